@@ -1,0 +1,17 @@
+//! The JSON of the `/v1/` routes, which is also what `--json` prints.
+
+mod requests;
+mod views;
+
+pub use requests::*;
+pub use views::*;
+
+/// Where a coordinator listens unless it is configured otherwise, and so where clients look.
+pub const SYSTEM_SOCKET: &str = "/run/neap/neap.sock";
+
+/// The reply headers of the output route, whose body is frames.
+pub mod output_header {
+    pub const NEXT_OFFSET: &str = "neap-next-offset";
+    pub const DROPPED: &str = "neap-dropped";
+    pub const COMPLETE: &str = "neap-complete";
+}

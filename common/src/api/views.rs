@@ -1,0 +1,255 @@
+//! What the coordinator answers.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::JobKind;
+use crate::hardware::GpuActivity;
+use crate::ids::{JobId, NodeName, TaskId};
+use crate::job::Exit;
+use crate::policy::{Limit, Problem};
+use crate::text::OsText;
+
+/// An enum whose variants are words, the same in JSON and on the screen.
+macro_rules! words {
+    ($(#[$doc:meta])* $name:ident { $($variant:ident = $word:literal),* $(,)? }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        pub enum $name {
+            $(#[serde(rename = $word)] $variant),*
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                formatter.write_str(match self { $(Self::$variant => $word),* })
+            }
+        }
+    };
+}
+
+words!(JobState {
+    Held = "held",
+    Queued = "queued",
+    Starting = "starting",
+    Running = "running",
+    Stopping = "stopping",
+    Paused = "paused",
+    Succeeded = "succeeded",
+    Failed = "failed",
+    Cancelled = "cancelled",
+});
+
+impl JobState {
+    pub fn is_finished(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed | Self::Cancelled)
+    }
+}
+
+words!(Hold {
+    MaxRunningJobs = "max-running-jobs",
+    MaxResources = "max-resources",
+    BankQuota = "bank-quota",
+    BehindHeldJob = "behind-held-job",
+});
+
+words!(
+    /// How firmly a task holds its room. The order is that of the four passes.
+    Tier { Guaranteed = "guaranteed", Minimum = "minimum", Preemptible = "preemptible", Surplus = "surplus" }
+);
+
+words!(TaskState { Planned = "planned", Starting = "starting", Running = "running", Stopping = "stopping", Ended = "ended" });
+
+words!(NodeState { Ready = "ready", Drained = "drained", Silent = "silent" });
+
+words!(GpuState {
+    Free = "free",
+    Busy = "busy",
+    Drained = "drained",
+    Foreign = "foreign",
+    Lost = "lost",
+    Unknown = "unknown",
+});
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct JobView {
+    pub id: JobId,
+    pub name: String,
+    pub kind: JobKind,
+    pub user: String,
+    pub bank: String,
+    pub state: JobState,
+    pub holds: Vec<Hold>,
+    /// Running now.
+    pub gpus: u64,
+    /// Running now; 0 for training.
+    pub replicas: u32,
+    /// 0 until the job first starts.
+    pub attempt: u32,
+    pub exit_code: Option<i32>,
+    /// neap has no gateway, so this is always `null`; a task's `address` and `port` reach one replica.
+    pub endpoint: Option<String>,
+    /// Why the job failed, or why it or one of its replicas was last stopped.
+    pub message: Option<String>,
+    pub request: RequestView,
+    pub submitted_at: String,
+    pub started_at: Option<String>,
+    pub finished_at: Option<String>,
+    /// Rises when the job or one of its tasks changes, other than by being held or released.
+    pub revision: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RequestView {
+    /// For each task, as are `cores` and `memory_bytes`.
+    pub gpus: u32,
+    pub cores: u32,
+    pub memory_bytes: u64,
+    pub gpu_model: Option<String>,
+    pub grace: String,
+    pub nodes: Option<u32>,
+    pub time: Option<String>,
+    pub preemptible: bool,
+    pub min_replicas: Option<u32>,
+    pub max_replicas: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct JobDetail {
+    #[serde(flatten)]
+    pub job: JobView,
+    /// Shown to the job's owner and to administrators, as is `directory`.
+    pub command: Option<Vec<OsText>>,
+    pub directory: Option<OsText>,
+    /// Every task so far, oldest first.
+    pub tasks: Vec<TaskView>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TaskView {
+    pub id: TaskId,
+    /// The rank, or the replica's number.
+    pub index: u32,
+    pub attempt: u32,
+    pub tier: Tier,
+    pub state: TaskState,
+    pub node: NodeName,
+    pub simulated: bool,
+    pub address: String,
+    pub port: Option<u16>,
+    /// Indices on the node.
+    pub gpus: Vec<u32>,
+    pub exit: Option<Exit>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Explanation {
+    pub id: JobId,
+    pub state: JobState,
+    pub reasons: Vec<Reason>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reason {
+    /// A hold, or one of `hardware`, `waiting-for-room`, `backoff`, `grow-delay`, `frozen`, `status`.
+    pub code: String,
+    pub message: String,
+    #[serde(flatten)]
+    pub excess: Option<Excess>,
+}
+
+/// A limit or quota that a job would exceed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Excess {
+    /// The policy's key.
+    pub limit: String,
+    /// The bank that sets it, for `gpu_quota`.
+    pub bank: Option<String>,
+    pub allowed: u64,
+    pub in_use: u64,
+    pub needed: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NodeView {
+    pub name: NodeName,
+    pub state: NodeState,
+    pub drained: bool,
+    pub simulated: bool,
+    pub address: String,
+    pub cores: u32,
+    pub cores_used: u64,
+    pub memory_bytes: u64,
+    pub memory_used_bytes: u64,
+    pub gpus: Vec<GpuView>,
+    pub note: Option<String>,
+    /// `null` if the node has not reported since the coordinator started.
+    pub reported_seconds_ago: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GpuView {
+    pub index: u32,
+    pub uuid: String,
+    pub model: String,
+    pub memory: Option<u64>,
+    pub state: GpuState,
+    pub drained: bool,
+    pub job: Option<JobId>,
+    pub tier: Option<Tier>,
+    #[serde(flatten)]
+    pub activity: GpuActivity,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LimitsView {
+    pub associations: Vec<AssociationView>,
+    pub banks: Vec<BankView>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AssociationView {
+    pub user: String,
+    pub bank: String,
+    pub limits: BTreeMap<Limit, Usage>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BankView {
+    pub name: String,
+    pub parent: Option<String>,
+    pub gpu_quota: Usage,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub used: u64,
+    /// `null` is unlimited.
+    pub limit: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PolicyOutcome {
+    /// The policy differs from the one that was in force.
+    pub changed: bool,
+    pub applied: bool,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    pub journal: String,
+    /// The TCP listener's URL, if there is one.
+    pub url: Option<String>,
+    /// Who the coordinator takes the caller to be.
+    pub user: String,
+    pub administrator: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ErrorBody {
+    pub error: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub problems: Vec<Problem>,
+}

@@ -1,0 +1,102 @@
+//! Connecting to NATS.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use async_nats::{Client, ConnectErrorKind, ConnectOptions, Event, ServerAddr};
+use serde::{Deserialize, Serialize};
+
+use crate::text_file;
+
+/// Older servers cannot sync each write, or can lose a stream when they are killed.
+const OLDEST_SERVER: [u32; 3] = [2, 10, 23];
+
+/// The `[nats]` table of a service's configuration.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct NatsConfig {
+    /// One URL, or several separated by commas.
+    pub url: String,
+    pub token_file: Option<PathBuf>,
+}
+
+impl Default for NatsConfig {
+    fn default() -> Self {
+        Self { url: "nats://127.0.0.1:4222".to_owned(), token_file: None }
+    }
+}
+
+/// Checks a version such as `2.10.27` or `v2.11.0-RC.1`.
+pub fn check_server_version(version: &str) -> Result<()> {
+    let numbers: Vec<u32> =
+        version.trim_start_matches('v').split(['.', '-', '+']).map_while(|part| part.parse().ok()).collect();
+    if numbers[..] < OLDEST_SERVER[..] {
+        let oldest = OLDEST_SERVER.map(|number| number.to_string()).join(".");
+        bail!("nats-server {version} is too old: neap needs {oldest} or later to keep its journal safe");
+    }
+    Ok(())
+}
+
+/// Waits for as long as the server is unreachable, and calls `on_connect` after each connection and reconnection.
+pub async fn connect(
+    config: &NatsConfig,
+    client_name: &str,
+    on_connect: impl Fn() + Clone + Send + Sync + 'static,
+) -> Result<Client> {
+    let servers: Result<Vec<ServerAddr>, _> = config.url.split(',').map(|url| url.trim().parse()).collect();
+    let servers = servers.context("nats.url is not valid; write it like nats://HOST:4222")?;
+    let token = config.token_file.as_deref().map(text_file::read).transpose()?;
+    let mut has_warned = false;
+    loop {
+        let mut options = options(client_name, on_connect.clone());
+        if let Some(token) = &token {
+            options = options.token(token.trim().to_owned());
+        }
+        match options.connect(&servers).await {
+            Ok(client) => {
+                check_server_version(&client.server_info().version)?;
+                return Ok(client);
+            }
+            Err(error) if error.kind() == ConnectErrorKind::AuthorizationViolation => {
+                bail!("NATS refused the credentials; check nats.token_file")
+            }
+            Err(error) if !std::mem::replace(&mut has_warned, true) => {
+                tracing::warn!("cannot reach NATS ({error}); check nats.url and that nats-server runs. Still trying");
+            }
+            Err(_) => {}
+        }
+        tokio::time::sleep(Duration::from_millis(250)).await;
+    }
+}
+
+fn options(client_name: &str, on_connect: impl Fn() + Send + Sync + 'static) -> ConnectOptions {
+    ConnectOptions::new()
+        .name(client_name)
+        .ping_interval(Duration::from_secs(5))
+        .reconnect_delay_callback(|attempts| Duration::from_millis(50 * attempts.min(20) as u64))
+        .event_callback(move |event| {
+            match event {
+                Event::Connected => on_connect(),
+                Event::Disconnected => tracing::warn!("lost the connection to NATS; reconnecting"),
+                Event::ServerError(error) => tracing::warn!("NATS: {error}"),
+                _ => {}
+            }
+            async {}
+        })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::check_server_version;
+
+    #[test]
+    fn versions_compare_as_numbers() {
+        for version in ["2.10.23", "v2.10.100", "2.11.0-RC.1", "3.0.0"] {
+            assert!(check_server_version(version).is_ok(), "{version}");
+        }
+        for version in ["2.9.10", "v2.10.22", "2.10.3", "unknown"] {
+            assert!(check_server_version(version).is_err(), "{version}");
+        }
+    }
+}

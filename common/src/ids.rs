@@ -1,0 +1,109 @@
+//! Identifiers, and the rules for names.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! numeric_id {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[serde(transparent)]
+        pub struct $name(pub u64);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(formatter)
+            }
+        }
+    };
+}
+
+numeric_id! {
+    /// Counts from 1, in submission order.
+    JobId
+}
+numeric_id! {
+    /// Counts from 1, in placement order, and is never reused.
+    TaskId
+}
+
+pub const LONGEST_NAME: usize = 128;
+
+/// A node's name, safe as one token of a NATS subject and as a file name.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct NodeName(String);
+
+impl NodeName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for NodeName {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        check_word("a node's name", &name, "-_")?;
+        Ok(Self(name))
+    }
+}
+
+impl fmt::Display for NodeName {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+/// An inference job's name stands in for its id and is part of a URL, so it is a word and not a number.
+pub fn check_model_name(name: &str) -> Result<(), String> {
+    check_word("an inference job's name", name, "-_.")?;
+    if name.bytes().all(|byte| byte.is_ascii_digit()) {
+        return Err(format!("the name {name:?} would be taken for a job id; put a letter in it"));
+    }
+    Ok(())
+}
+
+/// The rule for the names of users, banks and training jobs.
+pub fn check_label(what: &str, name: &str) -> Result<(), String> {
+    if name.is_empty() || name.chars().count() > LONGEST_NAME {
+        return Err(format!("{what} must have 1 to {LONGEST_NAME} characters"));
+    }
+    if name.chars().any(char::is_control) || name.trim() != name {
+        return Err(format!("{what} {name:?} has a control character, or a space at one end; remove it"));
+    }
+    Ok(())
+}
+
+fn check_word(what: &str, name: &str, punctuation: &str) -> Result<(), String> {
+    let valid = name.len() <= LONGEST_NAME
+        && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.chars().all(|each| each.is_ascii_alphanumeric() || punctuation.contains(each));
+    if valid {
+        return Ok(());
+    }
+    Err(format!(
+        "{name:?} will not do as {what}: start with a letter or digit, and use up to {LONGEST_NAME} letters, \
+         digits and any of {punctuation:?}"
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_name_cannot_widen_a_subject_or_leave_a_folder() {
+        for name in ["", "a.b", "*", ">", "a b", "../x", "-x"] {
+            assert!(NodeName::try_from(name.to_owned()).is_err(), "{name:?}");
+        }
+        assert!(NodeName::try_from("gpu-01_a".to_owned()).is_ok());
+    }
+
+    #[test]
+    fn a_model_name_is_never_an_id() {
+        assert!(check_model_name("70").is_err());
+        assert!(check_model_name("llama-3.1-70b").is_ok());
+    }
+}

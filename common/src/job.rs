@@ -1,0 +1,142 @@
+//! What a job is: its request, its program, and how its tasks end.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::text::{OsText, counted};
+use crate::units::format_size;
+
+/// A user and a bank together: what limits apply to.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Association {
+    pub user: Arc<str>,
+    pub bank: Arc<str>,
+}
+
+/// What one task needs on its node.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Shape {
+    pub gpus: u32,
+    pub cores: u32,
+    pub memory: u64,
+    /// Text that the GPUs' model must contain, in lower case.
+    pub gpu_model: Option<Arc<str>>,
+}
+
+impl Shape {
+    pub fn accepts(&self, model: &str) -> bool {
+        self.gpu_model.as_deref().is_none_or(|wanted| model.to_lowercase().contains(wanted))
+    }
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.gpus > 0 {
+            let model = self.gpu_model.as_ref().map(|model| format!(" matching {model:?}")).unwrap_or_default();
+            write!(formatter, "{}{model}, ", counted(self.gpus, "GPU"))?;
+        }
+        write!(formatter, "{}", counted(self.cores, "core"))?;
+        if self.memory > 0 {
+            write!(formatter, ", {} of memory", format_size(self.memory))?;
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReplicaRange {
+    pub min: u32,
+    pub max: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Work {
+    Training { nodes: u32, preemptible: bool, time_limit: Option<Duration> },
+    Inference(ReplicaRange),
+}
+
+/// A job as it was accepted, with every default filled in.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JobSpec {
+    pub name: String,
+    pub association: Association,
+    pub shape: Shape,
+    pub work: Work,
+    pub grace: Duration,
+    pub program: Arc<Program>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Program {
+    pub command: Vec<OsText>,
+    /// `None` leaves the choice to the agent.
+    pub directory: Option<OsText>,
+    /// Names and values. `None` asks for the agent's `PATH`, `HOME` and the like.
+    pub environment: Option<Vec<(OsText, OsText)>>,
+}
+
+impl Program {
+    /// Leaves room for a whole program in one NATS message.
+    pub const LARGEST: usize = 512 << 10;
+
+    pub fn texts(&self) -> impl Iterator<Item = &OsText> {
+        let variables = self.environment.iter().flatten().flat_map(|(name, value)| [name, value]);
+        self.command.iter().chain(&self.directory).chain(variables)
+    }
+
+    /// An upper bound on the encoded size.
+    pub fn size(&self) -> usize {
+        64 + self.texts().map(|text| text.0.len() + 6).sum::<usize>()
+    }
+}
+
+/// How a task ended. It is recorded only once every process of the task is gone.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Exit {
+    pub cause: ExitCause,
+    /// The command's exit code, or 128 plus the signal that killed it. `None` if it is not known to have run.
+    pub code: Option<i32>,
+    pub message: Option<String>,
+}
+
+impl Exit {
+    pub fn without_code(cause: ExitCause, message: impl Into<String>) -> Self {
+        Self { cause, code: None, message: Some(message.into()) }
+    }
+
+    pub fn is_success(&self) -> bool {
+        self.cause == ExitCause::Exited && self.code == Some(0)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ExitCause {
+    /// It ended by itself.
+    Exited,
+    /// The coordinator stopped it.
+    Stopped,
+    TimeLimit,
+    /// The command could not be started.
+    LaunchFailed,
+    /// The node would not start it, or could not keep it: no fault of the job, which is placed again.
+    Returned,
+    /// It vanished without an exit record.
+    Lost,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum StopReason {
+    Preempted,
+    Shrunk,
+    Cancelled,
+    Paused,
+    TimeLimit,
+    /// Another task of the job failed or was returned.
+    Sibling,
+}

@@ -1,0 +1,14 @@
+//! What every part of neap shares: the vocabulary, the messages between services, and the files people write.
+
+pub mod api;
+pub mod bus;
+pub mod codec;
+pub mod hardware;
+pub mod ids;
+pub mod job;
+pub mod output;
+pub mod policy;
+pub mod text;
+pub mod text_file;
+pub mod units;
+pub mod wire;

@@ -1,0 +1,81 @@
+//! The five limits of an association.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Limit {
+    #[serde(rename = "max_active_jobs")]
+    ActiveJobs,
+    #[serde(rename = "max_running_jobs")]
+    RunningJobs,
+    #[serde(rename = "max_nodes")]
+    Nodes,
+    #[serde(rename = "max_cores")]
+    Cores,
+    #[serde(rename = "max_gpus")]
+    Gpus,
+}
+
+impl Limit {
+    pub const ALL: [Self; 5] = [Self::ActiveJobs, Self::RunningJobs, Self::Nodes, Self::Cores, Self::Gpus];
+    /// The limits on placed work. A job over one of these is held; one over `max_active_jobs` is refused.
+    pub const HOLDING: [Self; 4] = [Self::RunningJobs, Self::Nodes, Self::Cores, Self::Gpus];
+
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::ActiveJobs => "max_active_jobs",
+            Self::RunningJobs => "max_running_jobs",
+            Self::Nodes => "max_nodes",
+            Self::Cores => "max_cores",
+            Self::Gpus => "max_gpus",
+        }
+    }
+}
+
+/// The limits that one table of the policy sets.
+pub type Limits = BTreeMap<Limit, Bound>;
+
+/// Encoded as in the policy file: a number, or `"unlimited"`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bound {
+    AtMost(u32),
+    Unlimited,
+}
+
+impl Serialize for Bound {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::AtMost(most) => serializer.serialize_u32(*most),
+            Self::Unlimited => serializer.serialize_str("unlimited"),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Bound {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(NumberOrUnlimited)
+    }
+}
+
+struct NumberOrUnlimited;
+
+impl de::Visitor<'_> for NumberOrUnlimited {
+    type Value = Bound;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "a whole number from 0 to {}, or \"unlimited\"", u32::MAX)
+    }
+
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<Bound, E> {
+        number.try_into().map(Bound::AtMost).map_err(|_| E::invalid_value(de::Unexpected::Unsigned(number), &self))
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Bound, E> {
+        (text == "unlimited")
+            .then_some(Bound::Unlimited)
+            .ok_or_else(|| E::invalid_value(de::Unexpected::Str(text), &self))
+    }
+}

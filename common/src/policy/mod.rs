@@ -1,0 +1,189 @@
+//! The policy: scheduling settings, banks, and each association's limits.
+
+mod limits;
+mod parse;
+mod render;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use limits::{Bound, Limit, Limits};
+pub use parse::Problem;
+use serde::{Deserialize, Serialize};
+
+use crate::job::Association;
+use crate::units::duration_text;
+
+pub const ROOT_BANK: &str = "root";
+pub const DEFAULT_BANK: &str = "default";
+
+/// A policy from [`Policy::parse`] is whole: every bank that it names exists, and the banks form a tree.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Policy {
+    pub scheduling: Scheduling,
+    pub defaults: Limits,
+    pub banks: BTreeMap<String, Bank>,
+    /// Each listed user's associations. The first is their default.
+    pub users: BTreeMap<String, Vec<Membership>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Scheduling {
+    pub release: Release,
+    pub surplus_share: SurplusShare,
+    pub surplus_while_waiting: SurplusWhileWaiting,
+    #[serde(with = "duration_text")]
+    pub grow_delay: Duration,
+    #[serde(with = "duration_text")]
+    pub reserve_after: Duration,
+    #[serde(with = "duration_text")]
+    pub max_grace: Duration,
+    pub cores_per_gpu: u32,
+    pub unlisted_users: UnlistedUsers,
+}
+
+impl Default for Scheduling {
+    fn default() -> Self {
+        Self {
+            release: Release::InOrder,
+            surplus_share: SurplusShare::Even,
+            surplus_while_waiting: SurplusWhileWaiting::Freeze,
+            grow_delay: Duration::from_secs(10),
+            reserve_after: Duration::from_secs(3600),
+            max_grace: Duration::from_secs(300),
+            cores_per_gpu: 1,
+            unlisted_users: UnlistedUsers::Allow,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Release {
+    InOrder,
+    Any,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum SurplusShare {
+    Even,
+    Proportional,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum SurplusWhileWaiting {
+    Freeze,
+    Lend,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum UnlistedUsers {
+    Allow,
+    Refuse,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Bank {
+    /// `None` means `root`.
+    pub parent: Option<String>,
+    pub shares: Option<u32>,
+    pub gpu_quota: Option<u32>,
+}
+
+/// One `[[association]]` of a user.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Membership {
+    pub bank: String,
+    pub shares: Option<u32>,
+    pub limits: Limits,
+}
+
+impl Policy {
+    pub fn has_bank(&self, bank: &str) -> bool {
+        bank == ROOT_BANK || bank == DEFAULT_BANK || self.banks.contains_key(bank)
+    }
+
+    /// The bank, then each bank above it up to `root`.
+    pub fn lineage<'a>(&'a self, bank: &'a str) -> impl Iterator<Item = &'a str> {
+        std::iter::successors(Some(bank), |&bank| {
+            let parent = self.banks.get(bank).and_then(|bank| bank.parent.as_deref());
+            (bank != ROOT_BANK).then(|| parent.unwrap_or(ROOT_BANK))
+        })
+    }
+
+    /// Every quota that binds the bank, with the bank that sets it.
+    pub fn quotas<'a>(&'a self, bank: &'a str) -> impl Iterator<Item = (&'a str, u64)> {
+        self.lineage(bank).filter_map(|bank| Some((bank, self.banks.get(bank)?.gpu_quota?.into())))
+    }
+
+    /// `None` is unlimited.
+    pub fn limit(&self, association: &Association, limit: Limit) -> Option<u64> {
+        let mut memberships = self.users.get(&*association.user).into_iter().flatten();
+        let own = memberships.find(|each| each.bank == *association.bank).and_then(|each| each.limits.get(&limit));
+        match own.or_else(|| self.defaults.get(&limit))? {
+            Bound::AtMost(most) => Some((*most).into()),
+            Bound::Unlimited => None,
+        }
+    }
+
+    /// The association that a user's job goes into.
+    pub fn association(&self, user: &str, bank: Option<&str>) -> Result<Association, String> {
+        let allowed: Vec<&str> = match (self.users.get(user), self.scheduling.unlisted_users) {
+            (Some(memberships), _) => memberships.iter().map(|each| each.bank.as_str()).collect(),
+            (None, UnlistedUsers::Allow) => vec![DEFAULT_BANK],
+            (None, UnlistedUsers::Refuse) => {
+                return Err(format!(
+                    "the policy does not list {user}, and unlisted_users is \"refuse\"; \
+                     ask an administrator for an [[association]]"
+                ));
+            }
+        };
+        match allowed.iter().find(|&&each| bank.is_none_or(|bank| bank == each)) {
+            Some(&bank) => Ok(Association { user: user.into(), bank: bank.into() }),
+            None => Err(format!(
+                "{user} has no association with the bank {:?}; use one of: {}",
+                bank.unwrap_or_default(),
+                allowed.join(", ")
+            )),
+        }
+    }
+
+    pub fn associations(&self) -> impl Iterator<Item = Association> {
+        self.users.iter().flat_map(|(user, memberships)| {
+            memberships.iter().map(|each| Association { user: Arc::from(&**user), bank: Arc::from(&*each.bank) })
+        })
+    }
+
+    /// Changes some limits of one association, which is added if it is new. `None` returns a limit to `[defaults]`.
+    pub fn set_limits(
+        &mut self,
+        user: &str,
+        bank: Option<&str>,
+        changes: &BTreeMap<Limit, Option<Bound>>,
+    ) -> Result<Association, String> {
+        crate::ids::check_label("a user's name", user)?;
+        if let Some(bank) = bank.filter(|bank| !self.has_bank(bank)) {
+            return Err(format!("there is no bank {bank:?}; add a [[bank]] for it with `neap policy apply`"));
+        }
+        let memberships = self.users.entry(user.to_owned()).or_default();
+        let found = memberships.iter().position(|each| bank.is_none_or(|bank| bank == each.bank));
+        let index = found.unwrap_or_else(|| {
+            let bank = bank.unwrap_or(DEFAULT_BANK).to_owned();
+            memberships.push(Membership { bank, shares: None, limits: Limits::new() });
+            memberships.len() - 1
+        });
+        let membership = &mut memberships[index];
+        for (&limit, bound) in changes {
+            match bound {
+                Some(bound) => membership.limits.insert(limit, *bound),
+                None => membership.limits.remove(&limit),
+            };
+        }
+        Ok(Association { user: user.into(), bank: Arc::from(&*membership.bank) })
+    }
+}

@@ -1,0 +1,177 @@
+//! Reads a policy file, and reports every problem in it with its line.
+
+mod reader;
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use reader::{Fields, Reader};
+use serde::{Deserialize, Serialize};
+use toml::de::DeTable;
+
+use super::{
+    Bank, Bound, DEFAULT_BANK, Limit, Limits, Membership, Policy, ROOT_BANK, Release, Scheduling, SurplusShare,
+    SurplusWhileWaiting, UnlistedUsers,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Problem {
+    pub line: usize,
+    pub message: String,
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "line {}: {}", self.line, self.message)
+    }
+}
+
+impl Policy {
+    pub fn parse(text: &str) -> Result<Self, Vec<Problem>> {
+        let reader = Reader::new(text);
+        let (document, errors) = DeTable::parse_recoverable(text);
+        for error in errors {
+            reader.syntax_error(&error);
+        }
+        let mut policy = Self::default();
+        reader.read_document(document.get_ref(), |file| {
+            file.table("scheduling", |table| policy.scheduling = read_scheduling(table));
+            file.table("defaults", |table| policy.defaults = read_limits(table));
+            let mut parent_offsets = BTreeMap::new();
+            file.tables("bank", |table| read_bank(table, &mut policy, &mut parent_offsets));
+            check_tree(&reader, &policy, &parent_offsets);
+            file.tables("association", |table| read_association(table, &mut policy));
+        });
+        reader.finish().map(|()| policy)
+    }
+}
+
+fn read_scheduling(table: &mut Fields) -> Scheduling {
+    let usual = Scheduling::default();
+    let release = [("in-order", Release::InOrder), ("any", Release::Any)];
+    let share = [("even", SurplusShare::Even), ("proportional", SurplusShare::Proportional)];
+    let waiting = [("freeze", SurplusWhileWaiting::Freeze), ("lend", SurplusWhileWaiting::Lend)];
+    let unlisted = [("allow", UnlistedUsers::Allow), ("refuse", UnlistedUsers::Refuse)];
+    Scheduling {
+        release: table.choice("release", release).unwrap_or(usual.release),
+        surplus_share: table.choice("surplus_share", share).unwrap_or(usual.surplus_share),
+        surplus_while_waiting: table.choice("surplus_while_waiting", waiting).unwrap_or(usual.surplus_while_waiting),
+        grow_delay: table.duration("grow_delay").unwrap_or(usual.grow_delay),
+        reserve_after: table.duration("reserve_after").unwrap_or(usual.reserve_after),
+        max_grace: table.duration("max_grace").unwrap_or(usual.max_grace),
+        cores_per_gpu: table.number("cores_per_gpu").unwrap_or(usual.cores_per_gpu),
+        unlisted_users: table.choice("unlisted_users", unlisted).unwrap_or(usual.unlisted_users),
+    }
+}
+
+fn read_limits(table: &mut Fields) -> Limits {
+    Limit::ALL.into_iter().filter_map(|limit| Some((limit, table.bound(limit.key())?))).collect()
+}
+
+fn read_bank(table: &mut Fields, policy: &mut Policy, parent_offsets: &mut BTreeMap<String, usize>) {
+    let name = table.required_name("name");
+    let gpu_quota = match table.bound("gpu_quota") {
+        Some(Bound::AtMost(most)) => Some(most),
+        Some(Bound::Unlimited) | None => None,
+    };
+    let mut bank = Bank { parent: table.name("parent"), shares: table.number("shares"), gpu_quota };
+    let Some(name) = name else { return };
+    if name == ROOT_BANK && bank.parent.take().is_some() {
+        table.problem("parent", "the bank \"root\" is the top of the tree; remove its `parent`".to_owned());
+    }
+    if policy.banks.contains_key(&name) {
+        return table.problem("name", format!("the bank {name:?} is defined twice; merge the two tables"));
+    }
+    parent_offsets.insert(name.clone(), table.offset("parent"));
+    policy.banks.insert(name, bank);
+}
+
+fn check_tree(reader: &Reader, policy: &Policy, parent_offsets: &BTreeMap<String, usize>) {
+    for (name, bank) in &policy.banks {
+        let Some(parent) = &bank.parent else { continue };
+        let above: Vec<&str> = policy.lineage(parent).take(policy.banks.len()).collect();
+        if !policy.has_bank(parent) {
+            reader.problem(parent_offsets[name], missing_bank(parent));
+        } else if let Some(end) = above.iter().position(|each| each == name) {
+            let cycle = above[..=end].join(" -> ");
+            let message = format!("the banks form a cycle ({name} -> {cycle}); give one of them another parent");
+            reader.problem(parent_offsets[name], message);
+        }
+    }
+}
+
+fn read_association(table: &mut Fields, policy: &mut Policy) {
+    let user = table.required_name("user");
+    let bank = table.name("bank").unwrap_or_else(|| DEFAULT_BANK.to_owned());
+    if !policy.has_bank(&bank) {
+        table.problem("bank", missing_bank(&bank));
+    }
+    let membership = Membership { bank, shares: table.number("shares"), limits: read_limits(table) };
+    let Some(user) = user else { return };
+    let memberships = policy.users.entry(user.clone()).or_default();
+    if memberships.iter().any(|each| each.bank == membership.bank) {
+        let message = format!("{user} is listed twice in the bank {:?}; merge the two tables", membership.bank);
+        return table.problem("user", message);
+    }
+    memberships.push(membership);
+}
+
+fn missing_bank(bank: &str) -> String {
+    format!("there is no bank {bank:?}; add a [[bank]] with that name, or correct the spelling")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SAMPLE: &str = include_str!("../../../../systemd/policy.toml");
+
+    #[test]
+    fn a_written_policy_reads_back_the_same() {
+        let policy = Policy::parse(SAMPLE).unwrap();
+        let alice = policy.association("alice", None).unwrap();
+        let stranger = policy.association("stranger", None).unwrap();
+        assert_eq!((policy.limit(&alice, Limit::Gpus), policy.limit(&stranger, Limit::Gpus)), (None, Some(16)));
+        assert_eq!(Policy::parse(&policy.to_toml()).as_ref(), Ok(&policy));
+        assert_eq!(crate::codec::decode::<Policy>(&crate::codec::encode(&policy)).unwrap(), policy);
+        assert_eq!(Policy::parse(""), Ok(Policy::default()));
+    }
+
+    #[test]
+    fn every_problem_is_reported_with_its_line() {
+        let lines = [
+            ("[scheduling]", ""),
+            ("relase = \"any\"", "did you mean `release`?"),
+            ("surplus_share = \"fair\"", "\"even\" or \"proportional\""),
+            ("grow_delay = 10", "like \"10s\""),
+            ("[defaults]", ""),
+            ("max_gpus = -1", "not -1"),
+            ("max_cores = 99999999999999999999", "from 0 to 4294967295"),
+            ("max_nodes = \"4\"", "without quotes"),
+            ("[[bank]]", ""),
+            ("name = \"a\"", ""),
+            ("parent = \"b\"", "a -> b -> a"),
+            ("[[bank]]", ""),
+            ("name = \"b\"", ""),
+            ("parent = \"a\"", "b -> a -> b"),
+            ("[[bank]]", "needs `name`"),
+            ("[[association]]", ""),
+            ("user = \"alice\"", ""),
+            ("bank = \"ml\"", "no bank \"ml\""),
+            ("max_gpus = unlimited", "quoted"),
+            ("[[queues]]", "unknown key `queues`"),
+        ];
+        let problems = Policy::parse(&lines.map(|(line, _)| line).join("\n")).unwrap_err();
+        let expected: Vec<_> = (1..).zip(lines).filter(|(_, (_, words))| !words.is_empty()).collect();
+        assert_eq!(problems.len(), expected.len(), "{problems:#?}");
+        for (problem, (line, (_, words))) in problems.iter().zip(expected) {
+            assert!(problem.line == line && problem.message.contains(words), "{problem}: wanted {line}, {words}");
+        }
+    }
+
+    #[test]
+    fn a_table_of_the_wrong_kind_says_how_to_write_it() {
+        let problems = Policy::parse("[bank]\nname = \"ml\"\n[[defaults]]").unwrap_err();
+        assert!(problems[0].message.contains("[[bank]]") && problems[1].message.contains("[defaults]"), "{problems:?}");
+    }
+}

@@ -1,0 +1,173 @@
+//! Typed access to TOML tables that collects problems, where serde would stop at the first.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::Problem;
+use crate::ids::check_label;
+use crate::policy::Bound;
+use crate::text::{printable, suggest};
+use crate::units::parse_duration;
+
+pub struct Reader<'a> {
+    text: &'a str,
+    line_ends: Vec<usize>,
+    problems: RefCell<Vec<Problem>>,
+    /// What the TOML parser made of a line that it rejected is a guess, so nothing more is said about one.
+    rejected_lines: RefCell<BTreeSet<usize>>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(text: &'a str) -> Self {
+        let line_ends = text.match_indices('\n').map(|(offset, _)| offset).collect();
+        Self { text, line_ends, problems: RefCell::default(), rejected_lines: RefCell::default() }
+    }
+
+    fn line(&self, offset: usize) -> usize {
+        1 + self.line_ends.partition_point(|&end| end < offset)
+    }
+
+    pub fn problem(&self, offset: usize, message: String) {
+        let line = self.line(offset);
+        if !self.rejected_lines.borrow().contains(&line) {
+            self.problems.borrow_mut().push(Problem { line, message: printable(&message) });
+        }
+    }
+
+    pub fn syntax_error(&self, error: &toml::de::Error) {
+        let offset = error.span().map_or(0, |span| span.start);
+        let line = self.line(offset);
+        let written = self.text.lines().nth(line - 1).unwrap_or_default();
+        let remedy = if written.contains(['“', '”', '‘', '’', '\u{a0}']) {
+            "; retype the line with straight quotes and plain spaces"
+        } else {
+            ""
+        };
+        self.problem(offset, format!("this is not valid TOML: {}{remedy}", error.message()));
+        self.rejected_lines.borrow_mut().insert(line);
+    }
+
+    pub fn read_document(&self, document: &DeTable, read: impl FnOnce(&mut Fields)) {
+        self.read_table(document, 0, "the file".to_owned(), read);
+    }
+
+    fn read_table(&self, table: &DeTable, start: usize, title: String, read: impl FnOnce(&mut Fields)) {
+        let mut fields = Fields { reader: self, table, start, title, known: Vec::new() };
+        read(&mut fields);
+        for key in table.keys().filter(|key| !fields.known.contains(&key.get_ref().as_ref())) {
+            let (name, title) = (key.get_ref(), &fields.title);
+            self.problem(
+                key.span().start,
+                format!("unknown key `{name}` in {title}; {}", suggest(name, &fields.known)),
+            );
+        }
+    }
+
+    pub fn finish(self) -> Result<(), Vec<Problem>> {
+        let mut problems = self.problems.into_inner();
+        problems.sort_by_key(|problem| problem.line);
+        if problems.is_empty() { Ok(()) } else { Err(problems) }
+    }
+}
+
+/// One table. A key that nothing asks for is reported as unknown.
+pub struct Fields<'a> {
+    reader: &'a Reader<'a>,
+    table: &'a DeTable<'a>,
+    start: usize,
+    title: String,
+    known: Vec<&'static str>,
+}
+
+impl<'a> Fields<'a> {
+    fn get(&mut self, key: &'static str) -> Option<&'a Spanned<DeValue<'a>>> {
+        self.known.push(key);
+        self.table.get(key)
+    }
+
+    pub fn offset(&self, key: &str) -> usize {
+        self.table.get(key).map_or(self.start, |value| value.span().start)
+    }
+
+    pub fn problem(&self, key: &str, message: String) {
+        self.reader.problem(self.offset(key), message);
+    }
+
+    fn value<T>(&mut self, key: &'static str, wanted: &str, convert: impl FnOnce(&DeValue) -> Option<T>) -> Option<T> {
+        let value = self.get(key)?;
+        let converted = convert(value.get_ref());
+        if converted.is_none() {
+            let written = self.reader.text.get(value.span()).and_then(|text| text.lines().next()).unwrap_or_default();
+            self.problem(key, format!("`{key}` must be {wanted}, not {written}"));
+        }
+        converted
+    }
+
+    pub fn number(&mut self, key: &'static str) -> Option<u32> {
+        self.value(key, &format!("a whole number from 0 to {}, without quotes", u32::MAX), whole_number)
+    }
+
+    pub fn bound(&mut self, key: &'static str) -> Option<Bound> {
+        let wanted = format!("\"unlimited\" or a whole number from 0 to {}, without quotes", u32::MAX);
+        self.value(key, &wanted, |value| match value.as_str() {
+            Some("unlimited") => Some(Bound::Unlimited),
+            _ => whole_number(value).map(Bound::AtMost),
+        })
+    }
+
+    pub fn duration(&mut self, key: &'static str) -> Option<Duration> {
+        self.value(key, "a duration in quotes, like \"10s\" or \"1h30m\"", |value| match whole_number(value) {
+            Some(0) => Some(Duration::ZERO),
+            _ => parse_duration(value.as_str()?).ok(),
+        })
+    }
+
+    pub fn choice<T>(&mut self, key: &'static str, choices: [(&str, T); 2]) -> Option<T> {
+        self.value(key, &format!("{:?} or {:?}", choices[0].0, choices[1].0), |value| {
+            choices.into_iter().find(|(word, _)| value.as_str() == Some(word)).map(|(_, choice)| choice)
+        })
+    }
+
+    pub fn name(&mut self, key: &'static str) -> Option<String> {
+        let name = self.value(key, "a name in quotes", |value| value.as_str().map(str::to_owned))?;
+        check_label(&format!("`{key}`"), &name).map_err(|message| self.problem(key, message)).ok()?;
+        Some(name)
+    }
+
+    pub fn required_name(&mut self, key: &'static str) -> Option<String> {
+        if !self.table.contains_key(key) {
+            self.problem(key, format!("this {} needs `{key}`", self.title));
+        }
+        self.name(key)
+    }
+
+    pub fn table(&mut self, key: &'static str, read: impl FnOnce(&mut Fields)) {
+        let Some(value) = self.get(key) else { return };
+        match value.get_ref().as_table() {
+            Some(table) => self.reader.read_table(table, value.span().start, format!("[{key}]"), read),
+            None => self.problem(key, format!("`{key}` must be one table; head it [{key}]")),
+        }
+    }
+
+    pub fn tables(&mut self, key: &'static str, mut read: impl FnMut(&mut Fields)) {
+        let Some(value) = self.get(key) else { return };
+        let items = value.get_ref().as_array().filter(|items| items.iter().all(|item| item.get_ref().is_table()));
+        let Some(items) = items else {
+            return self.problem(key, format!("`{key}` must be a list of tables; head each one [[{key}]]"));
+        };
+        for item in items.iter() {
+            if let Some(table) = item.get_ref().as_table() {
+                self.reader.read_table(table, item.span().start, format!("[[{key}]]"), &mut read);
+            }
+        }
+    }
+}
+
+fn whole_number(value: &DeValue) -> Option<u32> {
+    let integer = value.as_integer()?;
+    u32::from_str_radix(integer.as_str(), integer.radix()).ok()
+}

@@ -1,0 +1,48 @@
+//! Reads the text files that people write, however their editor saved them.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use serde::de::DeserializeOwned;
+
+pub fn read(path: &Path) -> Result<String> {
+    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    decode(&bytes).map_err(|problem| anyhow!("{}: {problem}", path.display()))
+}
+
+pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    toml::from_str(&read(path)?).with_context(|| format!("{} is not valid", path.display()))
+}
+
+/// Accepts UTF-8, and UTF-16 with a byte order mark. Line ends become `\n`.
+pub fn decode(bytes: &[u8]) -> Result<String, String> {
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).map_err(|error| {
+            let line = 1 + rest[..error.utf8_error().valid_up_to()].iter().filter(|&&byte| byte == b'\n').count();
+            format!("line {line}: this is not UTF-8; save the file as UTF-8")
+        })?,
+    };
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, String> {
+    let (pairs, odd_byte) = bytes.as_chunks();
+    let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
+    let text = String::from_utf16(&units).ok().filter(|_| odd_byte.is_empty());
+    text.ok_or_else(|| "this is damaged UTF-16; save the file as UTF-8".to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::decode;
+
+    #[test]
+    fn windows_encodings_read_like_plain_text() {
+        for bytes in [&b"\xef\xbb\xbfa\r\n"[..], b"\xff\xfea\0\r\0\n\0", b"\xfe\xff\0a\0\n", b"a\r"] {
+            assert_eq!(decode(bytes).unwrap(), "a\n");
+        }
+        assert!(decode(b"a\n\xe9").unwrap_err().starts_with("line 2:"));
+    }
+}
