@@ -6,6 +6,7 @@ pub mod codec;
 pub mod hardware;
 pub mod ids;
 pub mod job;
+pub mod lock;
 pub mod output;
 pub mod policy;
 pub mod text;

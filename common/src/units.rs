@@ -130,9 +130,17 @@ pub mod duration_text {
     }
 }
 
-/// For `#[serde(deserialize_with)]`: a size in a configuration file, such as `"16G"`.
-pub fn optional_size<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
-    parse_size(&String::deserialize(deserializer)?).map(Some).map_err(serde::de::Error::custom)
+/// For `#[serde(with)]`: a size in a configuration file, such as `"16G"`.
+pub mod optional_size {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+    pub fn serialize<S: Serializer>(bytes: &Option<u64>, serializer: S) -> Result<S::Ok, S::Error> {
+        bytes.map(|bytes| format!("{bytes}B")).serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+        super::parse_size(&String::deserialize(deserializer)?).map(Some).map_err(de::Error::custom)
+    }
 }
 
 #[cfg(test)]

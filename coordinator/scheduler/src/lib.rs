@@ -1,1 +1,105 @@
+//! All of neap's policy and durable state. There is no I/O, clock or randomness here: time is an input.
+//!
+//! A [`Scheduler`] decides by emitting [`Event`]s, and applying an event is the only way that [`State`] changes,
+//! live and in recovery alike. The `round` module is the place to start reading.
 
+mod admission;
+mod check;
+mod event;
+mod holds;
+mod plan;
+mod reports;
+mod requests;
+mod round;
+mod state;
+mod view;
+
+use std::collections::BTreeSet;
+
+pub use event::{Event, Fate, Outcome, Seat, Victim};
+use neap_common::ids::{JobId, NodeName};
+use neap_common::units::Time;
+pub use state::State;
+
+#[derive(Clone, Default)]
+pub struct Scheduler {
+    state: State,
+    /// Applied, but not yet taken for the journal.
+    events: Vec<Event>,
+    heads: round::Heads,
+    next_wake: Option<Time>,
+    port_offset: u16,
+}
+
+/// Everything that has happened since the last [`Scheduler::take_changes`].
+pub struct Changes {
+    pub events: Vec<Event>,
+    /// The nodes whose standing commands differ.
+    pub nodes: Vec<NodeName>,
+    pub jobs: BTreeSet<JobId>,
+}
+
+/// Why a request changed nothing.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    /// The request makes no sense.
+    #[error("{0}")]
+    Invalid(String),
+    /// There is no such job, task or node.
+    #[error("{0}")]
+    Unknown(String),
+    /// The caller may not do this.
+    #[error("{0}")]
+    Forbidden(String),
+    /// The policy, the hardware or the job's state does not allow it.
+    #[error("{0}")]
+    Conflict(String),
+}
+
+impl Scheduler {
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    /// Shifts the ports given to tasks, so that clusters which share a host seldom choose the same ones.
+    pub fn set_port_offset(&mut self, offset: u16) {
+        self.port_offset = offset;
+    }
+
+    /// Sets the time of the events that follow. It never goes back.
+    pub fn advance(&mut self, now: Time) {
+        self.state.now = self.state.now.max(now);
+    }
+
+    /// Applies events from the journal.
+    pub fn replay(&mut self, at: Time, events: &[Event]) {
+        self.advance(at);
+        for event in events {
+            self.state.apply(event);
+        }
+    }
+
+    /// When a round is next due if no input comes first.
+    pub fn next_wake(&self) -> Option<Time> {
+        self.next_wake
+    }
+
+    /// Whether anything has happened, or any deadline has come, since changes were last taken.
+    pub fn is_round_due(&self) -> bool {
+        !self.events.is_empty() || self.next_wake.is_some_and(|time| time <= self.state.now)
+    }
+
+    pub fn take_changes(&mut self) -> Changes {
+        let nodes = std::mem::take(&mut self.state.touched.nodes);
+        Changes {
+            events: std::mem::take(&mut self.events),
+            nodes: nodes.into_iter().map(|node| self.state.nodes[node].name.clone()).collect(),
+            jobs: std::mem::take(&mut self.state.touched.jobs),
+        }
+    }
+
+    fn emit(&mut self, event: Event) {
+        self.state.apply(&event);
+        self.events.push(event);
+    }
+}

@@ -1,0 +1,212 @@
+//! Turns a submission into a job, or says why it can never run.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use neap_common::api::{JobKind, RangeRequest, Submission};
+use neap_common::ids::{LONGEST_NAME, check_label, check_model_name};
+use neap_common::job::{JobSpec, Program, ReplicaRange, Shape, Work};
+use neap_common::policy::Limit;
+use neap_common::text::{counted, printable};
+use neap_common::units::{format_duration, format_size, parse_duration};
+
+use crate::Refusal;
+use crate::holds::{describe_limit, is_too_big_alone};
+use crate::state::{Demand, State};
+
+const USUAL_GRACE: Duration = Duration::from_secs(30);
+
+impl State {
+    pub(crate) fn admit(&self, user: &str, submission: Submission) -> Result<JobSpec, Refusal> {
+        let spec = self.complete(user, submission)?;
+        if let Some(job) = self.index.by_name.get(&spec.name).filter(|_| matches!(spec.work, Work::Inference(_))) {
+            let message = format!("job {job} is already called {}; cancel it, or choose another name", spec.name);
+            return Err(Refusal::Conflict(message));
+        }
+        let active = self.accounts.get(&spec.association).map_or(0, |account| account.active_jobs);
+        if let Some(most) = self.policy.limit(&spec.association, Limit::ActiveJobs).filter(|&most| active >= most) {
+            let (user, bank, jobs) =
+                (&spec.association.user, &spec.association.bank, counted(active, "unfinished job"));
+            return Err(Refusal::Conflict(format!(
+                "max_active_jobs is {most}, and {user} has {jobs} in the bank {bank}; wait for one to end, or cancel one"
+            )));
+        }
+        self.check_possible(&spec)?;
+        Ok(spec)
+    }
+
+    /// Fills in the defaults.
+    fn complete(&self, user: &str, submission: Submission) -> Result<JobSpec, Refusal> {
+        check_label("a user's name", user).map_err(Refusal::Invalid)?;
+        let association = self.policy.association(user, submission.bank.as_deref()).map_err(Refusal::Conflict)?;
+        let shape = self.shape(&submission).map_err(Refusal::Invalid)?;
+        let work = work(&submission, &shape).map_err(Refusal::Invalid)?;
+        let grace = self.grace(submission.grace.as_deref())?;
+        let Submission { kind, name, command, directory, environment, .. } = submission;
+        let program = Program { command, directory, environment };
+        check_program(&program).map_err(Refusal::Invalid)?;
+        let name = name.unwrap_or_else(|| name_after(&program));
+        match kind {
+            JobKind::Training => check_label("a job's name", &name),
+            JobKind::Inference => check_model_name(&name),
+        }
+        .map_err(Refusal::Invalid)?;
+        Ok(JobSpec { name, association, shape, work, grace, program: Arc::new(program) })
+    }
+
+    fn shape(&self, submission: &Submission) -> Result<Shape, String> {
+        let gpus = submission.gpus.unwrap_or((submission.kind == JobKind::Inference).into());
+        let cores = submission.cores.unwrap_or(gpus.saturating_mul(self.policy.scheduling.cores_per_gpu).max(1));
+        if cores == 0 {
+            return Err("a task needs at least 1 core; raise --cores, or leave it out".to_owned());
+        }
+        if let Some(model) = &submission.gpu_model {
+            check_label("--gpu-model", model)?;
+            if gpus == 0 {
+                return Err("--gpu-model is given, but no GPU is asked for; add --gpus".to_owned());
+            }
+        }
+        let gpu_model = submission.gpu_model.as_ref().map(|model| model.to_lowercase().into());
+        Ok(Shape { gpus, cores, memory: submission.memory_bytes.unwrap_or(0), gpu_model })
+    }
+
+    fn grace(&self, asked: Option<&str>) -> Result<Duration, Refusal> {
+        let most = self.policy.scheduling.max_grace;
+        match asked.map(parse_duration).transpose().map_err(Refusal::Invalid)? {
+            None => Ok(USUAL_GRACE.min(most)),
+            Some(grace) if grace <= most => Ok(grace),
+            Some(grace) => Err(Refusal::Conflict(format!(
+                "max_grace is {}, and this job asks for {}; lower --grace",
+                format_duration(most),
+                format_duration(grace)
+            ))),
+        }
+    }
+
+    /// Refuses a job that is too big by itself, for a limit or for the registered nodes.
+    pub(crate) fn check_possible(&self, spec: &JobSpec) -> Result<(), Refusal> {
+        let demand = Demand::of(spec);
+        let excesses = self.excesses(&spec.association, &demand);
+        let mut problems: Vec<String> = excesses
+            .iter()
+            .filter(|excess| is_too_big_alone(excess))
+            .map(|excess| format!("{}, and this job alone needs {}", describe_limit(excess), excess.needed))
+            .collect();
+        problems.extend(self.never_fits(&demand));
+        if problems.is_empty() {
+            return Ok(());
+        }
+        let advice = "ask for less (`neap limits` and `neap nodes` show what there is)";
+        Err(Refusal::Conflict(format!("this job could never run: {}; {advice}", problems.join("; "))))
+    }
+
+    /// Why the registered nodes could not hold the demand even if they were all empty and in service.
+    pub(crate) fn never_fits(&self, demand: &Demand) -> Option<String> {
+        let (shape, builds) = (&demand.shape, self.nodes.builds());
+        let Some(most_gpus) = builds.keys().map(|build| build.gpus_for(shape) as u64).max() else {
+            return Some("no node has joined the cluster yet (start `neap agent` on one)".to_owned());
+        };
+        if let Some(wanted) = shape.gpu_model.as_ref().filter(|_| most_gpus == 0) {
+            let models: std::collections::BTreeSet<_> = builds.keys().flat_map(|build| build.models()).collect();
+            return Some(format!("no GPU's model contains {wanted:?}, and the models are {models:?}"));
+        }
+        let too_large =
+            |needed: String, most: String| format!("a task needs {needed}, and the most on a node is {most}");
+        if most_gpus < shape.gpus.into() {
+            return Some(too_large(counted(shape.gpus, "GPU"), most_gpus.to_string()));
+        }
+        let with_gpus = || builds.keys().filter(|build| build.gpus_for(shape) as u64 >= shape.gpus.into());
+        let most_cores = with_gpus().map(|build| build.cores).max()?;
+        let Some(most_memory) = with_gpus().filter(|build| build.cores >= shape.cores).map(|build| build.memory).max()
+        else {
+            return Some(too_large(counted(shape.cores, "core"), most_cores.to_string()));
+        };
+        if most_memory < shape.memory {
+            return Some(too_large(format!("{} of memory", format_size(shape.memory)), format_size(most_memory)));
+        }
+        let per_node = if demand.is_training() { 1 } else { u64::MAX };
+        let room: u64 = builds.iter().map(|(build, nodes)| build.capacity(shape).min(per_node) * nodes).sum();
+        (room < demand.count.into()).then(|| match demand.is_training() {
+            true => format!("it needs {} with {shape}, and the cluster has {room}", counted(demand.count, "node")),
+            false => format!(
+                "its minimum is {} of {shape} ({} in all), and the nodes could hold {room} ({})",
+                counted(demand.count, "replica"),
+                counted(demand.gpus(), "GPU"),
+                counted(room * u64::from(shape.gpus), "GPU"),
+            ),
+        })
+    }
+}
+
+fn work(submission: &Submission, shape: &Shape) -> Result<Work, String> {
+    if submission.kind == JobKind::Inference {
+        if submission.nodes.is_some() || submission.time.is_some() || submission.preemptible {
+            return Err("nodes, time and preemptible are for training; leave them out of an inference job".to_owned());
+        }
+        return resolve_range(submission.range, shape, None).map(Work::Inference);
+    }
+    if submission.range != RangeRequest::default() {
+        return Err("a range is for inference; leave it out of a training job".to_owned());
+    }
+    let nodes = submission.nodes.unwrap_or(1);
+    let time_limit = submission.time.as_deref().map(parse_duration).transpose()?;
+    if nodes == 0 {
+        return Err("a job needs at least 1 node; raise --nodes".to_owned());
+    }
+    if time_limit.is_some_and(|limit| limit.is_zero()) {
+        return Err("a time limit of 0 would stop the job at once; leave out --time for no limit".to_owned());
+    }
+    Ok(Work::Training { nodes, preemptible: submission.preemptible, time_limit })
+}
+
+/// An end that is not given stays as it is in `current`. For a new job, it is one replica, or the minimum.
+pub fn resolve_range(
+    asked: RangeRequest,
+    shape: &Shape,
+    current: Option<ReplicaRange>,
+) -> Result<ReplicaRange, String> {
+    let replicas = |end: &str, gpus: Option<u32>, replicas: Option<u32>| match (gpus, shape.gpus) {
+        (None, _) => Ok(replicas),
+        _ if replicas.is_some() => Err(format!("give --{end}-gpu or --{end}-replicas, not both")),
+        (Some(_), 0) => Err(format!("this job's replicas have no GPU; use --{end}-replicas in place of --{end}-gpu")),
+        (Some(gpus), each) if gpus % each == 0 => Ok(Some(gpus / each)),
+        (Some(gpus), each) => Err(format!("--{end}-gpu is {gpus}, and must be a multiple of a replica's {each} GPUs")),
+    };
+    let min = replicas("min", asked.min_gpu, asked.min_replicas)?.unwrap_or(current.map_or(1, |range| range.min));
+    let max = replicas("max", asked.max_gpu, asked.max_replicas)?.unwrap_or(current.map_or(min, |range| range.max));
+    let in_gpus = asked.min_gpu.or(asked.max_gpu).is_some();
+    let shown = |replicas: u32| match in_gpus {
+        true => counted(u64::from(replicas) * u64::from(shape.gpus), "GPU"),
+        false => counted(replicas, "replica"),
+    };
+    if max < min {
+        return Err(format!("the maximum, {}, is below the minimum, {}; raise it", shown(max), shown(min)));
+    }
+    if max == 0 {
+        return Err("a maximum of 0 would never run a replica; raise it, or pause the job".to_owned());
+    }
+    Ok(ReplicaRange { min, max })
+}
+
+fn check_program(program: &Program) -> Result<(), String> {
+    if program.command.first().is_none_or(|word| word.0.is_empty()) {
+        return Err("the job has no command; give one".to_owned());
+    }
+    if program.texts().any(|text| text.0.contains(&0)) {
+        return Err("an argument, path or variable has a NUL byte, which no program can be given; remove it".to_owned());
+    }
+    if program.directory.as_ref().is_some_and(|directory| !directory.0.starts_with(b"/")) {
+        return Err("the working directory must be an absolute path".to_owned());
+    }
+    if program.size() > Program::LARGEST {
+        let (size, most) = (format_size(program.size() as u64), format_size(Program::LARGEST as u64));
+        return Err(format!("the command and environment take {size}, and the most is {most}; move some into a file"));
+    }
+    Ok(())
+}
+
+fn name_after(program: &Program) -> String {
+    let path = program.command[0].lossy();
+    let name: String = printable(path.rsplit('/').next().unwrap_or_default()).chars().take(LONGEST_NAME).collect();
+    if name.trim().is_empty() { "job".to_owned() } else { name.trim().to_owned() }
+}

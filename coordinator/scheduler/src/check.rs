@@ -1,0 +1,150 @@
+//! Recounts every total and index from the jobs and tasks alone, without the bookkeeping that maintains them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Debug;
+
+use neap_common::api::Tier;
+use neap_common::ids::{JobId, TaskId};
+use neap_common::job::Association;
+
+use crate::Scheduler;
+use crate::event::Fate;
+use crate::round::Heads;
+use crate::state::{Account, Index, Job, Phase, Resources, Stage, State, Tally, Task, TaskPhase, Total};
+
+type Checked = Result<(), String>;
+
+impl Scheduler {
+    /// Visits everything, so it is for tests. Call it after a round.
+    pub fn check(&self) -> Checked {
+        let state = &self.state;
+        let live: Vec<&Task> = state.tasks.values().filter(|task| task.stage().is_some()).collect();
+        state.check_nodes(&live)?;
+        state.jobs.values().try_for_each(|job| state.check_job(job, &live))?;
+        state.check_accounts(&live)?;
+        state.check_launches(&live)?;
+        same("the index of jobs", &state.index, &state.recount_index())?;
+        let mut heads = Heads::default();
+        state.accounts.keys().for_each(|association| heads.update(state, association));
+        same("the heads of the lines", &self.heads.has_same_jobs(&heads), &true)
+    }
+}
+
+impl State {
+    fn check_nodes(&self, live: &[&Task]) -> Checked {
+        for id in self.nodes.ids() {
+            let node = &self.nodes[id];
+            let here = || live.iter().copied().filter(move |task| task.node == id);
+            same("a node's tasks", &node.tasks, &here().map(|task| task.id).collect())?;
+            same("a node's occupied room", &node.occupied, &sum(here().filter(|task| task.is_occupying()))?)?;
+            sum(here().filter(|task| task.is_promised()))?;
+            for tier in [Tier::Guaranteed, Tier::Minimum, Tier::Preemptible, Tier::Surplus] {
+                let promised = sum(here().filter(|task| task.is_promised() && task.tier == tier))?;
+                same("a node's promised room", &node.promised[tier as usize], &promised)?;
+            }
+        }
+        same("the index of nodes", &self.nodes, &self.nodes.reindexed())
+    }
+
+    fn check_job(&self, job: &Job, live: &[&Task]) -> Checked {
+        let own = || live.iter().filter(|task| task.job == job.id);
+        let promised = |tier| own().filter(move |task| task.is_promised() && task.tier == tier).map(|task| task.id);
+        same("a job's tasks", &job.tasks, &own().map(|task| task.id).collect())?;
+        same("a job's surplus", &job.surplus, &promised(Tier::Surplus).collect())?;
+        same("a job's minimum", &job.minimum_replicas, &(promised(Tier::Minimum).count() as u64))?;
+        let vacant = (0..job.starts.len() as u32).filter(|&index| own().all(|task| task.index != index));
+        same("a job's vacant indices", &job.vacant, &vacant.collect())?;
+        same("a job's indices", &(job.vacant.len() + job.tasks.len()), &job.starts.len())?;
+        let suits_phase = match job.stage() {
+            None => job.tasks.is_empty(),
+            Some(Stage::Stopping) => !job.tasks.is_empty() && own().all(|task| !task.is_promised()),
+            Some(Stage::Planned) => own().all(|task| !task.is_occupying()),
+            Some(Stage::Started) => job.range().is_some() || !job.tasks.is_empty(),
+        };
+        same(&format!("whether job {}'s tasks suit its phase", job.id), &suits_phase, &true)
+    }
+
+    fn check_accounts(&self, live: &[&Task]) -> Checked {
+        let mut quota_used: BTreeMap<String, u64> = BTreeMap::new();
+        for (association, account) in &self.accounts {
+            let recounted = self.recount_account(association, live);
+            same("an account", account, &recounted)?;
+            for bank in self.policy.lineage(&association.bank) {
+                *quota_used.entry(bank.to_owned()).or_default() += recounted[Total::HoldingGuaranteed].gpus;
+            }
+        }
+        quota_used.retain(|_, gpus| *gpus > 0);
+        same("the banks' usage", &self.quota_used, &quota_used)
+    }
+
+    fn recount_account(&self, association: &Association, live: &[&Task]) -> Account {
+        let jobs = || self.jobs.values().filter(|job| job.association() == association);
+        let tasks = || live.iter().filter(|task| self.jobs[&task.job].association() == association);
+        let tallies = Total::ALL.map(|total| {
+            let counts = |tier, stage: Option<Stage>| stage.is_some_and(|stage| total.counts(tier, stage));
+            let jobs = jobs().filter(|job| counts(job.demand().tier, job.stage())).count() as u64;
+            let mut tally = Tally { jobs, ..Tally::default() };
+            for task in tasks().filter(|task| counts(task.tier, task.stage())) {
+                let shape = &self.jobs[&task.job].spec.shape;
+                *tally.hosts.entry((task.job, task.node)).or_default() += 1;
+                tally.cores += u64::from(shape.cores);
+                tally.gpus += u64::from(shape.gpus);
+            }
+            tally
+        });
+        let mut account = Account {
+            active_jobs: jobs().filter(|job| !job.is_finished()).count() as u64,
+            tallies,
+            stopping_tasks: tasks().filter(|task| !task.is_promised()).count() as u64,
+            with_surplus: jobs().filter(|job| !job.surplus.is_empty()).map(|job| job.id).collect(),
+            lines: BTreeMap::new(),
+        };
+        for job in jobs().filter(|job| job.phase == Phase::Waiting) {
+            let line = account.lines.entry(job.demand()).or_default();
+            if self.is_held(job) { &mut line.held } else { &mut line.queued }.insert(job.place());
+        }
+        account
+    }
+
+    fn check_launches(&self, live: &[&Task]) -> Checked {
+        let listed = self.launches.iter().flat_map(|(&id, launch)| launch.tasks.iter().map(move |&task| (task, id)));
+        let planned = live.iter().filter_map(|task| match task.phase {
+            TaskPhase::Planned(launch) => Some((task.id, launch)),
+            _ => None,
+        });
+        same("the launches' tasks", &listed.collect::<BTreeMap<TaskId, _>>(), &planned.collect())?;
+        let all_placed = self.launches.values().all(|launch| self.jobs[&launch.job].is_placed());
+        same("whether every launch's job is placed", &all_placed, &true)
+    }
+
+    fn recount_index(&self) -> Index {
+        let jobs = |is_member: fn(&Job) -> bool| self.jobs.values().filter(move |job| is_member(job));
+        let ids = |is_member| jobs(is_member).map(|job| job.id).collect::<BTreeSet<JobId>>();
+        Index {
+            unfinished: ids(|job| !job.is_finished()),
+            by_name: (jobs(|job| !job.is_finished() && job.range().is_some()))
+                .map(|job| (job.spec.name.clone(), job.id))
+                .collect(),
+            preemptible: (jobs(|job| job.is_placed() && job.demand().tier == Tier::Preemptible))
+                .map(|job| (job.placed_by, job.id))
+                .collect(),
+            requeueing: ids(|job| job.range().is_none() && matches!(job.phase, Phase::Stopping(Fate::Requeue { .. }))),
+            below_minimum: ids(Job::is_below_minimum),
+            below_maximum: ids(Job::is_below_maximum),
+            with_surplus: ids(|job| !job.surplus.is_empty()),
+            time_limits: self.jobs.values().filter_map(|job| Some((job.deadline()?, job.id))).collect(),
+            waiting: jobs(|job| job.phase == Phase::Waiting).map(|job| job.association().clone()).collect(),
+        }
+    }
+}
+
+fn sum<'a>(mut tasks: impl Iterator<Item = &'a Task>) -> Result<Resources, String> {
+    tasks.try_fold(Resources::default(), |sum, task| match sum.gpus.overlaps(task.resources.gpus) {
+        true => Err(format!("task {} has a GPU that another has too", task.id)),
+        false => Ok(sum + task.resources),
+    })
+}
+
+fn same<T: PartialEq + Debug>(what: &str, kept: &T, recounted: &T) -> Checked {
+    if kept == recounted { Ok(()) } else { Err(format!("{what}: kept {kept:?}, recounted {recounted:?}")) }
+}

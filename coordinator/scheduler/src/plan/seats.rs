@@ -1,0 +1,65 @@
+//! Chooses the very nodes and GPUs for a trial that fits.
+
+use std::cmp::Reverse;
+
+use super::Plan;
+use super::trial::Trial;
+use crate::state::{GpuSet, Level, NodeId};
+
+impl Trial<'_> {
+    pub fn into_plan(self) -> Plan {
+        let mut nodes: Vec<NodeId> = self.seats.keys().copied().collect();
+        // Nodes that need no waiting first. Then the fullest, so that whole nodes stay free.
+        nodes.sort_by_cached_key(|&node| {
+            let room = self.room(node);
+            let fullness = self.state.fullness(node, self.request.demand.tier);
+            (self.seats_without_waiting(node) == 0, fullness, room.gpus.count(), room.cores)
+        });
+        let mut shares = self.fill(&nodes, |node| self.seats_without_waiting(node));
+        if !self.is_whole(&shares) {
+            shares = self.fill(&nodes, |node| self.seats[&node]);
+        }
+        if !self.is_whole(&shares) {
+            nodes.sort_by_key(|&node| Reverse((self.is_known_host(node), self.seats[&node])));
+            shares = self.fill(&nodes, |node| self.seats[&node]);
+        }
+        let seats = shares.into_iter().flat_map(|(node, tasks)| self.choose_gpus(node, tasks)).collect();
+        Plan { seats, victims: self.victims().collect() }
+    }
+
+    /// Tasks that could start on the node as soon as this plan's own victims are gone.
+    fn seats_without_waiting(&self, id: NodeId) -> u64 {
+        let room = self.state.nodes[id].room_after(Level::Idle, self.freed(id));
+        self.state.seats(&self.request.demand, id, room.common(self.room(id)))
+    }
+
+    fn is_known_host(&self, node: NodeId) -> bool {
+        self.ledger.has_host(self.request.job.id, node)
+    }
+
+    /// How many tasks go on each node, filling them in order.
+    fn fill(&self, nodes: &[NodeId], seats: impl Fn(NodeId) -> u64) -> Vec<(NodeId, u64)> {
+        let mut left = u64::from(self.request.demand.count);
+        let shares = nodes.iter().map(|&node| {
+            let tasks = seats(node).min(left);
+            left -= tasks;
+            (node, tasks)
+        });
+        shares.filter(|&(_, tasks)| tasks > 0).collect()
+    }
+
+    fn is_whole(&self, shares: &[(NodeId, u64)]) -> bool {
+        let new_hosts = shares.iter().filter(|&&(node, _)| !self.is_known_host(node)).count() as u64;
+        let tasks: u64 = shares.iter().map(|&(_, tasks)| tasks).sum();
+        tasks == u64::from(self.request.demand.count) && new_hosts <= self.ledger.hosts_left()
+    }
+
+    /// The victims' GPUs come first: this job waits for them anyway, and idle ones can serve another at once.
+    fn choose_gpus(&self, node: NodeId, tasks: u64) -> Vec<(NodeId, GpuSet)> {
+        let room = self.room(node).gpus;
+        let from_victims = room.common(self.freed(node).gpus);
+        let idle = room - from_victims - self.state.nodes[node].occupied.gpus;
+        let mut slots = from_victims.slots().chain(idle.slots()).chain((room - from_victims - idle).slots());
+        (0..tasks).map(|_| (node, slots.by_ref().take(self.request.demand.shape.gpus as usize).collect())).collect()
+    }
+}

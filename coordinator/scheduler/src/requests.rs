@@ -1,0 +1,101 @@
+//! What users and administrators ask for. Each request is refused whole, or takes effect; a round then follows.
+
+use neap_common::api::{RangeRequest, Submission};
+use neap_common::ids::JobId;
+use neap_common::job::{JobSpec, StopReason, Work};
+use neap_common::policy::Policy;
+
+use crate::admission::resolve_range;
+use crate::event::{Event, Fate, Outcome};
+use crate::state::{NodeId, Phase};
+use crate::{Refusal, Scheduler};
+
+/// A [`JobId`] given to these methods comes from [`crate::State::find_job`].
+impl Scheduler {
+    pub fn submit(&mut self, user: &str, submission: Submission) -> Result<JobId, Refusal> {
+        let spec = self.state.admit(user, submission)?;
+        let job = JobId(self.state.last.job + 1);
+        self.emit(Event::Submitted { job, spec });
+        Ok(job)
+    }
+
+    pub fn cancel(&mut self, job: JobId) -> Result<(), Refusal> {
+        match &self.state.jobs[&job].phase {
+            Phase::Finished(Outcome::Cancelled) | Phase::Stopping(Fate::Finish(_)) => {}
+            Phase::Finished(_) => return Err(self.too_late(job, "cancel")),
+            _ => {
+                self.emit(Event::Stopped { job, reason: StopReason::Cancelled, fate: Fate::Finish(Outcome::Cancelled) })
+            }
+        }
+        Ok(())
+    }
+
+    pub fn pause(&mut self, job: JobId) -> Result<(), Refusal> {
+        match &self.state.jobs[&job].phase {
+            Phase::Paused | Phase::Stopping(Fate::Pause) => {}
+            Phase::Finished(_) | Phase::Stopping(Fate::Finish(_)) => return Err(self.too_late(job, "pause")),
+            _ => self.emit(Event::Stopped { job, reason: StopReason::Paused, fate: Fate::Pause }),
+        }
+        Ok(())
+    }
+
+    pub fn resume(&mut self, job: JobId) -> Result<(), Refusal> {
+        if !matches!(self.state.jobs[&job].phase, Phase::Paused | Phase::Stopping(Fate::Pause)) {
+            let state = self.state.job_state(&self.state.jobs[&job]);
+            return Err(Refusal::Conflict(format!("job {job} is {state}, and only a paused job can be resumed")));
+        }
+        self.emit(Event::Resumed { job });
+        Ok(())
+    }
+
+    pub fn scale(&mut self, id: JobId, asked: RangeRequest) -> Result<(), Refusal> {
+        let job = &self.state.jobs[&id];
+        let Some(current) = job.range() else {
+            return Err(Refusal::Conflict(format!("job {id} is a training job, and only inference can be scaled")));
+        };
+        if matches!(job.phase, Phase::Finished(_) | Phase::Stopping(Fate::Finish(_))) {
+            return Err(self.too_late(id, "scale"));
+        }
+        let range = resolve_range(asked, &job.spec.shape, Some(current)).map_err(Refusal::Invalid)?;
+        if range.min != current.min {
+            if job.is_placed() {
+                let advice = "pause it, scale it, then resume it";
+                return Err(Refusal::Conflict(format!(
+                    "job {id}'s minimum cannot change while it is placed; {advice}"
+                )));
+            }
+            self.state.check_possible(&JobSpec { work: Work::Inference(range), ..job.spec.clone() })?;
+        }
+        if range != current {
+            self.emit(Event::Rescaled { job: id, range });
+            self.shrink_to_maximum(id);
+        }
+        Ok(())
+    }
+
+    /// `target` is `NODE`, or `NODE:GPU` with the GPU's index or UUID.
+    pub fn set_drained(&mut self, target: &str, drained: bool) -> Result<NodeId, Refusal> {
+        let (name, gpu) = target.split_once(':').map_or((target, None), |(name, gpu)| (name, Some(gpu)));
+        let id = name.to_owned().try_into().ok().and_then(|name| self.state.nodes.find(&name));
+        let id = id.ok_or_else(|| Refusal::Unknown(format!("there is no node {name:?}; `neap nodes` lists them")))?;
+        let node = &self.state.nodes[id];
+        let find_gpu = |gpu: &str| {
+            let found = node.present_gpus().find(|each| each.uuid == gpu || each.index.to_string() == gpu);
+            let unknown = || Refusal::Unknown(format!("{name} has no GPU {gpu:?}; `neap nodes --gpus` lists them"));
+            found.map(|gpu| gpu.uuid.clone()).ok_or_else(unknown)
+        };
+        self.emit(Event::Drained { node: node.name.clone(), gpu: gpu.map(find_gpu).transpose()?, drained });
+        Ok(id)
+    }
+
+    pub fn set_policy(&mut self, policy: Policy) {
+        if policy != self.state.policy {
+            self.emit(Event::PolicySet { policy });
+        }
+    }
+
+    fn too_late(&self, job: JobId, verb: &str) -> Refusal {
+        let state = self.state.job_state(&self.state.jobs[&job]);
+        Refusal::Conflict(format!("job {job} is over ({state}), so there is nothing to {verb}"))
+    }
+}

@@ -1,0 +1,83 @@
+//! A round: everything that the scheduler does by itself.
+
+mod heads;
+mod launches;
+mod minimums;
+mod shrink;
+mod surplus;
+
+use std::collections::BTreeSet;
+
+pub use heads::Heads;
+use neap_common::api::Tier;
+use neap_common::ids::{JobId, TaskId};
+use neap_common::job::StopReason;
+use neap_common::units::Time;
+pub use surplus::Obstacle;
+
+use crate::Scheduler;
+use crate::event::{Event, Fate, Outcome, Seat};
+use crate::plan::{self, Plan, Request};
+use crate::state::LaunchId;
+
+impl Scheduler {
+    /// Decides until nothing is left to decide, so a second round at the same time emits nothing.
+    pub fn round(&mut self) {
+        self.next_wake = None;
+        self.enforce_time_limits();
+        self.withdraw_stranded_launches();
+        loop {
+            let decided = self.events.len();
+            self.restore_lost_minimums();
+            self.pass(Tier::Guaranteed); // May take room from surplus and preemptible training.
+            self.pass(Tier::Minimum); // Likewise.
+            self.pass(Tier::Preemptible); // May take room from surplus.
+            self.share_surplus(); // May take room from other jobs' surplus, only to even out shares.
+            if self.events.len() == decided {
+                break;
+            }
+        }
+        self.release_held_jobs();
+        // Last, so that a plan which a later decision displaces costs no process.
+        self.start_ready_launches();
+        self.review_holds();
+    }
+
+    /// Places the tier's jobs, oldest first and all or nothing. A job that does not fit blocks nobody.
+    fn pass(&mut self, tier: Tier) {
+        let mut tried = BTreeSet::new();
+        loop {
+            // Limits are checked again before each placement, against everything placed so far.
+            self.review_holds();
+            let state = &self.state;
+            let mut candidates = self.heads.oldest_first(tier).into_iter().filter(|&job| tried.insert(job));
+            let found = candidates.find_map(|job| Some((job, plan::find(state, &Request::job(&state.jobs[&job]))?)));
+            let Some((job, plan)) = found else { return };
+            self.place(job, tier, plan);
+        }
+    }
+
+    fn place(&mut self, job: JobId, tier: Tier, plan: Plan) {
+        let seats = (self.state.last.task + 1..).zip(plan.seats).map(|(task, (node, gpus))| Seat {
+            task: TaskId(task),
+            node: self.state.nodes[node].name.clone(),
+            gpus,
+        });
+        let launch = LaunchId(self.state.last.launch + 1);
+        self.emit(Event::Placed { launch, job, tier, seats: seats.collect(), victims: plan.victims });
+    }
+
+    fn enforce_time_limits(&mut self) {
+        while let Some(&(deadline, job)) = self.state.index.time_limits.first() {
+            if deadline > self.state.now {
+                return self.wake_by(deadline);
+            }
+            let fate = Fate::Finish(Outcome::TimedOut { exit_code: None });
+            self.emit(Event::Stopped { job, reason: StopReason::TimeLimit, fate });
+        }
+    }
+
+    fn wake_by(&mut self, time: Time) {
+        self.next_wake = Some(self.next_wake.map_or(time, |earlier| earlier.min(time)));
+    }
+}

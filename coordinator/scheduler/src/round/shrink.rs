@@ -1,0 +1,59 @@
+//! Stops surplus that a lower maximum or a lower limit no longer allows.
+
+use std::cmp::Reverse;
+
+use neap_common::ids::{JobId, TaskId};
+use neap_common::job::Association;
+use neap_common::policy::Limit;
+
+use crate::Scheduler;
+use crate::event::{Event, Victim};
+use crate::plan::{Ledger, richest_first};
+use crate::state::{Level, Sign, Total};
+
+impl Scheduler {
+    /// Replicas leave the emptiest nodes first, so that whole nodes come free.
+    pub(crate) fn shrink_to_maximum(&mut self, id: JobId) {
+        let (state, job) = (&self.state, &self.state.jobs[&id]);
+        let mut replicas: Vec<TaskId> = job.surplus.iter().copied().collect();
+        replicas.sort_by_cached_key(|id| {
+            let task = &state.tasks[id];
+            let room = |level| state.nodes[task.node].room(level).gpus.count();
+            let is_out_of_service = !state.nodes[task.node].takes_tasks();
+            Reverse((is_out_of_service, room(Level::WithoutSurplus), room(Level::Unpromised), task.node, task.id))
+        });
+        replicas.truncate(replicas.len().saturating_sub(job.elasticity() as usize));
+        for task in replicas {
+            self.emit(Event::Shrunk { task });
+        }
+    }
+
+    pub(super) fn shrink_to_limits(&mut self, association: &Association) {
+        let (state, account) = (&self.state, &self.state.accounts[association]);
+        // Where other work alone is over a limit, the most that can be done is to have no surplus add to it.
+        let fits = |ledger: &Ledger| {
+            Limit::HOLDING.into_iter().all(|limit| {
+                let floor = account[Total::PromisedWithoutSurplus].used(limit);
+                state.policy.limit(association, limit).is_none_or(|allowed| ledger.used(limit) <= allowed.max(floor))
+            })
+        };
+        let mut ledger = Ledger::new(state, association, Total::Promised);
+        if fits(&ledger) {
+            return;
+        }
+        let mut leaving = richest_first(state, state.surplus_of(association));
+        leaving.iter().for_each(|&task| ledger.count(Victim::Surplus(task), Sign::Add));
+        leaving.reverse();
+        leaving.retain(|&task| {
+            ledger.count(Victim::Surplus(task), Sign::Remove);
+            let must_leave = !fits(&ledger);
+            if must_leave {
+                ledger.count(Victim::Surplus(task), Sign::Add);
+            }
+            must_leave
+        });
+        for task in leaving {
+            self.emit(Event::Shrunk { task });
+        }
+    }
+}

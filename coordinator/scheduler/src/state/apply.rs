@@ -1,0 +1,252 @@
+//! What each event does. Nothing here decides: no policy is consulted, so a later one cannot rewrite history.
+
+use neap_common::api::Tier;
+use neap_common::ids::{JobId, NodeName, TaskId};
+use neap_common::job::{Exit, StopReason, Work};
+
+use super::{Job, Launch, LaunchId, Line, NodeId, Phase, Resources, State, Task, TaskPhase};
+use crate::event::{Event, Fate, Seat, Victim};
+
+impl State {
+    pub(crate) fn apply(&mut self, event: &Event) {
+        match event {
+            Event::PolicySet { policy } => {
+                self.policy = policy.clone();
+                self.recount_quotas();
+                self.touched.accounts.extend(self.accounts.keys().cloned());
+            }
+            Event::NodeSeen { node, hardware } => {
+                let id = self.nodes.register(node, hardware);
+                let change = self.remembering(|node| node.set_hardware(hardware));
+                self.nodes.rebuild(id, change);
+                // The fewest hosts that could take a minimum may have changed.
+                self.touched.accounts.extend(self.index.waiting.iter().cloned());
+            }
+            Event::NodeOnline { node, online } => self.edit_node(self.node_id(node), |node| node.online = *online),
+            Event::Drained { node, gpu, drained } => self.edit_node(self.node_id(node), |node| match gpu {
+                None => node.drained = *drained,
+                Some(uuid) => {
+                    node.slots.iter_mut().filter(|slot| slot.gpu.uuid == *uuid).for_each(|slot| slot.drained = *drained)
+                }
+            }),
+            Event::Submitted { job, spec } => {
+                self.last.job = job.0;
+                self.last.position += 1;
+                self.add_job(Job::new(*job, spec.clone(), self.last.position, self.now));
+            }
+            Event::Rescaled { job, range } => self.rescale(*job, Work::Inference(*range)),
+            Event::Held { like } => self.line_of(*like).hold(),
+            Event::Released { like, before } => self.line_of(*like).release(*before),
+            Event::Placed { launch, job, tier, seats, victims } => self.place(*launch, *job, *tier, seats, victims),
+            Event::Withdrawn { launch } => self.withdraw(*launch),
+            Event::Started { launch, ports } => self.start(*launch, ports),
+            Event::Running { task } => {
+                let now = self.now;
+                self.edit_task(*task, |task| {
+                    task.running_since = Some(now);
+                    if task.phase == TaskPhase::Starting {
+                        task.phase = TaskPhase::Running;
+                    }
+                });
+                self.note_if_running(self.tasks[task].job);
+            }
+            Event::Ended { task, exit, fate } => {
+                let job = self.end_task(*task, exit);
+                match (fate, &self.jobs[&job].phase) {
+                    (Some(fate), _) | (None, Phase::Stopping(fate)) => {
+                        self.stop_job(job, StopReason::Sibling, fate.clone())
+                    }
+                    _ => self.note_if_running(job),
+                }
+            }
+            Event::Crashed { task, exit, successor, launch, crashes, at } => {
+                let job = self.end_task(*task, exit);
+                let (id, phase, crashes) = (*successor, TaskPhase::Planned(*launch), *crashes);
+                let predecessor = self.tasks[task].clone();
+                self.add_task(Task { id, phase, crashes, listener: None, running_since: None, ..predecessor });
+                self.add_launch(*launch, Launch { job, tasks: vec![id], after: Vec::new(), not_before: *at });
+                self.job_mut(job).message = Some(self.describe_exit(&self.tasks[task], exit));
+                self.note_if_running(job);
+            }
+            Event::Stopped { job, reason, fate } => self.stop_job(*job, *reason, fate.clone()),
+            Event::Shrunk { task } => self.stop_task(*task, StopReason::Shrunk),
+            Event::Promoted { task } => self.edit_task(*task, |task| task.tier = Tier::Minimum),
+            Event::Resumed { job } => {
+                self.last.position += 1;
+                let position = self.last.position;
+                self.edit_job(*job, |job| job.position = position);
+                self.stop_job(*job, StopReason::Paused, Fate::Requeue { message: None });
+            }
+        }
+    }
+
+    fn node_id(&self, name: &NodeName) -> NodeId {
+        self.nodes.find(name).expect("events name known nodes")
+    }
+
+    fn line_of(&mut self, job: JobId) -> &mut Line {
+        let job = &self.jobs[&job];
+        let line = self.accounts.get_mut(job.association()).and_then(|account| account.lines.get_mut(&job.demand()));
+        line.expect("a waiting job is in a line")
+    }
+
+    /// A held job stays held, so that scaling is no way past the jobs held before it.
+    fn rescale(&mut self, job: JobId, work: Work) {
+        let was_held = self.is_held(&self.jobs[&job]);
+        self.edit_job(job, |job| job.spec.work = work);
+        if was_held {
+            let place = self.jobs[&job].place();
+            let line = self.line_of(job);
+            line.queued.remove(&place);
+            line.held.insert(place);
+        }
+    }
+
+    fn place(&mut self, launch: LaunchId, job: JobId, tier: Tier, seats: &[Seat], victims: &[Victim]) {
+        let mut after: Vec<TaskId> = victims.iter().flat_map(|&victim| self.tasks_of_victim(victim)).collect();
+        for &victim in victims {
+            match victim {
+                Victim::Surplus(task) => self.stop_task(task, StopReason::Preempted),
+                Victim::Training(victim) => {
+                    let message = Some(format!("preempted by job {job}"));
+                    self.stop_job(victim, StopReason::Preempted, Fate::Requeue { message });
+                }
+            }
+        }
+        after.retain(|task| self.tasks.contains_key(task));
+        if self.jobs[&job].phase == Phase::Waiting {
+            self.edit_job(job, |job| {
+                job.phase = Phase::Placed;
+                job.placed_by = launch;
+                job.started_at = None;
+                job.undisturbed = true;
+            });
+        }
+        for seat in seats {
+            let owner = self.job_mut(job);
+            let index = owner.vacant.first().copied().unwrap_or_else(|| {
+                owner.starts.push(0);
+                owner.starts.len() as u32 - 1
+            });
+            let resources = Resources::of(&owner.spec.shape, seat.gpus);
+            self.add_task(Task {
+                id: seat.task,
+                job,
+                node: self.node_id(&seat.node),
+                resources,
+                tier,
+                phase: TaskPhase::Planned(launch),
+                index,
+                attempt: 0,
+                listener: None,
+                running_since: None,
+                crashes: 0,
+            });
+        }
+        let tasks = seats.iter().map(|seat| seat.task).collect();
+        self.add_launch(launch, Launch { job, tasks, after, not_before: self.now });
+    }
+
+    pub(crate) fn tasks_of_victim(&self, victim: Victim) -> Vec<TaskId> {
+        match victim {
+            Victim::Surplus(task) => vec![task],
+            Victim::Training(job) => self.jobs[&job].tasks.iter().copied().collect(),
+        }
+    }
+
+    fn add_launch(&mut self, id: LaunchId, launch: Launch) {
+        self.last.launch = id.0;
+        self.last.task = launch.tasks.last().map_or(self.last.task, |task| task.0);
+        self.launches.insert(id, launch);
+    }
+
+    fn withdraw(&mut self, launch: LaunchId) {
+        let job = self.launches[&launch].job;
+        if self.jobs[&job].placed_by == launch {
+            self.stop_job(job, StopReason::Sibling, Fate::Requeue { message: None });
+        } else {
+            self.drop_launch(launch);
+        }
+    }
+
+    fn drop_launch(&mut self, launch: LaunchId) {
+        for task in self.launches.remove(&launch).into_iter().flat_map(|launch| launch.tasks) {
+            self.remove_task(task);
+        }
+    }
+
+    fn start(&mut self, id: LaunchId, ports: &[u16]) {
+        let launch = self.launches.remove(&id).expect("events name known launches");
+        if self.jobs[&launch.job].placed_by == id {
+            self.edit_job(launch.job, |job| {
+                job.phase = Phase::Started;
+                job.attempt += 1;
+            });
+        }
+        let is_training = self.jobs[&launch.job].range().is_none();
+        for (&task, &port) in launch.tasks.iter().zip(ports) {
+            let host = self.tasks[if is_training { &launch.tasks[0] } else { &task }].node;
+            let index = self.tasks[&task].index as usize;
+            let starts = &mut self.job_mut(launch.job).starts[index];
+            *starts += 1;
+            let attempt = *starts;
+            self.edit_task(task, |task| {
+                task.phase = TaskPhase::Starting;
+                task.attempt = attempt;
+                task.listener = Some((host, port));
+            });
+        }
+        self.note_if_running(launch.job);
+    }
+
+    fn note_if_running(&mut self, id: JobId) {
+        let (job, now) = (&self.jobs[&id], self.now);
+        let is_awaited = |task: &Task| task.phase == TaskPhase::Starting && task.tier != Tier::Surplus;
+        if job.phase == Phase::Started && job.started_at.is_none() && !self.tasks_of(job).any(is_awaited) {
+            self.edit_job(id, |job| job.started_at = Some(now));
+        }
+    }
+
+    fn end_task(&mut self, task: TaskId, exit: &Exit) -> JobId {
+        self.edit_task(task, |task| task.phase = TaskPhase::Ended(exit.clone()));
+        let job = self.job_mut(self.tasks[&task].job);
+        job.ended_tasks.push(task);
+        job.undisturbed &= exit.is_success();
+        job.id
+    }
+
+    fn stop_task(&mut self, id: TaskId, reason: StopReason) {
+        match self.tasks.get(&id).map(|task| &task.phase) {
+            Some(&TaskPhase::Planned(launch)) => self.drop_launch(launch),
+            Some(TaskPhase::Starting | TaskPhase::Running) => {
+                self.edit_task(id, |task| task.phase = TaskPhase::Stopping(reason))
+            }
+            Some(TaskPhase::Stopping(_) | TaskPhase::Ended(_)) | None => {}
+        }
+    }
+
+    /// The job meets its fate here if it has no task left, and otherwise when the last one ends.
+    fn stop_job(&mut self, id: JobId, reason: StopReason, fate: Fate) {
+        if self.jobs[&id].is_placed() {
+            self.drop_launch(self.jobs[&id].placed_by);
+            for task in self.jobs[&id].tasks.clone() {
+                self.stop_task(task, reason);
+            }
+        }
+        let now = self.now;
+        self.edit_job(id, |job| {
+            if let Fate::Requeue { message: Some(message) } = &fate {
+                job.message = Some(message.clone());
+            }
+            job.phase = match fate {
+                fate if !job.tasks.is_empty() => Phase::Stopping(fate),
+                Fate::Requeue { .. } => Phase::Waiting,
+                Fate::Pause => Phase::Paused,
+                Fate::Finish(outcome) => {
+                    job.finished_at = Some(now);
+                    Phase::Finished(outcome)
+                }
+            };
+        });
+    }
+}

@@ -1,0 +1,167 @@
+//! The only ways to change a job, a task or a node. Each keeps every total and index in step.
+
+use neap_common::api::Tier;
+use neap_common::ids::{JobId, TaskId};
+
+use super::{Job, Level, Node, NodeId, Phase, Sign, Stage, State, Task, Total, set_member};
+use crate::event::Fate;
+
+impl State {
+    pub(super) fn add_job(&mut self, job: Job) {
+        let id = job.id;
+        self.jobs.insert(id, job);
+        self.count_job(id, Sign::Add);
+    }
+
+    /// A waiting job comes out of this queued, even if it was held.
+    pub(super) fn edit_job(&mut self, id: JobId, change: impl FnOnce(&mut Job)) {
+        self.count_job(id, Sign::Remove);
+        change(self.job_mut(id));
+        self.count_job(id, Sign::Add);
+    }
+
+    /// For fields that no total or index depends on.
+    pub(super) fn job_mut(&mut self, id: JobId) -> &mut Job {
+        self.touched.jobs.insert(id);
+        let job = self.jobs.get_mut(&id).expect("events name known jobs");
+        job.revision += 1;
+        job
+    }
+
+    fn count_job(&mut self, id: JobId, sign: Sign) {
+        let job = &self.jobs[&id];
+        let (demand, association, adds) = (job.demand(), job.association(), sign == Sign::Add);
+        self.touched.accounts.insert(association.clone());
+        let account = self.accounts.entry(association.clone()).or_default();
+        if !job.is_finished() {
+            sign.apply(&mut account.active_jobs, 1);
+            set_member(&mut self.index.unfinished, id, adds);
+            if job.range().is_some() && adds {
+                self.index.by_name.insert(job.spec.name.clone(), id);
+            } else if job.range().is_some() {
+                self.index.by_name.remove(&job.spec.name);
+            }
+        }
+        if let Some(stage) = job.stage() {
+            account.tallies_counting(demand.tier, stage).for_each(|tally| sign.apply(&mut tally.jobs, 1));
+        }
+        if job.is_placed() && demand.tier == Tier::Preemptible {
+            set_member(&mut self.index.preemptible, (job.placed_by, id), adds);
+        }
+        if demand.is_training() && matches!(job.phase, Phase::Stopping(Fate::Requeue { .. })) {
+            set_member(&mut self.index.requeueing, id, adds);
+        }
+        if let Some(deadline) = job.deadline() {
+            set_member(&mut self.index.time_limits, (deadline, id), adds);
+        }
+        if job.phase == Phase::Waiting {
+            let line = account.lines.entry(demand.clone()).or_default();
+            line.held.remove(&job.place());
+            set_member(&mut line.queued, job.place(), adds);
+            if line.held.is_empty() && line.queued.is_empty() {
+                account.lines.remove(&demand);
+            }
+            set_member(&mut self.index.waiting, association.clone(), !account.lines.is_empty());
+        }
+        self.index_replicas(id);
+    }
+
+    fn index_replicas(&mut self, id: JobId) {
+        let job = &self.jobs[&id];
+        let account = self.accounts.get_mut(job.association()).expect("every job has an account");
+        set_member(&mut account.with_surplus, id, !job.surplus.is_empty());
+        set_member(&mut self.index.with_surplus, id, !job.surplus.is_empty());
+        set_member(&mut self.index.below_minimum, id, job.is_below_minimum());
+        set_member(&mut self.index.below_maximum, id, job.is_below_maximum());
+    }
+
+    pub(super) fn add_task(&mut self, task: Task) {
+        self.replace_task(task.id, Some(task));
+    }
+
+    pub(super) fn edit_task(&mut self, id: TaskId, change: impl FnOnce(&mut Task)) {
+        let mut task = self.tasks[&id].clone();
+        change(&mut task);
+        self.replace_task(id, Some(task));
+    }
+
+    /// For a task that was never started.
+    pub(super) fn remove_task(&mut self, id: TaskId) {
+        self.replace_task(id, None);
+    }
+
+    fn replace_task(&mut self, id: TaskId, new: Option<Task>) {
+        let old = self.tasks.remove(&id);
+        let versions = [(Sign::Remove, &old), (Sign::Add, &new)];
+        let live = || versions.iter().filter_map(|&(sign, task)| Some((sign, task.as_ref()?, task.as_ref()?.stage()?)));
+        let Some(node) = live().next().map(|(_, task, _)| task.node) else { return };
+        // One edit for both versions, so that the room is never seen idle in between.
+        self.edit_node(node, |node| live().for_each(|(sign, task, _)| count_on_node(node, task, sign)));
+        for (sign, task, stage) in live() {
+            self.count_task(task, stage, sign);
+            if stage != Stage::Planned {
+                self.touched.nodes.insert(node);
+            }
+        }
+        self.tasks.extend(new.map(|task| (id, task)));
+    }
+
+    fn count_task(&mut self, task: &Task, stage: Stage, sign: Sign) {
+        let adds = sign == Sign::Add;
+        let job = self.job_mut(task.job);
+        set_member(&mut job.tasks, task.id, adds);
+        set_member(&mut job.vacant, task.index, !adds);
+        match task.tier {
+            Tier::Minimum if task.is_promised() => sign.apply(&mut job.minimum_replicas, 1),
+            Tier::Surplus if task.is_promised() => set_member(&mut job.surplus, task.id, adds),
+            _ => {}
+        }
+        let association = job.association().clone();
+        let account = self.accounts.get_mut(&association).expect("every job has an account");
+        account.tallies_counting(task.tier, stage).for_each(|tally| tally.count_task(task, sign));
+        sign.apply(&mut account.stopping_tasks, (stage == Stage::Stopping).into());
+        if Total::HoldingGuaranteed.counts(task.tier, stage) && task.resources.gpus.count() > 0 {
+            for bank in self.policy.lineage(&association.bank) {
+                sign.apply_at(&mut self.quota_used, &bank.to_owned(), task.resources.gpus.count().into());
+            }
+            self.touched.banks.extend(self.policy.quotas(&association.bank).map(|(bank, _)| bank.to_owned()));
+        }
+        self.touched.accounts.insert(association);
+        self.index_replicas(task.job);
+    }
+
+    /// For when the tree of banks may have changed.
+    pub(super) fn recount_quotas(&mut self) {
+        self.quota_used.clear();
+        for (association, account) in &self.accounts {
+            for bank in self.policy.lineage(&association.bank) {
+                Sign::Add.apply_at(&mut self.quota_used, &bank.to_owned(), account[Total::HoldingGuaranteed].gpus);
+            }
+        }
+    }
+
+    pub(super) fn edit_node(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
+        let change = self.remembering(change);
+        self.nodes.edit(id, change);
+    }
+
+    pub(super) fn remembering<F: FnOnce(&mut Node)>(&self, change: F) -> impl FnOnce(&mut Node) + use<F> {
+        let (now, delay) = (self.now, self.policy.scheduling.grow_delay);
+        move |node| {
+            let before = node.room(Level::Idle);
+            change(node);
+            node.remember(before, now, delay);
+        }
+    }
+}
+
+fn count_on_node(node: &mut Node, task: &Task, sign: Sign) {
+    let counted = |total| if sign == Sign::Add { total + task.resources } else { total - task.resources };
+    set_member(&mut node.tasks, task.id, sign == Sign::Add);
+    if task.is_promised() {
+        node.promised[task.tier as usize] = counted(node.promised[task.tier as usize]);
+    }
+    if task.is_occupying() {
+        node.occupied = counted(node.occupied);
+    }
+}

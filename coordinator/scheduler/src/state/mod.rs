@@ -1,0 +1,131 @@
+//! The durable state, and the totals and indexes derived from it.
+
+mod account;
+mod apply;
+mod bookkeeping;
+mod job;
+mod line;
+mod node;
+mod nodes;
+mod room;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use account::{Account, Stage, Tally, Total};
+pub use job::{Job, Launch, LaunchId, Phase, Task, TaskPhase};
+pub use line::{Demand, Line, Place};
+use neap_common::ids::{JobId, TaskId};
+use neap_common::job::Association;
+use neap_common::policy::Policy;
+use neap_common::units::Time;
+pub use node::{Level, Node, Slot};
+pub use nodes::{NodeId, Nodes};
+pub use room::{GpuSet, Resources};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct State {
+    pub(crate) now: Time,
+    pub(crate) policy: Policy,
+    pub(crate) nodes: Nodes,
+    pub(crate) jobs: BTreeMap<JobId, Job>,
+    /// Ended tasks stay, as their jobs' history.
+    pub(crate) tasks: BTreeMap<TaskId, Task>,
+    /// Plans whose tasks have not been told to start.
+    pub(crate) launches: BTreeMap<LaunchId, Launch>,
+    pub(crate) accounts: BTreeMap<Association, Account>,
+    /// GPUs of guaranteed training and minimums, in each bank and those below it.
+    pub(crate) quota_used: BTreeMap<String, u64>,
+    pub(crate) index: Index,
+    pub(crate) last: Counters,
+    pub(crate) touched: Touched,
+}
+
+/// The sets of jobs that let a round look at only what it may change.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Index {
+    pub unfinished: BTreeSet<JobId>,
+    /// Unfinished inference jobs.
+    pub by_name: BTreeMap<String, JobId>,
+    /// Placed preemptible training, in the order it was placed.
+    pub preemptible: BTreeSet<(LaunchId, JobId)>,
+    /// Training that is stopping and will be queued again.
+    pub requeueing: BTreeSet<JobId>,
+    pub below_minimum: BTreeSet<JobId>,
+    pub below_maximum: BTreeSet<JobId>,
+    pub with_surplus: BTreeSet<JobId>,
+    pub time_limits: BTreeSet<(Time, JobId)>,
+    /// Associations with a held or queued job.
+    pub waiting: BTreeSet<Association>,
+}
+
+/// The last number of each kind that was given out.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Counters {
+    pub job: u64,
+    pub task: u64,
+    pub launch: u64,
+    pub position: u64,
+}
+
+/// What events have changed, until someone has acted on it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Touched {
+    pub jobs: BTreeSet<JobId>,
+    pub nodes: BTreeSet<NodeId>,
+    pub accounts: BTreeSet<Association>,
+    /// Banks with a quota.
+    pub banks: BTreeSet<String>,
+}
+
+impl State {
+    pub fn now(&self) -> Time {
+        self.now
+    }
+
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    pub(crate) fn tasks_of<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = &'a Task> {
+        job.tasks.iter().map(|task| &self.tasks[task])
+    }
+
+    pub(crate) fn tasks_on(&self, node: NodeId) -> impl Iterator<Item = &Task> {
+        self.nodes[node].tasks.iter().map(|task| &self.tasks[task])
+    }
+
+    pub(crate) fn is_held(&self, job: &Job) -> bool {
+        let line = self.accounts[job.association()].lines.get(&job.demand());
+        line.is_some_and(|line| line.held.contains(&job.place()))
+    }
+}
+
+fn set_member<T: Ord>(set: &mut BTreeSet<T>, item: T, is_member: bool) {
+    if is_member {
+        set.insert(item);
+    } else {
+        set.remove(&item);
+    }
+}
+
+/// Whether bookkeeping puts something into the totals or takes it out.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sign {
+    Add,
+    Remove,
+}
+
+impl Sign {
+    pub fn apply(self, total: &mut u64, amount: u64) {
+        *total = if self == Self::Add { *total + amount } else { *total - amount };
+    }
+
+    /// Applies to a count in a map that holds no zeros.
+    pub fn apply_at<K: Ord + Clone>(self, totals: &mut BTreeMap<K, u64>, key: &K, amount: u64) {
+        let total = totals.entry(key.clone()).or_default();
+        self.apply(total, amount);
+        if *total == 0 {
+            totals.remove(key);
+        }
+    }
+}

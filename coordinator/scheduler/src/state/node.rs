@@ -1,0 +1,191 @@
+//! One node: its hardware, and how much of it is promised and occupied.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use neap_common::api::Tier;
+use neap_common::hardware::{Gpu, GpuCondition, Hardware, MOST_GPUS_PER_NODE};
+use neap_common::ids::{NodeName, TaskId};
+use neap_common::job::Shape;
+use neap_common::units::Time;
+
+use super::{GpuSet, Resources};
+
+/// Ways to count a node's room. Each has at least as much as the one before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Level {
+    /// Neither promised nor occupied: a task could start here now.
+    Idle,
+    /// Free, or being freed, and promised to nobody.
+    Unpromised,
+    WithoutSurplus,
+    /// As if all surplus and preemptible training were gone.
+    WithoutBorrowers,
+    /// As if only inference minimums were left.
+    WithoutTraining,
+}
+
+impl Level {
+    pub const ALL: [Self; 5] =
+        [Self::Idle, Self::Unpromised, Self::WithoutSurplus, Self::WithoutBorrowers, Self::WithoutTraining];
+
+    /// The most room that work of a tier can get, by preemption.
+    pub fn within_reach_of(tier: Tier) -> Self {
+        match tier {
+            Tier::Guaranteed | Tier::Minimum => Self::WithoutBorrowers,
+            Tier::Preemptible => Self::WithoutSurplus,
+            Tier::Surplus => Self::Unpromised,
+        }
+    }
+
+    fn tiers(self) -> &'static [Tier] {
+        const BY_FIRMNESS: &[Tier] = &[Tier::Minimum, Tier::Guaranteed, Tier::Preemptible, Tier::Surplus];
+        match self {
+            Self::Idle | Self::Unpromised => BY_FIRMNESS,
+            Self::WithoutSurplus => &BY_FIRMNESS[..3],
+            Self::WithoutBorrowers => &BY_FIRMNESS[..2],
+            Self::WithoutTraining => &BY_FIRMNESS[..1],
+        }
+    }
+}
+
+/// A GPU keeps its slot by UUID, whatever index the driver gives it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Slot {
+    pub gpu: Gpu,
+    /// False once the card has been taken out.
+    pub present: bool,
+    pub drained: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Node {
+    pub name: NodeName,
+    /// As last reported.
+    pub hardware: Hardware,
+    pub slots: Vec<Slot>,
+    pub online: bool,
+    pub drained: bool,
+    pub tasks: BTreeSet<TaskId>,
+    /// Placed, less what is stopping, by [`Tier`]. Placing a task needs room here.
+    pub promised: [Resources; 4],
+    /// Told to start, and not yet known to be gone. Starting a task needs room here.
+    pub occupied: Resources,
+    /// The idle room just before each time that it grew: what `grow_delay` is measured against.
+    history: Vec<(Time, Resources)>,
+}
+
+impl Node {
+    pub fn new(name: NodeName, hardware: Hardware) -> Self {
+        Self {
+            name,
+            hardware,
+            slots: Vec::new(),
+            online: false,
+            drained: false,
+            tasks: BTreeSet::new(),
+            promised: Default::default(),
+            occupied: Resources::default(),
+            history: Vec::new(),
+        }
+    }
+
+    pub fn set_hardware(&mut self, hardware: &Hardware) {
+        self.hardware = hardware.clone();
+        let Some(gpus) = &hardware.gpus else {
+            return self.slots.iter_mut().for_each(|slot| slot.gpu.condition = GpuCondition::Unknown);
+        };
+        for slot in &mut self.slots {
+            slot.present = gpus.iter().any(|gpu| gpu.uuid == slot.gpu.uuid);
+        }
+        let in_use = (self.load(Level::Unpromised) + self.occupied).gpus;
+        for gpu in gpus {
+            let new = Slot { gpu: gpu.clone(), present: true, drained: false };
+            let is_vacant = |&at: &usize| !self.slots[at].present && !in_use.slots().any(|slot| slot == at);
+            if let Some(known) = self.slots.iter().position(|slot| slot.gpu.uuid == gpu.uuid) {
+                self.slots[known].gpu = new.gpu;
+            } else if self.slots.len() < MOST_GPUS_PER_NODE {
+                self.slots.push(new);
+            } else if let Some(vacant) = (0..self.slots.len()).find(is_vacant) {
+                self.slots[vacant] = new;
+            }
+        }
+    }
+
+    pub fn takes_tasks(&self) -> bool {
+        self.online && !self.drained
+    }
+
+    pub fn present_gpus(&self) -> impl Iterator<Item = &Gpu> {
+        self.slots.iter().filter(|slot| slot.present).map(|slot| &slot.gpu)
+    }
+
+    fn gpus_where(&self, is_wanted: impl Fn(&Slot) -> bool) -> GpuSet {
+        (0..self.slots.len()).filter(|&at| is_wanted(&self.slots[at])).collect()
+    }
+
+    /// The hardware that new tasks may be given.
+    pub fn in_service(&self) -> Resources {
+        if !self.takes_tasks() {
+            return Resources::default();
+        }
+        let gpus = self.gpus_where(|slot| slot.present && !slot.drained && slot.gpu.condition == GpuCondition::Usable);
+        Resources { gpus, cores: self.hardware.cores.into(), memory: self.hardware.memory }
+    }
+
+    pub fn load(&self, level: Level) -> Resources {
+        level.tiers().iter().fold(Resources::default(), |sum, &tier| sum + self.promised[tier as usize])
+    }
+
+    pub fn room(&self, level: Level) -> Resources {
+        self.room_after(level, Resources::default())
+    }
+
+    /// The room if `freed`, which is part of the level's load, were gone.
+    pub fn room_after(&self, level: Level, freed: Resources) -> Resources {
+        let in_service = self.in_service();
+        let room = in_service - (self.load(level) - freed);
+        if level == Level::Idle { room.common(in_service - (self.occupied - freed)) } else { room }
+    }
+
+    /// `room` without the GPUs of other models than the shape asks for.
+    pub fn suiting(&self, shape: &Shape, room: Resources) -> Resources {
+        if shape.gpu_model.is_none() {
+            return room;
+        }
+        Resources { gpus: room.gpus.common(self.gpus_where(|slot| shape.accepts(&slot.gpu.model))), ..room }
+    }
+
+    pub fn capacity(&self, shape: &Shape, room: Resources) -> u64 {
+        self.suiting(shape, room).capacity(shape)
+    }
+
+    pub fn fits(&self, shape: &Shape, level: Level) -> bool {
+        self.capacity(shape, self.room(level)) > 0
+    }
+
+    /// The room that has been idle for the whole of `delay`.
+    pub fn spare(&self, now: Time, delay: Duration) -> Resources {
+        self.history_within(now, delay).fold(self.room(Level::Idle), |spare, &(_, before)| spare.common(before))
+    }
+
+    /// When [`Self::spare`] may next grow by itself.
+    pub fn next_spare(&self, now: Time, delay: Duration) -> Option<Time> {
+        self.history_within(now, delay).next().map(|&(at, _)| at + delay)
+    }
+
+    fn history_within(&self, now: Time, delay: Duration) -> impl Iterator<Item = &(Time, Resources)> {
+        self.history.iter().filter(move |(at, _)| *at + delay > now)
+    }
+
+    /// Call after each change, with the idle room from before it.
+    pub fn remember(&mut self, before: Resources, now: Time, delay: Duration) {
+        if before.covers(self.room(Level::Idle)) {
+            return;
+        }
+        // A short history is kept whole, so that it still serves if the delay is raised.
+        let is_long = self.history.len() > 32;
+        self.history.retain(|&(at, older)| !older.covers(before) && !(is_long && at + delay <= now));
+        self.history.push((now, before));
+    }
+}

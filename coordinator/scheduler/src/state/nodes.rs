@@ -1,0 +1,175 @@
+//! All nodes, indexed by GPU model and room, so that finding a node does not visit the others.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Index;
+
+use neap_common::hardware::Hardware;
+use neap_common::ids::NodeName;
+use neap_common::job::Shape;
+
+use super::{Level, Node, Resources, Sign, set_member};
+
+/// The order in which the node registered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct NodeId(usize);
+
+/// GPUs, cores and the node.
+type RoomKey = (u32, u64, NodeId);
+
+/// What nodes that are alike when empty have in common.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Build {
+    /// One for each GPU, sorted.
+    models: Vec<String>,
+    pub cores: u32,
+    pub memory: u64,
+}
+
+impl Build {
+    fn of(node: &Node) -> Self {
+        let mut models: Vec<String> = node.present_gpus().map(|gpu| gpu.model.clone()).collect();
+        models.sort();
+        Self { models, cores: node.hardware.cores, memory: node.hardware.memory }
+    }
+
+    pub fn models(&self) -> &[String] {
+        &self.models
+    }
+
+    pub fn gpus_for(&self, shape: &Shape) -> usize {
+        self.models.iter().filter(|model| shape.accepts(model)).count()
+    }
+
+    pub fn capacity(&self, shape: &Shape) -> u64 {
+        Resources { gpus: (0..self.gpus_for(shape)).collect(), cores: self.cores.into(), memory: self.memory }
+            .capacity(shape)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Nodes {
+    nodes: Vec<Node>,
+    by_name: BTreeMap<NodeName, NodeId>,
+    /// How many registered nodes there are of each build, silent and drained ones included.
+    builds: BTreeMap<Build, u64>,
+    /// The distinct sets of GPU models, and for each the nodes' room at every [`Level`].
+    rooms: BTreeMap<Vec<String>, [BTreeSet<RoomKey>; 5]>,
+    /// Each node's key in `rooms`.
+    families: Vec<Vec<String>>,
+}
+
+impl Index<NodeId> for Nodes {
+    type Output = Node;
+
+    fn index(&self, id: NodeId) -> &Node {
+        &self.nodes[id.0]
+    }
+}
+
+impl Nodes {
+    pub fn find(&self, name: &NodeName) -> Option<NodeId> {
+        self.by_name.get(name).copied()
+    }
+
+    /// By name.
+    pub fn ids(&self) -> impl Iterator<Item = NodeId> {
+        self.by_name.values().copied()
+    }
+
+    pub fn builds(&self) -> &BTreeMap<Build, u64> {
+        &self.builds
+    }
+
+    /// The nodes with room for one task, fullest first within each family of GPU models.
+    pub fn fitting<'a>(&'a self, shape: &'a Shape, level: Level) -> impl Iterator<Item = NodeId> + 'a {
+        self.sample(shape, level, usize::MAX)
+    }
+
+    /// Like [`Self::fitting`], with at most `most` nodes from each family.
+    pub fn sample<'a>(&'a self, shape: &'a Shape, level: Level, most: usize) -> impl Iterator<Item = NodeId> + 'a {
+        let suits = move |models: &[String]| shape.gpus == 0 || models.iter().any(|model| shape.accepts(model));
+        self.rooms.iter().filter(move |(models, _)| suits(models)).flat_map(move |(_, rooms)| {
+            let rooms = &rooms[level as usize];
+            let most_gpus = rooms.last().map_or(0, |&(gpus, ..)| gpus);
+            (shape.gpus..=most_gpus)
+                .flat_map(move |gpus| rooms.range((gpus, shape.cores.into(), NodeId(0))..(gpus + 1, 0, NodeId(0))))
+                .map(|&(.., id)| id)
+                .filter(move |&id| self[id].fits(shape, level))
+                .take(most)
+        })
+    }
+
+    /// The fewest registered nodes that could take `count` tasks if they were empty.
+    pub fn fewest_hosts(&self, shape: &Shape, count: u64) -> Option<u64> {
+        let mut builds: Vec<_> = self.builds.iter().map(|(build, &nodes)| (build.capacity(shape), nodes)).collect();
+        builds.sort();
+        let (mut hosts, mut left) = (0, count);
+        for &(capacity, nodes) in builds.iter().rev().filter(|(capacity, _)| *capacity > 0) {
+            let used = left.div_ceil(capacity).min(nodes);
+            hosts += used;
+            left = left.saturating_sub(used * capacity);
+        }
+        (left == 0).then_some(hosts)
+    }
+
+    pub(super) fn register(&mut self, name: &NodeName, hardware: &Hardware) -> NodeId {
+        self.find(name).unwrap_or_else(|| {
+            let id = NodeId(self.nodes.len());
+            self.nodes.push(Node::new(name.clone(), hardware.clone()));
+            self.families.push(Vec::new());
+            self.by_name.insert(name.clone(), id);
+            self.account_for(id, Sign::Add);
+            id
+        })
+    }
+
+    /// For a change that may alter what the node has.
+    pub(super) fn rebuild(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
+        self.account_for(id, Sign::Remove);
+        change(&mut self.nodes[id.0]);
+        self.account_for(id, Sign::Add);
+    }
+
+    /// For a change that alters only how much of the node is available.
+    pub(super) fn edit(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
+        let before = self.room_keys(id);
+        change(&mut self.nodes[id.0]);
+        let after = self.room_keys(id);
+        let rooms = self.rooms.get_mut(&self.families[id.0]).expect("every node is indexed");
+        for (level, room) in rooms.iter_mut().enumerate().filter(|&(level, _)| before[level] != after[level]) {
+            room.remove(&before[level]);
+            room.insert(after[level]);
+        }
+    }
+
+    fn account_for(&mut self, id: NodeId, sign: Sign) {
+        let build = Build::of(&self[id]);
+        sign.apply_at(&mut self.builds, &build, 1);
+        let mut family = build.models;
+        family.dedup();
+        let keys = self.room_keys(id);
+        let rooms = self.rooms.entry(family.clone()).or_default();
+        for (room, key) in rooms.iter_mut().zip(keys) {
+            set_member(room, key, sign == Sign::Add);
+        }
+        if rooms[0].is_empty() {
+            self.rooms.remove(&family);
+        }
+        self.families[id.0] = family;
+    }
+
+    fn room_keys(&self, id: NodeId) -> [RoomKey; 5] {
+        Level::ALL.map(|level| self[id].room(level)).map(|room| (room.gpus.count(), room.cores, id))
+    }
+
+    /// The same nodes with indexes built from nothing, for `check`.
+    pub fn reindexed(&self) -> Self {
+        let families = vec![Vec::new(); self.nodes.len()];
+        let mut fresh = Self { nodes: self.nodes.clone(), families, ..Self::default() };
+        for (id, node) in self.nodes.iter().enumerate() {
+            fresh.by_name.insert(node.name.clone(), NodeId(id));
+            fresh.account_for(NodeId(id), Sign::Add);
+        }
+        fresh
+    }
+}

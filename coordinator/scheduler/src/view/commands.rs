@@ -1,0 +1,64 @@
+//! A node's standing commands.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use neap_common::ids::{JobId, NodeName};
+use neap_common::job::{Program, Work};
+use neap_common::wire::{Assignment, Command, Role};
+
+use crate::state::{State, Task, TaskPhase};
+
+impl State {
+    pub fn commands(&self, node: &NodeName) -> Vec<Command> {
+        let mut commands = Vec::new();
+        let mut replicas: BTreeMap<JobId, Vec<Assignment>> = BTreeMap::new();
+        for task in self.occupying(node) {
+            let job = &self.jobs[&task.job];
+            let siblings = job.range().map(|_| replicas.entry(job.id).or_default());
+            match (&task.phase, siblings) {
+                (&TaskPhase::Stopping(reason), _) => {
+                    commands.push(Command::Preempt { task: task.id, reason, grace: job.spec.grace })
+                }
+                (_, Some(siblings)) => siblings.push(self.assignment(task)),
+                (_, None) => commands.push(Command::Start(self.assignment(task))),
+            }
+        }
+        commands.extend(replicas.into_iter().map(|(job, replicas)| Command::Resize { job, replicas }));
+        commands
+    }
+
+    /// The programs of the node's tasks that have not been reported running, oldest job first.
+    pub fn programs_to_start(&self, node: &NodeName) -> BTreeMap<JobId, Arc<Program>> {
+        let starting = self.occupying(node).filter(|task| task.phase == TaskPhase::Starting);
+        starting.map(|task| (task.job, self.jobs[&task.job].spec.program.clone())).collect()
+    }
+
+    fn occupying(&self, node: &NodeName) -> impl Iterator<Item = &Task> {
+        self.nodes.find(node).into_iter().flat_map(|node| self.tasks_on(node)).filter(|task| task.is_occupying())
+    }
+
+    fn assignment(&self, task: &Task) -> Assignment {
+        let (spec, node) = (&self.jobs[&task.job].spec, &self.nodes[task.node]);
+        let (host, port) = task.listener.expect("a started task has a port");
+        let (role, time_limit) = match spec.work {
+            Work::Training { nodes, time_limit, .. } => {
+                let master_address = self.nodes[host].hardware.address.clone();
+                (Role::Rank { rank: task.index, nodes, master_address, master_port: port }, time_limit)
+            }
+            Work::Inference(_) => (Role::Replica { replica: task.index, port }, None),
+        };
+        Assignment {
+            task: task.id,
+            job: task.job,
+            attempt: task.attempt,
+            role,
+            gpus: task.resources.gpus.slots().map(|slot| node.slots[slot].gpu.uuid.clone()).collect(),
+            cores: spec.shape.cores,
+            memory: spec.shape.memory,
+            grace: spec.grace,
+            time_limit,
+            has_run: task.running_since.is_some(),
+        }
+    }
+}

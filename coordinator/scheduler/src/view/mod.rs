@@ -1,0 +1,7 @@
+//! The state as others see it: JSON for people, and standing commands for nodes.
+
+mod commands;
+mod jobs;
+mod limits;
+mod nodes;
+mod why;

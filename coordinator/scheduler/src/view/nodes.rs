@@ -1,0 +1,67 @@
+//! Nodes and their GPUs.
+
+use neap_common::api::{GpuState, GpuView, NodeState, NodeView};
+use neap_common::hardware::{GpuActivity, GpuCondition};
+use neap_common::ids::NodeName;
+
+use crate::state::{NodeId, Slot, State};
+
+impl State {
+    pub fn online_nodes(&self) -> impl Iterator<Item = &NodeName> {
+        self.nodes.ids().map(|id| &self.nodes[id]).filter(|node| node.online).map(|node| &node.name)
+    }
+
+    /// What only reports carry (activity, the note and the report's age) is left empty.
+    pub fn node_views(&self) -> Vec<NodeView> {
+        self.nodes.ids().map(|id| self.node_view(id)).collect()
+    }
+
+    pub fn node_view(&self, id: NodeId) -> NodeView {
+        let node = &self.nodes[id];
+        let present = node.slots.iter().enumerate().filter(|(_, slot)| slot.present);
+        let mut gpus: Vec<GpuView> = present.map(|(at, slot)| self.gpu_view(id, at, slot)).collect();
+        gpus.sort_by_key(|gpu| gpu.index);
+        NodeView {
+            name: node.name.clone(),
+            state: match (node.online, node.drained) {
+                (false, _) => NodeState::Silent,
+                (true, true) => NodeState::Drained,
+                (true, false) => NodeState::Ready,
+            },
+            drained: node.drained,
+            simulated: node.hardware.simulated,
+            address: node.hardware.address.clone(),
+            cores: node.hardware.cores,
+            cores_used: node.occupied.cores,
+            memory_bytes: node.hardware.memory,
+            memory_used_bytes: node.occupied.memory,
+            gpus,
+            note: None,
+            reported_seconds_ago: None,
+        }
+    }
+
+    fn gpu_view(&self, node: NodeId, at: usize, slot: &Slot) -> GpuView {
+        let holders = self.tasks_on(node).filter(|task| task.resources.gpus.slots().any(|each| each == at));
+        let holder = holders.max_by_key(|task| task.is_occupying());
+        GpuView {
+            index: slot.gpu.index,
+            uuid: slot.gpu.uuid.clone(),
+            model: slot.gpu.model.clone(),
+            memory: slot.gpu.memory,
+            state: match slot.gpu.condition {
+                GpuCondition::Foreign => GpuState::Foreign,
+                GpuCondition::Lost => GpuState::Lost,
+                GpuCondition::Unknown => GpuState::Unknown,
+                GpuCondition::Usable if holder.is_some() => GpuState::Busy,
+                GpuCondition::Usable if !self.nodes[node].online => GpuState::Unknown,
+                GpuCondition::Usable if slot.drained || self.nodes[node].drained => GpuState::Drained,
+                GpuCondition::Usable => GpuState::Free,
+            },
+            drained: slot.drained,
+            job: holder.map(|task| task.job),
+            tier: holder.map(|task| task.tier),
+            activity: GpuActivity::default(),
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Why a job is where it is, with the numbers. Every reason comes from the check that the round itself makes.
+
+use neap_common::api::{Excess, Explanation, Hold, JobState, Reason, Tier};
+use neap_common::ids::JobId;
+use neap_common::text::counted;
+use neap_common::units::{Time, format_duration};
+
+use crate::Scheduler;
+use crate::event::{Fate, Outcome};
+use crate::holds::{describe_limit, hold_for, is_too_big_alone};
+use crate::plan::{Ledger, Request};
+use crate::round::Obstacle;
+use crate::state::{Demand, Job, Level, Phase, State, TaskPhase, Total};
+
+impl Scheduler {
+    pub fn explain(&self, id: JobId) -> Explanation {
+        let (state, job) = (&self.state, &self.state.jobs[&id]);
+        let view = state.job_view(id);
+        let mut reasons = match &job.phase {
+            Phase::Waiting if view.state == JobState::Held => state.why_held(job),
+            Phase::Waiting => vec![state.why_no_room(&job.demand())],
+            Phase::Placed => vec![state.why_not_started(job)],
+            Phase::Started if view.state == JobState::Starting => vec![status("its nodes have been told to start it")],
+            Phase::Started if job.range().is_some() => self.why_this_size(job),
+            Phase::Started => vec![status(format!("attempt {} has all that it asked for", job.attempt))],
+            Phase::Stopping(fate) => vec![state.why_stopping(job, fate)],
+            Phase::Paused => vec![status(format!("`neap resume {id}` puts it at the back of the queue"))],
+            Phase::Finished(Outcome::Succeeded) => vec![status("it exited with code 0")],
+            Phase::Finished(Outcome::Cancelled) => vec![status("someone cancelled it")],
+            Phase::Finished(_) => Vec::new(),
+        };
+        let is_history = matches!(job.phase, Phase::Waiting | Phase::Placed | Phase::Started);
+        reasons.extend(view.message.map(|text| status(if is_history { format!("earlier, {text}") } else { text })));
+        Explanation { id, state: view.state, reasons }
+    }
+
+    fn why_this_size(&self, job: &Job) -> Vec<Reason> {
+        let state = &self.state;
+        let replicas = counted(job.minimum_replicas + job.surplus.len() as u64, "replica");
+        let (min, max) = job.range().map_or((0, 0), |range| (range.min, range.max));
+        let mut reasons = vec![status(format!("it has room for {replicas}, in a range of {min} to {max}"))];
+        for task in state.tasks_of(job).filter(|task| task.crashes > 0) {
+            if let TaskPhase::Planned(launch) = task.phase {
+                let wait = state.wait_until(state.launches[&launch].not_before);
+                let (replica, exits) = (state.describe_task(task), counted(task.crashes, "time"));
+                reasons.push(reason("backoff", format!("{replica} has exited {exits}, and restarts in {wait}")));
+            }
+        }
+        if job.is_below_minimum() {
+            let request = Request::replica(job, Tier::Minimum);
+            let mut excesses = Ledger::new(state, job.association(), Total::HoldingGuaranteed).excesses(&request);
+            excesses.extend(state.quota_excesses(job.association(), &request.demand));
+            reasons.extend(excesses.is_empty().then(|| state.why_no_room(&request.demand)));
+            reasons.extend(excesses.into_iter().map(|excess| over(excess, "a replica")));
+        } else if job.is_below_maximum() {
+            reasons.extend(self.why_not_growing(job));
+        }
+        reasons
+    }
+
+    fn why_not_growing(&self, job: &Job) -> Vec<Reason> {
+        let delay = format_duration(self.state.policy.scheduling.grow_delay);
+        let (code, message) = match self.next_replica(job, &self.waiting_shapes()) {
+            Ok(_) => return Vec::new(),
+            Err(Obstacle::Limits(excesses)) => {
+                return excesses.into_iter().map(|excess| over(excess, "another replica")).collect();
+            }
+            Err(Obstacle::GrowDelay(Some(time))) => {
+                let wait = self.state.wait_until(time);
+                ("grow-delay", format!("room must be spare for {delay} (grow_delay); it may grow in {wait}"))
+            }
+            Err(Obstacle::GrowDelay(None)) => {
+                ("waiting-for-room", "room for another replica is being freed".to_owned())
+            }
+            Err(Obstacle::Frozen) => {
+                ("frozen", "the free room is on nodes that a waiting training job could use".to_owned())
+            }
+            Err(Obstacle::NoRoom) => ("hardware", format!("no node has {} to spare for another", job.spec.shape)),
+        };
+        vec![reason(code, message)]
+    }
+}
+
+impl State {
+    fn why_held(&self, job: &Job) -> Vec<Reason> {
+        let excesses = self.excesses(job.association(), &job.demand());
+        if !excesses.is_empty() {
+            return excesses.into_iter().map(|excess| over(excess, "this job")).collect();
+        }
+        let first =
+            self.blocker(job.association()).map_or("an earlier job".to_owned(), |place| format!("job {}", place.job));
+        let message = format!("it fits its limits, but held jobs are released in order, and {first} does not fit yet");
+        vec![reason(&Hold::BehindHeldJob.to_string(), message)]
+    }
+
+    fn why_no_room(&self, demand: &Demand) -> Reason {
+        if let Some(problem) = self.never_fits(demand) {
+            return reason("hardware", format!("the nodes have changed since it was accepted: {problem}"));
+        }
+        let (reach, shape) = (Level::within_reach_of(demand.tier), &demand.shape);
+        let seats = |node| self.seats(demand, node, self.nodes[node].room(reach));
+        let have: u64 = self.nodes.fitting(shape, reach).map(seats).sum();
+        let mut message = match demand.is_training() {
+            true => format!("it needs {} with {shape}, and {have} can give that now", counted(demand.count, "node")),
+            false => format!(
+                "it needs room for {} of {shape}, and there is room for {have}",
+                counted(demand.count, "replica")
+            ),
+        };
+        if have >= demand.count.into() {
+            message += ", but only on more nodes than max_nodes allows";
+        } else if !self.has_room(demand, Level::WithoutTraining) {
+            message +=
+                "; inference minimums, or nodes and GPUs that are out of service, leave too little (see `neap nodes`)";
+        } else if shape.gpus > 0 {
+            let gpus = |node| self.nodes[node].suiting(shape, self.nodes[node].room(reach)).gpus.count();
+            let most = self.nodes.ids().map(gpus).max().unwrap_or(0);
+            message += &format!("; the most that it could get on one node is {}", counted(most, "GPU"));
+        }
+        reason("hardware", message)
+    }
+
+    fn why_not_started(&self, job: &Job) -> Reason {
+        let launch = &self.launches[&job.placed_by];
+        let victims = launch.after.iter().map(|task| &self.tasks[task]).filter(|task| task.is_occupying());
+        let jobs: std::collections::BTreeSet<JobId> = victims.map(|task| task.job).collect();
+        let names: Vec<String> = jobs.iter().map(|job| format!("job {job}")).collect();
+        let awaited = if names.is_empty() { "other jobs".to_owned() } else { names.join(", ") };
+        reason("waiting-for-room", format!("it has its room, and starts once the stopping tasks of {awaited} are gone"))
+    }
+
+    fn why_stopping(&self, job: &Job, fate: &Fate) -> Reason {
+        let next = match fate {
+            Fate::Requeue { .. } => "is queued again",
+            Fate::Pause => "is paused",
+            Fate::Finish(_) => "is over",
+        };
+        let (tasks, grace) = (counted(job.tasks.len() as u64, "task"), format_duration(job.spec.grace));
+        let mut message = format!("{tasks} must end, within a grace of {grace}; then it {next}");
+        if let Some(silent) = self.tasks_of(job).map(|task| &self.nodes[task.node]).find(|node| !node.online) {
+            message += &format!("; {} is silent, and must report first", silent.name);
+        }
+        status(message)
+    }
+
+    fn wait_until(&self, time: Time) -> String {
+        format_duration(std::time::Duration::from_secs(time.since(self.now).as_secs() + 1))
+    }
+}
+
+fn over(excess: Excess, subject: &str) -> Reason {
+    let verb = if excess.in_use == 1 { "is" } else { "are" };
+    let mut message =
+        format!("{}, {} {verb} in use, {subject} needs {}", describe_limit(&excess), excess.in_use, excess.needed);
+    if is_too_big_alone(&excess) {
+        message += "; only raising the limit will help";
+    }
+    Reason { code: hold_for(&excess).to_string(), message, excess: Some(excess) }
+}
+
+fn reason(code: &str, message: String) -> Reason {
+    Reason { code: code.to_owned(), message, excess: None }
+}
+
+fn status(message: impl Into<String>) -> Reason {
+    reason("status", message.into())
+}
