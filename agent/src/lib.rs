@@ -1,1 +1,18 @@
+//! The agent: one on each node. It reports the hardware and carries out the node's standing commands.
+//!
+//! Tasks belong to their shims and to the files in the state folder, so the agent can die and adopt them again.
 
+mod config;
+mod control;
+mod discovery;
+mod environment;
+mod output;
+mod processes;
+mod reconcile;
+mod service;
+pub mod shim;
+mod store;
+mod tasks;
+
+pub use config::{Config, Simulated, default_name};
+pub use service::{run, stop_all_tasks};

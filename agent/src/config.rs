@@ -1,0 +1,64 @@
+//! `agent.toml`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow};
+use neap_common::bus::NatsConfig;
+use neap_common::ids::NodeName;
+use neap_common::units::optional_size;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub name: Option<NodeName>,
+    pub address: Option<String>,
+    pub state_dir: PathBuf,
+    /// Offer at most this many cores, and this much memory.
+    pub cores: Option<u32>,
+    #[serde(with = "optional_size")]
+    pub memory: Option<u64>,
+    /// Programs that may use a GPU without taking it out of service.
+    pub ignore_programs: Vec<String>,
+    #[serde(with = "optional_size")]
+    pub output_cap: Option<u64>,
+    /// For a cluster that lives only as long as its agents. Otherwise tasks outlive the agent.
+    pub stop_tasks_on_exit: bool,
+    pub nats: NatsConfig,
+    pub simulate: Option<Simulated>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            name: None,
+            address: None,
+            state_dir: "/var/lib/neap-agent".into(),
+            cores: None,
+            memory: None,
+            ignore_programs: Vec::new(),
+            output_cap: None,
+            stop_tasks_on_exit: false,
+            nats: NatsConfig::default(),
+            simulate: None,
+        }
+    }
+}
+
+/// Pretend GPUs. The node's `cores` and `memory` are then taken at their word too.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Simulated {
+    pub gpus: u8,
+    pub model: String,
+}
+
+pub fn host_name() -> Result<String> {
+    Ok(nix::unistd::gethostname().context("cannot read the host's name")?.to_string_lossy().into_owned())
+}
+
+/// The host's name, up to the first dot.
+pub fn default_name() -> Result<NodeName> {
+    let name = host_name()?.split('.').next().unwrap_or_default().to_owned();
+    name.try_into().map_err(|problem| anyhow!("{problem}; set `name` in the agent's configuration"))
+}

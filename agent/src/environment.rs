@@ -1,0 +1,64 @@
+//! The environment that a task runs in.
+
+use neap_common::ids::{NodeName, TaskId};
+use neap_common::job::Program;
+use neap_common::text::OsText;
+use neap_common::wire::{Assignment, Role};
+
+const MARKER: &str = "NEAP_TASK";
+/// What a job that brings no environment takes from the agent's.
+const BASICS: [&str; 6] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "TMPDIR"];
+/// A job submitted from inside a job of the other kind would otherwise inherit these.
+const OF_ONE_KIND: [&str; 3] = ["NEAP_RANK", "NEAP_NODES", "NEAP_REPLICA"];
+
+/// The variable by which a task's processes can be found if their shim is killed.
+pub fn marker(journal: &str, task: TaskId) -> String {
+    format!("{MARKER}={journal}/{task}")
+}
+
+/// The program with neap's variables added. `gpu_indices` match `assignment.gpus`.
+pub fn prepare(
+    program: &Program,
+    assignment: &Assignment,
+    node: &NodeName,
+    journal: &str,
+    gpu_indices: &[u32],
+) -> Program {
+    let indices: Vec<String> = gpu_indices.iter().map(u32::to_string).collect();
+    let mut own = vec![
+        (MARKER, format!("{journal}/{}", assignment.task)),
+        ("CUDA_VISIBLE_DEVICES", indices.join(",")),
+        ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".to_owned()),
+        ("NEAP_JOB_ID", assignment.job.to_string()),
+        ("NEAP_ATTEMPT", assignment.attempt.to_string()),
+        ("NEAP_NODE", node.to_string()),
+        ("NEAP_GPU_UUIDS", assignment.gpus.join(",")),
+    ];
+    match &assignment.role {
+        Role::Rank { rank, nodes, master_address, master_port } => own.extend([
+            ("NEAP_RANK", rank.to_string()),
+            ("NEAP_NODES", nodes.to_string()),
+            ("MASTER_ADDR", master_address.clone()),
+            ("MASTER_PORT", master_port.to_string()),
+            ("PET_NNODES", nodes.to_string()),
+            ("PET_NODE_RANK", rank.to_string()),
+            ("PET_NPROC_PER_NODE", indices.len().max(1).to_string()),
+            ("PET_MASTER_ADDR", master_address.clone()),
+            ("PET_MASTER_PORT", master_port.to_string()),
+        ]),
+        Role::Replica { replica, port } => {
+            own.extend([("NEAP_REPLICA", replica.to_string()), ("PORT", port.to_string())])
+        }
+    }
+    let basics = || BASICS.iter().filter_map(|&name| Some((name.into(), std::env::var_os(name)?.into()))).collect();
+    let mut variables: Vec<(OsText, OsText)> = program.environment.clone().unwrap_or_else(basics);
+    let replaced = own.iter().map(|&(name, _)| name).chain(OF_ONE_KIND).collect::<Vec<_>>();
+    variables.retain(|(name, _)| !replaced.iter().any(|each| each.as_bytes() == name.0));
+    variables.extend(own.iter().map(|(name, value)| (OsText::from(*name), OsText::from(value.as_str()))));
+    let home = || std::env::home_dir().filter(|home| home.is_dir()).map(|home| home.into_os_string().into());
+    Program {
+        command: program.command.clone(),
+        directory: program.directory.clone().or_else(home),
+        environment: Some(variables),
+    }
+}

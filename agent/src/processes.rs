@@ -1,0 +1,77 @@
+//! Finds processes through `/proc`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use neap_common::ids::TaskId;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+fn all() -> impl Iterator<Item = u32> {
+    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+pub fn parent(pid: u32) -> Option<u32> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    // The name before these fields is the process's own choice, and may hold anything.
+    let fields = std::str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+    fields.split_whitespace().nth(1)?.parse().ok()
+}
+
+fn words(pid: u32, file: &str) -> Vec<Vec<u8>> {
+    let bytes = fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
+    bytes.split(|&byte| byte == 0).map(<[u8]>::to_vec).collect()
+}
+
+pub fn descendants(roots: &[u32]) -> BTreeSet<u32> {
+    let mut children: BTreeMap<u32, Vec<u32>> = BTreeMap::new();
+    for (pid, parent) in all().filter_map(|pid| Some((pid, parent(pid)?))) {
+        children.entry(parent).or_default().push(pid);
+    }
+    let (mut found, mut to_visit) = (BTreeSet::new(), roots.to_vec());
+    while let Some(pid) = to_visit.pop() {
+        to_visit.extend(children.remove(&pid).into_iter().flatten().filter(|&child| found.insert(child)));
+    }
+    found
+}
+
+/// The processes that were started with `NAME=VALUE`, and their descendants.
+pub fn marked_with(variable: &str) -> BTreeSet<u32> {
+    let marked: Vec<u32> =
+        all().filter(|&pid| words(pid, "environ").iter().any(|each| each == variable.as_bytes())).collect();
+    descendants(&marked).into_iter().chain(marked).collect()
+}
+
+pub fn signal(pids: &BTreeSet<u32>, signal: Signal) {
+    for &pid in pids {
+        // It may have exited since it was found.
+        let _ = kill(Pid::from_raw(pid as i32), signal);
+    }
+}
+
+/// The task whose shim, with this state folder, is an ancestor of the process.
+pub fn task_of(pid: u32, state_dir: &Path) -> Option<TaskId> {
+    let ancestors = std::iter::successors(parent(pid), |&pid| parent(pid)).take(256);
+    ancestors.into_iter().find_map(|ancestor| match &words(ancestor, "cmdline")[..] {
+        [_, verb, folder, task, ..] if verb == b"shim" && folder == state_dir.as_os_str().as_bytes() => {
+            std::str::from_utf8(task).ok()?.parse().ok().map(TaskId)
+        }
+        _ => None,
+    })
+}
+
+/// The file name that the process was started under.
+pub fn program(pid: u32) -> Option<String> {
+    let path = String::from_utf8_lossy(words(pid, "cmdline").first()?).into_owned();
+    // Some programs rewrite their arguments into one string.
+    let name = path.split(" -").next()?.rsplit('/').next()?;
+    (!name.is_empty()).then(|| name.chars().take(64).collect())
+}
+
+/// In a container, NVML gives the host's process ids, which mean nothing in this `/proc`.
+pub fn has_own_pid_namespace() -> bool {
+    const FIRST_NAMESPACE: &str = "pid:[4026531836]";
+    fs::read_link("/proc/self/ns/pid").is_ok_and(|link| link != Path::new(FIRST_NAMESPACE))
+}

@@ -1,0 +1,119 @@
+//! What to do so that the node's tasks match a list of commands. This is pure: the same list twice does nothing new.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use neap_common::ids::TaskId;
+use neap_common::job::{Exit, ExitCause, Program};
+use neap_common::wire::{Assignment, Command, Commands, TaskStatus};
+
+#[derive(Debug, PartialEq)]
+pub enum Action<'a> {
+    Start(&'a Assignment, &'a Program),
+    /// Without a grace, the task's own applies.
+    Stop(TaskId, Option<Duration>),
+    /// Records an end for a task that is not here.
+    Answer(TaskId, Exit),
+    /// The coordinator has stored this task's end.
+    Forget(TaskId),
+}
+
+pub fn actions<'a>(list: &'a Commands, known: &BTreeMap<TaskId, TaskStatus>) -> Vec<Action<'a>> {
+    let is_live = |task| known.get(&task).is_some_and(|status| !matches!(status, TaskStatus::Ended(_)));
+    let mut listed = BTreeSet::new();
+    let mut actions = Vec::new();
+    for command in &list.commands {
+        let assignments = match command {
+            Command::Start(assignment) => std::slice::from_ref(assignment),
+            Command::Resize { replicas, .. } => replicas,
+            &Command::Preempt { task, grace, .. } => {
+                listed.insert(task);
+                if is_live(task) {
+                    actions.push(Action::Stop(task, Some(grace)));
+                } else if !known.contains_key(&task) {
+                    actions.push(Action::Answer(
+                        task,
+                        Exit::without_code(ExitCause::Stopped, "stopped before it started"),
+                    ));
+                }
+                continue;
+            }
+        };
+        for assignment in assignments.iter().filter(|each| listed.insert(each.task) && !known.contains_key(&each.task))
+        {
+            if assignment.has_run {
+                let exit = Exit::without_code(ExitCause::Lost, "the agent has no record of it");
+                actions.push(Action::Answer(assignment.task, exit));
+            } else if let Some((_, program)) = list.programs.iter().find(|(job, _)| *job == assignment.job) {
+                actions.push(Action::Start(assignment, program));
+            }
+        }
+    }
+    let unlisted = known.keys().copied().filter(|task| !listed.contains(task));
+    actions.extend(unlisted.map(|task| if is_live(task) { Action::Stop(task, None) } else { Action::Forget(task) }));
+    actions
+}
+
+#[cfg(test)]
+mod tests {
+    use neap_common::ids::JobId;
+    use neap_common::job::StopReason;
+    use neap_common::wire::Role;
+
+    use super::*;
+
+    const GRACE: Duration = Duration::from_secs(3);
+
+    fn replica(task: u64, has_run: bool) -> Assignment {
+        Assignment {
+            task: TaskId(task),
+            job: JobId(1),
+            attempt: 1,
+            role: Role::Replica { replica: 0, port: 1 },
+            gpus: Vec::new(),
+            cores: 1,
+            memory: 0,
+            grace: GRACE,
+            time_limit: None,
+            has_run,
+        }
+    }
+
+    fn list(commands: Vec<Command>) -> Commands {
+        Commands {
+            format: 1,
+            journal: "j".into(),
+            version: 1,
+            commands,
+            programs: vec![(JobId(1), Default::default())],
+        }
+    }
+
+    fn ended() -> TaskStatus {
+        TaskStatus::Ended(Exit { cause: ExitCause::Exited, code: Some(0), message: None })
+    }
+
+    #[test]
+    fn only_a_task_that_has_never_been_here_is_started() {
+        let replicas = vec![replica(1, false), replica(2, false), replica(3, false), replica(4, true)];
+        let list = list(vec![Command::Resize { job: JobId(1), replicas }]);
+        let known = BTreeMap::from([(TaskId(1), TaskStatus::Running), (TaskId(2), ended())]);
+        let [Action::Start(started, _), Action::Answer(TaskId(4), exit)] = &actions(&list, &known)[..] else {
+            panic!("{:?}", actions(&list, &known));
+        };
+        assert_eq!((started.task, exit.cause), (TaskId(3), ExitCause::Lost));
+    }
+
+    #[test]
+    fn a_stop_that_overtakes_its_start_is_answered() {
+        let list = list(vec![Command::Preempt { task: TaskId(1), reason: StopReason::Cancelled, grace: GRACE }]);
+        assert!(matches!(actions(&list, &BTreeMap::new())[..], [Action::Answer(TaskId(1), _)]));
+        assert_eq!(actions(&list, &BTreeMap::from([(TaskId(1), ended())])), []);
+    }
+
+    #[test]
+    fn an_unlisted_task_is_stopped_and_only_then_forgotten() {
+        let known = BTreeMap::from([(TaskId(1), TaskStatus::Running), (TaskId(2), ended())]);
+        assert_eq!(actions(&list(Vec::new()), &known), [Action::Stop(TaskId(1), None), Action::Forget(TaskId(2))]);
+    }
+}
