@@ -1,0 +1,139 @@
+//! `/v1/status`, `/v1/nodes`, `/v1/limits` and `/v1/policy`.
+
+use axum::extract::{Path, Query, State};
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use bytes::Bytes;
+use neap_common::api::{AssociationView, LimitsChange, LimitsView, NodeView, PolicyOutcome, Status};
+use neap_common::policy::Policy;
+use neap_common::text::counted;
+use neap_common::text_file;
+use neap_scheduler::Refusal;
+use serde::Deserialize;
+
+use super::caller::Caller;
+use super::error::{ApiError, ApiResult, parse_json};
+use super::{Api, Shared};
+
+pub async fn status(State(api): Shared, Extension(caller): Extension<Caller>) -> Json<Status> {
+    Json(Status {
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        journal: api.journal.clone(),
+        url: api.url.clone(),
+        user: caller.user,
+        administrator: caller.is_administrator,
+    })
+}
+
+pub async fn nodes(State(api): Shared) -> ApiResult<Vec<NodeView>> {
+    let read = api.engine.read(|stored| {
+        Ok(stored.scheduler.state().node_views().into_iter().map(|view| stored.fleet.add_reported(view)).collect())
+    });
+    Ok(Json(read.await?))
+}
+
+pub async fn drain(
+    State(api): Shared,
+    Extension(caller): Extension<Caller>,
+    Path(target): Path<String>,
+) -> ApiResult<NodeView> {
+    set_drained(&api, &caller, target, true).await
+}
+
+pub async fn undrain(
+    State(api): Shared,
+    Extension(caller): Extension<Caller>,
+    Path(target): Path<String>,
+) -> ApiResult<NodeView> {
+    set_drained(&api, &caller, target, false).await
+}
+
+async fn set_drained(api: &Api, caller: &Caller, target: String, drained: bool) -> ApiResult<NodeView> {
+    caller.require_administrator("drain or undrain a node")?;
+    let change = api.engine.change(
+        move |scheduler| scheduler.set_drained(&target, drained),
+        |stored, node| Ok(stored.fleet.add_reported(stored.scheduler.state().node_view(node))),
+    );
+    Ok(Json(change.await?))
+}
+
+pub async fn limits(State(api): Shared, Extension(caller): Extension<Caller>) -> ApiResult<LimitsView> {
+    Ok(Json(api.engine.read(move |stored| Ok(stored.scheduler.state().limits_view(&caller.user))).await?))
+}
+
+pub async fn set_limits(
+    State(api): Shared,
+    Extension(caller): Extension<Caller>,
+    body: Bytes,
+) -> ApiResult<AssociationView> {
+    caller.require_administrator("change limits")?;
+    let LimitsChange { user, bank, limits } = parse_json(&body)?;
+    let change = api.engine.change(
+        move |scheduler| {
+            let mut policy = scheduler.state().policy().clone();
+            let association = policy.set_limits(&user, bank.as_deref(), &limits).map_err(Refusal::Invalid)?;
+            scheduler.set_policy(policy);
+            Ok(association)
+        },
+        |stored, association| Ok(stored.scheduler.state().association_view(&association)),
+    );
+    Ok(Json(change.await?))
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Format {
+    #[default]
+    Json,
+    Toml,
+}
+
+#[derive(Deserialize)]
+pub struct PolicyQuery {
+    #[serde(default)]
+    format: Format,
+}
+
+pub async fn policy(State(api): Shared, Query(query): Query<PolicyQuery>) -> Result<Response, ApiError> {
+    let policy = api.engine.read(|stored| Ok(stored.scheduler.state().policy().clone())).await?;
+    Ok(match query.format {
+        Format::Json => Json(policy.as_file()).into_response(),
+        Format::Toml => policy.to_toml().into_response(),
+    })
+}
+
+/// A misspelt `dry_run` must not apply the policy.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ApplyQuery {
+    #[serde(default)]
+    dry_run: bool,
+}
+
+pub async fn apply_policy(
+    State(api): Shared,
+    Extension(caller): Extension<Caller>,
+    Query(ApplyQuery { dry_run }): Query<ApplyQuery>,
+    body: Bytes,
+) -> ApiResult<PolicyOutcome> {
+    caller.require_administrator("change the policy")?;
+    let policy = Policy::parse(&text_file::decode(&body).map_err(ApiError::invalid)?).map_err(|problems| {
+        let found = counted(problems.len() as u64, "problem");
+        let mut error = ApiError::invalid(format!("the policy has {found}, so the one in force stays"));
+        error.body.problems = problems;
+        error
+    })?;
+    let apply = move |scheduler: &mut neap_scheduler::Scheduler| {
+        let state = scheduler.state();
+        let outcome = PolicyOutcome {
+            changed: *state.policy() != policy,
+            applied: !dry_run,
+            warnings: state.policy_warnings(&policy),
+        };
+        if !dry_run {
+            scheduler.set_policy(policy);
+        }
+        Ok(outcome)
+    };
+    Ok(Json(api.engine.change(apply, |_, outcome| Ok(outcome)).await?))
+}

@@ -1,0 +1,84 @@
+//! Every failure is a status and `{"error": TEXT}`.
+
+use axum::Json;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use neap_common::api::ErrorBody;
+use neap_common::units::format_size;
+use neap_scheduler::Refusal;
+use serde::de::DeserializeOwned;
+
+use crate::engine::Failure;
+
+pub struct ApiError {
+    pub status: StatusCode,
+    pub body: ErrorBody,
+}
+
+pub type ApiResult<T> = Result<Json<T>, ApiError>;
+
+impl ApiError {
+    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        Self { status, body: ErrorBody { error: message.into(), problems: Vec::new() } }
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+}
+
+impl From<Refusal> for ApiError {
+    fn from(refusal: Refusal) -> Self {
+        let status = match refusal {
+            Refusal::Invalid(_) => StatusCode::BAD_REQUEST,
+            Refusal::Unknown(_) => StatusCode::NOT_FOUND,
+            Refusal::Forbidden(_) => StatusCode::FORBIDDEN,
+            Refusal::Conflict(_) => StatusCode::CONFLICT,
+        };
+        Self::new(status, refusal.to_string())
+    }
+}
+
+impl From<Failure> for ApiError {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Refused(refusal) => refusal.into(),
+            Failure::Stalled => Self::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "the coordinator cannot write its journal; check NATS. A change that you asked for may yet take \
+                 effect, so look before repeating it",
+            ),
+        }
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        (self.status, Json(self.body)).into_response()
+    }
+}
+
+/// Reads a body as JSON whatever its content type, since `curl -d` sends the wrong one.
+pub fn parse_json<T: DeserializeOwned>(body: &[u8]) -> Result<T, ApiError> {
+    let text = neap_common::text_file::decode(body).map_err(ApiError::invalid)?;
+    serde_json::from_str(&text).map_err(|error| ApiError::invalid(format!("the request's JSON is not valid: {error}")))
+}
+
+/// Gives axum's own refusals the same form.
+pub async fn as_json(response: Response) -> Response {
+    let status = response.status();
+    let is_json = response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/json");
+    if !status.is_client_error() || is_json {
+        return response;
+    }
+    let text = axum::body::to_bytes(response.into_body(), 4096).await.unwrap_or_default();
+    let message = match status {
+        StatusCode::NOT_FOUND => "there is no such route; neap's docs/api.md lists them".to_owned(),
+        StatusCode::METHOD_NOT_ALLOWED => "this route takes another method; neap's docs/api.md lists them".to_owned(),
+        StatusCode::PAYLOAD_TOO_LARGE => {
+            format!("a request may be at most {}", format_size(super::LARGEST_BODY as u64))
+        }
+        _ => String::from_utf8_lossy(&text).into_owned(),
+    };
+    ApiError::new(status, message).into_response()
+}
