@@ -1,1 +1,62 @@
-fn main() {}
+//! The one binary: the services, `neap up`, and the client's commands.
+
+mod args;
+mod client;
+mod commands;
+mod locate;
+mod print;
+mod up;
+
+use std::io;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use args::{Args, Command};
+use clap::Parser;
+use client::ClientError;
+use neap_common::ids::TaskId;
+use neap_common::text_file;
+
+const EXIT_UNREACHABLE: u8 = 3;
+
+fn main() -> ExitCode {
+    match run(Args::parse()) {
+        Ok(code) => code,
+        Err(error) if print::is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            print::error(&error);
+            match error.downcast_ref() {
+                Some(ClientError::Unreachable(_)) => EXIT_UNREACHABLE.into(),
+                _ => ExitCode::FAILURE,
+            }
+        }
+    }
+}
+
+fn run(Args { json, command }: Args) -> Result<ExitCode> {
+    let single_thread = || tokio::runtime::Builder::new_current_thread().enable_all().build();
+    match command {
+        Command::Shim { state_dir, task } => neap_agent::shim::run(state_dir, TaskId(task))?,
+        Command::Decode => commands::decode::run()?,
+        Command::Up(options) => single_thread()?.block_on(up::run(options))?,
+        Command::Coordinator { config } => {
+            start_logging();
+            tokio::runtime::Runtime::new()?.block_on(neap_coordinator::run(text_file::read_toml(&config)?))?;
+        }
+        Command::Agent { config } => {
+            start_logging();
+            single_thread()?.block_on(neap_agent::run(text_file::read_toml(&config)?))?;
+        }
+        Command::Client(command) => return single_thread()?.block_on(commands::run(command, json)),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn start_logging() {
+    use tracing_subscriber::filter::{LevelFilter, Targets};
+    use tracing_subscriber::prelude::*;
+
+    let format = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false);
+    let levels = Targets::new().with_target("neap", LevelFilter::INFO).with_default(LevelFilter::ERROR);
+    tracing_subscriber::registry().with(format).with(levels).init();
+}

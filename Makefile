@@ -1,0 +1,31 @@
+NATS_SERVER := $(CURDIR)/target/tools/nats-server
+# The paths below assume cargo's usual folder.
+export CARGO_TARGET_DIR := $(CURDIR)/target
+
+.PHONY: build demo test lint gpu-check nats-server
+
+# neap looks for nats-server beside itself.
+build: nats-server
+	cargo build --release --locked
+	ln -sf ../tools/nats-server target/release/nats-server
+
+demo: build
+	scripts/demo
+
+test: nats-server
+	cargo test --workspace --locked
+
+# Needs shellcheck and systemd-analyze.
+lint:
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	shellcheck scripts/* .ci/run
+	scripts/verify-units
+
+# Needs an idle NVIDIA GPU.
+gpu-check: build
+	cargo build --release --locked --package cuda-holder
+	scripts/gpu-check
+
+nats-server:
+	@scripts/get-nats-server "$(NATS_SERVER)"

@@ -1,0 +1,124 @@
+//! The flags that describe a job, and the submission that they make.
+
+use std::env;
+use std::ffi::OsString;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use neap_common::api::{JobKind, RangeRequest, Submission};
+use neap_common::units::{parse_duration, parse_size};
+
+#[derive(Args)]
+struct CommonFlags {
+    /// GPUs for each task [default: 0; for serve, 1]
+    #[arg(short, long, value_name = "N")]
+    gpus: Option<u32>,
+    /// Cores for each task [default: the policy's cores_per_gpu for each GPU, at least 1]
+    #[arg(short, long, value_name = "N")]
+    cores: Option<u32>,
+    /// Memory to reserve for each task: 512M, 16G [default: none]
+    #[arg(short, long, value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<u64>,
+    /// Only GPUs whose model contains TEXT, in any letter case
+    #[arg(long, value_name = "TEXT")]
+    gpu_model: Option<String>,
+    /// The bank to charge [default: the user's first]
+    #[arg(long)]
+    bank: Option<String>,
+    /// Submit as this user; for administrators
+    #[arg(long)]
+    user: Option<String>,
+    /// The time from SIGTERM to SIGKILL [default: 30s]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    grace: Option<String>,
+    /// The program and its arguments, which no shell reads
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct TrainingFlags {
+    #[command(flatten)]
+    common: CommonFlags,
+    /// Tasks, each on a node of its own [default: 1]
+    #[arg(short = 'N', long, value_name = "N")]
+    nodes: Option<u32>,
+    /// The time limit: 90s, 6h, 1h30m, 6:00:00, 2-00:00:00 [default: none]
+    #[arg(short, long, value_name = "DURATION", value_parser = duration)]
+    time: Option<String>,
+    /// May borrow beyond the bank's quota, and is stopped and queued again when guaranteed work needs the room
+    #[arg(long)]
+    preemptible: bool,
+    /// A name to show [default: the program's]
+    #[arg(long)]
+    name: Option<String>,
+}
+
+#[derive(Args)]
+pub struct ServeFlags {
+    /// A name for the job, which stands in for its id
+    name: String,
+    #[command(flatten)]
+    range: RangeFlags,
+    #[command(flatten)]
+    common: CommonFlags,
+}
+
+#[derive(Args)]
+pub struct RangeFlags {
+    /// The guaranteed GPUs, a multiple of a replica's [for serve, the default is one replica]
+    #[arg(long, value_name = "N", conflicts_with = "min_replicas")]
+    min_gpu: Option<u32>,
+    /// The most GPUs to grow into [for serve, the default is the minimum]
+    #[arg(long, value_name = "N", conflicts_with = "max_replicas")]
+    max_gpu: Option<u32>,
+    /// The minimum in replicas: the form for --gpus 0
+    #[arg(long, value_name = "N")]
+    min_replicas: Option<u32>,
+    /// The maximum in replicas
+    #[arg(long, value_name = "N")]
+    max_replicas: Option<u32>,
+}
+
+fn duration(text: &str) -> Result<String, String> {
+    parse_duration(text).map(|_| text.to_owned())
+}
+
+impl CommonFlags {
+    fn submission(self) -> Result<Submission> {
+        let directory = env::current_dir().context("the working directory is gone; `cd` to one that exists")?;
+        Ok(Submission {
+            user: self.user,
+            bank: self.bank,
+            gpus: self.gpus,
+            cores: self.cores,
+            memory_bytes: self.memory,
+            gpu_model: self.gpu_model,
+            grace: self.grace,
+            command: self.command.into_iter().map(Into::into).collect(),
+            directory: Some(directory.into_os_string().into()),
+            environment: Some(env::vars_os().map(|(name, value)| (name.into(), value.into())).collect()),
+            ..Submission::default()
+        })
+    }
+}
+
+impl TrainingFlags {
+    pub fn submission(self) -> Result<Submission> {
+        let Self { common, nodes, time, preemptible, name } = self;
+        Ok(Submission { nodes, time, preemptible, name, ..common.submission()? })
+    }
+}
+
+impl ServeFlags {
+    pub fn submission(self) -> Result<Submission> {
+        let Self { name, range, common } = self;
+        Ok(Submission { kind: JobKind::Inference, name: Some(name), range: range.into(), ..common.submission()? })
+    }
+}
+
+impl From<RangeFlags> for RangeRequest {
+    fn from(RangeFlags { min_gpu, max_gpu, min_replicas, max_replicas }: RangeFlags) -> Self {
+        Self { min_gpu, max_gpu, min_replicas, max_replicas }
+    }
+}

@@ -1,0 +1,63 @@
+//! `scale`, `cancel`, `pause`, `resume` and `wait`.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use hyper::Method;
+use neap_common::api::{JobState, JobView, RangeRequest};
+
+use super::{Context, exit_code, job_path, jobs};
+use crate::client::ClientError;
+use crate::print;
+
+pub async fn scale(context: &Context, job: &str, range: RangeRequest) -> Result<()> {
+    let job: JobView = context.client.send(Method::POST, &format!("{}/scale", job_path(job)), &range).await?;
+    context.show(&job, |job| {
+        print::note(format!("job {} now asks for {}", job.id, jobs::describe_request(&job.request)));
+        Ok(())
+    })
+}
+
+/// One job's refusal does not keep the others from being acted on.
+pub async fn act(context: &Context, verb: &str, references: &[String]) -> Result<ExitCode> {
+    let mut done: Vec<JobView> = Vec::new();
+    for reference in references {
+        match context.client.send(Method::POST, &format!("{}/{verb}", job_path(reference)), &()).await {
+            Ok(job) => done.push(job),
+            Err(error) if matches!(error.downcast_ref(), Some(ClientError::Refused { .. })) => print::error(&error),
+            Err(error) => return Err(error),
+        }
+    }
+    context.show(&done, |done| {
+        done.iter().for_each(|job| print::note(format!("job {} is {}", job.id, job.state)));
+        Ok(())
+    })?;
+    Ok(exit_code(done.len() == references.len()))
+}
+
+pub async fn wait(context: &Context, references: &[String]) -> Result<ExitCode> {
+    // All are looked up first: a mistake shows at once, and a name stops meaning anything when its job ends.
+    let mut details = Vec::new();
+    for reference in references {
+        details.push(context.job(reference).await?);
+    }
+    let mut ended = Vec::new();
+    for mut detail in details {
+        while !detail.job.state.is_finished() {
+            detail = context.next_change(&detail).await?;
+        }
+        if detail.job.state != JobState::Succeeded {
+            print::note(describe_end(&detail.job));
+        }
+        ended.push(detail.job);
+    }
+    context.show(&ended, |_| Ok(()))?;
+    Ok(exit_code(ended.iter().all(|job| job.state == JobState::Succeeded)))
+}
+
+pub fn describe_end(job: &JobView) -> String {
+    match &job.message {
+        Some(message) => format!("job {} {}: {message}", job.id, job.state),
+        None => format!("job {} was {}", job.id, job.state),
+    }
+}

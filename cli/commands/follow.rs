@@ -1,0 +1,92 @@
+//! `logs`, and following a job's tasks as they come and go.
+
+use std::collections::BTreeSet;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use neap_common::api::{JobDetail, JobView, TaskState, TaskView};
+use neap_common::ids::JobId;
+use neap_common::output::Stream;
+
+use super::output::Printer;
+use super::{Context, exit_code};
+use crate::args::{LogsOptions, StreamChoice};
+use crate::client::{self, ClientError};
+use crate::print;
+
+pub async fn logs(context: &Context, options: LogsOptions) -> Result<ExitCode> {
+    let detail = context.job(&options.job.job).await?;
+    let job = &detail.job;
+    let mut printer = Printer::new(context, job, options.label);
+    printer.only = options.stream.map(|choice| match choice {
+        StreamChoice::Stdout => Stream::Stdout,
+        StreamChoice::Stderr => Stream::Stderr,
+    });
+    printer.has_several &= options.rank.is_none();
+    let is_wanted = |task: &TaskView| {
+        options.rank.is_none_or(|rank| rank == task.index)
+            && options.attempt.is_none_or(|attempt| attempt == task.attempt)
+    };
+    if options.follow && !job.state.is_finished() {
+        return until_finished(context, job.id, &printer, is_wanted).await.map(|_| ExitCode::SUCCESS);
+    }
+    let started: Vec<&TaskView> = detail.tasks.iter().filter(|task| task.state != TaskState::Planned).collect();
+    if started.is_empty() {
+        print::note(format!("job {} is {}, and has started no task", job.id, job.state));
+        return Ok(ExitCode::SUCCESS);
+    }
+    let tasks: Vec<&TaskView> = started.into_iter().filter(|task| is_wanted(task)).collect();
+    ensure!(!tasks.is_empty(), "job {0} has no such task; `neap show {0}` lists them", job.id);
+    let mut is_whole = true;
+    for task in &tasks {
+        if tasks.len() > 1 {
+            printer.announce(task);
+        }
+        match printer.copy(task, false).await {
+            // One silent node must not hide the others' output.
+            Err(error) if matches!(error.downcast_ref(), Some(ClientError::Refused { status, .. }) if status.is_server_error()) =>
+            {
+                print::error(&error);
+                is_whole = false;
+            }
+            other => other?,
+        }
+    }
+    Ok(exit_code(is_whole))
+}
+
+/// Ranks and replicas are printed side by side, and each one's attempts in turn.
+pub async fn until_finished(
+    context: &Context,
+    job: JobId,
+    printer: &Printer<'_>,
+    is_wanted: impl Fn(&TaskView) -> bool,
+) -> Result<JobView> {
+    let mut detail: JobDetail = client::parse(&context.client.get_patiently(&format!("/v1/jobs/{job}")).await?)?;
+    let (mut begun, mut busy) = (BTreeSet::new(), BTreeSet::new());
+    let mut readers = FuturesUnordered::new();
+    loop {
+        for task in detail.tasks.iter().filter(|task| task.state != TaskState::Planned && is_wanted(task)) {
+            if !begun.contains(&task.id) && busy.insert(task.index) {
+                begun.insert(task.id);
+                if task.attempt > 1 {
+                    printer.announce(task);
+                }
+                let task = task.clone();
+                readers.push(async move { printer.copy(&task, true).await.map(|()| task.index) });
+            }
+        }
+        let is_finished = detail.job.state.is_finished();
+        if is_finished && readers.is_empty() {
+            return Ok(detail.job);
+        }
+        tokio::select! {
+                    Some(index) = readers.next() => {
+         busy.remove(&index?);
+        }
+                    changed = context.next_change(&detail), if !is_finished => detail = changed?,
+                }
+    }
+}

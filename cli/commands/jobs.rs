@@ -1,0 +1,137 @@
+//! `jobs`, `show` and `why`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use neap_common::api::{Explanation, JobDetail, JobKind, JobState, JobView, RequestView, TaskView};
+use neap_common::job::Shape;
+use neap_common::text::{counted, printable};
+use neap_common::units::{Time, format_duration};
+
+use super::{Context, job_path};
+use crate::print::{self, joined, or_dash};
+
+pub async fn list(context: &Context, all: bool) -> Result<()> {
+    let jobs: Vec<JobView> = context.client.get(&format!("/v1/jobs?all={all}")).await?;
+    let headings = ["ID", "NAME", "USER", "BANK", "KIND", "STATE", "GPUS", "TIME", "NOTE"];
+    context.show(&jobs, |jobs| print::table(&headings, jobs.iter().map(row)))
+}
+
+fn row(job: &JobView) -> Vec<String> {
+    let request = &job.request;
+    let gpus = |tasks: Option<u32>| u64::from(tasks.unwrap_or(0)) * u64::from(request.gpus);
+    let (min, max) = (request.min_replicas, request.max_replicas);
+    let note = match job.state {
+        JobState::Held => joined(&job.holds, ","),
+        JobState::Running if job.kind == JobKind::Inference => {
+            format!("{} ({}-{})", counted(job.replicas, "replica"), or_dash(min), or_dash(max))
+        }
+        JobState::Running if job.attempt > 1 => format!("attempt {}", job.attempt),
+        JobState::Queued | JobState::Stopping | JobState::Failed => job.message.clone().unwrap_or_default(),
+        _ => String::new(),
+    };
+    vec![
+        job.id.to_string(),
+        job.name.clone(),
+        job.user.clone(),
+        job.bank.clone(),
+        kind(job).to_owned(),
+        job.state.to_string(),
+        match job.kind {
+            JobKind::Training => gpus(request.nodes).to_string(),
+            JobKind::Inference => format!("{} ({}-{})", job.gpus, gpus(min), gpus(max)),
+        },
+        or_dash(run_time(job)),
+        note,
+    ]
+}
+
+fn kind(job: &JobView) -> &'static str {
+    match job.kind {
+        JobKind::Training if job.request.preemptible => "preemptible",
+        JobKind::Training => "training",
+        JobKind::Inference => "inference",
+    }
+}
+
+fn run_time(job: &JobView) -> Option<String> {
+    let end = match job.state {
+        JobState::Running | JobState::Stopping => Time::now(),
+        _ => Time::from_rfc3339(job.finished_at.as_ref()?)?,
+    };
+    Some(format_duration(Duration::from_secs(end.since(Time::from_rfc3339(job.started_at.as_ref()?)?).as_secs())))
+}
+
+pub fn describe_request(request: &RequestView) -> String {
+    let gpu_model = request.gpu_model.as_deref().map(Into::into);
+    let shape = Shape { gpus: request.gpus, cores: request.cores, memory: request.memory_bytes, gpu_model };
+    match (request.min_replicas, request.max_replicas) {
+        (Some(min), Some(max)) => format!("{min} to {} of {shape}", counted(max, "replica")),
+        _ => format!("{} with {shape}", counted(request.nodes.unwrap_or(1), "node")),
+    }
+}
+
+pub async fn show(context: &Context, reference: &str) -> Result<()> {
+    context.show(&context.job(reference).await?, print_detail)
+}
+
+fn print_detail(JobDetail { job, command, directory, tasks }: &JobDetail) -> Result<()> {
+    let fields = [
+        ("job", Some(format!("{} ({})", job.id, job.name))),
+        ("kind", Some(kind(job).to_owned())),
+        ("state", Some(job.state.to_string())),
+        ("holds", (!job.holds.is_empty()).then(|| joined(&job.holds, ", "))),
+        ("exit code", job.exit_code.map(|code| code.to_string())),
+        ("message", job.message.clone()),
+        ("user", Some(format!("{} in the bank {}", job.user, job.bank))),
+        ("asks for", Some(describe_request(&job.request))),
+        ("time limit", job.request.time.clone()),
+        ("grace", Some(job.request.grace.clone())),
+        (
+            "command",
+            command.as_ref().map(|words| joined(words.iter().map(|word| print::shell_word(&word.lossy())), " ")),
+        ),
+        ("directory", directory.as_ref().map(|directory| directory.lossy().into_owned())),
+        ("submitted", Some(job.submitted_at.clone())),
+        ("started", job.started_at.clone()),
+        ("finished", job.finished_at.clone()),
+    ];
+    print::table(&[], fields.into_iter().filter_map(|(name, value)| Some(vec![name.to_owned(), value?])))?;
+    if tasks.is_empty() {
+        return Ok(());
+    }
+    print::line("")?;
+    let (index, address) =
+        if job.kind == JobKind::Inference { ("REPLICA", "ADDRESS") } else { ("RANK", "MASTER PORT") };
+    let headings = [index, "ATTEMPT", "TIER", "STATE", "NODE", "GPUS", address, "EXIT"];
+    print::table(&headings, tasks.iter().map(|task| task_row(job, task)))
+}
+
+fn task_row(job: &JobView, task: &TaskView) -> Vec<String> {
+    let host = if job.kind == JobKind::Inference { format!("{}:", task.address) } else { String::new() };
+    let exit =
+        task.exit.as_ref().map(|exit| joined(exit.code.map(|code| code.to_string()).iter().chain(&exit.message), ": "));
+    vec![
+        task.index.to_string(),
+        task.attempt.to_string(),
+        task.tier.to_string(),
+        task.state.to_string(),
+        node_name(task),
+        or_dash(Some(joined(&task.gpus, ","))),
+        or_dash(task.port.map(|port| format!("{host}{port}"))),
+        or_dash(exit),
+    ]
+}
+
+pub fn node_name(task: &TaskView) -> String {
+    format!("{}{}", task.node, if task.simulated { " (simulated)" } else { "" })
+}
+
+pub async fn why(context: &Context, reference: &str) -> Result<()> {
+    let why: Explanation = context.client.get(&format!("{}/why", job_path(reference))).await?;
+    context.show(&why, |why| reason_lines(why).try_for_each(print::line))
+}
+
+pub fn reason_lines(why: &Explanation) -> impl Iterator<Item = String> {
+    why.reasons.iter().map(|reason| format!("{}: {}", why.state, printable(&reason.message)))
+}

@@ -1,0 +1,54 @@
+//! `limits` and `limits set`.
+
+use anyhow::Result;
+use hyper::Method;
+use neap_common::api::{AssociationView, LimitsChange, LimitsView, Usage};
+use neap_common::policy::Limit;
+
+use super::Context;
+use crate::args::LimitFlags;
+use crate::print::{self, or_dash};
+
+pub async fn list(context: &Context) -> Result<()> {
+    let view: LimitsView = context.client.get("/v1/limits").await?;
+    context.show(&view, |view| {
+        print_associations(&view.associations)?;
+        if view.banks.is_empty() {
+            return Ok(());
+        }
+        print::line("")?;
+        let rows =
+            view.banks.iter().map(|bank| vec![bank.name.clone(), or_dash(bank.parent.as_ref()), cell(&bank.gpu_quota)]);
+        print::table(&["BANK", "PARENT", "GPU QUOTA"], rows)
+    })
+}
+
+pub async fn set(context: &Context, user: String, bank: Option<String>, flags: LimitFlags) -> Result<()> {
+    let settings = [
+        (Limit::ActiveJobs, flags.max_active_jobs),
+        (Limit::RunningJobs, flags.max_running_jobs),
+        (Limit::Nodes, flags.max_nodes),
+        (Limit::Cores, flags.max_cores),
+        (Limit::Gpus, flags.max_gpus),
+    ];
+    let limits = settings.into_iter().filter_map(|(limit, setting)| Some((limit, setting?.0))).collect();
+    let view: AssociationView =
+        context.client.send(Method::PATCH, "/v1/limits", &LimitsChange { user, bank, limits }).await?;
+    context.show(&view, |view| print_associations(std::slice::from_ref(view)))
+}
+
+fn print_associations(associations: &[AssociationView]) -> Result<()> {
+    let row = |each: &AssociationView| {
+        let cells = Limit::ALL.map(|limit| or_dash(each.limits.get(&limit).map(cell)));
+        [each.user.clone(), each.bank.clone()].into_iter().chain(cells).collect()
+    };
+    print::table(
+        &["USER", "BANK", "ACTIVE JOBS", "RUNNING JOBS", "NODES", "CORES", "GPUS"],
+        associations.iter().map(row),
+    )
+}
+
+/// `3/8`, or `3/-` where there is no limit.
+fn cell(usage: &Usage) -> String {
+    format!("{}/{}", usage.used, or_dash(usage.limit))
+}

@@ -1,0 +1,82 @@
+//! The commands that talk to a coordinator, and `decode`.
+
+mod control;
+pub mod decode;
+mod follow;
+mod jobs;
+mod limits;
+mod nodes;
+mod output;
+pub mod policy;
+mod submit;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use neap_common::api::JobDetail;
+use serde::Serialize;
+
+use crate::args::{ClientCommand, LimitsCommand, PolicyCommand};
+use crate::client::{self, Client, segment};
+use crate::locate::locate;
+use crate::print;
+
+struct Context {
+    client: Client,
+    json: bool,
+}
+
+pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
+    let (endpoints, token) = locate()?;
+    let context = &Context { client: Client::new(endpoints, token), json };
+    match command {
+        ClientCommand::Run { label, job } => return submit::run(context, job.submission()?, label).await,
+        ClientCommand::Submit(job) => submit::submit(context, job.submission()?).await?,
+        ClientCommand::Serve(job) => submit::submit(context, job.submission()?).await?,
+        ClientCommand::Scale { job, range } => control::scale(context, &job, range.into()).await?,
+        ClientCommand::Cancel(each) => return control::act(context, "cancel", &each.jobs).await,
+        ClientCommand::Pause(each) => return control::act(context, "pause", &each.jobs).await,
+        ClientCommand::Resume(each) => return control::act(context, "resume", &each.jobs).await,
+        ClientCommand::Wait(each) => return control::wait(context, &each.jobs).await,
+        ClientCommand::Jobs { all } => jobs::list(context, all).await?,
+        ClientCommand::Show(one) => jobs::show(context, &one.job).await?,
+        ClientCommand::Why(one) => jobs::why(context, &one.job).await?,
+        ClientCommand::Logs(options) => return follow::logs(context, options).await,
+        ClientCommand::Nodes { gpus } => nodes::list(context, gpus).await?,
+        ClientCommand::Drain(one) => nodes::set_drained(context, &one.target, true).await?,
+        ClientCommand::Undrain(one) => nodes::set_drained(context, &one.target, false).await?,
+        ClientCommand::Limits { change: None } => limits::list(context).await?,
+        ClientCommand::Limits { change: Some(LimitsCommand::Set { user, bank, limits }) } => {
+            limits::set(context, user, bank, limits).await?;
+        }
+        ClientCommand::Policy(PolicyCommand::Show) => policy::show(context).await?,
+        ClientCommand::Policy(PolicyCommand::Apply { file, dry_run }) => policy::apply(context, &file, dry_run).await?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Context {
+    /// Prints `data` as JSON if that was asked for, and for people if not.
+    fn show<T: Serialize>(&self, data: &T, for_people: impl FnOnce(&T) -> Result<()>) -> Result<()> {
+        if self.json { print::json(data) } else { for_people(data) }
+    }
+
+    async fn job(&self, reference: &str) -> Result<JobDetail> {
+        self.client.get(&job_path(reference)).await
+    }
+
+    /// The job as soon as it differs from `seen`, or after some seconds.
+    async fn next_change(&self, seen: &JobDetail) -> Result<JobDetail> {
+        client::parse(
+            &self.client.get_patiently(&format!("/v1/jobs/{}?after={}", seen.job.id, seen.job.revision)).await?,
+        )
+    }
+}
+
+fn job_path(reference: &str) -> String {
+    format!("/v1/jobs/{}", segment(reference))
+}
+
+fn exit_code(is_success: bool) -> ExitCode {
+    if is_success { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}

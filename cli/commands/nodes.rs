@@ -1,0 +1,83 @@
+//! `nodes`, `drain` and `undrain`.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use hyper::Method;
+use neap_common::api::{GpuState, GpuView, NodeView};
+use neap_common::hardware::{GpuProcess, ProcessOwner};
+use neap_common::units::format_size;
+
+use super::Context;
+use crate::client::segment;
+use crate::print::{self, joined, or_dash};
+
+pub async fn list(context: &Context, by_gpu: bool) -> Result<()> {
+    let nodes: Vec<NodeView> = context.client.get("/v1/nodes").await?;
+    context.show(&nodes, |nodes| {
+        if by_gpu {
+            let rows = nodes.iter().flat_map(|node| node.gpus.iter().map(move |gpu| gpu_row(node, gpu)));
+            print::table(&["GPU", "MODEL", "STATE", "JOB", "MEMORY", "UTIL", "UUID", "PROCESSES"], rows)
+        } else {
+            print::table(&["NODE", "STATE", "GPUS", "MODEL", "CORES", "MEMORY", "NOTE"], nodes.iter().map(node_row))
+        }
+    })
+}
+
+fn node_row(node: &NodeView) -> Vec<String> {
+    let in_state = |state| node.gpus.iter().filter(move |gpu| gpu.state == state);
+    let mut notes: Vec<String> = node.simulated.then(|| "simulated".to_owned()).into_iter().collect();
+    let drained = node.gpus.iter().filter(|gpu| gpu.drained).map(|gpu| format!("GPU {} is drained", gpu.index));
+    notes.extend(drained.chain(in_state(GpuState::Lost).map(|gpu| format!("GPU {} is lost", gpu.index))));
+    notes.extend(in_state(GpuState::Foreign).map(|gpu| {
+        let strangers = gpu.activity.processes.iter().filter(|process| process.owner == ProcessOwner::Foreign);
+        format!("GPU {} is held by {}", gpu.index, joined(strangers.map(describe_process), ", "))
+    }));
+    notes.extend(node.note.clone());
+    vec![
+        node.name.to_string(),
+        node.state.to_string(),
+        format!("{}/{}", node.gpus.iter().filter(|gpu| gpu.job.is_some()).count(), node.gpus.len()),
+        or_dash(Some(joined(node.gpus.iter().map(|gpu| &gpu.model).collect::<BTreeSet<_>>(), ", "))),
+        format!("{}/{}", node.cores_used, node.cores),
+        format!("{}/{}", format_size(node.memory_used_bytes), format_size(node.memory_bytes)),
+        notes.join("; "),
+    ]
+}
+
+fn gpu_row(node: &NodeView, gpu: &GpuView) -> Vec<String> {
+    let memory = gpu.activity.memory_used.zip(gpu.memory);
+    vec![
+        format!("{}:{}", node.name, gpu.index),
+        format!("{}{}", gpu.model, if node.simulated { " (simulated)" } else { "" }),
+        gpu.state.to_string(),
+        or_dash(gpu.job.zip(gpu.tier).map(|(job, tier)| format!("{job} ({tier})"))),
+        or_dash(memory.map(|(used, total)| format!("{}/{}", format_size(used), format_size(total)))),
+        or_dash(gpu.activity.utilisation.map(|percent| format!("{percent}%"))),
+        gpu.uuid.clone(),
+        joined(gpu.activity.processes.iter().map(describe_process), ", "),
+    ]
+}
+
+fn describe_process(process: &GpuProcess) -> String {
+    let owner = match process.owner {
+        ProcessOwner::Task => "",
+        ProcessOwner::Foreign => ", foreign",
+        ProcessOwner::Ignored => ", ignored",
+    };
+    format!("{} (pid {}{owner})", process.program.as_deref().unwrap_or("a process"), process.pid)
+}
+
+pub async fn set_drained(context: &Context, target: &str, drained: bool) -> Result<()> {
+    let verb = if drained { "drain" } else { "undrain" };
+    let node: NodeView =
+        context.client.send(Method::POST, &format!("/v1/nodes/{}/{verb}", segment(target)), &()).await?;
+    context.show(&node, |node| {
+        print::note(match (drained, node.drained) {
+            (true, _) => format!("{target} is drained: it finishes its jobs, and takes no new task"),
+            (false, true) => format!("{target} is undrained, but the whole of {} is still drained", node.name),
+            (false, false) => format!("{target} is undrained"),
+        });
+        Ok(())
+    })
+}

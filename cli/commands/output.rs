@@ -1,0 +1,111 @@
+//! Copies one task's output to the terminal.
+
+use std::io::{self, IsTerminal};
+
+use anyhow::{Context as _, Result};
+use hyper::Method;
+use neap_common::api::{JobKind, JobView, TaskView, output_header};
+use neap_common::output::{LONGEST_PAYLOAD, Stream, frames};
+use neap_common::text::OsText;
+use neap_common::units::format_size;
+use serde_json::json;
+
+use super::{Context, jobs};
+use crate::print;
+
+pub struct Printer<'a> {
+    pub context: &'a Context,
+    /// What the job's tasks are called.
+    pub role: &'static str,
+    /// Several tasks may be printed together, so each must print whole lines.
+    pub has_several: bool,
+    pub always_labels: bool,
+    pub separates_streams: bool,
+    pub only: Option<Stream>,
+}
+
+impl<'a> Printer<'a> {
+    pub fn new(context: &'a Context, job: &JobView, always_labels: bool) -> Self {
+        let role = if job.kind == JobKind::Inference { "replica" } else { "rank" };
+        Self {
+            context,
+            role,
+            has_several: job.request.nodes != Some(1),
+            always_labels,
+            separates_streams: false,
+            only: None,
+        }
+    }
+
+    pub fn announce(&self, task: &TaskView) {
+        print::note(format!("{} {}, attempt {}, on {}:", self.role, task.index, task.attempt, jobs::node_name(task)));
+    }
+
+    /// Unless `follows`, it stops at the end of what has been written so far.
+    pub async fn copy(&self, task: &TaskView, follows: bool) -> Result<()> {
+        let by_lines = self.has_several || self.always_labels || self.context.json;
+        let mut unfinished = [(Stream::Stdout, Vec::new()), (Stream::Stderr, Vec::new())];
+        let mut offset = 0;
+        loop {
+            let (client, path) =
+                (&self.context.client, format!("/v1/tasks/{}/output?offset={offset}&wait={follows}", task.id));
+            let reply = match follows {
+                true => client.get_patiently(&path).await?,
+                false => client.exchange(Method::GET, &path, Vec::new()).await?,
+            };
+            let header = |name| reply.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+            let number = |name| header(name).parse::<u64>().context("the coordinator's answer has no offset");
+            let dropped = number(output_header::DROPPED)?;
+            if dropped > 0 {
+                let (role, index, size) = (self.role, task.index, format_size(dropped));
+                print::note(format!("about {size} of {role} {index}'s output was not kept (see output_cap), then:"));
+            }
+            for (stream, payload) in
+                frames(reply.body()).filter(|(stream, _)| self.only.is_none_or(|only| only == *stream))
+            {
+                let held = &mut unfinished[usize::from(stream == Stream::Stderr)].1;
+                held.extend(payload);
+                let whole = if by_lines { whole_lines(held) } else { held.len() };
+                self.print(task, stream, held.drain(..whole).as_slice())?;
+            }
+            offset = number(output_header::NEXT_OFFSET)?;
+            if header(output_header::COMPLETE) == "true" || !follows && reply.body().is_empty() {
+                break;
+            }
+        }
+        for (stream, mut rest) in unfinished.into_iter().filter(|(_, rest)| !rest.is_empty()) {
+            rest.extend((!self.context.json).then_some(b'\n'));
+            self.print(task, stream, &rest)?;
+        }
+        Ok(())
+    }
+
+    fn print(&self, task: &TaskView, stream: Stream, bytes: &[u8]) -> Result<()> {
+        let lines = bytes.split_inclusive(|&byte| byte == b'\n');
+        let text: Vec<u8> = if self.context.json {
+            let record = |line: &[u8]| {
+                let text = OsText(line.to_vec());
+                json!({ "task": task.id, "index": task.index, "attempt": task.attempt, "stream": stream, "text": text })
+            };
+            return print::bytes_to(
+                io::stdout(),
+                lines.map(|line| format!("{}\n", record(line))).collect::<String>().as_bytes(),
+            );
+        } else if self.always_labels || self.has_several && io::stdout().is_terminal() {
+            let label = format!("[{} {}] ", self.role, task.index);
+            lines.flat_map(|line| [label.as_bytes(), line]).flatten().copied().collect()
+        } else {
+            bytes.to_vec()
+        };
+        match stream {
+            Stream::Stderr if self.separates_streams => print::bytes_to(io::stderr(), &text),
+            _ => print::bytes_to(io::stdout(), &text),
+        }
+    }
+}
+
+/// The length to print now. A progress bar ends its lines with `\r`, and a line that never ends is not held for ever.
+fn whole_lines(bytes: &[u8]) -> usize {
+    let end = bytes.iter().rposition(|byte| matches!(byte, b'\n' | b'\r')).map_or(0, |last| last + 1);
+    if bytes.len() - end > 16 * LONGEST_PAYLOAD { bytes.len() } else { end }
+}

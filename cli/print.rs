@@ -1,0 +1,72 @@
+//! Writing to the terminal: data on standard output, and everything else on standard error.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+
+use anyhow::Result;
+use comfy_table::{Table, presets};
+use neap_common::text::printable;
+use serde::Serialize;
+
+/// Whoever was reading the output, such as `head`, has had enough.
+#[derive(Debug, thiserror::Error)]
+#[error("the output was closed")]
+struct ClosedPipe;
+
+pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.is::<ClosedPipe>()
+}
+
+pub fn bytes_to(mut stream: impl Write, bytes: &[u8]) -> Result<()> {
+    stream.write_all(bytes).and_then(|()| stream.flush()).map_err(|error| match error.kind() {
+        io::ErrorKind::BrokenPipe => ClosedPipe.into(),
+        _ => anyhow::Error::new(error).context("cannot write the output"),
+    })
+}
+
+/// `text` must be safe for a terminal already.
+pub fn line(text: impl Display) -> Result<()> {
+    bytes_to(io::stdout(), format!("{text}\n").as_bytes())
+}
+
+pub fn json(value: &impl Serialize) -> Result<()> {
+    line(if io::stdout().is_terminal() { serde_json::to_string_pretty(value)? } else { serde_json::to_string(value)? })
+}
+
+/// With no headings, the rows are printed alone.
+pub fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Result<()> {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING);
+    if !headings.is_empty() {
+        table.set_header(headings);
+    }
+    table.add_rows(rows.into_iter().map(|row| row.iter().map(|cell| printable(cell)).collect::<Vec<_>>()));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    line(table.trim_fmt())
+}
+
+/// An empty cell is a dash, so that columns can still be told apart by spaces.
+pub fn or_dash(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).filter(|text| !text.is_empty()).unwrap_or_else(|| "-".to_owned())
+}
+
+pub fn joined(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+}
+
+/// Quotes a word as a shell needs it, so that what is shown can be pasted.
+pub fn shell_word(word: &str) -> String {
+    let is_plain = !word.is_empty() && word.chars().all(|each| each.is_alphanumeric() || "-_./=:,+@%".contains(each));
+    if is_plain { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+}
+
+/// Progress or advice.
+pub fn note(text: impl Display) {
+    let text = joined(text.to_string().lines().map(printable), "\n");
+    // There is nowhere left to complain to.
+    let _ = io::stderr().write_all(format!("neap: {text}\n").as_bytes());
+}
+
+pub fn error(error: &anyhow::Error) {
+    note(format_args!("{error:#}"));
+}

@@ -1,0 +1,86 @@
+//! The cluster's folder, which only its owner can enter, and which only one `neap up` can use.
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::Write;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use neap_common::ids::NodeName;
+use neap_common::lock;
+use nix::unistd::Uid;
+use uuid::Uuid;
+
+use crate::locate::SOCKET_NAME;
+
+const LOCK: &str = "up.lock";
+const LONGEST_SOCKET_PATH: usize = 107;
+
+pub struct Folder {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Folder {
+    pub fn claim(path: &Path) -> Result<Self> {
+        let shown = path.display();
+        let created = DirBuilder::new().recursive(true).mode(0o700).create(path).and_then(|()| path.canonicalize());
+        let path = created.with_context(|| format!("cannot use {shown}; choose another --dir"))?;
+        let metadata = path.metadata()?;
+        ensure!(metadata.uid() == Uid::effective().as_raw(), "{shown} is another user's; choose a --dir of your own");
+        if metadata.mode() & 0o077 != 0 {
+            // Closing a folder that is used for something else could lock its other users out.
+            let is_ours = path.join(LOCK).exists() || path.read_dir()?.next().is_none();
+            ensure!(is_ours, "{shown} holds other files and is open to other users; choose a new or empty --dir");
+            fs::set_permissions(&path, Permissions::from_mode(0o700))?;
+        }
+        let length = path.join(SOCKET_NAME).as_os_str().len();
+        ensure!(
+            length <= LONGEST_SOCKET_PATH,
+            "the socket's path in {shown} would take {length} bytes, and Linux allows {LONGEST_SOCKET_PATH}; \
+             choose a shorter --dir"
+        );
+        let lock = lock::try_lock(&path.join(LOCK))?.with_context(|| {
+            format!("another `neap up` is already running in {shown}; stop it, or choose another --dir")
+        })?;
+        Ok(Self { path, _lock: lock })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.path.join(SOCKET_NAME)
+    }
+
+    pub fn agent_folder(&self, node: &NodeName) -> PathBuf {
+        self.path.join("nodes").join(node.as_str())
+    }
+
+    pub fn write(&self, name: &str, text: &str) -> Result<()> {
+        write_private(&self.path.join(name), text)
+    }
+
+    /// Returns the file and the token. Credentials go in files, since every user can read a process's arguments.
+    pub fn new_token(&self, name: &str) -> Result<(PathBuf, String)> {
+        let token = format!("{}{}", Uuid::new_v4().simple(), Uuid::new_v4().simple());
+        self.write(name, &token)?;
+        Ok((self.path.join(name), token))
+    }
+
+    pub fn remove_addresses(&self) {
+        for name in [SOCKET_NAME, "api.url"] {
+            // A start that failed early made neither.
+            let _ = fs::remove_file(self.path.join(name));
+        }
+    }
+}
+
+/// A reader sees the old text or the new, never a part.
+pub fn write_private(path: &Path, text: &str) -> Result<()> {
+    let partial = path.with_extension("partial");
+    let written = File::options().create(true).write(true).truncate(true).mode(0o600).open(&partial);
+    (written.and_then(|mut file| file.write_all(text.as_bytes())).and_then(|()| fs::rename(&partial, path)))
+        .with_context(|| format!("cannot write {}", path.display()))
+}

@@ -1,0 +1,185 @@
+//! `neap up`: nats-server, a coordinator and agents as child processes, private to one user.
+
+mod folder;
+mod nats;
+mod service;
+mod simulation;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use folder::Folder;
+use futures_util::future::join_all;
+use neap_common::api::{NodeState, NodeView, Status};
+use neap_common::bus::NatsConfig;
+use neap_common::ids::NodeName;
+use neap_common::text::counted;
+use service::Service;
+pub use simulation::Simulation;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::args::UpOptions;
+use crate::client::Client;
+use crate::commands::policy;
+use crate::locate::{Endpoint, default_up_folder};
+use crate::print;
+
+/// A start includes reading the journal, and a first NVML call that can be slow.
+const START_PATIENCE: Duration = Duration::from_secs(120);
+
+struct Cluster {
+    folder: Folder,
+    client: Client,
+    binary: PathBuf,
+    /// nats-server, then the coordinator.
+    servers: Vec<Service>,
+    agents: Vec<(NodeName, Service)>,
+}
+
+pub async fn run(options: UpOptions) -> Result<()> {
+    // All that can be refused is checked before anything starts.
+    let policy = options.policy.as_deref().map(policy::read_checked).transpose()?;
+    let nats_server = nats::find()?;
+    let nodes = simulation::agent_configs(&options.simulate)?;
+    let folder = Folder::claim(&options.dir.clone().map_or_else(default_up_folder, Ok)?)?;
+    let client = Client::new(vec![Endpoint::Unix(folder.socket())], None);
+    let binary = std::env::current_exe().context("cannot find neap's own binary")?;
+    let mut cluster = Cluster { folder, client, binary, servers: Vec::new(), agents: Vec::new() };
+
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let life = async {
+        let nats = cluster.start_nats(nats_server).await?;
+        cluster.start_coordinator(&nats).await?;
+        if let Some(text) = policy {
+            policy::send(&cluster.client, text, false).await?;
+        }
+        for (name, config) in nodes {
+            let ignore_programs = options.ignore_program.clone();
+            cluster.start_agent(name, neap_agent::Config { nats: nats.clone(), ignore_programs, ..config })?;
+        }
+        cluster.announce(&cluster.await_nodes().await?);
+        std::future::pending().await
+    };
+    let outcome = tokio::select! {
+        failed = life => failed,
+        _ = interrupt.recv() => Ok(()),
+        _ = terminate.recv() => Ok(()),
+    };
+    outcome.and(cluster.stop().await)
+}
+
+impl Cluster {
+    async fn start_nats(&mut self, program: PathBuf) -> Result<NatsConfig> {
+        let (token_file, token) = self.folder.new_token("nats.token")?;
+        self.folder.write(nats::CONFIG, &nats::config(&token, None))?;
+        let service = Service::start(&self.folder, "nats", program, vec!["-c".into(), nats::CONFIG.into()])?;
+        let pid = service.first_pid();
+        self.servers.push(service);
+        let port = self.await_start("nats-server", async || nats::take_port(self.folder.path(), pid)).await?;
+        // A restart must come back on the same port.
+        self.folder.write(nats::CONFIG, &nats::config(&token, Some(port)))?;
+        Ok(NatsConfig { url: format!("nats://127.0.0.1:{port}"), token_file: Some(token_file) })
+    }
+
+    async fn start_coordinator(&mut self, nats: &NatsConfig) -> Result<()> {
+        let mut config = neap_coordinator::Config {
+            socket: self.folder.socket(),
+            listen: Some(([127, 0, 0, 1], 0).into()),
+            token_file: Some(self.folder.new_token("api.token")?.0),
+            nats: nats.clone(),
+            ..Default::default()
+        };
+        self.servers.push(self.start_neap("coordinator", "coordinator", &toml::to_string(&config)?)?);
+        let status = async || self.client.get::<Status>("/v1/status").await.ok()?.url;
+        let url = self.await_start("the coordinator", status).await?;
+        config.listen = url.trim_start_matches("http://").parse().ok();
+        self.folder.write("coordinator.toml", &toml::to_string(&config)?)?;
+        self.folder.write("api.url", &format!("{url}\n"))
+    }
+
+    fn start_agent(&mut self, name: NodeName, config: neap_agent::Config) -> Result<()> {
+        let config = neap_agent::Config {
+            name: Some(name.clone()),
+            address: Some("127.0.0.1".to_owned()),
+            state_dir: self.folder.agent_folder(&name),
+            stop_tasks_on_exit: true,
+            ..config
+        };
+        let service = self.start_neap("agent", name.as_str(), &toml::to_string(&config)?)?;
+        self.agents.push((name, service));
+        Ok(())
+    }
+
+    fn start_neap(&self, verb: &str, name: &str, config: &str) -> Result<Service> {
+        let file = format!("{name}.toml");
+        self.folder.write(&file, config)?;
+        let arguments = vec![verb.into(), "--config".into(), self.folder.path().join(file).into()];
+        Service::start(&self.folder, name, self.binary.clone(), arguments)
+    }
+
+    async fn own_nodes(&self) -> Option<Vec<NodeView>> {
+        let nodes: Vec<NodeView> = self.client.get("/v1/nodes").await.ok()?;
+        Some(nodes.into_iter().filter(|node| self.agents.iter().any(|(name, _)| *name == node.name)).collect())
+    }
+
+    async fn await_nodes(&self) -> Result<Vec<NodeView>> {
+        let has_joined = |node: &NodeView| node.reported_seconds_ago.is_some() && node.state != NodeState::Silent;
+        let all_joined = |nodes: &Vec<NodeView>| nodes.len() == self.agents.len() && nodes.iter().all(has_joined);
+        self.await_start("every agent", async || self.own_nodes().await.filter(all_joined)).await
+    }
+
+    /// Fails at once, with its log, if a child dies meanwhile.
+    async fn await_start<T>(&self, what: &str, probe: impl AsyncFn() -> Option<T>) -> Result<T> {
+        let began = Instant::now();
+        loop {
+            if let Some(found) = probe().await {
+                return Ok(found);
+            }
+            self.servers
+                .iter()
+                .chain(self.agents.iter().map(|(_, agent)| agent))
+                .try_for_each(Service::check_unbroken)?;
+            if began.elapsed() > START_PATIENCE {
+                bail!("gave up waiting for {what} to start; the logs are in {}", self.folder.path().display());
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+
+    fn announce(&self, nodes: &[NodeView]) {
+        for node in nodes {
+            node.note.iter().for_each(|note| print::note(format!("{}: {note}", node.name)));
+        }
+        let kind = if nodes.iter().any(|node| node.simulated) { "simulated " } else { "" };
+        let gpus = counted(nodes.iter().map(|node| node.gpus.len() as u64).sum::<u64>(), &format!("{kind}GPU"));
+        let url = Endpoint::Unix(self.folder.socket());
+        // A cluster is of use even if nobody reads this.
+        let _ =
+            print::line(format!("ready: {}, {gpus}, at {url}", counted(nodes.len() as u64, &format!("{kind}node"))));
+        if default_up_folder().and_then(|folder| Ok(folder.canonicalize()?)).ok().as_deref() != Some(self.folder.path())
+        {
+            print::note(format!("in another terminal, first: export NEAP_URL={}", print::shell_word(&url.to_string())));
+        }
+        print::note("try `neap run -- hostname` or `neap nodes`. Ctrl-C here stops the cluster and its jobs");
+    }
+
+    /// The agents go first, so that the journal learns that their tasks were given back.
+    async fn stop(mut self) -> Result<()> {
+        join_all(self.agents.iter_mut().map(|(_, agent)| agent.stop(Duration::from_secs(7)))).await;
+        let folders: Vec<PathBuf> = self.agents.iter().map(|(name, _)| self.folder.agent_folder(name)).collect();
+        let sweeps = join_all(folders.iter().map(|folder| neap_agent::stop_all_tasks(folder))).await;
+        let all_left = async {
+            while self.own_nodes().await.is_some_and(|nodes| nodes.iter().any(|node| node.state != NodeState::Silent)) {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+        };
+        // If the coordinator misses it, the agents' records tell the next one.
+        let _ = tokio::time::timeout(Duration::from_secs(1), all_left).await;
+        for server in self.servers.iter_mut().rev() {
+            server.stop(Duration::from_secs(2)).await;
+        }
+        self.folder.remove_addresses();
+        sweeps.into_iter().collect()
+    }
+}

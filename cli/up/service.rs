@@ -1,0 +1,138 @@
+//! One child process, restarted whenever it dies, as systemd would.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tokio::process::{Child, Command};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+
+use super::folder::{Folder, write_private};
+use crate::print;
+
+/// The least time between two starts, so that a child that cannot run does not spin.
+const RESTART_INTERVAL: Duration = Duration::from_millis(500);
+
+pub struct Service {
+    recipe: Arc<Recipe>,
+    first_pid: u32,
+    /// Carries how long the child may take to stop.
+    keeper: Option<(oneshot::Sender<Duration>, JoinHandle<()>)>,
+}
+
+struct Recipe {
+    name: String,
+    folder: PathBuf,
+    program: PathBuf,
+    arguments: Vec<OsString>,
+    has_died: AtomicBool,
+}
+
+impl Service {
+    pub fn start(folder: &Folder, name: &str, program: PathBuf, arguments: Vec<OsString>) -> Result<Self> {
+        let (name, folder) = (name.to_owned(), folder.path().to_owned());
+        let recipe = Arc::new(Recipe { name, folder, program, arguments, has_died: AtomicBool::new(false) });
+        let child = recipe.spawn()?;
+        let (stop, stopped) = oneshot::channel();
+        let first_pid = child.id().unwrap_or_default();
+        Ok(Self { recipe: recipe.clone(), first_pid, keeper: Some((stop, tokio::spawn(recipe.keep(child, stopped)))) })
+    }
+
+    pub fn first_pid(&self) -> u32 {
+        self.first_pid
+    }
+
+    pub fn check_unbroken(&self) -> Result<()> {
+        if !self.recipe.has_died.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        let log = fs::read(self.recipe.file("log")).unwrap_or_default();
+        let log = String::from_utf8_lossy(&log);
+        let lines: Vec<&str> = log.lines().collect();
+        bail!(
+            "{} did not start. Its log ends:\n{}",
+            self.recipe.name,
+            lines[lines.len().saturating_sub(5)..].join("\n")
+        )
+    }
+
+    pub async fn stop(&mut self, patience: Duration) {
+        if let Some((stop, keeper)) = self.keeper.take() {
+            let _ = stop.send(patience);
+            let _ = keeper.await;
+            let _ = fs::remove_file(self.recipe.file("pid"));
+        }
+    }
+}
+
+impl Recipe {
+    fn file(&self, extension: &str) -> PathBuf {
+        self.folder.join(format!("{}.{extension}", self.name))
+    }
+
+    fn spawn(&self) -> Result<Child> {
+        let failed = || format!("cannot start {}", self.name);
+        let log = File::options().create(true).append(true).open(self.file("log")).with_context(failed)?;
+        let mut command = Command::new(&self.program);
+        command
+            .args(&self.arguments)
+            .current_dir(&self.folder)
+            .stdin(Stdio::null())
+            .stdout(log.try_clone()?)
+            .stderr(log);
+        // Ctrl-C must reach only `neap up`, which stops its children in order.
+        command.process_group(0).kill_on_drop(true);
+        // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
+        #[allow(unsafe_code)]
+        unsafe {
+            // Even a `neap up` that is killed outright leaves nothing running.
+            command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?));
+        }
+        let child = command.spawn().with_context(failed)?;
+        write_private(&self.file("pid"), &format!("{}\n", child.id().unwrap_or_default()))?;
+        Ok(child)
+    }
+
+    async fn keep(self: Arc<Self>, mut child: Child, mut stopped: oneshot::Receiver<Duration>) {
+        loop {
+            let restart_at = Instant::now() + RESTART_INTERVAL;
+            let status = tokio::select! {
+                status = child.wait() => status.map_or_else(|error| error.to_string(), |status| status.to_string()),
+                patience = &mut stopped => return terminate(child, patience.unwrap_or_default()).await,
+            };
+            self.has_died.store(true, Ordering::Relaxed);
+            tokio::select! {
+                () = tokio::time::sleep_until(restart_at.into()) => {}
+                _ = &mut stopped => return,
+            }
+            print::note(format!(
+                "{} ended ({status}), and is restarted; see {}",
+                self.name,
+                self.file("log").display()
+            ));
+            match self.spawn() {
+                Ok(next) => child = next,
+                Err(error) => print::error(&error),
+            }
+        }
+    }
+}
+
+async fn terminate(mut child: Child, patience: Duration) {
+    if let Some(pid) = child.id() {
+        for signal in [Signal::SIGTERM, Signal::SIGCONT] {
+            let _ = kill(Pid::from_raw(pid as i32), signal);
+        }
+    }
+    if tokio::time::timeout(patience, child.wait()).await.is_err() {
+        let _ = child.kill().await;
+    }
+}

@@ -1,0 +1,71 @@
+//! `--simulate`, and the nodes that `neap up` runs.
+
+use std::str::FromStr;
+
+use anyhow::{Result, anyhow};
+use neap_agent::{Config, Simulated};
+use neap_common::hardware::MOST_GPUS_PER_NODE;
+use neap_common::ids::{NodeName, check_label};
+use neap_common::text::suggest;
+use neap_common::units::parse_size;
+
+/// Each simulated node is a process.
+const MOST_NODES: u32 = 1000;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Simulation {
+    nodes: u32,
+    cores: u32,
+    memory: u64,
+    gpus: Simulated,
+}
+
+impl FromStr for Simulation {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut spec =
+            Self { nodes: 2, cores: 64, memory: 512 << 30, gpus: Simulated { gpus: 8, model: "H100".to_owned() } };
+        for pair in text.split(',').filter(|pair| !pair.trim().is_empty()) {
+            let (key, value) =
+                pair.split_once('=').ok_or_else(|| format!("{pair:?} is not KEY=VALUE; try nodes=2,gpus=8"))?;
+            let (key, value) = (key.trim(), value.trim());
+            let number = |least: u32, most: u32| {
+                let number = value.parse().ok().filter(|number| (least..=most).contains(number));
+                number.ok_or_else(|| format!("{key} must be a whole number from {least} to {most}, not {value:?}"))
+            };
+            match key {
+                "nodes" => spec.nodes = number(1, MOST_NODES)?,
+                "gpus" => spec.gpus.gpus = number(0, MOST_GPUS_PER_NODE as u32)? as u8,
+                "cores" => spec.cores = number(1, 1 << 20)?,
+                "memory" => spec.memory = parse_size(value)?,
+                "model" => spec.gpus.model = check_label("model", value).map(|()| value.to_owned())?,
+                _ => {
+                    return Err(format!(
+                        "unknown key `{key}`; {}",
+                        suggest(key, &["nodes", "gpus", "cores", "memory", "model"])
+                    ));
+                }
+            }
+        }
+        Ok(spec)
+    }
+}
+
+/// With nothing simulated, the one node is this host.
+pub fn agent_configs(simulations: &[Simulation]) -> Result<Vec<(NodeName, Config)>> {
+    let name = |text: String| NodeName::try_from(text).map_err(|problem| anyhow!(problem));
+    if simulations.is_empty() {
+        // A node's files share a folder with those of the other two services.
+        let host = neap_agent::default_name().ok().filter(|host| !["nats", "coordinator"].contains(&host.as_str()));
+        return Ok(vec![(host.map_or_else(|| name("local".to_owned()), Ok)?, Config::default())]);
+    }
+    let nodes = simulations.iter().flat_map(|spec| std::iter::repeat_n(spec, spec.nodes as usize));
+    let config = |spec: &Simulation| Config {
+        cores: Some(spec.cores),
+        memory: Some(spec.memory),
+        simulate: Some(spec.gpus.clone()),
+        ..Config::default()
+    };
+    (1..).zip(nodes).map(|(number, spec)| Ok((name(format!("sim-{number}"))?, config(spec)))).collect()
+}
