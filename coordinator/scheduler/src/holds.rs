@@ -29,7 +29,7 @@ impl State {
         limits.chain(self.quota_excesses(association, demand)).collect()
     }
 
-    pub(crate) fn quota_excesses(&self, association: &Association, demand: &Demand) -> Vec<Excess> {
+    fn quota_excesses(&self, association: &Association, demand: &Demand) -> Vec<Excess> {
         if !matches!(demand.tier, Tier::Guaranteed | Tier::Minimum) {
             return Vec::new();
         }

@@ -1,4 +1,4 @@
-//! Gives a running inference job back the minimum replicas that it has lost.
+//! Gives a running inference job back the minimum replicas that it has lost. Their quota was never released.
 
 use neap_common::api::Tier;
 use neap_common::ids::JobId;
@@ -6,7 +6,6 @@ use neap_common::ids::JobId;
 use crate::Scheduler;
 use crate::event::Event;
 use crate::plan::{self, Request};
-use crate::state::Demand;
 
 impl Scheduler {
     pub(super) fn restore_lost_minimums(&mut self) {
@@ -17,9 +16,6 @@ impl Scheduler {
 
     fn restore_one(&mut self, id: JobId) -> bool {
         let (state, job) = (&self.state, &self.state.jobs[&id]);
-        if !state.quota_excesses(job.association(), &Demand::one_replica(job, Tier::Minimum)).is_empty() {
-            return false;
-        }
         if let Some(&task) = job.surplus.first() {
             self.emit(Event::Promoted { task });
         } else if let Some(plan) = plan::find(state, &Request::replica(job, Tier::Minimum)) {

@@ -22,7 +22,8 @@ impl Scheduler {
             let is_out_of_service = !state.nodes[task.node].takes_tasks();
             Reverse((is_out_of_service, room(Level::WithoutSurplus), room(Level::Unpromised), task.node, task.id))
         });
-        replicas.truncate(replicas.len().saturating_sub(job.elasticity() as usize));
+        let allowed = job.range().map_or(0, |range| u64::from(range.max).saturating_sub(job.minimum_replicas));
+        replicas.truncate(replicas.len().saturating_sub(allowed as usize));
         for task in replicas {
             self.emit(Event::Shrunk { task });
         }

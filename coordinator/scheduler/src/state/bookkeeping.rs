@@ -73,6 +73,19 @@ impl State {
         set_member(&mut self.index.with_surplus, id, !job.surplus.is_empty());
         set_member(&mut self.index.below_minimum, id, job.is_below_minimum());
         set_member(&mut self.index.below_maximum, id, job.is_below_maximum());
+        let (bank, missing) = (job.association().bank.clone(), job.missing_gpus());
+        if missing != job.missing_gpus_charged {
+            let before = std::mem::replace(&mut self.job_mut(id).missing_gpus_charged, missing);
+            self.charge_quota(&bank, missing, Sign::Add);
+            self.charge_quota(&bank, before, Sign::Remove);
+        }
+    }
+
+    fn charge_quota(&mut self, bank: &str, gpus: u64, sign: Sign) {
+        if gpus > 0 {
+            self.policy.lineage(bank).for_each(|bank| sign.apply_at(&mut self.quota_used, &bank.to_owned(), gpus));
+            self.touched.banks.extend(self.policy.quotas(bank).map(|(bank, _)| bank.to_owned()));
+        }
     }
 
     pub(super) fn add_task(&mut self, task: Task) {
@@ -120,11 +133,8 @@ impl State {
         let account = self.accounts.get_mut(&association).expect("every job has an account");
         account.tallies_counting(task.tier, stage).for_each(|tally| tally.count_task(task, sign));
         sign.apply(&mut account.stopping_tasks, (stage == Stage::Stopping).into());
-        if Total::HoldingGuaranteed.counts(task.tier, stage) && task.resources.gpus.count() > 0 {
-            for bank in self.policy.lineage(&association.bank) {
-                sign.apply_at(&mut self.quota_used, &bank.to_owned(), task.resources.gpus.count().into());
-            }
-            self.touched.banks.extend(self.policy.quotas(&association.bank).map(|(bank, _)| bank.to_owned()));
+        if Total::HoldingGuaranteed.counts(task.tier, stage) {
+            self.charge_quota(&association.bank, task.resources.gpus.count().into(), sign);
         }
         self.touched.accounts.insert(association);
         self.index_replicas(task.job);
@@ -133,11 +143,10 @@ impl State {
     /// For when the tree of banks may have changed.
     pub(super) fn recount_quotas(&mut self) {
         self.quota_used.clear();
-        for (association, account) in &self.accounts {
-            for bank in self.policy.lineage(&association.bank) {
-                Sign::Add.apply_at(&mut self.quota_used, &bank.to_owned(), account[Total::HoldingGuaranteed].gpus);
-            }
-        }
+        let running = self.accounts.iter().map(|(owner, account)| (owner, account[Total::HoldingGuaranteed].gpus));
+        let missing = self.index.below_minimum.iter().map(|job| &self.jobs[job]).map(|job| (job.association(), job.missing_gpus()));
+        let charges: Vec<_> = running.chain(missing).map(|(owner, gpus)| (owner.bank.clone(), gpus)).collect();
+        charges.into_iter().for_each(|(bank, gpus)| self.charge_quota(&bank, gpus, Sign::Add));
     }
 
     pub(super) fn edit_node(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {

@@ -38,6 +38,8 @@ pub struct Job {
     /// Promised replicas of each tier.
     pub minimum_replicas: u64,
     pub surplus: BTreeSet<TaskId>,
+    /// [`Self::missing_gpus`], as last charged to the quota.
+    pub missing_gpus_charged: u64,
     /// How many times each rank, or each replica number, has started.
     pub starts: Vec<u32>,
     /// The indices into `starts` that no task has now.
@@ -66,6 +68,7 @@ impl Job {
             ended_tasks: Vec::new(),
             minimum_replicas: 0,
             surplus: BTreeSet::new(),
+            missing_gpus_charged: 0,
             starts: Vec::new(),
             vacant: BTreeSet::new(),
             undisturbed: true,
@@ -127,6 +130,12 @@ impl Job {
 
     pub fn is_below_minimum(&self) -> bool {
         self.is_placed() && self.range().is_some_and(|range| self.minimum_replicas < range.min.into())
+    }
+
+    /// The GPUs of minimum replicas that it has lost. The quota keeps them for it.
+    pub fn missing_gpus(&self) -> u64 {
+        let min = self.range().filter(|_| self.is_placed()).map_or(0, |range| range.min);
+        u64::from(min).saturating_sub(self.minimum_replicas) * u64::from(self.spec.shape.gpus)
     }
 
     pub fn is_below_maximum(&self) -> bool {

@@ -48,8 +48,7 @@ impl Scheduler {
         }
         if job.is_below_minimum() {
             let request = Request::replica(job, Tier::Minimum);
-            let mut excesses = Ledger::new(state, job.association(), Total::HoldingGuaranteed).excesses(&request);
-            excesses.extend(state.quota_excesses(job.association(), &request.demand));
+            let excesses = Ledger::new(state, job.association(), Total::HoldingGuaranteed).excesses(&request);
             reasons.extend(excesses.is_empty().then(|| state.why_no_room(&request.demand)));
             reasons.extend(excesses.into_iter().map(|excess| over(excess, "a replica")));
         } else if job.is_below_maximum() {
@@ -144,7 +143,7 @@ impl State {
     }
 
     fn wait_until(&self, time: Time) -> String {
-        format_duration(std::time::Duration::from_secs(time.since(self.now).as_secs() + 1))
+        format_duration(std::time::Duration::from_secs(time.since(self.now).as_secs_f64().ceil() as u64))
     }
 }
 

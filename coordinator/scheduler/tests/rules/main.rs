@@ -1,0 +1,5 @@
+//! The rules, tested on the real scheduler with pretend nodes.
+
+mod random;
+mod script;
+mod world;

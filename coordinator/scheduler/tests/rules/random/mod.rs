@@ -1,0 +1,46 @@
+//! Plays random clusters, policies and jobs, and checks the invariants after every step.
+//!
+//! `NEAP_SEEDS=0..20000` plays other seeds. `scripts/break-rules` shows that these checks can fail.
+
+mod invariants;
+mod moves;
+mod picture;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use fastrand::Rng;
+use invariants::Judge;
+
+use crate::world::World;
+
+const STEPS: usize = 200;
+
+#[test]
+fn invariants_hold_after_every_step() {
+    let seeds = std::env::var("NEAP_SEEDS").unwrap_or("0..200".to_owned());
+    let (first, end) = seeds.split_once("..").expect("NEAP_SEEDS is like 0..200");
+    let (mut preemptions, mut moves) = (0, 0);
+    for seed in first.parse::<u64>().unwrap()..end.parse().unwrap() {
+        let mut judge = Judge::default();
+        let played = catch_unwind(AssertUnwindSafe(|| play(seed, &mut judge)));
+        assert!(played.is_ok(), "play it again with NEAP_SEEDS={seed}..{}", seed + 1);
+        (preemptions, moves) = (preemptions + judge.preemptions, moves + judge.moves);
+    }
+    println!("judged {preemptions} plans that preempt, and {moves} that move surplus");
+    assert!(preemptions > 0 && moves > 0, "these seeds never took a victim, so most checks had nothing to judge");
+}
+
+fn play(seed: u64, judge: &mut Judge) {
+    let (mut random, mut world) = (Rng::with_seed(seed), World::default());
+    for _ in 0..random.usize(1..=5) {
+        moves::add_node(&mut world, &mut random);
+    }
+    moves::set_policy(&mut world, &mut random);
+    let events = world.commit();
+    judge.after_step(&world, &events);
+    for _ in 0..STEPS {
+        moves::make_batch(&mut world, &mut random);
+        let events = world.commit();
+        judge.after_step(&world, &events);
+    }
+}

@@ -1,0 +1,151 @@
+//! The things that happen to a random cluster.
+
+use std::fmt::Write;
+use std::time::Duration;
+
+use fastrand::Rng;
+use neap_common::api::{JobKind, RangeRequest, Submission};
+use neap_common::hardware::GpuCondition;
+use neap_common::job::ExitCause;
+use neap_common::policy::{Limit, Policy};
+
+use crate::world::{World, exit};
+
+const USERS: [&str; 3] = ["ada", "bo", "cy"];
+
+fn pick<T: Clone>(random: &mut Rng, items: &[T]) -> T {
+    items[random.usize(..items.len())].clone()
+}
+
+fn one_in(random: &mut Rng, chances: u32) -> bool {
+    random.u32(..chances) == 0
+}
+
+/// Some time passes, and then one or two inputs share a round, as they do in a busy coordinator.
+pub fn make_batch(world: &mut World, random: &mut Rng) {
+    world.pass_time(Duration::from_millis(pick(random, &[0, 0, 0, 0, 1, 1, 100, 100, 1000, 3000])));
+    for _ in 0..random.usize(1..=2) {
+        make_one(world, random);
+    }
+}
+
+fn make_one(world: &mut World, random: &mut Rng) {
+    match random.u32(..100) {
+        0..22 => submit(world, random),
+        22..34 => control(world, random),
+        34..80 => hear_from_node(world, random),
+        80..90 => end_task(world, random),
+        90..93 => set_policy(world, random),
+        93..99 => disturb_node(world, random),
+        _ => add_node(world, random),
+    }
+}
+
+pub fn add_node(world: &mut World, random: &mut Rng) {
+    let models: &[&str] = pick(random, &[&["H100"][..], &["H100"], &["A100"], &["A100", "H100"]]);
+    let models: Vec<&str> = models.iter().copied().cycle().take(pick(random, &[0, 2, 4, 4, 8, 8])).collect();
+    let name = world.add_node(&models, pick(random, &[6, 12, 32]), pick(random, &[16, 64]));
+    world.report(&name);
+}
+
+pub fn set_policy(world: &mut World, random: &mut Rng) {
+    let mut text = "[scheduling]\n".to_owned();
+    for (key, choices) in [
+        ("release", ["in-order", "any"]),
+        ("surplus_share", ["even", "proportional"]),
+        ("surplus_while_waiting", ["freeze", "lend"]),
+        ("grow_delay", ["0s", "5s"]),
+    ] {
+        writeln!(text, "{key} = {:?}", pick(random, &choices)).unwrap();
+    }
+    for (bank, parent) in [("top", "root"), ("left", "top"), ("right", pick(random, &["top", "root"]))] {
+        writeln!(text, "[[bank]]\nname = {bank:?}\nparent = {parent:?}").unwrap();
+        if one_in(random, 3) {
+            writeln!(text, "gpu_quota = {}", random.u32(..16)).unwrap();
+        }
+    }
+    for (user, bank) in USERS.into_iter().flat_map(|user| [(user, "left"), (user, "right")]) {
+        writeln!(text, "[[association]]\nuser = {user:?}\nbank = {bank:?}").unwrap();
+        for (limit, most) in Limit::ALL.into_iter().zip([20, 5, 5, 24, 12]) {
+            if one_in(random, 3) {
+                writeln!(text, "{} = {}", limit.key(), random.u32(..=most)).unwrap();
+            }
+        }
+    }
+    world.scheduler.set_policy(Policy::parse(&text).unwrap());
+}
+
+fn range(random: &mut Rng) -> RangeRequest {
+    let min = random.u32(..3);
+    RangeRequest { min_replicas: Some(min), max_replicas: Some(min + random.u32(..10)), ..RangeRequest::default() }
+}
+
+/// Many of these are refused, which must change nothing.
+fn submit(world: &mut World, random: &mut Rng) {
+    let gpus = pick(random, &[0, 1, 1, 1, 2, 2, 3, 4, 8]);
+    let common = Submission {
+        name: Some(format!("job-{}", random.u32(..))),
+        bank: one_in(random, 5).then(|| "right".to_owned()),
+        gpus: Some(gpus),
+        cores: one_in(random, 3).then(|| random.u32(1..=6)),
+        memory_bytes: one_in(random, 4).then(|| random.u64(1..=16)),
+        gpu_model: (gpus > 0 && one_in(random, 6)).then(|| pick(random, &["a100", "H1"]).to_owned()),
+        command: vec!["work".into()],
+        ..Submission::default()
+    };
+    let submission = if one_in(random, 3) {
+        Submission { kind: JobKind::Inference, gpus: Some(gpus.min(2)), range: range(random), ..common }
+    } else {
+        let time = one_in(random, 5).then(|| "10s".to_owned());
+        Submission { nodes: Some(pick(random, &[1, 1, 1, 2, 3])), preemptible: random.bool(), time, ..common }
+    };
+    let _ = world.scheduler.submit(pick(random, &USERS), submission);
+}
+
+fn control(world: &mut World, random: &mut Rng) {
+    let Some(job) = random.choice(world.scheduler.state().job_views(false)).map(|job| job.id) else { return };
+    let _ = match random.u32(..8) {
+        0..3 => world.scheduler.cancel(job),
+        3 => world.scheduler.pause(job),
+        4..6 => world.scheduler.resume(job),
+        6 => world.scheduler.scale(job, range(random)),
+        _ => world.scheduler.scale(job, RangeRequest { min_replicas: None, ..range(random) }),
+    };
+}
+
+fn hear_from_node(world: &mut World, random: &mut Rng) {
+    let name = random.choice(world.nodes.keys()).unwrap().clone();
+    if !world.nodes[&name].is_silent {
+        world.deliver(&name);
+    }
+    let node = world.nodes.get_mut(&name).unwrap();
+    let stopping: Vec<_> =
+        node.processes.iter().filter(|(_, each)| each.is_told_to_stop).map(|(&task, _)| task).collect();
+    for task in stopping.into_iter().filter(|_| !one_in(random, 3)) {
+        node.end(task, exit(ExitCause::Stopped, 143));
+    }
+    world.report(&name);
+}
+
+fn end_task(world: &mut World, random: &mut Rng) {
+    let node = random.choice(world.nodes.values_mut()).unwrap();
+    let Some(&task) = random.choice(node.processes.keys()) else { return };
+    let causes = [ExitCause::Lost, ExitCause::LaunchFailed, ExitCause::Returned, ExitCause::Exited];
+    node.end(task, if one_in(random, 2) { exit(pick(random, &causes), 1) } else { exit(ExitCause::Exited, 0) });
+}
+
+fn disturb_node(world: &mut World, random: &mut Rng) {
+    let (name, node) = random.choice(&mut world.nodes).unwrap();
+    let (name, is_trouble) = (name.clone(), one_in(random, 2));
+    match random.u32(..4) {
+        0 => node.is_silent = is_trouble,
+        1 => _ = world.scheduler.set_drained(name.as_str(), is_trouble),
+        2 => _ = world.scheduler.set_drained(&format!("{name}:{}", random.u32(..2)), is_trouble),
+        _ => {
+            if let Some(gpu) = random.choice(node.hardware.gpus.as_mut().unwrap()) {
+                gpu.condition = if is_trouble { GpuCondition::Foreign } else { GpuCondition::Usable };
+            }
+        }
+    }
+    world.report(&name);
+}

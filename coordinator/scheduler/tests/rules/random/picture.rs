@@ -1,0 +1,97 @@
+//! The cluster as its API shows it, and sums over that. None of this uses the scheduler's own totals.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use neap_common::api::{GpuState, JobKind, JobState, JobView, NodeState, NodeView, TaskState, TaskView, Tier};
+use neap_common::ids::JobId;
+use neap_common::job::Association;
+use neap_common::policy::{Limit, Policy};
+use neap_scheduler::State;
+
+pub struct Picture {
+    pub policy: Policy,
+    pub jobs: BTreeMap<JobId, JobView>,
+    /// Those that have not ended.
+    pub tasks: Vec<(JobId, TaskView)>,
+    pub nodes: Vec<NodeView>,
+}
+
+pub type Held<'a> = &'a (JobId, TaskView);
+
+pub fn is_promised((_, task): &Held) -> bool {
+    task.state != TaskState::Stopping
+}
+
+pub fn is_firm((_, task): &Held) -> bool {
+    matches!(task.tier, Tier::Guaranteed | Tier::Minimum)
+}
+
+pub fn association(job: &JobView) -> Association {
+    Association { user: job.user.as_str().into(), bank: job.bank.as_str().into() }
+}
+
+impl Picture {
+    pub fn of(state: &State) -> Self {
+        let jobs: BTreeMap<_, _> = state.job_views(false).into_iter().map(|job| (job.id, job)).collect();
+        let tasks = jobs.keys().flat_map(|&job| state.job_detail(job).tasks.into_iter().map(move |task| (job, task)));
+        let tasks = tasks.filter(|(_, task)| task.state != TaskState::Ended).collect();
+        Self { policy: state.policy().clone(), jobs, tasks, nodes: state.node_views() }
+    }
+
+    pub fn promised(&self) -> Vec<Held<'_>> {
+        self.tasks.iter().filter(is_promised).collect()
+    }
+
+    /// What some tasks count towards an association's limit. Jobs count only if they have one of the tasks.
+    pub fn usage(&self, tasks: &[Held], owner: &Association, limit: Limit) -> u64 {
+        let own = tasks.iter().filter(|(job, _)| association(&self.jobs[job]) == *owner);
+        match limit {
+            Limit::ActiveJobs | Limit::RunningJobs => own.map(|(job, _)| job).collect::<BTreeSet<_>>().len() as u64,
+            Limit::Nodes => own.map(|(job, task)| (job, &task.node)).collect::<BTreeSet<_>>().len() as u64,
+            Limit::Cores => own.map(|(job, _)| u64::from(self.jobs[job].request.cores)).sum(),
+            Limit::Gpus => own.map(|(_, task)| task.gpus.len() as u64).sum(),
+        }
+    }
+
+    /// Like [`Self::usage`], but a placed inference job counts even with no replica.
+    pub fn placed_usage(&self, tasks: &[Held], owner: &Association, limit: Limit) -> u64 {
+        let is_empty_model = |job: &&JobView| {
+            job.kind == JobKind::Inference
+                && matches!(job.state, JobState::Starting | JobState::Running)
+                && association(job) == *owner
+                && tasks.iter().all(|(id, _)| *id != job.id)
+        };
+        let empty_models = self.jobs.values().filter(is_empty_model).count() as u64;
+        self.usage(tasks, owner, limit) + if limit == Limit::RunningJobs { empty_models } else { 0 }
+    }
+
+    pub fn quota_usage(&self, bank: &str) -> u64 {
+        let is_under = |(job, _): &Held| self.policy.lineage(&self.jobs[job].bank).any(|each| each == bank);
+        self.tasks.iter().filter(is_firm).filter(is_under).map(|(_, task)| task.gpus.len() as u64).sum()
+    }
+
+    /// How many tasks of a job would fit on a node beside `others`.
+    pub fn room(&self, node: &NodeView, others: &[Held], job: &JobView) -> u64 {
+        if node.state != NodeState::Ready {
+            return 0;
+        }
+        let here = || others.iter().filter(|(_, task)| task.node == node.name);
+        let request = &job.request;
+        let gpus = (node.gpus.iter())
+            .filter(|gpu| matches!(gpu.state, GpuState::Free | GpuState::Busy) && !gpu.drained)
+            .filter(|gpu| request.gpu_model.as_ref().is_none_or(|model| gpu.model.to_lowercase().contains(model)))
+            .filter(|gpu| here().all(|(_, task)| !task.gpus.contains(&gpu.index)));
+        let cores = node.cores.saturating_sub(here().map(|(job, _)| self.jobs[job].request.cores).sum::<u32>());
+        let memory =
+            node.memory_bytes.saturating_sub(here().map(|(job, _)| self.jobs[job].request.memory_bytes).sum::<u64>());
+        [
+            (gpus.count() as u64, request.gpus.into()),
+            (cores.into(), request.cores.into()),
+            (memory, request.memory_bytes),
+        ]
+        .into_iter()
+        .filter_map(|(have, need): (u64, u64)| have.checked_div(need))
+        .min()
+        .unwrap()
+    }
+}

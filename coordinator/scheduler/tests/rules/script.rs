@@ -1,0 +1,258 @@
+//! Plays the files in `scripts/`. A line is a command, then `->` and everything that it changes:
+//!
+//! ```text
+//! submit t gpus=4     -> i running n1:4 -4 | t running n1:4 +1
+//! ```
+//!
+//! `n1:4` is the GPUs in use on n1, or the tasks there if they have none. `+1` and `-4` count tasks started and told
+//! to stop. A line without `->` must change nothing. `== TITLE` starts a fresh cluster, whose `grow_delay` is 0.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use neap_common::api::{JobKind, JobState, RangeRequest, Submission};
+use neap_common::hardware::GpuCondition;
+use neap_common::ids::{JobId, NodeName};
+use neap_common::job::ExitCause;
+use neap_common::policy::Policy;
+use neap_common::units::{parse_duration, parse_size};
+use neap_scheduler::Refusal;
+
+use crate::world::{World, exit};
+
+macro_rules! scripts {
+    ($($name:ident),*) => {$(
+        #[test]
+        fn $name() {
+            play(stringify!($name), include_str!(concat!("scripts/", stringify!($name), ".txt")));
+        }
+    )*};
+}
+
+scripts!(admission, limits, quotas, placement, preemption, elastic, lifecycle);
+
+fn play(file: &str, script: &str) {
+    let (mut player, mut failures) = (Player::default(), Vec::new());
+    for (number, line) in (1..).zip(script.lines()).filter(|(_, line)| !line.is_empty() && !line.starts_with('#')) {
+        if line.starts_with("==") {
+            player = Player::default();
+            player.step("set grow_delay=0s");
+            continue;
+        }
+        let (command, wanted) = line.split_once("->").unwrap_or((line, ""));
+        let got = player.step(command);
+        let is_right = match wanted.trim().strip_suffix("...") {
+            Some(start) => got.starts_with(start),
+            None => got == wanted.trim(),
+        };
+        if !is_right {
+            failures.push(format!(
+                "scripts/{file}.txt:{number}: {}\n  wanted: {}\n     got: {got}",
+                command.trim(),
+                wanted.trim()
+            ));
+        }
+    }
+    assert!(failures.is_empty(), "\n{}", failures.join("\n"));
+}
+
+#[derive(Default)]
+struct Player {
+    world: World,
+    jobs: BTreeMap<String, JobId>,
+    lingering: BTreeSet<JobId>,
+    /// The policy's tables, by what names them.
+    tables: BTreeMap<String, (usize, BTreeMap<String, String>)>,
+    shown: BTreeMap<JobId, String>,
+}
+
+/// `KEY=VALUE` words. A word alone is `true`.
+struct Options<'a>(BTreeMap<&'a str, &'a str>);
+
+impl Options<'_> {
+    fn take(&mut self, key: &str) -> Option<String> {
+        self.0.remove(key).map(str::to_owned)
+    }
+
+    fn number(&mut self, key: &str) -> Option<u32> {
+        self.take(key).map(|text| text.parse().unwrap())
+    }
+
+    fn range(&mut self) -> RangeRequest {
+        RangeRequest {
+            min_gpu: self.number("min_gpu"),
+            max_gpu: self.number("max_gpu"),
+            min_replicas: self.number("min"),
+            max_replicas: self.number("max"),
+        }
+    }
+}
+
+impl Player {
+    fn step(&mut self, command: &str) -> String {
+        let words: Vec<&str> = command.split_whitespace().collect();
+        let (verb, subject) = (words[0], words[1]);
+        let pairs = words[if verb == "set" { 1 } else { 2 }..]
+            .iter()
+            .map(|word| word.split_once('=').unwrap_or((word, "true")));
+        let mut options = Options(pairs.collect());
+        if verb == "why" {
+            let reasons = self.world.scheduler.explain(self.jobs[subject]).reasons;
+            return reasons.into_iter().map(|reason| reason.message).collect::<Vec<_>>().join(" | ");
+        }
+        if let Err(refusal) = self.act(verb, subject, &mut options) {
+            assert_eq!(self.world.commit(), [], "a refusal changed something");
+            return format!("refused: {refusal}");
+        }
+        assert!(options.0.is_empty(), "unknown option in: {command}");
+        self.world.commit();
+        self.world.settle(|job| self.lingering.contains(&job));
+        self.world.scheduler.check().unwrap();
+        self.changes()
+    }
+
+    fn act(&mut self, verb: &str, subject: &str, options: &mut Options) -> Result<(), Refusal> {
+        let job = || self.jobs[subject];
+        match verb {
+            "submit" | "serve" => self.submit(verb, subject, options)?,
+            "cancel" => self.world.scheduler.cancel(job())?,
+            "pause" => self.world.scheduler.pause(job())?,
+            "resume" => self.world.scheduler.resume(job())?,
+            "scale" => self.world.scheduler.scale(job(), options.range())?,
+            "drain" | "undrain" => _ = self.world.scheduler.set_drained(subject, verb == "drain")?,
+            "wait" => self.world.pass_time(parse_duration(subject).unwrap()),
+            "exit" => self.end_tasks(job(), options),
+            "gone" => _ = self.lingering.remove(&job()),
+            "set" | "defaults" | "bank" | "limits" => self.edit_policy(verb, subject, options),
+            "nodes" => {
+                let model = options.take("model").unwrap_or("H100".to_owned());
+                let models: Vec<&str> =
+                    model.split(',').cycle().take(options.number("gpus").unwrap_or(0) as usize).collect();
+                let (cores, memory) =
+                    (options.number("cores").unwrap_or(64), options.take("memory").unwrap_or("512G".into()));
+                for _ in 0..subject.parse().unwrap() {
+                    self.world.add_node(&models, cores, parse_size(&memory).unwrap());
+                }
+            }
+            "silence" | "hear" => self.node(subject).is_silent = verb == "silence",
+            "seize" | "unseize" => {
+                let gpu = options.number("gpu").unwrap() as usize;
+                let condition = if verb == "seize" { GpuCondition::Foreign } else { GpuCondition::Usable };
+                self.node(subject).hardware.gpus.as_mut().unwrap()[gpu].condition = condition;
+            }
+            _ => panic!("unknown command {verb}"),
+        }
+        Ok(())
+    }
+
+    fn node(&mut self, name: &str) -> &mut crate::world::Node {
+        self.world.nodes.get_mut(&NodeName::try_from(name.to_owned()).unwrap()).unwrap()
+    }
+
+    fn submit(&mut self, verb: &str, name: &str, options: &mut Options) -> Result<(), Refusal> {
+        let submission = Submission {
+            kind: if verb == "serve" { JobKind::Inference } else { JobKind::Training },
+            name: Some(name.to_owned()),
+            bank: options.take("bank"),
+            gpus: options.number("gpus"),
+            cores: options.number("cores"),
+            memory_bytes: options.take("memory").map(|size| parse_size(&size).unwrap()),
+            gpu_model: options.take("model"),
+            grace: options.take("grace"),
+            nodes: options.number("nodes"),
+            time: options.take("time"),
+            preemptible: options.take("preemptible").is_some(),
+            range: options.range(),
+            command: vec!["work".into()],
+            ..Submission::default()
+        };
+        let job = self.world.scheduler.submit(&options.take("user").unwrap_or("ada".to_owned()), submission)?;
+        self.jobs.insert(name.to_owned(), job);
+        self.lingering.extend(options.take("lingers").map(|_| job));
+        Ok(())
+    }
+
+    /// All of the job's tasks, or only `on` one node, or only the `first`.
+    fn end_tasks(&mut self, job: JobId, options: &mut Options) {
+        let cause = match options.take("cause").as_deref() {
+            None => ExitCause::Exited,
+            Some("launch-failed") => ExitCause::LaunchFailed,
+            Some("returned") => ExitCause::Returned,
+            Some("time-limit") => ExitCause::TimeLimit,
+            Some(other) => panic!("unknown cause {other}"),
+        };
+        let (code, on) = (options.number("code").unwrap_or(0) as i32, options.take("on"));
+        let most = if options.take("first").is_some() { 1 } else { usize::MAX };
+        let nodes = self.world.nodes.iter().filter(|(name, _)| on.as_ref().is_none_or(|on| on == name.as_str()));
+        let tasks =
+            nodes.flat_map(|(name, node)| node.processes.values().map(move |each| (name.clone(), &each.assignment)));
+        let tasks: Vec<_> =
+            tasks.filter(|(_, each)| each.job == job).map(|(name, each)| (name, each.task)).take(most).collect();
+        assert!(!tasks.is_empty(), "job {job} has no task to end");
+        tasks.into_iter().for_each(|(name, task)| self.node(name.as_str()).end(task, exit(cause, code)));
+    }
+
+    fn edit_policy(&mut self, verb: &str, subject: &str, options: &mut Options) {
+        let (user, bank) = subject.split_once('@').unwrap_or((subject, "default"));
+        let head = match verb {
+            "set" => "[scheduling]".to_owned(),
+            "defaults" => "[defaults]".to_owned(),
+            "bank" => format!("[[bank]]\nname = {subject:?}"),
+            _ => format!("[[association]]\nuser = {user:?}\nbank = {bank:?}"),
+        };
+        let position = self.tables.len();
+        let (_, table) = self.tables.entry(head).or_insert((position, BTreeMap::new()));
+        for (key, value) in std::mem::take(&mut options.0) {
+            table.insert(
+                key.to_owned(),
+                if value.parse::<u32>().is_ok() { value.to_owned() } else { format!("{value:?}") },
+            );
+        }
+        let in_order: BTreeMap<_, _> =
+            self.tables.iter().map(|(head, (position, table))| (position, (head, table))).collect();
+        let lines = in_order.into_values().flat_map(|(head, table)| {
+            std::iter::once(head.clone()).chain(table.iter().map(|(key, value)| format!("{key} = {value}")))
+        });
+        self.world.scheduler.set_policy(Policy::parse(&lines.collect::<Vec<_>>().join("\n")).unwrap());
+    }
+
+    fn changes(&mut self) -> String {
+        let (starts, stops) = (std::mem::take(&mut self.world.starts), std::mem::take(&mut self.world.stops));
+        let mut changes = Vec::new();
+        for job in self.world.scheduler.state().job_views(true) {
+            let mut words = vec![job.name, job.state.to_string()];
+            words.extend(job.holds.iter().map(ToString::to_string));
+            words.extend(job.exit_code.filter(|_| job.state == JobState::Failed).map(|code| code.to_string()));
+            for (name, node) in &self.world.nodes {
+                let own = node.processes.values().filter(|each| each.assignment.job == job.id);
+                let amount: usize = own.map(|each| each.assignment.gpus.len().max(1)).sum();
+                words.extend((amount > 0).then(|| format!("{name}:{amount}")));
+            }
+            let summary = words.join(" ");
+            let counts = [('+', &starts), ('-', &stops)]
+                .map(|(sign, jobs)| (sign, jobs.iter().filter(|&&id| id == job.id).count()));
+            let counts: String =
+                counts.iter().filter(|(_, count)| *count > 0).map(|(sign, count)| format!(" {sign}{count}")).collect();
+            if self.shown.insert(job.id, summary.clone()).as_ref() != Some(&summary) || !counts.is_empty() {
+                changes.push(summary + &counts);
+            }
+        }
+        changes.join(" | ")
+    }
+}
+
+#[test]
+fn a_long_line_of_held_jobs_costs_a_finish_no_more_events_than_a_short_one() {
+    let events_for = |waiting: usize| {
+        let mut player = Player::default();
+        for line in ["nodes 1 gpus=8", "limits ada max_running_jobs=1", "submit first gpus=1"] {
+            player.step(line);
+        }
+        for _ in 0..waiting {
+            player.submit("submit", "later", &mut Options([("gpus", "1")].into())).unwrap();
+        }
+        player.world.commit();
+        player.end_tasks(player.jobs["first"], &mut Options(BTreeMap::new()));
+        player.world.settle(|_| false).len()
+    };
+    assert_eq!(events_for(10_000), events_for(2));
+}

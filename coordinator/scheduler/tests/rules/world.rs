@@ -1,0 +1,140 @@
+//! A scheduler, nodes that obey its commands, and a clock.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use neap_common::hardware::{Gpu, GpuCondition, Hardware};
+use neap_common::ids::{JobId, NodeName, TaskId};
+use neap_common::job::{Exit, ExitCause};
+use neap_common::units::Time;
+use neap_common::wire::{Assignment, Command, TaskReport, TaskStatus};
+use neap_scheduler::{Event, Scheduler};
+
+#[derive(Default)]
+pub struct World {
+    pub scheduler: Scheduler,
+    pub nodes: BTreeMap<NodeName, Node>,
+    pub now: Time,
+    /// Every task that a node has started or been told to stop.
+    pub starts: Vec<JobId>,
+    pub stops: Vec<JobId>,
+}
+
+pub struct Node {
+    pub hardware: Hardware,
+    pub is_silent: bool,
+    pub processes: BTreeMap<TaskId, Process>,
+    ended: BTreeMap<TaskId, Exit>,
+}
+
+pub struct Process {
+    pub assignment: Assignment,
+    pub is_told_to_stop: bool,
+}
+
+pub fn exit(cause: ExitCause, code: i32) -> Exit {
+    Exit { cause, code: Some(code), message: None }
+}
+
+impl Node {
+    pub fn end(&mut self, task: TaskId, exit: Exit) {
+        self.processes.remove(&task);
+        self.ended.insert(task, exit);
+    }
+}
+
+impl World {
+    /// The nodes are called n1, n2 and so on.
+    pub fn add_node(&mut self, models: &[&str], cores: u32, memory: u64) -> NodeName {
+        let name = NodeName::try_from(format!("n{}", self.nodes.len() + 1)).unwrap();
+        let gpu = |(index, model): (u32, &&str)| Gpu {
+            uuid: format!("{name}-{index}"),
+            index,
+            model: model.to_string(),
+            memory: None,
+            condition: GpuCondition::Usable,
+        };
+        let gpus = Some((0..).zip(models).map(gpu).collect());
+        let hardware = Hardware { address: name.to_string(), cores, memory, gpus, simulated: true };
+        self.nodes.insert(
+            name.clone(),
+            Node { hardware, is_silent: false, processes: BTreeMap::new(), ended: BTreeMap::new() },
+        );
+        name
+    }
+
+    pub fn pass_time(&mut self, duration: Duration) {
+        self.now = self.now + duration;
+        self.scheduler.advance(self.now);
+    }
+
+    /// As in the coordinator, a round runs only if it is due. Returns what would go to the journal.
+    pub fn commit(&mut self) -> Vec<Event> {
+        if self.scheduler.is_round_due() {
+            self.scheduler.round();
+        }
+        self.scheduler.take_changes().events
+    }
+
+    /// The node gets its commands. A task that is told to stop runs on until the test ends it.
+    pub fn deliver(&mut self, name: &NodeName) {
+        let node = self.nodes.get_mut(name).unwrap();
+        for command in self.scheduler.state().commands(name) {
+            let assignments = match command {
+                Command::Start(assignment) => vec![assignment],
+                Command::Resize { replicas, .. } => replicas,
+                Command::Preempt { task, .. } => {
+                    if let Some(process) = node.processes.get_mut(&task) {
+                        self.stops.extend((!process.is_told_to_stop).then_some(process.assignment.job));
+                        process.is_told_to_stop = true;
+                    } else {
+                        node.ended.entry(task).or_insert(Exit::without_code(ExitCause::Stopped, "never started"));
+                    }
+                    continue;
+                }
+            };
+            for assignment in assignments {
+                if !node.ended.contains_key(&assignment.task) && !node.processes.contains_key(&assignment.task) {
+                    self.starts.push(assignment.job);
+                    node.processes.insert(assignment.task, Process { assignment, is_told_to_stop: false });
+                }
+            }
+        }
+    }
+
+    pub fn report(&mut self, name: &NodeName) {
+        let node = self.nodes.get_mut(name).unwrap();
+        if node.is_silent {
+            return self.scheduler.set_online(name, false);
+        }
+        let running = node.processes.keys().map(|&task| TaskReport { task, status: TaskStatus::Running });
+        let ended = std::mem::take(&mut node.ended).into_iter();
+        let tasks: Vec<_> =
+            running.chain(ended.map(|(task, exit)| TaskReport { task, status: TaskStatus::Ended(exit) })).collect();
+        self.scheduler.node_reported(name, &node.hardware, true, &tasks);
+    }
+
+    /// Runs until nothing more happens. Tasks obey a stop at once, unless their job `lingers`.
+    pub fn settle(&mut self, lingers: impl Fn(JobId) -> bool) -> Vec<Event> {
+        let mut journal = Vec::new();
+        loop {
+            for name in self.nodes.keys().cloned().collect::<Vec<_>>() {
+                if !self.nodes[&name].is_silent {
+                    self.deliver(&name);
+                }
+                let node = self.nodes.get_mut(&name).unwrap();
+                let stopped =
+                    node.processes.iter().filter(|(_, each)| each.is_told_to_stop && !lingers(each.assignment.job));
+                for task in stopped.map(|(&task, _)| task).collect::<Vec<_>>() {
+                    node.end(task, exit(ExitCause::Stopped, 143));
+                }
+                self.report(&name);
+            }
+            let events = self.commit();
+            if events.is_empty() {
+                return journal;
+            }
+            journal.extend(events);
+        }
+    }
+}
