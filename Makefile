@@ -2,7 +2,7 @@ NATS_SERVER := $(CURDIR)/target/tools/nats-server
 # The paths below assume cargo's usual folder.
 export CARGO_TARGET_DIR := $(CURDIR)/target
 
-.PHONY: build demo test lint gpu-check nats-server
+.PHONY: build demo test lint break-rules gpu-check nats-server
 
 # neap looks for nats-server beside itself.
 build: nats-server
@@ -22,10 +22,13 @@ lint:
 	shellcheck scripts/* .ci/run
 	scripts/verify-units
 
+break-rules:
+	scripts/break-rules
+
 # Needs an idle NVIDIA GPU.
 gpu-check: build
-	cargo build --release --locked --package cuda-holder
-	scripts/gpu-check
+	cargo build --release --locked --package gpu-check
+	target/release/gpu-check
 
 nats-server:
 	@scripts/get-nats-server "$(NATS_SERVER)"

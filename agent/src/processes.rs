@@ -14,10 +14,18 @@ fn all() -> impl Iterator<Item = u32> {
 }
 
 pub fn parent(pid: u32) -> Option<u32> {
+    stat_field(pid, 1)
+}
+
+fn group(pid: u32) -> Option<u32> {
+    stat_field(pid, 2)
+}
+
+/// Counting from the field after the name, which is the process's own choice and may hold anything.
+fn stat_field(pid: u32, index: usize) -> Option<u32> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    // The name before these fields is the process's own choice, and may hold anything.
     let fields = std::str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-    fields.split_whitespace().nth(1)?.parse().ok()
+    fields.split_whitespace().nth(index)?.parse().ok()
 }
 
 fn words(pid: u32, file: &str) -> Vec<Vec<u8>> {
@@ -44,10 +52,17 @@ pub fn marked_with(variable: &str) -> BTreeSet<u32> {
     descendants(&marked).into_iter().chain(marked).collect()
 }
 
+/// Signals whole process groups, once each: only so does the kernel include a child that is forked meanwhile.
+/// A task has a session of its own, so its groups hold nobody else, but for its shim.
 pub fn signal(pids: &BTreeSet<u32>, signal: Signal) {
-    for &pid in pids {
+    let own_group = group(std::process::id());
+    let target = |&pid: &u32| match group(pid)? {
+        group if group > 1 && Some(group) != own_group => Some(-(group as i32)),
+        _ => Some(pid as i32),
+    };
+    for target in pids.iter().filter_map(target).collect::<BTreeSet<_>>() {
         // It may have exited since it was found.
-        let _ = kill(Pid::from_raw(pid as i32), signal);
+        let _ = kill(Pid::from_raw(target), signal);
     }
 }
 

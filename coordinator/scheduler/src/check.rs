@@ -69,7 +69,8 @@ impl State {
         for (association, account) in &self.accounts {
             let recounted = self.recount_account(association, live);
             same("an account", account, &recounted)?;
-            let missing: u64 = self.jobs.values().filter(|job| job.association() == association).map(Job::missing_gpus).sum();
+            let missing: u64 =
+                self.jobs.values().filter(|job| job.association() == association).map(Job::missing_gpus).sum();
             for bank in self.policy.lineage(&association.bank) {
                 *quota_used.entry(bank.to_owned()).or_default() += recounted[Total::HoldingGuaranteed].gpus + missing;
             }

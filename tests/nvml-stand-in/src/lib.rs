@@ -1,1 +1,156 @@
+//! A pretend `libnvidia-ml.so.1`, so that tests run the agent's real discovery code without a GPU.
+//!
+//! Every call reads the file named by `NVML_STAND_IN`. Each line is a GPU: a UUID, then any of these words.
+//!
+//! | Word | Effect |
+//! |---|---|
+//! | `compute=PID`, `graphics=PID` | a process uses it, and 1 GiB of its memory |
+//! | `unsupported` | the calls for memory and utilisation answer NotSupported |
+//! | `lost` | every call answers GpuLost |
 
+// The callers' duties are those of nvml.h.
+#![allow(non_snake_case, clippy::missing_safety_doc)]
+
+use std::ffi::{c_char, c_uint};
+
+const SUCCESS: c_uint = 0;
+const NOT_SUPPORTED: c_uint = 3;
+const INSUFFICIENT_SIZE: c_uint = 7;
+const GPU_IS_LOST: c_uint = 15;
+const UNKNOWN: c_uint = 999;
+const GIB: u64 = 1 << 30;
+
+#[repr(C)]
+pub struct Memory {
+    version: c_uint,
+    total: u64,
+    reserved: u64,
+    free: u64,
+    used: u64,
+}
+
+#[repr(C)]
+pub struct Process {
+    pid: c_uint,
+    used_memory: u64,
+    gpu_instance: c_uint,
+    compute_instance: c_uint,
+}
+
+struct Gpu(String);
+
+impl Gpu {
+    fn has(&self, flag: &str) -> bool {
+        self.0.split_whitespace().any(|word| word == flag)
+    }
+
+    fn pids(&self, kind: &str) -> Vec<c_uint> {
+        self.0.split_whitespace().filter_map(|word| word.strip_prefix(kind)?.strip_prefix('=')?.parse().ok()).collect()
+    }
+}
+
+fn gpus() -> Option<Vec<Gpu>> {
+    let text = std::fs::read_to_string(std::env::var_os("NVML_STAND_IN")?).ok()?;
+    Some(text.lines().map(|line| Gpu(line.to_owned())).collect())
+}
+
+/// A handle is the GPU's index plus one.
+fn with_gpu(handle: usize, answer: impl FnOnce(&Gpu) -> c_uint) -> c_uint {
+    match gpus().unwrap_or_default().get(handle - 1) {
+        None => UNKNOWN,
+        Some(gpu) if gpu.has("lost") => GPU_IS_LOST,
+        Some(gpu) => answer(gpu),
+    }
+}
+
+unsafe fn put<T>(destination: *mut T, value: T) -> c_uint {
+    unsafe { destination.write(value) };
+    SUCCESS
+}
+
+unsafe fn put_text(destination: *mut c_char, capacity: c_uint, text: &str) -> c_uint {
+    let bytes = [text.as_bytes(), &[0]].concat();
+    if bytes.len() > capacity as usize {
+        return INSUFFICIENT_SIZE;
+    }
+    unsafe { destination.copy_from(bytes.as_ptr().cast(), bytes.len()) };
+    SUCCESS
+}
+
+unsafe fn put_processes(handle: usize, kind: &str, count: *mut c_uint, list: *mut Process) -> c_uint {
+    with_gpu(handle, |gpu| {
+        let pids = gpu.pids(kind);
+        if pids.len() > unsafe { count.replace(pids.len() as c_uint) } as usize {
+            return INSUFFICIENT_SIZE;
+        }
+        for (at, pid) in pids.into_iter().enumerate() {
+            unsafe { put(list.add(at), Process { pid, used_memory: GIB, gpu_instance: !0, compute_instance: !0 }) };
+        }
+        SUCCESS
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlInit_v2() -> c_uint {
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlShutdown() -> c_uint {
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlDeviceGetCount_v2(count: *mut c_uint) -> c_uint {
+    gpus().map_or(UNKNOWN, |gpus| unsafe { put(count, gpus.len() as c_uint) })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlDeviceGetHandleByIndex_v2(index: c_uint, handle: *mut usize) -> c_uint {
+    with_gpu(index as usize + 1, |_| unsafe { put(handle, index as usize + 1) })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlDeviceGetUUID(handle: usize, uuid: *mut c_char, capacity: c_uint) -> c_uint {
+    with_gpu(handle, |gpu| unsafe { put_text(uuid, capacity, gpu.0.split(' ').next().unwrap_or_default()) })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlDeviceGetName(handle: usize, name: *mut c_char, capacity: c_uint) -> c_uint {
+    with_gpu(handle, |_| unsafe { put_text(name, capacity, "Stand-in GPU") })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlDeviceGetMemoryInfo_v2(handle: usize, memory: *mut Memory) -> c_uint {
+    with_gpu(handle, |gpu| {
+        let (total, used) = (80 * GIB, (gpu.pids("compute").len() + gpu.pids("graphics").len()) as u64 * GIB);
+        let answer = Memory { version: 0, total, reserved: 0, free: total - used, used };
+        if gpu.has("unsupported") { NOT_SUPPORTED } else { unsafe { put(memory, answer) } }
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlDeviceGetUtilizationRates(handle: usize, rates: *mut [c_uint; 2]) -> c_uint {
+    with_gpu(handle, |gpu| {
+        let percent = if gpu.pids("compute").is_empty() { 0 } else { 97 };
+        if gpu.has("unsupported") { NOT_SUPPORTED } else { unsafe { put(rates, [percent, 0]) } }
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
+    handle: usize,
+    count: *mut c_uint,
+    list: *mut Process,
+) -> c_uint {
+    unsafe { put_processes(handle, "compute", count, list) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlDeviceGetGraphicsRunningProcesses_v3(
+    handle: usize,
+    count: *mut c_uint,
+    list: *mut Process,
+) -> c_uint {
+    unsafe { put_processes(handle, "graphics", count, list) }
+}

@@ -144,7 +144,12 @@ impl State {
     pub(super) fn recount_quotas(&mut self) {
         self.quota_used.clear();
         let running = self.accounts.iter().map(|(owner, account)| (owner, account[Total::HoldingGuaranteed].gpus));
-        let missing = self.index.below_minimum.iter().map(|job| &self.jobs[job]).map(|job| (job.association(), job.missing_gpus()));
+        let missing = self
+            .index
+            .below_minimum
+            .iter()
+            .map(|job| &self.jobs[job])
+            .map(|job| (job.association(), job.missing_gpus()));
         let charges: Vec<_> = running.chain(missing).map(|(owner, gpus)| (owner.bank.clone(), gpus)).collect();
         charges.into_iter().for_each(|(bank, gpus)| self.charge_quota(&bank, gpus, Sign::Add));
     }

@@ -185,7 +185,7 @@ impl Node {
         }
         // A short history is kept whole, so that it still serves if the delay is raised.
         let is_long = self.history.len() > 32;
-        self.history.retain(|&(at, older)| !older.covers(before) && !(is_long && at + delay <= now));
+        self.history.retain(|&(at, older)| !older.covers(before) && (!is_long || at + delay > now));
         self.history.push((now, before));
     }
 }

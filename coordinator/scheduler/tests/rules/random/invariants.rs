@@ -119,8 +119,8 @@ struct Plan<'a> {
 
 impl Plan<'_> {
     fn is_first(&self) -> bool {
- matches!(self.before.jobs[&self.job].state, JobState::Held | JobState::Queued)
- }
+        matches!(self.before.jobs[&self.job].state, JobState::Held | JobState::Queued)
+    }
 
     fn is_seat(&self, (_, task): &Held) -> bool {
         self.seats.iter().any(|seat| seat.task == task.id)
@@ -150,8 +150,8 @@ impl Plan<'_> {
         assert_eq!(self.exceeded_limit(&[]), None, "a limit is exceeded by placing job {}", self.job);
         // A lost minimum replica comes back even under a quota that has been lowered since.
         if !self.is_first() {
- return;
- }
+            return;
+        }
         for (bank, quota) in self.after.policy.quotas(&self.after.jobs[&self.job].bank) {
             let used = self.after.quota_usage(bank);
             assert!(

@@ -1,0 +1,240 @@
+//! A `neap up` in a scratch folder, and ways to drive and watch it.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Output, Stdio};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub const NEAP: &str = env!("CARGO_BIN_EXE_neap");
+
+pub fn nats_server() -> PathBuf {
+    let fetched = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/tools/nats-server");
+    let path = std::env::var_os("NEAP_NATS_SERVER").map_or(fetched, PathBuf::from);
+    assert!(path.exists(), "these tests need a nats-server; run them with `make test`, which fetches one");
+    path
+}
+
+/// Waits for `probe` to return `Ok`, and fails with its last `Err`.
+#[track_caller]
+pub fn eventually<T>(mut probe: impl FnMut() -> Result<T, String>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    loop {
+        match probe() {
+            Ok(found) => return found,
+            Err(problem) if Instant::now() > deadline => panic!("gave up waiting: {problem}"),
+            Err(_) => std::thread::sleep(Duration::from_millis(15)),
+        }
+    }
+}
+
+pub fn signal(pid: u32, signal: Signal) {
+    kill(Pid::from_raw(pid as i32), signal).unwrap();
+}
+
+pub fn is_alive(pid: u32) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+#[track_caller]
+pub fn await_death(pid: u32) {
+    eventually(|| if is_alive(pid) { Err(format!("process {pid} is alive")) } else { Ok(()) });
+}
+
+pub fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+/// Checks the exit code, and that standard error has each of the phrases.
+#[track_caller]
+pub fn assert_fails(output: Output, code: i32, phrases: &[&str]) {
+    let said = text(&output.stderr);
+    assert_eq!(output.status.code(), Some(code), "{said}");
+    assert!(phrases.iter().all(|phrase| said.contains(phrase)), "wanted {phrases:?} in: {said}");
+}
+
+/// A child that does not outlive a failing test.
+pub struct Spawned(pub Child);
+
+impl Drop for Spawned {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+pub struct Cluster {
+    pub folder: TempDir,
+    up: Option<Child>,
+}
+
+impl Cluster {
+    pub fn unstarted() -> Self {
+        let folder = tempfile::Builder::new().prefix("neap-").tempdir().unwrap();
+        fs::write(folder.path().join("policy.toml"), "[scheduling]\ngrow_delay = \"0s\"\n").unwrap();
+        Self { folder, up: None }
+    }
+
+    pub fn simulated(spec: &str) -> Self {
+        let mut cluster = Self::unstarted();
+        cluster.start(cluster.up_command(&format!("--simulate {spec}")));
+        cluster
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
+    pub fn up_command(&self, flags: &str) -> Command {
+        let mut command = self.command(&format!("up --dir state --policy policy.toml {flags}"));
+        command.env("NEAP_NATS_SERVER", nats_server());
+        command
+    }
+
+    pub fn start(&mut self, mut up: Command) {
+        up.stdout(File::create(self.path("up.out")).unwrap()).stderr(File::create(self.path("up.err")).unwrap());
+        let mut child = up.spawn().unwrap();
+        eventually(|| {
+            assert!(child.try_wait().unwrap().is_none(), "neap up exited: {}", self.read("up.err"));
+            self.read("up.out").starts_with("ready").then_some(()).ok_or("neap up is not ready".to_owned())
+        });
+        self.up = Some(child);
+    }
+
+    pub fn stop(&mut self, how: Signal) -> Option<i32> {
+        let mut up = self.up.take()?;
+        signal(up.id(), how);
+        up.wait().unwrap().code()
+    }
+
+    /// `line` is split at spaces.
+    pub fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(NEAP);
+        command.args(line.split_whitespace()).current_dir(self.folder.path()).stdin(Stdio::null());
+        command.env("NEAP_URL", format!("unix:{}", self.path("state/neap.sock").display())).env_remove("NEAP_TOKEN");
+        command
+    }
+
+    /// `line`, then `-- sh -c SCRIPT`.
+    pub fn with_script(&self, line: &str, script: impl AsRef<OsStr>) -> Command {
+        let mut command = self.command(line);
+        command.args(["--", "sh", "-c"]).arg(script);
+        command
+    }
+
+    pub fn attempt(&self, line: &str) -> Output {
+        self.command(line).output().unwrap()
+    }
+
+    #[track_caller]
+    pub fn neap(&self, line: &str) -> String {
+        succeed(self.command(line))
+    }
+
+    /// Returns what the command prints: for `submit` and `serve`, the id.
+    #[track_caller]
+    pub fn script(&self, line: &str, script: &str) -> String {
+        succeed(self.with_script(line, script))
+    }
+
+    #[track_caller]
+    pub fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.neap(&format!("{line} --json"))).unwrap()
+    }
+
+    /// Waits until the job has every field of `wanted`, and returns it.
+    #[track_caller]
+    pub fn expect(&self, job: &str, wanted: Value) -> Value {
+        eventually(|| {
+            let shown = self.attempt(&format!("show {job} --json"));
+            let job: Value = serde_json::from_slice(&shown.stdout).map_err(|_| text(&shown.stderr))?;
+            let is_right = wanted.as_object().unwrap().iter().all(|(key, value)| job[key] == *value);
+            if is_right { Ok(job) } else { Err(format!("wanted {wanted}, and the job is {job}")) }
+        })
+    }
+
+    /// Waits until jobs have written `count` lines to a file in the cluster's folder.
+    #[track_caller]
+    pub fn lines(&self, name: &str, count: usize) -> Vec<String> {
+        eventually(|| {
+            let text = self.read(name);
+            let is_whole = text.matches('\n').count() == count;
+            is_whole.then(|| text.lines().map(str::to_owned).collect()).ok_or(format!("{name} has {text:?}"))
+        })
+    }
+
+    #[track_caller]
+    pub fn pids(&self, name: &str, count: usize) -> Vec<u32> {
+        self.lines(name, count).iter().map(|line| line.parse().unwrap()).collect()
+    }
+
+    pub fn service(&self, name: &str) -> u32 {
+        self.pids(&format!("state/{name}.pid"), 1)[0]
+    }
+
+    /// Kills a service, and waits until `neap up` has started it again and the API answers.
+    pub fn crash(&self, name: &str) {
+        let old = self.service(name);
+        signal(old, Signal::SIGKILL);
+        eventually(|| {
+            let is_back = self.service(name) != old && self.attempt("jobs").status.success();
+            is_back.then_some(()).ok_or(format!("{name} is not back"))
+        });
+    }
+
+    pub fn tcp_address(&self) -> String {
+        self.read("state/api.url").trim().trim_start_matches("http://").to_owned()
+    }
+
+    /// `request` is a method and a path.
+    pub fn http(&self, request: &str, body: &str) -> (u16, Value) {
+        self.http_with_token(&self.read("state/api.token"), request, body)
+    }
+
+    pub fn http_with_token(&self, token: &str, request: &str, body: &str) -> (u16, Value) {
+        let mut stream = TcpStream::connect(self.tcp_address()).unwrap();
+        let head = format!(
+            "Host: neap\r\nAuthorization: Bearer {token}\r\nConnection: close\r\nContent-Length: {}",
+            body.len()
+        );
+        stream.write_all(format!("{request} HTTP/1.1\r\n{head}\r\n\r\n{body}").as_bytes()).unwrap();
+        let mut reply = String::new();
+        stream.read_to_string(&mut reply).unwrap();
+        let (head, body) = reply.split_once("\r\n\r\n").unwrap();
+        (head[9..12].parse().unwrap(), serde_json::from_str(body).unwrap_or_else(|_| panic!("not JSON: {reply}")))
+    }
+}
+
+#[track_caller]
+pub fn succeed(mut command: Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{:?}: {}", command.get_args(), text(&output.stderr));
+    text(&output.stdout).trim_end().to_owned()
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        self.stop(Signal::SIGTERM);
+    }
+}
+
+/// A script that records its process id in `file`, and runs until it is stopped.
+pub fn idle(file: &str) -> String {
+    format!("echo $$ >> {file}; exec sleep 600")
+}
+
+/// A piece of script that waits for the test to create `file`.
+pub fn until_exists(file: &str) -> String {
+    format!("until [ -e {file} ]; do sleep 0.02; done")
+}

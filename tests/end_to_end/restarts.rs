@@ -1,0 +1,118 @@
+//! Services that die, and what the journal and the shims keep.
+
+use std::fs;
+
+use nix::sys::signal::Signal;
+use serde_json::json;
+
+use crate::cluster::{Cluster, Spawned, assert_fails, await_death, eventually, idle, is_alive, signal, until_exists};
+
+#[test]
+fn jobs_and_policy_survive_each_service() {
+    let cluster = Cluster::simulated("nodes=1,gpus=2");
+    cluster.neap("limits set ada --max-running-jobs 1");
+    let running = cluster.script("submit --user ada -g 1", &idle("pids"));
+    let held = cluster.script("submit --user ada -g 1", "true");
+    let task = cluster.pids("pids", 1)[0];
+    for service in ["coordinator", "nats", "sim-1"] {
+        cluster.crash(service);
+        assert_eq!(cluster.script("run -g 1", "echo $CUDA_VISIBLE_DEVICES"), "1", "after {service}");
+        cluster.expect(&held, json!({"state": "held"}));
+    }
+    assert!(is_alive(task) && cluster.pids("pids", 1) == [task]);
+    cluster.neap(&format!("cancel {running}"));
+    cluster.neap(&format!("wait {held}"));
+    assert!(!is_alive(task));
+}
+
+#[test]
+fn an_exit_code_is_kept_while_the_agent_is_away() {
+    let cluster = Cluster::simulated("nodes=1");
+    let job = cluster.script("submit", &format!("echo $PPID >> shim; {}; exit 9", until_exists("go")));
+    let shim = cluster.pids("shim", 1)[0];
+    signal(cluster.service("sim-1"), Signal::SIGSTOP);
+    fs::write(cluster.path("go"), "").unwrap();
+    await_death(shim);
+    cluster.crash("sim-1");
+    cluster.expect(&job, json!({"state": "failed", "exit_code": 9}));
+}
+
+#[test]
+fn nothing_is_acknowledged_before_it_is_stored() {
+    let cluster = Cluster::simulated("nodes=1");
+    let nats = cluster.service("nats");
+    signal(nats, Signal::SIGSTOP);
+    let mut submit = cluster.with_script("submit", idle("pids"));
+    let mut submit = Spawned(submit.stdout(fs::File::create(cluster.path("id")).unwrap()).spawn().unwrap());
+    // The append has timed out and is being repeated, so the thawed server gets it more than once.
+    eventually(|| {
+        cluster.read("state/coordinator.log").contains("cannot append").then_some(()).ok_or("no retry".into())
+    });
+    assert!(submit.0.try_wait().unwrap().is_none() && cluster.read("id").is_empty());
+    signal(nats, Signal::SIGCONT);
+    assert!(submit.0.wait().unwrap().success());
+    cluster.crash("coordinator");
+    assert_eq!(cluster.json("jobs --all").as_array().unwrap().len(), 1);
+    cluster.pids("pids", 1);
+}
+
+#[test]
+fn decisions_and_programs_larger_than_a_message_get_through() {
+    let cluster = Cluster::simulated("nodes=1");
+    let users = (0..20_000).map(|number| format!("[[association]]\nuser = \"user-{number:040}\"\nmax_gpus = 3\n"));
+    fs::write(cluster.path("large.toml"), users.collect::<String>()).unwrap();
+    cluster.neap("policy apply large.toml");
+    let policy = cluster.neap("policy show");
+    cluster.crash("coordinator");
+    assert!(policy.len() > 1 << 20 && cluster.neap("policy show") == policy);
+
+    let submit_with = |variables: usize| {
+        let environment = (0..variables).map(|number| (format!("LARGE_{number}"), "x".repeat(100_000)));
+        cluster.command("submit -- true").envs(environment).output().unwrap()
+    };
+    cluster.neap("drain sim-1");
+    assert!((0..4).all(|_| submit_with(4).status.success()));
+    cluster.neap("undrain sim-1");
+    cluster.neap("wait 1 2 3 4");
+    assert_fails(submit_with(6), 1, &["the most is 512K"]);
+}
+
+#[test]
+fn a_second_coordinator_fences_the_first() {
+    let cluster = Cluster::simulated("nodes=1");
+    assert_fails(
+        cluster.attempt("coordinator --config state/coordinator.toml"),
+        1,
+        &["another coordinator is serving"],
+    );
+    let config = cluster.read("state/coordinator.toml");
+    fs::write(
+        cluster.path("other.toml"),
+        format!("socket = 'other.sock'\n{}", &config[config.find("[nats]").unwrap()..]),
+    )
+    .unwrap();
+    let mut other = cluster.command("coordinator --config other.toml");
+    let _other = Spawned(other.stderr(std::process::Stdio::null()).spawn().unwrap());
+    eventually(|| cluster.path("other.sock").exists().then_some(()).ok_or("it is not serving".into()));
+    assert_eq!(cluster.attempt("submit -- true").status.code(), Some(3));
+    eventually(|| {
+        let log = cluster.read("state/coordinator.log");
+        log.contains("another coordinator has written to the journal").then_some(()).ok_or(log)
+    });
+}
+
+#[test]
+fn a_silent_node_is_offered_to_nobody_until_it_reports() {
+    let cluster = Cluster::simulated("nodes=2,gpus=1");
+    let config = cluster.read("state/coordinator.toml").replace("\"15s\"", "\"4s\"");
+    fs::write(cluster.path("state/coordinator.toml"), config).unwrap();
+    cluster.crash("coordinator");
+    let await_state = |state: &str| {
+        eventually(|| (cluster.json("nodes")[0]["state"] == state).then_some(()).ok_or(format!("not {state}")))
+    };
+    signal(cluster.service("sim-1"), Signal::SIGSTOP);
+    await_state("silent");
+    assert_eq!(cluster.script("run -g 1", "echo $NEAP_NODE"), "sim-2");
+    signal(cluster.service("sim-1"), Signal::SIGCONT);
+    await_state("ready");
+}

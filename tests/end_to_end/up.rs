@@ -1,0 +1,77 @@
+//! `neap up` itself.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+
+use nix::sys::signal::Signal;
+use serde_json::json;
+
+use crate::cluster::{Cluster, assert_fails, await_death, idle, is_alive};
+
+#[test]
+fn stopping_ends_every_job_and_the_next_up_finds_them_queued() {
+    let mut cluster = Cluster::simulated("nodes=1,gpus=4");
+    let training = cluster.script("submit -g 2 --grace 5m", &format!("trap '' TERM; {}", idle("pids")));
+    let model = cluster.script("serve model -g 2", &idle("pids"));
+    let mut pids = cluster.pids("pids", 2);
+    pids.extend(["nats", "coordinator", "sim-1"].map(|service| cluster.service(service)));
+    assert_eq!(cluster.stop(Signal::SIGINT), Some(0));
+    assert!(!pids.into_iter().any(is_alive));
+    assert_fails(cluster.attempt("jobs"), 3, &["no coordinator", "neap up"]);
+
+    cluster.start(cluster.up_command("--simulate nodes=1,gpus=1"));
+    [&training, &model].into_iter().for_each(|job| _ = cluster.expect(job, json!({"state": "queued"})));
+    cluster.stop(Signal::SIGTERM);
+    cluster.start(cluster.up_command("--simulate nodes=1,gpus=4"));
+    [&training, &model].into_iter().for_each(|job| _ = cluster.expect(job, json!({"state": "running", "attempt": 2})));
+}
+
+#[test]
+fn nothing_outlives_an_up_that_is_killed() {
+    let mut cluster = Cluster::simulated("nodes=1");
+    let job = cluster.script("submit", &idle("pids"));
+    let mut pids = cluster.pids("pids", 1);
+    pids.extend(["nats", "coordinator", "sim-1"].map(|service| cluster.service(service)));
+    cluster.stop(Signal::SIGKILL);
+    pids.into_iter().for_each(await_death);
+    cluster.start(cluster.up_command("--simulate nodes=1"));
+    cluster.expect(&job, json!({"state": "running", "attempt": 2}));
+}
+
+#[test]
+fn the_folder_is_private_and_takes_one_up() {
+    let mut cluster = Cluster::unstarted();
+    fs::create_dir(cluster.path("state")).unwrap();
+    fs::set_permissions(cluster.path("state"), Permissions::from_mode(0o755)).unwrap();
+    fs::write(cluster.path("state/thesis.tex"), "").unwrap();
+    assert_fails(cluster.up_command("").output().unwrap(), 1, &["holds other files"]);
+    fs::remove_file(cluster.path("state/thesis.tex")).unwrap();
+
+    cluster.start(cluster.up_command("--simulate nodes=1 --simulate nodes=1,gpus=2,model=A100"));
+    assert_eq!(cluster.path("state").metadata().unwrap().permissions().mode() & 0o777, 0o700);
+    assert_fails(cluster.up_command("").output().unwrap(), 1, &["already running"]);
+    assert_eq!(cluster.script("run -g 1 --gpu-model a100", "echo $NEAP_NODE"), "sim-2");
+}
+
+#[test]
+fn an_absent_or_old_nats_server_is_named_with_the_remedy() {
+    let cluster = Cluster::unstarted();
+    let up_with = |server| cluster.up_command("").env("NEAP_NATS_SERVER", cluster.path(server)).output().unwrap();
+    assert_fails(up_with("absent"), 1, &["absent", "No such file", "make build"]);
+    // Written by a child: a file that this process had open for writing could be busy in another test's fork.
+    let write = "printf '#!/bin/sh\\necho nats-server: v2.9.10\\n' > old && chmod +x old";
+    assert!(
+        std::process::Command::new("sh").args(["-c", write]).current_dir(&cluster.folder).status().unwrap().success()
+    );
+    assert_fails(up_with("old"), 1, &["2.9.10 is too old", "2.10.23", "make build"]);
+}
+
+#[test]
+fn bad_options_start_nothing() {
+    let cluster = Cluster::unstarted();
+    assert_fails(cluster.up_command("--simulate nodes=1,gpu=2").output().unwrap(), 2, &["did you mean `gpus`?"]);
+    assert_fails(cluster.up_command("--simulate gpus=65").output().unwrap(), 2, &["from 0 to 64"]);
+    fs::write(cluster.path("policy.toml"), "[defaults]\nmax_gpus = -1").unwrap();
+    assert_fails(cluster.up_command("").output().unwrap(), 1, &["line 2"]);
+    assert!(!cluster.path("state").exists());
+}

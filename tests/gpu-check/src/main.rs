@@ -1,0 +1,151 @@
+//! Checks neap against real hardware. It needs `neap` and `nats-server` beside it, `nvidia-smi`, and one idle GPU.
+
+mod cuda;
+
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use cuda::HELD_MIB;
+use serde_json::Value;
+
+fn main() -> Result<()> {
+    if std::env::args().nth(1).as_deref() == Some("hold") {
+        return cuda::hold();
+    }
+    let listed = smi(&["--query-gpu=index,uuid,name,memory.total"]).context("NOT CHECKED: this needs an NVIDIA GPU")?;
+    let cluster = Cluster::start()?;
+    println!("{}\n", cluster.neap(&["nodes", "--gpus"])?);
+    let node = cluster.json(&["nodes"])?[0].take();
+    let gpus = node["gpus"].as_array().context("the node has no list of GPUs")?;
+    compare_discovery(gpus, &listed)?;
+
+    // The last, so that a mistake in numbering cannot hide behind GPU 0.
+    let chosen = gpus.iter().rfind(|gpu| gpu["state"] == "free").context("NOT CHECKED: no GPU is idle")?;
+    for other in gpus.iter().filter(|gpu| *gpu != chosen) {
+        cluster.neap(&["drain", &format!("{}:{}", word(&node["name"]), other["index"])])?;
+    }
+    let uuid = word(&chosen["uuid"]);
+    let idle = used_mib(uuid)?;
+    let holder = occupy(&cluster, uuid, idle)?;
+    preempt(&cluster, uuid, idle, &holder)?;
+    println!("\ngpu-check passed");
+    Ok(())
+}
+
+fn compare_discovery(gpus: &[Value], listed: &str) -> Result<()> {
+    ensure!(gpus.len() == listed.lines().count(), "neap found {} GPUs, and nvidia-smi lists:\n{listed}", gpus.len());
+    for (gpu, line) in gpus.iter().zip(listed.lines()) {
+        let (identity, memory) = line.rsplit_once(", ").context("cannot read nvidia-smi's list")?;
+        let found = format!("{}, {}, {}", gpu["index"], word(&gpu["uuid"]), word(&gpu["model"]));
+        let same_memory = match (gpu["memory"].as_u64(), memory.parse::<u64>()) {
+            (Some(bytes), Ok(mebibytes)) => (bytes >> 20).abs_diff(mebibytes) <= 1,
+            (bytes, mebibytes) => bytes.is_none() && mebibytes.is_err(),
+        };
+        ensure!(found == identity && same_memory, "neap found {gpu}, and nvidia-smi lists {line}");
+        println!("ok: discovery agrees with nvidia-smi on {line} MiB");
+    }
+    Ok(())
+}
+
+fn occupy(cluster: &Cluster, uuid: &str, idle: u64) -> Result<String> {
+    let program = std::env::current_exe()?.display().to_string();
+    let job = cluster.neap(&["submit", "-g", "1", "--preemptible", "--", &program, "hold"])?;
+    let said = cluster.first_output(&job)?;
+    ensure!(said == uuid, "the job was given {uuid}, and said: {said}");
+    let used = used_mib(uuid)?;
+    ensure!(used >= idle + HELD_MIB, "nvidia-smi shows {used} MiB in use, and {idle} before the job");
+    println!("ok: the job's CUDA context is on {uuid}, whose memory went from {idle} to {used} MiB");
+    eventually(|| {
+        let nodes = cluster.json(&["nodes"])?;
+        let gpu =
+            nodes[0]["gpus"].as_array().into_iter().flatten().find(|gpu| gpu["uuid"] == uuid).context("it is gone")?;
+        let is_occupied = gpu["state"] == "busy" && gpu["memory_used"].as_u64() >= Some(HELD_MIB << 20);
+        ensure!(is_occupied && gpu["processes"][0]["owner"] == "task", "neap does not show the job's process: {gpu}");
+        println!("ok: neap shows it busy, with {}", gpu["processes"]);
+        Ok(job.clone())
+    })
+}
+
+fn preempt(cluster: &Cluster, uuid: &str, idle: u64, holder: &str) -> Result<()> {
+    let look = "nvidia-smi --id=$NEAP_GPU_UUIDS --query-gpu=memory.used --format=csv,noheader,nounits; exec sleep 600";
+    let said = cluster.first_output(&cluster.neap(&["submit", "-g", "1", "--", "sh", "-c", look])?)?;
+    let used: u64 = said.parse().with_context(|| format!("the preemptor said: {said}"))?;
+    ensure!(used < idle + HELD_MIB / 4, "the preemptor started with {used} MiB of {uuid} still in use");
+    let state = cluster.json(&["show", holder])?["state"].take();
+    ensure!(state == "queued", "the victim is {state}");
+    println!("ok: the victim is queued again, and its preemptor started with {used} MiB in use");
+    Ok(())
+}
+
+struct Cluster {
+    binary: PathBuf,
+    folder: tempfile::TempDir,
+    up: Child,
+}
+
+impl Cluster {
+    fn start() -> Result<Self> {
+        let (binary, folder) = (std::env::current_exe()?.with_file_name("neap"), tempfile::tempdir()?);
+        let up = Command::new(&binary).args(["up", "--dir"]).arg(folder.path()).stdout(Stdio::piped()).spawn();
+        let mut cluster = Self { up: up.context("cannot start neap; run `make gpu-check`")?, binary, folder };
+        let mut line = String::new();
+        BufReader::new(cluster.up.stdout.take().context("no pipe")?).read_line(&mut line)?;
+        ensure!(line.starts_with("ready"), "neap up did not start");
+        Ok(cluster)
+    }
+
+    fn neap(&self, words: &[&str]) -> Result<String> {
+        let url = format!("unix:{}/neap.sock", self.folder.path().display());
+        output(Command::new(&self.binary).args(words).env("NEAP_URL", url))
+    }
+
+    fn json(&self, words: &[&str]) -> Result<Value> {
+        Ok(serde_json::from_str(&self.neap(&[words, &["--json"]].concat())?)?)
+    }
+
+    fn first_output(&self, job: &str) -> Result<String> {
+        eventually(|| match self.neap(&["logs", job])? {
+            said if said.is_empty() => bail!("job {job} says nothing, and is {}", self.neap(&["why", job])?),
+            said => Ok(said),
+        })
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        let _ = Command::new("sh").args(["-c", &format!("kill {}", self.up.id())]).status();
+        let _ = self.up.wait();
+    }
+}
+
+fn eventually<T>(probe: impl Fn() -> Result<T>) -> Result<T> {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    loop {
+        match probe() {
+            Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(100)),
+            outcome => return outcome,
+        }
+    }
+}
+
+fn word(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+fn used_mib(uuid: &str) -> Result<u64> {
+    smi(&[&format!("--id={uuid}"), "--query-gpu=memory.used"])?.parse().context("nvidia-smi gives no memory in use")
+}
+
+fn smi(arguments: &[&str]) -> Result<String> {
+    output(Command::new("nvidia-smi").args(arguments).arg("--format=csv,noheader,nounits"))
+}
+
+fn output(command: &mut Command) -> Result<String> {
+    let output = command.output().with_context(|| format!("cannot run {}", command.get_program().display()))?;
+    let text = |bytes| String::from_utf8_lossy(bytes).trim().to_owned();
+    ensure!(output.status.success(), "{command:?} failed: {}{}", text(&output.stdout), text(&output.stderr));
+    Ok(text(&output.stdout))
+}
