@@ -47,11 +47,14 @@ impl State {
     pub fn policy_warnings(&self, policy: &Policy) -> Vec<String> {
         let is_dropped = |each: &Association| policy.association(&each.user, Some(&each.bank)).is_err();
         let dropped = self.active_accounts().filter(|(association, _)| is_dropped(association));
+        let is_emptied = *policy == Policy::default() && self.policy != *policy;
+        let emptied = is_emptied.then(|| "this policy is empty, so it lifts every limit and quota".to_owned());
         dropped
             .map(|(Association { user, bank }, account)| {
                 let jobs = counted(account.active_jobs, "unfinished job");
                 format!("{user} may no longer use the bank {bank}, but has {jobs} there, which [defaults] now limits")
             })
+            .chain(emptied)
             .collect()
     }
 
