@@ -1,5 +1,6 @@
 //! Talks to the coordinator's API.
 
+use std::io;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -114,6 +115,14 @@ impl Client {
             };
             match timeout(CONNECT_PATIENCE, attempt).await.map_err(Into::into).flatten() {
                 Ok(connection) => return Ok(connection),
+                Err(error)
+                    if error
+                        .downcast_ref()
+                        .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::PermissionDenied) =>
+                {
+                    let advice = "ask an administrator to add you to the socket's group, and log in again";
+                    return Err(ClientError::Unreachable(format!("cannot use {endpoint} ({error}); {advice}")));
+                }
                 Err(error) => problems.push(format!("{endpoint} ({error})")),
             }
         }

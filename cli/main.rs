@@ -5,6 +5,7 @@ mod client;
 mod commands;
 mod locate;
 mod print;
+mod signals;
 mod up;
 
 use std::io;
@@ -12,7 +13,6 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use args::{Args, Command};
-use clap::Parser;
 use client::ClientError;
 use neap_common::ids::TaskId;
 use neap_common::text_file;
@@ -20,7 +20,7 @@ use neap_common::text_file;
 const EXIT_UNREACHABLE: u8 = 3;
 
 fn main() -> ExitCode {
-    match run(Args::parse()) {
+    match run(Args::read()) {
         Ok(code) => code,
         Err(error) if print::is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
@@ -47,7 +47,13 @@ fn run(Args { json, command }: Args) -> Result<ExitCode> {
             start_logging();
             single_thread()?.block_on(neap_agent::run(text_file::read_toml(&config)?))?;
         }
-        Command::Client(command) => return single_thread()?.block_on(commands::run(command, json)),
+        Command::Client(command) => {
+            let runtime = single_thread()?;
+            let outcome = runtime.block_on(commands::run(command, json));
+            // A write to a stalled reader must not keep the process alive.
+            runtime.shutdown_background();
+            return outcome;
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

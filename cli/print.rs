@@ -2,10 +2,12 @@
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
 
 use anyhow::Result;
 use comfy_table::{Table, presets};
 use neap_common::text::printable;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Serialize;
 
 /// Whoever was reading the output, such as `head`, has had enough.
@@ -15,6 +17,17 @@ struct ClosedPipe;
 
 pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
     error.is::<ClosedPipe>()
+}
+
+/// Returns when standard output is a pipe whose reader has left, without waiting for a write to find out.
+pub async fn reader_gone() {
+    let (gone, told) = tokio::sync::oneshot::channel();
+    std::thread::spawn(move || {
+        // With no event asked for, only an error or a hang-up ends this.
+        while poll(&mut [PollFd::new(io::stdout().as_fd(), PollFlags::empty())], PollTimeout::NONE).is_err() {}
+        gone.send(())
+    });
+    let _ = told.await;
 }
 
 pub fn bytes_to(mut stream: impl Write, bytes: &[u8]) -> Result<()> {

@@ -47,10 +47,16 @@ impl Default for Config {
 
 /// Pretend GPUs. The node's `cores` and `memory` are then taken at their word too.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(default, deny_unknown_fields)]
 pub struct Simulated {
     pub gpus: u8,
     pub model: String,
+}
+
+impl Default for Simulated {
+    fn default() -> Self {
+        Self { gpus: 8, model: "H100".to_owned() }
+    }
 }
 
 pub fn host_name() -> Result<String> {

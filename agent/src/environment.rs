@@ -60,5 +60,6 @@ pub fn prepare(
         command: program.command.clone(),
         directory: program.directory.clone().or_else(home),
         environment: Some(variables),
+        umask: program.umask,
     }
 }

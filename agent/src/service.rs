@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures_util::StreamExt;
 use neap_common::hardware::GpuCondition;
 use neap_common::ids::NodeName;
@@ -56,6 +56,7 @@ pub async fn run(config: Config) -> Result<()> {
     let connected = Arc::new(Notify::new());
     let on_connect = connected.clone();
     let nats = bus::connect(&config.nats, &format!("neap agent {name}"), move || on_connect.notify_one()).await?;
+    check_name_is_free(&nats, &name).await?;
     let mut lists = nats.subscribe(subject::commands(&name)).await?;
     let mut roll_calls = nats.subscribe(subject::ROLL_CALL).await?;
     tokio::spawn(output::serve(nats.clone(), nats.subscribe(subject::output(&name)).await?, store.clone()));
@@ -102,6 +103,14 @@ pub async fn run(config: Config) -> Result<()> {
             }
         }
     }
+}
+
+/// Two agents with one name would each run every task. A live one answers any request for output, even an empty one.
+async fn check_name_is_free(nats: &async_nats::Client, name: &NodeName) -> Result<()> {
+    let request = async_nats::Request::new().timeout(Some(Duration::from_secs(2)));
+    let is_taken = nats.send_request(subject::output(name), request).await.is_ok();
+    ensure!(!is_taken, "another agent is already called {name}; give each node its own `name`");
+    Ok(())
 }
 
 /// Activity changes all the time, and can wait for the heartbeat.

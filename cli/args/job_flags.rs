@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 use neap_common::api::{JobKind, RangeRequest, Submission};
 use neap_common::units::{parse_duration, parse_size};
+use nix::sys::stat::{Mode, umask};
 
 #[derive(Args)]
 struct CommonFlags {
@@ -31,9 +32,6 @@ struct CommonFlags {
     /// The time from SIGTERM to SIGKILL [default: 30s]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     grace: Option<String>,
-    /// The program and its arguments, which no shell reads
-    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
-    command: Vec<OsString>,
 }
 
 #[derive(Args)]
@@ -52,6 +50,9 @@ pub struct TrainingFlags {
     /// A name to show [default: the program's]
     #[arg(long)]
     name: Option<String>,
+    /// The program and its arguments, which no shell reads
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
 }
 
 #[derive(Args)]
@@ -62,6 +63,10 @@ pub struct ServeFlags {
     range: RangeFlags,
     #[command(flatten)]
     common: CommonFlags,
+    /// The program and its arguments, which no shell reads
+    // Only after `--`, so that a forgotten name is not taken from the command.
+    #[arg(required = true, last = true, value_name = "CMD")]
+    command: Vec<OsString>,
 }
 
 #[derive(Args)]
@@ -84,8 +89,15 @@ fn duration(text: &str) -> Result<String, String> {
     parse_duration(text).map(|_| text.to_owned())
 }
 
+fn own_umask() -> u32 {
+    // The only call that reads it also sets it.
+    let mask = umask(Mode::empty());
+    umask(mask);
+    mask.bits()
+}
+
 impl CommonFlags {
-    fn submission(self) -> Result<Submission> {
+    fn submission(self, command: Vec<OsString>) -> Result<Submission> {
         let directory = env::current_dir().context("the working directory is gone; `cd` to one that exists")?;
         Ok(Submission {
             user: self.user,
@@ -95,9 +107,10 @@ impl CommonFlags {
             memory_bytes: self.memory,
             gpu_model: self.gpu_model,
             grace: self.grace,
-            command: self.command.into_iter().map(Into::into).collect(),
+            command: command.into_iter().map(Into::into).collect(),
             directory: Some(directory.into_os_string().into()),
             environment: Some(env::vars_os().map(|(name, value)| (name.into(), value.into())).collect()),
+            umask: Some(own_umask()),
             ..Submission::default()
         })
     }
@@ -105,15 +118,20 @@ impl CommonFlags {
 
 impl TrainingFlags {
     pub fn submission(self) -> Result<Submission> {
-        let Self { common, nodes, time, preemptible, name } = self;
-        Ok(Submission { nodes, time, preemptible, name, ..common.submission()? })
+        let Self { common, nodes, time, preemptible, name, command } = self;
+        Ok(Submission { nodes, time, preemptible, name, ..common.submission(command)? })
     }
 }
 
 impl ServeFlags {
     pub fn submission(self) -> Result<Submission> {
-        let Self { name, range, common } = self;
-        Ok(Submission { kind: JobKind::Inference, name: Some(name), range: range.into(), ..common.submission()? })
+        let Self { name, range, common, command } = self;
+        Ok(Submission {
+            kind: JobKind::Inference,
+            name: Some(name),
+            range: range.into(),
+            ..common.submission(command)?
+        })
     }
 }
 

@@ -4,7 +4,7 @@ mod job_flags;
 
 use std::path::PathBuf;
 
-use clap::{Parser, Subcommand, ValueEnum};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 pub use job_flags::{RangeFlags, ServeFlags, TrainingFlags};
 use neap_common::policy::Bound;
 
@@ -25,6 +25,23 @@ pub struct Args {
     pub json: bool,
     #[command(subcommand)]
     pub command: Command,
+}
+
+impl Args {
+    /// Exits on wrong usage.
+    pub fn read() -> Self {
+        Self::from_arg_matches(&with_negative_numbers(Self::command()).get_matches())
+            .unwrap_or_else(|error| error.exit())
+    }
+}
+
+/// So that `-g -1` is refused as a bad number, and not as an unknown flag.
+fn with_negative_numbers(command: clap::Command) -> clap::Command {
+    let allow = |arg: clap::Arg| {
+        let takes_values = arg.get_action().takes_values();
+        arg.allow_negative_numbers(takes_values)
+    };
+    command.mut_args(allow).mut_subcommands(with_negative_numbers)
 }
 
 #[derive(Subcommand)]

@@ -42,10 +42,8 @@ pub async fn wait(context: &Context, references: &[String]) -> Result<ExitCode> 
         details.push(context.job(reference).await?);
     }
     let mut ended = Vec::new();
-    for mut detail in details {
-        while !detail.job.state.is_finished() {
-            detail = context.next_change(&detail).await?;
-        }
+    for detail in details {
+        let detail = context.until_finished(detail).await?;
         if detail.job.state != JobState::Succeeded {
             print::note(describe_end(&detail.job));
         }

@@ -15,7 +15,7 @@ pub fn run() -> Result<()> {
     let advice = "standard input is not MessagePack; give it the body of a neap message";
     // Plain text is valid MessagePack too, as a run of small numbers. Every neap message is a map.
     while !rest.is_empty() {
-        let value = rmpv::decode::read_value_with_max_depth(&mut rest, 256).context(advice)?;
+        let value = rmpv::decode::read_value_with_max_depth(&mut rest, 256).ok().context(advice)?;
         anyhow::ensure!(!value.is_number() || rest.is_empty(), advice);
         values.push(to_json(value));
     }

@@ -30,7 +30,11 @@ pub async fn logs(context: &Context, options: LogsOptions) -> Result<ExitCode> {
             && options.attempt.is_none_or(|attempt| attempt == task.attempt)
     };
     if options.follow && !job.state.is_finished() {
-        return until_finished(context, job.id, &printer, is_wanted).await.map(|_| ExitCode::SUCCESS);
+        tokio::select! {
+            followed = until_finished(context, job.id, &printer, is_wanted) => drop(followed?),
+            () = print::reader_gone() => {}
+        }
+        return Ok(ExitCode::SUCCESS);
     }
     let started: Vec<&TaskView> = detail.tasks.iter().filter(|task| task.state != TaskState::Planned).collect();
     if started.is_empty() {

@@ -1,12 +1,13 @@
 //! `limits` and `limits set`.
 
 use anyhow::Result;
-use hyper::Method;
+use hyper::{Method, StatusCode};
 use neap_common::api::{AssociationView, LimitsChange, LimitsView, Usage};
 use neap_common::policy::Limit;
 
 use super::Context;
 use crate::args::LimitFlags;
+use crate::client;
 use crate::print::{self, or_dash};
 
 pub async fn list(context: &Context) -> Result<()> {
@@ -32,8 +33,12 @@ pub async fn set(context: &Context, user: String, bank: Option<String>, flags: L
         (Limit::Gpus, flags.max_gpus),
     ];
     let limits = settings.into_iter().filter_map(|(limit, setting)| Some((limit, setting?.0))).collect();
-    let view: AssociationView =
-        context.client.send(Method::PATCH, "/v1/limits", &LimitsChange { user, bank, limits }).await?;
+    let change = serde_json::to_vec(&LimitsChange { user, bank, limits })?;
+    let reply = context.client.exchange(Method::PATCH, "/v1/limits", change).await?;
+    let view: AssociationView = client::parse(&reply)?;
+    if reply.status() == StatusCode::CREATED {
+        print::note(format!("the policy now has a new association, for {} in the bank {}", view.user, view.bank));
+    }
     context.show(&view, |view| print_associations(std::slice::from_ref(view)))
 }
 

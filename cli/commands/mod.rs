@@ -65,6 +65,13 @@ impl Context {
         self.client.get(&job_path(reference)).await
     }
 
+    async fn until_finished(&self, mut detail: JobDetail) -> Result<JobDetail> {
+        while !detail.job.state.is_finished() {
+            detail = self.next_change(&detail).await?;
+        }
+        Ok(detail)
+    }
+
     /// The job as soon as it differs from `seen`, or after some seconds.
     async fn next_change(&self, seen: &JobDetail) -> Result<JobDetail> {
         client::parse(

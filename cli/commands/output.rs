@@ -60,14 +60,16 @@ impl<'a> Printer<'a> {
                 let (role, index, size) = (self.role, task.index, format_size(dropped));
                 print::note(format!("about {size} of {role} {index}'s output was not kept (see output_cap), then:"));
             }
+            let mut pieces = Vec::new();
             for (stream, payload) in
                 frames(reply.body()).filter(|(stream, _)| self.only.is_none_or(|only| only == *stream))
             {
                 let held = &mut unfinished[usize::from(stream == Stream::Stderr)].1;
                 held.extend(payload);
                 let whole = if by_lines { whole_lines(held) } else { held.len() };
-                self.print(task, stream, held.drain(..whole).as_slice())?;
+                pieces.push(self.render(task, stream, held.drain(..whole).as_slice()));
             }
+            write(pieces).await?;
             offset = number(output_header::NEXT_OFFSET)?;
             if header(output_header::COMPLETE) == "true" || !follows && reply.body().is_empty() {
                 break;
@@ -75,33 +77,37 @@ impl<'a> Printer<'a> {
         }
         for (stream, mut rest) in unfinished.into_iter().filter(|(_, rest)| !rest.is_empty()) {
             rest.extend((!self.context.json).then_some(b'\n'));
-            self.print(task, stream, &rest)?;
+            write(vec![self.render(task, stream, &rest)]).await?;
         }
         Ok(())
     }
 
-    fn print(&self, task: &TaskView, stream: Stream, bytes: &[u8]) -> Result<()> {
+    /// What to write, and to which of this process's streams.
+    fn render(&self, task: &TaskView, stream: Stream, bytes: &[u8]) -> (Stream, Vec<u8>) {
         let lines = bytes.split_inclusive(|&byte| byte == b'\n');
-        let text: Vec<u8> = if self.context.json {
+        let text = if self.context.json {
             let record = |line: &[u8]| {
                 let text = OsText(line.to_vec());
                 json!({ "task": task.id, "index": task.index, "attempt": task.attempt, "stream": stream, "text": text })
             };
-            return print::bytes_to(
-                io::stdout(),
-                lines.map(|line| format!("{}\n", record(line))).collect::<String>().as_bytes(),
-            );
+            lines.flat_map(|line| format!("{}\n", record(line)).into_bytes()).collect()
         } else if self.always_labels || self.has_several && io::stdout().is_terminal() {
             let label = format!("[{} {}] ", self.role, task.index);
             lines.flat_map(|line| [label.as_bytes(), line]).flatten().copied().collect()
         } else {
             bytes.to_vec()
         };
-        match stream {
-            Stream::Stderr if self.separates_streams => print::bytes_to(io::stderr(), &text),
-            _ => print::bytes_to(io::stdout(), &text),
-        }
+        (if self.separates_streams && !self.context.json { stream } else { Stream::Stdout }, text)
     }
+}
+
+/// On another thread, so that a reader that has stopped reading cannot keep Ctrl-C from being noticed.
+async fn write(pieces: Vec<(Stream, Vec<u8>)>) -> Result<()> {
+    let write_piece = |(stream, bytes): (Stream, Vec<u8>)| match stream {
+        Stream::Stdout => print::bytes_to(io::stdout(), &bytes),
+        Stream::Stderr => print::bytes_to(io::stderr(), &bytes),
+    };
+    tokio::task::spawn_blocking(move || pieces.into_iter().try_for_each(write_piece)).await?
 }
 
 /// The length to print now. A progress bar ends its lines with `\r`, and a line that never ends is not held for ever.

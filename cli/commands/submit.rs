@@ -1,21 +1,21 @@
 //! `submit`, `serve` and `run`.
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
 use hyper::Method;
 use neap_common::api::{Explanation, JobState, JobView, Submission};
-use tokio::signal::unix::{SignalKind, signal};
+use nix::sys::signal::Signal;
 
 use super::control::describe_end;
 use super::output::Printer;
 use super::{Context, follow, jobs};
 use crate::print;
+use crate::signals::StopSignals;
 
-/// What a shell reports for a program that SIGINT, SIGTERM or SIGPIPE ended.
-const EXIT_INTERRUPTED: u8 = 130;
-const EXIT_TERMINATED: u8 = 143;
-const EXIT_CLOSED_PIPE: u8 = 141;
+/// How long a cancelled job's last output may take to print.
+const LAST_WORDS: Duration = Duration::from_secs(1);
 
 pub async fn submit(context: &Context, submission: Submission) -> Result<()> {
     let job: JobView = context.client.send(Method::POST, "/v1/jobs", &submission).await?;
@@ -35,13 +35,7 @@ async fn say_why_it_waits(context: &Context, job: &JobView) {
 
 pub async fn run(context: &Context, submission: Submission, label: bool) -> Result<ExitCode> {
     // Before submitting, so that no Ctrl-C can leave a job behind.
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let mut signalled = async || {
-        tokio::select! {
-            _ = interrupt.recv() => EXIT_INTERRUPTED,
-            _ = terminate.recv() => EXIT_TERMINATED,
-        }
-    };
+    let mut signals = StopSignals::listen()?;
     let job: JobView = context.client.send(Method::POST, "/v1/jobs", &submission).await?;
     say_why_it_waits(context, &job).await;
     let cancel =
@@ -50,13 +44,20 @@ pub async fn run(context: &Context, submission: Submission, label: bool) -> Resu
     let mut following = std::pin::pin!(follow::until_finished(context, job.id, &printer, |_| true));
     let ended = tokio::select! {
         ended = &mut following => ended,
-        code = signalled() => {
+        signal = signals.next() => {
+            cancel().await?;
             print::note(format!("cancelling job {}; Ctrl-C again stops waiting for it", job.id));
+            let is_over = async {
+                context.until_finished(context.job(&job.id.to_string()).await?).await?;
+                tokio::time::sleep(LAST_WORDS).await;
+                anyhow::Ok(())
+            };
             tokio::select! {
-                cancelled = async { cancel().await?; following.await } => drop(cancelled?),
-                _ = signalled() => {}
+                _ = following => {}
+                _ = is_over => {}
+                _ = signals.next() => {}
             }
-            return Ok(code.into());
+            return Ok(as_if_killed_by(signal));
         }
     };
     match ended {
@@ -68,10 +69,12 @@ pub async fn run(context: &Context, submission: Submission, label: bool) -> Resu
         // As in any pipeline, the writer ends when its reader does.
         Err(error) if print::is_closed_pipe(&error) => {
             let _ = cancel().await;
-            Ok(EXIT_CLOSED_PIPE.into())
+            Ok(as_if_killed_by(Signal::SIGPIPE))
         }
-        Err(error) => {
-            Err(error.context(format!("lost sight of job {}, which goes on; `neap logs -f` finds it", job.id)))
-        }
+        Err(error) => Err(error.context(format!("stopped following job {}, and did not cancel it", job.id))),
     }
+}
+
+fn as_if_killed_by(signal: Signal) -> ExitCode {
+    (128 + signal as u8).into()
 }

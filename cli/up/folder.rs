@@ -4,6 +4,7 @@ use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use neap_common::ids::NodeName;
@@ -19,6 +20,7 @@ const LONGEST_SOCKET_PATH: usize = 107;
 pub struct Folder {
     path: PathBuf,
     _lock: File,
+    children_lock: File,
 }
 
 impl Folder {
@@ -43,7 +45,12 @@ impl Folder {
         let lock = lock::try_lock(&path.join(LOCK))?.with_context(|| {
             format!("another `neap up` is already running in {shown}; stop it, or choose another --dir")
         })?;
-        Ok(Self { path, _lock: lock })
+        Ok(Self { children_lock: await_earlier_children(&path)?, path, _lock: lock })
+    }
+
+    /// For a child to keep open for as long as it lives.
+    pub fn children_lock(&self) -> Result<File> {
+        Ok(self.children_lock.try_clone()?)
     }
 
     pub fn path(&self) -> &Path {
@@ -74,6 +81,22 @@ impl Folder {
             // A start that failed early made neither.
             let _ = fs::remove_file(self.path.join(name));
         }
+    }
+}
+
+/// The children of a `neap up` that was killed take a few seconds to stop their jobs.
+fn await_earlier_children(folder: &Path) -> Result<File> {
+    let deadline = Instant::now() + Duration::from_secs(15);
+    loop {
+        if let Some(lock) = lock::try_lock(&folder.join("children.lock"))? {
+            return Ok(lock);
+        }
+        let shown = folder.display();
+        ensure!(
+            Instant::now() < deadline,
+            "services of an earlier `neap up` still run; end those named in {shown}/*.pid"
+        );
+        std::thread::sleep(Duration::from_millis(50));
     }
 }
 

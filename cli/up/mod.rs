@@ -11,19 +11,20 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use folder::Folder;
 use futures_util::future::join_all;
+use hyper::Method;
 use neap_common::api::{NodeState, NodeView, Status};
 use neap_common::bus::NatsConfig;
 use neap_common::ids::NodeName;
 use neap_common::text::counted;
 use service::Service;
 pub use simulation::Simulation;
-use tokio::signal::unix::{SignalKind, signal};
 
 use crate::args::UpOptions;
 use crate::client::Client;
 use crate::commands::policy;
 use crate::locate::{Endpoint, default_up_folder};
 use crate::print;
+use crate::signals::StopSignals;
 
 /// A start includes reading the journal, and a first NVML call that can be slow.
 const START_PATIENCE: Duration = Duration::from_secs(120);
@@ -47,13 +48,14 @@ pub async fn run(options: UpOptions) -> Result<()> {
     let binary = std::env::current_exe().context("cannot find neap's own binary")?;
     let mut cluster = Cluster { folder, client, binary, servers: Vec::new(), agents: Vec::new() };
 
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut signals = StopSignals::listen()?;
     let life = async {
         let nats = cluster.start_nats(nats_server).await?;
         cluster.start_coordinator(&nats).await?;
         if let Some(text) = policy {
             policy::send(&cluster.client, text, false).await?;
         }
+        cluster.remove_other_nodes(&nodes).await?;
         for (name, config) in nodes {
             let ignore_programs = options.ignore_program.clone();
             cluster.start_agent(name, neap_agent::Config { nats: nats.clone(), ignore_programs, ..config })?;
@@ -63,8 +65,7 @@ pub async fn run(options: UpOptions) -> Result<()> {
     };
     let outcome = tokio::select! {
         failed = life => failed,
-        _ = interrupt.recv() => Ok(()),
-        _ = terminate.recv() => Ok(()),
+        _ = signals.next() => Ok(()),
     };
     outcome.and(cluster.stop().await)
 }
@@ -96,6 +97,19 @@ impl Cluster {
         config.listen = url.trim_start_matches("http://").parse().ok();
         self.folder.write("coordinator.toml", &toml::to_string(&config)?)?;
         self.folder.write("api.url", &format!("{url}\n"))
+    }
+
+    /// The hardware of an earlier `neap up` in this folder is not coming back, and must not pass for room.
+    async fn remove_other_nodes(&self, own: &[(NodeName, neap_agent::Config)]) -> Result<()> {
+        let known: Vec<NodeView> = self.client.get("/v1/nodes").await?;
+        for node in known.iter().filter(|node| own.iter().all(|(name, _)| *name != node.name)) {
+            if let Err(error) =
+                self.client.exchange(Method::DELETE, &format!("/v1/nodes/{}", node.name), Vec::new()).await
+            {
+                print::note(format!("{error}. To end them, run `neap up` once more with that node"));
+            }
+        }
+        Ok(())
     }
 
     fn start_agent(&mut self, name: NodeName, config: neap_agent::Config) -> Result<()> {

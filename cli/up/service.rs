@@ -3,7 +3,6 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::PathBuf;
-use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -33,13 +32,14 @@ struct Recipe {
     folder: PathBuf,
     program: PathBuf,
     arguments: Vec<OsString>,
+    lock: File,
     has_died: AtomicBool,
 }
 
 impl Service {
     pub fn start(folder: &Folder, name: &str, program: PathBuf, arguments: Vec<OsString>) -> Result<Self> {
-        let (name, folder) = (name.to_owned(), folder.path().to_owned());
-        let recipe = Arc::new(Recipe { name, folder, program, arguments, has_died: AtomicBool::new(false) });
+        let (name, lock, folder) = (name.to_owned(), folder.children_lock()?, folder.path().to_owned());
+        let recipe = Arc::new(Recipe { name, folder, program, arguments, lock, has_died: AtomicBool::new(false) });
         let child = recipe.spawn()?;
         let (stop, stopped) = oneshot::channel();
         let first_pid = child.id().unwrap_or_default();
@@ -85,7 +85,7 @@ impl Recipe {
         command
             .args(&self.arguments)
             .current_dir(&self.folder)
-            .stdin(Stdio::null())
+            .stdin(self.lock.try_clone()?)
             .stdout(log.try_clone()?)
             .stderr(log);
         // Ctrl-C must reach only `neap up`, which stops its children in order.

@@ -24,8 +24,7 @@ impl FromStr for Simulation {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let mut spec =
-            Self { nodes: 2, cores: 64, memory: 512 << 30, gpus: Simulated { gpus: 8, model: "H100".to_owned() } };
+        let mut spec = Self { nodes: 2, cores: 64, memory: 512 << 30, gpus: Simulated::default() };
         for pair in text.split(',').filter(|pair| !pair.trim().is_empty()) {
             let (key, value) =
                 pair.split_once('=').ok_or_else(|| format!("{pair:?} is not KEY=VALUE; try nodes=2,gpus=8"))?;

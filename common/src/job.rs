@@ -77,6 +77,8 @@ pub struct Program {
     pub directory: Option<OsText>,
     /// Names and values. `None` asks for the agent's `PATH`, `HOME` and the like.
     pub environment: Option<Vec<(OsText, OsText)>>,
+    /// `None` keeps the agent's.
+    pub umask: Option<u32>,
 }
 
 impl Program {

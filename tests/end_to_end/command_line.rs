@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::cluster::{Cluster, NEAP, assert_fails};
+use crate::cluster::{Cluster, NEAP, assert_fails, text};
 
 #[test]
 fn a_job_as_json_has_the_promised_fields() {
@@ -46,7 +46,9 @@ fn a_bad_policy_has_every_problem_reported_and_the_old_one_stays() {
     assert_eq!(cluster.neap("policy show"), before);
 
     cluster.neap("policy apply good.toml");
-    cluster.neap("limits set ada --max-gpus unlimited --max-nodes 2");
+    assert!(
+        text(&cluster.attempt("limits set ada --max-gpus unlimited --max-nodes 2").stderr).contains("new association")
+    );
     cluster.neap("limits set ada --max-nodes default");
     assert_eq!(
         cluster.json("policy show")["association"],
@@ -71,6 +73,8 @@ fn mistakes_get_a_message_and_the_right_exit_code() {
     assert_fails(cluster.attempt("submit --name \x1b[2J -- true"), 1, &["\\u{1b}[2J", "control character"]);
     assert_fails(cluster.attempt("submit -m 16 -- true"), 2, &["with a unit"]);
     assert_fails(cluster.attempt("submit -t 90 -- true"), 2, &["like 90s"]);
+    assert_fails(cluster.attempt("submit -g -1 -- true"), 2, &["-1 is not in 0.."]);
+    assert_fails(cluster.attempt("serve -- sleep 1"), 2, &["<NAME>"]);
     assert_fails(cluster.attempt("submit"), 2, &["CMD"]);
     assert_fails(cluster.attempt("scale 1"), 2, &["--max-gpu"]);
     assert_fails(

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::cluster::{Cluster, Spawned, assert_fails, text, until_exists};
 
@@ -96,11 +96,13 @@ fn a_reader_that_leaves_ends_the_command_quietly() {
     cluster.neap("run -- seq 200000");
     assert_eq!(read_one_line(cluster.command("logs 2")), (Some(0), String::new()));
 
+    let quiet = cluster.script("submit", "echo one line; exec sleep 600");
+    assert_eq!(read_one_line(cluster.command(&format!("logs -f {quiet}"))), (Some(0), String::new()));
+
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
     for line in ["jobs --all", "nodes --json", "policy show", "show 1"] {
         let output = cluster.command(line).stdout(writer.try_clone().unwrap()).output().unwrap();
         assert_eq!((output.status.code(), text(&output.stderr)), (Some(0), String::new()), "{line}");
     }
-    assert_eq!(cluster.json("jobs"), Value::Array(Vec::new()));
 }

@@ -3,12 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::fs;
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
+use std::process::Stdio;
 
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::cluster::{Cluster, Spawned, assert_fails, eventually, idle, is_alive, signal, succeed};
+use crate::cluster::{Cluster, NEAP, Spawned, assert_fails, eventually, idle, is_alive, signal, succeed};
 
 #[test]
 fn arguments_environment_and_directory_arrive_byte_for_byte() {
@@ -139,10 +141,18 @@ fn a_missing_working_directory_is_named() {
 }
 
 #[test]
-fn ctrl_c_cancels_a_run() {
+fn the_submitters_umask_applies() {
     let cluster = Cluster::simulated("nodes=1");
-    let mut run = Spawned(cluster.with_script("run", idle("pid")).stderr(std::process::Stdio::null()).spawn().unwrap());
+    assert_eq!(cluster.script("run", &format!("umask 027; exec {NEAP} run -- sh -c umask")), "0027");
+}
+
+#[test]
+fn ctrl_c_cancels_a_run_even_while_nobody_reads_its_output() {
+    let cluster = Cluster::simulated("nodes=1");
+    let mut run = cluster.with_script("run", format!("seq 1000000; {}", idle("pid")));
+    let mut run = Spawned(run.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap());
     let task = cluster.pids("pid", 1)[0];
+    run.0.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     signal(run.0.id(), Signal::SIGINT);
     assert_eq!(eventually(|| run.0.try_wait().unwrap().ok_or("run goes on".to_owned())).code(), Some(130));
     assert!(!is_alive(task));

@@ -33,9 +33,27 @@ fn nothing_outlives_an_up_that_is_killed() {
     let mut pids = cluster.pids("pids", 1);
     pids.extend(["nats", "coordinator", "sim-1"].map(|service| cluster.service(service)));
     cluster.stop(Signal::SIGKILL);
-    pids.into_iter().for_each(await_death);
     cluster.start(cluster.up_command("--simulate nodes=1"));
+    pids.into_iter().for_each(await_death);
     cluster.expect(&job, json!({"state": "running", "attempt": 2}));
+}
+
+#[test]
+fn the_nodes_of_an_earlier_up_do_not_pass_for_room() {
+    let mut cluster = Cluster::simulated("nodes=2");
+    cluster.neap("run -N 2 -- true");
+    cluster.stop(Signal::SIGTERM);
+    cluster.start(cluster.up_command("--simulate nodes=1"));
+    assert_fails(cluster.attempt("submit -N 2 -- true"), 1, &["needs 2 nodes", "has 1"]);
+    assert_eq!(cluster.json("nodes").as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn a_second_agent_with_the_same_name_is_refused() {
+    let cluster = Cluster::simulated("nodes=1");
+    fs::write(cluster.path("twin.toml"), cluster.read("state/sim-1.toml").replace("nodes/sim-1", "nodes/twin"))
+        .unwrap();
+    assert_fails(cluster.attempt("agent --config twin.toml"), 1, &["another agent is already called sim-1"]);
 }
 
 #[test]

@@ -11,6 +11,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use neap_common::hardware::{Gpu, GpuActivity, GpuCondition, GpuProcess, Hardware, MOST_GPUS_PER_NODE, ProcessOwner};
 use neap_common::ids::NodeName;
+use neap_common::text::counted;
+use neap_common::units::format_size;
 use nvml::{Origin, Probe, Prober, SeenProcess};
 use tokio::sync::watch;
 
@@ -50,6 +52,8 @@ impl Discovery {
             gpus: simulated.map(|simulated| simulated_gpus(name, simulated)).transpose()?,
             simulated: simulated.is_some(),
         };
+        let (cores, memory) = (counted(hardware.cores, "core"), format_size(hardware.memory));
+        tracing::info!("{name} offers {cores} and {memory} of memory");
         let driver = if simulated.is_some() { None } else { Some(DriverThread::start(state_dir).await) };
         let ignore_programs = config.ignore_programs.clone();
         Ok(Self { hardware, activity: BTreeMap::new(), note: None, ignore_programs, driver })

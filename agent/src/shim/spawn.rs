@@ -10,6 +10,7 @@ use std::process::{Command, Stdio};
 use neap_common::job::{Exit, ExitCause, Program};
 use neap_common::output::Stream;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::stat::{Mode, umask};
 
 pub fn spawn(program: &Program) -> Result<(u32, Vec<(Stream, File)>), Exit> {
     let Some((name, arguments)) = program.command.split_first() else {
@@ -21,6 +22,10 @@ pub fn spawn(program: &Program) -> Result<(u32, Vec<(Stream, File)>), Exit> {
             let advice = "submit from a folder that this node has";
             failure(126, format!("cannot enter the working directory {}: {error}; {advice}", directory.lossy()))
         })?;
+    }
+    if let Some(mask) = program.umask {
+        // The owner's own bits are left alone: the shim must still read what it writes.
+        umask(Mode::from_bits_truncate(mask & 0o077));
     }
     let start = || -> io::Result<_> {
         let ((stdout, stdout_writer), (stderr, stderr_writer)) = (pipe()?, pipe()?);
@@ -34,7 +39,13 @@ pub fn spawn(program: &Program) -> Result<(u32, Vec<(Stream, File)>), Exit> {
     // The codes that a shell would give.
     start().map_err(|error| {
         let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
-        failure(code, format!("cannot start {}: {error}", name.lossy()))
+        let advice = match code {
+            127 if Path::new(name.as_os_str()).is_file() => {
+                "; the file exists, so check its #! line, and for Windows line ends"
+            }
+            _ => "",
+        };
+        failure(code, format!("cannot start {}: {error}{advice}", name.lossy()))
     })
 }
 

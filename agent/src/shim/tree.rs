@@ -39,7 +39,11 @@ impl Tree {
                 Ok(Some((pid, status))) if pid.as_raw_nonzero().get() as u32 == self.command => {
                     let signal = status.terminating_signal();
                     let code = status.exit_status().or(signal.map(|signal| 128 + signal));
-                    self.exit = Some(Exit { cause: self.cause, code, message: signal.map(describe_death) });
+                    let message = match self.cause {
+                        ExitCause::Returned => Some("stopped, because the node was shutting down".to_owned()),
+                        _ => signal.map(describe_death),
+                    };
+                    self.exit = Some(Exit { cause: self.cause, code, message });
                 }
                 Ok(Some(_)) | Err(Errno::INTR) => {}
                 Ok(None) => break,

@@ -35,6 +35,7 @@ pub struct Submission {
     pub command: Vec<OsText>,
     pub directory: Option<OsText>,
     pub environment: Option<Vec<(OsText, OsText)>>,
+    pub umask: Option<u32>,
 }
 
 /// An inference job's range, with each end in GPUs or in replicas.

@@ -1,5 +1,6 @@
 //! Turns a submission into a job, or says why it can never run.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -42,8 +43,8 @@ impl State {
         let shape = self.shape(&submission).map_err(Refusal::Invalid)?;
         let work = work(&submission, &shape).map_err(Refusal::Invalid)?;
         let grace = self.grace(submission.grace.as_deref())?;
-        let Submission { kind, name, command, directory, environment, .. } = submission;
-        let program = Program { command, directory, environment };
+        let Submission { kind, name, command, directory, environment, umask, .. } = submission;
+        let program = Program { command, directory, environment, umask };
         check_program(&program).map_err(Refusal::Invalid)?;
         let name = name.unwrap_or_else(|| name_after(&program));
         match kind {
@@ -96,7 +97,7 @@ impl State {
         if problems.is_empty() {
             return Ok(());
         }
-        let advice = "ask for less (`neap limits` and `neap nodes` show what there is)";
+        let advice = "`neap limits` and `neap nodes` show what you can ask for";
         Err(Refusal::Conflict(format!("this job could never run: {}; {advice}", problems.join("; "))))
     }
 
@@ -107,8 +108,9 @@ impl State {
             return Some("no node has joined the cluster yet (start `neap agent` on one)".to_owned());
         };
         if let Some(wanted) = shape.gpu_model.as_ref().filter(|_| most_gpus == 0) {
-            let models: std::collections::BTreeSet<_> = builds.keys().flat_map(|build| build.models()).collect();
-            return Some(format!("no GPU's model contains {wanted:?}, and the models are {models:?}"));
+            let models: BTreeSet<&str> = builds.keys().flat_map(|build| build.models()).map(String::as_str).collect();
+            let models = if models.is_empty() { "none".to_owned() } else { Vec::from_iter(models).join(", ") };
+            return Some(format!("no GPU's model contains {wanted:?}, and the cluster has {models}"));
         }
         let too_large =
             |needed: String, most: String| format!("a task needs {needed}, and the most on a node is {most}");
@@ -183,7 +185,9 @@ pub fn resolve_range(
         return Err(format!("the maximum, {}, is below the minimum, {}; raise it", shown(max), shown(min)));
     }
     if max == 0 {
-        return Err("a maximum of 0 would never run a replica; raise it, or pause the job".to_owned());
+        return Err(
+            "a maximum of 0 would never run a replica; give a higher one, with --max-gpu or --max-replicas".to_owned()
+        );
     }
     Ok(ReplicaRange { min, max })
 }
@@ -194,6 +198,11 @@ fn check_program(program: &Program) -> Result<(), String> {
     }
     if program.texts().any(|text| text.0.contains(&0)) {
         return Err("an argument, path or variable has a NUL byte, which no program can be given; remove it".to_owned());
+    }
+    if let Some((name, _)) =
+        program.environment.iter().flatten().find(|(name, _)| name.0.iter().skip(1).any(|&byte| byte == b'='))
+    {
+        return Err(format!("the variable {:?} has `=` in its name; give its name and value apart", name.lossy()));
     }
     if program.directory.as_ref().is_some_and(|directory| !directory.0.starts_with(b"/")) {
         return Err("the working directory must be an absolute path".to_owned());

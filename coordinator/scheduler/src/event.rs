@@ -25,6 +25,10 @@ pub enum Event {
         node: NodeName,
         online: bool,
     },
+    /// It no longer counts as registered, until it reports again.
+    NodeRemoved {
+        node: NodeName,
+    },
     Drained {
         node: NodeName,
         /// A UUID; `None` is the whole node.

@@ -18,7 +18,8 @@ const HEALTHY_RUN: Duration = Duration::from_secs(120);
 
 impl Scheduler {
     pub fn node_reported(&mut self, name: &NodeName, hardware: &Hardware, online: bool, tasks: &[TaskReport]) {
-        if self.state.nodes.find(name).is_none_or(|id| self.state.nodes[id].hardware != *hardware) {
+        let known = self.state.nodes.find(name).map(|id| &self.state.nodes[id]);
+        if known.is_none_or(|node| node.removed || node.hardware != *hardware) {
             self.emit(Event::NodeSeen { node: name.clone(), hardware: hardware.clone() });
         }
         self.set_online(name, online);

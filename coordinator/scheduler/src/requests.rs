@@ -76,8 +76,7 @@ impl Scheduler {
     /// `target` is `NODE`, or `NODE:GPU` with the GPU's index or UUID.
     pub fn set_drained(&mut self, target: &str, drained: bool) -> Result<NodeId, Refusal> {
         let (name, gpu) = target.split_once(':').map_or((target, None), |(name, gpu)| (name, Some(gpu)));
-        let id = name.to_owned().try_into().ok().and_then(|name| self.state.nodes.find(&name));
-        let id = id.ok_or_else(|| Refusal::Unknown(format!("there is no node {name:?}; `neap nodes` lists them")))?;
+        let id = self.find_node(name)?;
         let node = &self.state.nodes[id];
         let find_gpu = |gpu: &str| {
             let found = node.present_gpus().find(|each| each.uuid == gpu || each.index.to_string() == gpu);
@@ -86,6 +85,25 @@ impl Scheduler {
         };
         self.emit(Event::Drained { node: node.name.clone(), gpu: gpu.map(find_gpu).transpose()?, drained });
         Ok(id)
+    }
+
+    /// Only a node's own report can say that its tasks are gone, so one that has any stays.
+    pub fn remove_node(&mut self, name: &str) -> Result<(), Refusal> {
+        let id = self.find_node(name)?;
+        if let Some(task) = self.state.tasks_on(id).find(|task| task.is_occupying()) {
+            return Err(Refusal::Conflict(format!(
+                "{name} cannot be removed: it still has tasks, of job {}",
+                task.job
+            )));
+        }
+        self.emit(Event::NodeRemoved { node: self.state.nodes[id].name.clone() });
+        Ok(())
+    }
+
+    fn find_node(&self, name: &str) -> Result<NodeId, Refusal> {
+        let id = name.to_owned().try_into().ok().and_then(|name| self.state.nodes.find(&name));
+        id.filter(|&id| !self.state.nodes[id].removed)
+            .ok_or_else(|| Refusal::Unknown(format!("there is no node {name:?}; `neap nodes` lists them")))
     }
 
     pub fn set_policy(&mut self, policy: Policy) {

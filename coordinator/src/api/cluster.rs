@@ -1,6 +1,7 @@
 //! `/v1/status`, `/v1/nodes`, `/v1/limits` and `/v1/policy`.
 
 use axum::extract::{Path, Query, State};
+use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use bytes::Bytes;
@@ -30,6 +31,15 @@ pub async fn nodes(State(api): Shared) -> ApiResult<Vec<NodeView>> {
         Ok(stored.scheduler.state().node_views().into_iter().map(|view| stored.fleet.add_reported(view)).collect())
     });
     Ok(Json(read.await?))
+}
+
+pub async fn remove_node(
+    State(api): Shared,
+    Extension(caller): Extension<Caller>,
+    Path(node): Path<String>,
+) -> Result<StatusCode, ApiError> {
+    caller.require_administrator("remove a node")?;
+    Ok(api.engine.change(move |scheduler| scheduler.remove_node(&node), |_, ()| Ok(StatusCode::NO_CONTENT)).await?)
 }
 
 pub async fn drain(
@@ -65,19 +75,20 @@ pub async fn set_limits(
     State(api): Shared,
     Extension(caller): Extension<Caller>,
     body: Bytes,
-) -> ApiResult<AssociationView> {
+) -> Result<(StatusCode, Json<AssociationView>), ApiError> {
     caller.require_administrator("change limits")?;
     let LimitsChange { user, bank, limits } = parse_json(&body)?;
     let change = api.engine.change(
         move |scheduler| {
             let mut policy = scheduler.state().policy().clone();
             let association = policy.set_limits(&user, bank.as_deref(), &limits).map_err(Refusal::Invalid)?;
+            let was_listed = scheduler.state().policy().associations().any(|listed| listed == association);
             scheduler.set_policy(policy);
-            Ok(association)
+            Ok((if was_listed { StatusCode::OK } else { StatusCode::CREATED }, association))
         },
-        |stored, association| Ok(stored.scheduler.state().association_view(&association)),
+        |stored, (status, association)| Ok((status, Json(stored.scheduler.state().association_view(&association)))),
     );
-    Ok(Json(change.await?))
+    Ok(change.await?)
 }
 
 #[derive(Default, Deserialize)]

@@ -15,7 +15,7 @@ use anyhow::{Context, Result, ensure};
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::middleware::{from_fn_with_state, map_response};
-use axum::routing::{get, post};
+use axum::routing::{delete, get, post};
 use axum::serve::ListenerExt;
 use neap_common::{lock, text_file};
 use tokio::net::{TcpListener, UnixListener};
@@ -48,6 +48,7 @@ fn routes() -> Router<Arc<Api>> {
         .route("/v1/jobs/{job}/scale", post(jobs::scale))
         .route("/v1/tasks/{task}/output", get(output::read))
         .route("/v1/nodes", get(cluster::nodes))
+        .route("/v1/nodes/{target}", delete(cluster::remove_node))
         .route("/v1/nodes/{target}/drain", post(cluster::drain))
         .route("/v1/nodes/{target}/undrain", post(cluster::undrain))
         .route("/v1/limits", get(cluster::limits).patch(cluster::set_limits))

@@ -46,9 +46,8 @@ pub async fn read(
     let request =
         Request::new().payload(codec::encode(&request).into()).timeout(Some(OUTPUT_WAIT + Duration::from_secs(3)));
     let node = &task.node;
-    let reply = api.nats.send_request(subject::output(node), request).await.map_err(|error| {
-        let message =
-            format!("the output is on {node}, whose agent does not answer ({error}); try again when it is back");
+    let reply = api.nats.send_request(subject::output(node), request).await.map_err(|_| {
+        let message = format!("the output is on {node}, whose agent does not answer; try again when it is back");
         ApiError::new(StatusCode::GATEWAY_TIMEOUT, message)
     })?;
     let chunk = (codec::decode::<OutputReply>(&reply.payload).unwrap_or_else(|error| Err(error.to_string())))

@@ -44,6 +44,9 @@ impl<'a> Reader<'a> {
         let written = self.text.lines().nth(line - 1).unwrap_or_default();
         let remedy = if written.contains(['“', '”', '‘', '’', '\u{a0}']) {
             "; retype the line with straight quotes and plain spaces"
+        } else if written.split_once('=').is_some_and(|(_, value)| value.trim_start().starts_with(char::is_alphabetic))
+        {
+            "; put the value in quotes"
         } else {
             ""
         };

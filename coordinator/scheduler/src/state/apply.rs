@@ -17,10 +17,10 @@ impl State {
             }
             Event::NodeSeen { node, hardware } => {
                 let id = self.nodes.register(node, hardware);
-                let change = self.remembering(|node| node.set_hardware(hardware));
-                self.nodes.rebuild(id, change);
-                // The fewest hosts that could take a minimum may have changed.
-                self.touched.accounts.extend(self.index.waiting.iter().cloned());
+                self.rebuild_node(id, |node| node.set_hardware(hardware));
+            }
+            Event::NodeRemoved { node } => {
+                self.rebuild_node(self.node_id(node), |node| (node.removed, node.online) = (true, false))
             }
             Event::NodeOnline { node, online } => self.edit_node(self.node_id(node), |node| node.online = *online),
             Event::Drained { node, gpu, drained } => self.edit_node(self.node_id(node), |node| match gpu {

@@ -159,7 +159,15 @@ impl State {
         self.nodes.edit(id, change);
     }
 
-    pub(super) fn remembering<F: FnOnce(&mut Node)>(&self, change: F) -> impl FnOnce(&mut Node) + use<F> {
+    /// For a change to what is registered.
+    pub(super) fn rebuild_node(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
+        let change = self.remembering(change);
+        self.nodes.rebuild(id, change);
+        // The fewest hosts that could take a minimum may have changed.
+        self.touched.accounts.extend(self.index.waiting.iter().cloned());
+    }
+
+    fn remembering<F: FnOnce(&mut Node)>(&self, change: F) -> impl FnOnce(&mut Node) + use<F> {
         let (now, delay) = (self.now, self.policy.scheduling.grow_delay);
         move |node| {
             let before = node.room(Level::Idle);

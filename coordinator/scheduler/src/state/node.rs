@@ -65,6 +65,8 @@ pub struct Node {
     pub hardware: Hardware,
     pub slots: Vec<Slot>,
     pub online: bool,
+    /// It is kept only for the history of its tasks.
+    pub removed: bool,
     pub drained: bool,
     pub tasks: BTreeSet<TaskId>,
     /// Placed, less what is stopping, by [`Tier`]. Placing a task needs room here.
@@ -82,6 +84,7 @@ impl Node {
             hardware,
             slots: Vec::new(),
             online: false,
+            removed: false,
             drained: false,
             tasks: BTreeSet::new(),
             promised: Default::default(),
@@ -92,6 +95,7 @@ impl Node {
 
     pub fn set_hardware(&mut self, hardware: &Hardware) {
         self.hardware = hardware.clone();
+        self.removed = false;
         let Some(gpus) = &hardware.gpus else {
             return self.slots.iter_mut().for_each(|slot| slot.gpu.condition = GpuCondition::Unknown);
         };

@@ -71,9 +71,9 @@ impl Nodes {
         self.by_name.get(name).copied()
     }
 
-    /// By name.
+    /// By name, without those that have been removed.
     pub fn ids(&self) -> impl Iterator<Item = NodeId> {
-        self.by_name.values().copied()
+        self.by_name.values().copied().filter(|&id| !self[id].removed)
     }
 
     pub fn builds(&self) -> &BTreeMap<Build, u64> {
@@ -144,7 +144,8 @@ impl Nodes {
 
     fn account_for(&mut self, id: NodeId, sign: Sign) {
         let build = Build::of(&self[id]);
-        sign.apply_at(&mut self.builds, &build, 1);
+        let registered = (!self[id].removed).into();
+        sign.apply_at(&mut self.builds, &build, registered);
         let mut family = build.models;
         family.dedup();
         let keys = self.room_keys(id);

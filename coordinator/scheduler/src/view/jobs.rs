@@ -17,9 +17,11 @@ impl State {
     pub fn find_job(&self, reference: &str) -> Result<JobId, Refusal> {
         let by_id = reference.parse().ok().map(JobId).filter(|id| self.jobs.contains_key(id));
         by_id.or_else(|| self.index.by_name.get(reference).copied()).ok_or_else(|| {
-            Refusal::Unknown(format!(
-                "there is no job {reference:?}; give an id from `neap jobs --all`, or an unfinished inference job's name"
-            ))
+            let advice = match self.index.unfinished.iter().find(|job| self.jobs[job].spec.name == reference) {
+                Some(job) => format!("training goes by its id, and job {job} has that name"),
+                None => "give an id from `neap jobs --all`, or an unfinished inference job's name".to_owned(),
+            };
+            Refusal::Unknown(format!("there is no job {reference:?}; {advice}"))
         })
     }
 

@@ -99,22 +99,22 @@ impl State {
         let (reach, shape) = (Level::within_reach_of(demand.tier), &demand.shape);
         let seats = |node| self.seats(demand, node, self.nodes[node].room(reach));
         let have: u64 = self.nodes.fitting(shape, reach).map(seats).sum();
-        let mut message = match demand.is_training() {
-            true => format!("it needs {} with {shape}, and {have} can give that now", counted(demand.count, "node")),
-            false => format!(
-                "it needs room for {} of {shape}, and there is room for {have}",
-                counted(demand.count, "replica")
-            ),
+        let needs = match demand.is_training() {
+            true => format!("{} with {shape}", counted(demand.count, "node")),
+            false => format!("{} of {shape}", counted(demand.count, "replica")),
         };
+        let mut message = format!("it needs {needs}; what is free or can be preempted is enough for {have}");
         if have >= demand.count.into() {
             message += ", but only on more nodes than max_nodes allows";
         } else if !self.has_room(demand, Level::WithoutTraining) {
+            let has_minimums = self.nodes.ids().any(|node| self.nodes[node].load(Level::WithoutTraining).cores > 0);
+            let minimums = if has_minimums { "held by inference minimums or " } else { "" };
             message +=
-                "; inference minimums, or nodes and GPUs that are out of service, leave too little (see `neap nodes`)";
-        } else if shape.gpus > 0 {
+                &format!("; too much is {minimums}out of service for other training's end to help (see `neap nodes`)");
+        } else if shape.gpus > 1 {
             let gpus = |node| self.nodes[node].suiting(shape, self.nodes[node].room(reach)).gpus.count();
             let most = self.nodes.ids().map(gpus).max().unwrap_or(0);
-            message += &format!("; the most that it could get on one node is {}", counted(most, "GPU"));
+            message += &format!("; the roomiest node has {}", counted(most, "GPU"));
         }
         reason("hardware", message)
     }

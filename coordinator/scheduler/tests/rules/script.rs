@@ -119,6 +119,7 @@ impl Player {
             "resume" => self.world.scheduler.resume(job())?,
             "scale" => self.world.scheduler.scale(job(), options.range())?,
             "drain" | "undrain" => _ = self.world.scheduler.set_drained(subject, verb == "drain")?,
+            "remove" => self.world.scheduler.remove_node(subject)?,
             "wait" => self.world.pass_time(parse_duration(subject).unwrap()),
             "exit" => self.end_tasks(job(), options),
             "gone" => _ = self.lingering.remove(&job()),

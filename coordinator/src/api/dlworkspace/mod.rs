@@ -37,7 +37,7 @@ pub async fn scale_job(
     let number = |key| params.number(key).map_err(ApiError::invalid);
     let range = RangeRequest { min_gpu: number("mingpu")?, max_gpu: number("maxgpu")?, ..RangeRequest::default() };
     if range == RangeRequest::default() {
-        return Err(ApiError::invalid("give mingpu, maxgpu or both"));
+        return Err(ApiError::invalid("give mingpu, maxgpu or both, in the query or a URL-encoded form"));
     }
     let scale = move |scheduler: &mut Scheduler, job| match scheduler.scale(job, range) {
         Err(Refusal::Conflict(reason)) => Err(Refusal::Forbidden(reason)),

@@ -137,8 +137,9 @@ fn end_task(world: &mut World, random: &mut Rng) {
 fn disturb_node(world: &mut World, random: &mut Rng) {
     let (name, node) = random.choice(&mut world.nodes).unwrap();
     let (name, is_trouble) = (name.clone(), one_in(random, 2));
-    match random.u32(..4) {
+    match random.u32(..5) {
         0 => node.is_silent = is_trouble,
+        3 => _ = world.scheduler.remove_node(name.as_str()),
         1 => _ = world.scheduler.set_drained(name.as_str(), is_trouble),
         2 => _ = world.scheduler.set_drained(&format!("{name}:{}", random.u32(..2)), is_trouble),
         _ => {
