@@ -51,7 +51,7 @@ impl State {
         let promised = |tier| own().filter(move |task| task.is_promised() && task.tier == tier).map(|task| task.id);
         same("a job's tasks", &job.tasks, &own().map(|task| task.id).collect())?;
         same("a job's surplus", &job.surplus, &promised(Tier::Surplus).collect())?;
-        same("a job's minimum", &job.minimum_replicas, &(promised(Tier::Minimum).count() as u64))?;
+        same("a job's minimum", &job.minimum, &promised(Tier::Minimum).collect())?;
         let vacant = (0..job.starts.len() as u32).filter(|&index| own().all(|task| task.index != index));
         same("a job's vacant indices", &job.vacant, &vacant.collect())?;
         same("a job's indices", &(job.vacant.len() + job.tasks.len()), &job.starts.len())?;

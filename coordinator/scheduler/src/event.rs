@@ -102,6 +102,11 @@ pub enum Event {
     Promoted {
         task: TaskId,
     },
+    /// A minimum replica becomes surplus, and a surplus one of the same job takes its place.
+    Swapped {
+        minimum: TaskId,
+        surplus: TaskId,
+    },
     Resumed {
         job: JobId,
     },

@@ -20,38 +20,70 @@ impl State {
 
     /// The job's own reasons to be held. Work that would give way to it is not counted.
     pub(crate) fn excesses(&self, association: &Association, demand: &Demand) -> Vec<Excess> {
-        let total = if demand.tier == Tier::Preemptible { Total::HoldingPreemptible } else { Total::HoldingGuaranteed };
+        self.excesses_after(association, demand, &[])
+    }
+
+    /// As if the demands `before` had been placed first.
+    fn excesses_after(&self, association: &Association, demand: &Demand, before: &[&Demand]) -> Vec<Excess> {
+        let is_borrower = demand.tier == Tier::Preemptible;
+        let total = if is_borrower { Total::HoldingPreemptible } else { Total::HoldingGuaranteed };
+        let earlier = |limit| before.iter().map(|demand| self.needed(demand, limit)).fold(0, u64::saturating_add);
         let limits = Limit::HOLDING.into_iter().filter_map(|limit| {
             let allowed = self.policy.limit(association, limit)?;
             let in_use = self.accounts.get(association).map_or(0, |account| account[total].used(limit));
-            excess(limit.key(), None, allowed, in_use, self.needed(demand, limit))
+            excess(limit.key(), None, allowed, in_use + earlier(limit), self.needed(demand, limit))
         });
-        limits.chain(self.quota_excesses(association, demand)).collect()
-    }
-
-    fn quota_excesses(&self, association: &Association, demand: &Demand) -> Vec<Excess> {
-        if !matches!(demand.tier, Tier::Guaranteed | Tier::Minimum) {
-            return Vec::new();
-        }
-        let over = |(bank, quota)| excess("gpu_quota", Some(bank), quota, self.quota_used(bank), demand.gpus());
-        self.policy.quotas(&association.bank).filter_map(over).collect()
+        let quotas = self.policy.quotas(&association.bank).filter(|_| !is_borrower).filter_map(|(bank, quota)| {
+            excess("gpu_quota", Some(bank), quota, self.quota_used(bank) + earlier(Limit::Gpus), demand.gpus())
+        });
+        limits.chain(quotas).collect()
     }
 
     pub(crate) fn quota_used(&self, bank: &str) -> u64 {
         self.quota_used.get(bank).copied().unwrap_or(0)
     }
 
-    /// The first job that keeps the association's later held jobs from being released.
-    pub(crate) fn blocker(&self, association: &Association) -> Option<Place> {
+    pub(crate) fn blockers(&self, association: &Association) -> Blockers {
+        let mut blockers = Blockers::default();
         if self.policy.scheduling.release == Release::Any {
-            return None;
+            return blockers;
         }
-        let blocking = self.accounts[association].lines.iter().filter_map(|(demand, line)| {
-            let first = line.held.first()?;
-            let excesses = self.excesses(association, demand);
-            (!excesses.is_empty() && !excesses.iter().any(is_too_big_alone)).then_some(*first)
-        });
-        blocking.min()
+        let lines = self.accounts[association].lines.iter().filter(|(_, line)| !line.held.is_empty());
+        let lines: Vec<_> =
+            lines.filter(|(demand, _)| !self.excesses(association, demand).iter().any(is_too_big_alone)).collect();
+        let minimums: Vec<_> = lines.iter().filter(|(demand, _)| demand.tier == Tier::Minimum).collect();
+        for (demand, first) in lines.iter().filter_map(|(demand, line)| Some((demand, *line.held.first()?))) {
+            // Guaranteed training has the earlier pass, and must not use it to overtake an older held minimum.
+            let older = minimums.iter().filter(|_| demand.tier == Tier::Guaranteed);
+            let before: Vec<&Demand> =
+                older.flat_map(|(demand, line)| line.held.range(..first).map(|_| *demand)).collect();
+            if !self.excesses_after(association, demand, &before).is_empty() {
+                blockers.add(demand.tier, first);
+            }
+        }
+        blockers
+    }
+}
+
+/// The first held jobs that do not fit, and so keep the association's later ones from being released.
+#[derive(Clone, Copy, Default)]
+pub struct Blockers {
+    of_preemptible: Option<Place>,
+    /// Never preemptible training: that would give way to the very jobs that it kept back.
+    of_guaranteed: Option<Place>,
+}
+
+impl Blockers {
+    fn add(&mut self, tier: Tier, place: Place) {
+        let earliest = |other: Option<Place>| Some(other.map_or(place, |other| other.min(place)));
+        self.of_preemptible = earliest(self.of_preemptible);
+        if tier != Tier::Preemptible {
+            self.of_guaranteed = earliest(self.of_guaranteed);
+        }
+    }
+
+    pub fn of(self, tier: Tier) -> Option<Place> {
+        if tier == Tier::Preemptible { self.of_preemptible } else { self.of_guaranteed }
     }
 }
 

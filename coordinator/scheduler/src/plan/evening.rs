@@ -25,9 +25,9 @@ fn trial_on<'a>(state: &'a State, request: &'a Request, node: NodeId) -> Trial<'
 pub fn by_evening_out(
     state: &State,
     request: &Request,
+    receiver: Share,
     is_open: &dyn Fn(NodeId) -> bool,
 ) -> Result<Plan, Option<Time>> {
-    let receiver = Share::of(state, request.job);
     let mut donors: Vec<_> = (state.index.with_surplus.iter().map(|job| &state.jobs[job]))
         .filter(|job| Share::of(state, job).can_give(1, receiver))
         .collect();
@@ -40,14 +40,14 @@ pub fn by_evening_out(
     let association = request.job.association();
     let has_own_donor = donors.iter().any(|job| job.association() == association);
     let idle_nodes =
-        state.nodes.sample(&request.demand.shape, Level::Idle, if has_own_donor { NODES_COMPARED } else { 0 });
+        state.nodes.fitting(&request.demand.shape, Level::Idle).take(if has_own_donor { NODES_COMPARED } else { 0 });
     let mut tried = BTreeSet::new();
     let mut retry_at = Vec::new();
     for node in donor_nodes.chain(idle_nodes).filter(|&node| tried.insert(node) && is_open(node)) {
         if !state.nodes[node].fits(&request.demand.shape, Level::WithoutSurplus) {
             continue;
         }
-        match move_to(state, request, node) {
+        match move_to(state, request, receiver, node) {
             Some(plan) => return Ok(plan),
             None => retry_at.extend(state.nodes[node].next_spare(state.now, state.policy.scheduling.grow_delay)),
         }
@@ -55,8 +55,7 @@ pub fn by_evening_out(
     Err(retry_at.into_iter().min())
 }
 
-fn move_to(state: &State, request: &Request, node: NodeId) -> Option<Plan> {
-    let receiver = Share::of(state, request.job);
+fn move_to(state: &State, request: &Request, receiver: Share, node: NodeId) -> Option<Plan> {
     let job_of = |task: TaskId| &state.jobs[&state.tasks[&task].job];
     let is_own = |task: TaskId| job_of(task).association() == request.job.association();
     let mut trial = trial_on(state, request, node);

@@ -4,6 +4,7 @@ mod evening;
 mod ledger;
 mod seats;
 mod share;
+mod swaps;
 mod trial;
 
 use std::collections::BTreeSet;
@@ -14,7 +15,8 @@ use neap_common::api::Tier;
 use neap_common::ids::TaskId;
 use neap_common::job::Association;
 use neap_common::policy::Limit;
-pub use share::{Share, richest_first};
+pub use share::{Share, richest_first, sparing_order};
+pub use swaps::find_swaps;
 use trial::{Ground, Trial};
 
 use crate::event::Victim;
@@ -67,17 +69,23 @@ fn candidates(state: &State, request: &Request, level: Level) -> Vec<NodeId> {
     // Under `max_nodes`, replicas may fit only on the very roomiest nodes.
     let must_see_all = !demand.is_training() && state.policy.limit(job.association(), Limit::Nodes).is_some();
     let most = if must_see_all { usize::MAX } else { demand.count as usize + NODES_COMPARED };
-    state.nodes.sample(&demand.shape, level, most).collect()
+    state.nodes.fitting(&demand.shape, level).take(most).collect()
 }
 
 /// The preemptible jobs that must go even if all surplus does.
 fn choose_training_victims(state: &State, request: &Request, nodes: &[NodeId]) -> Option<Vec<Victim>> {
     let mut trial = Trial::new(state, request, Ground::Level(Level::WithoutSurplus), Total::PromisedWithoutSurplus);
     trial.consider(nodes.iter().copied());
-    let mut newest_first = state.index.preemptible.iter().rev();
+    // A job on a silent node may take any time to go, so it is the last resort.
+    let by_silence = |is_silent| {
+        let newest_first = state.index.preemptible.iter().rev().map(|&(_, job)| job);
+        newest_first
+            .filter(move |job| state.tasks_of(&state.jobs[job]).any(|task| !state.nodes[task.node].online) == is_silent)
+    };
+    let mut in_order = by_silence(false).chain(by_silence(true));
     let mut taken = Vec::new();
     while !trial.fits() {
-        let victim = Victim::Training(newest_first.next()?.1);
+        let victim = Victim::Training(in_order.next()?);
         trial.take(victim);
         taken.push(victim);
     }
@@ -101,6 +109,7 @@ fn take_surplus(state: &State, request: &Request, trial: &mut Trial, nodes: Vec<
     };
     // The association's own surplus frees room and limits at once, so where limits bind it goes before others'.
     let limits_bind = !trial.fits_limits();
+    let lacks_hosts = trial.ledger.hosts_left() < state.needed(&request.demand, Limit::Nodes);
     if limits_bind {
         take(trial, &mut state.surplus_of(association));
     }
@@ -117,10 +126,12 @@ fn take_surplus(state: &State, request: &Request, trial: &mut Trial, nodes: Vec<
     if !trial.fits() {
         return None;
     }
-    let mut poorest_first = richest_first(state, taken.into_iter());
-    poorest_first.reverse();
-    poorest_first.sort_by_key(|task| limits_bind && state.jobs[&state.tasks[task].job].association() == association);
-    trial.spare(poorest_first.into_iter().map(Victim::Surplus));
+    let mut order = sparing_order(state, taken.into_iter(), lacks_hosts);
+    order.sort_by_key(|task| {
+        let task = &state.tasks[task];
+        (state.nodes[task.node].online, limits_bind && state.jobs[&task.job].association() == association)
+    });
+    trial.spare(order.into_iter().map(Victim::Surplus));
     Some(())
 }
 

@@ -29,6 +29,10 @@ impl Share {
         Self { is_cpu, replicas: job.surplus.len() as u64, step }
     }
 
+    pub fn more(self, replicas: u64) -> Self {
+        Self { replicas: self.replicas + replicas, ..self }
+    }
+
     pub fn less(self, replicas: u64) -> Self {
         Self { replicas: self.replicas.saturating_sub(replicas), ..self }
     }
@@ -51,8 +55,7 @@ impl Share {
 
     /// Whether that move leaves the two closer than they were.
     pub fn evens_out(self, replicas: u64, receiver: Self) -> bool {
-        let grown = Self { replicas: receiver.replicas + 1, ..receiver };
-        self.is_cpu != receiver.is_cpu || self.less(replicas).gap(grown) < self.gap(receiver)
+        self.is_cpu != receiver.is_cpu || self.less(replicas).gap(receiver.more(1)) < self.gap(receiver)
     }
 }
 
@@ -91,4 +94,17 @@ pub fn richest_first(state: &State, tasks: impl Iterator<Item = TaskId>) -> Vec<
         .collect();
     ranked.sort();
     ranked.into_iter().map(|Reverse((.., task))| task).collect()
+}
+
+/// Surplus replicas in the order to spare them. Where hosts are what is short, the fullest hosts come first.
+pub fn sparing_order(state: &State, tasks: impl Iterator<Item = TaskId>, lacks_hosts: bool) -> Vec<TaskId> {
+    let mut order = richest_first(state, tasks);
+    order.reverse();
+    if lacks_hosts {
+        order.sort_by_cached_key(|task| {
+            let task = &state.tasks[task];
+            Reverse(state.tasks_on(task.node).filter(|other| other.job == task.job).count())
+        });
+    }
+    order
 }

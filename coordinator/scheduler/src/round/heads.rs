@@ -12,6 +12,7 @@ use neap_common::job::Association;
 
 use crate::Scheduler;
 use crate::event::Event;
+use crate::holds::Blockers;
 use crate::state::{Demand, Place, State};
 
 /// Derived from the state, and brought up to date for the associations that events touch.
@@ -45,10 +46,10 @@ impl Heads {
                 self.by_demand.remove(&demand);
             }
         }
-        let blocker = state.blocker(association);
+        let blockers = state.blockers(association);
         for (demand, line) in &state.accounts[association].lines {
             let releasable =
-                line.held.first().filter(|&&first| is_releasable(state, association, demand, first, blocker));
+                line.held.first().filter(|&&first| is_releasable(state, association, demand, first, blockers));
             if let Some(&head) = releasable.into_iter().chain(line.queued.first()).min() {
                 self.by_demand.entry(demand.clone()).or_default().insert(head);
                 self.by_association.entry(association.clone()).or_default().push((demand.clone(), head));
@@ -61,8 +62,8 @@ impl Heads {
     }
 }
 
-fn is_releasable(state: &State, owner: &Association, demand: &Demand, place: Place, blocker: Option<Place>) -> bool {
-    blocker.is_none_or(|blocker| place < blocker) && state.excesses(owner, demand).is_empty()
+fn is_releasable(state: &State, owner: &Association, demand: &Demand, place: Place, blockers: Blockers) -> bool {
+    blockers.of(demand.tier).is_none_or(|blocker| place < blocker) && state.excesses(owner, demand).is_empty()
 }
 
 impl Scheduler {
@@ -97,15 +98,13 @@ impl Scheduler {
     pub(super) fn release_held_jobs(&mut self) {
         for association in mem::take(&mut self.heads.reviewed) {
             let state = &self.state;
-            let before = state.blocker(&association);
-            let releasable: Vec<JobId> = (state.accounts[&association].lines.iter())
+            let blockers = state.blockers(&association);
+            let releasable: Vec<Event> = (state.accounts[&association].lines.iter())
                 .filter_map(|(demand, line)| Some((demand, *line.held.first()?)))
-                .filter(|&(demand, first)| is_releasable(state, &association, demand, first, before))
-                .map(|(_, first)| first.job)
+                .filter(|&(demand, first)| is_releasable(state, &association, demand, first, blockers))
+                .map(|(demand, first)| Event::Released { like: first.job, before: blockers.of(demand.tier) })
                 .collect();
-            for like in releasable {
-                self.emit(Event::Released { like, before });
-            }
+            releasable.into_iter().for_each(|event| self.emit(event));
         }
     }
 }

@@ -1,35 +1,37 @@
 //! Starts placed work once the room that it was promised is really free.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use neap_common::ids::TaskId;
-use neap_common::policy::Limit;
 
+use super::claims::Claims;
 use crate::Scheduler;
 use crate::event::Event;
-use crate::holds::excess;
-use crate::state::{Launch, LaunchId, Level, NodeId, Phase, Resources, State, Task, Total};
+use crate::state::{Launch, LaunchId, Level, Phase, State, Task};
 
 /// Below the range from which Linux takes the ports of outgoing connections.
 const PORTS: Range<u16> = 20_000..30_000;
 
 impl Scheduler {
-    pub(super) fn withdraw_stranded_launches(&mut self) {
-        for launch in self.pending_launches() {
+    /// A job whose first launch is withdrawn is queued again in its place, so the passes plan it anew.
+    pub(super) fn withdraw_outdated_plans(&mut self) {
+        for id in self.pending_launches() {
             // Withdrawing a job's first launch takes its others with it.
-            if self.state.launches.get(&launch).is_some_and(|launch| self.state.is_stranded(launch)) {
-                self.emit(Event::Withdrawn { launch });
+            let launch = self.state.launches.get(&id);
+            if launch.is_some_and(|launch| self.state.is_stranded(launch) || self.state.waits_needlessly(launch)) {
+                self.emit(Event::Withdrawn { launch: id });
             }
         }
     }
 
     pub(super) fn start_ready_launches(&mut self) {
+        let mut claims = Claims::of_preemptors(&self.state);
         for id in self.pending_launches() {
             let launch = &self.state.launches[&id];
             if launch.not_before > self.state.now {
                 self.wake_by(launch.not_before);
-            } else if self.state.is_ready(id, launch) {
+            } else if self.state.is_unobstructed(id, launch) && claims.admit(&self.state, id) {
                 self.emit(Event::Started { launch: id, ports: self.choose_ports(launch) });
             }
         }
@@ -57,7 +59,7 @@ impl Scheduler {
 }
 
 impl State {
-    fn launching<'a>(&'a self, launch: &'a Launch) -> impl Iterator<Item = &'a Task> {
+    pub(super) fn launching<'a>(&'a self, launch: &'a Launch) -> impl Iterator<Item = &'a Task> {
         launch.tasks.iter().map(|task| &self.tasks[task])
     }
 
@@ -70,42 +72,23 @@ impl State {
         })
     }
 
-    fn is_ready(&self, id: LaunchId, launch: &Launch) -> bool {
+    /// Training that stopped nobody waits for someone else's grace, while other nodes have gone idle.
+    fn waits_needlessly(&self, launch: &Launch) -> bool {
+        let demand = self.jobs[&launch.job].demand();
+        let must_wait = |task: &Task| {
+            let node = &self.nodes[task.node];
+            !(node.in_service() - node.occupied).covers(task.resources)
+        };
+        demand.is_training()
+            && launch.after.is_empty()
+            && self.launching(launch).any(must_wait)
+            && self.has_room(&demand, Level::Idle)
+    }
+
+    fn is_unobstructed(&self, id: LaunchId, launch: &Launch) -> bool {
         let job = &self.jobs[&launch.job];
-        let is_first = job.placed_by == id;
-        (is_first || job.phase == Phase::Started)
+        (job.placed_by == id || job.phase == Phase::Started)
             && !launch.after.iter().any(|task| self.tasks[task].is_occupying())
-            && self.nodes_have_room(launch)
-            && self.limits_have_room(launch, is_first)
-    }
-
-    fn nodes_have_room(&self, launch: &Launch) -> bool {
-        let mut needed: BTreeMap<NodeId, Resources> = BTreeMap::new();
-        for task in self.launching(launch) {
-            let sum = needed.entry(task.node).or_default();
-            *sum = *sum + task.resources;
-        }
-        needed.into_iter().all(|(id, needed)| (self.nodes[id].in_service() - self.nodes[id].occupied).covers(needed))
-    }
-
-    fn limits_have_room(&self, launch: &Launch, is_first: bool) -> bool {
-        let association = self.jobs[&launch.job].association();
-        let account = &self.accounts[association];
-        // With nothing stopping, all that runs was promised within the limits of its day. Lowering one stops nothing.
-        if account.stopping_tasks == 0 {
-            return true;
-        }
-        let occupied = &account[Total::Occupied];
-        let hosts: BTreeSet<_> = self.launching(launch).map(|task| (task.job, task.node)).collect();
-        let needs = [
-            (Limit::RunningJobs, is_first.into()),
-            (Limit::Nodes, hosts.iter().filter(|host| !occupied.hosts.contains_key(host)).count() as u64),
-            (Limit::Cores, self.launching(launch).map(|task| task.resources.cores).sum()),
-            (Limit::Gpus, self.launching(launch).map(|task| u64::from(task.resources.gpus.count())).sum()),
-        ];
-        needs.into_iter().all(|(limit, needed)| {
-            let allowed = self.policy.limit(association, limit);
-            allowed.and_then(|allowed| excess(limit.key(), None, allowed, occupied.used(limit), needed)).is_none()
-        })
+            && !self.launching(launch).any(|task| self.nodes[task.node].occupied.gpus.overlaps(task.resources.gpus))
     }
 }

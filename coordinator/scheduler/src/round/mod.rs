@@ -1,5 +1,6 @@
 //! A round: everything that the scheduler does by itself.
 
+mod claims;
 mod heads;
 mod launches;
 mod minimums;
@@ -25,22 +26,33 @@ impl Scheduler {
     pub fn round(&mut self) {
         self.next_wake = None;
         self.enforce_time_limits();
-        self.withdraw_stranded_launches();
+        self.until_settled(|scheduler| {
+            scheduler.until_settled(|scheduler| {
+                scheduler.until_settled(Self::four_passes);
+                scheduler.release_held_jobs();
+            });
+            // Last, so that a plan which a later decision displaces costs no process.
+            scheduler.start_ready_launches();
+        });
+    }
+
+    fn four_passes(&mut self) {
+        self.withdraw_outdated_plans();
+        self.restore_lost_minimums();
+        self.pass(Tier::Guaranteed); // May take room from surplus and preemptible training.
+        self.pass(Tier::Minimum); // Likewise.
+        self.pass(Tier::Preemptible); // May take room from surplus.
+        self.share_surplus(); // May take room from other jobs' surplus, only to even out shares.
+    }
+
+    fn until_settled(&mut self, step: impl Fn(&mut Self)) {
         loop {
             let decided = self.events.len();
-            self.restore_lost_minimums();
-            self.pass(Tier::Guaranteed); // May take room from surplus and preemptible training.
-            self.pass(Tier::Minimum); // Likewise.
-            self.pass(Tier::Preemptible); // May take room from surplus.
-            self.share_surplus(); // May take room from other jobs' surplus, only to even out shares.
+            step(self);
             if self.events.len() == decided {
-                break;
+                return;
             }
         }
-        self.release_held_jobs();
-        // Last, so that a plan which a later decision displaces costs no process.
-        self.start_ready_launches();
-        self.review_holds();
     }
 
     /// Places the tier's jobs, oldest first and all or nothing. A job that does not fit blocks nobody.
@@ -49,12 +61,20 @@ impl Scheduler {
         loop {
             // Limits are checked again before each placement, against everything placed so far.
             self.review_holds();
-            let state = &self.state;
-            let mut candidates = self.heads.oldest_first(tier).into_iter().filter(|&job| tried.insert(job));
-            let found = candidates.find_map(|job| Some((job, plan::find(state, &Request::job(&state.jobs[&job]))?)));
-            let Some((job, plan)) = found else { return };
-            self.place(job, tier, plan);
+            let mut untried = self.heads.oldest_first(tier).into_iter().filter(|&job| tried.insert(job));
+            if !untried.any(|job| self.try_to_place(job, tier)) {
+                return;
+            }
         }
+    }
+
+    fn try_to_place(&mut self, job: JobId, tier: Tier) -> bool {
+        for (minimum, surplus) in plan::find_swaps(&self.state, &self.state.jobs[&job]) {
+            self.emit(Event::Swapped { minimum, surplus });
+        }
+        let Some(plan) = plan::find(&self.state, &Request::job(&self.state.jobs[&job])) else { return false };
+        self.place(job, tier, plan);
+        true
     }
 
     fn place(&mut self, job: JobId, tier: Tier, plan: Plan) {

@@ -8,7 +8,7 @@ use neap_common::policy::Limit;
 
 use crate::Scheduler;
 use crate::event::{Event, Victim};
-use crate::plan::{Ledger, richest_first};
+use crate::plan::{Ledger, sparing_order};
 use crate::state::{Level, Sign, Total};
 
 impl Scheduler {
@@ -22,7 +22,7 @@ impl Scheduler {
             let is_out_of_service = !state.nodes[task.node].takes_tasks();
             Reverse((is_out_of_service, room(Level::WithoutSurplus), room(Level::Unpromised), task.node, task.id))
         });
-        let allowed = job.range().map_or(0, |range| u64::from(range.max).saturating_sub(job.minimum_replicas));
+        let allowed = job.range().map_or(0, |range| u64::from(range.max).saturating_sub(job.minimum.len() as u64));
         replicas.truncate(replicas.len().saturating_sub(allowed as usize));
         for task in replicas {
             self.emit(Event::Shrunk { task });
@@ -42,9 +42,10 @@ impl Scheduler {
         if fits(&ledger) {
             return;
         }
-        let mut leaving = richest_first(state, state.surplus_of(association));
+        let lacks_hosts =
+            state.policy.limit(association, Limit::Nodes).is_some_and(|most| ledger.used(Limit::Nodes) > most);
+        let mut leaving = sparing_order(state, state.surplus_of(association), lacks_hosts);
         leaving.iter().for_each(|&task| ledger.count(Victim::Surplus(task), Sign::Add));
-        leaving.reverse();
         leaving.retain(|&task| {
             ledger.count(Victim::Surplus(task), Sign::Remove);
             let must_leave = !fits(&ledger);

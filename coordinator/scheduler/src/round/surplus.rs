@@ -57,7 +57,11 @@ impl Scheduler {
             return Vec::new();
         }
         // A victim counts from the moment it is stopped, or surplus would take the room that it leaves over.
-        let requeueing = state.index.requeueing.iter().map(|job| state.jobs[job].demand());
+        // Its own tasks are still charged, so it will be held if the usage is over a limit as it stands.
+        let will_be_held =
+            |job: &Job| state.excesses(job.association(), &job.demand()).iter().any(|over| over.in_use > over.allowed);
+        let victims = state.index.requeueing.iter().map(|job| &state.jobs[job]);
+        let requeueing = victims.filter(|job| !will_be_held(job)).map(Job::demand);
         let demands: BTreeSet<Demand> = self.heads.demands().cloned().chain(requeueing).collect();
         let is_waiting = |demand: &Demand| demand.is_training() && state.has_room(demand, Level::WithoutTraining);
         demands.into_iter().filter(is_waiting).map(|demand| demand.shape).collect()
@@ -69,30 +73,37 @@ impl Scheduler {
         let is_open = |node: NodeId| !waiting.iter().any(|shape| state.nodes[node].fits(shape, Level::WithoutTraining));
         let ledger = Ledger::new(state, job.association(), Total::Promised);
         let mut excesses = ledger.excesses(&request);
-        let mut obstacle = Obstacle::NoRoom;
-        if excesses.is_empty() {
-            let delay = state.policy.scheduling.grow_delay;
-            let mut spare_at = Vec::new();
-            for node in state.nodes.fitting(shape, Level::Unpromised) {
-                if !is_open(node) {
-                    obstacle = Obstacle::Frozen;
-                } else if let Some(excess) = ledger.host_excess(job.id, node) {
-                    excesses = vec![excess];
-                } else if let Some(plan) = plan::on_spare_room(state, &request, node) {
-                    return Ok(plan);
-                } else {
-                    spare_at.push(state.nodes[node].next_spare(state.now, delay));
-                }
-            }
-            // Room is on its way, so no replica is stopped for this one.
-            if !spare_at.is_empty() {
-                return Err(Obstacle::GrowDelay(spare_at.into_iter().flatten().min()));
+        let (mut is_frozen, mut coming, mut spare_at) = (false, 0, Vec::new());
+        let within_limits = excesses.is_empty();
+        for id in state.nodes.fitting(shape, Level::Unpromised).take_while(|_| within_limits) {
+            if !is_open(id) {
+                is_frozen = true;
+            } else if let Some(excess) = ledger.host_excess(job.id, id) {
+                excesses = vec![excess];
+            } else if let Some(plan) = plan::on_spare_room(state, &request, id) {
+                return Ok(plan);
+            } else {
+                let node = &state.nodes[id];
+                coming += node.capacity(shape, node.room(Level::Unpromised));
+                spare_at.extend(node.next_spare(state.now, state.policy.scheduling.grow_delay));
             }
         }
-        plan::by_evening_out(state, &request, &is_open).map_err(|retry_at| match retry_at {
-            Some(time) => Obstacle::GrowDelay(Some(time)),
-            None if excesses.is_empty() => obstacle,
-            None => Obstacle::Limits(excesses),
+        // No replica is stopped for one that the room on its way will bring.
+        let count = u32::try_from(coming + 1).unwrap_or(u32::MAX);
+        let beyond_coming = Request { job, demand: Demand { count, ..request.demand.clone() } };
+        let has_use =
+            job.surplus.len() as u64 + coming < job.elasticity() && ledger.excesses(&beyond_coming).is_empty();
+        if coming == 0 || has_use {
+            match plan::by_evening_out(state, &request, Share::of(state, job).more(coming), &is_open) {
+                Ok(plan) => return Ok(plan),
+                Err(retry_at) => spare_at.extend(retry_at),
+            }
+        }
+        Err(match spare_at.into_iter().min() {
+            time if time.is_some() || coming > 0 => Obstacle::GrowDelay(time),
+            _ if !excesses.is_empty() => Obstacle::Limits(excesses),
+            _ if is_frozen => Obstacle::Frozen,
+            _ => Obstacle::NoRoom,
         })
     }
 }

@@ -36,7 +36,10 @@ impl State {
             }
             Event::Rescaled { job, range } => self.rescale(*job, Work::Inference(*range)),
             Event::Held { like } => self.line_of(*like).hold(),
-            Event::Released { like, before } => self.line_of(*like).release(*before),
+            Event::Released { like, before } => {
+                self.line_of(*like).release(*before);
+                self.touched.accounts.insert(self.jobs[like].association().clone());
+            }
             Event::Placed { launch, job, tier, seats, victims } => self.place(*launch, *job, *tier, seats, victims),
             Event::Withdrawn { launch } => self.withdraw(*launch),
             Event::Started { launch, ports } => self.start(*launch, ports),
@@ -71,6 +74,10 @@ impl State {
             Event::Stopped { job, reason, fate } => self.stop_job(*job, *reason, fate.clone()),
             Event::Shrunk { task } => self.stop_task(*task, StopReason::Shrunk),
             Event::Promoted { task } => self.edit_task(*task, |task| task.tier = Tier::Minimum),
+            Event::Swapped { minimum, surplus } => {
+                self.edit_task(*minimum, |task| task.tier = Tier::Surplus);
+                self.edit_task(*surplus, |task| task.tier = Tier::Minimum);
+            }
             Event::Resumed { job } => {
                 self.last.position += 1;
                 let position = self.last.position;

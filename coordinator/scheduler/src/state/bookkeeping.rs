@@ -125,7 +125,7 @@ impl State {
         set_member(&mut job.tasks, task.id, adds);
         set_member(&mut job.vacant, task.index, !adds);
         match task.tier {
-            Tier::Minimum if task.is_promised() => sign.apply(&mut job.minimum_replicas, 1),
+            Tier::Minimum if task.is_promised() => set_member(&mut job.minimum, task.id, adds),
             Tier::Surplus if task.is_promised() => set_member(&mut job.surplus, task.id, adds),
             _ => {}
         }

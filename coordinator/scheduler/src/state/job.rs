@@ -36,7 +36,7 @@ pub struct Job {
     pub tasks: BTreeSet<TaskId>,
     pub ended_tasks: Vec<TaskId>,
     /// Promised replicas of each tier.
-    pub minimum_replicas: u64,
+    pub minimum: BTreeSet<TaskId>,
     pub surplus: BTreeSet<TaskId>,
     /// [`Self::missing_gpus`], as last charged to the quota.
     pub missing_gpus_charged: u64,
@@ -66,7 +66,7 @@ impl Job {
             placed_by: LaunchId(0),
             tasks: BTreeSet::new(),
             ended_tasks: Vec::new(),
-            minimum_replicas: 0,
+            minimum: BTreeSet::new(),
             surplus: BTreeSet::new(),
             missing_gpus_charged: 0,
             starts: Vec::new(),
@@ -129,13 +129,13 @@ impl Job {
     }
 
     pub fn is_below_minimum(&self) -> bool {
-        self.is_placed() && self.range().is_some_and(|range| self.minimum_replicas < range.min.into())
+        self.is_placed() && self.range().is_some_and(|range| self.minimum.len() < range.min as usize)
     }
 
     /// The GPUs of minimum replicas that it has lost. The quota keeps them for it.
     pub fn missing_gpus(&self) -> u64 {
         let min = self.range().filter(|_| self.is_placed()).map_or(0, |range| range.min);
-        u64::from(min).saturating_sub(self.minimum_replicas) * u64::from(self.spec.shape.gpus)
+        u64::from(min).saturating_sub(self.minimum.len() as u64) * u64::from(self.spec.shape.gpus)
     }
 
     pub fn is_below_maximum(&self) -> bool {

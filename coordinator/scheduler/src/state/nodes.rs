@@ -80,23 +80,21 @@ impl Nodes {
         &self.builds
     }
 
-    /// The nodes with room for one task, fullest first within each family of GPU models.
+    /// The nodes with room for one task, fullest first.
     pub fn fitting<'a>(&'a self, shape: &'a Shape, level: Level) -> impl Iterator<Item = NodeId> + 'a {
-        self.sample(shape, level, usize::MAX)
-    }
-
-    /// Like [`Self::fitting`], with at most `most` nodes from each family.
-    pub fn sample<'a>(&'a self, shape: &'a Shape, level: Level, most: usize) -> impl Iterator<Item = NodeId> + 'a {
-        let suits = move |models: &[String]| shape.gpus == 0 || models.iter().any(|model| shape.accepts(model));
-        self.rooms.iter().filter(move |(models, _)| suits(models)).flat_map(move |(_, rooms)| {
-            let rooms = &rooms[level as usize];
+        let suits = |models: &[String]| shape.gpus == 0 || models.iter().any(|model| shape.accepts(model));
+        let large_enough = move |rooms: &'a BTreeSet<RoomKey>| {
             let most_gpus = rooms.last().map_or(0, |&(gpus, ..)| gpus);
-            (shape.gpus..=most_gpus)
-                .flat_map(move |gpus| rooms.range((gpus, shape.cores.into(), NodeId(0))..(gpus + 1, 0, NodeId(0))))
-                .map(|&(.., id)| id)
-                .filter(move |&id| self[id].fits(shape, level))
-                .take(most)
-        })
+            let with_cores = move |gpus| rooms.range((gpus, shape.cores.into(), NodeId(0))..(gpus + 1, 0, NodeId(0)));
+            (shape.gpus..=most_gpus).flat_map(with_cores).peekable()
+        };
+        let families = self.rooms.iter().filter(|(models, _)| suits(models));
+        let mut families: Vec<_> = families.map(|(_, rooms)| large_enough(&rooms[level as usize])).collect();
+        let merged = std::iter::from_fn(move || {
+            let heads = families.iter_mut().filter_map(|family| Some((**family.peek()?, family)));
+            heads.min_by_key(|&(key, _)| key)?.1.next()
+        });
+        merged.map(|&(.., id)| id).filter(move |&id| self[id].fits(shape, level))
     }
 
     /// The fewest registered nodes that could take `count` tasks if they were empty.

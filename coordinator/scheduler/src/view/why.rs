@@ -36,7 +36,7 @@ impl Scheduler {
 
     fn why_this_size(&self, job: &Job) -> Vec<Reason> {
         let state = &self.state;
-        let replicas = counted(job.minimum_replicas + job.surplus.len() as u64, "replica");
+        let replicas = counted((job.minimum.len() + job.surplus.len()) as u64, "replica");
         let (min, max) = job.range().map_or((0, 0), |range| (range.min, range.max));
         let mut reasons = vec![status(format!("it has room for {replicas}, in a range of {min} to {max}"))];
         for task in state.tasks_of(job).filter(|task| task.crashes > 0) {
@@ -86,8 +86,10 @@ impl State {
         if !excesses.is_empty() {
             return excesses.into_iter().map(|excess| over(excess, "this job")).collect();
         }
-        let first =
-            self.blocker(job.association()).map_or("an earlier job".to_owned(), |place| format!("job {}", place.job));
+        let first = self
+            .blockers(job.association())
+            .of(job.demand().tier)
+            .map_or("an earlier job".to_owned(), |place| format!("job {}", place.job));
         let message = format!("it fits its limits, but held jobs are released in order, and {first} does not fit yet");
         vec![reason(&Hold::BehindHeldJob.to_string(), message)]
     }

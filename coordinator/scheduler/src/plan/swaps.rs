@@ -1,0 +1,100 @@
+//! Makes room for training by changing which of a job's replicas are its minimum.
+//!
+//! Replicas are identical. So a minimum replica that is in the way can become surplus, if a surplus replica of the
+//! same job that is in nobody's way takes its place. No process is touched.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use neap_common::ids::TaskId;
+use neap_common::policy::Limit;
+
+use crate::state::{Demand, Job, Level, NodeId, Resources, Stage, State, Task};
+
+/// A minimum replica, and the surplus one that takes its place.
+pub type Swap = (TaskId, TaskId);
+
+/// The swaps after which a training job fits: on surplus alone if that can be, and otherwise on all that it may take.
+/// Empty if it needs none, or none would do.
+pub fn find_swaps(state: &State, job: &Job) -> Vec<Swap> {
+    let demand = job.demand();
+    if !demand.is_training() || state.index.with_surplus.is_empty() {
+        return Vec::new();
+    }
+    let at =
+        |level| if state.has_room(&demand, level) { Some(Vec::new()) } else { swaps_at(state, job, &demand, level) };
+    at(Level::WithoutSurplus).or_else(|| at(Level::within_reach_of(demand.tier))).unwrap_or_default()
+}
+
+fn swaps_at(state: &State, job: &Job, demand: &Demand, level: Level) -> Option<Vec<Swap>> {
+    // Spreading the association's own minimum over more hosts could get this very job held.
+    let counts_hosts = state.policy.limit(job.association(), Limit::Nodes).is_some();
+    let models = state.index.with_surplus.iter().map(|model| &state.jobs[model]);
+    let mut movable: BTreeMap<NodeId, Vec<&Task>> = BTreeMap::new();
+    for model in models.filter(|model| !counts_hosts || model.association() != job.association()) {
+        for task in model.minimum.iter().map(|task| &state.tasks[task]) {
+            movable.entry(task.node).or_default().push(task);
+        }
+    }
+    let seats = state.nodes.fitting(&demand.shape, level).map(|node| (node, state.nodes[node].room(level)));
+    let mut search = Search { state, demand, level, seats: seats.collect(), swaps: Vec::new() };
+    for (node, replicas) in movable {
+        if !search.seats.contains_key(&node) {
+            search = search.with_seat_on(node, &replicas).unwrap_or(search);
+        }
+        if search.seats.len() >= demand.count as usize {
+            return Some(search.swaps);
+        }
+    }
+    None
+}
+
+#[derive(Clone)]
+struct Search<'a> {
+    state: &'a State,
+    demand: &'a Demand,
+    level: Level,
+    /// The nodes that take a task, with the room that the swaps leave on them.
+    seats: BTreeMap<NodeId, Resources>,
+    swaps: Vec<Swap>,
+}
+
+impl Search<'_> {
+    fn fits(&self, node: NodeId, room: Resources) -> bool {
+        self.state.seats(self.demand, node, room) > 0
+    }
+
+    fn with_seat_on(&self, node: NodeId, replicas: &[&Task]) -> Option<Self> {
+        let arrivals = self.swaps.iter().map(|(_, task)| &self.state.tasks[task]).filter(|task| task.node == node);
+        let arrived = arrivals.fold(Resources::default(), |sum, task| sum + task.resources);
+        let room_without = |gone| self.state.nodes[node].room_after(self.level, gone) - arrived;
+        if !self.fits(node, room_without(replicas.iter().fold(Resources::default(), |sum, task| sum + task.resources)))
+        {
+            return None;
+        }
+        let (mut next, mut gone) = (self.clone(), Resources::default());
+        for replica in replicas {
+            if !self.fits(node, room_without(gone)) && next.swap_out(replica) {
+                gone = gone + replica.resources;
+            }
+        }
+        next.seats.insert(node, room_without(gone));
+        self.fits(node, room_without(gone)).then_some(next)
+    }
+
+    fn swap_out(&mut self, replica: &Task) -> bool {
+        let state = self.state;
+        let taken: BTreeSet<TaskId> = self.swaps.iter().map(|&(_, task)| task).collect();
+        let mut surplus = state.jobs[&replica.job].surplus.iter().map(|task| &state.tasks[task]);
+        let found = surplus.find(|task| {
+            let is_sound = task.stage() == Some(Stage::Started) && state.nodes[task.node].takes_tasks();
+            let leaves_seat =
+                self.seats.get(&task.node).is_none_or(|&room| self.fits(task.node, room - task.resources));
+            is_sound && leaves_seat && task.node != replica.node && !taken.contains(&task.id)
+        });
+        // A planned minimum replica starts together with others, and so cannot be taken alone.
+        let Some(task) = found.filter(|_| replica.stage() == Some(Stage::Started)) else { return false };
+        self.seats.entry(task.node).and_modify(|room| *room = *room - task.resources);
+        self.swaps.push((replica.id, task.id));
+        true
+    }
+}

@@ -1,0 +1,112 @@
+//! Whether a launch can have its cores, memory and share of the limits now.
+//!
+//! A plan names its GPUs, so nobody else can start on them. These are only amounts: what a preemptor's victims have
+//! freed so far must be set aside, or another launch would start on it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use neap_common::ids::JobId;
+use neap_common::job::Association;
+use neap_common::policy::Limit;
+
+use crate::state::{LaunchId, NodeId, Sign, State, Task, Total};
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Pool {
+    Cores(NodeId),
+    Memory(NodeId),
+    Limit(Association, Limit),
+}
+
+/// Holds no zeros.
+type Amounts = BTreeMap<Pool, u64>;
+
+#[derive(Default)]
+pub struct Claims {
+    by_launch: BTreeMap<LaunchId, Amounts>,
+    total: Amounts,
+}
+
+impl Claims {
+    /// Each launch with victims claims what it needs, less what they still have.
+    pub fn of_preemptors(state: &State) -> Self {
+        let mut claims = Self::default();
+        for (&id, launch) in state.launches.iter().filter(|(_, launch)| !launch.after.is_empty()) {
+            let victims: Vec<&Task> =
+                launch.after.iter().map(|task| &state.tasks[task]).filter(|task| task.is_occupying()).collect();
+            let jobs = victims.iter().map(|task| task.job).filter(|job| state.jobs[job].range().is_none());
+            let to_come = amounts(state, &victims, jobs.collect(), |_| true);
+            let mut claim = needs(state, id);
+            for (pool, amount) in &mut claim {
+                *amount = amount.saturating_sub(amount_of(&to_come, pool));
+                Sign::Add.apply_at(&mut claims.total, pool, *amount);
+            }
+            claims.by_launch.insert(id, claim);
+        }
+        claims
+    }
+
+    /// If the launch fits beside the others' claims, drops its own, since it is about to start.
+    pub fn admit(&mut self, state: &State, id: LaunchId) -> bool {
+        let own = self.by_launch.get(&id).cloned().unwrap_or_default();
+        let claimed = |pool| amount_of(&self.total, pool) - amount_of(&own, pool);
+        let fits =
+            needs(state, id).iter().all(|(pool, need)| need.saturating_add(claimed(pool)) <= unoccupied(state, pool));
+        if fits {
+            own.iter().for_each(|(pool, &amount)| Sign::Remove.apply_at(&mut self.total, pool, amount));
+        }
+        fits
+    }
+}
+
+fn amount_of(amounts: &Amounts, pool: &Pool) -> u64 {
+    amounts.get(pool).copied().unwrap_or(0)
+}
+
+fn needs(state: &State, id: LaunchId) -> Amounts {
+    let launch = &state.launches[&id];
+    let job = &state.jobs[&launch.job];
+    let occupied = &state.accounts[job.association()][Total::Occupied];
+    let tasks: Vec<&Task> = state.launching(launch).collect();
+    let new_job = (job.placed_by == id).then_some(job.id);
+    amounts(state, &tasks, new_job.into_iter().collect(), |host| !occupied.hosts.contains_key(host))
+}
+
+fn amounts(
+    state: &State,
+    tasks: &[&Task],
+    jobs: BTreeSet<JobId>,
+    counts_host: impl Fn(&(JobId, NodeId)) -> bool,
+) -> Amounts {
+    let mut amounts = Amounts::new();
+    let mut add = |pool, amount| Sign::Add.apply_at(&mut amounts, &pool, amount);
+    let limit_of = |job: JobId, limit| Pool::Limit(state.jobs[&job].association().clone(), limit);
+    for task in tasks {
+        add(Pool::Cores(task.node), task.resources.cores);
+        add(Pool::Memory(task.node), task.resources.memory);
+        add(limit_of(task.job, Limit::Cores), task.resources.cores);
+        add(limit_of(task.job, Limit::Gpus), task.resources.gpus.count().into());
+    }
+    let hosts: BTreeSet<_> = tasks.iter().map(|task| (task.job, task.node)).filter(counts_host).collect();
+    hosts.into_iter().for_each(|(job, _)| add(limit_of(job, Limit::Nodes), 1));
+    jobs.into_iter().for_each(|job| add(limit_of(job, Limit::RunningJobs), 1));
+    amounts
+}
+
+fn unoccupied(state: &State, pool: &Pool) -> u64 {
+    let on = |node: &NodeId| state.nodes[*node].in_service() - state.nodes[*node].occupied;
+    match pool {
+        Pool::Cores(node) => on(node).cores,
+        Pool::Memory(node) => on(node).memory,
+        Pool::Limit(association, limit) => {
+            let account = &state.accounts[association];
+            match state.policy.limit(association, *limit) {
+                // What has been promised stands, even under a limit that has been lowered since.
+                Some(allowed) if account.stopping_tasks > 0 => allowed
+                    .max(account[Total::Promised].used(*limit))
+                    .saturating_sub(account[Total::Occupied].used(*limit)),
+                _ => u64::MAX,
+            }
+        }
+    }
+}
