@@ -26,12 +26,14 @@ impl Scheduler {
     }
 
     pub(super) fn start_ready_launches(&mut self) {
-        let mut claims = Claims::of_preemptors(&self.state);
+        let mut claims = None;
         for id in self.pending_launches() {
             let launch = &self.state.launches[&id];
             if launch.not_before > self.state.now {
                 self.wake_by(launch.not_before);
-            } else if self.state.is_unobstructed(id, launch) && claims.admit(&self.state, id) {
+            } else if self.state.is_unobstructed(id, launch)
+                && claims.get_or_insert_with(|| Claims::of_preemptors(&self.state)).admit(&self.state, id)
+            {
                 self.emit(Event::Started { launch: id, ports: self.choose_ports(launch) });
             }
         }
