@@ -59,6 +59,8 @@ pub async fn run(options: UpOptions) -> Result<()> {
         for (name, config) in nodes {
             let ignore_programs = options.ignore_program.clone();
             cluster.start_agent(name, neap_agent::Config { nats: nats.clone(), ignore_programs, ..config })?;
+            // One at a time: the order of joining breaks ties in placement, and so must be the same on every run.
+            cluster.await_nodes().await?;
         }
         cluster.announce(&cluster.await_nodes().await?);
         std::future::pending().await

@@ -49,6 +49,14 @@ fn the_nodes_of_an_earlier_up_do_not_pass_for_room() {
 }
 
 #[test]
+fn simulated_nodes_fill_in_the_order_of_their_numbers() {
+    let cluster = Cluster::simulated("nodes=12,gpus=1");
+    let job = cluster.json(&format!("show {}", cluster.neap("submit -N 12 -- true")));
+    let nodes: Vec<&str> = job["tasks"].as_array().unwrap().iter().filter_map(|task| task["node"].as_str()).collect();
+    assert_eq!(nodes, (1..=12).map(|number| format!("sim-{number}")).collect::<Vec<_>>());
+}
+
+#[test]
 fn a_second_agent_with_the_same_name_is_refused() {
     let cluster = Cluster::simulated("nodes=1");
     fs::write(cluster.path("twin.toml"), cluster.read("state/sim-1.toml").replace("nodes/sim-1", "nodes/twin"))
