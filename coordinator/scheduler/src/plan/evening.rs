@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use neap_common::ids::{JobId, TaskId};
 use neap_common::units::Time;
 
+use super::share::richest_first;
 use super::trial::{Ground, Trial};
-use super::{NODES_COMPARED, Plan, Request, Share, richest_first};
+use super::{NODES_COMPARED, Plan, Request, Share};
 use crate::event::Victim;
 use crate::state::{Level, NodeId, State, Total};
 

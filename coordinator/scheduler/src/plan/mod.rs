@@ -15,7 +15,7 @@ use neap_common::api::Tier;
 use neap_common::ids::TaskId;
 use neap_common::job::Association;
 use neap_common::policy::Limit;
-pub use share::{Share, richest_first, sparing_order};
+pub use share::{Share, sparing_order};
 pub use swaps::find_swaps;
 use trial::{Ground, Trial};
 

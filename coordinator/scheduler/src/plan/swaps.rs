@@ -65,10 +65,9 @@ impl Search<'_> {
 
     fn with_seat_on(&self, node: NodeId, replicas: &[&Task]) -> Option<Self> {
         let arrivals = self.swaps.iter().map(|(_, task)| &self.state.tasks[task]).filter(|task| task.node == node);
-        let arrived = arrivals.fold(Resources::default(), |sum, task| sum + task.resources);
+        let arrived = arrivals.map(|task| task.resources).sum::<Resources>();
         let room_without = |gone| self.state.nodes[node].room_after(self.level, gone) - arrived;
-        if !self.fits(node, room_without(replicas.iter().fold(Resources::default(), |sum, task| sum + task.resources)))
-        {
+        if !self.fits(node, room_without(replicas.iter().map(|task| task.resources).sum())) {
             return None;
         }
         let (mut next, mut gone) = (self.clone(), Resources::default());

@@ -18,7 +18,6 @@ enum Pool {
     Limit(Association, Limit),
 }
 
-/// Holds no zeros.
 type Amounts = BTreeMap<Pool, u64>;
 
 #[derive(Default)]
@@ -63,6 +62,7 @@ fn amount_of(amounts: &Amounts, pool: &Pool) -> u64 {
     amounts.get(pool).copied().unwrap_or(0)
 }
 
+/// Holds no zeros, so a pool that the launch does not draw on cannot keep it waiting.
 fn needs(state: &State, id: LaunchId) -> Amounts {
     let launch = &state.launches[&id];
     let job = &state.jobs[&launch.job];
@@ -94,10 +94,9 @@ fn amounts(
 }
 
 fn unoccupied(state: &State, pool: &Pool) -> u64 {
-    let on = |node: &NodeId| state.nodes[*node].in_service() - state.nodes[*node].occupied;
     match pool {
-        Pool::Cores(node) => on(node).cores,
-        Pool::Memory(node) => on(node).memory,
+        Pool::Cores(node) => state.nodes[*node].unoccupied().cores,
+        Pool::Memory(node) => state.nodes[*node].unoccupied().memory,
         Pool::Limit(association, limit) => {
             let account = &state.accounts[association];
             match state.policy.limit(association, *limit) {

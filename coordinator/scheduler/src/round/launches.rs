@@ -77,10 +77,7 @@ impl State {
     /// Training that stopped nobody waits for someone else's grace, while other nodes have gone idle.
     fn waits_needlessly(&self, launch: &Launch) -> bool {
         let demand = self.jobs[&launch.job].demand();
-        let must_wait = |task: &Task| {
-            let node = &self.nodes[task.node];
-            !(node.in_service() - node.occupied).covers(task.resources)
-        };
+        let must_wait = |task: &Task| !self.nodes[task.node].unoccupied().covers(task.resources);
         demand.is_training()
             && launch.after.is_empty()
             && self.launching(launch).any(must_wait)

@@ -137,8 +137,13 @@ impl Node {
         Resources { gpus, cores: self.hardware.cores.into(), memory: self.hardware.memory }
     }
 
+    /// What a task could start on now, whoever it is promised to.
+    pub fn unoccupied(&self) -> Resources {
+        self.in_service() - self.occupied
+    }
+
     pub fn load(&self, level: Level) -> Resources {
-        level.tiers().iter().fold(Resources::default(), |sum, &tier| sum + self.promised[tier as usize])
+        level.tiers().iter().map(|&tier| self.promised[tier as usize]).sum()
     }
 
     pub fn room(&self, level: Level) -> Resources {

@@ -1,5 +1,6 @@
 //! Amounts of one node's hardware.
 
+use std::iter::Sum;
 use std::ops::{Add, Sub};
 
 use neap_common::job::Shape;
@@ -89,6 +90,12 @@ impl Add for Resources {
 
     fn add(self, other: Self) -> Self {
         Self { gpus: self.gpus + other.gpus, cores: self.cores + other.cores, memory: self.memory + other.memory }
+    }
+}
+
+impl Sum for Resources {
+    fn sum<I: Iterator<Item = Self>>(amounts: I) -> Self {
+        amounts.fold(Self::default(), Add::add)
     }
 }
 
