@@ -65,10 +65,15 @@ fn user_folder(variable: &str, under_home: &str) -> Option<PathBuf> {
 }
 
 fn parse_urls(text: &str) -> Result<Vec<Endpoint>> {
-    if let Some(path) = text.strip_prefix("unix:") {
+    // A lone socket's path may have a comma in it.
+    let is_list = text.split(',').skip(1).any(|url| url.trim().starts_with("unix:") || url.contains("://"));
+    if let Some(path) = text.strip_prefix("unix:").filter(|_| !is_list) {
         return Ok(vec![Endpoint::Unix(path.into())]);
     }
     let parse = |url: &str| {
+        if let Some(path) = url.trim().strip_prefix("unix:") {
+            return Ok(Endpoint::Unix(path.into()));
+        }
         let uri = url.trim().parse::<Uri>().unwrap_or_default();
         match (uri.scheme_str(), uri.host()) {
             (Some("http"), Some(host)) => Ok(Endpoint::Tcp(format!("{host}:{}", uri.port_u16().unwrap_or(80)))),

@@ -39,6 +39,10 @@ fn run(Args { json, command }: Args) -> Result<ExitCode> {
         Command::Shim { state_dir, task } => neap_agent::shim::run(state_dir, TaskId(task))?,
         Command::Decode => commands::decode::run()?,
         Command::Up(options) => single_thread()?.block_on(up::run(options))?,
+        Command::Restore(options) => {
+            start_logging();
+            single_thread()?.block_on(commands::backup::restore(options))?;
+        }
         Command::Coordinator { config } => {
             start_logging();
             tokio::runtime::Runtime::new()?.block_on(neap_coordinator::run(text_file::read_toml(&config)?))?;

@@ -1,11 +1,12 @@
 //! `agent.toml`.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use neap_common::bus::NatsConfig;
 use neap_common::ids::NodeName;
-use neap_common::units::optional_size;
+use neap_common::units::{duration_text, optional_size};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -22,6 +23,12 @@ pub struct Config {
     pub ignore_programs: Vec<String>,
     #[serde(with = "optional_size")]
     pub output_cap: Option<u64>,
+    /// How long an ended task's output is kept.
+    #[serde(with = "duration_text")]
+    pub keep_output: Duration,
+    /// A task that outlives SIGKILL by this long counts as ended, and its GPUs as stuck.
+    #[serde(with = "duration_text")]
+    pub stuck_after: Duration,
     /// For a cluster that lives only as long as its agents. Otherwise tasks outlive the agent.
     pub stop_tasks_on_exit: bool,
     pub nats: NatsConfig,
@@ -38,6 +45,8 @@ impl Default for Config {
             memory: None,
             ignore_programs: Vec::new(),
             output_cap: None,
+            keep_output: Duration::from_secs(30 * 86_400),
+            stuck_after: Duration::from_secs(60),
             stop_tasks_on_exit: false,
             nats: NatsConfig::default(),
             simulate: None,

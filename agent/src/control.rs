@@ -1,6 +1,6 @@
 //! The FIFO between an agent and a shim.
 //!
-//! The shim is its only reader. So it carries stop orders, and it also shows whether that very shim is alive and
+//! The shim is its only reader. So it carries orders, and it also shows whether that very shim is alive and
 //! when it dies, to any later agent, with no process id that could have been reused.
 
 use std::fs::File;
@@ -9,7 +9,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::Duration;
 
-use neap_common::job::ExitCause;
+use neap_common::wire::Uptime;
 use nix::fcntl::OFlag;
 use nix::sys::stat::Mode;
 use tokio::io::Interest;
@@ -22,17 +22,37 @@ pub struct StopOrder {
     pub is_return: bool,
 }
 
-impl StopOrder {
-    pub fn cause(self) -> ExitCause {
-        if self.is_return { ExitCause::Returned } else { ExitCause::Stopped }
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Order {
+    Stop(StopOrder),
+    Renew(Uptime),
+}
+
+/// A kind, and a number of milliseconds. A shim outlives upgrades, so these bytes are a format too.
+impl Order {
+    fn to_bytes(self) -> Vec<u8> {
+        let (kind, number) = match self {
+            Self::Stop(StopOrder { grace, is_return }) => (is_return.into(), (Uptime(0) + grace).0),
+            Self::Renew(heard) => (2, heard.0),
+        };
+        [&[kind][..], &number.to_le_bytes()].concat()
     }
 
-    /// `None` when no order is waiting.
+    /// `None` when no order is waiting. One of a kind that a later agent has added is passed over.
     pub fn read(mut fifo: &File) -> Option<Self> {
-        let mut bytes = [0; 9];
-        fifo.read_exact(&mut bytes).ok()?;
-        let [is_return, grace @ ..] = bytes;
-        Some(Self { grace: Duration::from_millis(u64::from_le_bytes(grace)), is_return: is_return == 1 })
+        loop {
+            let mut bytes = [0; 9];
+            fifo.read_exact(&mut bytes).ok()?;
+            let [kind, number @ ..] = bytes;
+            let number = u64::from_le_bytes(number);
+            match kind {
+                0 | 1 => {
+                    return Some(Self::Stop(StopOrder { grace: Duration::from_millis(number), is_return: kind == 1 }));
+                }
+                2 => return Some(Self::Renew(Uptime(number))),
+                _ => {}
+            }
+        }
     }
 }
 
@@ -58,10 +78,9 @@ impl Control {
         }
     }
 
-    pub fn stop(&self, order: StopOrder) {
-        let grace = u64::try_from(order.grace.as_millis()).unwrap_or(u64::MAX);
-        // This fails only if the shim is gone, which `closed` reports.
-        let _ = (&self.orders).write_all(&[&[order.is_return.into()][..], &grace.to_le_bytes()].concat());
+    /// Fails if the shim is gone, which `closed` reports, or has been frozen for hours.
+    pub fn send(&self, order: Order) -> bool {
+        (&self.orders).write_all(&order.to_bytes()).is_ok()
     }
 
     pub async fn closed(&self) {

@@ -4,44 +4,53 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use neap_common::ids::TaskId;
-use neap_common::job::{Exit, ExitCause, Program};
-use neap_common::wire::{Assignment, Command, Commands, TaskStatus};
+use neap_common::job::{Exit, ExitCause, Program, StopReason};
+use neap_common::wire::{Assignment, Command, Commands, TaskStatus, Uptime};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct KnownTask {
+    pub status: TaskStatus,
+    pub is_replica: bool,
+}
 
 #[derive(Debug, PartialEq)]
 pub enum Action<'a> {
     Start(&'a Assignment, &'a Program),
     /// Without a grace, the task's own applies.
     Stop(TaskId, Option<Duration>),
+    /// If it has a lease.
+    Renew(TaskId, Uptime),
     /// Records an end for a task that is not here.
     Answer(TaskId, Exit),
     /// The coordinator has stored this task's end.
     Forget(TaskId),
 }
 
-pub fn actions<'a>(list: &'a Commands, known: &BTreeMap<TaskId, TaskStatus>) -> Vec<Action<'a>> {
-    let is_live = |task| known.get(&task).is_some_and(|status| !matches!(status, TaskStatus::Ended(_)));
+pub fn actions<'a>(list: &'a Commands, known: &BTreeMap<TaskId, KnownTask>) -> Vec<Action<'a>> {
+    let is_live = |task| known.get(&task).is_some_and(|known| known.status.is_live());
+    let renewal = |task| list.heard.as_ref().filter(|_| is_live(task)).map(|heard| Action::Renew(task, heard.at));
     let mut listed = BTreeSet::new();
     let mut actions = Vec::new();
     for command in &list.commands {
         let assignments = match command {
             Command::Start(assignment) => std::slice::from_ref(assignment),
             Command::Resize { replicas, .. } => replicas,
-            &Command::Preempt { task, grace, .. } => {
+            &Command::Preempt { task, grace, reason } => {
                 listed.insert(task);
                 if is_live(task) {
                     actions.push(Action::Stop(task, Some(grace)));
+                    actions.extend(renewal(task).filter(|_| reason != StopReason::WrittenOff));
                 } else if !known.contains_key(&task) {
-                    actions.push(Action::Answer(
-                        task,
-                        Exit::without_code(ExitCause::Stopped, "stopped before it started"),
-                    ));
+                    let exit = Exit::without_code(ExitCause::Stopped, "stopped before it started");
+                    actions.push(Action::Answer(task, exit));
                 }
                 continue;
             }
         };
-        for assignment in assignments.iter().filter(|each| listed.insert(each.task) && !known.contains_key(&each.task))
-        {
-            if assignment.has_run {
+        for assignment in assignments.iter().filter(|each| listed.insert(each.task)) {
+            if known.contains_key(&assignment.task) {
+                actions.extend(assignment.lease.and(renewal(assignment.task)));
+            } else if assignment.has_run {
                 let exit = Exit::without_code(ExitCause::Lost, "the agent has no record of it");
                 actions.push(Action::Answer(assignment.task, exit));
             } else if let Some((_, program)) = list.programs.iter().find(|(job, _)| *job == assignment.job) {
@@ -49,15 +58,22 @@ pub fn actions<'a>(list: &'a Commands, known: &BTreeMap<TaskId, TaskStatus>) -> 
             }
         }
     }
-    let unlisted = known.keys().copied().filter(|task| !listed.contains(task));
-    actions.extend(unlisted.map(|task| if is_live(task) { Action::Stop(task, None) } else { Action::Forget(task) }));
+    // Only a restored journal leaves out a live task. Training then runs to its end; a replica would never end.
+    for (&task, known) in known.iter().filter(|(task, _)| !listed.contains(task)) {
+        if !known.status.is_live() {
+            actions.push(Action::Forget(task));
+        } else if known.is_replica {
+            actions.push(Action::Stop(task, None));
+        } else {
+            actions.extend(renewal(task));
+        }
+    }
     actions
 }
 
 #[cfg(test)]
 mod tests {
     use neap_common::ids::JobId;
-    use neap_common::job::StopReason;
     use neap_common::wire::Role;
 
     use super::*;
@@ -76,28 +92,28 @@ mod tests {
             grace: GRACE,
             time_limit: None,
             has_run,
+            lease: None,
         }
     }
 
     fn list(commands: Vec<Command>) -> Commands {
-        Commands {
-            format: 1,
-            journal: "j".into(),
-            version: 1,
-            commands,
-            programs: vec![(JobId(1), Default::default())],
-        }
+        Commands { commands, programs: vec![(JobId(1), Default::default())], ..Commands::default() }
     }
 
-    fn ended() -> TaskStatus {
-        TaskStatus::Ended(Exit { cause: ExitCause::Exited, code: Some(0), message: None })
+    fn running(is_replica: bool) -> KnownTask {
+        KnownTask { status: TaskStatus::Running, is_replica }
+    }
+
+    fn ended() -> KnownTask {
+        let exit = Exit { cause: ExitCause::Exited, code: Some(0), message: None };
+        KnownTask { status: TaskStatus::Ended(exit), is_replica: false }
     }
 
     #[test]
     fn only_a_task_that_has_never_been_here_is_started() {
         let replicas = vec![replica(1, false), replica(2, false), replica(3, false), replica(4, true)];
         let list = list(vec![Command::Resize { job: JobId(1), replicas }]);
-        let known = BTreeMap::from([(TaskId(1), TaskStatus::Running), (TaskId(2), ended())]);
+        let known = BTreeMap::from([(TaskId(1), running(true)), (TaskId(2), ended())]);
         let [Action::Start(started, _), Action::Answer(TaskId(4), exit)] = &actions(&list, &known)[..] else {
             panic!("{:?}", actions(&list, &known));
         };
@@ -112,8 +128,8 @@ mod tests {
     }
 
     #[test]
-    fn an_unlisted_task_is_stopped_and_only_then_forgotten() {
-        let known = BTreeMap::from([(TaskId(1), TaskStatus::Running), (TaskId(2), ended())]);
+    fn of_unlisted_tasks_a_replica_is_stopped_training_is_left_and_an_end_is_forgotten() {
+        let known = BTreeMap::from([(TaskId(1), running(true)), (TaskId(2), ended()), (TaskId(3), running(false))]);
         assert_eq!(actions(&list(Vec::new()), &known), [Action::Stop(TaskId(1), None), Action::Forget(TaskId(2))]);
     }
 }

@@ -1,9 +1,13 @@
 //! The agent's state folder.
 //!
 //! ```text
+//! folder                   a random id, by which the coordinator tells two agents with one name apart
 //! journal                  the id of the journal that the tasks belong to
+//! positions                how far that journal is known to reach
 //! tasks/ID.task            written before the shim is spawned
 //! tasks/ID.control         a FIFO that the shim holds open for as long as it lives
+//! tasks/ID.partial         room for the exit record, so that a disk that fills later cannot lose it
+//! tasks/ID.stuck           the exit, as far as it is known, of a task that has outlived SIGKILL
 //! tasks/ID.exit            written once every process is gone; kept until the coordinator has stored it
 //! output/JOURNAL/ID/       outlives the rest, and so also proves that the task has had its turn
 //! ```
@@ -11,17 +15,26 @@
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use neap_common::codec;
 use neap_common::ids::TaskId;
 use neap_common::job::{Exit, Program};
-use neap_common::wire::Assignment;
+use neap_common::units::format_size;
+use neap_common::wire::{AgentId, Assignment, Position};
+use nix::sys::statvfs::{FsFlags, statvfs};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::lease::{self, Lease};
+use crate::node::Memory;
+
 pub const FORMAT: u32 = 1;
+/// With less free than this, the node takes no new task.
+const LEAST_FREE: u64 = 16 << 20;
+const EXIT_ROOM: usize = 4096;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct TaskRecord {
@@ -34,6 +47,17 @@ pub struct TaskRecord {
     /// With its final environment.
     pub program: Program,
     pub output_cap: u64,
+    #[serde(default)]
+    pub lease: Option<Lease>,
+    #[serde(default)]
+    pub stuck_after: Option<Duration>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Positions {
+    format: u32,
+    position: Option<Position>,
+    last_start: Option<Position>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -61,8 +85,41 @@ impl Store {
         &self.root
     }
 
-    pub fn journal(&self) -> Option<String> {
-        fs::read_to_string(self.root.join("journal")).ok()
+    pub fn new_agent_id(&self) -> io::Result<AgentId> {
+        let path = self.root.join("folder");
+        if !path.exists() {
+            write_durably(&path, uuid::Uuid::new_v4().simple().to_string().as_bytes())?;
+        }
+        let boot = format!("{}/{}", boot_id().trim(), path.metadata()?.ino());
+        Ok(AgentId { folder: fs::read_to_string(path)?, boot, started: lease::uptime() })
+    }
+
+    pub fn disk_problem(&self) -> Option<String> {
+        let disk = statvfs(&self.root).ok()?;
+        let root = self.root.display();
+        if disk.flags().contains(FsFlags::ST_RDONLY) {
+            return Some(format!("the disk of {root} has become read-only"));
+        }
+        let lacks_space =
+            disk.blocks() > 0 && disk.blocks_available().saturating_mul(disk.fragment_size()) < LEAST_FREE;
+        let lacks_files = disk.files() > 0 && disk.files_available() < 100;
+        let least = format_size(LEAST_FREE);
+        (lacks_space || lacks_files)
+            .then(|| format!("the disk of {root} is full; it needs {least} and 100 inodes free"))
+    }
+
+    /// `version` is the newest that a task's record has.
+    pub fn memory(&self, version: u64) -> Memory {
+        let Positions { position, last_start, .. } = read(&self.root.join("positions")).unwrap_or_default();
+        Memory { journal: fs::read_to_string(self.root.join("journal")).ok(), version, position, last_start }
+    }
+
+    /// Not synced, since it changes with every task.
+    pub fn write_positions(&self, memory: &Memory) -> io::Result<()> {
+        let Memory { position, last_start, .. } = memory.clone();
+        // In place, which needs no new room. Decoding stops at the end of the value, whatever follows it.
+        let mut file = File::options().create(true).write(true).truncate(false).open(self.root.join("positions"))?;
+        file.write_all(&codec::encode(&Positions { format: FORMAT, position, last_start }))
     }
 
     pub fn set_journal(&self, journal: &str) -> io::Result<()> {
@@ -95,9 +152,24 @@ impl Store {
         read(&self.file(task, "task"))
     }
 
+    pub fn reserve_exit(&self, task: TaskId) -> io::Result<()> {
+        fs::write(self.file(task, "partial"), [0; EXIT_ROOM])
+    }
+
     pub fn write_exit(&self, journal: &str, task: TaskId, exit: Exit) -> io::Result<()> {
-        create_private_folder(&self.output(journal, task))?;
+        let output = self.output(journal, task);
+        create_private_folder(&output)?;
+        // Output is kept for a time that runs from here.
+        File::open(output)?.set_modified(SystemTime::now())?;
         write_durably(&self.file(task, "exit"), &codec::encode(&ExitRecord { format: FORMAT, exit }))
+    }
+
+    pub fn write_stuck(&self, task: TaskId, exit: Exit) -> io::Result<()> {
+        write_durably(&self.file(task, "stuck"), &codec::encode(&ExitRecord { format: FORMAT, exit }))
+    }
+
+    pub fn read_stuck(&self, task: TaskId) -> io::Result<Exit> {
+        read::<ExitRecord>(&self.file(task, "stuck")).map(|record| record.exit)
     }
 
     pub fn read_exit(&self, task: TaskId) -> io::Result<Exit> {
@@ -110,7 +182,7 @@ impl Store {
     }
 
     pub fn forget(&self, task: TaskId) {
-        for extension in ["task", "control", "exit"] {
+        for extension in ["task", "control", "partial", "stuck", "exit"] {
             // Not every task has every file, and one that stays is only forgotten again later.
             let _ = fs::remove_file(self.file(task, extension));
         }
@@ -137,8 +209,10 @@ fn read<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
 /// Whole or not at all, even through a power cut.
 fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let partial = path.with_extension("partial");
-    let mut file = File::create(&partial)?;
+    // Not truncated first, which would give up room that was reserved.
+    let mut file = File::options().create(true).write(true).truncate(false).open(&partial)?;
     file.write_all(bytes)?;
+    file.set_len(bytes.len() as u64)?;
     file.sync_data()?;
     fs::rename(&partial, path)?;
     path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())

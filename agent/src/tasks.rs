@@ -1,4 +1,4 @@
-//! The node's tasks: spawning their shims, adopting them after a restart, and learning of their ends.
+//! The node's tasks: spawning their shims, adopting them after a restart, and giving them orders.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -9,55 +9,58 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use neap_common::ids::TaskId;
 use neap_common::job::{Exit, ExitCause};
-use neap_common::wire::TaskStatus;
-use nix::sys::signal::Signal;
-use tokio::io::AsyncReadExt;
+use neap_common::wire::{Role, TaskStatus, Uptime};
 use tokio::process::{Child, Command};
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::control::{self, Control, StopOrder};
-use crate::store::{Store, TaskRecord, boot_id};
-use crate::{environment, processes};
-
-pub type StatusChange = (TaskId, TaskStatus);
+use crate::control::{self, Control, Order, StopOrder};
+use crate::reconcile::KnownTask;
+use crate::store::{Store, TaskRecord};
+use crate::watcher::{Change, Watcher, record_exit};
 
 struct Live {
     gpus: Vec<String>,
     grace: Duration,
+    has_lease: bool,
+    is_stuck: bool,
     /// `None` once the shim is known to be gone, while what it left is being killed.
     control: Option<Arc<Control>>,
-    last_order: Option<StopOrder>,
+    last_stop: Option<StopOrder>,
 }
 
 pub struct Tasks {
     store: Store,
-    statuses: BTreeMap<TaskId, TaskStatus>,
+    known: BTreeMap<TaskId, KnownTask>,
     live: BTreeMap<TaskId, Live>,
-    changes: UnboundedSender<StatusChange>,
+    changes: UnboundedSender<(TaskId, Change)>,
 }
 
 impl Tasks {
     /// Also returns the newest version of the list that one of the tasks came from.
-    pub fn adopt(store: Store, changes: UnboundedSender<StatusChange>) -> Result<(Self, u64)> {
-        let mut tasks = Self { store, statuses: BTreeMap::new(), live: BTreeMap::new(), changes };
+    pub fn adopt(store: Store, changes: UnboundedSender<(TaskId, Change)>) -> Result<(Self, u64)> {
+        let mut tasks = Self { store, known: BTreeMap::new(), live: BTreeMap::new(), changes };
         let mut version = 0;
         for task in tasks.store.tasks().context("cannot list the recorded tasks")? {
             let record = tasks.store.read_task(task);
             version = record.as_ref().map_or(version, |record| record.version.max(version));
             if let Ok(exit) = tasks.store.read_exit(task) {
-                tasks.statuses.insert(task, TaskStatus::Ended(exit));
-            } else {
-                let failed = || format!("cannot adopt task {task} from {}", tasks.store.root().display());
-                let record = record.with_context(failed)?;
-                let control = Control::connect(&tasks.store.control(task)).with_context(failed)?;
-                tasks.watch(record, control, None);
+                tasks.note(task, Change::Ended(exit));
+                continue;
+            }
+            let files = tasks.store.control(task).with_extension("*");
+            let failed = || format!("cannot adopt task {task}; if it is over, remove {}", files.display());
+            let record = record.with_context(failed)?;
+            let control = Control::connect(&tasks.store.control(task)).with_context(failed)?;
+            tasks.watch(record, control, None);
+            if let Ok(exit) = tasks.store.read_stuck(task) {
+                tasks.note(task, Change::Stuck(exit));
             }
         }
         Ok((tasks, version))
     }
 
-    pub fn statuses(&self) -> &BTreeMap<TaskId, TaskStatus> {
-        &self.statuses
+    pub fn known(&self) -> &BTreeMap<TaskId, KnownTask> {
+        &self.known
     }
 
     pub fn has_live(&self) -> bool {
@@ -66,6 +69,10 @@ impl Tasks {
 
     pub fn is_live(&self, task: TaskId) -> bool {
         self.live.contains_key(&task)
+    }
+
+    pub fn stuck(&self) -> impl Iterator<Item = TaskId> {
+        self.live.iter().filter(|(_, live)| live.is_stuck).map(|(&task, _)| task)
     }
 
     /// The live task that was given this GPU.
@@ -77,7 +84,7 @@ impl Tasks {
         match self.spawn_shim(&record) {
             Ok((control, child)) => self.watch(record, control, Some(child)),
             Err(error) => {
-                let exit = Exit::without_code(ExitCause::LaunchFailed, format!("the agent cannot start it: {error}"));
+                let exit = Exit::without_code(ExitCause::NodeFault, format!("the agent cannot start it: {error}"));
                 self.answer(&record.journal, record.assignment.task, exit);
             }
         }
@@ -86,6 +93,7 @@ impl Tasks {
     fn spawn_shim(&self, record: &TaskRecord) -> io::Result<(Option<Control>, Child)> {
         let task = record.assignment.task;
         self.store.write_task(record)?;
+        self.store.reserve_exit(task)?;
         let shim_end = control::create(&self.store.control(task))?;
         let control = Control::connect(&self.store.control(task))?;
         // This path works even after an upgrade has replaced the binary.
@@ -95,95 +103,78 @@ impl Tasks {
     }
 
     fn watch(&mut self, record: TaskRecord, control: Option<Control>, child: Option<Child>) {
-        let TaskRecord { journal, boot, assignment, .. } = record;
+        let TaskRecord { journal, boot, assignment, lease, stuck_after, .. } = record;
         let (task, control) = (assignment.task, control.map(Arc::new));
-        let is_running = child.is_none() && control.is_some();
-        self.statuses.insert(task, if is_running { TaskStatus::Running } else { TaskStatus::Launching });
-        let live = Live { gpus: assignment.gpus, grace: assignment.grace, control: control.clone(), last_order: None };
+        let status = if child.is_none() && control.is_some() { TaskStatus::Running } else { TaskStatus::Launching };
+        self.known.insert(task, KnownTask { status, is_replica: matches!(assignment.role, Role::Replica { .. }) });
+        let live = Live {
+            gpus: assignment.gpus,
+            grace: assignment.grace,
+            has_lease: lease.is_some(),
+            is_stuck: false,
+            control: control.clone(),
+            last_stop: None,
+        };
         self.live.insert(task, live);
-        let (store, changes) = (self.store.clone(), self.changes.clone());
-        tokio::spawn(async move {
-            if let Some(mut child) = child {
-                // The shim writes one byte once the command has started.
-                if let Some(mut stdout) = child.stdout.take()
-                    && stdout.read_u8().await.is_ok()
-                {
-                    let _ = changes.send((task, TaskStatus::Running));
-                }
-                let _ = child.wait().await;
-            } else if let Some(control) = control {
-                control.closed().await;
-            }
-            let exit = match store.read_exit(task) {
-                Ok(exit) => exit,
-                Err(_) => clean_up_after_shim(&store, &journal, &boot, task).await,
-            };
-            let _ = changes.send((task, TaskStatus::Ended(exit)));
-        });
+        let watcher = Watcher { store: self.store.clone(), changes: self.changes.clone(), task, journal, boot };
+        tokio::spawn(watcher.run(control, child, stuck_after));
     }
 
-    pub fn set_status(&mut self, task: TaskId, status: TaskStatus) {
-        if matches!(status, TaskStatus::Ended(_)) {
-            self.live.remove(&task);
-        }
-        self.statuses.insert(task, status);
+    pub fn note(&mut self, task: TaskId, change: Change) {
+        let status = match change {
+            Change::Running => TaskStatus::Running,
+            Change::Stuck(exit) => {
+                self.live.entry(task).and_modify(|live| live.is_stuck = true);
+                TaskStatus::Ended(exit)
+            }
+            Change::Ended(exit) => {
+                self.live.remove(&task);
+                TaskStatus::Ended(exit)
+            }
+        };
+        let is_replica = self.known.get(&task).is_some_and(|known| known.is_replica);
+        self.known.insert(task, KnownTask { status, is_replica });
     }
 
     pub fn answer(&mut self, journal: &str, task: TaskId, exit: Exit) {
         record_exit(&self.store, journal, task, &exit);
-        self.set_status(task, TaskStatus::Ended(exit));
+        self.note(task, Change::Ended(exit));
     }
 
     pub fn stop(&mut self, task: TaskId, grace: Option<Duration>) {
         if let Some(live) = self.live.get_mut(&task) {
-            live.order(StopOrder { grace: grace.unwrap_or(live.grace), is_return: false });
+            live.stop(StopOrder { grace: grace.unwrap_or(live.grace), is_return: false });
+        }
+    }
+
+    pub fn renew(&self, task: TaskId, heard: Uptime) {
+        if let Some(control) = self.live.get(&task).filter(|live| live.has_lease).and_then(|live| live.control.as_ref())
+        {
+            control.send(Order::Renew(heard));
         }
     }
 
     pub fn give_all_back(&mut self, longest_grace: Duration) {
         for live in self.live.values_mut() {
-            live.order(StopOrder { grace: live.grace.min(longest_grace), is_return: true });
+            live.stop(StopOrder { grace: live.grace.min(longest_grace), is_return: true });
         }
     }
 
+    /// A stuck task keeps its files, so that a later agent too knows what holds its GPUs.
     pub fn forget(&mut self, task: TaskId) {
-        self.store.forget(task);
-        self.statuses.remove(&task);
+        if !self.is_live(task) {
+            self.store.forget(task);
+        }
+        self.known.remove(&task);
     }
 }
 
 impl Live {
-    fn order(&mut self, order: StopOrder) {
-        if let Some(control) = self.control.as_ref().filter(|_| self.last_order != Some(order)) {
-            control.stop(order);
-            self.last_order = Some(order);
+    fn stop(&mut self, order: StopOrder) {
+        if self.last_stop != Some(order)
+            && self.control.as_ref().is_some_and(|control| control.send(Order::Stop(order)))
+        {
+            self.last_stop = Some(order);
         }
-    }
-}
-
-/// The shim left no exit record, so the task's processes may still hold its GPUs.
-async fn clean_up_after_shim(store: &Store, journal: &str, boot: &str, task: TaskId) -> Exit {
-    loop {
-        let survivors = processes::marked_with(&environment::marker(journal, task));
-        if survivors.is_empty() {
-            break;
-        }
-        processes::signal(&survivors, Signal::SIGKILL);
-        tokio::time::sleep(Duration::from_millis(50)).await;
-    }
-    let exit = if boot != boot_id() {
-        Exit::without_code(ExitCause::Lost, "the node restarted")
-    } else if store.output(journal, task).exists() {
-        Exit::without_code(ExitCause::Lost, "its shim was killed, so its processes were too")
-    } else {
-        Exit::without_code(ExitCause::Returned, "its shim died before starting it")
-    };
-    record_exit(store, journal, task, &exit);
-    exit
-}
-
-fn record_exit(store: &Store, journal: &str, task: TaskId, exit: &Exit) {
-    if let Err(error) = store.write_exit(journal, task, exit.clone()) {
-        tracing::error!("cannot record the end of task {task} in {}: {error}", store.root().display());
     }
 }

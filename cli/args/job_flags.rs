@@ -47,6 +47,9 @@ pub struct TrainingFlags {
     /// May borrow beyond the bank's quota, and is stopped and queued again when guaranteed work needs the room
     #[arg(long)]
     preemptible: bool,
+    /// Run it again from the start if its node is lost or reboots. Two attempts never overlap
+    #[arg(long)]
+    requeue: bool,
     /// A name to show [default: the program's]
     #[arg(long)]
     name: Option<String>,
@@ -118,8 +121,8 @@ impl CommonFlags {
 
 impl TrainingFlags {
     pub fn submission(self) -> Result<Submission> {
-        let Self { common, nodes, time, preemptible, name, command } = self;
-        Ok(Submission { nodes, time, preemptible, name, ..common.submission(command)? })
+        let Self { common, nodes, time, preemptible, requeue, name, command } = self;
+        Ok(Submission { nodes, time, preemptible, requeue, name, ..common.submission(command)? })
     }
 }
 

@@ -1,12 +1,13 @@
 //! The command line.
 
+mod administration;
 mod job_flags;
 
 use std::path::PathBuf;
 
+pub use administration::{LimitFlags, LimitsCommand, NodesCommand, PolicyCommand, RestoreOptions};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 pub use job_flags::{RangeFlags, ServeFlags, TrainingFlags};
-use neap_common::policy::Bound;
 
 use crate::up::Simulation;
 
@@ -66,6 +67,9 @@ pub enum Command {
         #[arg(long, value_name = "FILE", default_value = "/etc/neap/agent.toml")]
         config: PathBuf,
     },
+    /// Put a backup into NATS, while no coordinator runs
+    #[command(after_help = "Example:\n  neap restore neap.backup\n  systemctl start neap-coordinator")]
+    Restore(RestoreOptions),
     /// Turn MessagePack on standard input into JSON
     #[command(after_help = "Example:\n  nats sub 'neap.>' --translate 'neap decode'")]
     Decode,
@@ -81,6 +85,9 @@ pub struct UpOptions {
     /// A policy to put in force, in place of the one that the folder remembers
     #[arg(long, value_name = "FILE")]
     pub policy: Option<PathBuf>,
+    /// A backup to start from, in a new folder
+    #[arg(long, value_name = "FILE")]
+    pub restore: Option<PathBuf>,
     /// Pretend hardware: nodes=2,gpus=8[,cores=64][,memory=512G][,model=H100]. Repeat it for a mixed cluster
     #[arg(long, value_name = "SPEC")]
     pub simulate: Vec<Simulation>,
@@ -145,12 +152,14 @@ pub enum ClientCommand {
     /// Print a job's output, from every rank, replica and attempt
     #[command(after_help = "Example:\n  neap logs 7 -f --rank 0")]
     Logs(LogsOptions),
-    /// List the nodes
-    #[command(after_help = "Example:\n  neap nodes --gpus")]
+    /// List the nodes, or remove one
+    #[command(after_help = "Example:\n  neap nodes --gpus\n  neap nodes remove gpu-07")]
     Nodes {
         /// One line for each GPU
         #[arg(short, long)]
         gpus: bool,
+        #[command(subcommand)]
+        change: Option<NodesCommand>,
     },
     /// Let a node or GPU finish its jobs, and give it no new task
     #[command(after_help = "Example:\n  neap drain gpu-01:3")]
@@ -167,6 +176,12 @@ pub enum ClientCommand {
     /// Show or replace the policy
     #[command(subcommand, after_help = "Example:\n  neap policy show > policy.toml\n  neap policy apply policy.toml")]
     Policy(PolicyCommand),
+    /// Save the policy, the nodes and every job to one file, while the cluster runs
+    #[command(after_help = "Example:\n  neap backup /var/backups/neap.backup")]
+    Backup {
+        /// It is replaced only once the new backup is whole. It holds jobs' environments, so only you can read it
+        file: PathBuf,
+    },
 }
 
 #[derive(clap::Args)]
@@ -219,71 +234,6 @@ pub struct LogsOptions {
 pub enum StreamChoice {
     Stdout,
     Stderr,
-}
-
-#[derive(Subcommand)]
-pub enum LimitsCommand {
-    /// Change some of a user's limits. Each takes a number, `unlimited`, or `default`
-    #[command(after_help = "Example:\n  neap limits set alice --bank ml --max-gpus 8 --max-running-jobs unlimited")]
-    Set {
-        /// Whose limits change
-        user: String,
-        /// The bank [default: the user's first]
-        #[arg(long)]
-        bank: Option<String>,
-        #[command(flatten)]
-        limits: LimitFlags,
-    },
-}
-
-#[derive(clap::Args)]
-#[group(required = true)]
-pub struct LimitFlags {
-    /// Unfinished jobs; one more is refused
-    #[arg(long, value_name = "N", value_parser = parse_setting)]
-    pub max_active_jobs: Option<Setting>,
-    /// Placed jobs; one more is held
-    #[arg(long, value_name = "N", value_parser = parse_setting)]
-    pub max_running_jobs: Option<Setting>,
-    /// Nodes, summed over placed jobs
-    #[arg(long, value_name = "N", value_parser = parse_setting)]
-    pub max_nodes: Option<Setting>,
-    /// Cores, summed over placed jobs
-    #[arg(long, value_name = "N", value_parser = parse_setting)]
-    pub max_cores: Option<Setting>,
-    /// GPUs, summed over placed jobs
-    #[arg(long, value_name = "N", value_parser = parse_setting)]
-    pub max_gpus: Option<Setting>,
-}
-
-/// `None` returns the limit to the policy's defaults.
-#[derive(Clone, Copy)]
-pub struct Setting(pub Option<Bound>);
-
-fn parse_setting(text: &str) -> Result<Setting, String> {
-    Ok(Setting(match text {
-        "default" => None,
-        "unlimited" => Some(Bound::Unlimited),
-        _ => Some(Bound::AtMost(
-            text.parse().map_err(|_| format!("give a whole number up to {}, `unlimited` or `default`", u32::MAX))?,
-        )),
-    }))
-}
-
-#[derive(Subcommand)]
-pub enum PolicyCommand {
-    /// Print the whole policy as TOML
-    #[command(after_help = "Example:\n  neap policy show > policy.toml")]
-    Show,
-    /// Replace the whole policy, or change nothing if the file has a problem
-    #[command(after_help = "Example:\n  neap policy apply policy.toml --dry-run")]
-    Apply {
-        /// The policy as TOML; `-` reads standard input
-        file: PathBuf,
-        /// Only check it
-        #[arg(long)]
-        dry_run: bool,
-    },
 }
 
 #[cfg(test)]

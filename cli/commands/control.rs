@@ -24,7 +24,7 @@ pub async fn act(context: &Context, verb: &str, references: &[String]) -> Result
     for reference in references {
         match context.client.send(Method::POST, &format!("{}/{verb}", job_path(reference)), &()).await {
             Ok(job) => done.push(job),
-            Err(error) if matches!(error.downcast_ref(), Some(ClientError::Refused { .. })) => print::error(&error),
+            Err(error) if ClientError::status_of(&error).is_some() => print::error(&error),
             Err(error) => return Err(error),
         }
     }

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use hyper::StatusCode;
 use neap_common::api::{JobDetail, JobView, TaskState, TaskView};
 use neap_common::ids::JobId;
 use neap_common::output::Stream;
@@ -43,6 +44,7 @@ pub async fn logs(context: &Context, options: LogsOptions) -> Result<ExitCode> {
     }
     let tasks: Vec<&TaskView> = started.into_iter().filter(|task| is_wanted(task)).collect();
     ensure!(!tasks.is_empty(), "job {0} has no such task; `neap show {0}` lists them", job.id);
+    let is_about_the_node = |status: StatusCode| status.is_server_error() || status == StatusCode::GONE;
     let mut is_whole = true;
     for task in &tasks {
         if tasks.len() > 1 {
@@ -50,8 +52,7 @@ pub async fn logs(context: &Context, options: LogsOptions) -> Result<ExitCode> {
         }
         match printer.copy(task, false).await {
             // One silent node must not hide the others' output.
-            Err(error) if matches!(error.downcast_ref(), Some(ClientError::Refused { status, .. }) if status.is_server_error()) =>
-            {
+            Err(error) if ClientError::status_of(&error).is_some_and(is_about_the_node) => {
                 print::error(&error);
                 is_whole = false;
             }
@@ -87,10 +88,10 @@ pub async fn until_finished(
             return Ok(detail.job);
         }
         tokio::select! {
-                    Some(index) = readers.next() => {
-         busy.remove(&index?);
+            Some(index) = readers.next() => {
+                busy.remove(&index?);
+            }
+            changed = context.next_change(&detail), if !is_finished => detail = changed?,
         }
-                    changed = context.next_change(&detail), if !is_finished => detail = changed?,
-                }
     }
 }

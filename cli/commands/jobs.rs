@@ -27,7 +27,9 @@ fn row(job: &JobView) -> Vec<String> {
             format!("{} ({}-{})", counted(job.replicas, "replica"), or_dash(min), or_dash(max))
         }
         JobState::Running if job.attempt > 1 => format!("attempt {}", job.attempt),
-        JobState::Queued | JobState::Stopping | JobState::Failed => job.message.clone().unwrap_or_default(),
+        JobState::Queued | JobState::Paused | JobState::Stopping | JobState::Failed => {
+            job.message.clone().unwrap_or_default()
+        }
         _ => String::new(),
     };
     vec![
@@ -86,6 +88,7 @@ fn print_detail(JobDetail { job, command, directory, tasks }: &JobDetail) -> Res
         ("user", Some(format!("{} in the bank {}", job.user, job.bank))),
         ("asks for", Some(describe_request(&job.request))),
         ("time limit", job.request.time.clone()),
+        ("requeue", job.request.requeue.then(|| "if its node is lost".to_owned())),
         ("grace", Some(job.request.grace.clone())),
         (
             "command",

@@ -1,5 +1,6 @@
-//! The commands that talk to a coordinator, and `decode`.
+//! The commands that talk to a coordinator, and `restore` and `decode`.
 
+pub mod backup;
 mod control;
 pub mod decode;
 mod follow;
@@ -16,7 +17,7 @@ use anyhow::Result;
 use neap_common::api::JobDetail;
 use serde::Serialize;
 
-use crate::args::{ClientCommand, LimitsCommand, PolicyCommand};
+use crate::args::{ClientCommand, LimitsCommand, NodesCommand, PolicyCommand};
 use crate::client::{self, Client, segment};
 use crate::locate::locate;
 use crate::print;
@@ -42,7 +43,11 @@ pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
         ClientCommand::Show(one) => jobs::show(context, &one.job).await?,
         ClientCommand::Why(one) => jobs::why(context, &one.job).await?,
         ClientCommand::Logs(options) => return follow::logs(context, options).await,
-        ClientCommand::Nodes { gpus } => nodes::list(context, gpus).await?,
+        ClientCommand::Nodes { gpus, change: None } => nodes::list(context, gpus).await?,
+        ClientCommand::Nodes { change: Some(NodesCommand::Remove { node, force }), .. } => {
+            nodes::remove(context, &node, force).await?;
+        }
+        ClientCommand::Backup { file } => backup::save(context, &file).await?,
         ClientCommand::Drain(one) => nodes::set_drained(context, &one.target, true).await?,
         ClientCommand::Undrain(one) => nodes::set_drained(context, &one.target, false).await?,
         ClientCommand::Limits { change: None } => limits::list(context).await?,

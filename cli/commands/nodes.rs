@@ -33,7 +33,8 @@ fn node_row(node: &NodeView) -> Vec<String> {
         let strangers = gpu.activity.processes.iter().filter(|process| process.owner == ProcessOwner::Foreign);
         format!("GPU {} is held by {}", gpu.index, joined(strangers.map(describe_process), ", "))
     }));
-    notes.extend(node.note.clone());
+    notes.extend(in_state(GpuState::Stuck).map(|gpu| format!("GPU {} is stuck", gpu.index)));
+    notes.extend(node.drain_reason.iter().chain(&node.note).cloned());
     vec![
         node.name.to_string(),
         node.state.to_string(),
@@ -78,6 +79,14 @@ pub async fn set_drained(context: &Context, target: &str, drained: bool) -> Resu
             (false, true) => format!("{target} is undrained, but the whole of {} is still drained", node.name),
             (false, false) => format!("{target} is undrained"),
         });
+        Ok(())
+    })
+}
+
+pub async fn remove(context: &Context, node: &str, force: bool) -> Result<()> {
+    context.client.exchange(Method::DELETE, &format!("/v1/nodes/{}?force={force}", segment(node)), Vec::new()).await?;
+    context.show(&serde_json::json!({ "removed": node }), |_| {
+        print::note(format!("{node} is removed; it joins again if its agent is restarted"));
         Ok(())
     })
 }

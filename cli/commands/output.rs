@@ -3,18 +3,21 @@
 use std::io::{self, IsTerminal};
 
 use anyhow::{Context as _, Result};
-use hyper::Method;
+use hyper::{Method, StatusCode};
 use neap_common::api::{JobKind, JobView, TaskView, output_header};
+use neap_common::ids::JobId;
 use neap_common::output::{LONGEST_PAYLOAD, Stream, frames};
 use neap_common::text::OsText;
 use neap_common::units::format_size;
 use serde_json::json;
 
 use super::{Context, jobs};
+use crate::client::ClientError;
 use crate::print;
 
 pub struct Printer<'a> {
     pub context: &'a Context,
+    pub job: JobId,
     /// What the job's tasks are called.
     pub role: &'static str,
     /// Several tasks may be printed together, so each must print whole lines.
@@ -29,6 +32,7 @@ impl<'a> Printer<'a> {
         let role = if job.kind == JobKind::Inference { "replica" } else { "rank" };
         Self {
             context,
+            job: job.id,
             role,
             has_several: job.request.nodes != Some(1),
             always_labels,
@@ -47,11 +51,18 @@ impl<'a> Printer<'a> {
         let mut unfinished = [(Stream::Stdout, Vec::new()), (Stream::Stderr, Vec::new())];
         let mut offset = 0;
         loop {
-            let (client, path) =
-                (&self.context.client, format!("/v1/tasks/{}/output?offset={offset}&wait={follows}", task.id));
+            let path = format!("/v1/tasks/{}/output?job={}&offset={offset}&wait={follows}", task.id, self.job);
             let reply = match follows {
-                true => client.get_patiently(&path).await?,
-                false => client.exchange(Method::GET, &path, Vec::new()).await?,
+                true => self.context.client.get_patiently(&path).await,
+                false => self.context.client.exchange(Method::GET, &path, Vec::new()).await,
+            };
+            let reply = match reply {
+                // The job may well go on, in another attempt.
+                Err(error) if follows && ClientError::status_of(&error) == Some(StatusCode::GONE) => {
+                    print::error(&error);
+                    break;
+                }
+                reply => reply?,
             };
             let header = |name| reply.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
             let number = |name| header(name).parse::<u64>().context("the coordinator's answer has no offset");

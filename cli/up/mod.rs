@@ -21,7 +21,7 @@ pub use simulation::Simulation;
 
 use crate::args::UpOptions;
 use crate::client::Client;
-use crate::commands::policy;
+use crate::commands::{backup, policy};
 use crate::locate::{Endpoint, default_up_folder};
 use crate::print;
 use crate::signals::StopSignals;
@@ -41,6 +41,7 @@ struct Cluster {
 pub async fn run(options: UpOptions) -> Result<()> {
     // All that can be refused is checked before anything starts.
     let policy = options.policy.as_deref().map(policy::read_checked).transpose()?;
+    let backup = options.restore.as_deref().map(backup::read).transpose()?;
     let nats_server = nats::find()?;
     let nodes = simulation::agent_configs(&options.simulate)?;
     let folder = Folder::claim(&options.dir.clone().map_or_else(default_up_folder, Ok)?)?;
@@ -51,6 +52,10 @@ pub async fn run(options: UpOptions) -> Result<()> {
     let mut signals = StopSignals::listen()?;
     let life = async {
         let nats = cluster.start_nats(nats_server).await?;
+        if let Some(backup) = backup {
+            let config = neap_coordinator::Config { nats: nats.clone(), ..Default::default() };
+            backup.restore(&config, false).await.context("--restore needs a new --dir")?;
+        }
         cluster.start_coordinator(&nats).await?;
         if let Some(text) = policy {
             policy::send(&cluster.client, text, false).await?;
@@ -101,14 +106,13 @@ impl Cluster {
         self.folder.write("api.url", &format!("{url}\n"))
     }
 
-    /// The hardware of an earlier `neap up` in this folder is not coming back, and must not pass for room.
+    /// The hardware of an earlier `neap up` is not coming back, and must not pass for room.
     async fn remove_other_nodes(&self, own: &[(NodeName, neap_agent::Config)]) -> Result<()> {
-        let known: Vec<NodeView> = self.client.get("/v1/nodes").await?;
-        for node in known.iter().filter(|node| own.iter().all(|(name, _)| *name != node.name)) {
-            if let Err(error) =
-                self.client.exchange(Method::DELETE, &format!("/v1/nodes/{}", node.name), Vec::new()).await
-            {
-                print::note(format!("{error}. To end them, run `neap up` once more with that node"));
+        for NodeView { name, .. } in self.client.get::<Vec<NodeView>>("/v1/nodes").await? {
+            let folder = self.folder.agent_folder(&name);
+            if !folder.exists() || own.iter().all(|(each, _)| *each != name) {
+                neap_agent::stop_all_tasks(&folder).await?;
+                self.client.exchange(Method::DELETE, &format!("/v1/nodes/{name}?force=true"), Vec::new()).await?;
             }
         }
         Ok(())

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use async_nats::connection::State;
 use async_nats::{Client, ConnectErrorKind, ConnectOptions, Event, ServerAddr};
 use serde::{Deserialize, Serialize};
 
@@ -70,11 +71,20 @@ pub async fn connect(
     }
 }
 
+/// Moves to another server if there is one. A server that is cut off from the others still answers pings.
+pub async fn try_another_server(client: &Client) {
+    if client.server_info().cluster.is_some() && client.connection_state() == State::Connected {
+        let _ = client.force_reconnect().await;
+    }
+}
+
 fn options(client_name: &str, on_connect: impl Fn() + Send + Sync + 'static) -> ConnectOptions {
     ConnectOptions::new()
         .name(client_name)
-        .ping_interval(Duration::from_secs(5))
-        .reconnect_delay_callback(|attempts| Duration::from_millis(50 * attempts.min(20) as u64))
+        // Short, so that a frozen or cut-off server is left within seconds.
+        .ping_interval(Duration::from_secs(2))
+        .connection_timeout(Duration::from_secs(2))
+        .reconnect_delay_callback(|attempts| Duration::from_millis(50 * attempts.min(10) as u64))
         .event_callback(move |event| {
             match event {
                 Event::Connected => on_connect(),

@@ -34,7 +34,10 @@ pub enum GpuCondition {
     Foreign,
     /// Fallen off the bus.
     Lost,
+    /// Its last task has a process that SIGKILL does not end.
+    Stuck,
     /// The driver did not answer for it.
+    #[serde(other)]
     Unknown,
 }
 
@@ -60,7 +63,8 @@ pub struct GpuProcess {
 pub enum ProcessOwner {
     /// The task that was given this GPU.
     Task,
-    Foreign,
     /// A program that the agent is configured to overlook.
     Ignored,
+    #[serde(other)]
+    Foreign,
 }

@@ -68,6 +68,9 @@ pub struct JobSpec {
     pub work: Work,
     pub grace: Duration,
     pub program: Arc<Program>,
+    /// For `--requeue`: the silence after which its tasks are sure to have been stopped by their shims.
+    #[serde(default)]
+    pub lease: Option<Duration>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -127,7 +130,12 @@ pub enum ExitCause {
     LaunchFailed,
     /// The node would not start it, or could not keep it: no fault of the job, which is placed again.
     Returned,
+    /// The node failed to start it, and would have failed any job. It is placed again.
+    NodeFault,
+    /// Its node fell silent, and the coordinator gave it up. It may still run.
+    NodeLost,
     /// It vanished without an exit record.
+    #[serde(other)]
     Lost,
 }
 
@@ -139,6 +147,9 @@ pub enum StopReason {
     Cancelled,
     Paused,
     TimeLimit,
+    /// It was given up while its node was silent.
+    WrittenOff,
     /// Another task of the job failed or was returned.
+    #[serde(other)]
     Sibling,
 }

@@ -13,6 +13,8 @@ use crate::ids::{JobId, TaskId};
 use crate::job::{Exit, Program, StopReason};
 use crate::text::OsText;
 
+/// Services one release apart must work together. So a release may add a field that has a default, or a variant
+/// where there is a `#[serde(other)]`, and keeps this number. See docs/architecture.md for any other change.
 pub const FORMAT: u32 = 1;
 
 /// The longest that an agent goes without reporting.
@@ -24,6 +26,8 @@ pub mod subject {
     pub const ALL_REPORTS: &str = "neap.reports.*";
     /// A coordinator that has just started asks here for a report from everyone.
     pub const ROLL_CALL: &str = "neap.roll-call";
+    /// The leader publishes here each second. An agent that hears nothing tries another NATS server.
+    pub const PULSE: &str = "neap.pulse";
 
     pub fn reports(node: &NodeName) -> String {
         format!("neap.reports.{node}")
@@ -43,8 +47,48 @@ pub mod subject {
     }
 }
 
+/// One run of an agent.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AgentId {
+    /// Made at random for the state folder. Only the same folder knows the node's tasks.
+    pub folder: String,
+    /// Differs after a reboot, and for a copy of the folder.
+    pub boot: String,
+    pub started: Uptime,
+}
+
+/// Milliseconds since a node booted. Setting its clock does not move this, and only that node compares two.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Uptime(pub u64);
+
+impl std::ops::Add<Duration> for Uptime {
+    type Output = Self;
+
+    fn add(self, duration: Duration) -> Self {
+        Self(self.0.saturating_add(u64::try_from(duration.as_millis()).unwrap_or(u64::MAX)))
+    }
+}
+
+/// Who made a report, and when.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stamp {
+    pub agent: AgentId,
+    pub at: Uptime,
+}
+
+/// An entry of the journal. A sequence alone would not do: a journal that was rolled back reaches it again.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Position {
+    /// Rises with each restore.
+    pub era: u64,
+    pub sequence: u64,
+    /// The leader that wrote it. Each takeover makes a new one.
+    pub writer: String,
+}
+
 /// The complete list of a node's standing commands.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Commands {
     pub format: u32,
     pub journal: String,
@@ -53,6 +97,14 @@ pub struct Commands {
     pub commands: Vec<Command>,
     /// The programs of tasks that are yet to start. Those that do not fit in the message come in a later one.
     pub programs: Vec<(JobId, Arc<Program>)>,
+    #[serde(default)]
+    pub position: Option<Position>,
+    /// The writer that the agent last followed, and the last of its entries that this list's history accounts for.
+    #[serde(default)]
+    pub continues: Option<Position>,
+    /// The newest report that the leader had before it last appended. Leases run from it.
+    #[serde(default)]
+    pub heard: Option<Stamp>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -80,6 +132,9 @@ pub struct Assignment {
     pub time_limit: Option<Duration>,
     /// The node has reported this task running, so it must not be started now.
     pub has_run: bool,
+    /// The task must be gone this long after [`Commands::heard`], since its job may then start elsewhere.
+    #[serde(default)]
+    pub lease: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -105,6 +160,25 @@ pub struct Report {
     pub tasks: Vec<TaskReport>,
     /// The agent is shutting down, and takes no new task.
     pub leaving: bool,
+    #[serde(default)]
+    pub stamp: Option<Stamp>,
+    /// Of the last list that the agent acted on.
+    #[serde(default)]
+    pub position: Option<Position>,
+    /// Of the last list that made it start training. It tells whether a backup is out of date.
+    #[serde(default)]
+    pub last_start: Option<Position>,
+    /// Why the node can take no new task, such as a full disk.
+    #[serde(default)]
+    pub unfit: Option<String>,
+}
+
+impl Report {
+    /// Activity changes all the time, and can wait for the heartbeat.
+    pub fn is_news_after(&self, last: &Self) -> bool {
+        (&self.tasks, &self.hardware, &self.note, &self.unfit, self.leaving)
+            != (&last.tasks, &last.hardware, &last.note, &last.unfit, last.leaving)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -119,6 +193,12 @@ pub enum TaskStatus {
     Launching,
     Running,
     Ended(Exit),
+}
+
+impl TaskStatus {
+    pub fn is_live(&self) -> bool {
+        !matches!(self, Self::Ended(_))
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -144,4 +224,7 @@ pub struct OutputChunk {
     pub next_offset: u64,
     /// Nothing more will ever follow.
     pub complete: bool,
+    /// The node has no output folder for the task: not yet, or no longer.
+    #[serde(default)]
+    pub absent: bool,
 }

@@ -1,13 +1,18 @@
 //! `coordinator.toml`.
 
 use std::net::SocketAddr;
+use std::num::NonZeroU8;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use neap_common::api::SYSTEM_SOCKET;
 use neap_common::bus::NatsConfig;
-use neap_common::units::duration_text;
+use neap_common::units::{duration_text, optional_size};
 use serde::{Deserialize, Serialize};
+
+use crate::engine::Settings;
+
+const USUAL_SNAPSHOT_EVERY: u64 = 4 << 20;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -21,6 +26,17 @@ pub struct Config {
     /// A node that has not reported for this long is offered to nobody.
     #[serde(with = "duration_text")]
     pub silent_after: Duration,
+    /// A finished job leaves memory for the archive after this long.
+    #[serde(with = "duration_text")]
+    pub archive_after: Duration,
+    /// And leaves the archive after this long. Zero keeps it for good.
+    #[serde(with = "duration_text")]
+    pub keep_history: Duration,
+    /// How much the journal grows between two snapshots, at least.
+    #[serde(with = "optional_size")]
+    pub snapshot_every: Option<u64>,
+    /// How many NATS servers store the journal. The default is 3 in a cluster of servers.
+    pub journal_replicas: Option<NonZeroU8>,
     pub nats: NatsConfig,
 }
 
@@ -32,7 +48,23 @@ impl Default for Config {
             token_file: None,
             administrators: Vec::new(),
             silent_after: Duration::from_secs(15),
+            archive_after: Duration::from_secs(3600),
+            keep_history: Duration::from_secs(365 * 86_400),
+            snapshot_every: None,
+            journal_replicas: None,
             nats: NatsConfig::default(),
         }
+    }
+}
+
+impl Config {
+    pub(crate) fn settings(&self) -> std::io::Result<Settings> {
+        let (host, socket) = (nix::unistd::gethostname()?, std::path::absolute(&self.socket)?);
+        Ok(Settings {
+            seat: format!("{}:{}", host.display(), socket.display()),
+            silent_after: self.silent_after,
+            snapshot_every: self.snapshot_every.unwrap_or(USUAL_SNAPSHOT_EVERY),
+            archive_after: self.archive_after,
+        })
     }
 }

@@ -1,18 +1,23 @@
 //! The coordinator: it runs the scheduler, stores each decision in the journal, and only then acts on it.
 
 mod api;
+mod archive;
+mod backup;
 mod config;
 mod engine;
 mod fleet;
 mod journal;
-
-use std::sync::Arc;
+mod nats;
+pub mod platform;
+mod sealed;
 
 use anyhow::Result;
+pub use archive::read_pages as read_archive;
+pub use backup::{Backup, restore_as_is};
 pub use config::Config;
-use neap_common::bus;
+pub use engine::{Engine, Failure, Handle, Settings};
+pub use journal::Journal;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::Notify;
 
 /// Stopping at any point is safe: nothing has been promised that the journal does not hold.
 pub async fn run(config: Config) -> Result<()> {
@@ -25,13 +30,12 @@ pub async fn run(config: Config) -> Result<()> {
 }
 
 async fn serve(config: Config) -> Result<()> {
-    // First, so that a second coordinator on this host is refused before it writes to the journal.
+    // First, so that a second coordinator in this seat is refused before it writes to the journal.
     let claim = api::Claim::new(&config).await?;
-    let connected = Arc::new(Notify::new());
-    let on_connect = connected.clone();
-    let nats = bus::connect(&config.nats, "neap coordinator", move || on_connect.notify_one()).await?;
-    let (engine, handle) = engine::Engine::recover(nats.clone(), config.silent_after).await?;
-    let journal = engine.journal_id().to_owned();
-    tokio::try_join!(engine.run(connected), claim.serve(&config, handle, nats, journal))?;
-    Ok(())
+    let (nats, arrivals) = nats::Nats::connect(&config).await?;
+    let (engine, handle) = Engine::new(nats.clone(), arrivals, config.settings()?);
+    tokio::select! {
+        fault = engine.run() => Err(fault.into()),
+        served = claim.serve(&config, handle, nats) => served,
+    }
 }

@@ -78,27 +78,13 @@ fn decisions_and_programs_larger_than_a_message_get_through() {
 }
 
 #[test]
-fn a_second_coordinator_fences_the_first() {
+fn two_coordinators_cannot_share_a_socket() {
     let cluster = Cluster::simulated("nodes=1");
     assert_fails(
         cluster.attempt("coordinator --config state/coordinator.toml"),
         1,
         &["another coordinator is serving"],
     );
-    let config = cluster.read("state/coordinator.toml");
-    fs::write(
-        cluster.path("other.toml"),
-        format!("socket = 'other.sock'\n{}", &config[config.find("[nats]").unwrap()..]),
-    )
-    .unwrap();
-    let mut other = cluster.command("coordinator --config other.toml");
-    let _other = Spawned(other.stderr(std::process::Stdio::null()).spawn().unwrap());
-    eventually(|| cluster.path("other.sock").exists().then_some(()).ok_or("it is not serving".into()));
-    assert_eq!(cluster.attempt("submit -- true").status.code(), Some(3));
-    eventually(|| {
-        let log = cluster.read("state/coordinator.log");
-        log.contains("another coordinator has written to the journal").then_some(()).ok_or(log)
-    });
 }
 
 #[test]

@@ -91,7 +91,12 @@ pub fn read(folder: &Path, offset: u64) -> io::Result<OutputChunk> {
         bytes.truncate(frames(&bytes).map(|(_, payload)| HEADER_LENGTH + payload.len()).sum());
         if !bytes.is_empty() {
             let next_offset = from + bytes.len() as u64;
-            return Ok(OutputChunk { frames: OsText(bytes), dropped: from - offset, next_offset, complete: false });
+            return Ok(OutputChunk {
+                frames: OsText(bytes),
+                dropped: from - offset,
+                next_offset,
+                ..Default::default()
+            });
         }
     }
     Ok(OutputChunk { next_offset: offset, ..OutputChunk::default() })

@@ -1,10 +1,12 @@
 //! Each task's output: written by its shim, and read by the agent for the coordinator.
 
+mod cleaning;
 mod log;
 
 use std::time::Duration;
 
 use async_nats::{Client, Subscriber};
+pub use cleaning::keep_clean;
 use futures_util::StreamExt;
 pub use log::Writer;
 use neap_common::codec;
@@ -40,7 +42,7 @@ async fn answer(store: &Store, payload: &[u8]) -> OutputReply {
         let chunk = log::read(&folder, request.offset).map_err(|error| format!("cannot read its output: {error}"))?;
         let is_news = chunk.next_offset != request.offset;
         if is_news || has_ended || !request.wait || Instant::now() >= deadline {
-            return Ok(OutputChunk { complete: has_ended && !is_news, ..chunk });
+            return Ok(OutputChunk { complete: has_ended && !is_news, absent: !folder.exists(), ..chunk });
         }
         tokio::time::sleep(pause).await;
         pause = (pause * 2).min(Duration::from_millis(50));

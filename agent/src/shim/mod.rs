@@ -1,7 +1,7 @@
 //! The shim: one small process for each task, with no async runtime. It outlives the agent.
 //!
-//! It starts the command, keeps its output, owns the grace and time-limit timers, and adopts every orphan below it.
-//! It writes the exit record only when no descendant is left.
+//! It starts the command, keeps its output, owns the timers for grace, time limit and lease, and adopts every orphan
+//! below it. It writes the exit record only when no descendant is left.
 
 mod spawn;
 mod tree;
@@ -13,7 +13,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use neap_common::ids::TaskId;
@@ -22,21 +22,34 @@ use neap_common::output::{LONGEST_PAYLOAD, Stream};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
-use tree::Tree;
+pub(crate) use tree::OUTLIVED_SIGKILL;
+use tree::{Stop, Tree};
 
-use crate::control::StopOrder;
+use crate::control::{Order, StopOrder};
+use crate::lease::{Lease, uptime};
 use crate::output::Writer;
 use crate::store::{Store, TaskRecord, create_private_folder};
+
+/// The longest sleep under a lease, since a sleep does not count the time that the machine is suspended.
+const LEASE_CHECK: Duration = Duration::from_millis(250);
 
 /// Standard input is the control FIFO. One byte on standard output tells the agent that the command has started.
 pub fn run(state_dir: PathBuf, task: TaskId) -> Result<()> {
     let store = Store::at(state_dir);
     let record = store.read_task(task)?;
     let exit = match start(&store, &record) {
-        Ok(running) => running.supervise(&record)?,
+        Ok(running) => running.supervise(&store, &record)?,
         Err(exit) => exit,
     };
-    Ok(store.write_exit(&record.journal, task, exit)?)
+    // Some filesystems need new room even to overwrite. An exit code is worth waiting for it.
+    while let Err(error) = store.write_exit(&record.journal, task, exit.clone()) {
+        let is_full = matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
+        if !is_full || exit.cause == ExitCause::NodeFault {
+            return Err(error.into());
+        }
+        std::thread::sleep(Duration::from_secs(1));
+    }
+    Ok(())
 }
 
 struct Running {
@@ -56,8 +69,11 @@ fn start(store: &Store, record: &TaskRecord) -> Result<Running, Exit> {
         nix::sys::prctl::set_name(c"neap-shim")?;
         Ok((Signals::listen()?, File::from(io::stdin().as_fd().try_clone_to_owned()?)))
     };
-    let failed = |error| Exit::without_code(ExitCause::LaunchFailed, format!("the shim cannot start it: {error}"));
+    let failed = |error| Exit::without_code(ExitCause::NodeFault, format!("the shim cannot start it: {error}"));
     let (signals, control) = set_up().map_err(failed)?;
+    if record.lease.is_some_and(|lease| uptime() >= lease.stop_at()) {
+        return Err(Exit::without_code(ExitCause::Returned, "not started, because its lease had run out"));
+    }
     let (pid, pipes) = spawn::spawn(&record.program)?;
     // The agent may be gone by now.
     let _ = io::stdout().write_all(b"\n");
@@ -65,11 +81,12 @@ fn start(store: &Store, record: &TaskRecord) -> Result<Running, Exit> {
 }
 
 impl Running {
-    fn supervise(mut self, record: &TaskRecord) -> Result<Exit> {
-        let grace = record.assignment.grace;
+    fn supervise(mut self, store: &Store, record: &TaskRecord) -> Result<Exit> {
+        let (grace, mut lease, mut stuck_after) = (record.assignment.grace, record.lease, record.stuck_after);
         let mut time_limit = record.assignment.time_limit.and_then(|limit| Instant::now().checked_add(limit));
         loop {
-            self.wait(time_limit.into_iter().chain(self.tree.next_kill()).min())?;
+            let lease_check = lease.map(|_| Instant::now() + LEASE_CHECK);
+            self.wait([time_limit, lease_check, self.tree.next_kill()].into_iter().flatten().min())?;
             let is_terminated = self.signals.take();
             self.copy_output();
             // Before any stop: a command that has ended by itself must be recorded so.
@@ -77,16 +94,33 @@ impl Running {
                 while self.copy_output() {}
                 return Ok(exit);
             }
-            while let Some(order) = StopOrder::read(&self.control) {
-                self.tree.stop(order.cause(), order.grace);
-            }
+            self.take_orders(&mut lease);
             if is_terminated {
-                self.tree.stop(ExitCause::Returned, grace);
+                self.tree.stop(Stop::ShuttingDown, grace);
             }
             if time_limit.take_if(|limit| Instant::now() >= *limit).is_some() {
-                self.tree.stop(ExitCause::TimeLimit, grace);
+                self.tree.stop(Stop::TimeLimit, grace);
+            }
+            if let Some(lease) = lease.take_if(|lease| uptime() >= lease.stop_at()) {
+                let left = Duration::from_millis(lease.kill_at().0.saturating_sub(uptime().0));
+                self.tree.stop(Stop::LeaseOver, grace.min(left));
             }
             self.tree.kill_if_due();
+            if let Some(exit) = stuck_after.and_then(|after| self.tree.exit_if_stuck(after))
+                && store.write_stuck(record.assignment.task, exit).is_ok()
+            {
+                stuck_after = None;
+            }
+        }
+    }
+
+    fn take_orders(&mut self, lease: &mut Option<Lease>) {
+        while let Some(order) = Order::read(&self.control) {
+            match order {
+                Order::Stop(StopOrder { grace, is_return: true }) => self.tree.stop(Stop::ShuttingDown, grace),
+                Order::Stop(StopOrder { grace, .. }) => self.tree.stop(Stop::Commanded, grace),
+                Order::Renew(heard) => lease.iter_mut().for_each(|lease| lease.renew(heard)),
+            }
         }
     }
 

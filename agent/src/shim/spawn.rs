@@ -9,6 +9,7 @@ use std::process::{Command, Stdio};
 
 use neap_common::job::{Exit, ExitCause, Program};
 use neap_common::output::Stream;
+use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::stat::{Mode, umask};
 
@@ -20,7 +21,7 @@ pub fn spawn(program: &Program) -> Result<(u32, Vec<(Stream, File)>), Exit> {
         // Entered here, because a failed spawn does not say whether the folder or the program was missing.
         std::env::set_current_dir(Path::new(directory.as_os_str())).map_err(|error| {
             let advice = "submit from a folder that this node has";
-            failure(126, format!("cannot enter the working directory {}: {error}; {advice}", directory.lossy()))
+            failure(&error, 126, format!("cannot enter the working directory {}: {error}; {advice}", directory.lossy()))
         })?;
     }
     if let Some(mask) = program.umask {
@@ -45,13 +46,17 @@ pub fn spawn(program: &Program) -> Result<(u32, Vec<(Stream, File)>), Exit> {
             }
             _ => "",
         };
-        failure(code, format!("cannot start {}: {error}{advice}", name.lossy()))
+        failure(&error, code, format!("cannot start {}: {error}{advice}", name.lossy()))
     })
 }
 
-fn failure(code: i32, message: String) -> Exit {
+fn failure(error: &io::Error, code: i32, message: String) -> Exit {
+    // The node is short of something, or one of its filesystems is broken.
+    let faults = [Errno::EAGAIN, Errno::ENOMEM, Errno::EMFILE, Errno::ENFILE, Errno::EIO, Errno::ESTALE];
+    let is_the_nodes = error.raw_os_error().is_some_and(|number| faults.contains(&Errno::from_raw(number)));
+    let cause = if is_the_nodes { ExitCause::NodeFault } else { ExitCause::LaunchFailed };
     // A report carries this, and must stay far smaller than a NATS message.
-    Exit { cause: ExitCause::LaunchFailed, code: Some(code), message: Some(message.chars().take(1000).collect()) }
+    Exit { cause, code: Some(code), message: Some(message.chars().take(1000).collect()) }
 }
 
 fn pipe() -> io::Result<(File, io::PipeWriter)> {

@@ -14,18 +14,52 @@ use crate::processes;
 const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
 /// SIGKILL is repeated, since a process may fork between being found and being killed.
 const KILL_INTERVAL: Duration = Duration::from_millis(50);
+const LONGEST_KILL_INTERVAL: Duration = Duration::from_secs(2);
+
+pub const OUTLIVED_SIGKILL: &str = "one of its processes has outlived SIGKILL";
+
+#[derive(Clone, Copy)]
+pub enum Stop {
+    /// The command has ended by itself.
+    Leftovers,
+    Commanded,
+    TimeLimit,
+    ShuttingDown,
+    LeaseOver,
+}
+
+impl Stop {
+    fn exit(self, code: Option<i32>, death: Option<String>) -> Exit {
+        let (cause, reason) = match self {
+            Self::Leftovers => (ExitCause::Exited, None),
+            Self::Commanded => (ExitCause::Stopped, None),
+            Self::TimeLimit => (ExitCause::TimeLimit, None),
+            Self::ShuttingDown => (ExitCause::Returned, Some("stopped, because the node was shutting down")),
+            Self::LeaseOver => (ExitCause::Returned, Some("stopped, because the node had lost the coordinator")),
+        };
+        Exit { cause, code, message: reason.map(str::to_owned).or(death) }
+    }
+}
 
 pub struct Tree {
     command: u32,
-    cause: ExitCause,
+    stop: Stop,
     /// How the command itself ended.
     exit: Option<Exit>,
     kill_at: Option<Instant>,
+    first_kill: Option<Instant>,
 }
 
 impl Tree {
     pub fn new(command: u32) -> Self {
-        Self { command, cause: ExitCause::Exited, exit: None, kill_at: None }
+        Self { command, stop: Stop::Leftovers, exit: None, kill_at: None, first_kill: None }
+    }
+
+    /// How the task has ended, as far as that is known, if SIGKILL has not worked for this long.
+    pub fn exit_if_stuck(&self, after: Duration) -> Option<Exit> {
+        self.first_kill.filter(|first| first.elapsed() >= after.max(KILL_INTERVAL))?;
+        let exit = self.exit.clone().unwrap_or_else(|| self.stop.exit(None, None));
+        Some(Exit { message: Some(OUTLIVED_SIGKILL.to_owned()), ..exit })
     }
 
     pub fn next_kill(&self) -> Option<Instant> {
@@ -39,11 +73,7 @@ impl Tree {
                 Ok(Some((pid, status))) if pid.as_raw_nonzero().get() as u32 == self.command => {
                     let signal = status.terminating_signal();
                     let code = status.exit_status().or(signal.map(|signal| 128 + signal));
-                    let message = match self.cause {
-                        ExitCause::Returned => Some("stopped, because the node was shutting down".to_owned()),
-                        _ => signal.map(describe_death),
-                    };
-                    self.exit = Some(Exit { cause: self.cause, code, message });
+                    self.exit = Some(self.stop.exit(code, signal.map(describe_death)));
                 }
                 Ok(Some(_)) | Err(Errno::INTR) => {}
                 Ok(None) => break,
@@ -51,16 +81,16 @@ impl Tree {
             }
         }
         if self.exit.is_some() && self.kill_at.is_none() {
-            self.stop(self.cause, grace.min(LEFTOVER_GRACE));
+            self.stop(Stop::Leftovers, grace.min(LEFTOVER_GRACE));
         }
         None
     }
 
     /// The first stop gives the cause. A later one can only shorten the grace.
-    pub fn stop(&mut self, cause: ExitCause, grace: Duration) {
+    pub fn stop(&mut self, stop: Stop, grace: Duration) {
         let deadline = Instant::now() + grace;
         if self.kill_at.is_none() {
-            self.cause = cause;
+            self.stop = stop;
             // To every process: a wrapper script seldom passes the signal on to the one that can save a checkpoint.
             let everyone = processes::descendants(&[std::process::id()]);
             processes::signal(&everyone, Signal::SIGTERM);
@@ -72,7 +102,8 @@ impl Tree {
     pub fn kill_if_due(&mut self) {
         if self.kill_at.is_some_and(|deadline| Instant::now() >= deadline) {
             processes::signal(&processes::descendants(&[std::process::id()]), Signal::SIGKILL);
-            self.kill_at = Some(Instant::now() + KILL_INTERVAL);
+            let so_far = self.first_kill.get_or_insert_with(Instant::now).elapsed();
+            self.kill_at = Some(Instant::now() + (so_far / 4).clamp(KILL_INTERVAL, LONGEST_KILL_INTERVAL));
         }
     }
 }

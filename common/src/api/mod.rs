@@ -15,3 +15,6 @@ pub mod output_header {
     pub const DROPPED: &str = "neap-dropped";
     pub const COMPLETE: &str = "neap-complete";
 }
+
+/// The request header that makes a change to a job safe to repeat.
+pub const IDEMPOTENCY_KEY: &str = "idempotency-key";

@@ -31,6 +31,8 @@ pub struct Submission {
     pub nodes: Option<u32>,
     pub time: Option<String>,
     pub preemptible: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub requeue: bool,
     pub range: RangeRequest,
     pub command: Vec<OsText>,
     pub directory: Option<OsText>,

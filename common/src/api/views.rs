@@ -60,7 +60,7 @@ words!(
 
 words!(TaskState { Planned = "planned", Starting = "starting", Running = "running", Stopping = "stopping", Ended = "ended" });
 
-words!(NodeState { Ready = "ready", Drained = "drained", Silent = "silent" });
+words!(NodeState { Ready = "ready", Drained = "drained", Silent = "silent", Unfit = "unfit" });
 
 words!(GpuState {
     Free = "free",
@@ -68,6 +68,7 @@ words!(GpuState {
     Drained = "drained",
     Foreign = "foreign",
     Lost = "lost",
+    Stuck = "stuck",
     Unknown = "unknown",
 });
 
@@ -110,6 +111,8 @@ pub struct RequestView {
     pub nodes: Option<u32>,
     pub time: Option<String>,
     pub preemptible: bool,
+    #[serde(default)]
+    pub requeue: bool,
     pub min_replicas: Option<u32>,
     pub max_replicas: Option<u32>,
 }
@@ -151,7 +154,7 @@ pub struct Explanation {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Reason {
-    /// A hold, or one of `hardware`, `waiting-for-room`, `backoff`, `grow-delay`, `frozen`, `status`.
+    /// A hold, or one of `hardware`, `waiting-for-room`, `backoff`, `grow-delay`, `frozen`, `silent-node`, `status`.
     pub code: String,
     pub message: String,
     #[serde(flatten)]
@@ -175,6 +178,9 @@ pub struct NodeView {
     pub name: NodeName,
     pub state: NodeState,
     pub drained: bool,
+    /// Set when neap drained the node by itself.
+    #[serde(default)]
+    pub drain_reason: Option<String>,
     pub simulated: bool,
     pub address: String,
     pub cores: u32,
@@ -245,6 +251,9 @@ pub struct Status {
     /// Who the coordinator takes the caller to be.
     pub user: String,
     pub administrator: bool,
+    /// This coordinator has appended to the journal in the last moments. A standby has not.
+    #[serde(default)]
+    pub leading: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -40,6 +40,8 @@ pub struct Scheduling {
     pub reserve_after: Duration,
     #[serde(with = "duration_text")]
     pub max_grace: Duration,
+    #[serde(with = "duration_text")]
+    pub node_lost_after: Duration,
     pub cores_per_gpu: u32,
     pub unlisted_users: UnlistedUsers,
 }
@@ -53,6 +55,7 @@ impl Default for Scheduling {
             grow_delay: Duration::from_secs(10),
             reserve_after: Duration::from_secs(3600),
             max_grace: Duration::from_secs(300),
+            node_lost_after: Duration::from_secs(600),
             cores_per_gpu: 1,
             unlisted_users: UnlistedUsers::Allow,
         }

@@ -43,6 +43,7 @@ impl State {
         let shape = self.shape(&submission).map_err(Refusal::Invalid)?;
         let work = work(&submission, &shape).map_err(Refusal::Invalid)?;
         let grace = self.grace(submission.grace.as_deref())?;
+        let lease = submission.requeue.then_some(self.policy.scheduling.node_lost_after);
         let Submission { kind, name, command, directory, environment, umask, .. } = submission;
         let program = Program { command, directory, environment, umask };
         check_program(&program).map_err(Refusal::Invalid)?;
@@ -52,7 +53,7 @@ impl State {
             JobKind::Inference => check_model_name(&name),
         }
         .map_err(Refusal::Invalid)?;
-        Ok(JobSpec { name, association, shape, work, grace, program: Arc::new(program) })
+        Ok(JobSpec { name, association, shape, work, grace, program: Arc::new(program), lease })
     }
 
     fn shape(&self, submission: &Submission) -> Result<Shape, String> {
@@ -142,8 +143,8 @@ impl State {
 
 fn work(submission: &Submission, shape: &Shape) -> Result<Work, String> {
     if submission.kind == JobKind::Inference {
-        if submission.nodes.is_some() || submission.time.is_some() || submission.preemptible {
-            return Err("nodes, time and preemptible are for training; leave them out of an inference job".to_owned());
+        if submission.nodes.is_some() || submission.time.is_some() || submission.preemptible || submission.requeue {
+            return Err("nodes, time, preemptible and requeue are for training; leave them out here".to_owned());
         }
         return resolve_range(submission.range, shape, None).map(Work::Inference);
     }

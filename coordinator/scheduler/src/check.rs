@@ -10,7 +10,7 @@ use neap_common::job::Association;
 use crate::Scheduler;
 use crate::event::Fate;
 use crate::round::Heads;
-use crate::state::{Account, Index, Job, Phase, Resources, Stage, State, Tally, Task, TaskPhase, Total};
+use crate::state::{Account, Index, Job, Nodes, Phase, Resources, Stage, State, Tally, Task, TaskPhase, Total};
 
 type Checked = Result<(), String>;
 
@@ -43,7 +43,7 @@ impl State {
                 same("a node's promised room", &node.promised[tier as usize], &promised)?;
             }
         }
-        same("the index of nodes", &self.nodes, &self.nodes.reindexed())
+        same("the index of nodes", &self.nodes, &Nodes::indexing(self.nodes.all().to_vec()))
     }
 
     fn check_job(&self, job: &Job, live: &[&Task]) -> Checked {
@@ -124,6 +124,7 @@ impl State {
         let ids = |is_member| jobs(is_member).map(|job| job.id).collect::<BTreeSet<JobId>>();
         Index {
             unfinished: ids(|job| !job.is_finished()),
+            finished: self.jobs.values().filter_map(|job| Some((job.finished_at?.steady, job.id))).collect(),
             by_name: (jobs(|job| !job.is_finished() && job.range().is_some()))
                 .map(|job| (job.spec.name.clone(), job.id))
                 .collect(),

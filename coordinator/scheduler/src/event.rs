@@ -6,9 +6,10 @@ use neap_common::ids::{JobId, NodeName, TaskId};
 use neap_common::job::{Exit, JobSpec, ReplicaRange, StopReason};
 use neap_common::policy::Policy;
 use neap_common::units::Time;
+use neap_common::wire::AgentId;
 use serde::{Deserialize, Serialize};
 
-use crate::state::{GpuSet, LaunchId, Place};
+use crate::state::{GpuSet, LaunchId, Place, Receipt, Restoration};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -16,16 +17,32 @@ pub enum Event {
     PolicySet {
         policy: Policy,
     },
-    /// A node is new, or its hardware has changed.
+    /// The wall clock is now this many milliseconds ahead of the scheduler's.
+    ClockSet {
+        offset: i64,
+    },
+    /// A node is new, its hardware has changed, or its agent has restarted.
     NodeSeen {
         node: NodeName,
         hardware: Hardware,
+        #[serde(default)]
+        agent: Option<AgentId>,
+    },
+    /// A node has left, or has been silent for so long that its silence is no news; or it is back.
+    NodeAbsent {
+        node: NodeName,
+        absent: bool,
+    },
+    /// A task that was written off is now known to be gone.
+    Reconciled {
+        node: NodeName,
+        task: TaskId,
     },
     NodeOnline {
         node: NodeName,
         online: bool,
     },
-    /// It no longer counts as registered, until it reports again.
+    /// It no longer counts as registered, until its agent restarts.
     NodeRemoved {
         node: NodeName,
     },
@@ -34,6 +51,8 @@ pub enum Event {
         /// A UUID; `None` is the whole node.
         gpu: Option<String>,
         drained: bool,
+        #[serde(default)]
+        reason: Option<String>,
     },
     Submitted {
         job: JobId,
@@ -109,6 +128,30 @@ pub enum Event {
     },
     Resumed {
         job: JobId,
+    },
+    /// Training that keeps being queued again starts no sooner than `until`.
+    Delayed {
+        job: JobId,
+        setbacks: u32,
+        until: Time,
+    },
+    /// A request with an idempotency key has taken effect.
+    Receipted {
+        receipt: Receipt,
+    },
+    /// These finished jobs are in the archive, and leave memory.
+    Retired {
+        jobs: Vec<JobId>,
+    },
+    /// The state is from a backup. Numbering goes on from far ahead, past any that were given out since.
+    Restored {
+        restoration: Restoration,
+        last_job: JobId,
+        last_task: TaskId,
+    },
+    /// The nodes have said what happened since the backup, so rounds go on. Jobs that may have run since are paused.
+    RestoreSettled {
+        in_doubt: Vec<JobId>,
     },
 }
 

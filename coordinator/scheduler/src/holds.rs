@@ -49,8 +49,10 @@ impl State {
             return blockers;
         }
         let lines = self.accounts[association].lines.iter().filter(|(_, line)| !line.held.is_empty());
-        let lines: Vec<_> =
-            lines.filter(|(demand, _)| !self.excesses(association, demand).iter().any(is_too_big_alone)).collect();
+        let could_run = |demand| {
+            !self.excesses(association, demand).iter().any(is_too_big_alone) && self.never_fits(demand).is_none()
+        };
+        let lines: Vec<_> = lines.filter(|(demand, _)| could_run(demand)).collect();
         let minimums: Vec<_> = lines.iter().filter(|(demand, _)| demand.tier == Tier::Minimum).collect();
         for (demand, first) in lines.iter().filter_map(|(demand, line)| Some((demand, *line.held.first()?))) {
             // Guaranteed training has the earlier pass, and must not use it to overtake an older held minimum.

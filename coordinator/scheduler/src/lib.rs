@@ -6,11 +6,15 @@
 mod admission;
 mod check;
 mod event;
+mod exits;
+mod history;
 mod holds;
 mod plan;
 mod reports;
 mod requests;
+mod restore;
 mod round;
+mod silence;
 mod state;
 mod view;
 
@@ -19,7 +23,11 @@ use std::collections::BTreeSet;
 pub use event::{Event, Fate, Outcome, Seat, Victim};
 use neap_common::ids::{JobId, NodeName};
 use neap_common::units::Time;
-pub use state::State;
+pub use silence::Presence;
+pub use state::{Receipt, Snapshot, State};
+pub use view::explain_finished;
+
+const CLOCK_TOLERANCE_MS: u64 = 500;
 
 #[derive(Clone, Default)]
 pub struct Scheduler {
@@ -48,6 +56,9 @@ pub enum Refusal {
     /// There is no such job, task or node.
     #[error("{0}")]
     Unknown(String),
+    /// The job is not in memory. If it ever was, it has finished, and is in the archive.
+    #[error("job {0} finished long ago, so it can only be shown")]
+    Retired(JobId),
     /// The caller may not do this.
     #[error("{0}")]
     Forbidden(String),
@@ -61,14 +72,25 @@ impl Scheduler {
         &self.state
     }
 
+    pub fn from_snapshot(snapshot: Snapshot) -> Self {
+        Self { state: State::from_snapshot(snapshot), ..Self::default() }
+    }
+
     /// Shifts the ports given to tasks, so that clusters which share a host seldom choose the same ones.
     pub fn set_port_offset(&mut self, offset: u16) {
         self.port_offset = offset;
     }
 
-    /// Sets the time of the events that follow. It never goes back.
+    /// Sets the time of the events that follow. Timers run on it, so it must never jump, and it never goes back.
     pub fn advance(&mut self, now: Time) {
         self.state.now = self.state.now.max(now);
+    }
+
+    /// The wall clock gives only the times that are shown, so it may jump either way.
+    pub fn read_wall_clock(&mut self, wall: Time) {
+        if wall.0.abs_diff(self.state.moment().wall.0) > CLOCK_TOLERANCE_MS {
+            self.emit(Event::ClockSet { offset: wall.0.wrapping_sub(self.state.now.0).cast_signed() });
+        }
     }
 
     /// Applies events from the journal.

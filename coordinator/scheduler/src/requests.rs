@@ -20,8 +20,11 @@ impl Scheduler {
     }
 
     pub fn cancel(&mut self, job: JobId) -> Result<(), Refusal> {
+        // A failing job with `--requeue` is queued again if one of its nodes turns out to be lost.
+        let may_come_back = self.state.jobs[&job].spec.lease.is_some();
         match &self.state.jobs[&job].phase {
-            Phase::Finished(Outcome::Cancelled) | Phase::Stopping(Fate::Finish(_)) => {}
+            Phase::Finished(Outcome::Cancelled) | Phase::Stopping(Fate::Finish(Outcome::Cancelled)) => {}
+            Phase::Stopping(Fate::Finish(_)) if !may_come_back => {}
             Phase::Finished(_) => return Err(self.too_late(job, "cancel")),
             _ => {
                 self.emit(Event::Stopped { job, reason: StopReason::Cancelled, fate: Fate::Finish(Outcome::Cancelled) })
@@ -83,20 +86,30 @@ impl Scheduler {
             let unknown = || Refusal::Unknown(format!("{name} has no GPU {gpu:?}; `neap nodes --gpus` lists them"));
             found.map(|gpu| gpu.uuid.clone()).ok_or_else(unknown)
         };
-        self.emit(Event::Drained { node: node.name.clone(), gpu: gpu.map(find_gpu).transpose()?, drained });
+        self.emit(Event::Drained {
+            node: node.name.clone(),
+            gpu: gpu.map(find_gpu).transpose()?,
+            drained,
+            reason: None,
+        });
         Ok(id)
     }
 
-    /// Only a node's own report can say that its tasks are gone, so one that has any stays.
-    pub fn remove_node(&mut self, name: &str) -> Result<(), Refusal> {
-        let id = self.find_node(name)?;
-        if let Some(task) = self.state.tasks_on(id).find(|task| task.is_occupying()) {
+    /// The work on a node that `is_silent` is given up: at once, or when its lease ends. With `force`, the caller
+    /// vouches that nothing runs there.
+    pub fn remove_node(&mut self, name: &str, is_silent: bool, force: bool) -> Result<(), Refusal> {
+        let known = name.to_owned().try_into().ok().and_then(|name| self.state.nodes.find(&name));
+        let id = known.map_or_else(|| self.find_node(name), Ok)?;
+        if let Some(task) = self.state.tasks_on(id).find(|task| task.is_occupying() && !is_silent && !force) {
             return Err(Refusal::Conflict(format!(
-                "{name} cannot be removed: it still has tasks, of job {}",
+                "{name} is still running job {}; `neap drain {name}`, and let its jobs end or cancel them",
                 task.job
             )));
         }
-        self.emit(Event::NodeRemoved { node: self.state.nodes[id].name.clone() });
+        if !self.state.nodes[id].removed {
+            self.emit(Event::NodeRemoved { node: self.state.nodes[id].name.clone() });
+        }
+        self.write_off(id, "the node was removed", |state, task| force || state.lease_of(task).is_none());
         Ok(())
     }
 

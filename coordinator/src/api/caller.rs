@@ -14,11 +14,13 @@ use tokio::net::UnixListener;
 
 use super::Shared;
 use super::error::ApiError;
+use super::idempotency::Key;
 
 #[derive(Clone, Debug)]
 pub struct Caller {
     pub user: String,
     pub is_administrator: bool,
+    pub key: Option<Key>,
 }
 
 impl Caller {
@@ -42,14 +44,17 @@ impl Caller {
         Ok(user.to_owned())
     }
 
-    /// Finds a job that the caller may control, and read the output of.
+    /// Finds a job that the caller may control.
     pub fn own_job(&self, state: &neap_scheduler::State, reference: &str) -> Result<JobId, Refusal> {
         let job = state.find_job(reference)?;
-        let owner = &state.spec(job).association.user;
-        if !self.may_act_as(owner) {
-            return Err(Refusal::Forbidden(format!("job {job} is {owner}'s; ask them, or an administrator")));
+        self.require_owner(job, &state.spec(job).association.user).map(|()| job)
+    }
+
+    pub fn require_owner(&self, job: JobId, owner: &str) -> Result<(), Refusal> {
+        if self.may_act_as(owner) {
+            return Ok(());
         }
-        Ok(job)
+        Err(Refusal::Forbidden(format!("job {job} is {owner}'s; ask them, or an administrator")))
     }
 }
 
@@ -62,7 +67,11 @@ pub struct Access {
 
 impl Access {
     pub fn new(administrators: Vec<String>, token: Option<String>) -> Self {
-        Self { owner: Caller { user: user_name(Uid::effective()), is_administrator: true }, administrators, token }
+        Self {
+            owner: Caller { user: user_name(Uid::effective()), is_administrator: true, key: None },
+            administrators,
+            token,
+        }
     }
 }
 
@@ -90,8 +99,11 @@ pub async fn by_peer(
     let caller = match peer.0 {
         Some(uid) if uid == Uid::effective() => Some(api.access.owner.clone()),
         // The lookup may go to a directory server.
-        Some(uid) => (tokio::task::spawn_blocking(move || user_name(uid)).await.ok())
-            .map(|user| Caller { is_administrator: uid.is_root() || api.access.administrators.contains(&user), user }),
+        Some(uid) => (tokio::task::spawn_blocking(move || user_name(uid)).await.ok()).map(|user| Caller {
+            is_administrator: uid.is_root() || api.access.administrators.contains(&user),
+            user,
+            key: None,
+        }),
         None => None,
     };
     admit(caller, "the socket does not tell who you are", request, next).await

@@ -1,4 +1,4 @@
-//! `/v1/status`, `/v1/nodes`, `/v1/limits` and `/v1/policy`.
+//! `/v1/status`, `/v1/nodes`, `/v1/limits`, `/v1/policy` and `/v1/backup`.
 
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
@@ -9,17 +9,21 @@ use neap_common::api::{AssociationView, LimitsChange, LimitsView, NodeView, Poli
 use neap_common::policy::Policy;
 use neap_common::text::counted;
 use neap_common::text_file;
-use neap_scheduler::Refusal;
+use neap_scheduler::{Refusal, Scheduler};
 use serde::Deserialize;
 
 use super::caller::Caller;
 use super::error::{ApiError, ApiResult, parse_json};
 use super::{Api, Shared};
+use crate::backup::Backup;
+use crate::fleet::Fleet;
 
 pub async fn status(State(api): Shared, Extension(caller): Extension<Caller>) -> Json<Status> {
+    let standing = api.engine.standing.borrow().clone();
     Json(Status {
+        leading: standing.is_leading(),
         version: env!("CARGO_PKG_VERSION").to_owned(),
-        journal: api.journal.clone(),
+        journal: standing.journal,
         url: api.url.clone(),
         user: caller.user,
         administrator: caller.is_administrator,
@@ -33,13 +37,25 @@ pub async fn nodes(State(api): Shared) -> ApiResult<Vec<NodeView>> {
     Ok(Json(read.await?))
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RemoveQuery {
+    #[serde(default)]
+    force: bool,
+}
+
 pub async fn remove_node(
     State(api): Shared,
     Extension(caller): Extension<Caller>,
     Path(node): Path<String>,
+    Query(RemoveQuery { force }): Query<RemoveQuery>,
 ) -> Result<StatusCode, ApiError> {
     caller.require_administrator("remove a node")?;
-    Ok(api.engine.change(move |scheduler| scheduler.remove_node(&node), |_, ()| Ok(StatusCode::NO_CONTENT)).await?)
+    let remove = move |scheduler: &mut Scheduler, fleet: &Fleet| {
+        let is_silent = scheduler.state().presences().any(|each| each.name.as_str() == node && fleet.is_silent(&each));
+        scheduler.remove_node(&node, is_silent, force)
+    };
+    Ok(api.engine.change(remove, |_, ()| Ok(StatusCode::NO_CONTENT)).await?)
 }
 
 pub async fn drain(
@@ -61,7 +77,7 @@ pub async fn undrain(
 async fn set_drained(api: &Api, caller: &Caller, target: String, drained: bool) -> ApiResult<NodeView> {
     caller.require_administrator("drain or undrain a node")?;
     let change = api.engine.change(
-        move |scheduler| scheduler.set_drained(&target, drained),
+        move |scheduler, _| scheduler.set_drained(&target, drained),
         |stored, node| Ok(stored.fleet.add_reported(stored.scheduler.state().node_view(node))),
     );
     Ok(Json(change.await?))
@@ -79,7 +95,7 @@ pub async fn set_limits(
     caller.require_administrator("change limits")?;
     let LimitsChange { user, bank, limits } = parse_json(&body)?;
     let change = api.engine.change(
-        move |scheduler| {
+        move |scheduler, _| {
             let mut policy = scheduler.state().policy().clone();
             let association = policy.set_limits(&user, bank.as_deref(), &limits).map_err(Refusal::Invalid)?;
             let was_listed = scheduler.state().policy().associations().any(|listed| listed == association);
@@ -134,7 +150,7 @@ pub async fn apply_policy(
         error.body.problems = problems;
         error
     })?;
-    let apply = move |scheduler: &mut neap_scheduler::Scheduler| {
+    let apply = move |scheduler: &mut Scheduler, _: &Fleet| {
         let state = scheduler.state();
         let outcome = PolicyOutcome {
             changed: *state.policy() != policy,
@@ -147,4 +163,10 @@ pub async fn apply_policy(
         Ok(outcome)
     };
     Ok(Json(api.engine.change(apply, |_, outcome| Ok(outcome)).await?))
+}
+
+pub async fn backup(State(api): Shared, Extension(caller): Extension<Caller>) -> Result<Bytes, ApiError> {
+    caller.require_administrator("take a backup")?;
+    let snapshot = api.engine.read(|stored| Ok(stored.journal.image(stored.scheduler))).await?;
+    Ok(Backup::write(snapshot, api.nats.all_pages().await?))
 }

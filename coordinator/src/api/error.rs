@@ -9,17 +9,20 @@ use neap_scheduler::Refusal;
 use serde::de::DeserializeOwned;
 
 use crate::engine::Failure;
+use crate::platform::Trouble;
 
 pub struct ApiError {
     pub status: StatusCode,
     pub body: ErrorBody,
+    /// Sent as `Retry-After`, which tells a client that nothing was changed.
+    is_standby: bool,
 }
 
 pub type ApiResult<T> = Result<Json<T>, ApiError>;
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, body: ErrorBody { error: message.into(), problems: Vec::new() } }
+        Self { status, body: ErrorBody { error: message.into(), problems: Vec::new() }, is_standby: false }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -33,7 +36,7 @@ impl From<Refusal> for ApiError {
             Refusal::Invalid(_) => StatusCode::BAD_REQUEST,
             Refusal::Unknown(_) => StatusCode::NOT_FOUND,
             Refusal::Forbidden(_) => StatusCode::FORBIDDEN,
-            Refusal::Conflict(_) => StatusCode::CONFLICT,
+            Refusal::Conflict(_) | Refusal::Retired(_) => StatusCode::CONFLICT,
         };
         Self::new(status, refusal.to_string())
     }
@@ -43,18 +46,31 @@ impl From<Failure> for ApiError {
     fn from(failure: Failure) -> Self {
         match failure {
             Failure::Refused(refusal) => refusal.into(),
+            Failure::Standby(leader) => {
+                let message = format!("this coordinator is a standby for {leader}; list every coordinator in NEAP_URL");
+                Self { is_standby: true, ..Self::new(StatusCode::SERVICE_UNAVAILABLE, message) }
+            }
+            Failure::Full(problem) => Self::new(
+                StatusCode::INSUFFICIENT_STORAGE,
+                format!("{problem}, so nothing can change until an administrator makes some. Running jobs go on"),
+            ),
             Failure::Stalled => Self::new(
                 StatusCode::SERVICE_UNAVAILABLE,
-                "the coordinator cannot write its journal; check NATS. A change that you asked for may yet take \
-                 effect, so look before repeating it",
+                "the coordinator cannot write its journal, so a change may or may not be made; check NATS",
             ),
         }
     }
 }
 
+impl From<Trouble> for ApiError {
+    fn from(trouble: Trouble) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, format!("cannot read the archive ({trouble}); check NATS"))
+    }
+}
+
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.status, Json(self.body)).into_response()
+        (self.status, self.is_standby.then_some([(header::RETRY_AFTER, "1")]), Json(self.body)).into_response()
     }
 }
 

@@ -13,6 +13,8 @@ use serde::Deserialize;
 use super::caller::Caller;
 use super::error::{ApiError, ApiResult, parse_json};
 use super::{Api, Shared};
+use crate::archive;
+use crate::engine::{Failure, Stored};
 
 const LONGEST_WATCH: Duration = Duration::from_secs(10);
 
@@ -23,7 +25,35 @@ pub struct ListQuery {
 }
 
 pub async fn list(State(api): Shared, Query(query): Query<ListQuery>) -> ApiResult<Vec<JobView>> {
-    Ok(Json(api.engine.read(move |stored| Ok(stored.scheduler.state().job_views(query.all))).await?))
+    let mut jobs = api.engine.read(move |stored| Ok(stored.scheduler.state().job_views(query.all))).await?;
+    if query.all {
+        // Read second, so that a job which leaves memory meanwhile is in both, not in neither.
+        jobs.extend(archive::read_pages(&api.nats.all_pages().await?).into_values().map(|detail| detail.job));
+        jobs.sort_by_key(|job| job.id);
+        jobs.dedup_by_key(|job| job.id);
+    }
+    Ok(Json(jobs))
+}
+
+/// Looks at a job in memory, or failing that in the archive.
+pub async fn look_up<R: Send + 'static>(
+    api: &Api,
+    reference: String,
+    in_memory: impl FnOnce(&mut Stored, JobId) -> R + Send + 'static,
+    in_archive: impl FnOnce(JobDetail) -> R,
+) -> Result<R, ApiError> {
+    let look =
+        api.engine.read(move |stored| stored.scheduler.state().find_job(&reference).map(|job| in_memory(stored, job)));
+    match look.await {
+        Err(Failure::Refused(Refusal::Retired(job))) => archived(api, job).await.map(in_archive),
+        looked => Ok(looked?),
+    }
+}
+
+pub async fn archived(api: &Api, job: JobId) -> Result<JobDetail, ApiError> {
+    let found = archive::read_pages(&api.nats.pages_on(archive::shelf_of(job)).await?).remove(&job);
+    let reason = "it finished longer ago than keep_history, or a restore has lost it";
+    Ok(found.ok_or_else(|| Refusal::Unknown(format!("there is no record of job {job}: {reason}")))?)
 }
 
 pub async fn submit(State(api): Shared, Extension(caller): Extension<Caller>, body: Bytes) -> ApiResult<JobView> {
@@ -32,7 +62,7 @@ pub async fn submit(State(api): Shared, Extension(caller): Extension<Caller>, bo
 
 pub async fn accept(api: &Api, caller: &Caller, submission: Submission) -> Result<JobView, ApiError> {
     let user = caller.submitter(submission.user.as_deref())?;
-    change(api, move |scheduler| scheduler.submit(&user, submission)).await
+    change(api, caller.clone(), move |scheduler| scheduler.submit(&user, submission)).await
 }
 
 #[derive(Deserialize)]
@@ -47,16 +77,16 @@ pub async fn show(
     Path(reference): Path<String>,
     Query(query): Query<ShowQuery>,
 ) -> ApiResult<JobDetail> {
-    let look = api.engine.read(move |stored| {
-        let state = stored.scheduler.state();
-        let detail = state.job_detail(state.find_job(&reference)?);
+    let look = move |stored: &mut Stored, job| {
+        let detail = stored.scheduler.state().job_detail(job);
         let should_wait = query.after == Some(detail.job.revision) && !detail.job.state.is_finished();
-        Ok((should_wait.then(|| stored.watch(detail.job.id)), detail))
-    });
-    let (change, mut detail) = look.await?;
+        (should_wait.then(|| stored.watch(job)), detail)
+    };
+    let (change, mut detail) = look_up(&api, reference, look, |detail| (None, detail)).await?;
     if let Some(mut change) = change {
         let _ = tokio::time::timeout(LONGEST_WATCH, change.changed()).await;
-        detail = api.engine.read(move |stored| Ok(stored.scheduler.state().job_detail(detail.job.id))).await?;
+        let look = |stored: &mut Stored, job| stored.scheduler.state().job_detail(job);
+        detail = look_up(&api, detail.job.id.to_string(), look, |detail| detail).await?;
     }
     if !caller.may_act_as(&detail.job.user) {
         (detail.command, detail.directory) = (None, None);
@@ -65,9 +95,8 @@ pub async fn show(
 }
 
 pub async fn why(State(api): Shared, Path(reference): Path<String>) -> ApiResult<Explanation> {
-    let explain =
-        api.engine.read(move |stored| Ok(stored.scheduler.explain(stored.scheduler.state().find_job(&reference)?)));
-    Ok(Json(explain.await?))
+    let explain = |stored: &mut Stored, job| stored.scheduler.explain(job);
+    Ok(Json(look_up(&api, reference, explain, |detail| neap_scheduler::explain_finished(&detail.job)).await?))
 }
 
 pub async fn cancel(
@@ -111,7 +140,7 @@ pub async fn control(
     reference: String,
     act: impl FnOnce(&mut Scheduler, JobId) -> Result<(), Refusal> + Send + 'static,
 ) -> Result<JobView, ApiError> {
-    change(api, move |scheduler| {
+    change(api, caller.clone(), move |scheduler| {
         let job = caller.own_job(scheduler.state(), &reference)?;
         act(scheduler, job).map(|()| job)
     })
@@ -120,7 +149,22 @@ pub async fn control(
 
 async fn change(
     api: &Api,
+    Caller { user, key, .. }: Caller,
     act: impl FnOnce(&mut Scheduler) -> Result<JobId, Refusal> + Send + 'static,
 ) -> Result<JobView, ApiError> {
-    Ok(api.engine.change(act, |stored, job| Ok(stored.scheduler.state().job_view(job))).await?)
+    let change = api.engine.change(
+        move |scheduler, _| match key {
+            Some(key) => scheduler.once(&user, &key.text, key.request, act),
+            None => act(scheduler),
+        },
+        |stored, job| {
+            let state = stored.scheduler.state();
+            Ok((job, state.find_job(&job.to_string()).ok().map(|job| state.job_view(job))))
+        },
+    );
+    match change.await? {
+        (_, Some(view)) => Ok(view),
+        // A key can outlast its job's time in memory.
+        (job, None) => Ok(archived(api, job).await?.job),
+    }
 }

@@ -4,6 +4,7 @@ mod caller;
 mod cluster;
 mod dlworkspace;
 mod error;
+mod idempotency;
 mod jobs;
 mod output;
 
@@ -14,7 +15,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
-use axum::middleware::{from_fn_with_state, map_response};
+use axum::middleware::{from_fn, from_fn_with_state, map_response};
 use axum::routing::{delete, get, post};
 use axum::serve::ListenerExt;
 use neap_common::{lock, text_file};
@@ -22,14 +23,14 @@ use tokio::net::{TcpListener, UnixListener};
 
 use crate::config::Config;
 use crate::engine::Handle;
+use crate::nats::Nats;
 
 const LARGEST_BODY: usize = 8 << 20;
 const SHORTEST_TOKEN: usize = 16;
 
 struct Api {
     engine: Handle,
-    nats: async_nats::Client,
-    journal: String,
+    nats: Nats,
     url: Option<String>,
     access: caller::Access,
 }
@@ -53,12 +54,14 @@ fn routes() -> Router<Arc<Api>> {
         .route("/v1/nodes/{target}/undrain", post(cluster::undrain))
         .route("/v1/limits", get(cluster::limits).patch(cluster::set_limits))
         .route("/v1/policy", get(cluster::policy).put(cluster::apply_policy))
+        .route("/v1/backup", get(cluster::backup))
         .route("/PostJob", post(dlworkspace::post_job))
         .route("/ScaleJob", post(dlworkspace::scale_job))
         .route("/PauseJob", get(dlworkspace::pause_job))
         .route("/ResumeJob", get(dlworkspace::resume_job))
         .route("/KillJob", get(dlworkspace::kill_job))
         .route("/GetJobStatus", get(dlworkspace::job_status))
+        .layer(from_fn(idempotency::note_key))
         .layer(DefaultBodyLimit::max(LARGEST_BODY))
         .layer(map_response(error::as_json))
 }
@@ -88,11 +91,12 @@ impl Claim {
     }
 
     /// The socket appears only now, so that until the journal is read a client is told at once that nobody is there.
-    pub async fn serve(self, config: &Config, engine: Handle, nats: async_nats::Client, journal: String) -> Result<()> {
+    pub async fn serve(self, config: &Config, mut engine: Handle, nats: Nats) -> Result<()> {
+        engine.standing.wait_for(|standing| !standing.journal.is_empty()).await?;
         let (tcp, token) = self.tcp.unzip();
         let url = tcp.as_ref().map(TcpListener::local_addr).transpose()?.map(|address| format!("http://{address}"));
         let access = caller::Access::new(config.administrators.clone(), token);
-        let api = Arc::new(Api { engine, nats, journal, url, access });
+        let api = Arc::new(Api { engine, nats, url, access });
 
         let socket = &config.socket;
         if fs::symlink_metadata(socket).is_ok_and(|stale| stale.file_type().is_socket()) {

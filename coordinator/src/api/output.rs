@@ -7,51 +7,63 @@ use axum::Extension;
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
-use neap_common::api::{TaskState, output_header};
+use neap_common::api::{TaskState, TaskView, output_header};
 use neap_common::codec;
-use neap_common::ids::TaskId;
-use neap_common::wire::{self, OUTPUT_WAIT, OutputReply, OutputRequest, subject};
+use neap_common::ids::{JobId, TaskId};
+use neap_common::job::ExitCause;
+use neap_common::wire::{self, OUTPUT_WAIT, OutputChunk, OutputReply, OutputRequest, subject};
+use neap_scheduler::Refusal;
 use serde::Deserialize;
 
-use super::Shared;
 use super::caller::Caller;
 use super::error::ApiError;
+use super::{Api, Shared, jobs};
+use crate::engine::Failure;
+
+/// How long a follower waits before it asks again for an agent that is not there.
+const AGENT_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct OutputQuery {
     offset: u64,
     wait: bool,
+    /// Needed once the job is in the archive.
+    job: Option<JobId>,
 }
 
 pub async fn read(
     State(api): Shared,
     Extension(caller): Extension<Caller>,
     Path(task): Path<TaskId>,
-    Query(OutputQuery { offset, wait }): Query<OutputQuery>,
+    Query(OutputQuery { offset, wait, job }): Query<OutputQuery>,
 ) -> Result<impl IntoResponse, ApiError> {
-    let find = api.engine.read(move |stored| {
-        let (job, task) = stored.scheduler.state().find_task(task)?;
-        caller.own_job(stored.scheduler.state(), &job.to_string()).map(|_| task)
-    });
-    let task = find.await?;
-    let has_ended = task.state == TaskState::Ended;
-    let request = OutputRequest {
-        format: wire::FORMAT,
-        journal: api.journal.clone(),
-        task: task.id,
-        offset,
-        wait: wait && !has_ended,
-    };
+    let task = own_task(&api, &caller, task, job).await?;
+    let (has_ended, node) = (task.state == TaskState::Ended, &task.node);
+    let (journal, wait) = (api.engine.standing.borrow().journal.clone(), wait && !has_ended);
+    let request = OutputRequest { format: wire::FORMAT, journal, task: task.id, offset, wait };
     let request =
         Request::new().payload(codec::encode(&request).into()).timeout(Some(OUTPUT_WAIT + Duration::from_secs(3)));
-    let node = &task.node;
-    let reply = api.nats.send_request(subject::output(node), request).await.map_err(|_| {
-        let message = format!("the output is on {node}, whose agent does not answer; try again when it is back");
-        ApiError::new(StatusCode::GATEWAY_TIMEOUT, message)
-    })?;
-    let chunk = (codec::decode::<OutputReply>(&reply.payload).unwrap_or_else(|error| Err(error.to_string())))
-        .map_err(|problem| ApiError::new(StatusCode::BAD_GATEWAY, format!("{node}: {problem}")))?;
+    let gone = |reason| ApiError::new(StatusCode::GONE, format!("the output of task {} {reason}", task.id));
+    let chunk = match api.nats.client.send_request(subject::output(node), request).await {
+        Ok(reply) => (codec::decode::<OutputReply>(&reply.payload).unwrap_or_else(|error| Err(error.to_string())))
+            .map_err(|problem| ApiError::new(StatusCode::BAD_GATEWAY, format!("{node}: {problem}")))?,
+        // The node comes back, or its task is given up.
+        Err(_) if wait => {
+            tokio::time::sleep(AGENT_PAUSE).await;
+            OutputChunk { next_offset: offset, ..OutputChunk::default() }
+        }
+        Err(_) if task.exit.as_ref().is_some_and(|exit| exit.cause == ExitCause::NodeLost) => {
+            return Err(gone(format!("is on {node}, which was lost")));
+        }
+        Err(_) => {
+            let message = format!("the output is on {node}, whose agent does not answer; try again when it is back");
+            return Err(ApiError::new(StatusCode::GATEWAY_TIMEOUT, message));
+        }
+    };
+    if has_ended && chunk.absent {
+        return Err(gone(format!("is no longer on {node}; its agent's keep_output says how long output is kept")));
+    }
     let is_complete = chunk.complete || has_ended && chunk.next_offset == offset;
     let headers = [
         (output_header::NEXT_OFFSET, chunk.next_offset.to_string()),
@@ -59,4 +71,23 @@ pub async fn read(
         (output_header::COMPLETE, is_complete.to_string()),
     ];
     Ok((headers, chunk.frames.0))
+}
+
+async fn own_task(api: &Api, caller: &Caller, id: TaskId, job: Option<JobId>) -> Result<TaskView, ApiError> {
+    let find = api.engine.read(move |stored| {
+        let state = stored.scheduler.state();
+        state.find_task(id).map(|(job, task)| (job, state.spec(job).association.user.to_string(), task))
+    });
+    let (job, owner, task) = match (find.await, job) {
+        (Err(Failure::Refused(unknown @ Refusal::Unknown(_))), Some(job)) => {
+            let detail = jobs::archived(api, job).await.map_err(|error| match error.status {
+                StatusCode::NOT_FOUND => unknown.clone().into(),
+                _ => error,
+            })?;
+            (job, detail.job.user, detail.tasks.into_iter().find(|task| task.id == id).ok_or(unknown)?)
+        }
+        (found, _) => found?,
+    };
+    caller.require_owner(job, &owner)?;
+    Ok(task)
 }

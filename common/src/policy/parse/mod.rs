@@ -13,6 +13,8 @@ use super::{
     Bank, Bound, DEFAULT_BANK, Limit, Limits, Membership, Policy, ROOT_BANK, Release, Scheduling, SurplusShare,
     SurplusWhileWaiting, UnlistedUsers,
 };
+use crate::units::format_duration;
+use crate::wire::HEARTBEAT;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Problem {
@@ -52,7 +54,17 @@ fn read_scheduling(table: &mut Fields) -> Scheduling {
     let share = [("even", SurplusShare::Even), ("proportional", SurplusShare::Proportional)];
     let waiting = [("freeze", SurplusWhileWaiting::Freeze), ("lend", SurplusWhileWaiting::Lend)];
     let unlisted = [("allow", UnlistedUsers::Allow), ("refuse", UnlistedUsers::Refuse)];
+    let node_lost_after = table.duration("node_lost_after").unwrap_or(usual.node_lost_after);
+    // A lease must outlast a few lost heartbeats.
+    if node_lost_after < 5 * HEARTBEAT {
+        let least = format_duration(5 * HEARTBEAT);
+        table.problem(
+            "node_lost_after",
+            format!("node_lost_after would give up healthy nodes; make it {least} or more"),
+        );
+    }
     Scheduling {
+        node_lost_after,
         release: table.choice("release", release).unwrap_or(usual.release),
         surplus_share: table.choice("surplus_share", share).unwrap_or(usual.surplus_share),
         surplus_while_waiting: table.choice("surplus_while_waiting", waiting).unwrap_or(usual.surplus_while_waiting),

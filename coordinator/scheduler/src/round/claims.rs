@@ -31,8 +31,7 @@ impl Claims {
     pub fn of_preemptors(state: &State) -> Self {
         let mut claims = Self::default();
         for (&id, launch) in state.launches.iter().filter(|(_, launch)| !launch.after.is_empty()) {
-            let victims: Vec<&Task> =
-                launch.after.iter().map(|task| &state.tasks[task]).filter(|task| task.is_occupying()).collect();
+            let victims: Vec<&Task> = state.victims_left(launch).collect();
             let jobs = victims.iter().map(|task| task.job).filter(|job| state.jobs[job].range().is_none());
             let to_come = amounts(state, &victims, jobs.collect(), |_| true);
             let mut claim = needs(state, id);

@@ -87,7 +87,7 @@ impl State {
     fn is_unobstructed(&self, id: LaunchId, launch: &Launch) -> bool {
         let job = &self.jobs[&launch.job];
         (job.placed_by == id || job.phase == Phase::Started)
-            && !launch.after.iter().any(|task| self.tasks[task].is_occupying())
+            && self.victims_left(launch).next().is_none()
             && !self.launching(launch).any(|task| self.nodes[task.node].occupied.gpus.overlaps(task.resources.gpus))
     }
 }

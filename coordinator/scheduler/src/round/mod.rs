@@ -25,6 +25,9 @@ impl Scheduler {
     /// Decides until nothing is left to decide, so a second round at the same time emits nothing.
     pub fn round(&mut self) {
         self.next_wake = None;
+        if self.state.restoration.is_some() {
+            return;
+        }
         self.enforce_time_limits();
         self.until_settled(|scheduler| {
             scheduler.until_settled(|scheduler| {

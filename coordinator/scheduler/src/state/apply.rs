@@ -2,10 +2,14 @@
 
 use neap_common::api::Tier;
 use neap_common::ids::{JobId, NodeName, TaskId};
-use neap_common::job::{Exit, StopReason, Work};
+use neap_common::job::{Exit, ExitCause, StopReason, Work};
 
 use super::{Job, Launch, LaunchId, Line, NodeId, Phase, Resources, State, Task, TaskPhase};
 use crate::event::{Event, Fate, Seat, Victim};
+
+/// Besides one for each rank or replica. A model may be resized and restarted for years.
+const EARLIER_TASKS_KEPT: usize = 1000;
+const IN_DOUBT: &str = "it was paused by a restore, since it may have run after the backup was taken";
 
 impl State {
     pub(crate) fn apply(&mut self, event: &Event) {
@@ -15,16 +19,27 @@ impl State {
                 self.recount_quotas();
                 self.touched.accounts.extend(self.accounts.keys().cloned());
             }
-            Event::NodeSeen { node, hardware } => {
+            Event::ClockSet { offset } => self.clock_offset = *offset,
+            Event::NodeSeen { node, hardware, agent } => {
                 let id = self.nodes.register(node, hardware);
-                self.rebuild_node(id, |node| node.set_hardware(hardware));
+                self.rebuild_node(id, |node| {
+                    node.set_hardware(hardware);
+                    node.agent.clone_from(agent);
+                });
             }
             Event::NodeRemoved { node } => {
                 self.rebuild_node(self.node_id(node), |node| (node.removed, node.online) = (true, false))
             }
-            Event::NodeOnline { node, online } => self.edit_node(self.node_id(node), |node| node.online = *online),
-            Event::Drained { node, gpu, drained } => self.edit_node(self.node_id(node), |node| match gpu {
-                None => node.drained = *drained,
+            Event::NodeOnline { node, online } => {
+                self.edit_node(self.node_id(node), |node| (node.online, node.faults) = (*online, 0))
+            }
+            Event::NodeAbsent { node, absent } => self.edit_node(self.node_id(node), |node| node.absent = *absent),
+            Event::Reconciled { node, task } => {
+                self.edit_node(self.node_id(node), |node| _ = node.written_off.remove(task));
+                self.touched.nodes.insert(self.node_id(node));
+            }
+            Event::Drained { node, gpu, drained, reason } => self.edit_node(self.node_id(node), |node| match gpu {
+                None => (node.drained, node.drain_reason, node.faults) = (*drained, reason.clone(), 0),
                 Some(uuid) => {
                     node.slots.iter_mut().filter(|slot| slot.gpu.uuid == *uuid).for_each(|slot| slot.drained = *drained)
                 }
@@ -32,7 +47,7 @@ impl State {
             Event::Submitted { job, spec } => {
                 self.last.job = job.0;
                 self.last.position += 1;
-                self.add_job(Job::new(*job, spec.clone(), self.last.position, self.now));
+                self.add_job(Job::new(*job, spec.clone(), self.last.position, self.moment()));
             }
             Event::Rescaled { job, range } => self.rescale(*job, Work::Inference(*range)),
             Event::Held { like } => self.line_of(*like).hold(),
@@ -51,6 +66,7 @@ impl State {
                         task.phase = TaskPhase::Running;
                     }
                 });
+                self.edit_node(self.tasks[task].node, |node| node.faults = 0);
                 self.note_if_running(self.tasks[task].job);
             }
             Event::Ended { task, exit, fate } => {
@@ -84,6 +100,22 @@ impl State {
                 self.edit_job(*job, |job| job.position = position);
                 self.stop_job(*job, StopReason::Paused, Fate::Requeue { message: None });
             }
+            Event::Delayed { job, setbacks, until } => {
+                let job = self.job_mut(*job);
+                (job.setbacks, job.not_before) = (*setbacks, *until);
+            }
+            Event::Receipted { receipt } => self.receipts.add(receipt.clone(), self.now),
+            Event::Retired { jobs } => jobs.iter().for_each(|&job| self.remove_finished_job(job)),
+            Event::Restored { restoration, last_job, last_task } => {
+                (self.restoration, self.last.job, self.last.task) = (Some(*restoration), last_job.0, last_task.0);
+            }
+            Event::RestoreSettled { in_doubt } => {
+                self.restoration = None;
+                for &job in in_doubt {
+                    self.stop_job(job, StopReason::Paused, Fate::Pause);
+                    self.job_mut(job).message = Some(IN_DOUBT.to_owned());
+                }
+            }
         }
     }
 
@@ -102,11 +134,15 @@ impl State {
         let was_held = self.is_held(&self.jobs[&job]);
         self.edit_job(job, |job| job.spec.work = work);
         if was_held {
-            let place = self.jobs[&job].place();
-            let line = self.line_of(job);
-            line.queued.remove(&place);
-            line.held.insert(place);
+            self.hold_alone(job);
         }
+    }
+
+    pub(super) fn hold_alone(&mut self, job: JobId) {
+        let place = self.jobs[&job].place();
+        let line = self.line_of(job);
+        line.queued.remove(&place);
+        line.held.insert(place);
     }
 
     fn place(&mut self, launch: LaunchId, job: JobId, tier: Tier, seats: &[Seat], victims: &[Victim]) {
@@ -151,7 +187,8 @@ impl State {
             });
         }
         let tasks = seats.iter().map(|seat| seat.task).collect();
-        self.add_launch(launch, Launch { job, tasks, after, not_before: self.now });
+        let not_before = self.now.max(self.jobs[&job].not_before);
+        self.add_launch(launch, Launch { job, tasks, after, not_before });
     }
 
     pub(crate) fn tasks_of_victim(&self, victim: Victim) -> Vec<TaskId> {
@@ -207,19 +244,32 @@ impl State {
     }
 
     fn note_if_running(&mut self, id: JobId) {
-        let (job, now) = (&self.jobs[&id], self.now);
+        let (job, now) = (&self.jobs[&id], self.moment());
         let is_awaited = |task: &Task| task.phase == TaskPhase::Starting && task.tier != Tier::Surplus;
         if job.phase == Phase::Started && job.started_at.is_none() && !self.tasks_of(job).any(is_awaited) {
-            self.edit_job(id, |job| job.started_at = Some(now));
+            self.edit_job(id, |job| (job.started_at, job.faulty_nodes) = (Some(now), Default::default()));
         }
     }
 
     fn end_task(&mut self, task: TaskId, exit: &Exit) -> JobId {
         self.edit_task(task, |task| task.phase = TaskPhase::Ended(exit.clone()));
-        let job = self.job_mut(self.tasks[&task].job);
-        job.ended_tasks.push(task);
+        let Task { job: id, node, .. } = self.tasks[&task];
+        if exit.cause == ExitCause::NodeLost {
+            let grace = self.jobs[&id].spec.grace;
+            self.edit_node(node, |node| _ = node.written_off.insert(task, grace));
+        } else if exit.cause == ExitCause::NodeFault && self.nodes[node].online {
+            self.edit_node(node, |node| node.faults += 1);
+            self.job_mut(id).faulty_nodes.insert(node);
+        }
+        let job = self.job_mut(id);
+        job.ended_tasks.push_back(task);
         job.undisturbed &= exit.is_success();
-        job.id
+        if job.ended_tasks.len() > job.starts.len() + EARLIER_TASKS_KEPT
+            && let Some(oldest) = job.ended_tasks.pop_front()
+        {
+            self.tasks.remove(&oldest);
+        }
+        id
     }
 
     fn stop_task(&mut self, id: TaskId, reason: StopReason) {
@@ -240,7 +290,7 @@ impl State {
                 self.stop_task(task, reason);
             }
         }
-        let now = self.now;
+        let now = self.moment();
         self.edit_job(id, |job| {
             if let Fate::Requeue { message: Some(message) } = &fate {
                 job.message = Some(message.clone());

@@ -13,6 +13,13 @@ impl State {
         self.count_job(id, Sign::Add);
     }
 
+    pub(super) fn remove_finished_job(&mut self, id: JobId) {
+        self.count_job(id, Sign::Remove);
+        for task in self.jobs.remove(&id).into_iter().flat_map(|job| job.ended_tasks) {
+            self.tasks.remove(&task);
+        }
+    }
+
     /// A waiting job comes out of this queued, even if it was held.
     pub(super) fn edit_job(&mut self, id: JobId, change: impl FnOnce(&mut Job)) {
         self.count_job(id, Sign::Remove);
@@ -41,6 +48,9 @@ impl State {
             } else if job.range().is_some() {
                 self.index.by_name.remove(&job.spec.name);
             }
+        }
+        if let Some(finished) = job.finished_at {
+            set_member(&mut self.index.finished, (finished.steady, id), adds);
         }
         if let Some(stage) = job.stage() {
             account.tallies_counting(demand.tier, stage).for_each(|tally| sign.apply(&mut tally.jobs, 1));

@@ -1,6 +1,8 @@
 //! Jobs, their tasks, and the launches that tasks wait in between being placed and being started.
+//!
+//! Snapshots store these types: add fields with defaults, and rename nothing. Skipped fields are derived.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 
 use neap_common::api::Tier;
 use neap_common::ids::{JobId, TaskId};
@@ -11,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use super::{Demand, NodeId, Place, Resources, Stage};
 use crate::event::{Fate, Outcome};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Phase {
     /// Held or queued; its line says which.
     Waiting,
@@ -23,7 +26,14 @@ pub enum Phase {
     Finished(Outcome),
 }
 
-#[derive(Clone, Debug, PartialEq)]
+/// One instant on both clocks: the steady one for timers, and the wall's for people.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Moment {
+    pub steady: Time,
+    pub wall: Time,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     pub id: JobId,
     pub spec: JobSpec,
@@ -33,30 +43,40 @@ pub struct Job {
     /// The launch that last placed it.
     pub placed_by: LaunchId,
     /// Those that are not yet known to be gone.
+    #[serde(skip)]
     pub tasks: BTreeSet<TaskId>,
-    pub ended_tasks: Vec<TaskId>,
+    pub ended_tasks: VecDeque<TaskId>,
     /// Promised replicas of each tier.
+    #[serde(skip)]
     pub minimum: BTreeSet<TaskId>,
+    #[serde(skip)]
     pub surplus: BTreeSet<TaskId>,
     /// [`Self::missing_gpus`], as last charged to the quota.
+    #[serde(skip)]
     pub missing_gpus_charged: u64,
     /// How many times each rank, or each replica number, has started.
     pub starts: Vec<u32>,
     /// The indices into `starts` that no task has now.
+    #[serde(skip)]
     pub vacant: BTreeSet<u32>,
     /// No task of this attempt has ended but by finishing its work.
     pub undisturbed: bool,
     /// Why it, or one of its replicas, was last stopped.
     pub message: Option<String>,
-    pub submitted_at: Time,
+    /// How many attempts in a row were cut short and queued again, other than by preemption.
+    pub setbacks: u32,
+    pub not_before: Time,
+    /// The nodes that have failed to launch it since it last ran.
+    pub faulty_nodes: BTreeSet<NodeId>,
+    pub submitted_at: Moment,
     /// When this attempt's tasks were all running.
-    pub started_at: Option<Time>,
-    pub finished_at: Option<Time>,
+    pub started_at: Option<Moment>,
+    pub finished_at: Option<Moment>,
     pub revision: u64,
 }
 
 impl Job {
-    pub fn new(id: JobId, spec: JobSpec, position: u64, now: Time) -> Self {
+    pub fn new(id: JobId, spec: JobSpec, position: u64, now: Moment) -> Self {
         Self {
             id,
             spec,
@@ -65,7 +85,7 @@ impl Job {
             attempt: 0,
             placed_by: LaunchId(0),
             tasks: BTreeSet::new(),
-            ended_tasks: Vec::new(),
+            ended_tasks: VecDeque::new(),
             minimum: BTreeSet::new(),
             surplus: BTreeSet::new(),
             missing_gpus_charged: 0,
@@ -73,6 +93,9 @@ impl Job {
             vacant: BTreeSet::new(),
             undisturbed: true,
             message: None,
+            setbacks: 0,
+            not_before: Time(0),
+            faulty_nodes: BTreeSet::new(),
             submitted_at: now,
             started_at: None,
             finished_at: None,
@@ -118,7 +141,7 @@ impl Job {
 
     pub fn deadline(&self) -> Option<Time> {
         match (&self.phase, self.spec.work) {
-            (Phase::Started, Work::Training { time_limit, .. }) => Some(self.started_at? + time_limit?),
+            (Phase::Started, Work::Training { time_limit, .. }) => Some(self.started_at?.steady + time_limit?),
             _ => None,
         }
     }
@@ -159,7 +182,8 @@ impl Demand {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum TaskPhase {
     Planned(LaunchId),
     /// Commanded, and not yet reported running.
@@ -169,7 +193,7 @@ pub enum TaskPhase {
     Ended(Exit),
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Task {
     pub id: TaskId,
     pub job: JobId,
@@ -211,7 +235,7 @@ impl Task {
 pub struct LaunchId(pub u64);
 
 /// Tasks that start together.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Launch {
     pub job: JobId,
     pub tasks: Vec<TaskId>,

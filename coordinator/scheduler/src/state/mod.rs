@@ -7,12 +7,14 @@ mod job;
 mod line;
 mod node;
 mod nodes;
+mod receipts;
 mod room;
+mod snapshot;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use account::{Account, Stage, Tally, Total};
-pub use job::{Job, Launch, LaunchId, Phase, Task, TaskPhase};
+pub use job::{Job, Launch, LaunchId, Moment, Phase, Task, TaskPhase};
 pub use line::{Demand, Line, Place};
 use neap_common::ids::{JobId, TaskId};
 use neap_common::job::Association;
@@ -20,21 +22,27 @@ use neap_common::policy::Policy;
 use neap_common::units::Time;
 pub use node::{Level, Node, Slot};
 pub use nodes::{NodeId, Nodes};
+pub use receipts::{Receipt, Receipts};
 pub use room::{GpuSet, Resources};
+use serde::{Deserialize, Serialize};
+pub use snapshot::Snapshot;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct State {
     pub(crate) now: Time,
+    pub(crate) clock_offset: i64,
     pub(crate) policy: Policy,
     pub(crate) nodes: Nodes,
     pub(crate) jobs: BTreeMap<JobId, Job>,
-    /// Ended tasks stay, as their jobs' history.
+    /// The latest ended tasks stay, as their jobs' history.
     pub(crate) tasks: BTreeMap<TaskId, Task>,
     /// Plans whose tasks have not been told to start.
     pub(crate) launches: BTreeMap<LaunchId, Launch>,
     pub(crate) accounts: BTreeMap<Association, Account>,
     /// GPUs of guaranteed training and minimums, in each bank and those below it.
     pub(crate) quota_used: BTreeMap<String, u64>,
+    pub(crate) receipts: Receipts,
+    pub(crate) restoration: Option<Restoration>,
     pub(crate) index: Index,
     pub(crate) last: Counters,
     pub(crate) touched: Touched,
@@ -44,6 +52,7 @@ pub struct State {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Index {
     pub unfinished: BTreeSet<JobId>,
+    pub finished: BTreeSet<(Time, JobId)>,
     /// Unfinished inference jobs.
     pub by_name: BTreeMap<String, JobId>,
     /// Placed preemptible training, in the order it was placed.
@@ -58,8 +67,16 @@ pub struct Index {
     pub waiting: BTreeSet<Association>,
 }
 
+/// Where a restored backup was taken. Until the nodes have told what happened after that, nothing is placed.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Restoration {
+    pub era: u64,
+    pub sequence: u64,
+    pub last_job: JobId,
+}
+
 /// The last number of each kind that was given out.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Counters {
     pub job: u64,
     pub task: u64,
@@ -82,6 +99,10 @@ impl State {
         self.now
     }
 
+    pub(crate) fn moment(&self) -> Moment {
+        Moment { steady: self.now, wall: Time(self.now.0.wrapping_add_signed(self.clock_offset)) }
+    }
+
     pub fn policy(&self) -> &Policy {
         &self.policy
     }
@@ -92,6 +113,11 @@ impl State {
 
     pub(crate) fn tasks_on(&self, node: NodeId) -> impl Iterator<Item = &Task> {
         self.nodes[node].tasks.iter().map(|task| &self.tasks[task])
+    }
+
+    /// A victim that has gone may have left memory too.
+    pub(crate) fn victims_left<'a>(&'a self, launch: &'a Launch) -> impl Iterator<Item = &'a Task> {
+        launch.after.iter().filter_map(|task| self.tasks.get(task)).filter(|task| task.is_occupying())
     }
 
     pub(crate) fn is_held(&self, job: &Job) -> bool {

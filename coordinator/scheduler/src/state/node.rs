@@ -1,6 +1,6 @@
-//! One node: its hardware, and how much of it is promised and occupied.
+//! One node: its hardware, and how much of it is promised and occupied. Snapshots store the unskipped fields.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use neap_common::api::Tier;
@@ -8,6 +8,8 @@ use neap_common::hardware::{Gpu, GpuCondition, Hardware, MOST_GPUS_PER_NODE};
 use neap_common::ids::{NodeName, TaskId};
 use neap_common::job::Shape;
 use neap_common::units::Time;
+use neap_common::wire::AgentId;
+use serde::{Deserialize, Serialize};
 
 use super::{GpuSet, Resources};
 
@@ -50,7 +52,7 @@ impl Level {
 }
 
 /// A GPU keeps its slot by UUID, whatever index the driver gives it.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Slot {
     pub gpu: Gpu,
     /// False once the card has been taken out.
@@ -58,23 +60,33 @@ pub struct Slot {
     pub drained: bool,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Node {
     pub name: NodeName,
     /// As last reported.
     pub hardware: Hardware,
     pub slots: Vec<Slot>,
+    pub agent: Option<AgentId>,
     pub online: bool,
+    pub absent: bool,
     /// It is kept only for the history of its tasks.
     pub removed: bool,
     pub drained: bool,
+    pub drain_reason: Option<String>,
+    /// How many launches in a row have failed through its own fault.
+    pub faults: u32,
+    /// Tasks that were given up in its silence and may still run, with their grace. Its commands stop them.
+    pub written_off: BTreeMap<TaskId, Duration>,
+    #[serde(skip)]
     pub tasks: BTreeSet<TaskId>,
     /// Placed, less what is stopping, by [`Tier`]. Placing a task needs room here.
+    #[serde(skip)]
     pub promised: [Resources; 4],
     /// Told to start, and not yet known to be gone. Starting a task needs room here.
+    #[serde(skip)]
     pub occupied: Resources,
     /// The idle room just before each time that it grew: what `grow_delay` is measured against.
-    history: Vec<(Time, Resources)>,
+    pub(super) history: Vec<(Time, Resources)>,
 }
 
 impl Node {
@@ -83,9 +95,14 @@ impl Node {
             name,
             hardware,
             slots: Vec::new(),
+            agent: None,
             online: false,
+            absent: false,
             removed: false,
             drained: false,
+            drain_reason: None,
+            faults: 0,
+            written_off: BTreeMap::new(),
             tasks: BTreeSet::new(),
             promised: Default::default(),
             occupied: Resources::default(),

@@ -6,11 +6,14 @@ use std::ops::Index;
 use neap_common::hardware::Hardware;
 use neap_common::ids::NodeName;
 use neap_common::job::Shape;
+use neap_common::units::Time;
+use serde::{Deserialize, Serialize};
 
 use super::{Level, Node, Resources, Sign, set_member};
 
 /// The order in which the node registered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(transparent)]
 pub struct NodeId(usize);
 
 /// GPUs, cores and the node.
@@ -74,6 +77,11 @@ impl Nodes {
     /// By name, without those that have been removed.
     pub fn ids(&self) -> impl Iterator<Item = NodeId> {
         self.by_name.values().copied().filter(|&id| !self[id].removed)
+    }
+
+    /// In the order of their ids, with those that have been removed.
+    pub fn all(&self) -> &[Node] {
+        &self.nodes
     }
 
     pub fn builds(&self) -> &BTreeMap<Build, u64> {
@@ -161,14 +169,15 @@ impl Nodes {
         Level::ALL.map(|level| self[id].room(level)).map(|room| (room.gpus.count(), room.cores, id))
     }
 
-    /// The same nodes with indexes built from nothing, for `check`.
-    pub fn reindexed(&self) -> Self {
-        let families = vec![Vec::new(); self.nodes.len()];
-        let mut fresh = Self { nodes: self.nodes.clone(), families, ..Self::default() };
-        for (id, node) in self.nodes.iter().enumerate() {
-            fresh.by_name.insert(node.name.clone(), NodeId(id));
-            fresh.account_for(NodeId(id), Sign::Add);
-        }
+    /// Builds the indexes from nothing.
+    pub fn indexing(nodes: Vec<Node>) -> Self {
+        let by_name = nodes.iter().enumerate().map(|(id, node)| (node.name.clone(), NodeId(id))).collect();
+        let mut fresh = Self { families: vec![Vec::new(); nodes.len()], nodes, by_name, ..Self::default() };
+        (0..fresh.nodes.len()).for_each(|id| fresh.account_for(NodeId(id), Sign::Add));
         fresh
+    }
+
+    pub(super) fn set_histories(&mut self, histories: Vec<Vec<(Time, Resources)>>) {
+        self.nodes.iter_mut().zip(histories).for_each(|(node, history)| node.history = history);
     }
 }

@@ -51,7 +51,7 @@ impl Sub for GpuSet {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Resources {
     pub gpus: GpuSet,
     pub cores: u64,

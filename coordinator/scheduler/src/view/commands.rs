@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use neap_common::ids::{JobId, NodeName};
-use neap_common::job::{Program, Work};
+use neap_common::job::{Program, StopReason, Work};
 use neap_common::wire::{Assignment, Command, Role};
 
 use crate::state::{State, Task, TaskPhase};
@@ -24,6 +24,9 @@ impl State {
                 (_, None) => commands.push(Command::Start(self.assignment(task))),
             }
         }
+        let written_off = self.nodes.find(node).into_iter().flat_map(|node| &self.nodes[node].written_off);
+        let reason = StopReason::WrittenOff;
+        commands.extend(written_off.map(|(&task, &grace)| Command::Preempt { task, reason, grace }));
         commands.extend(replicas.into_iter().map(|(job, replicas)| Command::Resize { job, replicas }));
         commands
     }
@@ -32,6 +35,11 @@ impl State {
     pub fn programs_to_start(&self, node: &NodeName) -> BTreeMap<JobId, Arc<Program>> {
         let starting = self.occupying(node).filter(|task| task.phase == TaskPhase::Starting);
         starting.map(|task| (task.job, self.jobs[&task.job].spec.program.clone())).collect()
+    }
+
+    /// Such a node needs a list in answer to each report.
+    pub fn has_leases(&self, node: &NodeName) -> bool {
+        self.occupying(node).any(|task| self.lease_of(task).is_some())
     }
 
     fn occupying(&self, node: &NodeName) -> impl Iterator<Item = &Task> {
@@ -59,6 +67,7 @@ impl State {
             grace: spec.grace,
             time_limit,
             has_run: task.running_since.is_some(),
+            lease: spec.lease,
         }
     }
 }

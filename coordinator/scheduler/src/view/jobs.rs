@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use neap_common::api::{Hold, JobDetail, JobKind, JobState, JobView, RequestView, TaskState, TaskView};
 use neap_common::ids::{JobId, TaskId};
 use neap_common::job::{JobSpec, Work};
-use neap_common::units::{Time, format_duration};
+use neap_common::units::format_duration;
 
 use crate::Refusal;
 use crate::event::{Fate, Outcome};
@@ -15,7 +15,10 @@ use crate::state::{Job, Phase, State, Task, TaskPhase};
 impl State {
     /// `reference` is an id, or the name of an unfinished inference job.
     pub fn find_job(&self, reference: &str) -> Result<JobId, Refusal> {
-        let by_id = reference.parse().ok().map(JobId).filter(|id| self.jobs.contains_key(id));
+        let by_id = reference.parse().ok().filter(|id| (1..=self.last.job).contains(id)).map(JobId);
+        if let Some(id) = by_id.filter(|id| !self.jobs.contains_key(id)) {
+            return Err(Refusal::Retired(id));
+        }
         by_id.or_else(|| self.index.by_name.get(reference).copied()).ok_or_else(|| {
             let advice = match self.index.unfinished.iter().find(|job| self.jobs[job].spec.name == reference) {
                 Some(job) => format!("training goes by its id, and job {job} has that name"),
@@ -43,6 +46,7 @@ impl State {
         let (exit_code, message) = match &job.phase {
             Phase::Finished(outcome) => describe_outcome(job, outcome),
             Phase::Stopping(Fate::Finish(outcome)) => (None, describe_outcome(job, outcome).1),
+            Phase::Waiting => (None, self.why_never(job).or_else(|| job.message.clone())),
             _ => (None, job.message.clone()),
         };
         JobView {
@@ -60,9 +64,9 @@ impl State {
             endpoint: None,
             message,
             request: request_view(job),
-            submitted_at: job.submitted_at.rfc3339(),
-            started_at: job.started_at.map(Time::rfc3339),
-            finished_at: job.finished_at.map(Time::rfc3339),
+            submitted_at: job.submitted_at.wall.rfc3339(),
+            started_at: job.started_at.map(|moment| moment.wall.rfc3339()),
+            finished_at: job.finished_at.map(|moment| moment.wall.rfc3339()),
             revision: job.revision,
         }
     }
@@ -103,6 +107,10 @@ impl State {
             Phase::Finished(Outcome::Failed { .. } | Outcome::TimedOut { .. }) => JobState::Failed,
             Phase::Finished(Outcome::Cancelled) => JobState::Cancelled,
         }
+    }
+
+    pub(crate) fn why_never(&self, job: &Job) -> Option<String> {
+        self.never_fits(&job.demand()).map(|problem| format!("it cannot run until nodes are added: {problem}"))
     }
 
     fn holds(&self, job: &Job) -> Vec<Hold> {
@@ -163,6 +171,7 @@ fn request_view(job: &Job) -> RequestView {
         nodes,
         time: time_limit.map(format_duration),
         preemptible,
+        requeue: job.spec.lease.is_some(),
         min_replicas: job.range().map(|range| range.min),
         max_replicas: job.range().map(|range| range.max),
     }

@@ -5,3 +5,5 @@ mod jobs;
 mod limits;
 mod nodes;
 mod why;
+
+pub use why::explain_finished;

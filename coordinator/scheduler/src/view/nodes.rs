@@ -2,15 +2,10 @@
 
 use neap_common::api::{GpuState, GpuView, NodeState, NodeView};
 use neap_common::hardware::{GpuActivity, GpuCondition};
-use neap_common::ids::NodeName;
 
 use crate::state::{NodeId, Slot, State};
 
 impl State {
-    pub fn online_nodes(&self) -> impl Iterator<Item = &NodeName> {
-        self.nodes.ids().map(|id| &self.nodes[id]).filter(|node| node.online).map(|node| &node.name)
-    }
-
     /// What only reports carry (activity, the note and the report's age) is left empty.
     pub fn node_views(&self) -> Vec<NodeView> {
         self.nodes.ids().map(|id| self.node_view(id)).collect()
@@ -29,6 +24,7 @@ impl State {
                 (true, false) => NodeState::Ready,
             },
             drained: node.drained,
+            drain_reason: node.drain_reason.clone(),
             simulated: node.hardware.simulated,
             address: node.hardware.address.clone(),
             cores: node.hardware.cores,
@@ -52,6 +48,7 @@ impl State {
             state: match slot.gpu.condition {
                 GpuCondition::Foreign => GpuState::Foreign,
                 GpuCondition::Lost => GpuState::Lost,
+                GpuCondition::Stuck => GpuState::Stuck,
                 GpuCondition::Unknown => GpuState::Unknown,
                 GpuCondition::Usable if holder.is_some() => GpuState::Busy,
                 GpuCondition::Usable if !self.nodes[node].online => GpuState::Unknown,

@@ -1,22 +1,38 @@
 //! Why a job is where it is, with the numbers. Every reason comes from the check that the round itself makes.
 
-use neap_common::api::{Excess, Explanation, Hold, JobState, Reason, Tier};
+use std::collections::BTreeSet;
+
+use neap_common::api::{Excess, Explanation, Hold, JobState, JobView, Reason, Tier};
 use neap_common::ids::JobId;
 use neap_common::text::counted;
 use neap_common::units::{Time, format_duration};
 
 use crate::Scheduler;
-use crate::event::{Fate, Outcome};
+use crate::event::Fate;
 use crate::holds::{describe_limit, hold_for, is_too_big_alone};
 use crate::plan::{Ledger, Request};
 use crate::round::Obstacle;
 use crate::state::{Demand, Job, Level, Phase, State, TaskPhase, Total};
 
+pub fn explain_finished(job: &JobView) -> Explanation {
+    let message = match job.state {
+        JobState::Succeeded => Some("it exited with code 0"),
+        JobState::Cancelled => Some("someone cancelled it"),
+        _ => job.message.as_deref(),
+    };
+    Explanation { id: job.id, state: job.state, reasons: message.map(status).into_iter().collect() }
+}
+
 impl Scheduler {
     pub fn explain(&self, id: JobId) -> Explanation {
         let (state, job) = (&self.state, &self.state.jobs[&id]);
         let view = state.job_view(id);
+        let never = state.why_never(job);
         let mut reasons = match &job.phase {
+            Phase::Waiting | Phase::Placed if state.is_restoring() => {
+                vec![status("nothing starts until the nodes have said what they did since the restored backup")]
+            }
+            Phase::Waiting if never.is_some() => never.into_iter().map(|text| reason("hardware", text)).collect(),
             Phase::Waiting if view.state == JobState::Held => state.why_held(job),
             Phase::Waiting => vec![state.why_no_room(&job.demand())],
             Phase::Placed => vec![state.why_not_started(job)],
@@ -25,12 +41,12 @@ impl Scheduler {
             Phase::Started => vec![status(format!("attempt {} has all that it asked for", job.attempt))],
             Phase::Stopping(fate) => vec![state.why_stopping(job, fate)],
             Phase::Paused => vec![status(format!("`neap resume {id}` puts it at the back of the queue"))],
-            Phase::Finished(Outcome::Succeeded) => vec![status("it exited with code 0")],
-            Phase::Finished(Outcome::Cancelled) => vec![status("someone cancelled it")],
-            Phase::Finished(_) => Vec::new(),
+            Phase::Finished(_) => return explain_finished(&view),
         };
         let is_history = matches!(job.phase, Phase::Waiting | Phase::Placed | Phase::Started);
-        reasons.extend(view.message.map(|text| status(if is_history { format!("earlier, {text}") } else { text })));
+        reasons.extend(state.silent_nodes(job));
+        let message = if is_history { job.message.clone() } else { view.message };
+        reasons.extend(message.map(|text| status(if is_history { format!("earlier, {text}") } else { text })));
         Explanation { id, state: view.state, reasons }
     }
 
@@ -95,9 +111,6 @@ impl State {
     }
 
     fn why_no_room(&self, demand: &Demand) -> Reason {
-        if let Some(problem) = self.never_fits(demand) {
-            return reason("hardware", format!("the nodes have changed since it was accepted: {problem}"));
-        }
         let (reach, shape) = (Level::within_reach_of(demand.tier), &demand.shape);
         let seats = |node| self.seats(demand, node, self.nodes[node].room(reach));
         let have: u64 = self.nodes.fitting(shape, reach).map(seats).sum();
@@ -123,8 +136,11 @@ impl State {
 
     fn why_not_started(&self, job: &Job) -> Reason {
         let launch = &self.launches[&job.placed_by];
-        let victims = launch.after.iter().map(|task| &self.tasks[task]).filter(|task| task.is_occupying());
-        let jobs: std::collections::BTreeSet<JobId> = victims.map(|task| task.job).collect();
+        if launch.not_before > self.now {
+            let (attempts, wait) = (counted(job.setbacks, "attempt"), self.wait_until(launch.not_before));
+            return reason("backoff", format!("{attempts} in a row were cut short, so the next starts in {wait}"));
+        }
+        let jobs: BTreeSet<JobId> = self.victims_left(launch).map(|task| task.job).collect();
         let names: Vec<String> = jobs.iter().map(|job| format!("job {job}")).collect();
         let awaited = if names.is_empty() { "other jobs".to_owned() } else { names.join(", ") };
         reason("waiting-for-room", format!("it has its room, and starts once the stopping tasks of {awaited} are gone"))
@@ -137,11 +153,18 @@ impl State {
             Fate::Finish(_) => "is over",
         };
         let (tasks, grace) = (counted(job.tasks.len() as u64, "task"), format_duration(job.spec.grace));
-        let mut message = format!("{tasks} must end, within a grace of {grace}; then it {next}");
-        if let Some(silent) = self.tasks_of(job).map(|task| &self.nodes[task.node]).find(|node| !node.online) {
-            message += &format!("; {} is silent, and must report first", silent.name);
-        }
-        status(message)
+        status(format!("{tasks} must end, within a grace of {grace}; then it {next}"))
+    }
+
+    fn silent_nodes(&self, job: &Job) -> Vec<Reason> {
+        let nodes = self.tasks_of(job).filter(|task| task.is_occupying()).map(|task| &self.nodes[task.node]);
+        let names: BTreeSet<_> = nodes.filter(|node| !node.online).map(|node| &node.name).collect();
+        let wait = format_duration(job.spec.lease.unwrap_or(self.policy.scheduling.node_lost_after));
+        let explain = |name| {
+            let message = format!("{name} is out of service (see `neap nodes`); {wait} of silence gives up its tasks");
+            reason("silent-node", message)
+        };
+        names.into_iter().map(explain).collect()
     }
 
     fn wait_until(&self, time: Time) -> String {

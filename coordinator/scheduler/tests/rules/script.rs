@@ -14,7 +14,7 @@ use neap_common::hardware::GpuCondition;
 use neap_common::ids::{JobId, NodeName};
 use neap_common::job::ExitCause;
 use neap_common::policy::Policy;
-use neap_common::units::{parse_duration, parse_size};
+use neap_common::units::{Time, parse_duration, parse_size};
 use neap_scheduler::Refusal;
 
 use crate::world::{World, exit};
@@ -28,7 +28,7 @@ macro_rules! scripts {
     )*};
 }
 
-scripts!(admission, limits, quotas, placement, preemption, elastic, lifecycle);
+scripts!(admission, limits, quotas, placement, preemption, elastic, lifecycle, faults);
 
 fn play(file: &str, script: &str) {
     let (mut player, mut failures) = (Player::default(), Vec::new());
@@ -99,6 +99,11 @@ impl Player {
             let reasons = self.world.scheduler.explain(self.jobs[subject]).reasons;
             return reasons.into_iter().map(|reason| reason.message).collect::<Vec<_>>().join(" | ");
         }
+        if verb == "node" {
+            let mut views = self.world.scheduler.state().node_views().into_iter();
+            let Some(node) = views.find(|node| node.name.as_str() == subject) else { return "removed".to_owned() };
+            return node.drain_reason.map_or(node.state.to_string(), |reason| format!("{}: {reason}", node.state));
+        }
         if let Err(refusal) = self.act(verb, subject, &mut options) {
             assert_eq!(self.world.commit(), [], "a refusal changed something");
             return format!("refused: {refusal}");
@@ -119,7 +124,21 @@ impl Player {
             "resume" => self.world.scheduler.resume(job())?,
             "scale" => self.world.scheduler.scale(job(), options.range())?,
             "drain" | "undrain" => _ = self.world.scheduler.set_drained(subject, verb == "drain")?,
-            "remove" => self.world.scheduler.remove_node(subject)?,
+            "remove" => {
+                let is_silent = self.node(subject).is_silent;
+                self.world.scheduler.remove_node(subject, is_silent, options.take("force").is_some())?
+            }
+            "silent-for" => {
+                let silence = parse_duration(&options.take("time").unwrap()).unwrap();
+                self.node(subject).is_silent = true;
+                self.world.scheduler.write_off_silent(&subject.to_owned().try_into().unwrap(), silence);
+            }
+            "restart" => self.node(subject).agent.started.0 += 1,
+            "sicken" | "cure" => self.node(subject).is_sick = verb == "sicken",
+            "clock" => {
+                let wall = Time(parse_duration(subject).unwrap().as_millis() as u64);
+                self.world.scheduler.read_wall_clock(wall);
+            }
             "wait" => self.world.pass_time(parse_duration(subject).unwrap()),
             "exit" => self.end_tasks(job(), options),
             "gone" => _ = self.lingering.remove(&job()),
@@ -162,6 +181,7 @@ impl Player {
             nodes: options.number("nodes"),
             time: options.take("time"),
             preemptible: options.take("preemptible").is_some(),
+            requeue: options.take("requeue").is_some(),
             range: options.range(),
             command: vec!["work".into()],
             ..Submission::default()
@@ -178,6 +198,7 @@ impl Player {
             None => ExitCause::Exited,
             Some("launch-failed") => ExitCause::LaunchFailed,
             Some("returned") => ExitCause::Returned,
+            Some("lost") => ExitCause::Lost,
             Some("time-limit") => ExitCause::TimeLimit,
             Some(other) => panic!("unknown cause {other}"),
         };

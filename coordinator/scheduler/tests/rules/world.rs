@@ -7,7 +7,7 @@ use neap_common::hardware::{Gpu, GpuCondition, Hardware};
 use neap_common::ids::{JobId, NodeName, TaskId};
 use neap_common::job::{Exit, ExitCause};
 use neap_common::units::Time;
-use neap_common::wire::{Assignment, Command, TaskReport, TaskStatus};
+use neap_common::wire::{AgentId, Assignment, Command, TaskReport, TaskStatus, Uptime};
 use neap_scheduler::{Event, Scheduler};
 
 #[derive(Default)]
@@ -22,7 +22,10 @@ pub struct World {
 
 pub struct Node {
     pub hardware: Hardware,
+    pub agent: AgentId,
     pub is_silent: bool,
+    /// Every launch here fails through the node's fault.
+    pub is_sick: bool,
     pub processes: BTreeMap<TaskId, Process>,
     ended: BTreeMap<TaskId, Exit>,
 }
@@ -56,10 +59,9 @@ impl World {
         };
         let gpus = Some((0..).zip(models).map(gpu).collect());
         let hardware = Hardware { address: name.to_string(), cores, memory, gpus, simulated: true };
-        self.nodes.insert(
-            name.clone(),
-            Node { hardware, is_silent: false, processes: BTreeMap::new(), ended: BTreeMap::new() },
-        );
+        let agent = AgentId { folder: name.to_string(), boot: String::new(), started: Uptime(0) };
+        let (processes, ended) = Default::default();
+        self.nodes.insert(name.clone(), Node { hardware, agent, is_silent: false, is_sick: false, processes, ended });
         name
     }
 
@@ -94,7 +96,9 @@ impl World {
                 }
             };
             for assignment in assignments {
-                if !node.ended.contains_key(&assignment.task) && !node.processes.contains_key(&assignment.task) {
+                if node.is_sick && !node.processes.contains_key(&assignment.task) {
+                    node.end(assignment.task, Exit::without_code(ExitCause::NodeFault, "Input/output error"));
+                } else if !node.ended.contains_key(&assignment.task) && !node.processes.contains_key(&assignment.task) {
                     self.starts.push(assignment.job);
                     node.processes.insert(assignment.task, Process { assignment, is_told_to_stop: false });
                 }
@@ -111,7 +115,7 @@ impl World {
         let ended = std::mem::take(&mut node.ended).into_iter();
         let tasks: Vec<_> =
             running.chain(ended.map(|(task, exit)| TaskReport { task, status: TaskStatus::Ended(exit) })).collect();
-        self.scheduler.node_reported(name, &node.hardware, true, &tasks);
+        self.scheduler.node_reported(name, Some(&node.agent), &node.hardware, true, &tasks);
     }
 
     /// Runs until nothing more happens. Tasks obey a stop at once, unless their job `lingers`.

@@ -6,7 +6,7 @@ use axum::extract::{RawQuery, State};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use bytes::Bytes;
-use neap_common::api::{JobState, RangeRequest};
+use neap_common::api::{JobState, JobView, RangeRequest};
 use neap_common::ids::JobId;
 use neap_scheduler::{Refusal, Scheduler};
 use params::Params;
@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 use super::caller::Caller;
 use super::error::{ApiError, ApiResult, parse_json};
 use super::{Api, Shared, jobs};
+use crate::engine::Stored;
 
 pub async fn post_job(State(api): Shared, Extension(caller): Extension<Caller>, body: Bytes) -> ApiResult<Value> {
     let accepted = async {
@@ -76,26 +77,29 @@ async fn control(
 
 pub async fn job_status(State(api): Shared, RawQuery(query): RawQuery) -> ApiResult<Value> {
     let reference = job_id(&Params::from_forms(query.as_deref(), &[]))?;
-    let read = api.engine.read(move |stored| {
+    let look = |stored: &mut Stored, job| {
         let state = stored.scheduler.state();
-        let job = state.job_view(state.find_job(&reference)?);
-        let status = match job.state {
-            JobState::Held => "unapproved",
-            JobState::Queued => "queued",
-            JobState::Starting => "scheduling",
-            JobState::Running => "running",
-            JobState::Stopping if state.is_requeueing(job.id) => "running",
-            JobState::Stopping if state.is_pausing(job.id) => "pausing",
-            JobState::Stopping => "killing",
-            JobState::Paused => "paused",
-            JobState::Succeeded => "finished",
-            JobState::Failed => "failed",
-            JobState::Cancelled => "killed",
-        };
-        let error = job.message.filter(|_| job.state == JobState::Failed);
-        Ok(json!({ "jobStatus": status, "jobTime": job.submitted_at, "errorMsg": error }))
-    });
-    Ok(Json(read.await?))
+        describe(state.job_view(job), state.is_requeueing(job), state.is_pausing(job))
+    };
+    Ok(Json(jobs::look_up(&api, reference, look, |detail| describe(detail.job, false, false)).await?))
+}
+
+fn describe(job: JobView, is_requeueing: bool, is_pausing: bool) -> Value {
+    let status = match job.state {
+        JobState::Held => "unapproved",
+        JobState::Queued => "queued",
+        JobState::Starting => "scheduling",
+        JobState::Running => "running",
+        JobState::Stopping if is_requeueing => "running",
+        JobState::Stopping if is_pausing => "pausing",
+        JobState::Stopping => "killing",
+        JobState::Paused => "paused",
+        JobState::Succeeded => "finished",
+        JobState::Failed => "failed",
+        JobState::Cancelled => "killed",
+    };
+    let error = job.message.filter(|_| job.state == JobState::Failed);
+    json!({ "jobStatus": status, "jobTime": job.submitted_at, "errorMsg": error })
 }
 
 fn job_id(params: &Params) -> Result<String, ApiError> {

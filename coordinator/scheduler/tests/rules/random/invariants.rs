@@ -18,6 +18,7 @@ pub struct Judge {
     follower: Scheduler,
     /// A lowered limit binds running work only once that has come down to it.
     ceilings: BTreeMap<(Association, Limit), u64>,
+    steps: u64,
     pub preemptions: u64,
     pub moves: u64,
 }
@@ -32,7 +33,13 @@ impl Judge {
         self.running_work_is_within_limits(world, &picture);
         no_hardware_is_given_twice(world);
         nothing_waits_needlessly(&picture);
-        for (mut scheduler, what) in [(world.scheduler.clone(), "settled"), (self.follower.clone(), "replayed")] {
+        let mut copies = vec![(world.scheduler.clone(), "settled"), (self.follower.clone(), "replayed")];
+        self.steps += 1;
+        if self.steps.is_multiple_of(10) {
+            let snapshot = codec::decode(&codec::encode(&world.scheduler.state().snapshot())).unwrap();
+            copies.push((Scheduler::from_snapshot(snapshot), "loaded"));
+        }
+        for (mut scheduler, what) in copies {
             scheduler.advance(world.now);
             scheduler.round();
             assert_eq!(scheduler.take_changes().events, [], "a round on the {what} state changed something");

@@ -97,7 +97,13 @@ fn submit(world: &mut World, random: &mut Rng) {
         Submission { kind: JobKind::Inference, gpus: Some(gpus.min(2)), range: range(random), ..common }
     } else {
         let time = one_in(random, 5).then(|| "10s".to_owned());
-        Submission { nodes: Some(pick(random, &[1, 1, 1, 2, 3])), preemptible: random.bool(), time, ..common }
+        Submission {
+            nodes: Some(pick(random, &[1, 1, 1, 2, 3])),
+            preemptible: random.bool(),
+            requeue: random.bool(),
+            time,
+            ..common
+        }
     };
     let _ = world.scheduler.submit(pick(random, &USERS), submission);
 }
@@ -130,16 +136,26 @@ fn hear_from_node(world: &mut World, random: &mut Rng) {
 fn end_task(world: &mut World, random: &mut Rng) {
     let node = random.choice(world.nodes.values_mut()).unwrap();
     let Some(&task) = random.choice(node.processes.keys()) else { return };
-    let causes = [ExitCause::Lost, ExitCause::LaunchFailed, ExitCause::Returned, ExitCause::Exited];
+    let causes =
+        [ExitCause::Lost, ExitCause::LaunchFailed, ExitCause::Returned, ExitCause::NodeFault, ExitCause::Exited];
     node.end(task, if one_in(random, 2) { exit(pick(random, &causes), 1) } else { exit(ExitCause::Exited, 0) });
 }
 
 fn disturb_node(world: &mut World, random: &mut Rng) {
     let (name, node) = random.choice(&mut world.nodes).unwrap();
     let (name, is_trouble) = (name.clone(), one_in(random, 2));
-    match random.u32(..5) {
+    match random.u32(..8) {
         0 => node.is_silent = is_trouble,
-        3 => _ = world.scheduler.remove_node(name.as_str()),
+        3 => _ = world.scheduler.remove_node(name.as_str(), false, false),
+        5 => node.agent.started.0 += 1,
+        6 if node.is_silent => {
+            node.processes.clear();
+            world.scheduler.write_off_silent(&name, Duration::from_secs(600));
+        }
+        7 => {
+            let due = world.scheduler.state().jobs_to_retire(Duration::from_secs(1));
+            world.scheduler.retire(due.map(|detail| detail.job.id).collect());
+        }
         1 => _ = world.scheduler.set_drained(name.as_str(), is_trouble),
         2 => _ = world.scheduler.set_drained(&format!("{name}:{}", random.u32(..2)), is_trouble),
         _ => {

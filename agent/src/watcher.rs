@@ -1,0 +1,113 @@
+//! Follows one task to its end, and cleans up if its shim dies first.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use neap_common::ids::TaskId;
+use neap_common::job::{Exit, ExitCause};
+use nix::sys::signal::Signal;
+use tokio::io::AsyncReadExt;
+use tokio::process::Child;
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::time::{Instant, sleep};
+
+use crate::control::Control;
+use crate::shim::OUTLIVED_SIGKILL;
+use crate::store::{Store, boot_id};
+use crate::{environment, processes};
+
+pub enum Change {
+    Running,
+    /// It has outlived SIGKILL. It is over for its job, and still holds its GPUs.
+    Stuck(Exit),
+    Ended(Exit),
+}
+
+pub struct Watcher {
+    pub store: Store,
+    pub changes: UnboundedSender<(TaskId, Change)>,
+    pub task: TaskId,
+    pub journal: String,
+    pub boot: String,
+}
+
+impl Watcher {
+    pub async fn run(self, control: Option<Arc<Control>>, child: Option<Child>, stuck_after: Option<Duration>) {
+        tokio::select! {
+            exit = self.until_gone(control, child, stuck_after) => self.tell(Change::Ended(exit)),
+            never = self.tell_if_stuck() => match never {},
+        }
+    }
+
+    fn tell(&self, change: Change) {
+        // Nobody listens once the agent is exiting.
+        let _ = self.changes.send((self.task, change));
+    }
+
+    async fn until_gone(
+        &self,
+        control: Option<Arc<Control>>,
+        child: Option<Child>,
+        stuck_after: Option<Duration>,
+    ) -> Exit {
+        if let Some(mut child) = child {
+            // The shim writes one byte once the command has started.
+            if let Some(mut stdout) = child.stdout.take()
+                && stdout.read_u8().await.is_ok()
+            {
+                self.tell(Change::Running);
+            }
+            let _ = child.wait().await;
+        } else if let Some(control) = control {
+            control.closed().await;
+        }
+        match self.store.read_exit(self.task) {
+            Ok(exit) => exit,
+            Err(_) => self.clean_up_after_shim(stuck_after).await,
+        }
+    }
+
+    async fn tell_if_stuck(&self) -> Infallible {
+        loop {
+            sleep(Duration::from_secs(1)).await;
+            if let Ok(exit) = self.store.read_stuck(self.task) {
+                self.tell(Change::Stuck(exit));
+                return std::future::pending().await;
+            }
+        }
+    }
+
+    /// The shim left no exit record, so the task's processes may still hold its GPUs.
+    async fn clean_up_after_shim(&self, stuck_after: Option<Duration>) -> Exit {
+        let (mut stuck_at, mut pause) = (stuck_after.map(|after| Instant::now() + after), Duration::from_millis(50));
+        loop {
+            let survivors = processes::marked_with(&environment::marker(&self.journal, self.task));
+            if survivors.is_empty() {
+                break;
+            }
+            processes::signal(&survivors, Signal::SIGKILL);
+            if stuck_at.is_some_and(|at| Instant::now() >= at)
+                && self.store.write_stuck(self.task, Exit::without_code(ExitCause::Lost, OUTLIVED_SIGKILL)).is_ok()
+            {
+                (stuck_at, pause) = (None, Duration::from_secs(2));
+            }
+            sleep(pause).await;
+        }
+        let exit = if self.boot != boot_id() {
+            Exit::without_code(ExitCause::Lost, "the node restarted")
+        } else if self.store.output(&self.journal, self.task).exists() {
+            Exit::without_code(ExitCause::Lost, "its shim was killed, so its processes were too")
+        } else {
+            Exit::without_code(ExitCause::NodeFault, "its shim died before starting it")
+        };
+        record_exit(&self.store, &self.journal, self.task, &exit);
+        exit
+    }
+}
+
+pub fn record_exit(store: &Store, journal: &str, task: TaskId, exit: &Exit) {
+    if let Err(error) = store.write_exit(journal, task, exit.clone()) {
+        tracing::error!("cannot record the end of task {task} in {}: {error}", store.root().display());
+    }
+}

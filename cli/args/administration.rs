@@ -1,0 +1,103 @@
+//! The arguments of the commands for administrators.
+
+use std::path::PathBuf;
+
+use clap::Subcommand;
+use neap_common::policy::Bound;
+
+use super::not_empty;
+
+#[derive(Subcommand)]
+pub enum NodesCommand {
+    /// Retire a node. If it is silent, the work on it is given up
+    #[command(after_help = "Example:\n  neap nodes remove gpu-07")]
+    Remove {
+        /// The node's name
+        #[arg(value_parser = not_empty())]
+        node: String,
+        /// You vouch that nothing runs there: give its work up at once, without waiting for any lease
+        #[arg(long)]
+        force: bool,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct RestoreOptions {
+    /// What `neap backup` wrote
+    #[arg(required_unless_present = "as_is")]
+    pub file: Option<PathBuf>,
+    /// The coordinator's configuration, which names the NATS to restore into
+    #[arg(long, value_name = "FILE", default_value = "/etc/neap/coordinator.toml")]
+    pub config: PathBuf,
+    /// Even if NATS has a journal with jobs
+    #[arg(long)]
+    pub replace: bool,
+    /// Use no backup: go on with what is left of a damaged, empty or rolled-back journal
+    #[arg(long, conflicts_with_all = ["file", "replace"])]
+    pub as_is: bool,
+}
+
+#[derive(Subcommand)]
+pub enum LimitsCommand {
+    /// Change some of a user's limits. Each takes a number, `unlimited`, or `default`
+    #[command(after_help = "Example:\n  neap limits set alice --bank ml --max-gpus 8 --max-running-jobs unlimited")]
+    Set {
+        /// Whose limits change
+        user: String,
+        /// The bank [default: the user's first]
+        #[arg(long)]
+        bank: Option<String>,
+        #[command(flatten)]
+        limits: LimitFlags,
+    },
+}
+
+#[derive(clap::Args)]
+#[group(required = true)]
+pub struct LimitFlags {
+    /// Unfinished jobs; one more is refused
+    #[arg(long, value_name = "N", value_parser = parse_setting)]
+    pub max_active_jobs: Option<Setting>,
+    /// Placed jobs; one more is held
+    #[arg(long, value_name = "N", value_parser = parse_setting)]
+    pub max_running_jobs: Option<Setting>,
+    /// Nodes, summed over placed jobs
+    #[arg(long, value_name = "N", value_parser = parse_setting)]
+    pub max_nodes: Option<Setting>,
+    /// Cores, summed over placed jobs
+    #[arg(long, value_name = "N", value_parser = parse_setting)]
+    pub max_cores: Option<Setting>,
+    /// GPUs, summed over placed jobs
+    #[arg(long, value_name = "N", value_parser = parse_setting)]
+    pub max_gpus: Option<Setting>,
+}
+
+/// `None` returns the limit to the policy's defaults.
+#[derive(Clone, Copy)]
+pub struct Setting(pub Option<Bound>);
+
+fn parse_setting(text: &str) -> Result<Setting, String> {
+    Ok(Setting(match text {
+        "default" => None,
+        "unlimited" => Some(Bound::Unlimited),
+        _ => Some(Bound::AtMost(
+            text.parse().map_err(|_| format!("give a whole number up to {}, `unlimited` or `default`", u32::MAX))?,
+        )),
+    }))
+}
+
+#[derive(Subcommand)]
+pub enum PolicyCommand {
+    /// Print the whole policy as TOML
+    #[command(after_help = "Example:\n  neap policy show > policy.toml")]
+    Show,
+    /// Replace the whole policy, or change nothing if the file has a problem
+    #[command(after_help = "Example:\n  neap policy apply policy.toml --dry-run")]
+    Apply {
+        /// The policy as TOML; `-` reads standard input
+        file: PathBuf,
+        /// Only check it
+        #[arg(long)]
+        dry_run: bool,
+    },
+}

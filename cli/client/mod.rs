@@ -1,0 +1,186 @@
+//! Talks to the API: finds the leader, and repeats a request until one answers.
+
+mod connection;
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use connection::{Unanswered, ask};
+use futures_util::future::select_all;
+use http_body_util::Full;
+use hyper::{Method, Request, Response, StatusCode, header};
+use neap_common::api::{ErrorBody, IDEMPOTENCY_KEY, Status};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::time::{sleep, timeout};
+
+use crate::locate::Endpoint;
+use crate::print;
+
+/// How long a request is repeated. It outlasts a takeover, even one that waits for NATS to choose a leader.
+const TAKEOVER_PATIENCE: Duration = Duration::from_secs(20);
+/// How long a follower waits for the node that has an ended task's output.
+const AGENT_PATIENCE: Duration = Duration::from_secs(300);
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// How often, while one coordinator keeps a request waiting, the others are asked whether they lead.
+const RIVAL_CHECK: Duration = Duration::from_millis(500);
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error("{0}")]
+    Unreachable(String),
+    #[error("{}", body.error)]
+    Refused { status: StatusCode, body: ErrorBody },
+}
+
+impl ClientError {
+    pub fn status_of(error: &anyhow::Error) -> Option<StatusCode> {
+        match error.downcast_ref()? {
+            Self::Refused { status, .. } => Some(*status),
+            Self::Unreachable(_) => None,
+        }
+    }
+}
+
+pub struct Client {
+    endpoints: Vec<Endpoint>,
+    token: Option<String>,
+    /// The endpoint to try first.
+    leader: Cell<usize>,
+}
+
+impl Client {
+    pub fn new(endpoints: Vec<Endpoint>, token: Option<String>) -> Self {
+        Self { endpoints, token, leader: Cell::new(0) }
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        parse(&self.exchange(Method::GET, path, Vec::new()).await?)
+    }
+
+    pub async fn send<T: DeserializeOwned>(&self, method: Method, path: &str, body: &impl Serialize) -> Result<T> {
+        parse(&self.exchange(method, path, serde_json::to_vec(body)?).await?)
+    }
+
+    /// A `GET` that outlasts any outage of the coordinators or of NATS.
+    pub async fn get_patiently(&self, path: &str) -> Result<Response<Bytes>> {
+        let (mut agent_missed_since, mut has_told) = (None, false);
+        loop {
+            let error = match self.exchange(Method::GET, path, Vec::new()).await {
+                Ok(response) => return Ok(response),
+                Err(error) => error,
+            };
+            match error.downcast_ref() {
+                Some(ClientError::Unreachable(_)) => {}
+                Some(ClientError::Refused { status: StatusCode::GATEWAY_TIMEOUT, .. })
+                    if agent_missed_since.get_or_insert_with(Instant::now).elapsed() < AGENT_PATIENCE => {}
+                _ => return Err(error),
+            }
+            if !std::mem::replace(&mut has_told, true) {
+                print::note("the cluster is not answering; still trying");
+            }
+            sleep(2 * RETRY_PAUSE).await;
+        }
+    }
+
+    /// A change carries an idempotency key, so that repeating it does nothing twice.
+    pub async fn exchange(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Response<Bytes>> {
+        let request = self.request(method, path, body)?;
+        let (began, mut may_have_acted) = (Instant::now(), false);
+        // What the last coordinator that was there had to say.
+        let mut problem: Option<String> = None;
+        let mut absent = Vec::new();
+        let caution = |may_have_acted: bool| match may_have_acted && request.method() != Method::GET {
+            true => ". The change may have been made all the same, so look before repeating it",
+            false => "",
+        };
+        for tries in 1.. {
+            let at = self.leader.get();
+            let (endpoint, mut next) = (&self.endpoints[at], (at + 1) % self.endpoints.len());
+            let answer = tokio::select! {
+                answer = ask(endpoint, request.clone()) => answer,
+                rival = self.leader_other_than(at) => {
+                    next = rival;
+                    Err(Unanswered::Broken(anyhow::anyhow!("another has taken over")))
+                }
+            };
+            match answer {
+                Ok(response) if response.status().is_success() => {
+                    self.leader.set(at);
+                    return Ok(response);
+                }
+                Ok(response) if response.status() == StatusCode::SERVICE_UNAVAILABLE => {
+                    may_have_acted |= !response.headers().contains_key(header::RETRY_AFTER);
+                    problem = Some(error_body(&response).error);
+                }
+                Ok(response) => {
+                    let (status, mut body) = (response.status(), error_body(&response));
+                    body.error += caution(may_have_acted && status == StatusCode::INSUFFICIENT_STORAGE);
+                    return Err(ClientError::Refused { status, body }.into());
+                }
+                Err(Unanswered::Broken(error)) => {
+                    (may_have_acted, problem) = (true, Some(format!("{endpoint} did not answer ({error})")));
+                }
+                Err(Unanswered::Forbidden(error)) => {
+                    let advice = "ask an administrator to add you to the socket's group, and log in again";
+                    return Err(ClientError::Unreachable(format!("cannot use {endpoint} ({error}); {advice}")).into());
+                }
+                Err(Unanswered::Absent(error)) => absent.push(format!("{endpoint} ({error})")),
+            }
+            self.leader.set(next);
+            if tries % self.endpoints.len() == 0 {
+                if problem.is_none() || began.elapsed() > TAKEOVER_PATIENCE {
+                    break;
+                }
+                sleep(RETRY_PAUSE).await;
+            }
+        }
+        let nobody = || format!("no coordinator at {}; start one with `neap up`, or set NEAP_URL", absent.join(" or "));
+        Err(ClientError::Unreachable(problem.unwrap_or_else(nobody) + caution(may_have_acted)).into())
+    }
+
+    fn request(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Request<Full<Bytes>>> {
+        let mut request = Request::builder().uri(path).header(header::HOST, "neap");
+        if method != Method::GET {
+            request = request.header(IDEMPOTENCY_KEY, uuid::Uuid::new_v4().simple().to_string());
+        }
+        if let Some(token) = &self.token {
+            request = request.header(header::AUTHORIZATION, format!("Bearer {}", token.trim()));
+        }
+        request.method(method).body(Full::from(body)).context("the token has characters that no token has")
+    }
+
+    /// A coordinator that is frozen or cut off takes a request, and never answers.
+    async fn leader_other_than(&self, waited_for: usize) -> usize {
+        let until_leading = async |at: usize| loop {
+            sleep(RIVAL_CHECK).await;
+            if at != waited_for
+                && let Ok(request) = self.request(Method::GET, "/v1/status", Vec::new())
+                && let Ok(Ok(response)) = timeout(4 * RIVAL_CHECK, ask(&self.endpoints[at], request)).await
+                && parse::<Status>(&response).is_ok_and(|status| status.leading)
+            {
+                return at;
+            }
+        };
+        select_all((0..self.endpoints.len()).map(|at| Box::pin(until_leading(at)))).await.0
+    }
+}
+
+fn error_body(response: &Response<Bytes>) -> ErrorBody {
+    let not_neap = |_| format!("the server answered {}; is it neap?", response.status());
+    serde_json::from_slice(response.body())
+        .unwrap_or_else(|error| ErrorBody { error: not_neap(error), problems: Vec::new() })
+}
+
+pub fn parse<T: DeserializeOwned>(response: &Response<Bytes>) -> Result<T> {
+    serde_json::from_slice(response.body())
+        .context("cannot read the coordinator's answer; is it the same version of neap?")
+}
+
+/// A user's text as one segment of a path.
+pub fn segment(text: &str) -> String {
+    utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
+}

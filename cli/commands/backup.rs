@@ -1,0 +1,57 @@
+//! `backup`, which goes through the API, and `restore`, which goes straight to NATS.
+
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context as _, Result, ensure};
+use hyper::Method;
+use neap_common::text_file;
+use neap_common::units::format_size;
+use neap_coordinator::{Backup, Config};
+use serde_json::json;
+
+use super::Context;
+use crate::args::RestoreOptions;
+use crate::print;
+
+pub(super) async fn save(context: &Context, file: &Path) -> Result<()> {
+    let shown = file.display();
+    let is_special = fs::metadata(file).is_ok_and(|metadata| !metadata.is_file());
+    ensure!(!is_special && file != "-", "{shown} is not a plain file; name the file to write, such as neap.backup");
+    // Through a link, so that the link stays.
+    let file = &file.canonicalize().or_else(|_| std::path::absolute(file))?;
+    let folder = file.parent().unwrap_or(file);
+    let unwritable = || format!("cannot write {shown}; check that its folder exists, is yours and has room");
+    let mut partial = tempfile::NamedTempFile::new_in(folder).with_context(unwritable)?;
+    let bytes = context.client.exchange(Method::GET, "/v1/backup", Vec::new()).await?.into_body();
+    let taken_at = Backup::read(&bytes).context("cannot use the coordinator's answer")?.taken_at;
+    partial.write_all(&bytes).and_then(|()| partial.as_file().sync_all()).with_context(unwritable)?;
+    partial.persist(file).with_context(unwritable)?;
+    fs::File::open(folder).and_then(|folder| folder.sync_all()).with_context(unwritable)?;
+    context.show(&json!({ "bytes": bytes.len(), "taken_at": taken_at.rfc3339() }), |_| {
+        print::note(format!("saved {} to {shown}", format_size(bytes.len() as u64)));
+        Ok(())
+    })
+}
+
+pub fn read(file: &Path) -> Result<Backup> {
+    let read = fs::read(file).map_err(Into::into).and_then(|bytes| Backup::read(&bytes));
+    read.with_context(|| format!("cannot restore {}", file.display()))
+}
+
+pub async fn restore(RestoreOptions { file, config, replace, .. }: RestoreOptions) -> Result<()> {
+    let backup = file.as_deref().map(read).transpose()?;
+    let config: Config = text_file::read_toml(&config).context("give the coordinator's configuration with --config")?;
+    let restored = match backup {
+        Some(backup) => {
+            let taken_at = backup.taken_at.rfc3339();
+            backup.restore(&config, replace).await.map(|()| format!("restored the backup of {taken_at}"))?
+        }
+        None => format!("kept the journal up to entry {}", neap_coordinator::restore_as_is(&config).await?),
+    };
+    print::note(format!(
+        "{restored}. Start the coordinators, then look in `neap jobs` for any that may have run since: they are paused"
+    ));
+    Ok(())
+}

@@ -1,0 +1,160 @@
+//! What the end of a task means for its job, and for its node.
+
+use std::time::Duration;
+
+use neap_common::ids::TaskId;
+use neap_common::job::{Exit, ExitCause};
+
+use crate::Scheduler;
+use crate::event::{Event, Fate, Outcome};
+use crate::state::{Job, LaunchId, Phase, State, Task};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+/// A task that has run this long was not crashing in a loop, so its backoff starts again.
+const HEALTHY_RUN: Duration = Duration::from_secs(120);
+/// A node that fails this many launches in a row is drained.
+const FAULTS_TO_DRAIN: u32 = 3;
+/// A job that this many nodes cannot launch is itself at fault, and must not drain the cluster node by node.
+const NODES_TO_BLAME_JOB: usize = 3;
+
+impl Scheduler {
+    pub(crate) fn task_ended(&mut self, id: TaskId, mut exit: Exit) {
+        if self.state.tasks[&id].running_since.is_none() && exit.cause == ExitCause::Exited {
+            self.emit(Event::Running { task: id });
+        }
+        let state = &self.state;
+        let task = &state.tasks[&id];
+        let (job, node) = (&state.jobs[&task.job], task.node);
+        let other_faulty_nodes = job.faulty_nodes.iter().filter(|&&other| other != node).count();
+        if exit.cause == ExitCause::NodeFault && other_faulty_nodes + 1 >= NODES_TO_BLAME_JOB {
+            exit.cause = ExitCause::LaunchFailed;
+        }
+        let problem = exit.message.clone().unwrap_or_default();
+        if job.range().is_none() {
+            let fate = state.training_fate(job, task, &exit);
+            let delay = matches!(fate, Some(Fate::Requeue { .. })).then(|| state.delay(job, task));
+            self.emit(Event::Ended { task: id, exit, fate });
+            delay.into_iter().for_each(|event| self.emit(event));
+        } else if state.is_crash(task, &exit) {
+            self.emit(state.restart(task, exit));
+        } else {
+            self.emit(Event::Ended { task: id, fate: state.inference_fate(job, task, &exit), exit });
+        }
+        let node = &self.state.nodes[node];
+        if node.faults >= FAULTS_TO_DRAIN && !node.drained {
+            let reason = Some(format!("{} launches in a row failed; the last: {problem}", node.faults));
+            self.emit(Event::Drained { node: node.name.clone(), gpu: None, drained: true, reason });
+        }
+    }
+}
+
+impl State {
+    /// The job's new fate, if this exit gives it one.
+    fn training_fate(&self, job: &Job, task: &Task, exit: &Exit) -> Option<Fate> {
+        let is_complete = job.undisturbed && exit.is_success() && job.tasks.len() == 1;
+        let timed_out = Fate::Finish(Outcome::TimedOut { exit_code: exit.code });
+        let is_given_back = matches!(exit.cause, ExitCause::Returned | ExitCause::NodeFault);
+        // Without a lease that its node enforces, a task that was written off may still run.
+        let may_still_run = exit.cause == ExitCause::NodeLost && self.lease_of(task).is_none();
+        let is_lost = matches!(exit.cause, ExitCause::Lost | ExitCause::NodeLost);
+        let wants_requeue = job.spec.lease.is_some() && (is_lost || is_given_back) && !may_still_run;
+        match &job.phase {
+            Phase::Stopping(Fate::Finish(Outcome::Cancelled)) => None,
+            // Even while stopping: work that ended before the stop reached it must not be run again, or called failed.
+            _ if is_complete => Some(Fate::Finish(Outcome::Succeeded)),
+            Phase::Stopping(Fate::Finish(Outcome::TimedOut { exit_code: None })) if !exit.is_success() => {
+                Some(timed_out)
+            }
+            // The other ranks notice a dead node, and fail, long before neap gives it up.
+            Phase::Stopping(Fate::Finish(Outcome::Failed { .. }))
+                if wants_requeue && exit.cause != ExitCause::NodeFault =>
+            {
+                Some(self.requeued(task, exit))
+            }
+            Phase::Stopping(Fate::Requeue { .. } | Fate::Pause) if may_still_run => Some(self.failed(task, exit)),
+            Phase::Stopping(_) => None,
+            _ if exit.is_success() => None,
+            _ if exit.cause == ExitCause::TimeLimit => Some(timed_out),
+            _ if is_given_back || wants_requeue => Some(self.requeued(task, exit)),
+            _ => Some(self.failed(task, exit)),
+        }
+    }
+
+    pub(crate) fn lease_of(&self, task: &Task) -> Option<Duration> {
+        self.jobs[&task.job].spec.lease.filter(|_| self.nodes[task.node].agent.is_some())
+    }
+
+    /// Whether a replica is to be restarted in its own slot.
+    fn is_crash(&self, task: &Task, exit: &Exit) -> bool {
+        task.is_promised()
+            && match exit.cause {
+                ExitCause::LaunchFailed | ExitCause::NodeFault | ExitCause::NodeLost => false,
+                ExitCause::Returned => task.running_since.is_some() && self.nodes[task.node].online,
+                _ => true,
+            }
+    }
+
+    fn inference_fate(&self, job: &Job, task: &Task, exit: &Exit) -> Option<Fate> {
+        let is_last = job.tasks.len() == 1;
+        match exit.cause {
+            _ if !task.is_promised() => None,
+            ExitCause::NodeLost => None,
+            ExitCause::LaunchFailed => Some(self.failed(task, exit)),
+            _ => is_last.then(|| self.requeued(task, exit)),
+        }
+    }
+
+    fn was_healthy(&self, task: &Task) -> bool {
+        task.running_since.is_some_and(|since| self.now.since(since) >= HEALTHY_RUN)
+    }
+
+    fn restart(&self, task: &Task, exit: Exit) -> Event {
+        let earlier_crashes = if self.was_healthy(task) { 0 } else { task.crashes };
+        Event::Crashed {
+            task: task.id,
+            exit,
+            successor: TaskId(self.last.task + 1),
+            launch: LaunchId(self.last.launch + 1),
+            crashes: earlier_crashes.saturating_add(1),
+            at: self.now + backoff(earlier_crashes),
+        }
+    }
+
+    /// The first setback costs no wait.
+    fn delay(&self, job: &Job, task: &Task) -> Event {
+        let earlier = if self.was_healthy(task) { 0 } else { job.setbacks };
+        let until = self.now + earlier.checked_sub(1).map_or(Duration::ZERO, backoff);
+        Event::Delayed { job: job.id, setbacks: earlier.saturating_add(1), until }
+    }
+
+    fn failed(&self, task: &Task, exit: &Exit) -> Fate {
+        Fate::Finish(Outcome::Failed { exit_code: exit.code, message: self.describe_exit(task, exit) })
+    }
+
+    fn requeued(&self, task: &Task, exit: &Exit) -> Fate {
+        Fate::Requeue { message: Some(self.describe_exit(task, exit)) }
+    }
+
+    pub(crate) fn describe_exit(&self, task: &Task, exit: &Exit) -> String {
+        let place = self.describe_task(task);
+        match (&exit.message, exit.code) {
+            (Some(message), _) => format!("{place}: {message}"),
+            (None, Some(code)) => format!("{place} exited with code {code}"),
+            (None, None) => format!("{place} ended"),
+        }
+    }
+
+    pub(crate) fn describe_task(&self, task: &Task) -> String {
+        let (job, node) = (&self.jobs[&task.job], &self.nodes[task.node].name);
+        match job.range() {
+            Some(_) => format!("replica {} on {node}", task.index),
+            None if job.demand().count > 1 => format!("rank {} on {node}", task.index),
+            None => format!("the task on {node}"),
+        }
+    }
+}
+
+fn backoff(earlier: u32) -> Duration {
+    FIRST_BACKOFF.saturating_mul(2u32.saturating_pow(earlier)).min(LONGEST_BACKOFF)
+}

@@ -1,0 +1,81 @@
+//! The state without what is derived from it. Loading rebuilds the rest through the usual bookkeeping.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, VecDeque};
+
+use neap_common::ids::{JobId, TaskId};
+use neap_common::job::Association;
+use neap_common::policy::Policy;
+use neap_common::units::Time;
+use serde::{Deserialize, Serialize};
+
+use super::{Counters, Job, Launch, LaunchId, Node, Nodes, Receipt, Restoration, State, Task};
+
+/// Part of the snapshot format: add fields with defaults, and rename nothing.
+#[derive(Serialize, Deserialize)]
+pub struct Snapshot<'a> {
+    now: Time,
+    clock_offset: i64,
+    policy: Cow<'a, Policy>,
+    nodes: Cow<'a, [Node]>,
+    associations: Vec<Association>,
+    jobs: Cow<'a, BTreeMap<JobId, Job>>,
+    held: Vec<JobId>,
+    tasks: Cow<'a, BTreeMap<TaskId, Task>>,
+    launches: Cow<'a, BTreeMap<LaunchId, Launch>>,
+    receipts: Cow<'a, VecDeque<(Time, Receipt)>>,
+    restoration: Option<Restoration>,
+    last: Counters,
+}
+
+impl State {
+    pub fn snapshot(&self) -> Snapshot<'_> {
+        let lines = self.accounts.values().flat_map(|account| account.lines.values());
+        Snapshot {
+            now: self.now,
+            clock_offset: self.clock_offset,
+            policy: Cow::Borrowed(&self.policy),
+            nodes: Cow::Borrowed(self.nodes.all()),
+            associations: self.accounts.keys().cloned().collect(),
+            jobs: Cow::Borrowed(&self.jobs),
+            held: lines.flat_map(|line| &line.held).map(|place| place.job).collect(),
+            tasks: Cow::Borrowed(&self.tasks),
+            launches: Cow::Borrowed(&self.launches),
+            receipts: Cow::Borrowed(&self.receipts.oldest_first),
+            restoration: self.restoration,
+            last: self.last.clone(),
+        }
+    }
+
+    /// `snapshot` has been decoded, so its derived fields are empty.
+    pub(crate) fn from_snapshot(snapshot: Snapshot) -> Self {
+        let histories = snapshot.nodes.iter().map(|node| node.history.clone()).collect();
+        let revisions: Vec<u64> = snapshot.jobs.values().map(|job| job.revision).collect();
+        let mut state = Self {
+            now: snapshot.now,
+            clock_offset: snapshot.clock_offset,
+            policy: snapshot.policy.into_owned(),
+            nodes: Nodes::indexing(snapshot.nodes.into_owned()),
+            accounts: snapshot.associations.into_iter().map(|each| (each, Default::default())).collect(),
+            launches: snapshot.launches.into_owned(),
+            restoration: snapshot.restoration,
+            last: snapshot.last,
+            ..Self::default()
+        };
+        for job in snapshot.jobs.into_owned().into_values() {
+            state.add_job(Job { vacant: (0..job.starts.len() as u32).collect(), ..job });
+        }
+        for task in snapshot.tasks.into_owned().into_values() {
+            match task.stage() {
+                Some(_) => state.add_task(task),
+                None => drop(state.tasks.insert(task.id, task)),
+            }
+        }
+        snapshot.held.into_iter().for_each(|job| state.hold_alone(job));
+        snapshot.receipts.into_owned().into_iter().for_each(|(at, receipt)| state.receipts.add(receipt, at));
+        // The bookkeeping took each addition for a change.
+        state.jobs.values_mut().zip(revisions).for_each(|(job, revision)| job.revision = revision);
+        state.nodes.set_histories(histories);
+        state
+    }
+}

@@ -1,0 +1,97 @@
+//! A backup is one snapshot and the archive. Restoring appends them to whatever NATS has.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use bytes::Bytes;
+use neap_common::text::OsText;
+use neap_common::units::Time;
+use neap_scheduler::Scheduler;
+use serde::{Deserialize, Serialize};
+
+use crate::archive;
+use crate::config::Config;
+use crate::journal::{Fault, Image, Journal};
+use crate::nats::Nats;
+use crate::platform::Platform;
+use crate::sealed::{Checksum, Unreadable, seal, unseal};
+
+const FORMAT: u32 = 1;
+/// Longer than a leader goes without appending.
+const QUIET: Duration = Duration::from_millis(1500);
+const RUNNING: &str = "a coordinator is running; stop every coordinator first";
+
+#[derive(Serialize, Deserialize)]
+pub struct Backup {
+    format: u32,
+    pub taken_at: Time,
+    snapshot: OsText,
+    archive: Vec<OsText>,
+    checksum: Checksum,
+}
+
+impl Backup {
+    /// The archive must be read after the snapshot is taken, or a job could be in neither.
+    pub(crate) fn write(snapshot: Bytes, archive: Vec<Bytes>) -> Bytes {
+        let (snapshot, archive) =
+            (OsText(snapshot.into()), archive.into_iter().map(|page| OsText(page.into())).collect());
+        seal(&Self { format: FORMAT, taken_at: Time::now(), snapshot, archive, checksum: Checksum::default() })
+    }
+
+    pub fn read(bytes: &[u8]) -> Result<Self> {
+        let whole = |backup: Self| Image::read(&backup.snapshot.0).map(drop).map(|()| backup);
+        unseal(bytes, FORMAT).and_then(whole).map_err(|problem| match problem {
+            Unreadable::Damaged => anyhow!(
+                "it is not a whole backup; give a file just as `neap backup` wrote it, not compressed, cut short or edited"
+            ),
+            newer => newer.into(),
+        })
+    }
+
+    /// Unless `replaces`, it refuses a journal that has had a job.
+    pub async fn restore(self, config: &Config, replaces: bool) -> Result<()> {
+        let (nats, last) = quiet_journal(config).await?;
+        if !replaces {
+            let (_, scheduler, fault) = Journal::salvage(&nats).await?;
+            ensure!(
+                !scheduler.state().has_had_jobs() && matches!(fault, None | Some(Fault::Recorded(_))),
+                "NATS already has a journal with jobs, so nothing was restored; `neap restore --replace` puts the \
+                 backup in its place"
+            );
+        }
+        for page in self.archive {
+            // A damaged page could not be read where it was, either.
+            if let Ok(shelf) = archive::shelf_of_page(&page.0) {
+                nats.shelve(shelf, page.0.into()).await.context("cannot restore the archive; run this again")?;
+            }
+        }
+        let Image { head, state, .. } = Image::read(&self.snapshot.0)?;
+        Journal::restart_from(&nats, last, head, Scheduler::from_snapshot(state)).await.context(UNFINISHED)
+    }
+}
+
+const UNFINISHED: &str =
+    "the restore did not finish; check NATS, stop every coordinator, and run it again with --replace";
+
+/// Takes what can be read of the journal as a backup of itself. It returns the last entry that was kept.
+pub async fn restore_as_is(config: &Config) -> Result<u64> {
+    let (nats, last) = quiet_journal(config).await?;
+    let (journal, scheduler, fault) = Journal::salvage(&nats).await?;
+    if let Some(newer @ Fault::Newer(..)) = fault {
+        bail!(newer);
+    }
+    Journal::restart_from(&nats, last, journal.head, scheduler).await.context(UNFINISHED)?;
+    Ok(journal.sequence)
+}
+
+async fn quiet_journal(config: &Config) -> Result<(Nats, u64)> {
+    let connecting = tokio::time::timeout(Duration::from_secs(15), Nats::connect(config));
+    let (nats, _) = connecting.await.context("cannot reach JetStream; check nats.url, and that nats-server runs")??;
+    let last = async || anyhow::Ok(nats.span().await.context("cannot read the journal")?.last);
+    let before = last().await?;
+    if before > 0 {
+        tokio::time::sleep(QUIET).await;
+        ensure!(last().await? == before, RUNNING);
+    }
+    Ok((nats, before))
+}

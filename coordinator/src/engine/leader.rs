@@ -1,0 +1,177 @@
+//! Leading: take a batch of inputs, run a round, append, and only then act and answer.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use neap_common::units::Time;
+use neap_common::wire::subject;
+use neap_scheduler::Scheduler;
+use tokio::time::{Instant, sleep_until};
+
+use super::requests::{Acted, Failure, Request, Stored, Watchers};
+use super::{BEAT, Engine, LARGEST_BATCH, TAKEOVER_AFTER};
+use crate::fleet::Fleet;
+use crate::journal::{Fault, Interruption, Journal};
+use crate::platform::{Arrival, Platform};
+
+/// A new leader decides nothing until every node has reported, or for this long. One may know of a rollback.
+const ROLL_CALL: Duration = Duration::from_secs(1);
+/// A list goes out only after an append, which proves that this still leads. One that is needed gets an early beat.
+const EARLY_BEAT: Duration = Duration::from_millis(50);
+
+struct Term {
+    journal: Journal,
+    scheduler: Scheduler,
+    fleet: Fleet,
+    watchers: Watchers,
+    /// The scheduler's clock goes on from where the journal left it, so it never jumps.
+    began: (Instant, Time),
+    is_calling_the_roll: bool,
+    /// When the last append was sent.
+    appended_at: Instant,
+    next_tick: Instant,
+}
+
+enum End {
+    Interrupted(Interruption),
+    Suspected(Fault),
+}
+
+impl<P: Platform> Engine<P> {
+    /// Returns `Ok` when the lead is lost.
+    pub(super) async fn lead(&mut self, journal: Journal, mut scheduler: Scheduler) -> Result<(), Fault> {
+        let (id, now) = (&journal.head.id, Instant::now());
+        tracing::info!("leading; journal {id} is at entry {}", journal.sequence);
+        scheduler.set_port_offset(id.get(..4).and_then(|hex| u16::from_str_radix(hex, 16).ok()).unwrap_or(0));
+        self.own_writer = journal.head.lineage.position().map(|position| position.writer);
+        let mut term = Term {
+            fleet: Fleet::new(self.settings.silent_after, scheduler.state(), &journal.head),
+            watchers: Watchers::new(),
+            began: (now, scheduler.state().now()),
+            is_calling_the_roll: true,
+            // The takeover may be old news by now, so the first turn beats.
+            appended_at: now - BEAT,
+            next_tick: now,
+            journal,
+            scheduler,
+        };
+        // Otherwise the heartbeats would bring the same a little later.
+        self.platform.publish(subject::ROLL_CALL.into(), Bytes::new()).await;
+        let (mut arrivals, mut requests) = (Vec::new(), Vec::new());
+        let end = loop {
+            if let Err(end) = self.turn(&mut term, arrivals, requests).await {
+                break end;
+            }
+            (arrivals, requests) = self.next_batch(&term).await;
+        };
+        self.standing.send_modify(|standing| standing.leads_until = None);
+        self.reached = term.journal.head.lineage.position();
+        let interruption = match end {
+            End::Interrupted(interruption) => interruption,
+            // A node may be ahead only because another coordinator leads. This append then fails.
+            End::Suspected(fault) => match term.journal.halt(&self.platform, &fault).await {
+                Ok(()) => return Err(fault),
+                Err(interruption) => interruption,
+            },
+        };
+        tracing::warn!("no longer leading: {interruption}");
+        Ok(())
+    }
+
+    async fn next_batch(&mut self, term: &Term) -> (Vec<Arrival>, Vec<Request>) {
+        let (mut arrivals, mut requests) = (Vec::new(), Vec::new());
+        tokio::select! {
+            biased;
+            Some(arrival) = self.arrivals.recv() => arrivals.push(arrival),
+            Some(request) = self.requests.recv(), if !term.is_calling_the_roll => requests.push(request),
+            () = sleep_until(term.next_turn()) => {}
+        }
+        arrivals.extend(std::iter::from_fn(|| self.arrivals.try_recv().ok()).take(LARGEST_BATCH));
+        if !term.is_calling_the_roll {
+            requests.extend(std::iter::from_fn(|| self.requests.try_recv().ok()).take(LARGEST_BATCH));
+        }
+        (arrivals, requests)
+    }
+
+    async fn turn(&mut self, term: &mut Term, arrivals: Vec<Arrival>, requests: Vec<Request>) -> Result<(), End> {
+        let now = Instant::now();
+        term.scheduler.advance(term.began.1 + (now - term.began.0));
+        term.scheduler.read_wall_clock(self.platform.wall_clock());
+        // After a stall, silence may be this coordinator's own deafness.
+        if now - term.appended_at > TAKEOVER_AFTER || arrivals.iter().any(|each| matches!(each, Arrival::Connected)) {
+            term.fleet.listen_afresh();
+            self.platform.publish(subject::ROLL_CALL.into(), Bytes::new()).await;
+        }
+        for arrival in &arrivals {
+            if let Arrival::Report { subject, body } = arrival {
+                term.fleet.receive(subject, body, &mut term.scheduler, &term.journal.head).map_err(End::Suspected)?;
+            }
+        }
+        if now >= term.next_tick {
+            term.next_tick = now + BEAT;
+            if arrivals.len() < LARGEST_BATCH {
+                term.fleet.judge_silence(&mut term.scheduler);
+            }
+        }
+        let acted: Vec<Acted> =
+            requests.into_iter().filter_map(|each| each.act(&mut term.scheduler, &term.fleet)).collect();
+        term.decide();
+        if let Err(interruption) = self.commit(term).await {
+            let failure = match interruption {
+                Interruption::Full(_) => Failure::Full(interruption.to_string()),
+                Interruption::Overtaken => Failure::Stalled,
+            };
+            acted.into_iter().for_each(|each| each.fail(failure.clone()));
+            return Err(End::Interrupted(interruption));
+        }
+        let Term { journal, scheduler, fleet, watchers, .. } = term;
+        acted.into_iter().for_each(|each| each.answer(&mut Stored { scheduler, fleet, journal, watchers }));
+        journal.plan_snapshot::<P>(scheduler, self.settings.snapshot_every);
+        journal.write_snapshot_part(&self.platform, scheduler.state().now()).await.map_err(End::Interrupted)
+    }
+
+    async fn commit(&mut self, term: &mut Term) -> Result<(), Interruption> {
+        let (changes, now) = (term.scheduler.take_changes(), Instant::now());
+        // Between beats no standby can have taken over, so a read is current without an append.
+        if changes.events.is_empty() && now < term.next_beat() {
+            return Ok(());
+        }
+        let state = term.scheduler.state();
+        term.journal.append(&self.platform, state.now(), &changes.events).await?;
+        term.fleet.send_lists(&self.platform, changes.nodes, state, &term.journal.head).await;
+        changes.jobs.iter().for_each(|job| drop(term.watchers.remove(job)));
+        term.appended_at = now;
+        self.standing.send_modify(|standing| {
+            standing.journal.clone_from(&term.journal.head.id);
+            standing.leads_until = Some(now + TAKEOVER_AFTER);
+        });
+        Ok(())
+    }
+}
+
+impl Term {
+    fn decide(&mut self) {
+        let was_calling = self.is_calling_the_roll;
+        self.is_calling_the_roll &=
+            self.began.0.elapsed() < ROLL_CALL && !self.fleet.has_heard_all(self.scheduler.state());
+        if !self.is_calling_the_roll && (was_calling || self.scheduler.is_round_due()) {
+            self.scheduler.round();
+        }
+    }
+
+    fn next_beat(&self) -> Instant {
+        self.appended_at + if self.fleet.has_nodes_behind() { EARLY_BEAT } else { BEAT }
+    }
+
+    fn next_turn(&self) -> Instant {
+        if self.journal.is_writing_snapshot() {
+            return Instant::now();
+        }
+        let wake = match self.is_calling_the_roll {
+            true => Some(ROLL_CALL),
+            false => self.scheduler.next_wake().map(|time| time.since(self.began.1)),
+        };
+        let wake = wake.and_then(|wake| self.began.0.checked_add(wake));
+        wake.into_iter().fold(self.next_beat().min(self.next_tick), Instant::min)
+    }
+}

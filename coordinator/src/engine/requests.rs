@@ -1,0 +1,137 @@
+//! How the API and the archive reach the scheduler, which only the engine's loop may touch.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use neap_common::ids::JobId;
+use neap_scheduler::{Refusal, Scheduler};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::Instant;
+
+use crate::fleet::Fleet;
+use crate::journal::Journal;
+
+/// How long a request waits for the loop, which stands still while NATS is away.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// A request acts before the round, and returns what answers it once the round is stored.
+type Act = Box<dyn FnOnce(&mut Scheduler, &Fleet) -> Answer + Send>;
+type Answer = Box<dyn FnOnce(&mut Stored) + Send>;
+
+pub struct Request {
+    pub is_change: bool,
+    act: Act,
+    failure: oneshot::Sender<Failure>,
+}
+
+pub struct Acted {
+    answer: Answer,
+    failure: oneshot::Sender<Failure>,
+}
+
+impl Request {
+    pub fn act(self, scheduler: &mut Scheduler, fleet: &Fleet) -> Option<Acted> {
+        // Its caller has given up, and would never learn of the effect.
+        (!self.failure.is_closed()).then(|| Acted { answer: (self.act)(scheduler, fleet), failure: self.failure })
+    }
+
+    pub fn fail(self, failure: Failure) {
+        let _ = self.failure.send(failure);
+    }
+}
+
+impl Acted {
+    pub fn answer(self, stored: &mut Stored) {
+        (self.answer)(stored);
+    }
+
+    pub fn fail(self, failure: Failure) {
+        let _ = self.failure.send(failure);
+    }
+}
+
+pub type Watchers = BTreeMap<JobId, watch::Sender<()>>;
+
+/// What a request may read. By the time it does, the journal holds all of it.
+pub struct Stored<'a> {
+    pub scheduler: &'a Scheduler,
+    pub fleet: &'a Fleet,
+    pub journal: &'a Journal,
+    pub(super) watchers: &'a mut Watchers,
+}
+
+impl Stored<'_> {
+    /// Closes when the job next changes.
+    pub fn watch(&mut self, job: JobId) -> watch::Receiver<()> {
+        self.watchers.entry(job).or_default().subscribe()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Failure {
+    Refused(Refusal),
+    /// Nothing was changed. It holds the leader's host and socket.
+    Standby(String),
+    /// Nothing was changed. It holds what NATS said.
+    Full(String),
+    /// A change may or may not have been made.
+    Stalled,
+}
+
+#[derive(Clone, Default)]
+pub struct Standing {
+    /// Empty until the journal has been read, and has an entry.
+    pub journal: String,
+    /// No standby takes over before this.
+    pub(super) leads_until: Option<Instant>,
+}
+
+impl Standing {
+    pub fn is_leading(&self) -> bool {
+        self.leads_until.is_some_and(|until| Instant::now() < until)
+    }
+}
+
+#[derive(Clone)]
+pub struct Handle {
+    pub(super) requests: mpsc::Sender<Request>,
+    pub standing: watch::Receiver<Standing>,
+}
+
+impl Handle {
+    pub async fn change<T: Send + 'static, R: Send + 'static>(
+        &self,
+        act: impl FnOnce(&mut Scheduler, &Fleet) -> Result<T, Refusal> + Send + 'static,
+        answer: impl FnOnce(&mut Stored, T) -> Result<R, Refusal> + Send + 'static,
+    ) -> Result<R, Failure> {
+        self.ask(true, act, answer).await
+    }
+
+    pub async fn read<R: Send + 'static>(
+        &self,
+        answer: impl FnOnce(&mut Stored) -> Result<R, Refusal> + Send + 'static,
+    ) -> Result<R, Failure> {
+        self.ask(false, |_, _| Ok(()), |stored, ()| answer(stored)).await
+    }
+
+    async fn ask<T: Send + 'static, R: Send + 'static>(
+        &self,
+        is_change: bool,
+        act: impl FnOnce(&mut Scheduler, &Fleet) -> Result<T, Refusal> + Send + 'static,
+        answer: impl FnOnce(&mut Stored, T) -> Result<R, Refusal> + Send + 'static,
+    ) -> Result<R, Failure> {
+        let ((reply, replied), (failure, failed)) = (oneshot::channel(), oneshot::channel());
+        let act: Act = Box::new(move |scheduler, fleet| {
+            let acted = act(scheduler, fleet);
+            Box::new(move |stored| drop(reply.send(acted.and_then(|acted| answer(stored, acted)))))
+        });
+        let exchange = async {
+            self.requests.send(Request { is_change, act, failure }).await.map_err(|_| Failure::Stalled)?;
+            match replied.await {
+                Ok(answered) => answered.map_err(Failure::Refused),
+                Err(_) => Err(failed.await.unwrap_or(Failure::Stalled)),
+            }
+        };
+        tokio::time::timeout(PATIENCE, exchange).await.unwrap_or(Err(Failure::Stalled))
+    }
+}

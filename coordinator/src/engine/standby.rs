@@ -1,0 +1,151 @@
+//! Following the journal, until its leader falls silent.
+
+use std::time::Duration;
+
+use neap_scheduler::Scheduler;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::requests::{Failure, Stored, Watchers};
+use super::{BEAT, Engine, TAKEOVER_AFTER};
+use crate::fleet::Fleet;
+use crate::journal::{Fault, Interruption, Journal, ReadError};
+use crate::platform::{Arrival, Platform};
+
+const POLL: Duration = Duration::from_millis(200);
+/// A fault that lasts this long is not an out-of-date answer from a NATS server that is catching up.
+const DOUBT: Duration = Duration::from_secs(5);
+
+/// While NATS has no room, nobody leads. Any coordinator then answers what needs no append, so that nothing stops.
+struct Caretaking {
+    problem: String,
+    fleet: Fleet,
+    watchers: Watchers,
+}
+
+impl<P: Platform> Engine<P> {
+    /// Returns as the leader.
+    pub(super) async fn stand_by(&mut self) -> Result<(Journal, Scheduler), Fault> {
+        loop {
+            let is_first = self.reached.is_none();
+            let (mut journal, mut scheduler) = self.load().await?;
+            if self.follow(&mut journal, &mut scheduler, is_first).await {
+                return Ok((journal, scheduler));
+            }
+        }
+    }
+
+    async fn load(&mut self) -> Result<(Journal, Scheduler), Fault> {
+        let (mut doubted_since, mut has_warned) = (None, false);
+        loop {
+            let (fault, shortened) = match Journal::load(&self.platform).await {
+                Ok((journal, scheduler)) => match &self.reached {
+                    Some(reached) if journal.head.lineage.reach(reached).is_none() => {
+                        let lost = format!("it no longer has entry {} as this coordinator saw it", reached.sequence);
+                        (Fault::RolledBack(lost), Some(journal))
+                    }
+                    _ => return Ok((journal, scheduler)),
+                },
+                Err(ReadError::Fault(fault)) => (fault, None),
+                Err(unavailable) => {
+                    if !std::mem::replace(&mut has_warned, true) {
+                        tracing::warn!("{unavailable}; check NATS. Still trying");
+                    }
+                    doubted_since = None;
+                    sleep(POLL).await;
+                    continue;
+                }
+            };
+            if fault.is_certain() || doubted_since.get_or_insert_with(Instant::now).elapsed() >= DOUBT {
+                let Some(mut journal) = shortened else { return Err(fault) };
+                // If this is overtaken, the journal does not end where it seemed to.
+                if !matches!(journal.halt(&self.platform, &fault).await, Err(Interruption::Overtaken)) {
+                    return Err(fault);
+                }
+            }
+            sleep(POLL).await;
+        }
+    }
+
+    /// Returns true once it has taken over, and false if the journal must be loaded again.
+    async fn follow(&mut self, journal: &mut Journal, scheduler: &mut Scheduler, is_first: bool) -> bool {
+        let is_vacant = journal.head.lineage.terms.back().is_none_or(|term| {
+            term.seat.is_empty()
+                || is_first && term.seat == self.settings.seat
+                || Some(&term.writer) == self.own_writer.as_ref()
+        });
+        let mut take_over_at = Instant::now() + if is_vacant { Duration::ZERO } else { TAKEOVER_AFTER };
+        let (mut caretaking, mut announced) = (None, None);
+        loop {
+            self.reached = journal.head.lineage.position();
+            if Instant::now() >= take_over_at {
+                let at = if journal.sequence == 0 { self.platform.wall_clock() } else { scheduler.state().now() };
+                match journal.take_over(&self.platform, at, &self.settings.seat).await {
+                    Ok(()) => {
+                        scheduler.advance(at);
+                        return true;
+                    }
+
+                    Err(Interruption::Overtaken) => {}
+                    Err(full @ Interruption::Full(_)) => {
+                        caretaking.get_or_insert_with(|| self.begin_caretaking(&full, journal, scheduler));
+                    }
+                }
+                take_over_at = Instant::now() + BEAT;
+            }
+            self.standing.send_modify(|standing| standing.journal.clone_from(&journal.head.id));
+            let leader = journal.head.lineage.terms.back().map(|term| term.seat.clone()).unwrap_or_default();
+            if caretaking.is_none() && announced.as_ref() != Some(&leader) {
+                tracing::info!("standing by; the leader is at {}", announced.insert(leader.clone()));
+            }
+            self.serve_briefly(&leader, &mut caretaking, journal, scheduler).await;
+            match journal.catch_up(&self.platform, scheduler).await {
+                Ok(true) => (take_over_at, caretaking) = (Instant::now() + TAKEOVER_AFTER, None),
+                // The journal has not moved since these reports were heard, so nobody has written their nodes off.
+                Ok(false) => {
+                    if let Some(Caretaking { fleet, .. }) = &mut caretaking {
+                        fleet.send_lists(&self.platform, Vec::new(), scheduler.state(), &journal.head).await;
+                    }
+                }
+                // The leader has been waiting for NATS too, and gets the first chance when it is back.
+                Err(ReadError::Unavailable(_)) => take_over_at = take_over_at.max(Instant::now() + BEAT),
+                Err(ReadError::Fault(_)) => return false,
+            }
+        }
+    }
+
+    fn begin_caretaking(&self, full: &Interruption, journal: &Journal, scheduler: &Scheduler) -> Caretaking {
+        tracing::error!("{full}; running jobs go on, and changes are refused until there is room");
+        let fleet = Fleet::new(self.settings.silent_after, scheduler.state(), &journal.head);
+        Caretaking { problem: full.to_string(), fleet, watchers: Watchers::new() }
+    }
+
+    async fn serve_briefly(
+        &mut self,
+        leader: &str,
+        caretaking: &mut Option<Caretaking>,
+        journal: &Journal,
+        scheduler: &mut Scheduler,
+    ) {
+        let until = Instant::now() + POLL;
+        loop {
+            tokio::select! {
+                biased;
+                () = sleep_until(until) => return,
+                Some(request) = self.requests.recv() => match caretaking {
+                    None => request.fail(Failure::Standby(leader.to_owned())),
+                    Some(Caretaking { problem, .. }) if request.is_change => request.fail(Failure::Full(problem.clone())),
+                    Some(Caretaking { fleet, watchers, .. }) => {
+                        let Some(acted) = request.act(scheduler, fleet) else { continue };
+                        acted.answer(&mut Stored { scheduler, fleet, journal, watchers });
+                    }
+                },
+                Some(arrival) = self.arrivals.recv() => {
+                    if let (Arrival::Report { subject, body }, Some(Caretaking { fleet, .. })) = (arrival, &mut *caretaking) {
+                        // Whoever leads next hears the same again, and acts on it.
+                        let _ = fleet.hear(&subject, &body, scheduler.state(), &journal.head);
+                    }
+                }
+            }
+        }
+    }
+}

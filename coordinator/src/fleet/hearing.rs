@@ -1,0 +1,122 @@
+//! Which reports to believe, and what they say about the journal.
+
+use std::time::Duration;
+
+use neap_common::codec;
+use neap_common::hardware::MOST_GPUS_PER_NODE;
+use neap_common::ids::NodeName;
+use neap_common::wire::{self, Position, Report, Stamp, subject};
+use neap_scheduler::{Scheduler, State};
+use tokio::time::Instant;
+
+use super::{Fleet, Heard};
+use crate::journal::{Fault, Head};
+
+/// An agent that has reported within this long is still there, so another with its name is no successor.
+const STILL_THERE: Duration = Duration::from_secs(5);
+
+impl Fleet {
+    /// An error means that the node knows a history which the journal lacks.
+    pub fn receive(&mut self, subject: &str, body: &[u8], scheduler: &mut Scheduler, head: &Head) -> Result<(), Fault> {
+        let Some((node, report)) = self.hear(subject, body, scheduler.state(), head)? else { return Ok(()) };
+        let is_ours = report.journal.as_ref() == Some(&head.id);
+        if !is_ours || report.last_start.as_ref().is_some_and(|start| !scheduler.state().backup_covers(start)) {
+            self.witnesses = None;
+        }
+        // Another journal's tasks have ids that mean nothing here, and hold room that is not accounted for.
+        let tasks = if is_ours { &report.tasks[..] } else { &[] };
+        let has_strangers = !is_ours && report.tasks.iter().any(|task| task.status.is_live());
+        let unfit = report.unfit.or(has_strangers.then(|| "it runs another journal's tasks".to_owned()));
+        let agent = report.stamp.as_ref().map(|stamp| &stamp.agent);
+        let strays = scheduler.node_reported(&node, agent, &report.hardware, !report.leaving && unfit.is_none(), tasks);
+        scheduler.set_absent(&node, report.leaving);
+        let stray = |task| format!("task {task} still runs, and no job accounts for it; the node is back when it ends");
+        let unfit = unfit.or(strays.first().map(stray));
+        self.heard.entry(node).and_modify(|heard| heard.unfit = unfit);
+        Ok(())
+    }
+
+    /// The part of [`Self::receive`] that decides nothing. It returns the report if that is to be believed.
+    pub fn hear(
+        &mut self,
+        subject: &str,
+        body: &[u8],
+        state: &State,
+        head: &Head,
+    ) -> Result<Option<(NodeName, Report)>, Fault> {
+        let read = read_report(subject, body)
+            .inspect_err(|problem| tracing::warn!("ignored a report on {subject:?}: {problem}"));
+        let Ok((node, mut report)) = read else { return Ok(None) };
+        let continues = check_history(&node, &report, state, head)?;
+        if report.stamp.as_ref().is_some_and(|stamp| !self.is_from_the_node(&node, stamp, state)) {
+            return Ok(None);
+        }
+        let is_ours = report.journal.as_ref() == Some(&head.id);
+        let wanted = self.versions.get(&node).copied().unwrap_or(self.first_version);
+        let is_current = match (&report.stamp, &report.position) {
+            (None, _) => report.version >= wanted,
+            (_, own) => own.as_ref().is_some_and(|own| own.era == head.lineage.era && own.sequence >= wanted),
+        };
+        if !is_ours || !is_current || report.tasks.iter().any(|task| !task.status.is_live()) {
+            self.behind.insert(node.clone());
+        } else if state.has_leases(&node) || self.heard.get(&node).is_none_or(|last| last.unfit.is_some()) {
+            self.renewing.insert(node.clone());
+        }
+        let (at, stamp, is_leaving, unfit) =
+            (Instant::now(), report.stamp.clone(), report.leaving, report.unfit.clone());
+        let (activity, note) = (std::mem::take(&mut report.activity), report.note.take());
+        self.heard.insert(node.clone(), Heard { at, stamp, continues, is_leaving, unfit, activity, note });
+        Ok(Some((node, report)))
+    }
+
+    /// Whether this is the node's own agent, or its successor, and says something newer than before.
+    fn is_from_the_node(&mut self, node: &NodeName, stamp: &Stamp, state: &State) -> bool {
+        let Some(known) = state.presence(node) else { return true };
+        let Some(incumbent) = known.agent else { return true };
+        let (new, last) = (&stamp.agent, self.heard.get(node));
+        if (&new.folder, &new.boot) == (&incumbent.folder, &incumbent.boot) {
+            let last = last.and_then(|last| last.stamp.as_ref()).filter(|last| last.agent == *new);
+            return new.started >= incumbent.started && last.is_none_or(|last| stamp.at >= last.at);
+        }
+        let is_still_there =
+            !known.removed && last.map_or(known.has_tasks, |last| !last.is_leaving) && self.silence(node) < STILL_THERE;
+        // Only the same folder can tell what became of the tasks.
+        let is_stranger = new.folder != incumbent.folder;
+        let is_refused = is_still_there || is_stranger && known.has_tasks;
+        if is_refused && is_stranger {
+            if self.twins.insert(node.clone(), Instant::now()).is_none() {
+                tracing::error!("two agents are called {node}; the second gets no commands");
+            }
+            // The list is addressed to the first, which is how the second learns of it.
+            self.renewing.insert(node.clone());
+        } else if !is_refused {
+            self.twins.remove(node);
+        }
+        !is_refused
+    }
+}
+
+/// Returns how far the journal accounts for the writer that the node follows.
+fn check_history(node: &NodeName, report: &Report, state: &State, head: &Head) -> Result<Option<Position>, Fault> {
+    let Some(journal) = &report.journal else { return Ok(None) };
+    let is_original = head.lineage.era == 0;
+    let ahead = |sequence| Fault::RolledBack(format!("{node} has acted on an entry {sequence} that it does not have"));
+    match &report.position {
+        _ if *journal != head.id && is_original && !state.has_had_jobs() => {
+            Err(Fault::Empty(format!("it has never had a job, and {node} belongs to another journal")))
+        }
+        _ if *journal != head.id => Ok(None),
+        Some(position) => head.lineage.reach(position).map(Some).ok_or_else(|| ahead(position.sequence)),
+        None if is_original && report.version > head.lineage.decided => Err(ahead(report.version)),
+        None => Ok(None),
+    }
+}
+
+fn read_report(subject: &str, body: &[u8]) -> Result<(NodeName, Report), String> {
+    let node = subject::reporter(subject)?;
+    let report: Report = codec::decode_format(body, wire::FORMAT).map_err(|error| error.to_string())?;
+    if report.hardware.gpus.as_ref().is_some_and(|gpus| gpus.len() > MOST_GPUS_PER_NODE) {
+        return Err(format!("it has more than {MOST_GPUS_PER_NODE} GPUs"));
+    }
+    Ok((node, report))
+}

@@ -1,0 +1,56 @@
+//! Sending nodes their standing commands.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use neap_common::codec;
+use neap_common::ids::NodeName;
+use neap_common::job::Program;
+use neap_common::wire::{self, Commands, subject};
+use neap_scheduler::State;
+use tokio::time::Instant;
+
+use super::Fleet;
+use crate::journal::Head;
+use crate::platform::Platform;
+
+/// The part of a list of commands that programs may fill.
+const PROGRAMS_PER_MESSAGE: usize = Program::LARGEST;
+const SHORTEST_PULSE: Duration = Duration::from_millis(500);
+
+impl Fleet {
+    pub fn has_nodes_behind(&self) -> bool {
+        !self.behind.is_empty()
+    }
+
+    /// Lists renew leases. So since the last report was heard, the journal must have been seen to end at `head`.
+    pub async fn send_lists(&mut self, platform: &impl Platform, changed: Vec<NodeName>, state: &State, head: &Head) {
+        let version = head.lineage.decided;
+        self.versions.extend(changed.iter().map(|node| (node.clone(), version)));
+        let mut due = std::mem::take(&mut self.behind);
+        due.extend(changed.into_iter().chain(std::mem::take(&mut self.renewing)));
+        // A list is addressed to one run of an agent, so a node that has not been heard gets none until it is.
+        for (node, heard) in due.iter().filter_map(|node| Some((node, self.heard.get(node)?))) {
+            let mut size = 0;
+            let programs = state.programs_to_start(node).into_iter().take_while(|(_, program)| {
+                size += program.size();
+                size <= PROGRAMS_PER_MESSAGE
+            });
+            let list = Commands {
+                format: wire::FORMAT,
+                journal: head.id.clone(),
+                version,
+                commands: state.commands(node),
+                programs: programs.collect(),
+                position: head.lineage.position(),
+                continues: heard.continues.clone(),
+                heard: heard.stamp.clone(),
+            };
+            platform.publish(subject::commands(node), codec::encode(&list).into()).await;
+        }
+        if self.pulsed_at.is_none_or(|at| at.elapsed() >= SHORTEST_PULSE) {
+            self.pulsed_at = Some(Instant::now());
+            platform.publish(subject::PULSE.into(), Bytes::new()).await;
+        }
+    }
+}

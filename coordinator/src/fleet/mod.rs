@@ -1,0 +1,97 @@
+//! The conversation with the agents. None of this is stored: the next reports bring it back.
+
+mod hearing;
+mod lists;
+mod silence;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use neap_common::api::{NodeState, NodeView};
+use neap_common::hardware::GpuActivity;
+use neap_common::ids::NodeName;
+use neap_common::wire::{self, Position, Stamp};
+use neap_scheduler::State;
+use tokio::time::Instant;
+
+use crate::journal::Head;
+
+pub struct Fleet {
+    silent_after: Duration,
+    /// Silence before this is not the nodes' fault.
+    listening_since: Instant,
+    /// When too many nodes were last silent at once.
+    mass_silence: Option<Instant>,
+    heard: BTreeMap<NodeName, Heard>,
+    /// When an agent was last refused because another has its name.
+    twins: BTreeMap<NodeName, Instant>,
+    first_version: u64,
+    /// The version at which each node's commands last changed, where that is after `first_version`.
+    versions: BTreeMap<NodeName, u64>,
+    /// Nodes that need their list now, and nodes whose leases a list would renew.
+    behind: BTreeSet<NodeName>,
+    renewing: BTreeSet<NodeName>,
+    pulsed_at: Option<Instant>,
+    /// While a backup is being restored: the nodes that must vouch for it, or `None` once it is in doubt.
+    witnesses: Option<Vec<NodeName>>,
+}
+
+/// A node's last report.
+struct Heard {
+    at: Instant,
+    stamp: Option<Stamp>,
+    continues: Option<Position>,
+    is_leaving: bool,
+    /// Why it takes no new task.
+    unfit: Option<String>,
+    activity: BTreeMap<String, GpuActivity>,
+    note: Option<String>,
+}
+
+impl Fleet {
+    pub fn new(silent_after: Duration, state: &State, head: &Head) -> Self {
+        // The restore has a term, and so has this leader. What any other heard is lost.
+        let is_first_to_hear = state.is_restoring() && head.lineage.terms.len() <= 2;
+        let nodes = state.presences().filter(|node| !node.removed).map(|node| node.name.clone());
+        Self {
+            silent_after: silent_after.max(2 * wire::HEARTBEAT),
+            listening_since: Instant::now(),
+            mass_silence: None,
+            heard: BTreeMap::new(),
+            twins: BTreeMap::new(),
+            first_version: head.lineage.decided,
+            versions: BTreeMap::new(),
+            behind: BTreeSet::new(),
+            renewing: BTreeSet::new(),
+            pulsed_at: None,
+            witnesses: is_first_to_hear.then(|| nodes.collect()),
+        }
+    }
+
+    pub fn add_reported(&self, mut view: NodeView) -> NodeView {
+        let mut notes = Vec::new();
+        let is_silent = self.silence(&view.name) > self.silent_after;
+        if let Some(heard) = self.heard.get(&view.name) {
+            if view.state == NodeState::Silent && heard.unfit.is_some() && !heard.is_leaving && !is_silent {
+                view.state = NodeState::Unfit;
+                notes.extend(heard.unfit.as_deref());
+            }
+            notes.extend(heard.note.as_deref());
+            view.reported_seconds_ago = Some(heard.at.elapsed().as_secs());
+            for gpu in &mut view.gpus {
+                gpu.activity = heard.activity.get(&gpu.uuid).cloned().unwrap_or_default();
+            }
+        }
+        if self.twins.get(&view.name).is_some_and(|at| at.elapsed() < self.silent_after) {
+            notes.push(
+                "a second agent has this name, and gets no commands; rename it, or if it replaces the first, run \
+                 `neap nodes remove --force`",
+            );
+        }
+        if is_silent && self.is_mass_silence() {
+            notes.push("many nodes are silent, so no work is given up; `neap nodes remove` gives up one node's");
+        }
+        view.note = (!notes.is_empty()).then(|| notes.join("; "));
+        view
+    }
+}

@@ -1,0 +1,79 @@
+//! Measuring each node's silence, on this coordinator's clock alone, and judging whether to trust it.
+
+use std::time::Duration;
+
+use neap_common::ids::NodeName;
+use neap_common::wire::HEARTBEAT;
+use neap_scheduler::{Presence, Scheduler, State};
+use tokio::time::Instant;
+
+use super::Fleet;
+
+/// Nodes that are cut off together pass `silent_after` up to a heartbeat apart, and are judged once a second.
+const SPREAD: Duration = HEARTBEAT.saturating_add(Duration::from_secs(1));
+
+impl Fleet {
+    pub fn listen_afresh(&mut self) {
+        self.listening_since = Instant::now();
+    }
+
+    pub(super) fn silence(&self, node: &NodeName) -> Duration {
+        self.heard.get(node).map_or(self.listening_since, |heard| heard.at.max(self.listening_since)).elapsed()
+    }
+
+    /// Whether `neap nodes` shows it as silent.
+    pub fn is_silent(&self, node: &Presence) -> bool {
+        let is_reporting = |heard: &super::Heard| !heard.is_leaving && self.silence(node.name) <= self.silent_after;
+        !node.online && !self.heard.get(node.name).is_some_and(is_reporting)
+    }
+
+    pub(super) fn is_mass_silence(&self) -> bool {
+        self.mass_silence.is_some_and(|at| at.elapsed() < SPREAD)
+    }
+
+    pub fn has_heard_all(&self, state: &State) -> bool {
+        state.presences().all(|node| !node.online || self.heard.contains_key(node.name))
+    }
+
+    pub fn judge_silence(&mut self, scheduler: &mut Scheduler) {
+        let state = scheduler.state();
+        let is_expected = |node: &Presence| !node.absent && !node.removed;
+        let silent = state.presences().filter(|node| self.silence(node.name) > self.silent_after);
+        let silent: Vec<Presence> = silent.filter(|node| is_expected(node) || node.online || node.has_tasks).collect();
+        let missed = silent.iter().filter(|node| is_expected(node)).count();
+        if missed >= 2 && 4 * missed >= state.presences().filter(is_expected).count() {
+            if !self.is_mass_silence() {
+                tracing::error!("{missed} nodes are silent, which is more likely the network; nothing is given up");
+            }
+            self.mass_silence = Some(Instant::now());
+        }
+        let silent: Vec<_> = silent.iter().map(|node| (node.name.clone(), node.online, node.removed)).collect();
+        for (node, was_online, is_removed) in silent {
+            if was_online {
+                tracing::warn!("{node} has fallen silent, and takes no new task until it reports");
+                scheduler.set_online(&node, false);
+            }
+            let trusted_for = self.mass_silence.filter(|_| !is_removed).map_or(Duration::MAX, |at| at.elapsed());
+            let silence = self.silence(&node).min(trusted_for);
+            if silence > self.silent_after + SPREAD {
+                scheduler.write_off_silent(&node, silence);
+            }
+        }
+        self.settle_restore(scheduler);
+    }
+
+    /// Waits until every node is silent or has answered a list, which shows what is left of the backup's tasks.
+    fn settle_restore(&self, scheduler: &mut Scheduler) {
+        let state = scheduler.state();
+        let has_answered = |node: &NodeName| {
+            let continues = self.heard.get(node).and_then(|heard| heard.continues.as_ref());
+            continues.is_some_and(|reach| reach.sequence != u64::MAX) && !self.behind.contains(node)
+        };
+        let waited = self.listening_since.elapsed();
+        let all_answered = || state.presences().all(|node| node.removed || has_answered(node.name));
+        // Nodes that the backup does not know need a moment too.
+        if state.is_restoring() && (waited > self.silent_after + SPREAD || waited > SPREAD && all_answered()) {
+            scheduler.settle_restore(self.witnesses.as_ref().is_some_and(|nodes| nodes.iter().all(has_answered)));
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! What can be wrong with a journal, and the remedy. A coordinator stops for these; jobs never do.
+
+use crate::platform::Trouble;
+use crate::sealed::Unreadable;
+
+const REMEDY: &str = "Running jobs are not touched. Put back NATS's latest store, or run `neap restore FILE --replace` \
+                      with a backup, or `neap restore --as-is` to go on with what is left; see neap's docs/backup.md";
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Fault {
+    #[error("the journal is damaged: {0}. {REMEDY}")]
+    Damaged(String),
+    #[error("the journal has been rolled back: {0}. {REMEDY}")]
+    RolledBack(String),
+    #[error("the journal is empty: {0}. {REMEDY}")]
+    Empty(String),
+    #[error("cannot read the journal's entry {0}: {1}. Running jobs are not touched")]
+    Newer(u64, String),
+    /// One of the others, as an earlier coordinator recorded it.
+    #[error("{0}")]
+    Recorded(String),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReadError {
+    #[error("cannot read the journal ({0})")]
+    Unavailable(String),
+    #[error(transparent)]
+    Fault(#[from] Fault),
+}
+
+impl Fault {
+    pub(super) fn lost(sequence: u64) -> Self {
+        Self::Damaged(format!("entry {sequence} is missing or has the wrong checksum"))
+    }
+
+    pub(super) fn unreadable(sequence: u64, problem: Unreadable) -> Self {
+        match problem {
+            Unreadable::Damaged => Self::lost(sequence),
+            Unreadable::Newer(problem) => Self::Newer(sequence, problem),
+        }
+    }
+
+    /// An out-of-date answer from NATS can look like any of the others.
+    pub fn is_certain(&self) -> bool {
+        matches!(self, Self::Newer(..) | Self::Recorded(_))
+    }
+}
+
+impl From<Trouble> for ReadError {
+    fn from(trouble: Trouble) -> Self {
+        match trouble {
+            Trouble::Unavailable(problem) => Self::Unavailable(problem),
+            Trouble::Gone => Fault::Empty(trouble.to_string()).into(),
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! The real [`Platform`]: two JetStream streams, and core NATS.
+
+use std::error::Error as _;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use async_nats::Client;
+use async_nats::jetstream::context::{PublishErrorKind, RequestErrorKind};
+use async_nats::jetstream::message::PublishMessage;
+use async_nats::jetstream::response::Response;
+use async_nats::jetstream::stream::{self, RawMessageErrorKind, StorageType, Stream};
+use async_nats::jetstream::{self, Context, ErrorCode};
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt};
+use neap_common::bus;
+use neap_common::units::Time;
+use neap_common::wire::subject;
+use tokio::sync::mpsc;
+
+use crate::config::Config;
+use crate::platform::{AppendError, Arrival, Platform, Span, Trouble};
+
+const JOURNAL: &str = "NEAP_JOURNAL";
+const ARCHIVE: &str = "NEAP_ARCHIVE";
+/// These are outside `neap.>`, which is for watching the traffic between services.
+const JOURNAL_SUBJECT: &str = "neap-journal";
+const ARCHIVE_SUBJECT: &str = "neap-archive";
+const PATIENCE: Duration = Duration::from_secs(2);
+const ARRIVALS_HELD: usize = 4096;
+
+#[derive(Clone)]
+pub struct Nats {
+    pub client: Client,
+    context: Context,
+    journal: Stream<()>,
+    archive: Stream<()>,
+}
+
+impl Nats {
+    /// Creates the streams if they are missing.
+    pub async fn connect(config: &Config) -> Result<(Self, mpsc::Receiver<Arrival>)> {
+        let (arrivals, received) = mpsc::channel(ARRIVALS_HELD);
+        let connections = arrivals.clone();
+        let on_connect = move || drop(connections.try_send(Arrival::Connected));
+        let client = bus::connect(&config.nats, "neap coordinator", on_connect).await?;
+        let mut context = jetstream::new(client.clone());
+        let is_clustered = client.server_info().cluster.is_some();
+        let num_replicas = config.journal_replicas.map_or(if is_clustered { 3 } else { 1 }, |count| count.get().into());
+        let streams = [
+            (JOURNAL, JOURNAL_SUBJECT.to_owned(), Duration::ZERO),
+            (ARCHIVE, format!("{ARCHIVE_SUBJECT}.*"), config.keep_history),
+        ];
+        for (name, subject, max_age) in streams {
+            let (name, subjects, storage) = (name.to_owned(), vec![subject], StorageType::File);
+            let wanted = stream::Config { name, subjects, storage, num_replicas, max_age, ..Default::default() };
+            provide(&client, &context, wanted).await?;
+        }
+        context.set_timeout(PATIENCE);
+        let mut reports = client.subscribe(subject::ALL_REPORTS).await?;
+        tokio::spawn(async move {
+            while let Some(message) = reports.next().await {
+                let report = Arrival::Report { subject: message.subject.to_string(), body: message.payload };
+                let _ = arrivals.send(report).await;
+            }
+        });
+        let (journal, archive) =
+            (context.get_stream_no_info(JOURNAL).await?, context.get_stream_no_info(ARCHIVE).await?);
+        Ok((Self { client, context, journal, archive }, received))
+    }
+
+    /// Oldest first, as is `all_pages`.
+    pub async fn pages_on(&self, shelf: u64) -> Result<Vec<Bytes>, Trouble> {
+        let (mut pages, mut next) = (Vec::new(), 1);
+        loop {
+            let request = self.archive.raw_message_builder().next_by_subject(format!("{ARCHIVE_SUBJECT}.{shelf}"));
+            let Some(message) = self.message(request.sequence(next).send().await).await? else { return Ok(pages) };
+            next = message.sequence + 1;
+            pages.push(message.payload);
+        }
+    }
+
+    pub async fn all_pages(&self) -> Result<Vec<Bytes>, Trouble> {
+        let Span { first, last } = self.span_of(ARCHIVE).await?;
+        let read = |sequence| self.read_from(&self.archive, sequence);
+        let pages: Vec<_> = futures_util::stream::iter(first..=last).map(read).buffered(16).try_collect().await?;
+        Ok(pages.into_iter().flatten().collect())
+    }
+
+    async fn read_from(&self, stream: &Stream<()>, sequence: u64) -> Result<Option<Bytes>, Trouble> {
+        Ok(self.message(stream.get_raw_message(sequence).await).await?.map(|message| message.payload))
+    }
+
+    async fn message<T>(&self, reply: Result<T, stream::RawMessageError>) -> Result<Option<T>, Trouble> {
+        match reply.map_err(|error| (error.kind(), error)) {
+            Ok(message) => Ok(Some(message)),
+            Err((RawMessageErrorKind::NoMessageFound, _)) => Ok(None),
+            Err((RawMessageErrorKind::JetStream(refusal), _)) => Err(trouble(&refusal)),
+            Err((_, error)) => Err(self.unanswered(error).await),
+        }
+    }
+
+    async fn span_of(&self, name: &str) -> Result<Span, Trouble> {
+        match self.context.request(format!("STREAM.INFO.{name}"), &()).await {
+            Ok(Response::Ok::<stream::Info>(stream::Info { state, .. })) => {
+                Ok(Span { first: state.first_sequence.max(1), last: state.last_sequence })
+            }
+            Ok(Response::Err { error }) => Err(trouble(&error)),
+            Err(error) if error.kind() == RequestErrorKind::TimedOut => Err(self.unanswered(error).await),
+            Err(error) => Err(Trouble::Unavailable(error.to_string())),
+        }
+    }
+
+    async fn unanswered(&self, error: impl ToString) -> Trouble {
+        bus::try_another_server(&self.client).await;
+        Trouble::Unavailable(error.to_string())
+    }
+}
+
+/// A cluster of servers has no JetStream until it has chosen a leader, so that is waited for.
+async fn provide(client: &Client, context: &Context, wanted: stream::Config) -> Result<()> {
+    let mut has_warned = false;
+    loop {
+        let error = match context.get_or_create_stream(wanted.clone()).await {
+            Ok(stream) => {
+                let found = stream.cached_info().config.clone();
+                let (num_replicas, max_age) = (wanted.num_replicas, wanted.max_age);
+                let duplicate_window = Duration::ZERO;
+                if (found.num_replicas, found.max_age) != (num_replicas, max_age)
+                    && let Err(error) =
+                        context.update_stream(stream::Config { num_replicas, max_age, duplicate_window, ..found }).await
+                {
+                    tracing::warn!("cannot apply journal_replicas and keep_history to {}: {error}", wanted.name);
+                }
+                return Ok(());
+            }
+            Err(error) => error,
+        };
+        if client.server_info().cluster.is_none() && has_warned {
+            bail!("cannot open the stream {} ({error}); check that nats-server has JetStream enabled", wanted.name);
+        }
+        if !std::mem::replace(&mut has_warned, true) {
+            tracing::warn!(
+                "cannot open the stream {} ({error}). It needs JetStream, and to be created, {} servers: see \
+                 journal_replicas. Still trying",
+                wanted.name,
+                wanted.num_replicas
+            );
+        }
+        bus::try_another_server(client).await;
+        tokio::time::sleep(Duration::from_millis(500)).await;
+    }
+}
+
+fn trouble(refusal: &jetstream::Error) -> Trouble {
+    match refusal.error_code() {
+        ErrorCode::STREAM_NOT_FOUND => Trouble::Gone,
+        _ => Trouble::Unavailable(refusal.to_string()),
+    }
+}
+
+fn is_full(refusal: &jetstream::Error) -> bool {
+    let limits = [
+        ErrorCode::INSUFFICIENT_RESOURCES,
+        ErrorCode::ACCOUNT_RESOURCES_EXCEEDED,
+        ErrorCode::STORAGE_RESOURCES_EXCEEDED,
+    ];
+    limits.contains(&refusal.error_code()) || refusal.error_code() == ErrorCode::STREAM_STORE_FAILED
+}
+
+impl Platform for Nats {
+    /// Well under NATS's usual limit of 1 MiB.
+    const LONGEST_PART: usize = 512 << 10;
+
+    async fn append(&self, after: u64, entry: Bytes) -> Result<(), AppendError> {
+        let message = PublishMessage::build().payload(entry).expected_last_sequence(after);
+        let Err(error) = async { self.context.send_publish(JOURNAL_SUBJECT, message).await?.await }.await else {
+            return Ok(());
+        };
+        let refusal = error.source().and_then(|source| source.downcast_ref::<jetstream::Error>());
+        Err(match (error.kind(), refusal) {
+            (PublishErrorKind::WrongLastSequence, _) => AppendError::Overtaken,
+            (_, Some(refusal)) if is_full(refusal) => AppendError::Full(refusal.to_string()),
+            (PublishErrorKind::TimedOut, _) => AppendError::Unknown(self.unanswered(&error).await.to_string()),
+            _ => AppendError::Unknown(error.to_string()),
+        })
+    }
+
+    async fn read(&self, sequence: u64) -> Result<Option<Bytes>, Trouble> {
+        self.read_from(&self.journal, sequence).await
+    }
+
+    async fn span(&self) -> Result<Span, Trouble> {
+        self.span_of(JOURNAL).await
+    }
+
+    async fn purge(&self, before: u64) -> Result<(), Trouble> {
+        self.journal.purge().sequence(before).await.map(drop).map_err(|error| Trouble::Unavailable(error.to_string()))
+    }
+
+    async fn shelve(&self, shelf: u64, page: Bytes) -> Result<(), Trouble> {
+        let stored = async { self.context.publish(format!("{ARCHIVE_SUBJECT}.{shelf}"), page).await?.await };
+        stored.await.map(drop).map_err(|error| Trouble::Unavailable(error.to_string()))
+    }
+
+    async fn publish(&self, subject: String, body: Bytes) {
+        if let Err(error) = self.client.publish(subject.clone(), body).await {
+            tracing::warn!("cannot publish on {subject}: {error}");
+        }
+    }
+
+    fn wall_clock(&self) -> Time {
+        Time::now()
+    }
+
+    fn random_id(&self) -> String {
+        uuid::Uuid::new_v4().simple().to_string()
+    }
+}

@@ -1,0 +1,58 @@
+//! All that the engine needs of the world. NATS provides it, and so does the simulation that tests the engine.
+
+use bytes::Bytes;
+use neap_common::units::Time;
+
+pub trait Platform {
+    /// What is longer goes into the journal in parts.
+    const LONGEST_PART: usize;
+
+    /// Stores an entry in the journal, if its last one is still `after`.
+    fn append(&self, after: u64, entry: Bytes) -> impl Future<Output = Result<(), AppendError>>;
+    /// May be out of date, as may `span`. Only an append proves where the journal ends.
+    fn read(&self, sequence: u64) -> impl Future<Output = Result<Option<Bytes>, Trouble>>;
+    fn span(&self) -> impl Future<Output = Result<Span, Trouble>>;
+    fn purge(&self, before: u64) -> impl Future<Output = Result<(), Trouble>>;
+    /// Adds a page to the archive.
+    fn shelve(&self, shelf: u64, page: Bytes) -> impl Future<Output = Result<(), Trouble>>;
+    /// May be lost.
+    fn publish(&self, subject: String, body: Bytes) -> impl Future<Output = ()>;
+    fn wall_clock(&self) -> Time;
+    fn random_id(&self) -> String;
+}
+
+/// What comes from the network unasked.
+pub enum Arrival {
+    Report {
+        subject: String,
+        body: Bytes,
+    },
+    /// Reports may have been missed before this.
+    Connected,
+}
+
+/// The sequences that the journal holds. They start at 1.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Span {
+    pub first: u64,
+    pub last: u64,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum AppendError {
+    #[error("it does not end where it was expected to")]
+    Overtaken,
+    #[error("{0}")]
+    Full(String),
+    /// The entry may have been stored, or may yet be.
+    #[error("{0}")]
+    Unknown(String),
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Trouble {
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("its stream is gone from NATS")]
+    Gone,
+}

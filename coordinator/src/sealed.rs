@@ -1,0 +1,70 @@
+//! Stored values end in a checksum, so that damage is never taken for data.
+
+use bytes::Bytes;
+use neap_common::codec::{self, DecodeError};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// A struct's last field. It is encoded as the widest number, whose four bytes [`seal`] then overwrites.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Checksum(u32);
+
+impl Default for Checksum {
+    fn default() -> Self {
+        Self(u32::MAX)
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Unreadable {
+    #[error("its checksum is wrong")]
+    Damaged,
+    #[error("{0}")]
+    Newer(String),
+}
+
+pub fn seal(value: &impl Serialize) -> Bytes {
+    let mut bytes = codec::encode(value);
+    let (body, checksum) = bytes.split_last_chunk_mut().expect("it ends in a checksum");
+    *checksum = crc32fast::hash(body).to_be_bytes();
+    bytes.into()
+}
+
+/// The value has a `format` field, which may be at most `known`.
+pub fn unseal<T: DeserializeOwned>(bytes: &[u8], known: u32) -> Result<T, Unreadable> {
+    let is_whole = bytes.split_last_chunk().is_some_and(|(body, sum)| crc32fast::hash(body).to_be_bytes() == *sum);
+    match codec::decode_format(bytes, known) {
+        Err(newer @ DecodeError::Newer { .. }) => Err(Unreadable::Newer(newer.to_string())),
+        _ if !is_whole => Err(Unreadable::Damaged),
+        decoded => decoded.map_err(from_the_future),
+    }
+}
+
+/// For bytes that are known to be as they were written.
+pub fn from_the_future(error: DecodeError) -> Unreadable {
+    Unreadable::Newer(format!("{error}; a newer neap must have written it, so upgrade neap"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Serialize, Deserialize)]
+    struct Value {
+        format: u32,
+        text: String,
+        checksum: Checksum,
+    }
+
+    #[test]
+    fn no_flipped_bit_and_no_cut_passes() {
+        let whole = seal(&Value { format: 1, text: "some text".into(), checksum: Checksum::default() });
+        assert_eq!(unseal::<Value>(&whole, 1).unwrap().text, "some text");
+        for bit in 0..8 * whole.len() {
+            let mut flipped = whole.to_vec();
+            flipped[bit / 8] ^= 1 << (bit % 8);
+            assert!(unseal::<Value>(&flipped, 1).is_err() && unseal::<Value>(&whole[..bit / 8], 1).is_err());
+        }
+    }
+}
