@@ -1,0 +1,168 @@
+//! The agent's real [`Node`], on a simulated machine.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use neap_agent::{Condition, Host, KnownTask, Lease, Memory, Node};
+use neap_common::codec;
+use neap_common::ids::TaskId;
+use neap_common::job::{Exit, ExitCause, Program};
+use neap_common::wire::{AgentId, Assignment, Commands, HEARTBEAT, Report, Role, TaskStatus, Uptime, subject};
+use neap_coordinator::platform::Arrival;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::judge;
+use crate::machine::{Machine, Process};
+use crate::world::World;
+
+#[derive(Clone)]
+pub enum Message {
+    List(Bytes),
+    RollCall,
+}
+
+struct SimulatedHost {
+    world: Rc<World>,
+    at: usize,
+    known: BTreeMap<TaskId, KnownTask>,
+}
+
+pub fn start(world: &Rc<World>, at: usize) {
+    let (machine, (inbox, messages)) = (&world.machines[at], mpsc::channel(64));
+    machine.inbox.replace(Some(inbox));
+    machine.agent.start(world, run(world.clone(), at, messages));
+}
+
+async fn run(world: Rc<World>, at: usize, mut messages: mpsc::Receiver<Message>) {
+    sleep(world.milliseconds(5..=100)).await;
+    let machine = &world.machines[at];
+    let id =
+        AgentId { folder: machine.name.to_string(), boot: machine.boots.get().to_string(), started: machine.uptime() };
+    let memory = machine.disk.borrow().memory.clone();
+    let mut node = Node::new(SimulatedHost { world: world.clone(), at, known: BTreeMap::new() }, id, memory);
+    let (mut last_sent, mut heartbeat): (Option<Report>, _) = (None, Instant::now());
+    loop {
+        node.host.look_at_tasks();
+        let report = node.report();
+        if Instant::now() >= heartbeat || last_sent.as_ref().is_none_or(|last| report.is_news_after(last)) {
+            publish(&world, machine, codec::encode(&report).into());
+            (last_sent, heartbeat) = (Some(report), Instant::now() + HEARTBEAT);
+        }
+        tokio::select! {
+            biased;
+            Some(message) = messages.recv() => match message {
+                Message::List(list) => node.receive(&list),
+                Message::RollCall => last_sent = None,
+            },
+            () = sleep_until(machine.next_timer().map_or(heartbeat, |timer| timer.min(heartbeat))) => {}
+        }
+    }
+}
+
+fn publish(world: &Rc<World>, machine: &Machine, body: Bytes) {
+    for (at, coordinator) in world.coordinators.iter().enumerate().filter(|_| !world.store.borrow().down.holds()) {
+        let (subject, body) = (subject::reports(&machine.name), body.clone());
+        world.send(&[&machine.agent, &coordinator.service], move |world| {
+            let report = Arrival::Report { subject: subject.clone(), body: body.clone() };
+            world.coordinators[at].inbox.borrow().as_ref().map(|inbox| inbox.try_send(report));
+        });
+    }
+}
+
+impl SimulatedHost {
+    fn machine(&self) -> &Machine {
+        &self.world.machines[self.at]
+    }
+
+    fn look_at_tasks(&mut self) {
+        let machine = &self.world.machines[self.at];
+        let processes = machine.processes(&self.world);
+        let running = processes.iter().map(|(&task, process)| {
+            let is_replica = matches!(process.assignment.role, Role::Replica { .. });
+            (task, KnownTask { status: TaskStatus::Running, is_replica })
+        });
+        let ended = |(&task, exit): (_, &Exit)| {
+            (task, KnownTask { status: TaskStatus::Ended(exit.clone()), is_replica: false })
+        };
+        self.known = running.chain(machine.disk.borrow().exits.iter().map(ended)).collect();
+    }
+}
+
+impl Host for SimulatedHost {
+    fn uptime(&self) -> Uptime {
+        self.machine().uptime()
+    }
+
+    fn condition(&self) -> Condition {
+        let unfit = self.machine().disk_full.holds().then(|| "its simulated disk is full".to_owned());
+        Condition { hardware: self.machine().hardware.clone(), activity: BTreeMap::new(), note: None, unfit }
+    }
+
+    fn tasks(&self) -> &BTreeMap<TaskId, KnownTask> {
+        &self.known
+    }
+
+    fn has_had(&self, _: &str, task: TaskId) -> bool {
+        self.machine().disk.borrow().had.contains(&task)
+    }
+
+    /// The real agent's last guard is off, so that the judge sees whether it would ever be needed.
+    fn is_free(&self, _: &str) -> bool {
+        true
+    }
+
+    fn start(&mut self, list: &Commands, assignment: &Assignment, _: &Program) {
+        let (world, machine) = (&self.world, self.machine());
+        if machine.fails_launches.holds() {
+            world.note("launch failed", &machine.name);
+            return self.answer(&list.journal, assignment.task, Exit::without_code(ExitCause::NodeFault, "simulated"));
+        }
+        let is_training = matches!(assignment.role, Role::Rank { .. });
+        let length = world.milliseconds(0..=if world.chance(0.4) { 60_000 } else { 4_000 });
+        let process = Process {
+            assignment: assignment.clone(),
+            finishes_at: is_training.then(|| Instant::now() + length),
+            is_stubborn: world.chance(0.5),
+            lease: assignment.lease.zip(list.heard.as_ref()).map(|(length, heard)| Lease { heard: heard.at, length }),
+            stopping: None,
+        };
+        judge::before_start(world, machine, assignment);
+        machine.disk.borrow_mut().had.insert(assignment.task);
+        machine.processes(world).insert(assignment.task, process);
+    }
+
+    fn stop(&mut self, task: TaskId, grace: Option<Duration>) {
+        if let Some(process) = self.machine().processes(&self.world).get_mut(&task) {
+            process.stop(Instant::now(), grace.unwrap_or(process.assignment.grace), ExitCause::Stopped);
+        }
+    }
+
+    fn renew(&mut self, task: TaskId, heard: Uptime) {
+        if let Some(Process { lease: Some(lease), .. }) = self.machine().processes(&self.world).get_mut(&task) {
+            lease.renew(heard);
+        }
+    }
+
+    fn answer(&mut self, _: &str, task: TaskId, exit: Exit) {
+        let mut disk = self.machine().disk.borrow_mut();
+        disk.had.insert(task);
+        disk.exits.insert(task, exit);
+    }
+
+    fn forget(&mut self, task: TaskId) {
+        self.machine().disk.borrow_mut().exits.remove(&task);
+    }
+
+    fn set_journal(&mut self, journal: &str) -> io::Result<()> {
+        self.machine().disk.borrow_mut().memory.journal = Some(journal.to_owned());
+        Ok(())
+    }
+
+    fn note_positions(&mut self, memory: &Memory) {
+        self.machine().disk.borrow_mut().memory = memory.clone();
+    }
+}

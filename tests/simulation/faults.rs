@@ -1,0 +1,94 @@
+//! The storm, and the calm after it.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use crate::world::World;
+use crate::{agent, coordinator};
+
+/// Longer than `node_lost_after`, so that some outages are written off and some are not.
+const LONGEST_FAULT: Duration = Duration::from_secs(30);
+
+pub async fn rage(world: &Rc<World>, length: Duration) {
+    let (end, longest_pause) = (Instant::now() + length, world.number(1_500..=12_000));
+    while Instant::now() < end {
+        sleep(world.milliseconds(0..=longest_pause)).await;
+        // So that it often falls inside an exchange.
+        sleep(world.milliseconds(0..=20)).await;
+        strike(world);
+    }
+    world.weather.set(0.0);
+    sleep(LONGEST_FAULT + Duration::from_secs(1)).await;
+}
+
+fn strike(world: &Rc<World>) {
+    let length = world.milliseconds(0..=if world.chance(0.4) { LONGEST_FAULT.as_millis() as u64 } else { 5_000 });
+    let (c, n) = (world.index(world.coordinators.len()), world.index(world.machines.len()));
+    let (coordinator, machine) = (&world.coordinators[c], &world.machines[n]);
+    let note = |what, whom: String| world.note(what, format_args!("{whom} for {length:?}"));
+    let (on_coordinator, on_machine) = (|what| note(what, format!("c{c}")), |what| note(what, format!("n{n}")));
+    match world.number(0..=15) {
+        0 | 1 if coordinator.service.is_running() => {
+            on_coordinator("coordinator killed");
+            coordinator.service.kill();
+            later(world, length, move |world| coordinator::start(world, c));
+        }
+        2 | 3 => {
+            on_coordinator("coordinator frozen");
+            coordinator.service.frozen.set(length);
+        }
+        4 => {
+            on_coordinator("coordinator cut off");
+            coordinator.service.cut_off.set(length);
+        }
+        5 => {
+            on_coordinator("clock set");
+            coordinator.clock_error.set(world.number(0..=86_400_000));
+        }
+        kind @ (6 | 7) if machine.agent.is_running() => {
+            on_machine(if kind == 6 { "agent killed" } else { "reboot" });
+            if kind == 6 {
+                machine.agent.kill()
+            } else {
+                machine.reboot(world)
+            }
+            later(world, length, move |world| agent::start(world, n));
+        }
+        8 => {
+            on_machine("agent frozen");
+            machine.agent.frozen.set(length);
+        }
+        9 | 10 => {
+            on_machine("node cut off");
+            machine.agent.cut_off.set(length);
+        }
+        // Always the same node: a job that fails on three is itself blamed.
+        11 => {
+            note("node sick", "n0".into());
+            let sick = &world.machines[0];
+            if world.chance(0.5) { &sick.disk_full } else { &sick.fails_launches }.set(length);
+        }
+        12 => {
+            note("NATS down", "all".into());
+            world.store.borrow().down.set(length / 2);
+        }
+        13 => {
+            note("NATS full", "all".into());
+            world.store.borrow().full.set(length);
+        }
+        _ => {
+            world.weather.set([0.0, 0.002, 0.01, 0.03, 0.1][world.index(5)]);
+            world.note("weather", world.weather.get());
+        }
+    }
+}
+
+fn later(world: &Rc<World>, delay: Duration, act: impl FnOnce(&Rc<World>) + 'static) {
+    let shared = world.clone();
+    world.spawn(async move {
+        sleep(delay).await;
+        act(&shared);
+    });
+}

@@ -1,0 +1,174 @@
+//! The promises, judged by what the simulated processes really did.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::time::Duration;
+
+use neap_common::api::{JobDetail, JobKind, JobState, NodeState};
+use neap_common::ids::{JobId, TaskId};
+use neap_common::job::ExitCause;
+use neap_common::wire::{Assignment, Role};
+use neap_coordinator::{Journal, read_archive};
+use neap_scheduler::{Scheduler, State};
+use tokio::time::{sleep, timeout};
+
+use crate::coordinator::Link;
+use crate::machine::Machine;
+use crate::users::{MAX_GPUS, MAX_RUNNING_JOBS, USERS, ask_leader, change};
+use crate::world::World;
+
+/// Enough for every job to run alone, in turn.
+const CONVERGENCE: Duration = Duration::from_secs(3000);
+
+#[derive(Default)]
+pub struct Ledger {
+    pub requests_open: usize,
+    /// By name, which is also the request's key.
+    pub accepted: BTreeMap<String, JobId>,
+    pub paused: BTreeSet<JobId>,
+    pub cancelled: BTreeSet<JobId>,
+    starts: BTreeMap<TaskId, Assignment>,
+    pub ends: BTreeMap<TaskId, ExitCause>,
+    /// The tasks that were alive after each start.
+    moments: Vec<Vec<TaskId>>,
+}
+
+pub fn before_start(world: &World, machine: &Machine, new: &Assignment) {
+    let Assignment { task, job, attempt, .. } = *new;
+    world.note("task started", format_args!("task {task} of job {job}, attempt {attempt}, on {}", machine.name));
+    let mut alive = vec![task];
+    for machine in &world.machines {
+        for old in machine.processes(world).values().map(|process| &process.assignment) {
+            assert!(
+                !old.gpus.iter().any(|gpu| new.gpus.contains(gpu)),
+                "a GPU is shared: tasks {} and {task}",
+                old.task
+            );
+            let is_overlap = old.job == job && old.attempt != attempt && rank(new).is_some();
+            assert!(!is_overlap, "two attempts overlap: tasks {} and {task} of job {job}", old.task);
+            alive.push(old.task);
+        }
+    }
+    let mut ledger = world.ledger.borrow_mut();
+    let is_same = |old: &Assignment| {
+        old.task == task || rank(new).is_some() && (old.job, old.attempt, rank(old)) == (job, attempt, rank(new))
+    };
+    assert!(!ledger.starts.values().any(is_same), "a job is started twice: job {job}, attempt {attempt}");
+    ledger.starts.insert(task, new.clone());
+    ledger.moments.push(alive);
+}
+
+fn rank(assignment: &Assignment) -> Option<u32> {
+    match assignment.role {
+        Role::Rank { rank, .. } => Some(rank),
+        Role::Replica { .. } => None,
+    }
+}
+
+pub async fn demand_convergence(world: &Rc<World>) {
+    timeout(CONVERGENCE, converge(world)).await.expect("the healed cluster does not converge");
+    // From the journal alone, so that what a leader holds only in memory does not count.
+    let (_, mut scheduler) = loop {
+        match Journal::load(&Link { world: world.clone(), at: 0 }).await {
+            Ok(loaded) => break loaded,
+            Err(error) => world.note("load repeated", error),
+        }
+        assert!(world.counts.borrow()["load repeated"] < 3, "the journal cannot be loaded");
+    };
+    scheduler.round();
+    scheduler.check().unwrap();
+    let mut jobs = read_archive(&world.store.borrow().archive);
+    jobs.keys().for_each(|job| world.note("job archived", job));
+    let state = scheduler.state();
+    jobs.extend(state.job_views(true).iter().map(|job| (job.id, state.job_detail(job.id))));
+
+    let ledger = world.ledger.borrow();
+    for (name, job) in &ledger.accepted {
+        assert!(jobs.get(job).is_some_and(|found| found.job.name == *name), "a job is lost: {name}, job {job}");
+    }
+    for detail in jobs.values() {
+        let id = detail.job.id;
+        assert_eq!(ledger.accepted.get(&detail.job.name), Some(&id), "a submit is doubled: job {id}");
+        ledger.check_job(world, detail);
+    }
+    ledger.check_limits(&jobs);
+}
+
+/// Models are cancelled, so that all training fits.
+async fn converge(world: &World) {
+    while world.ledger.borrow().requests_open > 0 {
+        sleep(Duration::from_secs(1)).await;
+    }
+    let _ = change(world, |scheduler| scheduler.set_drained("n0", false).map(drop)).await;
+    until(world, |state| state.node_views().iter().all(|node| node.state == NodeState::Ready)).await;
+    let cancel_models = |scheduler: &mut Scheduler| {
+        let jobs = scheduler.state().job_views(false).into_iter();
+        jobs.filter(|job| job.kind == JobKind::Inference).try_for_each(|job| scheduler.cancel(job.id))
+    };
+    change(world, cancel_models).await.unwrap();
+    until(world, |state| state.job_views(false).is_empty()).await;
+    while world.machines.iter().any(|each| !each.processes(world).is_empty() || !each.disk.borrow().exits.is_empty()) {
+        sleep(Duration::from_secs(1)).await;
+    }
+}
+
+async fn until(world: &World, is_so: fn(&State) -> bool) {
+    let look =
+        async |handle: neap_coordinator::Handle| handle.read(move |stored| Ok(is_so(stored.scheduler.state()))).await;
+    while !ask_leader(world, look).await.unwrap() {
+        sleep(Duration::from_secs(2)).await;
+    }
+}
+
+impl Ledger {
+    fn check_job(&self, world: &World, JobDetail { job, tasks, .. }: &JobDetail) {
+        let (id, request) = (job.id, &job.request);
+        let recorded = |cause| tasks.iter().any(|task| task.exit.as_ref().is_some_and(|exit| exit.cause == cause));
+        if recorded(ExitCause::NodeLost) {
+            world.note("task written off", format_args!("job {id}"));
+        }
+        let Some(nodes) = request.nodes else { return assert_eq!(job.state, JobState::Cancelled, "job {id}") };
+        let runs: Vec<&Assignment> = self.starts.values().filter(|start| start.job == id).collect();
+        let ended = |cause| runs.iter().filter(move |run| self.ends[&run.task] == cause);
+        if runs.len() > nodes as usize {
+            world.note("job run again", id);
+            // A gang is placed again if one of its nodes turns it away.
+            let is_interruptible = request.preemptible || nodes > 1 || self.paused.contains(&id);
+            assert!(request.requeue || is_interruptible, "a job is started twice: job {id}");
+            let has_finished_earlier = nodes == 1 && ended(ExitCause::Exited).any(|run| run.attempt < job.attempt);
+            assert!(
+                !has_finished_earlier || recorded(ExitCause::NodeLost),
+                "a job is started twice: job {id} had finished"
+            );
+        }
+        let is_right = match job.state {
+            JobState::Succeeded => {
+                ended(ExitCause::Exited).filter(|run| run.attempt == job.attempt).count() == nodes as usize
+            }
+            JobState::Failed => {
+                !request.requeue && (ended(ExitCause::Lost).count() > 0 || recorded(ExitCause::NodeLost))
+            }
+            _ => self.cancelled.contains(&id),
+        };
+        assert!(is_right, "a job is lost: job {id} is {} for no cause ({:?})", job.state, job.message);
+    }
+
+    /// A task without a lease that was given up with its silent node no longer counts, though it may still run.
+    fn check_limits(&self, jobs: &BTreeMap<JobId, JobDetail>) {
+        let counts = |start: &&Assignment| {
+            let task = jobs[&start.job].tasks.iter().find(|task| task.id == start.task).expect("a task is unknown");
+            start.lease.is_some() || task.exit.as_ref().is_none_or(|exit| exit.cause != ExitCause::NodeLost)
+        };
+        for (alive, user) in self.moments.iter().flat_map(|alive| USERS.map(|user| (alive, user))) {
+            let own = alive.iter().map(|task| &self.starts[task]).filter(|start| jobs[&start.job].job.user == user);
+            let own: Vec<&Assignment> = own.filter(counts).collect();
+            let running = own.iter().map(|start| start.job).collect::<BTreeSet<_>>().len();
+            let gpus: usize = own.iter().map(|start| start.gpus.len()).sum();
+            let task = alive[0];
+            assert!(
+                running <= MAX_RUNNING_JOBS && gpus <= MAX_GPUS,
+                "a limit is exceeded: {user} has {running} jobs on {gpus} GPUs once task {task} starts"
+            );
+        }
+    }
+}

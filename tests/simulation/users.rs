@@ -1,0 +1,118 @@
+//! People at work, with a client that repeats each request until some coordinator answers it.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use neap_common::api::{JobKind, RangeRequest, Submission};
+use neap_common::ids::JobId;
+use neap_common::policy::Policy;
+use neap_coordinator::{Failure, Handle};
+use neap_scheduler::{Refusal, Scheduler};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::world::World;
+
+pub const USERS: [&str; 2] = ["ada", "bo"];
+pub const MAX_RUNNING_JOBS: usize = 3;
+pub const MAX_GPUS: usize = 5;
+
+pub async fn set_policy(world: &World) {
+    let text = format!(
+        "[scheduling]\ngrow_delay = '1s'\nnode_lost_after = '12s'\n\
+         [defaults]\nmax_running_jobs = {MAX_RUNNING_JOBS}\nmax_gpus = {MAX_GPUS}\n"
+    );
+    let policy = Policy::parse(&text).unwrap();
+    change(world, move |scheduler| Ok(scheduler.set_policy(policy.clone()))).await.unwrap();
+}
+
+pub async fn work(world: &Rc<World>, length: Duration) {
+    let end = Instant::now() + length;
+    for number in 0.. {
+        sleep(world.milliseconds(0..=if world.chance(0.3) { 3 } else { 8_000 })).await;
+        if Instant::now() >= end {
+            return;
+        }
+        let shared = world.clone();
+        world.ledger.borrow_mut().requests_open += 1;
+        world.spawn(async move {
+            act(&shared, format!("request-{number}")).await;
+            shared.ledger.borrow_mut().requests_open -= 1;
+        });
+    }
+}
+
+async fn act(world: &World, key: String) {
+    let accepted: Vec<JobId> = world.ledger.borrow().accepted.values().copied().collect();
+    if accepted.is_empty() || world.chance(0.85) {
+        return submit(world, key).await;
+    }
+    let (job, is_pause) = (accepted[world.index(accepted.len())], world.chance(0.5));
+    let control = async |key: String, act: fn(&mut Scheduler, JobId) -> Result<(), Refusal>| {
+        let on_job = move |scheduler: &mut Scheduler| {
+            act(scheduler, scheduler.state().find_job(&job.to_string())?).map(|()| job)
+        };
+        world.note("job controlled", format_args!("{key} on job {job}"));
+        change(world, move |scheduler| scheduler.once("ada", &key, 0, on_job)).await
+    };
+    if is_pause {
+        world.ledger.borrow_mut().paused.insert(job);
+        let _ = control(format!("{key}-pause"), Scheduler::pause).await;
+        sleep(world.milliseconds(0..=5_000)).await;
+        let _ = control(format!("{key}-resume"), Scheduler::resume).await;
+    } else {
+        world.ledger.borrow_mut().cancelled.insert(job);
+        let _ = control(format!("{key}-cancel"), Scheduler::cancel).await;
+    }
+}
+
+async fn submit(world: &World, name: String) {
+    let (user, gpus) = (USERS[world.index(USERS.len())], Some(world.number(1..=2) as u32));
+    let grace = Some(format!("{}s", world.number(1..=8)));
+    let common =
+        Submission { name: Some(name.clone()), gpus, grace, command: vec!["work".into()], ..Submission::default() };
+    let submission = if world.chance(0.15) {
+        let (min_replicas, max_replicas) = (Some(world.number(0..=1) as u32), Some(world.number(1..=4) as u32));
+        Submission {
+            kind: JobKind::Inference,
+            range: RangeRequest { min_replicas, max_replicas, ..Default::default() },
+            ..common
+        }
+    } else {
+        let nodes = Some(1 + u32::from(world.chance(0.2)));
+        Submission { nodes, preemptible: world.chance(0.25), requeue: world.chance(0.4), ..common }
+    };
+    let key = name.clone();
+    let submit = move |scheduler: &mut Scheduler| {
+        scheduler.once(user, &key, 0, |scheduler| scheduler.submit(user, submission.clone()))
+    };
+    if let Ok(job) = change(world, submit).await {
+        world.note("job accepted", format_args!("{name} is job {job}"));
+        world.ledger.borrow_mut().accepted.insert(name, job);
+    }
+}
+
+pub async fn change<T: Send + 'static>(
+    world: &World,
+    act: impl Fn(&mut Scheduler) -> Result<T, Refusal> + Clone + Send + 'static,
+) -> Result<T, Refusal> {
+    ask_leader(world, async |handle| {
+        let act = act.clone();
+        handle.change(move |scheduler, _| act(scheduler), |_, acted| Ok(acted)).await
+    })
+    .await
+}
+
+pub async fn ask_leader<T>(world: &World, ask: impl AsyncFn(Handle) -> Result<T, Failure>) -> Result<T, Refusal> {
+    loop {
+        let handle = world.coordinators[world.index(world.coordinators.len())].handle.borrow().clone().unwrap();
+        let answer = timeout(Duration::from_secs(3), ask(handle)).await;
+        let is_reply_lost = world.chance(3.0 * world.weather.get());
+        match answer {
+            Ok(Ok(answer)) if !is_reply_lost => return Ok(answer),
+            Ok(Err(Failure::Refused(refusal))) if !is_reply_lost => return Err(refusal),
+            Ok(Ok(_)) => world.note("request repeated", "its reply was lost"),
+            _ => {}
+        }
+        sleep(world.milliseconds(100..=1_000)).await;
+    }
+}

@@ -1,0 +1,172 @@
+//! What all the simulated parts share: chance, the network, and processes that can be frozen or killed.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::future::poll_fn;
+use std::ops::RangeInclusive;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
+use std::rc::Rc;
+use std::task::Poll;
+use std::time::Duration;
+
+use fastrand::Rng;
+use tokio::sync::Notify;
+use tokio::task::{AbortHandle, spawn_local};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::coordinator::{Coordinator, Store};
+use crate::judge::Ledger;
+use crate::machine::Machine;
+
+pub struct World {
+    random: RefCell<Rng>,
+    pub began: Instant,
+    tells: bool,
+    pub counts: RefCell<BTreeMap<&'static str, u64>>,
+    panicked: Notify,
+    /// The share of messages that are dropped, and the shares that are repeated and that are seconds late.
+    pub weather: Cell<f64>,
+    pub store: RefCell<Store>,
+    pub coordinators: Vec<Coordinator>,
+    pub machines: Vec<Machine>,
+    pub ledger: RefCell<Ledger>,
+}
+
+/// A state that lasts until some time.
+pub struct Until(Cell<Instant>);
+
+impl Default for Until {
+    fn default() -> Self {
+        Self(Cell::new(Instant::now()))
+    }
+}
+
+impl Until {
+    pub fn set(&self, length: Duration) {
+        self.0.set(Instant::now() + length);
+    }
+
+    pub fn holds(&self) -> bool {
+        Instant::now() < self.0.get()
+    }
+}
+
+/// A service's place on its host.
+#[derive(Default)]
+pub struct Service {
+    pub cut_off: Until,
+    pub frozen: Rc<Until>,
+    running: RefCell<Option<AbortHandle>>,
+}
+
+impl Service {
+    pub fn is_running(&self) -> bool {
+        self.running.borrow().is_some()
+    }
+
+    /// While it is frozen it is not polled, so it stops at whichever await it has reached.
+    pub fn start(&self, world: &Rc<World>, life: impl Future<Output = ()> + 'static) {
+        let frozen = self.frozen.clone();
+        frozen.set(Duration::ZERO);
+        let life = async move {
+            let (mut life, mut thaw) = (pin!(life), pin!(sleep(Duration::ZERO)));
+            poll_fn(|context| {
+                if !frozen.holds() {
+                    return life.as_mut().poll(context);
+                }
+                thaw.as_mut().reset(frozen.0.get());
+                thaw.as_mut().poll(context)
+            })
+            .await;
+        };
+        self.running.replace(Some(world.spawn(life)));
+    }
+
+    pub fn kill(&self) {
+        self.running.take().inspect(|running| running.abort());
+    }
+}
+
+impl World {
+    pub fn new(seed: u64, tells: bool) -> Rc<Self> {
+        let mut random = Rng::with_seed(seed);
+        let coordinators = (0..random.usize(1..=3)).map(|_| Coordinator::default()).collect();
+        let machines = (0..random.usize(2..=9)).map(|at| Machine::new(at, random.u32(1..=4))).collect();
+        Rc::new(Self {
+            random: random.into(),
+            began: Instant::now(),
+            tells,
+            counts: RefCell::default(),
+            panicked: Notify::new(),
+            weather: Cell::new(0.0),
+            store: RefCell::default(),
+            coordinators,
+            machines,
+            ledger: RefCell::default(),
+        })
+    }
+
+    pub fn chance(&self, probability: f64) -> bool {
+        self.random.borrow_mut().f64() < probability
+    }
+
+    pub fn number(&self, range: RangeInclusive<u64>) -> u64 {
+        self.random.borrow_mut().u64(range)
+    }
+
+    pub fn index(&self, length: usize) -> usize {
+        self.random.borrow_mut().usize(..length)
+    }
+
+    pub fn milliseconds(&self, range: RangeInclusive<u64>) -> Duration {
+        Duration::from_millis(self.number(range))
+    }
+
+    pub fn note(&self, what: &'static str, detail: impl Display) {
+        *self.counts.borrow_mut().entry(what).or_default() += 1;
+        if self.tells {
+            println!("{:8.3} {what}: {detail}", self.began.elapsed().as_secs_f64());
+        }
+    }
+
+    /// When each copy of a message arrives. Their delays differ, so messages are reordered.
+    pub fn arrivals(&self, ends: &[&Service]) -> Vec<Instant> {
+        let weather = self.weather.get();
+        let is_lost = ends.iter().any(|end| end.cut_off.holds()) || self.chance(weather);
+        let copies = if is_lost { 0 } else { 1 + usize::from(self.chance(weather)) };
+        let delay = || if self.chance(weather) { self.milliseconds(20..=12_000) } else { self.milliseconds(0..=6) };
+        (0..copies).map(|_| Instant::now() + delay()).collect()
+    }
+
+    /// A message that is under way does not die with its sender.
+    pub fn send(self: &Rc<Self>, ends: &[&Service], arrive: impl Fn(&Rc<Self>) + Clone + 'static) {
+        for at in self.arrivals(ends) {
+            let (world, arrive) = (self.clone(), arrive.clone());
+            self.spawn(async move {
+                sleep_until(at).await;
+                arrive(&world);
+            });
+        }
+    }
+
+    /// Tokio would keep a task's panic to itself.
+    pub fn spawn(self: &Rc<Self>, task: impl Future<Output = ()> + 'static) -> AbortHandle {
+        let world = self.clone();
+        let watched = async move {
+            let mut task = pin!(task);
+            let caught = |context: &mut std::task::Context| {
+                catch_unwind(AssertUnwindSafe(|| task.as_mut().poll(context)))
+                    .unwrap_or_else(|_| Poll::Ready(world.panicked.notify_one()))
+            };
+            poll_fn(caught).await;
+        };
+        spawn_local(watched).abort_handle()
+    }
+
+    pub async fn watch_for_panics(&self) {
+        self.panicked.notified().await;
+        panic!("a simulated service has panicked");
+    }
+}
