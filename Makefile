@@ -2,7 +2,7 @@ NATS_SERVER := $(CURDIR)/target/tools/nats-server
 # The paths below assume cargo's usual folder.
 export CARGO_TARGET_DIR := $(CURDIR)/target
 
-.PHONY: build demo test lint break-rules gpu-check nats-server
+.PHONY: build demo test lint break-rules chaos gpu-check nats-server
 
 # neap looks for nats-server beside itself.
 build: nats-server
@@ -24,6 +24,12 @@ lint:
 
 break-rules:
 	scripts/break-rules
+
+# Needs iproute2, and root or user namespaces.
+CHAOS_SECONDS ?= 600
+chaos: build
+	cargo build --release --locked --package chaos
+	target/release/chaos $(CHAOS_SECONDS) $(CHAOS_SEED)
 
 # Needs an idle NVIDIA GPU.
 gpu-check: build

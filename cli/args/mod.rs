@@ -88,6 +88,9 @@ pub struct UpOptions {
     /// A backup to start from, in a new folder
     #[arg(long, value_name = "FILE")]
     pub restore: Option<PathBuf>,
+    /// Go on with what is left of the folder's damaged, empty or rolled-back journal
+    #[arg(long, conflicts_with = "restore")]
+    pub restore_as_is: bool,
     /// Pretend hardware: nodes=2,gpus=8[,cores=64][,memory=512G][,model=H100]. Repeat it for a mixed cluster
     #[arg(long, value_name = "SPEC")]
     pub simulate: Vec<Simulation>,

@@ -52,9 +52,11 @@ pub async fn run(options: UpOptions) -> Result<()> {
     let mut signals = StopSignals::listen()?;
     let life = async {
         let nats = cluster.start_nats(nats_server).await?;
+        let store = neap_coordinator::Config { nats: nats.clone(), ..Default::default() };
         if let Some(backup) = backup {
-            let config = neap_coordinator::Config { nats: nats.clone(), ..Default::default() };
-            backup.restore(&config, false).await.context("--restore needs a new --dir")?;
+            backup.restore(&store, false).await.context("--restore needs a new --dir")?;
+        } else if options.restore_as_is {
+            neap_coordinator::restore_as_is(&store).await?;
         }
         cluster.start_coordinator(&nats).await?;
         if let Some(text) = policy {

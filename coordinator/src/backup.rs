@@ -76,7 +76,9 @@ const UNFINISHED: &str =
 /// Takes what can be read of the journal as a backup of itself. It returns the last entry that was kept.
 pub async fn restore_as_is(config: &Config) -> Result<u64> {
     let (nats, last) = quiet_journal(config).await?;
-    let (journal, scheduler, fault) = Journal::salvage(&nats).await?;
+    let (mut journal, scheduler, fault) = Journal::salvage(&nats).await?;
+    // Its sequences may have been given out twice, so it vouches for no start that a node reports.
+    journal.head.lineage.decided = 0;
     if let Some(newer @ Fault::Newer(..)) = fault {
         bail!(newer);
     }

@@ -1,12 +1,11 @@
 //! Who can reach a cluster, and who may do what.
 
 use std::fs::{self, Permissions};
-use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use crate::cluster::{Cluster, NEAP, assert_fails, succeed, text};
+use crate::cluster::{Cluster, NEAP, assert_fails, not_run, succeed, text};
 
 #[test]
 fn every_listener_is_on_loopback() {
@@ -54,9 +53,7 @@ fn tcp_needs_the_token() {
 #[test]
 fn a_user_controls_only_their_own_jobs() {
     if !nix::unistd::Uid::effective().is_root() {
-        // Past the harness's capture, so that it is seen.
-        let notice = "\nNOT RUN: a_user_controls_only_their_own_jobs needs root, to act as a second user\n";
-        return std::io::stderr().write_all(notice.as_bytes()).unwrap();
+        return not_run("needs root, to act as a second user");
     }
     let cluster = Cluster::simulated("nodes=1");
     assert!(Command::new("cp").arg(NEAP).arg(cluster.path("neap")).status().unwrap().success());
@@ -76,8 +73,14 @@ fn a_user_controls_only_their_own_jobs() {
     for line in ["cancel model", "pause model", "scale model --max-gpu 2", "logs model"] {
         assert_fails(as_stranger(line), 1, &["job 1 is root's"]);
     }
-    for line in ["submit --user root -- true", "drain sim-1", "limits set root --max-gpus 0", "policy apply /dev/null"]
-    {
+    for line in [
+        "submit --user root -- true",
+        "drain sim-1",
+        "limits set root --max-gpus 0",
+        "policy apply /dev/null",
+        "nodes remove sim-1",
+        "backup /tmp/neap-never-written",
+    ] {
         assert_fails(as_stranger(line), 1, &["only an administrator"]);
     }
     let shown = text(&as_stranger("show model --json").stdout);

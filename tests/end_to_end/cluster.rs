@@ -22,6 +22,12 @@ pub fn nats_server() -> PathBuf {
     path
 }
 
+/// Says so past the harness's capture, so that it is seen.
+pub fn not_run(reason: &str) {
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    std::io::stderr().write_all(format!("\nNOT RUN: {test} {reason}\n").as_bytes()).unwrap();
+}
+
 /// Waits for `probe` to return `Ok`, and fails with its last `Err`.
 #[track_caller]
 pub fn eventually<T>(mut probe: impl FnMut() -> Result<T, String>) -> T {
@@ -72,6 +78,7 @@ impl Drop for Spawned {
 
 pub struct Cluster {
     pub folder: TempDir,
+    pub url: String,
     up: Option<Child>,
 }
 
@@ -79,7 +86,8 @@ impl Cluster {
     pub fn unstarted() -> Self {
         let folder = tempfile::Builder::new().prefix("neap-").tempdir().unwrap();
         fs::write(folder.path().join("policy.toml"), "[scheduling]\ngrow_delay = \"0s\"\n").unwrap();
-        Self { folder, up: None }
+        let url = format!("unix:{}", folder.path().join("state/neap.sock").display());
+        Self { folder, url, up: None }
     }
 
     pub fn simulated(spec: &str) -> Self {
@@ -122,7 +130,7 @@ impl Cluster {
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(NEAP);
         command.args(line.split_whitespace()).current_dir(self.folder.path()).stdin(Stdio::null());
-        command.env("NEAP_URL", format!("unix:{}", self.path("state/neap.sock").display())).env_remove("NEAP_TOKEN");
+        command.env("NEAP_URL", &self.url).env_remove("NEAP_TOKEN");
         command
     }
 
@@ -162,6 +170,23 @@ impl Cluster {
             let is_right = wanted.as_object().unwrap().iter().all(|(key, value)| job[key] == *value);
             if is_right { Ok(job) } else { Err(format!("wanted {wanted}, and the job is {job}")) }
         })
+    }
+
+    /// Waits until the node is in this state, and its note has this text.
+    #[track_caller]
+    pub fn expect_node(&self, name: &str, state: &str, note: &str) -> Value {
+        eventually(|| {
+            let listed = self.attempt("nodes --json");
+            let nodes: Vec<Value> = serde_json::from_slice(&listed.stdout).map_err(|_| text(&listed.stderr))?;
+            let node = nodes.into_iter().find(|node| node["name"] == name).ok_or(format!("there is no {name}"))?;
+            let is_right = node["state"] == state && node["note"].as_str().unwrap_or_default().contains(note);
+            if is_right { Ok(node) } else { Err(format!("wanted {state} and {note:?}, and the node is {node}")) }
+        })
+    }
+
+    #[track_caller]
+    pub fn await_text(&self, file: &str, wanted: &str) {
+        eventually(|| Some(self.read(file)).filter(|text| !text.contains(wanted)).map_or(Ok(()), Err));
     }
 
     /// Waits until jobs have written `count` lines to a file in the cluster's folder.

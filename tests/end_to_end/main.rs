@@ -1,13 +1,21 @@
 //! The whole path: the built binary, a real nats-server and real processes. One test binary, to save linking.
 
 mod access;
+mod backup;
+mod bad_journals;
 mod cluster;
 mod command_line;
 mod discovery;
 mod dlworkspace;
+mod formats;
+mod full_disks;
+mod history;
 mod messages;
+mod node_faults;
 mod output;
 mod restarts;
 mod scheduling;
+mod site;
+mod standby;
 mod tasks;
 mod up;

@@ -5,7 +5,8 @@ use std::fs;
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::cluster::{Cluster, Spawned, assert_fails, await_death, eventually, idle, is_alive, signal, until_exists};
+use crate::cluster::{Cluster, Spawned, assert_fails, await_death, idle, is_alive, signal, until_exists};
+use crate::site::Site;
 
 #[test]
 fn jobs_and_policy_survive_each_service() {
@@ -45,9 +46,7 @@ fn nothing_is_acknowledged_before_it_is_stored() {
     let mut submit = cluster.with_script("submit", idle("pids"));
     let mut submit = Spawned(submit.stdout(fs::File::create(cluster.path("id")).unwrap()).spawn().unwrap());
     // The append has timed out and is being repeated, so the thawed server gets it more than once.
-    eventually(|| {
-        cluster.read("state/coordinator.log").contains("cannot append").then_some(()).ok_or("no retry".into())
-    });
+    cluster.await_text("state/coordinator.log", "cannot append");
     assert!(submit.0.try_wait().unwrap().is_none() && cluster.read("id").is_empty());
     signal(nats, Signal::SIGCONT);
     assert!(submit.0.wait().unwrap().success());
@@ -88,17 +87,39 @@ fn two_coordinators_cannot_share_a_socket() {
 }
 
 #[test]
-fn a_silent_node_is_offered_to_nobody_until_it_reports() {
-    let cluster = Cluster::simulated("nodes=2,gpus=1");
-    let config = cluster.read("state/coordinator.toml").replace("\"15s\"", "\"4s\"");
-    fs::write(cluster.path("state/coordinator.toml"), config).unwrap();
-    cluster.crash("coordinator");
-    let await_state = |state: &str| {
-        eventually(|| (cluster.json("nodes")[0]["state"] == state).then_some(()).ok_or(format!("not {state}")))
-    };
-    signal(cluster.service("sim-1"), Signal::SIGSTOP);
-    await_state("silent");
-    assert_eq!(cluster.script("run -g 1", "echo $NEAP_NODE"), "sim-2");
-    signal(cluster.service("sim-1"), Signal::SIGCONT);
-    await_state("ready");
+fn a_grace_runs_on_while_every_service_is_dead() {
+    let mut site = Site::running(1, "");
+    let script = "trap 'echo >> signalled' TERM; echo $$ >> pid; while :; do sleep 0.05; done";
+    let job = site.script("submit --grace 3s", script);
+    let task = site.pids("pid", 1)[0];
+    site.neap(&format!("cancel {job}"));
+    site.lines("signalled", 1);
+    ["c1", "n1", "nats1"].into_iter().for_each(|service| site.kill(service));
+    await_death(task);
+    ["nats1", "n1", "c1"].into_iter().for_each(|service| site.start(service));
+    assert_eq!(site.expect(&job, json!({"state": "cancelled"}))["tasks"][0]["exit"]["code"], 137);
+}
+
+#[test]
+fn after_a_reboot_tasks_are_known_to_be_gone_and_only_requeue_runs_again() {
+    let mut site = Site::running(1, "");
+    let script = |file| format!("echo $NEAP_ATTEMPT >> {file}; echo $PPID >> pids; {}", idle("pids"));
+    let (plain, requeued) =
+        (site.script("submit", &script("plain")), site.script("submit --requeue", &script("requeued")));
+    let pids = site.pids("pids", 4);
+    site.kill("n1");
+    pids.iter().for_each(|&pid| signal(pid, Signal::SIGSTOP));
+    pids.iter().for_each(|&pid| signal(pid, Signal::SIGKILL));
+    // All that a reboot changes on disk is that the records name another boot. They hold no process id.
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
+    for path in [1, 2].map(|task| site.path(&format!("n1/tasks/{task}.task"))) {
+        let mut record = fs::read(&path).unwrap();
+        let at = record.windows(boot.len()).position(|window| window == boot.as_bytes()).unwrap();
+        record[at] = b'X';
+        fs::write(path, record).unwrap();
+    }
+    site.start("n1");
+    site.expect(&plain, json!({"state": "failed", "message": "the task on n1: the node restarted"}));
+    site.expect(&requeued, json!({"state": "running", "attempt": 2}));
+    assert_eq!((site.lines("plain", 1), site.lines("requeued", 2)), (vec!["1".into()], vec!["1".into(), "2".into()]));
 }

@@ -20,14 +20,16 @@ impl Fleet {
     pub fn receive(&mut self, subject: &str, body: &[u8], scheduler: &mut Scheduler, head: &Head) -> Result<(), Fault> {
         let Some((node, report)) = self.hear(subject, body, scheduler.state(), head)? else { return Ok(()) };
         let is_ours = report.journal.as_ref() == Some(&head.id);
-        if !is_ours || report.last_start.as_ref().is_some_and(|start| !scheduler.state().backup_covers(start)) {
+        let (state, agent) = (scheduler.state(), report.stamp.as_ref().map(|stamp| &stamp.agent));
+        // A power cut can make a node forget its last start.
+        let is_same_boot = state.presence(&node).and_then(|node| Some(&node.agent?.boot)) == agent.map(|new| &new.boot);
+        if !is_ours || !is_same_boot || report.last_start.as_ref().is_some_and(|start| !state.backup_covers(start)) {
             self.witnesses = None;
         }
         // Another journal's tasks have ids that mean nothing here, and hold room that is not accounted for.
         let tasks = if is_ours { &report.tasks[..] } else { &[] };
         let has_strangers = !is_ours && report.tasks.iter().any(|task| task.status.is_live());
         let unfit = report.unfit.or(has_strangers.then(|| "it runs another journal's tasks".to_owned()));
-        let agent = report.stamp.as_ref().map(|stamp| &stamp.agent);
         let strays = scheduler.node_reported(&node, agent, &report.hardware, !report.leaving && unfit.is_none(), tasks);
         scheduler.set_absent(&node, report.leaving);
         let stray = |task| format!("task {task} still runs, and no job accounts for it; the node is back when it ends");

@@ -1,0 +1,104 @@
+//! Killing, freezing and cutting off.
+
+use std::fs::File;
+use std::io::Write;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use fastrand::Rng;
+use neap_common::units::Time;
+use nix::sys::signal::Signal;
+
+use crate::cluster::{Cluster, HOSTS, NODE_LOST_AFTER, address, run};
+
+const MOST_AT_ONCE: usize = 3;
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    Kill,
+    Freeze,
+    /// From everyone, by packets that vanish.
+    CutOff,
+    /// From one NATS server only.
+    CutFrom(&'static str),
+}
+
+pub struct Outage {
+    pub host: &'static str,
+    pub length: Duration,
+    fault: Fault,
+    ends_at: Instant,
+}
+
+impl Fault {
+    fn begin(self, cluster: &Cluster, host: &'static str) -> Result<()> {
+        match self {
+            Self::Kill => cluster.signal(host, Signal::SIGKILL),
+            Self::Freeze => cluster.signal(host, Signal::SIGSTOP),
+            Self::CutOff => run(&format!("ip link set {host} nomaster")),
+            Self::CutFrom(other) => run(&format!("ip -n {host} route add blackhole {}", address(other))),
+        }
+    }
+
+    fn end(self, cluster: &Cluster, host: &'static str) -> Result<()> {
+        match self {
+            Self::Kill => cluster.start_service(host),
+            Self::Freeze => cluster.signal(host, Signal::SIGCONT),
+            Self::CutOff => run(&format!("ip link set {host} master switch")),
+            Self::CutFrom(other) => run(&format!("ip -n {host} route delete blackhole {}", address(other))),
+        }
+    }
+}
+
+/// Everything is healed when it returns.
+pub fn rage(cluster: &Cluster, mut random: Rng, end: Instant) -> Result<Vec<Outage>> {
+    let mut log = File::create(cluster.folder.join("faults.log"))?;
+    let (mut current, mut over, mut next) = (Vec::<Outage>::new(), Vec::new(), Instant::now());
+    while Instant::now() < end || !current.is_empty() {
+        let now = Instant::now();
+        for outage in current.extract_if(.., |outage| now >= outage.ends_at.min(end)) {
+            outage.fault.end(cluster, outage.host)?;
+            over.push(outage);
+        }
+        let host = HOSTS[random.usize(..HOSTS.len())];
+        if (next..end).contains(&now) && current.len() < MOST_AT_ONCE && current.iter().all(|each| each.host != host) {
+            let other = HOSTS[..3].iter().cycle().skip(random.usize(..3)).find(|other| **other != host).expect("three");
+            let fault =
+                [Fault::Kill, Fault::Kill, Fault::Freeze, Fault::CutOff, Fault::CutFrom(other)][random.usize(..5)];
+            // Now and then a node is away for long enough to be given up.
+            let is_long = HOSTS[5..].contains(&host)
+                && random.u8(..8) == 0
+                && current.iter().all(|each| each.length < NODE_LOST_AFTER);
+            let length =
+                Duration::from_millis(random.u64(..9_000)) + if is_long { NODE_LOST_AFTER } else { Duration::ZERO };
+            writeln!(log, "{} {host}: {fault:?} for {length:?}", Time::now().rfc3339())?;
+            fault.begin(cluster, host)?;
+            current.push(Outage { host, length, fault, ends_at: now + length });
+            next = now + Duration::from_millis(random.u64(..6_000));
+        }
+        sleep(Duration::from_millis(20));
+    }
+    HOSTS.into_iter().try_for_each(|host| cluster.signal(host, Signal::SIGCONT))?;
+    Ok(over)
+}
+
+/// From the leader's fault to the answer to a change, on a cluster with no other fault.
+pub fn time_takeovers(cluster: &Cluster, trials: u64) -> Result<()> {
+    for fault in [Fault::Kill, Fault::Freeze, Fault::CutOff] {
+        let mut times = Vec::new();
+        for _ in 0..trials {
+            cluster.await_nodes()?;
+            let leader = if cluster.is_leading("c1")? { "c1" } else { "c2" };
+            let began = Instant::now();
+            fault.begin(cluster, leader)?;
+            ensure!(cluster.neap("undrain n1").status()?.success(), "nobody took over from {leader} after {fault:?}");
+            times.push(format!("{:.1} s", began.elapsed().as_secs_f64()));
+            fault.end(cluster, leader)?;
+            // For it to find that it is a standby.
+            sleep(Duration::from_secs(2));
+        }
+        println!("takeover after {fault:?}: {}", times.join(", "));
+    }
+    Ok(())
+}

@@ -1,0 +1,54 @@
+//! Three NATS servers, two coordinators and five agents, each in a network namespace, under jobs and faults.
+//!
+//! `chaos SECONDS [SEED]` uses the `neap` and `nats-server` beside it. The GPUs are simulated.
+
+mod cluster;
+mod faults;
+mod job;
+mod judge;
+mod users;
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use cluster::Cluster;
+use fastrand::Rng;
+
+/// At least one fault for each this many seconds: 100 in ten minutes.
+const SECONDS_PER_FAULT: u64 = 6;
+
+fn main() -> Result<()> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let number = |text: &str| text.parse::<u64>().with_context(|| format!("{text:?} is not a whole number"));
+    let (seconds, seed) = match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["job", name, user, milliseconds] => return job::run(name, user, Duration::from_millis(number(milliseconds)?)),
+        [seconds] => (number(seconds)?, fastrand::u64(..1_000_000)),
+        [seconds, seed] => (number(seconds)?, number(seed)?),
+        _ => bail!("usage: chaos SECONDS [SEED]"),
+    };
+    if std::process::id() != 1 {
+        // As the first process of new namespaces, it cannot touch the host's network, nor leave anything behind.
+        let mut unshare = Command::new("unshare");
+        unshare.args((!nix::unistd::geteuid().is_root()).then_some("--map-root-user"));
+        unshare.args(["--net", "--pid", "--mount-proc", "--kill-child"]).arg(std::env::current_exe()?);
+        return Err(unshare.args([seconds, seed].map(|number| number.to_string())).exec())
+            .context("cannot run unshare");
+    }
+    let cluster = Cluster::start()?;
+    println!("seed {seed}; the logs and records are in {}", cluster.folder.display());
+    faults::time_takeovers(&cluster, 1 + seconds / 150)?;
+
+    let end = Instant::now() + Duration::from_secs(seconds);
+    let (outages, submits) = std::thread::scope(|scope| {
+        let users = scope.spawn(|| users::work(&cluster, Rng::with_seed(seed), end));
+        (faults::rage(&cluster, Rng::with_seed(!seed), end), users.join().expect("the users do not panic"))
+    });
+    let outages = outages?;
+    println!("{} faults in {seconds} s", outages.len());
+    ensure!(outages.len() as u64 >= seconds / SECONDS_PER_FAULT, "too few faults to prove anything");
+    judge::judge(&cluster, &submits?, &outages)?;
+    println!("nothing was lost or doubled");
+    Ok(())
+}

@@ -1,0 +1,48 @@
+//! The stream of jobs. A command that fails is not repeated: what the client does by itself is under test.
+
+use std::process::Output;
+use std::thread::{scope, sleep};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use fastrand::Rng;
+
+use crate::cluster::Cluster;
+use crate::job::MODEL;
+
+pub struct Submit {
+    pub name: String,
+    pub is_followed: bool,
+    pub output: Output,
+}
+
+pub fn work(cluster: &Cluster, mut random: Rng, end: Instant) -> Result<Vec<Submit>> {
+    let program = std::env::current_exe()?;
+    let command = |flags: String, name: &str, user: &str, milliseconds: u64| {
+        let mut command = cluster.neap(&format!("{flags} --user {user} --grace 2s --"));
+        command.arg(&program).args(["job", name, user, &milliseconds.to_string()]);
+        command
+    };
+    let served = command(format!("serve {MODEL} --min-gpu 2 --max-gpu 12"), MODEL, MODEL, u32::MAX.into()).output()?;
+    ensure!(served.status.success(), "cannot start the model");
+    scope(|scope| {
+        let mut clients = Vec::new();
+        while Instant::now() < end {
+            let (name, user) = (format!("job-{}", clients.len()), ["ada", "bo", "cy"][random.usize(..3)]);
+            // Only `--requeue` promises anything of a job that outlasts its node's silence, so only it runs long.
+            let (kind, longest) = match random.u8(..20) {
+                0 => ("--requeue", 40_000),
+                1..6 => ("--requeue", 4_000),
+                6..9 => ("--preemptible", 4_000),
+                _ => ("", 3_000),
+            };
+            let is_followed = random.u8(..6) == 0;
+            let flags =
+                format!("{} --name {name} -g {} {kind}", if is_followed { "run" } else { "submit" }, random.u8(1..=2));
+            let mut command = command(flags, &name, user, random.u64(..longest));
+            clients.push(scope.spawn(move || Ok(Submit { name, is_followed, output: command.output()? })));
+            sleep(Duration::from_millis(random.u64(..1_200)));
+        }
+        clients.into_iter().map(|client| client.join().expect("a client does not panic")).collect()
+    })
+}

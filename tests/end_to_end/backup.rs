@@ -1,0 +1,105 @@
+//! `neap backup` and `neap restore`.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use nix::sys::signal::Signal;
+use serde_json::json;
+
+use crate::cluster::{Cluster, assert_fails, await_death, eventually, idle, is_alive, text, until_exists};
+use crate::site::Site;
+
+fn restore_into_an_empty_nats(site: &mut Site) {
+    ["c1", "nats1"].into_iter().for_each(|service| site.kill(service));
+    fs::remove_dir_all(site.path("nats1")).unwrap();
+    site.start("nats1");
+    site.neap("restore saved --config c1.toml");
+    site.start("c1");
+    site.expect_leader();
+}
+
+#[test]
+fn a_current_backup_loses_nothing_and_disturbs_no_job() {
+    let mut site = Site::running(1, "archive_after = '0s'");
+    site.neap("limits set ada --max-running-jobs 1");
+    site.neap("run -- true");
+    eventually(|| text(&site.attempt("cancel 1").stderr).contains("long ago").then_some(()).ok_or("in memory".into()));
+    let running = site.script("submit --user ada", &format!("echo >> starts; {}; exit 6", until_exists("go")));
+    let held = site.script("submit --user ada", "true");
+    site.expect(&running, json!({"state": "running"}));
+    let before = (site.json("jobs --all"), site.neap("policy show"));
+    site.neap("backup saved");
+    assert_eq!(fs::metadata(site.path("saved")).unwrap().permissions().mode() & 0o777, 0o600);
+
+    restore_into_an_empty_nats(&mut site);
+    assert_eq!((site.json("jobs --all"), site.neap("policy show")), before);
+    fs::write(site.path("go"), "").unwrap();
+    site.expect(&running, json!({"state": "failed", "exit_code": 6}));
+    site.expect(&held, json!({"state": "succeeded"}));
+    site.lines("starts", 1);
+}
+
+#[test]
+fn an_old_backup_starts_nothing_twice_and_stops_no_training() {
+    let mut site = Site::running(1, "");
+    let ended_since = site.script("submit -g 2", &until_exists("go"));
+    let ran_since = site.script("submit -g 2", "echo >> runs");
+    site.expect(&ended_since, json!({"state": "running"}));
+    site.neap("backup saved");
+    fs::write(site.path("go"), "").unwrap();
+    site.neap(&format!("wait {ran_since}"));
+    let unknown = site.script("submit -g 1", &format!("echo $$ >> unknown; {}", until_exists("end")));
+    site.script("serve model", &idle("replica"));
+    let (training, replica) = (site.pids("unknown", 1)[0], site.pids("replica", 1)[0]);
+
+    restore_into_an_empty_nats(&mut site);
+    site.expect(&ended_since, json!({"state": "failed"}));
+    site.expect(&ran_since, json!({"state": "paused"}));
+    await_death(replica);
+    site.expect_node("n1", "unfit", "no job accounts for it");
+    assert!(is_alive(training));
+    assert_fails(site.attempt(&format!("cancel {unknown}")), 1, &[&format!("job {unknown}")]);
+    let new = site.neap("submit -g 2 -- true");
+    assert_eq!(new, "1000003");
+    fs::write(site.path("end"), "").unwrap();
+    site.expect(&new, json!({"state": "succeeded"}));
+    site.lines("runs", 1);
+}
+
+#[test]
+fn a_restore_refuses_a_bad_file_a_live_cluster_and_a_journal_with_jobs() {
+    let mut site = Site::running(1, "");
+    site.neap("run -- true");
+    site.neap("backup saved");
+    let saved = fs::read(site.path("saved")).unwrap();
+    for bad in [&saved[..saved.len() - 1], b"", b"some text"] {
+        fs::write(site.path("bad"), bad).unwrap();
+        assert_fails(site.attempt("restore bad --config c1.toml"), 1, &["not a whole backup"]);
+    }
+    assert_fails(site.attempt("backup nowhere/saved"), 1, &["cannot write nowhere/saved"]);
+    assert_fails(site.attempt("restore saved --replace --config c1.toml"), 1, &["stop every coordinator"]);
+    site.neap("run -- true");
+    site.kill("c1");
+    assert_fails(site.attempt("backup saved"), 3, &["no coordinator"]);
+    assert_eq!(fs::read(site.path("saved")).unwrap(), saved);
+    assert_fails(site.attempt("restore saved --config c1.toml"), 1, &["already has a journal", "--replace"]);
+    site.neap("restore saved --replace --config c1.toml");
+    site.start("c1");
+    site.expect_leader();
+    assert_eq!(site.json("jobs --all").as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn up_starts_from_a_backup() {
+    let mut cluster = Cluster::simulated("nodes=1");
+    cluster.neap("run -- true");
+    cluster.script("serve model", &idle("pids"));
+    cluster.pids("pids", 1);
+    cluster.neap("backup saved");
+    cluster.stop(Signal::SIGTERM);
+    assert_fails(cluster.up_command("--simulate nodes=1 --restore saved").output().unwrap(), 1, &["a new --dir"]);
+    fs::remove_dir_all(cluster.path("state")).unwrap();
+    cluster.start(cluster.up_command("--simulate nodes=1 --restore saved"));
+    cluster.expect("1", json!({"state": "succeeded"}));
+    cluster.pids("pids", 2);
+}

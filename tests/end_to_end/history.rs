@@ -1,0 +1,73 @@
+//! State that stays bounded as history grows.
+
+use std::fs;
+
+use serde_json::json;
+
+use crate::cluster::{assert_fails, eventually, text};
+use crate::site::{Site, holds};
+
+#[test]
+fn the_journal_stays_short_and_finished_jobs_stay_readable() {
+    let mut site = Site::running(1, "snapshot_every = '64K'\narchive_after = '0s'");
+    assert_eq!(site.script("submit --name first", "echo words; exit 3"), "1");
+    let first = site.expect("1", json!({"state": "failed"}));
+    (2..=60).for_each(|_| _ = site.neap("run -- true"));
+    eventually(|| {
+        let said = text(&site.attempt("cancel 60").stderr);
+        said.contains("job 60 finished long ago").then_some(()).ok_or(said)
+    });
+    let entries = site.entries();
+    assert!(entries.len() < 60 && !entries.values().any(|entry| holds(entry, "echo words")), "{:?}", entries.keys());
+
+    site.kill("c1");
+    site.start("c1");
+    site.expect_leader();
+    assert_eq!(site.json("show 1"), first);
+    let ids: Vec<u64> =
+        site.json("jobs --all").as_array().unwrap().iter().filter_map(|job| job["id"].as_u64()).collect();
+    assert_eq!(ids, (1..=60).collect::<Vec<_>>());
+    assert_eq!((site.neap("logs 1"), site.neap("why 2")), ("words".into(), "succeeded: it exited with code 0".into()));
+    assert_fails(site.attempt("wait 2 1"), 1, &["job 1 failed"]);
+    assert_fails(site.attempt("show 61"), 1, &["there is no job"]);
+}
+
+#[test]
+fn a_snapshot_larger_than_a_message_is_loaded() {
+    let mut site = Site::running(1, "snapshot_every = '64K'");
+    site.neap("drain n1");
+    let environment = || (0..4).map(|number| (format!("LARGE_{number}"), "x".repeat(100_000)));
+    let submit = || site.with_script("submit", "test ${#LARGE_3} = 100000").envs(environment()).output().unwrap();
+    // A snapshot is purged to only when a later one is whole.
+    eventually(|| {
+        assert!(submit().status.success());
+        let entries = site.entries();
+        let parts =
+            entries.values().skip_while(|entry| !holds(entry, "through")).take_while(|entry| holds(entry, "through"));
+        (!entries.contains_key(&1) && parts.count() > 2).then_some(()).ok_or(format!("{:?}", entries.keys()))
+    });
+    let jobs = site.json("jobs");
+    site.kill("c1");
+    site.start("c1");
+    site.expect_leader();
+    assert_eq!(site.json("jobs"), jobs);
+    site.neap("undrain n1");
+    site.neap("wait 1 2 3");
+}
+
+#[test]
+fn old_output_and_old_history_are_removed() {
+    let mut site = Site::running(0, "archive_after = '0s'\nkeep_history = '6s'");
+    site.configure("n1", "keep_output = '1s'");
+    site.join("n1");
+    let running = site.script("submit", "echo still needed; exec sleep 600");
+    site.neap("run -- echo old");
+    let await_refusal = |line: &str, wanted: &str| {
+        eventually(|| Some(text(&site.attempt(line).stderr)).filter(|said| !said.contains(wanted)).map_or(Ok(()), Err));
+    };
+    await_refusal("logs 2", "keep_output");
+    let journal = fs::read_dir(site.path("n1/output")).unwrap().next().unwrap().unwrap();
+    assert_eq!(fs::read_dir(journal.path()).unwrap().count(), 1);
+    await_refusal("show 2", "keep_history");
+    assert_eq!(site.neap(&format!("logs {running}")), "still needed");
+}
