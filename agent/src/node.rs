@@ -55,6 +55,8 @@ pub struct Memory {
 pub struct Node<H> {
     pub host: H,
     pub is_leaving: bool,
+    /// The coordinator takes another agent for this node.
+    pub is_twin: bool,
     id: AgentId,
     memory: Memory,
     /// Why the last list was not obeyed.
@@ -63,7 +65,7 @@ pub struct Node<H> {
 
 impl<H: Host> Node<H> {
     pub fn new(host: H, id: AgentId, memory: Memory) -> Self {
-        Self { host, is_leaving: false, id, memory, complaint: None }
+        Self { host, is_leaving: false, is_twin: false, id, memory, complaint: None }
     }
 
     pub fn report(&self) -> Report {
@@ -94,7 +96,8 @@ impl<H: Host> Node<H> {
         };
         let complaint = match &list.heard {
             Some(heard) if heard.agent.folder != self.id.folder => {
-                Some("takes no commands: another agent has this name; give each node its own `name`".to_owned())
+                self.is_twin = true;
+                return;
             }
             // The next report gets it a fresh one.
             Some(heard) if heard.agent != self.id || heard.at + OLDEST_LIST < self.host.uptime() => return,
@@ -121,7 +124,6 @@ impl<H: Host> Node<H> {
         }
         self.host.tasks().clone().into_keys().for_each(|task| self.host.forget(task));
         self.memory = Memory::default();
-        self.host.note_positions(&self.memory);
         self.host.set_journal(&list.journal).map_err(|error| format!("cannot write to its state folder: {error}"))?;
         self.memory.journal = Some(list.journal.clone());
         Ok(())

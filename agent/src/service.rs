@@ -47,7 +47,11 @@ pub async fn run(config: Config) -> Result<()> {
     let connected = Arc::new(Notify::new());
     let on_connect = connected.clone();
     let nats = bus::connect(&config.nats, &format!("neap agent {name}"), move || on_connect.notify_one()).await?;
-    check_name_is_free(&nats, &name).await?;
+    let memory = store.memory(version);
+    // Between agents that have both had the name, the coordinator decides.
+    if memory.journal.is_none() {
+        ensure!(!is_name_in_use(&nats, &name).await, name_taken(&name));
+    }
     let mut lists = nats.subscribe(subject::commands(&name)).await?;
     let mut roll_calls = nats.subscribe(subject::ROLL_CALL).await?;
     tokio::spawn(follow_the_pulse(nats.clone(), nats.subscribe(subject::PULSE).await?));
@@ -56,12 +60,13 @@ pub async fn run(config: Config) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     tracing::info!("{name} is connected, with {} tasks adopted", tasks.known().len());
 
-    let (memory, reports) = (store.memory(version), subject::reports(&name));
+    let reports = subject::reports(&name);
     let (output_cap, stuck_after) = (config.output_cap.unwrap_or(USUAL_OUTPUT_CAP), config.stuck_after);
     let mut node = Node::new(Machine { name, output_cap, stuck_after, store, tasks, discovery }, id, memory);
     let (mut last_sent, mut heartbeat): (Option<Report>, _) = (None, Instant::now());
     let mut leave_by: Option<Instant> = None;
     loop {
+        ensure!(!node.is_twin, name_taken(&node.host.name));
         let report = node.report();
         if Instant::now() >= heartbeat || last_sent.as_ref().is_none_or(|last| report.is_news_after(last)) {
             // What is published while disconnected would arrive late; reconnecting sends a fresh report.
@@ -110,12 +115,17 @@ async fn follow_the_pulse(nats: async_nats::Client, mut pulses: async_nats::Subs
     }
 }
 
-/// Two agents with one name would each run every task. A live one answers any request for output, even an empty one.
-async fn check_name_is_free(nats: &async_nats::Client, name: &NodeName) -> Result<()> {
+/// A live agent answers any request for output, even an empty one.
+async fn is_name_in_use(nats: &async_nats::Client, name: &NodeName) -> bool {
     let request = async_nats::Request::new().timeout(Some(Duration::from_secs(2)));
-    let is_taken = nats.send_request(subject::output(name), request).await.is_ok();
-    ensure!(!is_taken, "another agent is already called {name}; give each node its own `name`");
-    Ok(())
+    nats.send_request(subject::output(name), request).await.is_ok()
+}
+
+fn name_taken(name: &NodeName) -> String {
+    format!(
+        "another agent is already called {name}; give each node its own `name`, or if this one replaces that, run \
+         `neap nodes remove {name} --force`"
+    )
 }
 
 /// Gives back whatever still runs in a state folder whose agent is gone, and waits for it to end.

@@ -56,6 +56,9 @@ pub struct TaskRecord {
 #[derive(Default, Serialize, Deserialize)]
 struct Positions {
     format: u32,
+    /// After a power cut, this file may be older than `journal`.
+    #[serde(default)]
+    journal: Option<String>,
     position: Option<Position>,
     last_start: Option<Position>,
 }
@@ -110,16 +113,19 @@ impl Store {
 
     /// `version` is the newest that a task's record has.
     pub fn memory(&self, version: u64) -> Memory {
-        let Positions { position, last_start, .. } = read(&self.root.join("positions")).unwrap_or_default();
-        Memory { journal: fs::read_to_string(self.root.join("journal")).ok(), version, position, last_start }
+        let journal = fs::read_to_string(self.root.join("journal")).ok();
+        let is_current = |noted: &Positions| noted.journal == journal;
+        let Positions { position, last_start, .. } =
+            read(&self.root.join("positions")).ok().filter(is_current).unwrap_or_default();
+        Memory { journal, version, position, last_start }
     }
 
     /// Not synced, since it changes with every task.
     pub fn write_positions(&self, memory: &Memory) -> io::Result<()> {
-        let Memory { position, last_start, .. } = memory.clone();
+        let Memory { journal, position, last_start, .. } = memory.clone();
         // In place, which needs no new room. Decoding stops at the end of the value, whatever follows it.
         let mut file = File::options().create(true).write(true).truncate(false).open(self.root.join("positions"))?;
-        file.write_all(&codec::encode(&Positions { format: FORMAT, position, last_start }))
+        file.write_all(&codec::encode(&Positions { format: FORMAT, journal, position, last_start }))
     }
 
     pub fn set_journal(&self, journal: &str) -> io::Result<()> {

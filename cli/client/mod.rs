@@ -94,7 +94,7 @@ impl Client {
         let mut problem: Option<String> = None;
         let mut absent = Vec::new();
         let caution = |may_have_acted: bool| match may_have_acted && request.method() != Method::GET {
-            true => ". The change may have been made all the same, so look before repeating it",
+            true => ". Look in `neap jobs` before repeating the change: it may have been made",
             false => "",
         };
         for tries in 1.. {

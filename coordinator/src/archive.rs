@@ -88,8 +88,12 @@ pub async fn keep_sweeping(platform: impl Platform, engine: Handle, after: Durat
 }
 
 async fn sweep(platform: &impl Platform, engine: &Handle, after: Duration) -> Option<usize> {
-    let due =
-        engine.read(move |stored| Ok(stored.scheduler.state().jobs_to_retire(after).take(JOBS_PER_SWEEP).collect()));
+    let due = engine.read(move |stored| {
+        let state = stored.scheduler.state();
+        // Waiting until the oldest is overdue makes for fewer and fuller pages.
+        let is_worth_it = state.jobs_to_retire(after + after / 4).next().is_some();
+        Ok(state.jobs_to_retire(after).take(if is_worth_it { JOBS_PER_SWEEP } else { 0 }).collect())
+    });
     let due: Vec<JobDetail> = due.await.ok().filter(|due: &Vec<_>| !due.is_empty())?;
     let ids: Vec<JobId> = due.iter().map(|detail| detail.job.id).collect();
     for (shelf, page) in write_pages(due) {

@@ -1,9 +1,11 @@
 //! A backup is one snapshot and the archive. Restoring appends them to whatever NATS has.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use neap_common::text::OsText;
 use neap_common::units::Time;
 use neap_scheduler::Scheduler;
@@ -19,7 +21,9 @@ use crate::sealed::{Checksum, Unreadable, seal, unseal};
 const FORMAT: u32 = 1;
 /// Longer than a leader goes without appending.
 const QUIET: Duration = Duration::from_millis(1500);
-const RUNNING: &str = "a coordinator is running; stop every coordinator first";
+const PAGES_IN_FLIGHT: usize = 16;
+const UNFINISHED: &str =
+    "the restore did not finish; check NATS, stop every coordinator, and run it again with --replace";
 
 #[derive(Serialize, Deserialize)]
 pub struct Backup {
@@ -59,19 +63,15 @@ impl Backup {
                  backup in its place"
             );
         }
-        for page in self.archive {
-            // A damaged page could not be read where it was, either.
-            if let Ok(shelf) = archive::shelf_of_page(&page.0) {
-                nats.shelve(shelf, page.0.into()).await.context("cannot restore the archive; run this again")?;
-            }
-        }
+        let kept: HashSet<Bytes> = nats.all_pages().await.context(UNFINISHED)?.into_iter().collect();
+        let pages = self.archive.into_iter().map(|page| Bytes::from(page.0)).filter(|page| !kept.contains(page));
+        // A damaged page could not be read where it was, either.
+        let shelving = pages.filter_map(|page| Some(nats.shelve(archive::shelf_of_page(&page).ok()?, page)));
+        stream::iter(shelving).buffered(PAGES_IN_FLIGHT).try_collect::<()>().await.context(UNFINISHED)?;
         let Image { head, state, .. } = Image::read(&self.snapshot.0)?;
         Journal::restart_from(&nats, last, head, Scheduler::from_snapshot(state)).await.context(UNFINISHED)
     }
 }
-
-const UNFINISHED: &str =
-    "the restore did not finish; check NATS, stop every coordinator, and run it again with --replace";
 
 /// Takes what can be read of the journal as a backup of itself. It returns the last entry that was kept.
 pub async fn restore_as_is(config: &Config) -> Result<u64> {
@@ -93,7 +93,7 @@ async fn quiet_journal(config: &Config) -> Result<(Nats, u64)> {
     let before = last().await?;
     if before > 0 {
         tokio::time::sleep(QUIET).await;
-        ensure!(last().await? == before, RUNNING);
+        ensure!(last().await? == before, "a coordinator is running; stop every coordinator first");
     }
     Ok((nats, before))
 }

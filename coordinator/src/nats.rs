@@ -46,6 +46,10 @@ impl Nats {
         let mut context = jetstream::new(client.clone());
         let is_clustered = client.server_info().cluster.is_some();
         let num_replicas = config.journal_replicas.map_or(if is_clustered { 3 } else { 1 }, |count| count.get().into());
+        // Creating a stream on one server has no reason to be repeated, so it keeps the longer default.
+        if is_clustered {
+            context.set_timeout(PATIENCE);
+        }
         let streams = [
             (JOURNAL, JOURNAL_SUBJECT.to_owned(), Duration::ZERO),
             (ARCHIVE, format!("{ARCHIVE_SUBJECT}.*"), config.keep_history),

@@ -1,4 +1,5 @@
-//! Stored values end in a checksum, so that damage is never taken for data.
+//! Stored values end in a checksum, so that damage is never taken for data. Every later format must end in
+//! the same one, or an older neap would take it for damage, and pass over it.
 
 use bytes::Bytes;
 use neap_common::codec::{self, DecodeError};
@@ -33,12 +34,16 @@ pub fn seal(value: &impl Serialize) -> Bytes {
 
 /// The value has a `format` field, which may be at most `known`.
 pub fn unseal<T: DeserializeOwned>(bytes: &[u8], known: u32) -> Result<T, Unreadable> {
-    let is_whole = bytes.split_last_chunk().is_some_and(|(body, sum)| crc32fast::hash(body).to_be_bytes() == *sum);
-    match codec::decode_format(bytes, known) {
-        Err(newer @ DecodeError::Newer { .. }) => Err(Unreadable::Newer(newer.to_string())),
-        _ if !is_whole => Err(Unreadable::Damaged),
-        decoded => decoded.map_err(from_the_future),
+    let is_whole = bytes
+        .split_last_chunk()
+        .is_some_and(|(body, sum)| !body.is_empty() && crc32fast::hash(body).to_be_bytes() == *sum);
+    if !is_whole {
+        return Err(Unreadable::Damaged);
     }
+    codec::decode_format(bytes, known).map_err(|error| match error {
+        DecodeError::Newer { .. } => Unreadable::Newer(error.to_string()),
+        DecodeError::Malformed(_) => from_the_future(error),
+    })
 }
 
 /// For bytes that are known to be as they were written.
@@ -64,7 +69,9 @@ mod tests {
         for bit in 0..8 * whole.len() {
             let mut flipped = whole.to_vec();
             flipped[bit / 8] ^= 1 << (bit % 8);
-            assert!(unseal::<Value>(&flipped, 1).is_err() && unseal::<Value>(&whole[..bit / 8], 1).is_err());
+            for bytes in [&flipped, &whole[..bit / 8]] {
+                assert!(matches!(unseal::<Value>(bytes, 1), Err(Unreadable::Damaged)), "bit {bit}");
+            }
         }
     }
 }

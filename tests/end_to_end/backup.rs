@@ -103,3 +103,42 @@ fn up_starts_from_a_backup() {
     cluster.expect("1", json!({"state": "succeeded"}));
     cluster.pids("pids", 2);
 }
+
+#[test]
+fn a_requeue_job_that_has_finished_or_moved_since_the_backup_is_paused() {
+    let mut site = Site::running(1, "");
+    site.set_scheduling("node_lost_after = '10s'");
+    let moved = site.script("submit -g 2 --requeue", "echo $NEAP_NODE >> moved; exec sleep 600");
+    site.lines("moved", 1);
+    site.join("n2");
+    let finished = site.script("submit -g 2 --requeue", &format!("echo >> finished; {}", until_exists("go")));
+    [&moved, &finished].into_iter().for_each(|job| _ = site.expect(job, json!({"state": "running"})));
+    site.neap("backup saved");
+    fs::write(site.path("go"), "").unwrap();
+    site.kill("n1");
+    assert_eq!(site.lines("moved", 2), ["n1", "n2"]);
+
+    restore_into_an_empty_nats(&mut site);
+    site.join("n3");
+    for job in [&finished, &moved] {
+        let message = site.expect(job, json!({"state": "paused"}))["message"].to_string();
+        assert!(message.contains("paused by a restore"), "{message}");
+    }
+    assert_eq!((site.read("moved"), site.read("finished")), ("n1\nn2\n".into(), "\n".into()));
+}
+
+#[test]
+fn a_spare_node_from_a_rehearsal_does_not_stop_the_real_cluster() {
+    let (mut real, mut rehearsal) = (Site::running(1, ""), Site::new(1, ""));
+    real.neap("run -- true");
+    real.neap(&format!("backup {}", rehearsal.path("saved").display()));
+    rehearsal.neap("restore saved --config c1.toml");
+    rehearsal.start("c1");
+    rehearsal.join("n2");
+    eventually(|| rehearsal.path("n2/positions").exists().then_some(()).ok_or("it has had no list".into()));
+    rehearsal.kill("n2");
+    fs::rename(rehearsal.path("n2"), real.path("n2")).unwrap();
+    real.start("n2");
+    real.await_text("c1.log", "n2 gets no commands: it follows another restore");
+    real.neap("run -- true");
+}

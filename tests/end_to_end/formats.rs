@@ -1,1 +1,133 @@
+//! Every later build must open what is in `tests/formats/`. Add a folder for a new format, and change none.
 
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use neap_common::codec;
+use neap_common::wire::{Commands, Report};
+use serde_json::{Value, json};
+
+use crate::site::{Site, holds};
+
+const FIXTURES: [&str; 2] = ["1", "2"];
+
+fn fixture(number: &str, name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats").join(number).join(name)
+}
+
+/// The file has one message after another.
+fn messages(number: &str, name: &str) -> Vec<Bytes> {
+    let (mut rest, mut messages) = (Bytes::from(fs::read(fixture(number, name)).unwrap_or_default()), Vec::new());
+    while !rest.is_empty() {
+        let mut unread = &rest[..];
+        rmpv::decode::read_value(&mut unread).unwrap();
+        messages.push(rest.split_to(rest.len() - unread.len()));
+    }
+    messages
+}
+
+/// Fields may be added.
+fn includes(new: &Value, old: &Value) -> bool {
+    match (new, old) {
+        (Value::Object(new), Value::Object(old)) => {
+            old.iter().all(|(key, old)| new.get(key).is_some_and(|new| includes(new, old)))
+        }
+        (Value::Array(new), Value::Array(old)) => {
+            new.len() == old.len() && new.iter().zip(old).all(|(new, old)| includes(new, old))
+        }
+        _ => new == old,
+    }
+}
+
+#[track_caller]
+fn assert_has_the_jobs(site: &Site, number: &str) {
+    let (jobs, recorded) = (site.json("jobs --all"), fs::read(fixture(number, "jobs.json")).unwrap());
+    assert!(includes(&jobs, &serde_json::from_slice(&recorded).unwrap()), "{jobs}");
+    assert!(site.neap("policy show").contains("gpu_quota = 2"));
+}
+
+#[test]
+fn stored_journals_snapshots_archives_and_agent_records_open() {
+    assert!(messages("2", "journal").iter().any(|entry| holds(entry, "through")), "it has no snapshot");
+    for number in FIXTURES {
+        let mut site = Site::new(1, "");
+        site.replace_entries((1..).zip(messages(number, "journal")).collect());
+        site.start("c1");
+        site.expect_leader();
+        for page in messages(number, "archive") {
+            site.with_journal(async |nats, _| nats.publish("neap-archive.0", page).await.unwrap().await.unwrap());
+        }
+        assert_has_the_jobs(&site, number);
+
+        assert!(
+            Command::new("cp").arg("-R").args([fixture(number, "agent"), site.path("n1")]).status().unwrap().success()
+        );
+        site.join("n1");
+        site.expect("9", json!({"name": "ending", "state": "failed", "exit_code": 7}));
+        site.expect("10", json!({"name": "held", "state": "succeeded"}));
+        assert_eq!(site.json("show 6")["tasks"][0]["exit"]["cause"], "lost");
+        assert_eq!(site.neap("logs 6 --attempt 1"), "so far");
+    }
+}
+
+#[test]
+fn a_stored_backup_is_restored() {
+    let mut site = Site::new(1, "");
+    fs::copy(fixture("2", "backup"), site.path("saved")).unwrap();
+    site.neap("restore saved --config c1.toml");
+    site.start("c1");
+    site.expect_leader();
+    assert_has_the_jobs(&site, "2");
+}
+
+#[test]
+fn messages_keep_every_field_that_an_older_service_reads() {
+    fn check<T: serde::Serialize + serde::de::DeserializeOwned>(messages: Vec<Bytes>) {
+        assert!(!messages.is_empty());
+        for old in messages {
+            let new = codec::encode(&codec::decode::<T>(&old).unwrap());
+            assert!(includes(&codec::decode(&new).unwrap(), &codec::decode(&old).unwrap()));
+        }
+    }
+    for number in FIXTURES {
+        check::<Commands>(messages(number, "commands"));
+        check::<Report>(messages(number, "reports"));
+    }
+}
+
+/// Publishes until a message on `heard` has the text.
+fn exchange(site: &Site, (subject, body): (&'static str, Bytes), (heard, text): (&'static str, &str)) {
+    site.with_journal(async |context, _| {
+        let nats = context.client();
+        let mut replies = nats.subscribe(heard).await.unwrap();
+        for _ in 0..120 {
+            nats.publish(subject, body.clone()).await.unwrap();
+            let reply = tokio::time::timeout(Duration::from_millis(500), replies.next()).await;
+            if reply.is_ok_and(|reply| holds(&reply.unwrap().payload, text)) {
+                return;
+            }
+        }
+        panic!("nothing on {heard} had {text:?}");
+    });
+}
+
+#[test]
+fn an_agent_obeys_an_older_coordinator() {
+    let mut site = Site::new(1, "");
+    site.start("n1");
+    exchange(&site, ("neap.commands.n1", messages("1", "commands").remove(0)), ("neap.reports.n1", "exited"));
+}
+
+#[test]
+fn a_coordinator_commands_an_older_agent() {
+    let site = Site::running(0, "");
+    site.expect_leader();
+    let report = || ("neap.reports.n1", messages("1", "reports").remove(0));
+    exchange(&site, report(), ("neap.commands.n1", "commands"));
+    site.neap("submit -g 2 -- true");
+    exchange(&site, report(), ("neap.commands.n1", "SIMULATED-n1-1"));
+}

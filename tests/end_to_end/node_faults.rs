@@ -69,10 +69,13 @@ fn an_agent_that_takes_a_frozen_ones_name_gets_no_commands() {
     site.pids("pids", 1);
     fs::write(site.path("n2.toml"), site.read("n2.toml").replace("name = 'n2'", "name = 'n1'")).unwrap();
     site.signal("n1", Signal::SIGSTOP);
-    site.start("n2");
-    site.await_text("n2.log", "another agent has this name");
-    site.signal("n1", Signal::SIGCONT);
-    site.expect_node("n1", "ready", "a second agent has this name");
+    eventually(|| {
+        site.start("n2");
+        site.expect_stop("n2", &["another agent is already called n1"]);
+        Some(site.neap("nodes")).filter(|nodes| !nodes.contains("a second agent has this name")).map_or(Ok(()), Err)
+    });
+    site.kill("n1");
+    site.join("n1");
     site.script("run", "echo >> runs");
     site.expect(&job, json!({"state": "running"}));
     assert_eq!((site.read("runs").len(), fs::read_dir(site.path("n2/tasks")).unwrap().count()), (1, 0));
@@ -112,4 +115,15 @@ fn a_node_that_fails_every_launch_is_drained_and_the_job_runs_elsewhere() {
     site.join("n2");
     site.neap(&format!("wait {job}"));
     assert_eq!(site.lines("runs", 1), ["n2"]);
+}
+
+#[test]
+fn drained_nodes_that_are_switched_off_are_no_mass_silence() {
+    let mut site = Site::running(3, "");
+    site.set_scheduling("node_lost_after = '10s'");
+    let job = site.script("submit", &idle("pid"));
+    site.pids("pid", 1);
+    ["drain n2", "drain n3"].into_iter().for_each(|line| _ = site.neap(line));
+    ["n1", "n2", "n3"].into_iter().for_each(|node| site.kill(node));
+    site.expect(&job, json!({"state": "failed"}));
 }

@@ -149,6 +149,10 @@ pub enum Event {
         last_job: JobId,
         last_task: TaskId,
     },
+    /// A task from a backup has been reported running, so the backup was right about its job.
+    Confirmed {
+        task: TaskId,
+    },
     /// The nodes have said what happened since the backup, so rounds go on. Jobs that may have run since are paused.
     RestoreSettled {
         in_doubt: Vec<JobId>,

@@ -27,12 +27,20 @@ impl Scheduler {
         let task = &state.tasks[&id];
         let (job, node) = (&state.jobs[&task.job], task.node);
         let other_faulty_nodes = job.faulty_nodes.iter().filter(|&&other| other != node).count();
-        if exit.cause == ExitCause::NodeFault && other_faulty_nodes + 1 >= NODES_TO_BLAME_JOB {
+        let is_serving = job.range().is_some() && state.tasks_of(job).any(|task| task.running_since.is_some());
+        if exit.cause == ExitCause::NodeFault && other_faulty_nodes + 1 >= NODES_TO_BLAME_JOB && !is_serving {
             exit.cause = ExitCause::LaunchFailed;
         }
         let problem = exit.message.clone().unwrap_or_default();
         if job.range().is_none() {
-            let fate = state.training_fate(job, task, &exit);
+            let mut fate = state.training_fate(job, task, &exit);
+            let would_run_again = match (&fate, &job.phase) {
+                (Some(fate), _) | (None, Phase::Stopping(fate)) => matches!(fate, Fate::Requeue { .. }),
+                _ => false,
+            };
+            if would_run_again && task.unconfirmed {
+                fate = Some(Fate::Pause);
+            }
             let delay = matches!(fate, Some(Fate::Requeue { .. })).then(|| state.delay(job, task));
             self.emit(Event::Ended { task: id, exit, fate });
             delay.into_iter().for_each(|event| self.emit(event));
@@ -82,7 +90,7 @@ impl State {
     }
 
     pub(crate) fn lease_of(&self, task: &Task) -> Option<Duration> {
-        self.jobs[&task.job].spec.lease.filter(|_| self.nodes[task.node].agent.is_some())
+        self.jobs[&task.job].spec.lease.filter(|_| !task.lacks_lease)
     }
 
     /// Whether a replica is to be restarted in its own slot.

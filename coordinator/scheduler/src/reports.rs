@@ -37,10 +37,16 @@ impl Scheduler {
         let is_clear = strays.is_empty() && self.state.nodes[node].written_off.is_empty();
         self.set_online(name, is_fit && is_clear && !stays_removed);
         for report in tasks {
-            let Some(task) = self.state.occupant(node, report.task) else { continue };
+            let Some(&Task { id: task, unconfirmed, running_since, .. }) = self.state.occupant(node, report.task)
+            else {
+                continue;
+            };
+            if unconfirmed && report.status.is_live() {
+                self.emit(Event::Confirmed { task });
+            }
             match &report.status {
-                TaskStatus::Running if task.running_since.is_none() => self.emit(Event::Running { task: task.id }),
-                TaskStatus::Ended(exit) => self.task_ended(task.id, exit.clone()),
+                TaskStatus::Running if running_since.is_none() => self.emit(Event::Running { task }),
+                TaskStatus::Ended(exit) => self.task_ended(task, exit.clone()),
                 TaskStatus::Launching | TaskStatus::Running => {}
             }
         }

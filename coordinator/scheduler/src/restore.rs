@@ -5,7 +5,7 @@ use neap_common::units::Time;
 use neap_common::wire::Position;
 
 use crate::event::{Event, Fate};
-use crate::state::{Job, Phase, Restoration};
+use crate::state::{Job, Phase, Restoration, Task, TaskPhase};
 use crate::{Scheduler, State};
 
 /// So that an id which someone was given after the backup does not come to mean another job.
@@ -36,9 +36,12 @@ impl Scheduler {
     /// Unless the backup `is_current`, training that was waiting in it may have run since, and must not run twice.
     pub fn settle_restore(&mut self, is_current: bool) {
         let Some(backup) = self.state.restoration else { return };
-        let was_waiting = |job: &&Job| {
-            job.range().is_none()
-                && matches!(job.phase, Phase::Waiting | Phase::Placed | Phase::Stopping(Fate::Requeue { .. }))
+        let is_unstarted = |task: &Task| task.phase == TaskPhase::Starting && task.unconfirmed;
+        let was_waiting = |job: &&Job| match job.phase {
+            _ if job.range().is_some() => false,
+            Phase::Waiting | Phase::Placed | Phase::Stopping(Fate::Requeue { .. }) => true,
+            Phase::Started => self.state.tasks_of(job).any(is_unstarted),
+            _ => false,
         };
         let jobs = self.state.jobs.range(..=backup.last_job).map(|(_, job)| job);
         let in_doubt = jobs.filter(|_| !is_current).filter(was_waiting).map(|job| job.id).collect();

@@ -18,14 +18,15 @@ pub struct Presence<'a> {
     pub online: bool,
     pub absent: bool,
     pub removed: bool,
+    pub drained: bool,
     pub has_tasks: bool,
 }
 
 impl<'a> Presence<'a> {
     fn of(node: &'a Node) -> Self {
-        let Node { name, online, absent, removed, .. } = node;
+        let Node { name, online, absent, removed, drained, .. } = node;
         let (agent, has_tasks) = (node.agent.as_ref(), node.occupied.cores > 0);
-        Self { name, agent, online: *online, absent: *absent, removed: *removed, has_tasks }
+        Self { name, agent, online: *online, absent: *absent, removed: *removed, drained: *drained, has_tasks }
     }
 }
 

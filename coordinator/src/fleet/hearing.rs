@@ -49,10 +49,16 @@ impl Fleet {
         let read = read_report(subject, body)
             .inspect_err(|problem| tracing::warn!("ignored a report on {subject:?}: {problem}"));
         let Ok((node, mut report)) = read else { return Ok(None) };
-        let continues = check_history(&node, &report, state, head)?;
         if report.stamp.as_ref().is_some_and(|stamp| !self.is_from_the_node(&node, stamp, state)) {
             return Ok(None);
         }
+        if let Some(reason) = why_astray(&node, &report, state, head) {
+            if self.astray.insert(node.clone()) {
+                tracing::error!("{node} gets no commands: {reason}");
+            }
+            return Ok(None);
+        }
+        let continues = check_history(&node, &report, state, head)?;
         let is_ours = report.journal.as_ref() == Some(&head.id);
         let wanted = self.versions.get(&node).copied().unwrap_or(self.first_version);
         let is_current = match (&report.stamp, &report.position) {
@@ -96,6 +102,16 @@ impl Fleet {
         }
         !is_refused
     }
+}
+
+/// A node that can never follow this journal, through no fault of the journal.
+fn why_astray(node: &NodeName, report: &Report, state: &State, head: &Head) -> Option<&'static str> {
+    let is_registered = state.presence(node).is_some_and(|node| !node.removed);
+    let is_of_a_later_era = report.position.as_ref().is_some_and(|position| position.era > head.lineage.era);
+    if report.journal.as_ref() == Some(&head.id) && is_of_a_later_era && !is_registered {
+        return Some("it follows another restore of this journal; stop its agent, and empty its state folder");
+    }
+    (report.stamp.is_none() && head.lineage.era > 0).then_some("its agent is too old to follow a restore; upgrade it")
 }
 
 /// Returns how far the journal accounts for the writer that the node follows.

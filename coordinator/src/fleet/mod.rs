@@ -25,6 +25,8 @@ pub struct Fleet {
     heard: BTreeMap<NodeName, Heard>,
     /// When an agent was last refused because another has its name.
     twins: BTreeMap<NodeName, Instant>,
+    /// Nodes whose reports are ignored, so that each is logged once.
+    astray: BTreeSet<NodeName>,
     first_version: u64,
     /// The version at which each node's commands last changed, where that is after `first_version`.
     versions: BTreeMap<NodeName, u64>,
@@ -59,6 +61,7 @@ impl Fleet {
             mass_silence: None,
             heard: BTreeMap::new(),
             twins: BTreeMap::new(),
+            astray: BTreeSet::new(),
             first_version: head.lineage.decided,
             versions: BTreeMap::new(),
             behind: BTreeSet::new(),

@@ -37,7 +37,8 @@ impl Fleet {
 
     pub fn judge_silence(&mut self, scheduler: &mut Scheduler) {
         let state = scheduler.state();
-        let is_expected = |node: &Presence| !node.absent && !node.removed;
+        // A drained and idle node has most likely been switched off on purpose.
+        let is_expected = |node: &Presence| !node.absent && !node.removed && (node.has_tasks || !node.drained);
         let silent = state.presences().filter(|node| self.silence(node.name) > self.silent_after);
         let silent: Vec<Presence> = silent.filter(|node| is_expected(node) || node.online || node.has_tasks).collect();
         let missed = silent.iter().filter(|node| is_expected(node)).count();

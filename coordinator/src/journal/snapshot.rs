@@ -80,8 +80,8 @@ impl Journal {
     pub fn plan_snapshot<P: Platform>(&mut self, scheduler: &Scheduler, every: u64) {
         if !self.is_writing_snapshot() && self.snapshots.weight >= every.max(self.snapshots.size) {
             let (image, through) = (self.image(scheduler), self.sequence);
-            // Nothing may be purged on the strength of one that does not load.
-            drop(Scheduler::from_snapshot(Image::read(&image).expect("neap reads its own snapshots").state));
+            // Nothing may be purged on the strength of one that cannot be read.
+            Image::read(&image).expect("neap reads its own snapshots");
             self.snapshots.unwritten =
                 Part::split(&image, P::LONGEST_PART).map(|part| SnapshotPart { through, part }).collect();
         }

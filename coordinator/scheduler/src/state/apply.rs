@@ -68,10 +68,14 @@ impl State {
                 });
                 self.edit_node(self.tasks[task].node, |node| node.faults = 0);
                 self.note_if_running(self.tasks[task].job);
+                if let Some(model) = self.jobs.get_mut(&self.tasks[task].job).filter(|job| job.range().is_some()) {
+                    model.faulty_nodes.clear();
+                }
             }
             Event::Ended { task, exit, fate } => {
                 let job = self.end_task(*task, exit);
                 match (fate, &self.jobs[&job].phase) {
+                    (Some(Fate::Pause), _) => self.pause_in_doubt(job),
                     (Some(fate), _) | (None, Phase::Stopping(fate)) => {
                         self.stop_job(job, StopReason::Sibling, fate.clone())
                     }
@@ -82,7 +86,15 @@ impl State {
                 let job = self.end_task(*task, exit);
                 let (id, phase, crashes) = (*successor, TaskPhase::Planned(*launch), *crashes);
                 let predecessor = self.tasks[task].clone();
-                self.add_task(Task { id, phase, crashes, listener: None, running_since: None, ..predecessor });
+                self.add_task(Task {
+                    id,
+                    phase,
+                    crashes,
+                    listener: None,
+                    running_since: None,
+                    unconfirmed: false,
+                    ..predecessor
+                });
                 self.add_launch(*launch, Launch { job, tasks: vec![id], after: Vec::new(), not_before: *at });
                 self.job_mut(job).message = Some(self.describe_exit(&self.tasks[task], exit));
                 self.note_if_running(job);
@@ -108,15 +120,20 @@ impl State {
             Event::Retired { jobs } => jobs.iter().for_each(|&job| self.remove_finished_job(job)),
             Event::Restored { restoration, last_job, last_task } => {
                 (self.restoration, self.last.job, self.last.task) = (Some(*restoration), last_job.0, last_task.0);
+                self.tasks.values_mut().for_each(|task| task.unconfirmed = task.is_occupying());
             }
+            Event::Confirmed { task } => _ = self.tasks.entry(*task).and_modify(|task| task.unconfirmed = false),
             Event::RestoreSettled { in_doubt } => {
                 self.restoration = None;
-                for &job in in_doubt {
-                    self.stop_job(job, StopReason::Paused, Fate::Pause);
-                    self.job_mut(job).message = Some(IN_DOUBT.to_owned());
-                }
+                self.touched.nodes.extend(self.nodes.ids());
+                in_doubt.iter().for_each(|&job| self.pause_in_doubt(job));
             }
         }
+    }
+
+    fn pause_in_doubt(&mut self, job: JobId) {
+        self.stop_job(job, StopReason::Paused, Fate::Pause);
+        self.job_mut(job).message = Some(IN_DOUBT.to_owned());
     }
 
     fn node_id(&self, name: &NodeName) -> NodeId {
@@ -184,6 +201,8 @@ impl State {
                 listener: None,
                 running_since: None,
                 crashes: 0,
+                lacks_lease: false,
+                unconfirmed: false,
             });
         }
         let tasks = seats.iter().map(|seat| seat.task).collect();
@@ -234,9 +253,10 @@ impl State {
             let starts = &mut self.job_mut(launch.job).starts[index];
             *starts += 1;
             let attempt = *starts;
+            let lacks_lease = self.nodes[self.tasks[&task].node].agent.is_none();
             self.edit_task(task, |task| {
                 task.phase = TaskPhase::Starting;
-                task.attempt = attempt;
+                (task.attempt, task.lacks_lease) = (attempt, lacks_lease);
                 task.listener = Some((host, port));
             });
         }

@@ -32,8 +32,9 @@ impl State {
     }
 
     /// The programs of the node's tasks that have not been reported running, oldest job first.
+    /// There are none until a restore is settled, since their jobs may have run after the backup.
     pub fn programs_to_start(&self, node: &NodeName) -> BTreeMap<JobId, Arc<Program>> {
-        let starting = self.occupying(node).filter(|task| task.phase == TaskPhase::Starting);
+        let starting = self.occupying(node).filter(|task| task.phase == TaskPhase::Starting && !self.is_restoring());
         starting.map(|task| (task.job, self.jobs[&task.job].spec.program.clone())).collect()
     }
 
