@@ -28,7 +28,7 @@ break-rules:
 # Needs iproute2, and root or user namespaces.
 CHAOS_SECONDS ?= 600
 chaos: build
-	cargo build --release --locked --package chaos
+	cargo build --release --locked --package neap --package chaos
 	target/release/chaos $(CHAOS_SECONDS) $(CHAOS_SEED)
 
 # Needs an idle NVIDIA GPU.

@@ -45,6 +45,11 @@ impl Nats {
         let client = bus::connect(&config.nats, "neap coordinator", on_connect).await?;
         let mut context = jetstream::new(client.clone());
         let is_clustered = client.server_info().cluster.is_some();
+        if is_clustered && client.server_info().version.starts_with("2.10.") {
+            tracing::warn!(
+                "nats-server 2.10 can delete the journal after two servers' disks fill; run a later release"
+            );
+        }
         let num_replicas = config.journal_replicas.map_or(if is_clustered { 3 } else { 1 }, |count| count.get().into());
         // Creating a stream on one server has no reason to be repeated, so it keeps the longer default.
         if is_clustered {

@@ -22,7 +22,11 @@ pub async fn set_policy(world: &World) {
          [defaults]\nmax_running_jobs = {MAX_RUNNING_JOBS}\nmax_gpus = {MAX_GPUS}\n"
     );
     let policy = Policy::parse(&text).unwrap();
-    change(world, move |scheduler| Ok(scheduler.set_policy(policy.clone()))).await.unwrap();
+    let apply = move |scheduler: &mut Scheduler| {
+        scheduler.set_policy(policy.clone());
+        Ok(())
+    };
+    change(world, apply).await.unwrap();
 }
 
 pub async fn work(world: &Rc<World>, length: Duration) {

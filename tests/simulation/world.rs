@@ -157,8 +157,10 @@ impl World {
         let watched = async move {
             let mut task = pin!(task);
             let caught = |context: &mut std::task::Context| {
-                catch_unwind(AssertUnwindSafe(|| task.as_mut().poll(context)))
-                    .unwrap_or_else(|_| Poll::Ready(world.panicked.notify_one()))
+                catch_unwind(AssertUnwindSafe(|| task.as_mut().poll(context))).unwrap_or_else(|_| {
+                    world.panicked.notify_one();
+                    Poll::Ready(())
+                })
             };
             poll_fn(caught).await;
         };

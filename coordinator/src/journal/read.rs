@@ -110,8 +110,8 @@ fn messages(
     platform: &impl Platform,
     sequences: impl Iterator<Item = u64>,
 ) -> impl Stream<Item = Result<Message, Trouble>> {
-    let read = async |sequence| Ok((sequence, platform.read(sequence).await?.unwrap_or_default()));
-    stream::iter(sequences).map(move |sequence| read(sequence)).buffered(READS_IN_FLIGHT)
+    let read = move |sequence| async move { Ok((sequence, platform.read(sequence).await?.unwrap_or_default())) };
+    stream::iter(sequences).map(read).buffered(READS_IN_FLIGHT)
 }
 
 /// Snapshots' parts by their `through`, last part first.
