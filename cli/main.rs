@@ -41,7 +41,7 @@ fn run(Args { json, command }: Args) -> Result<ExitCode> {
         Command::Up(options) => single_thread()?.block_on(up::run(options))?,
         Command::Restore(options) => {
             start_logging();
-            single_thread()?.block_on(commands::backup::restore(options))?;
+            single_thread()?.block_on(commands::backup::restore(options, json))?;
         }
         Command::Coordinator { config } => {
             start_logging();

@@ -23,7 +23,7 @@ pub struct Config {
     pub ignore_programs: Vec<String>,
     #[serde(with = "optional_size")]
     pub output_cap: Option<u64>,
-    /// How long an ended task's output is kept.
+    /// How long an ended task's output is kept. Zero keeps it for good.
     #[serde(with = "duration_text")]
     pub keep_output: Duration,
     /// A task that outlives SIGKILL by this long counts as ended, and its GPUs as stuck.

@@ -71,7 +71,11 @@ impl<H: Host> Node<H> {
     pub fn report(&self) -> Report {
         let Condition { hardware, activity, note, unfit } = self.host.condition();
         let Memory { journal, version, position, last_start } = self.memory.clone();
-        let tasks = self.host.tasks().iter().map(|(&task, known)| TaskReport { task, status: known.status.clone() });
+        let tasks = self.host.tasks().iter().map(|(&task, known)| TaskReport {
+            task,
+            status: known.status.clone(),
+            job: known.job,
+        });
         Report {
             format: wire::FORMAT,
             journal,

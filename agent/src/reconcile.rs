@@ -3,14 +3,26 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use neap_common::ids::TaskId;
+use neap_common::ids::{JobId, TaskId};
 use neap_common::job::{Exit, ExitCause, Program, StopReason};
-use neap_common::wire::{Assignment, Command, Commands, TaskStatus, Uptime};
+use neap_common::wire::{Assignment, Command, Commands, Role, TaskStatus, Uptime};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct KnownTask {
     pub status: TaskStatus,
+    /// These two are known while it is live.
+    pub job: Option<JobId>,
     pub is_replica: bool,
+}
+
+impl KnownTask {
+    pub fn live(status: TaskStatus, assignment: &Assignment) -> Self {
+        Self { status, job: Some(assignment.job), is_replica: matches!(assignment.role, Role::Replica { .. }) }
+    }
+
+    pub fn ended(exit: Exit) -> Self {
+        Self { status: TaskStatus::Ended(exit), job: None, is_replica: false }
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -73,9 +85,6 @@ pub fn actions<'a>(list: &'a Commands, known: &BTreeMap<TaskId, KnownTask>) -> V
 
 #[cfg(test)]
 mod tests {
-    use neap_common::ids::JobId;
-    use neap_common::wire::Role;
-
     use super::*;
 
     const GRACE: Duration = Duration::from_secs(3);
@@ -101,12 +110,12 @@ mod tests {
     }
 
     fn running(is_replica: bool) -> KnownTask {
-        KnownTask { status: TaskStatus::Running, is_replica }
+        KnownTask { status: TaskStatus::Running, job: None, is_replica }
     }
 
     fn ended() -> KnownTask {
         let exit = Exit { cause: ExitCause::Exited, code: Some(0), message: None };
-        KnownTask { status: TaskStatus::Ended(exit), is_replica: false }
+        KnownTask::ended(exit)
     }
 
     #[test]

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use neap_common::ids::TaskId;
 use neap_common::job::{Exit, ExitCause};
-use neap_common::wire::{Role, TaskStatus, Uptime};
+use neap_common::wire::{TaskStatus, Uptime};
 use tokio::process::{Child, Command};
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -106,7 +106,7 @@ impl Tasks {
         let TaskRecord { journal, boot, assignment, lease, stuck_after, .. } = record;
         let (task, control) = (assignment.task, control.map(Arc::new));
         let status = if child.is_none() && control.is_some() { TaskStatus::Running } else { TaskStatus::Launching };
-        self.known.insert(task, KnownTask { status, is_replica: matches!(assignment.role, Role::Replica { .. }) });
+        self.known.insert(task, KnownTask::live(status, &assignment));
         let live = Live {
             gpus: assignment.gpus,
             grace: assignment.grace,
@@ -121,19 +121,17 @@ impl Tasks {
     }
 
     pub fn note(&mut self, task: TaskId, change: Change) {
-        let status = match change {
-            Change::Running => TaskStatus::Running,
+        match change {
+            Change::Running => _ = self.known.entry(task).and_modify(|known| known.status = TaskStatus::Running),
             Change::Stuck(exit) => {
                 self.live.entry(task).and_modify(|live| live.is_stuck = true);
-                TaskStatus::Ended(exit)
+                self.known.insert(task, KnownTask::ended(exit));
             }
             Change::Ended(exit) => {
                 self.live.remove(&task);
-                TaskStatus::Ended(exit)
+                self.known.insert(task, KnownTask::ended(exit));
             }
-        };
-        let is_replica = self.known.get(&task).is_some_and(|known| known.is_replica);
-        self.known.insert(task, KnownTask { status, is_replica });
+        }
     }
 
     pub fn answer(&mut self, journal: &str, task: TaskId, exit: Exit) {

@@ -131,14 +131,20 @@ impl Client {
                 Err(Unanswered::Absent(error)) => absent.push(format!("{endpoint} ({error})")),
             }
             self.leader.set(next);
-            if tries % self.endpoints.len() == 0 {
-                if problem.is_none() || began.elapsed() > TAKEOVER_PATIENCE {
-                    break;
-                }
+            let has_tried_all = tries % self.endpoints.len() == 0;
+            if problem.as_ref().map_or(has_tried_all, |_| began.elapsed() > TAKEOVER_PATIENCE) {
+                break;
+            }
+            if has_tried_all {
                 sleep(RETRY_PAUSE).await;
             }
         }
-        let nobody = || format!("no coordinator at {}; start one with `neap up`, or set NEAP_URL", absent.join(" or "));
+        let nobody = || {
+            format!(
+                "no coordinator at {}; start it (`neap up` makes a personal cluster), or check NEAP_URL",
+                absent.join(" or ")
+            )
+        };
         Err(ClientError::Unreachable(problem.unwrap_or_else(nobody) + caution(may_have_acted)).into())
     }
 

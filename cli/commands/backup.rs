@@ -9,7 +9,7 @@ use hyper::Method;
 use neap_common::text_file;
 use neap_common::units::format_size;
 use neap_coordinator::{Backup, Config};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Context;
 use crate::args::RestoreOptions;
@@ -40,18 +40,27 @@ pub fn read(file: &Path) -> Result<Backup> {
     read.with_context(|| format!("cannot restore {}", file.display()))
 }
 
-pub async fn restore(RestoreOptions { file, config, replace, .. }: RestoreOptions) -> Result<()> {
+pub async fn restore(RestoreOptions { file, config, replace, .. }: RestoreOptions, json: bool) -> Result<()> {
     let backup = file.as_deref().map(read).transpose()?;
-    let config: Config = text_file::read_toml(&config).context("give the coordinator's configuration with --config")?;
-    let restored = match backup {
+    ensure!(config.exists(), "there is no {}; give the coordinator's configuration with --config", config.display());
+    let outcome = put_back(backup, &text_file::read_toml(&config)?, replace).await?;
+    print::note("now start the coordinators");
+    if json { print::json(&outcome) } else { Ok(()) }
+}
+
+/// With no backup, what is left of the journal is taken as one.
+pub async fn put_back(backup: Option<Backup>, config: &Config, replaces: bool) -> Result<Value> {
+    let (said, outcome) = match backup {
         Some(backup) => {
             let taken_at = backup.taken_at.rfc3339();
-            backup.restore(&config, replace).await.map(|()| format!("restored the backup of {taken_at}"))?
+            backup.restore(config, replaces).await?;
+            (format!("restored the backup of {taken_at}"), json!({ "taken_at": taken_at }))
         }
-        None => format!("kept the journal up to entry {}", neap_coordinator::restore_as_is(&config).await?),
+        None => {
+            let last = neap_coordinator::restore_as_is(config).await?;
+            (format!("kept the journal up to entry {last}"), json!({ "last_entry": last }))
+        }
     };
-    print::note(format!(
-        "{restored}. Start the coordinators, then look in `neap jobs` for any that may have run since: they are paused"
-    ));
-    Ok(())
+    print::note(format!("{said}. Waiting jobs that may have run since will be paused; see `neap jobs`"));
+    Ok(outcome)
 }

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use hyper::Method;
 use neap_common::api::{Explanation, JobState, JobView, Submission};
 use nix::sys::signal::Signal;
@@ -45,7 +45,7 @@ pub async fn run(context: &Context, submission: Submission, label: bool) -> Resu
     let ended = tokio::select! {
         ended = &mut following => ended,
         signal = signals.next() => {
-            cancel().await?;
+            cancel().await.with_context(|| format!("job {0} may still run; end it with `neap cancel {0}`", job.id))?;
             print::note(format!("cancelling job {}; Ctrl-C again stops waiting for it", job.id));
             let is_over = async {
                 context.until_finished(context.job(&job.id.to_string()).await?).await?;

@@ -8,7 +8,7 @@ mod simulation;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use folder::Folder;
 use futures_util::future::join_all;
 use hyper::Method;
@@ -45,6 +45,12 @@ pub async fn run(options: UpOptions) -> Result<()> {
     let nats_server = nats::find()?;
     let nodes = simulation::agent_configs(&options.simulate)?;
     let folder = Folder::claim(&options.dir.clone().map_or_else(default_up_folder, Ok)?)?;
+    let (has_journal, shown) = (folder.path().join("jetstream").exists(), folder.path().display());
+    ensure!(backup.is_none() || !has_journal, "{shown} already has a cluster; give --restore a new --dir");
+    ensure!(
+        has_journal || folder.path().join("nodes").exists() || !options.restore_as_is,
+        "{shown} has no cluster to go on with; check --dir"
+    );
     let client = Client::new(vec![Endpoint::Unix(folder.socket())], None);
     let binary = std::env::current_exe().context("cannot find neap's own binary")?;
     let mut cluster = Cluster { folder, client, binary, servers: Vec::new(), agents: Vec::new() };
@@ -52,11 +58,9 @@ pub async fn run(options: UpOptions) -> Result<()> {
     let mut signals = StopSignals::listen()?;
     let life = async {
         let nats = cluster.start_nats(nats_server).await?;
-        let store = neap_coordinator::Config { nats: nats.clone(), ..Default::default() };
-        if let Some(backup) = backup {
-            backup.restore(&store, false).await.context("--restore needs a new --dir")?;
-        } else if options.restore_as_is {
-            neap_coordinator::restore_as_is(&store).await?;
+        if backup.is_some() || options.restore_as_is {
+            backup::put_back(backup, &neap_coordinator::Config { nats: nats.clone(), ..Default::default() }, false)
+                .await?;
         }
         cluster.start_coordinator(&nats).await?;
         if let Some(text) = policy {

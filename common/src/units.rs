@@ -126,11 +126,25 @@ pub mod duration_text {
     }
 
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
-        super::parse_duration(&String::deserialize(deserializer)?).map_err(de::Error::custom)
+        let unquoted = |_| de::Error::custom("write a duration in quotes, like \"90s\" or \"6h\"");
+        super::parse_duration(&String::deserialize(deserializer).map_err(unquoted)?).map_err(de::Error::custom)
     }
 }
 
-/// For `#[serde(with)]`: a size in a configuration file, such as `"16G"`.
+pub mod optional_duration {
+    use std::time::Duration;
+
+    use serde::{Deserializer, Serialize, Serializer};
+
+    pub fn serialize<S: Serializer>(duration: &Option<Duration>, serializer: S) -> Result<S::Ok, S::Error> {
+        duration.map(super::format_duration).serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
+        super::duration_text::deserialize(deserializer).map(Some)
+    }
+}
+
 pub mod optional_size {
     use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 

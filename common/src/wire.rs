@@ -185,6 +185,9 @@ impl Report {
 pub struct TaskReport {
     pub task: TaskId,
     pub status: TaskStatus,
+    /// For a live task, which a restored journal may not know.
+    #[serde(default)]
+    pub job: Option<JobId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -89,7 +89,9 @@ pub async fn restore_as_is(config: &Config) -> Result<u64> {
 async fn quiet_journal(config: &Config) -> Result<(Nats, u64)> {
     let connecting = tokio::time::timeout(Duration::from_secs(15), Nats::connect(config));
     let (nats, _) = connecting.await.context("cannot reach JetStream; check nats.url, and that nats-server runs")??;
-    let last = async || anyhow::Ok(nats.span().await.context("cannot read the journal")?.last);
+    let last = async || {
+        anyhow::Ok(nats.span().await.context("cannot read the journal; check that most NATS servers run")?.last)
+    };
     let before = last().await?;
     if before > 0 {
         tokio::time::sleep(QUIET).await;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use neap_common::api::SYSTEM_SOCKET;
 use neap_common::bus::NatsConfig;
-use neap_common::units::{duration_text, optional_size};
+use neap_common::units::{duration_text, optional_duration, optional_size};
 use serde::{Deserialize, Serialize};
 
 use crate::engine::Settings;
@@ -29,9 +29,9 @@ pub struct Config {
     /// A finished job leaves memory for the archive after this long.
     #[serde(with = "duration_text")]
     pub archive_after: Duration,
-    /// And leaves the archive after this long. Zero keeps it for good.
-    #[serde(with = "duration_text")]
-    pub keep_history: Duration,
+    /// And leaves the archive after this long. Zero keeps it for good. Unset, it stays as NATS has it.
+    #[serde(with = "optional_duration")]
+    pub keep_history: Option<Duration>,
     /// How much the journal grows between two snapshots, at least.
     #[serde(with = "optional_size")]
     pub snapshot_every: Option<u64>,
@@ -49,7 +49,7 @@ impl Default for Config {
             administrators: Vec::new(),
             silent_after: Duration::from_secs(15),
             archive_after: Duration::from_secs(3600),
-            keep_history: Duration::from_secs(365 * 86_400),
+            keep_history: None,
             snapshot_every: None,
             journal_replicas: None,
             nats: NatsConfig::default(),

@@ -34,6 +34,13 @@ async fn serve(config: Config) -> Result<()> {
     let claim = api::Claim::new(&config).await?;
     let (nats, arrivals) = nats::Nats::connect(&config).await?;
     let (engine, handle) = Engine::new(nats.clone(), arrivals, config.settings()?);
+    let (mut standing, streams, settings) = (handle.standing.clone(), nats.clone(), config.clone());
+    tokio::spawn(async move {
+        let leads = standing.wait_for(|standing| standing.is_leading()).await.is_ok();
+        if leads && let Err(error) = streams.apply_settings(&settings).await {
+            tracing::warn!("cannot apply journal_replicas and keep_history: {error}");
+        }
+    });
     tokio::select! {
         fault = engine.run() => Err(fault.into()),
         served = claim.serve(&config, handle, nats) => served,

@@ -13,7 +13,7 @@ use async_nats::jetstream::{self, Context, ErrorCode};
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
 use neap_common::bus;
-use neap_common::units::Time;
+use neap_common::units::{Time, format_duration};
 use neap_common::wire::subject;
 use tokio::sync::mpsc;
 
@@ -26,6 +26,7 @@ const ARCHIVE: &str = "NEAP_ARCHIVE";
 const JOURNAL_SUBJECT: &str = "neap-journal";
 const ARCHIVE_SUBJECT: &str = "neap-archive";
 const PATIENCE: Duration = Duration::from_secs(2);
+const USUAL_HISTORY: Duration = Duration::from_secs(365 * 86_400);
 const ARRIVALS_HELD: usize = 4096;
 
 #[derive(Clone)]
@@ -50,15 +51,15 @@ impl Nats {
                 "nats-server 2.10 can delete the journal after two servers' disks fill; run a later release"
             );
         }
-        let num_replicas = config.journal_replicas.map_or(if is_clustered { 3 } else { 1 }, |count| count.get().into());
         // Creating a stream on one server has no reason to be repeated, so it keeps the longer default.
         if is_clustered {
             context.set_timeout(PATIENCE);
         }
         let streams = [
             (JOURNAL, JOURNAL_SUBJECT.to_owned(), Duration::ZERO),
-            (ARCHIVE, format!("{ARCHIVE_SUBJECT}.*"), config.keep_history),
+            (ARCHIVE, format!("{ARCHIVE_SUBJECT}.*"), config.keep_history.unwrap_or(USUAL_HISTORY)),
         ];
+        let num_replicas = config.journal_replicas.map_or(if is_clustered { 3 } else { 1 }, |count| count.get().into());
         for (name, subject, max_age) in streams {
             let (name, subjects, storage) = (name.to_owned(), vec![subject], StorageType::File);
             let wanted = stream::Config { name, subjects, storage, num_replicas, max_age, ..Default::default() };
@@ -75,6 +76,24 @@ impl Nats {
         let (journal, archive) =
             (context.get_stream_no_info(JOURNAL).await?, context.get_stream_no_info(ARCHIVE).await?);
         Ok((Self { client, context, journal, archive }, received))
+    }
+
+    /// Only a leader may do this: a shorter `keep_history` deletes at once.
+    pub async fn apply_settings(&self, config: &Config) -> Result<()> {
+        for (name, max_age) in [(JOURNAL, None), (ARCHIVE, config.keep_history)] {
+            let found = self.context.get_stream(name).await?.cached_info().config.clone();
+            let num_replicas = config.journal_replicas.map_or(found.num_replicas, |count| count.get().into());
+            let max_age = max_age.unwrap_or(found.max_age);
+            if (num_replicas, max_age) != (found.num_replicas, found.max_age) {
+                tracing::info!(
+                    "setting {name} to {num_replicas} replicas, and an age limit of {}",
+                    format_duration(max_age)
+                );
+                let duplicate_window = Duration::ZERO;
+                self.context.update_stream(stream::Config { num_replicas, max_age, duplicate_window, ..found }).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Oldest first, as is `all_pages`.
@@ -129,21 +148,7 @@ impl Nats {
 async fn provide(client: &Client, context: &Context, wanted: stream::Config) -> Result<()> {
     let mut has_warned = false;
     loop {
-        let error = match context.get_or_create_stream(wanted.clone()).await {
-            Ok(stream) => {
-                let found = stream.cached_info().config.clone();
-                let (num_replicas, max_age) = (wanted.num_replicas, wanted.max_age);
-                let duplicate_window = Duration::ZERO;
-                if (found.num_replicas, found.max_age) != (num_replicas, max_age)
-                    && let Err(error) =
-                        context.update_stream(stream::Config { num_replicas, max_age, duplicate_window, ..found }).await
-                {
-                    tracing::warn!("cannot apply journal_replicas and keep_history to {}: {error}", wanted.name);
-                }
-                return Ok(());
-            }
-            Err(error) => error,
-        };
+        let Err(error) = context.get_or_create_stream(wanted.clone()).await else { return Ok(()) };
         if client.server_info().cluster.is_none() && has_warned {
             bail!("cannot open the stream {} ({error}); check that nats-server has JetStream enabled", wanted.name);
         }

@@ -56,7 +56,7 @@ fn an_old_backup_starts_nothing_twice_and_stops_no_training() {
     site.expect(&ended_since, json!({"state": "failed"}));
     site.expect(&ran_since, json!({"state": "paused"}));
     await_death(replica);
-    site.expect_node("n1", "unfit", "no job accounts for it");
+    site.expect_node("n1", "unfit", "does not account for it");
     assert!(is_alive(training));
     assert_fails(site.attempt(&format!("cancel {unknown}")), 1, &[&format!("job {unknown}")]);
     let new = site.neap("submit -g 2 -- true");
@@ -83,7 +83,7 @@ fn a_restore_refuses_a_bad_file_a_live_cluster_and_a_journal_with_jobs() {
     assert_fails(site.attempt("backup saved"), 3, &["no coordinator"]);
     assert_eq!(fs::read(site.path("saved")).unwrap(), saved);
     assert_fails(site.attempt("restore saved --config c1.toml"), 1, &["already has a journal", "--replace"]);
-    site.neap("restore saved --replace --config c1.toml");
+    assert!(site.json("restore saved --replace --config c1.toml")["taken_at"].is_string());
     site.start("c1");
     site.expect_leader();
     assert_eq!(site.json("jobs --all").as_array().unwrap().len(), 1);

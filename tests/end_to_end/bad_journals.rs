@@ -96,7 +96,8 @@ fn a_node_notices_a_rollback_and_the_job_that_was_queued_then_is_not_run_again()
     site.neap("restore --as-is --config c1.toml");
     ["n1", "c1"].into_iter().for_each(|service| site.start(service));
     site.expect("2", json!({"state": "paused"}));
-    site.expect_node("n1", "unfit", "no job accounts for it");
+    site.expect_node("n1", "unfit", "of job 2, still runs");
+    assert_fails(site.attempt("resume 2"), 1, &["still running on n1"]);
     assert!(is_alive(first) && is_alive(second));
 }
 

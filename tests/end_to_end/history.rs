@@ -71,3 +71,19 @@ fn old_output_and_old_history_are_removed() {
     await_refusal("show 2", "keep_history");
     assert_eq!(site.neap(&format!("logs {running}")), "still needed");
 }
+
+#[test]
+fn only_a_leader_that_is_told_to_changes_how_long_history_is_kept() {
+    let mut site = Site::running(0, "");
+    site.expect_leader();
+    let days = |site: &Site| {
+        let archive = site.with_journal(async |nats, _| nats.get_stream("NEAP_ARCHIVE").await.unwrap());
+        archive.cached_info().config.max_age.as_secs() / 86_400
+    };
+    site.configure("c2", "keep_history = '2d'");
+    site.start("c2");
+    site.await_text("c2.log", "standing by");
+    assert_eq!(days(&site), 365);
+    site.kill("c1");
+    eventually(|| Some(days(&site)).filter(|&days| days != 2).map_or(Ok(()), |days| Err(days.to_string())));
+}

@@ -45,7 +45,9 @@ fn mass_silence_writes_nothing_off_until_a_node_is_removed() {
     let jobs = [(); 2].map(|()| site.script("submit -g 2", &idle("pids")));
     let gang = site.script("submit -N 2 -g 1", "true");
     site.pids("pids", 2);
-    assert_fails(site.attempt("nodes remove n2"), 1, &["still running job 2", "neap drain n2"]);
+    for line in ["nodes remove n2", "nodes remove n2 --force"] {
+        assert_fails(site.attempt(line), 1, &["still running job 2", "neap drain n2"]);
+    }
     ["n1", "n2"].into_iter().for_each(|node| site.kill(node));
     eventually(|| {
         let node = site.expect_node("n2", "silent", "many nodes are silent");

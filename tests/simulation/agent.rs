@@ -81,13 +81,9 @@ impl SimulatedHost {
     fn look_at_tasks(&mut self) {
         let machine = &self.world.machines[self.at];
         let processes = machine.processes(&self.world);
-        let running = processes.iter().map(|(&task, process)| {
-            let is_replica = matches!(process.assignment.role, Role::Replica { .. });
-            (task, KnownTask { status: TaskStatus::Running, is_replica })
-        });
-        let ended = |(&task, exit): (_, &Exit)| {
-            (task, KnownTask { status: TaskStatus::Ended(exit.clone()), is_replica: false })
-        };
+        let running =
+            processes.iter().map(|(&task, each)| (task, KnownTask::live(TaskStatus::Running, &each.assignment)));
+        let ended = |(&task, exit): (_, &Exit)| (task, KnownTask::ended(exit.clone()));
         self.known = running.chain(machine.disk.borrow().exits.iter().map(ended)).collect();
     }
 }

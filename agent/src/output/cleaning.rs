@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::store::Store;
 
 pub async fn keep_clean(store: Store, keep_for: Duration) {
-    loop {
+    while !keep_for.is_zero() {
         let store = store.clone();
         let _ = tokio::task::spawn_blocking(move || clean(&store, keep_for)).await;
         tokio::time::sleep((keep_for / 4).clamp(Duration::from_secs(1), Duration::from_secs(3600))).await;

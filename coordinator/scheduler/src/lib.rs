@@ -57,7 +57,7 @@ pub enum Refusal {
     #[error("{0}")]
     Unknown(String),
     /// The job is not in memory. If it ever was, it has finished, and is in the archive.
-    #[error("job {0} finished long ago, so it can only be shown")]
+    #[error("job {0} finished long ago or was lost in a restore, so it cannot be changed")]
     Retired(JobId),
     /// The caller may not do this.
     #[error("{0}")]

@@ -27,7 +27,7 @@ impl Scheduler {
             self.emit(Event::NodeSeen { node: name.clone(), hardware: hardware.clone(), agent: agent.cloned() });
         }
         let node = self.state.nodes.find(name).expect("it is registered now");
-        for TaskReport { task, status } in tasks {
+        for TaskReport { task, status, .. } in tasks {
             if !status.is_live() && self.state.nodes[node].written_off.contains_key(task) {
                 self.emit(Event::Reconciled { node: name.clone(), task: *task });
             }

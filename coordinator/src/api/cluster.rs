@@ -51,10 +51,7 @@ pub async fn remove_node(
     Query(RemoveQuery { force }): Query<RemoveQuery>,
 ) -> Result<StatusCode, ApiError> {
     caller.require_administrator("remove a node")?;
-    let remove = move |scheduler: &mut Scheduler, fleet: &Fleet| {
-        let is_silent = scheduler.state().presences().any(|each| each.name.as_str() == node && fleet.is_silent(&each));
-        scheduler.remove_node(&node, is_silent, force)
-    };
+    let remove = move |scheduler: &mut Scheduler, fleet: &Fleet| fleet.remove_node(scheduler, &node, force);
     Ok(api.engine.change(remove, |_, ()| Ok(StatusCode::NO_CONTENT)).await?)
 }
 

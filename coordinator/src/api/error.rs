@@ -56,8 +56,8 @@ impl From<Failure> for ApiError {
             ),
             Failure::Stalled => Self::new(
                 StatusCode::SERVICE_UNAVAILABLE,
-                "the coordinator cannot write its journal, so a change may yet take effect; check that most NATS \
-                 servers run, and that their disks are not full",
+                "the coordinator cannot write its journal; check that most NATS servers run, and that their disks \
+                 are not full",
             ),
         }
     }

@@ -120,7 +120,19 @@ pub async fn resume(
     Extension(caller): Extension<Caller>,
     Path(job): Path<String>,
 ) -> ApiResult<JobView> {
+    check_not_stray(&api, job.clone()).await?;
     control(&api, caller, job, Scheduler::resume).await.map(Json)
+}
+
+/// A restore pauses a job that may have started since the backup. It must not be resumed beside itself.
+pub async fn check_not_stray(api: &Api, reference: String) -> Result<(), ApiError> {
+    let check = api.engine.read(move |stored| {
+        let job = stored.scheduler.state().find_job(&reference)?;
+        let advice =
+            |node| format!("job {job} is still running on {node}, and would run twice; let it end, then cancel it");
+        stored.fleet.stray_of(job).map_or(Ok(()), |node| Err(Refusal::Conflict(advice(node))))
+    });
+    Ok(check.await?)
 }
 
 pub async fn scale(

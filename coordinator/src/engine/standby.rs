@@ -84,7 +84,6 @@ impl<P: Platform> Engine<P> {
                         scheduler.advance(at);
                         return true;
                     }
-
                     Err(Interruption::Overtaken) => {}
                     Err(full @ Interruption::Full(_)) => {
                         caretaking.get_or_insert_with(|| self.begin_caretaking(&full, journal, scheduler));
@@ -94,7 +93,7 @@ impl<P: Platform> Engine<P> {
             }
             self.standing.send_modify(|standing| standing.journal.clone_from(&journal.head.id));
             let leader = journal.head.lineage.terms.back().map(|term| term.seat.clone()).unwrap_or_default();
-            if caretaking.is_none() && announced.as_ref() != Some(&leader) {
+            if caretaking.is_none() && !leader.is_empty() && announced.as_ref() != Some(&leader) {
                 tracing::info!("standing by; the leader is at {}", announced.insert(leader.clone()));
             }
             self.serve_briefly(&leader, &mut caretaking, journal, scheduler).await;

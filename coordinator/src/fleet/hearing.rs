@@ -5,7 +5,7 @@ use std::time::Duration;
 use neap_common::codec;
 use neap_common::hardware::MOST_GPUS_PER_NODE;
 use neap_common::ids::NodeName;
-use neap_common::wire::{self, Position, Report, Stamp, subject};
+use neap_common::wire::{self, Position, Report, Stamp, TaskReport, subject};
 use neap_scheduler::{Scheduler, State};
 use tokio::time::Instant;
 
@@ -32,9 +32,17 @@ impl Fleet {
         let unfit = report.unfit.or(has_strangers.then(|| "it runs another journal's tasks".to_owned()));
         let strays = scheduler.node_reported(&node, agent, &report.hardware, !report.leaving && unfit.is_none(), tasks);
         scheduler.set_absent(&node, report.leaving);
-        let stray = |task| format!("task {task} still runs, and no job accounts for it; the node is back when it ends");
-        let unfit = unfit.or(strays.first().map(stray));
-        self.heard.entry(node).and_modify(|heard| heard.unfit = unfit);
+        let strays: Vec<&TaskReport> = tasks.iter().filter(|each| strays.contains(&each.task)).collect();
+        let describe = |stray: &&TaskReport| {
+            let (task, job) = (stray.task, stray.job.map(|job| format!(", of job {job},")).unwrap_or_default());
+            format!(
+                "task {task}{job} still runs, and the journal does not account for it; the node is back when it ends"
+            )
+        };
+        if let Some(heard) = self.heard.get_mut(&node) {
+            heard.unfit = unfit.or(strays.first().map(describe));
+            heard.stray_jobs = strays.iter().filter_map(|stray| stray.job).collect();
+        }
         Ok(())
     }
 
@@ -73,7 +81,10 @@ impl Fleet {
         let (at, stamp, is_leaving, unfit) =
             (Instant::now(), report.stamp.clone(), report.leaving, report.unfit.clone());
         let (activity, note) = (std::mem::take(&mut report.activity), report.note.take());
-        self.heard.insert(node.clone(), Heard { at, stamp, continues, is_leaving, unfit, activity, note });
+        self.heard.insert(
+            node.clone(),
+            Heard { at, stamp, continues, is_leaving, unfit, stray_jobs: Vec::new(), activity, note },
+        );
         Ok(Some((node, report)))
     }
 

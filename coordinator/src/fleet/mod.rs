@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use neap_common::api::{NodeState, NodeView};
 use neap_common::hardware::GpuActivity;
-use neap_common::ids::NodeName;
+use neap_common::ids::{JobId, NodeName};
 use neap_common::wire::{self, Position, Stamp};
-use neap_scheduler::State;
+use neap_scheduler::{Refusal, Scheduler, State};
 use tokio::time::Instant;
 
 use crate::journal::Head;
@@ -46,6 +46,8 @@ struct Heard {
     is_leaving: bool,
     /// Why it takes no new task.
     unfit: Option<String>,
+    /// Jobs that run there, though the journal does not have them running.
+    stray_jobs: Vec<JobId>,
     activity: BTreeMap<String, GpuActivity>,
     note: Option<String>,
 }
@@ -71,11 +73,31 @@ impl Fleet {
         }
     }
 
+    /// A node where the job runs, though the journal does not have it running.
+    pub fn stray_of(&self, job: JobId) -> Option<&NodeName> {
+        self.heard
+            .iter()
+            .find(|(node, heard)| heard.stray_jobs.contains(&job) && self.is_reporting(node))
+            .map(|(node, _)| node)
+    }
+
+    /// Nobody can vouch that nothing runs on a node that is heard to say otherwise.
+    pub fn remove_node(&self, scheduler: &mut Scheduler, name: &str, force: bool) -> Result<(), Refusal> {
+        let node = scheduler.state().presences().find(|node| node.name.as_str() == name);
+        let reporting =
+            node.as_ref().and_then(|node| self.heard.get(node.name).filter(|_| self.is_reporting(node.name)));
+        if let Some(job) = reporting.and_then(|heard| heard.stray_jobs.first()) {
+            return Err(Refusal::Conflict(format!("{name} is still running job {job}; let it end, or stop it there")));
+        }
+        let is_silent = reporting.is_none() && node.is_some_and(|node| !node.online);
+        scheduler.remove_node(name, is_silent, force && reporting.is_none())
+    }
+
     pub fn add_reported(&self, mut view: NodeView) -> NodeView {
         let mut notes = Vec::new();
-        let is_silent = self.silence(&view.name) > self.silent_after;
+
         if let Some(heard) = self.heard.get(&view.name) {
-            if view.state == NodeState::Silent && heard.unfit.is_some() && !heard.is_leaving && !is_silent {
+            if view.state == NodeState::Silent && heard.unfit.is_some() && self.is_reporting(&view.name) {
                 view.state = NodeState::Unfit;
                 notes.extend(heard.unfit.as_deref());
             }
@@ -91,7 +113,7 @@ impl Fleet {
                  `neap nodes remove --force`",
             );
         }
-        if is_silent && self.is_mass_silence() {
+        if self.silence(&view.name) > self.silent_after && self.is_mass_silence() {
             notes.push("many nodes are silent, so no work is given up; `neap nodes remove` gives up one node's");
         }
         view.note = (!notes.is_empty()).then(|| notes.join("; "));

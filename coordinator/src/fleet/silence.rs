@@ -21,10 +21,8 @@ impl Fleet {
         self.heard.get(node).map_or(self.listening_since, |heard| heard.at.max(self.listening_since)).elapsed()
     }
 
-    /// Whether `neap nodes` shows it as silent.
-    pub fn is_silent(&self, node: &Presence) -> bool {
-        let is_reporting = |heard: &super::Heard| !heard.is_leaving && self.silence(node.name) <= self.silent_after;
-        !node.online && !self.heard.get(node.name).is_some_and(is_reporting)
+    pub(super) fn is_reporting(&self, node: &NodeName) -> bool {
+        self.heard.get(node).is_some_and(|heard| !heard.is_leaving) && self.silence(node) <= self.silent_after
     }
 
     pub(super) fn is_mass_silence(&self) -> bool {

@@ -111,10 +111,11 @@ impl World {
         if node.is_silent {
             return self.scheduler.set_online(name, false);
         }
-        let running = node.processes.keys().map(|&task| TaskReport { task, status: TaskStatus::Running });
+        let running = node.processes.keys().map(|&task| TaskReport { task, status: TaskStatus::Running, job: None });
         let ended = std::mem::take(&mut node.ended).into_iter();
-        let tasks: Vec<_> =
-            running.chain(ended.map(|(task, exit)| TaskReport { task, status: TaskStatus::Ended(exit) })).collect();
+        let tasks: Vec<_> = running
+            .chain(ended.map(|(task, exit)| TaskReport { task, status: TaskStatus::Ended(exit), job: None }))
+            .collect();
         self.scheduler.node_reported(name, Some(&node.agent), &node.hardware, true, &tasks);
     }
 

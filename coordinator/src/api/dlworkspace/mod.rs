@@ -67,7 +67,13 @@ async fn control(
     (verb, done): (&str, &str),
     act: fn(&mut Scheduler, JobId) -> Result<(), Refusal>,
 ) -> ApiResult<Value> {
-    let acted = async { jobs::control(api, caller, job_id(&Params::from_forms(query.as_deref(), &[]))?, act).await };
+    let acted = async {
+        let job = job_id(&Params::from_forms(query.as_deref(), &[]))?;
+        if verb == "resume" {
+            jobs::check_not_stray(api, job.clone()).await?;
+        }
+        jobs::control(api, caller, job, act).await
+    };
     let result = match refusal_as_text(acted.await)? {
         Ok(job) => format!("Success, job {} is being {done}.", job.id),
         Err(reason) => format!("Cannot {verb} the job: {reason}"),
