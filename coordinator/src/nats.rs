@@ -146,13 +146,13 @@ impl Nats {
 
 /// A cluster of servers has no JetStream until it has chosen a leader, so that is waited for.
 async fn provide(client: &Client, context: &Context, wanted: stream::Config) -> Result<()> {
-    let mut has_warned = false;
+    let mut last_problem = None;
     loop {
         let Err(error) = context.get_or_create_stream(wanted.clone()).await else { return Ok(()) };
-        if client.server_info().cluster.is_none() && has_warned {
+        if client.server_info().cluster.is_none() && last_problem.is_some() {
             bail!("cannot open the stream {} ({error}); check that nats-server has JetStream enabled", wanted.name);
         }
-        if !std::mem::replace(&mut has_warned, true) {
+        if last_problem.replace(error.to_string()) != last_problem {
             tracing::warn!(
                 "cannot open the stream {} ({error}). It needs JetStream, and to be created, {} servers: see \
                  journal_replicas. Still trying",

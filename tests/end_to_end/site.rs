@@ -157,6 +157,11 @@ impl Site {
 
 impl Drop for Site {
     fn drop(&mut self) {
+        for service in self.services.keys().filter(|_| std::thread::panicking()) {
+            let log = self.read(&format!("{service}.log"));
+            let lines: Vec<&str> = log.lines().filter(|line| !line.contains("rid:")).collect();
+            eprintln!("{service}'s log ends:\n{}", lines[lines.len().saturating_sub(15)..].join("\n"));
+        }
         self.services.clear();
         for node in ["n1", "n2", "n3"] {
             let _ = self.runtime.block_on(neap_agent::stop_all_tasks(&self.path(node)));
