@@ -40,8 +40,11 @@ impl Site {
         let write = |name: String, text: String| fs::write(cluster.path(&name), text).unwrap();
         let urls = |base: u16| (1..=servers).map(|at| format!("nats://{address}:{}", base + at)).collect::<Vec<_>>();
         for at in 1..=servers {
-            let peers =
-                format!("cluster {{ name: site, listen: '{address}:{}', routes: {:?} }}", 6220 + at, urls(6220));
+            let peers = format!(
+                "cluster {{ name: site, pool_size: -1, listen: '{address}:{}', routes: {:?} }}",
+                6220 + at,
+                urls(6220)
+            );
             let store = format!("jetstream {{ store_dir: 'nats{at}', sync_interval: always }}");
             let peers = if servers > 1 { &peers } else { "" };
             write(
@@ -159,7 +162,8 @@ impl Drop for Site {
     fn drop(&mut self) {
         for service in self.services.keys().filter(|_| std::thread::panicking()) {
             let log = self.read(&format!("{service}.log"));
-            let lines: Vec<&str> = log.lines().filter(|line| !line.contains("rid:")).collect();
+            let lines: Vec<&str> =
+                log.lines().filter(|line| !line.contains("rid:") && !line.contains("to route")).collect();
             eprintln!("{service}'s log ends:\n{}", lines[lines.len().saturating_sub(15)..].join("\n"));
         }
         self.services.clear();

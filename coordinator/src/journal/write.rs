@@ -59,15 +59,20 @@ impl Journal {
     /// one copy in, and reading that sequence back tells whose it is.
     pub(super) async fn store(&mut self, platform: &impl Platform, entry: Entry<'_>) -> Result<Bytes, Interruption> {
         let (bytes, next) = (seal(&entry), self.sequence + 1);
-        let mut is_repeat = false;
+        let mut last_problem = None;
         while let Err(error) = platform.append(self.sequence, bytes.clone()).await {
-            if matches!(error, AppendError::Unknown(_)) && !is_repeat {
-                tracing::warn!("cannot append to the journal ({error}); nothing is decided until that works");
-            }
+            let is_repeat = last_problem.is_some();
+            let mut warn = |problem: String| {
+                if last_problem.as_ref() != Some(&problem) {
+                    tracing::warn!("cannot append to the journal ({problem}); nothing is decided until that works");
+                }
+                last_problem = Some(problem);
+            };
             match (platform.read(next).await, error) {
                 (Ok(Some(stored)), _) if stored == bytes => break,
                 (Ok(None), AppendError::Full(problem)) if !is_repeat => return Err(Interruption::Full(problem)),
-                (Ok(None), AppendError::Unknown(_)) | (Err(Trouble::Unavailable(_)), _) => is_repeat = true,
+                (Ok(None), AppendError::Unknown(problem)) => warn(problem),
+                (Err(Trouble::Unavailable(trouble)), error) => warn(format!("{error}; {trouble}")),
                 _ => return Err(Interruption::Overtaken),
             }
             tokio::time::sleep(Duration::from_millis(100)).await;
