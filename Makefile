@@ -2,7 +2,7 @@ NATS_SERVER := $(CURDIR)/target/tools/nats-server
 # The paths below assume cargo's usual folder.
 export CARGO_TARGET_DIR := $(CURDIR)/target
 
-.PHONY: build demo test lint break-rules chaos gpu-check nats-server
+.PHONY: build demo test lint break-rules chaos gpu-check nats-server nats-server-current
 
 # neap looks for nats-server beside itself.
 build: nats-server
@@ -12,7 +12,7 @@ build: nats-server
 demo: build
 	scripts/demo
 
-test: nats-server
+test: nats-server nats-server-current
 	cargo test --workspace --locked
 
 # Needs shellcheck and systemd-analyze.
@@ -27,7 +27,8 @@ break-rules:
 
 # Needs iproute2, and root or user namespaces.
 CHAOS_SECONDS ?= 600
-chaos: build
+chaos: build nats-server-current
+	ln -sf ../tools/nats-server-current target/release/
 	cargo build --release --locked --package neap --package chaos
 	target/release/chaos $(CHAOS_SECONDS) $(CHAOS_SEED)
 
@@ -38,3 +39,7 @@ gpu-check: build
 
 nats-server:
 	@scripts/get-nats-server "$(NATS_SERVER)"
+
+# For clusters of servers, since three of 2.10 can fail to choose a leader.
+nats-server-current:
+	@scripts/get-nats-server "$(NATS_SERVER)-current" 2.12.0 sid

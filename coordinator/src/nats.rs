@@ -1,6 +1,8 @@
 //! The real [`Platform`]: two JetStream streams, and core NATS.
 
 use std::error::Error as _;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -35,6 +37,8 @@ pub struct Nats {
     context: Context,
     journal: Stream<()>,
     archive: Stream<()>,
+    /// The last append went unanswered by a lone server that answers all else.
+    was_ignored: Arc<AtomicBool>,
 }
 
 impl Nats {
@@ -47,9 +51,7 @@ impl Nats {
         let mut context = jetstream::new(client.clone());
         let is_clustered = client.server_info().cluster.is_some();
         if is_clustered && client.server_info().version.starts_with("2.10.") {
-            tracing::warn!(
-                "nats-server 2.10 can delete the journal after two servers' disks fill; run a later release"
-            );
+            tracing::warn!("a cluster of nats-server 2.10 can stall, and lose the journal to full disks; upgrade it");
         }
         // Creating a stream on one server has no reason to be repeated, so it keeps the longer default.
         if is_clustered {
@@ -75,7 +77,7 @@ impl Nats {
         });
         let (journal, archive) =
             (context.get_stream_no_info(JOURNAL).await?, context.get_stream_no_info(ARCHIVE).await?);
-        Ok((Self { client, context, journal, archive }, received))
+        Ok((Self { client, context, journal, archive, was_ignored: Arc::default() }, received))
     }
 
     /// Only a leader may do this: a shorter `keep_history` deletes at once.
@@ -187,9 +189,23 @@ impl Platform for Nats {
 
     async fn append(&self, after: u64, entry: Bytes) -> Result<(), AppendError> {
         let message = PublishMessage::build().payload(entry).expected_last_sequence(after);
+        let was_ignored = self.was_ignored.swap(false, Ordering::Relaxed);
         let Err(error) = async { self.context.send_publish(JOURNAL_SUBJECT, message).await?.await }.await else {
             return Ok(());
         };
+        // Releases after 2.10 meet a full disk with silence. Only a lone server's word on the journal's end is current.
+        let is_alone = self.client.server_info().cluster.is_none();
+        if error.kind() == PublishErrorKind::TimedOut
+            && is_alone
+            && self.span().await.is_ok_and(|span| span.last == after)
+        {
+            self.was_ignored.store(true, Ordering::Relaxed);
+            if was_ignored {
+                return Err(AppendError::Full(
+                    "it takes no writes: see its log, and restart it once it has room".into(),
+                ));
+            }
+        }
         let refusal = error.source().and_then(|source| source.downcast_ref::<jetstream::Error>());
         Err(match (error.kind(), refusal) {
             (PublishErrorKind::WrongLastSequence, _) => AppendError::Overtaken,

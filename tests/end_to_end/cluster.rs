@@ -22,6 +22,13 @@ pub fn nats_server() -> PathBuf {
     path
 }
 
+/// A release after 2.10, which a cluster of servers needs.
+pub fn current_nats_server() -> PathBuf {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/tools/nats-server-current");
+    assert!(path.exists(), "this test needs a current nats-server; run it with `make test`, which fetches one");
+    path
+}
+
 /// Says so past the harness's capture, so that it is seen.
 pub fn not_run(reason: &str) {
     let test = std::thread::current().name().unwrap_or_default().to_owned();

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::cluster::{assert_fails, idle, is_alive, not_run, until_exists};
+use crate::cluster::{assert_fails, current_nats_server, idle, is_alive, nats_server, not_run, until_exists};
 use crate::site::Site;
 
 struct SmallDisk(PathBuf);
@@ -41,26 +41,41 @@ impl Drop for SmallDisk {
 
 #[test]
 fn a_full_disk_under_nats_refuses_new_work_stops_nothing_and_recovers() {
+    fill_the_disk_of(nats_server());
+}
+
+#[test]
+fn so_does_one_under_a_current_nats_once_that_is_restarted() {
+    fill_the_disk_of(current_nats_server());
+}
+
+fn fill_the_disk_of(nats_server: PathBuf) {
     let mut site = Site::new(1, "");
     site.kill("nats1");
+    site.nats_server = nats_server;
     let Some(disk) = SmallDisk::mount(site.path("nats1")) else { return };
     ["nats1", "c1"].into_iter().for_each(|service| site.start(service));
     site.join("n1");
-    site.set_scheduling("node_lost_after = '10s'");
+    site.set_scheduling("node_lost_after = '20s'");
     let leased = site.script("submit --requeue", &idle("pid"));
     // It ends when the disk has been full for longer than the lease.
-    let timer = site.script("submit", &format!("{}; sleep 11; echo >> rang; exit 4", until_exists("full")));
+    let timer = site.script("submit", &format!("{}; sleep 21; echo >> rang; exit 4", until_exists("full")));
     let task = site.pids("pid", 1)[0];
 
     disk.fill();
     let refused = site.command("submit -- true").env("LARGE", "x".repeat(10_000)).output().unwrap();
-    assert_fails(refused, 1, &["no room to store the journal", "no space left", "Running jobs go on"]);
+    assert_fails(refused, 1, &["no room to store the journal", "Running jobs go on"]);
     fs::write(site.path("full"), "").unwrap();
     site.lines("rang", 1);
     assert!(is_alive(task));
     assert_eq!(site.json("jobs --all").as_array().unwrap().len(), 2);
 
     disk.free();
+    // Later releases take no write to a stream that has failed one.
+    if !site.read("nats1.log").contains("Version:  2.10.") {
+        site.kill("nats1");
+        site.start("nats1");
+    }
     site.expect(&timer, json!({"state": "failed", "exit_code": 4}));
     assert_eq!(site.neap("submit -- true"), "3");
     ["nats1", "c1"].into_iter().for_each(|service| site.kill(service));

@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::net::{Ipv4Addr, TcpStream};
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -12,9 +13,10 @@ use async_nats::jetstream::stream::Stream;
 use bytes::Bytes;
 use nix::sys::signal::Signal;
 
-use crate::cluster::{Cluster, Spawned, eventually, nats_server, signal};
+use crate::cluster::{Cluster, Spawned, current_nats_server, eventually, nats_server, signal};
 
 pub struct Site {
+    pub nats_server: PathBuf,
     services: BTreeMap<String, Spawned>,
     /// A loopback address of its own, so that its ports can be fixed.
     address: Ipv4Addr,
@@ -40,11 +42,8 @@ impl Site {
         let write = |name: String, text: String| fs::write(cluster.path(&name), text).unwrap();
         let urls = |base: u16| (1..=servers).map(|at| format!("nats://{address}:{}", base + at)).collect::<Vec<_>>();
         for at in 1..=servers {
-            let peers = format!(
-                "cluster {{ name: site, pool_size: -1, listen: '{address}:{}', routes: {:?} }}",
-                6220 + at,
-                urls(6220)
-            );
+            let peers =
+                format!("cluster {{ name: site, listen: '{address}:{}', routes: {:?} }}", 6220 + at, urls(6220));
             let store = format!("jetstream {{ store_dir: 'nats{at}', sync_interval: always }}");
             let peers = if servers > 1 { &peers } else { "" };
             write(
@@ -59,7 +58,8 @@ impl Site {
             write(format!("n{at}.toml"), format!("{node}\nsimulate.gpus = 2\n{nats}\n"));
         }
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        let mut site = Self { services: BTreeMap::new(), address, runtime, cluster };
+        let nats_server = if servers > 1 { current_nats_server() } else { nats_server() };
+        let mut site = Self { nats_server, services: BTreeMap::new(), address, runtime, cluster };
         (1..=servers).for_each(|at| site.start(&format!("nats{at}")));
         site
     }
@@ -94,7 +94,7 @@ impl Site {
 
     pub fn start(&mut self, service: &str) {
         let mut command = match service {
-            _ if service.starts_with("nats") => Command::new(nats_server()),
+            _ if service.starts_with("nats") => Command::new(&self.nats_server),
             _ if service.starts_with('c') => self.command("coordinator"),
             _ => self.command("agent"),
         };

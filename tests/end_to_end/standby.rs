@@ -13,15 +13,6 @@ use crate::site::Site;
 fn with_standby(servers: u16) -> Site {
     let mut site = Site::new(servers, "");
     site.start("c1");
-    // New servers that start together sometimes leave one out of their group. This is the manual's remedy.
-    let is_one_left_out = || site.read("c1.log").contains("no suitable peers");
-    eventually(|| (site.path("c1.sock").exists() || is_one_left_out()).then_some(()).ok_or(site.read("c1.log")));
-    if is_one_left_out() {
-        for server in ["nats1", "nats2", "nats3"] {
-            site.kill(server);
-            site.start(server);
-        }
-    }
     site.join("n1");
     site.start("c2");
     site.await_text("c2.log", "standing by");

@@ -67,33 +67,14 @@ impl Cluster {
         fs::write(cluster.folder.join("policy.toml"), policy)?;
         fs::write(cluster.folder.join("token"), TOKEN)?;
         HOSTS.into_iter().try_for_each(|host| cluster.start_service(host))?;
-        cluster.await_streams()?;
         cluster.await_nodes()?;
         ensure!(cluster.neap("policy apply policy.toml").status()?.success(), "cannot apply the policy");
         Ok(cluster)
     }
 
-    /// New servers that start together sometimes leave one out of their group, until they are restarted.
-    fn await_streams(&self) -> Result<()> {
-        for _ in 0..3 {
-            let deadline = Instant::now() + Duration::from_secs(20);
-            while Instant::now() < deadline {
-                if self.is_leading("c1").unwrap_or(false) || self.is_leading("c2").unwrap_or(false) {
-                    return Ok(());
-                }
-                std::thread::sleep(Duration::from_millis(200));
-            }
-            for server in &HOSTS[..3] {
-                self.signal(server, Signal::SIGKILL)?;
-                self.start_service(server)?;
-            }
-        }
-        bail!("no coordinator leads; see the logs in {}", self.folder.display())
-    }
-
     pub fn start_service(&self, host: &'static str) -> Result<()> {
         let program = match host {
-            _ if host.starts_with("nats") => ["nats-server"].as_slice(),
+            _ if host.starts_with("nats") => ["nats-server-current"].as_slice(),
             _ if host.starts_with('c') => &["neap", "coordinator"],
             _ => &["neap", "agent"],
         };
@@ -146,7 +127,6 @@ impl Cluster {
 
     pub fn is_leading(&self, host: &str) -> Result<bool> {
         let (mut stream, mut reply) = (TcpStream::connect((address(host), 7410))?, String::new());
-        stream.set_read_timeout(Some(Duration::from_secs(1)))?;
         write!(stream, "GET /v1/status HTTP/1.0\r\nAuthorization: Bearer {TOKEN}\r\n\r\n")?;
         stream.read_to_string(&mut reply)?;
         Ok(serde_json::from_str::<Status>(reply.lines().last().unwrap_or_default())?.leading)

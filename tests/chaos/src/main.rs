@@ -1,6 +1,6 @@
 //! Three NATS servers, two coordinators and five agents, each in a network namespace, under jobs and faults.
 //!
-//! `chaos SECONDS [SEED]` uses the `neap` and `nats-server` beside it. The GPUs are simulated.
+//! `chaos SECONDS [SEED]` uses the `neap` and `nats-server-current` beside it. The GPUs are simulated.
 
 mod cluster;
 mod faults;
