@@ -95,7 +95,6 @@ impl Fleet {
 
     pub fn add_reported(&self, mut view: NodeView) -> NodeView {
         let mut notes = Vec::new();
-
         if let Some(heard) = self.heard.get(&view.name) {
             if view.state == NodeState::Silent && heard.unfit.is_some() && self.is_reporting(&view.name) {
                 view.state = NodeState::Unfit;

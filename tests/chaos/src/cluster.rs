@@ -126,7 +126,8 @@ impl Cluster {
     }
 
     pub fn is_leading(&self, host: &str) -> Result<bool> {
-        let (mut stream, mut reply) = (TcpStream::connect((address(host), 7410))?, String::new());
+        let Ok(mut stream) = TcpStream::connect((address(host), 7410)) else { return Ok(false) };
+        let mut reply = String::new();
         write!(stream, "GET /v1/status HTTP/1.0\r\nAuthorization: Bearer {TOKEN}\r\n\r\n")?;
         stream.read_to_string(&mut reply)?;
         Ok(serde_json::from_str::<Status>(reply.lines().last().unwrap_or_default())?.leading)

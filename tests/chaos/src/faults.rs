@@ -55,6 +55,7 @@ impl Fault {
 pub fn rage(cluster: &Cluster, mut random: Rng, end: Instant) -> Result<Vec<Outage>> {
     let mut log = File::create(cluster.folder.join("faults.log"))?;
     let (mut current, mut over, mut next) = (Vec::<Outage>::new(), Vec::new(), Instant::now());
+    let began = Instant::now();
     while Instant::now() < end || !current.is_empty() {
         let now = Instant::now();
         for outage in current.extract_if(.., |outage| now >= outage.ends_at.min(end)) {
@@ -62,7 +63,10 @@ pub fn rage(cluster: &Cluster, mut random: Rng, end: Instant) -> Result<Vec<Outa
             over.push(outage);
         }
         let host = HOSTS[random.usize(..HOSTS.len())];
-        if (next..end).contains(&now) && current.len() < MOST_AT_ONCE && current.iter().all(|each| each.host != host) {
+        // Chance must not leave a short run with too few faults.
+        let is_behind = 4 * (current.len() + over.len()) < (now - began).as_secs() as usize;
+        let is_due = now < end && (now >= next || is_behind);
+        if is_due && current.len() < MOST_AT_ONCE && current.iter().all(|each| each.host != host) {
             let other = HOSTS[..3].iter().cycle().skip(random.usize(..3)).find(|other| **other != host).expect("three");
             let fault =
                 [Fault::Kill, Fault::Kill, Fault::Freeze, Fault::CutOff, Fault::CutFrom(other)][random.usize(..5)];
