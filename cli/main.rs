@@ -51,9 +51,13 @@ fn run(Args { json, command }: Args) -> Result<ExitCode> {
             start_logging();
             single_thread()?.block_on(neap_agent::run(text_file::read_toml(&config)?))?;
         }
+        Command::Gateway { config } => {
+            start_logging();
+            single_thread()?.block_on(neap_gateway::run(text_file::read_toml(&config)?))?;
+        }
         Command::Client(command) => {
             let runtime = single_thread()?;
-            let outcome = runtime.block_on(commands::run(command, json));
+            let outcome = runtime.block_on(commands::run(*command, json));
             // A write to a stalled reader must not keep the process alive.
             runtime.shutdown_background();
             return outcome;

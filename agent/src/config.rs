@@ -54,6 +54,12 @@ impl Default for Config {
     }
 }
 
+impl Config {
+    pub(crate) fn address(&self) -> Result<String> {
+        self.address.clone().map_or_else(host_name, Ok)
+    }
+}
+
 /// Pretend GPUs. The node's `cores` and `memory` are then taken at their word too.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -68,7 +74,7 @@ impl Default for Simulated {
     }
 }
 
-pub fn host_name() -> Result<String> {
+fn host_name() -> Result<String> {
     Ok(nix::unistd::gethostname().context("cannot read the host's name")?.to_string_lossy().into_owned())
 }
 

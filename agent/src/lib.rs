@@ -6,6 +6,7 @@ mod config;
 mod control;
 mod discovery;
 mod environment;
+mod health;
 mod lease;
 mod machine;
 mod node;

@@ -75,6 +75,7 @@ impl<H: Host> Node<H> {
             task,
             status: known.status.clone(),
             job: known.job,
+            health: known.health.clone(),
         });
         Report {
             format: wire::FORMAT,

@@ -69,12 +69,20 @@ pub fn signal(pids: &BTreeSet<u32>, signal: Signal) {
 /// The task whose shim, with this state folder, is an ancestor of the process.
 pub fn task_of(pid: u32, state_dir: &Path) -> Option<TaskId> {
     let ancestors = std::iter::successors(parent(pid), |&pid| parent(pid)).take(256);
-    ancestors.into_iter().find_map(|ancestor| match &words(ancestor, "cmdline")[..] {
+    ancestors.into_iter().find_map(|ancestor| shim_for(ancestor, state_dir))
+}
+
+pub fn of_task(task: TaskId, state_dir: &Path) -> BTreeSet<u32> {
+    descendants(&all().filter(|&pid| shim_for(pid, state_dir) == Some(task)).collect::<Vec<_>>())
+}
+
+fn shim_for(pid: u32, state_dir: &Path) -> Option<TaskId> {
+    match &words(pid, "cmdline")[..] {
         [_, verb, folder, task, ..] if verb == b"shim" && folder == state_dir.as_os_str().as_bytes() => {
             std::str::from_utf8(task).ok()?.parse().ok().map(TaskId)
         }
         _ => None,
-    })
+    }
 }
 
 /// The file name that the process was started under.

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use neap_common::ids::{JobId, TaskId};
 use neap_common::job::{Exit, ExitCause, Program, StopReason};
+use neap_common::serving::Health;
 use neap_common::wire::{Assignment, Command, Commands, Role, TaskStatus, Uptime};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -13,15 +14,21 @@ pub struct KnownTask {
     /// These two are known while it is live.
     pub job: Option<JobId>,
     pub is_replica: bool,
+    pub health: Option<Health>,
 }
 
 impl KnownTask {
     pub fn live(status: TaskStatus, assignment: &Assignment) -> Self {
-        Self { status, job: Some(assignment.job), is_replica: matches!(assignment.role, Role::Replica { .. }) }
+        Self {
+            status,
+            job: Some(assignment.job),
+            is_replica: matches!(assignment.role, Role::Replica { .. }),
+            health: None,
+        }
     }
 
     pub fn ended(exit: Exit) -> Self {
-        Self { status: TaskStatus::Ended(exit), job: None, is_replica: false }
+        Self { status: TaskStatus::Ended(exit), job: None, is_replica: false, health: None }
     }
 }
 
@@ -102,6 +109,7 @@ mod tests {
             time_limit: None,
             has_run,
             lease: None,
+            probe: None,
         }
     }
 
@@ -110,7 +118,7 @@ mod tests {
     }
 
     fn running(is_replica: bool) -> KnownTask {
-        KnownTask { status: TaskStatus::Running, job: None, is_replica }
+        KnownTask { status: TaskStatus::Running, job: None, is_replica, health: None }
     }
 
     fn ended() -> KnownTask {

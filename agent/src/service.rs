@@ -28,8 +28,6 @@ const USUAL_OUTPUT_CAP: u64 = 256 << 20;
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
 /// How much longer than that a leaving agent waits for the coordinator to store the ends.
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(2);
-/// Longer than a takeover.
-const PULSE_PATIENCE: Duration = Duration::from_secs(5);
 
 pub async fn run(config: Config) -> Result<()> {
     let name = config.name.clone().map_or_else(default_name, Ok)?;
@@ -40,7 +38,7 @@ pub async fn run(config: Config) -> Result<()> {
         .with_context(|| format!("another agent is using {folder}; stop it, or set another state_dir"))?;
     let id = store.new_agent_id().with_context(unusable)?;
     let (changes, mut task_changes) = mpsc::unbounded_channel();
-    let (tasks, version) = Tasks::adopt(store.clone(), changes)?;
+    let (tasks, version) = Tasks::adopt(store.clone(), config.address()?, changes)?;
     let mut discovery = Discovery::start(&config, &name, store.root()).await?;
     discovery.take_latest(&tasks);
 
@@ -54,7 +52,7 @@ pub async fn run(config: Config) -> Result<()> {
     }
     let mut lists = nats.subscribe(subject::commands(&name)).await?;
     let mut roll_calls = nats.subscribe(subject::ROLL_CALL).await?;
-    tokio::spawn(follow_the_pulse(nats.clone(), nats.subscribe(subject::PULSE).await?));
+    tokio::spawn(bus::follow_the_pulse(nats.clone(), nats.subscribe(subject::PULSE).await?));
     tokio::spawn(output::serve(nats.clone(), nats.subscribe(subject::output(&name)).await?, store.clone()));
     tokio::spawn(output::keep_clean(store.clone(), config.keep_output));
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -105,16 +103,6 @@ pub async fn run(config: Config) -> Result<()> {
     }
 }
 
-async fn follow_the_pulse(nats: async_nats::Client, mut pulses: async_nats::Subscriber) {
-    loop {
-        match timeout(PULSE_PATIENCE, pulses.next()).await {
-            Ok(Some(_)) => {}
-            Ok(None) => return,
-            Err(_) => bus::try_another_server(&nats).await,
-        }
-    }
-}
-
 /// A live agent answers any request for output, even an empty one.
 async fn is_name_in_use(nats: &async_nats::Client, name: &NodeName) -> bool {
     let request = async_nats::Request::new().timeout(Some(Duration::from_secs(2)));
@@ -134,7 +122,7 @@ pub async fn stop_all_tasks(state_dir: &Path) -> Result<()> {
         return Ok(());
     }
     let (changes, mut status_changes) = mpsc::unbounded_channel();
-    let (mut tasks, _) = Tasks::adopt(Store::create(state_dir)?, changes)?;
+    let (mut tasks, _) = Tasks::adopt(Store::create(state_dir)?, "localhost".to_owned(), changes)?;
     tasks.give_all_back(SHUTDOWN_GRACE);
     let deadline = Instant::now() + SHUTDOWN_GRACE + SHUTDOWN_PATIENCE;
     while tasks.has_live() {

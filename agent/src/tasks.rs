@@ -9,11 +9,12 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use neap_common::ids::TaskId;
 use neap_common::job::{Exit, ExitCause};
-use neap_common::wire::{TaskStatus, Uptime};
+use neap_common::wire::{Role, TaskStatus, Uptime};
 use tokio::process::{Child, Command};
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::control::{self, Control, Order, StopOrder};
+use crate::health::Prober;
 use crate::reconcile::KnownTask;
 use crate::store::{Store, TaskRecord};
 use crate::watcher::{Change, Watcher, record_exit};
@@ -26,10 +27,13 @@ struct Live {
     /// `None` once the shim is known to be gone, while what it left is being killed.
     control: Option<Arc<Control>>,
     last_stop: Option<StopOrder>,
+    /// Why the agent stopped it by itself.
+    verdict: Option<String>,
 }
 
 pub struct Tasks {
     store: Store,
+    address: String,
     known: BTreeMap<TaskId, KnownTask>,
     live: BTreeMap<TaskId, Live>,
     changes: UnboundedSender<(TaskId, Change)>,
@@ -37,8 +41,8 @@ pub struct Tasks {
 
 impl Tasks {
     /// Also returns the newest version of the list that one of the tasks came from.
-    pub fn adopt(store: Store, changes: UnboundedSender<(TaskId, Change)>) -> Result<(Self, u64)> {
-        let mut tasks = Self { store, known: BTreeMap::new(), live: BTreeMap::new(), changes };
+    pub fn adopt(store: Store, address: String, changes: UnboundedSender<(TaskId, Change)>) -> Result<(Self, u64)> {
+        let mut tasks = Self { store, address, known: BTreeMap::new(), live: BTreeMap::new(), changes };
         let mut version = 0;
         for task in tasks.store.tasks().context("cannot list the recorded tasks")? {
             let record = tasks.store.read_task(task);
@@ -107,6 +111,13 @@ impl Tasks {
         let (task, control) = (assignment.task, control.map(Arc::new));
         let status = if child.is_none() && control.is_some() { TaskStatus::Running } else { TaskStatus::Launching };
         self.known.insert(task, KnownTask::live(status, &assignment));
+        let prober = match assignment.role {
+            Role::Replica { port, .. } => {
+                let (state_dir, address) = (self.store.root().to_owned(), self.address.clone());
+                Some(Prober { task, state_dir, address, port, probe: assignment.probe.unwrap_or_default() })
+            }
+            Role::Rank { .. } => None,
+        };
         let live = Live {
             gpus: assignment.gpus,
             grace: assignment.grace,
@@ -114,22 +125,30 @@ impl Tasks {
             is_stuck: false,
             control: control.clone(),
             last_stop: None,
+            verdict: None,
         };
         self.live.insert(task, live);
         let watcher = Watcher { store: self.store.clone(), changes: self.changes.clone(), task, journal, boot };
-        tokio::spawn(watcher.run(control, child, stuck_after));
+        tokio::spawn(watcher.run(control, child, stuck_after, prober));
     }
 
     pub fn note(&mut self, task: TaskId, change: Change) {
         match change {
             Change::Running => _ = self.known.entry(task).and_modify(|known| known.status = TaskStatus::Running),
+            Change::Health(health) => _ = self.known.entry(task).and_modify(|known| known.health = Some(health)),
+            Change::Unhealthy(reason) => {
+                if let Some(live) = self.live.get_mut(&task).filter(|live| live.last_stop.is_none()) {
+                    live.verdict = Some(reason);
+                    self.stop(task, None);
+                }
+            }
             Change::Stuck(exit) => {
                 self.live.entry(task).and_modify(|live| live.is_stuck = true);
                 self.known.insert(task, KnownTask::ended(exit));
             }
             Change::Ended(exit) => {
-                self.live.remove(&task);
-                self.known.insert(task, KnownTask::ended(exit));
+                let message = self.live.remove(&task).and_then(|live| live.verdict).or(exit.message);
+                self.known.insert(task, KnownTask::ended(Exit { message, ..exit }));
             }
         }
     }

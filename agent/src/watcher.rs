@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use neap_common::ids::TaskId;
 use neap_common::job::{Exit, ExitCause};
+use neap_common::serving::Health;
 use nix::sys::signal::Signal;
 use tokio::io::AsyncReadExt;
 use tokio::process::Child;
@@ -13,12 +14,16 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::{Instant, sleep};
 
 use crate::control::Control;
+use crate::health::Prober;
 use crate::shim::OUTLIVED_SIGKILL;
 use crate::store::{Store, boot_id};
 use crate::{environment, processes};
 
 pub enum Change {
     Running,
+    Health(Health),
+    /// A replica is to be stopped for this reason, and so restarted.
+    Unhealthy(String),
     /// It has outlived SIGKILL. It is over for its job, and still holds its GPUs.
     Stuck(Exit),
     Ended(Exit),
@@ -33,11 +38,25 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    pub async fn run(self, control: Option<Arc<Control>>, child: Option<Child>, stuck_after: Option<Duration>) {
+    pub async fn run(
+        self,
+        control: Option<Arc<Control>>,
+        child: Option<Child>,
+        stuck_after: Option<Duration>,
+        prober: Option<Prober>,
+    ) {
         tokio::select! {
             exit = self.until_gone(control, child, stuck_after) => self.tell(Change::Ended(exit)),
             never = self.tell_if_stuck() => match never {},
+            never = self.tell_health(prober) => match never {},
         }
+    }
+
+    async fn tell_health(&self, prober: Option<Prober>) -> Infallible {
+        if let Some(prober) = prober {
+            self.tell(Change::Unhealthy(prober.run(|health| self.tell(Change::Health(health))).await));
+        }
+        std::future::pending().await
     }
 
     fn tell(&self, change: Change) {

@@ -5,12 +5,12 @@ use std::ffi::OsString;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use neap_common::api::{JobKind, RangeRequest, Submission};
+use neap_common::api::Submission;
 use neap_common::units::{parse_duration, parse_size};
 use nix::sys::stat::{Mode, umask};
 
 #[derive(Args)]
-struct CommonFlags {
+pub struct CommonFlags {
     /// GPUs for each task [default: 0; for serve, 1]
     #[arg(short, long, value_name = "N")]
     gpus: Option<u32>,
@@ -58,37 +58,7 @@ pub struct TrainingFlags {
     command: Vec<OsString>,
 }
 
-#[derive(Args)]
-pub struct ServeFlags {
-    /// A name for the job, which stands in for its id
-    name: String,
-    #[command(flatten)]
-    range: RangeFlags,
-    #[command(flatten)]
-    common: CommonFlags,
-    /// The program and its arguments, which no shell reads
-    // Only after `--`, so that a forgotten name is not taken from the command.
-    #[arg(required = true, last = true, value_name = "CMD")]
-    command: Vec<OsString>,
-}
-
-#[derive(Args)]
-pub struct RangeFlags {
-    /// The guaranteed GPUs, a multiple of a replica's [for serve, the default is one replica]
-    #[arg(long, value_name = "N", conflicts_with = "min_replicas")]
-    min_gpu: Option<u32>,
-    /// The most GPUs to grow into [for serve, the default is the minimum]
-    #[arg(long, value_name = "N", conflicts_with = "max_replicas")]
-    max_gpu: Option<u32>,
-    /// The minimum in replicas: the form for --gpus 0
-    #[arg(long, value_name = "N")]
-    min_replicas: Option<u32>,
-    /// The maximum in replicas
-    #[arg(long, value_name = "N")]
-    max_replicas: Option<u32>,
-}
-
-fn duration(text: &str) -> Result<String, String> {
+pub fn duration(text: &str) -> Result<String, String> {
     parse_duration(text).map(|_| text.to_owned())
 }
 
@@ -99,9 +69,20 @@ fn own_umask() -> u32 {
     mask.bits()
 }
 
+/// A command, with the caller's folder, environment and umask.
+pub fn here(command: Vec<OsString>) -> Result<Submission> {
+    let directory = env::current_dir().context("the working directory is gone; `cd` to one that exists")?;
+    Ok(Submission {
+        command: command.into_iter().map(Into::into).collect(),
+        directory: Some(directory.into_os_string().into()),
+        environment: Some(env::vars_os().map(|(name, value)| (name.into(), value.into())).collect()),
+        umask: Some(own_umask()),
+        ..Submission::default()
+    })
+}
+
 impl CommonFlags {
-    fn submission(self, command: Vec<OsString>) -> Result<Submission> {
-        let directory = env::current_dir().context("the working directory is gone; `cd` to one that exists")?;
+    pub fn submission(self, command: Vec<OsString>) -> Result<Submission> {
         Ok(Submission {
             user: self.user,
             bank: self.bank,
@@ -110,11 +91,7 @@ impl CommonFlags {
             memory_bytes: self.memory,
             gpu_model: self.gpu_model,
             grace: self.grace,
-            command: command.into_iter().map(Into::into).collect(),
-            directory: Some(directory.into_os_string().into()),
-            environment: Some(env::vars_os().map(|(name, value)| (name.into(), value.into())).collect()),
-            umask: Some(own_umask()),
-            ..Submission::default()
+            ..here(command)?
         })
     }
 }
@@ -123,23 +100,5 @@ impl TrainingFlags {
     pub fn submission(self) -> Result<Submission> {
         let Self { common, nodes, time, preemptible, requeue, name, command } = self;
         Ok(Submission { nodes, time, preemptible, requeue, name, ..common.submission(command)? })
-    }
-}
-
-impl ServeFlags {
-    pub fn submission(self) -> Result<Submission> {
-        let Self { name, range, common, command } = self;
-        Ok(Submission {
-            kind: JobKind::Inference,
-            name: Some(name),
-            range: range.into(),
-            ..common.submission(command)?
-        })
-    }
-}
-
-impl From<RangeFlags> for RangeRequest {
-    fn from(RangeFlags { min_gpu, max_gpu, min_replicas, max_replicas }: RangeFlags) -> Self {
-        Self { min_gpu, max_gpu, min_replicas, max_replicas }
     }
 }

@@ -2,12 +2,15 @@
 
 mod administration;
 mod job_flags;
+mod serving_flags;
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 pub use administration::{LimitFlags, LimitsCommand, NodesCommand, PolicyCommand, RestoreOptions};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
-pub use job_flags::{RangeFlags, ServeFlags, TrainingFlags};
+pub use job_flags::TrainingFlags;
+pub use serving_flags::{RangeFlags, ServeFlags, UpdateFlags};
 
 use crate::up::Simulation;
 
@@ -52,7 +55,7 @@ pub enum Command {
                             neap up --simulate nodes=2,gpus=8    # pretend hardware, real processes")]
     Up(UpOptions),
     #[command(flatten)]
-    Client(ClientCommand),
+    Client(Box<ClientCommand>),
     /// Run the coordinator service
     #[command(after_help = "Example:\n  neap coordinator --config /etc/neap/coordinator.toml")]
     Coordinator {
@@ -65,6 +68,13 @@ pub enum Command {
     Agent {
         /// The configuration file
         #[arg(long, value_name = "FILE", default_value = "/etc/neap/agent.toml")]
+        config: PathBuf,
+    },
+    /// Run a gateway service, which routes requests to inference jobs
+    #[command(after_help = "Example:\n  neap gateway --config /etc/neap/gateway.toml")]
+    Gateway {
+        /// The configuration file
+        #[arg(long, value_name = "FILE", default_value = "/etc/neap/gateway.toml")]
         config: PathBuf,
     },
     /// Put a backup into NATS, while no coordinator runs
@@ -94,6 +104,9 @@ pub struct UpOptions {
     /// Pretend hardware: nodes=2,gpus=8[,cores=64][,memory=512G][,model=H100]. Repeat it for a mixed cluster
     #[arg(long, value_name = "SPEC")]
     pub simulate: Vec<Simulation>,
+    /// Where the gateway listens [default: a free port on loopback, the same as last time if it can]
+    #[arg(long, value_name = "IP:PORT")]
+    pub gateway: Option<SocketAddr>,
     /// A program that may use a GPU without taking it out of service. May be repeated
     #[arg(long, value_name = "NAME")]
     pub ignore_program: Vec<String>,
@@ -114,10 +127,15 @@ pub enum ClientCommand {
     #[command(after_help = "Example:\n  neap submit -N 2 -g 8 -t 6h --preemptible -- torchrun train.py")]
     Submit(TrainingFlags),
     /// Submit an inference job, and print its id
-    #[command(
-        after_help = "Example:\n  neap serve llama --min-gpu 2 --max-gpu 8 -- sh -c 'exec vllm serve ./llama --port $PORT'"
-    )]
+    #[command(after_help = "Example:\n  neap serve llama --min-gpu 2 --max-gpu 8 --ready /health --wait -- \\\n    \
+                      sh -c 'exec vllm serve ./llama --served-model-name llama --port $PORT'")]
     Serve(ServeFlags),
+    /// Change an inference job, replacing its replicas one by one if need be. With no change given, restart them so
+    #[command(
+        after_help = "Example:\n  neap update llama --wait -- sh -c 'exec vllm serve ./llama-2 --port $PORT'\n  \
+                            neap update llama --target-concurrency 16    # restarts nothing"
+    )]
+    Update(UpdateFlags),
     /// Change an inference job's range. The minimum can change only while the job is not placed
     #[command(after_help = "Example:\n  neap scale llama --max-gpu 4")]
     #[command(mut_group("RangeFlags", |group| group.required(true)))]
@@ -164,7 +182,10 @@ pub enum ClientCommand {
         #[command(subcommand)]
         change: Option<NodesCommand>,
     },
-    /// Let a node or GPU finish its jobs, and give it no new task
+    /// List the gateways
+    #[command(after_help = "Example:\n  neap gateways")]
+    Gateways,
+    /// Let a node or GPU finish its training, move its replicas away, and give it no new task
     #[command(after_help = "Example:\n  neap drain gpu-01:3")]
     Drain(Target),
     /// Put a drained node or GPU back in service

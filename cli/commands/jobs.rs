@@ -3,13 +3,17 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use neap_common::api::{Explanation, JobDetail, JobKind, JobState, JobView, RequestView, TaskView};
+use neap_common::api::{
+    Explanation, JobDetail, JobKind, JobState, JobView, RequestView, RolloutState, ServingView, TaskView,
+};
 use neap_common::job::Shape;
 use neap_common::text::{counted, printable};
 use neap_common::units::{Time, format_duration};
 
 use super::{Context, job_path};
 use crate::print::{self, joined, or_dash};
+
+const ENDED_REPLICAS_SHOWN: usize = 10;
 
 pub async fn list(context: &Context, all: bool) -> Result<()> {
     let jobs: Vec<JobView> = context.client.get(&format!("/v1/jobs?all={all}")).await?;
@@ -24,7 +28,18 @@ fn row(job: &JobView) -> Vec<String> {
     let note = match job.state {
         JobState::Held => joined(&job.holds, ","),
         JobState::Running if job.kind == JobKind::Inference => {
-            format!("{} ({}-{})", counted(job.replicas, "replica"), or_dash(min), or_dash(max))
+            let serving = job.serving.as_ref().map(|serving| {
+                let rollout = serving.rollout.as_ref().filter(|rollout| rollout.state != RolloutState::Done);
+                let rollout = rollout.map(|rollout| format!(", update {}", rollout.state)).unwrap_or_default();
+                format!(", {} ready{rollout}", serving.ready_replicas)
+            });
+            format!(
+                "{} ({}-{}){}",
+                counted(job.replicas, "replica"),
+                or_dash(min),
+                or_dash(max),
+                serving.unwrap_or_default()
+            )
         }
         JobState::Running if job.attempt > 1 => format!("attempt {}", job.attempt),
         JobState::Queued | JobState::Paused | JobState::Stopping | JobState::Failed => {
@@ -85,6 +100,7 @@ fn print_detail(JobDetail { job, command, directory, tasks }: &JobDetail) -> Res
         ("holds", (!job.holds.is_empty()).then(|| joined(&job.holds, ", "))),
         ("exit code", job.exit_code.map(|code| code.to_string())),
         ("message", job.message.clone()),
+        ("endpoint", job.endpoint.clone()),
         ("user", Some(format!("{} in the bank {}", job.user, job.bank))),
         ("asks for", Some(describe_request(&job.request))),
         ("time limit", job.request.time.clone()),
@@ -99,19 +115,52 @@ fn print_detail(JobDetail { job, command, directory, tasks }: &JobDetail) -> Res
         ("started", job.started_at.clone()),
         ("finished", job.finished_at.clone()),
     ];
-    print::table(&[], fields.into_iter().filter_map(|(name, value)| Some(vec![name.to_owned(), value?])))?;
+    let fields = fields.into_iter().chain(job.serving.iter().flat_map(|serving| serving_fields(serving)));
+    print::table(&[], fields.filter_map(|(name, value)| Some(vec![name.to_owned(), value?])))?;
     if tasks.is_empty() {
         return Ok(());
     }
     print::line("")?;
-    let (index, address) =
-        if job.kind == JobKind::Inference { ("REPLICA", "ADDRESS") } else { ("RANK", "MASTER PORT") };
-    let headings = [index, "ATTEMPT", "TIER", "STATE", "NODE", "GPUS", address, "EXIT"];
-    print::table(&headings, tasks.iter().map(|task| task_row(job, task)))
+    if job.kind == JobKind::Training {
+        let headings = ["RANK", "ATTEMPT", "TIER", "STATE", "NODE", "GPUS", "MASTER PORT", "EXIT"];
+        return print::table(&headings, tasks.iter().map(rank_row));
+    }
+    let (ended, live): (Vec<_>, Vec<_>) = tasks.iter().partition(|task| task.exit.is_some());
+    let hidden = ended.len().saturating_sub(ENDED_REPLICAS_SHOWN);
+    let headings =
+        ["REPLICA", "ATTEMPT", "VERSION", "TIER", "STATE", "NODE", "GPUS", "ADDRESS", "REQUESTS", "LAST ERROR"];
+    print::table(&headings, ended[hidden..].iter().chain(&live).map(|task| replica_row(task)))?;
+    if hidden > 0 {
+        print::note(format!("--json lists {} too", counted(hidden as u64, "earlier replica")));
+    }
+    Ok(())
 }
 
-fn task_row(job: &JobView, task: &TaskView) -> Vec<String> {
-    let host = if job.kind == JobKind::Inference { format!("{}:", task.address) } else { String::new() };
+fn serving_fields(serving: &ServingView) -> [(&'static str, Option<String>); 7] {
+    let ServingView { startup_limit, unready_limit, max_wait, cooldown, wanted_replicas, version, .. } = serving;
+    let ready = serving.ready.as_ref().map(|path| {
+        format!("while {path} answers 200; restarted after {startup_limit} loading, or {unready_limit} unready")
+    });
+    let demand = serving.target_concurrency.map(|target| {
+        format!("{target} requests a replica, so it wants {wanted_replicas}; given back after {cooldown}")
+    });
+    let rollout = serving.rollout.as_ref().and_then(|rollout| match rollout.state {
+        RolloutState::Rolling => Some(format!(", moving to {}, with {} to replace", rollout.version, rollout.outdated)),
+        RolloutState::Stopped => Some(format!("; the update to {} has stopped", rollout.version)),
+        RolloutState::Done => None,
+    });
+    [
+        ("access", Some(if serving.public { "public" } else { "with a token" }.to_owned())),
+        ("ready", ready.or(Some("while it listens on $PORT".to_owned()))),
+        ("drain", Some(serving.drain.clone())),
+        ("max wait", Some(max_wait.clone())),
+        ("demand", demand),
+        ("version", Some(format!("{version}{}", rollout.unwrap_or_default()))),
+        ("replicas", Some(format!("{} ready", serving.ready_replicas))),
+    ]
+}
+
+fn rank_row(task: &TaskView) -> Vec<String> {
     let exit =
         task.exit.as_ref().map(|exit| joined(exit.code.map(|code| code.to_string()).iter().chain(&exit.message), ": "));
     vec![
@@ -121,9 +170,32 @@ fn task_row(job: &JobView, task: &TaskView) -> Vec<String> {
         task.state.to_string(),
         node_name(task),
         or_dash(Some(joined(&task.gpus, ","))),
-        or_dash(task.port.map(|port| format!("{host}{port}"))),
+        or_dash(task.port),
         or_dash(exit),
     ]
+}
+
+fn replica_row(task: &TaskView) -> Vec<String> {
+    vec![
+        task.index.to_string(),
+        task.attempt.to_string(),
+        or_dash(task.replica.as_ref().map(|replica| replica.version)),
+        task.tier.to_string(),
+        replica_state(task),
+        node_name(task),
+        or_dash(Some(joined(&task.gpus, ","))),
+        or_dash(task.port.map(|port| format!("{}:{port}", task.address))),
+        or_dash(task.replica.as_ref().filter(|replica| replica.state.is_some()).map(|replica| replica.requests)),
+        or_dash(last_error(task)),
+    ]
+}
+
+pub fn replica_state(task: &TaskView) -> String {
+    task.replica.as_ref().and_then(|replica| replica.state).map_or(task.state.to_string(), |state| state.to_string())
+}
+
+pub fn last_error(task: &TaskView) -> Option<String> {
+    task.replica.as_ref()?.last_error.clone()
 }
 
 pub fn node_name(task: &TaskView) -> String {

@@ -9,6 +9,7 @@ mod limits;
 mod nodes;
 mod output;
 pub mod policy;
+mod serve;
 mod submit;
 
 use std::process::ExitCode;
@@ -33,7 +34,9 @@ pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
     match command {
         ClientCommand::Run { label, job } => return submit::run(context, job.submission()?, label).await,
         ClientCommand::Submit(job) => submit::submit(context, job.submission()?).await?,
-        ClientCommand::Serve(job) => submit::submit(context, job.submission()?).await?,
+        ClientCommand::Serve(flags) => serve::serve(context, flags).await?,
+        ClientCommand::Update(flags) => serve::update(context, flags).await?,
+        ClientCommand::Gateways => serve::list_gateways(context).await?,
         ClientCommand::Scale { job, range } => control::scale(context, &job, range.into()).await?,
         ClientCommand::Cancel(each) => return control::act(context, "cancel", &each.jobs).await,
         ClientCommand::Pause(each) => return control::act(context, "pause", &each.jobs).await,

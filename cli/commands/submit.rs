@@ -1,4 +1,4 @@
-//! `submit`, `serve` and `run`.
+//! `submit` and `run`.
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -24,7 +24,7 @@ pub async fn submit(context: &Context, submission: Submission) -> Result<()> {
     Ok(())
 }
 
-async fn say_why_it_waits(context: &Context, job: &JobView) {
+pub async fn say_why_it_waits(context: &Context, job: &JobView) {
     // The job is accepted whatever happens here, so a failure is not worth an error.
     if matches!(job.state, JobState::Held | JobState::Queued)
         && let Ok(why) = context.client.get::<Explanation>(&format!("/v1/jobs/{}/why", job.id)).await

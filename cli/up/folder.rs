@@ -77,8 +77,8 @@ impl Folder {
     }
 
     pub fn remove_addresses(&self) {
-        for name in [SOCKET_NAME, "api.url"] {
-            // A start that failed early made neither.
+        for name in [SOCKET_NAME, "api.url", "gateway.url"] {
+            // A start that failed early made none.
             let _ = fs::remove_file(self.path.join(name));
         }
     }

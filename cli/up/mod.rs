@@ -1,10 +1,11 @@
-//! `neap up`: nats-server, a coordinator and agents as child processes, private to one user.
+//! `neap up`: nats-server, a coordinator, a gateway and agents as child processes, private to one user.
 
 mod folder;
 mod nats;
 mod service;
 mod simulation;
 
+use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -12,10 +13,11 @@ use anyhow::{Context, Result, bail, ensure};
 use folder::Folder;
 use futures_util::future::join_all;
 use hyper::Method;
-use neap_common::api::{NodeState, NodeView, Status};
+use neap_common::api::{GatewayView, NodeState, NodeView, Status};
 use neap_common::bus::NatsConfig;
 use neap_common::ids::NodeName;
 use neap_common::text::counted;
+use neap_common::text_file;
 use service::Service;
 pub use simulation::Simulation;
 
@@ -33,7 +35,7 @@ struct Cluster {
     folder: Folder,
     client: Client,
     binary: PathBuf,
-    /// nats-server, then the coordinator.
+    /// nats-server, the coordinator, then the gateway.
     servers: Vec<Service>,
     agents: Vec<(NodeName, Service)>,
 }
@@ -66,6 +68,7 @@ pub async fn run(options: UpOptions) -> Result<()> {
         if let Some(text) = policy {
             policy::send(&cluster.client, text, false).await?;
         }
+        let gateway = cluster.start_gateway(&nats, options.gateway).await?;
         cluster.remove_other_nodes(&nodes).await?;
         for (name, config) in nodes {
             let ignore_programs = options.ignore_program.clone();
@@ -73,7 +76,7 @@ pub async fn run(options: UpOptions) -> Result<()> {
             // One at a time: the order of joining breaks ties in placement, and so must be the same on every run.
             cluster.await_nodes().await?;
         }
-        cluster.announce(&cluster.await_nodes().await?);
+        cluster.announce(&cluster.await_nodes().await?, &gateway);
         std::future::pending().await
     };
     let outcome = tokio::select! {
@@ -110,6 +113,38 @@ impl Cluster {
         config.listen = url.trim_start_matches("http://").parse().ok();
         self.folder.write("coordinator.toml", &toml::to_string(&config)?)?;
         self.folder.write("api.url", &format!("{url}\n"))
+    }
+
+    /// Its port and its token outlast a `neap up`, since clients keep them. Returns its URL.
+    async fn start_gateway(&mut self, nats: &NatsConfig, asked: Option<SocketAddr>) -> Result<String> {
+        let [token, api_token, earlier] =
+            ["gateway.token", "api.token", "gateway.toml"].map(|file| self.folder.path().join(file));
+        if !token.exists() {
+            self.folder.new_token("gateway.token")?;
+        }
+        let on_loopback = |port| SocketAddr::from(([127, 0, 0, 1], port));
+        let earlier =
+            text_file::read_toml(&earlier).map(|config: neap_gateway::Config| on_loopback(config.listen.port()));
+        let name = NodeName::try_from("gateway".to_owned()).ok();
+        let mut config = neap_gateway::Config {
+            listen: asked
+                .or(earlier.ok().filter(|address| TcpListener::bind(address).is_ok()))
+                .unwrap_or(on_loopback(0)),
+            name: name.clone(),
+            token_files: vec![token, api_token],
+            stop_timeout: Duration::from_secs(1),
+            nats: nats.clone(),
+            ..Default::default()
+        };
+        self.servers.push(self.start_neap("gateway", "gateway", &toml::to_string(&config)?)?);
+        let reported = async || {
+            let gateways: Vec<GatewayView> = self.client.get("/v1/gateways").await.ok()?;
+            gateways.into_iter().find(|each| Some(&each.name) == name.as_ref() && each.reported_seconds_ago.is_some())
+        };
+        let url = self.await_start("the gateway", reported).await?.url;
+        config.listen.set_port(url.rsplit(':').next().unwrap_or_default().parse()?);
+        self.folder.write("gateway.toml", &toml::to_string(&config)?)?;
+        self.folder.write("gateway.url", &format!("{url}\n")).map(|()| url)
     }
 
     /// The hardware of an earlier `neap up` is not coming back, and must not pass for room.
@@ -173,7 +208,7 @@ impl Cluster {
         }
     }
 
-    fn announce(&self, nodes: &[NodeView]) {
+    fn announce(&self, nodes: &[NodeView], gateway: &str) {
         for node in nodes {
             node.note.iter().for_each(|note| print::note(format!("{}: {note}", node.name)));
         }
@@ -187,6 +222,8 @@ impl Cluster {
         {
             print::note(format!("in another terminal, first: export NEAP_URL={}", print::shell_word(&url.to_string())));
         }
+        let token = self.folder.path().join("gateway.token");
+        print::note(format!("models are served under {gateway}, with the token in {}", token.display()));
         print::note("try `neap run -- hostname` or `neap nodes`. Ctrl-C here stops the cluster and its jobs");
     }
 

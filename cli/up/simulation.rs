@@ -55,8 +55,9 @@ impl FromStr for Simulation {
 pub fn agent_configs(simulations: &[Simulation]) -> Result<Vec<(NodeName, Config)>> {
     let name = |text: String| NodeName::try_from(text).map_err(|problem| anyhow!(problem));
     if simulations.is_empty() {
-        // A node's files share a folder with those of the other two services.
-        let host = neap_agent::default_name().ok().filter(|host| !["nats", "coordinator"].contains(&host.as_str()));
+        // A node's files share a folder with those of the other services.
+        let host =
+            neap_agent::default_name().ok().filter(|host| !["nats", "coordinator", "gateway"].contains(&host.as_str()));
         return Ok(vec![(host.map_or_else(|| name("local".to_owned()), Ok)?, Config::default())]);
     }
     let nodes = simulations.iter().flat_map(|spec| std::iter::repeat_n(spec, spec.nodes as usize));

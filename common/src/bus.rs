@@ -5,13 +5,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use async_nats::connection::State;
-use async_nats::{Client, ConnectErrorKind, ConnectOptions, Event, ServerAddr};
+use async_nats::{Client, ConnectErrorKind, ConnectOptions, Event, ServerAddr, Subscriber};
+use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
 
 use crate::text_file;
 
 /// Older servers cannot sync each write, or can lose a stream when they are killed.
 const OLDEST_SERVER: [u32; 3] = [2, 10, 23];
+/// Longer than a takeover.
+const PULSE_PATIENCE: Duration = Duration::from_secs(5);
 
 /// The `[nats]` table of a service's configuration.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -75,6 +78,16 @@ pub async fn connect(
 pub async fn try_another_server(client: &Client) {
     if client.server_info().cluster.is_some() && client.connection_state() == State::Connected {
         let _ = client.force_reconnect().await;
+    }
+}
+
+pub async fn follow_the_pulse(client: Client, mut pulses: Subscriber) {
+    loop {
+        match tokio::time::timeout(PULSE_PATIENCE, pulses.next()).await {
+            Ok(Some(_)) => {}
+            Ok(None) => return,
+            Err(_) => try_another_server(&client).await,
+        }
     }
 }
 

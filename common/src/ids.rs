@@ -56,11 +56,17 @@ impl fmt::Display for NodeName {
     }
 }
 
+/// The first segments of the gateway's own paths, present and to come.
+const RESERVED_NAMES: [&str; 5] = ["v1", "health", "metrics", "neap", "openapi.json"];
+
 /// An inference job's name stands in for its id and is part of a URL, so it is a word and not a number.
 pub fn check_model_name(name: &str) -> Result<(), String> {
     check_word("an inference job's name", name, "-_.")?;
     if name.bytes().all(|byte| byte.is_ascii_digit()) {
         return Err(format!("the name {name:?} would be taken for a job id; put a letter in it"));
+    }
+    if RESERVED_NAMES.iter().any(|reserved| reserved.eq_ignore_ascii_case(name)) {
+        return Err(format!("the gateway keeps the path /{name} for itself; choose another name"));
     }
     Ok(())
 }
@@ -102,8 +108,10 @@ mod tests {
     }
 
     #[test]
-    fn a_model_name_is_never_an_id() {
-        assert!(check_model_name("70").is_err());
+    fn a_model_name_is_never_an_id_nor_another_path() {
+        for name in ["70", "v1", "V1", "health", "..", ".", "a/b", "a%2Fb", "a?b"] {
+            assert!(check_model_name(name).is_err(), "{name}");
+        }
         assert!(check_model_name("llama-3.1-70b").is_ok());
     }
 }

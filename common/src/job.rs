@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::serving::{Serving, is_default};
 use crate::text::{OsText, counted};
 use crate::units::format_size;
 
@@ -71,6 +72,8 @@ pub struct JobSpec {
     /// For `--requeue`: the silence after which its tasks are sure to have been stopped by their shims.
     #[serde(default)]
     pub lease: Option<Duration>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub serving: Serving,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -9,6 +9,8 @@ pub mod job;
 pub mod lock;
 pub mod output;
 pub mod policy;
+pub mod routes;
+pub mod serving;
 pub mod text;
 pub mod text_file;
 pub mod units;

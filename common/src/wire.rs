@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::hardware::{GpuActivity, Hardware};
 use crate::ids::{JobId, TaskId};
 use crate::job::{Exit, Program, StopReason};
+use crate::serving::{Health, Probe};
 use crate::text::OsText;
 
 /// Services one release apart must work together. So a release may add a field that has a default, or a variant
@@ -24,6 +25,7 @@ pub mod subject {
     use crate::ids::NodeName;
 
     pub const ALL_REPORTS: &str = "neap.reports.*";
+    pub const ALL_GATEWAYS: &str = "neap.gateways.*";
     /// A coordinator that has just started asks here for a report from everyone.
     pub const ROLL_CALL: &str = "neap.roll-call";
     /// The leader publishes here each second. An agent that hears nothing tries another NATS server.
@@ -39,6 +41,14 @@ pub mod subject {
 
     pub fn output(node: &NodeName) -> String {
         format!("neap.output.{node}")
+    }
+
+    pub fn gateway(name: &NodeName) -> String {
+        format!("neap.gateways.{name}")
+    }
+
+    pub fn routes(gateway: &NodeName) -> String {
+        format!("neap.routes.{gateway}")
     }
 
     /// The subject is the only record of who sent a report: it is what NATS permissions can bind.
@@ -135,6 +145,8 @@ pub struct Assignment {
     /// The task must be gone this long after [`Commands::heard`], since its job may then start elsewhere.
     #[serde(default)]
     pub lease: Option<Duration>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub probe: Option<Probe>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -188,6 +200,9 @@ pub struct TaskReport {
     /// For a live task, which a restored journal may not know.
     #[serde(default)]
     pub job: Option<JobId>,
+    /// For a replica, once this run of the agent has looked at it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub health: Option<Health>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -6,6 +6,7 @@ mod backup;
 mod config;
 mod engine;
 mod fleet;
+mod gateways;
 mod journal;
 mod nats;
 pub mod platform;

@@ -68,10 +68,14 @@ impl Nats {
             provide(&client, &context, wanted).await?;
         }
         context.set_timeout(PATIENCE);
-        let mut reports = client.subscribe(subject::ALL_REPORTS).await?;
+        let (of_nodes, of_gateways) =
+            (client.subscribe(subject::ALL_REPORTS).await?, client.subscribe(subject::ALL_GATEWAYS).await?);
+        let mut reports = futures_util::stream::select(
+            of_nodes.map(|each| Arrival::Report { subject: each.subject.to_string(), body: each.payload }),
+            of_gateways.map(|each| Arrival::GatewayReport { subject: each.subject.to_string(), body: each.payload }),
+        );
         tokio::spawn(async move {
-            while let Some(message) = reports.next().await {
-                let report = Arrival::Report { subject: message.subject.to_string(), body: message.payload };
+            while let Some(report) = reports.next().await {
                 let _ = arrivals.send(report).await;
             }
         });

@@ -27,6 +27,10 @@ pub enum Arrival {
         subject: String,
         body: Bytes,
     },
+    GatewayReport {
+        subject: String,
+        body: Bytes,
+    },
     /// Reports may have been missed before this.
     Connected,
 }

@@ -9,6 +9,7 @@ mod discovery;
 mod dlworkspace;
 mod formats;
 mod full_disks;
+mod gateway;
 mod history;
 mod messages;
 mod node_faults;

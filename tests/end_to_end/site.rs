@@ -1,6 +1,7 @@
 //! A cluster as an administrator would set it up, whose services stay dead until a test starts them again.
 //!
-//! The services are `nats1`..., the coordinators `c1` and `c2`, and the agents `n1`..., with 2 simulated GPUs each.
+//! The services are `nats1`..., the coordinators `c1` and `c2`, and the gateways `g1` and `g2`, and the agents `n1`...,
+//! with 2 simulated GPUs each.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -54,6 +55,7 @@ impl Site {
         let nats = format!("nats.url = '{}'", urls(4220).join(","));
         for at in 1..=3 {
             write(format!("c{at}.toml"), format!("socket = 'c{at}.sock'\nsilent_after = '4s'\n{settings}\n{nats}\n"));
+            write(format!("g{at}.toml"), format!("name = 'g{at}'\nlisten = '{address}:{}'\n{nats}\n", 7410 + at));
             let node = format!("name = 'n{at}'\nstate_dir = 'n{at}'\naddress = '127.0.0.1'\ncores = 8");
             write(format!("n{at}.toml"), format!("{node}\nsimulate.gpus = 2\n{nats}\n"));
         }
@@ -96,12 +98,17 @@ impl Site {
         let mut command = match service {
             _ if service.starts_with("nats") => Command::new(&self.nats_server),
             _ if service.starts_with('c') => self.command("coordinator"),
+            _ if service.starts_with('g') => self.command("gateway"),
             _ => self.command("agent"),
         };
         let extension = if service.starts_with("nats") { "conf" } else { "toml" };
         command.args(["--config", &format!("{service}.{extension}")]).current_dir(self.folder.path());
         command.stderr(File::create(self.path(&format!("{service}.log"))).unwrap());
         self.services.insert(service.to_owned(), Spawned(command.spawn().unwrap()));
+    }
+
+    pub fn has_ended(&mut self, service: &str) -> bool {
+        self.services.get_mut(service).unwrap().0.try_wait().unwrap().is_some()
     }
 
     pub fn kill(&mut self, service: &str) {

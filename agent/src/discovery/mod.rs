@@ -16,7 +16,7 @@ use neap_common::units::format_size;
 use nvml::{Origin, Probe, Prober, SeenProcess};
 use tokio::sync::watch;
 
-use crate::config::{Config, Simulated, host_name};
+use crate::config::{Config, Simulated};
 use crate::tasks::Tasks;
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
@@ -46,7 +46,7 @@ impl Discovery {
             most => real.min(most.unwrap_or(real)),
         };
         let hardware = Hardware {
-            address: config.address.clone().map_or_else(host_name, Ok)?,
+            address: config.address()?,
             cores: offered(config.cores.map(u64::from), host::cores()) as u32,
             memory: offered(config.memory, host::memory()?),
             gpus: simulated.map(|simulated| simulated_gpus(name, simulated)).transpose()?,

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::policy::{Bound, Limit};
+use crate::serving::is_default;
 use crate::text::OsText;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,6 +35,8 @@ pub struct Submission {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub requeue: bool,
     pub range: RangeRequest,
+    #[serde(skip_serializing_if = "is_default")]
+    pub serving: ServingRequest,
     pub command: Vec<OsText>,
     pub directory: Option<OsText>,
     pub environment: Option<Vec<(OsText, OsText)>>,
@@ -48,6 +51,40 @@ pub struct RangeRequest {
     pub max_gpu: Option<u32>,
     pub min_replicas: Option<u32>,
     pub max_replicas: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ServingRequest {
+    /// Empty for none.
+    pub ready: Option<String>,
+    pub startup_limit: Option<String>,
+    pub unready_limit: Option<String>,
+    pub drain: Option<String>,
+    pub max_wait: Option<String>,
+    pub public: Option<bool>,
+    /// 0 for none.
+    pub target_concurrency: Option<u32>,
+    pub cooldown: Option<String>,
+}
+
+/// A change to an inference job. What is left out stays as it is, and an empty one restarts every replica.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Update {
+    pub gpus: Option<u32>,
+    pub cores: Option<u32>,
+    pub memory_bytes: Option<u64>,
+    pub gpu_model: Option<String>,
+    pub grace: Option<String>,
+    pub range: RangeRequest,
+    pub serving: ServingRequest,
+    pub command: Option<Vec<OsText>>,
+    pub directory: Option<OsText>,
+    pub environment: Option<Vec<(OsText, OsText)>>,
+    pub umask: Option<u32>,
+    /// Where there is no room for one more replica, go below the minimum, and do not wait for room.
+    pub below_minimum: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -60,6 +60,13 @@ words!(
 
 words!(TaskState { Planned = "planned", Starting = "starting", Running = "running", Stopping = "stopping", Ended = "ended" });
 
+words!(
+    /// Whether a live replica gets requests. One that is `running` has no `--ready`, and has never listened.
+    ReplicaState { Running = "running", Loading = "loading", Ready = "ready", Unready = "unready", Draining = "draining" }
+);
+
+words!(RolloutState { Rolling = "rolling", Done = "done", Stopped = "stopped" });
+
 words!(NodeState { Ready = "ready", Drained = "drained", Silent = "silent", Unfit = "unfit" });
 
 words!(GpuState {
@@ -88,7 +95,7 @@ pub struct JobView {
     /// 0 until the job first starts.
     pub attempt: u32,
     pub exit_code: Option<i32>,
-    /// neap has no gateway, so this is always `null`; a task's `address` and `port` reach one replica.
+    /// Where a gateway serves an unfinished inference job; `null` if there is no gateway.
     pub endpoint: Option<String>,
     /// Why the job failed, or why it or one of its replicas was last stopped.
     pub message: Option<String>,
@@ -98,6 +105,54 @@ pub struct JobView {
     pub finished_at: Option<String>,
     /// Rises when the job or one of its tasks changes, other than by being held or released.
     pub revision: u64,
+    /// Only for inference.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub serving: Option<Box<ServingView>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ServingView {
+    pub ready_replicas: u32,
+    /// The maximum, or under `target_concurrency` what its load needs.
+    pub wanted_replicas: u32,
+    /// From 1. A new version counts here once one replica of it has been ready.
+    pub version: u32,
+    /// The last update that replaced replicas.
+    pub rollout: Option<RolloutView>,
+    pub ready: Option<String>,
+    pub startup_limit: String,
+    pub unready_limit: String,
+    pub drain: String,
+    pub max_wait: String,
+    pub public: bool,
+    pub target_concurrency: Option<u32>,
+    pub cooldown: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RolloutView {
+    pub version: u32,
+    pub state: RolloutState,
+    /// Replicas of other versions.
+    pub outdated: u32,
+    /// Why it stopped.
+    pub message: Option<String>,
+}
+
+/// What an update would do.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Forecast {
+    pub replaces_replicas: bool,
+    /// There is no room for one more replica, so it must go below the minimum, or wait.
+    pub lacks_room: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GatewayView {
+    pub name: NodeName,
+    pub url: String,
+    /// `null` if it has not reported since the coordinator started.
+    pub reported_seconds_ago: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -143,6 +198,19 @@ pub struct TaskView {
     /// Indices on the node.
     pub gpus: Vec<u32>,
     pub exit: Option<Exit>,
+    /// Only for inference.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replica: Option<ReplicaView>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ReplicaView {
+    /// `null` before it runs, and once it has been sent SIGTERM.
+    pub state: Option<ReplicaState>,
+    pub version: u32,
+    /// As the gateways last reported.
+    pub requests: u32,
+    pub last_error: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -154,7 +222,8 @@ pub struct Explanation {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Reason {
-    /// A hold, or one of `hardware`, `waiting-for-room`, `backoff`, `grow-delay`, `frozen`, `silent-node`, `status`.
+    /// A hold, or one of `hardware`, `waiting-for-room`, `backoff`, `grow-delay`, `frozen`, `silent-node`, `demand`,
+    /// `replacement`, `status`.
     pub code: String,
     pub message: String,
     #[serde(flatten)]

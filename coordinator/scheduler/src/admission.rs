@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use neap_common::api::{JobKind, RangeRequest, Submission};
+use neap_common::api::{JobKind, RangeRequest, ServingRequest, Submission};
 use neap_common::ids::{LONGEST_NAME, check_label, check_model_name};
 use neap_common::job::{JobSpec, Program, ReplicaRange, Shape, Work};
 use neap_common::policy::Limit;
+use neap_common::serving::Serving;
 use neap_common::text::{counted, printable};
 use neap_common::units::{format_duration, format_size, parse_duration};
 
@@ -42,7 +43,11 @@ impl State {
         let association = self.policy.association(user, submission.bank.as_deref()).map_err(Refusal::Conflict)?;
         let shape = self.shape(&submission).map_err(Refusal::Invalid)?;
         let work = work(&submission, &shape).map_err(Refusal::Invalid)?;
-        let grace = self.grace(submission.grace.as_deref())?;
+        let grace = self.within_max_grace("--grace", submission.grace.as_deref(), USUAL_GRACE)?;
+        let serving = match submission.kind {
+            JobKind::Inference => self.serving(&submission.serving, &Serving::default())?,
+            JobKind::Training => Serving::default(),
+        };
         let lease = submission.requeue.then_some(self.policy.scheduling.node_lost_after);
         let Submission { kind, name, command, directory, environment, umask, .. } = submission;
         let program = Program { command, directory, environment, umask };
@@ -53,10 +58,10 @@ impl State {
             JobKind::Inference => check_model_name(&name),
         }
         .map_err(Refusal::Invalid)?;
-        Ok(JobSpec { name, association, shape, work, grace, program: Arc::new(program), lease })
+        Ok(JobSpec { name, association, shape, work, grace, program: Arc::new(program), lease, serving })
     }
 
-    fn shape(&self, submission: &Submission) -> Result<Shape, String> {
+    pub(crate) fn shape(&self, submission: &Submission) -> Result<Shape, String> {
         let gpus = submission.gpus.unwrap_or((submission.kind == JobKind::Inference).into());
         let cores = submission.cores.unwrap_or(gpus.saturating_mul(self.policy.scheduling.cores_per_gpu).max(1));
         if cores == 0 {
@@ -72,13 +77,18 @@ impl State {
         Ok(Shape { gpus, cores, memory: submission.memory_bytes.unwrap_or(0), gpu_model })
     }
 
-    fn grace(&self, asked: Option<&str>) -> Result<Duration, Refusal> {
+    pub(crate) fn within_max_grace(
+        &self,
+        flag: &str,
+        asked: Option<&str>,
+        usual: Duration,
+    ) -> Result<Duration, Refusal> {
         let most = self.policy.scheduling.max_grace;
         match asked.map(parse_duration).transpose().map_err(Refusal::Invalid)? {
-            None => Ok(USUAL_GRACE.min(most)),
+            None => Ok(usual.min(most)),
             Some(grace) if grace <= most => Ok(grace),
             Some(grace) => Err(Refusal::Conflict(format!(
-                "max_grace is {}, and this job asks for {}; lower --grace",
+                "max_grace is {}, and this job asks for {}; lower {flag}",
                 format_duration(most),
                 format_duration(grace)
             ))),
@@ -151,6 +161,9 @@ fn work(submission: &Submission, shape: &Shape) -> Result<Work, String> {
     if submission.range != RangeRequest::default() {
         return Err("a range is for inference; leave it out of a training job".to_owned());
     }
+    if submission.serving != ServingRequest::default() {
+        return Err("serving is for inference; leave it out of a training job".to_owned());
+    }
     let nodes = submission.nodes.unwrap_or(1);
     let time_limit = submission.time.as_deref().map(parse_duration).transpose()?;
     if nodes == 0 {
@@ -193,7 +206,7 @@ pub fn resolve_range(
     Ok(ReplicaRange { min, max })
 }
 
-fn check_program(program: &Program) -> Result<(), String> {
+pub fn check_program(program: &Program) -> Result<(), String> {
     if program.command.first().is_none_or(|word| word.0.is_empty()) {
         return Err("the job has no command; give one".to_owned());
     }

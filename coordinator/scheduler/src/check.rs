@@ -55,6 +55,9 @@ impl State {
         let vacant = (0..job.starts.len() as u32).filter(|&index| own().all(|task| task.index != index));
         same("a job's vacant indices", &job.vacant, &vacant.collect())?;
         same("a job's indices", &(job.vacant.len() + job.tasks.len()), &job.starts.len())?;
+        let is_promised = |task| job.minimum.contains(task) || job.surplus.contains(task);
+        let are_paired = job.model.replacing.iter().all(|(new, old)| is_promised(new) && is_promised(old));
+        same("whether both replicas of each replacement are promised", &are_paired, &true)?;
         let suits_phase = match job.stage() {
             None => job.tasks.is_empty(),
             Some(Stage::Stopping) => !job.tasks.is_empty() && own().all(|task| !task.is_promised()),
@@ -136,6 +139,7 @@ impl State {
             below_maximum: ids(Job::is_below_maximum),
             with_surplus: ids(|job| !job.surplus.is_empty()),
             time_limits: self.jobs.values().filter_map(|job| Some((job.deadline()?, job.id))).collect(),
+            draining: self.tasks.values().filter_map(|task| Some((task.replica.drain_until?, task.id))).collect(),
             waiting: jobs(|job| job.phase == Phase::Waiting).map(|job| job.association().clone()).collect(),
         }
     }

@@ -5,11 +5,13 @@ use neap_common::hardware::Hardware;
 use neap_common::ids::{JobId, NodeName, TaskId};
 use neap_common::job::{Exit, JobSpec, ReplicaRange, StopReason};
 use neap_common::policy::Policy;
+use neap_common::routes::GatewayName;
+use neap_common::serving::Health;
 use neap_common::units::Time;
 use neap_common::wire::AgentId;
 use serde::{Deserialize, Serialize};
 
-use crate::state::{GpuSet, LaunchId, Place, Receipt, Restoration};
+use crate::state::{GpuSet, LaunchId, Place, Receipt, Restoration, Version};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -113,7 +115,7 @@ pub enum Event {
         reason: StopReason,
         fate: Fate,
     },
-    /// A surplus replica stops, because of a lower maximum or limit.
+    /// A surplus replica stops, because of a lower maximum, load or limit, or because it has been replaced.
     Shrunk {
         task: TaskId,
     },
@@ -157,6 +159,61 @@ pub enum Event {
     RestoreSettled {
         in_doubt: Vec<JobId>,
     },
+    Serving(ServingEvent),
+}
+
+/// What concerns only inference.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ServingEvent {
+    GatewaySeen {
+        gateway: GatewayName,
+        url: String,
+    },
+    GatewayGone {
+        gateway: GatewayName,
+    },
+    Probed {
+        task: TaskId,
+        health: Health,
+    },
+    /// A stopping replica has no request left, or has had its time. It gets SIGTERM.
+    DrainEnded {
+        task: TaskId,
+    },
+    /// The job's load needs this many replicas.
+    Wanted {
+        job: JobId,
+        replicas: u32,
+    },
+    /// `spec` takes effect now, and has the program and probe that the job had. A `candidate` has the next ones.
+    Updated {
+        job: JobId,
+        spec: Box<JobSpec>,
+        candidate: Option<Version>,
+        below_minimum: bool,
+    },
+    /// The candidate becomes the job's version.
+    Adopted {
+        job: JobId,
+    },
+    Abandoned {
+        job: JobId,
+        reason: String,
+    },
+    /// A new replica for `old`: beside it as surplus, or if `old` is among the victims, with its tier.
+    Replaced {
+        old: TaskId,
+        launch: LaunchId,
+        seat: Seat,
+        victims: Vec<Victim>,
+    },
+}
+
+impl From<ServingEvent> for Event {
+    fn from(event: ServingEvent) -> Self {
+        Self::Serving(event)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -23,6 +23,13 @@ impl Scheduler {
         if self.state.tasks[&id].running_since.is_none() && exit.cause == ExitCause::Exited {
             self.emit(Event::Running { task: id });
         }
+        let (task, job) = (&self.state.tasks[&id], self.state.tasks[&id].job);
+        let is_a_trial = task.is_promised() && self.state.jobs[&job].model.candidate() == Some(task.replica.version);
+        let is_at_fault = matches!(exit.cause, ExitCause::Exited | ExitCause::Stopped | ExitCause::LaunchFailed);
+        let is_needless = is_a_trial && is_at_fault && self.state.is_replacement(task);
+        if is_a_trial && is_at_fault {
+            self.abandon(job, &self.state.describe_exit(task, &exit));
+        }
         let state = &self.state;
         let task = &state.tasks[&id];
         let (job, node) = (&state.jobs[&task.job], task.node);
@@ -44,6 +51,8 @@ impl Scheduler {
             let delay = matches!(fate, Some(Fate::Requeue { .. })).then(|| state.delay(job, task));
             self.emit(Event::Ended { task: id, exit, fate });
             delay.into_iter().for_each(|event| self.emit(event));
+        } else if is_needless {
+            self.emit(Event::Ended { task: id, exit, fate: None });
         } else if state.is_crash(task, &exit) {
             self.emit(state.restart(task, exit));
         } else {
@@ -97,7 +106,12 @@ impl State {
     fn is_crash(&self, task: &Task, exit: &Exit) -> bool {
         task.is_promised()
             && match exit.cause {
-                ExitCause::LaunchFailed | ExitCause::NodeFault | ExitCause::NodeLost => false,
+                // A replacement that cannot start must not end what it was to replace.
+                ExitCause::LaunchFailed => {
+                    self.is_replacement(task)
+                        || self.replicas_of(&self.jobs[&task.job]).any(|each| self.is_outdated(each))
+                }
+                ExitCause::NodeFault | ExitCause::NodeLost => false,
                 ExitCause::Returned => task.running_since.is_some() && self.nodes[task.node].online,
                 _ => true,
             }

@@ -14,13 +14,16 @@ mod reports;
 mod requests;
 mod restore;
 mod round;
+mod serving;
 mod silence;
 mod state;
+mod traffic;
+mod update;
 mod view;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-pub use event::{Event, Fate, Outcome, Seat, Victim};
+pub use event::{Event, Fate, Outcome, Seat, ServingEvent, Victim};
 use neap_common::ids::{JobId, NodeName};
 use neap_common::units::Time;
 pub use silence::Presence;
@@ -35,6 +38,10 @@ pub struct Scheduler {
     /// Applied, but not yet taken for the journal.
     events: Vec<Event>,
     heads: round::Heads,
+    /// Inference jobs with a replacement under way, or waiting for room. Derived, as `heads` is.
+    replacing: BTreeSet<JobId>,
+    /// Not stored: a new leader only takes longer to give replicas back.
+    lulls: BTreeMap<JobId, traffic::Lull>,
     next_wake: Option<Time>,
     port_offset: u16,
 }
@@ -120,7 +127,8 @@ impl Scheduler {
         }
     }
 
-    fn emit(&mut self, event: Event) {
+    fn emit(&mut self, event: impl Into<Event>) {
+        let event = event.into();
         self.state.apply(&event);
         self.events.push(event);
     }

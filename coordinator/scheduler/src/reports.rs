@@ -2,11 +2,12 @@
 
 use neap_common::hardware::Hardware;
 use neap_common::ids::{NodeName, TaskId};
+use neap_common::serving::Health;
 use neap_common::wire::{AgentId, TaskReport, TaskStatus};
 
 use crate::Scheduler;
-use crate::event::Event;
-use crate::state::{NodeId, State, Task};
+use crate::event::{Event, ServingEvent};
+use crate::state::{NodeId, State, Task, TaskPhase};
 
 impl Scheduler {
     /// Returns the live tasks that hold no room here: those written off, and those that a restored journal never
@@ -49,6 +50,9 @@ impl Scheduler {
                 TaskStatus::Ended(exit) => self.task_ended(task, exit.clone()),
                 TaskStatus::Launching | TaskStatus::Running => {}
             }
+            if let Some(health) = report.health.as_ref().filter(|health| self.state.is_news(task, health)) {
+                self.emit(ServingEvent::Probed { task, health: health.clone() });
+            }
         }
         strays
     }
@@ -68,6 +72,13 @@ impl Scheduler {
 }
 
 impl State {
+    fn is_news(&self, task: TaskId, health: &Health) -> bool {
+        let is_serving = |task: &&Task| task.phase == TaskPhase::Running && self.jobs[&task.job].range().is_some();
+        self.tasks.get(&task).filter(is_serving).is_some_and(|Task { replica, .. }| {
+            replica.is_ready != health.ready || health.problem.is_some() && replica.problem != health.problem
+        })
+    }
+
     fn occupant(&self, node: NodeId, task: TaskId) -> Option<&Task> {
         self.tasks.get(&task).filter(|task| task.node == node && task.is_occupying())
     }

@@ -2,12 +2,12 @@
 
 use neap_common::api::{RangeRequest, Submission};
 use neap_common::ids::JobId;
-use neap_common::job::{JobSpec, StopReason, Work};
+use neap_common::job::{JobSpec, ReplicaRange, StopReason, Work};
 use neap_common::policy::Policy;
 
 use crate::admission::resolve_range;
 use crate::event::{Event, Fate, Outcome};
-use crate::state::{NodeId, Phase};
+use crate::state::{Demand, NodeId, Phase};
 use crate::{Refusal, Scheduler};
 
 /// A [`JobId`] given to these methods comes from [`crate::State::find_job`].
@@ -53,27 +53,44 @@ impl Scheduler {
 
     pub fn scale(&mut self, id: JobId, asked: RangeRequest) -> Result<(), Refusal> {
         let job = &self.state.jobs[&id];
-        let Some(current) = job.range() else {
-            return Err(Refusal::Conflict(format!("job {id} is a training job, and only inference can be scaled")));
-        };
-        if matches!(job.phase, Phase::Finished(_) | Phase::Stopping(Fate::Finish(_))) {
-            return Err(self.too_late(id, "scale"));
-        }
+        let current = self.range_to_change(id, "scale")?;
         let range = resolve_range(asked, &job.spec.shape, Some(current)).map_err(Refusal::Invalid)?;
-        if range.min != current.min {
-            if job.is_placed() {
-                let advice = "pause it, scale it, then resume it";
-                return Err(Refusal::Conflict(format!(
-                    "job {id}'s minimum cannot change while it is placed; {advice}"
-                )));
-            }
-            self.state.check_possible(&JobSpec { work: Work::Inference(range), ..job.spec.clone() })?;
-        }
+        self.check_resize(id, &JobSpec { work: Work::Inference(range), ..job.spec.clone() })?;
         if range != current {
             self.emit(Event::Rescaled { job: id, range });
             self.shrink_to_maximum(id);
         }
         Ok(())
+    }
+
+    pub(crate) fn range_to_change(&self, id: JobId, verb: &str) -> Result<ReplicaRange, Refusal> {
+        let job = &self.state.jobs[&id];
+        let done = format!("{}ed", verb.trim_end_matches('e'));
+        let training = || Refusal::Conflict(format!("job {id} is a training job, and only inference can be {done}"));
+        let range = job.range().ok_or_else(training)?;
+        if matches!(job.phase, Phase::Finished(_) | Phase::Stopping(Fate::Finish(_))) {
+            return Err(self.too_late(id, verb));
+        }
+        Ok(range)
+    }
+
+    /// What is guaranteed can change only while the job holds nothing.
+    pub(crate) fn check_resize(&self, id: JobId, new: &JobSpec) -> Result<(), Refusal> {
+        let job = &self.state.jobs[&id];
+        if new.shape != job.spec.shape && job.stage().is_some() {
+            return Err(Refusal::Conflict(format!(
+                "job {id}'s GPUs, cores and memory cannot change while it is placed; pause it, update it once it has \
+                 stopped, then resume it"
+            )));
+        }
+        if Demand::of(new) == job.demand() {
+            return Ok(());
+        }
+        if job.is_placed() {
+            let advice = "pause it, scale it, then resume it";
+            return Err(Refusal::Conflict(format!("job {id}'s minimum cannot change while it is placed; {advice}")));
+        }
+        self.state.check_possible(new)
     }
 
     /// `target` is `NODE`, or `NODE:GPU` with the GPU's index or UUID.

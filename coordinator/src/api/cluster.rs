@@ -5,7 +5,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use bytes::Bytes;
-use neap_common::api::{AssociationView, LimitsChange, LimitsView, NodeView, PolicyOutcome, Status};
+use neap_common::api::{AssociationView, GatewayView, LimitsChange, LimitsView, NodeView, PolicyOutcome, Status};
 use neap_common::policy::Policy;
 use neap_common::text::counted;
 use neap_common::text_file;
@@ -28,6 +28,10 @@ pub async fn status(State(api): Shared, Extension(caller): Extension<Caller>) ->
         user: caller.user,
         administrator: caller.is_administrator,
     })
+}
+
+pub async fn gateways(State(api): Shared) -> ApiResult<Vec<GatewayView>> {
+    Ok(Json(api.engine.read(|stored| Ok(stored.gateways.views(stored.scheduler.state()))).await?))
 }
 
 pub async fn nodes(State(api): Shared) -> ApiResult<Vec<NodeView>> {

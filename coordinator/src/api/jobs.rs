@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::extract::{Path, Query, State};
 use axum::{Extension, Json};
 use bytes::Bytes;
-use neap_common::api::{Explanation, JobDetail, JobView, RangeRequest, Submission};
+use neap_common::api::{Explanation, Forecast, JobDetail, JobView, RangeRequest, Submission, Update};
 use neap_common::ids::JobId;
 use neap_scheduler::{Refusal, Scheduler};
 use serde::Deserialize;
@@ -143,6 +143,29 @@ pub async fn scale(
 ) -> ApiResult<JobView> {
     let range: RangeRequest = parse_json(&body)?;
     control(&api, caller, job, move |scheduler, job| scheduler.scale(job, range)).await.map(Json)
+}
+
+pub async fn update(
+    State(api): Shared,
+    Extension(caller): Extension<Caller>,
+    Path(job): Path<String>,
+    body: Bytes,
+) -> ApiResult<JobView> {
+    let update: Update = parse_json(&body)?;
+    control(&api, caller, job, move |scheduler, job| scheduler.update(job, &update)).await.map(Json)
+}
+
+pub async fn forecast(
+    State(api): Shared,
+    Extension(caller): Extension<Caller>,
+    Path(job): Path<String>,
+    body: Bytes,
+) -> ApiResult<Forecast> {
+    let update: Update = parse_json(&body)?;
+    let forecast = move |Stored { scheduler, .. }: &mut Stored| {
+        scheduler.forecast(caller.own_job(scheduler.state(), &job)?, &update)
+    };
+    Ok(Json(api.engine.read(forecast).await?))
 }
 
 /// Acts on a job that the caller may control.

@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep_until};
 use super::requests::{Acted, Failure, Request, Stored, Watchers};
 use super::{BEAT, Engine, LARGEST_BATCH, TAKEOVER_AFTER};
 use crate::fleet::Fleet;
+use crate::gateways::Gateways;
 use crate::journal::{Fault, Interruption, Journal};
 use crate::platform::{Arrival, Platform};
 
@@ -23,6 +24,7 @@ struct Term {
     journal: Journal,
     scheduler: Scheduler,
     fleet: Fleet,
+    gateways: Gateways,
     watchers: Watchers,
     /// The scheduler's clock goes on from where the journal left it, so it never jumps.
     began: (Instant, Time),
@@ -46,6 +48,7 @@ impl<P: Platform> Engine<P> {
         self.own_writer = journal.head.lineage.position().map(|position| position.writer);
         let mut term = Term {
             fleet: Fleet::new(self.settings.silent_after, scheduler.state(), &journal.head),
+            gateways: Gateways::new(self.settings.silent_after, scheduler.state()),
             watchers: Watchers::new(),
             began: (now, scheduler.state().now()),
             is_calling_the_roll: true,
@@ -100,19 +103,27 @@ impl<P: Platform> Engine<P> {
         // After a stall, silence may be this coordinator's own deafness.
         if now - term.appended_at > TAKEOVER_AFTER || arrivals.iter().any(|each| matches!(each, Arrival::Connected)) {
             term.fleet.listen_afresh();
+            term.gateways.listen_afresh();
             self.platform.publish(subject::ROLL_CALL.into(), Bytes::new()).await;
         }
         for arrival in &arrivals {
-            if let Arrival::Report { subject, body } = arrival {
-                term.fleet.receive(subject, body, &mut term.scheduler, &term.journal.head).map_err(End::Suspected)?;
+            let (scheduler, head) = (&mut term.scheduler, &term.journal.head);
+            match arrival {
+                Arrival::Report { subject, body } => {
+                    term.fleet.receive(subject, body, scheduler, head).map_err(End::Suspected)?
+                }
+                Arrival::GatewayReport { subject, body } => term.gateways.receive(subject, body, scheduler, &head.id),
+                Arrival::Connected => {}
             }
         }
         if now >= term.next_tick {
             term.next_tick = now + BEAT;
             if arrivals.len() < LARGEST_BATCH {
                 term.fleet.judge_silence(&mut term.scheduler);
+                term.gateways.judge_silence(&mut term.scheduler);
             }
         }
+        term.gateways.sum_up(&mut term.scheduler);
         let acted: Vec<Acted> =
             requests.into_iter().filter_map(|each| each.act(&mut term.scheduler, &term.fleet)).collect();
         term.decide();
@@ -124,8 +135,8 @@ impl<P: Platform> Engine<P> {
             acted.into_iter().for_each(|each| each.fail(failure.clone()));
             return Err(End::Interrupted(interruption));
         }
-        let Term { journal, scheduler, fleet, watchers, .. } = term;
-        acted.into_iter().for_each(|each| each.answer(&mut Stored { scheduler, fleet, journal, watchers }));
+        let Term { journal, scheduler, fleet, gateways, watchers, .. } = term;
+        acted.into_iter().for_each(|each| each.answer(&mut Stored { scheduler, fleet, gateways, journal, watchers }));
         journal.plan_snapshot::<P>(scheduler, self.settings.snapshot_every);
         journal.write_snapshot_part(&self.platform, scheduler.state().now()).await.map_err(End::Interrupted)
     }
@@ -139,6 +150,11 @@ impl<P: Platform> Engine<P> {
         let state = term.scheduler.state();
         term.journal.append(&self.platform, state.now(), &changes.events).await?;
         term.fleet.send_lists(&self.platform, changes.nodes, state, &term.journal.head).await;
+        term.gateways.touch(&changes.jobs);
+        // A journal that the nodes have yet to vouch for may be empty, and must not take every route away.
+        if !term.is_calling_the_roll {
+            term.gateways.send_routes(&self.platform, state, &term.fleet, &term.journal).await;
+        }
         changes.jobs.iter().for_each(|job| drop(term.watchers.remove(job)));
         term.appended_at = now;
         self.standing.send_modify(|standing| {
@@ -160,7 +176,8 @@ impl Term {
     }
 
     fn next_beat(&self) -> Instant {
-        self.appended_at + if self.fleet.has_nodes_behind() { EARLY_BEAT } else { BEAT }
+        self.appended_at
+            + if self.fleet.has_nodes_behind() || self.gateways.has_any_behind() { EARLY_BEAT } else { BEAT }
     }
 
     fn next_turn(&self) -> Instant {

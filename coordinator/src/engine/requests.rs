@@ -9,6 +9,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::Instant;
 
 use crate::fleet::Fleet;
+use crate::gateways::Gateways;
 use crate::journal::Journal;
 
 /// How long a request waits for the loop, which stands still while NATS is away.
@@ -56,6 +57,7 @@ pub type Watchers = BTreeMap<JobId, watch::Sender<()>>;
 pub struct Stored<'a> {
     pub scheduler: &'a Scheduler,
     pub fleet: &'a Fleet,
+    pub gateways: &'a Gateways,
     pub journal: &'a Journal,
     pub(super) watchers: &'a mut Watchers,
 }

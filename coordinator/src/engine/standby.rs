@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::requests::{Failure, Stored, Watchers};
 use super::{BEAT, Engine, TAKEOVER_AFTER};
 use crate::fleet::Fleet;
+use crate::gateways::Gateways;
 use crate::journal::{Fault, Interruption, Journal, ReadError};
 use crate::platform::{Arrival, Platform};
 
@@ -19,6 +20,7 @@ const DOUBT: Duration = Duration::from_secs(5);
 struct Caretaking {
     problem: String,
     fleet: Fleet,
+    gateways: Gateways,
     watchers: Watchers,
 }
 
@@ -115,7 +117,8 @@ impl<P: Platform> Engine<P> {
     fn begin_caretaking(&self, full: &Interruption, journal: &Journal, scheduler: &Scheduler) -> Caretaking {
         tracing::error!("{full}; running jobs go on, and changes are refused until there is room");
         let fleet = Fleet::new(self.settings.silent_after, scheduler.state(), &journal.head);
-        Caretaking { problem: full.to_string(), fleet, watchers: Watchers::new() }
+        let gateways = Gateways::new(self.settings.silent_after, scheduler.state());
+        Caretaking { problem: full.to_string(), fleet, gateways, watchers: Watchers::new() }
     }
 
     async fn serve_briefly(
@@ -133,9 +136,9 @@ impl<P: Platform> Engine<P> {
                 Some(request) = self.requests.recv() => match caretaking {
                     None => request.fail(Failure::Standby(leader.to_owned())),
                     Some(Caretaking { problem, .. }) if request.is_change => request.fail(Failure::Full(problem.clone())),
-                    Some(Caretaking { fleet, watchers, .. }) => {
+                    Some(Caretaking { fleet, gateways, watchers, .. }) => {
                         let Some(acted) = request.act(scheduler, fleet) else { continue };
-                        acted.answer(&mut Stored { scheduler, fleet, journal, watchers });
+                        acted.answer(&mut Stored { scheduler, fleet, gateways, journal, watchers });
                     }
                 },
                 Some(arrival) = self.arrivals.recv() => {

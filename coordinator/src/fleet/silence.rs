@@ -21,7 +21,7 @@ impl Fleet {
         self.heard.get(node).map_or(self.listening_since, |heard| heard.at.max(self.listening_since)).elapsed()
     }
 
-    pub(super) fn is_reporting(&self, node: &NodeName) -> bool {
+    pub fn is_reporting(&self, node: &NodeName) -> bool {
         self.heard.get(node).is_some_and(|heard| !heard.is_leaving) && self.silence(node) <= self.silent_after
     }
 

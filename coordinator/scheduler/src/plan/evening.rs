@@ -67,6 +67,7 @@ fn move_to(state: &State, request: &Request, receiver: Share, node: NodeId) -> O
         let elsewhere = state.surplus_of(request.job.association()).filter(|task| state.tasks[task].node != node);
         pool.extend(richest_first(state, elsewhere));
     }
+    pool.retain(|task| !state.is_replacement(&state.tasks[task]));
     let mut given: BTreeMap<JobId, u64> = BTreeMap::new();
     let mut taken = Vec::new();
     for task in pool {

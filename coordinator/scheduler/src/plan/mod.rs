@@ -20,7 +20,7 @@ pub use swaps::find_swaps;
 use trial::{Ground, Trial};
 
 use crate::event::Victim;
-use crate::state::{Demand, GpuSet, Job, Level, NodeId, Resources, State, Total};
+use crate::state::{Demand, GpuSet, Job, Level, NodeId, Resources, State, Task, Total};
 
 /// How many more nodes than it needs a request compares. In a cluster up to this size, that is all of them.
 const NODES_COMPARED: usize = 32;
@@ -59,9 +59,24 @@ pub fn find(state: &State, request: &Request) -> Option<Plan> {
         if reach == Level::WithoutBorrowers {
             choose_training_victims(state, request, &roomier)?.into_iter().for_each(|victim| trial.take(victim));
         }
-        take_surplus(state, request, &mut trial, roomier)?;
+        take_surplus(state, request, &mut trial, roomier, |_| true)?;
     }
     Some(trial.into_plan())
+}
+
+/// Room for one replica more than the job may keep. With `may_take`, other jobs' surplus gives way to it.
+pub fn for_replacement(state: &State, job: &Job, may_take: bool, is_open: &dyn Fn(NodeId) -> bool) -> Option<Plan> {
+    let request = Request::replica(job, Tier::Surplus);
+    let mut trial = Trial::new(state, &request, Ground::Level(Level::Unpromised), Total::Promised);
+    for level in [Level::Idle, Level::Unpromised] {
+        trial.consider(candidates(state, &request, level).into_iter().filter(|&node| is_open(node)));
+    }
+    if !trial.fits() && may_take {
+        // Two replacements would otherwise take each other's room for ever.
+        let is_fair_game = |task: &Task| task.job != job.id && !state.is_replacement(task);
+        take_surplus(state, &request, &mut trial, candidates(state, &request, Level::WithoutSurplus), is_fair_game)?;
+    }
+    trial.fits().then(|| trial.into_plan())
 }
 
 fn candidates(state: &State, request: &Request, level: Level) -> Vec<NodeId> {
@@ -93,19 +108,31 @@ fn choose_training_victims(state: &State, request: &Request, nodes: &[NodeId]) -
     Some(trial.victims().collect())
 }
 
-fn take_surplus(state: &State, request: &Request, trial: &mut Trial, nodes: Vec<NodeId>) -> Option<()> {
+fn take_surplus(
+    state: &State,
+    request: &Request,
+    trial: &mut Trial,
+    nodes: Vec<NodeId>,
+    may_take: impl Fn(&Task) -> bool,
+) -> Option<()> {
     let (association, shape) = (request.job.association(), &request.demand.shape);
     let nodes: BTreeSet<NodeId> = nodes.into_iter().chain(trial.nodes_freed()).collect();
     let mut nodes: Vec<NodeId> = nodes.into_iter().collect();
-    // Where the least is missing; then where taking it leaves the other nodes easiest to free.
+    // Where the least is missing; then where taking it leaves the other nodes easiest to free; then where it is
+    // missed least.
     nodes.sort_by_cached_key(|&node| {
         let room = trial.room(node);
         let missing = (shape.gpus.saturating_sub(room.gpus.count()), u64::from(shape.cores).saturating_sub(room.cores));
-        (missing, state.fullness(node, request.demand.tier))
+        let mut worths: Vec<u64> = state.surplus_on(node).map(|task| state.worth(&state.tasks[&task])).collect();
+        worths.sort();
+        let worth: u64 = worths.iter().take(missing.0.max(1) as usize).sum();
+        (missing, state.fullness(node, request.demand.tier), worth)
     });
     let mut taken = BTreeSet::new();
     let mut take = |trial: &mut Trial, tasks: &mut dyn Iterator<Item = TaskId>| {
-        tasks.filter(|&task| taken.insert(task)).for_each(|task| trial.take(Victim::Surplus(task)));
+        tasks
+            .filter(|&task| may_take(&state.tasks[&task]) && taken.insert(task))
+            .for_each(|task| trial.take(Victim::Surplus(task)));
     };
     // The association's own surplus frees room and limits at once, so where limits bind it goes before others'.
     let limits_bind = !trial.fits_limits();

@@ -26,7 +26,7 @@ impl Share {
             SurplusShare::Even => (if is_cpu { shape.cores } else { shape.gpus }.into(), 1),
             SurplusShare::Proportional => (1, job.elasticity().max(1)),
         };
-        Self { is_cpu, replicas: job.surplus.len() as u64, step }
+        Self { is_cpu, replicas: job.surplus_size(), step }
     }
 
     pub fn more(self, replicas: u64) -> Self {
@@ -79,10 +79,11 @@ impl PartialEq for Share {
 
 impl Eq for Share {}
 
-/// Surplus replicas in the order to take them: each from the job that is then richest, its newest first.
+/// Surplus replicas in the order to take them: each from the job that is then richest, its unready, idle and
+/// newest first.
 pub fn richest_first(state: &State, tasks: impl Iterator<Item = TaskId>) -> Vec<TaskId> {
     let mut tasks: Vec<TaskId> = tasks.collect();
-    tasks.sort_by_key(|&task| Reverse(task));
+    tasks.sort_by_cached_key(|&task| (state.worth(&state.tasks[&task]), Reverse(task)));
     let mut taken: BTreeMap<JobId, u64> = BTreeMap::new();
     let mut ranked: Vec<_> = (tasks.into_iter())
         .map(|task| {

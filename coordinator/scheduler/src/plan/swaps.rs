@@ -88,7 +88,8 @@ impl Search<'_> {
             let is_sound = task.stage() == Some(Stage::Started) && state.nodes[task.node].takes_tasks();
             let leaves_seat =
                 self.seats.get(&task.node).is_none_or(|&room| self.fits(task.node, room - task.resources));
-            is_sound && leaves_seat && task.node != replica.node && !taken.contains(&task.id)
+            let is_as_fit = state.fitness(task) >= state.fitness(replica) && !state.is_replacement(task);
+            is_sound && is_as_fit && leaves_seat && task.node != replica.node && !taken.contains(&task.id)
         });
         // A planned minimum replica starts together with others, and so cannot be taken alone.
         let Some(task) = found.filter(|_| replica.stage() == Some(Stage::Started)) else { return false };

@@ -8,7 +8,7 @@ use neap_common::ids::TaskId;
 use super::claims::Claims;
 use crate::Scheduler;
 use crate::event::Event;
-use crate::state::{Launch, LaunchId, Level, Phase, State, Task};
+use crate::state::{Launch, LaunchId, Level, Phase, State, Task, TaskPhase};
 
 /// Below the range from which Linux takes the ports of outgoing connections.
 const PORTS: Range<u16> = 20_000..30_000;
@@ -65,13 +65,21 @@ impl State {
         launch.tasks.iter().map(|task| &self.tasks[task])
     }
 
-    /// Its room has been drained, has gone silent or has shrunk.
     fn is_stranded(&self, launch: &Launch) -> bool {
-        self.launching(launch).any(|task| {
-            let node = &self.nodes[task.node];
-            let others = node.load(Level::Unpromised) - task.resources;
-            !(node.in_service() - others).covers(task.resources)
-        })
+        self.launching(launch).any(|task| !self.is_in_service(task))
+    }
+
+    /// Whether a promised task's room has not been drained, gone silent or shrunk.
+    pub(crate) fn is_in_service(&self, task: &Task) -> bool {
+        let node = &self.nodes[task.node];
+        let others = node.load(Level::Unpromised) - task.resources;
+        (node.in_service() - others).covers(task.resources)
+    }
+
+    /// A list of commands carries one program for each job.
+    fn starts_beside_another_version(&self, task: &Task) -> bool {
+        let is_rival = |other: &Task| other.job == task.job && other.replica.version != task.replica.version;
+        self.tasks_on(task.node).any(|other| other.phase == TaskPhase::Starting && is_rival(other))
     }
 
     /// Training that stopped nobody waits for someone else's grace, while other nodes have gone idle.
@@ -88,6 +96,7 @@ impl State {
         let job = &self.jobs[&launch.job];
         (job.placed_by == id || job.phase == Phase::Started)
             && self.victims_left(launch).next().is_none()
+            && (job.model.latest == 0 || !self.launching(launch).any(|task| self.starts_beside_another_version(task)))
             && !self.launching(launch).any(|task| self.nodes[task.node].occupied.gpus.overlaps(task.resources.gpus))
     }
 }

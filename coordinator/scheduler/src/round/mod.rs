@@ -4,6 +4,7 @@ mod claims;
 mod heads;
 mod launches;
 mod minimums;
+mod replacements;
 mod shrink;
 mod surplus;
 
@@ -19,7 +20,7 @@ pub use surplus::Obstacle;
 use crate::Scheduler;
 use crate::event::{Event, Fate, Outcome, Seat};
 use crate::plan::{self, Plan, Request};
-use crate::state::LaunchId;
+use crate::state::{GpuSet, LaunchId, NodeId};
 
 impl Scheduler {
     /// Decides until nothing is left to decide, so a second round at the same time emits nothing.
@@ -36,15 +37,18 @@ impl Scheduler {
             });
             // Last, so that a plan which a later decision displaces costs no process.
             scheduler.start_ready_launches();
+            scheduler.end_overdue_drains();
         });
     }
 
     fn four_passes(&mut self) {
         self.withdraw_outdated_plans();
+        self.finish_replacements();
         self.restore_lost_minimums();
         self.pass(Tier::Guaranteed); // May take room from surplus and preemptible training.
         self.pass(Tier::Minimum); // Likewise.
         self.pass(Tier::Preemptible); // May take room from surplus.
+        self.begin_replacements(); // For a minimum, may take room from other jobs' surplus.
         self.share_surplus(); // May take room from other jobs' surplus, only to even out shares.
     }
 
@@ -80,14 +84,15 @@ impl Scheduler {
         true
     }
 
-    fn place(&mut self, job: JobId, tier: Tier, plan: Plan) {
-        let seats = (self.state.last.task + 1..).zip(plan.seats).map(|(task, (node, gpus))| Seat {
-            task: TaskId(task),
-            node: self.state.nodes[node].name.clone(),
-            gpus,
-        });
+    fn place(&mut self, job: JobId, tier: Tier, mut plan: Plan) {
+        self.spare_busy_victims(&mut plan);
         let launch = LaunchId(self.state.last.launch + 1);
-        self.emit(Event::Placed { launch, job, tier, seats: seats.collect(), victims: plan.victims });
+        self.emit(Event::Placed { launch, job, tier, seats: self.seats(plan.seats), victims: plan.victims });
+    }
+
+    fn seats(&self, planned: Vec<(NodeId, GpuSet)>) -> Vec<Seat> {
+        let seat = |(task, (node, gpus))| Seat { task: TaskId(task), node: self.state.nodes[node].name.clone(), gpus };
+        (self.state.last.task + 1..).zip(planned).map(seat).collect()
     }
 
     fn enforce_time_limits(&mut self) {
@@ -100,7 +105,7 @@ impl Scheduler {
         }
     }
 
-    fn wake_by(&mut self, time: Time) {
+    pub(crate) fn wake_by(&mut self, time: Time) {
         self.next_wake = Some(self.next_wake.map_or(time, |earlier| earlier.min(time)));
     }
 }

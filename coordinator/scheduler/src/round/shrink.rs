@@ -1,4 +1,4 @@
-//! Stops surplus that a lower maximum or a lower limit no longer allows.
+//! Stops surplus that a lower maximum, load or limit no longer allows.
 
 use std::cmp::Reverse;
 
@@ -9,24 +9,43 @@ use neap_common::policy::Limit;
 use crate::Scheduler;
 use crate::event::{Event, Victim};
 use crate::plan::{Ledger, sparing_order};
-use crate::state::{Level, Sign, Total};
+use crate::state::{Job, Level, Sign, Total};
 
 impl Scheduler {
-    /// Replicas leave the emptiest nodes first, so that whole nodes come free.
+    /// After the unready, replicas leave the emptiest nodes first, so that whole nodes come free.
     pub(crate) fn shrink_to_maximum(&mut self, id: JobId) {
+        self.make_fittest_the_minimum(id);
+        let is_too_large =
+            |job: &Job| job.minimum.len() + job.surplus.len() > job.ceiling() as usize + job.model.replacing.len();
         let (state, job) = (&self.state, &self.state.jobs[&id]);
+        if !is_too_large(job) {
+            return;
+        }
         let mut replicas: Vec<TaskId> = job.surplus.iter().copied().collect();
         replicas.sort_by_cached_key(|id| {
             let task = &state.tasks[id];
             let room = |level| state.nodes[task.node].room(level).gpus.count();
             let is_out_of_service = !state.nodes[task.node].takes_tasks();
-            Reverse((is_out_of_service, room(Level::WithoutSurplus), room(Level::Unpromised), task.node, task.id))
+            let is_unready = !state.is_ready(task);
+            let node_worth: u64 = state.tasks_on(task.node).map(|each| state.worth(each)).sum();
+            let node = (room(Level::WithoutSurplus), room(Level::Unpromised), Reverse(node_worth), task.node);
+            (
+                state.is_replacement(task),
+                Reverse((is_unready, is_out_of_service, node)),
+                state.worth(task),
+                Reverse(task.id),
+            )
         });
-        let allowed = job.range().map_or(0, |range| u64::from(range.max).saturating_sub(job.minimum.len() as u64));
-        replicas.truncate(replicas.len().saturating_sub(allowed as usize));
         for task in replicas {
-            self.emit(Event::Shrunk { task });
+            if is_too_large(&self.state.jobs[&id]) {
+                self.shrink(task);
+            }
         }
+    }
+
+    fn shrink(&mut self, task: TaskId) {
+        let task = self.spare_if_busy(task);
+        self.emit(Event::Shrunk { task });
     }
 
     pub(super) fn shrink_to_limits(&mut self, association: &Association) {
@@ -54,8 +73,6 @@ impl Scheduler {
             }
             must_leave
         });
-        for task in leaving {
-            self.emit(Event::Shrunk { task });
-        }
+        leaving.into_iter().for_each(|task| self.shrink(task));
     }
 }

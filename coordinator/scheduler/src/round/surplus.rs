@@ -91,8 +91,7 @@ impl Scheduler {
         // No replica is stopped for one that the room on its way will bring.
         let count = u32::try_from(coming + 1).unwrap_or(u32::MAX);
         let beyond_coming = Request { job, demand: Demand { count, ..request.demand.clone() } };
-        let has_use =
-            job.surplus.len() as u64 + coming < job.elasticity() && ledger.excesses(&beyond_coming).is_empty();
+        let has_use = job.surplus_size() + coming < job.surplus_wanted() && ledger.excesses(&beyond_coming).is_empty();
         if coming == 0 || has_use {
             match plan::by_evening_out(state, &request, Share::of(state, job).more(coming), &is_open) {
                 Ok(plan) => return Ok(plan),

@@ -3,8 +3,9 @@
 use neap_common::api::Tier;
 use neap_common::ids::{JobId, NodeName, TaskId};
 use neap_common::job::{Exit, ExitCause, StopReason, Work};
+use neap_common::units::Time;
 
-use super::{Job, Launch, LaunchId, Line, NodeId, Phase, Resources, State, Task, TaskPhase};
+use super::{Job, Launch, LaunchId, Line, NodeId, Phase, Replica, Resources, State, Task, TaskPhase};
 use crate::event::{Event, Fate, Seat, Victim};
 
 /// Besides one for each rank or replica. A model may be resized and restarted for years.
@@ -28,28 +29,35 @@ impl State {
                 });
             }
             Event::NodeRemoved { node } => {
-                self.rebuild_node(self.node_id(node), |node| (node.removed, node.online) = (true, false))
+                self.rebuild_node(self.node_id(node), |node| (node.removed, node.online) = (true, false));
+                self.touch_models_on(self.node_id(node));
             }
             Event::NodeOnline { node, online } => {
-                self.edit_node(self.node_id(node), |node| (node.online, node.faults) = (*online, 0))
+                self.edit_node(self.node_id(node), |node| (node.online, node.faults) = (*online, 0));
+                self.touch_models_on(self.node_id(node));
             }
             Event::NodeAbsent { node, absent } => self.edit_node(self.node_id(node), |node| node.absent = *absent),
             Event::Reconciled { node, task } => {
                 self.edit_node(self.node_id(node), |node| _ = node.written_off.remove(task));
                 self.touched.nodes.insert(self.node_id(node));
             }
-            Event::Drained { node, gpu, drained, reason } => self.edit_node(self.node_id(node), |node| match gpu {
-                None => (node.drained, node.drain_reason, node.faults) = (*drained, reason.clone(), 0),
-                Some(uuid) => {
-                    node.slots.iter_mut().filter(|slot| slot.gpu.uuid == *uuid).for_each(|slot| slot.drained = *drained)
-                }
-            }),
+            Event::Drained { node, gpu, drained, reason } => {
+                self.edit_node(self.node_id(node), |node| match gpu {
+                    None => (node.drained, node.drain_reason, node.faults) = (*drained, reason.clone(), 0),
+                    Some(uuid) => node
+                        .slots
+                        .iter_mut()
+                        .filter(|slot| slot.gpu.uuid == *uuid)
+                        .for_each(|slot| slot.drained = *drained),
+                });
+                self.touch_models_on(self.node_id(node));
+            }
             Event::Submitted { job, spec } => {
                 self.last.job = job.0;
                 self.last.position += 1;
                 self.add_job(Job::new(*job, spec.clone(), self.last.position, self.moment()));
             }
-            Event::Rescaled { job, range } => self.rescale(*job, Work::Inference(*range)),
+            Event::Rescaled { job, range } => self.edit_held_job(*job, |job| job.spec.work = Work::Inference(*range)),
             Event::Held { like } => self.line_of(*like).hold(),
             Event::Released { like, before } => {
                 self.line_of(*like).release(*before);
@@ -83,21 +91,7 @@ impl State {
                 }
             }
             Event::Crashed { task, exit, successor, launch, crashes, at } => {
-                let job = self.end_task(*task, exit);
-                let (id, phase, crashes) = (*successor, TaskPhase::Planned(*launch), *crashes);
-                let predecessor = self.tasks[task].clone();
-                self.add_task(Task {
-                    id,
-                    phase,
-                    crashes,
-                    listener: None,
-                    running_since: None,
-                    unconfirmed: false,
-                    ..predecessor
-                });
-                self.add_launch(*launch, Launch { job, tasks: vec![id], after: Vec::new(), not_before: *at });
-                self.job_mut(job).message = Some(self.describe_exit(&self.tasks[task], exit));
-                self.note_if_running(job);
+                self.succeed(*task, exit, (*successor, *launch), *crashes, *at)
             }
             Event::Stopped { job, reason, fate } => self.stop_job(*job, *reason, fate.clone()),
             Event::Shrunk { task } => self.stop_task(*task, StopReason::Shrunk),
@@ -128,7 +122,32 @@ impl State {
                 self.touched.nodes.extend(self.nodes.ids());
                 in_doubt.iter().for_each(|&job| self.pause_in_doubt(job));
             }
+            Event::Serving(event) => self.apply_serving(event),
         }
+    }
+
+    fn succeed(&mut self, task: TaskId, exit: &Exit, (id, launch): (TaskId, LaunchId), crashes: u32, at: Time) {
+        let renamed = |each: TaskId| if each == task { id } else { each };
+        let pairs = &self.jobs[&self.tasks[&task].job].model.replacing;
+        let pairs = pairs.iter().map(|(&new, &old)| (renamed(new), renamed(old))).collect();
+        let job = self.end_task(task, exit);
+        let predecessor = self.tasks[&task].clone();
+        let (model, message) = (&self.jobs[&job].model, self.describe_exit(&predecessor, exit));
+        let version = model.candidate().filter(|&each| each == predecessor.replica.version).unwrap_or(model.version);
+        self.add_task(Task {
+            id,
+            phase: TaskPhase::Planned(launch),
+            crashes,
+            listener: None,
+            running_since: None,
+            unconfirmed: false,
+            replica: Replica { version, problem: predecessor.replica.problem.clone(), ..Replica::default() },
+            ..predecessor
+        });
+        self.add_launch(launch, Launch { job, tasks: vec![id], after: Vec::new(), not_before: at });
+        self.edit_replacing(job, pairs);
+        self.job_mut(job).message = Some(message);
+        self.note_if_running(job);
     }
 
     fn pause_in_doubt(&mut self, job: JobId) {
@@ -146,15 +165,6 @@ impl State {
         line.expect("a waiting job is in a line")
     }
 
-    /// A held job stays held, so that scaling is no way past the jobs held before it.
-    fn rescale(&mut self, job: JobId, work: Work) {
-        let was_held = self.is_held(&self.jobs[&job]);
-        self.edit_job(job, |job| job.spec.work = work);
-        if was_held {
-            self.hold_alone(job);
-        }
-    }
-
     pub(super) fn hold_alone(&mut self, job: JobId) {
         let place = self.jobs[&job].place();
         let line = self.line_of(job);
@@ -162,7 +172,7 @@ impl State {
         line.held.insert(place);
     }
 
-    fn place(&mut self, launch: LaunchId, job: JobId, tier: Tier, seats: &[Seat], victims: &[Victim]) {
+    pub(super) fn place(&mut self, launch: LaunchId, job: JobId, tier: Tier, seats: &[Seat], victims: &[Victim]) {
         let mut after: Vec<TaskId> = victims.iter().flat_map(|&victim| self.tasks_of_victim(victim)).collect();
         for &victim in victims {
             match victim {
@@ -189,6 +199,9 @@ impl State {
                 owner.starts.len() as u32 - 1
             });
             let resources = Resources::of(&owner.spec.shape, seat.gpus);
+            // A job with no replica to replace tries its candidate on the first that it gets.
+            let is_only = seats.len() == 1 && owner.minimum.is_empty() && owner.surplus.is_empty();
+            let version = if is_only { owner.model.target() } else { owner.model.version };
             self.add_task(Task {
                 id: seat.task,
                 job,
@@ -203,6 +216,7 @@ impl State {
                 crashes: 0,
                 lacks_lease: false,
                 unconfirmed: false,
+                replica: Replica { version, ..Replica::default() },
             });
         }
         let tasks = seats.iter().map(|seat| seat.task).collect();
@@ -272,7 +286,12 @@ impl State {
     }
 
     fn end_task(&mut self, task: TaskId, exit: &Exit) -> JobId {
-        self.edit_task(task, |task| task.phase = TaskPhase::Ended(exit.clone()));
+        let is_unasked = self.tasks[&task].is_promised() && self.jobs[&self.tasks[&task].job].range().is_some();
+        self.edit_task(task, |task| {
+            (task.phase, task.replica.drain_until) = (TaskPhase::Ended(exit.clone()), None);
+            let code = || exit.code.map(|code| format!("exited with code {code}"));
+            task.replica.problem = is_unasked.then(|| exit.message.clone().or_else(code)).flatten();
+        });
         let Task { job: id, node, .. } = self.tasks[&task];
         if exit.cause == ExitCause::NodeLost {
             let grace = self.jobs[&id].spec.grace;
@@ -296,7 +315,10 @@ impl State {
         match self.tasks.get(&id).map(|task| &task.phase) {
             Some(&TaskPhase::Planned(launch)) => self.drop_launch(launch),
             Some(TaskPhase::Starting | TaskPhase::Running) => {
-                self.edit_task(id, |task| task.phase = TaskPhase::Stopping(reason))
+                let drain = self.jobs[&self.tasks[&id].job].spec.serving.drain;
+                let may_have_requests = self.tasks[&id].replica.was_ready && !self.gateways.is_empty();
+                let until = (may_have_requests && !drain.is_zero()).then_some(self.now + drain);
+                self.edit_task(id, |task| (task.phase, task.replica.drain_until) = (TaskPhase::Stopping(reason), until))
             }
             Some(TaskPhase::Stopping(_) | TaskPhase::Ended(_)) | None => {}
         }

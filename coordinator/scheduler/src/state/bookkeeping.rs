@@ -1,5 +1,7 @@
 //! The only ways to change a job, a task or a node. Each keeps every total and index in step.
 
+use std::collections::BTreeMap;
+
 use neap_common::api::Tier;
 use neap_common::ids::{JobId, TaskId};
 
@@ -25,6 +27,15 @@ impl State {
         self.count_job(id, Sign::Remove);
         change(self.job_mut(id));
         self.count_job(id, Sign::Add);
+    }
+
+    /// A held job stays held, so that changing it is no way past the jobs held before it.
+    pub(super) fn edit_held_job(&mut self, id: JobId, change: impl FnOnce(&mut Job)) {
+        let was_held = self.is_held(&self.jobs[&id]);
+        self.edit_job(id, change);
+        if was_held {
+            self.hold_alone(id);
+        }
     }
 
     /// For fields that no total or index depends on.
@@ -76,9 +87,16 @@ impl State {
         self.index_replicas(id);
     }
 
+    pub(super) fn edit_replacing(&mut self, id: JobId, pairs: BTreeMap<TaskId, TaskId>) {
+        if !pairs.is_empty() {
+            self.edit_job(id, |job| job.model.replacing = pairs);
+        }
+    }
+
     fn index_replicas(&mut self, id: JobId) {
         let job = &self.jobs[&id];
         let account = self.accounts.get_mut(job.association()).expect("every job has an account");
+        set_member(&mut self.touched.models, id, job.range().is_some() && !job.is_finished());
         set_member(&mut account.with_surplus, id, !job.surplus.is_empty());
         set_member(&mut self.index.with_surplus, id, !job.surplus.is_empty());
         set_member(&mut self.index.below_minimum, id, job.is_below_minimum());
@@ -115,6 +133,11 @@ impl State {
 
     fn replace_task(&mut self, id: TaskId, new: Option<Task>) {
         let old = self.tasks.remove(&id);
+        if let Some(job) = old.as_ref().and_then(|old| self.jobs.get_mut(&old.job))
+            && !new.as_ref().is_some_and(Task::is_promised)
+        {
+            job.model.replacing.retain(|&new, &mut old| id != new && id != old);
+        }
         let versions = [(Sign::Remove, &old), (Sign::Add, &new)];
         let live = || versions.iter().filter_map(|&(sign, task)| Some((sign, task.as_ref()?, task.as_ref()?.stage()?)));
         let Some(node) = live().next().map(|(_, task, _)| task.node) else { return };
@@ -131,6 +154,9 @@ impl State {
 
     fn count_task(&mut self, task: &Task, stage: Stage, sign: Sign) {
         let adds = sign == Sign::Add;
+        if let Some(until) = task.replica.drain_until {
+            set_member(&mut self.index.draining, (until, task.id), adds);
+        }
         let job = self.job_mut(task.job);
         set_member(&mut job.tasks, task.id, adds);
         set_member(&mut job.vacant, task.index, !adds);

@@ -7,10 +7,11 @@ use std::collections::{BTreeSet, VecDeque};
 use neap_common::api::Tier;
 use neap_common::ids::{JobId, TaskId};
 use neap_common::job::{Association, Exit, JobSpec, ReplicaRange, StopReason, Work};
+use neap_common::serving::is_default;
 use neap_common::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{Demand, NodeId, Place, Resources, Stage};
+use super::{Demand, Model, NodeId, Place, Replica, Resources, Stage};
 use crate::event::{Fate, Outcome};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -73,6 +74,8 @@ pub struct Job {
     pub started_at: Option<Moment>,
     pub finished_at: Option<Moment>,
     pub revision: u64,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub model: Model,
 }
 
 impl Job {
@@ -100,6 +103,7 @@ impl Job {
             started_at: None,
             finished_at: None,
             revision: 0,
+            model: Model::default(),
         }
     }
 
@@ -162,7 +166,7 @@ impl Job {
     }
 
     pub fn is_below_maximum(&self) -> bool {
-        self.is_placed() && !self.is_below_minimum() && (self.surplus.len() as u64) < self.elasticity()
+        self.is_placed() && !self.is_below_minimum() && self.surplus_size() < self.surplus_wanted()
     }
 }
 
@@ -215,6 +219,8 @@ pub struct Task {
     /// It is from a backup, and has not been reported since. Its job may have run elsewhere, or finished.
     #[serde(default)]
     pub unconfirmed: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub replica: Replica,
 }
 
 impl Task {

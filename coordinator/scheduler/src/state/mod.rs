@@ -2,9 +2,11 @@
 
 mod account;
 mod apply;
+mod apply_serving;
 mod bookkeeping;
 mod job;
 mod line;
+mod model;
 mod node;
 mod nodes;
 mod receipts;
@@ -16,9 +18,11 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use account::{Account, Stage, Tally, Total};
 pub use job::{Job, Launch, LaunchId, Moment, Phase, Task, TaskPhase};
 pub use line::{Demand, Line, Place};
+pub use model::{Model, Replica, Requests, Version};
 use neap_common::ids::{JobId, TaskId};
 use neap_common::job::Association;
 use neap_common::policy::Policy;
+use neap_common::routes::GatewayName;
 use neap_common::units::Time;
 pub use node::{Level, Node, Slot};
 pub use nodes::{NodeId, Nodes};
@@ -43,6 +47,9 @@ pub struct State {
     pub(crate) quota_used: BTreeMap<String, u64>,
     pub(crate) receipts: Receipts,
     pub(crate) restoration: Option<Restoration>,
+    /// Each one's URL. A replica drains until all of them have released it.
+    pub(crate) gateways: BTreeMap<GatewayName, String>,
+    pub(crate) requests: Requests,
     pub(crate) index: Index,
     pub(crate) last: Counters,
     pub(crate) touched: Touched,
@@ -63,6 +70,7 @@ pub struct Index {
     pub below_maximum: BTreeSet<JobId>,
     pub with_surplus: BTreeSet<JobId>,
     pub time_limits: BTreeSet<(Time, JobId)>,
+    pub draining: BTreeSet<(Time, TaskId)>,
     /// Associations with a held or queued job.
     pub waiting: BTreeSet<Association>,
 }
@@ -88,6 +96,8 @@ pub struct Counters {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Touched {
     pub jobs: BTreeSet<JobId>,
+    /// Unfinished inference jobs, until a round has looked at them.
+    pub models: BTreeSet<JobId>,
     pub nodes: BTreeSet<NodeId>,
     pub accounts: BTreeSet<Association>,
     /// Banks with a quota.

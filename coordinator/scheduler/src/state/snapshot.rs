@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 use neap_common::ids::{JobId, TaskId};
 use neap_common::job::Association;
 use neap_common::policy::Policy;
+use neap_common::routes::GatewayName;
 use neap_common::units::Time;
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +26,8 @@ pub struct Snapshot<'a> {
     launches: Cow<'a, BTreeMap<LaunchId, Launch>>,
     receipts: Cow<'a, VecDeque<(Time, Receipt)>>,
     restoration: Option<Restoration>,
+    #[serde(default)]
+    gateways: BTreeMap<GatewayName, String>,
     last: Counters,
 }
 
@@ -43,6 +46,7 @@ impl State {
             launches: Cow::Borrowed(&self.launches),
             receipts: Cow::Borrowed(&self.receipts.oldest_first),
             restoration: self.restoration,
+            gateways: self.gateways.clone(),
             last: self.last.clone(),
         }
     }
@@ -59,6 +63,7 @@ impl State {
             accounts: snapshot.associations.into_iter().map(|each| (each, Default::default())).collect(),
             launches: snapshot.launches.into_owned(),
             restoration: snapshot.restoration,
+            gateways: snapshot.gateways,
             last: snapshot.last,
             ..Self::default()
         };

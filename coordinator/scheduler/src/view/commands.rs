@@ -17,7 +17,7 @@ impl State {
             let job = &self.jobs[&task.job];
             let siblings = job.range().map(|_| replicas.entry(job.id).or_default());
             match (&task.phase, siblings) {
-                (&TaskPhase::Stopping(reason), _) => {
+                (&TaskPhase::Stopping(reason), _) if task.replica.drain_until.is_none() => {
                     commands.push(Command::Preempt { task: task.id, reason, grace: job.spec.grace })
                 }
                 (_, Some(siblings)) => siblings.push(self.assignment(task)),
@@ -35,7 +35,7 @@ impl State {
     /// There are none until a restore is settled, since their jobs may have run after the backup.
     pub fn programs_to_start(&self, node: &NodeName) -> BTreeMap<JobId, Arc<Program>> {
         let starting = self.occupying(node).filter(|task| task.phase == TaskPhase::Starting && !self.is_restoring());
-        starting.map(|task| (task.job, self.jobs[&task.job].spec.program.clone())).collect()
+        starting.map(|task| (task.job, self.jobs[&task.job].version(task.replica.version).0.clone())).collect()
     }
 
     /// Such a node needs a list in answer to each report.
@@ -48,7 +48,8 @@ impl State {
     }
 
     fn assignment(&self, task: &Task) -> Assignment {
-        let (spec, node) = (&self.jobs[&task.job].spec, &self.nodes[task.node]);
+        let (job, node) = (&self.jobs[&task.job], &self.nodes[task.node]);
+        let spec = &job.spec;
         let (host, port) = task.listener.expect("a started task has a port");
         let (role, time_limit) = match spec.work {
             Work::Training { nodes, time_limit, .. } => {
@@ -69,6 +70,7 @@ impl State {
             time_limit,
             has_run: task.running_since.is_some(),
             lease: spec.lease,
+            probe: job.range().map(|_| job.version(task.replica.version).1.clone()),
         }
     }
 }

@@ -61,13 +61,14 @@ impl State {
             replicas: if job.range().is_some() { running } else { 0 },
             attempt: job.attempt,
             exit_code,
-            endpoint: None,
+            endpoint: self.endpoint(job),
             message,
             request: request_view(job),
             submitted_at: job.submitted_at.wall.rfc3339(),
             started_at: job.started_at.map(|moment| moment.wall.rfc3339()),
             finished_at: job.finished_at.map(|moment| moment.wall.rfc3339()),
             revision: job.revision,
+            serving: job.range().map(|_| self.serving_view(job).into()),
         }
     }
 
@@ -140,6 +141,7 @@ impl State {
             port: task.listener.map(|(_, port)| port),
             gpus: task.resources.gpus.slots().map(|slot| node.slots[slot].gpu.index).collect(),
             exit,
+            replica: self.jobs[&task.job].range().map(|_| self.replica_view(task)),
         }
     }
 }

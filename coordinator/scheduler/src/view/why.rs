@@ -12,7 +12,7 @@ use crate::event::Fate;
 use crate::holds::{describe_limit, hold_for, is_too_big_alone};
 use crate::plan::{Ledger, Request};
 use crate::round::Obstacle;
-use crate::state::{Demand, Job, Level, Phase, State, TaskPhase, Total};
+use crate::state::{Demand, Job, Level, Phase, State, Task, TaskPhase, Total};
 
 pub fn explain_finished(job: &JobView) -> Explanation {
     let message = match job.state {
@@ -70,6 +70,11 @@ impl Scheduler {
         } else if job.is_below_maximum() {
             reasons.extend(self.why_not_growing(job));
         }
+        if let Some(target) = job.spec.serving.target_concurrency {
+            let wanted = counted(job.ceiling(), "replica");
+            reasons.push(reason("demand", format!("at {target} requests each, its load needs {wanted}")));
+        }
+        reasons.extend(state.why_not_replaced(job));
         reasons
     }
 
@@ -97,6 +102,21 @@ impl Scheduler {
 }
 
 impl State {
+    fn why_not_replaced(&self, job: &Job) -> Option<Reason> {
+        let leaving = || self.replicas_of(job).filter(|task| self.is_leaving(task));
+        let first = leaving().next()?;
+        let count = counted(leaving().count() as u64, "replica");
+        let cause = if self.is_outdated(first) { "of another version" } else { "on drained hardware" };
+        let is_awaited = |task: &&Task| {
+            !self.is_leaving(task) && !self.is_up(task) && (self.is_outdated(first) || self.is_replacement(task))
+        };
+        let awaited = match self.replicas_of(job).find(is_awaited) {
+            Some(task) => format!("{} to be ready", self.describe_task(task)),
+            None => "room for one more, within its limits".to_owned(),
+        };
+        Some(reason("replacement", format!("it has {count} {cause} to replace, and waits for {awaited}")))
+    }
+
     fn why_held(&self, job: &Job) -> Vec<Reason> {
         let excesses = self.excesses(job.association(), &job.demand());
         if !excesses.is_empty() {
@@ -153,7 +173,10 @@ impl State {
             Fate::Finish(_) => "is over",
         };
         let (tasks, grace) = (counted(job.tasks.len() as u64, "task"), format_duration(job.spec.grace));
-        status(format!("{tasks} must end, within a grace of {grace}; then it {next}"))
+        let is_draining = self.tasks_of(job).any(|task| task.replica.drain_until.is_some());
+        let drain = format!("a drain of {} and ", format_duration(job.spec.serving.drain));
+        let drain = if is_draining { &drain } else { "" };
+        status(format!("{tasks} must end, within {drain}a grace of {grace}; then it {next}"))
     }
 
     fn silent_nodes(&self, job: &Job) -> Vec<Reason> {

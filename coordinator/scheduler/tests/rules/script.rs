@@ -28,7 +28,7 @@ macro_rules! scripts {
     )*};
 }
 
-scripts!(admission, limits, quotas, placement, preemption, elastic, lifecycle, faults);
+scripts!(admission, limits, quotas, placement, preemption, elastic, lifecycle, faults, serving, updates);
 
 fn play(file: &str, script: &str) {
     let (mut player, mut failures) = (Player::default(), Vec::new());
@@ -56,9 +56,9 @@ fn play(file: &str, script: &str) {
 }
 
 #[derive(Default)]
-struct Player {
-    world: World,
-    jobs: BTreeMap<String, JobId>,
+pub struct Player {
+    pub world: World,
+    pub jobs: BTreeMap<String, JobId>,
     lingering: BTreeSet<JobId>,
     /// The policy's tables, by what names them.
     tables: BTreeMap<String, (usize, BTreeMap<String, String>)>,
@@ -66,18 +66,18 @@ struct Player {
 }
 
 /// `KEY=VALUE` words. A word alone is `true`.
-struct Options<'a>(BTreeMap<&'a str, &'a str>);
+pub struct Options<'a>(BTreeMap<&'a str, &'a str>);
 
 impl Options<'_> {
-    fn take(&mut self, key: &str) -> Option<String> {
+    pub fn take(&mut self, key: &str) -> Option<String> {
         self.0.remove(key).map(str::to_owned)
     }
 
-    fn number(&mut self, key: &str) -> Option<u32> {
+    pub fn number(&mut self, key: &str) -> Option<u32> {
         self.take(key).map(|text| text.parse().unwrap())
     }
 
-    fn range(&mut self) -> RangeRequest {
+    pub fn range(&mut self) -> RangeRequest {
         RangeRequest {
             min_gpu: self.number("min_gpu"),
             max_gpu: self.number("max_gpu"),
@@ -98,6 +98,9 @@ impl Player {
         if verb == "why" {
             let reasons = self.world.scheduler.explain(self.jobs[subject]).reasons;
             return reasons.into_iter().map(|reason| reason.message).collect::<Vec<_>>().join(" | ");
+        }
+        if let Some(answer) = self.ask_of_serving(verb, subject) {
+            return answer;
         }
         if verb == "node" {
             let mut views = self.world.scheduler.state().node_views().into_iter();
@@ -159,7 +162,7 @@ impl Player {
                 let condition = if verb == "seize" { GpuCondition::Foreign } else { GpuCondition::Usable };
                 self.node(subject).hardware.gpus.as_mut().unwrap()[gpu].condition = condition;
             }
-            _ => panic!("unknown command {verb}"),
+            _ => self.act_on_serving(verb, subject, options)?,
         }
         Ok(())
     }
@@ -183,6 +186,7 @@ impl Player {
             preemptible: options.take("preemptible").is_some(),
             requeue: options.take("requeue").is_some(),
             range: options.range(),
+            serving: options.serving(),
             command: vec!["work".into()],
             ..Submission::default()
         };

@@ -6,6 +6,7 @@ use std::time::Duration;
 use neap_common::hardware::{Gpu, GpuCondition, Hardware};
 use neap_common::ids::{JobId, NodeName, TaskId};
 use neap_common::job::{Exit, ExitCause};
+use neap_common::serving::Health;
 use neap_common::units::Time;
 use neap_common::wire::{AgentId, Assignment, Command, TaskReport, TaskStatus, Uptime};
 use neap_scheduler::{Event, Scheduler};
@@ -33,6 +34,7 @@ pub struct Node {
 pub struct Process {
     pub assignment: Assignment,
     pub is_told_to_stop: bool,
+    pub is_ready: bool,
 }
 
 pub fn exit(cause: ExitCause, code: i32) -> Exit {
@@ -100,7 +102,8 @@ impl World {
                     node.end(assignment.task, Exit::without_code(ExitCause::NodeFault, "Input/output error"));
                 } else if !node.ended.contains_key(&assignment.task) && !node.processes.contains_key(&assignment.task) {
                     self.starts.push(assignment.job);
-                    node.processes.insert(assignment.task, Process { assignment, is_told_to_stop: false });
+                    node.processes
+                        .insert(assignment.task, Process { assignment, is_told_to_stop: false, is_ready: false });
                 }
             }
         }
@@ -111,10 +114,18 @@ impl World {
         if node.is_silent {
             return self.scheduler.set_online(name, false);
         }
-        let running = node.processes.keys().map(|&task| TaskReport { task, status: TaskStatus::Running, job: None });
+        let running = node.processes.iter().map(|(&task, process)| {
+            let health = Some(Health { ready: process.is_ready, problem: None });
+            TaskReport { task, status: TaskStatus::Running, job: None, health }
+        });
         let ended = std::mem::take(&mut node.ended).into_iter();
         let tasks: Vec<_> = running
-            .chain(ended.map(|(task, exit)| TaskReport { task, status: TaskStatus::Ended(exit), job: None }))
+            .chain(ended.map(|(task, exit)| TaskReport {
+                task,
+                status: TaskStatus::Ended(exit),
+                job: None,
+                health: None,
+            }))
             .collect();
         self.scheduler.node_reported(name, Some(&node.agent), &node.hardware, true, &tasks);
     }

@@ -7,7 +7,7 @@ use neap_common::codec;
 use neap_common::ids::JobId;
 use neap_common::job::Association;
 use neap_common::policy::Limit;
-use neap_scheduler::{Event, Scheduler, Seat, Victim};
+use neap_scheduler::{Event, Scheduler, Seat, ServingEvent, State, Victim};
 
 use super::picture::{Held, Picture, association, is_firm, is_promised};
 use crate::world::World;
@@ -18,9 +18,11 @@ pub struct Judge {
     follower: Scheduler,
     /// A lowered limit binds running work only once that has come down to it.
     ceilings: BTreeMap<(Association, Limit), u64>,
+    may_go_below_minimum: BTreeMap<JobId, bool>,
     steps: u64,
     pub preemptions: u64,
     pub moves: u64,
+    pub replacements: u64,
 }
 
 impl Judge {
@@ -33,6 +35,7 @@ impl Judge {
         self.running_work_is_within_limits(world, &picture);
         no_hardware_is_given_twice(world);
         nothing_waits_needlessly(&picture);
+        no_model_is_too_large(&picture);
         let mut copies = vec![(world.scheduler.clone(), "settled"), (self.follower.clone(), "replayed")];
         self.steps += 1;
         if self.steps.is_multiple_of(10) {
@@ -48,8 +51,22 @@ impl Judge {
     }
 
     fn follow(&mut self, world: &World, event: &Event) {
-        let before = matches!(event, Event::Placed { .. }).then(|| Picture::of(self.follower.state()));
+        let is_replacement = matches!(event, Event::Serving(ServingEvent::Replaced { .. }));
+        let takes_replicas = is_replacement || matches!(event, Event::Placed { .. } | Event::Shrunk { .. });
+        let before = takes_replicas.then(|| Picture::of(self.follower.state()));
         self.follower.replay(world.now, std::slice::from_ref(event));
+        self.replacements += u64::from(is_replacement);
+        match event {
+            Event::Serving(ServingEvent::Updated { job, candidate: Some(_), below_minimum, .. }) => {
+                _ = self.may_go_below_minimum.insert(*job, *below_minimum);
+            }
+            Event::Serving(ServingEvent::Replaced { old, .. })
+                if self
+                    .may_go_below_minimum
+                    .get(&self.follower.state().find_task(*old).map_or(JobId(0), |found| found.0))
+                    == Some(&true) => {}
+            _ => before.iter().for_each(|before| ready_minimums_stay(before, self.follower.state())),
+        }
         if let Event::PolicySet { policy } = event {
             for (owner, limit) in
                 policy.associations().flat_map(|owner| Limit::HOLDING.map(|limit| (owner.clone(), limit)))
@@ -84,6 +101,29 @@ impl Judge {
                 *ceiling = allowed;
             }
         }
+    }
+}
+
+fn ready_minimums_stay(before: &Picture, after: &State) {
+    for (job, serving) in before.jobs.values().filter_map(|job| Some((job, job.serving.as_ref()?))) {
+        let kept = serving.ready_replicas.min(job.request.min_replicas.unwrap());
+        assert!(after.job_view(job.id).serving.unwrap().ready_replicas >= kept, "job {} lost a ready minimum", job.id);
+    }
+}
+
+/// Only a replica that is outdated, or on drained hardware, may have another beside it.
+fn no_model_is_too_large(picture: &Picture) {
+    for (job, serving) in picture.jobs.values().filter_map(|job| Some((job, job.serving.as_ref()?))) {
+        let replicas: Vec<Held> = picture.promised().into_iter().filter(|(id, _)| *id == job.id).collect();
+        let is_on_drained = |(_, task): &&Held| {
+            let node = picture.nodes.iter().find(|node| node.name == task.node);
+            node.is_none_or(|node| {
+                node.drained || node.gpus.iter().any(|gpu| gpu.drained && task.gpus.contains(&gpu.index))
+            })
+        };
+        let leaving = replicas.iter().filter(is_on_drained).count() as u32
+            + serving.rollout.as_ref().map_or(0, |each| each.outdated);
+        assert!(replicas.len() as u32 <= serving.wanted_replicas + leaving, "job {} has too many replicas", job.id);
     }
 }
 

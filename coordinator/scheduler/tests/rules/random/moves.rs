@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use fastrand::Rng;
-use neap_common::api::{JobKind, RangeRequest, Submission};
+use neap_common::api::{JobKind, RangeRequest, ServingRequest, Submission, Update};
 use neap_common::hardware::GpuCondition;
 use neap_common::job::ExitCause;
 use neap_common::policy::{Limit, Policy};
@@ -30,7 +30,9 @@ pub fn make_batch(world: &mut World, random: &mut Rng) {
 }
 
 fn make_one(world: &mut World, random: &mut Rng) {
-    match random.u32(..100) {
+    match random.u32(..125) {
+        100..115 => change_health(world, random),
+        115..125 => use_gateway(world, random),
         0..22 => submit(world, random),
         22..34 => control(world, random),
         34..80 => hear_from_node(world, random),
@@ -80,6 +82,37 @@ fn range(random: &mut Rng) -> RangeRequest {
     RangeRequest { min_replicas: Some(min), max_replicas: Some(min + random.u32(..10)), ..RangeRequest::default() }
 }
 
+fn serving(random: &mut Rng) -> ServingRequest {
+    ServingRequest {
+        ready: random.bool().then(|| "/health".to_owned()),
+        startup_limit: one_in(random, 3).then(|| "4s".to_owned()),
+        drain: Some(pick(random, &["0s", "2s", "30s"]).to_owned()),
+        target_concurrency: one_in(random, 4).then_some(2),
+        cooldown: Some("1s".to_owned()),
+        ..ServingRequest::default()
+    }
+}
+
+fn change_health(world: &mut World, random: &mut Rng) {
+    let (name, node) = random.choice(&mut world.nodes).unwrap();
+    node.processes.values_mut().for_each(|process| process.is_ready = !one_in(random, 5));
+    let name = name.clone();
+    world.report(&name);
+}
+
+fn use_gateway(world: &mut World, random: &mut Rng) {
+    let gateway = "gateway".to_owned().try_into().unwrap();
+    match one_in(random, 10) {
+        true => world.scheduler.gateway_gone(&gateway),
+        false => world.scheduler.gateway_seen(&gateway, "http://gateway"),
+    }
+    let parity = random.u64(..3);
+    world.scheduler.end_drains(|task| task.0 % 2 != parity);
+    let jobs = world.scheduler.state().models().map(|job| (job, random.u32(..12))).collect();
+    let replicas = world.nodes.values().flat_map(|node| node.processes.keys()).map(|&task| (task, random.u32(..3)));
+    world.scheduler.note_load(&jobs, replicas.collect(), true);
+}
+
 /// Many of these are refused, which must change nothing.
 fn submit(world: &mut World, random: &mut Rng) {
     let gpus = pick(random, &[0, 1, 1, 1, 2, 2, 3, 4, 8]);
@@ -94,7 +127,13 @@ fn submit(world: &mut World, random: &mut Rng) {
         ..Submission::default()
     };
     let submission = if one_in(random, 3) {
-        Submission { kind: JobKind::Inference, gpus: Some(gpus.min(2)), range: range(random), ..common }
+        Submission {
+            kind: JobKind::Inference,
+            gpus: Some(gpus.min(2)),
+            range: range(random),
+            serving: serving(random),
+            ..common
+        }
     } else {
         let time = one_in(random, 5).then(|| "10s".to_owned());
         Submission {
@@ -110,7 +149,12 @@ fn submit(world: &mut World, random: &mut Rng) {
 
 fn control(world: &mut World, random: &mut Rng) {
     let Some(job) = random.choice(world.scheduler.state().job_views(false)).map(|job| job.id) else { return };
-    let _ = match random.u32(..8) {
+    let _ = match random.u32(..11) {
+        8.. => {
+            let serving = if one_in(random, 3) { serving(random) } else { ServingRequest::default() };
+            let gpus = one_in(random, 8).then(|| random.u32(..3));
+            world.scheduler.update(job, &Update { gpus, serving, below_minimum: random.bool(), ..Update::default() })
+        }
         0..3 => world.scheduler.cancel(job),
         3 => world.scheduler.pause(job),
         4..6 => world.scheduler.resume(job),

@@ -1,0 +1,115 @@
+//! Looks at one replica, for as long as it runs: whether it is ready, and whether to give up on it.
+
+mod listeners;
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use neap_common::ids::TaskId;
+use neap_common::serving::{Health, Probe};
+use neap_common::units::format_duration;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::processes;
+
+/// A replica is looked at more often just after it starts, so that a quick one is not kept waiting.
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(20);
+const INTERVAL: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(5);
+const LONGEST_ANSWER: u64 = 64 << 10;
+
+pub struct Prober {
+    pub task: TaskId,
+    pub state_dir: PathBuf,
+    /// The node's, as gateways will use it.
+    pub address: String,
+    pub port: u16,
+    pub probe: Probe,
+}
+
+enum Failure {
+    NotListening,
+    Other(String),
+}
+
+impl Prober {
+    /// Calls `tell` on each change. It returns only if the replica is to be restarted, with the reason.
+    pub async fn run(self, tell: impl Fn(Health)) -> String {
+        let (began, mut ready_at) = (Instant::now(), None);
+        let (mut own_sockets, mut told) = (BTreeSet::new(), None::<Health>);
+        loop {
+            let is_ready = told.as_ref().is_some_and(|told| told.ready);
+            let found = self.look(&mut own_sockets, is_ready).await;
+            let is_unremarkable = ready_at.is_none() && matches!(found, Err(Failure::NotListening));
+            let problem = found.err().map(|failure| match failure {
+                Failure::NotListening => format!("it does not listen on $PORT ({})", self.port),
+                Failure::Other(problem) => problem,
+            });
+            ready_at = if problem.is_none() { Some(Instant::now()) } else { ready_at };
+            let health = Health { ready: problem.is_none(), problem: problem.clone().filter(|_| !is_unremarkable) };
+            if told.as_ref() != Some(&health) {
+                tell(told.insert(health).clone());
+            }
+            let (since, limit, flag) = match ready_at {
+                None => (began, self.probe.startup_limit, "--startup-limit"),
+                Some(at) => (at, self.probe.unready_limit, "--unready-limit"),
+            };
+            if let Some(problem) = problem.filter(|_| self.probe.path.is_some() && since.elapsed() >= limit) {
+                return format!("stopped after {} without being ready ({flag}): {problem}", format_duration(limit));
+            }
+            let interval = if ready_at.is_some() { INTERVAL } else { began.elapsed() / 8 };
+            sleep(interval.clamp(SHORTEST_INTERVAL, INTERVAL)).await;
+        }
+    }
+
+    async fn look(&self, own_sockets: &mut BTreeSet<u64>, is_ready: bool) -> Result<(), Failure> {
+        let sockets = listeners::on_port(self.port);
+        if sockets.is_empty() {
+            return Err(Failure::NotListening);
+        }
+        if !sockets.is_subset(own_sockets) {
+            let (task, state_dir) = (self.task, self.state_dir.clone());
+            let search = move || listeners::sockets_of(&processes::of_task(task, &state_dir));
+            *own_sockets = &tokio::task::spawn_blocking(search).await.unwrap_or_default() & &sockets;
+            if *own_sockets != sockets {
+                return Err(Failure::Other(format!("a program outside the job listens on its port, {}", self.port)));
+            }
+        } else if is_ready && self.probe.path.is_none() {
+            // Some servers log each connection that sends nothing as an error.
+            return Ok(());
+        }
+        let late = |_| Err(format!("it did not answer within {}", format_duration(PATIENCE)));
+        timeout(PATIENCE, self.ask()).await.unwrap_or_else(late).map_err(Failure::Other)
+    }
+
+    async fn ask(&self) -> Result<(), String> {
+        let Self { address, port, .. } = self;
+        let mut stream = TcpStream::connect((address.as_str(), *port)).await.map_err(|error| match error.kind() {
+            io::ErrorKind::ConnectionRefused => {
+                format!("it listens on port {port}, but not at {address}; have it listen on 0.0.0.0")
+            }
+            _ => format!("cannot reach {address}:{port}: {error}"),
+        })?;
+        let Some(path) = &self.probe.path else { return Ok(()) };
+        let host = if address.contains(':') { format!("[{address}]") } else { address.clone() };
+        let request =
+            format!("GET {path} HTTP/1.1\r\nHost: {host}:{port}\r\nUser-Agent: neap\r\nConnection: close\r\n\r\n");
+        let mut start = [0; "HTTP/1.1 200".len()];
+        let exchange = async { stream.write_all(request.as_bytes()).await.and(stream.read_exact(&mut start).await) };
+        exchange.await.map_err(|_| format!("it closed the connection without answering GET {path}"))?;
+        // A server that is hung up on in mid-answer logs an error.
+        tokio::spawn(timeout(PATIENCE, async move {
+            tokio::io::copy(&mut stream.take(LONGEST_ANSWER), &mut tokio::io::sink()).await
+        }));
+        let status = str::from_utf8(&start).ok().and_then(|line| line.strip_prefix("HTTP/1.")?.get(2..)?.parse().ok());
+        match status {
+            Some(200u16) => Ok(()),
+            Some(status) => Err(format!("GET {path} answered {status}")),
+            None => Err(format!("its answer to GET {path} is not HTTP")),
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! `serve`, `update` and `gateways`.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail};
+use hyper::Method;
+use neap_common::api::{
+    Explanation, Forecast, GatewayView, JobDetail, JobState, JobView, RolloutState, ServingView, TaskState, Update,
+};
+use neap_common::ids::JobId;
+use neap_common::text::counted;
+use neap_common::units::format_duration;
+
+use super::control::describe_end;
+use super::submit::say_why_it_waits;
+use super::{Context, job_path, jobs};
+use crate::args::{ServeFlags, UpdateFlags};
+use crate::print;
+
+/// `--wait` gives up on a job that has no ready replica, when one has failed this many starts.
+const MOST_FAILED_STARTS: u32 = 3;
+
+pub async fn serve(context: &Context, flags: ServeFlags) -> Result<()> {
+    let waits = flags.wait;
+    let mut job: JobView = context.client.send(Method::POST, "/v1/jobs", &flags.submission()?).await?;
+    if !context.json {
+        print::line(job.id)?;
+    }
+    say_why_it_waits(context, &job).await;
+    if waits {
+        job = follow(context, job.id, is_ready).await?;
+    }
+    context.show(&job, |_| Ok(()))?;
+    let token = if serving(&job)?.public { "" } else { ", with a token" };
+    print::note(match &job.endpoint {
+        Some(endpoint) if waits => format!("{} is ready at {endpoint}{token}", job.name),
+        Some(endpoint) => format!("{} is served at {endpoint}{token}", job.name),
+        None => format!("no gateway is running, so {} has no endpoint; start `neap gateway`", job.name),
+    });
+    Ok(())
+}
+
+fn is_ready(JobDetail { job, tasks, .. }: &JobDetail) -> Result<bool> {
+    let ready = serving(job)?.ready_replicas;
+    let failed =
+        |index| tasks.iter().filter(|task| task.index == index && task.state == TaskState::Ended).count() as u32;
+    let is_looping =
+        tasks.iter().any(|task| task.state == TaskState::Planned && failed(task.index) >= MOST_FAILED_STARTS);
+    if ready == 0 && is_looping {
+        let (name, problem) = (&job.name, job.message.as_deref().unwrap_or("its replicas keep ending"));
+        bail!("{name} is not starting: {problem}. It keeps trying; see `neap logs {name}`, then update or cancel it");
+    }
+    Ok(ready >= job.request.min_replicas.unwrap_or(0).max(1))
+}
+
+pub async fn update(context: &Context, flags: UpdateFlags) -> Result<()> {
+    let (path, name) = (job_path(&flags.job), flags.job.clone());
+    let (waits, waits_for_room, is_dry_run) = (flags.wait, flags.wait_for_room, flags.dry_run);
+    let update = flags.update()?;
+    let forecast: Forecast = context.client.send(Method::POST, &format!("{path}/forecast"), &update).await?;
+    match (forecast.lacks_room, waits_for_room) {
+        (true, true) => {
+            print::note(format!("there is no room for one more replica of {name}, so the rollout waits for some"))
+        }
+        (true, false) => print::note(format!(
+            "there is no room for one more replica of {name}, so each stops before its successor starts, and it runs \
+             one below its minimum meanwhile; --wait-for-room waits instead"
+        )),
+        (false, _) => {}
+    }
+    if is_dry_run {
+        let effect = if forecast.replaces_replicas { "replace the replicas one by one" } else { "restart nothing" };
+        return context.show(&forecast, |_| print::line(format!("the update would {effect}")));
+    }
+    let update = Update { below_minimum: forecast.lacks_room && !waits_for_room, ..update };
+    let mut job: JobView = context.client.send(Method::POST, &format!("{path}/update"), &update).await?;
+    let version = serving(&job)?.rollout.as_ref().map(|rollout| rollout.version).filter(|_| forecast.replaces_replicas);
+    print::note(match version {
+        None => format!("{} is updated, and no replica is restarted", job.name),
+        Some(version) if waits => {
+            job = follow(context, job.id, |detail| is_rolled_out(&detail.job, version)).await?;
+            format!("{} runs version {version}", job.name)
+        }
+        Some(version) => format!("{0} is moving to version {version}; `neap show {0}` follows it", job.name),
+    });
+    context.show(&job, |_| Ok(()))
+}
+
+fn is_rolled_out(job: &JobView, version: u32) -> Result<bool> {
+    let serving = serving(job)?;
+    let rollout = serving.rollout.as_ref().filter(|rollout| rollout.version == version);
+    let rollout = rollout.with_context(|| format!("another update of {} has taken this one's place", job.name))?;
+    match rollout.state {
+        RolloutState::Rolling => Ok(false),
+        RolloutState::Done => Ok(true),
+        RolloutState::Stopped => {
+            bail!("{}. See `neap logs {}`", rollout.message.as_deref().unwrap_or_default(), job.name)
+        }
+    }
+}
+
+fn serving(job: &JobView) -> Result<&ServingView> {
+    job.serving.as_deref().context("the coordinator is too old to serve through a gateway; upgrade it")
+}
+
+/// Says what becomes of each replica, and what the job is waiting for, until it `is_done`.
+async fn follow(context: &Context, id: JobId, is_done: impl Fn(&JobDetail) -> Result<bool>) -> Result<JobView> {
+    let (mut detail, began) = (context.job(&id.to_string()).await?, std::time::Instant::now());
+    let ended = detail.tasks.iter().filter(|task| task.state == TaskState::Ended);
+    let mut said: BTreeMap<_, _> = ended.map(|task| (Some(task.id), None)).collect();
+    loop {
+        let elapsed = format_duration(Duration::from_secs(began.elapsed().as_secs()));
+        let mut say = |about, text: String| {
+            if said.get(&about).is_none_or(|last: &Option<String>| last.as_ref().is_some_and(|last| *last != text)) {
+                print::note(format!("[{elapsed}] {text}"));
+                said.insert(about, Some(text));
+            }
+        };
+        for task in detail.tasks.iter().filter(|task| !matches!(task.state, TaskState::Planned | TaskState::Starting)) {
+            let version = task.replica.as_ref().map_or(1, |replica| replica.version);
+            let error = jobs::last_error(task).map(|error| format!(": {error}")).unwrap_or_default();
+            let (node, state) = (jobs::node_name(task), jobs::replica_state(task));
+            say(Some(task.id), format!("replica {} (version {version}) on {node} is {state}{error}", task.index));
+        }
+        match detail.job.state {
+            state if state.is_finished() => bail!(describe_end(&detail.job)),
+            JobState::Paused => bail!("{0} has been paused; `neap resume {0}` goes on", detail.job.name),
+            _ if is_done(&detail)? => return Ok(detail.job),
+            _ => {}
+        }
+        if let Ok(why) = context.client.get::<Explanation>(&format!("/v1/jobs/{id}/why")).await
+            && let Some(reason) =
+                why.reasons.iter().rfind(|reason| !["status", "demand", "backoff"].contains(&&*reason.code))
+            && serving(&detail.job)?.ready_replicas >= detail.job.replicas
+        {
+            say(None, reason.message.clone());
+        }
+        detail = context.next_change(&detail).await?;
+    }
+}
+
+pub async fn list_gateways(context: &Context) -> Result<()> {
+    let gateways: Vec<GatewayView> = context.client.get("/v1/gateways").await?;
+    let row = |gateway: &GatewayView| {
+        let reported = gateway.reported_seconds_ago.map(|seconds| format!("{} ago", counted(seconds, "second")));
+        vec![gateway.name.to_string(), gateway.url.clone(), print::or_dash(reported)]
+    };
+    context.show(&gateways, |gateways| print::table(&["NAME", "URL", "REPORTED"], gateways.iter().map(row)))
+}

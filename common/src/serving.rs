@@ -1,0 +1,60 @@
+//! How an inference job is served: when a replica is ready, and how requests wait for it and leave it.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Serving {
+    pub probe: Probe,
+    /// The longest that requests in flight may keep a replica from SIGTERM.
+    pub drain: Duration,
+    /// The longest that a request waits for a ready replica.
+    pub max_wait: Duration,
+    pub public: bool,
+    pub target_concurrency: Option<u32>,
+    /// How long the load must stay low before replicas are given back.
+    pub cooldown: Duration,
+}
+
+impl Default for Serving {
+    fn default() -> Self {
+        Self {
+            probe: Probe::default(),
+            drain: Duration::from_secs(30),
+            max_wait: Duration::from_secs(60),
+            public: false,
+            target_concurrency: None,
+            cooldown: Duration::from_secs(120),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Probe {
+    /// Without one, a replica is ready while it listens, and is never restarted for not listening.
+    pub path: Option<String>,
+    pub startup_limit: Duration,
+    pub unready_limit: Duration,
+}
+
+impl Default for Probe {
+    fn default() -> Self {
+        Self { path: None, startup_limit: Duration::from_secs(20 * 60), unready_limit: Duration::from_secs(60) }
+    }
+}
+
+/// What a replica's agent found when it last looked.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Health {
+    pub ready: bool,
+    /// Each change is stored in the journal, so this has nothing in it that ticks.
+    pub problem: Option<String>,
+}
+
+/// For `skip_serializing_if`: training does not pay for what only inference has.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

@@ -1,0 +1,50 @@
+//! Checks the settings that say how an inference job is served.
+
+use std::time::Duration;
+
+use neap_common::api::ServingRequest;
+use neap_common::serving::{Probe, Serving};
+use neap_common::units::parse_duration;
+
+use crate::Refusal;
+use crate::state::State;
+
+const LONGEST_PATH: usize = 1024;
+
+impl State {
+    /// What is not asked for stays as it is in `current`.
+    pub(crate) fn serving(&self, asked: &ServingRequest, current: &Serving) -> Result<Serving, Refusal> {
+        let duration = |asked: &Option<String>, current: Duration| {
+            asked.as_deref().map_or(Ok(current), parse_duration).map_err(Refusal::Invalid)
+        };
+        let probe = Probe {
+            path: asked.ready.as_deref().map_or(Ok(current.probe.path.clone()), ready_path)?,
+            startup_limit: duration(&asked.startup_limit, current.probe.startup_limit)?,
+            unready_limit: duration(&asked.unready_limit, current.probe.unready_limit)?,
+        };
+        if probe.startup_limit.is_zero() {
+            return Err(Refusal::Invalid("no replica is ready in no time; raise --startup-limit".to_owned()));
+        }
+        Ok(Serving {
+            probe,
+            drain: self.within_max_grace("--drain", asked.drain.as_deref(), current.drain)?,
+            max_wait: duration(&asked.max_wait, current.max_wait)?,
+            public: asked.public.unwrap_or(current.public),
+            target_concurrency: asked.target_concurrency.or(current.target_concurrency).filter(|&target| target > 0),
+            cooldown: duration(&asked.cooldown, current.cooldown)?,
+        })
+    }
+}
+
+/// The path goes into a request line as it is.
+fn ready_path(path: &str) -> Result<Option<String>, Refusal> {
+    if path.is_empty() {
+        return Ok(None);
+    }
+    if !path.starts_with('/') || path.len() > LONGEST_PATH || !path.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Err(Refusal::Invalid(format!(
+            "--ready takes a path like /health, of up to {LONGEST_PATH} ASCII characters and no spaces, not {path:?}"
+        )));
+    }
+    Ok(Some(path.to_owned()))
+}

@@ -1,0 +1,87 @@
+//! `neap update`: what changes at once, and what needs a new version. `round/replacements` carries that out.
+
+use std::sync::Arc;
+
+use neap_common::api::{Forecast, JobKind, Submission, Tier, Update};
+use neap_common::ids::JobId;
+use neap_common::job::{JobSpec, Program, Work};
+use neap_common::serving::Serving;
+
+use crate::admission::{check_program, resolve_range};
+use crate::event::ServingEvent;
+use crate::state::{Phase, Version};
+use crate::{Refusal, Scheduler};
+
+impl Scheduler {
+    pub fn update(&mut self, job: JobId, asked: &Update) -> Result<(), Refusal> {
+        let (spec, candidate) = self.updated(job, asked)?;
+        let has_nothing_to_lose = candidate.is_some() && self.state.jobs[&job].phase != Phase::Started;
+        let current = &self.state.jobs[&job];
+        if current.spec.serving.target_concurrency.is_none() && spec.serving.target_concurrency.is_some() {
+            // From here it goes down slowly, as ever.
+            let replicas = self.state.replicas_of(current).count().max(1) as u32;
+            self.emit(ServingEvent::Wanted { job, replicas });
+        }
+        self.emit(ServingEvent::Updated { job, spec: spec.into(), candidate, below_minimum: asked.below_minimum });
+        if has_nothing_to_lose {
+            self.emit(ServingEvent::Adopted { job });
+        }
+        self.shrink_to_maximum(job);
+        Ok(())
+    }
+
+    pub fn forecast(&self, id: JobId, asked: &Update) -> Result<Forecast, Refusal> {
+        let (state, job) = (&self.state, &self.state.jobs[&id]);
+        let (spec, candidate) = self.updated(id, asked)?;
+        let replaces_replicas = candidate.is_some() && job.phase == Phase::Started;
+        let keeps_surplus = matches!(spec.work, Work::Inference(range) if range.max > range.min);
+        // One replica that can go without loss is room enough: its successor makes the next one such.
+        let can_go = |task| !state.is_up(task) || task.tier == Tier::Surplus && keeps_surplus;
+        let lacks_room = replaces_replicas
+            && !job.minimum.is_empty()
+            && job.model.replacing.is_empty()
+            && !state.replicas_of(job).any(|task| can_go(task) && state.is_in_service(task))
+            && self.room_beside(job, Tier::Minimum).is_none();
+        Ok(Forecast { replaces_replicas, lacks_room })
+    }
+
+    fn updated(&self, id: JobId, asked: &Update) -> Result<(JobSpec, Option<Version>), Refusal> {
+        let (state, job) = (&self.state, &self.state.jobs[&id]);
+        let (range, old) = (self.range_to_change(id, "update")?, &job.spec.shape);
+        let gpus = asked.gpus.unwrap_or(old.gpus);
+        let resources = Submission {
+            kind: JobKind::Inference,
+            gpus: Some(gpus),
+            cores: asked.cores.or((gpus == old.gpus).then_some(old.cores)),
+            memory_bytes: asked.memory_bytes.or(Some(old.memory)),
+            gpu_model: asked.gpu_model.clone().or(old.gpu_model.as_deref().filter(|_| gpus > 0).map(str::to_owned)),
+            ..Submission::default()
+        };
+        let shape = state.shape(&resources).map_err(Refusal::Invalid)?;
+        let work = Work::Inference(resolve_range(asked.range, &shape, Some(range)).map_err(Refusal::Invalid)?);
+        let grace = state.within_max_grace("--grace", asked.grace.as_deref(), job.spec.grace)?;
+
+        // An update during a rollout builds on that rollout's version.
+        let (program, probe) = job.version(job.model.target());
+        let mut serving =
+            state.serving(&asked.serving, &Serving { probe: probe.clone(), ..job.spec.serving.clone() })?;
+        let next = Version {
+            program: Arc::new(Program {
+                command: asked.command.as_ref().unwrap_or(&program.command).clone(),
+                directory: asked.directory.clone().or_else(|| program.directory.clone()),
+                environment: asked.environment.clone().or_else(|| program.environment.clone()),
+                umask: asked.umask.or(program.umask),
+            }),
+            probe: std::mem::replace(&mut serving.probe, job.spec.serving.probe.clone()),
+        };
+        check_program(&next.program).map_err(Refusal::Invalid)?;
+        let spec = JobSpec { shape, work, grace, serving, ..job.spec.clone() };
+        self.check_resize(id, &spec)?;
+
+        // The same command again is a restart too: the files that it reads may have changed.
+        let is_restart =
+            asked.command.is_some() || *asked == Update { below_minimum: asked.below_minimum, ..Update::default() };
+        let is_new = is_restart || (&next.program, &next.probe) != (program, probe);
+        Ok((spec, is_new.then_some(next)))
+    }
+}

@@ -1,0 +1,91 @@
+//! The scripts' commands for readiness, gateways and updates. Replicas go by their numbers.
+//!
+//! `replicas JOB` gives each live one as number, version, tier and state: `0 v1 minimum ready`.
+
+use std::collections::BTreeMap;
+
+use neap_common::api::{ServingRequest, TaskState, TaskView, Update};
+use neap_common::ids::TaskId;
+use neap_scheduler::Refusal;
+
+use crate::script::{Options, Player};
+
+impl Options<'_> {
+    pub fn serving(&mut self) -> ServingRequest {
+        ServingRequest {
+            ready: self.take("ready"),
+            startup_limit: self.take("startup_limit"),
+            drain: self.take("drain"),
+            target_concurrency: self.number("target"),
+            cooldown: self.take("cooldown"),
+            ..ServingRequest::default()
+        }
+    }
+}
+
+impl Player {
+    fn replicas(&self, job: &str) -> impl Iterator<Item = TaskView> + use<> {
+        let tasks = self.world.scheduler.state().job_detail(self.jobs[job]).tasks;
+        tasks.into_iter().filter(|task| task.state != TaskState::Ended)
+    }
+
+    /// The replicas listed in `only`, or all.
+    fn chosen(&self, job: &str, options: &mut Options) -> Vec<TaskId> {
+        let only = options.take("only");
+        let is_chosen = |task: &TaskView| {
+            only.as_ref().is_none_or(|only| only.split(',').any(|each| each == task.index.to_string()))
+        };
+        self.replicas(job).filter(is_chosen).map(|task| task.id).collect()
+    }
+
+    pub fn ask_of_serving(&self, verb: &str, job: &str) -> Option<String> {
+        let describe = |task: TaskView| {
+            let replica = task.replica.unwrap();
+            let state = replica.state.map_or(task.state.to_string(), |state| state.to_string());
+            format!("{} v{} {} {state}", task.index, replica.version, task.tier)
+        };
+        match verb {
+            "replicas" => Some(self.replicas(job).map(describe).collect::<Vec<_>>().join(" | ")),
+            "forecast" => {
+                let forecast = self.world.scheduler.forecast(self.jobs[job], &Update::default()).unwrap();
+                Some(if forecast.lacks_room { "no room" } else { "room" }.to_owned())
+            }
+            "rollout" => {
+                let rollout = self.world.scheduler.state().job_view(self.jobs[job]).serving?.rollout?;
+                Some(rollout.message.unwrap_or(rollout.state.to_string()))
+            }
+            _ => None,
+        }
+    }
+
+    pub fn act_on_serving(&mut self, verb: &str, subject: &str, options: &mut Options) -> Result<(), Refusal> {
+        let name = || subject.to_owned().try_into().unwrap();
+        match verb {
+            "gateway" => self.world.scheduler.gateway_seen(&name(), "http://gateway"),
+            "ready" | "unready" => {
+                let chosen = self.chosen(subject, options);
+                let processes = self.world.nodes.values_mut().flat_map(|node| &mut node.processes);
+                processes
+                    .filter(|(task, _)| chosen.contains(task))
+                    .for_each(|(_, each)| each.is_ready = verb == "ready");
+            }
+            "release" => {
+                let chosen = self.chosen(subject, options);
+                self.world.scheduler.end_drains(|task| chosen.contains(&task));
+            }
+            "load" => {
+                let (requests, is_whole) = (options.number("requests").unwrap(), options.take("partial").is_none());
+                let busy = self.chosen(subject, options).into_iter().map(|task| (task, requests)).collect();
+                self.world.scheduler.note_load(&BTreeMap::from([(self.jobs[subject], requests)]), busy, is_whole);
+            }
+            "update" => {
+                let (gpus, range, serving) = (options.number("gpus"), options.range(), options.serving());
+                let update =
+                    Update { gpus, range, serving, below_minimum: options.take("dip").is_some(), ..Update::default() };
+                self.world.scheduler.update(self.jobs[subject], &update)?;
+            }
+            _ => panic!("unknown command {verb}"),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,145 @@
+//! The conversation with the gateways. Only their names and URLs are stored: the next reports bring back the rest.
+
+mod routes;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use neap_common::api::GatewayView;
+use neap_common::codec;
+use neap_common::ids::{JobId, TaskId};
+use neap_common::routes::{GATEWAY_HEARTBEAT, GatewayName, GatewayReport, Route, check_url};
+use neap_common::wire::{self, subject};
+use neap_scheduler::{Scheduler, State};
+use tokio::time::Instant;
+
+/// A run that has been silent for this long, while another has its name, is dead.
+const SUPERSEDED_AFTER: Duration = GATEWAY_HEARTBEAT.saturating_mul(2);
+
+pub struct Gateways {
+    silent_after: Duration,
+    listening_since: Instant,
+    /// Each gateway's runs.
+    heard: BTreeMap<GatewayName, BTreeMap<String, Run>>,
+    has_news: bool,
+    routes: BTreeMap<JobId, Route>,
+    /// Jobs whose routes may have changed since `routes` was made.
+    touched: BTreeSet<JobId>,
+    /// The routes that each gateway is to be sent.
+    due: BTreeMap<GatewayName, BTreeSet<JobId>>,
+    sent_at: Option<Instant>,
+}
+
+struct Run {
+    at: Instant,
+    report: GatewayReport,
+    released: BTreeSet<TaskId>,
+}
+
+impl Gateways {
+    pub fn new(silent_after: Duration, state: &State) -> Self {
+        Self {
+            silent_after: silent_after.max(2 * SUPERSEDED_AFTER),
+            listening_since: Instant::now(),
+            heard: BTreeMap::new(),
+            has_news: false,
+            routes: BTreeMap::new(),
+            touched: state.models().collect(),
+            due: BTreeMap::new(),
+            sent_at: None,
+        }
+    }
+
+    pub fn listen_afresh(&mut self) {
+        self.listening_since = Instant::now();
+    }
+
+    pub fn receive(&mut self, subject: &str, body: &[u8], scheduler: &mut Scheduler, journal: &str) {
+        let (name, mut report) = match read_report(subject, body) {
+            Ok(read) => read,
+            Err(problem) => return tracing::warn!("ignored a report on {subject:?}: {problem}"),
+        };
+        self.has_news = true;
+        let runs = self.heard.entry(name.clone()).or_default();
+        if report.has_left {
+            runs.remove(&report.run);
+            if runs.is_empty() {
+                self.forget(&name, scheduler);
+            }
+            return;
+        }
+        if report.journal.as_deref() != Some(journal) {
+            report.loads.clear();
+            self.due.entry(name.clone()).or_default();
+        }
+        let known: BTreeMap<JobId, _> = report.loads.iter().map(|load| (load.job, load.version)).collect();
+        for route in self.routes.values().filter(|route| known.get(&route.job) != Some(&route.version)) {
+            self.due.entry(name.clone()).or_default().insert(route.job);
+        }
+        // Two that share a name and not a URL must not fill the journal with their turns.
+        if runs.keys().all(|run| *run == report.run) {
+            scheduler.gateway_seen(&name, &report.url);
+        }
+        let released = report.loads.iter().flat_map(|load| &load.released).copied().collect();
+        runs.insert(report.run.clone(), Run { at: Instant::now(), report, released });
+    }
+
+    /// Waiting longer for a silent gateway would not help: if it lives, it cannot learn of a drain either.
+    pub fn judge_silence(&mut self, scheduler: &mut Scheduler) {
+        let listening_since = self.listening_since;
+        for name in scheduler.state().gateways().keys().cloned().collect::<Vec<_>>() {
+            let runs = self.heard.entry(name.clone()).or_default();
+            let last = runs.values().map(|run| run.at).max().unwrap_or(listening_since);
+            let before = runs.len();
+            runs.retain(|_, run| last.saturating_duration_since(run.at) < SUPERSEDED_AFTER);
+            self.has_news |= runs.len() < before;
+            if last.max(listening_since).elapsed() > self.silent_after {
+                tracing::warn!("the gateway {name} has fallen silent, and drains no longer wait for it");
+                self.forget(&name, scheduler);
+            }
+        }
+    }
+
+    fn forget(&mut self, name: &GatewayName, scheduler: &mut Scheduler) {
+        self.heard.remove(name);
+        self.has_news = true;
+        scheduler.gateway_gone(name);
+    }
+
+    /// Tells the scheduler what the reports so far add up to.
+    pub fn sum_up(&mut self, scheduler: &mut Scheduler) {
+        if !std::mem::take(&mut self.has_news) {
+            return;
+        }
+        let runs = || self.heard.values().flat_map(BTreeMap::values);
+        let is_heard = |name| self.heard.get(name).is_some_and(|runs| !runs.is_empty());
+        let has_heard_all = scheduler.state().gateways().keys().all(is_heard);
+        scheduler.end_drains(|task| has_heard_all && runs().all(|run| run.released.contains(&task)));
+        let (mut jobs, mut replicas) = (BTreeMap::new(), BTreeMap::new());
+        let add = |total: &mut u32, requests: u32| *total = total.saturating_add(requests);
+        for load in runs().flat_map(|run| &run.report.loads) {
+            add(jobs.entry(load.job).or_default(), load.requests);
+            load.busy.iter().for_each(|&(task, requests)| add(replicas.entry(task).or_default(), requests));
+        }
+        let is_fresh = runs().map(|run| run.at).min().is_some_and(|oldest| oldest.elapsed() < SUPERSEDED_AFTER);
+        scheduler.note_load(&jobs, replicas, has_heard_all && is_fresh);
+    }
+
+    pub fn views(&self, state: &State) -> Vec<GatewayView> {
+        let silence = |name| self.heard.get(name)?.values().map(|run| run.at.elapsed().as_secs()).min();
+        let gateways = state.gateways().iter();
+        gateways
+            .map(|(name, url)| GatewayView {
+                name: name.clone(),
+                url: url.clone(),
+                reported_seconds_ago: silence(name),
+            })
+            .collect()
+    }
+}
+
+fn read_report(subject: &str, body: &[u8]) -> Result<(GatewayName, GatewayReport), String> {
+    let report: GatewayReport = codec::decode_format(body, wire::FORMAT).map_err(|error| error.to_string())?;
+    check_url(&report.url)?;
+    Ok((subject::reporter(subject)?, report))
+}

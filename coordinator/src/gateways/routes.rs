@@ -1,0 +1,68 @@
+//! Sending gateways their routes.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use neap_common::codec;
+use neap_common::ids::JobId;
+use neap_common::routes::{Route, Routes};
+use neap_common::wire::{self, subject};
+use neap_scheduler::State;
+use tokio::time::Instant;
+
+use super::Gateways;
+use crate::fleet::Fleet;
+use crate::journal::Journal;
+use crate::platform::Platform;
+
+/// The part of a message that routes may fill, unless there is only one.
+const ROUTES_PER_MESSAGE: usize = 256 << 10;
+const SHORTEST_PULSE: Duration = Duration::from_millis(500);
+
+impl Gateways {
+    pub fn touch(&mut self, jobs: &BTreeSet<JobId>) {
+        self.touched.extend(jobs);
+    }
+
+    pub fn has_any_behind(&self) -> bool {
+        !self.due.is_empty()
+    }
+
+    /// Call this only after an append, so that no gateway acts on what could be lost.
+    pub async fn send_routes(&mut self, platform: &impl Platform, state: &State, fleet: &Fleet, journal: &Journal) {
+        let at = (journal.head.lineage.era, journal.sequence);
+        let mut changed = BTreeSet::new();
+        for job in std::mem::take(&mut self.touched) {
+            let (old, new) = (self.routes.remove(&job), state.route(job, |node| fleet.is_reporting(node)));
+            let mut new = new.map(|new| Route { version: old.as_ref().map_or(at, |old| old.version), ..new });
+            if new != old {
+                new.iter_mut().for_each(|route| route.version = at);
+                changed.insert(job);
+            }
+            self.routes.extend(new.map(|route| (job, route)));
+        }
+        let is_pulse = self.sent_at.is_none_or(|at| at.elapsed() >= SHORTEST_PULSE);
+        self.sent_at = if is_pulse { Some(Instant::now()) } else { self.sent_at };
+        let mut due = std::mem::take(&mut self.due);
+        for name in state.gateways().keys() {
+            let asked = due.remove(name);
+            if !is_pulse && asked.is_none() && changed.is_empty() {
+                continue;
+            }
+            let (jobs, mut size) = (&asked.unwrap_or_default() | &changed, 0);
+            let routes = jobs.iter().filter_map(|job| self.routes.get(job)).take_while(|route| {
+                let has_room = size < ROUTES_PER_MESSAGE;
+                size += 512 + route.ready.iter().map(|target| 48 + target.address.len()).sum::<usize>();
+                has_room
+            });
+            let message = Routes {
+                format: wire::FORMAT,
+                journal: journal.head.id.clone(),
+                at,
+                jobs: self.routes.keys().copied().collect(),
+                changed: routes.cloned().collect(),
+            };
+            platform.publish(subject::routes(name), codec::encode(&message).into()).await;
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! `gateway.toml`.
+
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use neap_common::bus::NatsConfig;
+use neap_common::routes::{GatewayName, check_url};
+use neap_common::units::{duration_text, optional_size};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub name: Option<GatewayName>,
+    pub listen: SocketAddr,
+    /// How clients reach it, which is what jobs' endpoints start with.
+    pub url: Option<String>,
+    /// Each has one token on a line. With none, only public models can be reached.
+    pub token_files: Vec<PathBuf>,
+    pub threads: Option<NonZeroUsize>,
+    pub max_connections: NonZeroUsize,
+    /// How many requests may wait for each model.
+    pub queue_length: u32,
+    #[serde(with = "optional_size")]
+    pub max_body: Option<u64>,
+    /// How long a client may take over a request's head, or stall in a body, or stay idle.
+    #[serde(with = "duration_text")]
+    pub client_timeout: Duration,
+    /// How long requests in flight may take to end after SIGTERM.
+    #[serde(with = "duration_text")]
+    pub stop_timeout: Duration,
+    pub tls: Option<Tls>,
+    pub nats: NatsConfig,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tls {
+    pub certificate_file: PathBuf,
+    pub key_file: PathBuf,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            name: None,
+            listen: ([127, 0, 0, 1], 7411).into(),
+            url: None,
+            token_files: Vec::new(),
+            threads: None,
+            max_connections: NonZeroUsize::new(20_000).expect("it is not zero"),
+            queue_length: 1000,
+            max_body: None,
+            client_timeout: Duration::from_secs(60),
+            stop_timeout: Duration::from_secs(30),
+            tls: None,
+            nats: NatsConfig::default(),
+        }
+    }
+}
+
+impl Config {
+    pub(crate) fn max_body(&self) -> u64 {
+        self.max_body.unwrap_or(1 << 30)
+    }
+
+    /// Its name and its URL, now that the port is known.
+    pub(crate) fn identity(&self, bound: SocketAddr) -> Result<(GatewayName, String)> {
+        let host = nix::unistd::gethostname().context("cannot read the host's name")?.to_string_lossy().into_owned();
+        let usual_name = || {
+            let name = format!("{}-{}", host.split('.').next().unwrap_or_default(), bound.port());
+            name.try_into().map_err(|problem| anyhow!("{problem}; set `name` in the gateway's configuration"))
+        };
+        let scheme = if self.tls.is_some() { "https" } else { "http" };
+        let url = match &self.url {
+            Some(url) => url.trim().trim_end_matches('/').to_owned(),
+            None if bound.ip().is_unspecified() => format!("{scheme}://{host}:{}", bound.port()),
+            None => format!("{scheme}://{bound}"),
+        };
+        check_url(&url).map_err(|problem| anyhow!(problem))?;
+        Ok((self.name.clone().map_or_else(usual_name, Ok)?, url))
+    }
+}

@@ -1,0 +1,81 @@
+//! The gateway: one stable address for each inference job, in front of replicas that come and go.
+//!
+//! `link` keeps the routing `table` as the coordinator wants it, and reports back. `server` takes connections, and
+//! `proxy` serves their requests from the table alone, so routing goes on without the coordinator or NATS.
+
+mod config;
+mod link;
+mod proxy;
+mod secrets;
+mod server;
+mod table;
+
+use std::sync::{Arc, RwLock};
+
+use anyhow::{Context, Result, ensure};
+pub use config::{Config, Tls};
+use secrets::Secrets;
+use table::Table;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{Semaphore, watch};
+
+struct Gateway {
+    config: Config,
+    secrets: RwLock<Secrets>,
+    table: Table,
+    /// The bytes that all requests together may hold while their `model` is looked for.
+    lookahead: Arc<Semaphore>,
+    is_stopping: watch::Sender<bool>,
+}
+
+pub async fn run(config: Config) -> Result<()> {
+    ensure!(!config.client_timeout.is_zero(), "with a client_timeout of 0, no request could arrive; raise it");
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut hangup = signal(SignalKind::hangup())?;
+    let secrets = RwLock::new(Secrets::read(&config)?);
+    let listener = server::listen(config.listen)
+        .with_context(|| format!("cannot listen on {}; stop what has that port, or change `listen`", config.listen))?;
+    let (name, url) = config.identity(listener.local_addr()?)?;
+    let threads = config.threads.map_or_else(std::thread::available_parallelism, Ok)?.get();
+    let (table, lookahead) = (Table::new(threads), Arc::new(Semaphore::new(proxy::ALL_LOOKAHEAD)));
+    let gateway = Arc::new(Gateway { config, secrets, table, lookahead, is_stopping: watch::Sender::new(false) });
+    let server = server::Server::start(&gateway, threads)?;
+    tracing::info!("{name} is serving {url}");
+
+    let until_told_to_stop = async {
+        loop {
+            tokio::select! {
+                _ = hangup.recv() => gateway.reload(),
+                _ = terminate.recv() => return,
+                _ = interrupt.recv() => return,
+            }
+        }
+    };
+    let serving = async {
+        tokio::select! {
+            never = server.accept(listener) => match never {},
+            () = until_told_to_stop => server.finish().await,
+        }
+    };
+    link::run(&gateway, name, url, serving).await
+}
+
+impl Gateway {
+    fn secrets(&self) -> std::sync::RwLockReadGuard<'_, Secrets> {
+        self.secrets.read().expect("a panic ends the process")
+    }
+
+    fn reload(&self) {
+        match Secrets::read(&self.config) {
+            Ok(secrets) => {
+                *self.secrets.write().expect("a panic ends the process") = secrets;
+                tracing::info!("read the tokens and the certificate again");
+            }
+            Err(error) => tracing::error!("{error:#}. The earlier tokens and certificate stay in force"),
+        }
+    }
+
+    async fn stopping(&self) {
+        let _ = self.is_stopping.subscribe().wait_for(|&is_stopping| is_stopping).await;
+    }
+}

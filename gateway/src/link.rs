@@ -1,0 +1,131 @@
+//! The conversation over NATS: routes in, reports out.
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use async_nats::connection::State as Connection;
+use async_nats::{Client, Subscriber};
+use futures_util::StreamExt;
+use neap_common::routes::{GATEWAY_HEARTBEAT, GatewayName, GatewayReport, Routes};
+use neap_common::wire::{self, Report, subject};
+use neap_common::{bus, codec};
+use tokio::sync::Notify;
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
+
+use crate::Gateway;
+
+/// How often a change of load is reported. A drain's end, and a request that has to wait, are reported at once.
+const LOAD_INTERVAL: Duration = Duration::from_millis(250);
+/// With no routes for this long, the gateway listens to the agents themselves.
+const COORDINATOR_PATIENCE: Duration = Duration::from_secs(3);
+/// Routes that go back in the journal are late ones, unless no others have come for this long.
+const LATE_ROUTES: Duration = Duration::from_secs(10);
+
+struct Link<'a> {
+    gateway: &'a Gateway,
+    nats: Client,
+    name: GatewayName,
+    report: GatewayReport,
+    at: (u64, u64),
+    routed_at: Instant,
+}
+
+/// Runs for as long as `serving` does, which needs no NATS.
+pub async fn run(gateway: &Gateway, name: GatewayName, url: String, serving: impl Future<Output = ()>) -> Result<()> {
+    let (mut serving, connected) = (pin!(serving), Arc::new(Notify::new()));
+    let (on_connect, client_name) = (connected.clone(), format!("neap gateway {name}"));
+    let nats = tokio::select! {
+        nats = bus::connect(&gateway.config.nats, &client_name, move || on_connect.notify_one()) => nats?,
+        () = &mut serving => return Ok(()),
+    };
+    let run = uuid::Uuid::new_v4().simple().to_string();
+    let report = GatewayReport { format: wire::FORMAT, run, url, journal: None, loads: Vec::new(), has_left: false };
+    let mut link = Link { gateway, nats, name, report, at: (0, 0), routed_at: Instant::now() };
+    tokio::select! {
+        failed = link.converse(&connected) => match failed? {},
+        () = serving => {}
+    }
+    link.report.has_left = true;
+    link.publish().await;
+    let _ = timeout(Duration::from_millis(500), link.nats.flush()).await;
+    Ok(())
+}
+
+impl Link<'_> {
+    async fn converse(&mut self, connected: &Notify) -> Result<Infallible> {
+        let table = &self.gateway.table;
+        let mut routes = self.nats.subscribe(subject::routes(&self.name)).await?;
+        let mut roll_calls = self.nats.subscribe(subject::ROLL_CALL).await?;
+        tokio::spawn(bus::follow_the_pulse(self.nats.clone(), self.nats.subscribe(subject::PULSE).await?));
+        let mut node_reports: Option<Subscriber> = None;
+        let (mut ticks, mut heartbeat) = (interval(LOAD_INTERVAL), Instant::now());
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                Some(message) = routes.next() => match self.receive(&message.payload) {
+                    true => heartbeat = Instant::now(),
+                    false => continue,
+                },
+                Some(message) = async { node_reports.as_mut()?.next().await } => {
+                    self.overhear(&message.payload);
+                    continue;
+                }
+                Some(_) = roll_calls.next() => heartbeat = Instant::now(),
+                () = connected.notified() => heartbeat = Instant::now(),
+                // The pause keeps a stream of such news from becoming a stream of reports.
+                () = table.news.notified() => sleep(Duration::from_millis(1)).await,
+                _ = ticks.tick() => table.tidy(),
+            }
+            if self.routed_at.elapsed() < COORDINATOR_PATIENCE {
+                node_reports = None;
+            } else if node_reports.is_none() && self.report.journal.is_some() {
+                tracing::warn!("no coordinator is heard; routing goes on to the replicas that are known");
+                node_reports = Some(self.nats.subscribe(subject::ALL_REPORTS).await?);
+            }
+            let loads = table.loads();
+            if loads != self.report.loads || Instant::now() + LOAD_INTERVAL / 2 >= heartbeat {
+                (self.report.loads, heartbeat) = (loads, Instant::now() + GATEWAY_HEARTBEAT);
+                self.publish().await;
+            }
+        }
+    }
+
+    /// Returns whether the table has changed.
+    fn receive(&mut self, payload: &[u8]) -> bool {
+        let read = codec::decode_format::<Routes>(payload, wire::FORMAT);
+        let Ok(routes) = read.inspect_err(|error| tracing::warn!("ignored a list of routes: {error}")) else {
+            return false;
+        };
+        let is_same_journal = self.report.journal.as_ref() == Some(&routes.journal);
+        if is_same_journal && routes.at < self.at && self.routed_at.elapsed() < LATE_ROUTES {
+            return false;
+        }
+        if !is_same_journal {
+            self.gateway.table.clear();
+        }
+        (self.report.journal, self.at, self.routed_at) = (Some(routes.journal), routes.at, Instant::now());
+        let has_changed = !is_same_journal || !routes.changed.is_empty();
+        self.gateway.table.update(&routes.jobs, routes.changed);
+        has_changed
+    }
+
+    fn overhear(&self, payload: &[u8]) {
+        let report = codec::decode_format::<Report>(payload, wire::FORMAT).ok();
+        if let Some(report) = report.filter(|report| report.journal == self.report.journal) {
+            self.gateway.table.heed(&report.tasks);
+        }
+    }
+
+    async fn publish(&self) {
+        // What is published while disconnected would arrive late; reconnecting sends a fresh report.
+        if self.nats.connection_state() == Connection::Connected
+            && let Err(error) =
+                self.nats.publish(subject::gateway(&self.name), codec::encode(&self.report).into()).await
+        {
+            tracing::warn!("cannot report: {error}");
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Bodies on their way through, a frame at a time.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use hyper::Response;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::header::{self, HeaderValue};
+
+use super::refusal::Refusal;
+use crate::config::Config;
+use crate::server::Stall;
+use crate::table::{Connection, InFlight};
+
+/// A request's body, held to the gateway's limits.
+pub struct Upload {
+    /// What has been read in search of the model.
+    pub start: Bytes,
+    rest: Incoming,
+    received: u64,
+    most: u64,
+    stall: Stall,
+}
+
+impl Upload {
+    pub fn new(rest: Incoming, config: &Config) -> Result<Self, Refusal> {
+        let most = config.max_body();
+        if rest.size_hint().lower() > most {
+            return Err(Refusal::TooLarge(most));
+        }
+        Ok(Self { start: Bytes::new(), rest, received: 0, most, stall: Stall::new(config.client_timeout) })
+    }
+}
+
+impl Body for Upload {
+    type Data = Bytes;
+    type Error = Refusal;
+
+    fn poll_frame(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Refusal>>> {
+        let Self { start, rest, received, most, stall } = self.get_mut();
+        if !start.is_empty() {
+            return Poll::Ready(Some(Ok(Frame::data(std::mem::take(start)))));
+        }
+        let polled = Pin::new(rest).poll_frame(context);
+        Poll::Ready(match ready!(stall.watch(context, polled)) {
+            None => Some(Err(Refusal::Stalled(stall.patience))),
+            Some(None) => None,
+            Some(Some(Err(_))) => Some(Err(Refusal::BrokenBody)),
+            Some(Some(Ok(frame))) => {
+                *received += frame.data_ref().map_or(0, |data| data.len() as u64);
+                Some(if received > most { Err(Refusal::TooLarge(*most)) } else { Ok(frame) })
+            }
+        })
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.start.is_empty() && self.rest.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.rest
+            .size_hint()
+            .exact()
+            .map(|rest| SizeHint::with_exact(rest + self.start.len() as u64))
+            .unwrap_or_default()
+    }
+}
+
+pub enum Reply {
+    Own(Bytes),
+    Relayed(Relayed),
+}
+
+/// A replica's reply. The request is in flight until this is dropped, at its end or because the client has left.
+pub struct Relayed {
+    body: Incoming,
+    is_whole: bool,
+    connection: Option<Connection>,
+    request: InFlight,
+}
+
+impl Drop for Relayed {
+    fn drop(&mut self) {
+        if let Some(connection) = self.connection.take_if(|_| self.is_whole || self.body.is_end_stream()) {
+            self.request.keep(connection);
+        }
+    }
+}
+
+impl Reply {
+    pub fn json(value: &serde_json::Value) -> Response<Self> {
+        let mut response = Response::new(Self::Own(format!("{value}\n").into()));
+        response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        response
+    }
+
+    pub fn relayed(body: Incoming, connection: Connection, request: InFlight) -> Self {
+        Self::Relayed(Relayed { body, is_whole: false, connection: Some(connection), request })
+    }
+}
+
+impl Body for Reply {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        Poll::Ready(match self.get_mut() {
+            Self::Own(bytes) => (!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes)))),
+            Self::Relayed(relayed) => {
+                let frame = ready!(Pin::new(&mut relayed.body).poll_frame(context));
+                relayed.is_whole = frame.is_none();
+                frame
+            }
+        })
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match self {
+            Self::Own(bytes) => bytes.is_empty(),
+            Self::Relayed(relayed) => relayed.body.is_end_stream(),
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match self {
+            Self::Own(bytes) => SizeHint::with_exact(bytes.len() as u64),
+            Self::Relayed(relayed) => relayed.body.size_hint(),
+        }
+    }
+}

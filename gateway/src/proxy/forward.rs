@@ -1,0 +1,131 @@
+//! Getting a request to a replica, and its reply back.
+
+use std::error::Error;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use hyper::body::Incoming;
+use hyper::header::{self, HeaderValue};
+use hyper::upgrade::OnUpgrade;
+use hyper::{Request, Response, StatusCode, Version};
+use hyper_util::rt::TokioIo;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::bodies::{Reply, Upload};
+use super::headers;
+use super::refusal::Refusal;
+use crate::Gateway;
+use crate::server::Client;
+use crate::table::{Connection, InFlight, Model};
+
+/// A request goes straight on to the next replica this many times. After that it waits its turn, with pauses.
+const QUICK_RETRIES: u32 = 8;
+/// Even with no `max_wait` left, another ready replica is worth trying.
+const OVERTIME: Duration = Duration::from_secs(3);
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+pub async fn forward(
+    client: &Arc<Client>,
+    model: &Model,
+    is_by_name: bool,
+    mut request: Request<Upload>,
+) -> Result<Response<Reply>, Refusal> {
+    let prefix = is_by_name.then(|| HeaderValue::try_from(["/", &model.name].concat()).ok()).flatten();
+    let websocket = request.extensions_mut().remove::<OnUpgrade>().filter(|_| headers::is_websocket(request.headers()));
+    headers::prepare_request(request.headers_mut(), client, prefix.as_ref());
+    *request.version_mut() = Version::HTTP_11;
+    let host = request.headers()[header::HOST].clone();
+
+    let (mut response, connection, in_flight) = deliver(client, model, request).await?;
+    *response.version_mut() = Version::HTTP_11;
+    headers::prepare_reply(response.headers_mut(), &host, prefix.as_ref());
+    if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+        return Ok(response.map(|body| Reply::relayed(body, connection, in_flight)));
+    }
+    let unasked = || Refusal::Unanswered(model.name.clone(), "it switched protocols unasked".to_owned());
+    let ends = (websocket.ok_or_else(unasked)?, hyper::upgrade::on(&mut response));
+    tokio::spawn(tunnel(ends, (client.clone(), connection, in_flight)));
+    headers::ask_for_websocket(response.headers_mut());
+    Ok(response.map(|_| Reply::Own(Bytes::new())))
+}
+
+/// Tries replicas until one has begun to receive the request. From then on it is that replica's alone.
+async fn deliver(
+    client: &Client,
+    model: &Model,
+    mut request: Request<Upload>,
+) -> Result<(Response<Incoming>, Connection, InFlight), Refusal> {
+    let (mut failures, mut deadline) = (0, None);
+    loop {
+        let is_in_time = deadline.is_none_or(|deadline| Instant::now() < deadline + OVERTIME);
+        let in_flight = match (failures < QUICK_RETRIES && is_in_time).then(|| model.choose()).flatten() {
+            Some(in_flight) => in_flight,
+            None => {
+                let deadline = *deadline.get_or_insert_with(|| Instant::now() + model.max_wait());
+                Box::pin(wait(&client.gateway, model, deadline, failures > 0)).await?
+            }
+        };
+        let connection = match in_flight.idle_connection(client.thread) {
+            Some(connection) => Ok(connection),
+            None => Box::pin(in_flight.connect(client.thread)).await,
+        };
+        match connection {
+            Ok(mut connection) => match connection.sender.try_send_request(request).await {
+                Ok(response) => return Ok((response, connection, in_flight)),
+                Err(mut error) => request = error.take_message().ok_or_else(|| blame(model, &error.into_error()))?,
+            },
+            Err(error) => {
+                if model.note_unreachable(in_flight.task(), &error) {
+                    tracing::warn!("cannot reach the replica of {} at {}: {error}", model.name, in_flight.address());
+                }
+            }
+        }
+        failures += 1;
+        deadline.get_or_insert_with(|| Instant::now() + model.max_wait());
+    }
+}
+
+async fn wait(gateway: &Gateway, model: &Model, deadline: Instant, pauses: bool) -> Result<InFlight, Refusal> {
+    let (name, longest) = (|| model.name.clone(), gateway.config.queue_length);
+    let _place = model.queue(longest).ok_or_else(|| Refusal::QueueFull(name(), longest))?;
+    let until_replica = async {
+        if pauses {
+            sleep(RETRY_PAUSE).await;
+        }
+        loop {
+            let mut changed = pin!(model.changed.notified());
+            changed.as_mut().enable();
+            match model.choose() {
+                Some(in_flight) => return Ok(in_flight),
+                None if model.is_closed() => return Err(Refusal::unknown_model(&model.name)),
+                None => changed.await,
+            }
+        }
+    };
+    tokio::select! {
+        biased;
+        found = until_replica => found,
+        () = sleep_until(deadline) => Err(Refusal::NoReplica(name(), model.max_wait())),
+        () = gateway.stopping() => Err(Refusal::Stopping),
+    }
+}
+
+/// The fault is the client's if it was its body that failed.
+fn blame(model: &Model, error: &hyper::Error) -> Refusal {
+    let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
+    let unanswered = || Refusal::Unanswered(model.name.clone(), error.to_string());
+    causes.find_map(|cause| cause.downcast_ref::<Refusal>()).cloned().unwrap_or_else(unanswered)
+}
+
+/// Until either end closes, it is a request in flight.
+async fn tunnel((client, replica): (OnUpgrade, OnUpgrade), _held: impl Send) {
+    let (Ok(client), Ok(replica)) = tokio::join!(client, replica) else { return };
+    let (mut from_client, mut to_client) = tokio::io::split(TokioIo::new(client));
+    let (mut from_replica, mut to_replica) = tokio::io::split(TokioIo::new(replica));
+    tokio::select! {
+        _ = tokio::io::copy(&mut from_client, &mut to_replica) => {}
+        _ = tokio::io::copy(&mut from_replica, &mut to_client) => {}
+    }
+}

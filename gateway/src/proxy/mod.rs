@@ -1,0 +1,116 @@
+//! What a request is for, and whether it may have it.
+
+mod bodies;
+mod forward;
+mod headers;
+mod openai;
+mod refusal;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bodies::Reply;
+pub use bodies::Upload;
+use hyper::body::Incoming;
+use hyper::{Method, Request, Response, Uri};
+pub use openai::ALL_LOOKAHEAD;
+use percent_encoding::percent_decode_str;
+use refusal::Refusal;
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+
+use crate::Gateway;
+use crate::secrets::Token;
+use crate::server::Client;
+use crate::table::{Missing, Model};
+
+/// How long a request waits for the routes of a gateway that has just started.
+const ROUTES_PATIENCE: Duration = Duration::from_secs(5);
+
+pub async fn handle(client: Arc<Client>, request: Request<Incoming>) -> Result<Response<Reply>, Infallible> {
+    Ok(dispatch(&client, request).await.unwrap_or_else(Refusal::into_response))
+}
+
+async fn dispatch(client: &Arc<Client>, request: Request<Incoming>) -> Result<Response<Reply>, Refusal> {
+    let (gateway, (mut head, body)) = (&*client.gateway, request.into_parts());
+    let path = head.uri.path().strip_prefix('/').filter(|_| head.method != Method::CONNECT).ok_or(Refusal::Method)?;
+    if climbs(path) {
+        return Err(Refusal::Climbing);
+    }
+    let (first, rest) = path.split_at(path.find('/').unwrap_or(path.len()));
+    let (token, is_read) = (gateway.secrets().judge(&head.headers), matches!(head.method, Method::GET | Method::HEAD));
+    let mut upload = Upload::new(body, &gateway.config)?;
+    let (model, is_by_name) = match (first, rest) {
+        ("health", "") if is_read => {
+            return gateway.table.all().map(|_| Reply::json(&json!({"status": "ok"}))).ok_or(Refusal::NoRoutes);
+        }
+        ("v1", "/models" | "/models/") if is_read => return Box::pin(openai::list(gateway, token)).await,
+        ("v1", _) if is_read && rest.starts_with("/models/") => {
+            let model = gateway.admit(&rest["/models/".len()..], token).await?;
+            return Ok(Reply::json(&openai::describe(&model)));
+        }
+        ("v1", _) => (Box::pin(openai::find_model(gateway, token, &head, &mut upload)).await?, false),
+        _ => {
+            let model = gateway.admit(first, token).await?;
+            head.uri = within(rest, head.uri.query());
+            (model, true)
+        }
+    };
+    if !is_by_name {
+        head.uri = within(head.uri.path(), head.uri.query());
+    }
+    forward::forward(client, &model, is_by_name, Request::from_parts(head, upload)).await
+}
+
+impl Gateway {
+    async fn admit(&self, name: &str, token: Token) -> Result<Arc<Model>, Refusal> {
+        let found = self.once_routed(|| match self.table.find(name) {
+            Err(Missing::NoRoutesYet) => None,
+            found => Some(found),
+        });
+        let model = found.await?.map_err(|_| Refusal::unknown_model(name))?;
+        if token == Token::Right || model.is_public() { Ok(model) } else { Err(Refusal::BadToken) }
+    }
+
+    async fn once_routed<T>(&self, look: impl Fn() -> Option<T>) -> Result<T, Refusal> {
+        let mut since = None;
+        loop {
+            match look() {
+                Some(found) => return Ok(found),
+                None if since.get_or_insert_with(Instant::now).elapsed() > ROUTES_PATIENCE => {
+                    return Err(Refusal::NoRoutes);
+                }
+                None => Box::pin(sleep(Duration::from_millis(20))).await,
+            }
+        }
+    }
+}
+
+/// A replica may decode the path, take `\` for `/`, or drop what follows `;` in a segment, before it resolves `..`.
+fn climbs(path: &str) -> bool {
+    let decoded: std::borrow::Cow<[u8]> = percent_decode_str(path).into();
+    decoded.split(|byte| b"/\\".contains(byte)).any(|segment| segment == b".." || segment.starts_with(b"..;"))
+}
+
+/// The target as a replica gets it: a path, even if the client sent a whole URL.
+fn within(path: &str, query: Option<&str>) -> Uri {
+    let path = if path.is_empty() { "/" } else { path };
+    let target = query.map_or_else(|| path.to_owned(), |query| format!("{path}?{query}"));
+    target.try_into().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::climbs;
+
+    #[test]
+    fn every_spelling_of_a_parent_segment_climbs() {
+        for path in ["a/../b", "a/..", "..", "a/%2e%2E/b", "a/.%2e", "a/..%2fb", "a/x%5c..%5cb", "a/..;x/b"] {
+            assert!(climbs(path), "{path}");
+        }
+        for path in ["a/b..c", "a/..b", "a/.well-known", "a/./b", "a//b", "a/%zz"] {
+            assert!(!climbs(path), "{path}");
+        }
+    }
+}

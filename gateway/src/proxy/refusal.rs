@@ -1,0 +1,80 @@
+//! What the gateway answers by itself when it cannot serve a request, in the shape of OpenAI's errors.
+
+use hyper::header::{self, HeaderValue};
+use hyper::{Response, StatusCode};
+use neap_common::units::{format_duration, format_size};
+use serde_json::json;
+use std::time::Duration;
+
+use super::bodies::Reply;
+
+const RETRY_AFTER: HeaderValue = HeaderValue::from_static("5");
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("there is no model {0:?}; GET /v1/models lists them")]
+    UnknownModel(String),
+    #[error("the token is missing or wrong; send `Authorization: Bearer TOKEN`")]
+    BadToken,
+    #[error("the path has a `..` segment; send it resolved")]
+    Climbing,
+    #[error("this path does not take that method")]
+    Method,
+    #[error("the request names no model; give `model` as a string in its JSON, or send it to /MODEL/v1/...")]
+    NoModel,
+    #[error("the body is not a JSON object with a string for `model` ({0}); mend it, or send it to /MODEL/v1/...")]
+    Malformed(String),
+    #[error("`model` must be in the body's first {}; move it up, or send the request to /MODEL/v1/...", format_size(*.0))]
+    ModelTooLate(u64),
+    #[error("the body is over the gateway's max_body of {}; send less", format_size(*.0))]
+    TooLarge(u64),
+    #[error("nothing of the body came for {} (client_timeout); send it without pauses", format_duration(*.0))]
+    Stalled(Duration),
+    #[error("the body broke off or is badly chunked; send it again")]
+    BrokenBody,
+    #[error("no replica of {0} was ready within {wait} (--max-wait); try again, or see `neap show {0}`", wait = format_duration(*.1))]
+    NoReplica(String, Duration),
+    #[error("no replica of {0} is ready, and {1} requests are waiting already (queue_length); try again later")]
+    QueueFull(String, u32),
+    #[error("the gateway holds too many large requests; try again, or send this one to /MODEL/v1/...")]
+    NoRoom,
+    #[error("the gateway has not yet heard from a coordinator; try again later")]
+    NoRoutes,
+    #[error("the gateway is stopping; try again")]
+    Stopping,
+    #[error("a replica of {0} took the request and did not answer ({1}); see `neap logs {0}`")]
+    Unanswered(String, String),
+}
+
+impl Refusal {
+    pub fn unknown_model(name: &str) -> Self {
+        Self::UnknownModel(name.chars().take(200).collect())
+    }
+
+    pub fn into_response(self) -> Response<Reply> {
+        let (status, code) = match self {
+            Self::UnknownModel(_) => (StatusCode::NOT_FOUND, "model_not_found"),
+            Self::BadToken => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
+            Self::Climbing => (StatusCode::BAD_REQUEST, "invalid_path"),
+            Self::Method => (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed"),
+            Self::NoModel => (StatusCode::BAD_REQUEST, "missing_model"),
+            Self::Malformed(_) | Self::BrokenBody => (StatusCode::BAD_REQUEST, "invalid_body"),
+            Self::ModelTooLate(_) | Self::TooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "body_too_large"),
+            Self::Stalled(_) => (StatusCode::REQUEST_TIMEOUT, "body_timeout"),
+            Self::NoReplica(..) => (StatusCode::SERVICE_UNAVAILABLE, "no_replica"),
+            Self::QueueFull(..) => (StatusCode::SERVICE_UNAVAILABLE, "queue_full"),
+            Self::NoRoom | Self::NoRoutes | Self::Stopping => (StatusCode::SERVICE_UNAVAILABLE, "gateway_unavailable"),
+            Self::Unanswered(..) => (StatusCode::BAD_GATEWAY, "replica_failed"),
+        };
+        let kind = if status.is_server_error() { "server_error" } else { "invalid_request_error" };
+        let error = json!({"message": self.to_string(), "type": kind, "param": null, "code": code});
+        let mut response = Reply::json(&json!({"error": error}));
+        *response.status_mut() = status;
+        response.headers_mut().extend(match status {
+            StatusCode::SERVICE_UNAVAILABLE => Some((header::RETRY_AFTER, RETRY_AFTER)),
+            StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
+            _ => None,
+        });
+        response
+    }
+}

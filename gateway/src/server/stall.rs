@@ -1,0 +1,84 @@
+//! Giving up on a client that has stopped sending, or reading.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::time::{Sleep, sleep};
+
+/// A timer that runs only while something is pending.
+pub struct Stall {
+    pub patience: Duration,
+    timer: Option<Pin<Box<Sleep>>>,
+}
+
+impl Stall {
+    pub fn new(patience: Duration) -> Self {
+        Self { patience, timer: None }
+    }
+
+    /// Passes `polled` on, or gives `None` once it has been pending for too long.
+    pub fn watch<T>(&mut self, context: &mut Context<'_>, polled: Poll<T>) -> Poll<Option<T>> {
+        if polled.is_ready() {
+            self.timer = None;
+            return polled.map(Some);
+        }
+        self.timer.get_or_insert_with(|| Box::pin(sleep(self.patience))).as_mut().poll(context).map(|()| None)
+    }
+}
+
+pub struct WriteTimeout {
+    stream: TcpStream,
+    stall: Stall,
+}
+
+impl WriteTimeout {
+    pub fn new(stream: TcpStream, patience: Duration) -> Self {
+        Self { stream, stall: Stall::new(patience) }
+    }
+
+    fn watch(&mut self, context: &mut Context<'_>, polled: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
+        self.stall.watch(context, polled).map(|written| written.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into())))
+    }
+}
+
+impl AsyncRead for WriteTimeout {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for WriteTimeout {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        let polled = Pin::new(&mut self.stream).poll_write(context, bytes);
+        self.watch(context, polled)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let polled = Pin::new(&mut self.stream).poll_write_vectored(context, slices);
+        self.watch(context, polled)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}

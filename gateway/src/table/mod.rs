@@ -1,0 +1,110 @@
+//! The routing table: models by name, their replicas, and the requests on each.
+
+mod model;
+mod replica;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+pub use model::Model;
+use neap_common::ids::JobId;
+use neap_common::routes::{Load, Route};
+use neap_common::wire::TaskReport;
+pub use replica::{Connection, InFlight};
+use tokio::sync::Notify;
+
+pub struct Table {
+    models: RwLock<Models>,
+    threads: usize,
+    /// Something has happened that the coordinator is waiting to hear.
+    pub news: Arc<Notify>,
+}
+
+#[derive(Default)]
+struct Models {
+    by_name: BTreeMap<String, Arc<Model>>,
+    by_job: BTreeMap<JobId, Arc<Model>>,
+    /// Until it is, a name that is not here may yet be a model's.
+    is_whole: bool,
+}
+
+pub enum Missing {
+    Unknown,
+    NoRoutesYet,
+}
+
+impl Table {
+    pub fn new(threads: usize) -> Self {
+        Self { models: RwLock::default(), threads, news: Arc::default() }
+    }
+
+    fn read(&self) -> RwLockReadGuard<'_, Models> {
+        self.models.read().expect("a panic ends the process")
+    }
+
+    fn write(&self) -> RwLockWriteGuard<'_, Models> {
+        self.models.write().expect("a panic ends the process")
+    }
+
+    pub fn find(&self, name: &str) -> Result<Arc<Model>, Missing> {
+        let models = self.read();
+        models.by_name.get(name).cloned().ok_or(if models.is_whole { Missing::Unknown } else { Missing::NoRoutesYet })
+    }
+
+    /// `None` until the coordinator has sent them all.
+    pub fn all(&self) -> Option<Vec<Arc<Model>>> {
+        let models = self.read();
+        models.is_whole.then(|| models.by_name.values().cloned().collect())
+    }
+
+    pub fn clear(&self) {
+        std::mem::take(&mut *self.write()).by_job.values().for_each(|model| model.close());
+    }
+
+    pub fn update(&self, jobs: &[JobId], changed: Vec<Route>) {
+        let (jobs, mut models) = (BTreeSet::from_iter(jobs), self.write());
+        let Models { by_name, by_job, is_whole } = &mut *models;
+        let before = by_job.len();
+        by_job.retain(|job, model| {
+            if !jobs.contains(job) {
+                model.close();
+            }
+            jobs.contains(job)
+        });
+        let has_changed = by_job.len() < before || !changed.is_empty();
+        for route in changed {
+            let new = || Arc::new(Model::new(&route, self.news.clone()));
+            let model = by_job.entry(route.job).or_insert_with(new);
+            // Restoring one backup twice gives job ids out again.
+            if model.name != route.name {
+                std::mem::replace(model, new()).close();
+            }
+            model.update(route, self.threads);
+        }
+        if has_changed {
+            *by_name = by_job.values().map(|model| (model.name.clone(), model.clone())).collect();
+        }
+        *is_whole |= by_job.len() == jobs.len();
+        by_job.values().for_each(|model| model.confirm());
+    }
+
+    /// An agent's own word on its replicas, for when no coordinator passes it on.
+    pub fn heed(&self, tasks: &[TaskReport]) {
+        let models = self.read();
+        for TaskReport { task, status, job, health } in tasks {
+            if !status.is_live() {
+                models.by_job.values().for_each(|model| model.heed(*task, false));
+            } else if let Some((model, health)) = job.and_then(|job| models.by_job.get(&job)).zip(health.as_ref()) {
+                model.heed(*task, health.ready);
+            }
+        }
+    }
+
+    pub fn loads(&self) -> Vec<Load> {
+        self.read().by_job.values().map(|model| model.load()).collect()
+    }
+
+    pub fn tidy(&self) {
+        self.read().by_job.values().for_each(|model| model.tidy());
+    }
+}

@@ -1,0 +1,97 @@
+//! Serving through the gateway, with `tests/replica` as the model server.
+
+mod bad_input;
+mod client;
+mod demand;
+mod drains;
+mod health;
+mod outages;
+mod routing;
+mod updates;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use client::Front;
+use serde_json::Value;
+
+use crate::cluster::{Cluster, NEAP, eventually, succeed};
+use crate::site::Site;
+
+fn replica_program() -> PathBuf {
+    let path = Path::new(NEAP).with_file_name("examples/replica");
+    assert!(path.exists(), "build the stand-in server first, with `cargo build --example replica` or `make test`");
+    path
+}
+
+impl Cluster {
+    fn with_replica(&self, line: &str, version: &str) -> Command {
+        let mut command = self.command(line);
+        command.arg("--").arg(replica_program()).arg(version);
+        command
+    }
+
+    /// Serves version `one`, and waits until `ready` replicas are.
+    #[track_caller]
+    fn serve(&self, name: &str, flags: &str, ready: u64) {
+        succeed(self.with_replica(&format!("serve {name} {flags}"), "one"));
+        self.expect_ready(name, ready);
+    }
+
+    #[track_caller]
+    fn expect_ready(&self, name: &str, ready: u64) -> Value {
+        self.expect_that(name, |job| job["serving"]["ready_replicas"] == ready)
+    }
+
+    #[track_caller]
+    fn expect_that(&self, name: &str, is_right: impl Fn(&Value) -> bool) -> Value {
+        eventually(|| {
+            let shown = self.attempt(&format!("show {name} --json"));
+            let job: Value = serde_json::from_slice(&shown.stdout).map_err(|error| error.to_string())?;
+            if is_right(&job) { Ok(job) } else { Err(format!("the job is {job}")) }
+        })
+    }
+
+    /// Waits until this is what the live replicas have at `pointer`, in any order.
+    #[track_caller]
+    fn expect_replicas(&self, name: &str, pointer: &str, wanted: &[&str]) -> Value {
+        self.expect_that(name, |job| {
+            let text = |task: &Value| task.pointer(pointer).map(|value| value.to_string().replace('"', ""));
+            let mut found: Vec<String> = live(job).filter_map(text).collect();
+            found.sort();
+            found == wanted
+        })
+    }
+
+    fn touch(&self, file: &str) {
+        fs::write(self.path(file), "").unwrap();
+    }
+
+    fn remove(&self, file: &str) {
+        fs::remove_file(self.path(file)).unwrap();
+    }
+
+    /// The gateway of `neap up`, with its token.
+    fn front(&self) -> Front {
+        Front::at(self.read("state/gateway.url").trim(), &self.read("state/gateway.token"))
+    }
+}
+
+impl Site {
+    #[track_caller]
+    fn open(&mut self, gateway: &str) -> Front {
+        self.start(gateway);
+        let url = eventually(|| {
+            let listed: Vec<Value> =
+                serde_json::from_slice(&self.attempt("gateways --json").stdout).unwrap_or_default();
+            let url = listed.iter().find(|each| each["name"] == gateway).and_then(|each| each["url"].as_str());
+            url.map(str::to_owned).ok_or_else(|| self.read(&format!("{gateway}.log")))
+        });
+        Front::at(&url, "")
+    }
+}
+
+fn live(job: &Value) -> impl Iterator<Item = &Value> {
+    job["tasks"].as_array().unwrap().iter().filter(|task| task["state"] != "ended")
+}
