@@ -2,7 +2,7 @@ NATS_SERVER := $(CURDIR)/target/tools/nats-server
 # The paths below assume cargo's usual folder.
 export CARGO_TARGET_DIR := $(CURDIR)/target
 
-.PHONY: build demo test lint break-rules chaos gpu-check nats-server nats-server-current
+.PHONY: build demo test test-llama bench-gateway lint break-rules chaos gpu-check nats-server nats-server-current
 
 # neap looks for nats-server beside itself.
 build: nats-server
@@ -14,6 +14,15 @@ demo: build
 
 test: nats-server nats-server-current
 	cargo test --workspace --locked
+
+# Needs Python 3.10 or later, llama-server or micromamba, and the Hugging Face hub.
+test-llama: build
+	tests/llama/run
+
+# Needs wrk and nginx.
+bench-gateway: build
+	cargo build --release --locked --example replica
+	scripts/bench-gateway
 
 # Needs shellcheck and systemd-analyze.
 lint:

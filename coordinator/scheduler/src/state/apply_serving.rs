@@ -6,7 +6,7 @@ use neap_common::api::Tier;
 use neap_common::ids::{JobId, TaskId};
 use neap_common::serving::Health;
 
-use super::{LaunchId, NodeId, State, TaskPhase, Version};
+use super::{LaunchId, NodeId, Replica, State, TaskPhase, Version};
 use crate::event::{Seat, ServingEvent, Victim};
 
 impl State {
@@ -65,8 +65,12 @@ impl State {
         });
         let version = self.jobs[&id].model.version;
         for task in self.jobs[&id].tasks.clone() {
-            if matches!(self.tasks[&task].phase, TaskPhase::Planned(_)) {
-                self.edit_task(task, |task| task.replica.version = version);
+            if let TaskPhase::Planned(launch) = self.tasks[&task].phase {
+                // The old version's crashes are not held against the new.
+                self.edit_task(task, |task| {
+                    (task.replica, task.crashes) = (Replica { version, ..Replica::default() }, 0)
+                });
+                self.launches.entry(launch).and_modify(|launch| launch.not_before = self.now);
             }
         }
     }

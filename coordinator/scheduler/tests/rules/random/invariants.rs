@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use neap_common::api::{Hold, JobKind, JobState, JobView, Tier};
 use neap_common::codec;
-use neap_common::ids::JobId;
+use neap_common::ids::{JobId, TaskId};
 use neap_common::job::Association;
 use neap_common::policy::Limit;
 use neap_scheduler::{Event, Scheduler, Seat, ServingEvent, State, Victim};
@@ -19,6 +19,7 @@ pub struct Judge {
     /// A lowered limit binds running work only once that has come down to it.
     ceilings: BTreeMap<(Association, Limit), u64>,
     may_go_below_minimum: BTreeMap<JobId, bool>,
+    paired: BTreeSet<TaskId>,
     steps: u64,
     pub preemptions: u64,
     pub moves: u64,
@@ -51,22 +52,17 @@ impl Judge {
     }
 
     fn follow(&mut self, world: &World, event: &Event) {
-        let is_replacement = matches!(event, Event::Serving(ServingEvent::Replaced { .. }));
-        let takes_replicas = is_replacement || matches!(event, Event::Placed { .. } | Event::Shrunk { .. });
+        let may_cost_a_ready_minimum = self.may_cost_a_ready_minimum(event);
+        let takes_replicas = matches!(
+            event,
+            Event::Placed { .. } | Event::Shrunk { .. } | Event::Serving(ServingEvent::Replaced { .. })
+        );
         let before = takes_replicas.then(|| Picture::of(self.follower.state()));
         self.follower.replay(world.now, std::slice::from_ref(event));
-        self.replacements += u64::from(is_replacement);
-        match event {
-            Event::Serving(ServingEvent::Updated { job, candidate: Some(_), below_minimum, .. }) => {
-                _ = self.may_go_below_minimum.insert(*job, *below_minimum);
-            }
-            Event::Serving(ServingEvent::Replaced { old, .. })
-                if self
-                    .may_go_below_minimum
-                    .get(&self.follower.state().find_task(*old).map_or(JobId(0), |found| found.0))
-                    == Some(&true) => {}
-            _ => before.iter().for_each(|before| ready_minimums_stay(before, self.follower.state())),
-        }
+        before
+            .iter()
+            .filter(|_| !may_cost_a_ready_minimum)
+            .for_each(|before| ready_minimums_stay(before, self.follower.state()));
         if let Event::PolicySet { policy } = event {
             for (owner, limit) in
                 policy.associations().flat_map(|owner| Limit::HOLDING.map(|limit| (owner.clone(), limit)))
@@ -84,6 +80,24 @@ impl Judge {
             *if *tier == Tier::Surplus { &mut self.moves } else { &mut self.preemptions } +=
                 u64::from(!victims.is_empty());
         }
+    }
+
+    /// Only an update that was told that it may, and one of two replicas that count as one.
+    fn may_cost_a_ready_minimum(&mut self, event: &Event) -> bool {
+        match event {
+            Event::Serving(ServingEvent::Updated { job, candidate: Some(_), below_minimum, .. }) => {
+                self.may_go_below_minimum.insert(*job, *below_minimum);
+            }
+            Event::Serving(ServingEvent::Replaced { old, seat, .. }) => {
+                self.paired.extend([*old, seat.task]);
+                self.replacements += 1;
+                return self.may_go_below_minimum.get(&self.follower.state().find_task(*old).unwrap().0) == Some(&true);
+            }
+            Event::Crashed { task, successor, .. } if self.paired.contains(task) => _ = self.paired.insert(*successor),
+            Event::Shrunk { task } => return self.paired.contains(task),
+            _ => {}
+        }
+        false
     }
 
     /// Judged by the processes on the nodes, not by the scheduler's account of them.

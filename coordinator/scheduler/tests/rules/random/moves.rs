@@ -31,14 +31,14 @@ pub fn make_batch(world: &mut World, random: &mut Rng) {
 
 fn make_one(world: &mut World, random: &mut Rng) {
     match random.u32(..125) {
-        100..115 => change_health(world, random),
-        115..125 => use_gateway(world, random),
         0..22 => submit(world, random),
         22..34 => control(world, random),
         34..80 => hear_from_node(world, random),
         80..90 => end_task(world, random),
         90..93 => set_policy(world, random),
         93..99 => disturb_node(world, random),
+        99..114 => change_health(world, random),
+        114..124 => use_gateway(world, random),
         _ => add_node(world, random),
     }
 }
