@@ -24,11 +24,13 @@ bench-gateway: build
 	cargo build --release --locked --example replica
 	scripts/bench-gateway
 
-# Needs shellcheck and systemd-analyze.
+# Needs shellcheck, ruff and systemd-analyze.
 lint:
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
-	shellcheck scripts/* .ci/run
+	shellcheck scripts/* .ci/run tests/llama/run
+	ruff check tests
+	ruff format --check tests
 	scripts/verify-units
 
 break-rules:

@@ -64,8 +64,8 @@ pub async fn update(context: &Context, flags: UpdateFlags) -> Result<()> {
             print::note(format!("there is no room for one more replica of {name}, so the rollout waits for some"))
         }
         (true, false) => print::note(format!(
-            "there is no room for one more replica of {name}, so each stops before its successor starts, and it runs \
-             one below its minimum meanwhile; --wait-for-room waits instead"
+            "there is no room for one more replica of {name}, so each stops before its successor starts, even if that \
+             leaves fewer ready than the minimum, or none; --wait-for-room waits instead"
         )),
         (false, _) => {}
     }

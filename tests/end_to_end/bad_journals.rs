@@ -50,12 +50,12 @@ fn a_damaged_decision_stops_the_coordinator_until_it_is_told_to_go_on() {
 fn a_newer_journal_asks_for_an_upgrade() {
     let (mut site, task) = with_a_job("");
     site.kill("c1");
-    let mut newer = codec::encode(&json!({"format": 3, "checksum": u32::MAX}));
+    let mut newer = codec::encode(&json!({"format": 99, "checksum": u32::MAX}));
     let (body, checksum) = newer.split_last_chunk_mut().unwrap();
     *checksum = crc32fast::hash(body).to_be_bytes();
     site.with_journal(async |nats, _| nats.publish("neap-journal", newer.into()).await.unwrap().await.unwrap());
     site.start("c1");
-    site.expect_stop("c1", &["it has format 3", "upgrade neap"]);
+    site.expect_stop("c1", &["it has format 99", "upgrade neap"]);
     assert_fails(site.attempt("restore --as-is --config c1.toml"), 1, &["upgrade neap"]);
     assert!(is_alive(task));
 }

@@ -11,7 +11,8 @@ fn a_job_as_json_has_the_promised_fields() {
     let cluster = Cluster::simulated("nodes=1");
     assert_eq!(cluster.script("serve llama --user alice -g 2 --min-gpu 4", "exec sleep 600"), "1");
     let fields = json!({"id": 1, "name": "llama", "kind": "inference", "user": "alice", "bank": "default",
-        "state": "running", "holds": [], "gpus": 4, "replicas": 2, "attempt": 1, "exit_code": null, "endpoint": null});
+        "state": "running", "holds": [], "gpus": 4, "replicas": 2, "attempt": 1, "exit_code": null,
+        "endpoint": format!("{}/llama", cluster.read("state/gateway.url").trim())});
     cluster.expect("llama", fields.clone());
     let listed = &cluster.json("jobs")[0];
     assert!(fields.as_object().unwrap().iter().all(|(key, value)| listed.get(key) == Some(value)), "{listed}");
@@ -124,6 +125,7 @@ fn the_sample_configurations_are_read_and_a_misspelt_key_is_named() {
     let sample = |name| format!("{}/systemd/{name}", env!("CARGO_MANIFEST_DIR"));
     neap_common::text_file::read_toml::<neap_agent::Config>(sample("agent.toml").as_ref()).unwrap();
     neap_common::text_file::read_toml::<neap_coordinator::Config>(sample("coordinator.toml").as_ref()).unwrap();
+    neap_common::text_file::read_toml::<neap_gateway::Config>(sample("gateway.toml").as_ref()).unwrap();
     let output =
         std::process::Command::new(NEAP).args(["agent", "--config", &sample("coordinator.toml")]).output().unwrap();
     assert_fails(output, 1, &["line 6", "unknown field `administrators`"]);

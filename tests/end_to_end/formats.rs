@@ -8,12 +8,15 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use neap_common::codec;
+use neap_common::routes::{GatewayReport, Routes};
 use neap_common::wire::{Commands, Report};
 use serde_json::{Value, json};
 
 use crate::site::{Site, holds};
 
 const FIXTURES: [&str; 2] = ["1", "2"];
+/// A cluster with a gateway, stopped in the middle of a rollout.
+const SERVING: &str = "3";
 
 fn fixture(number: &str, name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats").join(number).join(name)
@@ -75,6 +78,32 @@ fn stored_journals_snapshots_archives_and_agent_records_open() {
 }
 
 #[test]
+fn a_stored_rollout_opens_from_its_journal_and_from_its_backup() {
+    let recorded: Value = serde_json::from_slice(&fs::read(fixture(SERVING, "model.json")).unwrap()).unwrap();
+    assert_eq!(recorded["serving"]["rollout"]["state"], "rolling");
+    for is_restored in [false, true] {
+        let mut site = Site::new(1, "");
+        // Neither the node nor the gateway is here, and neither must be given up before the jobs are read.
+        fs::write(site.path("c1.toml"), site.read("c1.toml").replace("'4s'", "'1h'")).unwrap();
+        if is_restored {
+            fs::copy(fixture(SERVING, "backup"), site.path("saved")).unwrap();
+            site.neap("restore saved --config c1.toml");
+        } else {
+            site.replace_entries((1..).zip(messages(SERVING, "journal")).collect());
+        }
+        site.start("c1");
+        site.expect_leader();
+        assert!(includes(&site.json("show model"), &recorded), "{}", site.json("show model"));
+        if !is_restored {
+            let copy = Command::new("cp").arg("-R").args([fixture(SERVING, "agent"), site.path("n1")]).status();
+            assert!(copy.unwrap().success());
+            site.start("n1");
+            site.await_text("n1.log", "with 2 tasks adopted");
+        }
+    }
+}
+
+#[test]
 fn a_stored_backup_is_restored() {
     let mut site = Site::new(1, "");
     fs::copy(fixture("2", "backup"), site.path("saved")).unwrap();
@@ -93,10 +122,12 @@ fn messages_keep_every_field_that_an_older_service_reads() {
             assert!(includes(&codec::decode(&new).unwrap(), &codec::decode(&old).unwrap()));
         }
     }
-    for number in FIXTURES {
+    for number in FIXTURES.into_iter().chain([SERVING]) {
         check::<Commands>(messages(number, "commands"));
         check::<Report>(messages(number, "reports"));
     }
+    check::<Routes>(messages(SERVING, "routes"));
+    check::<GatewayReport>(messages(SERVING, "gateways"));
 }
 
 /// Publishes until a message on `heard` has the text.

@@ -8,6 +8,7 @@
 //! | `/stream` | ten chunks, 20 ms apart |
 //! | `/hold/NAME` | one chunk, and another once the file NAME exists; it makes `left.NAME` if the client leaves |
 //! | `/think/NAME` | the same, without the first chunk or the head |
+//! | `/events` | one event; like llama-server, it then serves no more on that connection, and does not say so |
 //! | `/zeros/MIB` | that many mebibytes; it makes `left.zeros` if the client leaves |
 //! | `/socket` | a WebSocket that echoes |
 //! | `/moved`, `/die` | a redirect; none, as it exits |
@@ -66,6 +67,10 @@ fn serve(mut stream: TcpStream) -> io::Result<()> {
                 reply(if is_unready { "503 Loading" } else { "200 OK" }, "")?;
             }
             ("moved", _) => reply("307 Moved\r\nLocation: /docs", "")?,
+            ("events", _) => {
+                reply("200 OK\r\nContent-Type: text/event-stream", "data: 1\n\n")?;
+                return reader.fill_buf().map(drop);
+            }
             ("die", _) => std::process::exit(3),
             ("stream", _) => {
                 stream.write_all(CHUNKED.as_bytes())?;

@@ -64,7 +64,9 @@ impl Scheduler {
             let needed = jobs.get(&id).map_or(0, |requests| requests.div_ceil(target)).clamp(range.min, range.max);
             let wanted = job.model.wanted.unwrap_or(1).clamp(range.min, range.max);
             // A model may take longer to load than its clients wait. Were it stopped then, it would never wake.
-            let is_loading = |task: &Task| !task.replica.was_ready && task.crashes == 0;
+            let is_in_time = |since| now.since(since) < job.spec.serving.probe.startup_limit;
+            let is_loading =
+                |task: &Task| !task.replica.was_ready && task.crashes == 0 && task.running_since.is_none_or(is_in_time);
             if needed > wanted {
                 self.emit(ServingEvent::Wanted { job: id, replicas: needed });
             } else if needed < wanted

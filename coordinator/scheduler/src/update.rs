@@ -34,14 +34,15 @@ impl Scheduler {
         let (state, job) = (&self.state, &self.state.jobs[&id]);
         let (spec, candidate) = self.updated(id, asked)?;
         let replaces_replicas = candidate.is_some() && job.phase == Phase::Started;
-        let keeps_surplus = matches!(spec.work, Work::Inference(range) if range.max > range.min);
-        // One replica that can go without loss is room enough: its successor makes the next one such.
-        let can_go = |task| !state.is_up(task) || task.tier == Tier::Surplus && keeps_surplus;
+        let keeps_surplus = matches!(spec.work, Work::Inference(range) if range.max > range.min.max(1));
+        // One surplus replica is room enough: once its successor is ready, another can be spared.
+        let can_go = |task| keeps_surplus && state.can_spare(task) && state.is_in_service(task);
+        let tier = if job.minimum.is_empty() { Tier::Surplus } else { Tier::Minimum };
         let lacks_room = replaces_replicas
-            && !job.minimum.is_empty()
             && job.model.replacing.is_empty()
-            && !state.replicas_of(job).any(|task| can_go(task) && state.is_in_service(task))
-            && self.room_beside(job, Tier::Minimum).is_none();
+            && state.replicas_of(job).any(|task| state.is_up(task))
+            && !state.replicas_of(job).any(can_go)
+            && self.room_beside(job, tier).is_none();
         Ok(Forecast { replaces_replicas, lacks_room })
     }
 

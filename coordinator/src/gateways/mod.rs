@@ -21,6 +21,8 @@ pub struct Gateways {
     listening_since: Instant,
     /// Each gateway's runs.
     heard: BTreeMap<GatewayName, BTreeMap<String, Run>>,
+    /// Draining replicas that still had requests on a gateway when it fell silent. They get their whole drain.
+    left_busy: BTreeMap<GatewayName, BTreeSet<TaskId>>,
     has_news: bool,
     routes: BTreeMap<JobId, Route>,
     /// Jobs whose routes may have changed since `routes` was made.
@@ -42,6 +44,7 @@ impl Gateways {
             silent_after: silent_after.max(2 * SUPERSEDED_AFTER),
             listening_since: Instant::now(),
             heard: BTreeMap::new(),
+            left_busy: BTreeMap::new(),
             has_news: false,
             routes: BTreeMap::new(),
             touched: state.models().collect(),
@@ -60,6 +63,7 @@ impl Gateways {
             Err(problem) => return tracing::warn!("ignored a report on {subject:?}: {problem}"),
         };
         self.has_news = true;
+        self.left_busy.remove(&name);
         let runs = self.heard.entry(name.clone()).or_default();
         if report.has_left {
             runs.remove(&report.run);
@@ -94,7 +98,12 @@ impl Gateways {
             runs.retain(|_, run| last.saturating_duration_since(run.at) < SUPERSEDED_AFTER);
             self.has_news |= runs.len() < before;
             if last.max(listening_since).elapsed() > self.silent_after {
-                tracing::warn!("the gateway {name} has fallen silent, and drains no longer wait for it");
+                tracing::warn!("the gateway {name} has fallen silent, and later drains do not wait for it");
+                let draining: BTreeSet<&TaskId> = self.routes.values().flat_map(|route| &route.draining).collect();
+                let busy = runs.values().flat_map(|run| &run.report.loads).flat_map(|load| &load.busy);
+                let busy: BTreeSet<TaskId> =
+                    busy.map(|&(task, _)| task).filter(|task| draining.contains(task)).collect();
+                self.left_busy.extend((!busy.is_empty()).then(|| (name.clone(), busy)));
                 self.forget(&name, scheduler);
             }
         }
@@ -114,7 +123,9 @@ impl Gateways {
         let runs = || self.heard.values().flat_map(BTreeMap::values);
         let is_heard = |name| self.heard.get(name).is_some_and(|runs| !runs.is_empty());
         let has_heard_all = scheduler.state().gateways().keys().all(is_heard);
-        scheduler.end_drains(|task| has_heard_all && runs().all(|run| run.released.contains(&task)));
+        let is_left_busy = |task| self.left_busy.values().any(|busy| busy.contains(&task));
+        scheduler
+            .end_drains(|task| has_heard_all && runs().all(|run| run.released.contains(&task)) && !is_left_busy(task));
         let (mut jobs, mut replicas) = (BTreeMap::new(), BTreeMap::new());
         let add = |total: &mut u32, requests: u32| *total = total.saturating_add(requests);
         for load in runs().flat_map(|run| &run.report.loads) {

@@ -76,13 +76,16 @@ pub enum Reply {
 pub struct Relayed {
     body: Incoming,
     is_whole: bool,
+    is_reusable: bool,
     connection: Option<Connection>,
     request: InFlight,
 }
 
 impl Drop for Relayed {
     fn drop(&mut self) {
-        if let Some(connection) = self.connection.take_if(|_| self.is_whole || self.body.is_end_stream()) {
+        if let Some(connection) =
+            self.connection.take_if(|_| self.is_reusable && (self.is_whole || self.body.is_end_stream()))
+        {
             self.request.keep(connection);
         }
     }
@@ -95,8 +98,8 @@ impl Reply {
         response
     }
 
-    pub fn relayed(body: Incoming, connection: Connection, request: InFlight) -> Self {
-        Self::Relayed(Relayed { body, is_whole: false, connection: Some(connection), request })
+    pub fn relayed(body: Incoming, connection: Connection, is_reusable: bool, request: InFlight) -> Self {
+        Self::Relayed(Relayed { body, is_whole: false, is_reusable, connection: Some(connection), request })
     }
 }
 

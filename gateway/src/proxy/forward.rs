@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::body::Incoming;
-use hyper::header::{self, HeaderValue};
+use hyper::header;
 use hyper::upgrade::OnUpgrade;
 use hyper::{Request, Response, StatusCode, Version};
 use hyper_util::rt::TokioIo;
@@ -32,17 +32,19 @@ pub async fn forward(
     is_by_name: bool,
     mut request: Request<Upload>,
 ) -> Result<Response<Reply>, Refusal> {
-    let prefix = is_by_name.then(|| HeaderValue::try_from(["/", &model.name].concat()).ok()).flatten();
+    let prefix = model.prefix.as_ref().filter(|_| is_by_name);
     let websocket = request.extensions_mut().remove::<OnUpgrade>().filter(|_| headers::is_websocket(request.headers()));
-    headers::prepare_request(request.headers_mut(), client, prefix.as_ref());
+    headers::prepare_request(request.headers_mut(), client, prefix);
     *request.version_mut() = Version::HTTP_11;
     let host = request.headers()[header::HOST].clone();
 
     let (mut response, connection, in_flight) = deliver(client, model, request).await?;
     *response.version_mut() = Version::HTTP_11;
-    headers::prepare_reply(response.headers_mut(), &host, prefix.as_ref());
+    headers::prepare_reply(response.headers_mut(), &host, prefix);
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-        return Ok(response.map(|body| Reply::relayed(body, connection, in_flight)));
+        // llama-server closes a connection after a stream of events, without saying that it will.
+        let is_reusable = !headers::is_event_stream(response.headers());
+        return Ok(response.map(|body| Reply::relayed(body, connection, is_reusable, in_flight)));
     }
     let unasked = || Refusal::Unanswered(model.name.clone(), "it switched protocols unasked".to_owned());
     let ends = (websocket.ok_or_else(unasked)?, hyper::upgrade::on(&mut response));

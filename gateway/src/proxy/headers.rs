@@ -6,6 +6,8 @@ use hyper::header::{self, Entry, HeaderName, HeaderValue};
 use crate::secrets::KEY_HEADERS;
 use crate::server::Client;
 
+static OWN: [HeaderName; 5] =
+    [header::AUTHORIZATION, header::PROXY_AUTHORIZATION, header::EXPECT, header::TE, header::FORWARDED];
 static KEEP_ALIVE: HeaderName = HeaderName::from_static("keep-alive");
 static FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 static FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
@@ -16,12 +18,18 @@ pub fn is_websocket(headers: &HeaderMap) -> bool {
     headers.get(header::UPGRADE).is_some_and(|value| value.as_bytes().eq_ignore_ascii_case(b"websocket"))
 }
 
+pub fn is_event_stream(headers: &HeaderMap) -> bool {
+    headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
+}
+
 /// `prefix` is what has been taken off the path.
 pub fn prepare_request(headers: &mut HeaderMap, client: &Client, prefix: Option<&HeaderValue>) {
     let is_websocket = is_websocket(headers);
     remove_hop_headers(headers);
-    let own = [&header::AUTHORIZATION, &header::PROXY_AUTHORIZATION, &header::EXPECT, &header::TE, &header::FORWARDED];
-    own.into_iter().chain(&KEY_HEADERS).for_each(|name| _ = headers.remove(name));
+    let is_the_gateways = |name: &&HeaderName| OWN.contains(name) || KEY_HEADERS.contains(name);
+    while let Some(name) = headers.keys().find(is_the_gateways).cloned() {
+        headers.remove(name);
+    }
     if headers.contains_key(header::TRANSFER_ENCODING) {
         headers.remove(header::CONTENT_LENGTH);
     }

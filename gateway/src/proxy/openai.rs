@@ -12,6 +12,7 @@ use serde::Deserializer;
 use serde::de::{self, IgnoredAny, MapAccess, Visitor};
 use serde_json::{Value, json};
 use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::{Instant, timeout_at};
 
 use super::bodies::{Reply, Upload};
 use super::refusal::Refusal;
@@ -57,11 +58,14 @@ pub async fn find_model(
     }
     let kind = head.headers.get(header::CONTENT_TYPE).and_then(|value| value.as_bytes().get(.."multipart/".len()));
     let search = if kind.is_some_and(|kind| kind.eq_ignore_ascii_case(b"multipart/")) { in_form } else { in_json };
-    let (mut held, mut searched) = (Held::default(), 0);
+    let (mut held, mut searched, patience) = (Held::default(), 0, gateway.config.client_timeout);
+    // One deadline for the whole search, or a byte now and then would keep a share of the lookahead for ever.
+    let deadline = Instant::now() + patience;
     loop {
-        let frame = upload.frame().await.transpose()?;
+        let frame =
+            timeout_at(deadline, upload.frame()).await.map_err(|_| Refusal::ModelTooSlow(patience))?.transpose()?;
         let is_last = frame.is_none();
-        held.extend(gateway, &frame.and_then(|frame| frame.into_data().ok()).unwrap_or_default())?;
+        held.extend(gateway, token, &frame.and_then(|frame| frame.into_data().ok()).unwrap_or_default())?;
         let length = held.bytes.len();
         // Each search starts from the top, so doubling keeps their sum linear.
         if is_last || length >= 2 * searched || length > LOOKAHEAD {
@@ -91,8 +95,12 @@ impl AsRef<[u8]> for Held {
 }
 
 impl Held {
-    fn extend(&mut self, gateway: &Gateway, more: &[u8]) -> Result<(), Refusal> {
+    fn extend(&mut self, gateway: &Gateway, token: Token, more: &[u8]) -> Result<(), Refusal> {
         if self.bytes.len() + more.len() > FREE_LOOKAHEAD {
+            // Half is kept for those with a token.
+            if token != Token::Right && gateway.lookahead.available_permits() < ALL_LOOKAHEAD / 2 {
+                return Err(Refusal::NoRoom);
+            }
             let share =
                 gateway.lookahead.clone().try_acquire_many_owned(more.len() as u32).map_err(|_| Refusal::NoRoom)?;
             match &mut self.share {
@@ -109,6 +117,9 @@ impl Held {
 fn in_json(start: &[u8], is_whole: bool) -> Result<Option<String>, Refusal> {
     let mut found = None;
     let text = start.strip_prefix(b"\xef\xbb\xbf").unwrap_or(start);
+    // A number that is cut after one of these would read as a malformed one.
+    let cut = text.iter().rev().take(2).take_while(|byte| !is_whole && b"-+.eE".contains(byte)).count();
+    let text = &text[..text.len() - cut];
     match serde_json::Deserializer::from_slice(text).deserialize_map(Seeker(&mut found)) {
         _ if found.is_some() => Ok(found),
         Ok(()) => Err(Refusal::NoModel),

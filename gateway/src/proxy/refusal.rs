@@ -1,10 +1,11 @@
 //! What the gateway answers by itself when it cannot serve a request, in the shape of OpenAI's errors.
 
+use std::time::Duration;
+
 use hyper::header::{self, HeaderValue};
 use hyper::{Response, StatusCode};
 use neap_common::units::{format_duration, format_size};
 use serde_json::json;
-use std::time::Duration;
 
 use super::bodies::Reply;
 
@@ -26,6 +27,8 @@ pub enum Refusal {
     Malformed(String),
     #[error("`model` must be in the body's first {}; move it up, or send the request to /MODEL/v1/...", format_size(*.0))]
     ModelTooLate(u64),
+    #[error("`model` did not come within {} (client_timeout); move it up, or send the request to /MODEL/v1/...", format_duration(*.0))]
+    ModelTooSlow(Duration),
     #[error("the body is over the gateway's max_body of {}; send less", format_size(*.0))]
     TooLarge(u64),
     #[error("nothing of the body came for {} (client_timeout); send it without pauses", format_duration(*.0))]
@@ -60,7 +63,7 @@ impl Refusal {
             Self::NoModel => (StatusCode::BAD_REQUEST, "missing_model"),
             Self::Malformed(_) | Self::BrokenBody => (StatusCode::BAD_REQUEST, "invalid_body"),
             Self::ModelTooLate(_) | Self::TooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "body_too_large"),
-            Self::Stalled(_) => (StatusCode::REQUEST_TIMEOUT, "body_timeout"),
+            Self::Stalled(_) | Self::ModelTooSlow(_) => (StatusCode::REQUEST_TIMEOUT, "body_timeout"),
             Self::NoReplica(..) => (StatusCode::SERVICE_UNAVAILABLE, "no_replica"),
             Self::QueueFull(..) => (StatusCode::SERVICE_UNAVAILABLE, "queue_full"),
             Self::NoRoom | Self::NoRoutes | Self::Stopping => (StatusCode::SERVICE_UNAVAILABLE, "gateway_unavailable"),

@@ -27,6 +27,7 @@ use crate::{Gateway, proxy};
 
 /// It is also the most that is buffered of a body, in each direction.
 pub const LONGEST_HEAD: usize = 64 << 10;
+pub const DEAD_AFTER: Duration = Duration::from_secs(60);
 const BACKLOG: u32 = 4096;
 /// Files for all else than requests.
 const SPARE_FILES: u64 = 256;
@@ -54,9 +55,11 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 /// A reply may take any time, so only this ends a request whose other end has lost its power.
-pub fn notice_dead_peer(stream: &TcpStream) -> io::Result<()> {
-    let probes = TcpKeepalive::new().with_time(Duration::from_secs(15)).with_interval(Duration::from_secs(5));
-    SockRef::from(stream).set_tcp_keepalive(&probes.with_retries(3))
+pub fn notice_dead_peer(stream: &TcpStream, patience: Duration) -> io::Result<()> {
+    let (socket, interval) = (SockRef::from(stream), Duration::from_secs(15));
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(interval).with_interval(interval))?;
+    // This covers unanswered data as well as unanswered probes.
+    socket.set_tcp_user_timeout(Some(patience.clamp(DEAD_AFTER, Duration::from_secs(86_400))))
 }
 
 impl Server {
@@ -116,7 +119,7 @@ impl Server {
 async fn greet(client: Arc<Client>, stream: std::net::TcpStream) -> io::Result<()> {
     let (stream, patience) = (TcpStream::from_std(stream)?, client.gateway.config.client_timeout);
     stream.set_nodelay(true)?;
-    notice_dead_peer(&stream)?;
+    notice_dead_peer(&stream, patience)?;
     let (stream, tls) = (WriteTimeout::new(stream, patience), client.gateway.secrets().tls.clone());
     match tls {
         // Boxed, so that a plain connection's task is not as large as these.
@@ -131,6 +134,8 @@ async fn serve(client: Arc<Client>, stream: impl AsyncRead + AsyncWrite + Unpin 
     let service = service_fn(move |request| proxy::handle(client.clone(), request));
     let mut builder = Builder::new();
     builder.max_buf_size(LONGEST_HEAD).timer(TokioTimer::new()).header_read_timeout(gateway.config.client_timeout);
+    // For the small writes of a token stream, a copy and `send` cost less than `writev`.
+    builder.writev(false);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
     // A connection's errors are its client's own.
     tokio::select! {

@@ -1,6 +1,6 @@
 //! Giving up on a client that has stopped sending, or reading.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -39,10 +39,6 @@ impl WriteTimeout {
     pub fn new(stream: TcpStream, patience: Duration) -> Self {
         Self { stream, stall: Stall::new(patience) }
     }
-
-    fn watch(&mut self, context: &mut Context<'_>, polled: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
-        self.stall.watch(context, polled).map(|written| written.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into())))
-    }
 }
 
 impl AsyncRead for WriteTimeout {
@@ -58,20 +54,7 @@ impl AsyncRead for WriteTimeout {
 impl AsyncWrite for WriteTimeout {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let polled = Pin::new(&mut self.stream).poll_write(context, bytes);
-        self.watch(context, polled)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        slices: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        let polled = Pin::new(&mut self.stream).poll_write_vectored(context, slices);
-        self.watch(context, polled)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
+        self.stall.watch(context, polled).map(|written| written.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into())))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {

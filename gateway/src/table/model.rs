@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
+use hyper::header::HeaderValue;
 use neap_common::ids::TaskId;
 use neap_common::routes::{Load, Route};
 use tokio::sync::Notify;
@@ -20,6 +21,8 @@ const AGENT_DELAY: Duration = Duration::from_secs(2);
 
 pub struct Model {
     pub name: String,
+    /// `/NAME`.
+    pub prefix: Option<HeaderValue>,
     pub owner: String,
     pub created: u64,
     is_public: AtomicBool,
@@ -64,6 +67,7 @@ impl Model {
     pub(super) fn new(route: &Route, news: Arc<Notify>) -> Self {
         Self {
             name: route.name.clone(),
+            prefix: format!("/{}", route.name).try_into().ok(),
             owner: route.owner.clone(),
             created: route.created,
             is_public: AtomicBool::new(false),
@@ -124,8 +128,10 @@ impl Model {
         let mut earlier: BTreeMap<TaskId, Slot> =
             state.routed.drain(..).map(|slot| (slot.replica.task, slot)).collect();
         for target in std::mem::take(&mut route.ready) {
-            let slot = earlier.remove(&target.task).unwrap_or_else(|| {
-                let known = state.unrouted.iter().position(|replica| replica.task == target.task);
+            let is_unmoved = earlier.get(&target.task).is_some_and(|slot| slot.replica.is_at(&target));
+            let slot = is_unmoved.then(|| earlier.remove(&target.task)).flatten().unwrap_or_else(|| {
+                let known =
+                    state.unrouted.iter().position(|replica| replica.task == target.task && replica.is_at(&target));
                 let new = || Arc::new(Replica::new(&target, threads, self.news.clone()));
                 let replica = known.map_or_else(new, |at| state.unrouted.swap_remove(at));
                 replica.set_routed(true);

@@ -15,7 +15,7 @@ use tokio::task::AbortHandle;
 use tokio::time::{Instant, timeout};
 
 use crate::proxy::Upload;
-use crate::server::{LONGEST_HEAD, notice_dead_peer};
+use crate::server::{DEAD_AFTER, LONGEST_HEAD, notice_dead_peer};
 
 /// Servers close idle connections after 2 s (gunicorn) or 5 s (uvicorn, llama.cpp). A request sent at that very
 /// moment would be lost, and could not be repeated.
@@ -69,6 +69,10 @@ impl Replica {
         self.idle[thread].lock().expect("a panic ends the process")
     }
 
+    pub fn is_at(&self, target: &Target) -> bool {
+        (&self.address, self.port) == (&target.address, target.port)
+    }
+
     pub fn requests(&self) -> u32 {
         self.requests.load(Ordering::SeqCst)
     }
@@ -108,8 +112,8 @@ impl InFlight {
     pub async fn connect(&self, thread: usize) -> io::Result<Connection> {
         let stream = timeout(CONNECT_PATIENCE, TcpStream::connect((self.0.address.as_str(), self.0.port))).await??;
         stream.set_nodelay(true)?;
-        notice_dead_peer(&stream)?;
-        let handshake = Builder::new().max_buf_size(LONGEST_HEAD).handshake(TokioIo::new(stream));
+        notice_dead_peer(&stream, DEAD_AFTER)?;
+        let handshake = Builder::new().max_buf_size(LONGEST_HEAD).writev(false).handshake(TokioIo::new(stream));
         let (sender, driver) = handshake.await.map_err(io::Error::other)?;
         Ok(Connection { sender, driver: tokio::spawn(driver.with_upgrades()).abort_handle(), thread })
     }

@@ -95,10 +95,18 @@ fn every_gateway_must_agree_and_a_dead_one_holds_a_gpu_only_for_the_drain() {
     site.set_scheduling("");
     let (first, second) = (site.open("g1"), site.open("g2"));
     site.serve("m", "-g 2 --min-gpu 0 --max-gpu 2 --public --drain 5m", 1);
-    [&first, &second].map(|front| front.await_status("/m/who", 200));
+    first.await_status("/m/who", 200);
+    second.await_status("/m/who", 200);
     let (stream, _) = second.hold("m", "go");
     let training = site.script("submit -g 2", &idle("first"));
     site.expect_replicas("m", "/replica/state", &["draining"]);
+
+    // One that falls silent after it has said that it is busy may still be.
+    site.signal("g2", Signal::SIGSTOP);
+    site.await_text("c1.log", "the gateway g2 has fallen silent");
+    site.expect_replicas("m", "/replica/requests", &["0"]);
+    site.signal("g2", Signal::SIGCONT);
+    site.expect_replicas("m", "/replica/requests", &["1"]);
 
     // A gateway that is told to stop still finishes its requests, and still counts.
     site.signal("g2", Signal::SIGTERM);

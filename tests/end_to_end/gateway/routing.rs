@@ -38,6 +38,7 @@ fn a_request_reaches_the_least_busy_replica_with_its_path_and_without_its_token(
     }
     assert!(![&token, "authorization", "x-hop", "10.0.0.1"].iter().any(|text| seen.contains(text)), "{seen}");
     assert!(front.get("/m").body.contains("GET / HTTP/1.1"));
+    assert!((0..20).all(|_| front.post("/m/events", "").status == 200));
     assert!(front.get("/m/moved").head.contains("location: /m/docs"));
 }
 

@@ -114,7 +114,7 @@ impl Scheduler {
             };
             let plan = match state.in_place_of(old) {
                 Some(in_place) if !state.is_up(old) => Some(in_place),
-                in_place => beside().or(in_place.filter(|_| old.tier == Tier::Surplus)),
+                in_place => beside().or(in_place.filter(|_| state.can_spare(old))),
             };
             Some((old.id, plan?))
         });
@@ -136,6 +136,12 @@ impl State {
     pub(crate) fn is_up(&self, task: &Task) -> bool {
         let has_lasted = task.running_since.is_some_and(|since| since + WORKER_TRIAL <= self.now);
         self.is_ready(task) || self.is_worker(task) && task.phase == TaskPhase::Running && has_lasted
+    }
+
+    /// Whether a job still has its minimum, and something to serve with, while this replica is replaced.
+    pub(crate) fn can_spare(&self, task: &Task) -> bool {
+        let has_another = || self.replicas_of(&self.jobs[&task.job]).any(|each| each.id != task.id && self.is_up(each));
+        task.tier == Tier::Surplus && (!self.is_up(task) || has_another())
     }
 
     fn is_worker(&self, task: &Task) -> bool {

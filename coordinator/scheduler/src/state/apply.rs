@@ -27,6 +27,7 @@ impl State {
                     node.set_hardware(hardware);
                     node.agent.clone_from(agent);
                 });
+                self.touch_models_on(id);
             }
             Event::NodeRemoved { node } => {
                 self.rebuild_node(self.node_id(node), |node| (node.removed, node.online) = (true, false));
@@ -95,7 +96,11 @@ impl State {
             }
             Event::Stopped { job, reason, fate } => self.stop_job(*job, *reason, fate.clone()),
             Event::Shrunk { task } => self.stop_task(*task, StopReason::Shrunk),
-            Event::Promoted { task } => self.edit_task(*task, |task| task.tier = Tier::Minimum),
+            Event::Promoted { task } => {
+                // A replacement that is needed for the minimum replaces nothing any more.
+                self.jobs.entry(self.tasks[task].job).and_modify(|job| _ = job.model.replacing.remove(task));
+                self.edit_task(*task, |task| task.tier = Tier::Minimum);
+            }
             Event::Swapped { minimum, surplus } => {
                 self.edit_task(*minimum, |task| task.tier = Tier::Surplus);
                 self.edit_task(*surplus, |task| task.tier = Tier::Minimum);
