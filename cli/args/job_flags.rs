@@ -10,7 +10,7 @@ use neap_common::units::{parse_duration, parse_size};
 use nix::sys::stat::{Mode, umask};
 
 #[derive(Args)]
-pub struct CommonFlags {
+pub struct TaskFlags {
     /// GPUs for each task [default: 0; for serve, 1]
     #[arg(short, long, value_name = "N")]
     gpus: Option<u32>,
@@ -23,15 +23,21 @@ pub struct CommonFlags {
     /// Only GPUs whose model contains TEXT, in any letter case
     #[arg(long, value_name = "TEXT")]
     gpu_model: Option<String>,
+    /// The time from SIGTERM to SIGKILL [default: 30s]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    grace: Option<String>,
+}
+
+#[derive(Args)]
+pub struct CommonFlags {
+    #[command(flatten)]
+    task: TaskFlags,
     /// The bank to charge [default: the user's first]
     #[arg(long)]
     bank: Option<String>,
     /// Submit as this user; for administrators
     #[arg(long)]
     user: Option<String>,
-    /// The time from SIGTERM to SIGKILL [default: 30s]
-    #[arg(long, value_name = "DURATION", value_parser = duration)]
-    grace: Option<String>,
 }
 
 #[derive(Args)]
@@ -81,18 +87,16 @@ pub fn here(command: Vec<OsString>) -> Result<Submission> {
     })
 }
 
+impl TaskFlags {
+    pub fn add_to(self, submission: Submission) -> Submission {
+        let Self { gpus, cores, memory: memory_bytes, gpu_model, grace } = self;
+        Submission { gpus, cores, memory_bytes, gpu_model, grace, ..submission }
+    }
+}
+
 impl CommonFlags {
     pub fn submission(self, command: Vec<OsString>) -> Result<Submission> {
-        Ok(Submission {
-            user: self.user,
-            bank: self.bank,
-            gpus: self.gpus,
-            cores: self.cores,
-            memory_bytes: self.memory,
-            gpu_model: self.gpu_model,
-            grace: self.grace,
-            ..here(command)?
-        })
+        Ok(self.task.add_to(Submission { user: self.user, bank: self.bank, ..here(command)? }))
     }
 }
 

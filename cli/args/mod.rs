@@ -130,7 +130,10 @@ pub enum ClientCommand {
     #[command(after_help = "Example:\n  neap serve llama --min-gpu 2 --max-gpu 8 --ready /health --wait -- \\\n    \
                       sh -c 'exec vllm serve ./llama --served-model-name llama --port $PORT'")]
     Serve(ServeFlags),
-    /// Change an inference job, replacing its replicas one by one if need be. With no change given, restart them so
+    /// Change an inference job, replacing its replicas one by one if need be. With no change given, restart them
+    ///
+    /// What is not given stays as it is; the defaults below are those of `serve`. GPUs, cores, memory and the minimum
+    /// can change only while the job is not placed.
     #[command(
         after_help = "Example:\n  neap update llama --wait -- sh -c 'exec vllm serve ./llama-2 --port $PORT'\n  \
                             neap update llama --target-concurrency 16    # restarts nothing"

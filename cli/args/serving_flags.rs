@@ -6,9 +6,8 @@ use std::num::NonZeroU32;
 use anyhow::Result;
 use clap::Args;
 use neap_common::api::{JobKind, RangeRequest, ServingRequest, Submission, Update};
-use neap_common::units::parse_size;
 
-use super::job_flags::{CommonFlags, duration, here};
+use super::job_flags::{CommonFlags, TaskFlags, duration, here};
 
 #[derive(Args)]
 pub struct ServeFlags {
@@ -47,21 +46,8 @@ pub struct UpdateFlags {
     /// Undo --target-concurrency
     #[arg(long, conflicts_with = "target_concurrency")]
     no_target_concurrency: bool,
-    /// The time from SIGTERM to SIGKILL
-    #[arg(long, value_name = "DURATION", value_parser = duration)]
-    grace: Option<String>,
-    /// GPUs for each replica. Like the next three, it can change only while the job is not placed
-    #[arg(short, long, value_name = "N")]
-    gpus: Option<u32>,
-    /// Cores for each replica
-    #[arg(short, long, value_name = "N")]
-    cores: Option<u32>,
-    /// Memory to reserve for each replica
-    #[arg(short, long, value_name = "SIZE", value_parser = parse_size)]
-    memory: Option<u64>,
-    /// Only GPUs whose model contains TEXT
-    #[arg(long, value_name = "TEXT")]
-    gpu_model: Option<String>,
+    #[command(flatten)]
+    task: TaskFlags,
     /// If there is no room for one more replica, wait for some, and never go below the minimum
     #[arg(long)]
     pub wait_for_room: bool,
@@ -142,18 +128,20 @@ impl UpdateFlags {
             ..asked
         };
         let program = if self.command.is_empty() { Submission::default() } else { here(self.command)? };
+        let Submission { gpus, cores, memory_bytes, gpu_model, grace, command, directory, environment, umask, .. } =
+            self.task.add_to(program);
         Ok(Update {
-            gpus: self.gpus,
-            cores: self.cores,
-            memory_bytes: self.memory,
-            gpu_model: self.gpu_model,
-            grace: self.grace,
+            gpus,
+            cores,
+            memory_bytes,
+            gpu_model,
+            grace,
             range: self.range.into(),
             serving,
-            command: Some(program.command).filter(|command| !command.is_empty()),
-            directory: program.directory,
-            environment: program.environment,
-            umask: program.umask,
+            command: Some(command).filter(|command| !command.is_empty()),
+            directory,
+            environment,
+            umask,
             below_minimum: false,
         })
     }

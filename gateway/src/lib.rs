@@ -33,6 +33,9 @@ pub async fn run(config: Config) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut hangup = signal(SignalKind::hangup())?;
     let secrets = RwLock::new(Secrets::read(&config)?);
+    if !secrets.read().is_ok_and(|secrets| secrets.has_tokens()) {
+        tracing::warn!("token_files gives no token, so only jobs served with --public can be reached");
+    }
     let listener = server::listen(config.listen)
         .with_context(|| format!("cannot listen on {}; stop what has that port, or change `listen`", config.listen))?;
     let (name, url) = config.identity(listener.local_addr()?)?;

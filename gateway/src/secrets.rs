@@ -39,6 +39,10 @@ impl Secrets {
         Ok(Self { tokens, tls: config.tls.as_ref().map(read_tls).transpose()? })
     }
 
+    pub fn has_tokens(&self) -> bool {
+        !self.tokens.is_empty()
+    }
+
     pub fn judge(&self, headers: &HeaderMap) -> Token {
         let bearer = headers.get(AUTHORIZATION).map(|value| match value.as_bytes().split_at_checked("bearer ".len()) {
             Some((scheme, token)) if scheme.eq_ignore_ascii_case(b"bearer ") => token.trim_ascii(),

@@ -6,6 +6,7 @@
 //! |---|---|
 //! | `/health` | 503 while `loading.VERSION` or `unready.REPLICA` exists |
 //! | `/stream` | ten chunks, 20 ms apart |
+//! | `/endless` | two chunks a second |
 //! | `/hold/NAME` | one chunk, and another once the file NAME exists; it makes `left.NAME` if the client leaves |
 //! | `/think/NAME` | the same, without the first chunk or the head |
 //! | `/events` | one event; like llama-server, it then serves no more on that connection, and does not say so |
@@ -80,6 +81,13 @@ fn serve(mut stream: TcpStream) -> io::Result<()> {
                 }
                 chunk(&mut stream, b"")?;
             }
+            ("endless", _) => {
+                stream.write_all(CHUNKED.as_bytes())?;
+                loop {
+                    chunk(&mut stream, &[b'x'; 256])?;
+                    thread::sleep(Duration::from_millis(500));
+                }
+            }
             (kind @ ("hold" | "think"), name) => {
                 if kind == "hold" {
                     stream.write_all(CHUNKED.as_bytes()).and_then(|()| chunk(&mut stream, who.as_bytes()))?;
@@ -139,9 +147,8 @@ fn chunk(stream: &mut TcpStream, bytes: &[u8]) -> io::Result<()> {
     stream.write_all(&[format!("{:x}\r\n", bytes.len()).as_bytes(), bytes, b"\r\n"].concat())
 }
 
-/// A name that starts with `slow` is looked for seldom, so that thousands can wait.
 fn hold(stream: &mut TcpStream, name: &str) -> io::Result<()> {
-    stream.set_read_timeout(Some(Duration::from_millis(if name.starts_with("slow") { 2000 } else { 10 })))?;
+    stream.set_read_timeout(Some(Duration::from_millis(10)))?;
     while !Path::new(name).exists() {
         if !stream.peek(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
             fs::write(format!("left.{name}"), "left")?;

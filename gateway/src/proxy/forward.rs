@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::body::Incoming;
-use hyper::header;
+use hyper::header::{self, HeaderValue};
 use hyper::upgrade::OnUpgrade;
 use hyper::{Request, Response, StatusCode, Version};
 use hyper_util::rt::TokioIo;
@@ -30,13 +30,14 @@ pub async fn forward(
     client: &Arc<Client>,
     model: &Model,
     is_by_name: bool,
-    mut request: Request<Upload>,
+    mut request: Request<Box<Upload>>,
 ) -> Result<Response<Reply>, Refusal> {
     let prefix = model.prefix.as_ref().filter(|_| is_by_name);
     let websocket = request.extensions_mut().remove::<OnUpgrade>().filter(|_| headers::is_websocket(request.headers()));
     headers::prepare_request(request.headers_mut(), client, prefix);
     *request.version_mut() = Version::HTTP_11;
-    let host = request.headers()[header::HOST].clone();
+    // A copy, since a clone would keep the whole buffer that the head was read into.
+    let host = HeaderValue::from_bytes(request.headers()[header::HOST].as_bytes()).expect("it was a header's value");
 
     let (mut response, connection, in_flight) = deliver(client, model, request).await?;
     *response.version_mut() = Version::HTTP_11;
@@ -57,7 +58,7 @@ pub async fn forward(
 async fn deliver(
     client: &Client,
     model: &Model,
-    mut request: Request<Upload>,
+    mut request: Request<Box<Upload>>,
 ) -> Result<(Response<Incoming>, Connection, InFlight), Refusal> {
     let (mut failures, mut deadline) = (0, None);
     loop {

@@ -40,7 +40,7 @@ async fn dispatch(client: &Arc<Client>, request: Request<Incoming>) -> Result<Re
     }
     let (first, rest) = path.split_at(path.find('/').unwrap_or(path.len()));
     let (token, is_read) = (gateway.secrets().judge(&head.headers), matches!(head.method, Method::GET | Method::HEAD));
-    let mut upload = Upload::new(body, &gateway.config)?;
+    let mut upload = Box::new(Upload::new(body, &gateway.config)?);
     let (model, is_by_name) = match (first, rest) {
         ("health", "") if is_read => {
             return gateway.table.all().map(|_| Reply::json(&json!({"status": "ok"}))).ok_or(Refusal::NoRoutes);

@@ -15,8 +15,8 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use socket2::{SockRef, TcpKeepalive};
+use stall::ClientStream;
 pub use stall::Stall;
-use stall::WriteTimeout;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::runtime::{self, Handle};
@@ -120,7 +120,7 @@ async fn greet(client: Arc<Client>, stream: std::net::TcpStream) -> io::Result<(
     let (stream, patience) = (TcpStream::from_std(stream)?, client.gateway.config.client_timeout);
     stream.set_nodelay(true)?;
     notice_dead_peer(&stream, patience)?;
-    let (stream, tls) = (WriteTimeout::new(stream, patience), client.gateway.secrets().tls.clone());
+    let (stream, tls) = (ClientStream::new(stream, patience), client.gateway.secrets().tls.clone());
     match tls {
         // Boxed, so that a plain connection's task is not as large as these.
         Some(tls) => Box::pin(serve(client, Box::pin(timeout(patience, tls.accept(stream))).await??)).await,

@@ -1,13 +1,16 @@
-//! Giving up on a client that has stopped sending, or reading.
+//! A client's socket, and giving up on a client that has stopped sending, or reading.
 
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf, Take};
 use tokio::net::TcpStream;
 use tokio::time::{Sleep, sleep};
+
+/// A read that fills hyper's 8 KiB buffer doubles it. A long prompt would then cost that for its whole reply.
+const LONGEST_READ: u64 = (8 << 10) - 1;
 
 /// A timer that runs only while something is pending.
 pub struct Stall {
@@ -30,38 +33,39 @@ impl Stall {
     }
 }
 
-pub struct WriteTimeout {
-    stream: TcpStream,
+pub struct ClientStream {
+    stream: Take<TcpStream>,
     stall: Stall,
 }
 
-impl WriteTimeout {
+impl ClientStream {
     pub fn new(stream: TcpStream, patience: Duration) -> Self {
-        Self { stream, stall: Stall::new(patience) }
+        Self { stream: stream.take(0), stall: Stall::new(patience) }
     }
 }
 
-impl AsyncRead for WriteTimeout {
+impl AsyncRead for ClientStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
+        self.stream.set_limit(LONGEST_READ);
         Pin::new(&mut self.stream).poll_read(context, buffer)
     }
 }
 
-impl AsyncWrite for WriteTimeout {
+impl AsyncWrite for ClientStream {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        let polled = Pin::new(&mut self.stream).poll_write(context, bytes);
+        let polled = Pin::new(self.stream.get_mut()).poll_write(context, bytes);
         self.stall.watch(context, polled).map(|written| written.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into())))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(context)
+        Pin::new(self.stream.get_mut()).poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
+        Pin::new(self.stream.get_mut()).poll_shutdown(context)
     }
 }

@@ -36,7 +36,8 @@ pub struct Replica {
 
 /// Dropping it closes it, which is how a replica learns that a request is cancelled.
 pub struct Connection {
-    pub sender: SendRequest<Upload>,
+    /// Boxed, since each connection sets aside room for 32 requests.
+    pub sender: SendRequest<Box<Upload>>,
     driver: AbortHandle,
     thread: usize,
 }
@@ -113,7 +114,7 @@ impl InFlight {
         let stream = timeout(CONNECT_PATIENCE, TcpStream::connect((self.0.address.as_str(), self.0.port))).await??;
         stream.set_nodelay(true)?;
         notice_dead_peer(&stream, DEAD_AFTER)?;
-        let handshake = Builder::new().max_buf_size(LONGEST_HEAD).writev(false).handshake(TokioIo::new(stream));
+        let handshake = Builder::new().max_buf_size(LONGEST_HEAD).handshake(TokioIo::new(stream));
         let (sender, driver) = handshake.await.map_err(io::Error::other)?;
         Ok(Connection { sender, driver: tokio::spawn(driver.with_upgrades()).abort_handle(), thread })
     }

@@ -117,12 +117,14 @@ fn the_address_and_the_token_outlast_neap_up() {
     assert_eq!(front.get("/m/who").status, 200);
 
     let token = cluster.read("state/gateway.token");
-    cluster.stop(Signal::SIGTERM);
-    // Another test may take a port that is free for a moment; this address is nobody else's.
-    let address = format!("127.0.44.{}:7411", std::process::id() % 250 + 1);
-    cluster.start(cluster.up_command(&format!("--simulate nodes=1,gpus=1 --gateway {address}")));
-    assert_eq!((cluster.front().address, cluster.read("state/gateway.token")), (address, token));
-    assert_eq!(cluster.front().get("/m/who").status, 200);
+    // Below the ephemeral ports, which another test's connection could take, and above those of tasks.
+    let port = 30_000 + std::process::id() % 2000;
+    for (flag, host) in [(format!("--gateway 127.0.0.2:{port}"), "127.0.0.2"), (String::new(), "127.0.0.1")] {
+        cluster.stop(Signal::SIGTERM);
+        cluster.start(cluster.up_command(&format!("--simulate nodes=1,gpus=1 {flag}")));
+        assert_eq!((cluster.front().address, &cluster.read("state/gateway.token")), (format!("{host}:{port}"), &token));
+        assert_eq!(cluster.front().get("/m/who").status, 200);
+    }
 }
 
 #[test]

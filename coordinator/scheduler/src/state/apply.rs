@@ -121,7 +121,10 @@ impl State {
                 (self.restoration, self.last.job, self.last.task) = (Some(*restoration), last_job.0, last_task.0);
                 self.tasks.values_mut().for_each(|task| task.unconfirmed = task.is_occupying());
             }
-            Event::Confirmed { task } => _ = self.tasks.entry(*task).and_modify(|task| task.unconfirmed = false),
+            Event::Confirmed { task } => {
+                self.tasks.entry(*task).and_modify(|task| task.unconfirmed = false);
+                self.touched.jobs.insert(self.tasks[task].job);
+            }
             Event::RestoreSettled { in_doubt } => {
                 self.restoration = None;
                 self.touched.nodes.extend(self.nodes.ids());

@@ -22,7 +22,9 @@ impl State {
             let is_silent = !node.online && !is_reporting(&node.name);
             Some(Target { task: task.id, address: node.hardware.address.clone(), port, is_silent })
         };
-        let ready = self.tasks_of(job).filter(|task| task.phase == TaskPhase::Running && task.replica.is_ready);
+        // The port of a replica from a backup may be another job's by now.
+        let is_routed = |task: &&Task| task.phase == TaskPhase::Running && task.replica.is_ready && !task.unconfirmed;
+        let ready = self.tasks_of(job).filter(is_routed);
         Some(Route {
             job: id,
             name: job.spec.name.clone(),

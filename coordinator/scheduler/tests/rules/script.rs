@@ -114,7 +114,9 @@ impl Player {
         assert!(options.0.is_empty(), "unknown option in: {command}");
         self.world.commit();
         self.world.settle(|job| self.lingering.contains(&job));
-        self.world.scheduler.check().unwrap();
+        if !self.world.scheduler.state().is_restoring() {
+            self.world.scheduler.check().unwrap();
+        }
         self.changes()
     }
 

@@ -46,6 +46,7 @@ impl Player {
         };
         match verb {
             "replicas" => Some(self.replicas(job).map(describe).collect::<Vec<_>>().join(" | ")),
+            "routed" => Some(self.world.scheduler.state().route(self.jobs[job], |_| false)?.ready.len().to_string()),
             "forecast" => {
                 let forecast = self.world.scheduler.forecast(self.jobs[job], &Update::default()).unwrap();
                 Some(if forecast.lacks_room { "no room" } else { "room" }.to_owned())
@@ -69,6 +70,7 @@ impl Player {
                     .filter(|(task, _)| chosen.contains(task))
                     .for_each(|(_, each)| each.is_ready = verb == "ready");
             }
+            "restore" => self.world.scheduler.begin_restore(0, 0, self.world.now),
             "release" => {
                 let chosen = self.chosen(subject, options);
                 self.world.scheduler.end_drains(|task| chosen.contains(&task));
