@@ -51,6 +51,9 @@ pub struct UpdateFlags {
     /// If there is no room for one more replica, wait for some, and never go below the minimum
     #[arg(long)]
     pub wait_for_room: bool,
+    /// Call off a new version that is yet to be ready, and change nothing else
+    #[arg(long, conflicts_with_all = ["RangeFlags", "ServingFlags", "TaskFlags", "no_ready", "private", "no_target_concurrency", "wait_for_room", "dry_run", "wait", "command"])]
+    pub abort: bool,
     /// Say what would happen, and change nothing
     #[arg(long, conflicts_with = "wait")]
     pub dry_run: bool,

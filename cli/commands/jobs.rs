@@ -4,16 +4,16 @@ use std::time::Duration;
 
 use anyhow::Result;
 use neap_common::api::{
-    Explanation, JobDetail, JobKind, JobState, JobView, RequestView, RolloutState, ServingView, TaskView,
+    Explanation, JobDetail, JobKind, JobState, JobView, ReplicaState, RequestView, RolloutState, ServingView, TaskView,
 };
 use neap_common::job::Shape;
-use neap_common::text::{counted, printable};
+use neap_common::text::{OsText, counted, printable};
 use neap_common::units::{Time, format_duration};
 
 use super::{Context, job_path};
 use crate::print::{self, joined, or_dash};
 
-const ENDED_REPLICAS_SHOWN: usize = 10;
+const ENDED_REPLICAS_SHOWN: usize = 5;
 
 pub async fn list(context: &Context, all: bool) -> Result<()> {
     let jobs: Vec<JobView> = context.client.get(&format!("/v1/jobs?all={all}")).await?;
@@ -83,6 +83,7 @@ pub fn describe_request(request: &RequestView) -> String {
     let gpu_model = request.gpu_model.as_deref().map(Into::into);
     let shape = Shape { gpus: request.gpus, cores: request.cores, memory: request.memory_bytes, gpu_model };
     match (request.min_replicas, request.max_replicas) {
+        (Some(min), Some(max)) if min == max => format!("{} of {shape}", counted(max, "replica")),
         (Some(min), Some(max)) => format!("{min} to {} of {shape}", counted(max, "replica")),
         _ => format!("{} with {shape}", counted(request.nodes.unwrap_or(1), "node")),
     }
@@ -92,7 +93,8 @@ pub async fn show(context: &Context, reference: &str) -> Result<()> {
     context.show(&context.job(reference).await?, print_detail)
 }
 
-fn print_detail(JobDetail { job, command, directory, tasks }: &JobDetail) -> Result<()> {
+fn print_detail(JobDetail { job, command, directory, trial_command, tasks }: &JobDetail) -> Result<()> {
+    let quoted = |words: &Vec<OsText>| joined(words.iter().map(|word| print::shell_word(&word.lossy())), " ");
     let fields = [
         ("job", Some(format!("{} ({})", job.id, job.name))),
         ("kind", Some(kind(job).to_owned())),
@@ -106,16 +108,14 @@ fn print_detail(JobDetail { job, command, directory, tasks }: &JobDetail) -> Res
         ("time limit", job.request.time.clone()),
         ("requeue", job.request.requeue.then(|| "if its node is lost".to_owned())),
         ("grace", Some(job.request.grace.clone())),
-        (
-            "command",
-            command.as_ref().map(|words| joined(words.iter().map(|word| print::shell_word(&word.lossy())), " ")),
-        ),
+        ("command", command.as_ref().map(quoted)),
+        ("on trial", trial_command.as_ref().map(quoted)),
         ("directory", directory.as_ref().map(|directory| directory.lossy().into_owned())),
         ("submitted", Some(job.submitted_at.clone())),
         ("started", job.started_at.clone()),
         ("finished", job.finished_at.clone()),
     ];
-    let fields = fields.into_iter().chain(job.serving.iter().flat_map(|serving| serving_fields(serving)));
+    let fields = fields.into_iter().chain(job.serving.iter().flat_map(|serving| serving_fields(serving, tasks)));
     print::table(&[], fields.filter_map(|(name, value)| Some(vec![name.to_owned(), value?])))?;
     if tasks.is_empty() {
         return Ok(());
@@ -136,7 +136,7 @@ fn print_detail(JobDetail { job, command, directory, tasks }: &JobDetail) -> Res
     Ok(())
 }
 
-fn serving_fields(serving: &ServingView) -> [(&'static str, Option<String>); 7] {
+fn serving_fields(serving: &ServingView, tasks: &[TaskView]) -> [(&'static str, Option<String>); 7] {
     let ServingView { startup_limit, unready_limit, max_wait, cooldown, wanted_replicas, version, .. } = serving;
     let ready = serving.ready.as_ref().map(|path| {
         format!("while {path} answers 200; restarted after {startup_limit} loading, or {unready_limit} unready")
@@ -149,6 +149,8 @@ fn serving_fields(serving: &ServingView) -> [(&'static str, Option<String>); 7] 
         RolloutState::Stopped => Some(format!("; the update to {} has stopped", rollout.version)),
         RolloutState::Done => None,
     });
+    let is_deaf = |task: &TaskView| task.replica.as_ref().is_some_and(|each| each.state == Some(ReplicaState::Running));
+    let deaf = if tasks.iter().any(is_deaf) { "; none has listened on its $PORT" } else { "" };
     [
         ("access", Some(if serving.public { "public" } else { "with a token" }.to_owned())),
         ("ready", ready.or(Some("while it listens on $PORT".to_owned()))),
@@ -156,7 +158,7 @@ fn serving_fields(serving: &ServingView) -> [(&'static str, Option<String>); 7] 
         ("max wait", Some(max_wait.clone())),
         ("demand", demand),
         ("version", Some(format!("{version}{}", rollout.unwrap_or_default()))),
-        ("replicas", Some(format!("{} ready", serving.ready_replicas))),
+        ("replicas", Some(format!("{} ready{deaf}", serving.ready_replicas))),
     ]
 }
 

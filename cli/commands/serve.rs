@@ -6,10 +6,11 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, bail};
 use hyper::Method;
 use neap_common::api::{
-    Explanation, Forecast, GatewayView, JobDetail, JobState, JobView, RolloutState, ServingView, TaskState, Update,
+    Explanation, Forecast, GatewayView, JobDetail, JobState, JobView, ReplicaState, RolloutState, ServingView,
+    TaskState, TaskView, Update,
 };
 use neap_common::ids::JobId;
-use neap_common::text::counted;
+use neap_common::text::{OsText, counted};
 use neap_common::units::format_duration;
 
 use super::control::describe_end;
@@ -22,8 +23,9 @@ use crate::print;
 const MOST_FAILED_STARTS: u32 = 3;
 
 pub async fn serve(context: &Context, flags: ServeFlags) -> Result<()> {
-    let waits = flags.wait;
-    let mut job: JobView = context.client.send(Method::POST, "/v1/jobs", &flags.submission()?).await?;
+    let (waits, submission) = (flags.wait, flags.submission()?);
+    warn_of_literal_port(&submission.command);
+    let mut job: JobView = context.client.send(Method::POST, "/v1/jobs", &submission).await?;
     if !context.json {
         print::line(job.id)?;
     }
@@ -41,6 +43,16 @@ pub async fn serve(context: &Context, flags: ServeFlags) -> Result<()> {
     Ok(())
 }
 
+fn warn_of_literal_port(command: &[OsText]) {
+    let is_bare =
+        |word: &OsText| !word.0.contains(&b' ') && (word.0.ends_with(b"$PORT") || word.0.ends_with(b"${PORT}"));
+    if command.iter().any(is_bare) {
+        print::note(
+            "no shell reads the command, so $PORT stays as it is; write it as sh -c 'exec SERVER --port $PORT'",
+        );
+    }
+}
+
 fn is_ready(JobDetail { job, tasks, .. }: &JobDetail) -> Result<bool> {
     let ready = serving(job)?.ready_replicas;
     let failed =
@@ -56,8 +68,14 @@ fn is_ready(JobDetail { job, tasks, .. }: &JobDetail) -> Result<bool> {
 
 pub async fn update(context: &Context, flags: UpdateFlags) -> Result<()> {
     let (path, name) = (job_path(&flags.job), flags.job.clone());
+    if flags.abort {
+        let job: JobView = context.client.send(Method::POST, &format!("{path}/abort-update"), &()).await?;
+        print::note(job.message.as_deref().unwrap_or_default());
+        return context.show(&job, |_| Ok(()));
+    }
     let (waits, waits_for_room, is_dry_run) = (flags.wait, flags.wait_for_room, flags.dry_run);
     let update = flags.update()?;
+    update.command.iter().for_each(|command| warn_of_literal_port(command));
     let forecast: Forecast = context.client.send(Method::POST, &format!("{path}/forecast"), &update).await?;
     match (forecast.lacks_room, waits_for_room) {
         (true, true) => {
@@ -79,7 +97,7 @@ pub async fn update(context: &Context, flags: UpdateFlags) -> Result<()> {
     print::note(match version {
         None => format!("{} is updated, and no replica is restarted", job.name),
         Some(version) if waits => {
-            job = follow(context, job.id, |detail| is_rolled_out(&detail.job, version)).await?;
+            job = follow(context, job.id, |detail| is_rolled_out(detail, version)).await?;
             format!("{} runs version {version}", job.name)
         }
         Some(version) => format!("{0} is moving to version {version}; `neap show {0}` follows it", job.name),
@@ -87,7 +105,7 @@ pub async fn update(context: &Context, flags: UpdateFlags) -> Result<()> {
     context.show(&job, |_| Ok(()))
 }
 
-fn is_rolled_out(job: &JobView, version: u32) -> Result<bool> {
+fn is_rolled_out(JobDetail { job, tasks, .. }: &JobDetail, version: u32) -> Result<bool> {
     let serving = serving(job)?;
     let rollout = serving.rollout.as_ref().filter(|rollout| rollout.version == version);
     let rollout = rollout.with_context(|| format!("another update of {} has taken this one's place", job.name))?;
@@ -95,7 +113,11 @@ fn is_rolled_out(job: &JobView, version: u32) -> Result<bool> {
         RolloutState::Rolling => Ok(false),
         RolloutState::Done => Ok(true),
         RolloutState::Stopped => {
-            bail!("{}. See `neap logs {}`", rollout.message.as_deref().unwrap_or_default(), job.name)
+            let trial = tasks.iter().rfind(|task| task.replica.as_ref().is_some_and(|each| each.version == version));
+            let logs = trial.map(|task| {
+                format!(". See `neap logs {} --replica {} --attempt {}`", job.name, task.index, task.attempt)
+            });
+            bail!("{}{}", rollout.message.as_deref().unwrap_or_default(), logs.unwrap_or_default())
         }
     }
 }
@@ -118,10 +140,7 @@ async fn follow(context: &Context, id: JobId, is_done: impl Fn(&JobDetail) -> Re
             }
         };
         for task in detail.tasks.iter().filter(|task| !matches!(task.state, TaskState::Planned | TaskState::Starting)) {
-            let version = task.replica.as_ref().map_or(1, |replica| replica.version);
-            let error = jobs::last_error(task).map(|error| format!(": {error}")).unwrap_or_default();
-            let (node, state) = (jobs::node_name(task), jobs::replica_state(task));
-            say(Some(task.id), format!("replica {} (version {version}) on {node} is {state}{error}", task.index));
+            say(Some(task.id), describe_replica(task));
         }
         match detail.job.state {
             state if state.is_finished() => bail!(describe_end(&detail.job)),
@@ -130,14 +149,25 @@ async fn follow(context: &Context, id: JobId, is_done: impl Fn(&JobDetail) -> Re
             _ => {}
         }
         if let Ok(why) = context.client.get::<Explanation>(&format!("/v1/jobs/{id}/why")).await
-            && let Some(reason) =
-                why.reasons.iter().rfind(|reason| !["status", "demand", "backoff"].contains(&&*reason.code))
+            && let Some(reason) = why
+                .reasons
+                .iter()
+                .rfind(|reason| !["status", "demand", "backoff", "readiness"].contains(&&*reason.code))
             && serving(&detail.job)?.ready_replicas >= detail.job.replicas
         {
             say(None, reason.message.clone());
         }
         detail = context.next_change(&detail).await?;
     }
+}
+
+fn describe_replica(task: &TaskView) -> String {
+    let (version, state) = task.replica.as_ref().map_or((1, None), |replica| (replica.version, replica.state));
+    let is_starting = matches!(state, Some(ReplicaState::Running | ReplicaState::Loading));
+    let unheard = task.port.filter(|_| is_starting).map(|port| format!("not yet listening on $PORT, {port}"));
+    let detail = jobs::last_error(task).or(unheard).map(|detail| format!(" ({detail})")).unwrap_or_default();
+    let (node, verb) = (jobs::node_name(task), if task.state == TaskState::Ended { "has" } else { "is" });
+    format!("replica {} of version {version} on {node} {verb} {}{detail}", task.index, jobs::replica_state(task))
 }
 
 pub async fn list_gateways(context: &Context) -> Result<()> {

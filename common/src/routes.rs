@@ -32,6 +32,8 @@ pub struct Route {
     /// Seconds since 1970.
     pub created: u64,
     pub public: bool,
+    #[serde(default)]
+    pub is_paused: bool,
     pub max_wait: Duration,
     pub ready: Vec<Target>,
     /// These are never ready again, and get SIGTERM once every gateway has released them.

@@ -18,7 +18,7 @@ const FORMAT: u32 = 1;
 const JOBS_PER_SHELF: u64 = 256;
 const JOBS_PER_SWEEP: usize = 512;
 /// A job with more is split, so that it fits in a message beside the longest command.
-const TASKS_PER_RECORD: usize = 256;
+const TASKS_PER_RECORD: usize = 128;
 const FULL_PAGE: usize = 256 << 10;
 
 #[derive(Serialize, Deserialize)]
@@ -74,7 +74,13 @@ fn write_pages(mut jobs: Vec<JobDetail>) -> Vec<(u64, Bytes)> {
 fn records(mut first: JobDetail) -> Vec<JobDetail> {
     let rest = first.tasks.split_off(first.tasks.len().min(TASKS_PER_RECORD));
     let job = first.job.clone();
-    let more = |tasks: &[_]| JobDetail { job: job.clone(), command: None, directory: None, tasks: tasks.to_vec() };
+    let more = |tasks: &[_]| JobDetail {
+        job: job.clone(),
+        command: None,
+        directory: None,
+        trial_command: None,
+        tasks: tasks.to_vec(),
+    };
     std::iter::once(first).chain(rest.chunks(TASKS_PER_RECORD).map(more)).collect()
 }
 

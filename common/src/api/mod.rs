@@ -1,9 +1,11 @@
 //! The JSON of the `/v1/` routes, which is also what `--json` prints.
 
 mod requests;
+mod serving_views;
 mod views;
 
 pub use requests::*;
+pub use serving_views::*;
 pub use views::*;
 
 /// Where a coordinator listens unless it is configured otherwise, and so where clients look.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::JobKind;
+use super::{JobKind, ReplicaView, ServingView};
 use crate::hardware::GpuActivity;
 use crate::ids::{JobId, NodeName, TaskId};
 use crate::job::Exit;
@@ -27,6 +27,8 @@ macro_rules! words {
         }
     };
 }
+
+pub(super) use words;
 
 words!(JobState {
     Held = "held",
@@ -59,13 +61,6 @@ words!(
 );
 
 words!(TaskState { Planned = "planned", Starting = "starting", Running = "running", Stopping = "stopping", Ended = "ended" });
-
-words!(
-    /// Whether a live replica gets requests. One that is `running` has no `--ready`, and has never listened.
-    ReplicaState { Running = "running", Loading = "loading", Ready = "ready", Unready = "unready", Draining = "draining" }
-);
-
-words!(RolloutState { Rolling = "rolling", Done = "done", Stopped = "stopped" });
 
 words!(NodeState { Ready = "ready", Drained = "drained", Silent = "silent", Unfit = "unfit" });
 
@@ -111,51 +106,6 @@ pub struct JobView {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ServingView {
-    pub ready_replicas: u32,
-    /// The maximum, or under `target_concurrency` what its load needs.
-    pub wanted_replicas: u32,
-    /// From 1. A new version counts here once one replica of it has been ready.
-    pub version: u32,
-    /// The last update that replaced replicas.
-    pub rollout: Option<RolloutView>,
-    pub ready: Option<String>,
-    pub startup_limit: String,
-    pub unready_limit: String,
-    pub drain: String,
-    pub max_wait: String,
-    pub public: bool,
-    pub target_concurrency: Option<u32>,
-    pub cooldown: String,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct RolloutView {
-    pub version: u32,
-    pub state: RolloutState,
-    /// Replicas of other versions.
-    pub outdated: u32,
-    /// Why it stopped.
-    pub message: Option<String>,
-}
-
-/// What an update would do.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Forecast {
-    pub replaces_replicas: bool,
-    /// There is no room for one more replica, so it must go below the minimum, or wait.
-    pub lacks_room: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct GatewayView {
-    pub name: NodeName,
-    pub url: String,
-    /// `null` if it has not reported since the coordinator started.
-    pub reported_seconds_ago: Option<u64>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RequestView {
     /// For each task, as are `cores` and `memory_bytes`.
     pub gpus: u32,
@@ -176,9 +126,12 @@ pub struct RequestView {
 pub struct JobDetail {
     #[serde(flatten)]
     pub job: JobView,
-    /// Shown to the job's owner and to administrators, as is `directory`.
+    /// Shown to the job's owner and to administrators, as are `directory` and `trial_command`.
     pub command: Option<Vec<OsText>>,
     pub directory: Option<OsText>,
+    /// Of a new version that is yet to be ready.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trial_command: Option<Vec<OsText>>,
     /// Every task so far, oldest first.
     pub tasks: Vec<TaskView>,
 }
@@ -204,16 +157,6 @@ pub struct TaskView {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ReplicaView {
-    /// `null` before it runs, and once it has been sent SIGTERM.
-    pub state: Option<ReplicaState>,
-    pub version: u32,
-    /// As the gateways last reported.
-    pub requests: u32,
-    pub last_error: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Explanation {
     pub id: JobId,
     pub state: JobState,
@@ -223,7 +166,7 @@ pub struct Explanation {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Reason {
     /// A hold, or one of `hardware`, `waiting-for-room`, `backoff`, `grow-delay`, `frozen`, `silent-node`, `demand`,
-    /// `replacement`, `status`.
+    /// `readiness`, `replacement`, `status`.
     pub code: String,
     pub message: String,
     #[serde(flatten)]

@@ -22,7 +22,10 @@ impl State {
     pub(crate) fn admit(&self, user: &str, submission: Submission) -> Result<JobSpec, Refusal> {
         let spec = self.complete(user, submission)?;
         if let Some(job) = self.index.by_name.get(&spec.name).filter(|_| matches!(spec.work, Work::Inference(_))) {
-            let message = format!("job {job} is already called {}; cancel it, or choose another name", spec.name);
+            let message = format!(
+                "job {job} is already called {}; change it with `neap update`, or choose another name",
+                spec.name
+            );
             return Err(Refusal::Conflict(message));
         }
         let active = self.accounts.get(&spec.association).map_or(0, |account| account.active_jobs);

@@ -177,8 +177,12 @@ pub enum ServingEvent {
         task: TaskId,
         health: Health,
     },
-    /// A stopping replica has no request left, or has had its time. It gets SIGTERM.
+    /// A stopping replica has no request left. It gets SIGTERM.
     DrainEnded {
+        task: TaskId,
+    },
+    /// It may have some, and gets SIGTERM all the same.
+    DrainOverdue {
         task: TaskId,
     },
     /// The job's load needs this many replicas.

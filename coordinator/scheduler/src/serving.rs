@@ -25,12 +25,16 @@ impl State {
         if probe.startup_limit.is_zero() {
             return Err(Refusal::Invalid("no replica is ready in no time; raise --startup-limit".to_owned()));
         }
+        let target_concurrency = asked.target_concurrency.or(current.target_concurrency).filter(|&target| target > 0);
+        if asked.cooldown.is_some() && target_concurrency.is_none() {
+            return Err(Refusal::Invalid("--cooldown does nothing by itself; add --target-concurrency".to_owned()));
+        }
         Ok(Serving {
             probe,
             drain: self.within_max_grace("--drain", asked.drain.as_deref(), current.drain)?,
             max_wait: duration(&asked.max_wait, current.max_wait)?,
             public: asked.public.unwrap_or(current.public),
-            target_concurrency: asked.target_concurrency.or(current.target_concurrency).filter(|&target| target > 0),
+            target_concurrency,
             cooldown: duration(&asked.cooldown, current.cooldown)?,
         })
     }

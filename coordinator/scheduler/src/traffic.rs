@@ -50,7 +50,7 @@ impl Scheduler {
             if until > self.state.now {
                 return self.wake_by(until);
             }
-            self.emit(ServingEvent::DrainEnded { task });
+            self.emit(ServingEvent::DrainOverdue { task });
         }
     }
 
@@ -61,7 +61,9 @@ impl Scheduler {
         for id in self.state.models().collect::<Vec<_>>() {
             let (job, now) = (&self.state.jobs[&id], self.state.now);
             let (Some(target), Some(range)) = (job.spec.serving.target_concurrency, job.range()) else { continue };
-            let needed = jobs.get(&id).map_or(0, |requests| requests.div_ceil(target)).clamp(range.min, range.max);
+            // It does not sleep before it has shown that it can wake.
+            let least = range.min.max((!job.model.has_listened).into());
+            let needed = jobs.get(&id).map_or(0, |requests| requests.div_ceil(target)).clamp(least, range.max);
             let wanted = job.model.wanted.unwrap_or(1).clamp(range.min, range.max);
             // A model may take longer to load than its clients wait. Were it stopped then, it would never wake.
             let is_in_time = |since| now.since(since) < job.spec.serving.probe.startup_limit;

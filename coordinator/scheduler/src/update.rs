@@ -30,6 +30,23 @@ impl Scheduler {
         Ok(())
     }
 
+    pub fn abort_update(&mut self, job: JobId) -> Result<(), Refusal> {
+        self.range_to_change(job, "update")?;
+        let model = &self.state.jobs[&job].model;
+        let (new, old) = (model.latest + 1, model.version + 1);
+        if model.candidate().is_none() {
+            let advice = "to go back to an earlier one, update it with that command";
+            return Err(Refusal::Conflict(format!(
+                "job {job} has no version on trial, and is at version {old}; {advice}"
+            )));
+        }
+        self.emit(ServingEvent::Abandoned {
+            job,
+            reason: format!("version {new} was called off, so version {old} stays"),
+        });
+        Ok(())
+    }
+
     pub fn forecast(&self, id: JobId, asked: &Update) -> Result<Forecast, Refusal> {
         let (state, job) = (&self.state, &self.state.jobs[&id]);
         let (spec, candidate) = self.updated(id, asked)?;

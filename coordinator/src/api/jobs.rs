@@ -89,7 +89,7 @@ pub async fn show(
         detail = look_up(&api, detail.job.id.to_string(), look, |detail| detail).await?;
     }
     if !caller.may_act_as(&detail.job.user) {
-        (detail.command, detail.directory) = (None, None);
+        (detail.command, detail.directory, detail.trial_command) = (None, None, None);
     }
     Ok(Json(detail))
 }
@@ -153,6 +153,14 @@ pub async fn update(
 ) -> ApiResult<JobView> {
     let update: Update = parse_json(&body)?;
     control(&api, caller, job, move |scheduler, job| scheduler.update(job, &update)).await.map(Json)
+}
+
+pub async fn abort_update(
+    State(api): Shared,
+    Extension(caller): Extension<Caller>,
+    Path(job): Path<String>,
+) -> ApiResult<JobView> {
+    control(&api, caller, job, Scheduler::abort_update).await.map(Json)
 }
 
 pub async fn forecast(

@@ -48,6 +48,7 @@ fn routes() -> Router<Arc<Api>> {
         .route("/v1/jobs/{job}/resume", post(jobs::resume))
         .route("/v1/jobs/{job}/scale", post(jobs::scale))
         .route("/v1/jobs/{job}/update", post(jobs::update))
+        .route("/v1/jobs/{job}/abort-update", post(jobs::abort_update))
         .route("/v1/jobs/{job}/forecast", post(jobs::forecast))
         .route("/v1/gateways", get(cluster::gateways))
         .route("/v1/tasks/{task}/output", get(output::read))

@@ -83,6 +83,8 @@ impl Gateways {
         // Two that share a name and not a URL must not fill the journal with their turns.
         if runs.keys().all(|run| *run == report.run) {
             scheduler.gateway_seen(&name, &report.url);
+        } else if !runs.contains_key(&report.run) && runs.values().all(|run| run.report.url != report.url) {
+            tracing::warn!("the gateway at {} is called {name}, as another is; give each its own `name`", report.url);
         }
         let released = report.loads.iter().flat_map(|load| &load.released).copied().collect();
         runs.insert(report.run.clone(), Run { at: Instant::now(), report, released });
@@ -137,15 +139,15 @@ impl Gateways {
     }
 
     pub fn views(&self, state: &State) -> Vec<GatewayView> {
-        let silence = |name| self.heard.get(name)?.values().map(|run| run.at.elapsed().as_secs()).min();
-        let gateways = state.gateways().iter();
-        gateways
-            .map(|(name, url)| GatewayView {
-                name: name.clone(),
-                url: url.clone(),
-                reported_seconds_ago: silence(name),
-            })
-            .collect()
+        let mut views = Vec::new();
+        for (name, url) in state.gateways() {
+            let runs = || self.heard.get(name).into_iter().flat_map(BTreeMap::values);
+            for url in runs().map(|run| &run.report.url).chain([url]).collect::<BTreeSet<_>>() {
+                let silences = runs().filter(|run| run.report.url == *url).map(|run| run.at.elapsed().as_secs());
+                views.push(GatewayView { name: name.clone(), url: url.clone(), reported_seconds_ago: silences.min() });
+            }
+        }
+        views
     }
 }
 

@@ -110,7 +110,10 @@ async fn wait(gateway: &Gateway, model: &Model, deadline: Instant, pauses: bool)
     tokio::select! {
         biased;
         found = until_replica => found,
-        () = sleep_until(deadline) => Err(Refusal::NoReplica(name(), model.max_wait())),
+        () = sleep_until(deadline) => match model.is_paused() {
+            true => Err(Refusal::Paused(name())),
+            false => Err(Refusal::NoReplica(name(), model.max_wait())),
+        },
         () = gateway.stopping() => Err(Refusal::Stopping),
     }
 }

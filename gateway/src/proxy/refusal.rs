@@ -13,7 +13,9 @@ const RETRY_AFTER: HeaderValue = HeaderValue::from_static("5");
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Refusal {
-    #[error("there is no model {0:?}; GET /v1/models lists them")]
+    #[error(
+        "there is no model {0:?}; GET /v1/models lists them. Paths start with /MODEL, or for OpenAI's clients with /v1"
+    )]
     UnknownModel(String),
     #[error("the token is missing or wrong; send `Authorization: Bearer TOKEN`")]
     BadToken,
@@ -37,6 +39,8 @@ pub enum Refusal {
     BrokenBody,
     #[error("no replica of {0} was ready within {wait} (--max-wait); try again, or see `neap show {0}`", wait = format_duration(*.1))]
     NoReplica(String, Duration),
+    #[error("{0} is paused; its owner can `neap resume {0}`")]
+    Paused(String),
     #[error("no replica of {0} is ready, and {1} requests are waiting already (queue_length); try again later")]
     QueueFull(String, u32),
     #[error("the gateway holds too many large requests; try again, or send this one to /MODEL/v1/...")]
@@ -64,7 +68,7 @@ impl Refusal {
             Self::Malformed(_) | Self::BrokenBody => (StatusCode::BAD_REQUEST, "invalid_body"),
             Self::ModelTooLate(_) | Self::TooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "body_too_large"),
             Self::Stalled(_) | Self::ModelTooSlow(_) => (StatusCode::REQUEST_TIMEOUT, "body_timeout"),
-            Self::NoReplica(..) => (StatusCode::SERVICE_UNAVAILABLE, "no_replica"),
+            Self::NoReplica(..) | Self::Paused(_) => (StatusCode::SERVICE_UNAVAILABLE, "no_replica"),
             Self::QueueFull(..) => (StatusCode::SERVICE_UNAVAILABLE, "queue_full"),
             Self::NoRoom | Self::NoRoutes | Self::Stopping => (StatusCode::SERVICE_UNAVAILABLE, "gateway_unavailable"),
             Self::Unanswered(..) => (StatusCode::BAD_GATEWAY, "replica_failed"),

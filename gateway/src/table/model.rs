@@ -90,6 +90,10 @@ impl Model {
         self.state().is_closed
     }
 
+    pub fn is_paused(&self) -> bool {
+        self.state().route.is_paused
+    }
+
     pub fn max_wait(&self) -> Duration {
         self.state().route.max_wait
     }

@@ -56,6 +56,7 @@ fn no_path_leaves_its_job_and_no_name_shadows_another() {
         ("serve v1", "keeps the path /v1"),
         ("serve health", "keeps the path /health"),
         ("serve open", "already called open"),
+        ("serve open --cooldown 1s", "add --target-concurrency"),
         ("serve open/x", "will not do"),
         ("serve x --ready health", "a path like /health"),
         ("serve x --drain 1h", "max_grace is 5m, and this job asks for 1h; lower --drain"),

@@ -17,7 +17,7 @@ fn a_replica_gets_requests_only_while_it_is_ready_and_serve_waits_for_that() {
     let mut serve = cluster.with_replica("serve m --min-gpu 2 --ready /health --unready-limit 1h --wait", "one");
     serve.stdout(Stdio::null()).stderr(std::fs::File::create(cluster.path("progress")).unwrap());
     let mut serve = Spawned(serve.spawn().unwrap());
-    cluster.await_text("progress", "replica 1 (version 1) on sim-1 (simulated) is loading: GET /health answered 503");
+    cluster.await_text("progress", "replica 1 of version 1 on sim-1 (simulated) is loading (GET /health answered 503)");
     front.await_status("/v1/models/m", 200);
     let early = front.begin("/m/who");
     assert!(serve.0.try_wait().unwrap().is_none());
@@ -32,6 +32,7 @@ fn a_replica_gets_requests_only_while_it_is_ready_and_serve_waits_for_that() {
     let shown = cluster.neap("show m");
     let row = shown.lines().find(|line| line.contains("unready  ")).unwrap();
     assert!(row.contains("sim-1 (simulated)  0") && row.ends_with("GET /health answered 503"), "{shown}");
+    assert!(cluster.neap("why m").contains("replica 0 on sim-1 is not ready: GET /health answered 503"));
     cluster.remove("unready.0");
     front.await_replicas("m", &["0", "1"]);
     cluster.expect_replicas("m", "/attempt", &["1", "1"]);
@@ -56,6 +57,7 @@ fn a_replica_that_stops_answering_or_never_starts_to_is_restarted_and_a_worker_i
     let error = "stopped after 1s without being ready (--unready-limit): it did not answer within 5s";
     assert_eq!(job["tasks"][0]["replica"]["last_error"], error);
     assert_eq!(cluster.front().get("/m/who").status, 200);
+    assert!(cluster.neap("show worker").contains("0 ready; none has listened on its $PORT"));
     assert!(is_alive(cluster.pids("worker", 1)[0]));
     assert_eq!(
         cluster.json("show worker")["tasks"][0]["replica"],
@@ -98,6 +100,8 @@ fn requests_wait_in_a_bounded_queue_and_then_get_503() {
     site.serve("m", "--public --ready /health", 0);
     front.await_status("/v1/models/m", 200);
     front.get("/brief/who").assert_refused(503, "no_replica");
+    site.neap("pause brief");
+    eventually(|| Some(front.get("/brief/who").body).filter(|said| !said.contains("is paused")).map_or(Ok(()), Err));
 
     let mut sent: Vec<_> = (0..3).map(|_| front.begin("/m/who")).collect();
     sent.iter().for_each(|each| each.stream.set_nonblocking(true).unwrap());

@@ -46,7 +46,11 @@ fn a_version_that_never_gets_ready_stops_the_rollout_and_the_old_one_serves_on()
         (cluster.with_script("update m --wait", "exit 7"), "exited with code 7"),
         (cluster.command("update m --wait -- ./absent"), "cannot start ./absent"),
     ] {
-        assert_fails(update.output().unwrap(), 1, &["never got ready, so version 1 stays", problem]);
+        assert_fails(
+            update.output().unwrap(),
+            1,
+            &["never got ready, so version 1 stays", problem, "neap logs m --replica 1 --attempt"],
+        );
         cluster.expect_replicas("m", "/id", &["1"]);
     }
     let job = cluster.expect("m", json!({"state": "running"}));
@@ -65,7 +69,11 @@ fn with_no_room_an_update_says_so_first_and_requests_wait() {
     assert!(cluster.neap("why m").contains("waits for room for one more"));
     cluster.expect_replicas("m", "/id", &["1"]);
 
-    let said = text(&cluster.attempt("update m --wait").stderr);
+    assert_eq!(cluster.json("show m")["trial_command"][1], "two");
+    assert_fails(cluster.attempt("update m --abort --drain 1s"), 2, &["cannot be used with"]);
+    cluster.neap("update m --abort");
+
+    let said = text(&cluster.with_replica("update m --wait", "two").output().unwrap().stderr);
     assert!(said.starts_with("neap: there is no room") && said.ends_with("m runs version 3\n"), "{said}");
     assert!(cluster.front().get("/m/who").body.contains("of two"));
 

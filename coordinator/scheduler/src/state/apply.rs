@@ -1,15 +1,12 @@
 //! What each event does. Nothing here decides: no policy is consulted, so a later one cannot rewrite history.
 
 use neap_common::api::Tier;
-use neap_common::ids::{JobId, NodeName, TaskId};
-use neap_common::job::{Exit, ExitCause, StopReason, Work};
-use neap_common::units::Time;
+use neap_common::ids::{JobId, NodeName};
+use neap_common::job::{StopReason, Work};
 
-use super::{Job, Launch, LaunchId, Line, NodeId, Phase, Replica, Resources, State, Task, TaskPhase};
-use crate::event::{Event, Fate, Seat, Victim};
+use super::{Job, Line, NodeId, Phase, State, TaskPhase};
+use crate::event::{Event, Fate};
 
-/// Besides one for each rank or replica. A model may be resized and restarted for years.
-const EARLIER_TASKS_KEPT: usize = 1000;
 const IN_DOUBT: &str = "it was paused by a restore, since it may have run after the backup was taken";
 
 impl State {
@@ -134,36 +131,12 @@ impl State {
         }
     }
 
-    fn succeed(&mut self, task: TaskId, exit: &Exit, (id, launch): (TaskId, LaunchId), crashes: u32, at: Time) {
-        let renamed = |each: TaskId| if each == task { id } else { each };
-        let pairs = &self.jobs[&self.tasks[&task].job].model.replacing;
-        let pairs = pairs.iter().map(|(&new, &old)| (renamed(new), renamed(old))).collect();
-        let job = self.end_task(task, exit);
-        let predecessor = self.tasks[&task].clone();
-        let (model, message) = (&self.jobs[&job].model, self.describe_exit(&predecessor, exit));
-        let version = model.candidate().filter(|&each| each == predecessor.replica.version).unwrap_or(model.version);
-        self.add_task(Task {
-            id,
-            phase: TaskPhase::Planned(launch),
-            crashes,
-            listener: None,
-            running_since: None,
-            unconfirmed: false,
-            replica: Replica { version, problem: predecessor.replica.problem.clone(), ..Replica::default() },
-            ..predecessor
-        });
-        self.add_launch(launch, Launch { job, tasks: vec![id], after: Vec::new(), not_before: at });
-        self.edit_replacing(job, pairs);
-        self.job_mut(job).message = Some(message);
-        self.note_if_running(job);
-    }
-
     fn pause_in_doubt(&mut self, job: JobId) {
         self.stop_job(job, StopReason::Paused, Fate::Pause);
         self.job_mut(job).message = Some(IN_DOUBT.to_owned());
     }
 
-    fn node_id(&self, name: &NodeName) -> NodeId {
+    pub(super) fn node_id(&self, name: &NodeName) -> NodeId {
         self.nodes.find(name).expect("events name known nodes")
     }
 
@@ -178,182 +151,5 @@ impl State {
         let line = self.line_of(job);
         line.queued.remove(&place);
         line.held.insert(place);
-    }
-
-    pub(super) fn place(&mut self, launch: LaunchId, job: JobId, tier: Tier, seats: &[Seat], victims: &[Victim]) {
-        let mut after: Vec<TaskId> = victims.iter().flat_map(|&victim| self.tasks_of_victim(victim)).collect();
-        for &victim in victims {
-            match victim {
-                Victim::Surplus(task) => self.stop_task(task, StopReason::Preempted),
-                Victim::Training(victim) => {
-                    let message = Some(format!("preempted by job {job}"));
-                    self.stop_job(victim, StopReason::Preempted, Fate::Requeue { message });
-                }
-            }
-        }
-        after.retain(|task| self.tasks.contains_key(task));
-        if self.jobs[&job].phase == Phase::Waiting {
-            self.edit_job(job, |job| {
-                job.phase = Phase::Placed;
-                job.placed_by = launch;
-                job.started_at = None;
-                job.undisturbed = true;
-            });
-        }
-        for seat in seats {
-            let owner = self.job_mut(job);
-            let index = owner.vacant.first().copied().unwrap_or_else(|| {
-                owner.starts.push(0);
-                owner.starts.len() as u32 - 1
-            });
-            let resources = Resources::of(&owner.spec.shape, seat.gpus);
-            // A job with no replica to replace tries its candidate on the first that it gets.
-            let is_only = seats.len() == 1 && owner.minimum.is_empty() && owner.surplus.is_empty();
-            let version = if is_only { owner.model.target() } else { owner.model.version };
-            self.add_task(Task {
-                id: seat.task,
-                job,
-                node: self.node_id(&seat.node),
-                resources,
-                tier,
-                phase: TaskPhase::Planned(launch),
-                index,
-                attempt: 0,
-                listener: None,
-                running_since: None,
-                crashes: 0,
-                lacks_lease: false,
-                unconfirmed: false,
-                replica: Replica { version, ..Replica::default() },
-            });
-        }
-        let tasks = seats.iter().map(|seat| seat.task).collect();
-        let not_before = self.now.max(self.jobs[&job].not_before);
-        self.add_launch(launch, Launch { job, tasks, after, not_before });
-    }
-
-    pub(crate) fn tasks_of_victim(&self, victim: Victim) -> Vec<TaskId> {
-        match victim {
-            Victim::Surplus(task) => vec![task],
-            Victim::Training(job) => self.jobs[&job].tasks.iter().copied().collect(),
-        }
-    }
-
-    fn add_launch(&mut self, id: LaunchId, launch: Launch) {
-        self.last.launch = id.0;
-        self.last.task = launch.tasks.last().map_or(self.last.task, |task| task.0);
-        self.launches.insert(id, launch);
-    }
-
-    fn withdraw(&mut self, launch: LaunchId) {
-        let job = self.launches[&launch].job;
-        if self.jobs[&job].placed_by == launch {
-            self.stop_job(job, StopReason::Sibling, Fate::Requeue { message: None });
-        } else {
-            self.drop_launch(launch);
-        }
-    }
-
-    fn drop_launch(&mut self, launch: LaunchId) {
-        for task in self.launches.remove(&launch).into_iter().flat_map(|launch| launch.tasks) {
-            self.remove_task(task);
-        }
-    }
-
-    fn start(&mut self, id: LaunchId, ports: &[u16]) {
-        let launch = self.launches.remove(&id).expect("events name known launches");
-        if self.jobs[&launch.job].placed_by == id {
-            self.edit_job(launch.job, |job| {
-                job.phase = Phase::Started;
-                job.attempt += 1;
-            });
-        }
-        let is_training = self.jobs[&launch.job].range().is_none();
-        for (&task, &port) in launch.tasks.iter().zip(ports) {
-            let host = self.tasks[if is_training { &launch.tasks[0] } else { &task }].node;
-            let index = self.tasks[&task].index as usize;
-            let starts = &mut self.job_mut(launch.job).starts[index];
-            *starts += 1;
-            let attempt = *starts;
-            let lacks_lease = self.nodes[self.tasks[&task].node].agent.is_none();
-            self.edit_task(task, |task| {
-                task.phase = TaskPhase::Starting;
-                (task.attempt, task.lacks_lease) = (attempt, lacks_lease);
-                task.listener = Some((host, port));
-            });
-        }
-        self.note_if_running(launch.job);
-    }
-
-    fn note_if_running(&mut self, id: JobId) {
-        let (job, now) = (&self.jobs[&id], self.moment());
-        let is_awaited = |task: &Task| task.phase == TaskPhase::Starting && task.tier != Tier::Surplus;
-        if job.phase == Phase::Started && job.started_at.is_none() && !self.tasks_of(job).any(is_awaited) {
-            self.edit_job(id, |job| (job.started_at, job.faulty_nodes) = (Some(now), Default::default()));
-        }
-    }
-
-    fn end_task(&mut self, task: TaskId, exit: &Exit) -> JobId {
-        let is_unasked = self.tasks[&task].is_promised() && self.jobs[&self.tasks[&task].job].range().is_some();
-        self.edit_task(task, |task| {
-            (task.phase, task.replica.drain_until) = (TaskPhase::Ended(exit.clone()), None);
-            let code = || exit.code.map(|code| format!("exited with code {code}"));
-            task.replica.problem = is_unasked.then(|| exit.message.clone().or_else(code)).flatten();
-        });
-        let Task { job: id, node, .. } = self.tasks[&task];
-        if exit.cause == ExitCause::NodeLost {
-            let grace = self.jobs[&id].spec.grace;
-            self.edit_node(node, |node| _ = node.written_off.insert(task, grace));
-        } else if exit.cause == ExitCause::NodeFault && self.nodes[node].online {
-            self.edit_node(node, |node| node.faults += 1);
-            self.job_mut(id).faulty_nodes.insert(node);
-        }
-        let job = self.job_mut(id);
-        job.ended_tasks.push_back(task);
-        job.undisturbed &= exit.is_success();
-        if job.ended_tasks.len() > job.starts.len() + EARLIER_TASKS_KEPT
-            && let Some(oldest) = job.ended_tasks.pop_front()
-        {
-            self.tasks.remove(&oldest);
-        }
-        id
-    }
-
-    fn stop_task(&mut self, id: TaskId, reason: StopReason) {
-        match self.tasks.get(&id).map(|task| &task.phase) {
-            Some(&TaskPhase::Planned(launch)) => self.drop_launch(launch),
-            Some(TaskPhase::Starting | TaskPhase::Running) => {
-                let drain = self.jobs[&self.tasks[&id].job].spec.serving.drain;
-                let may_have_requests = self.tasks[&id].replica.was_ready && !self.gateways.is_empty();
-                let until = (may_have_requests && !drain.is_zero()).then_some(self.now + drain);
-                self.edit_task(id, |task| (task.phase, task.replica.drain_until) = (TaskPhase::Stopping(reason), until))
-            }
-            Some(TaskPhase::Stopping(_) | TaskPhase::Ended(_)) | None => {}
-        }
-    }
-
-    /// The job meets its fate here if it has no task left, and otherwise when the last one ends.
-    fn stop_job(&mut self, id: JobId, reason: StopReason, fate: Fate) {
-        if self.jobs[&id].is_placed() {
-            self.drop_launch(self.jobs[&id].placed_by);
-            for task in self.jobs[&id].tasks.clone() {
-                self.stop_task(task, reason);
-            }
-        }
-        let now = self.moment();
-        self.edit_job(id, |job| {
-            if let Fate::Requeue { message: Some(message) } = &fate {
-                job.message = Some(message.clone());
-            }
-            job.phase = match fate {
-                fate if !job.tasks.is_empty() => Phase::Stopping(fate),
-                Fate::Requeue { .. } => Phase::Waiting,
-                Fate::Pause => Phase::Paused,
-                Fate::Finish(outcome) => {
-                    job.finished_at = Some(now);
-                    Phase::Finished(outcome)
-                }
-            };
-        });
     }
 }

@@ -16,6 +16,7 @@ impl State {
             ServingEvent::GatewayGone { gateway } => _ = self.gateways.remove(gateway),
             ServingEvent::Probed { task, health } => self.note_health(*task, health),
             ServingEvent::DrainEnded { task } => self.edit_task(*task, |task| task.replica.drain_until = None),
+            ServingEvent::DrainOverdue { task } => self.cut_drain_short(*task),
             ServingEvent::Wanted { job, replicas } => self.edit_job(*job, |job| job.model.wanted = Some(*replicas)),
             ServingEvent::Updated { job, spec, candidate, below_minimum } => {
                 self.edit_held_job(*job, |job| job.spec.clone_from(spec));
@@ -43,6 +44,14 @@ impl State {
             replica.was_ready |= health.ready;
         });
         self.job_mut(self.tasks[&id].job).model.has_listened |= health.ready;
+    }
+
+    fn cut_drain_short(&mut self, id: TaskId) {
+        let problem = "its --drain ran out before every gateway had released it, so requests may have been cut off";
+        self.edit_task(id, |task| (task.replica.drain_until, task.replica.problem) = (None, Some(problem.to_owned())));
+        let task = &self.tasks[&id];
+        let (job, message) = (task.job, format!("{}: {problem}", self.describe_task(task)));
+        self.job_mut(job).message = Some(message);
     }
 
     fn propose(&mut self, id: JobId, candidate: &Version, below_minimum: bool) {

@@ -3,6 +3,7 @@
 mod account;
 mod apply;
 mod apply_serving;
+mod apply_tasks;
 mod bookkeeping;
 mod job;
 mod line;

@@ -79,6 +79,11 @@ impl State {
             job: self.job_view(id),
             command: Some(job.spec.program.command.clone()),
             directory: job.spec.program.directory.clone(),
+            trial_command: job
+                .model
+                .candidate()
+                .filter(|_| !job.is_finished())
+                .map(|version| job.version(version).0.command.clone()),
             tasks: tasks.into_iter().map(|task| self.task_view(&self.tasks[task])).collect(),
         }
     }

@@ -6,7 +6,7 @@ use neap_common::routes::{Route, Target};
 use neap_common::serving::Serving;
 use neap_common::units::format_duration;
 
-use crate::state::{Job, State, Task, TaskPhase};
+use crate::state::{Job, Phase, State, Task, TaskPhase};
 
 impl State {
     /// The unfinished inference jobs.
@@ -31,6 +31,7 @@ impl State {
             owner: job.association().user.to_string(),
             created: job.submitted_at.wall.0 / 1000,
             public: job.spec.serving.public,
+            is_paused: job.phase == Phase::Paused,
             max_wait: job.spec.serving.max_wait,
             ready: ready.filter_map(target).collect(),
             draining: self.tasks_of(job).filter_map(|task| task.replica.drain_until.and(Some(task.id))).collect(),

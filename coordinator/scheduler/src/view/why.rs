@@ -52,7 +52,7 @@ impl Scheduler {
 
     fn why_this_size(&self, job: &Job) -> Vec<Reason> {
         let state = &self.state;
-        let replicas = counted((job.minimum.len() + job.surplus.len()) as u64, "replica");
+        let replicas = counted((job.minimum.len() + job.surplus.len() - job.model.replacing.len()) as u64, "replica");
         let (min, max) = job.range().map_or((0, 0), |range| (range.min, range.max));
         let mut reasons = vec![status(format!("it has room for {replicas}, in a range of {min} to {max}"))];
         for task in state.tasks_of(job).filter(|task| task.crashes > 0) {
@@ -74,6 +74,7 @@ impl Scheduler {
             let wanted = counted(job.ceiling(), "replica");
             reasons.push(reason("demand", format!("at {target} requests each, its load needs {wanted}")));
         }
+        reasons.extend(state.why_not_ready(job));
         reasons.extend(state.why_not_replaced(job));
         reasons
     }
@@ -102,6 +103,13 @@ impl Scheduler {
 }
 
 impl State {
+    fn why_not_ready(&self, job: &Job) -> Option<Reason> {
+        let has_problem = |task: &&Task| task.phase == TaskPhase::Running && !task.replica.is_ready;
+        let (task, problem) =
+            self.replicas_of(job).filter(has_problem).find_map(|task| Some((task, task.replica.problem.as_ref()?)))?;
+        Some(reason("readiness", format!("{} is not ready: {problem}", self.describe_task(task))))
+    }
+
     fn why_not_replaced(&self, job: &Job) -> Option<Reason> {
         let leaving = || self.replicas_of(job).filter(|task| self.is_leaving(task));
         let first = leaving().next()?;

@@ -70,6 +70,7 @@ impl Player {
                     .filter(|(task, _)| chosen.contains(task))
                     .for_each(|(_, each)| each.is_ready = verb == "ready");
             }
+            "abort" => self.world.scheduler.abort_update(self.jobs[subject])?,
             "restore" => self.world.scheduler.begin_restore(0, 0, self.world.now),
             "release" => {
                 let chosen = self.chosen(subject, options);

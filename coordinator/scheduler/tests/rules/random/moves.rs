@@ -83,12 +83,13 @@ fn range(random: &mut Rng) -> RangeRequest {
 }
 
 fn serving(random: &mut Rng) -> ServingRequest {
+    let target_concurrency = one_in(random, 4).then_some(2);
     ServingRequest {
         ready: random.bool().then(|| "/health".to_owned()),
         startup_limit: one_in(random, 3).then(|| "4s".to_owned()),
         drain: Some(pick(random, &["0s", "2s", "30s"]).to_owned()),
-        target_concurrency: one_in(random, 4).then_some(2),
-        cooldown: Some("1s".to_owned()),
+        target_concurrency,
+        cooldown: target_concurrency.map(|_| "1s".to_owned()),
         ..ServingRequest::default()
     }
 }
@@ -149,8 +150,9 @@ fn submit(world: &mut World, random: &mut Rng) {
 
 fn control(world: &mut World, random: &mut Rng) {
     let Some(job) = random.choice(world.scheduler.state().job_views(false)).map(|job| job.id) else { return };
-    let _ = match random.u32(..11) {
-        8.. => {
+    let _ = match random.u32(..12) {
+        11 => world.scheduler.abort_update(job),
+        8..11 => {
             let serving = if one_in(random, 3) { serving(random) } else { ServingRequest::default() };
             let gpus = one_in(random, 8).then(|| random.u32(..3));
             world.scheduler.update(job, &Update { gpus, serving, below_minimum: random.bool(), ..Update::default() })
