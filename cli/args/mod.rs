@@ -8,6 +8,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 pub use administration::{LimitFlags, LimitsCommand, NodesCommand, PolicyCommand, RestoreOptions};
+use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 pub use job_flags::TrainingFlags;
 pub use serving_flags::{RangeFlags, ServeFlags, UpdateFlags};
@@ -34,9 +35,20 @@ pub struct Args {
 impl Args {
     /// Exits on wrong usage.
     pub fn read() -> Self {
-        Self::from_arg_matches(&with_negative_numbers(Self::command()).get_matches())
-            .unwrap_or_else(|error| error.exit())
+        let matches = with_negative_numbers(Self::command()).try_get_matches().map_err(with_separator_tip);
+        matches.and_then(|matches| Self::from_arg_matches(&matches)).unwrap_or_else(|error| error.exit())
     }
+}
+
+/// `submit` takes its command without `--`, so users try the same with `serve` and `update`.
+fn with_separator_tip(mut error: clap::Error) -> clap::Error {
+    let context = |kind| error.get(kind).map(ToString::to_string).unwrap_or_default();
+    let is_stray_word =
+        error.kind() == ErrorKind::UnknownArgument && !context(ContextKind::InvalidArg).starts_with('-');
+    if is_stray_word && context(ContextKind::Usage).contains("-- <CMD>") {
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec!["put `--` before the command".into()]));
+    }
+    error
 }
 
 /// So that `-g -1` is refused as a bad number, and not as an unknown flag.

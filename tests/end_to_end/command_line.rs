@@ -76,6 +76,9 @@ fn mistakes_get_a_message_and_the_right_exit_code() {
     assert_fails(cluster.attempt("submit -t 90 -- true"), 2, &["like 90s"]);
     assert_fails(cluster.attempt("submit -g -1 -- true"), 2, &["-1 is not in 0.."]);
     assert_fails(cluster.attempt("serve -- sleep 1"), 2, &["<NAME>"]);
+    for verb in ["serve", "update"] {
+        assert_fails(cluster.attempt(&format!("{verb} m vllm serve")), 2, &["'vllm'", "put `--` before the command"]);
+    }
     assert_fails(cluster.attempt("submit"), 2, &["CMD"]);
     assert_fails(cluster.attempt("scale 1"), 2, &["--max-gpu"]);
     assert_fails(
