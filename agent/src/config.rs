@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use neap_common::bus::NatsConfig;
+use neap_common::host::{host_name, short_host_name};
 use neap_common::ids::NodeName;
 use neap_common::units::{duration_text, optional_size};
 use serde::{Deserialize, Serialize};
@@ -74,12 +75,6 @@ impl Default for Simulated {
     }
 }
 
-fn host_name() -> Result<String> {
-    Ok(nix::unistd::gethostname().context("cannot read the host's name")?.to_string_lossy().into_owned())
-}
-
-/// The host's name, up to the first dot.
 pub fn default_name() -> Result<NodeName> {
-    let name = host_name()?.split('.').next().unwrap_or_default().to_owned();
-    name.try_into().map_err(|problem| anyhow!("{problem}; set `name` in the agent's configuration"))
+    short_host_name()?.try_into().map_err(|problem| anyhow!("{problem}; set `name` in the agent's configuration"))
 }

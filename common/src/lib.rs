@@ -4,6 +4,7 @@ pub mod api;
 pub mod bus;
 pub mod codec;
 pub mod hardware;
+pub mod host;
 pub mod ids;
 pub mod job;
 pub mod lock;

@@ -5,8 +5,9 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use neap_common::bus::NatsConfig;
+use neap_common::host::{host_name, short_host_name};
 use neap_common::routes::{GatewayName, check_url};
 use neap_common::units::{duration_text, optional_size};
 use serde::{Deserialize, Serialize};
@@ -67,17 +68,20 @@ impl Config {
         self.max_body.unwrap_or(1 << 30)
     }
 
+    pub(crate) fn scheme(&self) -> &'static str {
+        if self.tls.is_some() { "https" } else { "http" }
+    }
+
     /// Its name and its URL, now that the port is known.
     pub(crate) fn identity(&self, bound: SocketAddr) -> Result<(GatewayName, String)> {
-        let host = nix::unistd::gethostname().context("cannot read the host's name")?.to_string_lossy().into_owned();
         let usual_name = || {
-            let name = format!("{}-{}", host.split('.').next().unwrap_or_default(), bound.port());
+            let name = format!("{}-{}", short_host_name()?, bound.port());
             name.try_into().map_err(|problem| anyhow!("{problem}; set `name` in the gateway's configuration"))
         };
-        let scheme = if self.tls.is_some() { "https" } else { "http" };
+        let scheme = self.scheme();
         let url = match &self.url {
             Some(url) => url.trim().trim_end_matches('/').to_owned(),
-            None if bound.ip().is_unspecified() => format!("{scheme}://{host}:{}", bound.port()),
+            None if bound.ip().is_unspecified() => format!("{scheme}://{}:{}", host_name()?, bound.port()),
             None => format!("{scheme}://{bound}"),
         };
         check_url(&url).map_err(|problem| anyhow!(problem))?;

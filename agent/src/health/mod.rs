@@ -7,6 +7,7 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use neap_common::host::host_and_port;
 use neap_common::ids::TaskId;
 use neap_common::serving::{Health, Probe};
 use neap_common::units::format_duration;
@@ -95,9 +96,8 @@ impl Prober {
             _ => format!("cannot reach {address}:{port}: {error}"),
         })?;
         let Some(path) = &self.probe.path else { return Ok(()) };
-        let host = if address.contains(':') { format!("[{address}]") } else { address.clone() };
-        let request =
-            format!("GET {path} HTTP/1.1\r\nHost: {host}:{port}\r\nUser-Agent: neap\r\nConnection: close\r\n\r\n");
+        let host = host_and_port(address, *port);
+        let request = format!("GET {path} HTTP/1.1\r\nHost: {host}\r\nUser-Agent: neap\r\nConnection: close\r\n\r\n");
         let mut start = [0; "HTTP/1.1 200".len()];
         let exchange = async { stream.write_all(request.as_bytes()).await.and(stream.read_exact(&mut start).await) };
         exchange.await.map_err(|_| format!("it closed the connection without answering GET {path}"))?;

@@ -36,9 +36,8 @@ pub fn prepare_request(headers: &mut HeaderMap, client: &Client, prefix: Option<
     if is_websocket {
         ask_for_websocket(headers);
     }
-    let scheme = if client.gateway.config.tls.is_some() { "https" } else { "http" };
     headers.insert(&FORWARDED_FOR, client.address.clone());
-    headers.insert(&FORWARDED_PROTO, HeaderValue::from_static(scheme));
+    headers.insert(&FORWARDED_PROTO, HeaderValue::from_static(client.gateway.config.scheme()));
     match prefix {
         Some(prefix) => headers.insert(&FORWARDED_PREFIX, prefix.clone()),
         None => headers.remove(&FORWARDED_PREFIX),

@@ -54,6 +54,13 @@ struct Slot {
     barred_at: Option<Instant>,
 }
 
+impl Slot {
+    /// Returns whether this has lifted a bar.
+    fn vouch_for(&mut self) -> bool {
+        self.barred_at.take_if(|at| at.elapsed() >= AGENT_DELAY).is_some()
+    }
+}
+
 /// A place in the queue.
 pub struct Waiting<'a>(&'a Model);
 
@@ -155,7 +162,7 @@ impl Model {
     /// The coordinator still has the routed replicas ready.
     pub(super) fn confirm(&self) {
         for slot in self.state().routed.iter_mut().filter(|slot| !slot.is_silent) {
-            if slot.barred_at.take_if(|at| at.elapsed() >= AGENT_DELAY).is_some() {
+            if slot.vouch_for() {
                 self.changed.notify_waiters();
             }
         }
@@ -165,7 +172,7 @@ impl Model {
         for slot in self.state().routed.iter_mut().filter(|slot| slot.replica.task == task) {
             if !is_ready {
                 slot.barred_at.get_or_insert_with(Instant::now);
-            } else if slot.barred_at.take_if(|at| at.elapsed() >= AGENT_DELAY).is_some() {
+            } else if slot.vouch_for() {
                 self.changed.notify_waiters();
             }
         }

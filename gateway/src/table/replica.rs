@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
+use neap_common::host::host_and_port;
 use neap_common::ids::TaskId;
 use neap_common::routes::Target;
 use tokio::net::TcpStream;
@@ -99,8 +100,7 @@ impl InFlight {
     }
 
     pub fn address(&self) -> String {
-        let Replica { address, port, .. } = &*self.0;
-        if address.contains(':') { format!("[{address}]:{port}") } else { format!("{address}:{port}") }
+        host_and_port(&self.0.address, self.0.port)
     }
 
     pub fn idle_connection(&self, thread: usize) -> Option<Connection> {

@@ -144,7 +144,7 @@ impl State {
         task.tier == Tier::Surplus && (!self.is_up(task) || has_another())
     }
 
-    fn is_worker(&self, task: &Task) -> bool {
+    pub(crate) fn is_worker(&self, task: &Task) -> bool {
         let job = &self.jobs[&task.job];
         !job.model.has_listened && job.version(task.replica.version).1.path.is_none()
     }

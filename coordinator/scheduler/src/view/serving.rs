@@ -74,14 +74,13 @@ impl State {
     }
 
     pub(super) fn replica_view(&self, task: &Task) -> ReplicaView {
-        let (job, replica) = (&self.jobs[&task.job], &task.replica);
-        let will_listen = job.model.has_listened || job.version(replica.version).1.path.is_some();
+        let replica = &task.replica;
         let state = match task.phase {
             _ if replica.drain_until.is_some() => Some(ReplicaState::Draining),
             TaskPhase::Running if self.is_ready(task) => Some(ReplicaState::Ready),
             TaskPhase::Running if replica.was_ready => Some(ReplicaState::Unready),
-            TaskPhase::Running if will_listen => Some(ReplicaState::Loading),
-            TaskPhase::Running => Some(ReplicaState::Running),
+            TaskPhase::Running if self.is_worker(task) => Some(ReplicaState::Running),
+            TaskPhase::Running => Some(ReplicaState::Loading),
             _ => None,
         };
         let is_away = task.phase == TaskPhase::Running && !self.nodes[task.node].online;
