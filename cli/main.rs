@@ -4,6 +4,8 @@ mod args;
 mod client;
 mod commands;
 mod locate;
+mod nats_server;
+mod packaged;
 mod print;
 mod signals;
 mod up;
@@ -15,6 +17,7 @@ use anyhow::Result;
 use args::{Args, Command};
 use client::ClientError;
 use neap_common::ids::TaskId;
+use neap_common::supervision::supervised;
 use neap_common::text_file;
 
 const EXIT_UNREACHABLE: u8 = 3;
@@ -37,6 +40,7 @@ fn run(Args { json, command }: Args) -> Result<ExitCode> {
     let single_thread = || tokio::runtime::Builder::new_current_thread().enable_all().build();
     match command {
         Command::Shim { state_dir, task } => neap_agent::shim::run(state_dir, TaskId(task))?,
+        Command::Packaged(command) => packaged::run(command)?,
         Command::Decode => commands::decode::run()?,
         Command::Up(options) => single_thread()?.block_on(up::run(options))?,
         Command::Restore(options) => {
@@ -45,15 +49,16 @@ fn run(Args { json, command }: Args) -> Result<ExitCode> {
         }
         Command::Coordinator { config } => {
             start_logging();
-            tokio::runtime::Runtime::new()?.block_on(neap_coordinator::run(text_file::read_toml(&config)?))?;
+            tokio::runtime::Runtime::new()?
+                .block_on(supervised(neap_coordinator::run(text_file::read_toml(&config)?)))?;
         }
         Command::Agent { config } => {
             start_logging();
-            single_thread()?.block_on(neap_agent::run(text_file::read_toml(&config)?))?;
+            single_thread()?.block_on(supervised(neap_agent::run(text_file::read_toml(&config)?)))?;
         }
         Command::Gateway { config } => {
             start_logging();
-            single_thread()?.block_on(neap_gateway::run(text_file::read_toml(&config)?))?;
+            single_thread()?.block_on(supervised(neap_gateway::run(text_file::read_toml(&config)?)))?;
         }
         Command::Client(command) => {
             let runtime = single_thread()?;

@@ -95,6 +95,7 @@ impl<H: Host> Node<H> {
 
     pub fn receive(&mut self, payload: &[u8]) {
         let list = match codec::decode_format::<Commands>(payload, wire::FORMAT) {
+            Ok(list) if list.programs_withheld => return,
             Ok(list) if is_journal_id(&list.journal) => list,
             Ok(_) => return tracing::warn!("ignored a list of commands: its journal id is malformed"),
             Err(error) => return tracing::warn!("ignored a list of commands: {error}"),

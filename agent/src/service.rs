@@ -9,7 +9,7 @@ use async_nats::connection::State as Connection;
 use futures_util::StreamExt;
 use neap_common::ids::NodeName;
 use neap_common::wire::{self, Report, subject};
-use neap_common::{bus, codec, lock};
+use neap_common::{bus, codec, lock, supervision};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep_until, timeout};
@@ -50,13 +50,22 @@ pub async fn run(config: Config) -> Result<()> {
     if memory.journal.is_none() {
         ensure!(!is_name_in_use(&nats, &name).await, name_taken(&name));
     }
-    let mut lists = nats.subscribe(subject::commands(&name)).await?;
+    let mut lists = futures_util::stream::select(
+        nats.subscribe(subject::commands(&name)).await?,
+        nats.subscribe(subject::programs(&name)).await?,
+    );
     let mut roll_calls = nats.subscribe(subject::ROLL_CALL).await?;
     tokio::spawn(bus::follow_the_pulse(nats.clone(), nats.subscribe(subject::PULSE).await?));
-    tokio::spawn(output::serve(nats.clone(), nats.subscribe(subject::output(&name)).await?, store.clone()));
+    tokio::spawn(output::serve(
+        nats.clone(),
+        nats.subscribe(subject::output(&name)).await?,
+        name.clone(),
+        store.clone(),
+    ));
     tokio::spawn(output::keep_clean(store.clone(), config.keep_output));
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     tracing::info!("{name} is connected, with {} tasks adopted", tasks.known().len());
+    supervision::ready();
 
     let reports = subject::reports(&name);
     let (output_cap, stuck_after) = (config.output_cap.unwrap_or(USUAL_OUTPUT_CAP), config.stuck_after);
@@ -105,7 +114,8 @@ pub async fn run(config: Config) -> Result<()> {
 
 /// A live agent answers any request for output, even an empty one.
 async fn is_name_in_use(nats: &async_nats::Client, name: &NodeName) -> bool {
-    let request = async_nats::Request::new().timeout(Some(Duration::from_secs(2)));
+    let request =
+        async_nats::Request::new().inbox(subject::replies(name) + "name").timeout(Some(Duration::from_secs(2)));
     nats.send_request(subject::output(name), request).await.is_ok()
 }
 

@@ -95,6 +95,8 @@ pub enum Command {
     /// Turn MessagePack on standard input into JSON
     #[command(after_help = "Example:\n  nats sub 'neap.>' --translate 'neap decode'")]
     Decode,
+    #[command(flatten)]
+    Packaged(crate::packaged::Command),
     #[command(hide = true)]
     Shim { state_dir: PathBuf, task: u64 },
 }

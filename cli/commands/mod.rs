@@ -6,6 +6,7 @@ pub mod decode;
 mod follow;
 mod jobs;
 mod limits;
+mod members;
 mod nodes;
 mod output;
 pub mod policy;
@@ -48,7 +49,7 @@ pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
         ClientCommand::Logs(options) => return follow::logs(context, options).await,
         ClientCommand::Nodes { gpus, change: None } => nodes::list(context, gpus).await?,
         ClientCommand::Nodes { change: Some(NodesCommand::Remove { node, force }), .. } => {
-            nodes::remove(context, &node, force).await?;
+            members::remove(context, &node, force).await?;
         }
         ClientCommand::Backup { file } => backup::save(context, &file).await?,
         ClientCommand::Drain(one) => nodes::set_drained(context, &one.target, true).await?,

@@ -44,7 +44,7 @@ pub async fn run(options: UpOptions) -> Result<()> {
     // All that can be refused is checked before anything starts.
     let policy = options.policy.as_deref().map(policy::read_checked).transpose()?;
     let backup = options.restore.as_deref().map(backup::read).transpose()?;
-    let nats_server = nats::find()?;
+    let nats_server = crate::nats_server::find()?;
     let nodes = simulation::agent_configs(&options.simulate)?;
     let folder = Folder::claim(&options.dir.clone().map_or_else(default_up_folder, Ok)?)?;
     let (has_journal, shown) = (folder.path().join("jetstream").exists(), folder.path().display());
@@ -96,7 +96,11 @@ impl Cluster {
         let port = self.await_start("nats-server", async || nats::take_port(self.folder.path(), pid)).await?;
         // A restart must come back on the same port.
         self.folder.write(nats::CONFIG, &nats::config(&token, Some(port)))?;
-        Ok(NatsConfig { url: format!("nats://127.0.0.1:{port}"), token_file: Some(token_file) })
+        Ok(NatsConfig {
+            url: format!("nats://127.0.0.1:{port}"),
+            token_file: Some(token_file),
+            ..NatsConfig::default()
+        })
     }
 
     async fn start_coordinator(&mut self, nats: &NatsConfig) -> Result<()> {

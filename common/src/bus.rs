@@ -23,11 +23,13 @@ pub struct NatsConfig {
     /// One URL, or several separated by commas.
     pub url: String,
     pub token_file: Option<PathBuf>,
+    pub credentials_file: Option<PathBuf>,
+    pub ca_file: Option<PathBuf>,
 }
 
 impl Default for NatsConfig {
     fn default() -> Self {
-        Self { url: "nats://127.0.0.1:4222".to_owned(), token_file: None }
+        Self { url: "nats://127.0.0.1:4222".to_owned(), token_file: None, credentials_file: None, ca_file: None }
     }
 }
 

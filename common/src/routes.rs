@@ -1,10 +1,13 @@
 //! The messages between the coordinator and the gateways. Their format number is [`crate::wire::FORMAT`].
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::ids::{JobId, NodeName, TaskId};
+use crate::token::TokenHash;
+use crate::units::Time;
 
 /// The longest that a gateway goes without reporting.
 pub const GATEWAY_HEARTBEAT: Duration = Duration::from_secs(1);
@@ -32,6 +35,9 @@ pub struct Route {
     /// Seconds since 1970.
     pub created: u64,
     pub public: bool,
+    /// Its owner's tokens, and when each expires.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub tokens: BTreeMap<TokenHash, Time>,
     #[serde(default)]
     pub is_paused: bool,
     pub max_wait: Duration,

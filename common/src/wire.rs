@@ -39,6 +39,16 @@ pub mod subject {
         format!("neap.commands.{node}")
     }
 
+    /// Outside `neap.>`, which operators may watch: programs hold their users' secrets.
+    pub fn programs(node: &NodeName) -> String {
+        format!("neap-programs.{node}")
+    }
+
+    /// What the subjects of a node's replies start with. They are its own, so it can answer for no other.
+    pub fn replies(node: &NodeName) -> String {
+        format!("neap-replies.{node}.")
+    }
+
     pub fn output(node: &NodeName) -> String {
         format!("neap.output.{node}")
     }
@@ -107,6 +117,9 @@ pub struct Commands {
     pub commands: Vec<Command>,
     /// The programs of tasks that are yet to start. Those that do not fit in the message come in a later one.
     pub programs: Vec<(JobId, Arc<Program>)>,
+    /// This copy is only for operators to see. The same list is on [`subject::programs`], with its programs.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub programs_withheld: bool,
     #[serde(default)]
     pub position: Option<Position>,
     /// The writer that the agent last followed, and the last of its entries that this list's history accounts for.

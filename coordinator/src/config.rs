@@ -21,6 +21,8 @@ pub struct Config {
     /// Also serve the API over TCP, to whoever has the token in `token_file`.
     pub listen: Option<SocketAddr>,
     pub token_file: Option<PathBuf>,
+    /// For a TLS proxy in front. Otherwise `listen` needs `tls`, unless it is on loopback.
+    pub allow_plain_http: bool,
     /// Besides root and the coordinator's own user.
     pub administrators: Vec<String>,
     /// A node that has not reported for this long is offered to nobody.
@@ -46,6 +48,7 @@ impl Default for Config {
             socket: SYSTEM_SOCKET.into(),
             listen: None,
             token_file: None,
+            allow_plain_http: false,
             administrators: Vec::new(),
             silent_after: Duration::from_secs(15),
             archive_after: Duration::from_secs(3600),

@@ -44,6 +44,7 @@ pub async fn run(config: Config) -> Result<()> {
     let gateway = Arc::new(Gateway { config, secrets, table, lookahead, is_stopping: watch::Sender::new(false) });
     let server = server::Server::start(&gateway, threads)?;
     tracing::info!("{name} is serving {url}");
+    neap_common::supervision::ready();
 
     let until_told_to_stop = async {
         loop {

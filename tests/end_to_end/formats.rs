@@ -160,5 +160,5 @@ fn a_coordinator_commands_an_older_agent() {
     let report = || ("neap.reports.n1", messages("1", "reports").remove(0));
     exchange(&site, report(), ("neap.commands.n1", "commands"));
     site.neap("submit -g 2 -- true");
-    exchange(&site, report(), ("neap.commands.n1", "SIMULATED-n1-1"));
+    exchange(&site, report(), ("neap-programs.n1", "SIMULATED-n1-1"));
 }

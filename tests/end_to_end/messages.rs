@@ -95,7 +95,8 @@ async fn malformed_stale_and_foreign_messages_stop_nothing() {
         for subject in ["neap.reports.sim-1", "neap.reports.ghost", "neap.commands.sim-1"] {
             nats.publish(subject, body.clone().into()).await.unwrap();
         }
-        let reply = nats.request("neap.output.sim-1", body.into()).await.unwrap();
+        let request = async_nats::Request::new().inbox("neap-replies.sim-1.test".to_owned()).payload(body.into());
+        let reply = nats.send_request("neap.output.sim-1", request).await.unwrap();
         assert!(codec::decode::<neap_common::wire::OutputReply>(&reply.payload).unwrap().is_err());
     }
     assert_eq!(cluster.neap("run -- echo still here"), "still here");

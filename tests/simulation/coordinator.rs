@@ -145,7 +145,7 @@ impl Platform for Link {
     async fn publish(&self, subject: String, body: Bytes) {
         let world = &self.world;
         for (at, machine) in world.machines.iter().enumerate().filter(|_| !world.store.borrow().down.holds()) {
-            let message = match subject.strip_prefix("neap.commands.") {
+            let message = match subject.strip_prefix("neap.commands.").or(subject.strip_prefix("neap-programs.")) {
                 Some(node) if node == machine.name.as_str() => Message::List(body.clone()),
                 None if subject == subject::ROLL_CALL => Message::RollCall,
                 _ => continue,

@@ -10,15 +10,17 @@ pub use cleaning::keep_clean;
 use futures_util::StreamExt;
 pub use log::Writer;
 use neap_common::codec;
-use neap_common::wire::{self, OUTPUT_WAIT, OutputChunk, OutputReply, OutputRequest};
+use neap_common::ids::NodeName;
+use neap_common::wire::{self, OUTPUT_WAIT, OutputChunk, OutputReply, OutputRequest, subject};
 use tokio::time::Instant;
 
 use crate::store::{Store, is_journal_id};
 
-pub async fn serve(nats: Client, mut requests: Subscriber, store: Store) {
+pub async fn serve(nats: Client, mut requests: Subscriber, node: NodeName, store: Store) {
+    let own_replies = subject::replies(&node);
     while let Some(message) = requests.next().await {
         // NATS never checks where a requester sends its reply, and this must not become a way to publish elsewhere.
-        let Some(inbox) = message.reply.filter(|inbox| inbox.starts_with("_INBOX.")) else { continue };
+        let Some(inbox) = message.reply.filter(|inbox| inbox.starts_with(&own_replies)) else { continue };
         let (nats, store) = (nats.clone(), store.clone());
         tokio::spawn(async move {
             let reply = answer(&store, &message.payload).await;

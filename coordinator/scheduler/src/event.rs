@@ -11,7 +11,7 @@ use neap_common::units::Time;
 use neap_common::wire::AgentId;
 use serde::{Deserialize, Serialize};
 
-use crate::state::{GpuSet, LaunchId, Place, Receipt, Restoration, Version};
+use crate::state::{AccessEvent, GpuSet, LaunchId, Place, Receipt, Restoration, Version};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -160,6 +160,7 @@ pub enum Event {
         in_doubt: Vec<JobId>,
     },
     Serving(ServingEvent),
+    Access(AccessEvent),
 }
 
 /// What concerns only inference.

@@ -3,6 +3,7 @@
 //! A [`Scheduler`] decides by emitting [`Event`]s, and applying an event is the only way that [`State`] changes,
 //! live and in recovery alike. The `round` module is the place to start reading.
 
+mod access;
 mod admission;
 mod check;
 mod event;
@@ -27,7 +28,7 @@ pub use event::{Event, Fate, Outcome, Seat, ServingEvent, Victim};
 use neap_common::ids::{JobId, NodeName};
 use neap_common::units::Time;
 pub use silence::Presence;
-pub use state::{Receipt, Snapshot, State};
+pub use state::{Act, Receipt, Snapshot, State, Token, Tokens};
 pub use view::explain_finished;
 
 const CLOCK_TOLERANCE_MS: u64 = 500;

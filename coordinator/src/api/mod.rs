@@ -109,6 +109,7 @@ impl Claim {
         let unix = UnixListener::bind(socket).with_context(|| format!("cannot listen on {}", socket.display()))?;
         fs::set_permissions(socket, Permissions::from_mode(0o660))?;
         tracing::info!("serving on unix:{} {}", socket.display(), api.url.as_deref().unwrap_or_default());
+        neap_common::supervision::ready();
 
         let by_peer = routes().layer(from_fn_with_state(api.clone(), caller::by_peer)).with_state(api.clone());
         let by_token = routes().layer(from_fn_with_state(api.clone(), caller::by_token)).with_state(api);

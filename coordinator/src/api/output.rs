@@ -42,8 +42,10 @@ pub async fn read(
     let (has_ended, node) = (task.state == TaskState::Ended, &task.node);
     let (journal, wait) = (api.engine.standing.borrow().journal.clone(), wait && !has_ended);
     let request = OutputRequest { format: wire::FORMAT, journal, task: task.id, offset, wait };
-    let request =
-        Request::new().payload(codec::encode(&request).into()).timeout(Some(OUTPUT_WAIT + Duration::from_secs(3)));
+    let request = Request::new()
+        .inbox(format!("{}{}", subject::replies(node), uuid::Uuid::new_v4().simple()))
+        .payload(codec::encode(&request).into())
+        .timeout(Some(OUTPUT_WAIT + Duration::from_secs(3)));
     let gone = |reason| ApiError::new(StatusCode::GONE, format!("the output of task {} {reason}", task.id));
     let chunk = match api.nats.client.send_request(subject::output(node), request).await {
         Ok(reply) => (codec::decode::<OutputReply>(&reply.payload).unwrap_or_else(|error| Err(error.to_string())))

@@ -36,16 +36,21 @@ impl Fleet {
                 size += program.size();
                 size <= PROGRAMS_PER_MESSAGE
             });
-            let list = Commands {
+            let mut list = Commands {
                 format: wire::FORMAT,
                 journal: head.id.clone(),
                 version,
                 commands: state.commands(node),
                 programs: programs.collect(),
+                programs_withheld: false,
                 position: head.lineage.position(),
                 continues: heard.continues.clone(),
                 heard: heard.stamp.clone(),
             };
+            if !list.programs.is_empty() {
+                platform.publish(subject::programs(node), codec::encode(&list).into()).await;
+                (list.programs, list.programs_withheld) = (Vec::new(), true);
+            }
             platform.publish(subject::commands(node), codec::encode(&list).into()).await;
         }
         if self.pulsed_at.is_none_or(|at| at.elapsed() >= SHORTEST_PULSE) {

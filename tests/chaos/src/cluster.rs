@@ -152,6 +152,7 @@ fn configuration(host: &str) -> String {
         // Snapshots and the archive are made to happen often.
         _ if host.starts_with('c') => format!(
             "socket = '/run/{host}.sock'\nlisten = '{own}:7410'\ntoken_file = 'token'\nsilent_after = '6s'\n\
+             allow_plain_http = true\n\
              snapshot_every = '512K'\narchive_after = '20s'\nnats.url = '{nats}'\n"
         ),
         _ => format!(

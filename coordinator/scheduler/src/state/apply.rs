@@ -128,6 +128,7 @@ impl State {
                 in_doubt.iter().for_each(|&job| self.pause_in_doubt(job));
             }
             Event::Serving(event) => self.apply_serving(event),
+            Event::Access(event) => self.apply_access(event),
         }
     }
 

@@ -1,5 +1,6 @@
 //! The durable state, and the totals and indexes derived from it.
 
+mod access;
 mod account;
 mod apply;
 mod apply_serving;
@@ -16,6 +17,7 @@ mod snapshot;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use access::{Access, AccessEvent, Act, Token, Tokens};
 pub use account::{Account, Stage, Tally, Total};
 pub use job::{Job, Launch, LaunchId, Moment, Phase, Task, TaskPhase};
 pub use line::{Demand, Line, Place};
@@ -47,6 +49,7 @@ pub struct State {
     /// GPUs of guaranteed training and minimums, in each bank and those below it.
     pub(crate) quota_used: BTreeMap<String, u64>,
     pub(crate) receipts: Receipts,
+    pub(crate) access: Access,
     pub(crate) restoration: Option<Restoration>,
     /// Each one's URL. A replica drains until all of them have released it.
     pub(crate) gateways: BTreeMap<GatewayName, String>,

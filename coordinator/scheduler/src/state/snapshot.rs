@@ -10,7 +10,7 @@ use neap_common::routes::GatewayName;
 use neap_common::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{Counters, Job, Launch, LaunchId, Node, Nodes, Receipt, Restoration, State, Task};
+use super::{Access, Counters, Job, Launch, LaunchId, Node, Nodes, Receipt, Restoration, State, Task};
 
 /// Part of the snapshot format: add fields with defaults, and rename nothing.
 #[derive(Serialize, Deserialize)]
@@ -28,6 +28,8 @@ pub struct Snapshot<'a> {
     restoration: Option<Restoration>,
     #[serde(default)]
     gateways: BTreeMap<GatewayName, String>,
+    #[serde(default)]
+    access: Cow<'a, Access>,
     last: Counters,
 }
 
@@ -47,6 +49,7 @@ impl State {
             receipts: Cow::Borrowed(&self.receipts.oldest_first),
             restoration: self.restoration,
             gateways: self.gateways.clone(),
+            access: Cow::Borrowed(&self.access),
             last: self.last.clone(),
         }
     }
@@ -64,6 +67,7 @@ impl State {
             launches: snapshot.launches.into_owned(),
             restoration: snapshot.restoration,
             gateways: snapshot.gateways,
+            access: snapshot.access.into_owned(),
             last: snapshot.last,
             ..Self::default()
         };

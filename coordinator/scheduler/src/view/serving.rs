@@ -31,6 +31,7 @@ impl State {
             owner: job.association().user.to_string(),
             created: job.submitted_at.wall.0 / 1000,
             public: job.spec.serving.public,
+            tokens: self.model_tokens(&job.association().user),
             is_paused: job.phase == Phase::Paused,
             max_wait: job.spec.serving.max_wait,
             ready: ready.filter_map(target).collect(),

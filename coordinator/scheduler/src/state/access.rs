@@ -1,0 +1,97 @@
+//! Tokens, revoked keys, and the record of who did what. Snapshots store these: add fields with defaults.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use neap_common::ids::JobId;
+use neap_common::job::Association;
+use neap_common::token::TokenHash;
+use neap_common::units::Time;
+use serde::{Deserialize, Serialize};
+
+use super::State;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Access {
+    /// Shared with the API, which checks tokens without asking the loop.
+    pub tokens: Arc<Tokens>,
+    /// The public NATS keys of nodes and gateways that were removed.
+    pub revoked_keys: BTreeSet<String>,
+    /// Those that are not yet in the archive, oldest first.
+    pub acts: VecDeque<Act>,
+    pub last_act: u64,
+}
+
+pub type Tokens = BTreeMap<TokenHash, Token>;
+
+/// Its times are the wall clock's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Token {
+    pub user: String,
+    pub name: Option<String>,
+    pub models_only: bool,
+    pub created_at: Time,
+    pub expires_at: Time,
+}
+
+/// A change that somebody made.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Act {
+    pub number: u64,
+    /// By the wall clock.
+    pub at: Time,
+    pub user: String,
+    /// The id of the token, unless it came through the socket.
+    pub token: Option<String>,
+    pub action: String,
+    pub detail: String,
+    pub job: Option<(JobId, Association)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum AccessEvent {
+    TokenCreated {
+        hash: TokenHash,
+        token: Token,
+    },
+    /// It was revoked, or has expired.
+    TokenRemoved {
+        hash: TokenHash,
+    },
+    KeyRevoked {
+        key: String,
+    },
+    Acted(Act),
+    ActsArchived {
+        through: u64,
+    },
+}
+
+impl State {
+    pub(super) fn apply_access(&mut self, event: &AccessEvent) {
+        let access = &mut self.access;
+        match event {
+            AccessEvent::TokenCreated { hash, token } => {
+                Arc::make_mut(&mut access.tokens).insert(hash.clone(), token.clone());
+                self.touch_routes_of(&token.user);
+            }
+            AccessEvent::TokenRemoved { hash } => {
+                if let Some(token) = Arc::make_mut(&mut access.tokens).remove(hash) {
+                    self.touch_routes_of(&token.user);
+                }
+            }
+            AccessEvent::KeyRevoked { key } => _ = access.revoked_keys.insert(key.clone()),
+            AccessEvent::Acted(act) => {
+                access.last_act = act.number;
+                access.acts.push_back(act.clone());
+            }
+            AccessEvent::ActsArchived { through } => access.acts.retain(|act| act.number > *through),
+        }
+    }
+
+    fn touch_routes_of(&mut self, user: &str) {
+        let models = self.index.by_name.values().filter(|job| *self.jobs[job].association().user == *user);
+        self.touched.jobs.extend(models);
+    }
+}

@@ -1,0 +1,1 @@
+//! GPUs that fail, as the stand-in NVML library tells it.
