@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use hyper::Uri;
 use neap_common::api::SYSTEM_SOCKET;
-use neap_common::text_file;
-use serde::Deserialize;
+use neap_common::{text_file, token};
+use serde::{Deserialize, Serialize};
 
 pub const SOCKET_NAME: &str = "neap.sock";
 
@@ -17,6 +17,7 @@ pub enum Endpoint {
     Unix(PathBuf),
     /// `HOST:PORT`.
     Tcp(String),
+    Tls(String),
 }
 
 impl fmt::Display for Endpoint {
@@ -24,15 +25,16 @@ impl fmt::Display for Endpoint {
         match self {
             Self::Unix(path) => write!(formatter, "unix:{}", path.display()),
             Self::Tcp(address) => write!(formatter, "http://{address}"),
+            Self::Tls(address) => write!(formatter, "https://{address}"),
         }
     }
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct ClientFile {
-    url: Option<String>,
-    token: Option<String>,
+pub struct ClientFile {
+    pub url: Option<String>,
+    pub token: Option<String>,
 }
 
 /// The endpoints to try in order, and the token.
@@ -40,11 +42,10 @@ pub fn locate() -> Result<(Vec<Endpoint>, Option<String>)> {
     let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
     if let Some(url) = variable("NEAP_URL") {
         // The file's token is for the file's cluster, and is not sent to another.
-        return Ok((parse_urls(&url).context("NEAP_URL is not valid")?, variable("NEAP_TOKEN")));
+        return Ok((parse_urls(&url).context("NEAP_URL is not valid")?, variable(token::VARIABLE)));
     }
-    let path = user_folder("XDG_CONFIG_HOME", ".config").map(|folder| folder.join("client.toml"));
-    let file: ClientFile =
-        path.filter(|path| path.exists()).map(|path| text_file::read_toml(&path)).transpose()?.unwrap_or_default();
+    let read = |path: PathBuf| text_file::read_secret_toml(&path, "it takes `url` and `token`, or run `neap login`");
+    let file: ClientFile = client_file().ok().filter(|path| path.exists()).map(read).transpose()?.unwrap_or_default();
     let endpoints = match file.url {
         Some(url) => parse_urls(&url).context("the url in client.toml is not valid")?,
         None if Path::new(SYSTEM_SOCKET).parent().is_some_and(Path::exists) => {
@@ -52,7 +53,11 @@ pub fn locate() -> Result<(Vec<Endpoint>, Option<String>)> {
         }
         None => vec![Endpoint::Unix(default_up_folder()?.join(SOCKET_NAME))],
     };
-    Ok((endpoints, variable("NEAP_TOKEN").or(file.token)))
+    Ok((endpoints, variable(token::VARIABLE).or(file.token)))
+}
+
+pub fn client_file() -> Result<PathBuf> {
+    Ok(user_folder("XDG_CONFIG_HOME", ".config").context("there is no home folder; set HOME")?.join("client.toml"))
 }
 
 pub fn default_up_folder() -> Result<PathBuf> {
@@ -64,7 +69,7 @@ fn user_folder(variable: &str, under_home: &str) -> Option<PathBuf> {
     Some(base.or_else(|| Some(env::home_dir()?.join(under_home)))?.join("neap"))
 }
 
-fn parse_urls(text: &str) -> Result<Vec<Endpoint>> {
+pub fn parse_urls(text: &str) -> Result<Vec<Endpoint>> {
     // A lone socket's path may have a comma in it.
     let is_list = text.split(',').skip(1).any(|url| url.trim().starts_with("unix:") || url.contains("://"));
     if let Some(path) = text.strip_prefix("unix:").filter(|_| !is_list) {
@@ -77,8 +82,8 @@ fn parse_urls(text: &str) -> Result<Vec<Endpoint>> {
         let uri = url.trim().parse::<Uri>().unwrap_or_default();
         match (uri.scheme_str(), uri.host()) {
             (Some("http"), Some(host)) => Ok(Endpoint::Tcp(format!("{host}:{}", uri.port_u16().unwrap_or(80)))),
-            (Some("https"), _) => bail!("this neap has no TLS; use the socket, or http:// through an SSH tunnel"),
-            _ => bail!("{url:?} is neither unix:PATH nor http://HOST:PORT"),
+            (Some("https"), Some(host)) => Ok(Endpoint::Tls(format!("{host}:{}", uri.port_u16().unwrap_or(443)))),
+            _ => bail!("{url:?} is neither unix:PATH nor https://HOST:PORT"),
         }
     };
     text.split(',').map(parse).collect()

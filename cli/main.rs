@@ -3,10 +3,12 @@
 mod args;
 mod client;
 mod commands;
+mod files;
 mod locate;
 mod nats_server;
 mod packaged;
 mod print;
+mod setup;
 mod signals;
 mod up;
 
@@ -41,6 +43,8 @@ fn run(Args { json, command }: Args) -> Result<ExitCode> {
     match command {
         Command::Shim { state_dir, task } => neap_agent::shim::run(state_dir, TaskId(task))?,
         Command::Packaged(command) => packaged::run(command)?,
+        Command::Login { url } => single_thread()?.block_on(commands::tokens::login(url, json))?,
+        Command::Setup(command) => return single_thread()?.block_on(setup::run(command, json)),
         Command::Decode => commands::decode::run()?,
         Command::Up(options) => single_thread()?.block_on(up::run(options))?,
         Command::Restore(options) => {

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 
 use anyhow::Result;
 use comfy_table::{Table, presets};
-use neap_common::text::printable;
+use neap_common::text::{printable, printable_json};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Serialize;
 
@@ -43,7 +43,8 @@ pub fn line(text: impl Display) -> Result<()> {
 }
 
 pub fn json(value: &impl Serialize) -> Result<()> {
-    line(if io::stdout().is_terminal() { serde_json::to_string_pretty(value)? } else { serde_json::to_string(value)? })
+    let write = if io::stdout().is_terminal() { serde_json::to_string_pretty } else { serde_json::to_string };
+    line(printable_json(&write(value)?))
 }
 
 /// With no headings, the rows are printed alone.

@@ -3,13 +3,19 @@
 use std::path::PathBuf;
 
 use clap::Subcommand;
+use neap_common::ids::NodeName;
 use neap_common::policy::Bound;
 
 use super::not_empty;
 
 #[derive(Subcommand)]
 pub enum NodesCommand {
-    /// Retire a node. If it is silent, the work on it is given up
+    /// Write the one file that a new node needs, for `neap join` there
+    #[command(
+        after_help = "Example:\n  neap nodes add gpu-08\n  scp gpu-08.neap gpu-08: && ssh gpu-08 sudo neap join gpu-08.neap"
+    )]
+    Add(AddOptions),
+    /// Retire a node, and revoke its key. If it is silent, the work on it is given up
     #[command(after_help = "Example:\n  neap nodes remove gpu-07")]
     Remove {
         /// The node's name
@@ -19,6 +25,33 @@ pub enum NodesCommand {
         #[arg(long)]
         force: bool,
     },
+}
+
+#[derive(Subcommand)]
+pub enum GatewaysCommand {
+    /// Write the one file that a gateway on a further host needs, for `neap join` there
+    #[command(after_help = "Example:\n  neap gateways add edge-1")]
+    Add(AddOptions),
+    /// Revoke a gateway's key
+    #[command(after_help = "Example:\n  neap gateways remove edge-1")]
+    Remove {
+        /// The gateway's name
+        #[arg(value_parser = not_empty())]
+        name: String,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct AddOptions {
+    /// Letters, digits, `-` and `_`
+    #[arg(value_parser = |name: &str| NodeName::try_from(name.to_owned()))]
+    pub name: NodeName,
+    /// Where to write it; only you can read it [default: NAME.neap]
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// Revoke the key that it has now, at once. Its jobs keep running
+    #[arg(long)]
+    pub new_key: bool,
 }
 
 #[derive(clap::Args)]

@@ -1,6 +1,7 @@
 //! Talks to the API: finds the leader, and repeats a request until one answers.
 
 mod connection;
+mod trust;
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -75,6 +76,7 @@ impl Client {
             };
             match error.downcast_ref() {
                 Some(ClientError::Unreachable(_)) => {}
+                Some(ClientError::Refused { status: StatusCode::TOO_MANY_REQUESTS, .. }) => has_told = true,
                 Some(ClientError::Refused { status: StatusCode::GATEWAY_TIMEOUT, .. })
                     if agent_missed_since.get_or_insert_with(Instant::now).elapsed() < AGENT_PATIENCE => {}
                 _ => return Err(error),
@@ -92,7 +94,7 @@ impl Client {
         let (began, mut may_have_acted) = (Instant::now(), false);
         // What the last coordinator that was there had to say.
         let mut problem: Option<String> = None;
-        let mut absent = Vec::new();
+        let (mut absent, mut untrusted) = (Vec::new(), None);
         let caution = |may_have_acted: bool| match may_have_acted && request.method() != Method::GET {
             true => ". Look in `neap jobs` before repeating the change: it may have been made",
             false => "",
@@ -125,8 +127,14 @@ impl Client {
                     (may_have_acted, problem) = (true, Some(format!("{endpoint} did not answer ({error})")));
                 }
                 Err(Unanswered::Forbidden(error)) => {
-                    let advice = "ask an administrator to add you to the socket's group, and log in again";
+                    let advice = "it is a personal cluster of another user's, or a folder on its path is closed to you";
                     return Err(ClientError::Unreachable(format!("cannot use {endpoint} ({error}); {advice}")).into());
+                }
+                Err(Unanswered::Untrusted(error)) => {
+                    untrusted = Some(format!(
+                        "cannot trust {endpoint} ({error}); use a token from that cluster, whole, and the server's \
+                         name as `neap init` was given it"
+                    ));
                 }
                 Err(Unanswered::Absent(error)) => absent.push(format!("{endpoint} ({error})")),
             }
@@ -145,7 +153,7 @@ impl Client {
                 absent.join(" or ")
             )
         };
-        Err(ClientError::Unreachable(problem.unwrap_or_else(nobody) + caution(may_have_acted)).into())
+        Err(ClientError::Unreachable(problem.or(untrusted).unwrap_or_else(nobody) + caution(may_have_acted)).into())
     }
 
     fn request(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Request<Full<Bytes>>> {

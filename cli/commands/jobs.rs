@@ -6,6 +6,7 @@ use anyhow::Result;
 use neap_common::api::{
     Explanation, JobDetail, JobKind, JobState, JobView, ReplicaState, RequestView, RolloutState, ServingView, TaskView,
 };
+use neap_common::host::host_and_port;
 use neap_common::job::Shape;
 use neap_common::text::{OsText, counted, printable};
 use neap_common::units::{Time, format_duration};
@@ -186,7 +187,7 @@ fn replica_row(task: &TaskView) -> Vec<String> {
         replica_state(task),
         node_name(task),
         or_dash(Some(joined(&task.gpus, ","))),
-        or_dash(task.port.map(|port| format!("{}:{port}", task.address))),
+        or_dash(task.port.map(|port| host_and_port(&task.address, port))),
         or_dash(task.replica.as_ref().filter(|replica| replica.state.is_some()).map(|replica| replica.requests)),
         or_dash(last_error(task)),
     ]

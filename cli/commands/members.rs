@@ -1,14 +1,43 @@
-use super::Context;
-use crate::client::segment;
-use crate::print;
+//! Adding and removing nodes and gateways.
+
 use anyhow::Result;
 use hyper::Method;
-pub async fn remove(context: &Context, node: &str, force: bool) -> Result<()> {
-    context.client.exchange(Method::DELETE, &format!("/v1/nodes/{}?force={force}", segment(node)), Vec::new()).await?;
-    context.show(&serde_json::json!({ "removed": node }), |_| {
-        print::note(format!(
-            "{node} is removed, and any work on it is given up; it joins again if its agent is restarted"
-        ));
+use neap_common::api::{Invitation, Member};
+use serde_json::json;
+
+use super::Context;
+use crate::args::AddOptions;
+use crate::client::segment;
+use crate::{print, setup};
+
+pub async fn add(context: &Context, member: Member, AddOptions { name, output, new_key }: AddOptions) -> Result<()> {
+    let path = format!("/v1/{}s/{name}?new_key={new_key}", member.word());
+    let invitation: Invitation = context.client.send(Method::PUT, &path, &()).await?;
+    let file = output.unwrap_or_else(|| format!("{name}.neap").into());
+    setup::write_invitation(&file, &invitation)?;
+    context.show(&json!({ "name": name, "file": file.to_string_lossy() }), |_| {
+        if new_key {
+            print::note(format!("{name}'s earlier key is revoked"));
+        }
+        setup::explain_invitation(&file, name.as_str());
+        Ok(())
+    })
+}
+
+pub async fn remove_node(context: &Context, node: &str, force: bool) -> Result<()> {
+    let outcome = "is removed, and any work on it is given up. If it had a key from `neap nodes add`, that is revoked";
+    remove(context, node, &format!("/v1/nodes/{}?force={force}", segment(node)), outcome).await
+}
+
+pub async fn remove_gateway(context: &Context, name: &str) -> Result<()> {
+    let outcome = "gets no more routes. Stop it too, or it goes on serving those that it has";
+    remove(context, name, &format!("/v1/gateways/{}", segment(name)), outcome).await
+}
+
+async fn remove(context: &Context, name: &str, path: &str, outcome: &str) -> Result<()> {
+    context.client.exchange(Method::DELETE, path, Vec::new()).await?;
+    context.show(&json!({ "removed": name }), |_| {
+        print::note(format!("{name} {outcome}"));
         Ok(())
     })
 }

@@ -3,6 +3,7 @@
 pub mod backup;
 mod control;
 pub mod decode;
+mod events;
 mod follow;
 mod jobs;
 mod limits;
@@ -12,14 +13,15 @@ mod output;
 pub mod policy;
 mod serve;
 mod submit;
+pub mod tokens;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use neap_common::api::JobDetail;
+use neap_common::api::{JobDetail, Member};
 use serde::Serialize;
 
-use crate::args::{ClientCommand, LimitsCommand, NodesCommand, PolicyCommand};
+use crate::args::{ClientCommand, GatewaysCommand, LimitsCommand, NodesCommand, PolicyCommand};
 use crate::client::{self, Client, segment};
 use crate::locate::locate;
 use crate::print;
@@ -37,7 +39,15 @@ pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
         ClientCommand::Submit(job) => submit::submit(context, job.submission()?).await?,
         ClientCommand::Serve(flags) => serve::serve(context, flags).await?,
         ClientCommand::Update(flags) => serve::update(context, flags).await?,
-        ClientCommand::Gateways => serve::list_gateways(context).await?,
+        ClientCommand::Gateways { change: None } => serve::list_gateways(context).await?,
+        ClientCommand::Gateways { change: Some(GatewaysCommand::Add(options)) } => {
+            members::add(context, Member::Gateway, options).await?;
+        }
+        ClientCommand::Gateways { change: Some(GatewaysCommand::Remove { name }) } => {
+            members::remove_gateway(context, &name).await?;
+        }
+        ClientCommand::Token(command) => tokens::run(context, command).await?,
+        ClientCommand::Events(options) => events::list(context, options).await?,
         ClientCommand::Scale { job, range } => control::scale(context, &job, range.into()).await?,
         ClientCommand::Cancel(each) => return control::act(context, "cancel", &each.jobs).await,
         ClientCommand::Pause(each) => return control::act(context, "pause", &each.jobs).await,
@@ -48,8 +58,11 @@ pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
         ClientCommand::Why(one) => jobs::why(context, &one.job).await?,
         ClientCommand::Logs(options) => return follow::logs(context, options).await,
         ClientCommand::Nodes { gpus, change: None } => nodes::list(context, gpus).await?,
+        ClientCommand::Nodes { change: Some(NodesCommand::Add(options)), .. } => {
+            members::add(context, Member::Node, options).await?;
+        }
         ClientCommand::Nodes { change: Some(NodesCommand::Remove { node, force }), .. } => {
-            members::remove(context, &node, force).await?;
+            members::remove_node(context, &node, force).await?;
         }
         ClientCommand::Backup { file } => backup::save(context, &file).await?,
         ClientCommand::Drain(one) => nodes::set_drained(context, &one.target, true).await?,
@@ -93,6 +106,6 @@ fn job_path(reference: &str) -> String {
     format!("/v1/jobs/{}", segment(reference))
 }
 
-fn exit_code(is_success: bool) -> ExitCode {
+pub fn exit_code(is_success: bool) -> ExitCode {
     if is_success { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -7,7 +7,7 @@ use hyper::{Method, StatusCode};
 use neap_common::api::{JobKind, JobView, TaskView, output_header};
 use neap_common::ids::JobId;
 use neap_common::output::{LONGEST_PAYLOAD, Stream, frames};
-use neap_common::text::OsText;
+use neap_common::text::{OsText, printable_json};
 use neap_common::units::format_size;
 use serde_json::json;
 
@@ -101,7 +101,7 @@ impl<'a> Printer<'a> {
                 let text = OsText(line.to_vec());
                 json!({ "task": task.id, "index": task.index, "attempt": task.attempt, "stream": stream, "text": text })
             };
-            lines.flat_map(|line| format!("{}\n", record(line)).into_bytes()).collect()
+            lines.flat_map(|line| (printable_json(&record(line).to_string()) + "\n").into_bytes()).collect()
         } else if self.always_labels || self.has_several && io::stdout().is_terminal() {
             let label = format!("[{} {}] ", self.role, task.index);
             lines.flat_map(|line| [label.as_bytes(), line]).flatten().copied().collect()

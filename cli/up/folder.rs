@@ -1,8 +1,7 @@
 //! The cluster's folder, which only its owner can enter, and which only one `neap up` can use.
 
 use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -12,6 +11,7 @@ use neap_common::lock;
 use nix::unistd::Uid;
 use uuid::Uuid;
 
+use crate::files::write_private;
 use crate::locate::SOCKET_NAME;
 
 const LOCK: &str = "up.lock";
@@ -98,12 +98,4 @@ fn await_earlier_children(folder: &Path) -> Result<File> {
         );
         std::thread::sleep(Duration::from_millis(50));
     }
-}
-
-/// A reader sees the old text or the new, never a part.
-pub fn write_private(path: &Path, text: &str) -> Result<()> {
-    let partial = path.with_extension("partial");
-    let written = File::options().create(true).write(true).truncate(true).mode(0o600).open(&partial);
-    (written.and_then(|mut file| file.write_all(text.as_bytes())).and_then(|()| fs::rename(&partial, path)))
-        .with_context(|| format!("cannot write {}", path.display()))
 }

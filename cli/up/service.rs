@@ -14,7 +14,8 @@ use tokio::process::{Child, Command};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use super::folder::{Folder, write_private};
+use super::folder::Folder;
+use crate::files::write_private;
 use crate::print;
 
 /// The least time between two starts, so that a child that cannot run does not spin.

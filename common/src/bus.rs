@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use async_nats::connection::State;
-use async_nats::{Client, ConnectErrorKind, ConnectOptions, Event, ServerAddr, Subscriber};
+use async_nats::{Client, ConnectError, ConnectErrorKind, ConnectOptions, Event, ServerAddr, Subscriber};
 use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
 
-use crate::text_file;
+use crate::{text_file, tls};
 
+/// Where the coordinator gets JetStream's answers. Operators may read the usual `_INBOX`.
+pub const INBOX: &str = "neap-inbox";
 /// Older servers cannot sync each write, or can lose a stream when they are killed.
 const OLDEST_SERVER: [u32; 3] = [2, 10, 23];
 /// Longer than a takeover.
@@ -23,7 +25,9 @@ pub struct NatsConfig {
     /// One URL, or several separated by commas.
     pub url: String,
     pub token_file: Option<PathBuf>,
+    /// A key and its permissions, as `neap init` and `neap join` write them.
     pub credentials_file: Option<PathBuf>,
+    /// The authority that signed the servers' certificates. With it, TLS is required.
     pub ca_file: Option<PathBuf>,
 }
 
@@ -50,29 +54,92 @@ pub async fn connect(
     client_name: &str,
     on_connect: impl Fn() + Clone + Send + Sync + 'static,
 ) -> Result<Client> {
-    let servers: Result<Vec<ServerAddr>, _> = config.url.split(',').map(|url| url.trim().parse()).collect();
-    let servers = servers.context("nats.url is not valid; write it like nats://HOST:4222")?;
-    let token = config.token_file.as_deref().map(text_file::read).transpose()?;
-    let mut has_warned = false;
-    loop {
-        let mut options = options(client_name, on_connect.clone());
-        if let Some(token) = &token {
-            options = options.token(token.trim().to_owned());
+    Dialer::new(config, client_name)?.connect(on_connect).await
+}
+
+/// A configuration whose files have been read.
+#[derive(Clone)]
+pub struct Dialer {
+    pub servers: Vec<ServerAddr>,
+    client_name: String,
+    token: Option<String>,
+    pub credentials: Option<String>,
+    ca_file: Option<PathBuf>,
+}
+
+impl Dialer {
+    pub fn new(config: &NatsConfig, client_name: &str) -> Result<Self> {
+        let servers: Result<Vec<ServerAddr>, _> = config.url.split(',').map(|url| url.trim().parse()).collect();
+        let read = |file: &Option<PathBuf>| file.as_deref().map(text_file::read).transpose();
+        config.ca_file.as_deref().map(tls::read_certificates).transpose()?;
+        Ok(Self {
+            servers: servers.context("nats.url is not valid; write it like nats://HOST:4222")?,
+            client_name: client_name.to_owned(),
+            token: read(&config.token_file)?.map(|token| token.trim().to_owned()),
+            credentials: read(&config.credentials_file)?.map(|text| text + "\n"),
+            ca_file: config.ca_file.clone(),
+        })
+    }
+
+    pub async fn connect(&self, on_connect: impl Fn() + Clone + Send + Sync + 'static) -> Result<Client> {
+        let mut has_warned = false;
+        loop {
+            match self.connect_once(on_connect.clone()).await {
+                Err(error) if error.is::<ConnectError>() => {
+                    if !std::mem::replace(&mut has_warned, true) {
+                        tracing::warn!("cannot reach NATS ({error}); `neap doctor` checks why. Still trying");
+                    }
+                }
+                outcome => return outcome,
+            }
+            tokio::time::sleep(Duration::from_millis(250)).await;
         }
-        match options.connect(&servers).await {
-            Ok(client) => {
-                check_server_version(&client.server_info().version)?;
-                return Ok(client);
-            }
-            Err(error) if error.kind() == ConnectErrorKind::AuthorizationViolation => {
-                bail!("NATS refused the credentials; check nats.token_file")
-            }
-            Err(error) if !std::mem::replace(&mut has_warned, true) => {
-                tracing::warn!("cannot reach NATS ({error}); check nats.url and that nats-server runs. Still trying");
-            }
-            Err(_) => {}
+    }
+
+    /// A failure that may pass by itself is a [`ConnectError`].
+    pub async fn connect_once(&self, on_connect: impl Fn() + Send + Sync + 'static) -> Result<Client> {
+        let client = match self.options(on_connect)?.connect(&self.servers).await {
+            Err(error) if error.kind() == ConnectErrorKind::AuthorizationViolation => match self.credentials {
+                Some(_) => bail!(
+                    "NATS refused the key in nats.credentials_file, which is revoked or another cluster's; get a new \
+                     one with `neap nodes add` or `neap gateways add`, and `neap join` it"
+                ),
+                None => bail!("NATS refused the credentials; check nats.credentials_file, or nats.token_file"),
+            },
+            connected => connected?,
+        };
+        check_server_version(&client.server_info().version).map(|()| client)
+    }
+
+    fn options(&self, on_connect: impl Fn() + Send + Sync + 'static) -> Result<ConnectOptions> {
+        let mut options = ConnectOptions::new()
+            .name(&self.client_name)
+            .custom_inbox_prefix(INBOX)
+            // Short, so that a frozen or cut-off server is left within seconds.
+            .ping_interval(Duration::from_secs(2))
+            .connection_timeout(Duration::from_secs(2))
+            .reconnect_delay_callback(|attempts| Duration::from_millis(50 * attempts.min(10) as u64))
+            .event_callback(move |event| {
+                match event {
+                    Event::Connected => on_connect(),
+                    Event::Disconnected => tracing::warn!("lost the connection to NATS; reconnecting"),
+                    Event::ServerError(error) => tracing::warn!("NATS: {error}"),
+                    _ => {}
+                }
+                async {}
+            });
+        if let Some(token) = &self.token {
+            options = options.token(token.clone());
         }
-        tokio::time::sleep(Duration::from_millis(250)).await;
+        if let Some(credentials) = &self.credentials {
+            let advice = "nats.credentials_file has no key in it; `neap join` writes it again";
+            options = options.credentials(credentials).ok().context(advice)?;
+        }
+        if let Some(file) = &self.ca_file {
+            // The addresses that servers tell of each other are not the names in their certificates.
+            options = options.add_root_certificates(file.clone()).require_tls(true).ignore_discovered_servers();
+        }
+        Ok(options)
     }
 }
 
@@ -91,24 +158,6 @@ pub async fn follow_the_pulse(client: Client, mut pulses: Subscriber) {
             Err(_) => try_another_server(&client).await,
         }
     }
-}
-
-fn options(client_name: &str, on_connect: impl Fn() + Send + Sync + 'static) -> ConnectOptions {
-    ConnectOptions::new()
-        .name(client_name)
-        // Short, so that a frozen or cut-off server is left within seconds.
-        .ping_interval(Duration::from_secs(2))
-        .connection_timeout(Duration::from_secs(2))
-        .reconnect_delay_callback(|attempts| Duration::from_millis(50 * attempts.min(10) as u64))
-        .event_callback(move |event| {
-            match event {
-                Event::Connected => on_connect(),
-                Event::Disconnected => tracing::warn!("lost the connection to NATS; reconnecting"),
-                Event::ServerError(error) => tracing::warn!("NATS: {error}"),
-                _ => {}
-            }
-            async {}
-        })
 }
 
 #[cfg(test)]

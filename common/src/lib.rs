@@ -15,6 +15,7 @@ pub mod serving;
 pub mod supervision;
 pub mod text;
 pub mod text_file;
+pub mod tls;
 pub mod token;
 pub mod units;
 pub mod wire;

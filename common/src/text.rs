@@ -79,6 +79,18 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// JSON escapes only some control characters. This escapes the rest, which can only be within strings.
+pub fn printable_json(json: &str) -> String {
+    let mut shown = String::with_capacity(json.len());
+    for each in json.chars() {
+        match each {
+            '\x7f'..='\u{9f}' => shown.push_str(&format!("\\u{:04x}", u32::from(each))),
+            _ => shown.push(each),
+        }
+    }
+    shown
+}
+
 /// `1 GPU`, `2 GPUs`.
 pub fn counted(count: impl Into<u64>, noun: &str) -> String {
     let count = count.into();
@@ -111,5 +123,6 @@ mod tests {
     #[test]
     fn escape_sequences_are_spelled_out() {
         assert_eq!(printable("é\x1b[2J\n"), "é\\u{1b}[2J\\n");
+        assert_eq!(printable_json("\"é\u{9b}2J\x7f\""), r#""é\u009b2J\u007f""#);
     }
 }

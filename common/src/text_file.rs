@@ -14,6 +14,16 @@ pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T> {
     toml::from_str(&read(path)?).with_context(|| format!("{} is not valid", path.display()))
 }
 
+/// For a file with a key in it. The parser's own message would quote the line.
+pub fn read_secret_toml<T: DeserializeOwned>(path: &Path, remedy: &str) -> Result<T> {
+    let text = read(path)?;
+    toml::from_str(&text).map_err(|error| {
+        let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start).min(text.len())];
+        let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
+        anyhow!("{} is not valid, at line {line}; {remedy}", path.display())
+    })
+}
+
 /// Accepts UTF-8, and UTF-16 with a byte order mark. Line ends become `\n`.
 pub fn decode(bytes: &[u8]) -> Result<String, String> {
     let text = match bytes {

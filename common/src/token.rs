@@ -31,7 +31,11 @@ impl TokenHash {
 pub fn generate(pin: Option<&str>) -> String {
     let mut secret = [0; BYTES];
     SystemRandom::new().fill(&mut secret).expect("Linux has random numbers");
-    format!("{PREFIX}{}{}", hex(&secret), pin.map(|pin| format!("_{pin}")).unwrap_or_default())
+    with_pin(format!("{PREFIX}{}", hex(&secret)), pin)
+}
+
+pub fn with_pin(token: String, pin: Option<&str>) -> String {
+    pin.map_or_else(|| token.clone(), |pin| format!("{token}_{pin}"))
 }
 
 /// `certificate` is in DER.

@@ -1,4 +1,5 @@
-//! Finished jobs that have left memory. They are kept in pages, on shelves by their ids, until NATS expires them.
+//! Finished jobs, and the record of who did what, once they have left memory. They are kept in pages until NATS
+//! expires them: jobs on shelves by their ids, and acts by their days.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -8,6 +9,8 @@ use bytes::Bytes;
 use neap_common::api::JobDetail;
 use neap_common::codec;
 use neap_common::ids::JobId;
+use neap_common::units::Time;
+use neap_scheduler::Act;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::Handle;
@@ -20,12 +23,17 @@ const JOBS_PER_SWEEP: usize = 512;
 /// A job with more is split, so that it fits in a message beside the longest command.
 const TASKS_PER_RECORD: usize = 128;
 const FULL_PAGE: usize = 256 << 10;
+/// Far above any shelf of jobs.
+const FIRST_SHELF_OF_ACTS: u64 = 1 << 56;
+const ACTS_PER_PAGE: usize = 256;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct Page {
     format: u32,
     shelf: u64,
     jobs: Vec<JobDetail>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    acts: Vec<Act>,
     checksum: Checksum,
 }
 
@@ -33,16 +41,25 @@ pub fn shelf_of(job: JobId) -> u64 {
     job.0 / JOBS_PER_SHELF
 }
 
+pub fn shelf_of_acts(at: Time) -> u64 {
+    FIRST_SHELF_OF_ACTS + at.0 / 86_400_000
+}
+
 pub fn shelf_of_page(page: &[u8]) -> Result<u64, Unreadable> {
     unseal::<Page>(page, FORMAT).map(|page| page.shelf)
 }
 
+fn read(page: &Bytes) -> Result<Page, Unreadable> {
+    unseal(page, FORMAT).inspect_err(|problem| tracing::warn!("passed over a page of the archive: {problem}"))
+}
+
+/// An act may be on several pages.
+pub fn read_acts(pages: &[Bytes]) -> impl Iterator<Item = Act> {
+    pages.iter().flat_map(read).flat_map(|page| page.acts)
+}
+
 /// A job is shelved before it is retired, so it may be on several pages. The last is right.
 pub fn read_pages(pages: &[Bytes]) -> BTreeMap<JobId, JobDetail> {
-    let read = |page: &Bytes| {
-        unseal::<Page>(page, FORMAT)
-            .inspect_err(|problem| tracing::warn!("passed over a page of the archive: {problem}"))
-    };
     let mut jobs: BTreeMap<JobId, JobDetail> = BTreeMap::new();
     for record in pages.iter().flat_map(read).flat_map(|page| page.jobs) {
         match jobs.get_mut(&record.job.id).filter(|_| record.command.is_none()) {
@@ -62,7 +79,7 @@ fn write_pages(mut jobs: Vec<JobDetail>) -> Vec<(u64, Bytes)> {
         match pages.last_mut().filter(|page| page.shelf == shelf && size <= FULL_PAGE) {
             Some(page) => page.jobs.push(record),
             None => {
-                pages.push(Page { format: FORMAT, shelf, jobs: vec![record], checksum: Checksum::default() });
+                pages.push(Page { format: FORMAT, shelf, jobs: vec![record], ..Page::default() });
                 size = length;
             }
         }
@@ -87,7 +104,8 @@ fn records(mut first: JobDetail) -> Vec<JobDetail> {
 /// It runs beside the engine's loop, so that trouble with the archive holds up no decision.
 pub async fn keep_sweeping(platform: impl Platform, engine: Handle, after: Duration) -> Infallible {
     loop {
-        if sweep(&platform, &engine, after).await != Some(JOBS_PER_SWEEP) {
+        let has_more_acts = sweep_acts(&platform, &engine, after).await == Some(ACTS_PER_PAGE);
+        if sweep(&platform, &engine, after).await != Some(JOBS_PER_SWEEP) && !has_more_acts {
             tokio::time::sleep((after / 4).clamp(Duration::from_millis(250), Duration::from_secs(10))).await;
         }
     }
@@ -111,6 +129,28 @@ async fn sweep(platform: &impl Platform, engine: &Handle, after: Duration) -> Op
     let count = ids.len();
     let retire = move |scheduler: &mut neap_scheduler::Scheduler, _: &_| {
         scheduler.retire(ids);
+        Ok(())
+    };
+    engine.change(retire, move |_, ()| Ok(count)).await.ok()
+}
+
+/// One page, once it is full or its oldest act has waited for `after`.
+async fn sweep_acts(platform: &impl Platform, engine: &Handle, after: Duration) -> Option<usize> {
+    let due = engine.read(move |stored| {
+        let state = stored.scheduler.state();
+        let is_due = |oldest: &&Act| state.acts().len() >= ACTS_PER_PAGE || oldest.at + after <= state.wall_time();
+        Ok(state.acts().next().filter(is_due).map(|oldest| {
+            let shelf = shelf_of_acts(oldest.at);
+            let acts = state.acts().take(ACTS_PER_PAGE).take_while(|act| shelf_of_acts(act.at) == shelf);
+            Page { format: FORMAT, shelf, acts: acts.cloned().collect(), ..Page::default() }
+        }))
+    });
+    let page = due.await.ok()??;
+    let (count, last) = (page.acts.len(), page.acts.last()?.number);
+    let shelved = platform.shelve(page.shelf, seal(&page)).await;
+    shelved.inspect_err(|trouble| tracing::warn!("cannot archive events ({trouble}); they stay in memory")).ok()?;
+    let retire = move |scheduler: &mut neap_scheduler::Scheduler, _: &_| {
+        scheduler.retire_acts(last);
         Ok(())
     };
     engine.change(retire, move |_, ()| Ok(count)).await.ok()

@@ -1,12 +1,13 @@
 //! `coordinator.toml`.
 
 use std::net::SocketAddr;
-use std::num::NonZeroU8;
+use std::num::{NonZeroU8, NonZeroU32};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use neap_common::api::SYSTEM_SOCKET;
 use neap_common::bus::NatsConfig;
+use neap_common::tls::Tls;
 use neap_common::units::{duration_text, optional_duration, optional_size};
 use serde::{Deserialize, Serialize};
 
@@ -18,13 +19,20 @@ const USUAL_SNAPSHOT_EVERY: u64 = 4 << 20;
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub socket: PathBuf,
-    /// Also serve the API over TCP, to whoever has the token in `token_file`.
+    /// Also serve the API over TCP, to those with a token.
     pub listen: Option<SocketAddr>,
+    /// How clients reach this one coordinator. Standbys send theirs here.
+    pub url: Option<String>,
+    /// One more token, which is an administrator's and never expires.
     pub token_file: Option<PathBuf>,
     /// For a TLS proxy in front. Otherwise `listen` needs `tls`, unless it is on loopback.
     pub allow_plain_http: bool,
     /// Besides root and the coordinator's own user.
     pub administrators: Vec<String>,
+    /// What the cluster's NATS keys are made from.
+    pub secret_file: Option<PathBuf>,
+    /// For each user.
+    pub requests_per_second: NonZeroU32,
     /// A node that has not reported for this long is offered to nobody.
     #[serde(with = "duration_text")]
     pub silent_after: Duration,
@@ -39,6 +47,7 @@ pub struct Config {
     pub snapshot_every: Option<u64>,
     /// How many NATS servers store the journal. The default is 3 in a cluster of servers.
     pub journal_replicas: Option<NonZeroU8>,
+    pub tls: Option<Tls>,
     pub nats: NatsConfig,
 }
 
@@ -47,14 +56,18 @@ impl Default for Config {
         Self {
             socket: SYSTEM_SOCKET.into(),
             listen: None,
+            url: None,
             token_file: None,
             allow_plain_http: false,
             administrators: Vec::new(),
+            secret_file: None,
+            requests_per_second: NonZeroU32::new(2000).expect("it is not zero"),
             silent_after: Duration::from_secs(15),
             archive_after: Duration::from_secs(3600),
             keep_history: None,
             snapshot_every: None,
             journal_replicas: None,
+            tls: None,
             nats: NatsConfig::default(),
         }
     }
@@ -64,7 +77,7 @@ impl Config {
     pub(crate) fn settings(&self) -> std::io::Result<Settings> {
         let (host, socket) = (nix::unistd::gethostname()?, std::path::absolute(&self.socket)?);
         Ok(Settings {
-            seat: format!("{}:{}", host.display(), socket.display()),
+            seat: self.url.clone().unwrap_or_else(|| format!("{}:{}", host.display(), socket.display())),
             silent_after: self.silent_after,
             snapshot_every: self.snapshot_every.unwrap_or(USUAL_SNAPSHOT_EVERY),
             archive_after: self.archive_after,

@@ -7,17 +7,23 @@ mod config;
 mod engine;
 mod fleet;
 mod gateways;
+mod inspection;
 mod journal;
+pub mod keys;
 mod nats;
 pub mod platform;
 mod sealed;
 
+use std::sync::Arc;
+
 use anyhow::Result;
+pub use api::route_names;
 pub use archive::read_pages as read_archive;
 pub use backup::{Backup, restore_as_is};
 pub use config::Config;
 pub use engine::{Engine, Failure, Handle, Settings};
 pub use journal::Journal;
+use keys::{Keys, Registry};
 use tokio::signal::unix::{SignalKind, signal};
 
 /// Stopping at any point is safe: nothing has been promised that the journal does not hold.
@@ -33,7 +39,12 @@ pub async fn run(config: Config) -> Result<()> {
 async fn serve(config: Config) -> Result<()> {
     // First, so that a second coordinator in this seat is refused before it writes to the journal.
     let claim = api::Claim::new(&config).await?;
+    let keys = config.secret_file.as_deref().map(Keys::read).transpose()?;
     let (nats, arrivals) = nats::Nats::connect(&config).await?;
+    let registry = match keys.clone() {
+        Some(keys) => Some(Arc::new(Registry::connect(keys, &config.nats).await?)),
+        None => None,
+    };
     let (engine, handle) = Engine::new(nats.clone(), arrivals, config.settings()?);
     let (mut standing, streams, settings) = (handle.standing.clone(), nats.clone(), config.clone());
     tokio::spawn(async move {
@@ -42,8 +53,17 @@ async fn serve(config: Config) -> Result<()> {
             tracing::warn!("cannot apply journal_replicas and keep_history: {error}");
         }
     });
+    if let Some(registry) = registry.clone() {
+        let handle = handle.clone();
+        tokio::spawn(async move { registry.keep_in_step(handle).await });
+    }
+    let (bus, inspected) = (config.nats.clone(), handle.clone());
+    tokio::spawn(async move {
+        let Err(error) = inspection::run(&bus, keys.as_ref(), inspected).await;
+        tracing::error!("requests on {}.* go unanswered: {error:#}", inspection::SUBJECT);
+    });
     tokio::select! {
         fault = engine.run() => Err(fault.into()),
-        served = claim.serve(&config, handle, nats) => served,
+        served = claim.serve(&config, handle, nats, registry) => served,
     }
 }

@@ -22,11 +22,11 @@ use tokio::sync::mpsc;
 use crate::config::Config;
 use crate::platform::{AppendError, Arrival, Platform, Span, Trouble};
 
-const JOURNAL: &str = "NEAP_JOURNAL";
-const ARCHIVE: &str = "NEAP_ARCHIVE";
+pub const JOURNAL: &str = "NEAP_JOURNAL";
+pub const ARCHIVE: &str = "NEAP_ARCHIVE";
 /// These are outside `neap.>`, which is for watching the traffic between services.
-const JOURNAL_SUBJECT: &str = "neap-journal";
-const ARCHIVE_SUBJECT: &str = "neap-archive";
+pub const JOURNAL_SUBJECT: &str = "neap-journal";
+pub const ARCHIVE_SUBJECT: &str = "neap-archive";
 const PATIENCE: Duration = Duration::from_secs(2);
 const USUAL_HISTORY: Duration = Duration::from_secs(365 * 86_400);
 const ARRIVALS_HELD: usize = 4096;

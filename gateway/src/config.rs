@@ -9,6 +9,7 @@ use anyhow::{Result, anyhow};
 use neap_common::bus::NatsConfig;
 use neap_common::host::{host_name, short_host_name};
 use neap_common::routes::{GatewayName, check_url};
+use neap_common::tls::Tls;
 use neap_common::units::{duration_text, optional_size};
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +20,7 @@ pub struct Config {
     pub listen: SocketAddr,
     /// How clients reach it, which is what jobs' endpoints start with.
     pub url: Option<String>,
-    /// Each has one token on a line. With none, only public models can be reached.
+    /// Each has one token on a line. These open every model, and a user's own token opens that user's.
     pub token_files: Vec<PathBuf>,
     pub threads: Option<NonZeroUsize>,
     pub max_connections: NonZeroUsize,
@@ -35,13 +36,6 @@ pub struct Config {
     pub stop_timeout: Duration,
     pub tls: Option<Tls>,
     pub nats: NatsConfig,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Tls {
-    pub certificate_file: PathBuf,
-    pub key_file: PathBuf,
 }
 
 impl Default for Config {

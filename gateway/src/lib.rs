@@ -13,7 +13,7 @@ mod table;
 use std::sync::{Arc, RwLock};
 
 use anyhow::{Context, Result, ensure};
-pub use config::{Config, Tls};
+pub use config::Config;
 use secrets::Secrets;
 use table::Table;
 use tokio::signal::unix::{SignalKind, signal};
@@ -33,9 +33,6 @@ pub async fn run(config: Config) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut hangup = signal(SignalKind::hangup())?;
     let secrets = RwLock::new(Secrets::read(&config)?);
-    if !secrets.read().is_ok_and(|secrets| secrets.has_tokens()) {
-        tracing::warn!("token_files gives no token, so only jobs served with --public can be reached");
-    }
     let listener = server::listen(config.listen)
         .with_context(|| format!("cannot listen on {}; stop what has that port, or change `listen`", config.listen))?;
     let (name, url) = config.identity(listener.local_addr()?)?;

@@ -1,9 +1,11 @@
 //! The JSON of the `/v1/` routes, which is also what `--json` prints.
 
+mod access;
 mod requests;
 mod serving_views;
 mod views;
 
+pub use access::*;
 pub use requests::*;
 pub use serving_views::*;
 pub use views::*;
@@ -16,6 +18,12 @@ pub mod output_header {
     pub const NEXT_OFFSET: &str = "neap-next-offset";
     pub const DROPPED: &str = "neap-dropped";
     pub const COMPLETE: &str = "neap-complete";
+}
+
+/// The reply headers with which a standby's socket sends its caller on: a URL, and a token for some minutes.
+pub mod referral_header {
+    pub const LEADER: &str = "neap-leader";
+    pub const PASS: &str = "neap-pass";
 }
 
 /// The request header that makes a change to a job safe to repeat.

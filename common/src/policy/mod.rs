@@ -96,6 +96,9 @@ pub struct Bank {
     pub parent: Option<String>,
     pub shares: Option<u32>,
     pub gpu_quota: Option<u32>,
+    /// Users who may control the jobs of this bank, and of those below it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub managers: Vec<String>,
 }
 
 /// One `[[association]]` of a user.
@@ -122,6 +125,11 @@ impl Policy {
     /// Every quota that binds the bank, with the bank that sets it.
     pub fn quotas<'a>(&'a self, bank: &'a str) -> impl Iterator<Item = (&'a str, u64)> {
         self.lineage(bank).filter_map(|bank| Some((bank, self.banks.get(bank)?.gpu_quota?.into())))
+    }
+
+    pub fn manages(&self, user: &str, bank: &str) -> bool {
+        let mut banks = self.lineage(bank).filter_map(|bank| self.banks.get(bank));
+        banks.any(|bank| bank.managers.iter().any(|manager| manager == user))
     }
 
     /// `None` is unlimited.

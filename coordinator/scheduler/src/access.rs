@@ -22,6 +22,10 @@ impl State {
         &self.access.revoked_keys
     }
 
+    pub fn has_issued(&self, key: &str) -> bool {
+        self.access.issued_keys.contains(key)
+    }
+
     /// Those that are not yet in the archive, oldest first.
     pub fn acts(&self) -> impl ExactSizeIterator<Item = &Act> {
         self.access.acts.iter()
@@ -59,6 +63,10 @@ impl Scheduler {
 
     pub fn remove_token(&mut self, hash: TokenHash) {
         self.emit(Event::Access(AccessEvent::TokenRemoved { hash }));
+    }
+
+    pub fn issue_key(&mut self, key: String) {
+        self.emit(Event::Access(AccessEvent::KeyIssued { key }));
     }
 
     pub fn revoke_key(&mut self, key: String) {

@@ -12,10 +12,11 @@ use neap_common::text_file;
 use neap_scheduler::{Refusal, Scheduler};
 use serde::Deserialize;
 
-use super::caller::Caller;
+use super::access::Caller;
 use super::error::{ApiError, ApiResult, parse_json};
 use super::{Api, Shared};
 use crate::backup::Backup;
+use crate::engine::{Failure, Stored};
 use crate::fleet::Fleet;
 
 pub async fn status(State(api): Shared, Extension(caller): Extension<Caller>) -> Json<Status> {
@@ -35,28 +36,7 @@ pub async fn gateways(State(api): Shared) -> ApiResult<Vec<GatewayView>> {
 }
 
 pub async fn nodes(State(api): Shared) -> ApiResult<Vec<NodeView>> {
-    let read = api.engine.read(|stored| {
-        Ok(stored.scheduler.state().node_views().into_iter().map(|view| stored.fleet.add_reported(view)).collect())
-    });
-    Ok(Json(read.await?))
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct RemoveQuery {
-    #[serde(default)]
-    force: bool,
-}
-
-pub async fn remove_node(
-    State(api): Shared,
-    Extension(caller): Extension<Caller>,
-    Path(node): Path<String>,
-    Query(RemoveQuery { force }): Query<RemoveQuery>,
-) -> Result<StatusCode, ApiError> {
-    caller.require_administrator("remove a node")?;
-    let remove = move |scheduler: &mut Scheduler, fleet: &Fleet| fleet.remove_node(scheduler, &node, force);
-    Ok(api.engine.change(remove, |_, ()| Ok(StatusCode::NO_CONTENT)).await?)
+    Ok(Json(api.engine.read(|stored| Ok(stored.node_views())).await?))
 }
 
 pub async fn drain(
@@ -76,9 +56,9 @@ pub async fn undrain(
 }
 
 async fn set_drained(api: &Api, caller: &Caller, target: String, drained: bool) -> ApiResult<NodeView> {
-    caller.require_administrator("drain or undrain a node")?;
+    let act = caller.did(if drained { "drain" } else { "undrain" }, &target);
     let change = api.engine.change(
-        move |scheduler, _| scheduler.set_drained(&target, drained),
+        move |scheduler, _| scheduler.set_drained(&target, drained).inspect(|_| scheduler.record(act)),
         |stored, node| Ok(stored.fleet.add_reported(stored.scheduler.state().node_view(node))),
     );
     Ok(Json(change.await?))
@@ -93,7 +73,6 @@ pub async fn set_limits(
     Extension(caller): Extension<Caller>,
     body: Bytes,
 ) -> Result<(StatusCode, Json<AssociationView>), ApiError> {
-    caller.require_administrator("change limits")?;
     let LimitsChange { user, bank, limits } = parse_json(&body)?;
     let change = api.engine.change(
         move |scheduler, _| {
@@ -101,6 +80,8 @@ pub async fn set_limits(
             let association = policy.set_limits(&user, bank.as_deref(), &limits).map_err(Refusal::Invalid)?;
             let was_listed = scheduler.state().policy().associations().any(|listed| listed == association);
             scheduler.set_policy(policy);
+            let detail = format!("{user} in {}: {}", association.bank, serde_json::json!(limits));
+            scheduler.record(caller.did("limits-set", detail));
             Ok((if was_listed { StatusCode::OK } else { StatusCode::CREATED }, association))
         },
         |stored, (status, association)| Ok((status, Json(stored.scheduler.state().association_view(&association)))),
@@ -144,7 +125,6 @@ pub async fn apply_policy(
     Query(ApplyQuery { dry_run }): Query<ApplyQuery>,
     body: Bytes,
 ) -> ApiResult<PolicyOutcome> {
-    caller.require_administrator("change the policy")?;
     let policy = Policy::parse(&text_file::decode(&body).map_err(ApiError::invalid)?).map_err(|problems| {
         let found = counted(problems.len() as u64, "problem");
         let mut error = ApiError::invalid(format!("the policy has {found}, so the one in force stays"));
@@ -158,7 +138,10 @@ pub async fn apply_policy(
             applied: !dry_run,
             warnings: state.policy_warnings(&policy),
         };
-        if !dry_run {
+        if !dry_run && outcome.changed {
+            let (banks, associations) = (policy.banks.len() as u64, policy.associations().count() as u64);
+            let detail = format!("{}, {}", counted(banks, "bank"), counted(associations, "association"));
+            scheduler.record(caller.did("policy-apply", detail));
             scheduler.set_policy(policy);
         }
         Ok(outcome)
@@ -167,7 +150,15 @@ pub async fn apply_policy(
 }
 
 pub async fn backup(State(api): Shared, Extension(caller): Extension<Caller>) -> Result<Bytes, ApiError> {
-    caller.require_administrator("take a backup")?;
-    let snapshot = api.engine.read(|stored| Ok(stored.journal.image(stored.scheduler))).await?;
+    let image = |stored: &mut Stored| Ok(stored.journal.image(stored.scheduler));
+    let record = move |scheduler: &mut Scheduler, _: &Fleet| {
+        scheduler.record(caller.did("backup", ""));
+        Ok(())
+    };
+    let snapshot = match api.engine.change(record, move |stored, ()| image(stored)).await {
+        // With the disk full, a backup matters more than the record of it.
+        Err(Failure::Full(_)) => api.engine.read(image).await?,
+        snapshot => snapshot?,
+    };
     Ok(Backup::write(snapshot, api.nats.all_pages().await?))
 }

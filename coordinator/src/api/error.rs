@@ -1,28 +1,28 @@
 //! Every failure is a status and `{"error": TEXT}`.
 
-use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use neap_common::api::ErrorBody;
-use neap_common::units::format_size;
 use neap_scheduler::Refusal;
 use serde::de::DeserializeOwned;
 
 use crate::engine::Failure;
 use crate::platform::Trouble;
 
+#[derive(Clone)]
 pub struct ApiError {
     pub status: StatusCode,
     pub body: ErrorBody,
-    /// Sent as `Retry-After`, which tells a client that nothing was changed.
-    is_standby: bool,
+    /// Set by a standby.
+    pub leader: Option<String>,
 }
 
 pub type ApiResult<T> = Result<Json<T>, ApiError>;
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, body: ErrorBody { error: message.into(), problems: Vec::new() }, is_standby: false }
+        Self { status, body: ErrorBody { error: message.into(), problems: Vec::new() }, leader: None }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -48,7 +48,7 @@ impl From<Failure> for ApiError {
             Failure::Refused(refusal) => refusal.into(),
             Failure::Standby(leader) => {
                 let message = format!("this coordinator is a standby for {leader}; list every coordinator in NEAP_URL");
-                Self { is_standby: true, ..Self::new(StatusCode::SERVICE_UNAVAILABLE, message) }
+                Self { leader: Some(leader), ..Self::new(StatusCode::SERVICE_UNAVAILABLE, message) }
             }
             Failure::Full(problem) => Self::new(
                 StatusCode::INSUFFICIENT_STORAGE,
@@ -71,7 +71,11 @@ impl From<Trouble> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.status, self.is_standby.then_some([(header::RETRY_AFTER, "1")]), Json(self.body)).into_response()
+        // `Retry-After` tells a client that nothing was changed.
+        let is_early = self.leader.is_some() || self.status == StatusCode::TOO_MANY_REQUESTS;
+        let retry = is_early.then_some([(header::RETRY_AFTER, "1")]);
+        let challenge = (self.status == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
+        (self.status, retry, challenge, Extension(self.clone()), Json(self.body)).into_response()
     }
 }
 
@@ -92,9 +96,6 @@ pub async fn as_json(response: Response) -> Response {
     let message = match status {
         StatusCode::NOT_FOUND => "there is no such route; neap's docs/api.md lists them".to_owned(),
         StatusCode::METHOD_NOT_ALLOWED => "this route takes another method; neap's docs/api.md lists them".to_owned(),
-        StatusCode::PAYLOAD_TOO_LARGE => {
-            format!("a request may be at most {}", format_size(super::LARGEST_BODY as u64))
-        }
         _ => String::from_utf8_lossy(&text).into_owned(),
     };
     ApiError::new(status, message).into_response()

@@ -2,15 +2,20 @@
 
 use std::time::Duration;
 
-use axum::extract::{Path, Query, State};
+use axum::extract::{FromRequestParts, Path, Query, State};
+use axum::http::StatusCode;
+use axum::http::request::Parts;
 use axum::{Extension, Json};
 use bytes::Bytes;
 use neap_common::api::{Explanation, Forecast, JobDetail, JobView, RangeRequest, Submission, Update};
-use neap_common::ids::JobId;
-use neap_scheduler::{Refusal, Scheduler};
+use neap_common::ids::{JobId, NodeName};
+use neap_common::job::{JobSpec, Work};
+use neap_common::text::counted;
+use neap_common::token;
+use neap_scheduler::{Act, Refusal, Scheduler};
 use serde::Deserialize;
 
-use super::caller::Caller;
+use super::access::{Allowed, Caller};
 use super::error::{ApiError, ApiResult, parse_json};
 use super::{Api, Shared};
 use crate::archive;
@@ -27,6 +32,7 @@ pub struct ListQuery {
 pub async fn list(State(api): Shared, Query(query): Query<ListQuery>) -> ApiResult<Vec<JobView>> {
     let mut jobs = api.engine.read(move |stored| Ok(stored.scheduler.state().job_views(query.all))).await?;
     if query.all {
+        let _turn = api.archive_readers.acquire().await;
         // Read second, so that a job which leaves memory meanwhile is in both, not in neither.
         jobs.extend(archive::read_pages(&api.nats.all_pages().await?).into_values().map(|detail| detail.job));
         jobs.sort_by_key(|job| job.id);
@@ -57,12 +63,16 @@ pub async fn archived(api: &Api, job: JobId) -> Result<JobDetail, ApiError> {
 }
 
 pub async fn submit(State(api): Shared, Extension(caller): Extension<Caller>, body: Bytes) -> ApiResult<JobView> {
-    Ok(Json(accept(&api, &caller, parse_json(&body)?).await?))
+    Ok(Json(accept(&api, caller, parse_json(&body)?).await?))
 }
 
-pub async fn accept(api: &Api, caller: &Caller, submission: Submission) -> Result<JobView, ApiError> {
-    let user = caller.submitter(submission.user.as_deref())?;
-    change(api, caller.clone(), move |scheduler| scheduler.submit(&user, submission)).await
+pub async fn accept(api: &Api, caller: Caller, mut submission: Submission) -> Result<JobView, ApiError> {
+    let user = caller.on_behalf_of(submission.user.as_deref(), "submit as another user")?;
+    // The job's owner can read its environment.
+    if let Some(variables) = submission.environment.as_mut().filter(|_| user != caller.user) {
+        variables.retain(|(name, _)| name.0 != token::VARIABLE.as_bytes());
+    }
+    change(api, caller, "submit", move |scheduler| scheduler.submit(&user, submission)).await
 }
 
 #[derive(Deserialize)]
@@ -99,110 +109,107 @@ pub async fn why(State(api): Shared, Path(reference): Path<String>) -> ApiResult
     Ok(Json(look_up(&api, reference, explain, |detail| neap_scheduler::explain_finished(&detail.job)).await?))
 }
 
-pub async fn cancel(
-    State(api): Shared,
-    Extension(caller): Extension<Caller>,
-    Path(job): Path<String>,
-) -> ApiResult<JobView> {
-    control(&api, caller, job, Scheduler::cancel).await.map(Json)
+/// A caller, and the job that they were allowed.
+pub struct Grant {
+    caller: Caller,
+    job: JobId,
 }
 
-pub async fn pause(
-    State(api): Shared,
-    Extension(caller): Extension<Caller>,
-    Path(job): Path<String>,
-) -> ApiResult<JobView> {
-    control(&api, caller, job, Scheduler::pause).await.map(Json)
+impl<S: Sync> FromRequestParts<S> for Grant {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        let found = head.extensions.remove::<Caller>().zip(head.extensions.remove::<Allowed>());
+        let unguarded = || ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "this route has no rule for its job");
+        found.map(|(caller, Allowed(job))| Self { caller, job }).ok_or_else(unguarded)
+    }
 }
 
-pub async fn resume(
-    State(api): Shared,
-    Extension(caller): Extension<Caller>,
-    Path(job): Path<String>,
-) -> ApiResult<JobView> {
-    check_not_stray(&api, job.clone()).await?;
-    control(&api, caller, job, Scheduler::resume).await.map(Json)
+pub async fn cancel(State(api): Shared, grant: Grant) -> ApiResult<JobView> {
+    control(&api, grant, "cancel", Scheduler::cancel).await
 }
 
-/// A restore pauses a job that may have started since the backup. It must not be resumed beside itself.
-pub async fn check_not_stray(api: &Api, reference: String) -> Result<(), ApiError> {
-    let check = api.engine.read(move |stored| {
-        let job = stored.scheduler.state().find_job(&reference)?;
-        let advice =
-            |node| format!("job {job} is still running on {node}, and would run twice; let it end, then cancel it");
-        stored.fleet.stray_of(job).map_or(Ok(()), |node| Err(Refusal::Conflict(advice(node))))
-    });
-    Ok(check.await?)
+pub async fn pause(State(api): Shared, grant: Grant) -> ApiResult<JobView> {
+    control(&api, grant, "pause", Scheduler::pause).await
 }
 
-pub async fn scale(
-    State(api): Shared,
-    Extension(caller): Extension<Caller>,
-    Path(job): Path<String>,
-    body: Bytes,
-) -> ApiResult<JobView> {
-    let range: RangeRequest = parse_json(&body)?;
-    control(&api, caller, job, move |scheduler, job| scheduler.scale(job, range)).await.map(Json)
-}
-
-pub async fn update(
-    State(api): Shared,
-    Extension(caller): Extension<Caller>,
-    Path(job): Path<String>,
-    body: Bytes,
-) -> ApiResult<JobView> {
-    let update: Update = parse_json(&body)?;
-    control(&api, caller, job, move |scheduler, job| scheduler.update(job, &update)).await.map(Json)
-}
-
-pub async fn abort_update(
-    State(api): Shared,
-    Extension(caller): Extension<Caller>,
-    Path(job): Path<String>,
-) -> ApiResult<JobView> {
-    control(&api, caller, job, Scheduler::abort_update).await.map(Json)
-}
-
-pub async fn forecast(
-    State(api): Shared,
-    Extension(caller): Extension<Caller>,
-    Path(job): Path<String>,
-    body: Bytes,
-) -> ApiResult<Forecast> {
-    let update: Update = parse_json(&body)?;
-    let forecast = move |Stored { scheduler, .. }: &mut Stored| {
-        scheduler.forecast(caller.own_job(scheduler.state(), &job)?, &update)
+pub async fn resume(State(api): Shared, grant: Grant) -> ApiResult<JobView> {
+    // A restore pauses a job that may have started since the backup. It must not be resumed beside itself.
+    let job = grant.job;
+    let advice = move |node: &NodeName| {
+        format!("job {job} is still running on {node}, and would run twice; let it end, then cancel it")
     };
+    if let Some(advice) = api.engine.read(move |stored| Ok(stored.fleet.stray_of(job).map(advice))).await? {
+        return Err(Refusal::Conflict(advice).into());
+    }
+    control(&api, grant, "resume", Scheduler::resume).await
+}
+
+pub async fn scale(State(api): Shared, grant: Grant, body: Bytes) -> ApiResult<JobView> {
+    let range: RangeRequest = parse_json(&body)?;
+    control(&api, grant, "scale", move |scheduler, job| scheduler.scale(job, range)).await
+}
+
+pub async fn update(State(api): Shared, grant: Grant, body: Bytes) -> ApiResult<JobView> {
+    let (mut update, user): (Update, _) = (parse_json(&body)?, grant.caller.user.clone());
+    let act = move |scheduler: &mut Scheduler, job| {
+        // It goes on running as its owner, who must not be handed an administrator's secrets.
+        if *scheduler.state().spec(job).association.user != user {
+            (update.environment, update.directory, update.umask) = (None, None, None);
+        }
+        scheduler.update(job, &update)
+    };
+    control(&api, grant, "update", act).await
+}
+
+pub async fn abort_update(State(api): Shared, grant: Grant) -> ApiResult<JobView> {
+    control(&api, grant, "abort-update", Scheduler::abort_update).await
+}
+
+pub async fn forecast(State(api): Shared, Grant { job, .. }: Grant, body: Bytes) -> ApiResult<Forecast> {
+    let update: Update = parse_json(&body)?;
+    let forecast = move |Stored { scheduler, .. }: &mut Stored| scheduler.forecast(in_memory(scheduler, job)?, &update);
     Ok(Json(api.engine.read(forecast).await?))
 }
 
-/// Acts on a job that the caller may control.
+fn in_memory(scheduler: &Scheduler, job: JobId) -> Result<JobId, Refusal> {
+    scheduler.state().find_job(&job.to_string())
+}
+
 pub async fn control(
     api: &Api,
-    caller: Caller,
-    reference: String,
+    Grant { caller, job }: Grant,
+    action: &str,
     act: impl FnOnce(&mut Scheduler, JobId) -> Result<(), Refusal> + Send + 'static,
-) -> Result<JobView, ApiError> {
-    change(api, caller.clone(), move |scheduler| {
-        let job = caller.own_job(scheduler.state(), &reference)?;
-        act(scheduler, job).map(|()| job)
-    })
-    .await
+) -> ApiResult<JobView> {
+    let act = move |scheduler: &mut Scheduler| act(scheduler, in_memory(scheduler, job)?).map(|()| job);
+    change(api, caller, action, act).await.map(Json)
 }
 
 async fn change(
     api: &Api,
-    Caller { user, key, .. }: Caller,
+    caller: Caller,
+    action: &str,
     act: impl FnOnce(&mut Scheduler) -> Result<JobId, Refusal> + Send + 'static,
 ) -> Result<JobView, ApiError> {
+    let record = caller.did(action, "");
+    let recorded = move |scheduler: &mut Scheduler| {
+        let job = act(scheduler)?;
+        let JobSpec { name, association, work, .. } = scheduler.state().spec(job);
+        let detail = match work {
+            Work::Inference(range) => format!("{name}, {} to {}", range.min, counted(range.max, "replica")),
+            Work::Training { .. } => name.clone(),
+        };
+        scheduler.record(Act { job: Some((job, association.clone())), detail, ..record });
+        Ok(job)
+    };
     let change = api.engine.change(
-        move |scheduler, _| match key {
-            Some(key) => scheduler.once(&user, &key.text, key.request, act),
-            None => act(scheduler),
+        move |scheduler, _| match caller.key {
+            Some(key) => scheduler.once(&caller.user, &key.text, key.request, recorded),
+            None => recorded(scheduler),
         },
-        |stored, job| {
-            let state = stored.scheduler.state();
-            Ok((job, state.find_job(&job.to_string()).ok().map(|job| state.job_view(job))))
+        |Stored { scheduler, .. }, job| {
+            Ok((job, in_memory(scheduler, job).ok().map(|job| scheduler.state().job_view(job))))
         },
     );
     match change.await? {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use async_nats::Request;
 use axum::Extension;
-use axum::extract::{Path, Query, State};
+use axum::extract::{Query, State};
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use neap_common::api::{TaskState, TaskView, output_header};
@@ -15,7 +15,6 @@ use neap_common::wire::{self, OUTPUT_WAIT, OutputChunk, OutputReply, OutputReque
 use neap_scheduler::Refusal;
 use serde::Deserialize;
 
-use super::caller::Caller;
 use super::error::ApiError;
 use super::{Api, Shared, jobs};
 use crate::engine::Failure;
@@ -34,11 +33,9 @@ pub struct OutputQuery {
 
 pub async fn read(
     State(api): Shared,
-    Extension(caller): Extension<Caller>,
-    Path(task): Path<TaskId>,
-    Query(OutputQuery { offset, wait, job }): Query<OutputQuery>,
+    Extension(task): Extension<TaskView>,
+    Query(OutputQuery { offset, wait, .. }): Query<OutputQuery>,
 ) -> Result<impl IntoResponse, ApiError> {
-    let task = own_task(&api, &caller, task, job).await?;
     let (has_ended, node) = (task.state == TaskState::Ended, &task.node);
     let (journal, wait) = (api.engine.standing.borrow().journal.clone(), wait && !has_ended);
     let request = OutputRequest { format: wire::FORMAT, journal, task: task.id, offset, wait };
@@ -75,12 +72,13 @@ pub async fn read(
     Ok((headers, chunk.frames.0))
 }
 
-async fn own_task(api: &Api, caller: &Caller, id: TaskId, job: Option<JobId>) -> Result<TaskView, ApiError> {
+/// With its job, and the job's owner.
+pub async fn find_task(api: &Api, id: TaskId, query: OutputQuery) -> Result<(JobId, String, TaskView), ApiError> {
     let find = api.engine.read(move |stored| {
         let state = stored.scheduler.state();
         state.find_task(id).map(|(job, task)| (job, state.spec(job).association.user.to_string(), task))
     });
-    let (job, owner, task) = match (find.await, job) {
+    Ok(match (find.await, query.job) {
         (Err(Failure::Refused(unknown @ Refusal::Unknown(_))), Some(job)) => {
             let detail = jobs::archived(api, job).await.map_err(|error| match error.status {
                 StatusCode::NOT_FOUND => unknown.clone().into(),
@@ -89,7 +87,5 @@ async fn own_task(api: &Api, caller: &Caller, id: TaskId, job: Option<JobId>) ->
             (job, detail.job.user, detail.tasks.into_iter().find(|task| task.id == id).ok_or(unknown)?)
         }
         (found, _) => found?,
-    };
-    caller.require_owner(job, &owner)?;
-    Ok(task)
+    })
 }

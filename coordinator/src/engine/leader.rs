@@ -159,6 +159,7 @@ impl<P: Platform> Engine<P> {
         term.appended_at = now;
         self.standing.send_modify(|standing| {
             standing.journal.clone_from(&term.journal.head.id);
+            standing.tokens = state.tokens().clone();
             standing.leads_until = Some(now + TAKEOVER_AFTER);
         });
         Ok(())

@@ -1,10 +1,12 @@
 //! How the API and the archive reach the scheduler, which only the engine's loop may touch.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
+use neap_common::api::NodeView;
 use neap_common::ids::JobId;
-use neap_scheduler::{Refusal, Scheduler};
+use neap_scheduler::{Refusal, Scheduler, Tokens};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::Instant;
 
@@ -63,6 +65,10 @@ pub struct Stored<'a> {
 }
 
 impl Stored<'_> {
+    pub fn node_views(&self) -> Vec<NodeView> {
+        self.scheduler.state().node_views().into_iter().map(|view| self.fleet.add_reported(view)).collect()
+    }
+
     /// Closes when the job next changes.
     pub fn watch(&mut self, job: JobId) -> watch::Receiver<()> {
         self.watchers.entry(job).or_default().subscribe()
@@ -72,7 +78,7 @@ impl Stored<'_> {
 #[derive(Clone, Debug)]
 pub enum Failure {
     Refused(Refusal),
-    /// Nothing was changed. It holds the leader's host and socket.
+    /// Nothing was changed. It holds the leader's URL, or its host and socket.
     Standby(String),
     /// Nothing was changed. It holds what NATS said.
     Full(String),
@@ -84,6 +90,8 @@ pub enum Failure {
 pub struct Standing {
     /// Empty until the journal has been read, and has an entry.
     pub journal: String,
+    /// On a standby, these may be a moment behind.
+    pub tokens: Arc<Tokens>,
     /// No standby takes over before this.
     pub(super) leads_until: Option<Instant>,
 }

@@ -93,7 +93,10 @@ impl<P: Platform> Engine<P> {
                 }
                 take_over_at = Instant::now() + BEAT;
             }
-            self.standing.send_modify(|standing| standing.journal.clone_from(&journal.head.id));
+            self.standing.send_modify(|standing| {
+                standing.journal.clone_from(&journal.head.id);
+                standing.tokens = scheduler.state().tokens().clone();
+            });
             let leader = journal.head.lineage.terms.back().map(|term| term.seat.clone()).unwrap_or_default();
             if caretaking.is_none() && !leader.is_empty() && announced.as_ref() != Some(&leader) {
                 tracing::info!("standing by; the leader is at {}", announced.insert(leader.clone()));

@@ -52,7 +52,9 @@ impl Gateways {
             let (jobs, mut size) = (&asked.unwrap_or_default() | &changed, 0);
             let routes = jobs.iter().filter_map(|job| self.routes.get(job)).take_while(|route| {
                 let has_room = size < ROUTES_PER_MESSAGE;
-                size += 512 + route.ready.iter().map(|target| 48 + target.address.len()).sum::<usize>();
+                size += 512
+                    + 80 * route.tokens.len()
+                    + route.ready.iter().map(|target| 48 + target.address.len()).sum::<usize>();
                 has_room
             });
             let message = Routes {

@@ -20,7 +20,7 @@ pub struct Lineage {
 pub struct Term {
     pub first: u64,
     pub writer: String,
-    /// The host and socket of the leader. It is empty for a writer that never beats.
+    /// The URL of the leader, or its host and socket. It is empty for a writer that never beats.
     pub seat: String,
 }
 

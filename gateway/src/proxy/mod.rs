@@ -39,7 +39,8 @@ async fn dispatch(client: &Arc<Client>, request: Request<Incoming>) -> Result<Re
         return Err(Refusal::Climbing);
     }
     let (first, rest) = path.split_at(path.find('/').unwrap_or(path.len()));
-    let (token, is_read) = (gateway.secrets().judge(&head.headers), matches!(head.method, Method::GET | Method::HEAD));
+    let token = gateway.secrets().judge(&head.headers);
+    let (token, is_read) = (&token, matches!(head.method, Method::GET | Method::HEAD));
     let mut upload = Box::new(Upload::new(body, &gateway.config)?);
     let (model, is_by_name) = match (first, rest) {
         ("health", "") if is_read => {
@@ -64,13 +65,13 @@ async fn dispatch(client: &Arc<Client>, request: Request<Incoming>) -> Result<Re
 }
 
 impl Gateway {
-    async fn admit(&self, name: &str, token: Token) -> Result<Arc<Model>, Refusal> {
+    async fn admit(&self, name: &str, token: &Token) -> Result<Arc<Model>, Refusal> {
         let found = self.once_routed(|| match self.table.find(name) {
             Err(Missing::NoRoutesYet) => None,
             found => Some(found),
         });
         let model = found.await?.map_err(|_| Refusal::unknown_model(name))?;
-        if token == Token::Right || model.is_public() { Ok(model) } else { Err(Refusal::BadToken) }
+        if token.opens(&model) { Ok(model) } else { Err(Refusal::BadToken) }
     }
 
     async fn once_routed<T>(&self, look: impl Fn() -> Option<T>) -> Result<T, Refusal> {

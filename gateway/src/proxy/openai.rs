@@ -31,20 +31,24 @@ pub fn describe(model: &Model) -> Value {
 }
 
 /// A wrong token is let pass only where none is needed: clients insist on sending one.
-pub async fn list(gateway: &Gateway, token: Token) -> Result<Response<Reply>, Refusal> {
+pub async fn list(gateway: &Gateway, token: &Token) -> Result<Response<Reply>, Refusal> {
     let all = gateway.once_routed(|| gateway.table.all()).await?;
-    let shown: Vec<Value> =
-        all.iter().filter(|each| token == Token::Right || each.is_public()).map(|each| describe(each)).collect();
-    if token != Token::Right && shown.is_empty() || token == Token::Wrong && shown.len() < all.len() {
+    let shown: Vec<Value> = all.iter().filter(|each| token.opens(each)).map(|each| describe(each)).collect();
+    let has_missed = shown.is_empty() || matches!(token, Token::Other(_)) && shown.len() < all.len();
+    if has_missed && !is_known(token, &all) {
         return Err(Refusal::BadToken);
     }
     Ok(Reply::json(&json!({"object": "list", "data": shown})))
 }
 
+fn is_known(token: &Token, models: &[Arc<Model>]) -> bool {
+    matches!(token, Token::Master) || models.iter().any(|each| token.is_for(each))
+}
+
 /// Reads the body as far as its `model`, and leaves what it has read at the start of `upload`.
 pub async fn find_model(
     gateway: &Gateway,
-    token: Token,
+    token: &Token,
     head: &Parts,
     upload: &mut Upload,
 ) -> Result<Arc<Model>, Refusal> {
@@ -52,8 +56,12 @@ pub async fn find_model(
     if let Some((_, name)) = query.find(|(key, _)| key == "model") {
         return gateway.admit(&name, token).await;
     }
-    if token != Token::Right && !gateway.once_routed(|| gateway.table.all()).await?.iter().any(|each| each.is_public())
-    {
+    let all = match token {
+        Token::Master => Vec::new(),
+        _ => gateway.once_routed(|| gateway.table.all()).await?,
+    };
+    let has_token = is_known(token, &all);
+    if !has_token && !all.iter().any(|each| each.is_public()) {
         return Err(Refusal::BadToken);
     }
     let kind = head.headers.get(header::CONTENT_TYPE).and_then(|value| value.as_bytes().get(.."multipart/".len()));
@@ -65,7 +73,7 @@ pub async fn find_model(
         let frame =
             timeout_at(deadline, upload.frame()).await.map_err(|_| Refusal::ModelTooSlow(patience))?.transpose()?;
         let is_last = frame.is_none();
-        held.extend(gateway, token, &frame.and_then(|frame| frame.into_data().ok()).unwrap_or_default())?;
+        held.extend(gateway, has_token, &frame.and_then(|frame| frame.into_data().ok()).unwrap_or_default())?;
         let length = held.bytes.len();
         // Each search starts from the top, so doubling keeps their sum linear.
         if is_last || length >= 2 * searched || length > LOOKAHEAD {
@@ -95,10 +103,10 @@ impl AsRef<[u8]> for Held {
 }
 
 impl Held {
-    fn extend(&mut self, gateway: &Gateway, token: Token, more: &[u8]) -> Result<(), Refusal> {
+    fn extend(&mut self, gateway: &Gateway, has_token: bool, more: &[u8]) -> Result<(), Refusal> {
         if self.bytes.len() + more.len() > FREE_LOOKAHEAD {
             // Half is kept for those with a token.
-            if token != Token::Right && gateway.lookahead.available_permits() < ALL_LOOKAHEAD / 2 {
+            if !has_token && gateway.lookahead.available_permits() < ALL_LOOKAHEAD / 2 {
                 return Err(Refusal::NoRoom);
             }
             let share =

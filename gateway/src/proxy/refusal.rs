@@ -17,7 +17,7 @@ pub enum Refusal {
         "there is no model {0:?}; GET /v1/models lists them. Paths start with /MODEL, or for OpenAI's clients with /v1"
     )]
     UnknownModel(String),
-    #[error("the token is missing or wrong; send `Authorization: Bearer TOKEN`")]
+    #[error("the token is missing or wrong, or not for this model; send `Authorization: Bearer TOKEN`")]
     BadToken,
     #[error("the path has a `..` segment; send it resolved")]
     Climbing,

@@ -9,6 +9,8 @@ use std::time::Duration;
 use hyper::header::HeaderValue;
 use neap_common::ids::TaskId;
 use neap_common::routes::{Load, Route};
+use neap_common::token::TokenHash;
+use neap_common::units::Time;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
@@ -91,6 +93,10 @@ impl Model {
 
     pub fn is_public(&self) -> bool {
         self.is_public.load(Ordering::Relaxed)
+    }
+
+    pub fn takes(&self, token: &TokenHash) -> bool {
+        self.state().route.tokens.get(token).is_some_and(|&expiry| Time::now() < expiry)
     }
 
     pub fn is_closed(&self) -> bool {

@@ -13,8 +13,11 @@ use super::{
     Bank, Bound, DEFAULT_BANK, Limit, Limits, Membership, Policy, ROOT_BANK, Release, Scheduling, SurplusShare,
     SurplusWhileWaiting, UnlistedUsers,
 };
-use crate::units::format_duration;
+use crate::units::{format_duration, format_size};
 use crate::wire::HEARTBEAT;
+
+/// About 50,000 associations.
+const LARGEST_FILE: usize = 4 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Problem {
@@ -30,6 +33,11 @@ impl fmt::Display for Problem {
 
 impl Policy {
     pub fn parse(text: &str) -> Result<Self, Vec<Problem>> {
+        if text.len() > LARGEST_FILE {
+            let (size, most) = (format_size(text.len() as u64), format_size(LARGEST_FILE as u64));
+            let message = format!("a policy may take {most}, and this takes {size}; put common limits in [defaults]");
+            return Err(vec![Problem { line: 1, message }]);
+        }
         let reader = Reader::new(text);
         let (document, errors) = DeTable::parse_recoverable(text);
         for error in errors {
@@ -86,7 +94,8 @@ fn read_bank(table: &mut Fields, policy: &mut Policy, parent_offsets: &mut BTree
         Some(Bound::AtMost(most)) => Some(most),
         Some(Bound::Unlimited) | None => None,
     };
-    let mut bank = Bank { parent: table.name("parent"), shares: table.number("shares"), gpu_quota };
+    let managers = table.names("managers");
+    let mut bank = Bank { parent: table.name("parent"), shares: table.number("shares"), gpu_quota, managers };
     let Some(name) = name else { return };
     if name == ROOT_BANK && bank.parent.take().is_some() {
         table.problem("parent", "the bank \"root\" is the top of the tree; remove its `parent`".to_owned());

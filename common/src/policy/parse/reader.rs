@@ -141,6 +141,16 @@ impl<'a> Fields<'a> {
         Some(name)
     }
 
+    pub fn names(&mut self, key: &'static str) -> Vec<String> {
+        let list = |value: &DeValue| -> Option<Vec<String>> {
+            value.as_array()?.iter().map(|item| item.get_ref().as_str().map(str::to_owned)).collect()
+        };
+        let mut names = self.value(key, "a list of names, like [\"alice\", \"bob\"]", list).unwrap_or_default();
+        let what = format!("a name in `{key}`");
+        names.retain(|name| check_label(&what, name).map_err(|message| self.problem(key, message)).is_ok());
+        names
+    }
+
     pub fn required_name(&mut self, key: &'static str) -> Option<String> {
         if !self.table.contains_key(key) {
             self.problem(key, format!("this {} needs `{key}`", self.title));

@@ -15,7 +15,8 @@ use super::State;
 pub struct Access {
     /// Shared with the API, which checks tokens without asking the loop.
     pub tokens: Arc<Tokens>,
-    /// The public NATS keys of nodes and gateways that were removed.
+    /// The public NATS keys that nodes and gateways have been given, and those that were taken back.
+    pub issued_keys: BTreeSet<String>,
     pub revoked_keys: BTreeSet<String>,
     /// Those that are not yet in the archive, oldest first.
     pub acts: VecDeque<Act>,
@@ -59,6 +60,9 @@ pub enum AccessEvent {
     TokenRemoved {
         hash: TokenHash,
     },
+    KeyIssued {
+        key: String,
+    },
     KeyRevoked {
         key: String,
     },
@@ -81,7 +85,11 @@ impl State {
                     self.touch_routes_of(&token.user);
                 }
             }
-            AccessEvent::KeyRevoked { key } => _ = access.revoked_keys.insert(key.clone()),
+            AccessEvent::KeyIssued { key } => _ = access.issued_keys.insert(key.clone()),
+            AccessEvent::KeyRevoked { key } => {
+                access.issued_keys.remove(key);
+                access.revoked_keys.insert(key.clone());
+            }
             AccessEvent::Acted(act) => {
                 access.last_act = act.number;
                 access.acts.push_back(act.clone());

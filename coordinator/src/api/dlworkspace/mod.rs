@@ -4,33 +4,28 @@ mod params;
 
 use axum::extract::{RawQuery, State};
 use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use bytes::Bytes;
 use neap_common::api::{JobState, JobView, RangeRequest};
-use neap_common::ids::JobId;
 use neap_scheduler::{Refusal, Scheduler};
 use params::Params;
 use serde_json::{Value, json};
 
-use super::caller::Caller;
+use super::Shared;
+use super::access::Caller;
 use super::error::{ApiError, ApiResult, parse_json};
-use super::{Api, Shared, jobs};
+use super::jobs::{self, Grant};
 use crate::engine::Stored;
 
 pub async fn post_job(State(api): Shared, Extension(caller): Extension<Caller>, body: Bytes) -> ApiResult<Value> {
-    let accepted = async {
-        let submission = Params(parse_json(&body)?).submission().map_err(ApiError::invalid)?;
-        jobs::accept(&api, &caller, submission).await
-    };
-    Ok(Json(match refusal_as_text(accepted.await)? {
-        Ok(job) => json!({ "jobId": job.id.to_string() }),
-        Err(reason) => json!({ "error": format!("Cannot create job! {reason}") }),
-    }))
+    let submission = Params(parse_json(&body)?).submission().map_err(ApiError::invalid)?;
+    Ok(Json(json!({ "jobId": jobs::accept(&api, caller, submission).await?.id.to_string() })))
 }
 
 pub async fn scale_job(
     State(api): Shared,
-    Extension(caller): Extension<Caller>,
+    grant: Grant,
     RawQuery(query): RawQuery,
     form: Bytes,
 ) -> ApiResult<&'static str> {
@@ -44,45 +39,27 @@ pub async fn scale_job(
         Err(Refusal::Conflict(reason)) => Err(Refusal::Forbidden(reason)),
         other => other,
     };
-    jobs::control(&api, caller, job_id(&params)?, scale).await?;
-    Ok(Json("Success"))
+    jobs::control(&api, grant, "scale", scale).await.map(|_| Json("Success"))
 }
 
-pub async fn pause_job(State(api): Shared, Extension(caller): Extension<Caller>, query: RawQuery) -> ApiResult<Value> {
-    control(&api, caller, query, ("pause", "paused"), Scheduler::pause).await
+pub async fn pause_job(api: Shared, grant: Grant) -> ApiResult<Value> {
+    jobs::pause(api, grant).await.map(|job| success(&job, "paused"))
 }
 
-pub async fn resume_job(State(api): Shared, Extension(caller): Extension<Caller>, query: RawQuery) -> ApiResult<Value> {
-    control(&api, caller, query, ("resume", "resumed"), Scheduler::resume).await
+pub async fn resume_job(api: Shared, grant: Grant) -> ApiResult<Value> {
+    jobs::resume(api, grant).await.map(|job| success(&job, "resumed"))
 }
 
-pub async fn kill_job(State(api): Shared, Extension(caller): Extension<Caller>, query: RawQuery) -> ApiResult<Value> {
-    control(&api, caller, query, ("kill", "killed"), Scheduler::cancel).await
+pub async fn kill_job(api: Shared, grant: Grant) -> ApiResult<Value> {
+    jobs::cancel(api, grant).await.map(|job| success(&job, "killed"))
 }
 
-async fn control(
-    api: &Api,
-    caller: Caller,
-    RawQuery(query): RawQuery,
-    (verb, done): (&str, &str),
-    act: fn(&mut Scheduler, JobId) -> Result<(), Refusal>,
-) -> ApiResult<Value> {
-    let acted = async {
-        let job = job_id(&Params::from_forms(query.as_deref(), &[]))?;
-        if verb == "resume" {
-            jobs::check_not_stray(api, job.clone()).await?;
-        }
-        jobs::control(api, caller, job, act).await
-    };
-    let result = match refusal_as_text(acted.await)? {
-        Ok(job) => format!("Success, job {} is being {done}.", job.id),
-        Err(reason) => format!("Cannot {verb} the job: {reason}"),
-    };
-    Ok(Json(json!({ "result": result })))
+fn success(job: &JobView, done: &str) -> Json<Value> {
+    Json(json!({ "result": format!("Success, job {} is being {done}.", job.id) }))
 }
 
 pub async fn job_status(State(api): Shared, RawQuery(query): RawQuery) -> ApiResult<Value> {
-    let reference = job_id(&Params::from_forms(query.as_deref(), &[]))?;
+    let reference = job_id(query.as_deref(), &[])?;
     let look = |stored: &mut Stored, job| {
         let state = stored.scheduler.state();
         describe(state.job_view(job), state.is_requeueing(job), state.is_pausing(job))
@@ -108,14 +85,17 @@ fn describe(job: JobView, is_requeueing: bool, is_pausing: bool) -> Value {
     json!({ "jobStatus": status, "jobTime": job.submitted_at, "errorMsg": error })
 }
 
-fn job_id(params: &Params) -> Result<String, ApiError> {
-    params.text("jobId").map_err(ApiError::invalid)?.ok_or_else(|| ApiError::invalid("give jobId"))
+pub fn job_id(query: Option<&str>, form: &[u8]) -> Result<String, ApiError> {
+    let id = Params::from_forms(query, form).text("jobId").map_err(ApiError::invalid)?;
+    id.ok_or_else(|| ApiError::invalid("give jobId"))
 }
 
-/// These routes refuse with status 200. An outage stays an error, since its outcome is unknown.
-fn refusal_as_text<T>(result: Result<T, ApiError>) -> Result<Result<T, String>, ApiError> {
-    match result {
-        Err(error) if error.status == StatusCode::SERVICE_UNAVAILABLE => Err(error),
-        other => Ok(other.map_err(|error| error.body.error)),
+/// Gives a refusal status 200. An outage stays an error, since its outcome is unknown.
+pub fn reword(reply: Response, key: &str, start: &str) -> Response {
+    match reply.extensions().get::<ApiError>() {
+        Some(error) if error.status != StatusCode::SERVICE_UNAVAILABLE => {
+            Json(json!({ key: format!("{start} {}", error.body.error) })).into_response()
+        }
+        _ => reply,
     }
 }

@@ -1,0 +1,166 @@
+//! The commands that talk to a coordinator.
+
+use std::path::PathBuf;
+
+use clap::{Subcommand, ValueEnum};
+
+use super::{
+    EventsOptions, GatewaysCommand, LimitsCommand, NodesCommand, PolicyCommand, RangeFlags, ServeFlags, TokenCommand,
+    TrainingFlags, UpdateFlags, not_empty,
+};
+
+#[derive(Subcommand)]
+pub enum ClientCommand {
+    /// Submit a training job, stream its output, and exit with its code. Ctrl-C cancels it
+    #[command(after_help = "Example:\n  neap run -g 2 -- python train.py --epochs 3")]
+    Run {
+        /// Start each line with its rank [default: on a terminal, if there are several ranks]
+        #[arg(long, display_order = 50)]
+        label: bool,
+        #[command(flatten)]
+        job: TrainingFlags,
+    },
+    /// Submit a training job, and print its id
+    #[command(after_help = "Example:\n  neap submit -N 2 -g 8 -t 6h --preemptible -- torchrun train.py")]
+    Submit(TrainingFlags),
+    /// Submit an inference job, and print its id
+    #[command(after_help = "Example:\n  neap serve llama --min-gpu 2 --max-gpu 8 --ready /health --wait -- \\\n    \
+                      sh -c 'exec vllm serve ./llama --served-model-name llama --port $PORT'")]
+    Serve(ServeFlags),
+    /// Change an inference job, replacing its replicas one by one if need be. With no change given, restart them
+    ///
+    /// What is not given stays as it is; the defaults below are those of `serve`. GPUs, cores, memory and the minimum
+    /// can change only while the job is not placed.
+    #[command(
+        after_help = "Example:\n  neap update llama --wait -- sh -c 'exec vllm serve ./llama-2 --port $PORT'\n  \
+                            neap update llama --target-concurrency 16    # restarts nothing"
+    )]
+    Update(UpdateFlags),
+    /// Change an inference job's range. The minimum can change only while the job is not placed
+    #[command(after_help = "Example:\n  neap scale llama --max-gpu 4")]
+    #[command(mut_group("RangeFlags", |group| group.required(true)))]
+    Scale {
+        /// An id, or the job's name
+        job: String,
+        #[command(flatten)]
+        range: RangeFlags,
+    },
+    /// End jobs
+    #[command(after_help = "Example:\n  neap cancel 7 llama")]
+    Cancel(Jobs),
+    /// Stop jobs' tasks and release all that they hold, until they are resumed
+    #[command(after_help = "Example:\n  neap pause llama")]
+    Pause(Jobs),
+    /// Put paused jobs at the back of the queue
+    #[command(after_help = "Example:\n  neap resume llama")]
+    Resume(Jobs),
+    /// Wait for jobs to end, and exit 0 if all succeeded
+    #[command(after_help = "Example:\n  neap wait 7 8 && echo both succeeded")]
+    Wait(Jobs),
+    /// List unfinished jobs
+    #[command(after_help = "Example:\n  neap jobs --all")]
+    Jobs {
+        /// Finished ones too
+        #[arg(short, long)]
+        all: bool,
+    },
+    /// Show a job and its tasks
+    #[command(after_help = "Example:\n  neap show 7")]
+    Show(OneJob),
+    /// Say why a job is held, queued, or below its maximum
+    #[command(after_help = "Example:\n  neap why 7\n  held: max_cores is 8, 6 are in use, this job needs 3")]
+    Why(OneJob),
+    /// Print a job's output, from every rank, replica and attempt
+    #[command(after_help = "Example:\n  neap logs 7 -f --rank 0")]
+    Logs(LogsOptions),
+    /// List the nodes, or add or remove one
+    #[command(after_help = "Example:\n  neap nodes --gpus\n  neap nodes add gpu-08\n  neap nodes remove gpu-07")]
+    Nodes {
+        /// One line for each GPU
+        #[arg(short, long)]
+        gpus: bool,
+        #[command(subcommand)]
+        change: Option<NodesCommand>,
+    },
+    /// List the gateways, or add or remove one
+    #[command(after_help = "Example:\n  neap gateways")]
+    Gateways {
+        #[command(subcommand)]
+        change: Option<GatewaysCommand>,
+    },
+    /// Make, list and revoke tokens, which let you in from other machines, and open your models
+    #[command(subcommand, after_help = "Example:\n  neap token create --name laptop\n  neap token list")]
+    Token(TokenCommand),
+    /// Show who did what: your own changes and those to your jobs, or for an administrator, all
+    #[command(after_help = "Example:\n  neap events --job 7\n  neap events --user alice --since 1y -n 1000")]
+    Events(EventsOptions),
+    /// Let a node or GPU finish its training, move its replicas away, and give it no new task
+    #[command(after_help = "Example:\n  neap drain gpu-01:3")]
+    Drain(Target),
+    /// Put a drained node or GPU back in service
+    #[command(after_help = "Example:\n  neap undrain gpu-01")]
+    Undrain(Target),
+    /// Show usage beside each limit, or change one
+    #[command(after_help = "Example:\n  neap limits\n  neap limits set alice --max-gpus 8")]
+    Limits {
+        #[command(subcommand)]
+        change: Option<LimitsCommand>,
+    },
+    /// Show or replace the policy
+    #[command(subcommand, after_help = "Example:\n  neap policy show > policy.toml\n  neap policy apply policy.toml")]
+    Policy(PolicyCommand),
+    /// Save the policy, the nodes and every job to one file, while the cluster runs
+    #[command(after_help = "Example:\n  neap backup /var/backups/neap.backup")]
+    Backup {
+        /// It is replaced only once the new backup is whole. It holds jobs' environments, so only you can read it
+        file: PathBuf,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Jobs {
+    /// Ids, or names of unfinished inference jobs
+    #[arg(required = true, value_name = "JOB", value_parser = not_empty())]
+    pub jobs: Vec<String>,
+}
+
+#[derive(clap::Args)]
+pub struct OneJob {
+    /// An id, or the name of an unfinished inference job
+    #[arg(value_parser = not_empty())]
+    pub job: String,
+}
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// A node, or one of its GPUs by index or UUID
+    #[arg(value_name = "NODE[:GPU]", value_parser = not_empty())]
+    pub target: String,
+}
+
+#[derive(clap::Args)]
+pub struct LogsOptions {
+    #[command(flatten)]
+    pub job: OneJob,
+    /// Keep printing until the job ends
+    #[arg(short, long)]
+    pub follow: bool,
+    /// Only this rank, or this replica
+    #[arg(long, visible_alias = "replica", value_name = "N")]
+    pub rank: Option<u32>,
+    /// Only this attempt
+    #[arg(long, value_name = "N")]
+    pub attempt: Option<u32>,
+    /// Only one of the two streams [default: both, on standard output]
+    #[arg(long)]
+    pub stream: Option<StreamChoice>,
+    /// Start each line with its rank or replica [default: on a terminal, if there are several]
+    #[arg(long)]
+    pub label: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum StreamChoice {
+    Stdout,
+    Stderr,
+}

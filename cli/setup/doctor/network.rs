@@ -1,0 +1,103 @@
+//! Whether NATS and the API can be reached, and how NATS is set.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use async_nats::ConnectError;
+use neap_common::api::Status;
+use neap_common::bus::{Dialer, NatsConfig, check_server_version};
+use neap_coordinator::Config;
+use neap_coordinator::keys::{Keys, Registry, ServerFacts};
+use tokio::time::timeout;
+
+use super::{Findings, Layout, Verdict};
+use crate::client::Client;
+use crate::locate::{Endpoint, locate};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+
+impl Findings {
+    /// Each server by itself, since a service would pass over one that is down.
+    pub(super) async fn reach_nats(&mut self, service: &str, nats: &NatsConfig) {
+        let mut dialer = match Dialer::new(nats, "neap doctor") {
+            Ok(dialer) => dialer,
+            Err(error) => return self.judge(&format!("{service} to NATS"), Err(error)),
+        };
+        for server in dialer.servers.clone() {
+            let check = format!("{service} to {}:{}", server.host(), server.port());
+            dialer.servers = vec![server];
+            let connected = dialer.connect_once(|| {}).await.map_err(explain);
+            self.judge(
+                &check,
+                connected.map(|client| format!("nats-server {} lets it in", client.server_info().version)),
+            );
+        }
+    }
+
+    pub(super) async fn nats_settings(&mut self, config: &Config) {
+        let Some(secret) = &config.secret_file else {
+            let advice = "not checked, since there is no secret_file; see that it has `sync_interval: always`";
+            return self.add(Verdict::Warning, "NATS settings", advice);
+        };
+        let expected = config.nats.url.split(',').count();
+        let ask = async {
+            let registry = timeout(PATIENCE, Registry::connect(Keys::read(secret)?, &config.nats)).await;
+            registry.context("not checked, since no server can be reached")??.servers(expected).await
+        };
+        let servers = match ask.await {
+            Ok(servers) => servers,
+            Err(error) => return self.judge("NATS settings", Err(error)),
+        };
+        if servers.len() < expected {
+            let advice = "check that the others run, and can reach each other's port 6222";
+            self.add(
+                Verdict::Fault,
+                "NATS cluster",
+                format!("it has {} of {expected} servers; {advice}", servers.len()),
+            );
+        }
+        for ServerFacts { name, version, syncs_each_write } in servers {
+            let check = format!("NATS on {name}");
+            if !syncs_each_write {
+                let advice = "set `sync_interval: always` under `jetstream` in nats.conf, and restart it";
+                self.add(Verdict::Fault, &check, format!("a power cut could lose acknowledged jobs; {advice}"));
+            } else if expected > 1 && version.starts_with("2.10.") {
+                let advice = "upgrade it with `neap get-nats-server`";
+                self.add(Verdict::Warning, &check, format!("a cluster of {version} can stall, or lose data; {advice}"));
+            } else {
+                self.judge(&check, check_server_version(&version).map(|()| format!("{version} syncs each write")));
+            }
+        }
+    }
+
+    pub(super) async fn own_api(&mut self, config: &Config) {
+        let status = Client::new(vec![Endpoint::Unix(config.socket.clone())], None).get::<Status>("/v1/status").await;
+        let role = |status: Status| if status.leading { "it leads" } else { "it stands by" }.to_owned();
+        let advice = |_| anyhow!("nobody answers at {}; see `journalctl -u neap-coordinator`", config.socket.display());
+        self.judge("coordinator API", status.map(role).map_err(advice));
+    }
+
+    /// For a host that runs no service, or a user who cannot check them.
+    pub(super) async fn own_login(&mut self, layout: &Layout) {
+        let ask = async {
+            let (endpoints, token) = locate()?;
+            Client::new(endpoints, token).get::<Status>("/v1/status").await
+        };
+        let outcome: Result<_> = ask.await.map(|status| format!("the cluster knows you as {}", status.user));
+        let advice =
+            format!("`neap login`, or set this host up in {} with `neap init` or `neap join`", layout.root.display());
+        self.judge("client", outcome.map_err(|error| anyhow!("{error:#}. Try {advice}")));
+    }
+}
+
+fn explain(error: anyhow::Error) -> anyhow::Error {
+    let remedy = match error.to_string() {
+        _ if !error.is::<ConnectError>() => return error,
+        text if text.contains("certificate") => {
+            "check its certificate with `neap doctor` there, and both hosts' clocks"
+        }
+        text if text.contains("DNS") => "make its name resolve on this host",
+        _ => "check that neap-nats runs there, and that no firewall closes the port",
+    };
+    anyhow!("{error}; {remedy}")
+}

@@ -1,0 +1,90 @@
+//! `neap init`: makes a cluster's keys, sets up its first server, and writes the others' files.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow, ensure};
+use neap_common::host::host_name;
+use neap_common::ids::check_label;
+use neap_common::text_file;
+use neap_coordinator::keys::Keys;
+use serde::{Deserialize, Serialize};
+
+use super::certificates::Certified;
+use super::layout::{Layout, Part};
+use super::server::{Cluster, Server, ServerRole, check_host};
+use super::{explain_invitation, units, write_invitation};
+use crate::args::InitOptions;
+use crate::print;
+
+const RECORD: &str = "cluster.toml";
+
+/// What renewing needs.
+#[derive(Serialize, Deserialize)]
+struct Record {
+    cluster: Cluster,
+    authority: Certified,
+}
+
+pub fn run(InitOptions { servers, admin, renew, place }: InitOptions) -> Result<()> {
+    let layout = Layout::to_write(place)?;
+    let Record { cluster, authority } = if renew { recall(&layout)? } else { found(&layout, servers, admin)? };
+    let server = |host: &String| {
+        anyhow::Ok(Server {
+            role: ServerRole::Server,
+            host: host.clone(),
+            authority: authority.chain.clone(),
+            cluster: cluster.clone(),
+            nats: authority.issue(host, true)?,
+            coordinator: authority.issue(host, false)?,
+            gateway: authority.issue(host, false)?,
+        })
+    };
+    let servers = cluster.servers.iter().map(server).collect::<Result<Vec<_>>>()?;
+    let (own, others) = servers.split_first().ok_or_else(|| anyhow!("the cluster's record names no server"))?;
+    // What is likeliest to fail comes before this host counts as set up.
+    units::install(&layout, &Part::SERVER)?;
+    let file = |server: &Server| PathBuf::from(format!("{}.neap", server.host));
+    others.iter().try_for_each(|server| write_invitation(&file(server), server))?;
+    own.install(&layout)?;
+    let administrators =
+        print::joined(["root"].into_iter().chain(cluster.administrators.iter().map(String::as_str)), ", ");
+    let urls = print::joined(cluster.servers.iter().map(|host| Cluster::api_url(host)), ",");
+    layout.write_secret(Part::Authority, RECORD, &toml::to_string(&Record { cluster, authority })?)?;
+    others.iter().for_each(|server| explain_invitation(&file(server), &server.host));
+    if !renew {
+        print::note(format!("set up {} in {}. Administrators: {administrators}", own.host, layout.root.display()));
+        print::note(format!("from other machines, users will run: neap login {urls}"));
+    }
+    units::say_how_to_start(&layout, &Part::SERVER, renew);
+    Ok(())
+}
+
+fn recall(layout: &Layout) -> Result<Record> {
+    let file = layout.secret(Part::Authority, RECORD);
+    ensure!(file.exists(), "there is no {}; renew on the server where `neap init` was run", file.display());
+    text_file::read_secret_toml(&file, "put it back from a copy")
+}
+
+fn found(layout: &Layout, servers: Vec<String>, mut administrators: Vec<String>) -> Result<Record> {
+    ensure!(
+        Part::SERVER.iter().all(|&part| !layout.config(part).exists()),
+        "{} already has a server's configuration, and new keys would lock its cluster out. `neap init --renew` makes \
+         new certificates; to start again, move that folder away",
+        layout.root.display()
+    );
+    let servers = if servers.is_empty() { vec![host_name()?] } else { servers };
+    let servers: Vec<String> = servers.iter().map(|host| host.trim().to_lowercase()).collect();
+    servers.iter().try_for_each(|host| check_host(host))?;
+    ensure!(
+        matches!(servers.len(), 1 | 3) && BTreeSet::from_iter(&servers).len() == servers.len(),
+        "give one server, or three different ones: of two, neither could go on alone"
+    );
+    if administrators.is_empty() {
+        administrators.extend(std::env::var("SUDO_USER").ok().filter(|user| user != "root"));
+    }
+    let check = |user: &String| check_label("an administrator's name", user).map_err(|problem| anyhow!(problem));
+    administrators.iter().try_for_each(check)?;
+    let cluster = Cluster { servers, administrators, secret: Keys::generate().to_text() };
+    Ok(Record { cluster, authority: Certified::new_authority()? })
+}

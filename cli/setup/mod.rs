@@ -1,0 +1,39 @@
+//! Setting up a shared cluster's hosts, and checking them.
+
+mod certificates;
+mod doctor;
+mod init;
+mod join;
+mod layout;
+mod server;
+mod units;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use layout::Layout;
+use serde::Serialize;
+
+use crate::args::SetupCommand;
+use crate::files::write_private;
+use crate::print::{self, shell_word};
+
+pub async fn run(command: SetupCommand, json: bool) -> Result<ExitCode> {
+    match command {
+        SetupCommand::Init(options) => init::run(options)?,
+        SetupCommand::Join { file, place } => join::run(&file, &Layout::to_write(place)?)?,
+        SetupCommand::Doctor(place) => return doctor::run(&Layout::to_read(place)?, json).await,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn write_invitation(file: &Path, invitation: &impl Serialize) -> Result<()> {
+    let text = toml::to_string(invitation)?;
+    write_private(file, &format!("# For `neap join`. It holds a key, so delete it once it is installed.\n{text}"))
+}
+
+pub fn explain_invitation(file: &Path, host: &str) {
+    let name = shell_word(&file.file_name().unwrap_or_default().to_string_lossy());
+    print::note(format!("wrote {}. Copy it to {host}, and there: sudo neap join {name}", file.display()));
+}

@@ -1,0 +1,158 @@
+//! One server's configuration: NATS, a coordinator and a gateway.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use anyhow::{Context, Result, anyhow};
+use neap_common::api::Member;
+use neap_common::host::host_and_port;
+use neap_common::ids::NodeName;
+use neap_coordinator::keys::{Keys, Role};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio_rustls::rustls::pki_types::ServerName;
+
+use super::certificates::Certified;
+use super::layout::{AUTHORITY, CHAIN, CREDENTIALS, KEY, Layout, Part, SECRET, quoted};
+use crate::print::joined;
+
+const NATS_PORT: u16 = 4222;
+const ROUTE_PORT: u16 = 6222;
+const API_PORT: u16 = 7410;
+const GATEWAY_PORT: u16 = 7411;
+
+/// What all servers share.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Cluster {
+    pub servers: Vec<String>,
+    pub administrators: Vec<String>,
+    pub secret: String,
+}
+
+impl Cluster {
+    pub fn api_url(host: &str) -> String {
+        format!("https://{}", host_and_port(host, API_PORT))
+    }
+
+    fn nats_url(&self) -> String {
+        joined(self.servers.iter().map(|host| format!("tls://{}", host_and_port(host, NATS_PORT))), ",")
+    }
+}
+
+/// The file that `neap join` takes on a further server.
+#[derive(Serialize, Deserialize)]
+pub struct Server {
+    pub role: ServerRole,
+    pub host: String,
+    pub authority: String,
+    pub cluster: Cluster,
+    pub nats: Certified,
+    pub coordinator: Certified,
+    pub gateway: Certified,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ServerRole {
+    Server,
+}
+
+pub fn check_host(host: &str) -> Result<()> {
+    let advice = |_| anyhow!("{host:?} is not a host's name or address; give it with no scheme and no port");
+    ServerName::try_from(host).map(drop).map_err(advice)
+}
+
+impl Server {
+    pub fn install(&self, layout: &Layout) -> Result<()> {
+        self.cluster.servers.iter().chain([&self.host]).try_for_each(|host| check_host(host))?;
+        let keys = Keys::parse(&self.cluster.secret).context("the cluster's secret is damaged; copy the file again")?;
+        let gateway = NodeName::try_from(self.host.replace(['.', ':'], "-").trim_start_matches('-').to_owned());
+        let (gateway, url) = (gateway.map_err(|problem| anyhow!(problem))?, self.cluster.nats_url());
+        layout.check_cluster(&self.authority)?;
+        layout.write_authority(&self.authority)?;
+        for (part, certified) in Part::SERVER.into_iter().zip([&self.nats, &self.coordinator, &self.gateway]) {
+            layout.write_secret(part, CHAIN, &certified.chain)?;
+            layout.write_secret(part, KEY, &certified.key)?;
+        }
+        layout.write_secret(Part::Coordinator, SECRET, &self.cluster.secret)?;
+        let roles = [
+            (Part::Coordinator, Role::Coordinator),
+            (Part::Gateway, Role::Member(Member::Gateway, gateway.clone())),
+            (Part::Operator, Role::Operator),
+        ];
+        // The gateway may have been given a new key since.
+        for (part, role) in roles.iter().filter(|(part, _)| *part != Part::Gateway || !layout.config(*part).exists()) {
+            layout.write_secret(*part, CREDENTIALS, &keys.credentials(role, &BTreeSet::new()))?;
+        }
+        let context = json!({
+            "description": "neap, read-only",
+            "url": url,
+            "creds": layout.secret(Part::Operator, CREDENTIALS),
+            "ca": layout.root.join(AUTHORITY),
+        });
+        layout.write_secret(Part::Operator, "context.json", &format!("{context:#}\n"))?;
+        layout.offer_config(Part::Nats, &self.nats_config(layout, &keys))?;
+        layout.offer_config(Part::Coordinator, &self.coordinator_config(layout))?;
+        let listen = self.listen(GATEWAY_PORT);
+        let public = format!("https://{}", host_and_port(&self.host, GATEWAY_PORT));
+        let (tls, nats) = (tls_table(layout, Part::Gateway), layout.nats_table(Part::Gateway, &url));
+        let own = format!("name = \"{gateway}\"\nlisten = \"{listen}\"\nurl = \"{public}\"");
+        layout.offer_config(Part::Gateway, &format!("{own}\n\n{tls}\n{nats}"))
+    }
+
+    /// A name may stand for another address on its own host, so with one, every address is listened on.
+    fn listen(&self, port: u16) -> String {
+        host_and_port(if self.host.parse::<IpAddr>().is_ok() { &self.host } else { "0.0.0.0" }, port)
+    }
+
+    fn coordinator_config(&self, layout: &Layout) -> String {
+        let (socket, secret) = (quoted(layout.socket()), quoted(layout.secret(Part::Coordinator, SECRET)));
+        let administrators = joined(self.cluster.administrators.iter().map(quoted), ", ");
+        let (listen, url) = (self.listen(API_PORT), Cluster::api_url(&self.host));
+        let tls = tls_table(layout, Part::Coordinator);
+        let nats = layout.nats_table(Part::Coordinator, &self.cluster.nats_url());
+        format!(
+            "# Besides root. Keep the list the same on every server.\nadministrators = [{administrators}]\n\n\
+             socket = {socket}\nlisten = \"{listen}\"\nurl = \"{url}\"\nsecret_file = {secret}\n\n{tls}\n{nats}"
+        )
+    }
+
+    fn nats_config(&self, layout: &Layout, keys: &Keys) -> String {
+        let [chain, key, authority, store] = [
+            layout.secret(Part::Nats, CHAIN),
+            layout.secret(Part::Nats, KEY),
+            layout.root.join(AUTHORITY),
+            layout.state(Part::Nats),
+        ]
+        .map(|path| path.display().to_string());
+        let (host, tls) = (&self.host, format!("cert_file: '{chain}', key_file: '{key}'"));
+        let mut text = format!(
+            "server_name: \"{host}\"\nlisten: \"{}\"\ntls {{ {tls} }}\n\n\
+             # Without sync_interval, a job could be acknowledged minutes before it is on disk.\n\
+             jetstream {{ store_dir: '{store}', sync_interval: always }}\n\n",
+            self.listen(NATS_PORT)
+        );
+        if self.cluster.servers.len() > 1 {
+            let route = |host: &String| format!("\"nats://{}\"", host_and_port(host, ROUTE_PORT));
+            text += &format!(
+                "# The servers know each other by their certificates.\ncluster {{\n    name: \"neap\"\n    \
+                 listen: \"{}\"\n    advertise: \"{}\"\n    no_advertise: true\n    routes: [{}]\n    \
+                 tls {{ {tls}, ca_file: '{authority}' }}\n}}\n\n",
+                self.listen(ROUTE_PORT),
+                host_and_port(host, ROUTE_PORT),
+                joined(self.cluster.servers.iter().filter(|other| *other != host).map(route), ", "),
+            );
+        }
+        text + &format!(
+            "# Keys that the cluster's secret has signed are let in. The resolver keeps the revocations, and compares\n\
+             # them with the other servers' at each interval.\n\
+             resolver {{ type: full, dir: '{store}/accounts', interval: \"2s\" }}\n{}",
+            keys.server_settings()
+        )
+    }
+}
+
+fn tls_table(layout: &Layout, part: Part) -> String {
+    let [chain, key] = [CHAIN, KEY].map(|name| quoted(layout.secret(part, name)));
+    format!("[tls]\ncertificate_file = {chain}\nkey_file = {key}\n")
+}

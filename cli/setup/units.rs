@@ -1,0 +1,79 @@
+//! The accounts and systemd units that a host needs, where no package has brought them.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use super::layout::{Layout, Part};
+use crate::{files, nats_server, print};
+
+const ACCOUNTS: &str = include_str!("../../systemd/neap.sysusers");
+const UNITS: [(Part, &str); 4] = [
+    (Part::Nats, include_str!("../../systemd/neap-nats.service")),
+    (Part::Coordinator, include_str!("../../systemd/neap-coordinator.service")),
+    (Part::Gateway, include_str!("../../systemd/neap-gateway.service")),
+    (Part::Agent, include_str!("../../systemd/neap-agent.service")),
+];
+
+pub fn unit_name(part: Part) -> String {
+    format!("neap-{}", part.name())
+}
+
+pub fn is_booted() -> bool {
+    Path::new("/run/systemd/system").is_dir()
+}
+
+pub fn install(layout: &Layout, parts: &[Part]) -> Result<()> {
+    if !layout.is_system {
+        return Ok(());
+    }
+    ensure!(Path::new("/etc/systemd/system").is_dir(), "this host has no systemd; install it, or give --dir");
+    for (part, text) in UNITS.into_iter().filter(|(part, _)| parts.contains(part)) {
+        let file = format!("{}.service", unit_name(part));
+        let is_packaged =
+            ["/lib", "/usr/lib"].iter().any(|top| Path::new(top).join("systemd/system").join(&file).exists());
+        let (usual, found) = match part {
+            _ if is_packaged => continue,
+            Part::Nats => ("/usr/sbin/nats-server", nats_server::find()?),
+            _ => ("/usr/bin/neap", std::env::current_exe()?),
+        };
+        let text = text.replace(usual, &within_reach(found, usual)?.to_string_lossy());
+        files::write(&Path::new("/etc/systemd/system").join(file), text.as_bytes(), 0o644, None)?;
+    }
+    let accounts = ACCOUNTS.lines().filter(|line| !line.trim().is_empty() && !line.starts_with('#'));
+    run(Command::new("systemd-sysusers").arg("--inline").args(accounts))?;
+    if is_booted() { run(Command::new("systemctl").arg("daemon-reload")) } else { Ok(()) }
+}
+
+/// A service cannot see into home folders, and must not run a program that a user can replace.
+fn within_reach(program: PathBuf, usual: &str) -> Result<PathBuf> {
+    if program.canonicalize()?.starts_with("/usr") {
+        return Ok(program);
+    }
+    let copy = Path::new("/usr/local/bin").join(Path::new(usual).file_name().unwrap_or_default());
+    files::write(&copy, &fs::read(&program)?, 0o755, None)?;
+    print::note(format!("copied {} to {}, for the service", program.display(), copy.display()));
+    Ok(copy)
+}
+
+fn run(command: &mut Command) -> Result<()> {
+    let program = command.get_program().display().to_string();
+    let output = command.output().with_context(|| format!("cannot run {program}; it comes with systemd"))?;
+    ensure!(output.status.success(), "{program} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
+    Ok(())
+}
+
+pub fn say_how_to_start(layout: &Layout, parts: &[Part], was_set_up: bool) {
+    let by_hand = |&part: &Part| {
+        let program = if part == Part::Nats { "nats-server".to_owned() } else { format!("neap {}", part.name()) };
+        format!("\n  {program} --config {}", print::shell_word(&layout.config(part).to_string_lossy()))
+    };
+    let units = print::joined(parts.iter().map(|&part| unit_name(part)), " ");
+    print::note(match (layout.is_system, was_set_up) {
+        (true, false) => format!("next: sudo systemctl enable --now {units}"),
+        (true, true) => format!("next: sudo systemctl restart {units}"),
+        (false, _) => format!("next, start or restart:{}", print::joined(parts.iter().map(by_hand), "")),
+    });
+}

@@ -1,0 +1,138 @@
+//! Who may do what. Every rule is here.
+
+use std::sync::Arc;
+
+use axum::Extension;
+use axum::RequestExt;
+use axum::extract::{Path, Query, Request, State};
+use axum::middleware::Next;
+use axum::response::Response;
+use neap_common::ids::JobId;
+use neap_common::job::Association;
+use neap_common::policy::Policy;
+use neap_common::units::Time;
+use neap_scheduler::{Act, Refusal};
+
+use super::error::ApiError;
+use super::intake::{Key, WholeBody};
+use super::{Api, dlworkspace, output};
+
+#[derive(Clone, Debug)]
+pub struct Caller {
+    pub user: String,
+    pub is_administrator: bool,
+    /// Its id, and when it expires.
+    pub token: Option<(String, Time)>,
+    pub key: Option<Key>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Need {
+    /// Anyone who is known. What they see, and whom they may name, is up to the methods of [`Caller`].
+    Anyone,
+    /// The job's owner, a manager of its bank, or an administrator.
+    Control(Target),
+    /// The job's owner, or an administrator.
+    Own(Target),
+    /// It holds the action, for the refusal.
+    Administrator(&'static str),
+}
+
+#[derive(Clone, Copy)]
+pub enum Target {
+    JobInPath,
+    JobInForm,
+    TaskInPath,
+}
+
+/// The job that the caller was allowed. A handler takes this and not a name, which may be another job's by then.
+#[derive(Clone, Copy)]
+pub struct Allowed(pub JobId);
+
+pub async fn guard(
+    State((api, need)): State<(Arc<Api>, Need)>,
+    Extension(caller): Extension<Caller>,
+    Extension(WholeBody(body)): Extension<WholeBody>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, ApiError> {
+    let invalid = |problem: &dyn ToString| ApiError::invalid(problem.to_string());
+    match need {
+        Need::Anyone => {}
+        Need::Administrator(action) => caller.require_administrator(action)?,
+        Need::Control(Target::TaskInPath) | Need::Own(Target::TaskInPath) => {
+            let Path(task) = request.extract_parts().await.map_err(|problem| invalid(&problem))?;
+            let Query(query) = request.extract_parts().await.map_err(|problem| invalid(&problem))?;
+            let (job, owner, task) = output::find_task(&api, task, query).await?;
+            caller.require_owner(job, &owner)?;
+            request.extensions_mut().insert(task);
+        }
+        Need::Control(target) | Need::Own(target) => {
+            let reference: String = match target {
+                Target::JobInForm => dlworkspace::job_id(request.uri().query(), &body)?,
+                _ => request.extract_parts::<Path<_>>().await.map_err(|problem| invalid(&problem))?.0,
+            };
+            let find = api.engine.read(move |stored| caller.find_job(stored.scheduler.state(), &reference, need));
+            request.extensions_mut().insert(find.await?);
+        }
+    }
+    Ok(next.run(request).await)
+}
+
+impl Caller {
+    fn find_job(&self, state: &neap_scheduler::State, reference: &str, need: Need) -> Result<Allowed, Refusal> {
+        // A repeated request is about the job that it was about at first, whatever the name means now.
+        let earlier = self.key.as_ref().and_then(|key| state.receipt(&self.user, &key.text));
+        let job = match state.find_job(&earlier.map_or_else(|| reference.to_owned(), |job| job.to_string())) {
+            // Nothing can be done to it any more.
+            Err(Refusal::Retired(job)) if earlier.is_some() => return Ok(Allowed(job)),
+            found => found?,
+        };
+        let association = &state.spec(job).association;
+        if !(matches!(need, Need::Control(_)) && self.oversees(state.policy(), association)) {
+            self.require_owner(job, &association.user)?;
+        }
+        Ok(Allowed(job))
+    }
+
+    fn oversees(&self, policy: &Policy, Association { user, bank }: &Association) -> bool {
+        self.may_act_as(user) || policy.manages(&self.user, bank)
+    }
+
+    /// Whether the caller may see the user's commands, and see and revoke their tokens.
+    pub fn may_act_as(&self, user: &str) -> bool {
+        self.is_administrator || self.user == user
+    }
+
+    pub fn may_see(&self, policy: &Policy, act: &Act) -> bool {
+        self.may_act_as(&act.user) || act.job.as_ref().is_some_and(|(_, job)| self.oversees(policy, job))
+    }
+
+    /// The user whom a new job or token belongs to.
+    pub fn on_behalf_of(&self, asked: Option<&str>, action: &str) -> Result<String, Refusal> {
+        let user = asked.unwrap_or(&self.user);
+        if user != self.user {
+            self.require_administrator(action)?;
+        }
+        Ok(user.to_owned())
+    }
+
+    /// Or a stolen token could be made to last for ever.
+    pub fn latest_expiry(&self) -> Time {
+        self.token.as_ref().map_or(Time(u64::MAX), |&(_, expiry)| expiry)
+    }
+
+    fn require_administrator(&self, action: &str) -> Result<(), Refusal> {
+        if self.is_administrator {
+            return Ok(());
+        }
+        Err(Refusal::Forbidden(format!("only an administrator may {action}, and {} is not one", self.user)))
+    }
+
+    fn require_owner(&self, job: JobId, owner: &str) -> Result<(), Refusal> {
+        if self.may_act_as(owner) {
+            return Ok(());
+        }
+        Err(Refusal::Forbidden(format!("job {job} is {owner}'s; ask them, or an administrator")))
+    }
+}

@@ -1,0 +1,74 @@
+//! `/v1/events`: who did what.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use axum::extract::{Query, State};
+use axum::{Extension, Json};
+use neap_common::api::EventView;
+use neap_common::ids::JobId;
+use neap_common::units::{Time, parse_duration};
+use neap_scheduler::Act;
+use serde::Deserialize;
+
+use super::Shared;
+use super::access::Caller;
+use super::error::{ApiError, ApiResult};
+use crate::archive;
+
+const USUAL_SINCE: Duration = Duration::from_secs(30 * 86_400);
+const USUAL_LIMIT: usize = 100;
+const MOST_EVENTS: usize = 100_000;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EventsQuery {
+    since: Option<String>,
+    user: Option<String>,
+    job: Option<JobId>,
+    limit: Option<usize>,
+}
+
+impl Caller {
+    pub fn did(&self, action: &str, detail: impl Into<String>) -> Act {
+        let token = self.token.as_ref().map(|(id, _)| id.clone());
+        Act { user: self.user.clone(), token, action: action.to_owned(), detail: detail.into(), ..Act::default() }
+    }
+}
+
+/// The newest ones, oldest first.
+pub async fn list(
+    State(api): Shared,
+    Extension(caller): Extension<Caller>,
+    Query(EventsQuery { since, user, job, limit }): Query<EventsQuery>,
+) -> ApiResult<Vec<EventView>> {
+    let since = since.as_deref().map_or(Ok(USUAL_SINCE), parse_duration).map_err(ApiError::invalid)?;
+    let limit = Some(limit.unwrap_or(USUAL_LIMIT)).filter(|&limit| limit <= MOST_EVENTS);
+    let limit = limit.ok_or_else(|| ApiError::invalid(format!("the limit may be at most {MOST_EVENTS}")))?;
+    let read = api.engine.read(|stored| {
+        let state = stored.scheduler.state();
+        Ok((state.acts().cloned().collect::<Vec<_>>(), state.policy().clone(), state.wall_time()))
+    });
+    let (recent, policy, now) = read.await?;
+    let start = Time(now.0.saturating_sub(since.as_millis() as u64));
+    let wanted = |act: Act| {
+        let is_asked = user.as_ref().is_none_or(|user| *user == act.user)
+            && job.is_none_or(|job| act.job.as_ref().is_some_and(|(own, _)| *own == job));
+        (is_asked && act.at >= start && caller.may_see(&policy, &act)).then_some(((act.at, act.number), act))
+    };
+    let mut found: BTreeMap<_, _> = recent.into_iter().filter_map(wanted).collect();
+    let _turn = api.archive_readers.acquire().await;
+    // Read second, so that an act which leaves memory meanwhile is in both, not in neither.
+    for shelf in (archive::shelf_of_acts(start)..=archive::shelf_of_acts(now)).rev() {
+        if found.len() < limit {
+            found.extend(archive::read_acts(&api.nats.pages_on(shelf).await?).filter_map(wanted));
+        }
+    }
+    let older = found.len().saturating_sub(limit);
+    Ok(Json(found.into_values().skip(older).map(view).collect()))
+}
+
+fn view(Act { at, user, token, action, detail, job, .. }: Act) -> EventView {
+    let (job, owner) = job.map(|(job, association)| (job, association.user.to_string())).unzip();
+    EventView { at: at.rfc3339(), user, token, action, job, owner, detail }
+}

@@ -1,0 +1,111 @@
+//! Who is asking: the kernel's word on the socket, and a token's over TCP.
+
+use anyhow::{Result, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use neap_common::text_file;
+use neap_common::tls::Tls;
+use neap_common::token::{self, TokenHash};
+use neap_common::units::Time;
+use neap_scheduler::Tokens;
+use nix::unistd::{Uid, User};
+use subtle::ConstantTimeEq;
+
+use super::access::Caller;
+use crate::config::Config;
+use crate::keys::Keys;
+
+const SHORTEST_TOKEN: usize = 16;
+/// Longer than the servers' clocks should differ by.
+const PASS_LIFE: std::time::Duration = std::time::Duration::from_secs(300);
+const PASS_PREFIX: &str = "neap_pass.";
+
+pub struct Identities {
+    /// The coordinator's own, whom `token_file` stands for.
+    own_user: String,
+    administrators: Vec<String>,
+    file_token: Option<TokenHash>,
+    keys: Option<Keys>,
+    pub pin: Option<String>,
+}
+
+pub enum Unknown {
+    Wrong,
+    Expired(Time),
+    ModelsOnly,
+}
+
+impl Identities {
+    pub fn new(config: &Config) -> Result<Self> {
+        let read = |file: &std::path::Path| {
+            let token = text_file::read(file)?;
+            let is_long = token.trim().len() >= SHORTEST_TOKEN;
+            ensure!(is_long, "{} must hold at least {SHORTEST_TOKEN} characters", file.display());
+            Ok(TokenHash::of(token.trim().as_bytes()))
+        };
+        let own_user = user_name(Uid::effective());
+        Ok(Self {
+            administrators: [&config.administrators[..], &[own_user.clone(), user_name(Uid::from_raw(0))]].concat(),
+            own_user,
+            file_token: config.token_file.as_deref().map(read).transpose()?,
+            keys: config.secret_file.as_deref().map(Keys::read).transpose()?,
+            pin: config.tls.as_ref().map(Tls::pin).transpose()?.flatten(),
+        })
+    }
+
+    pub fn named(&self, user: String) -> Caller {
+        Caller { is_administrator: self.administrators.contains(&user), user, token: None, key: None }
+    }
+
+    pub fn by_token(&self, given: &str, tokens: &Tokens) -> Result<Caller, Unknown> {
+        let hash = TokenHash::of(given.as_bytes());
+        let (user, expiry) = match tokens.get(&hash) {
+            _ if self.file_token.as_ref() == Some(&hash) => (&self.own_user, Time(u64::MAX)),
+            Some(token) if token.expires_at <= Time::now() => return Err(Unknown::Expired(token.expires_at)),
+            Some(token) if token.models_only => return Err(Unknown::ModelsOnly),
+            Some(token) => (&token.user, token.expires_at),
+            None => return self.bearer_of_pass(given).map(|user| self.named(user)).ok_or(Unknown::Wrong),
+        };
+        Ok(Caller { token: Some((hash.id().to_owned(), expiry)), ..self.named(user.clone()) })
+    }
+
+    /// A standby's word to the leader on who is at its socket. It has a token's form, and is not stored.
+    pub fn pass_for(&self, user: &str) -> Option<String> {
+        self.pass(user, Time::now() + PASS_LIFE)
+    }
+
+    fn pass(&self, user: &str, expiry: Time) -> Option<String> {
+        let claim = format!("{}.{}", STANDARD.encode(user), expiry.0);
+        let signature = STANDARD.encode(self.keys.as_ref()?.derive(&format!("pass {claim}")));
+        Some(token::with_pin(format!("{PASS_PREFIX}{claim}.{signature}"), self.pin.as_deref()))
+    }
+
+    fn bearer_of_pass(&self, given: &str) -> Option<String> {
+        let mut parts = given.strip_prefix(PASS_PREFIX)?.split('.');
+        let user = String::from_utf8(STANDARD.decode(parts.next()?).ok()?).ok()?;
+        let expiry = Some(Time(parts.next()?.parse().ok()?)).filter(|&expiry| Time::now() < expiry)?;
+        bool::from(self.pass(&user, expiry)?.as_bytes().ct_eq(given.as_bytes())).then_some(user)
+    }
+}
+
+/// A user that the host has no name for goes by number. This may ask a directory server.
+pub fn user_name(uid: Uid) -> String {
+    User::from_uid(uid).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pass_cannot_be_altered_outlived_or_taken_to_another_cluster() {
+        let cluster = || Identities { keys: Some(Keys::generate()), ..Identities::new(&Config::default()).unwrap() };
+        let (own, other) = (cluster(), cluster());
+        let pass = own.pass_for("alice").unwrap();
+        assert_eq!(own.bearer_of_pass(&pass).as_deref(), Some("alice"));
+        let renamed = pass.replace(&STANDARD.encode("alice"), &STANDARD.encode("root"));
+        for wrong in [renamed, own.pass("alice", Time(1)).unwrap(), other.pass_for("alice").unwrap()] {
+            assert_eq!(own.bearer_of_pass(&wrong), None, "{wrong}");
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! What every request goes through before it is routed.
+
+use std::time::Duration;
+
+use axum::Extension;
+use axum::body::{Body, HttpBody};
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::Response;
+use bytes::Bytes;
+use neap_common::api::{IDEMPOTENCY_KEY, referral_header};
+use neap_common::units::{format_duration, format_size};
+
+use super::access::Caller;
+use super::error::ApiError;
+use super::identity::Unknown;
+use super::listen::Peer;
+use super::{Api, Shared};
+use crate::engine::Failure;
+
+const LARGEST_BODY: u64 = 8 << 20;
+const BODY_PATIENCE: Duration = Duration::from_secs(30);
+const LONGEST_KEY: usize = 128;
+
+/// The `Idempotency-Key` header, which makes a change to a job safe to repeat.
+#[derive(Clone, Debug)]
+pub struct Key {
+    pub text: String,
+    /// A checksum of the request, so that a key cannot pass one request off as another.
+    pub request: u32,
+}
+
+#[derive(Clone)]
+pub struct WholeBody(pub Bytes);
+
+pub async fn admit(
+    State(api): Shared,
+    Extension(Peer(local_user)): Extension<Peer>,
+    request: Request,
+    next: Next,
+) -> Result<Response, ApiError> {
+    let (mut head, body) = request.into_parts();
+    let caller = match &local_user {
+        Some(user) => api.identities.named(user.clone()),
+        None => by_token(&api, &head.headers).await?,
+    };
+    let size = body.size_hint().exact().unwrap_or(LARGEST_BODY);
+    if size > LARGEST_BODY {
+        return Err(too_large());
+    }
+    let _share = api.throttle.admit(&caller.user, size)?;
+    let body = read(body).await?;
+    let request = || crc32fast::hash(&[head.uri.to_string().as_bytes(), &body].concat());
+    let key = key_text(&head.headers)?.map(|text| Key { text, request: request() });
+    head.extensions.insert(Caller { key, ..caller });
+    head.extensions.insert(WholeBody(body.clone()));
+    let mut reply = next.run(Request::from_parts(head, Body::from(body))).await;
+    let referral = local_user.and_then(|user| refer(&api, &user, &reply));
+    reply.headers_mut().extend(referral.unwrap_or_default());
+    Ok(reply)
+}
+
+async fn by_token(api: &Api, headers: &HeaderMap) -> Result<Caller, ApiError> {
+    let credentials = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    let given = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
+    let standing = api.engine.standing.borrow().clone();
+    let problem = match given.map_or(Err(Unknown::Wrong), |given| api.identities.by_token(given, &standing.tokens)) {
+        Ok(caller) => return Ok(caller),
+        Err(Unknown::Expired(at)) => {
+            format!("the token expired at {}; get another with `neap token create`", at.rfc3339())
+        }
+        Err(Unknown::ModelsOnly) => "this token is only for models; make one without --models-only".to_owned(),
+        Err(Unknown::Wrong) => {
+            // A standby may be yet to hear of a new token.
+            if given.is_some()
+                && !standing.is_leading()
+                && let Err(standby @ Failure::Standby(_)) = api.engine.read(|_| Ok(())).await
+            {
+                return Err(standby.into());
+            }
+            "the token is missing, wrong or revoked; `neap login`, set NEAP_TOKEN, or send `Authorization: Bearer TOKEN`"
+                .to_owned()
+        }
+    };
+    Err(ApiError::new(StatusCode::UNAUTHORIZED, problem))
+}
+
+async fn read(body: Body) -> Result<Bytes, ApiError> {
+    let reading = tokio::time::timeout(BODY_PATIENCE, axum::body::to_bytes(body, LARGEST_BODY as usize));
+    let late = |_| format!("a request's body must arrive within {}", format_duration(BODY_PATIENCE));
+    // A client whose body broke off is not there to be told so.
+    reading.await.map_err(|error| ApiError::new(StatusCode::REQUEST_TIMEOUT, late(error)))?.map_err(|_| too_large())
+}
+
+fn too_large() -> ApiError {
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("a request may be at most {}", format_size(LARGEST_BODY)))
+}
+
+fn key_text(headers: &HeaderMap) -> Result<Option<String>, ApiError> {
+    let text = |key: &HeaderValue| {
+        let text = key.to_str().ok().filter(|key| (1..=LONGEST_KEY).contains(&key.len())).map(str::to_owned);
+        text.ok_or_else(|| ApiError::invalid(format!("Idempotency-Key must be 1 to {LONGEST_KEY} ASCII characters")))
+    };
+    headers.get(IDEMPOTENCY_KEY).map(text).transpose()
+}
+
+/// So that a user on a standby's host needs no token.
+fn refer(api: &Api, user: &str, reply: &Response) -> Option<HeaderMap> {
+    let leader = reply.extensions().get::<ApiError>()?.leader.as_ref().filter(|url| url.starts_with("https://"))?;
+    let mut headers = HeaderMap::new();
+    headers.insert(referral_header::LEADER, leader.parse().ok()?);
+    headers.insert(referral_header::PASS, api.identities.pass_for(user)?.parse().ok()?);
+    Some(headers)
+}

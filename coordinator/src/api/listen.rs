@@ -1,0 +1,132 @@
+//! Taking connections, and no more from one user or address than leaves room for the rest.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::hash::Hash;
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1::Builder;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, UnixListener};
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+
+use super::identity::user_name;
+
+/// Following a job takes one for each of its tasks.
+const MOST_FROM_ONE: usize = 2048;
+/// For each of the two listeners.
+const MOST_IN_ALL: usize = 24_576;
+/// For a handshake, for a request's head, and between requests.
+const PATIENCE: Duration = Duration::from_secs(15);
+const LONGEST_HEAD: usize = 64 << 10;
+
+/// The user at the other end of the socket. Over TCP there is none.
+#[derive(Clone)]
+pub struct Peer(pub Option<String>);
+
+pub async fn on_socket(listener: UnixListener, router: Router) -> Infallible {
+    let places = Arc::new(Places::default());
+    loop {
+        let (stream, _) = accepted(|| listener.accept()).await;
+        let Ok(uid) = stream.peer_cred().map(|credentials| credentials.uid()) else { continue };
+        let Some(place) = places.take(uid) else {
+            // It closes whether or not the refusal can be written.
+            let _ = stream.into_std().and_then(|mut stream| io::Write::write(&mut stream, refusal().as_bytes()));
+            continue;
+        };
+        let router = router.clone();
+        tokio::spawn(async move {
+            if let Ok(user) = tokio::task::spawn_blocking(move || user_name(uid.into())).await {
+                serve(stream, Peer(Some(user)), router).await;
+            }
+            drop(place);
+        });
+    }
+}
+
+pub async fn on_tcp(listener: TcpListener, tls: Option<TlsAcceptor>, router: Router) -> Infallible {
+    let places = Arc::new(Places::default());
+    loop {
+        let (stream, address) = accepted(|| listener.accept()).await;
+        let Some(place) = places.take(address.ip()) else { continue };
+        let (tls, router, _) = (tls.clone(), router.clone(), stream.set_nodelay(true));
+        tokio::spawn(async move {
+            match tls {
+                None => serve(stream, Peer(None), router).await,
+                Some(tls) => {
+                    if let Ok(Ok(stream)) = timeout(PATIENCE, tls.accept(stream)).await {
+                        serve(stream, Peer(None), router).await;
+                    }
+                }
+            }
+            drop(place);
+        });
+    }
+}
+
+async fn accepted<T, F: Future<Output = io::Result<T>>>(accept: impl Fn() -> F) -> T {
+    loop {
+        match accept().await {
+            Ok(connection) => return connection,
+            Err(error) => tracing::warn!("cannot accept a connection: {error}"),
+        }
+        sleep(Duration::from_millis(100)).await;
+    }
+}
+
+async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, router: Router) {
+    let router = TowerToHyperService::new(router);
+    let service = service_fn(move |mut request| {
+        request.extensions_mut().insert(peer.clone());
+        router.call(request)
+    });
+    let mut builder = Builder::new();
+    builder.max_buf_size(LONGEST_HEAD).timer(TokioTimer::new()).header_read_timeout(PATIENCE);
+    // A connection's errors are its client's own.
+    let _ = builder.serve_connection(TokioIo::new(stream), service).await;
+}
+
+fn refusal() -> String {
+    let body = format!(r#"{{"error":"a user may have {MOST_FROM_ONE} connections open; close some"}}"#);
+    let length = body.len();
+    format!("HTTP/1.1 429 Too Many Requests\r\nretry-after: 1\r\ncontent-length: {length}\r\n\r\n{body}")
+}
+
+/// How many connections each has.
+struct Places<K>(Mutex<HashMap<K, usize>>);
+
+impl<K> Default for Places<K> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+struct Place<K: Copy + Eq + Hash>(Arc<Places<K>>, K);
+
+impl<K: Copy + Eq + Hash> Places<K> {
+    fn take(self: &Arc<Self>, who: K) -> Option<Place<K>> {
+        let mut counts = self.0.lock().expect("a panic ends the process");
+        // Each place holds one reference.
+        if Arc::strong_count(self) > MOST_IN_ALL || counts.get(&who) == Some(&MOST_FROM_ONE) {
+            return None;
+        }
+        *counts.entry(who).or_default() += 1;
+        Some(Place(self.clone(), who))
+    }
+}
+
+impl<K: Copy + Eq + Hash> Drop for Place<K> {
+    fn drop(&mut self) {
+        let mut counts = self.0.0.lock().expect("a panic ends the process");
+        if let Some(left @ 1..) = counts.remove(&self.1).map(|count| count - 1) {
+            counts.insert(self.1, left);
+        }
+    }
+}

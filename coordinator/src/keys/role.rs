@@ -1,0 +1,74 @@
+//! What each kind of key may publish, and subscribe to. Nothing else is allowed.
+//!
+//! NATS never checks where a request asks for its reply. So whoever answers requests may publish only where a
+//! misdirected reply would do no harm, and only the coordinator may ask JetStream anything.
+
+use neap_common::api::Member;
+use neap_common::bus::INBOX;
+use neap_common::ids::NodeName;
+use neap_common::wire::subject::{self, ALL_GATEWAYS, ALL_REPORTS, PULSE, ROLL_CALL};
+
+use crate::inspection;
+use crate::nats::{ARCHIVE, ARCHIVE_SUBJECT, JOURNAL, JOURNAL_SUBJECT};
+
+pub const CLAIMS_UPDATE: &str = "$SYS.REQ.CLAIMS.UPDATE";
+pub const SERVER_SETTINGS: &str = "$SYS.REQ.SERVER.PING.VARZ";
+
+pub fn claims_lookup(account: &str) -> String {
+    format!("$SYS.REQ.ACCOUNT.{account}.CLAIMS.LOOKUP")
+}
+
+#[derive(Clone, Debug)]
+pub enum Role {
+    Coordinator,
+    Member(Member, NodeName),
+    /// A person with the `nats` command.
+    Operator,
+    /// The coordinator's second connection, which answers operators.
+    Inspector,
+    /// Its third, in NATS's system account, which revokes keys.
+    Registrar,
+}
+
+impl Role {
+    pub fn name(&self) -> String {
+        match self {
+            Self::Coordinator => "coordinator".to_owned(),
+            Self::Member(member, name) => format!("{} {name}", member.word()),
+            Self::Operator => "operator".to_owned(),
+            Self::Inspector => "inspector".to_owned(),
+            Self::Registrar => "registrar".to_owned(),
+        }
+    }
+
+    /// To publish, and to subscribe. Neither may be empty, which NATS takes for everything.
+    pub fn subjects(&self) -> [Vec<String>; 2] {
+        let (inbox, questions) = (format!("{INBOX}.>"), format!("{}.*", inspection::SUBJECT));
+        let list = |subjects: &[&str]| subjects.iter().map(|&subject| subject.to_owned()).collect::<Vec<_>>();
+        match self {
+            Self::Coordinator => {
+                let mut said = list(&["neap.commands.*", "neap-programs.*", "neap.output.*", "neap.routes.*"]);
+                said.extend(list(&[ROLL_CALL, PULSE, JOURNAL_SUBJECT, &format!("{ARCHIVE_SUBJECT}.*")]));
+                for verb in ["CREATE", "INFO", "UPDATE", "PURGE", "MSG.GET"] {
+                    said.extend([JOURNAL, ARCHIVE].map(|stream| format!("$JS.API.STREAM.{verb}.{stream}")));
+                }
+                [said, list(&[ALL_REPORTS, ALL_GATEWAYS, "neap-replies.>", &inbox])]
+            }
+            Self::Member(Member::Node, node) => {
+                // It asks itself for output, to find out whether another agent has its name.
+                let (output, replies) = (subject::output(node), subject::replies(node) + "*");
+                let lists = [subject::commands(node), subject::programs(node)];
+                [
+                    list(&[&subject::reports(node), &output, &replies]),
+                    list(&[&lists[0], &lists[1], &output, &replies, ROLL_CALL, PULSE]),
+                ]
+            }
+            Self::Member(Member::Gateway, name) => {
+                [list(&[&subject::gateway(name)]), list(&[&subject::routes(name), ALL_REPORTS, ROLL_CALL, PULSE])]
+            }
+            Self::Operator => [list(&[&questions, "$SRV.>"]), list(&["neap.>", "_INBOX.>"])],
+            Self::Inspector => [list(&["_INBOX.>"]), list(&[&questions, "$SRV.>"])],
+            Self::Registrar => [list(&[CLAIMS_UPDATE, &claims_lookup("*"), SERVER_SETTINGS]), list(&[&inbox])],
+        }
+    }
+}
