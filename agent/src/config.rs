@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use neap_common::bus::NatsConfig;
 use neap_common::host::{host_name, short_host_name};
 use neap_common::ids::NodeName;
@@ -32,6 +32,21 @@ pub struct Config {
     pub stuck_after: Duration,
     /// For a cluster that lives only as long as its agents. Otherwise tasks outlive the agent.
     pub stop_tasks_on_exit: bool,
+    pub run_as: RunAs,
+    /// Whether root's own jobs run, under `run_as = "user"`.
+    pub allow_root: bool,
+    /// Whether each task gets a systemd unit, where the agent can make one.
+    pub confine: bool,
+    /// More devices that every task may open, as systemd's `DeviceAllow` names them.
+    pub devices: Vec<String>,
+    pub prolog: Option<PathBuf>,
+    pub epilog: Option<PathBuf>,
+    pub health: Option<PathBuf>,
+    #[serde(with = "duration_text")]
+    pub health_every: Duration,
+    /// For each run of any of the three.
+    #[serde(with = "duration_text")]
+    pub script_limit: Duration,
     pub nats: NatsConfig,
     pub simulate: Option<Simulated>,
 }
@@ -49,6 +64,15 @@ impl Default for Config {
             keep_output: Duration::from_secs(30 * 86_400),
             stuck_after: Duration::from_secs(60),
             stop_tasks_on_exit: false,
+            run_as: RunAs::User,
+            allow_root: false,
+            confine: true,
+            devices: Vec::new(),
+            prolog: None,
+            epilog: None,
+            health: None,
+            health_every: Duration::from_secs(300),
+            script_limit: Duration::from_secs(60),
             nats: NatsConfig::default(),
             simulate: None,
         }
@@ -59,6 +83,31 @@ impl Config {
     pub(crate) fn address(&self) -> Result<String> {
         self.address.clone().map_or_else(host_name, Ok)
     }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        for (key, path) in [("prolog", &self.prolog), ("epilog", &self.epilog), ("health", &self.health)] {
+            ensure!(path.as_ref().is_none_or(|path| path.is_absolute()), "`{key}` must be a full path, from /");
+        }
+        ensure!(!self.script_limit.is_zero(), "no script ends in no time; raise `script_limit`");
+        ensure!(!self.health_every.is_zero(), "`health_every` cannot be zero; leave `health` out to run no script");
+        for device in &self.devices {
+            let is_device = ["/dev/", "char-", "block-"].iter().any(|start| device.starts_with(start));
+            ensure!(
+                is_device && !device.contains(char::is_whitespace),
+                "`devices` takes paths in /dev/, or char-NAME with a name from /proc/devices, not {device:?}"
+            );
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum RunAs {
+    /// Each job as its own user.
+    User,
+    /// Every job as the agent's account, with nothing confined: for people who trust each other.
+    Agent,
 }
 
 /// Pretend GPUs. The node's `cores` and `memory` are then taken at their word too.

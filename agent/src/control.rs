@@ -56,9 +56,14 @@ impl Order {
     }
 }
 
-/// Makes the FIFO, and returns the end for the shim to inherit.
+/// Makes the FIFO, and returns a shim's end.
 pub fn create(path: &Path) -> io::Result<File> {
     nix::unistd::mkfifo(path, Mode::S_IRUSR | Mode::S_IWUSR)?;
+    open(path)
+}
+
+/// The shim's end. It is open for writing too, so that it sees no end of file while there is no agent.
+pub fn open(path: &Path) -> io::Result<File> {
     File::options().read(true).write(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path)
 }
 

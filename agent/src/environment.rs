@@ -5,11 +5,15 @@ use neap_common::job::Program;
 use neap_common::text::OsText;
 use neap_common::wire::{Assignment, Role};
 
+use crate::config::RunAs;
+use crate::isolation::Account;
+
 const MARKER: &str = "NEAP_TASK";
-/// What a job that brings no environment takes from the agent's.
+/// What a job that brings no environment takes from the agent's, if it runs as the agent.
 const BASICS: [&str; 6] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "TMPDIR"];
 /// A job submitted from inside a job of the other kind would otherwise inherit these.
 const OF_ONE_KIND: [&str; 3] = ["NEAP_RANK", "NEAP_NODES", "NEAP_REPLICA"];
+pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// The variable by which a task's processes can be found if their shim is killed.
 pub fn marker(journal: &str, task: TaskId) -> String {
@@ -23,6 +27,7 @@ pub fn prepare(
     node: &NodeName,
     journal: &str,
     gpu_indices: &[u32],
+    run_as: RunAs,
 ) -> Program {
     let indices: Vec<String> = gpu_indices.iter().map(u32::to_string).collect();
     let mut own = vec![
@@ -50,16 +55,30 @@ pub fn prepare(
             own.extend([("NEAP_REPLICA", replica.to_string()), ("PORT", port.to_string())])
         }
     }
-    let basics = || BASICS.iter().filter_map(|&name| Some((name.into(), std::env::var_os(name)?.into()))).collect();
+    let basics = || match run_as {
+        RunAs::Agent => BASICS.iter().filter_map(|&name| Some((name.into(), std::env::var_os(name)?.into()))).collect(),
+        // Nobody is called this, so `personalise` fills it in.
+        RunAs::User => vec![("PATH".into(), SYSTEM_PATH.into()), ("USER".into(), "".into())],
+    };
     let mut variables: Vec<(OsText, OsText)> = program.environment.clone().unwrap_or_else(basics);
     let replaced = own.iter().map(|&(name, _)| name).chain(OF_ONE_KIND).collect::<Vec<_>>();
     variables.retain(|(name, _)| !replaced.iter().any(|each| each.as_bytes() == name.0));
     variables.extend(own.iter().map(|(name, value)| (OsText::from(*name), OsText::from(value.as_str()))));
-    let home = || std::env::home_dir().filter(|home| home.is_dir()).map(|home| home.into_os_string().into());
     Program {
         command: program.command.clone(),
-        directory: program.directory.clone().or_else(home),
+        directory: program.directory.clone(),
         environment: Some(variables),
-        umask: program.umask,
+        umask: program.umask.or((run_as == RunAs::User).then_some(0o022)),
+    }
+}
+
+/// An environment that names another user is an administrator's, who has submitted for this one.
+pub fn personalise(program: &mut Program, account: &Account) {
+    let variables = program.environment.get_or_insert_default();
+    if variables.iter().any(|(name, value)| name.0 == b"USER" && value.0 != account.name.as_bytes()) {
+        let user = OsText::from(account.name.as_str());
+        let own = [("USER", &user), ("LOGNAME", &user), ("HOME", &account.home), ("SHELL", &account.shell)];
+        variables.retain(|(name, _)| own.iter().all(|(each, _)| each.as_bytes() != name.0));
+        variables.extend(own.map(|(name, value)| (name.into(), value.clone())));
     }
 }

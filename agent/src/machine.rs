@@ -3,34 +3,105 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use neap_common::hardware::{Gpu, GpuCondition};
+use neap_common::hardware::GpuCondition;
 use neap_common::ids::{NodeName, TaskId};
 use neap_common::job::{Exit, ExitCause, Program};
+use neap_common::serving::Health;
 use neap_common::wire::{Assignment, Commands, Role, Uptime};
 
-use crate::discovery::Discovery;
+use crate::config::RunAs;
+use crate::discovery::{Discovery, SeenGpu};
 use crate::environment;
+use crate::isolation::Isolation;
 use crate::lease::{self, Lease};
 use crate::node::{Condition, Host, Memory};
 use crate::reconcile::KnownTask;
+use crate::scripts::TaskScripts;
 use crate::store::{self, Store, TaskRecord};
 use crate::tasks::Tasks;
+use crate::watcher::Change;
+
+/// The longest that a task's end is kept back for its GPUs to be seen clean. They then stay out of service until they are.
+const HANDOVER_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Machine {
     pub name: NodeName,
     pub output_cap: u64,
     pub stuck_after: Duration,
+    pub scripts: TaskScripts,
     pub store: Store,
     pub tasks: Tasks,
     pub discovery: Discovery,
+    pub isolation: Isolation,
+    /// Ends that wait for a probe. One report then has the end, any fault that caused it, and GPUs that are clean.
+    pub handovers: BTreeMap<TaskId, (Exit, Instant)>,
 }
 
 impl Machine {
-    fn usable_gpu(&self, uuid: &str) -> Option<Gpu> {
-        let mut gpus = self.discovery.snapshot().0.gpus?.into_iter();
-        gpus.find(|gpu| gpu.uuid == uuid && gpu.condition == GpuCondition::Usable)
+    pub fn note(&mut self, task: TaskId, change: Change) {
+        let Change::Ended(exit) = change else { return self.tasks.note(task, change) };
+        self.discovery.release(self.tasks.gpus_of(task));
+        self.handovers.insert(task, (exit, Instant::now()));
+        if self.tasks.known().get(&task).is_some_and(|known| known.is_replica) {
+            self.tasks.note(task, Change::Health(Health { ready: false, problem: None }));
+        }
+    }
+
+    pub fn finish_handovers(&mut self) {
+        for (task, (exit, ended)) in std::mem::take(&mut self.handovers) {
+            let is_clean = self.tasks.gpus_of(task).iter().all(|gpu| self.discovery.is_clean(gpu));
+            if is_clean || ended.elapsed() >= HANDOVER_PATIENCE {
+                self.tasks.note(task, Change::Ended(exit));
+            } else {
+                self.handovers.insert(task, (exit, ended));
+            }
+        }
+    }
+
+    fn record(&self, list: &Commands, assignment: &Assignment, program: &Program) -> Result<TaskRecord, Exit> {
+        let returned = |reason: &str| Exit::without_code(ExitCause::Returned, format!("not started, because {reason}"));
+        let gpus: Option<Vec<&SeenGpu>> =
+            assignment.gpus.iter().map(|gpu| self.discovery.usable(gpu, &self.tasks)).collect();
+        let gpus = gpus.ok_or_else(|| returned("the driver has stopped answering"))?;
+        if let Role::Replica { port, .. } | Role::Rank { rank: 0, master_port: port, .. } = assignment.role
+            && is_taken(port)
+        {
+            return Err(returned(&format!("another program has port {port}")));
+        }
+        let (isolation, minors) = (&self.isolation, gpus.iter().filter_map(|seen| seen.minor).collect::<Vec<u32>>());
+        let is_filtered = isolation.filters_devices() && !self.discovery.hardware.simulated;
+        if is_filtered && minors.len() < gpus.len() {
+            let problem = "the driver does not tell its GPUs' device numbers; set `confine = false` in agent.toml";
+            return Err(Exit::without_code(ExitCause::NodeFault, problem));
+        }
+        let indices: Vec<u32> =
+            (0..).zip(&gpus).map(|(at, seen)| if is_filtered { at } else { seen.gpu.index }).collect();
+        let near: Vec<&[usize]> = gpus.iter().map(|seen| &seen.near_cpus[..]).collect();
+        let cores = if isolation.run_as == RunAs::User { assignment.cores as usize } else { 0 };
+        // Under a filter CUDA counts in PCI order, and `NEAP_GPU_UUIDS` must match.
+        let mut assignment = assignment.clone();
+        if is_filtered {
+            assignment
+                .gpus
+                .sort_by_key(|uuid| gpus.iter().find(|seen| seen.gpu.uuid == *uuid).map(|seen| seen.gpu.index));
+        }
+        Ok(TaskRecord {
+            format: store::FORMAT,
+            journal: list.journal.clone(),
+            version: list.version,
+            boot: store::boot_id(),
+            program: environment::prepare(program, &assignment, &self.name, &list.journal, &indices, isolation.run_as),
+            output_cap: self.output_cap,
+            lease: assignment.lease.zip(list.heard.as_ref()).map(|(length, heard)| Lease { heard: heard.at, length }),
+            stuck_after: Some(self.stuck_after),
+            user: isolation.user(&assignment).map_err(returned)?,
+            cpus: isolation.cpus.choose(cores, &near, &self.tasks.cpus_taken()),
+            unit: isolation.unit(&assignment, &minors),
+            scripts: self.scripts.clone(),
+            assignment,
+        })
     }
 }
 
@@ -40,7 +111,8 @@ impl Host for Machine {
     }
 
     fn condition(&self) -> Condition {
-        let (mut hardware, activity, note) = self.discovery.snapshot();
+        let (mut hardware, activity, note) = self.discovery.snapshot(&self.tasks);
+        (hardware.alarm, hardware.unenforced) = (self.tasks.alarm.clone(), self.isolation.unenforced.clone());
         let stuck: Vec<TaskId> = self.tasks.stuck().collect();
         for gpu in hardware.gpus.iter_mut().flatten() {
             if self.tasks.holder(&gpu.uuid).is_some_and(|task| stuck.contains(&task)) {
@@ -60,33 +132,14 @@ impl Host for Machine {
     }
 
     fn is_free(&self, gpu: &str) -> bool {
-        self.usable_gpu(gpu).is_some() && self.tasks.holder(gpu).is_none()
+        self.discovery.usable(gpu, &self.tasks).is_some() && self.tasks.holder(gpu).is_none()
     }
 
     fn start(&mut self, list: &Commands, assignment: &Assignment, program: &Program) {
-        let indices: Option<Vec<u32>> = assignment.gpus.iter().map(|gpu| Some(self.usable_gpu(gpu)?.index)).collect();
-        let refusal = match (indices, assignment.role.clone()) {
-            (None, _) => "the driver has stopped answering".to_owned(),
-            (_, Role::Replica { port, .. } | Role::Rank { rank: 0, master_port: port, .. }) if is_taken(port) => {
-                format!("another program has port {port}")
-            }
-            (Some(indices), _) => {
-                let lease = assignment.lease.zip(list.heard.as_ref());
-                return self.tasks.start(TaskRecord {
-                    format: store::FORMAT,
-                    journal: list.journal.clone(),
-                    version: list.version,
-                    boot: store::boot_id(),
-                    assignment: assignment.clone(),
-                    program: environment::prepare(program, assignment, &self.name, &list.journal, &indices),
-                    output_cap: self.output_cap,
-                    lease: lease.map(|(length, heard)| Lease { heard: heard.at, length }),
-                    stuck_after: Some(self.stuck_after),
-                });
-            }
-        };
-        let exit = Exit::without_code(ExitCause::Returned, format!("not started, because {refusal}"));
-        self.answer(&list.journal, assignment.task, exit);
+        match self.record(list, assignment, program) {
+            Ok(record) => self.tasks.start(record),
+            Err(exit) => self.answer(&list.journal, assignment.task, exit),
+        }
     }
 
     fn stop(&mut self, task: TaskId, grace: Option<Duration>) {

@@ -1,13 +1,19 @@
-//! Finds processes through `/proc`.
+//! Finds processes through `/proc`. Their arguments and environment are their own word, and prove nothing alone.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use neap_common::ids::TaskId;
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getuid};
+
+use crate::store::Store;
+
+/// Accounts below this belong to the system, on every common distribution.
+const FIRST_PERSON: u32 = 1000;
 
 fn all() -> impl Iterator<Item = u32> {
     fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok())
@@ -28,6 +34,17 @@ fn stat_field(pid: u32, index: usize) -> Option<u32> {
     fields.split_whitespace().nth(index)?.parse().ok()
 }
 
+/// The real one, which a set-user-id program does not change.
+fn uid(pid: u32) -> Option<u32> {
+    // The name comes first, and has its line ends escaped.
+    let status = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/status")).ok()?).into_owned();
+    status.lines().find_map(|line| line.strip_prefix("Uid:")?.split_whitespace().next()?.parse().ok())
+}
+
+pub fn is_trusted(pid: u32) -> bool {
+    uid(pid).is_some_and(|uid| uid < FIRST_PERSON || uid == getuid().as_raw())
+}
+
 fn words(pid: u32, file: &str) -> Vec<Vec<u8>> {
     let bytes = fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
     bytes.split(|&byte| byte == 0).map(<[u8]>::to_vec).collect()
@@ -45,11 +62,27 @@ pub fn descendants(roots: &[u32]) -> BTreeSet<u32> {
     found
 }
 
-/// The processes that were started with `NAME=VALUE`, and their descendants.
-pub fn marked_with(variable: &str) -> BTreeSet<u32> {
-    let marked: Vec<u32> =
-        all().filter(|&pid| words(pid, "environ").iter().any(|each| each == variable.as_bytes())).collect();
+/// The user's processes that were started with `NAME=VALUE`, and their descendants.
+pub fn marked_with(variable: &str, user: u32) -> BTreeSet<u32> {
+    let is_marked = |&pid: &u32| words(pid, "environ").iter().any(|each| each == variable.as_bytes());
+    let marked: Vec<u32> = all().filter(|&pid| uid(pid) == Some(user)).filter(is_marked).collect();
     descendants(&marked).into_iter().chain(marked).collect()
+}
+
+/// The live processes in a cgroup, given by its path below systemd's root. Users can make any path below their own.
+pub fn in_cgroup(path: &str) -> BTreeSet<u32> {
+    let root = systemd_cgroup(1).unwrap_or_default();
+    let wanted = format!("{}/{path}", root.trim_end_matches("init.scope").trim_end_matches('/'));
+    all().filter(|&pid| systemd_cgroup(pid).as_ref() == Some(&wanted)).collect()
+}
+
+fn systemd_cgroup(pid: u32) -> Option<String> {
+    let membership = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
+    let under = |controller| {
+        let mut groups = membership.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+        groups.find(|&(each, path)| each == controller && path != "/").map(|(_, path)| path.to_owned())
+    };
+    under("").or_else(|| under("name=systemd"))
 }
 
 /// Signals whole process groups, once each: only so does the kernel include a child that is forked meanwhile.
@@ -67,22 +100,28 @@ pub fn signal(pids: &BTreeSet<u32>, signal: Signal) {
 }
 
 /// The task whose shim, with this state folder, is an ancestor of the process.
-pub fn task_of(pid: u32, state_dir: &Path) -> Option<TaskId> {
-    let ancestors = std::iter::successors(parent(pid), |&pid| parent(pid)).take(256);
-    ancestors.into_iter().find_map(|ancestor| shim_for(ancestor, state_dir))
+pub fn task_of(pid: u32, store: &Store) -> Option<TaskId> {
+    let ancestors = std::iter::successors(parent(pid), |&pid| parent(pid)).take(4096);
+    ancestors.into_iter().find_map(|ancestor| shim_for(ancestor, store))
 }
 
-pub fn of_task(task: TaskId, state_dir: &Path) -> BTreeSet<u32> {
-    descendants(&all().filter(|&pid| shim_for(pid, state_dir) == Some(task)).collect::<Vec<_>>())
+pub fn of_task(task: TaskId, store: &Store) -> BTreeSet<u32> {
+    descendants(&all().filter(|&pid| shim_for(pid, store) == Some(task)).collect::<Vec<_>>())
 }
 
-fn shim_for(pid: u32, state_dir: &Path) -> Option<TaskId> {
-    match &words(pid, "cmdline")[..] {
-        [_, verb, folder, task, ..] if verb == b"shim" && folder == state_dir.as_os_str().as_bytes() => {
-            std::str::from_utf8(task).ok()?.parse().ok().map(TaskId)
+/// Anyone can take a shim's arguments, but only the shim has the task's FIFO open.
+fn shim_for(pid: u32, store: &Store) -> Option<TaskId> {
+    uid(pid).filter(|&uid| uid == getuid().as_raw())?;
+    let task = match &words(pid, "cmdline")[..] {
+        [_, verb, folder, task, ..] if verb == b"shim" && folder == store.root().as_os_str().as_bytes() => {
+            TaskId(std::str::from_utf8(task).ok()?.parse().ok()?)
         }
-        _ => None,
-    }
+        _ => return None,
+    };
+    let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+    let fifo = identity(&store.control(task))?;
+    let mut files = fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten();
+    files.any(|file| identity(&file.path()) == Some(fifo)).then_some(task)
 }
 
 /// The file name that the process was started under.

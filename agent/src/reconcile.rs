@@ -110,6 +110,7 @@ mod tests {
             has_run,
             lease: None,
             probe: None,
+            user: None,
         }
     }
 

@@ -1,5 +1,6 @@
 //! The agent's loop: commands in, reports out.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,24 +13,30 @@ use neap_common::wire::{self, Report, subject};
 use neap_common::{bus, codec, lock, supervision};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, mpsc};
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::config::{Config, default_name};
 use crate::discovery::Discovery;
+use crate::isolation::Isolation;
 use crate::machine::Machine;
 use crate::node::Node;
 use crate::output;
+use crate::scripts::{self, TaskScripts};
 use crate::store::Store;
 use crate::tasks::Tasks;
-use crate::watcher::Change;
 
 const USUAL_OUTPUT_CAP: u64 = 256 << 20;
 /// The most grace that a task gets when the whole cluster is being shut down.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
 /// How much longer than that a leaving agent waits for the coordinator to store the ends.
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(2);
+/// So that the first report usually has the GPUs, and a driver that hangs does not keep the agent from starting.
+const FIRST_PROBE_PATIENCE: Duration = Duration::from_secs(3);
+/// Between probes, while a task's end waits for its GPUs to be seen clean.
+const HANDOVER_INTERVAL: Duration = Duration::from_millis(50);
 
 pub async fn run(config: Config) -> Result<()> {
+    config.check()?;
     let name = config.name.clone().map_or_else(default_name, Ok)?;
     let folder = config.state_dir.display();
     let unusable = || format!("cannot use {folder}; check state_dir");
@@ -38,9 +45,13 @@ pub async fn run(config: Config) -> Result<()> {
         .with_context(|| format!("another agent is using {folder}; stop it, or set another state_dir"))?;
     let id = store.new_agent_id().with_context(unusable)?;
     let (changes, mut task_changes) = mpsc::unbounded_channel();
-    let (tasks, version) = Tasks::adopt(store.clone(), config.address()?, changes)?;
-    let mut discovery = Discovery::start(&config, &name, store.root()).await?;
-    discovery.take_latest(&tasks);
+    let (mut tasks, version) = Tasks::adopt(store.clone(), config.address()?, changes)?;
+    let mut discovery = Discovery::start(&config, &name, &store)?;
+    let isolation = Isolation::detect(&config, &store, &id.folder, discovery.hardware.memory).await?;
+    let mut health_failures = scripts::watch_health(&config, &name);
+    if config.simulate.is_none() {
+        let _ = timeout(FIRST_PROBE_PATIENCE, discovery.changed(&mut tasks)).await;
+    }
 
     let connected = Arc::new(Notify::new());
     let on_connect = connected.clone();
@@ -69,11 +80,14 @@ pub async fn run(config: Config) -> Result<()> {
 
     let reports = subject::reports(&name);
     let (output_cap, stuck_after) = (config.output_cap.unwrap_or(USUAL_OUTPUT_CAP), config.stuck_after);
-    let mut node = Node::new(Machine { name, output_cap, stuck_after, store, tasks, discovery }, id, memory);
+    let (scripts, handovers) = (TaskScripts::new(&config, &name), BTreeMap::new());
+    let machine = Machine { name, output_cap, stuck_after, scripts, store, tasks, discovery, isolation, handovers };
+    let mut node = Node::new(machine, id, memory);
     let (mut last_sent, mut heartbeat): (Option<Report>, _) = (None, Instant::now());
     let mut leave_by: Option<Instant> = None;
     loop {
         ensure!(!node.is_twin, name_taken(&node.host.name));
+        node.host.finish_handovers();
         let report = node.report();
         if Instant::now() >= heartbeat || last_sent.as_ref().is_none_or(|last| report.is_news_after(last)) {
             // What is published while disconnected would arrive late; reconnecting sends a fresh report.
@@ -90,13 +104,10 @@ pub async fn run(config: Config) -> Result<()> {
         }
         tokio::select! {
             Some(message) = lists.next() => node.receive(&message.payload),
-            Some((task, change)) = task_changes.recv() => {
-                if matches!(change, Change::Ended(_)) {
-                    node.host.discovery.look_again();
-                }
-                node.host.tasks.note(task, change);
-            }
-            () = node.host.discovery.changed(&node.host.tasks) => {}
+            Some((task, change)) = task_changes.recv() => node.host.note(task, change),
+            () = node.host.discovery.changed(&mut node.host.tasks) => {}
+            () = sleep(HANDOVER_INTERVAL), if !node.host.handovers.is_empty() => node.host.discovery.look_again(),
+            Some(fault) = health_failures.recv() => node.host.tasks.raise_alarm(fault),
             Some(_) = roll_calls.next() => last_sent = None,
             () = connected.notified() => last_sent = None,
             () = sleep_until(leave_by.map_or(heartbeat, |deadline| deadline.min(heartbeat))) => {}

@@ -4,8 +4,11 @@
 //! folder                   a random id, by which the coordinator tells two agents with one name apart
 //! journal                  the id of the journal that the tasks belong to
 //! positions                how far that journal is known to reach
+//! gpus                     the GPUs as last seen, and their faults
+//! trial                    what a unit was last found to enforce
 //! tasks/ID.task            written before the shim is spawned
 //! tasks/ID.control         a FIFO that the shim holds open for as long as it lives
+//! tasks/ID.uid             the user that it runs as, once the shim has looked that up
 //! tasks/ID.partial         room for the exit record, so that a disk that fills later cannot lose it
 //! tasks/ID.stuck           the exit, as far as it is known, of a task that has outlived SIGKILL
 //! tasks/ID.exit            written once every process is gone; kept until the coordinator has stored it
@@ -20,6 +23,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use neap_common::codec;
+use neap_common::hardware::Fault;
 use neap_common::ids::TaskId;
 use neap_common::job::{Exit, Program};
 use neap_common::units::format_size;
@@ -28,10 +32,13 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::isolation::{Unit, WantedUser};
 use crate::lease::{self, Lease};
 use crate::node::Memory;
+use crate::scripts::TaskScripts;
 
-pub const FORMAT: u32 = 1;
+/// A shim that reads only format 1 would run every job as itself.
+pub const FORMAT: u32 = 2;
 /// With less free than this, the node takes no new task.
 const LEAST_FREE: u64 = 16 << 20;
 const EXIT_ROOM: usize = 4096;
@@ -51,6 +58,16 @@ pub struct TaskRecord {
     pub lease: Option<Lease>,
     #[serde(default)]
     pub stuck_after: Option<Duration>,
+    /// `None` runs it as the agent's account.
+    #[serde(default)]
+    pub user: Option<WantedUser>,
+    /// Empty if it may run on any.
+    #[serde(default)]
+    pub cpus: Vec<usize>,
+    #[serde(default)]
+    pub unit: Option<Unit>,
+    #[serde(default)]
+    pub scripts: TaskScripts,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -67,6 +84,15 @@ struct Positions {
 struct ExitRecord {
     format: u32,
     exit: Exit,
+    /// Its prolog or epilog has failed.
+    #[serde(default)]
+    alarm: Option<Fault>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct GpuRecord<T> {
+    format: u32,
+    roster: T,
 }
 
 #[derive(Clone, Debug)]
@@ -132,6 +158,18 @@ impl Store {
         write_durably(&self.root.join("journal"), journal.as_bytes())
     }
 
+    pub fn write_gpus(&self, roster: &impl Serialize) -> io::Result<()> {
+        write_durably(&self.root.join("gpus"), &codec::encode(&GpuRecord { format: FORMAT, roster }))
+    }
+
+    pub fn read_gpus<T: DeserializeOwned>(&self) -> io::Result<T> {
+        read::<GpuRecord<T>>(&self.root.join("gpus")).map(|record| record.roster)
+    }
+
+    pub fn trial(&self) -> PathBuf {
+        self.root.join("trial")
+    }
+
     fn file(&self, task: TaskId, extension: &str) -> PathBuf {
         self.root.join(format!("tasks/{task}.{extension}"))
     }
@@ -158,20 +196,28 @@ impl Store {
         read(&self.file(task, "task"))
     }
 
+    pub fn write_uid(&self, task: TaskId, uid: u32) -> io::Result<()> {
+        fs::write(self.file(task, "uid"), uid.to_string())
+    }
+
+    pub fn read_uid(&self, task: TaskId) -> Option<u32> {
+        fs::read_to_string(self.file(task, "uid")).ok()?.parse().ok()
+    }
+
     pub fn reserve_exit(&self, task: TaskId) -> io::Result<()> {
         fs::write(self.file(task, "partial"), [0; EXIT_ROOM])
     }
 
-    pub fn write_exit(&self, journal: &str, task: TaskId, exit: Exit) -> io::Result<()> {
+    pub fn write_exit(&self, journal: &str, task: TaskId, exit: Exit, alarm: Option<Fault>) -> io::Result<()> {
         let output = self.output(journal, task);
         create_private_folder(&output)?;
         // Output is kept for a time that runs from here.
         File::open(output)?.set_modified(SystemTime::now())?;
-        write_durably(&self.file(task, "exit"), &codec::encode(&ExitRecord { format: FORMAT, exit }))
+        write_durably(&self.file(task, "exit"), &codec::encode(&ExitRecord { format: FORMAT, exit, alarm }))
     }
 
     pub fn write_stuck(&self, task: TaskId, exit: Exit) -> io::Result<()> {
-        write_durably(&self.file(task, "stuck"), &codec::encode(&ExitRecord { format: FORMAT, exit }))
+        write_durably(&self.file(task, "stuck"), &codec::encode(&ExitRecord { format: FORMAT, exit, alarm: None }))
     }
 
     pub fn read_stuck(&self, task: TaskId) -> io::Result<Exit> {
@@ -182,13 +228,17 @@ impl Store {
         read::<ExitRecord>(&self.file(task, "exit")).map(|record| record.exit)
     }
 
+    pub fn read_alarm(&self, task: TaskId) -> Option<Fault> {
+        read::<ExitRecord>(&self.file(task, "exit")).ok()?.alarm
+    }
+
     pub fn is_live(&self, task: TaskId) -> bool {
         // In this order, because `forget` removes the task's record first.
         !self.file(task, "exit").exists() && self.file(task, "task").exists()
     }
 
     pub fn forget(&self, task: TaskId) {
-        for extension in ["task", "control", "partial", "stuck", "exit"] {
+        for extension in ["task", "control", "uid", "partial", "stuck", "exit"] {
             // Not every task has every file, and one that stays is only forgotten again later.
             let _ = fs::remove_file(self.file(task, extension));
         }

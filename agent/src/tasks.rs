@@ -1,26 +1,28 @@
 //! The node's tasks: spawning their shims, adopting them after a restart, and giving them orders.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use neap_common::hardware::Fault;
 use neap_common::ids::TaskId;
 use neap_common::job::{Exit, ExitCause};
 use neap_common::wire::{Role, TaskStatus, Uptime};
-use tokio::process::{Child, Command};
+use tokio::process::Command;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::control::{self, Control, Order, StopOrder};
 use crate::health::Prober;
 use crate::reconcile::KnownTask;
 use crate::store::{Store, TaskRecord};
-use crate::watcher::{Change, Watcher, record_exit};
+use crate::watcher::{Change, Starter, Watcher, record_exit};
 
 struct Live {
     gpus: Vec<String>,
+    cpus: Vec<usize>,
     grace: Duration,
     has_lease: bool,
     is_stuck: bool,
@@ -29,9 +31,13 @@ struct Live {
     last_stop: Option<StopOrder>,
     /// Why the agent stopped it by itself.
     verdict: Option<String>,
+    /// The first error that the driver laid at its door. Later ones mostly follow from it.
+    xid: Option<String>,
 }
 
 pub struct Tasks {
+    /// The latest failure of a script.
+    pub alarm: Option<Fault>,
     store: Store,
     address: String,
     known: BTreeMap<TaskId, KnownTask>,
@@ -42,12 +48,13 @@ pub struct Tasks {
 impl Tasks {
     /// Also returns the newest version of the list that one of the tasks came from.
     pub fn adopt(store: Store, address: String, changes: UnboundedSender<(TaskId, Change)>) -> Result<(Self, u64)> {
-        let mut tasks = Self { store, address, known: BTreeMap::new(), live: BTreeMap::new(), changes };
+        let mut tasks = Self { alarm: None, store, address, known: BTreeMap::new(), live: BTreeMap::new(), changes };
         let mut version = 0;
         for task in tasks.store.tasks().context("cannot list the recorded tasks")? {
             let record = tasks.store.read_task(task);
             version = record.as_ref().map_or(version, |record| record.version.max(version));
             if let Ok(exit) = tasks.store.read_exit(task) {
+                tasks.alarm = tasks.store.read_alarm(task).or(tasks.alarm);
                 tasks.note(task, Change::Ended(exit));
                 continue;
             }
@@ -84,9 +91,26 @@ impl Tasks {
         self.live.iter().find(|(_, live)| live.gpus.iter().any(|gpu| gpu == uuid)).map(|(&task, _)| task)
     }
 
+    pub fn gpus_of(&self, task: TaskId) -> &[String] {
+        self.live.get(&task).map_or(&[], |live| &live.gpus)
+    }
+
+    /// The coordinator counts a stuck task's cores as free, and it uses none.
+    pub fn cpus_taken(&self) -> BTreeSet<usize> {
+        self.live.values().filter(|live| !live.is_stuck).flat_map(|live| live.cpus.iter().copied()).collect()
+    }
+
+    pub fn note_xid(&mut self, uuid: &str, xid: String) {
+        let holder = self.holder(uuid);
+        tracing::info!("{uuid} reported {xid}{}", holder.map(|task| format!(" under task {task}")).unwrap_or_default());
+        if let Some(live) = holder.and_then(|task| self.live.get_mut(&task)) {
+            live.xid.get_or_insert(xid);
+        }
+    }
+
     pub fn start(&mut self, record: TaskRecord) {
         match self.spawn_shim(&record) {
-            Ok((control, child)) => self.watch(record, control, Some(child)),
+            Ok((control, starter)) => self.watch(record, control, Some(starter)),
             Err(error) => {
                 let exit = Exit::without_code(ExitCause::NodeFault, format!("the agent cannot start it: {error}"));
                 self.answer(&record.journal, record.assignment.task, exit);
@@ -94,42 +118,47 @@ impl Tasks {
         }
     }
 
-    fn spawn_shim(&self, record: &TaskRecord) -> io::Result<(Option<Control>, Child)> {
+    fn spawn_shim(&self, record: &TaskRecord) -> io::Result<(Option<Control>, Starter)> {
         let task = record.assignment.task;
         self.store.write_task(record)?;
         self.store.reserve_exit(task)?;
         let shim_end = control::create(&self.store.control(task))?;
         let control = Control::connect(&self.store.control(task))?;
+        if let Some(unit) = &record.unit {
+            return Ok((control, Starter::SystemdRun(unit.starter(record, &self.store).spawn()?, shim_end)));
+        }
         // This path works even after an upgrade has replaced the binary.
         let mut command = Command::new("/proc/self/exe");
         command.arg0("neap").arg("shim").arg(self.store.root()).arg(task.to_string()).env_clear().current_dir("/");
-        Ok((control, command.stdin(shim_end).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?))
+        Ok((control, Starter::Shim(command.stdin(shim_end).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?)))
     }
 
-    fn watch(&mut self, record: TaskRecord, control: Option<Control>, child: Option<Child>) {
-        let TaskRecord { journal, boot, assignment, lease, stuck_after, .. } = record;
+    fn watch(&mut self, record: TaskRecord, control: Option<Control>, starter: Option<Starter>) {
+        let TaskRecord { journal, boot, assignment, lease, stuck_after, cpus, unit, .. } = record;
         let (task, control) = (assignment.task, control.map(Arc::new));
-        let status = if child.is_none() && control.is_some() { TaskStatus::Running } else { TaskStatus::Launching };
+        let status = if starter.is_none() && control.is_some() { TaskStatus::Running } else { TaskStatus::Launching };
         self.known.insert(task, KnownTask::live(status, &assignment));
         let prober = match assignment.role {
             Role::Replica { port, .. } => {
-                let (state_dir, address) = (self.store.root().to_owned(), self.address.clone());
-                Some(Prober { task, state_dir, address, port, probe: assignment.probe.unwrap_or_default() })
+                let (store, address) = (self.store.clone(), self.address.clone());
+                Some(Prober { task, store, address, port, probe: assignment.probe.unwrap_or_default() })
             }
             Role::Rank { .. } => None,
         };
         let live = Live {
             gpus: assignment.gpus,
+            cpus,
             grace: assignment.grace,
             has_lease: lease.is_some(),
             is_stuck: false,
             control: control.clone(),
             last_stop: None,
             verdict: None,
+            xid: None,
         };
         self.live.insert(task, live);
-        let watcher = Watcher { store: self.store.clone(), changes: self.changes.clone(), task, journal, boot };
-        tokio::spawn(watcher.run(control, child, stuck_after, prober));
+        let watcher = Watcher { store: self.store.clone(), changes: self.changes.clone(), task, journal, boot, unit };
+        tokio::spawn(watcher.run(control, starter, stuck_after, prober));
     }
 
     pub fn note(&mut self, task: TaskId, change: Change) {
@@ -146,11 +175,17 @@ impl Tasks {
                 self.live.entry(task).and_modify(|live| live.is_stuck = true);
                 self.known.insert(task, KnownTask::ended(exit));
             }
+            Change::Alarm(fault) => self.raise_alarm(fault),
             Change::Ended(exit) => {
-                let message = self.live.remove(&task).and_then(|live| live.verdict).or(exit.message);
+                let message = self.live.remove(&task).and_then(|live| live.explain(&exit)).or(exit.message);
                 self.known.insert(task, KnownTask::ended(Exit { message, ..exit }));
             }
         }
+    }
+
+    pub fn raise_alarm(&mut self, fault: Fault) {
+        tracing::error!("the node is to be drained: {}", fault.reason);
+        self.alarm = Some(fault);
     }
 
     pub fn answer(&mut self, journal: &str, task: TaskId, exit: Exit) {
@@ -187,6 +222,14 @@ impl Tasks {
 }
 
 impl Live {
+    /// What the agent knows of an end, and the shim could not.
+    fn explain(self, exit: &Exit) -> Option<String> {
+        let has_failed = exit.cause == ExitCause::Exited && !exit.is_success();
+        let end = exit.message.clone().or(exit.code.map(|code| format!("exited with code {code}")));
+        let after_xid = self.xid.zip(end).map(|(xid, end)| format!("{end}, after its GPU reported {xid}"));
+        self.verdict.or(after_xid.filter(|_| has_failed))
+    }
+
     fn stop(&mut self, order: StopOrder) {
         if self.last_stop != Some(order)
             && self.control.as_ref().is_some_and(|control| control.send(Order::Stop(order)))

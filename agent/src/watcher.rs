@@ -1,9 +1,12 @@
 //! Follows one task to its end, and cleans up if its shim dies first.
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
+use std::fs::{self, File};
 use std::sync::Arc;
 use std::time::Duration;
 
+use neap_common::hardware::Fault;
 use neap_common::ids::TaskId;
 use neap_common::job::{Exit, ExitCause};
 use neap_common::serving::Health;
@@ -15,6 +18,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::control::Control;
 use crate::health::Prober;
+use crate::isolation::Unit;
 use crate::shim::OUTLIVED_SIGKILL;
 use crate::store::{Store, boot_id};
 use crate::{environment, processes};
@@ -26,7 +30,16 @@ pub enum Change {
     Unhealthy(String),
     /// It has outlived SIGKILL. It is over for its job, and still holds its GPUs.
     Stuck(Exit),
+    /// Its prolog or epilog has failed. This comes before its end, so that the node is drained first.
+    Alarm(Fault),
     Ended(Exit),
+}
+
+/// The agent's child, for a task that this run of it started.
+pub enum Starter {
+    Shim(Child),
+    /// With an end of the FIFO, which keeps orders until the shim has opened its own.
+    SystemdRun(Child, File),
 }
 
 pub struct Watcher {
@@ -35,18 +48,19 @@ pub struct Watcher {
     pub task: TaskId,
     pub journal: String,
     pub boot: String,
+    pub unit: Option<Unit>,
 }
 
 impl Watcher {
     pub async fn run(
         self,
         control: Option<Arc<Control>>,
-        child: Option<Child>,
+        starter: Option<Starter>,
         stuck_after: Option<Duration>,
         prober: Option<Prober>,
     ) {
         tokio::select! {
-            exit = self.until_gone(control, child, stuck_after) => self.tell(Change::Ended(exit)),
+            exit = self.until_gone(control, starter, stuck_after) => self.tell(Change::Ended(exit)),
             never = self.tell_if_stuck() => match never {},
             never = self.tell_health(prober) => match never {},
         }
@@ -67,24 +81,55 @@ impl Watcher {
     async fn until_gone(
         &self,
         control: Option<Arc<Control>>,
-        child: Option<Child>,
+        starter: Option<Starter>,
         stuck_after: Option<Duration>,
     ) -> Exit {
-        if let Some(mut child) = child {
-            // The shim writes one byte once the command has started.
-            if let Some(mut stdout) = child.stdout.take()
-                && stdout.read_u8().await.is_ok()
-            {
-                self.tell(Change::Running);
-            }
-            let _ = child.wait().await;
-        } else if let Some(control) = control {
+        let mut complaint = None;
+        match starter {
+            Some(Starter::Shim(shim)) => self.follow_shim(shim).await,
+            Some(Starter::SystemdRun(child, fifo)) => complaint = self.follow_systemd_run(child, fifo).await,
+            None => {}
+        }
+        if let Some(control) = control {
             control.closed().await;
         }
+        self.store.read_alarm(self.task).into_iter().for_each(|fault| self.tell(Change::Alarm(fault)));
         match self.store.read_exit(self.task) {
             Ok(exit) => exit,
-            Err(_) => self.clean_up_after_shim(stuck_after).await,
+            Err(_) => self.clean_up_after_shim(stuck_after, complaint).await,
         }
+    }
+
+    async fn follow_shim(&self, mut shim: Child) {
+        // The shim writes one byte once the command has started.
+        if let Some(mut stdout) = shim.stdout.take()
+            && stdout.read_u8().await.is_ok()
+        {
+            self.tell(Change::Running);
+        }
+        let _ = shim.wait().await;
+    }
+
+    /// Returns its complaint, if it has one.
+    async fn follow_systemd_run(&self, child: Child, fifo: File) -> Option<String> {
+        let failure = child.wait_with_output().await.ok().filter(|ended| !ended.status.success());
+        drop(fifo);
+        // It may have lost touch with systemd, and the unit have started all the same.
+        if failure.is_none() || matches!(Control::connect(&self.store.control(self.task)), Ok(Some(_))) {
+            self.tell(Change::Running);
+        }
+        Some(String::from_utf8_lossy(&failure?.stderr).lines().next()?.chars().take(500).collect())
+    }
+
+    async fn survivors(&self) -> BTreeSet<u32> {
+        let (cgroup, marker) = (self.unit.as_ref().map(Unit::cgroup), environment::marker(&self.journal, self.task));
+        let user = self.store.read_uid(self.task).unwrap_or(nix::unistd::getuid().as_raw());
+        let search = move || match cgroup {
+            Some(cgroup) => processes::in_cgroup(&cgroup),
+            None => processes::marked_with(&marker, user),
+        };
+        // Reading a process's environment can block.
+        tokio::task::spawn_blocking(search).await.unwrap_or_default()
     }
 
     async fn tell_if_stuck(&self) -> Infallible {
@@ -98,10 +143,12 @@ impl Watcher {
     }
 
     /// The shim left no exit record, so the task's processes may still hold its GPUs.
-    async fn clean_up_after_shim(&self, stuck_after: Option<Duration>) -> Exit {
+    async fn clean_up_after_shim(&self, stuck_after: Option<Duration>, complaint: Option<String>) -> Exit {
+        // A unit that is still on its way then starts nothing.
+        let _ = fs::remove_file(self.store.control(self.task));
         let (mut stuck_at, mut pause) = (stuck_after.map(|after| Instant::now() + after), Duration::from_millis(50));
         loop {
-            let survivors = processes::marked_with(&environment::marker(&self.journal, self.task));
+            let survivors = self.survivors().await;
             if survivors.is_empty() {
                 break;
             }
@@ -117,6 +164,8 @@ impl Watcher {
             Exit::without_code(ExitCause::Lost, "the node restarted")
         } else if self.store.output(&self.journal, self.task).exists() {
             Exit::without_code(ExitCause::Lost, "its shim was killed, so its processes were too")
+        } else if let Some(complaint) = complaint {
+            Exit::without_code(ExitCause::NodeFault, format!("systemd did not start it: {complaint}"))
         } else {
             Exit::without_code(ExitCause::NodeFault, "its shim died before starting it")
         };
@@ -126,7 +175,7 @@ impl Watcher {
 }
 
 pub fn record_exit(store: &Store, journal: &str, task: TaskId, exit: &Exit) {
-    if let Err(error) = store.write_exit(journal, task, exit.clone()) {
+    if let Err(error) = store.write_exit(journal, task, exit.clone(), None) {
         tracing::error!("cannot record the end of task {task} in {}: {error}", store.root().display());
     }
 }

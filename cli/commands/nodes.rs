@@ -28,13 +28,19 @@ fn node_row(node: &NodeView) -> Vec<String> {
     let in_state = |state| node.gpus.iter().filter(move |gpu| gpu.state == state);
     let mut notes: Vec<String> = node.simulated.then(|| "simulated".to_owned()).into_iter().collect();
     let drained = node.gpus.iter().filter(|gpu| gpu.drained).map(|gpu| format!("GPU {} is drained", gpu.index));
-    notes.extend(drained.chain(in_state(GpuState::Lost).map(|gpu| format!("GPU {} is lost", gpu.index))));
+    notes.extend(drained.chain(node.gpus.iter().filter_map(|gpu| {
+        let state = if gpu.state == GpuState::Mig { "left out".to_owned() } else { gpu.state.to_string() };
+        Some(format!("GPU {} is {state}: {}", gpu.index, gpu.reason.as_ref()?))
+    })));
     notes.extend(in_state(GpuState::Foreign).map(|gpu| {
         let strangers = gpu.activity.processes.iter().filter(|process| process.owner == ProcessOwner::Foreign);
         format!("GPU {} is held by {}", gpu.index, joined(strangers.map(describe_process), ", "))
     }));
     notes.extend(in_state(GpuState::Stuck).map(|gpu| format!("GPU {} is stuck", gpu.index)));
     notes.extend(node.drain_reason.iter().chain(&node.note).cloned());
+    if !node.simulated && !node.unenforced.is_empty() {
+        notes.push(format!("not enforced: {}", node.unenforced.join(", ")));
+    }
     vec![
         node.name.to_string(),
         node.state.to_string(),
@@ -51,7 +57,7 @@ fn gpu_row(node: &NodeView, gpu: &GpuView) -> Vec<String> {
     vec![
         format!("{}:{}", node.name, gpu.index),
         format!("{}{}", gpu.model, if node.simulated { " (simulated)" } else { "" }),
-        gpu.state.to_string(),
+        gpu.reason.as_ref().map_or(gpu.state.to_string(), |reason| format!("{} ({reason})", gpu.state)),
         or_dash(gpu.job.zip(gpu.tier).map(|(job, tier)| format!("{job} ({tier})"))),
         or_dash(memory.map(|(used, total)| format!("{}/{}", format_size(used), format_size(total)))),
         or_dash(gpu.activity.utilisation.map(|percent| format!("{percent}%"))),

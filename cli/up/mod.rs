@@ -169,6 +169,7 @@ impl Cluster {
             address: Some("127.0.0.1".to_owned()),
             state_dir: self.folder.agent_folder(&name),
             stop_tasks_on_exit: true,
+            run_as: neap_agent::RunAs::Agent,
             ..config
         };
         let service = self.start_neap("agent", name.as_str(), &toml::to_string(&config)?)?;
@@ -189,7 +190,10 @@ impl Cluster {
     }
 
     async fn await_nodes(&self) -> Result<Vec<NodeView>> {
-        let has_joined = |node: &NodeView| node.reported_seconds_ago.is_some() && node.state != NodeState::Silent;
+        let has_joined = |node: &NodeView| {
+            let knows_its_gpus = node.note.as_deref() != Some(neap_agent::AWAITING_DRIVER);
+            node.reported_seconds_ago.is_some() && node.state != NodeState::Silent && knows_its_gpus
+        };
         let all_joined = |nodes: &Vec<NodeView>| nodes.len() == self.agents.len() && nodes.iter().all(has_joined);
         self.await_start("every agent", async || self.own_nodes().await.filter(all_joined)).await
     }

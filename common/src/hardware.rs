@@ -2,10 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::units::Time;
+
 /// The scheduler keeps a node's GPUs in one 64-bit set.
 pub const MOST_GPUS_PER_NODE: usize = 64;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hardware {
     /// Where tasks on other nodes reach this one.
     pub address: String,
@@ -14,9 +16,15 @@ pub struct Hardware {
     /// `None` while the driver does not answer: the GPUs are then unknown, not gone.
     pub gpus: Option<Vec<Gpu>>,
     pub simulated: bool,
+    /// The latest failure of a prolog, epilog or health script. Each new one drains the node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub alarm: Option<Fault>,
+    /// What the node cannot hold a task to, among `users`, `GPUs`, `cores` and `memory`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unenforced: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gpu {
     pub uuid: String,
     /// The position in PCI order, which may change between boots.
@@ -24,11 +32,42 @@ pub struct Gpu {
     pub model: String,
     pub memory: Option<u64>,
     pub condition: GpuCondition,
+    /// Its latest. The agent goes on reporting it, and the journal knows whether an administrator has cleared it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fault: Option<Fault>,
+    /// To each GPU of the node, by index: 0 over NVLink, then more for each step up the PCIe tree.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub distances: Vec<u8>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+impl Gpu {
+    /// Across sockets, or unknown.
+    pub const FARTHEST: u8 = 6;
+
+    pub fn distance_to(&self, other: &Self) -> u8 {
+        self.distances.get(other.index as usize).copied().unwrap_or(Self::FARTHEST)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fault {
+    pub reason: String,
+    /// By the node's clock. It only tells one fault from the next.
+    pub at: Time,
+}
+
+impl Fault {
+    pub const LOST: &str = "it has fallen off the bus";
+
+    pub fn now(reason: impl Into<String>) -> Self {
+        Self { reason: reason.into(), at: Time::now() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum GpuCondition {
+    #[default]
     Usable,
     /// Held by a compute process that neap did not put there.
     Foreign,
@@ -36,6 +75,10 @@ pub enum GpuCondition {
     Lost,
     /// Its last task has a process that SIGKILL does not end.
     Stuck,
+    /// Its last task is gone, and the memory that it took is not back.
+    Dirty,
+    /// Split into MIG instances, which neap does not hand out.
+    Mig,
     /// The driver did not answer for it.
     #[serde(other)]
     Unknown,

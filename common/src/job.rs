@@ -81,9 +81,9 @@ pub struct Program {
     pub command: Vec<OsText>,
     /// `None` leaves the choice to the agent.
     pub directory: Option<OsText>,
-    /// Names and values. `None` asks for the agent's `PATH`, `HOME` and the like.
+    /// Names and values. `None` asks for a `PATH`, the account's `HOME` and the like.
     pub environment: Option<Vec<(OsText, OsText)>>,
-    /// `None` keeps the agent's.
+    /// `None` leaves the choice to the agent.
     pub umask: Option<u32>,
 }
 
@@ -152,6 +152,8 @@ pub enum StopReason {
     TimeLimit,
     /// It was given up while its node was silent.
     WrittenOff,
+    /// A GPU of the job has been taken out of service.
+    GpuFailed,
     /// Another task of the job failed or was returned.
     #[serde(other)]
     Sibling,

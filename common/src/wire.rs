@@ -160,6 +160,9 @@ pub struct Assignment {
     pub lease: Option<Duration>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub probe: Option<Probe>,
+    /// Whose job it is. An older coordinator does not say.
+    #[serde(default)]
+    pub user: Option<Arc<str>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -8,28 +8,32 @@ use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, Spawned, assert_fails, eventually, idle};
 
-fn with_driver(gpus: &str, flags: &str) -> Cluster {
+pub fn with_driver(gpus: &str, flags: &str) -> Cluster {
     let mut cluster = Cluster::unstarted();
-    let library = std::env::current_exe().unwrap().with_file_name("libnvml_stand_in.so");
-    fs::copy(library, cluster.path("libnvidia-ml.so.1")).unwrap();
-    set_gpus(&cluster, gpus);
     let mut up = cluster.up_command(flags);
-    up.env("LD_LIBRARY_PATH", cluster.folder.path()).env("NVML_STAND_IN", cluster.path("gpus"));
+    give_driver(&cluster, &mut up, gpus);
     cluster.start(up);
     cluster
 }
 
-fn set_gpus(cluster: &Cluster, gpus: &str) {
+pub fn give_driver(cluster: &Cluster, command: &mut Command, gpus: &str) {
+    let library = std::env::current_exe().unwrap().with_file_name("libnvml_stand_in.so");
+    fs::copy(library, cluster.path("libnvidia-ml.so.1")).unwrap();
+    set_gpus(cluster, gpus);
+    command.env("LD_LIBRARY_PATH", cluster.folder.path()).env("NVML_STAND_IN", cluster.path("gpus"));
+}
+
+pub fn set_gpus(cluster: &Cluster, gpus: &str) {
     fs::write(cluster.path("gpus.new"), gpus).unwrap();
     fs::rename(cluster.path("gpus.new"), cluster.path("gpus")).unwrap();
 }
 
-fn stranger(name: &str) -> Spawned {
+pub fn stranger(name: &str) -> Spawned {
     Spawned(Command::new("sleep").arg0(name).arg("600").spawn().unwrap())
 }
 
 #[track_caller]
-fn await_states(cluster: &Cluster, wanted: &[&str]) -> Value {
+pub fn await_states(cluster: &Cluster, wanted: &[&str]) -> Value {
     eventually(|| {
         let node = cluster.json("nodes")[0].clone();
         let states: Vec<&str> =
@@ -59,7 +63,7 @@ fn busy_unsupported_and_lost_gpus_are_each_shown_for_what_they_are() {
     );
     assert!(plain["memory"].is_null() && plain["utilisation"].is_null());
     assert_eq!(shared["processes"][0]["owner"], "ignored");
-    assert!(cluster.neap("nodes").contains(&format!("GPU 1 is lost; GPU 0 is held by miner (pid {}", miner.0.id())));
+    assert!(cluster.neap("nodes").contains(&format!("off the bus; GPU 0 is held by miner (pid {}", miner.0.id())));
     assert_eq!(cluster.script("run -g 2 -c 1", "echo $CUDA_VISIBLE_DEVICES $NEAP_GPU_UUIDS"), "2,3 GPU-c,GPU-d");
 
     let three = cluster.script("submit -g 3 -c 1", "echo $CUDA_VISIBLE_DEVICES");
@@ -87,11 +91,13 @@ fn a_gpu_keeps_its_identity_when_it_is_lost_renumbered_or_unanswered_for() {
     assert_eq!(await_states(&cluster, &["drained", "lost"])["gpus"][1]["uuid"], "GPU-b");
 
     fs::remove_file(cluster.path("gpus")).unwrap();
-    assert!(await_states(&cluster, &["unknown", "unknown"])["note"].as_str().unwrap().contains("NVML failed"));
+    assert!(await_states(&cluster, &["unknown", "faulty"])["note"].as_str().unwrap().contains("NVML failed"));
     let job = cluster.script("submit -g 1", "echo $CUDA_VISIBLE_DEVICES $NEAP_GPU_UUIDS");
     cluster.expect(&job, json!({"state": "queued"}));
 
     set_gpus(&cluster, "GPU-b\nGPU-a");
+    await_states(&cluster, &["faulty", "drained"]);
+    cluster.neap(&format!("undrain {name}:GPU-b"));
     assert_eq!(cluster.neap(&format!("logs -f {job}")), "0 GPU-b");
     await_states(&cluster, &["free", "drained"]);
 }

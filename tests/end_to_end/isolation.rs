@@ -1,1 +1,185 @@
-//! Jobs as their users.
+//! Jobs that run as their users. These need root, and use accounts that every system has.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use nix::sys::signal::Signal;
+use nix::unistd::{Group, User, geteuid};
+use serde_json::json;
+
+use crate::cluster::{NEAP, Spawned, assert_fails, idle, is_alive, not_run, signal, succeed};
+use crate::discovery::{await_states, give_driver, set_gpus};
+use crate::site::Site;
+
+/// With no node yet, and a folder that anyone may write in. `n1` runs jobs as their users.
+fn shared_site(settings: &str) -> Option<Site> {
+    if !geteuid().is_root() {
+        not_run("needs root");
+        return None;
+    }
+    let site = Site::running(0, "");
+    fs::set_permissions(site.folder.path(), Permissions::from_mode(0o1777)).unwrap();
+    fs::write(site.path("n1.toml"), site.read("n1.toml").replace("run_as = 'agent'", settings)).unwrap();
+    Some(site)
+}
+
+fn join_with_driver(site: &mut Site, gpus: &str) {
+    fs::write(site.path("n1.toml"), site.read("n1.toml").replace("simulate.gpus = 2", "")).unwrap();
+    let mut agent = site.command("agent");
+    give_driver(site, &mut agent, gpus);
+    site.start_as("n1", agent);
+    site.expect_node("n1", "ready", "");
+}
+
+fn as_user(name: &str, program: impl AsRef<Path>) -> Command {
+    let (user, mut command) = (User::from_name(name).unwrap().unwrap(), Command::new(program.as_ref()));
+    command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
+    command
+}
+
+fn id(name: &str) -> String {
+    let mut id = Command::new("id");
+    id.arg(name);
+    succeed(id)
+}
+
+/// Someone who is in a group besides their own.
+fn member_of_a_group() -> Option<String> {
+    let groups = fs::read_to_string("/etc/group").ok()?;
+    let mut members =
+        groups.lines().flat_map(|line| Group::from_name(line.split(':').next()?).ok()?).flat_map(|group| group.mem);
+    members.find(|name| User::from_name(name).is_ok_and(|user| user.is_some_and(|user| !user.uid.is_root())))
+}
+
+#[test]
+fn a_job_has_its_users_ids_and_groups_and_nothing_of_the_agents() {
+    let Some(mut site) = shared_site("confine = false") else { return };
+    let mut agent = Command::new("sh");
+    agent.args(["-c", "exec \"$@\" 7< n1.toml", "sh", NEAP, "agent"]);
+    site.start_as("n1", agent);
+    assert_eq!(site.expect_node("n1", "ready", "")["unenforced"], json!(["GPUs", "cores", "memory"]));
+    assert!(site.read("n1.log").contains("not enforced: GPUs, cores, memory, because `confine` is false"));
+    match member_of_a_group() {
+        Some(member) => assert_eq!(site.script(&format!("run --user {member}"), "id"), id(&member)),
+        None => not_run("in part: no account here has a second group"),
+    }
+    let run = |script| site.script("run --user daemon", script);
+    assert_eq!(run("id > /dev/stdout"), id("daemon"));
+    assert_eq!(run("ls /proc/$$/fd; grep CapPrm /proc/$$/status"), "0\n1\n2\nCapPrm:\t0000000000000000");
+    assert_eq!(run("kill -0 $PPID || ls /proc/$PPID/fd || ls n1 || echo kept out"), "kept out");
+
+    let mut for_another = site.with_script("run --user daemon", "echo $USER $LOGNAME $HOME $OWN");
+    for_another.env("USER", "root").env("OWN", "kept");
+    let home = User::from_name("daemon").unwrap().unwrap().dir;
+    assert_eq!(succeed(for_another), format!("daemon daemon {} kept", home.display()));
+}
+
+#[test]
+fn root_and_unknown_users_fail_with_the_remedy_and_cost_the_node_nothing() {
+    let Some(mut site) = shared_site("confine = false") else { return };
+    site.join("n1");
+    assert_fails(site.attempt("run -- true"), 1, &["jobs do not run as root", "allow_root = true"]);
+    for _ in 0..3 {
+        assert_fails(site.attempt("run --user no-such-one -- true"), 1, &["n1: this node has no user no-such-one"]);
+    }
+    site.kill("n1");
+    site.configure("n1", "allow_root = true");
+    site.join("n1");
+    assert_eq!(site.script("run", "id -u"), "0");
+}
+
+#[test]
+fn the_directory_and_the_path_are_used_only_as_the_user() {
+    let Some(mut site) = shared_site("confine = false") else { return };
+    site.join("n1");
+    for (folder, mode) in [("closed", 0o700), ("open", 0o755)] {
+        fs::create_dir_all(site.path(folder).join("bin")).unwrap();
+        fs::write(site.path(folder).join("bin/tool"), format!("#!/bin/sh\necho {folder}\n")).unwrap();
+        for (path, mode) in [("bin/tool", 0o755), ("bin", 0o755), (".", mode)] {
+            fs::set_permissions(site.path(folder).join(path), Permissions::from_mode(mode)).unwrap();
+        }
+    }
+    let inside = site.command("run --user nobody -- true").current_dir(site.path("closed/bin")).output().unwrap();
+    assert_fails(inside, 126, &["cannot enter the working directory", "that nobody may enter"]);
+    let mut tool = site.command("run --user nobody -- tool");
+    tool.env("PATH", std::env::join_paths([site.path("closed/bin"), site.path("open/bin")]).unwrap());
+    assert_eq!(succeed(tool), "open");
+
+    // The loader of each program that has this variable writes a file, as whoever runs it.
+    let mut traced = site.command("run --user nobody -- true");
+    traced.env("LD_DEBUG", "libs").env("LD_DEBUG_OUTPUT", site.path("trace"));
+    succeed(traced);
+    let owners = site.script("run --user nobody", "stat -c %U trace.* | sort");
+    assert_eq!(owners, "nobody\nroot", "only the job, and the client that submitted it");
+}
+
+#[test]
+fn an_agent_that_is_not_root_runs_only_its_own_accounts_jobs_and_says_so() {
+    let Some(mut site) = shared_site("") else { return };
+    // The build may be in a folder that is closed to others.
+    fs::hard_link(NEAP, site.path("neap")).or_else(|_| fs::copy(NEAP, site.path("neap")).map(drop)).unwrap();
+    chown(site.path("n1.toml"), Some(User::from_name("nobody").unwrap().unwrap().uid.as_raw()), None).unwrap();
+    let mut agent = as_user("nobody", site.path("neap"));
+    agent.arg("agent");
+    site.start_as("n1", agent);
+    assert_eq!(site.expect_node("n1", "ready", "")["unenforced"], json!(["users", "GPUs", "cores", "memory"]));
+    assert!(site.read("n1.log").contains("because the agent is not root"));
+    assert_eq!(site.script("run --user nobody", "id -un"), "nobody");
+    let job = site.script("submit --user daemon", "touch ran");
+    let reason = site.expect_node("n1", "drained", "")["drain_reason"].to_string();
+    assert!(reason.contains("cannot run a job as daemon; start it as root"), "{reason}");
+    site.expect(&job, json!({"state": "queued"}));
+    assert!(!site.path("ran").exists());
+}
+
+#[test]
+fn another_users_process_does_not_pass_for_a_tasks_by_its_arguments_or_environment() {
+    let Some(mut site) = shared_site("confine = false\nignore_programs = ['sleep']") else { return };
+    join_with_driver(&mut site, "GPU-a");
+    assert!(site.neap("nodes").contains("not enforced: GPUs, cores, memory"));
+    let script = format!("echo $NEAP_TASK >> marker; echo $PPID >> shim; {}", idle("pid"));
+    let job = site.script("submit -g 1 --user daemon", &script);
+    let (task, marker) = (site.pids("pid", 1)[0], site.lines("marker", 1).remove(0));
+
+    // `sh shim FOLDER TASK` runs the file called `shim`, with the very arguments of the task's shim.
+    fs::create_dir(site.path("own")).unwrap();
+    fs::write(site.path("own/shim"), "exec 3<&0; sh -c 'echo $$ >> ../child; exec cat' <&3; true").unwrap();
+    let mut lookalike = as_user("nobody", "sh");
+    lookalike.arg("shim").arg(site.path("n1").canonicalize().unwrap()).arg(marker.rsplit('/').next().unwrap());
+    lookalike.env("NEAP_TASK", &marker).current_dir(site.path("own")).stdin(std::process::Stdio::piped());
+    let _lookalike = Spawned(lookalike.process_group(0).spawn().unwrap());
+    let child = site.pids("child", 1)[0];
+    let namesake = Spawned(as_user("nobody", "sleep").arg("600").spawn().unwrap());
+    if fs::read_link("/proc/self/ns/pid").unwrap() != Path::new("pid:[4026531836]") {
+        return not_run("is in a container, where NVML's process ids prove nothing");
+    }
+    set_gpus(&site, &format!("GPU-a compute={task} compute={child} compute={}", namesake.0.id()));
+    let node = await_states(&site, &["foreign"]);
+    let owners: Vec<_> = node["gpus"][0]["processes"].as_array().unwrap().iter().map(|each| &each["owner"]).collect();
+    assert_eq!(owners[1..], ["foreign", "foreign"]);
+
+    set_gpus(&site, "GPU-a");
+    signal(site.pids("shim", 1)[0], Signal::SIGKILL);
+    site.expect(&job, json!({"state": "failed"}));
+    assert!(!is_alive(task) && is_alive(child));
+}
+
+#[test]
+fn tasks_get_cores_near_their_gpus_and_share_none_even_after_a_restart() {
+    let Some(mut site) = shared_site("confine = false") else { return };
+    let allowed = nix::sched::sched_getaffinity(nix::unistd::getpid()).unwrap();
+    let [first, second, ..] = (0..64).filter(|&cpu| allowed.is_set(cpu).unwrap()).collect::<Vec<_>>()[..] else {
+        return not_run("needs two CPUs");
+    };
+    let tell = "grep Cpus_allowed_list /proc/$$/status | cut -f2 >> cpus; exec sleep 600";
+    join_with_driver(&mut site, &format!("GPU-a cpu={second}\nGPU-b"));
+    site.script("submit -g 1 --user nobody", tell);
+    assert_eq!(site.lines("cpus", 1), [second.to_string()]);
+    site.kill("n1");
+    join_with_driver(&mut site, &format!("GPU-a\nGPU-b cpu={second}"));
+    site.script("submit -g 1 --user nobody", tell);
+    assert_ne!(site.lines("cpus", 2)[1].parse::<usize>().unwrap(), second, "CPU {first} is free");
+}

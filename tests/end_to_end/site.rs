@@ -57,6 +57,7 @@ impl Site {
             write(format!("c{at}.toml"), format!("socket = 'c{at}.sock'\nsilent_after = '4s'\n{settings}\n{nats}\n"));
             write(format!("g{at}.toml"), format!("name = 'g{at}'\nlisten = '{address}:{}'\n{nats}\n", 7410 + at));
             let node = format!("name = 'n{at}'\nstate_dir = 'n{at}'\naddress = '127.0.0.1'\ncores = 8");
+            let node = format!("{node}\nrun_as = 'agent'");
             write(format!("n{at}.toml"), format!("{node}\nsimulate.gpus = 2\n{nats}\n"));
         }
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
@@ -95,12 +96,17 @@ impl Site {
     }
 
     pub fn start(&mut self, service: &str) {
-        let mut command = match service {
+        let command = match service {
             _ if service.starts_with("nats") => Command::new(&self.nats_server),
             _ if service.starts_with('c') => self.command("coordinator"),
             _ if service.starts_with('g') => self.command("gateway"),
             _ => self.command("agent"),
         };
+        self.start_as(service, command);
+    }
+
+    /// `command` lacks only its configuration.
+    pub fn start_as(&mut self, service: &str, mut command: Command) {
         let extension = if service.starts_with("nats") { "conf" } else { "toml" };
         command.args(["--config", &format!("{service}.{extension}")]).current_dir(self.folder.path());
         command.stderr(File::create(self.path(&format!("{service}.log"))).unwrap());

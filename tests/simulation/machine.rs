@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use neap_agent::{Lease, Memory};
-use neap_common::hardware::{Gpu, GpuCondition, Hardware};
+use neap_common::hardware::{Gpu, Hardware};
 use neap_common::ids::{NodeName, TaskId};
 use neap_common::job::{Exit, ExitCause};
 use neap_common::wire::{Assignment, Uptime};
@@ -48,12 +48,19 @@ pub struct Process {
 
 impl Machine {
     pub fn new(at: usize, gpus: u32) -> Self {
-        let (model, condition) = ("simulated".to_owned(), GpuCondition::Usable);
-        let gpu = |index| Gpu { uuid: format!("n{at}-{index}"), index, model: model.clone(), memory: None, condition };
+        let gpu =
+            |index| Gpu { uuid: format!("n{at}-{index}"), index, model: "simulated".to_owned(), ..Gpu::default() };
         let gpus = Some((0..gpus).map(gpu).collect());
         Self {
             name: format!("n{at}").try_into().unwrap(),
-            hardware: Hardware { address: format!("n{at}"), cores: 16, memory: 1 << 30, gpus, simulated: true },
+            hardware: Hardware {
+                address: format!("n{at}"),
+                cores: 16,
+                memory: 1 << 30,
+                gpus,
+                simulated: true,
+                ..Hardware::default()
+            },
             agent: Service::default(),
             inbox: RefCell::default(),
             boots: Cell::new(0),

@@ -1,45 +1,56 @@
-//! What the node has, and who is using its GPUs.
+//! What the node has, how healthy its GPUs are, and who is using them.
 
+mod driver;
 mod host;
 mod nvml;
+mod roster;
+mod topology;
+mod xids;
 
 use std::collections::BTreeMap;
-use std::path::Path;
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use driver::Driver;
 use neap_common::hardware::{Gpu, GpuActivity, GpuCondition, GpuProcess, Hardware, MOST_GPUS_PER_NODE, ProcessOwner};
 use neap_common::ids::NodeName;
 use neap_common::text::counted;
 use neap_common::units::format_size;
-use nvml::{Origin, Probe, Prober, SeenProcess};
-use tokio::sync::watch;
+pub use nvml::SeenGpu;
+use nvml::{Origin, Probe, SeenProcess};
+use nvml_wrapper::error::NvmlError;
+use roster::Roster;
+use xids::Severity;
 
 use crate::config::{Config, Simulated};
+use crate::store::{Store, boot_id};
 use crate::tasks::Tasks;
 
-const PROBE_INTERVAL: Duration = Duration::from_secs(1);
-/// NVML calls can hang. After this long without an answer, the GPUs are unknown.
-const PROBE_PATIENCE: Duration = Duration::from_secs(20);
+/// A node's note until its first probe.
+pub const AWAITING_DRIVER: &str = "waiting for the NVIDIA driver";
+/// An idle GPU's memory in use may rise by this much, through the driver's own needs.
+const MEMORY_SLACK: u64 = 1 << 30;
 
 pub struct Discovery {
-    hardware: Hardware,
-    activity: BTreeMap<String, GpuActivity>,
+    /// Without its GPUs.
+    pub hardware: Hardware,
+    gpus: Option<Vec<SeenGpu>>,
+    /// When the last probe began.
+    probed: Option<Instant>,
     note: Option<String>,
+    roster: Roster,
+    /// The GPUs that have not been seen clean since their last task ended, and when it did.
+    released: BTreeMap<String, Instant>,
+    /// What each GPU had in use when it was last idle.
+    idle_memory: BTreeMap<String, u64>,
     ignore_programs: Vec<String>,
+    store: Store,
     /// `None` on a simulated node.
-    driver: Option<DriverThread>,
-}
-
-struct DriverThread {
-    probes: watch::Receiver<Probe>,
-    wake: mpsc::SyncSender<()>,
-    last_answer: Instant,
+    driver: Option<Driver>,
 }
 
 impl Discovery {
-    pub async fn start(config: &Config, name: &NodeName, state_dir: &Path) -> Result<Self> {
+    pub fn start(config: &Config, name: &NodeName, store: &Store) -> Result<Self> {
         let simulated = config.simulate.as_ref();
         let offered = |most: Option<u64>, real: u64| match most {
             Some(most) if simulated.is_some() => most,
@@ -49,104 +60,172 @@ impl Discovery {
             address: config.address()?,
             cores: offered(config.cores.map(u64::from), host::cores()) as u32,
             memory: offered(config.memory, host::memory()?),
-            gpus: simulated.map(|simulated| simulated_gpus(name, simulated)).transpose()?,
             simulated: simulated.is_some(),
+            ..Hardware::default()
         };
         let (cores, memory) = (counted(hardware.cores, "core"), format_size(hardware.memory));
         tracing::info!("{name} offers {cores} and {memory} of memory");
-        let driver = if simulated.is_some() { None } else { Some(DriverThread::start(state_dir).await) };
-        let ignore_programs = config.ignore_programs.clone();
-        Ok(Self { hardware, activity: BTreeMap::new(), note: None, ignore_programs, driver })
+        Ok(Self {
+            hardware,
+            gpus: simulated.map(|simulated| simulated_gpus(name, simulated)).transpose()?,
+            probed: None,
+            note: simulated.is_none().then(|| AWAITING_DRIVER.to_owned()),
+            roster: store.read_gpus::<Roster>().unwrap_or_default().for_boot(boot_id()),
+            released: BTreeMap::new(),
+            idle_memory: BTreeMap::new(),
+            ignore_programs: config.ignore_programs.clone(),
+            store: store.clone(),
+            driver: simulated.is_none().then(|| Driver::start(store.clone())),
+        })
     }
 
-    pub fn snapshot(&self) -> (Hardware, BTreeMap<String, GpuActivity>, Option<String>) {
-        if self.driver.as_ref().is_some_and(|driver| driver.last_answer.elapsed() > PROBE_PATIENCE) {
-            let note = "the NVIDIA driver is not answering, so its GPUs take no new task".to_owned();
-            return (Hardware { gpus: None, ..self.hardware.clone() }, BTreeMap::new(), Some(note));
+    /// `None` means unknown, not none.
+    fn gpus(&self) -> Option<&[SeenGpu]> {
+        self.gpus.as_deref().filter(|_| !self.driver.as_ref().is_some_and(Driver::is_hung))
+    }
+
+    pub fn snapshot(&self, tasks: &Tasks) -> (Hardware, BTreeMap<String, GpuActivity>, Option<String>) {
+        let gpu = |seen: &SeenGpu| Gpu {
+            condition: self.condition(seen, tasks),
+            fault: self.roster.fault(&seen.gpu.uuid),
+            ..seen.gpu.clone()
+        };
+        let activity = self.gpus().into_iter().flatten().map(|seen| {
+            (seen.gpu.uuid.clone(), GpuActivity { processes: self.processes(seen, tasks), ..seen.activity.clone() })
+        });
+        let is_hung = self.driver.as_ref().is_some_and(Driver::is_hung);
+        let hung = is_hung.then(|| "the NVIDIA driver is not answering, so its GPUs take no new task".to_owned());
+        let gpus = self.gpus().map(|gpus| gpus.iter().map(gpu).collect());
+        (Hardware { gpus, ..self.hardware.clone() }, activity.collect(), hung.or_else(|| self.note.clone()))
+    }
+
+    pub fn usable(&self, uuid: &str, tasks: &Tasks) -> Option<&SeenGpu> {
+        self.gpus()?.iter().find(|seen| seen.gpu.uuid == uuid && self.condition(seen, tasks) == GpuCondition::Usable)
+    }
+
+    fn condition(&self, seen: &SeenGpu, tasks: &Tasks) -> GpuCondition {
+        let uuid = &seen.gpu.uuid;
+        let released = self.released.get(uuid).filter(|_| tasks.holder(uuid).is_none());
+        let is_foreign = |process: &GpuProcess| process.owner == ProcessOwner::Foreign;
+        match released {
+            _ if seen.gpu.condition != GpuCondition::Usable => seen.gpu.condition,
+            Some(&at) if self.probed < Some(at) => GpuCondition::Unknown,
+            _ if self.processes(seen, tasks).iter().any(is_foreign) => GpuCondition::Foreign,
+            Some(_) => GpuCondition::Dirty,
+            None => GpuCondition::Usable,
         }
-        (self.hardware.clone(), self.activity.clone(), self.note.clone())
+    }
+
+    fn processes(&self, seen: &SeenGpu, tasks: &Tasks) -> Vec<GpuProcess> {
+        let holder = tasks.holder(&seen.gpu.uuid);
+        let judge = |process: &SeenProcess| {
+            let owner = match process.origin {
+                _ if self.is_ignored(process) => ProcessOwner::Ignored,
+                // A task that has ended since the probe took its processes with it.
+                Origin::Task(task) if holder == Some(task) || !tasks.is_live(task) => ProcessOwner::Task,
+                Origin::Unknown if holder.is_some() => ProcessOwner::Task,
+                Origin::Task(_) | Origin::Stranger | Origin::Unknown => ProcessOwner::Foreign,
+            };
+            GpuProcess { pid: process.pid, program: process.program.clone(), memory_used: process.memory_used, owner }
+        };
+        seen.processes.iter().flatten().map(judge).collect()
+    }
+
+    fn is_ignored(&self, process: &SeenProcess) -> bool {
+        process.is_trusted && process.program.as_ref().is_some_and(|program| self.ignore_programs.contains(program))
+    }
+
+    /// Their task has ended. They are usable again once a later probe shows them clean.
+    pub fn release(&mut self, uuids: &[String]) {
+        if self.driver.is_some() && !uuids.is_empty() {
+            self.released.extend(uuids.iter().map(|uuid| (uuid.clone(), Instant::now())));
+            self.look_again();
+        }
+    }
+
+    pub fn is_clean(&self, uuid: &str) -> bool {
+        !self.released.contains_key(uuid)
     }
 
     pub fn look_again(&self) {
-        if let Some(driver) = &self.driver {
-            let _ = driver.wake.try_send(());
-        }
+        self.driver.iter().for_each(Driver::look_again);
     }
 
     /// Waits for the next probe, and takes it in.
-    pub async fn changed(&mut self, tasks: &Tasks) {
+    pub async fn changed(&mut self, tasks: &mut Tasks) {
         let Some(driver) = &mut self.driver else { return std::future::pending().await };
-        if driver.probes.changed().await.is_err() {
-            return std::future::pending().await;
-        }
-        driver.last_answer = Instant::now();
-        self.take_latest(tasks);
-    }
-
-    pub fn take_latest(&mut self, tasks: &Tasks) {
-        let Some(driver) = &mut self.driver else { return };
-        let Probe { gpus, note } = driver.probes.borrow_and_update().clone();
+        let Probe { began, gpus, xids } = driver.next().await;
+        let before = self.roster.clone();
+        // The agent may have been restarted with other GPUs, as in a container.
+        let missed = |uuid: &str| self.probed.is_some() || tasks.holder(uuid).is_some();
+        let (gpus, note) = match gpus {
+            Ok(answers) => {
+                let gpus = self.roster.call(answers, missed);
+                let note =
+                    gpus.iter().find(|seen| seen.processes.is_none() && seen.gpu.condition == GpuCondition::Usable);
+                let note = note.map(|seen| {
+                    format!(
+                        "the driver does not list the processes on GPU {}, so foreign ones go unseen",
+                        seen.gpu.index
+                    )
+                });
+                (Some(gpus), note)
+            }
+            Err(NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound | NvmlError::DriverNotLoaded)
+                if !self.roster.has_gpus() =>
+            {
+                (Some(Vec::new()), Some("no NVIDIA driver was found, so this is a CPU node".to_owned()))
+            }
+            Err(error) => (
+                None,
+                Some(format!("NVML failed ({error}), so its GPUs take no new task; try `nvidia-smi` on the node")),
+            ),
+        };
         if let Some(note) = note.as_ref().filter(|_| note != self.note) {
             tracing::warn!("{note}");
         }
-        self.note = note;
-        self.activity.clear();
-        self.hardware.gpus = gpus.map(|gpus| {
-            let judged = gpus.into_iter().map(|mut seen| {
-                let judge = |process| judge(process, &seen.gpu.uuid, tasks, &self.ignore_programs);
-                seen.activity.processes = seen.processes.into_iter().map(judge).collect();
-                if seen.activity.processes.iter().any(|process| process.owner == ProcessOwner::Foreign) {
-                    seen.gpu.condition = GpuCondition::Foreign;
-                }
-                self.activity.insert(seen.gpu.uuid.clone(), seen.activity);
-                seen.gpu
-            });
-            judged.collect()
-        });
-    }
-}
-
-fn judge(process: SeenProcess, uuid: &str, tasks: &Tasks, ignore_programs: &[String]) -> GpuProcess {
-    let holder = tasks.holder(uuid);
-    let owner = match process.origin {
-        _ if process.program.as_ref().is_some_and(|program| ignore_programs.contains(program)) => ProcessOwner::Ignored,
-        // A task that has ended since the probe took its processes with it.
-        Origin::Task(task) if holder == Some(task) || !tasks.is_live(task) => ProcessOwner::Task,
-        Origin::Unknown if holder.is_some() => ProcessOwner::Task,
-        Origin::Task(_) | Origin::Stranger | Origin::Unknown => ProcessOwner::Foreign,
-    };
-    GpuProcess { pid: process.pid, program: process.program, memory_used: process.memory_used, owner }
-}
-
-impl DriverThread {
-    /// Waits for the first probe, unless that hangs.
-    async fn start(state_dir: &Path) -> Self {
-        let (sender, mut probes) = watch::channel(Probe { gpus: None, note: None });
-        let (wake, woken) = mpsc::sync_channel(1);
-        let mut prober = Prober::new(state_dir.to_owned());
-        std::thread::spawn(move || {
-            while sender.send(prober.probe()).is_ok() {
-                if woken.recv_timeout(PROBE_INTERVAL) == Err(RecvTimeoutError::Disconnected) {
-                    break;
-                }
-            }
-        });
-        let mut last_answer = Instant::now();
-        if tokio::time::timeout(PROBE_PATIENCE, probes.changed()).await.is_ok() {
-            last_answer = Instant::now();
+        gpus.iter().flatten().for_each(|seen| self.note_if_clean(seen, began, tasks));
+        (self.gpus, self.note, self.probed) = (gpus, note, Some(began));
+        xids.into_iter().for_each(|(uuid, xid)| self.note_xid(&uuid, xid, tasks));
+        if self.roster != before
+            && let Err(error) = self.store.write_gpus(&self.roster)
+        {
+            tracing::error!("cannot record the GPUs' faults, so a restart would forget them: {error}");
         }
-        Self { probes, wake, last_answer }
+    }
+
+    fn note_if_clean(&mut self, seen: &SeenGpu, probed: Instant, tasks: &Tasks) {
+        let (uuid, used) = (&seen.gpu.uuid, seen.activity.memory_used.unwrap_or(0));
+        let listed = seen.processes.as_deref().unwrap_or_default();
+        if seen.gpu.condition != GpuCondition::Usable || !listed.iter().all(|process| self.is_ignored(process)) {
+            return;
+        }
+        let is_explained = seen.has_graphics || !listed.is_empty();
+        let is_back = is_explained || used <= self.idle_memory.get(uuid).unwrap_or(&0).saturating_add(MEMORY_SLACK);
+        if is_back && self.released.get(uuid).is_some_and(|&ended| probed >= ended) {
+            self.released.remove(uuid);
+        }
+        if self.is_clean(uuid) && tasks.holder(uuid).is_none() {
+            self.idle_memory.insert(uuid.clone(), used);
+        }
+    }
+
+    fn note_xid(&mut self, uuid: &str, xid: u64, tasks: &mut Tasks) {
+        match xids::judge(xid) {
+            (Severity::Information, text) => tracing::info!("{uuid} reported {text}"),
+            (Severity::OfTheJob, text) => tasks.note_xid(uuid, text),
+            (severity, text) => self.roster.raise(uuid, text, severity == Severity::Lasting),
+        }
     }
 }
 
-fn simulated_gpus(node: &NodeName, simulated: &Simulated) -> Result<Vec<Gpu>> {
+fn simulated_gpus(node: &NodeName, simulated: &Simulated) -> Result<Vec<SeenGpu>> {
     ensure!(usize::from(simulated.gpus) <= MOST_GPUS_PER_NODE, "a node can have at most {MOST_GPUS_PER_NODE} GPUs");
     let gpu = |index: u8| Gpu {
         uuid: format!("SIMULATED-{node}-{index}"),
         index: index.into(),
         model: simulated.model.clone(),
-        memory: None,
-        condition: GpuCondition::Usable,
+        ..Gpu::default()
     };
-    Ok((0..simulated.gpus).map(gpu).collect())
+    Ok((0..simulated.gpus).map(|index| SeenGpu { gpu: gpu(index), ..SeenGpu::default() }).collect())
 }

@@ -4,7 +4,6 @@ mod listeners;
 
 use std::collections::BTreeSet;
 use std::io;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use neap_common::host::host_and_port;
@@ -16,6 +15,7 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::processes;
+use crate::store::Store;
 
 /// A replica is looked at more often just after it starts, so that a quick one is not kept waiting.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(20);
@@ -25,7 +25,7 @@ const LONGEST_ANSWER: u64 = 64 << 10;
 
 pub struct Prober {
     pub task: TaskId,
-    pub state_dir: PathBuf,
+    pub store: Store,
     /// The node's, as gateways will use it.
     pub address: String,
     pub port: u16,
@@ -73,8 +73,8 @@ impl Prober {
             return Err(Failure::NotListening);
         }
         if !sockets.is_subset(own_sockets) {
-            let (task, state_dir) = (self.task, self.state_dir.clone());
-            let search = move || listeners::sockets_of(&processes::of_task(task, &state_dir));
+            let (task, store) = (self.task, self.store.clone());
+            let search = move || listeners::sockets_of(&processes::of_task(task, &store));
             *own_sockets = &tokio::task::spawn_blocking(search).await.unwrap_or_default() & &sockets;
             if *own_sockets != sockets {
                 return Err(Failure::Other(format!("a program outside the job listens on its port, {}", self.port)));

@@ -71,6 +71,9 @@ words!(GpuState {
     Foreign = "foreign",
     Lost = "lost",
     Stuck = "stuck",
+    Faulty = "faulty",
+    Dirty = "dirty",
+    Mig = "mig",
     Unknown = "unknown",
 });
 
@@ -200,6 +203,9 @@ pub struct NodeView {
     pub memory_bytes: u64,
     pub memory_used_bytes: u64,
     pub gpus: Vec<GpuView>,
+    /// What the node cannot hold a task to, among `users`, `GPUs`, `cores` and `memory`.
+    #[serde(default)]
+    pub unenforced: Vec<String>,
     pub note: Option<String>,
     /// `null` if the node has not reported since the coordinator started.
     pub reported_seconds_ago: Option<u64>,
@@ -212,6 +218,9 @@ pub struct GpuView {
     pub model: String,
     pub memory: Option<u64>,
     pub state: GpuState,
+    /// Why it is `faulty`, `lost`, `dirty` or `mig`.
+    #[serde(default)]
+    pub reason: Option<String>,
     pub drained: bool,
     pub job: Option<JobId>,
     pub tier: Option<Tier>,

@@ -119,6 +119,11 @@ pub enum Event {
     Shrunk {
         task: TaskId,
     },
+    /// A replica stops, whatever its tier, because its GPU has failed.
+    Evacuated {
+        task: TaskId,
+        message: String,
+    },
     /// A surplus replica takes the place of a lost minimum one.
     Promoted {
         task: TaskId,

@@ -6,6 +6,7 @@
 mod access;
 mod admission;
 mod check;
+mod evacuation;
 mod event;
 mod exits;
 mod history;

@@ -24,8 +24,13 @@ impl Scheduler {
         let is_same_run = known.is_some_and(|node| node.agent.as_ref() == agent);
         let stays_removed = is_same_run && agent.is_some() && known.is_some_and(|node| node.removed);
         let is_unchanged = is_same_run && known.is_some_and(|node| !node.removed && node.hardware == *hardware);
+        let is_new_alarm = known.is_none_or(|node| node.hardware.alarm != hardware.alarm);
         if !stays_removed && !is_unchanged {
             self.emit(Event::NodeSeen { node: name.clone(), hardware: hardware.clone(), agent: agent.cloned() });
+            if let Some(alarm) = hardware.alarm.as_ref().filter(|_| is_new_alarm) {
+                let reason = Some(alarm.reason.clone());
+                self.emit(Event::Drained { node: name.clone(), gpu: None, drained: true, reason });
+            }
         }
         let node = self.state.nodes.find(name).expect("it is registered now");
         for TaskReport { task, status, .. } in tasks {
@@ -37,6 +42,7 @@ impl Scheduler {
         let strays: Vec<TaskId> = live.filter(|&task| self.state.occupant(node, task).is_none()).collect();
         let is_clear = strays.is_empty() && self.state.nodes[node].written_off.is_empty();
         self.set_online(name, is_fit && is_clear && !stays_removed);
+        self.evacuate(node);
         for report in tasks {
             let Some(&Task { id: task, unconfirmed, running_since, .. }) = self.state.occupant(node, report.task)
             else {

@@ -156,7 +156,8 @@ fn configuration(host: &str) -> String {
              snapshot_every = '512K'\narchive_after = '20s'\nnats.url = '{nats}'\n"
         ),
         _ => format!(
-            "name = '{host}'\naddress = '{own}'\nstate_dir = '{host}'\ncores = 16\nsimulate.gpus = 4\nnats.url = '{nats}'\n"
+            "name = '{host}'\naddress = '{own}'\nstate_dir = '{host}'\ncores = 16\nsimulate.gpus = 4\n\
+             run_as = 'agent'\nnats.url = '{nats}'\n"
         ),
     }
 }

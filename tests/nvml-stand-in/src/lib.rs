@@ -7,9 +7,20 @@
 //! | `compute=PID`, `graphics=PID` | a process uses it, and 1 GiB of its memory |
 //! | `unsupported` | the calls for memory and utilisation answer NotSupported |
 //! | `lost` | every call answers GpuLost |
+//! | `hang` | every call waits until the word is gone, the one that starts NVML too |
+//! | `xid=N` | each one added at the end is an event, for whoever is listening by then |
+//! | `ecc=N` | its count of uncorrectable errors |
+//! | `leaked=N` | GiB of memory in use by no process |
+//! | `mig` | MIG is enabled |
+//! | `minor=N` | it is `/dev/nvidiaN`; the default is its index |
+//! | `nvlink=N`, `switch=N` | it has NVLink to, or shares a PCIe switch with, the others of that number |
+//! | `cpu=N` | a CPU below 64 that it is near |
 
 // The callers' duties are those of nvml.h.
 #![allow(non_snake_case, clippy::missing_safety_doc)]
+
+mod health;
+mod topology;
 
 use std::ffi::{c_char, c_uint};
 
@@ -40,18 +51,32 @@ pub struct Process {
 struct Gpu(String);
 
 impl Gpu {
+    fn uuid(&self) -> &str {
+        self.0.split(' ').next().unwrap_or_default()
+    }
+
+    fn number(&self, kind: &str) -> Option<c_uint> {
+        self.numbers(kind).pop()
+    }
+
     fn has(&self, flag: &str) -> bool {
         self.0.split_whitespace().any(|word| word == flag)
     }
 
-    fn pids(&self, kind: &str) -> Vec<c_uint> {
+    fn numbers(&self, kind: &str) -> Vec<c_uint> {
         self.0.split_whitespace().filter_map(|word| word.strip_prefix(kind)?.strip_prefix('=')?.parse().ok()).collect()
     }
 }
 
 fn gpus() -> Option<Vec<Gpu>> {
-    let text = std::fs::read_to_string(std::env::var_os("NVML_STAND_IN")?).ok()?;
-    Some(text.lines().map(|line| Gpu(line.to_owned())).collect())
+    loop {
+        let text = std::fs::read_to_string(std::env::var_os("NVML_STAND_IN")?).ok()?;
+        let gpus: Vec<Gpu> = text.lines().map(|line| Gpu(line.to_owned())).collect();
+        if !gpus.iter().any(|gpu| gpu.has("hang")) {
+            return Some(gpus);
+        }
+        std::thread::sleep(std::time::Duration::from_millis(20));
+    }
 }
 
 /// A handle is the GPU's index plus one.
@@ -79,7 +104,7 @@ unsafe fn put_text(destination: *mut c_char, capacity: c_uint, text: &str) -> c_
 
 unsafe fn put_processes(handle: usize, kind: &str, count: *mut c_uint, list: *mut Process) -> c_uint {
     with_gpu(handle, |gpu| {
-        let pids = gpu.pids(kind);
+        let pids = gpu.numbers(kind);
         if pids.len() > unsafe { count.replace(pids.len() as c_uint) } as usize {
             return INSUFFICIENT_SIZE;
         }
@@ -92,6 +117,7 @@ unsafe fn put_processes(handle: usize, kind: &str, count: *mut c_uint, list: *mu
 
 #[unsafe(no_mangle)]
 pub extern "C" fn nvmlInit_v2() -> c_uint {
+    gpus();
     SUCCESS
 }
 
@@ -112,7 +138,7 @@ pub unsafe extern "C" fn nvmlDeviceGetHandleByIndex_v2(index: c_uint, handle: *m
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nvmlDeviceGetUUID(handle: usize, uuid: *mut c_char, capacity: c_uint) -> c_uint {
-    with_gpu(handle, |gpu| unsafe { put_text(uuid, capacity, gpu.0.split(' ').next().unwrap_or_default()) })
+    with_gpu(handle, |gpu| unsafe { put_text(uuid, capacity, gpu.uuid()) })
 }
 
 #[unsafe(no_mangle)]
@@ -123,7 +149,8 @@ pub unsafe extern "C" fn nvmlDeviceGetName(handle: usize, name: *mut c_char, cap
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nvmlDeviceGetMemoryInfo_v2(handle: usize, memory: *mut Memory) -> c_uint {
     with_gpu(handle, |gpu| {
-        let (total, used) = (80 * GIB, (gpu.pids("compute").len() + gpu.pids("graphics").len()) as u64 * GIB);
+        let processes = (gpu.numbers("compute").len() + gpu.numbers("graphics").len()) as u64;
+        let (total, used) = (80 * GIB, (processes + u64::from(gpu.number("leaked").unwrap_or(0))) * GIB);
         let answer = Memory { version: 0, total, reserved: 0, free: total - used, used };
         if gpu.has("unsupported") { NOT_SUPPORTED } else { unsafe { put(memory, answer) } }
     })
@@ -132,7 +159,7 @@ pub unsafe extern "C" fn nvmlDeviceGetMemoryInfo_v2(handle: usize, memory: *mut 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nvmlDeviceGetUtilizationRates(handle: usize, rates: *mut [c_uint; 2]) -> c_uint {
     with_gpu(handle, |gpu| {
-        let percent = if gpu.pids("compute").is_empty() { 0 } else { 97 };
+        let percent = if gpu.numbers("compute").is_empty() { 0 } else { 97 };
         if gpu.has("unsupported") { NOT_SUPPORTED } else { unsafe { put(rates, [percent, 0]) } }
     })
 }

@@ -5,6 +5,7 @@ mod ledger;
 mod seats;
 mod share;
 mod swaps;
+mod topology;
 mod trial;
 
 use std::collections::BTreeSet;

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use super::Plan;
+use super::topology::best_connected;
 use super::trial::Trial;
 use crate::state::{GpuSet, Level, NodeId};
 
@@ -54,12 +55,22 @@ impl Trial<'_> {
         tasks == u64::from(self.request.demand.count) && new_hosts <= self.ledger.hosts_left()
     }
 
-    /// The victims' GPUs come first: this job waits for them anyway, and idle ones can serve another at once.
-    fn choose_gpus(&self, node: NodeId, tasks: u64) -> Vec<(NodeId, GpuSet)> {
-        let room = self.room(node).gpus;
-        let from_victims = room.common(self.freed(node).gpus);
-        let idle = room - from_victims - self.state.nodes[node].occupied.gpus;
-        let mut slots = from_victims.slots().chain(idle.slots()).chain((room - from_victims - idle).slots());
-        (0..tasks).map(|_| (node, slots.by_ref().take(self.request.demand.shape.gpus as usize).collect())).collect()
+    /// The best connected of those that need no further wait. Among equals the victims' come first: this job waits
+    /// for them anyway, and idle ones can serve another at once.
+    fn choose_gpus(&self, id: NodeId, tasks: u64) -> Vec<(NodeId, GpuSet)> {
+        let (node, count) = (&self.state.nodes[id], self.request.demand.shape.gpus);
+        let mut room = self.room(id).gpus;
+        let choose = |_| {
+            let from_victims = room.common(self.freed(id).gpus);
+            let idle = room - from_victims - node.occupied.gpus;
+            let mut slots: Vec<usize> = from_victims.slots().chain(idle.slots()).collect();
+            if slots.len() < count as usize {
+                slots.extend((room - from_victims - idle).slots());
+            }
+            let gpus = best_connected(node, &slots, count as usize);
+            room = room - gpus;
+            (id, gpus)
+        };
+        (0..tasks).map(choose).collect()
     }
 }

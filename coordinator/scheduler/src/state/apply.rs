@@ -46,7 +46,7 @@ impl State {
                         .slots
                         .iter_mut()
                         .filter(|slot| slot.gpu.uuid == *uuid)
-                        .for_each(|slot| slot.drained = *drained),
+                        .for_each(|slot| slot.set_drained(*drained)),
                 });
                 self.touch_models_on(self.node_id(node));
             }
@@ -93,6 +93,10 @@ impl State {
             }
             Event::Stopped { job, reason, fate } => self.stop_job(*job, *reason, fate.clone()),
             Event::Shrunk { task } => self.stop_task(*task, StopReason::Shrunk),
+            Event::Evacuated { task, message } => {
+                self.job_mut(self.tasks[task].job).message = Some(message.clone());
+                self.stop_task(*task, StopReason::GpuFailed);
+            }
             Event::Promoted { task } => {
                 // A replacement that is needed for the minimum replaces nothing any more.
                 self.jobs.entry(self.tasks[task].job).and_modify(|job| _ = job.model.replacing.remove(task));

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use neap_common::api::Tier;
-use neap_common::hardware::{Gpu, GpuCondition, Hardware, MOST_GPUS_PER_NODE};
+use neap_common::hardware::{Fault, Gpu, GpuCondition, Hardware, MOST_GPUS_PER_NODE};
 use neap_common::ids::{NodeName, TaskId};
 use neap_common::job::Shape;
 use neap_common::units::Time;
@@ -58,6 +58,28 @@ pub struct Slot {
     /// False once the card has been taken out.
     pub present: bool,
     pub drained: bool,
+    /// The fault that it had when it was last undrained.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cleared: Option<Fault>,
+}
+
+impl Slot {
+    /// Why work on it cannot go on.
+    pub fn failure(&self) -> Option<&str> {
+        let fault = self.gpu.fault.as_ref().filter(|_| self.gpu.fault != self.cleared);
+        fault.map(|fault| fault.reason.as_str()).or((self.gpu.condition == GpuCondition::Lost).then_some(Fault::LOST))
+    }
+
+    pub fn set_drained(&mut self, drained: bool) {
+        self.drained = drained;
+        if !drained {
+            self.cleared.clone_from(&self.gpu.fault);
+        }
+    }
+
+    fn is_in_service(&self) -> bool {
+        self.present && !self.drained && self.gpu.condition == GpuCondition::Usable && self.failure().is_none()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -121,7 +143,7 @@ impl Node {
         }
         let in_use = (self.load(Level::Unpromised) + self.occupied).gpus;
         for gpu in gpus {
-            let new = Slot { gpu: gpu.clone(), present: true, drained: false };
+            let new = Slot { gpu: gpu.clone(), present: true, drained: false, cleared: None };
             let is_vacant = |&at: &usize| !self.slots[at].present && !in_use.slots().any(|slot| slot == at);
             if let Some(known) = self.slots.iter().position(|slot| slot.gpu.uuid == gpu.uuid) {
                 self.slots[known].gpu = new.gpu;
@@ -150,7 +172,7 @@ impl Node {
         if !self.takes_tasks() {
             return Resources::default();
         }
-        let gpus = self.gpus_where(|slot| slot.present && !slot.drained && slot.gpu.condition == GpuCondition::Usable);
+        let gpus = self.gpus_where(Slot::is_in_service);
         Resources { gpus, cores: self.hardware.cores.into(), memory: self.hardware.memory }
     }
 

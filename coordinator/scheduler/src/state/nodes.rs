@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
-use neap_common::hardware::Hardware;
+use neap_common::hardware::{GpuCondition, Hardware};
 use neap_common::ids::NodeName;
 use neap_common::job::Shape;
 use neap_common::units::Time;
@@ -30,7 +30,8 @@ pub struct Build {
 
 impl Build {
     fn of(node: &Node) -> Self {
-        let mut models: Vec<String> = node.present_gpus().map(|gpu| gpu.model.clone()).collect();
+        let whole = node.present_gpus().filter(|gpu| gpu.condition != GpuCondition::Mig);
+        let mut models: Vec<String> = whole.map(|gpu| gpu.model.clone()).collect();
         models.sort();
         Self { models, cores: node.hardware.cores, memory: node.hardware.memory }
     }

@@ -71,6 +71,7 @@ impl State {
             has_run: task.running_since.is_some(),
             lease: spec.lease,
             probe: job.range().map(|_| job.version(task.replica.version).1.clone()),
+            user: Some(spec.association.user.clone()),
         }
     }
 }

@@ -32,6 +32,7 @@ impl State {
             memory_bytes: node.hardware.memory,
             memory_used_bytes: node.occupied.memory,
             gpus,
+            unenforced: node.hardware.unenforced.clone(),
             note: None,
             reported_seconds_ago: None,
         }
@@ -40,14 +41,22 @@ impl State {
     fn gpu_view(&self, node: NodeId, at: usize, slot: &Slot) -> GpuView {
         let holders = self.tasks_on(node).filter(|task| task.resources.gpus.slots().any(|each| each == at));
         let holder = holders.max_by_key(|task| task.is_occupying());
+        let reason = slot.failure().or(match slot.gpu.condition {
+            GpuCondition::Dirty => Some("memory is still in use after its last task; reset it with `nvidia-smi -r`"),
+            GpuCondition::Mig => Some("MIG is enabled, and neap gives out only whole GPUs"),
+            _ => None,
+        });
         GpuView {
             index: slot.gpu.index,
             uuid: slot.gpu.uuid.clone(),
             model: slot.gpu.model.clone(),
             memory: slot.gpu.memory,
             state: match slot.gpu.condition {
-                GpuCondition::Foreign => GpuState::Foreign,
                 GpuCondition::Lost => GpuState::Lost,
+                _ if slot.failure().is_some() => GpuState::Faulty,
+                GpuCondition::Foreign => GpuState::Foreign,
+                GpuCondition::Dirty => GpuState::Dirty,
+                GpuCondition::Mig => GpuState::Mig,
                 GpuCondition::Stuck => GpuState::Stuck,
                 GpuCondition::Unknown => GpuState::Unknown,
                 GpuCondition::Usable if holder.is_some() => GpuState::Busy,
@@ -55,6 +64,7 @@ impl State {
                 GpuCondition::Usable if slot.drained || self.nodes[node].drained => GpuState::Drained,
                 GpuCondition::Usable => GpuState::Free,
             },
+            reason: reason.map(str::to_owned),
             drained: slot.drained,
             job: holder.map(|task| task.job),
             tier: holder.map(|task| task.tier),

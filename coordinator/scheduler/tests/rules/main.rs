@@ -2,5 +2,6 @@
 
 mod random;
 mod script;
+mod script_hardware;
 mod script_serving;
 mod world;

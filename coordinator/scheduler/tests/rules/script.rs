@@ -28,7 +28,7 @@ macro_rules! scripts {
     )*};
 }
 
-scripts!(admission, limits, quotas, placement, preemption, elastic, lifecycle, faults, serving, updates);
+scripts!(admission, limits, quotas, placement, preemption, elastic, lifecycle, faults, gpus, serving, updates);
 
 fn play(file: &str, script: &str) {
     let (mut player, mut failures) = (Player::default(), Vec::new());
@@ -102,6 +102,9 @@ impl Player {
         if let Some(answer) = self.ask_of_serving(verb, subject) {
             return answer;
         }
+        if verb == "gpus" {
+            return self.gpus_of(subject);
+        }
         if verb == "node" {
             let mut views = self.world.scheduler.state().node_views().into_iter();
             let Some(node) = views.find(|node| node.name.as_str() == subject) else { return "removed".to_owned() };
@@ -164,12 +167,13 @@ impl Player {
                 let condition = if verb == "seize" { GpuCondition::Foreign } else { GpuCondition::Usable };
                 self.node(subject).hardware.gpus.as_mut().unwrap()[gpu].condition = condition;
             }
+            "break" | "reboot" | "link" | "alarm" => self.act_on_hardware(verb, subject, options),
             _ => self.act_on_serving(verb, subject, options)?,
         }
         Ok(())
     }
 
-    fn node(&mut self, name: &str) -> &mut crate::world::Node {
+    pub fn node(&mut self, name: &str) -> &mut crate::world::Node {
         self.world.nodes.get_mut(&NodeName::try_from(name.to_owned()).unwrap()).unwrap()
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use neap_common::hardware::{Gpu, GpuCondition, Hardware};
+use neap_common::hardware::{Gpu, Hardware};
 use neap_common::ids::{JobId, NodeName, TaskId};
 use neap_common::job::{Exit, ExitCause};
 use neap_common::serving::Health;
@@ -56,11 +56,11 @@ impl World {
             uuid: format!("{name}-{index}"),
             index,
             model: model.to_string(),
-            memory: None,
-            condition: GpuCondition::Usable,
+            ..Gpu::default()
         };
         let gpus = Some((0..).zip(models).map(gpu).collect());
-        let hardware = Hardware { address: name.to_string(), cores, memory, gpus, simulated: true };
+        let hardware =
+            Hardware { address: name.to_string(), cores, memory, gpus, simulated: true, ..Hardware::default() };
         let agent = AgentId { folder: name.to_string(), boot: String::new(), started: Uptime(0) };
         let (processes, ended) = Default::default();
         self.nodes.insert(name.clone(), Node { hardware, agent, is_silent: false, is_sick: false, processes, ended });

@@ -37,6 +37,7 @@ impl Judge {
         no_hardware_is_given_twice(world);
         nothing_waits_needlessly(&picture);
         no_model_is_too_large(&picture);
+        no_work_stays_on_a_failed_gpu(&picture);
         let mut copies = vec![(world.scheduler.clone(), "settled"), (self.follower.clone(), "replayed")];
         self.steps += 1;
         if self.steps.is_multiple_of(10) {
@@ -138,6 +139,16 @@ fn no_model_is_too_large(picture: &Picture) {
         let leaving = replicas.iter().filter(is_on_drained).count() as u32
             + serving.rollout.as_ref().map_or(0, |each| each.outdated);
         assert!(replicas.len() as u32 <= serving.wanted_replicas + leaving, "job {} has too many replicas", job.id);
+    }
+}
+
+fn no_work_stays_on_a_failed_gpu(picture: &Picture) {
+    for (job, task) in picture.promised() {
+        let mut gpus = picture.nodes.iter().filter(|node| node.name == task.node).flat_map(|node| &node.gpus);
+        assert!(
+            !gpus.any(|gpu| gpu.reason.is_some() && task.gpus.contains(&gpu.index)),
+            "job {job} is on a failed GPU"
+        );
     }
 }
 

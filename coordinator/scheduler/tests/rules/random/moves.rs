@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use neap_common::api::{JobKind, RangeRequest, ServingRequest, Submission, Update};
-use neap_common::hardware::GpuCondition;
+use neap_common::hardware::{Fault, GpuCondition};
 use neap_common::job::ExitCause;
 use neap_common::policy::{Limit, Policy};
 
@@ -47,6 +47,10 @@ pub fn add_node(world: &mut World, random: &mut Rng) {
     let models: &[&str] = pick(random, &[&["H100"][..], &["H100"], &["A100"], &["A100", "H100"]]);
     let models: Vec<&str> = models.iter().copied().cycle().take(pick(random, &[0, 2, 4, 4, 8, 8])).collect();
     let name = world.add_node(&models, pick(random, &[6, 12, 32]), pick(random, &[16, 64]));
+    let (gpus, group) = (world.nodes.get_mut(&name).and_then(|node| node.hardware.gpus.as_mut()), random.u32(1..=3));
+    for gpu in gpus.into_iter().flatten() {
+        gpu.distances = (0..models.len() as u32).map(|other| u8::from(other % group != gpu.index % group)).collect();
+    }
     world.report(&name);
 }
 
@@ -190,9 +194,14 @@ fn end_task(world: &mut World, random: &mut Rng) {
 fn disturb_node(world: &mut World, random: &mut Rng) {
     let (name, node) = random.choice(&mut world.nodes).unwrap();
     let (name, is_trouble) = (name.clone(), one_in(random, 2));
-    match random.u32(..8) {
+    match random.u32(..9) {
         0 => node.is_silent = is_trouble,
         3 => _ = world.scheduler.remove_node(name.as_str(), false, false),
+        8 => {
+            if let Some(gpu) = random.choice(node.hardware.gpus.as_mut().unwrap()) {
+                gpu.fault = is_trouble.then(|| Fault { reason: "XID 48".to_owned(), at: world.now });
+            }
+        }
         5 => node.agent.started.0 += 1,
         6 if node.is_silent => {
             node.processes.clear();

@@ -1,0 +1,97 @@
+//! What is remembered of the GPUs from one probe, and one run of the agent, to the next: who they are, and their faults.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use neap_common::hardware::{Fault, Gpu, GpuCondition, MOST_GPUS_PER_NODE};
+use neap_common::text::counted;
+use serde::{Deserialize, Serialize};
+
+use super::nvml::SeenGpu;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Roster {
+    boot: String,
+    /// As last seen. A GPU that has fallen off the bus no longer tells its UUID.
+    gpus: Vec<Gpu>,
+    /// The rest is by UUID.
+    faults: BTreeMap<String, Fault>,
+    lasting: BTreeSet<String>,
+    uncorrectable_errors: BTreeMap<String, u64>,
+}
+
+impl Roster {
+    /// A reboot resets every GPU, so only lasting faults are kept past one.
+    pub fn for_boot(mut self, boot: String) -> Self {
+        if self.boot == boot {
+            return self;
+        }
+        self.faults.retain(|uuid, _| self.lasting.contains(uuid));
+        Self { boot, faults: self.faults, lasting: self.lasting, ..Self::default() }
+    }
+
+    pub fn has_gpus(&self) -> bool {
+        !self.gpus.is_empty()
+    }
+
+    pub fn fault(&self, uuid: &str) -> Option<Fault> {
+        self.faults.get(uuid).cloned()
+    }
+
+    pub fn raise(&mut self, uuid: &str, reason: String, is_lasting: bool) {
+        tracing::error!("{uuid} is out of service: {reason}");
+        self.faults.insert(uuid.to_owned(), Fault::now(reason));
+        self.lasting.extend(is_lasting.then(|| uuid.to_owned()));
+    }
+
+    /// Names the GPUs that did not answer, and adds as lost those that have left the list and are `missed`.
+    pub fn call(&mut self, answers: Vec<Result<SeenGpu, GpuCondition>>, missed: impl Fn(&str) -> bool) -> Vec<SeenGpu> {
+        let mut absent = self.gpus.clone();
+        absent.retain(|known| answers.iter().flatten().all(|seen| seen.gpu.uuid != known.uuid));
+        let mut name = |index, condition| {
+            let known = absent.iter().position(|known| known.index == index).map(|at| absent.remove(at));
+            let nameless =
+                || Gpu { uuid: format!("unknown-{index}"), model: "unknown model".to_owned(), ..Gpu::default() };
+            SeenGpu { gpu: Gpu { index, condition, ..known.unwrap_or_else(nameless) }, ..SeenGpu::default() }
+        };
+        let mut gpus: Vec<SeenGpu> = (0..)
+            .zip(answers)
+            .map(|(index, answer)| answer.unwrap_or_else(|condition| name(index, condition)))
+            .collect();
+        let gone = absent.into_iter().filter(|known| !known.uuid.starts_with("unknown-") && missed(&known.uuid));
+        for (index, known) in (gpus.len()..MOST_GPUS_PER_NODE).zip(gone) {
+            let gpu = Gpu { index: index as u32, condition: GpuCondition::Lost, ..known };
+            gpus.push(SeenGpu { gpu, ..SeenGpu::default() });
+        }
+        gpus.iter().for_each(|seen| self.examine(seen));
+        self.gpus = gpus.iter().map(|seen| seen.gpu.clone()).collect();
+        gpus
+    }
+
+    fn examine(&mut self, SeenGpu { gpu, uncorrectable_errors, .. }: &SeenGpu) {
+        let is_lost = |each: &Gpu| each.uuid == gpu.uuid && each.condition == GpuCondition::Lost;
+        if is_lost(gpu) && !self.gpus.iter().any(is_lost) {
+            self.raise(&gpu.uuid, Fault::LOST.to_owned(), false);
+        }
+        if let Some(count) = *uncorrectable_errors
+            && count > self.uncorrectable_errors.insert(gpu.uuid.clone(), count).unwrap_or(0)
+        {
+            self.raise(&gpu.uuid, counted(count, "uncorrectable ECC error"), false);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_lasting_fault_outlives_a_reboot() {
+        let mut roster = Roster::default().for_boot("first".to_owned());
+        roster.raise("passing", "XID 48".to_owned(), false);
+        roster.raise("lasting", "XID 64".to_owned(), true);
+        let faulty = |roster: &Roster| ["passing", "lasting"].map(|uuid| roster.fault(uuid).is_some());
+        assert_eq!(faulty(&roster.clone().for_boot("first".to_owned())), [true, true]);
+        assert_eq!(faulty(&roster.for_boot("second".to_owned())), [false, true]);
+    }
+}

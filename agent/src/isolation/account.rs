@@ -1,0 +1,94 @@
+//! The account that a task runs as, by this node's own user database.
+
+use std::ffi::CString;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use neap_common::job::{Exit, ExitCause};
+use neap_common::text::OsText;
+use neap_common::units::format_duration;
+use nix::errno::Errno;
+use nix::unistd::{Gid, Uid, User, geteuid, getgrouplist, setgid, setgroups, setuid};
+use serde::{Deserialize, Serialize};
+
+/// A directory service can hang.
+const LOOKUP_PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WantedUser {
+    pub name: String,
+    pub allow_root: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Account {
+    pub name: String,
+    pub uid: u32,
+    gid: u32,
+    groups: Vec<u32>,
+    pub home: OsText,
+    pub shell: OsText,
+}
+
+impl WantedUser {
+    /// It blocks, so it is for the shim.
+    pub fn account(&self) -> Result<Account, Exit> {
+        let (name, (sender, answer)) = (&self.name, mpsc::channel());
+        let nodes_fault = |problem| Exit::without_code(ExitCause::NodeFault, problem);
+        let jobs_fault = |problem| Exit::without_code(ExitCause::LaunchFailed, problem);
+        let wanted = name.clone();
+        std::thread::Builder::new()
+            .spawn(move || sender.send(look_up(&wanted)))
+            .map_err(|error| nodes_fault(format!("cannot look up the user {name}: {error}")))?;
+        let late = |_| format!("no answer in {}", format_duration(LOOKUP_PATIENCE));
+        let found = answer
+            .recv_timeout(LOOKUP_PATIENCE)
+            .map_err(late)
+            .and_then(|found| found.map_err(|error| error.to_string()));
+        match found {
+            Err(error) => Err(nodes_fault(format!("cannot look up the user {name}: {error}; check `id {name}` there"))),
+            Ok(None) => Err(jobs_fault(format!("this node has no user {name}; an administrator must add the account"))),
+            Ok(Some(account)) if !geteuid().is_root() && account.uid != geteuid().as_raw() => {
+                Err(nodes_fault(format!(
+                    "the agent is not root, so it cannot run a job as {name}; start it as root, or set \
+                 `run_as = \"agent\"` in agent.toml to run every job under its account"
+                )))
+            }
+            Ok(Some(account)) if account.uid == 0 && !self.allow_root => Err(jobs_fault(
+                "jobs do not run as root; submit as another user or with `--user NAME`, or set `allow_root = true` \
+                 in agent.toml"
+                    .to_owned(),
+            )),
+            Ok(Some(account)) => Ok(account),
+        }
+    }
+}
+
+fn look_up(name: &str) -> nix::Result<Option<Account>> {
+    let user = match User::from_name(name) {
+        // getpwnam(3) allows these for a name that is not there.
+        Ok(None) | Err(Errno::ENOENT | Errno::ESRCH) => return Ok(None),
+        Ok(Some(user)) => user,
+        Err(error) => return Err(error),
+    };
+    let groups = getgrouplist(&CString::new(user.name.clone()).map_err(|_| Errno::EINVAL)?, user.gid)?;
+    Ok(Some(Account {
+        name: user.name,
+        uid: user.uid.as_raw(),
+        gid: user.gid.as_raw(),
+        groups: groups.into_iter().map(Gid::as_raw).collect(),
+        home: user.dir.into_os_string().into(),
+        shell: user.shell.into_os_string().into(),
+    }))
+}
+
+impl Account {
+    /// For good: as root, `setuid` sets the saved id too, and clears every capability.
+    pub fn assume(&self) -> nix::Result<()> {
+        if geteuid().is_root() {
+            setgroups(&self.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
+            setgid(Gid::from_raw(self.gid))?;
+        }
+        setuid(Uid::from_raw(self.uid))
+    }
+}

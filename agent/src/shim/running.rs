@@ -1,0 +1,195 @@
+//! The shim's loop: output, orders and timers, until every process of the task is gone.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use neap_common::job::{Exit, ExitCause};
+use neap_common::output::{LONGEST_PAYLOAD, Stream};
+use neap_common::supervision;
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+
+use super::enter::Entry;
+use super::spawn::{self, Launch, Spawned};
+use super::tree::{Stop, Tree};
+use crate::control::{Order, StopOrder};
+use crate::lease::{Lease, uptime};
+use crate::output::Writer;
+use crate::store::{Store, TaskRecord};
+
+/// The longest sleep under a lease, since a sleep does not count the time that the machine is suspended.
+const LEASE_CHECK: Duration = Duration::from_millis(250);
+const LAST_OUTPUT: Duration = Duration::from_secs(5);
+
+pub struct Running<'a> {
+    tree: Tree,
+    control: &'a File,
+    signals: Signals,
+    lease: Option<Lease>,
+    launch: Option<Launch>,
+    launch_failure: Option<Exit>,
+    pipes: Vec<(Stream, File)>,
+    log: Writer,
+}
+
+impl<'a> Running<'a> {
+    /// Much may have happened during the prolog, so the orders come first.
+    pub fn start(
+        store: &Store,
+        record: &TaskRecord,
+        control: &'a File,
+        mut signals: Signals,
+        entry: &Entry,
+    ) -> Result<Self, Exit> {
+        let (mut lease, mut is_returned) = (record.lease, signals.take());
+        while let Some(order) = Order::read(control) {
+            match order {
+                Order::Stop(StopOrder { is_return: true, .. }) => is_returned = true,
+                Order::Stop(_) => return Err(Exit::without_code(ExitCause::Stopped, "stopped before it started")),
+                Order::Renew(heard) => lease.iter_mut().for_each(|lease| lease.renew(heard)),
+            }
+        }
+        if is_returned {
+            return Err(Exit::without_code(ExitCause::Returned, "not started, because the node was shutting down"));
+        }
+        if lease.is_some_and(|lease| uptime() >= lease.stop_at()) {
+            return Err(Exit::without_code(ExitCause::Returned, "not started, because its lease had run out"));
+        }
+        let Spawned { pid, pipes, launch } = spawn::spawn(entry).map_err(super::cannot_start)?;
+        let log = Writer::new(store.output(&record.journal, record.assignment.task), record.output_cap);
+        Ok(Self {
+            tree: Tree::new(pid),
+            control,
+            signals,
+            lease,
+            launch: Some(launch),
+            launch_failure: None,
+            pipes,
+            log,
+        })
+    }
+
+    pub fn supervise(mut self, store: &Store, record: &TaskRecord) -> Result<Exit> {
+        let (grace, mut lease, mut stuck_after) = (record.assignment.grace, self.lease, record.stuck_after);
+        let mut time_limit = record.assignment.time_limit.and_then(|limit| Instant::now().checked_add(limit));
+        loop {
+            let lease_check = lease.map(|_| Instant::now() + LEASE_CHECK);
+            self.wait([time_limit, lease_check, self.tree.next_kill()].into_iter().flatten().min())?;
+            let is_terminated = self.signals.take();
+            self.copy_output();
+            // Before any stop: a command that has ended by itself must be recorded so.
+            let exit = self.tree.reap(grace);
+            self.follow_launch(record);
+            if let Some(exit) = exit {
+                self.copy_last_output();
+                return Ok(self.launch_failure.unwrap_or(exit));
+            }
+            self.take_orders(&mut lease);
+            if is_terminated {
+                self.tree.stop(Stop::ShuttingDown, grace);
+            }
+            if time_limit.take_if(|limit| Instant::now() >= *limit).is_some() {
+                self.tree.stop(Stop::TimeLimit, grace);
+            }
+            if let Some(lease) = lease.take_if(|lease| uptime() >= lease.stop_at()) {
+                let left = Duration::from_millis(lease.kill_at().0.saturating_sub(uptime().0));
+                self.tree.stop(Stop::LeaseOver, grace.min(left));
+            }
+            self.tree.kill_if_due();
+            if let Some(exit) = stuck_after.and_then(|after| self.tree.exit_if_stuck(after))
+                && store.write_stuck(record.assignment.task, exit).is_ok()
+            {
+                stuck_after = None;
+            }
+        }
+    }
+
+    fn follow_launch(&mut self, record: &TaskRecord) {
+        match self.launch.as_mut().and_then(Launch::outcome) {
+            None => return,
+            Some(Err(exit)) => self.launch_failure = Some(exit),
+            Some(Ok(())) if record.unit.is_some() => supervision::ready(),
+            // The agent may be gone by now.
+            Some(Ok(())) => _ = io::stdout().write_all(b"\n"),
+        }
+        self.launch = None;
+    }
+
+    fn take_orders(&mut self, lease: &mut Option<Lease>) {
+        while let Some(order) = Order::read(self.control) {
+            match order {
+                Order::Stop(StopOrder { grace, is_return: true }) => self.tree.stop(Stop::ShuttingDown, grace),
+                Order::Stop(StopOrder { grace, .. }) => self.tree.stop(Stop::Commanded, grace),
+                Order::Renew(heard) => lease.iter_mut().for_each(|lease| lease.renew(heard)),
+            }
+        }
+    }
+
+    fn wait(&self, deadline: Option<Instant>) -> io::Result<()> {
+        let launch = self.launch.as_ref().map(|launch| launch.socket.as_fd());
+        let pipes = self.pipes.iter().map(|(_, pipe)| pipe.as_fd());
+        let sources = [self.control.as_fd(), self.signals.wakeups.as_fd()].into_iter().chain(launch).chain(pipes);
+        let mut sources: Vec<PollFd> = sources.map(|source| PollFd::new(source, PollFlags::POLLIN)).collect();
+        let timeout = deadline.map_or(PollTimeout::NONE, |deadline| {
+            let milliseconds = deadline.saturating_duration_since(Instant::now()).as_millis() + 1;
+            PollTimeout::try_from(milliseconds).unwrap_or(PollTimeout::MAX)
+        });
+        match poll(&mut sources, timeout) {
+            Ok(_) | Err(Errno::EINTR) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// A process outside the task may have been given a pipe, and must not keep the task from ending.
+    fn copy_last_output(&mut self) {
+        let began = Instant::now();
+        while self.copy_output() && began.elapsed() < LAST_OUTPUT {}
+    }
+
+    /// One read from each pipe, so that a flood cannot delay a timer. Returns whether anything came.
+    fn copy_output(&mut self) -> bool {
+        let (mut buffer, mut has_read) = ([0; LONGEST_PAYLOAD], false);
+        self.pipes.retain_mut(|(stream, pipe)| match pipe.read(&mut buffer) {
+            Ok(0) => false,
+            Ok(length) => {
+                self.log.write(*stream, &buffer[..length]);
+                has_read = true;
+                true
+            }
+            Err(error) => matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted),
+        });
+        has_read
+    }
+}
+
+pub struct Signals {
+    wakeups: UnixStream,
+    terminated: Arc<AtomicBool>,
+}
+
+impl Signals {
+    /// Handling a signal also gives the command its default action, even where the agent was started ignoring it.
+    pub fn listen() -> io::Result<Self> {
+        let (wakeups, sender) = UnixStream::pair()?;
+        wakeups.set_nonblocking(true)?;
+        let terminated = Arc::new(AtomicBool::new(false));
+        signal_hook::flag::register(SIGTERM, terminated.clone())?;
+        for signal in [SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGQUIT] {
+            signal_hook::low_level::pipe::register(signal, sender.try_clone()?)?;
+        }
+        Ok(Self { wakeups, terminated })
+    }
+
+    /// Whether SIGTERM has come since the last call.
+    fn take(&mut self) -> bool {
+        while self.wakeups.read(&mut [0; 64]).is_ok_and(|length| length > 0) {}
+        self.terminated.swap(false, Ordering::SeqCst)
+    }
+}
