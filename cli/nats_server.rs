@@ -1,27 +1,37 @@
-//! Finding a nats-server that is new enough.
+//! Finding a nats-server that is new enough, and fetching one.
 
 use std::env;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use neap_common::bus::check_server_version;
+use nix::unistd::geteuid;
 
 const NAME: &str = "nats-server";
-const REMEDY: &str = "`make build` in neap's source fetches one, or set NEAP_NATS_SERVER to a current release";
+const REMEDY: &str = "run `neap get-nats-server`";
+const SHARED_FOLDER: &str = "/usr/local/bin";
+const FETCH_SCRIPT: &str = include_str!("../scripts/get-nats-server");
+/// Three servers of an older one can fail to choose a leader.
+const OLDEST_TO_FETCH: &str = "2.12.0";
+const DEBIAN_SUITE: &str = "sid";
 
 pub fn find() -> Result<PathBuf> {
     if let Some(chosen) = env::var_os("NEAP_NATS_SERVER").filter(|path| !path.is_empty()) {
         return match check(Path::new(&chosen)) {
             Ok(path) => Ok(path),
-            Err(problem) => bail!("NEAP_NATS_SERVER names {problem:#}; {REMEDY}"),
+            Err(problem) => bail!("NEAP_NATS_SERVER names {problem:#}; unset it, and {REMEDY}"),
         };
     }
     let beside = env::current_exe().ok().map(|binary| binary.with_file_name(NAME));
     let search_path = env::var_os("PATH").unwrap_or_default();
-    let on_path = env::split_paths(&search_path).chain(["/usr/sbin".into()]).map(|folder| folder.join(NAME));
+    // What was fetched comes before PATH, which may have the older one that it was fetched to replace.
+    let folders = own_folder()
+        .into_iter()
+        .chain(env::split_paths(&search_path))
+        .chain([SHARED_FOLDER.into(), "/usr/sbin".into()]);
     let mut first_problem = None;
-    for path in beside.into_iter().chain(on_path).filter(|path| path.is_file()) {
+    for path in beside.into_iter().chain(folders.map(|folder| folder.join(NAME))).filter(|path| path.is_file()) {
         match check(&path) {
             Ok(path) => return Ok(path),
             Err(problem) => first_problem = first_problem.or(Some(problem)),
@@ -31,6 +41,25 @@ pub fn find() -> Result<PathBuf> {
         Some(problem) => bail!("found {problem:#}; {REMEDY}"),
         None => bail!("there is no {NAME} beside neap, on PATH or in /usr/sbin; {REMEDY}"),
     }
+}
+
+/// Puts a current one where [`find`] looks, unless one is there.
+pub fn fetch() -> Result<PathBuf> {
+    let path = own_folder().context("there is no home folder; set HOME")?.join(NAME);
+    let mut script = Command::new("/bin/sh");
+    script.args(["-c", FETCH_SCRIPT, "get-nats-server"]).arg(&path).args([OLDEST_TO_FETCH, DEBIAN_SUITE]);
+    let status = script.stdin(Stdio::null()).status().context("cannot run /bin/sh")?;
+    ensure!(status.success(), "there is still no current {NAME} at {}; copy one there", path.display());
+    Ok(path)
+}
+
+/// Root's is for everyone, since the services' accounts cannot enter root's home.
+fn own_folder() -> Option<PathBuf> {
+    if geteuid().is_root() {
+        return Some(SHARED_FOLDER.into());
+    }
+    let base = env::var_os("XDG_DATA_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(base.or_else(|| Some(env::home_dir()?.join(".local/share")))?.join("neap"))
 }
 
 /// Returns the path made absolute, since the server runs in the cluster's folder.

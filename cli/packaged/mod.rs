@@ -1,29 +1,55 @@
 //! What an installation needs beside the binary.
 
+mod man_pages;
+
 use std::io;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{CommandFactory, Subcommand};
+use neap_common::text::printable;
 
 use crate::args::Args;
-use crate::print;
+use crate::{nats_server, print};
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Fetch a current nats-server, and print its path
+    ///
+    /// For root it goes to /usr/local/bin, where the services and every user find it. For anyone else it goes to
+    /// ~/.local/share/neap. It copies one of 2.12 or later that is installed or named by NEAP_NATS_SERVER; else it
+    /// takes Debian's from the host's mirror; else the makers' release, checked against a pinned checksum.
+    #[command(after_help = "Example:\n  sudo neap get-nats-server")]
+    GetNatsServer,
     /// Print a shell's completions
     #[command(after_help = "Example:\n  source <(neap completions bash)")]
     Completions {
         /// The shell
         shell: clap_complete::Shell,
     },
+    /// Write a man page for every command
+    #[command(after_help = "Example:\n  neap man-pages ~/.local/share/man/man1")]
+    ManPages {
+        /// It is made if need be
+        folder: PathBuf,
+    },
 }
 
 pub fn run(command: Command) -> Result<()> {
     match command {
+        Command::GetNatsServer => print::line(printable(&nats_server::fetch()?.to_string_lossy())),
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Args::command(), "neap", &mut script);
+            clap_complete::generate(shell, &mut public_commands(), "neap", &mut script);
             print::bytes_to(io::stdout(), &script)
         }
+        Command::ManPages { folder } => man_pages::write(Args::command(), &folder),
     }
+}
+
+/// clap_complete would offer the hidden commands too.
+fn public_commands() -> clap::Command {
+    let all = Args::command();
+    let public = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+    clap::Command::new("neap").version(env!("CARGO_PKG_VERSION")).args(all.get_arguments()).subcommands(public)
 }
