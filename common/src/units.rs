@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 #[serde(transparent)]
 pub struct Time(pub u64);
 
+/// The end of the year 9999, after which RFC 3339 has no digits.
+const LAST_WRITABLE: Time = Time(253_402_300_799_999);
+
 impl Time {
     pub fn now() -> Self {
         Self(milliseconds(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()))
@@ -20,7 +23,7 @@ impl Time {
     }
 
     pub fn rfc3339(self) -> String {
-        humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(self.0)).to_string()
+        humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(self.0.min(LAST_WRITABLE.0))).to_string()
     }
 
     pub fn from_rfc3339(text: &str) -> Option<Self> {
@@ -48,14 +51,28 @@ const LONGEST_DURATION: Duration = Duration::from_secs(100 * 365 * 86_400);
 /// A bare `90` and `6:00` are refused: Slurm reads both as minutes, and most other programs do not.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let trimmed = text.trim();
-    let parsed = if trimmed.contains(':') { parse_clock(trimmed) } else { humantime::parse_duration(trimmed).ok() };
+    let parsed = if trimmed.contains(':') { parse_clock(trimmed) } else { parse_with_units(trimmed) };
     match parsed {
         // humantime reads `5M` as five months.
         Some(_) if trimmed.contains('M') => Err(format!("{text:?} is ambiguous; write minutes with a small m")),
-        Some(duration) if duration <= LONGEST_DURATION => Ok(duration),
+        // Durations are stored in milliseconds. Rounding down could give 0, which often means "never".
+        Some(duration) if duration <= LONGEST_DURATION => {
+            Ok(Duration::from_millis(duration.as_nanos().div_ceil(1_000_000) as u64))
+        }
         Some(_) => Err(format!("{text:?} is more than 100 years; give a shorter time")),
         None => Err(format!("{text:?} is not a duration; write it like 90s, 6h, 1h30m, 6:00:00 or 2-00:00:00")),
     }
+}
+
+fn parse_with_units(text: &str) -> Option<Duration> {
+    // humantime panics if the total is exactly 2^64 seconds, which this many years fall short of.
+    const LARGEST_SUM: f64 = 5e11;
+    let unspaced: String = text.split_whitespace().collect();
+    let numbers = unspaced.split(char::is_alphabetic).filter_map(|number| number.parse::<f64>().ok());
+    if numbers.sum::<f64>() > LARGEST_SUM {
+        return None;
+    }
+    humantime::parse_duration(text).ok()
 }
 
 fn parse_clock(text: &str) -> Option<Duration> {
@@ -173,6 +190,25 @@ mod tests {
         for text in ["90", "6:00", "1:99:00", "-5s", "5M", "", "200years", "99999999999999999999s"] {
             assert!(parse_duration(text).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn a_duration_on_the_edge_of_overflow_is_refused() {
+        for text in ["18446744073709551615s 1000000000ns", "1844674407 3709551615s500ms500ms"] {
+            assert!(parse_duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_fraction_of_a_millisecond_rounds_up() {
+        for (text, milliseconds) in [("0767324.03250s", 767_324_033), ("1ns", 1)] {
+            assert_eq!(parse_duration(text), Ok(Duration::from_millis(milliseconds)), "{text}");
+        }
+    }
+
+    #[test]
+    fn an_instant_after_the_year_9999_is_written_as_its_end() {
+        assert_eq!([LAST_WRITABLE, Time(u64::MAX)].map(Time::rfc3339), ["9999-12-31T23:59:59Z"; 2]);
     }
 
     #[test]
