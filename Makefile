@@ -2,12 +2,19 @@ NATS_SERVER := $(CURDIR)/target/tools/nats-server
 # The paths below assume cargo's usual folder.
 export CARGO_TARGET_DIR := $(CURDIR)/target
 
-.PHONY: build demo test test-llama bench-gateway lint break-rules chaos gpu-check nats-server nats-server-current
+.PHONY: build deb demo test test-llama test-systemd bench-gateway lint break-rules chaos fuzz gpu-check
+.PHONY: nats-server nats-server-current
 
 # neap looks for nats-server beside itself.
 build: nats-server
 	cargo build --release --locked
 	ln -sf ../tools/nats-server target/release/nats-server
+
+# Needs dpkg-dev.
+deb:
+	cargo build --release --locked
+	rm -f target/deb/neap_*.deb
+	scripts/make-deb target/release/neap target/deb
 
 demo: build
 	scripts/demo
@@ -19,6 +26,12 @@ test: nats-server nats-server-current
 test-llama: build
 	tests/llama/run
 
+# Needs root on Debian, mmdebstrap, iproute2 and Python 3.10 or later.
+test-systemd: deb nats-server-current
+	cargo build --release --locked --package nvml-stand-in
+	python3 -B tests/systemd/main.py target/release/neap target/deb/neap_*.deb "$(NATS_SERVER)-current" \
+		target/release/libnvml_stand_in.so
+
 # Needs wrk and nginx.
 bench-gateway: build
 	cargo build --release --locked --example replica
@@ -27,8 +40,9 @@ bench-gateway: build
 # Needs shellcheck, ruff and systemd-analyze.
 lint:
 	cargo fmt --all --check
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
-	shellcheck scripts/* .ci/run tests/llama/run
+	shellcheck scripts/* packaging/postinst packaging/prerm packaging/postrm .ci/run tests/llama/run
 	ruff check tests
 	ruff format --check tests
 	scripts/verify-units
@@ -42,6 +56,11 @@ chaos: build nats-server-current
 	ln -sf ../tools/nats-server-current target/release/
 	cargo build --release --locked --package neap --package chaos
 	target/release/chaos $(CHAOS_SECONDS) $(CHAOS_SEED)
+
+# Needs a nightly Rust and cargo-fuzz. The time is for each target.
+FUZZ_SECONDS ?= 30
+fuzz:
+	scripts/fuzz $(FUZZ_SECONDS)
 
 # Needs an idle NVIDIA GPU.
 gpu-check: build

@@ -1,0 +1,35 @@
+//! What is decoded from NATS or from the API can be encoded, and decodes again to the same.
+#![no_main]
+
+use neap_common::api::{LimitsChange, Submission, Update};
+use neap_common::codec::{decode, encode};
+use neap_common::routes::{GatewayReport, Routes};
+use neap_common::wire::{Commands, OutputChunk, OutputRequest, Report};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+fn on_nats<T: Serialize + DeserializeOwned>(bytes: &[u8]) {
+    if let Ok(message) = decode::<T>(bytes) {
+        let encoded = encode(&message);
+        assert_eq!(encode(&decode::<T>(&encoded).unwrap()), encoded);
+    }
+}
+
+fn on_the_api<T: Serialize + DeserializeOwned>(bytes: &[u8]) {
+    if let Ok(request) = serde_json::from_slice::<T>(bytes) {
+        let encoded = serde_json::to_value(&request).unwrap();
+        assert_eq!(serde_json::to_value(T::deserialize(&encoded).unwrap()).unwrap(), encoded);
+    }
+}
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    on_nats::<Commands>(bytes);
+    on_nats::<Report>(bytes);
+    on_nats::<OutputRequest>(bytes);
+    on_nats::<OutputChunk>(bytes);
+    on_nats::<Routes>(bytes);
+    on_nats::<GatewayReport>(bytes);
+    on_the_api::<Submission>(bytes);
+    on_the_api::<Update>(bytes);
+    on_the_api::<LimitsChange>(bytes);
+});
