@@ -1,0 +1,39 @@
+"""What every scenario asks of an installed cluster."""
+
+import shlex
+
+from machines import ADMIN, eventually, expect, expect_equal
+
+SERVER_UNITS = ["neap-nats", "neap-coordinator", "neap-gateway"]
+
+
+class Scenario:
+    HOSTS = ()
+
+    def __init__(self, machines, files):
+        self.machines, self.files = machines, files
+        self.head = machines["head-1"]
+
+    def bring_package(self, *hosts):
+        for host in hosts:
+            self.machines[host].copy(self.files.package, f"/home/{ADMIN}/{self.files.package.name}")
+
+    def await_nodes(self, names):
+        def are_up():
+            expect_equal({node["name"]: node["state"] for node in self.head.json("nodes")}, dict.fromkeys(names, "up"))
+
+        eventually(are_up)
+
+    def await_state(self, job, state):
+        eventually(lambda: expect_equal(self.head.json(f"show {job}")["state"], state))
+
+    def submit(self, user, flags, script):
+        return self.head.run(f"neap submit {flags} -- bash -c {shlex.quote(script)}", user)
+
+    def await_output(self, job, user, phrase):
+        def output():
+            printed = self.head.run(f"neap logs {job}", user)
+            expect(phrase in printed, f"job {job} has not printed {phrase!r}, but:\n{printed}")
+            return printed
+
+        return eventually(output)
