@@ -12,6 +12,7 @@ mod full_disks;
 mod gateway;
 mod gpu_health;
 mod history;
+mod installed;
 mod isolation;
 mod messages;
 mod node_faults;

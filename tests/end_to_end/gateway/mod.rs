@@ -19,7 +19,7 @@ use serde_json::Value;
 use crate::cluster::{Cluster, NEAP, eventually, succeed};
 use crate::site::Site;
 
-fn replica_program() -> PathBuf {
+pub fn replica_program() -> PathBuf {
     let path = Path::new(NEAP).with_file_name("examples/replica");
     assert!(path.exists(), "build the stand-in server first, with `cargo build --example replica` or `make test`");
     path

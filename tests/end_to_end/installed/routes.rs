@@ -1,0 +1,124 @@
+//! Every route, as everyone.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use serde_json::{Value, json};
+
+use super::Installed;
+
+/// The owner's bank is below the manager's. The other user shares the owner's bank, and manages another.
+const POLICY: &str = "
+[[bank]]\nname = 'lab'\nmanagers = ['manager']
+[[bank]]\nname = 'ml'\nparent = 'lab'
+[[bank]]\nname = 'elsewhere'\nmanagers = ['other']
+[[association]]\nuser = 'owner'\nbank = 'ml'
+[[association]]\nuser = 'other'\nbank = 'ml'
+";
+const USERS: [&str; 4] = ["owner", "other", "manager", "ada"];
+
+/// Who is let through, in the order of [`USERS`]. Nobody ever is without a token.
+type Who = [bool; 4];
+const ALL: Who = [true, true, true, true];
+const CONTROL: Who = [true, false, true, true];
+const OWN: Who = [true, false, false, true];
+const ADMIN: Who = [false, false, false, true];
+
+/// The route, the query, the body, and what a reply must hold to count as let through.
+///
+/// `{job}` is a running model of the owner's, `{task}` its task, and `{id}` a token of the owner's.
+const TABLE: &[(&str, &str, &str, Who, &str)] = &[
+    ("GET /v1/status", "", "", ALL, "journal"),
+    ("GET /v1/jobs", "", "", ALL, "owner"),
+    ("GET /v1/jobs/{job}", "", "", ALL, "running"),
+    ("GET /v1/jobs/{job}", "", "", OWN, "the-command"),
+    ("GET /v1/jobs/{job}/why", "", "", ALL, "reasons"),
+    ("GET /v1/tasks/{task}/output", "?wait=true", "", OWN, "the-output"),
+    ("GET /v1/events", "?job={job}", "", CONTROL, "submit"),
+    ("POST /v1/jobs", "", r#"{"command": ["true"]}"#, ALL, "id"),
+    ("POST /v1/jobs", "", r#"{"command": ["true"], "user": "owner"}"#, OWN, "id"),
+    ("POST /v1/jobs/{job}/scale", "", r#"{"max_replicas": 1}"#, CONTROL, "id"),
+    ("POST /v1/jobs/{job}/forecast", "", "{}", OWN, "lacks_room"),
+    ("POST /v1/jobs/{job}/update", "", r#"{"serving": {"public": true}}"#, OWN, "id"),
+    ("POST /v1/jobs/{job}/abort-update", "", "", CONTROL, "no version on trial"),
+    ("POST /v1/jobs/{job}/resume", "", "", CONTROL, "only a paused job"),
+    ("POST /v1/jobs/{job}/pause", "", "", CONTROL, "id"),
+    ("POST /v1/jobs/{job}/cancel", "", "", CONTROL, "id"),
+    ("GET /v1/tokens", "", "", OWN, "{id}"),
+    ("POST /v1/tokens", "", "", ALL, "neap_"),
+    ("POST /v1/tokens", "", r#"{"user": "owner"}"#, OWN, "neap_"),
+    ("DELETE /v1/tokens/{id}", "", "", OWN, "expires_at"),
+    ("GET /v1/gateways", "", "", ALL, "[]"),
+    ("PUT /v1/gateways/{name}", "", "", ADMIN, "credentials"),
+    ("DELETE /v1/gateways/{name}", "", "", ADMIN, ""),
+    ("GET /v1/nodes", "", "", ALL, "n1"),
+    ("PUT /v1/nodes/{target}", "", "", ADMIN, "credentials"),
+    ("POST /v1/nodes/{target}/drain", "", "", ADMIN, "n2"),
+    ("POST /v1/nodes/{target}/undrain", "", "", ADMIN, "n2"),
+    ("DELETE /v1/nodes/{target}", "", "", ADMIN, ""),
+    ("GET /v1/limits", "", "", ALL, "associations"),
+    ("PATCH /v1/limits", "", r#"{"user": "owner", "limits": {"max_gpus": 9}}"#, ADMIN, "max_gpus"),
+    ("GET /v1/policy", "", "", ALL, "managers"),
+    ("PUT /v1/policy", "", POLICY, ADMIN, "applied"),
+    ("GET /v1/backup", "", "", ADMIN, "taken_at"),
+    ("POST /PostJob", "", r#"{"cmd": "true"}"#, ALL, "jobId"),
+    ("POST /PostJob", "", r#"{"cmd": "true", "userName": "owner"}"#, OWN, "jobId"),
+    ("GET /GetJobStatus", "?jobId={job}", "", ALL, "running"),
+    ("POST /ScaleJob", "?jobId={job}&maxgpu=1", "", CONTROL, "Success"),
+    ("POST /ScaleJob", "", "jobId={job}&maxgpu=1", CONTROL, "Success"),
+    ("GET /ResumeJob", "?jobId={job}", "", CONTROL, "only a paused job"),
+    ("GET /PauseJob", "?jobId={job}", "", CONTROL, "Success"),
+    ("GET /KillJob", "?jobId={job}", "", CONTROL, "Success"),
+];
+
+#[test]
+fn every_route_lets_in_only_those_it_should() {
+    let tried: BTreeSet<String> = TABLE.iter().map(|row| row.0.to_owned()).collect();
+    assert_eq!(tried, neap_coordinator::route_names().into_iter().collect(), "the table must have every route");
+
+    let mut site = Installed::running(1);
+    site.add_node("n2");
+    site.neap("drain n2");
+    fs::write(site.path("policy.toml"), POLICY).unwrap();
+    site.neap("policy apply policy.toml");
+    let tokens = USERS.map(|user| site.token_of(user));
+    let as_owner = |request: &str, body: &str| site.api(&tokens[0], request, body).1;
+    let serve = || {
+        let command = ["sh", "-c", "echo the-output; exec sleep 600", "the-command"];
+        let job = as_owner("POST /v1/jobs", &json!({"kind": "inference", "name": "m", "command": command}).to_string());
+        site.expect(&job["id"].to_string(), json!({"state": "running"}))
+    };
+    let (mut job, mut id) = (serve(), Value::Null);
+    for &(route, query, body, who, proof) in TABLE {
+        let nobody = [("nobody", "", false), ("a stranger", "neap_0123456789abcdef", false)];
+        let users = (0..4).map(|at| (USERS[at], tokens[at].as_str(), who[at]));
+        for (user, token, is_allowed) in nobody.into_iter().chain(users) {
+            if route.contains("tokens") && !site.neap("token list").contains(id.as_str().unwrap_or("no id")) {
+                id = as_owner("POST /v1/tokens", "")["id"].clone();
+            }
+            let fill = |text: &str| {
+                let text =
+                    text.replace("{job}", &job["id"].to_string()).replace("{task}", &job["tasks"][0]["id"].to_string());
+                text.replace("{id}", id.as_str().unwrap_or_default()).replace("{target}", "n2").replace("{name}", "g1")
+            };
+            let record = || site.api(&tokens[3], "GET /v1/events?limit=1000", "").1.as_array().unwrap().len();
+            let before = record();
+            let (status, reply) = site.https(7410, token, &fill(&format!("{route}{query}")), &fill(body));
+            let is_through = if proof.is_empty() {
+                status == 204
+            } else {
+                reply.contains(&fill(proof)) && status != 403 && status != 401
+            };
+            assert_eq!(is_through, is_allowed, "{route} as {user}: {status} {reply}");
+            assert_eq!(status == 401, !USERS.contains(&user), "{route} as {user}: {status} {reply}");
+            assert!(is_allowed || record() == before, "{route} as {user} was refused, and did something");
+            let has_stopped = !matches!(as_owner(&fill("GET /v1/jobs/{job}"), "")["state"].as_str(), Some("running"));
+            assert!(is_allowed || !has_stopped, "{route} as {user} stopped the job");
+            if has_stopped {
+                as_owner(&fill("POST /v1/jobs/{job}/cancel"), "");
+                site.expect(&job["id"].to_string(), json!({"state": "cancelled"}));
+                job = serve();
+            }
+        }
+    }
+}
