@@ -1,5 +1,7 @@
 //! Jobs that run as their users. These need root, and use accounts that every system has.
 
+mod units;
+
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::CommandExt;

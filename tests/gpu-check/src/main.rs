@@ -1,6 +1,9 @@
 //! Checks neap against real hardware. It needs `neap` and `nats-server` beside it, `nvidia-smi`, and one idle GPU.
+//!
+//! `gpu-check filter` checks only the device filter.
 
 mod cuda;
+mod filter;
 
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
@@ -12,9 +15,17 @@ use cuda::HELD_MIB;
 use serde_json::Value;
 
 fn main() -> Result<()> {
-    if std::env::args().nth(1).as_deref() == Some("hold") {
-        return cuda::hold();
-    }
+    let is_complete = match std::env::args().nth(1).as_deref() {
+        Some("hold") => return cuda::hold(),
+        Some("list") => return cuda::list(),
+        Some("filter") => filter::check()?,
+        _ => check_unconfined().and_then(|()| filter::check())?,
+    };
+    println!("\ngpu-check passed{}", if is_complete { "" } else { ", but for what was NOT CHECKED" });
+    Ok(())
+}
+
+fn check_unconfined() -> Result<()> {
     let listed = smi(&["--query-gpu=index,uuid,name,memory.total"]).context("NOT CHECKED: this needs an NVIDIA GPU")?;
     let cluster = Cluster::start()?;
     println!("{}\n", cluster.neap(&["nodes", "--gpus"])?);
@@ -30,9 +41,7 @@ fn main() -> Result<()> {
     let uuid = word(&chosen["uuid"]);
     let idle = used_mib(uuid)?;
     let holder = occupy(&cluster, uuid, idle)?;
-    preempt(&cluster, uuid, idle, &holder)?;
-    println!("\ngpu-check passed");
-    Ok(())
+    preempt(&cluster, uuid, idle, &holder)
 }
 
 fn compare_discovery(gpus: &[Value], listed: &str) -> Result<()> {
@@ -82,17 +91,18 @@ fn preempt(cluster: &Cluster, uuid: &str, idle: u64, holder: &str) -> Result<()>
 
 struct Cluster {
     binary: PathBuf,
+    /// Before the folder, so that it is dropped first.
+    up: Service,
     folder: tempfile::TempDir,
-    up: Child,
 }
 
 impl Cluster {
     fn start() -> Result<Self> {
         let (binary, folder) = (std::env::current_exe()?.with_file_name("neap"), tempfile::tempdir()?);
         let up = Command::new(&binary).args(["up", "--dir"]).arg(folder.path()).stdout(Stdio::piped()).spawn();
-        let mut cluster = Self { up: up.context("cannot start neap; run `make gpu-check`")?, binary, folder };
+        let mut cluster = Self { up: Service(up.context("cannot start neap; run `make gpu-check`")?), binary, folder };
         let mut line = String::new();
-        BufReader::new(cluster.up.stdout.take().context("no pipe")?).read_line(&mut line)?;
+        BufReader::new(cluster.up.0.stdout.take().context("no pipe")?).read_line(&mut line)?;
         ensure!(line.starts_with("ready"), "neap up did not start");
         Ok(cluster)
     }
@@ -114,10 +124,13 @@ impl Cluster {
     }
 }
 
-impl Drop for Cluster {
+/// Gets SIGTERM when it is dropped, and so stops its jobs.
+struct Service(Child);
+
+impl Drop for Service {
     fn drop(&mut self) {
-        let _ = Command::new("sh").args(["-c", &format!("kill {}", self.up.id())]).status();
-        let _ = self.up.wait();
+        let _ = Command::new("sh").args(["-c", &format!("kill {}", self.0.id())]).status();
+        let _ = self.0.wait();
     }
 }
 

@@ -1,0 +1,139 @@
+//! Tasks in transient units. These need a host that runs systemd; `run-booted`, beside this file, makes one.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::Command;
+
+use nix::sys::signal::Signal;
+use nix::sys::stat::{Mode, SFlag, makedev, mknod};
+use serde_json::json;
+
+use super::{id, join_with_driver, shared_site};
+use crate::cluster::{NEAP, assert_fails, eventually, idle, is_alive, not_run, signal, succeed, until_exists};
+use crate::site::Site;
+
+fn confining_site() -> Option<Site> {
+    if !Path::new("/run/systemd/system").exists() {
+        not_run("needs systemd; try tests/end_to_end/isolation/run-booted");
+        return None;
+    }
+    shared_site("")
+}
+
+fn enforces(site: &Site, what: &str) -> bool {
+    let is_enforced = !site.json("nodes")[0]["unenforced"].as_array().unwrap().contains(&json!(what));
+    if !is_enforced {
+        assert!(site.read("n1.log").contains("systemd lacks the cgroup controllers"));
+        not_run(&format!("needs a kernel that lets systemd enforce {what}"));
+    }
+    is_enforced
+}
+
+fn systemctl(site: &Site, words: &[&str]) -> String {
+    let mut command = Command::new("systemctl");
+    command.args(words).args([
+        "--all",
+        "--plain",
+        "--no-legend",
+        &format!("neap-*-{}.service", &site.read("n1/folder")[..8]),
+    ]);
+    succeed(command)
+}
+
+#[track_caller]
+fn expect_no_unit(site: &Site) {
+    eventually(|| Some(systemctl(site, &["list-units"])).filter(|units| !units.is_empty()).map_or(Ok(()), Err));
+}
+
+#[test]
+fn a_task_can_open_only_its_own_gpus_and_counts_them_from_zero() {
+    let Some(mut site) = confining_site() else { return };
+    // Numbers that no real GPU has. The folder is in /dev, since /tmp may be mounted without devices.
+    let devices = tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o755)).tempdir_in("/dev").unwrap();
+    for minor in [200, 201, 202] {
+        let path = devices.path().join(minor.to_string());
+        mknod(&path, SFlag::S_IFCHR, Mode::empty(), makedev(195, minor)).unwrap();
+        fs::set_permissions(path, fs::Permissions::from_mode(0o666)).unwrap();
+    }
+    join_with_driver(&mut site, "GPU-a minor=202\nGPU-b minor=200\nGPU-c minor=201");
+    if !enforces(&site, "GPUs") {
+        return;
+    }
+    let refused = format!("cd {}; LC_ALL=C cat * 2>&1 | grep 'not permitted' | tr -dc 0-9", devices.path().display());
+    let look = format!("echo $CUDA_VISIBLE_DEVICES $NEAP_GPU_UUIDS $({refused})");
+    site.neap("drain n1:0");
+    assert_eq!(site.script("run -g 2 -c 1 --user nobody", &look), "0,1 GPU-b,GPU-c 202");
+    site.neap("drain n1:1");
+    assert_eq!(site.script("run -g 1 --user nobody", &look), "0 GPU-c 200202");
+    assert_eq!(site.script("run --user nobody", &look), "200201202");
+    expect_no_unit(&site);
+}
+
+#[test]
+fn a_unit_outlives_the_agent_and_its_binary_and_leaves_nothing() {
+    let Some(mut site) = confining_site() else { return };
+    let install = |site: &Site| {
+        fs::copy(NEAP, site.path("neap.new"))
+            .and_then(|_| fs::rename(site.path("neap.new"), site.path("neap")))
+            .unwrap()
+    };
+    install(&site);
+    let mut agent = Command::new(site.path("neap"));
+    agent.arg("agent");
+    site.start_as("n1", agent);
+    site.expect_node("n1", "ready", "");
+    install(&site);
+    let daemon = "(env -i setsid sh -c 'trap \"\" TERM; echo $$ >> daemon; exec sleep 600' &)";
+    let job = site.script("submit --user daemon", &format!("{daemon}; id > id; {}; exit 7", until_exists("go")));
+    let daemon = site.pids("daemon", 1)[0];
+    assert!(systemctl(&site, &["list-units"]).starts_with("neap-job-1-task-1-"));
+    site.kill("n1");
+    site.join("n1");
+    fs::write(site.path("go"), "").unwrap();
+    site.expect(&job, json!({"state": "failed", "exit_code": 7, "attempt": 1}));
+    assert_eq!((site.read("id").trim(), is_alive(daemon)), (id("daemon").as_str(), false));
+    assert_fails(site.attempt("run --user no-such-one -- true"), 1, &["has no user no-such-one"]);
+    assert_fails(site.attempt("run --user daemon -- /no/such/program"), 127, &["No such file or directory"]);
+    expect_no_unit(&site);
+}
+
+#[test]
+fn a_unit_that_is_stopped_gives_its_job_back_and_one_whose_shim_is_killed_fails() {
+    let Some(mut site) = confining_site() else { return };
+    site.join("n1");
+    let script = format!("trap '' HUP; echo $PPID >> shims; exec env -i sh -c '{}'", idle("pids"));
+    let job = site.script("submit --user nobody", &script);
+    site.pids("pids", 1);
+    systemctl(&site, &["stop"]);
+    let pids = site.pids("pids", 2);
+    signal(site.pids("shims", 2)[1], Signal::SIGKILL);
+    assert_fails(site.attempt(&format!("wait {job}")), 1, &["its shim was killed"]);
+    assert!(!pids.into_iter().any(is_alive));
+    expect_no_unit(&site);
+}
+
+#[test]
+fn running_out_of_memory_is_reported_as_such() {
+    let Some(mut site) = confining_site() else { return };
+    site.join("n1");
+    if !enforces(&site, "memory") {
+        return;
+    }
+    let take =
+        |size| site.with_script("run -m 64M --user nobody", format!("head -c {size} /dev/zero | tail > /dev/null"));
+    succeed(take("32M"));
+    assert_fails(take("200M").output().unwrap(), 137, &["it ran out of memory, with a limit of 64M"]);
+    let killed = site.with_script("run -m 64M --user nobody", "kill -KILL $$").output().unwrap();
+    assert_fails(killed, 137, &["killed by SIGKILL"]);
+    expect_no_unit(&site);
+}
+
+#[test]
+fn a_task_cannot_widen_its_cores() {
+    let Some(mut site) = confining_site() else { return };
+    site.join("n1");
+    if enforces(&site, "cores") {
+        assert_eq!(site.script("run -c 1 --user nobody", "taskset -c 0-255 nproc"), "1");
+    }
+}
