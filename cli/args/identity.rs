@@ -27,7 +27,7 @@ pub enum TokenCommand {
     /// List your tokens, or for an administrator, everyone's
     #[command(after_help = "Example:\n  neap token list")]
     List,
-    /// End tokens at once
+    /// End tokens at once, and those that were made with them
     #[command(after_help = "Example:\n  neap token revoke 3f9a6c01d2e4")]
     Revoke {
         /// Ids from `neap token list`, or the tokens themselves

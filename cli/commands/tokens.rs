@@ -26,14 +26,17 @@ pub(super) async fn run(context: &Context, command: TokenCommand) -> Result<()> 
             let request = TokenRequest { user, name, expires, models_only };
             let new: NewToken = context.client.send(Method::POST, "/v1/tokens", &request).await?;
             context.show(&new, |NewToken { token, view }| {
-                let TokenView { id, user, expires_at, .. } = view;
+                let TokenView { id, user, expires_at, made_with, .. } = view;
                 print::note(format!("token {id} is {user}'s until {expires_at}, and is shown only this once"));
+                if let Some(parent) = made_with {
+                    print::note(format!("it ends with your token {parent}; one made on a server's socket would not"));
+                }
                 print::line(token)
             })
         }
         TokenCommand::List => {
             let tokens: Vec<TokenView> = context.client.get("/v1/tokens").await?;
-            let headings = ["ID", "USER", "NAME", "OPENS", "CREATED", "EXPIRES"];
+            let headings = ["ID", "USER", "NAME", "OPENS", "MADE WITH", "CREATED", "EXPIRES"];
             context.show(&tokens, |tokens| print::table(&headings, tokens.iter().cloned().map(row)))
         }
         TokenCommand::Revoke { ids } => {
@@ -43,7 +46,7 @@ pub(super) async fn run(context: &Context, command: TokenCommand) -> Result<()> 
                 let id = if given.len() > hash.id().len() { hash.id() } else { &given };
                 let path = format!("/v1/tokens/{}", segment(id));
                 revoked.push(context.client.send(Method::DELETE, &path, &()).await.context(id.to_owned())?);
-                print::note(format!("token {id} is revoked"));
+                print::note(format!("token {id} is revoked, with any that were made with it"));
             }
             context.show(&revoked, |_| Ok(()))
         }
@@ -53,7 +56,7 @@ pub(super) async fn run(context: &Context, command: TokenCommand) -> Result<()> 
 fn row(token: TokenView) -> Vec<String> {
     let opens = if token.models_only { "models" } else { "all" }.to_owned();
     let expires = token.expires_at + if token.expired { " (expired)" } else { "" };
-    vec![token.id, token.user, or_dash(token.name), opens, token.created_at, expires]
+    vec![token.id, token.user, or_dash(token.name), opens, or_dash(token.made_with), token.created_at, expires]
 }
 
 pub async fn login(url: String, json: bool) -> Result<()> {

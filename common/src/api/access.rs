@@ -21,6 +21,8 @@ pub struct TokenView {
     pub name: Option<String>,
     /// It opens its user's models at the gateways, and not the API.
     pub models_only: bool,
+    /// The id of the token that it ends with.
+    pub made_with: Option<String>,
     pub created_at: String,
     pub expires_at: String,
     pub expired: bool,

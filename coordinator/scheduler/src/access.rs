@@ -31,6 +31,10 @@ impl State {
         self.access.acts.iter()
     }
 
+    pub fn earliest_act(&self) -> Option<Time> {
+        self.access.earliest_act
+    }
+
     pub fn wall_time(&self) -> Time {
         self.moment().wall
     }
@@ -48,6 +52,9 @@ impl State {
 
 impl Scheduler {
     pub fn create_token(&mut self, hash: TokenHash, token: Token) -> Result<(), Refusal> {
+        if token.parent.as_ref().is_some_and(|parent| self.state.tokens().keys().all(|hash| hash.id() != parent)) {
+            return Err(Refusal::Forbidden("your token has just been revoked; `neap login` with another".to_owned()));
+        }
         let (expired, live): (BTreeMap<_, _>, BTreeMap<_, _>) =
             self.state.model_tokens(&token.user).into_iter().partition(|&(_, end)| end <= token.created_at);
         if live.len() >= MOST_TOKENS {
@@ -61,7 +68,19 @@ impl Scheduler {
         Ok(())
     }
 
-    pub fn remove_token(&mut self, hash: TokenHash) {
+    /// Also those made with it, or a thief would only have to make another. Returns how many of those there were.
+    pub fn revoke_token(&mut self, hash: TokenHash) -> usize {
+        let (mut doomed, mut count) = (vec![hash], 0);
+        while let Some(hash) = doomed.pop() {
+            let children = self.state.tokens().iter().filter(|(_, token)| token.parent.as_deref() == Some(hash.id()));
+            doomed.extend(children.map(|(child, _)| child.clone()));
+            self.remove_token(hash);
+            count += 1;
+        }
+        count - 1
+    }
+
+    fn remove_token(&mut self, hash: TokenHash) {
         self.emit(Event::Access(AccessEvent::TokenRemoved { hash }));
     }
 

@@ -117,9 +117,9 @@ impl Caller {
         Ok(user.to_owned())
     }
 
-    /// Or a stolen token could be made to last for ever.
-    pub fn latest_expiry(&self) -> Time {
-        self.token.as_ref().map_or(Time(u64::MAX), |&(_, expiry)| expiry)
+    /// The caller's token, unless it is `token_file`'s. A new one ends with it, or a stolen one could last for ever.
+    pub fn parent_token(&self) -> Option<(String, Time)> {
+        self.token.clone().filter(|&(_, expiry)| expiry < Time(u64::MAX))
     }
 
     fn require_administrator(&self, action: &str) -> Result<(), Refusal> {

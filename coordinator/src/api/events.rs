@@ -47,10 +47,10 @@ pub async fn list(
     let limit = limit.ok_or_else(|| ApiError::invalid(format!("the limit may be at most {MOST_EVENTS}")))?;
     let read = api.engine.read(|stored| {
         let state = stored.scheduler.state();
-        Ok((state.acts().cloned().collect::<Vec<_>>(), state.policy().clone(), state.wall_time()))
+        Ok((state.acts().cloned().collect::<Vec<_>>(), state.policy().clone(), state.wall_time(), state.earliest_act()))
     });
-    let (recent, policy, now) = read.await?;
-    let start = Time(now.0.saturating_sub(since.as_millis() as u64));
+    let (recent, policy, now, earliest) = read.await?;
+    let start = Time(now.0.saturating_sub(since.as_millis() as u64)).max(earliest.unwrap_or(now));
     let wanted = |act: Act| {
         let is_asked = user.as_ref().is_none_or(|user| *user == act.user)
             && job.is_none_or(|job| act.job.as_ref().is_some_and(|(own, _)| *own == job));

@@ -29,7 +29,9 @@ pub async fn create(State(api): Shared, Extension(caller): Extension<Caller>, bo
     }
     let (secret, now) = (token::generate(api.identities.pin.as_deref()), Time::now());
     let hash = TokenHash::of(secret.as_bytes());
-    let token = Token { user, name, models_only, created_at: now, expires_at: caller.latest_expiry().min(now + life) };
+    let (parent, parent_expiry) = caller.parent_token().unzip();
+    let expires_at = parent_expiry.into_iter().fold(now + life, Time::min);
+    let token = Token { user, name, models_only, parent, created_at: now, expires_at };
     let view = view(&hash, &token);
     let act = caller.did("token-create", format!("{} for {}, until {}", view.id, view.user, view.expires_at));
     let create =
@@ -55,8 +57,11 @@ pub async fn revoke(
         let found = tokens.find(|(hash, token)| hash.id() == id && caller.may_act_as(&token.user));
         let unknown = || Refusal::Unknown("you have no token with this id; `neap token list` gives the ids".to_owned());
         let (hash, view) = found.map(|(hash, token)| (hash.clone(), view(hash, token))).ok_or_else(unknown)?;
-        scheduler.remove_token(hash);
-        scheduler.record(caller.did("token-revoke", format!("{id} of {}", view.user)));
+        let others = match scheduler.revoke_token(hash) {
+            0 => String::new(),
+            count => format!(", and {count} made with it"),
+        };
+        scheduler.record(caller.did("token-revoke", format!("{id} of {}{others}", view.user)));
         Ok(view)
     };
     Ok(Json(api.engine.change(revoke, |_, view| Ok(view)).await?))
@@ -68,6 +73,7 @@ fn view(hash: &TokenHash, token: &Token) -> TokenView {
         user: token.user.clone(),
         name: token.name.clone(),
         models_only: token.models_only,
+        made_with: token.parent.clone(),
         created_at: token.created_at.rfc3339(),
         expires_at: token.expires_at.rfc3339(),
         expired: token.expires_at <= Time::now(),

@@ -52,6 +52,12 @@ fn a_token_expires_and_cannot_make_one_that_outlasts_it() {
     let parent = site.json("token create --user alice --expires 1h");
     let (_, child) = site.api(parent["token"].as_str().unwrap(), "POST /v1/tokens", r#"{"expires": "10y"}"#);
     assert_eq!((&child["user"], &child["expires_at"]), (&json!("alice"), &parent["expires_at"]));
+    let (_, grandchild) = site.api(child["token"].as_str().unwrap(), "POST /v1/tokens", "");
+    let sibling = site.json("token create --user alice");
+    site.neap(&format!("token revoke {}", parent["id"].as_str().unwrap()));
+    let status = |token: &Value| site.api(token["token"].as_str().unwrap(), "GET /v1/jobs", "").0;
+    assert_eq!([&parent, &child, &grandchild, &sibling].map(status), [401, 401, 401, 200]);
+    assert!(site.neap("events").contains("of alice, and 2 made with it"));
 
     let brief = site.neap("token create --user ada --expires 1s");
     let refusal =

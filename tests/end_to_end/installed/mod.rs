@@ -135,7 +135,9 @@ impl Installed {
     fn https(&self, port: u16, token: &str, request: &str, body: &str) -> (u16, String) {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(tls::read_certificates(&self.path("s1/ca.pem")).unwrap());
-        let config = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+        let config =
+            ClientConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions().unwrap();
+        let config = config.with_root_certificates(roots).with_no_client_auth();
         let connection = ClientConnection::new(Arc::new(config), self.addresses[0].into()).unwrap();
         let socket = eventually(|| TcpStream::connect((self.addresses[0], port)).map_err(|error| error.to_string()));
         socket.set_nodelay(true).unwrap();

@@ -21,6 +21,8 @@ pub struct Access {
     /// Those that are not yet in the archive, oldest first.
     pub acts: VecDeque<Act>,
     pub last_act: u64,
+    /// Where a search of the archive can stop.
+    pub earliest_act: Option<Time>,
 }
 
 pub type Tokens = BTreeMap<TokenHash, Token>;
@@ -31,6 +33,8 @@ pub struct Token {
     pub user: String,
     pub name: Option<String>,
     pub models_only: bool,
+    /// The id of the token that it was made with, and ends with.
+    pub parent: Option<String>,
     pub created_at: Time,
     pub expires_at: Time,
 }
@@ -92,6 +96,7 @@ impl State {
             }
             AccessEvent::Acted(act) => {
                 access.last_act = act.number;
+                access.earliest_act = Some(access.earliest_act.unwrap_or(act.at).min(act.at));
                 access.acts.push_back(act.clone());
             }
             AccessEvent::ActsArchived { through } => access.acts.retain(|act| act.number > *through),
