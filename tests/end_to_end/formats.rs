@@ -17,8 +17,10 @@ use crate::site::{Site, holds};
 const FIXTURES: [&str; 2] = ["1", "2"];
 /// A cluster with a gateway, stopped in the middle of a rollout.
 const SERVING: &str = "3";
+/// A cluster from `neap init`, with tokens, a revoked key and events. `installed::setup` opens its configuration.
+pub const INSTALLED: &str = "4";
 
-fn fixture(number: &str, name: &str) -> PathBuf {
+pub fn fixture(number: &str, name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats").join(number).join(name)
 }
 
@@ -46,6 +48,11 @@ fn includes(new: &Value, old: &Value) -> bool {
     }
 }
 
+fn give_n1_the_agents_folder(site: &Site, number: &str) {
+    let copy = Command::new("cp").arg("-R").args([fixture(number, "agent"), site.path("n1")]).status();
+    assert!(copy.unwrap().success());
+}
+
 #[track_caller]
 fn assert_has_the_jobs(site: &Site, number: &str) {
     let (jobs, recorded) = (site.json("jobs --all"), fs::read(fixture(number, "jobs.json")).unwrap());
@@ -66,9 +73,7 @@ fn stored_journals_snapshots_archives_and_agent_records_open() {
         }
         assert_has_the_jobs(&site, number);
 
-        assert!(
-            Command::new("cp").arg("-R").args([fixture(number, "agent"), site.path("n1")]).status().unwrap().success()
-        );
+        give_n1_the_agents_folder(&site, number);
         site.join("n1");
         site.expect("9", json!({"name": "ending", "state": "failed", "exit_code": 7}));
         site.expect("10", json!({"name": "held", "state": "succeeded"}));
@@ -95,11 +100,39 @@ fn a_stored_rollout_opens_from_its_journal_and_from_its_backup() {
         site.expect_leader();
         assert!(includes(&site.json("show model"), &recorded), "{}", site.json("show model"));
         if !is_restored {
-            let copy = Command::new("cp").arg("-R").args([fixture(SERVING, "agent"), site.path("n1")]).status();
-            assert!(copy.unwrap().success());
+            give_n1_the_agents_folder(&site, SERVING);
             site.start("n1");
             site.await_text("n1.log", "with 2 tasks adopted");
         }
+    }
+}
+
+#[test]
+fn stored_tokens_and_events_open_from_the_journal_and_from_a_backup() {
+    assert!(messages(INSTALLED, "journal").iter().any(|entry| holds(entry, "through")), "it has no snapshot");
+    for is_restored in [false, true] {
+        let mut site = Site::new(1, "");
+        if is_restored {
+            fs::copy(fixture(INSTALLED, "backup"), site.path("saved")).unwrap();
+            site.neap("restore saved --config c1.toml");
+        } else {
+            site.replace_entries((1..).zip(messages(INSTALLED, "journal")).collect());
+        }
+        site.start("c1");
+        site.expect_leader();
+        for page in messages(INSTALLED, "archive").into_iter().filter(|_| !is_restored) {
+            let subject = format!("neap-archive.{}", codec::decode::<Value>(&page).unwrap()["shelf"]);
+            site.with_journal(async |nats, _| nats.publish(subject, page).await.unwrap().await.unwrap());
+        }
+        assert_has_the_jobs(&site, INSTALLED);
+        for (line, file) in [("token list", "tokens.json"), ("events --since 36000d", "events.json")] {
+            let (shown, recorded) = (site.json(line), fs::read(fixture(INSTALLED, file)).unwrap());
+            assert!(includes(&shown, &serde_json::from_slice(&recorded).unwrap()), "{shown}");
+        }
+        give_n1_the_agents_folder(&site, INSTALLED);
+        site.join("n1");
+        site.expect("2", json!({"name": "ending", "state": "failed", "exit_code": 7}));
+        assert_eq!(site.neap("logs 1"), "hello");
     }
 }
 
@@ -122,7 +155,7 @@ fn messages_keep_every_field_that_an_older_service_reads() {
             assert!(includes(&codec::decode(&new).unwrap(), &codec::decode(&old).unwrap()));
         }
     }
-    for number in FIXTURES.into_iter().chain([SERVING]) {
+    for number in FIXTURES.into_iter().chain([SERVING, INSTALLED]) {
         check::<Commands>(messages(number, "commands"));
         check::<Report>(messages(number, "reports"));
     }

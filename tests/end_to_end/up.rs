@@ -83,13 +83,13 @@ fn the_folder_is_private_and_takes_one_up() {
 fn an_absent_or_old_nats_server_is_named_with_the_remedy() {
     let cluster = Cluster::unstarted();
     let up_with = |server| cluster.up_command("").env("NEAP_NATS_SERVER", cluster.path(server)).output().unwrap();
-    assert_fails(up_with("absent"), 1, &["absent", "No such file", "make build"]);
+    assert_fails(up_with("absent"), 1, &["absent", "No such file", "neap get-nats-server"]);
     // Written by a child: a file that this process had open for writing could be busy in another test's fork.
     let write = "printf '#!/bin/sh\\necho nats-server: v2.9.10\\n' > old && chmod +x old";
     assert!(
         std::process::Command::new("sh").args(["-c", write]).current_dir(&cluster.folder).status().unwrap().success()
     );
-    assert_fails(up_with("old"), 1, &["2.9.10 is too old", "2.10.23", "make build"]);
+    assert_fails(up_with("old"), 1, &["2.9.10 is too old", "2.10.23", "neap get-nats-server"]);
 }
 
 #[test]

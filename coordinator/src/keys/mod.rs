@@ -136,6 +136,9 @@ mod tests {
         let first = keys.public_key(&node, &BTreeSet::new());
         let second = keys.public_key(&node, &[first.clone()].into());
         let all = [keys.operator().public_key(), keys.account().public_key(), first, second];
-        assert_eq!(all.map(|key| key[..12].to_owned()), ["OCOPFZUU4EGR", "ADYZ6EWBCX5D", "UBHXHFIMGSD2", "UDOP43YOTMIK"]);
+        assert_eq!(
+            all.map(|key| key[..12].to_owned()),
+            ["OCOPFZUU4EGR", "ADYZ6EWBCX5D", "UBHXHFIMGSD2", "UDOP43YOTMIK"]
+        );
     }
 }

@@ -3,9 +3,11 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use super::Installed;
-use crate::cluster::{Cluster, assert_fails, idle, is_alive, succeed, text};
+use crate::cluster::{Cluster, assert_fails, eventually, idle, is_alive, succeed, text};
+use crate::formats::{INSTALLED, fixture};
 
 fn files_in(folder: &Path) -> Vec<PathBuf> {
     let inside = |path: PathBuf| if path.is_dir() { files_in(&path) } else { vec![path] };
@@ -89,4 +91,37 @@ fn every_key_can_be_replaced_while_jobs_run() {
     assert!(is_alive(task));
     site.expect("1", serde_json::json!({"state": "running", "attempt": 1}));
     assert_fails(site.attempt_with(&token, "jobs"), 3, &["cannot trust"]);
+}
+
+#[tokio::test]
+async fn a_stored_setup_works_with_its_keys_its_token_and_its_revocation() {
+    let mut site = Installed::set_up(1);
+    fs::remove_dir_all(site.path("s1")).unwrap();
+    let mut unpack = Command::new("tar");
+    unpack.arg("-xzf").arg(fixture(INSTALLED, "setup.tar.gz")).arg("-C").arg(site.folder.path());
+    succeed(unpack);
+    for file in files_in(site.folder.path()) {
+        let moved = fs::read_to_string(&file).unwrap().replace("/tmp/recorded", site.folder.path().to_str().unwrap());
+        fs::write(file, moved.replace("127.0.4.4", &site.addresses[0].to_string())).unwrap();
+    }
+    // The certificates are for another address, and will expire. The coordinator's key must stay the stored one.
+    let key = site.read("s1/coordinator/nats.creds");
+    site.neap("init --dir s1 --renew");
+    fs::write(site.path("s1/coordinator/nats.creds"), key).unwrap();
+    fs::copy(fixture(INSTALLED, "backup"), site.path("saved")).unwrap();
+    site.start("s1/nats");
+    site.neap("restore saved --config s1/coordinator.toml");
+    ["s1/coordinator", "s1/gateway"].iter().for_each(|service| site.start(service));
+    site.await_success("jobs");
+
+    let mut at_home = site.command("token list");
+    at_home.env_remove("NEAP_URL").env("XDG_CONFIG_HOME", site.path("home"));
+    assert!(succeed(at_home).contains("laptop"));
+    ["n1", "n2"].iter().for_each(|node| drop(site.neap(&format!("join {node}.neap --dir {node}"))));
+    assert!(site.nats(0, &site.read("n1/agent/nats.creds")).await.is_ok());
+    eventually(|| {
+        let said = text(&site.attempt("doctor --dir n2").stdout);
+        said.contains("revoked").then_some(()).ok_or(said)
+    });
+    eventually(|| Some(site.json("gateways")).filter(|all| all[0].is_object()).ok_or("no gateway".to_owned()));
 }
