@@ -27,10 +27,11 @@ test-llama: build
 	tests/llama/run
 
 # Needs root on Debian, mmdebstrap, iproute2 and Python 3.10 or later.
-test-systemd: deb nats-server-current
+test-systemd: deb nats-server nats-server-current
 	cargo build --release --locked --package nvml-stand-in
 	python3 -B tests/systemd/main.py target/release/neap target/deb/neap_*.deb "$(NATS_SERVER)-current" \
 		target/release/libnvml_stand_in.so
+	tests/end_to_end/isolation/run-booted
 
 # Needs wrk and nginx.
 bench-gateway: build
@@ -42,7 +43,8 @@ lint:
 	cargo fmt --all --check
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
-	shellcheck scripts/* packaging/postinst packaging/prerm packaging/postrm .ci/run tests/llama/run
+	shellcheck scripts/* packaging/postinst packaging/prerm packaging/postrm .ci/run tests/llama/run \
+		tests/end_to_end/isolation/run-booted
 	ruff check tests
 	ruff format --check tests
 	scripts/verify-units

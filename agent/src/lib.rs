@@ -22,7 +22,7 @@ mod tasks;
 mod watcher;
 
 pub use config::{Config, RunAs, Simulated, default_name};
-pub use discovery::AWAITING_DRIVER;
+pub use discovery::{AWAITING_DRIVER, count_gpus};
 pub use lease::Lease;
 pub use node::{Condition, Host, Memory, Node};
 pub use reconcile::KnownTask;

@@ -3,6 +3,8 @@
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use anyhow::{Result, bail};
+use nvml_wrapper::Nvml;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::nvml::{self, Probe};
@@ -41,5 +43,17 @@ impl Driver {
         let Some(probe) = self.probes.recv().await else { return std::future::pending().await };
         self.last_answer = Instant::now();
         probe
+    }
+}
+
+/// Asks once, on a thread that is left behind if the driver hangs. `None` means that there is no driver.
+pub async fn count_gpus() -> Result<Option<u32>> {
+    let (sender, answer) = tokio::sync::oneshot::channel();
+    std::thread::spawn(move || sender.send(Nvml::init().and_then(|nvml| nvml.device_count())));
+    match tokio::time::timeout(PROBE_PATIENCE, answer).await {
+        Ok(Ok(Ok(count))) => Ok(Some(count)),
+        Ok(Ok(Err(error))) if nvml::is_driver_absent(&error) => Ok(None),
+        Ok(Ok(Err(error))) => bail!("NVML fails ({error}); try `nvidia-smi`, or reboot"),
+        _ => bail!("the driver does not answer; see `dmesg`, and reboot"),
     }
 }

@@ -12,13 +12,13 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use driver::Driver;
+pub use driver::count_gpus;
 use neap_common::hardware::{Gpu, GpuActivity, GpuCondition, GpuProcess, Hardware, MOST_GPUS_PER_NODE, ProcessOwner};
 use neap_common::ids::NodeName;
 use neap_common::text::counted;
 use neap_common::units::format_size;
 pub use nvml::SeenGpu;
-use nvml::{Origin, Probe, SeenProcess};
-use nvml_wrapper::error::NvmlError;
+use nvml::{Origin, Probe, SeenProcess, is_driver_absent};
 use roster::Roster;
 use xids::Severity;
 
@@ -171,9 +171,7 @@ impl Discovery {
                 });
                 (Some(gpus), note)
             }
-            Err(NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound | NvmlError::DriverNotLoaded)
-                if !self.roster.has_gpus() =>
-            {
+            Err(error) if is_driver_absent(&error) && !self.roster.has_gpus() => {
                 (Some(Vec::new()), Some("no NVIDIA driver was found, so this is a CPU node".to_owned()))
             }
             Err(error) => (

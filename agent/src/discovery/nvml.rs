@@ -74,6 +74,10 @@ pub fn keep_probing(store: &Store, mut deliver: impl FnMut(Probe) -> bool) {
     }
 }
 
+pub fn is_driver_absent(error: &NvmlError) -> bool {
+    matches!(error, NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound | NvmlError::DriverNotLoaded)
+}
+
 struct Session<'a> {
     nvml: &'a Nvml,
     store: &'a Store,

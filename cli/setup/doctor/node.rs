@@ -1,16 +1,11 @@
 //! Whether a node can find its GPUs, and confine its tasks.
 
 use std::fs;
-use std::time::Duration;
 
 use neap_agent::Config;
 use neap_common::text::counted;
-use nvml_wrapper::Nvml;
-use nvml_wrapper::error::NvmlError;
 
 use super::{Findings, Verdict, is_booted};
-
-const DRIVER_PATIENCE: Duration = Duration::from_secs(20);
 
 impl Findings {
     pub(super) async fn node(&mut self, config: &Config) {
@@ -32,17 +27,13 @@ impl Findings {
     }
 }
 
-/// On a thread that is left behind if the driver hangs.
 async fn check_driver() -> (Verdict, String) {
-    let (sender, answer) = tokio::sync::oneshot::channel();
-    std::thread::spawn(move || sender.send(Nvml::init().and_then(|nvml| nvml.device_count())));
-    match tokio::time::timeout(DRIVER_PATIENCE, answer).await {
-        Ok(Ok(Ok(count))) => (Verdict::Ok, format!("NVML finds {}", counted(count, "GPU"))),
-        Ok(Ok(Err(NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound | NvmlError::DriverNotLoaded))) => (
+    match neap_agent::count_gpus().await {
+        Ok(Some(count)) => (Verdict::Ok, format!("NVML finds {}", counted(count, "GPU"))),
+        Ok(None) => (
             Verdict::Warning,
             "there is no NVIDIA driver, so this is a CPU node; if it has GPUs, install it".to_owned(),
         ),
-        Ok(Ok(Err(error))) => (Verdict::Fault, format!("NVML fails ({error}); try `nvidia-smi`, or reboot")),
-        _ => (Verdict::Fault, "the driver does not answer; see `dmesg`, and reboot".to_owned()),
+        Err(error) => (Verdict::Fault, error.to_string()),
     }
 }

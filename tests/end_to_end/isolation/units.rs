@@ -15,7 +15,7 @@ use crate::site::Site;
 
 fn confining_site() -> Option<Site> {
     if !Path::new("/run/systemd/system").exists() {
-        not_run("needs systemd; try tests/end_to_end/isolation/run-booted");
+        not_run("needs systemd; try `make test-systemd`");
         return None;
     }
     shared_site("")
