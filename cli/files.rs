@@ -7,17 +7,28 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
+/// Whose a file is, where it is not the writer's.
+#[derive(Clone, Copy)]
+pub enum Owner {
+    User(u32),
+    Group(u32),
+}
+
 pub fn write_private(path: &Path, text: &str) -> Result<()> {
     write(path, text.as_bytes(), 0o600, None)
 }
 
-/// Nobody else can open it before it has its mode and group, and a link in its place is not followed.
-pub fn write(path: &Path, bytes: &[u8], mode: u32, group: Option<u32>) -> Result<()> {
+/// Nobody else can open it before it has its mode and owner, and a link in its place is not followed.
+pub fn write(path: &Path, bytes: &[u8], mode: u32, owner: Option<Owner>) -> Result<()> {
     let replace = || -> io::Result<()> {
         let path = std::path::absolute(path)?;
         let mut partial = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
         partial.write_all(bytes)?;
-        fchown(partial.as_file(), None, group)?;
+        match owner {
+            Some(Owner::User(user)) => fchown(partial.as_file(), Some(user), None)?,
+            Some(Owner::Group(group)) => fchown(partial.as_file(), None, Some(group))?,
+            None => {}
+        }
         partial.as_file().set_permissions(Permissions::from_mode(mode))?;
         partial.as_file().sync_all()?;
         Ok(partial.persist(path).map(drop)?)

@@ -17,7 +17,8 @@ use neap_common::text_file;
 use nix::unistd::{Group, Uid};
 
 use crate::args::Place;
-use crate::{files, print};
+use crate::files::{self, Owner};
+use crate::print;
 
 pub const AUTHORITY: &str = "ca.pem";
 pub const CREDENTIALS: &str = "nats.creds";
@@ -126,7 +127,7 @@ impl Layout {
         let group = part.group().filter(|_| self.is_system).map(find).transpose()?.map(|group| group.gid.as_raw());
         let mode = if group.is_some() { 0o750 } else { 0o700 };
         make_folder(&self.root.join(part.name()), mode, group)?;
-        files::write(&self.secret(part, name), text.as_bytes(), mode & 0o666, group)
+        files::write(&self.secret(part, name), text.as_bytes(), mode & 0o666, group.map(Owner::Group))
     }
 
     /// The `[nats]` table of a service.

@@ -13,10 +13,11 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use layout::Layout;
+use nix::unistd::geteuid;
 use serde::Serialize;
 
 use crate::args::SetupCommand;
-use crate::files::write_private;
+use crate::files::{self, Owner};
 use crate::print::{self, shell_word};
 
 pub async fn run(command: SetupCommand, json: bool) -> Result<ExitCode> {
@@ -30,7 +31,10 @@ pub async fn run(command: SetupCommand, json: bool) -> Result<ExitCode> {
 
 pub fn write_invitation(file: &Path, invitation: &impl Serialize) -> Result<()> {
     let text = toml::to_string(invitation)?;
-    write_private(file, &format!("# For `neap join`. It holds a key, so delete it once it is installed.\n{text}"))
+    let text = format!("# For `neap join`. It holds a key, so delete it once it is installed.\n{text}");
+    // Whoever typed sudo will copy it, with their own ssh keys.
+    let caller = std::env::var("SUDO_UID").ok().and_then(|id| id.parse().ok()).filter(|_| geteuid().is_root());
+    files::write(file, text.as_bytes(), 0o600, caller.map(Owner::User))
 }
 
 pub fn explain_invitation(file: &Path, host: &str) {

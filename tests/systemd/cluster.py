@@ -20,7 +20,7 @@ class Scenario:
 
     def await_nodes(self, names):
         def are_up():
-            expect_equal({node["name"]: node["state"] for node in self.head.json("nodes")}, dict.fromkeys(names, "up"))
+            expect_equal({node["name"]: node["state"] for node in self.head.json("nodes")}, dict.fromkeys(names, "ready"))
 
         eventually(are_up)
 
