@@ -137,7 +137,8 @@ impl Server {
             text += &format!(
                 "# The servers know each other by their certificates.\ncluster {{\n    name: \"neap\"\n    \
                  listen: \"{}\"\n    advertise: \"{}\"\n    no_advertise: true\n    routes: [{}]\n    \
-                 tls {{ {tls}, ca_file: '{authority}' }}\n}}\n\n",
+                 tls {{ {tls}, ca_file: '{authority}' }}\n}}\n\
+                 # Or a server that is down is logged several times a second.\nreconnect_error_reports: 60\n\n",
                 self.listen(ROUTE_PORT),
                 host_and_port(host, ROUTE_PORT),
                 joined(self.cluster.servers.iter().filter(|other| *other != host).map(route), ", "),

@@ -19,10 +19,8 @@ class Scenario:
             self.machines[host].copy(self.files.package, f"/home/{ADMIN}/{self.files.package.name}")
 
     def await_nodes(self, names):
-        def are_up():
-            expect_equal({node["name"]: node["state"] for node in self.head.json("nodes")}, dict.fromkeys(names, "ready"))
-
-        eventually(are_up)
+        ready = dict.fromkeys(names, "ready")
+        eventually(lambda: expect_equal({node["name"]: node["state"] for node in self.head.json("nodes")}, ready))
 
     def await_state(self, job, state):
         eventually(lambda: expect_equal(self.head.json(f"show {job}")["state"], state))

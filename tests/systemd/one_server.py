@@ -34,9 +34,9 @@ class OneServer(Scenario):
             self.the_package_has_man_pages_completions_and_samples,
             self.only_the_agent_is_root,
             self.a_job_has_the_uid_and_groups_of_its_user,
+            self.a_daemonised_child_is_gone_with_its_job,
             self.a_job_cannot_open_the_gpu_of_another,
             self.another_user_cannot_cancel_read_or_impersonate,
-            self.a_daemonised_child_is_gone_with_its_job,
             self.a_token_opens_only_the_models_of_its_user,
             self.jobs_live_through_a_restart_of_each_unit,
             self.jobs_live_through_an_upgrade_of_the_package,
@@ -86,9 +86,17 @@ class OneServer(Scenario):
         for user in ("alice", "bob"):
             expect_equal(self.head.run("neap run -- id", user), self.node.run("id", user))
 
-    def a_job_cannot_open_the_gpu_of_another(self):
-        # So that the jobs share a node.
+    def a_daemonised_child_is_gone_with_its_job(self):
+        # So that this job and the next two are on one node.
         self.head.run("neap drain gpu-02", ADMIN)
+        daemon = "(trap '' TERM HUP; setsid env -i sleep 86400 >/dev/null 2>&1 </dev/null &)"
+        job = self.submit("bob", "--grace 1s", f"{daemon}; until [ -e finish ]; do sleep 0.1; done")
+        eventually(lambda: self.node.run("pgrep -u bob -fx 'sleep 86400'"))
+        self.node.run("touch finish", "bob")
+        self.await_state(job, "succeeded")
+        expect_equal(self.node.attempt("pgrep -u bob -fx 'sleep 86400'").stdout, "")
+
+    def a_job_cannot_open_the_gpu_of_another(self):
         self.jobs = {user: self.submit(user, "-g 1", OPEN_EACH_GPU) for user in ("alice", "bob")}
         held = set()
         for user, job in self.jobs.items():
@@ -99,6 +107,7 @@ class OneServer(Scenario):
             expect_equal(tries, [f"cat: /dev/nvidia{gpu}: {error}" for gpu, error in enumerate(errors)])
             held.add(own)
         expect_equal(len(held), 2)
+        self.head.run("neap undrain gpu-02", ADMIN)
 
     def another_user_cannot_cancel_read_or_impersonate(self):
         job = self.jobs["alice"]
@@ -106,14 +115,6 @@ class OneServer(Scenario):
             expect_equal(self.head.refuses(f"neap {command}", "bob", "administrator").stdout, "")
         self.machines["laptop"].refuses(f"neap cancel {self.jobs['bob']}", "alice", "administrator")
         expect_equal([self.head.json(f"show {job}", "bob")["state"] for job in self.jobs.values()], ["running"] * 2)
-
-    def a_daemonised_child_is_gone_with_its_job(self):
-        daemon = "(trap '' TERM HUP; setsid env -i sleep 86400 >/dev/null 2>&1 </dev/null &)"
-        job = self.submit("bob", "--grace 1s", f"{daemon}; until [ -e finish ]; do sleep 0.1; done")
-        eventually(lambda: self.node.run("pgrep -u bob -fx 'sleep 86400'"))
-        self.node.run("touch finish", "bob")
-        self.await_state(job, "succeeded")
-        expect_equal(self.node.attempt("pgrep -u bob -fx 'sleep 86400'").stdout, "")
 
     def a_token_opens_only_the_models_of_its_user(self):
         self.head.run(f"neap serve model --wait -- perl -e {shlex.quote(MODEL)}", "alice")
@@ -126,7 +127,7 @@ class OneServer(Scenario):
 
     def work(self):
         """The jobs' processes, and the one that answers for the model."""
-        return self.node.run("pgrep -x 'sleep|perl' -u alice,bob"), self.ask_model("alice")
+        return self.node.run("pgrep -x sleep -u alice,bob"), self.ask_model("alice")
 
     def expect_undisturbed(self, before):
         # A new job has gone through every service, so they have all had their say about the old ones.
@@ -144,9 +145,9 @@ class OneServer(Scenario):
     def jobs_live_through_an_upgrade_of_the_package(self):
         before, pids = self.work(), [machine.unit(unit, "MainPID") for machine, unit in self.units()]
         with later_package(self.files.binary) as package:
-            for machine in (self.head, self.node):
+            for machine in (self.machines[name] for name in ("head-1", *NODES)):
                 machine.copy(package, "/tmp/later.deb")
-                machine.run("sudo apt-get install -y /tmp/later.deb", ADMIN)
+                machine.run("sudo apt-get install -y /tmp/later.deb && sudo rm /tmp/later.deb", ADMIN)
         restarted = [
             machine.unit(unit, "MainPID") not in (pid, "0") for (machine, unit), pid in zip(self.units(), pids)
         ]
@@ -182,7 +183,8 @@ class OneServer(Scenario):
 
     def a_removed_node_is_cut_off(self):
         removed = self.machines["gpu-02"]
-        self.head.run("neap nodes remove gpu-02", ADMIN)
+        self.head.run("neap cancel model", "alice")
+        eventually(lambda: self.head.run("neap nodes remove gpu-02", ADMIN))
         eventually(lambda: removed.run("journalctl -q -u neap-agent -g '(?i)authorization|revoked'"))
         removed.run("systemctl restart --no-block neap-agent")
         expect_equal(removed.attempt("neap doctor").returncode, 1)

@@ -9,7 +9,8 @@ NODES = ["gpu-01", "gpu-02"]
 
 
 class ThreeServers(Scenario):
-    HOSTS = (*SERVERS, *NODES)
+    # The first holds the switch, so it must not be the one that is stopped.
+    HOSTS = (*NODES, *SERVERS)
 
     def checks(self):
         return [
