@@ -20,8 +20,8 @@ while (my $client = $listener->accept) {
     print $client "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\nanswered by $$";
 }
 """
-# A PEM key, an nkey's seed, or a user's token.
-SECRET = r"PRIVATE KEY|\bS[UAO][A-Z2-7]{56}\b|neap_[0-9a-f]{40}"
+# A PEM key, an nkey's seed, or a user's token. It must not match itself, since the journal has each command line.
+SECRET = r"PRIVATE KEY-{5}|\bS[UAO][A-Z2-7]{56}\b|neap_[0-9a-f]{40}"
 
 
 class OneServer(Scenario):
