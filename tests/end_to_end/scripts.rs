@@ -9,7 +9,7 @@ use crate::cluster::{await_death, succeed, until_exists};
 use crate::site::Site;
 
 /// The script runs in the site's folder.
-fn set_script(site: &Site, kind: &str, script: &str) {
+pub fn set_script(site: &Site, kind: &str, script: &str) {
     fs::write(site.path(kind), format!("#!/bin/sh\ncd {}\n{script}\n", site.folder.path().display())).unwrap();
     fs::set_permissions(site.path(kind), fs::Permissions::from_mode(0o755)).unwrap();
     site.configure("n1", &format!("{kind} = {:?}", site.path(kind)));
@@ -82,4 +82,20 @@ fn a_failing_health_script_drains_the_node_each_time_it_is_put_back() {
     site.configure("n2", "health = 'check.sh'");
     site.start("n2");
     site.expect_stop("n2", &["`health` must be a full path"]);
+}
+
+#[test]
+fn a_large_job_whose_launch_hangs_keeps_no_other_from_starting() {
+    let mut site = Site::running(0, "");
+    set_script(&site, "prolog", &format!("[ $NEAP_JOB_ID != 1 ] || {}", until_exists("go")));
+    site.join("n1");
+    site.neap("drain n1");
+    // The two do not fit in one list of commands.
+    let large = format!("submit -- true {}", vec!["x".repeat(100 << 10); 3].join(" "));
+    let (slow, next) = (site.neap(&large), site.neap(&large));
+    site.neap("undrain n1");
+    site.expect(&next, json!({"state": "succeeded"}));
+    site.expect(&slow, json!({"state": "starting"}));
+    fs::write(site.path("go"), "").unwrap();
+    site.expect(&slow, json!({"state": "succeeded"}));
 }

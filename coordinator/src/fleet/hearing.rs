@@ -5,7 +5,7 @@ use std::time::Duration;
 use neap_common::codec;
 use neap_common::hardware::MOST_GPUS_PER_NODE;
 use neap_common::ids::NodeName;
-use neap_common::wire::{self, Position, Report, Stamp, TaskReport, subject};
+use neap_common::wire::{self, Position, Report, Stamp, TaskReport, TaskStatus, subject};
 use neap_scheduler::{Scheduler, State};
 use tokio::time::Instant;
 
@@ -73,7 +73,8 @@ impl Fleet {
             (None, _) => report.version >= wanted,
             (_, own) => own.as_ref().is_some_and(|own| own.era == head.lineage.era && own.sequence >= wanted),
         };
-        if !is_ours || !is_current || report.tasks.iter().any(|task| !task.status.is_live()) {
+        let has_ends = report.tasks.iter().any(|task| !task.status.is_live());
+        if !is_ours || !is_current || has_ends || self.cut_short.remove(&node) {
             self.behind.insert(node.clone());
         } else if state.has_leases(&node) || self.heard.get(&node).is_none_or(|last| last.unfit.is_some()) {
             self.renewing.insert(node.clone());
@@ -81,9 +82,11 @@ impl Fleet {
         let (at, stamp, is_leaving, unfit) =
             (Instant::now(), report.stamp.clone(), report.leaving, report.unfit.clone());
         let (activity, note) = (std::mem::take(&mut report.activity), report.note.take());
+        let launching = report.tasks.iter().filter(|each| is_ours && each.status == TaskStatus::Launching);
+        let launching = launching.map(|each| each.task).collect();
         self.heard.insert(
             node.clone(),
-            Heard { at, stamp, continues, is_leaving, unfit, stray_jobs: Vec::new(), activity, note },
+            Heard { at, stamp, continues, is_leaving, unfit, stray_jobs: Vec::new(), launching, activity, note },
         );
         Ok(Some((node, report)))
     }

@@ -32,7 +32,7 @@ impl Fleet {
         // A list is addressed to one run of an agent, so a node that has not been heard gets none until it is.
         for (node, heard) in due.iter().filter_map(|node| Some((node, self.heard.get(node)?))) {
             let mut size = 0;
-            let programs = state.programs_to_start(node).into_iter().take_while(|(_, program)| {
+            let programs = state.programs_to_start(node, &heard.launching).into_iter().take_while(|(_, program)| {
                 size += program.size();
                 size <= PROGRAMS_PER_MESSAGE
             });
@@ -47,6 +47,9 @@ impl Fleet {
                 continues: heard.continues.clone(),
                 heard: heard.stamp.clone(),
             };
+            if size > PROGRAMS_PER_MESSAGE {
+                self.cut_short.insert(node.clone());
+            }
             if !list.programs.is_empty() {
                 platform.publish(subject::programs(node), codec::encode(&list).into()).await;
                 (list.programs, list.programs_withheld) = (Vec::new(), true);

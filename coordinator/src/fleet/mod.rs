@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use neap_common::api::{NodeState, NodeView};
 use neap_common::hardware::GpuActivity;
-use neap_common::ids::{JobId, NodeName};
+use neap_common::ids::{JobId, NodeName, TaskId};
 use neap_common::wire::{self, Position, Stamp};
 use neap_scheduler::{Refusal, Scheduler, State};
 use tokio::time::Instant;
@@ -33,6 +33,8 @@ pub struct Fleet {
     /// Nodes that need their list now, and nodes whose leases a list would renew.
     behind: BTreeSet<NodeName>,
     renewing: BTreeSet<NodeName>,
+    /// Nodes whose last list had no room for every program.
+    cut_short: BTreeSet<NodeName>,
     pulsed_at: Option<Instant>,
     /// While a backup is being restored: the nodes that must vouch for it, or `None` once it is in doubt.
     witnesses: Option<Vec<NodeName>>,
@@ -48,6 +50,8 @@ struct Heard {
     unfit: Option<String>,
     /// Jobs that run there, though the journal does not have them running.
     stray_jobs: Vec<JobId>,
+    /// A launch can take for ever, so these tasks' programs must not keep others out of the list.
+    launching: BTreeSet<TaskId>,
     activity: BTreeMap<String, GpuActivity>,
     note: Option<String>,
 }
@@ -68,6 +72,7 @@ impl Fleet {
             versions: BTreeMap::new(),
             behind: BTreeSet::new(),
             renewing: BTreeSet::new(),
+            cut_short: BTreeSet::new(),
             pulsed_at: None,
             witnesses: is_first_to_hear.then(|| nodes.collect()),
         }
