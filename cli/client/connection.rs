@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 use hyper::client::conn::http1::{self, SendRequest};
@@ -11,6 +11,7 @@ use hyper::header::{AUTHORIZATION, HeaderValue};
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
 use neap_common::api::referral_header;
+use neap_common::token;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::time::timeout;
@@ -52,6 +53,9 @@ fn referral(reply: &Response<Bytes>) -> Option<(Endpoint, HeaderValue)> {
 
 async fn ask_once(endpoint: &Endpoint, request: Request<Full<Bytes>>) -> Result<Response<Bytes>, Unanswered> {
     let token = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
+    if matches!(endpoint, Endpoint::Tcp(_)) && token.and_then(token::pin_in).is_some() {
+        return Err(Unanswered::Untrusted(anyhow!("it has no TLS, and this token is for https://")));
+    }
     let connect = async {
         match endpoint {
             Endpoint::Unix(path) => handshake(UnixStream::connect(path).await?).await,

@@ -1,4 +1,4 @@
-//! Which coordinators to believe: those of the authority that the token names, and those that the system trusts.
+//! Which coordinators to believe: those of the authority that the token names, or without one, those that the system trusts.
 
 use std::sync::Arc;
 
@@ -40,10 +40,10 @@ impl ServerCertVerifier for Pinned {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         let mut roots = RootCertStore::empty();
-        match chain.iter().find(|certificate| self.0 == Some(token::pin_for(certificate))) {
-            Some(authority) => roots.add(authority.clone())?,
-            None => _ = roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs),
-        }
+        roots.add_parsable_certificates(match &self.0 {
+            Some(pin) => chain.iter().filter(|certificate| token::pin_for(certificate) == *pin).cloned().collect(),
+            None => rustls_native_certs::load_native_certs().certs,
+        });
         let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), tls::provider()).build();
         verifier.map_err(|_| CertificateError::UnknownIssuer)?.verify_server_cert(own, chain, name, stapled, now)
     }

@@ -11,6 +11,7 @@ use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use x509_parser::parse_x509_certificate;
 
 use crate::{text_file, token};
 
@@ -36,9 +37,11 @@ impl Tls {
         Ok(TlsAcceptor::from(Arc::new(config)))
     }
 
-    /// Of the authority at the end of the chain, if there is one.
+    /// Of the root at the end of the chain, if there is one. A public authority's intermediates change without notice.
     pub fn pin(&self) -> Result<Option<String>> {
-        Ok(read_certificates(&self.certificate_file)?[1..].last().map(|authority| token::pin_for(authority)))
+        let is_root = |der: &[u8]| parse_x509_certificate(der).is_ok_and(|(_, read)| read.issuer() == read.subject());
+        let chain = read_certificates(&self.certificate_file)?;
+        Ok(chain[1..].last().filter(|last| is_root(last)).map(|root| token::pin_for(root)))
     }
 }
 

@@ -26,6 +26,7 @@ fn a_token_is_all_that_a_user_needs_and_is_stored_and_logged_nowhere() {
     assert_fails(at_home(&site, &login, &token.replacen("neap_", "neap_0", 1)), 1, &["wrong"]);
     assert_fails(at_home(&site, &login, ""), 1, &["neap token create"]);
     assert_fails(at_home(&site, "login http://head.invalid:7410", &token), 1, &["use https"]);
+    assert_fails(at_home(&site, "login http://127.0.0.1:7410", &token), 3, &["it has no TLS"]);
     assert!(!site.path("home").exists());
     assert_fails(at_home(&site, &login, &format!("\u{feff}{token}\r\n")), 0, &["you are alice;"]);
     assert_eq!(site.path("home/neap/client.toml").metadata().unwrap().mode() & 0o777, 0o600);
@@ -151,4 +152,23 @@ fn events_say_who_did_what_from_memory_and_from_the_archive() {
     assert_eq!(site.json("events"), all);
     assert_eq!(story(site.json("events --user ada")), ["cancel nap"]);
     assert_eq!(story(site.json("events -n 1")), ["drain n1:0"]);
+}
+
+#[test]
+fn the_systems_authorities_count_only_for_a_token_that_pins_none() {
+    let mut site = Installed::running(0);
+    let attempt = |site: &Installed, token: &str| {
+        site.command_with(token, "jobs").env("SSL_CERT_FILE", site.path("s1/ca.pem")).output().unwrap()
+    };
+    let for_another = format!("{}_{}", site.token_of("alice").rsplit_once('_').unwrap().0, "0".repeat(40));
+    assert_fails(attempt(&site, &for_another), 3, &["cannot trust"]);
+
+    // As a public authority's file does, it now ends in a certificate that another has signed.
+    let chain = site.read("s1/coordinator/tls.pem");
+    let own = chain.split_inclusive("-----END CERTIFICATE-----\n").next().unwrap();
+    fs::write(site.path("s1/coordinator/tls.pem"), own.repeat(2)).unwrap();
+    site.start("s1/coordinator");
+    let token = site.await_success("token create --user alice");
+    assert!(attempt(&site, &token).status.success());
+    assert_fails(site.attempt_with(&token, "jobs"), 3, &["cannot trust"]);
 }
