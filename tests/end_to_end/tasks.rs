@@ -125,6 +125,8 @@ fn run_exits_with_the_jobs_code() {
     assert_fails(run("run -N 2", "[ $NEAP_RANK = 1 ] && exit 5; sleep 600"), 5, &["rank 1 on sim-2"]);
     assert_fails(run("run -t 200ms", "sleep 600"), 143, &["time limit of 200ms"]);
     assert_fails(cluster.attempt("run -- /no/such/program"), 127, &["/no/such/program", "No such file or directory"]);
+    assert_fails(cluster.attempt("run -- KEY=hunter2 true"), 1, &["starts with KEY=...", "put `env` before it"]);
+    assert!(!cluster.neap("jobs --all").contains("hunter2"));
 }
 
 #[test]

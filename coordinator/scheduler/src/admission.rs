@@ -213,6 +213,12 @@ pub fn check_program(program: &Program) -> Result<(), String> {
     if program.command.first().is_none_or(|word| word.0.is_empty()) {
         return Err("the job has no command; give one".to_owned());
     }
+    // It could only fail, and would show the value, often a secret, in the job's name and message.
+    if let Some((name, _)) = program.command[0].lossy().split_once('=')
+        && name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_')
+    {
+        return Err(format!("the command starts with {name}=..., which only a shell understands; put `env` before it"));
+    }
     if program.texts().any(|text| text.0.contains(&0)) {
         return Err("an argument, path or variable has a NUL byte, which no program can be given; remove it".to_owned());
     }

@@ -1,9 +1,9 @@
 //! A node's standing commands.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use neap_common::ids::{JobId, NodeName};
+use neap_common::ids::{JobId, NodeName, TaskId};
 use neap_common::job::{Program, StopReason, Work};
 use neap_common::wire::{Assignment, Command, Role};
 
@@ -31,11 +31,12 @@ impl State {
         commands
     }
 
-    /// The programs of the node's tasks that have not been reported running, oldest job first.
+    /// The programs of the node's tasks that it has not `received`, oldest job first.
     /// There are none until a restore is settled, since their jobs may have run after the backup.
-    pub fn programs_to_start(&self, node: &NodeName) -> BTreeMap<JobId, Arc<Program>> {
+    pub fn programs_to_start(&self, node: &NodeName, received: &BTreeSet<TaskId>) -> BTreeMap<JobId, Arc<Program>> {
         let starting = self.occupying(node).filter(|task| task.phase == TaskPhase::Starting && !self.is_restoring());
-        starting.map(|task| (task.job, self.jobs[&task.job].version(task.replica.version).0.clone())).collect()
+        let lacking = starting.filter(|task| !received.contains(&task.id));
+        lacking.map(|task| (task.job, self.jobs[&task.job].version(task.replica.version).0.clone())).collect()
     }
 
     /// Such a node needs a list in answer to each report.
