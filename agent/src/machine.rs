@@ -25,6 +25,8 @@ use crate::watcher::Change;
 
 /// The longest that a task's end is kept back for its GPUs to be seen clean. They then stay out of service until they are.
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(3);
+/// A failure is kept back for longer, until the driver has answered, since the faults that kill a job can stall it too.
+const VERDICT_PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Machine {
     pub name: NodeName,
@@ -52,7 +54,9 @@ impl Machine {
     pub fn finish_handovers(&mut self) {
         for (task, (exit, ended)) in std::mem::take(&mut self.handovers) {
             let is_clean = self.tasks.gpus_of(task).iter().all(|gpu| self.discovery.is_clean(gpu));
-            if is_clean || ended.elapsed() >= HANDOVER_PATIENCE {
+            let has_failed = exit.cause == ExitCause::Exited && !exit.is_success();
+            let is_in_doubt = has_failed && !self.discovery.has_seen_since(self.tasks.gpus_of(task), ended);
+            if is_clean || ended.elapsed() >= if is_in_doubt { VERDICT_PATIENCE } else { HANDOVER_PATIENCE } {
                 self.tasks.note(task, Change::Ended(exit));
             } else {
                 self.handovers.insert(task, (exit, ended));

@@ -111,6 +111,10 @@ impl Cluster {
         fs::read_to_string(self.path(name)).unwrap_or_default()
     }
 
+    pub fn touch(&self, file: &str) {
+        fs::write(self.path(file), "").unwrap();
+    }
+
     pub fn up_command(&self, flags: &str) -> Command {
         let mut command = self.command(&format!("up --dir state --policy policy.toml {flags}"));
         command.env("NEAP_NATS_SERVER", nats_server());

@@ -86,6 +86,37 @@ fn a_job_that_dies_of_a_fault_runs_again_and_one_that_caused_its_xid_fails() {
 }
 
 #[test]
+fn a_job_that_dies_of_a_fault_which_stalls_or_breaks_the_driver_runs_again() {
+    let cluster = with_driver("GPU-a\nGPU-b\nGPU-c", "");
+    let die = format!("{WHERE}; {}; exit 1", until_exists("die.$NEAP_ATTEMPT"));
+    let job = cluster.script("submit -g 1", &format!("echo $$ >> pids; {die}"));
+    let pid = cluster.pids("pids", 1)[0];
+    let bystander = cluster.script("submit -g 1", &until_exists("go"));
+    cluster.expect(&bystander, json!({"state": "running"}));
+    set_gpus(&cluster, "GPU-a xid=119 hang\nGPU-b\nGPU-c");
+    cluster.touch("die.1");
+    await_death(pid);
+    // It ends later, so the usual wait for a probe is over for both.
+    cluster.touch("go");
+    cluster.expect(&bystander, json!({"state": "succeeded"}));
+    set_gpus(&cluster, "GPU-a xid=119\nGPU-b\nGPU-c");
+    let second = cluster.lines("places", 2)[1].clone();
+
+    let xid = |gpu| if gpu == second { "xid=79" } else { "" };
+    set_gpus(&cluster, &format!("GPU-a xid=119 broken\nGPU-b {}\nGPU-c {}", xid("GPU-b"), xid("GPU-c")));
+    cluster.expect(&job, json!({"state": "queued", "attempt": 2}));
+}
+
+#[test]
+fn a_desktop_does_not_hide_memory_that_is_not_back() {
+    let cluster = with_driver("GPU-a graphics=1", "");
+    cluster.script("run -g 1", &change_gpus("GPU-a graphics=1 leaked=9"));
+    await_states(&cluster, &["dirty"]);
+    set_gpus(&cluster, "GPU-a graphics=1 graphics=2 graphics=3");
+    await_states(&cluster, &["free"]);
+}
+
+#[test]
 fn a_gpu_is_not_handed_on_while_it_has_a_process_or_its_memory_is_not_back() {
     let (cluster, lingerer) = (with_driver("GPU-a leaked=1\nGPU-b", ""), stranger("lingerer"));
     let leave = change_gpus(&format!("GPU-a leaked=9\\nGPU-b compute={}", lingerer.0.id()));

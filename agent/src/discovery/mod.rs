@@ -41,7 +41,7 @@ pub struct Discovery {
     roster: Roster,
     /// The GPUs that have not been seen clean since their last task ended, and when it did.
     released: BTreeMap<String, Instant>,
-    /// What each GPU had in use when it was last idle.
+    /// What each GPU had in use by no process when it was last idle.
     idle_memory: BTreeMap<String, u64>,
     ignore_programs: Vec<String>,
     store: Store,
@@ -95,7 +95,7 @@ impl Discovery {
         });
         let is_hung = self.driver.as_ref().is_some_and(Driver::is_hung);
         let hung = is_hung.then(|| "the NVIDIA driver is not answering, so its GPUs take no new task".to_owned());
-        let gpus = self.gpus().map(|gpus| gpus.iter().map(gpu).collect());
+        let gpus = self.gpus().map(|gpus| gpus.iter().map(gpu).collect()).or_else(|| self.roster.unanswering());
         (Hardware { gpus, ..self.hardware.clone() }, activity.collect(), hung.or_else(|| self.note.clone()))
     }
 
@@ -147,6 +147,12 @@ impl Discovery {
         !self.released.contains_key(uuid)
     }
 
+    /// Whether the driver has told the state of each of these.
+    pub fn has_seen_since(&self, uuids: &[String], since: Instant) -> bool {
+        let known = self.gpus.iter().flatten().filter(|seen| seen.gpu.condition != GpuCondition::Unknown);
+        self.probed >= Some(since) && known.filter(|seen| uuids.contains(&seen.gpu.uuid)).count() == uuids.len()
+    }
+
     pub fn look_again(&self) {
         self.driver.iter().for_each(Driver::look_again);
     }
@@ -193,18 +199,18 @@ impl Discovery {
     }
 
     fn note_if_clean(&mut self, seen: &SeenGpu, probed: Instant, tasks: &Tasks) {
-        let (uuid, used) = (&seen.gpu.uuid, seen.activity.memory_used.unwrap_or(0));
+        let (uuid, used) = (&seen.gpu.uuid, seen.unowned_memory);
         let listed = seen.processes.as_deref().unwrap_or_default();
         if seen.gpu.condition != GpuCondition::Usable || !listed.iter().all(|process| self.is_ignored(process)) {
             return;
         }
-        let is_explained = seen.has_graphics || !listed.is_empty();
-        let is_back = is_explained || used <= self.idle_memory.get(uuid).unwrap_or(&0).saturating_add(MEMORY_SLACK);
+        let most = self.idle_memory.get(uuid).unwrap_or(&0).saturating_add(MEMORY_SLACK);
+        let is_back = used.is_none_or(|used| used <= most);
         if is_back && self.released.get(uuid).is_some_and(|&ended| probed >= ended) {
             self.released.remove(uuid);
         }
         if self.is_clean(uuid) && tasks.holder(uuid).is_none() {
-            self.idle_memory.insert(uuid.clone(), used);
+            self.idle_memory.extend(used.map(|used| (uuid.clone(), used)));
         }
     }
 

@@ -34,7 +34,8 @@ pub struct SeenGpu {
     pub activity: GpuActivity,
     /// Compute processes only: a desktop's graphics do not count. `None` if the driver does not list them.
     pub processes: Option<Vec<SeenProcess>>,
-    pub has_graphics: bool,
+    /// In use by no process. `None` if the driver does not tell.
+    pub unowned_memory: Option<u64>,
     /// Since the driver was loaded, or the GPU reset.
     pub uncorrectable_errors: Option<u64>,
     /// The N of `/dev/nvidiaN`, which need not be the index.
@@ -131,11 +132,18 @@ impl<'a> Session<'a> {
         self.listen_to(&gpu.uuid, &device);
         let utilisation = optional(device.utilization_rates())?.map(|rates| rates.gpu);
         let processes = optional(device.running_compute_processes())?;
+        let graphics = device.running_graphics_processes().unwrap_or_default();
+        // A process may be in both lists.
+        let owned: Option<BTreeMap<u32, u64>> =
+            processes.iter().flatten().chain(&graphics).map(|each| Some((each.pid, memory_of(each)?))).collect();
         Ok(SeenGpu {
             gpu,
+            unowned_memory: memory
+                .as_ref()
+                .zip(owned)
+                .map(|(all, owned)| all.used.saturating_sub(owned.values().sum())),
             activity: GpuActivity { memory_used: memory.map(|memory| memory.used), utilisation, processes: Vec::new() },
             processes: processes.map(|listed| listed.iter().map(|process| self.identify(process)).collect()),
-            has_graphics: device.running_graphics_processes().is_ok_and(|listed| !listed.is_empty()),
             uncorrectable_errors: device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile).ok(),
             minor: optional(device.minor_number())?,
             near_cpus: topology::near_cpus(&device),
@@ -172,17 +180,20 @@ impl<'a> Session<'a> {
             None if processes::parent(pid).is_none() || processes::has_own_pid_namespace() => Origin::Unknown,
             None => Origin::Stranger,
         };
-        let memory_used = match process.used_gpu_memory {
-            UsedGpuMemory::Used(bytes) => Some(bytes),
-            UsedGpuMemory::Unavailable => None,
-        };
         SeenProcess {
             pid,
             program: processes::program(pid),
-            memory_used,
+            memory_used: memory_of(process),
             origin,
             is_trusted: processes::is_trusted(pid),
         }
+    }
+}
+
+fn memory_of(process: &ProcessInfo) -> Option<u64> {
+    match process.used_gpu_memory {
+        UsedGpuMemory::Used(bytes) => Some(bytes),
+        UsedGpuMemory::Unavailable => None,
     }
 }
 

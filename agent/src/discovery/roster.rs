@@ -38,6 +38,13 @@ impl Roster {
         self.faults.get(uuid).cloned()
     }
 
+    /// What to report when the driver does not answer, so that the fault which silenced it is heard.
+    pub fn unanswering(&self) -> Option<Vec<Gpu>> {
+        let gpu = |gpu: &Gpu| Gpu { condition: GpuCondition::Unknown, fault: self.fault(&gpu.uuid), ..gpu.clone() };
+        let gpus: Vec<Gpu> = self.gpus.iter().map(gpu).collect();
+        gpus.iter().any(|gpu| gpu.fault.is_some()).then_some(gpus)
+    }
+
     pub fn raise(&mut self, uuid: &str, reason: String, is_lasting: bool) {
         tracing::error!("{uuid} is out of service: {reason}");
         self.faults.insert(uuid.to_owned(), Fault::now(reason));

@@ -64,10 +64,6 @@ impl Cluster {
         })
     }
 
-    fn touch(&self, file: &str) {
-        fs::write(self.path(file), "").unwrap();
-    }
-
     fn remove(&self, file: &str) {
         fs::remove_file(self.path(file)).unwrap();
     }

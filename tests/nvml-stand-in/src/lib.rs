@@ -7,6 +7,7 @@
 //! | `compute=PID`, `graphics=PID` | a process uses it, and 1 GiB of its memory |
 //! | `unsupported` | the calls for memory and utilisation answer NotSupported |
 //! | `lost` | every call answers GpuLost |
+//! | `broken` | counting the GPUs fails |
 //! | `hang` | every call waits until the word is gone, the one that starts NVML too |
 //! | `xid=N` | each one added at the end is an event, for whoever is listening by then |
 //! | `ecc=N` | its count of uncorrectable errors |
@@ -128,7 +129,9 @@ pub extern "C" fn nvmlShutdown() -> c_uint {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nvmlDeviceGetCount_v2(count: *mut c_uint) -> c_uint {
-    gpus().map_or(UNKNOWN, |gpus| unsafe { put(count, gpus.len() as c_uint) })
+    gpus()
+        .filter(|gpus| !gpus.iter().any(|gpu| gpu.has("broken")))
+        .map_or(UNKNOWN, |gpus| unsafe { put(count, gpus.len() as c_uint) })
 }
 
 #[unsafe(no_mangle)]
