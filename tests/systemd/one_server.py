@@ -57,7 +57,11 @@ class OneServer(Scenario):
     def the_guide_installs_a_server_and_two_nodes(self):
         self.bring_package("head-1", "laptop")
         guide.follow("One server", self.machines)
-        guide.follow("Add the nodes", self.machines)
+        printed = guide.follow("Add the nodes", self.machines)
+        controllers = self.node.run("cat /sys/fs/cgroup/cgroup.controllers").split()
+        cgroups = "ok +cgroups" if {"memory", "cpuset"} <= set(controllers) else "warning +cgroups .* boot with"
+        for finding in (f"ok +driver +NVML finds {GPUS} GPUs", cgroups):
+            expect(re.search(finding, printed), f"neap doctor does not say {finding!r}: {printed}")
         self.await_nodes(NODES)
         expect_equal([len(node["gpus"]) for node in self.head.json("nodes")], [GPUS, GPUS])
 

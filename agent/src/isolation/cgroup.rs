@@ -1,7 +1,7 @@
 //! A unit's view of its own memory cgroup, in either version of cgroups.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 /// The file of this name in cgroup v1, or that in v2. `None` unless the unit has a memory cgroup of its own.
 fn memory_file(in_v1: &str, in_v2: &str) -> Option<PathBuf> {
@@ -14,8 +14,28 @@ fn memory_file(in_v1: &str, in_v2: &str) -> Option<PathBuf> {
     groups.map(PathBuf::from).find(|file| file.exists())
 }
 
+fn limit_file() -> Option<PathBuf> {
+    memory_file("memory.limit_in_bytes", "memory.max")
+}
+
 pub fn memory_limit() -> Option<u64> {
-    fs::read_to_string(memory_file("memory.limit_in_bytes", "memory.max")?).ok()?.trim().parse().ok()
+    fs::read_to_string(limit_file()?).ok()?.trim().parse().ok()
+}
+
+/// The unit's memory limit, while it does not apply.
+pub struct LiftedLimit(PathBuf, u64);
+
+impl LiftedLimit {
+    /// It writes the file itself, since a full cgroup has no room to run `systemctl`. `None` if nothing was lifted.
+    pub fn lift() -> Option<Self> {
+        let (file, limit) = (limit_file()?, memory_limit()?);
+        // The two versions have different words for no limit, and both take this.
+        fs::write(&file, i64::MAX.to_string()).ok().map(|()| Self(file, limit))
+    }
+
+    pub fn restore(self) -> io::Result<()> {
+        fs::write(self.0, self.1.to_string())
+    }
 }
 
 /// Tells whether the kernel has killed one of this unit's processes for want of memory.

@@ -10,7 +10,7 @@ use std::os::unix::fs::MetadataExt;
 
 pub use account::{Account, WantedUser};
 use anyhow::{Context, Result, ensure};
-pub use cgroup::OomCounter;
+pub use cgroup::{LiftedLimit, OomCounter};
 pub use cpus::Cpus;
 use neap_common::wire::Assignment;
 use nix::unistd::geteuid;

@@ -25,7 +25,7 @@ use running::{Running, Signals};
 pub(crate) use spawn::output_pipe;
 pub(crate) use tree::OUTLIVED_SIGKILL;
 
-use crate::isolation::{self, Account, OomCounter};
+use crate::isolation::{self, Account, LiftedLimit, OomCounter};
 use crate::store::{Store, TaskRecord, create_private_folder};
 use crate::{control, environment, scripts};
 
@@ -114,11 +114,19 @@ fn between_scripts(
     let run_script = |kind, path: &Option<PathBuf>, variables: &[_]| {
         scripts::run(&format!("the {kind} of job {}", assignment.job), path.as_ref()?, variables, scripts.limit).err()
     };
+    // Or a job could drain the node, by asking for too little memory for a script, or by leaving it full.
+    let make_room =
+        |script: &Option<PathBuf>| script.as_ref().and(record.unit.as_ref()).and_then(|_| LiftedLimit::lift());
+    let lifted = make_room(&scripts.prolog);
     let prolog_failure = run_script("prolog", &scripts.prolog, &variables);
     let exit = match &prolog_failure {
         Some(fault) => Exit::without_code(ExitCause::NodeFault, fault.reason.clone()),
-        None => run_command(store, record, control, signals, account)?,
+        None => match lifted.map_or(Ok(()), LiftedLimit::restore) {
+            Ok(()) => run_command(store, record, control, signals, account)?,
+            Err(error) => cannot_start(error),
+        },
     };
+    make_room(&scripts.epilog);
     variables.extend(exit.code.map(|code| ("NEAP_EXIT_CODE", code.to_string())));
     Ok((exit, prolog_failure.or(run_script("epilog", &scripts.epilog, &variables))))
 }

@@ -1,5 +1,7 @@
 //! Tasks in transient units. These need a host that runs systemd; `run-booted`, beside this file, makes one.
 
+mod limits;
+
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -111,29 +113,4 @@ fn a_unit_that_is_stopped_gives_its_job_back_and_one_whose_shim_is_killed_fails(
     assert_fails(site.attempt(&format!("wait {job}")), 1, &["its shim was killed"]);
     assert!(!pids.into_iter().any(is_alive));
     expect_no_unit(&site);
-}
-
-#[test]
-fn running_out_of_memory_is_reported_as_such() {
-    let Some(mut site) = confining_site() else { return };
-    site.join("n1");
-    if !enforces(&site, "memory") {
-        return;
-    }
-    let take =
-        |size| site.with_script("run -m 64M --user nobody", format!("head -c {size} /dev/zero | tail > /dev/null"));
-    succeed(take("32M"));
-    assert_fails(take("200M").output().unwrap(), 137, &["it ran out of memory, with a limit of 64M"]);
-    let killed = site.with_script("run -m 64M --user nobody", "kill -KILL $$").output().unwrap();
-    assert_fails(killed, 137, &["killed by SIGKILL"]);
-    expect_no_unit(&site);
-}
-
-#[test]
-fn a_task_cannot_widen_its_cores() {
-    let Some(mut site) = confining_site() else { return };
-    site.join("n1");
-    if enforces(&site, "cores") {
-        assert_eq!(site.script("run -c 1 --user nobody", "taskset -c 0-255 nproc"), "1");
-    }
 }

@@ -1,0 +1,50 @@
+//! Memory and cores. These also need cgroup controllers, which `run-booted` finds in a virtual machine if it must.
+
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+
+use super::{confining_site, enforces, expect_no_unit};
+use crate::cluster::{assert_fails, succeed};
+use crate::scripts::set_script;
+
+#[test]
+fn running_out_of_memory_is_reported_as_such() {
+    let Some(mut site) = confining_site() else { return };
+    site.join("n1");
+    if !enforces(&site, "memory") {
+        return;
+    }
+    let take =
+        |size| site.with_script("run -m 64M --user nobody", format!("head -c {size} /dev/zero | tail > /dev/null"));
+    succeed(take("32M"));
+    assert_fails(take("200M").output().unwrap(), 137, &["it ran out of memory, with a limit of 64M"]);
+    let killed = site.with_script("run -m 64M --user nobody", "kill -KILL $$").output().unwrap();
+    assert_fails(killed, 137, &["killed by SIGKILL"]);
+    expect_no_unit(&site);
+}
+
+#[test]
+fn a_task_cannot_widen_its_cores() {
+    let Some(mut site) = confining_site() else { return };
+    site.join("n1");
+    if enforces(&site, "cores") {
+        assert_eq!(site.script("run -c 1 --user nobody", "taskset -c 0-255 nproc"), "1");
+    }
+}
+
+#[test]
+fn scripts_have_room_when_a_job_asks_for_little_memory_and_leaves_it_full() {
+    let Some(mut site) = confining_site() else { return };
+    for kind in ["prolog", "epilog"] {
+        set_script(&site, kind, &format!("head -c 64M /dev/zero | tail > /dev/null && echo {kind} >> log"));
+    }
+    site.join("n1");
+    if !enforces(&site, "memory") {
+        return;
+    }
+    let shared = tempfile::Builder::new().permissions(Permissions::from_mode(0o777)).tempdir_in("/dev/shm").unwrap();
+    let fill = format!("exec head -c 200M /dev/zero > {}/left", shared.path().display());
+    assert_fails(site.with_script("run -m 1M --user nobody", fill).output().unwrap(), 137, &["ran out of memory"]);
+    assert_eq!(site.read("log"), "prolog\nepilog\n");
+    site.expect_node("n1", "ready", "");
+}
