@@ -7,11 +7,12 @@ use anyhow::{Result, ensure};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use hyper::StatusCode;
-use neap_common::api::{JobDetail, JobView, TaskState, TaskView};
+use neap_common::api::{JobDetail, JobState, JobView, TaskState, TaskView};
 use neap_common::ids::JobId;
 use neap_common::output::Stream;
 
 use super::output::Printer;
+use super::submit::say_why_it_waits;
 use super::{Context, exit_code};
 use crate::args::{LogsOptions, StreamChoice};
 use crate::client::{self, ClientError};
@@ -72,7 +73,12 @@ pub async fn until_finished(
     let mut detail: JobDetail = client::parse(&context.client.get_patiently(&format!("/v1/jobs/{job}")).await?)?;
     let (mut begun, mut busy) = (BTreeSet::new(), BTreeSet::new());
     let mut readers = FuturesUnordered::new();
+    let mut explained_attempt = 0;
     loop {
+        if matches!(detail.job.state, JobState::Queued | JobState::Held) && detail.job.attempt > explained_attempt {
+            explained_attempt = detail.job.attempt;
+            say_why_it_waits(context, &detail.job).await;
+        }
         for task in detail.tasks.iter().filter(|task| task.state != TaskState::Planned && is_wanted(task)) {
             if !begun.contains(&task.id) && busy.insert(task.index) {
                 begun.insert(task.id);

@@ -85,6 +85,10 @@ pub async fn set_drained(context: &Context, target: &str, drained: bool) -> Resu
             (false, true) => format!("{target} is undrained, but the whole of {} is still drained", node.name),
             (false, false) => format!("{target} is undrained"),
         });
+        for gpu in node.gpus.iter().filter(|gpu| !drained && gpu.state == GpuState::Faulty) {
+            let gpu = format!("{}:{}", node.name, gpu.index);
+            print::note(format!("{gpu} is still faulty; once it is repaired, `neap undrain {gpu}`"));
+        }
         Ok(())
     })
 }

@@ -51,7 +51,7 @@ fn a_fault_outlasts_the_agent_until_it_is_cleared_and_the_next_one_counts_again(
     set_gpus(&cluster, "GPU-a xid=48\nGPU-b ecc=1\nGPU-c");
     await_states(&cluster, &["faulty", "faulty", "free"]);
     cluster.neap(&format!("undrain {name}:1"));
-    cluster.neap(&format!("undrain {name}"));
+    assert_fails(cluster.attempt(&format!("undrain {name}")), 0, &[&format!("`neap undrain {name}:0`")]);
     cluster.crash(&name);
     assert_eq!(cluster.script("run -g 2 -c 1", "echo $NEAP_GPU_UUIDS"), "GPU-b,GPU-c");
 

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use serde_json::json;
 
-use crate::cluster::{await_death, succeed, until_exists};
+use crate::cluster::{Spawned, await_death, succeed, until_exists};
 use crate::site::Site;
 
 /// The script runs in the site's folder.
@@ -39,10 +39,12 @@ fn a_failed_prolog_drains_the_node_and_its_job_runs_elsewhere() {
     let mut site = Site::running(0, "");
     set_script(&site, "prolog", "echo >> tries; echo looking; printf '/scratch is \\033[2Jgone\\n' >&2; exit 2");
     site.join("n1");
-    let job = site.script("submit", "echo $NEAP_NODE >> runs");
+    let mut run = site.with_script("run", "echo $NEAP_NODE >> runs");
+    let mut run = Spawned(run.stderr(fs::File::create(site.path("said")).unwrap()).spawn().unwrap());
     expect_drained(&site, "the prolog of job 1 exited with code 2: /scratch is \\u{1b}[2Jgone");
+    site.await_text("said", "prolog");
     site.join("n2");
-    site.neap(&format!("wait {job}"));
+    assert!(run.0.wait().unwrap().success());
     assert_eq!((site.read("runs").as_str(), site.read("tries").len()), ("n2\n", 1));
 }
 

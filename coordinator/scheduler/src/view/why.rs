@@ -17,7 +17,7 @@ use crate::state::{Demand, Job, Level, Phase, State, Task, TaskPhase, Total};
 pub fn explain_finished(job: &JobView) -> Explanation {
     let message = match job.state {
         JobState::Succeeded => Some("it exited with code 0"),
-        JobState::Cancelled => Some("someone cancelled it"),
+        JobState::Cancelled => Some("it was cancelled, and `neap events` says by whom"),
         _ => job.message.as_deref(),
     };
     Explanation { id: job.id, state: job.state, reasons: message.map(status).into_iter().collect() }
