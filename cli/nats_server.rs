@@ -9,7 +9,6 @@ use neap_common::bus::check_server_version;
 use nix::unistd::geteuid;
 
 const NAME: &str = "nats-server";
-const REMEDY: &str = "run `neap get-nats-server`";
 const SHARED_FOLDER: &str = "/usr/local/bin";
 const FETCH_SCRIPT: &str = include_str!("../scripts/get-nats-server");
 /// Three servers of an older one can fail to choose a leader.
@@ -17,10 +16,11 @@ const OLDEST_TO_FETCH: &str = "2.12.0";
 const DEBIAN_SUITE: &str = "sid";
 
 pub fn find() -> Result<PathBuf> {
-    if let Some(chosen) = env::var_os("NEAP_NATS_SERVER").filter(|path| !path.is_empty()) {
-        return match check(Path::new(&chosen)) {
+    let remedy = format!("run `{}neap get-nats-server`", env::var_os("SUDO_USER").map_or("", |_| "sudo "));
+    if let Some(chosen) = chosen() {
+        return match check(&chosen) {
             Ok(path) => Ok(path),
-            Err(problem) => bail!("NEAP_NATS_SERVER names {problem:#}; unset it, and {REMEDY}"),
+            Err(problem) => bail!("NEAP_NATS_SERVER names {problem:#}; unset it, and {remedy}"),
         };
     }
     let beside = env::current_exe().ok().map(|binary| binary.with_file_name(NAME));
@@ -38,19 +38,26 @@ pub fn find() -> Result<PathBuf> {
         }
     }
     match first_problem {
-        Some(problem) => bail!("found {problem:#}; {REMEDY}"),
-        None => bail!("there is no {NAME} beside neap, on PATH or in /usr/sbin; {REMEDY}"),
+        Some(problem) => bail!("found {problem:#}; {remedy}"),
+        None => bail!("there is no {NAME} beside neap, on PATH or in /usr/sbin; {remedy}"),
     }
 }
 
 /// Puts a current one where [`find`] looks, unless one is there.
 pub fn fetch() -> Result<PathBuf> {
+    if let Some(Err(problem)) = chosen().as_deref().map(check) {
+        bail!("NEAP_NATS_SERVER names {problem:#}; correct it, or unset it to download one");
+    }
     let path = own_folder().context("there is no home folder; set HOME")?.join(NAME);
     let mut script = Command::new("/bin/sh");
     script.args(["-c", FETCH_SCRIPT, "get-nats-server"]).arg(&path).args([OLDEST_TO_FETCH, DEBIAN_SUITE]);
     let status = script.stdin(Stdio::null()).status().context("cannot run /bin/sh")?;
     ensure!(status.success(), "there is still no current {NAME} at {}; copy one there", path.display());
     Ok(path)
+}
+
+fn chosen() -> Option<PathBuf> {
+    env::var_os("NEAP_NATS_SERVER").filter(|path| !path.is_empty()).map(PathBuf::from)
 }
 
 /// Root's is for everyone, since the services' accounts cannot enter root's home.

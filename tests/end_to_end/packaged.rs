@@ -37,6 +37,7 @@ fn a_copied_binary_says_how_to_get_nats_server_and_then_runs_jobs() {
     assert_fails(copied_neap(&cluster, up).output().unwrap(), 1, &["no nats-server", "run `neap get-nats-server`"]);
 
     let mut get = copied_neap(&cluster, "get-nats-server");
+    assert_fails(get.env("NEAP_NATS_SERVER", "brougth").output().unwrap(), 1, &["brougth", "No such file"]);
     let got = get.env("NEAP_NATS_SERVER", cluster.path("brought")).output().unwrap();
     assert_eq!(Path::new(text(&got.stdout).trim()), cluster.path(".local/share/neap/nats-server"), "{got:?}");
     fs::remove_file(cluster.path("brought")).unwrap();
