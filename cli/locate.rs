@@ -11,6 +11,7 @@ use neap_common::{text_file, token};
 use serde::{Deserialize, Serialize};
 
 pub const SOCKET_NAME: &str = "neap.sock";
+const SERVER_CONFIG: &str = "/etc/neap/coordinator.toml";
 
 #[derive(Clone)]
 pub enum Endpoint {
@@ -18,6 +19,16 @@ pub enum Endpoint {
     /// `HOST:PORT`.
     Tcp(String),
     Tls(String),
+}
+
+impl Endpoint {
+    pub fn advice_if_absent(&self) -> &'static str {
+        match self {
+            Self::Unix(path) if path == SYSTEM_SOCKET => "on a server, see `systemctl status neap-coordinator`",
+            Self::Unix(_) => "start a personal cluster with `neap up`, `neap login` to a shared one, or check NEAP_URL",
+            Self::Tcp(_) | Self::Tls(_) => "check that it runs, and the URL's host and port, which is usually 7410",
+        }
+    }
 }
 
 impl fmt::Display for Endpoint {
@@ -37,23 +48,44 @@ pub struct ClientFile {
     pub token: Option<String>,
 }
 
-/// The endpoints to try in order, and the token.
-pub fn locate() -> Result<(Vec<Endpoint>, Option<String>)> {
+pub struct Located {
+    /// To try in order.
+    pub endpoints: Vec<Endpoint>,
+    pub token: Option<String>,
+    /// The file that the token came from.
+    pub saved_in: Option<PathBuf>,
+}
+
+impl Located {
+    pub fn at_socket(path: impl Into<PathBuf>) -> Self {
+        Self { endpoints: vec![Endpoint::Unix(path.into())], token: None, saved_in: None }
+    }
+}
+
+pub fn locate() -> Result<Located> {
     let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
     if let Some(url) = variable("NEAP_URL") {
         // The file's token is for the file's cluster, and is not sent to another.
-        return Ok((parse_urls(&url).context("NEAP_URL is not valid")?, variable(token::VARIABLE)));
+        let endpoints = parse_urls(&url).context("NEAP_URL is not valid")?;
+        return Ok(Located { endpoints, token: variable(token::VARIABLE), saved_in: None });
     }
     let read = |path: PathBuf| text_file::read_secret_toml(&path, "it takes `url` and `token`, or run `neap login`");
     let file: ClientFile = client_file().ok().filter(|path| path.exists()).map(read).transpose()?.unwrap_or_default();
     let endpoints = match file.url {
         Some(url) => parse_urls(&url).context("the url in client.toml is not valid")?,
-        None if Path::new(SYSTEM_SOCKET).parent().is_some_and(Path::exists) => {
-            vec![Endpoint::Unix(SYSTEM_SOCKET.into())]
-        }
-        None => vec![Endpoint::Unix(default_up_folder()?.join(SOCKET_NAME))],
+        None => vec![Endpoint::Unix(local_socket()?)],
     };
-    Ok((endpoints, variable(token::VARIABLE).or(file.token)))
+    let saved_in = client_file().ok().filter(|_| file.token.is_some() && variable(token::VARIABLE).is_none());
+    Ok(Located { endpoints, token: variable(token::VARIABLE).or(file.token), saved_in })
+}
+
+fn local_socket() -> Result<PathBuf> {
+    if Path::new(SYSTEM_SOCKET).parent().is_some_and(Path::exists) {
+        return Ok(SYSTEM_SOCKET.into());
+    }
+    let own = default_up_folder()?.join(SOCKET_NAME);
+    // systemd removes the socket's folder when the coordinator stops.
+    Ok(if !own.exists() && Path::new(SERVER_CONFIG).exists() { SYSTEM_SOCKET.into() } else { own })
 }
 
 pub fn client_file() -> Result<PathBuf> {

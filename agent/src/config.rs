@@ -1,6 +1,6 @@
 //! `agent.toml`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
@@ -84,9 +84,15 @@ impl Config {
         self.address.clone().map_or_else(host_name, Ok)
     }
 
-    pub(crate) fn check(&self) -> Result<()> {
-        for (key, path) in [("prolog", &self.prolog), ("epilog", &self.epilog), ("health", &self.health)] {
-            ensure!(path.as_ref().is_none_or(|path| path.is_absolute()), "`{key}` must be a full path, from /");
+    /// Those that are set, with their keys.
+    pub fn scripts(&self) -> impl Iterator<Item = (&'static str, &Path)> {
+        let all = [("prolog", &self.prolog), ("epilog", &self.epilog), ("health", &self.health)];
+        all.into_iter().filter_map(|(key, path)| Some((key, path.as_deref()?)))
+    }
+
+    pub fn check(&self) -> Result<()> {
+        for (key, path) in self.scripts() {
+            ensure!(path.is_absolute(), "`{key}` must be a full path, from /");
         }
         ensure!(!self.script_limit.is_zero(), "no script ends in no time; raise `script_limit`");
         ensure!(!self.health_every.is_zero(), "`health_every` cannot be zero; leave `health` out to run no script");

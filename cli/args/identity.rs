@@ -23,6 +23,9 @@ pub enum TokenCommand {
         /// It opens the user's models at the gateways, and can do nothing else
         #[arg(long)]
         models_only: bool,
+        /// Ask this server's socket, as your account, whatever login is saved
+        #[arg(long)]
+        socket: bool,
     },
     /// List your tokens, or for an administrator, everyone's
     #[command(after_help = "Example:\n  neap token list")]

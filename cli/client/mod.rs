@@ -4,6 +4,7 @@ mod connection;
 mod trust;
 
 use std::cell::Cell;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -18,7 +19,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{sleep, timeout};
 
-use crate::locate::Endpoint;
+use crate::locate::{Endpoint, Located};
 use crate::print;
 
 /// How long a request is repeated. It outlasts a takeover, even one that waits for NATS to choose a leader.
@@ -49,13 +50,19 @@ impl ClientError {
 pub struct Client {
     endpoints: Vec<Endpoint>,
     token: Option<String>,
+    /// Ends an error that blames the token.
+    token_advice: String,
     /// The endpoint to try first.
     leader: Cell<usize>,
 }
 
 impl Client {
-    pub fn new(endpoints: Vec<Endpoint>, token: Option<String>) -> Self {
-        Self { endpoints, token, leader: Cell::new(0) }
+    pub fn new(Located { endpoints, token, saved_in }: Located) -> Self {
+        let advise = |file: PathBuf| {
+            let remedy = "`neap login` again, with a token from `neap token create --socket` on a server";
+            format!(". The token is from {}; delete that, or {remedy}", file.display())
+        };
+        Self { endpoints, token, token_advice: saved_in.map(advise).unwrap_or_default(), leader: Cell::new(0) }
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
@@ -121,6 +128,9 @@ impl Client {
                 Ok(response) => {
                     let (status, mut body) = (response.status(), error_body(&response));
                     body.error += caution(may_have_acted && status == StatusCode::INSUFFICIENT_STORAGE);
+                    if status == StatusCode::UNAUTHORIZED {
+                        body.error += &self.token_advice;
+                    }
                     return Err(ClientError::Refused { status, body }.into());
                 }
                 Err(Unanswered::Broken(error)) => {
@@ -133,7 +143,8 @@ impl Client {
                 Err(Unanswered::Untrusted(error)) => {
                     untrusted = Some(format!(
                         "cannot trust {endpoint} ({error}); use a token from that cluster, whole, and the server's \
-                         name as `neap init` was given it"
+                         name as `neap init` was given it{}",
+                        self.token_advice
                     ));
                 }
                 Err(Unanswered::Absent(error)) => absent.push(format!("{endpoint} ({error})")),
@@ -147,12 +158,7 @@ impl Client {
                 sleep(RETRY_PAUSE).await;
             }
         }
-        let nobody = || {
-            format!(
-                "no coordinator at {}; start it (`neap up` makes a personal cluster), or check NEAP_URL",
-                absent.join(" or ")
-            )
-        };
+        let nobody = || format!("no coordinator at {}; {}", absent.join(" or "), self.endpoints[0].advice_if_absent());
         Err(ClientError::Unreachable(problem.or(untrusted).unwrap_or_else(nobody) + caution(may_have_acted)).into())
     }
 

@@ -18,12 +18,12 @@ pub mod tokens;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use neap_common::api::{JobDetail, Member};
+use neap_common::api::{JobDetail, Member, SYSTEM_SOCKET};
 use serde::Serialize;
 
-use crate::args::{ClientCommand, GatewaysCommand, LimitsCommand, NodesCommand, PolicyCommand};
+use crate::args::{ClientCommand, GatewaysCommand, LimitsCommand, NodesCommand, PolicyCommand, TokenCommand};
 use crate::client::{self, Client, segment};
-use crate::locate::locate;
+use crate::locate::{Located, locate};
 use crate::print;
 
 struct Context {
@@ -32,8 +32,11 @@ struct Context {
 }
 
 pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
-    let (endpoints, token) = locate()?;
-    let context = &Context { client: Client::new(endpoints, token), json };
+    let located = match command {
+        ClientCommand::Token(TokenCommand::Create { socket: true, .. }) => Located::at_socket(SYSTEM_SOCKET),
+        _ => locate()?,
+    };
+    let context = &Context { client: Client::new(located), json };
     match command {
         ClientCommand::Run { label, job } => return submit::run(context, job.submission()?, label).await,
         ClientCommand::Submit(job) => submit::submit(context, job.submission()?).await?,

@@ -16,20 +16,22 @@ use super::Context;
 use crate::args::TokenCommand;
 use crate::client::{Client, segment};
 use crate::files::write_private;
-use crate::locate::{ClientFile, Endpoint, client_file, parse_urls};
+use crate::locate::{ClientFile, Endpoint, Located, client_file, parse_urls};
 use crate::print::{self, or_dash};
 use crate::signals::StopSignals;
 
 pub(super) async fn run(context: &Context, command: TokenCommand) -> Result<()> {
     match command {
-        TokenCommand::Create { user, name, expires, models_only } => {
+        TokenCommand::Create { user, name, expires, models_only, socket: _ } => {
             let request = TokenRequest { user, name, expires, models_only };
             let new: NewToken = context.client.send(Method::POST, "/v1/tokens", &request).await?;
             context.show(&new, |NewToken { token, view }| {
                 let TokenView { id, user, expires_at, made_with, .. } = view;
                 print::note(format!("token {id} is {user}'s until {expires_at}, and is shown only this once"));
                 if let Some(parent) = made_with {
-                    print::note(format!("it ends with your token {parent}; one made on a server's socket would not"));
+                    print::note(format!(
+                        "it ends with your token {parent}; one made with --socket on a server would not"
+                    ));
                 }
                 print::line(token)
             })
@@ -67,7 +69,8 @@ pub async fn login(url: String, json: bool) -> Result<()> {
     let is_plain = |endpoint: &Endpoint| matches!(endpoint, Endpoint::Tcp(address) if !is_local(address));
     ensure!(!endpoints.iter().any(is_plain), "http:// would show the token to the network; use https://");
     let (file, token) = (client_file()?, read_token().await?);
-    let status: Status = Client::new(endpoints, Some(token.clone())).get("/v1/status").await?;
+    let client = Client::new(Located { endpoints, token: Some(token.clone()), saved_in: None });
+    let status: Status = client.get("/v1/status").await?;
     let folder = file.parent().unwrap_or(&file);
     (DirBuilder::new().recursive(true).mode(0o700).create(folder))
         .with_context(|| format!("cannot make {}", folder.display()))?;

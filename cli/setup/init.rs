@@ -1,6 +1,7 @@
 //! `neap init`: makes a cluster's keys, sets up its first server, and writes the others' files.
 
 use std::collections::BTreeSet;
+use std::net::ToSocketAddrs;
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, ensure};
@@ -8,6 +9,7 @@ use neap_common::host::host_name;
 use neap_common::ids::check_label;
 use neap_common::text_file;
 use neap_coordinator::keys::Keys;
+use nix::unistd::User;
 use serde::{Deserialize, Serialize};
 
 use super::certificates::Certified;
@@ -85,6 +87,13 @@ fn found(layout: &Layout, servers: Vec<String>, mut administrators: Vec<String>)
     }
     let check = |user: &String| check_label("an administrator's name", user).map_err(|problem| anyhow!(problem));
     administrators.iter().try_for_each(check)?;
+    // Neither is an error: names and accounts may come later.
+    for host in servers.iter().filter(|host| (host.as_str(), 0).to_socket_addrs().is_err()) {
+        print::note(format!("warning: {host} does not resolve here; every host must be able to resolve it"));
+    }
+    for user in administrators.iter().filter(|user| matches!(User::from_name(user), Ok(None))) {
+        print::note(format!("warning: this host has no account {user}; correct `administrators` in coordinator.toml"));
+    }
     let cluster = Cluster { servers, administrators, secret: Keys::generate().to_text() };
     Ok(Record { cluster, authority: Certified::new_authority()? })
 }

@@ -60,7 +60,7 @@ fn install(
     }
     let own = match part {
         Part::Agent => format!("state_dir = {}", quoted(layout.state(part))),
-        _ => "# To serve other hosts, change this, and add [tls].\nlisten = \"127.0.0.1:7411\"".to_owned(),
+        _ => "# To serve other hosts, change this, and add [tls] at the end.\nlisten = \"127.0.0.1:7411\"".to_owned(),
     };
     layout.write_authority(authority)?;
     layout.write_secret(part, CREDENTIALS, credentials)?;

@@ -130,10 +130,10 @@ impl Layout {
         files::write(&self.secret(part, name), text.as_bytes(), mode & 0o666, group.map(Owner::Group))
     }
 
-    /// The `[nats]` table of a service.
+    /// The `[nats]` table of a service. It has no heading, so that a setting can be added at the end of the file.
     pub fn nats_table(&self, part: Part, url: &str) -> String {
         let [credentials, authority] = [self.secret(part, CREDENTIALS), self.root.join(AUTHORITY)].map(quoted);
-        format!("[nats]\nurl = {}\ncredentials_file = {credentials}\nca_file = {authority}\n", quoted(url))
+        format!("nats.url = {}\nnats.credentials_file = {credentials}\nnats.ca_file = {authority}\n", quoted(url))
     }
 }
 

@@ -155,5 +155,5 @@ impl Server {
 
 fn tls_table(layout: &Layout, part: Part) -> String {
     let [chain, key] = [CHAIN, KEY].map(|name| quoted(layout.secret(part, name)));
-    format!("[tls]\ncertificate_file = {chain}\nkey_file = {key}\n")
+    format!("tls.certificate_file = {chain}\ntls.key_file = {key}\n")
 }

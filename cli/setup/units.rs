@@ -25,6 +25,18 @@ pub fn is_booted() -> bool {
     Path::new("/run/systemd/system").is_dir()
 }
 
+/// `state` is `active` or `enabled`.
+pub fn is(state: &str, part: Part) -> bool {
+    run(Command::new("systemctl").args([&format!("is-{state}"), "--quiet", &unit_name(part)])).is_ok()
+}
+
+/// In seconds since 1970. Before version 251, systemd cannot say.
+pub fn started_at(part: Part) -> Option<i64> {
+    let question = ["show", "--property=ExecMainStartTimestamp", "--value", "--timestamp=unix", &unit_name(part)];
+    let answer = Command::new("systemctl").args(question).output().ok()?.stdout;
+    String::from_utf8(answer).ok()?.trim().strip_prefix('@')?.parse().ok()
+}
+
 pub fn install(layout: &Layout, parts: &[Part]) -> Result<()> {
     if !layout.is_system {
         return Ok(());
@@ -71,7 +83,8 @@ pub fn say_how_to_start(layout: &Layout, parts: &[Part], was_set_up: bool) {
         format!("\n  {program} --config {}", print::shell_word(&layout.config(part).to_string_lossy()))
     };
     let units = print::joined(parts.iter().map(|&part| unit_name(part)), " ");
-    print::note(match (layout.is_system, was_set_up) {
+    let needs_restart = was_set_up || layout.is_system && parts.iter().any(|&part| is("active", part));
+    print::note(match (layout.is_system, needs_restart) {
         (true, false) => format!("next: sudo systemctl enable --now {units}"),
         (true, true) => format!("next: sudo systemctl restart {units}"),
         (false, _) => format!("next, start or restart:{}", print::joined(parts.iter().map(by_hand), "")),

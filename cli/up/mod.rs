@@ -24,7 +24,7 @@ pub use simulation::Simulation;
 use crate::args::UpOptions;
 use crate::client::Client;
 use crate::commands::{backup, policy};
-use crate::locate::{Endpoint, default_up_folder};
+use crate::locate::{Endpoint, Located, default_up_folder};
 use crate::print;
 use crate::signals::StopSignals;
 
@@ -53,7 +53,7 @@ pub async fn run(options: UpOptions) -> Result<()> {
         has_journal || folder.path().join("nodes").exists() || !options.restore_as_is,
         "{shown} has no cluster to go on with; check --dir"
     );
-    let client = Client::new(vec![Endpoint::Unix(folder.socket())], None);
+    let client = Client::new(Located::at_socket(folder.socket()));
     let binary = std::env::current_exe().context("cannot find neap's own binary")?;
     let mut cluster = Cluster { folder, client, binary, servers: Vec::new(), agents: Vec::new() };
 

@@ -6,8 +6,11 @@ use anyhow::{Context, Result, anyhow};
 use serde::de::DeserializeOwned;
 
 pub fn read(path: &Path) -> Result<String> {
-    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    decode(&bytes).map_err(|problem| anyhow!("{}: {problem}", path.display()))
+    decode(&read_bytes(path)?).map_err(|problem| anyhow!("{}: {problem}", path.display()))
+}
+
+fn read_bytes(path: &Path) -> Result<Vec<u8>> {
+    std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
 pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T> {
@@ -16,7 +19,7 @@ pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T> {
 
 /// For a file with a key in it. The parser's own message would quote the line.
 pub fn read_secret_toml<T: DeserializeOwned>(path: &Path, remedy: &str) -> Result<T> {
-    let text = read(path)?;
+    let text = decode(&read_bytes(path)?).map_err(|_| anyhow!("{} is not text in UTF-8; {remedy}", path.display()))?;
     toml::from_str(&text).map_err(|error| {
         let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start).min(text.len())];
         let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();

@@ -38,11 +38,14 @@ class OneServer(Scenario):
             self.a_job_cannot_open_the_gpu_of_another,
             self.another_user_cannot_cancel_read_or_impersonate,
             self.a_token_opens_only_the_models_of_its_user,
+            self.jobs_live_through_a_new_key_for_their_node,
             self.jobs_live_through_a_restart_of_each_unit,
             self.jobs_live_through_an_upgrade_of_the_package,
             self.the_watchdog_restarts_each_frozen_service,
             self.no_user_can_read_a_key,
             self.a_removed_node_is_cut_off,
+            self.a_dead_login_on_a_server_can_be_renewed,
+            self.a_stopped_coordinator_is_named,
             self.no_key_or_token_is_in_the_logs,
             self.a_purge_stops_the_services_and_keeps_keys_and_journal,
         ]
@@ -140,6 +143,15 @@ class OneServer(Scenario):
         jobs = [(job["state"], job["attempt"]) for job in self.head.json("jobs")]
         expect_equal(jobs, [("running", 1)] * 3)
 
+    def jobs_live_through_a_new_key_for_their_node(self):
+        before, node = self.work(), self.node
+        key = self.head.run("neap nodes add gpu-01 --new-key >/dev/null && cat gpu-01.neap && rm gpu-01.neap", ADMIN)
+        expect("systemctl restart neap-agent" in node.run("neap join - 2>&1", feed=key), "join asks for no restart")
+        expect("has changed since it started" in node.run("neap doctor"), "neap doctor misses the unused key")
+        node.run("systemctl restart neap-agent")
+        expect("has changed" not in node.run("neap doctor"), "neap doctor misses the restart")
+        self.expect_undisturbed(before)
+
     def jobs_live_through_a_restart_of_each_unit(self):
         before = self.work()
         for machine, unit in self.units():
@@ -193,6 +205,18 @@ class OneServer(Scenario):
         removed.run("systemctl restart --no-block neap-agent")
         expect_equal(removed.attempt("neap doctor").returncode, 1)
         self.await_nodes(["gpu-01"])
+
+    def a_dead_login_on_a_server_can_be_renewed(self):
+        login = "neap token create --socket | neap login https://head-1:7410"
+        self.head.run(f"{login} && neap token revoke $(grep -o 'neap_[^\"]*' .config/neap/client.toml)", "bob")
+        self.head.refuses("neap jobs", "bob", "client.toml")
+        self.head.run(f"{login} && neap jobs", "bob")
+
+    def a_stopped_coordinator_is_named(self):
+        self.head.run("systemctl stop neap-coordinator")
+        said = self.head.attempt("neap jobs", ADMIN).stderr
+        self.head.run("systemctl start neap-coordinator")
+        expect("systemctl status neap-coordinator" in said, said)
 
     def no_key_or_token_is_in_the_logs(self):
         for machine in self.machines.values():

@@ -6,8 +6,8 @@ mod node;
 use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-use std::process::{Command, ExitCode};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use neap_common::bus::NatsConfig;
@@ -19,7 +19,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::layout::{CHAIN, KEY, Layout, Part};
-use super::units::{is_booted, unit_name};
+use super::units::{self, is_booted, unit_name};
 use crate::commands::exit_code;
 use crate::print;
 
@@ -117,9 +117,23 @@ impl Findings {
             return false;
         }
         if layout.is_system && is_booted() {
-            self.judge(&format!("{} unit", part.name()), check_unit(&unit_name(part)));
+            self.unit(layout, part);
         }
         true
+    }
+
+    fn unit(&mut self, layout: &Layout, part: Part) {
+        let (check, unit) = (format!("{} unit", part.name()), unit_name(part));
+        let keys = fs::read_dir(layout.root.join(part.name())).into_iter().flatten().flatten().map(|key| key.path());
+        let started = units::started_at(part).unwrap_or(i64::MAX);
+        let is_newer = |file: &PathBuf| file.metadata().is_ok_and(|file| file.mtime() > started);
+        match (check_unit(part), keys.chain([layout.config(part)]).find(is_newer)) {
+            (Ok(_), Some(file)) => {
+                let message = format!("{} has changed since it started; `systemctl restart {unit}`", file.display());
+                self.add(Verdict::Warning, &check, message);
+            }
+            (outcome, _) => self.judge(&check, outcome),
+        }
     }
 
     fn configuration<T: DeserializeOwned>(&mut self, layout: &Layout, part: Part) -> Option<T> {
@@ -182,11 +196,9 @@ fn first_expiry(file: &Path) -> Result<Time> {
     tls::read_certificates(file)?.iter().try_fold(Time(u64::MAX), |first, each| Ok(first.min(end(each)?)))
 }
 
-fn check_unit(unit: &str) -> Result<String> {
-    let is = |question| {
-        Command::new("systemctl").args([question, "--quiet", unit]).output().map(|done| done.status.success())
-    };
-    ensure!(is("is-active")?, "it is not running; `systemctl enable --now {unit}`, and see `journalctl -u {unit}`");
-    ensure!(is("is-enabled")?, "it will not start after a reboot; `systemctl enable {unit}`");
+fn check_unit(part: Part) -> Result<String> {
+    let (unit, is) = (unit_name(part), |state| units::is(state, part));
+    ensure!(is("active"), "it is not running; `systemctl enable --now {unit}`, and see `journalctl -u {unit}`");
+    ensure!(is("enabled"), "it will not start after a reboot; `systemctl enable {unit}`");
     Ok("running and enabled".to_owned())
 }

@@ -1,20 +1,22 @@
-//! Whether NATS and the API can be reached, and how NATS is set.
+//! Whether NATS and the API can be reached, how NATS is set, and whether the nodes are in service.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use async_nats::ConnectError;
-use neap_common::api::Status;
+use neap_common::api::{GpuState, GpuView, NodeState, NodeView, Status};
 use neap_common::bus::{Dialer, NatsConfig, check_server_version};
+use neap_common::text::counted;
 use neap_coordinator::Config;
 use neap_coordinator::keys::{Keys, Registry, ServerFacts};
 use tokio::time::timeout;
 
 use super::{Findings, Layout, Verdict};
 use crate::client::Client;
-use crate::locate::{Endpoint, locate};
+use crate::locate::{Located, locate};
 
 const PATIENCE: Duration = Duration::from_secs(5);
+const MOST_NAMED: usize = 5;
 
 impl Findings {
     /// Each server by itself, since a service would pass over one that is down.
@@ -71,18 +73,41 @@ impl Findings {
     }
 
     pub(super) async fn own_api(&mut self, config: &Config) {
-        let status = Client::new(vec![Endpoint::Unix(config.socket.clone())], None).get::<Status>("/v1/status").await;
+        let client = Client::new(Located::at_socket(&config.socket));
+        let status = client.get::<Status>("/v1/status").await;
+        let leads = status.as_ref().is_ok_and(|status| status.leading);
         let role = |status: Status| if status.leading { "it leads" } else { "it stands by" }.to_owned();
         let advice = |_| anyhow!("nobody answers at {}; see `journalctl -u neap-coordinator`", config.socket.display());
         self.judge("coordinator API", status.map(role).map_err(advice));
+        if leads {
+            match client.get::<Vec<NodeView>>("/v1/nodes").await {
+                Ok(nodes) => self.nodes_in_service(&nodes),
+                Err(error) => self.judge("nodes", Err(error)),
+            }
+        }
+    }
+
+    /// These are warnings, since this host is not at fault.
+    fn nodes_in_service(&mut self, nodes: &[NodeView]) {
+        let is_out = |gpu: &&GpuView| matches!(gpu.state, GpuState::Faulty | GpuState::Lost | GpuState::Stuck);
+        let mut out = Vec::new();
+        for node in nodes {
+            out.extend((node.state != NodeState::Ready).then(|| format!("{} is {}", node.name, node.state)));
+            let describe = |gpu: &GpuView| format!("{}:{} is {}", node.name, gpu.index, gpu.state);
+            out.extend(node.gpus.iter().filter(is_out).map(describe));
+        }
+        if out.is_empty() {
+            return self.add(Verdict::Ok, "nodes", format!("{} in service", counted(nodes.len() as u64, "node")));
+        }
+        let more =
+            if out.len() > MOST_NAMED { format!(", and {} more", out.len() - MOST_NAMED) } else { String::new() };
+        out.truncate(MOST_NAMED);
+        self.add(Verdict::Warning, "nodes", format!("{}{more}; `neap nodes` says why", out.join(", ")));
     }
 
     /// For a host that runs no service, or a user who cannot check them.
     pub(super) async fn own_login(&mut self, layout: &Layout) {
-        let ask = async {
-            let (endpoints, token) = locate()?;
-            Client::new(endpoints, token).get::<Status>("/v1/status").await
-        };
+        let ask = async { Client::new(locate()?).get::<Status>("/v1/status").await };
         let outcome: Result<_> = ask.await.map(|status| format!("the cluster knows you as {}", status.user));
         let advice =
             format!("`neap login`, or set this host up in {} with `neap init` or `neap join`", layout.root.display());

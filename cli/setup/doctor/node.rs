@@ -1,7 +1,10 @@
-//! Whether a node can find its GPUs, and confine its tasks.
+//! Whether a node can find its GPUs and scripts, and confine its tasks.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
+use anyhow::{Result, anyhow, ensure};
 use neap_agent::Config;
 use neap_common::text::counted;
 
@@ -9,6 +12,12 @@ use super::{Findings, Verdict, is_booted};
 
 impl Findings {
     pub(super) async fn node(&mut self, config: &Config) {
+        if let Err(error) = config.check() {
+            self.judge("agent configuration", Err(error));
+        }
+        for (key, script) in config.scripts() {
+            self.judge(&format!("{key} script"), check_script(script));
+        }
         let (verdict, message) = match config.simulate {
             Some(_) => (Verdict::Warning, "not checked, since this node's GPUs are simulated".to_owned()),
             None => check_driver().await,
@@ -25,6 +34,14 @@ impl Findings {
         };
         self.add(verdict, "cgroups", message);
     }
+}
+
+fn check_script(script: &Path) -> Result<String> {
+    let shown = script.display();
+    let remedy = "it would drain the node, so put it there, or take it out of agent.toml";
+    let file = fs::metadata(script).map_err(|error| anyhow!("cannot find {shown} ({error}); {remedy}"))?;
+    ensure!(file.is_file() && file.mode() & 0o111 != 0, "{shown} cannot be run; make it a file, and `chmod +x` it");
+    Ok(format!("{shown} can be run"))
 }
 
 async fn check_driver() -> (Verdict, String) {

@@ -39,6 +39,12 @@ fn doctor_names_each_fault_and_its_remedy() {
     ["s1", "n1"].iter().for_each(|host| drop(site.neap(&format!("doctor --dir {host}"))));
     site.expect_finding("nowhere", "ok", "client", "knows you as");
     site.expect_finding("n1", "warning", "driver", "simulated");
+    site.expect_finding("s1", "ok", "nodes", "1 node in service");
+    site.neap("drain n1");
+    site.expect_finding("s1", "warning", "nodes", "n1 is drained");
+    site.configure("n1/agent", &format!("prolog = '/no/such/script'\nhealth = {:?}", site.path("policy.toml")));
+    site.expect_finding("n1", "fault", "prolog script", "cannot find /no/such/script");
+    site.expect_finding("n1", "fault", "health script", "chmod +x");
 
     site.give_certificate_ending_in("gateway", 10);
     site.expect_finding("s1", "warning", "gateway certificate", "--renew");

@@ -41,7 +41,8 @@ fn a_token_is_all_that_a_user_needs_and_is_stored_and_logged_nowhere() {
     assert!(shown.contains("laptop") && ![secret, "hunter2", "SEED"].iter().any(|secret| shown.contains(secret)));
 
     assert_fails(at_home(&site, &format!("token revoke {token}"), ""), 0, &["is revoked"]);
-    assert_fails(at_home(&site, "jobs", ""), 1, &["revoked"]);
+    assert_fails(at_home(&site, "jobs", ""), 1, &["revoked", "home/neap/client.toml; delete that", "--socket"]);
+    assert_fails(at_home(&site, "login https://127.0.0.1:1", &token), 3, &["usually 7410"]);
     fs::write(site.path("home/neap/client.toml"), format!("token = {token}")).unwrap();
     let refusal = text(&at_home(&site, "jobs", "").stderr);
     assert!(refusal.contains("line 1") && !refusal.contains(secret), "{refusal}");

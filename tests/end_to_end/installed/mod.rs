@@ -85,7 +85,7 @@ impl Installed {
 
     fn configure(&self, service: &str, lines: &str) {
         let file = format!("{service}.toml");
-        fs::write(self.path(&file), format!("{lines}\n{}", self.read(&file))).unwrap();
+        fs::write(self.path(&file), format!("{}{lines}\n", self.read(&file))).unwrap();
     }
 
     /// It replaces one that runs.

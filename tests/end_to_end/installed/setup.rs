@@ -42,7 +42,8 @@ fn what_cannot_be_set_up_is_refused_and_nothing_is_overwritten() {
 
     assert_fails(site.attempt("nodes add a.b"), 2, &["letters"]);
     ["n1", "n2"].iter().for_each(|node| drop(site.neap(&format!("nodes add {node}"))));
-    site.neap("init --dir other --servers localhost");
+    let doubtful = site.attempt("init --dir other --servers head.invalid --admin nobdy");
+    assert_fails(doubtful, 0, &["head.invalid does not resolve", "no account nobdy"]);
     assert_fails(site.attempt("join n1.neap --dir other"), 1, &["another cluster"]);
     fs::write(site.path("saved.neap"), format!("\u{feff}{}", site.read("n1.neap").replace('\n', "\r\n"))).unwrap();
     site.neap("join saved.neap --dir n1");
@@ -51,6 +52,8 @@ fn what_cannot_be_set_up_is_refused_and_nothing_is_overwritten() {
     fs::write(site.path("cut.neap"), site.read("n2.neap").split("------END USER").next().unwrap()).unwrap();
     let refusal = text(&site.attempt("join cut.neap --dir n2").stderr);
     assert!(refusal.contains("just as `neap nodes add`") && !refusal.contains("SU"), "{refusal}");
+    fs::write(site.path("package.deb"), b"!<arch>\n\xfd7zXZ").unwrap();
+    assert_fails(site.attempt("join package.deb --dir n2"), 1, &["not text", "just as `neap nodes add`"]);
 
     assert_fails(Cluster::simulated("nodes=1").attempt("nodes add n1"), 1, &["no keys", "neap init"]);
     fs::write(site.path("plain.toml"), "socket = 'plain.sock'\nlisten = '192.0.2.1:7410'").unwrap();
@@ -65,7 +68,7 @@ fn renewed_certificates_keep_tokens_nodes_and_jobs() {
     let task = site.pids("pid", 1)[0];
     site.configure("s1/coordinator", "# Mine.");
     site.neap("init --dir s1 --renew");
-    assert!(site.read("s1/coordinator/tls.pem") != before && site.read("s1/coordinator.toml").starts_with("# Mine."));
+    assert!(site.read("s1/coordinator/tls.pem") != before && site.read("s1/coordinator.toml").contains("# Mine."));
     site.start_servers();
     assert_eq!(succeed(site.command_with(&token, "run -- echo hello")), "hello");
     assert!(is_alive(task));
