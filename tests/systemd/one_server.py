@@ -147,9 +147,9 @@ class OneServer(Scenario):
         before, node = self.work(), self.node
         key = self.head.run("neap nodes add gpu-01 --new-key >/dev/null && cat gpu-01.neap && rm gpu-01.neap", ADMIN)
         expect("systemctl restart neap-agent" in node.run("neap join - 2>&1", feed=key), "join asks for no restart")
-        expect("has changed since it started" in node.run("neap doctor"), "neap doctor misses the unused key")
+        expect("has changed since it started" in node.run("sudo neap doctor"), "doctor misses the unused key")
         node.run("systemctl restart neap-agent")
-        expect("has changed" not in node.run("neap doctor"), "neap doctor misses the restart")
+        expect("has changed" not in node.run("sudo neap doctor"), "doctor misses the restart")
         self.expect_undisturbed(before)
 
     def jobs_live_through_a_restart_of_each_unit(self):

@@ -42,9 +42,11 @@ fn scripts_have_room_when_a_job_asks_for_little_memory_and_leaves_it_full() {
     if !enforces(&site, "memory") {
         return;
     }
-    let shared = tempfile::Builder::new().permissions(Permissions::from_mode(0o777)).tempdir_in("/dev/shm").unwrap();
+    let shared = tempfile::tempdir_in("/dev/shm").unwrap();
+    std::fs::set_permissions(&shared, Permissions::from_mode(0o777)).unwrap();
     let fill = format!("exec head -c 200M /dev/zero > {}/left", shared.path().display());
-    assert_fails(site.with_script("run -m 1M --user nobody", fill).output().unwrap(), 137, &["ran out of memory"]);
+    // Not less, since an unoptimised shim outgrows its own 16M, and the kernel would then choose it.
+    assert_fails(site.with_script("run -m 32M --user nobody", fill).output().unwrap(), 137, &["ran out of memory"]);
     assert_eq!(site.read("log"), "prolog\nepilog\n");
     site.expect_node("n1", "ready", "");
 }
