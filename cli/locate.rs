@@ -64,19 +64,21 @@ impl Located {
 
 pub fn locate() -> Result<Located> {
     let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
+    let given_token = variable(token::VARIABLE);
     if let Some(url) = variable("NEAP_URL") {
         // The file's token is for the file's cluster, and is not sent to another.
         let endpoints = parse_urls(&url).context("NEAP_URL is not valid")?;
-        return Ok(Located { endpoints, token: variable(token::VARIABLE), saved_in: None });
+        return Ok(Located { endpoints, token: given_token, saved_in: None });
     }
-    let read = |path: PathBuf| text_file::read_secret_toml(&path, "it takes `url` and `token`, or run `neap login`");
-    let file: ClientFile = client_file().ok().filter(|path| path.exists()).map(read).transpose()?.unwrap_or_default();
+    let read = |path| text_file::read_secret_toml(path, "it takes `url` and `token`, or run `neap login`");
+    let path = client_file().ok().filter(|path| path.exists());
+    let file: ClientFile = path.as_deref().map(read).transpose()?.unwrap_or_default();
     let endpoints = match file.url {
         Some(url) => parse_urls(&url).context("the url in client.toml is not valid")?,
         None => vec![Endpoint::Unix(local_socket()?)],
     };
-    let saved_in = client_file().ok().filter(|_| file.token.is_some() && variable(token::VARIABLE).is_none());
-    Ok(Located { endpoints, token: variable(token::VARIABLE).or(file.token), saved_in })
+    let saved_in = path.filter(|_| file.token.is_some() && given_token.is_none());
+    Ok(Located { endpoints, token: given_token.or(file.token), saved_in })
 }
 
 fn local_socket() -> Result<PathBuf> {

@@ -54,8 +54,7 @@ impl Machine {
     pub fn finish_handovers(&mut self) {
         for (task, (exit, ended)) in std::mem::take(&mut self.handovers) {
             let is_clean = self.tasks.gpus_of(task).iter().all(|gpu| self.discovery.is_clean(gpu));
-            let has_failed = exit.cause == ExitCause::Exited && !exit.is_success();
-            let is_in_doubt = has_failed && !self.discovery.has_seen_since(self.tasks.gpus_of(task), ended);
+            let is_in_doubt = exit.is_own_failure() && !self.discovery.has_seen_since(self.tasks.gpus_of(task), ended);
             if is_clean || ended.elapsed() >= if is_in_doubt { VERDICT_PATIENCE } else { HANDOVER_PATIENCE } {
                 self.tasks.note(task, Change::Ended(exit));
             } else {

@@ -224,7 +224,7 @@ impl Tasks {
 impl Live {
     /// What the agent knows of an end, and the shim could not.
     fn explain(self, exit: &Exit) -> Option<String> {
-        let has_failed = exit.cause == ExitCause::Exited && !exit.is_success();
+        let has_failed = exit.is_own_failure();
         let end = exit.message.clone().or(exit.code.map(|code| format!("exited with code {code}")));
         let after_xid = self.xid.zip(end).map(|(xid, end)| format!("{end}, after its GPU reported {xid}"));
         self.verdict.or(after_xid.filter(|_| has_failed))

@@ -119,6 +119,11 @@ impl Exit {
     pub fn is_success(&self) -> bool {
         self.cause == ExitCause::Exited && self.code == Some(0)
     }
+
+    /// The command ended badly by itself: it was not stopped, lost, or refused a start.
+    pub fn is_own_failure(&self) -> bool {
+        self.cause == ExitCause::Exited && !self.is_success()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -146,8 +146,7 @@ fn run_command(
         Ok(running) => running.supervise(store, record)?,
         Err(exit) => return Ok(exit),
     };
-    if exit.cause == ExitCause::Exited && !exit.is_success() && oom_counter.is_some_and(|counter| counter.has_killed())
-    {
+    if exit.is_own_failure() && oom_counter.is_some_and(|counter| counter.has_killed()) {
         exit.message = Some(match memory {
             0 => "it ran out of memory, and had reserved none; ask for what it needs with --memory".to_owned(),
             _ => format!("it ran out of memory, with a limit of {}; ask for more with --memory", format_size(memory)),
