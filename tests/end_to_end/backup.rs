@@ -33,7 +33,7 @@ fn a_current_backup_loses_nothing_and_disturbs_no_job() {
 
     restore_into_an_empty_nats(&mut site);
     assert_eq!((site.json("jobs --all"), site.neap("policy show")), before);
-    fs::write(site.path("go"), "").unwrap();
+    site.touch("go");
     site.expect(&running, json!({"state": "failed", "exit_code": 6}));
     site.expect(&held, json!({"state": "succeeded"}));
     site.lines("starts", 1);
@@ -46,7 +46,7 @@ fn an_old_backup_starts_nothing_twice_and_stops_no_training() {
     let ran_since = site.script("submit -g 2", "echo >> runs");
     site.expect(&ended_since, json!({"state": "running"}));
     site.neap("backup saved");
-    fs::write(site.path("go"), "").unwrap();
+    site.touch("go");
     site.neap(&format!("wait {ran_since}"));
     let unknown = site.script("submit -g 1", &format!("echo $$ >> unknown; {}", until_exists("end")));
     site.script("serve model", &idle("replica"));
@@ -61,7 +61,7 @@ fn an_old_backup_starts_nothing_twice_and_stops_no_training() {
     assert_fails(site.attempt(&format!("cancel {unknown}")), 1, &[&format!("job {unknown}")]);
     let new = site.neap("submit -g 2 -- true");
     assert_eq!(new, "1000003");
-    fs::write(site.path("end"), "").unwrap();
+    site.touch("end");
     site.expect(&new, json!({"state": "succeeded"}));
     site.lines("runs", 1);
 }
@@ -114,7 +114,7 @@ fn a_requeue_job_that_has_finished_or_moved_since_the_backup_is_paused() {
     let finished = site.script("submit -g 2 --requeue", &format!("echo >> finished; {}", until_exists("go")));
     [&moved, &finished].into_iter().for_each(|job| _ = site.expect(job, json!({"state": "running"})));
     site.neap("backup saved");
-    fs::write(site.path("go"), "").unwrap();
+    site.touch("go");
     site.kill("n1");
     assert_eq!(site.lines("moved", 2), ["n1", "n2"]);
 

@@ -48,6 +48,31 @@ fn includes(new: &Value, old: &Value) -> bool {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    /// With its archive.
+    Journal,
+    Backup,
+}
+
+fn lead_from(site: &mut Site, number: &str, source: Source) {
+    match source {
+        Source::Journal => site.replace_entries((1..).zip(messages(number, "journal")).collect()),
+        Source::Backup => {
+            fs::copy(fixture(number, "backup"), site.path("saved")).unwrap();
+            site.neap("restore saved --config c1.toml");
+        }
+    }
+    site.start("c1");
+    site.expect_leader();
+    if source == Source::Journal {
+        for page in messages(number, "archive") {
+            let subject = format!("neap-archive.{}", codec::decode::<Value>(&page).unwrap()["shelf"]);
+            site.with_journal(async |nats, _| nats.publish(subject, page).await.unwrap().await.unwrap());
+        }
+    }
+}
+
 fn give_n1_the_agents_folder(site: &Site, number: &str) {
     let copy = Command::new("cp").arg("-R").args([fixture(number, "agent"), site.path("n1")]).status();
     assert!(copy.unwrap().success());
@@ -65,12 +90,7 @@ fn stored_journals_snapshots_archives_and_agent_records_open() {
     assert!(messages("2", "journal").iter().any(|entry| holds(entry, "through")), "it has no snapshot");
     for number in FIXTURES {
         let mut site = Site::new(1, "");
-        site.replace_entries((1..).zip(messages(number, "journal")).collect());
-        site.start("c1");
-        site.expect_leader();
-        for page in messages(number, "archive") {
-            site.with_journal(async |nats, _| nats.publish("neap-archive.0", page).await.unwrap().await.unwrap());
-        }
+        lead_from(&mut site, number, Source::Journal);
         assert_has_the_jobs(&site, number);
 
         give_n1_the_agents_folder(&site, number);
@@ -86,20 +106,13 @@ fn stored_journals_snapshots_archives_and_agent_records_open() {
 fn a_stored_rollout_opens_from_its_journal_and_from_its_backup() {
     let recorded: Value = serde_json::from_slice(&fs::read(fixture(SERVING, "model.json")).unwrap()).unwrap();
     assert_eq!(recorded["serving"]["rollout"]["state"], "rolling");
-    for is_restored in [false, true] {
+    for source in [Source::Journal, Source::Backup] {
         let mut site = Site::new(1, "");
         // Neither the node nor the gateway is here, and neither must be given up before the jobs are read.
         fs::write(site.path("c1.toml"), site.read("c1.toml").replace("'4s'", "'1h'")).unwrap();
-        if is_restored {
-            fs::copy(fixture(SERVING, "backup"), site.path("saved")).unwrap();
-            site.neap("restore saved --config c1.toml");
-        } else {
-            site.replace_entries((1..).zip(messages(SERVING, "journal")).collect());
-        }
-        site.start("c1");
-        site.expect_leader();
+        lead_from(&mut site, SERVING, source);
         assert!(includes(&site.json("show model"), &recorded), "{}", site.json("show model"));
-        if !is_restored {
+        if source == Source::Journal {
             give_n1_the_agents_folder(&site, SERVING);
             site.start("n1");
             site.await_text("n1.log", "with 2 tasks adopted");
@@ -110,20 +123,9 @@ fn a_stored_rollout_opens_from_its_journal_and_from_its_backup() {
 #[test]
 fn stored_tokens_and_events_open_from_the_journal_and_from_a_backup() {
     assert!(messages(INSTALLED, "journal").iter().any(|entry| holds(entry, "through")), "it has no snapshot");
-    for is_restored in [false, true] {
+    for source in [Source::Journal, Source::Backup] {
         let mut site = Site::new(1, "");
-        if is_restored {
-            fs::copy(fixture(INSTALLED, "backup"), site.path("saved")).unwrap();
-            site.neap("restore saved --config c1.toml");
-        } else {
-            site.replace_entries((1..).zip(messages(INSTALLED, "journal")).collect());
-        }
-        site.start("c1");
-        site.expect_leader();
-        for page in messages(INSTALLED, "archive").into_iter().filter(|_| !is_restored) {
-            let subject = format!("neap-archive.{}", codec::decode::<Value>(&page).unwrap()["shelf"]);
-            site.with_journal(async |nats, _| nats.publish(subject, page).await.unwrap().await.unwrap());
-        }
+        lead_from(&mut site, INSTALLED, source);
         assert_has_the_jobs(&site, INSTALLED);
         for (line, file) in [("token list", "tokens.json"), ("events --since 36000d", "events.json")] {
             let (shown, recorded) = (site.json(line), fs::read(fixture(INSTALLED, file)).unwrap());
@@ -139,10 +141,7 @@ fn stored_tokens_and_events_open_from_the_journal_and_from_a_backup() {
 #[test]
 fn a_stored_backup_is_restored() {
     let mut site = Site::new(1, "");
-    fs::copy(fixture("2", "backup"), site.path("saved")).unwrap();
-    site.neap("restore saved --config c1.toml");
-    site.start("c1");
-    site.expect_leader();
+    lead_from(&mut site, "2", Source::Backup);
     assert_has_the_jobs(&site, "2");
 }
 

@@ -65,7 +65,7 @@ fn fill_the_disk_of(nats_server: PathBuf) {
     disk.fill();
     let refused = site.command("submit -- true").env("LARGE", "x".repeat(10_000)).output().unwrap();
     assert_fails(refused, 1, &["no room to store the journal", "Running jobs go on"]);
-    fs::write(site.path("full"), "").unwrap();
+    site.touch("full");
     site.lines("rang", 1);
     assert!(is_alive(task));
     assert_eq!(site.json("jobs --all").as_array().unwrap().len(), 2);
@@ -95,7 +95,7 @@ fn a_full_disk_under_an_agent_takes_its_node_out_and_loses_no_exit_code() {
     disk.fill();
     site.expect_node("n1", "unfit", "is full");
     let waiting = site.neap("submit -- true");
-    fs::write(site.path("go"), "").unwrap();
+    site.touch("go");
     site.expect(&running, json!({"state": "failed", "exit_code": 5}));
     assert_eq!(site.json(&format!("show {waiting}"))["state"], "queued");
     disk.free();

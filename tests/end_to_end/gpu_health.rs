@@ -122,7 +122,7 @@ fn a_gpu_is_not_handed_on_while_it_has_a_process_or_its_memory_is_not_back() {
     let leave = change_gpus(&format!("GPU-a leaked=9\\nGPU-b compute={}", lingerer.0.id()));
     cluster.script("submit -g 2 -c 1", &format!("{}; {leave}", until_exists("go")));
     let next = cluster.script("submit -g 1", WHERE);
-    std::fs::write(cluster.path("go"), "").unwrap();
+    cluster.touch("go");
     assert!(reasons(&await_states(&cluster, &["dirty", "foreign"]))[0].contains("memory is still in use"));
     cluster.expect(&next, json!({"state": "queued", "attempt": 0}));
     set_gpus(&cluster, &format!("GPU-a leaked=2\nGPU-b compute={}", lingerer.0.id()));

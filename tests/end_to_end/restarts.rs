@@ -32,7 +32,7 @@ fn an_exit_code_is_kept_while_the_agent_is_away() {
     let job = cluster.script("submit", &format!("echo $PPID >> shim; {}; exit 9", until_exists("go")));
     let shim = cluster.pids("shim", 1)[0];
     signal(cluster.service("sim-1"), Signal::SIGSTOP);
-    fs::write(cluster.path("go"), "").unwrap();
+    cluster.touch("go");
     await_death(shim);
     cluster.crash("sim-1");
     cluster.expect(&job, json!({"state": "failed", "exit_code": 9}));

@@ -19,7 +19,7 @@ fn a_job_over_a_limit_is_held_says_why_and_is_released() {
     assert_fails(cluster.attempt("submit --user ada -c 9 -- true"), 1, &["max_cores is 8", "needs 9"]);
     assert!(!cluster.path("ran").exists());
 
-    fs::write(cluster.path("go"), "").unwrap();
+    cluster.touch("go");
     cluster.neap(&format!("wait {first} {second}"));
     assert!(cluster.path("ran").exists());
 }
@@ -62,7 +62,7 @@ fn a_victim_has_its_grace_before_the_preemptor_starts_and_then_runs_again() {
     cluster.expect(&victim, json!({"state": "stopping"}));
     cluster.expect(&preemptor, json!({"state": "starting"}));
     cluster.lines("story", 2);
-    fs::write(cluster.path("go"), "").unwrap();
+    cluster.touch("go");
     cluster.neap(&format!("wait {victim}"));
     assert_eq!(cluster.lines("story", 5), ["attempt 1", "stopping", "saved", "preemptor", "attempt 2"]);
 }

@@ -57,14 +57,14 @@ fn an_epilog_that_overruns_while_the_agent_is_down_drains_the_node_and_spares_th
     let job = site.script("submit -g 2", &format!("echo $PPID >> shim; {}", until_exists("go")));
     let (next, shim) = (site.script("submit -g 2", "true"), site.pids("shim", 1)[0]);
     site.kill("n1");
-    fs::write(site.path("go"), "").unwrap();
+    site.touch("go");
     [site.pids("pid", 1)[0], shim].into_iter().for_each(await_death);
     site.start("n1");
     site.neap(&format!("wait {job}"));
     expect_drained(&site, "the epilog of job 1 did not end within 1s (script_limit)");
     site.expect(&next, json!({"state": "queued", "attempt": 0}));
 
-    fs::write(site.path("mended"), "").unwrap();
+    site.touch("mended");
     site.neap("undrain n1");
     site.neap(&format!("wait {next}"));
     site.expect_node("n1", "ready", "");
@@ -76,7 +76,7 @@ fn a_failing_health_script_drains_the_node_each_time_it_is_put_back() {
     set_script(&site, "health", "[ ! -e sick ] || { echo no fabric on $NEAP_NODE; false; }");
     site.configure("n1", "health_every = '100ms'");
     site.join("n1");
-    fs::write(site.path("sick"), "").unwrap();
+    site.touch("sick");
     for _ in 0..2 {
         expect_drained(&site, "the health script exited with code 1: no fabric on n1");
         site.neap("undrain n1");
@@ -98,6 +98,6 @@ fn a_large_job_whose_launch_hangs_keeps_no_other_from_starting() {
     site.neap("undrain n1");
     site.expect(&next, json!({"state": "succeeded"}));
     site.expect(&slow, json!({"state": "starting"}));
-    fs::write(site.path("go"), "").unwrap();
+    site.touch("go");
     site.expect(&slow, json!({"state": "succeeded"}));
 }

@@ -1,6 +1,6 @@
 //! Two coordinators, on three NATS servers.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 
@@ -41,7 +41,7 @@ fn followers_ride_through_a_takeover_and_the_loss_of_each_nats_server() {
         eventually(|| site.attempt("run -- true").status.success().then_some(()).ok_or(server.to_owned()));
         site.start(server);
     }
-    fs::write(site.path("go"), "").unwrap();
+    site.touch("go");
     assert_eq!([run, logs, wait].map(|mut each| each.0.wait().unwrap().code()), [Some(7), Some(0), Some(1)]);
     assert_eq!([site.read("run"), site.read("logs")], ["before\nafter\n"; 2]);
     site.pids("pid", 1);

@@ -69,7 +69,7 @@ fn the_folder_is_private_and_takes_one_up() {
     let mut cluster = Cluster::unstarted();
     fs::create_dir(cluster.path("state")).unwrap();
     fs::set_permissions(cluster.path("state"), Permissions::from_mode(0o755)).unwrap();
-    fs::write(cluster.path("state/thesis.tex"), "").unwrap();
+    cluster.touch("state/thesis.tex");
     assert_fails(cluster.up_command("").output().unwrap(), 1, &["holds other files"]);
     fs::remove_file(cluster.path("state/thesis.tex")).unwrap();
 

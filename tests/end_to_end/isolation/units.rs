@@ -92,7 +92,7 @@ fn a_unit_outlives_the_agent_and_its_binary_and_leaves_nothing() {
     assert!(systemctl(&site, &["list-units"]).starts_with("neap-job-1-task-1-"));
     site.kill("n1");
     site.join("n1");
-    fs::write(site.path("go"), "").unwrap();
+    site.touch("go");
     site.expect(&job, json!({"state": "failed", "exit_code": 7, "attempt": 1}));
     assert_eq!((site.read("id").trim(), is_alive(daemon)), (id("daemon").as_str(), false));
     assert_fails(site.attempt("run --user no-such-one -- true"), 1, &["has no user no-such-one"]);
