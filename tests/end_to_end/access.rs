@@ -6,6 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use crate::cluster::{Cluster, NEAP, assert_fails, not_run, succeed, text};
+use crate::programs::copy_program;
 
 #[test]
 fn every_listener_is_on_loopback() {
@@ -56,7 +57,7 @@ fn a_user_controls_only_their_own_jobs() {
         return not_run("needs root, to act as a second user");
     }
     let cluster = Cluster::simulated("nodes=1");
-    assert!(Command::new("cp").arg(NEAP).arg(cluster.path("neap")).status().unwrap().success());
+    copy_program(NEAP, &cluster.path("neap"));
     let open_up = |name, mode| fs::set_permissions(cluster.path(name), Permissions::from_mode(mode)).unwrap();
     let as_stranger = |line: &str| {
         let mut command = Command::new(cluster.path("neap"));
@@ -64,7 +65,6 @@ fn a_user_controls_only_their_own_jobs() {
         command.env("NEAP_URL", format!("unix:{}", cluster.path("state/neap.sock").display())).output().unwrap()
     };
     open_up("", 0o755);
-    open_up("neap", 0o755);
     assert_fails(as_stranger("jobs"), 3, &["Permission denied"]);
     open_up("state", 0o755);
     open_up("state/neap.sock", 0o666);

@@ -14,6 +14,7 @@ use serde_json::json;
 
 use crate::cluster::{NEAP, Spawned, assert_fails, idle, is_alive, not_run, signal, succeed};
 use crate::discovery::{await_states, give_driver, set_gpus};
+use crate::programs::{copy_program, write_script};
 use crate::site::Site;
 
 /// With no node yet, and a folder that anyone may write in. `n1` runs jobs as their users.
@@ -98,11 +99,8 @@ fn the_directory_and_the_path_are_used_only_as_the_user() {
     let Some(mut site) = shared_site("confine = false") else { return };
     site.join("n1");
     for (folder, mode) in [("closed", 0o700), ("open", 0o755)] {
-        fs::create_dir_all(site.path(folder).join("bin")).unwrap();
-        fs::write(site.path(folder).join("bin/tool"), format!("#!/bin/sh\necho {folder}\n")).unwrap();
-        for (path, mode) in [("bin/tool", 0o755), ("bin", 0o755), (".", mode)] {
-            fs::set_permissions(site.path(folder).join(path), Permissions::from_mode(mode)).unwrap();
-        }
+        write_script(&site.path(folder).join("bin/tool"), &format!("echo {folder}"));
+        fs::set_permissions(site.path(folder), Permissions::from_mode(mode)).unwrap();
     }
     let inside = site.command("run --user nobody -- true").current_dir(site.path("closed/bin")).output().unwrap();
     assert_fails(inside, 126, &["cannot enter the working directory", "that nobody may enter"]);
@@ -122,7 +120,7 @@ fn the_directory_and_the_path_are_used_only_as_the_user() {
 fn an_agent_that_is_not_root_runs_only_its_own_accounts_jobs_and_says_so() {
     let Some(mut site) = shared_site("") else { return };
     // The build may be in a folder that is closed to others.
-    fs::hard_link(NEAP, site.path("neap")).or_else(|_| fs::copy(NEAP, site.path("neap")).map(drop)).unwrap();
+    copy_program(NEAP, &site.path("neap"));
     chown(site.path("n1.toml"), Some(User::from_name("nobody").unwrap().unwrap().uid.as_raw()), None).unwrap();
     let mut agent = as_user("nobody", site.path("neap"));
     agent.arg("agent");

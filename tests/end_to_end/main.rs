@@ -18,6 +18,7 @@ mod messages;
 mod node_faults;
 mod output;
 mod packaged;
+mod programs;
 mod restarts;
 mod scheduling;
 mod scripts;

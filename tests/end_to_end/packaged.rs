@@ -8,6 +8,7 @@ use std::process::Command;
 use nix::unistd::geteuid;
 
 use crate::cluster::{Cluster, NEAP, assert_fails, current_nats_server, not_run, text};
+use crate::programs::copy_program;
 
 const NOBODY: u32 = 65534;
 
@@ -29,10 +30,8 @@ fn a_copied_binary_says_how_to_get_nats_server_and_then_runs_jobs() {
         return not_run("needs a host with no nats-server installed");
     }
     let mut cluster = Cluster::unstarted();
-    // By a child: a file that this process had open for writing could be busy in another test's fork.
-    for (from, to) in [(Path::new(NEAP), "bin/neap"), (&current_nats_server(), "brought")] {
-        assert!(Command::new("install").arg("-D").arg(from).arg(cluster.path(to)).status().unwrap().success());
-    }
+    copy_program(NEAP, &cluster.path("bin/neap"));
+    copy_program(current_nats_server(), &cluster.path("brought"));
     let up = "up --dir state --simulate nodes=1";
     assert_fails(copied_neap(&cluster, up).output().unwrap(), 1, &["no nats-server", "run `neap get-nats-server`"]);
 

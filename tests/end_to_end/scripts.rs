@@ -1,17 +1,16 @@
 //! The prolog, epilog and health scripts.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 
 use serde_json::json;
 
 use crate::cluster::{Spawned, await_death, succeed, until_exists};
+use crate::programs::write_script;
 use crate::site::Site;
 
 /// The script runs in the site's folder.
 pub fn set_script(site: &Site, kind: &str, script: &str) {
-    fs::write(site.path(kind), format!("#!/bin/sh\ncd {}\n{script}\n", site.folder.path().display())).unwrap();
-    fs::set_permissions(site.path(kind), fs::Permissions::from_mode(0o755)).unwrap();
+    write_script(&site.path(kind), &format!("cd {}\n{script}", site.folder.path().display()));
     site.configure("n1", &format!("{kind} = {:?}", site.path(kind)));
 }
 

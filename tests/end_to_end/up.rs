@@ -7,6 +7,7 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::cluster::{Cluster, assert_fails, await_death, idle, is_alive};
+use crate::programs::write_script;
 
 #[test]
 fn stopping_ends_every_job_and_the_next_up_finds_them_queued() {
@@ -84,11 +85,7 @@ fn an_absent_or_old_nats_server_is_named_with_the_remedy() {
     let cluster = Cluster::unstarted();
     let up_with = |server| cluster.up_command("").env("NEAP_NATS_SERVER", cluster.path(server)).output().unwrap();
     assert_fails(up_with("absent"), 1, &["absent", "No such file", "neap get-nats-server"]);
-    // Written by a child: a file that this process had open for writing could be busy in another test's fork.
-    let write = "printf '#!/bin/sh\\necho nats-server: v2.9.10\\n' > old && chmod +x old";
-    assert!(
-        std::process::Command::new("sh").args(["-c", write]).current_dir(&cluster.folder).status().unwrap().success()
-    );
+    write_script(&cluster.path("old"), "echo nats-server: v2.9.10");
     assert_fails(up_with("old"), 1, &["2.9.10 is too old", "2.10.23", "neap get-nats-server"]);
 }
 

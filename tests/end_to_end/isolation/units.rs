@@ -13,6 +13,7 @@ use serde_json::json;
 
 use super::{id, join_with_driver, shared_site};
 use crate::cluster::{NEAP, assert_fails, eventually, idle, is_alive, not_run, signal, succeed, until_exists};
+use crate::programs::copy_program;
 use crate::site::Site;
 
 fn confining_site() -> Option<Site> {
@@ -75,11 +76,7 @@ fn a_task_can_open_only_its_own_gpus_and_counts_them_from_zero() {
 #[test]
 fn a_unit_outlives_the_agent_and_its_binary_and_leaves_nothing() {
     let Some(mut site) = confining_site() else { return };
-    let install = |site: &Site| {
-        fs::copy(NEAP, site.path("neap.new"))
-            .and_then(|_| fs::rename(site.path("neap.new"), site.path("neap")))
-            .unwrap()
-    };
+    let install = |site: &Site| copy_program(NEAP, &site.path("neap"));
     install(&site);
     let mut agent = Command::new(site.path("neap"));
     agent.arg("agent");
