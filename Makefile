@@ -2,19 +2,28 @@ NATS_SERVER := $(CURDIR)/target/tools/nats-server
 # The paths below assume cargo's usual folder.
 export CARGO_TARGET_DIR := $(CURDIR)/target
 
+# With UNOPTIMISED=1, the package, the demo and the checks use what `make test` builds, and so compile nothing more.
+ifdef UNOPTIMISED
+export NEAP_BUILT := $(CURDIR)/target/debug
+compile = cargo build --locked --workspace --lib --bins --tests
+else
+export NEAP_BUILT := $(CURDIR)/target/release
+compile = cargo build --release --locked $(addprefix --package=,$(1))
+endif
+
 .PHONY: build deb demo test test-llama test-systemd bench-gateway lint break-rules chaos fuzz gpu-check
 .PHONY: nats-server nats-server-current
 
 # neap looks for nats-server beside itself.
 build: nats-server
-	cargo build --release --locked
-	ln -sf ../tools/nats-server target/release/nats-server
+	$(call compile,neap)
+	ln -sf ../tools/nats-server "$(NEAP_BUILT)/nats-server"
 
 # Needs dpkg-dev.
 deb:
-	cargo build --release --locked
+	$(call compile,neap)
 	rm -f target/deb/neap_*.deb
-	scripts/make-deb target/release/neap target/deb
+	scripts/make-deb "$(NEAP_BUILT)/neap" target/deb
 
 demo: build
 	scripts/demo
@@ -28,9 +37,9 @@ test-llama: build
 
 # Needs root on Debian, mmdebstrap, iproute2 and Python 3.10 or later.
 test-systemd: deb nats-server nats-server-current
-	cargo build --release --locked --package nvml-stand-in
-	python3 -B tests/systemd/main.py target/release/neap target/deb/neap_*.deb "$(NATS_SERVER)-current" \
-		target/release/libnvml_stand_in.so
+	$(call compile,nvml-stand-in)
+	python3 -B tests/systemd/main.py "$(NEAP_BUILT)/neap" target/deb/neap_*.deb "$(NATS_SERVER)-current" \
+		"$(NEAP_BUILT)/libnvml_stand_in.so"
 	tests/end_to_end/isolation/run-booted
 
 # Needs wrk and nginx.
@@ -55,9 +64,9 @@ break-rules:
 # Needs iproute2, and root or user namespaces.
 CHAOS_SECONDS ?= 600
 chaos: build nats-server-current
-	ln -sf ../tools/nats-server-current target/release/
-	cargo build --release --locked --package neap --package chaos
-	target/release/chaos $(CHAOS_SECONDS) $(CHAOS_SEED)
+	ln -sf ../tools/nats-server-current "$(NEAP_BUILT)"
+	$(call compile,neap chaos)
+	"$(NEAP_BUILT)/chaos" $(CHAOS_SECONDS) $(CHAOS_SEED)
 
 # Needs a nightly Rust and cargo-fuzz. The time is for each target.
 FUZZ_SECONDS ?= 30
@@ -66,8 +75,8 @@ fuzz:
 
 # Needs an idle NVIDIA GPU.
 gpu-check: build
-	cargo build --release --locked --package gpu-check
-	target/release/gpu-check
+	$(call compile,gpu-check)
+	"$(NEAP_BUILT)/gpu-check"
 
 nats-server:
 	@scripts/get-nats-server "$(NATS_SERVER)"
