@@ -42,8 +42,9 @@ test-systemd: deb nats-server nats-server-current
 		"$(NEAP_BUILT)/libnvml_stand_in.so"
 	tests/end_to_end/isolation/run-booted
 
-# Needs wrk and nginx.
-bench-gateway: build
+# Needs wrk and nginx. It measures speed, so it is always optimised.
+bench-gateway:
+	$(MAKE) build UNOPTIMISED=
 	cargo build --release --locked --example replica
 	scripts/bench-gateway
 
