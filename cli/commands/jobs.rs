@@ -82,7 +82,8 @@ fn run_time(job: &JobView) -> Option<String> {
 
 pub fn describe_request(request: &RequestView) -> String {
     let gpu_model = request.gpu_model.as_deref().map(Into::into);
-    let shape = Shape { gpus: request.gpus, cores: request.cores, memory: request.memory_bytes, gpu_model };
+    let shape =
+        Shape { gpus: request.gpus, cores: request.cores, memory: request.memory_bytes, gpu_model, ..Shape::default() };
     match (request.min_replicas, request.max_replicas) {
         (Some(min), Some(max)) if min == max => format!("{} of {shape}", counted(max, "replica")),
         (Some(min), Some(max)) => format!("{min} to {} of {shape}", counted(max, "replica")),

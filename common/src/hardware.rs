@@ -22,6 +22,8 @@ pub struct Hardware {
     /// What the node cannot hold a task to, among `users`, `GPUs`, `cores` and `memory`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unenforced: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub labels: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

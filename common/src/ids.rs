@@ -82,7 +82,7 @@ pub fn check_label(what: &str, name: &str) -> Result<(), String> {
     Ok(())
 }
 
-fn check_word(what: &str, name: &str, punctuation: &str) -> Result<(), String> {
+pub(crate) fn check_word(what: &str, name: &str, punctuation: &str) -> Result<(), String> {
     let valid = name.len() <= LONGEST_NAME
         && name.starts_with(|first: char| first.is_ascii_alphanumeric())
         && name.chars().all(|each| each.is_ascii_alphanumeric() || punctuation.contains(each));

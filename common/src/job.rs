@@ -18,19 +18,35 @@ pub struct Association {
 }
 
 /// What one task needs on its node.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Shape {
     pub gpus: u32,
     pub cores: u32,
     pub memory: u64,
     /// Text that the GPUs' model must contain, in lower case.
     pub gpu_model: Option<Arc<str>>,
+    /// The labels that its node must have: its own constraint, and its queue's.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub constraint: Vec<String>,
+    /// Texts that the model must not contain. Set only while placing, for the models whose limits are used up.
+    #[serde(skip)]
+    pub barred_models: Vec<String>,
 }
 
 impl Shape {
-    pub fn accepts(&self, model: &str) -> bool {
-        self.gpu_model.as_deref().is_none_or(|wanted| model.to_lowercase().contains(wanted))
+    pub fn accepts_any_model(&self) -> bool {
+        self.gpu_model.is_none() && self.barred_models.is_empty()
     }
+
+    pub fn accepts(&self, model: &str) -> bool {
+        self.gpu_model.as_deref().is_none_or(|wanted| is_model(model, wanted))
+            && !self.barred_models.iter().any(|barred| is_model(model, barred))
+    }
+}
+
+/// `text` is in lower case.
+pub fn is_model(model: &str, text: &str) -> bool {
+    model.to_lowercase().contains(text)
 }
 
 impl fmt::Display for Shape {
@@ -42,6 +58,9 @@ impl fmt::Display for Shape {
         write!(formatter, "{}", counted(self.cores, "core"))?;
         if self.memory > 0 {
             write!(formatter, ", {} of memory", format_size(self.memory))?;
+        }
+        if !self.constraint.is_empty() {
+            write!(formatter, ", labelled {}", self.constraint.join(" and "))?;
         }
         Ok(())
     }
@@ -74,6 +93,10 @@ pub struct JobSpec {
     pub lease: Option<Duration>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub serving: Serving,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub queue: Option<Arc<str>>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub nice: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

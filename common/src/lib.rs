@@ -7,6 +7,7 @@ pub mod hardware;
 pub mod host;
 pub mod ids;
 pub mod job;
+pub mod labels;
 pub mod lock;
 pub mod output;
 pub mod policy;

@@ -29,6 +29,12 @@ pub struct Submission {
     pub memory_bytes: Option<u64>,
     pub gpu_model: Option<String>,
     pub grace: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub queue: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub constraint: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub nice: u32,
     pub nodes: Option<u32>,
     pub time: Option<String>,
     pub preemptible: bool,

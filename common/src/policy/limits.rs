@@ -38,11 +38,23 @@ impl Limit {
 /// The limits that one table of the policy sets.
 pub type Limits = BTreeMap<Limit, Bound>;
 
+/// GPUs, for each text that a model's name may contain. The texts are in lower case.
+pub type ModelLimits = BTreeMap<String, Bound>;
+
 /// Encoded as in the policy file: a number, or `"unlimited"`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Bound {
     AtMost(u32),
     Unlimited,
+}
+
+impl Bound {
+    pub fn most(self) -> Option<u64> {
+        match self {
+            Self::AtMost(most) => Some(most.into()),
+            Self::Unlimited => None,
+        }
+    }
 }
 
 impl Serialize for Bound {

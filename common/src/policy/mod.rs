@@ -1,15 +1,19 @@
-//! The policy: scheduling settings, banks, and each association's limits.
+//! The policy: scheduling settings, banks, queues, and each association's limits.
 
 mod limits;
 mod parse;
+mod priority;
+mod queue;
 mod render;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use limits::{Bound, Limit, Limits};
+pub use limits::{Bound, Limit, Limits, ModelLimits};
 pub use parse::Problem;
+pub use priority::Priority;
+pub use queue::Queue;
 use serde::{Deserialize, Serialize};
 
 use crate::job::Association;
@@ -22,7 +26,13 @@ pub const DEFAULT_BANK: &str = "default";
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Policy {
     pub scheduling: Scheduling,
+    #[serde(default)]
+    pub priority: Priority,
     pub defaults: Limits,
+    #[serde(default)]
+    pub default_gpus_by_model: ModelLimits,
+    #[serde(default)]
+    pub queues: BTreeMap<String, Queue>,
     pub banks: BTreeMap<String, Bank>,
     /// Each listed user's associations. The first is their default.
     pub users: BTreeMap<String, Vec<Membership>>,
@@ -42,7 +52,11 @@ pub struct Scheduling {
     pub max_grace: Duration,
     #[serde(with = "duration_text")]
     pub node_lost_after: Duration,
+    /// How long preemptible training runs before it can be a victim.
+    #[serde(with = "duration_text")]
+    pub min_run_time: Duration,
     pub cores_per_gpu: u32,
+    pub cores_kept_per_gpu: u32,
     pub unlisted_users: UnlistedUsers,
 }
 
@@ -56,7 +70,9 @@ impl Default for Scheduling {
             reserve_after: Duration::from_secs(3600),
             max_grace: Duration::from_secs(300),
             node_lost_after: Duration::from_secs(600),
+            min_run_time: Duration::ZERO,
             cores_per_gpu: 1,
+            cores_kept_per_gpu: 0,
             unlisted_users: UnlistedUsers::Allow,
         }
     }
@@ -96,17 +112,21 @@ pub struct Bank {
     pub parent: Option<String>,
     pub shares: Option<u32>,
     pub gpu_quota: Option<u32>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub gpu_quota_by_model: ModelLimits,
     /// Users who may control the jobs of this bank, and of those below it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub managers: Vec<String>,
 }
 
 /// One `[[association]]` of a user.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Membership {
     pub bank: String,
     pub shares: Option<u32>,
     pub limits: Limits,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub max_gpus_by_model: ModelLimits,
 }
 
 impl Policy {
@@ -132,14 +152,30 @@ impl Policy {
         banks.any(|bank| bank.managers.iter().any(|manager| manager == user))
     }
 
+    /// Every quota on a GPU model that binds the bank: who sets it, the model, and the GPUs.
+    pub fn model_quotas<'a>(&'a self, bank: &'a str) -> impl Iterator<Item = (&'a str, &'a str, u64)> {
+        let banks = self.lineage(bank).filter_map(|name| Some((name, self.banks.get(name)?)));
+        banks.flat_map(|(name, bank)| {
+            bank.gpu_quota_by_model.iter().filter_map(move |(model, bound)| Some((name, &**model, bound.most()?)))
+        })
+    }
+
+    pub fn membership(&self, association: &Association) -> Option<&Membership> {
+        self.users.get(&*association.user)?.iter().find(|each| each.bank == *association.bank)
+    }
+
     /// `None` is unlimited.
     pub fn limit(&self, association: &Association, limit: Limit) -> Option<u64> {
-        let mut memberships = self.users.get(&*association.user).into_iter().flatten();
-        let own = memberships.find(|each| each.bank == *association.bank).and_then(|each| each.limits.get(&limit));
-        match own.or_else(|| self.defaults.get(&limit))? {
-            Bound::AtMost(most) => Some((*most).into()),
-            Bound::Unlimited => None,
-        }
+        let own = self.membership(association).and_then(|each| each.limits.get(&limit));
+        own.or_else(|| self.defaults.get(&limit))?.most()
+    }
+
+    /// The GPU models that an association has a limit on, with those limits.
+    pub fn model_limits(&self, association: &Association) -> impl Iterator<Item = (&str, u64)> + use<'_> {
+        let own = self.membership(association).map(|each| &each.max_gpus_by_model);
+        let usual = self.default_gpus_by_model.iter();
+        let usual = usual.filter(move |(model, _)| own.is_none_or(|own| !own.contains_key(*model)));
+        own.into_iter().flatten().chain(usual).filter_map(|(model, bound)| Some((&**model, bound.most()?)))
     }
 
     /// The association that a user's job goes into.
@@ -185,7 +221,7 @@ impl Policy {
         let found = memberships.iter().position(|each| bank.is_none_or(|bank| bank == each.bank));
         let index = found.unwrap_or_else(|| {
             let bank = bank.unwrap_or(DEFAULT_BANK).to_owned();
-            memberships.push(Membership { bank, shares: None, limits: Limits::new() });
+            memberships.push(Membership { bank, ..Membership::default() });
             memberships.len() - 1
         });
         let membership = &mut memberships[index];

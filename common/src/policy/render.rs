@@ -2,23 +2,34 @@
 
 use serde::Serialize;
 
-use super::{Bank, Limits, Policy, Scheduling};
+use super::{Bank, Limits, ModelLimits, Policy, Priority, Queue, Scheduling};
 
 #[derive(Serialize)]
 struct File<'a> {
     scheduling: &'a Scheduling,
-    defaults: &'a Limits,
+    priority: &'a Priority,
+    defaults: LimitKeys<'a>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    bank: Vec<BankTable<'a>>,
+    bank: Vec<Named<'a, Bank>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    queue: Vec<Named<'a, Queue>>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     association: Vec<AssociationTable<'a>>,
 }
 
 #[derive(Serialize)]
-struct BankTable<'a> {
+struct Named<'a, T> {
     name: &'a str,
     #[serde(flatten)]
-    bank: &'a Bank,
+    table: &'a T,
+}
+
+#[derive(Serialize)]
+struct LimitKeys<'a> {
+    #[serde(flatten)]
+    limits: &'a Limits,
+    #[serde(skip_serializing_if = "ModelLimits::is_empty")]
+    max_gpus_by_model: &'a ModelLimits,
 }
 
 #[derive(Serialize)]
@@ -28,7 +39,7 @@ struct AssociationTable<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     shares: Option<u32>,
     #[serde(flatten)]
-    limits: &'a Limits,
+    limits: LimitKeys<'a>,
 }
 
 impl Policy {
@@ -39,13 +50,15 @@ impl Policy {
                 user,
                 bank: &each.bank,
                 shares: each.shares,
-                limits: &each.limits,
+                limits: LimitKeys { limits: &each.limits, max_gpus_by_model: &each.max_gpus_by_model },
             })
         });
         File {
             scheduling: &self.scheduling,
-            defaults: &self.defaults,
-            bank: self.banks.iter().map(|(name, bank)| BankTable { name, bank }).collect(),
+            priority: &self.priority,
+            defaults: LimitKeys { limits: &self.defaults, max_gpus_by_model: &self.default_gpus_by_model },
+            bank: self.banks.iter().map(|(name, table)| Named { name, table }).collect(),
+            queue: self.queues.iter().map(|(name, table)| Named { name, table }).collect(),
             association: association.collect(),
         }
     }

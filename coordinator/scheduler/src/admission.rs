@@ -61,7 +61,18 @@ impl State {
             JobKind::Inference => check_model_name(&name),
         }
         .map_err(Refusal::Invalid)?;
-        Ok(JobSpec { name, association, shape, work, grace, program: Arc::new(program), lease, serving })
+        Ok(JobSpec {
+            name,
+            association,
+            shape,
+            work,
+            grace,
+            program: Arc::new(program),
+            lease,
+            serving,
+            queue: None,
+            nice: 0,
+        })
     }
 
     pub(crate) fn shape(&self, submission: &Submission) -> Result<Shape, String> {
@@ -77,7 +88,7 @@ impl State {
             }
         }
         let gpu_model = submission.gpu_model.as_ref().map(|model| model.to_lowercase().into());
-        Ok(Shape { gpus, cores, memory: submission.memory_bytes.unwrap_or(0), gpu_model })
+        Ok(Shape { gpus, cores, memory: submission.memory_bytes.unwrap_or(0), gpu_model, ..Shape::default() })
     }
 
     pub(crate) fn within_max_grace(

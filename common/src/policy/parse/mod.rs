@@ -1,10 +1,12 @@
 //! Reads a policy file, and reports every problem in it with its line.
 
+mod ordering;
 mod reader;
 
 use std::collections::BTreeMap;
 use std::fmt;
 
+use ordering::{read_priority, read_queue};
 use reader::{Fields, Reader};
 use serde::{Deserialize, Serialize};
 use toml::de::DeTable;
@@ -46,10 +48,15 @@ impl Policy {
         let mut policy = Self::default();
         reader.read_document(document.get_ref(), |file| {
             file.table("scheduling", |table| policy.scheduling = read_scheduling(table));
-            file.table("defaults", |table| policy.defaults = read_limits(table));
+            file.table("priority", |table| policy.priority = read_priority(table));
+            file.table("defaults", |table| {
+                policy.defaults = read_limits(table, &Limit::ALL);
+                policy.default_gpus_by_model = table.model_limits("max_gpus_by_model");
+            });
             let mut parent_offsets = BTreeMap::new();
             file.tables("bank", |table| read_bank(table, &mut policy, &mut parent_offsets));
             check_tree(&reader, &policy, &parent_offsets);
+            file.tables("queue", |table| read_queue(table, &mut policy));
             file.tables("association", |table| read_association(table, &mut policy));
         });
         reader.finish().map(|()| policy)
@@ -79,13 +86,15 @@ fn read_scheduling(table: &mut Fields) -> Scheduling {
         grow_delay: table.duration("grow_delay").unwrap_or(usual.grow_delay),
         reserve_after: table.duration("reserve_after").unwrap_or(usual.reserve_after),
         max_grace: table.duration("max_grace").unwrap_or(usual.max_grace),
+        min_run_time: table.duration("min_run_time").unwrap_or(usual.min_run_time),
+        cores_kept_per_gpu: table.number("cores_kept_per_gpu").unwrap_or(usual.cores_kept_per_gpu),
         cores_per_gpu: table.number("cores_per_gpu").unwrap_or(usual.cores_per_gpu),
         unlisted_users: table.choice("unlisted_users", unlisted).unwrap_or(usual.unlisted_users),
     }
 }
 
-fn read_limits(table: &mut Fields) -> Limits {
-    Limit::ALL.into_iter().filter_map(|limit| Some((limit, table.bound(limit.key())?))).collect()
+fn read_limits(table: &mut Fields, known: &[Limit]) -> Limits {
+    known.iter().filter_map(|&limit| Some((limit, table.bound(limit.key())?))).collect()
 }
 
 fn read_bank(table: &mut Fields, policy: &mut Policy, parent_offsets: &mut BTreeMap<String, usize>) {
@@ -94,8 +103,13 @@ fn read_bank(table: &mut Fields, policy: &mut Policy, parent_offsets: &mut BTree
         Some(Bound::AtMost(most)) => Some(most),
         Some(Bound::Unlimited) | None => None,
     };
-    let managers = table.names("managers");
-    let mut bank = Bank { parent: table.name("parent"), shares: table.number("shares"), gpu_quota, managers };
+    let mut bank = Bank {
+        parent: table.name("parent"),
+        shares: table.number("shares"),
+        gpu_quota,
+        gpu_quota_by_model: table.model_limits("gpu_quota_by_model"),
+        managers: table.names("managers"),
+    };
     let Some(name) = name else { return };
     if name == ROOT_BANK && bank.parent.take().is_some() {
         table.problem("parent", "the bank \"root\" is the top of the tree; remove its `parent`".to_owned());
@@ -127,7 +141,12 @@ fn read_association(table: &mut Fields, policy: &mut Policy) {
     if !policy.has_bank(&bank) {
         table.problem("bank", missing_bank(&bank));
     }
-    let membership = Membership { bank, shares: table.number("shares"), limits: read_limits(table) };
+    let membership = Membership {
+        bank,
+        shares: table.number("shares"),
+        limits: read_limits(table, &Limit::ALL),
+        max_gpus_by_model: table.model_limits("max_gpus_by_model"),
+    };
     let Some(user) = user else { return };
     let memberships = policy.users.entry(user.clone()).or_default();
     if memberships.iter().any(|each| each.bank == membership.bank) {
@@ -181,6 +200,23 @@ mod tests {
             ("bank = \"ml\"", "no bank \"ml\""),
             ("max_gpus = unlimited", "quoted"),
             ("[[queues]]", "unknown key `queues`"),
+            ("[[queue]]", ""),
+            ("name = \"short\"", ""),
+            ("default = true", ""),
+            ("banks = [\"lm\"]", "no bank \"lm\""),
+            ("labels = [\"a b\"]", "will not do as a label"),
+            ("max_time = \"1h\"", ""),
+            ("default_time = \"2h\"", "above max_time"),
+            ("max_active_jobs = 1", "unknown key `max_active_jobs`"),
+            ("[[queue]]", ""),
+            ("name = \"long\"", ""),
+            ("default = true", "\"short\" is the default already"),
+            ("max_time = 0", "leave it out"),
+            ("[priority]", ""),
+            ("core_weight = nan", "a number from 0"),
+            ("[[bank]]", ""),
+            ("name = \"c\"", ""),
+            ("gpu_quota_by_model = { H100 = 1, h100 = 2 }", "twice"),
         ];
         let problems = Policy::parse(&lines.map(|(line, _)| line).join("\n")).unwrap_err();
         let expected: Vec<_> = (1..).zip(lines).filter(|(_, (_, words))| !words.is_empty()).collect();

@@ -9,7 +9,7 @@ use toml::de::{DeTable, DeValue};
 
 use super::Problem;
 use crate::ids::check_label;
-use crate::policy::Bound;
+use crate::policy::{Bound, ModelLimits};
 use crate::text::{printable, suggest};
 use crate::units::parse_duration;
 
@@ -116,10 +116,34 @@ impl<'a> Fields<'a> {
 
     pub fn bound(&mut self, key: &'static str) -> Option<Bound> {
         let wanted = format!("\"unlimited\" or a whole number from 0 to {}, without quotes", u32::MAX);
-        self.value(key, &wanted, |value| match value.as_str() {
-            Some("unlimited") => Some(Bound::Unlimited),
-            _ => whole_number(value).map(Bound::AtMost),
+        self.value(key, &wanted, bound)
+    }
+
+    pub fn weight(&mut self, key: &'static str) -> Option<f64> {
+        self.value(key, "a number from 0 to 1000000, without quotes", |value| {
+            let number = whole_number(value).map(f64::from).or_else(|| value.as_float()?.as_str().parse().ok());
+            number.filter(|number| (0.0..=1e6).contains(number))
         })
+    }
+
+    pub fn flag(&mut self, key: &'static str) -> Option<bool> {
+        self.value(key, "true or false, without quotes", |value| value.as_bool())
+    }
+
+    pub fn model_limits(&mut self, key: &'static str) -> ModelLimits {
+        let pairs = |value: &DeValue| -> Option<Vec<(String, Bound)>> {
+            let entries = value.as_table()?.iter();
+            entries.map(|(model, most)| Some((model.get_ref().to_lowercase(), bound(most.get_ref())?))).collect()
+        };
+        let mut limits = ModelLimits::new();
+        for (model, most) in self.value(key, "GPUs for each model, like { H100 = 8 }", pairs).unwrap_or_default() {
+            if let Err(message) = check_label(&format!("a model in `{key}`"), &model) {
+                self.problem(key, message);
+            } else if limits.insert(model.clone(), most).is_some() {
+                self.problem(key, format!("`{key}` has {model:?} twice, as letter case does not count; remove one"));
+            }
+        }
+        limits
     }
 
     pub fn duration(&mut self, key: &'static str) -> Option<Duration> {
@@ -177,6 +201,13 @@ impl<'a> Fields<'a> {
                 self.reader.read_table(table, item.span().start, format!("[[{key}]]"), &mut read);
             }
         }
+    }
+}
+
+fn bound(value: &DeValue) -> Option<Bound> {
+    match value.as_str() {
+        Some("unlimited") => Some(Bound::Unlimited),
+        _ => whole_number(value).map(Bound::AtMost),
     }
 }
 
