@@ -7,6 +7,7 @@ use anyhow::{Result, anyhow, ensure};
 use neap_common::bus::NatsConfig;
 use neap_common::host::{host_name, short_host_name};
 use neap_common::ids::NodeName;
+use neap_common::labels::parse_labels;
 use neap_common::units::{duration_text, optional_size};
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +21,8 @@ pub struct Config {
     pub cores: Option<u32>,
     #[serde(with = "optional_size")]
     pub memory: Option<u64>,
+    /// For jobs' `--constraint`, and queues.
+    pub labels: Vec<String>,
     /// Programs that may use a GPU without taking it out of service.
     pub ignore_programs: Vec<String>,
     #[serde(with = "optional_size")]
@@ -59,6 +62,7 @@ impl Default for Config {
             state_dir: "/var/lib/neap-agent".into(),
             cores: None,
             memory: None,
+            labels: Vec::new(),
             ignore_programs: Vec::new(),
             output_cap: None,
             keep_output: Duration::from_secs(30 * 86_400),
@@ -84,6 +88,10 @@ impl Config {
         self.address.clone().map_or_else(host_name, Ok)
     }
 
+    pub(crate) fn labels(&self) -> Result<Vec<String>> {
+        parse_labels(self.labels.iter().map(String::as_str)).map_err(|problem| anyhow!("in `labels`, {problem}"))
+    }
+
     /// Those that are set, with their keys.
     pub fn scripts(&self) -> impl Iterator<Item = (&'static str, &Path)> {
         let all = [("prolog", &self.prolog), ("epilog", &self.epilog), ("health", &self.health)];
@@ -91,6 +99,7 @@ impl Config {
     }
 
     pub fn check(&self) -> Result<()> {
+        self.labels()?;
         for (key, path) in self.scripts() {
             ensure!(path.is_absolute(), "`{key}` must be a full path, from /");
         }

@@ -61,6 +61,7 @@ impl Discovery {
             cores: offered(config.cores.map(u64::from), host::cores()) as u32,
             memory: offered(config.memory, host::memory()?),
             simulated: simulated.is_some(),
+            labels: config.labels()?,
             ..Hardware::default()
         };
         let (cores, memory) = (counted(hardware.cores, "core"), format_size(hardware.memory));

@@ -1,11 +1,15 @@
 //! The JSON of the `/v1/` routes, which is also what `--json` prints.
 
 mod access;
+mod accounting;
+mod explanations;
 mod requests;
 mod serving_views;
 mod views;
 
 pub use access::*;
+pub use accounting::*;
+pub use explanations::*;
 pub use requests::*;
 pub use serving_views::*;
 pub use views::*;

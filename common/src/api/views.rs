@@ -1,14 +1,12 @@
 //! What the coordinator answers.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 
 use super::{JobKind, ReplicaView, ServingView};
 use crate::hardware::GpuActivity;
 use crate::ids::{JobId, NodeName, TaskId};
 use crate::job::Exit;
-use crate::policy::{Limit, Problem};
+use crate::policy::Problem;
 use crate::text::OsText;
 
 /// An enum whose variants are words, the same in JSON and on the screen.
@@ -59,6 +57,10 @@ words!(
     /// How firmly a task holds its room. The order is that of the four passes.
     Tier { Guaranteed = "guaranteed", Minimum = "minimum", Preemptible = "preemptible", Surplus = "surplus" }
 );
+
+impl Tier {
+    pub const ALL: [Self; 4] = [Self::Guaranteed, Self::Minimum, Self::Preemptible, Self::Surplus];
+}
 
 words!(TaskState { Planned = "planned", Starting = "starting", Running = "running", Stopping = "stopping", Ended = "ended" });
 
@@ -123,6 +125,13 @@ pub struct RequestView {
     pub requeue: bool,
     pub min_replicas: Option<u32>,
     pub max_replicas: Option<u32>,
+    #[serde(default)]
+    pub queue: Option<String>,
+    /// Its own, and its queue's labels.
+    #[serde(default)]
+    pub constraint: Vec<String>,
+    #[serde(default)]
+    pub nice: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -160,35 +169,6 @@ pub struct TaskView {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Explanation {
-    pub id: JobId,
-    pub state: JobState,
-    pub reasons: Vec<Reason>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Reason {
-    /// A hold, or one of `hardware`, `waiting-for-room`, `backoff`, `grow-delay`, `frozen`, `silent-node`, `demand`,
-    /// `readiness`, `replacement`, `status`.
-    pub code: String,
-    pub message: String,
-    #[serde(flatten)]
-    pub excess: Option<Excess>,
-}
-
-/// A limit or quota that a job would exceed.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Excess {
-    /// The policy's key.
-    pub limit: String,
-    /// The bank that sets it, for `gpu_quota`.
-    pub bank: Option<String>,
-    pub allowed: u64,
-    pub in_use: u64,
-    pub needed: u64,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NodeView {
     pub name: NodeName,
     pub state: NodeState,
@@ -196,6 +176,14 @@ pub struct NodeView {
     /// Set when neap drained the node by itself.
     #[serde(default)]
     pub drain_reason: Option<String>,
+    /// When it is to be drained.
+    #[serde(default)]
+    pub drain_at: Option<String>,
+    /// The waiting job that is gathering it.
+    #[serde(default)]
+    pub reserved_for: Option<JobId>,
+    #[serde(default)]
+    pub labels: Vec<String>,
     pub simulated: bool,
     pub address: String,
     pub cores: u32,
@@ -226,41 +214,6 @@ pub struct GpuView {
     pub tier: Option<Tier>,
     #[serde(flatten)]
     pub activity: GpuActivity,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct LimitsView {
-    pub associations: Vec<AssociationView>,
-    pub banks: Vec<BankView>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct AssociationView {
-    pub user: String,
-    pub bank: String,
-    pub limits: BTreeMap<Limit, Usage>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct BankView {
-    pub name: String,
-    pub parent: Option<String>,
-    pub gpu_quota: Usage,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Usage {
-    pub used: u64,
-    /// `null` is unlimited.
-    pub limit: Option<u64>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct PolicyOutcome {
-    /// The policy differs from the one that was in force.
-    pub changed: bool,
-    pub applied: bool,
-    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

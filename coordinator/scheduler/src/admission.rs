@@ -1,13 +1,13 @@
 //! Turns a submission into a job, or says why it can never run.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use neap_common::api::{JobKind, RangeRequest, ServingRequest, Submission};
 use neap_common::ids::{LONGEST_NAME, check_label, check_model_name};
 use neap_common::job::{JobSpec, Program, ReplicaRange, Shape, Work};
-use neap_common::policy::Limit;
+use neap_common::labels::parse_constraint;
+use neap_common::policy::{Limit, Queue};
 use neap_common::serving::Serving;
 use neap_common::text::{counted, printable};
 use neap_common::units::{format_duration, format_size, parse_duration};
@@ -44,15 +44,19 @@ impl State {
     fn complete(&self, user: &str, submission: Submission) -> Result<JobSpec, Refusal> {
         check_label("a user's name", user).map_err(Refusal::Invalid)?;
         let association = self.policy.association(user, submission.bank.as_deref()).map_err(Refusal::Conflict)?;
-        let shape = self.shape(&submission).map_err(Refusal::Invalid)?;
-        let work = work(&submission, &shape).map_err(Refusal::Invalid)?;
+        let queue = self.policy.queue_for(&association.bank, submission.queue.as_deref()).map_err(Refusal::Conflict)?;
+        let mut shape = self.shape(&submission).map_err(Refusal::Invalid)?;
+        let mut work = work(&submission, &shape).map_err(Refusal::Invalid)?;
+        if let Some((name, queue)) = queue {
+            join_queue(name, queue, &mut shape, &mut work).map_err(Refusal::Conflict)?;
+        }
         let grace = self.within_max_grace("--grace", submission.grace.as_deref(), USUAL_GRACE)?;
         let serving = match submission.kind {
             JobKind::Inference => self.serving(&submission.serving, &Serving::default())?,
             JobKind::Training => Serving::default(),
         };
         let lease = submission.requeue.then_some(self.policy.scheduling.node_lost_after);
-        let Submission { kind, name, command, directory, environment, umask, .. } = submission;
+        let Submission { kind, name, command, directory, environment, umask, nice, .. } = submission;
         let program = Program { command, directory, environment, umask };
         check_program(&program).map_err(Refusal::Invalid)?;
         let name = name.unwrap_or_else(|| name_after(&program));
@@ -70,8 +74,8 @@ impl State {
             program: Arc::new(program),
             lease,
             serving,
-            queue: None,
-            nice: 0,
+            queue: queue.map(|(name, _)| name.into()),
+            nice,
         })
     }
 
@@ -88,7 +92,15 @@ impl State {
             }
         }
         let gpu_model = submission.gpu_model.as_ref().map(|model| model.to_lowercase().into());
-        Ok(Shape { gpus, cores, memory: submission.memory_bytes.unwrap_or(0), gpu_model, ..Shape::default() })
+        let constraint = submission.constraint.as_deref().map(parse_constraint).transpose()?.unwrap_or_default();
+        Ok(Shape {
+            gpus,
+            cores,
+            memory: submission.memory_bytes.unwrap_or(0),
+            gpu_model,
+            constraint,
+            ..Shape::default()
+        })
     }
 
     pub(crate) fn within_max_grace(
@@ -125,43 +137,27 @@ impl State {
         let advice = "`neap limits` and `neap nodes` show what you can ask for";
         Err(Refusal::Conflict(format!("this job could never run: {}; {advice}", problems.join("; "))))
     }
+}
 
-    /// Why the registered nodes could not hold the demand even if they were all empty and in service.
-    pub(crate) fn never_fits(&self, demand: &Demand) -> Option<String> {
-        let (shape, builds) = (&demand.shape, self.nodes.builds());
-        let Some(most_gpus) = builds.keys().map(|build| build.gpus_for(shape) as u64).max() else {
-            return Some("no node has joined the cluster yet (start `neap agent` on one)".to_owned());
-        };
-        if let Some(wanted) = shape.gpu_model.as_ref().filter(|_| most_gpus == 0) {
-            let models: BTreeSet<&str> = builds.keys().flat_map(|build| build.models()).map(String::as_str).collect();
-            let models = if models.is_empty() { "none".to_owned() } else { Vec::from_iter(models).join(", ") };
-            return Some(format!("no GPU's model contains {wanted:?}, and the cluster has {models}"));
+fn join_queue(name: &str, queue: &Queue, shape: &mut Shape, work: &mut Work) -> Result<(), String> {
+    shape.constraint.extend(queue.labels.iter().cloned());
+    shape.constraint.sort();
+    shape.constraint.dedup();
+    let (time, remedy) = match work {
+        Work::Training { time_limit, .. } => {
+            *time_limit = time_limit.or(queue.default_time).or(queue.max_time);
+            (*time_limit, "lower --time, or choose another --queue")
         }
-        let too_large =
-            |needed: String, most: String| format!("a task needs {needed}, and the most on a node is {most}");
-        if most_gpus < shape.gpus.into() {
-            return Some(too_large(counted(shape.gpus, "GPU"), most_gpus.to_string()));
+        Work::Inference(_) => (None, "choose a --queue that has no max_time"),
+    };
+    match queue.max_time.filter(|&most| time.is_none_or(|time| time > most)) {
+        None => Ok(()),
+        Some(most) => {
+            let asked = time.map_or("inference never ends".to_owned(), |time| {
+                format!("this job asks for {}", format_duration(time))
+            });
+            Err(format!("max_time in the queue {name} is {}, and {asked}; {remedy}", format_duration(most)))
         }
-        let with_gpus = || builds.keys().filter(|build| build.gpus_for(shape) as u64 >= shape.gpus.into());
-        let most_cores = with_gpus().map(|build| build.cores).max()?;
-        let Some(most_memory) = with_gpus().filter(|build| build.cores >= shape.cores).map(|build| build.memory).max()
-        else {
-            return Some(too_large(counted(shape.cores, "core"), most_cores.to_string()));
-        };
-        if most_memory < shape.memory {
-            return Some(too_large(format!("{} of memory", format_size(shape.memory)), format_size(most_memory)));
-        }
-        let per_node = if demand.is_training() { 1 } else { u64::MAX };
-        let room: u64 = builds.iter().map(|(build, nodes)| build.capacity(shape).min(per_node) * nodes).sum();
-        (room < demand.count.into()).then(|| match demand.is_training() {
-            true => format!("it needs {} with {shape}, and the cluster has {room}", counted(demand.count, "node")),
-            false => format!(
-                "its minimum is {} of {shape} ({} in all), and the nodes could hold {room} ({})",
-                counted(demand.count, "replica"),
-                counted(demand.gpus(), "GPU"),
-                counted(room * u64::from(shape.gpus), "GPU"),
-            ),
-        })
     }
 }
 

@@ -9,7 +9,7 @@ use neap_common::job::Association;
 
 use crate::Scheduler;
 use crate::event::Fate;
-use crate::round::Heads;
+use crate::round::{Heads, Seniors};
 use crate::state::{Account, Index, Job, Nodes, Phase, Resources, Stage, State, Tally, Task, TaskPhase, Total};
 
 type Checked = Result<(), String>;
@@ -24,9 +24,13 @@ impl Scheduler {
         state.check_accounts(&live)?;
         state.check_launches(&live)?;
         same("the index of jobs", &state.index, &state.recount_index())?;
-        let mut heads = Heads::default();
-        state.accounts.keys().for_each(|association| heads.update(state, association));
-        same("the heads of the lines", &self.heads.has_same_jobs(&heads), &true)
+        let (mut seniors, mut heads) = (Seniors::default(), Heads::default());
+        state.accounts.keys().for_each(|association| drop(seniors.update(state, association)));
+        same("the seniors' stakes", &self.reviews.seniors, &seniors)?;
+        for association in state.accounts.keys() {
+            heads.set(association, state.verdict(association, &seniors, &mut BTreeMap::new()).heads);
+        }
+        same("the heads of the lines", &self.heads, &heads)
     }
 }
 
@@ -38,7 +42,7 @@ impl State {
             same("a node's tasks", &node.tasks, &here().map(|task| task.id).collect())?;
             same("a node's occupied room", &node.occupied, &sum(here().filter(|task| task.is_occupying()))?)?;
             sum(here().filter(|task| task.is_promised()))?;
-            for tier in [Tier::Guaranteed, Tier::Minimum, Tier::Preemptible, Tier::Surplus] {
+            for tier in Tier::ALL {
                 let promised = sum(here().filter(|task| task.is_promised() && task.tier == tier))?;
                 same("a node's promised room", &node.promised[tier as usize], &promised)?;
             }
@@ -101,12 +105,18 @@ impl State {
             active_jobs: jobs().filter(|job| !job.is_finished()).count() as u64,
             tallies,
             stopping_tasks: tasks().filter(|task| !task.is_promised()).count() as u64,
+            gpus_by_tier: Tier::ALL.map(|tier| {
+                let own = tasks().filter(|task| task.is_occupying() && task.tier == tier);
+                own.map(|task| u64::from(task.resources.gpus.count())).sum()
+            }),
+            usage: self.accounts[association].usage.clone(),
+            placed: jobs().filter(|job| job.stage().is_some()).map(|job| job.id).collect(),
             with_surplus: jobs().filter(|job| !job.surplus.is_empty()).map(|job| job.id).collect(),
             lines: BTreeMap::new(),
         };
         for job in jobs().filter(|job| job.phase == Phase::Waiting) {
             let line = account.lines.entry(job.demand()).or_default();
-            if self.is_held(job) { &mut line.held } else { &mut line.queued }.insert(job.place());
+            if self.is_held(job) { &mut line.held } else { &mut line.queued }.set(job.terms(), job.place(), true);
         }
         account
     }

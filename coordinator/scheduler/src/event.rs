@@ -56,6 +56,11 @@ pub enum Event {
         #[serde(default)]
         reason: Option<String>,
     },
+    /// The node is to be drained when the wall clock reaches `at`.
+    DrainPlanned {
+        node: NodeName,
+        at: Time,
+    },
     Submitted {
         job: JobId,
         spec: JobSpec,
@@ -68,10 +73,26 @@ pub enum Event {
     Held {
         like: JobId,
     },
+    /// `from` is held behind a job that has waited long, with the later jobs of its line and terms.
+    HeldBehind {
+        from: JobId,
+    },
     /// The held jobs in the same line as `like` are released, up to `before`.
     Released {
         like: JobId,
         before: Option<Place>,
+        /// Only those with its terms.
+        #[serde(default)]
+        by_terms: bool,
+    },
+    /// A waiting job gathers room for this many tasks on each node, and is expected to have it by `start`.
+    Reserved {
+        job: JobId,
+        seats: Vec<(NodeName, u64)>,
+        start: Time,
+    },
+    Unreserved {
+        job: JobId,
     },
     /// A whole plan: room for each task, and the stops that make it.
     Placed {

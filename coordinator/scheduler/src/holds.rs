@@ -1,10 +1,10 @@
 //! Which limits and quotas a demand would exceed. Refusing, holding and `why` all ask here.
 
 use neap_common::api::{Excess, Hold, Tier};
-use neap_common::job::Association;
+use neap_common::job::{Association, is_model};
 use neap_common::policy::{Limit, Release};
 
-use crate::state::{Demand, Place, State, Total};
+use crate::state::{Demand, Place, Scope, State, Total};
 
 impl State {
     /// What placing a job with this demand would add towards a limit.
@@ -20,23 +20,75 @@ impl State {
 
     /// The job's own reasons to be held. Work that would give way to it is not counted.
     pub(crate) fn excesses(&self, association: &Association, demand: &Demand) -> Vec<Excess> {
-        self.excesses_after(association, demand, &[])
+        self.excesses_among(demand, &self.charges(association, demand, Total::holding(demand.tier)))
     }
 
-    /// As if the demands `before` had been placed first.
-    fn excesses_after(&self, association: &Association, demand: &Demand, before: &[&Demand]) -> Vec<Excess> {
-        let is_borrower = demand.tier == Tier::Preemptible;
-        let total = if is_borrower { Total::HoldingPreemptible } else { Total::HoldingGuaranteed };
-        let earlier = |limit| before.iter().map(|demand| self.needed(demand, limit)).fold(0, u64::saturating_add);
-        let limits = Limit::HOLDING.into_iter().filter_map(|limit| {
-            let allowed = self.policy.limit(association, limit)?;
-            let in_use = self.accounts.get(association).map_or(0, |account| account[total].used(limit));
-            excess(limit.key(), None, allowed, in_use + earlier(limit), self.needed(demand, limit))
-        });
-        let quotas = self.policy.quotas(&association.bank).filter(|_| !is_borrower).filter_map(|(bank, quota)| {
-            excess("gpu_quota", Some(bank), quota, self.quota_used(bank) + earlier(Limit::Gpus), demand.gpus())
-        });
-        limits.chain(quotas).collect()
+    /// A limit on a GPU model holds a job only if the other models could never take it.
+    pub(crate) fn excesses_among(&self, demand: &Demand, charges: &[Charge]) -> Vec<Excess> {
+        let (models, mut over): (Vec<&Charge>, Vec<&Charge>) =
+            charges.iter().filter(|charge| charge.is_over()).partition(|charge| charge.model().is_some());
+        let bar_it = |charges: &[&Charge]| {
+            !charges.is_empty() && self.never_fits(&barring(demand, charges.iter().copied())).is_some()
+        };
+        if bar_it(&models) {
+            let (for_good, for_now): (Vec<_>, Vec<_>) = models.iter().partition(|each| each.needed > each.allowed);
+            over.extend(if bar_it(&for_good) { for_good } else { for_now });
+        }
+        over.into_iter().map(Charge::as_excess).collect()
+    }
+
+    /// The limits and quotas that keep the demand off some GPU model, whether or not they hold it.
+    pub(crate) fn model_excesses(&self, association: &Association, demand: &Demand) -> Vec<Excess> {
+        let charges = self.charges(association, demand, Total::holding(demand.tier));
+        charges.iter().filter(|charge| charge.model().is_some() && charge.is_over()).map(Charge::as_excess).collect()
+    }
+
+    /// Every limit and quota that placing the demand may count towards.
+    pub(crate) fn charges<'a>(
+        &'a self,
+        association: &'a Association,
+        demand: &'a Demand,
+        total: Total,
+    ) -> Vec<Charge<'a>> {
+        let mut charges = Vec::new();
+        for scope in self.scopes(association, demand.queue.as_deref()).filter(|&scope| self.may_use(demand, scope)) {
+            let mut tally = None;
+            for limit in Limit::HOLDING {
+                let Some(allowed) = self.allowed(association, scope, limit) else { continue };
+                let in_use = tally.get_or_insert_with(|| self.tally(association, scope, total)).used(limit);
+                charges.push(Charge { scope, limit, bank: None, allowed, in_use, needed: self.needed(demand, limit) });
+            }
+        }
+        if demand.is_firm() {
+            let quota = |scope, bank, allowed, in_use| Charge {
+                scope,
+                limit: Limit::Gpus,
+                bank: Some(bank),
+                allowed,
+                in_use,
+                needed: demand.gpus(),
+            };
+            let whole = self.policy.quotas(&association.bank);
+            charges.extend(whole.map(|(bank, most)| quota(Scope::Whole, bank, most, self.quota_used(bank))));
+            for (bank, model, most) in self.policy.model_quotas(&association.bank) {
+                if self.may_use(demand, Scope::Model(model)) {
+                    charges.push(quota(Scope::Model(model), bank, most, self.model_quota_used(bank, model)));
+                }
+            }
+        }
+        charges
+    }
+
+    pub(crate) fn may_use(&self, demand: &Demand, scope: Scope) -> bool {
+        let Scope::Model(text) = scope else { return true };
+        let builds = self.nodes.builds().keys().filter(|build| build.capacity(&demand.shape) > 0);
+        let mut models = builds.flat_map(|build| build.models());
+        demand.shape.gpus > 0 && models.any(|model| is_model(model, text) && demand.shape.accepts(model))
+    }
+
+    /// Whether it would fit once everything else had gone.
+    pub(crate) fn could_run(&self, association: &Association, demand: &Demand) -> bool {
+        !self.excesses(association, demand).iter().any(is_too_big_alone) && self.never_fits(demand).is_none()
     }
 
     pub(crate) fn quota_used(&self, bank: &str) -> u64 {
@@ -49,17 +101,20 @@ impl State {
             return blockers;
         }
         let lines = self.accounts[association].lines.iter().filter(|(_, line)| !line.held.is_empty());
-        let could_run = |demand| {
-            !self.excesses(association, demand).iter().any(is_too_big_alone) && self.never_fits(demand).is_none()
-        };
-        let lines: Vec<_> = lines.filter(|(demand, _)| could_run(demand)).collect();
+        let lines: Vec<_> = lines.filter(|(demand, _)| self.could_run(association, demand)).collect();
         let minimums: Vec<_> = lines.iter().filter(|(demand, _)| demand.tier == Tier::Minimum).collect();
-        for (demand, first) in lines.iter().filter_map(|(demand, line)| Some((demand, *line.held.first()?))) {
+        for (demand, first) in lines.iter().filter_map(|(demand, line)| Some((demand, line.held.first()?))) {
+            let mut charges = self.charges(association, demand, Total::holding(demand.tier));
             // Guaranteed training has the earlier pass, and must not use it to overtake an older held minimum.
-            let older = minimums.iter().filter(|_| demand.tier == Tier::Guaranteed);
-            let before: Vec<&Demand> =
-                older.flat_map(|(demand, line)| line.held.range(..first).map(|_| *demand)).collect();
-            if !self.excesses_after(association, demand, &before).is_empty() {
+            for (minimum, line) in minimums.iter().filter(|_| demand.tier == Tier::Guaranteed) {
+                let older = line.held.by_terms().map(|places| places.range(..first).count() as u64).sum();
+                for theirs in self.charges(association, minimum, Total::HoldingGuaranteed) {
+                    for charge in charges.iter_mut().filter(|charge| charge.key() == theirs.key()) {
+                        charge.in_use = charge.in_use.saturating_add(theirs.needed.saturating_mul(older));
+                    }
+                }
+            }
+            if !self.excesses_among(demand, &charges).is_empty() {
                 blockers.add(demand.tier, first);
             }
         }
@@ -89,10 +144,53 @@ impl Blockers {
     }
 }
 
-/// A demand that adds nothing exceeds nothing, even where a lowered limit is exceeded already.
-pub fn excess(limit: &str, bank: Option<&str>, allowed: u64, in_use: u64, needed: u64) -> Option<Excess> {
-    let exceeds = needed > 0 && in_use.saturating_add(needed) > allowed;
-    exceeds.then(|| Excess { limit: limit.to_owned(), bank: bank.map(str::to_owned), allowed, in_use, needed })
+/// What a demand adds to one limit or quota.
+#[derive(Clone, Copy)]
+pub struct Charge<'a> {
+    pub scope: Scope<'a>,
+    pub limit: Limit,
+    /// The bank that sets it, for a quota.
+    pub bank: Option<&'a str>,
+    pub allowed: u64,
+    pub in_use: u64,
+    pub needed: u64,
+}
+
+impl<'a> Charge<'a> {
+    fn key(&self) -> (Scope<'a>, Limit, Option<&'a str>) {
+        (self.scope, self.limit, self.bank)
+    }
+
+    pub fn model(&self) -> Option<&'a str> {
+        if let Scope::Model(model) = self.scope { Some(model) } else { None }
+    }
+
+    /// A demand that adds nothing exceeds nothing, even where a lowered limit is exceeded already.
+    pub fn is_over(&self) -> bool {
+        let Self { allowed, in_use, needed, .. } = *self;
+        needed > 0 && in_use.saturating_add(needed) > allowed
+    }
+
+    pub fn as_excess(&self) -> Excess {
+        let Self { allowed, in_use, needed, .. } = *self;
+        let key = if self.bank.is_some() { "gpu_quota" } else { self.limit.key() };
+        Excess {
+            limit: format!("{key}{}", if self.model().is_some() { "_by_model" } else { "" }),
+            bank: self.bank.map(str::to_owned),
+            queue: if let Scope::Queue(queue) = self.scope { Some(queue.to_owned()) } else { None },
+            gpu_model: self.model().map(str::to_owned),
+            allowed,
+            in_use,
+            needed,
+        }
+    }
+}
+
+/// The demand, kept off the GPU models of these charges.
+pub fn barring<'a>(demand: &Demand, charges: impl Iterator<Item = &'a Charge<'a>>) -> Demand {
+    let mut demand = demand.clone();
+    demand.shape.barred_models.extend(charges.filter_map(Charge::model).map(str::to_owned));
+    demand
 }
 
 pub fn is_too_big_alone(excess: &Excess) -> bool {
@@ -109,6 +207,11 @@ pub fn hold_for(excess: &Excess) -> Hold {
 
 /// `max_cores is 8`.
 pub fn describe_limit(excess: &Excess) -> String {
-    let owner = excess.bank.as_ref().map(|bank| format!(" of the bank {bank}")).unwrap_or_default();
-    format!("{}{owner} is {}", excess.limit, excess.allowed)
+    format!("{} is {}", name_limit(excess), excess.allowed)
+}
+
+pub fn name_limit(excess: &Excess) -> String {
+    let parts = [(" for ", &excess.gpu_model), (" of the bank ", &excess.bank), (" in the queue ", &excess.queue)];
+    let parts = parts.into_iter().filter_map(|(words, name)| Some(format!("{words}{}", name.as_ref()?)));
+    parts.fold(excess.limit.clone(), |text, part| text + &part)
 }

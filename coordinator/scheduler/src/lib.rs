@@ -6,12 +6,15 @@
 mod access;
 mod admission;
 mod check;
+mod dry_run;
 mod evacuation;
 mod event;
 mod exits;
 mod history;
 mod holds;
+mod never_fits;
 mod plan;
+mod priority;
 mod reports;
 mod requests;
 mod restore;
@@ -29,8 +32,8 @@ pub use event::{Event, Fate, Outcome, Seat, ServingEvent, Victim};
 use neap_common::ids::{JobId, NodeName};
 use neap_common::units::Time;
 pub use silence::Presence;
-pub use state::{Act, Receipt, Snapshot, State, Token, Tokens};
-pub use view::explain_finished;
+pub use state::{Act, NodeId, Receipt, Snapshot, State, Token, Tokens};
+pub use view::{Order, explain_finished};
 
 const CLOCK_TOLERANCE_MS: u64 = 500;
 
@@ -40,6 +43,8 @@ pub struct Scheduler {
     /// Applied, but not yet taken for the journal.
     events: Vec<Event>,
     heads: round::Heads,
+    reviews: round::Reviews,
+    fair_shares: priority::FairShares,
     /// Inference jobs with a replacement under way, or waiting for room. Derived, as `heads` is.
     replacing: BTreeSet<JobId>,
     /// Not stored: a new leader only takes longer to give replicas back.

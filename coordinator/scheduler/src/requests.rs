@@ -4,6 +4,7 @@ use neap_common::api::{RangeRequest, Submission};
 use neap_common::ids::JobId;
 use neap_common::job::{JobSpec, ReplicaRange, StopReason, Work};
 use neap_common::policy::Policy;
+use neap_common::units::Time;
 
 use crate::admission::resolve_range;
 use crate::event::{Event, Fate, Outcome};
@@ -112,6 +113,26 @@ impl Scheduler {
         Ok(id)
     }
 
+    /// `at` is by the wall clock. Until then, the node takes only training whose time limit ends before it.
+    pub fn plan_drain(&mut self, name: &str, at: Time) -> Result<NodeId, Refusal> {
+        if name.contains(':') {
+            return Err(Refusal::Invalid("--at is for a whole node; leave out the GPU, or drain it now".to_owned()));
+        }
+        let id = self.find_node(name)?;
+        let (node, now) = (&self.state.nodes[id], self.state.moment().wall);
+        if node.drained {
+            return Err(Refusal::Conflict(format!(
+                "{name} is drained already; to use it until then, undrain it first"
+            )));
+        }
+        if at < now {
+            let (at, now) = (at.rfc3339(), now.rfc3339());
+            return Err(Refusal::Invalid(format!("{at} is past, as it is now {now}; leave out --at to drain at once")));
+        }
+        self.emit(Event::DrainPlanned { node: node.name.clone(), at });
+        Ok(id)
+    }
+
     /// The work on a node that `is_silent` is given up: at once, or when its lease ends. With `force`, the caller
     /// vouches that nothing runs there.
     pub fn remove_node(&mut self, name: &str, is_silent: bool, force: bool) -> Result<(), Refusal> {
@@ -139,6 +160,7 @@ impl Scheduler {
     pub fn set_policy(&mut self, policy: Policy) {
         if policy != self.state.policy {
             self.emit(Event::PolicySet { policy });
+            self.fair_shares = Default::default();
         }
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use neap_common::api::{Forecast, JobKind, Submission, Tier, Update};
 use neap_common::ids::JobId;
-use neap_common::job::{JobSpec, Program, Work};
+use neap_common::job::{JobSpec, Program, Shape, Work};
 use neap_common::serving::Serving;
 
 use crate::admission::{check_program, resolve_range};
@@ -59,7 +59,7 @@ impl Scheduler {
             && job.model.replacing.is_empty()
             && state.replicas_of(job).any(|task| state.is_up(task))
             && !state.replicas_of(job).any(can_go)
-            && self.room_beside(job, tier).is_none();
+            && self.room_beside(job, tier, &[]).is_none();
         Ok(Forecast { replaces_replicas, lacks_room })
     }
 
@@ -75,7 +75,7 @@ impl Scheduler {
             gpu_model: asked.gpu_model.clone().or(old.gpu_model.as_deref().filter(|_| gpus > 0).map(str::to_owned)),
             ..Submission::default()
         };
-        let shape = state.shape(&resources).map_err(Refusal::Invalid)?;
+        let shape = Shape { constraint: old.constraint.clone(), ..state.shape(&resources).map_err(Refusal::Invalid)? };
         let work = Work::Inference(resolve_range(asked.range, &shape, Some(range)).map_err(Refusal::Invalid)?);
         let grace = state.within_max_grace("--grace", asked.grace.as_deref(), job.spec.grace)?;
 

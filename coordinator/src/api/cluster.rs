@@ -1,15 +1,12 @@
-//! `/v1/status`, `/v1/nodes`, `/v1/limits`, `/v1/policy` and `/v1/backup`.
+//! `/v1/status`, `/v1/nodes`, `/v1/limits`, `/v1/shares`, `/v1/usage` and `/v1/backup`.
 
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
-use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use bytes::Bytes;
-use neap_common::api::{AssociationView, GatewayView, LimitsChange, LimitsView, NodeView, PolicyOutcome, Status};
-use neap_common::policy::Policy;
-use neap_common::text::counted;
-use neap_common::text_file;
-use neap_scheduler::{Refusal, Scheduler};
+use neap_common::api::{AssociationView, GatewayView, LimitsChange, LimitsView, NodeView, ShareView, Status, UsageRecord};
+use neap_common::units::Time;
+use neap_scheduler::{Act, NodeId, Refusal, Scheduler};
 use serde::Deserialize;
 
 use super::access::Caller;
@@ -39,12 +36,32 @@ pub async fn nodes(State(api): Shared) -> ApiResult<Vec<NodeView>> {
     Ok(Json(api.engine.read(|stored| Ok(stored.node_views())).await?))
 }
 
+/// A misspelt `at` must not drain the node at once.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DrainQuery {
+    at: Option<String>,
+}
+
 pub async fn drain(
     State(api): Shared,
     Extension(caller): Extension<Caller>,
     Path(target): Path<String>,
+    Query(query): Query<DrainQuery>,
 ) -> ApiResult<NodeView> {
-    set_drained(&api, &caller, target, true).await
+    match instant("at", query.at)? {
+        None => set_drained(&api, &caller, target, true).await,
+        Some(at) => {
+            let act = caller.did("drain", format!("{target} at {}", at.rfc3339()));
+            change_node(&api, act, move |scheduler| scheduler.plan_drain(&target, at)).await
+        }
+    }
+}
+
+fn instant(key: &str, text: Option<String>) -> Result<Option<Time>, ApiError> {
+    let invalid = || ApiError::invalid(format!("`{key}` is not a time; write it like 2026-03-01 or 2026-03-01T08:00:00Z"));
+    let read = |text: String| Time::from_rfc3339(&text).or_else(|| Time::from_rfc3339(&format!("{text}T00:00:00Z")));
+    text.map(|text| read(text).ok_or_else(invalid)).transpose()
 }
 
 pub async fn undrain(
@@ -57,8 +74,16 @@ pub async fn undrain(
 
 async fn set_drained(api: &Api, caller: &Caller, target: String, drained: bool) -> ApiResult<NodeView> {
     let act = caller.did(if drained { "drain" } else { "undrain" }, &target);
+    change_node(api, act, move |scheduler| scheduler.set_drained(&target, drained)).await
+}
+
+async fn change_node(
+    api: &Api,
+    act: Act,
+    change: impl FnOnce(&mut Scheduler) -> Result<NodeId, Refusal> + Send + 'static,
+) -> ApiResult<NodeView> {
     let change = api.engine.change(
-        move |scheduler, _| scheduler.set_drained(&target, drained).inspect(|_| scheduler.record(act)),
+        move |scheduler, _| change(scheduler).inspect(|_| scheduler.record(act)),
         |stored, node| Ok(stored.fleet.add_reported(stored.scheduler.state().node_view(node))),
     );
     Ok(Json(change.await?))
@@ -89,64 +114,20 @@ pub async fn set_limits(
     Ok(change.await?)
 }
 
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Format {
-    #[default]
-    Json,
-    Toml,
+pub async fn shares(State(api): Shared) -> ApiResult<Vec<ShareView>> {
+    Ok(Json(api.engine.read(|stored| Ok(stored.scheduler.state().shares_view())).await?))
 }
 
-#[derive(Deserialize)]
-pub struct PolicyQuery {
-    #[serde(default)]
-    format: Format,
-}
-
-pub async fn policy(State(api): Shared, Query(query): Query<PolicyQuery>) -> Result<Response, ApiError> {
-    let policy = api.engine.read(|stored| Ok(stored.scheduler.state().policy().clone())).await?;
-    Ok(match query.format {
-        Format::Json => Json(policy.as_file()).into_response(),
-        Format::Toml => policy.to_toml().into_response(),
-    })
-}
-
-/// A misspelt `dry_run` must not apply the policy.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct ApplyQuery {
-    #[serde(default)]
-    dry_run: bool,
+pub struct UsageQuery {
+    since: Option<String>,
+    until: Option<String>,
 }
 
-pub async fn apply_policy(
-    State(api): Shared,
-    Extension(caller): Extension<Caller>,
-    Query(ApplyQuery { dry_run }): Query<ApplyQuery>,
-    body: Bytes,
-) -> ApiResult<PolicyOutcome> {
-    let policy = Policy::parse(&text_file::decode(&body).map_err(ApiError::invalid)?).map_err(|problems| {
-        let found = counted(problems.len() as u64, "problem");
-        let mut error = ApiError::invalid(format!("the policy has {found}, so the one in force stays"));
-        error.body.problems = problems;
-        error
-    })?;
-    let apply = move |scheduler: &mut Scheduler, _: &Fleet| {
-        let state = scheduler.state();
-        let outcome = PolicyOutcome {
-            changed: *state.policy() != policy,
-            applied: !dry_run,
-            warnings: state.policy_warnings(&policy),
-        };
-        if !dry_run && outcome.changed {
-            let (banks, associations) = (policy.banks.len() as u64, policy.associations().count() as u64);
-            let detail = format!("{}, {}", counted(banks, "bank"), counted(associations, "association"));
-            scheduler.record(caller.did("policy-apply", detail));
-            scheduler.set_policy(policy);
-        }
-        Ok(outcome)
-    };
-    Ok(Json(api.engine.change(apply, |_, outcome| Ok(outcome)).await?))
+pub async fn usage(State(api): Shared, Query(query): Query<UsageQuery>) -> ApiResult<Vec<UsageRecord>> {
+    let (since, until) = (instant("since", query.since)?, instant("until", query.until)?);
+    Ok(Json(api.engine.read(move |stored| stored.scheduler.state().usage_records(since, until)).await?))
 }
 
 pub async fn backup(State(api): Shared, Extension(caller): Extension<Caller>) -> Result<Bytes, ApiError> {

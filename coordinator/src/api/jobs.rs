@@ -7,7 +7,7 @@ use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::{Extension, Json};
 use bytes::Bytes;
-use neap_common::api::{Explanation, Forecast, JobDetail, JobView, RangeRequest, Submission, Update};
+use neap_common::api::{DryRun, Explanation, Forecast, JobDetail, JobView, RangeRequest, Submission, Update};
 use neap_common::ids::{JobId, NodeName};
 use neap_common::job::{JobSpec, Work};
 use neap_common::text::counted;
@@ -64,6 +64,12 @@ pub async fn archived(api: &Api, job: JobId) -> Result<JobDetail, ApiError> {
 
 pub async fn submit(State(api): Shared, Extension(caller): Extension<Caller>, body: Bytes) -> ApiResult<JobView> {
     Ok(Json(accept(&api, caller, parse_json(&body)?).await?))
+}
+
+pub async fn dry_run(State(api): Shared, Extension(caller): Extension<Caller>, body: Bytes) -> ApiResult<DryRun> {
+    let submission: Submission = parse_json(&body)?;
+    let user = caller.on_behalf_of(submission.user.as_deref(), "submit as another user")?;
+    Ok(Json(api.on_a_copy(|copy| copy.try_submission(&user, submission)).await??))
 }
 
 pub async fn accept(api: &Api, caller: Caller, mut submission: Submission) -> Result<JobView, ApiError> {

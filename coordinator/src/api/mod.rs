@@ -14,6 +14,7 @@ mod jobs;
 mod listen;
 mod members;
 mod output;
+mod policy;
 mod routes;
 mod throttle;
 mod tokens;
@@ -28,14 +29,15 @@ use neap_common::bus::NatsConfig;
 use neap_common::routes::check_url;
 use neap_common::tls::Tls;
 use neap_common::{lock, supervision};
+use neap_scheduler::Scheduler;
 pub use routes::route_names;
 use throttle::Throttle;
 use tokio::net::{TcpListener, UnixListener};
-use tokio::sync::Semaphore;
+use tokio::sync::{Mutex, Semaphore};
 use tokio_rustls::TlsAcceptor;
 
 use crate::config::Config;
-use crate::engine::Handle;
+use crate::engine::{Failure, Handle};
 use crate::keys::Registry;
 use crate::nats::Nats;
 
@@ -49,6 +51,16 @@ struct Api {
     throttle: Throttle,
     /// For requests that hold much of the archive in memory.
     archive_readers: Semaphore,
+    /// The engine stands still while its scheduler is copied, so dry runs take turns.
+    dry_runs: Mutex<()>,
+}
+
+impl Api {
+    async fn on_a_copy<R>(&self, rehearse: impl FnOnce(Scheduler) -> R) -> Result<R, Failure> {
+        let _turn = self.dry_runs.lock().await;
+        let copy = self.engine.read(|stored| Ok(stored.scheduler.clone())).await?;
+        Ok(tokio::task::block_in_place(|| rehearse(copy)))
+    }
 }
 
 type Shared = axum::extract::State<Arc<Api>>;
@@ -101,6 +113,7 @@ impl Claim {
             identities: self.identities,
             throttle: Throttle::new(config.requests_per_second),
             archive_readers: Semaphore::new(2),
+            dry_runs: Mutex::new(()),
         });
 
         let socket = &config.socket;

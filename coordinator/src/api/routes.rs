@@ -11,7 +11,7 @@ use axum::routing::{MethodRouter, on};
 
 use super::access::Need::{self, Administrator, Anyone, Control, Own};
 use super::access::Target::{JobInForm, JobInPath, TaskInPath};
-use super::{Api, access, cluster, dlworkspace, error, events, intake, jobs, members, output, tokens};
+use super::{Api, access, cluster, dlworkspace, error, events, intake, jobs, members, output, policy, tokens};
 
 fn table() -> Vec<Route> {
     let [get, post, put, patch, delete] = [Method::GET, Method::POST, Method::PUT, Method::PATCH, Method::DELETE];
@@ -19,6 +19,7 @@ fn table() -> Vec<Route> {
         route(&get, "/v1/status", Anyone, cluster::status),
         route(&get, "/v1/jobs", Anyone, jobs::list),
         route(&post, "/v1/jobs", Anyone, jobs::submit),
+        route(&post, "/v1/dry-run", Anyone, jobs::dry_run),
         route(&get, "/v1/jobs/{job}", Anyone, jobs::show),
         route(&get, "/v1/jobs/{job}/why", Anyone, jobs::why),
         route(&post, "/v1/jobs/{job}/cancel", Control(JobInPath), jobs::cancel),
@@ -44,8 +45,10 @@ fn table() -> Vec<Route> {
         route(&post, "/v1/nodes/{target}/undrain", Administrator("undrain a node"), cluster::undrain),
         route(&get, "/v1/limits", Anyone, cluster::limits),
         route(&patch, "/v1/limits", Administrator("change limits"), cluster::set_limits),
-        route(&get, "/v1/policy", Anyone, cluster::policy),
-        route(&put, "/v1/policy", Administrator("change the policy"), cluster::apply_policy),
+        route(&get, "/v1/shares", Anyone, cluster::shares),
+        route(&get, "/v1/usage", Anyone, cluster::usage),
+        route(&get, "/v1/policy", Anyone, policy::show),
+        route(&put, "/v1/policy", Administrator("change the policy"), policy::apply),
         route(&get, "/v1/backup", Administrator("take a backup"), cluster::backup),
         route(&post, "/PostJob", Anyone, dlworkspace::post_job).refusing("error", "Cannot create job!"),
         route(&post, "/ScaleJob", Control(JobInForm), dlworkspace::scale_job),

@@ -15,7 +15,7 @@ use crate::platform::Platform;
 use crate::sealed::{Checksum, Unreadable, seal, unseal};
 
 /// Format 1 has nothing of gateways, readiness or versions, and 2 nothing of tokens or who did what.
-const FORMAT: u32 = 3;
+const FORMAT: u32 = 4;
 /// Reading one more entry takes about as long as reading this many more bytes.
 const WEIGHT_OF_AN_ENTRY: u64 = 4 << 10;
 

@@ -1,7 +1,9 @@
 //! Finds room for a request, and the victims that make it. All of this only reads the state.
 
 mod evening;
+mod gathering;
 mod ledger;
+mod request;
 mod seats;
 mod share;
 mod swaps;
@@ -11,35 +13,22 @@ mod trial;
 use std::collections::BTreeSet;
 
 pub use evening::{by_evening_out, on_spare_room};
+pub use gathering::{Gathering, gather, is_outdated};
 pub use ledger::Ledger;
-use neap_common::api::Tier;
-use neap_common::ids::TaskId;
+use neap_common::api::{Excess, Tier};
+use neap_common::ids::{JobId, TaskId};
 use neap_common::job::Association;
 use neap_common::policy::Limit;
+pub use request::{Fence, Request};
 pub use share::{Share, sparing_order};
-pub use swaps::find_swaps;
+pub use swaps::{find_swaps, may_swap};
 use trial::{Ground, Trial};
 
 use crate::event::Victim;
-use crate::state::{Demand, GpuSet, Job, Level, NodeId, Resources, State, Task, Total};
+use crate::state::{GpuSet, Job, Level, NodeId, Sign, State, Task, Total};
 
 /// How many more nodes than it needs a request compares. In a cluster up to this size, that is all of them.
 const NODES_COMPARED: usize = 32;
-
-pub struct Request<'a> {
-    pub job: &'a Job,
-    pub demand: Demand,
-}
-
-impl<'a> Request<'a> {
-    pub fn job(job: &'a Job) -> Self {
-        Self { job, demand: job.demand() }
-    }
-
-    pub fn replica(job: &'a Job, tier: Tier) -> Self {
-        Self { job, demand: Demand::one_replica(job, tier) }
-    }
-}
 
 pub struct Plan {
     pub seats: Vec<(NodeId, GpuSet)>,
@@ -48,8 +37,15 @@ pub struct Plan {
 
 /// Uses free room first, then surplus, then preemptible training, and spares each victim that it can do without.
 pub fn find(state: &State, request: &Request) -> Option<Plan> {
-    let reach = Level::within_reach_of(request.demand.tier);
-    if !state.has_room(&request.demand, reach) {
+    // A GPU model whose limit the association's own borrowers have used up is the last resort.
+    let without_own_victims = request.clone().within(state, Total::Promised);
+    let is_narrower = without_own_victims.demand != request.demand;
+    is_narrower.then(|| find_as_is(state, &without_own_victims)).flatten().or_else(|| find_as_is(state, request))
+}
+
+fn find_as_is(state: &State, request: &Request) -> Option<Plan> {
+    let reach = request.reach();
+    if !state.has_room_for(request, reach) {
         return None;
     }
     let mut trial = Trial::new(state, request, Ground::Level(Level::Unpromised), Total::Promised);
@@ -66,8 +62,15 @@ pub fn find(state: &State, request: &Request) -> Option<Plan> {
 }
 
 /// Room for one replica more than the job may keep. With `may_take`, other jobs' surplus gives way to it.
-pub fn for_replacement(state: &State, job: &Job, may_take: bool, is_open: &dyn Fn(NodeId) -> bool) -> Option<Plan> {
-    let request = Request::replica(job, Tier::Surplus);
+pub fn for_replacement(
+    state: &State,
+    job: &Job,
+    may_take: bool,
+    barred: &[String],
+    is_open: &dyn Fn(NodeId) -> bool,
+) -> Option<Plan> {
+    let mut request = Request::replica(state, job, Tier::Surplus);
+    request.demand.shape.barred_models.extend(barred.iter().cloned());
     let mut trial = Trial::new(state, &request, Ground::Level(Level::Unpromised), Total::Promised);
     for level in [Level::Idle, Level::Unpromised] {
         trial.consider(candidates(state, &request, level).into_iter().filter(|&node| is_open(node)));
@@ -81,11 +84,11 @@ pub fn for_replacement(state: &State, job: &Job, may_take: bool, is_open: &dyn F
 }
 
 fn candidates(state: &State, request: &Request, level: Level) -> Vec<NodeId> {
-    let Request { job, demand } = request;
+    let Request { job, demand, .. } = request;
     // Under `max_nodes`, replicas may fit only on the very roomiest nodes.
-    let must_see_all = !demand.is_training() && state.policy.limit(job.association(), Limit::Nodes).is_some();
+    let must_see_all = !demand.is_training() && state.has_node_limit(job);
     let most = if must_see_all { usize::MAX } else { demand.count as usize + NODES_COMPARED };
-    state.nodes.fitting(&demand.shape, level).take(most).collect()
+    state.nodes.fitting(&demand.shape, level).filter(|&node| state.open_seats(request, node) > 0).take(most).collect()
 }
 
 /// The preemptible jobs that must go even if all surplus does.
@@ -94,8 +97,8 @@ fn choose_training_victims(state: &State, request: &Request, nodes: &[NodeId]) -
     trial.consider(nodes.iter().copied());
     // A job on a silent node may take any time to go, so it is the last resort.
     let by_silence = |is_silent| {
-        let newest_first = state.index.preemptible.iter().rev().map(|&(_, job)| job);
-        newest_first
+        state
+            .possible_victims()
             .filter(move |job| state.tasks_of(&state.jobs[job]).any(|task| !state.nodes[task.node].online) == is_silent)
     };
     let mut in_order = by_silence(false).chain(by_silence(true));
@@ -164,20 +167,20 @@ fn take_surplus(
 }
 
 impl State {
-    /// Whether the hardware would do, leaving limits aside.
-    pub(crate) fn has_room(&self, demand: &Demand, level: Level) -> bool {
-        let mut missing = u64::from(demand.count);
-        let mut nodes = self.nodes.fitting(&demand.shape, level);
-        while missing > 0 {
-            let Some(node) = nodes.next() else { return false };
-            missing = missing.saturating_sub(self.seats(demand, node, self.nodes[node].room(level)));
+    /// The limits that the request stays over when all of its association's work that may give way has done so.
+    pub(crate) fn excesses_of_young_work(&self, request: &Request) -> Vec<Excess> {
+        if self.policy.scheduling.min_run_time.is_zero() || !request.demand.is_firm() {
+            return Vec::new();
         }
-        true
+        let mut ledger = Ledger::of_request(self, request, Total::PromisedWithoutSurplus);
+        self.possible_victims().for_each(|job| ledger.count(Victim::Training(job), Sign::Add));
+        ledger.excesses(request)
     }
 
-    /// How many of the demand's tasks the room on a node takes.
-    pub(crate) fn seats(&self, demand: &Demand, node: NodeId, room: Resources) -> u64 {
-        self.nodes[node].capacity(&demand.shape, room).min(if demand.is_training() { 1 } else { demand.count.into() })
+    /// The most recently placed first.
+    fn possible_victims(&self) -> impl Iterator<Item = JobId> {
+        let newest_first = self.index.preemptible.iter().rev().map(|&(_, job)| job);
+        newest_first.filter(|job| self.protected_until(&self.jobs[job], self.now).is_none())
     }
 
     /// Sorts first the node with the least room that work of this tier could ever take back.

@@ -31,7 +31,7 @@ impl Trial<'_> {
     /// Tasks that could start on the node as soon as this plan's own victims are gone.
     fn seats_without_waiting(&self, id: NodeId) -> u64 {
         let room = self.state.nodes[id].room_after(Level::Idle, self.freed(id));
-        self.state.seats(&self.request.demand, id, room.common(self.room(id)))
+        self.state.seats(&self.request.demand, id, room.common(self.room(id))).min(self.seats[&id])
     }
 
     fn is_known_host(&self, node: NodeId) -> bool {

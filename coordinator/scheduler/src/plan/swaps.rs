@@ -6,28 +6,33 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use neap_common::ids::TaskId;
-use neap_common::policy::Limit;
 
-use crate::state::{Demand, Job, Level, NodeId, Resources, Stage, State, Task};
+use super::Request;
+use crate::state::{Demand, Level, NodeId, Resources, Stage, State, Task};
 
 /// A minimum replica, and the surplus one that takes its place.
 pub type Swap = (TaskId, TaskId);
 
 /// The swaps after which a training job fits: on surplus alone if that can be, and otherwise on all that it may take.
 /// Empty if it needs none, or none would do.
-pub fn find_swaps(state: &State, job: &Job) -> Vec<Swap> {
-    let demand = job.demand();
-    if !demand.is_training() || state.index.with_surplus.is_empty() {
+pub fn find_swaps(state: &State, request: &Request) -> Vec<Swap> {
+    // A swap that no plan follows could be undone by the next job's, for ever.
+    if !may_swap(state, &request.demand) || !state.excesses_of_young_work(request).is_empty() {
         return Vec::new();
     }
     let at =
-        |level| if state.has_room(&demand, level) { Some(Vec::new()) } else { swaps_at(state, job, &demand, level) };
-    at(Level::WithoutSurplus).or_else(|| at(Level::within_reach_of(demand.tier))).unwrap_or_default()
+        |level| if state.has_room_for(request, level) { Some(Vec::new()) } else { swaps_at(state, request, level) };
+    at(Level::WithoutSurplus).or_else(|| at(request.reach())).unwrap_or_default()
 }
 
-fn swaps_at(state: &State, job: &Job, demand: &Demand, level: Level) -> Option<Vec<Swap>> {
+pub fn may_swap(state: &State, demand: &Demand) -> bool {
+    demand.is_training() && state.index.with_surplus.iter().any(|model| !state.jobs[model].minimum.is_empty())
+}
+
+fn swaps_at(state: &State, request: &Request, level: Level) -> Option<Vec<Swap>> {
+    let Request { job, demand, .. } = request;
     // Spreading the association's own minimum over more hosts could get this very job held.
-    let counts_hosts = state.policy.limit(job.association(), Limit::Nodes).is_some();
+    let counts_hosts = state.has_node_limit(job);
     let models = state.index.with_surplus.iter().map(|model| &state.jobs[model]);
     let mut movable: BTreeMap<NodeId, Vec<&Task>> = BTreeMap::new();
     for model in models.filter(|model| !counts_hosts || model.association() != job.association()) {
@@ -36,7 +41,8 @@ fn swaps_at(state: &State, job: &Job, demand: &Demand, level: Level) -> Option<V
         }
     }
     let seats = state.nodes.fitting(&demand.shape, level).map(|node| (node, state.nodes[node].room(level)));
-    let mut search = Search { state, demand, level, seats: seats.collect(), swaps: Vec::new() };
+    let mut search = Search { state, request, level, seats: BTreeMap::new(), swaps: Vec::new() };
+    search.seats = seats.filter(|&(node, room)| search.fits(node, room)).collect();
     for (node, replicas) in movable {
         if !search.seats.contains_key(&node) {
             search = search.with_seat_on(node, &replicas).unwrap_or(search);
@@ -51,7 +57,7 @@ fn swaps_at(state: &State, job: &Job, demand: &Demand, level: Level) -> Option<V
 #[derive(Clone)]
 struct Search<'a> {
     state: &'a State,
-    demand: &'a Demand,
+    request: &'a Request<'a>,
     level: Level,
     /// The nodes that take a task, with the room that the swaps leave on them.
     seats: BTreeMap<NodeId, Resources>,
@@ -60,7 +66,9 @@ struct Search<'a> {
 
 impl Search<'_> {
     fn fits(&self, node: NodeId, room: Resources) -> bool {
-        self.state.seats(self.demand, node, room) > 0
+        let (state, request) = (self.state, self.request);
+        let reach = || room + (state.nodes[node].room(request.reach()) - state.nodes[node].room(self.level));
+        state.seats(&request.demand, node, room) > 0 && state.open_seats_in(request, node, reach) > 0
     }
 
     fn with_seat_on(&self, node: NodeId, replicas: &[&Task]) -> Option<Self> {
@@ -89,7 +97,9 @@ impl Search<'_> {
             let leaves_seat =
                 self.seats.get(&task.node).is_none_or(|&room| self.fits(task.node, room - task.resources));
             let is_as_fit = state.fitness(task) >= state.fitness(replica) && !state.is_replacement(task);
-            is_sound && is_as_fit && leaves_seat && task.node != replica.node && !taken.contains(&task.id)
+            let is_alike = (state.limited_models(state.jobs[&task.job].association()))
+                .all(|model| state.gpus_of_model(task, model) == state.gpus_of_model(replica, model));
+            is_sound && is_as_fit && is_alike && leaves_seat && task.node != replica.node && !taken.contains(&task.id)
         });
         // A planned minimum replica starts together with others, and so cannot be taken alone.
         let Some(task) = found.filter(|_| replica.stage() == Some(Stage::Started)) else { return false };

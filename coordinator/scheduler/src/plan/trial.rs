@@ -27,7 +27,7 @@ pub struct Trial<'a> {
 
 impl<'a> Trial<'a> {
     pub fn new(state: &'a State, request: &'a Request<'a>, ground: Ground, total: Total) -> Self {
-        let ledger = Ledger::new(state, request.job.association(), total);
+        let ledger = Ledger::of_request(state, request, total);
         Self {
             state,
             request,
@@ -67,7 +67,8 @@ impl<'a> Trial<'a> {
 
     pub fn consider(&mut self, nodes: impl IntoIterator<Item = NodeId>) {
         for node in nodes {
-            match self.state.seats(&self.request.demand, node, self.room(node)) {
+            let seats = self.state.seats(&self.request.demand, node, self.room(node));
+            match seats.min(self.state.open_seats(self.request, node)) {
                 0 => self.seats.remove(&node),
                 seats => self.seats.insert(node, seats),
             };

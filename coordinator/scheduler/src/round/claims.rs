@@ -9,13 +9,39 @@ use neap_common::ids::JobId;
 use neap_common::job::Association;
 use neap_common::policy::Limit;
 
-use crate::state::{LaunchId, NodeId, Sign, State, Task, Total};
+use crate::state::{LaunchId, NodeId, Scope, Sign, State, Tally, Task, Total};
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Pool {
     Cores(NodeId),
     Memory(NodeId),
-    Limit(Association, Limit),
+    Limit(Association, Part, Limit),
+}
+
+/// A [`Scope`] that outlasts a change of the state.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Part {
+    Whole,
+    Queue(String),
+    Model(String),
+}
+
+impl Part {
+    fn of(scope: Scope) -> Self {
+        match scope {
+            Scope::Whole => Self::Whole,
+            Scope::Queue(queue) => Self::Queue(queue.to_owned()),
+            Scope::Model(model) => Self::Model(model.to_owned()),
+        }
+    }
+
+    fn scope(&self) -> Scope<'_> {
+        match self {
+            Self::Whole => Scope::Whole,
+            Self::Queue(queue) => Scope::Queue(queue),
+            Self::Model(model) => Scope::Model(model),
+        }
+    }
 }
 
 type Amounts = BTreeMap<Pool, u64>;
@@ -79,16 +105,24 @@ fn amounts(
 ) -> Amounts {
     let mut amounts = Amounts::new();
     let mut add = |pool, amount| Sign::Add.apply_at(&mut amounts, &pool, amount);
-    let limit_of = |job: JobId, limit| Pool::Limit(state.jobs[&job].association().clone(), limit);
-    for task in tasks {
+    let mut by_job: BTreeMap<JobId, Vec<&Task>> = jobs.iter().map(|&job| (job, Vec::new())).collect();
+    for &task in tasks {
         add(Pool::Cores(task.node), task.resources.cores);
         add(Pool::Memory(task.node), task.resources.memory);
-        add(limit_of(task.job, Limit::Cores), task.resources.cores);
-        add(limit_of(task.job, Limit::Gpus), task.resources.gpus.count().into());
+        by_job.entry(task.job).or_default().push(task);
     }
-    let hosts: BTreeSet<_> = tasks.iter().map(|task| (task.job, task.node)).filter(counts_host).collect();
-    hosts.into_iter().for_each(|(job, _)| add(limit_of(job, Limit::Nodes), 1));
-    jobs.into_iter().for_each(|job| add(limit_of(job, Limit::RunningJobs), 1));
+    for (job, tasks) in by_job.iter().map(|(job, tasks)| (&state.jobs[job], tasks)) {
+        let association = job.association();
+        for scope in state.scopes(association, job.spec.queue.as_deref()) {
+            for limit in Limit::HOLDING.into_iter().filter(|&limit| state.allowed(association, scope, limit).is_some())
+            {
+                let mut tally = Tally { jobs: jobs.contains(&job.id).into(), ..Tally::default() };
+                tasks.iter().for_each(|task| state.count_in(scope, &mut tally, task, Sign::Add));
+                tally.hosts.retain(|host, _| counts_host(host));
+                add(Pool::Limit(association.clone(), Part::of(scope), limit), tally.used(limit));
+            }
+        }
+    }
     amounts
 }
 
@@ -96,13 +130,13 @@ fn unoccupied(state: &State, pool: &Pool) -> u64 {
     match pool {
         Pool::Cores(node) => state.nodes[*node].unoccupied().cores,
         Pool::Memory(node) => state.nodes[*node].unoccupied().memory,
-        Pool::Limit(association, limit) => {
-            let account = &state.accounts[association];
-            match state.policy.limit(association, *limit) {
+        Pool::Limit(association, part, limit) => {
+            let used = |total| state.tally(association, part.scope(), total).used(*limit);
+            match state.allowed(association, part.scope(), *limit) {
                 // What has been promised stands, even under a limit that has been lowered since.
-                Some(allowed) if account.stopping_tasks > 0 => allowed
-                    .max(account[Total::Promised].used(*limit))
-                    .saturating_sub(account[Total::Occupied].used(*limit)),
+                Some(allowed) if state.accounts[association].stopping_tasks > 0 => {
+                    allowed.max(used(Total::Promised)).saturating_sub(used(Total::Occupied))
+                }
                 _ => u64::MAX,
             }
         }

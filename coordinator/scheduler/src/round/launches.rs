@@ -8,6 +8,7 @@ use neap_common::ids::TaskId;
 use super::claims::Claims;
 use crate::Scheduler;
 use crate::event::Event;
+use crate::plan::Request;
 use crate::state::{Launch, LaunchId, Level, Phase, State, Task, TaskPhase};
 
 /// Below the range from which Linux takes the ports of outgoing connections.
@@ -83,13 +84,15 @@ impl State {
     }
 
     /// Training that stopped nobody waits for someone else's grace, while other nodes have gone idle.
+    /// It moves only once, since being queued again may put those nodes behind a fence.
     fn waits_needlessly(&self, launch: &Launch) -> bool {
-        let demand = self.jobs[&launch.job].demand();
+        let job = &self.jobs[&launch.job];
         let must_wait = |task: &Task| !self.nodes[task.node].unoccupied().covers(task.resources);
-        demand.is_training()
+        job.range().is_none()
+            && !job.has_moved
             && launch.after.is_empty()
             && self.launching(launch).any(must_wait)
-            && self.has_room(&demand, Level::Idle)
+            && self.has_room_for(&Request::job(self, job), Level::Idle)
     }
 
     fn is_unobstructed(&self, id: LaunchId, launch: &Launch) -> bool {

@@ -16,14 +16,16 @@ impl Scheduler {
         // For every job first, or one job's plan could take the surplus that is now another's minimum.
         for job in self.state.index.below_minimum.clone() {
             while self.state.jobs[&job].is_below_minimum()
-                && let Some(&task) = self.fittest_surplus(job).first()
+                && let Some(task) = (self.fittest_surplus(job).into_iter())
+                    .find(|task| self.state.may_join_minimum(&self.state.tasks[task], None))
             {
                 self.emit(Event::Promoted { task });
             }
         }
         for job in self.state.index.below_minimum.clone() {
             while self.state.jobs[&job].is_below_minimum()
-                && let Some(plan) = plan::find(&self.state, &Request::replica(&self.state.jobs[&job], Tier::Minimum))
+                && let Some(plan) =
+                    plan::find(&self.state, &Request::replica(&self.state, &self.state.jobs[&job], Tier::Minimum))
             {
                 self.place(job, Tier::Minimum, plan);
             }
@@ -47,7 +49,9 @@ impl Scheduler {
         let fittest = if unfit.is_empty() { Vec::new() } else { self.fittest_surplus(job) };
         for (minimum, surplus) in unfit.into_iter().zip(fittest) {
             let task = &self.state.tasks[&surplus];
-            if fitness(self, &surplus) > fitness(self, &minimum) && !self.state.is_replacement(task) {
+            let may_join =
+                !self.state.is_replacement(task) && self.state.may_join_minimum(task, self.state.tasks.get(&minimum));
+            if fitness(self, &surplus) > fitness(self, &minimum) && may_join {
                 self.emit(Event::Swapped { minimum, surplus });
             }
         }

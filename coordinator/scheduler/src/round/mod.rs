@@ -2,25 +2,30 @@
 
 mod claims;
 mod heads;
+mod holding;
 mod launches;
 mod minimums;
 mod replacements;
+mod reservations;
+mod seniors;
 mod shrink;
 mod surplus;
 
 use std::collections::BTreeSet;
 
 pub use heads::Heads;
+pub use holding::Reviews;
 use neap_common::api::Tier;
 use neap_common::ids::{JobId, TaskId};
 use neap_common::job::StopReason;
 use neap_common::units::Time;
+pub use seniors::Seniors;
 pub use surplus::Obstacle;
 
 use crate::Scheduler;
 use crate::event::{Event, Fate, Outcome, Seat};
 use crate::plan::{self, Plan, Request};
-use crate::state::{GpuSet, LaunchId, NodeId};
+use crate::state::{GpuSet, LaunchId, Moment, NodeId};
 
 impl Scheduler {
     /// Decides until nothing is left to decide, so a second round at the same time emits nothing.
@@ -30,6 +35,8 @@ impl Scheduler {
             return;
         }
         self.enforce_time_limits();
+        self.begin_planned_drains();
+        self.state.touched.reservations = true;
         self.until_settled(|scheduler| {
             scheduler.until_settled(|scheduler| {
                 scheduler.until_settled(Self::four_passes);
@@ -39,6 +46,8 @@ impl Scheduler {
             scheduler.start_ready_launches();
             scheduler.end_overdue_drains();
         });
+        self.wake_for_reviews();
+        self.wake_for_reservations();
     }
 
     fn four_passes(&mut self) {
@@ -62,24 +71,25 @@ impl Scheduler {
         }
     }
 
-    /// Places the tier's jobs, oldest first and all or nothing. A job that does not fit blocks nobody.
+    /// Places the tier's jobs, by priority and all or nothing. Only a job with a reservation blocks others.
     fn pass(&mut self, tier: Tier) {
         let mut tried = BTreeSet::new();
         loop {
             // Limits are checked again before each placement, against everything placed so far.
-            self.review_holds();
-            let mut untried = self.heads.oldest_first(tier).into_iter().filter(|&job| tried.insert(job));
-            if !untried.any(|job| self.try_to_place(job, tier)) {
+            self.review();
+            if !self.by_priority(tier, &tried).any(|job| tried.insert(job) && self.try_to_place(job, tier)) {
                 return;
             }
         }
     }
 
     fn try_to_place(&mut self, job: JobId, tier: Tier) -> bool {
-        for (minimum, surplus) in plan::find_swaps(&self.state, &self.state.jobs[&job]) {
+        for (minimum, surplus) in plan::find_swaps(&self.state, &Request::job(&self.state, &self.state.jobs[&job])) {
             self.emit(Event::Swapped { minimum, surplus });
         }
-        let Some(plan) = plan::find(&self.state, &Request::job(&self.state.jobs[&job])) else { return false };
+        let Some(plan) = plan::find(&self.state, &Request::job(&self.state, &self.state.jobs[&job])) else {
+            return false;
+        };
         self.place(job, tier, plan);
         true
     }
@@ -102,6 +112,22 @@ impl Scheduler {
             }
             let fate = Fate::Finish(Outcome::TimedOut { exit_code: None });
             self.emit(Event::Stopped { job, reason: StopReason::TimeLimit, fate });
+        }
+    }
+
+    fn begin_planned_drains(&mut self) {
+        let Moment { steady, wall } = self.state.moment();
+        for (node, at) in self.state.planned_drains.clone() {
+            if at > wall {
+                self.wake_by(steady + at.since(wall));
+            } else {
+                self.emit(Event::Drained {
+                    node: self.state.nodes[node].name.clone(),
+                    gpu: None,
+                    drained: true,
+                    reason: None,
+                });
+            }
         }
     }
 

@@ -3,6 +3,7 @@
 //! The new replica starts beside the old, as surplus, and the old one stops when the new one is up. Where there is
 //! no room for that, an outdated replica makes way for its successor.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use neap_common::api::Tier;
@@ -12,7 +13,7 @@ use neap_common::units::format_duration;
 use crate::Scheduler;
 use crate::event::{Event, ServingEvent, Victim};
 use crate::plan::{self, Plan};
-use crate::state::{Job, LaunchId, Level, NodeId, Phase, State, Task, TaskPhase};
+use crate::state::{Job, LaunchId, Phase, State, Task, TaskPhase};
 
 /// A replica of a job that never listens is taken to work once it has run for this long.
 const WORKER_TRIAL: Duration = Duration::from_secs(5);
@@ -68,7 +69,8 @@ impl Scheduler {
     fn hand_over(&mut self, new: TaskId, old: TaskId) {
         let state = &self.state;
         let (successor, predecessor) = (&state.tasks[&new], &state.tasks[&old]);
-        if state.is_leaving(successor) || !state.is_leaving(predecessor) {
+        let is_over_quota = predecessor.tier == Tier::Minimum && !state.may_join_minimum(successor, Some(predecessor));
+        if state.is_leaving(successor) || !state.is_leaving(predecessor) || is_over_quota {
             self.emit(Event::Shrunk { task: new });
         } else if state.is_up(successor) {
             if (predecessor.tier, successor.tier) == (Tier::Minimum, Tier::Surplus) {
@@ -106,11 +108,11 @@ impl Scheduler {
             let (is_drained, is_minimum) = (state.is_on_drained(task), task.tier == Tier::Minimum);
             (!is_drained, is_minimum != is_drained, state.worth(task))
         });
-        let mut beside = [None, None];
+        let mut beside = BTreeMap::new();
         let without_loss = leaving.iter().find_map(|old| {
             let mut beside = || {
-                let plan = &mut beside[usize::from(old.tier == Tier::Minimum)];
-                plan.get_or_insert_with(|| self.room_beside(job, old.tier)).take()
+                let plan = beside.entry((old.tier, state.models_barred_beside(old)));
+                plan.or_insert_with_key(|(tier, barred)| self.room_beside(job, *tier, barred)).take()
             };
             let plan = match state.in_place_of(old) {
                 Some(in_place) if !state.is_up(old) => Some(in_place),
@@ -123,15 +125,24 @@ impl Scheduler {
     }
 
     /// For a minimum replica this may stop other jobs' surplus. For surplus, it keeps clear of waiting training.
-    pub(crate) fn room_beside(&self, job: &Job, tier: Tier) -> Option<Plan> {
+    pub(crate) fn room_beside(&self, job: &Job, tier: Tier, barred: &[String]) -> Option<Plan> {
         let (state, is_minimum) = (&self.state, tier == Tier::Minimum);
         let waiting = if is_minimum { Vec::new() } else { self.waiting_shapes() };
-        let is_open = |node: NodeId| !waiting.iter().any(|shape| state.nodes[node].fits(shape, Level::WithoutTraining));
-        plan::for_replacement(state, job, is_minimum, &is_open)
+        plan::for_replacement(state, job, is_minimum, barred, &|node| is_minimum || !state.is_frozen(node, &waiting))
     }
 }
 
 impl State {
+    /// The GPU models on which a replica could not take this one's place in the minimum, for their quotas.
+    fn models_barred_beside(&self, old: &Task) -> Vec<String> {
+        let spec = &self.jobs[&old.job].spec;
+        let quotas = self.policy.model_quotas(&spec.association.bank).filter(|&(bank, model, quota)| {
+            let added = u64::from(spec.shape.gpus) - self.gpus_of_model(old, model);
+            old.tier == Tier::Minimum && added > 0 && self.model_quota_used(bank, model) + added > quota
+        });
+        quotas.map(|(_, model, _)| model.to_owned()).collect()
+    }
+
     /// Whether a replica is known to work.
     pub(crate) fn is_up(&self, task: &Task) -> bool {
         let has_lasted = task.running_since.is_some_and(|since| since + WORKER_TRIAL <= self.now);

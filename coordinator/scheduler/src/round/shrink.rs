@@ -8,6 +8,7 @@ use neap_common::policy::Limit;
 
 use crate::Scheduler;
 use crate::event::{Event, Victim};
+use crate::holds::Charge;
 use crate::plan::{Ledger, sparing_order};
 use crate::state::{Job, Level, Sign, Total};
 
@@ -49,20 +50,19 @@ impl Scheduler {
     }
 
     pub(super) fn shrink_to_limits(&mut self, association: &Association) {
-        let (state, account) = (&self.state, &self.state.accounts[association]);
+        let state = &self.state;
+        if state.accounts[association].with_surplus.is_empty() {
+            return;
+        }
+        let mut ledger = Ledger::of_association(state, association);
         // Where other work alone is over a limit, the most that can be done is to have no surplus add to it.
-        let fits = |ledger: &Ledger| {
-            Limit::HOLDING.into_iter().all(|limit| {
-                let floor = account[Total::PromisedWithoutSurplus].used(limit);
-                state.policy.limit(association, limit).is_none_or(|allowed| ledger.used(limit) <= allowed.max(floor))
-            })
-        };
-        let mut ledger = Ledger::new(state, association, Total::Promised);
+        let floor = |each: Charge| state.tally(association, each.scope, Total::PromisedWithoutSurplus).used(each.limit);
+        let ceilings: Vec<u64> = ledger.charges().map(|charge| charge.allowed.max(floor(charge))).collect();
+        let fits = |ledger: &Ledger| ledger.charges().zip(&ceilings).all(|(charge, &most)| charge.in_use <= most);
         if fits(&ledger) {
             return;
         }
-        let lacks_hosts =
-            state.policy.limit(association, Limit::Nodes).is_some_and(|most| ledger.used(Limit::Nodes) > most);
+        let lacks_hosts = ledger.charges().any(|charge| charge.limit == Limit::Nodes && charge.in_use > charge.allowed);
         let mut leaving = sparing_order(state, state.surplus_of(association), lacks_hosts);
         leaving.iter().for_each(|&task| ledger.count(Victim::Surplus(task), Sign::Add));
         leaving.retain(|&task| {

@@ -10,7 +10,7 @@ use neap_common::units::Time;
 
 use crate::Scheduler;
 use crate::plan::{self, Ledger, Plan, Request, Share};
-use crate::state::{Demand, Job, Level, NodeId, Total};
+use crate::state::{Demand, Job, Level, NodeId, Place, State, Total};
 
 /// Why an inference job gets no further replica now.
 pub enum Obstacle {
@@ -62,16 +62,22 @@ impl Scheduler {
             |job: &Job| state.excesses(job.association(), &job.demand()).iter().any(|over| over.in_use > over.allowed);
         let victims = state.index.requeueing.iter().map(|job| &state.jobs[job]);
         let requeueing = victims.filter(|job| !will_be_held(job)).map(Job::demand);
-        let demands: BTreeSet<Demand> = self.heads.demands().cloned().chain(requeueing).collect();
+        let is_open = |job: &Job, node| u64::from(state.drain_in_the_way(job, node, state.tick()).is_none());
+        let ends_before_drains = |demand: &Demand, place: &Place| {
+            state.planned_drains.is_empty()
+                || state.has_seats(demand, Level::WithoutTraining, |node| is_open(&state.jobs[&place.job], node))
+        };
+        let queued = self.heads.by_demand();
+        let queued = queued.filter(|(demand, places)| places.iter().any(|place| ends_before_drains(demand, place)));
+        let demands: BTreeSet<Demand> = queued.map(|(demand, _)| demand.clone()).chain(requeueing).collect();
         let is_waiting = |demand: &Demand| demand.is_training() && state.has_room(demand, Level::WithoutTraining);
         demands.into_iter().filter(is_waiting).map(|demand| demand.shape).collect()
     }
 
     pub(crate) fn next_replica(&self, job: &Job, waiting: &[Shape]) -> Result<Plan, Obstacle> {
-        let (state, shape) = (&self.state, &job.spec.shape);
-        let request = Request::replica(job, Tier::Surplus);
-        let is_open = |node: NodeId| !waiting.iter().any(|shape| state.nodes[node].fits(shape, Level::WithoutTraining));
-        let ledger = Ledger::new(state, job.association(), Total::Promised);
+        let (state, request) = (&self.state, Request::replica(&self.state, job, Tier::Surplus));
+        let (shape, is_open) = (&request.demand.shape, |node: NodeId| !state.is_frozen(node, waiting));
+        let ledger = Ledger::of_request(state, &request, Total::Promised);
         let mut excesses = ledger.excesses(&request);
         let (mut is_frozen, mut coming, mut spare_at) = (false, 0, Vec::new());
         let within_limits = excesses.is_empty();
@@ -90,7 +96,7 @@ impl Scheduler {
         }
         // No replica is stopped for one that the room on its way will bring.
         let count = u32::try_from(coming + 1).unwrap_or(u32::MAX);
-        let beyond_coming = Request { job, demand: Demand { count, ..request.demand.clone() } };
+        let beyond_coming = Request { demand: Demand { count, ..request.demand.clone() }, ..request };
         let has_use = job.surplus_size() + coming < job.surplus_wanted() && ledger.excesses(&beyond_coming).is_empty();
         if coming == 0 || has_use {
             match plan::by_evening_out(state, &request, Share::of(state, job).more(coming), &is_open) {
@@ -98,11 +104,25 @@ impl Scheduler {
                 Err(retry_at) => spare_at.extend(retry_at),
             }
         }
+        if !shape.barred_models.is_empty()
+            && state.has_room(&Demand::one_replica(job, Tier::Surplus), Level::Unpromised)
+        {
+            excesses.extend(state.model_excesses(job.association(), &Demand::one_replica(job, Tier::Surplus)));
+        }
         Err(match spare_at.into_iter().min() {
             time if time.is_some() || coming > 0 => Obstacle::GrowDelay(time),
             _ if !excesses.is_empty() => Obstacle::Limits(excesses),
             _ if is_frozen => Obstacle::Frozen,
             _ => Obstacle::NoRoom,
         })
+    }
+}
+
+impl State {
+    /// Whether surplus keeps off a node, given [`Scheduler::waiting_shapes`].
+    pub(crate) fn is_frozen(&self, node: NodeId, waiting: &[Shape]) -> bool {
+        let is_reserved = || self.reservations.values().any(|reservation| reservation.seats.contains_key(&node));
+        waiting.iter().any(|shape| self.nodes[node].fits(shape, Level::WithoutTraining))
+            || self.policy.scheduling.surplus_while_waiting == SurplusWhileWaiting::Freeze && is_reserved()
     }
 }

@@ -7,7 +7,7 @@ use neap_common::api::Tier;
 use neap_common::ids::JobId;
 use neap_common::policy::Limit;
 
-use super::{Demand, Line, NodeId, Sign, Task};
+use super::{Demand, Line, NodeId, Sign, Task, Usage};
 
 /// How far along placed work is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +39,15 @@ impl Total {
         Self::PromisedWithoutSurplus,
         Self::Occupied,
     ];
+
+    /// What can hold a job of this tier.
+    pub fn holding(tier: Tier) -> Self {
+        match tier {
+            Tier::Guaranteed | Tier::Minimum => Self::HoldingGuaranteed,
+            Tier::Preemptible => Self::HoldingPreemptible,
+            Tier::Surplus => Self::Promised,
+        }
+    }
 
     pub fn counts(self, tier: Tier, stage: Stage) -> bool {
         match self {
@@ -82,6 +91,11 @@ pub struct Account {
     pub active_jobs: u64,
     pub tallies: [Tally; 5],
     pub stopping_tasks: u64,
+    /// Of [`Total::Occupied`].
+    pub gpus_by_tier: [u64; 4],
+    pub usage: Usage,
+    /// The jobs that have a [`Stage`].
+    pub placed: BTreeSet<JobId>,
     pub with_surplus: BTreeSet<JobId>,
     pub lines: BTreeMap<Demand, Line>,
 }

@@ -4,20 +4,22 @@ use neap_common::api::Tier;
 use neap_common::ids::{JobId, NodeName};
 use neap_common::job::{StopReason, Work};
 
-use super::{Job, Line, NodeId, Phase, State, TaskPhase};
+use super::{Job, Line, NodeId, Phase, Reservation, State, TaskPhase};
 use crate::event::{Event, Fate};
 
 const IN_DOUBT: &str = "it was paused by a restore, since it may have run after the backup was taken";
 
 impl State {
     pub(crate) fn apply(&mut self, event: &Event) {
+        self.touched.reservations = true;
         match event {
             Event::PolicySet { policy } => {
+                self.charge_everyone();
                 self.policy = policy.clone();
                 self.recount_quotas();
                 self.touched.accounts.extend(self.accounts.keys().cloned());
             }
-            Event::ClockSet { offset } => self.clock_offset = *offset,
+            Event::ClockSet { offset } => self.set_clock(*offset),
             Event::NodeSeen { node, hardware, agent } => {
                 let id = self.nodes.register(node, hardware);
                 self.rebuild_node(id, |node| {
@@ -28,6 +30,7 @@ impl State {
             }
             Event::NodeRemoved { node } => {
                 self.rebuild_node(self.node_id(node), |node| (node.removed, node.online) = (true, false));
+                self.planned_drains.remove(&self.node_id(node));
                 self.touch_models_on(self.node_id(node));
             }
             Event::NodeOnline { node, online } => {
@@ -48,19 +51,32 @@ impl State {
                         .filter(|slot| slot.gpu.uuid == *uuid)
                         .for_each(|slot| slot.set_drained(*drained)),
                 });
+                if gpu.is_none() {
+                    self.planned_drains.remove(&self.node_id(node));
+                }
                 self.touch_models_on(self.node_id(node));
             }
+            Event::DrainPlanned { node, at } => _ = self.planned_drains.insert(self.node_id(node), *at),
             Event::Submitted { job, spec } => {
                 self.last.job = job.0;
                 self.last.position += 1;
                 self.add_job(Job::new(*job, spec.clone(), self.last.position, self.moment()));
             }
             Event::Rescaled { job, range } => self.edit_held_job(*job, |job| job.spec.work = Work::Inference(*range)),
-            Event::Held { like } => self.line_of(*like).hold(),
-            Event::Released { like, before } => {
-                self.line_of(*like).release(*before);
-                self.touched.accounts.insert(self.jobs[like].association().clone());
+            Event::Held { like } => self.line_of(*like).hold(None, None),
+            Event::HeldBehind { from } => {
+                let (terms, place) = (self.jobs[from].terms(), self.jobs[from].place());
+                self.line_of(*from).hold(Some(terms), Some(place));
             }
+            Event::Released { like, before, by_terms } => {
+                let terms = by_terms.then(|| self.jobs[like].terms());
+                self.line_of(*like).release(terms, *before);
+            }
+            Event::Reserved { job, seats, start } => {
+                let seats = seats.iter().map(|(node, tasks)| (self.node_id(node), *tasks)).collect();
+                self.set_reservation(*job, Some(Reservation { seats, start: *start, planned_at: self.now }));
+            }
+            Event::Unreserved { job } => self.set_reservation(*job, None),
             Event::Placed { launch, job, tier, seats, victims } => self.place(*launch, *job, *tier, seats, victims),
             Event::Withdrawn { launch } => self.withdraw(*launch),
             Event::Started { launch, ports } => self.start(*launch, ports),
@@ -108,8 +124,8 @@ impl State {
             }
             Event::Resumed { job } => {
                 self.last.position += 1;
-                let position = self.last.position;
-                self.edit_job(*job, |job| job.position = position);
+                let (position, now) = (self.last.position, self.now);
+                self.edit_job(*job, |job| (job.position, job.resumed_at) = (position, Some(now)));
                 self.stop_job(*job, StopReason::Paused, Fate::Requeue { message: None });
             }
             Event::Delayed { job, setbacks, until } => {
@@ -147,14 +163,15 @@ impl State {
 
     fn line_of(&mut self, job: JobId) -> &mut Line {
         let job = &self.jobs[&job];
+        self.touched.accounts.insert(job.association().clone());
         let line = self.accounts.get_mut(job.association()).and_then(|account| account.lines.get_mut(&job.demand()));
         line.expect("a waiting job is in a line")
     }
 
     pub(super) fn hold_alone(&mut self, job: JobId) {
-        let place = self.jobs[&job].place();
+        let (terms, place) = (self.jobs[&job].terms(), self.jobs[&job].place());
         let line = self.line_of(job);
-        line.queued.remove(&place);
-        line.held.insert(place);
+        line.queued.set(terms, place, false);
+        line.held.set(terms, place, true);
     }
 }

@@ -5,7 +5,7 @@ use neap_common::ids::{JobId, TaskId};
 use neap_common::job::{Exit, ExitCause, StopReason};
 use neap_common::units::Time;
 
-use super::{Launch, LaunchId, Phase, Replica, Resources, State, Task, TaskPhase};
+use super::{Day, Launch, LaunchId, Phase, Replica, Resources, RunTime, State, Task, TaskPhase};
 use crate::event::{Fate, Seat, Victim};
 
 /// Besides one for each rank or replica. A model may be resized and restarted for years.
@@ -15,6 +15,9 @@ impl State {
     pub(super) fn place(&mut self, launch: LaunchId, job: JobId, tier: Tier, seats: &[Seat], victims: &[Victim]) {
         let mut after: Vec<TaskId> = victims.iter().flat_map(|&victim| self.tasks_of_victim(victim)).collect();
         for &victim in victims {
+            if tier != Tier::Surplus {
+                self.note_preemption(victim, job);
+            }
             match victim {
                 Victim::Surplus(task) => self.stop_task(task, StopReason::Preempted),
                 Victim::Training(victim) => {
@@ -25,8 +28,11 @@ impl State {
         }
         after.retain(|task| self.tasks.contains_key(task));
         if self.jobs[&job].phase == Phase::Waiting {
+            let (now, run_time) = (self.now, self.run_time(&self.jobs[&job]));
             self.edit_job(job, |job| {
                 job.phase = Phase::Placed;
+                job.placed_at = now;
+                job.expected = matches!(run_time, RunTime::History { .. }).then(|| run_time.expected());
                 job.placed_by = launch;
                 job.started_at = None;
                 job.undisturbed = true;
@@ -64,6 +70,24 @@ impl State {
         self.add_launch(launch, Launch { job, tasks, after, not_before });
     }
 
+    fn note_preemption(&mut self, victim: Victim, by: JobId) {
+        let (job, figures) = match victim {
+            Victim::Surplus(task) => {
+                let Some(task) = self.tasks.get(&task).filter(|task| task.is_occupying() && task.job != by) else {
+                    return;
+                };
+                (&self.jobs[&task.job], Day { replicas_preempted: 1, ..Day::default() })
+            }
+            Victim::Training(job) if self.jobs[&job].phase == Phase::Started => {
+                let job = &self.jobs[&job];
+                let run = job.started_at.map_or(0, |start| self.moment().wall.since(start.wall).as_millis() as u64);
+                (job, Day { preemptions: 1, lost_gpu_ms: job.gpus().saturating_mul(run), ..Day::default() })
+            }
+            Victim::Training(_) => return,
+        };
+        self.note_today(&job.association().clone(), &figures);
+    }
+
     pub(crate) fn tasks_of_victim(&self, victim: Victim) -> Vec<TaskId> {
         match victim {
             Victim::Surplus(task) => vec![task],
@@ -81,6 +105,7 @@ impl State {
         let job = self.launches[&launch].job;
         if self.jobs[&job].placed_by == launch {
             self.stop_job(job, StopReason::Sibling, Fate::Requeue { message: None });
+            self.job_mut(job).has_moved = true;
         } else {
             self.drop_launch(launch);
         }
@@ -97,8 +122,14 @@ impl State {
         if self.jobs[&launch.job].placed_by == id {
             self.edit_job(launch.job, |job| {
                 job.phase = Phase::Started;
-                job.attempt += 1;
+                (job.attempt, job.has_moved) = (job.attempt + 1, false);
             });
+            let job = &self.jobs[&launch.job];
+            if job.attempt == 1 {
+                let wait_ms = self.moment().wall.since(job.submitted_at.wall).as_millis() as u64;
+                let figures = Day { jobs_started: 1, wait_ms, longest_wait_ms: wait_ms, ..Day::default() };
+                self.note_today(&job.association().clone(), &figures);
+            }
         }
         let is_training = self.jobs[&launch.job].range().is_none();
         for (&task, &port) in launch.tasks.iter().zip(ports) {
@@ -177,7 +208,11 @@ impl State {
                 self.stop_task(task, reason);
             }
         }
-        let now = self.moment();
+        let (now, job) = (self.moment(), &self.jobs[&id]);
+        let ends_a_run = matches!(fate, Fate::Finish(_)) && job.tasks.is_empty() && job.stage().is_some();
+        if let Some(start) = job.started_at.filter(|_| ends_a_run && job.range().is_none()) {
+            self.note_run(&job.association().clone(), job.gpus(), now.steady.since(start.steady));
+        }
         self.edit_job(id, |job| {
             if let Fate::Requeue { message: Some(message) } = &fate {
                 job.message = Some(message.clone());

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use neap_common::api::Tier;
 use neap_common::ids::{JobId, TaskId};
 
-use super::{Job, Level, Node, NodeId, Phase, Sign, Stage, State, Task, Total, set_member};
+use super::{Job, Level, Node, NodeId, Phase, Reservation, Sign, Stage, State, Task, Total, set_member};
 use crate::event::Fate;
 
 impl State {
@@ -22,8 +22,9 @@ impl State {
         }
     }
 
-    /// A waiting job comes out of this queued, even if it was held.
+    /// A waiting job comes out of this queued, even if it was held, and without a reservation.
     pub(super) fn edit_job(&mut self, id: JobId, change: impl FnOnce(&mut Job)) {
+        self.set_reservation(id, None);
         self.count_job(id, Sign::Remove);
         change(self.job_mut(id));
         self.count_job(id, Sign::Add);
@@ -35,6 +36,13 @@ impl State {
         self.edit_job(id, change);
         if was_held {
             self.hold_alone(id);
+        }
+    }
+
+    pub(super) fn set_reservation(&mut self, id: JobId, reservation: Option<Reservation>) {
+        if self.reservations.remove(&id).is_some() || reservation.is_some() {
+            self.reservations.extend(reservation.map(|reservation| (id, reservation)));
+            self.touched.accounts.insert(self.jobs[&id].association().clone());
         }
     }
 
@@ -64,6 +72,7 @@ impl State {
             set_member(&mut self.index.finished, (finished.steady, id), adds);
         }
         if let Some(stage) = job.stage() {
+            set_member(&mut account.placed, id, adds);
             account.tallies_counting(demand.tier, stage).for_each(|tally| sign.apply(&mut tally.jobs, 1));
         }
         if job.is_placed() && demand.tier == Tier::Preemptible {
@@ -77,8 +86,8 @@ impl State {
         }
         if job.phase == Phase::Waiting {
             let line = account.lines.entry(demand.clone()).or_default();
-            line.held.remove(&job.place());
-            set_member(&mut line.queued, job.place(), adds);
+            line.held.set(job.terms(), job.place(), false);
+            line.queued.set(job.terms(), job.place(), adds);
             if line.held.is_empty() && line.queued.is_empty() {
                 account.lines.remove(&demand);
             }
@@ -113,6 +122,7 @@ impl State {
         if gpus > 0 {
             self.policy.lineage(bank).for_each(|bank| sign.apply_at(&mut self.quota_used, &bank.to_owned(), gpus));
             self.touched.banks.extend(self.policy.quotas(bank).map(|(bank, _)| bank.to_owned()));
+            self.touched.banks.extend(self.policy.model_quotas(bank).map(|(bank, ..)| bank.to_owned()));
         }
     }
 
@@ -166,7 +176,12 @@ impl State {
             _ => {}
         }
         let association = job.association().clone();
+        let now = self.moment().wall;
         let account = self.accounts.get_mut(&association).expect("every job has an account");
+        if task.is_occupying() {
+            account.charge(now, self.policy.priority.half_life);
+            sign.apply(&mut account.gpus_by_tier[task.tier as usize], task.resources.gpus.count().into());
+        }
         account.tallies_counting(task.tier, stage).for_each(|tally| tally.count_task(task, sign));
         sign.apply(&mut account.stopping_tasks, (stage == Stage::Stopping).into());
         if Total::HoldingGuaranteed.counts(task.tier, stage) {

@@ -1,17 +1,18 @@
-//! Jobs, their tasks, and the launches that tasks wait in between being placed and being started.
+//! Jobs.
 //!
 //! Snapshots store these types: add fields with defaults, and rename nothing. Skipped fields are derived.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
 
 use neap_common::api::Tier;
 use neap_common::ids::{JobId, TaskId};
-use neap_common::job::{Association, Exit, JobSpec, ReplicaRange, StopReason, Work};
+use neap_common::job::{Association, JobSpec, ReplicaRange, Work};
 use neap_common::serving::is_default;
 use neap_common::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{Demand, Model, NodeId, Place, Replica, Resources, Stage};
+use super::{Demand, LaunchId, Model, NodeId, Place, Stage, Terms};
 use crate::event::{Fate, Outcome};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -76,6 +77,16 @@ pub struct Job {
     pub revision: u64,
     #[serde(default, skip_serializing_if = "is_default")]
     pub model: Model,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub resumed_at: Option<Time>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub placed_at: Time,
+    /// Its run time by its user's history, when it was placed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub expected: Option<Duration>,
+    /// A plan for its next attempt has been withdrawn.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_moved: bool,
 }
 
 impl Job {
@@ -104,6 +115,10 @@ impl Job {
             finished_at: None,
             revision: 0,
             model: Model::default(),
+            resumed_at: None,
+            placed_at: Time(0),
+            expected: None,
+            has_moved: false,
         }
     }
 
@@ -117,6 +132,36 @@ impl Job {
 
     pub fn demand(&self) -> Demand {
         Demand::of(&self.spec)
+    }
+
+    pub fn terms(&self) -> Terms {
+        Terms { time_limit: self.time_limit(), nice: self.spec.nice }
+    }
+
+    pub fn tier(&self) -> Tier {
+        tier_and_count(&self.spec).0
+    }
+
+    /// What it needs before it can be placed.
+    pub fn gpus(&self) -> u64 {
+        u64::from(tier_and_count(&self.spec).1) * u64::from(self.spec.shape.gpus)
+    }
+
+    pub fn time_limit(&self) -> Option<Duration> {
+        match self.spec.work {
+            Work::Training { time_limit, .. } => time_limit,
+            Work::Inference(_) => None,
+        }
+    }
+
+    /// Time held counts, and being queued again loses none.
+    pub fn waiting_since(&self) -> Time {
+        self.resumed_at.unwrap_or(self.submitted_at.steady)
+    }
+
+    /// When this attempt began, or until it runs, when it was placed.
+    pub fn began(&self) -> Time {
+        self.started_at.map_or(self.placed_at, |moment| moment.steady)
     }
 
     pub fn range(&self) -> Option<ReplicaRange> {
@@ -144,10 +189,7 @@ impl Job {
     }
 
     pub fn deadline(&self) -> Option<Time> {
-        match (&self.phase, self.spec.work) {
-            (Phase::Started, Work::Training { time_limit, .. }) => Some(self.started_at?.steady + time_limit?),
-            _ => None,
-        }
+        Some(self.started_at.filter(|_| self.phase == Phase::Started)?.steady + self.time_limit()?)
     }
 
     /// How many surplus replicas it may have.
@@ -170,88 +212,22 @@ impl Job {
     }
 }
 
+fn tier_and_count(spec: &JobSpec) -> (Tier, u32) {
+    match spec.work {
+        Work::Training { nodes, preemptible: false, .. } => (Tier::Guaranteed, nodes),
+        Work::Training { nodes, preemptible: true, .. } => (Tier::Preemptible, nodes),
+        Work::Inference(range) => (Tier::Minimum, range.min),
+    }
+}
+
 impl Demand {
     /// What a job needs before it can be placed.
     pub fn of(spec: &JobSpec) -> Self {
-        let (tier, count) = match spec.work {
-            Work::Training { nodes, preemptible: false, .. } => (Tier::Guaranteed, nodes),
-            Work::Training { nodes, preemptible: true, .. } => (Tier::Preemptible, nodes),
-            Work::Inference(range) => (Tier::Minimum, range.min),
-        };
-        Self { tier, shape: spec.shape.clone(), count }
+        let (tier, count) = tier_and_count(spec);
+        Self { tier, shape: spec.shape.clone(), count, queue: spec.queue.clone() }
     }
 
     pub fn one_replica(job: &Job, tier: Tier) -> Self {
-        Self { tier, shape: job.spec.shape.clone(), count: 1 }
+        Self { tier, count: 1, ..job.demand() }
     }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum TaskPhase {
-    Planned(LaunchId),
-    /// Commanded, and not yet reported running.
-    Starting,
-    Running,
-    Stopping(StopReason),
-    Ended(Exit),
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Task {
-    pub id: TaskId,
-    pub job: JobId,
-    pub node: NodeId,
-    pub resources: Resources,
-    pub tier: Tier,
-    pub phase: TaskPhase,
-    /// The rank, or the replica's number.
-    pub index: u32,
-    pub attempt: u32,
-    /// Where a replica listens, or where a rank finds rank 0. Known once it is told to start.
-    pub listener: Option<(NodeId, u16)>,
-    pub running_since: Option<Time>,
-    /// How many of its predecessors in a row exited soon after starting.
-    pub crashes: u32,
-    /// It was started by an agent too old to give its shim a lease.
-    #[serde(default)]
-    pub lacks_lease: bool,
-    /// It is from a backup, and has not been reported since. Its job may have run elsewhere, or finished.
-    #[serde(default)]
-    pub unconfirmed: bool,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub replica: Replica,
-}
-
-impl Task {
-    pub fn stage(&self) -> Option<Stage> {
-        match self.phase {
-            TaskPhase::Planned(_) => Some(Stage::Planned),
-            TaskPhase::Starting | TaskPhase::Running => Some(Stage::Started),
-            TaskPhase::Stopping(_) => Some(Stage::Stopping),
-            TaskPhase::Ended(_) => None,
-        }
-    }
-
-    pub fn is_promised(&self) -> bool {
-        matches!(self.stage(), Some(Stage::Planned | Stage::Started))
-    }
-
-    pub fn is_occupying(&self) -> bool {
-        matches!(self.stage(), Some(Stage::Started | Stage::Stopping))
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct LaunchId(pub u64);
-
-/// Tasks that start together.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Launch {
-    pub job: JobId,
-    pub tasks: Vec<TaskId>,
-    /// Its victims' tasks, which it never runs beside.
-    pub after: Vec<TaskId>,
-    pub not_before: Time,
 }

@@ -13,14 +13,19 @@ mod node;
 mod nodes;
 mod receipts;
 mod room;
+mod run_times;
+mod scopes;
 mod snapshot;
+mod task;
+mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 pub use access::{Access, AccessEvent, Act, Token, Tokens};
 pub use account::{Account, Stage, Tally, Total};
-pub use job::{Job, Launch, LaunchId, Moment, Phase, Task, TaskPhase};
-pub use line::{Demand, Line, Place};
+pub use job::{Job, Moment, Phase};
+pub use line::{Demand, Line, Place, Terms};
 pub use model::{Model, Replica, Requests, Version};
 use neap_common::ids::{JobId, TaskId};
 use neap_common::job::Association;
@@ -28,11 +33,15 @@ use neap_common::policy::Policy;
 use neap_common::routes::GatewayName;
 use neap_common::units::Time;
 pub use node::{Level, Node, Slot};
-pub use nodes::{NodeId, Nodes};
+pub use nodes::{Build, NodeId, Nodes};
 pub use receipts::{Receipt, Receipts};
 pub use room::{GpuSet, Resources};
+pub use run_times::{RunTime, RunTimes, TICK};
+pub use scopes::Scope;
 use serde::{Deserialize, Serialize};
 pub use snapshot::Snapshot;
+pub use task::{Launch, LaunchId, Task, TaskPhase};
+pub use usage::{DAY_MS, DAYS_KEPT_APART, Day, Usage, first_of_month};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct State {
@@ -48,6 +57,12 @@ pub struct State {
     pub(crate) accounts: BTreeMap<Association, Account>,
     /// GPUs of guaranteed training and minimums, in each bank and those below it.
     pub(crate) quota_used: BTreeMap<String, u64>,
+    /// By user.
+    pub(crate) run_times: BTreeMap<Arc<str>, RunTimes>,
+    /// No two jobs here could use the same node.
+    pub(crate) reservations: BTreeMap<JobId, Reservation>,
+    /// The nodes that are to be drained, and when by the wall clock.
+    pub(crate) planned_drains: BTreeMap<NodeId, Time>,
     pub(crate) receipts: Receipts,
     pub(crate) access: Access,
     pub(crate) restoration: Option<Restoration>,
@@ -79,6 +94,16 @@ pub struct Index {
     pub waiting: BTreeSet<Association>,
 }
 
+/// The room that a waiting job is gathering.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reservation {
+    /// How many of its tasks each node is to take.
+    pub seats: BTreeMap<NodeId, u64>,
+    /// When the last of the work in its way is expected to end.
+    pub start: Time,
+    pub planned_at: Time,
+}
+
 /// Where a restored backup was taken. Until the nodes have told what happened after that, nothing is placed.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Restoration {
@@ -106,6 +131,8 @@ pub struct Touched {
     pub accounts: BTreeSet<Association>,
     /// Banks with a quota.
     pub banks: BTreeSet<String>,
+    /// Something has changed since the reservations were reviewed.
+    pub reservations: bool,
 }
 
 impl State {
@@ -114,7 +141,11 @@ impl State {
     }
 
     pub(crate) fn moment(&self) -> Moment {
-        Moment { steady: self.now, wall: Time(self.now.0.wrapping_add_signed(self.clock_offset)) }
+        Moment { steady: self.now, wall: self.on_the_wall(self.now) }
+    }
+
+    pub(crate) fn on_the_wall(&self, steady: Time) -> Time {
+        Time(steady.0.wrapping_add_signed(self.clock_offset))
     }
 
     pub fn policy(&self) -> &Policy {
@@ -136,7 +167,7 @@ impl State {
 
     pub(crate) fn is_held(&self, job: &Job) -> bool {
         let line = self.accounts[job.association()].lines.get(&job.demand());
-        line.is_some_and(|line| line.held.contains(&job.place()))
+        line.is_some_and(|line| line.held.contains(job.terms(), job.place()))
     }
 }
 

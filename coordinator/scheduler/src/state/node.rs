@@ -7,6 +7,7 @@ use neap_common::api::Tier;
 use neap_common::hardware::{Fault, Gpu, GpuCondition, Hardware, MOST_GPUS_PER_NODE};
 use neap_common::ids::{NodeName, TaskId};
 use neap_common::job::Shape;
+use neap_common::labels::satisfies;
 use neap_common::units::Time;
 use neap_common::wire::AgentId;
 use serde::{Deserialize, Serialize};
@@ -196,9 +197,12 @@ impl Node {
         if level == Level::Idle { room.common(in_service - (self.occupied - freed)) } else { room }
     }
 
-    /// `room` without the GPUs of other models than the shape asks for.
+    /// `room` without the GPUs of other models than the shape asks for, or nothing if a label is missing.
     pub fn suiting(&self, shape: &Shape, room: Resources) -> Resources {
-        if shape.gpu_model.is_none() {
+        if !satisfies(&self.hardware.labels, &shape.constraint) {
+            return Resources::default();
+        }
+        if shape.accepts_any_model() {
             return room;
         }
         Resources { gpus: room.gpus.common(self.gpus_where(|slot| shape.accepts(&slot.gpu.model))), ..room }

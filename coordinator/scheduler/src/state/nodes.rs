@@ -6,6 +6,7 @@ use std::ops::Index;
 use neap_common::hardware::{GpuCondition, Hardware};
 use neap_common::ids::NodeName;
 use neap_common::job::Shape;
+use neap_common::labels::satisfies;
 use neap_common::units::Time;
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +27,7 @@ pub struct Build {
     models: Vec<String>,
     pub cores: u32,
     pub memory: u64,
+    pub labels: Vec<String>,
 }
 
 impl Build {
@@ -33,7 +35,7 @@ impl Build {
         let whole = node.present_gpus().filter(|gpu| gpu.condition != GpuCondition::Mig);
         let mut models: Vec<String> = whole.map(|gpu| gpu.model.clone()).collect();
         models.sort();
-        Self { models, cores: node.hardware.cores, memory: node.hardware.memory }
+        Self { models, cores: node.hardware.cores, memory: node.hardware.memory, labels: node.hardware.labels.clone() }
     }
 
     pub fn models(&self) -> &[String] {
@@ -45,8 +47,13 @@ impl Build {
     }
 
     pub fn capacity(&self, shape: &Shape) -> u64 {
-        Resources { gpus: (0..self.gpus_for(shape)).collect(), cores: self.cores.into(), memory: self.memory }
-            .capacity(shape)
+        let gpus = (0..self.gpus_for(shape)).collect();
+        let room = Resources { gpus, cores: self.cores.into(), memory: self.memory };
+        if self.has_labels_for(shape) { room.capacity(shape) } else { 0 }
+    }
+
+    pub fn has_labels_for(&self, shape: &Shape) -> bool {
+        satisfies(&self.labels, &shape.constraint)
     }
 }
 

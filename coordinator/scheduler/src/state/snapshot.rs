@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use neap_common::ids::{JobId, TaskId};
 use neap_common::job::Association;
@@ -10,7 +11,10 @@ use neap_common::routes::GatewayName;
 use neap_common::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{Access, Counters, Job, Launch, LaunchId, Node, Nodes, Receipt, Restoration, State, Task};
+use super::{
+    Access, Counters, Job, Launch, LaunchId, Node, NodeId, Nodes, Receipt, Reservation, Restoration, RunTimes, State,
+    Task, Usage,
+};
 
 /// Part of the snapshot format: add fields with defaults, and rename nothing.
 #[derive(Serialize, Deserialize)]
@@ -30,6 +34,15 @@ pub struct Snapshot<'a> {
     gateways: BTreeMap<GatewayName, String>,
     #[serde(default)]
     access: Cow<'a, Access>,
+    /// One for each of `associations`.
+    #[serde(default)]
+    usage: Vec<Cow<'a, Usage>>,
+    #[serde(default)]
+    run_times: Cow<'a, BTreeMap<Arc<str>, RunTimes>>,
+    #[serde(default)]
+    reservations: BTreeMap<JobId, Reservation>,
+    #[serde(default)]
+    planned_drains: BTreeMap<NodeId, Time>,
     last: Counters,
 }
 
@@ -43,13 +56,17 @@ impl State {
             nodes: Cow::Borrowed(self.nodes.all()),
             associations: self.accounts.keys().cloned().collect(),
             jobs: Cow::Borrowed(&self.jobs),
-            held: lines.flat_map(|line| &line.held).map(|place| place.job).collect(),
+            held: lines.flat_map(|line| line.held.by_terms().flatten()).map(|place| place.job).collect(),
             tasks: Cow::Borrowed(&self.tasks),
             launches: Cow::Borrowed(&self.launches),
             receipts: Cow::Borrowed(&self.receipts.oldest_first),
             restoration: self.restoration,
             gateways: self.gateways.clone(),
             access: Cow::Borrowed(&self.access),
+            usage: self.accounts.values().map(|account| Cow::Borrowed(&account.usage)).collect(),
+            run_times: Cow::Borrowed(&self.run_times),
+            reservations: self.reservations.clone(),
+            planned_drains: self.planned_drains.clone(),
             last: self.last.clone(),
         }
     }
@@ -68,6 +85,9 @@ impl State {
             restoration: snapshot.restoration,
             gateways: snapshot.gateways,
             access: snapshot.access.into_owned(),
+            run_times: snapshot.run_times.into_owned(),
+            reservations: snapshot.reservations,
+            planned_drains: snapshot.planned_drains,
             last: snapshot.last,
             ..Self::default()
         };
@@ -84,6 +104,7 @@ impl State {
         snapshot.receipts.into_owned().into_iter().for_each(|(at, receipt)| state.receipts.add(receipt, at));
         // The bookkeeping took each addition for a change.
         state.jobs.values_mut().zip(revisions).for_each(|(job, revision)| job.revision = revision);
+        state.accounts.values_mut().zip(snapshot.usage).for_each(|(account, usage)| account.usage = usage.into_owned());
         state.nodes.set_histories(histories);
         state
     }

@@ -76,3 +76,21 @@ impl State {
         }
     }
 }
+
+/// What a node has been told to do to a task, and has not reported done.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Order {
+    Start,
+    Stop,
+}
+
+impl State {
+    /// All that a pretend node needs of [`Self::commands`].
+    pub fn open_orders(&self, node: &NodeName) -> impl Iterator<Item = (TaskId, JobId, Order)> {
+        self.nodes.find(node).into_iter().flat_map(|node| self.tasks_on(node)).filter_map(|task| match task.phase {
+            TaskPhase::Starting => Some((task.id, task.job, Order::Start)),
+            TaskPhase::Stopping(_) => Some((task.id, task.job, Order::Stop)),
+            _ => None,
+        })
+    }
+}

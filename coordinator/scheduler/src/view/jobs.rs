@@ -181,5 +181,8 @@ fn request_view(job: &Job) -> RequestView {
         requeue: job.spec.lease.is_some(),
         min_replicas: job.range().map(|range| range.min),
         max_replicas: job.range().map(|range| range.max),
+        queue: job.spec.queue.as_deref().map(str::to_owned),
+        constraint: shape.constraint.clone(),
+        nice: job.spec.nice,
     }
 }

@@ -5,6 +5,10 @@ mod jobs;
 mod limits;
 mod nodes;
 mod serving;
+mod standing;
+mod usage;
 mod why;
+mod why_waiting;
 
+pub use commands::Order;
 pub use why::explain_finished;

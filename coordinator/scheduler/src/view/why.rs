@@ -2,17 +2,17 @@
 
 use std::collections::BTreeSet;
 
-use neap_common::api::{Excess, Explanation, Hold, JobState, JobView, Reason, Tier};
+use neap_common::api::{Explanation, JobState, JobView, Reason, Tier};
 use neap_common::ids::JobId;
 use neap_common::text::counted;
 use neap_common::units::{Time, format_duration};
 
+use super::why_waiting::over;
 use crate::Scheduler;
 use crate::event::Fate;
-use crate::holds::{describe_limit, hold_for, is_too_big_alone};
 use crate::plan::{Ledger, Request};
 use crate::round::Obstacle;
-use crate::state::{Demand, Job, Level, Phase, State, Task, TaskPhase, Total};
+use crate::state::{Job, Phase, State, Task, TaskPhase, Total};
 
 pub fn explain_finished(job: &JobView) -> Explanation {
     let message = match job.state {
@@ -20,7 +20,13 @@ pub fn explain_finished(job: &JobView) -> Explanation {
         JobState::Cancelled => Some("it was cancelled, and `neap events` says by whom"),
         _ => job.message.as_deref(),
     };
-    Explanation { id: job.id, state: job.state, reasons: message.map(status).into_iter().collect() }
+    Explanation {
+        id: job.id,
+        state: job.state,
+        reasons: message.map(status).into_iter().collect(),
+        standing: None,
+        expected_start: None,
+    }
 }
 
 impl Scheduler {
@@ -28,13 +34,17 @@ impl Scheduler {
         let (state, job) = (&self.state, &self.state.jobs[&id]);
         let view = state.job_view(id);
         let never = state.why_never(job);
+        let standing = (job.phase == Phase::Waiting && never.is_none()).then(|| self.standing(job));
+        let start = standing.as_ref().and_then(|standing| state.expected_start(job, standing));
         let mut reasons = match &job.phase {
             Phase::Waiting | Phase::Placed if state.is_restoring() => {
                 vec![status("nothing starts until the nodes have said what they did since the restored backup")]
             }
-            Phase::Waiting if never.is_some() => never.into_iter().map(|text| reason("hardware", text)).collect(),
-            Phase::Waiting if view.state == JobState::Held => state.why_held(job),
-            Phase::Waiting => vec![state.why_no_room(&job.demand())],
+            Phase::Waiting if never.is_some() => {
+                never.into_iter().map(|text| clearing("hardware", text, "add such nodes, or cancel it")).collect()
+            }
+            Phase::Waiting if view.state == JobState::Held => self.why_held(job),
+            Phase::Waiting => state.why_queued(&Request::job(state, job)),
             Phase::Placed => vec![state.why_not_started(job)],
             Phase::Started if view.state == JobState::Starting => vec![status("its nodes have been told to start it")],
             Phase::Started if job.range().is_some() => self.why_this_size(job),
@@ -47,7 +57,13 @@ impl Scheduler {
         reasons.extend(state.silent_nodes(job));
         let message = if is_history { job.message.clone() } else { view.message };
         reasons.extend(message.map(|text| status(if is_history { format!("earlier, {text}") } else { text })));
-        Explanation { id, state: view.state, reasons }
+        Explanation {
+            id,
+            state: view.state,
+            reasons,
+            standing,
+            expected_start: start.map(|time| state.on_the_wall(time).rfc3339()),
+        }
     }
 
     fn why_this_size(&self, job: &Job) -> Vec<Reason> {
@@ -63,9 +79,9 @@ impl Scheduler {
             }
         }
         if job.is_below_minimum() {
-            let request = Request::replica(job, Tier::Minimum);
-            let excesses = Ledger::new(state, job.association(), Total::HoldingGuaranteed).excesses(&request);
-            reasons.extend(excesses.is_empty().then(|| state.why_no_room(&request.demand)));
+            let request = Request::replica(state, job, Tier::Minimum);
+            let excesses = Ledger::of_request(state, &request, Total::HoldingGuaranteed).excesses(&request);
+            reasons.extend(excesses.is_empty().then(|| state.why_queued(&request)).into_iter().flatten());
             reasons.extend(excesses.into_iter().map(|excess| over(excess, "a replica")));
         } else if job.is_below_maximum() {
             reasons.extend(self.why_not_growing(job));
@@ -81,24 +97,29 @@ impl Scheduler {
 
     fn why_not_growing(&self, job: &Job) -> Vec<Reason> {
         let delay = format_duration(self.state.policy.scheduling.grow_delay);
-        let (code, message) = match self.next_replica(job, &self.waiting_shapes()) {
+        let (code, message, remedy) = match self.next_replica(job, &self.waiting_shapes()) {
             Ok(_) => return Vec::new(),
             Err(Obstacle::Limits(excesses)) => {
                 return excesses.into_iter().map(|excess| over(excess, "another replica")).collect();
             }
             Err(Obstacle::GrowDelay(Some(time))) => {
                 let wait = self.state.wait_until(time);
-                ("grow-delay", format!("room must be spare for {delay} (grow_delay); it may grow in {wait}"))
+                ("grow-delay", format!("room must be spare for {delay} (grow_delay); it may grow in {wait}"), None)
             }
             Err(Obstacle::GrowDelay(None)) => {
-                ("waiting-for-room", "room for another replica is being freed".to_owned())
+                ("waiting-for-room", "room for another replica is being freed".to_owned(), None)
             }
             Err(Obstacle::Frozen) => {
-                ("frozen", "the free room is on nodes that a waiting training job could use".to_owned())
+                let remedy = "it grows once that job has started, or at once with surplus_while_waiting = \"lend\"";
+                ("frozen", "the free room is on nodes that a waiting training job could use".to_owned(), Some(remedy))
             }
-            Err(Obstacle::NoRoom) => ("hardware", format!("no node has {} to spare for another", job.spec.shape)),
+            Err(Obstacle::NoRoom) => (
+                "hardware",
+                format!("no node has {} to spare for another", job.spec.shape),
+                Some("it grows when other work ends"),
+            ),
         };
-        vec![reason(code, message)]
+        vec![Reason { remedy: remedy.map(str::to_owned), ..reason(code, message) }]
     }
 }
 
@@ -123,43 +144,6 @@ impl State {
             None => "room for one more, within its limits".to_owned(),
         };
         Some(reason("replacement", format!("it has {count} {cause} to replace, and waits for {awaited}")))
-    }
-
-    fn why_held(&self, job: &Job) -> Vec<Reason> {
-        let excesses = self.excesses(job.association(), &job.demand());
-        if !excesses.is_empty() {
-            return excesses.into_iter().map(|excess| over(excess, "this job")).collect();
-        }
-        let first = self
-            .blockers(job.association())
-            .of(job.demand().tier)
-            .map_or("an earlier job".to_owned(), |place| format!("job {}", place.job));
-        let message = format!("it fits its limits, but held jobs are released in order, and {first} does not fit yet");
-        vec![reason(&Hold::BehindHeldJob.to_string(), message)]
-    }
-
-    fn why_no_room(&self, demand: &Demand) -> Reason {
-        let (reach, shape) = (Level::within_reach_of(demand.tier), &demand.shape);
-        let seats = |node| self.seats(demand, node, self.nodes[node].room(reach));
-        let have: u64 = self.nodes.fitting(shape, reach).map(seats).sum();
-        let needs = match demand.is_training() {
-            true => format!("{} with {shape}", counted(demand.count, "node")),
-            false => format!("{} of {shape}", counted(demand.count, "replica")),
-        };
-        let mut message = format!("it needs {needs}; what is free or can be preempted is enough for {have}");
-        if have >= demand.count.into() {
-            message += ", but only on more nodes than max_nodes allows";
-        } else if !self.has_room(demand, Level::WithoutTraining) {
-            let has_minimums = self.nodes.ids().any(|node| self.nodes[node].load(Level::WithoutTraining).cores > 0);
-            let minimums = if has_minimums { "held by inference minimums or " } else { "" };
-            message +=
-                &format!("; too much is {minimums}out of service for other training's end to help (see `neap nodes`)");
-        } else if shape.gpus > 1 {
-            let gpus = |node| self.nodes[node].suiting(shape, self.nodes[node].room(reach)).gpus.count();
-            let most = self.nodes.ids().map(gpus).max().unwrap_or(0);
-            message += &format!("; the roomiest node has {}", counted(most, "GPU"));
-        }
-        reason("hardware", message)
     }
 
     fn why_not_started(&self, job: &Job) -> Reason {
@@ -198,23 +182,17 @@ impl State {
         names.into_iter().map(explain).collect()
     }
 
-    fn wait_until(&self, time: Time) -> String {
+    pub(super) fn wait_until(&self, time: Time) -> String {
         format_duration(std::time::Duration::from_secs(time.since(self.now).as_secs_f64().ceil() as u64))
     }
 }
 
-fn over(excess: Excess, subject: &str) -> Reason {
-    let verb = if excess.in_use == 1 { "is" } else { "are" };
-    let mut message =
-        format!("{}, {} {verb} in use, {subject} needs {}", describe_limit(&excess), excess.in_use, excess.needed);
-    if is_too_big_alone(&excess) {
-        message += "; only raising the limit will help";
-    }
-    Reason { code: hold_for(&excess).to_string(), message, excess: Some(excess) }
+pub(super) fn reason(code: &str, message: String) -> Reason {
+    Reason { code: code.to_owned(), message, remedy: None, excess: None }
 }
 
-fn reason(code: &str, message: String) -> Reason {
-    Reason { code: code.to_owned(), message, excess: None }
+pub(super) fn clearing(code: &str, message: String, remedy: impl Into<String>) -> Reason {
+    Reason { remedy: Some(remedy.into()), ..reason(code, message) }
 }
 
 fn status(message: impl Into<String>) -> Reason {

@@ -1,0 +1,58 @@
+//! What a request would do, found by doing it to a copy.
+
+use neap_common::api::{DryRun, Effect, JobState, Submission};
+use neap_common::ids::JobId;
+use neap_common::policy::Policy;
+
+use crate::state::State;
+use crate::{Refusal, Scheduler};
+
+/// These take a copy of the scheduler, so that the caller can let the real one go on.
+impl Scheduler {
+    pub fn try_submission(mut self, user: &str, submission: Submission) -> Result<DryRun, Refusal> {
+        let before = self.state.sizes();
+        let id = self.submit(user, submission)?;
+        self.round();
+        let detail = self.state.job_detail(id);
+        let mut nodes: Vec<_> = detail.tasks.into_iter().map(|task| task.node).collect();
+        nodes.sort();
+        nodes.dedup();
+        Ok(DryRun { job: detail.job, nodes, why: self.explain(id), effects: self.effects(before) })
+    }
+
+    pub fn try_policy(mut self, policy: Policy) -> Vec<Effect> {
+        let before = self.state.sizes();
+        self.set_policy(policy);
+        self.round();
+        self.effects(before)
+    }
+
+    fn effects(&self, before: Vec<(JobId, JobState, u64)>) -> Vec<Effect> {
+        let effect = |(id, from, had): (JobId, JobState, u64)| {
+            let job = &self.state.jobs[&id];
+            let (to, has) = (self.state.job_state(job), self.state.replicas_of(job).count() as u64);
+            let reason = || match to {
+                JobState::Held => self.why_held(job).into_iter().next().map(|reason| reason.message),
+                JobState::Stopping => job.message.clone(),
+                _ => None,
+            };
+            ((from, had) != (to, has)).then(|| Effect {
+                id,
+                name: job.spec.name.clone(),
+                user: job.association().user.to_string(),
+                from,
+                to,
+                replicas: job.range().map(|_| (had, has)),
+                reason: reason(),
+            })
+        };
+        before.into_iter().filter_map(effect).collect()
+    }
+}
+
+impl State {
+    fn sizes(&self) -> Vec<(JobId, JobState, u64)> {
+        let jobs = self.index.unfinished.iter().map(|job| &self.jobs[job]);
+        jobs.map(|job| (job.id, self.job_state(job), self.replicas_of(job).count() as u64)).collect()
+    }
+}

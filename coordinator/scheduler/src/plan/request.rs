@@ -1,0 +1,165 @@
+//! What a job asks of the nodes now, and the fences that keep it off room which it would otherwise fit.
+
+use std::time::Duration;
+
+use neap_common::api::Tier;
+use neap_common::ids::JobId;
+use neap_common::units::Time;
+
+use crate::holds::{Charge, barring};
+use crate::state::{Demand, Job, Level, NodeId, Phase, Resources, RunTime, State, Total};
+
+#[derive(Clone)]
+pub struct Request<'a> {
+    pub job: &'a Job,
+    /// Without the GPU models whose limits it would exceed.
+    pub demand: Demand,
+    pub run_time: RunTime,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fence {
+    /// Preemptible training that has not had its `min_run_time`.
+    YoungWork,
+    KeptCores,
+    PlannedDrain(Time),
+    Reservation(JobId),
+}
+
+impl<'a> Request<'a> {
+    pub fn job(state: &State, job: &'a Job) -> Self {
+        Self { job, demand: job.demand(), run_time: state.run_time(job) }.within(state, Total::holding(job.tier()))
+    }
+
+    pub fn replica(state: &State, job: &'a Job, tier: Tier) -> Self {
+        let request = Self { job, demand: Demand::one_replica(job, tier), run_time: RunTime::Endless };
+        request.within(state, Total::holding(tier))
+    }
+
+    /// A job uses a limited model only if the whole of it fits in what is left, so no plan can exceed the limit.
+    pub fn within(self, state: &State, total: Total) -> Self {
+        if state.limited_models(self.job.association()).next().is_none() {
+            return self;
+        }
+        let charges = state.charges(self.job.association(), &self.demand, total);
+        Self { demand: barring(&self.demand, charges.iter().filter(|charge| Charge::is_over(charge))), ..self }
+    }
+
+    pub fn reach(&self) -> Level {
+        Level::within_reach_of(self.demand.tier)
+    }
+}
+
+impl State {
+    /// Whether the hardware would do, leaving limits and fences aside.
+    pub(crate) fn has_room(&self, demand: &Demand, level: Level) -> bool {
+        self.has_seats(demand, level, |_| u64::MAX)
+    }
+
+    /// Likewise, but within the fences.
+    pub(crate) fn has_room_for(&self, request: &Request, level: Level) -> bool {
+        self.has_seats(&request.demand, level, |node| self.open_seats(request, node))
+    }
+
+    pub(crate) fn has_seats(&self, demand: &Demand, level: Level, most: impl Fn(NodeId) -> u64) -> bool {
+        let mut missing = u64::from(demand.count);
+        let mut nodes = self.nodes.fitting(&demand.shape, level);
+        while missing > 0 {
+            let Some(node) = nodes.next() else { return false };
+            missing = missing.saturating_sub(self.seats(demand, node, self.nodes[node].room(level)).min(most(node)));
+        }
+        true
+    }
+
+    /// How many of the demand's tasks the room on a node takes.
+    pub(crate) fn seats(&self, demand: &Demand, node: NodeId, room: Resources) -> u64 {
+        self.nodes[node].capacity(&demand.shape, room).min(if demand.is_training() { 1 } else { demand.count.into() })
+    }
+
+    /// The most tasks that the fences let the request have on a node, whatever victims it takes.
+    pub(crate) fn open_seats(&self, request: &Request, node: NodeId) -> u64 {
+        self.open_seats_in(request, node, || self.nodes[node].room(request.reach()))
+    }
+
+    pub(super) fn open_seats_in(&self, request: &Request, node: NodeId, reach: impl Fn() -> Resources) -> u64 {
+        self.fences(request, node, reach).map(|(_, seats)| seats).min().unwrap_or(u64::MAX)
+    }
+
+    /// Each fence on the node, and the tasks that it leaves of the room within the request's `reach`.
+    pub(crate) fn fences(
+        &self,
+        request: &Request,
+        id: NodeId,
+        reach: impl Fn() -> Resources,
+    ) -> impl Iterator<Item = (Fence, u64)> {
+        let (Request { job, demand, .. }, settings, node) = (request, &self.policy.scheduling, &self.nodes[id]);
+        let protects_young_work = demand.is_firm() && !settings.min_run_time.is_zero();
+        let takeable = || if protects_young_work { reach() - self.young_work_on(id) } else { reach() };
+        let young = protects_young_work.then(|| (Fence::YoungWork, node.capacity(&demand.shape, takeable())));
+        let kept = self
+            .keeps_cores_from(demand)
+            .then(|| (Fence::KeptCores, self.seats_keeping_cores(demand, reach().gpus.count().into(), reach().cores)));
+        // A lost minimum replica comes before every waiting job, and surplus leaves when it is asked to.
+        let is_new = demand.is_training() || !job.is_placed();
+        let drain = self.drain_in_the_way(job, id, self.now).filter(|_| is_new).map(|at| (Fence::PlannedDrain(at), 0));
+        let mut others = self.reservations.iter().filter(|&(&holder, _)| is_new && holder != job.id);
+        let reserved = others.find_map(|(&holder, reservation)| {
+            let (tasks, theirs) = (*reservation.seats.get(&id)?, &self.jobs[&holder].spec.shape);
+            if self.stay(request, holder).is_some_and(|stay| stay.is_zero() || self.now + stay <= reservation.start) {
+                return None;
+            }
+            let gpus = node.suiting(theirs, takeable()).gpus.slots().take(tasks as usize * theirs.gpus as usize);
+            let (cores, memory) = (tasks * u64::from(theirs.cores), tasks * theirs.memory);
+            let beside = takeable() - Resources { gpus: gpus.collect(), cores, memory };
+            Some((Fence::Reservation(holder), node.capacity(&demand.shape, beside)))
+        });
+        [young, kept, drain, reserved].into_iter().flatten()
+    }
+
+    /// The longest that the request would keep its room from a job that holds a reservation.
+    pub(crate) fn stay(&self, request: &Request, holder: JobId) -> Option<Duration> {
+        let protection = self.policy.scheduling.min_run_time;
+        let at_most = self.trusted(request.run_time, &self.jobs[&holder]);
+        match request.demand.is_firm() {
+            true => at_most.map(|time| time.max(Duration::from_millis(1))),
+            false => Some(at_most.map_or(protection, |time| time.min(protection))),
+        }
+    }
+
+    /// History can mislead, and time after time. So only a time limit gets a job past one that is overdue.
+    pub(crate) fn trusted(&self, run_time: RunTime, waiting: &Job) -> Option<Duration> {
+        run_time.at_most().filter(|_| matches!(run_time, RunTime::Limit(_)) || !self.is_overdue(waiting))
+    }
+
+    /// When the node is to be drained, unless the job's time limit and grace are over by then.
+    pub(crate) fn drain_in_the_way(&self, job: &Job, node: NodeId, start: Time) -> Option<Time> {
+        let at = *self.planned_drains.get(&node)?;
+        job.time_limit().is_none_or(|limit| self.on_the_wall(start) + limit + job.spec.grace > at).then_some(at)
+    }
+
+    pub(crate) fn keeps_cores_from(&self, demand: &Demand) -> bool {
+        let kept = u64::from(self.policy.scheduling.cores_kept_per_gpu);
+        kept > 0 && demand.tier != Tier::Surplus && u64::from(demand.shape.cores) > kept * u64::from(demand.shape.gpus)
+    }
+
+    /// How many tasks leave enough of these cores for those of these GPUs that stay free.
+    pub(crate) fn seats_keeping_cores(&self, demand: &Demand, gpus: u64, cores: u64) -> u64 {
+        let (kept, shape) = (u64::from(self.policy.scheduling.cores_kept_per_gpu), &demand.shape);
+        match self.keeps_cores_from(demand) {
+            true => cores.saturating_sub(kept * gpus) / (u64::from(shape.cores) - kept * u64::from(shape.gpus)),
+            false => u64::MAX,
+        }
+    }
+
+    /// When placed preemptible training can first be a victim, if that is after `time`.
+    pub(crate) fn protected_until(&self, job: &Job, time: Time) -> Option<Time> {
+        let protection = self.policy.scheduling.min_run_time;
+        let is_protected = !protection.is_zero() && job.tier() == Tier::Preemptible && job.phase == Phase::Started;
+        Some(job.began() + protection).filter(|&until| is_protected && until > time)
+    }
+
+    fn young_work_on(&self, node: NodeId) -> Resources {
+        let young = self.tasks_on(node).filter(|task| self.protected_until(&self.jobs[&task.job], self.now).is_some());
+        young.map(|task| task.resources).sum()
+    }
+}

@@ -1,0 +1,111 @@
+//! Which waiting jobs gather nodes. `plan/gathering` chooses the nodes, and `plan/request` keeps others off them.
+//!
+//! Of the jobs that could use the same nodes, one at a time has a reservation: each idles what it has gathered, and
+//! two would idle twice as much without starting sooner. It keeps it until it is placed, or a firmer claim comes.
+
+use std::cmp::Reverse;
+
+use neap_common::ids::JobId;
+
+use crate::Scheduler;
+use crate::event::Event;
+use crate::plan::{self, Gathering, Request};
+use crate::state::{Demand, Job, Place, State, TICK};
+
+impl Scheduler {
+    /// Holds and reservations depend on each other, so both are reviewed until neither changes.
+    pub(super) fn review(&mut self) {
+        self.review_holds();
+        while std::mem::take(&mut self.state.touched.reservations) {
+            if let Some(event) = self.next_upkeep() {
+                self.emit(event);
+            } else {
+                self.reserve_for_the_next();
+            }
+            self.review_holds();
+        }
+    }
+
+    fn next_upkeep(&self) -> Option<Event> {
+        let state = &self.state;
+        state.reservations.iter().find_map(|(&id, reservation)| {
+            let job = &state.jobs[&id];
+            let has_older_rival = state.rivals(&job.demand()).any(|other| other.id < id);
+            if !self.heads.contains(job) || state.senior_at(job) > state.now || has_older_rival {
+                return Some(Event::Unreserved { job: id });
+            }
+            let request = Request::job(state, job);
+            if !plan::is_outdated(state, &request, reservation) {
+                return None;
+            }
+            let Some(new) = plan::gather(state, &request) else { return Some(Event::Unreserved { job: id }) };
+            let is_same = (&new.seats, new.start) == (&reservation.seats, reservation.start);
+            (!is_same || reservation.planned_at < state.tick()).then(|| state.reserved(id, new))
+        })
+    }
+
+    fn reserve_for_the_next(&mut self) {
+        let state = &self.state;
+        let mut seniors: Vec<JobId> = Vec::new();
+        for (demand, places) in self.heads.by_demand().filter(|(demand, _)| demand.is_firm() && demand.count > 0) {
+            let mut firmest_rival = None;
+            // The oldest come first, and have the firmest claims.
+            let jobs = places.iter().map(|place| &state.jobs[&place.job]).take_while(|job| {
+                let rival = || state.rivals(demand).map(|other| state.claim(other)).max();
+                state.senior_at(job) <= state.now && Some(state.claim(job)) > *firmest_rival.get_or_insert_with(rival)
+            });
+            seniors.extend(jobs.map(|job| job.id));
+        }
+        if seniors.len() > 1 {
+            self.renew_fair_shares();
+        }
+        let state = &self.state;
+        seniors.sort_by_cached_key(|job| {
+            Reverse((state.claim(&state.jobs[job]), state.rank(&state.jobs[job], &self.fair_shares)))
+        });
+        let gathering = |id: JobId| Some((id, plan::gather(state, &Request::job(state, &state.jobs[&id]))?));
+        let Some((id, gathering)) = seniors.into_iter().find_map(gathering) else { return };
+        let demand = state.jobs[&id].demand();
+        let displaced = state.rivals(&demand).map(|other| Event::Unreserved { job: other.id });
+        let events: Vec<Event> = displaced.chain([state.reserved(id, gathering)]).collect();
+        events.into_iter().for_each(|event| self.emit(event));
+    }
+
+    pub(super) fn wake_for_reservations(&mut self) {
+        let state = &self.state;
+        let mut times = Vec::new();
+        for (_, places) in self.heads.by_demand().filter(|(demand, _)| demand.is_firm()) {
+            let jobs = || places.iter().map(|place| &state.jobs[&place.job]);
+            times.extend(jobs().map(|job| state.senior_at(job)).find(|&time| time > state.now));
+            times.extend(jobs().map_while(|job| state.overdue_at(job)).find(|&time| time > state.now));
+        }
+        times.extend((!state.reservations.is_empty()).then(|| state.tick() + TICK));
+        let is_firm_work_waiting =
+            !state.index.below_minimum.is_empty() || self.heads.by_demand().any(|(demand, _)| demand.is_firm());
+        if is_firm_work_waiting && !state.policy.scheduling.min_run_time.is_zero() {
+            let preemptible = state.index.preemptible.iter().map(|(_, job)| &state.jobs[job]);
+            times.extend(preemptible.filter_map(|job| state.protected_until(job, state.now)));
+        }
+        times.into_iter().min().into_iter().for_each(|time| self.wake_by(time));
+    }
+}
+
+impl State {
+    /// The jobs with a reservation that could use some node which this demand could.
+    pub(crate) fn rivals<'a>(&'a self, demand: &'a Demand) -> impl Iterator<Item = &'a Job> {
+        self.reservations.keys().map(|job| &self.jobs[job]).filter(|other| {
+            let mut builds = self.nodes.builds().keys();
+            builds.any(|build| build.capacity(&demand.shape) > 0 && build.capacity(&other.spec.shape) > 0)
+        })
+    }
+
+    /// A job takes a reservation over only with a greater claim. Points would not do, as they change by the second.
+    fn claim(&self, job: &Job) -> (Option<Reverse<Place>>, u64) {
+        (self.is_overdue(job).then(|| Reverse(job.place())), self.queue_points(job))
+    }
+
+    fn reserved(&self, job: JobId, Gathering { seats, start }: Gathering) -> Event {
+        let seats = seats.into_iter().map(|(node, tasks)| (self.nodes[node].name.clone(), tasks)).collect();
+        Event::Reserved { job, seats, start }
+    }
+}

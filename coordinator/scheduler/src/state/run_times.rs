@@ -1,0 +1,112 @@
+//! How long each user's jobs have run, which is all that is known of a job without a time limit.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use neap_common::job::Association;
+use neap_common::units::Time;
+use serde::{Deserialize, Serialize};
+
+use super::{Job, Phase, State};
+
+const RUNS_KEPT: usize = 20;
+/// Stands in for the run time of a user's first job.
+const FIRST_GUESS: Duration = Duration::from_secs(3600);
+/// Estimates that depend on a job's age move on this often, so that between two ticks a round has nothing new.
+pub const TICK: Duration = Duration::from_secs(300);
+
+/// Snapshots store this.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RunTimes {
+    by_gpus: BTreeMap<u64, Runs>,
+    any: Runs,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+struct Runs {
+    latest_ms: VecDeque<u64>,
+    mean_ms: u64,
+    ninetieth_ms: u64,
+}
+
+impl Runs {
+    fn add(&mut self, run: Duration) {
+        if self.latest_ms.len() == RUNS_KEPT {
+            self.latest_ms.pop_front();
+        }
+        self.latest_ms.push_back(run.as_millis() as u64);
+        let mut sorted = Vec::from(self.latest_ms.clone());
+        sorted.sort_unstable();
+        self.mean_ms = sorted.iter().sum::<u64>() / sorted.len() as u64;
+        self.ninetieth_ms = sorted[(sorted.len() * 9).div_ceil(10) - 1];
+    }
+}
+
+/// How long a job will run, and on what grounds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RunTime {
+    Limit(Duration),
+    History {
+        mean: Duration,
+        ninetieth: Duration,
+    },
+    Unknown,
+    /// Inference.
+    Endless,
+}
+
+impl RunTime {
+    pub fn expected(self) -> Duration {
+        match self {
+            Self::Limit(time) | Self::History { mean: time, .. } => time,
+            Self::Unknown | Self::Endless => FIRST_GUESS,
+        }
+    }
+
+    /// What the job can be relied on to stay within.
+    pub fn at_most(self) -> Option<Duration> {
+        match self {
+            Self::Limit(time) | Self::History { ninetieth: time, .. } => Some(time),
+            Self::Unknown | Self::Endless => None,
+        }
+    }
+}
+
+impl State {
+    pub(crate) fn run_time(&self, job: &Job) -> RunTime {
+        let from_history = || {
+            let runs = self.run_times.get(&job.association().user)?;
+            let runs = runs.by_gpus.get(&job.gpus()).unwrap_or(&runs.any);
+            let [mean, ninetieth] = [runs.mean_ms, runs.ninetieth_ms].map(Duration::from_millis);
+            Some(RunTime::History { mean, ninetieth })
+        };
+        match job.range() {
+            Some(_) => RunTime::Endless,
+            None => job.time_limit().map(RunTime::Limit).or_else(from_history).unwrap_or(RunTime::Unknown),
+        }
+    }
+
+    /// When a placed job should be gone. One that has no limit is given as long again as it has run.
+    pub(crate) fn expected_end(&self, job: &Job) -> Option<Time> {
+        let began = job.began();
+        match job.time_limit() {
+            _ if matches!(job.phase, Phase::Stopping(_)) => Some(Time(0)),
+            _ if job.range().is_some() => None,
+            Some(limit) => Some(began + limit),
+            None => Some(began + job.expected.unwrap_or(FIRST_GUESS).max(self.tick().since(began) * 2)),
+        }
+    }
+
+    /// The last tick.
+    pub(crate) fn tick(&self) -> Time {
+        Time(self.now.0 - self.now.0 % TICK.as_millis() as u64)
+    }
+
+    pub(super) fn note_run(&mut self, Association { user, .. }: &Association, gpus: u64, run: Duration) {
+        let runs = self.run_times.entry(user.clone()).or_default();
+        runs.by_gpus.entry(gpus).or_default().add(run);
+        runs.any.add(run);
+        let first = Association { user: user.clone(), bank: "".into() };
+        self.touched.accounts.extend(self.index.waiting.range(first..).take_while(|each| each.user == *user).cloned());
+    }
+}

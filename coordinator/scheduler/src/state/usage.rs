@@ -1,0 +1,140 @@
+//! What an association has used: decayed for fair share, and by day for reports. Snapshots store these types.
+//!
+//! Usage runs on the wall clock, since the steady one stands still while no coordinator leads, and jobs do not.
+
+use std::collections::BTreeMap;
+use std::f64::consts::LN_2;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
+use neap_common::job::Association;
+use neap_common::units::Time;
+use serde::{Deserialize, Serialize};
+
+use super::{Account, State, Total};
+
+pub const DAY_MS: u64 = 86_400_000;
+/// Earlier days are added up by month, so that the state grows slowly.
+pub const DAYS_KEPT_APART: u64 = 100;
+/// A longer jump of the wall clock is no outage, but a wrong clock.
+const LONGEST_JUMP: Duration = Duration::from_secs(30 * 86_400);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    /// Everything here is counted up to this time.
+    at: Time,
+    pub gpu_seconds: f64,
+    pub core_seconds: f64,
+    /// By days since 1970, in UTC.
+    pub days: BTreeMap<u64, Day>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Day {
+    /// By tier.
+    pub gpu_ms: [u64; 4],
+    pub core_ms: u64,
+    /// First attempts, with their waits.
+    pub jobs_started: u64,
+    pub wait_ms: u64,
+    pub longest_wait_ms: u64,
+    pub preemptions: u64,
+    /// What the preempted attempts had used.
+    pub lost_gpu_ms: u64,
+    pub replicas_preempted: u64,
+}
+
+impl Day {
+    pub fn add(&mut self, other: &Self) {
+        let add = |total: &mut u64, more: u64| *total = total.saturating_add(more);
+        self.gpu_ms.iter_mut().zip(other.gpu_ms).for_each(|(total, more)| add(total, more));
+        add(&mut self.core_ms, other.core_ms);
+        add(&mut self.jobs_started, other.jobs_started);
+        add(&mut self.wait_ms, other.wait_ms);
+        add(&mut self.preemptions, other.preemptions);
+        add(&mut self.lost_gpu_ms, other.lost_gpu_ms);
+        add(&mut self.replicas_preempted, other.replicas_preempted);
+        self.longest_wait_ms = self.longest_wait_ms.max(other.longest_wait_ms);
+    }
+}
+
+pub fn first_of_month(day: u64) -> u64 {
+    let time = i64::try_from(day * DAY_MS).ok().and_then(|time| Timestamp::from_millisecond(time).ok());
+    time.map_or(day, |time| day + 1 - u64::from(time.to_zoned(TimeZone::UTC).day().unsigned_abs()))
+}
+
+impl Usage {
+    fn add(&mut self, day: u64, figures: &Day) {
+        if !self.days.contains_key(&day) {
+            let recent = self.days.split_off(&first_of_month(day.saturating_sub(DAYS_KEPT_APART)));
+            for (old, figures) in std::mem::replace(&mut self.days, recent) {
+                self.days.entry(first_of_month(old)).or_default().add(&figures);
+            }
+        }
+        self.days.entry(day).or_default().add(figures);
+    }
+}
+
+impl Account {
+    /// Decayed GPU-seconds and core-seconds, running work included. The sum is exact, however it is cut in time.
+    pub fn decayed_usage(&self, now: Time, half_life: Duration) -> (f64, f64) {
+        let (elapsed, running) = (now.since(self.usage.at).as_secs_f64(), &self[Total::Occupied]);
+        let rate = LN_2 / half_life.as_secs_f64();
+        let lost = if half_life.is_zero() { 0.0 } else { -(-rate * elapsed).exp_m1() };
+        let seconds = if half_life.is_zero() { elapsed } else { lost / rate };
+        let advanced = |before: f64, held: u64| before * (1.0 - lost) + held as f64 * seconds;
+        (advanced(self.usage.gpu_seconds, running.gpus), advanced(self.usage.core_seconds, running.cores))
+    }
+
+    /// What running work has used since it was last charged, by day.
+    pub fn uncharged_days(&self, now: Time) -> impl Iterator<Item = (u64, Day)> + use<> {
+        let (from, cores, gpus) = (self.usage.at.0, self[Total::Occupied].cores, self.gpus_by_tier);
+        let to = if cores == 0 { from } else { now.0 };
+        (from / DAY_MS..to.div_ceil(DAY_MS)).filter(move |_| from < to).map(move |day| {
+            let time = to.min((day + 1) * DAY_MS) - from.max(day * DAY_MS);
+            (day, Day { gpu_ms: gpus.map(|gpus| gpus * time), core_ms: cores.saturating_mul(time), ..Day::default() })
+        })
+    }
+
+    /// Call before what it occupies, or the half-life, changes.
+    pub(super) fn charge(&mut self, now: Time, half_life: Duration) {
+        if now != self.usage.at {
+            (self.usage.gpu_seconds, self.usage.core_seconds) = self.decayed_usage(now, half_life);
+            self.uncharged_days(now).for_each(|(day, figures)| self.usage.add(day, &figures));
+            self.usage.at = now;
+        }
+    }
+}
+
+impl State {
+    pub(super) fn charge_everyone(&mut self) {
+        let (now, half_life) = (self.moment().wall, self.policy.priority.half_life);
+        self.accounts.values_mut().for_each(|account| account.charge(now, half_life));
+    }
+
+    pub(super) fn set_clock(&mut self, offset: i64) {
+        self.charge_everyone();
+        let before = self.moment().wall;
+        self.clock_offset = offset;
+        let after = self.moment().wall;
+        if after < before || after.since(before) > LONGEST_JUMP {
+            self.accounts.values_mut().for_each(|account| account.usage.at = after);
+        }
+    }
+
+    pub(super) fn note_today(&mut self, association: &Association, figures: &Day) {
+        let today = self.moment().wall.0 / DAY_MS;
+        self.accounts.get_mut(association).expect("every job has an account").usage.add(today, figures);
+    }
+
+    /// The GPUs that tasks hold now, by tier.
+    pub fn gpus_in_use(&self) -> [u64; 4] {
+        let mut totals = [0; 4];
+        for account in self.accounts.values() {
+            totals.iter_mut().zip(account.gpus_by_tier).for_each(|(total, gpus)| *total += gpus);
+        }
+        totals
+    }
+}

@@ -1,0 +1,76 @@
+//! A waiting job's place in line, its priority, and when it should start.
+
+use std::collections::BTreeSet;
+
+use neap_common::api::{Standing, Tier};
+use neap_common::units::Time;
+
+use crate::Scheduler;
+use crate::plan::{self, Request};
+use crate::state::{Job, Place, RunTime, State, Total};
+
+impl Scheduler {
+    pub(super) fn standing(&self, job: &Job) -> Standing {
+        let (state, shares) = (&self.state, self.fair_shares());
+        let (is_held, own) = (state.is_held(job), state.rank(job, &shares));
+        let is_ahead = |place: &Place| {
+            let other = &state.jobs[&place.job];
+            match other.tier().cmp(&job.tier()) {
+                _ if is_held => *place < job.place(),
+                order if order.is_eq() => state.rank(other, &shares) > own,
+                order => order.is_lt(),
+            }
+        };
+        // Each set is in the order of its ranks, and a new job is the last of its own.
+        let ahead = |places: &BTreeSet<Place>| match places.last() {
+            Some(last) if *last == job.place() => places.len() - 1,
+            Some(last) if is_ahead(last) => places.len(),
+            _ => places.iter().take_while(|place| is_ahead(place)).count(),
+        };
+        let owners = state.index.waiting.iter().filter(|&owner| !is_held || owner == job.association());
+        let lines = owners.flat_map(|owner| state.accounts[owner].lines.values());
+        let sets = lines.flat_map(|line| if is_held { &line.held } else { &line.queued }.by_terms());
+        let (place, of) = sets.fold((1, 0), |(place, of), places| (place + ahead(places), of + places.len()));
+        let (terms, run_time) = (state.priority_terms(job, &shares), state.run_time(job));
+        Standing {
+            place: place as u64,
+            of: of as u64,
+            overdue: own.is_overdue,
+            priority: terms.total(),
+            terms,
+            waited_seconds: state.now.since(job.waiting_since()).as_secs(),
+            expected_run_seconds: run_time.at_most().map(|_| run_time.expected().as_secs()),
+        }
+    }
+}
+
+impl State {
+    /// There is one for a job with a reservation, and for the first in line, unless it would rest on a mere guess.
+    pub(super) fn expected_start(&self, job: &Job, standing: &Standing) -> Option<Time> {
+        let demand = job.demand();
+        if self.is_held(job) || !demand.is_firm() {
+            return None;
+        }
+        let (seats, start) = match self.reservations.get(&job.id) {
+            Some(reservation) => (reservation.seats.clone(), reservation.start),
+            None if standing.place > 1 || self.rivals(&demand).next().is_some() => return None,
+            None => plan::gather(self, &Request::job(self, job)).map(|gathering| (gathering.seats, gathering.start))?,
+        };
+        let in_the_way =
+            seats.keys().flat_map(|&node| self.tasks_on(node)).filter(|task| task.tier == Tier::Guaranteed);
+        self.rests_on_evidence(start, in_the_way.map(|task| &self.jobs[&task.job]))
+    }
+
+    /// When the limits that hold a job should have room for it.
+    pub(super) fn known_release(&self, job: &Job) -> Option<Time> {
+        let demand = job.demand();
+        let charges = self.charges(job.association(), &demand, Total::holding(demand.tier));
+        self.rests_on_evidence(self.expected_release(job)?, self.jobs_counted(job, &charges))
+    }
+
+    fn rests_on_evidence<'a>(&self, time: Time, jobs: impl Iterator<Item = &'a Job>) -> Option<Time> {
+        let mut awaited = jobs.filter(|job| self.expected_end(job).is_some_and(|end| end <= time));
+        let is_known = |job: &Job| job.expected.is_some() || matches!(self.run_time(job), RunTime::Limit(_));
+        awaited.all(is_known).then_some(time.max(self.now))
+    }
+}

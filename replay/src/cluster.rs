@@ -1,0 +1,180 @@
+//! The scheduler, nodes that obey it at once, and a clock that jumps to whatever happens next.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use neap_common::api::UsageFigures;
+use neap_common::hardware::Hardware;
+use neap_common::ids::{JobId, NodeName, TaskId};
+use neap_common::job::{Exit, ExitCause};
+use neap_common::units::Time;
+use neap_common::wire::{TaskReport, TaskStatus};
+use neap_import::trace::TraceJob;
+use neap_scheduler::{Order, Scheduler};
+
+use crate::submissions::{self, Largest, SERVING_USER};
+use crate::{Played, Replay, Run, Sample, Setup};
+
+/// `progress` gets the number of jobs that are over. It fails only if the inference job is refused.
+pub fn replay<'a>(jobs: &'a [TraceJob], setup: &Setup, mut progress: impl FnMut(u64)) -> Result<Replay<'a>, String> {
+    let mut cluster = Cluster::new(jobs, setup)?;
+    let (first, largest) = (jobs.first().map_or(0, |job| job.submit), Largest::of(setup.nodes));
+    let origin = cluster.origin;
+    let mut arrivals = jobs.iter().map(|job| (origin + Duration::from_secs(job.submit - first), job)).peekable();
+    // A timer alone starts nothing once no training is left to end.
+    while let Some(next) = [arrivals.peek().map(|each| each.0), cluster.ends.first().map(|each| each.0)].into_iter().flatten().min() {
+        let now = cluster.scheduler.next_wake().map_or(next, |wake| wake.min(next));
+        cluster.scheduler.advance(now);
+        cluster.end_finished_jobs();
+        while let Some((_, job)) = arrivals.next_if(|&(at, _)| at <= now) {
+            cluster.submit(job, largest);
+        }
+        cluster.settle();
+        cluster.take_sample();
+        progress((cluster.played.len() - cluster.unfinished.len()) as u64);
+    }
+    Ok(cluster.into_replay())
+}
+
+struct Cluster<'a, 'h> {
+    scheduler: Scheduler,
+    nodes: BTreeMap<NodeName, &'h Hardware>,
+    /// The first submission.
+    origin: Time,
+    played: Vec<Played<'a>>,
+    /// Indices into `played`.
+    unfinished: BTreeMap<JobId, usize>,
+    running: BTreeMap<JobId, Attempt>,
+    ends: BTreeSet<(Time, JobId)>,
+    timeline: Vec<Sample>,
+}
+
+struct Attempt {
+    start: Time,
+    end: Time,
+    tasks: Vec<(NodeName, TaskId)>,
+}
+
+impl<'a, 'h> Cluster<'a, 'h> {
+    fn new(jobs: &[TraceJob], setup: &Setup<'h>) -> Result<Self, String> {
+        let mut policy = submissions::admitting(setup.policy, jobs);
+        setup.serve.inspect(|_| submissions::admit_serving(&mut policy));
+        // The nodes have been idle for long enough that inference may grow at once.
+        let days = policy.scheduling.grow_delay.as_secs() / 86_400 + 1;
+        let mut cluster = Self {
+            scheduler: Scheduler::default(),
+            nodes: BTreeMap::new(),
+            origin: Time(0) + Duration::from_secs(days * 86_400),
+            played: Vec::new(),
+            unfinished: BTreeMap::new(),
+            running: BTreeMap::new(),
+            ends: BTreeSet::new(),
+            timeline: Vec::new(),
+        };
+        let serving = setup.serve.map(|range| submissions::serving(range, &policy));
+        cluster.scheduler.set_policy(policy);
+        for (number, hardware) in (1..).zip(setup.nodes) {
+            let name = NodeName::try_from(format!("sim-{number}"))?;
+            cluster.scheduler.node_reported(&name, None, hardware, true, &[]);
+            cluster.nodes.insert(name, hardware);
+        }
+        cluster.scheduler.advance(cluster.origin);
+        if let Some(serving) = serving {
+            cluster.scheduler.submit(SERVING_USER, serving).map_err(|refusal| format!("--serve is refused: {refusal}"))?;
+        }
+        cluster.settle();
+        Ok(cluster)
+    }
+
+    fn seconds(&self, time: Time) -> u64 {
+        time.since(self.origin).as_secs()
+    }
+
+    fn submit(&mut self, job: &'a TraceJob, largest: Largest) {
+        let (state, user) = (self.scheduler.state(), submissions::user_of(job));
+        let submission = submissions::training(job, state.policy(), largest);
+        let association = state.policy().association(user, job.bank.as_deref());
+        let (nodes, submit) = (submission.nodes.unwrap_or(1), self.seconds(state.now()));
+        let gpus = u64::from(nodes) * u64::from(submission.gpus.unwrap_or(0));
+        let accepted = self.scheduler.submit(user, submission).map_err(|refusal| refusal.to_string());
+        self.unfinished.extend(accepted.as_ref().map(|&id| (id, self.played.len())));
+        let bank = association.map(|each| each.bank.to_string()).unwrap_or_default();
+        // The scheduler's advice is for someone with a live cluster.
+        let problem = accepted.err().map(|problem| problem.rsplit_once("; ").map_or(&*problem, |parts| parts.0).to_owned());
+        self.played.push(Played { job, bank, nodes, gpus, submit, run: Err(problem.unwrap_or_default()) });
+    }
+
+    fn end_finished_jobs(&mut self) {
+        while let Some(&(_, job)) = self.ends.first().filter(|(end, _)| *end <= self.scheduler.state().now()) {
+            let tasks = self.end_attempt(job, true);
+            tasks.iter().for_each(|(node, task)| self.report(node, [(*task, ended(ExitCause::Exited, 0))]));
+            self.scheduler.retire(vec![job]);
+        }
+    }
+
+    fn end_attempt(&mut self, job: JobId, is_last: bool) -> Vec<(NodeName, TaskId)> {
+        let Some(Attempt { start, end, tasks }) = self.running.remove(&job) else { return Vec::new() };
+        self.ends.remove(&(end, job));
+        if is_last && let Some(index) = self.unfinished.remove(&job) {
+            let (start, end) = (self.seconds(start), self.seconds(self.scheduler.state().now()));
+            self.played[index].run = Ok(Run { start, end });
+        }
+        tasks
+    }
+
+    fn report(&mut self, node: &NodeName, tasks: impl IntoIterator<Item = (TaskId, TaskStatus)>) {
+        let report = |(task, status)| TaskReport { task, status, job: None, health: None };
+        let reports: Vec<TaskReport> = tasks.into_iter().map(report).collect();
+        self.scheduler.node_reported(node, None, self.nodes[node], true, &reports);
+    }
+
+    fn settle(&mut self) {
+        while self.scheduler.is_round_due() {
+            self.scheduler.round();
+            for node in self.scheduler.take_changes().nodes {
+                let orders: Vec<_> = self.scheduler.state().open_orders(&node).collect();
+                let done: Vec<_> = orders.into_iter().map(|order| self.obey(&node, order)).collect();
+                self.report(&node, done);
+            }
+        }
+    }
+
+    fn obey(&mut self, node: &NodeName, (task, job, order): (TaskId, JobId, Order)) -> (TaskId, TaskStatus) {
+        if order == Order::Stop {
+            self.end_attempt(job, !self.scheduler.state().is_requeueing(job));
+            return (task, ended(ExitCause::Stopped, 143));
+        }
+        if let Some(&index) = self.unfinished.get(&job) {
+            let start = self.scheduler.state().now();
+            let end = start + Duration::from_secs(self.played[index].job.duration);
+            self.ends.insert((end, job));
+            self.running.entry(job).or_insert(Attempt { start, end, tasks: Vec::new() }).tasks.push((node.clone(), task));
+        }
+        (task, TaskStatus::Running)
+    }
+
+    fn take_sample(&mut self) {
+        let state = self.scheduler.state();
+        let (at, gpus) = (self.seconds(state.now()), state.gpus_in_use());
+        let sample = Sample { at, gpus, waiting_jobs: (self.unfinished.len() - self.running.len()) as u64 };
+        if self.timeline.last().is_none_or(|&last| Sample { at, ..last } != sample) {
+            self.timeline.push(sample);
+        }
+    }
+
+    fn into_replay(mut self) -> Replay<'a> {
+        for (&job, &index) in &self.unfinished {
+            let reasons: Vec<String> = self.scheduler.explain(job).reasons.into_iter().map(|each| each.message).collect();
+            self.played[index].run = Err(format!("it never started: {}", reasons.join("; ")));
+        }
+        let mut usage = UsageFigures::default();
+        let records = self.scheduler.state().usage_records(None, None).unwrap_or_default();
+        records.iter().for_each(|record| usage.add(&record.figures));
+        let gpus = self.nodes.values().flat_map(|node| node.gpus.iter().flatten()).count() as u64;
+        Replay { jobs: self.played, timeline: self.timeline, usage, gpus }
+    }
+}
+
+fn ended(cause: ExitCause, code: i32) -> TaskStatus {
+    TaskStatus::Ended(Exit { cause, code: Some(code), message: None })
+}

@@ -1,0 +1,76 @@
+//! Runs a job history through the real scheduler, with pretend nodes and a pretend clock.
+//!
+//! `submissions` turns the trace into requests, `cluster` plays them, and `report` and `plot` tell what happened.
+
+mod cluster;
+mod plot;
+mod report;
+mod submissions;
+
+pub use cluster::replay;
+use neap_common::api::UsageFigures;
+use neap_common::hardware::Hardware;
+use neap_common::job::ReplicaRange;
+use neap_common::policy::Policy;
+use neap_import::trace::TraceJob;
+pub use plot::plot;
+pub use report::{Group, Report, Unplayed, Waits};
+
+pub struct Setup<'a> {
+    pub nodes: &'a [Hardware],
+    pub policy: &'a Policy,
+    /// An inference job of one-GPU replicas, which is there from the start.
+    pub serve: Option<ReplicaRange>,
+}
+
+/// Times are in seconds from the first submission.
+pub struct Replay<'a> {
+    /// In the order of the trace.
+    pub jobs: Vec<Played<'a>>,
+    pub timeline: Vec<Sample>,
+    pub usage: UsageFigures,
+    pub gpus: u64,
+}
+
+pub struct Played<'a> {
+    pub job: &'a TraceJob,
+    pub bank: String,
+    pub nodes: u32,
+    /// An even spread may have rounded it up.
+    pub gpus: u64,
+    pub submit: u64,
+    /// Or why it never ran.
+    pub run: Result<Run, String>,
+}
+
+/// A job's last attempt.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Run {
+    pub start: u64,
+    pub end: u64,
+}
+
+/// How things stood until the next sample.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Sample {
+    pub at: u64,
+    /// By [`neap_common::api::Tier`].
+    pub gpus: [u64; 4],
+    pub waiting_jobs: u64,
+}
+
+impl Replay<'_> {
+    pub fn last_submission(&self) -> u64 {
+        self.jobs.last().map_or(0, |job| job.submit)
+    }
+
+    /// The mean of a figure between two times.
+    fn mean(&self, from: f64, to: f64, figure: impl Fn(&Sample) -> u64) -> f64 {
+        let first = self.timeline.partition_point(|sample| sample.at as f64 <= from).saturating_sub(1);
+        let samples = &self.timeline[first..];
+        let ends = samples.iter().skip(1).map(|next| next.at as f64).chain([to]);
+        let spans = samples.iter().zip(ends).take_while(|(sample, _)| (sample.at as f64) < to);
+        let area = |(sample, end): (&Sample, f64)| figure(sample) as f64 * (end.min(to) - from.max(sample.at as f64));
+        spans.map(area).sum::<f64>() / (to - from)
+    }
+}

@@ -1,0 +1,83 @@
+//! What a trace's users would have typed, and a policy that lets them in. A job's `duration` is never read here.
+
+use neap_common::api::{JobKind, RangeRequest, Submission};
+use neap_common::hardware::Hardware;
+use neap_common::job::ReplicaRange;
+use neap_common::policy::{Bank, Bound, DEFAULT_BANK, Limit, Membership, Policy};
+use neap_import::trace::TraceJob;
+
+/// The user and the bank of `--serve`. A policy that lists this user puts it under limits and quotas.
+pub const SERVING_USER: &str = "inference";
+
+pub fn user_of(job: &TraceJob) -> &str {
+    job.user.as_deref().unwrap_or("anonymous")
+}
+
+/// Adds the banks and associations that the policy lacks.
+pub fn admitting(policy: &Policy, jobs: &[TraceJob]) -> Policy {
+    let mut policy = policy.clone();
+    for job in jobs {
+        if let Some(bank) = job.bank.as_ref().filter(|bank| !policy.has_bank(bank)) {
+            policy.banks.insert(bank.clone(), Bank::default());
+        }
+        let memberships = policy.users.entry(user_of(job).to_owned()).or_default();
+        if !memberships.iter().any(|each| job.bank.as_ref().is_none_or(|bank| *bank == each.bank)) {
+            let bank = job.bank.as_deref().unwrap_or(DEFAULT_BANK).to_owned();
+            memberships.push(Membership { bank, ..Membership::default() });
+        }
+    }
+    policy
+}
+
+pub fn admit_serving(policy: &mut Policy) {
+    if !policy.users.contains_key(SERVING_USER) {
+        let limits = Limit::ALL.into_iter().map(|limit| (limit, Bound::Unlimited)).collect();
+        let membership = Membership { bank: SERVING_USER.to_owned(), limits, ..Membership::default() };
+        policy.banks.entry(SERVING_USER.to_owned()).or_default();
+        policy.users.insert(SERVING_USER.to_owned(), vec![membership]);
+    }
+}
+
+/// The most GPUs and cores that one node has.
+#[derive(Clone, Copy)]
+pub struct Largest(u32, u32);
+
+impl Largest {
+    pub fn of(nodes: &[Hardware]) -> Self {
+        let most = |amount: fn(&Hardware) -> u32| nodes.iter().map(amount).max().unwrap_or(0).max(1);
+        Self(most(|node| node.gpus.iter().flatten().count() as u32), most(|node| node.cores))
+    }
+}
+
+/// Spread evenly over the fewest nodes, unless the trace gives more.
+pub fn training(job: &TraceJob, policy: &Policy, Largest(gpus, cores): Largest) -> Submission {
+    let needs = [job.gpus.div_ceil(gpus), job.cores.unwrap_or(0).div_ceil(cores), job.nodes.unwrap_or(0)];
+    let nodes = needs.into_iter().fold(1, u32::max);
+    Submission {
+        bank: job.bank.clone(),
+        // The queues of another scheduler mean nothing under a policy that lacks them.
+        queue: job.queue.clone().filter(|queue| policy.queues.contains_key(queue)),
+        nodes: Some(nodes),
+        gpus: Some(job.gpus.div_ceil(nodes)),
+        cores: job.cores.map(|cores| cores.div_ceil(nodes).max(1)),
+        time: job.time_limit.map(|seconds| format!("{seconds}s")),
+        preemptible: job.preemptible,
+        command: vec!["replay".into()],
+        ..Submission::default()
+    }
+}
+
+pub fn serving(range: ReplicaRange, policy: &Policy) -> Submission {
+    let bank = policy.users[SERVING_USER].first().map_or(DEFAULT_BANK, |membership| &membership.bank);
+    let takes_inference = |name: &&String| {
+        policy.queue_for(bank, Some(name)).is_ok_and(|found| found.is_some_and(|(_, queue)| queue.max_time.is_none()))
+    };
+    let usual = policy.queues.iter().find(|(_, queue)| queue.default).map(|(name, _)| name);
+    Submission {
+        kind: JobKind::Inference,
+        queue: usual.and_then(|usual| [usual].into_iter().chain(policy.queues.keys()).find(takes_inference)).cloned(),
+        range: RangeRequest { min_replicas: Some(range.min), max_replicas: Some(range.max), ..RangeRequest::default() },
+        command: vec!["model".into()],
+        ..Submission::default()
+    }
+}
