@@ -1,6 +1,14 @@
 //! A job history: neap's own CSV, or the output of `sacct --parsable2`.
 
+mod ids;
+mod plain;
+mod sacct;
+mod times;
+
 use neap_common::policy::Problem;
+
+use crate::problems::problem;
+use crate::sheet::Sheet;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Trace {
@@ -12,7 +20,7 @@ pub struct Trace {
     pub has_dates: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TraceJob {
     pub id: String,
     pub user: Option<String>,
@@ -25,6 +33,7 @@ pub struct TraceJob {
     pub time_limit: Option<u64>,
     /// For the whole job, as is `cores`.
     pub gpus: u32,
+    /// Never 0, nor is `nodes`.
     pub cores: Option<u32>,
     pub nodes: Option<u32>,
     pub preemptible: bool,
@@ -36,20 +45,23 @@ pub struct LeftOut {
     pub reason: String,
 }
 
-/// `text` has been through `text_file::decode`. The first reader is for tuning only.
+/// `text` has been through `text_file::decode`.
 pub fn parse(text: &str) -> Result<Trace, Vec<Problem>> {
-    let job = |line: &str| {
-        let cells: Vec<&str> = line.split(',').collect();
-        TraceJob {
-            id: cells[0].to_owned(),
-            user: Some(cells[1].to_owned()),
-            bank: Some(cells[2].to_owned()),
-            submit: cells[3].parse().unwrap(),
-            duration: cells[4].parse().unwrap(),
-            gpus: cells[5].parse().unwrap(),
-            time_limit: cells.get(6).map(|cell| cell.parse().unwrap()).filter(|&limit| limit > 0),
-            ..TraceJob::default()
-        }
+    let refuse = |line, message: String| Err(vec![problem(line, message)]);
+    let Some(sheet) = Sheet::find(text, &[plain::COLUMNS, sacct::COLUMNS].concat()) else {
+        let lack = if text.trim().is_empty() { "there are no jobs in this file" } else { "there is no header" };
+        let remedy = "give CSV with the columns submit, duration and gpus, or the output of";
+        return refuse(1, format!("{lack}; {remedy}: {}", sacct::COMMAND));
     };
-    Ok(Trace { jobs: text.lines().skip(1).map(job).collect(), ..Trace::default() })
+    let header_line = sheet.header_line;
+    let mut trace = if sacct::wrote(&sheet) { sacct::read(sheet)? } else { plain::read(sheet)? };
+    trace.jobs.sort_by(|one, other| one.submit.cmp(&other.submit).then_with(|| ids::order(&one.id, &other.id)));
+    trace.left_out.sort_by(|one, other| ids::order(&one.id, &other.id).then_with(|| one.reason.cmp(&other.reason)));
+    match (trace.jobs.is_empty(), trace.left_out.is_empty()) {
+        (false, _) => Ok(trace),
+        (true, true) => refuse(header_line, "there are no jobs below this header; export a time with some".to_owned()),
+        (true, false) => {
+            refuse(header_line, "there are no jobs here that have run to an end; export an earlier time".to_owned())
+        }
+    }
 }

@@ -1,0 +1,130 @@
+//! A policy while it is put together, with notes on what does not go into it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use neap_common::policy::{Bank, Membership, Policy, Problem, ROOT_BANK, UnlistedUsers};
+use neap_common::text::printable;
+
+use super::{Imported, Refusals};
+use crate::problems::{all_or_problems, problem};
+
+const NAMES_SHOWN: usize = 3;
+
+#[derive(Clone, Copy)]
+pub struct Place<'a> {
+    pub file: &'a str,
+    pub line: usize,
+}
+
+impl Place<'_> {
+    pub fn refusal(self, message: impl AsRef<str>) -> (String, Problem) {
+        (self.file.to_owned(), problem(self.line, message))
+    }
+}
+
+#[derive(Default)]
+pub struct Draft<'a> {
+    pub policy: Policy,
+    bank_places: BTreeMap<String, Place<'a>>,
+    /// Each sentence, and whom it is about.
+    notes: BTreeMap<String, BTreeSet<String>>,
+}
+
+impl<'a> Draft<'a> {
+    pub fn note(&mut self, sentence: &str) {
+        self.notes.entry(sentence.to_owned()).or_default();
+    }
+
+    pub fn note_on(&mut self, subject: &str, sentence: &str) {
+        self.notes.entry(sentence.to_owned()).or_default().insert(subject.to_owned());
+    }
+
+    pub fn add_bank(&mut self, place: Place<'a>, name: &str, mut bank: Bank) -> Result<(), (String, Problem)> {
+        if name == ROOT_BANK && bank.parent.is_some() {
+            return Err(place.refusal("in neap, the bank \"root\" is the top of the tree; rename this one"));
+        }
+        bank.parent.take_if(|parent| parent == ROOT_BANK);
+        if self.policy.banks.get(name).is_some_and(|earlier| *earlier != bank) {
+            return Err(place.refusal(format!("{name:?} is defined twice, with different values; remove one")));
+        }
+        self.bank_places.insert(name.to_owned(), place);
+        self.policy.banks.insert(name.to_owned(), bank);
+        Ok(())
+    }
+
+    /// Until this has passed, a bank's lineage may have no end.
+    pub fn check_tree(&self) -> Result<(), Refusals> {
+        let banks = &self.policy.banks;
+        let check = |(name, &place): (&String, &Place)| {
+            if let Some(parent) = &banks[name].parent {
+                self.check_bank(place, parent)?;
+            }
+            match self.policy.lineage(name).skip(1).take(banks.len()).any(|above| above == name) {
+                true => Err(place.refusal(format!("{name:?} is below itself in a cycle; give it another parent"))),
+                false => Ok(()),
+            }
+        };
+        all_or_problems(self.bank_places.iter().map(check)).map(drop)
+    }
+
+    pub fn check_bank(&self, place: Place, bank: &str) -> Result<(), (String, Problem)> {
+        match bank == ROOT_BANK || self.policy.banks.contains_key(bank) {
+            true => Ok(()),
+            false => Err(place.refusal(format!("{bank:?} is not defined; add it, or correct the spelling"))),
+        }
+    }
+
+    pub fn add_association(&mut self, place: Place, user: &str, new: Membership) -> Result<(), (String, Problem)> {
+        self.check_bank(place, &new.bank)?;
+        let memberships = self.policy.users.entry(user.to_owned()).or_default();
+        match memberships.iter().find(|earlier| earlier.bank == new.bank) {
+            Some(earlier) if *earlier != new => {
+                let message = format!("{user} is in {:?} twice, with different values; remove one", new.bank);
+                return Err(place.refusal(message));
+            }
+            Some(_) => {}
+            None => memberships.push(new),
+        }
+        Ok(())
+    }
+
+    /// Puts each user's default bank first.
+    pub fn order_associations(&mut self, default_banks: &BTreeMap<&str, &str>) {
+        let mut users = std::mem::take(&mut self.policy.users);
+        for (user, memberships) in &mut users {
+            let wanted = default_banks.get(&**user).copied();
+            match memberships.iter().position(|each| Some(&*each.bank) == wanted) {
+                Some(index) => memberships[..=index].rotate_right(1),
+                None if wanted.is_none() && memberships.len() == 1 => {}
+                None => self.note_on(user, "Where the default bank is not given or not in use, the first listed is it"),
+            }
+        }
+        self.policy.users = users;
+    }
+
+    pub fn finish(mut self) -> Result<Imported, String> {
+        if self.policy.banks.is_empty() && self.policy.users.is_empty() && self.policy.queues.is_empty() {
+            return Err("there are no banks, users or queues here; name the files that have them".to_owned());
+        }
+        self.policy.scheduling.unlisted_users = UnlistedUsers::Refuse;
+        if self.policy.users.is_empty() {
+            self.note("No user is listed, so nobody can submit until the policy has an [[association]]");
+        }
+        match Policy::parse(&self.policy.to_toml()) {
+            Ok(policy) if policy == self.policy => {
+                Ok(Imported { policy, not_carried: self.notes.iter().map(sentence).collect() })
+            }
+            Ok(_) => Err("the policy made from this does not read back the same; report this as a bug".to_owned()),
+            Err(problems) => Err(format!("the policy made from this is not valid: {}", problems[0].message)),
+        }
+    }
+}
+
+fn sentence((note, subjects): (&String, &BTreeSet<String>)) -> String {
+    let shown = subjects.iter().take(NAMES_SHOWN).cloned().collect::<Vec<_>>().join(", ");
+    printable(&match subjects.len() {
+        0 => format!("{note}."),
+        1..=NAMES_SHOWN => format!("{note} ({shown})."),
+        count => format!("{note} ({count} in all: {shown}, ...)."),
+    })
+}

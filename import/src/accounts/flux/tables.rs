@@ -1,0 +1,220 @@
+//! Reads the files of `flux account export-db`, whatever they are called.
+
+use std::borrow::Cow;
+
+use neap_common::policy::{Bank, Bound, Limit, Limits, Membership, Problem};
+use neap_common::units::parse_duration;
+
+use crate::accounts::draft::{Draft, Place};
+use crate::problems::problem;
+use crate::sheet::{Row, Sheet};
+
+/// The columns of users.csv and banks.csv, which have no header.
+const OLD_USERS: &[&str] =
+    &["username", "userid", "bank", "shares", "max_running_jobs", "max_active_jobs", "max_nodes", "queues"];
+const OLD_BANKS: &[&str] = &["bank", "parent_bank", "shares"];
+
+#[rustfmt::skip]
+const ASSOCIATIONS: &[&str] = &[
+    "username", "userid", "bank", "shares", "max_running_jobs", "max_active_jobs", "max_nodes", "max_cores", "queues",
+    "active", "default_bank", "max_sched_jobs", "projects", "default_project", "job_usage", "fairshare",
+    "creation_time", "mod_time",
+];
+const BANKS: &[&str] =
+    &["bank", "parent_bank", "shares", "active", "priority", "job_usage", "ignore_older_than", "bank_id"];
+#[rustfmt::skip]
+const QUEUES: &[&str] = &[
+    "queue", "priority", "max_running_jobs", "max_nodes_per_assoc", "max_nodes", "max_cores",
+    "min_nodes_per_job", "max_nodes_per_job", "max_time_per_job",
+    "max_sched_jobs", "max_sched_nodes_per_assoc", "max_sched_cores_per_assoc",
+];
+const CONFIG: &[&str] = &["key", "value"];
+
+const USAGE: &str = "Past jobs and usage are left out, so fair share starts afresh";
+const PROJECTS: &str = "Projects are left out, as neap has none";
+/// Two columns that mark each of the other tables, and what to say about it.
+const OTHER_TABLES: [([&str; 2], &str); 7] = [
+    (["username", "last_job_timestamp"], USAGE),
+    (["username", "period"], USAGE),
+    (["cluster", "end_half_life_period"], USAGE),
+    (["t_submit", "t_inactive"], USAGE),
+    (["project_id", "project"], PROJECTS),
+    (["factor", "weight"], "The weights of priority are left out, as those in [priority] have another scale"),
+    (["name", "seq"], "SQLite's own row counters are left out"),
+];
+
+/// How flux-accounting stores no limit, and what its commands take for that.
+const UNLIMITED: [Option<f64>; 2] = [Some(i32::MAX as f64), Some(-1.0)];
+
+#[derive(Default)]
+pub struct Tables<'a> {
+    pub banks: Vec<BankRow<'a>>,
+    pub associations: Vec<AssociationRow<'a>>,
+    pub queues: Vec<QueueRow<'a>>,
+}
+
+pub struct BankRow<'a> {
+    pub place: Place<'a>,
+    pub name: String,
+    pub is_active: bool,
+    pub bank: Bank,
+}
+
+pub struct AssociationRow<'a> {
+    pub place: Place<'a>,
+    pub user: String,
+    pub is_active: bool,
+    pub default_bank: Option<String>,
+    pub queues: Vec<String>,
+    pub membership: Membership,
+}
+
+pub struct QueueRow<'a> {
+    pub place: Place<'a>,
+    pub name: String,
+    pub priority: i32,
+    pub limits: Limits,
+}
+
+impl<'a> Tables<'a> {
+    pub fn read(&mut self, file: &'a str, text: &str, draft: &mut Draft) -> Result<(), Vec<Problem>> {
+        let unknown = |line| {
+            let remedy = "give the files that `flux account export-db` or `sacctmgr dump` wrote";
+            vec![problem(line, format!("this is no table of accounts that neap knows; {remedy}"))]
+        };
+        let sheet = find_sheet(text, draft).ok_or_else(|| unknown(1))?;
+        if let Some((_, note)) = OTHER_TABLES.iter().find(|(marks, _)| marks.iter().all(|mark| sheet.has(mark))) {
+            draft.note_on(file, note);
+            return Ok(());
+        }
+        let place = |row: &Row| Place { file, line: row.line() };
+        if sheet.has("username") && sheet.has("bank") {
+            self.associations.extend(only(sheet, ASSOCIATIONS, draft).read(|row| association(row, place(row), draft))?);
+        } else if sheet.has("bank") && sheet.has("parent_bank") {
+            self.banks.extend(only(sheet, BANKS, draft).read(|row| bank(row, place(row), draft))?);
+        } else if sheet.has("queue") && !sheet.has("bank") {
+            self.queues.extend(only(sheet, QUEUES, draft).read(|row| queue(row, place(row), draft))?);
+        } else if sheet.has("key") && sheet.has("value") {
+            only(sheet, CONFIG, draft).read(|row| setting(row, draft))?;
+        } else {
+            return Err(unknown(sheet.header_line));
+        }
+        Ok(())
+    }
+}
+
+fn only<'t>(sheet: Sheet<'t>, columns: &[&'static str], draft: &mut Draft) -> Sheet<'t> {
+    let sheet = sheet.with_columns(columns);
+    sheet.other_headings().for_each(|heading| draft.note_on(heading, "Unknown columns are left out"));
+    sheet
+}
+
+fn find_sheet<'t>(text: &'t str, draft: &mut Draft) -> Option<Sheet<'t>> {
+    fn is_number(cell: &str) -> bool {
+        cell.replace(',', ".").parse::<f64>().is_ok()
+    }
+    let marks: Vec<&str> = OTHER_TABLES.iter().flat_map(|(marks, _)| *marks).collect();
+    Sheet::find(text, &[ASSOCIATIONS, BANKS, QUEUES, CONFIG, &marks].concat()).or_else(|| {
+        let is_user = |cells: &[Cow<str>]| is_number(&cells[1]) && is_number(&cells[3]);
+        let is_bank = |cells: &[Cow<str>]| is_number(&cells[2]) && !cells[..2].iter().all(|cell| is_number(cell));
+        let sheet = Sheet::headless(text, OLD_USERS, is_user).or_else(|| Sheet::headless(text, OLD_BANKS, is_bank))?;
+        draft.note("This older export omits max_cores and `active`, so disabled users and banks are in the policy too");
+        Some(sheet)
+    })
+}
+
+fn association<'a>(row: &Row, place: Place<'a>, draft: &mut Draft) -> Result<AssociationRow<'a>, String> {
+    let (user, bank) = (row.required("username", Row::name)?, row.required("bank", Row::name)?);
+    let subject = format!("{user} in {bank}");
+    let columns = [Limit::RunningJobs, Limit::ActiveJobs, Limit::Nodes, Limit::Cores].map(|each| (each.key(), each));
+    let limits = limits(row, &columns, &subject, draft)?;
+    if is_limited(row, "max_sched_jobs") {
+        draft.note_on(&subject, "max_sched_jobs is left out, as neap has no such limit");
+    }
+    if !row.is_any("projects", &["", "*"]) || !row.is_any("default_project", &["", "*"]) {
+        draft.note_on(&subject, PROJECTS);
+    }
+    if is_above_zero(row, "job_usage") {
+        draft.note_on(place.file, USAGE);
+    }
+    let queues = row.text("queues").split(',').map(str::trim).filter(|queue| !queue.is_empty());
+    let checked = |queue: &str| neap_common::ids::check_label("a queue's name", queue).map(|()| queue.to_owned());
+    Ok(AssociationRow {
+        place,
+        user,
+        is_active: row.flag("active")?.unwrap_or(true),
+        default_bank: row.name("default_bank")?,
+        queues: queues.map(checked).collect::<Result<_, _>>()?,
+        membership: Membership { bank, shares: row.count("shares")?, limits, ..Membership::default() },
+    })
+}
+
+fn bank<'a>(row: &Row, place: Place<'a>, draft: &mut Draft) -> Result<BankRow<'a>, String> {
+    let name = row.required("bank", Row::name)?;
+    if row.number("priority")?.is_some_and(|priority| priority != 0.0) {
+        draft.note_on(&name, "A bank's priority is left out, as in neap only queues have one");
+    }
+    if is_above_zero(row, "job_usage") || is_above_zero(row, "ignore_older_than") {
+        draft.note_on(place.file, USAGE);
+    }
+    let bank = Bank { parent: row.name("parent_bank")?, shares: row.count("shares")?, ..Bank::default() };
+    Ok(BankRow { place, name, is_active: row.flag("active")?.unwrap_or(true), bank })
+}
+
+fn queue<'a>(row: &Row, place: Place<'a>, draft: &mut Draft) -> Result<QueueRow<'a>, String> {
+    let name = row.required("queue", Row::name)?;
+    for column in QUEUES.iter().filter(|column| is_limited(row, column)) {
+        let note = match *column {
+            "max_nodes" | "max_cores" => {
+                "A queue's max_nodes and max_cores are left out, as neap's bind each association"
+            }
+            _ if column.ends_with("_per_job") => {
+                "Limits for one job are left out, as flux-accounting never enforced them"
+            }
+            _ if column.starts_with("max_sched") => "A queue's max_sched limits are left out, as neap has none",
+            _ => continue,
+        };
+        draft.note_on(&name, note);
+    }
+    let priority = row.number("priority")?.unwrap_or(0.0);
+    if f64::from(priority as i32) != priority {
+        return Err(row.refusal("priority", "which is not a whole number of up to 9 digits; correct it"));
+    }
+    let columns = [("max_running_jobs", Limit::RunningJobs), ("max_nodes_per_assoc", Limit::Nodes)];
+    Ok(QueueRow { place, limits: limits(row, &columns, &name, draft)?, name, priority: priority as i32 })
+}
+
+fn setting(row: &Row, draft: &mut Draft) -> Result<(), String> {
+    match row.text("key") {
+        "priority_decay_half_life" => {
+            let half_life = parse_duration(&format!("{}s", row.required("value", Row::count)?));
+            draft.policy.priority.half_life = half_life?;
+        }
+        key => draft.note_on(key, "Settings other than the half-life are left out"),
+    }
+    Ok(())
+}
+
+fn limits(row: &Row, columns: &[(&str, Limit)], subject: &str, draft: &mut Draft) -> Result<Limits, String> {
+    let mut limits = Limits::new();
+    for &(column, limit) in columns.iter().filter(|(column, _)| row.has(column) && !is_unlimited(row, column)) {
+        match row.count(column)? {
+            Some(most) => drop(limits.insert(limit, Bound::AtMost(most))),
+            None => draft.note_on(subject, &format!("An empty {column} is taken for no limit")),
+        }
+    }
+    Ok(limits)
+}
+
+fn is_unlimited(row: &Row, column: &str) -> bool {
+    row.is_any(column, &["unlimited"]) || row.number(column).is_ok_and(|number| UNLIMITED.contains(&number))
+}
+
+fn is_limited(row: &Row, column: &str) -> bool {
+    !row.text(column).is_empty() && !is_unlimited(row, column)
+}
+
+/// For a value that is only reported, and so is never refused.
+fn is_above_zero(row: &Row, column: &str) -> bool {
+    row.text(column).contains(|digit| ('1'..='9').contains(&digit))
+}

@@ -1,0 +1,27 @@
+//! Refusals that are few enough to read, and safe to print.
+
+use neap_common::policy::Problem;
+use neap_common::text::printable;
+
+pub const MOST_PROBLEMS: usize = 20;
+const LONGEST_EXCERPT: usize = 60;
+
+pub fn problem(line: usize, message: impl AsRef<str>) -> Problem {
+    Problem { line, message: printable(message.as_ref()) }
+}
+
+/// A value in quotes, cut short if it is long.
+pub fn excerpt(value: &str) -> String {
+    match value.char_indices().nth(LONGEST_EXCERPT) {
+        Some((end, _)) => format!("\"{}...\"", &value[..end]),
+        None => format!("\"{value}\""),
+    }
+}
+
+/// Every value, or else the first problems.
+pub fn all_or_problems<T, E>(results: impl IntoIterator<Item = Result<T, E>>) -> Result<Vec<T>, Vec<E>> {
+    let mut values = Vec::new();
+    let failures = results.into_iter().filter_map(|result| result.map(|value| values.push(value)).err());
+    let problems: Vec<E> = failures.take(MOST_PROBLEMS).collect();
+    if problems.is_empty() { Ok(values) } else { Err(problems) }
+}

@@ -1,0 +1,47 @@
+//! Numbers, with either decimal mark and with or without groups of thousands.
+
+const NO_NUMBER: &str = "which is not a number; write it in plain digits, like 1234";
+const GROUP_MARKS: [char; 7] = [',', '.', ' ', '\u{a0}', '\u{202f}', '\'', '’'];
+
+/// `usual_mark` is asked only about a number that can be read in two ways. An error is a cause and a remedy.
+pub fn parse(text: &str, usual_mark: impl FnOnce() -> Option<char>) -> Result<f64, &'static str> {
+    if let Ok(whole) = text.parse::<i64>() {
+        return Ok(whole as f64);
+    }
+    match (with_mark(text, '.'), with_mark(text, ',')) {
+        (Some(point), Some(comma)) if point != comma => match usual_mark() {
+            Some(mark) => Ok(if mark == '.' { point } else { comma }),
+            None => Err("where the mark could be for thousands or for decimals; write it like 1234 or 1.2340"),
+        },
+        (Some(number), _) | (_, Some(number)) => Ok(number),
+        _ => match text.parse::<f64>() {
+            // R and NumPy write exact numbers with a small e. A spreadsheet writes a big one, and only what it shows.
+            Ok(number) if number.is_finite() && text.contains('e') => Ok(number),
+            Ok(_) if text.contains('E') => Err("which a spreadsheet may have rounded; save it with all its digits"),
+            _ => Err(NO_NUMBER),
+        },
+    }
+}
+
+/// The decimal mark that this number must have been written with.
+pub fn decimal_mark(text: &str) -> Option<char> {
+    match (with_mark(text, '.'), with_mark(text, ',')) {
+        (Some(_), None) => Some('.'),
+        (None, Some(_)) => Some(','),
+        _ => None,
+    }
+}
+
+fn with_mark(text: &str, mark: char) -> Option<f64> {
+    let (sign, unsigned) = text.split_at(usize::from(text.starts_with(['-', '+'])));
+    let (whole, fraction) = unsigned.split_once(mark).unwrap_or((unsigned, "0"));
+    let groups: Vec<&str> = whole.split(GROUP_MARKS).collect();
+    let (first, others) = groups.split_first()?;
+    let leads = (1..=3).contains(&first.len()) && !first.starts_with('0');
+    let is_grouped = others.is_empty() || leads && others.iter().all(|group| group.len() == 3);
+    let is_digits = |part: &&str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit());
+    if !is_grouped || !groups.iter().chain([&fraction]).all(is_digits) {
+        return None;
+    }
+    format!("{sign}{}.{fraction}", groups.concat()).parse().ok().filter(|number: &f64| number.is_finite())
+}

@@ -1,0 +1,73 @@
+//! neap's own format for a trace.
+
+use neap_common::policy::Problem;
+
+use super::times::{Instants, length};
+use super::{Trace, TraceJob, ids};
+use crate::problems::{MOST_PROBLEMS, problem};
+use crate::sheet::{Row, Sheet};
+
+const REQUIRED: [&str; 3] = ["submit", "duration", "gpus"];
+pub const COLUMNS: &[&str] =
+    &["submit", "duration", "gpus", "id", "user", "bank", "queue", "cores", "nodes", "time_limit", "preemptible"];
+
+pub fn read(sheet: Sheet) -> Result<Trace, Vec<Problem>> {
+    let sheet = sheet.with_columns(COLUMNS);
+    let missing: Vec<&str> = REQUIRED.into_iter().filter(|column| !sheet.has(column)).collect();
+    if !missing.is_empty() {
+        let message = format!("the header lacks `{}`; a trace needs submit, duration and gpus", missing.join("`, `"));
+        return Err(vec![problem(sheet.header_line, message)]);
+    }
+    let mut instants = Instants::default();
+    let mut rows = sheet.read(|row| Ok((job(row, &mut instants)?, row.line())))?;
+    let mut trace = Trace { has_dates: instants.are_dates(), ..Trace::default() };
+    if !sheet.has("id") {
+        // Equal rows are then separate jobs, as those of an array are.
+        rows.sort_by(|(one, _), (other, _)| (one.submit, one).cmp(&(other.submit, other)));
+        trace.jobs =
+            rows.into_iter().zip(1u64..).map(|((job, _), id)| TraceJob { id: id.to_string(), ..job }).collect();
+        return Ok(trace);
+    }
+    rows.sort_by(|(one, _), (other, _)| one.id.cmp(&other.id));
+    let (mut conflicts, mut first_line) = (Vec::new(), 0);
+    for (job, line) in rows {
+        match trace.jobs.last().filter(|first| first.id == job.id) {
+            Some(first) if *first == job => trace.left_out.push(ids::repeated(&job.id)),
+            Some(_) => conflicts.push(problem(
+                line,
+                format!("line {first_line} gives the id {:?} to another job; change one, or remove the column", job.id),
+            )),
+            None => {
+                trace.jobs.push(job);
+                first_line = line;
+            }
+        }
+    }
+    conflicts.sort_by_key(|conflict| conflict.line);
+    conflicts.truncate(MOST_PROBLEMS);
+    if conflicts.is_empty() { Ok(trace) } else { Err(conflicts) }
+}
+
+fn job(row: &Row, instants: &mut Instants) -> Result<TraceJob, String> {
+    let is_unlimited = row.is_any("time_limit", &["unlimited", "infinite", "none"]);
+    Ok(TraceJob {
+        submit: instants.read(row, "submit")?,
+        duration: row.required("duration", |row, column| length(row, column, 1.0))?,
+        gpus: row.required("gpus", Row::count)?,
+        id: if row.has("id") { id(row)? } else { String::new() },
+        user: row.name("user")?,
+        bank: row.name("bank")?,
+        queue: row.name("queue")?,
+        time_limit: if is_unlimited { None } else { length(row, "time_limit", 1.0)?.filter(|&limit| limit > 0) },
+        cores: row.count("cores")?.filter(|&cores| cores > 0),
+        nodes: row.count("nodes")?.filter(|&nodes| nodes > 0),
+        preemptible: row.flag("preemptible")?.unwrap_or(false),
+    })
+}
+
+fn id(row: &Row) -> Result<String, String> {
+    let id = row.required("id", Row::name)?;
+    // A column of numbers that has been through pandas.
+    let whole = id.strip_suffix(".0").filter(|whole| whole.parse::<u64>().is_ok()).map(str::to_owned);
+    Ok(whole.unwrap_or(id))
+}

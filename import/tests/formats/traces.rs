@@ -1,0 +1,89 @@
+use neap_import::trace::{self, TraceJob};
+
+use crate::{assert_refused, each};
+
+const SAMPLE: &str = include_str!("../../../fuzz/seeds/trace/plain");
+
+fn submitted(times: &[&str]) -> String {
+    format!("submit;duration;gpus\n{};1;1", times.join(";1;1\n"))
+}
+
+#[test]
+fn every_column_is_read() {
+    let trace = trace::parse(SAMPLE).unwrap();
+    let first = TraceJob {
+        id: "1".into(),
+        user: Some("alice".into()),
+        bank: Some("ml".into()),
+        queue: Some("short".into()),
+        submit: 1_598_961_600,
+        duration: 3600,
+        time_limit: Some(7200),
+        gpus: 8,
+        cores: Some(64),
+        nodes: Some(1),
+        preemptible: false,
+    };
+    assert_eq!(trace.jobs[0], first);
+    assert!(trace.has_dates && trace.jobs[1].preemptible);
+}
+
+#[test]
+fn dates_are_utc_unless_they_say_otherwise() {
+    let noon = [
+        "2020-09-01T12:00:00Z",
+        "2020-09-01T14:00:00.25+02:00",
+        "2020-09-01 06:30:00 -0530",
+        "2020-09-01T12:00",
+        "2020/9/1 12:00 PM",
+        "2020-09-01 12:00:00 UTC",
+    ];
+    assert_eq!(each(&submitted(&noon), |job| job.submit), [1_598_961_600; 6]);
+    for days in [["1970-01-02", "1970-01-13"], ["02.01.1970", "13.01.1970"], ["1/2/1970", "1/13/1970 12:00 AM"]] {
+        assert_eq!(each(&submitted(&days), |job| job.submit), [86_400, 12 * 86_400]);
+    }
+    assert_refused(&submitted(&["01/02/2024"]), 2, "day or month");
+    assert_refused(&submitted(&["13/02/2024", "02/13/2024"]), 2, "day or month");
+    assert_refused(&submitted(&["5", "2020-09-01"]), 3, "line 2 has seconds");
+    assert_refused(&submitted(&["2021-02-29"]), 2, "not a valid date");
+    for outside in ["-1", "1969-12-31", "9999-12-31", "1598961600000"] {
+        assert_refused(&submitted(&[outside]), 2, "1970 to 9998");
+    }
+}
+
+#[test]
+fn lengths_of_time_are_seconds_clocks_or_units() {
+    let text = "submit,duration,gpus,time_limit\n0,1h30m,1,UNLIMITED\n1,1-00:00:01,1,0\n2,0.5,1,\n3,0,1,1:00:00";
+    let expected = [(5400, None), (86_401, None), (1, None), (0, Some(3600))];
+    assert_eq!(each(text, |job| (job.duration, job.time_limit)), expected);
+    for duration in ["6:00", "-1", "3153600000", "200years"] {
+        assert_refused(&format!("submit,duration,gpus\n0,{duration},1"), 2, duration);
+    }
+}
+
+#[test]
+fn the_order_of_rows_does_not_count() {
+    let rows = ["10,5,1,1", "9,5,2,1", "a,5,2,1", "11,4,3,1"];
+    for (header, expected) in [("id", ["11", "9", "10", "a"]), ("note", ["1", "2", "3", "4"])] {
+        let [forward, backward] = [rows.to_vec(), rows.into_iter().rev().collect()]
+            .map(|rows| format!("{header},submit,duration,gpus\n{}", rows.join("\n")));
+        assert_eq!(trace::parse(&forward), trace::parse(&backward));
+        assert_eq!(each(&forward, |job| job.id), expected);
+    }
+}
+
+#[test]
+fn a_repeated_row_is_reported_and_a_conflict_is_refused() {
+    let trace = trace::parse("id,submit,duration,gpus\n1,0,1,1\n1,0,1,1").unwrap();
+    assert_eq!((trace.jobs.len(), &*trace.left_out[0].reason), (1, "it repeats another row"));
+    assert_refused("id,submit,duration,gpus\n1,0,1,1\n2,0,1,1\n1,0,1,8", 4, "line 2 gives the id \"1\"");
+}
+
+#[test]
+fn a_file_that_is_no_trace_says_what_it_lacks() {
+    assert_refused("", 1, "no jobs");
+    assert_refused("submit,duration,gpus\n", 1, "no jobs");
+    assert_refused("0,1,1\n", 1, "no header");
+    assert_refused("submit,duration,gpu\n0,1,1", 1, "lacks `gpus`");
+    assert_refused("submit,duration,gpus,user\n0,1,1,a\x07b", 2, "control character");
+}
