@@ -1,11 +1,12 @@
-//! Writing files whole: a reader sees the old one or the new, never a part.
+//! The files that commands read and write.
 
 use std::fs::Permissions;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{PermissionsExt, fchown};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
+use neap_common::text_file;
 
 /// Whose a file is, where it is not the writer's.
 #[derive(Clone, Copy)]
@@ -18,7 +19,8 @@ pub fn write_private(path: &Path, text: &str) -> Result<()> {
     write(path, text.as_bytes(), 0o600, None)
 }
 
-/// Nobody else can open it before it has its mode and owner, and a link in its place is not followed.
+/// A reader sees the old file or the new, never a part. Nobody else can open it before it has its mode and owner,
+/// and a link in its place is not followed.
 pub fn write(path: &Path, bytes: &[u8], mode: u32, owner: Option<Owner>) -> Result<()> {
     let replace = || -> io::Result<()> {
         let path = std::path::absolute(path)?;
@@ -34,4 +36,14 @@ pub fn write(path: &Path, bytes: &[u8], mode: u32, owner: Option<Owner>) -> Resu
         Ok(partial.persist(path).map(drop)?)
     };
     replace().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// `-` is standard input.
+pub fn read_text(path: &Path) -> Result<String> {
+    if path != Path::new("-") {
+        return Ok(text_file::read(path)?);
+    }
+    let mut bytes = Vec::new();
+    io::stdin().read_to_end(&mut bytes).context("cannot read standard input")?;
+    text_file::decode(&bytes).map_err(|problem| anyhow!("standard input: {problem}"))
 }

@@ -8,8 +8,10 @@ mod locate;
 mod nats_server;
 mod packaged;
 mod print;
+mod replay;
 mod setup;
 mod signals;
+mod simulation;
 mod up;
 
 use std::io;
@@ -45,6 +47,7 @@ fn run(Args { json, command }: Args) -> Result<ExitCode> {
         Command::Packaged(command) => packaged::run(command)?,
         Command::Login { url } => single_thread()?.block_on(commands::tokens::login(url, json))?,
         Command::Setup(command) => return single_thread()?.block_on(setup::run(command, json)),
+        Command::Replay(options) => replay::run(&options, json)?,
         Command::Decode => commands::decode::run()?,
         Command::Up(options) => single_thread()?.block_on(up::run(options))?,
         Command::Restore(options) => {

@@ -3,12 +3,16 @@
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 use anyhow::Result;
 use comfy_table::{Table, presets};
-use neap_common::text::{printable, printable_json};
+use neap_common::text::{counted, printable, printable_json};
+use neap_common::units::format_duration;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Serialize;
+
+const MOST_PROBLEMS: usize = 50;
 
 /// Whoever was reading the output, such as `head`, has had enough.
 #[derive(Debug, thiserror::Error)]
@@ -66,6 +70,19 @@ pub fn or_dash(value: Option<impl ToString>) -> String {
 
 pub fn joined(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+}
+
+/// Seconds in the two largest units, as `2d5h` or `4m10s`.
+pub fn roughly(seconds: u64) -> String {
+    let step = [(86_400, 3600), (3600, 60)].into_iter().find(|&(from, _)| seconds >= from).map_or(1, |each| each.1);
+    format_duration(Duration::from_secs(seconds / step * step))
+}
+
+/// A count, and then one to a line.
+pub fn problems<T: Display>(problems: &[T], consequence: &str) -> String {
+    let lines = joined(problems.iter().take(MOST_PROBLEMS), "\n  ");
+    let more = if problems.len() > MOST_PROBLEMS { "\n  and more" } else { "" };
+    format!("{}, so {consequence}:\n  {lines}{more}", counted(problems.len() as u64, "problem"))
 }
 
 /// Quotes a word as a shell needs it, so that what is shown can be pasted.

@@ -129,8 +129,16 @@ pub enum PolicyCommand {
     Apply {
         /// The policy as TOML; `-` reads standard input
         file: PathBuf,
-        /// Only check it
+        /// Change nothing, and say what would happen to the jobs that are there now
         #[arg(long)]
         dry_run: bool,
+    },
+    /// Print the policy that matches flux-accounting's CSV export or a `sacctmgr dump`. It needs no cluster
+    #[command(after_help = "Example:\n  sacctmgr dump mycluster file=slurm.cfg\n  \
+                            neap policy import slurm.cfg > policy.toml")]
+    Import {
+        /// The dump, or the export's files
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
     },
 }

@@ -3,10 +3,12 @@
 use std::path::PathBuf;
 
 use clap::{Subcommand, ValueEnum};
+use jiff::Timestamp;
 
+use super::times::parse_moment;
 use super::{
     EventsOptions, GatewaysCommand, LimitsCommand, NodesCommand, PolicyCommand, RangeFlags, ServeFlags, TokenCommand,
-    TrainingFlags, UpdateFlags, not_empty,
+    TrainingFlags, UpdateFlags, UsageOptions, not_empty,
 };
 
 #[derive(Subcommand)]
@@ -22,7 +24,13 @@ pub enum ClientCommand {
     },
     /// Submit a training job, and print its id
     #[command(after_help = "Example:\n  neap submit -N 2 -g 8 -t 6h --preemptible -- torchrun train.py")]
-    Submit(TrainingFlags),
+    Submit {
+        /// Submit nothing, and say what would happen now
+        #[arg(long, display_order = 50)]
+        dry_run: bool,
+        #[command(flatten)]
+        job: TrainingFlags,
+    },
     /// Submit an inference job, and print its id
     #[command(after_help = "Example:\n  neap serve llama --min-gpu 2 --max-gpu 8 --ready /health --wait -- \\\n    \
                       sh -c 'exec vllm serve ./llama --served-model-name llama --port $PORT'")]
@@ -67,7 +75,7 @@ pub enum ClientCommand {
     /// Show a job and its tasks
     #[command(after_help = "Example:\n  neap show 7")]
     Show(OneJob),
-    /// Say why a job is held, queued, or below its maximum
+    /// Say why a job is held, queued, or below its maximum, what would clear it, and where it stands in line
     #[command(after_help = "Example:\n  neap why 7\n  held: max_cores is 8, 6 are in use, this job needs 3")]
     Why(OneJob),
     /// Print a job's output, from every rank, replica and attempt
@@ -95,9 +103,15 @@ pub enum ClientCommand {
     #[command(after_help = "Example:\n  neap events --job 7\n  neap events --user alice --since 1y -n 1000")]
     Events(EventsOptions),
     /// Let a node or GPU finish its training, move its replicas away, and give it no new task
-    #[command(after_help = "Example:\n  neap drain gpu-01:3")]
-    Drain(Target),
-    /// Put a drained node or GPU back in service
+    #[command(after_help = "Example:\n  neap drain gpu-01:3\n  neap drain gpu-01 --at '2026-03-01 08:00'")]
+    Drain {
+        #[command(flatten)]
+        what: Target,
+        /// Drain a whole node then, and until then keep off what would run past it: 18:00, a date and time, or +2h
+        #[arg(long, value_name = "TIME", value_parser = parse_moment)]
+        at: Option<Timestamp>,
+    },
+    /// Put a drained node or GPU back in service, or call off a planned drain
     #[command(after_help = "Example:\n  neap undrain gpu-01")]
     Undrain(Target),
     /// Show usage beside each limit, or change one
@@ -106,7 +120,13 @@ pub enum ClientCommand {
         #[command(subcommand)]
         change: Option<LimitsCommand>,
     },
-    /// Show or replace the policy
+    /// Draw the tree of banks and users, with shares, usage and fair share
+    #[command(after_help = "Example:\n  neap shares")]
+    Shares,
+    /// Report GPU-hours, waits and preemptions, or export the job history
+    #[command(after_help = "Example:\n  neap usage --since 30d\n  neap usage --by bank --period month --csv")]
+    Usage(UsageOptions),
+    /// Show or replace the policy, or make one from another scheduler's accounts
     #[command(subcommand, after_help = "Example:\n  neap policy show > policy.toml\n  neap policy apply policy.toml")]
     Policy(PolicyCommand),
     /// Save the policy, the nodes and every job to one file, while the cluster runs

@@ -6,6 +6,7 @@ use std::ffi::OsString;
 use anyhow::{Context, Result};
 use clap::Args;
 use neap_common::api::Submission;
+use neap_common::labels::parse_constraint;
 use neap_common::units::{parse_duration, parse_size};
 use nix::sys::stat::{Mode, umask};
 
@@ -38,6 +39,15 @@ pub struct CommonFlags {
     /// Submit as this user; for administrators
     #[arg(long)]
     user: Option<String>,
+    /// The queue [default: the policy's default queue, if it has one]
+    #[arg(short, long)]
+    queue: Option<String>,
+    /// Only nodes with these labels: `ib,rack-1|rack-2` asks for ib and one of the two racks
+    #[arg(short = 'C', long, value_name = "LABELS", value_parser = constraint)]
+    constraint: Option<String>,
+    /// Give up this many points of priority [default: 0]
+    #[arg(long, value_name = "N")]
+    nice: Option<u32>,
 }
 
 #[derive(Args)]
@@ -68,6 +78,10 @@ pub fn duration(text: &str) -> Result<String, String> {
     parse_duration(text).map(|_| text.to_owned())
 }
 
+fn constraint(text: &str) -> Result<String, String> {
+    parse_constraint(text).map(|_| text.to_owned())
+}
+
 fn own_umask() -> u32 {
     // The only call that reads it also sets it.
     let mask = umask(Mode::empty());
@@ -96,7 +110,8 @@ impl TaskFlags {
 
 impl CommonFlags {
     pub fn submission(self, command: Vec<OsString>) -> Result<Submission> {
-        Ok(self.task.add_to(Submission { user: self.user, bank: self.bank, ..here(command)? }))
+        let Self { task, bank, user, queue, constraint, nice } = self;
+        Ok(task.add_to(Submission { user, bank, queue, constraint, nice: nice.unwrap_or(0), ..here(command)? }))
     }
 }
 

@@ -2,10 +2,12 @@
 
 mod administration;
 mod client;
+mod history;
 mod identity;
 mod job_flags;
 mod serving_flags;
 mod setup;
+mod times;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -16,12 +18,13 @@ pub use administration::{
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 pub use client::{ClientCommand, LogsOptions, StreamChoice};
+pub use history::{Grouping, Period, ReplayOptions, UsageOptions};
 pub use identity::{EventsOptions, TokenCommand};
 pub use job_flags::TrainingFlags;
 pub use serving_flags::{RangeFlags, ServeFlags, UpdateFlags};
 pub use setup::{InitOptions, Place, SetupCommand};
 
-use crate::up::Simulation;
+use crate::simulation::Simulation;
 
 #[derive(Parser)]
 #[command(
@@ -76,6 +79,10 @@ pub enum Command {
     Up(UpOptions),
     #[command(flatten)]
     Client(Box<ClientCommand>),
+    /// Run a job history through the scheduler in virtual time, to see what a policy would do
+    #[command(after_help = "Example:\n  neap usage --trace > history.csv\n  \
+                            neap replay history.csv --simulate nodes=16,gpus=8 --policy now.toml --policy new.toml")]
+    Replay(ReplayOptions),
     /// Save a cluster's address, and a token from standard input, for later commands
     #[command(after_help = "Example:\n  neap login https://head:7410    # asks for what `neap token create` printed")]
     Login {
@@ -131,7 +138,7 @@ pub struct UpOptions {
     /// Go on with what is left of the folder's damaged, empty or rolled-back journal
     #[arg(long, conflicts_with = "restore")]
     pub restore_as_is: bool,
-    /// Pretend hardware: nodes=2,gpus=8[,cores=64][,memory=512G][,model=H100]. Repeat it for a mixed cluster
+    /// Pretend hardware: nodes=2,gpus=8[,cores=64][,memory=512G][,model=H100][,label=ib]. Repeat it for a mixed cluster
     #[arg(long, value_name = "SPEC")]
     pub simulate: Vec<Simulation>,
     /// Where the gateway listens [default: a free port on loopback, the same as last time if it can]

@@ -1,17 +1,17 @@
-//! `jobs`, `show` and `why`.
+//! `jobs` and `show`.
 
 use std::time::Duration;
 
 use anyhow::Result;
 use neap_common::api::{
-    Explanation, JobDetail, JobKind, JobState, JobView, ReplicaState, RequestView, RolloutState, ServingView, TaskView,
+    JobDetail, JobKind, JobState, JobView, ReplicaState, RequestView, RolloutState, ServingView, TaskView,
 };
 use neap_common::host::host_and_port;
 use neap_common::job::Shape;
 use neap_common::text::{OsText, counted, printable};
 use neap_common::units::{Time, format_duration};
 
-use super::{Context, job_path};
+use super::Context;
 use crate::print::{self, joined, or_dash};
 
 const ENDED_REPLICAS_SHOWN: usize = 5;
@@ -83,7 +83,7 @@ fn run_time(job: &JobView) -> Option<String> {
 pub fn describe_request(request: &RequestView) -> String {
     let gpu_model = request.gpu_model.as_deref().map(Into::into);
     let shape =
-        Shape { gpus: request.gpus, cores: request.cores, memory: request.memory_bytes, gpu_model, ..Shape::default() };
+        Shape { gpus: request.gpus, cores: request.cores, memory: request.memory_bytes, gpu_model, constraint: request.constraint.iter().cloned().collect() };
     match (request.min_replicas, request.max_replicas) {
         (Some(min), Some(max)) if min == max => format!("{} of {shape}", counted(max, "replica")),
         (Some(min), Some(max)) => format!("{min} to {} of {shape}", counted(max, "replica")),
@@ -106,6 +106,8 @@ fn print_detail(JobDetail { job, command, directory, trial_command, tasks }: &Jo
         ("message", job.message.clone()),
         ("endpoint", job.endpoint.clone()),
         ("user", Some(format!("{} in the bank {}", job.user, job.bank))),
+        ("queue", job.request.queue.clone()),
+        ("nice", (job.request.nice > 0).then(|| job.request.nice.to_string())),
         ("asks for", Some(describe_request(&job.request))),
         ("time limit", job.request.time.clone()),
         ("requeue", job.request.requeue.then(|| "if its node is lost".to_owned())),
@@ -204,13 +206,4 @@ pub fn last_error(task: &TaskView) -> Option<String> {
 
 pub fn node_name(task: &TaskView) -> String {
     format!("{}{}", task.node, if task.simulated { " (simulated)" } else { "" })
-}
-
-pub async fn why(context: &Context, reference: &str) -> Result<()> {
-    let why: Explanation = context.client.get(&format!("{}/why", job_path(reference))).await?;
-    context.show(&why, |why| reason_lines(why).try_for_each(print::line))
-}
-
-pub fn reason_lines(why: &Explanation) -> impl Iterator<Item = String> {
-    why.reasons.iter().map(|reason| format!("{}: {}", why.state, printable(&reason.message)))
 }

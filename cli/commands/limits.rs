@@ -1,5 +1,7 @@
 //! `limits` and `limits set`.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use hyper::{Method, StatusCode};
 use neap_common::api::{AssociationView, LimitsChange, LimitsView, Usage};
@@ -18,8 +20,9 @@ pub async fn list(context: &Context) -> Result<()> {
             return Ok(());
         }
         print::line("")?;
-        let rows =
-            view.banks.iter().map(|bank| vec![bank.name.clone(), or_dash(bank.parent.as_ref()), cell(&bank.gpu_quota)]);
+        let rows = view.banks.iter().map(|bank| {
+            vec![bank.name.clone(), or_dash(bank.parent.as_ref()), cell(&bank.gpu_quota) + &by_model(&bank.gpu_quota_by_model)]
+        });
         print::table(&["BANK", "PARENT", "GPU QUOTA"], rows)
     })
 }
@@ -43,17 +46,26 @@ pub async fn set(context: &Context, user: String, bank: Option<String>, flags: L
 }
 
 fn print_associations(associations: &[AssociationView]) -> Result<()> {
-    let row = |each: &AssociationView| {
-        let cells = Limit::ALL.map(|limit| or_dash(each.limits.get(&limit).map(cell)));
-        [each.user.clone(), each.bank.clone()].into_iter().chain(cells).collect()
+    let rows = |each: &AssociationView| {
+        let row = |bank: String, limits: &BTreeMap<Limit, Usage>, models: &str| {
+            let text = |limit| or_dash(limits.get(&limit).map(cell)) + if limit == Limit::Gpus { models } else { "" };
+            [each.user.clone(), bank].into_iter().chain(Limit::ALL.map(text)).collect::<Vec<_>>()
+        };
+        let mut rows = vec![row(each.bank.clone(), &each.limits, &by_model(&each.max_gpus_by_model))];
+        rows.extend(each.queues.iter().map(|(queue, limits)| row(format!("{}, queue {queue}", each.bank), limits, "")));
+        rows
     };
     print::table(
         &["USER", "BANK", "ACTIVE JOBS", "RUNNING JOBS", "NODES", "CORES", "GPUS"],
-        associations.iter().map(row),
+        associations.iter().flat_map(rows),
     )
 }
 
 /// `3/8`, or `3/-` where there is no limit.
 fn cell(usage: &Usage) -> String {
     format!("{}/{}", usage.used, or_dash(usage.limit))
+}
+
+fn by_model(models: &BTreeMap<String, Usage>) -> String {
+    models.iter().map(|(model, usage)| format!(", {model} {}", cell(usage))).collect()
 }

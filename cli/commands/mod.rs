@@ -12,8 +12,11 @@ mod nodes;
 mod output;
 pub mod policy;
 mod serve;
+mod shares;
 mod submit;
 pub mod tokens;
+mod usage;
+mod why;
 
 use std::process::ExitCode;
 
@@ -33,13 +36,15 @@ struct Context {
 
 pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
     let located = match command {
-        ClientCommand::Token(TokenCommand::Create { socket: true, .. }) => Located::at_socket(SYSTEM_SOCKET),
+        // An import talks to no cluster, so it must not fail for want of one.
+        ClientCommand::Policy(PolicyCommand::Import { .. }) | ClientCommand::Token(TokenCommand::Create { socket: true, .. }) => Located::at_socket(SYSTEM_SOCKET),
         _ => locate()?,
     };
     let context = &Context { client: Client::new(located), json };
     match command {
         ClientCommand::Run { label, job } => return submit::run(context, job.submission()?, label).await,
-        ClientCommand::Submit(job) => submit::submit(context, job.submission()?).await?,
+        ClientCommand::Submit { dry_run: false, job } => submit::submit(context, job.submission()?).await?,
+ClientCommand::Submit { dry_run: true, job } => why::dry_run(context, job.submission()?).await?,
         ClientCommand::Serve(flags) => serve::serve(context, flags).await?,
         ClientCommand::Update(flags) => serve::update(context, flags).await?,
         ClientCommand::Gateways { change: None } => serve::list_gateways(context).await?,
@@ -58,7 +63,7 @@ pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
         ClientCommand::Wait(each) => return control::wait(context, &each.jobs).await,
         ClientCommand::Jobs { all } => jobs::list(context, all).await?,
         ClientCommand::Show(one) => jobs::show(context, &one.job).await?,
-        ClientCommand::Why(one) => jobs::why(context, &one.job).await?,
+        ClientCommand::Why(one) => why::why(context, &one.job).await?,
         ClientCommand::Logs(options) => return follow::logs(context, options).await,
         ClientCommand::Nodes { gpus, change: None } => nodes::list(context, gpus).await?,
         ClientCommand::Nodes { change: Some(NodesCommand::Add(options)), .. } => {
@@ -68,12 +73,16 @@ pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
             members::remove_node(context, &node, force).await?;
         }
         ClientCommand::Backup { file } => backup::save(context, &file).await?,
-        ClientCommand::Drain(one) => nodes::set_drained(context, &one.target, true).await?,
+        ClientCommand::Drain { what, at: None } => nodes::set_drained(context, &what.target, true).await?,
+ClientCommand::Drain { what, at: Some(at) } => nodes::plan_drain(context, &what.target, at).await?,
         ClientCommand::Undrain(one) => nodes::set_drained(context, &one.target, false).await?,
         ClientCommand::Limits { change: None } => limits::list(context).await?,
         ClientCommand::Limits { change: Some(LimitsCommand::Set { user, bank, limits }) } => {
             limits::set(context, user, bank, limits).await?;
         }
+ClientCommand::Shares => shares::list(context).await?,
+ClientCommand::Usage(options) => usage::report(context, &options).await?,
+ClientCommand::Policy(PolicyCommand::Import { files }) => policy::import(&files, json)?,
         ClientCommand::Policy(PolicyCommand::Show) => policy::show(context).await?,
         ClientCommand::Policy(PolicyCommand::Apply { file, dry_run }) => policy::apply(context, &file, dry_run).await?,
     }

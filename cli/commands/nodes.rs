@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use hyper::Method;
+use jiff::Timestamp;
 use neap_common::api::{GpuState, GpuView, NodeView};
 use neap_common::hardware::{GpuProcess, ProcessOwner};
 use neap_common::units::format_size;
@@ -27,6 +28,9 @@ pub async fn list(context: &Context, by_gpu: bool) -> Result<()> {
 fn node_row(node: &NodeView) -> Vec<String> {
     let in_state = |state| node.gpus.iter().filter(move |gpu| gpu.state == state);
     let mut notes: Vec<String> = node.simulated.then(|| "simulated".to_owned()).into_iter().collect();
+    notes.extend((!node.labels.is_empty()).then(|| format!("labelled {}", node.labels.join(","))));
+    notes.extend(node.reserved_for.map(|job| format!("reserved for job {job}")));
+    notes.extend(node.drain_at.as_ref().map(|at| format!("to be drained at {at}")));
     let drained = node.gpus.iter().filter(|gpu| gpu.drained).map(|gpu| format!("GPU {} is drained", gpu.index));
     notes.extend(drained.chain(node.gpus.iter().filter_map(|gpu| {
         let state = if gpu.state == GpuState::Mig { "left out".to_owned() } else { gpu.state.to_string() };
@@ -89,6 +93,18 @@ pub async fn set_drained(context: &Context, target: &str, drained: bool) -> Resu
             let gpu = format!("{}:{}", node.name, gpu.index);
             print::note(format!("{gpu} is still faulty; once it is repaired, `neap undrain {gpu}`"));
         }
+        Ok(())
+    })
+}
+
+pub async fn plan_drain(context: &Context, target: &str, at: Timestamp) -> Result<()> {
+    let path = format!("/v1/nodes/{}/drain?at={at:.0}", segment(target));
+    context.show(&context.client.send(Method::POST, &path, &()).await?, |node: &NodeView| {
+        print::note(format!(
+            "{0} will be drained at {at:.0}, and until then takes only training whose time limit ends before; \
+             `neap undrain {0}` calls it off",
+            node.name
+        ));
         Ok(())
     })
 }

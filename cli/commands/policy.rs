@@ -1,18 +1,18 @@
-//! `policy show` and `policy apply`.
+//! `policy show`, `policy apply` and `policy import`.
 
-use std::io::{self, Read};
-use std::path::Path;
+use std::io;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use hyper::Method;
 use neap_common::api::PolicyOutcome;
 use neap_common::policy::Policy;
-use neap_common::text::counted;
-use neap_common::text_file;
+use neap_common::text::{counted, printable};
+use neap_import::accounts::{self, Imported};
 
-use super::Context;
+use super::{Context, why};
 use crate::client::{self, Client};
-use crate::print::{self, joined};
+use crate::{files, print};
 
 pub(super) async fn show(context: &Context) -> Result<()> {
     if context.json {
@@ -32,24 +32,39 @@ pub(super) async fn apply(context: &Context, file: &Path, dry_run: bool) -> Resu
             (true, true) => "the new policy is in force",
             (true, false) => "this policy is valid, and differs from the one in force; nothing was changed",
         });
-        Ok(())
+        if dry_run && outcome.changed && outcome.effects.is_empty() {
+            print::note("no job would start, stop or be held because of it now");
+        }
+        why::print_effects(&outcome.effects)
     })
 }
 
 /// Reads a policy file, or fails with every problem in it.
 pub fn read_checked(file: &Path) -> Result<String> {
-    let text = if file == Path::new("-") {
-        let mut bytes = Vec::new();
-        io::stdin().read_to_end(&mut bytes)?;
-        text_file::decode(&bytes).map_err(|problem| anyhow!("standard input: {problem}"))?
-    } else {
-        text_file::read(file)?
-    };
-    Policy::parse(&text).map_err(|problems| {
-        let count = counted(problems.len() as u64, "problem");
-        anyhow!("{} has {count}, so the policy is unchanged:\n  {}", file.display(), joined(problems, "\n  "))
-    })?;
+    let text = files::read_text(file)?;
+    Policy::parse(&text)
+        .map_err(|problems| anyhow!("{} has {}", file.display(), print::problems(&problems, "the policy is unchanged")))?;
     Ok(text)
+}
+
+pub(super) fn import(paths: &[PathBuf], json: bool) -> Result<()> {
+    let read = |path: &PathBuf| Ok((path.display().to_string(), files::read_text(path)?));
+    let Imported { policy, not_carried } = accounts::parse(&paths.iter().map(read).collect::<Result<Vec<_>>>()?).map_err(|problems| {
+        let problems: Vec<String> = problems.iter().map(|(file, problem)| format!("{file}: {problem}")).collect();
+        anyhow!("found {}", print::problems(&problems, "no policy was made"))
+    })?;
+    if json {
+        return print::json(&serde_json::json!({ "policy": policy.as_file(), "not_carried": not_carried }));
+    }
+    print::bytes_to(io::stdout(), policy.to_toml().as_bytes())?;
+    not_carried.iter().for_each(|what| print::note(format!("not carried over: {}", printable(what))));
+    let (banks, associations) = (policy.banks.len() as u64, policy.associations().count() as u64);
+    print::note(format!(
+        "this policy has {} and {}; try it with `neap policy apply FILE --dry-run`",
+        counted(banks, "bank"),
+        counted(associations, "association")
+    ));
+    Ok(())
 }
 
 pub async fn send(client: &Client, text: String, dry_run: bool) -> Result<PolicyOutcome> {

@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 
 use super::control::describe_end;
 use super::output::Printer;
-use super::{Context, follow, jobs};
+use super::{Context, follow, why};
 use crate::print;
 use crate::signals::StopSignals;
 
@@ -29,7 +29,7 @@ pub async fn say_why_it_waits(context: &Context, job: &JobView) {
     if matches!(job.state, JobState::Held | JobState::Queued)
         && let Ok(why) = context.client.get::<Explanation>(&format!("/v1/jobs/{}/why", job.id)).await
     {
-        jobs::reason_lines(&why).for_each(|line| print::note(format!("job {} is {line}", job.id)));
+        why::reason_lines(&why).for_each(|line| print::note(format!("job {} is {line}", job.id)));
     }
 }
 

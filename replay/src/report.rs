@@ -12,6 +12,8 @@ use crate::{Played, Replay};
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Report {
     pub policy: String,
+    /// Always true: no hardware ran these jobs.
+    pub simulated: bool,
     /// Of the jobs that ran.
     #[serde(flatten)]
     pub waits: Waits,
@@ -77,6 +79,7 @@ impl Replay<'_> {
         let not_run = left_out.iter().map(|job| (&job.id, &job.reason)).chain(refused);
         Report {
             policy: policy.to_owned(),
+simulated: true,
             waits: Waits::of(&self.jobs),
             multi_node_mean_wait: (multi_node.jobs > 0).then_some(multi_node.mean_wait),
             allocation: allocation(&Tier::ALL.map(|tier| tier as usize)),
@@ -91,7 +94,6 @@ impl Replay<'_> {
         }
     }
 
-    /// A group whose jobs never ran is there too, so that every policy's report has the same groups.
     fn grouped<K: Ord>(&self, key: impl Fn(&Played) -> K, name: impl Fn(K) -> String) -> Vec<Group> {
         let mut groups: BTreeMap<K, Vec<&Played>> = BTreeMap::new();
         self.jobs.iter().for_each(|job| groups.entry(key(job)).or_default().push(job));

@@ -1,16 +1,18 @@
-//! `--simulate`, and the nodes that `neap up` runs.
+//! `--simulate`, and its nodes for `neap up` and `neap replay`.
 
 use std::str::FromStr;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use neap_agent::{Config, Simulated};
-use neap_common::hardware::MOST_GPUS_PER_NODE;
+use neap_common::hardware::{Gpu, Hardware, MOST_GPUS_PER_NODE};
 use neap_common::ids::{NodeName, check_label};
+use neap_common::labels::parse_labels;
 use neap_common::text::suggest;
 use neap_common::units::parse_size;
 
-/// Each simulated node is a process.
-const MOST_NODES: u32 = 1000;
+const MOST_NODES: u32 = 100_000;
+/// Under `neap up`, each simulated node is a process.
+const MOST_AGENTS: u32 = 1000;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Simulation {
@@ -18,13 +20,14 @@ pub struct Simulation {
     cores: u32,
     memory: u64,
     gpus: Simulated,
+    labels: Vec<String>,
 }
 
 impl FromStr for Simulation {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let mut spec = Self { nodes: 2, cores: 64, memory: 512 << 30, gpus: Simulated::default() };
+        let mut spec = Self { nodes: 2, cores: 64, memory: 512 << 30, gpus: Simulated::default(), labels: Vec::new() };
         for pair in text.split(',').filter(|pair| !pair.trim().is_empty()) {
             let (key, value) =
                 pair.split_once('=').ok_or_else(|| format!("{pair:?} is not KEY=VALUE; try nodes=2,gpus=8"))?;
@@ -39,10 +42,11 @@ impl FromStr for Simulation {
                 "cores" => spec.cores = number(1, 1 << 20)?,
                 "memory" => spec.memory = parse_size(value)?,
                 "model" => spec.gpus.model = check_label("model", value).map(|()| value.to_owned())?,
+                "label" => spec.labels = parse_labels(spec.labels.iter().map(String::as_str).chain([value]))?,
                 _ => {
                     return Err(format!(
                         "unknown key `{key}`; {}",
-                        suggest(key, &["nodes", "gpus", "cores", "memory", "model"])
+                        suggest(key, &["nodes", "gpus", "cores", "memory", "model", "label"])
                     ));
                 }
             }
@@ -60,12 +64,35 @@ pub fn agent_configs(simulations: &[Simulation]) -> Result<Vec<(NodeName, Config
             neap_agent::default_name().ok().filter(|host| !["nats", "coordinator", "gateway"].contains(&host.as_str()));
         return Ok(vec![(host.map_or_else(|| name("local".to_owned()), Ok)?, Config::default())]);
     }
-    let nodes = simulations.iter().flat_map(|spec| std::iter::repeat_n(spec, spec.nodes as usize));
+    let nodes = each_node(simulations, MOST_AGENTS)?;
     let config = |spec: &Simulation| Config {
         cores: Some(spec.cores),
         memory: Some(spec.memory),
         simulate: Some(spec.gpus.clone()),
+labels: spec.labels.clone(),
         ..Config::default()
     };
     (1..).zip(nodes).map(|(number, spec)| Ok((name(format!("sim-{number}"))?, config(spec)))).collect()
+}
+
+pub fn hardware(simulations: &[Simulation]) -> Result<Vec<Hardware>> {
+    let node = |(number, spec): (u32, &Simulation)| {
+        let model = &spec.gpus.model;
+        let gpu = |index| Gpu { uuid: format!("sim-{number}-{index}"), index, model: model.clone(), ..Gpu::default() };
+        Hardware {
+            cores: spec.cores,
+            memory: spec.memory,
+            gpus: Some((0..spec.gpus.gpus.into()).map(gpu).collect()),
+            simulated: true,
+            labels: spec.labels.clone(),
+            ..Hardware::default()
+        }
+    };
+    Ok((1..).zip(each_node(simulations, MOST_NODES)?).map(node).collect())
+}
+
+fn each_node(simulations: &[Simulation], most: u32) -> Result<impl Iterator<Item = &Simulation>> {
+    let nodes: u64 = simulations.iter().map(|spec| u64::from(spec.nodes)).sum();
+    ensure!(nodes <= most.into(), "--simulate asks for {nodes} nodes, and this command takes {most}; ask for fewer");
+    Ok(simulations.iter().flat_map(|spec| std::iter::repeat_n(spec, spec.nodes as usize)))
 }

@@ -1,0 +1,191 @@
+//! `usage`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+
+use anyhow::{Result, bail, ensure};
+use jiff::ToSpan;
+use jiff::civil::Date;
+use neap_common::api::{JobKind, JobView, LimitsView, UsageFigures, UsageRecord};
+use neap_common::text::counted;
+use neap_common::units::{Time, parse_duration};
+use neap_import::sheet;
+use serde::Serialize;
+
+use super::Context;
+use crate::args::{Grouping, Period, UsageOptions};
+use crate::print::{self, joined, or_dash, roughly};
+
+/// What a row is for. The parts that were not asked for are `null`.
+#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
+struct Key {
+    period: Option<String>,
+    user: Option<String>,
+    bank: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Row {
+    #[serde(flatten)]
+    key: Key,
+    #[serde(flatten)]
+    figures: UsageFigures,
+    mean_wait_seconds: Option<f64>,
+}
+
+/// Each figure's heading in the table, and in CSV.
+const FIGURES: [(&str, &str); 10] = [
+    ("GUARANTEED", "guaranteed_gpu_hours"),
+    ("PREEMPTIBLE", "preemptible_gpu_hours"),
+    ("SURPLUS", "surplus_gpu_hours"),
+    ("CORES", "core_hours"),
+    ("STARTED", "jobs_started"),
+    ("MEAN WAIT", "mean_wait_seconds"),
+    ("LONGEST", "longest_wait_seconds"),
+    ("PREEMPTIONS", "preemptions"),
+    ("LOST", "lost_gpu_hours"),
+    ("SQUEEZED", "replicas_preempted"),
+];
+
+pub async fn report(context: &Context, options: &UsageOptions) -> Result<()> {
+    if let Some((since, until)) = options.since.zip(options.until) {
+        ensure!(since < until, "--until {until} is the first day to leave out, so it must come after --since {since}");
+    }
+    let banks = banks_below(context, options.bank.as_deref()).await?;
+    let is_wanted = |user: &String, bank: &String| {
+        options.user.as_ref().is_none_or(|wanted| wanted == user) && banks.as_ref().is_none_or(|all| all.contains(bank))
+    };
+    if options.trace {
+        let mut jobs: Vec<JobView> = context.client.get("/v1/jobs?all=true").await?;
+        jobs.retain(|job| is_wanted(&job.user, &job.bank) && is_within(&job.submitted_at, options));
+        return print_trace(&jobs);
+    }
+    let ends = [("since", options.since), ("until", options.until)];
+    let query = joined(ends.into_iter().filter_map(|(key, day)| Some(format!("{key}={}", day?))), "&");
+    let mut records: Vec<UsageRecord> = context.client.get(&format!("/v1/usage?{query}")).await?;
+    records.retain(|record| is_wanted(&record.user, &record.bank));
+    if records.is_empty() {
+        print::note("no usage is on record for this; check the spelling of --user and --bank, and the days");
+    }
+    context.show(&add_up(&records, options)?, |rows| print_rows(rows, options))
+}
+
+/// `None` is every bank, those that the policy no longer has too.
+async fn banks_below(context: &Context, top: Option<&str>) -> Result<Option<BTreeSet<String>>> {
+    let Some(top) = top.filter(|&top| top != "root") else { return Ok(None) };
+    let LimitsView { banks, .. } = context.client.get("/v1/limits").await?;
+    let (mut found, mut unvisited) = (BTreeSet::new(), vec![top]);
+    while let Some(bank) = unvisited.pop() {
+        if found.insert(bank.to_owned()) {
+            unvisited.extend(banks.iter().filter(|each| each.parent.as_deref() == Some(bank)).map(|each| &*each.name));
+        }
+    }
+    Ok(Some(found))
+}
+
+fn add_up(records: &[UsageRecord], options: &UsageOptions) -> Result<Vec<Row>> {
+    let mut sums: BTreeMap<Key, UsageFigures> = BTreeMap::new();
+    for record in records {
+        let key = Key {
+            period: options.period.map(|period| name_period(period, record)).transpose()?,
+            user: options.by.contains(&Grouping::User).then(|| record.user.clone()),
+            bank: options.by.contains(&Grouping::Bank).then(|| record.bank.clone()),
+        };
+        sums.entry(key).or_default().add(&record.figures);
+    }
+    let row = |(key, figures): (Key, UsageFigures)| {
+        let mean = (figures.jobs_started > 0).then(|| figures.total_wait_seconds / figures.jobs_started as f64);
+        Row { key, figures, mean_wait_seconds: mean }
+    };
+    Ok(sums.into_iter().map(row).collect())
+}
+
+/// A week goes by its Monday.
+fn name_period(period: Period, record: &UsageRecord) -> Result<String> {
+    let day: Date = record.date.parse()?;
+    Ok(match period {
+        Period::Year => day.year().to_string(),
+        Period::Month => day.strftime("%Y-%m").to_string(),
+        _ if record.whole_month => bail!(
+            "{} is so long ago that only the whole month is on record; use --period month, or a later --since",
+            day.strftime("%Y-%m")
+        ),
+        Period::Week => day.checked_sub(day.weekday().to_monday_zero_offset().days())?.to_string(),
+        Period::Day => day.to_string(),
+    })
+}
+
+fn print_rows(rows: &[Row], options: &UsageOptions) -> Result<()> {
+    let keys = [
+        (("PERIOD", "period"), options.period.is_some()),
+        (("USER", "user"), options.by.contains(&Grouping::User)),
+        (("BANK", "bank"), options.by.contains(&Grouping::Bank)),
+    ];
+    let headings = keys.into_iter().filter_map(|(heading, is_shown)| is_shown.then_some(heading)).chain(FIGURES);
+    let (for_people, for_csv): (Vec<&str>, Vec<&str>) = headings.unzip();
+    let rows = rows.iter().map(|row| cells(row, options.csv));
+    if options.csv {
+        return print::bytes_to(io::stdout(), sheet::write(&for_csv, rows).as_bytes());
+    }
+    print::table(&for_people, rows)?;
+    print::note("GUARANTEED, PREEMPTIBLE, SURPLUS and LOST are GPU-hours; CORES is core-hours; SQUEEZED is replicas");
+    Ok(())
+}
+
+fn cells(Row { key, figures, mean_wait_seconds }: &Row, is_csv: bool) -> Vec<String> {
+    let hours = |hours: f64| format!("{hours:.*}", if is_csv { 6 } else { 2 });
+    let wait = |seconds: Option<f64>| match is_csv {
+        true => seconds.map(|seconds| format!("{seconds:.3}")).unwrap_or_default(),
+        false => or_dash(seconds.map(|seconds| roughly(seconds.round() as u64))),
+    };
+    let figures: [String; FIGURES.len()] = [
+        hours(figures.guaranteed_gpu_hours),
+        hours(figures.preemptible_gpu_hours),
+        hours(figures.surplus_gpu_hours),
+        hours(figures.core_hours),
+        figures.jobs_started.to_string(),
+        wait(*mean_wait_seconds),
+        wait(mean_wait_seconds.and(Some(figures.longest_wait_seconds))),
+        figures.preemptions.to_string(),
+        hours(figures.lost_gpu_hours),
+        figures.replicas_preempted.to_string(),
+    ];
+    [&key.period, &key.user, &key.bank].into_iter().flatten().cloned().chain(figures).collect()
+}
+
+/// Times in RFC 3339 sort as text, and after their own day's date.
+fn is_within(time: &str, options: &UsageOptions) -> bool {
+    options.since.is_none_or(|day| *time >= *day.to_string()) && options.until.is_none_or(|day| *time < *day.to_string())
+}
+
+fn print_trace(jobs: &[JobView]) -> Result<()> {
+    let rows: Vec<_> = jobs.iter().filter_map(trace_row).collect();
+    let left_out = (jobs.len() - rows.len()) as u64;
+    let headings =
+        ["id", "user", "bank", "queue", "submit", "duration", "gpus", "cores", "nodes", "time_limit", "preemptible"];
+    print::bytes_to(io::stdout(), sheet::write(&headings, rows).as_bytes())?;
+    if left_out > 0 {
+        print::note(format!("left out {}: inference, unfinished, or never started", counted(left_out, "job")));
+    }
+    Ok(())
+}
+
+fn trace_row(job: &JobView) -> Option<Vec<String>> {
+    let request = Some(&job.request).filter(|_| job.kind == JobKind::Training)?;
+    let ran = Time::from_rfc3339(job.finished_at.as_ref()?)?.since(Time::from_rfc3339(job.started_at.as_ref()?)?);
+    let nodes = u64::from(request.nodes.unwrap_or(1));
+    let seconds = |length: std::time::Duration| length.as_millis().div_ceil(1000).max(1).to_string();
+    Some(vec![
+        job.id.to_string(),
+        job.user.clone(),
+        job.bank.clone(),
+        request.queue.clone().unwrap_or_default(),
+        job.submitted_at.clone(),
+        seconds(ran),
+        (nodes * u64::from(request.gpus)).to_string(),
+        (nodes * u64::from(request.cores)).to_string(),
+        nodes.to_string(),
+        request.time.as_deref().and_then(|limit| parse_duration(limit).ok()).map(seconds).unwrap_or_default(),
+        request.preemptible.to_string(),
+    ])
+}

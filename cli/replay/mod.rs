@@ -1,0 +1,108 @@
+//! `neap replay`: its files and its progress bar.
+
+mod tables;
+
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use neap_common::policy::Policy;
+use neap_common::text::printable;
+use neap_import::sheet;
+use neap_import::trace::{self, Trace};
+use neap_replay::{Played, Replay, Report, Setup};
+
+use crate::args::ReplayOptions;
+use crate::{files, print, simulation};
+
+const BUILT_IN_POLICY: &str = "default";
+
+pub fn run(options: &ReplayOptions, json: bool) -> Result<()> {
+    ensure!(
+        options.jobs_out.is_none() || options.policy.len() <= 1,
+        "--jobs-out holds the jobs of one policy; run `neap replay` once for each"
+    );
+    let nodes = simulation::hardware(&options.simulate)?;
+    let trace = trace::parse(&files::read_text(&options.trace)?).map_err(|problems| {
+        anyhow!("{} has {}", options.trace.display(), print::problems(&problems, "nothing was replayed"))
+    })?;
+    let built_in = [PathBuf::from(BUILT_IN_POLICY)];
+    let paths = if options.policy.is_empty() { &built_in } else { &options.policy[..] };
+    let policies = paths.iter().map(|path| read_policy(path)).collect::<Result<Vec<_>>>()?;
+    let names: Vec<String> = paths.iter().map(|path| path.display().to_string()).collect();
+    // Opened first, so that a wrong path costs no replay.
+    let open = |path: &Option<PathBuf>| path.as_deref().map(|path| Output::open(path, options)).transpose();
+    let (jobs_out, plot) = (open(&options.jobs_out)?, open(&options.plot)?);
+
+    let setups: Vec<Setup> = policies.iter().map(|policy| Setup { nodes: &nodes, policy, serve: options.serve }).collect();
+    let replays = play(&trace, &names, &setups)?;
+    let named: Vec<(&str, &Replay)> = names.iter().map(String::as_str).zip(&replays).collect();
+    jobs_out.map(|output| output.write(&jobs_sheet(&trace, &replays[0]))).transpose()?;
+    plot.map(|output| output.write(&neap_replay::plot(&named))).transpose()?;
+
+    let reports: Vec<Report> = named.iter().map(|(name, replay)| replay.report(name, &trace.left_out)).collect();
+    match (json, &reports[..]) {
+        (true, [report]) => print::json(report),
+        (true, _) => print::json(&reports),
+        (false, _) => tables::print(nodes.len() as u64, &replays[0], &reports),
+    }
+}
+
+fn read_policy(path: &Path) -> Result<Policy> {
+    if path == Path::new(BUILT_IN_POLICY) {
+        return Ok(Policy::default());
+    }
+    Policy::parse(&files::read_text(path)?)
+        .map_err(|problems| anyhow!("{} has {}", path.display(), print::problems(&problems, "nothing was replayed")))
+}
+
+/// Each policy has a thread, and a bar that shows only on a terminal.
+fn play<'a>(trace: &'a Trace, names: &[String], setups: &[Setup]) -> Result<Vec<Replay<'a>>> {
+    let bars = MultiProgress::new();
+    let style = ProgressStyle::with_template("{prefix} {wide_bar} {human_pos}/{human_len} jobs, {eta} left")?;
+    std::thread::scope(|scope| {
+        let mut threads = Vec::new();
+        for (name, setup) in names.iter().zip(setups) {
+            let bar = bars.add(ProgressBar::new(trace.jobs.len() as u64).with_finish(ProgressFinish::AndClear));
+            let bar = bar.with_style(style.clone()).with_prefix(printable(name).to_string());
+            threads.push(scope.spawn(move || {
+                neap_replay::replay(&trace.jobs, setup, |done| bar.set_position(done))
+                    .map_err(|problem| anyhow!("under the policy {name}, {problem}"))
+            }));
+        }
+        threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
+    })
+}
+
+/// In the trace's own seconds, or from its first submission if it has dates.
+fn jobs_sheet(trace: &Trace, replay: &Replay) -> String {
+    let origin = trace.jobs.first().filter(|_| !trace.has_dates).map_or(0, |job| job.submit);
+    let row = |played: &Played| {
+        let run = played.run.as_ref().ok()?;
+        let times = [played.submit, run.start, run.end].map(|time| (origin + time).to_string());
+        Some([played.job.id.clone()].into_iter().chain(times).chain([played.gpus.to_string()]).collect())
+    };
+    sheet::write(&["id", "submit", "start", "end", "gpus"], replay.jobs.iter().filter_map(row))
+}
+
+/// A file that keeps what it has until there is something to put in its place.
+struct Output<'a>(&'a Path, File);
+
+impl<'a> Output<'a> {
+    fn open(path: &'a Path, options: &ReplayOptions) -> Result<Self> {
+        let is_same = |input: &PathBuf| input.canonicalize().is_ok_and(|input| path.canonicalize().ok() == Some(input));
+        let is_input = path.is_file() && options.policy.iter().chain([&options.trace]).any(is_same);
+        ensure!(!is_input, "{} is one of the replay's inputs; write to another file", path.display());
+        let file = File::options().write(true).create(true).truncate(false).open(path);
+        Ok(Self(path, file.with_context(|| format!("cannot write {}", path.display()))?))
+    }
+
+    fn write(self, text: &str) -> Result<()> {
+        let Self(path, mut file) = self;
+        // A pipe cannot be emptied, and need not be.
+        let emptied = if path.is_file() { file.set_len(0) } else { Ok(()) };
+        emptied.and_then(|()| file.write_all(text.as_bytes())).with_context(|| format!("cannot write {}", path.display()))
+    }
+}
