@@ -69,7 +69,7 @@ pub fn agent_configs(simulations: &[Simulation]) -> Result<Vec<(NodeName, Config
         cores: Some(spec.cores),
         memory: Some(spec.memory),
         simulate: Some(spec.gpus.clone()),
-labels: spec.labels.clone(),
+        labels: spec.labels.clone(),
         ..Config::default()
     };
     (1..).zip(nodes).map(|(number, spec)| Ok((name(format!("sim-{number}"))?, config(spec)))).collect()

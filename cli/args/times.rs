@@ -19,7 +19,8 @@ pub fn parse_moment(text: &str) -> Result<Timestamp, String> {
 }
 
 fn moment(text: &str, now: &Zoned) -> Result<Timestamp, String> {
-    let invalid = || "write a time like 18:00, '2026-03-01 08:00' or 2026-03-01T08:00:00Z, or a wait like +2h".to_owned();
+    let invalid =
+        || "write a time like 18:00, '2026-03-01 08:00' or 2026-03-01T08:00:00Z, or a wait like +2h".to_owned();
     if let Some(wait) = with_unit(text.strip_prefix('+').unwrap_or(text)) {
         return now.timestamp().checked_add(wait).map_err(|_| invalid());
     }
@@ -27,7 +28,8 @@ fn moment(text: &str, now: &Zoned) -> Result<Timestamp, String> {
         return Ok(exact);
     }
     let next_time_of_day = || {
-        let time = jiff::civil::Time::strptime("%H:%M", text).or_else(|_| jiff::civil::Time::strptime("%T", text)).ok()?;
+        let time =
+            jiff::civil::Time::strptime("%H:%M", text).or_else(|_| jiff::civil::Time::strptime("%T", text)).ok()?;
         Some(if time > now.time() { now.date() } else { now.date().tomorrow().ok()? }.to_datetime(time))
     };
     let local: DateTime = text.parse().ok().or_else(next_time_of_day).ok_or_else(invalid)?;

@@ -8,7 +8,7 @@ use neap_common::api::{
 };
 use neap_common::host::host_and_port;
 use neap_common::job::Shape;
-use neap_common::text::{OsText, counted, printable};
+use neap_common::text::{OsText, counted};
 use neap_common::units::{Time, format_duration};
 
 use super::Context;
@@ -82,8 +82,14 @@ fn run_time(job: &JobView) -> Option<String> {
 
 pub fn describe_request(request: &RequestView) -> String {
     let gpu_model = request.gpu_model.as_deref().map(Into::into);
-    let shape =
-        Shape { gpus: request.gpus, cores: request.cores, memory: request.memory_bytes, gpu_model, constraint: request.constraint.iter().cloned().collect() };
+    let shape = Shape {
+        gpus: request.gpus,
+        cores: request.cores,
+        memory: request.memory_bytes,
+        gpu_model,
+        constraint: request.constraint.iter().cloned().collect(),
+        ..Shape::default()
+    };
     match (request.min_replicas, request.max_replicas) {
         (Some(min), Some(max)) if min == max => format!("{} of {shape}", counted(max, "replica")),
         (Some(min), Some(max)) => format!("{min} to {} of {shape}", counted(max, "replica")),

@@ -21,7 +21,11 @@ pub async fn list(context: &Context) -> Result<()> {
         }
         print::line("")?;
         let rows = view.banks.iter().map(|bank| {
-            vec![bank.name.clone(), or_dash(bank.parent.as_ref()), cell(&bank.gpu_quota) + &by_model(&bank.gpu_quota_by_model)]
+            vec![
+                bank.name.clone(),
+                or_dash(bank.parent.as_ref()),
+                cell(&bank.gpu_quota) + &by_model(&bank.gpu_quota_by_model),
+            ]
         });
         print::table(&["BANK", "PARENT", "GPU QUOTA"], rows)
     })

@@ -37,14 +37,15 @@ struct Context {
 pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
     let located = match command {
         // An import talks to no cluster, so it must not fail for want of one.
-        ClientCommand::Policy(PolicyCommand::Import { .. }) | ClientCommand::Token(TokenCommand::Create { socket: true, .. }) => Located::at_socket(SYSTEM_SOCKET),
+        ClientCommand::Policy(PolicyCommand::Import { .. })
+        | ClientCommand::Token(TokenCommand::Create { socket: true, .. }) => Located::at_socket(SYSTEM_SOCKET),
         _ => locate()?,
     };
     let context = &Context { client: Client::new(located), json };
     match command {
         ClientCommand::Run { label, job } => return submit::run(context, job.submission()?, label).await,
         ClientCommand::Submit { dry_run: false, job } => submit::submit(context, job.submission()?).await?,
-ClientCommand::Submit { dry_run: true, job } => why::dry_run(context, job.submission()?).await?,
+        ClientCommand::Submit { dry_run: true, job } => why::dry_run(context, job.submission()?).await?,
         ClientCommand::Serve(flags) => serve::serve(context, flags).await?,
         ClientCommand::Update(flags) => serve::update(context, flags).await?,
         ClientCommand::Gateways { change: None } => serve::list_gateways(context).await?,
@@ -74,15 +75,15 @@ ClientCommand::Submit { dry_run: true, job } => why::dry_run(context, job.submis
         }
         ClientCommand::Backup { file } => backup::save(context, &file).await?,
         ClientCommand::Drain { what, at: None } => nodes::set_drained(context, &what.target, true).await?,
-ClientCommand::Drain { what, at: Some(at) } => nodes::plan_drain(context, &what.target, at).await?,
+        ClientCommand::Drain { what, at: Some(at) } => nodes::plan_drain(context, &what.target, at).await?,
         ClientCommand::Undrain(one) => nodes::set_drained(context, &one.target, false).await?,
         ClientCommand::Limits { change: None } => limits::list(context).await?,
         ClientCommand::Limits { change: Some(LimitsCommand::Set { user, bank, limits }) } => {
             limits::set(context, user, bank, limits).await?;
         }
-ClientCommand::Shares => shares::list(context).await?,
-ClientCommand::Usage(options) => usage::report(context, &options).await?,
-ClientCommand::Policy(PolicyCommand::Import { files }) => policy::import(&files, json)?,
+        ClientCommand::Shares => shares::list(context).await?,
+        ClientCommand::Usage(options) => usage::report(context, &options).await?,
+        ClientCommand::Policy(PolicyCommand::Import { files }) => policy::import(&files, json)?,
         ClientCommand::Policy(PolicyCommand::Show) => policy::show(context).await?,
         ClientCommand::Policy(PolicyCommand::Apply { file, dry_run }) => policy::apply(context, &file, dry_run).await?,
     }

@@ -42,14 +42,17 @@ pub(super) async fn apply(context: &Context, file: &Path, dry_run: bool) -> Resu
 /// Reads a policy file, or fails with every problem in it.
 pub fn read_checked(file: &Path) -> Result<String> {
     let text = files::read_text(file)?;
-    Policy::parse(&text)
-        .map_err(|problems| anyhow!("{} has {}", file.display(), print::problems(&problems, "the policy is unchanged")))?;
+    Policy::parse(&text).map_err(|problems| {
+        anyhow!("{} has {}", file.display(), print::problems(&problems, "the policy is unchanged"))
+    })?;
     Ok(text)
 }
 
 pub(super) fn import(paths: &[PathBuf], json: bool) -> Result<()> {
     let read = |path: &PathBuf| Ok((path.display().to_string(), files::read_text(path)?));
-    let Imported { policy, not_carried } = accounts::parse(&paths.iter().map(read).collect::<Result<Vec<_>>>()?).map_err(|problems| {
+    let texts = paths.iter().map(read).collect::<Result<Vec<_>>>()?;
+    let named: Vec<(&str, &str)> = texts.iter().map(|(name, text)| (&**name, &**text)).collect();
+    let Imported { policy, not_carried } = accounts::parse(&named).map_err(|problems| {
         let problems: Vec<String> = problems.iter().map(|(file, problem)| format!("{file}: {problem}")).collect();
         anyhow!("found {}", print::problems(&problems, "no policy was made"))
     })?;

@@ -155,7 +155,8 @@ fn cells(Row { key, figures, mean_wait_seconds }: &Row, is_csv: bool) -> Vec<Str
 
 /// Times in RFC 3339 sort as text, and after their own day's date.
 fn is_within(time: &str, options: &UsageOptions) -> bool {
-    options.since.is_none_or(|day| *time >= *day.to_string()) && options.until.is_none_or(|day| *time < *day.to_string())
+    options.since.is_none_or(|day| *time >= *day.to_string())
+        && options.until.is_none_or(|day| *time < *day.to_string())
 }
 
 fn print_trace(jobs: &[JobView]) -> Result<()> {

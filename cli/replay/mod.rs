@@ -33,10 +33,12 @@ pub fn run(options: &ReplayOptions, json: bool) -> Result<()> {
     let policies = paths.iter().map(|path| read_policy(path)).collect::<Result<Vec<_>>>()?;
     let names: Vec<String> = paths.iter().map(|path| path.display().to_string()).collect();
     // Opened first, so that a wrong path costs no replay.
-    let open = |path: &Option<PathBuf>| path.as_deref().map(|path| Output::open(path, options)).transpose();
-    let (jobs_out, plot) = (open(&options.jobs_out)?, open(&options.plot)?);
+    let open = |path| Output::open(path, options);
+    let (jobs_out, plot) =
+        (options.jobs_out.as_deref().map(open).transpose()?, options.plot.as_deref().map(open).transpose()?);
 
-    let setups: Vec<Setup> = policies.iter().map(|policy| Setup { nodes: &nodes, policy, serve: options.serve }).collect();
+    let setups: Vec<Setup> =
+        policies.iter().map(|policy| Setup { nodes: &nodes, policy, serve: options.serve }).collect();
     let replays = play(&trace, &names, &setups)?;
     let named: Vec<(&str, &Replay)> = names.iter().map(String::as_str).zip(&replays).collect();
     jobs_out.map(|output| output.write(&jobs_sheet(&trace, &replays[0]))).transpose()?;
@@ -72,7 +74,10 @@ fn play<'a>(trace: &'a Trace, names: &[String], setups: &[Setup]) -> Result<Vec<
                     .map_err(|problem| anyhow!("under the policy {name}, {problem}"))
             }));
         }
-        threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
     })
 }
 
@@ -103,6 +108,8 @@ impl<'a> Output<'a> {
         let Self(path, mut file) = self;
         // A pipe cannot be emptied, and need not be.
         let emptied = if path.is_file() { file.set_len(0) } else { Ok(()) };
-        emptied.and_then(|()| file.write_all(text.as_bytes())).with_context(|| format!("cannot write {}", path.display()))
+        emptied
+            .and_then(|()| file.write_all(text.as_bytes()))
+            .with_context(|| format!("cannot write {}", path.display()))
     }
 }

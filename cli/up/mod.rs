@@ -3,7 +3,6 @@
 mod folder;
 mod nats;
 mod service;
-mod simulation;
 
 use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
@@ -19,7 +18,6 @@ use neap_common::ids::NodeName;
 use neap_common::text::counted;
 use neap_common::text_file;
 use service::Service;
-pub use simulation::Simulation;
 
 use crate::args::UpOptions;
 use crate::client::Client;
@@ -45,7 +43,7 @@ pub async fn run(options: UpOptions) -> Result<()> {
     let policy = options.policy.as_deref().map(policy::read_checked).transpose()?;
     let backup = options.restore.as_deref().map(backup::read).transpose()?;
     let nats_server = crate::nats_server::find()?;
-    let nodes = simulation::agent_configs(&options.simulate)?;
+    let nodes = crate::simulation::agent_configs(&options.simulate)?;
     let folder = Folder::claim(&options.dir.clone().map_or_else(default_up_folder, Ok)?)?;
     let (has_journal, shown) = (folder.path().join("jetstream").exists(), folder.path().display());
     ensure!(backup.is_none() || !has_journal, "{shown} already has a cluster; give --restore a new --dir");

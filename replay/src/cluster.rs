@@ -22,7 +22,9 @@ pub fn replay<'a>(jobs: &'a [TraceJob], setup: &Setup, mut progress: impl FnMut(
     let origin = cluster.origin;
     let mut arrivals = jobs.iter().map(|job| (origin + Duration::from_secs(job.submit - first), job)).peekable();
     // A timer alone starts nothing once no training is left to end.
-    while let Some(next) = [arrivals.peek().map(|each| each.0), cluster.ends.first().map(|each| each.0)].into_iter().flatten().min() {
+    while let Some(next) =
+        [arrivals.peek().map(|each| each.0), cluster.ends.first().map(|each| each.0)].into_iter().flatten().min()
+    {
         let now = cluster.scheduler.next_wake().map_or(next, |wake| wake.min(next));
         cluster.scheduler.advance(now);
         cluster.end_finished_jobs();
@@ -80,7 +82,10 @@ impl<'a, 'h> Cluster<'a, 'h> {
         }
         cluster.scheduler.advance(cluster.origin);
         if let Some(serving) = serving {
-            cluster.scheduler.submit(SERVING_USER, serving).map_err(|refusal| format!("--serve is refused: {refusal}"))?;
+            cluster
+                .scheduler
+                .submit(SERVING_USER, serving)
+                .map_err(|refusal| format!("--serve is refused: {refusal}"))?;
         }
         cluster.settle();
         Ok(cluster)
@@ -100,7 +105,8 @@ impl<'a, 'h> Cluster<'a, 'h> {
         self.unfinished.extend(accepted.as_ref().map(|&id| (id, self.played.len())));
         let bank = association.map(|each| each.bank.to_string()).unwrap_or_default();
         // The scheduler's advice is for someone with a live cluster.
-        let problem = accepted.err().map(|problem| problem.rsplit_once("; ").map_or(&*problem, |parts| parts.0).to_owned());
+        let problem =
+            accepted.err().map(|problem| problem.rsplit_once("; ").map_or(&*problem, |parts| parts.0).to_owned());
         self.played.push(Played { job, bank, nodes, gpus, submit, run: Err(problem.unwrap_or_default()) });
     }
 
@@ -148,7 +154,11 @@ impl<'a, 'h> Cluster<'a, 'h> {
             let start = self.scheduler.state().now();
             let end = start + Duration::from_secs(self.played[index].job.duration);
             self.ends.insert((end, job));
-            self.running.entry(job).or_insert(Attempt { start, end, tasks: Vec::new() }).tasks.push((node.clone(), task));
+            self.running
+                .entry(job)
+                .or_insert(Attempt { start, end, tasks: Vec::new() })
+                .tasks
+                .push((node.clone(), task));
         }
         (task, TaskStatus::Running)
     }
@@ -164,7 +174,8 @@ impl<'a, 'h> Cluster<'a, 'h> {
 
     fn into_replay(mut self) -> Replay<'a> {
         for (&job, &index) in &self.unfinished {
-            let reasons: Vec<String> = self.scheduler.explain(job).reasons.into_iter().map(|each| each.message).collect();
+            let reasons: Vec<String> =
+                self.scheduler.explain(job).reasons.into_iter().map(|each| each.message).collect();
             self.played[index].run = Err(format!("it never started: {}", reasons.join("; ")));
         }
         let mut usage = UsageFigures::default();

@@ -28,7 +28,9 @@ pub fn plot(replays: &[(&str, &Replay)]) -> String {
     let longest_queue = queues.iter().flatten().copied().fold(1.0, f64::max).ceil();
     let (width, height) = (LEFT + WIDTH + 30.0, 40.0 + PANEL * replays.len() as f64);
     let mut svg = vec![
-        format!(r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="13">"#),
+        format!(
+            r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="13">"#
+        ),
         "<title>GPUs in use and jobs waiting, in a replay on simulated nodes</title>".to_owned(),
         r#"<rect width="100%" height="100%" fill="white"/>"#.to_owned(),
     ];
@@ -79,7 +81,8 @@ impl Chart {
 
     fn axis(&self) -> String {
         let Self { top, height, most } = *self;
-        let frame = format!(r#"<rect x="{LEFT}" y="{top}" width="{WIDTH}" height="{height}" fill="none" stroke="gray"/>"#);
+        let frame =
+            format!(r#"<rect x="{LEFT}" y="{top}" width="{WIDTH}" height="{height}" fill="none" stroke="gray"/>"#);
         let label = |value: f64| text(LEFT - 6.0, self.y(value).round() + 4.0, "end", &value.to_string());
         frame + &[0.0, (most / 2.0).floor(), most].map(label).concat()
     }

@@ -55,7 +55,8 @@ pub struct Unplayed {
 
 impl Waits {
     fn of<'a>(jobs: impl IntoIterator<Item = &'a Played<'a>>) -> Self {
-        let mut waits: Vec<u64> = jobs.into_iter().filter_map(|job| Some(job.run.as_ref().ok()?.start - job.submit)).collect();
+        let mut waits: Vec<u64> =
+            jobs.into_iter().filter_map(|job| Some(job.run.as_ref().ok()?.start - job.submit)).collect();
         waits.sort_unstable();
         let Some(&max_wait) = waits.last() else { return Self::default() };
         Self {
@@ -71,7 +72,8 @@ impl Replay<'_> {
     pub fn report(&self, policy: &str, left_out: &[LeftOut]) -> Report {
         let multi_node = Waits::of(self.jobs.iter().filter(|job| job.nodes > 1));
         let allocation = |tiers: &[usize]| {
-            let mean = self.mean(0.0, self.last_submission() as f64, |at| tiers.iter().map(|&tier| at.gpus[tier]).sum());
+            let mean =
+                self.mean(0.0, self.last_submission() as f64, |at| tiers.iter().map(|&tier| at.gpus[tier]).sum());
             Some(rounded(mean / self.gpus as f64, 4)).filter(|part| part.is_finite())
         };
         let was_cut_short = |job: &&Played| job.run.as_ref().is_ok_and(|run| run.end - run.start < job.job.duration);
@@ -79,7 +81,7 @@ impl Replay<'_> {
         let not_run = left_out.iter().map(|job| (&job.id, &job.reason)).chain(refused);
         Report {
             policy: policy.to_owned(),
-simulated: true,
+            simulated: true,
             waits: Waits::of(&self.jobs),
             multi_node_mean_wait: (multi_node.jobs > 0).then_some(multi_node.mean_wait),
             allocation: allocation(&Tier::ALL.map(|tier| tier as usize)),

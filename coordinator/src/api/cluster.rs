@@ -4,7 +4,9 @@ use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use bytes::Bytes;
-use neap_common::api::{AssociationView, GatewayView, LimitsChange, LimitsView, NodeView, ShareView, Status, UsageRecord};
+use neap_common::api::{
+    AssociationView, GatewayView, LimitsChange, LimitsView, NodeView, ShareView, Status, UsageRecord,
+};
 use neap_common::units::Time;
 use neap_scheduler::{Act, NodeId, Refusal, Scheduler};
 use serde::Deserialize;
@@ -59,7 +61,8 @@ pub async fn drain(
 }
 
 fn instant(key: &str, text: Option<String>) -> Result<Option<Time>, ApiError> {
-    let invalid = || ApiError::invalid(format!("`{key}` is not a time; write it like 2026-03-01 or 2026-03-01T08:00:00Z"));
+    let invalid =
+        || ApiError::invalid(format!("`{key}` is not a time; write it like 2026-03-01 or 2026-03-01T08:00:00Z"));
     let read = |text: String| Time::from_rfc3339(&text).or_else(|| Time::from_rfc3339(&format!("{text}T00:00:00Z")));
     text.map(|text| read(text).ok_or_else(invalid)).transpose()
 }

@@ -138,6 +138,8 @@ impl<'a> Sheet<'a> {
     pub fn read<T>(&self, mut read: impl FnMut(&Row) -> Result<T, String>) -> Result<Vec<T>, Vec<Problem>> {
         self.check_header().map_err(|problem| vec![problem])?;
         let rows = self.records.iter().filter(|record| !self.repeats_the_top(record));
+        // A spare empty cell on only some rows may come from a stray delimiter that shifted the others.
+        let are_padded = rows.clone().all(|record| record.cells.len() > self.headings.len());
         all_or_problems(rows.map(|record| {
             self.row(record, are_padded).and_then(|row| read(&row)).map_err(|message| problem(record.line, message))
         }))
