@@ -20,7 +20,7 @@ pub struct UsageOptions {
     /// The first day: 2026-03-01, or 30d for so long ago [default: the start of the records]
     #[arg(long, value_name = "DAY", value_parser = parse_day)]
     pub since: Option<Date>,
-    /// The first day to leave out
+    /// The last day [default: today]
     #[arg(long, value_name = "DAY", value_parser = parse_day)]
     pub until: Option<Date>,
     /// Only this user

@@ -9,8 +9,7 @@ use neap_common::units::parse_duration;
 pub fn parse_day(text: &str) -> Result<Date, String> {
     let text = text.trim();
     let ago = || Some(Timestamp::now().checked_sub(with_unit(text)?).ok()?.to_zoned(TimeZone::UTC).date());
-    let day = Date::strptime("%Y-%m-%d", text).or_else(|_| Date::strptime("%Y-%m-%d", format!("{text}-01")));
-    let day = day.ok().or_else(ago).filter(|day| day.year() >= 1970);
+    let day = Date::strptime("%Y-%m-%d", text).ok().or_else(ago).filter(|day| day.year() >= 1970);
     day.ok_or_else(|| "write a day since 1970, like 2026-03-01, or how long ago it was, like 30d".to_owned())
 }
 
@@ -67,8 +66,8 @@ mod tests {
     }
 
     #[test]
-    fn a_day_is_a_date_or_a_month() {
-        assert_eq!(["2026-03-04", "2026-03"].map(|text| parse_day(text).unwrap().day()), [4, 1]);
+    fn a_day_is_a_whole_date() {
+        assert_eq!(parse_day("2026-03-04"), Ok(jiff::civil::date(2026, 3, 4)));
         assert!(parse_day("2026-02-30").is_err() && parse_day("30").is_err() && parse_day("26-03-04").is_err());
     }
 }

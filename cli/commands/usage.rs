@@ -49,7 +49,7 @@ const FIGURES: [(&str, &str); 10] = [
 
 pub async fn report(context: &Context, options: &UsageOptions) -> Result<()> {
     if let Some((since, until)) = options.since.zip(options.until) {
-        ensure!(since < until, "--until {until} is the first day to leave out, so it must come after --since {since}");
+        ensure!(since <= until, "--until {until} is before --since {since}; swap them");
     }
     let banks = banks_below(context, options.bank.as_deref()).await?;
     let is_wanted = |user: &String, bank: &String| {
@@ -153,10 +153,9 @@ fn cells(Row { key, figures, mean_wait_seconds }: &Row, is_csv: bool) -> Vec<Str
     [&key.period, &key.user, &key.bank].into_iter().flatten().cloned().chain(figures).collect()
 }
 
-/// Times in RFC 3339 sort as text, and after their own day's date.
 fn is_within(time: &str, options: &UsageOptions) -> bool {
-    options.since.is_none_or(|day| *time >= *day.to_string())
-        && options.until.is_none_or(|day| *time < *day.to_string())
+    let day: Option<Date> = time.get(..10).and_then(|day| day.parse().ok());
+    options.since <= day && options.until.is_none_or(|until| day <= Some(until))
 }
 
 fn print_trace(jobs: &[JobView]) -> Result<()> {

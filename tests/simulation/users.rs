@@ -18,7 +18,8 @@ pub const MAX_GPUS: usize = 5;
 
 pub async fn set_policy(world: &World) {
     let text = format!(
-        "[scheduling]\ngrow_delay = '1s'\nnode_lost_after = '12s'\n\
+        "[scheduling]\ngrow_delay = '1s'\nnode_lost_after = '12s'\nreserve_after = '3s'\n\
+         [priority]\noverdue_after = '30s'\n[[queue]]\nname = 'urgent'\npriority = 2\n\
          [defaults]\nmax_running_jobs = {MAX_RUNNING_JOBS}\nmax_gpus = {MAX_GPUS}\n"
     );
     let policy = Policy::parse(&text).unwrap();
@@ -83,7 +84,9 @@ async fn submit(world: &World, name: String) {
         }
     } else {
         let nodes = Some(1 + u32::from(world.chance(0.2)));
-        Submission { nodes, preemptible: world.chance(0.25), requeue: world.chance(0.4), ..common }
+        let (time, queue) =
+            (world.chance(0.2).then(|| "1h".to_owned()), world.chance(0.2).then(|| "urgent".to_owned()));
+        Submission { nodes, time, queue, preemptible: world.chance(0.25), requeue: world.chance(0.4), ..common }
     };
     let key = name.clone();
     let submit = move |scheduler: &mut Scheduler| {

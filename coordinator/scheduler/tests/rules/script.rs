@@ -13,10 +13,10 @@ use neap_common::api::{JobKind, JobState, RangeRequest, Submission};
 use neap_common::hardware::GpuCondition;
 use neap_common::ids::{JobId, NodeName};
 use neap_common::job::ExitCause;
-use neap_common::policy::Policy;
 use neap_common::units::{Time, parse_duration, parse_size};
 use neap_scheduler::Refusal;
 
+use crate::script_policy::Tables;
 use crate::world::{World, exit};
 
 macro_rules! scripts {
@@ -28,7 +28,24 @@ macro_rules! scripts {
     )*};
 }
 
-scripts!(admission, limits, quotas, placement, preemption, elastic, lifecycle, faults, gpus, serving, updates);
+scripts!(
+    admission,
+    limits,
+    quotas,
+    placement,
+    preemption,
+    elastic,
+    lifecycle,
+    faults,
+    gpus,
+    serving,
+    updates,
+    priority,
+    queues,
+    reservations,
+    protections,
+    usage
+);
 
 fn play(file: &str, script: &str) {
     let (mut player, mut failures) = (Player::default(), Vec::new());
@@ -60,13 +77,12 @@ pub struct Player {
     pub world: World,
     pub jobs: BTreeMap<String, JobId>,
     lingering: BTreeSet<JobId>,
-    /// The policy's tables, by what names them.
-    tables: BTreeMap<String, (usize, BTreeMap<String, String>)>,
+    pub tables: Tables,
     shown: BTreeMap<JobId, String>,
 }
 
 /// `KEY=VALUE` words. A word alone is `true`.
-pub struct Options<'a>(BTreeMap<&'a str, &'a str>);
+pub struct Options<'a>(pub BTreeMap<&'a str, &'a str>);
 
 impl Options<'_> {
     pub fn take(&mut self, key: &str) -> Option<String> {
@@ -75,6 +91,30 @@ impl Options<'_> {
 
     pub fn number(&mut self, key: &str) -> Option<u32> {
         self.take(key).map(|text| text.parse().unwrap())
+    }
+
+    pub fn submission(&mut self, verb: &str, name: &str) -> Submission {
+        Submission {
+            kind: if verb == "serve" { JobKind::Inference } else { JobKind::Training },
+            name: Some(name.to_owned()),
+            bank: self.take("bank"),
+            gpus: self.number("gpus"),
+            cores: self.number("cores"),
+            memory_bytes: self.take("memory").map(|size| parse_size(&size).unwrap()),
+            gpu_model: self.take("model"),
+            queue: self.take("queue"),
+            constraint: self.take("constraint"),
+            nice: self.number("nice").unwrap_or(0),
+            grace: self.take("grace"),
+            nodes: self.number("nodes"),
+            time: self.take("time"),
+            preemptible: self.take("preemptible").is_some(),
+            requeue: self.take("requeue").is_some(),
+            range: self.range(),
+            serving: self.serving(),
+            command: vec!["work".into()],
+            ..Submission::default()
+        }
     }
 
     pub fn range(&mut self) -> RangeRequest {
@@ -91,24 +131,18 @@ impl Player {
     fn step(&mut self, command: &str) -> String {
         let words: Vec<&str> = command.split_whitespace().collect();
         let (verb, subject) = (words[0], words[1]);
-        let pairs = words[if verb == "set" { 1 } else { 2 }..]
+        let pairs = words[if ["set", "weights"].contains(&verb) { 1 } else { 2 }..]
             .iter()
             .map(|word| word.split_once('=').unwrap_or((word, "true")));
         let mut options = Options(pairs.collect());
-        if verb == "why" {
-            let reasons = self.world.scheduler.explain(self.jobs[subject]).reasons;
-            return reasons.into_iter().map(|reason| reason.message).collect::<Vec<_>>().join(" | ");
+        if let Some(answer) = self.ask(verb, subject, &mut options) {
+            return answer;
         }
         if let Some(answer) = self.ask_of_serving(verb, subject) {
             return answer;
         }
         if verb == "gpus" {
             return self.gpus_of(subject);
-        }
-        if verb == "node" {
-            let mut views = self.world.scheduler.state().node_views().into_iter();
-            let Some(node) = views.find(|node| node.name.as_str() == subject) else { return "removed".to_owned() };
-            return node.drain_reason.map_or(node.state.to_string(), |reason| format!("{}: {reason}", node.state));
         }
         if let Err(refusal) = self.act(verb, subject, &mut options) {
             assert_eq!(self.world.commit(), [], "a refusal changed something");
@@ -132,6 +166,11 @@ impl Player {
             "resume" => self.world.scheduler.resume(job())?,
             "scale" => self.world.scheduler.scale(job(), options.range())?,
             "drain" | "undrain" => _ = self.world.scheduler.set_drained(subject, verb == "drain")?,
+            "drain-in" => {
+                let at = self.world.scheduler.state().moment().wall
+                    + parse_duration(&options.take("time").unwrap()).unwrap();
+                self.world.scheduler.plan_drain(subject, at)?;
+            }
             "remove" => {
                 let is_silent = self.node(subject).is_silent;
                 self.world.scheduler.remove_node(subject, is_silent, options.take("force").is_some())?
@@ -150,15 +189,20 @@ impl Player {
             "wait" => self.world.pass_time(parse_duration(subject).unwrap()),
             "exit" => self.end_tasks(job(), options),
             "gone" => _ = self.lingering.remove(&job()),
-            "set" | "defaults" | "bank" | "limits" => self.edit_policy(verb, subject, options),
+            "set" | "weights" | "defaults" | "bank" | "queue" | "limits" => {
+                self.world.scheduler.set_policy(self.tables.edit(verb, subject, options))
+            }
+            "restart-coordinator" => self.world.restart(subject == "snapshot"),
             "nodes" => {
                 let model = options.take("model").unwrap_or("H100".to_owned());
                 let models: Vec<&str> =
                     model.split(',').cycle().take(options.number("gpus").unwrap_or(0) as usize).collect();
                 let (cores, memory) =
                     (options.number("cores").unwrap_or(64), options.take("memory").unwrap_or("512G".into()));
+                let labels: Vec<String> = options.take("label").into_iter().collect();
                 for _ in 0..subject.parse().unwrap() {
-                    self.world.add_node(&models, cores, parse_size(&memory).unwrap());
+                    let name = self.world.add_node(&models, cores, parse_size(&memory).unwrap());
+                    self.node(name.as_str()).hardware.labels = labels.clone();
                 }
             }
             "silence" | "hear" => self.node(subject).is_silent = verb == "silence",
@@ -178,24 +222,7 @@ impl Player {
     }
 
     fn submit(&mut self, verb: &str, name: &str, options: &mut Options) -> Result<(), Refusal> {
-        let submission = Submission {
-            kind: if verb == "serve" { JobKind::Inference } else { JobKind::Training },
-            name: Some(name.to_owned()),
-            bank: options.take("bank"),
-            gpus: options.number("gpus"),
-            cores: options.number("cores"),
-            memory_bytes: options.take("memory").map(|size| parse_size(&size).unwrap()),
-            gpu_model: options.take("model"),
-            grace: options.take("grace"),
-            nodes: options.number("nodes"),
-            time: options.take("time"),
-            preemptible: options.take("preemptible").is_some(),
-            requeue: options.take("requeue").is_some(),
-            range: options.range(),
-            serving: options.serving(),
-            command: vec!["work".into()],
-            ..Submission::default()
-        };
+        let submission = options.submission(verb, name);
         let job = self.world.scheduler.submit(&options.take("user").unwrap_or("ada".to_owned()), submission)?;
         self.jobs.insert(name.to_owned(), job);
         self.lingering.extend(options.take("lingers").map(|_| job));
@@ -221,30 +248,6 @@ impl Player {
             tasks.filter(|(_, each)| each.job == job).map(|(name, each)| (name, each.task)).take(most).collect();
         assert!(!tasks.is_empty(), "job {job} has no task to end");
         tasks.into_iter().for_each(|(name, task)| self.node(name.as_str()).end(task, exit(cause, code)));
-    }
-
-    fn edit_policy(&mut self, verb: &str, subject: &str, options: &mut Options) {
-        let (user, bank) = subject.split_once('@').unwrap_or((subject, "default"));
-        let head = match verb {
-            "set" => "[scheduling]".to_owned(),
-            "defaults" => "[defaults]".to_owned(),
-            "bank" => format!("[[bank]]\nname = {subject:?}"),
-            _ => format!("[[association]]\nuser = {user:?}\nbank = {bank:?}"),
-        };
-        let position = self.tables.len();
-        let (_, table) = self.tables.entry(head).or_insert((position, BTreeMap::new()));
-        for (key, value) in std::mem::take(&mut options.0) {
-            table.insert(
-                key.to_owned(),
-                if value.parse::<u32>().is_ok() { value.to_owned() } else { format!("{value:?}") },
-            );
-        }
-        let in_order: BTreeMap<_, _> =
-            self.tables.iter().map(|(head, (position, table))| (position, (head, table))).collect();
-        let lines = in_order.into_values().flat_map(|(head, table)| {
-            std::iter::once(head.clone()).chain(table.iter().map(|(key, value)| format!("{key} = {value}")))
-        });
-        self.world.scheduler.set_policy(Policy::parse(&lines.collect::<Vec<_>>().join("\n")).unwrap());
     }
 
     fn changes(&mut self) -> String {

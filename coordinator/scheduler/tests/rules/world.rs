@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use neap_common::codec;
 use neap_common::hardware::{Gpu, Hardware};
 use neap_common::ids::{JobId, NodeName, TaskId};
 use neap_common::job::{Exit, ExitCause};
@@ -16,6 +17,7 @@ pub struct World {
     pub scheduler: Scheduler,
     pub nodes: BTreeMap<NodeName, Node>,
     pub now: Time,
+    journal: Vec<(Time, Vec<Event>)>,
     /// Every task that a node has started or been told to stop.
     pub starts: Vec<JobId>,
     pub stops: Vec<JobId>,
@@ -77,7 +79,21 @@ impl World {
         if self.scheduler.is_round_due() {
             self.scheduler.round();
         }
-        self.scheduler.take_changes().events
+        let events = self.scheduler.take_changes().events;
+        self.journal.push((self.now, events.clone()));
+        events
+    }
+
+    /// The scheduler is replaced by one that knows only what was stored.
+    pub fn restart(&mut self, from_snapshot: bool) {
+        if from_snapshot {
+            let stored = codec::encode(&self.scheduler.state().snapshot());
+            self.scheduler = Scheduler::from_snapshot(codec::decode(&stored).unwrap());
+        } else {
+            self.scheduler = Scheduler::default();
+            self.journal.iter().for_each(|(at, events)| self.scheduler.replay(*at, events));
+        }
+        self.scheduler.advance(self.now);
     }
 
     /// The node gets its commands. A task that is told to stop runs on until the test ends it.

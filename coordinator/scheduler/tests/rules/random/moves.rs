@@ -24,6 +24,10 @@ fn one_in(random: &mut Rng, chances: u32) -> bool {
 /// Some time passes, and then one or two inputs share a round, as they do in a busy coordinator.
 pub fn make_batch(world: &mut World, random: &mut Rng) {
     world.pass_time(Duration::from_millis(pick(random, &[0, 0, 0, 0, 1, 1, 100, 100, 1000, 3000])));
+    // Past a tick, when forecasts move on.
+    if one_in(random, 40) {
+        world.pass_time(Duration::from_secs(200));
+    }
     for _ in 0..random.usize(1..=2) {
         make_one(world, random);
     }
@@ -51,6 +55,7 @@ pub fn add_node(world: &mut World, random: &mut Rng) {
     for gpu in gpus.into_iter().flatten() {
         gpu.distances = (0..models.len() as u32).map(|other| u8::from(other % group != gpu.index % group)).collect();
     }
+    world.nodes.get_mut(&name).unwrap().hardware.labels.extend(random.bool().then(|| "ib".to_owned()));
     world.report(&name);
 }
 
@@ -61,17 +66,33 @@ pub fn set_policy(world: &mut World, random: &mut Rng) {
         ("surplus_share", ["even", "proportional"]),
         ("surplus_while_waiting", ["freeze", "lend"]),
         ("grow_delay", ["0s", "5s"]),
+        ("reserve_after", ["2s", pick(random, &["0s", "20s", "1h"])]),
+        ("min_run_time", ["0s", pick(random, &["0s", "4s"])]),
     ] {
         writeln!(text, "{key} = {:?}", pick(random, &choices)).unwrap();
+    }
+    writeln!(text, "cores_kept_per_gpu = {}", u8::from(one_in(random, 4))).unwrap();
+    writeln!(text, "[priority]\noverdue_after = {:?}\nhalf_life = '1m'", pick(random, &["0s", "15s", "2d"])).unwrap();
+    writeln!(text, "[[queue]]\nname = 'fast'\npriority = {}", random.u32(..3)).unwrap();
+    for line in ["labels = ['ib']", "max_gpus = 4", "max_running_jobs = 1", "max_nodes = 2"] {
+        if one_in(random, 4) {
+            writeln!(text, "{line}").unwrap();
+        }
     }
     for (bank, parent) in [("top", "root"), ("left", "top"), ("right", pick(random, &["top", "root"]))] {
         writeln!(text, "[[bank]]\nname = {bank:?}\nparent = {parent:?}").unwrap();
         if one_in(random, 3) {
             writeln!(text, "gpu_quota = {}", random.u32(..16)).unwrap();
         }
+        if one_in(random, 10) {
+            writeln!(text, "gpu_quota_by_model.h100 = {}", random.u32(..8)).unwrap();
+        }
     }
     for (user, bank) in USERS.into_iter().flat_map(|user| [(user, "left"), (user, "right")]) {
         writeln!(text, "[[association]]\nuser = {user:?}\nbank = {bank:?}").unwrap();
+        if one_in(random, 8) {
+            writeln!(text, "max_gpus_by_model.h100 = {}", random.u32(..6)).unwrap();
+        }
         for (limit, most) in Limit::ALL.into_iter().zip([20, 5, 5, 24, 12]) {
             if one_in(random, 3) {
                 writeln!(text, "{} = {}", limit.key(), random.u32(..=most)).unwrap();
@@ -128,6 +149,9 @@ fn submit(world: &mut World, random: &mut Rng) {
         cores: one_in(random, 3).then(|| random.u32(1..=6)),
         memory_bytes: one_in(random, 4).then(|| random.u64(1..=16)),
         gpu_model: (gpus > 0 && one_in(random, 6)).then(|| pick(random, &["a100", "H1"]).to_owned()),
+        queue: one_in(random, 5).then(|| "fast".to_owned()),
+        constraint: one_in(random, 10).then(|| "ib".to_owned()),
+        nice: pick(random, &[0, 0, 0, 500]),
         command: vec!["work".into()],
         ..Submission::default()
     };
@@ -140,7 +164,7 @@ fn submit(world: &mut World, random: &mut Rng) {
             ..common
         }
     } else {
-        let time = one_in(random, 5).then(|| "10s".to_owned());
+        let time = one_in(random, 3).then(|| pick(random, &["3s", "10s", "1h"]).to_owned());
         Submission {
             nodes: Some(pick(random, &[1, 1, 1, 2, 3])),
             preemptible: random.bool(),
@@ -194,7 +218,8 @@ fn end_task(world: &mut World, random: &mut Rng) {
 fn disturb_node(world: &mut World, random: &mut Rng) {
     let (name, node) = random.choice(&mut world.nodes).unwrap();
     let (name, is_trouble) = (name.clone(), one_in(random, 2));
-    match random.u32(..9) {
+    match random.u32(..10) {
+        9 => _ = world.scheduler.plan_drain(name.as_str(), world.now + Duration::from_secs(pick(random, &[5, 45]))),
         0 => node.is_silent = is_trouble,
         3 => _ = world.scheduler.remove_node(name.as_str(), false, false),
         8 => {

@@ -1,0 +1,79 @@
+//! The lines of a script that ask, and change nothing.
+
+use neap_common::api::{Effect, UsageFigures};
+use neap_common::units::{Time, format_duration};
+
+use crate::script::{Options, Player};
+
+impl Player {
+    pub fn ask(&self, verb: &str, subject: &str, options: &mut Options) -> Option<String> {
+        let scheduler = &self.world.scheduler;
+        let (state, why) = (scheduler.state(), || scheduler.explain(self.jobs[subject]));
+        let parts: Vec<String> = match verb {
+            "why" => why().reasons.into_iter().map(|reason| reason.message).collect(),
+            "remedy" => why().reasons.into_iter().filter_map(|reason| reason.remedy).collect(),
+            "place" => {
+                let standing = why().standing.unwrap();
+                vec![format!("{} of {} with {:.0}", standing.place, standing.of, standing.priority)]
+            }
+            "due" => {
+                let wait =
+                    |start: String| format_duration(Time::from_rfc3339(&start).unwrap().since(state.moment().wall));
+                vec![why().expected_start.map_or("unknown".to_owned(), wait)]
+            }
+            "node" => match state.node_views().into_iter().find(|node| node.name.as_str() == subject) {
+                Some(node) => {
+                    vec![node.drain_reason.map_or(node.state.to_string(), |why| format!("{}: {why}", node.state))]
+                }
+                None => vec!["removed".to_owned()],
+            },
+            "share" => {
+                let own = state.shares_view().into_iter().filter(|each| each.user.as_deref() == Some(subject));
+                own.map(|each| format!("{:.2} after {:.2} hours", each.fair_share.unwrap(), each.usage_hours)).collect()
+            }
+            "used" => {
+                let records = state.usage_records(None, None).unwrap().into_iter().filter(|each| each.user == subject);
+                records.map(|each| format!("{}: {}", each.date, describe_usage(&each.figures))).collect()
+            }
+            "try" => match scheduler.clone().try_submission("ada", options.submission(subject, "tried")) {
+                Ok(tried) => {
+                    let own = format!(
+                        "{} {:?}",
+                        tried.job.state,
+                        tried.nodes.iter().map(|node| node.as_str()).collect::<Vec<_>>()
+                    );
+                    [own].into_iter().chain(tried.effects.iter().map(describe_effect)).collect()
+                }
+                Err(refusal) => vec![format!("refused: {refusal}")],
+            },
+            "try-limits" => {
+                let policy = self.tables.clone().edit("limits", subject, options);
+                scheduler.clone().try_policy(policy).iter().map(describe_effect).collect()
+            }
+            _ => return None,
+        };
+        Some(parts.join(" | "))
+    }
+}
+
+fn describe_effect(effect: &Effect) -> String {
+    let replicas = effect.replicas.map(|(before, after)| format!(" {before} to {after}"));
+    format!("{} {}{}", effect.name, effect.to, replicas.unwrap_or_default())
+}
+
+/// The figures that are not zero.
+fn describe_usage(used: &UsageFigures) -> String {
+    let figures = [
+        ("guaranteed", used.guaranteed_gpu_hours),
+        ("preemptible", used.preemptible_gpu_hours),
+        ("surplus", used.surplus_gpu_hours),
+        ("cores", used.core_hours),
+        ("started", used.jobs_started as f64),
+        ("waited", used.total_wait_seconds),
+        ("preempted", used.preemptions as f64),
+        ("lost", used.lost_gpu_hours),
+        ("squeezed", used.replicas_preempted as f64),
+    ];
+    let shown = figures.iter().filter(|(_, figure)| *figure > 0.0);
+    shown.map(|(name, figure)| format!("{name}={figure}")).collect::<Vec<_>>().join(" ")
+}
