@@ -43,6 +43,8 @@ pub struct Scheduler {
     /// Applied, but not yet taken for the journal.
     events: Vec<Event>,
     heads: round::Heads,
+    /// By tier, when a pass last found nothing to place, if nothing has happened since that could change that.
+    dead_ends: [Option<Time>; 4],
     reviews: round::Reviews,
     fair_shares: priority::FairShares,
     /// Inference jobs with a replacement under way, or waiting for room. Derived, as `heads` is.
@@ -100,7 +102,7 @@ impl Scheduler {
         self.state.now = self.state.now.max(now);
     }
 
-    /// The wall clock gives only the times that are shown, so it may jump either way.
+    /// The wall clock dates usage and planned drains, and runs no timer, so it may jump either way.
     pub fn read_wall_clock(&mut self, wall: Time) {
         if wall.0.abs_diff(self.state.moment().wall.0) > CLOCK_TOLERANCE_MS {
             self.emit(Event::ClockSet { offset: wall.0.wrapping_sub(self.state.now.0).cast_signed() });
@@ -110,6 +112,7 @@ impl Scheduler {
     /// Applies events from the journal.
     pub fn replay(&mut self, at: Time, events: &[Event]) {
         self.advance(at);
+        self.dead_ends = Default::default();
         for event in events {
             self.state.apply(event);
         }
@@ -136,6 +139,9 @@ impl Scheduler {
 
     fn emit(&mut self, event: impl Into<Event>) {
         let event = event.into();
+        if !matches!(event, Event::Started { .. } | Event::Running { .. } | Event::Retired { .. }) {
+            self.dead_ends = Default::default();
+        }
         self.state.apply(&event);
         self.events.push(event);
     }

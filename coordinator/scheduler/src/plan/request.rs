@@ -105,7 +105,7 @@ impl State {
         let mut others = self.reservations.iter().filter(|&(&holder, _)| is_new && holder != job.id);
         let reserved = others.find_map(|(&holder, reservation)| {
             let (tasks, theirs) = (*reservation.seats.get(&id)?, &self.jobs[&holder].spec.shape);
-            if self.stay(request, holder).is_some_and(|stay| stay.is_zero() || self.now + stay <= reservation.start) {
+            if self.may_backfill(request, holder) {
                 return None;
             }
             let gpus = node.suiting(theirs, takeable()).gpus.slots().take(tasks as usize * theirs.gpus as usize);
@@ -114,6 +114,16 @@ impl State {
             Some((Fence::Reservation(holder), node.capacity(&demand.shape, beside)))
         });
         [young, kept, drain, reserved].into_iter().flatten()
+    }
+
+    /// Whether nothing of the job's own opens or closes a node to it, so that its demand alone decides its room.
+    pub(crate) fn meets_every_fence(&self, request: &Request) -> bool {
+        let binds = |&holder: &JobId| holder != request.job.id && !self.may_backfill(request, holder);
+        self.planned_drains.is_empty() && request.demand.shape.barred_models.is_empty() && self.reservations.keys().all(binds)
+    }
+
+    fn may_backfill(&self, request: &Request, holder: JobId) -> bool {
+        self.stay(request, holder).is_some_and(|stay| stay.is_zero() || self.now + stay <= self.reservations[&holder].start)
     }
 
     /// The longest that the request would keep its room from a job that holds a reservation.

@@ -16,7 +16,7 @@ use crate::Scheduler;
 use crate::state::{Job, Place, State};
 
 /// Fair shares are kept this long for each association, so that the cost of a choice does not grow with their number.
-const KEPT_FOR_EACH: Duration = Duration::from_millis(100);
+const KEPT_FOR_EACH: Duration = Duration::from_secs(1);
 const LONGEST_KEPT: Duration = Duration::from_secs(300);
 /// Starting and stopping take about this long, so no job counts as shorter.
 const SHORTEST_RUN: Duration = Duration::from_secs(10);

@@ -27,7 +27,11 @@ impl Heads {
         self.by_demand.get(&job.demand()).is_some_and(|places| places.contains(&job.place()))
     }
 
-    pub fn set(&mut self, association: &Association, heads: Vec<(Demand, Place)>) {
+    /// Returns whether they are new.
+    pub fn set(&mut self, association: &Association, heads: Vec<(Demand, Place)>) -> bool {
+        if self.by_association.get(association).map_or(&[][..], Vec::as_slice) == heads {
+            return false;
+        }
         for (demand, place) in self.by_association.remove(association).unwrap_or_default() {
             let places = self.by_demand.get_mut(&demand).expect("the two maps agree");
             places.remove(&place);
@@ -39,6 +43,7 @@ impl Heads {
             self.by_demand.entry(demand.clone()).or_default().insert(*place);
         }
         self.by_association.extend((!heads.is_empty()).then(|| (association.clone(), heads)));
+true
     }
 }
 
@@ -50,8 +55,13 @@ impl Scheduler {
         for (demand, places) in self.heads.by_demand().filter(|(demand, _)| demand.tier == tier) {
             let may_swap = plan::may_swap(state, demand);
             if may_swap || state.has_room(demand, reach) {
-                let has_room =
-                    |place: &&Place| state.has_room_for(&Request::job(state, &state.jobs[&place.job]), reach);
+                // While nodes are gathered, most of the jobs that the hardware would fit stand at the same fences.
+                let mut when_fenced = None;
+                let mut has_room = |place: &&Place| {
+                    let request = Request::job(state, &state.jobs[&place.job]);
+                    let search = || state.has_room_for(&request, reach);
+                    if state.meets_every_fence(&request) { *when_fenced.get_or_insert_with(search) } else { search() }
+                };
                 let untried = places.iter().filter(|place| !tried.contains(&place.job));
                 hopeful.extend(untried.filter(|place| may_swap || has_room(place)));
             }

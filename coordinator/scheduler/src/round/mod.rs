@@ -77,9 +77,14 @@ impl Scheduler {
         loop {
             // Limits are checked again before each placement, against everything placed so far.
             self.review();
-            if !self.by_priority(tier, &tried).any(|job| tried.insert(job) && self.try_to_place(job, tier)) {
+            let (dead_end, now) = (&mut self.dead_ends[tier as usize], Some(self.state.now));
+            if *dead_end == now {
                 return;
             }
+            *dead_end = now.filter(|_| tried.is_empty());
+            let mut jobs = self.by_priority(tier, &tried);
+            let Some(placed) = jobs.find(|&job| tried.insert(job) && self.try_to_place(job, tier)) else { return };
+            tried.remove(&placed);
         }
     }
 

@@ -223,6 +223,7 @@ impl State {
         move |node| {
             let before = node.room(Level::Idle);
             change(node);
+            node.recount_gpus();
             node.remember(before, now, delay);
         }
     }

@@ -100,6 +100,9 @@ pub struct Node {
     pub faults: u32,
     /// Tasks that were given up in its silence and may still run, with their grace. Its commands stop them.
     pub written_off: BTreeMap<TaskId, Duration>,
+    /// The slots that are in service.
+    #[serde(skip)]
+    usable: GpuSet,
     #[serde(skip)]
     pub tasks: BTreeSet<TaskId>,
     /// Placed, less what is stopping, by [`Tier`]. Placing a task needs room here.
@@ -126,6 +129,7 @@ impl Node {
             drain_reason: None,
             faults: 0,
             written_off: BTreeMap::new(),
+usable: GpuSet::default(),
             tasks: BTreeSet::new(),
             promised: Default::default(),
             occupied: Resources::default(),
@@ -168,13 +172,17 @@ impl Node {
         (0..self.slots.len()).filter(|&at| is_wanted(&self.slots[at])).collect()
     }
 
+    /// Call after each change.
+    pub(super) fn recount_gpus(&mut self) {
+        self.usable = self.gpus_where(Slot::is_in_service);
+    }
+
     /// The hardware that new tasks may be given.
     pub fn in_service(&self) -> Resources {
         if !self.takes_tasks() {
             return Resources::default();
         }
-        let gpus = self.gpus_where(Slot::is_in_service);
-        Resources { gpus, cores: self.hardware.cores.into(), memory: self.hardware.memory }
+        Resources { gpus: self.usable, cores: self.hardware.cores.into(), memory: self.hardware.memory }
     }
 
     /// What a task could start on now, whoever it is promised to.
