@@ -14,7 +14,8 @@ fn a_job_over_a_limit_is_held_says_why_and_is_released() {
     let second = cluster.script("submit --user ada -c 3", "touch ran");
     cluster.expect(&first, json!({"state": "running"}));
     cluster.expect(&second, json!({"state": "held", "holds": ["max-resources"]}));
-    assert_eq!(cluster.neap(&format!("why {second}")), "held: max_cores is 8, 6 are in use, this job needs 3");
+    let why = cluster.neap(&format!("why {second}"));
+    assert_eq!(why.lines().next(), Some("held: max_cores is 8, 6 are in use, this job needs 3"));
     assert_eq!(cluster.json("limits")["associations"][0]["limits"]["max_cores"], json!({"used": 6, "limit": 8}));
     assert_fails(cluster.attempt("submit --user ada -c 9 -- true"), 1, &["max_cores is 8", "needs 9"]);
     assert!(!cluster.path("ran").exists());

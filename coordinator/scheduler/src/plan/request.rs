@@ -119,11 +119,14 @@ impl State {
     /// Whether nothing of the job's own opens or closes a node to it, so that its demand alone decides its room.
     pub(crate) fn meets_every_fence(&self, request: &Request) -> bool {
         let binds = |&holder: &JobId| holder != request.job.id && !self.may_backfill(request, holder);
-        self.planned_drains.is_empty() && request.demand.shape.barred_models.is_empty() && self.reservations.keys().all(binds)
+        self.planned_drains.is_empty()
+            && request.demand.shape.barred_models.is_empty()
+            && self.reservations.keys().all(binds)
     }
 
     fn may_backfill(&self, request: &Request, holder: JobId) -> bool {
-        self.stay(request, holder).is_some_and(|stay| stay.is_zero() || self.now + stay <= self.reservations[&holder].start)
+        self.stay(request, holder)
+            .is_some_and(|stay| stay.is_zero() || self.now + stay <= self.reservations[&holder].start)
     }
 
     /// The longest that the request would keep its room from a job that holds a reservation.

@@ -43,7 +43,7 @@ impl Heads {
             self.by_demand.entry(demand.clone()).or_default().insert(*place);
         }
         self.by_association.extend((!heads.is_empty()).then(|| (association.clone(), heads)));
-true
+        true
     }
 }
 

@@ -55,8 +55,8 @@ impl Scheduler {
                 let verdict = self.state.verdict(&association, &self.reviews.seniors, &mut forecasts);
                 verdict.holds.into_iter().for_each(|event| self.emit(event));
                 if self.heads.set(&association, verdict.heads) {
-self.dead_ends = Default::default();
-}
+                    self.dead_ends = Default::default();
+                }
                 self.reviews.due.extend(verdict.due.into_iter().min().map(|time| (time, association.clone())));
                 self.reviews.releases.insert(association, verdict.releases);
             }

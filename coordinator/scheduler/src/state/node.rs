@@ -129,7 +129,7 @@ impl Node {
             drain_reason: None,
             faults: 0,
             written_off: BTreeMap::new(),
-usable: GpuSet::default(),
+            usable: GpuSet::default(),
             tasks: BTreeSet::new(),
             promised: Default::default(),
             occupied: Resources::default(),

@@ -179,7 +179,7 @@ impl Nodes {
 
     /// Builds the indexes from nothing.
     pub fn indexing(mut nodes: Vec<Node>) -> Self {
-nodes.iter_mut().for_each(Node::recount_gpus);
+        nodes.iter_mut().for_each(Node::recount_gpus);
         let by_name = nodes.iter().enumerate().map(|(id, node)| (node.name.clone(), NodeId(id))).collect();
         let mut fresh = Self { families: vec![Vec::new(); nodes.len()], nodes, by_name, ..Self::default() };
         (0..fresh.nodes.len()).for_each(|id| fresh.account_for(NodeId(id), Sign::Add));

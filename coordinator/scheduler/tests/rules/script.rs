@@ -167,8 +167,7 @@ impl Player {
             "scale" => self.world.scheduler.scale(job(), options.range())?,
             "drain" | "undrain" => _ = self.world.scheduler.set_drained(subject, verb == "drain")?,
             "drain-in" => {
-                let at = self.world.scheduler.state().moment().wall
-                    + parse_duration(&options.take("time").unwrap()).unwrap();
+                let at = self.world.now + parse_duration(&options.take("time").unwrap()).unwrap();
                 self.world.scheduler.plan_drain(subject, at)?;
             }
             "remove" => {

@@ -17,8 +17,7 @@ impl Player {
                 vec![format!("{} of {} with {:.0}", standing.place, standing.of, standing.priority)]
             }
             "due" => {
-                let wait =
-                    |start: String| format_duration(Time::from_rfc3339(&start).unwrap().since(state.moment().wall));
+                let wait = |start: String| format_duration(Time::from_rfc3339(&start).unwrap().since(self.world.now));
                 vec![why().expected_start.map_or("unknown".to_owned(), wait)]
             }
             "node" => match state.node_views().into_iter().find(|node| node.name.as_str() == subject) {

@@ -1,4 +1,4 @@
-//! What must be true after every step, and of every plan.
+//! What must be true after every step.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,9 +7,10 @@ use neap_common::codec;
 use neap_common::ids::{JobId, TaskId};
 use neap_common::job::Association;
 use neap_common::policy::Limit;
-use neap_scheduler::{Event, Scheduler, Seat, ServingEvent, State, Victim};
+use neap_scheduler::{Event, Scheduler, ServingEvent, State};
 
-use super::picture::{Held, Picture, association, is_firm, is_promised};
+use super::picture::{Held, Part, Picture, association, is_firm};
+use super::plans::{Plan, Reservations};
 use crate::world::World;
 
 #[derive(Default)]
@@ -20,10 +21,10 @@ pub struct Judge {
     ceilings: BTreeMap<(Association, Limit), u64>,
     may_go_below_minimum: BTreeMap<JobId, bool>,
     paired: BTreeSet<TaskId>,
+    reservations: Reservations,
     steps: u64,
-    pub preemptions: u64,
-    pub moves: u64,
-    pub replacements: u64,
+    /// How often each thing happened that the checks are about.
+    pub seen: BTreeMap<&'static str, u64>,
 }
 
 impl Judge {
@@ -78,9 +79,23 @@ impl Judge {
             plan.stays_within_limits();
             plan.takes_only_what_it_may();
             plan.has_no_needless_victim();
-            *if *tier == Tier::Surplus { &mut self.moves } else { &mut self.preemptions } +=
-                u64::from(!victims.is_empty());
+            plan.keeps_to_open_nodes(world.now);
+            plan.spares_young_work(world.now);
+            self.reservations.retain(|job, _| plan.before.nodes.iter().any(|node| node.reserved_for == Some(*job)));
+            self.count("plans on reserved nodes", plan.takes_no_gathered_room(&self.reservations, world.now));
+            self.count("plans that end a reservation", self.reservations.contains_key(job));
+            self.count("plans that move surplus", *tier == Tier::Surplus && !victims.is_empty());
+            self.count("plans that preempt", *tier != Tier::Surplus && !victims.is_empty());
         }
+        if let Event::Reserved { job, seats, start } = event {
+            self.reservations.insert(*job, (seats.clone(), *start));
+        }
+        self.count("holds behind a senior", matches!(event, Event::HeldBehind { .. }));
+        self.count("replacements", matches!(event, Event::Serving(ServingEvent::Replaced { .. })));
+    }
+
+    fn count(&mut self, what: &'static str, has_happened: bool) {
+        *self.seen.entry(what).or_default() += u64::from(has_happened);
     }
 
     /// Only an update that was told that it may, and one of two replicas that count as one.
@@ -91,7 +106,6 @@ impl Judge {
             }
             Event::Serving(ServingEvent::Replaced { old, seat, .. }) => {
                 self.paired.extend([*old, seat.task]);
-                self.replacements += 1;
                 return self.may_go_below_minimum.get(&self.follower.state().find_task(*old).unwrap().0) == Some(&true);
             }
             Event::Crashed { task, successor, .. } if self.paired.contains(task) => _ = self.paired.insert(*successor),
@@ -109,10 +123,10 @@ impl Judge {
         let processes: usize = world.nodes.values().map(|node| node.processes.len()).sum();
         assert_eq!(alive.len(), processes, "a process runs that the scheduler takes for gone");
         for ((owner, limit), ceiling) in &mut self.ceilings {
-            let used = picture.usage(&alive, owner, *limit);
+            let used = picture.usage(&alive, owner, Part::Whole, *limit);
             assert!(used <= *ceiling, "a limit is exceeded: {owner:?} runs {used} against {limit:?} of {ceiling}");
             let allowed = picture.policy.limit(owner, *limit).unwrap_or(u64::MAX);
-            if picture.placed_usage(&all, owner, *limit) <= allowed {
+            if picture.placed_usage(&all, owner, Part::Whole, *limit) <= allowed {
                 *ceiling = allowed;
             }
         }
@@ -167,103 +181,42 @@ fn no_hardware_is_given_twice(world: &World) {
 
 /// Training that is queued has no room, even by preemption; and a job that is only behind another has one before it.
 fn nothing_waits_needlessly(picture: &Picture) {
+    let settings = &picture.policy.scheduling;
+    let protects_young_work = !settings.min_run_time.is_zero();
     for job in picture.jobs.values().filter(|job| job.kind == JobKind::Training && job.state == JobState::Queued) {
-        let stays = |task: &Held| is_firm(task) || job.request.preemptible && task.1.tier == Tier::Preemptible;
+        let request = &job.request;
+        let is_own_borrower = |(other, task): &Held| {
+            task.tier == Tier::Preemptible && association(&picture.jobs[other]) == association(job)
+        };
+        // The scripts have the exact rules for these.
+        if picture.has_model_limit(job)
+            || settings.cores_kept_per_gpu > 0 && request.cores > settings.cores_kept_per_gpu * request.gpus
+            || protects_young_work && picture.promised().iter().any(is_own_borrower)
+        {
+            continue;
+        }
+        let stays = |task: &Held| {
+            is_firm(task) || (request.preemptible || protects_young_work) && task.1.tier == Tier::Preemptible
+        };
         let staying: Vec<Held> = picture.promised().into_iter().filter(stays).collect();
-        let nodes = picture.nodes.iter().filter(|node| picture.room(node, &staying, job) > 0).count();
-        assert!(Some(nodes as u32) < job.request.nodes, "job {} is queued, though it fits", job.id);
+        let gives_way_at_once = request.preemptible && !protects_young_work;
+        let open = picture.nodes.iter().filter(|node| {
+            node.drain_at.is_none() && (gives_way_at_once || node.reserved_for.is_none_or(|holder| holder == job.id))
+        });
+        let nodes = open.filter(|node| picture.room(node, &staying, job) > 0).count();
+        assert!(Some(nodes as u32) < request.nodes, "job {} is queued, though it fits", job.id);
     }
     let is_behind = |job: &&JobView| job.holds == [Hold::BehindHeldJob];
     for job in picture.jobs.values().filter(is_behind) {
-        let mut held = picture.jobs.values().filter(|other| other.state == JobState::Held && !is_behind(other));
-        assert!(held.any(|other| association(other) == association(job)), "job {} is held behind nobody", job.id);
-    }
-}
-
-struct Plan<'a> {
-    before: Picture,
-    after: Picture,
-    job: JobId,
-    tier: Tier,
-    seats: &'a [Seat],
-    victims: &'a [Victim],
-}
-
-impl Plan<'_> {
-    fn is_first(&self) -> bool {
-        matches!(self.before.jobs[&self.job].state, JobState::Held | JobState::Queued)
-    }
-
-    fn is_seat(&self, (_, task): &Held) -> bool {
-        self.seats.iter().any(|seat| seat.task == task.id)
-    }
-
-    fn tasks_of(&self, victim: Victim) -> Vec<Held<'_>> {
-        let is_its = |(job, task): &Held| victim == Victim::Training(*job) || victim == Victim::Surplus(task.id);
-        self.before.promised().into_iter().filter(is_its).collect()
-    }
-
-    /// The first limit that the plan adds to, and that would then be exceeded with `kept` beside it.
-    fn exceeded_limit(&self, kept: &[Held]) -> Option<Limit> {
-        let owner = association(&self.after.jobs[&self.job]);
-        let with: Vec<Held> = self.after.promised().into_iter().chain(kept.iter().copied()).collect();
-        let without: Vec<Held> = with.iter().copied().filter(|task| !self.is_seat(task)).collect();
-        Limit::HOLDING.into_iter().find(|&limit| {
-            let used = self.after.placed_usage(&with, &owner, limit);
-            let adds = match limit {
-                Limit::RunningJobs => self.is_first(),
-                _ => used > self.after.usage(&without, &owner, limit),
-            };
-            adds && self.after.policy.limit(&owner, limit).is_some_and(|allowed| used > allowed)
-        })
-    }
-
-    fn stays_within_limits(&self) {
-        assert_eq!(self.exceeded_limit(&[]), None, "a limit is exceeded by placing job {}", self.job);
-        // A lost minimum replica comes back even under a quota that has been lowered since.
-        if !self.is_first() {
-            return;
-        }
-        for (bank, quota) in self.after.policy.quotas(&self.after.jobs[&self.job].bank) {
-            let used = self.after.quota_usage(bank);
-            assert!(
-                used <= quota.max(self.before.quota_usage(bank)),
-                "a limit is exceeded: {bank} uses {used} of {quota}"
-            );
-        }
-    }
-
-    fn takes_only_what_it_may(&self) {
-        for (job, task) in self.victims.iter().flat_map(|&victim| self.tasks_of(victim)) {
-            let count = |picture: &Picture| picture.promised().iter().filter(|(id, _)| id == job).count() as u32;
-            let minimum = self.before.jobs[job].request.min_replicas.unwrap_or(0);
-            assert!(count(&self.after) >= minimum.min(count(&self.before)), "a minimum is preempted: job {job}'s");
-            let may_take = match task.tier {
-                Tier::Guaranteed | Tier::Minimum => false,
-                Tier::Preemptible => matches!(self.tier, Tier::Guaranteed | Tier::Minimum),
-                Tier::Surplus => *job != self.job,
-            };
-            assert!(may_take, "{} work is preempted by {} work", task.tier, self.tier);
-        }
-    }
-
-    fn has_no_needless_victim(&self) {
-        // Surplus may not use all free room, only what has been spare for long enough.
-        if self.tier == Tier::Surplus && !self.after.policy.scheduling.grow_delay.is_zero() {
-            return;
-        }
-        for &victim in self.victims {
-            let kept = self.tasks_of(victim);
-            let staying = self.after.tasks.iter().filter(|task| !self.is_seat(task)).filter(|task| {
-                let is_stopping_already = self.before.tasks.contains(task) && self.tier == Tier::Surplus;
-                is_promised(task) || is_stopping_already
-            });
-            let others: Vec<Held> = staying.chain(kept.iter().copied()).collect();
-            let fits_beside_it = self.after.nodes.iter().all(|node| {
-                let seats = self.seats.iter().filter(|seat| seat.node == node.name).count() as u64;
-                seats == 0 || self.after.room(node, &others, &self.after.jobs[&self.job]) >= seats
-            });
-            assert!(!fits_beside_it || self.exceeded_limit(&kept).is_some(), "a victim is needless: {victim:?}");
-        }
+        let shares_a_limit = |other: &&JobView| {
+            let banks: Vec<&str> = picture.quotas(other).into_iter().map(|(bank, ..)| bank).collect();
+            association(other) == association(job)
+                || picture.policy.lineage(&job.bank).any(|bank| banks.contains(&bank))
+        };
+        let is_before = |other: &JobView| {
+            other.state == JobState::Held && !is_behind(&other)
+                || picture.nodes.iter().any(|node| node.reserved_for == Some(other.id))
+        };
+        assert!(picture.jobs.values().filter(shares_a_limit).any(is_before), "job {} is held behind nobody", job.id);
     }
 }

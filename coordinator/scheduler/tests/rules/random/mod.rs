@@ -5,7 +5,9 @@
 mod invariants;
 mod moves;
 mod picture;
+mod plans;
 
+use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fastrand::Rng;
@@ -19,19 +21,15 @@ const STEPS: usize = 200;
 fn invariants_hold_after_every_step() {
     let seeds = std::env::var("NEAP_SEEDS").unwrap_or("0..200".to_owned());
     let (first, end) = seeds.split_once("..").expect("NEAP_SEEDS is like 0..200");
-    let (mut preemptions, mut moves, mut replacements) = (0, 0, 0);
+    let mut seen: BTreeMap<&str, u64> = BTreeMap::new();
     for seed in first.parse::<u64>().unwrap()..end.parse().unwrap() {
         let mut judge = Judge::default();
         let played = catch_unwind(AssertUnwindSafe(|| play(seed, &mut judge)));
         assert!(played.is_ok(), "play it again with NEAP_SEEDS={seed}..{}", seed + 1);
-        (preemptions, moves) = (preemptions + judge.preemptions, moves + judge.moves);
-        replacements += judge.replacements;
+        judge.seen.into_iter().for_each(|(what, count)| *seen.entry(what).or_default() += count);
     }
-    println!("judged {preemptions} plans that preempt, {moves} that move surplus, and {replacements} that replace");
-    assert!(
-        preemptions > 0 && moves > 0 && replacements > 0,
-        "these seeds never took a victim, so most checks had nothing to judge"
-    );
+    println!("judged {seen:?}");
+    assert!(seen.values().all(|&count| count > 0), "these seeds left some checks nothing to judge");
 }
 
 fn play(seed: u64, judge: &mut Judge) {

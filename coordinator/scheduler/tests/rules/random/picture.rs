@@ -16,6 +16,14 @@ pub struct Picture {
     pub nodes: Vec<NodeView>,
 }
 
+/// The work that a limit or a quota counts.
+#[derive(Clone, Copy)]
+pub enum Part<'a> {
+    Whole,
+    Queue(&'a str),
+    Model(&'a str),
+}
+
 pub type Held<'a> = &'a (JobId, TaskView);
 
 pub fn is_promised((_, task): &Held) -> bool {
@@ -42,37 +50,71 @@ impl Picture {
         self.tasks.iter().filter(is_promised).collect()
     }
 
+    pub fn limits<'a>(&'a self, job: &'a JobView) -> Vec<(Part<'a>, Limit, u64)> {
+        let (owner, queue) = (association(job), job.request.queue.as_deref());
+        let whole = Limit::HOLDING.map(|limit| Some((Part::Whole, limit, self.policy.limit(&owner, limit)?)));
+        let in_queue =
+            Limit::HOLDING.map(|limit| Some((Part::Queue(queue?), limit, self.policy.queue_limit(queue?, limit)?)));
+        let by_model = self.policy.model_limits(&owner).map(|(model, most)| (Part::Model(model), Limit::Gpus, most));
+        whole.into_iter().chain(in_queue).flatten().chain(by_model).collect()
+    }
+
+    pub fn quotas<'a>(&'a self, job: &'a JobView) -> Vec<(&'a str, Part<'a>, u64)> {
+        let whole = self.policy.quotas(&job.bank).map(|(bank, most)| (bank, Part::Whole, most));
+        whole
+            .chain(self.policy.model_quotas(&job.bank).map(|(bank, model, most)| (bank, Part::Model(model), most)))
+            .collect()
+    }
+
+    fn is_in(&self, part: Part, job: JobId) -> bool {
+        !matches!(part, Part::Queue(queue) if self.jobs[&job].request.queue.as_deref() != Some(queue))
+    }
+
+    fn gpus_in(&self, part: Part, task: &TaskView) -> u64 {
+        let Part::Model(model) = part else { return task.gpus.len() as u64 };
+        let gpus = self.nodes.iter().filter(|node| node.name == task.node).flat_map(|node| &node.gpus);
+        gpus.filter(|gpu| task.gpus.contains(&gpu.index) && gpu.model.to_lowercase().contains(model)).count() as u64
+    }
+
     /// What some tasks count towards an association's limit. Jobs count only if they have one of the tasks.
-    pub fn usage(&self, tasks: &[Held], owner: &Association, limit: Limit) -> u64 {
-        let own = tasks.iter().filter(|(job, _)| association(&self.jobs[job]) == *owner);
+    pub fn usage(&self, tasks: &[Held], owner: &Association, part: Part, limit: Limit) -> u64 {
+        let own = tasks.iter().filter(|(job, _)| association(&self.jobs[job]) == *owner && self.is_in(part, *job));
         match limit {
             Limit::ActiveJobs | Limit::RunningJobs => own.map(|(job, _)| job).collect::<BTreeSet<_>>().len() as u64,
             Limit::Nodes => own.map(|(job, task)| (job, &task.node)).collect::<BTreeSet<_>>().len() as u64,
             Limit::Cores => own.map(|(job, _)| u64::from(self.jobs[job].request.cores)).sum(),
-            Limit::Gpus => own.map(|(_, task)| task.gpus.len() as u64).sum(),
+            Limit::Gpus => own.map(|(_, task)| self.gpus_in(part, task)).sum(),
         }
     }
 
     /// Like [`Self::usage`], but a placed inference job counts even with no replica.
-    pub fn placed_usage(&self, tasks: &[Held], owner: &Association, limit: Limit) -> u64 {
+    pub fn placed_usage(&self, tasks: &[Held], owner: &Association, part: Part, limit: Limit) -> u64 {
         let is_empty_model = |job: &&JobView| {
             job.kind == JobKind::Inference
                 && matches!(job.state, JobState::Starting | JobState::Running)
                 && association(job) == *owner
+                && self.is_in(part, job.id)
                 && tasks.iter().all(|(id, _)| *id != job.id)
         };
         let empty_models = self.jobs.values().filter(is_empty_model).count() as u64;
-        self.usage(tasks, owner, limit) + if limit == Limit::RunningJobs { empty_models } else { 0 }
+        self.usage(tasks, owner, part, limit) + if limit == Limit::RunningJobs { empty_models } else { 0 }
     }
 
-    pub fn quota_usage(&self, bank: &str) -> u64 {
+    pub fn quota_usage(&self, bank: &str, part: Part) -> u64 {
         let is_under = |(job, _): &Held| self.policy.lineage(&self.jobs[job].bank).any(|each| each == bank);
-        self.tasks.iter().filter(is_firm).filter(is_under).map(|(_, task)| task.gpus.len() as u64).sum()
+        self.tasks.iter().filter(is_firm).filter(is_under).map(|(_, task)| self.gpus_in(part, task)).sum()
+    }
+
+    /// Whether a limit or a quota on a GPU model may keep the job off part of the hardware.
+    pub fn has_model_limit(&self, job: &JobView) -> bool {
+        let parts =
+            self.limits(job).into_iter().map(|each| each.0).chain(self.quotas(job).into_iter().map(|each| each.1));
+        parts.into_iter().any(|part| matches!(part, Part::Model(_)))
     }
 
     /// How many tasks of a job would fit on a node beside `others`.
     pub fn room(&self, node: &NodeView, others: &[Held], job: &JobView) -> u64 {
-        if node.state != NodeState::Ready {
+        if node.state != NodeState::Ready || !job.request.constraint.iter().all(|label| node.labels.contains(label)) {
             return 0;
         }
         let here = || others.iter().filter(|(_, task)| task.node == node.name);

@@ -1,0 +1,158 @@
+//! What must be true of every plan.
+
+use std::collections::BTreeMap;
+
+use neap_common::api::{JobState, JobView, NodeView, Tier};
+use neap_common::ids::{JobId, NodeName};
+use neap_common::policy::Limit;
+use neap_common::units::{Time, parse_duration};
+use neap_scheduler::{Seat, Victim};
+
+use super::picture::{Held, Part, Picture, association, is_firm, is_promised};
+
+/// For each waiting job that has one: its tasks on each node, and when it should start.
+pub type Reservations = BTreeMap<JobId, (Vec<(NodeName, u64)>, Time)>;
+
+pub struct Plan<'a> {
+    pub before: Picture,
+    pub after: Picture,
+    pub job: JobId,
+    pub tier: Tier,
+    pub seats: &'a [Seat],
+    pub victims: &'a [Victim],
+}
+
+impl Plan<'_> {
+    fn is_first(&self) -> bool {
+        matches!(self.before.jobs[&self.job].state, JobState::Held | JobState::Queued)
+    }
+
+    fn is_seat(&self, (_, task): &Held) -> bool {
+        self.seats.iter().any(|seat| seat.task == task.id)
+    }
+
+    fn tasks_of(&self, victim: Victim) -> Vec<Held<'_>> {
+        let is_its = |(job, task): &Held| victim == Victim::Training(*job) || victim == Victim::Surplus(task.id);
+        self.before.promised().into_iter().filter(is_its).collect()
+    }
+
+    /// The first limit that the plan adds to, and that would then be exceeded with `kept` beside it.
+    fn exceeded_limit(&self, kept: &[Held]) -> Option<Limit> {
+        let owner = association(&self.after.jobs[&self.job]);
+        let with: Vec<Held> = self.after.promised().into_iter().chain(kept.iter().copied()).collect();
+        let without: Vec<Held> = with.iter().copied().filter(|task| !self.is_seat(task)).collect();
+        let is_exceeded = |&(part, limit, allowed): &(Part, Limit, u64)| {
+            let used = self.after.placed_usage(&with, &owner, part, limit);
+            let adds = match limit {
+                Limit::RunningJobs => self.is_first(),
+                _ => used > self.after.usage(&without, &owner, part, limit),
+            };
+            adds && used > allowed
+        };
+        self.after.limits(&self.after.jobs[&self.job]).into_iter().find(is_exceeded).map(|(_, limit, _)| limit)
+    }
+
+    pub fn stays_within_limits(&self) {
+        assert_eq!(self.exceeded_limit(&[]), None, "a limit is exceeded by placing job {}", self.job);
+        // A lost minimum replica comes back even under a quota that has been lowered since.
+        if !self.is_first() {
+            return;
+        }
+        for (bank, part, quota) in self.after.quotas(&self.after.jobs[&self.job]) {
+            let (was, used) = (self.before.quota_usage(bank, part), self.after.quota_usage(bank, part));
+            assert!(used <= quota.max(was), "a limit is exceeded: {bank} uses {used} of {quota}");
+        }
+    }
+
+    fn nodes(&self) -> impl Iterator<Item = &NodeView> {
+        self.before.nodes.iter().filter(|node| self.seats.iter().any(|seat| seat.node == node.name))
+    }
+
+    /// `None` if it has no time limit.
+    fn latest_end(&self, now: Time) -> Option<Time> {
+        Some(now + parse_duration(self.before.jobs[&self.job].request.time.as_ref()?).unwrap())
+    }
+
+    pub fn keeps_to_open_nodes(&self, now: Time) {
+        let request = &self.before.jobs[&self.job].request;
+        for node in self.nodes() {
+            assert!(request.constraint.iter().all(|label| node.labels.contains(label)), "a label is missing");
+            if let Some(drain) = node.drain_at.as_ref().filter(|_| self.is_first() && self.tier != Tier::Surplus) {
+                let is_gone = self.latest_end(now).is_some_and(|end| end <= Time::from_rfc3339(drain).unwrap());
+                assert!(is_gone, "job {} would run past the drain of {}", self.job, node.name);
+            }
+        }
+    }
+
+    /// Returns whether it is on a node that another job has gathered. Work that only its history vouches for is not judged.
+    pub fn takes_no_gathered_room(&self, reservations: &Reservations, now: Time) -> bool {
+        let (is_training, end) = (self.tier == Tier::Guaranteed, self.latest_end(now));
+        if !self.is_first() || !matches!(self.tier, Tier::Guaranteed | Tier::Minimum) || is_training && end.is_none() {
+            return false;
+        }
+        let room = |picture: &Picture, node: &NodeView, holder: &JobView| {
+            picture.room(node, &picture.promised().into_iter().filter(is_firm).collect::<Vec<_>>(), holder)
+        };
+        let mut is_beside = false;
+        for (holder, (seats, start)) in reservations.iter().filter(|(holder, _)| **holder != self.job) {
+            for node in self.nodes() {
+                let Some((_, tasks)) = seats.iter().find(|(name, _)| *name == node.name) else { continue };
+                let (holder, is_gone_in_time) = (&self.before.jobs[holder], end.is_some_and(|end| end <= *start));
+                let kept = room(&self.before, node, holder).min(*tasks);
+                let is_left = room(&self.after, node, holder) >= kept;
+                assert!(
+                    is_gone_in_time || is_left,
+                    "a reservation is broken: job {}'s, by job {}",
+                    holder.id,
+                    self.job
+                );
+                is_beside = true;
+            }
+        }
+        is_beside
+    }
+
+    pub fn spares_young_work(&self, now: Time) {
+        for victim in self.victims {
+            let Victim::Training(job) = victim else { continue };
+            let job = &self.before.jobs[job];
+            let Some(start) = job.started_at.as_ref().filter(|_| job.state == JobState::Running) else { continue };
+            let age = now.since(Time::from_rfc3339(start).unwrap());
+            assert!(age >= self.before.policy.scheduling.min_run_time, "job {} is preempted too young", job.id);
+        }
+    }
+
+    pub fn takes_only_what_it_may(&self) {
+        for (job, task) in self.victims.iter().flat_map(|&victim| self.tasks_of(victim)) {
+            let count = |picture: &Picture| picture.promised().iter().filter(|(id, _)| id == job).count() as u32;
+            let minimum = self.before.jobs[job].request.min_replicas.unwrap_or(0);
+            assert!(count(&self.after) >= minimum.min(count(&self.before)), "a minimum is preempted: job {job}'s");
+            let may_take = match task.tier {
+                Tier::Guaranteed | Tier::Minimum => false,
+                Tier::Preemptible => matches!(self.tier, Tier::Guaranteed | Tier::Minimum),
+                Tier::Surplus => *job != self.job,
+            };
+            assert!(may_take, "{} work is preempted by {} work", task.tier, self.tier);
+        }
+    }
+
+    pub fn has_no_needless_victim(&self) {
+        // Surplus may not use all free room, only what has been spare for long enough.
+        if self.tier == Tier::Surplus && !self.after.policy.scheduling.grow_delay.is_zero() {
+            return;
+        }
+        for &victim in self.victims {
+            let kept = self.tasks_of(victim);
+            let staying = self.after.tasks.iter().filter(|task| !self.is_seat(task)).filter(|task| {
+                let is_stopping_already = self.before.tasks.contains(task) && self.tier == Tier::Surplus;
+                is_promised(task) || is_stopping_already
+            });
+            let others: Vec<Held> = staying.chain(kept.iter().copied()).collect();
+            let fits_beside_it = self.after.nodes.iter().all(|node| {
+                let seats = self.seats.iter().filter(|seat| seat.node == node.name).count() as u64;
+                seats == 0 || self.after.room(node, &others, &self.after.jobs[&self.job]) >= seats
+            });
+            assert!(!fits_beside_it || self.exceeded_limit(&kept).is_some(), "a victim is needless: {victim:?}");
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Replays of traces that are made here. Each rule against starving is shown beside the same trace without it.
+
+use neap_common::hardware::{Gpu, Hardware};
+use neap_common::job::ReplicaRange;
+use neap_common::policy::Policy;
+use neap_import::trace::TraceJob;
+use neap_replay::{Replay, Setup, plot, replay};
+
+const HOUR: u64 = 3600;
+const DAY: u64 = 24 * HOUR;
+const NO_RESERVATIONS: &str = "scheduling.reserve_after = '999d'\n";
+
+fn job(user: &str, submit: u64, duration: u64, gpus: u32) -> TraceJob {
+    TraceJob { id: format!("{user}-{submit}"), user: Some(user.into()), submit, duration, gpus, ..TraceJob::default() }
+}
+
+/// One-GPU jobs of `duration`, `at_once` of which would be running at any time.
+fn stream(user: &str, at_once: u64, duration: u64, until: u64) -> Vec<TraceJob> {
+    (0..until).step_by((duration / at_once) as usize).map(|submit| job(user, submit, duration, 1)).collect()
+}
+
+fn trace(parts: impl IntoIterator<Item = Vec<TraceJob>>) -> Vec<TraceJob> {
+    let mut jobs: Vec<TraceJob> = parts.into_iter().flatten().collect();
+    jobs.sort_by_key(|job| job.submit);
+    jobs
+}
+
+/// Three days of mixed sizes, mostly short, that ask for about as much as four nodes have.
+fn mixed(seed: u64) -> Vec<TraceJob> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let one = |number: u64| {
+        let user = random.u64(..6);
+        let gpus = [1, 1, 1, 1, 2, 4, 8, 16][random.usize(..8)];
+        let duration = random.u64(1..60 << (user + 3));
+        let (id, bank) = (number.to_string(), Some(format!("bank-{}", user % 2)));
+        let preemptible = random.u32(..5) == 0;
+        TraceJob { id, bank, preemptible, ..job(&format!("user-{user}"), random.u64(..3 * DAY), duration, gpus) }
+    };
+    trace([(0..700).map(one).collect()])
+}
+
+/// On four nodes of 8 GPUs.
+fn play<'a>(jobs: &'a [TraceJob], policy: &str, serve: Option<ReplicaRange>) -> Replay<'a> {
+    let node = |number| {
+        let gpu = |index| Gpu { uuid: format!("{number}-{index}"), index, ..Gpu::default() };
+        Hardware { cores: 64, gpus: Some((0..8).map(gpu).collect()), simulated: true, ..Hardware::default() }
+    };
+    let (nodes, policy) = ([0, 1, 2, 3].map(node), Policy::parse(policy).unwrap());
+    replay(jobs, &Setup { nodes: &nodes, policy: &policy, serve }, |_| ()).unwrap()
+}
+
+fn wait_of_largest(jobs: &[TraceJob], policy: &str) -> u64 {
+    let replay = play(jobs, policy, None);
+    let largest = replay.jobs.iter().max_by_key(|job| job.gpus).unwrap();
+    largest.run.as_ref().unwrap().start - largest.submit
+}
+
+#[test]
+fn a_large_job_starts_under_an_endless_stream_of_small_ones() {
+    let jobs = trace([stream("small", 20, HOUR, DAY), vec![job("large", 2 * HOUR + 1, HOUR, 32)]]);
+    let wait = wait_of_largest(&jobs, "");
+    assert!((HOUR..=2 * HOUR).contains(&wait), "it waited {wait} s");
+    assert!(wait_of_largest(&jobs, NO_RESERVATIONS) > 22 * HOUR);
+}
+
+#[test]
+fn a_held_job_starts_under_a_stream_of_newcomers() {
+    let by_limit = ("defaults.max_gpus = 8", "small");
+    let by_quota = ("bank = [{ name = 'default', gpu_quota = 8 }]", "colleague");
+    for (limit, user) in [by_limit, by_quota] {
+        let jobs = trace([stream("small", 4, HOUR, DAY), vec![job(user, 2 * HOUR + 1, HOUR, 8)]]);
+        let wait = wait_of_largest(&jobs, limit);
+        assert!((HOUR..=2 * HOUR).contains(&wait), "it waited {wait} s under {limit}");
+        assert!(wait_of_largest(&jobs, &format!("{NO_RESERVATIONS}{limit}")) > 22 * HOUR);
+    }
+}
+
+#[test]
+fn a_user_whose_history_misleads_cannot_keep_a_large_job_waiting() {
+    // Nineteen in twenty take a minute, so the history vouches for the one that takes six hours too.
+    let duration = |submit| if submit % (2 * HOUR) == 0 { 6 * HOUR } else { 60 };
+    let misleading = (0..3 * DAY).step_by(360).map(|submit| job("sly", submit, duration(submit), 1)).collect();
+    let jobs = trace([misleading, vec![job("large", 7 * HOUR + 1, HOUR, 32)]]);
+    let wait = wait_of_largest(&jobs, "priority.overdue_after = '12h'");
+    assert!((12 * HOUR..=18 * HOUR).contains(&wait), "it waited {wait} s");
+    assert!(wait_of_largest(&jobs, "priority.overdue_after = '0s'") > 2 * DAY);
+}
+
+#[test]
+fn backfill_by_time_limits_never_delays_the_large_job() {
+    let limited = |job: TraceJob| TraceJob { time_limit: Some(job.duration), ..job };
+    let short = stream("short", 6, 1200, DAY).into_iter().map(limited).collect();
+    let jobs = trace([vec![limited(job("long", 0, 10 * HOUR, 1)), job("large", 1, HOUR, 32)], short]);
+    let replay = play(&jobs, "", None);
+    assert_eq!(wait_of_largest(&jobs, ""), 10 * HOUR - 1);
+    for job in replay.jobs.iter().filter(|job| job.gpus == 1 && job.submit + 1200 <= 10 * HOUR) {
+        assert_eq!(job.run.as_ref().unwrap().start, job.submit, "{} was not backfilled", job.job.id);
+    }
+}
+
+#[test]
+fn every_job_runs_whole_within_the_hardware_and_the_same_each_time() {
+    for seed in 0..3 {
+        let jobs = mixed(seed);
+        let (first, second) = (play(&jobs, "", None), play(&jobs, "", None));
+        let mut changes = Vec::new();
+        for (played, again) in first.jobs.iter().zip(&second.jobs) {
+            let run = played.run.as_ref().unwrap();
+            assert!(
+                run.start >= played.submit && run.end - run.start == played.job.duration && played.run == again.run
+            );
+            changes.extend([(run.start, played.gpus as i64), (run.end, -(played.gpus as i64))]);
+        }
+        changes.sort_unstable();
+        let in_use = changes.iter().scan(0, |sum, (_, change)| Some(*sum + change).inspect(|new| *sum = *new));
+        assert_eq!(in_use.max(), Some(32));
+        let report = first.report("default", &[]);
+        assert!(report.preemptions > 0 && report.lost_gpu_hours > 0.0 && report.waits.jobs == 700, "{report:?}");
+        assert_eq!(report, second.report("default", &[]));
+    }
+}
+
+#[test]
+fn lending_fills_the_gpus_that_freezing_leaves_idle() {
+    let (jobs, range) = (mixed(1), Some(ReplicaRange { min: 0, max: 32 }));
+    let report = |mode| play(&jobs, &format!("scheduling.surplus_while_waiting = '{mode}'"), range).report(mode, &[]);
+    let (lend, freeze) = (report("lend"), report("freeze"));
+    assert!(lend.allocation > Some(0.99) && freeze.allocation < Some(0.97), "{lend:?} {freeze:?}");
+    assert!(lend.replicas_preempted > freeze.replicas_preempted);
+}
+
+#[test]
+fn the_figures_of_a_small_trace_are_exact_and_jobs_that_never_fit_are_named() {
+    let victim = TraceJob { preemptible: true, ..job("a", 0, 2 * HOUR, 32) };
+    let cut_short = TraceJob { time_limit: Some(60), ..job("d", 4 * HOUR, HOUR, 1) };
+    let jobs = [victim, job("b", HOUR, HOUR, 8), job("c", HOUR, 1, 40), cut_short];
+    let report = play(&jobs, "", None).report("default", &[]);
+    assert_eq!((report.waits.jobs, report.waits.mean_wait, report.waits.max_wait), (3, 2400, 2 * HOUR));
+    assert_eq!((report.preemptions, report.lost_gpu_hours, report.timed_out), (1, 32.0, 1));
+    assert_eq!((report.multi_node_mean_wait, report.allocation), (Some(2 * HOUR), Some(0.8125)));
+    let [unplayed] = &report.not_run[..] else { panic!("{:?}", report.not_run) };
+    assert!(unplayed.id == "c-3600" && unplayed.reason.contains("5 nodes"), "{unplayed:?}");
+}
+
+#[test]
+fn a_name_stays_text_in_a_plot() {
+    let jobs = [job("a", 0, 60, 1)];
+    let svg = plot(&[("<script>&", &play(&jobs, "", None))]);
+    assert!(svg.contains("&lt;script&gt;&amp;") && !svg.contains("<script") && !svg.contains("NaN"), "{svg}");
+}
