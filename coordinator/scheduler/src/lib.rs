@@ -47,7 +47,7 @@ pub struct Scheduler {
     dead_ends: [Option<Time>; 4],
     reviews: round::Reviews,
     fair_shares: priority::FairShares,
-    /// Inference jobs with a replacement under way, or waiting for room. Derived, as `heads` is.
+    /// Inference jobs with a replacement under way, or waiting for room or quota. Derived, as `heads` is.
     replacing: BTreeSet<JobId>,
     /// Not stored: a new leader only takes longer to give replicas back.
     lulls: BTreeMap<JobId, traffic::Lull>,
@@ -139,7 +139,9 @@ impl Scheduler {
 
     fn emit(&mut self, event: impl Into<Event>) {
         let event = event.into();
-        if !matches!(event, Event::Started { .. } | Event::Running { .. } | Event::Retired { .. }) {
+        // A start frees nothing, but a replica that has started can change places with another.
+        let is_start = matches!(event, Event::Started { .. } | Event::Running { .. });
+        if !(is_start && !self.state.has_movable_minimums() || matches!(event, Event::Retired { .. })) {
             self.dead_ends = Default::default();
         }
         self.state.apply(&event);

@@ -35,7 +35,8 @@ fn a_job_name_may_hold_anything() {
     for text in [odd.replace('\n', "|\n"), odd, SAMPLE.replace("7.batch", "7")] {
         assert_eq!(trace::parse(&text), trace::parse(SAMPLE), "{text}");
     }
-    assert_refused("JobID|JobName|Submit|Comment|Elapsed|State|AllocTRES\n1|a|b|0||5|FAILED|", 2, "8 cells for 7");
+    let unclear = "JobID|JobName|Submit|Comment|Elapsed|State|AllocTRES\n1|a|b|0||5|FAILED|\n2|c|0||5|FAILED|";
+    assert_refused(unclear, 2, "8 cells for 7");
 }
 
 #[test]

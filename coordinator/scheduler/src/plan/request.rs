@@ -108,9 +108,12 @@ impl State {
             if self.may_backfill(request, holder) {
                 return None;
             }
-            let gpus = node.suiting(theirs, takeable()).gpus.slots().take(tasks as usize * theirs.gpus as usize);
+            // A fence counts GPUs and does not choose them. So where models are mixed, any that both could use is theirs.
+            let (suiting, ours) = (node.suiting(theirs, takeable()), node.suiting(&demand.shape, takeable()));
+            let contested = if suiting.gpus.common(ours.gpus).count() > 0 { suiting } else { takeable() };
+            let gpus = suiting.gpus.slots().take(tasks as usize * theirs.gpus as usize);
             let (cores, memory) = (tasks * u64::from(theirs.cores), tasks * theirs.memory);
-            let beside = takeable() - Resources { gpus: gpus.collect(), cores, memory };
+            let beside = contested - Resources { gpus: gpus.collect(), cores, memory };
             Some((Fence::Reservation(holder), node.capacity(&demand.shape, beside)))
         });
         [young, kept, drain, reserved].into_iter().flatten()

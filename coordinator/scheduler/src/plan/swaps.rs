@@ -26,7 +26,13 @@ pub fn find_swaps(state: &State, request: &Request) -> Vec<Swap> {
 }
 
 pub fn may_swap(state: &State, demand: &Demand) -> bool {
-    demand.is_training() && state.index.with_surplus.iter().any(|model| !state.jobs[model].minimum.is_empty())
+    demand.is_training() && state.has_movable_minimums()
+}
+
+impl State {
+    pub(crate) fn has_movable_minimums(&self) -> bool {
+        self.index.with_surplus.iter().any(|model| !self.jobs[model].minimum.is_empty())
+    }
 }
 
 fn swaps_at(state: &State, request: &Request, level: Level) -> Option<Vec<Swap>> {

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
+use neap_common::ids::JobId;
 use neap_common::job::Association;
 use neap_common::units::Time;
 
@@ -18,6 +19,8 @@ use crate::state::{Demand, Place, State, TICK};
 #[derive(Clone, Default)]
 pub struct Reviews {
     pub seniors: Seniors,
+    /// How often each job has lost a reservation in this round.
+    pub unreserved: BTreeMap<JobId, u32>,
     /// What the last review of each association would release.
     releases: BTreeMap<Association, Vec<Event>>,
     /// When time alone may change an association's holds. Some entries are stale, and only cost a review.

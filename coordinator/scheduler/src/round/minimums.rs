@@ -49,10 +49,14 @@ impl Scheduler {
         let fittest = if unfit.is_empty() { Vec::new() } else { self.fittest_surplus(job) };
         for (minimum, surplus) in unfit.into_iter().zip(fittest) {
             let task = &self.state.tasks[&surplus];
-            let may_join =
-                !self.state.is_replacement(task) && self.state.may_join_minimum(task, self.state.tasks.get(&minimum));
-            if fitness(self, &surplus) > fitness(self, &minimum) && may_join {
+            if fitness(self, &surplus) <= fitness(self, &minimum) || self.state.is_replacement(task) {
+                continue;
+            }
+            if self.state.may_join_minimum(task, self.state.tasks.get(&minimum)) {
                 self.emit(Event::Swapped { minimum, surplus });
+            } else {
+                // The quota may come free without any event of this job's.
+                self.replacing.insert(job);
             }
         }
     }

@@ -37,6 +37,7 @@ impl Scheduler {
         self.enforce_time_limits();
         self.begin_planned_drains();
         self.state.touched.reservations = true;
+        self.reviews.unreserved.clear();
         self.until_settled(|scheduler| {
             scheduler.until_settled(|scheduler| {
                 scheduler.until_settled(Self::four_passes);

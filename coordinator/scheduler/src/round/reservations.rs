@@ -7,10 +7,14 @@ use std::cmp::Reverse;
 
 use neap_common::ids::JobId;
 
+use super::seniors::Forecasts;
 use crate::Scheduler;
 use crate::event::Event;
 use crate::plan::{self, Gathering, Request};
 use crate::state::{Demand, Job, Place, State, TICK};
+
+/// In one round. Holds and reservations depend on each other, and this ends a circle among three or more jobs.
+const MOST_LOSSES: u32 = 4;
 
 impl Scheduler {
     /// Holds and reservations depend on each other, so both are reviewed until neither changes.
@@ -18,6 +22,9 @@ impl Scheduler {
         self.review_holds();
         while std::mem::take(&mut self.state.touched.reservations) {
             if let Some(event) = self.next_upkeep() {
+                if let Event::Unreserved { job } = event {
+                    *self.reviews.unreserved.entry(job).or_default() += 1;
+                }
                 self.emit(event);
             } else {
                 self.reserve_for_the_next();
@@ -64,11 +71,20 @@ impl Scheduler {
             Reverse((state.claim(&state.jobs[job]), state.rank(&state.jobs[job], &self.fair_shares)))
         });
         let gathering = |id: JobId| Some((id, plan::gather(state, &Request::job(state, &state.jobs[&id]))?));
-        let Some((id, gathering)) = seniors.into_iter().find_map(gathering) else { return };
+        let mut seniors = seniors.into_iter().filter(|job| self.may_displace_rivals(&state.jobs[job]));
+        let Some((id, gathering)) = seniors.find_map(gathering) else { return };
         let demand = state.jobs[&id].demand();
         let displaced = state.rivals(&demand).map(|other| Event::Unreserved { job: other.id });
         let events: Vec<Event> = displaced.chain([state.reserved(id, gathering)]).collect();
         events.into_iter().for_each(|event| self.emit(event));
+    }
+
+    /// A job that passes a rival's stake does so by the rival's forecast, which taking over would change.
+    fn may_displace_rivals(&self, job: &Job) -> bool {
+        let (demand, stakes) =
+            (job.demand(), self.reviews.seniors.stakes_against(&self.state, job, &mut Forecasts::new()));
+        let is_circling = self.reviews.unreserved.get(&job.id) >= Some(&MOST_LOSSES);
+        self.state.rivals(&demand).all(|rival| !is_circling && stakes.iter().all(|stake| stake.senior.job != rival.id))
     }
 
     pub(super) fn wake_for_reservations(&mut self) {

@@ -134,7 +134,9 @@ impl State {
             }
             Fence::PlannedDrain(at) => {
                 let runs = match job.time_limit() {
-                    Some(limit) => format!("its time limit and grace are {}", format_duration(limit + job.spec.grace)),
+                    Some(limit) => {
+                        format!("this job's time limit and grace are {}", format_duration(limit + job.spec.grace))
+                    }
                     None => "it has no time limit".to_owned(),
                 };
                 let gap = at.since(self.moment().wall).saturating_sub(job.spec.grace);

@@ -94,6 +94,7 @@ impl World {
             self.journal.iter().for_each(|(at, events)| self.scheduler.replay(*at, events));
         }
         self.scheduler.advance(self.now);
+        self.scheduler.round();
     }
 
     /// The node gets its commands. A task that is told to stop runs on until the test ends it.

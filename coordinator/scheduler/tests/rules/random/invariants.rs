@@ -134,7 +134,8 @@ impl Judge {
 }
 
 fn ready_minimums_stay(before: &Picture, after: &State) {
-    for (job, serving) in before.jobs.values().filter_map(|job| Some((job, job.serving.as_ref()?))) {
+    let jobs = before.jobs.values().filter(|job| !before.has_model_quota(job.id));
+    for (job, serving) in jobs.filter_map(|job| Some((job, job.serving.as_ref()?))) {
         let kept = serving.ready_replicas.min(job.request.min_replicas.unwrap());
         assert!(after.job_view(job.id).serving.unwrap().ready_replicas >= kept, "job {} lost a ready minimum", job.id);
     }
@@ -189,8 +190,7 @@ fn nothing_waits_needlessly(picture: &Picture) {
             task.tier == Tier::Preemptible && association(&picture.jobs[other]) == association(job)
         };
         // The scripts have the exact rules for these.
-        if picture.has_model_limit(job)
-            || settings.cores_kept_per_gpu > 0 && request.cores > settings.cores_kept_per_gpu * request.gpus
+        if settings.cores_kept_per_gpu > 0 && request.cores > settings.cores_kept_per_gpu * request.gpus
             || protects_young_work && picture.promised().iter().any(is_own_borrower)
         {
             continue;
@@ -203,7 +203,8 @@ fn nothing_waits_needlessly(picture: &Picture) {
         let open = picture.nodes.iter().filter(|node| {
             node.drain_at.is_none() && (gives_way_at_once || node.reserved_for.is_none_or(|holder| holder == job.id))
         });
-        let nodes = open.filter(|node| picture.room(node, &staying, job) > 0).count();
+        let barred = picture.barred_models(job, (request.gpus * request.nodes.unwrap()).into());
+        let nodes = open.filter(|node| picture.room(node, &staying, job, &barred) > 0).count();
         assert!(Some(nodes as u32) < request.nodes, "job {} is queued, though it fits", job.id);
     }
     let is_behind = |job: &&JobView| job.holds == [Hold::BehindHeldJob];

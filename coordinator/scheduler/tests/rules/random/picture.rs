@@ -66,6 +66,11 @@ impl Picture {
             .collect()
     }
 
+    /// Then a replica on that model may have to stay surplus, though the minimum lacks it.
+    pub fn has_model_quota(&self, job: JobId) -> bool {
+        self.policy.model_quotas(&self.jobs[&job].bank).next().is_some()
+    }
+
     fn is_in(&self, part: Part, job: JobId) -> bool {
         !matches!(part, Part::Queue(queue) if self.jobs[&job].request.queue.as_deref() != Some(queue))
     }
@@ -105,15 +110,21 @@ impl Picture {
         self.tasks.iter().filter(is_firm).filter(is_under).map(|(_, task)| self.gpus_in(part, task)).sum()
     }
 
-    /// Whether a limit or a quota on a GPU model may keep the job off part of the hardware.
-    pub fn has_model_limit(&self, job: &JobView) -> bool {
-        let parts =
-            self.limits(job).into_iter().map(|each| each.0).chain(self.quotas(job).into_iter().map(|each| each.1));
-        parts.into_iter().any(|part| matches!(part, Part::Model(_)))
+    /// The limited GPU models that have no room for so many more GPUs of the job's.
+    pub fn barred_models<'a>(&'a self, job: &'a JobView, gpus: u64) -> Vec<&'a str> {
+        let all: Vec<Held> = self.tasks.iter().collect();
+        let limits = self.limits(job).into_iter();
+        let limits = limits.map(|(part, limit, most)| (part, self.usage(&all, &association(job), part, limit), most));
+        let quotas = self.quotas(job).into_iter().map(|(bank, part, most)| (part, self.quota_usage(bank, part), most));
+        let model = |(part, used, most)| match part {
+            Part::Model(model) if used + gpus > most => Some(model),
+            _ => None,
+        };
+        limits.chain(quotas).filter_map(model).collect()
     }
 
     /// How many tasks of a job would fit on a node beside `others`.
-    pub fn room(&self, node: &NodeView, others: &[Held], job: &JobView) -> u64 {
+    pub fn room(&self, node: &NodeView, others: &[Held], job: &JobView, barred: &[&str]) -> u64 {
         if node.state != NodeState::Ready || !job.request.constraint.iter().all(|label| node.labels.contains(label)) {
             return 0;
         }
@@ -122,6 +133,7 @@ impl Picture {
         let gpus = (node.gpus.iter())
             .filter(|gpu| matches!(gpu.state, GpuState::Free | GpuState::Busy) && !gpu.drained)
             .filter(|gpu| request.gpu_model.as_ref().is_none_or(|model| gpu.model.to_lowercase().contains(model)))
+            .filter(|gpu| !barred.iter().any(|model| gpu.model.to_lowercase().contains(model)))
             .filter(|gpu| here().all(|(_, task)| !task.gpus.contains(&gpu.index)));
         let cores = node.cores.saturating_sub(here().map(|(job, _)| self.jobs[job].request.cores).sum::<u32>());
         let memory =

@@ -91,7 +91,7 @@ impl Plan<'_> {
             return false;
         }
         let room = |picture: &Picture, node: &NodeView, holder: &JobView| {
-            picture.room(node, &picture.promised().into_iter().filter(is_firm).collect::<Vec<_>>(), holder)
+            picture.room(node, &picture.promised().into_iter().filter(is_firm).collect::<Vec<_>>(), holder, &[])
         };
         let mut is_beside = false;
         for (holder, (seats, start)) in reservations.iter().filter(|(holder, _)| **holder != self.job) {
@@ -126,11 +126,13 @@ impl Plan<'_> {
         for (job, task) in self.victims.iter().flat_map(|&victim| self.tasks_of(victim)) {
             let count = |picture: &Picture| picture.promised().iter().filter(|(id, _)| id == job).count() as u32;
             let minimum = self.before.jobs[job].request.min_replicas.unwrap_or(0);
-            assert!(count(&self.after) >= minimum.min(count(&self.before)), "a minimum is preempted: job {job}'s");
+            let has_model_quota = self.before.has_model_quota(*job);
+            let keeps_minimum = count(&self.after) >= minimum.min(count(&self.before));
+            assert!(keeps_minimum || has_model_quota, "a minimum is preempted: job {job}'s");
             let may_take = match task.tier {
                 Tier::Guaranteed | Tier::Minimum => false,
                 Tier::Preemptible => matches!(self.tier, Tier::Guaranteed | Tier::Minimum),
-                Tier::Surplus => *job != self.job,
+                Tier::Surplus => *job != self.job || has_model_quota,
             };
             assert!(may_take, "{} work is preempted by {} work", task.tier, self.tier);
         }
@@ -141,6 +143,8 @@ impl Plan<'_> {
         if self.tier == Tier::Surplus && !self.after.policy.scheduling.grow_delay.is_zero() {
             return;
         }
+        let job = &self.before.jobs[&self.job];
+        let barred = self.before.barred_models(job, self.seats.len() as u64 * u64::from(job.request.gpus));
         for &victim in self.victims {
             let kept = self.tasks_of(victim);
             let staying = self.after.tasks.iter().filter(|task| !self.is_seat(task)).filter(|task| {
@@ -150,7 +154,7 @@ impl Plan<'_> {
             let others: Vec<Held> = staying.chain(kept.iter().copied()).collect();
             let fits_beside_it = self.after.nodes.iter().all(|node| {
                 let seats = self.seats.iter().filter(|seat| seat.node == node.name).count() as u64;
-                seats == 0 || self.after.room(node, &others, &self.after.jobs[&self.job]) >= seats
+                seats == 0 || self.after.room(node, &others, job, &barred) >= seats
             });
             assert!(!fits_beside_it || self.exceeded_limit(&kept).is_some(), "a victim is needless: {victim:?}");
         }
