@@ -42,7 +42,7 @@ fn a_bad_policy_has_every_problem_reported_and_the_old_one_stays() {
     fs::write(cluster.path("good.toml"), "\u{feff}[defaults]\r\nmax_gpus = 4\r\n").unwrap();
     assert_eq!(
         cluster.json("policy apply good.toml --dry-run"),
-        json!({"changed": true, "applied": false, "warnings": []})
+        json!({"changed": true, "applied": false, "warnings": [], "effects": []})
     );
     assert_eq!(cluster.neap("policy show"), before);
 

@@ -19,6 +19,8 @@ const FIXTURES: [&str; 2] = ["1", "2"];
 const SERVING: &str = "3";
 /// A cluster from `neap init`, with tokens, a revoked key and events. `installed::setup` opens its configuration.
 pub const INSTALLED: &str = "4";
+/// A cluster with a queue, usage, a reservation and a planned drain.
+const SHARING: &str = "5";
 
 pub fn fixture(number: &str, name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats").join(number).join(name)
@@ -135,6 +137,23 @@ fn stored_tokens_and_events_open_from_the_journal_and_from_a_backup() {
         site.join("n1");
         site.expect("2", json!({"name": "ending", "state": "failed", "exit_code": 7}));
         assert_eq!(site.neap("logs 1"), "hello");
+    }
+}
+
+#[test]
+fn stored_usage_queues_and_reservations_open_from_the_journal_and_from_a_backup() {
+    assert!(messages(SHARING, "journal").iter().any(|entry| holds(entry, "through")), "it has no snapshot");
+    for source in [Source::Journal, Source::Backup] {
+        let mut site = Site::new(1, "");
+        // A silent node would lose its reservation.
+        fs::write(site.path("c1.toml"), site.read("c1.toml").replace("'4s'", "'1h'")).unwrap();
+        lead_from(&mut site, SHARING, source);
+        assert_has_the_jobs(&site, SHARING);
+        let (usage, recorded) = (site.json("usage --user ada"), fs::read(fixture(SHARING, "usage.json")).unwrap());
+        assert!(includes(&usage, &serde_json::from_slice(&recorded).unwrap()), "{usage}");
+        let node = json!([{"labels": ["ib"], "reserved_for": 4, "drain_at": "2100-01-01T00:00:00Z"}]);
+        assert!(includes(&site.json("nodes"), &node), "{}", site.json("nodes"));
+        assert!(site.neap("policy show").contains("name = \"fast\""));
     }
 }
 

@@ -24,10 +24,12 @@ fn a_queue_has_its_own_nodes_banks_times_and_limits() {
     let second = cluster.script("submit --user ada -q fast -g 1", "true");
     let why = cluster.neap(&format!("why {second}"));
     for words in
-        ["held: max_gpus in the queue fast is 1", "to clear it:", "line: 1 of 1", "priority:", "expected start:"]
+        ["held: max_gpus in the queue fast is 1", "to clear it:", "line: 1 of 1", "priority:", "should fit in"]
     {
         assert!(why.contains(words), "{why}");
     }
+    let whole_node = cluster.script("submit --user bo -g 2 --constraint ib", "true");
+    assert!(cluster.neap(&format!("why {whole_node}")).contains("expected start:"));
     assert_eq!(cluster.script("run --user ada -g 1 --constraint ib", "echo $NEAP_NODE"), "sim-2");
     assert_fails(cluster.attempt("submit --user bo -q fast -- true"), 1, &["is for ml"]);
     assert_fails(cluster.attempt("submit --user ada -q fats -- true"), 1, &["no queue", "fast"]);

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use neap_common::api::{Excess, Hold, Reason};
 use neap_common::text::counted;
-use neap_common::units::format_duration;
+use neap_common::units::{Time, format_duration};
 
 use super::why::{clearing, reason};
 use crate::Scheduler;
 use crate::holds::{describe_limit, hold_for, is_too_big_alone, name_limit};
 use crate::plan::{Fence, Request};
-use crate::state::{Demand, Job, Level, RunTime, State};
+use crate::state::{Demand, Job, Level, NodeId, RunTime, State};
 
 impl Scheduler {
     pub(crate) fn why_held(&self, job: &Job) -> Vec<Reason> {
@@ -68,6 +68,9 @@ impl State {
                 *fenced.entry(fence).or_default() += 1;
             }
         }
+        for at in self.drains_of_busy_nodes(request) {
+            *fenced.entry(Fence::PlannedDrain(at)).or_default() += 1;
+        }
         let young = self.excesses_of_young_work(request).into_iter().map(|excess| {
             let message =
                 format!("{}, and its user's own preemptible training has part of that", describe_limit(&excess));
@@ -89,6 +92,16 @@ impl State {
             reasons.push(reason("reservation", message));
         }
         reasons
+    }
+
+    /// Those that will keep the job waiting even when other training has ended.
+    fn drains_of_busy_nodes(&self, request: &Request) -> Vec<Time> {
+        let (demand, drain) = (&request.demand, |node| self.drain_in_the_way(request.job, node, self.now));
+        if self.has_seats(demand, Level::WithoutTraining, |node| drain(node).map_or(u64::MAX, |_| 0)) {
+            return Vec::new();
+        }
+        let is_busy = |&node: &NodeId| self.seats(demand, node, self.nodes[node].room(request.reach())) == 0;
+        self.nodes.fitting(&demand.shape, Level::WithoutTraining).filter(is_busy).filter_map(drain).collect()
     }
 
     fn why_no_room(&self, demand: &Demand, have: u64) -> Reason {
