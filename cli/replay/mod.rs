@@ -28,6 +28,7 @@ pub fn run(options: &ReplayOptions, json: bool) -> Result<()> {
     let trace = trace::parse(&files::read_text(&options.trace)?).map_err(|problems| {
         anyhow!("{} has {}", options.trace.display(), print::problems(&problems, "nothing was replayed"))
     })?;
+    trace.notes.iter().for_each(print::note);
     let built_in = [PathBuf::from(BUILT_IN_POLICY)];
     let paths = if options.policy.is_empty() { &built_in } else { &options.policy[..] };
     let policies = paths.iter().map(|path| read_policy(path)).collect::<Result<Vec<_>>>()?;

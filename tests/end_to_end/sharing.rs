@@ -23,8 +23,7 @@ fn a_queue_has_its_own_nodes_banks_times_and_limits() {
     assert_eq!((&shown["tasks"][0]["node"], &shown["request"]["time"]), (&json!("sim-2"), &json!("1h")));
     let second = cluster.script("submit --user ada -q fast -g 1", "true");
     let why = cluster.neap(&format!("why {second}"));
-    for words in
-        ["held: max_gpus in the queue fast is 1", "to clear it:", "line: 1 of 1", "priority:", "should fit in"]
+    for words in ["held: max_gpus in the queue fast is 1", "to clear it:", "line: 1 of 1", "priority:", "should fit in"]
     {
         assert!(why.contains(words), "{why}");
     }

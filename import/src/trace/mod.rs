@@ -3,6 +3,7 @@
 mod ids;
 mod plain;
 mod sacct;
+mod spellings;
 mod times;
 
 use neap_common::policy::Problem;
@@ -18,6 +19,8 @@ pub struct Trace {
     pub left_out: Vec<LeftOut>,
     /// `submit` was written as dates.
     pub has_dates: bool,
+    /// What was not read as it was written.
+    pub notes: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,6 +58,7 @@ pub fn parse(text: &str) -> Result<Trace, Vec<Problem>> {
     };
     let header_line = sheet.header_line;
     let mut trace = if sacct::wrote(&sheet) { sacct::read(sheet)? } else { plain::read(sheet)? };
+    trace.notes = spellings::unify(&mut trace.jobs);
     trace.jobs.sort_by(|one, other| one.submit.cmp(&other.submit).then_with(|| ids::order(&one.id, &other.id)));
     trace.left_out.sort_by(|one, other| ids::order(&one.id, &other.id).then_with(|| one.reason.cmp(&other.reason)));
     match (trace.jobs.is_empty(), trace.left_out.is_empty()) {

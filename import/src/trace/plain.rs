@@ -20,7 +20,7 @@ pub fn read(sheet: Sheet) -> Result<Trace, Vec<Problem>> {
     }
     let mut instants = Instants::default();
     let mut rows = sheet.read(|row| Ok((job(row, &mut instants)?, row.line())))?;
-    let mut trace = Trace { has_dates: instants.are_dates(), ..Trace::default() };
+    let mut trace = Trace { has_dates: instants.are_dates()?, ..Trace::default() };
     if !sheet.has("id") {
         // Equal rows are then separate jobs, as those of an array are.
         rows.sort_by(|(one, _), (other, _)| (one.submit, one).cmp(&(other.submit, other)));
@@ -49,6 +49,9 @@ pub fn read(sheet: Sheet) -> Result<Trace, Vec<Problem>> {
 }
 
 fn job(row: &Row, instants: &mut Instants) -> Result<TraceJob, String> {
+    if row.is_any("id", &["total", "totals", "grand total", "sum"]) && row.text("user").is_empty() {
+        return Err(row.refusal("id", "which looks like a row of totals; remove the row, or give the job another id"));
+    }
     let is_unlimited = row.is_any("time_limit", &["unlimited", "infinite", "none"]);
     Ok(TraceJob {
         submit: instants.read(row, "submit")?,

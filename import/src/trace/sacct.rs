@@ -40,7 +40,7 @@ pub fn read(sheet: Sheet) -> Result<Trace, Vec<Problem>> {
     check_columns(&sheet).map_err(|message| vec![problem(sheet.header_line, message)])?;
     let mut instants = Instants::default();
     let entries = sheet.read(|row| entry(row, &mut instants))?;
-    let mut trace = Trace { has_dates: instants.are_dates(), ..Trace::default() };
+    let mut trace = Trace { has_dates: instants.are_dates()?, ..Trace::default() };
     let mut runs = Vec::new();
     for entry in entries {
         match entry {

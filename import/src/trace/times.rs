@@ -2,23 +2,35 @@
 
 use std::time::Duration;
 
+use neap_common::policy::Problem;
 use neap_common::units::parse_duration;
 
+use crate::problems::problem;
 use crate::sheet::Row;
 
 const START_OF_YEAR_9999: f64 = 253_370_764_800.0;
 const CENTURY: f64 = 100.0 * 365.0 * 86_400.0;
+/// From 2000 to 2050, in days since 1900.
+const SPREADSHEET_DATES: std::ops::Range<f64> = 36_526.0..54_789.0;
 
 /// Reads the instants of one file, which are all dates or all numbers.
 #[derive(Default)]
 pub struct Instants {
     /// Whether the first was a date, and its line.
     first: Option<(bool, usize)>,
+    first_fraction: Option<usize>,
+    has_other_than_spreadsheet_dates: bool,
 }
 
 impl Instants {
-    pub fn are_dates(&self) -> bool {
-        self.first.is_some_and(|(is_date, _)| is_date)
+    /// Once every row is read.
+    pub fn are_dates(&self) -> Result<bool, Vec<Problem>> {
+        if let Some(line) = self.first_fraction.filter(|_| !self.has_other_than_spreadsheet_dates) {
+            let message = "the times could be seconds, or a spreadsheet's dates in days; \
+                format the column like 2020-09-01 12:00:00, or give whole seconds";
+            return Err(vec![problem(line, message.to_owned())]);
+        }
+        Ok(self.first.is_some_and(|(is_date, _)| is_date))
     }
 
     pub fn read(&mut self, row: &Row, column: &str) -> Result<u64, String> {
@@ -39,6 +51,8 @@ impl Instants {
         if !(0.0..START_OF_YEAR_9999).contains(&seconds) {
             return Err(row.refusal(column, "which is not from 1970 to 9998; give a date, or seconds from 0"));
         }
+        self.first_fraction = self.first_fraction.or((seconds.fract() != 0.0).then(|| row.line()));
+        self.has_other_than_spreadsheet_dates |= !SPREADSHEET_DATES.contains(&seconds);
         Ok(seconds as u64)
     }
 }

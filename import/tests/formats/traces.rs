@@ -87,3 +87,15 @@ fn a_file_that_is_no_trace_says_what_it_lacks() {
     assert_refused("submit,duration,gpu\n0,1,1", 1, "lacks `gpus`");
     assert_refused("submit,duration,gpus,user\n0,1,1,a\x07b", 2, "control character");
 }
+
+#[test]
+fn what_a_spreadsheet_adds_or_changes_is_not_misread() {
+    assert_refused(&submitted(&["46095", "46095.375"]), 3, "spreadsheet's dates");
+    assert_eq!(each(&submitted(&["0", "46095.375"]), |job| job.submit), [0, 46_095]);
+    assert_refused("id,submit,duration,gpus\na,0,5,1\nb,9,5,1\nTotal,9,10,2", 4, "row of totals");
+
+    let trace = trace::parse("user,bank,submit,duration,gpus\nAda,ML,0,1,1\nada,ML,1,1,1\nbo,ml,2,1,1").unwrap();
+    let names: Vec<_> = trace.jobs.into_iter().map(|job| job.user.unwrap() + &job.bank.unwrap()).collect();
+    assert_eq!(names, ["adaML", "adaML", "boML"]);
+    assert_eq!(trace.notes, ["the user \"Ada\" is taken for \"ada\"", "the bank \"ml\" is taken for \"ML\""]);
+}
