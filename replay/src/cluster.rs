@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use neap_common::api::UsageFigures;
-use neap_common::hardware::Hardware;
 use neap_common::ids::{JobId, NodeName, TaskId};
 use neap_common::job::{Exit, ExitCause};
 use neap_common::units::Time;
@@ -35,12 +34,11 @@ pub fn replay<'a>(jobs: &'a [TraceJob], setup: &Setup, mut progress: impl FnMut(
         cluster.take_sample();
         progress((cluster.played.len() - cluster.unfinished.len()) as u64);
     }
-    Ok(cluster.into_replay())
+    Ok(cluster.into_replay(setup.nodes.iter().flat_map(|node| node.gpus.iter().flatten()).count() as u64))
 }
 
-struct Cluster<'a, 'h> {
+struct Cluster<'a> {
     scheduler: Scheduler,
-    nodes: BTreeMap<NodeName, &'h Hardware>,
     /// The first submission.
     origin: Time,
     played: Vec<Played<'a>>,
@@ -57,15 +55,14 @@ struct Attempt {
     tasks: Vec<(NodeName, TaskId)>,
 }
 
-impl<'a, 'h> Cluster<'a, 'h> {
-    fn new(jobs: &[TraceJob], setup: &Setup<'h>) -> Result<Self, String> {
+impl<'a> Cluster<'a> {
+    fn new(jobs: &[TraceJob], setup: &Setup) -> Result<Self, String> {
         let mut policy = submissions::admitting(setup.policy, jobs);
         setup.serve.inspect(|_| submissions::admit_serving(&mut policy));
         // The nodes have been idle for long enough that inference may grow at once.
         let days = policy.scheduling.grow_delay.as_secs() / 86_400 + 1;
         let mut cluster = Self {
             scheduler: Scheduler::default(),
-            nodes: BTreeMap::new(),
             origin: Time(0) + Duration::from_secs(days * 86_400),
             played: Vec::new(),
             unfinished: BTreeMap::new(),
@@ -78,7 +75,6 @@ impl<'a, 'h> Cluster<'a, 'h> {
         for (number, hardware) in (1..).zip(setup.nodes) {
             let name = NodeName::try_from(format!("sim-{number}"))?;
             cluster.scheduler.node_reported(&name, None, hardware, true, &[]);
-            cluster.nodes.insert(name, hardware);
         }
         cluster.scheduler.advance(cluster.origin);
         if let Some(serving) = serving {
@@ -131,7 +127,7 @@ impl<'a, 'h> Cluster<'a, 'h> {
     fn report(&mut self, node: &NodeName, tasks: impl IntoIterator<Item = (TaskId, TaskStatus)>) {
         let report = |(task, status)| TaskReport { task, status, job: None, health: None };
         let reports: Vec<TaskReport> = tasks.into_iter().map(report).collect();
-        self.scheduler.node_reported(node, None, self.nodes[node], true, &reports);
+        self.scheduler.tasks_reported(node, &reports);
     }
 
     fn settle(&mut self) {
@@ -172,7 +168,7 @@ impl<'a, 'h> Cluster<'a, 'h> {
         }
     }
 
-    fn into_replay(mut self) -> Replay<'a> {
+    fn into_replay(mut self, gpus: u64) -> Replay<'a> {
         for (&job, &index) in &self.unfinished {
             let reasons: Vec<String> =
                 self.scheduler.explain(job).reasons.into_iter().map(|each| each.message).collect();
@@ -181,7 +177,6 @@ impl<'a, 'h> Cluster<'a, 'h> {
         let mut usage = UsageFigures::default();
         let records = self.scheduler.state().usage_records(None, None).unwrap_or_default();
         records.iter().for_each(|record| usage.add(&record.figures));
-        let gpus = self.nodes.values().flat_map(|node| node.gpus.iter().flatten()).count() as u64;
         Replay { jobs: self.played, timeline: self.timeline, usage, gpus }
     }
 }

@@ -43,6 +43,13 @@ impl Scheduler {
         let is_clear = strays.is_empty() && self.state.nodes[node].written_off.is_empty();
         self.set_online(name, is_fit && is_clear && !stays_removed);
         self.evacuate(node);
+        self.tasks_reported(name, tasks);
+        strays
+    }
+
+    /// The part of a report that is about the tasks which hold room on the node.
+    pub fn tasks_reported(&mut self, name: &NodeName, tasks: &[TaskReport]) {
+        let Some(node) = self.state.nodes.find(name) else { return };
         for report in tasks {
             let Some(&Task { id: task, unconfirmed, running_since, .. }) = self.state.occupant(node, report.task)
             else {
@@ -60,7 +67,6 @@ impl Scheduler {
                 self.emit(ServingEvent::Probed { task, health: health.clone() });
             }
         }
-        strays
     }
 
     /// A node that is not online is offered to nobody. Its tasks are left as they are.
