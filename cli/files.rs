@@ -41,7 +41,7 @@ pub fn write(path: &Path, bytes: &[u8], mode: u32, owner: Option<Owner>) -> Resu
 /// `-` is standard input.
 pub fn read_text(path: &Path) -> Result<String> {
     if path != Path::new("-") {
-        return Ok(text_file::read(path)?);
+        return text_file::read(path);
     }
     let mut bytes = Vec::new();
     io::stdin().read_to_end(&mut bytes).context("cannot read standard input")?;

@@ -87,7 +87,7 @@ pub fn describe_request(request: &RequestView) -> String {
         cores: request.cores,
         memory: request.memory_bytes,
         gpu_model,
-        constraint: request.constraint.iter().cloned().collect(),
+        constraint: request.constraint.to_vec(),
         ..Shape::default()
     };
     match (request.min_replicas, request.max_replicas) {

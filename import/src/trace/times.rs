@@ -28,7 +28,7 @@ impl Instants {
         if let Some(line) = self.first_fraction.filter(|_| !self.has_other_than_spreadsheet_dates) {
             let message = "the times could be seconds, or a spreadsheet's dates in days; \
                 format the column like 2020-09-01 12:00:00, or give whole seconds";
-            return Err(vec![problem(line, message.to_owned())]);
+            return Err(vec![problem(line, message)]);
         }
         Ok(self.first.is_some_and(|(is_date, _)| is_date))
     }
