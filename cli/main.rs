@@ -3,8 +3,10 @@
 mod args;
 mod client;
 mod commands;
+mod describe;
 mod files;
 mod locate;
+mod logging;
 mod nats_server;
 mod packaged;
 mod print;
@@ -12,14 +14,15 @@ mod replay;
 mod setup;
 mod signals;
 mod simulation;
+mod terminal;
 mod up;
 
-use std::io;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use args::{Args, Command};
 use client::ClientError;
+use logging::Logging;
 use neap_common::ids::TaskId;
 use neap_common::supervision::supervised;
 use neap_common::text_file;
@@ -51,21 +54,19 @@ fn run(Args { json, command }: Args) -> Result<ExitCode> {
         Command::Decode => commands::decode::run()?,
         Command::Up(options) => single_thread()?.block_on(up::run(options))?,
         Command::Restore(options) => {
-            start_logging();
-            single_thread()?.block_on(commands::backup::restore(options, json))?;
+            return Logging::default().around(|| single_thread()?.block_on(commands::backup::restore(options, json)));
         }
-        Command::Coordinator { config } => {
-            start_logging();
-            tokio::runtime::Runtime::new()?
-                .block_on(supervised(neap_coordinator::run(text_file::read_toml(&config)?)))?;
+        Command::Coordinator { config, log } => {
+            let runtime = tokio::runtime::Runtime::new()?;
+            return log.around(|| runtime.block_on(supervised(neap_coordinator::run(text_file::read_toml(&config)?))));
         }
-        Command::Agent { config } => {
-            start_logging();
-            single_thread()?.block_on(supervised(neap_agent::run(text_file::read_toml(&config)?)))?;
+        Command::Agent { config, log } => {
+            return log
+                .around(|| single_thread()?.block_on(supervised(neap_agent::run(text_file::read_toml(&config)?))));
         }
-        Command::Gateway { config } => {
-            start_logging();
-            single_thread()?.block_on(supervised(neap_gateway::run(text_file::read_toml(&config)?)))?;
+        Command::Gateway { config, log } => {
+            return log
+                .around(|| single_thread()?.block_on(supervised(neap_gateway::run(text_file::read_toml(&config)?))));
         }
         Command::Client(command) => {
             let runtime = single_thread()?;
@@ -76,13 +77,4 @@ fn run(Args { json, command }: Args) -> Result<ExitCode> {
         }
     }
     Ok(ExitCode::SUCCESS)
-}
-
-fn start_logging() {
-    use tracing_subscriber::filter::{LevelFilter, Targets};
-    use tracing_subscriber::prelude::*;
-
-    let format = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false);
-    let levels = Targets::new().with_target("neap", LevelFilter::INFO).with_default(LevelFilter::ERROR);
-    tracing_subscriber::registry().with(format).with(levels).init();
 }

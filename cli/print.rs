@@ -17,7 +17,7 @@ const MOST_PROBLEMS: usize = 50;
 /// Whoever was reading the output, such as `head`, has had enough.
 #[derive(Debug, thiserror::Error)]
 #[error("the output was closed")]
-struct ClosedPipe;
+pub struct ClosedPipe;
 
 pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
     error.is::<ClosedPipe>()
@@ -53,14 +53,44 @@ pub fn json(value: &impl Serialize) -> Result<()> {
 
 /// With no headings, the rows are printed alone.
 pub fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Result<()> {
+    line(table_text(headings, rows))
+}
+
+pub fn table_text(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let coloured = headings.iter().position(|&heading| heading == "STATE").filter(|_| takes_colour(io::stdout()));
+    // Every cell of the column gets codes of the same length, so the columns stay in line.
+    let show = |(at, cell): (usize, &str)| match printable(cell) {
+        text if Some(at) == coloured => format!("\x1b[{}m{text}\x1b[0m", colour_of(cell)),
+        text => text,
+    };
     let mut table = Table::new();
     table.load_preset(presets::NOTHING);
     if !headings.is_empty() {
-        table.set_header(headings);
+        table.set_header(headings.iter().copied().enumerate().map(show));
     }
-    table.add_rows(rows.into_iter().map(|row| row.iter().map(|cell| printable(cell)).collect::<Vec<_>>()));
+    table
+        .add_rows(rows.into_iter().map(|row| row.iter().map(String::as_str).enumerate().map(show).collect::<Vec<_>>()));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    line(table.trim_fmt())
+    table.trim_fmt()
+}
+
+fn takes_colour(stream: impl IsTerminal) -> bool {
+    is_capable(stream) && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+}
+
+/// A terminal that obeys escape codes.
+pub fn is_capable(stream: impl IsTerminal) -> bool {
+    stream.is_terminal() && std::env::var_os("TERM").is_some_and(|term| term != "dumb")
+}
+
+fn colour_of(state: &str) -> u8 {
+    match state {
+        "running" | "ready" | "succeeded" | "busy" => 32,
+        "held" | "paused" | "stopping" | "drained" | "draining" | "unready" | "foreign" | "idle" => 33,
+        "queued" | "starting" | "planned" | "loading" => 36,
+        "failed" | "silent" | "unfit" | "lost" | "stuck" | "faulty" | "dirty" => 31,
+        _ => 39,
+    }
 }
 
 /// An empty cell is a dash, so that columns can still be told apart by spaces.

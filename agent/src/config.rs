@@ -1,5 +1,6 @@
 //! `agent.toml`.
 
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -50,6 +51,8 @@ pub struct Config {
     /// For each run of any of the three.
     #[serde(with = "duration_text")]
     pub script_limit: Duration,
+    /// Where `/metrics` is served, to anyone.
+    pub metrics_listen: Option<SocketAddr>,
     pub nats: NatsConfig,
     pub simulate: Option<Simulated>,
 }
@@ -77,6 +80,7 @@ impl Default for Config {
             health: None,
             health_every: Duration::from_secs(300),
             script_limit: Duration::from_secs(60),
+            metrics_listen: None,
             nats: NatsConfig::default(),
             simulate: None,
         }

@@ -26,6 +26,8 @@ pub struct StopOrder {
 pub enum Order {
     Stop(StopOrder),
     Renew(Uptime),
+    /// The time limit, from the command's start.
+    Limit(Duration),
 }
 
 /// A kind, and a number of milliseconds. A shim outlives upgrades, so these bytes are a format too.
@@ -34,6 +36,7 @@ impl Order {
         let (kind, number) = match self {
             Self::Stop(StopOrder { grace, is_return }) => (is_return.into(), (Uptime(0) + grace).0),
             Self::Renew(heard) => (2, heard.0),
+            Self::Limit(limit) => (3, (Uptime(0) + limit).0),
         };
         [&[kind][..], &number.to_le_bytes()].concat()
     }
@@ -50,6 +53,7 @@ impl Order {
                     return Some(Self::Stop(StopOrder { grace: Duration::from_millis(number), is_return: kind == 1 }));
                 }
                 2 => return Some(Self::Renew(Uptime(number))),
+                3 => return Some(Self::Limit(Duration::from_millis(number))),
                 _ => {}
             }
         }

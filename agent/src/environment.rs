@@ -1,7 +1,11 @@
 //! The environment that a task runs in.
 
+use neap_common::array::Element;
+use neap_common::host::SYSTEM_PATH;
 use neap_common::ids::{NodeName, TaskId};
 use neap_common::job::Program;
+use neap_common::output_file::{Names, expand};
+use neap_common::slurm::slurm_variables;
 use neap_common::text::OsText;
 use neap_common::wire::{Assignment, Role};
 
@@ -11,9 +15,9 @@ use crate::isolation::Account;
 const MARKER: &str = "NEAP_TASK";
 /// What a job that brings no environment takes from the agent's, if it runs as the agent.
 const BASICS: [&str; 6] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "TMPDIR"];
-/// A job submitted from inside a job of the other kind would otherwise inherit these.
-const OF_ONE_KIND: [&str; 3] = ["NEAP_RANK", "NEAP_NODES", "NEAP_REPLICA"];
-pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// A job submitted from inside a job of another kind would otherwise inherit these.
+const OF_ONE_KIND: [&str; 6] =
+    ["NEAP_RANK", "NEAP_NODES", "NEAP_REPLICA", "NEAP_ARRAY_ID", "NEAP_ARRAY_INDEX", "NEAP_SCRIPT"];
 
 /// The variable by which a task's processes can be found if their shim is killed.
 pub fn marker(journal: &str, task: TaskId) -> String {
@@ -55,6 +59,26 @@ pub fn prepare(
             own.extend([("NEAP_REPLICA", replica.to_string()), ("PORT", port.to_string())])
         }
     }
+    if let Some(Element { array, index }) = assignment.element {
+        own.extend([("NEAP_ARRAY_ID", array.to_string()), ("NEAP_ARRAY_INDEX", index.to_string())]);
+    }
+    own.extend(program.script.as_ref().and(program.command.first()).map(|path| ("NEAP_SCRIPT", path.lossy().into())));
+    let names = Names {
+        job: assignment.job,
+        element: assignment.element,
+        name: assignment.name.as_deref().unwrap_or_default(),
+        user: assignment.user.as_deref().unwrap_or_default(),
+        node: node.as_str(),
+        rank: match assignment.role {
+            Role::Rank { rank, .. } | Role::Replica { replica: rank, .. } => rank,
+        },
+    };
+    if let Role::Rank { nodes, .. } = assignment.role
+        && program.is_for_slurm()
+    {
+        let directory = program.directory.as_ref().map(OsText::lossy).unwrap_or_default();
+        own.extend(slurm_variables(&names, nodes, assignment.cores, &directory));
+    }
     let basics = || match run_as {
         RunAs::Agent => BASICS.iter().filter_map(|&name| Some((name.into(), std::env::var_os(name)?.into()))).collect(),
         // Nobody is called this, so `personalise` fills it in.
@@ -64,11 +88,14 @@ pub fn prepare(
     let replaced = own.iter().map(|&(name, _)| name).chain(OF_ONE_KIND).collect::<Vec<_>>();
     variables.retain(|(name, _)| !replaced.iter().any(|each| each.as_bytes() == name.0));
     variables.extend(own.iter().map(|(name, value)| (OsText::from(*name), OsText::from(value.as_str()))));
+    // The coordinator has checked the patterns.
+    let file = |pattern: &Option<OsText>| pattern.as_ref().and_then(|pattern| expand(pattern, &names).ok());
     Program {
-        command: program.command.clone(),
-        directory: program.directory.clone(),
+        output: file(&program.output),
+        error: file(&program.error),
         environment: Some(variables),
         umask: program.umask.or((run_as == RunAs::User).then_some(0o022)),
+        ..program.clone()
     }
 }
 

@@ -153,6 +153,10 @@ impl Host for Machine {
         self.tasks.renew(task, heard);
     }
 
+    fn limit(&mut self, task: TaskId, limit: Duration) {
+        self.tasks.limit(task, limit);
+    }
+
     fn answer(&mut self, journal: &str, task: TaskId, exit: Exit) {
         self.tasks.answer(journal, task, exit);
     }

@@ -28,6 +28,7 @@ pub trait Host {
     fn start(&mut self, list: &Commands, assignment: &Assignment, program: &Program);
     fn stop(&mut self, task: TaskId, grace: Option<Duration>);
     fn renew(&mut self, task: TaskId, heard: Uptime);
+    fn limit(&mut self, task: TaskId, limit: Duration);
     fn answer(&mut self, journal: &str, task: TaskId, exit: Exit);
     fn forget(&mut self, task: TaskId);
     /// Survives a power cut.
@@ -148,7 +149,7 @@ impl<H: Host> Node<H> {
     fn obey(&mut self, list: &Commands) {
         let mut is_worth_noting = self.memory.position.is_none();
         for action in reconcile::actions(list, self.host.tasks()) {
-            is_worth_noting |= !matches!(action, Action::Renew(..));
+            is_worth_noting |= !matches!(action, Action::Renew(..) | Action::Limit(..));
             match action {
                 Action::Start(assignment, program) => match self.refusal(list, assignment) {
                     Some(exit) => self.host.answer(&list.journal, assignment.task, exit),
@@ -161,6 +162,7 @@ impl<H: Host> Node<H> {
                 },
                 Action::Stop(task, grace) => self.host.stop(task, grace),
                 Action::Renew(task, heard) => self.host.renew(task, heard),
+                Action::Limit(task, limit) => self.host.limit(task, limit),
                 Action::Answer(task, exit) => self.host.answer(&list.journal, task, exit),
                 Action::Forget(task) => self.host.forget(task),
             }

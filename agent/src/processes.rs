@@ -34,11 +34,21 @@ fn stat_field(pid: u32, index: usize) -> Option<u32> {
     fields.split_whitespace().nth(index)?.parse().ok()
 }
 
+/// Whether it has a handler of its own for the signal.
+pub fn catches(pid: u32, signal: Signal) -> bool {
+    let caught = status_field(pid, "SigCgt:").and_then(|set| u64::from_str_radix(&set, 16).ok());
+    caught.is_some_and(|set| set >> (signal as i32 - 1) & 1 == 1)
+}
+
 /// The real one, which a set-user-id program does not change.
 fn uid(pid: u32) -> Option<u32> {
+    status_field(pid, "Uid:")?.parse().ok()
+}
+
+fn status_field(pid: u32, key: &str) -> Option<String> {
     // The name comes first, and has its line ends escaped.
     let status = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/status")).ok()?).into_owned();
-    status.lines().find_map(|line| line.strip_prefix("Uid:")?.split_whitespace().next()?.parse().ok())
+    status.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next().map(str::to_owned)
 }
 
 pub fn is_trusted(pid: u32) -> bool {

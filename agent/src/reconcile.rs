@@ -39,6 +39,8 @@ pub enum Action<'a> {
     Stop(TaskId, Option<Duration>),
     /// If it has a lease.
     Renew(TaskId, Uptime),
+    /// The job's time limit may have been changed.
+    Limit(TaskId, Duration),
     /// Records an end for a task that is not here.
     Answer(TaskId, Exit),
     /// The coordinator has stored this task's end.
@@ -69,6 +71,8 @@ pub fn actions<'a>(list: &'a Commands, known: &BTreeMap<TaskId, KnownTask>) -> V
         for assignment in assignments.iter().filter(|each| listed.insert(each.task)) {
             if known.contains_key(&assignment.task) {
                 actions.extend(assignment.lease.and(renewal(assignment.task)));
+                let limit = assignment.time_limit.filter(|_| is_live(assignment.task));
+                actions.extend(limit.map(|limit| Action::Limit(assignment.task, limit)));
             } else if assignment.has_run {
                 let exit = Exit::without_code(ExitCause::Lost, "the agent has no record of it");
                 actions.push(Action::Answer(assignment.task, exit));
@@ -111,6 +115,8 @@ mod tests {
             lease: None,
             probe: None,
             user: None,
+            name: None,
+            element: None,
         }
     }
 

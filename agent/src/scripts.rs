@@ -8,6 +8,7 @@ use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use neap_common::hardware::Fault;
+use neap_common::host::SYSTEM_PATH;
 use neap_common::ids::NodeName;
 use neap_common::text::printable;
 use neap_common::units::format_duration;
@@ -17,7 +18,6 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use crate::config::Config;
-use crate::environment::SYSTEM_PATH;
 use crate::shim::output_pipe;
 
 const OUTPUT_KEPT: usize = 4096;

@@ -12,7 +12,7 @@ use neap_common::ids::NodeName;
 use neap_common::wire::{self, Report, subject};
 use neap_common::{bus, codec, lock, supervision};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::config::{Config, default_name};
@@ -20,10 +20,10 @@ use crate::discovery::Discovery;
 use crate::isolation::Isolation;
 use crate::machine::Machine;
 use crate::node::Node;
-use crate::output;
 use crate::scripts::{self, TaskScripts};
 use crate::store::Store;
 use crate::tasks::Tasks;
+use crate::{metrics, output, requests};
 
 const USUAL_OUTPUT_CAP: u64 = 256 << 20;
 /// The most grace that a task gets when the whole cluster is being shut down.
@@ -61,18 +61,15 @@ pub async fn run(config: Config) -> Result<()> {
     if memory.journal.is_none() {
         ensure!(!is_name_in_use(&nats, &name).await, name_taken(&name));
     }
-    let mut lists = futures_util::stream::select(
+    let mut messages = futures_util::stream::select_all([
         nats.subscribe(subject::commands(&name)).await?,
         nats.subscribe(subject::programs(&name)).await?,
-    );
+        nats.subscribe(subject::output(&name)).await?,
+    ]);
     let mut roll_calls = nats.subscribe(subject::ROLL_CALL).await?;
     tokio::spawn(bus::follow_the_pulse(nats.clone(), nats.subscribe(subject::PULSE).await?));
-    tokio::spawn(output::serve(
-        nats.clone(),
-        nats.subscribe(subject::output(&name)).await?,
-        name.clone(),
-        store.clone(),
-    ));
+    let (reported, last_report) = watch::channel(None);
+    metrics::listen(&config, nats.clone(), last_report).await?;
     tokio::spawn(output::keep_clean(store.clone(), config.keep_output));
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     tracing::info!("{name} is connected, with {} tasks adopted", tasks.known().len());
@@ -96,6 +93,7 @@ pub async fn run(config: Config) -> Result<()> {
             {
                 tracing::warn!("cannot report: {error}");
             }
+            reported.send_replace(Some(report.clone()));
             (last_sent, heartbeat) = (Some(report), Instant::now() + wire::HEARTBEAT);
         }
         if leave_by.is_some_and(|deadline| node.host.tasks.known().is_empty() || Instant::now() >= deadline) {
@@ -103,7 +101,10 @@ pub async fn run(config: Config) -> Result<()> {
             return Ok(());
         }
         tokio::select! {
-            Some(message) = lists.next() => node.receive(&message.payload),
+            Some(message) = messages.next() => match message.reply {
+                None => node.receive(&message.payload),
+                Some(_) => requests::answer(&nats, &node.host.name, &node.host.store, message),
+            },
             Some((task, change)) = task_changes.recv() => node.host.note(task, change),
             () = node.host.discovery.changed(&mut node.host.tasks) => {}
             () = sleep(HANDOVER_INTERVAL), if !node.host.handovers.is_empty() => node.host.discovery.look_again(),

@@ -8,6 +8,7 @@
 //! trial                    what a unit was last found to enforce
 //! tasks/ID.task            written before the shim is spawned
 //! tasks/ID.control         a FIFO that the shim holds open for as long as it lives
+//! tasks/ID.socket          where the shim takes the steps of sessions
 //! tasks/ID.uid             the user that it runs as, once the shim has looked that up
 //! tasks/ID.partial         room for the exit record, so that a disk that fills later cannot lose it
 //! tasks/ID.stuck           the exit, as far as it is known, of a task that has outlived SIGKILL
@@ -18,6 +19,7 @@
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -178,6 +180,13 @@ impl Store {
         self.file(task, "control")
     }
 
+    /// A socket's path must be short, so it goes through the open folder, which must outlast it.
+    pub fn socket(&self, task: TaskId) -> io::Result<(File, PathBuf)> {
+        let folder = File::open(self.root.join("tasks"))?;
+        let path = format!("/proc/self/fd/{}/{task}.socket", folder.as_raw_fd());
+        Ok((folder, path.into()))
+    }
+
     pub fn output(&self, journal: &str, task: TaskId) -> PathBuf {
         self.root.join(format!("output/{journal}/{task}"))
     }
@@ -238,7 +247,7 @@ impl Store {
     }
 
     pub fn forget(&self, task: TaskId) {
-        for extension in ["task", "control", "uid", "partial", "stuck", "exit"] {
+        for extension in ["task", "control", "socket", "uid", "partial", "stuck", "exit"] {
             // Not every task has every file, and one that stays is only forgotten again later.
             let _ = fs::remove_file(self.file(task, extension));
         }

@@ -29,6 +29,8 @@ struct Live {
     /// `None` once the shim is known to be gone, while what it left is being killed.
     control: Option<Arc<Control>>,
     last_stop: Option<StopOrder>,
+    /// The time limit that this agent last gave the shim.
+    last_limit: Option<Duration>,
     /// Why the agent stopped it by itself.
     verdict: Option<String>,
     /// The first error that the driver laid at its door. Later ones mostly follow from it.
@@ -153,6 +155,7 @@ impl Tasks {
             is_stuck: false,
             control: control.clone(),
             last_stop: None,
+            last_limit: None,
             verdict: None,
             xid: None,
         };
@@ -203,6 +206,14 @@ impl Tasks {
         if let Some(control) = self.live.get(&task).filter(|live| live.has_lease).and_then(|live| live.control.as_ref())
         {
             control.send(Order::Renew(heard));
+        }
+    }
+
+    pub fn limit(&mut self, task: TaskId, limit: Duration) {
+        if let Some(live) = self.live.get_mut(&task).filter(|live| live.last_limit != Some(limit))
+            && live.control.as_ref().is_some_and(|control| control.send(Order::Limit(limit)))
+        {
+            live.last_limit = Some(limit);
         }
     }
 

@@ -1,5 +1,6 @@
 //! The commands that talk to a coordinator.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Subcommand, ValueEnum};
@@ -7,23 +8,30 @@ use jiff::Timestamp;
 
 use super::times::parse_moment;
 use super::{
-    EventsOptions, GatewaysCommand, LimitsCommand, NodesCommand, PolicyCommand, RangeFlags, ServeFlags, TokenCommand,
-    TrainingFlags, UpdateFlags, UsageOptions, not_empty,
+    EventsOptions, FilterFlags, GatewaysCommand, LimitsCommand, ListOptions, NodesCommand, PolicyCommand, RangeFlags,
+    ServeFlags, TokenCommand, TrainingFlags, UpdateFlags, UsageOptions, duration, not_empty,
 };
 
 #[derive(Subcommand)]
 pub enum ClientCommand {
     /// Submit a training job, stream its output, and exit with its code. Ctrl-C cancels it
-    #[command(after_help = "Example:\n  neap run -g 2 -- python train.py --epochs 3")]
+    #[command(after_help = "Example:\n  neap run -g 2 -- python train.py --epochs 3\n  neap run --pty -g 1 -- bash")]
     Run {
         /// Start each line with its rank [default: on a terminal, if there are several ranks]
         #[arg(long, display_order = 50)]
         label: bool,
+        /// Give it a terminal, and your keyboard
+        #[arg(long, display_order = 50, conflicts_with_all = ["label", "json"])]
+        pty: bool,
+        /// With --pty, stop the job once this client has been out of reach for this long [default: 1m]
+        #[arg(long, display_order = 50, value_name = "DURATION", requires = "pty", value_parser = duration)]
+        hang_up_after: Option<String>,
         #[command(flatten)]
         job: TrainingFlags,
     },
     /// Submit a training job, and print its id
-    #[command(after_help = "Example:\n  neap submit -N 2 -g 8 -t 6h --preemptible -- torchrun train.py")]
+    #[command(after_help = "Example:\n  neap submit -N 2 -g 8 -t 6h --preemptible -- torchrun train.py\n  \
+                            neap submit --array 1-100%8 -g 1 train.sh\n  neap submit -f job.toml --after 7")]
     Submit {
         /// Submit nothing, and say what would happen now
         #[arg(long, display_order = 50)]
@@ -31,18 +39,30 @@ pub enum ClientCommand {
         #[command(flatten)]
         job: TrainingFlags,
     },
+    /// Submit a finished job again, with the command, script, folder and environment that it had, and print the new id
+    #[command(after_help = "Example:\n  neap rerun 7\n  neap rerun 7 --failed")]
+    Rerun {
+        #[command(flatten)]
+        job: OneJob,
+        /// Of an array, only the elements that failed or were cancelled
+        #[arg(long)]
+        failed: bool,
+    },
+    /// Run a command inside a running job, with its user, GPUs, folder and environment
+    #[command(after_help = "Example:\n  neap exec 7 -- nvidia-smi\n  neap exec 7 --rank 1    # a shell")]
+    Exec(ExecOptions),
     /// Submit an inference job, and print its id
     #[command(after_help = "Example:\n  neap serve llama --min-gpu 2 --max-gpu 8 --ready /health --wait -- \\\n    \
                       sh -c 'exec vllm serve ./llama --served-model-name llama --port $PORT'")]
     Serve(ServeFlags),
-    /// Change an inference job, replacing its replicas one by one if need be. With no change given, restart them
+    /// Change a training job's --time or --nice, or an inference job
     ///
+    /// A model's replicas are replaced one by one if need be. With no change given, they are restarted.
     /// What is not given stays as it is; the defaults below are those of `serve`. GPUs, cores, memory and the minimum
     /// can change only while the job is not placed.
-    #[command(
-        after_help = "Example:\n  neap update llama --wait -- sh -c 'exec vllm serve ./llama-2 --port $PORT'\n  \
-                            neap update llama --target-concurrency 16    # restarts nothing"
-    )]
+    #[command(after_help = "Example:\n  neap update 7 --time 12h\n  \
+                            neap update llama --wait -- sh -c 'exec vllm serve ./llama-2 --port $PORT'\n  \
+                            neap update llama --target-concurrency 16    # restarts nothing")]
     Update(UpdateFlags),
     /// Change an inference job's range. The minimum can change only while the job is not placed
     #[command(after_help = "Example:\n  neap scale llama --max-gpu 4")]
@@ -53,9 +73,16 @@ pub enum ClientCommand {
         #[command(flatten)]
         range: RangeFlags,
     },
-    /// End jobs
-    #[command(after_help = "Example:\n  neap cancel 7 llama")]
-    Cancel(Jobs),
+    /// End jobs: those named, or those that match. Without --user, only your own match
+    #[command(after_help = "Example:\n  neap cancel 7 llama\n  neap cancel --name 'sweep-*' --state queued,held")]
+    Cancel {
+        /// Ids, elements like 7_3, or names of unfinished inference jobs
+        #[arg(value_name = "JOB", value_parser = not_empty())]
+        #[arg(required_unless_present = "FilterFlags", conflicts_with = "FilterFlags")]
+        jobs: Vec<String>,
+        #[command(flatten)]
+        filter: FilterFlags,
+    },
     /// Stop jobs' tasks and release all that they hold, until they are resumed
     #[command(after_help = "Example:\n  neap pause llama")]
     Pause(Jobs),
@@ -66,13 +93,16 @@ pub enum ClientCommand {
     #[command(after_help = "Example:\n  neap wait 7 8 && echo both succeeded")]
     Wait(Jobs),
     /// List unfinished jobs
-    #[command(after_help = "Example:\n  neap jobs --all")]
-    Jobs {
-        /// Finished ones too
-        #[arg(short, long)]
-        all: bool,
+    #[command(after_help = "Example:\n  neap jobs --me --watch\n  neap jobs --state failed --name 'sweep-*' --each")]
+    Jobs(ListOptions),
+    /// Print a link that logs in to the dashboard
+    #[command(after_help = "Example:\n  xdg-open \"$(neap dashboard)\"")]
+    Dashboard {
+        /// How long the link works. It is a token, so keep it to yourself
+        #[arg(long, value_name = "DURATION", default_value = "12h", value_parser = duration)]
+        expires: String,
     },
-    /// Show a job and its tasks
+    /// Show a job, its history, its tasks, and how hard it works its GPUs
     #[command(after_help = "Example:\n  neap show 7")]
     Show(OneJob),
     /// Say why a job is held, queued, or below its maximum, what would clear it, and where it stands in line
@@ -139,14 +169,14 @@ pub enum ClientCommand {
 
 #[derive(clap::Args)]
 pub struct Jobs {
-    /// Ids, or names of unfinished inference jobs
+    /// Ids, elements like 7_3, or names of unfinished inference jobs
     #[arg(required = true, value_name = "JOB", value_parser = not_empty())]
     pub jobs: Vec<String>,
 }
 
 #[derive(clap::Args)]
 pub struct OneJob {
-    /// An id, or the name of an unfinished inference job
+    /// An id, an element like 7_3, or the name of an unfinished inference job
     #[arg(value_parser = not_empty())]
     pub job: String,
 }
@@ -156,6 +186,21 @@ pub struct Target {
     /// A node, or one of its GPUs by index or UUID
     #[arg(value_name = "NODE[:GPU]", value_parser = not_empty())]
     pub target: String,
+}
+
+#[derive(clap::Args)]
+pub struct ExecOptions {
+    #[command(flatten)]
+    pub job: OneJob,
+    /// The rank or the replica to enter [default: the lowest that runs]
+    #[arg(long, visible_alias = "replica", value_name = "N")]
+    pub rank: Option<u32>,
+    /// Give it a terminal [default: if standard input and output both are one]
+    #[arg(long)]
+    pub pty: Option<bool>,
+    /// The program and its arguments, which no shell reads
+    #[arg(trailing_var_arg = true, value_name = "CMD", default_value = "bash")]
+    pub command: Vec<OsString>,
 }
 
 #[derive(clap::Args)]

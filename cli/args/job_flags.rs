@@ -1,14 +1,21 @@
-//! The flags that describe a job, and the submission that they make.
+//! The flags that describe a job.
 
-use std::env;
 use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
-use anyhow::{Context, Result};
 use clap::Args;
-use neap_common::api::Submission;
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use neap_common::api::{JobName, Submission};
+use neap_common::array::Array;
 use neap_common::labels::parse_constraint;
+use neap_common::output_file;
+use neap_common::text::OsText;
 use neap_common::units::{parse_duration, parse_size};
-use nix::sys::stat::{Mode, umask};
+use neap_common::warning::Warning;
+use neap_import::job::{Wishes, checked};
+
+use super::not_empty;
 
 #[derive(Args)]
 pub struct TaskFlags {
@@ -31,6 +38,9 @@ pub struct TaskFlags {
 
 #[derive(Args)]
 pub struct CommonFlags {
+    /// A job file: TOML whose keys are these flags, and `command`. Flags override it
+    #[arg(short, long)]
+    file: Option<PathBuf>,
     #[command(flatten)]
     task: TaskFlags,
     /// The bank to charge [default: the user's first]
@@ -43,11 +53,26 @@ pub struct CommonFlags {
     #[arg(short, long)]
     queue: Option<String>,
     /// Only nodes with these labels: `ib,rack-1|rack-2` asks for ib and one of the two racks
-    #[arg(short = 'C', long, value_name = "LABELS", value_parser = constraint)]
+    #[arg(short = 'C', long, value_name = "LABELS", value_parser = checked(parse_constraint))]
     constraint: Option<String>,
     /// Give up this many points of priority [default: 0]
     #[arg(long, value_name = "N")]
     nice: Option<u32>,
+    /// Set a variable, or with NAME alone keep yours under --clean-env. May be repeated
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = variable())]
+    env: Vec<(OsText, Option<OsText>)>,
+    /// Of your environment, keep only HOME, USER, LOGNAME, SHELL, LANG and TERM, with the system's PATH
+    #[arg(long)]
+    clean_env: Option<bool>,
+    /// The working directory [default: this one]
+    #[arg(short = 'D', long, value_name = "DIR")]
+    chdir: Option<PathBuf>,
+    /// Append the output to this file: %j is the job, %A its array, %a its index, %x its name, %r the rank
+    #[arg(short, long, value_name = "PATTERN", value_parser = pattern())]
+    output: Option<OsText>,
+    /// Likewise, for standard error [default: with --output]
+    #[arg(long, value_name = "PATTERN", value_parser = pattern())]
+    error: Option<OsText>,
 }
 
 #[derive(Args)]
@@ -62,42 +87,49 @@ pub struct TrainingFlags {
     time: Option<String>,
     /// May borrow beyond the bank's quota, and is stopped and queued again when guaranteed work needs the room
     #[arg(long)]
-    preemptible: bool,
+    preemptible: Option<bool>,
     /// Run it again from the start if its node is lost or reboots. Two attempts never overlap
     #[arg(long)]
-    requeue: bool,
+    requeue: Option<bool>,
+    /// Run it again, up to N times, if it fails [default: 0]
+    #[arg(long, value_name = "N")]
+    retries: Option<u32>,
+    /// Before the time limit, send this to each process that handles it: USR1@60s
+    #[arg(long, value_name = "SIGNAL@TIME", value_parser = checked(str::parse::<Warning>))]
+    signal: Option<String>,
+    /// A job for each index, in NEAP_ARRAY_INDEX: 1-100, 1,4,9 or 0-90:10. End with %8 to run 8 at a time
+    #[arg(short, long, value_name = "INDICES", value_parser = checked(str::parse::<Array>))]
+    array: Option<String>,
+    /// Start once these jobs have succeeded, and be cancelled if one does not
+    #[arg(long, value_name = "JOB,...", value_delimiter = ',', value_parser = not_empty())]
+    after: Vec<String>,
+    /// Start once these jobs have ended, in any way
+    #[arg(long, value_name = "JOB,...", value_delimiter = ',', value_parser = not_empty())]
+    after_any: Vec<String>,
+    /// Start once these jobs have failed or been cancelled, and be cancelled if one succeeds
+    #[arg(long, value_name = "JOB,...", value_delimiter = ',', value_parser = not_empty())]
+    after_failure: Vec<String>,
     /// A name to show [default: the program's]
     #[arg(long)]
     name: Option<String>,
-    /// The program and its arguments, which no shell reads
-    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    /// The program and its arguments, which no shell reads. Or a shell script, which runs as it is now
+    #[arg(required_unless_present = "file", trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
 
 pub fn duration(text: &str) -> Result<String, String> {
-    parse_duration(text).map(|_| text.to_owned())
+    checked(parse_duration)(text)
 }
 
-fn constraint(text: &str) -> Result<String, String> {
-    parse_constraint(text).map(|_| text.to_owned())
+fn pattern() -> impl TypedValueParser<Value = OsText> {
+    OsStringValueParser::new().map(OsText::from).try_map(|pattern| output_file::check(&pattern).map(|()| pattern))
 }
 
-fn own_umask() -> u32 {
-    // The only call that reads it also sets it.
-    let mask = umask(Mode::empty());
-    umask(mask);
-    mask.bits()
-}
-
-/// A command, with the caller's folder, environment and umask.
-pub fn here(command: Vec<OsString>) -> Result<Submission> {
-    let directory = env::current_dir().context("the working directory is gone; `cd` to one that exists")?;
-    Ok(Submission {
-        command: command.into_iter().map(Into::into).collect(),
-        directory: Some(directory.into_os_string().into()),
-        environment: Some(env::vars_os().map(|(name, value)| (name.into(), value.into())).collect()),
-        umask: Some(own_umask()),
-        ..Submission::default()
+fn variable() -> impl TypedValueParser<Value = (OsText, Option<OsText>)> {
+    OsStringValueParser::new().try_map(|text| {
+        let mut parts = text.as_bytes().splitn(2, |&byte| byte == b'=').map(|part| OsText(part.to_vec()));
+        let name = parts.next().filter(|name| !name.0.is_empty()).ok_or("write it like NAME=VALUE")?;
+        Ok::<_, &str>((name, parts.next()))
     })
 }
 
@@ -109,15 +141,27 @@ impl TaskFlags {
 }
 
 impl CommonFlags {
-    pub fn submission(self, command: Vec<OsString>) -> Result<Submission> {
-        let Self { task, bank, user, queue, constraint, nice } = self;
-        Ok(task.add_to(Submission { user, bank, queue, constraint, nice: nice.unwrap_or(0), ..here(command)? }))
+    /// With the job file.
+    pub fn wishes(self, command: Vec<OsString>, rest: Submission) -> (Wishes, Option<PathBuf>) {
+        let Self { file, task, bank, user, queue, constraint, nice, env, clean_env, chdir, output, error } = self;
+        let (command, directory) =
+            (command.into_iter().map(Into::into).collect(), chdir.map(|path| path.into_os_string().into()));
+        let given =
+            task.add_to(Submission { user, bank, queue, constraint, command, directory, output, error, ..rest });
+        (Wishes { given, nice, env, clean_env, ..Wishes::default() }, file)
     }
 }
 
 impl TrainingFlags {
-    pub fn submission(self) -> Result<Submission> {
-        let Self { common, nodes, time, preemptible, requeue, name, command } = self;
-        Ok(Submission { nodes, time, preemptible, requeue, name, ..common.submission(command)? })
+    pub fn submission(self) -> anyhow::Result<Submission> {
+        let Self { common, nodes, time, signal, preemptible, requeue, retries, name, array, command, .. } = self;
+        let [after, after_any, after_failure] =
+            [self.after, self.after_any, self.after_failure].map(|jobs| jobs.into_iter().map(JobName::Text).collect());
+        // clap does not say whether it was there.
+        let follows_dashes = std::env::args_os().rev().nth(command.len()).is_some_and(|word| word == "--");
+        let given =
+            Submission { nodes, time, signal, name, array, after, after_any, after_failure, ..Submission::default() };
+        let (wishes, file) = common.wishes(command, given);
+        crate::describe::training(Wishes { preemptible, requeue, retries, ..wishes }, file.as_deref(), follows_dashes)
     }
 }

@@ -2,6 +2,7 @@
 
 mod administration;
 mod client;
+mod finding;
 mod history;
 mod identity;
 mod job_flags;
@@ -9,6 +10,7 @@ mod serving_flags;
 mod setup;
 mod times;
 
+use std::any::TypeId;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
@@ -17,13 +19,15 @@ pub use administration::{
 };
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-pub use client::{ClientCommand, LogsOptions, StreamChoice};
+pub use client::{ClientCommand, ExecOptions, LogsOptions, StreamChoice};
+pub use finding::{FilterFlags, ListOptions};
 pub use history::{Grouping, Period, ReplayOptions, UsageOptions};
 pub use identity::{EventsOptions, TokenCommand};
-pub use job_flags::TrainingFlags;
+pub use job_flags::{TrainingFlags, duration};
 pub use serving_flags::{RangeFlags, ServeFlags, UpdateFlags};
 pub use setup::{InitOptions, Place, SetupCommand};
 
+use crate::logging::Logging;
 use crate::simulation::Simulation;
 
 #[derive(Parser)]
@@ -44,9 +48,13 @@ pub struct Args {
 }
 
 impl Args {
+    pub fn definition() -> clap::Command {
+        lenient(Self::command())
+    }
+
     /// Exits on wrong usage.
     pub fn read() -> Self {
-        let matches = with_negative_numbers(Self::command()).try_get_matches().map_err(with_separator_tip);
+        let matches = Self::definition().try_get_matches().map_err(with_separator_tip);
         matches.and_then(|matches| Self::from_arg_matches(&matches)).unwrap_or_else(|error| error.exit())
     }
 }
@@ -62,13 +70,19 @@ fn with_separator_tip(mut error: clap::Error) -> clap::Error {
     error
 }
 
-/// So that `-g -1` is refused as a bad number, and not as an unknown flag.
-fn with_negative_numbers(command: clap::Command) -> clap::Command {
+/// So that `-g -1` is refused as a bad number and not as an unknown flag, and a choice may be in any letter case.
+/// A switch that may be on without its flag, as by a job file, is an `Option<bool>`: `--preemptible[=false]`.
+fn lenient(command: clap::Command) -> clap::Command {
     let allow = |arg: clap::Arg| {
         let takes_values = arg.get_action().takes_values();
-        arg.allow_negative_numbers(takes_values)
+        let arg = arg.allow_negative_numbers(takes_values).ignore_case(takes_values);
+        if !takes_values || arg.get_value_parser().type_id() != TypeId::of::<bool>() {
+            return arg;
+        }
+        let switch = arg.num_args(0..=1).require_equals(true).default_missing_value("true");
+        switch.value_parser(clap::builder::BoolishValueParser::new()).value_name("BOOL").hide_possible_values(true)
     };
-    command.mut_args(allow).mut_subcommands(with_negative_numbers)
+    command.mut_args(allow).mut_subcommands(lenient)
 }
 
 #[derive(Subcommand)]
@@ -97,6 +111,8 @@ pub enum Command {
         /// The configuration file
         #[arg(long, value_name = "FILE", default_value = "/etc/neap/coordinator.toml")]
         config: PathBuf,
+        #[command(flatten)]
+        log: Logging,
     },
     /// Run this node's agent service
     #[command(after_help = "Example:\n  neap agent --config /etc/neap/agent.toml")]
@@ -104,6 +120,8 @@ pub enum Command {
         /// The configuration file
         #[arg(long, value_name = "FILE", default_value = "/etc/neap/agent.toml")]
         config: PathBuf,
+        #[command(flatten)]
+        log: Logging,
     },
     /// Run a gateway service, which routes requests to inference jobs
     #[command(after_help = "Example:\n  neap gateway --config /etc/neap/gateway.toml")]
@@ -111,6 +129,8 @@ pub enum Command {
         /// The configuration file
         #[arg(long, value_name = "FILE", default_value = "/etc/neap/gateway.toml")]
         config: PathBuf,
+        #[command(flatten)]
+        log: Logging,
     },
     /// Put a backup into NATS, while no coordinator runs
     #[command(after_help = "Example:\n  neap restore neap.backup\n  systemctl start neap-coordinator")]
@@ -155,13 +175,11 @@ fn not_empty() -> clap::builder::NonEmptyStringValueParser {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::Args;
 
     #[test]
     fn every_command_has_an_example() {
-        let mut commands = vec![Args::command()];
+        let mut commands = vec![Args::definition()];
         commands[0].clone().debug_assert();
         while let Some(command) = commands.pop() {
             let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();

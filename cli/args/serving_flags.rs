@@ -6,13 +6,16 @@ use std::num::NonZeroU32;
 use anyhow::Result;
 use clap::Args;
 use neap_common::api::{JobKind, RangeRequest, ServingRequest, Submission, Update};
+use neap_import::job::Wishes;
 
-use super::job_flags::{CommonFlags, TaskFlags, duration, here};
+use super::job_flags::{CommonFlags, TaskFlags, duration};
+use crate::describe;
 
 #[derive(Args)]
 pub struct ServeFlags {
     /// A name for the job, which stands in for its id, and is its path and its `model` at the gateway
-    name: String,
+    #[arg(required_unless_present = "file")]
+    name: Option<String>,
     #[command(flatten)]
     range: RangeFlags,
     #[command(flatten)]
@@ -24,7 +27,7 @@ pub struct ServeFlags {
     pub wait: bool,
     /// The program and its arguments, which no shell reads
     // Only after `--`, so that a forgotten name is not taken from the command.
-    #[arg(required = true, last = true, value_name = "CMD")]
+    #[arg(required_unless_present = "file", last = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
 
@@ -33,6 +36,12 @@ pub struct UpdateFlags {
     /// An id, or the job's name
     #[arg(value_parser = super::not_empty())]
     pub job: String,
+    /// Training: a new time limit, counted from its start
+    #[arg(short, long, value_name = "DURATION", value_parser = duration)]
+    time: Option<String>,
+    /// The points of priority to give up
+    #[arg(long, value_name = "N")]
+    nice: Option<u32>,
     #[command(flatten)]
     range: RangeFlags,
     #[command(flatten)]
@@ -52,7 +61,7 @@ pub struct UpdateFlags {
     #[arg(long)]
     pub wait_for_room: bool,
     /// Call off a new version that is yet to be ready, and change nothing else
-    #[arg(long, conflicts_with_all = ["RangeFlags", "ServingFlags", "TaskFlags", "no_ready", "private", "no_target_concurrency", "wait_for_room", "dry_run", "wait", "command"])]
+    #[arg(long, conflicts_with_all = ["RangeFlags", "ServingFlags", "TaskFlags", "time", "nice", "no_ready", "private", "no_target_concurrency", "wait_for_room", "dry_run", "wait", "command"])]
     pub abort: bool,
     /// Say what would happen, and change nothing
     #[arg(long, conflicts_with = "wait")]
@@ -100,7 +109,7 @@ struct ServingFlags {
     max_wait: Option<String>,
     /// Let anyone who can reach the gateway use it, without a token
     #[arg(long)]
-    public: bool,
+    public: Option<bool>,
     /// Have one replica for every N requests in flight, within the range [default: as many as there is room for]
     #[arg(long, value_name = "N")]
     target_concurrency: Option<NonZeroU32>,
@@ -111,13 +120,10 @@ struct ServingFlags {
 
 impl ServeFlags {
     pub fn submission(self) -> Result<Submission> {
-        Ok(Submission {
-            kind: JobKind::Inference,
-            name: Some(self.name),
-            range: self.range.into(),
-            serving: self.serving.into(),
-            ..self.common.submission(self.command)?
-        })
+        let (name, range, serving) = (self.name, self.range.into(), self.serving.into());
+        let given = Submission { kind: JobKind::Inference, name, range, serving, ..Submission::default() };
+        let (wishes, file) = self.common.wishes(self.command, given);
+        describe::inference(wishes, file.as_deref())
     }
 }
 
@@ -130,7 +136,9 @@ impl UpdateFlags {
             target_concurrency: asked.target_concurrency.or(self.no_target_concurrency.then_some(0)),
             ..asked
         };
-        let program = if self.command.is_empty() { Submission::default() } else { here(self.command)? };
+        let given = Submission { command: self.command.into_iter().map(Into::into).collect(), ..Submission::default() };
+        let program =
+            if given.command.is_empty() { given } else { describe::here(Wishes { given, ..Wishes::default() })? };
         let Submission { gpus, cores, memory_bytes, gpu_model, grace, command, directory, environment, umask, .. } =
             self.task.add_to(program);
         Ok(Update {
@@ -146,6 +154,8 @@ impl UpdateFlags {
             environment,
             umask,
             below_minimum: false,
+            time: self.time,
+            nice: self.nice,
         })
     }
 }
@@ -164,7 +174,7 @@ impl From<ServingFlags> for ServingRequest {
             unready_limit: flags.unready_limit,
             drain: flags.drain,
             max_wait: flags.max_wait,
-            public: flags.public.then_some(true),
+            public: flags.public,
             target_concurrency: flags.target_concurrency.map(NonZeroU32::get),
             cooldown: flags.cooldown,
         }

@@ -65,6 +65,13 @@ impl Client {
         Self { endpoints, token, token_advice: saved_in.map(advise).unwrap_or_default(), leader: Cell::new(0) }
     }
 
+    /// Where the last answer came from, unless that was a socket.
+    pub fn url(&self) -> Option<String> {
+        Some(&self.endpoints[self.leader.get()])
+            .filter(|each| !matches!(each, Endpoint::Unix(_)))
+            .map(Endpoint::to_string)
+    }
+
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
         parse(&self.exchange(Method::GET, path, Vec::new()).await?)
     }
@@ -75,9 +82,14 @@ impl Client {
 
     /// A `GET` that outlasts any outage of the coordinators or of NATS.
     pub async fn get_patiently(&self, path: &str) -> Result<Response<Bytes>> {
+        self.patiently(Method::GET, path, Vec::new()).await
+    }
+
+    /// Only for a request that is safe to repeat without a key.
+    pub async fn patiently(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Response<Bytes>> {
         let (mut agent_missed_since, mut has_told) = (None, false);
         loop {
-            let error = match self.exchange(Method::GET, path, Vec::new()).await {
+            let error = match self.exchange(method.clone(), path, body.clone()).await {
                 Ok(response) => return Ok(response),
                 Err(error) => error,
             };

@@ -4,16 +4,18 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use hyper::Method;
-use neap_common::api::{JobState, JobView, RangeRequest};
+use neap_common::api::{JobFilter, JobState, JobView, RangeRequest};
+use neap_common::text::counted;
 
-use super::{Context, exit_code, job_path, jobs};
+use super::narrator::Narrator;
+use super::{Context, exit_code, job_path, show};
 use crate::client::ClientError;
 use crate::print;
 
 pub async fn scale(context: &Context, job: &str, range: RangeRequest) -> Result<()> {
     let job: JobView = context.client.send(Method::POST, &format!("{}/scale", job_path(job)), &range).await?;
     context.show(&job, |job| {
-        print::note(format!("job {} now asks for {}", job.id, jobs::describe_request(&job.request)));
+        print::note(format!("job {} now asks for {}", job.id, show::describe_request(&job.request)));
         Ok(())
     })
 }
@@ -29,10 +31,20 @@ pub async fn act(context: &Context, verb: &str, references: &[String]) -> Result
         }
     }
     context.show(&done, |done| {
-        done.iter().for_each(|job| print::note(format!("job {} is {}", job.id, job.state)));
+        done.iter().for_each(|job| print::note(format!("job {} is {}", job.label(), job.state)));
         Ok(())
     })?;
     Ok(exit_code(done.len() == references.len()))
+}
+
+pub async fn cancel_matching(context: &Context, filter: JobFilter) -> Result<()> {
+    let jobs: Vec<JobView> = context.client.send(Method::POST, "/v1/cancel", &filter).await?;
+    let whose = if filter.user.is_empty() { " of yours" } else { "" };
+    print::note(match jobs.len() as u64 {
+        0 => format!("no unfinished job{whose} matches"),
+        count => format!("cancelled {}{whose}", counted(count, "job")),
+    });
+    context.show(&jobs, |_| Ok(()))
 }
 
 pub async fn wait(context: &Context, references: &[String]) -> Result<ExitCode> {
@@ -43,11 +55,11 @@ pub async fn wait(context: &Context, references: &[String]) -> Result<ExitCode> 
     }
     let mut ended = Vec::new();
     for detail in details {
-        let detail = context.until_finished(detail).await?;
-        if detail.job.state != JobState::Succeeded {
-            print::note(describe_end(&detail.job));
+        let job = Narrator::default().until_finished(context, detail).await?;
+        if job.state != JobState::Succeeded {
+            print::note(describe_end(&job));
         }
-        ended.push(detail.job);
+        ended.push(job);
     }
     context.show(&ended, |_| Ok(()))?;
     Ok(exit_code(ended.iter().all(|job| job.state == JobState::Succeeded)))
@@ -55,7 +67,8 @@ pub async fn wait(context: &Context, references: &[String]) -> Result<ExitCode> 
 
 pub fn describe_end(job: &JobView) -> String {
     match &job.message {
-        Some(message) => format!("job {} {}: {message}", job.id, job.state),
-        None => format!("job {} was {}", job.id, job.state),
+        Some(message) if job.state == JobState::Cancelled => format!("job {} was cancelled: {message}", job.label()),
+        Some(message) => format!("job {} {}: {message}", job.label(), job.state),
+        None => format!("job {} was {}", job.label(), job.state),
     }
 }

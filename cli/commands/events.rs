@@ -14,7 +14,7 @@ pub async fn list(context: &Context, EventsOptions { job, user, since, limit }: 
         filters.iter().filter_map(|(key, value)| Some(format!("&{key}={}", segment(value.as_ref()?)))).collect();
     let events: Vec<EventView> = context.client.get(&format!("/v1/events?limit={limit}{query}")).await?;
     let row = |event: &EventView| {
-        let EventView { at, user, token, action, job, owner, detail } = event.clone();
+        let EventView { at, user, token, action, job, owner, detail, .. } = event.clone();
         let job =
             job.zip(owner).map(|(job, owner)| if owner == user { job.to_string() } else { format!("{job} ({owner})") });
         vec![at, user, token.unwrap_or_else(|| "socket".to_owned()), action, or_dash(job), detail]

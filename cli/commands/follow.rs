@@ -1,4 +1,4 @@
-//! `logs`, and following a job's tasks as they come and go.
+//! `logs`, with an array's elements in turn, and following a job's tasks as they come and go.
 
 use std::collections::BTreeSet;
 use std::process::ExitCode;
@@ -7,12 +7,12 @@ use anyhow::{Result, ensure};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use hyper::StatusCode;
-use neap_common::api::{JobDetail, JobState, JobView, TaskState, TaskView};
+use neap_common::api::{JobDetail, JobView, TaskState, TaskView};
 use neap_common::ids::JobId;
 use neap_common::output::Stream;
 
+use super::narrator::Narrator;
 use super::output::Printer;
-use super::submit::say_why_it_waits;
 use super::{Context, exit_code};
 use crate::args::{LogsOptions, StreamChoice};
 use crate::client::{self, ClientError};
@@ -20,6 +20,20 @@ use crate::print;
 
 pub async fn logs(context: &Context, options: LogsOptions) -> Result<ExitCode> {
     let detail = context.job(&options.job.job).await?;
+    let Some(array) = &detail.job.array else { return Ok(exit_code(print_job(context, &detail, &options).await?)) };
+    let mut is_whole = true;
+    for id in (detail.job.id.0 + 1..).take(array.size as usize) {
+        let element = context.job(&id.to_string()).await?;
+        if options.follow || element.job.attempt > 0 {
+            print::note(format!("job {}:", element.job.label()));
+            is_whole &= print_job(context, &element, &options).await?;
+        }
+    }
+    Ok(exit_code(is_whole))
+}
+
+/// Returns whether all of it could be read.
+async fn print_job(context: &Context, detail: &JobDetail, options: &LogsOptions) -> Result<bool> {
     let job = &detail.job;
     let mut printer = Printer::new(context, job, options.label);
     printer.only = options.stream.map(|choice| match choice {
@@ -34,14 +48,14 @@ pub async fn logs(context: &Context, options: LogsOptions) -> Result<ExitCode> {
     if options.follow && !job.state.is_finished() {
         tokio::select! {
             followed = until_finished(context, job.id, &printer, is_wanted) => drop(followed?),
-            () = print::reader_gone() => {}
+            () = print::reader_gone() => return Err(print::ClosedPipe.into()),
         }
-        return Ok(ExitCode::SUCCESS);
+        return Ok(true);
     }
     let started: Vec<&TaskView> = detail.tasks.iter().filter(|task| task.state != TaskState::Planned).collect();
     if started.is_empty() {
         print::note(format!("job {} is {}, and has started no task", job.id, job.state));
-        return Ok(ExitCode::SUCCESS);
+        return Ok(true);
     }
     let tasks: Vec<&TaskView> = started.into_iter().filter(|task| is_wanted(task)).collect();
     ensure!(!tasks.is_empty(), "job {0} has no such task; `neap show {0}` lists them", job.id);
@@ -60,7 +74,7 @@ pub async fn logs(context: &Context, options: LogsOptions) -> Result<ExitCode> {
             other => other?,
         }
     }
-    Ok(exit_code(is_whole))
+    Ok(is_whole)
 }
 
 /// Ranks and replicas are printed side by side, and each one's attempts in turn.
@@ -73,12 +87,9 @@ pub async fn until_finished(
     let mut detail: JobDetail = client::parse(&context.client.get_patiently(&format!("/v1/jobs/{job}")).await?)?;
     let (mut begun, mut busy) = (BTreeSet::new(), BTreeSet::new());
     let mut readers = FuturesUnordered::new();
-    let mut explained_attempt = 0;
+    let mut narrator = Narrator::default();
     loop {
-        if matches!(detail.job.state, JobState::Queued | JobState::Held) && detail.job.attempt > explained_attempt {
-            explained_attempt = detail.job.attempt;
-            say_why_it_waits(context, &detail.job).await;
-        }
+        narrator.tell(context, &detail.job).await;
         for task in detail.tasks.iter().filter(|task| task.state != TaskState::Planned && is_wanted(task)) {
             if !begun.contains(&task.id) && busy.insert(task.index) {
                 begun.insert(task.id);

@@ -1,25 +1,76 @@
-//! `jobs` and `show`.
+//! `jobs`.
 
+use std::io;
 use std::time::Duration;
 
 use anyhow::Result;
-use neap_common::api::{
-    JobDetail, JobKind, JobState, JobView, ReplicaState, RequestView, RolloutState, ServingView, TaskView,
-};
-use neap_common::host::host_and_port;
-use neap_common::job::Shape;
-use neap_common::text::{OsText, counted};
+use neap_common::api::{JobFilter, JobKind, JobState, JobView, RolloutState, Status};
+use neap_common::text::counted;
 use neap_common::units::{Time, format_duration};
 
 use super::Context;
+use crate::args::{FilterFlags, ListOptions};
+use crate::client::{self, segment};
 use crate::print::{self, joined, or_dash};
+use crate::terminal;
 
-const ENDED_REPLICAS_SHOWN: usize = 5;
+const HEADINGS: [&str; 9] = ["ID", "NAME", "USER", "BANK", "KIND", "STATE", "GPUS", "TIME", "NOTE"];
+const WATCH_EVERY: Duration = Duration::from_secs(1);
+/// To the top left; cut long lines off meanwhile; and then clear the rest of the screen.
+const REDRAW: [&str; 2] = ["\x1b[H\x1b[?7l", "\x1b[?7h\x1b[J"];
 
-pub async fn list(context: &Context, all: bool) -> Result<()> {
-    let jobs: Vec<JobView> = context.client.get(&format!("/v1/jobs?all={all}")).await?;
-    let headings = ["ID", "NAME", "USER", "BANK", "KIND", "STATE", "GPUS", "TIME", "NOTE"];
-    context.show(&jobs, |jobs| print::table(&headings, jobs.iter().map(row)))
+pub async fn filter(context: &Context, flags: FilterFlags) -> Result<JobFilter> {
+    let (is_own, mut filter) = (flags.me, JobFilter::from(flags));
+    if is_own {
+        filter.user.push(context.client.get::<Status>("/v1/status").await?.user);
+    }
+    Ok(filter)
+}
+
+pub async fn list(context: &Context, ListOptions { all, filter: flags, each, last, watch }: ListOptions) -> Result<()> {
+    let JobFilter { user, bank, state, name, array, .. } = filter(context, flags).await?;
+    let mut path = format!("/v1/jobs?all={all}&fold={}", !each && !context.json);
+    let state = state.iter().map(ToString::to_string).collect();
+    for (key, values) in [("user", user), ("bank", bank), ("state", state), ("name", name)] {
+        path.extend((!values.is_empty()).then(|| format!("&{key}={}", segment(&values.join(",")))));
+    }
+    path.extend(array.map(|array| format!("&array={array}")));
+    path.extend(last.map(|last| format!("&newest_first=true&limit={last}")));
+    if watch {
+        return tokio::select! {
+            stopped = keep_listing(context, &path) => stopped,
+            () = print::reader_gone() => Ok(()),
+        };
+    }
+    print_list(context, &oldest_first(context.client.get(&path).await?))
+}
+
+fn oldest_first(mut jobs: Vec<JobView>) -> Vec<JobView> {
+    jobs.sort_by_key(|job| job.id);
+    jobs
+}
+
+fn print_list(context: &Context, jobs: &Vec<JobView>) -> Result<()> {
+    context.show(jobs, |jobs| print::table(&HEADINGS, jobs.iter().map(row)))
+}
+
+/// A terminal is redrawn. Anything else gets the list again whenever it differs.
+async fn keep_listing(context: &Context, path: &str) -> Result<()> {
+    let mut shown = None;
+    loop {
+        let jobs = oldest_first(client::parse(&context.client.get_patiently(path).await?)?);
+        if print::is_capable(io::stdout()) && !context.json {
+            let room = usize::from(terminal::window().rows).saturating_sub(3);
+            let mut text = print::table_text(&HEADINGS, jobs.iter().take(room).map(row));
+            text.extend((jobs.len() > room).then(|| format!("\nand {} more", jobs.len() - room)));
+            let lines: String = text.lines().map(|line| format!("{line}\x1b[K\n")).collect();
+            print::bytes_to(io::stdout(), [REDRAW[0], &lines, REDRAW[1]].concat().as_bytes())?;
+        } else if shown.as_ref() != Some(&jobs) {
+            print_list(context, &jobs)?;
+        }
+        shown = Some(jobs);
+        tokio::time::sleep(WATCH_EVERY).await;
+    }
 }
 
 fn row(job: &JobView) -> Vec<String> {
@@ -43,19 +94,25 @@ fn row(job: &JobView) -> Vec<String> {
             )
         }
         JobState::Running if job.attempt > 1 => format!("attempt {}", job.attempt),
-        JobState::Queued | JobState::Paused | JobState::Stopping | JobState::Failed => {
+        JobState::Queued | JobState::Paused | JobState::Stopping | JobState::Failed | JobState::Cancelled => {
             job.message.clone().unwrap_or_default()
         }
         _ => String::new(),
     };
+    let note = match &job.array {
+        Some(array) if job.state == JobState::Failed || note.is_empty() => format!("[{}] {array}", array.indices),
+        Some(array) => format!("[{}] {array}; {note}", array.indices),
+        None => note,
+    };
     vec![
-        job.id.to_string(),
+        job.label(),
         job.name.clone(),
         job.user.clone(),
         job.bank.clone(),
         kind(job).to_owned(),
         job.state.to_string(),
         match job.kind {
+            JobKind::Training if job.array.is_some() => format!("{} ({} each)", job.gpus, gpus(request.nodes)),
             JobKind::Training => gpus(request.nodes).to_string(),
             JobKind::Inference => format!("{} ({}-{})", job.gpus, gpus(min), gpus(max)),
         },
@@ -64,8 +121,9 @@ fn row(job: &JobView) -> Vec<String> {
     ]
 }
 
-fn kind(job: &JobView) -> &'static str {
+pub fn kind(job: &JobView) -> &'static str {
     match job.kind {
+        JobKind::Training if job.array.is_some() => "array",
         JobKind::Training if job.request.preemptible => "preemptible",
         JobKind::Training => "training",
         JobKind::Inference => "inference",
@@ -78,138 +136,4 @@ fn run_time(job: &JobView) -> Option<String> {
         _ => Time::from_rfc3339(job.finished_at.as_ref()?)?,
     };
     Some(format_duration(Duration::from_secs(end.since(Time::from_rfc3339(job.started_at.as_ref()?)?).as_secs())))
-}
-
-pub fn describe_request(request: &RequestView) -> String {
-    let gpu_model = request.gpu_model.as_deref().map(Into::into);
-    let shape = Shape {
-        gpus: request.gpus,
-        cores: request.cores,
-        memory: request.memory_bytes,
-        gpu_model,
-        constraint: request.constraint.to_vec(),
-        ..Shape::default()
-    };
-    match (request.min_replicas, request.max_replicas) {
-        (Some(min), Some(max)) if min == max => format!("{} of {shape}", counted(max, "replica")),
-        (Some(min), Some(max)) => format!("{min} to {} of {shape}", counted(max, "replica")),
-        _ => format!("{} with {shape}", counted(request.nodes.unwrap_or(1), "node")),
-    }
-}
-
-pub async fn show(context: &Context, reference: &str) -> Result<()> {
-    context.show(&context.job(reference).await?, print_detail)
-}
-
-fn print_detail(JobDetail { job, command, directory, trial_command, tasks }: &JobDetail) -> Result<()> {
-    let quoted = |words: &Vec<OsText>| joined(words.iter().map(|word| print::shell_word(&word.lossy())), " ");
-    let fields = [
-        ("job", Some(format!("{} ({})", job.id, job.name))),
-        ("kind", Some(kind(job).to_owned())),
-        ("state", Some(job.state.to_string())),
-        ("holds", (!job.holds.is_empty()).then(|| joined(&job.holds, ", "))),
-        ("exit code", job.exit_code.map(|code| code.to_string())),
-        ("message", job.message.clone()),
-        ("endpoint", job.endpoint.clone()),
-        ("user", Some(format!("{} in the bank {}", job.user, job.bank))),
-        ("queue", job.request.queue.clone()),
-        ("nice", (job.request.nice > 0).then(|| job.request.nice.to_string())),
-        ("asks for", Some(describe_request(&job.request))),
-        ("time limit", job.request.time.clone()),
-        ("requeue", job.request.requeue.then(|| "if its node is lost".to_owned())),
-        ("grace", Some(job.request.grace.clone())),
-        ("command", command.as_ref().map(quoted)),
-        ("on trial", trial_command.as_ref().map(quoted)),
-        ("directory", directory.as_ref().map(|directory| directory.lossy().into_owned())),
-        ("submitted", Some(job.submitted_at.clone())),
-        ("started", job.started_at.clone()),
-        ("finished", job.finished_at.clone()),
-    ];
-    let fields = fields.into_iter().chain(job.serving.iter().flat_map(|serving| serving_fields(serving, tasks)));
-    print::table(&[], fields.filter_map(|(name, value)| Some(vec![name.to_owned(), value?])))?;
-    if tasks.is_empty() {
-        return Ok(());
-    }
-    print::line("")?;
-    if job.kind == JobKind::Training {
-        let headings = ["RANK", "ATTEMPT", "TIER", "STATE", "NODE", "GPUS", "MASTER PORT", "EXIT"];
-        return print::table(&headings, tasks.iter().map(rank_row));
-    }
-    let (ended, live): (Vec<_>, Vec<_>) = tasks.iter().partition(|task| task.exit.is_some());
-    let hidden = ended.len().saturating_sub(ENDED_REPLICAS_SHOWN);
-    let headings =
-        ["REPLICA", "ATTEMPT", "VERSION", "TIER", "STATE", "NODE", "GPUS", "ADDRESS", "REQUESTS", "LAST ERROR"];
-    print::table(&headings, ended[hidden..].iter().chain(&live).map(|task| replica_row(task)))?;
-    if hidden > 0 {
-        print::note(format!("--json lists {} too", counted(hidden as u64, "earlier replica")));
-    }
-    Ok(())
-}
-
-fn serving_fields(serving: &ServingView, tasks: &[TaskView]) -> [(&'static str, Option<String>); 7] {
-    let ServingView { startup_limit, unready_limit, max_wait, cooldown, wanted_replicas, version, .. } = serving;
-    let ready = serving.ready.as_ref().map(|path| {
-        format!("while {path} answers 200; restarted after {startup_limit} loading, or {unready_limit} unready")
-    });
-    let demand = serving.target_concurrency.map(|target| {
-        format!("{target} requests a replica, so it wants {wanted_replicas}; given back after {cooldown}")
-    });
-    let rollout = serving.rollout.as_ref().and_then(|rollout| match rollout.state {
-        RolloutState::Rolling => Some(format!(", moving to {}, with {} to replace", rollout.version, rollout.outdated)),
-        RolloutState::Stopped => Some(format!("; the update to {} has stopped", rollout.version)),
-        RolloutState::Done => None,
-    });
-    let is_deaf = |task: &TaskView| task.replica.as_ref().is_some_and(|each| each.state == Some(ReplicaState::Running));
-    let deaf = if tasks.iter().any(is_deaf) { "; none has listened on its $PORT" } else { "" };
-    [
-        ("access", Some(if serving.public { "public" } else { "with a token" }.to_owned())),
-        ("ready", ready.or(Some("while it listens on $PORT".to_owned()))),
-        ("drain", Some(serving.drain.clone())),
-        ("max wait", Some(max_wait.clone())),
-        ("demand", demand),
-        ("version", Some(format!("{version}{}", rollout.unwrap_or_default()))),
-        ("replicas", Some(format!("{} ready{deaf}", serving.ready_replicas))),
-    ]
-}
-
-fn rank_row(task: &TaskView) -> Vec<String> {
-    let exit =
-        task.exit.as_ref().map(|exit| joined(exit.code.map(|code| code.to_string()).iter().chain(&exit.message), ": "));
-    vec![
-        task.index.to_string(),
-        task.attempt.to_string(),
-        task.tier.to_string(),
-        task.state.to_string(),
-        node_name(task),
-        or_dash(Some(joined(&task.gpus, ","))),
-        or_dash(task.port),
-        or_dash(exit),
-    ]
-}
-
-fn replica_row(task: &TaskView) -> Vec<String> {
-    vec![
-        task.index.to_string(),
-        task.attempt.to_string(),
-        or_dash(task.replica.as_ref().map(|replica| replica.version)),
-        task.tier.to_string(),
-        replica_state(task),
-        node_name(task),
-        or_dash(Some(joined(&task.gpus, ","))),
-        or_dash(task.port.map(|port| host_and_port(&task.address, port))),
-        or_dash(task.replica.as_ref().filter(|replica| replica.state.is_some()).map(|replica| replica.requests)),
-        or_dash(last_error(task)),
-    ]
-}
-
-pub fn replica_state(task: &TaskView) -> String {
-    task.replica.as_ref().and_then(|replica| replica.state).map_or(task.state.to_string(), |state| state.to_string())
-}
-
-pub fn last_error(task: &TaskView) -> Option<String> {
-    task.replica.as_ref()?.last_error.clone()
-}
-
-pub fn node_name(task: &TaskView) -> String {
-    format!("{}{}", task.node, if task.simulated { " (simulated)" } else { "" })
 }

@@ -2,17 +2,22 @@
 
 pub mod backup;
 mod control;
+mod dashboard;
 pub mod decode;
 mod events;
 mod follow;
+mod interactive;
 mod jobs;
 mod limits;
 mod members;
+mod narrator;
 mod nodes;
 mod output;
 pub mod policy;
 mod serve;
+mod session;
 mod shares;
+mod show;
 mod submit;
 pub mod tokens;
 mod usage;
@@ -21,7 +26,7 @@ mod why;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use neap_common::api::{JobDetail, Member, SYSTEM_SOCKET};
+use neap_common::api::{JobDetail, Member, Rerun, SYSTEM_SOCKET};
 use serde::Serialize;
 
 use crate::args::{ClientCommand, GatewaysCommand, LimitsCommand, NodesCommand, PolicyCommand, TokenCommand};
@@ -43,7 +48,15 @@ pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
     };
     let context = &Context { client: Client::new(located), json };
     match command {
-        ClientCommand::Run { label, job } => return submit::run(context, job.submission()?, label).await,
+        ClientCommand::Run { pty: false, label, job, .. } => {
+            return submit::run(context, job.submission()?, label).await;
+        }
+        ClientCommand::Run { hang_up_after, job, .. } => {
+            return interactive::run(context, job.submission()?, hang_up_after).await;
+        }
+        ClientCommand::Exec(options) => return interactive::exec(context, options).await,
+        ClientCommand::Rerun { job, failed } => submit::rerun(context, &job.job, Rerun { failed }).await?,
+        ClientCommand::Dashboard { expires } => dashboard::link(context, expires).await?,
         ClientCommand::Submit { dry_run: false, job } => submit::submit(context, job.submission()?).await?,
         ClientCommand::Submit { dry_run: true, job } => why::dry_run(context, job.submission()?).await?,
         ClientCommand::Serve(flags) => serve::serve(context, flags).await?,
@@ -58,12 +71,15 @@ pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
         ClientCommand::Token(command) => tokens::run(context, command).await?,
         ClientCommand::Events(options) => events::list(context, options).await?,
         ClientCommand::Scale { job, range } => control::scale(context, &job, range.into()).await?,
-        ClientCommand::Cancel(each) => return control::act(context, "cancel", &each.jobs).await,
+        ClientCommand::Cancel { jobs, filter } if jobs.is_empty() => {
+            control::cancel_matching(context, jobs::filter(context, filter).await?).await?;
+        }
+        ClientCommand::Cancel { jobs, .. } => return control::act(context, "cancel", &jobs).await,
         ClientCommand::Pause(each) => return control::act(context, "pause", &each.jobs).await,
         ClientCommand::Resume(each) => return control::act(context, "resume", &each.jobs).await,
         ClientCommand::Wait(each) => return control::wait(context, &each.jobs).await,
-        ClientCommand::Jobs { all } => jobs::list(context, all).await?,
-        ClientCommand::Show(one) => jobs::show(context, &one.job).await?,
+        ClientCommand::Jobs(options) => jobs::list(context, options).await?,
+        ClientCommand::Show(one) => show::show(context, &one.job).await?,
         ClientCommand::Why(one) => why::why(context, &one.job).await?,
         ClientCommand::Logs(options) => return follow::logs(context, options).await,
         ClientCommand::Nodes { gpus, change: None } => nodes::list(context, gpus).await?,
@@ -98,13 +114,6 @@ impl Context {
 
     async fn job(&self, reference: &str) -> Result<JobDetail> {
         self.client.get(&job_path(reference)).await
-    }
-
-    async fn until_finished(&self, mut detail: JobDetail) -> Result<JobDetail> {
-        while !detail.job.state.is_finished() {
-            detail = self.next_change(&detail).await?;
-        }
-        Ok(detail)
     }
 
     /// The job as soon as it differs from `seen`, or after some seconds.

@@ -61,7 +61,11 @@ fn gpu_row(node: &NodeView, gpu: &GpuView) -> Vec<String> {
     vec![
         format!("{}:{}", node.name, gpu.index),
         format!("{}{}", gpu.model, if node.simulated { " (simulated)" } else { "" }),
-        gpu.reason.as_ref().map_or(gpu.state.to_string(), |reason| format!("{} ({reason})", gpu.state)),
+        match (&gpu.reason, gpu.idle_seconds) {
+            (Some(reason), _) => format!("{} ({reason})", gpu.state),
+            (None, Some(_)) => "idle".to_owned(),
+            (None, None) => gpu.state.to_string(),
+        },
         or_dash(gpu.job.zip(gpu.tier).map(|(job, tier)| format!("{job} ({tier})"))),
         or_dash(memory.map(|(used, total)| format!("{}/{}", format_size(used), format_size(total)))),
         or_dash(gpu.activity.utilisation.map(|percent| format!("{percent}%"))),

@@ -11,7 +11,7 @@ use neap_common::text::{OsText, printable_json};
 use neap_common::units::format_size;
 use serde_json::json;
 
-use super::{Context, jobs};
+use super::{Context, show};
 use crate::client::ClientError;
 use crate::print;
 
@@ -42,7 +42,7 @@ impl<'a> Printer<'a> {
     }
 
     pub fn announce(&self, task: &TaskView) {
-        print::note(format!("{} {}, attempt {}, on {}:", self.role, task.index, task.attempt, jobs::node_name(task)));
+        print::note(format!("{} {}, attempt {}, on {}:", self.role, task.index, task.attempt, show::node_name(task)));
     }
 
     /// Unless `follows`, it stops at the end of what has been written so far.
@@ -113,7 +113,7 @@ impl<'a> Printer<'a> {
 }
 
 /// On another thread, so that a reader that has stopped reading cannot keep Ctrl-C from being noticed.
-async fn write(pieces: Vec<(Stream, Vec<u8>)>) -> Result<()> {
+pub async fn write(pieces: Vec<(Stream, Vec<u8>)>) -> Result<()> {
     let write_piece = |(stream, bytes): (Stream, Vec<u8>)| match stream {
         Stream::Stdout => print::bytes_to(io::stdout(), &bytes),
         Stream::Stderr => print::bytes_to(io::stderr(), &bytes),

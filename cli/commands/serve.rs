@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Context as _, Result, bail, ensure};
 use hyper::Method;
 use neap_common::api::{
-    Explanation, Forecast, GatewayView, JobDetail, JobState, JobView, ReplicaState, RolloutState, ServingView,
+    Explanation, Forecast, GatewayView, JobDetail, JobKind, JobState, JobView, ReplicaState, RolloutState, ServingView,
     TaskState, TaskView, Update,
 };
 use neap_common::ids::JobId;
@@ -14,8 +14,8 @@ use neap_common::text::{OsText, counted};
 use neap_common::units::format_duration;
 
 use super::control::describe_end;
-use super::submit::say_why_it_waits;
-use super::{Context, job_path, jobs};
+use super::narrator::say_why_it_waits;
+use super::{Context, job_path, show};
 use crate::args::{ServeFlags, UpdateFlags};
 use crate::print;
 
@@ -75,6 +75,15 @@ pub async fn update(context: &Context, flags: UpdateFlags) -> Result<()> {
     }
     let (waits, waits_for_room, is_dry_run) = (flags.wait, flags.wait_for_room, flags.dry_run);
     let update = flags.update()?;
+    let job = context.job(&name).await?.job;
+    if job.kind == JobKind::Training {
+        ensure!(!is_dry_run && !waits, "job {name} is a training job; --dry-run and --wait are for inference");
+        let job: JobView = context.client.send(Method::POST, &format!("{path}/update"), &update).await?;
+        let time =
+            job.request.time.as_ref().map_or("no time limit".to_owned(), |time| format!("a time limit of {time}"));
+        print::note(format!("job {name} now has {time}, and nice {}", job.request.nice));
+        return context.show(&job, |_| Ok(()));
+    }
     update.command.iter().for_each(|command| warn_of_literal_port(command));
     let forecast: Forecast = context.client.send(Method::POST, &format!("{path}/forecast"), &update).await?;
     match (forecast.lacks_room, waits_for_room) {
@@ -165,9 +174,9 @@ fn describe_replica(task: &TaskView) -> String {
     let (version, state) = task.replica.as_ref().map_or((1, None), |replica| (replica.version, replica.state));
     let is_starting = matches!(state, Some(ReplicaState::Running | ReplicaState::Loading));
     let unheard = task.port.filter(|_| is_starting).map(|port| format!("not yet listening on $PORT, {port}"));
-    let detail = jobs::last_error(task).or(unheard).map(|detail| format!(" ({detail})")).unwrap_or_default();
-    let (node, verb) = (jobs::node_name(task), if task.state == TaskState::Ended { "has" } else { "is" });
-    format!("replica {} of version {version} on {node} {verb} {}{detail}", task.index, jobs::replica_state(task))
+    let detail = show::last_error(task).or(unheard).map(|detail| format!(" ({detail})")).unwrap_or_default();
+    let (node, verb) = (show::node_name(task), if task.state == TaskState::Ended { "has" } else { "is" });
+    format!("replica {} of version {version} on {node} {verb} {}{detail}", task.index, show::replica_state(task))
 }
 
 pub async fn list_gateways(context: &Context) -> Result<()> {

@@ -6,7 +6,7 @@ use std::io;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::{CommandFactory, Subcommand};
+use clap::Subcommand;
 use neap_common::text::printable;
 
 use crate::args::Args;
@@ -43,13 +43,13 @@ pub fn run(command: Command) -> Result<()> {
             clap_complete::generate(shell, &mut public_commands(), "neap", &mut script);
             print::bytes_to(io::stdout(), &script)
         }
-        Command::ManPages { folder } => man_pages::write(Args::command(), &folder),
+        Command::ManPages { folder } => man_pages::write(Args::definition(), &folder),
     }
 }
 
 /// clap_complete would offer the hidden commands too.
 fn public_commands() -> clap::Command {
-    let all = Args::command();
+    let all = Args::definition();
     let public = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
     clap::Command::new("neap").version(env!("CARGO_PKG_VERSION")).args(all.get_arguments()).subcommands(public)
 }

@@ -230,7 +230,9 @@ impl Cluster {
         }
         let token = self.folder.path().join("gateway.token");
         print::note(format!("models are served under {gateway}, with the token in {}", token.display()));
-        print::note("try `neap run -- hostname` or `neap nodes`. Ctrl-C here stops the cluster and its jobs");
+        print::note(
+            "try `neap run -- hostname`, `neap nodes` or `neap dashboard`. Ctrl-C here stops the cluster and its jobs",
+        );
     }
 
     /// The agents go first, so that the journal learns that their tasks were given back.

@@ -1,5 +1,6 @@
 //! What a node has.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::units::Time;
@@ -87,7 +88,7 @@ pub enum GpuCondition {
 }
 
 /// What changes on a GPU from moment to moment. It is shown, but never stored or scheduled on.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct GpuActivity {
     pub memory_used: Option<u64>,
     /// Per cent.
@@ -95,7 +96,7 @@ pub struct GpuActivity {
     pub processes: Vec<GpuProcess>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct GpuProcess {
     pub pid: u32,
     pub program: Option<String>,
@@ -103,7 +104,7 @@ pub struct GpuProcess {
     pub owner: ProcessOwner,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum ProcessOwner {
     /// The task that was given this GPU.

@@ -2,6 +2,8 @@
 
 use anyhow::{Context, Result};
 
+pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
 pub fn host_name() -> Result<String> {
     Ok(nix::unistd::gethostname().context("cannot read the host's name")?.to_string_lossy().into_owned())
 }

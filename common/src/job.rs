@@ -4,11 +4,16 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::array::{Array, Element};
+use crate::ids::JobId;
 use crate::serving::{Serving, is_default};
+use crate::session::Terminal;
 use crate::text::{OsText, counted};
 use crate::units::format_size;
+use crate::warning::Warning;
 
 /// A user and a bank together: what limits apply to.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -97,6 +102,43 @@ pub struct JobSpec {
     pub queue: Option<Arc<str>>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub nice: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub retries: u32,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub after: Vec<Dependency>,
+    /// An array is a job that never runs. It has the program, and its elements have an empty one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub array: Option<Arc<Array>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub element: Option<Element>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub struct Dependency {
+    pub job: JobId,
+    pub on: Ending,
+}
+
+/// How a job must end for those that wait for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Ending {
+    Success,
+    /// Or being cancelled.
+    Failure,
+    Any,
+}
+
+/// `job 7 to succeed`.
+impl fmt::Display for Dependency {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let verb = match self.on {
+            Ending::Success => "succeed",
+            Ending::Failure => "fail",
+            Ending::Any => "end",
+        };
+        write!(formatter, "job {} to {verb}", self.job)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,25 +150,43 @@ pub struct Program {
     pub environment: Option<Vec<(OsText, OsText)>>,
     /// `None` leaves the choice to the agent.
     pub umask: Option<u32>,
+    /// The text of the file that `command` starts with, which is run in that file's place.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub script: Option<OsText>,
+    /// Patterns for files that take the two streams. Without `error`, `output` takes both.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output: Option<OsText>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<OsText>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub terminal: Option<Terminal>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub warning: Option<Warning>,
 }
 
 impl Program {
     /// Leaves room for a whole program in one NATS message.
     pub const LARGEST: usize = 512 << 10;
 
+    /// Such a script gets Slurm's variables too.
+    pub fn is_for_slurm(&self) -> bool {
+        self.script.as_ref().is_some_and(|script| script.lossy().lines().any(|line| line.starts_with("#SBATCH")))
+    }
+
     pub fn texts(&self) -> impl Iterator<Item = &OsText> {
         let variables = self.environment.iter().flatten().flat_map(|(name, value)| [name, value]);
-        self.command.iter().chain(&self.directory).chain(variables)
+        let others = [&self.directory, &self.script, &self.output, &self.error].into_iter().flatten();
+        self.command.iter().chain(others).chain(variables)
     }
 
     /// An upper bound on the encoded size.
     pub fn size(&self) -> usize {
-        64 + self.texts().map(|text| text.0.len() + 6).sum::<usize>()
+        256 + self.texts().map(|text| text.0.len() + 6).sum::<usize>()
     }
 }
 
 /// How a task ended. It is recorded only once every process of the task is gone.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Exit {
     pub cause: ExitCause,
     /// The command's exit code, or 128 plus the signal that killed it. `None` if it is not known to have run.
@@ -149,7 +209,7 @@ impl Exit {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum ExitCause {
     /// It ended by itself.

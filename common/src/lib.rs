@@ -1,6 +1,7 @@
 //! What every part of neap shares: the vocabulary, the messages between services, and the files people write.
 
 pub mod api;
+pub mod array;
 pub mod bus;
 pub mod codec;
 pub mod hardware;
@@ -9,14 +10,20 @@ pub mod ids;
 pub mod job;
 pub mod labels;
 pub mod lock;
+pub mod metrics;
 pub mod output;
+pub mod output_file;
 pub mod policy;
 pub mod routes;
 pub mod serving;
+pub mod session;
+pub mod slurm;
 pub mod supervision;
 pub mod text;
 pub mod text_file;
 pub mod tls;
 pub mod token;
+pub mod toml_reader;
 pub mod units;
+pub mod warning;
 pub mod wire;

@@ -5,6 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// An argument, path or variable, byte for byte. It is encoded as a string if it is UTF-8, and as bytes if not.
@@ -45,6 +46,19 @@ impl Serialize for OsText {
 impl<'de> Deserialize<'de> for OsText {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(TextOrBytes)
+    }
+}
+
+impl JsonSchema for OsText {
+    fn schema_name() -> Cow<'static, str> {
+        "Text".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({
+            "description": "A string, or bytes where it is not UTF-8.",
+            "anyOf": [{ "type": "string" }, { "type": "array", "items": { "type": "integer", "minimum": 0, "maximum": 255 } }]
+        })
     }
 }
 
@@ -99,11 +113,15 @@ pub fn counted(count: impl Into<u64>, noun: &str) -> String {
 
 /// The remedy for a word that is not among `known`: the one that was probably meant, or else all of them.
 pub fn suggest(word: &str, known: &[&str]) -> String {
-    let distances = known.iter().map(|each| (strsim::damerau_levenshtein(&word.to_lowercase(), each), each));
-    match distances.min() {
-        Some((0..=2, closest)) => format!("did you mean `{closest}`?"),
-        _ => format!("use one of: {}", known.join(", ")),
+    match closest(word, known) {
+        Some(closest) => format!("did you mean `{closest}`?"),
+        None => format!("use one of: {}", known.join(", ")),
     }
+}
+
+pub fn closest<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
+    let distances = known.iter().map(|&each| (strsim::damerau_levenshtein(&word.to_lowercase(), each), each));
+    distances.min().filter(|&(distance, _)| distance <= 2).map(|(_, closest)| closest)
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::array::Element;
 use crate::hardware::{GpuActivity, Hardware};
 use crate::ids::{JobId, TaskId};
 use crate::job::{Exit, Program, StopReason};
@@ -39,7 +40,8 @@ pub mod subject {
         format!("neap.commands.{node}")
     }
 
-    /// Outside `neap.>`, which operators may watch: programs hold their users' secrets.
+    /// Outside `neap.>`, which operators may watch: programs hold their users' secrets. So do the steps of
+    /// sessions, which come here too, as requests.
     pub fn programs(node: &NodeName) -> String {
         format!("neap-programs.{node}")
     }
@@ -163,6 +165,11 @@ pub struct Assignment {
     /// Whose job it is. An older coordinator does not say.
     #[serde(default)]
     pub user: Option<Arc<str>>,
+    /// The job's, until the task runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub element: Option<Element>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -243,6 +250,9 @@ pub struct OutputRequest {
     pub offset: u64,
     /// Hold the reply for up to [`OUTPUT_WAIT`] while there is nothing new.
     pub wait: bool,
+    /// In place of `offset`: start at least this many bytes before the end, and not much more.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tail: Option<u64>,
 }
 
 pub const OUTPUT_WAIT: Duration = Duration::from_secs(5);

@@ -9,8 +9,9 @@ use bytes::Bytes;
 use neap_common::api::JobDetail;
 use neap_common::codec;
 use neap_common::ids::JobId;
+use neap_common::text::OsText;
 use neap_common::units::Time;
-use neap_scheduler::Act;
+use neap_scheduler::{Act, Recipe};
 use serde::{Deserialize, Serialize};
 
 use crate::engine::Handle;
@@ -27,6 +28,8 @@ const FULL_PAGE: usize = 256 << 10;
 const FIRST_SHELF_OF_ACTS: u64 = 1 << 56;
 const ACTS_PER_PAGE: usize = 256;
 
+type Environment = Option<Vec<(OsText, OsText)>>;
+
 #[derive(Default, Serialize, Deserialize)]
 struct Page {
     format: u32,
@@ -34,6 +37,11 @@ struct Page {
     jobs: Vec<JobDetail>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     acts: Vec<Act>,
+    /// Each with its place in `environments`, which one user's jobs mostly share.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    recipes: Vec<(Recipe, usize)>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    environments: Vec<Environment>,
     checksum: Checksum,
 }
 
@@ -70,6 +78,36 @@ pub fn read_pages(pages: &[Bytes]) -> BTreeMap<JobId, JobDetail> {
     jobs
 }
 
+pub fn read_recipe(pages: &[Bytes], job: JobId) -> Option<Recipe> {
+    pages.iter().flat_map(read).find_map(|page| {
+        let (mut recipe, environment) = page.recipes.into_iter().find(|(recipe, _)| recipe.job == job)?;
+        recipe.submission.environment = page.environments.into_iter().nth(environment)?;
+        Some(recipe)
+    })
+}
+
+fn write_recipes(mut recipes: Vec<Recipe>) -> Vec<(u64, Bytes)> {
+    recipes.sort_by_key(|recipe| recipe.job);
+    let (mut pages, mut size) = (Vec::<Page>::new(), 0);
+    for mut recipe in recipes {
+        let (shelf, environment) = (shelf_of(recipe.job), recipe.submission.environment.take());
+        let (own, shared) = (codec::encode(&recipe).len(), codec::encode(&environment).len());
+        if pages.last().is_none_or(|page| page.shelf != shelf || size + own + shared > FULL_PAGE) {
+            pages.push(Page { format: FORMAT, shelf, ..Page::default() });
+            size = 0;
+        }
+        let page = pages.last_mut().expect("there is one by now");
+        let place = page.environments.iter().position(|known| *known == environment).unwrap_or_else(|| {
+            size += shared;
+            page.environments.push(environment);
+            page.environments.len() - 1
+        });
+        size += own;
+        page.recipes.push((recipe, place));
+    }
+    pages.iter().map(|page| (page.shelf, seal(page))).collect()
+}
+
 fn write_pages(mut jobs: Vec<JobDetail>) -> Vec<(u64, Bytes)> {
     jobs.sort_by_key(|detail| detail.job.id);
     let (mut pages, mut size) = (Vec::<Page>::new(), 0);
@@ -91,13 +129,7 @@ fn write_pages(mut jobs: Vec<JobDetail>) -> Vec<(u64, Bytes)> {
 fn records(mut first: JobDetail) -> Vec<JobDetail> {
     let rest = first.tasks.split_off(first.tasks.len().min(TASKS_PER_RECORD));
     let job = first.job.clone();
-    let more = |tasks: &[_]| JobDetail {
-        job: job.clone(),
-        command: None,
-        directory: None,
-        trial_command: None,
-        tasks: tasks.to_vec(),
-    };
+    let more = |tasks: &[_]| JobDetail { tasks: tasks.to_vec(), ..job.clone().into() };
     std::iter::once(first).chain(rest.chunks(TASKS_PER_RECORD).map(more)).collect()
 }
 
@@ -116,11 +148,13 @@ async fn sweep(platform: &impl Platform, engine: &Handle, after: Duration) -> Op
         let state = stored.scheduler.state();
         // Waiting until the oldest is overdue makes for fewer and fuller pages.
         let is_worth_it = state.jobs_to_retire(after + after / 4).next().is_some();
-        Ok(state.jobs_to_retire(after).take(if is_worth_it { JOBS_PER_SWEEP } else { 0 }).collect())
+        let due: Vec<_> = state.jobs_to_retire(after).take(if is_worth_it { JOBS_PER_SWEEP } else { 0 }).collect();
+        let whole = due.iter().filter(|detail| detail.job.element.is_none());
+        Ok((whole.map(|detail| state.recipe(detail.job.id)).collect(), due))
     });
-    let due: Vec<JobDetail> = due.await.ok().filter(|due: &Vec<_>| !due.is_empty())?;
+    let (recipes, due) = due.await.ok().filter(|(_, due)| !due.is_empty())?;
     let ids: Vec<JobId> = due.iter().map(|detail| detail.job.id).collect();
-    for (shelf, page) in write_pages(due) {
+    for (shelf, page) in write_pages(due).into_iter().chain(write_recipes(recipes)) {
         let shelved = platform.shelve(shelf, page).await;
         shelved
             .inspect_err(|trouble| tracing::warn!("cannot archive finished jobs ({trouble}); they stay in memory"))

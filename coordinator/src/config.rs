@@ -21,6 +21,8 @@ pub struct Config {
     pub socket: PathBuf,
     /// Also serve the API over TCP, to those with a token.
     pub listen: Option<SocketAddr>,
+    /// Where `/metrics` is served to anyone. The API serves it too, to those who are known.
+    pub metrics_listen: Option<SocketAddr>,
     /// How clients reach this one coordinator. Standbys send theirs here.
     pub url: Option<String>,
     /// One more token, which is an administrator's and never expires.
@@ -36,6 +38,9 @@ pub struct Config {
     /// A node that has not reported for this long is offered to nobody.
     #[serde(with = "duration_text")]
     pub silent_after: Duration,
+    /// A GPU whose job has given it no work for this long is shown as idle.
+    #[serde(with = "duration_text")]
+    pub idle_after: Duration,
     /// A finished job leaves memory for the archive after this long.
     #[serde(with = "duration_text")]
     pub archive_after: Duration,
@@ -56,6 +61,7 @@ impl Default for Config {
         Self {
             socket: SYSTEM_SOCKET.into(),
             listen: None,
+            metrics_listen: None,
             url: None,
             token_file: None,
             allow_plain_http: false,
@@ -63,6 +69,7 @@ impl Default for Config {
             secret_file: None,
             requests_per_second: NonZeroU32::new(2000).expect("it is not zero"),
             silent_after: Duration::from_secs(15),
+            idle_after: Duration::from_secs(300),
             archive_after: Duration::from_secs(3600),
             keep_history: None,
             snapshot_every: None,
@@ -80,6 +87,7 @@ impl Config {
             seat: self.url.clone().unwrap_or_else(|| format!("{}:{}", host.display(), socket.display())),
             silent_after: self.silent_after,
             snapshot_every: self.snapshot_every.unwrap_or(USUAL_SNAPSHOT_EVERY),
+            idle_after: self.idle_after,
             archive_after: self.archive_after,
         })
     }

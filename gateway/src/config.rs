@@ -34,6 +34,8 @@ pub struct Config {
     /// How long requests in flight may take to end after SIGTERM.
     #[serde(with = "duration_text")]
     pub stop_timeout: Duration,
+    /// Where `/metrics` is served, to anyone. It names private models too, so it is not on `listen`.
+    pub metrics_listen: Option<SocketAddr>,
     pub tls: Option<Tls>,
     pub nats: NatsConfig,
 }
@@ -51,6 +53,7 @@ impl Default for Config {
             max_body: None,
             client_timeout: Duration::from_secs(60),
             stop_timeout: Duration::from_secs(30),
+            metrics_listen: None,
             tls: None,
             nats: NatsConfig::default(),
         }

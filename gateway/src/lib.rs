@@ -5,6 +5,7 @@
 
 mod config;
 mod link;
+mod metrics;
 mod proxy;
 mod secrets;
 mod server;
@@ -14,6 +15,7 @@ use std::sync::{Arc, RwLock};
 
 use anyhow::{Context, Result, ensure};
 pub use config::Config;
+use metrics::Replies;
 use secrets::Secrets;
 use table::Table;
 use tokio::signal::unix::{SignalKind, signal};
@@ -23,6 +25,8 @@ struct Gateway {
     config: Config,
     secrets: RwLock<Secrets>,
     table: Table,
+    /// Replies of its own, to requests that name no model which they may use.
+    refusals: Replies,
     /// The bytes that all requests together may hold while their `model` is looked for.
     lookahead: Arc<Semaphore>,
     is_stopping: watch::Sender<bool>,
@@ -38,8 +42,17 @@ pub async fn run(config: Config) -> Result<()> {
     let (name, url) = config.identity(listener.local_addr()?)?;
     let threads = config.threads.map_or_else(std::thread::available_parallelism, Ok)?.get();
     let (table, lookahead) = (Table::new(threads), Arc::new(Semaphore::new(proxy::ALL_LOOKAHEAD)));
-    let gateway = Arc::new(Gateway { config, secrets, table, lookahead, is_stopping: watch::Sender::new(false) });
+    let gateway = Arc::new(Gateway {
+        config,
+        secrets,
+        table,
+        refusals: Replies::default(),
+        lookahead,
+        is_stopping: watch::Sender::new(false),
+    });
     let server = server::Server::start(&gateway, threads)?;
+    let measured = gateway.clone();
+    neap_common::metrics::listen(gateway.config.metrics_listen, move || std::future::ready(measured.metrics())).await?;
     tracing::info!("{name} is serving {url}");
     neap_common::supervision::ready();
 

@@ -1,6 +1,8 @@
-//! Reads what other programs export: job histories for `neap replay`, and accounts for `neap policy import`.
+//! Reads files that people bring: job files and scripts for `neap submit`, job histories for `neap replay`, and
+//! accounts for `neap policy import`.
 
 pub mod accounts;
+pub mod job;
 mod problems;
 pub mod sheet;
 mod slurm_units;

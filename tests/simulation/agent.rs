@@ -143,6 +143,9 @@ impl Host for SimulatedHost {
         }
     }
 
+    /// These users never change a time limit, and the coordinator enforces it too.
+    fn limit(&mut self, _: TaskId, _: Duration) {}
+
     fn answer(&mut self, _: &str, task: TaskId, exit: Exit) {
         let mut disk = self.machine().disk.borrow_mut();
         disk.had.insert(task);

@@ -39,6 +39,7 @@ pub struct Coordinator {
 pub fn start(world: &Rc<World>, at: usize) {
     let (coordinator, (inbox, arrivals)) = (&world.coordinators[at], mpsc::channel(64));
     let settings = Settings {
+        idle_after: Duration::from_secs(300),
         seat: format!("c{at}"),
         silent_after: Duration::from_secs(4),
         snapshot_every: world.number(100_000..=600_000),

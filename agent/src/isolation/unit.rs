@@ -9,13 +9,13 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use neap_common::host::SYSTEM_PATH;
 use neap_common::ids::TaskId;
 use neap_common::wire::Assignment;
 use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 
 use crate::config::Config;
-use crate::environment::SYSTEM_PATH;
 use crate::store::{Store, TaskRecord};
 
 const SLICE: &str = "neap.slice";

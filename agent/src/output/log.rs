@@ -102,6 +102,26 @@ pub fn read(folder: &Path, offset: u64) -> io::Result<OutputChunk> {
     Ok(OutputChunk { next_offset: offset, ..OutputChunk::default() })
 }
 
+/// The start of the last frame that has at least `tail` bytes after it.
+pub fn near_the_end(folder: &Path, tail: u64) -> io::Result<u64> {
+    let starts = segment_starts(folder)?;
+    let Some(last) = starts.last() else { return Ok(0) };
+    let target = (last + fs::metadata(folder.join(last.to_string()))?.len()).saturating_sub(tail);
+    let mut offset = starts[starts.partition_point(|&start| start <= target).saturating_sub(1)];
+    loop {
+        let chunk = read(folder, offset)?;
+        if chunk.frames.0.is_empty() || chunk.dropped > 0 {
+            return Ok(offset);
+        }
+        for length in frames(&chunk.frames.0).map(|(_, payload)| (HEADER_LENGTH + payload.len()) as u64) {
+            if offset + length > target {
+                return Ok(offset);
+            }
+            offset += length;
+        }
+    }
+}
+
 fn segment_starts(folder: &Path) -> io::Result<Vec<u64>> {
     let entries = match fs::read_dir(folder) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
@@ -142,6 +162,15 @@ mod tests {
     fn output_under_the_cap_is_whole() {
         let (folder, text) = written(1000, 16 << 10);
         assert_eq!(read_all(folder.path()), text);
+    }
+
+    #[test]
+    fn the_tail_starts_at_a_frame() {
+        let (folder, _) = written(10_000, 16 << 10);
+        let chunk = read(folder.path(), near_the_end(folder.path(), 20).unwrap()).unwrap();
+        let lines: Vec<&[u8]> = frames(&chunk.frames.0).map(|(_, payload)| payload).collect();
+        assert_eq!(lines, [b"line 9998\n", b"line 9999\n"]);
+        assert_eq!(near_the_end(folder.path(), u64::MAX).unwrap(), 0);
     }
 
     #[test]

@@ -5,44 +5,30 @@ mod log;
 
 use std::time::Duration;
 
-use async_nats::{Client, Subscriber};
 pub use cleaning::keep_clean;
-use futures_util::StreamExt;
 pub use log::Writer;
 use neap_common::codec;
-use neap_common::ids::NodeName;
-use neap_common::wire::{self, OUTPUT_WAIT, OutputChunk, OutputReply, OutputRequest, subject};
+use neap_common::wire::{self, OUTPUT_WAIT, OutputChunk, OutputReply, OutputRequest};
 use tokio::time::Instant;
 
 use crate::store::{Store, is_journal_id};
 
-pub async fn serve(nats: Client, mut requests: Subscriber, node: NodeName, store: Store) {
-    let own_replies = subject::replies(&node);
-    while let Some(message) = requests.next().await {
-        // NATS never checks where a requester sends its reply, and this must not become a way to publish elsewhere.
-        let Some(inbox) = message.reply.filter(|inbox| inbox.starts_with(&own_replies)) else { continue };
-        let (nats, store) = (nats.clone(), store.clone());
-        tokio::spawn(async move {
-            let reply = answer(&store, &message.payload).await;
-            // The requester times out, and asks again.
-            let _ = nats.publish(inbox, codec::encode(&reply).into()).await;
-        });
-    }
-}
-
-async fn answer(store: &Store, payload: &[u8]) -> OutputReply {
+pub async fn answer(store: &Store, payload: &[u8]) -> OutputReply {
     let request: OutputRequest =
         codec::decode_format(payload, wire::FORMAT).map_err(|error| format!("cannot read the request: {error}"))?;
     if !is_journal_id(&request.journal) {
         return Err("the request's journal id is malformed".to_owned());
     }
     let folder = store.output(&request.journal, request.task);
+    let unreadable = |error| format!("cannot read its output: {error}");
+    let offset =
+        request.tail.map_or(Ok(request.offset), |tail| log::near_the_end(&folder, tail)).map_err(unreadable)?;
     let (deadline, mut pause) = (Instant::now() + OUTPUT_WAIT, Duration::from_millis(1));
     loop {
         // Before reading, or the last words could fall between the two.
         let has_ended = folder.exists() && !store.is_live(request.task);
-        let chunk = log::read(&folder, request.offset).map_err(|error| format!("cannot read its output: {error}"))?;
-        let is_news = chunk.next_offset != request.offset;
+        let chunk = log::read(&folder, offset).map_err(unreadable)?;
+        let is_news = chunk.next_offset != offset;
         if is_news || has_ended || !request.wait || Instant::now() >= deadline {
             return Ok(OutputChunk { complete: has_ended && !is_news, absent: !folder.exists(), ..chunk });
         }

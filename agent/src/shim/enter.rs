@@ -4,6 +4,7 @@
 //! one, and so that a working directory which hangs holds up no timer.
 
 use std::convert::Infallible;
+use std::ffi::OsString;
 use std::fs;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, RawFd};
@@ -11,7 +12,7 @@ use std::os::unix::fs::fchown;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::Result;
 use neap_common::codec;
@@ -20,18 +21,21 @@ use nix::errno::Errno;
 use nix::sys::stat::{Mode, umask};
 use serde::{Deserialize, Serialize};
 
+use super::script;
+use super::streams::{self, Input};
 use crate::isolation::{Account, Cpus};
 
 /// When the whole node is short of memory, the kernel is to take first from tasks that reserved none.
 const UNRESERVED_OOM_SCORE: &str = "500";
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Entry {
     pub program: Program,
     /// `None` stays the shim's.
     pub account: Option<Account>,
     pub cpus: Vec<usize>,
     pub has_reserved_memory: bool,
+    pub input: Input,
 }
 
 /// Standard input is a socket: an [`Entry`] comes in, and an [`Exit`] goes back unless the command starts.
@@ -56,11 +60,18 @@ fn close_inherited() -> io::Result<()> {
 
 fn enter(entry: &Entry) -> Result<Infallible, Exit> {
     let Entry { program, account, .. } = entry;
+    let input =
+        entry.input.open().map_err(|error| failure(entry, &error, 126, format!("cannot open its input: {error}")))?;
     if let Some(account) = account {
         let failed = |error| format!("cannot become the user {}: {error}", account.name);
         drop_privileges(entry, account).map_err(|error| Exit::without_code(ExitCause::NodeFault, failed(error)))?;
     }
-    let Some((name, arguments)) = program.command.split_first() else {
+    let mut words: Vec<OsString> = program.command.iter().map(|word| word.as_os_str().to_owned()).collect();
+    if let Some(script) = &program.script {
+        let failed = |error| failure(entry, &error, 126, format!("cannot copy the script: {error}"));
+        words.splice(..words.len().min(1), script::command_for(&script.0).map_err(failed)?);
+    }
+    let Some((name, arguments)) = words.split_first() else {
         return Err(Exit::without_code(ExitCause::LaunchFailed, "the command is empty"));
     };
     if let Some(directory) = &program.directory {
@@ -80,18 +91,20 @@ fn enter(entry: &Entry) -> Result<Infallible, Exit> {
         umask(Mode::from_bits_truncate(mask & 0o777));
     }
     let variables = program.environment.iter().flatten().map(|(name, value)| (name.as_os_str(), value.as_os_str()));
-    let mut command = Command::new(name.as_os_str());
-    command.args(arguments.iter().map(|argument| argument.as_os_str())).env_clear().envs(variables);
-    let error = command.stdin(Stdio::null()).exec();
+    let mut command = Command::new(name);
+    streams::redirect(program, &mut command).map_err(|(file, error)| {
+        let advice = "give --output a place that you may write to, on every node";
+        failure(entry, &error, 126, format!("cannot write to {}: {error}; {advice}", file.lossy()))
+    })?;
+    let error = command.args(arguments).env_clear().envs(variables).stdin(input).exec();
     // The codes that a shell would give.
     let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
     let advice = match code {
-        127 if Path::new(name.as_os_str()).is_file() => {
-            "; the file exists, so check its #! line, and for Windows line ends"
-        }
+        127 if program.script.is_some() => "; check the script's #! line",
+        127 if Path::new(name).is_file() => "; the file exists, so check its #! line, and for Windows line ends",
         _ => "",
     };
-    Err(failure(entry, &error, code, format!("cannot start {}: {error}{advice}", name.lossy())))
+    Err(failure(entry, &error, code, format!("cannot start {}: {error}{advice}", name.display())))
 }
 
 fn drop_privileges(entry: &Entry, account: &Account) -> io::Result<()> {

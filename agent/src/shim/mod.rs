@@ -1,12 +1,17 @@
 //! The shim: one small process for each task, with no async runtime. It outlives the agent.
 //!
-//! It starts the command, keeps its output, owns the timers for grace, time limit and lease, and adopts every orphan
+//! It starts the command, keeps its output, owns the timers for grace, time limit and lease, keeps sessions, and adopts every orphan
 //! below it. It writes the exit record only when no descendant is left. It keeps the agent's account, so a job that
 //! runs as its own user can neither signal nor trace it.
 
+mod clock;
 mod enter;
 mod running;
+mod script;
+mod session;
+mod sessions;
 mod spawn;
+mod streams;
 mod tree;
 
 use std::fs::File;
@@ -23,6 +28,7 @@ use neap_common::job::{Exit, ExitCause};
 use neap_common::units::format_size;
 use running::{Running, Signals};
 pub(crate) use spawn::output_pipe;
+use streams::Input;
 pub(crate) use tree::OUTLIVED_SIGKILL;
 
 use crate::isolation::{self, Account, LiftedLimit, OomCounter};
@@ -140,9 +146,10 @@ fn run_command(
 ) -> Result<Exit> {
     let (mut program, memory) = (record.program.clone(), record.assignment.memory);
     account.iter().for_each(|account| environment::personalise(&mut program, account));
-    let entry = Entry { program, account, cpus: record.cpus.clone(), has_reserved_memory: memory > 0 };
+    let entry =
+        Entry { program, account, cpus: record.cpus.clone(), has_reserved_memory: memory > 0, input: Input::None };
     let oom_counter = record.unit.as_ref().and_then(|_| OomCounter::find());
-    let mut exit = match Running::start(store, record, control, signals, &entry) {
+    let mut exit = match Running::start(store, record, control, signals, entry) {
         Ok(running) => running.supervise(store, record)?,
         Err(exit) => return Ok(exit),
     };

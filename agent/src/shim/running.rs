@@ -11,13 +11,17 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use neap_common::job::{Exit, ExitCause};
 use neap_common::output::{LONGEST_PAYLOAD, Stream};
+use neap_common::session::MAIN;
 use neap_common::supervision;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
+use super::clock::Clock;
 use super::enter::Entry;
-use super::spawn::{self, Launch, Spawned};
+use super::session::Session;
+use super::sessions::Sessions;
+use super::spawn::{self, Launch, Spawned, Wiring};
 use super::tree::{Stop, Tree};
 use crate::control::{Order, StopOrder};
 use crate::lease::{Lease, uptime};
@@ -27,6 +31,8 @@ use crate::store::{Store, TaskRecord};
 /// The longest sleep under a lease, since a sleep does not count the time that the machine is suspended.
 const LEASE_CHECK: Duration = Duration::from_millis(250);
 const LAST_OUTPUT: Duration = Duration::from_secs(5);
+/// For the sessions of a task that was stopped, since another may be waiting for its GPUs.
+const LAST_WORDS: Duration = Duration::from_secs(1);
 
 pub struct Running<'a> {
     tree: Tree,
@@ -37,6 +43,8 @@ pub struct Running<'a> {
     launch_failure: Option<Exit>,
     pipes: Vec<(Stream, File)>,
     log: Writer,
+    clock: Clock,
+    sessions: Sessions,
 }
 
 impl<'a> Running<'a> {
@@ -46,14 +54,16 @@ impl<'a> Running<'a> {
         record: &TaskRecord,
         control: &'a File,
         mut signals: Signals,
-        entry: &Entry,
+        entry: Entry,
     ) -> Result<Self, Exit> {
         let (mut lease, mut is_returned) = (record.lease, signals.take());
+        let mut time_limit = record.assignment.time_limit;
         while let Some(order) = Order::read(control) {
             match order {
                 Order::Stop(StopOrder { is_return: true, .. }) => is_returned = true,
                 Order::Stop(_) => return Err(Exit::without_code(ExitCause::Stopped, "stopped before it started")),
                 Order::Renew(heard) => lease.iter_mut().for_each(|lease| lease.renew(heard)),
+                Order::Limit(limit) => time_limit = Some(limit),
             }
         }
         if is_returned {
@@ -62,10 +72,19 @@ impl<'a> Running<'a> {
         if lease.is_some_and(|lease| uptime() >= lease.stop_at()) {
             return Err(Exit::without_code(ExitCause::Returned, "not started, because its lease had run out"));
         }
-        let Spawned { pid, pipes, launch } = spawn::spawn(entry).map_err(super::cannot_start)?;
+        let (terminal, sessions) = (record.program.terminal, Sessions::listen(store, record, entry.clone()));
+        let wiring = terminal.map_or(Wiring::NoInput, |terminal| Wiring::Terminal(terminal.window));
+        let Spawned { pid, mut pipes, input, launch } = spawn::spawn(entry, wiring).map_err(super::cannot_start)?;
+        let mut tree = Tree::new(pid);
+        if let Some(terminal) = terminal {
+            match Session::start(std::mem::take(&mut pipes), input, terminal.hang_up_after) {
+                Ok(session) => sessions.table().add(MAIN.to_owned(), pid, session),
+                Err(_) => tree.stop(Stop::HungUp, Duration::ZERO),
+            }
+        }
         let log = Writer::new(store.output(&record.journal, record.assignment.task), record.output_cap);
         Ok(Self {
-            tree: Tree::new(pid),
+            tree,
             control,
             signals,
             lease,
@@ -73,29 +92,36 @@ impl<'a> Running<'a> {
             launch_failure: None,
             pipes,
             log,
+            clock: Clock::start(time_limit, record.program.warning.clone()),
+            sessions,
         })
     }
 
     pub fn supervise(mut self, store: &Store, record: &TaskRecord) -> Result<Exit> {
         let (grace, mut lease, mut stuck_after) = (record.assignment.grace, self.lease, record.stuck_after);
-        let mut time_limit = record.assignment.time_limit.and_then(|limit| Instant::now().checked_add(limit));
         loop {
             let lease_check = lease.map(|_| Instant::now() + LEASE_CHECK);
-            self.wait([time_limit, lease_check, self.tree.next_kill()].into_iter().flatten().min())?;
+            let alarms = [self.clock.next_alarm(), lease_check, self.tree.next_kill(), self.sessions.next_check()];
+            self.wait(alarms.into_iter().flatten().min())?;
+            self.sessions.accept();
             let is_terminated = self.signals.take();
             self.copy_output();
             // Before any stop: a command that has ended by itself must be recorded so.
-            let exit = self.tree.reap(grace);
+            let exit = self.reap(grace);
             self.follow_launch(record);
             if let Some(exit) = exit {
                 self.copy_last_output();
-                return Ok(self.launch_failure.unwrap_or(exit));
+                let exit = self.launch_failure.unwrap_or(exit);
+                self.sessions
+                    .finish(&exit, if exit.cause == ExitCause::Exited { LAST_OUTPUT } else { grace.min(LAST_WORDS) });
+                return Ok(exit);
             }
             self.take_orders(&mut lease);
             if is_terminated {
                 self.tree.stop(Stop::ShuttingDown, grace);
             }
-            if time_limit.take_if(|limit| Instant::now() >= *limit).is_some() {
+            self.clock.warn_if_due();
+            if self.clock.has_run_out() {
                 self.tree.stop(Stop::TimeLimit, grace);
             }
             if let Some(lease) = lease.take_if(|lease| uptime() >= lease.stop_at()) {
@@ -109,6 +135,15 @@ impl<'a> Running<'a> {
                 stuck_after = None;
             }
         }
+    }
+
+    fn reap(&mut self, grace: Duration) -> Option<Exit> {
+        let mut sessions = self.sessions.table();
+        let exit = self.tree.reap(grace, |pid, exit| sessions.note_exit(pid, exit));
+        if sessions.tend(self.tree.is_ending()) && !self.tree.is_ending() {
+            self.tree.stop(Stop::HungUp, grace);
+        }
+        exit
     }
 
     fn follow_launch(&mut self, record: &TaskRecord) {
@@ -128,6 +163,7 @@ impl<'a> Running<'a> {
                 Order::Stop(StopOrder { grace, is_return: true }) => self.tree.stop(Stop::ShuttingDown, grace),
                 Order::Stop(StopOrder { grace, .. }) => self.tree.stop(Stop::Commanded, grace),
                 Order::Renew(heard) => lease.iter_mut().for_each(|lease| lease.renew(heard)),
+                Order::Limit(limit) => self.clock.set_limit(limit),
             }
         }
     }
@@ -136,6 +172,7 @@ impl<'a> Running<'a> {
         let launch = self.launch.as_ref().map(|launch| launch.socket.as_fd());
         let pipes = self.pipes.iter().map(|(_, pipe)| pipe.as_fd());
         let sources = [self.control.as_fd(), self.signals.wakeups.as_fd()].into_iter().chain(launch).chain(pipes);
+        let sources = sources.chain(self.sessions.listener.as_ref().map(AsFd::as_fd));
         let mut sources: Vec<PollFd> = sources.map(|source| PollFd::new(source, PollFlags::POLLIN)).collect();
         let timeout = deadline.map_or(PollTimeout::NONE, |deadline| {
             let milliseconds = deadline.saturating_duration_since(Instant::now()).as_millis() + 1;

@@ -1,9 +1,9 @@
-//! Starts the job's command, by way of [`super::enter`].
+//! Starts the job's command, or a session's, by way of [`super::enter`].
 
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -11,38 +11,82 @@ use std::process::Command;
 use neap_common::codec;
 use neap_common::job::Exit;
 use neap_common::output::Stream;
+use neap_common::session::Window;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use rustix::pty::{self, OpenptFlags};
+use rustix::termios::{Winsize, tcsetwinsize};
 
 use super::Stage;
 use super::enter::Entry;
+use super::streams::Input;
 
 pub struct Spawned {
     pub pid: u32,
+    /// A terminal has only the first.
     pub pipes: Vec<(Stream, File)>,
+    /// Writing to it never blocks.
+    pub input: Option<File>,
     pub launch: Launch,
+}
+
+pub enum Wiring {
+    NoInput,
+    Pipes,
+    Terminal(Window),
 }
 
 /// A command that is on its way to starting.
 pub struct Launch {
     pub socket: UnixStream,
     answer: Vec<u8>,
+    /// The command's end of its input, until it has opened that.
+    _input: Option<io::PipeReader>,
 }
 
-pub fn spawn(entry: &Entry) -> io::Result<Spawned> {
-    let ((stdout, stdout_writer), (stderr, stderr_writer)) = (output_pipe()?, output_pipe()?);
+pub fn spawn(mut entry: Entry, wiring: Wiring) -> io::Result<Spawned> {
     let (mut socket, its_socket) = UnixStream::pair()?;
     let mut command = Command::new("/proc/self/exe");
     command.arg0("neap").args(std::env::args_os().skip(1)).env_clear().env(Stage::VARIABLE, Stage::ENTER);
-    // A group of its own, so that a script's `kill 0` does not reach the shim.
-    command.process_group(0).stdin(OwnedFd::from(its_socket)).stdout(stdout_writer).stderr(stderr_writer);
-    let pid = command.spawn()?.id();
+    let (mut input, mut its_input) = (None, None);
+    let pipes = if let Wiring::Terminal(window) = wiring {
+        let (terminal, its_side) = open_terminal(window)?;
+        command.stdout(its_side.try_clone()?).stderr(its_side);
+        (entry.input, input) = (Input::Terminal, Some(terminal.try_clone()?));
+        vec![(Stream::Stdout, terminal)]
+    } else {
+        let ((stdout, stdout_writer), (stderr, stderr_writer)) = (output_pipe()?, output_pipe()?);
+        // A group of its own, so that a script's `kill 0` does not reach the shim.
+        command.process_group(0).stdout(stdout_writer).stderr(stderr_writer);
+        vec![(Stream::Stdout, stdout), (Stream::Stderr, stderr)]
+    };
+    if let Wiring::Pipes = wiring {
+        let (reader, writer) = io::pipe()?;
+        fcntl(&writer, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+        entry.input = Input::Pipe(format!("/proc/{}/fd/{}", std::process::id(), reader.as_raw_fd()).into());
+        (input, its_input) = (Some(OwnedFd::from(writer).into()), Some(reader));
+    }
+    let pid = command.stdin(OwnedFd::from(its_socket)).spawn()?.id();
     // It holds the other ends, which must close for a death to be noticed.
     drop(command);
-    socket.write_all(&codec::encode(entry))?;
+    socket.write_all(&codec::encode(&entry))?;
     socket.shutdown(Shutdown::Write)?;
     socket.set_nonblocking(true)?;
-    let pipes = vec![(Stream::Stdout, stdout), (Stream::Stderr, stderr)];
-    Ok(Spawned { pid, pipes, launch: Launch { socket, answer: Vec::new() } })
+    Ok(Spawned { pid, pipes, input, launch: Launch { socket, answer: Vec::new(), _input: its_input } })
+}
+
+/// The shim's side, which never blocks, and the command's.
+fn open_terminal(window: Window) -> io::Result<(File, OwnedFd)> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let terminal = File::from(pty::openpt(flags)?);
+    pty::unlockpt(&terminal)?;
+    fcntl(&terminal, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+    resize(&terminal, window)?;
+    let its_side = pty::ioctl_tiocgptpeer(&terminal, flags)?;
+    Ok((terminal, its_side))
+}
+
+pub fn resize(terminal: &File, Window { rows, columns }: Window) -> io::Result<()> {
+    Ok(tcsetwinsize(terminal, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 })?)
 }
 
 impl Launch {

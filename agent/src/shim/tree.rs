@@ -26,6 +26,7 @@ pub enum Stop {
     TimeLimit,
     ShuttingDown,
     LeaseOver,
+    HungUp,
 }
 
 impl Stop {
@@ -36,6 +37,7 @@ impl Stop {
             Self::TimeLimit => (ExitCause::TimeLimit, None),
             Self::ShuttingDown => (ExitCause::Returned, Some("stopped, because the node was shutting down")),
             Self::LeaseOver => (ExitCause::Returned, Some("stopped, because the node had lost the coordinator")),
+            Self::HungUp => (ExitCause::Stopped, Some("stopped, because its terminal's client had gone")),
         };
         Exit { cause, code, message: reason.map(str::to_owned).or(death) }
     }
@@ -46,13 +48,14 @@ pub struct Tree {
     stop: Stop,
     /// How the command itself ended.
     exit: Option<Exit>,
+    has_ended: bool,
     kill_at: Option<Instant>,
     first_kill: Option<Instant>,
 }
 
 impl Tree {
     pub fn new(command: u32) -> Self {
-        Self { command, stop: Stop::Leftovers, exit: None, kill_at: None, first_kill: None }
+        Self { command, stop: Stop::Leftovers, exit: None, has_ended: false, kill_at: None, first_kill: None }
     }
 
     /// How the task has ended, as far as that is known, if SIGKILL has not worked for this long.
@@ -66,16 +69,25 @@ impl Tree {
         self.kill_at
     }
 
-    /// Returns the command's exit once every process is gone.
-    pub fn reap(&mut self, grace: Duration) -> Option<Exit> {
+    /// Whether it has been told to stop, or its command has ended.
+    pub fn is_ending(&self) -> bool {
+        self.kill_at.is_some() || self.has_ended
+    }
+
+    /// Returns the command's exit once every process is gone. `reaped` hears of each.
+    pub fn reap(&mut self, grace: Duration, mut reaped: impl FnMut(u32, Exit)) -> Option<Exit> {
         loop {
             match wait(WaitOptions::NOHANG) {
-                Ok(Some((pid, status))) if pid.as_raw_nonzero().get() as u32 == self.command => {
-                    let signal = status.terminating_signal();
+                Ok(Some((pid, status))) => {
+                    let (pid, signal) = (pid.as_raw_nonzero().get() as u32, status.terminating_signal());
                     let code = status.exit_status().or(signal.map(|signal| 128 + signal));
-                    self.exit = Some(self.stop.exit(code, signal.map(describe_death)));
+                    let exit = self.stop.exit(code, signal.map(describe_death));
+                    if pid == self.command {
+                        (self.exit, self.has_ended) = (Some(exit.clone()), true);
+                    }
+                    reaped(pid, exit);
                 }
-                Ok(Some(_)) | Err(Errno::INTR) => {}
+                Err(Errno::INTR) => {}
                 Ok(None) => break,
                 Err(_) => return self.exit.take(),
             }

@@ -1,10 +1,11 @@
 //! Tokens, invitations, and the record of who did what.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::ids::{JobId, NodeName};
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TokenRequest {
     pub user: Option<String>,
@@ -14,7 +15,7 @@ pub struct TokenRequest {
     pub models_only: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct TokenView {
     pub id: String,
     pub user: String,
@@ -28,7 +29,7 @@ pub struct TokenView {
     pub expired: bool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct NewToken {
     /// It is given only this once.
     pub token: String,
@@ -36,8 +37,11 @@ pub struct NewToken {
     pub view: TokenView,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct EventView {
+    /// `?before=` with it gives earlier ones.
+    #[serde(default)]
+    pub cursor: String,
     pub at: String,
     pub user: String,
     /// The id of the token that was used; `null` for the socket.
@@ -49,7 +53,7 @@ pub struct EventView {
     pub detail: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Member {
     Node,
@@ -66,7 +70,7 @@ impl Member {
 }
 
 /// All that a node or a gateway needs to join.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Invitation {
     pub role: Member,
     pub name: NodeName,

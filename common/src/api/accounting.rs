@@ -2,17 +2,18 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::policy::Limit;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct LimitsView {
     pub associations: Vec<AssociationView>,
     pub banks: Vec<BankView>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct AssociationView {
     pub user: String,
     pub bank: String,
@@ -24,7 +25,7 @@ pub struct AssociationView {
     pub max_gpus_by_model: BTreeMap<String, Usage>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct BankView {
     pub name: String,
     pub parent: Option<String>,
@@ -33,7 +34,7 @@ pub struct BankView {
     pub gpu_quota_by_model: BTreeMap<String, Usage>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Usage {
     pub used: u64,
     /// `null` is unlimited.
@@ -41,7 +42,7 @@ pub struct Usage {
 }
 
 /// A bank or an association. They come depth first, each after the bank above it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ShareView {
     pub bank: String,
     /// `null` for a bank.
@@ -59,7 +60,7 @@ pub struct ShareView {
 }
 
 /// One association's figures for one day in UTC. Those of long ago are for a month, under its first day.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct UsageRecord {
     pub date: String,
     pub whole_month: bool,
@@ -69,7 +70,7 @@ pub struct UsageRecord {
     pub figures: UsageFigures,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct UsageFigures {
     /// Guaranteed training and inference minimums.
     pub guaranteed_gpu_hours: f64,

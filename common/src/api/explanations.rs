@@ -1,11 +1,12 @@
 //! Why a job is where it is, and what a request would do.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{JobState, JobView};
 use crate::ids::{JobId, NodeName};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Explanation {
     pub id: JobId,
     pub state: JobState,
@@ -18,7 +19,7 @@ pub struct Explanation {
     pub expected_start: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Reason {
     /// A hold, or one of `hardware`, `reservation`, `reserved`, `planned-drain`, `min-run-time`, `kept-cores`,
     /// `waiting-for-room`, `backoff`, `grow-delay`, `frozen`, `silent-node`, `demand`, `readiness`, `replacement`,
@@ -33,7 +34,7 @@ pub struct Reason {
 }
 
 /// A limit or quota that a job would exceed.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Excess {
     /// The policy's key.
     pub limit: String,
@@ -48,7 +49,7 @@ pub struct Excess {
     pub needed: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Standing {
     /// From 1, among the queued jobs in the order that a round tries them. For a held job, among its association's.
     pub place: u64,
@@ -63,7 +64,7 @@ pub struct Standing {
 }
 
 /// Points, under the keys of their weights in the policy.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PriorityTerms {
     pub fair_share: f64,
     pub queue: f64,
@@ -79,7 +80,7 @@ impl PriorityTerms {
 }
 
 /// What a submission would do now.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct DryRun {
     /// With the id that it would get.
     pub job: JobView,
@@ -89,7 +90,7 @@ pub struct DryRun {
 }
 
 /// How one round would change a job that exists.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Effect {
     pub id: JobId,
     pub name: String,
@@ -102,7 +103,7 @@ pub struct Effect {
     pub reason: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PolicyOutcome {
     /// The policy differs from the one that was in force.
     pub changed: bool,

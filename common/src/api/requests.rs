@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::ids::JobId;
 use crate::policy::{Bound, Limit};
 use crate::serving::is_default;
+use crate::session::Window;
 use crate::text::OsText;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum JobKind {
     #[default]
@@ -17,7 +20,7 @@ pub enum JobKind {
 }
 
 /// A new job. What is left out takes the default of the command-line flag with the same name.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Submission {
     pub kind: JobKind,
@@ -47,10 +50,60 @@ pub struct Submission {
     pub directory: Option<OsText>,
     pub environment: Option<Vec<(OsText, OsText)>>,
     pub umask: Option<u32>,
+    /// Like `1-100%8`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub array: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub after: Vec<JobName>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub after_any: Vec<JobName>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub after_failure: Vec<JobName>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub retries: u32,
+    /// Like `USR1@60s`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub signal: Option<String>,
+    /// A script's text. The first word of `command` is then only its name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub script: Option<OsText>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output: Option<OsText>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<OsText>,
+    /// The command gets a terminal of this size, as the session `main`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub terminal: Option<Window>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hang_up_after: Option<String>,
+}
+
+/// An id, an element of an array like `7_3`, or an unfinished inference job's name.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "a job's id or name")]
+pub enum JobName {
+    Id(JobId),
+    Text(String),
+}
+
+impl std::fmt::Display for JobName {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Id(id) => id.fmt(formatter),
+            Self::Text(text) => text.fmt(formatter),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Rerun {
+    /// Of an array, only the elements that failed or were cancelled.
+    pub failed: bool,
 }
 
 /// An inference job's range, with each end in GPUs or in replicas.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RangeRequest {
     pub min_gpu: Option<u32>,
@@ -59,7 +112,7 @@ pub struct RangeRequest {
     pub max_replicas: Option<u32>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ServingRequest {
     /// Empty for none.
@@ -74,8 +127,9 @@ pub struct ServingRequest {
     pub cooldown: Option<String>,
 }
 
-/// A change to an inference job. What is left out stays as it is, and an empty one restarts every replica.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+/// A change to a job. What is left out stays as it is, and an empty one restarts every replica.
+/// Training takes only `time` and `nice`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Update {
     pub gpus: Option<u32>,
@@ -91,9 +145,13 @@ pub struct Update {
     pub umask: Option<u32>,
     /// Where there is no room for one more replica, go below the minimum, and do not wait for room.
     pub below_minimum: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nice: Option<u32>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LimitsChange {
     pub user: String,

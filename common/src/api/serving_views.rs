@@ -1,5 +1,6 @@
 //! What the coordinator answers about serving.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::views::words;
@@ -12,7 +13,7 @@ words!(
 
 words!(RolloutState { Rolling = "rolling", Done = "done", Stopped = "stopped" });
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ReplicaView {
     /// `null` before it runs, and once it has been sent SIGTERM.
     pub state: Option<ReplicaState>,
@@ -22,7 +23,7 @@ pub struct ReplicaView {
     pub last_error: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ServingView {
     pub ready_replicas: u32,
     /// The maximum, or under `target_concurrency` what its load needs.
@@ -41,7 +42,7 @@ pub struct ServingView {
     pub cooldown: String,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct RolloutView {
     pub version: u32,
     pub state: RolloutState,
@@ -52,14 +53,14 @@ pub struct RolloutView {
 }
 
 /// What an update would do.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Forecast {
     pub replaces_replicas: bool,
     /// There is no room for one more replica, so it must go below the minimum, or wait.
     pub lacks_room: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct GatewayView {
     pub name: NodeName,
     pub url: String,

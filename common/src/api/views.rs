@@ -1,11 +1,13 @@
 //! What the coordinator answers.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{JobKind, ReplicaView, ServingView};
+use super::{ArrayView, GpuUse, HistoryEntry, JobKind, ReplicaView, ServingView, SizeView};
+use crate::array::Element;
 use crate::hardware::GpuActivity;
 use crate::ids::{JobId, NodeName, TaskId};
-use crate::job::Exit;
+use crate::job::{Dependency, Exit};
 use crate::policy::Problem;
 use crate::text::OsText;
 
@@ -13,14 +15,22 @@ use crate::text::OsText;
 macro_rules! words {
     ($(#[$doc:meta])* $name:ident { $($variant:ident = $word:literal),* $(,)? }) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, schemars::JsonSchema)]
         pub enum $name {
             $(#[serde(rename = $word)] $variant),*
         }
 
+        impl $name {
+            pub const ALL: [Self; [$($word),*].len()] = [$(Self::$variant),*];
+
+            pub fn word(self) -> &'static str {
+                match self { $(Self::$variant => $word),* }
+            }
+        }
+
         impl std::fmt::Display for $name {
             fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                formatter.write_str(match self { $(Self::$variant => $word),* })
+                formatter.write_str(self.word())
             }
         }
     };
@@ -51,16 +61,14 @@ words!(Hold {
     MaxResources = "max-resources",
     BankQuota = "bank-quota",
     BehindHeldJob = "behind-held-job",
+    Dependency = "dependency",
+    ArrayLimit = "array-limit",
 });
 
 words!(
     /// How firmly a task holds its room. The order is that of the four passes.
     Tier { Guaranteed = "guaranteed", Minimum = "minimum", Preemptible = "preemptible", Surplus = "surplus" }
 );
-
-impl Tier {
-    pub const ALL: [Self; 4] = [Self::Guaranteed, Self::Minimum, Self::Preemptible, Self::Surplus];
-}
 
 words!(TaskState { Planned = "planned", Starting = "starting", Running = "running", Stopping = "stopping", Ended = "ended" });
 
@@ -79,7 +87,7 @@ words!(GpuState {
     Unknown = "unknown",
 });
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct JobView {
     pub id: JobId,
     pub name: String,
@@ -108,9 +116,22 @@ pub struct JobView {
     /// Only for inference.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub serving: Option<Box<ServingView>>,
+    /// Only for an array.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub array: Option<Box<ArrayView>>,
+    /// Only for an element of one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub element: Option<Element>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+impl JobView {
+    /// What people call it: its id, or for an element, `7_3`.
+    pub fn label(&self) -> String {
+        self.element.map_or(self.id.to_string(), |element| element.to_string())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct RequestView {
     /// For each task, as are `cores` and `memory_bytes`.
     pub gpus: u32,
@@ -132,13 +153,19 @@ pub struct RequestView {
     pub constraint: Vec<String>,
     #[serde(default)]
     pub nice: u32,
+    #[serde(default)]
+    pub retries: u32,
+    #[serde(default)]
+    pub after: Vec<Dependency>,
+    #[serde(default)]
+    pub signal: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct JobDetail {
     #[serde(flatten)]
     pub job: JobView,
-    /// Shown to the job's owner and to administrators, as are `directory` and `trial_command`.
+    /// Shown to the job's owner and to administrators, as are `directory`, `trial_command` and `output`.
     pub command: Option<Vec<OsText>>,
     pub directory: Option<OsText>,
     /// Of a new version that is yet to be ready.
@@ -146,9 +173,47 @@ pub struct JobDetail {
     pub trial_command: Option<Vec<OsText>>,
     /// Every task so far, oldest first.
     pub tasks: Vec<TaskView>,
+    /// The pattern of `--output`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output: Option<OsText>,
+    /// Oldest first. Of a long one, the middle is left out.
+    #[serde(default)]
+    pub history: Vec<HistoryEntry>,
+    /// An inference job's latest changes of size, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sizes: Vec<SizeView>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gpu_use: Vec<GpuUse>,
+    /// The indices of an array's elements that failed or were cancelled, like `3,7-9`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unsuccessful: Option<String>,
+    /// The caller may cancel, pause, resume and scale it.
+    #[serde(default)]
+    pub may_control: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// With nothing more than the view.
+impl From<JobView> for JobDetail {
+    fn from(job: JobView) -> Self {
+        let (command, directory, trial_command, output, unsuccessful, may_control) = Default::default();
+        let (tasks, history, sizes, gpu_use) = Default::default();
+        Self {
+            job,
+            command,
+            directory,
+            trial_command,
+            tasks,
+            output,
+            history,
+            sizes,
+            gpu_use,
+            unsuccessful,
+            may_control,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct TaskView {
     pub id: TaskId,
     /// The rank, or the replica's number.
@@ -168,7 +233,7 @@ pub struct TaskView {
     pub replica: Option<ReplicaView>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct NodeView {
     pub name: NodeName,
     pub state: NodeState,
@@ -199,7 +264,7 @@ pub struct NodeView {
     pub reported_seconds_ago: Option<u64>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct GpuView {
     pub index: u32,
     pub uuid: String,
@@ -212,11 +277,14 @@ pub struct GpuView {
     pub drained: bool,
     pub job: Option<JobId>,
     pub tier: Option<Tier>,
+    /// How long its job has left it without work, once that is over the coordinator's `idle_after`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub idle_seconds: Option<u64>,
     #[serde(flatten)]
     pub activity: GpuActivity,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
     pub version: String,
     pub journal: String,
@@ -230,7 +298,7 @@ pub struct Status {
     pub leading: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ErrorBody {
     pub error: String,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

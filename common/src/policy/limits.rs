@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub enum Limit {
     #[serde(rename = "max_active_jobs")]
     ActiveJobs,
@@ -72,6 +73,16 @@ impl<'de> Deserialize<'de> for Bound {
     }
 }
 
+impl JsonSchema for Bound {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Bound".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({ "anyOf": [{ "type": "integer", "minimum": 0, "maximum": u32::MAX }, { "const": "unlimited" }] })
+    }
+}
+
 struct NumberOrUnlimited;
 
 impl de::Visitor<'_> for NumberOrUnlimited {
@@ -86,7 +97,7 @@ impl de::Visitor<'_> for NumberOrUnlimited {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Bound, E> {
-        (text == "unlimited")
+        text.eq_ignore_ascii_case("unlimited")
             .then_some(Bound::Unlimited)
             .ok_or_else(|| E::invalid_value(de::Unexpected::Str(text), &self))
     }

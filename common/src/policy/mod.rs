@@ -11,12 +11,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use limits::{Bound, Limit, Limits, ModelLimits};
-pub use parse::Problem;
 pub use priority::Priority;
 pub use queue::Queue;
 use serde::{Deserialize, Serialize};
 
 use crate::job::Association;
+pub use crate::toml_reader::Problem;
 use crate::units::duration_text;
 
 pub const ROOT_BANK: &str = "root";

@@ -1,22 +1,25 @@
 //! Turns a submission into a job, or says why it can never run.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use neap_common::api::{JobKind, RangeRequest, ServingRequest, Submission};
-use neap_common::ids::{LONGEST_NAME, check_label, check_model_name};
-use neap_common::job::{JobSpec, Program, ReplicaRange, Shape, Work};
+use neap_common::api::{JobKind, JobName, RangeRequest, ServingRequest, Submission};
+use neap_common::ids::{check_label, check_model_name};
+use neap_common::job::{Dependency, Ending, JobSpec, Program, ReplicaRange, Shape, Work};
 use neap_common::labels::parse_constraint;
 use neap_common::policy::{Limit, Queue};
 use neap_common::serving::Serving;
-use neap_common::text::{counted, printable};
-use neap_common::units::{format_duration, format_size, parse_duration};
+use neap_common::text::counted;
+use neap_common::units::{format_duration, parse_duration};
 
 use crate::Refusal;
 use crate::holds::{describe_limit, is_too_big_alone};
+use crate::program::{check_program, name_after, terminal, warning};
 use crate::state::{Demand, State};
 
 const USUAL_GRACE: Duration = Duration::from_secs(30);
+const MOST_DEPENDENCIES: usize = 1000;
 
 impl State {
     pub(crate) fn admit(&self, user: &str, submission: Submission) -> Result<JobSpec, Refusal> {
@@ -29,11 +32,17 @@ impl State {
             return Err(Refusal::Conflict(message));
         }
         let active = self.accounts.get(&spec.association).map_or(0, |account| account.active_jobs);
-        if let Some(most) = self.policy.limit(&spec.association, Limit::ActiveJobs).filter(|&most| active >= most) {
+        let added = spec.array.as_ref().map_or(1, |array| u64::from(array.indices.count()));
+        let most = self.policy.limit(&spec.association, Limit::ActiveJobs);
+        if let Some(most) = most.filter(|&most| active + added > most) {
             let (user, bank, jobs) =
                 (&spec.association.user, &spec.association.bank, counted(active, "unfinished job"));
+            let remedy = match added {
+                1 => "; wait for one to end, or cancel one".to_owned(),
+                _ => format!(", and this array would add {added}; submit a smaller one"),
+            };
             return Err(Refusal::Conflict(format!(
-                "max_active_jobs is {most}, and {user} has {jobs} in the bank {bank}; wait for one to end, or cancel one"
+                "max_active_jobs is {most}, and {user} has {jobs} in the bank {bank}{remedy}"
             )));
         }
         self.check_possible(&spec)?;
@@ -56,8 +65,13 @@ impl State {
             JobKind::Training => Serving::default(),
         };
         let lease = submission.requeue.then_some(self.policy.scheduling.node_lost_after);
-        let Submission { kind, name, command, directory, environment, umask, nice, .. } = submission;
-        let program = Program { command, directory, environment, umask };
+        let after = self.dependencies(&submission)?;
+        let array = submission.array.as_deref().map(str::parse).transpose().map_err(Refusal::Invalid)?.map(Arc::new);
+        let terminal = terminal(&submission).map_err(Refusal::Invalid)?;
+        let warning = warning(&submission, work).map_err(Refusal::Invalid)?;
+        let Submission { kind, name, command, directory, environment, umask, nice, retries, .. } = submission;
+        let Submission { script, output, error, .. } = submission;
+        let program = Program { command, directory, environment, umask, script, output, error, terminal, warning };
         check_program(&program).map_err(Refusal::Invalid)?;
         let name = name.unwrap_or_else(|| name_after(&program));
         match kind {
@@ -76,7 +90,27 @@ impl State {
             serving,
             queue: queue.map(|(name, _)| name.into()),
             nice,
+            retries,
+            after,
+            array,
+            element: None,
         })
+    }
+
+    fn dependencies(&self, submission: &Submission) -> Result<Vec<Dependency>, Refusal> {
+        let Submission { after, after_any, after_failure, .. } = submission;
+        check_dependencies(submission)?;
+        let mut dependencies = BTreeSet::new();
+        for (names, on) in [(after, Ending::Success), (after_any, Ending::Any), (after_failure, Ending::Failure)] {
+            for name in names {
+                let job = match (name, self.find_job(&name.to_string())) {
+                    (JobName::Id(_), Err(Refusal::Retired(job))) => job,
+                    (_, found) => found?,
+                };
+                dependencies.insert(Dependency { job, on });
+            }
+        }
+        Ok(dependencies.into_iter().collect())
     }
 
     pub(crate) fn shape(&self, submission: &Submission) -> Result<Shape, String> {
@@ -139,7 +173,15 @@ impl State {
     }
 }
 
-fn join_queue(name: &str, queue: &Queue, shape: &mut Shape, work: &mut Work) -> Result<(), String> {
+pub fn check_dependencies(Submission { after, after_any, after_failure, .. }: &Submission) -> Result<(), Refusal> {
+    if after.len() + after_any.len() + after_failure.len() > MOST_DEPENDENCIES {
+        let remedy = "make those jobs an array, and wait for that";
+        return Err(Refusal::Invalid(format!("a job may wait for {MOST_DEPENDENCIES} others; {remedy}")));
+    }
+    Ok(())
+}
+
+pub fn join_queue(name: &str, queue: &Queue, shape: &mut Shape, work: &mut Work) -> Result<(), String> {
     shape.constraint.extend(queue.labels.iter().cloned());
     shape.constraint.sort();
     shape.constraint.dedup();
@@ -166,6 +208,9 @@ fn work(submission: &Submission, shape: &Shape) -> Result<Work, String> {
         if submission.nodes.is_some() || submission.time.is_some() || submission.preemptible || submission.requeue {
             return Err("nodes, time, preemptible and requeue are for training; leave them out here".to_owned());
         }
+        if submission.array.is_some() || submission.retries > 0 {
+            return Err("array and retries are for training; leave them out here".to_owned());
+        }
         return resolve_range(submission.range, shape, None).map(Work::Inference);
     }
     if submission.range != RangeRequest::default() {
@@ -175,14 +220,16 @@ fn work(submission: &Submission, shape: &Shape) -> Result<Work, String> {
         return Err("serving is for inference; leave it out of a training job".to_owned());
     }
     let nodes = submission.nodes.unwrap_or(1);
-    let time_limit = submission.time.as_deref().map(parse_duration).transpose()?;
+    let time_limit = submission.time.as_deref().map(parse_time_limit).transpose()?;
     if nodes == 0 {
         return Err("a job needs at least 1 node; raise --nodes".to_owned());
     }
-    if time_limit.is_some_and(|limit| limit.is_zero()) {
-        return Err("a time limit of 0 would stop the job at once; leave out --time for no limit".to_owned());
-    }
     Ok(Work::Training { nodes, preemptible: submission.preemptible, time_limit })
+}
+
+pub fn parse_time_limit(text: &str) -> Result<Duration, String> {
+    let limit = Some(parse_duration(text)?).filter(|limit| !limit.is_zero());
+    limit.ok_or_else(|| "a time limit of 0 would stop the job at once; leave out --time for no limit".to_owned())
 }
 
 /// An end that is not given stays as it is in `current`. For a new job, it is one replica, or the minimum.
@@ -214,38 +261,4 @@ pub fn resolve_range(
         );
     }
     Ok(ReplicaRange { min, max })
-}
-
-pub fn check_program(program: &Program) -> Result<(), String> {
-    if program.command.first().is_none_or(|word| word.0.is_empty()) {
-        return Err("the job has no command; give one".to_owned());
-    }
-    // It could only fail, and would show the value, often a secret, in the job's name and message.
-    if let Some((name, _)) = program.command[0].lossy().split_once('=')
-        && name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_')
-    {
-        return Err(format!("the command starts with {name}=..., which only a shell understands; put `env` before it"));
-    }
-    if program.texts().any(|text| text.0.contains(&0)) {
-        return Err("an argument, path or variable has a NUL byte, which no program can be given; remove it".to_owned());
-    }
-    if let Some((name, _)) =
-        program.environment.iter().flatten().find(|(name, _)| name.0.iter().skip(1).any(|&byte| byte == b'='))
-    {
-        return Err(format!("the variable {:?} has `=` in its name; give its name and value apart", name.lossy()));
-    }
-    if program.directory.as_ref().is_some_and(|directory| !directory.0.starts_with(b"/")) {
-        return Err("the working directory must be an absolute path".to_owned());
-    }
-    if program.size() > Program::LARGEST {
-        let (size, most) = (format_size(program.size() as u64), format_size(Program::LARGEST as u64));
-        return Err(format!("the command and environment take {size}, and the most is {most}; move some into a file"));
-    }
-    Ok(())
-}
-
-fn name_after(program: &Program) -> String {
-    let path = program.command[0].lossy();
-    let name: String = printable(path.rsplit('/').next().unwrap_or_default()).chars().take(LONGEST_NAME).collect();
-    if name.trim().is_empty() { "job".to_owned() } else { name.trim().to_owned() }
 }

@@ -5,12 +5,14 @@ use std::fmt::Debug;
 
 use neap_common::api::Tier;
 use neap_common::ids::{JobId, TaskId};
-use neap_common::job::Association;
+use neap_common::job::{Association, Dependency};
 
 use crate::Scheduler;
 use crate::event::Fate;
 use crate::round::{Heads, Seniors};
-use crate::state::{Account, Index, Job, Nodes, Phase, Resources, Stage, State, Tally, Task, TaskPhase, Total};
+use crate::state::{
+    Account, Index, Job, LiveElements, Nodes, Phase, Resources, Stage, State, Tally, Task, TaskPhase, Total,
+};
 
 type Checked = Result<(), String>;
 
@@ -62,6 +64,19 @@ impl State {
         let is_promised = |task| job.minimum.contains(task) || job.surplus.contains(task);
         let are_paired = job.model.replacing.iter().all(|(new, old)| is_promised(new) && is_promised(old));
         same("whether both replicas of each replacement are promised", &are_paired, &true)?;
+        if let Some(elements) = &job.elements {
+            let mut live = LiveElements::default();
+            self.elements_of(job).for_each(|each| _ = live.set_for(&each.phase).map(|set| set.insert(each.id)));
+            same("an array's live elements", &elements.live, &live)?;
+            let counted = live.all().count() + elements.succeeded as usize + elements.unsuccessful.len();
+            same("an array's size", &Some(counted as u32), &job.spec.array.as_ref().map(|each| each.indices.count()))?;
+        }
+        let is_live = |each: &Dependency| self.jobs.get(&each.job).is_some_and(|awaited| !awaited.is_finished());
+        same(
+            "whether what it awaits is unfinished",
+            &(job.is_finished() || job.gate.awaits.iter().all(is_live)),
+            &true,
+        )?;
         let suits_phase = match job.stage() {
             None => job.tasks.is_empty(),
             Some(Stage::Stopping) => !job.tasks.is_empty() && own().all(|task| !task.is_promised()),
@@ -102,7 +117,7 @@ impl State {
             tally
         });
         let mut account = Account {
-            active_jobs: jobs().filter(|job| !job.is_finished()).count() as u64,
+            active_jobs: jobs().filter(|job| !job.is_finished() && job.elements.is_none()).count() as u64,
             tallies,
             stopping_tasks: tasks().filter(|task| !task.is_promised()).count() as u64,
             gpus_by_tier: Tier::ALL.map(|tier| {
@@ -137,7 +152,7 @@ impl State {
         let ids = |is_member| jobs(is_member).map(|job| job.id).collect::<BTreeSet<JobId>>();
         Index {
             unfinished: ids(|job| !job.is_finished()),
-            finished: self.jobs.values().filter_map(|job| Some((job.finished_at?.steady, job.id))).collect(),
+            finished: self.jobs.values().filter_map(Job::finish_order).collect(),
             by_name: (jobs(|job| !job.is_finished() && job.range().is_some()))
                 .map(|job| (job.spec.name.clone(), job.id))
                 .collect(),
@@ -150,6 +165,10 @@ impl State {
             with_surplus: ids(|job| !job.surplus.is_empty()),
             time_limits: self.jobs.values().filter_map(|job| Some((job.deadline()?, job.id))).collect(),
             draining: self.tasks.values().filter_map(|task| Some((task.replica.drain_until?, task.id))).collect(),
+            awaited: (jobs(|job| !job.is_finished()))
+                .flat_map(|job| job.gate.awaits.iter().map(|each| (each.job, job.id)))
+                .collect(),
+            gates_due: ids(Job::is_gate_due),
             waiting: jobs(|job| job.phase == Phase::Waiting).map(|job| job.association().clone()).collect(),
         }
     }

@@ -1,23 +1,31 @@
 //! What a request would do, found by doing it to a copy.
 
+use std::collections::BTreeMap;
+
 use neap_common::api::{DryRun, Effect, JobState, Submission};
 use neap_common::ids::JobId;
 use neap_common::policy::Policy;
 
-use crate::state::State;
+use crate::state::{Phase, State};
 use crate::{Refusal, Scheduler};
 
 /// These take a copy of the scheduler, so that the caller can let the real one go on.
 impl Scheduler {
-    pub fn try_submission(mut self, user: &str, submission: Submission) -> Result<DryRun, Refusal> {
+    pub fn try_submission(
+        mut self,
+        user: &str,
+        submission: Submission,
+        archived: &BTreeMap<JobId, JobState>,
+    ) -> Result<DryRun, Refusal> {
         let before = self.state.sizes();
-        let id = self.submit(user, submission)?;
+        let id = self.submit_after(user, submission, archived)?;
         self.round();
-        let detail = self.state.job_detail(id);
-        let mut nodes: Vec<_> = detail.tasks.into_iter().map(|task| task.node).collect();
+        let state = &self.state;
+        let tasks = state.jobs.range(id..).flat_map(|(_, job)| state.tasks_of(job));
+        let mut nodes: Vec<_> = tasks.map(|task| state.nodes[task.node].name.clone()).collect();
         nodes.sort();
         nodes.dedup();
-        Ok(DryRun { job: detail.job, nodes, why: self.explain(id), effects: self.effects(before) })
+        Ok(DryRun { job: state.job_view(id), nodes, why: self.explain(id), effects: self.effects(before) })
     }
 
     pub fn try_policy(mut self, policy: Policy) -> Vec<Effect> {
@@ -32,7 +40,9 @@ impl Scheduler {
             let job = &self.state.jobs[&id];
             let (to, has) = (self.state.job_state(job), self.state.replicas_of(job).count() as u64);
             let reason = || match to {
-                JobState::Held => self.why_held(job).into_iter().next().map(|reason| reason.message),
+                JobState::Held if job.phase == Phase::Waiting => {
+                    self.why_held(job).into_iter().next().map(|reason| reason.message)
+                }
                 JobState::Stopping => job.message.clone(),
                 _ => None,
             };
@@ -52,7 +62,7 @@ impl Scheduler {
 
 impl State {
     fn sizes(&self) -> Vec<(JobId, JobState, u64)> {
-        let jobs = self.index.unfinished.iter().map(|job| &self.jobs[job]);
+        let jobs = self.index.unfinished.iter().map(|job| &self.jobs[job]).filter(|job| job.elements.is_none());
         jobs.map(|job| (job.id, self.job_state(job), self.replicas_of(job).count() as u64)).collect()
     }
 }

@@ -1,6 +1,8 @@
 //! The decisions that the journal stores. These types are the journal's format: add to them, and rename nothing.
 
-use neap_common::api::Tier;
+use std::time::Duration;
+
+use neap_common::api::{JobState, Tier};
 use neap_common::hardware::Hardware;
 use neap_common::ids::{JobId, NodeName, TaskId};
 use neap_common::job::{Exit, JobSpec, ReplicaRange, StopReason};
@@ -61,9 +63,30 @@ pub enum Event {
         node: NodeName,
         at: Time,
     },
+    /// An array's elements get the ids that follow its own.
     Submitted {
         job: JobId,
         spec: JobSpec,
+    },
+    /// `job` waits for one that had ended before it was submitted.
+    Recalled {
+        job: JobId,
+        awaited: JobId,
+        state: JobState,
+    },
+    /// Their dependencies are met and their arrays have room, so they join the queue.
+    Admitted {
+        jobs: Vec<JobId>,
+    },
+    /// A failed attempt has used up one of the job's retries.
+    Retried {
+        job: JobId,
+    },
+    /// What is not given stays.
+    Amended {
+        job: JobId,
+        time_limit: Option<Duration>,
+        nice: Option<u32>,
     },
     Rescaled {
         job: JobId,
@@ -274,7 +297,26 @@ pub enum Fate {
 #[serde(rename_all = "kebab-case")]
 pub enum Outcome {
     Succeeded,
-    Failed { exit_code: Option<i32>, message: String },
-    TimedOut { exit_code: Option<i32> },
+    Failed {
+        exit_code: Option<i32>,
+        message: String,
+    },
+    TimedOut {
+        exit_code: Option<i32>,
+    },
     Cancelled,
+    /// It was cancelled, because a dependency can no longer be met.
+    Unmet {
+        message: String,
+    },
+}
+
+impl Outcome {
+    pub fn state(&self) -> JobState {
+        match self {
+            Self::Succeeded => JobState::Succeeded,
+            Self::Failed { .. } | Self::TimedOut { .. } => JobState::Failed,
+            Self::Cancelled | Self::Unmet { .. } => JobState::Cancelled,
+        }
+    }
 }

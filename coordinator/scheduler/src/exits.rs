@@ -41,6 +41,9 @@ impl Scheduler {
         let problem = exit.message.clone().unwrap_or_default();
         if job.range().is_none() {
             let mut fate = state.training_fate(job, task, &exit);
+            let retry = fate.as_ref().and_then(|fate| retry(job, fate, &exit));
+            let retried = retry.is_some().then_some(Event::Retried { job: job.id });
+            fate = retry.or(fate);
             let would_run_again = match (&fate, &job.phase) {
                 (Some(fate), _) | (None, Phase::Stopping(fate)) => matches!(fate, Fate::Requeue { .. }),
                 _ => false,
@@ -50,7 +53,7 @@ impl Scheduler {
             }
             let delay = matches!(fate, Some(Fate::Requeue { .. })).then(|| state.delay(job, task));
             self.emit(Event::Ended { task: id, exit, fate });
-            delay.into_iter().for_each(|event| self.emit(event));
+            delay.into_iter().chain(retried).for_each(|event| self.emit(event));
         } else if is_needless {
             self.emit(Event::Ended { task: id, exit, fate: None });
         } else if state.is_crash(task, &exit) {
@@ -175,6 +178,14 @@ impl State {
             None => format!("the task on {node}"),
         }
     }
+}
+
+/// Not after a lost node, where the task may still run, nor for a command that cannot be started.
+fn retry(job: &Job, fate: &Fate, exit: &Exit) -> Option<Fate> {
+    let Fate::Finish(Outcome::Failed { message, .. }) = fate else { return None };
+    let (next, most) = (job.retries_used.saturating_add(1), job.spec.retries);
+    let is_due = job.retries_used < most && matches!(exit.cause, ExitCause::Exited | ExitCause::Lost);
+    is_due.then(|| Fate::Requeue { message: Some(format!("{message}; retry {next} of {most}")) })
 }
 
 fn backoff(earlier: u32) -> Duration {

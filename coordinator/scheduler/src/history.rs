@@ -20,6 +20,10 @@ impl State {
         due.map(|(_, &(_, job))| self.job_detail(job))
     }
 
+    pub fn last_job(&self) -> JobId {
+        JobId(self.last.job)
+    }
+
     pub fn has_had_jobs(&self) -> bool {
         self.last.job > 0
     }

@@ -5,6 +5,7 @@
 
 mod access;
 mod admission;
+mod amend;
 mod check;
 mod dry_run;
 mod evacuation;
@@ -15,6 +16,8 @@ mod holds;
 mod never_fits;
 mod plan;
 mod priority;
+mod program;
+mod recipe;
 mod reports;
 mod requests;
 mod restore;
@@ -28,12 +31,16 @@ mod view;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use admission::check_dependencies;
+pub use amend::Leeway;
 pub use event::{Event, Fate, Outcome, Seat, ServingEvent, Victim};
 use neap_common::ids::{JobId, NodeName};
 use neap_common::units::Time;
+pub use program::check_program;
+pub use recipe::Recipe;
 pub use silence::Presence;
 pub use state::{Act, NodeId, Receipt, Snapshot, State, Token, Tokens};
-pub use view::{Order, explain_finished};
+pub use view::{Listing, Order, explain_finished, find_element};
 
 const CLOCK_TOLERANCE_MS: u64 = 500;
 

@@ -1,6 +1,8 @@
 //! What users and administrators ask for. Each request is refused whole, or takes effect; a round then follows.
 
-use neap_common::api::{RangeRequest, Submission};
+use std::collections::BTreeMap;
+
+use neap_common::api::{JobState, RangeRequest, Submission};
 use neap_common::ids::JobId;
 use neap_common::job::{JobSpec, ReplicaRange, StopReason, Work};
 use neap_common::policy::Policy;
@@ -8,23 +10,53 @@ use neap_common::units::Time;
 
 use crate::admission::resolve_range;
 use crate::event::{Event, Fate, Outcome};
-use crate::state::{Demand, NodeId, Phase};
+use crate::state::{Demand, Job, NodeId, Phase};
 use crate::{Refusal, Scheduler};
 
 /// A [`JobId`] given to these methods comes from [`crate::State::find_job`].
 impl Scheduler {
     pub fn submit(&mut self, user: &str, submission: Submission) -> Result<JobId, Refusal> {
+        self.submit_after(user, submission, &BTreeMap::new())
+    }
+
+    /// `archived` says how the jobs that it waits for ended, if they have left memory. Unless each such job is there,
+    /// and is named by its id, the refusal is [`Refusal::Retired`].
+    pub fn submit_after(
+        &mut self,
+        user: &str,
+        submission: Submission,
+        archived: &BTreeMap<JobId, JobState>,
+    ) -> Result<JobId, Refusal> {
         let spec = self.state.admit(user, submission)?;
         let job = JobId(self.state.last.job + 1);
+        let mut ended = Vec::new();
+        for awaited in spec.after.iter().map(|dependency| dependency.job) {
+            let state = match self.state.jobs.get(&awaited) {
+                Some(awaited) => self.state.job_state(awaited),
+                None => *archived.get(&awaited).ok_or(Refusal::Retired(awaited))?,
+            };
+            ended.extend(state.is_finished().then_some(Event::Recalled { job, awaited, state }));
+        }
         self.emit(Event::Submitted { job, spec });
+        ended.into_iter().for_each(|event| self.emit(event));
         Ok(job)
+    }
+
+    /// Empty unless the job is an array.
+    pub(crate) fn live_elements(&self, array: JobId, is_wanted: impl Fn(&Job) -> bool) -> Vec<JobId> {
+        let elements = self.state.jobs[&array].elements.iter().flat_map(|elements| elements.live.all());
+        elements.filter(|element| is_wanted(&self.state.jobs[element])).collect()
     }
 
     pub fn cancel(&mut self, job: JobId) -> Result<(), Refusal> {
         // A failing job with `--requeue` is queued again if one of its nodes turns out to be lost.
         let may_come_back = self.state.jobs[&job].spec.lease.is_some();
         match &self.state.jobs[&job].phase {
-            Phase::Finished(Outcome::Cancelled) | Phase::Stopping(Fate::Finish(Outcome::Cancelled)) => {}
+            Phase::Array => {
+                return self.live_elements(job, |_| true).into_iter().try_for_each(|each| self.cancel(each));
+            }
+            Phase::Finished(Outcome::Cancelled | Outcome::Unmet { .. })
+            | Phase::Stopping(Fate::Finish(Outcome::Cancelled)) => {}
             Phase::Stopping(Fate::Finish(_)) if !may_come_back => {}
             Phase::Finished(_) => return Err(self.too_late(job, "cancel")),
             _ => {
@@ -36,6 +68,12 @@ impl Scheduler {
 
     pub fn pause(&mut self, job: JobId) -> Result<(), Refusal> {
         match &self.state.jobs[&job].phase {
+            Phase::Array => {
+                return self
+                    .live_elements(job, |each| !each.is_over())
+                    .into_iter()
+                    .try_for_each(|each| self.pause(each));
+            }
             Phase::Paused | Phase::Stopping(Fate::Pause) => {}
             Phase::Finished(_) | Phase::Stopping(Fate::Finish(_)) => return Err(self.too_late(job, "pause")),
             _ => self.emit(Event::Stopped { job, reason: StopReason::Paused, fate: Fate::Pause }),
@@ -44,11 +82,14 @@ impl Scheduler {
     }
 
     pub fn resume(&mut self, job: JobId) -> Result<(), Refusal> {
-        if !matches!(self.state.jobs[&job].phase, Phase::Paused | Phase::Stopping(Fate::Pause)) {
+        let is_paused = |job: &Job| matches!(job.phase, Phase::Paused | Phase::Stopping(Fate::Pause));
+        let mut paused = self.live_elements(job, is_paused);
+        paused.extend(is_paused(&self.state.jobs[&job]).then_some(job));
+        if paused.is_empty() {
             let state = self.state.job_state(&self.state.jobs[&job]);
             return Err(Refusal::Conflict(format!("job {job} is {state}, and only a paused job can be resumed")));
         }
-        self.emit(Event::Resumed { job });
+        paused.into_iter().for_each(|job| self.emit(Event::Resumed { job }));
         Ok(())
     }
 
@@ -69,7 +110,7 @@ impl Scheduler {
         let done = format!("{}ed", verb.trim_end_matches('e'));
         let training = || Refusal::Conflict(format!("job {id} is a training job, and only inference can be {done}"));
         let range = job.range().ok_or_else(training)?;
-        if matches!(job.phase, Phase::Finished(_) | Phase::Stopping(Fate::Finish(_))) {
+        if job.is_over() {
             return Err(self.too_late(id, verb));
         }
         Ok(range)
@@ -164,7 +205,7 @@ impl Scheduler {
         }
     }
 
-    fn too_late(&self, job: JobId, verb: &str) -> Refusal {
+    pub(crate) fn too_late(&self, job: JobId, verb: &str) -> Refusal {
         let state = self.state.job_state(&self.state.jobs[&job]);
         Refusal::Conflict(format!("job {job} is over ({state}), so there is nothing to {verb}"))
     }

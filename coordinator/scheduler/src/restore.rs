@@ -39,7 +39,7 @@ impl Scheduler {
         let is_unstarted = |task: &Task| task.phase == TaskPhase::Starting && task.unconfirmed;
         let was_waiting = |job: &&Job| match job.phase {
             _ if job.range().is_some() => false,
-            Phase::Waiting | Phase::Placed | Phase::Stopping(Fate::Requeue { .. }) => true,
+            Phase::Gated | Phase::Waiting | Phase::Placed | Phase::Stopping(Fate::Requeue { .. }) => true,
             Phase::Started => self.state.tasks_of(job).any(is_unstarted),
             _ => false,
         };

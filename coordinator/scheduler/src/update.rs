@@ -7,8 +7,9 @@ use neap_common::ids::JobId;
 use neap_common::job::{JobSpec, Program, Shape, Work};
 use neap_common::serving::Serving;
 
-use crate::admission::{check_program, resolve_range};
+use crate::admission::resolve_range;
 use crate::event::ServingEvent;
+use crate::program::check_program;
 use crate::state::{Phase, Version};
 use crate::{Refusal, Scheduler};
 
@@ -66,6 +67,9 @@ impl Scheduler {
     fn updated(&self, id: JobId, asked: &Update) -> Result<(JobSpec, Option<Version>), Refusal> {
         let (state, job) = (&self.state, &self.state.jobs[&id]);
         let (range, old) = (self.range_to_change(id, "update")?, &job.spec.shape);
+        if asked.time.is_some() {
+            return Err(Refusal::Invalid(format!("job {id} is inference, which has no time limit; leave out --time")));
+        }
         let gpus = asked.gpus.unwrap_or(old.gpus);
         let resources = Submission {
             kind: JobKind::Inference,
@@ -89,11 +93,14 @@ impl Scheduler {
                 directory: asked.directory.clone().or_else(|| program.directory.clone()),
                 environment: asked.environment.clone().or_else(|| program.environment.clone()),
                 umask: asked.umask.or(program.umask),
+                script: program.script.clone().filter(|_| asked.command.is_none()),
+                ..Program::clone(program)
             }),
             probe: std::mem::replace(&mut serving.probe, job.spec.serving.probe.clone()),
         };
         check_program(&next.program).map_err(Refusal::Invalid)?;
-        let spec = JobSpec { shape, work, grace, serving, ..job.spec.clone() };
+        let nice = asked.nice.unwrap_or(job.spec.nice);
+        let spec = JobSpec { shape, work, grace, serving, nice, ..job.spec.clone() };
         self.check_resize(id, &spec)?;
 
         // The same command again is a restart too: the files that it reads may have changed.

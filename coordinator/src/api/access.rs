@@ -7,7 +7,7 @@ use axum::RequestExt;
 use axum::extract::{Path, Query, Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
-use neap_common::ids::JobId;
+use neap_common::ids::{JobId, TaskId};
 use neap_common::job::Association;
 use neap_common::policy::Policy;
 use neap_common::units::Time;
@@ -28,6 +28,8 @@ pub struct Caller {
 
 #[derive(Clone, Copy)]
 pub enum Need {
+    /// It says nothing of the cluster, so its caller need not be known.
+    Nothing,
     /// Anyone who is known. What they see, and whom they may name, is up to the methods of [`Caller`].
     Anyone,
     /// The job's owner, a manager of its bank, or an administrator.
@@ -49,6 +51,11 @@ pub enum Target {
 #[derive(Clone, Copy)]
 pub struct Allowed(pub JobId);
 
+#[derive(serde::Deserialize)]
+struct InPath {
+    task: TaskId,
+}
+
 pub async fn guard(
     State((api, need)): State<(Arc<Api>, Need)>,
     Extension(caller): Extension<Caller>,
@@ -58,14 +65,15 @@ pub async fn guard(
 ) -> Result<Response, ApiError> {
     let invalid = |problem: &dyn ToString| ApiError::invalid(problem.to_string());
     match need {
-        Need::Anyone => {}
+        Need::Nothing | Need::Anyone => {}
         Need::Administrator(action) => caller.require_administrator(action)?,
         Need::Control(Target::TaskInPath) | Need::Own(Target::TaskInPath) => {
-            let Path(task) = request.extract_parts().await.map_err(|problem| invalid(&problem))?;
+            let Path(InPath { task }) = request.extract_parts().await.map_err(|problem| invalid(&problem))?;
             let Query(query) = request.extract_parts().await.map_err(|problem| invalid(&problem))?;
             let (job, owner, task) = output::find_task(&api, task, query).await?;
             caller.require_owner(job, &owner)?;
             request.extensions_mut().insert(task);
+            request.extensions_mut().insert(Allowed(job));
         }
         Need::Control(target) | Need::Own(target) => {
             let reference: String = match target {
@@ -88,14 +96,19 @@ impl Caller {
             Err(Refusal::Retired(job)) if earlier.is_some() => return Ok(Allowed(job)),
             found => found?,
         };
-        let association = &state.spec(job).association;
-        if !(matches!(need, Need::Control(_)) && self.oversees(state.policy(), association)) {
-            self.require_owner(job, &association.user)?;
+        match need {
+            Need::Control(_) => self.require_control(state, job)?,
+            _ => self.require_owner(job, &state.spec(job).association.user)?,
         }
         Ok(Allowed(job))
     }
 
-    fn oversees(&self, policy: &Policy, Association { user, bank }: &Association) -> bool {
+    pub fn require_control(&self, state: &neap_scheduler::State, job: JobId) -> Result<(), Refusal> {
+        let association = &state.spec(job).association;
+        if self.oversees(state.policy(), association) { Ok(()) } else { self.require_owner(job, &association.user) }
+    }
+
+    pub fn oversees(&self, policy: &Policy, Association { user, bank }: &Association) -> bool {
         self.may_act_as(user) || policy.manages(&self.user, bank)
     }
 
@@ -129,7 +142,7 @@ impl Caller {
         Err(Refusal::Forbidden(format!("only an administrator may {action}, and {} is not one", self.user)))
     }
 
-    fn require_owner(&self, job: JobId, owner: &str) -> Result<(), Refusal> {
+    pub fn require_owner(&self, job: JobId, owner: &str) -> Result<(), Refusal> {
         if self.may_act_as(owner) {
             return Ok(());
         }

@@ -1,18 +1,24 @@
 //! `/v1/status`, `/v1/nodes`, `/v1/limits`, `/v1/shares`, `/v1/usage` and `/v1/backup`.
 
+use std::num::NonZeroUsize;
+
 use axum::extract::{Path, Query, State};
-use axum::http::StatusCode;
+use axum::http::{StatusCode, Uri};
+use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use bytes::Bytes;
 use neap_common::api::{
     AssociationView, GatewayView, LimitsChange, LimitsView, NodeView, ShareView, Status, UsageRecord,
 };
 use neap_common::units::Time;
 use neap_scheduler::{Act, NodeId, Refusal, Scheduler};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::access::Caller;
-use super::error::{ApiError, ApiResult, parse_json};
+use super::body::{Binary, Raw, Sent};
+use super::error::{ApiError, ApiResult};
+use super::openapi::{Operation, Output};
+use super::paging::Paged;
 use super::{Api, Shared};
 use crate::backup::Backup;
 use crate::engine::{Failure, Stored};
@@ -34,12 +40,24 @@ pub async fn gateways(State(api): Shared) -> ApiResult<Vec<GatewayView>> {
     Ok(Json(api.engine.read(|stored| Ok(stored.gateways.views(stored.scheduler.state()))).await?))
 }
 
-pub async fn nodes(State(api): Shared) -> ApiResult<Vec<NodeView>> {
-    Ok(Json(api.engine.read(|stored| Ok(stored.node_views())).await?))
+#[derive(Deserialize, JsonSchema)]
+pub struct NodesQuery {
+    limit: Option<NonZeroUsize>,
+    /// The last name of the page before.
+    after: Option<String>,
+}
+
+pub async fn nodes(State(api): Shared, Query(query): Query<NodesQuery>, uri: Uri) -> Result<Paged<NodeView>, ApiError> {
+    let mut nodes = api.engine.read(|stored| Ok(stored.node_views())).await?;
+    if query.limit.is_some() || query.after.is_some() {
+        nodes.retain(|node| Some(node.name.as_str()) > query.after.as_deref());
+        nodes.sort_by(|one, other| one.name.cmp(&other.name));
+    }
+    Ok(Paged::new(nodes, query.limit, &uri, |node| node.name.to_string()))
 }
 
 /// A misspelt `at` must not drain the node at once.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DrainQuery {
     at: Option<String>,
@@ -96,12 +114,26 @@ pub async fn limits(State(api): Shared, Extension(caller): Extension<Caller>) ->
     Ok(Json(api.engine.read(move |stored| Ok(stored.scheduler.state().limits_view(&caller.user))).await?))
 }
 
+/// An association, with 201 if it is new to the policy.
+pub struct Listed(StatusCode, AssociationView);
+
+impl IntoResponse for Listed {
+    fn into_response(self) -> Response {
+        (self.0, Json(self.1)).into_response()
+    }
+}
+
+impl Output for Listed {
+    fn describe(operation: &mut Operation) {
+        ["200", "201"].into_iter().for_each(|status| operation.gives_json::<AssociationView>(status));
+    }
+}
+
 pub async fn set_limits(
     State(api): Shared,
     Extension(caller): Extension<Caller>,
-    body: Bytes,
-) -> Result<(StatusCode, Json<AssociationView>), ApiError> {
-    let LimitsChange { user, bank, limits } = parse_json(&body)?;
+    Sent(LimitsChange { user, bank, limits }): Sent<LimitsChange>,
+) -> Result<Listed, ApiError> {
     let change = api.engine.change(
         move |scheduler, _| {
             let mut policy = scheduler.state().policy().clone();
@@ -112,7 +144,7 @@ pub async fn set_limits(
             scheduler.record(caller.did("limits-set", detail));
             Ok((if was_listed { StatusCode::OK } else { StatusCode::CREATED }, association))
         },
-        |stored, (status, association)| Ok((status, Json(stored.scheduler.state().association_view(&association)))),
+        |stored, (status, association)| Ok(Listed(status, stored.scheduler.state().association_view(&association))),
     );
     Ok(change.await?)
 }
@@ -121,7 +153,7 @@ pub async fn shares(State(api): Shared) -> ApiResult<Vec<ShareView>> {
     Ok(Json(api.engine.read(|stored| Ok(stored.scheduler.state().shares_view())).await?))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct UsageQuery {
     since: Option<String>,
@@ -133,7 +165,7 @@ pub async fn usage(State(api): Shared, Query(query): Query<UsageQuery>) -> ApiRe
     Ok(Json(api.engine.read(move |stored| stored.scheduler.state().usage_records(since, until)).await?))
 }
 
-pub async fn backup(State(api): Shared, Extension(caller): Extension<Caller>) -> Result<Bytes, ApiError> {
+pub async fn backup(State(api): Shared, Extension(caller): Extension<Caller>) -> Result<Raw<Binary>, ApiError> {
     let image = |stored: &mut Stored| Ok(stored.journal.image(stored.scheduler));
     let record = move |scheduler: &mut Scheduler, _: &Fleet| {
         scheduler.record(caller.did("backup", ""));
@@ -144,5 +176,5 @@ pub async fn backup(State(api): Shared, Extension(caller): Extension<Caller>) ->
         Err(Failure::Full(_)) => api.engine.read(image).await?,
         snapshot => snapshot?,
     };
-    Ok(Backup::write(snapshot, api.nats.all_pages().await?))
+    Ok(Raw::new(Backup::write(snapshot, api.nats.all_pages().await?)))
 }

@@ -5,7 +5,6 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use neap_common::api::ErrorBody;
 use neap_scheduler::Refusal;
-use serde::de::DeserializeOwned;
 
 use crate::engine::Failure;
 use crate::platform::Trouble;
@@ -79,12 +78,6 @@ impl IntoResponse for ApiError {
     }
 }
 
-/// Reads a body as JSON whatever its content type, since `curl -d` sends the wrong one.
-pub fn parse_json<T: DeserializeOwned>(body: &[u8]) -> Result<T, ApiError> {
-    let text = neap_common::text_file::decode(body).map_err(ApiError::invalid)?;
-    serde_json::from_str(&text).map_err(|error| ApiError::invalid(format!("the request's JSON is not valid: {error}")))
-}
-
 /// Gives axum's own refusals the same form.
 pub async fn as_json(response: Response) -> Response {
     let status = response.status();
@@ -94,8 +87,8 @@ pub async fn as_json(response: Response) -> Response {
     }
     let text = axum::body::to_bytes(response.into_body(), 4096).await.unwrap_or_default();
     let message = match status {
-        StatusCode::NOT_FOUND => "there is no such route; neap's docs/api.md lists them".to_owned(),
-        StatusCode::METHOD_NOT_ALLOWED => "this route takes another method; neap's docs/api.md lists them".to_owned(),
+        StatusCode::NOT_FOUND => "there is no such route; /openapi.json lists them".to_owned(),
+        StatusCode::METHOD_NOT_ALLOWED => "this route takes another method; /openapi.json lists them".to_owned(),
         _ => String::from_utf8_lossy(&text).into_owned(),
     };
     ApiError::new(status, message).into_response()

@@ -3,30 +3,35 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use axum::Extension;
 use axum::extract::{Query, State};
-use axum::{Extension, Json};
+use axum::http::Uri;
 use neap_common::api::EventView;
 use neap_common::ids::JobId;
 use neap_common::units::{Time, parse_duration};
 use neap_scheduler::Act;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::Shared;
 use super::access::Caller;
-use super::error::{ApiError, ApiResult};
+use super::error::ApiError;
+use super::paging::Paged;
 use crate::archive;
 
 const USUAL_SINCE: Duration = Duration::from_secs(30 * 86_400);
 const USUAL_LIMIT: usize = 100;
 const MOST_EVENTS: usize = 100_000;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct EventsQuery {
     since: Option<String>,
     user: Option<String>,
     job: Option<JobId>,
     limit: Option<usize>,
+    /// An event's `cursor`.
+    before: Option<String>,
 }
 
 impl Caller {
@@ -40,8 +45,13 @@ impl Caller {
 pub async fn list(
     State(api): Shared,
     Extension(caller): Extension<Caller>,
-    Query(EventsQuery { since, user, job, limit }): Query<EventsQuery>,
-) -> ApiResult<Vec<EventView>> {
+    Query(EventsQuery { since, user, job, limit, before }): Query<EventsQuery>,
+    uri: Uri,
+) -> Result<Paged<EventView>, ApiError> {
+    let parse =
+        |cursor: &str| cursor.split_once('-').and_then(|(at, n)| Some((Time(at.parse().ok()?), n.parse().ok()?)));
+    let before = before.as_deref().map_or(Some((Time(u64::MAX), u64::MAX)), parse);
+    let before = before.ok_or_else(|| ApiError::invalid("`before` must be an event's `cursor`"))?;
     let since = since.as_deref().map_or(Ok(USUAL_SINCE), parse_duration).map_err(ApiError::invalid)?;
     let limit = Some(limit.unwrap_or(USUAL_LIMIT)).filter(|&limit| limit <= MOST_EVENTS);
     let limit = limit.ok_or_else(|| ApiError::invalid(format!("the limit may be at most {MOST_EVENTS}")))?;
@@ -52,23 +62,26 @@ pub async fn list(
     let (recent, policy, now, earliest) = read.await?;
     let start = Time(now.0.saturating_sub(since.as_millis() as u64)).max(earliest.unwrap_or(now));
     let wanted = |act: Act| {
-        let is_asked = user.as_ref().is_none_or(|user| *user == act.user)
+        let is_asked = (act.at, act.number) < before
+            && user.as_ref().is_none_or(|user| *user == act.user)
             && job.is_none_or(|job| act.job.as_ref().is_some_and(|(own, _)| *own == job));
         (is_asked && act.at >= start && caller.may_see(&policy, &act)).then_some(((act.at, act.number), act))
     };
     let mut found: BTreeMap<_, _> = recent.into_iter().filter_map(wanted).collect();
     let _turn = api.archive_readers.acquire().await;
     // Read second, so that an act which leaves memory meanwhile is in both, not in neither.
-    for shelf in (archive::shelf_of_acts(start)..=archive::shelf_of_acts(now)).rev() {
-        if found.len() < limit {
+    for shelf in (archive::shelf_of_acts(start)..=archive::shelf_of_acts(now.min(before.0))).rev() {
+        if found.len() <= limit {
             found.extend(archive::read_acts(&api.nats.pages_on(shelf).await?).filter_map(wanted));
         }
     }
     let older = found.len().saturating_sub(limit);
-    Ok(Json(found.into_values().skip(older).map(view).collect()))
+    let events: Vec<EventView> = found.into_values().skip(older).map(view).collect();
+    let cursor = events.first().filter(|_| older > 0).map(|event| event.cursor.clone());
+    Ok(Paged::leading_to(events, &uri, "before", cursor))
 }
 
-fn view(Act { at, user, token, action, detail, job, .. }: Act) -> EventView {
+fn view(Act { at, number, user, token, action, detail, job, .. }: Act) -> EventView {
     let (job, owner) = job.map(|(job, association)| (job, association.user.to_string())).unzip();
-    EventView { at: at.rfc3339(), user, token, action, job, owner, detail }
+    EventView { cursor: format!("{}-{number}", at.0), at: at.rfc3339(), user, token, action, job, owner, detail }
 }

@@ -61,7 +61,7 @@ pub async fn admit(
     Ok(reply)
 }
 
-async fn by_token(api: &Api, headers: &HeaderMap) -> Result<Caller, ApiError> {
+pub async fn by_token(api: &Api, headers: &HeaderMap) -> Result<Caller, ApiError> {
     let credentials = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
     let given = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
     let standing = api.engine.standing.borrow().clone();

@@ -4,11 +4,13 @@ use std::collections::BTreeSet;
 
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
+use axum::response::NoContent;
 use axum::{Extension, Json};
 use neap_common::api::{Invitation, Member};
 use neap_common::ids::NodeName;
 use neap_common::text_file;
 use neap_scheduler::{Refusal, Scheduler};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::access::Caller;
@@ -17,7 +19,7 @@ use super::{Api, Shared};
 use crate::fleet::Fleet;
 use crate::keys::{Registry, Role};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct AddQuery {
     /// Revokes the key that it has.
@@ -25,7 +27,7 @@ pub struct AddQuery {
     new_key: bool,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RemoveQuery {
     #[serde(default)]
@@ -76,7 +78,7 @@ pub async fn remove_node(
     Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
     Query(RemoveQuery { force }): Query<RemoveQuery>,
-) -> Result<StatusCode, ApiError> {
+) -> Result<NoContent, ApiError> {
     let node = name.clone();
     remove(&api, caller, Member::Node, name, move |scheduler, fleet| fleet.remove_node(scheduler, &node, force)).await
 }
@@ -85,7 +87,7 @@ pub async fn remove_gateway(
     State(api): Shared,
     Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
-) -> Result<StatusCode, ApiError> {
+) -> Result<NoContent, ApiError> {
     api.registry.as_ref().ok_or_else(has_no_keys)?;
     let gateway = name.clone();
     // It is forgotten when it falls silent.
@@ -103,7 +105,7 @@ async fn remove(
     member: Member,
     name: String,
     retire: impl FnOnce(&mut Scheduler, &Fleet) -> Result<(), Refusal> + Send + 'static,
-) -> Result<StatusCode, ApiError> {
+) -> Result<NoContent, ApiError> {
     let mut key = None;
     if let Some((registry, name)) = api.registry.as_deref().zip(NodeName::try_from(name.clone()).ok()) {
         key = Some(registry.keys.public_key(&Role::Member(member, name), &revoked(api, registry).await?));
@@ -118,7 +120,7 @@ async fn remove(
         scheduler.record(caller.did(&format!("{}-remove", member.word()), name));
         Ok(())
     };
-    change_keys(api, remove).await.map(|()| StatusCode::NO_CONTENT)
+    change_keys(api, remove).await.map(|()| NoContent)
 }
 
 /// The journal first: from there, a revocation reaches NATS whatever happens next.

@@ -4,7 +4,10 @@
 //! `throttle`; then the `access` rule that `routes` gives it; and only then reaches its handler.
 
 mod access;
+mod body;
 mod cluster;
+mod control;
+mod dashboard;
 mod dlworkspace;
 mod error;
 mod events;
@@ -12,10 +15,18 @@ mod identity;
 mod intake;
 mod jobs;
 mod listen;
+mod listing;
 mod members;
+mod metrics;
+mod openapi;
 mod output;
+mod overview;
+mod paging;
 mod policy;
 mod routes;
+mod sessions;
+mod stream;
+mod submissions;
 mod throttle;
 mod tokens;
 
@@ -53,6 +64,7 @@ struct Api {
     archive_readers: Semaphore,
     /// The engine stands still while its scheduler is copied, so dry runs take turns.
     dry_runs: Mutex<()>,
+    overview: overview::Latest,
 }
 
 impl Api {
@@ -114,7 +126,10 @@ impl Claim {
             throttle: Throttle::new(config.requests_per_second),
             archive_readers: Semaphore::new(2),
             dry_runs: Mutex::new(()),
+            overview: Default::default(),
         });
+        let measured = api.clone();
+        neap_common::metrics::listen(config.metrics_listen, move || metrics::page(measured.clone())).await?;
 
         let socket = &config.socket;
         if fs::symlink_metadata(socket).is_ok_and(|stale| stale.file_type().is_socket()) {

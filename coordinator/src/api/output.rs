@@ -2,19 +2,21 @@
 
 use std::time::Duration;
 
-use async_nats::Request;
+use async_nats::{Request, RequestError};
 use axum::Extension;
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
-use axum::response::IntoResponse;
 use neap_common::api::{TaskState, TaskView, output_header};
 use neap_common::codec;
-use neap_common::ids::{JobId, TaskId};
+use neap_common::ids::{JobId, NodeName, TaskId};
 use neap_common::job::ExitCause;
-use neap_common::wire::{self, OUTPUT_WAIT, OutputChunk, OutputReply, OutputRequest, subject};
+use neap_common::wire::{self, OUTPUT_WAIT, OutputChunk, OutputRequest, subject};
 use neap_scheduler::Refusal;
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
+use super::body::{Binary, Raw};
 use super::error::ApiError;
 use super::{Api, Shared, jobs};
 use crate::engine::Failure;
@@ -22,11 +24,14 @@ use crate::engine::Failure;
 /// How long a follower waits before it asks again for an agent that is not there.
 const AGENT_PAUSE: Duration = Duration::from_millis(250);
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct OutputQuery {
     offset: u64,
+    /// Waits up to 5 s for more.
     wait: bool,
+    /// In place of `offset`: start a little more than this many bytes before the end.
+    tail: Option<u64>,
     /// Needed once the job is in the archive.
     job: Option<JobId>,
 }
@@ -34,19 +39,14 @@ pub struct OutputQuery {
 pub async fn read(
     State(api): Shared,
     Extension(task): Extension<TaskView>,
-    Query(OutputQuery { offset, wait, .. }): Query<OutputQuery>,
-) -> Result<impl IntoResponse, ApiError> {
+    Query(OutputQuery { offset, wait, tail, .. }): Query<OutputQuery>,
+) -> Result<([(&'static str, String); 3], Raw<Binary>), ApiError> {
     let (has_ended, node) = (task.state == TaskState::Ended, &task.node);
     let (journal, wait) = (api.engine.standing.borrow().journal.clone(), wait && !has_ended);
-    let request = OutputRequest { format: wire::FORMAT, journal, task: task.id, offset, wait };
-    let request = Request::new()
-        .inbox(format!("{}{}", subject::replies(node), uuid::Uuid::new_v4().simple()))
-        .payload(codec::encode(&request).into())
-        .timeout(Some(OUTPUT_WAIT + Duration::from_secs(3)));
+    let request = OutputRequest { format: wire::FORMAT, journal, task: task.id, offset, wait, tail };
     let gone = |reason| ApiError::new(StatusCode::GONE, format!("the output of task {} {reason}", task.id));
-    let chunk = match api.nats.client.send_request(subject::output(node), request).await {
-        Ok(reply) => (codec::decode::<OutputReply>(&reply.payload).unwrap_or_else(|error| Err(error.to_string())))
-            .map_err(|problem| ApiError::new(StatusCode::BAD_GATEWAY, format!("{node}: {problem}")))?,
+    let chunk = match ask_node::<OutputChunk>(&api, subject::output(node), node, &request).await {
+        Ok(reply) => reply.map_err(|problem| ApiError::new(StatusCode::BAD_GATEWAY, format!("{node}: {problem}")))?,
         // The node comes back, or its task is given up.
         Err(_) if wait => {
             tokio::time::sleep(AGENT_PAUSE).await;
@@ -69,7 +69,22 @@ pub async fn read(
         (output_header::DROPPED, chunk.dropped.to_string()),
         (output_header::COMPLETE, is_complete.to_string()),
     ];
-    Ok((headers, chunk.frames.0))
+    Ok((headers, Raw::new(chunk.frames.0)))
+}
+
+/// The outer error means that its agent did not answer.
+pub async fn ask_node<T: DeserializeOwned>(
+    api: &Api,
+    subject: String,
+    node: &NodeName,
+    request: &(impl Serialize + Sync),
+) -> Result<Result<T, String>, RequestError> {
+    let request = Request::new()
+        .inbox(format!("{}{}", subject::replies(node), uuid::Uuid::new_v4().simple()))
+        .payload(codec::encode(request).into())
+        .timeout(Some(OUTPUT_WAIT + Duration::from_secs(3)));
+    let reply = api.nats.client.send_request(subject, request).await?;
+    Ok(codec::decode(&reply.payload).unwrap_or_else(|error| Err(error.to_string())))
 }
 
 /// With its job, and the job's owner.

@@ -3,20 +3,22 @@
 use axum::extract::{Query, State};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use bytes::Bytes;
 use neap_common::api::PolicyOutcome;
 use neap_common::policy::Policy;
 use neap_common::text::counted;
 use neap_common::text_file;
 use neap_scheduler::Scheduler;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::Shared;
 use super::access::Caller;
+use super::body::{Raw, Text};
 use super::error::{ApiError, ApiResult};
+use super::openapi::{Operation, Output};
 use crate::fleet::Fleet;
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Format {
     #[default]
@@ -24,22 +26,37 @@ enum Format {
     Toml,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub struct PolicyQuery {
     #[serde(default)]
     format: Format,
 }
 
-pub async fn show(State(api): Shared, Query(query): Query<PolicyQuery>) -> Result<Response, ApiError> {
+pub async fn show(State(api): Shared, Query(query): Query<PolicyQuery>) -> Result<Shown, ApiError> {
     let policy = api.engine.read(|stored| Ok(stored.scheduler.state().policy().clone())).await?;
-    Ok(match query.format {
-        Format::Json => Json(policy.as_file()).into_response(),
-        Format::Toml => policy.to_toml().into_response(),
-    })
+    Ok(Shown(policy, query.format))
+}
+
+pub struct Shown(Policy, Format);
+
+impl IntoResponse for Shown {
+    fn into_response(self) -> Response {
+        match self.1 {
+            Format::Json => Json(self.0.as_file()).into_response(),
+            Format::Toml => Raw::<Text>::new(self.0.to_toml()).into_response(),
+        }
+    }
+}
+
+impl Output for Shown {
+    fn describe(operation: &mut Operation) {
+        operation.gives_json::<serde_json::Map<String, serde_json::Value>>("200");
+        <Raw<Text> as Output>::describe(operation);
+    }
 }
 
 /// A misspelt `dry_run` must not apply the policy.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ApplyQuery {
     #[serde(default)]
@@ -50,9 +67,9 @@ pub async fn apply(
     State(api): Shared,
     Extension(caller): Extension<Caller>,
     Query(ApplyQuery { dry_run }): Query<ApplyQuery>,
-    body: Bytes,
+    body: Raw<Text>,
 ) -> ApiResult<PolicyOutcome> {
-    let policy = Policy::parse(&text_file::decode(&body).map_err(ApiError::invalid)?).map_err(|problems| {
+    let policy = Policy::parse(&text_file::decode(&body.0).map_err(ApiError::invalid)?).map_err(|problems| {
         let found = counted(problems.len() as u64, "problem");
         let mut error = ApiError::invalid(format!("the policy has {found}, so the one in force stays"));
         error.body.problems = problems;

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use axum::extract::{Path, State};
 use axum::{Extension, Json};
-use bytes::Bytes;
 use neap_common::api::{NewToken, TokenRequest, TokenView};
 use neap_common::ids::check_label;
 use neap_common::token::{self, TokenHash};
@@ -13,13 +12,16 @@ use neap_scheduler::{Refusal, Scheduler, Token};
 
 use super::Shared;
 use super::access::Caller;
-use super::error::{ApiError, ApiResult, parse_json};
+use super::body::SentOrDefault;
+use super::error::{ApiError, ApiResult};
 
 const USUAL_LIFE: Duration = Duration::from_secs(90 * 86_400);
 
-pub async fn create(State(api): Shared, Extension(caller): Extension<Caller>, body: Bytes) -> ApiResult<NewToken> {
-    let TokenRequest { user, name, expires, models_only } =
-        if body.is_empty() { TokenRequest::default() } else { parse_json(&body)? };
+pub async fn create(
+    State(api): Shared,
+    Extension(caller): Extension<Caller>,
+    SentOrDefault(TokenRequest { user, name, expires, models_only }): SentOrDefault<TokenRequest>,
+) -> ApiResult<NewToken> {
     let user = caller.on_behalf_of(user.as_deref(), "make a token for another user")?;
     check_label("a user's name", &user).map_err(ApiError::invalid)?;
     name.iter().try_for_each(|name| check_label("a token's name", name)).map_err(ApiError::invalid)?;

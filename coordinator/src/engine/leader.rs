@@ -8,6 +8,8 @@ use neap_common::wire::subject;
 use neap_scheduler::Scheduler;
 use tokio::time::{Instant, sleep_until};
 
+use super::feed::Feed;
+use super::meters::Meters;
 use super::requests::{Acted, Failure, Request, Stored, Watchers};
 use super::{BEAT, Engine, LARGEST_BATCH, TAKEOVER_AFTER};
 use crate::fleet::Fleet;
@@ -26,6 +28,7 @@ struct Term {
     fleet: Fleet,
     gateways: Gateways,
     watchers: Watchers,
+    feed: Feed,
     /// The scheduler's clock goes on from where the journal left it, so it never jumps.
     began: (Instant, Time),
     is_calling_the_roll: bool,
@@ -47,9 +50,10 @@ impl<P: Platform> Engine<P> {
         scheduler.set_port_offset(id.get(..4).and_then(|hex| u16::from_str_radix(hex, 16).ok()).unwrap_or(0));
         self.own_writer = journal.head.lineage.position().map(|position| position.writer);
         let mut term = Term {
-            fleet: Fleet::new(self.settings.silent_after, scheduler.state(), &journal.head),
+            fleet: Fleet::new(&self.settings, scheduler.state(), &journal.head),
             gateways: Gateways::new(self.settings.silent_after, scheduler.state()),
             watchers: Watchers::new(),
+            feed: Feed::default(),
             began: (now, scheduler.state().now()),
             is_calling_the_roll: true,
             // The takeover may be old news by now, so the first turn beats.
@@ -126,7 +130,7 @@ impl<P: Platform> Engine<P> {
         term.gateways.sum_up(&mut term.scheduler);
         let acted: Vec<Acted> =
             requests.into_iter().filter_map(|each| each.act(&mut term.scheduler, &term.fleet)).collect();
-        term.decide();
+        term.decide(&self.handle.meters);
         if let Err(interruption) = self.commit(term).await {
             let failure = match interruption {
                 Interruption::Full(_) => Failure::Full(interruption.to_string()),
@@ -135,21 +139,26 @@ impl<P: Platform> Engine<P> {
             acted.into_iter().for_each(|each| each.fail(failure.clone()));
             return Err(End::Interrupted(interruption));
         }
-        let Term { journal, scheduler, fleet, gateways, watchers, .. } = term;
-        acted.into_iter().for_each(|each| each.answer(&mut Stored { scheduler, fleet, gateways, journal, watchers }));
+        let Term { journal, scheduler, fleet, gateways, watchers, feed, .. } = term;
+        acted
+            .into_iter()
+            .for_each(|each| each.answer(&mut Stored { scheduler, fleet, gateways, journal, watchers, feed }));
         journal.plan_snapshot::<P>(scheduler, self.settings.snapshot_every);
         journal.write_snapshot_part(&self.platform, scheduler.state().now()).await.map_err(End::Interrupted)
     }
 
     async fn commit(&mut self, term: &mut Term) -> Result<(), Interruption> {
-        let (changes, now) = (term.scheduler.take_changes(), Instant::now());
+        let (mut changes, now) = (term.scheduler.take_changes(), Instant::now());
         // Between beats no standby can have taken over, so a read is current without an append.
         if changes.events.is_empty() && now < term.next_beat() {
             return Ok(());
         }
         let state = term.scheduler.state();
         term.journal.append(&self.platform, state.now(), &changes.events).await?;
-        term.fleet.send_lists(&self.platform, changes.nodes, state, &term.journal.head).await;
+        self.handle.meters.appends.observe(now.elapsed().as_secs_f64());
+        term.fleet.send_lists(&self.platform, std::mem::take(&mut changes.nodes), state, &term.journal.head).await;
+        self.handle.meters.count(&changes, state);
+        term.feed.tell(&changes, state, &term.fleet);
         term.gateways.touch(&changes.jobs);
         // A journal that the nodes have yet to vouch for may be empty, and must not take every route away.
         if !term.is_calling_the_roll {
@@ -167,12 +176,12 @@ impl<P: Platform> Engine<P> {
 }
 
 impl Term {
-    fn decide(&mut self) {
+    fn decide(&mut self, meters: &Meters) {
         let was_calling = self.is_calling_the_roll;
         self.is_calling_the_roll &=
             self.began.0.elapsed() < ROLL_CALL && !self.fleet.has_heard_all(self.scheduler.state());
         if !self.is_calling_the_roll && (was_calling || self.scheduler.is_round_due()) {
-            self.scheduler.round();
+            meters.rounds.observe_closure_duration(|| self.scheduler.round());
         }
     }
 

@@ -1,12 +1,16 @@
 //! The one loop that owns the scheduler. It stands by, following the journal, until it can take over; it leads
 //! until an append fails; and then it reads the journal again and stands by.
 
+mod feed;
 mod leader;
+mod meters;
 mod requests;
 mod standby;
 
 use std::time::Duration;
 
+pub use feed::News;
+use meters::Meters;
 use neap_common::wire::Position;
 use requests::Request;
 pub use requests::{Failure, Handle, Standing, Stored};
@@ -27,6 +31,7 @@ pub struct Settings {
     /// Where this coordinator runs. Only one at a time can have a seat, so its successor there need not wait.
     pub seat: String,
     pub silent_after: Duration,
+    pub idle_after: Duration,
     pub snapshot_every: u64,
     pub archive_after: Duration,
 }
@@ -47,7 +52,7 @@ pub struct Engine<P> {
 impl<P: Platform + Clone> Engine<P> {
     pub fn new(platform: P, arrivals: mpsc::Receiver<Arrival>, settings: Settings) -> (Self, Handle) {
         let ((sender, requests), standing) = (mpsc::channel(LARGEST_BATCH), watch::Sender::default());
-        let handle = Handle { requests: sender, standing: standing.subscribe() };
+        let handle = Handle { requests: sender, standing: standing.subscribe(), meters: Meters::default() };
         let (reached, own_writer) = (None, None);
         (Self { platform, settings, arrivals, requests, handle: handle.clone(), standing, reached, own_writer }, handle)
     }

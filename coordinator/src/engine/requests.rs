@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use neap_common::api::NodeView;
+use neap_common::api::{JobDetail, NodeView};
 use neap_common::ids::JobId;
 use neap_scheduler::{Refusal, Scheduler, Tokens};
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{broadcast, mpsc, oneshot, watch};
 use tokio::time::Instant;
 
+use super::feed::{Feed, News};
+use super::meters::Meters;
 use crate::fleet::Fleet;
 use crate::gateways::Gateways;
 use crate::journal::Journal;
@@ -62,11 +64,24 @@ pub struct Stored<'a> {
     pub gateways: &'a Gateways,
     pub journal: &'a Journal,
     pub(super) watchers: &'a mut Watchers,
+    pub(super) feed: &'a mut Feed,
 }
 
 impl Stored<'_> {
     pub fn node_views(&self) -> Vec<NodeView> {
         self.scheduler.state().node_views().into_iter().map(|view| self.fleet.add_reported(view)).collect()
+    }
+
+    pub fn job_detail(&self, job: JobId) -> JobDetail {
+        let mut detail = self.scheduler.state().job_detail(job);
+        detail.gpu_use =
+            detail.tasks.iter().flat_map(|task| self.fleet.gpu_use(task, self.scheduler.state())).collect();
+        detail
+    }
+
+    /// Closes when the lead is lost.
+    pub fn follow(&mut self) -> broadcast::Receiver<Arc<News>> {
+        self.feed.follow(self.scheduler.state())
     }
 
     /// Closes when the job next changes.
@@ -106,6 +121,7 @@ impl Standing {
 pub struct Handle {
     pub(super) requests: mpsc::Sender<Request>,
     pub standing: watch::Receiver<Standing>,
+    pub meters: Meters,
 }
 
 impl Handle {

@@ -119,7 +119,7 @@ impl<P: Platform> Engine<P> {
 
     fn begin_caretaking(&self, full: &Interruption, journal: &Journal, scheduler: &Scheduler) -> Caretaking {
         tracing::error!("{full}; running jobs go on, and changes are refused until there is room");
-        let fleet = Fleet::new(self.settings.silent_after, scheduler.state(), &journal.head);
+        let fleet = Fleet::new(&self.settings, scheduler.state(), &journal.head);
         let gateways = Gateways::new(self.settings.silent_after, scheduler.state());
         Caretaking { problem: full.to_string(), fleet, gateways, watchers: Watchers::new() }
     }
@@ -141,7 +141,9 @@ impl<P: Platform> Engine<P> {
                     Some(Caretaking { problem, .. }) if request.is_change => request.fail(Failure::Full(problem.clone())),
                     Some(Caretaking { fleet, gateways, watchers, .. }) => {
                         let Some(acted) = request.act(scheduler, fleet) else { continue };
-                        acted.answer(&mut Stored { scheduler, fleet, gateways, journal, watchers });
+                        // Nothing changes here, so a stream of changes ends at once.
+                        let feed = &mut Default::default();
+                        acted.answer(&mut Stored { scheduler, fleet, gateways, journal, watchers, feed });
                     }
                 },
                 Some(arrival) = self.arrivals.recv() => {

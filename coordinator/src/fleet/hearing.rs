@@ -9,7 +9,7 @@ use neap_common::wire::{self, Position, Report, Stamp, TaskReport, TaskStatus, s
 use neap_scheduler::{Scheduler, State};
 use tokio::time::Instant;
 
-use super::{Fleet, Heard};
+use super::{Fleet, Heard, gpu_use};
 use crate::journal::{Fault, Head};
 
 /// An agent that has reported within this long is still there, so another with its name is no successor.
@@ -84,9 +84,11 @@ impl Fleet {
         let (activity, note) = (std::mem::take(&mut report.activity), report.note.take());
         let launching = report.tasks.iter().filter(|each| is_ours && each.status == TaskStatus::Launching);
         let launching = launching.map(|each| each.task).collect();
+        let earlier = self.heard.remove(&node).map(|heard| heard.work).unwrap_or_default();
+        let work = gpu_use::sample(earlier, &activity, state.gpus_at_work(&node));
         self.heard.insert(
             node.clone(),
-            Heard { at, stamp, continues, is_leaving, unfit, stray_jobs: Vec::new(), launching, activity, note },
+            Heard { at, stamp, continues, is_leaving, unfit, stray_jobs: Vec::new(), launching, activity, work, note },
         );
         Ok(Some((node, report)))
     }

@@ -1,5 +1,6 @@
 //! The conversation with the agents. None of this is stored: the next reports bring it back.
 
+mod gpu_use;
 mod hearing;
 mod lists;
 mod silence;
@@ -14,10 +15,12 @@ use neap_common::wire::{self, Position, Stamp};
 use neap_scheduler::{Refusal, Scheduler, State};
 use tokio::time::Instant;
 
+use crate::engine::Settings;
 use crate::journal::Head;
 
 pub struct Fleet {
     silent_after: Duration,
+    idle_after: Duration,
     /// Silence before this is not the nodes' fault.
     listening_since: Instant,
     /// When too many nodes were last silent at once.
@@ -53,16 +56,18 @@ struct Heard {
     /// A launch can take for ever, so these tasks' programs must not keep others out of the list.
     launching: BTreeSet<TaskId>,
     activity: BTreeMap<String, GpuActivity>,
+    work: gpu_use::Work,
     note: Option<String>,
 }
 
 impl Fleet {
-    pub fn new(silent_after: Duration, state: &State, head: &Head) -> Self {
+    pub fn new(settings: &Settings, state: &State, head: &Head) -> Self {
         // The restore has a term, and so has this leader. What any other heard is lost.
         let is_first_to_hear = state.is_restoring() && head.lineage.terms.len() <= 2;
         let nodes = state.presences().filter(|node| !node.removed).map(|node| node.name.clone());
         Self {
-            silent_after: silent_after.max(2 * wire::HEARTBEAT),
+            silent_after: settings.silent_after.max(2 * wire::HEARTBEAT),
+            idle_after: settings.idle_after,
             listening_since: Instant::now(),
             mass_silence: None,
             heard: BTreeMap::new(),
@@ -78,12 +83,10 @@ impl Fleet {
         }
     }
 
-    /// A node where the job runs, though the journal does not have it running.
-    pub fn stray_of(&self, job: JobId) -> Option<&NodeName> {
-        self.heard
-            .iter()
-            .find(|(node, heard)| heard.stray_jobs.contains(&job) && self.is_reporting(node))
-            .map(|(node, _)| node)
+    /// Jobs that run on a node, though the journal does not have them running.
+    pub fn strays(&self) -> impl Iterator<Item = (JobId, &NodeName)> {
+        let reporting = self.heard.iter().filter(|(node, _)| self.is_reporting(node));
+        reporting.flat_map(|(node, heard)| heard.stray_jobs.iter().map(move |&job| (job, node)))
     }
 
     /// Nobody can vouch that nothing runs on a node that is heard to say otherwise.
@@ -109,6 +112,8 @@ impl Fleet {
             view.reported_seconds_ago = Some(heard.at.elapsed().as_secs());
             for gpu in &mut view.gpus {
                 gpu.activity = heard.activity.get(&gpu.uuid).cloned().unwrap_or_default();
+                gpu.idle_seconds =
+                    heard.work.get(&gpu.uuid).filter(|_| gpu.job.is_some()).and_then(|each| self.idle_seconds(each));
             }
         }
         if self.twins.get(&view.name).is_some_and(|at| at.elapsed() < self.silent_after) {

@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::sealed::{self, Checksum, Unreadable};
 
-/// Format 1 has none of the fields that have a default here, 2 has no `Event::Serving`, 3 no `Event::Access`, and 4 no
-/// queues or reservations.
-pub const FORMAT: u32 = 5;
+/// Format 1 has none of the fields that have a default here, 2 has no `Event::Serving`, 3 no `Event::Access`, 4 no
+/// queues or reservations, and 5 no arrays, dependencies, scripts or terminals.
+pub const FORMAT: u32 = 6;
 
 /// With no content it is a beat, which shows that its writer still leads.
 #[derive(Default, Serialize, Deserialize)]

@@ -14,9 +14,9 @@ use super::{Head, Interruption, Journal, Lineage};
 use crate::platform::Platform;
 use crate::sealed::{Checksum, Unreadable, seal, unseal};
 
-/// Format 1 has nothing of gateways, readiness or versions, 2 nothing of tokens or who did what, and 3 nothing of
-/// usage, run times or reservations.
-const FORMAT: u32 = 4;
+/// Format 1 has nothing of gateways, readiness or versions, 2 nothing of tokens or who did what, 3 nothing of
+/// usage, run times or reservations, and 4 nothing of arrays, dependencies or jobs' histories.
+const FORMAT: u32 = 5;
 /// Reading one more entry takes about as long as reading this many more bytes.
 const WEIGHT_OF_AN_ENTRY: u64 = 4 << 10;
 

@@ -29,7 +29,12 @@ use crate::table::{Missing, Model};
 const ROUTES_PATIENCE: Duration = Duration::from_secs(5);
 
 pub async fn handle(client: Arc<Client>, request: Request<Incoming>) -> Result<Response<Reply>, Infallible> {
-    Ok(dispatch(&client, request).await.unwrap_or_else(Refusal::into_response))
+    let refuse = |refusal: Refusal| {
+        let reply = refusal.into_response();
+        client.gateway.refusals.count(reply.status());
+        reply
+    };
+    Ok(dispatch(&client, request).await.unwrap_or_else(refuse))
 }
 
 async fn dispatch(client: &Arc<Client>, request: Request<Incoming>) -> Result<Response<Reply>, Refusal> {
@@ -61,7 +66,10 @@ async fn dispatch(client: &Arc<Client>, request: Request<Incoming>) -> Result<Re
     if !is_by_name {
         head.uri = within(head.uri.path(), head.uri.query());
     }
-    forward::forward(client, &model, is_by_name, Request::from_parts(head, upload)).await
+    let reply = forward::forward(client, &model, is_by_name, Request::from_parts(head, upload)).await;
+    let reply = reply.unwrap_or_else(Refusal::into_response);
+    model.replies.count(reply.status());
+    Ok(reply)
 }
 
 impl Gateway {

@@ -15,6 +15,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::replica::{InFlight, Replica};
+use crate::metrics::Replies;
 
 /// How long a replica that could not be reached is only a last resort.
 const DOUBT: Duration = Duration::from_secs(5);
@@ -27,6 +28,7 @@ pub struct Model {
     pub prefix: Option<HeaderValue>,
     pub owner: String,
     pub created: u64,
+    pub replies: Replies,
     is_public: AtomicBool,
     waiting: AtomicU32,
     state: Mutex<State>,
@@ -79,6 +81,7 @@ impl Model {
             prefix: format!("/{}", route.name).try_into().ok(),
             owner: route.owner.clone(),
             created: route.created,
+            replies: Replies::default(),
             is_public: AtomicBool::new(false),
             waiting: AtomicU32::new(0),
             state: Mutex::default(),
@@ -189,6 +192,14 @@ impl Model {
         state.routed.drain(..).for_each(|slot| slot.replica.set_routed(false));
         state.is_closed = true;
         self.changed.notify_waiters();
+    }
+
+    /// Its ready replicas, its requests in flight, and those that wait.
+    pub fn figures(&self) -> [u32; 3] {
+        let state = self.state();
+        let ready = state.routed.iter().filter(|slot| slot.barred_at.is_none()).count() as u32;
+        let replicas = state.routed.iter().map(|slot| &slot.replica).chain(&state.unrouted);
+        [ready, replicas.map(|replica| replica.requests()).sum(), self.waiting.load(Ordering::Relaxed)]
     }
 
     pub(super) fn load(&self) -> Load {

@@ -1,37 +1,21 @@
 //! Reads a policy file, and reports every problem in it with its line.
 
 mod ordering;
-mod reader;
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use ordering::{read_priority, read_queue};
-use reader::{Fields, Reader};
-use serde::{Deserialize, Serialize};
-use toml::de::DeTable;
 
 use super::{
     Bank, Bound, DEFAULT_BANK, Limit, Limits, Membership, Policy, ROOT_BANK, Release, Scheduling, SurplusShare,
     SurplusWhileWaiting, UnlistedUsers,
 };
+use crate::toml_reader::{Fields, Problem, Reader};
 use crate::units::{format_duration, format_size};
 use crate::wire::HEARTBEAT;
 
 /// About 50,000 associations.
 const LARGEST_FILE: usize = 4 << 20;
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Problem {
-    pub line: usize,
-    pub message: String,
-}
-
-impl fmt::Display for Problem {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "line {}: {}", self.line, self.message)
-    }
-}
 
 impl Policy {
     pub fn parse(text: &str) -> Result<Self, Vec<Problem>> {
@@ -41,12 +25,8 @@ impl Policy {
             return Err(vec![Problem { line: 1, message }]);
         }
         let reader = Reader::new(text);
-        let (document, errors) = DeTable::parse_recoverable(text);
-        for error in errors {
-            reader.syntax_error(&error);
-        }
         let mut policy = Self::default();
-        reader.read_document(document.get_ref(), |file| {
+        reader.read_document(|file| {
             file.table("scheduling", |table| policy.scheduling = read_scheduling(table));
             file.table("priority", |table| policy.priority = read_priority(table));
             file.table("defaults", |table| {

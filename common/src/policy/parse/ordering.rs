@@ -1,9 +1,9 @@
 //! `[priority]` and `[[queue]]`.
 
-use super::reader::Fields;
 use super::{missing_bank, read_limits};
 use crate::labels::parse_constraint;
 use crate::policy::{Limit, Policy, Priority, Queue};
+use crate::toml_reader::Fields;
 
 pub fn read_priority(table: &mut Fields) -> Priority {
     let usual = Priority::default();

@@ -1,6 +1,7 @@
 //! A round: everything that the scheduler does by itself.
 
 mod claims;
+mod gates;
 mod heads;
 mod holding;
 mod launches;
@@ -53,6 +54,7 @@ impl Scheduler {
 
     fn four_passes(&mut self) {
         self.withdraw_outdated_plans();
+        self.open_gates();
         self.finish_replacements();
         self.restore_lost_minimums();
         self.pass(Tier::Guaranteed); // May take room from surplus and preemptible training.

@@ -1,10 +1,14 @@
 //! What each event does. Nothing here decides: no policy is consulted, so a later one cannot rewrite history.
 
-use neap_common::api::Tier;
+use std::time::Duration;
+
+use neap_common::api::{Milestone, Tier};
 use neap_common::ids::{JobId, NodeName};
 use neap_common::job::{StopReason, Work};
+use neap_common::text::counted;
+use neap_common::units::format_duration;
 
-use super::{Job, Line, NodeId, Phase, Reservation, State, TaskPhase};
+use super::{Line, NodeId, Phase, Reservation, State, TaskPhase};
 use crate::event::{Event, Fate};
 
 const IN_DOUBT: &str = "it was paused by a restore, since it may have run after the backup was taken";
@@ -57,12 +61,17 @@ impl State {
                 self.touch_models_on(self.node_id(node));
             }
             Event::DrainPlanned { node, at } => _ = self.planned_drains.insert(self.node_id(node), *at),
-            Event::Submitted { job, spec } => {
-                self.last.job = job.0;
-                self.last.position += 1;
-                self.add_job(Job::new(*job, spec.clone(), self.last.position, self.moment()));
+            Event::Submitted { job, spec } => self.add_submitted(*job, spec),
+            Event::Recalled { job, awaited, state } => self.settle(*job, *awaited, *state),
+            Event::Admitted { jobs } => jobs.iter().for_each(|&job| self.admit_to_queue(job)),
+            Event::Retried { job } => self.job_mut(*job).retries_used += 1,
+            Event::Amended { job, time_limit, nice } => self.amend(*job, *time_limit, *nice),
+            Event::Rescaled { job, range } => {
+                self.edit_held_job(*job, |job| job.spec.work = Work::Inference(*range));
+                let detail = format!("{} to {}", range.min, counted(range.max, "replica"));
+                self.tell(*job, Milestone::Changed, Some(detail));
+                self.note_size(*job);
             }
-            Event::Rescaled { job, range } => self.edit_held_job(*job, |job| job.spec.work = Work::Inference(*range)),
             Event::Held { like } => self.line_of(*like).hold(None, None),
             Event::HeldBehind { from } => {
                 let (terms, place) = (self.jobs[from].terms(), self.jobs[from].place());
@@ -90,6 +99,7 @@ impl State {
                 });
                 self.edit_node(self.tasks[task].node, |node| node.faults = 0);
                 self.note_if_running(self.tasks[task].job);
+                self.note_size(self.tasks[task].job);
                 if let Some(model) = self.jobs.get_mut(&self.tasks[task].job).filter(|job| job.range().is_some()) {
                     model.faulty_nodes.clear();
                 }
@@ -125,7 +135,12 @@ impl State {
             Event::Resumed { job } => {
                 self.last.position += 1;
                 let (position, now) = (self.last.position, self.now);
-                self.edit_job(*job, |job| (job.position, job.resumed_at) = (position, Some(now)));
+                self.edit_job(*job, |job| {
+                    (job.position, job.resumed_at) = (position, Some(now));
+                    // Another element may have taken its turn.
+                    job.gate.is_shut |= job.spec.element.is_some();
+                });
+                self.tell(*job, Milestone::Resumed, None);
                 self.stop_job(*job, StopReason::Paused, Fate::Requeue { message: None });
             }
             Event::Delayed { job, setbacks, until } => {
@@ -150,6 +165,21 @@ impl State {
             Event::Serving(event) => self.apply_serving(event),
             Event::Access(event) => self.apply_access(event),
         }
+    }
+
+    fn amend(&mut self, id: JobId, limit: Option<Duration>, nice: Option<u32>) {
+        self.edit_held_job(id, |job| {
+            job.spec.nice = nice.unwrap_or(job.spec.nice);
+            if let Work::Training { time_limit, .. } = &mut job.spec.work {
+                *time_limit = limit.or(*time_limit);
+            }
+        });
+        // Their shims keep the time.
+        let nodes: Vec<NodeId> = self.tasks_of(&self.jobs[&id]).map(|task| task.node).collect();
+        self.touched.nodes.extend(nodes);
+        let limit = limit.map(|limit| format!("time limit {}", format_duration(limit)));
+        let changes: Vec<String> = limit.into_iter().chain(nice.map(|nice| format!("nice {nice}"))).collect();
+        self.tell(id, Milestone::Changed, Some(changes.join(", ")));
     }
 
     fn pause_in_doubt(&mut self, job: JobId) {

@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use neap_common::api::Tier;
+use neap_common::api::{Milestone, Tier};
 use neap_common::ids::{JobId, TaskId};
 use neap_common::serving::Health;
 
@@ -23,6 +23,9 @@ impl State {
                 if let Some(candidate) = candidate {
                     self.propose(*job, candidate, *below_minimum);
                 }
+                let version = candidate.as_ref().map(|_| format!("version {}", self.jobs[job].model.latest + 1));
+                self.tell(*job, Milestone::Changed, Some(version.unwrap_or("its settings".to_owned())));
+                self.note_size(*job);
             }
             ServingEvent::Adopted { job } => self.adopt(*job),
             ServingEvent::Abandoned { job, reason } => {

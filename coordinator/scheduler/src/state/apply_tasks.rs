@@ -1,6 +1,8 @@
 //! What events do to tasks, from being placed to being gone. As in `apply`, nothing here decides.
 
-use neap_common::api::Tier;
+use std::collections::BTreeSet;
+
+use neap_common::api::{Milestone, Tier};
 use neap_common::ids::{JobId, TaskId};
 use neap_common::job::{Exit, ExitCause, StopReason};
 use neap_common::units::Time;
@@ -85,7 +87,11 @@ impl State {
             }
             Victim::Training(_) => return,
         };
-        self.note_today(&job.association().clone(), &figures);
+        let (id, association) = (job.id, job.association().clone());
+        self.note_today(&association, &figures);
+        if matches!(victim, Victim::Surplus(_)) {
+            self.tell(id, Milestone::Squeezed, Some(format!("by job {by}")));
+        }
     }
 
     pub(crate) fn tasks_of_victim(&self, victim: Victim) -> Vec<TaskId> {
@@ -124,9 +130,14 @@ impl State {
                 job.phase = Phase::Started;
                 (job.attempt, job.has_moved) = (job.attempt + 1, false);
             });
+            self.tell(launch.job, Milestone::Started, Some(self.describe_start(&launch)));
             let job = &self.jobs[&launch.job];
             if job.attempt == 1 {
-                let wait_ms = self.moment().wall.since(job.submitted_at.wall).as_millis() as u64;
+                let wait = match job.spec.after.is_empty() && job.spec.element.is_none() {
+                    true => self.moment().wall.since(job.submitted_at.wall),
+                    false => self.now.since(job.waiting_since()),
+                };
+                let wait_ms = wait.as_millis() as u64;
                 let figures = Day { jobs_started: 1, wait_ms, longest_wait_ms: wait_ms, ..Day::default() };
                 self.note_today(&job.association().clone(), &figures);
             }
@@ -148,11 +159,24 @@ impl State {
         self.note_if_running(launch.job);
     }
 
+    fn describe_start(&self, launch: &Launch) -> String {
+        let attempt = self.jobs[&launch.job].attempt;
+        let nodes: BTreeSet<_> = launch.tasks.iter().map(|task| &self.nodes[self.tasks[task].node].name).collect();
+        match (nodes.first(), nodes.len()) {
+            (None, _) => format!("attempt {attempt}"),
+            (Some(node), 1) => format!("attempt {attempt}, on {node}"),
+            (Some(node), count) => format!("attempt {attempt}, on {node} and {} more", count - 1),
+        }
+    }
+
     pub(super) fn note_if_running(&mut self, id: JobId) {
         let (job, now) = (&self.jobs[&id], self.moment());
         let is_awaited = |task: &Task| task.phase == TaskPhase::Starting && task.tier != Tier::Surplus;
         if job.phase == Phase::Started && job.started_at.is_none() && !self.tasks_of(job).any(is_awaited) {
             self.edit_job(id, |job| (job.started_at, job.faulty_nodes) = (Some(now), Default::default()));
+            if let Some(element) = self.jobs[&id].spec.element {
+                self.job_mut(element.array).started_at.get_or_insert(now);
+            }
         }
     }
 
@@ -181,6 +205,7 @@ impl State {
         {
             self.tasks.remove(&oldest);
         }
+        self.note_size(id);
         id
     }
 
@@ -213,12 +238,21 @@ impl State {
         if let Some(start) = job.started_at.filter(|_| ends_a_run && job.range().is_none()) {
             self.note_run(&job.association().clone(), job.gpus(), now.steady.since(start.steady));
         }
+        let is_news = !matches!(&self.jobs[&id].phase, Phase::Stopping(known) if *known == fate);
+        match &fate {
+            Fate::Requeue { message: message @ Some(_) } if is_news => {
+                self.tell(id, Milestone::Requeued, message.clone())
+            }
+            Fate::Pause if is_news => self.tell(id, Milestone::Paused, None),
+            _ => {}
+        }
         self.edit_job(id, |job| {
             if let Fate::Requeue { message: Some(message) } = &fate {
                 job.message = Some(message.clone());
             }
             job.phase = match fate {
                 fate if !job.tasks.is_empty() => Phase::Stopping(fate),
+                Fate::Requeue { .. } if job.gate.is_shut => Phase::Gated,
                 Fate::Requeue { .. } => Phase::Waiting,
                 Fate::Pause => Phase::Paused,
                 Fate::Finish(outcome) => {
@@ -227,6 +261,9 @@ impl State {
                 }
             };
         });
+        if let Phase::Finished(outcome) = self.jobs[&id].phase.clone() {
+            self.pass_on(id, &outcome);
+        }
     }
 
     pub(super) fn succeed(

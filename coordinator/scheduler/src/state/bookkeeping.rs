@@ -12,6 +12,7 @@ impl State {
     pub(super) fn add_job(&mut self, job: Job) {
         let id = job.id;
         self.jobs.insert(id, job);
+        self.touched.jobs.insert(id);
         self.count_job(id, Sign::Add);
     }
 
@@ -60,16 +61,17 @@ impl State {
         self.touched.accounts.insert(association.clone());
         let account = self.accounts.entry(association.clone()).or_default();
         if !job.is_finished() {
-            sign.apply(&mut account.active_jobs, 1);
+            sign.apply(&mut account.active_jobs, job.elements.is_none().into());
             set_member(&mut self.index.unfinished, id, adds);
+            job.gate.awaits.iter().for_each(|each| set_member(&mut self.index.awaited, (each.job, id), adds));
             if job.range().is_some() && adds {
                 self.index.by_name.insert(job.spec.name.clone(), id);
             } else if job.range().is_some() {
                 self.index.by_name.remove(&job.spec.name);
             }
         }
-        if let Some(finished) = job.finished_at {
-            set_member(&mut self.index.finished, (finished.steady, id), adds);
+        if let Some(order) = job.finish_order() {
+            set_member(&mut self.index.finished, order, adds);
         }
         if let Some(stage) = job.stage() {
             set_member(&mut account.placed, id, adds);
@@ -92,6 +94,16 @@ impl State {
                 account.lines.remove(&demand);
             }
             set_member(&mut self.index.waiting, association.clone(), !account.lines.is_empty());
+        }
+        set_member(&mut self.index.gates_due, id, adds && job.is_gate_due());
+        if let Some(element) = job.spec.element.filter(|_| !job.is_finished()) {
+            let phase = job.phase.clone();
+            let array = self.job_mut(element.array);
+            if let Some(set) = array.elements.as_mut().and_then(|elements| elements.live.set_for(&phase)) {
+                set_member(set, id, adds);
+            }
+            let is_due = array.is_gate_due();
+            set_member(&mut self.index.gates_due, element.array, is_due);
         }
         self.index_replicas(id);
     }

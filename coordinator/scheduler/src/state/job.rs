@@ -12,12 +12,16 @@ use neap_common::serving::is_default;
 use neap_common::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{Demand, LaunchId, Model, NodeId, Place, Stage, Terms};
+use super::{Demand, Elements, Gate, LaunchId, Model, NodeId, Place, Stage, Story, Terms};
 use crate::event::{Fate, Outcome};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Phase {
+    /// Not yet in the queue; see [`Gate`].
+    Gated,
+    /// An array, until its last element has finished.
+    Array,
     /// Held or queued; its line says which.
     Waiting,
     /// It has room, and waits for what is leaving that room.
@@ -87,14 +91,31 @@ pub struct Job {
     /// A plan for its next attempt has been withdrawn.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_moved: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub gate: Gate,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub elements: Option<Box<Elements>>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub retries_used: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub story: Story,
 }
 
 impl Job {
     pub fn new(id: JobId, spec: JobSpec, position: u64, now: Moment) -> Self {
+        let is_shut = !spec.after.is_empty() || spec.element.is_some();
         Self {
             id,
+            phase: match spec.array {
+                Some(_) => Phase::Array,
+                None if is_shut => Phase::Gated,
+                None => Phase::Waiting,
+            },
+            gate: Gate { is_shut, awaits: spec.after.clone(), unmet: None },
+            elements: spec.array.as_ref().map(|_| Box::default()),
+            retries_used: 0,
+            story: Story::default(),
             spec,
-            phase: Phase::Waiting,
             position,
             attempt: 0,
             placed_by: LaunchId(0),
@@ -176,7 +197,7 @@ impl Job {
             Phase::Placed => Some(Stage::Planned),
             Phase::Started => Some(Stage::Started),
             Phase::Stopping(_) => Some(Stage::Stopping),
-            Phase::Waiting | Phase::Paused | Phase::Finished(_) => None,
+            Phase::Gated | Phase::Array | Phase::Waiting | Phase::Paused | Phase::Finished(_) => None,
         }
     }
 
@@ -186,6 +207,16 @@ impl Job {
 
     pub fn is_finished(&self) -> bool {
         matches!(self.phase, Phase::Finished(_))
+    }
+
+    /// It has finished, or will once its tasks are gone.
+    pub fn is_over(&self) -> bool {
+        matches!(self.phase, Phase::Finished(_) | Phase::Stopping(Fate::Finish(_)))
+    }
+
+    /// Its place among the finished jobs. An array's comes after its elements', which need its program.
+    pub fn finish_order(&self) -> Option<(Time, JobId)> {
+        Some((Time(self.finished_at?.steady.0 + u64::from(self.elements.is_some())), self.id))
     }
 
     pub fn deadline(&self) -> Option<Time> {

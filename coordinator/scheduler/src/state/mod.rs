@@ -3,9 +3,11 @@
 mod access;
 mod account;
 mod apply;
+mod apply_gates;
 mod apply_serving;
 mod apply_tasks;
 mod bookkeeping;
+mod gate;
 mod job;
 mod line;
 mod model;
@@ -16,6 +18,7 @@ mod room;
 mod run_times;
 mod scopes;
 mod snapshot;
+mod story;
 mod task;
 mod usage;
 
@@ -24,6 +27,7 @@ use std::sync::Arc;
 
 pub use access::{Access, AccessEvent, Act, Token, Tokens};
 pub use account::{Account, Stage, Tally, Total};
+pub use gate::{Elements, Gate, LiveElements};
 pub use job::{Job, Moment, Phase};
 pub use line::{Demand, Line, Place, Terms};
 pub use model::{Model, Replica, Requests, Version};
@@ -40,6 +44,7 @@ pub use run_times::{RunTime, RunTimes, TICK};
 pub use scopes::Scope;
 use serde::{Deserialize, Serialize};
 pub use snapshot::Snapshot;
+pub use story::Story;
 pub use task::{Launch, LaunchId, Task, TaskPhase};
 pub use usage::{DAY_MS, DAYS_KEPT_APART, Day, Usage, first_of_month};
 
@@ -92,6 +97,10 @@ pub struct Index {
     pub draining: BTreeSet<(Time, TaskId)>,
     /// Associations with a held or queued job.
     pub waiting: BTreeSet<Association>,
+    /// Each awaited job, and one that waits for it.
+    pub awaited: BTreeSet<(JobId, JobId)>,
+    /// See [`Job::is_gate_due`].
+    pub gates_due: BTreeSet<JobId>,
 }
 
 /// The room that a waiting job is gathering.
@@ -156,6 +165,10 @@ impl State {
         job.tasks.iter().map(|task| &self.tasks[task])
     }
 
+    pub(crate) fn running_tasks(&self, job: &Job) -> u32 {
+        self.tasks_of(job).filter(|task| task.running_since.is_some()).count() as u32
+    }
+
     pub(crate) fn tasks_on(&self, node: NodeId) -> impl Iterator<Item = &Task> {
         self.nodes[node].tasks.iter().map(|task| &self.tasks[task])
     }
@@ -163,6 +176,23 @@ impl State {
     /// A victim that has gone may have left memory too.
     pub(crate) fn victims_left<'a>(&'a self, launch: &'a Launch) -> impl Iterator<Item = &'a Task> {
         launch.after.iter().filter_map(|task| self.tasks.get(task)).filter(|task| task.is_occupying())
+    }
+
+    /// An array's elements that are in memory.
+    pub(crate) fn elements_of(&self, array: &Job) -> impl Iterator<Item = &Job> + use<'_> {
+        let size = array.spec.array.as_ref().map_or(0, |array| array.indices.count());
+        self.jobs
+            .range(JobId(array.id.0 + 1)..)
+            .take_while({
+                let last = array.id.0 + u64::from(size);
+                move |(id, _)| id.0 <= last
+            })
+            .map(|(_, job)| job)
+    }
+
+    /// The job that has the program and the dependencies: itself, or its array.
+    pub(crate) fn origin<'a>(&'a self, job: &'a Job) -> &'a Job {
+        job.spec.element.and_then(|element| self.jobs.get(&element.array)).unwrap_or(job)
     }
 
     pub(crate) fn is_held(&self, job: &Job) -> bool {

@@ -36,7 +36,9 @@ impl State {
     pub fn programs_to_start(&self, node: &NodeName, received: &BTreeSet<TaskId>) -> BTreeMap<JobId, Arc<Program>> {
         let starting = self.occupying(node).filter(|task| task.phase == TaskPhase::Starting && !self.is_restoring());
         let lacking = starting.filter(|task| !received.contains(&task.id));
-        lacking.map(|task| (task.job, self.jobs[&task.job].version(task.replica.version).0.clone())).collect()
+        lacking
+            .map(|task| (task.job, self.origin(&self.jobs[&task.job]).version(task.replica.version).0.clone()))
+            .collect()
     }
 
     /// Such a node needs a list in answer to each report.
@@ -73,6 +75,8 @@ impl State {
             lease: spec.lease,
             probe: job.range().map(|_| job.version(task.replica.version).1.clone()),
             user: Some(spec.association.user.clone()),
+            name: task.running_since.is_none().then(|| spec.name.clone()),
+            element: spec.element,
         }
     }
 }

@@ -2,19 +2,26 @@
 
 use std::collections::BTreeSet;
 
-use neap_common::api::{Hold, JobDetail, JobKind, JobState, JobView, RequestView, TaskState, TaskView};
+use neap_common::api::{Hold, JobDetail, JobKind, JobState, JobView, RequestView, SizeView, TaskState, TaskView};
+use neap_common::array::{Element, Indices};
 use neap_common::ids::{JobId, TaskId};
-use neap_common::job::{JobSpec, Work};
-use neap_common::units::format_duration;
+use neap_common::job::{JobSpec, ReplicaRange, Work};
+use neap_common::units::{Time, format_duration};
 
+use super::progress::{array_view, find_element, history};
 use crate::Refusal;
 use crate::event::{Fate, Outcome};
 use crate::holds::hold_for;
 use crate::state::{Job, Phase, State, Task, TaskPhase};
 
 impl State {
-    /// `reference` is an id, or the name of an unfinished inference job.
+    /// `reference` is an id, the name of an unfinished inference job, or an element like `7_3`. For an element whose
+    /// array has left memory, the refusal has the array.
     pub fn find_job(&self, reference: &str) -> Result<JobId, Refusal> {
+        if let Some(element) = Element::parse(reference).filter(|_| !self.index.by_name.contains_key(reference)) {
+            let array = &self.jobs[&self.find_job(&element.array.to_string())?].spec.array;
+            return self.find_job(&find_element(array.as_deref(), element)?.to_string());
+        }
         let by_id = reference.parse().ok().filter(|id| (1..=self.last.job).contains(id)).map(JobId);
         if let Some(id) = by_id.filter(|id| !self.jobs.contains_key(id)) {
             return Err(Refusal::Retired(id));
@@ -32,17 +39,11 @@ impl State {
         &self.jobs[&job].spec
     }
 
-    pub fn job_views(&self, with_finished: bool) -> Vec<JobView> {
-        match with_finished {
-            true => self.jobs.keys().map(|&id| self.job_view(id)).collect(),
-            false => self.index.unfinished.iter().map(|&id| self.job_view(id)).collect(),
-        }
-    }
-
     pub fn job_view(&self, id: JobId) -> JobView {
         let job = &self.jobs[&id];
         let state = self.job_state(job);
-        let running = self.tasks_of(job).filter(|task| task.running_since.is_some()).count() as u32;
+        let placed = job.elements.iter().flat_map(|elements| &elements.live.placed).map(|each| &self.jobs[each]);
+        let running: u32 = placed.chain([job]).map(|job| self.running_tasks(job)).sum();
         let (exit_code, message) = match &job.phase {
             Phase::Finished(outcome) => describe_outcome(job, outcome),
             Phase::Stopping(Fate::Finish(outcome)) => (None, describe_outcome(job, outcome).1),
@@ -63,22 +64,38 @@ impl State {
             exit_code,
             endpoint: self.endpoint(job),
             message,
-            request: request_view(job),
+            request: request_view(job, self.origin(job)),
             submitted_at: job.submitted_at.wall.rfc3339(),
             started_at: job.started_at.map(|moment| moment.wall.rfc3339()),
             finished_at: job.finished_at.map(|moment| moment.wall.rfc3339()),
             revision: job.revision,
             serving: job.range().map(|_| self.serving_view(job).into()),
+            array: array_view(job).map(Box::new),
+            element: job.spec.element,
         }
     }
 
     pub fn job_detail(&self, id: JobId) -> JobDetail {
         let job = &self.jobs[&id];
         let tasks: BTreeSet<&TaskId> = job.ended_tasks.iter().chain(&job.tasks).collect();
+        let (view, program) = (self.job_view(id), &self.origin(job).spec.program);
+        let size = |&(at, range, replicas): &(Time, ReplicaRange, u32)| SizeView {
+            at_ms: at.0,
+            min: range.min,
+            max: range.max,
+            replicas,
+        };
+        let unsuccessful = job.elements.as_ref().map(|elements| &elements.unsuccessful).filter(|set| !set.is_empty());
         JobDetail {
-            job: self.job_view(id),
-            command: Some(job.spec.program.command.clone()),
-            directory: job.spec.program.directory.clone(),
+            history: history(job, &view),
+            job: view,
+            command: Some(program.command.clone()),
+            directory: program.directory.clone(),
+            output: program.output.clone(),
+            sizes: job.story.sizes.iter().map(size).collect(),
+            gpu_use: Vec::new(),
+            may_control: false,
+            unsuccessful: unsuccessful.map(|indices| Indices::from(indices).to_string()),
             trial_command: job
                 .model
                 .candidate()
@@ -103,16 +120,25 @@ impl State {
 
     pub(crate) fn job_state(&self, job: &Job) -> JobState {
         match &job.phase {
+            Phase::Gated => JobState::Held,
+            Phase::Array => match self.foremost(job) {
+                Some(element) if element.stage().is_none() => self.job_state(element),
+                _ if job.started_at.is_some() => JobState::Running,
+                _ => JobState::Starting,
+            },
             Phase::Waiting if self.is_held(job) => JobState::Held,
             Phase::Waiting => JobState::Queued,
             Phase::Started if job.started_at.is_some() => JobState::Running,
             Phase::Placed | Phase::Started => JobState::Starting,
             Phase::Stopping(_) => JobState::Stopping,
             Phase::Paused => JobState::Paused,
-            Phase::Finished(Outcome::Succeeded) => JobState::Succeeded,
-            Phase::Finished(Outcome::Failed { .. } | Outcome::TimedOut { .. }) => JobState::Failed,
-            Phase::Finished(Outcome::Cancelled) => JobState::Cancelled,
+            Phase::Finished(outcome) => outcome.state(),
         }
+    }
+
+    /// The element that stands for an array: one that runs, or else the next to.
+    pub(crate) fn foremost(&self, array: &Job) -> Option<&Job> {
+        array.elements.as_ref()?.live.all().next().map(|element| &self.jobs[&element])
     }
 
     pub(crate) fn why_never(&self, job: &Job) -> Option<String> {
@@ -120,6 +146,10 @@ impl State {
     }
 
     fn holds(&self, job: &Job) -> Vec<Hold> {
+        let job = self.foremost(job).unwrap_or(job);
+        if job.phase == Phase::Gated {
+            return vec![if self.origin(job).gate.awaits.is_empty() { Hold::ArrayLimit } else { Hold::Dependency }];
+        }
         let own: BTreeSet<Hold> = self.excesses(job.association(), &job.demand()).iter().map(hold_for).collect();
         if own.is_empty() { vec![Hold::BehindHeldJob] } else { own.into_iter().collect() }
     }
@@ -156,14 +186,16 @@ fn describe_outcome(job: &Job, outcome: &Outcome) -> (Option<i32>, Option<String
     match outcome {
         Outcome::Succeeded => (Some(0), None),
         Outcome::Failed { exit_code, message } => (*exit_code, Some(message.clone())),
-        Outcome::TimedOut { exit_code } => {
-            (*exit_code, request_view(job).time.map(|limit| format!("it reached its time limit of {limit}")))
-        }
+        Outcome::TimedOut { exit_code } => (
+            *exit_code,
+            job.time_limit().map(|limit| format!("it reached its time limit of {}", format_duration(limit))),
+        ),
         Outcome::Cancelled => (None, None),
+        Outcome::Unmet { message } => (None, Some(message.clone())),
     }
 }
 
-fn request_view(job: &Job) -> RequestView {
+fn request_view(job: &Job, origin: &Job) -> RequestView {
     let (nodes, preemptible, time_limit) = match job.spec.work {
         Work::Training { nodes, preemptible, time_limit } => (Some(nodes), preemptible, time_limit),
         Work::Inference(_) => (None, false, None),
@@ -184,5 +216,8 @@ fn request_view(job: &Job) -> RequestView {
         queue: job.spec.queue.as_deref().map(str::to_owned),
         constraint: shape.constraint.clone(),
         nice: job.spec.nice,
+        retries: job.spec.retries,
+        after: job.spec.after.clone(),
+        signal: origin.spec.program.warning.as_ref().map(ToString::to_string),
     }
 }

@@ -16,6 +16,13 @@ impl State {
         let active = self.active_accounts().map(|(association, _)| association.clone());
         let own = self.policy.association(user, None).ok();
         let associations: BTreeSet<Association> = self.policy.associations().chain(active).chain(own).collect();
+        LimitsView {
+            associations: associations.iter().map(|association| self.association_view(association)).collect(),
+            banks: self.bank_views(),
+        }
+    }
+
+    pub fn bank_views(&self) -> Vec<BankView> {
         let banks = self.policy.banks.iter().map(|(name, bank)| BankView {
             name: name.clone(),
             parent: self.policy.lineage(name).nth(1).map(str::to_owned),
@@ -26,10 +33,7 @@ impl State {
                 })
                 .collect(),
         });
-        LimitsView {
-            associations: associations.iter().map(|association| self.association_view(association)).collect(),
-            banks: banks.collect(),
-        }
+        banks.collect()
     }
 
     pub fn association_view(&self, association: &Association) -> AssociationView {

@@ -3,7 +3,9 @@
 mod commands;
 mod jobs;
 mod limits;
+mod listing;
 mod nodes;
+mod progress;
 mod serving;
 mod standing;
 mod usage;
@@ -11,4 +13,6 @@ mod why;
 mod why_waiting;
 
 pub use commands::Order;
+pub use listing::Listing;
+pub use progress::find_element;
 pub use why::explain_finished;

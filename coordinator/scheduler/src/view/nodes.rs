@@ -1,7 +1,8 @@
 //! Nodes and their GPUs.
 
 use neap_common::api::{GpuState, GpuView, NodeState, NodeView};
-use neap_common::hardware::{GpuActivity, GpuCondition};
+use neap_common::hardware::{Gpu, GpuActivity, GpuCondition};
+use neap_common::ids::{NodeName, TaskId};
 
 use crate::state::{NodeId, Slot, State};
 
@@ -41,6 +42,18 @@ impl State {
         }
     }
 
+    pub fn node_view_of(&self, name: &NodeName) -> Option<NodeView> {
+        self.nodes.find(name).map(|id| self.node_view(id))
+    }
+
+    /// The node's GPUs that a running task holds, with that task.
+    pub fn gpus_at_work(&self, node: &NodeName) -> impl Iterator<Item = (&Gpu, TaskId)> {
+        let tasks = self.nodes.find(node).into_iter().flat_map(|node| self.tasks_on(node));
+        tasks
+            .filter(|task| task.running_since.is_some())
+            .flat_map(|task| task.resources.gpus.slots().map(|slot| (&self.nodes[task.node].slots[slot].gpu, task.id)))
+    }
+
     fn gpu_view(&self, node: NodeId, at: usize, slot: &Slot) -> GpuView {
         let holders = self.tasks_on(node).filter(|task| task.resources.gpus.slots().any(|each| each == at));
         let holder = holders.max_by_key(|task| task.is_occupying());
@@ -71,6 +84,7 @@ impl State {
             drained: slot.drained,
             job: holder.map(|task| task.job),
             tier: holder.map(|task| task.tier),
+            idle_seconds: None,
             activity: GpuActivity::default(),
         }
     }

@@ -45,7 +45,7 @@ impl State {
         Some(format!("{url}/{}", job.spec.name))
     }
 
-    pub(super) fn serving_view(&self, job: &Job) -> ServingView {
+    pub(crate) fn serving_view(&self, job: &Job) -> ServingView {
         let Serving { probe, drain, max_wait, public, target_concurrency, cooldown } = &job.spec.serving;
         ServingView {
             ready_replicas: self.replicas_of(job).filter(|task| self.is_ready(task)).count() as u32,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use neap_common::api::{Explanation, JobState, JobView, Reason, Tier};
+use neap_common::api::{ArrayView, Explanation, JobState, JobView, Reason, Tier};
 use neap_common::ids::JobId;
 use neap_common::text::counted;
 use neap_common::units::{Time, format_duration};
@@ -17,7 +17,7 @@ use crate::state::{Job, Phase, State, Task, TaskPhase, Total};
 pub fn explain_finished(job: &JobView) -> Explanation {
     let message = match job.state {
         JobState::Succeeded => Some("it exited with code 0"),
-        JobState::Cancelled => Some("it was cancelled, and `neap events` says by whom"),
+        JobState::Cancelled if job.message.is_none() => Some("it was cancelled, and `neap events` says by whom"),
         _ => job.message.as_deref(),
     };
     Explanation {
@@ -33,10 +33,14 @@ impl Scheduler {
     pub fn explain(&self, id: JobId) -> Explanation {
         let (state, job) = (&self.state, &self.state.jobs[&id]);
         let view = state.job_view(id);
+        if let Some(array) = view.array.as_ref().filter(|_| !job.is_finished()) {
+            return self.explain_array(job, array, view.state);
+        }
         let never = state.why_never(job);
         let standing = (job.phase == Phase::Waiting && never.is_none()).then(|| self.standing(job));
         let start = standing.as_ref().and_then(|standing| state.expected_start(job, standing));
         let mut reasons = match &job.phase {
+            Phase::Gated | Phase::Array => vec![state.why_gated(job)],
             Phase::Waiting | Phase::Placed if state.is_restoring() => {
                 vec![status("nothing starts until the nodes have said what they did since the restored backup")]
             }
@@ -64,6 +68,28 @@ impl Scheduler {
             standing,
             expected_start: start.map(|time| state.on_the_wall(time).rfc3339()),
         }
+    }
+
+    /// By the next element to start, if any is left.
+    fn explain_array(&self, job: &Job, array: &ArrayView, state: JobState) -> Explanation {
+        let live = job.elements.iter().map(|elements| &elements.live);
+        let next = live.flat_map(|live| [&live.waiting, &live.gated]).flatten().next().map(|&next| self.explain(next));
+        let mut why = Explanation { id: job.id, state, reasons: Vec::new(), standing: None, expected_start: None };
+        match next {
+            Some(next) if next.state == state => why = Explanation { id: job.id, ..next },
+            Some(next) => {
+                let of_the_next = |each: Reason| Reason {
+                    message: format!("the next element is {}: {}", next.state, each.message),
+                    ..each
+                };
+                why.reasons = next.reasons.into_iter().map(of_the_next).collect();
+            }
+            None => {}
+        }
+        if array.waiting < array.size {
+            why.reasons.insert(0, status(array.to_string()));
+        }
+        why
     }
 
     fn why_this_size(&self, job: &Job) -> Vec<Reason> {
@@ -124,6 +150,22 @@ impl Scheduler {
 }
 
 impl State {
+    fn why_gated(&self, job: &Job) -> Reason {
+        let origin = self.origin(job);
+        match (&origin.gate.awaits[..], origin.spec.array.as_ref().and_then(|array| array.at_once)) {
+            ([first, others @ ..], _) => {
+                let state = self.job_state(&self.jobs[&first.job]);
+                let more = if others.is_empty() { String::new() } else { format!(", and for {} more", others.len()) };
+                reason("dependency", format!("it waits for {first}, which is {state}{more}"))
+            }
+            ([], Some(most)) => {
+                let message = format!("its array lets {} be queued or running at once", counted(most, "element"));
+                clearing("array-limit", message, "its turn comes as earlier ones end")
+            }
+            ([], None) => status("it is about to join the queue"),
+        }
+    }
+
     fn why_not_ready(&self, job: &Job) -> Option<Reason> {
         let has_problem = |task: &&Task| task.phase == TaskPhase::Running && !task.replica.is_ready;
         let (task, problem) =

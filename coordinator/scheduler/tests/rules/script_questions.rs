@@ -34,17 +34,20 @@ impl Player {
                 let records = state.usage_records(None, None).unwrap().into_iter().filter(|each| each.user == subject);
                 records.map(|each| format!("{}: {}", each.date, describe_usage(&each.figures))).collect()
             }
-            "try" => match scheduler.clone().try_submission("ada", options.submission(subject, "tried")) {
-                Ok(tried) => {
-                    let own = format!(
-                        "{} {:?}",
-                        tried.job.state,
-                        tried.nodes.iter().map(|node| node.as_str()).collect::<Vec<_>>()
-                    );
-                    [own].into_iter().chain(tried.effects.iter().map(describe_effect)).collect()
+            "try" => {
+                match scheduler.clone().try_submission("ada", options.submission(subject, "tried"), &Default::default())
+                {
+                    Ok(tried) => {
+                        let own = format!(
+                            "{} {:?}",
+                            tried.job.state,
+                            tried.nodes.iter().map(|node| node.as_str()).collect::<Vec<_>>()
+                        );
+                        [own].into_iter().chain(tried.effects.iter().map(describe_effect)).collect()
+                    }
+                    Err(refusal) => vec![format!("refused: {refusal}")],
                 }
-                Err(refusal) => vec![format!("refused: {refusal}")],
-            },
+            }
             "try-limits" => {
                 let policy = self.tables.clone().edit("limits", subject, options);
                 scheduler.clone().try_policy(policy).iter().map(describe_effect).collect()

@@ -2,34 +2,64 @@
 
 mod params;
 
-use axum::extract::{RawQuery, State};
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+
+use axum::extract::{FromRequestParts, State};
 use axum::http::StatusCode;
+use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use bytes::Bytes;
 use neap_common::api::{JobState, JobView, RangeRequest};
 use neap_scheduler::{Refusal, Scheduler};
 use params::Params;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::Shared;
 use super::access::Caller;
-use super::error::{ApiError, ApiResult, parse_json};
-use super::jobs::{self, Grant};
+use super::body::Sent;
+use super::control::{self, Grant};
+use super::error::{ApiError, ApiResult};
+use super::intake::WholeBody;
+use super::openapi::{Input, Operation};
+use super::{jobs, submissions};
 use crate::engine::Stored;
 
-pub async fn post_job(State(api): Shared, Extension(caller): Extension<Caller>, body: Bytes) -> ApiResult<Value> {
-    let submission = Params(parse_json(&body)?).submission().map_err(ApiError::invalid)?;
-    Ok(Json(json!({ "jobId": jobs::accept(&api, caller, submission).await?.id.to_string() })))
+/// Every reply but one is an object of strings.
+type Words = BTreeMap<&'static str, Option<String>>;
+
+/// From the query, or a URL-encoded form.
+pub struct Fields(Params);
+
+impl<S: Sync> FromRequestParts<S> for Fields {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, Infallible> {
+        let form = head.extensions.get::<WholeBody>().map(|body| &body.0[..]).unwrap_or_default();
+        Ok(Self(Params::from_forms(head.uri.query(), form)))
+    }
 }
 
-pub async fn scale_job(
+impl Input for Fields {
+    fn describe(operation: &mut Operation) {
+        let text = |description: &str| json!({ "type": "string", "description": description });
+        operation.parameter("jobId", "query", false, text("Needed, here or in a URL-encoded form."));
+        for name in ["mingpu", "maxgpu"] {
+            operation.parameter(name, "query", false, text("For /ScaleJob."));
+        }
+    }
+}
+
+pub async fn post_job(
     State(api): Shared,
-    grant: Grant,
-    RawQuery(query): RawQuery,
-    form: Bytes,
-) -> ApiResult<&'static str> {
-    let params = Params::from_forms(query.as_deref(), &form);
+    Extension(caller): Extension<Caller>,
+    Sent(params): Sent<Map<String, Value>>,
+) -> ApiResult<Words> {
+    let submission = Params(params).submission().map_err(ApiError::invalid)?;
+    Ok(Json([("jobId", Some(submissions::accept(&api, caller, submission).await?.id.to_string()))].into()))
+}
+
+pub async fn scale_job(State(api): Shared, grant: Grant, Fields(params): Fields) -> ApiResult<&'static str> {
     let number = |key| params.number(key).map_err(ApiError::invalid);
     let range = RangeRequest { min_gpu: number("mingpu")?, max_gpu: number("maxgpu")?, ..RangeRequest::default() };
     if range == RangeRequest::default() {
@@ -39,27 +69,27 @@ pub async fn scale_job(
         Err(Refusal::Conflict(reason)) => Err(Refusal::Forbidden(reason)),
         other => other,
     };
-    jobs::control(&api, grant, "scale", scale).await.map(|_| Json("Success"))
+    control::control(&api, grant, "scale", scale).await.map(|_| Json("Success"))
 }
 
-pub async fn pause_job(api: Shared, grant: Grant) -> ApiResult<Value> {
-    jobs::pause(api, grant).await.map(|job| success(&job, "paused"))
+pub async fn pause_job(api: Shared, grant: Grant, _: Fields) -> ApiResult<Words> {
+    control::pause(api, grant).await.map(|job| success(&job, "paused"))
 }
 
-pub async fn resume_job(api: Shared, grant: Grant) -> ApiResult<Value> {
-    jobs::resume(api, grant).await.map(|job| success(&job, "resumed"))
+pub async fn resume_job(api: Shared, grant: Grant, _: Fields) -> ApiResult<Words> {
+    control::resume(api, grant).await.map(|job| success(&job, "resumed"))
 }
 
-pub async fn kill_job(api: Shared, grant: Grant) -> ApiResult<Value> {
-    jobs::cancel(api, grant).await.map(|job| success(&job, "killed"))
+pub async fn kill_job(api: Shared, grant: Grant, _: Fields) -> ApiResult<Words> {
+    control::cancel(api, grant).await.map(|job| success(&job, "killed"))
 }
 
-fn success(job: &JobView, done: &str) -> Json<Value> {
-    Json(json!({ "result": format!("Success, job {} is being {done}.", job.id) }))
+fn success(job: &JobView, done: &str) -> Json<Words> {
+    Json([("result", Some(format!("Success, job {} is being {done}.", job.id)))].into())
 }
 
-pub async fn job_status(State(api): Shared, RawQuery(query): RawQuery) -> ApiResult<Value> {
-    let reference = job_id(query.as_deref(), &[])?;
+pub async fn job_status(State(api): Shared, Fields(params): Fields) -> ApiResult<Words> {
+    let reference = job_in(&params)?;
     let look = |stored: &mut Stored, job| {
         let state = stored.scheduler.state();
         describe(state.job_view(job), state.is_requeueing(job), state.is_pausing(job))
@@ -67,7 +97,7 @@ pub async fn job_status(State(api): Shared, RawQuery(query): RawQuery) -> ApiRes
     Ok(Json(jobs::look_up(&api, reference, look, |detail| describe(detail.job, false, false)).await?))
 }
 
-fn describe(job: JobView, is_requeueing: bool, is_pausing: bool) -> Value {
+fn describe(job: JobView, is_requeueing: bool, is_pausing: bool) -> Words {
     let status = match job.state {
         JobState::Held => "unapproved",
         JobState::Queued => "queued",
@@ -82,11 +112,15 @@ fn describe(job: JobView, is_requeueing: bool, is_pausing: bool) -> Value {
         JobState::Cancelled => "killed",
     };
     let error = job.message.filter(|_| job.state == JobState::Failed);
-    json!({ "jobStatus": status, "jobTime": job.submitted_at, "errorMsg": error })
+    [("jobStatus", Some(status.to_owned())), ("jobTime", Some(job.submitted_at)), ("errorMsg", error)].into()
 }
 
 pub fn job_id(query: Option<&str>, form: &[u8]) -> Result<String, ApiError> {
-    let id = Params::from_forms(query, form).text("jobId").map_err(ApiError::invalid)?;
+    job_in(&Params::from_forms(query, form))
+}
+
+fn job_in(params: &Params) -> Result<String, ApiError> {
+    let id = params.text("jobId").map_err(ApiError::invalid)?;
     id.ok_or_else(|| ApiError::invalid("give jobId"))
 }
 

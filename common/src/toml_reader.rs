@@ -2,16 +2,30 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::fmt;
 use std::time::Duration;
 
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use toml::Spanned;
-use toml::de::{DeTable, DeValue};
+use toml::de::{DeString, DeTable, DeValue};
 
-use super::Problem;
 use crate::ids::check_label;
 use crate::policy::{Bound, ModelLimits};
 use crate::text::{printable, suggest};
 use crate::units::parse_duration;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Problem {
+    pub line: usize,
+    pub message: String,
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "line {}: {}", self.line, self.message)
+    }
+}
 
 pub struct Reader<'a> {
     text: &'a str,
@@ -38,7 +52,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    pub fn syntax_error(&self, error: &toml::de::Error) {
+    fn syntax_error(&self, error: &toml::de::Error) {
         let offset = error.span().map_or(0, |span| span.start);
         let line = self.line(offset);
         let written = self.text.lines().nth(line - 1).unwrap_or_default();
@@ -54,8 +68,10 @@ impl<'a> Reader<'a> {
         self.rejected_lines.borrow_mut().insert(line);
     }
 
-    pub fn read_document(&self, document: &DeTable, read: impl FnOnce(&mut Fields)) {
-        self.read_table(document, 0, "the file".to_owned(), read);
+    pub fn read_document(&self, read: impl FnOnce(&mut Fields)) {
+        let (document, errors) = DeTable::parse_recoverable(self.text);
+        errors.iter().for_each(|error| self.syntax_error(error));
+        self.read_table(document.get_ref(), 0, "the file".to_owned(), read);
     }
 
     fn read_table(&self, table: &DeTable, start: usize, title: String, read: impl FnOnce(&mut Fields)) {
@@ -110,6 +126,33 @@ impl<'a> Fields<'a> {
         converted
     }
 
+    /// Text that `parse` accepts. Its error should name the remedy.
+    pub fn parsed<T>(&mut self, key: &'static str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
+        let text = self.value(key, "text in quotes", text_or_number)?;
+        parse(&text).map_err(|message| self.problem(key, format!("in `{key}`, {message}"))).ok()
+    }
+
+    pub fn text(&mut self, key: &'static str) -> Option<String> {
+        self.value(key, "text in quotes", text_or_number)
+    }
+
+    /// A list, or `Err` for one text that stands alone.
+    pub fn texts(&mut self, key: &'static str) -> Option<Result<Vec<String>, String>> {
+        self.value(key, "text in quotes, or a list of such", |value| match value.as_array() {
+            Some(items) => items.iter().map(|item| text_or_number(item.get_ref())).collect::<Option<_>>().map(Ok),
+            None => text_or_number(value).map(Err),
+        })
+    }
+
+    /// A table with any keys.
+    pub fn pairs(&mut self, key: &'static str) -> Vec<(String, String)> {
+        let wanted = "a table of text, with each value in quotes";
+        let pair = |(name, value): (&Spanned<DeString>, &Spanned<DeValue>)| {
+            Some((name.get_ref().to_string(), text_or_number(value.get_ref())?))
+        };
+        self.value(key, wanted, |value| value.as_table()?.iter().map(pair).collect()).unwrap_or_default()
+    }
+
     pub fn number(&mut self, key: &'static str) -> Option<u32> {
         self.value(key, &format!("a whole number from 0 to {}, without quotes", u32::MAX), whole_number)
     }
@@ -155,7 +198,7 @@ impl<'a> Fields<'a> {
 
     pub fn choice<T>(&mut self, key: &'static str, choices: [(&str, T); 2]) -> Option<T> {
         self.value(key, &format!("{:?} or {:?}", choices[0].0, choices[1].0), |value| {
-            choices.into_iter().find(|(word, _)| value.as_str() == Some(word)).map(|(_, choice)| choice)
+            choices.into_iter().find(|(word, _)| is_word(value, word)).map(|(_, choice)| choice)
         })
     }
 
@@ -205,10 +248,17 @@ impl<'a> Fields<'a> {
 }
 
 fn bound(value: &DeValue) -> Option<Bound> {
-    match value.as_str() {
-        Some("unlimited") => Some(Bound::Unlimited),
-        _ => whole_number(value).map(Bound::AtMost),
-    }
+    if is_word(value, "unlimited") { Some(Bound::Unlimited) } else { whole_number(value).map(Bound::AtMost) }
+}
+
+/// A decimal number is taken as it was written.
+fn text_or_number(value: &DeValue) -> Option<String> {
+    let integer = value.as_integer().filter(|integer| integer.radix() == 10).map(|integer| integer.as_str());
+    value.as_str().or(integer).or(value.as_float().map(|float| float.as_str())).map(str::to_owned)
+}
+
+fn is_word(value: &DeValue, word: &str) -> bool {
+    value.as_str().is_some_and(|text| text.trim().eq_ignore_ascii_case(word))
 }
 
 fn whole_number(value: &DeValue) -> Option<u32> {

@@ -1,0 +1,51 @@
+//! What the coordinator asks on a user's behalf: a task's output, or a step of a session.
+
+use std::io;
+use std::time::Duration;
+
+use async_nats::{Client, Message};
+use neap_common::codec;
+use neap_common::ids::NodeName;
+use neap_common::session::{Reply, Request};
+use neap_common::wire::{self, OUTPUT_WAIT, subject};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+
+use crate::output;
+use crate::store::Store;
+
+/// Longer than a shim holds a reply, and shorter than the coordinator waits for one.
+const SHIM_PATIENCE: Duration = OUTPUT_WAIT.saturating_add(Duration::from_secs(2));
+
+/// In the background, since an answer may wait for news.
+pub fn answer(nats: &Client, node: &NodeName, store: &Store, message: Message) {
+    // NATS never checks where a requester sends its reply, and this must not become a way to publish elsewhere.
+    let Some(inbox) = message.reply.filter(|inbox| inbox.starts_with(&subject::replies(node))) else { return };
+    let (nats, store, is_for_output) = (nats.clone(), store.clone(), *message.subject == *subject::output(node));
+    tokio::spawn(async move {
+        let reply = match is_for_output {
+            true => codec::encode(&output::answer(&store, &message.payload).await),
+            false => codec::encode(&relay(&store, &message.payload).await),
+        };
+        // The requester times out, and asks again.
+        let _ = nats.publish(inbox, reply.into()).await;
+    });
+}
+
+async fn relay(store: &Store, payload: &[u8]) -> Reply {
+    let Request { task, .. } =
+        codec::decode_format(payload, wire::FORMAT).map_err(|error| format!("cannot read the request: {error}"))?;
+    let exchange = async {
+        let (_folder, path) = store.socket(task)?;
+        let (mut shim, mut reply) = (UnixStream::connect(path).await?, Vec::new());
+        shim.write_all(payload).await?;
+        shim.shutdown().await?;
+        shim.read_to_end(&mut reply).await?;
+        codec::decode::<Reply>(&reply).map_err(io::Error::other)
+    };
+    match tokio::time::timeout(SHIM_PATIENCE, exchange).await {
+        Ok(Ok(reply)) => reply,
+        Ok(Err(_)) => Err("the task is not running".to_owned()),
+        Err(_) => Err("the task's shim does not answer; the task may be out of memory".to_owned()),
+    }
+}

@@ -1,0 +1,192 @@
+//! One session's input and output, between its command and the steps of its client.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use neap_common::job::Exit;
+use neap_common::output::{LONGEST_PAYLOAD, Stream};
+use neap_common::session::{Piece, Progress, Step};
+use neap_common::text::OsText;
+use neap_common::wire::OUTPUT_WAIT;
+use nix::poll::{PollFd, PollFlags, poll};
+
+use super::spawn::{self, Launch};
+
+/// With this much unread, the command is kept waiting. One reply holds all of it.
+const MOST_UNREAD: usize = 256 << 10;
+const BYTES_AROUND_A_PIECE: usize = 32;
+const POLL_MS: u8 = 100;
+
+pub struct Session {
+    pub hang_up_after: Duration,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+struct State {
+    input: Option<File>,
+    is_terminal: bool,
+    written: u64,
+    output: VecDeque<Piece>,
+    /// How many pieces came before `output`.
+    read: u64,
+    unread_bytes: usize,
+    /// Threads that may yet add to the output, or say that the command could not start.
+    busy: usize,
+    exit: Option<Exit>,
+    launch_failure: Option<Exit>,
+    heard_at: Instant,
+    is_closed: bool,
+}
+
+impl Session {
+    pub fn start(pipes: Vec<(Stream, File)>, input: Option<File>, hang_up_after: Duration) -> io::Result<Arc<Self>> {
+        let state = State {
+            input,
+            is_terminal: pipes.len() == 1,
+            written: 0,
+            output: VecDeque::new(),
+            read: 0,
+            unread_bytes: 0,
+            busy: 0,
+            exit: None,
+            launch_failure: None,
+            heard_at: Instant::now(),
+            is_closed: false,
+        };
+        let session = Arc::new(Self { hang_up_after, state: Mutex::new(state), changed: Condvar::new() });
+        for (stream, pipe) in pipes {
+            session.in_the_background(move |session| session.collect(stream, pipe))?;
+        }
+        Ok(session)
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("a panic ends the process")
+    }
+
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.state());
+        self.changed.notify_all();
+    }
+
+    fn in_the_background(self: &Arc<Self>, work: impl FnOnce(&Self) + Send + 'static) -> io::Result<()> {
+        let (session, mut state) = (self.clone(), self.state());
+        std::thread::Builder::new().spawn(move || {
+            work(&session);
+            session.change(|state| state.busy -= 1);
+        })?;
+        state.busy += 1;
+        Ok(())
+    }
+
+    pub fn follow(self: &Arc<Self>, mut launch: Launch) -> io::Result<()> {
+        launch.socket.set_nonblocking(false)?;
+        self.in_the_background(move |session| {
+            let failure = launch.outcome().and_then(Result::err);
+            session.change(|state| state.launch_failure = failure);
+        })
+    }
+
+    fn collect(&self, stream: Stream, mut pipe: File) {
+        let mut buffer = vec![0; LONGEST_PAYLOAD];
+        loop {
+            let is_full = |state: &mut State| state.unread_bytes > MOST_UNREAD && !state.is_closed;
+            let state = self.changed.wait_while(self.state(), is_full).expect("a panic ends the process");
+            let (is_closed, has_exited) = (state.is_closed, state.exit.is_some());
+            drop(state);
+            if is_closed {
+                return;
+            }
+            match pipe.read(&mut buffer) {
+                Ok(length @ 1..) => self.change(|state| {
+                    state.unread_bytes += length + BYTES_AROUND_A_PIECE;
+                    state.output.push_back(Piece { stream, bytes: OsText(buffer[..length].to_vec()) });
+                }),
+                // What the command has left behind may keep the pipe open for good.
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock && !has_exited => {
+                    let _ = poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], POLL_MS);
+                }
+                _ => return,
+            }
+        }
+    }
+
+    pub fn take(&self, step: Step) -> Result<Progress, String> {
+        let mut state = self.state();
+        if state.is_closed && step != Step::Close {
+            return Err("the session has been closed, or its client was silent for too long".to_owned());
+        }
+        state.heard_at = Instant::now();
+        match step {
+            Step::Open { .. } => {}
+            Step::Write { offset, bytes, is_last } => state.write(offset, &bytes.0, is_last)?,
+            Step::Resize(window) => state.input.iter().for_each(|terminal| drop(spawn::resize(terminal, window))),
+            Step::Read { offset } => return Ok(self.read(state, offset)),
+            Step::Close => {
+                drop(state);
+                self.close();
+                return Ok(Progress::default());
+            }
+        }
+        Ok(Progress { written: state.written, ..Progress::default() })
+    }
+
+    fn read(&self, mut state: MutexGuard<State>, offset: u64) -> Progress {
+        while state.read < offset
+            && let Some(piece) = state.output.pop_front()
+        {
+            state.read += 1;
+            state.unread_bytes -= piece.bytes.0.len() + BYTES_AROUND_A_PIECE;
+        }
+        self.changed.notify_all();
+        let has_no_news = |state: &mut State| state.output.is_empty() && state.ending().is_none() && !state.is_closed;
+        let wait = OUTPUT_WAIT.min(self.hang_up_after / 3);
+        let (state, _) = self.changed.wait_timeout_while(state, wait, has_no_news).expect("a panic ends the process");
+        Progress { written: state.written, output: state.output.iter().cloned().collect(), exit: state.ending() }
+    }
+
+    pub fn end(&self, exit: Exit) {
+        self.change(|state| state.exit = Some(exit));
+    }
+
+    pub fn close(&self) {
+        self.change(|state| (state.is_closed, state.input) = (true, None));
+    }
+
+    /// Closes it, if its client has been silent for too long.
+    pub fn is_closed(&self) -> bool {
+        if self.state().heard_at.elapsed() > self.hang_up_after {
+            self.close();
+        }
+        self.state().is_closed
+    }
+}
+
+impl State {
+    fn ending(&self) -> Option<Exit> {
+        self.exit.as_ref().filter(|_| self.busy == 0).map(|exit| self.launch_failure.as_ref().unwrap_or(exit).clone())
+    }
+
+    /// Takes what the command has room for. Once it has stopped reading for good, that is everything.
+    fn write(&mut self, offset: u64, bytes: &[u8], is_last: bool) -> Result<(), String> {
+        let repeated =
+            self.written.checked_sub(offset).ok_or("input must go on from the `written` of the last reply")?;
+        let new = bytes.get(usize::try_from(repeated).unwrap_or(usize::MAX)..).unwrap_or_default();
+        let taken = match self.input.as_mut().map(|input| input.write(new)) {
+            Some(Ok(length)) => length,
+            Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => 0,
+            Some(Err(_)) | None => new.len(),
+        };
+        self.written += taken as u64;
+        // A terminal's input ends with Ctrl-D, and closing it would hang up.
+        if is_last && taken == new.len() && !self.is_terminal {
+            self.input = None;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,55 @@
+//! A command's standard streams, as [`super::enter`] takes them on.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use neap_common::job::Program;
+use neap_common::text::{OsText, printable};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Input {
+    None,
+    /// Standard output is a terminal, which is to be its input and its controlling terminal too.
+    Terminal,
+    /// The shim's end of a pipe, under `/proc`, since standard input is taken.
+    Pipe(PathBuf),
+}
+
+impl Input {
+    /// While this process is still the shim's equal.
+    pub fn open(&self) -> io::Result<Stdio> {
+        match self {
+            Self::None => Ok(Stdio::null()),
+            Self::Pipe(path) => File::open(path).map(Into::into),
+            Self::Terminal => {
+                rustix::process::setsid()?;
+                rustix::process::ioctl_tiocsctty(io::stdout())?;
+                io::stdout().as_fd().try_clone_to_owned().map(Into::into)
+            }
+        }
+    }
+}
+
+/// As the job's user, in its folder. An error comes with the file's name.
+pub fn redirect<'a>(program: &'a Program, command: &mut Command) -> Result<(), (&'a OsText, io::Error)> {
+    let open = |file: &'a OsText| append_to(Path::new(file.as_os_str())).map_err(|error| (file, error));
+    if let Some(file) = &program.output {
+        command.stdout(open(file)?);
+        // For whoever looks in `neap logs`.
+        let _ = writeln!(io::stderr(), "neap: the output goes to {}", printable(&file.lossy()));
+    }
+    if let Some(file) = program.error.as_ref().or(program.output.as_ref()) {
+        command.stderr(open(file)?);
+    }
+    Ok(())
+}
+
+/// Ranks and attempts may share a file, so none may empty it.
+fn append_to(path: &Path) -> io::Result<File> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    File::options().create(true).append(true).open(path)
+}

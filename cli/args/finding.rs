@@ -1,0 +1,55 @@
+//! The flags that choose jobs, for `jobs` and `cancel`.
+
+use std::num::NonZeroUsize;
+
+use clap::Args;
+use neap_common::api::{JobFilter, JobState};
+use neap_common::ids::JobId;
+
+use super::not_empty;
+
+#[derive(Args)]
+pub struct FilterFlags {
+    /// Only these users' jobs
+    #[arg(short, long, value_name = "USER,...", value_delimiter = ',', value_parser = not_empty())]
+    user: Vec<String>,
+    /// Only your own
+    #[arg(long, conflicts_with = "user")]
+    pub me: bool,
+    /// Only these banks'
+    #[arg(short, long, value_name = "BANK,...", value_delimiter = ',', value_parser = not_empty())]
+    bank: Vec<String>,
+    /// Only in these states: held, queued, starting, running, stopping, paused, succeeded, failed, cancelled
+    #[arg(short, long, value_name = "STATE,...", value_delimiter = ',', value_parser = str::parse::<JobState>)]
+    state: Vec<JobState>,
+    /// Only with these names, where * stands for any text
+    #[arg(short, long, value_name = "NAME,...", value_delimiter = ',', value_parser = not_empty())]
+    name: Vec<String>,
+    /// Only this array's elements
+    #[arg(long, value_name = "ID")]
+    array: Option<u64>,
+}
+
+impl From<FilterFlags> for JobFilter {
+    fn from(FilterFlags { user, bank, state, name, array, .. }: FilterFlags) -> Self {
+        Self { user, bank, state, name, kind: None, array: array.map(JobId) }
+    }
+}
+
+#[derive(Args)]
+pub struct ListOptions {
+    /// Finished ones too
+    #[arg(short, long)]
+    pub all: bool,
+    #[command(flatten)]
+    pub filter: FilterFlags,
+    /// A line for each element of an array, as --json always has
+    #[arg(short, long)]
+    pub each: bool,
+    /// Only the newest N
+    #[arg(long, value_name = "N")]
+    pub last: Option<NonZeroUsize>,
+    /// Keep the list up to date, until Ctrl-C
+    #[arg(short, long)]
+    pub watch: bool,
+}

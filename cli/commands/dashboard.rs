@@ -1,0 +1,29 @@
+//! `dashboard`.
+
+use anyhow::{Context as _, Result};
+use hyper::Method;
+use neap_common::api::{NewToken, Status, TokenRequest};
+use neap_common::text::printable;
+use serde_json::json;
+
+use super::Context;
+use crate::client::segment;
+use crate::print;
+
+/// The token is in the link's fragment, which a browser sends to no server.
+pub async fn link(context: &Context, expires: String) -> Result<()> {
+    let status: Status = context.client.get("/v1/status").await?;
+    let unreachable =
+        "a browser cannot reach this coordinator, which serves only its socket; set `listen` in coordinator.toml";
+    let url = context.client.url().or(status.url).context(unreachable)?;
+    let request =
+        TokenRequest { name: Some("dashboard".to_owned()), expires: Some(expires), ..TokenRequest::default() };
+    let NewToken { token, view } = context.client.send(Method::POST, "/v1/tokens", &request).await?;
+    let link = format!("{}/#token={}", url.trim_end_matches('/'), segment(&token).replace("%5F", "_"));
+    print::note(format!(
+        "whoever has this link is {} until {}, or until `neap token revoke {}`",
+        view.user, view.expires_at, view.id
+    ));
+    context
+        .show(&json!({ "url": link, "id": view.id, "expires_at": view.expires_at }), |_| print::line(printable(&link)))
+}

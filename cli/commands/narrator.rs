@@ -1,0 +1,82 @@
+//! Tells someone who is waiting for a job why it waits, and how far an array has come.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use neap_common::api::{ArrayView, Explanation, Hold, JobDetail, JobState, JobView};
+
+use super::{Context, why};
+use crate::print;
+
+/// Between lines of progress, where there is no terminal for a bar.
+const LINE_EVERY: Duration = Duration::from_secs(10);
+/// A large array changes all the time.
+const ARRAY_PAUSE: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub struct Narrator {
+    explained: Option<(JobState, Vec<Hold>, u32)>,
+    bar: Option<ProgressBar>,
+    last_line: Option<(Instant, String)>,
+}
+
+impl Narrator {
+    /// Says only what is new.
+    pub async fn tell(&mut self, context: &Context, job: &JobView) {
+        let waits = matches!(job.state, JobState::Held | JobState::Queued | JobState::Paused);
+        let standing = (job.state, job.holds.clone(), job.attempt);
+        // Between two elements, an array may wait for a moment.
+        let has_begun = job.array.is_some() && job.started_at.is_some() && job.state != JobState::Paused;
+        if waits && !has_begun && self.explained.replace(standing.clone()) != Some(standing) {
+            say_why_it_waits(context, job).await;
+        }
+        if let Some(array) = job.array.as_ref().filter(|_| !waits || has_begun) {
+            self.show_progress(job, array);
+        }
+    }
+
+    fn show_progress(&mut self, job: &JobView, array: &ArrayView) {
+        if print::is_capable(io::stderr()) {
+            let bar = self.bar.get_or_insert_with(|| {
+                let style = ProgressStyle::with_template("job {prefix} {bar:30} {pos}/{len} {wide_msg}");
+                let bar = ProgressBar::new(array.size.into()).with_style(style.expect("it is a constant"));
+                bar.with_prefix(job.label()).with_finish(ProgressFinish::Abandon)
+            });
+            bar.set_position(array.finished().into());
+            return bar.set_message(array.to_string());
+        }
+        let line = format!("job {}: {} of {} finished ({array})", job.id, array.finished(), array.size);
+        let is_due =
+            |(at, last): &(Instant, String)| *last != line && (at.elapsed() >= LINE_EVERY || job.state.is_finished());
+        if self.last_line.as_ref().is_none_or(is_due) {
+            print::note(&line);
+            self.last_line = Some((Instant::now(), line));
+        }
+    }
+
+    pub async fn until_finished(mut self, context: &Context, mut detail: JobDetail) -> Result<JobView> {
+        loop {
+            self.tell(context, &detail.job).await;
+            if detail.job.state.is_finished() {
+                return Ok(detail.job);
+            }
+            if detail.job.array.as_ref().is_some_and(|array| array.waiting > array.running) {
+                tokio::time::sleep(ARRAY_PAUSE).await;
+            }
+            detail = context.next_change(&detail).await?;
+        }
+    }
+}
+
+pub async fn say_why_it_waits(context: &Context, job: &JobView) {
+    let waits = |state| matches!(state, JobState::Held | JobState::Queued | JobState::Paused);
+    // The job is accepted whatever happens here, so a failure is not worth an error.
+    if waits(job.state)
+        && let Ok(why) = context.client.get::<Explanation>(&format!("/v1/jobs/{}/why", job.id)).await
+        && waits(why.state)
+    {
+        why::reason_lines(&why).for_each(|line| print::note(format!("job {} is {line}", job.label())));
+    }
+}

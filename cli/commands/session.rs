@@ -1,0 +1,131 @@
+//! Carries a session's input, output and window size between this process and a task.
+
+use std::convert::Infallible;
+use std::io::{self, Read};
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use hyper::Method;
+use neap_common::ids::TaskId;
+use neap_common::job::Exit;
+use neap_common::session::{LONGEST_INPUT, Progress, Step};
+use neap_common::text::OsText;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{Mutex, mpsc};
+use tokio::time::{sleep, timeout};
+
+use super::{Context, output};
+use crate::client;
+use crate::terminal::{self, RawKeys};
+
+const CTRL_D: u8 = 4;
+/// Before input is offered again to a command that had no room for it.
+const FULL_PAUSE: Duration = Duration::from_millis(20);
+const CLOSE_PATIENCE: Duration = Duration::from_secs(2);
+/// A read is held for some seconds, on top of any outage.
+const READ_MARGIN: Duration = Duration::from_secs(10);
+
+pub struct Session<'a> {
+    pub context: &'a Context,
+    pub task: TaskId,
+    pub name: String,
+    pub has_terminal: bool,
+    /// After which the task has given this client up.
+    pub patience: Duration,
+}
+
+/// Standard input. It is read only from the first session on, and by one thread, so that none is lost between two.
+#[derive(Default)]
+pub struct Keyboard(Mutex<Option<mpsc::Receiver<Vec<u8>>>>);
+
+impl Keyboard {
+    /// `None` at its end.
+    async fn next(&self) -> Option<Vec<u8>> {
+        let mut pieces = self.0.lock().await;
+        let pieces = pieces.get_or_insert_with(|| {
+            let (sender, pieces) = mpsc::channel(1);
+            std::thread::spawn(move || {
+                let mut buffer = vec![0; LONGEST_INPUT / 2];
+                while let Ok(length @ 1..) = io::stdin().read(&mut buffer)
+                    && sender.blocking_send(buffer[..length].to_vec()).is_ok()
+                {}
+            });
+            pieces
+        });
+        let mut bytes = pieces.recv().await?;
+        bytes.extend(pieces.try_recv().into_iter().flatten());
+        Some(bytes)
+    }
+}
+
+impl Session<'_> {
+    pub async fn take(&self, step: &Step) -> Result<Progress> {
+        let path = format!("/v1/tasks/{}/sessions/{}", self.task, self.name);
+        let exchange = self.context.client.patiently(Method::POST, &path, serde_json::to_vec(step)?);
+        let reply = timeout(self.patience + READ_MARGIN, exchange).await;
+        client::parse(&reply.ok().context("the cluster was out of reach for too long, so the session is over")??)
+    }
+
+    /// Until its command ends.
+    pub async fn carry(&self, keyboard: &Keyboard) -> Result<Exit> {
+        let _keys = self.has_terminal.then(RawKeys::take);
+        // Only the output tells whether the session is over, and must be read to its end.
+        tokio::select! {
+            exit = self.copy_output() => exit,
+            never = async { tokio::join!(self.copy_input(keyboard), self.follow_window()).1 } => match never {},
+        }
+    }
+
+    /// If this is lost, the task closes it later by itself.
+    pub async fn close(&self) {
+        let _ = timeout(CLOSE_PATIENCE, self.take(&Step::Close)).await;
+    }
+
+    async fn copy_output(&self) -> Result<Exit> {
+        let mut offset = 0;
+        loop {
+            let Progress { output, exit, .. } = self.take(&Step::Read { offset }).await?;
+            offset += output.len() as u64;
+            let mut writing =
+                std::pin::pin!(output::write(output.into_iter().map(|piece| (piece.stream, piece.bytes.0)).collect()));
+            // A pager that waits for its user is no client that has gone.
+            while timeout(self.patience / 4, &mut writing).await.ok().transpose()?.is_none() {
+                let _ = self.take(&Step::Write { offset: 0, bytes: OsText::default(), is_last: false }).await;
+            }
+            if let Some(exit) = exit {
+                return Ok(exit);
+            }
+        }
+    }
+
+    async fn copy_input(&self, keyboard: &Keyboard) -> Result<()> {
+        let (mut offset, mut ends_a_line) = (0, true);
+        loop {
+            let next = keyboard.next().await;
+            // The first Ctrl-D only ends a line that has been begun.
+            let end = vec![CTRL_D; if self.has_terminal { 2 - usize::from(ends_a_line) } else { 0 }];
+            let (is_last, mut bytes) = (next.is_none(), next.unwrap_or(end));
+            ends_a_line = bytes.ends_with(b"\n");
+            loop {
+                let written = self.take(&Step::Write { offset, bytes: OsText(bytes.clone()), is_last }).await?.written;
+                bytes.drain(..bytes.len().min(written.saturating_sub(offset) as usize));
+                offset = written;
+                if bytes.is_empty() {
+                    break;
+                }
+                sleep(FULL_PAUSE).await;
+            }
+            if is_last {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn follow_window(&self) -> Infallible {
+        if let Some(mut changes) = signal(SignalKind::window_change()).ok().filter(|_| self.has_terminal) {
+            // It may have changed while the job was queued.
+            while self.take(&Step::Resize(terminal::window())).await.is_ok() && changes.recv().await.is_some() {}
+        }
+        std::future::pending().await
+    }
+}

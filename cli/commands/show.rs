@@ -1,0 +1,187 @@
+//! `show`.
+
+use anyhow::Result;
+use neap_common::api::{
+    GpuUse, HistoryEntry, JobDetail, JobKind, JobState, ReplicaState, RequestView, RolloutState, ServingView, TaskView,
+};
+use neap_common::host::host_and_port;
+use neap_common::job::Shape;
+use neap_common::text::{OsText, counted};
+use neap_common::units::format_size;
+
+use super::Context;
+use super::jobs::kind;
+use crate::print::{self, joined, or_dash, roughly};
+
+const ENDED_REPLICAS_SHOWN: usize = 5;
+const HISTORY_SHOWN: usize = 20;
+
+pub fn describe_request(request: &RequestView) -> String {
+    let gpu_model = request.gpu_model.as_deref().map(Into::into);
+    let shape = Shape {
+        gpus: request.gpus,
+        cores: request.cores,
+        memory: request.memory_bytes,
+        gpu_model,
+        constraint: request.constraint.to_vec(),
+        ..Shape::default()
+    };
+    match (request.min_replicas, request.max_replicas) {
+        (Some(min), Some(max)) if min == max => format!("{} of {shape}", counted(max, "replica")),
+        (Some(min), Some(max)) => format!("{min} to {} of {shape}", counted(max, "replica")),
+        _ => format!("{} with {shape}", counted(request.nodes.unwrap_or(1), "node")),
+    }
+}
+
+pub async fn show(context: &Context, reference: &str) -> Result<()> {
+    context.show(&context.job(reference).await?, print_detail)
+}
+
+fn print_detail(detail: &JobDetail) -> Result<()> {
+    print_fields(detail)?;
+    let hidden = detail.history.len().saturating_sub(HISTORY_SHOWN);
+    let entry =
+        |each: &HistoryEntry| vec![each.at.clone(), each.event.to_string(), each.detail.clone().unwrap_or_default()];
+    print_section(&["TIME", "EVENT", "DETAIL"], detail.history[hidden..].iter().map(entry))?;
+    print_tasks(detail)?;
+    print_section(&["GPU", "STATE", "UTIL", "MEAN", "MEMORY", "NOTE"], detail.gpu_use.iter().map(gpu_row))
+}
+
+fn print_section(headings: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Result<()> {
+    let rows: Vec<_> = rows.collect();
+    if rows.is_empty() { Ok(()) } else { print::line(format!("\n{}", print::table_text(headings, rows))) }
+}
+
+fn gpu_row(gpu: &GpuUse) -> Vec<String> {
+    let [used, total] = [gpu.memory_used, gpu.memory].map(|bytes| or_dash(bytes.map(format_size)));
+    vec![
+        format!("{}:{}", gpu.node, gpu.index),
+        if gpu.idle_seconds.is_some() { "idle" } else { "busy" }.to_owned(),
+        format!("{}%", gpu.utilisation),
+        format!("{}%", gpu.mean_utilisation),
+        format!("{used}/{total}"),
+        gpu.idle_seconds.map(|seconds| format!("held, with no work for {}", roughly(seconds))).unwrap_or_default(),
+    ]
+}
+
+fn print_fields(detail: &JobDetail) -> Result<()> {
+    let JobDetail { job, command, directory, trial_command, tasks, .. } = detail;
+    let is_unmeasured =
+        job.state == JobState::Running && job.gpus > 0 && job.array.is_none() && detail.gpu_use.is_empty();
+    let cause =
+        if tasks.iter().any(|task| task.simulated) { "its GPUs are simulated" } else { "none has been reported" };
+    let quoted = |words: &Vec<OsText>| joined(words.iter().map(|word| print::shell_word(&word.lossy())), " ");
+    let fields = [
+        ("job", Some(format!("{} ({})", job.id, job.name))),
+        ("element", job.element.map(|element| element.to_string())),
+        ("kind", Some(kind(job).to_owned())),
+        ("state", Some(job.state.to_string())),
+        ("holds", (!job.holds.is_empty()).then(|| joined(&job.holds, ", "))),
+        ("array", job.array.as_ref().map(|array| format!("{}: {array}", array.indices))),
+        ("unsuccessful", detail.unsuccessful.clone()),
+        ("waits for", (!job.request.after.is_empty()).then(|| joined(&job.request.after, ", "))),
+        ("exit code", job.exit_code.map(|code| code.to_string())),
+        ("message", job.message.clone()),
+        ("endpoint", job.endpoint.clone()),
+        ("user", Some(format!("{} in the bank {}", job.user, job.bank))),
+        ("queue", job.request.queue.clone()),
+        ("nice", (job.request.nice > 0).then(|| job.request.nice.to_string())),
+        ("asks for", Some(describe_request(&job.request))),
+        ("time limit", job.request.time.clone()),
+        ("signal", job.request.signal.clone()),
+        ("retries", (job.request.retries > 0).then(|| job.request.retries.to_string())),
+        ("requeue", job.request.requeue.then(|| "if its node is lost".to_owned())),
+        ("grace", Some(job.request.grace.clone())),
+        ("command", command.as_ref().map(quoted)),
+        ("on trial", trial_command.as_ref().map(quoted)),
+        ("directory", directory.as_ref().map(|directory| directory.lossy().into_owned())),
+        ("output", detail.output.as_ref().map(|pattern| pattern.lossy().into_owned())),
+        ("utilisation", is_unmeasured.then(|| format!("unknown: {cause}"))),
+    ];
+    let fields = fields.into_iter().chain(job.serving.iter().flat_map(|serving| serving_fields(serving, tasks)));
+    print::table(&[], fields.filter_map(|(name, value)| Some(vec![name.to_owned(), value?])))
+}
+
+fn print_tasks(JobDetail { job, tasks, .. }: &JobDetail) -> Result<()> {
+    if job.kind == JobKind::Training {
+        let headings = ["RANK", "ATTEMPT", "TIER", "STATE", "NODE", "GPUS", "MASTER PORT", "EXIT"];
+        return print_section(&headings, tasks.iter().map(rank_row));
+    }
+    let (ended, live): (Vec<_>, Vec<_>) = tasks.iter().partition(|task| task.exit.is_some());
+    let hidden = ended.len().saturating_sub(ENDED_REPLICAS_SHOWN);
+    let headings =
+        ["REPLICA", "ATTEMPT", "VERSION", "TIER", "STATE", "NODE", "GPUS", "ADDRESS", "REQUESTS", "LAST ERROR"];
+    print_section(&headings, ended[hidden..].iter().chain(&live).map(|task| replica_row(task)))?;
+    if hidden > 0 {
+        print::note(format!("--json lists {} too", counted(hidden as u64, "earlier replica")));
+    }
+    Ok(())
+}
+
+fn serving_fields(serving: &ServingView, tasks: &[TaskView]) -> [(&'static str, Option<String>); 7] {
+    let ServingView { startup_limit, unready_limit, max_wait, cooldown, wanted_replicas, version, .. } = serving;
+    let ready = serving.ready.as_ref().map(|path| {
+        format!("while {path} answers 200; restarted after {startup_limit} loading, or {unready_limit} unready")
+    });
+    let demand = serving.target_concurrency.map(|target| {
+        format!("{target} requests a replica, so it wants {wanted_replicas}; given back after {cooldown}")
+    });
+    let rollout = serving.rollout.as_ref().and_then(|rollout| match rollout.state {
+        RolloutState::Rolling => Some(format!(", moving to {}, with {} to replace", rollout.version, rollout.outdated)),
+        RolloutState::Stopped => Some(format!("; the update to {} has stopped", rollout.version)),
+        RolloutState::Done => None,
+    });
+    let is_deaf = |task: &TaskView| task.replica.as_ref().is_some_and(|each| each.state == Some(ReplicaState::Running));
+    let deaf = if tasks.iter().any(is_deaf) { "; none has listened on its $PORT" } else { "" };
+    [
+        ("access", Some(if serving.public { "public" } else { "with a token" }.to_owned())),
+        ("ready", ready.or(Some("while it listens on $PORT".to_owned()))),
+        ("drain", Some(serving.drain.clone())),
+        ("max wait", Some(max_wait.clone())),
+        ("demand", demand),
+        ("version", Some(format!("{version}{}", rollout.unwrap_or_default()))),
+        ("replicas", Some(format!("{} ready{deaf}", serving.ready_replicas))),
+    ]
+}
+
+fn rank_row(task: &TaskView) -> Vec<String> {
+    let exit =
+        task.exit.as_ref().map(|exit| joined(exit.code.map(|code| code.to_string()).iter().chain(&exit.message), ": "));
+    vec![
+        task.index.to_string(),
+        task.attempt.to_string(),
+        task.tier.to_string(),
+        task.state.to_string(),
+        node_name(task),
+        or_dash(Some(joined(&task.gpus, ","))),
+        or_dash(task.port),
+        or_dash(exit),
+    ]
+}
+
+fn replica_row(task: &TaskView) -> Vec<String> {
+    vec![
+        task.index.to_string(),
+        task.attempt.to_string(),
+        or_dash(task.replica.as_ref().map(|replica| replica.version)),
+        task.tier.to_string(),
+        replica_state(task),
+        node_name(task),
+        or_dash(Some(joined(&task.gpus, ","))),
+        or_dash(task.port.map(|port| host_and_port(&task.address, port))),
+        or_dash(task.replica.as_ref().filter(|replica| replica.state.is_some()).map(|replica| replica.requests)),
+        or_dash(last_error(task)),
+    ]
+}
+
+pub fn replica_state(task: &TaskView) -> String {
+    task.replica.as_ref().and_then(|replica| replica.state).map_or(task.state.to_string(), |state| state.to_string())
+}
+
+pub fn last_error(task: &TaskView) -> Option<String> {
+    task.replica.as_ref()?.last_error.clone()
+}
+
+pub fn node_name(task: &TaskView) -> String {
+    format!("{}{}", task.node, if task.simulated { " (simulated)" } else { "" })
+}

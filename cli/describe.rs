@@ -1,0 +1,116 @@
+//! Makes a submission: from flags, over a job file, over a script's `#SBATCH` lines, over the caller's surroundings.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::{env, path};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use neap_common::api::{JobKind, Submission};
+use neap_common::host::SYSTEM_PATH;
+use neap_common::job::Program;
+use neap_common::policy::Problem;
+use neap_common::text::OsText;
+use neap_import::job::{Wishes, file, sbatch, script};
+use nix::sys::stat::{Mode, umask};
+
+use crate::{files, print};
+
+const KEPT_WHEN_CLEAN: [&str; 6] = ["HOME", "USER", "LOGNAME", "SHELL", "LANG", "TERM"];
+const SCRIPT_ENDINGS: [&str; 4] = ["sh", "bash", "sbatch", "slurm"];
+
+pub fn training(flags: Wishes, job_file: Option<&Path>, follows_dashes: bool) -> Result<Submission> {
+    let mut wishes = with_file(flags, job_file, JobKind::Training)?;
+    let path = PathBuf::from(wishes.given.command[0].as_os_str());
+    if let Some(script) = read_script(&path, follows_dashes)? {
+        let text = String::from_utf8_lossy(&script);
+        let directives = sbatch::parse(&text, &wishes).map_err(|problems| refusal(&path, &problems))?;
+        directives.remarks.iter().for_each(|remark| print::note(format!("{}: {remark}", path.display())));
+        wishes = wishes.over(directives.wishes);
+        wishes.given.command[0] = path::absolute(&path)?.into_os_string().into();
+        wishes.given.script = Some(OsText(script));
+    }
+    here(wishes)
+}
+
+pub fn inference(flags: Wishes, job_file: Option<&Path>) -> Result<Submission> {
+    let wishes = with_file(flags, job_file, JobKind::Inference)?;
+    ensure!(wishes.given.name.is_some(), "the model has no name; give one after `serve`, or as `name` in the file");
+    here(wishes)
+}
+
+fn with_file(flags: Wishes, path: Option<&Path>, kind: JobKind) -> Result<Wishes> {
+    let Some(path) = path else { return Ok(flags) };
+    let wishes = flags.over(file::parse(&files::read_text(path)?, kind).map_err(|problems| refusal(path, &problems))?);
+    ensure!(!wishes.given.command.is_empty(), "{} has no `command`; add one, or give one after `--`", path.display());
+    Ok(wishes)
+}
+
+fn refusal(path: &Path, problems: &[Problem]) -> anyhow::Error {
+    anyhow!("{} has {}", path.display(), print::problems(problems, "nothing was submitted"))
+}
+
+/// A shell script, or any script with `#SBATCH` lines. Other programs find their modules beside them, so a copy of one
+/// would not run. `-- ./run.sh` is the way to run a script where it is.
+fn read_script(path: &Path, follows_dashes: bool) -> Result<Option<Vec<u8>>> {
+    let has_ending =
+        path.extension().is_some_and(|own| SCRIPT_ENDINGS.iter().any(|each| own.eq_ignore_ascii_case(each)));
+    let is_a_path = path.as_os_str().as_encoded_bytes().contains(&b'/');
+    let mut bytes = Vec::new();
+    // Not a pipe or a device. Of a large program, only enough to tell that it is no script, or too long for one.
+    let read = path.metadata().and_then(|found| match found.is_file() {
+        true => File::open(path)?.take(2 * Program::LARGEST as u64).read_to_end(&mut bytes),
+        false => Err(std::io::Error::other("it is not a file")),
+    });
+    match read {
+        Err(error) if has_ending && !follows_dashes => {
+            bail!("cannot read the script {}: {error}; if only the nodes have it, put `--` before it", path.display())
+        }
+        Err(_) => return Ok(None),
+        Ok(_) => {}
+    }
+    let script = match script::normalise(&bytes) {
+        Ok(script) if has_ending || !script.contains(&0) => script,
+        Err(problem) if has_ending => bail!("{}: {problem}", path.display()),
+        _ => return Ok(None),
+    };
+    let text = String::from_utf8_lossy(&script);
+    // A bare `make` means the program, whatever file has that name here.
+    let is_shell_script = has_ending || is_a_path && script::names_a_shell(&text);
+    let is_wanted = sbatch::has_directives(&text) || is_shell_script && !(follows_dashes && is_a_path);
+    Ok(is_wanted.then_some(script))
+}
+
+/// With the caller's folder, environment and umask, unless it wishes otherwise.
+pub fn here(mut wishes: Wishes) -> Result<Submission> {
+    let mut variables: Vec<(OsText, OsText)> =
+        env::vars_os().map(|(name, value)| (name.into(), value.into())).collect();
+    let mut changes = Vec::new();
+    if wishes.clean_env == Some(true) {
+        variables.retain(|(name, _)| KEPT_WHEN_CLEAN.iter().any(|kept| kept.as_bytes() == name.0));
+        changes.push(("PATH".into(), SYSTEM_PATH.into()));
+    }
+    let chdir = wishes.given.directory.take();
+    let directory = chdir.as_ref().map_or_else(env::current_dir, |path| path::absolute(path.as_os_str()));
+    let directory =
+        OsText::from(directory.context("the working directory is gone; `cd` to one that exists")?.into_os_string());
+    changes.extend(chdir.map(|_| ("PWD".into(), directory.clone())));
+    for (name, value) in std::mem::take(&mut wishes.env) {
+        let unset = || format!("--env {0} keeps your value, and you have none; write {0}=VALUE", name.lossy());
+        let value = value.or_else(|| env::var_os(name.as_os_str()).map(Into::into)).with_context(unset)?;
+        changes.push((name, value));
+    }
+    for (name, value) in changes {
+        variables.retain(|(each, _)| *each != name);
+        variables.push((name, value));
+    }
+    let (directory, environment) = (Some(directory), Some(variables));
+    Ok(Submission { directory, environment, umask: Some(own_umask()), ..wishes.into_submission() })
+}
+
+fn own_umask() -> u32 {
+    // The only call that reads it also sets it.
+    let mask = umask(Mode::empty());
+    umask(mask);
+    mask.bits()
+}

@@ -1,0 +1,77 @@
+//! Choosing jobs, to list them or to cancel them.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{JobKind, JobState, JobView};
+use crate::ids::JobId;
+use crate::text::suggest;
+
+/// A job must meet every part that is given, and any one value of a part.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct JobFilter {
+    pub user: Vec<String>,
+    pub bank: Vec<String>,
+    pub state: Vec<JobState>,
+    /// `*` stands for any text.
+    pub name: Vec<String>,
+    pub kind: Option<JobKind>,
+    /// Only this array's elements.
+    pub array: Option<JobId>,
+}
+
+impl JobFilter {
+    /// The parts that can be told before a job's view is made.
+    pub fn admits(&self, user: &str, bank: &str, name: &str) -> bool {
+        any(&self.user, |each| each == user)
+            && any(&self.bank, |each| each == bank)
+            && any(&self.name, |pattern| is_like(pattern, name))
+    }
+
+    pub fn matches(&self, job: &JobView) -> bool {
+        self.admits(&job.user, &job.bank, &job.name)
+            && any(&self.state, |&state| state == job.state)
+            && self.kind.is_none_or(|kind| kind == job.kind)
+            && self.array.is_none_or(|array| job.element.is_some_and(|element| element.array == array))
+    }
+}
+
+fn any<T>(values: &[T], is_met: impl Fn(&T) -> bool) -> bool {
+    values.is_empty() || values.iter().any(is_met)
+}
+
+fn is_like(pattern: &str, name: &str) -> bool {
+    let Some((middle, end)) = pattern.rsplit_once('*') else { return pattern == name };
+    let mut parts = middle.split('*');
+    let rest = parts.next().and_then(|start| name.strip_prefix(start)?.strip_suffix(end));
+    rest.and_then(|rest| parts.try_fold(rest, |rest, part| Some(rest.split_once(part)?.1))).is_some()
+}
+
+impl std::str::FromStr for JobState {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let found = Self::ALL.iter().find(|state| state.word().eq_ignore_ascii_case(text.trim()));
+        let words: Vec<&str> = Self::ALL.iter().map(|state| state.word()).collect();
+        found.copied().ok_or_else(|| format!("{text:?} is not a state; {}", suggest(text, &words)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_like;
+
+    #[test]
+    fn a_star_stands_for_any_text() {
+        for (pattern, name, is_match) in [
+            ("lr", "lr", true),
+            ("lr", "lr-1", false),
+            ("lr*", "lr", true),
+            ("*-*3", "lr-0.3", true),
+            ("a*a", "a", false),
+        ] {
+            assert_eq!(is_like(pattern, name), is_match, "{pattern} {name}");
+        }
+    }
+}

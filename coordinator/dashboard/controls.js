@@ -1,0 +1,68 @@
+// Cancel, pause, resume and scale. The coordinator decides who may; this only leaves out what it would refuse.
+
+/** @import { JobDetail } from "./types.js" */
+import { describe, post } from "./api.js";
+import { h } from "./dom.js";
+import { labelOf } from "./jobs.js";
+
+/** @param {() => void} onChange */
+export function controls(onChange) {
+  const [pause, resume] = ["Pause", "Resume"].map((word) => h("button", { type: "button" }, word));
+  const cancel = h("button", { type: "button", class: "danger" }, "Cancel job");
+  const [min, max] = [0, 1].map((least) => h("input", { type: "number", min: least, required: true }));
+  const scale = h(
+    "form",
+    { class: "row" },
+    h("label", {}, "Minimum replicas", min),
+    h("label", {}, "Maximum replicas", max),
+    h("button", {}, "Scale"),
+  );
+  const buttons = h("div", { class: "row" }, pause, resume, cancel, scale);
+  const [whose, refusal] = [h("p", { class: "quiet" }), h("p", { class: "refusal", role: "alert", hidden: true })];
+  const element = h("div", { class: "stack", hidden: true }, buttons, whose, refusal);
+  /** @type {JobDetail} */
+  let job;
+
+  /** @param {string} verb @param {object} body */
+  async function act(verb, body = {}) {
+    refusal.hidden = true;
+    await post(`jobs/${job.id}/${verb}`, body).then(onChange, (error) => {
+      refusal.textContent = `Could not ${verb} it: ${describe(error)}.`;
+      refusal.hidden = false;
+    });
+  }
+
+  pause.addEventListener(
+    "click",
+    () => confirm(`Pause job ${labelOf(job)} (${job.name})? Its processes are stopped.`) && act("pause"),
+  );
+  resume.addEventListener("click", () => act("resume"));
+  cancel.addEventListener(
+    "click",
+    () => confirm(`Cancel job ${labelOf(job)} (${job.name})? This cannot be undone.`) && act("cancel"),
+  );
+  scale.addEventListener("submit", (event) => {
+    event.preventDefault();
+    void act("scale", { min_replicas: min.valueAsNumber, max_replicas: max.valueAsNumber });
+  });
+  return {
+    element,
+    /** @param {JobDetail} latest */
+    refresh(latest) {
+      job = latest;
+      element.hidden = job.finished_at !== null;
+      [buttons.hidden, whose.hidden] = [!job.may_control, job.may_control];
+      whose.textContent = `Only ${job.user}, a manager of the bank ${job.bank} or an administrator may change this job.`;
+      pause.hidden = job.state === "paused";
+      resume.hidden = !pause.hidden && !job.array?.paused;
+      scale.hidden = job.kind !== "inference";
+      // What someone is typing stays, until the range itself changes.
+      for (const [field, value] of /** @type {const} */ ([
+        [min, job.request.min_replicas],
+        [max, job.request.max_replicas],
+      ])) {
+        if (field.defaultValue !== `${value ?? ""}`) field.value = field.defaultValue = `${value ?? ""}`;
+      }
+    },
+  };
+}

@@ -1,0 +1,125 @@
+// One job: what it is, why it waits, what has happened to it, and what it has written.
+
+/** @import { Explanation, JobDetail, Text, View } from "./types.js" */
+import { get } from "./api.js";
+import { chart } from "./chart.js";
+import { controls } from "./controls.js";
+import { badge, counted, h, roughly, section, show, table } from "./dom.js";
+import { describeArray, isWaiting, jobList, kindOf, labelOf } from "./jobs.js";
+import { describeSize } from "./models.js";
+import { output } from "./output.js";
+import { quietly } from "./paging.js";
+
+const MOST_ROWS = 50;
+
+/** @param {Text} text */
+const decode = (text) => (typeof text === "string" ? text : new TextDecoder().decode(new Uint8Array(text)));
+/** @param {Text} word */
+const quote = (word) =>
+  /^[\w@%+=:,./-]+$/.test(decode(word)) ? decode(word) : `'${decode(word).replaceAll("'", "'\\''")}'`;
+
+/** @param {JobDetail} job @param {Explanation | null} why */
+function drawFacts(job, why) {
+  const { gpus, cores, nodes, time } = job.request;
+  const each = `${counted(gpus, "GPU")} and ${counted(cores, "core")}`;
+  const reasons = why?.reasons.filter((reason) => reason.code !== "status") ?? [];
+  const facts = {
+    [isWaiting(job) ? `Why it is ${job.state}` : "Why"]:
+      reasons.length > 0 &&
+      reasons.map(({ message, remedy }) =>
+        h("div", {}, message, remedy && h("div", { class: "quiet" }, `To clear it: ${remedy}`)),
+      ),
+    Message: job.message,
+    "Exit code": job.exit_code?.toString(),
+    User: `${job.user}, in the bank ${job.bank}`,
+    "Asks for": nodes ? `${counted(nodes, "node")} with ${each}` : `${each} for each replica`,
+    "Time limit": time,
+    Indices: job.array && `${job.array.indices}: ${describeArray(job.array)}`,
+    Array: job.element && h("a", { href: `#/jobs/${job.element.array}` }, `job ${job.element.array}`),
+    Endpoint: job.endpoint,
+    Command: job.command && h("code", {}, job.command.map(quote).join(" ")),
+    Folder: job.directory && h("code", {}, decode(job.directory)),
+  };
+  return Object.entries(facts).flatMap(([name, value]) => (value ? [h("dt", {}, name), h("dd", {}, value)] : []));
+}
+
+/** @param {JobDetail} job */
+function drawParts(job) {
+  const history = job.history.map(({ at, event, detail }, key) => ({
+    key,
+    cells: [new Date(at).toLocaleString(), event, detail],
+  }));
+  const tasks = job.tasks.toSorted(
+    (one, other) => Number(one.exit !== null) - Number(other.exit !== null) || other.attempt - one.attempt,
+  );
+  const taskRows = tasks.slice(0, MOST_ROWS).map(({ id, index, attempt, tier, state, node, simulated, gpus, exit }) => {
+    const ending = [exit?.code, exit?.message].filter((part) => part !== null && part !== undefined).join(": ");
+    return {
+      key: id,
+      cells: [index, attempt, tier, badge(state), simulated ? `${node} (simulated)` : node, gpus.join(", "), ending],
+    };
+  });
+  const gpuRows = (job.gpu_use ?? []).map(({ node, index, utilisation, mean_utilisation, idle_seconds }) => {
+    const note = idle_seconds !== null && [badge("idle"), ` held, with no work for ${roughly(idle_seconds)}`];
+    return { key: `${node}:${index}`, cells: [`${node}:${index}`, `${utilisation}%`, `${mean_utilisation}%`, note] };
+  });
+  const taskHeadings = [
+    job.kind === "inference" ? "Replica" : "Rank",
+    "Attempt",
+    "Tier",
+    "State",
+    "Node",
+    "GPUs",
+    "Exit",
+  ];
+  const more = tasks.length > MOST_ROWS && h("p", { class: "quiet" }, `And ${tasks.length - MOST_ROWS} more.`);
+  return [
+    job.kind === "inference" && section("Replicas", h("p", {}, describeSize(job)), chart(job)),
+    section("History", table(["Time", "Event", "Detail"], history.reverse(), "Nothing is recorded.")),
+    tasks.length > 0 && section("Tasks", table(taskHeadings, taskRows, ""), more),
+    gpuRows.length > 0 && section("GPU utilisation", table(["GPU", "Now", "Mean", "Note"], gpuRows, "")),
+  ];
+}
+
+/** @param {string} reference @returns {View} */
+export function jobPage(reference) {
+  const [title, facts, parts] = [h("div", { class: "row" }), h("dl"), h("div", { class: "stack" })];
+  const [buttons, written] = [controls(quietly(refreshJob)), output()];
+  const elements = jobList(MOST_ROWS, () => ({ array: reference, recent: "true" }), "Its elements have been archived.");
+  const elementsPart = section("Elements", elements.element);
+  const element = h(
+    "div",
+    { class: "stack", hidden: true },
+    h("section", { "aria-label": "Job" }, title, facts, buttons.element),
+    elementsPart,
+    written.element,
+    parts,
+  );
+  written.element.hidden = true;
+
+  async function refreshJob() {
+    /** @type {JobDetail} */
+    const job = await get(`jobs/${reference}`);
+    /** @type {Explanation | null} */
+    const why = job.finished_at ? null : await get(`jobs/${job.id}/why`);
+    reference = `${job.id}`;
+    show(
+      title,
+      h("h1", {}, job.name),
+      badge(job.state),
+      h("span", { class: "quiet" }, `job ${labelOf(job)}, ${kindOf(job)}`),
+    );
+    show(facts, drawFacts(job, why));
+    show(parts, drawParts(job));
+    buttons.refresh(job);
+    [element.hidden, elementsPart.hidden] = [false, !job.array];
+    return job;
+  }
+  return {
+    element,
+    async refresh() {
+      const job = await refreshJob();
+      await (job.array ? elements.refresh() : written.refresh(job));
+    },
+  };
+}

@@ -1,0 +1,100 @@
+// Usage beside each limit.
+
+/** @import { Limits, Usage, View } from "./types.js" */
+import { get } from "./api.js";
+import { h, section, show, table } from "./dom.js";
+
+const COLUMNS = {
+  max_gpus: "GPUs",
+  max_cores: "Cores",
+  max_nodes: "Nodes",
+  max_running_jobs: "Running jobs",
+  max_active_jobs: "Unfinished jobs",
+};
+const MOST_ROWS = 100;
+
+/** @param {Usage} usage */
+function gauge({ used, limit }) {
+  if (limit === null) return h("span", {}, used, h("span", { class: "quiet" }, " (no limit)"));
+  const fill = h("span", { class: "fill" });
+  fill.style.width = `${limit === 0 ? 100 : Math.min(100, (100 * used) / limit)}%`;
+  return h(
+    "span",
+    { class: used >= limit ? "gauge full" : "gauge" },
+    `${used} of ${limit}`,
+    h("span", { class: "track" }, fill),
+  );
+}
+
+/** @param {Record<string, Usage>} limits @param {string} where @returns {string[]} */
+function others(limits, where) {
+  const set = Object.entries(limits).filter(([, { limit }]) => limit !== null);
+  return set.map(([key, { used, limit }]) => `${key}${where}: ${used} of ${limit}`);
+}
+
+/** @returns {View} */
+export function limitsPage() {
+  const search = h("input", {
+    type: "search",
+    placeholder: "Find a user or bank",
+    "aria-label": "Find a user or bank",
+  });
+  const tables = h("div", { class: "stack" });
+  /** @type {Limits} */
+  let all = { associations: [], banks: [] };
+
+  function draw() {
+    const isWanted = (/** @type {string[]} */ ...names) =>
+      names.some((name) => name.toLowerCase().includes(search.value.trim().toLowerCase()));
+    const users = all.associations
+      .filter(({ user, bank }) => isWanted(user, bank))
+      .map(({ user, bank, limits, queues, max_gpus_by_model }) => {
+        const more = [
+          ...Object.entries(queues).flatMap(([queue, own]) => others(own, ` in ${queue}`)),
+          ...others(max_gpus_by_model, " GPUs"),
+        ];
+        return {
+          key: JSON.stringify([user, bank]),
+          cells: [user, bank, ...Object.keys(COLUMNS).map((key) => gauge(limits[key])), more.join("; ")],
+        };
+      });
+    const banks = all.banks
+      .filter(({ name }) => isWanted(name))
+      .map(({ name, parent, gpu_quota, gpu_quota_by_model }) => ({
+        key: name,
+        cells: [name, parent, gauge(gpu_quota), others(gpu_quota_by_model, " GPUs").join("; ")],
+      }));
+    const rest = (/** @type {unknown[]} */ rows) =>
+      rows.length > MOST_ROWS && h("p", { class: "quiet" }, `And ${rows.length - MOST_ROWS} more. Search to find one.`);
+    show(
+      tables,
+      section(
+        "Users",
+        table(
+          ["User", "Bank", ...Object.values(COLUMNS), "Other limits"],
+          users.slice(0, MOST_ROWS),
+          "Nobody matches.",
+        ),
+        rest(users),
+      ),
+      section(
+        "Banks",
+        table(
+          ["Bank", "Under", "Guaranteed GPUs", "By model"],
+          banks.slice(0, MOST_ROWS),
+          "There is no such bank in the policy.",
+        ),
+        rest(banks),
+      ),
+    );
+  }
+
+  search.addEventListener("input", draw);
+  return {
+    element: h("div", { class: "stack" }, h("div", { class: "row" }, search), tables),
+    async refresh() {
+      all = await get("limits");
+      draw();
+    },
+  };
+}

@@ -1,0 +1,82 @@
+//! The part of admission that concerns a job's program.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use neap_common::api::{JobKind, Submission};
+use neap_common::ids::LONGEST_NAME;
+use neap_common::job::{Program, Work};
+use neap_common::output_file;
+use neap_common::session::{Terminal, USUAL_HANG_UP_AFTER};
+use neap_common::text::printable;
+use neap_common::units::{format_duration, format_size, parse_duration};
+use neap_common::warning::Warning;
+
+const HANG_UP_AFTER: RangeInclusive<Duration> = Duration::from_secs(2)..=Duration::from_secs(3600);
+
+pub fn check_program(program: &Program) -> Result<(), String> {
+    if program.command.first().is_none_or(|word| word.0.is_empty()) {
+        return Err("the job has no command; give one".to_owned());
+    }
+    // It could only fail, and would show the value, often a secret, in the job's name and message.
+    if let Some((name, _)) = program.command[0].lossy().split_once('=')
+        && program.script.is_none()
+        && name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_')
+    {
+        return Err(format!("the command starts with {name}=..., which only a shell understands; put `env` before it"));
+    }
+    if program.texts().any(|text| text.0.contains(&0)) {
+        return Err("an argument, path or variable has a NUL byte, which no program can be given; remove it".to_owned());
+    }
+    if let Some((name, _)) =
+        program.environment.iter().flatten().find(|(name, _)| name.0.iter().skip(1).any(|&byte| byte == b'='))
+    {
+        return Err(format!("the variable {:?} has `=` in its name; give its name and value apart", name.lossy()));
+    }
+    if program.directory.as_ref().is_some_and(|directory| !directory.0.starts_with(b"/")) {
+        return Err("the working directory must be an absolute path".to_owned());
+    }
+    program.output.iter().chain(&program.error).try_for_each(output_file::check)?;
+    if program.size() > Program::LARGEST {
+        let (size, most) = (format_size(program.size() as u64), format_size(Program::LARGEST as u64));
+        return Err(format!(
+            "the command, script and environment take {size}, and the most is {most}; move some into a file"
+        ));
+    }
+    Ok(())
+}
+
+pub fn name_after(program: &Program) -> String {
+    let path = program.command[0].lossy();
+    let name: String = printable(path.rsplit('/').next().unwrap_or_default()).chars().take(LONGEST_NAME).collect();
+    if name.trim().is_empty() { "job".to_owned() } else { name.trim().to_owned() }
+}
+
+pub fn terminal(submission: &Submission) -> Result<Option<Terminal>, String> {
+    let Some(window) = submission.terminal else { return Ok(None) };
+    let Submission { kind, nodes, array, output, error, hang_up_after, .. } = submission;
+    if *kind == JobKind::Inference || nodes.is_some_and(|nodes| nodes > 1) || array.is_some() {
+        return Err("--pty is for one task; submit the job without it, and enter any task with `neap exec`".to_owned());
+    }
+    if output.is_some() || error.is_some() {
+        return Err("with --pty, the output goes to the terminal; leave out --output and --error".to_owned());
+    }
+    let hang_up_after = hang_up_after.as_deref().map_or(Ok(USUAL_HANG_UP_AFTER), parse_duration)?;
+    if !HANG_UP_AFTER.contains(&hang_up_after) {
+        let [least, most] = [*HANG_UP_AFTER.start(), *HANG_UP_AFTER.end()].map(format_duration);
+        return Err(format!("--hang-up-after must be from {least} to {most}"));
+    }
+    Ok(Some(Terminal { window, hang_up_after }))
+}
+
+pub fn warning(submission: &Submission, work: Work) -> Result<Option<Warning>, String> {
+    let Some(warning) = submission.signal.as_deref().map(str::parse::<Warning>).transpose()? else { return Ok(None) };
+    match work {
+        Work::Training { time_limit: Some(limit), .. } if warning.before < limit => Ok(Some(warning)),
+        Work::Training { time_limit: Some(limit), .. } => Err(format!(
+            "--signal {warning} would come before the job began, as its time limit is {}; give less notice",
+            format_duration(limit)
+        )),
+        _ => Err("--signal warns of a time limit, and this job has none; add --time".to_owned()),
+    }
+}

@@ -1,0 +1,108 @@
+//! What it takes to run a job again.
+
+use neap_common::api::{JobDetail, JobKind, JobState, RangeRequest, Rerun, ServingRequest, Submission};
+use neap_common::array::Array;
+use neap_common::ids::JobId;
+use neap_common::job::{Program, Work};
+use neap_common::units::format_duration;
+use serde::{Deserialize, Serialize};
+
+use crate::{Refusal, State};
+
+/// The archive stores these. An element has none there, since its array's serves.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Recipe {
+    pub job: JobId,
+    /// Without dependencies, which were about the first run.
+    pub submission: Submission,
+}
+
+impl State {
+    pub fn recipe(&self, id: JobId) -> Recipe {
+        let (job, origin) = (&self.jobs[&id], self.origin(&self.jobs[&id]));
+        let (spec, shape) = (&job.spec, &job.spec.shape);
+        let Program { command, directory, environment, umask, script, output, error, terminal, warning } =
+            Program::clone(&origin.spec.program);
+        let mut submission = Submission {
+            name: Some(spec.name.clone()),
+            user: Some(spec.association.user.to_string()),
+            bank: Some(spec.association.bank.to_string()),
+            gpus: Some(shape.gpus),
+            cores: Some(shape.cores),
+            memory_bytes: Some(shape.memory),
+            gpu_model: shape.gpu_model.as_deref().map(str::to_owned),
+            grace: Some(format_duration(spec.grace)),
+            queue: spec.queue.as_deref().map(str::to_owned),
+            constraint: Some(shape.constraint.join(",")).filter(|labels| !labels.is_empty()),
+            nice: spec.nice,
+            requeue: spec.lease.is_some(),
+            array: spec.array.as_ref().map(ToString::to_string),
+            retries: spec.retries,
+            signal: warning.map(|warning| warning.to_string()),
+            terminal: terminal.map(|terminal| terminal.window),
+            command,
+            directory,
+            environment,
+            umask,
+            script,
+            output,
+            error,
+            ..Submission::default()
+        };
+        match spec.work {
+            Work::Training { nodes, preemptible, time_limit } => {
+                (submission.nodes, submission.preemptible) = (Some(nodes), preemptible);
+                submission.time = time_limit.map(format_duration);
+            }
+            Work::Inference(range) => {
+                let view = self.serving_view(job);
+                submission.kind = JobKind::Inference;
+                submission.range =
+                    RangeRequest { min_replicas: Some(range.min), max_replicas: Some(range.max), ..Default::default() };
+                submission.serving = ServingRequest {
+                    unready_limit: view.ready.as_ref().map(|_| view.unready_limit),
+                    cooldown: view.target_concurrency.map(|_| view.cooldown),
+                    ready: view.ready,
+                    startup_limit: Some(view.startup_limit),
+                    drain: Some(view.drain),
+                    max_wait: Some(view.max_wait),
+                    public: Some(view.public),
+                    target_concurrency: view.target_concurrency,
+                };
+            }
+        }
+        Recipe { job: id, submission }
+    }
+}
+
+impl Recipe {
+    /// `detail` is of the job to run again: this recipe's own, or one of its elements.
+    pub fn rerun(self, detail: &JobDetail, asked: Rerun) -> Result<Submission, Refusal> {
+        let (mut submission, job) = (self.submission, &detail.job);
+        let label = job.label();
+        if !job.state.is_finished() {
+            let remedy = "wait for it to end, or cancel it";
+            return Err(Refusal::Conflict(format!(
+                "job {label} is {}, and would run twice at once; {remedy}",
+                job.state
+            )));
+        }
+        if submission.terminal.is_some() {
+            return Err(Refusal::Conflict(format!("job {label} had a terminal; start another with `neap run --pty`")));
+        }
+        if asked.failed && job.state == JobState::Succeeded {
+            return Err(Refusal::Conflict(format!(
+                "job {label} succeeded; to run it again anyway, leave out --failed"
+            )));
+        }
+        if let Some(element) = job.element {
+            submission.array = Some(element.index.to_string());
+        } else if let Some(indices) = detail.unsuccessful.as_ref().filter(|_| asked.failed) {
+            let parse = |text: &str| text.parse::<Array>().map_err(Refusal::Invalid);
+            let indices = parse(indices)?.indices;
+            let whole = parse(submission.array.as_deref().unwrap_or_default())?;
+            submission.array = Some(Array { indices, ..whole }.to_string());
+        }
+        Ok(submission)
+    }
+}

@@ -1,0 +1,71 @@
+//! What events do to arrays and dependencies. As in `apply`, nothing here decides.
+
+use std::sync::Arc;
+
+use neap_common::api::{JobState, Milestone};
+use neap_common::array::Element;
+use neap_common::ids::JobId;
+use neap_common::job::{Ending, JobSpec};
+
+use super::{Job, Phase, State};
+use crate::event::Outcome;
+
+impl State {
+    pub(super) fn add_submitted(&mut self, id: JobId, spec: &JobSpec) {
+        self.add_new(id, spec.clone());
+        self.note_size(id);
+        let Some(array) = &spec.array else { return };
+        let each = JobSpec { program: Arc::default(), after: Vec::new(), array: None, ..spec.clone() };
+        for (element, index) in (id.0 + 1..).zip(array.indices.iter()) {
+            self.add_new(JobId(element), JobSpec { element: Some(Element { array: id, index }), ..each.clone() });
+        }
+    }
+
+    fn add_new(&mut self, id: JobId, spec: JobSpec) {
+        self.last.job = id.0;
+        self.last.position += 1;
+        self.add_job(Job::new(id, spec, self.last.position, self.moment()));
+    }
+
+    /// Its time at the gate earns it no place in the queue, and no priority.
+    pub(super) fn admit_to_queue(&mut self, id: JobId) {
+        self.last.position += 1;
+        let (position, now) = (self.last.position, self.now);
+        self.edit_job(id, |job| {
+            (job.phase, job.gate.is_shut) = (Phase::Waiting, false);
+            (job.position, job.resumed_at) = (position, Some(now));
+        });
+        if self.jobs[&id].submitted_at.steady < now {
+            self.tell(id, Milestone::Released, None);
+        }
+    }
+
+    /// Tells a finished job's array, and the jobs that wait for it.
+    pub(super) fn pass_on(&mut self, id: JobId, outcome: &Outcome) {
+        if let Some(Element { array, index }) = self.jobs[&id].spec.element {
+            let elements = self.job_mut(array).elements.get_or_insert_default();
+            elements.succeeded += u32::from(*outcome == Outcome::Succeeded);
+            elements.unsuccessful.extend((*outcome != Outcome::Succeeded).then_some(index));
+            if let Outcome::Failed { exit_code, .. } | Outcome::TimedOut { exit_code } = outcome {
+                elements.failed += 1;
+                elements.first_failure.get_or_insert((index, *exit_code));
+            }
+        }
+        let waiting = self.index.awaited.range((id, JobId(0))..=(id, JobId(u64::MAX)));
+        for dependent in waiting.map(|&(_, dependent)| dependent).collect::<Vec<_>>() {
+            self.settle(dependent, id, outcome.state());
+        }
+    }
+
+    pub(super) fn settle(&mut self, dependent: JobId, awaited: JobId, state: JobState) {
+        self.edit_job(dependent, |job| {
+            for dependency in job.gate.awaits.extract_if(.., |dependency| dependency.job == awaited) {
+                if dependency.on != Ending::Any && (dependency.on == Ending::Success) != (state == JobState::Succeeded)
+                {
+                    let was = if state == JobState::Cancelled { "was " } else { "" };
+                    job.gate.unmet.get_or_insert(format!("it waited for {dependency}, and that {was}{state}"));
+                }
+            }
+        });
+    }
+}

@@ -1,0 +1,80 @@
+//! What keeps a job out of the queue: its dependencies, and its array's limit on elements at once.
+//!
+//! Snapshots store these types: add fields with defaults, and rename nothing. Skipped fields are derived.
+
+use std::collections::BTreeSet;
+
+use neap_common::ids::JobId;
+use neap_common::job::Dependency;
+use serde::{Deserialize, Serialize};
+
+use super::{Job, Phase};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Gate {
+    /// It must be admitted before it joins the queue.
+    pub is_shut: bool,
+    /// An array has these for its elements.
+    pub awaits: Vec<Dependency>,
+    /// Why one of them can no longer be met.
+    pub unmet: Option<String>,
+}
+
+/// How an array's elements stand. Those that have finished may have left memory.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Elements {
+    pub succeeded: u32,
+    pub failed: u32,
+    /// The indices of those that failed or were cancelled.
+    pub unsuccessful: BTreeSet<u32>,
+    /// The first to fail: its index, and its exit code.
+    pub first_failure: Option<(u32, Option<i32>)>,
+    #[serde(skip)]
+    pub live: LiveElements,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct LiveElements {
+    pub gated: BTreeSet<JobId>,
+    pub waiting: BTreeSet<JobId>,
+    pub placed: BTreeSet<JobId>,
+    pub paused: BTreeSet<JobId>,
+}
+
+impl LiveElements {
+    pub fn set_for(&mut self, phase: &Phase) -> Option<&mut BTreeSet<JobId>> {
+        match phase {
+            Phase::Gated => Some(&mut self.gated),
+            Phase::Waiting => Some(&mut self.waiting),
+            Phase::Placed | Phase::Started | Phase::Stopping(_) => Some(&mut self.placed),
+            Phase::Paused => Some(&mut self.paused),
+            Phase::Array | Phase::Finished(_) => None,
+        }
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = JobId> {
+        [&self.placed, &self.waiting, &self.gated, &self.paused].into_iter().flatten().copied()
+    }
+}
+
+impl Job {
+    /// The elements of an array that may join the queue now.
+    pub fn admissible(&self) -> impl Iterator<Item = JobId> {
+        let most = self.spec.array.as_ref().and_then(|array| array.at_once).map_or(usize::MAX, |most| most as usize);
+        let live = self.elements.iter().map(|elements| &elements.live).filter(|_| self.gate.awaits.is_empty());
+        live.flat_map(move |live| live.gated.iter().take(most.saturating_sub(live.waiting.len() + live.placed.len())))
+            .copied()
+    }
+
+    /// Whether the next round must admit it or some of its elements, cancel it, or end it as an array.
+    pub fn is_gate_due(&self) -> bool {
+        match &self.elements {
+            _ if self.is_finished() => false,
+            _ if self.gate.unmet.is_some() => true,
+            Some(elements) => elements.live.all().next().is_none() || self.admissible().next().is_some(),
+            None => self.phase == Phase::Gated && self.spec.element.is_none() && self.gate.awaits.is_empty(),
+        }
+    }
+}

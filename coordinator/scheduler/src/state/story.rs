@@ -1,0 +1,57 @@
+//! What has happened to a job, for people to read. Nothing is decided on it.
+//!
+//! Snapshots store these types: add fields with defaults, and rename nothing.
+
+use std::collections::VecDeque;
+
+use neap_common::api::Milestone;
+use neap_common::ids::JobId;
+use neap_common::job::ReplicaRange;
+use neap_common::units::Time;
+use serde::{Deserialize, Serialize};
+
+use super::State;
+
+const FIRST_KEPT: usize = 10;
+const MOST_HAPPENINGS: usize = 100;
+const MOST_SIZES: usize = 500;
+
+/// Times are by the wall clock.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Story {
+    /// Between its submission and its end.
+    pub happenings: Vec<(Time, Milestone, Option<String>)>,
+    /// With the replicas that were running.
+    #[serde(skip_serializing_if = "VecDeque::is_empty")]
+    pub sizes: VecDeque<(Time, ReplicaRange, u32)>,
+}
+
+impl State {
+    pub(super) fn tell(&mut self, job: JobId, milestone: Milestone, detail: Option<String>) {
+        let happening = (self.moment().wall, milestone, detail);
+        let happenings = &mut self.job_mut(job).story.happenings;
+        if happenings.last() != Some(&happening) {
+            happenings.reserve_exact(1);
+            happenings.push(happening);
+        }
+        if happenings.len() > MOST_HAPPENINGS {
+            happenings.remove(FIRST_KEPT);
+        }
+    }
+
+    pub(super) fn note_size(&mut self, id: JobId) {
+        let (job, now) = (&self.jobs[&id], self.moment().wall);
+        let Some(range) = job.range() else { return };
+        let replicas = self.running_tasks(job);
+        if job.story.sizes.back().is_none_or(|last| (last.1, last.2) != (range, replicas)) {
+            let sizes = &mut self.job_mut(id).story.sizes;
+            if sizes.back().is_some_and(|last| last.0 == now) {
+                sizes.pop_back();
+            } else if sizes.len() == MOST_SIZES {
+                sizes.pop_front();
+            }
+            sizes.push_back((now, range, replicas));
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Many jobs at once.
+
+use std::collections::BTreeMap;
+use std::ops::Bound::{Excluded, Unbounded};
+use std::time::Duration;
+
+use neap_common::api::{JobFilter, JobState, JobView};
+use neap_common::ids::JobId;
+
+use crate::event::Event;
+use crate::state::{Job, Phase, State};
+
+#[derive(Clone, Debug, Default)]
+pub struct Listing {
+    pub filter: JobFilter,
+    pub with_finished: bool,
+    /// Each array in place of its elements.
+    pub is_folded: bool,
+    pub is_newest_first: bool,
+    /// The last job of the page before.
+    pub after: Option<JobId>,
+}
+
+impl Listing {
+    fn has_form(&self, is_array: bool, is_element: bool) -> bool {
+        if self.is_folded { !is_element } else { !is_array }
+    }
+
+    /// For a job from the archive.
+    pub fn includes(&self, job: &JobView) -> bool {
+        let is_later = |after| if self.is_newest_first { job.id < after } else { job.id > after };
+        self.has_form(job.array.is_some(), job.element.is_some())
+            && self.after.is_none_or(is_later)
+            && self.filter.matches(job)
+    }
+}
+
+impl State {
+    pub fn list_jobs<'a>(&'a self, listing: &'a Listing) -> impl Iterator<Item = JobView> {
+        let after = listing.after.map_or(Unbounded, Excluded);
+        let range = if listing.is_newest_first { (Unbounded, after) } else { (after, Unbounded) };
+        let mut jobs: Box<dyn DoubleEndedIterator<Item = &Job>> = match listing.with_finished {
+            true => Box::new(self.jobs.range(range).map(|(_, job)| job)),
+            false => Box::new(self.index.unfinished.range(range).map(|id| &self.jobs[id])),
+        };
+        let is_wanted = move |job: &&Job| {
+            listing.has_form(job.elements.is_some(), job.spec.element.is_some())
+                && listing.filter.admits(&job.association().user, &job.association().bank, &job.spec.name)
+                && (listing.filter.state.is_empty() || listing.filter.state.contains(&self.job_state(job)))
+        };
+        let in_order = std::iter::from_fn(move || if listing.is_newest_first { jobs.next_back() } else { jobs.next() });
+        in_order.filter(is_wanted).map(|job| self.job_view(job.id)).filter(|job| listing.filter.matches(job))
+    }
+
+    /// With every element, and no array.
+    pub fn job_views(&self, with_finished: bool) -> Vec<JobView> {
+        self.list_jobs(&Listing { with_finished, ..Listing::default() }).collect()
+    }
+
+    /// Every unfinished state has a count.
+    pub fn count_jobs(&self) -> BTreeMap<JobState, u64> {
+        let mut counts: BTreeMap<_, _> =
+            JobState::ALL.into_iter().filter(|state| !state.is_finished()).map(|state| (state, 0)).collect();
+        let jobs = self.index.unfinished.iter().map(|id| &self.jobs[id]);
+        for job in jobs.filter(|job| !matches!(job.phase, Phase::Array | Phase::Waiting)) {
+            *counts.entry(self.job_state(job)).or_default() += 1;
+        }
+        for line in self.index.waiting.iter().flat_map(|each| self.accounts[each].lines.values()) {
+            for (state, places) in [(JobState::Held, &line.held), (JobState::Queued, &line.queued)] {
+                *counts.entry(state).or_default() += places.by_terms().map(|set| set.len() as u64).sum::<u64>();
+            }
+        }
+        counts
+    }
+
+    /// How long the oldest queued job has waited.
+    pub fn longest_wait(&self) -> Duration {
+        let lines = self.index.waiting.iter().flat_map(|each| self.accounts[each].lines.values());
+        let since = lines.filter_map(|line| line.queued.first()).map(|first| self.jobs[&first.job].waiting_since());
+        since.min().map_or(Duration::ZERO, |since| self.now.since(since))
+    }
+
+    pub fn has_job(&self, job: JobId) -> bool {
+        self.jobs.contains_key(&job)
+    }
+
+    /// How it ended, if it is in memory, has finished, and is no array.
+    pub fn ending(&self, job: JobId) -> Option<JobState> {
+        self.jobs.get(&job).filter(|job| job.is_finished() && job.elements.is_none()).map(|job| self.job_state(job))
+    }
+
+    /// The jobs that the event may have held or released, and whether each is held now. Such events touch no job.
+    pub fn line_moved_by(&self, event: &Event) -> impl Iterator<Item = (JobId, bool)> {
+        let job = match event {
+            Event::Held { like } | Event::HeldBehind { from: like } | Event::Released { like, .. } => {
+                self.jobs.get(like)
+            }
+            _ => None,
+        };
+        let line = job.and_then(|job| self.accounts[job.association()].lines.get(&job.demand()));
+        let halves = line.into_iter().flat_map(|line| [(&line.held, true), (&line.queued, false)]);
+        halves.flat_map(|(places, is_held)| places.by_terms().flatten().map(move |place| (place.job, is_held)))
+    }
+}

@@ -1,0 +1,45 @@
+//! How far an array has come, and what has happened to a job.
+
+use neap_common::api::{ArrayView, HistoryEntry, JobState, JobView, Milestone};
+use neap_common::array::{Array, Element};
+use neap_common::ids::JobId;
+
+use crate::Refusal;
+use crate::state::Job;
+
+pub fn find_element(array: Option<&Array>, element: Element) -> Result<JobId, Refusal> {
+    let id = element.array;
+    let array = array.ok_or_else(|| Refusal::Unknown(format!("job {id} is not an array; call it {id}")))?;
+    let unknown =
+        || Refusal::Unknown(format!("there is no job {element}; `neap jobs --array {id}` lists the elements"));
+    array.indices.job_of(element).ok_or_else(unknown)
+}
+
+pub fn array_view(job: &Job) -> Option<ArrayView> {
+    let (array, elements) = job.spec.array.as_ref().zip(job.elements.as_ref())?;
+    let live = &elements.live;
+    Some(ArrayView {
+        indices: array.to_string(),
+        size: array.indices.count(),
+        waiting: (live.gated.len() + live.waiting.len()) as u32,
+        running: live.placed.len() as u32,
+        paused: live.paused.len() as u32,
+        succeeded: elements.succeeded,
+        failed: elements.failed,
+        cancelled: elements.unsuccessful.len() as u32 - elements.failed,
+    })
+}
+
+pub fn history(job: &Job, view: &JobView) -> Vec<HistoryEntry> {
+    let submitted = (job.submitted_at.wall, Milestone::Submitted, None);
+    let ended = job.finished_at.map(|moment| {
+        let milestone = match view.state {
+            JobState::Succeeded => Milestone::Succeeded,
+            JobState::Failed => Milestone::Failed,
+            _ => Milestone::Cancelled,
+        };
+        (moment.wall, milestone, view.message.clone())
+    });
+    let all = [submitted].into_iter().chain(job.story.happenings.iter().cloned()).chain(ended);
+    all.map(|(at, event, detail)| HistoryEntry { at: at.rfc3339(), event, detail }).collect()
+}

@@ -1,0 +1,173 @@
+//! Changing jobs.
+
+use std::collections::BTreeSet;
+
+use axum::extract::{FromRequestParts, State};
+use axum::http::StatusCode;
+use axum::http::request::Parts;
+use axum::{Extension, Json};
+use neap_common::api::{Forecast, JobFilter, JobView, RangeRequest, Update};
+use neap_common::ids::{JobId, NodeName};
+use neap_common::job::{JobSpec, Work};
+use neap_common::text::counted;
+use neap_scheduler::{Act, Leeway, Listing, Refusal, Scheduler};
+
+use super::access::{Allowed, Caller};
+use super::body::Sent;
+use super::error::{ApiError, ApiResult};
+use super::jobs::archived;
+use super::{Api, Shared};
+use crate::engine::{Failure, Stored};
+
+/// A caller, and the job that they were allowed.
+pub struct Grant {
+    pub caller: Caller,
+    pub job: JobId,
+}
+
+impl<S: Sync> FromRequestParts<S> for Grant {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        let found = head.extensions.remove::<Caller>().zip(head.extensions.remove::<Allowed>());
+        let unguarded = || ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "this route has no rule for its job");
+        found.map(|(caller, Allowed(job))| Self { caller, job }).ok_or_else(unguarded)
+    }
+}
+
+pub async fn cancel(State(api): Shared, grant: Grant) -> ApiResult<JobView> {
+    control(&api, grant, "cancel", Scheduler::cancel).await
+}
+
+/// All of them, or none. Unless the filter names users, they are the caller's own.
+pub async fn cancel_matching(
+    State(api): Shared,
+    Extension(caller): Extension<Caller>,
+    Sent(mut filter): Sent<JobFilter>,
+) -> ApiResult<Vec<JobView>> {
+    if filter == JobFilter::default() {
+        return Err(ApiError::invalid(
+            "an empty filter is taken for a mistake; to cancel all of your jobs, give your `user`",
+        ));
+    }
+    if filter.user.is_empty() {
+        filter.user.push(caller.user.clone());
+    }
+    let cancel = move |scheduler: &mut Scheduler, _: &_| {
+        let (state, listing) = (scheduler.state(), Listing { filter, ..Listing::default() });
+        let jobs: Vec<JobView> = state.list_jobs(&listing).collect();
+        jobs.iter().try_for_each(|job| caller.require_control(state, job.id))?;
+        jobs.iter().try_for_each(|job| scheduler.cancel(job.id))?;
+        let wholes: BTreeSet<JobId> = jobs.iter().map(|job| job.element.map_or(job.id, |each| each.array)).collect();
+        wholes.into_iter().for_each(|job| record(scheduler, caller.did("cancel", ""), job));
+        Ok(jobs)
+    };
+    let views = |stored: &mut Stored, jobs: Vec<JobView>| {
+        let state = stored.scheduler.state();
+        Ok(jobs.into_iter().map(|job| if state.has_job(job.id) { state.job_view(job.id) } else { job }).collect())
+    };
+    Ok(Json(api.engine.change(cancel, views).await?))
+}
+
+pub async fn pause(State(api): Shared, grant: Grant) -> ApiResult<JobView> {
+    control(&api, grant, "pause", Scheduler::pause).await
+}
+
+pub async fn resume(State(api): Shared, grant: Grant) -> ApiResult<JobView> {
+    // A restore pauses a job that may have started since the backup. It must not be resumed beside itself.
+    let job = grant.job;
+    let advice = move |(job, node): (JobId, &NodeName)| {
+        format!("job {job} is still running on {node}, and would run twice; let it end, then cancel it")
+    };
+    let find = move |stored: &mut Stored| {
+        let state = stored.scheduler.state();
+        let is_element = |each| state.has_job(each) && state.spec(each).element.is_some_and(|own| own.array == job);
+        Ok(stored.fleet.strays().find(|&(each, _)| each == job || is_element(each)).map(advice))
+    };
+    if let Some(advice) = api.engine.read(find).await? {
+        return Err(Refusal::Conflict(advice).into());
+    }
+    control(&api, grant, "resume", Scheduler::resume).await
+}
+
+pub async fn scale(State(api): Shared, grant: Grant, Sent(range): Sent<RangeRequest>) -> ApiResult<JobView> {
+    control(&api, grant, "scale", move |scheduler, job| scheduler.scale(job, range)).await
+}
+
+pub async fn update(State(api): Shared, grant: Grant, Sent(mut update): Sent<Update>) -> ApiResult<JobView> {
+    let Caller { user, is_administrator, .. } = grant.caller.clone();
+    let act = move |scheduler: &mut Scheduler, job| {
+        if let Work::Training { .. } = scheduler.state().spec(job).work {
+            return scheduler.amend(
+                job,
+                &update,
+                if is_administrator { Leeway::MayDelayOthers } else { Leeway::KeepPromises },
+            );
+        }
+        // It goes on running as its owner, who must not be handed an administrator's secrets.
+        if *scheduler.state().spec(job).association.user != user {
+            (update.environment, update.directory, update.umask) = (None, None, None);
+        }
+        scheduler.update(job, &update)
+    };
+    control(&api, grant, "update", act).await
+}
+
+pub async fn abort_update(State(api): Shared, grant: Grant) -> ApiResult<JobView> {
+    control(&api, grant, "abort-update", Scheduler::abort_update).await
+}
+
+pub async fn forecast(State(api): Shared, Grant { job, .. }: Grant, Sent(update): Sent<Update>) -> ApiResult<Forecast> {
+    let forecast = move |Stored { scheduler, .. }: &mut Stored| scheduler.forecast(in_memory(scheduler, job)?, &update);
+    Ok(Json(api.engine.read(forecast).await?))
+}
+
+fn in_memory(scheduler: &Scheduler, job: JobId) -> Result<JobId, Refusal> {
+    scheduler.state().find_job(&job.to_string())
+}
+
+pub async fn control(
+    api: &Api,
+    Grant { caller, job }: Grant,
+    action: &str,
+    act: impl FnOnce(&mut Scheduler, JobId) -> Result<(), Refusal> + Send + 'static,
+) -> ApiResult<JobView> {
+    let act = move |scheduler: &mut Scheduler| act(scheduler, in_memory(scheduler, job)?).map(|()| job);
+    Ok(Json(change(api, caller, action, act).await??))
+}
+
+pub fn record(scheduler: &mut Scheduler, act: Act, job: JobId) {
+    let JobSpec { name, association, work, .. } = scheduler.state().spec(job);
+    let detail = match work {
+        Work::Inference(range) => format!("{name}, {} to {}", range.min, counted(range.max, "replica")),
+        Work::Training { .. } => name.clone(),
+    };
+    scheduler.record(Act { job: Some((job, association.clone())), detail, ..act });
+}
+
+/// The inner error is the scheduler's own.
+pub async fn change(
+    api: &Api,
+    caller: Caller,
+    action: &str,
+    act: impl FnOnce(&mut Scheduler) -> Result<JobId, Refusal> + Send + 'static,
+) -> Result<Result<JobView, Refusal>, ApiError> {
+    let deed = caller.did(action, "");
+    let recorded = move |scheduler: &mut Scheduler| act(scheduler).inspect(|&job| record(scheduler, deed, job));
+    let change = api.engine.change(
+        move |scheduler, _| match caller.key {
+            Some(key) => scheduler.once(&caller.user, &key.text, key.request, recorded),
+            None => recorded(scheduler),
+        },
+        |Stored { scheduler, .. }, job| {
+            Ok((job, in_memory(scheduler, job).ok().map(|job| scheduler.state().job_view(job))))
+        },
+    );
+    Ok(match change.await {
+        Ok((_, Some(view))) => Ok(view),
+        // A key can outlast its job's time in memory.
+        Ok((job, None)) => Ok(archived(api, job).await?.job),
+        Err(Failure::Refused(refusal)) => Err(refusal),
+        Err(failure) => return Err(failure.into()),
+    })
+}

@@ -1,0 +1,95 @@
+//! `GET /v1/jobs`: from memory, and for finished jobs from the archive too.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+
+use axum::extract::{Query, State};
+use axum::http::Uri;
+use bytes::Bytes;
+use neap_common::api::{JobFilter, JobKind, JobState, JobView};
+use neap_common::ids::JobId;
+use neap_scheduler::Listing;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::error::ApiError;
+use super::paging::{Paged, to_read};
+use super::{Api, Shared};
+use crate::archive;
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct ListQuery {
+    /// Finished jobs too. Asking for a finished `state` does the same.
+    all: bool,
+    /// Of finished jobs, only those that are not yet archived.
+    recent: bool,
+    /// Separated by commas, as are `bank`, `state` and `name`.
+    user: Option<String>,
+    bank: Option<String>,
+    state: Option<String>,
+    /// `*` stands for any text.
+    name: Option<String>,
+    kind: Option<JobKind>,
+    /// Only this array's elements.
+    array: Option<JobId>,
+    /// Each array in place of its elements.
+    fold: bool,
+    newest_first: bool,
+    limit: Option<NonZeroUsize>,
+    /// The last id of the page before.
+    after: Option<JobId>,
+}
+
+pub async fn list(State(api): Shared, Query(query): Query<ListQuery>, uri: Uri) -> Result<Paged<JobView>, ApiError> {
+    let split = |list: Option<String>| list.iter().flat_map(|list| list.split(',')).map(str::to_owned).collect();
+    let [user, bank, state, name]: [Vec<String>; 4] = [query.user, query.bank, query.state, query.name].map(split);
+    let state: Vec<JobState> =
+        state.iter().map(|word| word.parse()).collect::<Result<_, _>>().map_err(ApiError::invalid)?;
+    let listing = Listing {
+        with_finished: query.all || query.recent || state.iter().any(|state| state.is_finished()),
+        filter: JobFilter { user, bank, state, name, kind: query.kind, array: query.array },
+        is_folded: query.fold && query.array.is_none(),
+        is_newest_first: query.newest_first,
+        after: query.after,
+    };
+    let (most, asked) = (to_read(query.limit), listing.clone());
+    let read = api.engine.read(move |stored| {
+        let state = stored.scheduler.state();
+        Ok((state.list_jobs(&asked).take(most).collect::<Vec<_>>(), state.last_job()))
+    });
+    let (mut jobs, last) = read.await?;
+    if listing.with_finished && !query.recent {
+        // Read second, so that a job which leaves memory meanwhile is in both, not in neither.
+        let mut all = archived(&api, &listing, most, last).await?;
+        all.extend(jobs.into_iter().map(|job| (job.id, job)));
+        jobs = if listing.is_newest_first { all.into_values().rev().collect() } else { all.into_values().collect() };
+    }
+    Ok(Paged::new(jobs, query.limit, &uri, |job| job.id.to_string()))
+}
+
+/// At least the first `most`, if there are as many.
+async fn archived(
+    api: &Api,
+    listing: &Listing,
+    most: usize,
+    last: JobId,
+) -> Result<BTreeMap<JobId, JobView>, ApiError> {
+    let _turn = api.archive_readers.acquire().await;
+    let wanted = |pages: Vec<Bytes>| {
+        let jobs = archive::read_pages(&pages).into_iter().map(|(id, detail)| (id, detail.job));
+        jobs.filter(|(_, job)| listing.includes(job))
+    };
+    if most == usize::MAX {
+        return Ok(wanted(api.nats.all_pages().await?).collect());
+    }
+    let (mut found, end) = (BTreeMap::new(), archive::shelf_of(last));
+    let start = listing.after.map(|after| archive::shelf_of(after).min(end));
+    let mut shelves = if listing.is_newest_first { 0..=start.unwrap_or(end) } else { start.unwrap_or(0)..=end };
+    while found.len() < most
+        && let Some(shelf) = if listing.is_newest_first { shelves.next_back() } else { shelves.next() }
+    {
+        found.extend(wanted(api.nats.pages_on(shelf).await?));
+    }
+    Ok(found)
+}

@@ -1,0 +1,53 @@
+//! The coordinator's `/metrics`. A label is a bank of the policy, or a fixed word: never a job, a user or a node.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use neap_common::api::{NodeState, Occupant, Overview};
+use neap_common::metrics::Page;
+
+use super::body::{Metrics, Raw};
+use super::{Api, Shared, overview};
+
+pub async fn show(State(api): Shared) -> Raw<Metrics> {
+    Raw::new(page(api).await.text())
+}
+
+/// Only the leader describes the cluster, so that a sum over all coordinators is right.
+pub async fn page(api: Arc<Api>) -> Page {
+    let (page, is_leading) = (Page::new("coordinator"), api.engine.standing.borrow().is_leading());
+    page.gauge("neap_leading", "Whether this coordinator leads, and can write its journal.", is_leading.into());
+    api.engine.meters.add_to(&page);
+    if !is_leading {
+        return page;
+    }
+    let others = api.engine.read(|stored| {
+        let state = stored.scheduler.state();
+        Ok((state.longest_wait(), state.bank_views(), state.gateways().len()))
+    });
+    if let (Ok(overview), Ok((wait, banks, gateways))) = tokio::join!(overview::read(&api), others) {
+        describe(&page, &overview);
+        page.gauge("neap_longest_wait_seconds", "How long the oldest queued job has waited.", wait.as_secs_f64());
+        page.gauge("neap_gateways", "Gateways that are reporting.", gateways as f64);
+        let used = banks.iter().map(|bank| ([&bank.name], bank.gpu_quota.used as f64));
+        page.gauges("neap_bank_guaranteed_gpus", "GPUs that count towards the bank's quota.", ["bank"], used);
+        let quotas = banks.iter().filter_map(|bank| Some(([&bank.name], bank.gpu_quota.limit? as f64)));
+        page.gauges("neap_bank_quota_gpus", "The bank's gpu_quota.", ["bank"], quotas);
+    }
+    page
+}
+
+fn describe(page: &Page, Overview { nodes, jobs }: &Overview) {
+    let jobs = jobs.iter().map(|(state, &count)| ([state.word()], count as f64));
+    page.gauges("neap_jobs", "Unfinished jobs, with each element of an array.", ["state"], jobs);
+    let count_nodes =
+        |state: NodeState| ([state.word()], nodes.iter().filter(|node| node.state == state).count() as f64);
+    page.gauges("neap_nodes", "Nodes.", ["state"], NodeState::ALL.map(count_nodes));
+    let simulated = nodes.iter().filter(|node| node.simulated).count();
+    page.gauge("neap_simulated_nodes", "Nodes whose hardware is pretend.", simulated as f64);
+    let gpus = || nodes.iter().flat_map(|node| &node.gpus);
+    let count_gpus = |state: Occupant| ([state.word()], gpus().filter(|gpu| gpu.is == state).count() as f64);
+    page.gauges("neap_gpus", "GPUs, by what they are doing.", ["state"], Occupant::ALL.map(count_gpus));
+    let idle = gpus().filter(|gpu| gpu.idle).count();
+    page.gauge("neap_idle_gpus", "GPUs whose jobs have given them no work for idle_after.", idle as f64);
+}

@@ -1,0 +1,32 @@
+//! `/v1/overview`. Every open dashboard asks each second, so they share one answer.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::Json;
+use axum::extract::State;
+use neap_common::api::{NodeTile, Overview};
+use tokio::sync::Mutex;
+
+use super::error::ApiResult;
+use super::{Api, Shared};
+use crate::engine::Failure;
+
+const FRESH_FOR: Duration = Duration::from_millis(500);
+
+pub type Latest = Mutex<Option<(Instant, Arc<Overview>)>>;
+
+pub async fn show(State(api): Shared) -> ApiResult<Arc<Overview>> {
+    let mut latest = api.overview.lock().await;
+    let (at, overview) = match latest.take().filter(|(at, _)| at.elapsed() < FRESH_FOR) {
+        Some(fresh) => fresh,
+        None => (Instant::now(), Arc::new(read(&api).await?)),
+    };
+    Ok(Json(latest.insert((at, overview)).1.clone()))
+}
+
+pub async fn read(api: &Api) -> Result<Overview, Failure> {
+    let read = api.engine.read(|stored| Ok((stored.node_views(), stored.scheduler.state().count_jobs())));
+    let (nodes, jobs) = read.await?;
+    Ok(Overview { nodes: nodes.into_iter().map(NodeTile::from).collect(), jobs })
+}

@@ -1,0 +1,52 @@
+//! `/v1/tasks/{task}/sessions/{session}`: a step of `neap exec` or `neap run --pty`, passed on to the task's node.
+
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use axum::{Extension, Json};
+use neap_common::api::{TaskState, TaskView};
+use neap_common::ids::check_label;
+use neap_common::job::Program;
+use neap_common::session::{LONGEST_INPUT, Progress, Request, Step};
+use neap_common::units::format_size;
+use neap_common::wire::{self, subject};
+use neap_scheduler::{Refusal, Scheduler, check_program};
+
+use super::Shared;
+use super::body::Sent;
+use super::control::{Grant, control};
+use super::error::{ApiError, ApiResult};
+use super::output::ask_node;
+
+pub async fn step(
+    State(api): Shared,
+    Extension(task): Extension<TaskView>,
+    Path((_, session)): Path<(String, String)>,
+    grant: Grant,
+    Sent(step): Sent<Step>,
+) -> ApiResult<Progress> {
+    check_label("a session's name", &session).map_err(ApiError::invalid)?;
+    let (id, node) = (task.id, &task.node);
+    if matches!(task.state, TaskState::Planned | TaskState::Ended) {
+        return Err(
+            Refusal::Conflict(format!("task {id} is {}, and only a running one has sessions", task.state)).into()
+        );
+    }
+    match &step {
+        Step::Open { command, term, .. } => {
+            let environment = term.as_deref().map(|term| vec![("TERM".into(), term.into())]);
+            let program = Program { command: command.clone(), environment, ..Program::default() };
+            check_program(&program).map_err(ApiError::invalid)?;
+            // Who entered a job is stored before they do.
+            let _ = control(&api, grant, "exec", |_: &mut Scheduler, _| Ok(())).await?;
+        }
+        Step::Write { bytes, .. } if bytes.0.len() > LONGEST_INPUT => {
+            return Err(ApiError::invalid(format!("write at most {} at once", format_size(LONGEST_INPUT as u64))));
+        }
+        _ => {}
+    }
+    let journal = api.engine.standing.borrow().journal.clone();
+    let request = Request { format: wire::FORMAT, journal, task: id, session, step };
+    let silent = |_| ApiError::new(StatusCode::GATEWAY_TIMEOUT, format!("the agent of {node} does not answer"));
+    let reply = ask_node(&api, subject::programs(node), node, &request).await.map_err(silent)?;
+    Ok(Json(reply.map_err(Refusal::Conflict)?))
+}

@@ -1,0 +1,94 @@
+//! New jobs: submitting, trying, and running again.
+
+use std::collections::BTreeMap;
+
+use axum::extract::{Path, State};
+use axum::{Extension, Json};
+use neap_common::api::{DryRun, JobName, JobState, JobView, Rerun, Submission};
+use neap_common::ids::JobId;
+use neap_common::token;
+use neap_scheduler::{Refusal, Scheduler};
+
+use super::access::Caller;
+use super::body::{Sent, SentOrDefault};
+use super::control::change;
+use super::error::{ApiError, ApiResult};
+use super::{Api, Shared, jobs};
+use crate::archive;
+use crate::engine::Stored;
+
+type Endings = BTreeMap<JobId, JobState>;
+
+pub async fn submit(
+    State(api): Shared,
+    Extension(caller): Extension<Caller>,
+    Sent(submission): Sent<Submission>,
+) -> ApiResult<JobView> {
+    Ok(Json(accept(&api, caller, submission).await?))
+}
+
+pub async fn accept(api: &Api, caller: Caller, mut submission: Submission) -> Result<JobView, ApiError> {
+    let user = caller.on_behalf_of(submission.user.as_deref(), "submit as another user")?;
+    // The job's owner can read its environment.
+    if let Some(variables) = submission.environment.as_mut().filter(|_| user != caller.user) {
+        variables.retain(|(name, _)| name.0 != token::VARIABLE.as_bytes());
+    }
+    loop {
+        let archived = resolve_dependencies(api, &mut submission).await?;
+        let (user, asked) = (user.clone(), submission.clone());
+        let submit = move |scheduler: &mut Scheduler| scheduler.submit_after(&user, asked, &archived);
+        match change(api, caller.clone(), "submit", submit).await? {
+            // It has left memory since it was looked up.
+            Err(Refusal::Retired(_)) => {}
+            answer => return Ok(answer?),
+        }
+    }
+}
+
+/// Names each by its id, and says how those in the archive ended.
+async fn resolve_dependencies(api: &Api, submission: &mut Submission) -> Result<Endings, ApiError> {
+    neap_scheduler::check_dependencies(submission)?;
+    let Submission { after, after_any, after_failure, .. } = submission;
+    let mut archived = Endings::new();
+    for name in after.iter_mut().chain(after_any).chain(after_failure) {
+        let look = jobs::look_up(api, name.to_string(), |_, job| (job, None), |old| (old.job.id, Some(old.job.state)));
+        let (job, ending) = look.await?;
+        archived.extend(ending.map(|ending| (job, ending)));
+        *name = JobName::Id(job);
+    }
+    Ok(archived)
+}
+
+pub async fn dry_run(
+    State(api): Shared,
+    Extension(caller): Extension<Caller>,
+    Sent(mut submission): Sent<Submission>,
+) -> ApiResult<DryRun> {
+    let user = caller.on_behalf_of(submission.user.as_deref(), "submit as another user")?;
+    let archived = resolve_dependencies(&api, &mut submission).await?;
+    Ok(Json(api.on_a_copy(|copy| copy.try_submission(&user, submission, &archived)).await??))
+}
+
+/// The job may be in the archive, where the guard of a route does not look.
+pub async fn rerun(
+    State(api): Shared,
+    Extension(caller): Extension<Caller>,
+    Path(reference): Path<String>,
+    SentOrDefault(asked): SentOrDefault<Rerun>,
+) -> ApiResult<JobView> {
+    let detail = jobs::detail(&api, reference).await?;
+    let (id, user) = (detail.job.id, detail.job.user.clone());
+    caller.require_owner(id, &user)?;
+    let whole = detail.job.element.map_or(id, |element| element.array);
+    let in_memory = move |stored: &mut Stored| {
+        let state = stored.scheduler.state();
+        Ok([id, whole].into_iter().find(|&job| state.has_job(job)).map(|job| state.recipe(job)))
+    };
+    let recipe = match api.engine.read(in_memory).await? {
+        Some(recipe) => Some(recipe),
+        None => archive::read_recipe(&api.nats.pages_on(archive::shelf_of(whole)).await?, whole),
+    };
+    let lost = || Refusal::Conflict(format!("the archive does not have job {id}'s environment; submit it anew"));
+    let submission = recipe.ok_or_else(lost)?.rerun(&detail, asked)?;
+    Ok(Json(change(&api, caller, "rerun", move |scheduler| scheduler.submit(&user, submission)).await??))
+}

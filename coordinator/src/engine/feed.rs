@@ -1,0 +1,66 @@
+//! What has changed, for those who follow the event stream. With none of them, it costs nothing.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use neap_common::api::{JobFilter, JobState, JobView, NodeView};
+use neap_common::ids::JobId;
+use neap_scheduler::{Changes, Event, Listing, State};
+use tokio::sync::broadcast;
+
+use crate::fleet::Fleet;
+
+/// How many journal entries a follower may fall behind.
+const BACKLOG: usize = 1024;
+
+/// Of one journal entry.
+pub struct News {
+    pub jobs: Vec<JobView>,
+    pub nodes: Vec<NodeView>,
+}
+
+#[derive(Default)]
+pub struct Feed(Option<Followed>);
+
+struct Followed {
+    sender: broadcast::Sender<Arc<News>>,
+    /// As last told. One event holds or releases a whole line, and does not say whom.
+    held: BTreeSet<JobId>,
+}
+
+impl Feed {
+    pub fn follow(&mut self, state: &State) -> broadcast::Receiver<Arc<News>> {
+        let begin = || {
+            let filter = JobFilter { state: vec![JobState::Held], ..JobFilter::default() };
+            let held = state.list_jobs(&Listing { filter, ..Listing::default() }).map(|job| job.id).collect();
+            Followed { sender: broadcast::Sender::new(BACKLOG), held }
+        };
+        self.0.get_or_insert_with(begin).sender.subscribe()
+    }
+
+    pub fn tell(&mut self, changes: &Changes, state: &State, fleet: &Fleet) {
+        self.0.take_if(|followed| followed.sender.receiver_count() == 0);
+        let Some(Followed { sender, held }) = &mut self.0 else { return };
+        let lines = changes.events.iter().flat_map(|event| state.line_moved_by(event));
+        let moved = lines.filter(|(job, is_held)| held.contains(job) != *is_held).map(|(job, _)| job);
+        let jobs: BTreeSet<JobId> =
+            changes.jobs.iter().copied().filter(|&job| state.has_job(job)).chain(moved).collect();
+        let jobs: Vec<JobView> = jobs.into_iter().map(|job| state.job_view(job)).collect();
+        for job in &jobs {
+            _ = if job.state == JobState::Held { held.insert(job.id) } else { held.remove(&job.id) };
+        }
+        let nodes = changes.events.iter().filter_map(|event| match event {
+            Event::NodeSeen { node, .. }
+            | Event::NodeOnline { node, .. }
+            | Event::NodeRemoved { node }
+            | Event::Drained { node, .. }
+            | Event::DrainPlanned { node, .. } => Some(node),
+            _ => None,
+        });
+        let nodes = nodes.collect::<BTreeSet<_>>().into_iter().filter_map(|node| state.node_view_of(node));
+        let nodes: Vec<NodeView> = nodes.map(|node| fleet.add_reported(node)).collect();
+        if !jobs.is_empty() || !nodes.is_empty() {
+            let _ = sender.send(Arc::new(News { jobs, nodes }));
+        }
+    }
+}

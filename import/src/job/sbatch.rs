@@ -1,0 +1,243 @@
+//! A script's `#SBATCH` lines. Each is honoured, or named with the reason why not.
+
+use neap_common::api::JobName;
+use neap_common::array::Array;
+use neap_common::labels::parse_constraint;
+use neap_common::output_file;
+use neap_common::policy::Problem;
+use neap_common::text::{closest, counted};
+
+use super::sbatch_values::{self as values, number};
+use super::{Wishes, checked, script};
+use crate::problems::{excerpt, problem};
+
+const MARK: &str = "#SBATCH";
+/// Each takes a value. With its short form, or a space.
+#[rustfmt::skip]
+const OPTIONS: [(&str, char); 26] = [
+    ("job-name", 'J'), ("account", 'A'), ("partition", 'p'), ("nodes", 'N'), ("gres", ' '), ("gpus", 'G'),
+    ("gpus-per-node", ' '), ("gpus-per-task", ' '), ("cpus-per-task", 'c'), ("cpus-per-gpu", ' '), ("ntasks", 'n'),
+    ("ntasks-per-node", ' '), ("mem", ' '), ("mem-per-cpu", ' '), ("mem-per-gpu", ' '), ("time", 't'), ("array", 'a'),
+    ("dependency", 'd'), ("output", 'o'), ("error", 'e'), ("chdir", 'D'), ("constraint", 'C'), ("signal", ' '),
+    ("nice", ' '), ("export", ' '), ("open-mode", ' '),
+];
+
+pub struct Directives {
+    pub wishes: Wishes,
+    /// Lines that are not honoured, or not as Slurm would.
+    pub remarks: Vec<Problem>,
+}
+
+/// Amounts that depend on one another, so they are worked out last. A `usize` is a line.
+#[derive(Default)]
+struct Amounts {
+    gpus_in_all: Option<(usize, u32)>,
+    gpus_per_task: Option<u32>,
+    tasks_in_all: Option<(usize, u32)>,
+    tasks_per_node: Option<(usize, u32)>,
+    cores_per_task: Option<u32>,
+    cores_per_gpu: Option<u32>,
+    memory_per_core: Option<u64>,
+    memory_per_gpu: Option<u64>,
+}
+
+pub fn has_directives(script: &str) -> bool {
+    script.lines().any(|line| line.starts_with(MARK))
+}
+
+/// `above` is what flags and the job file want, which decides how totals are shared out.
+pub fn parse(script: &str, above: &Wishes) -> Result<Directives, Vec<Problem>> {
+    let (mut wishes, mut amounts) = (Wishes::default(), Amounts::default());
+    let (mut remarks, mut problems, mut has_begun) = (Vec::new(), Vec::new(), false);
+    for (at, line) in (1..).zip(script.lines().map(str::trim)) {
+        has_begun |= !line.is_empty() && !line.starts_with('#');
+        let Some(rest) =
+            line.get(..MARK.len()).filter(|start| start.eq_ignore_ascii_case(MARK)).map(|_| &line[MARK.len()..])
+        else {
+            continue;
+        };
+        if has_begun || !line.starts_with(MARK) {
+            let cause = if has_begun { "it comes after the first command" } else { "#SBATCH is not in capitals" };
+            remarks.push(problem(at, format!("{} is ignored, as Slurm would ignore it: {cause}", excerpt(line))));
+            continue;
+        }
+        for option in values::words(rest).map_or_else(|cause| vec![Err(cause)], |words| options(&words)) {
+            match option.and_then(|(name, value)| honour(&name, &value, at, &mut wishes, &mut amounts)) {
+                Ok(remark) => remarks.extend(remark.map(|remark| problem(at, remark))),
+                Err(cause) => problems.push(problem(at, cause)),
+            }
+        }
+    }
+    if let Err(uneven) = amounts.share_out(&mut wishes, above, &mut remarks) {
+        problems.push(uneven);
+    }
+    if has_directives(script) {
+        remarks.extend(script::slurm_habits(script));
+    }
+    remarks.sort_by_key(|remark| remark.line);
+    if problems.is_empty() { Ok(Directives { wishes, remarks }) } else { Err(problems) }
+}
+
+/// Each by its long name if it is known, and else as it was written.
+fn options(words: &[String]) -> Vec<Result<(String, String), String>> {
+    let (mut words, mut options) = (words.iter().peekable(), Vec::new());
+    while let Some(word) = words.next() {
+        let (name, attached) =
+            match (word.strip_prefix("--"), word.strip_prefix('-').and_then(|rest| rest.chars().next())) {
+                (Some(long), _) => {
+                    long.split_once('=').map_or((long.to_owned(), ""), |(name, value)| (name.to_owned(), value))
+                }
+                (None, Some(short)) => {
+                    let name = OPTIONS
+                        .iter()
+                        .find(|&&(_, own)| own == short)
+                        .map_or(short.to_string(), |each| each.0.to_owned());
+                    (name, word[1 + short.len_utf8()..].trim_start_matches('='))
+                }
+                (None, None) => {
+                    options.push(Err(format!("{} is not an option; put a value with spaces in quotes", excerpt(word))));
+                    continue;
+                }
+            };
+        let next = words.next_if(|next| attached.is_empty() && !next.starts_with('-'));
+        let mut value = next.map_or(attached, String::as_str).to_owned();
+        // `--mem=16 GiB`.
+        value.extend(words.next_if(|unit| name.starts_with("mem") && !unit.starts_with('-')).map(String::as_str));
+        let lacks_value = value.is_empty() && name != "nice" && OPTIONS.iter().any(|(known, _)| *known == name);
+        options.push(if lacks_value { Err(format!("--{name} has no value; give it one")) } else { Ok((name, value)) });
+    }
+    options
+}
+
+/// Returns a remark, if it is not honoured as Slurm would.
+fn honour(
+    name: &str,
+    value: &str,
+    at: usize,
+    wishes: &mut Wishes,
+    amounts: &mut Amounts,
+) -> Result<Option<String>, String> {
+    let (given, lower) = (&mut wishes.given, value.to_lowercase());
+    let mut remark = None;
+    let mut gpus = |text: &str| {
+        let (model, count) = values::gpus(text)?;
+        given.gpu_model = model;
+        Ok::<_, String>(count)
+    };
+    let pattern = || output_file::check(&value.into()).map(|()| Some(value.into()));
+    let mut read = || -> Result<(), String> {
+        match name {
+            "job-name" => given.name = Some(value.to_owned()),
+            "account" => given.bank = Some(value.to_owned()),
+            "partition" => {
+                given.queue = value.split(',').next().map(str::to_owned);
+                remark = value.contains(',').then(|| "a job has one queue, so it gets the first".to_owned());
+            }
+            "nodes" => {
+                let (least, most) = value.split_once('-').unwrap_or((value, value));
+                given.nodes = Some(number(least)?);
+                remark = (least != most).then(|| format!("a job has a fixed number of nodes, so it gets {least}"));
+            }
+            "gres" => {
+                for item in lower.split(',').map(|item| item.trim_start_matches("gres/")) {
+                    match item.split_once(':').unwrap_or((item, "1")) {
+                        ("gpu", amount) => given.gpus = Some(gpus(amount)?),
+                        _ => remark = Some(format!("{} is ignored: neap counts only GPUs", excerpt(item))),
+                    }
+                }
+            }
+            "gpus-per-node" => given.gpus = Some(gpus(value)?),
+            "gpus" => amounts.gpus_in_all = Some((at, gpus(value)?)),
+            "gpus-per-task" => amounts.gpus_per_task = Some(gpus(value)?),
+            "cpus-per-task" => amounts.cores_per_task = Some(number(value)?),
+            "cpus-per-gpu" => amounts.cores_per_gpu = Some(number(value)?),
+            "ntasks" => amounts.tasks_in_all = Some((at, number(value)?)),
+            "ntasks-per-node" => amounts.tasks_per_node = Some((at, number(value)?)),
+            "mem" => {
+                given.memory_bytes = Some(values::size(value)?);
+                remark = (given.memory_bytes == Some(0)).then(|| "0 reserves no memory here, not all of it".to_owned());
+            }
+            "mem-per-cpu" => amounts.memory_per_core = Some(values::size(value)?),
+            "mem-per-gpu" => amounts.memory_per_gpu = Some(values::size(value)?),
+            "time" => given.time = values::time(value)?,
+            "array" => given.array = Some(checked(str::parse::<Array>)(value)?),
+            "dependency" => {
+                for (kind, jobs) in lower.split(',').map(|each| each.split_once(':').unwrap_or((each, ""))) {
+                    let is_plain = jobs.split(':').all(|job| job.split('_').all(|part| part.parse::<u64>().is_ok()));
+                    let list = match kind {
+                        "afterok" if is_plain => &mut given.after,
+                        "afterany" if is_plain => &mut given.after_any,
+                        "afternotok" if is_plain => &mut given.after_failure,
+                        // To ignore it would run the job too soon.
+                        _ => {
+                            return Err(
+                                "neap has only afterok:ID, afterany:ID and afternotok:ID; change the line".to_owned()
+                            );
+                        }
+                    };
+                    list.extend(jobs.split(':').map(|job| JobName::Text(job.to_owned())));
+                }
+            }
+            "output" => given.output = pattern()?,
+            "error" => given.error = pattern()?,
+            "chdir" => given.directory = Some(value.into()),
+            "constraint" => given.constraint = Some(checked(parse_constraint)(value)?),
+            "signal" => given.signal = Some(values::signal(value)?),
+            "nice" => wishes.nice = Some(if value.is_empty() { 100 } else { number(value)? }),
+            "requeue" | "no-requeue" => wishes.requeue = Some(name == "requeue"),
+            "export" if ["all", "none"].contains(&&*lower) => wishes.clean_env = Some(lower == "none"),
+            "export" => remark = Some("it is ignored; use --env and --clean-env".to_owned()),
+            "open-mode" => remark = (lower != "append").then(|| "neap always appends".to_owned()),
+            _ => {
+                let meant = closest(name, &OPTIONS.map(|(name, _)| name)).filter(|_| name.len() > 3);
+                let meant = meant.map(|meant| format!("; did you mean --{meant}?")).unwrap_or_default();
+                remark = Some(format!("it is ignored, as neap has no such option{meant}"));
+            }
+        }
+        Ok(())
+    };
+    let flag = format!("{}{name}", if name.chars().count() == 1 { "-" } else { "--" });
+    read().map_err(|cause| format!("{flag}: {cause}"))?;
+    Ok(remark.map(|remark| format!("{flag}: {remark}")))
+}
+
+impl Amounts {
+    fn share_out(self, wishes: &mut Wishes, above: &Wishes, remarks: &mut Vec<Problem>) -> Result<(), Problem> {
+        let (given, above) = (&mut wishes.given, &above.given);
+        if let (None, Some((_, all)), Some((_, each @ 1..))) = (given.nodes, self.tasks_in_all, self.tasks_per_node) {
+            given.nodes = Some(all.div_ceil(each));
+        }
+        let nodes = above.nodes.or(given.nodes).unwrap_or(1).max(1);
+        let tasks = self.tasks_per_node.or(self.tasks_in_all.map(|(at, all)| (at, all.div_ceil(nodes))));
+        if let Some((at, tasks @ 2..)) = tasks {
+            let text = format!(
+                "each node gets the resources of {tasks} tasks, and runs the script once; torchrun starts a process for each GPU"
+            );
+            remarks.push(problem(at, text));
+        }
+        let tasks = tasks.map_or(1, |(_, tasks)| tasks.max(1));
+        given.gpus = given.gpus.or(self.gpus_per_task.map(|each| each.saturating_mul(tasks)));
+        if let Some((at, all)) = self.gpus_in_all.filter(|_| above.gpus.is_none()) {
+            if given.gpus.map_or(all % nodes != 0, |each| each.checked_mul(nodes) != Some(all)) {
+                let (all, nodes) = (counted(all, "GPU"), counted(nodes, "node"));
+                return Err(problem(
+                    at,
+                    format!("--gpus: {all} in all do not come out even on {nodes}; give only --gpus-per-node"),
+                ));
+            }
+            given.gpus = Some(all / nodes);
+        }
+        let gpus = above.gpus.or(given.gpus).unwrap_or(0);
+        let by_gpus = self.cores_per_gpu.map(|each| each.saturating_mul(gpus).max(1));
+        let by_tasks = || (tasks > 1 || self.memory_per_core.is_some()).then_some(tasks);
+        given.cores = self.cores_per_task.map(|each| each.saturating_mul(tasks)).or(by_gpus).or_else(by_tasks);
+        let cores = above.cores.or(given.cores).unwrap_or(1);
+        let by_cores = self.memory_per_core.map(|each| each.saturating_mul(cores.into()));
+        given.memory_bytes =
+            given.memory_bytes.or(by_cores).or(self.memory_per_gpu.map(|each| each.saturating_mul(gpus.into())));
+        if gpus == 0 {
+            given.gpu_model = None;
+        }
+        Ok(())
+    }
+}

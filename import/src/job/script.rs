@@ -1,0 +1,51 @@
+//! Scripts as editors save them, and what in one will not work here.
+
+use neap_common::array::Element;
+use neap_common::output_file::Names;
+use neap_common::policy::Problem;
+use neap_common::slurm::slurm_variables;
+use neap_common::text_file;
+
+use crate::problems::problem;
+
+const SHELLS: [&str; 5] = ["sh", "bash", "dash", "ksh", "zsh"];
+
+/// Without a byte order mark, and with Unix line ends. Other bytes stay, since a shell needs no encoding.
+pub fn normalise(bytes: &[u8]) -> Result<Vec<u8>, String> {
+    if matches!(bytes, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
+        return text_file::decode(bytes).map(String::into_bytes);
+    }
+    let bytes = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes);
+    // A carriage return within a line is the script's own, as in a progress message.
+    let line_end = if bytes.contains(&b'\n') { b'\n' } else { b'\r' };
+    let lines = bytes.split(|&byte| byte == line_end).map(|line| line.strip_suffix(b"\r").unwrap_or(line));
+    Ok(lines.collect::<Vec<_>>().join(&b'\n'))
+}
+
+pub fn names_a_shell(script: &str) -> bool {
+    let first_line = script.trim_start().lines().next().and_then(|line| line.strip_prefix("#!")).unwrap_or_default();
+    first_line.split([' ', '\t', '/']).any(|word| SHELLS.contains(&word))
+}
+
+/// What a script for Slurm relies on, and does not get.
+pub fn slurm_habits(script: &str) -> Vec<Problem> {
+    let names = Names { element: Some(Element { array: Default::default(), index: 0 }), ..Names::default() };
+    let mut known: Vec<&str> = slurm_variables(&names, 1, 1, "").into_iter().map(|(name, _)| name).collect();
+    let mut habits = Vec::new();
+    for (number, line) in (1..).zip(script.lines()).filter(|(_, line)| !line.trim_start().starts_with('#')) {
+        for word in line.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_') {
+            let advice = match word {
+                "srun" => "neap has no srun. The script itself runs once on each node, so start the program directly"
+                    .to_owned(),
+                "scontrol" => "neap has no scontrol. Rank 0's node is in $MASTER_ADDR".to_owned(),
+                _ if word.starts_with("SLURM_") => format!("{word} is not set; neap's docs/coming-from.md has what is"),
+                _ => continue,
+            };
+            if !known.contains(&word) {
+                known.push(word);
+                habits.push(problem(number, advice));
+            }
+        }
+    }
+    habits
+}
