@@ -187,7 +187,7 @@ pub struct JobDetail {
     /// The indices of an array's elements that failed or were cancelled, like `3,7-9`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unsuccessful: Option<String>,
-    /// The caller may cancel, pause, resume and scale it.
+    /// It is unfinished, and the caller may cancel, pause, resume and scale it.
     #[serde(default)]
     pub may_control: bool,
 }

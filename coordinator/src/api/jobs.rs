@@ -65,8 +65,9 @@ pub async fn show(
     let seen_by = |caller: Caller| {
         move |stored: &mut Stored, job| {
             let state = stored.scheduler.state();
-            let may_control = caller.oversees(state.policy(), &state.spec(job).association);
-            let detail = JobDetail { may_control, ..stored.job_detail(job) };
+            let mut detail = stored.job_detail(job);
+            detail.may_control =
+                !detail.job.state.is_finished() && caller.oversees(state.policy(), &state.spec(job).association);
             let should_wait = query.after == Some(detail.job.revision) && !detail.job.state.is_finished();
             (should_wait.then(|| stored.watch(job)), detail)
         }

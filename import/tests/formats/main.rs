@@ -1,7 +1,9 @@
 //! Each format, read through the crate's public functions.
 
 mod flux;
+mod job_files;
 mod sacct;
+mod sbatch;
 mod sheets;
 mod slurm;
 mod traces;

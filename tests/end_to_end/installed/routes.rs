@@ -29,11 +29,16 @@ const ADMIN: Who = [false, false, false, true];
 /// `{job}` is a running model of the owner's, `{task}` its task, and `{id}` a token of the owner's.
 const TABLE: &[(&str, &str, &str, Who, &str)] = &[
     ("GET /v1/status", "", "", ALL, "journal"),
+    ("GET /metrics", "", "", ALL, "neap_gpus"),
+    ("GET /v1/overview", "", "", ALL, "n1"),
     ("GET /v1/jobs", "", "", ALL, "owner"),
     ("GET /v1/jobs/{job}", "", "", ALL, "running"),
     ("GET /v1/jobs/{job}", "", "", OWN, "the-command"),
     ("GET /v1/jobs/{job}/why", "", "", ALL, "reasons"),
     ("GET /v1/tasks/{task}/output", "?wait=true", "", OWN, "the-output"),
+    ("POST /v1/tasks/{task}/sessions/{session}", "", r#"{"open": {"command": ["true"]}}"#, OWN, "written"),
+    ("POST /v1/jobs/{job}/rerun", "", "", OWN, "would run twice"),
+    ("POST /v1/cancel", "", r#"{"user": ["owner"], "name": ["m"]}"#, CONTROL, "id"),
     ("GET /v1/events", "?job={job}", "", CONTROL, "submit"),
     ("POST /v1/jobs", "", r#"{"command": ["true"]}"#, ALL, "id"),
     ("POST /v1/jobs", "", r#"{"command": ["true"], "user": "owner"}"#, OWN, "id"),
@@ -75,12 +80,20 @@ const TABLE: &[(&str, &str, &str, Who, &str)] = &[
     ("GET /KillJob", "?jobId={job}", "", CONTROL, "Success"),
 ];
 
+/// These say nothing of the cluster.
+const OPEN: [&str; 3] = ["GET /", "GET /dashboard/{file}", "GET /openapi.json"];
+/// It never ends for those whom it lets in, and `integration` follows it.
+const ENDLESS: &str = "GET /v1/stream";
+
 #[test]
 fn every_route_lets_in_only_those_it_should() {
-    let tried: BTreeSet<String> = TABLE.iter().map(|row| row.0.to_owned()).collect();
+    let tried: BTreeSet<String> =
+        TABLE.iter().map(|row| row.0).chain(OPEN).chain([ENDLESS]).map(str::to_owned).collect();
     assert_eq!(tried, neap_coordinator::route_names().into_iter().collect(), "the table must have every route");
 
     let mut site = Installed::running(1);
+    assert_eq!(OPEN.map(|route| site.https(7410, "", &route.replace("{file}", "main.js"), "").0), [200; 3]);
+    assert_eq!(site.https(7410, "", ENDLESS, "").0, 401);
     site.add_node("n2");
     site.neap("drain n2");
     fs::write(site.path("policy.toml"), POLICY).unwrap();
@@ -103,7 +116,10 @@ fn every_route_lets_in_only_those_it_should() {
             let fill = |text: &str| {
                 let text =
                     text.replace("{job}", &job["id"].to_string()).replace("{task}", &job["tasks"][0]["id"].to_string());
-                text.replace("{id}", id.as_str().unwrap_or_default()).replace("{target}", "n2").replace("{name}", "g1")
+                text.replace("{session}", "s1")
+                    .replace("{id}", id.as_str().unwrap_or_default())
+                    .replace("{target}", "n2")
+                    .replace("{name}", "g1")
             };
             let record = || site.api(&tokens[3], "GET /v1/events?limit=1000", "").1.as_array().unwrap().len();
             let before = record();

@@ -28,9 +28,14 @@ pub struct Story {
 }
 
 impl State {
+    /// It only tells of other changes, so it is no revision of its own.
+    fn story(&mut self, job: JobId) -> &mut Story {
+        &mut self.jobs.get_mut(&job).expect("events name known jobs").story
+    }
+
     pub(super) fn tell(&mut self, job: JobId, milestone: Milestone, detail: Option<String>) {
         let happening = (self.moment().wall, milestone, detail);
-        let happenings = &mut self.job_mut(job).story.happenings;
+        let happenings = &mut self.story(job).happenings;
         if happenings.last() != Some(&happening) {
             happenings.reserve_exact(1);
             happenings.push(happening);
@@ -45,7 +50,7 @@ impl State {
         let Some(range) = job.range() else { return };
         let replicas = self.running_tasks(job);
         if job.story.sizes.back().is_none_or(|last| (last.1, last.2) != (range, replicas)) {
-            let sizes = &mut self.job_mut(id).story.sizes;
+            let sizes = &mut self.story(id).sizes;
             if sizes.back().is_some_and(|last| last.0 == now) {
                 sizes.pop_back();
             } else if sizes.len() == MOST_SIZES {

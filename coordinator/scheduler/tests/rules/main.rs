@@ -3,6 +3,7 @@
 mod random;
 mod script;
 mod script_hardware;
+mod script_options;
 mod script_policy;
 mod script_questions;
 mod script_serving;

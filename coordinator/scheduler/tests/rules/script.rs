@@ -9,13 +9,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use neap_common::api::{JobKind, JobState, RangeRequest, Submission};
+use neap_common::api::{JobName, JobState, JobView, Submission, Update};
 use neap_common::hardware::GpuCondition;
 use neap_common::ids::{JobId, NodeName};
 use neap_common::job::ExitCause;
 use neap_common::units::{Time, parse_duration, parse_size};
-use neap_scheduler::Refusal;
+use neap_scheduler::{Leeway, Listing, Refusal};
 
+pub use crate::script_options::Options;
 use crate::script_policy::Tables;
 use crate::world::{World, exit};
 
@@ -44,7 +45,9 @@ scripts!(
     queues,
     reservations,
     protections,
-    usage
+    usage,
+    arrays,
+    pipelines
 );
 
 fn play(file: &str, script: &str) {
@@ -79,52 +82,6 @@ pub struct Player {
     lingering: BTreeSet<JobId>,
     pub tables: Tables,
     shown: BTreeMap<JobId, String>,
-}
-
-/// `KEY=VALUE` words. A word alone is `true`.
-pub struct Options<'a>(pub BTreeMap<&'a str, &'a str>);
-
-impl Options<'_> {
-    pub fn take(&mut self, key: &str) -> Option<String> {
-        self.0.remove(key).map(str::to_owned)
-    }
-
-    pub fn number(&mut self, key: &str) -> Option<u32> {
-        self.take(key).map(|text| text.parse().unwrap())
-    }
-
-    pub fn submission(&mut self, verb: &str, name: &str) -> Submission {
-        Submission {
-            kind: if verb == "serve" { JobKind::Inference } else { JobKind::Training },
-            name: Some(name.to_owned()),
-            bank: self.take("bank"),
-            gpus: self.number("gpus"),
-            cores: self.number("cores"),
-            memory_bytes: self.take("memory").map(|size| parse_size(&size).unwrap()),
-            gpu_model: self.take("model"),
-            queue: self.take("queue"),
-            constraint: self.take("constraint"),
-            nice: self.number("nice").unwrap_or(0),
-            grace: self.take("grace"),
-            nodes: self.number("nodes"),
-            time: self.take("time"),
-            preemptible: self.take("preemptible").is_some(),
-            requeue: self.take("requeue").is_some(),
-            range: self.range(),
-            serving: self.serving(),
-            command: vec!["work".into()],
-            ..Submission::default()
-        }
-    }
-
-    pub fn range(&mut self) -> RangeRequest {
-        RangeRequest {
-            min_gpu: self.number("min_gpu"),
-            max_gpu: self.number("max_gpu"),
-            min_replicas: self.number("min"),
-            max_replicas: self.number("max"),
-        }
-    }
 }
 
 impl Player {
@@ -165,6 +122,11 @@ impl Player {
             "pause" => self.world.scheduler.pause(job())?,
             "resume" => self.world.scheduler.resume(job())?,
             "scale" => self.world.scheduler.scale(job(), options.range())?,
+            "amend" => {
+                let leeway = options.take("admin").map_or(Leeway::KeepPromises, |_| Leeway::MayDelayOthers);
+                let update = Update { time: options.take("time"), nice: options.number("nice"), ..Update::default() };
+                self.world.scheduler.amend(job(), &update, leeway)?
+            }
             "drain" | "undrain" => _ = self.world.scheduler.set_drained(subject, verb == "drain")?,
             "drain-in" => {
                 let at = self.world.now + parse_duration(&options.take("time").unwrap()).unwrap();
@@ -221,9 +183,15 @@ impl Player {
     }
 
     fn submit(&mut self, verb: &str, name: &str, options: &mut Options) -> Result<(), Refusal> {
-        let submission = options.submission(verb, name);
+        let [after, after_any, after_failure] = ["after", "after_any", "after_failure"].map(|key| {
+            let names = options.take(key).unwrap_or_default();
+            names.split_terminator(',').map(|name| JobName::Id(self.jobs[name])).collect()
+        });
+        let submission = Submission { after, after_any, after_failure, ..options.submission(verb, name) };
         let job = self.world.scheduler.submit(&options.take("user").unwrap_or("ada".to_owned()), submission)?;
         self.jobs.insert(name.to_owned(), job);
+        let listing = Listing { after: Some(job), ..Listing::default() };
+        self.jobs.extend(self.world.scheduler.state().list_jobs(&listing).map(|each| (name_of(&each), each.id)));
         self.lingering.extend(options.take("lingers").map(|_| job));
         Ok(())
     }
@@ -253,7 +221,7 @@ impl Player {
         let (starts, stops) = (std::mem::take(&mut self.world.starts), std::mem::take(&mut self.world.stops));
         let mut changes = Vec::new();
         for job in self.world.scheduler.state().job_views(true) {
-            let mut words = vec![job.name, job.state.to_string()];
+            let mut words = vec![name_of(&job), job.state.to_string()];
             words.extend(job.holds.iter().map(ToString::to_string));
             words.extend(job.exit_code.filter(|_| job.state == JobState::Failed).map(|code| code.to_string()));
             for (name, node) in &self.world.nodes {
@@ -272,6 +240,11 @@ impl Player {
         }
         changes.join(" | ")
     }
+}
+
+/// An element of the array `a` is `a1`, `a2` and so on.
+fn name_of(job: &JobView) -> String {
+    format!("{}{}", job.name, job.element.map(|element| element.index.to_string()).unwrap_or_default())
 }
 
 #[test]

@@ -11,6 +11,26 @@ impl Player {
         let (state, why) = (scheduler.state(), || scheduler.explain(self.jobs[subject]));
         let parts: Vec<String> = match verb {
             "why" => why().reasons.into_iter().map(|reason| reason.message).collect(),
+            "whole" => {
+                let job = state.job_view(self.jobs[subject]);
+                [job.state.to_string()]
+                    .into_iter()
+                    .chain(job.array.map(|array| array.to_string()))
+                    .chain(job.message)
+                    .collect()
+            }
+            "history" => {
+                let entries = state.job_detail(self.jobs[subject]).history.into_iter();
+                entries
+                    .map(|each| {
+                        each.detail.map_or(each.event.to_string(), |detail| format!("{}: {detail}", each.event))
+                    })
+                    .collect()
+            }
+            "sizes" => {
+                let sizes = state.job_detail(self.jobs[subject]).sizes.into_iter();
+                sizes.map(|size| format!("{} in {}-{}", size.replicas, size.min, size.max)).collect()
+            }
             "remedy" => why().reasons.into_iter().filter_map(|reason| reason.remedy).collect(),
             "place" => {
                 let standing = why().standing.unwrap();

@@ -38,6 +38,7 @@ impl Judge {
         no_hardware_is_given_twice(world);
         nothing_waits_needlessly(&picture);
         no_model_is_too_large(&picture);
+        super::gates::check(world.scheduler.state(), &mut self.seen);
         no_work_stays_on_a_failed_gpu(&picture);
         let mut copies = vec![(world.scheduler.clone(), "settled"), (self.follower.clone(), "replayed")];
         self.steps += 1;

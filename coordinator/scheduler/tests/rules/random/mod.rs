@@ -2,6 +2,7 @@
 //!
 //! `NEAP_SEEDS=0..20000` plays other seeds. `scripts/break-rules` shows that these checks can fail.
 
+mod gates;
 mod invariants;
 mod moves;
 mod picture;

@@ -4,10 +4,11 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use fastrand::Rng;
-use neap_common::api::{JobKind, RangeRequest, ServingRequest, Submission, Update};
+use neap_common::api::{JobKind, JobName, RangeRequest, ServingRequest, Submission, Update};
 use neap_common::hardware::{Fault, GpuCondition};
 use neap_common::job::ExitCause;
 use neap_common::policy::{Limit, Policy};
+use neap_scheduler::Leeway;
 
 use crate::world::{World, exit};
 
@@ -165,7 +166,19 @@ fn submit(world: &mut World, random: &mut Rng) {
         }
     } else {
         let time = one_in(random, 3).then(|| pick(random, &["3s", "10s", "1h"]).to_owned());
+        let earlier = world.scheduler.state().job_views(true);
+        let [after, after_any, after_failure] = [10, 20, 30].map(|chances| {
+            let awaited = random.choice(&earlier).filter(|_| one_in(random, chances));
+            Vec::from_iter(
+                awaited.map(|job| JobName::Id(job.element.filter(|_| random.bool()).map_or(job.id, |each| each.array))),
+            )
+        });
         Submission {
+            after,
+            after_any,
+            after_failure,
+            array: one_in(random, 12).then(|| pick(random, &["1-2", "1-3%1", "1-4%2"]).to_owned()),
+            retries: pick(random, &[0, 0, 0, 1]),
             nodes: Some(pick(random, &[1, 1, 1, 2, 3])),
             preemptible: random.bool(),
             requeue: random.bool(),
@@ -177,8 +190,17 @@ fn submit(world: &mut World, random: &mut Rng) {
 }
 
 fn control(world: &mut World, random: &mut Rng) {
-    let Some(job) = random.choice(world.scheduler.state().job_views(false)).map(|job| job.id) else { return };
-    let _ = match random.u32(..12) {
+    let Some(job) = random.choice(world.scheduler.state().job_views(false)) else { return };
+    let job = job.element.filter(|_| one_in(random, 3)).map_or(job.id, |element| element.array);
+    let _ = match random.u32(..13) {
+        12 => {
+            let update = Update {
+                time: Some(pick(random, &["5s", "1h"]).to_owned()),
+                nice: Some(random.u32(..2) * 500),
+                ..Update::default()
+            };
+            world.scheduler.amend(job, &update, pick(random, &[Leeway::KeepPromises, Leeway::MayDelayOthers]))
+        }
         11 => world.scheduler.abort_update(job),
         8..11 => {
             let serving = if one_in(random, 3) { serving(random) } else { ServingRequest::default() };

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use neap_common::api::{GpuState, JobKind, JobState, JobView, NodeState, NodeView, TaskState, TaskView, Tier};
+use neap_common::api::{GpuState, Hold, JobKind, JobState, JobView, NodeState, NodeView, TaskState, TaskView, Tier};
 use neap_common::ids::JobId;
 use neap_common::job::Association;
 use neap_common::policy::{Limit, Policy};
@@ -34,13 +34,19 @@ pub fn is_firm((_, task): &Held) -> bool {
     matches!(task.tier, Tier::Guaranteed | Tier::Minimum)
 }
 
+/// It is in no line, so the rules of holding and placing do not concern it yet.
+pub fn is_gated(job: &JobView) -> bool {
+    matches!(job.holds[..], [Hold::Dependency | Hold::ArrayLimit])
+}
+
 pub fn association(job: &JobView) -> Association {
     Association { user: job.user.as_str().into(), bank: job.bank.as_str().into() }
 }
 
 impl Picture {
     pub fn of(state: &State) -> Self {
-        let jobs: BTreeMap<_, _> = state.job_views(false).into_iter().map(|job| (job.id, job)).collect();
+        let jobs: BTreeMap<_, _> =
+            state.job_views(false).into_iter().filter(|job| !is_gated(job)).map(|job| (job.id, job)).collect();
         let tasks = jobs.keys().flat_map(|&job| state.job_detail(job).tasks.into_iter().map(move |task| (job, task)));
         let tasks = tasks.filter(|(_, task)| task.state != TaskState::Ended).collect();
         Self { policy: state.policy().clone(), jobs, tasks, nodes: state.node_views() }

@@ -1,0 +1,37 @@
+//! What must be true of dependencies and arrays after every step.
+
+use std::collections::BTreeMap;
+
+use neap_common::api::{Hold, JobState};
+use neap_common::job::{Dependency, Ending};
+use neap_scheduler::State;
+
+use super::picture::is_gated;
+
+pub fn check(state: &State, seen: &mut BTreeMap<&'static str, u64>) {
+    let jobs = state.job_views(false);
+    let is_met = |dependency: &Dependency| {
+        // One that has left memory was judged while it was there.
+        let ended = state.has_job(dependency.job).then(|| state.job_view(dependency.job).state);
+        ended.map_or(Some(true), |ended| {
+            let has_succeeded = ended == JobState::Succeeded;
+            ended
+                .is_finished()
+                .then_some(dependency.on == Ending::Any || (dependency.on == Ending::Success) == has_succeeded)
+        })
+    };
+    for job in jobs.iter().filter(|job| job.state != JobState::Paused) {
+        let whole = job.element.map_or(job.id, |element| element.array);
+        let verdicts: Vec<Option<bool>> = state.spec(whole).after.iter().map(is_met).collect();
+        assert!(!verdicts.contains(&Some(false)), "job {} waits for what can no longer happen", job.id);
+        assert_eq!(job.holds == [Hold::Dependency], verdicts.contains(&None), "job {}'s dependencies", job.id);
+        *seen.entry("jobs waiting for others").or_default() += u64::from(verdicts.contains(&None));
+        if let Some(most) = state.spec(whole).array.as_ref().and_then(|array| array.at_once) {
+            let siblings = jobs.iter().filter(|each| each.element.is_some_and(|element| element.array == whole));
+            let admitted = siblings.filter(|each| each.state != JobState::Paused && !is_gated(each)).count() as u32;
+            assert!(admitted <= most, "the array {whole} has {admitted} elements at once");
+            assert!(job.holds != [Hold::ArrayLimit] || admitted == most, "job {} is held needlessly", job.id);
+            *seen.entry("elements waiting their turn").or_default() += u64::from(job.holds == [Hold::ArrayLimit]);
+        }
+    }
+}

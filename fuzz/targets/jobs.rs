@@ -1,0 +1,20 @@
+//! A job file or a script is read or refused, with lines that it has and messages that are safe to print.
+#![no_main]
+
+use neap_common::api::JobKind;
+use neap_common::array::Array;
+use neap_import::job::{Wishes, file, sbatch, script};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let text = String::from_utf8_lossy(&script::normalise(bytes).unwrap_or_default()).into_owned();
+    let remarks = sbatch::parse(&text, &Wishes::default()).map_or_else(|problems| problems, |read| read.remarks);
+    let files = [JobKind::Training, JobKind::Inference].map(|kind| file::parse(&text, kind).err().unwrap_or_default());
+    for problem in files.into_iter().flatten().chain(remarks) {
+        assert!((1..=text.split('\n').count()).contains(&problem.line), "{problem}");
+        assert!(!problem.message.contains(char::is_control), "{problem:?}");
+    }
+    if let Ok(array) = text.parse::<Array>() {
+        assert_eq!(array.indices.iter().count(), array.indices.count() as usize);
+        assert_eq!(array.to_string().parse(), Ok(array));
+    }
+});

@@ -1,0 +1,72 @@
+//! Job files, scripts, and where a job runs and writes.
+
+use std::fs;
+
+use serde_json::json;
+
+use crate::cluster::{Cluster, assert_fails, succeed, text};
+use crate::programs::write_script;
+
+fn as_windows_saves(text: &str) -> String {
+    format!("\u{feff}{}", text.replace('\n', "\r\n"))
+}
+
+#[test]
+fn flags_override_a_job_file() {
+    let cluster = Cluster::simulated("nodes=1,gpus=4");
+    let job = "name = 'filed'\ngpus = 1\nmemory = '16 GiB'\npreemptible = true\ncommand = 'echo $A $B'\n[env]\nA = 1\nB = 2\n";
+    fs::write(cluster.path("job.toml"), as_windows_saves(job)).unwrap();
+    assert_eq!(cluster.neap("run -f job.toml -g 2 --env B=3 --preemptible=false"), "1 3");
+    let request = &cluster.expect("1", json!({"name": "filed"}))["request"];
+    assert_eq!(
+        [&request["gpus"], &request["memory_bytes"], &request["preemptible"]],
+        [&json!(2), &json!(16u64 << 30), &json!(false)]
+    );
+    assert_eq!(cluster.neap("run -f job.toml -- echo other"), "other");
+
+    fs::write(cluster.path("model.toml"), "name = 'm'\nmin_gpu = 1\nmax_gpu = 4\ncommand = ['sleep', 600]").unwrap();
+    cluster.neap("serve -f model.toml --max-replicas 2");
+    cluster.expect("m", json!({"replicas": 2}));
+    fs::write(cluster.path("bad.toml"), "command = 'true'\ngpsu = 1").unwrap();
+    assert_fails(cluster.attempt("submit -f bad.toml"), 1, &["bad.toml has 1 problem", "line 2", "mean `gpus`"]);
+    assert_fails(cluster.attempt("submit --retrys 2 -- true"), 2, &["--retries"]);
+}
+
+#[test]
+fn a_job_has_the_environment_folder_and_files_that_it_asks_for() {
+    let cluster = Cluster::simulated("nodes=2,gpus=0");
+    let mut clean =
+        cluster.with_script("run --clean-env --env KEPT --env NEW=a=b", "echo $KEPT $NEW ${SECRET-none} $HOME");
+    clean.env("KEPT", "mine").env("SECRET", "x").env("HOME", "/home/someone");
+    assert_eq!(succeed(clean), "mine a=b none /home/someone");
+
+    fs::create_dir(cluster.path("work")).unwrap();
+    let line = "run -N 2 --name ../x --chdir work --output logs/%x-%j.%r --error errors";
+    cluster.script(line, "echo out $NEAP_RANK; echo error >&2");
+    assert_eq!([0, 1].map(|rank| cluster.read(&format!("work/logs/.._x-2.{rank}"))), ["out 0\n", "out 1\n"]);
+    assert_eq!(cluster.read("work/errors"), "error\nerror\n");
+    assert!(cluster.neap("logs 2 --rank 1").contains("the output goes to logs/.._x-2.1"));
+    assert_fails(cluster.attempt("run --output /proc/none/out -- true"), 126, &["cannot write to /proc/none/out"]);
+    assert_fails(cluster.attempt("run --output %q -- true"), 2, &["%j (job)"]);
+}
+
+#[test]
+fn a_slurm_script_runs_as_it_was_when_submitted() {
+    let cluster = Cluster::simulated("nodes=1,gpus=4");
+    let script = "#!/bin/bash -e\n#SBATCH --job-name=old\n#SBATCH --gres=GPU:2 --mem=16GB\n#SBATCH --time=90\n\
+                  #SBATCH --array=5\n#SBATCH --output=%x_%A_%a.out\n#SBATCH --mail-user=me\n\
+                  [[ $0 == \"$BASH_SOURCE\" ]]\necho $1 $SLURM_ARRAY_TASK_ID $CUDA_VISIBLE_DEVICES ${NEAP_SCRIPT##*/}\n";
+    fs::write(cluster.path("train.sh"), as_windows_saves(script)).unwrap();
+    cluster.neap("drain sim-1");
+    let submitted = cluster.attempt("submit --name new train.sh word");
+    assert!(text(&submitted.stderr).contains("train.sh: line 7: --mail-user: it is ignored"), "{submitted:?}");
+    fs::write(cluster.path("train.sh"), "echo changed").unwrap();
+    cluster.neap("undrain sim-1");
+    cluster.neap("wait 1");
+    assert_eq!(cluster.read("new_1_5.out"), "word 5 0,1 train.sh\n");
+    assert_eq!(cluster.json("show 1_5")["request"]["time"], "1h30m");
+
+    write_script(&cluster.path("tools/here.sh"), "echo $0");
+    assert_eq!(cluster.neap("run -- tools/here.sh"), "tools/here.sh");
+    assert_fails(cluster.attempt("submit missing.sh"), 1, &["cannot read the script missing.sh"]);
+}
