@@ -11,8 +11,8 @@ export NEAP_BUILT := $(CURDIR)/target/release
 compile = cargo build --release --locked $(addprefix --package=,$(1))
 endif
 
-.PHONY: build deb demo test test-llama test-systemd bench-gateway lint break-rules chaos fuzz gpu-check
-.PHONY: nats-server nats-server-current
+.PHONY: build deb demo test test-dashboard test-api test-torch test-llama test-systemd bench-gateway lint break-rules
+.PHONY: chaos fuzz gpu-check nats-server nats-server-current
 
 # neap looks for nats-server beside itself.
 build: nats-server
@@ -35,6 +35,20 @@ test: nats-server nats-server-current
 test-llama: build
 	tests/llama/run
 
+# Needs Python 3.11 or later, and Chromium.
+test-dashboard: build
+	tests/outside/run tests/outside/test_dashboard.py
+
+# Needs Python 3.11 or later, and promtool.
+test-api: build
+	$(call compile,nvml-stand-in)
+	tests/outside/run tests/outside/test_openapi.py tests/outside/test_metrics.py
+
+# Needs Python 3.11 or later. Without torchrun on PATH, it fetches PyTorch.
+test-torch: build
+	scripts/get-torch target/torch
+	PATH="$$PATH:$(CURDIR)/target/torch/bin" tests/outside/run -s tests/outside/test_torchrun.py
+
 # Needs root on Debian, mmdebstrap, iproute2 and Python 3.10 or later.
 test-systemd: deb nats-server nats-server-current
 	$(call compile,nvml-stand-in)
@@ -48,15 +62,17 @@ bench-gateway:
 	cargo build --release --locked --example replica
 	scripts/bench-gateway
 
-# Needs shellcheck, ruff and systemd-analyze.
+# Needs shellcheck, ruff, mypy, npm and systemd-analyze.
 lint:
 	cargo fmt --all --check
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	shellcheck scripts/* packaging/postinst packaging/prerm packaging/postrm .ci/run tests/llama/run \
-		tests/end_to_end/isolation/run-booted
-	ruff check tests
-	ruff format --check tests
+		tests/end_to_end/isolation/run-booted tests/outside/run examples/*.sbatch
+	ruff check tests examples
+	ruff format --check tests examples
+	mypy --strict --ignore-missing-imports --cache-dir target/mypy examples/torchrun
+	cd coordinator/dashboard && npm install --silent --no-package-lock --no-audit --no-fund && npm run --silent lint
 	scripts/verify-units
 
 break-rules:

@@ -29,9 +29,13 @@ fn describe(page: &Page, Report { hardware, activity, tasks, unfit, .. }: &Repor
     page.gauge("neap_agent_driver_answers", "Whether its GPUs are known.", hardware.gpus.is_some().into());
     let gpus = || hardware.gpus.iter().flatten().map(|gpu| ([gpu.index.to_string(), gpu.model.clone()], gpu));
     let labels = ["gpu", "model"];
-    let usable =
-        gpus().map(|(labels, gpu)| (labels, (gpu.condition == GpuCondition::Usable && gpu.fault.is_none()).into()));
-    page.gauges("neap_gpu_usable", "Whether the GPU is sound, and free of foreign processes.", labels, usable);
+    let usable = gpus().map(|(labels, gpu)| (labels, (gpu.condition == GpuCondition::Usable).into()));
+    page.gauges(
+        "neap_gpu_usable",
+        "Whether the GPU answers, and is clean and free of foreign processes.",
+        labels,
+        usable,
+    );
     let memory = gpus().filter_map(|(labels, gpu)| Some((labels, gpu.memory? as f64)));
     page.gauges("neap_gpu_memory_bytes", "The GPU's memory.", labels, memory);
     let measured = |figure: fn(&GpuActivity) -> Option<f64>| {

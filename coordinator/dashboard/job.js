@@ -11,6 +11,7 @@ import { output } from "./output.js";
 import { quietly } from "./paging.js";
 
 const MOST_ROWS = 50;
+const YEAR_FIRST = "sv";
 
 /** @param {Text} text */
 const decode = (text) => (typeof text === "string" ? text : new TextDecoder().decode(new Uint8Array(text)));
@@ -24,7 +25,7 @@ function drawFacts(job, why) {
   const each = `${counted(gpus, "GPU")} and ${counted(cores, "core")}`;
   const reasons = why?.reasons.filter((reason) => reason.code !== "status") ?? [];
   const facts = {
-    [isWaiting(job) ? `Why it is ${job.state}` : "Why"]:
+    [isWaiting(job) ? "Why it waits" : job.serving ? "Why this size" : "Why"]:
       reasons.length > 0 &&
       reasons.map(({ message, remedy }) =>
         h("div", {}, message, remedy && h("div", { class: "quiet" }, `To clear it: ${remedy}`)),
@@ -47,7 +48,7 @@ function drawFacts(job, why) {
 function drawParts(job) {
   const history = job.history.map(({ at, event, detail }, key) => ({
     key,
-    cells: [new Date(at).toLocaleString(), event, detail],
+    cells: [new Date(at).toLocaleString(YEAR_FIRST), event, detail],
   }));
   const tasks = job.tasks.toSorted(
     (one, other) => Number(one.exit !== null) - Number(other.exit !== null) || other.attempt - one.attempt,

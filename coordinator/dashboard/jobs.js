@@ -18,7 +18,7 @@ const STATES = {
 /** @param {Job} job */
 export const labelOf = (job) => (job.element ? `${job.element.array}_${job.element.index}` : `${job.id}`);
 /** @param {Job} job */
-export const isWaiting = (job) => job.state === "held" || job.state === "queued";
+export const isWaiting = (job) => job.state === "held" || job.state === "queued" || Boolean(job.array?.waiting);
 
 /** @param {Job} job */
 export function kindOf(job) {

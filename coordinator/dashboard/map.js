@@ -89,7 +89,11 @@ export function gpuMap() {
     role: "group",
     "aria-label": "GPUs. The arrow keys move, and Enter opens the job",
   });
-  const pointed = h("p", { class: "pointed" });
+  const pointed = h(
+    "p",
+    { class: "pointed" },
+    "Point at a GPU, or reach it with Tab and the arrow keys, to see its job.",
+  );
   /** Only a node that has changed is drawn again. @type {Map<string, {element: HTMLElement, drawn: string}>} */
   const tiles = new Map();
   /** @type {NodeTile[]} */

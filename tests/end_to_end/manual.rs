@@ -11,7 +11,7 @@ use crate::cluster::{Cluster, NEAP, nats_server, signal};
 use crate::terminal::Terminal;
 
 const SOURCE: &str = env!("CARGO_MANIFEST_DIR");
-/// The first line of a block that is not for this test. `tests/torch/run` runs those of the second kind.
+/// The first line of a block that is not for this test. `make test-torch` runs those of the second kind.
 const ELSEWHERE: [&str; 2] = ["# Needs real GPUs", "# Needs PyTorch"];
 
 fn commands(page: &str) -> Vec<String> {

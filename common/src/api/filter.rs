@@ -13,6 +13,7 @@ use crate::text::suggest;
 pub struct JobFilter {
     pub user: Vec<String>,
     pub bank: Vec<String>,
+    /// An array is `held`, `queued`, `paused` or `failed` if some of its elements are waiting, paused or failed.
     pub state: Vec<JobState>,
     /// `*` stands for any text.
     pub name: Vec<String>,
@@ -31,7 +32,7 @@ impl JobFilter {
 
     pub fn matches(&self, job: &JobView) -> bool {
         self.admits(&job.user, &job.bank, &job.name)
-            && any(&self.state, |&state| state == job.state)
+            && any(&self.state, |&state| state == job.state || job.array.as_ref().is_some_and(|array| array.has(state)))
             && self.kind.is_none_or(|kind| kind == job.kind)
             && self.array.is_none_or(|array| job.element.is_some_and(|element| element.array == array))
     }

@@ -3,6 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::JobState;
 use super::views::words;
 use crate::ids::NodeName;
 
@@ -23,6 +24,16 @@ pub struct ArrayView {
 }
 
 impl ArrayView {
+    /// Whether it has elements that someone who looks for trouble in this state would want to see.
+    pub(super) fn has(&self, state: JobState) -> bool {
+        match state {
+            JobState::Held | JobState::Queued => self.waiting > 0,
+            JobState::Paused => self.paused > 0,
+            JobState::Failed => self.failed > 0,
+            _ => false,
+        }
+    }
+
     pub fn finished(&self) -> u32 {
         self.succeeded + self.failed + self.cancelled
     }

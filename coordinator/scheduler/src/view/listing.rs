@@ -46,7 +46,9 @@ impl State {
         let is_wanted = move |job: &&Job| {
             listing.has_form(job.elements.is_some(), job.spec.element.is_some())
                 && listing.filter.admits(&job.association().user, &job.association().bank, &job.spec.name)
-                && (listing.filter.state.is_empty() || listing.filter.state.contains(&self.job_state(job)))
+                && (listing.filter.state.is_empty()
+                    || job.elements.is_some()
+                    || listing.filter.state.contains(&self.job_state(job)))
         };
         let in_order = std::iter::from_fn(move || if listing.is_newest_first { jobs.next_back() } else { jobs.next() });
         in_order.filter(is_wanted).map(|job| self.job_view(job.id)).filter(|job| listing.filter.matches(job))

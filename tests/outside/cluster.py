@@ -1,0 +1,84 @@
+"""A `neap up` in a scratch folder."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import requests
+
+SOURCE = Path(__file__).resolve().parents[2]
+BUILT = Path(os.environ.get("NEAP_BUILT", SOURCE / "target/debug"))
+
+
+def program(*names):
+    found = next(filter(None, map(shutil.which, names)), None)
+    assert found, f"NOT RUN: install {names[0]}"
+    return found
+
+
+def until(probe, what, patience=90):
+    deadline = time.monotonic() + patience
+    while not (found := probe()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return found
+
+
+class Cluster:
+    def __init__(self, *flags, policy="", environment=None):
+        self.folder = Path(tempfile.mkdtemp(prefix="neap-"))
+        self.state = self.folder / "state"
+        self.environment = {
+            **{name: value for name, value in os.environ.items() if name != "NEAP_TOKEN"},
+            "PATH": f"{BUILT}:{os.environ['PATH']}",
+            "NEAP_URL": f"unix:{self.state}/neap.sock",
+            "NEAP_NATS_SERVER": str(SOURCE / "target/tools/nats-server"),
+            **(environment or {}),
+        }
+        (self.folder / "policy.toml").write_text(f'[scheduling]\ngrow_delay = "0s"\n{policy}')
+        command = ["neap", "up", "--dir", "state", "--policy", "policy.toml", *flags]
+        self.up = subprocess.Popen(command, cwd=self.folder, env=self.environment, stdout=subprocess.PIPE, text=True)
+        assert self.up.stdout.readline().startswith("ready")
+        self.url, self.token = self.read("api.url"), self.read("api.token")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.up.terminate()
+        self.up.communicate()
+        shutil.rmtree(self.folder)
+
+    def read(self, name):
+        return (self.state / name).read_text().strip()
+
+    def neap(self, line, *words, token=None):
+        """`line` is split at spaces. With a token, it acts as that token's user."""
+        environment = {**self.environment, **({"NEAP_URL": self.url, "NEAP_TOKEN": token} if token else {})}
+        command = ["neap", *line.split(), *words]
+        done = subprocess.run(command, cwd=self.folder, env=environment, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def job(self, reference):
+        return json.loads(self.neap(f"show {reference} --json"))
+
+    def expect(self, reference, **wanted):
+        return until(lambda: wanted.items() <= (job := self.job(reference)).items() and job, f"{reference}: {wanted}")
+
+    def api(self):
+        session = requests.Session()
+        session.trust_env = False
+        session.headers["Authorization"] = f"Bearer {self.token}"
+        return session
+
+    def restart_with(self, service, line):
+        """`neap up` starts it again, with the changed configuration."""
+        config = self.state / f"{service}.toml"
+        config.write_text(f"{line}\n{config.read_text()}")
+        os.kill(int(self.read(f"{service}.pid")), signal.SIGKILL)

@@ -1,0 +1,42 @@
+"""Many simulated nodes from one process. They report to a real coordinator over NATS, and run nothing."""
+
+import socket
+import threading
+import tomllib
+
+import msgpack
+
+
+class PretendNodes:
+    def __init__(self, cluster, count, conditions):
+        """`conditions` gives some nodes' first GPU a condition, by the node's number."""
+        port = tomllib.loads(cluster.read("coordinator.toml"))["nats"]["url"].rsplit(":", 1)[1]
+        self.nats = socket.create_connection(("127.0.0.1", int(port)))
+        self.nats.sendall(b'CONNECT {"verbose": false, "auth_token": "%s"}\r\n' % cluster.read("nats.token").encode())
+        self.reports = [report(f"node-{number}", conditions.get(number, "usable")) for number in range(count)]
+        self.is_over = threading.Event()
+        self.thread = threading.Thread(target=self.keep_reporting)
+
+    def __enter__(self):
+        self.thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self.is_over.set()
+        self.thread.join()
+        self.nats.close()
+
+    def keep_reporting(self):
+        while not self.is_over.is_set():
+            self.nats.sendall(b"".join(self.reports) + b"PONG\r\n")
+            self.is_over.wait(10)
+
+
+def report(name, condition):
+    gpus = [
+        {"uuid": f"SIMULATED-{name}-{at}", "index": at, "model": "H100", "condition": "usable" if at else condition}
+        for at in range(8)
+    ]
+    hardware = {"address": "127.0.0.1", "cores": 64, "memory": 1 << 39, "gpus": gpus, "simulated": True}
+    body = msgpack.packb({"format": 1, "version": 0, "hardware": hardware, "activity": {}, "tasks": [], "leaving": False})
+    return b"PUB neap.reports.%s %d\r\n%s\r\n" % (name.encode(), len(body), body)

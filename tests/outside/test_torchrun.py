@@ -1,0 +1,54 @@
+"""The user guide's two-node torchrun job, on the CPU: warned, preempted, and resumed."""
+
+import re
+import shutil
+import subprocess
+
+from cluster import SOURCE, Cluster, program, until
+
+STEPS = 2500
+COMPARE = """
+import sys, torch
+one, other = (torch.load(path)["model"] for path in sys.argv[1:])
+sys.exit(any(not one[name].equal(other[name]) for name in one))
+"""
+
+
+def submit_as_the_guide_does(cluster):
+    (block,) = re.findall(r"```sh\n(# Needs PyTorch.*?)```", (SOURCE / "docs/guide.md").read_text(), flags=re.DOTALL)
+    script = ["bash", "-ec", block + 'echo "$training"']
+    return subprocess.check_output(script, cwd=cluster.folder, env=cluster.environment, text=True).strip()
+
+
+def test_training_that_is_preempted_ends_as_if_it_had_not_been():
+    program("torchrun")
+    settings = {"STEPS": str(STEPS), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    with Cluster("--simulate", "nodes=2,gpus=1", environment=settings) as cluster:
+        shutil.copytree(SOURCE / "examples", cluster.folder / "examples")
+        job = submit_as_the_guide_does(cluster)
+
+        def output(job, attempt=1):
+            return cluster.neap(f"logs {job} --rank 0 --attempt {attempt} --stream stdout")
+
+        cluster.expect(job, state="running")
+        until(lambda: "step 100," in output(job), "the training to begin")
+        cluster.neap("run -g 1 -- true")
+        cluster.neap(f"wait {job}")
+        (stopped_at,) = re.findall(r"saved step (\d+)", output(job))
+        assert int(stopped_at) < STEPS and f"training from step {stopped_at}, in 2 processes" in output(job, 2)
+        assert any("preempted" in (entry["detail"] or "") for entry in cluster.job(job)["history"])
+
+        # The same again, unbroken, but told that its time limit is near.
+        unbroken = submit_as_the_guide_does(cluster)
+        cluster.expect(unbroken, state="running")
+        until(lambda: "step 100," in output(unbroken), "the training to begin")
+        cluster.neap(f"update {unbroken} --time 61s")
+        until(lambda: "saved" in output(unbroken), "the warning")
+        cluster.neap(f"update {unbroken} --time 1h")
+        cluster.neap(f"wait {unbroken}")
+        assert len(re.findall("saved step", output(unbroken))) == 2
+
+        paths = [cluster.folder / f"checkpoint-{each}.pt" for each in (job, unbroken)]
+        python = shutil.which("torchrun").removesuffix("torchrun") + "python3"
+        assert subprocess.run([python, "-c", COMPARE, *paths], check=False).returncode == 0, "the weights differ"
+        print(f"preempted at step {stopped_at} of {STEPS}; the final weights equal an unbroken run's")
