@@ -22,7 +22,7 @@ export function chart({ sizes = [], finished_at }) {
   ]);
   const shapes = svg(
     "svg",
-    { viewBox: "0 0 100 100", preserveAspectRatio: "none" },
+    { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": "true" },
     svg("polygon", { class: "range", points: [...steps("max"), ...steps("min").reverse()].join(" ") }),
     svg("polyline", { class: "replicas", points: steps("replicas").join(" ") }),
   );

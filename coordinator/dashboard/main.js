@@ -1,7 +1,7 @@
 // Chooses the page by the address, and refreshes it every second.
 
 /** @import { View } from "./types.js" */
-import { Refusal, describe, forgetToken, get, takeToken } from "./api.js";
+import { Refusal, ask, describe, forgetToken, get, takeToken } from "./api.js";
 import { h, section } from "./dom.js";
 import { jobPage } from "./job.js";
 import { jobsPage, waitingJobs } from "./jobs.js";
@@ -85,8 +85,12 @@ find("#theme").addEventListener("click", () => {
     : matchMedia("(prefers-color-scheme: dark)").matches;
   localStorage.setItem(THEME, (root.dataset.theme = isDark ? "light" : "dark"));
 });
-find("#leave").addEventListener("click", () => {
+find("#leave").addEventListener("click", async () => {
   current = undefined;
+  // The link in the browser's history must stop working too. If this fails, the token still expires.
+  await get("status")
+    .then(({ token }) => ask(`tokens/${token}`, { method: "DELETE" }))
+    .catch(() => {});
   askToLogIn();
 });
 addEventListener("hashchange", () => {

@@ -21,6 +21,8 @@ const SERVING: &str = "3";
 pub const INSTALLED: &str = "4";
 /// A cluster with a queue, usage, a reservation and a planned drain.
 const SHARING: &str = "5";
+/// A cluster with an archived script, an array that is under way, and a job that waits for it.
+const SWEEPING: &str = "6";
 
 pub fn fixture(number: &str, name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats").join(number).join(name)
@@ -154,6 +156,25 @@ fn stored_usage_queues_and_reservations_open_from_the_journal_and_from_a_backup(
         let node = json!([{"labels": ["ib"], "reserved_for": 4, "drain_at": "2100-01-01T00:00:00Z"}]);
         assert!(includes(&site.json("nodes"), &node), "{}", site.json("nodes"));
         assert!(site.neap("policy show").contains("name = \"fast\""));
+    }
+}
+
+#[test]
+fn stored_arrays_dependencies_and_scripts_open_from_the_journal_and_from_a_backup() {
+    assert!(messages(SWEEPING, "journal").iter().any(|entry| holds(entry, "through")), "it has no snapshot");
+    for source in [Source::Journal, Source::Backup] {
+        let mut site = Site::new(1, "");
+        fs::write(site.path("c1.toml"), site.read("c1.toml").replace("'4s'", "'1h'")).unwrap();
+        lead_from(&mut site, SWEEPING, source);
+        assert_has_the_jobs(&site, SWEEPING);
+        let (array, recorded) = (site.json("show 2"), fs::read(fixture(SWEEPING, "array.json")).unwrap());
+        assert!(includes(&array, &serde_json::from_slice(&recorded).unwrap()), "{array}");
+        if source == Source::Journal {
+            site.neap("drain n1");
+            site.join("n2");
+            site.expect(&site.neap("rerun 1"), json!({"id": 8, "state": "succeeded"}));
+            assert_eq!(site.neap("logs 8"), "a script with 0.1");
+        }
     }
 }
 

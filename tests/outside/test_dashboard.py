@@ -132,11 +132,13 @@ def test_an_owner_scales_pauses_and_cancels_and_another_user_is_refused(cluster,
 
 def test_a_visitor_without_a_live_token_sees_nothing(cluster, visit):
     expect(visit(f"{cluster.url}/").get_by_text("neap dashboard")).to_be_visible()
-    page = visit(link_of(cluster, "alice"))
-    expect_gpus(page, free=8)
-    cluster.neap(f"token revoke {cluster.neap('token list').splitlines()[1].split()[0]}")
-    expect(page.get_by_role("region", name="Log in")).to_be_visible()
-    expect_gpus(page, free=0)
+    link = link_of(cluster, "alice")
+    leaving, staying = visit(link), visit(link)
+    expect_gpus(staying, free=8)
+    leaving.get_by_role("button", name="Log out").click()
+    for page in leaving, staying:
+        expect(page.get_by_role("region", name="Log in")).to_be_visible()
+        expect_gpus(page, free=0)
 
 
 def test_hostile_names_and_output_stay_text(cluster, visit):

@@ -9,8 +9,14 @@ CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,re
 # Changes go to a model that exists. No made-up command may run: the node stays drained, and `main` opens nothing.
 SETTINGS = """
 [[operations]]
-include-path-regex = "/v1/jobs/.*/(scale|update|forecast|abort-update)"
+include-path-regex = "/v1/jobs/.*/(scale|update|forecast|abort-update|pause|resume)"
 parameters = { job = "model" }
+[[operations]]
+include-path = "/v1/jobs/{job}/cancel"
+parameters = { job = "5" }
+[[operations]]
+include-path-regex = "^/(Scale|Pause|Resume|Get)Job"
+parameters = { jobId = "1" }
 [[operations]]
 include-path-regex = "/v1/nodes/.*drain"
 parameters = { target = "sim-1:0" }

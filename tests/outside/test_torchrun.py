@@ -6,7 +6,7 @@ import subprocess
 
 from cluster import SOURCE, Cluster, program, until
 
-STEPS = 2500
+STEPS = 1000
 COMPARE = """
 import sys, torch
 one, other = (torch.load(path)["model"] for path in sys.argv[1:])

@@ -22,6 +22,10 @@ pub enum JobKind {
 /// A new job. What is left out takes the default of the command-line flag with the same name.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(extend("examples" = [
+    { "command": ["hostname"], "gpus": 1, "time": "1h", "array": "1-4%2" },
+    { "kind": "inference", "name": "llama", "command": ["serve"], "range": { "min_gpu": 1, "max_gpu": 2 } }
+]))]
 pub struct Submission {
     pub kind: JobKind,
     pub name: Option<String>,

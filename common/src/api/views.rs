@@ -293,6 +293,9 @@ pub struct Status {
     /// Who the coordinator takes the caller to be.
     pub user: String,
     pub administrator: bool,
+    /// The id of the token that the caller used.
+    #[serde(default)]
+    pub token: Option<String>,
     /// This coordinator has appended to the journal in the last moments. A standby has not.
     #[serde(default)]
     pub leading: bool,

@@ -33,6 +33,7 @@ pub async fn status(State(api): Shared, Extension(caller): Extension<Caller>) ->
         url: api.url.clone(),
         user: caller.user,
         administrator: caller.is_administrator,
+        token: caller.token.map(|(id, _)| id),
     })
 }
 
