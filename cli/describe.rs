@@ -24,6 +24,7 @@ pub fn training(flags: Wishes, job_file: Option<&Path>, follows_dashes: bool) ->
     let path = PathBuf::from(wishes.given.command[0].as_os_str());
     if let Some(script) = read_script(&path, follows_dashes)? {
         let text = String::from_utf8_lossy(&script);
+        ensure!(!text.trim().is_empty(), "{} is empty, so nothing was submitted; has it been saved?", path.display());
         let directives = sbatch::parse(&text, &wishes).map_err(|problems| refusal(&path, &problems))?;
         directives.remarks.iter().for_each(|remark| print::note(format!("{}: {remark}", path.display())));
         wishes = wishes.over(directives.wishes);

@@ -54,7 +54,7 @@ pub fn actions<'a>(list: &'a Commands, known: &BTreeMap<TaskId, KnownTask>) -> V
     let mut actions = Vec::new();
     for command in &list.commands {
         let assignments = match command {
-            Command::Start(assignment) => std::slice::from_ref(assignment),
+            Command::Start(assignment) => std::slice::from_ref(&**assignment),
             Command::Resize { replicas, .. } => replicas,
             &Command::Preempt { task, grace, reason } => {
                 listed.insert(task);

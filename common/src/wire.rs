@@ -136,7 +136,7 @@ pub struct Commands {
 #[serde(rename_all = "kebab-case")]
 pub enum Command {
     /// This training task runs here.
-    Start(Assignment),
+    Start(Box<Assignment>),
     /// This task stops.
     Preempt { task: TaskId, reason: StopReason, grace: Duration },
     /// This inference job's replicas here are exactly these. One that is leaving has a `Preempt` instead.

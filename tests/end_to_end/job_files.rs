@@ -33,6 +33,13 @@ fn flags_override_a_job_file() {
 }
 
 #[test]
+fn the_values_of_a_policy_may_be_in_any_letter_case() {
+    let policy = neap_common::policy::Policy::parse("[scheduling]\nrelease = 'ANY'\n[defaults]\nmax_gpus = 'Unlimited'");
+    let written = policy.unwrap().to_toml();
+    assert!(written.contains("release = \"any\"") && written.contains("max_gpus = \"unlimited\""), "{written}");
+}
+
+#[test]
 fn a_job_has_the_environment_folder_and_files_that_it_asks_for() {
     let cluster = Cluster::simulated("nodes=2,gpus=0");
     let mut clean =
@@ -68,5 +75,7 @@ fn a_slurm_script_runs_as_it_was_when_submitted() {
 
     write_script(&cluster.path("tools/here.sh"), "echo $0");
     assert_eq!(cluster.neap("run -- tools/here.sh"), "tools/here.sh");
+    cluster.touch("empty.sh");
+    assert_fails(cluster.attempt("submit empty.sh"), 1, &["empty.sh is empty"]);
     assert_fails(cluster.attempt("submit missing.sh"), 1, &["cannot read the script missing.sh"]);
 }

@@ -44,7 +44,11 @@ def test_every_service_has_sound_metrics_and_the_alerts_use_only_those(tmp_path)
         counts += ['neap_jobs_finished_total{state="succeeded"} 1', r'neap_bank_quota_gpus{bank="a \"b\""} 3']
         replies = ['replies_total{model="model",status="2xx"} 1', 'replies_total{model="",status="4xx"} 1']
         gpus = ["neap_agent_tasks 1", 'neap_gpu_utilisation_ratio{gpu="0",model="Stand-in GPU"} 0']
-        pages = [scrape(cluster, "coordinator", counts), scrape(cluster, "gateway", replies), scrape(cluster, node, gpus)]
+        pages = [
+            scrape(cluster, "coordinator", counts),
+            scrape(cluster, "gateway", replies),
+            scrape(cluster, node, gpus),
+        ]
         pages.append(cluster.api().get(f"{cluster.url}/metrics").text)
 
     for page in pages:

@@ -21,7 +21,7 @@ impl State {
                     commands.push(Command::Preempt { task: task.id, reason, grace: job.spec.grace })
                 }
                 (_, Some(siblings)) => siblings.push(self.assignment(task)),
-                (_, None) => commands.push(Command::Start(self.assignment(task))),
+                (_, None) => commands.push(Command::Start(self.assignment(task).into())),
             }
         }
         let written_off = self.nodes.find(node).into_iter().flat_map(|node| &self.nodes[node].written_off);

@@ -102,7 +102,7 @@ impl World {
         let node = self.nodes.get_mut(name).unwrap();
         for command in self.scheduler.state().commands(name) {
             let assignments = match command {
-                Command::Start(assignment) => vec![assignment],
+                Command::Start(assignment) => vec![*assignment],
                 Command::Resize { replicas, .. } => replicas,
                 Command::Preempt { task, .. } => {
                     if let Some(process) = node.processes.get_mut(&task) {
