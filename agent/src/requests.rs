@@ -25,16 +25,22 @@ pub fn answer(nats: &Client, node: &NodeName, store: &Store, message: Message) {
     tokio::spawn(async move {
         let reply = match is_for_output {
             true => codec::encode(&output::answer(&store, &message.payload).await),
-            false => codec::encode(&relay(&store, &message.payload).await),
+            false => match relay(&store, &message.payload).await {
+                Some(reply) => codec::encode(&reply),
+                None => return,
+            },
         };
         // The requester times out, and asks again.
         let _ = nats.publish(inbox, reply.into()).await;
     });
 }
 
-async fn relay(store: &Store, payload: &[u8]) -> Reply {
-    let Request { task, .. } =
-        codec::decode_format(payload, wire::FORMAT).map_err(|error| format!("cannot read the request: {error}"))?;
+/// `None` for trouble that may pass. A refusal would make the client give its session up.
+async fn relay(store: &Store, payload: &[u8]) -> Option<Reply> {
+    let task = match codec::decode_format::<Request>(payload, wire::FORMAT) {
+        Ok(request) => request.task,
+        Err(error) => return Some(Err(format!("cannot read the request: {error}"))),
+    };
     let exchange = async {
         let (_folder, path) = store.socket(task)?;
         let (mut shim, mut reply) = (UnixStream::connect(path).await?, Vec::new());
@@ -43,9 +49,13 @@ async fn relay(store: &Store, payload: &[u8]) -> Reply {
         shim.read_to_end(&mut reply).await?;
         codec::decode::<Reply>(&reply).map_err(io::Error::other)
     };
-    match tokio::time::timeout(SHIM_PATIENCE, exchange).await {
-        Ok(Ok(reply)) => reply,
-        Ok(Err(_)) => Err("the task is not running".to_owned()),
-        Err(_) => Err("the task's shim does not answer; the task may be out of memory".to_owned()),
+    match tokio::time::timeout(SHIM_PATIENCE, exchange).await.ok()? {
+        Ok(reply) => Some(reply),
+        // A connection that breaks off is to a shim that is ending.
+        Err(error) => {
+            use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound};
+            let is_gone = matches!(error.kind(), NotFound | ConnectionRefused | ConnectionReset | BrokenPipe);
+            (is_gone || !store.is_live(task)).then(|| Err("the task is not running".to_owned()))
+        }
     }
 }

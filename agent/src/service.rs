@@ -102,8 +102,9 @@ pub async fn run(config: Config) -> Result<()> {
         }
         tokio::select! {
             Some(message) = messages.next() => match message.reply {
-                None => node.receive(&message.payload),
-                Some(_) => requests::answer(&nats, &node.host.name, &node.host.store, message),
+                // A node's own key may publish on that subject, and must not be able to command it.
+                None if *message.subject != *subject::output(&node.host.name) => node.receive(&message.payload),
+                _ => requests::answer(&nats, &node.host.name, &node.host.store, message),
             },
             Some((task, change)) = task_changes.recv() => node.host.note(task, change),
             () = node.host.discovery.changed(&mut node.host.tasks) => {}

@@ -71,7 +71,10 @@ pub fn read_pages(pages: &[Bytes]) -> BTreeMap<JobId, JobDetail> {
     let mut jobs: BTreeMap<JobId, JobDetail> = BTreeMap::new();
     for record in pages.iter().flat_map(read).flat_map(|page| page.jobs) {
         match jobs.get_mut(&record.job.id).filter(|_| record.command.is_none()) {
-            Some(begun) => begun.tasks.extend(record.tasks),
+            Some(begun) => {
+                begun.tasks.extend(record.tasks);
+                begun.unsuccessful = record.unsuccessful.or(begun.unsuccessful.take());
+            }
             None => drop(jobs.insert(record.job.id, record)),
         }
     }
@@ -125,12 +128,17 @@ fn write_pages(mut jobs: Vec<JobDetail>) -> Vec<(u64, Bytes)> {
     pages.iter().map(|page| (page.shelf, seal(page))).collect()
 }
 
-/// Only the first has the command.
+/// Only the first has the command. An element's is empty, since its array has it.
 fn records(mut first: JobDetail) -> Vec<JobDetail> {
+    if first.job.element.is_some() {
+        (first.command, first.directory, first.output) = (Some(Vec::new()), None, None);
+    }
     let rest = first.tasks.split_off(first.tasks.len().min(TASKS_PER_RECORD));
     let job = first.job.clone();
     let more = |tasks: &[_]| JobDetail { tasks: tasks.to_vec(), ..job.clone().into() };
-    std::iter::once(first).chain(rest.chunks(TASKS_PER_RECORD).map(more)).collect()
+    // It can be most of a message by itself.
+    let unsuccessful = first.unsuccessful.take().map(|indices| JobDetail { unsuccessful: Some(indices), ..more(&[]) });
+    std::iter::once(first).chain(rest.chunks(TASKS_PER_RECORD).map(more)).chain(unsuccessful).collect()
 }
 
 /// It runs beside the engine's loop, so that trouble with the archive holds up no decision.

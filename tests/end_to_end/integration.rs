@@ -28,6 +28,7 @@ fn pages_lead_through_memory_and_the_archive_with_nothing_missed_or_repeated() {
     site.neap("submit -- sleep 600");
     site.neap("submit --after 1 --array 1-600 -- true");
     site.neap("submit --after 1 -- true");
+    assert_eq!(site.json("jobs").as_array().unwrap().len(), 602);
     site.neap("cancel 2");
     eventually(|| {
         Some(text(&site.attempt("resume 2").stderr)).filter(|said| !said.contains("long ago")).map_or(Ok(()), Err)

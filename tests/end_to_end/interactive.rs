@@ -116,6 +116,7 @@ fn another_user_can_neither_enter_a_job_nor_take_its_terminal() {
     let typing = json!({"write": {"offset": 0, "bytes": "touch entered\n", "is_last": false}});
     for step in [typing, json!({"read": {"offset": 0}}), json!("close")] {
         assert_eq!(cluster.http_with_token(&bob, "POST /v1/tasks/1/sessions/main", &step.to_string()).0, 403);
+        assert_eq!(cluster.http("POST /v1/tasks/1/sessions/main", &step.to_string()).0, 403);
     }
     owner.press("echo sti''ll mine\r");
     owner.see("still mine");

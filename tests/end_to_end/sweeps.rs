@@ -65,6 +65,7 @@ fn archived_jobs_are_run_again_as_they_were_and_can_be_waited_for() {
     for (line, index) in [("rerun 1 --failed", 2), ("rerun 1_1", 1)] {
         assert_eq!(site.neap(&format!("logs -f {}_{index}", site.neap(line))), format!("0.1 {index} 0,1"));
     }
+    assert_eq!(site.json("show 1_2")["command"], json!([site.path("job.sh")]));
     site.neap("run --after 1_1 --after-failure 1 -- true");
     assert_fails(site.attempt("run --after 1_2 -- true"), 1, &["it waited for job 3 to succeed, and that failed"]);
     assert_fails(site.attempt("rerun 1_1 --failed"), 1, &["job 1_1 succeeded"]);
@@ -94,4 +95,20 @@ fn the_node_itself_keeps_a_changed_time_limit_and_warns_only_those_who_listen() 
     assert!(is_alive(site.pids("longer", 1)[0]));
     assert_eq!(site.read("log"), "began\nwarned\n");
     assert_fails(site.attempt("submit --signal KILL@1m -t 1h -- true"), 2, &["use one of"]);
+}
+
+#[test]
+fn a_request_that_would_swamp_the_coordinator_is_refused() {
+    let cluster = Cluster::simulated("nodes=1,gpus=1,label=ib");
+    let scattered: Vec<String> = (0..10_000u64).map(|at| (at * at * 7).to_string()).collect();
+    let long: Vec<String> = (0..60).map(|at| format!("ib|rack-{at}")).collect();
+    for (line, cause) in [
+        (format!("submit --array {} -- true", scattered.join(",")), "use ranges"),
+        (format!("submit --array 1-100000 -C {} -- true", long.join(",")), "--constraint is too long"),
+        (format!("submit --after {} -- true", ["1"; 1001].join(",")), "make those jobs an array"),
+        (format!("cancel --name {}", ["*a*"; 33].join(",")), "give fewer"),
+        (format!("jobs --user {}", ["a"; 33].join(",")), "give fewer"),
+    ] {
+        assert_fails(cluster.attempt(&line), 1, &[cause]);
+    }
 }

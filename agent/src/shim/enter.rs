@@ -60,8 +60,10 @@ fn close_inherited() -> io::Result<()> {
 
 fn enter(entry: &Entry) -> Result<Infallible, Exit> {
     let Entry { program, account, .. } = entry;
-    let input =
-        entry.input.open().map_err(|error| failure(entry, &error, 126, format!("cannot open its input: {error}")))?;
+    let input = entry
+        .input
+        .open(account.as_ref().map(|account| account.uid))
+        .map_err(|error| failure(entry, &error, 126, format!("cannot open its input: {error}")))?;
     if let Some(account) = account {
         let failed = |error| format!("cannot become the user {}: {error}", account.name);
         drop_privileges(entry, account).map_err(|error| Exit::without_code(ExitCause::NodeFault, failed(error)))?;

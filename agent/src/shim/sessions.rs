@@ -72,7 +72,7 @@ impl Sessions {
         self.steps.retain(|step| !step.is_finished());
         while let Some(Ok((connection, _))) = self.listener.as_ref().map(UnixListener::accept) {
             let shared = self.shared.clone();
-            // Without a thread, or an answer, the client is told that the task is not running.
+            // Without a thread there is no answer, and the client asks again.
             self.steps.extend(std::thread::Builder::new().spawn(move || drop(shared.answer(connection))));
         }
     }

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::AsFd;
+use std::os::unix::fs::fchown;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -21,10 +22,11 @@ pub enum Input {
 
 impl Input {
     /// While this process is still the shim's equal.
-    pub fn open(&self) -> io::Result<Stdio> {
+    pub fn open(&self, owner: Option<u32>) -> io::Result<Stdio> {
         match self {
             Self::None => Ok(Stdio::null()),
-            Self::Pipe(path) => File::open(path).map(Into::into),
+            // Or the command could not open `/dev/stdin`.
+            Self::Pipe(path) => File::open(path).and_then(|pipe| fchown(&pipe, owner, None).map(|()| pipe.into())),
             Self::Terminal => {
                 rustix::process::setsid()?;
                 rustix::process::ioctl_tiocsctty(io::stdout())?;

@@ -4,8 +4,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{JobKind, JobState, JobView};
-use crate::ids::JobId;
+use crate::ids::{JobId, LONGEST_NAME};
 use crate::text::suggest;
+
+const MOST_VALUES: usize = 32;
 
 /// A job must meet every part that is given, and any one value of a part.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -23,6 +25,20 @@ pub struct JobFilter {
 }
 
 impl JobFilter {
+    /// Each value is tried on each job.
+    pub fn check(&self) -> Result<(), String> {
+        let lists = [&self.user, &self.bank, &self.name];
+        let is_long = |text: &String| text.chars().count() > 2 * LONGEST_NAME;
+        if self.state.len() > MOST_VALUES
+            || lists.iter().any(|list| list.len() > MOST_VALUES || list.iter().any(is_long))
+        {
+            return Err(format!(
+                "a filter may list {MOST_VALUES} values, each of a name's length; give fewer, or use *"
+            ));
+        }
+        Ok(())
+    }
+
     /// The parts that can be told before a job's view is made.
     pub fn admits(&self, user: &str, bank: &str, name: &str) -> bool {
         any(&self.user, |each| each == user)

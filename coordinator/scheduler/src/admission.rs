@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use neap_common::api::{JobKind, JobName, RangeRequest, ServingRequest, Submission};
+use neap_common::array::Array;
 use neap_common::ids::{check_label, check_model_name};
 use neap_common::job::{Dependency, Ending, JobSpec, Program, ReplicaRange, Shape, Work};
 use neap_common::labels::parse_constraint;
 use neap_common::policy::{Limit, Queue};
 use neap_common::serving::Serving;
 use neap_common::text::counted;
-use neap_common::units::{format_duration, parse_duration};
+use neap_common::units::{format_duration, format_size, parse_duration};
 
 use crate::Refusal;
 use crate::holds::{describe_limit, is_too_big_alone};
@@ -19,6 +20,10 @@ use crate::program::{check_program, name_after, terminal, warning};
 use crate::state::{Demand, State};
 
 const USUAL_GRACE: Duration = Duration::from_secs(30);
+/// Every view of an array has them.
+const LONGEST_INDICES: usize = 64 << 10;
+/// Each element has a copy, in memory and in every snapshot.
+const ALL_CONSTRAINTS: usize = 16 << 20;
 const MOST_DEPENDENCIES: usize = 1000;
 
 impl State {
@@ -67,6 +72,7 @@ impl State {
         let lease = submission.requeue.then_some(self.policy.scheduling.node_lost_after);
         let after = self.dependencies(&submission)?;
         let array = submission.array.as_deref().map(str::parse).transpose().map_err(Refusal::Invalid)?.map(Arc::new);
+        array.iter().try_for_each(|array: &Arc<Array>| check_array(array, &shape)).map_err(Refusal::Invalid)?;
         let terminal = terminal(&submission).map_err(Refusal::Invalid)?;
         let warning = warning(&submission, work).map_err(Refusal::Invalid)?;
         let Submission { kind, name, command, directory, environment, umask, nice, retries, .. } = submission;
@@ -171,6 +177,18 @@ impl State {
         let advice = "`neap limits` and `neap nodes` show what you can ask for";
         Err(Refusal::Conflict(format!("this job could never run: {}; {advice}", problems.join("; "))))
     }
+}
+
+fn check_array(array: &Array, shape: &Shape) -> Result<(), String> {
+    if array.to_string().len() > LONGEST_INDICES {
+        let most = format_size(LONGEST_INDICES as u64);
+        return Err(format!("these indices take over {most} to list; use ranges, or several arrays"));
+    }
+    let constraint: usize = shape.constraint.iter().map(String::len).sum();
+    if constraint.saturating_mul(array.indices.count() as usize) > ALL_CONSTRAINTS {
+        return Err("--constraint is too long for so large an array; shorten it, or submit fewer".to_owned());
+    }
+    Ok(())
 }
 
 pub fn check_dependencies(Submission { after, after_any, after_failure, .. }: &Submission) -> Result<(), Refusal> {

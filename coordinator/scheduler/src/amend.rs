@@ -9,6 +9,7 @@ use neap_common::units::format_duration;
 
 use crate::admission::{join_queue, parse_time_limit};
 use crate::event::Event;
+use crate::round::Forecasts;
 use crate::state::Job;
 use crate::{Refusal, Scheduler};
 
@@ -36,14 +37,21 @@ impl Scheduler {
         let mut jobs = self.live_elements(id, |element| !element.is_over());
         jobs.push(id);
         if let Some(limit) = time_limit {
-            let check = |job: &JobId| self.check_time_limit(&self.state.jobs[job], limit, leeway);
+            let forecasts = &mut Forecasts::new();
+            let check = |job: &JobId| self.check_time_limit(&self.state.jobs[job], limit, leeway, forecasts);
             jobs.iter().try_for_each(check).map_err(Refusal::Conflict)?;
         }
         jobs.into_iter().for_each(|job| self.emit(Event::Amended { job, time_limit, nice }));
         Ok(())
     }
 
-    fn check_time_limit(&self, job: &Job, limit: Duration, leeway: Leeway) -> Result<(), String> {
+    fn check_time_limit(
+        &self,
+        job: &Job,
+        limit: Duration,
+        leeway: Leeway,
+        forecasts: &mut Forecasts,
+    ) -> Result<(), String> {
         let (state, id) = (&self.state, job.id);
         if let Some((name, queue)) = job.spec.queue.as_deref().and_then(|name| state.policy.queues.get_key_value(name))
         {
@@ -76,7 +84,7 @@ impl Scheduler {
                 return refusal(format!("delay job {holder}, which has reserved {node}"));
             }
         }
-        let stakes = self.reviews.seniors.stakes_against(state, job, &mut Default::default());
+        let stakes = self.reviews.seniors.stakes_against(state, job, forecasts);
         match stakes.iter().find(|stake| stake.senior < job.place() && state.is_held(&state.jobs[&stake.senior.job])) {
             Some(stake) => refusal(format!("delay job {}, which has been held since before it", stake.senior.job)),
             None => Ok(()),

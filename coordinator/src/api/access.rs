@@ -7,6 +7,7 @@ use axum::RequestExt;
 use axum::extract::{Path, Query, Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
+use neap_common::api::TaskView;
 use neap_common::ids::{JobId, TaskId};
 use neap_common::job::Association;
 use neap_common::policy::Policy;
@@ -51,6 +52,12 @@ pub enum Target {
 #[derive(Clone, Copy)]
 pub struct Allowed(pub JobId);
 
+#[derive(Clone)]
+pub struct AllowedTask {
+    pub task: TaskView,
+    pub owner: String,
+}
+
 #[derive(serde::Deserialize)]
 struct InPath {
     task: TaskId,
@@ -72,7 +79,7 @@ pub async fn guard(
             let Query(query) = request.extract_parts().await.map_err(|problem| invalid(&problem))?;
             let (job, owner, task) = output::find_task(&api, task, query).await?;
             caller.require_owner(job, &owner)?;
-            request.extensions_mut().insert(task);
+            request.extensions_mut().insert(AllowedTask { task, owner });
             request.extensions_mut().insert(Allowed(job));
         }
         Need::Control(target) | Need::Own(target) => {

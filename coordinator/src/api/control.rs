@@ -50,6 +50,7 @@ pub async fn cancel_matching(
             "an empty filter is taken for a mistake; to cancel all of your jobs, give your `user`",
         ));
     }
+    filter.check().map_err(ApiError::invalid)?;
     if filter.user.is_empty() {
         filter.user.push(caller.user.clone());
     }

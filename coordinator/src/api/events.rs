@@ -68,7 +68,7 @@ pub async fn list(
         (is_asked && act.at >= start && caller.may_see(&policy, &act)).then_some(((act.at, act.number), act))
     };
     let mut found: BTreeMap<_, _> = recent.into_iter().filter_map(wanted).collect();
-    let _turn = api.archive_readers.acquire().await;
+    let _turn = api.long_readers.acquire().await;
     // Read second, so that an act which leaves memory meanwhile is in both, not in neither.
     for shelf in (archive::shelf_of_acts(start)..=archive::shelf_of_acts(now.min(before.0))).rev() {
         if found.len() <= limit {

@@ -79,6 +79,10 @@ pub async fn show(
     }
     if !caller.may_act_as(&detail.job.user) {
         (detail.command, detail.directory, detail.trial_command, detail.output) = Default::default();
+    } else if let Some(element) = detail.job.element.filter(|_| detail.command.as_ref().is_some_and(Vec::is_empty))
+        && let Ok(array) = self::detail(&api, element.array.to_string()).await
+    {
+        (detail.command, detail.directory, detail.output) = (array.command, array.directory, array.output);
     }
     Ok(Json(detail))
 }

@@ -17,6 +17,9 @@ use super::paging::{Paged, to_read};
 use super::{Api, Shared};
 use crate::archive;
 
+const FIRST_PIECE: usize = 256;
+const LATER_PIECES: usize = 4096;
+
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct ListQuery {
@@ -53,12 +56,9 @@ pub async fn list(State(api): Shared, Query(query): Query<ListQuery>, uri: Uri) 
         is_newest_first: query.newest_first,
         after: query.after,
     };
-    let (most, asked) = (to_read(query.limit), listing.clone());
-    let read = api.engine.read(move |stored| {
-        let state = stored.scheduler.state();
-        Ok((state.list_jobs(&asked).take(most).collect::<Vec<_>>(), state.last_job()))
-    });
-    let (mut jobs, last) = read.await?;
+    listing.filter.check().map_err(ApiError::invalid)?;
+    let most = to_read(query.limit);
+    let (mut jobs, last) = in_memory(&api, listing.clone(), most).await?;
     if listing.with_finished && !query.recent {
         // Read second, so that a job which leaves memory meanwhile is in both, not in neither.
         let mut all = archived(&api, &listing, most, last).await?;
@@ -68,6 +68,29 @@ pub async fn list(State(api): Shared, Query(query): Query<ListQuery>, uri: Uri) 
     Ok(Paged::new(jobs, query.limit, &uri, |job| job.id.to_string()))
 }
 
+/// With the last id that was given out. The engine stands still for each piece, so long listings take turns.
+async fn in_memory(api: &Api, mut listing: Listing, most: usize) -> Result<(Vec<JobView>, JobId), ApiError> {
+    let (mut jobs, mut turn) = (Vec::<JobView>::new(), None);
+    loop {
+        let (asked, size) =
+            (listing.clone(), (most - jobs.len()).min(if turn.is_some() { LATER_PIECES } else { FIRST_PIECE }));
+        let read = api.engine.read(move |stored| {
+            let state = stored.scheduler.state();
+            Ok((state.list_jobs(&asked).take(size).collect::<Vec<_>>(), state.last_job()))
+        });
+        let (piece, last) = read.await?;
+        let is_last = piece.len() < size;
+        jobs.extend(piece);
+        if is_last || jobs.len() == most {
+            return Ok((jobs, last));
+        }
+        listing.after = jobs.last().map(|job| job.id);
+        if turn.is_none() {
+            turn = Some(api.long_readers.acquire().await);
+        }
+    }
+}
+
 /// At least the first `most`, if there are as many.
 async fn archived(
     api: &Api,
@@ -75,7 +98,7 @@ async fn archived(
     most: usize,
     last: JobId,
 ) -> Result<BTreeMap<JobId, JobView>, ApiError> {
-    let _turn = api.archive_readers.acquire().await;
+    let _turn = api.long_readers.acquire().await;
     let wanted = |pages: Vec<Bytes>| {
         let jobs = archive::read_pages(&pages).into_iter().map(|(id, detail)| (id, detail.job));
         jobs.filter(|(_, job)| listing.includes(job))

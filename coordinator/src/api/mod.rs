@@ -60,8 +60,8 @@ struct Api {
     url: Option<String>,
     identities: Identities,
     throttle: Throttle,
-    /// For requests that hold much of the archive in memory.
-    archive_readers: Semaphore,
+    /// For requests that hold much of the archive, or of a long queue, in memory.
+    long_readers: Semaphore,
     /// The engine stands still while its scheduler is copied, so dry runs take turns.
     dry_runs: Mutex<()>,
     overview: overview::Latest,
@@ -124,7 +124,7 @@ impl Claim {
             url: config.url.clone().or(bound.map(|address| format!("{scheme}://{address}"))),
             identities: self.identities,
             throttle: Throttle::new(config.requests_per_second),
-            archive_readers: Semaphore::new(2),
+            long_readers: Semaphore::new(2),
             dry_runs: Mutex::new(()),
             overview: Default::default(),
         });

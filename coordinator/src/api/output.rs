@@ -16,6 +16,7 @@ use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::access::AllowedTask;
 use super::body::{Binary, Raw};
 use super::error::ApiError;
 use super::{Api, Shared, jobs};
@@ -38,7 +39,7 @@ pub struct OutputQuery {
 
 pub async fn read(
     State(api): Shared,
-    Extension(task): Extension<TaskView>,
+    Extension(AllowedTask { task, .. }): Extension<AllowedTask>,
     Query(OutputQuery { offset, wait, tail, .. }): Query<OutputQuery>,
 ) -> Result<([(&'static str, String); 3], Raw<Binary>), ApiError> {
     let (has_ended, node) = (task.state == TaskState::Ended, &task.node);

@@ -3,15 +3,16 @@
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
-use neap_common::api::{TaskState, TaskView};
+use neap_common::api::TaskState;
 use neap_common::ids::check_label;
 use neap_common::job::Program;
-use neap_common::session::{LONGEST_INPUT, Progress, Request, Step};
+use neap_common::session::{LONGEST_INPUT, MAIN, Progress, Request, Step};
 use neap_common::units::format_size;
 use neap_common::wire::{self, subject};
 use neap_scheduler::{Refusal, Scheduler, check_program};
 
 use super::Shared;
+use super::access::AllowedTask;
 use super::body::Sent;
 use super::control::{Grant, control};
 use super::error::{ApiError, ApiResult};
@@ -19,7 +20,7 @@ use super::output::ask_node;
 
 pub async fn step(
     State(api): Shared,
-    Extension(task): Extension<TaskView>,
+    Extension(AllowedTask { task, owner }): Extension<AllowedTask>,
     Path((_, session)): Path<(String, String)>,
     grant: Grant,
     Sent(step): Sent<Step>,
@@ -30,6 +31,11 @@ pub async fn step(
         return Err(
             Refusal::Conflict(format!("task {id} is {}, and only a running one has sessions", task.state)).into()
         );
+    }
+    // Taking over a terminal would leave no record, as opening a session does.
+    if session == MAIN && owner != grant.caller.user {
+        let message = format!("only {owner} may use this job's terminal; enter the job with `neap exec`");
+        return Err(Refusal::Forbidden(message).into());
     }
     match &step {
         Step::Open { command, term, .. } => {

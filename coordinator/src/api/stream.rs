@@ -8,9 +8,10 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, stream};
+use futures_util::stream;
 use serde::Serialize;
 use tokio::sync::broadcast::error::RecvError;
+use tokio::sync::mpsc;
 
 use super::error::ApiError;
 use super::listen::Peer;
@@ -35,21 +36,25 @@ pub async fn follow(
     Extension(Peer(local_user)): Extension<Peer>,
     headers: HeaderMap,
 ) -> Result<EventStream, ApiError> {
-    let feed = api.engine.read(|stored| Ok(stored.follow())).await?;
-    let credentials = local_user.is_none().then_some(headers);
-    let changes = stream::unfold((feed, api, credentials), |(mut feed, api, credentials)| async move {
-        let text = match tokio::time::timeout(KEEP_ALIVE, feed.recv()).await {
-            Ok(Ok(news)) => render(&news),
-            Ok(Err(RecvError::Closed | RecvError::Lagged(_))) => return None,
-            Err(_) => ":\n\n".to_owned(),
-        };
-        if let Some(headers) = &credentials {
-            intake::by_token(&api, headers).await.ok()?;
+    let mut feed = api.engine.read(|stored| Ok(stored.follow())).await?;
+    let (sender, texts) = mpsc::channel(1);
+    // A task of its own, so that a follower who has stopped reading cannot keep the news in memory.
+    tokio::spawn(async move {
+        let mut text = "event: ready\ndata: {}\n\n".to_owned();
+        while sender.send_timeout(text, KEEP_ALIVE).await.is_ok() {
+            text = match tokio::time::timeout(KEEP_ALIVE, feed.recv()).await {
+                Ok(Ok(news)) => render(&news),
+                Ok(Err(RecvError::Closed | RecvError::Lagged(_))) => return,
+                Err(_) => ":\n\n".to_owned(),
+            };
+            if local_user.is_none() && intake::by_token(&api, &headers).await.is_err() {
+                return;
+            }
         }
-        Some((text, (feed, api, credentials)))
     });
-    let texts = stream::iter(["event: ready\ndata: {}\n\n".to_owned()]).chain(changes);
-    Ok(EventStream(Body::from_stream(texts.map(Ok::<_, Infallible>))))
+    let next =
+        |mut texts: mpsc::Receiver<String>| async { texts.recv().await.map(|text| (Ok::<_, Infallible>(text), texts)) };
+    Ok(EventStream(Body::from_stream(stream::unfold(texts, next))))
 }
 
 fn render(News { jobs, nodes }: &News) -> String {

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use neap_common::api::{JobFilter, JobState, JobView, NodeView};
+use neap_common::api::{JobState, JobView, NodeView};
 use neap_common::ids::JobId;
-use neap_scheduler::{Changes, Event, Listing, State};
+use neap_scheduler::{Changes, Event, State};
 use tokio::sync::broadcast;
 
 use crate::fleet::Fleet;
@@ -30,21 +30,18 @@ struct Followed {
 
 impl Feed {
     pub fn follow(&mut self, state: &State) -> broadcast::Receiver<Arc<News>> {
-        let begin = || {
-            let filter = JobFilter { state: vec![JobState::Held], ..JobFilter::default() };
-            let held = state.list_jobs(&Listing { filter, ..Listing::default() }).map(|job| job.id).collect();
-            Followed { sender: broadcast::Sender::new(BACKLOG), held }
-        };
+        let begin = || Followed { sender: broadcast::Sender::new(BACKLOG), held: state.held_jobs().collect() };
         self.0.get_or_insert_with(begin).sender.subscribe()
     }
 
     pub fn tell(&mut self, changes: &Changes, state: &State, fleet: &Fleet) {
         self.0.take_if(|followed| followed.sender.receiver_count() == 0);
         let Some(Followed { sender, held }) = &mut self.0 else { return };
-        let lines = changes.events.iter().flat_map(|event| state.line_moved_by(event));
-        let moved = lines.filter(|(job, is_held)| held.contains(job) != *is_held).map(|(job, _)| job);
-        let jobs: BTreeSet<JobId> =
-            changes.jobs.iter().copied().filter(|&job| state.has_job(job)).chain(moved).collect();
+        let mut moved = Vec::new();
+        for (job, is_held) in state.lines_moved_by(&changes.events) {
+            moved.extend((if is_held { held.insert(job) } else { held.remove(&job) }).then_some(job));
+        }
+        let jobs: BTreeSet<JobId> = changes.jobs.iter().chain(&moved).filter_map(|&job| state.spokesman(job)).collect();
         let jobs: Vec<JobView> = jobs.into_iter().map(|job| state.job_view(job)).collect();
         for job in &jobs {
             _ = if job.state == JobState::Held { held.insert(job.id) } else { held.remove(&job.id) };

@@ -70,6 +70,7 @@ fn a_task_can_open_only_its_own_gpus_and_counts_them_from_zero() {
     let job = site.script("submit -g 2 -c 1 --user nobody", &idle("pid"));
     let beside = format!("{look} $(id -un) && cmp /proc/self/cgroup /proc/{}/cgroup", site.pids("pid", 1)[0]);
     assert_eq!(site.script(&format!("exec {job} --pty"), &beside), "0,1 GPU-b,GPU-c 202 nobody");
+    site.neap(&format!("exec {job} -- cat /dev/stdin"));
     site.neap(&format!("cancel {job}"));
     site.neap("drain n1:1");
     assert_eq!(site.script("run -g 1 --user nobody", &look), "0 GPU-c 200202");

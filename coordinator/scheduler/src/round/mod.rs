@@ -20,7 +20,7 @@ use neap_common::api::Tier;
 use neap_common::ids::{JobId, TaskId};
 use neap_common::job::StopReason;
 use neap_common::units::Time;
-pub use seniors::Seniors;
+pub use seniors::{Forecasts, Seniors};
 pub use surplus::Obstacle;
 
 use crate::Scheduler;

@@ -7,7 +7,7 @@ use neap_common::array::Element;
 use neap_common::ids::JobId;
 use neap_common::job::{Ending, JobSpec};
 
-use super::{Job, Phase, State};
+use super::{Job, Phase, State, set_member};
 use crate::event::Outcome;
 
 impl State {
@@ -58,14 +58,16 @@ impl State {
     }
 
     pub(super) fn settle(&mut self, dependent: JobId, awaited: JobId, state: JobState) {
-        self.edit_job(dependent, |job| {
-            for dependency in job.gate.awaits.extract_if(.., |dependency| dependency.job == awaited) {
-                if dependency.on != Ending::Any && (dependency.on == Ending::Success) != (state == JobState::Succeeded)
-                {
-                    let was = if state == JobState::Cancelled { "was " } else { "" };
-                    job.gate.unmet.get_or_insert(format!("it waited for {dependency}, and that {was}{state}"));
-                }
+        // Not `edit_job`, which would index each of its other dependencies again.
+        self.index.awaited.remove(&(awaited, dependent));
+        let job = self.job_mut(dependent);
+        for dependency in job.gate.awaits.extract_if(.., |dependency| dependency.job == awaited) {
+            if dependency.on != Ending::Any && (dependency.on == Ending::Success) != (state == JobState::Succeeded) {
+                let was = if state == JobState::Cancelled { "was " } else { "" };
+                job.gate.unmet.get_or_insert(format!("it waited for {dependency}, and that {was}{state}"));
             }
-        });
+        }
+        let is_due = job.is_gate_due();
+        set_member(&mut self.index.gates_due, dependent, is_due);
     }
 }

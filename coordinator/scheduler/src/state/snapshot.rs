@@ -48,7 +48,6 @@ pub struct Snapshot<'a> {
 
 impl State {
     pub fn snapshot(&self) -> Snapshot<'_> {
-        let lines = self.accounts.values().flat_map(|account| account.lines.values());
         Snapshot {
             now: self.now,
             clock_offset: self.clock_offset,
@@ -56,7 +55,7 @@ impl State {
             nodes: Cow::Borrowed(self.nodes.all()),
             associations: self.accounts.keys().cloned().collect(),
             jobs: Cow::Borrowed(&self.jobs),
-            held: lines.flat_map(|line| line.held.by_terms().flatten()).map(|place| place.job).collect(),
+            held: self.held_jobs().collect(),
             tasks: Cow::Borrowed(&self.tasks),
             launches: Cow::Borrowed(&self.launches),
             receipts: Cow::Borrowed(&self.receipts.oldest_first),

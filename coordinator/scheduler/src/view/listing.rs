@@ -1,10 +1,10 @@
 //! Many jobs at once.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
 use std::time::Duration;
 
-use neap_common::api::{JobFilter, JobState, JobView};
+use neap_common::api::{JobFilter, JobKind, JobState, JobView};
 use neap_common::ids::JobId;
 
 use crate::event::Event;
@@ -45,6 +45,8 @@ impl State {
         };
         let is_wanted = move |job: &&Job| {
             listing.has_form(job.elements.is_some(), job.spec.element.is_some())
+                && listing.filter.array.is_none_or(|array| job.spec.element.is_some_and(|own| own.array == array))
+                && listing.filter.kind.is_none_or(|kind| (kind == JobKind::Inference) == job.range().is_some())
                 && listing.filter.admits(&job.association().user, &job.association().bank, &job.spec.name)
                 && (listing.filter.state.is_empty()
                     || job.elements.is_some()
@@ -91,16 +93,30 @@ impl State {
         self.jobs.get(&job).filter(|job| job.is_finished() && job.elements.is_none()).map(|job| self.job_state(job))
     }
 
-    /// The jobs that the event may have held or released, and whether each is held now. Such events touch no job.
-    pub fn line_moved_by(&self, event: &Event) -> impl Iterator<Item = (JobId, bool)> {
-        let job = match event {
+    /// The jobs that these events may have held or released, and whether each is held now. Such events touch no job.
+    pub fn lines_moved_by(&self, events: &[Event]) -> impl Iterator<Item = (JobId, bool)> {
+        let jobs = events.iter().filter_map(|event| match event {
             Event::Held { like } | Event::HeldBehind { from: like } | Event::Released { like, .. } => {
                 self.jobs.get(like)
             }
             _ => None,
-        };
-        let line = job.and_then(|job| self.accounts[job.association()].lines.get(&job.demand()));
-        let halves = line.into_iter().flat_map(|line| [(&line.held, true), (&line.queued, false)]);
+        });
+        let keys: BTreeSet<_> = jobs.map(|job| (job.association(), job.demand())).collect();
+        let lines = keys.into_iter().filter_map(|(association, demand)| self.accounts[association].lines.get(&demand));
+        let halves = lines.flat_map(|line| [(&line.held, true), (&line.queued, false)]);
         halves.flat_map(|(places, is_held)| places.by_terms().flatten().map(move |place| (place.job, is_held)))
+    }
+
+    /// Those that a limit or a quota holds.
+    pub fn held_jobs(&self) -> impl Iterator<Item = JobId> {
+        let lines = self.accounts.values().flat_map(|account| account.lines.values());
+        lines.flat_map(|line| line.held.by_terms().flatten()).map(|place| place.job)
+    }
+
+    /// The job, or its array while it is an element that waits for its first start.
+    pub fn spokesman(&self, id: JobId) -> Option<JobId> {
+        let job = self.jobs.get(&id)?;
+        let is_unstarted = job.attempt == 0 && matches!(job.phase, Phase::Gated | Phase::Waiting);
+        Some(job.spec.element.filter(|_| is_unstarted).map_or(id, |element| element.array))
     }
 }
