@@ -1,5 +1,6 @@
 //! Makes a submission: from flags, over a job file, over a script's `#SBATCH` lines, over the caller's surroundings.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -7,9 +8,11 @@ use std::{env, path};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use neap_common::api::{JobKind, Submission};
+use neap_common::array::Array;
 use neap_common::host::SYSTEM_PATH;
 use neap_common::job::Program;
 use neap_common::policy::Problem;
+use neap_common::slurm;
 use neap_common::text::OsText;
 use neap_import::job::{Wishes, file, sbatch, script};
 use nix::sys::stat::{Mode, umask};
@@ -17,11 +20,18 @@ use nix::sys::stat::{Mode, umask};
 use crate::{files, print};
 
 const KEPT_WHEN_CLEAN: [&str; 6] = ["HOME", "USER", "LOGNAME", "SHELL", "LANG", "TERM"];
+/// Those that a program seldom has too.
+const OWN_FLAGS: [&str; 9] =
+    ["--dry-run", "-g", "--gpus", "-N", "--array", "--after", "--preemptible", "--retries", "--pty"];
+const SET_ON_THE_NODE: [&str; 5] = ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "MASTER_ADDR", "MASTER_PORT", "PET_"];
 const SCRIPT_ENDINGS: [&str; 4] = ["sh", "bash", "sbatch", "slurm"];
 
 pub fn training(flags: Wishes, job_file: Option<&Path>, follows_dashes: bool) -> Result<Submission> {
     let mut wishes = with_file(flags, job_file, JobKind::Training)?;
     let path = PathBuf::from(wishes.given.command[0].as_os_str());
+    let is_a_job_file = path.extension().is_some_and(|ending| ending == "toml");
+    ensure!(!is_a_job_file, "{0} looks like a job file; submit it with `-f {0}`", path.display());
+    warn_of_misplaced_words(&wishes.given.command, follows_dashes || job_file.is_some());
     if let Some(script) = read_script(&path, follows_dashes)? {
         let text = String::from_utf8_lossy(&script);
         ensure!(!text.trim().is_empty(), "{} is empty, so nothing was submitted; has it been saved?", path.display());
@@ -29,9 +39,30 @@ pub fn training(flags: Wishes, job_file: Option<&Path>, follows_dashes: bool) ->
         directives.remarks.iter().for_each(|remark| print::note(format!("{}: {remark}", path.display())));
         wishes = wishes.over(directives.wishes);
         wishes.given.command[0] = path::absolute(&path)?.into_os_string().into();
+        if let Some(Ok(array)) =
+            wishes.given.array.as_deref().filter(|_| text.contains("SLURM_")).map(str::parse::<Array>)
+        {
+            let variables = slurm::array_variables(&array.indices);
+            wishes.env.extend(variables.map(|(name, value)| (name.into(), Some(value.as_str().into()))));
+        }
         wishes.given.script = Some(OsText(script));
     }
     here(wishes)
+}
+
+fn warn_of_misplaced_words(command: &[OsText], is_set_apart: bool) {
+    let words: Vec<_> = command.iter().map(OsText::lossy).collect();
+    let is_ours = |word: &&Cow<str>| OWN_FLAGS.contains(&word.split('=').next().unwrap_or_default());
+    if let Some(flag) = words[1..].iter().find(is_ours).filter(|_| !is_set_apart) {
+        print::note(format!("{flag} goes to {}, not to neap; neap's own flags come before the command", words[0]));
+    }
+    if let [shell, file, ..] = &words[..]
+        && ["sh", "bash"].contains(&&**shell)
+        && let Ok(Some(script)) = read_script(Path::new(&**file), true)
+        && sbatch::has_directives(&String::from_utf8_lossy(&script))
+    {
+        print::note(format!("the #SBATCH lines of {file} are ignored; to honour them, leave out `{shell}`"));
+    }
 }
 
 pub fn inference(flags: Wishes, job_file: Option<&Path>) -> Result<Submission> {
@@ -91,6 +122,13 @@ pub fn here(mut wishes: Wishes) -> Result<Submission> {
         variables.retain(|(name, _)| KEPT_WHEN_CLEAN.iter().any(|kept| kept.as_bytes() == name.0));
         changes.push(("PATH".into(), SYSTEM_PATH.into()));
     }
+    // They are about the job that this command runs in.
+    if env::var_os("NEAP_JOB_ID").is_some() {
+        let inherited = slurm::all_names();
+        variables.retain(|(name, _)| inherited.iter().all(|each| each.as_bytes() != name.0));
+    }
+    let Submission { directory, output, error, .. } = &mut wishes.given;
+    [directory, output, error].into_iter().flatten().for_each(expand_home);
     let chdir = wishes.given.directory.take();
     let directory = chdir.as_ref().map_or_else(env::current_dir, |path| path::absolute(path.as_os_str()));
     let directory =
@@ -99,6 +137,9 @@ pub fn here(mut wishes: Wishes) -> Result<Submission> {
     for (name, value) in std::mem::take(&mut wishes.env) {
         let unset = || format!("--env {0} keeps your value, and you have none; write {0}=VALUE", name.lossy());
         let value = value.or_else(|| env::var_os(name.as_os_str()).map(Into::into)).with_context(unset)?;
+        if SET_ON_THE_NODE.iter().any(|start| name.0.starts_with(start.as_bytes())) {
+            print::note(format!("neap sets {} itself; to override it, start the command with `env`", name.lossy()));
+        }
         changes.push((name, value));
     }
     for (name, value) in changes {
@@ -107,6 +148,13 @@ pub fn here(mut wishes: Wishes) -> Result<Submission> {
     }
     let (directory, environment) = (Some(directory), Some(variables));
     Ok(Submission { directory, environment, umask: Some(own_umask()), ..wishes.into_submission() })
+}
+
+/// No shell has read a job file, or `--output=~/log`.
+fn expand_home(path: &mut OsText) {
+    if let Some(home) = env::home_dir().filter(|_| path.0 == b"~" || path.0.starts_with(b"~/")) {
+        path.0.splice(..1, OsText::from(home.into_os_string()).0);
+    }
 }
 
 fn own_umask() -> u32 {

@@ -5,7 +5,7 @@ use neap_common::host::SYSTEM_PATH;
 use neap_common::ids::{NodeName, TaskId};
 use neap_common::job::Program;
 use neap_common::output_file::{Names, expand};
-use neap_common::slurm::slurm_variables;
+use neap_common::slurm::{CORES_PER_TASK, slurm_variables};
 use neap_common::text::OsText;
 use neap_common::wire::{Assignment, Role};
 
@@ -77,7 +77,9 @@ pub fn prepare(
         && program.is_for_slurm()
     {
         let directory = program.directory.as_ref().map(OsText::lossy).unwrap_or_default();
-        own.extend(slurm_variables(&names, nodes, assignment.cores, &directory));
+        let has_cores = program.environment.iter().flatten().any(|(name, _)| name.0 == CORES_PER_TASK.as_bytes());
+        let variables = slurm_variables(&names, nodes, assignment.cores, &directory).into_iter();
+        own.extend(variables.filter(|&(name, _)| name != CORES_PER_TASK || !has_cores));
     }
     let basics = || match run_as {
         RunAs::Agent => BASICS.iter().filter_map(|&name| Some((name.into(), std::env::var_os(name)?.into()))).collect(),

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use super::times::parse_moment;
 use super::{
     EventsOptions, FilterFlags, GatewaysCommand, LimitsCommand, ListOptions, NodesCommand, PolicyCommand, RangeFlags,
-    ServeFlags, TokenCommand, TrainingFlags, UpdateFlags, UsageOptions, duration, not_empty,
+    RerunFlags, ServeFlags, TokenCommand, TrainingFlags, UpdateFlags, UsageOptions, duration, not_empty,
 };
 
 #[derive(Subcommand)]
@@ -40,14 +40,8 @@ pub enum ClientCommand {
         job: TrainingFlags,
     },
     /// Submit a finished job again, with the command, script, folder and environment that it had, and print the new id
-    #[command(after_help = "Example:\n  neap rerun 7\n  neap rerun 7 --failed")]
-    Rerun {
-        #[command(flatten)]
-        job: OneJob,
-        /// Of an array, only the elements that failed or were cancelled
-        #[arg(long)]
-        failed: bool,
-    },
+    #[command(after_help = "Example:\n  neap rerun 7\n  neap rerun 7 --failed --time 2h --memory 64G")]
+    Rerun(RerunFlags),
     /// Run a command inside a running job, with its user, GPUs, folder and environment
     #[command(after_help = "Example:\n  neap exec 7 -- nvidia-smi\n  neap exec 7 --rank 1    # a shell")]
     Exec(ExecOptions),

@@ -3,6 +3,7 @@
 use std::num::NonZeroUsize;
 
 use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use neap_common::api::{JobFilter, JobState};
 use neap_common::ids::JobId;
 
@@ -19,8 +20,8 @@ pub struct FilterFlags {
     /// Only these banks'
     #[arg(short, long, value_name = "BANK,...", value_delimiter = ',', value_parser = not_empty())]
     bank: Vec<String>,
-    /// Only in these states: held, queued, starting, running, stopping, paused, succeeded, failed, cancelled
-    #[arg(short, long, value_name = "STATE,...", value_delimiter = ',', value_parser = str::parse::<JobState>)]
+    /// Only in these states
+    #[arg(short, long, value_name = "STATE,...", value_delimiter = ',', value_parser = state())]
     state: Vec<JobState>,
     /// Only with these names, where * stands for any text
     #[arg(short, long, value_name = "NAME,...", value_delimiter = ',', value_parser = not_empty())]
@@ -28,6 +29,10 @@ pub struct FilterFlags {
     /// Only this array's elements
     #[arg(long, value_name = "ID")]
     array: Option<u64>,
+}
+
+fn state() -> impl TypedValueParser<Value = JobState> {
+    PossibleValuesParser::new(JobState::ALL.map(JobState::word)).try_map(|word| word.parse::<JobState>())
 }
 
 impl From<FilterFlags> for JobFilter {

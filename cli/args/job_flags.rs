@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use neap_common::api::{JobName, Submission};
+use neap_common::api::{JobName, Rerun, Submission};
 use neap_common::array::Array;
 use neap_common::labels::parse_constraint;
 use neap_common::output_file;
@@ -101,13 +101,13 @@ pub struct TrainingFlags {
     #[arg(short, long, value_name = "INDICES", value_parser = checked(str::parse::<Array>))]
     array: Option<String>,
     /// Start once these jobs have succeeded, and be cancelled if one does not
-    #[arg(long, value_name = "JOB,...", value_delimiter = ',', value_parser = not_empty())]
+    #[arg(long, value_name = "JOB,...", value_delimiter = ',', value_parser = awaited)]
     after: Vec<String>,
     /// Start once these jobs have ended, in any way
-    #[arg(long, value_name = "JOB,...", value_delimiter = ',', value_parser = not_empty())]
+    #[arg(long, value_name = "JOB,...", value_delimiter = ',', value_parser = awaited)]
     after_any: Vec<String>,
     /// Start once these jobs have failed or been cancelled, and be cancelled if one succeeds
-    #[arg(long, value_name = "JOB,...", value_delimiter = ',', value_parser = not_empty())]
+    #[arg(long, value_name = "JOB,...", value_delimiter = ',', value_parser = awaited)]
     after_failure: Vec<String>,
     /// A name to show [default: the program's]
     #[arg(long)]
@@ -115,6 +115,33 @@ pub struct TrainingFlags {
     /// The program and its arguments, which no shell reads. Or a shell script, which runs as it is now
     #[arg(required_unless_present = "file", trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct RerunFlags {
+    /// An id, or an element like 7_3
+    #[arg(value_parser = not_empty())]
+    pub job: String,
+    /// Of an array, only the elements that have failed or been cancelled
+    #[arg(long)]
+    failed: bool,
+    /// Another time limit. What is not given here stays as it was
+    #[arg(short, long, value_name = "DURATION", value_parser = duration)]
+    time: Option<String>,
+    #[command(flatten)]
+    task: TaskFlags,
+}
+
+impl From<RerunFlags> for Rerun {
+    fn from(RerunFlags { failed, time, task, .. }: RerunFlags) -> Self {
+        let TaskFlags { gpus, cores, memory: memory_bytes, gpu_model, grace } = task;
+        Self { failed, time, gpus, cores, memory_bytes, gpu_model, grace }
+    }
+}
+
+fn awaited(text: &str) -> Result<String, &'static str> {
+    let is_plain = !text.is_empty() && !text.contains(':');
+    is_plain.then(|| text.to_owned()).ok_or("give only ids, like --after 7,8; the flag itself says how they must end")
 }
 
 pub fn duration(text: &str) -> Result<String, String> {

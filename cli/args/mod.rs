@@ -23,7 +23,7 @@ pub use client::{ClientCommand, ExecOptions, LogsOptions, StreamChoice};
 pub use finding::{FilterFlags, ListOptions};
 pub use history::{Grouping, Period, ReplayOptions, UsageOptions};
 pub use identity::{EventsOptions, TokenCommand};
-pub use job_flags::{TrainingFlags, duration};
+pub use job_flags::{RerunFlags, TrainingFlags, duration};
 pub use serving_flags::{RangeFlags, ServeFlags, UpdateFlags};
 pub use setup::{InitOptions, Place, SetupCommand};
 
@@ -54,18 +54,41 @@ impl Args {
 
     /// Exits on wrong usage.
     pub fn read() -> Self {
-        let matches = Self::definition().try_get_matches().map_err(with_separator_tip);
+        let matches = Self::definition().try_get_matches().map_err(with_tip);
         matches.and_then(|matches| Self::from_arg_matches(&matches)).unwrap_or_else(|error| error.exit())
     }
 }
 
+/// Slurm's flags, and what to use instead.
+const FROM_SLURM: [(&[&str], &str); 10] = [
+    (&["--gres", "--gpus-per-node", "-G"], "--gpus, for each node"),
+    (&["--cpus-per-task"], "--cores"),
+    (&["--job-name", "-J"], "--name"),
+    (&["--partition", "-p"], "--queue"),
+    (&["--account", "-A"], "--bank"),
+    (&["--dependency", "-d"], "--after, --after-any or --after-failure"),
+    (&["--export"], "--env or --clean-env"),
+    (&["--ntasks", "--ntasks-per-node", "-n"], "--nodes; the command runs once on each"),
+    (&["--wrap"], "-- sh -c 'LINE'"),
+    (&["--parsable"], "nothing: the id is all that `submit` prints"),
+];
+
 /// `submit` takes its command without `--`, so users try the same with `serve` and `update`.
-fn with_separator_tip(mut error: clap::Error) -> clap::Error {
+fn with_tip(mut error: clap::Error) -> clap::Error {
     let context = |kind| error.get(kind).map(ToString::to_string).unwrap_or_default();
     let is_stray_word =
         error.kind() == ErrorKind::UnknownArgument && !context(ContextKind::InvalidArg).starts_with('-');
     if is_stray_word && context(ContextKind::Usage).contains("-- <CMD>") {
         error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec!["put `--` before the command".into()]));
+    } else if error.kind() == ErrorKind::UnknownArgument
+        && ["submit", "run"].contains(&context(ContextKind::Usage).split(' ').nth(2).unwrap_or_default())
+        && let Some((_, own)) = FROM_SLURM.iter().find(|(flags, _)| flags.contains(&&*context(ContextKind::InvalidArg)))
+    {
+        error.remove(ContextKind::SuggestedArg);
+        error.insert(
+            ContextKind::Suggested,
+            ContextValue::StyledStrs(vec![format!("that is Slurm's; use {own}").into()]),
+        );
     }
     error
 }

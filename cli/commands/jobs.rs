@@ -94,6 +94,7 @@ fn row(job: &JobView) -> Vec<String> {
             )
         }
         JobState::Running if job.attempt > 1 => format!("attempt {}", job.attempt),
+        JobState::Queued if job.message.is_none() => "waiting for room".to_owned(),
         JobState::Queued | JobState::Paused | JobState::Stopping | JobState::Failed | JobState::Cancelled => {
             job.message.clone().unwrap_or_default()
         }

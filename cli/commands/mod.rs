@@ -26,7 +26,7 @@ mod why;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use neap_common::api::{JobDetail, Member, Rerun, SYSTEM_SOCKET};
+use neap_common::api::{JobDetail, Member, SYSTEM_SOCKET};
 use serde::Serialize;
 
 use crate::args::{ClientCommand, GatewaysCommand, LimitsCommand, NodesCommand, PolicyCommand, TokenCommand};
@@ -55,7 +55,7 @@ pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
             return interactive::run(context, job.submission()?, hang_up_after).await;
         }
         ClientCommand::Exec(options) => return interactive::exec(context, options).await,
-        ClientCommand::Rerun { job, failed } => submit::rerun(context, &job.job, Rerun { failed }).await?,
+        ClientCommand::Rerun(flags) => submit::rerun(context, &flags.job.clone(), flags.into()).await?,
         ClientCommand::Dashboard { expires } => dashboard::link(context, expires).await?,
         ClientCommand::Submit { dry_run: false, job } => submit::submit(context, job.submission()?).await?,
         ClientCommand::Submit { dry_run: true, job } => why::dry_run(context, job.submission()?).await?,

@@ -79,9 +79,9 @@ pub async fn update(context: &Context, flags: UpdateFlags) -> Result<()> {
     if job.kind == JobKind::Training {
         ensure!(!is_dry_run && !waits, "job {name} is a training job; --dry-run and --wait are for inference");
         let job: JobView = context.client.send(Method::POST, &format!("{path}/update"), &update).await?;
-        let time =
-            job.request.time.as_ref().map_or("no time limit".to_owned(), |time| format!("a time limit of {time}"));
-        print::note(format!("job {name} now has {time}, and nice {}", job.request.nice));
+        let time = update.time.and(job.request.time.as_ref()).map(|time| format!("a time limit of {time}"));
+        let changes = time.into_iter().chain(update.nice.map(|nice| format!("nice {nice}")));
+        print::note(format!("job {name} now has {}", print::joined(changes, " and ")));
         return context.show(&job, |_| Ok(()));
     }
     update.command.iter().for_each(|command| warn_of_literal_port(command));

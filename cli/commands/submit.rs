@@ -33,6 +33,9 @@ pub async fn rerun(context: &Context, reference: &str, asked: Rerun) -> Result<(
 
 async fn announce(context: &Context, job: &JobView) -> Result<()> {
     context.show(job, |job| print::line(job.id))?;
+    if job.state == JobState::Cancelled {
+        print::note(describe_end(job));
+    }
     say_why_it_waits(context, job).await;
     Ok(())
 }

@@ -170,7 +170,9 @@ impl Program {
 
     /// Such a script gets Slurm's variables too.
     pub fn is_for_slurm(&self) -> bool {
-        self.script.as_ref().is_some_and(|script| script.lossy().lines().any(|line| line.starts_with("#SBATCH")))
+        self.script
+            .as_ref()
+            .is_some_and(|script| ["#SBATCH", "SLURM_"].iter().any(|mark| script.lossy().contains(mark)))
     }
 
     pub fn texts(&self) -> impl Iterator<Item = &OsText> {

@@ -40,6 +40,8 @@ pub fn expand(pattern: &OsText, names: &Names) -> Result<OsText, String> {
             Some(b'A') => padded(names.element.map_or(names.job, |element| element.array).0),
             Some(b'a') => padded(names.element.map_or(0, |element| element.index).into()),
             Some(b'r' | b'n' | b't') => padded(names.rank.into()),
+            // Slurm's step.
+            Some(b's') => padded(0),
             Some(b'x') => as_file_name(names.name),
             Some(b'u') => as_file_name(names.user),
             Some(b'N') => names.node.to_owned(),

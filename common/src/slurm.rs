@@ -1,6 +1,26 @@
-//! The variables that a script with `#SBATCH` lines gets.
+//! The variables that a script for Slurm gets.
 
+use crate::array::{Element, Indices};
 use crate::output_file::Names;
+
+/// The client sets it where a node has several tasks' cores.
+pub const CORES_PER_TASK: &str = "SLURM_CPUS_PER_TASK";
+
+pub fn all_names() -> Vec<&'static str> {
+    let names = Names { element: Some(Element { array: Default::default(), index: 0 }), ..Names::default() };
+    let variables = slurm_variables(&names, 1, 1, "").into_iter().chain(array_variables(&Indices::default()));
+    variables.map(|(name, _)| name).collect()
+}
+
+/// The client sets these, so that running some elements again does not change them.
+pub fn array_variables(indices: &Indices) -> [(&'static str, String); 3] {
+    [
+        ("SLURM_ARRAY_TASK_COUNT", indices.count()),
+        ("SLURM_ARRAY_TASK_MIN", indices.iter().next().unwrap_or(0)),
+        ("SLURM_ARRAY_TASK_MAX", indices.iter().last().unwrap_or(0)),
+    ]
+    .map(|(name, number)| (name, number.to_string()))
+}
 
 /// `SLURM_NTASKS` and `SLURM_PROCID` are left out, since they make libraries expect `srun` to start each process.
 pub fn slurm_variables(names: &Names, nodes: u32, cores: u32, directory: &str) -> Vec<(&'static str, String)> {
@@ -9,7 +29,7 @@ pub fn slurm_variables(names: &Names, nodes: u32, cores: u32, directory: &str) -
         ("SLURM_JOBID", names.job.to_string()),
         ("SLURM_JOB_NAME", names.name.to_owned()),
         ("SLURM_SUBMIT_DIR", directory.to_owned()),
-        ("SLURM_CPUS_PER_TASK", cores.to_string()),
+        (CORES_PER_TASK, cores.to_string()),
         ("SLURM_JOB_NUM_NODES", nodes.to_string()),
         ("SLURM_NNODES", nodes.to_string()),
         ("SLURM_NODEID", names.rank.to_string()),

@@ -251,10 +251,11 @@ fn bound(value: &DeValue) -> Option<Bound> {
     if is_word(value, "unlimited") { Some(Bound::Unlimited) } else { whole_number(value).map(Bound::AtMost) }
 }
 
-/// A decimal number is taken as it was written.
+/// A decimal number, `true` or `false` is taken as it was written.
 fn text_or_number(value: &DeValue) -> Option<String> {
     let integer = value.as_integer().filter(|integer| integer.radix() == 10).map(|integer| integer.as_str());
-    value.as_str().or(integer).or(value.as_float().map(|float| float.as_str())).map(str::to_owned)
+    let truth = value.as_bool().map(|truth| if truth { "true" } else { "false" });
+    value.as_str().or(truth).or(integer).or(value.as_float().map(|float| float.as_str())).map(str::to_owned)
 }
 
 fn is_word(value: &DeValue, word: &str) -> bool {

@@ -34,7 +34,9 @@ export function controls(onChange) {
 
   pause.addEventListener(
     "click",
-    () => confirm(`Pause job ${labelOf(job)} (${job.name})? Its processes are stopped.`) && act("pause"),
+    () =>
+      confirm(`Pause job ${labelOf(job)} (${job.name})? It is stopped, and starts afresh when resumed.`) &&
+      act("pause"),
   );
   resume.addEventListener("click", () => act("resume"));
   cancel.addEventListener(

@@ -5,7 +5,7 @@ import { get } from "./api.js";
 import { chart } from "./chart.js";
 import { controls } from "./controls.js";
 import { badge, counted, h, roughly, section, show, table } from "./dom.js";
-import { describeArray, isWaiting, jobList, kindOf, labelOf } from "./jobs.js";
+import { describeArray, isWaiting, jobList, kindOf, labelOf, runTime } from "./jobs.js";
 import { describeSize } from "./models.js";
 import { output } from "./output.js";
 import { quietly } from "./paging.js";
@@ -34,6 +34,7 @@ function drawFacts(job, why) {
     "Exit code": job.exit_code?.toString(),
     User: `${job.user}, in the bank ${job.bank}`,
     "Asks for": nodes ? `${counted(nodes, "node")} with ${each}` : `${each} for each replica`,
+    "Run time": runTime(job),
     "Time limit": time,
     Indices: job.array && `${job.array.indices}: ${describeArray(job.array)}`,
     Array: job.element && h("a", { href: `#/jobs/${job.element.array}` }, `job ${job.element.array}`),

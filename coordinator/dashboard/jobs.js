@@ -35,7 +35,7 @@ export function describeArray(array) {
 }
 
 /** @param {Job} job */
-function runTime({ state, started_at, finished_at }) {
+export function runTime({ state, started_at, finished_at }) {
   const end = finished_at ? Date.parse(finished_at) : ["running", "stopping"].includes(state) && Date.now();
   return started_at && end ? roughly((end - Date.parse(started_at)) / 1000) : "";
 }
@@ -69,7 +69,7 @@ function drawRow(job, reason) {
 
 /** @param {number} size @param {() => Record<string, string>} query @param {string} ifEmpty */
 export function jobList(size, query, ifEmpty) {
-  const rows = h("div");
+  const rows = h("div", { class: "jobs" });
   const pages = pager(size, quietly(refresh));
   /** Asking why costs the coordinator more than listing, so an answer is kept. @type {Map<string, {text: string, at: number}>} */
   const reasons = new Map();

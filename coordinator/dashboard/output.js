@@ -7,14 +7,14 @@ import { h, section, show } from "./dom.js";
 const KEPT = 200_000;
 const FRAME_HEAD = 5;
 
-/** Colours are dropped, a progress bar keeps its last state, and any other control character is drawn. @param {string} text */
+/** Colours are dropped, a progress bar keeps its last state, and any other control character is spelled out. @param {string} text */
 function asText(text) {
   // eslint-disable-next-line no-control-regex
   const plain = text.replace(/\x1b\[[0-9;]*[mK]/g, "");
   const lines = plain.split("\n").map((line) => line.split("\r").findLast(Boolean) ?? "");
   return lines
     .join("\n")
-    .replace(/[^\P{Cc}\n\t]/gu, (code) => (code < " " ? String.fromCharCode(0x2400 + code.charCodeAt(0)) : "\ufffd"));
+    .replace(/[^\P{Cc}\n\t]/gu, (code) => `\\x${code.charCodeAt(0).toString(16).padStart(2, "0")}`);
 }
 
 /** @param {number} job @param {number} task */

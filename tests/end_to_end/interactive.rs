@@ -79,7 +79,10 @@ fn a_vanished_client_frees_its_gpus() {
         cluster.expect(job, json!({"state": state}));
     }
     assert!(cluster.neap("why 1").contains("its terminal's client had gone"));
-    cluster.neap("run -g 1 -- true");
+    let terminal = Terminal::open(&cluster.command(&format!("run --pty --grace 5m -g 1 {SHELL}")));
+    terminal.see("ready>");
+    cluster.neap("cancel 3");
+    terminal.see("this job is being stopped");
 }
 
 #[test]

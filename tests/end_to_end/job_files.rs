@@ -80,3 +80,30 @@ fn a_slurm_script_runs_as_it_was_when_submitted() {
     assert_fails(cluster.attempt("submit empty.sh"), 1, &["empty.sh is empty"]);
     assert_fails(cluster.attempt("submit missing.sh"), 1, &["cannot read the script missing.sh"]);
 }
+
+#[test]
+fn what_would_be_silently_lost_is_pointed_out() {
+    let cluster = Cluster::simulated("nodes=1,gpus=1");
+    fs::write(cluster.path("job.sh"), "#SBATCH -c 2\ntrue").unwrap();
+    cluster.neap("run -- true");
+    for (line, code, words) in [
+        ("submit job.sh --dry-run", 0, "--dry-run goes to job.sh"),
+        ("submit -- bash job.sh", 0, "#SBATCH lines of job.sh are ignored"),
+        ("submit --env MASTER_PORT=1 -- true", 0, "neap sets MASTER_PORT itself"),
+        ("submit --after-failure 1 -- true", 0, "was cancelled: it waited for job 1 to fail"),
+        ("submit job.toml", 1, "-f job.toml"),
+        ("submit --gres=gpu:1 job.sh", 2, "that is Slurm's; use --gpus"),
+        ("submit --after afterok:1 job.sh", 2, "give only ids"),
+    ] {
+        assert_fails(cluster.attempt(line), code, &[words]);
+    }
+
+    fs::write(cluster.path("bare.sh"), "echo $SLURM_ARRAY_TASK_ID/$SLURM_ARRAY_TASK_COUNT").unwrap();
+    let mut array = cluster.command("run --array 4-5%1 --output ~/log bare.sh");
+    array.env("HOME", cluster.path("home"));
+    succeed(array);
+    assert_eq!(cluster.read("home/log"), "4/2\n5/2\n");
+    let mut nested = cluster.command("run bare.sh");
+    nested.env("NEAP_JOB_ID", "1").env("SLURM_ARRAY_TASK_ID", "7");
+    assert_eq!(succeed(nested), "/");
+}

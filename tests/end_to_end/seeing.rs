@@ -38,7 +38,7 @@ fn jobs_and_cancel_take_the_same_filters() {
         &json!({"user": ["bob", cluster.json("show 1")["user"]]}).to_string(),
     );
     assert_eq!((status, ids(&cluster.json("jobs"))), (403, vec![1, 3, 4]));
-    assert_fails(cluster.attempt("jobs --state runing"), 2, &["did you mean `running`"]);
+    assert_fails(cluster.attempt("jobs --state runing"), 2, &["a similar value exists: 'running'"]);
     assert_fails(cluster.attempt("cancel"), 2, &["required"]);
     assert_fails(cluster.attempt("cancel 1 --state queued"), 2, &["cannot be used with"]);
 }

@@ -23,7 +23,8 @@ fn an_array_is_one_request_and_one_line_and_its_elements_are_jobs() {
     cluster.touch("go");
     assert_fails(cluster.attempt("wait 1"), 1, &["4 of 4 finished", "1 of its 4 elements failed, starting with 1_20"]);
     assert_eq!((cluster.neap("logs 1"), cluster.neap("logs -f 6")), ("1/1\n1/10\n1/20\n1/30".into(), "tidied".into()));
-    assert_eq!(cluster.json("rerun 1 --failed")["array"]["indices"], "20%2");
+    let again = cluster.json("rerun 1 --failed --time 2h");
+    assert_eq!([&again["array"]["indices"], &again["request"]["time"]], ["20%2", "2h"]);
     assert_fails(cluster.attempt("show 1_2"), 1, &["there is no job 1_2"]);
     assert_fails(cluster.attempt("submit --array 9-1 -- true"), 2, &["backwards"]);
     assert_fails(

@@ -93,6 +93,10 @@ def test_a_squeeze_is_watched_and_a_hold_is_explained(visit):
         expect(waiting).to_contain_text("it waits for job 3 to succeed")
         expect(waiting).to_contain_text("6 running, 34 waiting; the next element is held")
         photograph(page, "cluster")
+        page.set_viewport_size({"width": 390, "height": 800})
+        photograph(page, "phone")
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
+        page.set_viewport_size({"width": 1280, "height": 800})
 
         waiting.get_by_role("row", name="fine-tune").get_by_role("link").click()
         expect(page.get_by_role("region", name="Job")).to_contain_text("To clear it")
@@ -152,7 +156,7 @@ def test_hostile_names_and_output_stay_text(cluster, visit):
     expect(page.get_by_role("cell", name=name)).to_be_visible()
     page.get_by_role("link", name="1", exact=True).click()
     expect(page.get_by_role("heading", level=1)).to_have_text(name)
-    expect(page.locator("pre")).to_contain_text("red ␛]0;title␇ �� <b>bold</b>\n99%\n")
+    expect(page.locator("pre")).to_contain_text("red \\x1b]0;title\\x07 �� <b>bold</b>\n99%\n")
     expect(page.get_by_text("This is only its end")).to_be_visible()
     assert page.locator("main script, main img, main b").count() == 0
     photograph(page, "hostile")

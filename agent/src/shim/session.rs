@@ -103,10 +103,7 @@ impl Session {
                 return;
             }
             match pipe.read(&mut buffer) {
-                Ok(length @ 1..) => self.change(|state| {
-                    state.unread_bytes += length + BYTES_AROUND_A_PIECE;
-                    state.output.push_back(Piece { stream, bytes: OsText(buffer[..length].to_vec()) });
-                }),
+                Ok(length @ 1..) => self.add_output(stream, &buffer[..length]),
                 // What the command has left behind may keep the pipe open for good.
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock && !has_exited => {
                     let _ = poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], POLL_MS);
@@ -114,6 +111,13 @@ impl Session {
                 _ => return,
             }
         }
+    }
+
+    pub fn add_output(&self, stream: Stream, bytes: &[u8]) {
+        self.change(|state| {
+            state.unread_bytes += bytes.len() + BYTES_AROUND_A_PIECE;
+            state.output.push_back(Piece { stream, bytes: OsText(bytes.to_vec()) });
+        });
     }
 
     pub fn take(&self, step: Step) -> Result<Progress, String> {

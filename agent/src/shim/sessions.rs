@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use neap_common::codec;
 use neap_common::job::{Exit, Program};
+use neap_common::output::Stream;
 use neap_common::session::{MAIN, Reply, Request, Step, USUAL_HANG_UP_AFTER, Window};
 use neap_common::text::OsText;
 use nix::sys::signal::Signal;
@@ -169,6 +170,10 @@ impl Table {
     /// Hangs up on the commands whose clients have gone. Returns whether the main one's has.
     /// Once the task `is_ending`, it hangs up on every other too, since a shell would sit out the whole grace.
     pub fn tend(&mut self, is_ending: bool) -> bool {
+        if let Some(main) = self.members.get(MAIN).filter(|main| is_ending && !self.is_ending && main.pid.is_some()) {
+            main.session
+                .add_output(Stream::Stderr, b"\r\nneap: this job is being stopped, and is killed after its grace\r\n");
+        }
         self.is_ending |= is_ending;
         for (name, member) in &mut self.members {
             let is_over = member.session.is_closed() || is_ending && name != MAIN;

@@ -15,7 +15,7 @@ const MOST_VALUES: usize = 32;
 pub struct JobFilter {
     pub user: Vec<String>,
     pub bank: Vec<String>,
-    /// An array is `held`, `queued`, `paused` or `failed` if some of its elements are waiting, paused or failed.
+    /// An array matches `held` and `queued` if any element waits, and `paused`, `failed` or `cancelled` if any is.
     pub state: Vec<JobState>,
     /// `*` stands for any text.
     pub name: Vec<String>,

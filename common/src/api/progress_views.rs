@@ -30,6 +30,7 @@ impl ArrayView {
             JobState::Held | JobState::Queued => self.waiting > 0,
             JobState::Paused => self.paused > 0,
             JobState::Failed => self.failed > 0,
+            JobState::Cancelled => self.cancelled > 0,
             _ => false,
         }
     }

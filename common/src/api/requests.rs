@@ -99,11 +99,18 @@ impl std::fmt::Display for JobName {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Rerun {
     /// Of an array, only the elements that failed or were cancelled.
     pub failed: bool,
+    /// In place of what it had, as are the rest.
+    pub time: Option<String>,
+    pub gpus: Option<u32>,
+    pub cores: Option<u32>,
+    pub memory_bytes: Option<u64>,
+    pub gpu_model: Option<String>,
+    pub grace: Option<String>,
 }
 
 /// An inference job's range, with each end in GPUs or in replicas.

@@ -80,7 +80,8 @@ impl Recipe {
     pub fn rerun(self, detail: &JobDetail, asked: Rerun) -> Result<Submission, Refusal> {
         let (mut submission, job) = (self.submission, &detail.job);
         let label = job.label();
-        if !job.state.is_finished() {
+        let only = detail.unsuccessful.as_ref().filter(|_| asked.failed);
+        if !job.state.is_finished() && only.is_none() {
             let remedy = "wait for it to end, or cancel it";
             return Err(Refusal::Conflict(format!(
                 "job {label} is {}, and would run twice at once; {remedy}",
@@ -97,12 +98,20 @@ impl Recipe {
         }
         if let Some(element) = job.element {
             submission.array = Some(element.index.to_string());
-        } else if let Some(indices) = detail.unsuccessful.as_ref().filter(|_| asked.failed) {
+        } else if let Some(indices) = only {
             let parse = |text: &str| text.parse::<Array>().map_err(Refusal::Invalid);
             let indices = parse(indices)?.indices;
             let whole = parse(submission.array.as_deref().unwrap_or_default())?;
             submission.array = Some(Array { indices, ..whole }.to_string());
         }
-        Ok(submission)
+        Ok(Submission {
+            time: asked.time.or(submission.time),
+            gpus: asked.gpus.or(submission.gpus),
+            cores: asked.cores.or(submission.cores),
+            memory_bytes: asked.memory_bytes.or(submission.memory_bytes),
+            gpu_model: asked.gpu_model.or(submission.gpu_model),
+            grace: asked.grace.or(submission.grace),
+            ..submission
+        })
     }
 }

@@ -21,7 +21,7 @@ const FIRST_PIECE: usize = 256;
 const LATER_PIECES: usize = 4096;
 
 #[derive(Default, Deserialize, JsonSchema)]
-#[serde(default)]
+#[serde(default, deny_unknown_fields)]
 pub struct ListQuery {
     /// Finished jobs too. Asking for a finished `state` does the same.
     all: bool,

@@ -2,6 +2,7 @@
 
 pub mod file;
 pub mod sbatch;
+mod sbatch_amounts;
 mod sbatch_values;
 pub mod script;
 

@@ -5,8 +5,9 @@ use neap_common::array::Array;
 use neap_common::labels::parse_constraint;
 use neap_common::output_file;
 use neap_common::policy::Problem;
-use neap_common::text::{closest, counted};
+use neap_common::text::closest;
 
+use super::sbatch_amounts::Amounts;
 use super::sbatch_values::{self as values, number};
 use super::{Wishes, checked, script};
 use crate::problems::{excerpt, problem};
@@ -28,19 +29,6 @@ pub struct Directives {
     pub remarks: Vec<Problem>,
 }
 
-/// Amounts that depend on one another, so they are worked out last. A `usize` is a line.
-#[derive(Default)]
-struct Amounts {
-    gpus_in_all: Option<(usize, u32)>,
-    gpus_per_task: Option<u32>,
-    tasks_in_all: Option<(usize, u32)>,
-    tasks_per_node: Option<(usize, u32)>,
-    cores_per_task: Option<u32>,
-    cores_per_gpu: Option<u32>,
-    memory_per_core: Option<u64>,
-    memory_per_gpu: Option<u64>,
-}
-
 pub fn has_directives(script: &str) -> bool {
     script.lines().any(|line| line.starts_with(MARK))
 }
@@ -51,13 +39,16 @@ pub fn parse(script: &str, above: &Wishes) -> Result<Directives, Vec<Problem>> {
     let (mut remarks, mut problems, mut has_begun) = (Vec::new(), Vec::new(), false);
     for (at, line) in (1..).zip(script.lines().map(str::trim)) {
         has_begun |= !line.is_empty() && !line.starts_with('#');
-        let Some(rest) =
-            line.get(..MARK.len()).filter(|start| start.eq_ignore_ascii_case(MARK)).map(|_| &line[MARK.len()..])
-        else {
+        let (mark, rest) = line.split_at(line.find([' ', '\t', '-']).unwrap_or(line.len()));
+        if closest(mark, &["#sbatch"]).is_none()
+            || mark.starts_with("##")
+            || !mark.starts_with('#')
+            || mark != MARK && !rest.trim().starts_with('-')
+        {
             continue;
-        };
-        if has_begun || !line.starts_with(MARK) {
-            let cause = if has_begun { "it comes after the first command" } else { "#SBATCH is not in capitals" };
+        }
+        if has_begun || mark != MARK {
+            let cause = if has_begun { "it comes after the first command" } else { "it must start with #SBATCH" };
             remarks.push(problem(at, format!("{} is ignored, as Slurm would ignore it: {cause}", excerpt(line))));
             continue;
         }
@@ -71,9 +62,7 @@ pub fn parse(script: &str, above: &Wishes) -> Result<Directives, Vec<Problem>> {
     if let Err(uneven) = amounts.share_out(&mut wishes, above, &mut remarks) {
         problems.push(uneven);
     }
-    if has_directives(script) {
-        remarks.extend(script::slurm_habits(script));
-    }
+    remarks.extend(script::slurm_habits(script));
     remarks.sort_by_key(|remark| remark.line);
     if problems.is_empty() { Ok(Directives { wishes, remarks }) } else { Err(problems) }
 }
@@ -85,7 +74,8 @@ fn options(words: &[String]) -> Vec<Result<(String, String), String>> {
         let (name, attached) =
             match (word.strip_prefix("--"), word.strip_prefix('-').and_then(|rest| rest.chars().next())) {
                 (Some(long), _) => {
-                    long.split_once('=').map_or((long.to_owned(), ""), |(name, value)| (name.to_owned(), value))
+                    let (name, value) = long.split_once('=').unwrap_or((long, ""));
+                    (in_full(name).to_owned(), value)
                 }
                 (None, Some(short)) => {
                     let name = OPTIONS
@@ -107,6 +97,12 @@ fn options(words: &[String]) -> Vec<Result<(String, String), String>> {
         options.push(if lacks_value { Err(format!("--{name} has no value; give it one")) } else { Ok((name, value)) });
     }
     options
+}
+
+/// Slurm takes any start of a name that only one option has.
+fn in_full(name: &str) -> &str {
+    let mut meant = OPTIONS.iter().map(|&(known, _)| known).filter(|known| name.len() > 2 && known.starts_with(name));
+    meant.next().filter(|_| meant.next().is_none()).unwrap_or(name)
 }
 
 /// Returns a remark, if it is not honoured as Slurm would.
@@ -185,8 +181,18 @@ fn honour(
             "signal" => given.signal = Some(values::signal(value)?),
             "nice" => wishes.nice = Some(if value.is_empty() { 100 } else { number(value)? }),
             "requeue" | "no-requeue" => wishes.requeue = Some(name == "requeue"),
-            "export" if ["all", "none"].contains(&&*lower) => wishes.clean_env = Some(lower == "none"),
-            "export" => remark = Some("it is ignored; use --env and --clean-env".to_owned()),
+            "export" => {
+                let is_all = |item: &&str| item.eq_ignore_ascii_case("all");
+                wishes.clean_env = Some(!value.split(',').any(|item| is_all(&item)));
+                for item in value.split(',').filter(|item| !is_all(item) && !item.eq_ignore_ascii_case("none")) {
+                    let (name, value) = item.split_once('=').map_or((item, None), |(name, value)| (name, Some(value)));
+                    wishes.env.push((name.into(), value.map(Into::into)));
+                }
+            }
+            "hold" | "H" | "begin" | "b" => {
+                return Err("neap cannot put a start off, and the job would run too soon; remove it".to_owned());
+            }
+            _ if closest(name, &["dependency"]).is_some() => return Err("did you mean --dependency?".to_owned()),
             "open-mode" => remark = (lower != "append").then(|| "neap always appends".to_owned()),
             _ => {
                 let meant = closest(name, &OPTIONS.map(|(name, _)| name)).filter(|_| name.len() > 3);
@@ -199,45 +205,4 @@ fn honour(
     let flag = format!("{}{name}", if name.chars().count() == 1 { "-" } else { "--" });
     read().map_err(|cause| format!("{flag}: {cause}"))?;
     Ok(remark.map(|remark| format!("{flag}: {remark}")))
-}
-
-impl Amounts {
-    fn share_out(self, wishes: &mut Wishes, above: &Wishes, remarks: &mut Vec<Problem>) -> Result<(), Problem> {
-        let (given, above) = (&mut wishes.given, &above.given);
-        if let (None, Some((_, all)), Some((_, each @ 1..))) = (given.nodes, self.tasks_in_all, self.tasks_per_node) {
-            given.nodes = Some(all.div_ceil(each));
-        }
-        let nodes = above.nodes.or(given.nodes).unwrap_or(1).max(1);
-        let tasks = self.tasks_per_node.or(self.tasks_in_all.map(|(at, all)| (at, all.div_ceil(nodes))));
-        if let Some((at, tasks @ 2..)) = tasks {
-            let text = format!(
-                "each node gets the resources of {tasks} tasks, and runs the script once; torchrun starts a process for each GPU"
-            );
-            remarks.push(problem(at, text));
-        }
-        let tasks = tasks.map_or(1, |(_, tasks)| tasks.max(1));
-        given.gpus = given.gpus.or(self.gpus_per_task.map(|each| each.saturating_mul(tasks)));
-        if let Some((at, all)) = self.gpus_in_all.filter(|_| above.gpus.is_none()) {
-            if given.gpus.map_or(all % nodes != 0, |each| each.checked_mul(nodes) != Some(all)) {
-                let (all, nodes) = (counted(all, "GPU"), counted(nodes, "node"));
-                return Err(problem(
-                    at,
-                    format!("--gpus: {all} in all do not come out even on {nodes}; give only --gpus-per-node"),
-                ));
-            }
-            given.gpus = Some(all / nodes);
-        }
-        let gpus = above.gpus.or(given.gpus).unwrap_or(0);
-        let by_gpus = self.cores_per_gpu.map(|each| each.saturating_mul(gpus).max(1));
-        let by_tasks = || (tasks > 1 || self.memory_per_core.is_some()).then_some(tasks);
-        given.cores = self.cores_per_task.map(|each| each.saturating_mul(tasks)).or(by_gpus).or_else(by_tasks);
-        let cores = above.cores.or(given.cores).unwrap_or(1);
-        let by_cores = self.memory_per_core.map(|each| each.saturating_mul(cores.into()));
-        given.memory_bytes =
-            given.memory_bytes.or(by_cores).or(self.memory_per_gpu.map(|each| each.saturating_mul(gpus.into())));
-        if gpus == 0 {
-            given.gpu_model = None;
-        }
-        Ok(())
-    }
 }

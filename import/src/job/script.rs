@@ -1,10 +1,7 @@
 //! Scripts as editors save them, and what in one will not work here.
 
-use neap_common::array::Element;
-use neap_common::output_file::Names;
 use neap_common::policy::Problem;
-use neap_common::slurm::slurm_variables;
-use neap_common::text_file;
+use neap_common::{slurm, text_file};
 
 use crate::problems::problem;
 
@@ -13,7 +10,7 @@ const SHELLS: [&str; 5] = ["sh", "bash", "dash", "ksh", "zsh"];
 /// Without a byte order mark, and with Unix line ends. Other bytes stay, since a shell needs no encoding.
 pub fn normalise(bytes: &[u8]) -> Result<Vec<u8>, String> {
     if matches!(bytes, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
-        return text_file::decode(bytes).map(String::into_bytes);
+        return text_file::decode(bytes).map(|text| text.trim_start_matches('\u{feff}').into());
     }
     let bytes = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes);
     // A carriage return within a line is the script's own, as in a progress message.
@@ -29,8 +26,7 @@ pub fn names_a_shell(script: &str) -> bool {
 
 /// What a script for Slurm relies on, and does not get.
 pub fn slurm_habits(script: &str) -> Vec<Problem> {
-    let names = Names { element: Some(Element { array: Default::default(), index: 0 }), ..Names::default() };
-    let mut known: Vec<&str> = slurm_variables(&names, 1, 1, "").into_iter().map(|(name, _)| name).collect();
+    let mut known = slurm::all_names();
     let mut habits = Vec::new();
     for (number, line) in (1..).zip(script.lines()).filter(|(_, line)| !line.trim_start().starts_with('#')) {
         for word in line.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_') {

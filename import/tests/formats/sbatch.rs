@@ -26,6 +26,7 @@ fn the_common_options_are_honoured_in_every_spelling() {
         assert_eq!((job.after[1].to_string(), job.after_any.len()), ("2_3".to_owned(), 1));
         assert_eq!((job.output, job.directory), (Some("%x-%j.out".into()), Some("/data".into())));
     }
+    assert_eq!(honoured("--depend=afterok:1 --part gpu").after.len(), 1);
     assert_eq!(honoured("--gpus-per-node=2\n--mem-per-gpu=10G").memory_bytes, Some(20 << 30));
     assert_eq!(honoured("--gres=gpu\n--ntasks=1\n--signal=B:USR1@90").signal.unwrap(), "USR1@1m30s");
 }
@@ -43,15 +44,18 @@ fn a_time_means_what_it_does_to_slurm() {
 #[test]
 fn each_line_that_is_not_honoured_is_named() {
     let options = "--mail-type=END\n--exclusive\n--partiton=gpu\n--gres=gpu:1,scratch:9\n--ntasks-per-node=4\n-c 2";
-    let text = script_of(options) + "##SBATCH --off\nsrun train $SLURM_PROCID $SLURM_JOB_ID\n#SBATCH --time=5\n";
+    let text = script_of(options)
+        + "##SBATCH --off\nsrun train $SLURM_PROCID $SLURM_JOB_ID\n#SBATCH --time=5\n#SBTACH -N 2\n# batch -x\n";
     let read = sbatch::parse(&text, &Wishes::default()).unwrap();
     let wanted = [(1, "--mail-type"), (2, "--exclusive"), (3, "mean --partition"), (4, "scratch"), (5, "script once")];
-    let wanted = wanted.into_iter().chain([(8, "no srun"), (8, "SLURM_PROCID"), (9, "after the first command")]);
-    assert_eq!(read.remarks.len(), 8, "{:?}", read.remarks);
+    let wanted =
+        wanted.into_iter().chain([(8, "no srun"), (8, "SLURM_PROCID"), (9, "after the first command"), (10, "SBTACH")]);
+    assert_eq!(read.remarks.len(), 9, "{:?}", read.remarks);
     for (remark, (line, words)) in read.remarks.iter().zip(wanted) {
         assert!(remark.line == line && remark.message.contains(words), "{remark}");
     }
     assert_eq!((read.wishes.given.cores, read.wishes.given.time), (Some(8), None));
+    assert_eq!(read.wishes.env, [("SLURM_CPUS_PER_TASK".into(), Some("2".into()))]);
 }
 
 #[test]
@@ -60,6 +64,8 @@ fn what_is_ambiguous_or_unsafe_to_ignore_is_refused() {
         ("-N 2\n--gpus=3", 2, "come out even"),
         ("--dependency=singleton", 1, "only afterok"),
         ("--dependency=afterok:$JOB", 1, "only afterok"),
+        ("--dependancy=afterok:1", 1, "mean --dependency"),
+        ("--begin=now+1hour", 1, "too soon"),
         ("-J my job", 1, "in quotes"),
         ("-J “job”", 1, "plain quote"),
         ("--mem=lots", 1, "not a size"),

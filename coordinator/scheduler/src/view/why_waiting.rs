@@ -117,8 +117,9 @@ impl State {
         } else if !self.has_room(demand, Level::WithoutTraining) {
             let has_minimums = self.nodes.ids().any(|node| self.nodes[node].load(Level::WithoutTraining).cores > 0);
             let minimums = if has_minimums { "held by inference minimums or " } else { "" };
-            message +=
-                &format!("; too much is {minimums}out of service for other training's end to help (see `neap nodes`)");
+            message += &format!(
+                "; even with all other training gone, too much would be {minimums}out of service (see `neap nodes`)"
+            );
             remedy = if has_minimums { "bring nodes back, or lower a minimum" } else { "bring nodes back" };
         } else if shape.gpus > 1 {
             let gpus = |node| self.nodes[node].suiting(shape, self.nodes[node].room(reach)).gpus.count();
