@@ -30,7 +30,7 @@ use neap_common::text_file;
 const EXIT_UNREACHABLE: u8 = 3;
 
 fn main() -> ExitCode {
-    match run(Args::read()) {
+    match run_shim().unwrap_or_else(|| run(Args::read())) {
         Ok(code) => code,
         Err(error) if print::is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
@@ -43,10 +43,16 @@ fn main() -> ExitCode {
     }
 }
 
+/// `neap shim STATE_DIR TASK` runs twice on the way to each job's start, so it does not wait for the parser to be built.
+fn run_shim() -> Option<Result<ExitCode>> {
+    let [_, verb, state_dir, task] = <[_; 4]>::try_from(std::env::args_os().collect::<Vec<_>>()).ok()?;
+    let task = task.to_str().filter(|_| verb == "shim")?.parse().ok()?;
+    Some(neap_agent::shim::run(state_dir.into(), TaskId(task)).map(|()| ExitCode::SUCCESS))
+}
+
 fn run(Args { json, command }: Args) -> Result<ExitCode> {
     let single_thread = || tokio::runtime::Builder::new_current_thread().enable_all().build();
     match command {
-        Command::Shim { state_dir, task } => neap_agent::shim::run(state_dir, TaskId(task))?,
         Command::Packaged(command) => packaged::run(command)?,
         Command::Login { url } => single_thread()?.block_on(commands::tokens::login(url, json))?,
         Command::Setup(command) => return single_thread()?.block_on(setup::run(command, json)),

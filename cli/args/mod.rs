@@ -163,8 +163,6 @@ pub enum Command {
     Decode,
     #[command(flatten)]
     Packaged(crate::packaged::Command),
-    #[command(hide = true)]
-    Shim { state_dir: PathBuf, task: u64 },
 }
 
 #[derive(clap::Args)]
@@ -207,7 +205,7 @@ mod tests {
         while let Some(command) = commands.pop() {
             let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
             assert!(help.starts_with("Example:\n"), "{} has no example", command.get_name());
-            commands.extend(command.get_subcommands().filter(|each| !each.is_hide_set()).cloned());
+            commands.extend(command.get_subcommands().cloned());
         }
     }
 }

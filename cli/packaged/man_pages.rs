@@ -19,7 +19,7 @@ pub fn write(top: Command, folder: &Path) -> Result<()> {
         render(command, &man)
             .and_then(|page| fs::write(&path, page))
             .with_context(|| format!("cannot write {}; name another folder", path.display()))?;
-        commands.extend(command.get_subcommands().filter(|each| !each.is_hide_set()));
+        commands.extend(command.get_subcommands());
     }
     Ok(())
 }

@@ -40,16 +40,9 @@ pub fn run(command: Command) -> Result<()> {
         Command::GetNatsServer => print::line(printable(&nats_server::fetch()?.to_string_lossy())),
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut public_commands(), "neap", &mut script);
+            clap_complete::generate(shell, &mut Args::definition(), "neap", &mut script);
             print::bytes_to(io::stdout(), &script)
         }
         Command::ManPages { folder } => man_pages::write(Args::definition(), &folder),
     }
-}
-
-/// clap_complete would offer the hidden commands too.
-fn public_commands() -> clap::Command {
-    let all = Args::definition();
-    let public = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
-    clap::Command::new("neap").version(env!("CARGO_PKG_VERSION")).args(all.get_arguments()).subcommands(public)
 }
