@@ -23,8 +23,9 @@ impl Terminal {
         // The copies are closed on exec, so no other test's child keeps the terminal open.
         let [keys, inside] = [pair.master, pair.slave].map(|end| File::from(end.try_clone().unwrap()));
         resize(&keys, 30, 200);
-        let mut leader = Command::new("setsid");
-        leader.arg("--ctty").arg(command.get_program()).args(command.get_args());
+        // A suite that is started in the background inherits an ignored SIGINT, which no real terminal has.
+        let mut leader = Command::new("env");
+        leader.args(["--default-signal", "setsid", "--ctty"]).arg(command.get_program()).args(command.get_args());
         leader.current_dir(command.get_current_dir().unwrap()).env("TERM", "xterm").env_remove("NO_COLOR");
         for (name, value) in command.get_envs() {
             _ = if let Some(value) = value { leader.env(name, value) } else { leader.env_remove(name) };
