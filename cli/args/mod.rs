@@ -73,24 +73,26 @@ const FROM_SLURM: [(&[&str], &str); 10] = [
     (&["--parsable"], "nothing: the id is all that `submit` prints"),
 ];
 
-/// `submit` takes its command without `--`, so users try the same with `serve` and `update`.
 fn with_tip(mut error: clap::Error) -> clap::Error {
-    let context = |kind| error.get(kind).map(ToString::to_string).unwrap_or_default();
-    let is_stray_word =
-        error.kind() == ErrorKind::UnknownArgument && !context(ContextKind::InvalidArg).starts_with('-');
-    if is_stray_word && context(ContextKind::Usage).contains("-- <CMD>") {
-        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec!["put `--` before the command".into()]));
-    } else if error.kind() == ErrorKind::UnknownArgument
-        && ["submit", "run"].contains(&context(ContextKind::Usage).split(' ').nth(2).unwrap_or_default())
-        && let Some((_, own)) = FROM_SLURM.iter().find(|(flags, _)| flags.contains(&&*context(ContextKind::InvalidArg)))
-    {
+    if let Some(tip) = tip_for(&error) {
         error.remove(ContextKind::SuggestedArg);
-        error.insert(
-            ContextKind::Suggested,
-            ContextValue::StyledStrs(vec![format!("that is Slurm's; use {own}").into()]),
-        );
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
     }
     error
+}
+
+fn tip_for(error: &clap::Error) -> Option<String> {
+    if error.kind() != ErrorKind::UnknownArgument {
+        return None;
+    }
+    let context = |kind| error.get(kind).map(ToString::to_string).unwrap_or_default();
+    let (word, usage) = (context(ContextKind::InvalidArg), context(ContextKind::Usage));
+    // `submit` takes its command without `--`, so users try the same with `serve` and `update`.
+    if !word.starts_with('-') && usage.contains("-- <CMD>") {
+        return Some("put `--` before the command".to_owned());
+    }
+    let (_, own) = FROM_SLURM.iter().find(|(flags, _)| flags.contains(&&*word))?;
+    matches!(usage.split(' ').nth(2), Some("submit" | "run")).then(|| format!("that is Slurm's; use {own}"))
 }
 
 /// So that `-g -1` is refused as a bad number and not as an unknown flag, and a choice may be in any letter case.

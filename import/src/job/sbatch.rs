@@ -40,11 +40,7 @@ pub fn parse(script: &str, above: &Wishes) -> Result<Directives, Vec<Problem>> {
     for (at, line) in (1..).zip(script.lines().map(str::trim)) {
         has_begun |= !line.is_empty() && !line.starts_with('#');
         let (mark, rest) = line.split_at(line.find([' ', '\t', '-']).unwrap_or(line.len()));
-        if closest(mark, &["#sbatch"]).is_none()
-            || mark.starts_with("##")
-            || !mark.starts_with('#')
-            || mark != MARK && !rest.trim().starts_with('-')
-        {
+        if mark != MARK && !is_mistyped_directive(mark, rest) {
             continue;
         }
         if has_begun || mark != MARK {
@@ -97,6 +93,12 @@ fn options(words: &[String]) -> Vec<Result<(String, String), String>> {
         options.push(if lacks_value { Err(format!("--{name} has no value; give it one")) } else { Ok((name, value)) });
     }
     options
+}
+
+/// `##SBATCH` is no slip: it is how a line is switched off.
+fn is_mistyped_directive(mark: &str, rest: &str) -> bool {
+    let is_comment = mark.starts_with('#') && !mark.starts_with("##");
+    is_comment && rest.trim().starts_with('-') && closest(mark, &["#sbatch"]).is_some()
 }
 
 /// Slurm takes any start of a name that only one option has.
