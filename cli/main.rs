@@ -43,11 +43,12 @@ fn main() -> ExitCode {
     }
 }
 
-/// `neap shim STATE_DIR TASK` runs twice on the way to each job's start, so it does not wait for the parser to be built.
+/// `neap shim STATE_DIR [TASK]` is on the way to jobs' starts, so it does not wait for the parser to be built.
 fn run_shim() -> Option<Result<ExitCode>> {
-    let [_, verb, state_dir, task] = <[_; 4]>::try_from(std::env::args_os().collect::<Vec<_>>()).ok()?;
-    let task = task.to_str().filter(|_| verb == "shim")?.parse().ok()?;
-    Some(neap_agent::shim::run(state_dir.into(), TaskId(task)).map(|()| ExitCode::SUCCESS))
+    let mut words = std::env::args_os().skip(1);
+    let state_dir = words.next().filter(|verb| verb == "shim").and_then(|_| words.next())?;
+    let task = words.next().map(|task| task.to_string_lossy().parse().map(TaskId)).transpose().ok()?;
+    Some(neap_agent::shim::run(state_dir.into(), task).map(|()| ExitCode::SUCCESS))
 }
 
 fn run(Args { json, command }: Args) -> Result<ExitCode> {

@@ -1,7 +1,7 @@
 //! The FIFO between an agent and a shim.
 //!
-//! The shim is its only reader. So it carries orders, and it also shows whether that very shim is alive and
-//! when it dies, to any later agent, with no process id that could have been reused.
+//! The shim is its only reader. So it carries orders, and it also shows whether that very shim still has the task, and
+//! when it ends it or dies, to any later agent, with no process id that could have been reused.
 
 use std::fs::File;
 use std::io::{self, Read, Write};

@@ -1,5 +1,7 @@
 //! The environment that a task runs in.
 
+use std::sync::Arc;
+
 use neap_common::array::Element;
 use neap_common::host::SYSTEM_PATH;
 use neap_common::ids::{NodeName, TaskId};
@@ -77,7 +79,7 @@ pub fn prepare(
         && program.is_for_slurm()
     {
         let directory = program.directory.as_ref().map(OsText::lossy).unwrap_or_default();
-        let has_cores = program.environment.iter().flatten().any(|(name, _)| name.0 == CORES_PER_TASK.as_bytes());
+        let has_cores = program.variables().any(|(name, _)| name.0 == CORES_PER_TASK.as_bytes());
         let variables = slurm_variables(&names, nodes, assignment.cores, &directory).into_iter();
         own.extend(variables.filter(|&(name, _)| name != CORES_PER_TASK || !has_cores));
     }
@@ -86,7 +88,7 @@ pub fn prepare(
         // Nobody is called this, so `personalise` fills it in.
         RunAs::User => vec![("PATH".into(), SYSTEM_PATH.into()), ("USER".into(), "".into())],
     };
-    let mut variables: Vec<(OsText, OsText)> = program.environment.clone().unwrap_or_else(basics);
+    let mut variables: Vec<(OsText, OsText)> = program.environment.as_deref().cloned().unwrap_or_else(basics);
     let replaced = own.iter().map(|&(name, _)| name).chain(OF_ONE_KIND).collect::<Vec<_>>();
     variables.retain(|(name, _)| !replaced.iter().any(|each| each.as_bytes() == name.0));
     variables.extend(own.iter().map(|(name, value)| (OsText::from(*name), OsText::from(value.as_str()))));
@@ -95,7 +97,7 @@ pub fn prepare(
     Program {
         output: file(&program.output),
         error: file(&program.error),
-        environment: Some(variables),
+        environment: Some(variables.into()),
         umask: program.umask.or((run_as == RunAs::User).then_some(0o022)),
         ..program.clone()
     }
@@ -103,7 +105,7 @@ pub fn prepare(
 
 /// An environment that names another user is an administrator's, who has submitted for this one.
 pub fn personalise(program: &mut Program, account: &Account) {
-    let variables = program.environment.get_or_insert_default();
+    let variables = Arc::make_mut(program.environment.get_or_insert_default());
     if variables.iter().any(|(name, value)| name.0 == b"USER" && value.0 != account.name.as_bytes()) {
         let user = OsText::from(account.name.as_str());
         let own = [("USER", &user), ("LOGNAME", &user), ("HOME", &account.home), ("SHELL", &account.shell)];

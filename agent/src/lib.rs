@@ -19,6 +19,8 @@ mod requests;
 mod scripts;
 mod service;
 pub mod shim;
+mod shims;
+mod starts;
 mod store;
 mod tasks;
 mod watcher;

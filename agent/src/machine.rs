@@ -94,7 +94,7 @@ impl Machine {
             format: store::FORMAT,
             journal: list.journal.clone(),
             version: list.version,
-            boot: store::boot_id(),
+            boot: store::boot_id().to_owned(),
             program: environment::prepare(program, &assignment, &self.name, &list.journal, &indices, isolation.run_as),
             output_cap: self.output_cap,
             lease: assignment.lease.zip(list.heard.as_ref()).map(|(length, heard)| Lease { heard: heard.at, length }),

@@ -122,16 +122,13 @@ pub fn of_task(task: TaskId, store: &Store) -> BTreeSet<u32> {
 /// Anyone can take a shim's arguments, but only the shim has the task's FIFO open.
 fn shim_for(pid: u32, store: &Store) -> Option<TaskId> {
     uid(pid).filter(|&uid| uid == getuid().as_raw())?;
-    let task = match &words(pid, "cmdline")[..] {
-        [_, verb, folder, task, ..] if verb == b"shim" && folder == store.root().as_os_str().as_bytes() => {
-            TaskId(std::str::from_utf8(task).ok()?.parse().ok()?)
-        }
-        _ => return None,
-    };
+    let is_shim = |words: &[Vec<u8>]| matches!(words, [_, verb, folder, ..] if verb == b"shim" && folder == store.root().as_os_str().as_bytes());
+    is_shim(&words(pid, "cmdline")).then_some(())?;
     let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
-    let fifo = identity(&store.control(task))?;
-    let mut files = fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten();
-    files.any(|file| identity(&file.path()) == Some(fifo)).then_some(task)
+    fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten().map(|file| file.path()).find_map(|file| {
+        let task = TaskId(fs::read_link(&file).ok()?.file_stem()?.to_str()?.parse().ok()?);
+        (identity(&file)? == identity(&store.control(task))?).then_some(task)
+    })
 }
 
 /// The file name that the process was started under.

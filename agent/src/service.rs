@@ -84,6 +84,11 @@ pub async fn run(config: Config) -> Result<()> {
     let mut leave_by: Option<Instant> = None;
     loop {
         ensure!(!node.is_twin, name_taken(&node.host.name));
+        node.host.tasks.launch();
+        // All that has happened meanwhile goes into one report.
+        while let Ok((task, change)) = task_changes.try_recv() {
+            node.host.note(task, change);
+        }
         node.host.finish_handovers();
         let report = node.report();
         if Instant::now() >= heartbeat || last_sent.as_ref().is_none_or(|last| report.is_news_after(last)) {

@@ -4,10 +4,11 @@
 //! folder                   a random id, by which the coordinator tells two agents with one name apart
 //! journal                  the id of the journal that the tasks belong to
 //! positions                how far that journal is known to reach
+//! starts.0, starts.1       the tasks that may have been started
 //! gpus                     the GPUs as last seen, and their faults
 //! trial                    what a unit was last found to enforce
-//! tasks/ID.task            written before the shim is spawned
-//! tasks/ID.control         a FIFO that the shim holds open for as long as it lives
+//! tasks/ID.task            written before its shim hears of it. Not synced, so a power cut may leave only a part
+//! tasks/ID.control         a FIFO that the shim holds open until the task has ended
 //! tasks/ID.socket          where the shim takes the steps of sessions
 //! tasks/ID.uid             the user that it runs as, once the shim has looked that up
 //! tasks/ID.partial         room for the exit record, so that a disk that fills later cannot lose it
@@ -22,6 +23,7 @@ use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
 use neap_common::codec;
@@ -141,7 +143,7 @@ impl Store {
 
     /// `version` is the newest that a task's record has.
     pub fn memory(&self, version: u64) -> Memory {
-        let journal = fs::read_to_string(self.root.join("journal")).ok();
+        let journal = self.journal();
         let is_current = |noted: &Positions| noted.journal == journal;
         let Positions { position, last_start, .. } =
             read(&self.root.join("positions")).ok().filter(is_current).unwrap_or_default();
@@ -156,6 +158,10 @@ impl Store {
         file.write_all(&codec::encode(&Positions { format: FORMAT, journal, position, last_start }))
     }
 
+    pub fn journal(&self) -> Option<String> {
+        fs::read_to_string(self.root.join("journal")).ok()
+    }
+
     pub fn set_journal(&self, journal: &str) -> io::Result<()> {
         write_durably(&self.root.join("journal"), journal.as_bytes())
     }
@@ -166,6 +172,10 @@ impl Store {
 
     pub fn read_gpus<T: DeserializeOwned>(&self) -> io::Result<T> {
         read::<GpuRecord<T>>(&self.root.join("gpus")).map(|record| record.roster)
+    }
+
+    pub fn starts(&self) -> [PathBuf; 2] {
+        ["starts.0", "starts.1"].map(|name| self.root.join(name))
     }
 
     pub fn trial(&self) -> PathBuf {
@@ -198,7 +208,7 @@ impl Store {
     }
 
     pub fn write_task(&self, record: &TaskRecord) -> io::Result<()> {
-        write_durably(&self.file(record.assignment.task, "task"), &codec::encode(record))
+        replace(&self.file(record.assignment.task, "task"), &codec::encode(record), |_| Ok(()))
     }
 
     pub fn read_task(&self, task: TaskId) -> io::Result<TaskRecord> {
@@ -217,12 +227,21 @@ impl Store {
         fs::write(self.file(task, "partial"), [0; EXIT_ROOM])
     }
 
+    /// It survives a power cut only after [`Self::sync_exit`].
     pub fn write_exit(&self, journal: &str, task: TaskId, exit: Exit, alarm: Option<Fault>) -> io::Result<()> {
         let output = self.output(journal, task);
-        create_private_folder(&output)?;
+        let folder = File::open(&output).or_else(|_| create_private_folder(&output).and_then(|()| File::open(&output)));
         // Output is kept for a time that runs from here.
-        File::open(output)?.set_modified(SystemTime::now())?;
-        write_durably(&self.file(task, "exit"), &codec::encode(&ExitRecord { format: FORMAT, exit, alarm }))
+        folder?.set_modified(SystemTime::now())?;
+        replace(&self.file(task, "exit"), &codec::encode(&ExitRecord { format: FORMAT, exit, alarm }), |_| Ok(()))
+    }
+
+    /// There is nothing to do once the task is forgotten, since the journal then has its end.
+    pub fn sync_exit(&self, task: TaskId) -> io::Result<()> {
+        match File::open(self.file(task, "exit")) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            file => file?.sync_data().and_then(|()| File::open(self.root.join("tasks"))?.sync_all()),
+        }
     }
 
     pub fn write_stuck(&self, task: TaskId, exit: Exit) -> io::Result<()> {
@@ -233,12 +252,9 @@ impl Store {
         read::<ExitRecord>(&self.file(task, "stuck")).map(|record| record.exit)
     }
 
-    pub fn read_exit(&self, task: TaskId) -> io::Result<Exit> {
-        read::<ExitRecord>(&self.file(task, "exit")).map(|record| record.exit)
-    }
-
-    pub fn read_alarm(&self, task: TaskId) -> Option<Fault> {
-        read::<ExitRecord>(&self.file(task, "exit")).ok()?.alarm
+    /// With the failure of its prolog or epilog.
+    pub fn read_exit(&self, task: TaskId) -> io::Result<(Exit, Option<Fault>)> {
+        read::<ExitRecord>(&self.file(task, "exit")).map(|record| (record.exit, record.alarm))
     }
 
     pub fn is_live(&self, task: TaskId) -> bool {
@@ -263,8 +279,10 @@ pub fn create_private_folder(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
-pub fn boot_id() -> String {
-    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+pub fn boot_id() -> &'static str {
+    static ID: LazyLock<String> =
+        LazyLock::new(|| fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default());
+    &ID
 }
 
 fn read<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
@@ -273,12 +291,17 @@ fn read<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
 
 /// Whole or not at all, even through a power cut.
 fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    replace(path, bytes, File::sync_data)?;
+    path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+}
+
+/// Whole or not at all, for as long as the node stays up.
+fn replace(path: &Path, bytes: &[u8], before_renaming: fn(&File) -> io::Result<()>) -> io::Result<()> {
     let partial = path.with_extension("partial");
     // Not truncated first, which would give up room that was reserved.
     let mut file = File::options().create(true).write(true).truncate(false).open(&partial)?;
     file.write_all(bytes)?;
     file.set_len(bytes.len() as u64)?;
-    file.sync_data()?;
-    fs::rename(&partial, path)?;
-    path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+    before_renaming(&file)?;
+    fs::rename(&partial, path)
 }

@@ -1,8 +1,8 @@
 //! The node's tasks: spawning their shims, adopting them after a restart, and giving them orders.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::io;
-use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,14 +11,15 @@ use neap_common::hardware::Fault;
 use neap_common::ids::TaskId;
 use neap_common::job::{Exit, ExitCause};
 use neap_common::wire::{Role, TaskStatus, Uptime};
-use tokio::process::Command;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::control::{self, Control, Order, StopOrder};
 use crate::health::Prober;
 use crate::reconcile::KnownTask;
+use crate::shims::IdleShims;
+use crate::starts::Starts;
 use crate::store::{Store, TaskRecord};
-use crate::watcher::{Change, Starter, Watcher, record_exit};
+use crate::watcher::{Change, RESTARTED, Starter, Watcher, record_exit};
 
 struct Live {
     gpus: Vec<String>,
@@ -44,32 +45,55 @@ pub struct Tasks {
     address: String,
     known: BTreeMap<TaskId, KnownTask>,
     live: BTreeMap<TaskId, Live>,
+    /// Each with its shim's end of the FIFO.
+    unlaunched: Vec<(TaskRecord, File)>,
+    starts: Starts,
+    idle_shims: IdleShims,
     changes: UnboundedSender<(TaskId, Change)>,
 }
 
 impl Tasks {
     /// Also returns the newest version of the list that one of the tasks came from.
     pub fn adopt(store: Store, address: String, changes: UnboundedSender<(TaskId, Change)>) -> Result<(Self, u64)> {
-        let mut tasks = Self { alarm: None, store, address, known: BTreeMap::new(), live: BTreeMap::new(), changes };
-        let mut version = 0;
-        for task in tasks.store.tasks().context("cannot list the recorded tasks")? {
+        let (starts, idle_shims) = (Starts::new(store.clone()), IdleShims::default());
+        let (known, live, unlaunched) = Default::default();
+        let mut tasks = Self { alarm: None, store, address, known, live, unlaunched, starts, idle_shims, changes };
+        let (journal, mut version) = (tasks.store.journal().unwrap_or_default(), 0);
+        let before_reboot = tasks.starts.before_reboot(&journal);
+        let mut ids = tasks.store.tasks().context("cannot list the recorded tasks")?;
+        ids.extend(before_reboot.iter().flatten());
+        for task in ids {
             let record = tasks.store.read_task(task);
             version = record.as_ref().map_or(version, |record| record.version.max(version));
-            if let Ok(exit) = tasks.store.read_exit(task) {
-                tasks.alarm = tasks.store.read_alarm(task).or(tasks.alarm);
-                tasks.note(task, Change::Ended(exit));
-                continue;
-            }
-            let files = tasks.store.control(task).with_extension("*");
-            let failed = || format!("cannot adopt task {task}; if it is over, remove {}", files.display());
-            let record = record.with_context(failed)?;
-            let control = Control::connect(&tasks.store.control(task)).with_context(failed)?;
-            tasks.watch(record, control, None);
-            if let Ok(exit) = tasks.store.read_stuck(task) {
-                tasks.note(task, Change::Stuck(exit));
+            match (tasks.store.read_exit(task), record) {
+                (Ok((exit, alarm)), _) => {
+                    tasks.alarm = alarm.or(tasks.alarm);
+                    tasks.note(task, Change::Ended(exit));
+                }
+                (_, Err(_)) if before_reboot.is_some() => {
+                    tasks.answer(&journal, task, Exit::without_code(ExitCause::Lost, RESTARTED));
+                }
+                (_, record) => record.and_then(|record| tasks.adopt_live(record)).with_context(|| {
+                    let files = tasks.store.control(task).with_extension("*");
+                    format!("cannot adopt task {task}; if it is over, remove {}", files.display())
+                })?,
             }
         }
+        // Now, so that a later agent can tell a reboot. If the disk is full, the first start tries again.
+        let _ = tasks.starts.write(&journal, tasks.known.keys().copied().collect());
         Ok((tasks, version))
+    }
+
+    fn adopt_live(&mut self, record: TaskRecord) -> io::Result<()> {
+        let task = record.assignment.task;
+        let control = Control::connect(&self.store.control(task))?;
+        let status = if control.is_some() { TaskStatus::Running } else { TaskStatus::Launching };
+        self.add_live(&record, control, status);
+        self.watch(record, None);
+        if let Ok(exit) = self.store.read_stuck(task) {
+            self.note(task, Change::Stuck(exit));
+        }
+        Ok(())
     }
 
     pub fn known(&self) -> &BTreeMap<TaskId, KnownTask> {
@@ -110,36 +134,69 @@ impl Tasks {
         }
     }
 
+    /// The task holds its GPUs and takes orders from here on, and runs after [`Self::launch`].
     pub fn start(&mut self, record: TaskRecord) {
-        match self.spawn_shim(&record) {
-            Ok((control, starter)) => self.watch(record, control, Some(starter)),
-            Err(error) => {
-                let exit = Exit::without_code(ExitCause::NodeFault, format!("the agent cannot start it: {error}"));
-                self.answer(&record.journal, record.assignment.task, exit);
+        let task = record.assignment.task;
+        let prepare = || {
+            self.store.write_task(&record)?;
+            self.store.reserve_exit(task)?;
+            Ok((control::create(&self.store.control(task))?, Control::connect(&self.store.control(task))?))
+        };
+        match prepare() {
+            Ok((shim_end, control)) => {
+                self.add_live(&record, control, TaskStatus::Launching);
+                self.unlaunched.push((record, shim_end));
+            }
+            Err(error) => self.fail_to_start(&record, &error),
+        }
+    }
+
+    /// One sync serves all the tasks of a list.
+    pub fn launch(&mut self) {
+        let Some((first, _)) = self.unlaunched.first() else { return };
+        let noted = self.starts.write(&first.journal, self.known.keys().copied().collect());
+        for (record, shim_end) in std::mem::take(&mut self.unlaunched) {
+            match noted.as_ref().map(|()| self.find_starter(&record, shim_end)) {
+                Ok(Ok(starter)) => self.watch(record, Some(starter)),
+                Ok(Err(ref error)) | Err(&ref error) => self.fail_to_start(&record, error),
             }
         }
     }
 
-    fn spawn_shim(&self, record: &TaskRecord) -> io::Result<(Option<Control>, Starter)> {
-        let task = record.assignment.task;
-        self.store.write_task(record)?;
-        self.store.reserve_exit(task)?;
-        let shim_end = control::create(&self.store.control(task))?;
-        let control = Control::connect(&self.store.control(task))?;
-        if let Some(unit) = &record.unit {
-            return Ok((control, Starter::SystemdRun(unit.starter(record, &self.store).spawn()?, shim_end)));
-        }
-        // This path works even after an upgrade has replaced the binary.
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0("neap").arg("shim").arg(self.store.root()).arg(task.to_string()).env_clear().current_dir("/");
-        Ok((control, Starter::Shim(command.stdin(shim_end).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?)))
+    fn fail_to_start(&mut self, record: &TaskRecord, error: &io::Error) {
+        let exit = Exit::without_code(ExitCause::NodeFault, format!("the agent cannot start it: {error}"));
+        self.answer(&record.journal, record.assignment.task, exit);
     }
 
-    fn watch(&mut self, record: TaskRecord, control: Option<Control>, starter: Option<Starter>) {
-        let TaskRecord { journal, boot, assignment, lease, stuck_after, cpus, unit, .. } = record;
-        let (task, control) = (assignment.task, control.map(Arc::new));
-        let status = if starter.is_none() && control.is_some() { TaskStatus::Running } else { TaskStatus::Launching };
-        self.known.insert(task, KnownTask::live(status, &assignment));
+    fn find_starter(&mut self, record: &TaskRecord, shim_end: File) -> io::Result<Starter> {
+        if let Some(unit) = &record.unit {
+            return Ok(Starter::SystemdRun(unit.starter(record, &self.store).spawn()?, shim_end));
+        }
+        let is_forgotten = |task| !self.known.contains_key(&task);
+        self.idle_shims.hand_over(&self.store, record.assignment.task, &shim_end, is_forgotten).map(Starter::Shim)
+    }
+
+    fn add_live(&mut self, record: &TaskRecord, control: Option<Control>, status: TaskStatus) {
+        let TaskRecord { assignment, lease, cpus, .. } = record;
+        self.known.insert(assignment.task, KnownTask::live(status, assignment));
+        let live = Live {
+            gpus: assignment.gpus.clone(),
+            cpus: cpus.clone(),
+            grace: assignment.grace,
+            has_lease: lease.is_some(),
+            is_stuck: false,
+            control: control.map(Arc::new),
+            last_stop: None,
+            last_limit: None,
+            verdict: None,
+            xid: None,
+        };
+        self.live.insert(assignment.task, live);
+    }
+
+    fn watch(&self, record: TaskRecord, starter: Option<Starter>) {
+        let TaskRecord { journal, boot, assignment, stuck_after, unit, .. } = record;
+        let task = assignment.task;
         let prober = match assignment.role {
             Role::Replica { port, .. } => {
                 let (store, address) = (self.store.clone(), self.address.clone());
@@ -147,21 +204,8 @@ impl Tasks {
             }
             Role::Rank { .. } => None,
         };
-        let live = Live {
-            gpus: assignment.gpus,
-            cpus,
-            grace: assignment.grace,
-            has_lease: lease.is_some(),
-            is_stuck: false,
-            control: control.clone(),
-            last_stop: None,
-            last_limit: None,
-            verdict: None,
-            xid: None,
-        };
-        self.live.insert(task, live);
         let watcher = Watcher { store: self.store.clone(), changes: self.changes.clone(), task, journal, boot, unit };
-        tokio::spawn(watcher.run(control, starter, stuck_after, prober));
+        tokio::spawn(watcher.run(self.live[&task].control.clone(), starter, stuck_after, prober));
     }
 
     pub fn note(&mut self, task: TaskId, change: Change) {
@@ -179,6 +223,7 @@ impl Tasks {
                 self.known.insert(task, KnownTask::ended(exit));
             }
             Change::Alarm(fault) => self.raise_alarm(fault),
+            Change::Free(shim) => self.idle_shims.add(task, shim),
             Change::Ended(exit) => {
                 let message = self.live.remove(&task).and_then(|live| live.explain(&exit)).or(exit.message);
                 self.known.insert(task, KnownTask::ended(Exit { message, ..exit }));

@@ -11,7 +11,6 @@ use neap_common::ids::TaskId;
 use neap_common::job::{Exit, ExitCause};
 use neap_common::serving::Health;
 use nix::sys::signal::Signal;
-use tokio::io::AsyncReadExt;
 use tokio::process::Child;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::{Instant, sleep};
@@ -20,8 +19,12 @@ use crate::control::Control;
 use crate::health::Prober;
 use crate::isolation::Unit;
 use crate::shim::OUTLIVED_SIGKILL;
+use crate::shim::line::Word;
+use crate::shims::Shim;
 use crate::store::{Store, boot_id};
 use crate::{environment, processes};
+
+pub const RESTARTED: &str = "the node restarted";
 
 pub enum Change {
     Running,
@@ -32,12 +35,14 @@ pub enum Change {
     Stuck(Exit),
     /// Its prolog or epilog has failed. This comes before its end, so that the node is drained first.
     Alarm(Fault),
+    /// Its shim can take another task. This too comes before its end.
+    Free(Shim),
     Ended(Exit),
 }
 
 /// The agent's child, for a task that this run of it started.
 pub enum Starter {
-    Shim(Child),
+    Shim(Shim),
     /// With an end of the FIFO, which keeps orders until the shim has opened its own.
     SystemdRun(Child, File),
 }
@@ -93,21 +98,22 @@ impl Watcher {
         if let Some(control) = control {
             control.closed().await;
         }
-        self.store.read_alarm(self.task).into_iter().for_each(|fault| self.tell(Change::Alarm(fault)));
         match self.store.read_exit(self.task) {
-            Ok(exit) => exit,
+            Ok((exit, alarm)) => {
+                alarm.into_iter().for_each(|fault| self.tell(Change::Alarm(fault)));
+                exit
+            }
             Err(_) => self.clean_up_after_shim(stuck_after, complaint).await,
         }
     }
 
-    async fn follow_shim(&self, mut shim: Child) {
-        // The shim writes one byte once the command has started.
-        if let Some(mut stdout) = shim.stdout.take()
-            && stdout.read_u8().await.is_ok()
-        {
-            self.tell(Change::Running);
+    async fn follow_shim(&self, mut shim: Shim) {
+        while let Some(word) = shim.next_word().await {
+            match word {
+                Word::Started => self.tell(Change::Running),
+                Word::Free => return self.tell(Change::Free(shim)),
+            }
         }
-        let _ = shim.wait().await;
     }
 
     /// Returns its complaint, if it has one.
@@ -161,7 +167,7 @@ impl Watcher {
             sleep(pause).await;
         }
         let exit = if self.boot != boot_id() {
-            Exit::without_code(ExitCause::Lost, "the node restarted")
+            Exit::without_code(ExitCause::Lost, RESTARTED)
         } else if self.store.output(&self.journal, self.task).exists() {
             Exit::without_code(ExitCause::Lost, "its shim was killed, so its processes were too")
         } else if let Some(complaint) = complaint {
@@ -175,7 +181,7 @@ impl Watcher {
 }
 
 pub fn record_exit(store: &Store, journal: &str, task: TaskId, exit: &Exit) {
-    if let Err(error) = store.write_exit(journal, task, exit.clone(), None) {
+    if let Err(error) = store.write_exit(journal, task, exit.clone(), None).and_then(|()| store.sync_exit(task)) {
         tracing::error!("cannot record the end of task {task} in {}: {error}", store.root().display());
     }
 }

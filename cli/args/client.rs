@@ -32,14 +32,10 @@ pub enum ClientCommand {
     /// Submit a training job, and print its id
     #[command(after_help = "Example:\n  neap submit -N 2 -g 8 -t 6h --preemptible -- torchrun train.py\n  \
                             neap submit --array 1-100%8 -g 1 train.sh\n  neap submit -f job.toml --after 7")]
-    Submit {
-        /// Submit nothing, and say what would happen now
-        #[arg(long, display_order = 50)]
-        dry_run: bool,
-        #[command(flatten)]
-        job: TrainingFlags,
-    },
+    Submit(SubmitOptions),
     /// Submit a finished job again, with the command, script, folder and environment that it had, and print the new id
+    ///
+    /// What is not given stays as it was; the defaults below are those of `submit`.
     #[command(after_help = "Example:\n  neap rerun 7\n  neap rerun 7 --failed --time 2h --memory 64G")]
     Rerun(RerunFlags),
     /// Run a command inside a running job, with its user, GPUs, folder and environment
@@ -159,6 +155,15 @@ pub enum ClientCommand {
         /// It is replaced only once the new backup is whole. It holds jobs' environments, so only you can read it
         file: PathBuf,
     },
+}
+
+#[derive(clap::Args)]
+pub struct SubmitOptions {
+    /// Submit nothing, and say what would happen now
+    #[arg(long, display_order = 50)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub job: TrainingFlags,
 }
 
 #[derive(clap::Args)]

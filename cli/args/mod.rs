@@ -19,7 +19,7 @@ pub use administration::{
 };
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-pub use client::{ClientCommand, ExecOptions, LogsOptions, StreamChoice};
+pub use client::{ClientCommand, ExecOptions, LogsOptions, StreamChoice, SubmitOptions};
 pub use finding::{FilterFlags, ListOptions};
 pub use history::{Grouping, Period, ReplayOptions, UsageOptions};
 pub use identity::{EventsOptions, TokenCommand};
@@ -54,9 +54,20 @@ impl Args {
 
     /// Exits on wrong usage.
     pub fn read() -> Self {
+        if let Some(options) = read_alone("submit") {
+            return Self { json: false, command: Command::Client(ClientCommand::Submit(options).into()) };
+        }
         let matches = Self::definition().try_get_matches().map_err(with_tip);
         matches.and_then(|matches| Self::from_arg_matches(&matches)).unwrap_or_else(|error| error.exit())
     }
+}
+
+/// Building every command's flags takes longer than the rest of a submit. Help, errors and `--json` are left to them.
+fn read_alone<Options: clap::Args>(name: &'static str) -> Option<Options> {
+    let words = || std::env::args_os().skip(1);
+    words().next().filter(|word| word == name)?;
+    let matches = lenient(Options::augment_args(clap::Command::new(name))).try_get_matches_from(words());
+    Options::from_arg_matches_mut(&mut matches.ok()?).ok()
 }
 
 /// Slurm's flags, and what to use instead.

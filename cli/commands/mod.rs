@@ -29,7 +29,9 @@ use anyhow::Result;
 use neap_common::api::{JobDetail, Member, SYSTEM_SOCKET};
 use serde::Serialize;
 
-use crate::args::{ClientCommand, GatewaysCommand, LimitsCommand, NodesCommand, PolicyCommand, TokenCommand};
+use crate::args::{
+    ClientCommand, GatewaysCommand, LimitsCommand, NodesCommand, PolicyCommand, SubmitOptions, TokenCommand,
+};
 use crate::client::{self, Client, segment};
 use crate::locate::{Located, locate};
 use crate::print;
@@ -57,8 +59,10 @@ pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
         ClientCommand::Exec(options) => return interactive::exec(context, options).await,
         ClientCommand::Rerun(flags) => submit::rerun(context, &flags.job.clone(), flags.into()).await?,
         ClientCommand::Dashboard { expires } => dashboard::link(context, expires).await?,
-        ClientCommand::Submit { dry_run: false, job } => submit::submit(context, job.submission()?).await?,
-        ClientCommand::Submit { dry_run: true, job } => why::dry_run(context, job.submission()?).await?,
+        ClientCommand::Submit(SubmitOptions { dry_run: false, job }) => {
+            submit::submit(context, job.submission()?).await?
+        }
+        ClientCommand::Submit(SubmitOptions { dry_run: true, job }) => why::dry_run(context, job.submission()?).await?,
         ClientCommand::Serve(flags) => serve::serve(context, flags).await?,
         ClientCommand::Update(flags) => serve::update(context, flags).await?,
         ClientCommand::Gateways { change: None } => serve::list_gateways(context).await?,

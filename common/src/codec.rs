@@ -30,8 +30,18 @@ pub fn decode_format<T: DeserializeOwned>(bytes: &[u8], known: u32) -> Result<T,
     struct Header {
         format: u32,
     }
-    match decode::<Header>(bytes)?.format {
+    // neap writes it first, which saves a pass over the rest.
+    let format = match bytes {
+        [0x80..=0x8f, 0xa6, b'f', b'o', b'r', b'm', b'a', b't', format @ 0..=0x7f, ..] => (*format).into(),
+        _ => decode::<Header>(bytes)?.format,
+    };
+    match format {
         found if found > known => Err(DecodeError::Newer { found, known }),
         _ => decode(bytes),
     }
+}
+
+/// For `skip_serializing_if`.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }

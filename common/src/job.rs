@@ -8,8 +8,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::array::{Array, Element};
+use crate::codec::is_default;
 use crate::ids::JobId;
-use crate::serving::{Serving, is_default};
+use crate::serving::Serving;
 use crate::session::Terminal;
 use crate::text::{OsText, counted};
 use crate::units::format_size;
@@ -92,9 +93,10 @@ pub struct JobSpec {
     pub shape: Shape,
     pub work: Work,
     pub grace: Duration,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub program: Arc<Program>,
     /// For `--requeue`: the silence after which its tasks are sure to have been stopped by their shims.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lease: Option<Duration>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub serving: Serving,
@@ -141,13 +143,16 @@ impl fmt::Display for Dependency {
     }
 }
 
+/// Names and values. It is most of a job's size, and one user's jobs mostly share one.
+pub type Environment = Arc<Vec<(OsText, OsText)>>;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Program {
     pub command: Vec<OsText>,
     /// `None` leaves the choice to the agent.
     pub directory: Option<OsText>,
-    /// Names and values. `None` asks for a `PATH`, the account's `HOME` and the like.
-    pub environment: Option<Vec<(OsText, OsText)>>,
+    /// `None` asks for a `PATH`, the account's `HOME` and the like.
+    pub environment: Option<Environment>,
     /// `None` leaves the choice to the agent.
     pub umask: Option<u32>,
     /// The text of the file that `command` starts with, which is run in that file's place.
@@ -175,8 +180,12 @@ impl Program {
             .is_some_and(|script| ["#SBATCH", "SLURM_"].iter().any(|mark| script.lossy().contains(mark)))
     }
 
+    pub fn variables(&self) -> impl Iterator<Item = &(OsText, OsText)> {
+        self.environment.iter().flat_map(|variables| variables.iter())
+    }
+
     pub fn texts(&self) -> impl Iterator<Item = &OsText> {
-        let variables = self.environment.iter().flatten().flat_map(|(name, value)| [name, value]);
+        let variables = self.variables().flat_map(|(name, value)| [name, value]);
         let others = [&self.directory, &self.script, &self.output, &self.error].into_iter().flatten();
         self.command.iter().chain(others).chain(variables)
     }

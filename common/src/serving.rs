@@ -53,8 +53,3 @@ pub struct Health {
     /// Each change is stored in the journal, so this has nothing in it that ticks.
     pub problem: Option<String>,
 }
-
-/// For `skip_serializing_if`: training does not pay for what only inference has.
-pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
-}

@@ -43,7 +43,7 @@ impl Backup {
     }
 
     pub fn read(bytes: &[u8]) -> Result<Self> {
-        let whole = |backup: Self| Image::read(&backup.snapshot.0).map(drop).map(|()| backup);
+        let whole = |backup: Self| Image::check(&backup.snapshot.0).map(|()| backup);
         unseal(bytes, FORMAT).and_then(whole).map_err(|problem| match problem {
             Unreadable::Damaged => anyhow!(
                 "it is not a whole backup; give a file just as `neap backup` wrote it, not compressed, cut short or edited"

@@ -3,9 +3,10 @@
 use std::fs;
 
 use nix::sys::signal::Signal;
-use serde_json::json;
+use neap_common::codec;
+use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, Spawned, assert_fails, await_death, idle, is_alive, signal, until_exists};
+use crate::cluster::{Cluster, Spawned, assert_fails, eventually, idle, is_alive, signal, until_exists};
 use crate::site::Site;
 
 #[test]
@@ -29,11 +30,11 @@ fn jobs_and_policy_survive_each_service() {
 #[test]
 fn an_exit_code_is_kept_while_the_agent_is_away() {
     let cluster = Cluster::simulated("nodes=1");
-    let job = cluster.script("submit", &format!("echo $PPID >> shim; {}; exit 9", until_exists("go")));
-    let shim = cluster.pids("shim", 1)[0];
+    let job = cluster.script("submit", &format!("echo $$ >> pid; {}; exit 9", until_exists("go")));
+    cluster.pids("pid", 1);
     signal(cluster.service("sim-1"), Signal::SIGSTOP);
     cluster.touch("go");
-    await_death(shim);
+    eventually(|| fs::metadata(cluster.path("state/nodes/sim-1/tasks/1.exit")).map_err(|error| error.to_string()));
     cluster.crash("sim-1");
     cluster.expect(&job, json!({"state": "failed", "exit_code": 9}));
 }
@@ -98,6 +99,37 @@ fn a_grace_runs_on_while_every_service_is_dead() {
     await_death(task);
     ["nats1", "n1", "c1"].into_iter().for_each(|service| site.start(service));
     assert_eq!(site.expect(&job, json!({"state": "cancelled"}))["tasks"][0]["exit"]["code"], 137);
+}
+
+/// Only `starts.0` and `starts.1` are synced before a start.
+#[test]
+fn a_power_cut_that_loses_or_tears_the_records_of_tasks_starts_none_twice() {
+    let mut site = Site::running(1, "");
+    // The coordinator then has the starts in its journal, and never hears that they were made.
+    site.signal("n1", Signal::SIGSTOP);
+    let jobs = [(); 2].map(|()| site.script("submit", &format!("echo $PPID >> pids; {}", idle("pids"))));
+    site.kill("c1");
+    site.signal("n1", Signal::SIGCONT);
+    let pids = site.pids("pids", 4);
+    site.kill("n1");
+    pids.iter().for_each(|&pid| signal(pid, Signal::SIGSTOP));
+    pids.iter().for_each(|&pid| signal(pid, Signal::SIGKILL));
+    ["n1/tasks", "n1/output"].iter().for_each(|folder| fs::remove_dir_all(site.path(folder)).unwrap());
+    fs::create_dir(site.path("n1/tasks")).unwrap();
+    site.touch("n1/tasks/2.task");
+    for path in ["n1/starts.0", "n1/starts.1"].map(|file| site.path(file)) {
+        let mut record: Value = codec::decode(&fs::read(&path).unwrap()).unwrap();
+        record["boot"] = "an earlier one".into();
+        record["checksum"] = crc32fast::hash(&codec::encode(&["boot", "journal", "tasks"].map(|key| &record[key]))).into();
+        fs::write(path, codec::encode(&record)).unwrap();
+    }
+    site.start("c1");
+    site.start("n1");
+    for job in jobs {
+        site.expect(&job, json!({"state": "failed", "message": "the task on n1: the node restarted"}));
+    }
+    site.neap("run -- true");
+    assert_eq!(site.pids("pids", 4), pids);
 }
 
 #[test]

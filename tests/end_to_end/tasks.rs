@@ -10,7 +10,7 @@ use std::process::Stdio;
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::cluster::{Cluster, NEAP, Spawned, assert_fails, eventually, idle, is_alive, signal, succeed};
+use crate::cluster::{Cluster, NEAP, Spawned, assert_fails, await_death, eventually, idle, is_alive, signal, succeed};
 
 #[test]
 fn arguments_environment_and_directory_arrive_byte_for_byte() {
@@ -103,6 +103,20 @@ fn sigterm_reaches_children_that_are_forked_just_as_it_is_sent() {
     cluster.lines("forking", 1);
     cluster.neap(&format!("cancel {job}"));
     cluster.expect(&job, json!({"state": "cancelled"}));
+}
+
+#[test]
+fn a_shim_takes_another_task_with_nothing_left_of_the_last_and_is_replaced_if_it_dies() {
+    let cluster = Cluster::simulated("nodes=1");
+    let look = "echo $PPID ${LEFT:-} $(ls /proc/self/fd) $(umask) $(grep -E 'Sig(Blk|Ign)' /proc/self/status)";
+    let first = cluster.script("run", look);
+    assert_fails(cluster.with_script("run -e LEFT=over", "umask 0; sleep 600 & exit 3").output().unwrap(), 3, &[]);
+    eventually(|| Some(cluster.script("run", look)).filter(|seen| *seen == first).ok_or(first.clone()));
+    let shim = first.split(' ').next().unwrap().parse().unwrap();
+    signal(shim, Signal::SIGKILL);
+    await_death(shim);
+    let job = cluster.script("submit", "true");
+    cluster.expect(&job, json!({"state": "succeeded", "attempt": 1}));
 }
 
 #[test]

@@ -71,7 +71,7 @@ impl Discovery {
             gpus: simulated.map(|simulated| simulated_gpus(name, simulated)).transpose()?,
             probed: None,
             note: simulated.is_none().then(|| AWAITING_DRIVER.to_owned()),
-            roster: store.read_gpus::<Roster>().unwrap_or_default().for_boot(boot_id()),
+            roster: store.read_gpus::<Roster>().unwrap_or_default().for_boot(boot_id().to_owned()),
             released: BTreeMap::new(),
             idle_memory: BTreeMap::new(),
             ignore_programs: config.ignore_programs.clone(),

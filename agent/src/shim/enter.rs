@@ -7,7 +7,7 @@ use std::convert::Infallible;
 use std::ffi::OsString;
 use std::fs;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, RawFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::fchown;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -21,8 +21,8 @@ use nix::errno::Errno;
 use nix::sys::stat::{Mode, umask};
 use serde::{Deserialize, Serialize};
 
-use super::script;
 use super::streams::{self, Input};
+use super::{fork, script};
 use crate::isolation::{Account, Cpus};
 
 /// When the whole node is short of memory, the kernel is to take first from tasks that reserved none.
@@ -38,24 +38,21 @@ pub struct Entry {
     pub input: Input,
 }
 
-/// Standard input is a socket: an [`Entry`] comes in, and an [`Exit`] goes back unless the command starts.
-pub fn run() -> Result<()> {
-    close_inherited()?;
+/// Standard input is a socket: the [`Entry`] comes in unless it is `known`, and an [`Exit`] goes back unless the command
+/// starts.
+pub fn run(known: Option<&Entry>) -> Result<()> {
+    // Libraries in the agent, and whatever started it, may have left some open across `exec`.
+    fork::close_inherited()?;
     let mut shim = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let mut bytes = Vec::new();
-    shim.read_to_end(&mut bytes)?;
-    let Err(exit) = enter(&codec::decode(&bytes)?);
+    let Err(exit) = match known {
+        Some(entry) => enter(entry),
+        None => {
+            let mut bytes = Vec::new();
+            shim.read_to_end(&mut bytes)?;
+            enter(&codec::decode(&bytes)?)
+        }
+    };
     Ok(shim.write_all(&codec::encode(&exit))?)
-}
-
-/// Libraries in the agent, and whatever started it, may have left some open across `exec`.
-fn close_inherited() -> io::Result<()> {
-    let open = fs::read_dir("/proc/self/fd")?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    for descriptor in open.filter(|&descriptor| descriptor > 2).collect::<Vec<RawFd>>() {
-        // One of them was the listing's own.
-        let _ = nix::unistd::close(descriptor);
-    }
-    Ok(())
 }
 
 fn enter(entry: &Entry) -> Result<Infallible, Exit> {
@@ -85,14 +82,14 @@ fn enter(entry: &Entry) -> Result<Infallible, Exit> {
             let problem = format!("cannot enter the working directory {}: {error}", directory.lossy());
             failure(entry, &error, 126, format!("{problem}; submit from a folder {advice}"))
         })?;
-    } else if let Some((_, home)) = program.environment.iter().flatten().find(|(name, _)| name.0 == b"HOME") {
+    } else if let Some((_, home)) = program.variables().find(|(name, _)| name.0 == b"HOME") {
         // Without a home, it stays in `/`.
         let _ = std::env::set_current_dir(home.as_os_str());
     }
     if let Some(mask) = program.umask {
         umask(Mode::from_bits_truncate(mask & 0o777));
     }
-    let variables = program.environment.iter().flatten().map(|(name, value)| (name.as_os_str(), value.as_os_str()));
+    let variables = program.variables().map(|(name, value)| (name.as_os_str(), value.as_os_str()));
     let mut command = Command::new(name);
     streams::redirect(program, &mut command).map_err(|(file, error)| {
         let advice = "give --output a place that you may write to, on every node";

@@ -6,34 +6,39 @@
 
 mod clock;
 mod enter;
+mod fork;
+pub(crate) mod line;
 mod running;
 mod script;
 mod session;
 mod sessions;
+mod signals;
 mod spawn;
 mod streams;
+mod task;
 mod tree;
 
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use enter::Entry;
-use neap_common::hardware::Fault;
+use line::Word;
 use neap_common::ids::TaskId;
-use neap_common::job::{Exit, ExitCause};
-use neap_common::units::format_size;
-use running::{Running, Signals};
+use neap_common::supervision;
+use signals::Signals;
 pub(crate) use spawn::output_pipe;
-use streams::Input;
+use task::Charge;
 pub(crate) use tree::OUTLIVED_SIGKILL;
 
-use crate::isolation::{self, Account, LiftedLimit, OomCounter};
-use crate::store::{Store, TaskRecord, create_private_folder};
-use crate::{control, environment, scripts};
+use crate::store::Store;
+use crate::{control, isolation};
+
+/// An exit is nearly always in the journal by then, and its record need never reach the disk.
+const SYNC_EXIT_AFTER: Duration = Duration::from_millis(50);
 
 /// The other parts that `neap shim` plays, as a variable in its environment names them.
 pub(crate) struct Stage;
@@ -44,120 +49,69 @@ impl Stage {
     pub const TRIAL: &str = "trial";
 }
 
-pub fn run(state_dir: PathBuf, task: TaskId) -> Result<()> {
+/// Only a unit's shim has its task as an argument.
+pub fn run(state_dir: PathBuf, task: Option<TaskId>) -> Result<()> {
     let store = Store::at(state_dir);
-    match std::env::var(Stage::VARIABLE).as_deref() {
-        Ok(Stage::ENTER) => enter::run(),
-        Ok(Stage::TRIAL) => Ok(isolation::look_around(&store)?),
-        _ => see_through(&store, &store.read_task(task)?),
+    match (std::env::var(Stage::VARIABLE).as_deref(), task) {
+        (Ok(Stage::ENTER), _) => enter::run(None),
+        (Ok(Stage::TRIAL), _) => Ok(isolation::look_around(&store)?),
+        (_, Some(task)) => run_in_unit(&store, task),
+        (_, None) => take_tasks(&store),
     }
 }
 
-/// As a plain process, it has the control FIFO as standard input, and one byte on standard output tells the agent
-/// that the command has started. In a unit, it opens the FIFO and tells systemd.
-fn see_through(store: &Store, record: &TaskRecord) -> Result<()> {
-    let task = record.assignment.task;
-    let control = match record.unit {
-        // An agent that gives the task up removes the FIFO first, so a shim that comes too late ends here.
-        Some(_) => control::open(&store.control(task))?,
-        None => File::from(io::stdin().as_fd().try_clone_to_owned()?),
-    };
-    let (exit, alarm) = match set_up(store, record) {
-        Ok((signals, account)) => between_scripts(store, record, &control, signals, account)?,
-        Err(exit) => (exit, None),
-    };
-    // Some filesystems need new room even to overwrite. An exit code is worth waiting for it.
-    while let Err(error) = store.write_exit(&record.journal, task, exit.clone(), alarm.clone()) {
-        let is_full = matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
-        if !is_full || exit.cause == ExitCause::NodeFault {
-            return Err(error.into());
+fn run_in_unit(store: &Store, task: TaskId) -> Result<()> {
+    let record = &store.read_task(task)?;
+    // An agent that gives the task up removes the FIFO first, so a shim that comes too late ends here.
+    let control = &control::open(&store.control(task))?;
+    Charge { store, record, control, signals: &become_a_shim()?, announce_start: &supervision::ready }.see_through()?;
+    Ok(store.sync_exit(task)?)
+}
+
+/// One after another, from the agent on standard input.
+fn take_tasks(store: &Store) -> Result<()> {
+    nix::unistd::setsid()?;
+    let (line, signals) = (UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?), &become_a_shim()?);
+    let mut next = line::receive_task(&line);
+    while let Some((task, control)) = next.take() {
+        let record = &store.read_task(task)?;
+        Charge { store, record, control: &control, signals, announce_start: &|| Word::Started.say(&line) }
+            .see_through()?;
+        // One that has acted for a user ends with the task, so that nothing can pass from that user to another.
+        if record.user.is_some() || !fork::is_only_thread() || tree::has_children() {
+            return Ok(store.sync_exit(task)?);
         }
-        std::thread::sleep(Duration::from_secs(1));
+        drop(control);
+        Word::Free.say(&line);
+        next = wait_for_task(&line, signals, || store.sync_exit(task))?;
     }
     Ok(())
 }
 
-fn set_up(store: &Store, record: &TaskRecord) -> Result<(Signals, Option<Account>), Exit> {
-    let task = record.assignment.task;
-    let take_charge = || -> io::Result<_> {
-        create_private_folder(&store.output(&record.journal, task))?;
-        // systemd has done this for a unit.
-        if record.unit.is_none() {
-            nix::unistd::setsid()?;
+/// `None` if it is time to exit.
+fn wait_for_task(
+    line: &UnixStream,
+    signals: &Signals,
+    sync_last_exit: impl Fn() -> io::Result<()>,
+) -> io::Result<Option<(TaskId, File)>> {
+    let mut sync_at = Some(Instant::now() + SYNC_EXIT_AFTER);
+    let next = loop {
+        if signals.wait([line.as_fd()], sync_at)? {
+            break line::receive_task(line);
+        } else if signals.take() {
+            break None;
+        } else if sync_at.take_if(|at| Instant::now() >= *at).is_some() {
+            sync_last_exit()?;
         }
-        nix::sys::prctl::set_child_subreaper(true)?;
-        nix::sys::prctl::set_name(c"neap-shim")?;
-        Signals::listen()
     };
-    let signals = take_charge().map_err(cannot_start)?;
-    // Before the prolog, which would otherwise fail on a user who is unknown here, and drain the node.
-    let account = record.user.as_ref().map(|user| user.account()).transpose()?;
-    account.iter().try_for_each(|account| store.write_uid(task, account.uid)).map_err(cannot_start)?;
-    Ok((signals, account))
-}
-
-fn cannot_start(error: io::Error) -> Exit {
-    Exit::without_code(ExitCause::NodeFault, format!("the shim cannot start it: {error}"))
-}
-
-/// The epilog follows even a prolog that failed, since that may have done half of its work.
-fn between_scripts(
-    store: &Store,
-    record: &TaskRecord,
-    control: &File,
-    signals: Signals,
-    account: Option<Account>,
-) -> Result<(Exit, Option<Fault>)> {
-    let TaskRecord { assignment, scripts, .. } = record;
-    let mut variables = vec![
-        ("NEAP_NODE", scripts.node.clone()),
-        ("NEAP_JOB_ID", assignment.job.to_string()),
-        ("NEAP_ATTEMPT", assignment.attempt.to_string()),
-        ("NEAP_USER", assignment.user.as_deref().unwrap_or_default().to_owned()),
-        ("NEAP_UID", account.as_ref().map_or(nix::unistd::getuid().as_raw(), |account| account.uid).to_string()),
-        ("NEAP_GPU_UUIDS", assignment.gpus.join(",")),
-    ];
-    let run_script = |kind, path: &Option<PathBuf>, variables: &[_]| {
-        scripts::run(&format!("the {kind} of job {}", assignment.job), path.as_ref()?, variables, scripts.limit).err()
-    };
-    // Or a job could drain the node, by asking for too little memory for a script, or by leaving it full.
-    let make_room =
-        |script: &Option<PathBuf>| script.as_ref().and(record.unit.as_ref()).and_then(|_| LiftedLimit::lift());
-    let lifted = make_room(&scripts.prolog);
-    let prolog_failure = run_script("prolog", &scripts.prolog, &variables);
-    let exit = match &prolog_failure {
-        Some(fault) => Exit::without_code(ExitCause::NodeFault, fault.reason.clone()),
-        None => match lifted.map_or(Ok(()), LiftedLimit::restore) {
-            Ok(()) => run_command(store, record, control, signals, account)?,
-            Err(error) => cannot_start(error),
-        },
-    };
-    make_room(&scripts.epilog);
-    variables.extend(exit.code.map(|code| ("NEAP_EXIT_CODE", code.to_string())));
-    Ok((exit, prolog_failure.or(run_script("epilog", &scripts.epilog, &variables))))
-}
-
-fn run_command(
-    store: &Store,
-    record: &TaskRecord,
-    control: &File,
-    signals: Signals,
-    account: Option<Account>,
-) -> Result<Exit> {
-    let (mut program, memory) = (record.program.clone(), record.assignment.memory);
-    account.iter().for_each(|account| environment::personalise(&mut program, account));
-    let entry =
-        Entry { program, account, cpus: record.cpus.clone(), has_reserved_memory: memory > 0, input: Input::None };
-    let oom_counter = record.unit.as_ref().and_then(|_| OomCounter::find());
-    let mut exit = match Running::start(store, record, control, signals, entry) {
-        Ok(running) => running.supervise(store, record)?,
-        Err(exit) => return Ok(exit),
-    };
-    if exit.is_own_failure() && oom_counter.is_some_and(|counter| counter.has_killed()) {
-        exit.message = Some(match memory {
-            0 => "it ran out of memory, and had reserved none; ask for what it needs with --memory".to_owned(),
-            _ => format!("it ran out of memory, with a limit of {}; ask for more with --memory", format_size(memory)),
-        });
+    if next.is_none() {
+        sync_last_exit()?;
     }
-    Ok(exit)
+    Ok(next)
+}
+
+fn become_a_shim() -> io::Result<Signals> {
+    nix::sys::prctl::set_child_subreaper(true)?;
+    nix::sys::prctl::set_name(c"neap-shim")?;
+    Signals::listen()
 }

@@ -1,27 +1,22 @@
 //! The shim's loop: output, orders and timers, until every process of the task is gone.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use neap_common::job::{Exit, ExitCause};
 use neap_common::output::{LONGEST_PAYLOAD, Stream};
 use neap_common::session::MAIN;
-use neap_common::supervision;
-use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
 use super::clock::Clock;
 use super::enter::Entry;
 use super::session::Session;
 use super::sessions::Sessions;
+use super::signals::Signals;
 use super::spawn::{self, Launch, Spawned, Wiring};
+use super::task::{Charge, cannot_start};
 use super::tree::{Stop, Tree};
 use crate::control::{Order, StopOrder};
 use crate::lease::{Lease, uptime};
@@ -37,7 +32,8 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 pub struct Running<'a> {
     tree: Tree,
     control: &'a File,
-    signals: Signals,
+    signals: &'a Signals,
+    announce_start: &'a dyn Fn(),
     lease: Option<Lease>,
     launch: Option<Launch>,
     launch_failure: Option<Exit>,
@@ -49,13 +45,8 @@ pub struct Running<'a> {
 
 impl<'a> Running<'a> {
     /// Much may have happened during the prolog, so the orders come first.
-    pub fn start(
-        store: &Store,
-        record: &TaskRecord,
-        control: &'a File,
-        mut signals: Signals,
-        entry: Entry,
-    ) -> Result<Self, Exit> {
+    pub fn start(charge: Charge<'a>, entry: Entry) -> Result<Self, Exit> {
+        let Charge { store, record, control, signals, announce_start } = charge;
         let (mut lease, mut is_returned) = (record.lease, signals.take());
         let mut time_limit = record.assignment.time_limit;
         while let Some(order) = Order::read(control) {
@@ -74,7 +65,7 @@ impl<'a> Running<'a> {
         }
         let (terminal, sessions) = (record.program.terminal, Sessions::listen(store, record, entry.clone()));
         let wiring = terminal.map_or(Wiring::NoInput, |terminal| Wiring::Terminal(terminal.window));
-        let Spawned { pid, mut pipes, input, launch } = spawn::spawn(entry, wiring).map_err(super::cannot_start)?;
+        let Spawned { pid, mut pipes, input, launch } = spawn::spawn(entry, wiring).map_err(cannot_start)?;
         let mut tree = Tree::new(pid);
         if let Some(terminal) = terminal {
             match Session::start(std::mem::take(&mut pipes), input, terminal.hang_up_after) {
@@ -87,6 +78,7 @@ impl<'a> Running<'a> {
             tree,
             control,
             signals,
+            announce_start,
             lease,
             launch: Some(launch),
             launch_failure: None,
@@ -108,7 +100,7 @@ impl<'a> Running<'a> {
             self.copy_output();
             // Before any stop: a command that has ended by itself must be recorded so.
             let exit = self.reap(grace);
-            self.follow_launch(record);
+            self.follow_launch();
             if let Some(exit) = exit {
                 self.copy_last_output();
                 let exit = self.launch_failure.unwrap_or(exit);
@@ -146,13 +138,11 @@ impl<'a> Running<'a> {
         exit
     }
 
-    fn follow_launch(&mut self, record: &TaskRecord) {
+    fn follow_launch(&mut self) {
         match self.launch.as_mut().and_then(Launch::outcome) {
             None => return,
             Some(Err(exit)) => self.launch_failure = Some(exit),
-            Some(Ok(())) if record.unit.is_some() => supervision::ready(),
-            // The agent may be gone by now.
-            Some(Ok(())) => _ = io::stdout().write_all(b"\n"),
+            Some(Ok(())) => (self.announce_start)(),
         }
         self.launch = None;
     }
@@ -171,17 +161,8 @@ impl<'a> Running<'a> {
     fn wait(&self, deadline: Option<Instant>) -> io::Result<()> {
         let launch = self.launch.as_ref().map(|launch| launch.socket.as_fd());
         let pipes = self.pipes.iter().map(|(_, pipe)| pipe.as_fd());
-        let sources = [self.control.as_fd(), self.signals.wakeups.as_fd()].into_iter().chain(launch).chain(pipes);
-        let sources = sources.chain(self.sessions.listener.as_ref().map(AsFd::as_fd));
-        let mut sources: Vec<PollFd> = sources.map(|source| PollFd::new(source, PollFlags::POLLIN)).collect();
-        let timeout = deadline.map_or(PollTimeout::NONE, |deadline| {
-            let milliseconds = deadline.saturating_duration_since(Instant::now()).as_millis() + 1;
-            PollTimeout::try_from(milliseconds).unwrap_or(PollTimeout::MAX)
-        });
-        match poll(&mut sources, timeout) {
-            Ok(_) | Err(Errno::EINTR) => Ok(()),
-            Err(error) => Err(error.into()),
-        }
+        let sources = [self.control.as_fd()].into_iter().chain(launch).chain(pipes);
+        self.signals.wait(sources.chain(self.sessions.listener.as_ref().map(AsFd::as_fd)), deadline).map(drop)
     }
 
     /// A process outside the task may have been given a pipe, and must not keep the task from ending.
@@ -203,30 +184,5 @@ impl<'a> Running<'a> {
             Err(error) => matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted),
         });
         has_read
-    }
-}
-
-pub struct Signals {
-    wakeups: UnixStream,
-    terminated: Arc<AtomicBool>,
-}
-
-impl Signals {
-    /// Handling a signal also gives the command its default action, even where the agent was started ignoring it.
-    pub fn listen() -> io::Result<Self> {
-        let (wakeups, sender) = UnixStream::pair()?;
-        wakeups.set_nonblocking(true)?;
-        let terminated = Arc::new(AtomicBool::new(false));
-        signal_hook::flag::register(SIGTERM, terminated.clone())?;
-        for signal in [SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGQUIT] {
-            signal_hook::low_level::pipe::register(signal, sender.try_clone()?)?;
-        }
-        Ok(Self { wakeups, terminated })
-    }
-
-    /// Whether SIGTERM has come since the last call.
-    fn take(&mut self) -> bool {
-        while self.wakeups.read(&mut [0; 64]).is_ok_and(|length| length > 0) {}
-        self.terminated.swap(false, Ordering::SeqCst)
     }
 }

@@ -141,7 +141,7 @@ impl Shared {
         term: Option<&str>,
     ) -> io::Result<Arc<Session>> {
         let Program { directory, mut environment, umask, .. } = self.entry.program.clone();
-        environment.get_or_insert_default().extend(term.map(|term| ("TERM".into(), term.into())));
+        Arc::make_mut(environment.get_or_insert_default()).extend(term.map(|term| ("TERM".into(), term.into())));
         let program = Program { command: command.to_vec(), directory, environment, umask, ..Program::default() };
         let entry = Entry { program, ..self.entry.clone() };
         let Spawned { pid, pipes, input, launch } =

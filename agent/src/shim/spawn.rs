@@ -16,9 +16,9 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{Winsize, tcsetwinsize};
 
-use super::Stage;
 use super::enter::Entry;
 use super::streams::Input;
+use super::{Stage, fork};
 
 pub struct Spawned {
     pub pid: u32,
@@ -44,20 +44,15 @@ pub struct Launch {
 }
 
 pub fn spawn(mut entry: Entry, wiring: Wiring) -> io::Result<Spawned> {
-    let (mut socket, its_socket) = UnixStream::pair()?;
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0("neap").args(std::env::args_os().skip(1)).env_clear().env(Stage::VARIABLE, Stage::ENTER);
+    let (socket, its_socket) = UnixStream::pair()?;
     let (mut input, mut its_input) = (None, None);
-    let pipes = if let Wiring::Terminal(window) = wiring {
+    let (pipes, its_output, its_error) = if let Wiring::Terminal(window) = wiring {
         let (terminal, its_side) = open_terminal(window)?;
-        command.stdout(its_side.try_clone()?).stderr(its_side);
         (entry.input, input) = (Input::Terminal, Some(terminal.try_clone()?));
-        vec![(Stream::Stdout, terminal)]
+        (vec![(Stream::Stdout, terminal)], its_side.try_clone()?, its_side)
     } else {
         let ((stdout, stdout_writer), (stderr, stderr_writer)) = (output_pipe()?, output_pipe()?);
-        // A group of its own, so that a script's `kill 0` does not reach the shim.
-        command.process_group(0).stdout(stdout_writer).stderr(stderr_writer);
-        vec![(Stream::Stdout, stdout), (Stream::Stderr, stderr)]
+        (vec![(Stream::Stdout, stdout), (Stream::Stderr, stderr)], stdout_writer.into(), stderr_writer.into())
     };
     if let Wiring::Pipes = wiring {
         let (reader, writer) = io::pipe()?;
@@ -65,13 +60,30 @@ pub fn spawn(mut entry: Entry, wiring: Wiring) -> io::Result<Spawned> {
         entry.input = Input::Pipe(format!("/proc/{}/fd/{}", std::process::id(), reader.as_raw_fd()).into());
         (input, its_input) = (Some(OwnedFd::from(writer).into()), Some(reader));
     }
-    let pid = command.stdin(OwnedFd::from(its_socket)).spawn()?.id();
-    // It holds the other ends, which must close for a death to be noticed.
-    drop(command);
-    socket.write_all(&codec::encode(&entry))?;
-    socket.shutdown(Shutdown::Write)?;
+    // A group of its own, so that a script's `kill 0` does not reach the shim. With a terminal it makes a session.
+    let is_group_leader = !matches!(wiring, Wiring::Terminal(_));
+    let pid = start(&entry, &socket, [its_socket.into(), its_output, its_error], is_group_leader)?;
     socket.set_nonblocking(true)?;
     Ok(Spawned { pid, pipes, input, launch: Launch { socket, answer: Vec::new(), _input: its_input } })
+}
+
+/// The `streams` are closed here, or a death would go unnoticed.
+fn start(entry: &Entry, mut socket: &UnixStream, streams: [OwnedFd; 3], is_group_leader: bool) -> io::Result<u32> {
+    // What is to become another user starts afresh, with none of the shim's memory.
+    if entry.account.is_none()
+        && let Some(pid) = fork::enter(entry, &streams, is_group_leader)?
+    {
+        return Ok(pid);
+    }
+    let (mut command, [input, output, error]) = (Command::new("/proc/self/exe"), streams);
+    command.arg0("neap").args(std::env::args_os().skip(1)).env_clear().env(Stage::VARIABLE, Stage::ENTER);
+    if is_group_leader {
+        command.process_group(0);
+    }
+    let pid = command.stdin(input).stdout(output).stderr(error).spawn()?.id();
+    drop(command);
+    socket.write_all(&codec::encode(entry))?;
+    socket.shutdown(Shutdown::Write).map(|()| pid)
 }
 
 /// The shim's side, which never blocks, and the command's.

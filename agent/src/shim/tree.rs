@@ -120,6 +120,11 @@ impl Tree {
     }
 }
 
+/// Such as a daemon that an epilog has left.
+pub fn has_children() -> bool {
+    wait(WaitOptions::NOHANG).is_ok()
+}
+
 fn describe_death(signal: i32) -> String {
     format!("killed by {}", Signal::try_from(signal).map_or(format!("signal {signal}"), |name| name.to_string()))
 }

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::codec::is_default;
 use crate::ids::JobId;
 use crate::policy::{Bound, Limit};
-use crate::serving::is_default;
 use crate::session::Window;
 use crate::text::OsText;
 

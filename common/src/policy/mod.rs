@@ -134,6 +134,23 @@ impl Policy {
         bank == ROOT_BANK || bank == DEFAULT_BANK || self.banks.contains_key(bank)
     }
 
+    /// `None` if more than users' associations differs.
+    pub fn users_changed_in(&self, other: &Self) -> Option<Vec<String>> {
+        let Self { scheduling, priority, defaults, default_gpus_by_model, queues, banks, users } = other;
+        let own = (&self.scheduling, &self.priority, &self.defaults, &self.default_gpus_by_model);
+        let is_rest_equal = own == (scheduling, priority, defaults, default_gpus_by_model)
+            && (&self.queues, &self.banks) == (queues, banks);
+        // Both are in order, so one walk finds what only either has.
+        let (mut own, mut changed) = (self.users.iter().peekable(), Vec::new());
+        for (user, memberships) in users {
+            changed.extend(std::iter::from_fn(|| own.next_if(|(each, _)| *each < user)).map(|(each, _)| each));
+            if own.next_if(|(each, _)| *each == user).is_none_or(|(_, own)| own != memberships) {
+                changed.push(user);
+            }
+        }
+        is_rest_equal.then(|| changed.into_iter().chain(own.map(|(user, _)| user)).cloned().collect())
+    }
+
     /// The bank, then each bank above it up to `root`.
     pub fn lineage<'a>(&'a self, bank: &'a str) -> impl Iterator<Item = &'a str> {
         std::iter::successors(Some(bank), |&bank| {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Bound, Limit, Limits, Policy};
-use crate::serving::is_default;
+use crate::codec::is_default;
 use crate::text::suggest;
 use crate::units::optional_duration;
 

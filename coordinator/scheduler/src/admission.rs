@@ -77,6 +77,7 @@ impl State {
         let warning = warning(&submission, work).map_err(Refusal::Invalid)?;
         let Submission { kind, name, command, directory, environment, umask, nice, retries, .. } = submission;
         let Submission { script, output, error, .. } = submission;
+        let environment = environment.map(Arc::new);
         let program = Program { command, directory, environment, umask, script, output, error, terminal, warning };
         check_program(&program).map_err(Refusal::Invalid)?;
         let name = name.unwrap_or_else(|| name_after(&program));

@@ -32,7 +32,9 @@ impl Scheduler {
         for association in state.accounts.keys() {
             heads.set(association, state.verdict(association, &seniors, &mut BTreeMap::new()).heads);
         }
-        same("the heads of the lines", &self.heads, &heads)
+        same("the heads of the lines", &self.heads, &heads)?;
+        let are_current = heads.by_demand().all(|(demand, places)| self.crowds.has_the_heads(demand, places));
+        same("whether the crowds have the heads", &are_current, &true)
     }
 }
 
@@ -92,7 +94,7 @@ impl State {
             let recounted = self.recount_account(association, live);
             same("an account", account, &recounted)?;
             let missing: u64 =
-                self.jobs.values().filter(|job| job.association() == association).map(Job::missing_gpus).sum();
+                self.jobs.values().filter(|job| job.association() == association).map(|job| job.missing_gpus()).sum();
             for bank in self.policy.lineage(&association.bank) {
                 *quota_used.entry(bank.to_owned()).or_default() += recounted[Total::HoldingGuaranteed].gpus + missing;
             }
@@ -127,7 +129,7 @@ impl State {
             usage: self.accounts[association].usage.clone(),
             placed: jobs().filter(|job| job.stage().is_some()).map(|job| job.id).collect(),
             with_surplus: jobs().filter(|job| !job.surplus.is_empty()).map(|job| job.id).collect(),
-            lines: BTreeMap::new(),
+            ..Account::default()
         };
         for job in jobs().filter(|job| job.phase == Phase::Waiting) {
             let line = account.lines.entry(job.demand()).or_default();
@@ -152,7 +154,7 @@ impl State {
         let ids = |is_member| jobs(is_member).map(|job| job.id).collect::<BTreeSet<JobId>>();
         Index {
             unfinished: ids(|job| !job.is_finished()),
-            finished: self.jobs.values().filter_map(Job::finish_order).collect(),
+            finished: self.jobs.values().filter_map(|job| job.finish_order()).collect(),
             by_name: (jobs(|job| !job.is_finished() && job.range().is_some()))
                 .map(|job| (job.spec.name.clone(), job.id))
                 .collect(),

@@ -39,7 +39,7 @@ use neap_common::units::Time;
 pub use program::check_program;
 pub use recipe::Recipe;
 pub use silence::Presence;
-pub use state::{Act, NodeId, Receipt, Snapshot, State, Token, Tokens};
+pub use state::{Act, CheckedJobs, NodeId, Receipt, Snapshot, State, StoredJobs, Token, Tokens};
 pub use view::{Listing, Order, explain_finished, find_element};
 
 const CLOCK_TOLERANCE_MS: u64 = 500;
@@ -50,6 +50,8 @@ pub struct Scheduler {
     /// Applied, but not yet taken for the journal.
     events: Vec<Event>,
     heads: round::Heads,
+    crowds: round::Crowds,
+    prospects: plan::Prospects,
     /// By tier, when a pass last found nothing to place, if nothing has happened since that could change that.
     dead_ends: [Option<Time>; 4],
     reviews: round::Reviews,

@@ -28,9 +28,7 @@ pub fn check_program(program: &Program) -> Result<(), String> {
     if program.texts().any(|text| text.0.contains(&0)) {
         return Err("an argument, path or variable has a NUL byte, which no program can be given; remove it".to_owned());
     }
-    if let Some((name, _)) =
-        program.environment.iter().flatten().find(|(name, _)| name.0.iter().skip(1).any(|&byte| byte == b'='))
-    {
+    if let Some((name, _)) = program.variables().find(|(name, _)| name.0.iter().skip(1).any(|&byte| byte == b'=')) {
         return Err(format!("the variable {:?} has `=` in its name; give its name and value apart", name.lossy()));
     }
     if program.directory.as_ref().is_some_and(|directory| !directory.0.starts_with(b"/")) {

@@ -42,7 +42,7 @@ impl State {
             terminal: terminal.map(|terminal| terminal.window),
             command,
             directory,
-            environment,
+            environment: environment.as_deref().cloned(),
             umask,
             script,
             output,

@@ -43,7 +43,7 @@ impl Scheduler {
             Phase::Started => self.state.tasks_of(job).any(is_unstarted),
             _ => false,
         };
-        let jobs = self.state.jobs.range(..=backup.last_job).map(|(_, job)| job);
+        let jobs = self.state.jobs.range(..=backup.last_job).map(|(_, job)| &**job);
         let in_doubt = jobs.filter(|_| !is_current).filter(was_waiting).map(|job| job.id).collect();
         self.emit(Event::RestoreSettled { in_doubt });
     }

@@ -91,7 +91,7 @@ impl Scheduler {
             program: Arc::new(Program {
                 command: asked.command.as_ref().unwrap_or(&program.command).clone(),
                 directory: asked.directory.clone().or_else(|| program.directory.clone()),
-                environment: asked.environment.clone().or_else(|| program.environment.clone()),
+                environment: asked.environment.clone().map(Arc::new).or_else(|| program.environment.clone()),
                 umask: asked.umask.or(program.umask),
                 script: program.script.clone().filter(|_| asked.command.is_none()),
                 ..Program::clone(program)

@@ -39,7 +39,7 @@ pub async fn step(
     }
     match &step {
         Step::Open { command, term, .. } => {
-            let environment = term.as_deref().map(|term| vec![("TERM".into(), term.into())]);
+            let environment = term.as_deref().map(|term| vec![("TERM".into(), term.into())].into());
             let program = Program { command: command.clone(), environment, ..Program::default() };
             check_program(&program).map_err(ApiError::invalid)?;
             // Who entered a job is stored before they do.

@@ -143,7 +143,7 @@ impl<P: Platform> Engine<P> {
         acted
             .into_iter()
             .for_each(|each| each.answer(&mut Stored { scheduler, fleet, gateways, journal, watchers, feed }));
-        journal.plan_snapshot::<P>(scheduler, self.settings.snapshot_every);
+        journal.plan_snapshot(scheduler, self.settings.snapshot_every);
         journal.write_snapshot_part(&self.platform, scheduler.state().now()).await.map_err(End::Interrupted)
     }
 

@@ -69,8 +69,12 @@ impl Entry<'_> {
 
 impl Part {
     pub fn split(whole: &[u8], longest: usize) -> impl Iterator<Item = Self> {
-        let count = whole.len().div_ceil(longest);
-        whole.chunks(longest).enumerate().map(move |(index, bytes)| Self { index, count, bytes: OsText(bytes.into()) })
+        (0..whole.len().div_ceil(longest)).map(move |index| Self::of(whole, longest, index))
+    }
+
+    pub fn of(whole: &[u8], longest: usize, index: usize) -> Self {
+        let bytes = whole.chunks(longest).nth(index).unwrap_or_default();
+        Self { index, count: whole.len().div_ceil(longest), bytes: OsText(bytes.into()) }
     }
 
     pub fn is_last(&self) -> bool {

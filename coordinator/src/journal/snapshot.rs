@@ -2,11 +2,9 @@
 //!
 //! One is written a part at a time, between decisions, so that a large one holds nothing up.
 
-use std::collections::VecDeque;
-
 use bytes::Bytes;
 use neap_common::units::Time;
-use neap_scheduler::{Scheduler, Snapshot};
+use neap_scheduler::{CheckedJobs, Scheduler, Snapshot, StoredJobs};
 use serde::{Deserialize, Serialize};
 
 use super::entry::{Entry, Part, SnapshotPart};
@@ -15,25 +13,30 @@ use crate::platform::Platform;
 use crate::sealed::{Checksum, Unreadable, seal, unseal};
 
 /// Format 1 has nothing of gateways, readiness or versions, 2 nothing of tokens or who did what, 3 nothing of
-/// usage, run times or reservations, and 4 nothing of arrays, dependencies or jobs' histories.
-const FORMAT: u32 = 5;
+/// usage, run times or reservations, and 4 nothing of arrays, dependencies or jobs' histories. 5 has each job's environment in full.
+const FORMAT: u32 = 6;
 /// Reading one more entry takes about as long as reading this many more bytes.
 const WEIGHT_OF_AN_ENTRY: u64 = 4 << 10;
 
 /// The whole state at one point of the journal.
 #[derive(Serialize, Deserialize)]
-pub struct Image<'a> {
+#[serde(bound(deserialize = "Jobs: Default + Deserialize<'de>"))]
+pub struct Image<'a, Jobs = StoredJobs<'a>> {
     format: u32,
     /// The last entry that it reflects.
     pub through: u64,
     pub head: Head,
-    pub state: Snapshot<'a>,
+    pub state: Snapshot<'a, Jobs>,
     checksum: Checksum,
 }
 
 impl Image<'_> {
     pub fn read(bytes: &[u8]) -> Result<Self, Unreadable> {
         unseal(bytes, FORMAT)
+    }
+
+    pub fn check(bytes: &[u8]) -> Result<(), Unreadable> {
+        unseal::<Image<CheckedJobs>>(bytes, FORMAT).map(drop)
     }
 }
 
@@ -46,7 +49,8 @@ pub(super) struct Snapshots {
     size: u64,
     /// Of the entries since the newest.
     weight: u64,
-    unwritten: VecDeque<SnapshotPart>,
+    /// The image that is being written, its `through`, and the index of its next part.
+    unwritten: Option<(Bytes, u64, usize)>,
 }
 
 impl Snapshots {
@@ -79,23 +83,24 @@ impl Journal {
     }
 
     /// Starts a snapshot once replaying would cost more than `every`, and more than reading a snapshot.
-    pub fn plan_snapshot<P: Platform>(&mut self, scheduler: &Scheduler, every: u64) {
+    pub fn plan_snapshot(&mut self, scheduler: &Scheduler, every: u64) {
         if !self.is_writing_snapshot() && self.snapshots.weight >= every.max(self.snapshots.size) {
             let (image, through) = (self.image(scheduler), self.sequence);
             // Nothing may be purged on the strength of one that cannot be read.
-            Image::read(&image).expect("neap reads its own snapshots");
-            self.snapshots.unwritten =
-                Part::split(&image, P::LONGEST_PART).map(|part| SnapshotPart { through, part }).collect();
+            Image::check(&image).expect("neap reads its own snapshots");
+            self.snapshots.unwritten = Some((image, through, 0));
         }
     }
 
     pub fn is_writing_snapshot(&self) -> bool {
-        !self.snapshots.unwritten.is_empty()
+        self.snapshots.unwritten.is_some()
     }
 
     /// After the last part, purges what the snapshot before this one has no need of.
-    pub async fn write_snapshot_part(&mut self, platform: &impl Platform, at: Time) -> Result<(), Interruption> {
-        let Some(part) = self.snapshots.unwritten.pop_front() else { return Ok(()) };
+    pub async fn write_snapshot_part<P: Platform>(&mut self, platform: &P, at: Time) -> Result<(), Interruption> {
+        let Some((image, through, index)) = self.snapshots.unwritten.take() else { return Ok(()) };
+        let part = SnapshotPart { through, part: Part::of(&image, P::LONGEST_PART, index) };
+        self.snapshots.unwritten = (!part.part.is_last()).then_some((image, through, index + 1));
         let older = self.snapshots.newest;
         let written = self.store(platform, Entry { snapshot: Some(part), ..self.entry(at) }).await?;
         if platform.read(self.sequence).await.ok().flatten() != Some(written) {

@@ -34,11 +34,12 @@ impl Journal {
 
     /// Returns once the events are stored, however long NATS is away. With none, it is a beat.
     pub async fn append<P: Platform>(&mut self, platform: &P, at: Time, events: &[Event]) -> Result<(), Interruption> {
-        let whole = codec::encode(&events);
-        if whole.len() <= P::LONGEST_PART {
-            return self.store(platform, Entry { events: events.into(), ..self.entry(at) }).await.map(drop);
+        let entry = Entry { events: events.into(), ..self.entry(at) };
+        let sealed = seal(&entry);
+        if sealed.len() <= P::LONGEST_PART || events.is_empty() {
+            return self.store_sealed(platform, entry, sealed).await.map(drop);
         }
-        for part in Part::split(&whole, P::LONGEST_PART) {
+        for part in Part::split(&codec::encode(&events), P::LONGEST_PART) {
             self.store(platform, Entry { part: Some(part), ..self.entry(at) }).await?;
         }
         Ok(())
@@ -55,11 +56,20 @@ impl Journal {
         Entry { format: FORMAT, journal, writer, at, previous, ..Entry::default() }
     }
 
+    pub(super) async fn store(&mut self, platform: &impl Platform, entry: Entry<'_>) -> Result<Bytes, Interruption> {
+        let sealed = seal(&entry);
+        self.store_sealed(platform, entry, sealed).await
+    }
+
     /// An append that failed may have been stored. Repeating it is safe, because the expected sequence lets at most
     /// one copy in, and reading that sequence back tells whose it is.
-    pub(super) async fn store(&mut self, platform: &impl Platform, entry: Entry<'_>) -> Result<Bytes, Interruption> {
-        let (bytes, next) = (seal(&entry), self.sequence + 1);
-        let mut last_problem = None;
+    async fn store_sealed(
+        &mut self,
+        platform: &impl Platform,
+        entry: Entry<'_>,
+        bytes: Bytes,
+    ) -> Result<Bytes, Interruption> {
+        let (next, mut last_problem) = (self.sequence + 1, None);
         while let Err(error) = platform.append(self.sequence, bytes.clone()).await {
             let is_repeat = last_problem.is_some();
             let mut warn = |problem: String| {

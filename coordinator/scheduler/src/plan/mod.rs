@@ -3,6 +3,7 @@
 mod evening;
 mod gathering;
 mod ledger;
+mod prospects;
 mod request;
 mod seats;
 mod share;
@@ -19,6 +20,7 @@ use neap_common::api::{Excess, Tier};
 use neap_common::ids::{JobId, TaskId};
 use neap_common::job::Association;
 use neap_common::policy::Limit;
+pub use prospects::Prospects;
 pub use request::{Fence, Request};
 pub use share::{Share, sparing_order};
 pub use swaps::{find_swaps, may_swap};

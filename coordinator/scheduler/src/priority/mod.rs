@@ -1,4 +1,4 @@
-//! Who goes next. No priority is stored: a pass works it out for the first job of each line that has room.
+//! Who goes next. No priority is stored: a pass works it out for the heads that have room.
 
 mod fair_tree;
 
@@ -75,8 +75,8 @@ impl State {
         used.chain(unused.map(|each| (each, 0.0))).collect()
     }
 
-    pub(crate) fn priority_terms(&self, job: &Job, shares: &FairShares) -> PriorityTerms {
-        let (weights, waited) = (&self.policy.priority, self.now.since(job.waiting_since()).as_secs_f64());
+    pub(crate) fn priority_terms(&self, time: Time, job: &Job, shares: &FairShares) -> PriorityTerms {
+        let (weights, waited) = (&self.policy.priority, time.since(job.waiting_since()).as_secs_f64());
         let expected = self.run_time(job).expected().max(SHORTEST_RUN).as_secs_f64();
         PriorityTerms {
             fair_share: f64::from(weights.fair_share) * shares.of(job.association()),
@@ -93,8 +93,12 @@ impl State {
     }
 
     pub(crate) fn rank(&self, job: &Job, shares: &FairShares) -> Rank {
-        let is_overdue = self.is_overdue(job);
-        let points = if is_overdue { 0 } else { (self.priority_terms(job, shares).total() * 1000.0) as i64 };
+        self.rank_at(self.now, job, shares)
+    }
+
+    pub(crate) fn rank_at(&self, time: Time, job: &Job, shares: &FairShares) -> Rank {
+        let is_overdue = self.overdue_at(job).is_some_and(|overdue| overdue <= time);
+        let points = if is_overdue { 0 } else { (self.priority_terms(time, job, shares).total() * 1000.0) as i64 };
         Rank { is_overdue, points, place: Reverse(job.place()) }
     }
 

@@ -10,10 +10,11 @@ use neap_common::ids::JobId;
 use neap_common::job::Association;
 use neap_common::units::Time;
 
+use super::heads::Head;
 use super::seniors::{Forecasts, Seniors};
 use crate::Scheduler;
 use crate::event::Event;
-use crate::state::{Demand, Place, State, TICK};
+use crate::state::{Place, State, TICK};
 
 /// Derived, as the heads are.
 #[derive(Clone, Default)]
@@ -30,7 +31,7 @@ pub struct Reviews {
 /// What should become of one association's waiting jobs.
 #[derive(Default)]
 pub struct Verdict {
-    pub heads: Vec<(Demand, Place)>,
+    pub heads: Vec<Head>,
     holds: Vec<Event>,
     releases: Vec<Event>,
     due: Vec<Time>,
@@ -57,6 +58,7 @@ impl Scheduler {
             for association in reviewed {
                 let verdict = self.state.verdict(&association, &self.reviews.seniors, &mut forecasts);
                 verdict.holds.into_iter().for_each(|event| self.emit(event));
+                self.crowds.note_stale(self.heads.of(&association).iter().chain(&verdict.heads));
                 if self.heads.set(&association, verdict.heads) {
                     self.dead_ends = Default::default();
                 }
@@ -133,7 +135,12 @@ impl State {
                     heads.entry(terms).and_modify(|head| *head = first.min(*head)).or_insert(first);
                 }
             }
-            verdict.heads.extend(heads.into_values().map(|head| (demand.clone(), head)));
+            let head = |place: Place| Head {
+                demand: demand.clone(),
+                place,
+                waiting_since: self.jobs[&place.job].waiting_since(),
+            };
+            verdict.heads.extend(heads.into_values().map(head));
         }
         verdict
     }

@@ -1,6 +1,7 @@
 //! A round: everything that the scheduler does by itself.
 
 mod claims;
+mod crowds;
 mod gates;
 mod heads;
 mod holding;
@@ -11,9 +12,11 @@ mod reservations;
 mod seniors;
 mod shrink;
 mod surplus;
+mod turns;
 
 use std::collections::BTreeSet;
 
+pub use crowds::Crowds;
 pub use heads::Heads;
 pub use holding::Reviews;
 use neap_common::api::Tier;
@@ -39,6 +42,7 @@ impl Scheduler {
         self.begin_planned_drains();
         self.state.touched.reservations = true;
         self.reviews.unreserved.clear();
+        self.crowds.drop_outdated(self.state.now);
         self.until_settled(|scheduler| {
             scheduler.until_settled(|scheduler| {
                 scheduler.until_settled(Self::four_passes);
@@ -85,6 +89,14 @@ impl Scheduler {
                 return;
             }
             *dead_end = now.filter(|_| tried.is_empty());
+            // Nearly always the first fits, and the others need no rank.
+            if tried.is_empty() {
+                let Some(job) = self.foremost(tier) else { return };
+                if self.try_to_place(job, tier) {
+                    continue;
+                }
+                tried.insert(job);
+            }
             let mut jobs = self.by_priority(tier, &tried);
             let Some(placed) = jobs.find(|&job| tried.insert(job) && self.try_to_place(job, tier)) else { return };
             tried.remove(&placed);

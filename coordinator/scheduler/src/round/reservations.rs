@@ -6,7 +6,9 @@
 use std::cmp::Reverse;
 
 use neap_common::ids::JobId;
+use neap_common::units::Time;
 
+use super::crowds::is_crowded;
 use super::seniors::Forecasts;
 use crate::Scheduler;
 use crate::event::Event;
@@ -21,6 +23,7 @@ impl Scheduler {
     pub(super) fn review(&mut self) {
         self.review_holds();
         while std::mem::take(&mut self.state.touched.reservations) {
+            self.prospects.catch_up(&mut self.state);
             if let Some(event) = self.next_upkeep() {
                 if let Event::Unreserved { job } = event {
                     *self.reviews.unreserved.entry(job).or_default() += 1;
@@ -33,7 +36,7 @@ impl Scheduler {
         }
     }
 
-    fn next_upkeep(&self) -> Option<Event> {
+    fn next_upkeep(&mut self) -> Option<Event> {
         let state = &self.state;
         state.reservations.iter().find_map(|(&id, reservation)| {
             let job = &state.jobs[&id];
@@ -45,38 +48,59 @@ impl Scheduler {
             if !plan::is_outdated(state, &request, reservation) {
                 return None;
             }
-            let Some(new) = plan::gather(state, &request) else { return Some(Event::Unreserved { job: id }) };
+            let Some(new) = self.prospects.gather(state, &request) else { return Some(Event::Unreserved { job: id }) };
             let is_same = (&new.seats, new.start) == (&reservation.seats, reservation.start);
             (!is_same || reservation.planned_at < state.tick()).then(|| state.reserved(id, new))
         })
     }
 
     fn reserve_for_the_next(&mut self) {
-        let state = &self.state;
-        let mut seniors: Vec<JobId> = Vec::new();
+        // Nearly always the foremost can gather, and the others need no rank.
+        let Some(&foremost) = self.claimants(true).first() else { return };
+        let mut found = self.gathering_for(foremost);
+        if found.is_none() {
+            found = self.claimants(false).into_iter().find_map(|job| self.gathering_for(job));
+        }
+        let Some((id, gathering)) = found else { return };
+        let (state, demand) = (&self.state, self.state.jobs[&id].demand());
+        let displaced = state.rivals(&demand).map(|other| Event::Unreserved { job: other.id });
+        let events: Vec<Event> = displaced.chain([state.reserved(id, gathering)]).collect();
+        events.into_iter().for_each(|event| self.emit(event));
+    }
+
+    /// The seniors with a greater claim than any rival, the greatest first. `is_brief` leaves out most of each crowd.
+    fn claimants(&mut self, is_brief: bool) -> Vec<JobId> {
+        if self.heads.by_demand().any(|(_, places)| is_crowded(places)) {
+            self.renew_fair_shares();
+        }
+        let (state, mut seniors) = (&self.state, Vec::new());
         for (demand, places) in self.heads.by_demand().filter(|(demand, _)| demand.is_firm() && demand.count > 0) {
             let mut firmest_rival = None;
-            // The oldest come first, and have the firmest claims.
-            let jobs = places.iter().map(|place| &state.jobs[&place.job]).take_while(|job| {
-                let rival = || state.rivals(demand).map(|other| state.claim(other)).max();
+            let mut has_claim = |place: &Place| {
+                let (job, rival) =
+                    (&state.jobs[&place.job], || state.rivals(demand).map(|other| state.claim(other)).max());
                 state.senior_at(job) <= state.now && Some(state.claim(job)) > *firmest_rival.get_or_insert_with(rival)
-            });
-            seniors.extend(jobs.map(|job| job.id));
+            };
+            // The oldest come first, and have the firmest claims.
+            if !is_brief || !is_crowded(places) {
+                seniors.extend(places.iter().copied().take_while(has_claim));
+            } else if places.first().is_some_and(&mut has_claim) {
+                seniors.extend(self.crowds.of(state, &self.fair_shares, demand, places).foremost(has_claim));
+            }
         }
         if seniors.len() > 1 {
             self.renew_fair_shares();
         }
         let state = &self.state;
-        seniors.sort_by_cached_key(|job| {
+        seniors.sort_by_cached_key(|Place { job, .. }| {
             Reverse((state.claim(&state.jobs[job]), state.rank(&state.jobs[job], &self.fair_shares)))
         });
-        let gathering = |id: JobId| Some((id, plan::gather(state, &Request::job(state, &state.jobs[&id]))?));
-        let mut seniors = seniors.into_iter().filter(|job| self.may_displace_rivals(&state.jobs[job]));
-        let Some((id, gathering)) = seniors.find_map(gathering) else { return };
-        let demand = state.jobs[&id].demand();
-        let displaced = state.rivals(&demand).map(|other| Event::Unreserved { job: other.id });
-        let events: Vec<Event> = displaced.chain([state.reserved(id, gathering)]).collect();
-        events.into_iter().for_each(|event| self.emit(event));
+        seniors.into_iter().map(|place| place.job).collect()
+    }
+
+    fn gathering_for(&mut self, id: JobId) -> Option<(JobId, Gathering)> {
+        let job = Some(&self.state.jobs[&id]).filter(|job| self.may_displace_rivals(job))?;
+        Some((id, self.prospects.gather(&self.state, &Request::job(&self.state, job))?))
     }
 
     /// A job that passes a rival's stake does so by the rival's forecast, which taking over would change.
@@ -89,15 +113,11 @@ impl Scheduler {
 
     pub(super) fn wake_for_reservations(&mut self) {
         let state = &self.state;
-        let mut times = Vec::new();
-        for (_, places) in self.heads.by_demand().filter(|(demand, _)| demand.is_firm()) {
-            let jobs = || places.iter().map(|place| &state.jobs[&place.job]);
-            times.extend(jobs().map(|job| state.senior_at(job)).find(|&time| time > state.now));
-            times.extend(jobs().map_while(|job| state.overdue_at(job)).find(|&time| time > state.now));
-        }
+        let overdue_after = Some(state.policy.priority.overdue_after).filter(|after| !after.is_zero());
+        let waits = overdue_after.into_iter().chain([state.policy.scheduling.reserve_after]);
+        let mut times: Vec<Time> = waits.filter_map(|wait| self.heads.next_to_have_waited(wait, state.now)).collect();
         times.extend((!state.reservations.is_empty()).then(|| state.tick() + TICK));
-        let is_firm_work_waiting =
-            !state.index.below_minimum.is_empty() || self.heads.by_demand().any(|(demand, _)| demand.is_firm());
+        let is_firm_work_waiting = !state.index.below_minimum.is_empty() || self.heads.has_firm_work();
         if is_firm_work_waiting && !state.policy.scheduling.min_run_time.is_zero() {
             let preemptible = state.index.preemptible.iter().map(|(_, job)| &state.jobs[job]);
             times.extend(preemptible.filter_map(|job| state.protected_until(job, state.now)));
@@ -109,7 +129,7 @@ impl Scheduler {
 impl State {
     /// The jobs with a reservation that could use some node which this demand could.
     pub(crate) fn rivals<'a>(&'a self, demand: &'a Demand) -> impl Iterator<Item = &'a Job> {
-        self.reservations.keys().map(|job| &self.jobs[job]).filter(|other| {
+        self.reservations.keys().map(|job| &*self.jobs[job]).filter(|other| {
             let mut builds = self.nodes.builds().keys();
             builds.any(|build| build.capacity(&demand.shape) > 0 && build.capacity(&other.spec.shape) > 0)
         })

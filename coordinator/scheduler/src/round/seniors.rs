@@ -108,7 +108,7 @@ impl State {
         };
         let (mut stakes, mut blockers) = (Vec::new(), None);
         for (demand, line) in self.accounts[association].lines.iter().filter(|(demand, _)| demand.is_firm()) {
-            let Some(job) = line.held.first().map(|first| &self.jobs[&first.job]) else { continue };
+            let Some(job) = line.held.first().map(|first| &*self.jobs[&first.job]) else { continue };
             if self.senior_at(job) > self.now || !self.could_run(association, demand) {
                 continue;
             }
@@ -120,7 +120,7 @@ impl State {
             }
             stakes.extend(excesses.into_iter().map(|excess| (job, excess)));
         }
-        let holders = self.reservations.keys().map(|job| &self.jobs[job]);
+        let holders = self.reservations.keys().map(|job| &*self.jobs[job]);
         for job in holders.filter(|job| job.association() == association && !self.is_held(job)) {
             stakes.extend(in_all(&job.demand()).into_iter().map(|excess| (job, excess)));
         }
@@ -152,7 +152,7 @@ impl State {
             Some(highest) => self.associations_under(highest).collect(),
             None => vec![job.association()],
         };
-        let placed = owners.into_iter().flat_map(|owner| &self.accounts[owner].placed).map(|other| &self.jobs[other]);
+        let placed = owners.into_iter().flat_map(|owner| &self.accounts[owner].placed).map(|other| &*self.jobs[other]);
         placed.filter(|other| other.demand().is_firm() || !job.demand().is_firm())
     }
 

@@ -60,7 +60,7 @@ impl Scheduler {
         // Its own tasks are still charged, so it will be held if the usage is over a limit as it stands.
         let will_be_held =
             |job: &Job| state.excesses(job.association(), &job.demand()).iter().any(|over| over.in_use > over.allowed);
-        let victims = state.index.requeueing.iter().map(|job| &state.jobs[job]);
+        let victims = state.index.requeueing.iter().map(|job| &*state.jobs[job]);
         let requeueing = victims.filter(|job| !will_be_held(job)).map(Job::demand);
         let is_open = |job: &Job, node| u64::from(state.drain_in_the_way(job, node, state.tick()).is_none());
         let ends_before_drains = |demand: &Demand, place: &Place| {

@@ -7,7 +7,7 @@ use neap_common::api::Tier;
 use neap_common::ids::JobId;
 use neap_common::policy::Limit;
 
-use super::{Demand, Line, NodeId, Sign, Task, Usage};
+use super::{Demand, Line, NodeId, RecentPrograms, Sign, Task, Usage};
 
 /// How far along placed work is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,6 +98,7 @@ pub struct Account {
     pub placed: BTreeSet<JobId>,
     pub with_surplus: BTreeSet<JobId>,
     pub lines: BTreeMap<Demand, Line>,
+    pub programs: RecentPrograms,
 }
 
 impl Index<Total> for Account {

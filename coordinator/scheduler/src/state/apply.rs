@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use neap_common::api::{Milestone, Tier};
 use neap_common::ids::{JobId, NodeName};
-use neap_common::job::{StopReason, Work};
+use neap_common::job::{Association, StopReason, Work};
+use neap_common::policy::Policy;
 use neap_common::text::counted;
 use neap_common::units::format_duration;
 
@@ -17,12 +18,7 @@ impl State {
     pub(crate) fn apply(&mut self, event: &Event) {
         self.touched.reservations = true;
         match event {
-            Event::PolicySet { policy } => {
-                self.charge_everyone();
-                self.policy = policy.clone();
-                self.recount_quotas();
-                self.touched.accounts.extend(self.accounts.keys().cloned());
-            }
+            Event::PolicySet { policy } => self.set_policy(policy),
             Event::ClockSet { offset } => self.set_clock(*offset),
             Event::NodeSeen { node, hardware, agent } => {
                 let id = self.nodes.register(node, hardware);
@@ -165,6 +161,27 @@ impl State {
             Event::Serving(event) => self.apply_serving(event),
             Event::Access(event) => self.apply_access(event),
         }
+    }
+
+    fn set_policy(&mut self, policy: &Policy) {
+        // Most changes are to a few users' limits.
+        if let Some(users) = self.policy.users_changed_in(policy) {
+            for user in users {
+                let first = Association { user: user.as_str().into(), bank: "".into() };
+                let accounts = self.accounts.range(&first..).map(|(each, _)| each);
+                self.touched.accounts.extend(accounts.take_while(|each| each.user == first.user).cloned());
+                match policy.users.get(&user) {
+                    Some(memberships) => self.policy.users.insert(user, memberships.clone()),
+                    None => self.policy.users.remove(&user),
+                };
+            }
+            return;
+        }
+        self.charge_everyone();
+        self.policy = policy.clone();
+        self.recount_quotas();
+        self.touched.accounts.extend(self.accounts.keys().cloned());
+        self.touched.rooms.extend(self.nodes.ids());
     }
 
     fn amend(&mut self, id: JobId, limit: Option<Duration>, nice: Option<u32>) {

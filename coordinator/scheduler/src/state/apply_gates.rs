@@ -24,7 +24,7 @@ impl State {
     fn add_new(&mut self, id: JobId, spec: JobSpec) {
         self.last.job = id.0;
         self.last.position += 1;
-        self.add_job(Job::new(id, spec, self.last.position, self.moment()));
+        self.add_job(Job::new(id, spec, self.last.position, self.moment()).into());
     }
 
     /// Its time at the gate earns it no place in the queue, and no priority.

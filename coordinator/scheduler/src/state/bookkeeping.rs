@@ -9,8 +9,12 @@ use super::{Job, Level, Node, NodeId, Phase, Reservation, Sign, Stage, State, Ta
 use crate::event::Fate;
 
 impl State {
-    pub(super) fn add_job(&mut self, job: Job) {
+    pub(super) fn add_job(&mut self, mut job: Box<Job>) {
         let id = job.id;
+        if let Some((known, _)) = self.accounts.get_key_value(job.association()) {
+            job.spec.association = known.clone();
+        }
+        self.accounts.entry(job.association().clone()).or_default().programs.share(&mut job.spec.program);
         self.jobs.insert(id, job);
         self.touched.jobs.insert(id);
         self.count_job(id, Sign::Add);
@@ -29,6 +33,7 @@ impl State {
         self.count_job(id, Sign::Remove);
         change(self.job_mut(id));
         self.count_job(id, Sign::Add);
+        self.touched.rooms.extend(self.jobs[&id].tasks.iter().filter_map(|task| Some(self.tasks.get(task)?.node)));
     }
 
     /// A held job stays held, so that changing it is no way past the jobs held before it.
@@ -220,14 +225,17 @@ impl State {
     pub(super) fn edit_node(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
         let change = self.remembering(change);
         self.nodes.edit(id, change);
+        self.touched.rooms.insert(id);
     }
 
     /// For a change to what is registered.
     pub(super) fn rebuild_node(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
-        let change = self.remembering(change);
-        self.nodes.rebuild(id, change);
+        let (change, is_new) = (self.remembering(change), self.nodes[id].agent.is_none());
+        self.touched.rooms.insert(id);
         // The fewest hosts that could take a minimum may have changed.
-        self.touched.accounts.extend(self.index.waiting.iter().cloned());
+        if self.nodes.rebuild(id, change) || is_new {
+            self.touched.accounts.extend(self.index.waiting.iter().cloned());
+        }
     }
 
     fn remembering<F: FnOnce(&mut Node)>(&self, change: F) -> impl FnOnce(&mut Node) + use<F> {

@@ -6,9 +6,9 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use neap_common::api::Tier;
+use neap_common::codec::is_default;
 use neap_common::ids::{JobId, TaskId};
 use neap_common::job::{Association, JobSpec, ReplicaRange, Work};
-use neap_common::serving::is_default;
 use neap_common::units::Time;
 use serde::{Deserialize, Serialize};
 
@@ -45,12 +45,15 @@ pub struct Job {
     pub spec: JobSpec,
     pub phase: Phase,
     pub position: u64,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub attempt: u32,
     /// The launch that last placed it.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub placed_by: LaunchId,
     /// Those that are not yet known to be gone.
     #[serde(skip)]
     pub tasks: BTreeSet<TaskId>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub ended_tasks: VecDeque<TaskId>,
     /// Promised replicas of each tier.
     #[serde(skip)]
@@ -61,6 +64,7 @@ pub struct Job {
     #[serde(skip)]
     pub missing_gpus_charged: u64,
     /// How many times each rank, or each replica number, has started.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub starts: Vec<u32>,
     /// The indices into `starts` that no task has now.
     #[serde(skip)]
@@ -68,16 +72,23 @@ pub struct Job {
     /// No task of this attempt has ended but by finishing its work.
     pub undisturbed: bool,
     /// Why it, or one of its replicas, was last stopped.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub message: Option<String>,
     /// How many attempts in a row were cut short and queued again, other than by preemption.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub setbacks: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub not_before: Time,
     /// The nodes that have failed to launch it since it last ran.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub faulty_nodes: BTreeSet<NodeId>,
     pub submitted_at: Moment,
     /// When this attempt's tasks were all running.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub started_at: Option<Moment>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub finished_at: Option<Moment>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub revision: u64,
     #[serde(default, skip_serializing_if = "is_default")]
     pub model: Model,

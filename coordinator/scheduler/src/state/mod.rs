@@ -17,7 +17,9 @@ mod receipts;
 mod room;
 mod run_times;
 mod scopes;
+mod sharing;
 mod snapshot;
+mod stored_jobs;
 mod story;
 mod task;
 mod usage;
@@ -43,7 +45,9 @@ pub use room::{GpuSet, Resources};
 pub use run_times::{RunTime, RunTimes, TICK};
 pub use scopes::Scope;
 use serde::{Deserialize, Serialize};
+pub use sharing::RecentPrograms;
 pub use snapshot::Snapshot;
+pub use stored_jobs::{CheckedJobs, StoredJobs};
 pub use story::Story;
 pub use task::{Launch, LaunchId, Task, TaskPhase};
 pub use usage::{DAY_MS, DAYS_KEPT_APART, Day, Usage, first_of_month};
@@ -54,7 +58,8 @@ pub struct State {
     pub(crate) clock_offset: i64,
     pub(crate) policy: Policy,
     pub(crate) nodes: Nodes,
-    pub(crate) jobs: BTreeMap<JobId, Job>,
+    /// Boxed, since a tree that grows at one end stays half empty.
+    pub(crate) jobs: BTreeMap<JobId, Box<Job>>,
     /// The latest ended tasks stay, as their jobs' history.
     pub(crate) tasks: BTreeMap<TaskId, Task>,
     /// Plans whose tasks have not been told to start.
@@ -137,6 +142,8 @@ pub struct Touched {
     /// Unfinished inference jobs, until a round has looked at them.
     pub models: BTreeSet<JobId>,
     pub nodes: BTreeSet<NodeId>,
+    /// Nodes whose room, or when it is expected to come free, may have changed.
+    pub rooms: BTreeSet<NodeId>,
     pub accounts: BTreeSet<Association>,
     /// Banks with a quota.
     pub banks: BTreeSet<String>,
@@ -187,12 +194,12 @@ impl State {
                 let last = array.id.0 + u64::from(size);
                 move |(id, _)| id.0 <= last
             })
-            .map(|(_, job)| job)
+            .map(|(_, job)| &**job)
     }
 
     /// The job that has the program and the dependencies: itself, or its array.
     pub(crate) fn origin<'a>(&'a self, job: &'a Job) -> &'a Job {
-        job.spec.element.and_then(|element| self.jobs.get(&element.array)).unwrap_or(job)
+        job.spec.element.and_then(|element| self.jobs.get(&element.array)).map_or(job, |array| array)
     }
 
     pub(crate) fn is_held(&self, job: &Job) -> bool {

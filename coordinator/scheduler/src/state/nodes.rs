@@ -137,11 +137,13 @@ impl Nodes {
         })
     }
 
-    /// For a change that may alter what the node has.
-    pub(super) fn rebuild(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
+    /// For a change that may alter what the node has. Returns whether it has altered the builds.
+    pub(super) fn rebuild(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) -> bool {
+        let before = (Build::of(&self[id]), self[id].removed);
         self.account_for(id, Sign::Remove);
         change(&mut self.nodes[id.0]);
         self.account_for(id, Sign::Add);
+        before != (Build::of(&self[id]), self[id].removed)
     }
 
     /// For a change that alters only how much of the node is available.

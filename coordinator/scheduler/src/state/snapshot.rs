@@ -13,18 +13,22 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Access, Counters, Job, Launch, LaunchId, Node, NodeId, Nodes, Receipt, Reservation, Restoration, RunTimes, State,
-    Task, Usage,
+    StoredJobs, Task, Usage,
 };
 
 /// Part of the snapshot format: add fields with defaults, and rename nothing.
 #[derive(Serialize, Deserialize)]
-pub struct Snapshot<'a> {
+pub struct Snapshot<'a, Jobs = StoredJobs<'a>> {
     now: Time,
     clock_offset: i64,
     policy: Cow<'a, Policy>,
     nodes: Cow<'a, [Node]>,
     associations: Vec<Association>,
-    jobs: Cow<'a, BTreeMap<JobId, Job>>,
+    /// Before format 6.
+    #[serde(default, skip_serializing)]
+    jobs: BTreeMap<JobId, Box<Job>>,
+    #[serde(default)]
+    job_list: Jobs,
     held: Vec<JobId>,
     tasks: Cow<'a, BTreeMap<TaskId, Task>>,
     launches: Cow<'a, BTreeMap<LaunchId, Launch>>,
@@ -54,7 +58,8 @@ impl State {
             policy: Cow::Borrowed(&self.policy),
             nodes: Cow::Borrowed(self.nodes.all()),
             associations: self.accounts.keys().cloned().collect(),
-            jobs: Cow::Borrowed(&self.jobs),
+            jobs: BTreeMap::new(),
+            job_list: StoredJobs::Live(&self.jobs),
             held: self.held_jobs().collect(),
             tasks: Cow::Borrowed(&self.tasks),
             launches: Cow::Borrowed(&self.launches),
@@ -73,7 +78,8 @@ impl State {
     /// `snapshot` has been decoded, so its derived fields are empty.
     pub(crate) fn from_snapshot(snapshot: Snapshot) -> Self {
         let histories = snapshot.nodes.iter().map(|node| node.history.clone()).collect();
-        let revisions: Vec<u64> = snapshot.jobs.values().map(|job| job.revision).collect();
+        let jobs = if snapshot.jobs.is_empty() { snapshot.job_list.into_map() } else { snapshot.jobs };
+        let revisions: Vec<u64> = jobs.values().map(|job| job.revision).collect();
         let mut state = Self {
             now: snapshot.now,
             clock_offset: snapshot.clock_offset,
@@ -90,8 +96,9 @@ impl State {
             last: snapshot.last,
             ..Self::default()
         };
-        for job in snapshot.jobs.into_owned().into_values() {
-            state.add_job(Job { vacant: (0..job.starts.len() as u32).collect(), ..job });
+        for mut job in jobs.into_values() {
+            job.vacant = (0..job.starts.len() as u32).collect();
+            state.add_job(job);
         }
         for task in snapshot.tasks.into_owned().into_values() {
             match task.stage() {

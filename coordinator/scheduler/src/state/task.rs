@@ -3,9 +3,9 @@
 //! Snapshots store these types: add fields with defaults, and rename nothing.
 
 use neap_common::api::Tier;
+use neap_common::codec::is_default;
 use neap_common::ids::{JobId, TaskId};
 use neap_common::job::{Exit, StopReason};
-use neap_common::serving::is_default;
 use neap_common::units::Time;
 use serde::{Deserialize, Serialize};
 
@@ -67,7 +67,7 @@ impl Task {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct LaunchId(pub u64);
 

@@ -138,7 +138,7 @@ impl State {
 
     /// The element that stands for an array: one that runs, or else the next to.
     pub(crate) fn foremost(&self, array: &Job) -> Option<&Job> {
-        array.elements.as_ref()?.live.all().next().map(|element| &self.jobs[&element])
+        array.elements.as_ref()?.live.all().next().map(|element| &*self.jobs[&element])
     }
 
     pub(crate) fn why_never(&self, job: &Job) -> Option<String> {

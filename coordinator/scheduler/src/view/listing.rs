@@ -40,8 +40,8 @@ impl State {
         let after = listing.after.map_or(Unbounded, Excluded);
         let range = if listing.is_newest_first { (Unbounded, after) } else { (after, Unbounded) };
         let mut jobs: Box<dyn DoubleEndedIterator<Item = &Job>> = match listing.with_finished {
-            true => Box::new(self.jobs.range(range).map(|(_, job)| job)),
-            false => Box::new(self.index.unfinished.range(range).map(|id| &self.jobs[id])),
+            true => Box::new(self.jobs.range(range).map(|(_, job)| &**job)),
+            false => Box::new(self.index.unfinished.range(range).map(|id| &*self.jobs[id])),
         };
         let is_wanted = move |job: &&Job| {
             listing.has_form(job.elements.is_some(), job.spec.element.is_some())

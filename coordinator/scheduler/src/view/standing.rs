@@ -31,7 +31,7 @@ impl Scheduler {
         let lines = owners.flat_map(|owner| state.accounts[owner].lines.values());
         let sets = lines.flat_map(|line| if is_held { &line.held } else { &line.queued }.by_terms());
         let (place, of) = sets.fold((1, 0), |(place, of), places| (place + ahead(places), of + places.len()));
-        let (terms, run_time) = (state.priority_terms(job, &shares), state.run_time(job));
+        let (terms, run_time) = (state.priority_terms(state.now, job, &shares), state.run_time(job));
         Standing {
             place: place as u64,
             of: of as u64,
@@ -58,7 +58,7 @@ impl State {
         };
         let in_the_way =
             seats.keys().flat_map(|&node| self.tasks_on(node)).filter(|task| task.tier == Tier::Guaranteed);
-        self.rests_on_evidence(start, in_the_way.map(|task| &self.jobs[&task.job]))
+        self.rests_on_evidence(start, in_the_way.map(|task| &*self.jobs[&task.job]))
     }
 
     /// When the limits that hold a job should have room for it.

@@ -1,5 +1,6 @@
 //! The rules, tested on the real scheduler with pretend nodes.
 
+mod crowds;
 mod random;
 mod script;
 mod script_hardware;

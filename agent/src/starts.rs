@@ -1,0 +1,72 @@
+//! The tasks that may have been started. This is all that must be on the disk before one is, so that a power cut cannot
+//! make it start twice.
+//!
+//! It is overwritten in place, which syncs several times faster than a new file, and once for any number of tasks.
+//! Two files take turns, so a write that is torn leaves the one before it.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use neap_common::codec;
+use neap_common::ids::TaskId;
+use serde::{Deserialize, Serialize};
+
+use crate::store::{FORMAT, Store, boot_id};
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    format: u32,
+    boot: String,
+    journal: String,
+    tasks: Vec<TaskId>,
+    checksum: u32,
+}
+
+impl Record {
+    fn sum(&self) -> u32 {
+        crc32fast::hash(&codec::encode(&(&self.boot, &self.journal, &self.tasks)))
+    }
+}
+
+pub struct Starts {
+    store: Store,
+    /// Opened by the first write, the next to be written first.
+    files: Option<[File; 2]>,
+}
+
+impl Starts {
+    pub fn new(store: Store) -> Self {
+        Self { store, files: None }
+    }
+
+    /// `None` unless the node has restarted since the last write. Some of the tasks may have been forgotten before that.
+    pub fn before_reboot(&self, journal: &str) -> Option<BTreeSet<TaskId>> {
+        let read = |path| codec::decode_format::<Record>(&fs::read(path).ok()?, FORMAT).ok();
+        let whole = self.store.starts().into_iter().filter_map(read).filter(|record| record.checksum == record.sum());
+        let old: Vec<Record> = whole.filter(|record| record.boot != boot_id()).collect();
+        let tasks = old.iter().filter(|record| record.journal == journal).flat_map(|record| &record.tasks);
+        (!old.is_empty()).then(|| tasks.copied().collect())
+    }
+
+    /// `tasks` must be all that the agent has not forgotten.
+    pub fn write(&mut self, journal: &str, tasks: Vec<TaskId>) -> io::Result<()> {
+        let mut record =
+            Record { format: FORMAT, boot: boot_id().to_owned(), journal: journal.to_owned(), tasks, checksum: 0 };
+        record.checksum = record.sum();
+        let bytes = codec::encode(&record);
+        // Decoding stops at the end of the value, whatever follows it.
+        let overwrite = |file: &File| file.write_all_at(&bytes, 0).and_then(|()| file.sync_data());
+        if let Some(files) = &mut self.files {
+            return overwrite(&files[0]).map(|()| files.swap(0, 1));
+        }
+        let open = |path| File::options().create(true).write(true).truncate(false).open(path);
+        let [first, second] = self.store.starts().map(open);
+        let files = [first?, second?];
+        files.iter().try_for_each(overwrite)?;
+        File::open(self.store.root())?.sync_all()?;
+        self.files = Some(files);
+        Ok(())
+    }
+}

@@ -1,0 +1,56 @@
+//! One user submits as fast as they can, while another's jobs are timed from `neap submit` to their first instruction.
+
+use std::fs;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use anyhow::{Result, anyhow, ensure};
+use neap_common::api::{JobState, Submission};
+
+use crate::api::Caller;
+use crate::cluster::{Cluster, until};
+use crate::summarise;
+
+const USUAL_SAMPLES: usize = 50;
+
+pub async fn run(submits: usize) -> Result<()> {
+    let cluster = &Cluster::start("nodes=1,gpus=8").await?;
+    // Or the other user would wait for a GPU, and not for the scheduler.
+    cluster.neap(&["limits", "set", "flooder", "--max-gpus", "4"])?;
+    let flooder =
+        Caller { token: cluster.neap(&["token", "create", "--user", "flooder"])?, ..cluster.administrator()? };
+    let mut times = Vec::new();
+    while times.len() < USUAL_SAMPLES {
+        times.push(time_to_start(cluster).await?);
+    }
+    let usual = summarise("submit to start, as usual", std::mem::take(&mut times));
+
+    let job = || Submission {
+        gpus: Some(1),
+        command: vec!["/bin/sleep".into(), fastrand::u32(3600..).to_string().as_str().into()],
+        environment: Some(bench::environment("flooder")),
+        ..Submission::default()
+    };
+    let began = Instant::now();
+    let flood = std::thread::spawn(move || {
+        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(flooder.submit_many(submits, job))
+    });
+    while times.is_empty() || !flood.is_finished() {
+        times.push(time_to_start(cluster).await?);
+    }
+    flood.join().map_err(|_| anyhow!("the flood has panicked"))??;
+    println!("{submits} submits by another user, {:.0} a second", submits as f64 / began.elapsed().as_secs_f64());
+    println!("  {:.2} times the usual", summarise("submit to start, meanwhile", times) / usual);
+    let held = cluster.count_jobs().await?[&JobState::Held];
+    ensure!(held == submits.saturating_sub(4) as u64, "{held} of the flood's jobs are held");
+    Ok(())
+}
+
+async fn time_to_start(cluster: &Cluster) -> Result<f64> {
+    let clock = cluster.path("clock");
+    fs::write(&clock, "")?;
+    tokio::time::sleep(Duration::from_millis(fastrand::u64(50..250))).await;
+    let began = SystemTime::now().duration_since(UNIX_EPOCH)?;
+    cluster.neap(&["submit", "-g", "1", "--", "/bin/sh", "-c", r#"date +%s%N > "$0""#, &clock.to_string_lossy()])?;
+    until("a start", async || Ok(!cluster.read("clock")?.is_empty())).await?;
+    Ok((Duration::from_nanos(cluster.read("clock")?.parse()?) - began).as_secs_f64() * 1000.0)
+}

@@ -1,0 +1,142 @@
+//! Simulated nodes that run nothing. Each has a connection of its own, and the agent's own rules for lists and reports.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use anyhow::Result;
+use async_nats::Client;
+use futures_util::StreamExt;
+use neap_agent::{Condition, Host, KnownTask, Memory, Node};
+use neap_common::bus::{self, NatsConfig};
+use neap_common::codec;
+use neap_common::hardware::{GpuActivity, Hardware};
+use neap_common::ids::{NodeName, TaskId};
+use neap_common::job::{Exit, ExitCause, Program};
+use neap_common::wire::{AgentId, Assignment, Commands, HEARTBEAT, Report, TaskStatus, Uptime, subject};
+use tokio::sync::Notify;
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::time::{Instant, sleep_until};
+
+/// Of all the nodes together.
+#[derive(Default)]
+pub struct Counts {
+    pub connections: AtomicUsize,
+    pub starts: AtomicUsize,
+    pub stops: AtomicUsize,
+}
+
+struct Pretend {
+    hardware: Hardware,
+    booted: Instant,
+    tasks: BTreeMap<TaskId, KnownTask>,
+    counts: Arc<Counts>,
+    /// With this, each task ends at once, and the time of its command is sent. Without, each runs for good.
+    probe: Option<UnboundedSender<Instant>>,
+}
+
+pub async fn start(
+    nats: &NatsConfig,
+    (name, model): (NodeName, &str),
+    counts: Arc<Counts>,
+    probe: Option<UnboundedSender<Instant>>,
+) -> Result<Client> {
+    let (hardware, connected) = (bench::hardware(&name, model), Arc::new(Notify::new()));
+    let on_connect = connected.clone();
+    let client = bus::connect(nats, name.as_str(), move || on_connect.notify_one()).await?;
+    let subjects =
+        [subject::commands(&name), subject::programs(&name), subject::ROLL_CALL.into(), subject::PULSE.into()];
+    let subscriptions = futures_util::future::try_join_all(subjects.map(|each| client.subscribe(each))).await?;
+    let (mut messages, nats) = (futures_util::stream::select_all(subscriptions), client.clone());
+    let id = AgentId { folder: name.to_string(), boot: String::new(), started: Uptime(0) };
+    let host = Pretend { hardware, booted: Instant::now(), tasks: BTreeMap::new(), counts, probe };
+    let mut node = Node::new(host, id, Memory::default());
+    tokio::spawn(async move {
+        let (mut last_sent, mut heartbeat): (Option<Report>, _) = (None, Instant::now());
+        loop {
+            let report = node.report();
+            if Instant::now() >= heartbeat || last_sent.as_ref().is_none_or(|last| report.is_news_after(last)) {
+                let _ = nats.publish(subject::reports(&name), codec::encode(&report).into()).await;
+                (last_sent, heartbeat) = (Some(report), Instant::now() + HEARTBEAT);
+            }
+            loop {
+                tokio::select! {
+                    Some(message) = messages.next() => match message.subject.as_str() {
+                        subject::PULSE => continue,
+                        subject::ROLL_CALL => last_sent = None,
+                        _ => node.receive(&message.payload),
+                    },
+                    () = connected.notified() => {
+                        node.host.counts.connections.fetch_add(1, Ordering::Relaxed);
+                        last_sent = None;
+                    }
+                    () = sleep_until(heartbeat) => {}
+                }
+                break;
+            }
+        }
+    });
+    Ok(client)
+}
+
+impl Host for Pretend {
+    fn uptime(&self) -> Uptime {
+        Uptime(0) + self.booted.elapsed()
+    }
+
+    fn condition(&self) -> Condition {
+        let activity = self.hardware.gpus.iter().flatten().map(|gpu| (gpu.uuid.clone(), GpuActivity::default()));
+        Condition { hardware: self.hardware.clone(), activity: activity.collect(), note: None, unfit: None }
+    }
+
+    fn tasks(&self) -> &BTreeMap<TaskId, KnownTask> {
+        &self.tasks
+    }
+
+    fn has_had(&self, _: &str, _: TaskId) -> bool {
+        false
+    }
+
+    fn is_free(&self, _: &str) -> bool {
+        true
+    }
+
+    fn start(&mut self, _: &Commands, assignment: &Assignment, _: &Program) {
+        let known = match &self.probe {
+            Some(probe) => {
+                let _ = probe.send(Instant::now());
+                KnownTask::ended(Exit { cause: ExitCause::Exited, code: Some(0), message: None })
+            }
+            None => {
+                self.counts.starts.fetch_add(1, Ordering::Relaxed);
+                KnownTask::live(TaskStatus::Running, assignment)
+            }
+        };
+        self.tasks.insert(assignment.task, known);
+    }
+
+    fn stop(&mut self, task: TaskId, _: Option<Duration>) {
+        self.answer("", task, Exit::without_code(ExitCause::Stopped, "stopped"));
+    }
+
+    fn renew(&mut self, _: TaskId, _: Uptime) {}
+
+    fn limit(&mut self, _: TaskId, _: Duration) {}
+
+    fn answer(&mut self, _: &str, task: TaskId, exit: Exit) {
+        self.counts.stops.fetch_add(1, Ordering::Relaxed);
+        self.tasks.insert(task, KnownTask::ended(exit));
+    }
+
+    fn forget(&mut self, task: TaskId) {
+        self.tasks.remove(&task);
+    }
+
+    fn set_journal(&mut self, _: &str) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn note_positions(&mut self, _: &Memory) {}
+}

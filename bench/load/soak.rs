@@ -1,0 +1,108 @@
+//! A steady stream of short jobs, with real processes. Whatever leaks shows as a column that keeps growing.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use bench::mebibytes;
+use neap_common::api::{JobState, JobView, Submission};
+use tokio::time::{Instant, sleep_until};
+
+use crate::cluster::{Cluster, until};
+
+const AGENT: &str = "sim-1";
+/// In place of a week, which a soak would never reach.
+const KEEP_OUTPUT: &str = "2m";
+const SAMPLE_EVERY: Duration = Duration::from_secs(5);
+const PERIODS: u32 = 10;
+/// The last three periods may exceed the three before them by this much.
+const TOLERANCE: f64 = 1.15;
+/// The archive comes last. It grows until `keep_history`, and is not judged.
+const COLUMNS: [&str; 10] = [
+    "coordinator MiB",
+    "agent MiB",
+    "nats MiB",
+    "coordinator files",
+    "agent files",
+    "nats files",
+    "journal MiB",
+    "task files",
+    "output folders",
+    "archive MiB",
+];
+
+pub async fn run(minutes: u64, jobs: u32) -> Result<()> {
+    let cluster = &Cluster::start("nodes=1,gpus=8").await?;
+    let mut config: toml::Table = cluster.read(&format!("{AGENT}.toml"))?.parse()?;
+    config.insert("keep_output".into(), KEEP_OUTPUT.into());
+    fs::write(cluster.path(&format!("{AGENT}.toml")), config.to_string())?;
+    cluster.kill(AGENT)?;
+
+    let (began, length) = (Instant::now(), Duration::from_secs(60 * minutes));
+    let submitting = async {
+        let mut api = cluster.administrator()?.connect().await?;
+        for number in 0..jobs {
+            sleep_until(began + length * number / jobs).await;
+            let user = format!("user-{}", number % 50);
+            let command = vec!["/bin/echo".into(), number.to_string().as_str().into()];
+            let environment = Some(bench::environment(&user));
+            api.submit(&Submission { user: Some(user), gpus: Some(1), command, environment, ..Default::default() })
+                .await?;
+        }
+        anyhow::Ok(())
+    };
+    let sampling = async {
+        println!("The most in each period.\nminute  {}", COLUMNS.join("  "));
+        let mut periods = Vec::new();
+        for period in 1..=PERIODS {
+            let mut most = [0.0_f64; COLUMNS.len()];
+            while began.elapsed() < length * period / PERIODS {
+                tokio::time::sleep(SAMPLE_EVERY).await;
+                most.iter_mut().zip(sample(cluster)?).for_each(|(most, value)| *most = most.max(value));
+            }
+            let cells = most.iter().zip(COLUMNS).map(|(value, name)| format!("  {value:>0$.0}", name.len()));
+            println!("{:>6}{}", began.elapsed().as_secs() / 60, cells.collect::<String>());
+            periods.push(most);
+        }
+        Ok(periods)
+    };
+    let ((), periods) = tokio::try_join!(submitting, sampling)?;
+
+    until("the last jobs", async || Ok(cluster.count_jobs().await?.values().all(|&count| count == 0))).await?;
+    let all: Vec<JobView> = cluster.administrator()?.get("/v1/jobs?all=true").await?;
+    let succeeded = all.iter().filter(|job| job.state == JobState::Succeeded && job.attempt == 1).count();
+    println!("{succeeded} of {jobs} jobs succeeded at their first start, in {:.0?}", began.elapsed());
+    ensure!(succeeded == jobs as usize, "some did not");
+    for (column, name) in COLUMNS.iter().enumerate().take(COLUMNS.len() - 1) {
+        let most = |periods: &[[f64; COLUMNS.len()]]| periods.iter().map(|each| each[column]).fold(0.0, f64::max);
+        let (earlier, later) = (most(&periods[4..7]), most(&periods[7..]));
+        let verdict = if later <= earlier * TOLERANCE { "level" } else { "HIGHER" };
+        println!("{name}: {verdict}, from {earlier:.0} to {later:.0}");
+    }
+    Ok(())
+}
+
+fn sample(cluster: &Cluster) -> Result<Vec<f64>> {
+    let pids = [cluster.pid("coordinator")?, cluster.pid(AGENT)?, cluster.pid("nats")?];
+    let count = |folder: &Path| entries(folder).count() as f64;
+    let stream = |name| size(&cluster.path(&format!("jetstream/$G/streams/{name}"))) as f64 / f64::from(1 << 20);
+    let agent = cluster.path(&format!("nodes/{AGENT}"));
+    ensure!(agent.is_dir() && stream("NEAP_JOURNAL") > 0.0, "`neap up` has laid its folder out differently");
+    let output = entries(&agent.join("output")).map(|journal| count(&journal.path())).sum();
+    let processes =
+        [pids.map(|pid| mebibytes(pid, "VmRSS")), pids.map(|pid| count(format!("/proc/{pid}/fd").as_ref()))];
+    Ok([
+        processes.as_flattened(),
+        &[stream("NEAP_JOURNAL"), count(&agent.join("tasks")), output, stream("NEAP_ARCHIVE")],
+    ]
+    .concat())
+}
+
+fn entries(folder: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten()
+}
+
+fn size(folder: &Path) -> u64 {
+    entries(folder).map(|entry| entry.metadata().map_or(0, |file| file.len()) + size(&entry.path())).sum()
+}

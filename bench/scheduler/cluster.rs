@@ -1,0 +1,154 @@
+//! A full cluster with a long queue, in virtual time. Its nodes obey at once.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use bench::{MODEL, hardware, mixed_job, node_name};
+use neap_common::api::Submission;
+use neap_common::ids::{JobId, NodeName, TaskId};
+use neap_common::job::{Exit, ExitCause};
+use neap_common::policy::Policy;
+use neap_common::units::Time;
+use neap_common::wire::{Command, TaskReport, TaskStatus};
+use neap_scheduler::Scheduler;
+
+const PENDING_FOR_EACH_NODE: usize = 100;
+const BANKS: usize = 10;
+/// Past `reserve_after`, so that jobs gather nodes and others backfill.
+const WARM_UP: Duration = Duration::from_secs(4000);
+const LONGEST_RUN_MS: u64 = 4 * 3_600_000;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Variant {
+    Usual,
+    /// Every bank has a quota too, of twice its part of the cluster.
+    Quotas,
+    AllPreemptible,
+}
+
+pub struct Cluster {
+    pub scheduler: Scheduler,
+    pub variant: Variant,
+    pub nodes: usize,
+    random: fastrand::Rng,
+    /// The commands that nodes have yet to obey.
+    unheard: Vec<(NodeName, Vec<Command>)>,
+    running: BTreeMap<JobId, (Time, Vec<(NodeName, TaskId)>)>,
+    ends: BTreeSet<(Time, JobId)>,
+}
+
+impl Cluster {
+    pub fn new(nodes: usize, variant: Variant) -> Self {
+        let (scheduler, unheard, running, ends) = Default::default();
+        let mut cluster =
+            Self { scheduler, variant, nodes, random: fastrand::Rng::with_seed(1), unheard, running, ends };
+        cluster.scheduler.set_policy(cluster.policy(64));
+        for name in (0..nodes).map(node_name) {
+            cluster.scheduler.node_reported(&name, None, &hardware(&name, MODEL), true, &[]);
+        }
+        // About three run on each node.
+        for number in 1..=(PENDING_FOR_EACH_NODE + 3) * nodes {
+            let job = cluster.new_job();
+            cluster.accept(job);
+            if number % 1000 == 0 {
+                cluster.settle();
+            }
+        }
+        cluster.settle();
+        while cluster.scheduler.state().now() < Time(0) + WARM_UP {
+            cluster.finish_next();
+            cluster.refill();
+        }
+        cluster
+    }
+
+    /// A user for every two nodes, each with a limit of 64 GPUs but for the first.
+    pub fn policy(&self, first_users_gpus: u32) -> Policy {
+        let quota = format!("gpu_quota = {}\n", 16 * self.nodes / BANKS);
+        let quota = if self.variant == Variant::Quotas { &quota } else { "" };
+        let mut text: String = (0..BANKS).map(|bank| format!("[[bank]]\nname = 'bank-{bank}'\n{quota}")).collect();
+        for user in 0..self.nodes / 2 {
+            let (bank, gpus) = (user % BANKS, if user == 0 { first_users_gpus } else { 64 });
+            text += &format!("[[association]]\nuser = 'user-{user}'\nbank = 'bank-{bank}'\nmax_gpus = {gpus}\n");
+        }
+        Policy::parse(&text).expect("it is a valid policy")
+    }
+
+    pub fn new_job(&mut self) -> Submission {
+        let job = mixed_job(&format!("user-{}", self.random.usize(..self.nodes / 2)), &mut self.random);
+        Submission { preemptible: job.preemptible || self.variant == Variant::AllPreemptible, ..job }
+    }
+
+    pub fn accept(&mut self, job: Submission) -> JobId {
+        self.scheduler.submit(&job.user.clone().unwrap_or_default(), job).expect("it is a valid job")
+    }
+
+    /// What the coordinator does after any input, but for storing and sending. Returns whether a node has news.
+    pub fn decide(&mut self) -> bool {
+        self.scheduler.round();
+        let nodes = self.scheduler.take_changes().nodes.into_iter();
+        self.unheard.extend(nodes.map(|node| (node.clone(), self.scheduler.state().commands(&node))));
+        !self.unheard.is_empty()
+    }
+
+    /// Moves on to when the next job ends, and ends it.
+    pub fn finish_next(&mut self) {
+        let (time, job) = self.ends.pop_first().expect("something runs");
+        self.scheduler.advance(time);
+        for (node, task) in self.running.remove(&job).map(|(_, tasks)| tasks).unwrap_or_default() {
+            self.report(
+                &node,
+                task,
+                TaskStatus::Ended(Exit { cause: ExitCause::Exited, code: Some(0), message: None }),
+            );
+        }
+        self.decide();
+    }
+
+    /// Keeps the queue at its length after a finish, and archives as the coordinator would.
+    pub fn refill(&mut self) {
+        let job = self.new_job();
+        self.accept(job);
+        let finished = self.scheduler.state().jobs_to_retire(Duration::ZERO).map(|each| each.job.id).collect();
+        self.scheduler.retire(finished);
+        self.settle();
+    }
+
+    pub fn settle(&mut self) {
+        while self.decide() {
+            for (node, commands) in std::mem::take(&mut self.unheard) {
+                commands.into_iter().for_each(|command| self.obey(&node, command));
+            }
+        }
+    }
+
+    fn obey(&mut self, node: &NodeName, command: Command) {
+        match command {
+            Command::Start(start) if !start.has_run => {
+                // Within any time limit.
+                let end = Time(self.scheduler.state().now().0 + self.random.u64(60_000..LONGEST_RUN_MS));
+                let (end, tasks) = self.running.entry(start.job).or_insert((end, Vec::new()));
+                tasks.push((node.clone(), start.task));
+                self.ends.insert((*end, start.job));
+                self.report(node, start.task, TaskStatus::Running);
+            }
+            Command::Preempt { task, .. } => {
+                if let Ok((job, _)) = self.scheduler.state().find_task(task)
+                    && let Some((end, _)) = self.running.remove(&job)
+                {
+                    self.ends.remove(&(end, job));
+                }
+                self.report(node, task, TaskStatus::Ended(Exit::without_code(ExitCause::Stopped, "stopped")));
+            }
+            Command::Start(_) | Command::Resize { .. } => {}
+        }
+    }
+
+    fn report(&mut self, node: &NodeName, task: TaskId, status: TaskStatus) {
+        self.scheduler.tasks_reported(node, &[TaskReport { task, status, job: None, health: None }]);
+    }
+
+    pub fn is_preempting(&self) -> bool {
+        self.unheard.iter().flat_map(|(_, commands)| commands).any(|each| matches!(each, Command::Preempt { .. }))
+    }
+}

@@ -1,0 +1,140 @@
+//! The scheduler alone, at three sizes. Each figure is one input and its round; what the nodes then do is not timed.
+
+mod cluster;
+
+use std::cell::RefCell;
+use std::time::Instant;
+
+use cluster::{Cluster, Variant};
+use divan::Bencher;
+use neap_common::api::{JobState, Submission};
+use neap_common::codec;
+use neap_scheduler::{CheckedJobs, Scheduler, Snapshot};
+
+const NODES: [usize; 3] = [100, 1000, 10_000];
+
+thread_local! {
+    /// The largest takes a while to build.
+    static CLUSTERS: RefCell<Vec<Cluster>> = RefCell::default();
+}
+
+fn main() {
+    if std::env::args().len() == 1 {
+        measure_restart();
+    }
+    divan::Divan::from_args().run_benches();
+}
+
+/// `prepare` is not timed, and `act` is.
+fn measure<Input>(
+    bencher: Bencher,
+    (nodes, variant): (usize, Variant),
+    prepare: impl FnMut(&mut Cluster) -> Input,
+    mut act: impl FnMut(&mut Cluster, Input),
+) {
+    CLUSTERS.with_borrow_mut(|clusters| {
+        clusters.retain(|each| each.variant == variant);
+        let known = clusters.iter().position(|each| each.nodes == nodes).map(|at| clusters.remove(at));
+        let (cluster, prepare) =
+            (RefCell::new(known.unwrap_or_else(|| Cluster::new(nodes, variant))), RefCell::new(prepare));
+        bencher
+            .with_inputs(|| prepare.borrow_mut()(&mut cluster.borrow_mut()))
+            .bench_local_values(|input| act(&mut cluster.borrow_mut(), input));
+        clusters.push(cluster.into_inner());
+        clusters.iter_mut().for_each(Cluster::settle);
+    });
+}
+
+#[divan::bench(args = NODES, sample_count = 1000, sample_size = 1)]
+fn a_submit(bencher: Bencher, nodes: usize) {
+    let prepare = |cluster: &mut Cluster| {
+        cluster.settle();
+        cluster.finish_next();
+        cluster.settle();
+        cluster.new_job()
+    };
+    measure(bencher, (nodes, Variant::Usual), prepare, |cluster, job| {
+        cluster.accept(job);
+        cluster.decide();
+    });
+}
+
+/// With the placing of whatever fits then, and all that time has made due.
+#[divan::bench(args = NODES, sample_count = 3000, sample_size = 1)]
+fn a_finish(bencher: Bencher, nodes: usize) {
+    measure(bencher, (nodes, Variant::Usual), Cluster::refill, |cluster, ()| cluster.finish_next());
+}
+
+#[divan::bench(args = NODES, sample_count = 300, sample_size = 1)]
+fn with_quotas_a_finish(bencher: Bencher, nodes: usize) {
+    measure(bencher, (nodes, Variant::Quotas), Cluster::refill, |cluster, ()| cluster.finish_next());
+}
+
+fn change_policy(bencher: Bencher, nodes: usize, change: fn(&Cluster, u32) -> neap_common::policy::Policy) {
+    let mut turn = 0;
+    let prepare = |cluster: &mut Cluster| {
+        cluster.settle();
+        turn += 1;
+        change(cluster, 32 + turn)
+    };
+    measure(bencher, (nodes, Variant::Usual), prepare, |cluster, policy| {
+        cluster.scheduler.set_policy(policy);
+        cluster.decide();
+    });
+}
+
+#[divan::bench(args = NODES, sample_count = 30, sample_size = 1)]
+fn a_policy_change_for_one_user(bencher: Bencher, nodes: usize) {
+    change_policy(bencher, nodes, Cluster::policy);
+}
+
+#[divan::bench(args = NODES, sample_count = 10, sample_size = 1)]
+fn a_policy_change_for_everyone(bencher: Bencher, nodes: usize) {
+    change_policy(bencher, nodes, |cluster, number| {
+        let mut policy = cluster.policy(64);
+        policy.priority.age += number;
+        policy
+    });
+}
+
+#[divan::bench(args = NODES, sample_count = 20, sample_size = 1)]
+fn preempting_for_64_nodes(bencher: Bencher, nodes: usize) {
+    let last_gang = RefCell::new(None);
+    let prepare = |cluster: &mut Cluster| {
+        cluster.settle();
+        if let Some(gang) = last_gang.take() {
+            assert_eq!(cluster.scheduler.state().job_view(gang).state, JobState::Running);
+            cluster.scheduler.cancel(gang).expect("it runs");
+            cluster.settle();
+        }
+        let user = Some("gang".to_owned());
+        Submission { user, nodes: Some(64), gpus: Some(8), preemptible: false, ..cluster.new_job() }
+    };
+    measure(bencher, (nodes, Variant::AllPreemptible), prepare, |cluster, gang| {
+        last_gang.replace(Some(cluster.accept(gang)));
+        assert!(cluster.decide() && cluster.is_preempting());
+    });
+}
+
+/// First, while this process holds nothing else.
+fn measure_restart() {
+    let cluster = Cluster::new(NODES[2], Variant::Usual);
+    let (counts, memory) = (cluster.scheduler.state().count_jobs(), bench::mebibytes(std::process::id(), "VmRSS"));
+    let pending = counts[&JobState::Queued] + counts[&JobState::Held];
+    println!(
+        "{} simulated nodes, {} jobs running, {pending} pending: {memory:.0} MiB",
+        cluster.nodes,
+        counts[&JobState::Running]
+    );
+    let began = Instant::now();
+    let snapshot = codec::encode(&cluster.scheduler.state().snapshot());
+    codec::decode::<Snapshot<CheckedJobs>>(&snapshot).expect("it was just written");
+    println!("making and checking a snapshot of {} MiB: {:.1?}", snapshot.len() >> 20, began.elapsed());
+    let began = Instant::now();
+    let mut restarted = Scheduler::from_snapshot(codec::decode(&snapshot).expect("it was just written"));
+    restarted.round();
+    println!("reading it, and the first round: {:.1?}", began.elapsed());
+    assert_eq!(restarted.state().count_jobs(), counts);
+    drop(restarted);
+    CLUSTERS.with_borrow_mut(|clusters| clusters.push(cluster));
+}

@@ -1,0 +1,110 @@
+//! The jobs in a snapshot. Each environment is there once, with the first job that has it.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+use std::sync::Arc;
+
+use neap_common::ids::JobId;
+use neap_common::job::{Environment, Program};
+use serde::de::{Error, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::Job;
+
+pub enum StoredJobs<'a> {
+    Live(&'a BTreeMap<JobId, Box<Job>>),
+    Read(BTreeMap<JobId, Box<Job>>),
+}
+
+/// Reads [`StoredJobs`] and keeps none, so that checking a snapshot does not double the memory.
+#[derive(Default)]
+pub struct CheckedJobs;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Mention {
+    First(Environment),
+    /// By the order of first mentions.
+    Again(usize),
+}
+
+impl Default for StoredJobs<'_> {
+    fn default() -> Self {
+        Self::Read(BTreeMap::new())
+    }
+}
+
+impl StoredJobs<'_> {
+    pub(super) fn into_map(self) -> BTreeMap<JobId, Box<Job>> {
+        match self {
+            Self::Live(jobs) => jobs.clone(),
+            Self::Read(jobs) => jobs,
+        }
+    }
+}
+
+impl Serialize for StoredJobs<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let jobs = match self {
+            Self::Live(jobs) => *jobs,
+            Self::Read(jobs) => jobs,
+        };
+        // Only for looking up, so its order reaches nothing.
+        let mut numbers = HashMap::new();
+        serializer.collect_seq(jobs.values().map(|job| {
+            let mut job = Job::clone(job);
+            let mention = job.spec.program.environment.clone().map(|environment| {
+                job.spec.program = Arc::new(Program { environment: None, ..Program::clone(&job.spec.program) });
+                let next = numbers.len();
+                match *numbers.entry(Arc::as_ptr(&environment)).or_insert(next) {
+                    number if number == next => Mention::First(environment),
+                    number => Mention::Again(number),
+                }
+            });
+            (job, mention)
+        }))
+    }
+}
+
+impl<'de> Deserialize<'de> for StoredJobs<'_> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let mut jobs = Vec::new();
+        deserializer.deserialize_seq(EachJob(|job| jobs.push((job.id, Box::new(job)))))?;
+        Ok(Self::Read(jobs.into_iter().collect()))
+    }
+}
+
+impl<'de> Deserialize<'de> for CheckedJobs {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(EachJob(drop)).map(|()| Self)
+    }
+}
+
+struct EachJob<F: FnMut(Job)>(F);
+
+impl<'de, F: FnMut(Job)> Visitor<'de> for EachJob<F> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("a list of jobs")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<(), A::Error> {
+        let mut environments: Vec<Environment> = Vec::new();
+        while let Some((mut job, mention)) = list.next_element::<(Job, Option<Mention>)>()? {
+            let number = mention.map(|mention| match mention {
+                Mention::Again(number) => number,
+                Mention::First(environment) => {
+                    environments.push(environment);
+                    environments.len() - 1
+                }
+            });
+            if let Some(number) = number {
+                let environment = environments.get(number).ok_or_else(|| Error::custom("an unknown environment"))?;
+                Arc::make_mut(&mut job.spec.program).environment = Some(environment.clone());
+            }
+            self.0(job);
+        }
+        Ok(())
+    }
+}
