@@ -14,6 +14,7 @@ mod replay;
 mod setup;
 mod signals;
 mod simulation;
+mod table;
 mod terminal;
 mod up;
 

@@ -10,7 +10,8 @@ use neap_common::text::{counted, printable, printable_json};
 use neap_common::units::format_duration;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Serialize;
-use unicode_width::UnicodeWidthStr;
+
+use crate::table::Table;
 
 const MOST_PROBLEMS: usize = 50;
 
@@ -56,37 +57,14 @@ pub fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> 
     line(table_text(headings, rows))
 }
 
-pub fn table_text(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+pub fn table_text(headings: &[&str], rows: impl IntoIterator<Item: IntoIterator<Item: AsRef<str>>>) -> String {
+    let mut table = Table::default();
+    if !headings.is_empty() {
+        table.add_row(headings);
+    }
+    rows.into_iter().for_each(|row| table.add_row(row));
     let coloured = headings.iter().position(|&heading| heading == "STATE").filter(|_| takes_colour(io::stdout()));
-    let heading = (!headings.is_empty()).then(|| headings.iter().map(|&each| each.to_owned()).collect());
-    // All the cells are in one string, since there may be a million.
-    let (mut cells, mut lines, mut widths) = (String::new(), Vec::new(), Vec::new());
-    for row in heading.into_iter().chain(rows) {
-        widths.resize(widths.len().max(row.len()), 0);
-        let add = |(cell, widest): (String, &mut usize)| {
-            let is_plain = cell.bytes().all(|byte| matches!(byte, b' '..=b'~'));
-            let cell = if is_plain { cell } else { printable(&cell) };
-            let width = if is_plain { cell.len() } else { cell.width() };
-            *widest = width.max(*widest);
-            cells += &cell;
-            (cells.len() - cell.len()..cells.len(), width)
-        };
-        lines.push(row.into_iter().zip(&mut widths).map(add).collect::<Vec<_>>());
-    }
-    let (mut text, spaces) = (String::new(), " ".repeat(widths.iter().max().unwrap_or(&0) + 2));
-    for line in lines {
-        for (column, (range, width)) in line.into_iter().enumerate() {
-            match &cells[range] {
-                cell if Some(column) == coloured => text += &format!("\x1b[{}m{cell}\x1b[0m", colour_of(cell)),
-                cell => text += cell,
-            }
-            text += &spaces[..widths[column] - width + 2];
-        }
-        text.truncate(text.trim_end_matches(' ').len());
-        text.push('\n');
-    }
-    text.pop();
-    text
+    table.to_text(|column, cell| (Some(column) == coloured).then(|| colour_of(cell)))
 }
 
 fn takes_colour(stream: impl IsTerminal) -> bool {
@@ -145,13 +123,4 @@ pub fn note(text: impl Display) {
 
 pub fn error(error: &anyhow::Error) {
     note(format_args!("{error:#}"));
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn columns_line_up_whatever_is_in_them() {
-        let rows = [["日本語", "a", ""], ["x\n", "", "last"]].map(|row| row.map(str::to_owned).into());
-        assert_eq!(super::table_text(&["NAME", "B", "C"], rows), "NAME    B  C\n日本語  a\nx\\n        last");
-    }
 }

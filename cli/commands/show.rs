@@ -10,7 +10,6 @@ use neap_common::text::{OsText, counted};
 use neap_common::units::format_size;
 
 use super::Context;
-use super::jobs::kind;
 use crate::print::{self, joined, or_dash, roughly};
 
 const ENDED_REPLICAS_SHOWN: usize = 5;
@@ -74,7 +73,7 @@ fn print_fields(detail: &JobDetail) -> Result<()> {
     let fields = [
         ("job", Some(format!("{} ({})", job.id, job.name))),
         ("element", job.element.map(|element| element.to_string())),
-        ("kind", Some(kind(job).to_owned())),
+        ("kind", Some(job.kind_word().to_owned())),
         ("state", Some(job.state.to_string())),
         ("holds", (!job.holds.is_empty()).then(|| joined(&job.holds, ", "))),
         ("array", job.array.as_ref().map(|array| format!("{}: {array}", array.indices))),

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::array::{Array, Element};
 use crate::codec::is_default;
 use crate::ids::JobId;
+use crate::seldom::Seldom;
 use crate::serving::Serving;
 use crate::session::Terminal;
 use crate::text::{OsText, counted};
@@ -52,7 +53,11 @@ impl Shape {
 
 /// `text` is in lower case.
 pub fn is_model(model: &str, text: &str) -> bool {
-    model.to_lowercase().contains(text)
+    let is_it = |part: &[u8]| part.eq_ignore_ascii_case(text.as_bytes());
+    match model.is_ascii() && !text.is_empty() {
+        true => model.as_bytes().windows(text.len()).any(is_it),
+        false => model.to_lowercase().contains(text),
+    }
 }
 
 impl fmt::Display for Shape {
@@ -99,7 +104,7 @@ pub struct JobSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lease: Option<Duration>,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub serving: Serving,
+    pub serving: Seldom<Serving>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub queue: Option<Arc<str>>,
     #[serde(default, skip_serializing_if = "is_default")]

@@ -15,6 +15,7 @@ pub mod output;
 pub mod output_file;
 pub mod policy;
 pub mod routes;
+pub mod seldom;
 pub mod serving;
 pub mod session;
 pub mod slurm;

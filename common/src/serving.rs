@@ -18,6 +18,8 @@ pub struct Serving {
     pub cooldown: Duration,
 }
 
+crate::usual!(Serving);
+
 impl Default for Serving {
     fn default() -> Self {
         Self {

@@ -1,5 +1,6 @@
 //! Instants, durations and sizes, and how people write them.
 
+use std::fmt::Write;
 use std::ops::Add;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -91,7 +92,7 @@ pub fn format_duration(duration: Duration) -> String {
     let mut text = String::new();
     for (unit, length) in [("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000), ("ms", 1)] {
         if rest >= length {
-            text += &format!("{}{unit}", rest / length);
+            let _ = write!(text, "{}{unit}", rest / length);
             rest %= length;
         }
     }

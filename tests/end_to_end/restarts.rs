@@ -2,11 +2,11 @@
 
 use std::fs;
 
-use nix::sys::signal::Signal;
 use neap_common::codec;
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, Spawned, assert_fails, eventually, idle, is_alive, signal, until_exists};
+use crate::cluster::{Cluster, Spawned, assert_fails, await_death, eventually, idle, is_alive, signal, until_exists};
 use crate::site::Site;
 
 #[test]
@@ -120,7 +120,8 @@ fn a_power_cut_that_loses_or_tears_the_records_of_tasks_starts_none_twice() {
     for path in ["n1/starts.0", "n1/starts.1"].map(|file| site.path(file)) {
         let mut record: Value = codec::decode(&fs::read(&path).unwrap()).unwrap();
         record["boot"] = "an earlier one".into();
-        record["checksum"] = crc32fast::hash(&codec::encode(&["boot", "journal", "tasks"].map(|key| &record[key]))).into();
+        record["checksum"] =
+            crc32fast::hash(&codec::encode(&["boot", "journal", "tasks"].map(|key| &record[key]))).into();
         fs::write(path, codec::encode(&record)).unwrap();
     }
     site.start("c1");

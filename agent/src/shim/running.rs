@@ -1,7 +1,7 @@
 //! The shim's loop: output, orders and timers, until every process of the task is gone.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -9,6 +9,8 @@ use anyhow::Result;
 use neap_common::job::{Exit, ExitCause};
 use neap_common::output::{LONGEST_PAYLOAD, Stream};
 use neap_common::session::MAIN;
+use rustix::buffer::spare_capacity;
+use rustix::io::Errno;
 
 use super::clock::Clock;
 use super::enter::Entry;
@@ -45,7 +47,7 @@ pub struct Running<'a> {
 
 impl<'a> Running<'a> {
     /// Much may have happened during the prolog, so the orders come first.
-    pub fn start(charge: Charge<'a>, entry: Entry) -> Result<Self, Exit> {
+    pub fn start(charge: Charge<'a>, mut entry: Entry) -> Result<Self, Exit> {
         let Charge { store, record, control, signals, announce_start } = charge;
         let (mut lease, mut is_returned) = (record.lease, signals.take());
         let mut time_limit = record.assignment.time_limit;
@@ -63,9 +65,10 @@ impl<'a> Running<'a> {
         if lease.is_some_and(|lease| uptime() >= lease.stop_at()) {
             return Err(Exit::without_code(ExitCause::Returned, "not started, because its lease had run out"));
         }
-        let (terminal, sessions) = (record.program.terminal, Sessions::listen(store, record, entry.clone()));
+        let terminal = record.program.terminal;
         let wiring = terminal.map_or(Wiring::NoInput, |terminal| Wiring::Terminal(terminal.window));
-        let Spawned { pid, mut pipes, input, launch } = spawn::spawn(entry, wiring).map_err(cannot_start)?;
+        let Spawned { pid, mut pipes, input, launch } = spawn::spawn(&mut entry, wiring).map_err(cannot_start)?;
+        let sessions = Sessions::listen(store, record, entry);
         let mut tree = Tree::new(pid);
         if let Some(terminal) = terminal {
             match Session::start(std::mem::take(&mut pipes), input, terminal.hang_up_after) {
@@ -173,15 +176,17 @@ impl<'a> Running<'a> {
 
     /// One read from each pipe, so that a flood cannot delay a timer. Returns whether anything came.
     fn copy_output(&mut self) -> bool {
-        let (mut buffer, mut has_read) = ([0; LONGEST_PAYLOAD], false);
-        self.pipes.retain_mut(|(stream, pipe)| match pipe.read(&mut buffer) {
+        // Not filled in first: after a fork, each page that is written to is copied.
+        let (mut buffer, mut has_read) = (Vec::with_capacity(LONGEST_PAYLOAD), false);
+        self.pipes.retain(|(stream, pipe)| match rustix::io::read(pipe, spare_capacity(&mut buffer)) {
             Ok(0) => false,
-            Ok(length) => {
-                self.log.write(*stream, &buffer[..length]);
+            Ok(_) => {
+                self.log.write(*stream, &buffer);
+                buffer.clear();
                 has_read = true;
                 true
             }
-            Err(error) => matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted),
+            Err(error) => matches!(error, Errno::AGAIN | Errno::INTR),
         });
         has_read
     }

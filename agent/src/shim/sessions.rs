@@ -19,6 +19,7 @@ use nix::sys::signal::Signal;
 use super::enter::Entry;
 use super::session::Session;
 use super::spawn::{self, Spawned, Wiring};
+use super::streams::Input;
 use crate::processes;
 use crate::store::{Store, TaskRecord};
 
@@ -143,7 +144,7 @@ impl Shared {
         let Program { directory, mut environment, umask, .. } = self.entry.program.clone();
         Arc::make_mut(environment.get_or_insert_default()).extend(term.map(|term| ("TERM".into(), term.into())));
         let program = Program { command: command.to_vec(), directory, environment, umask, ..Program::default() };
-        let entry = Entry { program, ..self.entry.clone() };
+        let entry = &mut Entry { program, input: Input::None, ..self.entry.clone() };
         let Spawned { pid, pipes, input, launch } =
             spawn::spawn(entry, window.map_or(Wiring::Pipes, Wiring::Terminal))?;
         let session = Session::start(pipes, input, USUAL_HANG_UP_AFTER)?;

@@ -43,7 +43,7 @@ pub struct Launch {
     _input: Option<io::PipeReader>,
 }
 
-pub fn spawn(mut entry: Entry, wiring: Wiring) -> io::Result<Spawned> {
+pub fn spawn(entry: &mut Entry, wiring: Wiring) -> io::Result<Spawned> {
     let (socket, its_socket) = UnixStream::pair()?;
     let (mut input, mut its_input) = (None, None);
     let (pipes, its_output, its_error) = if let Wiring::Terminal(window) = wiring {
@@ -62,7 +62,7 @@ pub fn spawn(mut entry: Entry, wiring: Wiring) -> io::Result<Spawned> {
     }
     // A group of its own, so that a script's `kill 0` does not reach the shim. With a terminal it makes a session.
     let is_group_leader = !matches!(wiring, Wiring::Terminal(_));
-    let pid = start(&entry, &socket, [its_socket.into(), its_output, its_error], is_group_leader)?;
+    let pid = start(entry, &socket, [its_socket.into(), its_output, its_error], is_group_leader)?;
     socket.set_nonblocking(true)?;
     Ok(Spawned { pid, pipes, input, launch: Launch { socket, answer: Vec::new(), _input: its_input } })
 }

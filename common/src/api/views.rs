@@ -111,7 +111,7 @@ pub struct JobView {
 impl JobView {
     /// What people call it: its id, or for an element, `7_3`.
     pub fn label(&self) -> String {
-        self.element.map_or(self.id.to_string(), |element| element.to_string())
+        self.element.map_or_else(|| self.id.to_string(), |element| element.to_string())
     }
 }
 

@@ -94,7 +94,7 @@ impl State {
             grace,
             program: Arc::new(program),
             lease,
-            serving,
+            serving: serving.into(),
             queue: queue.map(|(name, _)| name.into()),
             nice,
             retries,

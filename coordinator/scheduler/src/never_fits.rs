@@ -11,6 +11,14 @@ impl State {
     /// Why the registered nodes could not hold the demand even if they were all empty and in service.
     pub(crate) fn never_fits(&self, demand: &Demand) -> Option<String> {
         let (shape, all) = (&demand.shape, self.nodes.builds());
+        let per_node = if demand.is_training() { 1 } else { u64::MAX };
+        let keeping_cores =
+            |build: &Build| self.seats_keeping_cores(demand, build.models().len() as u64, build.cores.into());
+        let seats = |build: &Build| build.capacity(shape).min(per_node).min(keeping_cores(build));
+        let room: u64 = all.iter().map(|(build, &nodes)| seats(build) * nodes).sum();
+        if room >= demand.count.max(1).into() {
+            return None;
+        }
         let builds: BTreeMap<&Build, &u64> = all.iter().filter(|(build, _)| build.has_labels_for(shape)).collect();
         let Some(most_gpus) = builds.keys().map(|build| build.gpus_for(shape) as u64).max() else {
             let labels: BTreeSet<&str> = all.keys().flat_map(|build| &build.labels).map(String::as_str).collect();
@@ -41,11 +49,6 @@ impl State {
         if most_memory < shape.memory {
             return Some(too_large(format!("{} of memory", format_size(shape.memory)), format_size(most_memory)));
         }
-        let per_node = if demand.is_training() { 1 } else { u64::MAX };
-        let keeping_cores =
-            |build: &Build| self.seats_keeping_cores(demand, build.models().len() as u64, build.cores.into());
-        let seats = |build: &Build| build.capacity(shape).min(per_node).min(keeping_cores(build));
-        let room: u64 = builds.iter().map(|(build, &nodes)| seats(build) * nodes).sum();
         let kept = match builds.keys().any(|build| seats(build) < build.capacity(shape).min(per_node)) {
             true => format!(", as cores_kept_per_gpu is {}", self.policy.scheduling.cores_kept_per_gpu),
             false => String::new(),

@@ -86,7 +86,7 @@ impl Scheduler {
         // An update during a rollout builds on that rollout's version.
         let (program, probe) = job.version(job.model.target());
         let mut serving =
-            state.serving(&asked.serving, &Serving { probe: probe.clone(), ..job.spec.serving.clone() })?;
+            state.serving(&asked.serving, &Serving { probe: probe.clone(), ..Serving::clone(&job.spec.serving) })?;
         let next = Version {
             program: Arc::new(Program {
                 command: asked.command.as_ref().unwrap_or(&program.command).clone(),
@@ -100,7 +100,7 @@ impl Scheduler {
         };
         check_program(&next.program).map_err(Refusal::Invalid)?;
         let nice = asked.nice.unwrap_or(job.spec.nice);
-        let spec = JobSpec { shape, work, grace, serving, nice, ..job.spec.clone() };
+        let spec = JobSpec { shape, work, grace, serving: serving.into(), nice, ..job.spec.clone() };
         self.check_resize(id, &spec)?;
 
         // The same command again is a restart too: the files that it reads may have changed.

@@ -1,5 +1,9 @@
 //! Who is asking: the kernel's word on the socket, and a token's over TCP.
 
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
 use anyhow::{Result, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -17,7 +21,8 @@ use crate::keys::Keys;
 
 const SHORTEST_TOKEN: usize = 16;
 /// Longer than the servers' clocks should differ by.
-const PASS_LIFE: std::time::Duration = std::time::Duration::from_secs(300);
+const PASS_LIFE: Duration = Duration::from_secs(300);
+const NAME_LIFE: Duration = Duration::from_secs(5);
 const PASS_PREFIX: &str = "neap_pass.";
 
 pub struct Identities {
@@ -88,8 +93,25 @@ impl Identities {
     }
 }
 
+/// Each is kept for a moment, so that a script's many commands do not each ask a directory server.
+#[derive(Default)]
+pub struct UserNames(Mutex<HashMap<u32, (Instant, String)>>);
+
+impl UserNames {
+    pub async fn of(&self, uid: u32) -> Option<String> {
+        let known = || self.0.lock().expect("a panic ends the process");
+        if let Some((_, name)) = known().get(&uid).filter(|(at, _)| at.elapsed() < NAME_LIFE) {
+            return Some(name.clone());
+        }
+        let name = tokio::task::spawn_blocking(move || user_name(uid.into())).await.ok()?;
+        known().retain(|_, (at, _)| at.elapsed() < NAME_LIFE);
+        known().insert(uid, (Instant::now(), name.clone()));
+        Some(name)
+    }
+}
+
 /// A user that the host has no name for goes by number. This may ask a directory server.
-pub fn user_name(uid: Uid) -> String {
+fn user_name(uid: Uid) -> String {
     User::from_uid(uid).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name)
 }
 

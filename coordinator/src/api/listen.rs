@@ -17,7 +17,7 @@ use tokio::net::{TcpListener, UnixListener};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
-use super::identity::user_name;
+use super::identity::UserNames;
 
 /// Following a job takes one for each of its tasks.
 const MOST_FROM_ONE: usize = 2048;
@@ -32,7 +32,7 @@ const LONGEST_HEAD: usize = 64 << 10;
 pub struct Peer(pub Option<String>);
 
 pub async fn on_socket(listener: UnixListener, router: Router) -> Infallible {
-    let places = Arc::new(Places::default());
+    let (places, names) = (Arc::new(Places::default()), Arc::new(UserNames::default()));
     loop {
         let (stream, _) = accepted(|| listener.accept()).await;
         let Ok(uid) = stream.peer_cred().map(|credentials| credentials.uid()) else { continue };
@@ -41,9 +41,9 @@ pub async fn on_socket(listener: UnixListener, router: Router) -> Infallible {
             let _ = stream.into_std().and_then(|mut stream| io::Write::write(&mut stream, refusal().as_bytes()));
             continue;
         };
-        let router = router.clone();
+        let (router, names) = (router.clone(), names.clone());
         tokio::spawn(async move {
-            if let Ok(user) = tokio::task::spawn_blocking(move || user_name(uid.into())).await {
+            if let Some(user) = names.of(uid).await {
                 serve(stream, Peer(Some(user)), router).await;
             }
             drop(place);

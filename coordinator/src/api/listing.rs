@@ -1,4 +1,4 @@
-//! `GET /v1/jobs`: from memory, and for finished jobs from the archive too.
+//! Lists of jobs: from memory, and for finished jobs from the archive too.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
@@ -6,12 +6,14 @@ use std::num::NonZeroUsize;
 use axum::extract::{Query, State};
 use axum::http::Uri;
 use bytes::Bytes;
-use neap_common::api::{JobFilter, JobKind, JobState, JobView};
+use neap_common::api::{JOB_HEADINGS, JobFilter, JobKind, JobState, JobView};
 use neap_common::ids::JobId;
+use neap_common::units::Time;
 use neap_scheduler::Listing;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::body::{Raw, Text};
 use super::error::ApiError;
 use super::paging::{Paged, to_read};
 use super::{Api, Shared};
@@ -45,6 +47,27 @@ pub struct ListQuery {
 }
 
 pub async fn list(State(api): Shared, Query(query): Query<ListQuery>, uri: Uri) -> Result<Paged<JobView>, ApiError> {
+    let limit = query.limit;
+    let jobs = find(&api, query, to_read(limit), |job| job).await?;
+    Ok(Paged::new(jobs.into_iter().map(|(_, job)| job).collect(), limit, &uri, |job| job.id.to_string()))
+}
+
+pub async fn table(State(api): Shared, Query(query): Query<ListQuery>) -> Result<Raw<Text>, ApiError> {
+    let (most, now) = (query.limit.map_or(usize::MAX, NonZeroUsize::get), Time::now());
+    let mut text = JOB_HEADINGS.join("\t") + "\n";
+    for (_, line) in find(&api, query, most, move |job| job.table_line(now)).await?.into_iter().take(most) {
+        text.extend([&line, "\n"]);
+    }
+    Ok(Raw::new(text))
+}
+
+/// At least the first `most`, if there are as many, each in the form that `show` gives it.
+async fn find<T: Send + 'static>(
+    api: &Api,
+    query: ListQuery,
+    most: usize,
+    show: impl Fn(JobView) -> T + Copy + Send + 'static,
+) -> Result<Vec<(JobId, T)>, ApiError> {
     let split = |list: Option<String>| list.iter().flat_map(|list| list.split(',')).map(str::to_owned).collect();
     let [user, bank, state, name]: [Vec<String>; 4] = [query.user, query.bank, query.state, query.name].map(split);
     let state: Vec<JobState> =
@@ -57,26 +80,33 @@ pub async fn list(State(api): Shared, Query(query): Query<ListQuery>, uri: Uri) 
         after: query.after,
     };
     listing.filter.check().map_err(ApiError::invalid)?;
-    let most = to_read(query.limit);
-    let (mut jobs, last) = in_memory(&api, listing.clone(), most).await?;
-    if listing.with_finished && !query.recent {
-        // Read second, so that a job which leaves memory meanwhile is in both, not in neither.
-        let mut all = archived(&api, &listing, most, last).await?;
-        all.extend(jobs.into_iter().map(|job| (job.id, job)));
-        jobs = if listing.is_newest_first { all.into_values().rev().collect() } else { all.into_values().collect() };
+    let (jobs, last) = in_memory(api, listing.clone(), most, show).await?;
+    if !listing.with_finished || query.recent {
+        return Ok(jobs);
     }
-    Ok(Paged::new(jobs, query.limit, &uri, |job| job.id.to_string()))
+    // Read second, so that a job which leaves memory meanwhile is in both, not in neither.
+    let old = archived(api, &listing, most, last).await?.into_iter().map(|(id, job)| (id, show(job)));
+    let all = old.chain(jobs).collect::<BTreeMap<_, _>>().into_iter();
+    Ok(if listing.is_newest_first { all.rev().collect() } else { all.collect() })
 }
 
 /// With the last id that was given out. The engine stands still for each piece, so long listings take turns.
-async fn in_memory(api: &Api, mut listing: Listing, most: usize) -> Result<(Vec<JobView>, JobId), ApiError> {
-    let (mut jobs, mut turn) = (Vec::<JobView>::new(), None);
+async fn in_memory<T: Send + 'static>(
+    api: &Api,
+    mut listing: Listing,
+    most: usize,
+    show: impl Fn(JobView) -> T + Copy + Send + 'static,
+) -> Result<(Vec<(JobId, T)>, JobId), ApiError> {
+    let (mut jobs, mut turn) = (Vec::new(), None);
     loop {
         let (asked, size) =
             (listing.clone(), (most - jobs.len()).min(if turn.is_some() { LATER_PIECES } else { FIRST_PIECE }));
         let read = api.engine.read(move |stored| {
             let state = stored.scheduler.state();
-            Ok((state.list_jobs(&asked).take(size).collect::<Vec<_>>(), state.last_job()))
+            Ok((
+                state.list_jobs(&asked).take(size).map(|job| (job.id, show(job))).collect::<Vec<_>>(),
+                state.last_job(),
+            ))
         });
         let (piece, last) = read.await?;
         let is_last = piece.len() < size;
@@ -84,7 +114,7 @@ async fn in_memory(api: &Api, mut listing: Listing, most: usize) -> Result<(Vec<
         if is_last || jobs.len() == most {
             return Ok((jobs, last));
         }
-        listing.after = jobs.last().map(|job| job.id);
+        listing.after = jobs.last().map(|&(id, _)| id);
         if turn.is_none() {
             turn = Some(api.long_readers.acquire().await);
         }

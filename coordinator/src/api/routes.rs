@@ -28,6 +28,7 @@ pub(super) fn table() -> Vec<Route> {
         route(&get, "/v1/overview", Anyone, overview::show, "what each GPU is doing, and the number of jobs"),
         route(&get, "/v1/stream", Anyone, stream::follow, "follow changes to jobs and nodes"),
         route(&get, "/v1/jobs", Anyone, listing::list, "list jobs"),
+        route(&get, "/v1/job-table", Anyone, listing::table, "the same list, as the lines of `neap jobs`"),
         route(&post, "/v1/jobs", Anyone, submissions::submit, "submit a job or an array"),
         route(&post, "/v1/dry-run", Anyone, submissions::dry_run, "what a submission would do"),
         // These two find their own jobs, and ask `Caller` about each.

@@ -32,6 +32,7 @@ const TABLE: &[(&str, &str, &str, Who, &str)] = &[
     ("GET /metrics", "", "", ALL, "neap_gpus"),
     ("GET /v1/overview", "", "", ALL, "n1"),
     ("GET /v1/jobs", "", "", ALL, "owner"),
+    ("GET /v1/job-table", "", "", ALL, "owner"),
     ("GET /v1/jobs/{job}", "", "", ALL, "running"),
     ("GET /v1/jobs/{job}", "", "", OWN, "the-command"),
     ("GET /v1/jobs/{job}/why", "", "", ALL, "reasons"),

@@ -61,10 +61,11 @@ impl State {
         // Not `edit_job`, which would index each of its other dependencies again.
         self.index.awaited.remove(&(awaited, dependent));
         let job = self.job_mut(dependent);
-        for dependency in job.gate.awaits.extract_if(.., |dependency| dependency.job == awaited) {
+        let gate = &mut *job.gate;
+        for dependency in gate.awaits.extract_if(.., |dependency| dependency.job == awaited) {
             if dependency.on != Ending::Any && (dependency.on == Ending::Success) != (state == JobState::Succeeded) {
                 let was = if state == JobState::Cancelled { "was " } else { "" };
-                job.gate.unmet.get_or_insert(format!("it waited for {dependency}, and that {was}{state}"));
+                gate.unmet.get_or_insert(format!("it waited for {dependency}, and that {was}{state}"));
             }
         }
         let is_due = job.is_gate_due();

@@ -60,7 +60,7 @@ impl State {
     fn propose(&mut self, id: JobId, candidate: &Version, below_minimum: bool) {
         let in_use: Vec<u32> = self.tasks_of(&self.jobs[&id]).map(|task| task.replica.version).collect();
         self.edit_held_job(id, |job| {
-            let model = &mut job.model;
+            let model = &mut *job.model;
             model.others.retain(|version, _| in_use.contains(version));
             (model.latest, model.failure, model.may_go_below_minimum) = (model.latest + 1, None, below_minimum);
             model.others.insert(model.latest, candidate.clone());
@@ -69,11 +69,12 @@ impl State {
 
     fn adopt(&mut self, id: JobId) {
         self.edit_held_job(id, |job| {
-            let Version { program, probe } = job.model.others.remove(&job.model.latest).expect("it is the candidate");
+            let model = &mut *job.model;
+            let Version { program, probe } = model.others.remove(&model.latest).expect("it is the candidate");
             let program = mem::replace(&mut job.spec.program, program);
             let probe = mem::replace(&mut job.spec.serving.probe, probe);
-            job.model.others.insert(job.model.version, Version { program, probe });
-            (job.model.version, job.message) = (job.model.latest, None);
+            model.others.insert(model.version, Version { program, probe });
+            (model.version, job.message) = (model.latest, None);
         });
         let version = self.jobs[&id].model.version;
         for task in self.jobs[&id].tasks.clone() {

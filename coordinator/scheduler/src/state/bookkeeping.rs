@@ -161,6 +161,7 @@ impl State {
     fn replace_task(&mut self, id: TaskId, new: Option<Task>) {
         let old = self.tasks.remove(&id);
         if let Some(job) = old.as_ref().and_then(|old| self.jobs.get_mut(&old.job))
+            && !job.model.replacing.is_empty()
             && !new.as_ref().is_some_and(Task::is_promised)
         {
             job.model.replacing.retain(|&new, &mut old| id != new && id != old);

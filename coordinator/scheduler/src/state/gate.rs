@@ -21,6 +21,8 @@ pub struct Gate {
     pub unmet: Option<String>,
 }
 
+neap_common::usual!(Gate);
+
 /// How an array's elements stand. Those that have finished may have left memory.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

@@ -9,6 +9,7 @@ use neap_common::api::Tier;
 use neap_common::codec::is_default;
 use neap_common::ids::{JobId, TaskId};
 use neap_common::job::{Association, JobSpec, ReplicaRange, Work};
+use neap_common::seldom::Seldom;
 use neap_common::units::Time;
 use serde::{Deserialize, Serialize};
 
@@ -91,7 +92,7 @@ pub struct Job {
     #[serde(default, skip_serializing_if = "is_default")]
     pub revision: u64,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub model: Model,
+    pub model: Seldom<Model>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub resumed_at: Option<Time>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -103,13 +104,13 @@ pub struct Job {
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_moved: bool,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub gate: Gate,
+    pub gate: Seldom<Gate>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub elements: Option<Box<Elements>>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub retries_used: u32,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub story: Story,
+    pub story: Seldom<Story>,
 }
 
 impl Job {
@@ -122,10 +123,10 @@ impl Job {
                 None if is_shut => Phase::Gated,
                 None => Phase::Waiting,
             },
-            gate: Gate { is_shut, awaits: spec.after.clone(), unmet: None },
+            gate: Gate { is_shut, awaits: spec.after.clone(), unmet: None }.into(),
             elements: spec.array.as_ref().map(|_| Box::default()),
             retries_used: 0,
-            story: Story::default(),
+            story: Seldom::default(),
             spec,
             position,
             attempt: 0,
@@ -146,7 +147,7 @@ impl Job {
             started_at: None,
             finished_at: None,
             revision: 0,
-            model: Model::default(),
+            model: Seldom::default(),
             resumed_at: None,
             placed_at: Time(0),
             expected: None,

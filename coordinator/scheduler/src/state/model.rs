@@ -38,6 +38,8 @@ pub struct Model {
     pub has_listened: bool,
 }
 
+neap_common::usual!(Model);
+
 impl Model {
     /// A new version that only one replica runs, until that one is up.
     pub fn candidate(&self) -> Option<u32> {

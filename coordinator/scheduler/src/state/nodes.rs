@@ -43,7 +43,10 @@ impl Build {
     }
 
     pub fn gpus_for(&self, shape: &Shape) -> usize {
-        self.models.iter().filter(|model| shape.accepts(model)).count()
+        match shape.accepts_any_model() {
+            true => self.models.len(),
+            false => self.models.iter().filter(|model| shape.accepts(model)).count(),
+        }
     }
 
     pub fn capacity(&self, shape: &Shape) -> u64 {

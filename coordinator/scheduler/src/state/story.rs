@@ -27,6 +27,8 @@ pub struct Story {
     pub sizes: VecDeque<(Time, ReplicaRange, u32)>,
 }
 
+neap_common::usual!(Story);
+
 impl State {
     /// It only tells of other changes, so it is no revision of its own.
     fn story(&mut self, job: JobId) -> &mut Story {

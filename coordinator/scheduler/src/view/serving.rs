@@ -46,7 +46,7 @@ impl State {
     }
 
     pub(crate) fn serving_view(&self, job: &Job) -> ServingView {
-        let Serving { probe, drain, max_wait, public, target_concurrency, cooldown } = &job.spec.serving;
+        let Serving { probe, drain, max_wait, public, target_concurrency, cooldown } = &*job.spec.serving;
         ServingView {
             ready_replicas: self.replicas_of(job).filter(|task| self.is_ready(task)).count() as u32,
             wanted_replicas: job.ceiling(),
