@@ -11,7 +11,7 @@ use neap_common::api::{JobKind, Submission};
 use neap_common::array::Array;
 use neap_common::host::SYSTEM_PATH;
 use neap_common::job::Program;
-use neap_common::policy::Problem;
+use neap_common::problem::Problem;
 use neap_common::slurm;
 use neap_common::text::OsText;
 use neap_import::job::{Wishes, file, sbatch, script};
@@ -79,7 +79,7 @@ fn with_file(flags: Wishes, path: Option<&Path>, kind: JobKind) -> Result<Wishes
 }
 
 fn refusal(path: &Path, problems: &[Problem]) -> anyhow::Error {
-    anyhow!("{} has {}", path.display(), print::problems(problems, "nothing was submitted"))
+    print::refusal(path, problems, "nothing was submitted")
 }
 
 /// A shell script, or any script with `#SBATCH` lines. Other programs find their modules beside them, so a copy of one

@@ -11,7 +11,7 @@ use neap_common::{text_file, token};
 use serde::{Deserialize, Serialize};
 
 pub const SOCKET_NAME: &str = "neap.sock";
-const SERVER_CONFIG: &str = "/etc/neap/coordinator.toml";
+pub const SERVER_CONFIG: &str = "/etc/neap/coordinator.toml";
 
 #[derive(Clone)]
 pub enum Endpoint {
@@ -98,7 +98,7 @@ pub fn default_up_folder() -> Result<PathBuf> {
     user_folder("XDG_STATE_HOME", ".local/state").context("there is no home folder; set HOME, or name the cluster")
 }
 
-fn user_folder(variable: &str, under_home: &str) -> Option<PathBuf> {
+pub fn user_folder(variable: &str, under_home: &str) -> Option<PathBuf> {
     let base = env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
     Some(base.or_else(|| Some(env::home_dir()?.join(under_home)))?.join("neap"))
 }

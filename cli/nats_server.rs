@@ -65,8 +65,7 @@ fn own_folder() -> Option<PathBuf> {
     if geteuid().is_root() {
         return Some(SHARED_FOLDER.into());
     }
-    let base = env::var_os("XDG_DATA_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(base.or_else(|| Some(env::home_dir()?.join(".local/share")))?.join("neap"))
+    crate::locate::user_folder("XDG_DATA_HOME", ".local/share")
 }
 
 /// Returns the path made absolute, since the server runs in the cluster's folder.

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -106,6 +107,10 @@ pub fn problems<T: Display>(problems: &[T], consequence: &str) -> String {
     let lines = joined(problems.iter().take(MOST_PROBLEMS), "\n  ");
     let more = if problems.len() > MOST_PROBLEMS { "\n  and more" } else { "" };
     format!("{}, so {consequence}:\n  {lines}{more}", counted(problems.len() as u64, "problem"))
+}
+
+pub fn refusal<T: Display>(file: &Path, found: &[T], consequence: &str) -> anyhow::Error {
+    anyhow::anyhow!("{} has {}", file.display(), problems(found, consequence))
 }
 
 /// Quotes a word as a shell needs it, so that what is shown can be pasted.

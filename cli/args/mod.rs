@@ -145,7 +145,7 @@ pub enum Command {
     #[command(after_help = "Example:\n  neap coordinator --config /etc/neap/coordinator.toml")]
     Coordinator {
         /// The configuration file
-        #[arg(long, value_name = "FILE", default_value = "/etc/neap/coordinator.toml")]
+        #[arg(long, value_name = "FILE", default_value = crate::locate::SERVER_CONFIG)]
         config: PathBuf,
         #[command(flatten)]
         log: Logging,

@@ -81,8 +81,8 @@ impl Client {
     }
 
     /// A `GET` that outlasts any outage of the coordinators or of NATS.
-    pub async fn get_patiently(&self, path: &str) -> Result<Response<Bytes>> {
-        self.patiently(Method::GET, path, Vec::new()).await
+    pub async fn get_patiently<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        parse(&self.patiently(Method::GET, path, Vec::new()).await?)
     }
 
     /// Only for a request that is safe to repeat without a key.
@@ -107,7 +107,7 @@ impl Client {
         }
     }
 
-    /// A change carries an idempotency key, so that repeating it does nothing twice.
+    /// A change carries an idempotency key, so that repeating one to a job does nothing twice.
     pub async fn exchange(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Response<Bytes>> {
         let request = self.request(method, path, body)?;
         let (began, mut may_have_acted) = (Instant::now(), false);

@@ -23,7 +23,7 @@ pub async fn logs(context: &Context, options: LogsOptions) -> Result<ExitCode> {
     let Some(array) = &detail.job.array else { return Ok(exit_code(print_job(context, &detail, &options).await?)) };
     let mut is_whole = true;
     for id in (detail.job.id.0 + 1..).take(array.size as usize) {
-        let element = context.job(&id.to_string()).await?;
+        let element = context.job(id).await?;
         if options.follow || element.job.attempt > 0 {
             print::note(format!("job {}:", element.job.label()));
             is_whole &= print_job(context, &element, &options).await?;
@@ -84,7 +84,7 @@ pub async fn until_finished(
     printer: &Printer<'_>,
     is_wanted: impl Fn(&TaskView) -> bool,
 ) -> Result<JobView> {
-    let mut detail: JobDetail = client::parse(&context.client.get_patiently(&format!("/v1/jobs/{job}")).await?)?;
+    let mut detail: JobDetail = context.client.get_patiently(&format!("/v1/jobs/{job}")).await?;
     let (mut begun, mut busy) = (BTreeSet::new(), BTreeSet::new());
     let mut readers = FuturesUnordered::new();
     let mut narrator = Narrator::default();

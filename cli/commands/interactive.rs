@@ -84,7 +84,7 @@ pub async fn run(context: &Context, submission: Submission, hang_up_after: Optio
     let (attached, keyboard) = (Cell::new(None), Keyboard::default());
     // A job that is preempted, or retried, comes back with a new terminal.
     let follow = async {
-        let (mut detail, mut narrator) = (context.job(&job.id.to_string()).await?, Narrator::default());
+        let (mut detail, mut narrator) = (context.job(job.id).await?, Narrator::default());
         while !detail.job.state.is_finished() {
             narrator.tell(context, &detail.job).await;
             let is_live = |task: &&TaskView| matches!(task.state, TaskState::Running | TaskState::Stopping);

@@ -10,7 +10,7 @@ use neap_common::units::Time;
 
 use super::Context;
 use crate::args::{FilterFlags, ListOptions};
-use crate::client::{self, segment};
+use crate::client::segment;
 use crate::print;
 use crate::terminal;
 
@@ -71,7 +71,7 @@ fn table_of(jobs: &[JobView]) -> String {
 async fn keep_listing(context: &Context, path: &str) -> Result<()> {
     let mut shown = None;
     loop {
-        let jobs = oldest_first(client::parse(&context.client.get_patiently(path).await?)?);
+        let jobs = oldest_first(context.client.get_patiently(path).await?);
         if print::is_capable(io::stdout()) && !context.json {
             let room = usize::from(terminal::window().rows).saturating_sub(3);
             let mut text = table_of(&jobs[..room.min(jobs.len())]);

@@ -1,8 +1,9 @@
-//! Adding and removing nodes and gateways.
+//! Adding and removing nodes and gateways, and listing the gateways.
 
 use anyhow::Result;
 use hyper::Method;
-use neap_common::api::{Invitation, Member};
+use neap_common::api::{GatewayView, Invitation, Member};
+use neap_common::text::counted;
 use serde_json::json;
 
 use super::Context;
@@ -40,4 +41,13 @@ async fn remove(context: &Context, name: &str, path: &str, outcome: &str) -> Res
         print::note(format!("{name} {outcome}"));
         Ok(())
     })
+}
+
+pub async fn list_gateways(context: &Context) -> Result<()> {
+    let gateways: Vec<GatewayView> = context.client.get("/v1/gateways").await?;
+    let row = |gateway: &GatewayView| {
+        let reported = gateway.reported_seconds_ago.map(|seconds| format!("{} ago", counted(seconds, "second")));
+        vec![gateway.name.to_string(), gateway.url.clone(), print::or_dash(reported)]
+    };
+    context.show(&gateways, |gateways| print::table(&["NAME", "URL", "REPORTED"], gateways.iter().map(row)))
 }

@@ -26,13 +26,13 @@ mod why;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use neap_common::api::{JobDetail, Member, SYSTEM_SOCKET};
+use neap_common::api::{Explanation, JobDetail, Member, SYSTEM_SOCKET};
 use serde::Serialize;
 
 use crate::args::{
     ClientCommand, GatewaysCommand, LimitsCommand, NodesCommand, PolicyCommand, SubmitOptions, TokenCommand,
 };
-use crate::client::{self, Client, segment};
+use crate::client::{Client, segment};
 use crate::locate::{Located, locate};
 use crate::print;
 
@@ -65,7 +65,7 @@ pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
         ClientCommand::Submit(SubmitOptions { dry_run: true, job }) => why::dry_run(context, job.submission()?).await?,
         ClientCommand::Serve(flags) => serve::serve(context, flags).await?,
         ClientCommand::Update(flags) => serve::update(context, flags).await?,
-        ClientCommand::Gateways { change: None } => serve::list_gateways(context).await?,
+        ClientCommand::Gateways { change: None } => members::list_gateways(context).await?,
         ClientCommand::Gateways { change: Some(GatewaysCommand::Add(options)) } => {
             members::add(context, Member::Gateway, options).await?;
         }
@@ -116,15 +116,17 @@ impl Context {
         if self.json { print::json(data) } else { for_people(data) }
     }
 
-    async fn job(&self, reference: &str) -> Result<JobDetail> {
-        self.client.get(&job_path(reference)).await
+    async fn job(&self, reference: impl ToString) -> Result<JobDetail> {
+        self.client.get(&job_path(&reference.to_string())).await
+    }
+
+    async fn why(&self, reference: impl ToString) -> Result<Explanation> {
+        self.client.get(&format!("{}/why", job_path(&reference.to_string()))).await
     }
 
     /// The job as soon as it differs from `seen`, or after some seconds.
     async fn next_change(&self, seen: &JobDetail) -> Result<JobDetail> {
-        client::parse(
-            &self.client.get_patiently(&format!("/v1/jobs/{}?after={}", seen.job.id, seen.job.revision)).await?,
-        )
+        self.client.get_patiently(&format!("/v1/jobs/{}?after={}", seen.job.id, seen.job.revision)).await
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use neap_common::api::{ArrayView, Explanation, Hold, JobDetail, JobState, JobView};
+use neap_common::api::{ArrayView, Hold, JobDetail, JobState, JobView};
 
 use super::{Context, why};
 use crate::print;
@@ -25,7 +25,7 @@ pub struct Narrator {
 impl Narrator {
     /// Says only what is new.
     pub async fn tell(&mut self, context: &Context, job: &JobView) {
-        let waits = matches!(job.state, JobState::Held | JobState::Queued | JobState::Paused);
+        let waits = waits(job.state);
         let standing = (job.state, job.holds.clone(), job.attempt);
         // Between two elements, an array may wait for a moment.
         let has_begun = job.array.is_some() && job.started_at.is_some() && job.state != JobState::Paused;
@@ -71,12 +71,15 @@ impl Narrator {
 }
 
 pub async fn say_why_it_waits(context: &Context, job: &JobView) {
-    let waits = |state| matches!(state, JobState::Held | JobState::Queued | JobState::Paused);
     // The job is accepted whatever happens here, so a failure is not worth an error.
     if waits(job.state)
-        && let Ok(why) = context.client.get::<Explanation>(&format!("/v1/jobs/{}/why", job.id)).await
+        && let Ok(why) = context.why(job.id).await
         && waits(why.state)
     {
         why::reason_lines(&why).for_each(|line| print::note(format!("job {} is {line}", job.label())));
     }
+}
+
+fn waits(state: JobState) -> bool {
+    matches!(state, JobState::Held | JobState::Queued | JobState::Paused)
 }

@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal};
 
 use anyhow::{Context as _, Result};
-use hyper::{Method, StatusCode};
+use hyper::Method;
 use neap_common::api::{JobKind, JobView, TaskView, output_header};
 use neap_common::ids::JobId;
 use neap_common::output::{LONGEST_PAYLOAD, Stream, frames};
@@ -53,7 +53,7 @@ impl<'a> Printer<'a> {
         loop {
             let path = format!("/v1/tasks/{}/output?job={}&offset={offset}&wait={follows}", task.id, self.job);
             let reply = match follows {
-                true => self.context.client.get_patiently(&path).await,
+                true => self.context.client.patiently(Method::GET, &path, Vec::new()).await,
                 false => self.context.client.exchange(Method::GET, &path, Vec::new()).await,
             };
             let reply = match reply {

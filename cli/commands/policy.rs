@@ -42,9 +42,7 @@ pub(super) async fn apply(context: &Context, file: &Path, dry_run: bool) -> Resu
 /// Reads a policy file, or fails with every problem in it.
 pub fn read_checked(file: &Path) -> Result<String> {
     let text = files::read_text(file)?;
-    Policy::parse(&text).map_err(|problems| {
-        anyhow!("{} has {}", file.display(), print::problems(&problems, "the policy is unchanged"))
-    })?;
+    Policy::parse(&text).map_err(|problems| print::refusal(file, &problems, "the policy is unchanged"))?;
     Ok(text)
 }
 

@@ -1,4 +1,4 @@
-//! `serve`, `update` and `gateways`.
+//! `serve` and `update`.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, bail, ensure};
 use hyper::Method;
 use neap_common::api::{
-    Explanation, Forecast, GatewayView, JobDetail, JobKind, JobState, JobView, ReplicaState, RolloutState, ServingView,
-    TaskState, TaskView, Update,
+    Forecast, JobDetail, JobKind, JobState, JobView, ReplicaState, RolloutState, ServingView, TaskState, TaskView,
+    Update,
 };
 use neap_common::ids::JobId;
 use neap_common::text::{OsText, counted};
@@ -15,7 +15,7 @@ use neap_common::units::format_duration;
 
 use super::control::describe_end;
 use super::narrator::say_why_it_waits;
-use super::{Context, job_path, show};
+use super::{Context, job_path, show, submit};
 use crate::args::{ServeFlags, UpdateFlags};
 use crate::print;
 
@@ -25,7 +25,7 @@ const MOST_FAILED_STARTS: u32 = 3;
 pub async fn serve(context: &Context, flags: ServeFlags) -> Result<()> {
     let (waits, submission) = (flags.wait, flags.submission()?);
     warn_of_literal_port(&submission.command);
-    let mut job: JobView = context.client.send(Method::POST, "/v1/jobs", &submission).await?;
+    let mut job = submit::send(context, &submission).await?;
     if !context.json {
         print::line(job.id)?;
     }
@@ -137,7 +137,7 @@ fn serving(job: &JobView) -> Result<&ServingView> {
 
 /// Says what becomes of each replica, and what the job is waiting for, until it `is_done`.
 async fn follow(context: &Context, id: JobId, is_done: impl Fn(&JobDetail) -> Result<bool>) -> Result<JobView> {
-    let (mut detail, began) = (context.job(&id.to_string()).await?, std::time::Instant::now());
+    let (mut detail, began) = (context.job(id).await?, std::time::Instant::now());
     let ended = detail.tasks.iter().filter(|task| task.state == TaskState::Ended);
     let mut said: BTreeMap<_, _> = ended.map(|task| (Some(task.id), None)).collect();
     loop {
@@ -157,7 +157,7 @@ async fn follow(context: &Context, id: JobId, is_done: impl Fn(&JobDetail) -> Re
             _ if is_done(&detail)? => return Ok(detail.job),
             _ => {}
         }
-        if let Ok(why) = context.client.get::<Explanation>(&format!("/v1/jobs/{id}/why")).await
+        if let Ok(why) = context.why(id).await
             && let Some(reason) = why
                 .reasons
                 .iter()
@@ -177,13 +177,4 @@ fn describe_replica(task: &TaskView) -> String {
     let detail = show::last_error(task).or(unheard).map(|detail| format!(" ({detail})")).unwrap_or_default();
     let (node, verb) = (show::node_name(task), if task.state == TaskState::Ended { "has" } else { "is" });
     format!("replica {} of version {version} on {node} {verb} {}{detail}", task.index, show::replica_state(task))
-}
-
-pub async fn list_gateways(context: &Context) -> Result<()> {
-    let gateways: Vec<GatewayView> = context.client.get("/v1/gateways").await?;
-    let row = |gateway: &GatewayView| {
-        let reported = gateway.reported_seconds_ago.map(|seconds| format!("{} ago", counted(seconds, "second")));
-        vec![gateway.name.to_string(), gateway.url.clone(), print::or_dash(reported)]
-    };
-    context.show(&gateways, |gateways| print::table(&["NAME", "URL", "REPORTED"], gateways.iter().map(row)))
 }

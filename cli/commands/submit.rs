@@ -55,7 +55,7 @@ pub async fn run(context: &Context, submission: Submission, label: bool) -> Resu
             return follow::until_finished(context, job.id, &printer, |_| true).await;
         }
         print::note(format!("job {0} is an array; `neap logs {0}_INDEX` has an element's output", job.id));
-        Narrator::default().until_finished(context, context.job(&job.id.to_string()).await?).await
+        Narrator::default().until_finished(context, context.job(job.id).await?).await
     });
     let ended = tokio::select! {
         ended = &mut following => ended,
@@ -63,7 +63,7 @@ pub async fn run(context: &Context, submission: Submission, label: bool) -> Resu
             cancel(context, &job).await?;
             print::note(format!("cancelling job {}; Ctrl-C again stops waiting for it", job.id));
             let is_over = async {
-                Narrator::default().until_finished(context, context.job(&job.id.to_string()).await?).await?;
+                Narrator::default().until_finished(context, context.job(job.id).await?).await?;
                 tokio::time::sleep(LAST_WORDS).await;
                 anyhow::Ok(())
             };

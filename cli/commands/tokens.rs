@@ -85,13 +85,7 @@ pub async fn login(url: String, json: bool) -> Result<()> {
 
 /// Not from an argument, which every user of the host could read.
 async fn read_token() -> Result<String> {
-    let token = if io::stdin().is_terminal() {
-        read_unseen().await?
-    } else {
-        let mut bytes = Vec::new();
-        io::Read::read_to_end(&mut io::stdin(), &mut bytes)?;
-        text_file::decode(&bytes).map_err(|problem| anyhow!("standard input: {problem}"))?
-    };
+    let token = if io::stdin().is_terminal() { read_unseen().await? } else { files::read_text("-".as_ref())? };
     match token.split_whitespace().collect::<Vec<_>>()[..] {
         [token] => Ok(token.to_owned()),
         _ => bail!("give one token on standard input; `neap token create` on a server prints one"),

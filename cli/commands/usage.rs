@@ -72,7 +72,7 @@ pub async fn report(context: &Context, options: &UsageOptions) -> Result<()> {
 
 /// `None` is every bank, those that the policy no longer has too.
 async fn banks_below(context: &Context, top: Option<&str>) -> Result<Option<BTreeSet<String>>> {
-    let Some(top) = top.filter(|&top| top != "root") else { return Ok(None) };
+    let Some(top) = top.filter(|&top| top != neap_common::policy::ROOT_BANK) else { return Ok(None) };
     let LimitsView { banks, .. } = context.client.get("/v1/limits").await?;
     let (mut found, mut unvisited) = (BTreeSet::new(), vec![top]);
     while let Some(bank) = unvisited.pop() {

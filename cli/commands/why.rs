@@ -10,7 +10,7 @@ use super::{Context, job_path};
 use crate::print::{self, joined, or_dash, roughly};
 
 pub async fn why(context: &Context, reference: &str) -> Result<()> {
-    let why: Explanation = context.client.get(&format!("{}/why", job_path(reference))).await?;
+    let why = context.why(reference).await?;
     context.show(&why, print_explanation)
 }
 

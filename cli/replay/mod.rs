@@ -25,9 +25,8 @@ pub fn run(options: &ReplayOptions, json: bool) -> Result<()> {
         "--jobs-out holds the jobs of one policy; run `neap replay` once for each"
     );
     let nodes = simulation::hardware(&options.simulate)?;
-    let trace = trace::parse(&files::read_text(&options.trace)?).map_err(|problems| {
-        anyhow!("{} has {}", options.trace.display(), print::problems(&problems, "nothing was replayed"))
-    })?;
+    let trace = trace::parse(&files::read_text(&options.trace)?)
+        .map_err(|problems| print::refusal(&options.trace, &problems, "nothing was replayed"))?;
     trace.notes.iter().for_each(print::note);
     let built_in = [PathBuf::from(BUILT_IN_POLICY)];
     let paths = if options.policy.is_empty() { &built_in } else { &options.policy[..] };
@@ -57,8 +56,7 @@ fn read_policy(path: &Path) -> Result<Policy> {
     if path == Path::new(BUILT_IN_POLICY) {
         return Ok(Policy::default());
     }
-    Policy::parse(&files::read_text(path)?)
-        .map_err(|problems| anyhow!("{} has {}", path.display(), print::problems(&problems, "nothing was replayed")))
+    Policy::parse(&files::read_text(path)?).map_err(|problems| print::refusal(path, &problems, "nothing was replayed"))
 }
 
 /// Each policy has a thread, and a bar that shows only on a terminal.

@@ -91,7 +91,7 @@ impl Layout {
     }
 
     pub fn socket(&self) -> PathBuf {
-        if self.is_system { SYSTEM_SOCKET.into() } else { self.root.join("neap.sock") }
+        if self.is_system { SYSTEM_SOCKET.into() } else { self.root.join(crate::locate::SOCKET_NAME) }
     }
 
     pub fn state(&self, part: Part) -> PathBuf {

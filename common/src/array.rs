@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::ids::JobId;
 
 /// Every element is a job in the coordinator's memory, and in each snapshot.
-pub const MOST_ELEMENTS: usize = 100_000;
+const MOST_ELEMENTS: usize = 100_000;
 
 /// A job's place in its array.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -48,6 +48,11 @@ pub fn check_server_version(version: &str) -> Result<()> {
     Ok(())
 }
 
+/// A cluster of these can stall, and lose the journal to full disks.
+pub fn is_unfit_for_a_cluster(version: &str) -> bool {
+    version.starts_with("2.10.")
+}
+
 /// Waits for as long as the server is unreachable, and calls `on_connect` after each connection and reconnection.
 pub async fn connect(
     config: &NatsConfig,

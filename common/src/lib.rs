@@ -14,6 +14,7 @@ pub mod metrics;
 pub mod output;
 pub mod output_file;
 pub mod policy;
+pub mod problem;
 pub mod routes;
 pub mod seldom;
 pub mod serving;

@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 
 /// The variable that gives a client its token.
 pub const VARIABLE: &str = "NEAP_TOKEN";
+/// For one that an administrator puts in a file.
+pub const SHORTEST_TOKEN: usize = 16;
 const PREFIX: &str = "neap_";
 /// Of the secret, and of the pin.
 const BYTES: usize = 20;

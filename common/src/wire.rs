@@ -26,6 +26,9 @@ pub mod subject {
     use crate::ids::NodeName;
 
     pub const ALL_REPORTS: &str = "neap.reports.*";
+    /// What only a coordinator publishes to nodes and gateways.
+    pub const ALL_ORDERS: [&str; 4] = ["neap.commands.*", "neap-programs.*", "neap.output.*", "neap.routes.*"];
+    pub const ALL_REPLIES: &str = "neap-replies.>";
     pub const ALL_GATEWAYS: &str = "neap.gateways.*";
     /// A coordinator that has just started asks here for a report from everyone.
     pub const ROLL_CALL: &str = "neap.roll-call";

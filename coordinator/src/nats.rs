@@ -50,7 +50,7 @@ impl Nats {
         let client = bus::connect(&config.nats, "neap coordinator", on_connect).await?;
         let mut context = jetstream::new(client.clone());
         let is_clustered = client.server_info().cluster.is_some();
-        if is_clustered && client.server_info().version.starts_with("2.10.") {
+        if is_clustered && bus::is_unfit_for_a_cluster(&client.server_info().version) {
             tracing::warn!("a cluster of nats-server 2.10 can stall, and lose the journal to full disks; upgrade it");
         }
         // Creating a stream on one server has no reason to be repeated, so it keeps the longer default.

@@ -7,14 +7,13 @@ use hyper::HeaderMap;
 use hyper::header::{AUTHORIZATION, HeaderName};
 use neap_common::text_file;
 use neap_common::tls::Tls;
-use neap_common::token::TokenHash;
+use neap_common::token::{SHORTEST_TOKEN, TokenHash};
 use subtle::ConstantTimeEq;
 use tokio_rustls::TlsAcceptor;
 
 use crate::config::Config;
 use crate::table::Model;
 
-const SHORTEST_TOKEN: usize = 16;
 /// Where Anthropic's and Azure's clients put a token.
 pub static KEY_HEADERS: [HeaderName; 2] = [HeaderName::from_static("x-api-key"), HeaderName::from_static("api-key")];
 

@@ -1,9 +1,8 @@
-//! Refusals that are few enough to read, and safe to print.
+//! Refusals that are short, and safe to print.
 
-use neap_common::policy::Problem;
+use neap_common::problem::Problem;
 use neap_common::text::printable;
 
-pub const MOST_PROBLEMS: usize = 20;
 const LONGEST_EXCERPT: usize = 60;
 
 pub fn problem(line: usize, message: impl AsRef<str>) -> Problem {
@@ -18,10 +17,10 @@ pub fn excerpt(value: &str) -> String {
     }
 }
 
-/// Every value, or else the first problems.
+/// Every value, or else every problem.
 pub fn all_or_problems<T, E>(results: impl IntoIterator<Item = Result<T, E>>) -> Result<Vec<T>, Vec<E>> {
     let mut values = Vec::new();
     let failures = results.into_iter().filter_map(|result| result.map(|value| values.push(value)).err());
-    let problems: Vec<E> = failures.take(MOST_PROBLEMS).collect();
+    let problems: Vec<E> = failures.collect();
     if problems.is_empty() { Ok(values) } else { Err(problems) }
 }

@@ -111,6 +111,11 @@ impl Cluster {
         fs::read_to_string(self.path(name)).unwrap_or_default()
     }
 
+    pub fn configure(&self, service: &str, line: &str) {
+        let file = format!("{service}.toml");
+        fs::write(self.path(&file), format!("{}{line}\n", self.read(&file))).unwrap();
+    }
+
     pub fn touch(&self, file: &str) {
         fs::write(self.path(file), "").unwrap();
     }

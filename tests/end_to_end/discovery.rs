@@ -7,6 +7,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, Spawned, assert_fails, eventually, idle};
+use crate::site::Site;
 
 pub fn with_driver(gpus: &str, flags: &str) -> Cluster {
     let mut cluster = Cluster::unstarted();
@@ -115,4 +116,12 @@ fn a_host_with_no_driver_is_a_cpu_node_and_says_so() {
     assert_eq!(node["cores"], std::thread::available_parallelism().unwrap().get());
     assert_eq!(cluster.neap("run -- echo hello"), "hello");
     assert_fails(cluster.attempt("run -g 1 -- true"), 1, &["needs 1 GPU", "most on a node is 0"]);
+}
+
+pub fn join_with_driver(site: &mut Site, gpus: &str) {
+    fs::write(site.path("n1.toml"), site.read("n1.toml").replace("simulate.gpus = 2", "")).unwrap();
+    let mut agent = site.command("agent");
+    give_driver(site, &mut agent, gpus);
+    site.start_as("n1", agent);
+    site.expect_node("n1", "ready", "");
 }

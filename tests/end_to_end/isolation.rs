@@ -13,7 +13,7 @@ use nix::unistd::{Group, User, geteuid};
 use serde_json::json;
 
 use crate::cluster::{NEAP, Spawned, assert_fails, idle, is_alive, not_run, signal, succeed};
-use crate::discovery::{await_states, give_driver, set_gpus};
+use crate::discovery::{await_states, join_with_driver, set_gpus};
 use crate::programs::{copy_program, write_script};
 use crate::site::Site;
 
@@ -27,14 +27,6 @@ fn shared_site(settings: &str) -> Option<Site> {
     fs::set_permissions(site.folder.path(), Permissions::from_mode(0o1777)).unwrap();
     fs::write(site.path("n1.toml"), site.read("n1.toml").replace("run_as = 'agent'", settings)).unwrap();
     Some(site)
-}
-
-fn join_with_driver(site: &mut Site, gpus: &str) {
-    fs::write(site.path("n1.toml"), site.read("n1.toml").replace("simulate.gpus = 2", "")).unwrap();
-    let mut agent = site.command("agent");
-    give_driver(site, &mut agent, gpus);
-    site.start_as("n1", agent);
-    site.expect_node("n1", "ready", "");
 }
 
 fn as_user(name: &str, program: impl AsRef<Path>) -> Command {

@@ -1,11 +1,9 @@
 //! Finding jobs, following them, and what `show` says of them.
 
-use std::fs;
-
 use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, assert_fails, eventually, idle, until_exists};
-use crate::discovery::{give_driver, set_gpus};
+use crate::discovery::{join_with_driver, set_gpus};
 use crate::site::Site;
 use crate::terminal::Terminal;
 
@@ -63,11 +61,7 @@ fn a_terminal_gets_colour_a_live_list_and_progress() {
 #[test]
 fn show_has_the_history_and_marks_a_gpu_that_is_held_but_idle() {
     let mut site = Site::running(0, "idle_after = '1s'");
-    fs::write(site.path("n1.toml"), site.read("n1.toml").replace("simulate.gpus = 2", "")).unwrap();
-    let mut agent = site.command("agent");
-    give_driver(&site, &mut agent, "GPU-a\nGPU-b");
-    site.start_as("n1", agent);
-    site.expect_node("n1", "ready", "");
+    join_with_driver(&mut site, "GPU-a\nGPU-b");
     site.script("submit -g 2 -c 1", &idle("pid"));
     set_gpus(&site, &format!("GPU-a compute={}\nGPU-b", site.pids("pid", 1)[0]));
     let shown = eventually(|| {

@@ -85,11 +85,6 @@ impl Site {
         eventually(|| self.attempt("jobs").status.success().then_some(()).ok_or_else(|| self.read("c1.log")));
     }
 
-    pub fn configure(&self, service: &str, line: &str) {
-        let file = format!("{service}.toml");
-        fs::write(self.path(&file), format!("{}{line}\n", self.read(&file))).unwrap();
-    }
-
     pub fn set_scheduling(&self, keys: &str) {
         fs::write(self.path("policy.toml"), format!("[scheduling]\ngrow_delay = '0s'\n{keys}\n")).unwrap();
         self.neap("policy apply policy.toml");

@@ -82,7 +82,7 @@ pub async fn run(layout: &Layout, json: bool) -> Result<ExitCode> {
         found.access_to_nats("agent", &config.nats).await;
         found.node(&config).await;
     }
-    if found.0.is_empty() || found.count(Verdict::Warning) == found.0.len() as u64 {
+    if found.count(Verdict::Warning) == found.0.len() as u64 {
         found.own_login(layout).await;
     }
     if json {

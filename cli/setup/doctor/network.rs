@@ -63,7 +63,7 @@ impl Findings {
             if !syncs_each_write {
                 let advice = "set `sync_interval: always` under `jetstream` in nats.conf, and restart it";
                 self.add(Verdict::Fault, &check, format!("a power cut could lose acknowledged jobs; {advice}"));
-            } else if expected > 1 && version.starts_with("2.10.") {
+            } else if expected > 1 && neap_common::bus::is_unfit_for_a_cluster(&version) {
                 let advice = "upgrade it with `neap get-nats-server`";
                 self.add(Verdict::Warning, &check, format!("a cluster of {version} can stall, or lose data; {advice}"));
             } else {

@@ -50,7 +50,7 @@ pub struct NodeView {
     #[serde(default)]
     pub unenforced: Vec<String>,
     pub note: Option<String>,
-    /// `null` if the node has not reported since the coordinator started.
+    /// `null` if the node has not reported since this coordinator took the lead.
     pub reported_seconds_ago: Option<u64>,
 }
 

@@ -64,6 +64,6 @@ pub struct Forecast {
 pub struct GatewayView {
     pub name: NodeName,
     pub url: String,
-    /// `null` if it has not reported since the coordinator started.
+    /// `null` if it has not reported since this coordinator took the lead.
     pub reported_seconds_ago: Option<u64>,
 }

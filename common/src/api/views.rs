@@ -7,7 +7,7 @@ use super::{ArrayView, GpuUse, HistoryEntry, JobKind, ReplicaView, ServingView, 
 use crate::array::Element;
 use crate::ids::{JobId, NodeName, TaskId};
 use crate::job::{Dependency, Exit};
-use crate::policy::Problem;
+use crate::problem::Problem;
 use crate::text::OsText;
 
 /// An enum whose variants are words, the same in JSON and on the screen.

@@ -16,7 +16,6 @@ pub use queue::Queue;
 use serde::{Deserialize, Serialize};
 
 use crate::job::Association;
-pub use crate::toml_reader::Problem;
 use crate::units::duration_text;
 
 pub const ROOT_BANK: &str = "root";

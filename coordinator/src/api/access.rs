@@ -16,7 +16,8 @@ use neap_scheduler::{Act, Refusal};
 
 use super::error::ApiError;
 use super::intake::{Key, WholeBody};
-use super::{Api, dlworkspace, output};
+use super::output::OutputQuery;
+use super::{Api, dlworkspace, tasks};
 
 #[derive(Clone, Debug)]
 pub struct Caller {
@@ -76,8 +77,8 @@ pub async fn guard(
         Need::Administrator(action) => caller.require_administrator(action)?,
         Need::Control(Target::TaskInPath) | Need::Own(Target::TaskInPath) => {
             let Path(InPath { task }) = request.extract_parts().await.map_err(|problem| invalid(&problem))?;
-            let Query(query) = request.extract_parts().await.map_err(|problem| invalid(&problem))?;
-            let (job, owner, task) = output::find_task(&api, task, query).await?;
+            let Query(OutputQuery { job, .. }) = request.extract_parts().await.map_err(|problem| invalid(&problem))?;
+            let (job, owner, task) = tasks::find_task(&api, task, job).await?;
             caller.require_owner(job, &owner)?;
             request.extensions_mut().insert(AllowedTask { task, owner });
             request.extensions_mut().insert(Allowed(job));

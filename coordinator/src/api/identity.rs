@@ -9,7 +9,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use neap_common::text_file;
 use neap_common::tls::Tls;
-use neap_common::token::{self, TokenHash};
+use neap_common::token::{self, SHORTEST_TOKEN, TokenHash};
 use neap_common::units::Time;
 use neap_scheduler::Tokens;
 use nix::unistd::{Uid, User};
@@ -19,7 +19,6 @@ use super::access::Caller;
 use crate::config::Config;
 use crate::keys::Keys;
 
-const SHORTEST_TOKEN: usize = 16;
 /// Longer than the servers' clocks should differ by.
 const PASS_LIFE: Duration = Duration::from_secs(300);
 const NAME_LIFE: Duration = Duration::from_secs(5);

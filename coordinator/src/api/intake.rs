@@ -21,7 +21,7 @@ use crate::engine::Failure;
 
 const LARGEST_BODY: u64 = 8 << 20;
 const BODY_PATIENCE: Duration = Duration::from_secs(30);
-const LONGEST_KEY: usize = 128;
+pub const LONGEST_KEY: usize = 128;
 
 /// The `Idempotency-Key` header, which makes a change to a job safe to repeat.
 #[derive(Clone, Debug)]

@@ -27,6 +27,7 @@ mod routes;
 mod sessions;
 mod stream;
 mod submissions;
+mod tasks;
 mod throttle;
 mod tokens;
 

@@ -2,25 +2,21 @@
 
 use std::time::Duration;
 
-use async_nats::{Request, RequestError};
 use axum::Extension;
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
-use neap_common::api::{TaskState, TaskView, output_header};
-use neap_common::codec;
-use neap_common::ids::{JobId, NodeName, TaskId};
+use neap_common::api::{TaskState, output_header};
+use neap_common::ids::JobId;
 use neap_common::job::ExitCause;
-use neap_common::wire::{self, OUTPUT_WAIT, OutputChunk, OutputRequest, subject};
-use neap_scheduler::Refusal;
+use neap_common::wire::{self, OutputChunk, OutputRequest, subject};
 use schemars::JsonSchema;
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
+use super::Shared;
 use super::access::AllowedTask;
 use super::body::{Binary, Raw};
 use super::error::ApiError;
-use super::{Api, Shared, jobs};
-use crate::engine::Failure;
+use super::tasks::ask_node;
 
 /// How long a follower waits before it asks again for an agent that is not there.
 const AGENT_PAUSE: Duration = Duration::from_millis(250);
@@ -34,7 +30,7 @@ pub struct OutputQuery {
     /// In place of `offset`: start a little more than this many bytes before the end.
     tail: Option<u64>,
     /// Needed once the job is in the archive.
-    job: Option<JobId>,
+    pub(super) job: Option<JobId>,
 }
 
 pub async fn read(
@@ -71,37 +67,4 @@ pub async fn read(
         (output_header::COMPLETE, is_complete.to_string()),
     ];
     Ok((headers, Raw::new(chunk.frames.0)))
-}
-
-/// The outer error means that its agent did not answer.
-pub async fn ask_node<T: DeserializeOwned>(
-    api: &Api,
-    subject: String,
-    node: &NodeName,
-    request: &(impl Serialize + Sync),
-) -> Result<Result<T, String>, RequestError> {
-    let request = Request::new()
-        .inbox(format!("{}{}", subject::replies(node), uuid::Uuid::new_v4().simple()))
-        .payload(codec::encode(request).into())
-        .timeout(Some(OUTPUT_WAIT + Duration::from_secs(3)));
-    let reply = api.nats.client.send_request(subject, request).await?;
-    Ok(codec::decode(&reply.payload).unwrap_or_else(|error| Err(error.to_string())))
-}
-
-/// With its job, and the job's owner.
-pub async fn find_task(api: &Api, id: TaskId, query: OutputQuery) -> Result<(JobId, String, TaskView), ApiError> {
-    let find = api.engine.read(move |stored| {
-        let state = stored.scheduler.state();
-        state.find_task(id).map(|(job, task)| (job, state.spec(job).association.user.to_string(), task))
-    });
-    Ok(match (find.await, query.job) {
-        (Err(Failure::Refused(unknown @ Refusal::Unknown(_))), Some(job)) => {
-            let detail = jobs::archived(api, job).await.map_err(|error| match error.status {
-                StatusCode::NOT_FOUND => unknown.clone().into(),
-                _ => error,
-            })?;
-            (job, detail.job.user, detail.tasks.into_iter().find(|task| task.id == id).ok_or(unknown)?)
-        }
-        (found, _) => found?,
-    })
 }

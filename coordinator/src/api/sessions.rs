@@ -16,7 +16,7 @@ use super::access::AllowedTask;
 use super::body::Sent;
 use super::control::{Grant, control};
 use super::error::{ApiError, ApiResult};
-use super::output::ask_node;
+use super::tasks::ask_node;
 
 pub async fn step(
     State(api): Shared,

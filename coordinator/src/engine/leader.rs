@@ -22,7 +22,7 @@ const ROLL_CALL: Duration = Duration::from_secs(1);
 /// A list goes out only after an append, which proves that this still leads. One that is needed gets an early beat.
 const EARLY_BEAT: Duration = Duration::from_millis(50);
 
-struct Term {
+struct Leading {
     journal: Journal,
     scheduler: Scheduler,
     fleet: Fleet,
@@ -49,7 +49,7 @@ impl<P: Platform> Engine<P> {
         tracing::info!("leading; journal {id} is at entry {}", journal.sequence);
         scheduler.set_port_offset(id.get(..4).and_then(|hex| u16::from_str_radix(hex, 16).ok()).unwrap_or(0));
         self.own_writer = journal.head.lineage.position().map(|position| position.writer);
-        let mut term = Term {
+        let mut term = Leading {
             fleet: Fleet::new(&self.settings, scheduler.state(), &journal.head),
             gateways: Gateways::new(self.settings.silent_after, scheduler.state()),
             watchers: Watchers::new(),
@@ -85,7 +85,7 @@ impl<P: Platform> Engine<P> {
         Ok(())
     }
 
-    async fn next_batch(&mut self, term: &Term) -> (Vec<Arrival>, Vec<Request>) {
+    async fn next_batch(&mut self, term: &Leading) -> (Vec<Arrival>, Vec<Request>) {
         let (mut arrivals, mut requests) = (Vec::new(), Vec::new());
         tokio::select! {
             biased;
@@ -100,7 +100,7 @@ impl<P: Platform> Engine<P> {
         (arrivals, requests)
     }
 
-    async fn turn(&mut self, term: &mut Term, arrivals: Vec<Arrival>, requests: Vec<Request>) -> Result<(), End> {
+    async fn turn(&mut self, term: &mut Leading, arrivals: Vec<Arrival>, requests: Vec<Request>) -> Result<(), End> {
         let now = Instant::now();
         term.scheduler.advance(term.began.1 + (now - term.began.0));
         term.scheduler.read_wall_clock(self.platform.wall_clock());
@@ -139,7 +139,7 @@ impl<P: Platform> Engine<P> {
             acted.into_iter().for_each(|each| each.fail(failure.clone()));
             return Err(End::Interrupted(interruption));
         }
-        let Term { journal, scheduler, fleet, gateways, watchers, feed, .. } = term;
+        let Leading { journal, scheduler, fleet, gateways, watchers, feed, .. } = term;
         acted
             .into_iter()
             .for_each(|each| each.answer(&mut Stored { scheduler, fleet, gateways, journal, watchers, feed }));
@@ -147,7 +147,7 @@ impl<P: Platform> Engine<P> {
         journal.write_snapshot_part(&self.platform, scheduler.state().now()).await.map_err(End::Interrupted)
     }
 
-    async fn commit(&mut self, term: &mut Term) -> Result<(), Interruption> {
+    async fn commit(&mut self, term: &mut Leading) -> Result<(), Interruption> {
         let (mut changes, now) = (term.scheduler.take_changes(), Instant::now());
         // Between beats no standby can have taken over, so a read is current without an append.
         if changes.events.is_empty() && now < term.next_beat() {
@@ -175,7 +175,7 @@ impl<P: Platform> Engine<P> {
     }
 }
 
-impl Term {
+impl Leading {
     fn decide(&mut self, meters: &Meters) {
         let was_calling = self.is_calling_the_roll;
         self.is_calling_the_roll &=

@@ -20,12 +20,12 @@ use crate::journal::Journal;
 const PATIENCE: Duration = Duration::from_secs(20);
 
 /// A request acts before the round, and returns what answers it once the round is stored.
-type Act = Box<dyn FnOnce(&mut Scheduler, &Fleet) -> Answer + Send>;
+type Action = Box<dyn FnOnce(&mut Scheduler, &Fleet) -> Answer + Send>;
 type Answer = Box<dyn FnOnce(&mut Stored) + Send>;
 
 pub struct Request {
     pub is_change: bool,
-    act: Act,
+    act: Action,
     failure: oneshot::Sender<Failure>,
 }
 
@@ -147,7 +147,7 @@ impl Handle {
         answer: impl FnOnce(&mut Stored, T) -> Result<R, Refusal> + Send + 'static,
     ) -> Result<R, Failure> {
         let ((reply, replied), (failure, failed)) = (oneshot::channel(), oneshot::channel());
-        let act: Act = Box::new(move |scheduler, fleet| {
+        let act: Action = Box::new(move |scheduler, fleet| {
             let acted = act(scheduler, fleet);
             Box::new(move |stored| drop(reply.send(acted.and_then(|acted| answer(stored, acted)))))
         });

@@ -47,12 +47,12 @@ impl Role {
         let list = |subjects: &[&str]| subjects.iter().map(|&subject| subject.to_owned()).collect::<Vec<_>>();
         match self {
             Self::Coordinator => {
-                let mut said = list(&["neap.commands.*", "neap-programs.*", "neap.output.*", "neap.routes.*"]);
+                let mut said = list(&subject::ALL_ORDERS);
                 said.extend(list(&[ROLL_CALL, PULSE, JOURNAL_SUBJECT, &format!("{ARCHIVE_SUBJECT}.*")]));
                 for verb in ["CREATE", "INFO", "UPDATE", "PURGE", "MSG.GET"] {
                     said.extend([JOURNAL, ARCHIVE].map(|stream| format!("$JS.API.STREAM.{verb}.{stream}")));
                 }
-                [said, list(&[ALL_REPORTS, ALL_GATEWAYS, "neap-replies.>", &inbox])]
+                [said, list(&[ALL_REPORTS, ALL_GATEWAYS, subject::ALL_REPLIES, &inbox])]
             }
             Self::Member(Member::Node, node) => {
                 // It asks itself for output, to find out whether another agent has its name.

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use neap_common::policy::{Bank, Membership, Policy, Problem, ROOT_BANK, UnlistedUsers};
+use neap_common::policy::{Bank, Membership, Policy, ROOT_BANK, UnlistedUsers};
+use neap_common::problem::Problem;
 use neap_common::text::printable;
 
 use super::{Imported, Refusals};

@@ -5,7 +5,8 @@ mod flux;
 mod slurm;
 
 use draft::{Draft, Place};
-use neap_common::policy::{Policy, Problem};
+use neap_common::policy::Policy;
+use neap_common::problem::Problem;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Imported {

@@ -4,8 +4,9 @@ use neap_common::api::{JobKind, JobName, RangeRequest, ServingRequest, Submissio
 use neap_common::array::Array;
 use neap_common::labels::parse_constraint;
 use neap_common::output_file;
+use neap_common::problem::Problem;
 use neap_common::text::OsText;
-use neap_common::toml_reader::{Fields, Problem, Reader};
+use neap_common::toml_reader::{Fields, Reader};
 use neap_common::units::{parse_duration, parse_size};
 use neap_common::warning::Warning;
 

@@ -4,7 +4,7 @@ use neap_common::api::JobName;
 use neap_common::array::Array;
 use neap_common::labels::parse_constraint;
 use neap_common::output_file;
-use neap_common::policy::Problem;
+use neap_common::problem::Problem;
 use neap_common::text::closest;
 
 use super::sbatch_amounts::Amounts;

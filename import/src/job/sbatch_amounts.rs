@@ -1,6 +1,6 @@
 //! Slurm counts resources for each task, GPU, node or job. neap counts them for each node.
 
-use neap_common::policy::Problem;
+use neap_common::problem::Problem;
 use neap_common::slurm::CORES_PER_TASK;
 use neap_common::text::counted;
 

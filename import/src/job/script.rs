@@ -1,6 +1,6 @@
 //! Scripts as editors save them, and what in one will not work here.
 
-use neap_common::policy::Problem;
+use neap_common::problem::Problem;
 use neap_common::{slurm, text_file};
 
 use crate::problems::problem;

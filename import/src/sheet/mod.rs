@@ -8,7 +8,7 @@ mod row;
 use std::borrow::Cow;
 use std::cell::OnceCell;
 
-use neap_common::policy::Problem;
+use neap_common::problem::Problem;
 use records::{Record, records};
 pub(crate) use row::Row;
 

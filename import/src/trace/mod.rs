@@ -6,7 +6,7 @@ mod sacct;
 mod spellings;
 mod times;
 
-use neap_common::policy::Problem;
+use neap_common::problem::Problem;
 
 use crate::problems::problem;
 use crate::sheet::Sheet;

@@ -1,10 +1,10 @@
 //! neap's own format for a trace.
 
-use neap_common::policy::Problem;
+use neap_common::problem::Problem;
 
 use super::times::{Instants, length};
 use super::{Trace, TraceJob, ids};
-use crate::problems::{MOST_PROBLEMS, problem};
+use crate::problems::problem;
 use crate::sheet::{Row, Sheet};
 
 const REQUIRED: [&str; 3] = ["submit", "duration", "gpus"];
@@ -44,7 +44,6 @@ pub fn read(sheet: Sheet) -> Result<Trace, Vec<Problem>> {
         }
     }
     conflicts.sort_by_key(|conflict| conflict.line);
-    conflicts.truncate(MOST_PROBLEMS);
     if conflicts.is_empty() { Ok(trace) } else { Err(conflicts) }
 }
 

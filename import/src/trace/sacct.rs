@@ -1,6 +1,6 @@
 //! The output of `sacct --parsable2`.
 
-use neap_common::policy::Problem;
+use neap_common::problem::Problem;
 
 use super::times::{Instants, checked_length, length};
 use super::{LeftOut, Trace, TraceJob, ids};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use neap_common::policy::Problem;
+use neap_common::problem::Problem;
 use neap_common::units::parse_duration;
 
 use crate::problems::problem;

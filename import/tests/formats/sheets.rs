@@ -37,9 +37,9 @@ fn what_is_ambiguous_is_refused_at_its_own_line() {
 }
 
 #[test]
-fn problems_are_few_and_safe_to_print() {
+fn problems_are_all_counted_and_safe_to_print() {
     let problems = trace::parse(&format!("submit,duration,gpus\n{}", "0,1,\x1b[2J\n".repeat(500))).unwrap_err();
-    assert_eq!(problems.len(), 20);
+    assert_eq!(problems.len(), 500);
     assert!(problems[0].message.contains("\\u{1b}[2J"));
 }
 

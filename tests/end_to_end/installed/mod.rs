@@ -11,7 +11,7 @@ mod routes;
 mod setup;
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::process::{Command, Output};
@@ -81,11 +81,6 @@ impl Installed {
         );
         self.start(&format!("{name}/agent"));
         self.expect_node(name, "ready", "");
-    }
-
-    fn configure(&self, service: &str, lines: &str) {
-        let file = format!("{service}.toml");
-        fs::write(self.path(&file), format!("{}{lines}\n", self.read(&file))).unwrap();
     }
 
     /// It replaces one that runs.

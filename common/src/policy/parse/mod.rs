@@ -10,7 +10,8 @@ use super::{
     Bank, Bound, DEFAULT_BANK, Limit, Limits, Membership, Policy, ROOT_BANK, Release, Scheduling, SurplusShare,
     SurplusWhileWaiting, UnlistedUsers,
 };
-use crate::toml_reader::{Fields, Problem, Reader};
+use crate::problem::Problem;
+use crate::toml_reader::{Fields, Reader};
 use crate::units::{format_duration, format_size};
 use crate::wire::HEARTBEAT;
 

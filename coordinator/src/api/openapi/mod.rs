@@ -146,7 +146,7 @@ fn describe(route: &Route, schemas: &mut SchemaGenerator) -> Value {
     }
     if route.method == "POST" && route.path.starts_with("/v1/jobs") {
         let description = "Makes the request safe to repeat, for an hour.";
-        let schema = json!({ "type": "string", "minLength": 1, "maxLength": 128, "description": description });
+        let schema = json!({ "type": "string", "minLength": 1, "maxLength": super::intake::LONGEST_KEY, "description": description });
         operation.parameter(IDEMPOTENCY_KEY, "header", false, schema);
     }
     (route.describe)(&mut operation);

@@ -9,7 +9,7 @@ use tables::{AssociationRow, BankRow, QueueRow, Tables};
 
 use super::Refusals;
 use super::draft::Draft;
-use crate::problems::{MOST_PROBLEMS, all_or_problems};
+use crate::problems::all_or_problems;
 
 pub fn read<'a>(files: &[(&'a str, &str)], draft: &mut Draft<'a>) -> Result<(), Refusals> {
     let mut tables = Tables::default();
@@ -19,7 +19,6 @@ pub fn read<'a>(files: &[(&'a str, &str)], draft: &mut Draft<'a>) -> Result<(), 
         refusals.extend(problems.into_iter().map(|problem| (file.to_owned(), problem)));
     }
     if !refusals.is_empty() {
-        refusals.truncate(MOST_PROBLEMS);
         return Err(refusals);
     }
     let disabled_banks = add_banks(&tables.banks, draft)?;

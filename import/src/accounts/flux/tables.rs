@@ -2,7 +2,8 @@
 
 use std::borrow::Cow;
 
-use neap_common::policy::{Bank, Bound, Limit, Limits, Membership, Problem};
+use neap_common::policy::{Bank, Bound, Limit, Limits, Membership};
+use neap_common::problem::Problem;
 use neap_common::units::parse_duration;
 
 use crate::accounts::draft::{Draft, Place};

@@ -6,7 +6,8 @@ mod options;
 use std::collections::BTreeMap;
 
 use lines::Kind;
-use neap_common::policy::{Bank, Bound, Limit, Limits, Membership, Policy, Problem, ROOT_BANK};
+use neap_common::policy::{Bank, Bound, Limit, Limits, Membership, Policy, ROOT_BANK};
+use neap_common::problem::Problem;
 use options::Options;
 
 use super::Refusals;

@@ -1,0 +1,50 @@
+//! Finding a task, and asking its node.
+
+use std::time::Duration;
+
+use async_nats::{Request, RequestError};
+use axum::http::StatusCode;
+use neap_common::api::TaskView;
+use neap_common::codec;
+use neap_common::ids::{JobId, NodeName, TaskId};
+use neap_common::wire::{OUTPUT_WAIT, subject};
+use neap_scheduler::Refusal;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::error::ApiError;
+use super::{Api, jobs};
+use crate::engine::Failure;
+
+/// The outer error means that its agent did not answer.
+pub async fn ask_node<T: DeserializeOwned>(
+    api: &Api,
+    subject: String,
+    node: &NodeName,
+    request: &(impl Serialize + Sync),
+) -> Result<Result<T, String>, RequestError> {
+    let request = Request::new()
+        .inbox(format!("{}{}", subject::replies(node), uuid::Uuid::new_v4().simple()))
+        .payload(codec::encode(request).into())
+        .timeout(Some(OUTPUT_WAIT + Duration::from_secs(3)));
+    let reply = api.nats.client.send_request(subject, request).await?;
+    Ok(codec::decode(&reply.payload).unwrap_or_else(|error| Err(error.to_string())))
+}
+
+/// With its job, and the job's owner. `job` is needed once that is in the archive.
+pub async fn find_task(api: &Api, id: TaskId, job: Option<JobId>) -> Result<(JobId, String, TaskView), ApiError> {
+    let find = api.engine.read(move |stored| {
+        let state = stored.scheduler.state();
+        state.find_task(id).map(|(job, task)| (job, state.spec(job).association.user.to_string(), task))
+    });
+    Ok(match (find.await, job) {
+        (Err(Failure::Refused(unknown @ Refusal::Unknown(_))), Some(job)) => {
+            let detail = jobs::archived(api, job).await.map_err(|error| match error.status {
+                StatusCode::NOT_FOUND => unknown.clone().into(),
+                _ => error,
+            })?;
+            (job, detail.job.user, detail.tasks.into_iter().find(|task| task.id == id).ok_or(unknown)?)
+        }
+        (found, _) => found?,
+    })
+}

@@ -1,0 +1,72 @@
+//! Moves finished jobs, and the record of who did what, from memory to the archive.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use neap_common::ids::JobId;
+use neap_scheduler::Act;
+
+use super::{FORMAT, Page, shelf_of_acts, write_pages, write_recipes};
+use crate::engine::Handle;
+use crate::platform::Platform;
+use crate::sealed::seal;
+
+const JOBS_PER_SWEEP: usize = 512;
+const ACTS_PER_PAGE: usize = 256;
+
+/// It runs beside the engine's loop, so that trouble with the archive holds up no decision.
+pub async fn keep_sweeping(platform: impl Platform, engine: Handle, after: Duration) -> Infallible {
+    loop {
+        let has_more_acts = sweep_acts(&platform, &engine, after).await == Some(ACTS_PER_PAGE);
+        if sweep(&platform, &engine, after).await != Some(JOBS_PER_SWEEP) && !has_more_acts {
+            tokio::time::sleep((after / 4).clamp(Duration::from_millis(250), Duration::from_secs(10))).await;
+        }
+    }
+}
+
+async fn sweep(platform: &impl Platform, engine: &Handle, after: Duration) -> Option<usize> {
+    let due = engine.read(move |stored| {
+        let state = stored.scheduler.state();
+        // Waiting until the oldest is overdue makes for fewer and fuller pages.
+        let is_worth_it = state.jobs_to_retire(after + after / 4).next().is_some();
+        let due: Vec<_> = state.jobs_to_retire(after).take(if is_worth_it { JOBS_PER_SWEEP } else { 0 }).collect();
+        let whole = due.iter().filter(|detail| detail.job.element.is_none());
+        Ok((whole.map(|detail| state.recipe(detail.job.id)).collect(), due))
+    });
+    let (recipes, due) = due.await.ok().filter(|(_, due)| !due.is_empty())?;
+    let ids: Vec<JobId> = due.iter().map(|detail| detail.job.id).collect();
+    for (shelf, page) in write_pages(due).into_iter().chain(write_recipes(recipes)) {
+        let shelved = platform.shelve(shelf, page).await;
+        shelved
+            .inspect_err(|trouble| tracing::warn!("cannot archive finished jobs ({trouble}); they stay in memory"))
+            .ok()?;
+    }
+    let count = ids.len();
+    let retire = move |scheduler: &mut neap_scheduler::Scheduler, _: &_| {
+        scheduler.retire(ids);
+        Ok(())
+    };
+    engine.change(retire, move |_, ()| Ok(count)).await.ok()
+}
+
+/// One page, once it is full or its oldest act has waited for `after`.
+async fn sweep_acts(platform: &impl Platform, engine: &Handle, after: Duration) -> Option<usize> {
+    let due = engine.read(move |stored| {
+        let state = stored.scheduler.state();
+        let is_due = |oldest: &&Act| state.acts().len() >= ACTS_PER_PAGE || oldest.at + after <= state.wall_time();
+        Ok(state.acts().next().filter(is_due).map(|oldest| {
+            let shelf = shelf_of_acts(oldest.at);
+            let acts = state.acts().take(ACTS_PER_PAGE).take_while(|act| shelf_of_acts(act.at) == shelf);
+            Page { format: FORMAT, shelf, acts: acts.cloned().collect(), ..Page::default() }
+        }))
+    });
+    let page = due.await.ok()??;
+    let (count, last) = (page.acts.len(), page.acts.last()?.number);
+    let shelved = platform.shelve(page.shelf, seal(&page)).await;
+    shelved.inspect_err(|trouble| tracing::warn!("cannot archive events ({trouble}); they stay in memory")).ok()?;
+    let retire = move |scheduler: &mut neap_scheduler::Scheduler, _: &_| {
+        scheduler.retire_acts(last);
+        Ok(())
+    };
+    engine.change(retire, move |_, ()| Ok(count)).await.ok()
+}
