@@ -11,8 +11,8 @@ export NEAP_BUILT := $(CURDIR)/target/release
 compile = cargo build --release --locked $(addprefix --package=,$(1))
 endif
 
-.PHONY: build deb demo test test-dashboard test-api test-torch test-llama test-systemd bench-gateway lint break-rules
-.PHONY: chaos fuzz gpu-check nats-server nats-server-current
+.PHONY: build deb demo test test-dashboard test-api test-torch test-llama test-systemd lint break-rules chaos fuzz
+.PHONY: gpu-check nats-server nats-server-current optimised bench bench-scale bench-soak bench-gateway
 
 # neap looks for nats-server beside itself.
 build: nats-server
@@ -56,11 +56,30 @@ test-systemd: deb nats-server nats-server-current
 		"$(NEAP_BUILT)/libnvml_stand_in.so"
 	tests/end_to_end/isolation/run-booted
 
-# Needs wrk and nginx. It measures speed, so it is always optimised.
-bench-gateway:
+# The benchmarks ignore UNOPTIMISED.
+optimised:
 	$(MAKE) build UNOPTIMISED=
+
+# Needs Python 3.10 or later, iproute2, and root or user namespaces. It names the peers that it cannot run.
+bench: optimised
+	PATH="$(CURDIR)/target/release:$$PATH" python3 -B bench/peers/main.py
+	bench/units
+
+BENCH_NODES ?= 2000
+bench-scale: optimised
+	cargo build --release --locked --package=bench
+	target/release/bench-scheduler
+	ulimit -n "$$(ulimit -Hn)" && target/release/bench-load live $(BENCH_NODES) $$((50 * $(BENCH_NODES)))
+	target/release/bench-load flood 100000
+
+bench-soak: optimised
+	cargo build --release --locked --package=bench
+	target/release/bench-load soak 30 200000
+
+# Needs wrk and nginx.
+bench-gateway: optimised
 	cargo build --release --locked --example replica
-	scripts/bench-gateway
+	bench/gateway
 
 # Needs shellcheck, ruff, mypy, npm and systemd-analyze.
 lint:
@@ -68,10 +87,10 @@ lint:
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	shellcheck scripts/* packaging/postinst packaging/prerm packaging/postrm .ci/run tests/llama/run \
-		tests/end_to_end/isolation/run-booted tests/outside/run examples/*.sbatch
-	ruff check tests examples
-	ruff format --check tests examples
-	mypy --strict --ignore-missing-imports --cache-dir target/mypy examples/torchrun
+		tests/end_to_end/isolation/run-booted tests/outside/run bench/gateway bench/units examples/*.sbatch
+	ruff check bench tests examples
+	ruff format --check bench tests examples
+	mypy --strict --ignore-missing-imports --cache-dir target/mypy bench/peers examples/torchrun
 	cd coordinator/dashboard && npm install --silent --no-package-lock --no-audit --no-fund && npm run --silent lint
 	scripts/verify-units
 
