@@ -6,7 +6,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::{env, path};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use neap_common::api::{JobKind, Submission};
 use neap_common::array::Array;
 use neap_common::host::SYSTEM_PATH;

@@ -57,7 +57,8 @@ def latency(scheduler: Scheduler) -> Figures:
 
 
 def jobs_a_second(scheduler: Scheduler, is_array: bool) -> float:
-    count, (script, _), rates = scheduler.jobs_for_throughput, new_script("true"), []
+    count, (script, _) = scheduler.jobs_for_throughput, new_script("true")
+    rates: list[float] = []
     began = time.monotonic()
     # The median of five, or of as many as begin within half a minute.
     while len(rates) < 5 and time.monotonic() - began < 30:

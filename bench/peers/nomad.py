@@ -92,4 +92,6 @@ class Nomad(Scheduler):
         return sum(int(job["JobSummary"]["Summary"]["group"]["Complete"]) for job in ask("jobs"))
 
     def count_unfinished(self) -> int:
-        return sum(job["Status"] != "dead" or job["JobSummary"]["Summary"]["group"]["Queued"] > 0 for job in ask("jobs"))
+        return sum(
+            job["Status"] != "dead" or job["JobSummary"]["Summary"]["group"]["Queued"] > 0 for job in ask("jobs")
+        )

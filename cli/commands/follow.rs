@@ -15,7 +15,7 @@ use super::narrator::Narrator;
 use super::output::Printer;
 use super::{Context, exit_code};
 use crate::args::{LogsOptions, StreamChoice};
-use crate::client::{self, ClientError};
+use crate::client::ClientError;
 use crate::print;
 
 pub async fn logs(context: &Context, options: LogsOptions) -> Result<ExitCode> {

@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal};
 
 use anyhow::{Context as _, Result};
-use hyper::Method;
+use hyper::{Method, StatusCode};
 use neap_common::api::{JobKind, JobView, TaskView, output_header};
 use neap_common::ids::JobId;
 use neap_common::output::{LONGEST_PAYLOAD, Stream, frames};

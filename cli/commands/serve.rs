@@ -10,7 +10,7 @@ use neap_common::api::{
     Update,
 };
 use neap_common::ids::JobId;
-use neap_common::text::{OsText, counted};
+use neap_common::text::OsText;
 use neap_common::units::format_duration;
 
 use super::control::describe_end;

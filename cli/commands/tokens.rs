@@ -5,16 +5,16 @@ use std::io::{self, IsTerminal};
 use std::net::SocketAddr;
 use std::os::unix::fs::DirBuilderExt;
 
-use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use hyper::Method;
 use neap_common::api::{NewToken, Status, TokenRequest, TokenView};
-use neap_common::text_file;
 use neap_common::token::TokenHash;
 use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
 
 use super::Context;
 use crate::args::TokenCommand;
 use crate::client::{Client, segment};
+use crate::files;
 use crate::files::write_private;
 use crate::locate::{ClientFile, Endpoint, Located, client_file, parse_urls};
 use crate::print::{self, or_dash};

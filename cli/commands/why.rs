@@ -6,7 +6,7 @@ use neap_common::api::{DryRun, Effect, Explanation, JobState, Standing, Submissi
 use neap_common::text::printable;
 use neap_common::units::Time;
 
-use super::{Context, job_path};
+use super::Context;
 use crate::print::{self, joined, or_dash, roughly};
 
 pub async fn why(context: &Context, reference: &str) -> Result<()> {

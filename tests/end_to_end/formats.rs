@@ -23,6 +23,8 @@ pub const INSTALLED: &str = "4";
 const SHARING: &str = "5";
 /// A cluster with an archived script, an array that is under way, and a job that waits for it.
 const SWEEPING: &str = "6";
+/// A snapshot whose jobs share environments, and a node whose power was cut before job 1's record reached the disk.
+const COMPACT: &str = "7";
 
 pub fn fixture(number: &str, name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats").join(number).join(name)
@@ -174,6 +176,26 @@ fn stored_arrays_dependencies_and_scripts_open_from_the_journal_and_from_a_backu
             site.join("n2");
             site.expect(&site.neap("rerun 1"), json!({"id": 8, "state": "succeeded"}));
             assert_eq!(site.neap("logs 8"), "a script with 0.1");
+        }
+    }
+}
+
+#[test]
+fn stored_shared_environments_and_starts_open_from_the_journal_and_from_a_backup() {
+    assert!(messages(COMPACT, "journal").iter().any(|entry| holds(entry, "through")), "it has no snapshot");
+    for source in [Source::Journal, Source::Backup] {
+        let mut site = Site::new(1, "");
+        fs::write(site.path("c1.toml"), site.read("c1.toml").replace("'4s'", "'1h'")).unwrap();
+        lead_from(&mut site, COMPACT, source);
+        assert_has_the_jobs(&site, COMPACT);
+        if source == Source::Journal {
+            give_n1_the_agents_folder(&site, COMPACT);
+            site.join("n1");
+            site.expect("1", json!({"state": "failed", "message": "the task on n1: the node restarted"}));
+            for (job, said) in [("2", "red"), ("3", "blue"), ("4", "red again")] {
+                site.expect(job, json!({"state": "succeeded"}));
+                assert_eq!(site.neap(&format!("logs {job}")), said);
+            }
         }
     }
 }
