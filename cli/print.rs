@@ -12,7 +12,7 @@ use neap_common::units::format_duration;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Serialize;
 
-use crate::table::Table;
+use crate::table::{self, Row};
 
 const MOST_PROBLEMS: usize = 50;
 
@@ -37,10 +37,14 @@ pub async fn reader_gone() {
 }
 
 pub fn bytes_to(mut stream: impl Write, bytes: &[u8]) -> Result<()> {
-    stream.write_all(bytes).and_then(|()| stream.flush()).map_err(|error| match error.kind() {
+    stream.write_all(bytes).and_then(|()| stream.flush()).map_err(cannot_write)
+}
+
+fn cannot_write(error: io::Error) -> anyhow::Error {
+    match error.kind() {
         io::ErrorKind::BrokenPipe => ClosedPipe.into(),
         _ => anyhow::Error::new(error).context("cannot write the output"),
-    })
+    }
 }
 
 /// `text` must be safe for a terminal already.
@@ -55,17 +59,15 @@ pub fn json(value: &impl Serialize) -> Result<()> {
 
 /// With no headings, the rows are printed alone.
 pub fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Result<()> {
-    line(table_text(headings, rows))
+    table_to(io::stdout(), headings, rows.into_iter().map(Row::of))
 }
 
-pub fn table_text(headings: &[&str], rows: impl IntoIterator<Item: IntoIterator<Item: AsRef<str>>>) -> String {
-    let mut table = Table::default();
-    if !headings.is_empty() {
-        table.add_row(headings);
-    }
-    rows.into_iter().for_each(|row| table.add_row(row));
+/// It is coloured as standard output would be.
+pub fn table_to<'a>(mut out: impl Write, headings: &[&str], rows: impl Iterator<Item = Row<'a>>) -> Result<()> {
+    let rows: Vec<Row> = (!headings.is_empty()).then(|| Row::of(headings)).into_iter().chain(rows).collect();
     let coloured = headings.iter().position(|&heading| heading == "STATE").filter(|_| takes_colour(io::stdout()));
-    table.to_text(|column, cell| (Some(column) == coloured).then(|| colour_of(cell)))
+    let colour = |column, cell: &[u8]| (Some(column) == coloured).then(|| colour_of(&String::from_utf8_lossy(cell)));
+    table::write(&mut out, &rows, colour).map_err(cannot_write)
 }
 
 fn takes_colour(stream: impl IsTerminal) -> bool {

@@ -1,61 +1,78 @@
-//! Lines cells up in columns. There may be a million, so they are kept in one string.
+//! Lines cells up in columns. There may be a million, so a row is one line with tabs, and is copied only to be written.
+
+use std::borrow::Cow;
+use std::io::{self, Write};
 
 use neap_common::text::printable;
 use unicode_width::UnicodeWidthStr;
 
 const GAP: usize = 2;
+const WRITE_EVERY: usize = 32 << 10;
 
-#[derive(Default)]
-pub struct Table {
-    /// A tab ends each cell, and a line end each row. No cell has either, since they are made printable.
-    cells: String,
-    widths: Vec<usize>,
-}
+/// Its only control characters are the tabs between its cells.
+pub struct Row<'a>(Cow<'a, str>);
 
-fn width(cell: &str) -> usize {
-    if cell.is_ascii() { cell.len() } else { cell.width() }
-}
-
-impl Table {
-    pub fn add_row(&mut self, row: impl IntoIterator<Item: AsRef<str>>) {
-        for (column, cell) in row.into_iter().enumerate() {
-            let (cell, start) = (cell.as_ref(), self.cells.len());
-            match cell.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
-                true => self.cells += cell,
-                false => self.cells += &printable(cell),
-            }
-            self.widths.resize(self.widths.len().max(column + 1), 0);
-            self.widths[column] = self.widths[column].max(width(&self.cells[start..]));
-            self.cells.push('\t');
-        }
-        self.cells.push('\n');
+impl<'a> Row<'a> {
+    pub fn of(cells: impl IntoIterator<Item: AsRef<str>>) -> Self {
+        Self(cells.into_iter().map(|cell| printable(cell.as_ref())).collect::<Vec<_>>().join("\t").into())
     }
 
-    /// `colour` gives the code for a cell in a column, if it has one.
-    pub fn to_text(&self, colour: impl Fn(usize, &str) -> Option<u8>) -> String {
-        let (mut text, spaces) = (String::new(), " ".repeat(self.widths.iter().max().unwrap_or(&0) + GAP));
-        for line in self.cells.lines() {
-            for (column, cell) in line.split_terminator(['\t']).enumerate() {
-                match colour(column, cell) {
-                    Some(code) => text += &format!("\x1b[{code}m{cell}\x1b[0m"),
-                    None => text += cell,
-                }
-                text += &spaces[..self.widths[column] - width(cell) + GAP];
-            }
-            text.truncate(text.trim_end_matches(' ').len());
-            text.push('\n');
-        }
-        text.pop();
-        text
+    pub fn from_line(line: &'a str) -> Self {
+        let is_plain = line.bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\t'));
+        if is_plain { Self(line.into()) } else { Self::of(line.split('\t')) }
     }
+
+    /// Each with its width.
+    fn cells(&self) -> impl Iterator<Item = (&[u8], usize)> {
+        let is_ascii = self.0.is_ascii();
+        let width = move |cell: &[u8]| if is_ascii { cell.len() } else { String::from_utf8_lossy(cell).width() };
+        self.0.as_bytes().split(|&byte| byte == b'\t').map(move |cell| (cell, width(cell)))
+    }
+}
+
+/// `colour` gives the code for a cell in a column, if it has one.
+pub fn write(out: &mut impl Write, rows: &[Row], colour: impl Fn(usize, &[u8]) -> Option<u8>) -> io::Result<()> {
+    let mut widths = Vec::new();
+    for row in rows {
+        for (column, (_, width)) in row.cells().enumerate() {
+            match widths.get_mut(column) {
+                Some(widest) => *widest = width.max(*widest),
+                None => widths.push(width),
+            }
+        }
+    }
+    let (mut text, spaces) = (Vec::new(), vec![b' '; widths.iter().max().unwrap_or(&0) + GAP]);
+    for row in rows {
+        for (column, (cell, width)) in row.cells().enumerate() {
+            match colour(column, cell) {
+                Some(code) => text.extend([format!("\x1b[{code}m").as_bytes(), cell, b"\x1b[0m"].concat()),
+                None => text.extend_from_slice(cell),
+            }
+            text.extend_from_slice(&spaces[..widths[column] - width + GAP]);
+        }
+        while text.pop_if(|byte| *byte == b' ').is_some() {}
+        text.push(b'\n');
+        if text.len() >= WRITE_EVERY {
+            out.write_all(&text)?;
+            text.clear();
+        }
+    }
+    out.write_all(&text).and_then(|()| out.flush())
 }
 
 #[cfg(test)]
 mod tests {
+    use super::Row;
+
     #[test]
     fn columns_line_up_whatever_is_in_them() {
-        let mut table = super::Table::default();
-        [["NAME", "B", "C"], ["日本語", "a", ""], ["x\t\n", "", "last"]].into_iter().for_each(|row| table.add_row(row));
-        assert_eq!(table.to_text(|_, _| None), "NAME    B  C\n日本語  a\nx\\t\\n      last");
+        let mut rows = Vec::from([["NAME", "B", "C"], ["日本語", "a", ""], ["x\t\n", "", "last"]].map(Row::of));
+        rows.extend(["plain\tb", "\x07\tb"].map(Row::from_line));
+        let mut text = Vec::new();
+        super::write(&mut text, &rows, |_, _| None).unwrap();
+        assert_eq!(
+            String::from_utf8(text).unwrap(),
+            "NAME    B  C\n日本語  a\nx\\t\\n      last\nplain   b\n\\u{7}   b\n"
+        );
     }
 }

@@ -1,7 +1,8 @@
 //! `neap up` in a scratch folder, from the binary beside this one.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
@@ -23,7 +24,7 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn start(simulate: &str) -> Result<Self> {
-        let folder = tempfile::tempdir()?;
+        let folder = tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir()?;
         let log = File::create(folder.path().join("up.log"))?;
         let mut up = Command::new(binary()?);
         up.args(["up", "--simulate", simulate, "--dir"]).arg(folder.path()).stdout(log.try_clone()?).stderr(log);

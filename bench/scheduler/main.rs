@@ -9,7 +9,7 @@ use cluster::{Cluster, Variant};
 use divan::Bencher;
 use neap_common::api::{JobState, Submission};
 use neap_common::codec;
-use neap_scheduler::{CheckedJobs, Scheduler, Snapshot};
+use neap_scheduler::Scheduler;
 
 const NODES: [usize; 3] = [100, 1000, 10_000];
 
@@ -128,12 +128,12 @@ fn measure_restart() {
     );
     let began = Instant::now();
     let snapshot = codec::encode(&cluster.scheduler.state().snapshot());
-    codec::decode::<Snapshot<CheckedJobs>>(&snapshot).expect("it was just written");
-    println!("making and checking a snapshot of {} MiB: {:.1?}", snapshot.len() >> 20, began.elapsed());
+    println!("making a snapshot of {} MiB: {:.1?}", snapshot.len() >> 20, began.elapsed());
     let began = Instant::now();
     let mut restarted = Scheduler::from_snapshot(codec::decode(&snapshot).expect("it was just written"));
+    println!("reading it: {:.1?}", began.elapsed());
     restarted.round();
-    println!("reading it, and the first round: {:.1?}", began.elapsed());
+    println!("with the first round: {:.1?}", began.elapsed());
     assert_eq!(restarted.state().count_jobs(), counts);
     drop(restarted);
     CLUSTERS.with_borrow_mut(|clusters| clusters.push(cluster));

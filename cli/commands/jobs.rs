@@ -1,9 +1,9 @@
 //! `jobs`.
 
-use std::io;
+use std::io::{self, Write};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use hyper::Method;
 use neap_common::api::{JOB_HEADINGS, JobFilter, JobView, Status};
 use neap_common::units::Time;
@@ -12,6 +12,7 @@ use super::Context;
 use crate::args::{FilterFlags, ListOptions};
 use crate::client::segment;
 use crate::print;
+use crate::table::Row;
 use crate::terminal;
 
 const WATCH_EVERY: Duration = Duration::from_secs(1);
@@ -46,12 +47,12 @@ pub async fn list(context: &Context, ListOptions { all, filter: flags, each, las
         return print::json(&oldest_first(context.client.get(&path).await?));
     }
     let reply = context.client.exchange(Method::GET, &format!("/v1/job-table?{query}"), Vec::new()).await?;
-    let text = String::from_utf8_lossy(reply.body());
+    let text = str::from_utf8(reply.body()).context("the coordinator's table is not text")?;
     let mut lines: Vec<&str> = text.lines().skip(1).collect();
     if last.is_some() {
         lines.reverse();
     }
-    print::line(table(lines))
+    print::table_to(io::stdout(), &JOB_HEADINGS, lines.into_iter().map(Row::from_line))
 }
 
 fn oldest_first(mut jobs: Vec<JobView>) -> Vec<JobView> {
@@ -59,12 +60,9 @@ fn oldest_first(mut jobs: Vec<JobView>) -> Vec<JobView> {
     jobs
 }
 
-fn table<'a>(lines: impl IntoIterator<Item = &'a str>) -> String {
-    print::table_text(&JOB_HEADINGS, lines.into_iter().map(|line| line.split('\t')))
-}
-
-fn table_of(jobs: &[JobView]) -> String {
-    table(jobs.iter().map(|job| job.table_line(Time::now())).collect::<Vec<_>>().iter().map(String::as_str))
+fn write_table(out: impl Write, jobs: &[JobView]) -> Result<()> {
+    let now = Time::now();
+    print::table_to(out, &JOB_HEADINGS, jobs.iter().map(|job| Row::of(job.table_line(now).split('\t'))))
 }
 
 /// A terminal is redrawn. Anything else gets the list again whenever it differs.
@@ -74,12 +72,14 @@ async fn keep_listing(context: &Context, path: &str) -> Result<()> {
         let jobs = oldest_first(context.client.get_patiently(path).await?);
         if print::is_capable(io::stdout()) && !context.json {
             let room = usize::from(terminal::window().rows).saturating_sub(3);
-            let mut text = table_of(&jobs[..room.min(jobs.len())]);
-            text.extend((jobs.len() > room).then(|| format!("\nand {} more", jobs.len() - room)));
+            let mut table = Vec::new();
+            write_table(&mut table, &jobs[..room.min(jobs.len())])?;
+            let mut text = String::from_utf8(table)?;
+            text.extend((jobs.len() > room).then(|| format!("and {} more", jobs.len() - room)));
             let lines: String = text.lines().map(|line| format!("{line}\x1b[K\n")).collect();
             print::bytes_to(io::stdout(), [REDRAW[0], &lines, REDRAW[1]].concat().as_bytes())?;
         } else if shown.as_ref() != Some(&jobs) {
-            context.show(&jobs, |jobs| print::line(table_of(jobs)))?;
+            context.show(&jobs, |jobs| write_table(io::stdout(), jobs))?;
         }
         shown = Some(jobs);
         tokio::time::sleep(WATCH_EVERY).await;

@@ -48,7 +48,7 @@ fn print_detail(detail: &JobDetail) -> Result<()> {
 
 fn print_section(headings: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Result<()> {
     let rows: Vec<_> = rows.collect();
-    if rows.is_empty() { Ok(()) } else { print::line(format!("\n{}", print::table_text(headings, rows))) }
+    if rows.is_empty() { Ok(()) } else { print::line("").and_then(|()| print::table(headings, rows)) }
 }
 
 fn gpu_row(gpu: &GpuUse) -> Vec<String> {

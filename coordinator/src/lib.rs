@@ -1,5 +1,6 @@
 //! The coordinator: it runs the scheduler, stores each decision in the journal, and only then acts on it.
 
+mod allocator;
 mod api;
 mod archive;
 mod backup;
@@ -28,6 +29,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 /// Stopping at any point is safe: nothing has been promised that the journal does not hold.
 pub async fn run(config: Config) -> Result<()> {
+    allocator::return_large_buffers();
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     tokio::select! {
         stopped = serve(config) => stopped,

@@ -2,6 +2,8 @@
 //!
 //! One is written a part at a time, between decisions, so that a large one holds nothing up.
 
+use std::thread::JoinHandle;
+
 use bytes::Bytes;
 use neap_common::units::Time;
 use neap_scheduler::{CheckedJobs, Scheduler, Snapshot, StoredJobs};
@@ -13,7 +15,8 @@ use crate::platform::Platform;
 use crate::sealed::{Checksum, Unreadable, seal, unseal};
 
 /// Format 1 has nothing of gateways, readiness or versions, 2 nothing of tokens or who did what, 3 nothing of
-/// usage, run times or reservations, and 4 nothing of arrays, dependencies or jobs' histories. 5 has each job's environment in full.
+/// usage, run times or reservations, and 4 nothing of arrays, dependencies or jobs' histories. 5 has each job's
+/// environment in full.
 const FORMAT: u32 = 6;
 /// Reading one more entry takes about as long as reading this many more bytes.
 const WEIGHT_OF_AN_ENTRY: u64 = 4 << 10;
@@ -51,6 +54,8 @@ pub(super) struct Snapshots {
     weight: u64,
     /// The image that is being written, its `through`, and the index of its next part.
     unwritten: Option<(Bytes, u64, usize)>,
+    /// Decodes it meanwhile, which takes longer than encoding did.
+    check: Option<JoinHandle<Result<(), Unreadable>>>,
 }
 
 impl Snapshots {
@@ -86,9 +91,8 @@ impl Journal {
     pub fn plan_snapshot(&mut self, scheduler: &Scheduler, every: u64) {
         if !self.is_writing_snapshot() && self.snapshots.weight >= every.max(self.snapshots.size) {
             let (image, through) = (self.image(scheduler), self.sequence);
-            // Nothing may be purged on the strength of one that cannot be read.
-            Image::check(&image).expect("neap reads its own snapshots");
-            self.snapshots.unwritten = Some((image, through, 0));
+            self.snapshots.unwritten = Some((image.clone(), through, 0));
+            self.snapshots.check = std::thread::Builder::new().spawn(move || Image::check(&image)).ok();
         }
     }
 
@@ -100,6 +104,11 @@ impl Journal {
     pub async fn write_snapshot_part<P: Platform>(&mut self, platform: &P, at: Time) -> Result<(), Interruption> {
         let Some((image, through, index)) = self.snapshots.unwritten.take() else { return Ok(()) };
         let part = SnapshotPart { through, part: Part::of(&image, P::LONGEST_PART, index) };
+        if part.part.is_last() {
+            // Nothing may be purged on the strength of one that cannot be read.
+            let checked = self.snapshots.check.take().and_then(|check| check.join().ok());
+            checked.unwrap_or_else(|| Image::check(&image)).expect("neap reads its own snapshots");
+        }
         self.snapshots.unwritten = (!part.part.is_last()).then_some((image, through, index + 1));
         let older = self.snapshots.newest;
         let written = self.store(platform, Entry { snapshot: Some(part), ..self.entry(at) }).await?;

@@ -1,6 +1,7 @@
 //! What each recent idempotency key has done, so that a repeated request does nothing more.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use neap_common::ids::JobId;
@@ -10,7 +11,7 @@ use serde::{Deserialize, Serialize};
 const KEPT_FOR: Duration = Duration::from_secs(3600);
 const MOST_KEPT: usize = 100_000;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Receipt {
     /// Keys are each caller's own.
     pub caller: String,
@@ -22,22 +23,25 @@ pub struct Receipt {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Receipts {
-    pub(super) oldest_first: VecDeque<(Time, Receipt)>,
-    by_key: BTreeMap<(String, String), (u32, JobId)>,
+    pub(super) oldest_first: VecDeque<(Time, Arc<Receipt>)>,
+    by_key: BTreeSet<Arc<Receipt>>,
 }
 
 impl Receipts {
     pub fn find(&self, caller: &str, key: &str) -> Option<(u32, JobId)> {
-        self.by_key.get(&(caller.to_owned(), key.to_owned())).copied()
+        let least = Receipt { caller: caller.to_owned(), key: key.to_owned(), request: 0, job: JobId(0) };
+        let next = self.by_key.range::<Receipt, _>(&least..).next()?;
+        (next.caller == caller && next.key == key).then_some((next.request, next.job))
     }
 
-    pub(super) fn add(&mut self, receipt: Receipt, now: Time) {
-        self.by_key.insert((receipt.caller.clone(), receipt.key.clone()), (receipt.request, receipt.job));
+    pub(super) fn add(&mut self, receipt: impl Into<Arc<Receipt>>, now: Time) {
+        let receipt = receipt.into();
+        self.by_key.insert(receipt.clone());
         self.oldest_first.push_back((now, receipt));
         while (self.oldest_first.len() > MOST_KEPT || self.oldest_first[0].0 + KEPT_FOR < now)
             && let Some((_, oldest)) = self.oldest_first.pop_front()
         {
-            self.by_key.remove(&(oldest.caller, oldest.key));
+            self.by_key.remove(&oldest);
         }
     }
 }

@@ -32,7 +32,7 @@ pub struct Snapshot<'a, Jobs = StoredJobs<'a>> {
     held: Vec<JobId>,
     tasks: Cow<'a, BTreeMap<TaskId, Task>>,
     launches: Cow<'a, BTreeMap<LaunchId, Launch>>,
-    receipts: Cow<'a, VecDeque<(Time, Receipt)>>,
+    receipts: Cow<'a, VecDeque<(Time, Arc<Receipt>)>>,
     restoration: Option<Restoration>,
     #[serde(default)]
     gateways: BTreeMap<GatewayName, String>,
