@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use async_nats::connection::State as Connection;
 use futures_util::StreamExt;
 use neap_common::ids::NodeName;
-use neap_common::wire::{self, Report, subject};
+use neap_common::wire::subject;
 use neap_common::{bus, codec, lock, supervision};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, mpsc, watch};
@@ -20,6 +20,7 @@ use crate::discovery::Discovery;
 use crate::isolation::Isolation;
 use crate::machine::Machine;
 use crate::node::Node;
+use crate::pace::Pace;
 use crate::scripts::{self, TaskScripts};
 use crate::store::Store;
 use crate::tasks::Tasks;
@@ -80,7 +81,7 @@ pub async fn run(config: Config) -> Result<()> {
     let (scripts, handovers) = (TaskScripts::new(&config, &name), BTreeMap::new());
     let machine = Machine { name, output_cap, stuck_after, scripts, store, tasks, discovery, isolation, handovers };
     let mut node = Node::new(machine, id, memory);
-    let (mut last_sent, mut heartbeat): (Option<Report>, _) = (None, Instant::now());
+    let mut pace = Pace::default();
     let mut leave_by: Option<Instant> = None;
     loop {
         ensure!(!node.is_twin, name_taken(&node.host.name));
@@ -91,15 +92,14 @@ pub async fn run(config: Config) -> Result<()> {
         }
         node.host.finish_handovers();
         let report = node.report();
-        if Instant::now() >= heartbeat || last_sent.as_ref().is_none_or(|last| report.is_news_after(last)) {
+        if pace.admits(&report) {
             // What is published while disconnected would arrive late; reconnecting sends a fresh report.
             if nats.connection_state() == Connection::Connected
                 && let Err(error) = nats.publish(reports.clone(), codec::encode(&report).into()).await
             {
                 tracing::warn!("cannot report: {error}");
             }
-            reported.send_replace(Some(report.clone()));
-            (last_sent, heartbeat) = (Some(report), Instant::now() + wire::HEARTBEAT);
+            reported.send_replace(Some(report));
         }
         if leave_by.is_some_and(|deadline| node.host.tasks.known().is_empty() || Instant::now() >= deadline) {
             let _ = timeout(Duration::from_millis(500), nats.flush()).await;
@@ -115,9 +115,9 @@ pub async fn run(config: Config) -> Result<()> {
             () = node.host.discovery.changed(&mut node.host.tasks) => {}
             () = sleep(HANDOVER_INTERVAL), if !node.host.handovers.is_empty() => node.host.discovery.look_again(),
             Some(fault) = health_failures.recv() => node.host.tasks.raise_alarm(fault),
-            Some(_) = roll_calls.next() => last_sent = None,
-            () = connected.notified() => last_sent = None,
-            () = sleep_until(leave_by.map_or(heartbeat, |deadline| deadline.min(heartbeat))) => {}
+            Some(_) = roll_calls.next() => pace = Pace::default(),
+            () = connected.notified() => pace = Pace::default(),
+            () = sleep_until(leave_by.map_or(pace.due(), |deadline| deadline.min(pace.due()))) => {}
             _ = async { tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} } } => {
                 if !config.stop_tasks_on_exit {
                     return Ok(());

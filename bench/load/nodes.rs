@@ -9,13 +9,13 @@ use std::time::Duration;
 use anyhow::Result;
 use async_nats::Client;
 use futures_util::StreamExt;
-use neap_agent::{Condition, Host, KnownTask, Memory, Node};
+use neap_agent::{Condition, Host, KnownTask, Memory, Node, Pace};
 use neap_common::bus::{self, NatsConfig};
 use neap_common::codec;
 use neap_common::hardware::{GpuActivity, Hardware};
 use neap_common::ids::{NodeName, TaskId};
 use neap_common::job::{Exit, ExitCause, Program};
-use neap_common::wire::{AgentId, Assignment, Commands, HEARTBEAT, Report, TaskStatus, Uptime, subject};
+use neap_common::wire::{AgentId, Assignment, Commands, TaskStatus, Uptime, subject};
 use tokio::sync::Notify;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::{Instant, sleep_until};
@@ -54,25 +54,24 @@ pub async fn start(
     let host = Pretend { hardware, booted: Instant::now(), tasks: BTreeMap::new(), counts, probe };
     let mut node = Node::new(host, id, Memory::default());
     tokio::spawn(async move {
-        let (mut last_sent, mut heartbeat): (Option<Report>, _) = (None, Instant::now());
+        let mut pace = Pace::default();
         loop {
             let report = node.report();
-            if Instant::now() >= heartbeat || last_sent.as_ref().is_none_or(|last| report.is_news_after(last)) {
+            if pace.admits(&report) {
                 let _ = nats.publish(subject::reports(&name), codec::encode(&report).into()).await;
-                (last_sent, heartbeat) = (Some(report), Instant::now() + HEARTBEAT);
             }
             loop {
                 tokio::select! {
                     Some(message) = messages.next() => match message.subject.as_str() {
                         subject::PULSE => continue,
-                        subject::ROLL_CALL => last_sent = None,
+                        subject::ROLL_CALL => pace = Pace::default(),
                         _ => node.receive(&message.payload),
                     },
                     () = connected.notified() => {
                         node.host.counts.connections.fetch_add(1, Ordering::Relaxed);
-                        last_sent = None;
+                        pace = Pace::default();
                     }
-                    () = sleep_until(heartbeat) => {}
+                    () = sleep_until(pace.due()) => {}
                 }
                 break;
             }

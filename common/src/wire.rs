@@ -183,7 +183,7 @@ pub enum Role {
 }
 
 /// An agent's whole state.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
     pub format: u32,
     /// The journal that the tasks belong to, once the agent has had a list.
@@ -209,14 +209,6 @@ pub struct Report {
     /// Why the node can take no new task, such as a full disk.
     #[serde(default)]
     pub unfit: Option<String>,
-}
-
-impl Report {
-    /// Activity changes all the time, and can wait for the heartbeat.
-    pub fn is_news_after(&self, last: &Self) -> bool {
-        (&self.tasks, &self.hardware, &self.note, &self.unfit, self.leaving)
-            != (&last.tasks, &last.hardware, &last.note, &last.unfit, last.leaving)
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -6,11 +6,11 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use neap_agent::{Condition, Host, KnownTask, Lease, Memory, Node};
+use neap_agent::{Condition, Host, KnownTask, Lease, Memory, Node, Pace};
 use neap_common::codec;
 use neap_common::ids::TaskId;
 use neap_common::job::{Exit, ExitCause, Program};
-use neap_common::wire::{AgentId, Assignment, Commands, HEARTBEAT, Report, Role, TaskStatus, Uptime, subject};
+use neap_common::wire::{AgentId, Assignment, Commands, Role, TaskStatus, Uptime, subject};
 use neap_coordinator::platform::Arrival;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -44,21 +44,20 @@ async fn run(world: Rc<World>, at: usize, mut messages: mpsc::Receiver<Message>)
         AgentId { folder: machine.name.to_string(), boot: machine.boots.get().to_string(), started: machine.uptime() };
     let memory = machine.disk.borrow().memory.clone();
     let mut node = Node::new(SimulatedHost { world: world.clone(), at, known: BTreeMap::new() }, id, memory);
-    let (mut last_sent, mut heartbeat): (Option<Report>, _) = (None, Instant::now());
+    let mut pace = Pace::default();
     loop {
         node.host.look_at_tasks();
         let report = node.report();
-        if Instant::now() >= heartbeat || last_sent.as_ref().is_none_or(|last| report.is_news_after(last)) {
+        if pace.admits(&report) {
             publish(&world, machine, codec::encode(&report).into());
-            (last_sent, heartbeat) = (Some(report), Instant::now() + HEARTBEAT);
         }
         tokio::select! {
             biased;
             Some(message) = messages.recv() => match message {
                 Message::List(list) => node.receive(&list),
-                Message::RollCall => last_sent = None,
+                Message::RollCall => pace = Pace::default(),
             },
-            () = sleep_until(machine.next_timer().map_or(heartbeat, |timer| timer.min(heartbeat))) => {}
+            () = sleep_until(machine.next_timer().map_or(pace.due(), |timer| timer.min(pace.due()))) => {}
         }
     }
 }
