@@ -71,15 +71,24 @@ pub async fn run(minutes: u64, jobs: u32) -> Result<()> {
 
     until("the last jobs", async || Ok(cluster.count_jobs().await?.values().all(|&count| count == 0))).await?;
     let all: Vec<JobView> = cluster.administrator()?.get("/v1/jobs?all=true").await?;
-    let succeeded = all.iter().filter(|job| job.state == JobState::Succeeded && job.attempt == 1).count();
-    println!("{succeeded} of {jobs} jobs succeeded at their first start, in {:.0?}", began.elapsed());
-    ensure!(succeeded == jobs as usize, "some did not");
+    let (good, others): (Vec<_>, Vec<_>) =
+        all.iter().partition(|job| job.state == JobState::Succeeded && job.attempt == 1);
+    println!("{} of {jobs} jobs succeeded at their first start, in {:.0?}", good.len(), began.elapsed());
+    for job in others.iter().take(5) {
+        println!("{}\n", cluster.neap(&["show", &job.id.to_string(), "--json"])?);
+    }
     for (column, name) in COLUMNS.iter().enumerate().take(COLUMNS.len() - 1) {
         let most = |periods: &[[f64; COLUMNS.len()]]| periods.iter().map(|each| each[column]).fold(0.0, f64::max);
         let (earlier, later) = (most(&periods[4..7]), most(&periods[7..]));
         let verdict = if later <= earlier * TOLERANCE { "level" } else { "HIGHER" };
         println!("{name}: {verdict}, from {earlier:.0} to {later:.0}");
     }
+    ensure!(
+        good.len() == jobs as usize,
+        "{} jobs were listed, and {} did not succeed at once",
+        all.len(),
+        others.len()
+    );
     Ok(())
 }
 

@@ -65,7 +65,8 @@ fn a_finish(bencher: Bencher, nodes: usize) {
     measure(bencher, (nodes, Variant::Usual), Cluster::refill, |cluster, ()| cluster.finish_next());
 }
 
-#[divan::bench(args = NODES, sample_count = 300, sample_size = 1)]
+/// Each finish reviews every association that waits, so the largest cluster takes too long to warm up.
+#[divan::bench(args = &NODES[..2], sample_count = 300, sample_size = 1)]
 fn with_quotas_a_finish(bencher: Bencher, nodes: usize) {
     measure(bencher, (nodes, Variant::Quotas), Cluster::refill, |cluster, ()| cluster.finish_next());
 }
