@@ -17,7 +17,7 @@ use crate::text::OsText;
 use crate::tunnel::AuthorityKey;
 
 /// Services one release apart must work together. So a release may add a field that has a default, or a variant
-/// where there is a `#[serde(other)]`, and keeps this number. See docs/architecture.md for any other change.
+/// where there is a `#[serde(other)]`, and keeps this number. See docs/internals/architecture.md for any other change.
 pub const FORMAT: u32 = 1;
 
 /// The longest that an agent goes without reporting.

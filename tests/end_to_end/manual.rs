@@ -83,5 +83,5 @@ fn every_command_of_the_readme_works() {
 
 #[test]
 fn every_command_of_the_user_guide_works() {
-    follow("docs/guide.md");
+    follow("docs/getting-started/first-jobs.md");
 }

@@ -99,7 +99,7 @@ fn usage_outlasts_a_restart_and_is_exported_as_text() {
 #[test]
 fn the_guides_recipe_gives_every_training_job_a_time_limit() {
     let (_, section) =
-        include_str!("../../docs/policy-guide.md").split_once("## Should I demand time limits?").unwrap();
+        include_str!("../../docs/admin/policy.md").split_once("## Should I demand time limits?").unwrap();
     let cluster = Cluster::simulated("nodes=1,gpus=2");
     apply(&cluster, section.split("```").nth(1).unwrap().strip_prefix("toml").unwrap());
     fs::write(cluster.path("shown.toml"), cluster.neap("policy show")).unwrap();

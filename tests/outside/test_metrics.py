@@ -56,7 +56,7 @@ def test_every_service_has_sound_metrics_and_the_alerts_use_only_those(tmp_path)
         assert not re.search("a-secret-name|someone|made-up", page)
     served = set(re.findall(r"^neap_\w+", "\n".join(pages), flags=re.MULTILINE))
     assert set(re.findall(r"neap_\w+", RULES.read_text())) <= served
-    documented = set(re.findall(r"`(neap_\w+)", (SOURCE / "docs/monitoring.md").read_text()))
+    documented = set(re.findall(r"`(neap_\w+)", (SOURCE / "docs/admin/monitoring.md").read_text()))
     assert {re.sub("_(bucket|sum|count)$", "", name) for name in served} == documented
 
 

@@ -15,7 +15,9 @@ sys.exit(any(not one[name].equal(other[name]) for name in one))
 
 
 def submit_as_the_guide_does(cluster):
-    (block,) = re.findall(r"```sh\n(# Needs PyTorch.*?)```", (SOURCE / "docs/guide.md").read_text(), flags=re.DOTALL)
+    (block,) = re.findall(
+        r"```sh\n(# Needs PyTorch.*?)```", (SOURCE / "docs/getting-started/first-jobs.md").read_text(), flags=re.DOTALL
+    )
     script = ["bash", "-ec", block + 'echo "$training"']
     return subprocess.check_output(script, cwd=cluster.folder, env=cluster.environment, text=True).strip()
 

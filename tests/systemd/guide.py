@@ -1,4 +1,4 @@
-"""The commands of docs/install.md, as they stand on the page."""
+"""The commands of docs/admin/install.md, as they stand on the page."""
 
 import re
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class Block:
 
 
 def read_blocks():
-    for section in re.split(r"^## ", (SOURCE / "docs/install.md").read_text(), flags=re.MULTILINE)[1:]:
+    for section in re.split(r"^## ", (SOURCE / "docs/admin/install.md").read_text(), flags=re.MULTILINE)[1:]:
         for script in re.findall(r"^```sh\n(# On .*?)^```$", section, flags=re.MULTILINE | re.DOTALL):
             host, user = re.match(r"# On (\S+?)(?:, as (\w+))?\n", script).groups()
             yield Block(section.splitlines()[0], host, user or ADMIN, script)

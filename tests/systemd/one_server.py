@@ -77,7 +77,7 @@ class OneServer(Scenario):
         files = (
             "man/man1/neap.1.gz man/man1/neap-nodes-add.1.gz bash-completion/completions/neap "
             "zsh/vendor-completions/_neap fish/vendor_completions.d/neap.fish "
-            "doc/neap/copyright doc/neap/docs/install.md doc/neap/examples/policy.toml"
+            "doc/neap/copyright doc/neap/docs/admin/install.md doc/neap/examples/policy.toml"
         )
         self.head.run(f"cd /usr/share && for file in {files}; do test -s $file || ! echo $file; done")
         self.head.run("neap policy apply --dry-run /usr/share/doc/neap/examples/policy.toml", ADMIN)

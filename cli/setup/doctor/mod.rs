@@ -181,7 +181,7 @@ impl Findings {
             None => self.add(Verdict::Warning, service, "it has no NATS key; `neap init` sets up a cluster that has"),
         }
         if let Some(file) = &nats.ca_file {
-            self.expiry(&format!("{service}'s authority"), file, "replace all keys, as docs/operations.md says");
+            self.expiry(&format!("{service}'s authority"), file, "replace all keys, as docs/admin/operations.md says");
         }
         self.reach_nats(service, nats).await;
     }

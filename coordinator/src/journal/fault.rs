@@ -5,7 +5,7 @@ use crate::sealed::Unreadable;
 
 const REMEDY: &str = "Running jobs are not touched. Put back NATS's latest store, or run `neap restore FILE --replace` \
                       with a backup, or `neap restore --as-is` to go on with what is left (`neap up` has --restore \
-                      and --restore-as-is); see neap's docs/backup.md";
+                      and --restore-as-is); see neap's docs/admin/backup.md";
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Fault {

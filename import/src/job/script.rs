@@ -34,7 +34,9 @@ pub fn slurm_habits(script: &str) -> Vec<Problem> {
                 "srun" => "neap has no srun. The script itself runs once on each node, so start the program directly"
                     .to_owned(),
                 "scontrol" => "neap has no scontrol. Rank 0's node is in $MASTER_ADDR".to_owned(),
-                _ if word.starts_with("SLURM_") => format!("{word} is not set; neap's docs/coming-from.md has what is"),
+                _ if word.starts_with("SLURM_") => {
+                    format!("{word} is not set; neap's docs/getting-started/from-slurm.md has what is")
+                }
                 _ => continue,
             };
             if !known.contains(&word) {

@@ -74,7 +74,7 @@ fn renewed_certificates_keep_tokens_nodes_and_jobs() {
     assert!(is_alive(task));
 }
 
-/// As docs/operations.md has it.
+/// As docs/admin/operations.md has it.
 #[test]
 fn every_key_can_be_replaced_while_jobs_run() {
     let mut site = Installed::running(1);
