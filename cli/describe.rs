@@ -7,16 +7,17 @@ use std::path::{Path, PathBuf};
 use std::{env, path};
 
 use anyhow::{Context, Result, bail, ensure};
-use neap_common::api::{JobKind, Submission};
-use neap_common::array::Array;
-use neap_common::environment::{Choices, Setting, Surroundings};
-use neap_common::job::Program;
-use neap_common::problem::Problem;
-use neap_common::slurm;
-use neap_common::text::OsText;
-use neap_common::text_file::SizeLimit;
-use neap_common::units::format_size;
+use neap_files::text_file::SizeLimit;
 use neap_import::job::{Wishes, file, sbatch, script};
+use neap_protocol::api::Submission;
+use neap_spec::array::Array;
+use neap_spec::environment::{Choices, Setting, Surroundings};
+use neap_spec::job::JobKind;
+use neap_spec::problem::Problem;
+use neap_spec::program::Program;
+use neap_spec::slurm;
+use neap_spec::text::OsText;
+use neap_spec::units::format_size;
 use nix::sys::stat::{Mode, umask};
 
 use crate::{files, print};

@@ -7,7 +7,7 @@ use std::os::unix::fs::{PermissionsExt, fchown};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use neap_common::text_file::{self, SizeLimit};
+use neap_files::text_file::{self, SizeLimit};
 
 /// Whose a file is, where it is not the writer's.
 #[derive(Clone, Copy)]

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use hyper::Uri;
-use neap_common::api::SYSTEM_SOCKET;
-use neap_common::{text_file, token};
+use neap_files::text_file;
+use neap_protocol::api::SYSTEM_SOCKET;
+use neap_service::token;
 use serde::{Deserialize, Serialize};
 
 pub const SOCKET_NAME: &str = "neap.sock";

@@ -25,9 +25,9 @@ use args::{Args, Command};
 use client::ClientError;
 use logging::Logging;
 use neap_agent::discovery;
-use neap_common::ids::TaskId;
-use neap_common::supervision::supervised;
-use neap_common::text_file;
+use neap_files::text_file;
+use neap_service::supervision::supervised;
+use neap_spec::ids::TaskId;
 
 const EXIT_UNREACHABLE: u8 = 3;
 

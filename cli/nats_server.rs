@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
-use neap_common::bus::check_server_version;
+use neap_service::bus::check_server_version;
 use nix::unistd::geteuid;
 
 const NAME: &str = "nats-server";

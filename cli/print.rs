@@ -7,8 +7,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use neap_common::text::{counted, printable, printable_json};
-use neap_common::units::format_duration;
+use neap_spec::text::{counted, printable, printable_json};
+use neap_spec::units::format_duration;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Serialize;
 

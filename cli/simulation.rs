@@ -4,11 +4,11 @@ use std::str::FromStr;
 
 use anyhow::{Result, anyhow, ensure};
 use neap_agent::{Config, Simulated};
-use neap_common::hardware::{Gpu, Hardware, MOST_GPUS_PER_NODE};
-use neap_common::ids::{NodeName, check_label};
-use neap_common::labels::parse_labels;
-use neap_common::text::suggest;
-use neap_common::units::parse_size;
+use neap_spec::hardware::{Gpu, Hardware, MOST_GPUS_PER_NODE};
+use neap_spec::ids::{NodeName, check_label};
+use neap_spec::labels::parse_labels;
+use neap_spec::text::suggest;
+use neap_spec::units::parse_size;
 
 const MOST_NODES: u32 = 100_000;
 /// Under `neap up`, each simulated node is a process.

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::io::{self, Write};
 
-use neap_common::text::printable;
+use neap_spec::text::printable;
 use unicode_width::UnicodeWidthStr;
 
 const GAP: usize = 2;

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use neap_common::session::Window;
+use neap_spec::program::Window;
 use nix::sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
 use rustix::termios::tcgetwinsize;
 

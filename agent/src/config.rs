@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use neap_common::bus::NatsConfig;
-use neap_common::host::{host_name, short_host_name};
-use neap_common::ids::NodeName;
-use neap_common::labels::parse_labels;
-use neap_common::units::{duration_text, optional_size};
+use neap_service::bus::NatsConfig;
+use neap_service::host::{host_name, short_host_name};
+use neap_spec::ids::NodeName;
+use neap_spec::labels::parse_labels;
+use neap_spec::units::{duration_text, optional_size};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -9,7 +9,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::Duration;
 
-use neap_common::wire::Uptime;
+use neap_protocol::wire::Uptime;
 use nix::fcntl::OFlag;
 use nix::sys::stat::Mode;
 use tokio::io::Interest;

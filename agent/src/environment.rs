@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use neap_common::array::Element;
-use neap_common::host::SYSTEM_PATH;
-use neap_common::ids::{NodeName, TaskId};
-use neap_common::job::Program;
-use neap_common::output_file::{Names, expand};
-use neap_common::slurm::{CORES_PER_TASK, NOT_FOR_MPI, slurm_variables};
-use neap_common::text::OsText;
-use neap_common::wire::{Assignment, Role};
+use neap_protocol::wire::{Assignment, Role};
+use neap_spec::array::Element;
+use neap_spec::environment::SYSTEM_PATH;
+use neap_spec::ids::{NodeName, TaskId};
+use neap_spec::output_file::{Names, expand};
+use neap_spec::program::Program;
+use neap_spec::slurm::{CORES_PER_TASK, NOT_FOR_MPI, slurm_variables};
+use neap_spec::text::OsText;
 
 use crate::config::RunAs;
 use crate::isolation::Account;

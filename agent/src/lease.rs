@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use neap_common::wire::Uptime;
+use neap_protocol::wire::Uptime;
 use nix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 

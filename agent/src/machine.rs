@@ -7,12 +7,12 @@ use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::time::{Duration, Instant};
 
-use neap_common::hardware::GpuCondition;
-use neap_common::ids::{NodeName, TaskId};
-use neap_common::job::{Exit, ExitCause, Program};
-use neap_common::serving::Health;
-use neap_common::tunnel::AuthorityKey;
-use neap_common::wire::{Assignment, Commands, Role, Uptime};
+use neap_protocol::tunnel::AuthorityKey;
+use neap_protocol::wire::{Assignment, Commands, Health, Role, Uptime};
+use neap_spec::exit::{Exit, ExitCause};
+use neap_spec::hardware::GpuCondition;
+use neap_spec::ids::{NodeName, TaskId};
+use neap_spec::program::Program;
 use tokio::sync::watch;
 
 use crate::discovery::{Discovery, SeenGpu};

@@ -3,9 +3,9 @@
 use anyhow::Result;
 use async_nats::Client;
 use async_nats::connection::State as Connection;
-use neap_common::hardware::{GpuActivity, GpuCondition};
-use neap_common::metrics::{self, Page};
-use neap_common::wire::Report;
+use neap_protocol::wire::Report;
+use neap_service::metrics::{self, Page};
+use neap_spec::hardware::{GpuActivity, GpuCondition};
 use tokio::sync::watch;
 
 use crate::config::Config;

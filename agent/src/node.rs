@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::io;
 use std::time::Duration;
 
-use neap_common::codec;
-use neap_common::hardware::{GpuActivity, Hardware};
-use neap_common::ids::TaskId;
-use neap_common::job::{Exit, ExitCause, Program, StopReason};
-use neap_common::tunnel::AuthorityKey;
-use neap_common::wire::{self, AgentId, Assignment, Commands, Position, Report, Role, Stamp, TaskReport, Uptime};
+use neap_protocol::codec;
+use neap_protocol::tunnel::AuthorityKey;
+use neap_protocol::wire::{self, AgentId, Assignment, Commands, Position, Report, Role, Stamp, TaskReport, Uptime};
+use neap_spec::exit::{Exit, ExitCause, StopReason};
+use neap_spec::hardware::{GpuActivity, Hardware};
+use neap_spec::ids::TaskId;
+use neap_spec::program::Program;
 
 use crate::reconcile::{self, Action, KnownTask};
 use crate::store::is_journal_id;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use neap_common::wire::{HEARTBEAT, Report, TaskReport};
+use neap_protocol::wire::{HEARTBEAT, Report, TaskReport};
 use tokio::time::Instant;
 
 /// For a task that has appeared, started or been forgotten.
@@ -53,9 +53,9 @@ fn may_wait(new: &Report, last: &Report) -> Duration {
 
 #[cfg(test)]
 mod tests {
-    use neap_common::ids::TaskId;
-    use neap_common::job::{Exit, ExitCause};
-    use neap_common::wire::TaskStatus;
+    use neap_protocol::wire::TaskStatus;
+    use neap_spec::exit::{Exit, ExitCause};
+    use neap_spec::ids::TaskId;
 
     use super::*;
 

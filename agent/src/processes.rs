@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use neap_common::ids::TaskId;
+use neap_spec::ids::TaskId;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, getuid};
 

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use neap_common::ids::{JobId, TaskId};
-use neap_common::job::{Exit, ExitCause, Program, StopReason};
-use neap_common::serving::Health;
-use neap_common::wire::{Assignment, Command, Commands, Role, TaskStatus, Uptime};
+use neap_protocol::wire::{Assignment, Command, Commands, Health, Role, TaskStatus, Uptime};
+use neap_spec::exit::{Exit, ExitCause, StopReason};
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::program::Program;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct KnownTask {

@@ -4,10 +4,10 @@ use std::io;
 use std::time::Duration;
 
 use async_nats::{Client, Message};
-use neap_common::codec;
-use neap_common::ids::NodeName;
-use neap_common::session::{Reply, Request};
-use neap_common::wire::{self, OUTPUT_WAIT, subject};
+use neap_protocol::codec;
+use neap_protocol::session::{Reply, Request};
+use neap_protocol::wire::{self, OUTPUT_WAIT, subject};
+use neap_spec::ids::NodeName;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 

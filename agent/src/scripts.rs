@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use neap_common::hardware::Fault;
-use neap_common::host::SYSTEM_PATH;
-use neap_common::ids::NodeName;
-use neap_common::text::printable;
-use neap_common::units::format_duration;
+use neap_spec::environment::SYSTEM_PATH;
+use neap_spec::hardware::Fault;
+use neap_spec::ids::NodeName;
+use neap_spec::text::printable;
+use neap_spec::units::format_duration;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};

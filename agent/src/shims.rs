@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 
-use neap_common::ids::TaskId;
+use neap_spec::ids::TaskId;
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 

@@ -9,8 +9,8 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use neap_common::codec;
-use neap_common::ids::TaskId;
+use neap_protocol::codec;
+use neap_spec::ids::TaskId;
 use serde::{Deserialize, Serialize};
 
 use crate::store::{FORMAT, Store, boot_id};

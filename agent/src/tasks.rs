@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use neap_common::hardware::Fault;
-use neap_common::ids::TaskId;
-use neap_common::job::{Exit, ExitCause};
-use neap_common::wire::{Role, TaskStatus, Uptime};
+use neap_protocol::wire::{Role, TaskStatus, Uptime};
+use neap_spec::exit::{Exit, ExitCause};
+use neap_spec::hardware::Fault;
+use neap_spec::ids::TaskId;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::control::{self, Control, Order, StopOrder};

@@ -6,10 +6,10 @@ use std::fs::{self, File};
 use std::sync::Arc;
 use std::time::Duration;
 
-use neap_common::hardware::Fault;
-use neap_common::ids::TaskId;
-use neap_common::job::{Exit, ExitCause};
-use neap_common::serving::Health;
+use neap_protocol::wire::Health;
+use neap_spec::exit::{Exit, ExitCause};
+use neap_spec::hardware::Fault;
+use neap_spec::ids::TaskId;
 use nix::sys::signal::Signal;
 use tokio::process::Child;
 use tokio::sync::mpsc::UnboundedSender;

@@ -9,7 +9,7 @@ use http_body_util::{BodyExt, Full};
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper::{Request, StatusCode};
 use hyper_util::rt::TokioIo;
-use neap_common::api::{IDEMPOTENCY_KEY, Submission};
+use neap_protocol::api::{IDEMPOTENCY_KEY, Submission};
 use serde::de::DeserializeOwned;
 use tokio::net::TcpStream;
 

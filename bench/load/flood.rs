@@ -4,7 +4,8 @@ use std::fs;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Result, anyhow, ensure};
-use neap_common::api::{JobState, Submission};
+use neap_protocol::api::Submission;
+use neap_spec::states::JobState;
 
 use crate::api::Caller;
 use crate::cluster::{Cluster, until};

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bench::{MODEL, environment, mebibytes, mixed_job, node_name};
-use neap_common::api::{JobState, NodeState, NodeView, Submission};
-use neap_common::bus::NatsConfig;
+use neap_protocol::api::{NodeState, NodeView, Submission};
+use neap_service::bus::NatsConfig;
+use neap_spec::states::JobState;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::time::{Instant, sleep, timeout};
 

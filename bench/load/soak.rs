@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bench::mebibytes;
-use neap_common::api::{JobState, JobView, Submission};
+use neap_protocol::api::{JobView, Submission};
+use neap_spec::states::JobState;
 use tokio::time::{Instant, sleep_until};
 
 use crate::cluster::{Cluster, until};

@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bench::{MODEL, hardware, mixed_job, node_name};
-use neap_common::api::Submission;
-use neap_common::ids::{JobId, NodeName, TaskId};
-use neap_common::job::{Exit, ExitCause};
-use neap_common::policy::Policy;
-use neap_common::units::Time;
-use neap_common::wire::{Command, TaskReport, TaskStatus};
+use neap_policy::Policy;
+use neap_protocol::api::Submission;
+use neap_protocol::wire::{Command, TaskReport, TaskStatus};
 use neap_scheduler::Scheduler;
+use neap_spec::exit::{Exit, ExitCause};
+use neap_spec::ids::{JobId, NodeName, TaskId};
+use neap_spec::units::Time;
 
 const PENDING_FOR_EACH_NODE: usize = 100;
 const BANKS: usize = 10;

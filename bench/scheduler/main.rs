@@ -7,9 +7,10 @@ use std::time::Instant;
 
 use cluster::{Cluster, Variant};
 use divan::Bencher;
-use neap_common::api::{JobState, Submission};
-use neap_common::codec;
+use neap_protocol::api::Submission;
+use neap_protocol::codec;
 use neap_scheduler::Scheduler;
+use neap_spec::states::JobState;
 
 const NODES: [usize; 3] = [100, 1000, 10_000];
 
@@ -71,7 +72,7 @@ fn with_quotas_a_finish(bencher: Bencher, nodes: usize) {
     measure(bencher, (nodes, Variant::Quotas), Cluster::refill, |cluster, ()| cluster.finish_next());
 }
 
-fn change_policy(bencher: Bencher, nodes: usize, change: fn(&Cluster, u32) -> neap_common::policy::Policy) {
+fn change_policy(bencher: Bencher, nodes: usize, change: fn(&Cluster, u32) -> neap_policy::Policy) {
     let mut turn = 0;
     let prepare = |cluster: &mut Cluster| {
         cluster.settle();

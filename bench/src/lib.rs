@@ -1,9 +1,9 @@
 //! What the benchmarks have in common: simulated hardware, a mix of jobs, and reading a process's memory.
 
-use neap_common::api::Submission;
-use neap_common::hardware::{Gpu, Hardware};
-use neap_common::ids::NodeName;
-use neap_common::text::OsText;
+use neap_protocol::api::Submission;
+use neap_spec::hardware::{Gpu, Hardware};
+use neap_spec::ids::NodeName;
+use neap_spec::text::OsText;
 
 pub const MODEL: &str = "H100";
 /// Nodes, GPUs on each, and how many jobs in 20 are like that.

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use clap::Subcommand;
-use neap_common::ids::NodeName;
-use neap_common::policy::Bound;
+use neap_policy::Bound;
+use neap_spec::ids::NodeName;
 
 use super::not_empty;
 

@@ -4,8 +4,9 @@ use std::num::NonZeroUsize;
 
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use neap_common::api::{JobFilter, JobState};
-use neap_common::ids::JobId;
+use neap_protocol::api::JobFilter;
+use neap_spec::ids::JobId;
+use neap_spec::states::JobState;
 
 use super::not_empty;
 

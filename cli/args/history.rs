@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::ValueEnum;
 use jiff::civil::Date;
-use neap_common::job::ReplicaRange;
+use neap_spec::job::ReplicaRange;
 
 use super::times::parse_day;
 use crate::simulation::Simulation;

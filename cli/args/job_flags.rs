@@ -6,15 +6,15 @@ use std::path::PathBuf;
 
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use neap_common::api::{JobName, Rerun, Submission};
-use neap_common::array::Array;
-use neap_common::environment::Setting;
-use neap_common::labels::parse_constraint;
-use neap_common::output_file;
-use neap_common::text::OsText;
-use neap_common::units::{parse_duration, parse_size};
-use neap_common::warning::Warning;
 use neap_import::job::{Wishes, checked};
+use neap_protocol::api::{JobName, Rerun, Submission};
+use neap_spec::array::Array;
+use neap_spec::environment::Setting;
+use neap_spec::labels::parse_constraint;
+use neap_spec::output_file;
+use neap_spec::text::OsText;
+use neap_spec::units::{parse_duration, parse_size};
+use neap_spec::warning::Warning;
 
 use super::not_empty;
 

@@ -5,7 +5,8 @@ use std::num::NonZeroU32;
 
 use anyhow::Result;
 use clap::Args;
-use neap_common::api::{JobKind, RangeRequest, ServingRequest, Submission, Update};
+use neap_protocol::api::{RangeRequest, ServingRequest, Submission, Update};
+use neap_spec::job::JobKind;
 
 use super::job_flags::{CommonFlags, EnvironmentFlags, TaskFlags, duration};
 use crate::describe;

@@ -3,7 +3,7 @@
 use jiff::civil::{Date, DateTime};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, Zoned};
-use neap_common::units::parse_duration;
+use neap_spec::units::parse_duration;
 
 /// A date, or a duration for the day in UTC that was so long ago.
 pub fn parse_day(text: &str) -> Result<Date, String> {

@@ -16,7 +16,7 @@ use futures_util::future::select_all;
 use http_body_util::Full;
 use hyper::{Method, Request, Response, StatusCode, header};
 pub use list::{Items, Lines};
-use neap_common::api::{ErrorBody, IDEMPOTENCY_KEY, Status};
+use neap_protocol::api::{ErrorBody, IDEMPOTENCY_KEY, Status};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use neap_common::{tls, token};
+use neap_service::{tls, token};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;

@@ -5,9 +5,9 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context as _, Result, ensure};
-use neap_common::text_file;
-use neap_common::units::format_size;
 use neap_coordinator::{Backup, Config};
+use neap_files::text_file;
+use neap_spec::units::format_size;
 use serde_json::{Value, json};
 
 use super::Context;

@@ -4,8 +4,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use hyper::Method;
-use neap_common::api::{JobFilter, JobState, JobView, RangeRequest};
-use neap_common::text::counted;
+use neap_protocol::api::{JobFilter, JobView, RangeRequest};
+use neap_spec::states::JobState;
+use neap_spec::text::counted;
 
 use super::narrator::Narrator;
 use super::{Context, exit_code, job_path, show};

@@ -2,8 +2,8 @@
 
 use anyhow::{Context as _, Result};
 use hyper::Method;
-use neap_common::api::{NewToken, Status, TokenRequest};
-use neap_common::text::printable;
+use neap_protocol::api::{NewToken, Status, TokenRequest};
+use neap_spec::text::printable;
 use serde_json::json;
 
 use super::Context;

@@ -1,7 +1,7 @@
 //! `decode`: MessagePack to JSON.
 
 use anyhow::{Context, Result};
-use neap_common::text_file::SizeLimit;
+use neap_files::text_file::SizeLimit;
 use rmpv::Value as Packed;
 use serde_json::{Value, json};
 

@@ -1,7 +1,7 @@
 //! `events`.
 
 use anyhow::Result;
-use neap_common::api::EventView;
+use neap_protocol::api::EventView;
 
 use super::Context;
 use crate::args::EventsOptions;

@@ -7,9 +7,9 @@ use anyhow::{Result, ensure};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use hyper::StatusCode;
-use neap_common::api::{JobDetail, JobView, TaskState, TaskView};
-use neap_common::ids::JobId;
-use neap_common::output::Stream;
+use neap_protocol::api::{JobDetail, JobView, TaskState, TaskView};
+use neap_protocol::output::Stream;
+use neap_spec::ids::JobId;
 
 use super::narrator::Narrator;
 use super::output::Printer;

@@ -6,10 +6,12 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use hyper::StatusCode;
-use neap_common::api::{JobDetail, JobState, Submission, TaskState, TaskView};
-use neap_common::job::ExitCause;
-use neap_common::session::{MAIN, Step, USUAL_HANG_UP_AFTER};
-use neap_common::units::parse_duration;
+use neap_protocol::api::{JobDetail, Submission, TaskState, TaskView};
+use neap_protocol::session::{MAIN, Step};
+use neap_spec::exit::ExitCause;
+use neap_spec::program::USUAL_HANG_UP_AFTER;
+use neap_spec::states::JobState;
+use neap_spec::units::parse_duration;
 use nix::sys::signal::Signal;
 
 use super::Context;

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use hyper::Method;
-use neap_common::api::{JOB_HEADINGS, JobFilter, JobView, Status};
-use neap_common::units::Time;
+use neap_protocol::api::{JOB_HEADINGS, JobFilter, JobView, Status};
+use neap_spec::units::Time;
 
 use super::Context;
 use crate::args::{FilterFlags, ListOptions};

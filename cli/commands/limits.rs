@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use hyper::{Method, StatusCode};
-use neap_common::api::{AssociationView, LimitsChange, LimitsView, Usage};
-use neap_common::policy::Limit;
+use neap_policy::Limit;
+use neap_protocol::api::{AssociationView, LimitsChange, LimitsView, Usage};
 
 use super::Context;
 use crate::args::LimitFlags;

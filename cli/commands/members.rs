@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use hyper::Method;
-use neap_common::api::{GatewayView, Invitation, Member};
-use neap_common::text::counted;
+use neap_protocol::api::{GatewayView, Invitation, Member};
+use neap_spec::text::counted;
 use serde_json::json;
 
 use super::Context;

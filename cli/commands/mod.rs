@@ -27,7 +27,7 @@ mod why;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use neap_common::api::{Explanation, JobDetail, Member, SYSTEM_SOCKET};
+use neap_protocol::api::{Explanation, JobDetail, Member, SYSTEM_SOCKET};
 use serde::Serialize;
 
 use crate::args::{

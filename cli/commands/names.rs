@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use hyper::Method;
-use neap_common::api::ReservedName;
+use neap_protocol::api::ReservedName;
 
 use super::Context;
 use crate::client::segment;

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use neap_common::api::{ArrayView, Hold, JobDetail, JobState, JobView};
+use neap_protocol::api::{ArrayView, Hold, JobDetail, JobView};
+use neap_spec::states::JobState;
 
 use super::{Context, why};
 use crate::print;

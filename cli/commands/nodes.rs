@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use hyper::Method;
 use jiff::Timestamp;
-use neap_common::api::{GpuState, GpuView, NodeView};
-use neap_common::hardware::{GpuProcess, ProcessOwner};
-use neap_common::units::format_size;
+use neap_protocol::api::{GpuState, GpuView, NodeView};
+use neap_spec::hardware::{GpuProcess, ProcessOwner};
+use neap_spec::units::format_size;
 
 use super::Context;
 use crate::client::segment;

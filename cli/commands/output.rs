@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use hyper::{Method, StatusCode};
-use neap_common::api::{JobKind, JobView, TaskView, output_header};
-use neap_common::ids::JobId;
-use neap_common::output::{LONGEST_PAYLOAD, Stream, frames};
-use neap_common::text::{OsText, printable_json};
-use neap_common::units::format_size;
+use neap_protocol::api::{JobView, TaskView, output_header};
+use neap_protocol::output::{LONGEST_PAYLOAD, Stream, frames};
+use neap_spec::ids::JobId;
+use neap_spec::job::JobKind;
+use neap_spec::text::{OsText, printable_json};
+use neap_spec::units::format_size;
 use serde_json::json;
 
 use super::{Context, show};

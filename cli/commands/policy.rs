@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use hyper::Method;
-use neap_common::api::PolicyOutcome;
-use neap_common::policy::Policy;
-use neap_common::text::{counted, printable};
-use neap_common::text_file::SizeLimit;
+use neap_files::text_file::SizeLimit;
 use neap_import::accounts::{self, Imported};
+use neap_policy::Policy;
+use neap_protocol::api::PolicyOutcome;
+use neap_spec::text::{counted, printable};
 
 use super::{Context, why};
 use crate::client::{self, Client};

@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use hyper::Method;
-use neap_common::api::{
-    Forecast, JobDetail, JobKind, JobState, JobView, ReplicaState, RolloutState, ServingView, TaskState, TaskView,
-    Update,
+use neap_protocol::api::{
+    Forecast, JobDetail, JobView, ReplicaState, RolloutState, ServingView, TaskState, TaskView, Update,
 };
-use neap_common::ids::JobId;
-use neap_common::text::OsText;
-use neap_common::units::format_duration;
+use neap_spec::ids::JobId;
+use neap_spec::job::JobKind;
+use neap_spec::states::JobState;
+use neap_spec::text::OsText;
+use neap_spec::units::format_duration;
 
 use super::control::describe_end;
 use super::narrator::say_why_it_waits;

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use hyper::Method;
-use neap_common::ids::TaskId;
-use neap_common::job::Exit;
-use neap_common::session::{LONGEST_INPUT, Progress, Step};
-use neap_common::text::OsText;
+use neap_protocol::session::{LONGEST_INPUT, Progress, Step};
+use neap_spec::exit::Exit;
+use neap_spec::ids::TaskId;
+use neap_spec::text::OsText;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Mutex, mpsc};
 use tokio::time::{sleep, timeout};

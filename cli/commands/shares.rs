@@ -1,7 +1,7 @@
 //! `shares`.
 
 use anyhow::Result;
-use neap_common::api::ShareView;
+use neap_protocol::api::ShareView;
 
 use super::Context;
 use crate::print::{self, or_dash};

@@ -1,13 +1,14 @@
 //! `show`.
 
 use anyhow::Result;
-use neap_common::api::{
-    GpuUse, HistoryEntry, JobDetail, JobKind, JobState, ReplicaState, RequestView, RolloutState, ServingView, TaskView,
+use neap_protocol::api::{
+    GpuUse, HistoryEntry, JobDetail, ReplicaState, RequestView, RolloutState, ServingView, TaskView,
 };
-use neap_common::host::host_and_port;
-use neap_common::job::Shape;
-use neap_common::text::{OsText, counted};
-use neap_common::units::format_size;
+use neap_service::host::host_and_port;
+use neap_spec::job::{JobKind, Shape};
+use neap_spec::states::JobState;
+use neap_spec::text::{OsText, counted};
+use neap_spec::units::format_size;
 
 use super::Context;
 use crate::print::{self, joined, or_dash, roughly};

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
 use hyper::{Method, StatusCode};
-use neap_common::api::{JobState, JobView, Rerun, Status, Submission};
-use neap_common::environment::{self, Choices};
-use neap_common::output::SUBMITTER;
+use neap_protocol::api::{JobView, Rerun, Status, Submission};
+use neap_protocol::output::SUBMITTER;
+use neap_spec::environment::{self, Choices};
+use neap_spec::states::JobState;
 use nix::sys::signal::Signal;
 
 use super::control::describe_end;

@@ -7,9 +7,8 @@ use std::os::unix::fs::DirBuilderExt;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use hyper::Method;
-use neap_common::api::{NewToken, Status, TokenRequest, TokenView};
-use neap_common::text_file::SizeLimit;
-use neap_common::token::TokenHash;
+use neap_files::text_file::SizeLimit;
+use neap_protocol::api::{NewToken, Status, TokenRequest, TokenView};
 use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
 
 use super::Context;
@@ -48,7 +47,7 @@ pub(super) async fn run(context: &Context, command: TokenCommand) -> Result<()> 
         TokenCommand::Revoke { ids } => {
             let mut revoked: Vec<TokenView> = Vec::new();
             for given in ids {
-                let hash = TokenHash::of(given.as_bytes());
+                let hash = neap_service::token::hash(given.as_bytes());
                 let id = if given.len() > hash.id().len() { hash.id() } else { &given };
                 let path = format!("/v1/tokens/{}", segment(id));
                 revoked.push(context.client.send(Method::DELETE, &path, &()).await.context(id.to_owned())?);

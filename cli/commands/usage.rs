@@ -6,10 +6,11 @@ use std::io;
 use anyhow::{Result, bail, ensure};
 use jiff::ToSpan;
 use jiff::civil::Date;
-use neap_common::api::{JobKind, JobView, LimitsView, UsageFigures, UsageRecord};
-use neap_common::text::counted;
-use neap_common::units::{Time, parse_duration};
 use neap_import::sheet;
+use neap_protocol::api::{JobView, LimitsView, UsageFigures, UsageRecord};
+use neap_spec::job::JobKind;
+use neap_spec::text::counted;
+use neap_spec::units::{Time, parse_duration};
 use serde::Serialize;
 
 use super::Context;
@@ -72,7 +73,7 @@ pub async fn report(context: &Context, options: &UsageOptions) -> Result<()> {
 
 /// `None` is every bank, those that the policy no longer has too.
 async fn banks_below(context: &Context, top: Option<&str>) -> Result<Option<BTreeSet<String>>> {
-    let Some(top) = top.filter(|&top| top != neap_common::policy::ROOT_BANK) else { return Ok(None) };
+    let Some(top) = top.filter(|&top| top != neap_policy::ROOT_BANK) else { return Ok(None) };
     let LimitsView { banks, .. } = context.client.get("/v1/limits").await?;
     let (mut found, mut unvisited) = (BTreeSet::new(), vec![top]);
     while let Some(bank) = unvisited.pop() {

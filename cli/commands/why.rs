@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 use hyper::Method;
-use neap_common::api::{DryRun, Effect, Explanation, JobState, Standing, Submission};
-use neap_common::text::printable;
-use neap_common::units::Time;
+use neap_protocol::api::{DryRun, Effect, Explanation, Standing, Submission};
+use neap_spec::states::JobState;
+use neap_spec::text::printable;
+use neap_spec::units::Time;
 
 use super::Context;
 use crate::print::{self, joined, or_dash, roughly};

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Subcommand;
-use neap_common::text::printable;
+use neap_spec::text::printable;
 
 use crate::args::Args;
 use crate::{nats_server, print};

@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
-use neap_common::policy::{Bound, Limit, Policy};
-use neap_common::text::printable;
 use neap_import::sheet;
 use neap_import::trace::{self, Trace};
+use neap_policy::{Bound, Limit, Policy};
 use neap_replay::{Played, Replay, Report, Setup};
+use neap_spec::text::printable;
 
 use crate::args::ReplayOptions;
 use crate::{files, print, simulation};

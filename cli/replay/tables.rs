@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use neap_common::text::{counted, printable};
 use neap_replay::{Group, Replay, Report};
+use neap_spec::text::{counted, printable};
 
 use crate::print::{self, joined, or_dash, roughly};
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use neap_common::units::Time;
+use neap_spec::units::Time;
 use rcgen::ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair, KeyUsagePurpose};
 use serde::{Deserialize, Serialize};

@@ -5,10 +5,10 @@ use std::net::ToSocketAddrs;
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, ensure};
-use neap_common::host::host_name;
-use neap_common::ids::check_label;
-use neap_common::text_file;
 use neap_coordinator::keys::Keys;
+use neap_files::text_file;
+use neap_service::host::host_name;
+use neap_spec::ids::check_label;
 use nix::unistd::User;
 use serde::{Deserialize, Serialize};
 

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use neap_common::api::{Invitation, Member};
-use neap_common::text_file;
+use neap_files::text_file;
+use neap_protocol::api::{Invitation, Member};
 use serde::Deserialize;
 
 use super::layout::{CREDENTIALS, Layout, Part, quoted};

@@ -12,8 +12,8 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use neap_common::api::SYSTEM_SOCKET;
-use neap_common::text_file;
+use neap_files::text_file;
+use neap_protocol::api::SYSTEM_SOCKET;
 use nix::unistd::{Group, Uid};
 
 use crate::args::Place;

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, anyhow};
-use neap_common::api::Member;
-use neap_common::host::host_and_port;
-use neap_common::ids::NodeName;
 use neap_coordinator::keys::{Keys, Role};
+use neap_protocol::api::Member;
+use neap_service::host::host_and_port;
+use neap_spec::ids::NodeName;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio_rustls::rustls::pki_types::ServerName;

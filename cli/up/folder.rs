@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use neap_common::ids::NodeName;
-use neap_common::lock;
+use neap_service::lock;
+use neap_spec::ids::NodeName;
 use nix::unistd::Uid;
 use uuid::Uuid;
 

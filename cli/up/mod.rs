@@ -12,11 +12,11 @@ use anyhow::{Context, Result, bail, ensure};
 use folder::Folder;
 use futures_util::future::join_all;
 use hyper::Method;
-use neap_common::api::{GatewayView, NodeState, NodeView, Status};
-use neap_common::bus::NatsConfig;
-use neap_common::ids::NodeName;
-use neap_common::text::counted;
-use neap_common::text_file;
+use neap_files::text_file;
+use neap_protocol::api::{GatewayView, NodeState, NodeView, Status};
+use neap_service::bus::NatsConfig;
+use neap_spec::ids::NodeName;
+use neap_spec::text::counted;
 use service::Service;
 
 use crate::args::UpOptions;

@@ -5,11 +5,11 @@ use std::num::{NonZeroU8, NonZeroU32};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use neap_common::api::SYSTEM_SOCKET;
-use neap_common::bus::NatsConfig;
-use neap_common::tls::Tls;
-use neap_common::tunnel::Authority;
-use neap_common::units::{duration_text, optional_duration, optional_size};
+use neap_protocol::api::SYSTEM_SOCKET;
+use neap_service::bus::NatsConfig;
+use neap_service::tls::Tls;
+use neap_service::tunnel::Authority;
+use neap_spec::units::{duration_text, optional_duration, optional_size};
 use serde::{Deserialize, Serialize};
 
 use crate::engine::Settings;

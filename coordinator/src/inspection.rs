@@ -9,8 +9,8 @@ use async_nats::Client;
 use async_nats::service::{Request, ServiceExt, error};
 use futures_util::StreamExt;
 use futures_util::stream::select_all;
-use neap_common::bus::{Dialer, NatsConfig};
-use neap_common::text::printable_json;
+use neap_service::bus::{Dialer, NatsConfig};
+use neap_spec::text::printable_json;
 use serde::Serialize;
 use serde_json::{Value, json};
 

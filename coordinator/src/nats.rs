@@ -15,9 +15,9 @@ use async_nats::jetstream::stream::{self, RawMessageErrorKind, StorageType, Stre
 use async_nats::jetstream::{self, Context, ErrorCode};
 use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt};
-use neap_common::bus;
-use neap_common::units::{Time, format_duration};
-use neap_common::wire::subject;
+use neap_protocol::wire::subject;
+use neap_service::bus;
+use neap_spec::units::{Time, format_duration};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;

@@ -1,7 +1,7 @@
 //! All that the engine needs of the world. NATS provides it, and so does the simulation that tests the engine.
 
 use bytes::Bytes;
-use neap_common::units::Time;
+use neap_spec::units::Time;
 
 pub trait Platform {
     /// What is longer goes into the journal in parts.

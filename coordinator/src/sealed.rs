@@ -2,7 +2,7 @@
 //! the same one, or an older neap would take it for damage, and pass over it.
 
 use bytes::Bytes;
-use neap_common::codec::{self, DecodeError};
+use neap_protocol::codec::{self, DecodeError};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 

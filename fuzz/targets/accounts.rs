@@ -1,7 +1,7 @@
 //! Accounts are refused with a line of one of the files, or make a valid policy. A form feed starts another file.
 #![no_main]
 
-use neap_common::policy::Policy;
+use neap_policy::Policy;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let files: Vec<(&str, &str)> = ["a", "b", "c"].into_iter().zip(text.split('\x0c')).collect();

@@ -1,7 +1,7 @@
 //! Frames of output are read whole and in order, wherever the bytes are cut.
 #![no_main]
 
-use neap_common::output::{frame, frames};
+use neap_protocol::output::{frame, frames};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let read: Vec<_> = frames(bytes).collect();

@@ -1,10 +1,10 @@
 //! What is decoded from NATS or from the API can be encoded, and decodes again to the same.
 #![no_main]
 
-use neap_common::api::{LimitsChange, Submission, Update};
-use neap_common::codec::{decode, encode};
-use neap_common::routes::{GatewayReport, Routes};
-use neap_common::wire::{Commands, OutputChunk, OutputRequest, Report};
+use neap_protocol::api::{LimitsChange, Submission, Update};
+use neap_protocol::codec::{decode, encode};
+use neap_protocol::routes::{GatewayReport, Routes};
+use neap_protocol::wire::{Commands, OutputChunk, OutputRequest, Report};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

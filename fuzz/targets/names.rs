@@ -1,11 +1,12 @@
 //! A name that is accepted is safe where it is used, and a refusal is safe to print.
 #![no_main]
 
-use neap_common::bus::check_server_version;
-use neap_common::ids::{NodeName, check_label, check_model_name};
-use neap_common::routes::check_url;
-use neap_common::token::{TokenHash, pin_in};
-use neap_common::wire::subject;
+use neap_protocol::routes::check_url;
+use neap_protocol::token::TokenHash;
+use neap_protocol::wire::subject;
+use neap_service::bus::check_server_version;
+use neap_service::token::pin_in;
+use neap_spec::ids::{NodeName, check_label, check_model_name};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let node = NodeName::try_from(text.to_owned());

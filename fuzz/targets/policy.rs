@@ -1,8 +1,8 @@
 //! A policy is refused with a line of the file, or reads back the same from what neap writes.
 #![no_main]
 
-use neap_common::codec;
-use neap_common::policy::Policy;
+use neap_policy::Policy;
+use neap_protocol::codec;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     match Policy::parse(text) {

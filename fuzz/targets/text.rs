@@ -1,8 +1,9 @@
 //! Any bytes survive as an argument, and none reaches a terminal as a control character.
 #![no_main]
 
-use neap_common::text::{OsText, printable};
-use neap_common::{codec, text_file};
+use neap_files::text_file;
+use neap_protocol::codec;
+use neap_spec::text::{OsText, printable};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Ok(text) = text_file::decode(bytes) {

@@ -1,7 +1,7 @@
 //! A trace is refused with a line of the file, or has jobs in order whose times are far from overflow.
 #![no_main]
 
-use neap_common::ids::check_label;
+use neap_spec::ids::check_label;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     match neap_import::trace::parse(text) {

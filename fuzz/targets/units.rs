@@ -1,7 +1,7 @@
 //! Durations, sizes and instants read back from what neap writes.
 #![no_main]
 
-use neap_common::units::{LARGEST_SIZE, Time, format_duration, format_size, parse_duration, parse_size};
+use neap_spec::units::{LARGEST_SIZE, Time, format_duration, format_size, parse_duration, parse_size};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     if let Ok(duration) = parse_duration(text) {

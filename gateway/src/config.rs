@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use neap_common::bus::NatsConfig;
-use neap_common::host::{host_name, short_host_name};
-use neap_common::routes::{GatewayName, check_url};
-use neap_common::tls::Tls;
-use neap_common::units::{duration_text, optional_size};
+use neap_protocol::routes::{GatewayName, check_url};
+use neap_service::bus::NatsConfig;
+use neap_service::host::{host_name, short_host_name};
+use neap_service::tls::Tls;
+use neap_spec::units::{duration_text, optional_size};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

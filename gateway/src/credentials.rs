@@ -2,7 +2,8 @@
 
 use std::sync::{Mutex, MutexGuard};
 
-use neap_common::tunnel::{Identity, Pass};
+use neap_protocol::tunnel::Pass;
+use neap_service::tunnel::Identity;
 
 pub struct Credentials {
     pub identity: Identity,

@@ -56,9 +56,10 @@ pub async fn run(config: Config) -> Result<()> {
     });
     let server = server::Server::start(&gateway, threads)?;
     let measured = gateway.clone();
-    neap_common::metrics::listen(gateway.config.metrics_listen, move || std::future::ready(measured.metrics())).await?;
+    neap_service::metrics::listen(gateway.config.metrics_listen, move || std::future::ready(measured.metrics()))
+        .await?;
     tracing::info!("{name} is serving {url}");
-    neap_common::supervision::ready();
+    neap_service::supervision::ready();
 
     let until_told_to_stop = async {
         loop {

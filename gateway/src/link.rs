@@ -9,9 +9,10 @@ use anyhow::Result;
 use async_nats::connection::State as Connection;
 use async_nats::{Client, Subscriber};
 use futures_util::StreamExt;
-use neap_common::routes::{GATEWAY_HEARTBEAT, GatewayName, GatewayReport, Routes};
-use neap_common::wire::{self, Report, subject};
-use neap_common::{bus, codec};
+use neap_protocol::codec;
+use neap_protocol::routes::{GATEWAY_HEARTBEAT, GatewayName, GatewayReport, Routes};
+use neap_protocol::wire::{self, Report, subject};
+use neap_service::bus;
 use tokio::sync::Notify;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use hyper::StatusCode;
-use neap_common::metrics::Page;
+use neap_service::metrics::Page;
 use prometheus::{CounterVec, Opts};
 
 use crate::Gateway;

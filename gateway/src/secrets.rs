@@ -5,9 +5,10 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use hyper::HeaderMap;
 use hyper::header::{AUTHORIZATION, HeaderName};
-use neap_common::text_file;
-use neap_common::tls::Tls;
-use neap_common::token::{SHORTEST_TOKEN, TokenHash};
+use neap_files::text_file;
+use neap_protocol::token::TokenHash;
+use neap_service::tls::Tls;
+use neap_service::token::SHORTEST_TOKEN;
 use subtle::ConstantTimeEq;
 use tokio_rustls::TlsAcceptor;
 
@@ -61,7 +62,7 @@ impl Secrets {
             if self.tokens.iter().any(|token| token.as_bytes().ct_eq(given).into()) {
                 return Token::Master;
             }
-            hashes.push(TokenHash::of(given));
+            hashes.push(neap_service::token::hash(given));
         }
         if hashes.is_empty() { Token::Missing } else { Token::Other(hashes) }
     }

@@ -1,7 +1,7 @@
 //! Refusals that are short, and safe to print.
 
-use neap_common::problem::Problem;
-use neap_common::text::printable;
+use neap_spec::problem::Problem;
+use neap_spec::text::printable;
 
 const LONGEST_EXCERPT: usize = 60;
 

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use neap_common::api::UsageFigures;
-use neap_common::ids::{JobId, NodeName, TaskId};
-use neap_common::job::{Exit, ExitCause};
-use neap_common::units::Time;
-use neap_common::wire::{TaskReport, TaskStatus};
 use neap_import::trace::TraceJob;
+use neap_protocol::api::UsageFigures;
+use neap_protocol::wire::{TaskReport, TaskStatus};
 use neap_scheduler::{Order, Scheduler};
+use neap_spec::exit::{Exit, ExitCause};
+use neap_spec::ids::{JobId, NodeName, TaskId};
+use neap_spec::units::Time;
 
 use crate::submissions::{self, Largest, SERVING_USER};
 use crate::{Played, Replay, Run, Sample, Setup};

@@ -8,11 +8,11 @@ mod report;
 mod submissions;
 
 pub use cluster::replay;
-use neap_common::api::UsageFigures;
-use neap_common::hardware::Hardware;
-use neap_common::job::ReplicaRange;
-use neap_common::policy::Policy;
 use neap_import::trace::TraceJob;
+use neap_policy::Policy;
+use neap_protocol::api::UsageFigures;
+use neap_spec::hardware::Hardware;
+use neap_spec::job::ReplicaRange;
 pub use plot::plot;
 pub use report::{Group, Report, Unplayed, Waits};
 
@@ -54,7 +54,7 @@ pub struct Run {
 #[derive(Clone, Copy, PartialEq)]
 pub struct Sample {
     pub at: u64,
-    /// By [`neap_common::api::Tier`].
+    /// By [`neap_spec::states::Tier`].
     pub gpus: [u64; 4],
     pub waiting_jobs: u64,
 }

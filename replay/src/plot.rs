@@ -1,7 +1,7 @@
 //! Draws GPUs in use by kind, and the queue, from the first submission to the last.
 
-use neap_common::api::Tier;
-use neap_common::text::printable;
+use neap_spec::states::Tier;
+use neap_spec::text::printable;
 
 use crate::{Replay, Sample};
 

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use neap_common::api::Tier;
-use neap_common::text::counted;
 use neap_import::trace::LeftOut;
+use neap_spec::states::Tier;
+use neap_spec::text::counted;
 use serde::Serialize;
 
 use crate::{Played, Replay};

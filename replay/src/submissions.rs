@@ -1,10 +1,10 @@
 //! What a trace's users would have typed, and a policy that lets them in. A job's `duration` is never read here.
 
-use neap_common::api::{JobKind, RangeRequest, Submission};
-use neap_common::hardware::Hardware;
-use neap_common::job::ReplicaRange;
-use neap_common::policy::{Bank, Bound, DEFAULT_BANK, Limit, Membership, Policy};
 use neap_import::trace::TraceJob;
+use neap_policy::{Bank, Bound, DEFAULT_BANK, Limit, Membership, Policy};
+use neap_protocol::api::{RangeRequest, Submission};
+use neap_spec::hardware::Hardware;
+use neap_spec::job::{JobKind, ReplicaRange};
 
 /// The user and the bank of `--serve`. A policy that lists this user puts it under limits and quotas.
 pub const SERVING_USER: &str = "inference";

@@ -1,10 +1,10 @@
 //! Replays of traces that are made here. Each rule against starving is shown beside the same trace without it.
 
-use neap_common::hardware::{Gpu, Hardware};
-use neap_common::job::ReplicaRange;
-use neap_common::policy::Policy;
 use neap_import::trace::TraceJob;
+use neap_policy::Policy;
 use neap_replay::{Replay, Setup, plot, replay};
+use neap_spec::hardware::{Gpu, Hardware};
+use neap_spec::job::ReplicaRange;
 
 const HOUR: u64 = 3600;
 const DAY: u64 = 24 * HOUR;

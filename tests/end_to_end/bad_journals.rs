@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use neap_common::codec;
+use neap_protocol::codec;
 use nix::sys::signal::Signal;
 use serde_json::json;
 

@@ -127,9 +127,9 @@ fn malformed_requests_are_refused_in_json() {
 #[test]
 fn the_sample_configurations_are_read_and_a_misspelt_key_is_named() {
     let sample = |name| format!("{}/systemd/{name}", env!("CARGO_MANIFEST_DIR"));
-    neap_common::text_file::read_toml::<neap_agent::Config>(sample("agent.toml").as_ref()).unwrap();
-    neap_common::text_file::read_toml::<neap_coordinator::Config>(sample("coordinator.toml").as_ref()).unwrap();
-    neap_common::text_file::read_toml::<neap_gateway::Config>(sample("gateway.toml").as_ref()).unwrap();
+    neap_files::text_file::read_toml::<neap_agent::Config>(sample("agent.toml").as_ref()).unwrap();
+    neap_files::text_file::read_toml::<neap_coordinator::Config>(sample("coordinator.toml").as_ref()).unwrap();
+    neap_files::text_file::read_toml::<neap_gateway::Config>(sample("gateway.toml").as_ref()).unwrap();
     let output =
         std::process::Command::new(NEAP).args(["agent", "--config", &sample("coordinator.toml")]).output().unwrap();
     assert_fails(output, 1, &["line 6", "unknown field `administrators`"]);

@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
-use neap_common::codec;
-use neap_common::routes::{GatewayReport, Routes};
-use neap_common::wire::{Commands, Report};
+use neap_protocol::codec;
+use neap_protocol::routes::{GatewayReport, Routes};
+use neap_protocol::wire::{Commands, Report};
 use serde_json::{Value, json};
 
 use crate::site::{Site, holds};

@@ -34,8 +34,7 @@ fn flags_override_a_job_file() {
 
 #[test]
 fn the_values_of_a_policy_may_be_in_any_letter_case() {
-    let policy =
-        neap_common::policy::Policy::parse("[scheduling]\nrelease = 'ANY'\n[defaults]\nmax_gpus = 'Unlimited'");
+    let policy = neap_policy::Policy::parse("[scheduling]\nrelease = 'ANY'\n[defaults]\nmax_gpus = 'Unlimited'");
     let written = policy.unwrap().to_toml();
     assert!(written.contains("release = \"any\"") && written.contains("max_gpus = \"unlimited\""), "{written}");
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use async_nats::{Client, ConnectOptions, Subscriber};
 use futures_util::StreamExt;
-use neap_common::codec;
+use neap_protocol::codec;
 use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, assert_fails, idle, is_alive};
@@ -97,7 +97,7 @@ async fn malformed_stale_and_foreign_messages_stop_nothing() {
         }
         let request = async_nats::Request::new().inbox("neap-replies.sim-1.test".to_owned()).payload(body.into());
         let reply = nats.send_request("neap.output.sim-1", request).await.unwrap();
-        assert!(codec::decode::<neap_common::wire::OutputReply>(&reply.payload).unwrap().is_err());
+        assert!(codec::decode::<neap_protocol::wire::OutputReply>(&reply.payload).unwrap().is_err());
     }
     assert_eq!(cluster.neap("run -- echo still here"), "still here");
     assert!(is_alive(task));

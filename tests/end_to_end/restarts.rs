@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use neap_common::codec;
+use neap_protocol::codec;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 

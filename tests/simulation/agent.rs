@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use neap_agent::{Condition, Host, KnownTask, Lease, Memory, Node, Pace};
-use neap_common::codec;
-use neap_common::ids::TaskId;
-use neap_common::job::{Exit, ExitCause, Program};
-use neap_common::wire::{AgentId, Assignment, Commands, Role, TaskStatus, Uptime, subject};
 use neap_coordinator::platform::Arrival;
+use neap_protocol::codec;
+use neap_protocol::wire::{AgentId, Assignment, Commands, Role, TaskStatus, Uptime, subject};
+use neap_spec::exit::{Exit, ExitCause};
+use neap_spec::ids::TaskId;
+use neap_spec::program::Program;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 

@@ -5,10 +5,10 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use neap_common::units::Time;
-use neap_common::wire::subject;
 use neap_coordinator::platform::{AppendError, Arrival, Platform, Span, Trouble};
 use neap_coordinator::{Engine, Handle, Settings};
+use neap_protocol::wire::subject;
+use neap_spec::units::Time;
 use tokio::sync::mpsc;
 use tokio::time::{sleep_until, timeout};
 
@@ -39,7 +39,7 @@ pub struct Coordinator {
 pub fn start(world: &Rc<World>, at: usize) {
     let (coordinator, (inbox, arrivals)) = (&world.coordinators[at], mpsc::channel(64));
     let settings = Settings {
-        authority: neap_common::tunnel::Authority::from_seed(&[0; 32]).into(),
+        authority: neap_service::tunnel::Authority::from_seed(&[0; 32]).into(),
         idle_after: Duration::from_secs(300),
         seat: format!("c{at}"),
         silent_after: Duration::from_secs(4),

@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
-use neap_common::api::{JobDetail, JobKind, JobState, NodeState};
-use neap_common::ids::{JobId, TaskId};
-use neap_common::job::ExitCause;
-use neap_common::wire::{Assignment, Role};
 use neap_coordinator::{Journal, read_archive};
+use neap_protocol::api::{JobDetail, NodeState};
+use neap_protocol::wire::{Assignment, Role};
 use neap_scheduler::{Scheduler, State};
+use neap_spec::exit::ExitCause;
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::job::JobKind;
+use neap_spec::states::JobState;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::coordinator::Link;

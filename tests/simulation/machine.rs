@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use neap_agent::{Lease, Memory};
-use neap_common::hardware::{Gpu, Hardware};
-use neap_common::ids::{NodeName, TaskId};
-use neap_common::job::{Exit, ExitCause};
-use neap_common::wire::{Assignment, Uptime};
+use neap_protocol::wire::{Assignment, Uptime};
+use neap_spec::exit::{Exit, ExitCause};
+use neap_spec::hardware::{Gpu, Hardware};
+use neap_spec::ids::{NodeName, TaskId};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 

@@ -3,11 +3,12 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use neap_common::api::{JobKind, RangeRequest, Submission};
-use neap_common::ids::JobId;
-use neap_common::policy::Policy;
 use neap_coordinator::{Failure, Handle};
+use neap_policy::Policy;
+use neap_protocol::api::{RangeRequest, Submission};
 use neap_scheduler::{Refusal, Scheduler};
+use neap_spec::ids::JobId;
+use neap_spec::job::JobKind;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::world::World;

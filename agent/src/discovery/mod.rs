@@ -16,12 +16,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use driver::Driver;
 pub use driver::count_gpus;
-use neap_common::hardware::{
+use neap_spec::hardware::{
     Fault, Gpu, GpuActivity, GpuCondition, GpuProcess, Hardware, MOST_GPUS_PER_NODE, ProcessOwner,
 };
-use neap_common::ids::NodeName;
-use neap_common::text::counted;
-use neap_common::units::{Time, format_size};
+use neap_spec::ids::NodeName;
+use neap_spec::text::counted;
+use neap_spec::units::{Time, format_size};
 pub use nvml::SeenGpu;
 use nvml::{Failure, Origin, SeenProcess};
 pub use prober::{PROBER_VERB, run_prober};

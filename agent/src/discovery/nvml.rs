@@ -5,8 +5,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs, io};
 
-use neap_common::hardware::{Gpu, GpuActivity, GpuCondition, MOST_GPUS_PER_NODE};
-use neap_common::ids::TaskId;
+use neap_spec::hardware::{Gpu, GpuActivity, GpuCondition, MOST_GPUS_PER_NODE};
+use neap_spec::ids::TaskId;
 use nvml_wrapper::bitmasks::InitFlags;
 use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};

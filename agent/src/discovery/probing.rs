@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use neap_common::hardware::GpuCondition;
+use neap_spec::hardware::GpuCondition;
 
 use super::nvml::{Answer, Answers, Failure, Library, SeenGpu};
 use super::prober::{Prober, Question};

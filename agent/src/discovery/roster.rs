@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use neap_common::hardware::{Fault, Gpu, GpuCondition, MOST_GPUS_PER_NODE};
-use neap_common::text::counted;
+use neap_spec::hardware::{Fault, Gpu, GpuCondition, MOST_GPUS_PER_NODE};
+use neap_spec::text::counted;
 use serde::{Deserialize, Serialize};
 
 use super::nvml::SeenGpu;

@@ -2,7 +2,7 @@
 
 use std::ffi::c_ulong;
 
-use neap_common::hardware::Gpu;
+use neap_spec::hardware::Gpu;
 use nix::sched::CpuSet;
 use nvml_wrapper::enum_wrappers::device::{P2pCapabilitiesIndex, P2pStatus, TopologyLevel};
 use nvml_wrapper::{Device, Nvml};

@@ -6,10 +6,11 @@ use std::collections::BTreeSet;
 use std::io;
 use std::time::Duration;
 
-use neap_common::host::host_and_port;
-use neap_common::ids::TaskId;
-use neap_common::serving::{Health, Probe};
-use neap_common::units::format_duration;
+use neap_protocol::wire::Health;
+use neap_service::host::host_and_port;
+use neap_spec::ids::TaskId;
+use neap_spec::serving::Probe;
+use neap_spec::units::format_duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};

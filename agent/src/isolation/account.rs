@@ -4,9 +4,9 @@ use std::ffi::CString;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use neap_common::job::{Exit, ExitCause};
-use neap_common::text::OsText;
-use neap_common::units::format_duration;
+use neap_spec::exit::{Exit, ExitCause};
+use neap_spec::text::OsText;
+use neap_spec::units::format_duration;
 use nix::errno::Errno;
 use nix::unistd::{Gid, Uid, User, geteuid, getgrouplist, setgid, setgroups, setuid};
 use serde::{Deserialize, Serialize};

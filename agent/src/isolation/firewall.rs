@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
-use neap_common::host::SYSTEM_PATH;
+use neap_spec::environment::SYSTEM_PATH;
 use nix::libc::NETLINK_NETFILTER;
 use rustix::net::{AddressFamily, sockopt};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use neap_common::ids::TaskId;
+use neap_spec::ids::TaskId;
 use tokio::sync::watch;
 
 use super::{Cpus, Unit};

@@ -16,7 +16,7 @@ pub use account::{Account, WantedUser};
 use anyhow::{Context, Result, ensure};
 pub use cgroup::{LiftedLimit, OomCounter};
 pub use cpus::Cpus;
-use neap_common::wire::{Assignment, Commands, Role};
+use neap_protocol::wire::{Assignment, Commands, Role};
 use nix::unistd::geteuid;
 pub use privacy::{Enclosure, Privacy};
 use temporary::Folders;

@@ -5,8 +5,9 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use neap_common::job::{Exit, ExitCause, Program};
-use neap_common::wire::Role;
+use neap_protocol::wire::Role;
+use neap_spec::exit::{Exit, ExitCause};
+use neap_spec::program::Program;
 use serde::{Deserialize, Serialize};
 
 use super::firewall::{Firewall, Rules};

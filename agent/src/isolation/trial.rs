@@ -7,7 +7,7 @@ use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use neap_common::ids::TaskId;
+use neap_spec::ids::TaskId;
 use nix::sched::CpuSet;
 
 use super::firewall::Rules;

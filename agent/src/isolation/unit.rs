@@ -9,9 +9,9 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use neap_common::host::SYSTEM_PATH;
-use neap_common::ids::TaskId;
-use neap_common::wire::Assignment;
+use neap_protocol::wire::Assignment;
+use neap_spec::environment::SYSTEM_PATH;
+use neap_spec::ids::TaskId;
 use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 

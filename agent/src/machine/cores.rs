@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use neap_common::wire::{Assignment, TaskStatus};
+use neap_protocol::wire::{Assignment, TaskStatus};
 
 use super::Machine;
 use crate::config::RunAs;

@@ -5,8 +5,8 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use neap_common::ids::TaskId;
-use neap_common::units::format_size;
+use neap_spec::ids::TaskId;
+use neap_spec::units::format_size;
 
 use super::{log, readers};
 use crate::store::Store;

@@ -6,9 +6,9 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
 
-use neap_common::output::{HEADER_LENGTH, frames};
-use neap_common::text::OsText;
-use neap_common::wire::OutputChunk;
+use neap_protocol::output::{HEADER_LENGTH, frames};
+use neap_protocol::wire::OutputChunk;
+use neap_spec::text::OsText;
 
 pub const LONGEST_SEGMENT: u64 = 1 << 20;
 /// Half of a NATS message.

@@ -9,9 +9,9 @@ mod writer;
 use std::time::Duration;
 
 pub use cleaning::keep_clean;
-use neap_common::codec;
-use neap_common::output::is_reader_name;
-use neap_common::wire::{self, OUTPUT_WAIT, OutputChunk, OutputReply, OutputRequest};
+use neap_protocol::codec;
+use neap_protocol::output::is_reader_name;
+use neap_protocol::wire::{self, OUTPUT_WAIT, OutputChunk, OutputReply, OutputRequest};
 pub use room::{USUAL_RESERVE, keep_room};
 use tokio::time::Instant;
 pub use writer::Writer;

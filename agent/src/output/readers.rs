@@ -7,8 +7,8 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use neap_common::output::reader_timeout;
-use neap_common::units::Time;
+use neap_protocol::output::reader_timeout;
+use neap_spec::units::Time;
 
 const PREFIX: &str = "reader-";
 

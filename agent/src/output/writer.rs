@@ -6,7 +6,8 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use neap_common::output::{HEADER_LENGTH, LONGEST_PAYLOAD, LostOutput, SUBMITTER, Stream, frame};
+use neap_protocol::output::{HEADER_LENGTH, LONGEST_PAYLOAD, SUBMITTER, Stream, frame};
+use neap_spec::exit::LostOutput;
 
 use super::log::LONGEST_SEGMENT;
 use super::{readers, room};
@@ -187,7 +188,7 @@ impl Writer {
 mod tests {
     use std::path::Path;
 
-    use neap_common::output::frames;
+    use neap_protocol::output::frames;
 
     use super::super::log::{near_the_end, read};
     use super::*;

@@ -15,8 +15,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
-use neap_common::codec;
-use neap_common::job::{Exit, ExitCause, Program};
+use neap_protocol::codec;
+use neap_spec::exit::{Exit, ExitCause};
+use neap_spec::program::Program;
 use nix::errno::Errno;
 use nix::sys::stat::{Mode, umask};
 use serde::{Deserialize, Serialize};

@@ -29,8 +29,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use line::Word;
-use neap_common::ids::TaskId;
-use neap_common::supervision;
+use neap_service::supervision;
+use neap_spec::ids::TaskId;
 use signals::Signals;
 pub(crate) use spawn::output_pipe;
 use task::Charge;

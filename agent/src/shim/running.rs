@@ -6,9 +6,9 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use neap_common::job::{Exit, ExitCause};
-use neap_common::output::{LONGEST_PAYLOAD, Stream};
-use neap_common::session::MAIN;
+use neap_protocol::output::{LONGEST_PAYLOAD, Stream};
+use neap_protocol::session::MAIN;
+use neap_spec::exit::{Exit, ExitCause};
 use rustix::buffer::spare_capacity;
 use rustix::io::Errno;
 

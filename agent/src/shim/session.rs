@@ -7,11 +7,11 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use neap_common::job::Exit;
-use neap_common::output::{LONGEST_PAYLOAD, Stream};
-use neap_common::session::{Piece, Progress, Step};
-use neap_common::text::OsText;
-use neap_common::wire::OUTPUT_WAIT;
+use neap_protocol::output::{LONGEST_PAYLOAD, Stream};
+use neap_protocol::session::{Piece, Progress, Step};
+use neap_protocol::wire::OUTPUT_WAIT;
+use neap_spec::exit::Exit;
+use neap_spec::text::OsText;
 use nix::poll::{PollFd, PollFlags, poll};
 
 use super::spawn::{self, Launch};

@@ -9,11 +9,12 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use neap_common::codec;
-use neap_common::job::{Exit, Program};
-use neap_common::output::Stream;
-use neap_common::session::{MAIN, Reply, Request, Step, USUAL_HANG_UP_AFTER, Window};
-use neap_common::text::OsText;
+use neap_protocol::codec;
+use neap_protocol::output::Stream;
+use neap_protocol::session::{MAIN, Reply, Request, Step};
+use neap_spec::exit::Exit;
+use neap_spec::program::{Program, USUAL_HANG_UP_AFTER, Window};
+use neap_spec::text::OsText;
 use nix::sys::signal::Signal;
 
 use super::enter::Entry;

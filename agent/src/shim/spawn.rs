@@ -8,10 +8,10 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use neap_common::codec;
-use neap_common::job::Exit;
-use neap_common::output::Stream;
-use neap_common::session::Window;
+use neap_protocol::codec;
+use neap_protocol::output::Stream;
+use neap_spec::exit::Exit;
+use neap_spec::program::Window;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{Winsize, tcsetwinsize};

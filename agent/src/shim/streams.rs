@@ -7,8 +7,8 @@ use std::os::unix::fs::fchown;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use neap_common::job::Program;
-use neap_common::text::{OsText, printable};
+use neap_spec::program::Program;
+use neap_spec::text::{OsText, printable};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use neap_common::hardware::Fault;
-use neap_common::job::{Exit, ExitCause};
-use neap_common::units::format_size;
+use neap_spec::exit::{Exit, ExitCause};
+use neap_spec::hardware::Fault;
+use neap_spec::units::format_size;
 
 use super::enter::Entry;
 use super::running::Running;

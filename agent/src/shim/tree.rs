@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use neap_common::job::{Exit, ExitCause};
+use neap_spec::exit::{Exit, ExitCause};
 use nix::sys::signal::Signal;
 use rustix::io::Errno;
 // nix's `waitpid` loses the status of a death by a real-time signal.

@@ -1,4 +1,4 @@
-//! The shim's end of [the tunnel](neap_common::tunnel) from the gateways to a replica. It has a thread of its own, and
+//! The shim's end of [the tunnel](neap_service::tunnel) from the gateways to a replica. It has a thread of its own, and
 //! like the rest of the shim goes on while the agent is down.
 
 use std::collections::VecDeque;
@@ -7,7 +7,8 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use neap_common::tunnel::{self, Answer, Identity, Tunnel};
+use neap_protocol::tunnel::Tunnel;
+use neap_service::tunnel::{self, Answer, Identity};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::io::{AsyncWriteExt, copy_bidirectional};
@@ -93,7 +94,11 @@ impl End {
         SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
         let (mut gateway, pass) = tunnel::greet(&self.tls, stream).await?;
         // Read each time, since the cluster's keys can be replaced under a running replica.
-        if !self.store.read_authority().is_some_and(|authority| pass.is_valid(&authority, self.plan.started_at)) {
+        if !self
+            .store
+            .read_authority()
+            .is_some_and(|authority| neap_service::tunnel::is_valid(&pass, &authority, self.plan.started_at))
+        {
             return answer(&mut gateway, Answer::BadPass).await;
         }
         tokio::spawn(self.relay(gateway));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use neap_common::job::Program;
+use neap_spec::program::Program;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 

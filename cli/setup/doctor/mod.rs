@@ -10,11 +10,11 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use neap_common::bus::NatsConfig;
-use neap_common::text::counted;
-use neap_common::text_file;
-use neap_common::tls::{self, Tls};
-use neap_common::units::Time;
+use neap_files::text_file;
+use neap_service::bus::NatsConfig;
+use neap_service::tls::{self, Tls};
+use neap_spec::text::counted;
+use neap_spec::units::Time;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use async_nats::ConnectError;
-use neap_common::api::{GpuState, GpuView, NodeState, NodeView, Status};
-use neap_common::bus::{Dialer, NatsConfig, check_server_version};
-use neap_common::text::counted;
 use neap_coordinator::Config;
 use neap_coordinator::keys::{Keys, Registry, ServerFacts};
+use neap_protocol::api::{GpuState, GpuView, NodeState, NodeView, Status};
+use neap_service::bus::{Dialer, NatsConfig, check_server_version};
+use neap_spec::text::counted;
 use tokio::time::timeout;
 
 use super::{Findings, Layout, Verdict};
@@ -63,7 +63,7 @@ impl Findings {
             if !syncs_each_write {
                 let advice = "set `sync_interval: always` under `jetstream` in nats.conf, and restart it";
                 self.add(Verdict::Fault, &check, format!("a power cut could lose acknowledged jobs; {advice}"));
-            } else if expected > 1 && neap_common::bus::is_unfit_for_a_cluster(&version) {
+            } else if expected > 1 && neap_service::bus::is_unfit_for_a_cluster(&version) {
                 let advice = "upgrade it with `neap get-nats-server`";
                 self.add(Verdict::Warning, &check, format!("a cluster of {version} can stall, or lose data; {advice}"));
             } else {

@@ -6,8 +6,8 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
 use neap_agent::Config;
-use neap_common::host::SYSTEM_PATH;
-use neap_common::text::counted;
+use neap_spec::environment::SYSTEM_PATH;
+use neap_spec::text::counted;
 
 use super::{Findings, Verdict, is_booted};
 use crate::setup::units::NEEDRESTART_FILE;

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use neap_common::ids::JobId;
-use neap_common::token::TokenHash;
-use neap_common::units::Time;
+use neap_protocol::token::TokenHash;
+use neap_spec::ids::JobId;
+use neap_spec::units::Time;
 
 use crate::event::Event;
 use crate::state::{AccessEvent, Act, Token, Tokens};

@@ -4,15 +4,16 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use neap_common::api::{JobKind, JobName, RangeRequest, ServingRequest, Submission};
-use neap_common::array::Array;
-use neap_common::ids::{check_label, check_model_name};
-use neap_common::job::{Defaults, Dependency, Ending, JobSpec, Program, ReplicaRange, Shape, Work};
-use neap_common::labels::parse_constraint;
-use neap_common::policy::{Limit, Queue};
-use neap_common::serving::Serving;
-use neap_common::text::counted;
-use neap_common::units::{format_duration, format_size, parse_duration};
+use neap_policy::{Limit, Queue};
+use neap_protocol::api::{JobName, RangeRequest, ServingRequest, Submission};
+use neap_spec::array::Array;
+use neap_spec::ids::{check_label, check_model_name};
+use neap_spec::job::{Defaults, Dependency, Ending, JobKind, JobSpec, ReplicaRange, Shape, Work};
+use neap_spec::labels::parse_constraint;
+use neap_spec::program::Program;
+use neap_spec::serving::Serving;
+use neap_spec::text::counted;
+use neap_spec::units::{format_duration, format_size, parse_duration};
 
 use crate::Refusal;
 use crate::holds::{describe_limit, is_too_big_alone};

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use neap_common::api::Update;
-use neap_common::ids::JobId;
-use neap_common::job::Work;
-use neap_common::units::format_duration;
+use neap_protocol::api::Update;
+use neap_spec::ids::JobId;
+use neap_spec::job::Work;
+use neap_spec::units::format_duration;
 
 use crate::admission::{join_queue, parse_time_limit};
 use crate::event::Event;

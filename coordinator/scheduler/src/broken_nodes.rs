@@ -4,8 +4,8 @@
 
 use std::time::Duration;
 
-use neap_common::ids::JobId;
-use neap_common::text::listed;
+use neap_spec::ids::JobId;
+use neap_spec::text::listed;
 
 use crate::Scheduler;
 use crate::event::Event;

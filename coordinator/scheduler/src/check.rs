@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 
-use neap_common::api::Tier;
-use neap_common::ids::{JobId, TaskId};
-use neap_common::job::{Association, Dependency};
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::job::{Association, Dependency};
+use neap_spec::states::Tier;
 
 use crate::Scheduler;
 use crate::event::Fate;

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use neap_common::api::{DryRun, Effect, JobState, Submission};
-use neap_common::ids::JobId;
-use neap_common::policy::Policy;
+use neap_policy::Policy;
+use neap_protocol::api::{DryRun, Effect, Submission};
+use neap_spec::ids::JobId;
+use neap_spec::states::JobState;
 
 use crate::state::{Phase, State};
 use crate::{Refusal, Scheduler};

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use neap_common::ids::{JobId, TaskId};
-use neap_common::job::StopReason;
-use neap_common::units::Time;
+use neap_spec::exit::StopReason;
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::units::Time;
 
 use crate::Scheduler;
 use crate::event::{Event, Fate, Outcome};

@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use neap_common::api::{JobState, Tier};
-use neap_common::hardware::Hardware;
-use neap_common::ids::{JobId, NodeName, TaskId};
-use neap_common::job::{Exit, JobSpec, ReplicaRange, StopReason};
-use neap_common::policy::Policy;
-use neap_common::routes::GatewayName;
-use neap_common::serving::Health;
-use neap_common::units::Time;
-use neap_common::wire::AgentId;
+use neap_policy::Policy;
+use neap_protocol::routes::GatewayName;
+use neap_protocol::wire::{AgentId, Health};
+use neap_spec::exit::{Exit, StopReason};
+use neap_spec::hardware::Hardware;
+use neap_spec::ids::{JobId, NodeName, TaskId};
+use neap_spec::job::{JobSpec, ReplicaRange};
+use neap_spec::states::{JobState, Tier};
+use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
 use crate::state::{AccessEvent, GpuSet, LaunchId, Place, Receipt, Restoration, Term, Version};

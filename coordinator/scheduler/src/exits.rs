@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use neap_common::ids::TaskId;
-use neap_common::job::{Exit, ExitCause};
+use neap_spec::exit::{Exit, ExitCause};
+use neap_spec::ids::TaskId;
 
 use crate::Scheduler;
 use crate::event::{Event, Fate, Outcome};

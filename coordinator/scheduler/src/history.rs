@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use neap_common::api::JobDetail;
-use neap_common::ids::JobId;
+use neap_protocol::api::JobDetail;
+use neap_spec::ids::JobId;
 
 use crate::event::Event;
 use crate::{Receipt, Refusal, Scheduler, State};

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use neap_common::api::{Excess, Hold, Tier};
-use neap_common::gpu_model::is_model;
-use neap_common::job::Association;
-use neap_common::policy::{Limit, Release};
+use neap_policy::{Limit, Release};
+use neap_protocol::api::{Excess, Hold};
+use neap_spec::gpu_model::is_model;
+use neap_spec::job::Association;
+use neap_spec::states::Tier;
 
 use crate::state::{Demand, Place, Scope, State, Total};
 

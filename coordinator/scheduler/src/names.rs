@@ -1,6 +1,6 @@
 //! A model's name stays its owner's after the model ends, since clients go on sending their prompts to it.
 
-use neap_common::api::ReservedName;
+use neap_protocol::api::ReservedName;
 
 use crate::event::Event;
 use crate::{Refusal, Scheduler, State};

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use neap_common::text::counted;
-use neap_common::units::format_size;
+use neap_spec::text::counted;
+use neap_spec::units::format_size;
 
 use crate::state::{Build, Demand, State};
 

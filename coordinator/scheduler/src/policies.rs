@@ -1,7 +1,7 @@
 //! Replacing the whole policy, in a way that a slip can be undone.
 
-use neap_common::policy::Policy;
-use neap_common::text::counted;
+use neap_policy::Policy;
+use neap_spec::text::counted;
 
 use crate::event::Event;
 use crate::{Refusal, Scheduler, State};

@@ -5,7 +5,7 @@
 
 use std::ops::{Range, RangeInclusive};
 
-use neap_common::ids::TaskId;
+use neap_spec::ids::TaskId;
 
 use crate::Scheduler;
 use crate::state::{Launch, NodeId, Task};

@@ -3,14 +3,14 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use neap_common::api::{JobKind, Submission};
-use neap_common::ids::LONGEST_NAME;
-use neap_common::job::{Program, Work};
-use neap_common::output_file;
-use neap_common::session::{Terminal, USUAL_HANG_UP_AFTER};
-use neap_common::text::printable;
-use neap_common::units::{format_duration, format_size, parse_duration};
-use neap_common::warning::Warning;
+use neap_protocol::api::Submission;
+use neap_spec::ids::LONGEST_NAME;
+use neap_spec::job::{JobKind, Work};
+use neap_spec::output_file;
+use neap_spec::program::{Program, Terminal, USUAL_HANG_UP_AFTER};
+use neap_spec::text::printable;
+use neap_spec::units::{format_duration, format_size, parse_duration};
+use neap_spec::warning::Warning;
 
 const HANG_UP_AFTER: RangeInclusive<Duration> = Duration::from_secs(2)..=Duration::from_secs(3600);
 

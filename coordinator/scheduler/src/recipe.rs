@@ -1,12 +1,14 @@
 //! What it takes to run a job again.
 
-use neap_common::api::{JobDetail, JobKind, JobState, RangeRequest, Rerun, ServingRequest, Submission};
-use neap_common::array::Array;
-use neap_common::codec::is_default;
-use neap_common::environment::{self, Choices};
-use neap_common::ids::JobId;
-use neap_common::job::{Program, Work};
-use neap_common::units::format_duration;
+use neap_protocol::api::{JobDetail, RangeRequest, Rerun, ServingRequest, Submission};
+use neap_spec::array::Array;
+use neap_spec::environment::{self, Choices};
+use neap_spec::ids::JobId;
+use neap_spec::is_default;
+use neap_spec::job::{JobKind, Work};
+use neap_spec::program::Program;
+use neap_spec::states::JobState;
+use neap_spec::units::format_duration;
 use serde::{Deserialize, Serialize};
 
 use crate::program::check_choices;

@@ -1,9 +1,8 @@
 //! What agents' reports mean. A report that says nothing new emits no event.
 
-use neap_common::hardware::Hardware;
-use neap_common::ids::{NodeName, TaskId};
-use neap_common::serving::Health;
-use neap_common::wire::{AgentId, TaskReport, TaskStatus};
+use neap_protocol::wire::{AgentId, Health, TaskReport, TaskStatus};
+use neap_spec::hardware::Hardware;
+use neap_spec::ids::{NodeName, TaskId};
 
 use crate::Scheduler;
 use crate::event::{Event, ServingEvent};

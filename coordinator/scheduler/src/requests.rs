@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use neap_common::api::{JobState, RangeRequest, Submission};
-use neap_common::ids::JobId;
-use neap_common::job::{JobSpec, ReplicaRange, StopReason, Work};
-use neap_common::policy::Policy;
-use neap_common::units::Time;
+use neap_policy::Policy;
+use neap_protocol::api::{RangeRequest, Submission};
+use neap_spec::exit::StopReason;
+use neap_spec::ids::JobId;
+use neap_spec::job::{JobSpec, ReplicaRange, Work};
+use neap_spec::states::JobState;
+use neap_spec::units::Time;
 
 use crate::admission::resolve_range;
 use crate::event::{Event, Fate, Outcome};

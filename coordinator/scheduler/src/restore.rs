@@ -1,8 +1,8 @@
 //! Going on from a backup, in a cluster that may have moved on since it was taken.
 
-use neap_common::ids::{JobId, TaskId};
-use neap_common::units::Time;
-use neap_common::wire::Position;
+use neap_protocol::wire::Position;
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::units::Time;
 
 use crate::event::{Event, Fate};
 use crate::state::{Job, Phase, Restoration, Task, TaskPhase};

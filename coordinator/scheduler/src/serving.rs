@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use neap_common::api::ServingRequest;
-use neap_common::serving::{Probe, Serving};
-use neap_common::units::parse_duration;
+use neap_protocol::api::ServingRequest;
+use neap_spec::serving::{Probe, Serving};
+use neap_spec::units::parse_duration;
 
 use crate::Refusal;
 use crate::state::State;

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use neap_common::api::Tier;
-use neap_common::ids::{NodeName, TaskId};
-use neap_common::job::{Exit, ExitCause};
-use neap_common::units::format_duration;
-use neap_common::wire::AgentId;
+use neap_protocol::wire::AgentId;
+use neap_spec::exit::{Exit, ExitCause};
+use neap_spec::ids::{NodeName, TaskId};
+use neap_spec::states::Tier;
+use neap_spec::units::format_duration;
 
 use crate::Scheduler;
 use crate::state::{Demand, Level, Node, NodeId, State, Task};

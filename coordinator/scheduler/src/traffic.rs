@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use neap_common::ids::{JobId, TaskId};
-use neap_common::routes::GatewayName;
-use neap_common::units::Time;
+use neap_protocol::routes::GatewayName;
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::units::Time;
 
 use crate::event::ServingEvent;
 use crate::state::{Phase, Task};

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use neap_common::api::{Forecast, JobKind, Submission, Tier, Update};
-use neap_common::environment::{self, Choices};
-use neap_common::ids::JobId;
-use neap_common::job::{JobSpec, Program, Shape, Work};
-use neap_common::serving::Serving;
+use neap_protocol::api::{Forecast, Submission, Update};
+use neap_spec::environment::{self, Choices};
+use neap_spec::ids::JobId;
+use neap_spec::job::{JobKind, JobSpec, Shape, Work};
+use neap_spec::program::Program;
+use neap_spec::serving::Serving;
+use neap_spec::states::Tier;
 
 use crate::admission::resolve_range;
 use crate::event::ServingEvent;

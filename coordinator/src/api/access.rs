@@ -7,12 +7,12 @@ use axum::RequestExt;
 use axum::extract::{Path, Query, Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
-use neap_common::api::TaskView;
-use neap_common::ids::{JobId, TaskId};
-use neap_common::job::Association;
-use neap_common::policy::Policy;
-use neap_common::units::Time;
+use neap_policy::Policy;
+use neap_protocol::api::TaskView;
 use neap_scheduler::{Act, Refusal};
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::job::Association;
+use neap_spec::units::Time;
 
 use super::error::ApiError;
 use super::intake::{Key, WholeBody};

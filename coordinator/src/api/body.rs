@@ -9,7 +9,7 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
-use neap_common::text_file;
+use neap_files::text_file;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout_at};
 
@@ -50,7 +50,7 @@ kinds!(
     Binary = "application/octet-stream",
     Json = "application/json",
     Text = "text/plain; charset=utf-8",
-    Metrics = neap_common::metrics::CONTENT_TYPE
+    Metrics = neap_service::metrics::CONTENT_TYPE
 );
 
 impl<K> Raw<K> {

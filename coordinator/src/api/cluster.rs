@@ -7,11 +7,11 @@ use axum::http::{StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use futures_util::TryStreamExt;
-use neap_common::api::{
+use neap_protocol::api::{
     AssociationView, GatewayView, LimitsChange, LimitsView, NodeView, ShareView, Status, UsageRecord,
 };
-use neap_common::units::Time;
 use neap_scheduler::{Act, NodeId, Refusal, Scheduler};
+use neap_spec::units::Time;
 use schemars::JsonSchema;
 use serde::Deserialize;
 

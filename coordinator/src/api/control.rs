@@ -6,11 +6,11 @@ use axum::extract::{FromRequestParts, State};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::{Extension, Json};
-use neap_common::api::{Forecast, JobFilter, JobView, RangeRequest, Update};
-use neap_common::ids::{JobId, NodeName};
-use neap_common::job::{JobSpec, Work};
-use neap_common::text::counted;
+use neap_protocol::api::{Forecast, JobFilter, JobView, RangeRequest, Update};
 use neap_scheduler::{Act, Leeway, Listing, Refusal, Scheduler};
+use neap_spec::ids::{JobId, NodeName};
+use neap_spec::job::{JobSpec, Work};
+use neap_spec::text::counted;
 
 use super::access::{Allowed, Caller};
 use super::body::Sent;

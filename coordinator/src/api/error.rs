@@ -3,7 +3,7 @@
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use neap_common::api::ErrorBody;
+use neap_protocol::api::ErrorBody;
 use neap_scheduler::Refusal;
 
 use crate::engine::Failure;

@@ -6,10 +6,10 @@ use std::time::Duration;
 use axum::Extension;
 use axum::extract::{Query, State};
 use axum::http::Uri;
-use neap_common::api::EventView;
-use neap_common::ids::JobId;
-use neap_common::units::{Time, parse_duration};
+use neap_protocol::api::EventView;
 use neap_scheduler::Act;
+use neap_spec::ids::JobId;
+use neap_spec::units::{Time, parse_duration};
 use schemars::JsonSchema;
 use serde::Deserialize;
 

@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use neap_common::text_file;
-use neap_common::tls::Tls;
-use neap_common::token::{self, SHORTEST_TOKEN, TokenHash};
-use neap_common::units::Time;
+use neap_files::text_file;
+use neap_protocol::token::TokenHash;
 use neap_scheduler::Tokens;
+use neap_service::tls::Tls;
+use neap_service::token::{self, SHORTEST_TOKEN};
+use neap_spec::units::Time;
 use nix::unistd::{Uid, User};
 use subtle::ConstantTimeEq;
 
@@ -45,7 +46,7 @@ impl Identities {
             let token = text_file::read(file)?;
             let is_long = token.trim().len() >= SHORTEST_TOKEN;
             ensure!(is_long, "{} must hold at least {SHORTEST_TOKEN} characters", file.display());
-            Ok(TokenHash::of(token.trim().as_bytes()))
+            Ok(neap_service::token::hash(token.trim().as_bytes()))
         };
         let own_user = user_name(Uid::effective());
         Ok(Self {
@@ -62,7 +63,7 @@ impl Identities {
     }
 
     pub fn by_token(&self, given: &str, tokens: &Tokens) -> Result<Caller, Unknown> {
-        let hash = TokenHash::of(given.as_bytes());
+        let hash = neap_service::token::hash(given.as_bytes());
         let (user, expiry) = match tokens.get(&hash) {
             _ if self.file_token.as_ref() == Some(&hash) => (&self.own_user, Time(u64::MAX)),
             Some(token) if token.expires_at <= Time::now() => return Err(Unknown::Expired(token.expires_at)),

@@ -9,8 +9,8 @@ use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use bytes::Bytes;
-use neap_common::api::{IDEMPOTENCY_KEY, referral_header};
-use neap_common::units::{format_duration, format_size};
+use neap_protocol::api::{IDEMPOTENCY_KEY, referral_header};
+use neap_spec::units::{format_duration, format_size};
 
 use super::access::Caller;
 use super::error::ApiError;

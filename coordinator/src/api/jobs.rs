@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use axum::extract::{Path, Query, State};
 use axum::{Extension, Json};
-use neap_common::api::{Explanation, JobDetail};
-use neap_common::array::Element;
-use neap_common::ids::JobId;
+use neap_protocol::api::{Explanation, JobDetail};
 use neap_scheduler::{Refusal, find_element};
+use neap_spec::array::Element;
+use neap_spec::ids::JobId;
 use schemars::JsonSchema;
 use serde::Deserialize;
 

@@ -6,10 +6,10 @@ use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use axum::response::NoContent;
 use axum::{Extension, Json};
-use neap_common::api::{Invitation, Member};
-use neap_common::ids::NodeName;
-use neap_common::text_file;
+use neap_files::text_file;
+use neap_protocol::api::{Invitation, Member};
 use neap_scheduler::{Refusal, Scheduler};
+use neap_spec::ids::NodeName;
 use schemars::JsonSchema;
 use serde::Deserialize;
 

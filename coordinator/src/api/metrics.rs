@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use axum::extract::State;
-use neap_common::api::{NodeState, Occupant, Overview};
-use neap_common::metrics::Page;
+use neap_protocol::api::{NodeState, Occupant, Overview};
+use neap_service::metrics::Page;
 
 use super::body::{Metrics, Raw};
 use super::{Api, Shared, overview};

@@ -38,11 +38,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use identity::Identities;
-use neap_common::bus::NatsConfig;
-use neap_common::routes::check_url;
-use neap_common::tls::Tls;
-use neap_common::{lock, supervision};
+use neap_protocol::routes::check_url;
 use neap_scheduler::Scheduler;
+use neap_service::bus::NatsConfig;
+use neap_service::tls::Tls;
+use neap_service::{lock, supervision};
 pub use routes::route_names;
 use throttle::Throttle;
 use tokio::net::{TcpListener, UnixListener};
@@ -131,7 +131,7 @@ impl Claim {
             overview: Default::default(),
         });
         let measured = api.clone();
-        neap_common::metrics::listen(config.metrics_listen, move || metrics::page(measured.clone())).await?;
+        neap_service::metrics::listen(config.metrics_listen, move || metrics::page(measured.clone())).await?;
 
         let socket = &config.socket;
         if fs::symlink_metadata(socket).is_ok_and(|stale| stale.file_type().is_socket()) {

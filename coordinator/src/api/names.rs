@@ -2,7 +2,7 @@
 
 use axum::extract::{Path, State};
 use axum::{Extension, Json};
-use neap_common::api::ReservedName;
+use neap_protocol::api::ReservedName;
 use neap_scheduler::Scheduler;
 
 use super::Shared;

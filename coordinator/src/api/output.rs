@@ -5,11 +5,11 @@ use std::time::Duration;
 use axum::Extension;
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
-use neap_common::api::{TaskState, output_header};
-use neap_common::ids::JobId;
-use neap_common::job::ExitCause;
-use neap_common::output::is_reader_name;
-use neap_common::wire::{self, OutputChunk, OutputRequest, subject};
+use neap_protocol::api::{TaskState, output_header};
+use neap_protocol::output::is_reader_name;
+use neap_protocol::wire::{self, OutputChunk, OutputRequest, subject};
+use neap_spec::exit::ExitCause;
+use neap_spec::ids::JobId;
 use schemars::JsonSchema;
 use serde::Deserialize;
 

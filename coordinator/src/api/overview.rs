@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use axum::Json;
 use axum::extract::State;
-use neap_common::api::{NodeTile, Overview};
+use neap_protocol::api::{NodeTile, Overview};
 use tokio::sync::Mutex;
 
 use super::error::ApiResult;

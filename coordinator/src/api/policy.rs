@@ -3,11 +3,11 @@
 use axum::extract::{Query, State};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use neap_common::api::PolicyOutcome;
-use neap_common::policy::Policy;
-use neap_common::text::counted;
-use neap_common::text_file;
+use neap_files::text_file;
+use neap_policy::Policy;
+use neap_protocol::api::PolicyOutcome;
 use neap_scheduler::{Refusal, Scheduler};
+use neap_spec::text::counted;
 use schemars::JsonSchema;
 use serde::Deserialize;
 

@@ -3,13 +3,13 @@
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
-use neap_common::api::TaskState;
-use neap_common::ids::check_label;
-use neap_common::job::Program;
-use neap_common::session::{LONGEST_INPUT, MAIN, Progress, Request, Step};
-use neap_common::units::format_size;
-use neap_common::wire::{self, subject};
+use neap_protocol::api::TaskState;
+use neap_protocol::session::{LONGEST_INPUT, MAIN, Progress, Request, Step};
+use neap_protocol::wire::{self, subject};
 use neap_scheduler::{Refusal, Scheduler, check_program};
+use neap_spec::ids::check_label;
+use neap_spec::program::Program;
+use neap_spec::units::format_size;
 
 use super::Shared;
 use super::access::AllowedTask;

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 
 use axum::extract::{Path, State};
 use axum::{Extension, Json};
-use neap_common::api::{DryRun, JobName, JobState, JobView, Rerun, Submission};
-use neap_common::ids::JobId;
-use neap_common::{environment, token};
+use neap_protocol::api::{DryRun, JobName, JobView, Rerun, Submission};
 use neap_scheduler::{Refusal, Scheduler};
+use neap_service::token;
+use neap_spec::environment;
+use neap_spec::ids::JobId;
+use neap_spec::states::JobState;
 
 use super::access::Caller;
 use super::body::{Sent, SentOrDefault};

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use async_nats::{Request, RequestError};
 use axum::http::StatusCode;
-use neap_common::api::TaskView;
-use neap_common::codec;
-use neap_common::ids::{JobId, NodeName, TaskId};
-use neap_common::wire::{OUTPUT_WAIT, subject};
+use neap_protocol::api::TaskView;
+use neap_protocol::codec;
+use neap_protocol::wire::{OUTPUT_WAIT, subject};
 use neap_scheduler::Refusal;
+use neap_spec::ids::{JobId, NodeName, TaskId};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use axum::extract::{Path, State};
 use axum::{Extension, Json};
-use neap_common::api::{NewToken, TokenRequest, TokenView};
-use neap_common::ids::check_label;
-use neap_common::token::{self, TokenHash};
-use neap_common::units::{Time, parse_duration};
+use neap_protocol::api::{NewToken, TokenRequest, TokenView};
+use neap_protocol::token::TokenHash;
 use neap_scheduler::{Refusal, Scheduler, Token};
+use neap_service::token;
+use neap_spec::ids::check_label;
+use neap_spec::units::{Time, parse_duration};
 
 use super::Shared;
 use super::access::Caller;
@@ -30,7 +31,7 @@ pub async fn create(
         return Err(ApiError::invalid("every token expires, and this one would at once; give a time such as 90d"));
     }
     let (secret, now) = (token::generate(api.identities.pin.as_deref()), Time::now());
-    let hash = TokenHash::of(secret.as_bytes());
+    let hash = neap_service::token::hash(secret.as_bytes());
     let (parent, parent_expiry) = caller.parent_token().unzip();
     let expires_at = parent_expiry.into_iter().fold(now + life, Time::min);
     let token = Token { user, name, models_only, parent, created_at: now, expires_at };

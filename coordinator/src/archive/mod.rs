@@ -7,12 +7,12 @@ mod sweeping;
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use neap_common::api::JobDetail;
-use neap_common::codec;
-use neap_common::ids::JobId;
-use neap_common::text::OsText;
-use neap_common::units::Time;
+use neap_protocol::api::JobDetail;
+use neap_protocol::codec;
 use neap_scheduler::{Act, Recipe};
+use neap_spec::ids::JobId;
+use neap_spec::text::OsText;
+use neap_spec::units::Time;
 pub use recipes::find_recipe;
 use serde::{Deserialize, Serialize};
 pub use sweeping::keep_sweeping;

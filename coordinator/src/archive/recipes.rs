@@ -4,9 +4,9 @@
 //! keys, so they go to a stream of their own, which NATS soon expires.
 
 use bytes::Bytes;
-use neap_common::codec;
-use neap_common::ids::JobId;
+use neap_protocol::codec;
 use neap_scheduler::Recipe;
+use neap_spec::ids::JobId;
 
 use super::{Environment, FORMAT, FULL_PAGE, Page, read, shelf_of};
 use crate::nats::Nats;

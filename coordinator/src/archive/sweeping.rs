@@ -3,8 +3,8 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use neap_common::ids::JobId;
 use neap_scheduler::Act;
+use neap_spec::ids::JobId;
 
 use super::recipes::store_recipes;
 use super::{FORMAT, Page, shelf_of_acts, write_pages};

@@ -7,9 +7,9 @@ use std::io::{self, BufReader, Read, Seek};
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
-use neap_common::codec::{self, DecodeError};
-use neap_common::text::OsText;
-use neap_common::units::Time;
+use neap_protocol::codec::{self, DecodeError};
+use neap_spec::text::OsText;
+use neap_spec::units::Time;
 use serde::de::DeserializeOwned;
 
 use crate::journal::Image;

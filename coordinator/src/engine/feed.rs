@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use neap_common::api::{JobState, JobView, NodeView};
-use neap_common::ids::JobId;
+use neap_protocol::api::{JobView, NodeView};
 use neap_scheduler::{Changes, Event, State};
+use neap_spec::ids::JobId;
+use neap_spec::states::JobState;
 use tokio::sync::broadcast;
 
 use crate::fleet::Fleet;

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use neap_common::units::Time;
-use neap_common::wire::subject;
+use neap_protocol::wire::subject;
 use neap_scheduler::Scheduler;
+use neap_spec::units::Time;
 use tokio::time::{Instant, sleep_until};
 
 use super::feed::Feed;

@@ -1,8 +1,8 @@
 //! What the leader counts and times as it goes. They start from zero with each process.
 
-use neap_common::api::JobState;
-use neap_common::metrics::{Page, counters};
 use neap_scheduler::{Changes, Event, State, Victim};
+use neap_service::metrics::{Page, counters};
+use neap_spec::states::JobState;
 use prometheus::{CounterVec, Histogram, HistogramOpts};
 
 const SECONDS: [f64; 10] = [0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0];

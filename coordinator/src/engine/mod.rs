@@ -12,8 +12,8 @@ use std::time::Duration;
 
 pub use feed::News;
 use meters::Meters;
-use neap_common::tunnel::Authority;
-use neap_common::wire::Position;
+use neap_protocol::wire::Position;
+use neap_service::tunnel::Authority;
 use requests::Request;
 pub use requests::{Failure, Handle, Standing, Stored};
 use tokio::sync::{mpsc, watch};

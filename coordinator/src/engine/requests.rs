@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use neap_common::api::{JobDetail, NodeView};
-use neap_common::ids::JobId;
+use neap_protocol::api::{JobDetail, NodeView};
 use neap_scheduler::{Refusal, Scheduler, Tokens};
+use neap_spec::ids::JobId;
 use tokio::sync::{broadcast, mpsc, oneshot, watch};
 use tokio::time::Instant;
 

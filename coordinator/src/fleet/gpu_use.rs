@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use neap_common::api::{GpuUse, TaskView};
-use neap_common::hardware::{Gpu, GpuActivity};
-use neap_common::ids::TaskId;
+use neap_protocol::api::{GpuUse, TaskView};
 use neap_scheduler::State;
+use neap_spec::hardware::{Gpu, GpuActivity};
+use neap_spec::ids::TaskId;
 use tokio::time::Instant;
 
 use super::Fleet;

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use neap_common::codec;
-use neap_common::hardware::MOST_GPUS_PER_NODE;
-use neap_common::ids::NodeName;
-use neap_common::wire::{self, Position, Report, Stamp, TaskReport, TaskStatus, subject};
+use neap_protocol::codec;
+use neap_protocol::wire::{self, Position, Report, Stamp, TaskReport, TaskStatus, subject};
 use neap_scheduler::{Scheduler, State};
+use neap_spec::hardware::MOST_GPUS_PER_NODE;
+use neap_spec::ids::NodeName;
 use tokio::time::Instant;
 
 use super::{Fleet, Heard, gpu_use};

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use neap_common::codec;
-use neap_common::ids::NodeName;
-use neap_common::job::Program;
-use neap_common::wire::{self, Commands, subject};
+use neap_protocol::codec;
+use neap_protocol::wire::{self, Commands, subject};
 use neap_scheduler::State;
+use neap_spec::ids::NodeName;
+use neap_spec::program::Program;
 use tokio::time::Instant;
 
 use super::Fleet;

@@ -8,12 +8,12 @@ mod silence;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use neap_common::api::{NodeState, NodeView};
-use neap_common::hardware::GpuActivity;
-use neap_common::ids::{JobId, NodeName, TaskId};
-use neap_common::tunnel::AuthorityKey;
-use neap_common::wire::{self, Position, Stamp};
+use neap_protocol::api::{NodeState, NodeView};
+use neap_protocol::tunnel::AuthorityKey;
+use neap_protocol::wire::{self, Position, Stamp};
 use neap_scheduler::{Refusal, Scheduler, State};
+use neap_spec::hardware::GpuActivity;
+use neap_spec::ids::{JobId, NodeName, TaskId};
 use tokio::time::Instant;
 
 use crate::engine::Settings;

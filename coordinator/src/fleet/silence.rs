@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use neap_common::ids::NodeName;
-use neap_common::wire::HEARTBEAT;
+use neap_protocol::wire::HEARTBEAT;
 use neap_scheduler::{Presence, Scheduler, State};
+use neap_spec::ids::NodeName;
 use tokio::time::Instant;
 
 use super::Fleet;

@@ -7,13 +7,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use neap_common::api::GatewayView;
-use neap_common::codec;
-use neap_common::ids::{JobId, TaskId};
-use neap_common::routes::{GATEWAY_HEARTBEAT, GatewayName, GatewayReport, Route, check_url};
-use neap_common::tunnel::{Authority, AuthorityKey};
-use neap_common::wire::{self, subject};
+use neap_protocol::api::GatewayView;
+use neap_protocol::codec;
+use neap_protocol::routes::{GATEWAY_HEARTBEAT, GatewayName, GatewayReport, Route, check_url};
+use neap_protocol::tunnel::AuthorityKey;
+use neap_protocol::wire::{self, subject};
 use neap_scheduler::{Scheduler, State};
+use neap_service::tunnel::Authority;
+use neap_spec::ids::{JobId, TaskId};
 use tokens::TokenList;
 use tokio::time::Instant;
 

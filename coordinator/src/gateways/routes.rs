@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use neap_common::codec;
-use neap_common::ids::JobId;
-use neap_common::routes::{Route, Routes};
-use neap_common::wire::{self, subject};
+use neap_protocol::codec;
+use neap_protocol::routes::{Route, Routes};
+use neap_protocol::wire::{self, subject};
 use neap_scheduler::State;
+use neap_spec::ids::JobId;
 use tokio::time::Instant;
 
 use super::Gateways;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use neap_common::routes::KnownTokens;
+use neap_protocol::routes::KnownTokens;
 use neap_scheduler::{State, Tokens};
 
 /// They must fit in one message, beside routes.

@@ -2,10 +2,10 @@
 
 use std::borrow::Cow;
 
-use neap_common::codec;
-use neap_common::text::OsText;
-use neap_common::units::Time;
+use neap_protocol::codec;
 use neap_scheduler::Event;
+use neap_spec::text::OsText;
+use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
 use crate::sealed::{self, Checksum, Unreadable};

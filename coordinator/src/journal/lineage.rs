@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use neap_common::wire::Position;
+use neap_protocol::wire::Position;
 use serde::{Deserialize, Serialize};
 
 const MOST_TERMS: usize = 1000;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
-use neap_common::codec;
+use neap_protocol::codec;
 use neap_scheduler::{Event, Scheduler};
 
 use super::entry::{Entry, Part, SnapshotPart};

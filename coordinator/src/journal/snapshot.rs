@@ -5,8 +5,8 @@
 use std::thread::JoinHandle;
 
 use bytes::Bytes;
-use neap_common::units::Time;
 use neap_scheduler::{CheckedJobs, Scheduler, Snapshot, StoredJobs};
+use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
 use super::entry::{Entry, Part, SnapshotPart};

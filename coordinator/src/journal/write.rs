@@ -4,9 +4,9 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use neap_common::codec;
-use neap_common::units::Time;
+use neap_protocol::codec;
 use neap_scheduler::Event;
+use neap_spec::units::Time;
 
 use super::entry::{Entry, FORMAT, Part};
 use super::{Fault, Journal};

@@ -13,8 +13,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use neap_common::text_file;
-use neap_common::units::Time;
+use neap_files::text_file;
+use neap_spec::units::Time;
 use nkeys::{KeyPair, KeyPairType};
 pub use registry::{Registry, ServerFacts};
 use ring::hmac;
@@ -124,7 +124,7 @@ fn limits(jetstream: i64) -> Value {
 
 #[cfg(test)]
 mod tests {
-    use neap_common::api::Member;
+    use neap_protocol::api::Member;
 
     use super::*;
 

@@ -3,10 +3,10 @@
 //! NATS never checks where a request asks for its reply. So whoever answers requests may publish only where a
 //! misdirected reply would do no harm, and only the coordinator may ask JetStream anything.
 
-use neap_common::api::Member;
-use neap_common::bus::INBOX;
-use neap_common::ids::NodeName;
-use neap_common::wire::subject::{self, ALL_GATEWAYS, ALL_REPORTS, PULSE, ROLL_CALL};
+use neap_protocol::api::Member;
+use neap_protocol::wire::subject::{self, ALL_GATEWAYS, ALL_REPORTS, PULSE, ROLL_CALL};
+use neap_service::bus::INBOX;
+use neap_spec::ids::NodeName;
 
 use crate::inspection;
 use crate::nats::{ARCHIVE, ARCHIVE_SUBJECT, JOURNAL, JOURNAL_SUBJECT, VARIABLES, VARIABLES_SUBJECT};

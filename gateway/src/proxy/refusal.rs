@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use hyper::header::{self, HeaderValue};
 use hyper::{Response, StatusCode};
-use neap_common::units::{format_duration, format_size};
+use neap_spec::units::{format_duration, format_size};
 use serde_json::json;
 
 use super::bodies::Reply;

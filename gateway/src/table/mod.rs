@@ -9,11 +9,11 @@ use std::sync::{Arc, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 pub use listing::Listing;
 pub use model::Model;
-use neap_common::ids::JobId;
-use neap_common::routes::{KnownTokens, Load, Route};
-use neap_common::token::TokenHash;
-use neap_common::units::Time;
-use neap_common::wire::TaskReport;
+use neap_protocol::routes::{KnownTokens, Load, Route};
+use neap_protocol::token::TokenHash;
+use neap_protocol::wire::TaskReport;
+use neap_spec::ids::JobId;
+use neap_spec::units::Time;
 pub use replica::{Connection, InFlight};
 use tokio::sync::Notify;
 

@@ -7,10 +7,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use hyper::header::HeaderValue;
-use neap_common::ids::TaskId;
-use neap_common::routes::{Load, Route};
-use neap_common::token::TokenHash;
-use neap_common::units::Time;
+use neap_protocol::routes::{Load, Route};
+use neap_protocol::token::TokenHash;
+use neap_spec::ids::TaskId;
+use neap_spec::units::Time;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use neap_common::policy::{Bank, Membership, Policy, ROOT_BANK, UnlistedUsers};
-use neap_common::problem::Problem;
-use neap_common::text::printable;
+use neap_policy::{Bank, Membership, Policy, ROOT_BANK, UnlistedUsers};
+use neap_spec::problem::Problem;
+use neap_spec::text::printable;
 
 use super::{Imported, Refusals};
 use crate::problems::{all_or_problems, problem};

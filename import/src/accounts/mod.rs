@@ -5,8 +5,8 @@ mod flux;
 mod slurm;
 
 use draft::{Draft, Place};
-use neap_common::policy::Policy;
-use neap_common::problem::Problem;
+use neap_policy::Policy;
+use neap_spec::problem::Problem;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Imported {

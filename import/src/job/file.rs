@@ -1,14 +1,15 @@
 //! Job files: TOML whose keys are the long flags, with `_` for `-`.
 
-use neap_common::api::{JobKind, JobName, RangeRequest, ServingRequest, Submission};
-use neap_common::array::Array;
-use neap_common::labels::parse_constraint;
-use neap_common::output_file;
-use neap_common::problem::Problem;
-use neap_common::text::OsText;
-use neap_common::toml_reader::{Fields, Reader};
-use neap_common::units::{parse_duration, parse_size};
-use neap_common::warning::Warning;
+use neap_files::toml_reader::{Fields, Reader};
+use neap_protocol::api::{JobName, RangeRequest, ServingRequest, Submission};
+use neap_spec::array::Array;
+use neap_spec::job::JobKind;
+use neap_spec::labels::parse_constraint;
+use neap_spec::output_file;
+use neap_spec::problem::Problem;
+use neap_spec::text::OsText;
+use neap_spec::units::{parse_duration, parse_size};
+use neap_spec::warning::Warning;
 
 use super::{Wishes, checked};
 

@@ -6,8 +6,8 @@ mod sbatch_amounts;
 mod sbatch_values;
 pub mod script;
 
-use neap_common::api::{RangeRequest, ServingRequest, Submission};
-use neap_common::text::OsText;
+use neap_protocol::api::{RangeRequest, ServingRequest, Submission};
+use neap_spec::text::OsText;
 
 /// One place's word. The fields beside `given` are those where a submission cannot tell silence from a default.
 #[derive(Clone, Debug, Default)]

@@ -1,11 +1,11 @@
 //! A script's `#SBATCH` lines. Each is honoured, or named with the reason why not.
 
-use neap_common::api::JobName;
-use neap_common::array::Array;
-use neap_common::labels::parse_constraint;
-use neap_common::output_file;
-use neap_common::problem::Problem;
-use neap_common::text::closest;
+use neap_protocol::api::JobName;
+use neap_spec::array::Array;
+use neap_spec::labels::parse_constraint;
+use neap_spec::output_file;
+use neap_spec::problem::Problem;
+use neap_spec::text::closest;
 
 use super::sbatch_amounts::Amounts;
 use super::sbatch_values::{self as values, number};

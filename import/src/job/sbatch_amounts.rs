@@ -1,8 +1,8 @@
 //! Slurm counts resources for each task, GPU, node or job. neap counts them for each node.
 
-use neap_common::problem::Problem;
-use neap_common::slurm::CORES_PER_TASK;
-use neap_common::text::counted;
+use neap_spec::problem::Problem;
+use neap_spec::slurm::CORES_PER_TASK;
+use neap_spec::text::counted;
 
 use super::Wishes;
 use crate::problems::problem;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use neap_common::units::{format_duration, parse_duration, parse_size};
-use neap_common::warning::Warning;
+use neap_spec::units::{format_duration, parse_duration, parse_size};
+use neap_spec::warning::Warning;
 
 use crate::problems::excerpt;
 

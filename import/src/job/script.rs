@@ -1,7 +1,8 @@
 //! Scripts as editors save them, and what in one will not work here.
 
-use neap_common::problem::Problem;
-use neap_common::{slurm, text_file};
+use neap_files::text_file;
+use neap_spec::problem::Problem;
+use neap_spec::slurm;
 
 use crate::problems::problem;
 

@@ -10,7 +10,7 @@ use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::collections::BTreeSet;
 
-use neap_common::problem::Problem;
+use neap_spec::problem::Problem;
 use records::{Record, records};
 pub(crate) use row::Row;
 

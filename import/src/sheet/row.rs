@@ -1,6 +1,6 @@
 //! The cells of one row, by heading and as values. A column that the sheet lacks reads as empty.
 
-use neap_common::ids::check_label;
+use neap_spec::ids::check_label;
 
 use super::records::Record;
 use super::{Sheet, dates, numbers};

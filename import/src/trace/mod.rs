@@ -6,8 +6,8 @@ mod sacct;
 mod spellings;
 mod times;
 
-use neap_common::problem::Problem;
-use neap_common::text_file::SizeLimit;
+use neap_files::text_file::SizeLimit;
+use neap_spec::problem::Problem;
 
 use crate::problems::problem;
 use crate::sheet::Sheet;

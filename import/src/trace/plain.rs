@@ -1,6 +1,6 @@
 //! neap's own format for a trace.
 
-use neap_common::problem::Problem;
+use neap_spec::problem::Problem;
 
 use super::times::{Instants, length};
 use super::{Trace, TraceJob, ids};

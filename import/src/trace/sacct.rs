@@ -1,6 +1,6 @@
 //! The output of `sacct --parsable2`.
 
-use neap_common::problem::Problem;
+use neap_spec::problem::Problem;
 
 use super::times::{Instants, checked_length, length};
 use super::{LeftOut, Trace, TraceJob, ids, plain};
@@ -90,7 +90,7 @@ fn entry(row: &Row, instants: &mut Instants) -> Result<Entry, String> {
     }
     // The tasks of an array that still wait share one row, and their list can be longer than a name.
     let left_out = |reason: &str| {
-        let id = neap_common::text::printable(row.text(id_column));
+        let id = neap_spec::text::printable(row.text(id_column));
         Ok(Entry::LeftOut(LeftOut { id, reason: reason.to_owned() }))
     };
     let is_unknown = |column| row.has(column) && row.is_any(column, &NO_TIME);

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use neap_common::problem::Problem;
-use neap_common::units::parse_duration;
+use neap_spec::problem::Problem;
+use neap_spec::units::parse_duration;
 
 use crate::problems::problem;
 use crate::sheet::Row;

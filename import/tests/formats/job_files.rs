@@ -1,5 +1,5 @@
-use neap_common::api::JobKind;
 use neap_import::job::{Wishes, file};
+use neap_spec::job::JobKind;
 
 fn training(text: &str) -> Wishes {
     file::parse(text, JobKind::Training).unwrap()

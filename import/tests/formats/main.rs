@@ -8,9 +8,9 @@ mod sheets;
 mod slurm;
 mod traces;
 
-use neap_common::policy::Policy;
 use neap_import::accounts::{self, Imported};
 use neap_import::trace::{self, TraceJob};
+use neap_policy::Policy;
 
 fn jobs(text: &str) -> Vec<TraceJob> {
     trace::parse(text).unwrap().jobs

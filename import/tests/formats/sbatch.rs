@@ -1,5 +1,5 @@
-use neap_common::api::Submission;
 use neap_import::job::{Wishes, sbatch, script};
+use neap_protocol::api::Submission;
 
 fn script_of(options: &str) -> String {
     options.lines().map(|line| format!("#SBATCH {line}\n")).collect()

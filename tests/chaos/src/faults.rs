@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use fastrand::Rng;
-use neap_common::units::Time;
+use neap_spec::units::Time;
 use nix::sys::signal::Signal;
 
 use crate::cluster::{Cluster, HOSTS, NODE_LOST_AFTER, address, run};

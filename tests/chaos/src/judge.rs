@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use anyhow::{Result, ensure};
-use neap_common::api::{JobDetail, JobState, JobView};
-use neap_common::job::ExitCause;
+use neap_protocol::api::{JobDetail, JobView};
+use neap_spec::exit::ExitCause;
+use neap_spec::states::JobState;
 
 use crate::cluster::{Cluster, NODE_LOST_AFTER};
 use crate::faults::Outage;

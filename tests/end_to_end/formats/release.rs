@@ -2,10 +2,10 @@
 
 use std::fs;
 
-use neap_common::policy::Policy;
-use neap_common::routes::{GatewayReport, Routes};
-use neap_common::text_file::read_toml;
-use neap_common::wire::{Commands, Report};
+use neap_files::text_file::read_toml;
+use neap_policy::Policy;
+use neap_protocol::routes::{GatewayReport, Routes};
+use neap_protocol::wire::{Commands, Report};
 use serde_json::{Value, json};
 
 use super::{Source, assert_fields_are_kept, fixture, give_n1_the_agents_folder, includes, lead_from, messages};

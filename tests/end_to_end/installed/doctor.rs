@@ -26,7 +26,7 @@ impl Installed {
 
     fn give_certificate_ending_in(&self, part: &str, days: i64) {
         let (key, mut params) = (rcgen::KeyPair::generate().unwrap(), rcgen::CertificateParams::default());
-        let end = neap_common::units::Time::now().0 as i64 / 1000 + days * 86_400;
+        let end = neap_spec::units::Time::now().0 as i64 / 1000 + days * 86_400;
         params.not_after = rcgen::date_time_ymd(1970, 1, 1) + std::time::Duration::from_secs(end as u64);
         fs::write(self.path(&format!("s1/{part}/tls.pem")), params.self_signed(&key).unwrap().pem()).unwrap();
         fs::write(self.path(&format!("s1/{part}/tls.key")), key.serialize_pem()).unwrap();

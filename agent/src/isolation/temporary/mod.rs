@@ -17,8 +17,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 pub use named::{ActingAs, Named};
-use neap_common::host::SYSTEM_PATH;
-use neap_common::ids::TaskId;
+use neap_spec::environment::SYSTEM_PATH;
+use neap_spec::ids::TaskId;
 use nix::sched::{CloneFlags, setns, unshare};
 use rustix::fs::{Mode, OFlags};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_bind, mount_bind_recursive, mount_change};

@@ -6,8 +6,8 @@ use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use neap_common::job::Program;
-use neap_common::text::OsText;
+use neap_spec::program::Program;
+use neap_spec::text::OsText;
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
 

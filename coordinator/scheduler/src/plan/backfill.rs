@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use neap_common::api::Tier;
-use neap_common::ids::JobId;
-use neap_common::units::Time;
+use neap_spec::ids::JobId;
+use neap_spec::states::Tier;
+use neap_spec::units::Time;
 
 use super::Request;
 use crate::state::{Job, RunTime, State};

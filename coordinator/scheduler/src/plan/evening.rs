@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use neap_common::ids::{JobId, TaskId};
-use neap_common::units::Time;
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::units::Time;
 
 use super::share::richest_first;
 use super::trial::{Ground, Trial};

@@ -5,8 +5,8 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use neap_common::api::Tier;
-use neap_common::units::Time;
+use neap_spec::states::Tier;
+use neap_spec::units::Time;
 
 use super::{Ledger, Request};
 use crate::state::{Demand, Job, Level, NodeId, Resources, State, TICK, Task, Total};

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use neap_common::ids::JobId;
-use neap_common::units::Time;
+use neap_spec::ids::JobId;
+use neap_spec::units::Time;
 
 use super::Request;
 use super::gathering::{Gathering, Prospect, READY, fill, hosts_left, in_the_way, ready_at, start_on};

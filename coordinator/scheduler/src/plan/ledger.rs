@@ -2,10 +2,10 @@
 
 use std::borrow::Cow;
 
-use neap_common::api::Excess;
-use neap_common::ids::JobId;
-use neap_common::job::Association;
-use neap_common::policy::Limit;
+use neap_policy::Limit;
+use neap_protocol::api::Excess;
+use neap_spec::ids::JobId;
+use neap_spec::job::Association;
 
 use super::Request;
 use crate::event::Victim;

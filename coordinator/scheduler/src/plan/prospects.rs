@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use neap_common::units::Time;
+use neap_spec::units::Time;
 
 use super::Request;
 use super::gathering::{Gathering, Prospect, all_prospects, gather_from, prospect};

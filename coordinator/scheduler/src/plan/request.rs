@@ -1,8 +1,8 @@
 //! What a job asks of the nodes now, and the fences that keep it off room which it would otherwise fit.
 
-use neap_common::api::Tier;
-use neap_common::ids::JobId;
-use neap_common::units::Time;
+use neap_spec::ids::JobId;
+use neap_spec::states::Tier;
+use neap_spec::units::Time;
 
 use crate::holds::{Charge, barring};
 use crate::state::{Demand, Job, Level, NodeId, Phase, Resources, RunTime, State, Total};

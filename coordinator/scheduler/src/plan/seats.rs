@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use neap_common::api::Tier;
+use neap_spec::states::Tier;
 
 use super::Plan;
 use super::topology::best_connected;

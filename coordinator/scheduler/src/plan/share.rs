@@ -3,8 +3,8 @@
 use std::cmp::{Ordering, Reverse};
 use std::collections::BTreeMap;
 
-use neap_common::ids::{JobId, TaskId};
-use neap_common::policy::SurplusShare;
+use neap_policy::SurplusShare;
+use neap_spec::ids::{JobId, TaskId};
 
 use crate::state::{Job, State};
 

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use neap_common::ids::TaskId;
+use neap_spec::ids::TaskId;
 
 use super::Request;
 use crate::state::{Demand, Level, NodeId, Resources, Stage, State, Task};

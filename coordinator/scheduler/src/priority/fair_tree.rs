@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use neap_common::job::Association;
-use neap_common::policy::{Policy, ROOT_BANK};
+use neap_policy::{Policy, ROOT_BANK};
+use neap_spec::job::Association;
 
 /// Weights this close are a tie that rounding has broken.
 const TOLERANCE: f64 = 1e-9;

@@ -8,9 +8,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 pub use fair_tree::{FairTree, Member};
-use neap_common::api::PriorityTerms;
-use neap_common::job::Association;
-use neap_common::units::Time;
+use neap_protocol::api::PriorityTerms;
+use neap_spec::job::Association;
+use neap_spec::units::Time;
 
 use crate::Scheduler;
 use crate::state::{Job, Place, State};

@@ -5,9 +5,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use neap_common::ids::JobId;
-use neap_common::job::Association;
-use neap_common::policy::Limit;
+use neap_policy::Limit;
+use neap_spec::ids::JobId;
+use neap_spec::job::Association;
 
 use crate::state::{LaunchId, NodeId, Scope, Sign, State, Tally, Task, Total};
 

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use neap_common::units::Time;
+use neap_spec::units::Time;
 
 use super::heads::Head;
 use crate::plan::Request;

@@ -1,7 +1,7 @@
 //! Letting jobs into the queue, once their dependencies are met and their arrays have room.
 
-use neap_common::ids::JobId;
-use neap_common::job::StopReason;
+use neap_spec::exit::StopReason;
+use neap_spec::ids::JobId;
 
 use crate::Scheduler;
 use crate::event::{Event, Fate, Outcome};

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
 use std::time::Duration;
 
-use neap_common::ids::JobId;
-use neap_common::job::Association;
-use neap_common::units::Time;
+use neap_spec::ids::JobId;
+use neap_spec::job::Association;
+use neap_spec::units::Time;
 
 use crate::state::{Demand, Job, Place};
 

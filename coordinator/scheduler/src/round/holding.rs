@@ -6,9 +6,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
-use neap_common::ids::JobId;
-use neap_common::job::Association;
-use neap_common::units::Time;
+use neap_spec::ids::JobId;
+use neap_spec::job::Association;
+use neap_spec::units::Time;
 
 use super::heads::Head;
 use super::seniors::{Forecasts, Seniors};

@@ -2,8 +2,8 @@
 
 use std::cmp::Reverse;
 
-use neap_common::api::Tier;
-use neap_common::ids::{JobId, TaskId};
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::states::Tier;
 
 use crate::Scheduler;
 use crate::event::{Event, Victim};

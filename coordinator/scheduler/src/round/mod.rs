@@ -19,10 +19,10 @@ use std::collections::BTreeSet;
 pub use crowds::Crowds;
 pub use heads::Heads;
 pub use holding::Reviews;
-use neap_common::api::Tier;
-use neap_common::ids::{JobId, TaskId};
-use neap_common::job::StopReason;
-use neap_common::units::Time;
+use neap_spec::exit::StopReason;
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::states::Tier;
+use neap_spec::units::Time;
 pub use seniors::{Forecasts, Seniors};
 pub use surplus::Obstacle;
 

@@ -6,9 +6,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use neap_common::api::Tier;
-use neap_common::ids::{JobId, TaskId};
-use neap_common::units::format_duration;
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::states::Tier;
+use neap_spec::units::format_duration;
 
 use crate::Scheduler;
 use crate::event::{Event, ServingEvent, Victim};

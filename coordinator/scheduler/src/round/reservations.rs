@@ -8,9 +8,9 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use neap_common::api::Tier;
-use neap_common::ids::JobId;
-use neap_common::units::Time;
+use neap_spec::ids::JobId;
+use neap_spec::states::Tier;
+use neap_spec::units::Time;
 
 use super::crowds::is_crowded;
 use super::seniors::Forecasts;

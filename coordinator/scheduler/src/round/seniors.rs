@@ -6,11 +6,11 @@
 
 use std::collections::BTreeMap;
 
-use neap_common::api::Excess;
-use neap_common::ids::JobId;
-use neap_common::job::Association;
-use neap_common::policy::Limit;
-use neap_common::units::Time;
+use neap_policy::Limit;
+use neap_protocol::api::Excess;
+use neap_spec::ids::JobId;
+use neap_spec::job::Association;
+use neap_spec::units::Time;
 
 use crate::holds::{Charge, barring};
 use crate::state::{Demand, Job, Place, RunTime, Scope, State, Total};

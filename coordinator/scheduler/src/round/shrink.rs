@@ -2,9 +2,9 @@
 
 use std::cmp::Reverse;
 
-use neap_common::ids::{JobId, TaskId};
-use neap_common::job::Association;
-use neap_common::policy::Limit;
+use neap_policy::Limit;
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::job::Association;
 
 use crate::Scheduler;
 use crate::event::{Event, Victim};

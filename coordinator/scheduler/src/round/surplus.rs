@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use neap_common::api::{Excess, Tier};
-use neap_common::ids::JobId;
-use neap_common::job::Shape;
-use neap_common::policy::SurplusWhileWaiting;
-use neap_common::units::Time;
+use neap_policy::SurplusWhileWaiting;
+use neap_protocol::api::Excess;
+use neap_spec::ids::JobId;
+use neap_spec::job::Shape;
+use neap_spec::states::Tier;
+use neap_spec::units::Time;
 
 use crate::Scheduler;
 use crate::plan::{self, Ledger, Plan, Request, Share};

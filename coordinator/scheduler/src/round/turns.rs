@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
-use neap_common::api::Tier;
-use neap_common::ids::JobId;
-use neap_common::job::Association;
+use neap_spec::ids::JobId;
+use neap_spec::job::Association;
+use neap_spec::states::Tier;
 
 use super::crowds::is_crowded;
 use crate::Scheduler;

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use neap_common::ids::JobId;
-use neap_common::job::Association;
-use neap_common::token::TokenHash;
-use neap_common::units::Time;
+use neap_protocol::token::TokenHash;
+use neap_spec::ids::JobId;
+use neap_spec::job::Association;
+use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
 use super::State;

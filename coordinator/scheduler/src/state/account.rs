@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
-use neap_common::api::Tier;
-use neap_common::ids::JobId;
-use neap_common::policy::Limit;
+use neap_policy::Limit;
+use neap_spec::ids::JobId;
+use neap_spec::states::Tier;
 
 use super::{Demand, Line, NodeId, RecentPrograms, Sign, Task, Usage};
 

@@ -8,10 +8,10 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use neap_common::api::Tier;
-use neap_common::ids::JobId;
-use neap_common::job::Shape;
-use neap_common::units::Time;
+use neap_spec::ids::JobId;
+use neap_spec::job::Shape;
+use neap_spec::states::Tier;
+use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
 use super::{Demand, Job, Line, Place, Places, State};

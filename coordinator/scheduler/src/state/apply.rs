@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use neap_common::api::{Milestone, Tier};
-use neap_common::ids::{JobId, NodeName};
-use neap_common::job::{Association, StopReason, Work};
-use neap_common::policy::Policy;
-use neap_common::text::counted;
-use neap_common::units::format_duration;
+use neap_policy::Policy;
+use neap_protocol::api::Milestone;
+use neap_spec::exit::StopReason;
+use neap_spec::ids::{JobId, NodeName};
+use neap_spec::job::{Association, Work};
+use neap_spec::states::Tier;
+use neap_spec::text::counted;
+use neap_spec::units::format_duration;
 
 use super::{Line, Node, NodeId, Phase, Reservation, State, TaskPhase};
 use crate::event::{Event, Fate};

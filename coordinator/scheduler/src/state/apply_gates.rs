@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use neap_common::api::{JobState, Milestone};
-use neap_common::array::Element;
-use neap_common::ids::JobId;
-use neap_common::job::{Ending, JobSpec, StopReason};
+use neap_protocol::api::Milestone;
+use neap_spec::array::Element;
+use neap_spec::exit::StopReason;
+use neap_spec::ids::JobId;
+use neap_spec::job::{Ending, JobSpec};
+use neap_spec::states::JobState;
 
 use super::{Job, Phase, State, set_member};
 use crate::event::{Fate, Outcome};

@@ -2,9 +2,10 @@
 
 use std::mem;
 
-use neap_common::api::{Milestone, Tier};
-use neap_common::ids::{JobId, TaskId};
-use neap_common::serving::Health;
+use neap_protocol::api::Milestone;
+use neap_protocol::wire::Health;
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::states::Tier;
 
 use super::{LaunchId, NodeId, Replica, State, TaskPhase, Version};
 use crate::event::{Seat, ServingEvent, Victim};

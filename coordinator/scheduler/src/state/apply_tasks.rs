@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use neap_common::api::{Milestone, Tier};
-use neap_common::ids::{JobId, TaskId};
-use neap_common::job::{Exit, ExitCause, StopReason};
-use neap_common::units::Time;
+use neap_protocol::api::Milestone;
+use neap_spec::exit::{Exit, ExitCause, StopReason};
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::states::Tier;
+use neap_spec::units::Time;
 
 use super::{Day, Launch, LaunchId, Phase, Replica, Resources, RunTime, State, Task, TaskPhase};
 use crate::event::{Fate, Outcome, Seat, Victim};

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use neap_common::api::Tier;
-use neap_common::ids::{JobId, TaskId};
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::states::Tier;
 
 use super::{Job, Level, Node, NodeId, Phase, Reservation, Sign, Stage, State, Task, Total, set_member};
 use crate::event::Fate;

@@ -7,9 +7,9 @@ use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 use std::time::Duration;
 
-use neap_common::ids::{JobId, TaskId};
-use neap_common::job::{Exit, ExitCause};
-use neap_common::units::Time;
+use neap_spec::exit::{Exit, ExitCause};
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
 use super::{NodeId, Sign, State};

@@ -4,8 +4,8 @@
 
 use std::collections::BTreeSet;
 
-use neap_common::ids::JobId;
-use neap_common::job::Dependency;
+use neap_spec::ids::JobId;
+use neap_spec::job::Dependency;
 use serde::{Deserialize, Serialize};
 
 use super::{Job, Phase};
@@ -24,7 +24,7 @@ pub struct Gate {
     pub doubt: Option<String>,
 }
 
-neap_common::usual!(Gate);
+neap_spec::shared_default!(Gate);
 
 /// How an array's elements stand. Those that have finished may have left memory.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -5,13 +5,13 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
-use neap_common::api::Tier;
-use neap_common::codec::is_default;
-use neap_common::ids::{JobId, TaskId};
-use neap_common::job::{Association, JobSpec, ReplicaRange, Work};
-use neap_common::output::LostOutput;
-use neap_common::seldom::Seldom;
-use neap_common::units::Time;
+use neap_spec::exit::LostOutput;
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::is_default;
+use neap_spec::job::{Association, JobSpec, ReplicaRange, Work};
+use neap_spec::lazy_box::LazyBox;
+use neap_spec::states::Tier;
+use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
 use super::{Demand, Elements, Gate, LaunchId, Model, NodeId, Place, Stage, Story, Terms};
@@ -96,7 +96,7 @@ pub struct Job {
     #[serde(default, skip_serializing_if = "is_default")]
     pub revision: u64,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub model: Seldom<Model>,
+    pub model: LazyBox<Model>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub resumed_at: Option<Time>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -108,19 +108,19 @@ pub struct Job {
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_moved: bool,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub gate: Seldom<Gate>,
+    pub gate: LazyBox<Gate>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub elements: Option<Box<Elements>>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub retries_used: u32,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub story: Seldom<Story>,
+    pub story: LazyBox<Story>,
     /// Of all its tasks, or of an array's elements.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub lost_output: Seldom<LostOutput>,
+    pub lost_output: LazyBox<LostOutput>,
     /// When GPUs have lately failed under it, or under its elements.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub gpu_faults: Seldom<Vec<Time>>,
+    pub gpu_faults: LazyBox<Vec<Time>>,
 }
 
 impl Job {
@@ -136,9 +136,9 @@ impl Job {
             gate: Gate { is_shut, awaits: spec.after.clone(), ..Gate::default() }.into(),
             elements: spec.array.as_ref().map(|_| Box::default()),
             retries_used: 0,
-            story: Seldom::default(),
-            lost_output: Seldom::default(),
-            gpu_faults: Seldom::default(),
+            story: LazyBox::default(),
+            lost_output: LazyBox::default(),
+            gpu_faults: LazyBox::default(),
             spec,
             position,
             attempt: 0,
@@ -160,7 +160,7 @@ impl Job {
             started_at: None,
             finished_at: None,
             revision: 0,
-            model: Seldom::default(),
+            model: LazyBox::default(),
             resumed_at: None,
             placed_at: Time(0),
             expected: None,

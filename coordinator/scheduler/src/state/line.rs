@@ -8,9 +8,9 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
-use neap_common::api::Tier;
-use neap_common::ids::JobId;
-use neap_common::job::Shape;
+use neap_spec::ids::JobId;
+use neap_spec::job::Shape;
+use neap_spec::states::Tier;
 use serde::{Deserialize, Serialize};
 
 use super::{NodeId, set_member};

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use neap_common::ids::TaskId;
-use neap_common::job::Program;
-use neap_common::serving::Probe;
-use neap_common::tunnel::Tunnel;
-use neap_common::units::Time;
+use neap_protocol::tunnel::Tunnel;
+use neap_spec::ids::TaskId;
+use neap_spec::program::Program;
+use neap_spec::serving::Probe;
+use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
 use super::{Job, State, Task, TaskPhase};
@@ -42,7 +42,7 @@ pub struct Model {
     pub has_served: Option<u32>,
 }
 
-neap_common::usual!(Model);
+neap_spec::shared_default!(Model);
 
 impl Model {
     /// A new version that only one replica runs, until that one is up.

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use neap_common::ids::JobId;
-use neap_common::units::Time;
+use neap_spec::ids::JobId;
+use neap_spec::units::Time;
 
 use super::State;
 
@@ -20,7 +20,7 @@ impl State {
         let job = &self.jobs[&id];
         let Some(end) = job.finished_at.filter(|_| job.range().is_some()) else { return };
         self.names.insert(job.spec.name.clone(), (job.association().user.clone(), end.steady + KEPT_FOR));
-        // Seldom enough that many names cost no more each than few.
+        // LazyBox enough that many names cost no more each than few.
         if self.names.len().is_power_of_two() {
             self.names.retain(|_, (_, until)| self.now < *until);
         }

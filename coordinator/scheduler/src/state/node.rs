@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use neap_common::api::Tier;
-use neap_common::hardware::{Fault, Gpu, GpuCondition, Hardware, MOST_GPUS_PER_NODE};
-use neap_common::ids::{NodeName, TaskId};
-use neap_common::job::Shape;
-use neap_common::labels::satisfies;
-use neap_common::units::Time;
-use neap_common::wire::AgentId;
+use neap_protocol::wire::AgentId;
+use neap_spec::hardware::{Fault, Gpu, GpuCondition, Hardware, MOST_GPUS_PER_NODE};
+use neap_spec::ids::{NodeName, TaskId};
+use neap_spec::job::Shape;
+use neap_spec::labels::satisfies;
+use neap_spec::states::Tier;
+use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
 use super::{GpuSet, Resources};

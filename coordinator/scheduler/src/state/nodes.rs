@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
-use neap_common::hardware::{GpuCondition, Hardware};
-use neap_common::ids::NodeName;
-use neap_common::job::Shape;
-use neap_common::labels::satisfies;
-use neap_common::units::Time;
+use neap_spec::hardware::{GpuCondition, Hardware};
+use neap_spec::ids::NodeName;
+use neap_spec::job::Shape;
+use neap_spec::labels::satisfies;
+use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
 use super::{Level, Node, Resources, Sign, set_member};

@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use neap_common::ids::JobId;
-use neap_common::units::Time;
+use neap_spec::ids::JobId;
+use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
 const KEPT_FOR: Duration = Duration::from_secs(3600);

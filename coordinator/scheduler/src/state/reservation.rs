@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use neap_common::ids::JobId;
-use neap_common::units::Time;
+use neap_spec::ids::JobId;
+use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
 use super::{NodeId, State};

@@ -3,7 +3,7 @@
 use std::iter::Sum;
 use std::ops::{Add, Sub};
 
-use neap_common::job::Shape;
+use neap_spec::job::Shape;
 use serde::{Deserialize, Serialize};
 
 /// Some of a node's GPUs: bit `n` is the node's slot `n`.

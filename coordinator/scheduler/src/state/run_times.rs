@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use neap_common::job::Association;
-use neap_common::units::Time;
+use neap_spec::job::Association;
+use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
 use super::{Job, Phase, State};

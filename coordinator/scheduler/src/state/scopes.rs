@@ -4,9 +4,9 @@
 
 use std::borrow::Cow;
 
-use neap_common::gpu_model::is_model;
-use neap_common::job::Association;
-use neap_common::policy::Limit;
+use neap_policy::Limit;
+use neap_spec::gpu_model::is_model;
+use neap_spec::job::Association;
 
 use super::{Job, Sign, State, Tally, Task, Total};
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
-use neap_common::job::Program;
+use neap_spec::program::Program;
 
 const REMEMBERED: usize = 4;
 

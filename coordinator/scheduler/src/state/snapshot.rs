@@ -4,11 +4,11 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use neap_common::ids::{JobId, TaskId};
-use neap_common::job::Association;
-use neap_common::policy::Policy;
-use neap_common::routes::GatewayName;
-use neap_common::units::Time;
+use neap_policy::Policy;
+use neap_protocol::routes::GatewayName;
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::job::Association;
+use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
 use super::names::Names;

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::Arc;
 
-use neap_common::ids::JobId;
-use neap_common::job::{Environment, Program};
+use neap_spec::ids::JobId;
+use neap_spec::program::{Environment, Program};
 use serde::de::{Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 

@@ -4,10 +4,10 @@
 
 use std::collections::VecDeque;
 
-use neap_common::api::Milestone;
-use neap_common::ids::JobId;
-use neap_common::job::ReplicaRange;
-use neap_common::units::Time;
+use neap_protocol::api::Milestone;
+use neap_spec::ids::JobId;
+use neap_spec::job::ReplicaRange;
+use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
 use super::State;
@@ -27,7 +27,7 @@ pub struct Story {
     pub sizes: VecDeque<(Time, ReplicaRange, u32)>,
 }
 
-neap_common::usual!(Story);
+neap_spec::shared_default!(Story);
 
 impl State {
     /// It only tells of other changes, so it is no revision of its own.

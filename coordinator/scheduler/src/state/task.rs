@@ -2,11 +2,11 @@
 //!
 //! Snapshots store these types: add fields with defaults, and rename nothing.
 
-use neap_common::api::Tier;
-use neap_common::codec::is_default;
-use neap_common::ids::{JobId, TaskId};
-use neap_common::job::{Exit, StopReason};
-use neap_common::units::Time;
+use neap_spec::exit::{Exit, StopReason};
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::is_default;
+use neap_spec::states::Tier;
+use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
 use super::{NodeId, Replica, Resources, Stage};

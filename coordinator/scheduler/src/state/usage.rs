@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
-use neap_common::job::Association;
-use neap_common::units::Time;
+use neap_spec::job::Association;
+use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
 use super::{Account, State, Total};

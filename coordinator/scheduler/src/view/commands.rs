@@ -3,9 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use neap_common::ids::{JobId, NodeName, TaskId};
-use neap_common::job::{Program, StopReason, Work};
-use neap_common::wire::{Assignment, Command, Role};
+use neap_protocol::wire::{Assignment, Command, Role};
+use neap_spec::exit::StopReason;
+use neap_spec::ids::{JobId, NodeName, TaskId};
+use neap_spec::job::Work;
+use neap_spec::program::Program;
 
 use crate::ports::spare_ports;
 use crate::state::{State, Task, TaskPhase};

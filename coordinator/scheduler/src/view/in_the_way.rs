@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use neap_common::api::Tier;
-use neap_common::ids::JobId;
-use neap_common::text::listed;
+use neap_spec::ids::JobId;
+use neap_spec::states::Tier;
+use neap_spec::text::listed;
 
 use crate::plan::{self, Request};
 use crate::state::{Job, State, Total};

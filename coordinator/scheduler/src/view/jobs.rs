@@ -2,12 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use neap_common::api::{Hold, JobDetail, JobKind, JobState, JobView, RequestView, SizeView, TaskState, TaskView};
-use neap_common::array::{Element, Indices};
-use neap_common::ids::{JobId, TaskId};
-use neap_common::job::{JobSpec, ReplicaRange, Work};
-use neap_common::output::LostOutput;
-use neap_common::units::{Time, format_duration};
+use neap_protocol::api::{Hold, JobDetail, JobView, RequestView, SizeView, TaskState, TaskView};
+use neap_spec::array::{Element, Indices};
+use neap_spec::exit::LostOutput;
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::job::{JobKind, JobSpec, ReplicaRange, Work};
+use neap_spec::states::JobState;
+use neap_spec::units::{Time, format_duration};
 
 use super::progress::{array_view, find_element, history};
 use crate::Refusal;

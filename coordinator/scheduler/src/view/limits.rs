@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use neap_common::api::{AssociationView, BankView, LimitsView, Usage};
-use neap_common::gpu_model::is_model;
-use neap_common::job::Association;
-use neap_common::labels::satisfies;
-use neap_common::policy::{Limit, Policy};
-use neap_common::text::counted;
+use neap_policy::{Limit, Policy};
+use neap_protocol::api::{AssociationView, BankView, LimitsView, Usage};
+use neap_spec::gpu_model::is_model;
+use neap_spec::job::Association;
+use neap_spec::labels::satisfies;
+use neap_spec::text::counted;
 
 use crate::state::{Account, Scope, State, Total};
 

@@ -4,8 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
 use std::time::Duration;
 
-use neap_common::api::{JobFilter, JobKind, JobState, JobView};
-use neap_common::ids::JobId;
+use neap_protocol::api::{JobFilter, JobView};
+use neap_spec::ids::JobId;
+use neap_spec::job::JobKind;
+use neap_spec::states::JobState;
 
 use crate::event::Event;
 use crate::state::{Job, Phase, State};

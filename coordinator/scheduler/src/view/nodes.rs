@@ -1,8 +1,8 @@
 //! Nodes and their GPUs.
 
-use neap_common::api::{GpuState, GpuView, NodeState, NodeView};
-use neap_common::hardware::{Gpu, GpuActivity, GpuCondition};
-use neap_common::ids::{NodeName, TaskId};
+use neap_protocol::api::{GpuState, GpuView, NodeState, NodeView};
+use neap_spec::hardware::{Gpu, GpuActivity, GpuCondition};
+use neap_spec::ids::{NodeName, TaskId};
 
 use crate::state::{GpuSet, NodeId, Slot, State};
 

@@ -1,8 +1,9 @@
 //! How far an array has come, and what has happened to a job.
 
-use neap_common::api::{ArrayView, HistoryEntry, JobState, JobView, Milestone};
-use neap_common::array::{Array, Element};
-use neap_common::ids::JobId;
+use neap_protocol::api::{ArrayView, HistoryEntry, JobView, Milestone};
+use neap_spec::array::{Array, Element};
+use neap_spec::ids::JobId;
+use neap_spec::states::JobState;
 
 use crate::Refusal;
 use crate::state::Job;

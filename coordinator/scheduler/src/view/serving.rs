@@ -1,10 +1,10 @@
 //! Inference jobs as gateways route them, and as people see them served.
 
-use neap_common::api::{ReplicaState, ReplicaView, RolloutState, RolloutView, ServingView};
-use neap_common::ids::{JobId, NodeName};
-use neap_common::routes::{Route, Target};
-use neap_common::serving::Serving;
-use neap_common::units::format_duration;
+use neap_protocol::api::{ReplicaState, ReplicaView, RolloutState, RolloutView, ServingView};
+use neap_protocol::routes::{Route, Target};
+use neap_spec::ids::{JobId, NodeName};
+use neap_spec::serving::Serving;
+use neap_spec::units::format_duration;
 
 use crate::state::{Job, Phase, State, Task, TaskPhase};
 

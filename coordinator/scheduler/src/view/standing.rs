@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use neap_common::api::{Standing, Tier};
-use neap_common::units::Time;
+use neap_protocol::api::Standing;
+use neap_spec::states::Tier;
+use neap_spec::units::Time;
 
 use crate::Scheduler;
 use crate::plan::{self, Request};

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use neap_common::api::{ShareView, UsageFigures, UsageRecord};
-use neap_common::policy::ROOT_BANK;
-use neap_common::units::Time;
+use neap_policy::ROOT_BANK;
+use neap_protocol::api::{ShareView, UsageFigures, UsageRecord};
+use neap_spec::units::Time;
 
 use crate::Refusal;
 use crate::priority::{FairTree, Member};

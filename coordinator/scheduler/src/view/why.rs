@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use neap_common::api::{ArrayView, Explanation, JobState, JobView, Reason, Tier};
-use neap_common::ids::JobId;
-use neap_common::text::counted;
-use neap_common::units::{Time, format_duration};
+use neap_protocol::api::{ArrayView, Explanation, JobView, Reason};
+use neap_spec::ids::JobId;
+use neap_spec::states::{JobState, Tier};
+use neap_spec::text::counted;
+use neap_spec::units::{Time, format_duration};
 
 use super::why_waiting::over;
 use crate::Scheduler;

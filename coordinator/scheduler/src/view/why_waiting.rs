@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use neap_common::api::{Excess, Hold, Reason};
-use neap_common::text::counted;
-use neap_common::units::{Time, format_duration};
+use neap_protocol::api::{Excess, Hold, Reason};
+use neap_spec::text::counted;
+use neap_spec::units::{Time, format_duration};
 
 use super::why::{clearing, reason};
 use crate::Scheduler;

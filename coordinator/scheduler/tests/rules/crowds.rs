@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use neap_common::api::{JobState, Submission};
-use neap_common::ids::JobId;
-use neap_common::job::ExitCause;
-use neap_common::policy::Policy;
+use neap_policy::Policy;
+use neap_protocol::api::Submission;
+use neap_spec::exit::ExitCause;
+use neap_spec::ids::JobId;
+use neap_spec::states::JobState;
 
 use crate::world::{World, exit};
 

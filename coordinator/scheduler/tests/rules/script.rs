@@ -9,12 +9,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use neap_common::api::{JobName, JobState, JobView, Submission, Update};
-use neap_common::hardware::GpuCondition;
-use neap_common::ids::{JobId, NodeName};
-use neap_common::job::ExitCause;
-use neap_common::units::{Time, parse_duration, parse_size};
+use neap_protocol::api::{JobName, JobView, Submission, Update};
 use neap_scheduler::{Leeway, Listing, Refusal};
+use neap_spec::exit::ExitCause;
+use neap_spec::hardware::GpuCondition;
+use neap_spec::ids::{JobId, NodeName};
+use neap_spec::states::JobState;
+use neap_spec::units::{Time, parse_duration, parse_size};
 
 pub use crate::script_options::Options;
 use crate::script_policy::Tables;

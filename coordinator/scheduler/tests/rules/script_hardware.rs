@@ -1,6 +1,6 @@
 //! The scripts' commands for faults and topology.
 
-use neap_common::hardware::{Fault, Gpu};
+use neap_spec::hardware::{Fault, Gpu};
 
 use crate::script::{Options, Player};
 

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use neap_common::api::{JobKind, RangeRequest, Submission};
-use neap_common::units::parse_size;
+use neap_protocol::api::{RangeRequest, Submission};
+use neap_spec::job::JobKind;
+use neap_spec::units::parse_size;
 
 /// `KEY=VALUE` words. A word alone is `true`.
 pub struct Options<'a>(pub BTreeMap<&'a str, &'a str>);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use neap_common::policy::Policy;
+use neap_policy::Policy;
 
 use crate::script::Options;
 

@@ -1,7 +1,7 @@
 //! The lines of a script that ask, and change nothing.
 
-use neap_common::api::{Effect, UsageFigures};
-use neap_common::units::{Time, format_duration};
+use neap_protocol::api::{Effect, UsageFigures};
+use neap_spec::units::{Time, format_duration};
 
 use crate::script::{Options, Player};
 

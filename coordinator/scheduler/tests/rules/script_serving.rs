@@ -4,9 +4,9 @@
 
 use std::collections::BTreeMap;
 
-use neap_common::api::{ServingRequest, TaskState, TaskView, Update};
-use neap_common::ids::TaskId;
+use neap_protocol::api::{ServingRequest, TaskState, TaskView, Update};
 use neap_scheduler::Refusal;
+use neap_spec::ids::TaskId;
 
 use crate::script::{Options, Player};
 

@@ -3,14 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use neap_common::codec;
-use neap_common::hardware::{Gpu, Hardware};
-use neap_common::ids::{JobId, NodeName, TaskId};
-use neap_common::job::{Exit, ExitCause};
-use neap_common::serving::Health;
-use neap_common::units::Time;
-use neap_common::wire::{AgentId, Assignment, Command, TaskReport, TaskStatus, Uptime};
+use neap_protocol::codec;
+use neap_protocol::wire::{AgentId, Assignment, Command, Health, TaskReport, TaskStatus, Uptime};
 use neap_scheduler::{Event, Scheduler};
+use neap_spec::exit::{Exit, ExitCause};
+use neap_spec::hardware::{Gpu, Hardware};
+use neap_spec::ids::{JobId, NodeName, TaskId};
+use neap_spec::units::Time;
 
 #[derive(Default)]
 pub struct World {

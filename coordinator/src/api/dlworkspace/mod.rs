@@ -10,8 +10,9 @@ use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use neap_common::api::{JobState, JobView, RangeRequest};
+use neap_protocol::api::{JobView, RangeRequest};
 use neap_scheduler::{Refusal, Scheduler};
+use neap_spec::states::JobState;
 use params::Params;
 use serde_json::{Map, Value, json};
 

@@ -1,7 +1,8 @@
 //! DLWorkspace's loosely typed job parameters, as a neap submission.
 
-use neap_common::api::{JobKind, RangeRequest, Submission};
-use neap_common::units::parse_size;
+use neap_protocol::api::{RangeRequest, Submission};
+use neap_spec::job::JobKind;
+use neap_spec::units::parse_size;
 use serde_json::{Map, Value};
 
 pub struct Params(pub Map<String, Value>);

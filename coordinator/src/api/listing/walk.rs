@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 use futures_util::{Stream, stream};
-use neap_common::api::JobView;
-use neap_common::ids::JobId;
+use neap_protocol::api::JobView;
 use neap_scheduler::Listing;
+use neap_spec::ids::JobId;
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::api::Api;

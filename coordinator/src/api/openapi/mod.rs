@@ -5,7 +5,7 @@ mod signatures;
 use std::sync::LazyLock;
 
 use axum::Json;
-use neap_common::api::{ErrorBody, IDEMPOTENCY_KEY};
+use neap_protocol::api::{ErrorBody, IDEMPOTENCY_KEY};
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Map, Value, json};

@@ -4,7 +4,7 @@ use axum::extract::{Path, Query, State};
 use axum::http::{HeaderMap, Uri};
 use axum::response::NoContent;
 use axum::{Extension, Json};
-use neap_common::api::output_header;
+use neap_protocol::api::output_header;
 use schemars::JsonSchema;
 use serde_json::json;
 

@@ -4,7 +4,7 @@ mod tables;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use neap_common::policy::{Bank, Queue, ROOT_BANK};
+use neap_policy::{Bank, Queue, ROOT_BANK};
 use tables::{AssociationRow, BankRow, QueueRow, Tables};
 
 use super::Refusals;

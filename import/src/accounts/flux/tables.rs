@@ -2,9 +2,9 @@
 
 use std::borrow::Cow;
 
-use neap_common::policy::{Bank, Bound, Limit, Limits, Membership};
-use neap_common::problem::Problem;
-use neap_common::units::parse_duration;
+use neap_policy::{Bank, Bound, Limit, Limits, Membership};
+use neap_spec::problem::Problem;
+use neap_spec::units::parse_duration;
 
 use crate::accounts::draft::{Draft, Place};
 use crate::problems::problem;
@@ -139,7 +139,7 @@ fn association<'a>(row: &Row, place: Place<'a>, draft: &mut Draft) -> Result<Ass
         draft.note_on(place.file, USAGE);
     }
     let queues = row.text("queues").split(',').map(str::trim).filter(|queue| !queue.is_empty());
-    let checked = |queue: &str| neap_common::ids::check_label("a queue's name", queue).map(|()| queue.to_owned());
+    let checked = |queue: &str| neap_spec::ids::check_label("a queue's name", queue).map(|()| queue.to_owned());
     Ok(AssociationRow {
         place,
         user,

@@ -1,6 +1,6 @@
 //! The lines of a dump: `User - 'alice':DefaultAccount='ml':GrpTRES=gres/gpu:a100=4`.
 
-use neap_common::ids::check_label;
+use neap_spec::ids::check_label;
 
 use crate::problems::excerpt;
 

@@ -6,8 +6,8 @@ mod options;
 use std::collections::BTreeMap;
 
 use lines::Kind;
-use neap_common::policy::{Bank, Bound, Limit, Limits, Membership, Policy, ROOT_BANK};
-use neap_common::problem::Problem;
+use neap_policy::{Bank, Bound, Limit, Limits, Membership, Policy, ROOT_BANK};
+use neap_spec::problem::Problem;
 use options::Options;
 
 use super::Refusals;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use neap_common::ids::check_label;
-use neap_common::policy::{Bound, Limit, Limits, ModelLimits};
+use neap_policy::{Bound, Limit, Limits, ModelLimits};
+use neap_spec::ids::check_label;
 
 use super::lines::{Entry, Kind};
 use crate::accounts::draft::Draft;

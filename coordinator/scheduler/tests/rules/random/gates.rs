@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use neap_common::api::{Hold, JobState};
-use neap_common::job::{Dependency, Ending};
+use neap_protocol::api::Hold;
 use neap_scheduler::State;
+use neap_spec::job::{Dependency, Ending};
+use neap_spec::states::JobState;
 
 use super::picture::is_gated;
 

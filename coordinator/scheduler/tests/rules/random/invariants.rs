@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use neap_common::api::{Hold, JobKind, JobState, JobView, Tier};
-use neap_common::codec;
-use neap_common::ids::{JobId, TaskId};
-use neap_common::job::Association;
-use neap_common::policy::Limit;
+use neap_policy::Limit;
+use neap_protocol::api::{Hold, JobView};
+use neap_protocol::codec;
 use neap_scheduler::{Event, Scheduler, ServingEvent, State};
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::job::{Association, JobKind};
+use neap_spec::states::{JobState, Tier};
 
 use super::picture::{Held, Part, Picture, association, is_firm};
 use super::plans::{Plan, Reservation, Reservations};

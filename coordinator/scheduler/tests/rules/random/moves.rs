@@ -4,11 +4,12 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use fastrand::Rng;
-use neap_common::api::{JobKind, JobName, RangeRequest, ServingRequest, Submission, Update};
-use neap_common::hardware::{Fault, GpuCondition};
-use neap_common::job::ExitCause;
-use neap_common::policy::{Limit, Policy};
+use neap_policy::{Limit, Policy};
+use neap_protocol::api::{JobName, RangeRequest, ServingRequest, Submission, Update};
 use neap_scheduler::Leeway;
+use neap_spec::exit::ExitCause;
+use neap_spec::hardware::{Fault, GpuCondition};
+use neap_spec::job::JobKind;
 
 use crate::world::{World, exit};
 

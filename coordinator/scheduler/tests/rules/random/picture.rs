@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use neap_common::api::{GpuState, Hold, JobKind, JobState, JobView, NodeState, NodeView, TaskState, TaskView, Tier};
-use neap_common::ids::JobId;
-use neap_common::job::Association;
-use neap_common::policy::{Limit, Policy};
+use neap_policy::{Limit, Policy};
+use neap_protocol::api::{GpuState, Hold, JobView, NodeState, NodeView, TaskState, TaskView};
 use neap_scheduler::State;
+use neap_spec::ids::JobId;
+use neap_spec::job::{Association, JobKind};
+use neap_spec::states::{JobState, Tier};
 
 pub struct Picture {
     pub policy: Policy,

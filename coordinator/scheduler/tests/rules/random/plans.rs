@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use neap_common::api::{JobState, JobView, NodeView, Tier};
-use neap_common::ids::{JobId, NodeName};
-use neap_common::policy::Limit;
-use neap_common::units::{Time, parse_duration};
+use neap_policy::Limit;
+use neap_protocol::api::{JobView, NodeView};
 use neap_scheduler::{Seat, Victim};
+use neap_spec::ids::{JobId, NodeName};
+use neap_spec::states::{JobState, Tier};
+use neap_spec::units::{Time, parse_duration};
 
 use super::picture::{Held, Part, Picture, association, is_firm, is_promised};
 

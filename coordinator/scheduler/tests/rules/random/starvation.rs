@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use fastrand::Rng;
-use neap_common::api::Submission;
-use neap_common::ids::JobId;
-use neap_common::job::ExitCause;
-use neap_common::policy::Policy;
-use neap_common::units::Time;
+use neap_policy::Policy;
+use neap_protocol::api::Submission;
+use neap_spec::exit::ExitCause;
+use neap_spec::ids::JobId;
+use neap_spec::units::Time;
 
 use crate::world::{World, exit};
 

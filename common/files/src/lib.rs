@@ -1,0 +1,4 @@
+//! Reading the files that people write.
+
+pub mod text_file;
+pub mod toml_reader;

@@ -1,0 +1,267 @@
+//! The policy: scheduling settings, banks, queues, and each association's limits.
+
+mod limits;
+mod parse;
+mod priority;
+mod queue;
+mod render;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use limits::{Bound, Limit, Limits, ModelLimits};
+use neap_spec::job::Association;
+use neap_spec::units::duration_text;
+pub use priority::Priority;
+pub use queue::Queue;
+use serde::{Deserialize, Serialize};
+
+pub const ROOT_BANK: &str = "root";
+pub const DEFAULT_BANK: &str = "default";
+/// Five heartbeats of an agent.
+pub const MIN_NODE_LOST_AFTER: Duration = Duration::from_secs(10);
+
+/// A policy from [`Policy::parse`] is whole: every bank that it names exists, and the banks form a tree.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Policy {
+    pub scheduling: Scheduling,
+    #[serde(default)]
+    pub priority: Priority,
+    pub defaults: Limits,
+    #[serde(default)]
+    pub default_gpus_by_model: ModelLimits,
+    #[serde(default)]
+    pub queues: BTreeMap<String, Queue>,
+    pub banks: BTreeMap<String, Bank>,
+    /// Each listed user's associations. The first is their default.
+    pub users: BTreeMap<String, Vec<Membership>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Scheduling {
+    pub release: Release,
+    pub surplus_share: SurplusShare,
+    pub surplus_while_waiting: SurplusWhileWaiting,
+    #[serde(with = "duration_text")]
+    pub grow_delay: Duration,
+    #[serde(with = "duration_text")]
+    pub reserve_after: Duration,
+    #[serde(with = "duration_text")]
+    pub max_grace: Duration,
+    #[serde(with = "duration_text")]
+    pub node_lost_after: Duration,
+    /// How long preemptible training runs before it can be a victim.
+    #[serde(with = "duration_text")]
+    pub min_run_time: Duration,
+    pub cores_per_gpu: u32,
+    pub cores_kept_per_gpu: u32,
+    pub unlisted_users: UnlistedUsers,
+}
+
+impl Default for Scheduling {
+    fn default() -> Self {
+        Self {
+            release: Release::InOrder,
+            surplus_share: SurplusShare::Even,
+            surplus_while_waiting: SurplusWhileWaiting::Freeze,
+            grow_delay: Duration::from_secs(10),
+            reserve_after: Duration::from_secs(3600),
+            max_grace: Duration::from_secs(300),
+            node_lost_after: Duration::from_secs(600),
+            min_run_time: Duration::ZERO,
+            cores_per_gpu: 1,
+            cores_kept_per_gpu: 0,
+            unlisted_users: UnlistedUsers::Allow,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Release {
+    InOrder,
+    Any,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum SurplusShare {
+    Even,
+    Proportional,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum SurplusWhileWaiting {
+    Freeze,
+    Lend,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum UnlistedUsers {
+    Allow,
+    Refuse,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Bank {
+    /// `None` means `root`.
+    pub parent: Option<String>,
+    pub shares: Option<u32>,
+    pub gpu_quota: Option<u32>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub gpu_quota_by_model: ModelLimits,
+    /// Users who may control the jobs of this bank, and of those below it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub managers: Vec<String>,
+}
+
+/// One `[[association]]` of a user.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Membership {
+    pub bank: String,
+    pub shares: Option<u32>,
+    pub limits: Limits,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub max_gpus_by_model: ModelLimits,
+}
+
+impl Policy {
+    /// Whether it limits anyone, or says who may use what.
+    pub fn has_limits(&self) -> bool {
+        let has_tables = !(self.banks.is_empty() && self.users.is_empty() && self.queues.is_empty());
+        has_tables
+            || self.defaults != Self::default().defaults
+            || !self.default_gpus_by_model.is_empty()
+            || self.scheduling.unlisted_users == UnlistedUsers::Refuse
+    }
+
+    /// Whether the text has no key and no table, as when the command that was to write it has failed.
+    pub fn is_blank(text: &str) -> bool {
+        text.lines().map(str::trim).all(|line| line.is_empty() || line.starts_with('#'))
+    }
+
+    pub fn has_bank(&self, bank: &str) -> bool {
+        bank == ROOT_BANK || bank == DEFAULT_BANK || self.banks.contains_key(bank)
+    }
+
+    /// `None` if more than users' associations differs.
+    pub fn users_changed_in(&self, other: &Self) -> Option<Vec<String>> {
+        let Self { scheduling, priority, defaults, default_gpus_by_model, queues, banks, users } = other;
+        let own = (&self.scheduling, &self.priority, &self.defaults, &self.default_gpus_by_model);
+        let is_rest_equal = own == (scheduling, priority, defaults, default_gpus_by_model)
+            && (&self.queues, &self.banks) == (queues, banks);
+        // Both are in order, so one walk finds what only either has.
+        let (mut own, mut changed) = (self.users.iter().peekable(), Vec::new());
+        for (user, memberships) in users {
+            changed.extend(std::iter::from_fn(|| own.next_if(|(each, _)| *each < user)).map(|(each, _)| each));
+            if own.next_if(|(each, _)| *each == user).is_none_or(|(_, own)| own != memberships) {
+                changed.push(user);
+            }
+        }
+        is_rest_equal.then(|| changed.into_iter().chain(own.map(|(user, _)| user)).cloned().collect())
+    }
+
+    /// The bank, then each bank above it up to `root`.
+    pub fn lineage<'a>(&'a self, bank: &'a str) -> impl Iterator<Item = &'a str> {
+        std::iter::successors(Some(bank), |&bank| {
+            let parent = self.banks.get(bank).and_then(|bank| bank.parent.as_deref());
+            (bank != ROOT_BANK).then(|| parent.unwrap_or(ROOT_BANK))
+        })
+    }
+
+    /// Every quota that binds the bank, with the bank that sets it.
+    pub fn quotas<'a>(&'a self, bank: &'a str) -> impl Iterator<Item = (&'a str, u64)> {
+        self.lineage(bank).filter_map(|bank| Some((bank, self.banks.get(bank)?.gpu_quota?.into())))
+    }
+
+    pub fn manages(&self, user: &str, bank: &str) -> bool {
+        let mut banks = self.lineage(bank).filter_map(|bank| self.banks.get(bank));
+        banks.any(|bank| bank.managers.iter().any(|manager| manager == user))
+    }
+
+    /// Every quota on a GPU model that binds the bank: who sets it, the model, and the GPUs.
+    pub fn model_quotas<'a>(&'a self, bank: &'a str) -> impl Iterator<Item = (&'a str, &'a str, u64)> {
+        let banks = self.lineage(bank).filter_map(|name| Some((name, self.banks.get(name)?)));
+        banks.flat_map(|(name, bank)| {
+            bank.gpu_quota_by_model.iter().filter_map(move |(model, bound)| Some((name, &**model, bound.most()?)))
+        })
+    }
+
+    pub fn membership(&self, association: &Association) -> Option<&Membership> {
+        self.users.get(&*association.user)?.iter().find(|each| each.bank == *association.bank)
+    }
+
+    /// `None` is unlimited.
+    pub fn limit(&self, association: &Association, limit: Limit) -> Option<u64> {
+        let own = self.membership(association).and_then(|each| each.limits.get(&limit));
+        own.or_else(|| self.defaults.get(&limit)).copied().unwrap_or(limit.built_in()).most()
+    }
+
+    /// The GPU models that an association has a limit on, with those limits.
+    pub fn model_limits(&self, association: &Association) -> impl Iterator<Item = (&str, u64)> + use<'_> {
+        let own = self.membership(association).map(|each| &each.max_gpus_by_model);
+        let usual = self.default_gpus_by_model.iter();
+        let usual = usual.filter(move |(model, _)| own.is_none_or(|own| !own.contains_key(*model)));
+        own.into_iter().flatten().chain(usual).filter_map(|(model, bound)| Some((&**model, bound.most()?)))
+    }
+
+    /// The association that a user's job goes into.
+    pub fn association(&self, user: &str, bank: Option<&str>) -> Result<Association, String> {
+        let allowed: Vec<&str> = match (self.users.get(user), self.scheduling.unlisted_users) {
+            (Some(memberships), _) => memberships.iter().map(|each| each.bank.as_str()).collect(),
+            (None, UnlistedUsers::Allow) => vec![DEFAULT_BANK],
+            (None, UnlistedUsers::Refuse) => {
+                return Err(format!(
+                    "the policy does not list {user}, and unlisted_users is \"refuse\"; \
+                     ask an administrator for an [[association]]"
+                ));
+            }
+        };
+        match allowed.iter().find(|&&each| bank.is_none_or(|bank| bank == each)) {
+            Some(&bank) => Ok(Association { user: user.into(), bank: bank.into() }),
+            None => Err(format!(
+                "{user} has no association with the bank {:?}; use one of: {}",
+                bank.unwrap_or_default(),
+                allowed.join(", ")
+            )),
+        }
+    }
+
+    pub fn associations(&self) -> impl Iterator<Item = Association> {
+        self.users.iter().flat_map(|(user, memberships)| {
+            memberships.iter().map(|each| Association { user: Arc::from(&**user), bank: Arc::from(&*each.bank) })
+        })
+    }
+
+    /// Changes some limits of one association, which is added if it is new. `None` returns a limit to `[defaults]`.
+    pub fn set_limits(
+        &mut self,
+        user: &str,
+        bank: Option<&str>,
+        changes: &BTreeMap<Limit, Option<Bound>>,
+    ) -> Result<Association, String> {
+        neap_spec::ids::check_label("a user's name", user)?;
+        if let Some(bank) = bank.filter(|bank| !self.has_bank(bank)) {
+            return Err(format!("there is no bank {bank:?}; add a [[bank]] for it with `neap policy apply`"));
+        }
+        let memberships = self.users.entry(user.to_owned()).or_default();
+        let found = memberships.iter().position(|each| bank.is_none_or(|bank| bank == each.bank));
+        let index = found.unwrap_or_else(|| {
+            let bank = bank.unwrap_or(DEFAULT_BANK).to_owned();
+            memberships.push(Membership { bank, ..Membership::default() });
+            memberships.len() - 1
+        });
+        let membership = &mut memberships[index];
+        for (&limit, bound) in changes {
+            match bound {
+                Some(bound) => membership.limits.insert(limit, *bound),
+                None => membership.limits.remove(&limit),
+            };
+        }
+        Ok(Association { user: user.into(), bank: Arc::from(&*membership.bank) })
+    }
+}

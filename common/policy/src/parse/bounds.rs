@@ -1,0 +1,32 @@
+//! The values of limits and quotas.
+
+use neap_files::toml_reader::{Fields, is_word, whole_number};
+use neap_spec::ids::check_label;
+use toml::de::DeValue;
+
+use crate::{Bound, ModelLimits};
+
+pub fn read_bound(table: &mut Fields, key: &'static str) -> Option<Bound> {
+    let wanted = format!("\"unlimited\" or a whole number from 0 to {}, without quotes", u32::MAX);
+    table.value(key, &wanted, bound)
+}
+
+pub fn read_model_limits(table: &mut Fields, key: &'static str) -> ModelLimits {
+    let pairs = |value: &DeValue| -> Option<Vec<(String, Bound)>> {
+        let entries = value.as_table()?.iter();
+        entries.map(|(model, most)| Some((model.get_ref().to_lowercase(), bound(most.get_ref())?))).collect()
+    };
+    let mut limits = ModelLimits::new();
+    for (model, most) in table.value(key, "GPUs for each model, like { H100 = 8 }", pairs).unwrap_or_default() {
+        if let Err(message) = check_label(&format!("a model in `{key}`"), &model) {
+            table.problem(key, message);
+        } else if limits.insert(model.clone(), most).is_some() {
+            table.problem(key, format!("`{key}` has {model:?} twice, as letter case does not count; remove one"));
+        }
+    }
+    limits
+}
+
+fn bound(value: &DeValue) -> Option<Bound> {
+    if is_word(value, "unlimited") { Some(Bound::Unlimited) } else { whole_number(value).map(Bound::AtMost) }
+}

@@ -1,0 +1,102 @@
+//! Limits, shares and usage.
+
+use std::collections::BTreeMap;
+
+use neap_policy::Limit;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct LimitsView {
+    pub associations: Vec<AssociationView>,
+    pub banks: Vec<BankView>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct AssociationView {
+    pub user: String,
+    pub bank: String,
+    pub limits: BTreeMap<Limit, Usage>,
+    /// Only the limits that are set, in the queues that it may use.
+    #[serde(default)]
+    pub queues: BTreeMap<String, BTreeMap<Limit, Usage>>,
+    #[serde(default)]
+    pub max_gpus_by_model: BTreeMap<String, Usage>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct BankView {
+    pub name: String,
+    pub parent: Option<String>,
+    pub gpu_quota: Usage,
+    #[serde(default)]
+    pub gpu_quota_by_model: BTreeMap<String, Usage>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Usage {
+    pub used: u64,
+    /// `null` is unlimited.
+    pub limit: Option<u64>,
+}
+
+/// A bank or an association. They come depth first, each after the bank above it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ShareView {
+    pub bank: String,
+    /// `null` for a bank.
+    pub user: Option<String>,
+    /// The children of `root` have 1.
+    pub depth: u32,
+    pub shares: u32,
+    /// Decayed GPU-hours and core-hours, by their weights.
+    pub usage_hours: f64,
+    /// Among its siblings.
+    pub part_of_shares: f64,
+    pub part_of_usage: f64,
+    /// `null` for a bank.
+    pub fair_share: Option<f64>,
+}
+
+/// One association's figures for one day in UTC. Those of long ago are for a month, under its first day.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct UsageRecord {
+    pub date: String,
+    pub whole_month: bool,
+    pub user: String,
+    pub bank: String,
+    #[serde(flatten)]
+    pub figures: UsageFigures,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct UsageFigures {
+    /// Guaranteed training and inference minimums.
+    pub guaranteed_gpu_hours: f64,
+    pub preemptible_gpu_hours: f64,
+    pub surplus_gpu_hours: f64,
+    pub core_hours: f64,
+    /// Jobs that first started in the period. The waits are theirs.
+    pub jobs_started: u64,
+    pub total_wait_seconds: f64,
+    pub longest_wait_seconds: f64,
+    /// Of training, with what the attempts had used.
+    pub preemptions: u64,
+    pub lost_gpu_hours: f64,
+    pub replicas_preempted: u64,
+}
+
+impl UsageFigures {
+    pub fn add(&mut self, other: &Self) {
+        self.guaranteed_gpu_hours += other.guaranteed_gpu_hours;
+        self.preemptible_gpu_hours += other.preemptible_gpu_hours;
+        self.surplus_gpu_hours += other.surplus_gpu_hours;
+        self.core_hours += other.core_hours;
+        self.jobs_started += other.jobs_started;
+        self.total_wait_seconds += other.total_wait_seconds;
+        self.longest_wait_seconds = self.longest_wait_seconds.max(other.longest_wait_seconds);
+        self.preemptions += other.preemptions;
+        self.lost_gpu_hours += other.lost_gpu_hours;
+        self.replicas_preempted += other.replicas_preempted;
+    }
+}

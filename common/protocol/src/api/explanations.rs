@@ -1,0 +1,116 @@
+//! Why a job is where it is, and what a request would do.
+
+use neap_spec::ids::{JobId, NodeName};
+use neap_spec::states::JobState;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::JobView;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Explanation {
+    pub id: JobId,
+    pub state: JobState,
+    pub reasons: Vec<Reason>,
+    /// Only for a job that is held or queued.
+    #[serde(default)]
+    pub standing: Option<Standing>,
+    /// By time limits and users' histories, where those tell.
+    #[serde(default)]
+    pub expected_start: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Reason {
+    /// A hold, or one of `hardware`, `reservation`, `reserved`, `planned-drain`, `min-run-time`, `kept-cores`,
+    /// `waiting-for-room`, `backoff`, `grow-delay`, `frozen`, `silent-node`, `demand`, `readiness`, `replacement`,
+    /// `status`.
+    pub code: String,
+    pub message: String,
+    /// What would clear it.
+    #[serde(default)]
+    pub remedy: Option<String>,
+    #[serde(flatten)]
+    pub excess: Option<Excess>,
+}
+
+/// A limit or quota that a job would exceed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Excess {
+    /// The policy's key.
+    pub limit: String,
+    /// The bank that sets it, for a quota.
+    pub bank: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub queue: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpu_model: Option<String>,
+    pub allowed: u64,
+    pub in_use: u64,
+    pub needed: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Standing {
+    /// From 1, among the queued jobs in the order that a round tries them. For a held job, among its association's.
+    pub place: u64,
+    pub of: u64,
+    /// It has waited for `overdue_after`, so its points do not count.
+    pub overdue: bool,
+    pub priority: f64,
+    pub terms: PriorityTerms,
+    pub waited_seconds: u64,
+    /// `null` for inference, and for a job with no time limit whose user has no history.
+    pub expected_run_seconds: Option<u64>,
+}
+
+/// Points, under the keys of their weights in the policy.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct PriorityTerms {
+    pub fair_share: f64,
+    pub queue: f64,
+    pub age: f64,
+    pub short_jobs: f64,
+    pub nice: f64,
+}
+
+impl PriorityTerms {
+    pub fn total(&self) -> f64 {
+        self.fair_share + self.queue + self.age + self.short_jobs + self.nice
+    }
+}
+
+/// What a submission would do now.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct DryRun {
+    /// With the id that it would get.
+    pub job: JobView,
+    pub nodes: Vec<NodeName>,
+    pub why: Explanation,
+    pub effects: Vec<Effect>,
+}
+
+/// How one round would change a job that exists.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Effect {
+    pub id: JobId,
+    pub name: String,
+    pub user: String,
+    pub from: JobState,
+    pub to: JobState,
+    /// The replicas that it has room for, before and after; `null` for training.
+    pub replicas: Option<(u64, u64)>,
+    /// Why it would wait or stop.
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct PolicyOutcome {
+    /// The policy differs from the one that was in force.
+    pub changed: bool,
+    pub applied: bool,
+    pub warnings: Vec<String>,
+    /// Only for a dry run.
+    #[serde(default)]
+    pub effects: Vec<Effect>,
+}

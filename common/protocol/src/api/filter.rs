@@ -1,0 +1,85 @@
+//! Choosing jobs, to list them or to cancel them.
+
+use neap_spec::ids::{JobId, LONGEST_NAME};
+use neap_spec::job::JobKind;
+use neap_spec::states::JobState;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::JobView;
+
+const MOST_VALUES: usize = 32;
+
+/// A job must meet every part that is given, and any one value of a part.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct JobFilter {
+    pub user: Vec<String>,
+    pub bank: Vec<String>,
+    /// An array matches `held` and `queued` if any element waits, and `paused`, `failed` or `cancelled` if any is.
+    pub state: Vec<JobState>,
+    /// `*` stands for any text.
+    pub name: Vec<String>,
+    pub kind: Option<JobKind>,
+    /// Only this array's elements.
+    pub array: Option<JobId>,
+}
+
+impl JobFilter {
+    /// Each value is tried on each job.
+    pub fn check(&self) -> Result<(), String> {
+        let lists = [&self.user, &self.bank, &self.name];
+        let is_long = |text: &String| text.chars().count() > 2 * LONGEST_NAME;
+        if self.state.len() > MOST_VALUES
+            || lists.iter().any(|list| list.len() > MOST_VALUES || list.iter().any(is_long))
+        {
+            return Err(format!(
+                "a filter may list {MOST_VALUES} values, each of a name's length; give fewer, or use *"
+            ));
+        }
+        Ok(())
+    }
+
+    /// The parts that can be told before a job's view is made.
+    pub fn admits(&self, user: &str, bank: &str, name: &str) -> bool {
+        any(&self.user, |each| each == user)
+            && any(&self.bank, |each| each == bank)
+            && any(&self.name, |pattern| is_like(pattern, name))
+    }
+
+    pub fn matches(&self, job: &JobView) -> bool {
+        self.admits(&job.user, &job.bank, &job.name)
+            && any(&self.state, |&state| state == job.state || job.array.as_ref().is_some_and(|array| array.has(state)))
+            && self.kind.is_none_or(|kind| kind == job.kind)
+            && self.array.is_none_or(|array| job.element.is_some_and(|element| element.array == array))
+    }
+}
+
+fn any<T>(values: &[T], is_met: impl Fn(&T) -> bool) -> bool {
+    values.is_empty() || values.iter().any(is_met)
+}
+
+fn is_like(pattern: &str, name: &str) -> bool {
+    let Some((middle, end)) = pattern.rsplit_once('*') else { return pattern == name };
+    let mut parts = middle.split('*');
+    let rest = parts.next().and_then(|start| name.strip_prefix(start)?.strip_suffix(end));
+    rest.and_then(|rest| parts.try_fold(rest, |rest, part| Some(rest.split_once(part)?.1))).is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_like;
+
+    #[test]
+    fn a_star_stands_for_any_text() {
+        for (pattern, name, is_match) in [
+            ("lr", "lr", true),
+            ("lr", "lr-1", false),
+            ("lr*", "lr", true),
+            ("*-*3", "lr-0.3", true),
+            ("a*a", "a", false),
+        ] {
+            assert_eq!(is_like(pattern, name), is_match, "{pattern} {name}");
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! A job as a line of `neap jobs`. The coordinator writes these too, since they are a fifth of the JSON's size.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use neap_spec::job::JobKind;
+use neap_spec::states::JobState;
+use neap_spec::text::{counted, printable};
+use neap_spec::units::{Time, format_duration};
+
+use super::{JobView, RolloutState};
+
+pub const JOB_HEADINGS: [&str; 9] = ["ID", "NAME", "USER", "BANK", "KIND", "STATE", "GPUS", "TIME", "NOTE"];
+
+impl JobView {
+    /// A cell for each of [`JOB_HEADINGS`], with tabs between them and no control character in any.
+    pub fn table_line(&self, now: Time) -> String {
+        let run_time = self.run_time(now).map_or(Cow::from("-"), |time| format_duration(time).into());
+        let (label, gpus, note) = (self.label(), self.gpus_cell(), self.note());
+        let cells: [&str; 9] =
+            [&label, &self.name, &self.user, &self.bank, self.kind_word(), self.state.word(), &gpus, &run_time, &note];
+        let is_plain = |cell: &str| cell.bytes().all(|byte| matches!(byte, b' '..=b'~'));
+        if cells.into_iter().all(is_plain) { cells.join("\t") } else { cells.map(printable).join("\t") }
+    }
+
+    pub fn kind_word(&self) -> &'static str {
+        match self.kind {
+            JobKind::Training if self.array.is_some() => "array",
+            JobKind::Training if self.request.preemptible => "preemptible",
+            JobKind::Training => "training",
+            JobKind::Inference => "inference",
+        }
+    }
+
+    fn gpus_cell(&self) -> String {
+        let request = &self.request;
+        let gpus = |tasks: Option<u32>| u64::from(tasks.unwrap_or(0)) * u64::from(request.gpus);
+        match self.kind {
+            JobKind::Training if self.array.is_some() => format!("{} ({} each)", self.gpus, gpus(request.nodes)),
+            JobKind::Training => gpus(request.nodes).to_string(),
+            JobKind::Inference => {
+                format!("{} ({}-{})", self.gpus, gpus(request.min_replicas), gpus(request.max_replicas))
+            }
+        }
+    }
+
+    fn run_time(&self, now: Time) -> Option<Duration> {
+        let end = match self.state {
+            JobState::Running | JobState::Stopping => now,
+            _ => Time::from_rfc3339(self.finished_at.as_ref()?)?,
+        };
+        Some(Duration::from_secs(end.since(Time::from_rfc3339(self.started_at.as_ref()?)?).as_secs()))
+    }
+
+    fn note(&self) -> Cow<'_, str> {
+        let note: Cow<str> = match self.state {
+            JobState::Held => self.holds.iter().map(|hold| hold.word()).collect::<Vec<_>>().join(",").into(),
+            JobState::Running if self.kind == JobKind::Inference => self.replicas_note().into(),
+            JobState::Running if self.attempt > 1 => format!("attempt {}", self.attempt).into(),
+            JobState::Queued => self.message.as_deref().unwrap_or("waiting for room").into(),
+            JobState::Paused | JobState::Stopping | JobState::Succeeded | JobState::Failed | JobState::Cancelled => {
+                self.message.as_deref().unwrap_or_default().into()
+            }
+            _ => "".into(),
+        };
+        match &self.array {
+            Some(array) if self.state == JobState::Failed || note.is_empty() => {
+                format!("[{}] {array}", array.indices).into()
+            }
+            Some(array) => format!("[{}] {array}; {note}", array.indices).into(),
+            None => note,
+        }
+    }
+
+    fn replicas_note(&self) -> String {
+        let serving = self.serving.as_ref().map(|serving| {
+            let rollout = serving.rollout.as_ref().filter(|rollout| rollout.state != RolloutState::Done);
+            let rollout = rollout.map(|rollout| format!(", update {}", rollout.state)).unwrap_or_default();
+            format!(", {} ready{rollout}", serving.ready_replicas)
+        });
+        let [min, max] = [self.request.min_replicas, self.request.max_replicas].map(Option::unwrap_or_default);
+        format!("{} ({min}-{max}){}", counted(self.replicas, "replica"), serving.unwrap_or_default())
+    }
+}

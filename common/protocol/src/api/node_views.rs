@@ -1,0 +1,74 @@
+//! What the coordinator answers about nodes.
+
+use neap_spec::hardware::GpuActivity;
+use neap_spec::ids::{JobId, NodeName};
+use neap_spec::states::Tier;
+use neap_spec::words;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+words!(NodeState { Ready = "ready", Drained = "drained", Silent = "silent", Unfit = "unfit" });
+
+words!(GpuState {
+    Free = "free",
+    Busy = "busy",
+    Drained = "drained",
+    Foreign = "foreign",
+    Lost = "lost",
+    Stuck = "stuck",
+    Faulty = "faulty",
+    Dirty = "dirty",
+    Mig = "mig",
+    Unknown = "unknown",
+});
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct NodeView {
+    pub name: NodeName,
+    pub state: NodeState,
+    pub drained: bool,
+    /// Set when neap drained the node by itself.
+    #[serde(default)]
+    pub drain_reason: Option<String>,
+    /// When it is to be drained.
+    #[serde(default)]
+    pub drain_at: Option<String>,
+    /// The waiting job that is gathering it.
+    #[serde(default)]
+    pub reserved_for: Option<JobId>,
+    #[serde(default)]
+    pub labels: Vec<String>,
+    pub simulated: bool,
+    pub address: String,
+    pub cores: u32,
+    pub cores_used: u64,
+    pub memory_bytes: u64,
+    pub memory_used_bytes: u64,
+    pub gpus: Vec<GpuView>,
+    /// What the node cannot hold a task to, among `users`, `GPUs`, `cores`, `memory`, `ports` and `tmp`.
+    #[serde(default)]
+    pub unenforced: Vec<String>,
+    pub note: Option<String>,
+    /// `null` if the node has not reported since this coordinator took the lead.
+    pub reported_seconds_ago: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct GpuView {
+    pub index: u32,
+    pub uuid: String,
+    pub model: String,
+    pub memory: Option<u64>,
+    pub state: GpuState,
+    /// Why it is `faulty`, `lost`, `dirty` or `mig`.
+    #[serde(default)]
+    pub reason: Option<String>,
+    pub drained: bool,
+    pub job: Option<JobId>,
+    pub tier: Option<Tier>,
+    /// How long its job has left it without work, once that is over the coordinator's `idle_after`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub idle_seconds: Option<u64>,
+    #[serde(flatten)]
+    pub activity: GpuActivity,
+}

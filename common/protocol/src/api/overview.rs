@@ -1,0 +1,69 @@
+//! The whole cluster, in few enough bytes to ask for it every second.
+
+use std::collections::BTreeMap;
+
+use neap_spec::ids::{JobId, NodeName};
+use neap_spec::states::{JobState, Tier};
+use neap_spec::words;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{GpuState, GpuView, NodeState, NodeView};
+
+words!(
+    /// What a GPU is doing. One that is `unavailable` is drained, or its node is silent or unfit.
+    Occupant {
+        Guaranteed = "guaranteed",
+        Preemptible = "preemptible",
+        Minimum = "minimum",
+        Surplus = "surplus",
+        Foreign = "foreign",
+        Unhealthy = "unhealthy",
+        Unavailable = "unavailable",
+        Free = "free",
+    }
+);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Overview {
+    pub nodes: Vec<NodeTile>,
+    /// Unfinished ones, with each element of an array.
+    pub jobs: BTreeMap<JobState, u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct NodeTile {
+    pub name: NodeName,
+    pub state: NodeState,
+    pub simulated: bool,
+    pub gpus: Vec<GpuTile>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct GpuTile {
+    pub is: Occupant,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub job: Option<JobId>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub idle: bool,
+}
+
+impl From<NodeView> for NodeTile {
+    fn from(NodeView { name, state, simulated, gpus, .. }: NodeView) -> Self {
+        let tile = |gpu: &GpuView| GpuTile { is: occupant(gpu), job: gpu.job, idle: gpu.idle_seconds.is_some() };
+        Self { name, state, simulated, gpus: gpus.iter().map(tile).collect() }
+    }
+}
+
+fn occupant(gpu: &GpuView) -> Occupant {
+    match (gpu.state, gpu.tier) {
+        (GpuState::Foreign, _) => Occupant::Foreign,
+        (GpuState::Lost | GpuState::Stuck | GpuState::Faulty | GpuState::Dirty, _) => Occupant::Unhealthy,
+        (_, Some(Tier::Guaranteed)) => Occupant::Guaranteed,
+        (_, Some(Tier::Preemptible)) => Occupant::Preemptible,
+        (_, Some(Tier::Minimum)) => Occupant::Minimum,
+        (_, Some(Tier::Surplus)) => Occupant::Surplus,
+        (GpuState::Free, None) => Occupant::Free,
+        (GpuState::Busy | GpuState::Drained | GpuState::Mig | GpuState::Unknown, None) => Occupant::Unavailable,
+    }
+}

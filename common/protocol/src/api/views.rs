@@ -1,0 +1,199 @@
+//! What the coordinator answers.
+
+use neap_spec::array::Element;
+use neap_spec::exit::Exit;
+use neap_spec::ids::{JobId, NodeName, TaskId};
+use neap_spec::job::Dependency;
+use neap_spec::job::JobKind;
+use neap_spec::problem::Problem;
+use neap_spec::states::{JobState, Tier};
+use neap_spec::text::OsText;
+use neap_spec::words;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{ArrayView, GpuUse, HistoryEntry, ReplicaView, ServingView, SizeView};
+
+words!(Hold {
+    MaxRunningJobs = "max-running-jobs",
+    MaxResources = "max-resources",
+    BankQuota = "bank-quota",
+    BehindHeldJob = "behind-held-job",
+    Dependency = "dependency",
+    ArrayLimit = "array-limit",
+});
+
+words!(TaskState { Planned = "planned", Starting = "starting", Running = "running", Stopping = "stopping", Ended = "ended" });
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct JobView {
+    pub id: JobId,
+    pub name: String,
+    pub kind: JobKind,
+    pub user: String,
+    pub bank: String,
+    pub state: JobState,
+    pub holds: Vec<Hold>,
+    /// Running now.
+    pub gpus: u64,
+    /// Running now; 0 for training.
+    pub replicas: u32,
+    /// 0 until the job first starts.
+    pub attempt: u32,
+    pub exit_code: Option<i32>,
+    /// Where a gateway serves an unfinished inference job; `null` if there is no gateway.
+    pub endpoint: Option<String>,
+    /// Why the job failed, or why it or one of its replicas was last stopped; and what was lost of its output.
+    pub message: Option<String>,
+    pub request: RequestView,
+    pub submitted_at: String,
+    pub started_at: Option<String>,
+    pub finished_at: Option<String>,
+    /// Rises when the job or one of its tasks changes, other than by being held or released.
+    pub revision: u64,
+    /// Only for inference.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub serving: Option<Box<ServingView>>,
+    /// Only for an array.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub array: Option<Box<ArrayView>>,
+    /// Only for an element of one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub element: Option<Element>,
+}
+
+impl JobView {
+    /// What people call it: its id, or for an element, `7_3`.
+    pub fn label(&self) -> String {
+        self.element.map_or_else(|| self.id.to_string(), |element| element.to_string())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct RequestView {
+    /// For each task, as are `cores` and `memory_bytes`.
+    pub gpus: u32,
+    pub cores: u32,
+    pub memory_bytes: u64,
+    pub gpu_model: Option<String>,
+    pub grace: String,
+    pub nodes: Option<u32>,
+    pub time: Option<String>,
+    pub preemptible: bool,
+    #[serde(default)]
+    pub requeue: bool,
+    pub min_replicas: Option<u32>,
+    pub max_replicas: Option<u32>,
+    #[serde(default)]
+    pub queue: Option<String>,
+    /// Its own, and its queue's labels.
+    #[serde(default)]
+    pub constraint: Vec<String>,
+    #[serde(default)]
+    pub nice: u32,
+    #[serde(default)]
+    pub retries: u32,
+    #[serde(default)]
+    pub after: Vec<Dependency>,
+    #[serde(default)]
+    pub signal: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct JobDetail {
+    #[serde(flatten)]
+    pub job: JobView,
+    /// Shown to the job's owner and to administrators, as are `directory`, `trial_command` and `output`.
+    pub command: Option<Vec<OsText>>,
+    pub directory: Option<OsText>,
+    /// Of a new version that is yet to be ready.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trial_command: Option<Vec<OsText>>,
+    /// Every task so far, oldest first.
+    pub tasks: Vec<TaskView>,
+    /// The pattern of `--output`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output: Option<OsText>,
+    /// Oldest first. Of a long one, the middle is left out.
+    #[serde(default)]
+    pub history: Vec<HistoryEntry>,
+    /// An inference job's latest changes of size, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sizes: Vec<SizeView>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gpu_use: Vec<GpuUse>,
+    /// The indices of an array's elements that failed or were cancelled, like `3,7-9`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unsuccessful: Option<String>,
+    /// It is unfinished, and the caller may cancel, pause, resume and scale it.
+    #[serde(default)]
+    pub may_control: bool,
+}
+
+/// With nothing more than the view.
+impl From<JobView> for JobDetail {
+    fn from(job: JobView) -> Self {
+        let (command, directory, trial_command, output, unsuccessful, may_control) = Default::default();
+        let (tasks, history, sizes, gpu_use) = Default::default();
+        Self {
+            job,
+            command,
+            directory,
+            trial_command,
+            tasks,
+            output,
+            history,
+            sizes,
+            gpu_use,
+            unsuccessful,
+            may_control,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct TaskView {
+    pub id: TaskId,
+    /// The rank, or the replica's number.
+    pub index: u32,
+    pub attempt: u32,
+    pub tier: Tier,
+    pub state: TaskState,
+    pub node: NodeName,
+    pub simulated: bool,
+    pub address: String,
+    pub port: Option<u16>,
+    /// Indices on the node.
+    pub gpus: Vec<u32>,
+    pub exit: Option<Exit>,
+    /// Only for inference.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replica: Option<ReplicaView>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Status {
+    pub version: String,
+    pub journal: String,
+    /// The TCP listener's URL, if there is one.
+    pub url: Option<String>,
+    /// Who the coordinator takes the caller to be.
+    pub user: String,
+    pub administrator: bool,
+    /// The cluster is from `neap init`, so its users need not trust each other.
+    #[serde(default)]
+    pub shared: bool,
+    /// The id of the token that the caller used.
+    #[serde(default)]
+    pub token: Option<String>,
+    /// This coordinator has appended to the journal in the last moments. A standby has not.
+    #[serde(default)]
+    pub leading: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ErrorBody {
+    pub error: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub problems: Vec<Problem>,
+}

@@ -1,0 +1,42 @@
+//! MessagePack, for everything that is sent over NATS or stored.
+//!
+//! Fields and variants go by name, so a field with a default can be added, and renaming either changes the format.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub fn encode(value: &impl Serialize) -> Vec<u8> {
+    rmp_serde::to_vec_named(value).expect("neap's own types always encode")
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum DecodeError {
+    #[error("it is not the MessagePack that was expected: {0}")]
+    Malformed(#[from] rmp_serde::decode::Error),
+    #[error("it has format {found}, and this neap reads up to format {known}; upgrade neap")]
+    Newer { found: u32, known: u32 },
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
+    let mut deserializer = rmp_serde::Deserializer::from_read_ref(bytes);
+    // Far above what neap writes, and far below what would overflow the stack.
+    deserializer.set_max_depth(64);
+    Ok(T::deserialize(&mut deserializer)?)
+}
+
+/// Decodes a value with a `format` field, and refuses one written in a format above `known`.
+pub fn decode_format<T: DeserializeOwned>(bytes: &[u8], known: u32) -> Result<T, DecodeError> {
+    #[derive(Deserialize)]
+    struct Header {
+        format: u32,
+    }
+    // neap writes it first, which saves a pass over the rest.
+    let format = match bytes {
+        [0x80..=0x8f, 0xa6, b'f', b'o', b'r', b'm', b'a', b't', format @ 0..=0x7f, ..] => (*format).into(),
+        _ => decode::<Header>(bytes)?.format,
+    };
+    match format {
+        found if found > known => Err(DecodeError::Newer { found, known }),
+        _ => decode(bytes),
+    }
+}

@@ -1,0 +1,10 @@
+//! What goes over the network: the bodies of the HTTP API, and the messages on NATS.
+
+pub mod api;
+pub mod codec;
+pub mod output;
+pub mod routes;
+pub mod session;
+pub mod token;
+pub mod tunnel;
+pub mod wire;

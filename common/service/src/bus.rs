@@ -1,0 +1,182 @@
+//! Connecting to NATS.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use async_nats::connection::State;
+use async_nats::{Client, ConnectError, ConnectErrorKind, ConnectOptions, Event, ServerAddr, Subscriber};
+use futures_util::StreamExt;
+use neap_files::text_file;
+use serde::{Deserialize, Serialize};
+
+use crate::tls;
+
+/// Where the coordinator gets JetStream's answers. Operators may read the usual `_INBOX`.
+pub const INBOX: &str = "neap-inbox";
+/// Older servers cannot sync each write, or can lose a stream when they are killed.
+const OLDEST_SERVER: [u32; 3] = [2, 10, 23];
+/// Longer than a takeover.
+const PULSE_PATIENCE: Duration = Duration::from_secs(5);
+
+/// The `[nats]` table of a service's configuration.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct NatsConfig {
+    /// One URL, or several separated by commas.
+    pub url: String,
+    pub token_file: Option<PathBuf>,
+    /// A key and its permissions, as `neap init` and `neap join` write them.
+    pub credentials_file: Option<PathBuf>,
+    /// The authority that signed the servers' certificates. With it, TLS is required.
+    pub ca_file: Option<PathBuf>,
+}
+
+impl Default for NatsConfig {
+    fn default() -> Self {
+        Self { url: "nats://127.0.0.1:4222".to_owned(), token_file: None, credentials_file: None, ca_file: None }
+    }
+}
+
+/// Checks a version such as `2.10.27` or `v2.11.0-RC.1`.
+pub fn check_server_version(version: &str) -> Result<()> {
+    let numbers: Vec<u32> =
+        version.trim_start_matches('v').split(['.', '-', '+']).map_while(|part| part.parse().ok()).collect();
+    if numbers[..] < OLDEST_SERVER[..] {
+        let oldest = OLDEST_SERVER.map(|number| number.to_string()).join(".");
+        bail!("nats-server {version} is too old: neap needs {oldest} or later to keep its journal safe");
+    }
+    Ok(())
+}
+
+/// A cluster of these can stall, and lose the journal to full disks.
+pub fn is_unfit_for_a_cluster(version: &str) -> bool {
+    version.starts_with("2.10.")
+}
+
+/// Waits for as long as the server is unreachable, and calls `on_connect` after each connection and reconnection.
+pub async fn connect(
+    config: &NatsConfig,
+    client_name: &str,
+    on_connect: impl Fn() + Clone + Send + Sync + 'static,
+) -> Result<Client> {
+    Dialer::new(config, client_name)?.connect(on_connect).await
+}
+
+/// A configuration whose files have been read.
+#[derive(Clone)]
+pub struct Dialer {
+    pub servers: Vec<ServerAddr>,
+    client_name: String,
+    token: Option<String>,
+    pub credentials: Option<String>,
+    ca_file: Option<PathBuf>,
+}
+
+impl Dialer {
+    pub fn new(config: &NatsConfig, client_name: &str) -> Result<Self> {
+        let servers: Result<Vec<ServerAddr>, _> = config.url.split(',').map(|url| url.trim().parse()).collect();
+        let read = |file: &Option<PathBuf>| file.as_deref().map(text_file::read).transpose();
+        config.ca_file.as_deref().map(tls::read_certificates).transpose()?;
+        Ok(Self {
+            servers: servers.context("nats.url is not valid; write it like nats://HOST:4222")?,
+            client_name: client_name.to_owned(),
+            token: read(&config.token_file)?.map(|token| token.trim().to_owned()),
+            credentials: read(&config.credentials_file)?.map(|text| text + "\n"),
+            ca_file: config.ca_file.clone(),
+        })
+    }
+
+    pub async fn connect(&self, on_connect: impl Fn() + Clone + Send + Sync + 'static) -> Result<Client> {
+        let mut has_warned = false;
+        loop {
+            match self.connect_once(on_connect.clone()).await {
+                Err(error) if error.is::<ConnectError>() => {
+                    if !std::mem::replace(&mut has_warned, true) {
+                        tracing::warn!("cannot reach NATS ({error}); `neap doctor` checks why. Still trying");
+                    }
+                }
+                outcome => return outcome,
+            }
+            tokio::time::sleep(Duration::from_millis(250)).await;
+        }
+    }
+
+    /// A failure that may pass by itself is a [`ConnectError`].
+    pub async fn connect_once(&self, on_connect: impl Fn() + Send + Sync + 'static) -> Result<Client> {
+        let client = match self.options(on_connect)?.connect(&self.servers).await {
+            Err(error) if error.kind() == ConnectErrorKind::AuthorizationViolation => match self.credentials {
+                Some(_) => bail!(
+                    "NATS refused the key in nats.credentials_file, which is revoked or another cluster's; get a new \
+                     one with `neap nodes add` or `neap gateways add`, and `neap join` it"
+                ),
+                None => bail!("NATS refused the credentials; check nats.credentials_file, or nats.token_file"),
+            },
+            connected => connected?,
+        };
+        check_server_version(&client.server_info().version).map(|()| client)
+    }
+
+    fn options(&self, on_connect: impl Fn() + Send + Sync + 'static) -> Result<ConnectOptions> {
+        let mut options = ConnectOptions::new()
+            .name(&self.client_name)
+            .custom_inbox_prefix(INBOX)
+            // Short, so that a frozen or cut-off server is left within seconds.
+            .ping_interval(Duration::from_secs(2))
+            .connection_timeout(Duration::from_secs(2))
+            .reconnect_delay_callback(|attempts| Duration::from_millis(50 * attempts.min(10) as u64))
+            .event_callback(move |event| {
+                match event {
+                    Event::Connected => on_connect(),
+                    Event::Disconnected => tracing::warn!("lost the connection to NATS; reconnecting"),
+                    Event::ServerError(error) => tracing::warn!("NATS: {error}"),
+                    _ => {}
+                }
+                async {}
+            });
+        if let Some(token) = &self.token {
+            options = options.token(token.clone());
+        }
+        if let Some(credentials) = &self.credentials {
+            let advice = "nats.credentials_file has no key in it; `neap join` writes it again";
+            options = options.credentials(credentials).ok().context(advice)?;
+        }
+        if let Some(file) = &self.ca_file {
+            // The addresses that servers tell of each other are not the names in their certificates.
+            options = options.add_root_certificates(file.clone()).require_tls(true).ignore_discovered_servers();
+        }
+        Ok(options)
+    }
+}
+
+/// Moves to another server if there is one. A server that is cut off from the others still answers pings.
+pub async fn try_another_server(client: &Client) {
+    if client.server_info().cluster.is_some() && client.connection_state() == State::Connected {
+        let _ = client.force_reconnect().await;
+    }
+}
+
+pub async fn follow_the_pulse(client: Client, mut pulses: Subscriber) {
+    loop {
+        match tokio::time::timeout(PULSE_PATIENCE, pulses.next()).await {
+            Ok(Some(_)) => {}
+            Ok(None) => return,
+            Err(_) => try_another_server(&client).await,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::check_server_version;
+
+    #[test]
+    fn versions_compare_as_numbers() {
+        for version in ["2.10.23", "v2.10.100", "2.11.0-RC.1", "3.0.0"] {
+            assert!(check_server_version(version).is_ok(), "{version}");
+        }
+        for version in ["2.9.10", "v2.10.22", "2.10.3", "unknown"] {
+            assert!(check_server_version(version).is_err(), "{version}");
+        }
+    }
+}

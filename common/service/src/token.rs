@@ -1,0 +1,60 @@
+//! Users' tokens: `neap_SECRET`, or `neap_SECRET_PIN`.
+//!
+//! The pin is a fingerprint of the cluster's certificate authority, so that a token is all that a new client needs.
+
+use neap_protocol::token::TokenHash;
+use ring::digest::{SHA256, digest};
+use ring::rand::{SecureRandom, SystemRandom};
+
+/// The variable that gives a client its token.
+pub const VARIABLE: &str = "NEAP_TOKEN";
+/// For one that an administrator puts in a file.
+pub const SHORTEST_TOKEN: usize = 16;
+const PREFIX: &str = "neap_";
+/// Of the secret, and of the pin.
+const BYTES: usize = 20;
+
+pub fn hash(token: &[u8]) -> TokenHash {
+    TokenHash(hex(digest(&SHA256, token).as_ref()))
+}
+
+pub fn generate(pin: Option<&str>) -> String {
+    let mut secret = [0; BYTES];
+    SystemRandom::new().fill(&mut secret).expect("Linux has random numbers");
+    with_pin(format!("{PREFIX}{}", hex(&secret)), pin)
+}
+
+pub fn with_pin(token: String, pin: Option<&str>) -> String {
+    pin.map_or_else(|| token.clone(), |pin| format!("{token}_{pin}"))
+}
+
+/// `certificate` is in DER.
+pub fn pin_for(certificate: &[u8]) -> String {
+    hex(&digest(&SHA256, certificate).as_ref()[..BYTES])
+}
+
+pub fn pin_in(token: &str) -> Option<&str> {
+    Some(token.trim().strip_prefix(PREFIX)?.split_once('_')?.1)
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_carries_its_pin_and_is_never_made_twice() {
+        let pin = pin_for(b"a certificate");
+        let tokens = [generate(Some(&pin)), generate(Some(&pin)), generate(None)];
+        assert_eq!(tokens.each_ref().map(|token| pin_in(token)), [Some(&*pin), Some(&*pin), None]);
+        assert_ne!(tokens[0], tokens[1]);
+    }
+
+    #[test]
+    fn the_stored_hash_is_sha_256() {
+        assert_eq!(hash(b"abc").id(), "ba7816bf8f01");
+    }
+}

@@ -1,0 +1,104 @@
+//! A job's variables and folder: what its owner chose, and what it merely inherited from their shell.
+//!
+//! An update keeps the first and renews the second. The second holds people's keys, so it is forgotten soon after the job.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::is_default;
+use crate::text::OsText;
+
+pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const KEPT_WHEN_CLEAN: [&str; 6] = ["HOME", "USER", "LOGNAME", "SHELL", "LANG", "TERM"];
+
+pub type Variables = Vec<(OsText, OsText)>;
+
+/// One `--env`. Without a value, it keeps the caller's.
+pub type Setting = (OsText, Option<OsText>);
+
+/// What was asked for, of a job's environment and folder.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Choices {
+    /// The variables that were given a value.
+    #[serde(skip_serializing_if = "is_default")]
+    pub set: Vec<OsText>,
+    /// Those that were named without one, and so are inherited even when `clean`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub kept: Vec<OsText>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub clean: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub directory: bool,
+}
+
+/// What a job can inherit from whoever gives a command.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Surroundings {
+    pub environment: Variables,
+    pub directory: Option<OsText>,
+    pub umask: Option<u32>,
+}
+
+pub fn value_of<'a>(variables: &'a [(OsText, OsText)], name: &OsText) -> Option<&'a OsText> {
+    variables.iter().rfind(|(each, _)| each == name).map(|(_, value)| value)
+}
+
+pub fn set(variables: &mut Variables, name: OsText, value: OsText) {
+    variables.retain(|(each, _)| *each != name);
+    variables.push((name, value));
+}
+
+/// With the caller's values for those `settings` that have none.
+pub fn with_named(mut variables: Variables, callers: &[(OsText, OsText)], settings: &[Setting]) -> Variables {
+    for (name, _) in settings.iter().filter(|(_, value)| value.is_none()) {
+        if let Some(value) = value_of(callers, name) {
+            set(&mut variables, name.clone(), value.clone());
+        }
+    }
+    variables
+}
+
+/// What `--clean-env` leaves.
+pub fn cleaned(variables: &[(OsText, OsText)]) -> Variables {
+    let is_kept = |(name, _): &&(OsText, OsText)| KEPT_WHEN_CLEAN.iter().any(|kept| kept.as_bytes() == name.0);
+    variables.iter().filter(is_kept).cloned().chain([("PATH".into(), SYSTEM_PATH.into())]).collect()
+}
+
+impl Choices {
+    /// Adds `settings` to these choices, and makes the whole environment. `earlier` is the job's, if it has one.
+    pub fn environment(
+        &mut self,
+        inherited: &[(OsText, OsText)],
+        earlier: &[(OsText, OsText)],
+        settings: &[Setting],
+    ) -> Result<Variables, String> {
+        let mut values = self.without_inherited(earlier);
+        for (name, value) in settings {
+            [&mut self.set, &mut self.kept].into_iter().for_each(|names| names.retain(|each| each != name));
+            values.retain(|(each, _)| each != name);
+            values.extend(value.clone().map(|value| (name.clone(), value)));
+            if value.is_some() { &mut self.set } else { &mut self.kept }.push(name.clone());
+        }
+        for name in &self.kept {
+            let unset = || format!("--env {0} keeps your value, and you have none; write {0}=VALUE", name.lossy());
+            let value = value_of(inherited, name).or(value_of(earlier, name)).ok_or_else(unset)?;
+            values.push((name.clone(), value.clone()));
+        }
+        let mut variables = if self.clean { cleaned(inherited) } else { inherited.to_vec() };
+        values.into_iter().for_each(|(name, value)| set(&mut variables, name, value));
+        Ok(variables)
+    }
+
+    pub fn without_inherited(&self, variables: &[(OsText, OsText)]) -> Variables {
+        variables.iter().filter(|(name, _)| self.set.contains(name)).cloned().collect()
+    }
+
+    /// A shell believes `PWD`, which must not be the caller's if the job runs elsewhere.
+    pub fn point_at(&self, directory: Option<&OsText>, variables: &mut Variables) {
+        if let Some(directory) = directory.filter(|_| self.directory && !self.set.contains(&"PWD".into())) {
+            set(variables, "PWD".into(), directory.clone());
+        }
+    }
+}

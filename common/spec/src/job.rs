@@ -1,0 +1,174 @@
+//! A job as the scheduler accepted it.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::array::{Array, Element};
+use crate::gpu_model::is_model;
+use crate::ids::JobId;
+use crate::is_default;
+use crate::lazy_box::LazyBox;
+use crate::program::Program;
+use crate::serving::Serving;
+use crate::text::counted;
+use crate::units::format_size;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum JobKind {
+    #[default]
+    Training,
+    Inference,
+}
+
+/// A user and a bank together: what limits apply to.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Association {
+    pub user: Arc<str>,
+    pub bank: Arc<str>,
+}
+
+/// What one task needs on its node.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Shape {
+    pub gpus: u32,
+    pub cores: u32,
+    pub memory: u64,
+    /// Words that the GPUs' model must have, in lower case.
+    pub gpu_model: Option<Arc<str>>,
+    /// The labels that its node must have: its own constraint, and its queue's.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub constraint: Vec<String>,
+    /// Those that it must not have. Set only while placing, for the models whose limits are used up.
+    #[serde(skip)]
+    pub barred_models: Vec<String>,
+}
+
+impl Shape {
+    pub fn accepts_any_model(&self) -> bool {
+        self.gpu_model.is_none() && self.barred_models.is_empty()
+    }
+
+    pub fn accepts(&self, model: &str) -> bool {
+        self.gpu_model.as_deref().is_none_or(|wanted| is_model(model, wanted))
+            && !self.barred_models.iter().any(|barred| is_model(model, barred))
+    }
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.gpus > 0 {
+            let model = self.gpu_model.as_ref().map(|model| format!(" matching {model:?}")).unwrap_or_default();
+            write!(formatter, "{}{model}, ", counted(self.gpus, "GPU"))?;
+        }
+        write!(formatter, "{}", counted(self.cores, "core"))?;
+        if self.memory > 0 {
+            write!(formatter, ", {} of memory", format_size(self.memory))?;
+        }
+        if !self.constraint.is_empty() {
+            write!(formatter, ", labelled {}", self.constraint.join(" and "))?;
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReplicaRange {
+    pub min: u32,
+    pub max: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Work {
+    Training { nodes: u32, preemptible: bool, time_limit: Option<Duration> },
+    Inference(ReplicaRange),
+}
+
+/// A job as it was accepted, with every default filled in.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JobSpec {
+    pub name: String,
+    pub association: Association,
+    pub shape: Shape,
+    pub work: Work,
+    pub grace: Duration,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub program: Arc<Program>,
+    /// For `--requeue`: the silence after which its tasks are sure to have been stopped by their shims.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lease: Option<Duration>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub serving: LazyBox<Serving>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub queue: Option<Arc<str>>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub nice: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub retries: u32,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub after: Vec<Dependency>,
+    /// An array is a job that never runs. It has the program, and its elements have an empty one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub array: Option<Arc<Array>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub element: Option<Element>,
+    /// `None` for a job from release 3afa9a4, which did not record them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub defaults: Option<Defaults>,
+}
+
+/// Which of a job's values were left to the policy. A rerun or an update works those out again.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Defaults {
+    #[serde(skip_serializing_if = "is_default")]
+    pub bank: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub queue: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub cores: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub time: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub grace: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub drain: bool,
+    /// The part of the constraint that only the queue asked for.
+    #[serde(skip_serializing_if = "is_default")]
+    pub labels: LazyBox<Vec<String>>,
+}
+
+crate::shared_default!(Vec<String>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub struct Dependency {
+    pub job: JobId,
+    pub on: Ending,
+}
+
+/// How a job must end for those that wait for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Ending {
+    Success,
+    /// Or being cancelled.
+    Failure,
+    Any,
+}
+
+/// `job 7 to succeed`.
+impl fmt::Display for Dependency {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let verb = match self.on {
+            Ending::Success => "succeed",
+            Ending::Failure => "fail",
+            Ending::Any => "end",
+        };
+        write!(formatter, "job {} to {verb}", self.job)
+    }
+}

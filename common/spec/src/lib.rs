@@ -1,0 +1,25 @@
+//! What a job is: ids, units, hardware, and the options of a job. It does no I/O.
+
+pub mod array;
+pub mod environment;
+pub mod exit;
+pub mod gpu_model;
+pub mod hardware;
+pub mod ids;
+pub mod job;
+pub mod labels;
+pub mod lazy_box;
+pub mod output_file;
+pub mod problem;
+pub mod program;
+pub mod serving;
+pub mod slurm;
+pub mod states;
+pub mod text;
+pub mod units;
+pub mod warning;
+
+/// For `skip_serializing_if`.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

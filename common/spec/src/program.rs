@@ -1,0 +1,96 @@
+//! What a task runs: its command, environment and streams.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::environment::Choices;
+use crate::is_default;
+use crate::text::OsText;
+use crate::warning::Warning;
+
+pub const USUAL_HANG_UP_AFTER: Duration = Duration::from_secs(60);
+
+/// Names and values. It is most of a job's size, and one user's jobs mostly share one.
+pub type Environment = Arc<Vec<(OsText, OsText)>>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Program {
+    pub command: Vec<OsText>,
+    /// `None` leaves the choice to the agent.
+    pub directory: Option<OsText>,
+    /// `None` asks for a `PATH`, the account's `HOME` and the like.
+    pub environment: Option<Environment>,
+    /// `None` leaves the choice to the agent.
+    pub umask: Option<u32>,
+    /// The text of the file that `command` starts with, which is run in that file's place.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub script: Option<OsText>,
+    /// Patterns for files that take the two streams. Without `error`, `output` takes both.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output: Option<OsText>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<OsText>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub terminal: Option<Terminal>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub warning: Option<Warning>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub chosen: Choices,
+    /// The job is over, and its environment has only the variables that it chose.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_forgotten: bool,
+    /// Its submitter reads the output as it comes, so none may be dropped before that reader has had it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_attached: bool,
+}
+
+impl Program {
+    /// Leaves room for a whole program in one NATS message.
+    pub const LARGEST: usize = 512 << 10;
+    /// Choosing compares names in pairs.
+    pub const MOST_CHOSEN: usize = 1000;
+
+    /// Such a script gets Slurm's variables too.
+    pub fn is_for_slurm(&self) -> bool {
+        self.script
+            .as_ref()
+            .is_some_and(|script| ["#SBATCH", "SLURM_"].iter().any(|mark| script.lossy().contains(mark)))
+    }
+
+    pub fn without_inherited(&self) -> Self {
+        let environment = self.environment.as_ref().map(|all| Arc::new(self.chosen.without_inherited(all)));
+        Self { has_forgotten: self.has_forgotten || environment != self.environment, environment, ..self.clone() }
+    }
+
+    pub fn variables(&self) -> impl Iterator<Item = &(OsText, OsText)> {
+        self.environment.iter().flat_map(|variables| variables.iter())
+    }
+
+    pub fn texts(&self) -> impl Iterator<Item = &OsText> {
+        let variables = self.variables().flat_map(|(name, value)| [name, value]);
+        let others = [&self.directory, &self.script, &self.output, &self.error].into_iter().flatten();
+        self.command.iter().chain(others).chain(variables).chain(&self.chosen.set).chain(&self.chosen.kept)
+    }
+
+    /// An upper bound on the encoded size.
+    pub fn size(&self) -> usize {
+        256 + self.texts().map(|text| text.0.len() + 6).sum::<usize>()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Window {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+/// A job's command runs on a terminal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Terminal {
+    pub window: Window,
+    /// The job is stopped once its client has been silent for this long.
+    pub hang_up_after: Duration,
+}

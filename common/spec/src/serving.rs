@@ -1,0 +1,53 @@
+//! How an inference job is served: when a replica is ready, and how requests wait for it and leave it.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Serving {
+    pub probe: Probe,
+    /// The longest that requests in flight may keep a replica from SIGTERM.
+    pub drain: Duration,
+    /// The longest that a request waits for a ready replica.
+    pub max_wait: Duration,
+    pub public: bool,
+    /// The paths of a model server that anyone may reach, beside its inference routes.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub expose: Vec<String>,
+    pub target_concurrency: Option<u32>,
+    /// How long the load must stay low before replicas are given back.
+    pub cooldown: Duration,
+}
+
+crate::shared_default!(Serving);
+
+impl Default for Serving {
+    fn default() -> Self {
+        Self {
+            probe: Probe::default(),
+            drain: Duration::from_secs(30),
+            max_wait: Duration::from_secs(60),
+            public: false,
+            expose: Vec::new(),
+            target_concurrency: None,
+            cooldown: Duration::from_secs(120),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Probe {
+    /// Without one, a replica is ready while it listens, and is never restarted for not listening.
+    pub path: Option<String>,
+    pub startup_limit: Duration,
+    pub unready_limit: Duration,
+}
+
+impl Default for Probe {
+    fn default() -> Self {
+        Self { path: None, startup_limit: Duration::from_secs(20 * 60), unready_limit: Duration::from_secs(60) }
+    }
+}

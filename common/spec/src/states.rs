@@ -1,0 +1,64 @@
+//! A job's state, and a task's tier.
+
+use serde::{Deserialize, Serialize};
+
+use crate::text::suggest;
+
+/// An enum whose variants are words, the same in JSON and on the screen.
+#[macro_export]
+macro_rules! words {
+    ($(#[$doc:meta])* $name:ident { $($variant:ident = $word:literal),* $(,)? }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, schemars::JsonSchema)]
+        pub enum $name {
+            $(#[serde(rename = $word)] $variant),*
+        }
+
+        impl $name {
+            pub const ALL: [Self; [$($word),*].len()] = [$(Self::$variant),*];
+
+            pub fn word(self) -> &'static str {
+                match self { $(Self::$variant => $word),* }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                formatter.write_str(self.word())
+            }
+        }
+    };
+}
+
+words!(JobState {
+    Held = "held",
+    Queued = "queued",
+    Starting = "starting",
+    Running = "running",
+    Stopping = "stopping",
+    Paused = "paused",
+    Succeeded = "succeeded",
+    Failed = "failed",
+    Cancelled = "cancelled",
+});
+
+impl JobState {
+    pub fn is_finished(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed | Self::Cancelled)
+    }
+}
+
+impl std::str::FromStr for JobState {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let found = Self::ALL.iter().find(|state| state.word().eq_ignore_ascii_case(text.trim()));
+        let words: Vec<&str> = Self::ALL.iter().map(|state| state.word()).collect();
+        found.copied().ok_or_else(|| format!("{text:?} is not a state; {}", suggest(text, &words)))
+    }
+}
+
+words!(
+    /// How firmly a task holds its room. The order is that of the four passes.
+    Tier { Guaranteed = "guaranteed", Minimum = "minimum", Preemptible = "preemptible", Surplus = "surplus" }
+);
