@@ -1,4 +1,5 @@
-//! Links a release by `code-order.ld`, if the linker can read it. gold and mold cannot, and lose only some memory.
+//! Links release builds with `code-order.ld`, if the linker accepts it. gold and mold do not, which only costs some
+//! memory.
 
 use std::env::var;
 use std::error::Error;

@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use neap_files::text_file::{self, SizeLimit};
 
-/// Whose a file is, where it is not the writer's.
+/// The owner to give a file, instead of the user who writes it.
 #[derive(Clone, Copy)]
 pub enum Owner {
     User(u32),
@@ -20,8 +20,8 @@ pub fn write_private(path: &Path, text: &str) -> Result<()> {
     write(path, text.as_bytes(), 0o600, None)
 }
 
-/// A reader sees the old file or the new, never a part. Nobody else can open it before it has its mode and owner,
-/// and a link in its place is not followed.
+/// Replaces a file atomically. The file has its mode and owner before anyone else can open it, and a symbolic link in
+/// its place is replaced, not followed.
 pub fn write(path: &Path, bytes: &[u8], mode: u32, owner: Option<Owner>) -> Result<()> {
     let replace = || -> io::Result<()> {
         let path = std::path::absolute(path)?;
@@ -39,7 +39,7 @@ pub fn write(path: &Path, bytes: &[u8], mode: u32, owner: Option<Owner>) -> Resu
     replace().with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// `-` is standard input.
+/// Reads a text file, or standard input for `-`.
 pub fn read_text(path: &Path, limit: &SizeLimit) -> Result<String> {
     match path == Path::new("-") {
         true => limit.read(standard_input()?, "standard input"),

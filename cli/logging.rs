@@ -32,7 +32,7 @@ impl Logging {
         let levels = Targets::new().with_target("neap", LevelFilter::INFO).with_default(LevelFilter::ERROR);
         tracing_subscriber::registry().with(format).with(levels).init();
         match work() {
-            // The last line is the one that a collector most needs to read.
+            // Log the fatal error as JSON too, so that a log collector can parse it.
             Err(error) if self.log_format == Format::Json => {
                 tracing::error!("{error:#}");
                 Ok(ExitCode::FAILURE)

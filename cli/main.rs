@@ -45,7 +45,7 @@ fn main() -> ExitCode {
     }
 }
 
-/// `neap shim STATE_DIR [TASK]` is on the way to jobs' starts, so it does not wait for the parser to be built.
+/// Runs `neap shim STATE_DIR [TASK]`. It bypasses clap, since building the parser would delay every job's start.
 fn run_shim() -> Option<Result<ExitCode>> {
     let mut words = std::env::args_os().skip(1);
     let state_dir = words.next().filter(|verb| verb == "shim").and_then(|_| words.next())?;
@@ -53,7 +53,7 @@ fn run_shim() -> Option<Result<ExitCode>> {
     Some(neap_agent::shim::run(state_dir.into(), task).map(|()| ExitCode::SUCCESS))
 }
 
-/// The agent starts these for itself.
+/// Runs the GPU prober, a child process that only the agent starts.
 fn run_prober() -> Option<Result<ExitCode>> {
     std::env::args_os().nth(1).filter(|verb| verb == discovery::PROBER_VERB)?;
     Some(discovery::run_prober().map(|()| ExitCode::SUCCESS).map_err(Into::into))

@@ -11,7 +11,7 @@ use nix::unistd::geteuid;
 const NAME: &str = "nats-server";
 const SHARED_FOLDER: &str = "/usr/local/bin";
 const FETCH_SCRIPT: &str = include_str!("../scripts/get-nats-server");
-/// Three servers of an older one can fail to choose a leader.
+/// A cluster of three older servers can fail to elect a leader.
 const OLDEST_TO_FETCH: &str = "2.12.0";
 const DEBIAN_SUITE: &str = "sid";
 
@@ -25,7 +25,7 @@ pub fn find() -> Result<PathBuf> {
     }
     let beside = env::current_exe().ok().map(|binary| binary.with_file_name(NAME));
     let search_path = env::var_os("PATH").unwrap_or_default();
-    // What was fetched comes before PATH, which may have the older one that it was fetched to replace.
+    // The fetched server comes before PATH, which may have the older one that it replaces.
     let folders = own_folder()
         .into_iter()
         .chain(env::split_paths(&search_path))
@@ -43,7 +43,7 @@ pub fn find() -> Result<PathBuf> {
     }
 }
 
-/// Puts a current one where [`find`] looks, unless one is there.
+/// Installs a current nats-server where [`find`] looks, unless one is already there.
 pub fn fetch() -> Result<PathBuf> {
     if let Some(Err(problem)) = chosen().as_deref().map(check) {
         bail!("NEAP_NATS_SERVER names {problem:#}; correct it, or unset it to download one");
@@ -60,7 +60,7 @@ fn chosen() -> Option<PathBuf> {
     env::var_os("NEAP_NATS_SERVER").filter(|path| !path.is_empty()).map(PathBuf::from)
 }
 
-/// Root's is for everyone, since the services' accounts cannot enter root's home.
+/// The folder to fetch into. Root uses a shared one, since the services' accounts cannot enter root's home.
 fn own_folder() -> Option<PathBuf> {
     if geteuid().is_root() {
         return Some(SHARED_FOLDER.into());
@@ -68,7 +68,7 @@ fn own_folder() -> Option<PathBuf> {
     crate::locate::user_folder("XDG_DATA_HOME", ".local/share")
 }
 
-/// Returns the path made absolute, since the server runs in the cluster's folder.
+/// Checks the server's version. Returns the absolute path, since the server runs in the cluster's folder.
 fn check(path: &Path) -> Result<PathBuf> {
     let checked = || {
         let path = std::path::absolute(path)?;

@@ -16,7 +16,7 @@ use crate::table::{self, Row};
 
 const MOST_PROBLEMS: usize = 50;
 
-/// Whoever was reading the output, such as `head`, has had enough.
+/// The reader of the output, such as `head`, has closed the pipe.
 #[derive(Debug, thiserror::Error)]
 #[error("the output was closed")]
 pub struct ClosedPipe;
@@ -25,11 +25,11 @@ pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
     error.is::<ClosedPipe>()
 }
 
-/// Returns when standard output is a pipe whose reader has left, without waiting for a write to find out.
+/// Returns once standard output is a pipe whose reader has closed it, even if nothing is being written.
 pub async fn reader_gone() {
     let (gone, told) = tokio::sync::oneshot::channel();
     std::thread::spawn(move || {
-        // With no event asked for, only an error or a hang-up ends this.
+        // With no events requested, `poll` returns only on an error or a hang-up.
         while poll(&mut [PollFd::new(io::stdout().as_fd(), PollFlags::empty())], PollTimeout::NONE).is_err() {}
         gone.send(())
     });
@@ -47,7 +47,7 @@ fn cannot_write(error: io::Error) -> anyhow::Error {
     }
 }
 
-/// `text` must be safe for a terminal already.
+/// Prints a line. The caller must have escaped any control characters.
 pub fn line(text: impl Display) -> Result<()> {
     bytes_to(io::stdout(), format!("{text}\n").as_bytes())
 }
@@ -86,7 +86,7 @@ impl JsonArray {
     }
 }
 
-/// With no headings, the rows are printed alone.
+/// Prints a table. With no headings, only the rows are printed.
 pub fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Result<()> {
     table_to(io::stdout(), headings, rows.into_iter().map(Row::of))
 }
@@ -95,7 +95,7 @@ pub fn table_to<'a>(out: impl Write, headings: &[&str], rows: impl Iterator<Item
     Table::new(headings).write(out, rows)
 }
 
-/// One whose rows come in batches. A column widens when a batch needs it. It is coloured as standard output would be.
+/// A table whose rows come in batches. A column widens when a later batch needs it.
 pub struct Table {
     unwritten_headings: Option<Row<'static>>,
     coloured: Option<usize>,
@@ -121,7 +121,7 @@ fn takes_colour(stream: impl IsTerminal) -> bool {
     is_capable(stream) && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
 }
 
-/// A terminal that obeys escape codes.
+/// Whether the stream is a terminal that supports escape codes.
 pub fn is_capable(stream: impl IsTerminal) -> bool {
     stream.is_terminal() && std::env::var_os("TERM").is_some_and(|term| term != "dumb")
 }
@@ -136,7 +136,7 @@ fn colour_of(state: &str) -> u8 {
     }
 }
 
-/// An empty cell is a dash, so that columns can still be told apart by spaces.
+/// Formats a cell, with a dash for an empty one so that columns can still be split at spaces.
 pub fn or_dash(value: Option<impl ToString>) -> String {
     value.map(|value| value.to_string()).filter(|text| !text.is_empty()).unwrap_or_else(|| "-".to_owned())
 }
@@ -151,7 +151,7 @@ pub fn roughly(seconds: u64) -> String {
     format_duration(Duration::from_secs(seconds / step * step))
 }
 
-/// A count, and then one to a line.
+/// Formats the number of problems, and then each on its own line.
 pub fn problems<T: Display>(problems: &[T], consequence: &str) -> String {
     let lines = joined(problems.iter().take(MOST_PROBLEMS), "\n  ");
     let more = if problems.len() > MOST_PROBLEMS { "\n  and more" } else { "" };
@@ -168,10 +168,10 @@ pub fn shell_word(word: &str) -> String {
     if is_plain { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }
 
-/// Progress or advice.
+/// Prints progress or advice on standard error.
 pub fn note(text: impl Display) {
     let text = joined(text.to_string().lines().map(printable), "\n");
-    // There is nowhere left to complain to.
+    // A failure to write to standard error cannot be reported anywhere.
     let _ = io::stderr().write_all(format!("neap: {text}\n").as_bytes());
 }
 

@@ -21,7 +21,7 @@ impl StopSignals {
     }
 }
 
-/// SIGHUP is signal 1, and so the lowest bit of the set of ignored signals.
+/// Whether SIGHUP is ignored. It is signal 1, and so the lowest bit of the mask.
 fn is_under_nohup() -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());

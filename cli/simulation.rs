@@ -55,17 +55,17 @@ impl FromStr for Simulation {
     }
 }
 
-/// With nothing simulated, the one node is this host.
+/// Returns the agents' configurations for `neap up`. With nothing simulated, the only node is this host.
 pub fn agent_configs(simulations: &[Simulation]) -> Result<Vec<(NodeName, Config)>> {
     let name = |text: String| NodeName::try_from(text).map_err(|problem| anyhow!(problem));
     if simulations.is_empty() {
-        // A node's files share a folder with those of the other services.
+        // A node's files share a folder with the other services' files, so it cannot take one of their names.
         let host =
             neap_agent::default_name().ok().filter(|host| !["nats", "coordinator", "gateway"].contains(&host.as_str()));
         return Ok(vec![(host.map_or_else(|| name("local".to_owned()), Ok)?, Config::default())]);
     }
     let nodes = each_node(simulations, MOST_AGENTS)?;
-    // They share one disk.
+    // The simulated nodes share one disk, so they split the reserve.
     let count: u64 = simulations.iter().map(|spec| u64::from(spec.nodes)).sum();
     let output_reserve = Some((neap_agent::USUAL_RESERVE / count.max(1)).next_multiple_of(1 << 20));
     let config = |spec: &Simulation| Config {

@@ -1,4 +1,4 @@
-//! Lines cells up in columns. There may be a million, so a row is one line with tabs, and is copied only to be written.
+//! Aligns cells in columns. A table may have a million rows, so each row is kept as one tab-separated string.
 
 use std::borrow::Cow;
 use std::io::{self, Write};
@@ -9,7 +9,7 @@ use unicode_width::UnicodeWidthStr;
 const GAP: usize = 2;
 const WRITE_EVERY: usize = 32 << 10;
 
-/// Its only control characters are the tabs between its cells.
+/// A row of cells separated by tabs. It has no other control characters.
 pub struct Row<'a>(Cow<'a, str>);
 
 impl<'a> Row<'a> {
@@ -22,7 +22,7 @@ impl<'a> Row<'a> {
         if is_plain { Self(line.into()) } else { Self::of(line.split('\t')) }
     }
 
-    /// Each with its width.
+    /// Yields each cell with its display width.
     fn cells(&self) -> impl Iterator<Item = (&[u8], usize)> {
         let is_ascii = self.0.is_ascii();
         let width = move |cell: &[u8]| if is_ascii { cell.len() } else { String::from_utf8_lossy(cell).width() };
@@ -30,7 +30,7 @@ impl<'a> Row<'a> {
     }
 }
 
-/// `colour` gives the code for a cell in a column, if it has one. `widths` are those of the rows written before these.
+/// Writes the rows. `colour` returns a cell's colour code, if any. `widths` carries the column widths between batches.
 pub fn write(
     out: &mut impl Write,
     rows: &[Row],

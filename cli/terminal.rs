@@ -6,18 +6,18 @@ use neap_spec::program::Window;
 use nix::sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
 use rustix::termios::tcgetwinsize;
 
-/// The usual size, if there is no terminal to ask.
+/// Returns the terminal's size, or 24 by 80 if there is none.
 pub fn window() -> Window {
     let size = tcgetwinsize(io::stdout()).or_else(|_| tcgetwinsize(io::stdin())).ok();
     let size = size.filter(|size| size.ws_row > 0 && size.ws_col > 0);
     size.map_or(Window { rows: 24, columns: 80 }, |size| Window { rows: size.ws_row, columns: size.ws_col })
 }
 
-/// While it lasts, every key is input, Ctrl-C too.
+/// Keeps the terminal in raw mode until dropped, so that every key, even Ctrl-C, is plain input.
 pub struct RawKeys(Termios);
 
 impl RawKeys {
-    /// `None` if standard input is no terminal.
+    /// Returns `None` if standard input is not a terminal.
     pub fn take() -> Option<Self> {
         let usual = tcgetattr(io::stdin()).ok()?;
         let mut raw = usual.clone();
@@ -28,7 +28,7 @@ impl RawKeys {
 
 impl Drop for RawKeys {
     fn drop(&mut self) {
-        // It may have been closed.
+        // The terminal may have been closed.
         let _ = tcsetattr(io::stdin(), SetArg::TCSANOW, &self.0);
     }
 }

@@ -10,18 +10,19 @@ use super::not_empty;
 
 #[derive(Subcommand)]
 pub enum NodesCommand {
-    /// Write the one file that a new node needs, for `neap join` there
+    /// Write the file that a new node installs with `neap join`
     #[command(
         after_help = "Example:\n  neap nodes add gpu-08\n  scp gpu-08.neap gpu-08: && ssh gpu-08 sudo neap join gpu-08.neap"
     )]
     Add(AddOptions),
-    /// Retire a node, and revoke its key. If it is silent, the work on it is given up
+    /// Remove a node and revoke its key. If the node is silent, its tasks are given up as lost
     #[command(after_help = "Example:\n  neap nodes remove gpu-07")]
     Remove {
         /// The node's name
         #[arg(value_parser = not_empty())]
         node: String,
-        /// You vouch that nothing runs there: give its work up at once, without waiting for any lease
+        /// Give up the node's tasks at once, without waiting for their leases. Use it only if you know that nothing
+        /// runs there
         #[arg(long)]
         force: bool,
     },
@@ -29,7 +30,7 @@ pub enum NodesCommand {
 
 #[derive(Subcommand)]
 pub enum GatewaysCommand {
-    /// Write the one file that a gateway on a further host needs, for `neap join` there
+    /// Write the file that an additional gateway host installs with `neap join`
     #[command(after_help = "Example:\n  neap gateways add edge-1")]
     Add(AddOptions),
     /// Revoke a gateway's key
@@ -43,29 +44,29 @@ pub enum GatewaysCommand {
 
 #[derive(clap::Args)]
 pub struct AddOptions {
-    /// Letters, digits, `-` and `_`
+    /// A name of letters, digits, `-` and `_`
     #[arg(value_parser = |name: &str| NodeName::try_from(name.to_owned()))]
     pub name: NodeName,
-    /// Where to write it; only you can read it [default: NAME.neap]
+    /// The file to write, which only you can read [default: NAME.neap]
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
-    /// Revoke the key that it has now, at once. Its jobs keep running
+    /// Issue a new key, and revoke the current one at once. Running jobs are not affected
     #[arg(long)]
     pub new_key: bool,
 }
 
 #[derive(clap::Args)]
 pub struct RestoreOptions {
-    /// What `neap backup` wrote
+    /// The file that `neap backup` wrote
     #[arg(required_unless_present = "as_is")]
     pub file: Option<PathBuf>,
     /// The coordinator's configuration, which names the NATS to restore into
     #[arg(long, value_name = "FILE", default_value = crate::locate::SERVER_CONFIG)]
     pub config: PathBuf,
-    /// Even if NATS has a journal with jobs
+    /// Restore even if NATS already has a journal with jobs
     #[arg(long)]
     pub replace: bool,
-    /// Use no backup: go on with what is left of a damaged, empty or rolled-back journal
+    /// Use no backup: continue from what is left of a damaged, empty or rolled-back journal
     #[arg(long, conflicts_with_all = ["file", "replace"])]
     pub as_is: bool,
 }
@@ -75,7 +76,7 @@ pub enum LimitsCommand {
     /// Change some of a user's limits. Each takes a number, `unlimited`, or `default`
     #[command(after_help = "Example:\n  neap limits set alice --bank ml --max-gpus 8 --max-running-jobs unlimited")]
     Set {
-        /// Whose limits change
+        /// The user whose limits change
         user: String,
         /// The bank [default: the user's first]
         #[arg(long)]
@@ -88,24 +89,24 @@ pub enum LimitsCommand {
 #[derive(clap::Args)]
 #[group(required = true)]
 pub struct LimitFlags {
-    /// Unfinished jobs; one more is refused
+    /// The most unfinished jobs. Further submissions are refused
     #[arg(long, value_name = "N", value_parser = parse_setting)]
     pub max_active_jobs: Option<Setting>,
-    /// Placed jobs; one more is held
+    /// The most placed jobs. Further jobs are held
     #[arg(long, value_name = "N", value_parser = parse_setting)]
     pub max_running_jobs: Option<Setting>,
-    /// Nodes, summed over placed jobs
+    /// The most nodes, summed over placed jobs
     #[arg(long, value_name = "N", value_parser = parse_setting)]
     pub max_nodes: Option<Setting>,
-    /// Cores, summed over placed jobs
+    /// The most cores, summed over placed jobs
     #[arg(long, value_name = "N", value_parser = parse_setting)]
     pub max_cores: Option<Setting>,
-    /// GPUs, summed over placed jobs
+    /// The most GPUs, summed over placed jobs
     #[arg(long, value_name = "N", value_parser = parse_setting)]
     pub max_gpus: Option<Setting>,
 }
 
-/// `None` returns the limit to the policy's defaults.
+/// A limit's new value. `None` resets it to the policy's default.
 #[derive(Clone, Copy)]
 pub struct Setting(pub Option<Bound>);
 
@@ -124,7 +125,7 @@ pub enum PolicyCommand {
     /// Print the whole policy as TOML
     #[command(after_help = "Example:\n  neap policy show > policy.toml\n  neap policy show --previous")]
     Show {
-        /// For administrators: the policy that the last apply replaced, or the Nth last. Five are kept
+        /// Show the policy from N applies ago, by default 1. Five are kept. For administrators
         #[arg(long, value_name = "N", num_args = 0..=1, default_missing_value = "1")]
         previous: Option<usize>,
     },
@@ -133,11 +134,11 @@ pub enum PolicyCommand {
     Apply {
         /// The policy as TOML; `-` reads standard input
         file: PathBuf,
-        /// Change nothing, and say what would happen to the jobs that are there now
+        /// Change nothing, and show what would happen to the current jobs
         #[arg(long)]
         dry_run: bool,
     },
-    /// Print the policy that matches flux-accounting's CSV export or a `sacctmgr dump`. It needs no cluster
+    /// Convert flux-accounting's CSV export or a `sacctmgr dump` to a policy, and print it. Needs no cluster
     #[command(after_help = "Example:\n  sacctmgr dump mycluster file=slurm.cfg\n  \
                             neap policy import slurm.cfg > policy.toml")]
     Import {

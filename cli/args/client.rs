@@ -20,10 +20,10 @@ pub enum ClientCommand {
         /// Start each line with its rank [default: on a terminal, if there are several ranks]
         #[arg(long, display_order = 50)]
         label: bool,
-        /// Give it a terminal, and your keyboard
+        /// Run the command on a terminal, connected to yours
         #[arg(long, display_order = 50, conflicts_with_all = ["label", "json"])]
         pty: bool,
-        /// With --pty, stop the job once this client has been out of reach for this long [default: 1m]
+        /// With --pty, stop the job once this client has been disconnected for this long [default: 1m]
         #[arg(long, display_order = 50, value_name = "DURATION", requires = "pty", value_parser = duration)]
         hang_up_after: Option<String>,
         #[command(flatten)]
@@ -33,10 +33,10 @@ pub enum ClientCommand {
     #[command(after_help = "Example:\n  neap submit -N 2 -g 8 -t 6h --preemptible -- torchrun train.py\n  \
                             neap submit --array 1-100%8 -g 1 train.sh\n  neap submit -f job.toml --after 7")]
     Submit(SubmitOptions),
-    /// Submit a finished job again, with the command, script, folder and environment that it had, and print the new id
+    /// Submit a finished job again, with the same command, script, folder and environment, and print the new id
     ///
-    /// What it asked for stays as it was, and what it left to the policy is worked out again. A week after its end,
-    /// the variables that it inherited are forgotten, and it inherits yours.
+    /// Options that the job set are kept, and those that it left out take the policy's current defaults. A job's
+    /// inherited variables are deleted a week after it ends; a later rerun inherits yours.
     #[command(after_help = "Example:\n  neap rerun 7\n  neap rerun 7 --failed --time 2h --memory 64G")]
     Rerun(RerunFlags),
     /// Run a command inside a running job, with its user, GPUs, folder and environment
@@ -48,9 +48,9 @@ pub enum ClientCommand {
     Serve(ServeFlags),
     /// Change a training job's --time or --nice, or an inference job
     ///
-    /// A model's replicas are replaced one by one if need be. With no change given, they are restarted.
-    /// What is not given stays as it is; the defaults below are those of `serve`. GPUs, cores, memory and the minimum
-    /// can change only while the job is not placed.
+    /// If the change needs it, a model's replicas are replaced one at a time. With no option, they are restarted.
+    /// Options that are left out keep their values; the defaults shown below are those of `serve`. GPUs, cores, memory
+    /// and the minimum can change only while the job is not placed.
     #[command(after_help = "Example:\n  neap update 7 --time 12h\n  \
                             neap update llama --wait -- sh -c 'exec vllm serve ./llama-2 --port $PORT'\n  \
                             neap update llama --target-concurrency 16    # restarts nothing")]
@@ -64,7 +64,7 @@ pub enum ClientCommand {
         #[command(flatten)]
         range: RangeFlags,
     },
-    /// End jobs: those named, or those that match. Without --user, only your own match
+    /// Cancel the named jobs, or those that match the filters. Without --user, filters match only your own jobs
     #[command(after_help = "Example:\n  neap cancel 7 llama\n  neap cancel --name 'sweep-*' --state queued,held")]
     Cancel {
         /// Ids, elements like 7_3, or names of unfinished inference jobs
@@ -74,7 +74,7 @@ pub enum ClientCommand {
         #[command(flatten)]
         filter: FilterFlags,
     },
-    /// Stop jobs' tasks and release all that they hold, until they are resumed
+    /// Stop jobs and release their resources until they are resumed
     #[command(after_help = "Example:\n  neap pause llama")]
     Pause(Jobs),
     /// Put paused jobs at the back of the queue
@@ -89,14 +89,14 @@ pub enum ClientCommand {
     /// Print a link that logs in to the dashboard
     #[command(after_help = "Example:\n  xdg-open \"$(neap dashboard)\"")]
     Dashboard {
-        /// How long the link works. It is a token, so keep it to yourself
+        /// How long the link works. The link contains a token, so do not share it
         #[arg(long, value_name = "DURATION", default_value = "12h", value_parser = duration)]
         expires: String,
     },
-    /// Show a job, its history, its tasks, and how hard it works its GPUs
+    /// Show a job, its history, its tasks and its GPU utilisation
     #[command(after_help = "Example:\n  neap show 7")]
     Show(OneJob),
-    /// Say why a job is held, queued, or below its maximum, what would clear it, and where it stands in line
+    /// Explain why a job is held, queued or below its maximum, what would clear that, and its place in the queue
     #[command(after_help = "Example:\n  neap why 7\n  held: max_cores is 8, 6 are in use, this job needs 3")]
     Why(OneJob),
     /// Print a job's output, from every rank, replica and attempt
@@ -105,7 +105,7 @@ pub enum ClientCommand {
     /// List the nodes, or add or remove one
     #[command(after_help = "Example:\n  neap nodes --gpus\n  neap nodes add gpu-08\n  neap nodes remove gpu-07")]
     Nodes {
-        /// One line for each GPU
+        /// Print one line for each GPU
         #[arg(short, long)]
         gpus: bool,
         #[command(subcommand)]
@@ -117,28 +117,29 @@ pub enum ClientCommand {
         #[command(subcommand)]
         change: Option<GatewaysCommand>,
     },
-    /// List the names of ended models, which stay their owners' for 30 days, or give one up
+    /// List or release the names of ended models, which are reserved for their owners for 30 days
     #[command(after_help = "Example:\n  neap names\n  neap names release llama")]
     Names {
         #[command(subcommand)]
         change: Option<NamesCommand>,
     },
-    /// Make, list and revoke tokens, which let you in from other machines, and open your models
+    /// Create, list and revoke tokens, which give access to the API from other machines, and to your models
     #[command(subcommand, after_help = "Example:\n  neap token create --name laptop\n  neap token list")]
     Token(TokenCommand),
-    /// Show who did what: your own changes and those to your jobs, or for an administrator, all
+    /// Show the audit log: your own changes and changes to your jobs. Administrators see all of it
     #[command(after_help = "Example:\n  neap events --job 7\n  neap events --user alice --since 1y -n 1000")]
     Events(EventsOptions),
-    /// Let a node or GPU finish its training, move its replicas away, and give it no new task
+    /// Take a node or GPU out of service: its training finishes, its replicas move away, and it gets no new task
     #[command(after_help = "Example:\n  neap drain gpu-01:3\n  neap drain gpu-01 --at '2026-03-01 08:00'")]
     Drain {
         #[command(flatten)]
         what: Target,
-        /// Drain a whole node then, and until then keep off what would run past it: 18:00, a date and time, or +2h
+        /// Drain a whole node at this time (18:00, a date and time, or +2h). Until then, no job that would run past it
+        /// starts there
         #[arg(long, value_name = "TIME", value_parser = parse_moment)]
         at: Option<Timestamp>,
     },
-    /// Put a drained node or GPU back in service, or call off a planned drain
+    /// Put a drained node or GPU back in service, or cancel a planned drain
     #[command(after_help = "Example:\n  neap undrain gpu-01")]
     Undrain(Target),
     /// Show usage beside each limit, or change one
@@ -153,23 +154,24 @@ pub enum ClientCommand {
     /// Report GPU-hours, waits and preemptions, or export the job history
     #[command(after_help = "Example:\n  neap usage --since 30d\n  neap usage --by bank --period month --csv")]
     Usage(UsageOptions),
-    /// Show or replace the policy, or make one from another scheduler's accounts
+    /// Show or replace the policy, or import one from another scheduler's accounts
     #[command(subcommand, after_help = "Example:\n  neap policy show > policy.toml\n  neap policy apply policy.toml")]
     Policy(PolicyCommand),
     /// Save the policy, the nodes and every job to one file, while the cluster runs
     #[command(after_help = "Example:\n  neap backup /var/backups/neap.backup")]
     Backup {
-        /// It is replaced only once the new backup is whole. It holds unfinished jobs' environments, so only you can read it
+        /// The file to write. An existing one is replaced only when the backup is complete. Only you can read it, since
+        /// it holds unfinished jobs' environments
         file: PathBuf,
     },
 }
 
 #[derive(Subcommand)]
 pub enum NamesCommand {
-    /// Let anyone use the name. Clients that still call it will reach whoever does
+    /// Release a name for anyone to use. Clients that still call it will reach the next model with that name
     #[command(after_help = "Example:\n  neap names release llama")]
     Release {
-        /// One of yours; an administrator may release any
+        /// One of your reserved names. An administrator may release anyone's
         #[arg(value_parser = not_empty())]
         name: String,
     },
@@ -177,7 +179,7 @@ pub enum NamesCommand {
 
 #[derive(clap::Args)]
 pub struct SubmitOptions {
-    /// Submit nothing, and say what would happen now
+    /// Submit nothing, and show what would happen now
     #[arg(long, display_order = 50)]
     pub dry_run: bool,
     #[command(flatten)]
@@ -209,13 +211,13 @@ pub struct Target {
 pub struct ExecOptions {
     #[command(flatten)]
     pub job: OneJob,
-    /// The rank or the replica to enter [default: the lowest that runs]
+    /// The rank or replica to run the command in [default: the lowest that is running]
     #[arg(long, visible_alias = "replica", value_name = "N")]
     pub rank: Option<u32>,
-    /// Give it a terminal [default: if standard input and output both are one]
+    /// Run the command on a terminal [default: if standard input and output are both terminals]
     #[arg(long)]
     pub pty: Option<bool>,
-    /// The program and its arguments, which no shell reads
+    /// The program and its arguments. They are not passed through a shell
     #[arg(trailing_var_arg = true, value_name = "CMD", default_value = "bash")]
     pub command: Vec<OsString>,
 }

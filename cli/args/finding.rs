@@ -1,4 +1,4 @@
-//! The flags that choose jobs, for `jobs` and `cancel`.
+//! The flags that filter jobs, for `jobs` and `cancel`.
 
 use std::num::NonZeroUsize;
 
@@ -15,16 +15,16 @@ pub struct FilterFlags {
     /// Only these users' jobs
     #[arg(short, long, value_name = "USER,...", value_delimiter = ',', value_parser = not_empty())]
     user: Vec<String>,
-    /// Only your own
+    /// Only your own jobs
     #[arg(long, conflicts_with = "user")]
     pub me: bool,
-    /// Only these banks'
+    /// Only jobs in these banks
     #[arg(short, long, value_name = "BANK,...", value_delimiter = ',', value_parser = not_empty())]
     bank: Vec<String>,
-    /// Only in these states
+    /// Only jobs in these states
     #[arg(short, long, value_name = "STATE,...", value_delimiter = ',', value_parser = state())]
     state: Vec<JobState>,
-    /// Only with these names, where * stands for any text
+    /// Only jobs with these names, where * matches any text
     #[arg(short, long, value_name = "NAME,...", value_delimiter = ',', value_parser = not_empty())]
     name: Vec<String>,
     /// Only this array's elements
@@ -44,15 +44,15 @@ impl From<FilterFlags> for JobFilter {
 
 #[derive(Args)]
 pub struct ListOptions {
-    /// Finished ones too
+    /// Include finished jobs
     #[arg(short, long)]
     pub all: bool,
     #[command(flatten)]
     pub filter: FilterFlags,
-    /// A line for each element of an array, as --json always has
+    /// List each element of an array on its own line, as --json always does
     #[arg(short, long)]
     pub each: bool,
-    /// Only the newest N
+    /// Only the newest N jobs
     #[arg(long, value_name = "N")]
     pub last: Option<NonZeroUsize>,
     /// Keep the list up to date, until Ctrl-C

@@ -11,13 +11,13 @@ use crate::simulation::Simulation;
 
 #[derive(clap::Args)]
 pub struct UsageOptions {
-    /// What each row is for
+    /// How to group the rows
     #[arg(long, value_name = "WHAT", value_delimiter = ',', default_value = "user,bank", ignore_case = true)]
     pub by: Vec<Grouping>,
-    /// A row for each period, in UTC [default: one for the whole time]
+    /// Print a row for each period, in UTC [default: one row for the whole time]
     #[arg(long, ignore_case = true)]
     pub period: Option<Period>,
-    /// The first day: 2026-03-01, or 30d for so long ago [default: the start of the records]
+    /// The first day: a date like 2026-03-01, or an age like 30d [default: the start of the records]
     #[arg(long, value_name = "DAY", value_parser = parse_day)]
     pub since: Option<Date>,
     /// The last day [default: today]
@@ -56,7 +56,8 @@ pub enum Period {
 pub struct ReplayOptions {
     /// CSV with the columns submit, duration and gpus, or the output of `sacct --parsable2`; `-` reads standard input
     pub trace: PathBuf,
-    /// Pretend hardware: nodes=2,gpus=8[,cores=64][,memory=512G][,model=H100][,label=ib]. Repeat it for a mixed cluster
+    /// Simulated hardware: nodes=2,gpus=8[,cores=64][,memory=512G][,model=H100][,label=ib]. Repeat it for a mixed
+    /// cluster
     #[arg(long, value_name = "SPEC", required = true)]
     pub simulate: Vec<Simulation>,
     /// A policy to try. Repeat it to compare several; `default` is the built-in one [default: default]

@@ -7,30 +7,31 @@ use super::not_empty;
 
 #[derive(Subcommand)]
 pub enum TokenCommand {
-    /// Print a new token. It is shown only this once
+    /// Create a token and print it. It cannot be shown again
     #[command(after_help = "Example:\n  neap token create --name laptop --expires 30d\n  \
                             neap token create --models-only --name chat-app")]
     Create {
-        /// Whose it is; for administrators [default: yours]
+        /// The token's user. Only administrators may name another [default: you]
         #[arg(long)]
         user: Option<String>,
-        /// What it is for, to tell it by in the list
+        /// A name to recognise the token by in `neap token list`
         #[arg(long)]
         name: Option<String>,
-        /// How long it lasts. One made with a token lasts no longer than that does [default: 90d]
+        /// How long the token lasts. If you are logged in with a token, the new one expires no later than that
+        /// [default: 90d]
         #[arg(long, value_name = "DURATION", value_parser = duration)]
         expires: Option<String>,
-        /// It opens the user's models at the gateways, and can do nothing else
+        /// Make a token that works only for the user's models at the gateways
         #[arg(long)]
         models_only: bool,
-        /// Ask this server's socket, as your account, whatever login is saved
+        /// Use this server's socket and your Unix account, and ignore any saved login
         #[arg(long)]
         socket: bool,
     },
-    /// List your tokens, or for an administrator, everyone's
+    /// List your tokens. Administrators see everyone's
     #[command(after_help = "Example:\n  neap token list")]
     List,
-    /// End tokens at once, and those that were made with them
+    /// Revoke tokens at once, together with any that were created with them
     #[command(after_help = "Example:\n  neap token revoke 3f9a6c01d2e4")]
     Revoke {
         /// Ids from `neap token list`, or the tokens themselves
@@ -41,16 +42,16 @@ pub enum TokenCommand {
 
 #[derive(clap::Args)]
 pub struct EventsOptions {
-    /// Only what was done to this job
+    /// Only events about this job
     #[arg(long, value_name = "ID")]
     pub job: Option<u64>,
-    /// Only what this user did
+    /// Only this user's actions
     #[arg(long)]
     pub user: Option<String>,
     /// How far back to look [default: 30d]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     pub since: Option<String>,
-    /// The most to show, of the newest
+    /// Show at most this many of the newest events
     #[arg(short = 'n', long, value_name = "N", default_value = "100")]
     pub limit: usize,
 }

@@ -52,7 +52,7 @@ impl Args {
         lenient(Self::command())
     }
 
-    /// Exits on wrong usage.
+    /// Parses the process's arguments, and exits on wrong usage.
     pub fn read() -> Self {
         if let Some(options) = read_alone("submit") {
             return Self { json: false, command: Command::Client(ClientCommand::Submit(options).into()) };
@@ -62,7 +62,8 @@ impl Args {
     }
 }
 
-/// Building every command's flags takes longer than the rest of a submit. Help, errors and `--json` are left to them.
+/// Parses one subcommand without building the others' flags, which takes longer than the rest of a submit. Returns
+/// `None` for help, errors and `--json`, which the full parser handles.
 fn read_alone<Options: clap::Args>(name: &'static str) -> Option<Options> {
     let words = || std::env::args_os().skip(1);
     words().next().filter(|word| word == name)?;
@@ -106,8 +107,8 @@ fn tip_for(error: &clap::Error) -> Option<String> {
     matches!(usage.split(' ').nth(2), Some("submit" | "run")).then(|| format!("that is Slurm's; use {own}"))
 }
 
-/// So that `-g -1` is refused as a bad number and not as an unknown flag, and a choice may be in any letter case.
-/// A switch that may be on without its flag, as by a job file, is an `Option<bool>`: `--preemptible[=false]`.
+/// Adjusts every argument: `-g -1` is refused as a bad number, not as an unknown flag, and choices ignore letter case.
+/// An `Option<bool>` becomes a switch that can also turn off what a job file set: `--preemptible[=false]`.
 fn lenient(command: clap::Command) -> clap::Command {
     let allow = |arg: clap::Arg| {
         let takes_values = arg.get_action().takes_values();
@@ -136,7 +137,7 @@ pub enum Command {
     /// Save a cluster's address, and a token from standard input, for later commands
     #[command(after_help = "Example:\n  neap login https://head:7410    # asks for what `neap token create` printed")]
     Login {
-        /// The coordinator. Separate several with commas
+        /// The coordinator's URL. Separate several with commas
         url: String,
     },
     #[command(flatten)]
@@ -168,7 +169,7 @@ pub enum Command {
         #[command(flatten)]
         log: Logging,
     },
-    /// Put a backup into NATS, while no coordinator runs
+    /// Restore a backup into NATS. No coordinator may be running
     #[command(after_help = "Example:\n  neap restore neap.backup\n  systemctl start neap-coordinator")]
     Restore(RestoreOptions),
     /// Turn MessagePack on standard input into JSON
@@ -183,16 +184,17 @@ pub struct UpOptions {
     /// The cluster's private folder [default: ~/.local/state/neap]
     #[arg(long)]
     pub dir: Option<PathBuf>,
-    /// A policy to put in force, in place of the one that the folder remembers
+    /// A policy file to apply, replacing the cluster's current policy
     #[arg(long, value_name = "FILE")]
     pub policy: Option<PathBuf>,
     /// A backup to start from, in a new folder
     #[arg(long, value_name = "FILE")]
     pub restore: Option<PathBuf>,
-    /// Go on with what is left of the folder's damaged, empty or rolled-back journal
+    /// Continue from what is left of the folder's damaged, empty or rolled-back journal
     #[arg(long, conflicts_with = "restore")]
     pub restore_as_is: bool,
-    /// Pretend hardware: nodes=2,gpus=8[,cores=64][,memory=512G][,model=H100][,label=ib]. Repeat it for a mixed cluster
+    /// Simulated hardware: nodes=2,gpus=8[,cores=64][,memory=512G][,model=H100][,label=ib]. Repeat it for a mixed
+    /// cluster
     #[arg(long, value_name = "SPEC")]
     pub simulate: Vec<Simulation>,
     /// Where the gateway listens [default: a free port on loopback, the same as last time if it can]

@@ -10,7 +10,7 @@ pub enum SetupCommand {
     #[command(after_help = "Example:\n  sudo neap init --admin alice\n  \
                             sudo neap init --admin alice --servers head-1,head-2,head-3")]
     Init(InitOptions),
-    /// Install the file from `neap nodes add`, `neap gateways add` or `neap init` on the host that it is for
+    /// Set up this host from the file that `neap nodes add`, `neap gateways add` or `neap init` wrote for it
     #[command(after_help = "Example:\n  sudo neap join gpu-08.neap\n  sudo systemctl enable --now neap-agent")]
     Join {
         /// The file; `-` reads standard input
@@ -18,20 +18,20 @@ pub enum SetupCommand {
         #[command(flatten)]
         place: Place,
     },
-    /// Check this host's part of a cluster, and say what to fix. It exits 1 on a fault
+    /// Check this host's part of a cluster, and say what to fix. Exits 1 on a fault
     #[command(after_help = "Example:\n  sudo neap doctor")]
     Doctor(Place),
 }
 
 #[derive(clap::Args)]
 pub struct InitOptions {
-    /// One server or three, this host first, as nodes and users will reach them [default: this host's name]
+    /// One or three servers, this host first, by the names that nodes and users will use [default: this host's name]
     #[arg(long, value_name = "HOST,...", value_delimiter = ',')]
     pub servers: Vec<String>,
     /// An administrator besides root. May be repeated [default: whoever ran sudo]
     #[arg(long, value_name = "USER")]
     pub admin: Vec<String>,
-    /// Only make the servers new certificates
+    /// Only renew the servers' certificates
     #[arg(long, conflicts_with_all = ["servers", "admin"])]
     pub renew: bool,
     #[command(flatten)]
@@ -40,7 +40,7 @@ pub struct InitOptions {
 
 #[derive(clap::Args)]
 pub struct Place {
-    /// Keep everything in this folder, with no accounts or units, in place of /etc/neap
+    /// Keep everything in this folder instead of /etc/neap, and create no accounts or systemd units
     #[arg(long)]
     pub dir: Option<PathBuf>,
 }

@@ -1,11 +1,11 @@
-//! Days and moments as people type them.
+//! Parsing dates and times as people type them.
 
 use jiff::civil::{Date, DateTime};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, Zoned};
 use neap_spec::units::parse_duration;
 
-/// A date, or a duration for the day in UTC that was so long ago.
+/// Parses a date, or a duration such as `30d`, meaning the day in UTC that long ago.
 pub fn parse_day(text: &str) -> Result<Date, String> {
     let text = text.trim();
     let ago = || Some(Timestamp::now().checked_sub(with_unit(text)?).ok()?.to_zoned(TimeZone::UTC).date());
@@ -36,7 +36,7 @@ fn moment(text: &str, now: &Zoned) -> Result<Timestamp, String> {
     zoned.map_err(|_| format!("the clocks change around {local}; add the offset from UTC, like {local}+01:00"))
 }
 
-/// `18:00` is a time of day here, and never a duration.
+/// Parses a duration that ends in a unit, so that `18:00` is left to mean a time of day.
 fn with_unit(text: &str) -> Option<std::time::Duration> {
     parse_duration(text).ok().filter(|_| text.ends_with(char::is_alphabetic))
 }

@@ -18,7 +18,7 @@ pub(super) async fn save(context: &Context, file: &Path) -> Result<()> {
     let shown = file.display();
     let is_special = fs::metadata(file).is_ok_and(|metadata| !metadata.is_file());
     ensure!(!is_special && file != "-", "{shown} is not a plain file; name the file to write, such as neap.backup");
-    // Through a link, so that the link stays.
+    // Resolve symbolic links, so that the target is replaced and not the link.
     let file = &file.canonicalize().or_else(|_| std::path::absolute(file))?;
     let folder = file.parent().unwrap_or(file);
     let unwritable = || format!("cannot write {shown}; check that its folder exists, is yours and has room");
@@ -51,7 +51,7 @@ pub async fn restore(RestoreOptions { file, config, replace, .. }: RestoreOption
     if json { print::json(&outcome) } else { Ok(()) }
 }
 
-/// With no backup, what is left of the journal is taken as one.
+/// Restores the backup, or without one, what is left of the journal.
 pub async fn put_back(backup: Option<Backup>, config: &Config, replaces: bool) -> Result<Value> {
     let (said, outcome) = match backup {
         Some(backup) => {

@@ -21,7 +21,7 @@ pub async fn scale(context: &Context, job: &str, range: RangeRequest) -> Result<
     })
 }
 
-/// One job's refusal does not keep the others from being acted on.
+/// Cancels, pauses or resumes each job. If one is refused, the others are still tried.
 pub async fn act(context: &Context, verb: &str, references: &[String]) -> Result<ExitCode> {
     let mut done: Vec<JobView> = Vec::new();
     for reference in references {
@@ -49,7 +49,7 @@ pub async fn cancel_matching(context: &Context, filter: JobFilter) -> Result<()>
 }
 
 pub async fn wait(context: &Context, references: &[String]) -> Result<ExitCode> {
-    // All are looked up first: a mistake shows at once, and a name stops meaning anything when its job ends.
+    // Look all jobs up first: a mistake shows at once, and a name no longer resolves once its job has ended.
     let mut details = Vec::new();
     for reference in references {
         details.push(context.job(reference).await?);

@@ -10,7 +10,7 @@ use super::Context;
 use crate::client::segment;
 use crate::print;
 
-/// The token is in the link's fragment, which a browser sends to no server.
+/// Prints a login link. The token goes in the fragment, which browsers do not send to the server.
 pub async fn link(context: &Context, expires: String) -> Result<()> {
     let status: Status = context.client.get("/v1/status").await?;
     let unreachable =

@@ -1,4 +1,4 @@
-//! `logs`, with an array's elements in turn, and following a job's tasks as they come and go.
+//! `logs`, and following the output of a job's tasks as they start and end.
 
 use std::collections::BTreeSet;
 use std::process::ExitCode;
@@ -32,7 +32,7 @@ pub async fn logs(context: &Context, options: LogsOptions) -> Result<ExitCode> {
     Ok(exit_code(is_whole))
 }
 
-/// Returns whether all of it could be read.
+/// Prints one job's output. Returns whether all of it could be read.
 async fn print_job(context: &Context, detail: &JobDetail, options: &LogsOptions) -> Result<bool> {
     let job = &detail.job;
     let mut printer = Printer::new(context, job, options.label);
@@ -77,7 +77,8 @@ async fn print_job(context: &Context, detail: &JobDetail, options: &LogsOptions)
     Ok(is_whole)
 }
 
-/// Ranks and replicas are printed side by side, and each one's attempts in turn.
+/// Prints the job's output until it ends. Ranks and replicas are printed concurrently, and each one's attempts in
+/// order.
 pub async fn until_finished(
     context: &Context,
     job: JobId,

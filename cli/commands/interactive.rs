@@ -93,7 +93,7 @@ pub async fn run(context: &Context, submission: Submission, hang_up_after: Optio
             if let Some(task) = detail.tasks.iter().find(is_live).filter(|task| attached.get() != Some(task.id)) {
                 attached.set(Some(task.id));
                 match session(task.id).carry(&keyboard).await {
-                    // The job's end will say why.
+                    // The task has ended. The job's final state will give the reason.
                     Err(error) if ClientError::status_of(&error) == Some(StatusCode::CONFLICT) => {}
                     carried => drop(carried?),
                 }
@@ -112,7 +112,7 @@ pub async fn run(context: &Context, submission: Submission, hang_up_after: Optio
     };
     let cancelled = submit::cancel(context, &job).await;
     if let Some(task) = attached.get() {
-        // A shell ignores SIGTERM, and would sit out the grace.
+        // A shell ignores SIGTERM, and would run until the grace period ends.
         session(task).close().await;
     }
     outcome.and_then(|code| cancelled.map(|()| code))

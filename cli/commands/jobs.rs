@@ -16,7 +16,7 @@ use crate::table::Row;
 use crate::terminal;
 
 const WATCH_EVERY: Duration = Duration::from_secs(1);
-/// To the top left; cut long lines off meanwhile; and then clear the rest of the screen.
+/// Escape codes around a redraw: go to the top left and turn wrapping off; turn it back on and clear the rest.
 const REDRAW: [&str; 2] = ["\x1b[H\x1b[?7l", "\x1b[?7h\x1b[J"];
 
 pub async fn filter(context: &Context, flags: FilterFlags) -> Result<JobFilter> {
@@ -83,7 +83,7 @@ fn write_table(out: impl Write, jobs: &[JobView]) -> Result<()> {
     print::table_to(out, &JOB_HEADINGS, jobs.iter().map(|job| Row::of(job.table_line(now).split('\t'))))
 }
 
-/// A terminal is redrawn. Anything else gets the list again whenever it differs.
+/// Implements `--watch`. A terminal is redrawn, and other outputs get the list again whenever it changes.
 async fn keep_listing(context: &Context, path: &str) -> Result<()> {
     let mut shown = None;
     loop {

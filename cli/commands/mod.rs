@@ -45,7 +45,7 @@ struct Context {
 
 pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
     let located = match command {
-        // An import talks to no cluster, so it must not fail for want of one.
+        // An import needs no cluster, so it must not fail on a bad client configuration.
         ClientCommand::Policy(PolicyCommand::Import { .. })
         | ClientCommand::Token(TokenCommand::Create { socket: true, .. }) => Located::at_socket(SYSTEM_SOCKET),
         _ => locate()?,
@@ -115,7 +115,7 @@ pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
 }
 
 impl Context {
-    /// Prints `data` as JSON if that was asked for, and for people if not.
+    /// Prints `data` as JSON under `--json`, and otherwise calls `for_people`.
     fn show<T: Serialize>(&self, data: &T, for_people: impl FnOnce(&T) -> Result<()>) -> Result<()> {
         if self.json { print::json(data) } else { for_people(data) }
     }

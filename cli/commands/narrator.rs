@@ -1,4 +1,4 @@
-//! Tells someone who is waiting for a job why it waits, and how far an array has come.
+//! Tells a user who waits for a job why it is not running, and how far an array has come.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -11,9 +11,9 @@ use neap_spec::states::JobState;
 use super::{Context, why};
 use crate::print;
 
-/// Between lines of progress, where there is no terminal for a bar.
+/// The interval between lines of progress, when there is no terminal for a bar.
 const LINE_EVERY: Duration = Duration::from_secs(10);
-/// A large array changes all the time.
+/// The pause between polls of a large array, which changes constantly.
 const ARRAY_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
@@ -24,11 +24,11 @@ pub struct Narrator {
 }
 
 impl Narrator {
-    /// Says only what is new.
+    /// Prints whatever has changed since the last call.
     pub async fn tell(&mut self, context: &Context, job: &JobView) {
         let waits = waits(job.state);
         let standing = (job.state, job.holds.clone(), job.attempt);
-        // Between two elements, an array may wait for a moment.
+        // An array can be queued for a moment between two elements, which needs no explanation.
         let has_begun = job.array.is_some() && job.started_at.is_some() && job.state != JobState::Paused;
         if waits && !has_begun && self.explained.replace(standing.clone()) != Some(standing) {
             say_why_it_waits(context, job).await;
@@ -72,7 +72,7 @@ impl Narrator {
 }
 
 pub async fn say_why_it_waits(context: &Context, job: &JobView) {
-    // The job is accepted whatever happens here, so a failure is not worth an error.
+    // The job has been accepted either way, so a failed request is ignored.
     if waits(job.state)
         && let Ok(why) = context.why(job.id).await
         && waits(why.state)

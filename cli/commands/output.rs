@@ -19,20 +19,20 @@ use super::{Context, show};
 use crate::client::ClientError;
 use crate::print;
 
-/// Well within the time after which a node stops waiting for a reader.
+/// How often a blocked follower renews its registration with the node. It is well under the node's timeout.
 const STILL_HERE_EVERY: Duration = Duration::from_secs(10);
 
 pub struct Printer<'a> {
     pub context: &'a Context,
     pub job: JobId,
-    /// What the job's tasks are called.
+    /// The word for the job's tasks: `rank` or `replica`.
     pub role: &'static str,
     /// Several tasks may be printed together, so each must print whole lines.
     pub has_several: bool,
     pub always_labels: bool,
     pub separates_streams: bool,
     pub only: Option<Stream>,
-    /// The name under which it follows, so that tasks wait for it.
+    /// This follower's name. Tasks wait for a named reader instead of dropping output.
     pub reader: String,
     pub has_missed_some: Cell<bool>,
 }
@@ -57,7 +57,7 @@ impl<'a> Printer<'a> {
         print::note(format!("{} {}, attempt {}, on {}:", self.role, task.index, task.attempt, show::node_name(task)));
     }
 
-    /// Unless `follows`, it stops at the end of what has been written so far.
+    /// Prints a task's output: to its end if `follows`, and otherwise what has been written so far.
     pub async fn copy(&self, task: &TaskView, follows: bool) -> Result<()> {
         let by_lines = self.has_several || self.always_labels || self.context.json;
         let mut unfinished = [(Stream::Stdout, Vec::new()), (Stream::Stderr, Vec::new())];
@@ -69,7 +69,7 @@ impl<'a> Printer<'a> {
                 false => self.context.client.exchange(Method::GET, &path, Vec::new()).await,
             };
             let reply = match reply {
-                // The job may well go on, in another attempt.
+                // Keep following, since the job may continue in another attempt.
                 Err(error) if follows && ClientError::status_of(&error) == Some(StatusCode::GONE) => {
                     print::error(&error);
                     self.has_missed_some.set(true);
@@ -115,7 +115,7 @@ impl<'a> Printer<'a> {
         format!("/v1/tasks/{}/output?job={}&offset={offset}{following}", task.id, self.job)
     }
 
-    /// For while this process's own reader, such as a pager, keeps it waiting.
+    /// Keeps this reader registered while printing is blocked, for instance by a pager.
     async fn stay_attached(&self, task: &TaskView, offset: u64) -> Infallible {
         loop {
             tokio::time::sleep(STILL_HERE_EVERY).await;
@@ -123,7 +123,7 @@ impl<'a> Printer<'a> {
         }
     }
 
-    /// What to write, and to which of this process's streams.
+    /// Returns the stream of this process to write to, and the bytes to write.
     fn render(&self, task: &TaskView, stream: Stream, bytes: &[u8]) -> (Stream, Vec<u8>) {
         let lines = bytes.split_inclusive(|&byte| byte == b'\n');
         let text = if self.context.json {
@@ -142,7 +142,7 @@ impl<'a> Printer<'a> {
     }
 }
 
-/// On another thread, so that a reader that has stopped reading cannot keep Ctrl-C from being noticed.
+/// Writes on another thread, so that Ctrl-C is still handled when the output is blocked.
 pub async fn write(pieces: Vec<(Stream, Vec<u8>)>) -> Result<()> {
     let write_piece = |(stream, bytes): (Stream, Vec<u8>)| match stream {
         Stream::Stdout => print::bytes_to(io::stdout(), &bytes),
@@ -151,7 +151,7 @@ pub async fn write(pieces: Vec<(Stream, Vec<u8>)>) -> Result<()> {
     tokio::task::spawn_blocking(move || pieces.into_iter().try_for_each(write_piece)).await?
 }
 
-/// The length to print now. A progress bar ends its lines with `\r`, and a line that never ends is not held for ever.
+/// Returns how many bytes can be printed now. `\r` ends a line too, for progress bars, and an endless line is flushed.
 fn whole_lines(bytes: &[u8]) -> usize {
     let end = bytes.iter().rposition(|byte| matches!(byte, b'\n' | b'\r')).map_or(0, |last| last + 1);
     if bytes.len() - end > 16 * LONGEST_PAYLOAD { bytes.len() } else { end }

@@ -1,4 +1,4 @@
-//! Carries a session's input, output and window size between this process and a task.
+//! Relays a session's input, output and window size between this process and a task.
 
 use std::convert::Infallible;
 use std::io::{self, Read};
@@ -19,10 +19,10 @@ use crate::client;
 use crate::terminal::{self, RawKeys};
 
 const CTRL_D: u8 = 4;
-/// Before input is offered again to a command that had no room for it.
+/// The pause before resending input that did not fit in the command's buffer.
 const FULL_PAUSE: Duration = Duration::from_millis(20);
 const CLOSE_PATIENCE: Duration = Duration::from_secs(2);
-/// A read is held for some seconds, on top of any outage.
+/// Added to the timeout, since the task holds a read for some seconds when there is no output.
 const READ_MARGIN: Duration = Duration::from_secs(10);
 
 pub struct Session<'a> {
@@ -30,16 +30,16 @@ pub struct Session<'a> {
     pub task: TaskId,
     pub name: String,
     pub has_terminal: bool,
-    /// After which the task has given this client up.
+    /// How long the task waits for a silent client before it hangs up.
     pub patience: Duration,
 }
 
-/// Standard input. It is read only from the first session on, and by one thread, so that none is lost between two.
+/// Reads standard input on one thread, which starts with the first session. No input is lost between sessions.
 #[derive(Default)]
 pub struct Keyboard(Mutex<Option<mpsc::Receiver<Vec<u8>>>>);
 
 impl Keyboard {
-    /// `None` at its end.
+    /// Returns `None` at the end of the input.
     async fn next(&self) -> Option<Vec<u8>> {
         let mut pieces = self.0.lock().await;
         let pieces = pieces.get_or_insert_with(|| {
@@ -66,17 +66,17 @@ impl Session<'_> {
         client::parse(&reply.ok().context("the cluster was out of reach for too long, so the session is over")??)
     }
 
-    /// Until its command ends.
+    /// Relays input and output until the command ends.
     pub async fn carry(&self, keyboard: &Keyboard) -> Result<Exit> {
         let _keys = self.has_terminal.then(RawKeys::take);
-        // Only the output tells whether the session is over, and must be read to its end.
+        // The session is over only when its output has been read to the end.
         tokio::select! {
             exit = self.copy_output() => exit,
             never = async { tokio::join!(self.copy_input(keyboard), self.follow_window()).1 } => match never {},
         }
     }
 
-    /// If this is lost, the task closes it later by itself.
+    /// Closes the session. If this request is lost, the task closes it after a timeout.
     pub async fn close(&self) {
         let _ = timeout(CLOSE_PATIENCE, self.take(&Step::Close)).await;
     }
@@ -88,7 +88,7 @@ impl Session<'_> {
             offset += output.len() as u64;
             let mut writing =
                 std::pin::pin!(output::write(output.into_iter().map(|piece| (piece.stream, piece.bytes.0)).collect()));
-            // A pager that waits for its user is no client that has gone.
+            // While a pager blocks the output, send empty writes so that the task does not hang up.
             while timeout(self.patience / 4, &mut writing).await.ok().transpose()?.is_none() {
                 let _ = self.take(&Step::Write { offset: 0, bytes: OsText::default(), is_last: false }).await;
             }
@@ -102,7 +102,7 @@ impl Session<'_> {
         let (mut offset, mut ends_a_line) = (0, true);
         loop {
             let next = keyboard.next().await;
-            // The first Ctrl-D only ends a line that has been begun.
+            // After a partial line, the first Ctrl-D only flushes that line, so two are needed.
             let end = vec![CTRL_D; if self.has_terminal { 2 - usize::from(ends_a_line) } else { 0 }];
             let (is_last, mut bytes) = (next.is_none(), next.unwrap_or(end));
             ends_a_line = bytes.ends_with(b"\n");
@@ -123,7 +123,7 @@ impl Session<'_> {
 
     async fn follow_window(&self) -> Infallible {
         if let Some(mut changes) = signal(SignalKind::window_change()).ok().filter(|_| self.has_terminal) {
-            // It may have changed while the job was queued.
+            // Send the size at once, since it may have changed while the job was queued.
             while self.take(&Step::Resize(terminal::window())).await.is_ok() && changes.recv().await.is_some() {}
         }
         std::future::pending().await

@@ -25,7 +25,7 @@ pub async fn list(context: &Context) -> Result<()> {
     })
 }
 
-/// The lines before each name, for a tree listed depth first from depth 1.
+/// Returns the tree-drawing prefix of each row, for a tree listed depth first from depth 1.
 fn branches(depths: &[u32]) -> Vec<String> {
     // Going backwards, a level is open once a later sibling has been seen on it.
     let mut is_open: Vec<bool> = Vec::new();

@@ -86,7 +86,7 @@ pub async fn login(url: String, json: bool) -> Result<()> {
     if json { print::json(&status) } else { Ok(()) }
 }
 
-/// Not from an argument, which every user of the host could read.
+/// Reads the token from standard input. An argument would be visible to every user of the host.
 async fn read_token() -> Result<String> {
     let token = if io::stdin().is_terminal() { read_unseen().await? } else { files::read_text("-".as_ref(), &TOKEN)? };
     match token.split_whitespace().collect::<Vec<_>>()[..] {

@@ -18,7 +18,7 @@ use crate::args::{Grouping, Period, UsageOptions};
 use crate::client::Items;
 use crate::print::{self, joined, or_dash, roughly};
 
-/// What a row is for. The parts that were not asked for are `null`.
+/// The group that a row sums up. Fields that are not grouped by are `null`.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
 struct Key {
     period: Option<String>,
@@ -71,7 +71,7 @@ pub async fn report(context: &Context, options: &UsageOptions) -> Result<()> {
     context.show(&add_up(&records, options)?, |rows| print_rows(rows, options))
 }
 
-/// `None` is every bank, those that the policy no longer has too.
+/// Returns the bank and its descendants. `None` means every bank, including those no longer in the policy.
 async fn banks_below(context: &Context, top: Option<&str>) -> Result<Option<BTreeSet<String>>> {
     let Some(top) = top.filter(|&top| top != neap_policy::ROOT_BANK) else { return Ok(None) };
     let LimitsView { banks, .. } = context.client.get("/v1/limits").await?;
@@ -101,7 +101,7 @@ fn add_up(records: &[UsageRecord], options: &UsageOptions) -> Result<Vec<Row>> {
     Ok(sums.into_iter().map(row).collect())
 }
 
-/// A week goes by its Monday.
+/// Names the record's period. A week is named by its Monday.
 fn name_period(period: Period, record: &UsageRecord) -> Result<String> {
     let day: Date = record.date.parse()?;
     Ok(match period {

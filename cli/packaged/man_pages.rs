@@ -24,7 +24,7 @@ pub fn write(top: Command, folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Section by section, since `Man::render` would run the example's lines together.
+/// Renders section by section, since `Man::render` would join the example's lines.
 fn render(command: &Command, man: &Man) -> io::Result<Vec<u8>> {
     let mut page = Vec::new();
     man.render_title(&mut page)?;
@@ -44,7 +44,7 @@ fn render(command: &Command, man: &Man) -> io::Result<Vec<u8>> {
     Ok(page)
 }
 
-/// So that what is copied from the page works in a shell.
+/// Escapes a line for roff, so that text copied from the page works in a shell.
 fn verbatim(line: &str) -> String {
     line.replace('\\', "\\e").replace('-', "\\-").replace('\'', "\\(aq").replace('~', "\\(ti").replace('`', "\\(ga")
 }

@@ -1,4 +1,4 @@
-//! What an installation needs beside the binary.
+//! The commands that produce the rest of an installation: nats-server, completions and man pages.
 
 mod man_pages;
 
@@ -16,9 +16,10 @@ use crate::{nats_server, print};
 pub enum Command {
     /// Fetch a current nats-server, and print its path
     ///
-    /// For root it goes to /usr/local/bin, where the services and every user find it. For anyone else it goes to
-    /// ~/.local/share/neap. It copies one of 2.12 or later that is installed or named by NEAP_NATS_SERVER; else it
-    /// takes Debian's from the host's mirror; else the makers' release, checked against a pinned checksum.
+    /// For root it is installed in /usr/local/bin, where the services and every user find it, and for other users in
+    /// ~/.local/share/neap. The first of these is used: a server of 2.12 or later that is installed or named by
+    /// NEAP_NATS_SERVER; Debian's package, from the host's mirror; the upstream release, checked against a pinned
+    /// checksum.
     #[command(after_help = "Example:\n  sudo neap get-nats-server")]
     GetNatsServer,
     /// Print a shell's completions
@@ -30,7 +31,7 @@ pub enum Command {
     /// Write a man page for every command
     #[command(after_help = "Example:\n  neap man-pages ~/.local/share/man/man1")]
     ManPages {
-        /// It is made if need be
+        /// The folder to write to, which is created if it is missing
         folder: PathBuf,
     },
 }

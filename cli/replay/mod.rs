@@ -32,7 +32,7 @@ pub fn run(options: &ReplayOptions, json: bool) -> Result<()> {
     let paths = if options.policy.is_empty() { &built_in } else { &options.policy[..] };
     let policies = paths.iter().map(|path| read_policy(path)).collect::<Result<Vec<_>>>()?;
     let names: Vec<String> = paths.iter().map(|path| path.display().to_string()).collect();
-    // Opened first, so that a wrong path costs no replay.
+    // Open the outputs first, so that a wrong path fails before the long replay.
     let open = |path| Output::open(path, options);
     let (jobs_out, plot) =
         (options.jobs_out.as_deref().map(open).transpose()?, options.plot.as_deref().map(open).transpose()?);
@@ -58,12 +58,13 @@ fn read_policy(path: &Path) -> Result<Policy> {
         false => Policy::parse(&files::read_text(path, &Policy::SIZE_LIMIT)?)
             .map_err(|problems| print::refusal(path, &problems, "nothing was replayed"))?,
     };
-    // The built-in limit guards a coordinator against runaway loops. A trace with no users would reach it as one user.
+    // The built-in limit guards against runaway submission loops. In a trace without users, all jobs would count as one
+    // user's and reach it.
     policy.defaults.entry(Limit::ActiveJobs).or_insert(Bound::Unlimited);
     Ok(policy)
 }
 
-/// Each policy has a thread, and a bar that shows only on a terminal.
+/// Replays each policy on its own thread, with a progress bar if there is a terminal.
 fn play<'a>(trace: &'a Trace, names: &[String], setups: &[Setup]) -> Result<Vec<Replay<'a>>> {
     let bars = MultiProgress::new();
     let style = ProgressStyle::with_template("{prefix} {wide_bar} {human_pos}/{human_len} jobs, {eta} left")?;
@@ -84,7 +85,8 @@ fn play<'a>(trace: &'a Trace, names: &[String], setups: &[Setup]) -> Result<Vec<
     })
 }
 
-/// In the trace's own seconds, or from its first submission if it has dates.
+/// Returns the CSV for `--jobs-out`. Times are the trace's own seconds, or count from its first submission if it has
+/// dates.
 fn jobs_sheet(trace: &Trace, replay: &Replay) -> String {
     let origin = trace.jobs.first().filter(|_| !trace.has_dates).map_or(0, |job| job.submit);
     let row = |played: &Played| {
@@ -95,7 +97,7 @@ fn jobs_sheet(trace: &Trace, replay: &Replay) -> String {
     sheet::write(&["id", "submit", "start", "end", "gpus"], replay.jobs.iter().filter_map(row))
 }
 
-/// A file that keeps what it has until there is something to put in its place.
+/// An output file that is opened early, and truncated only when the result is ready.
 struct Output<'a>(&'a Path, File);
 
 impl<'a> Output<'a> {
@@ -109,7 +111,7 @@ impl<'a> Output<'a> {
 
     fn write(self, text: &str) -> Result<()> {
         let Self(path, mut file) = self;
-        // A pipe cannot be emptied, and need not be.
+        // A pipe cannot be truncated.
         let emptied = if path.is_file() { file.set_len(0) } else { Ok(()) };
         emptied
             .and_then(|()| file.write_all(text.as_bytes()))

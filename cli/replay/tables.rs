@@ -1,4 +1,4 @@
-//! Replays' reports for people, with the policies side by side.
+//! Prints replay reports as tables, with the policies side by side.
 
 use std::collections::BTreeMap;
 
@@ -47,7 +47,7 @@ fn print_totals(reports: &[Report]) -> Result<()> {
     print::table(&[], rows)
 }
 
-/// By name, since policies may put a user who names no bank in different ones.
+/// Prints one row for each group. Groups are matched by name, since policies may give a user different default banks.
 fn print_groups(heading: &str, reports: &[Report], groups: fn(&Report) -> &Vec<Group>) -> Result<()> {
     let mut names: Vec<&String> = Vec::new();
     for group in reports.iter().flat_map(groups) {

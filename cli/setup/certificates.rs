@@ -13,10 +13,10 @@ const AUTHORITY_DAYS: u32 = 20 * 365;
 /// Apple's systems refuse a server's certificate that lasts over 825 days.
 const SERVER_DAYS: u32 = 800;
 
-/// Both in PEM.
+/// A certificate chain and its private key, both in PEM.
 #[derive(Serialize, Deserialize)]
 pub struct Certified {
-    /// Its own certificate first, and the authority's last.
+    /// The key's own certificate comes first, and the authority's last.
     pub chain: String,
     pub key: String,
 }
@@ -27,7 +27,8 @@ impl Certified {
         Ok(Self { chain: authority_params().self_signed(&key)?.pem(), key: key.serialize_pem() })
     }
 
-    /// NATS servers know each other by certificates that are `also_for_clients`, so no other service may have one.
+    /// Issues a server certificate. NATS servers authenticate each other by certificates that are `also_for_clients`,
+    /// so no other service may get one.
     pub fn issue(&self, host: &str, also_for_clients: bool) -> Result<Self> {
         let mut params = lasting(SERVER_DAYS, CertificateParams::new([host.to_owned()])?);
         params.distinguished_name.push(DnType::CommonName, "neap server");
@@ -39,7 +40,7 @@ impl Certified {
     }
 }
 
-/// Renewing names the authority by these, so its name must stay as it is.
+/// The authority's parameters. Renewal rebuilds the issuer from them, so the name must never change.
 fn authority_params() -> CertificateParams {
     let mut params = lasting(AUTHORITY_DAYS, CertificateParams::default());
     params.distinguished_name.push(DnType::CommonName, "neap cluster authority");
@@ -48,7 +49,7 @@ fn authority_params() -> CertificateParams {
     params
 }
 
-/// From yesterday, for clocks that are behind.
+/// Sets the validity period. It starts yesterday, for hosts whose clocks are behind.
 fn lasting(days: u32, mut params: CertificateParams) -> CertificateParams {
     let now = rcgen::date_time_ymd(1970, 1, 1) + Time::now().since(Time(0));
     (params.not_before, params.not_after) = (now - DAY, now + days * DAY);

@@ -21,7 +21,7 @@ use crate::print;
 
 const RECORD: &str = "cluster.toml";
 
-/// What renewing needs.
+/// The contents of `cluster.toml`, which `--renew` reads.
 #[derive(Serialize, Deserialize)]
 struct Record {
     cluster: Cluster,
@@ -44,7 +44,7 @@ pub fn run(InitOptions { servers, admin, renew, place }: InitOptions) -> Result<
     };
     let servers = cluster.servers.iter().map(server).collect::<Result<Vec<_>>>()?;
     let (own, others) = servers.split_first().ok_or_else(|| anyhow!("the cluster's record names no server"))?;
-    // What is likeliest to fail comes before this host counts as set up.
+    // Do the steps most likely to fail before writing the configuration, which marks this host as set up.
     units::install(&layout, &Part::SERVER)?;
     let file = |server: &Server| PathBuf::from(format!("{}.neap", server.host));
     others.iter().try_for_each(|server| write_invitation(&file(server), server))?;
@@ -87,7 +87,7 @@ fn found(layout: &Layout, servers: Vec<String>, mut administrators: Vec<String>)
     }
     let check = |user: &String| check_label("an administrator's name", user).map_err(|problem| anyhow!(problem));
     administrators.iter().try_for_each(check)?;
-    // Neither is an error: names and accounts may come later.
+    // These are only warnings, since DNS names and accounts may be added later.
     for host in servers.iter().filter(|host| (host.as_str(), 0).to_socket_addrs().is_err()) {
         print::note(format!("warning: {host} does not resolve here; every host must be able to resolve it"));
     }

@@ -26,7 +26,7 @@ pub const CHAIN: &str = "tls.pem";
 pub const KEY: &str = "tls.key";
 pub const SECRET: &str = "cluster.secret";
 
-/// Each has a folder of keys.
+/// A service or role on a host. Each has its own folder of keys.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Part {
     Nats,
@@ -63,7 +63,7 @@ impl Part {
 
 pub struct Layout {
     pub root: PathBuf,
-    /// It is `/etc/neap`, with accounts and units, and not a folder that has everything.
+    /// True for `/etc/neap`, with accounts and systemd units. False for a self-contained `--dir`.
     pub is_system: bool,
 }
 
@@ -99,7 +99,7 @@ impl Layout {
         folder.join(format!("neap-{}", part.name()))
     }
 
-    /// A host is in one cluster at a time.
+    /// Fails if this host is already set up for another cluster.
     pub fn check_cluster(&self, authority: &str) -> Result<()> {
         let (file, root) = (self.root.join(AUTHORITY), self.root.display());
         let is_same = !file.exists() || text_file::read(&file)?.split_whitespace().eq(authority.split_whitespace());
@@ -112,7 +112,7 @@ impl Layout {
         files::write(&self.root.join(AUTHORITY), authority.as_bytes(), 0o644, None)
     }
 
-    /// One that is there may have an administrator's changes, and stays.
+    /// Writes a configuration file unless it exists, since an administrator may have edited it.
     pub fn offer_config(&self, part: Part, text: &str) -> Result<()> {
         let file = self.config(part);
         if file.exists() {
@@ -130,19 +130,19 @@ impl Layout {
         files::write(&self.secret(part, name), text.as_bytes(), mode & 0o666, group.map(Owner::Group))
     }
 
-    /// The `[nats]` table of a service. It has no heading, so that a setting can be added at the end of the file.
+    /// Returns a service's `[nats]` table as dotted keys, so that top-level settings can still be appended to the file.
     pub fn nats_table(&self, part: Part, url: &str) -> String {
         let [credentials, authority] = [self.secret(part, CREDENTIALS), self.root.join(AUTHORITY)].map(quoted);
         format!("nats.url = {}\nnats.credentials_file = {credentials}\nnats.ca_file = {authority}\n", quoted(url))
     }
 }
 
-/// As a TOML string.
+/// Quotes text as a TOML string.
 pub fn quoted(text: impl AsRef<Path>) -> String {
     toml::Value::from(text.as_ref().to_string_lossy().into_owned()).to_string()
 }
 
-/// Whatever the umask.
+/// Creates a folder with exactly this mode, whatever the umask.
 fn make_folder(path: &Path, mode: u32, group: Option<u32>) -> Result<()> {
     let made = fs::create_dir_all(path).and_then(|()| chown(path, None, group));
     (made.and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode))))

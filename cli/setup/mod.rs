@@ -32,7 +32,7 @@ pub async fn run(command: SetupCommand, json: bool) -> Result<ExitCode> {
 pub fn write_invitation(file: &Path, invitation: &impl Serialize) -> Result<()> {
     let text = toml::to_string(invitation)?;
     let text = format!("# For `neap join`. It holds a key, so delete it once it is installed.\n{text}");
-    // Whoever typed sudo will copy it, with their own ssh keys.
+    // The user who ran sudo owns the file, since they will copy it with their own ssh keys.
     let caller = std::env::var("SUDO_UID").ok().and_then(|id| id.parse().ok()).filter(|_| geteuid().is_root());
     files::write(file, text.as_bytes(), 0o600, caller.map(Owner::User))
 }

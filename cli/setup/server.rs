@@ -21,7 +21,7 @@ const ROUTE_PORT: u16 = 6222;
 const API_PORT: u16 = 7410;
 const GATEWAY_PORT: u16 = 7411;
 
-/// What all servers share.
+/// The settings that all servers share.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Cluster {
     pub servers: Vec<String>,
@@ -39,7 +39,7 @@ impl Cluster {
     }
 }
 
-/// The file that `neap join` takes on a further server.
+/// The file that `neap join` installs on the second and third servers.
 #[derive(Serialize, Deserialize)]
 pub struct Server {
     pub role: ServerRole,
@@ -80,7 +80,7 @@ impl Server {
             (Part::Gateway, Role::Member(Member::Gateway, gateway.clone())),
             (Part::Operator, Role::Operator),
         ];
-        // The gateway may have been given a new key since.
+        // Keep an existing gateway's credentials, since its key may have been replaced after `init`.
         for (part, role) in roles.iter().filter(|(part, _)| *part != Part::Gateway || !layout.config(*part).exists()) {
             layout.write_secret(*part, CREDENTIALS, &keys.credentials(role, &BTreeSet::new()))?;
         }
@@ -100,7 +100,8 @@ impl Server {
         layout.offer_config(Part::Gateway, &format!("{own}\n\n{tls}\n{nats}"))
     }
 
-    /// A name may stand for another address on its own host, so with one, every address is listened on.
+    /// Returns the address to listen on. For a host name that is 0.0.0.0, since the name may resolve differently
+    /// locally.
     fn listen(&self, port: u16) -> String {
         host_and_port(if self.host.parse::<IpAddr>().is_ok() { &self.host } else { "0.0.0.0" }, port)
     }

@@ -1,4 +1,4 @@
-//! The accounts and systemd units that a host needs, where no package has brought them.
+//! Installs the accounts and systemd units that a host needs, unless a package has done so.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use super::layout::{Layout, Part};
 use crate::{files, nats_server, print};
 
 const ACCOUNTS: &str = include_str!("../../systemd/neap.sysusers");
-/// It is read only where needrestart is installed, which may be later.
+/// Installed even without needrestart, which may be added later.
 pub const NEEDRESTART_FILE: &str = "/etc/needrestart/conf.d/neap.conf";
 const NEEDRESTART: &str = include_str!("../../systemd/needrestart.conf");
 const UNITS: [(Part, &str); 4] = [
@@ -33,7 +33,7 @@ pub fn is(state: &str, part: Part) -> bool {
     run(Command::new("systemctl").args([&format!("is-{state}"), "--quiet", &unit_name(part)])).is_ok()
 }
 
-/// In seconds since 1970. Before version 251, systemd cannot say.
+/// Returns when the service started, in seconds since 1970. systemd before version 251 cannot report this.
 pub fn started_at(part: Part) -> Option<i64> {
     let question = ["show", "--property=ExecMainStartTimestamp", "--value", "--timestamp=unix", &unit_name(part)];
     let answer = Command::new("systemctl").args(question).output().ok()?.stdout;
@@ -67,7 +67,8 @@ pub fn install(layout: &Layout, parts: &[Part]) -> Result<()> {
     if is_booted() { run(Command::new("systemctl").arg("daemon-reload")) } else { Ok(()) }
 }
 
-/// A service cannot see into home folders, and must not run a program that a user can replace.
+/// Copies a program to /usr/local/bin unless it is under /usr. A service cannot see into home folders, and must not run
+/// a program that a user can replace.
 fn within_reach(program: PathBuf, usual: &str) -> Result<PathBuf> {
     if program.canonicalize()?.starts_with("/usr") {
         return Ok(program);

@@ -31,7 +31,7 @@ impl Folder {
         let metadata = path.metadata()?;
         ensure!(metadata.uid() == Uid::effective().as_raw(), "{shown} is another user's; choose a --dir of your own");
         if metadata.mode() & 0o077 != 0 {
-            // Closing a folder that is used for something else could lock its other users out.
+            // Restricting a folder that is used for something else could lock its other users out.
             let is_ours = path.join(LOCK).exists() || path.read_dir()?.next().is_none();
             ensure!(is_ours, "{shown} holds other files and is open to other users; choose a new or empty --dir");
             fs::set_permissions(&path, Permissions::from_mode(0o700))?;
@@ -48,7 +48,7 @@ impl Folder {
         Ok(Self { children_lock: await_earlier_children(&path)?, path, _lock: lock })
     }
 
-    /// For a child to keep open for as long as it lives.
+    /// Returns a handle to the lock that each child keeps open for as long as it runs.
     pub fn children_lock(&self) -> Result<File> {
         Ok(self.children_lock.try_clone()?)
     }
@@ -69,7 +69,7 @@ impl Folder {
         write_private(&self.path.join(name), text)
     }
 
-    /// Returns the file and the token. Credentials go in files, since every user can read a process's arguments.
+    /// Writes a new token to a file, since every user can read a process's arguments. Returns the path and the token.
     pub fn new_token(&self, name: &str) -> Result<(PathBuf, String)> {
         let token = format!("{}{}", Uuid::new_v4().simple(), Uuid::new_v4().simple());
         self.write(name, &token)?;
@@ -78,13 +78,13 @@ impl Folder {
 
     pub fn remove_addresses(&self) {
         for name in [SOCKET_NAME, "api.url", "gateway.url"] {
-            // A start that failed early made none.
+            // The file is missing if the start failed early.
             let _ = fs::remove_file(self.path.join(name));
         }
     }
 }
 
-/// The children of a `neap up` that was killed take a few seconds to stop their jobs.
+/// Takes the children's lock. The children of a killed `neap up` hold it for a few seconds while they stop their jobs.
 fn await_earlier_children(folder: &Path) -> Result<File> {
     let deadline = Instant::now() + Duration::from_secs(15);
     loop {

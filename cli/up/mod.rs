@@ -39,7 +39,7 @@ struct Cluster {
 }
 
 pub async fn run(options: UpOptions) -> Result<()> {
-    // All that can be refused is checked before anything starts.
+    // Check all input before anything starts.
     let policy = options.policy.as_deref().map(policy::read_checked).transpose()?;
     let backup = options.restore.as_deref().map(backup::read).transpose()?;
     let nats_server = crate::nats_server::find()?;
@@ -71,7 +71,8 @@ pub async fn run(options: UpOptions) -> Result<()> {
         for (name, config) in nodes {
             let ignore_programs = options.ignore_program.clone();
             cluster.start_agent(name, neap_agent::Config { nats: nats.clone(), ignore_programs, ..config })?;
-            // One at a time: the order of joining breaks ties in placement, and so must be the same on every run.
+            // Start agents one at a time: the order of joining breaks ties in placement, so it must be the same on
+            // every run.
             cluster.await_nodes().await?;
         }
         cluster.announce(&cluster.await_nodes().await?, &gateway);
@@ -117,7 +118,8 @@ impl Cluster {
         self.folder.write("api.url", &format!("{url}\n"))
     }
 
-    /// Its port and its token outlast a `neap up`, since clients keep them. Returns its URL.
+    /// Starts the gateway and returns its URL. The port and token are reused by the next `neap up`, since clients keep
+    /// them.
     async fn start_gateway(&mut self, nats: &NatsConfig, asked: Option<SocketAddr>) -> Result<String> {
         let [token, api_token, earlier] =
             ["gateway.token", "api.token", "gateway.toml"].map(|file| self.folder.path().join(file));
@@ -149,7 +151,7 @@ impl Cluster {
         self.folder.write("gateway.url", &format!("{url}\n")).map(|()| url)
     }
 
-    /// The hardware of an earlier `neap up` is not coming back, and must not pass for room.
+    /// Removes the nodes of an earlier `neap up` that this one does not start, so that they do not count as capacity.
     async fn remove_other_nodes(&self, own: &[(NodeName, neap_agent::Config)]) -> Result<()> {
         for NodeView { name, .. } in self.client.get::<Vec<NodeView>>("/v1/nodes").await? {
             let folder = self.folder.agent_folder(&name);
@@ -196,7 +198,7 @@ impl Cluster {
         self.await_start("every agent", async || self.own_nodes().await.filter(all_joined)).await
     }
 
-    /// Fails at once, with its log, if a child dies meanwhile.
+    /// Polls `probe` until it returns a value. If a child dies meanwhile, fails at once with the end of its log.
     async fn await_start<T>(&self, what: &str, probe: impl AsyncFn() -> Option<T>) -> Result<T> {
         let began = Instant::now();
         loop {
@@ -221,7 +223,7 @@ impl Cluster {
         let kind = if nodes.iter().any(|node| node.simulated) { "simulated " } else { "" };
         let gpus = counted(nodes.iter().map(|node| node.gpus.len() as u64).sum::<u64>(), &format!("{kind}GPU"));
         let url = Endpoint::Unix(self.folder.socket());
-        // A cluster is of use even if nobody reads this.
+        // Keep the cluster running even if standard output is closed.
         let _ =
             print::line(format!("ready: {}, {gpus}, at {url}", counted(nodes.len() as u64, &format!("{kind}node"))));
         if default_up_folder().and_then(|folder| Ok(folder.canonicalize()?)).ok().as_deref() != Some(self.folder.path())
@@ -235,7 +237,7 @@ impl Cluster {
         );
     }
 
-    /// The agents go first, so that the journal learns that their tasks were given back.
+    /// Stops the cluster, agents first, so that the journal records that their tasks were returned.
     async fn stop(mut self) -> Result<()> {
         join_all(self.agents.iter_mut().map(|(_, agent)| agent.stop(Duration::from_secs(7)))).await;
         let folders: Vec<PathBuf> = self.agents.iter().map(|(name, _)| self.folder.agent_folder(name)).collect();
@@ -245,7 +247,7 @@ impl Cluster {
                 tokio::time::sleep(Duration::from_millis(10)).await;
             }
         };
-        // If the coordinator misses it, the agents' records tell the next one.
+        // If the coordinator misses these reports, the next one learns the same from the agents' records.
         let _ = tokio::time::timeout(Duration::from_secs(1), all_left).await;
         for server in self.servers.iter_mut().rev() {
             server.stop(Duration::from_secs(2)).await;

@@ -5,7 +5,7 @@ use std::path::Path;
 
 pub const CONFIG: &str = "nats.conf";
 
-/// Without a port, the server chooses a free one and says which in a file.
+/// Returns the server's configuration. Without a port, the server picks a free one and writes it to a file.
 pub fn config(token: &str, port: Option<u16>) -> String {
     let port = port.map_or("port: -1\nports_file_dir: \".\"".to_owned(), |port| format!("port: {port}"));
     format!(

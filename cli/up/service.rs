@@ -24,7 +24,7 @@ const RESTART_INTERVAL: Duration = Duration::from_millis(500);
 pub struct Service {
     recipe: Arc<Recipe>,
     first_pid: u32,
-    /// Carries how long the child may take to stop.
+    /// The task that restarts the child, and the channel that tells it to stop the child within a timeout.
     keeper: Option<(oneshot::Sender<Duration>, JoinHandle<()>)>,
 }
 
@@ -94,7 +94,7 @@ impl Recipe {
         // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
         #[allow(unsafe_code)]
         unsafe {
-            // Even a `neap up` that is killed outright leaves nothing running.
+            // Stop the child even if `neap up` is killed with SIGKILL.
             command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?));
         }
         let child = command.spawn().with_context(failed)?;

@@ -1,8 +1,8 @@
-//! Left alone, glibc keeps the room of the largest buffers that it has seen, which here are snapshots.
+//! Makes glibc return large buffers to the system. By default it would keep as much memory as the largest snapshot.
 #![allow(unsafe_code)]
 
 pub fn return_large_buffers() {
-    // SAFETY: it takes only numbers.
+    // SAFETY: `mallopt` takes only integers.
     #[cfg(target_env = "gnu")]
     unsafe {
         nix::libc::mallopt(nix::libc::M_MMAP_THRESHOLD, 256 << 10);

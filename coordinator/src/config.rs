@@ -22,38 +22,39 @@ const USUAL_SNAPSHOT_EVERY: u64 = 4 << 20;
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub socket: PathBuf,
-    /// Also serve the API over TCP, to those with a token.
+    /// A TCP address on which to serve the API too, to callers with a token.
     pub listen: Option<SocketAddr>,
-    /// Where `/metrics` is served to anyone. The API serves it too, to those who are known.
+    /// An address that serves `/metrics` without authentication. The API serves it too, to authenticated callers.
     pub metrics_listen: Option<SocketAddr>,
-    /// How clients reach this one coordinator. Standbys send theirs here.
+    /// The URL at which clients reach this coordinator. Standbys refer their callers to the leader's.
     pub url: Option<String>,
-    /// One more token, which is an administrator's and never expires.
+    /// A file with an extra administrator's token, which never expires.
     pub token_file: Option<PathBuf>,
-    /// For a TLS proxy in front. Otherwise `listen` needs `tls`, unless it is on loopback.
+    /// Allows `listen` without `tls` on an address other than loopback, for use behind a TLS proxy.
     pub allow_plain_http: bool,
-    /// Besides root and the coordinator's own user.
+    /// Administrators besides root and the coordinator's own user.
     pub administrators: Vec<String>,
-    /// What the cluster's NATS keys are made from.
+    /// The file with the secret that the cluster's NATS keys are derived from.
     pub secret_file: Option<PathBuf>,
-    /// For each user.
+    /// The limit on each user's API requests.
     pub requests_per_second: NonZeroU32,
-    /// A node that has not reported for this long is offered to nobody.
+    /// A node that has not reported for this long gets no new task.
     #[serde(with = "duration_text")]
     pub silent_after: Duration,
-    /// A GPU whose job has given it no work for this long is shown as idle.
+    /// An allocated GPU that has been unused for this long is shown as idle.
     #[serde(with = "duration_text")]
     pub idle_after: Duration,
     /// A finished job leaves memory for the archive after this long.
     #[serde(with = "duration_text")]
     pub archive_after: Duration,
-    /// And leaves the archive after this long. Zero keeps it for good. Unset, it stays as NATS has it.
+    /// A job is deleted from the archive after this long. Zero keeps it for ever. If unset, NATS's setting is left
+    /// alone.
     #[serde(with = "optional_duration")]
     pub keep_history: Option<Duration>,
     /// How long after its end a job's inherited variables are kept, for `neap rerun`. Zero keeps them as long as the job.
     #[serde(with = "duration_text")]
     pub keep_variables: Duration,
-    /// How much the journal grows between two snapshots, at least.
+    /// The least that the journal grows between two snapshots.
     #[serde(with = "optional_size")]
     pub snapshot_every: Option<u64>,
     /// How many NATS servers store the journal. The default is 3 in a cluster of servers.
@@ -88,7 +89,7 @@ impl Default for Config {
 }
 
 impl Config {
-    /// Zero is for good.
+    /// Returns how long inherited variables are kept, which is never longer than the history. Zero means for ever.
     pub(crate) fn keep_variables(&self) -> Duration {
         let limits = [self.keep_variables, self.keep_history.unwrap_or(USUAL_HISTORY)];
         limits.into_iter().filter(|limit| !limit.is_zero()).min().unwrap_or_default()
@@ -101,11 +102,12 @@ impl Config {
             silent_after: self.silent_after,
             snapshot_every: self.snapshot_every.unwrap_or(USUAL_SNAPSHOT_EVERY),
             idle_after: self.idle_after,
-            // A job in memory has all its variables, and their time runs from when it leaves.
+            // `keep_variables` only starts to run once a job is archived, so a short one must shorten the wait in
+            // memory too.
             archive_after: Some(self.keep_variables / 7)
                 .filter(|most| !most.is_zero())
                 .map_or(self.archive_after, |most| most.min(self.archive_after)),
-            // Without a secret, each leader has its own, which nodes learn from its first list.
+            // Without a secret, each leader generates its own authority, which nodes learn from its first commands.
             authority: keys
                 .map_or_else(Authority::generate, |keys| Authority::from_seed(&keys.derive("gateway passes")))
                 .into(),

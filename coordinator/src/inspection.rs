@@ -18,7 +18,7 @@ use crate::engine::{Handle, Stored};
 use crate::keys::{Keys, Role};
 
 pub const SUBJECT: &str = "neap.inspect";
-/// Well under NATS's limit on a message.
+/// The size at which a page ends, well under NATS's limit on a message.
 const FULL_PAGE: usize = 512 << 10;
 const LEAD_CHECK: Duration = Duration::from_millis(250);
 
@@ -59,7 +59,7 @@ async fn serve_while_leading(client: &Client, engine: &Handle) -> Result<(), asy
     while engine.standing.borrow().is_leading() {
         if let Ok(Some((request, question))) = tokio::time::timeout(LEAD_CHECK, requests.next()).await {
             let answer = answer(&request, question, engine).await;
-            // Its sender asked for no reply, or times out.
+            // If this fails, the sender either wanted no reply or will time out.
             let _ = request.respond(answer.map(|answer| printable_json(&answer.to_string()).into())).await;
         }
     }
@@ -76,7 +76,7 @@ async fn answer(request: &Request, question: Question, engine: &Handle) -> Resul
     answer.map_err(|_| refusal(503, "this coordinator no longer leads; ask again"))
 }
 
-/// As many as fit, from `start`. `next` is where to go on from, or `null`.
+/// Returns as many items as fit, from `start`. `next` is the start of the next page, or `null`.
 fn page<T: Serialize>(key: &str, all: Vec<T>, start: usize) -> Value {
     let mut size = 0;
     let fits = |item: &Value| {

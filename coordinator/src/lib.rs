@@ -27,7 +27,7 @@ pub use journal::Journal;
 use keys::{Keys, Registry};
 use tokio::signal::unix::{SignalKind, signal};
 
-/// Stopping at any point is safe: nothing has been promised that the journal does not hold.
+/// Runs the coordinator until a signal. Stopping is always safe, since nothing is promised before it is stored.
 pub async fn run(config: Config) -> Result<()> {
     allocator::return_large_buffers();
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -39,7 +39,7 @@ pub async fn run(config: Config) -> Result<()> {
 }
 
 async fn serve(config: Config) -> Result<()> {
-    // First, so that a second coordinator in this seat is refused before it writes to the journal.
+    // This comes first, so that a second coordinator on this socket is refused before it writes to the journal.
     let claim = api::Claim::new(&config).await?;
     let keys = config.secret_file.as_deref().map(Keys::read).transpose()?;
     let (nats, arrivals) = nats::Nats::connect(&config).await?;

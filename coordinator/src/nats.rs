@@ -30,7 +30,7 @@ use crate::platform::{AppendError, Arrival, Platform, Span, Trouble};
 pub const JOURNAL: &str = "NEAP_JOURNAL";
 pub const ARCHIVE: &str = "NEAP_ARCHIVE";
 pub const VARIABLES: &str = "NEAP_VARIABLES";
-/// These are outside `neap.>`, which is for watching the traffic between services.
+/// The streams' subjects are outside `neap.>`, which operators watch to see the traffic between services.
 pub const JOURNAL_SUBJECT: &str = "neap-journal";
 pub const ARCHIVE_SUBJECT: &str = "neap-archive";
 pub const VARIABLES_SUBJECT: &str = "neap-variables";
@@ -46,18 +46,18 @@ pub struct Nats {
     journal: Stream<()>,
     archive: Stream<()>,
     variables: Stream<()>,
-    /// The last append went unanswered by a lone server that answers all else.
+    /// The last append got no reply from a single server that answers everything else.
     was_ignored: Arc<AtomicBool>,
 }
 
 impl Nats {
-    /// Creates the streams if they are missing.
+    /// Connects, and creates the streams if they are missing.
     pub async fn connect(config: &Config) -> Result<(Self, mpsc::Receiver<Arrival>)> {
         let (arrivals, received) = mpsc::channel(ARRIVALS_HELD);
         let connections = arrivals.clone();
         let on_connect = move || drop(connections.try_send(Arrival::Connected));
         let mut dialer = bus::Dialer::new(&config.nats, "neap coordinator")?;
-        // The same key as the file's, signed with this release's permissions.
+        // Derive the same key as in the credentials file, but signed with this release's permissions.
         if let Some(file) = &config.secret_file {
             dialer.credentials = Some(Keys::read(file)?.credentials(&Role::Coordinator, &Default::default()));
         }
@@ -67,7 +67,7 @@ impl Nats {
         if is_clustered && bus::is_unfit_for_a_cluster(&client.server_info().version) {
             tracing::warn!("a cluster of nats-server 2.10 can stall, and lose the journal to full disks; upgrade it");
         }
-        // Creating a stream on one server has no reason to be repeated, so it keeps the longer default.
+        // In a cluster, time out early and try again. On a single server a retry would not help, so the default stays.
         if is_clustered {
             context.set_timeout(PATIENCE);
         }
@@ -100,7 +100,8 @@ impl Nats {
         Ok((Self { client, context, journal, archive, variables, was_ignored: Arc::default() }, received))
     }
 
-    /// Only a leader may do this: a shorter `keep_history` deletes at once.
+    /// Applies the configuration to the streams. Only a leader may do this, since a shorter `keep_history` deletes at
+    /// once.
     pub async fn apply_settings(&self, config: &Config) -> Result<()> {
         for (name, max_age) in
             [(JOURNAL, None), (ARCHIVE, config.keep_history), (VARIABLES, Some(config.keep_variables()))]
@@ -120,7 +121,7 @@ impl Nats {
         Ok(())
     }
 
-    /// Oldest first, as is `all_pages`.
+    /// Returns a bucket's pages, oldest first.
     pub async fn pages_on(&self, shelf: u64) -> Result<Vec<Bytes>, Trouble> {
         let (mut pages, mut next) = (Vec::new(), 1);
         loop {
@@ -131,7 +132,7 @@ impl Nats {
         }
     }
 
-    /// How many there are, and each as it is asked for: `None` if it has expired by then.
+    /// Returns the number of pages and a stream of them, oldest first. A page that expires before it is read is `None`.
     pub async fn all_pages(
         &self,
     ) -> Result<(u32, impl futures_util::Stream<Item = Result<Option<Bytes>, Trouble>> + use<>), Trouble> {
@@ -139,14 +140,14 @@ impl Nats {
         let count = (last + 1).saturating_sub(first).try_into().map_err(|_| Trouble::Unavailable("too long".into()))?;
         let read = move |sequence| {
             let nats = nats.clone();
-            // A task of its own, or a reader's pause would pass for NATS's silence.
+            // Use a separate task, so that a slow consumer cannot make the request time out.
             tokio::spawn(async move { nats.read_from(&nats.archive, sequence).await })
                 .map(|read| read.unwrap_or_else(|error| Err(Trouble::Unavailable(error.to_string()))))
         };
         Ok((count, futures_util::stream::iter(first..=last).map(read).buffered(PAGES_IN_FLIGHT)))
     }
 
-    /// Those that have a page.
+    /// Returns the buckets that have a page.
     pub async fn shelves(&self) -> Result<BTreeSet<u64>, Trouble> {
         #[derive(Deserialize)]
         struct Listed {
@@ -167,12 +168,12 @@ impl Nats {
             if subjects.is_empty() || offset + subjects.len() >= total {
                 return Ok(shelves);
             }
-            // The answers overlap, since a shelf that expires between two moves the later ones up.
+            // Overlap the requests, since a bucket that expires between two of them shifts the later ones.
             offset += subjects.len() - subjects.len() / 10;
         }
     }
 
-    /// `None` once they have been forgotten.
+    /// Returns a page of inherited variables, or `None` if it has expired.
     pub async fn variables(&self, key: &str) -> Result<Option<Bytes>, Trouble> {
         let reply = self.variables.raw_message_builder().last_by_subject(format!("{VARIABLES_SUBJECT}.{key}")).send();
         Ok(self.message(reply.await).await?.map(|message| message.payload))
@@ -216,7 +217,7 @@ impl Nats {
     }
 }
 
-/// A cluster of servers has no JetStream until it has chosen a leader, so that is waited for.
+/// Opens or creates a stream. It keeps trying, since a cluster has no JetStream until it has elected a leader.
 async fn provide(client: &Client, context: &Context, wanted: stream::Config) -> Result<()> {
     let mut last_problem = None;
     loop {
@@ -263,7 +264,8 @@ impl Platform for Nats {
         let Err(error) = async { self.context.send_publish(JOURNAL_SUBJECT, message).await?.await }.await else {
             return Ok(());
         };
-        // Releases after 2.10 meet a full disk with silence. Only a lone server's word on the journal's end is current.
+        // Servers after 2.10 do not reply at all when the disk is full. That can be inferred only for a single server,
+        // since only its report of the journal's end is never stale.
         let is_alone = self.client.server_info().cluster.is_none();
         if error.kind() == PublishErrorKind::TimedOut
             && is_alone

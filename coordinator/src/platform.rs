@@ -1,15 +1,15 @@
-//! All that the engine needs of the world. NATS provides it, and so does the simulation that tests the engine.
+//! The engine's interface to storage, the network and the clock. NATS implements it, and so does the simulation.
 
 use bytes::Bytes;
 use neap_spec::units::Time;
 
 pub trait Platform {
-    /// What is longer goes into the journal in parts.
+    /// Anything longer is split into several journal entries.
     const LONGEST_PART: usize;
 
-    /// Stores an entry in the journal, if its last one is still `after`.
+    /// Appends an entry to the journal, provided that the last sequence is still `after`.
     fn append(&self, after: u64, entry: Bytes) -> impl Future<Output = Result<(), AppendError>>;
-    /// May be out of date, as may `span`. Only an append proves where the journal ends.
+    /// Reads an entry. The result may be stale, as may that of `span`: only an append proves where the journal ends.
     fn read(&self, sequence: u64) -> impl Future<Output = Result<Option<Bytes>, Trouble>>;
     fn span(&self) -> impl Future<Output = Result<Span, Trouble>>;
     fn purge(&self, before: u64) -> impl Future<Output = Result<(), Trouble>>;
@@ -17,13 +17,13 @@ pub trait Platform {
     fn shelve(&self, shelf: u64, page: Bytes) -> impl Future<Output = Result<(), Trouble>>;
     /// Stores a page of inherited variables, for a short time.
     fn keep_variables(&self, key: &str, page: Bytes) -> impl Future<Output = Result<(), Trouble>>;
-    /// May be lost.
+    /// Publishes a message, which may be lost.
     fn publish(&self, subject: String, body: Bytes) -> impl Future<Output = ()>;
     fn wall_clock(&self) -> Time;
     fn random_id(&self) -> String;
 }
 
-/// What comes from the network unasked.
+/// A message or notice that arrives from the network.
 pub enum Arrival {
     Report {
         subject: String,
@@ -33,7 +33,7 @@ pub enum Arrival {
         subject: String,
         body: Bytes,
     },
-    /// Reports may have been missed before this.
+    /// The connection to NATS is up. Earlier reports may have been missed.
     Connected,
 }
 
@@ -50,7 +50,7 @@ pub enum AppendError {
     Overtaken,
     #[error("{0}")]
     Full(String),
-    /// The entry may have been stored, or may yet be.
+    /// The entry may have been stored, or may be stored later.
     #[error("{0}")]
     Unknown(String),
 }

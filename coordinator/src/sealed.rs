@@ -1,12 +1,12 @@
-//! Stored values end in a checksum, so that damage is never taken for data. Every later format must end in
-//! the same one, or an older neap would take it for damage, and pass over it.
+//! Stored values end in a checksum, which detects damage. Every later format must keep the same checksum, or an older
+//! neap would take a newer value for a damaged one, and skip it.
 
 use bytes::Bytes;
 use neap_protocol::codec::{self, DecodeError};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// A struct's last field. It is encoded as the widest number, whose four bytes [`seal`] then overwrites.
+/// The last field of a stored struct. It is encoded as a full 32-bit integer, whose four bytes [`encode`] overwrites.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Checksum(u32);
@@ -32,7 +32,7 @@ pub fn seal(value: &impl Serialize) -> Bytes {
     bytes.into()
 }
 
-/// The value has a `format` field, which may be at most `known`.
+/// Verifies the checksum and decodes the value, whose `format` field may be at most `known`.
 pub fn unseal<T: DeserializeOwned>(bytes: &[u8], known: u32) -> Result<T, Unreadable> {
     let is_whole = bytes
         .split_last_chunk()
@@ -46,7 +46,7 @@ pub fn unseal<T: DeserializeOwned>(bytes: &[u8], known: u32) -> Result<T, Unread
     })
 }
 
-/// For bytes that are known to be as they were written.
+/// The error for bytes that pass their checksum but cannot be decoded, which only a newer neap can have written.
 pub fn from_the_future(error: DecodeError) -> Unreadable {
     Unreadable::Newer(format!("{error}; a newer neap must have written it, so upgrade neap"))
 }

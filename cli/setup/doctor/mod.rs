@@ -23,7 +23,7 @@ use super::units::{self, is_booted, unit_name};
 use crate::commands::exit_code;
 use crate::print;
 
-/// A certificate with less than this left gets a warning.
+/// A certificate with fewer days left gets a warning.
 const RENEW_DAYS: u64 = 60;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -109,7 +109,7 @@ impl Findings {
         Ok(())
     }
 
-    /// Also checks the service's unit.
+    /// Returns whether this user can read the service's keys, and if so checks its systemd unit.
     fn may_check(&mut self, layout: &Layout, part: Part) -> bool {
         let keys = fs::read_dir(layout.root.join(part.name()));
         if keys.is_err_and(|error| error.kind() == ErrorKind::PermissionDenied) {

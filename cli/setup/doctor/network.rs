@@ -19,7 +19,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const MOST_NAMED: usize = 5;
 
 impl Findings {
-    /// Each server by itself, since a service would pass over one that is down.
+    /// Tries each server separately, since a service would silently skip one that is down.
     pub(super) async fn reach_nats(&mut self, service: &str, nats: &NatsConfig) {
         let mut dialer = match Dialer::new(nats, "neap doctor") {
             Ok(dialer) => dialer,
@@ -87,7 +87,7 @@ impl Findings {
         }
     }
 
-    /// These are warnings, since this host is not at fault.
+    /// Reports nodes and GPUs that are out of service. These are only warnings, since this host is not at fault.
     fn nodes_in_service(&mut self, nodes: &[NodeView]) {
         let is_out = |gpu: &&GpuView| matches!(gpu.state, GpuState::Faulty | GpuState::Lost | GpuState::Stuck);
         let mut out = Vec::new();
@@ -105,7 +105,7 @@ impl Findings {
         self.add(Verdict::Warning, "nodes", format!("{}{more}; `neap nodes` says why", out.join(", ")));
     }
 
-    /// For a host that runs no service, or a user who cannot check them.
+    /// Checks the user's login, on a host that runs no service or for a user who cannot check the services.
     pub(super) async fn own_login(&mut self, layout: &Layout) {
         let ask = async { Client::new(locate()?).get::<Status>("/v1/status").await };
         let outcome: Result<_> = ask.await.map(|status| format!("the cluster knows you as {}", status.user));

@@ -13,7 +13,7 @@ use crate::tunnel::{Fingerprint, Pass, Tunnel};
 /// The longest that a gateway goes without reporting.
 pub const GATEWAY_HEARTBEAT: Duration = Duration::from_secs(1);
 
-/// Sent to each gateway on a change, and every second.
+/// The routing table, sent to each gateway on every change and every second.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Routes {
     pub format: u32,
@@ -22,46 +22,46 @@ pub struct Routes {
     pub at: (u64, u64),
     /// Every unfinished inference job.
     pub jobs: Vec<JobId>,
-    /// Those that the gateway is not known to have. What does not fit in the message comes in a later one.
+    /// The routes that the gateway may lack. Those that do not fit come in a later message.
     pub changed: Vec<Route>,
-    /// One for each run of the gateway that has reported a key.
+    /// A tunnel pass for each instance of the gateway that has reported a key.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub passes: Vec<Pass>,
-    /// Unless the gateway is known to have them.
+    /// The users' tokens, unless the gateway already has this version.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tokens: Option<KnownTokens>,
 }
 
-/// Every user's tokens, whether or not they open a model.
+/// Every user's tokens, including those of users who own no model.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct KnownTokens {
-    /// The [`Routes::at`] of their last change.
+    /// The [`Routes::at`] of the last change to the tokens.
     pub version: (u64, u64),
-    /// By [`TokenHash::prefix`].
+    /// Each token's expiry, by [`TokenHash::prefix`].
     pub expiries: BTreeMap<u64, Time>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Route {
     pub job: JobId,
-    /// The [`Routes::at`] of its last change.
+    /// The [`Routes::at`] of the route's last change.
     pub version: (u64, u64),
     pub name: String,
     pub owner: String,
-    /// Seconds since 1970.
+    /// When the job was submitted, in seconds since 1970.
     pub created: u64,
     pub public: bool,
     /// The paths that `--expose` has opened.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub exposed: Vec<String>,
-    /// Its owner's tokens, and when each expires.
+    /// The owner's tokens, and when each expires.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub tokens: BTreeMap<TokenHash, Time>,
     #[serde(default)]
     pub is_paused: bool,
     pub max_wait: Duration,
     pub ready: Vec<Target>,
-    /// These are never ready again, and get SIGTERM once every gateway has released them.
+    /// Replicas that get no new request. Each is sent SIGTERM once every gateway has released it.
     pub draining: Vec<TaskId>,
 }
 
@@ -70,9 +70,9 @@ pub struct Target {
     pub task: TaskId,
     pub address: String,
     pub port: u16,
-    /// Its node has fallen silent, so it is the last resort.
+    /// The replica's node is silent, so it is used only if no other replica is ready.
     pub is_silent: bool,
-    /// With one, `port` is closed to gateways.
+    /// If this is set, `port` is closed to gateways and they must use the tunnel.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tunnel: Option<Tunnel>,
 }
@@ -80,18 +80,19 @@ pub struct Target {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GatewayReport {
     pub format: u32,
-    /// Differs for each start. A gateway that is finishing its requests may share its name with its successor.
+    /// Identifies one start of the gateway. An instance that is finishing its requests may share a name with its
+    /// successor.
     pub run: String,
     pub url: String,
     /// The journal that the ids below belong to.
     pub journal: Option<String>,
     pub loads: Vec<Load>,
-    /// Its last report: it has no request left.
+    /// This is the instance's final report, and it has no request left.
     pub has_left: bool,
-    /// A gateway from before tunnels has none.
+    /// The fingerprint of the gateway's tunnel key. A gateway without one cannot use tunnels.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key: Option<Fingerprint>,
-    /// Of the [`KnownTokens`] that it has.
+    /// The version of [`KnownTokens`] that the gateway has.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tokens_version: Option<(u64, u64)>,
 }
@@ -99,20 +100,20 @@ pub struct GatewayReport {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Load {
     pub job: JobId,
-    /// Of the route that the gateway has.
+    /// The version of the route that the gateway has.
     pub version: (u64, u64),
-    /// In flight or waiting now; and at least 1 if any has come since the last report.
+    /// Requests in flight or waiting. It is at least 1 if any has arrived since the last report.
     pub requests: u32,
     /// The replicas that have requests in flight, and how many.
     pub busy: Vec<(TaskId, u32)>,
-    /// Draining replicas that have none.
+    /// Draining replicas that have no request in flight.
     pub released: Vec<TaskId>,
 }
 
 /// Gateways are named by the same rule as nodes.
 pub type GatewayName = NodeName;
 
-/// A gateway's URL is shown to people and pasted into commands.
+/// Allows only plain characters, since a gateway's URL is shown to people and pasted into commands.
 pub fn check_url(url: &str) -> Result<(), String> {
     let rest = url.strip_prefix("http://").or(url.strip_prefix("https://")).unwrap_or_default();
     let is_plain = |each: char| each.is_ascii_alphanumeric() || "-._~:/[]%".contains(each);

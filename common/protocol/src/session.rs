@@ -1,7 +1,7 @@
-//! A session: a command inside a running task, whose input and output a client carries.
+//! A session: a command inside a running task, whose input and output a client relays.
 //!
-//! The client's steps pass through the coordinator and the agent to the shim, which alone keeps the session. Each step
-//! is safe to repeat, so either of the two may restart meanwhile.
+//! Each step passes through the coordinator and the agent to the shim, which holds all of the session's state. Steps
+//! are safe to repeat, so the coordinator or the agent may restart during a session.
 
 use neap_spec::exit::Exit;
 use neap_spec::ids::TaskId;
@@ -25,14 +25,14 @@ pub enum Step {
         window: Option<Window>,
         term: Option<String>,
     },
-    /// Input, after `offset` earlier bytes of it. `is_last` closes it.
+    /// Sends input. `offset` is the number of bytes sent before, and `is_last` closes the input.
     Write {
         offset: u64,
         bytes: OsText,
         is_last: bool,
     },
     Resize(Window),
-    /// Output, after `offset` earlier pieces of it. The reply waits a few seconds for some.
+    /// Reads output. `offset` is the number of pieces read before. If there is none, the reply waits a few seconds.
     Read {
         offset: u64,
     },
@@ -42,10 +42,10 @@ pub enum Step {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Progress {
-    /// The bytes of input taken so far. What was not taken is to be written again.
+    /// The number of input bytes accepted so far. The rest must be written again.
     pub written: u64,
     pub output: Vec<Piece>,
-    /// Given once all the output has been read.
+    /// How the command ended, once all its output has been read.
     pub exit: Option<Exit>,
 }
 
@@ -55,7 +55,7 @@ pub struct Piece {
     pub bytes: OsText,
 }
 
-/// From the coordinator to an agent, and on to the shim.
+/// A step, as the coordinator sends it to an agent and the agent to the shim.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Request {
     pub format: u32,

@@ -17,8 +17,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::tunnel::{AuthorityKey, Tunnel};
 
-/// Services one release apart must work together. So a release may add a field that has a default, or a variant
-/// where there is a `#[serde(other)]`, and keeps this number. See docs/internals/architecture.md for any other change.
+/// The format of NATS messages. Services one release apart must work together, so a release may only add a field that
+/// has a default, or a variant where there is a `#[serde(other)]`. See docs/internals/architecture.md for other
+/// changes.
 pub const FORMAT: u32 = 1;
 
 /// The longest that an agent goes without reporting.
@@ -30,11 +31,11 @@ pub mod subject {
     use neap_spec::ids::NodeName;
 
     pub const ALL_REPORTS: &str = "neap.reports.*";
-    /// What only a coordinator publishes to nodes and gateways.
+    /// The subjects on which only a coordinator publishes to nodes and gateways.
     pub const ALL_ORDERS: [&str; 4] = ["neap.commands.*", "neap-programs.*", "neap.output.*", "neap.routes.*"];
     pub const ALL_REPLIES: &str = "neap-replies.>";
     pub const ALL_GATEWAYS: &str = "neap.gateways.*";
-    /// A coordinator that has just started asks here for a report from everyone.
+    /// A new leader publishes here to ask every agent and gateway for a report.
     pub const ROLL_CALL: &str = "neap.roll-call";
     /// The leader publishes here each second. An agent that hears nothing tries another NATS server.
     pub const PULSE: &str = "neap.pulse";
@@ -47,13 +48,13 @@ pub mod subject {
         format!("neap.commands.{node}")
     }
 
-    /// Outside `neap.>`, which operators may watch: programs hold their users' secrets. So do the steps of
-    /// sessions, which come here too, as requests.
+    /// Carries commands with their programs, and the steps of sessions. Both hold users' secrets, so this subject is
+    /// outside `neap.>`, which operators may watch.
     pub fn programs(node: &NodeName) -> String {
         format!("neap-programs.{node}")
     }
 
-    /// What the subjects of a node's replies start with. They are its own, so it can answer for no other.
+    /// The prefix of a node's reply subjects. Each node has its own, so that it cannot answer for another.
     pub fn replies(node: &NodeName) -> String {
         format!("neap-replies.{node}.")
     }
@@ -70,23 +71,23 @@ pub mod subject {
         format!("neap.routes.{gateway}")
     }
 
-    /// The subject is the only record of who sent a report: it is what NATS permissions can bind.
+    /// Returns the sender of a report. Only the subject identifies it, since NATS permissions apply to subjects.
     pub fn reporter(subject: &str) -> Result<NodeName, String> {
         subject.rsplit('.').next().unwrap_or_default().to_owned().try_into()
     }
 }
 
-/// One run of an agent.
+/// Identifies one run of an agent.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AgentId {
-    /// Made at random for the state folder. Only the same folder knows the node's tasks.
+    /// A random id for the agent's state folder. Only an agent with the same folder knows the node's tasks.
     pub folder: String,
-    /// Differs after a reboot, and for a copy of the folder.
+    /// Changes on a reboot, and when the state folder is copied.
     pub boot: String,
     pub started: Uptime,
 }
 
-/// Milliseconds since a node booted. Setting its clock does not move this, and only that node compares two.
+/// Milliseconds since a node booted. Setting the clock does not affect it. Only values from one node are comparable.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Uptime(pub u64);
@@ -106,17 +107,17 @@ pub struct Stamp {
     pub at: Uptime,
 }
 
-/// An entry of the journal. A sequence alone would not do: a journal that was rolled back reaches it again.
+/// Identifies an entry of the journal. The sequence alone is not enough, since a rolled-back journal reuses sequences.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Position {
-    /// Rises with each restore.
+    /// A counter that rises with each restore.
     pub era: u64,
     pub sequence: u64,
-    /// The leader that wrote it. Each takeover makes a new one.
+    /// The id of the leader that wrote the entry. Each takeover makes a new id.
     pub writer: String,
 }
 
-/// The complete list of a node's standing commands.
+/// The complete list of what a node should be running and stopping. It replaces every earlier list.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Commands {
     pub format: u32,
@@ -124,23 +125,24 @@ pub struct Commands {
     /// The journal sequence that the list reflects.
     pub version: u64,
     pub commands: Vec<Command>,
-    /// The programs of tasks that are yet to start. Those that do not fit in the message come in a later one.
+    /// The programs of tasks that have not started. Those that do not fit come in a later message.
     pub programs: Vec<(JobId, Arc<Program>)>,
-    /// This copy is only for operators to see. The same list is on [`subject::programs`], with its programs.
+    /// Marks the copy that operators may watch, which has no programs. The full list is sent on [`subject::programs`].
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub programs_withheld: bool,
     #[serde(default)]
     pub position: Option<Position>,
-    /// The writer that the agent last followed, and the last of its entries that this list's history accounts for.
+    /// The leader that the agent last obeyed, and the last of its entries that is in this journal's history.
     #[serde(default)]
     pub continues: Option<Position>,
-    /// The newest report that the leader had before it last appended. Leases run from it.
+    /// The newest report that the leader had received before its last append. Leases are measured from it.
     #[serde(default)]
     pub heard: Option<Stamp>,
-    /// Checks gateways' passes. Without it some gateway cannot use a tunnel, so a new replica's port must stay open.
+    /// The key that verifies gateways' passes. `None` means that some gateway cannot use tunnels, so a new replica's
+    /// port must stay open.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub authority: Option<AuthorityKey>,
-    /// The UUIDs of the node's drained and faulty GPUs. The agent lets go of them, so that they can be reset.
+    /// The UUIDs of the node's drained and faulty GPUs. The agent closes them, so that they can be reset.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub out_of_service: Vec<String>,
 }
@@ -148,11 +150,11 @@ pub struct Commands {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Command {
-    /// This training task runs here.
+    /// Run this training task.
     Start(Box<Assignment>),
-    /// This task stops.
+    /// Stop this task.
     Preempt { task: TaskId, reason: StopReason, grace: Duration },
-    /// This inference job's replicas here are exactly these. One that is leaving has a `Preempt` instead.
+    /// Run exactly these replicas of an inference job. A replica that is stopping has a `Preempt` instead.
     Resize { job: JobId, replicas: Vec<Assignment> },
 }
 
@@ -162,26 +164,26 @@ pub struct Assignment {
     pub job: JobId,
     pub attempt: u32,
     pub role: Role,
-    /// UUIDs.
+    /// The GPUs' UUIDs.
     pub gpus: Vec<String>,
     pub cores: u32,
-    /// The job gave no `--cores`, so it may also use its GPUs' share of those that nobody has reserved.
+    /// The job gave no `--cores`, so it may also use its GPUs' share of the unreserved cores.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub borrows_cores: bool,
     pub memory: u64,
     pub grace: Duration,
     pub time_limit: Option<Duration>,
-    /// The node has reported this task running, so it must not be started now.
+    /// The node has already reported this task running, so it must not start it again.
     pub has_run: bool,
-    /// The task must be gone this long after [`Commands::heard`], since its job may then start elsewhere.
+    /// The task must have ended this long after [`Commands::heard`], since its job may then start elsewhere.
     #[serde(default)]
     pub lease: Option<Duration>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub probe: Option<Probe>,
-    /// Whose job it is. An older coordinator does not say.
+    /// The job's owner.
     #[serde(default)]
     pub user: Option<Arc<str>>,
-    /// The job's, until the task runs.
+    /// The job's name. It is sent only until the task runs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -200,7 +202,7 @@ pub enum Role {
     Replica {
         replica: u32,
         port: u16,
-        /// Two for the server's own use, and one for its tunnel. An older coordinator sets none aside.
+        /// Two ports for the model server's own use, and one for its tunnel.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         spare_ports: Option<[u16; 3]>,
     },
@@ -210,12 +212,12 @@ pub enum Role {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
     pub format: u32,
-    /// The journal that the tasks belong to, once the agent has had a list.
+    /// The journal that the tasks belong to. `None` until the agent has received commands.
     pub journal: Option<String>,
     /// The version of the last list that the agent acted on.
     pub version: u64,
     pub hardware: Hardware,
-    /// By GPU UUID.
+    /// Each GPU's activity, by UUID.
     pub activity: BTreeMap<String, GpuActivity>,
     /// Something that an administrator should know, such as that there is no driver.
     pub note: Option<String>,
@@ -224,10 +226,10 @@ pub struct Report {
     pub leaving: bool,
     #[serde(default)]
     pub stamp: Option<Stamp>,
-    /// Of the last list that the agent acted on.
+    /// The position of the last list of commands that the agent acted on.
     #[serde(default)]
     pub position: Option<Position>,
-    /// Of the last list that made it start training. It tells whether a backup is out of date.
+    /// The position of the last list that made the agent start training. It shows whether a backup is out of date.
     #[serde(default)]
     pub last_start: Option<Position>,
     /// Why the node can take no new task, such as a full disk.
@@ -239,10 +241,10 @@ pub struct Report {
 pub struct TaskReport {
     pub task: TaskId,
     pub status: TaskStatus,
-    /// For a live task, which a restored journal may not know.
+    /// The job of a live task, since a restored journal may not know the task.
     #[serde(default)]
     pub job: Option<JobId>,
-    /// For a replica, once this run of the agent has looked at it.
+    /// A replica's health, once this run of the agent has probed it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub health: Option<Health>,
 }
@@ -280,10 +282,10 @@ pub struct OutputRequest {
     pub offset: u64,
     /// Hold the reply for up to [`OUTPUT_WAIT`] while there is nothing new.
     pub wait: bool,
-    /// In place of `offset`: start at least this many bytes before the end, and not much more.
+    /// Instead of `offset`, start at least this many bytes before the end, and not much more.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tail: Option<u64>,
-    /// A follower's name for itself. The task is slowed rather than drop what this reader has not had.
+    /// The name of a follower. The task is slowed down instead of dropping output that this reader has not read.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reader: Option<String>,
 }
@@ -296,12 +298,12 @@ pub type OutputReply = Result<OutputChunk, String>;
 pub struct OutputChunk {
     /// Whole frames; see [`crate::output`].
     pub frames: OsText,
-    /// Bytes between the offset asked for and these frames, which were not kept.
+    /// The number of bytes between the requested offset and these frames that were not kept.
     pub dropped: u64,
     pub next_offset: u64,
     /// Nothing more will ever follow.
     pub complete: bool,
-    /// The node has no output folder for the task: not yet, or no longer.
+    /// The node has no output folder for the task, either not yet or no longer.
     #[serde(default)]
     pub absent: bool,
 }

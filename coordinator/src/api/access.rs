@@ -1,4 +1,4 @@
-//! Who may do what. Every rule is here.
+//! Authorisation: every rule about who may do what.
 
 use std::sync::Arc;
 
@@ -23,22 +23,22 @@ use super::{Api, dlworkspace, tasks};
 pub struct Caller {
     pub user: String,
     pub is_administrator: bool,
-    /// Its id, and when it expires.
+    /// The id and expiry of the token that the caller used.
     pub token: Option<(String, Time)>,
     pub key: Option<Key>,
 }
 
 #[derive(Clone, Copy)]
 pub enum Need {
-    /// It says nothing of the cluster, so its caller need not be known.
+    /// No authentication. Only for routes that reveal nothing about the cluster.
     Nothing,
-    /// Anyone who is known. What they see, and whom they may name, is up to the methods of [`Caller`].
+    /// Any authenticated caller. The handler applies further rules through the methods of [`Caller`].
     Anyone,
     /// The job's owner, a manager of its bank, or an administrator.
     Control(Target),
     /// The job's owner, or an administrator.
     Own(Target),
-    /// It holds the action, for the refusal.
+    /// Administrators only. The text names the action in the error message.
     Administrator(&'static str),
 }
 
@@ -49,7 +49,7 @@ pub enum Target {
     TaskInPath,
 }
 
-/// The job that the caller was allowed. A handler takes this and not a name, which may be another job's by then.
+/// The job that the caller is authorised for. Handlers take this id, since a name may refer to another job by then.
 #[derive(Clone, Copy)]
 pub struct Allowed(pub JobId);
 
@@ -97,10 +97,10 @@ pub async fn guard(
 
 impl Caller {
     fn find_job(&self, state: &neap_scheduler::State, reference: &str, need: Need) -> Result<Allowed, Refusal> {
-        // A repeated request is about the job that it was about at first, whatever the name means now.
+        // A repeated request applies to the same job as the first time, even if the name now refers to another.
         let earlier = self.key.as_ref().and_then(|key| state.receipt(&self.user, &key.text));
         let job = match state.find_job(&earlier.map_or_else(|| reference.to_owned(), |job| job.to_string())) {
-            // Nothing can be done to it any more.
+            // The job is archived, so the repeat can only return the earlier result.
             Err(Refusal::Retired(job)) if earlier.is_some() => return Ok(Allowed(job)),
             found => found?,
         };
@@ -129,7 +129,7 @@ impl Caller {
         self.may_act_as(&act.user) || act.job.as_ref().is_some_and(|(_, job)| self.oversees(policy, job))
     }
 
-    /// The user whom a new job or token belongs to.
+    /// Returns the owner of a new job or token. Only an administrator may name another user.
     pub fn on_behalf_of(&self, asked: Option<&str>, action: &str) -> Result<String, Refusal> {
         let user = asked.unwrap_or(&self.user);
         if user != self.user {
@@ -138,7 +138,8 @@ impl Caller {
         Ok(user.to_owned())
     }
 
-    /// The caller's token, unless it is `token_file`'s. A new one ends with it, or a stolen one could last for ever.
+    /// Returns the token that a new token must expire with, so that a stolen token cannot renew itself for ever. The
+    /// token in `token_file` has no expiry, and is never a parent.
     pub fn parent_token(&self) -> Option<(String, Time)> {
         self.token.clone().filter(|&(_, expiry)| expiry < Time(u64::MAX))
     }

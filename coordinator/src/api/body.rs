@@ -16,20 +16,20 @@ use tokio::time::{Instant, timeout_at};
 use super::error::ApiError;
 use super::intake::WholeBody;
 
-/// A reply that is shorter and quicker than these is sent whole.
+/// A reply that is complete within this size and time is sent in one piece.
 const LONGEST_WHOLE: usize = 256 << 10;
 const SLOWEST_WHOLE: Duration = Duration::from_secs(10);
 
-/// JSON, whatever its content type, since `curl -d` sends the wrong one.
+/// A JSON request body. The content type is ignored, since `curl -d` sends the wrong one.
 pub struct Sent<T>(pub T);
 
-/// The same, or the default for an empty body.
+/// A JSON request body, or the default value if the body is empty.
 pub struct SentOrDefault<T>(pub T);
 
-/// A request's or a reply's bytes, of a kind that `K` names.
+/// The bytes of a request or reply, with the media type `K`.
 pub struct Raw<K>(pub Bytes, PhantomData<K>);
 
-/// A reply that may be too long to hold in memory, and so is made as its reader takes it.
+/// A reply that may be too long to hold in memory, so it is produced as the client reads it.
 pub struct Streamed<K>(Body, PhantomData<K>);
 
 pub trait Kind {
@@ -60,7 +60,8 @@ impl<K> Raw<K> {
 }
 
 impl<K> Streamed<K> {
-    /// An early failure is an error with its status. A later one can only break the connection, before the last chunk.
+    /// Buffers the start of the reply, so that an early failure still gets an error status. A later failure can only
+    /// break the connection before the last chunk.
     pub async fn new(pieces: impl Stream<Item = Result<Bytes, ApiError>> + Send + 'static) -> Result<Self, ApiError> {
         let (mut pieces, mut start, deadline) = (pieces.boxed(), Vec::new(), Instant::now() + SLOWEST_WHOLE);
         while start.iter().map(Bytes::len).sum::<usize>() < LONGEST_WHOLE

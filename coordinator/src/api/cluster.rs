@@ -46,7 +46,7 @@ pub async fn gateways(State(api): Shared) -> ApiResult<Vec<GatewayView>> {
 #[derive(Deserialize, JsonSchema)]
 pub struct NodesQuery {
     limit: Option<NonZeroUsize>,
-    /// The last name of the page before.
+    /// The last name on the previous page.
     after: Option<String>,
 }
 
@@ -59,7 +59,7 @@ pub async fn nodes(State(api): Shared, Query(query): Query<NodesQuery>, uri: Uri
     Ok(Paged::new(nodes, query.limit, &uri, |node| node.name.to_string()))
 }
 
-/// A misspelt `at` must not drain the node at once.
+/// Unknown fields are refused, so that a misspelt `at` cannot drain the node at once.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DrainQuery {
@@ -117,7 +117,7 @@ pub async fn limits(State(api): Shared, Extension(caller): Extension<Caller>) ->
     Ok(Json(api.engine.read(move |stored| Ok(stored.scheduler.state().limits_view(&caller.user))).await?))
 }
 
-/// An association, with 201 if it is new to the policy.
+/// The reply to a change of limits: the association, with status 201 if it is new to the policy.
 pub struct Listed(StatusCode, AssociationView);
 
 impl IntoResponse for Listed {
@@ -175,7 +175,7 @@ pub async fn backup(State(api): Shared, Extension(caller): Extension<Caller>) ->
         Ok(())
     };
     let snapshot = match api.engine.change(record, move |stored, ()| image(stored)).await {
-        // With the disk full, a backup matters more than the record of it.
+        // If the disk is full, take the backup without recording an audit event.
         Err(Failure::Full(_)) => api.engine.read(image).await?,
         snapshot => snapshot?,
     };

@@ -19,7 +19,7 @@ use super::jobs::archived;
 use super::{Api, Shared};
 use crate::engine::{Failure, Stored};
 
-/// A caller, and the job that they were allowed.
+/// A caller, and the job that they are authorised for.
 pub struct Grant {
     pub caller: Caller,
     pub job: JobId,
@@ -39,7 +39,7 @@ pub async fn cancel(State(api): Shared, grant: Grant) -> ApiResult<JobView> {
     control(&api, grant, "cancel", Scheduler::cancel).await
 }
 
-/// All of them, or none. Unless the filter names users, they are the caller's own.
+/// Cancels all matching jobs, or none if any is refused. A filter without users matches only the caller's jobs.
 pub async fn cancel_matching(
     State(api): Shared,
     Extension(caller): Extension<Caller>,
@@ -75,7 +75,7 @@ pub async fn pause(State(api): Shared, grant: Grant) -> ApiResult<JobView> {
 }
 
 pub async fn resume(State(api): Shared, grant: Grant) -> ApiResult<JobView> {
-    // A restore pauses a job that may have started since the backup. It must not be resumed beside itself.
+    // A restore pauses jobs that may have started since the backup. One that is still running must not start twice.
     let job = grant.job;
     let advice = move |(job, node): (JobId, &NodeName)| {
         format!("job {job} is still running on {node}, and would run twice; let it end, then cancel it")
@@ -124,7 +124,7 @@ pub async fn forecast(State(api): Shared, grant: Grant, Sent(mut update): Sent<U
     Ok(Json(api.engine.read(forecast).await?))
 }
 
-/// A job goes on running as its owner, who must not be handed an administrator's secrets.
+/// Drops the caller's environment if they do not own the job, since its owner must not see an administrator's secrets.
 fn withhold_from_others(update: &mut Update, scheduler: &Scheduler, job: JobId, caller: &str) {
     if *scheduler.state().spec(job).association.user != *caller {
         update.caller = None;
@@ -157,7 +157,8 @@ pub fn record(scheduler: &mut Scheduler, act: Act, job: JobId) {
     scheduler.record(Act { job: Some((job, association.clone())), detail, ..act });
 }
 
-/// The inner error is the scheduler's own.
+/// Changes a job, honouring the idempotency key and recording an audit event. The inner error is the scheduler's
+/// refusal.
 pub async fn change(
     api: &Api,
     caller: Caller,
@@ -177,7 +178,7 @@ pub async fn change(
     );
     Ok(match change.await {
         Ok((_, Some(view))) => Ok(view),
-        // A key can outlast its job's time in memory.
+        // An idempotency key can outlast its job's time in memory.
         Ok((job, None)) => Ok(archived(api, job).await?.job),
         Err(Failure::Refused(refusal)) => Err(refusal),
         Err(failure) => return Err(failure.into()),

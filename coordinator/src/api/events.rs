@@ -1,4 +1,4 @@
-//! `/v1/events`: who did what.
+//! `/v1/events`: the audit log.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -30,7 +30,7 @@ pub struct EventsQuery {
     user: Option<String>,
     job: Option<JobId>,
     limit: Option<usize>,
-    /// An event's `cursor`.
+    /// Only events before the one with this `cursor`.
     before: Option<String>,
 }
 
@@ -41,7 +41,7 @@ impl Caller {
     }
 }
 
-/// The newest ones, oldest first.
+/// Lists the newest matching events, oldest first.
 pub async fn list(
     State(api): Shared,
     Extension(caller): Extension<Caller>,
@@ -69,7 +69,7 @@ pub async fn list(
     };
     let mut found: BTreeMap<_, _> = recent.into_iter().filter_map(wanted).collect();
     let _turn = api.long_readers.acquire().await;
-    // Read second, so that an act which leaves memory meanwhile is in both, not in neither.
+    // Read the archive after memory, so that an event that is archived in between is seen twice rather than missed.
     for shelf in (archive::shelf_of_acts(start)..=archive::shelf_of_acts(now.min(before.0))).rev() {
         if found.len() <= limit {
             found.extend(archive::read_acts(&api.nats.pages_on(shelf).await?).filter_map(wanted));

@@ -1,4 +1,4 @@
-//! Who is asking: the kernel's word on the socket, and a token's over TCP.
+//! Authentication: by the peer's credentials on the Unix socket, and by token over TCP.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -20,13 +20,13 @@ use super::access::Caller;
 use crate::config::Config;
 use crate::keys::Keys;
 
-/// Longer than the servers' clocks should differ by.
+/// How long a pass is valid. It must exceed the difference between the servers' clocks.
 const PASS_LIFE: Duration = Duration::from_secs(300);
 const NAME_LIFE: Duration = Duration::from_secs(5);
 const PASS_PREFIX: &str = "neap_pass.";
 
 pub struct Identities {
-    /// The coordinator's own, whom `token_file` stands for.
+    /// The user that the coordinator runs as. The token in `token_file` authenticates as this user.
     own_user: String,
     administrators: Vec<String>,
     file_token: Option<TokenHash>,
@@ -74,7 +74,7 @@ impl Identities {
         Ok(Caller { token: Some((hash.id().to_owned(), expiry)), ..self.named(user.clone()) })
     }
 
-    /// A standby's word to the leader on who is at its socket. It has a token's form, and is not stored.
+    /// Returns a pass: a signed, short-lived token with which a standby tells the leader who called its socket.
     pub fn pass_for(&self, user: &str) -> Option<String> {
         self.pass(user, Time::now() + PASS_LIFE)
     }
@@ -93,7 +93,7 @@ impl Identities {
     }
 }
 
-/// Each is kept for a moment, so that a script's many commands do not each ask a directory server.
+/// A short-lived cache of user names, so that a script's many commands do not each query a directory server.
 #[derive(Default)]
 pub struct UserNames(Mutex<HashMap<u32, (Instant, String)>>);
 
@@ -110,7 +110,7 @@ impl UserNames {
     }
 }
 
-/// A user that the host has no name for goes by number. This may ask a directory server.
+/// Returns the user's name, or the number if there is none. This may block on a directory server.
 fn user_name(uid: Uid) -> String {
     User::from_uid(uid).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name)
 }

@@ -1,4 +1,4 @@
-//! What every request goes through before it is routed.
+//! The middleware in front of every route that needs a caller: authentication, throttling and reading the body.
 
 use std::time::Duration;
 
@@ -27,7 +27,7 @@ pub const LONGEST_KEY: usize = 128;
 #[derive(Clone, Debug)]
 pub struct Key {
     pub text: String,
-    /// A checksum of the request, so that a key cannot pass one request off as another.
+    /// A checksum of the request, which detects a key that is reused for a different request.
     pub request: u32,
 }
 
@@ -72,7 +72,7 @@ pub async fn by_token(api: &Api, headers: &HeaderMap) -> Result<Caller, ApiError
         }
         Err(Unknown::ModelsOnly) => "this token is only for models; make one without --models-only".to_owned(),
         Err(Unknown::Wrong) => {
-            // A standby may be yet to hear of a new token.
+            // A standby may not have read a new token from the journal yet.
             if given.is_some()
                 && !standing.is_leading()
                 && let Err(standby @ Failure::Standby(_)) = api.engine.read(|_| Ok(())).await
@@ -89,7 +89,7 @@ pub async fn by_token(api: &Api, headers: &HeaderMap) -> Result<Caller, ApiError
 async fn read(body: Body) -> Result<Bytes, ApiError> {
     let reading = tokio::time::timeout(BODY_PATIENCE, axum::body::to_bytes(body, LARGEST_BODY as usize));
     let late = |_| format!("a request's body must arrive within {}", format_duration(BODY_PATIENCE));
-    // A client whose body broke off is not there to be told so.
+    // The other cause of an error is a broken connection, whose client will not see the reply.
     reading.await.map_err(|error| ApiError::new(StatusCode::REQUEST_TIMEOUT, late(error)))?.map_err(|_| too_large())
 }
 
@@ -105,7 +105,7 @@ fn key_text(headers: &HeaderMap) -> Result<Option<String>, ApiError> {
     headers.get(IDEMPOTENCY_KEY).map(text).transpose()
 }
 
-/// So that a user on a standby's host needs no token.
+/// Refers a caller on a standby's socket to the leader, with a pass, so that they need no token.
 fn refer(api: &Api, user: &str, reply: &Response) -> Option<HeaderMap> {
     let leader = reply.extensions().get::<ApiError>()?.leader.as_ref().filter(|url| url.starts_with("https://"))?;
     let mut headers = HeaderMap::new();

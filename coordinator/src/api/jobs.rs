@@ -1,4 +1,4 @@
-//! Looking at one job, in memory or in the archive.
+//! Reading one job, from memory or from the archive.
 
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ use crate::engine::{Failure, Stored};
 
 const LONGEST_WATCH: Duration = Duration::from_secs(10);
 
-/// Looks at a job in memory, or failing that in the archive.
+/// Finds a job in memory, or else in the archive, and passes it to the matching function.
 pub async fn look_up<R: Send + 'static>(
     api: &Api,
     reference: String,
@@ -52,7 +52,7 @@ pub async fn archived(api: &Api, job: JobId) -> Result<JobDetail, ApiError> {
 
 #[derive(Deserialize, JsonSchema)]
 pub struct ShowQuery {
-    /// Holds the reply for up to 10 s, unless the job's revision differs from this.
+    /// If the job's revision equals this, wait up to 10 s for it to change.
     after: Option<u64>,
 }
 

@@ -1,4 +1,4 @@
-//! Taking connections, and no more from one user or address than leaves room for the rest.
+//! Accepts connections, with a limit for each user or address so that one cannot lock out the rest.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -19,15 +19,15 @@ use tokio_rustls::TlsAcceptor;
 
 use super::identity::UserNames;
 
-/// Following a job takes one for each of its tasks.
+/// The limit for one user or address. Following a job takes one connection for each task.
 const MOST_FROM_ONE: usize = 2048;
-/// For each of the two listeners.
+/// The limit for each of the two listeners.
 const MOST_IN_ALL: usize = 24_576;
-/// For a handshake, for a request's head, and between requests.
+/// The timeout for a TLS handshake, for a request's headers, and between requests.
 const PATIENCE: Duration = Duration::from_secs(15);
 const LONGEST_HEAD: usize = 64 << 10;
 
-/// The user at the other end of the socket. Over TCP there is none.
+/// The user at the other end of the Unix socket. `None` over TCP.
 #[derive(Clone)]
 pub struct Peer(pub Option<String>);
 
@@ -37,7 +37,7 @@ pub async fn on_socket(listener: UnixListener, router: Router) -> Infallible {
         let (stream, _) = accepted(|| listener.accept()).await;
         let Ok(uid) = stream.peer_cred().map(|credentials| credentials.uid()) else { continue };
         let Some(place) = places.take(uid) else {
-            // It closes whether or not the refusal can be written.
+            // The connection closes whether or not the error can be written.
             let _ = stream.into_std().and_then(|mut stream| io::Write::write(&mut stream, refusal().as_bytes()));
             continue;
         };
@@ -89,7 +89,7 @@ async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, router: 
     });
     let mut builder = Builder::new();
     builder.max_buf_size(LONGEST_HEAD).timer(TokioTimer::new()).header_read_timeout(PATIENCE);
-    // A connection's errors are its client's own.
+    // An error on one connection concerns only its client.
     let _ = builder.serve_connection(TokioIo::new(stream), service).await;
 }
 
@@ -99,7 +99,7 @@ fn refusal() -> String {
     format!("HTTP/1.1 429 Too Many Requests\r\nretry-after: 1\r\ncontent-length: {length}\r\n\r\n{body}")
 }
 
-/// How many connections each has.
+/// The number of open connections of each user or address.
 struct Places<K>(Mutex<HashMap<K, usize>>);
 
 impl<K> Default for Places<K> {
@@ -113,7 +113,7 @@ struct Place<K: Copy + Eq + Hash>(Arc<Places<K>>, K);
 impl<K: Copy + Eq + Hash> Places<K> {
     fn take(self: &Arc<Self>, who: K) -> Option<Place<K>> {
         let mut counts = self.0.lock().expect("a panic ends the process");
-        // Each place holds one reference.
+        // Each slot holds one reference, so this counts all open connections.
         if Arc::strong_count(self) > MOST_IN_ALL || counts.get(&who) == Some(&MOST_FROM_ONE) {
             return None;
         }

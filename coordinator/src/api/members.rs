@@ -1,4 +1,4 @@
-//! Adding and removing nodes and gateways, which is giving and revoking their NATS keys.
+//! Adding and removing nodes and gateways, by issuing and revoking their NATS keys.
 
 use std::collections::BTreeSet;
 
@@ -22,7 +22,7 @@ use crate::keys::{Registry, Role};
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct AddQuery {
-    /// Revokes the key that it has.
+    /// Issue a new key, and revoke the current one.
     #[serde(default)]
     new_key: bool,
 }
@@ -90,7 +90,7 @@ pub async fn remove_gateway(
 ) -> Result<NoContent, ApiError> {
     api.registry.as_ref().ok_or_else(has_no_keys)?;
     let gateway = name.clone();
-    // It is forgotten when it falls silent.
+    // Only the key is revoked here. The gateway leaves the state when it falls silent.
     let find = move |scheduler: &mut Scheduler, _: &Fleet| {
         let is_known = scheduler.state().gateways().keys().any(|known| known.as_str() == gateway);
         let unknown = || Refusal::Unknown(format!("there is no gateway {gateway:?}; `neap gateways` lists them"));
@@ -112,7 +112,7 @@ async fn remove(
     }
     let remove = move |scheduler: &mut Scheduler, fleet: &Fleet| {
         match retire(scheduler, fleet) {
-            // It was added, and has never joined.
+            // The member was added, but has never joined.
             Err(Refusal::Unknown(_)) if key.as_ref().is_some_and(|key| scheduler.state().has_issued(key)) => {}
             retired => retired?,
         }
@@ -123,7 +123,7 @@ async fn remove(
     change_keys(api, remove).await.map(|()| NoContent)
 }
 
-/// The journal first: from there, a revocation reaches NATS whatever happens next.
+/// Records the change in the journal before telling NATS, so that a revocation is retried if that fails.
 async fn change_keys(
     api: &Api,
     act: impl FnOnce(&mut Scheduler, &Fleet) -> Result<(), Refusal> + Send + 'static,

@@ -1,4 +1,5 @@
-//! The coordinator's `/metrics`. A label is a bank of the policy, or a fixed word: never a job, a user or a node.
+//! The coordinator's `/metrics`. Labels are banks or fixed words, never jobs, users or nodes, which bounds their
+//! number.
 
 use std::sync::Arc;
 
@@ -13,7 +14,7 @@ pub async fn show(State(api): Shared) -> Raw<Metrics> {
     Raw::new(page(api).await.text())
 }
 
-/// Only the leader describes the cluster, so that a sum over all coordinators is right.
+/// Collects the metrics. Only the leader describes the cluster, so that a sum over all coordinators is right.
 pub async fn page(api: Arc<Api>) -> Page {
     let (page, is_leading) = (Page::new("coordinator"), api.engine.standing.borrow().is_leading());
     page.gauge("neap_leading", "Whether this coordinator leads, and can write its journal.", is_leading.into());

@@ -1,7 +1,7 @@
 //! The HTTP API, on a Unix socket and optionally on TCP.
 //!
-//! A request passes `listen`, which limits connections; `intake`, which finds its caller's `identity` and applies the
-//! `throttle`; then the `access` rule that `routes` gives it; and only then reaches its handler.
+//! A request passes `listen`, which limits connections; `middleware`, which finds the caller's `identity` and applies
+//! the `throttle`; and the `access` rule that `routes` gives it. Only then does it reach its handler.
 
 mod access;
 mod body;
@@ -62,9 +62,9 @@ struct Api {
     url: Option<String>,
     identities: Identities,
     throttle: Throttle,
-    /// For requests that hold much of the archive, or of a long queue, in memory.
+    /// Limits concurrent requests that hold much of the archive, or of a long queue, in memory.
     long_readers: Arc<Semaphore>,
-    /// The engine stands still while its scheduler is copied, so dry runs take turns.
+    /// Allows one dry run at a time, since copying the scheduler blocks the engine.
     dry_runs: Mutex<()>,
     overview: overview::Latest,
 }
@@ -79,7 +79,7 @@ impl Api {
 
 type Shared = axum::extract::State<Arc<Api>>;
 
-/// The right to serve on the configured addresses.
+/// The socket's lock and the TCP listener, which are acquired before the coordinator does anything else.
 pub struct Claim {
     _lock: File,
     tcp: Option<TcpListener>,
@@ -107,7 +107,8 @@ impl Claim {
         Ok(Self { _lock: lock, tcp, tls, identities: Identities::new(config)? })
     }
 
-    /// The socket appears only now, so that until the journal is read a client is told at once that nobody is there.
+    /// Serves the API once the journal has been read. The socket is created only then, so that earlier clients fail at
+    /// once.
     pub async fn serve(
         self,
         config: &Config,
@@ -138,7 +139,7 @@ impl Claim {
             fs::remove_file(socket)?;
         }
         let unix = UnixListener::bind(socket).with_context(|| format!("cannot listen on {}", socket.display()))?;
-        // The kernel tells who is calling, so everyone may.
+        // Everyone may connect, since the kernel identifies each caller.
         fs::set_permissions(socket, Permissions::from_mode(0o666))?;
         tracing::info!("serving on unix:{} {}", socket.display(), api.url.as_deref().unwrap_or_default());
         supervision::ready();

@@ -1,4 +1,4 @@
-//! `/v1/names`: the names that models which have ended still keep for their owners.
+//! `/v1/names`: the names of ended models, which are reserved for their owners.
 
 use axum::extract::{Path, State};
 use axum::{Extension, Json};

@@ -19,20 +19,20 @@ use super::body::{Binary, Raw};
 use super::error::ApiError;
 use super::tasks::ask_node;
 
-/// How long a follower waits before it asks again for an agent that is not there.
+/// How long to delay a follower's empty reply while the agent is unreachable.
 const AGENT_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct OutputQuery {
     offset: u64,
-    /// Waits up to 5 s for more.
+    /// Wait up to 5 s for new output.
     wait: bool,
-    /// In place of `offset`: start a little more than this many bytes before the end.
+    /// Instead of `offset`, start a little more than this many bytes before the end.
     tail: Option<u64>,
-    /// A follower's name for itself, of up to 32 letters and digits. The task then waits for it, and drops nothing.
+    /// A name for this follower, of up to 32 letters and digits. The task then waits for it instead of dropping output.
     reader: Option<String>,
-    /// Needed once the job is in the archive.
+    /// The task's job. Required once the job is archived.
     pub(super) job: Option<JobId>,
 }
 
@@ -50,7 +50,7 @@ pub async fn read(
     let gone = |reason| ApiError::new(StatusCode::GONE, format!("the output of task {} {reason}", task.id));
     let chunk = match ask_node::<OutputChunk>(&api, subject::output(node), node, &request).await {
         Ok(reply) => reply.map_err(|problem| ApiError::new(StatusCode::BAD_GATEWAY, format!("{node}: {problem}")))?,
-        // The node comes back, or its task is given up.
+        // The follower keeps polling until the node returns or its task is written off.
         Err(_) if wait => {
             tokio::time::sleep(AGENT_PAUSE).await;
             OutputChunk { next_offset: offset, ..OutputChunk::default() }

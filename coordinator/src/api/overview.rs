@@ -1,4 +1,4 @@
-//! `/v1/overview`. Every open dashboard asks each second, so they share one answer.
+//! `/v1/overview`. Every open dashboard polls it each second, so the reply is cached briefly.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

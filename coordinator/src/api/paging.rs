@@ -12,13 +12,13 @@ pub struct Paged<T> {
     next: Option<String>,
 }
 
-/// One more than a page, which tells whether another follows.
+/// Returns how many items to read: one more than a page, which shows whether another page follows.
 pub fn to_read(limit: Option<NonZeroUsize>) -> usize {
     limit.map_or(usize::MAX, |limit| limit.get().saturating_add(1))
 }
 
 impl<T> Paged<T> {
-    /// `cursor` makes an item's value for the query's `after`.
+    /// Cuts `items` to one page. `cursor` returns the value of `after` that continues from an item.
     pub fn new(mut items: Vec<T>, limit: Option<NonZeroUsize>, uri: &Uri, cursor: impl Fn(&T) -> String) -> Self {
         let limit = limit.map(NonZeroUsize::get).filter(|&limit| items.len() > limit);
         items.truncate(limit.unwrap_or(usize::MAX));

@@ -33,7 +33,7 @@ enum Format {
 pub struct PolicyQuery {
     #[serde(default)]
     format: Format,
-    /// For administrators: the policy that was replaced this many applies ago.
+    /// Show the policy from this many applies ago. For administrators.
     previous: Option<usize>,
 }
 
@@ -69,7 +69,7 @@ impl Output for Shown {
     }
 }
 
-/// A misspelt `dry_run` must not apply the policy.
+/// Unknown fields are refused, so that a misspelt `dry_run` cannot apply the policy.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ApplyQuery {

@@ -1,4 +1,4 @@
-//! Every route, and who may use it. There is no other way to add one.
+//! The table of all routes, each with its permission. The router and the OpenAPI file are both built from it.
 
 use std::sync::Arc;
 
@@ -31,7 +31,7 @@ pub(super) fn table() -> Vec<Route> {
         route(&get, "/v1/job-table", Anyone, listing::table, "the same list, as the lines of `neap jobs`"),
         route(&post, "/v1/jobs", Anyone, submissions::submit, "submit a job or an array"),
         route(&post, "/v1/dry-run", Anyone, submissions::dry_run, "what a submission would do"),
-        // These two find their own jobs, and ask `Caller` about each.
+        // These two handlers find their own jobs, and check each one with `Caller`.
         route(&post, "/v1/cancel", Anyone, control::cancel_matching, "cancel the jobs that match"),
         route(&post, "/v1/jobs/{job}/rerun", Anyone, submissions::rerun, "submit one's own finished job again"),
         route(&get, "/v1/jobs/{job}", Anyone, jobs::show, "a job, with its tasks and history"),
@@ -84,7 +84,7 @@ pub(super) struct Route {
     pub method: Method,
     pub path: &'static str,
     pub need: Need,
-    /// Its handler's, like `jobs_show`.
+    /// The OpenAPI operation id, made from the handler's path, like `jobs_show`.
     pub name: String,
     pub summary: &'static str,
     pub describe: fn(&mut Operation),
@@ -114,13 +114,13 @@ fn for_administrators<H: Handler<T, Arc<Api>> + Signature<I>, T: 'static, I>(
 }
 
 impl Route {
-    /// DLWorkspace's way: status 200, and `{KEY: "START reason"}`.
+    /// Makes the route report refusals as DLWorkspace does: with status 200, and `{KEY: "START reason"}`.
     fn refusing(self, key: &'static str, start: &'static str) -> Self {
         Self { refusal: Some((key, start)), ..self }
     }
 }
 
-/// Each as `METHOD PATH`.
+/// Returns every route, as `METHOD PATH`.
 pub fn route_names() -> Vec<String> {
     table().iter().map(|route| format!("{} {}", route.method, route.path)).collect()
 }
@@ -134,7 +134,7 @@ pub(super) fn router(api: &Arc<Api>) -> Router {
         router.route(path, guarded)
     };
     let (open, guarded): (Vec<_>, Vec<_>) = table().into_iter().partition(|route| matches!(route.need, Nothing));
-    // `intake` has a limit of its own.
+    // The middleware has its own limit on the size of a body.
     let guarded = guarded.into_iter().fold(Router::new(), add).layer(DefaultBodyLimit::disable());
     let router = guarded.layer(from_fn_with_state(api.clone(), intake::admit));
     let router = open.into_iter().fold(router, |router, route| router.route(route.path, route.handler));

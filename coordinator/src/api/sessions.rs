@@ -32,7 +32,7 @@ pub async fn step(
             Refusal::Conflict(format!("task {id} is {}, and only a running one has sessions", task.state)).into()
         );
     }
-    // Taking over a terminal would leave no record, as opening a session does.
+    // Opening a session is audited. Taking over the job's own terminal would not be, so only its owner may.
     if session == MAIN && owner != grant.caller.user {
         let message = format!("only {owner} may use this job's terminal; enter the job with `neap exec`");
         return Err(Refusal::Forbidden(message).into());
@@ -42,7 +42,7 @@ pub async fn step(
             let environment = term.as_deref().map(|term| vec![("TERM".into(), term.into())].into());
             let program = Program { command: command.clone(), environment, ..Program::default() };
             check_program(&program).map_err(ApiError::invalid)?;
-            // Who entered a job is stored before they do.
+            // Store the audit event before the command starts.
             let _ = control(&api, grant, "exec", |_: &mut Scheduler, _| Ok(())).await?;
         }
         Step::Write { bytes, .. } if bytes.0.len() > LONGEST_INPUT => {

@@ -19,7 +19,7 @@ use super::{Shared, intake};
 use crate::engine::News;
 
 pub const MEDIA_TYPE: &str = "text/event-stream";
-/// So that proxies keep the connection, and a follower that has gone is noticed.
+/// The interval of keep-alive comments, which stop proxies from closing the connection and detect departed clients.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
 pub struct EventStream(Body);
@@ -30,7 +30,8 @@ impl IntoResponse for EventStream {
     }
 }
 
-/// It ends rather than skip a change: when the follower falls behind, or the lead is lost. It ends with its token too.
+/// Streams changes. Rather than skip one, the stream ends if the client falls behind or leadership is lost. It also
+/// ends when the caller's token stops being valid.
 pub async fn follow(
     State(api): Shared,
     Extension(Peer(local_user)): Extension<Peer>,
@@ -38,7 +39,7 @@ pub async fn follow(
 ) -> Result<EventStream, ApiError> {
     let mut feed = api.engine.read(|stored| Ok(stored.follow())).await?;
     let (sender, texts) = mpsc::channel(1);
-    // A task of its own, so that a follower who has stopped reading cannot keep the news in memory.
+    // Use a separate task, so that a client that has stopped reading cannot keep notifications in memory.
     tokio::spawn(async move {
         let mut text = "event: ready\ndata: {}\n\n".to_owned();
         while sender.send_timeout(text, KEEP_ALIVE).await.is_ok() {

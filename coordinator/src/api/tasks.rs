@@ -1,4 +1,4 @@
-//! Finding a task, and asking its node.
+//! Finding a task, and sending requests to its node.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use super::error::ApiError;
 use super::{Api, jobs};
 use crate::engine::Failure;
 
-/// The outer error means that its agent did not answer.
+/// Sends a request to a node's agent. The outer error means that the agent did not answer.
 pub async fn ask_node<T: DeserializeOwned>(
     api: &Api,
     subject: String,
@@ -31,7 +31,7 @@ pub async fn ask_node<T: DeserializeOwned>(
     Ok(codec::decode(&reply.payload).unwrap_or_else(|error| Err(error.to_string())))
 }
 
-/// With its job, and the job's owner. `job` is needed once that is in the archive.
+/// Returns a task's job, the job's owner, and the task. An archived task is found only if `job` is given.
 pub async fn find_task(api: &Api, id: TaskId, job: Option<JobId>) -> Result<(JobId, String, TaskView), ApiError> {
     let find = api.engine.read(move |stored| {
         let state = stored.scheduler.state();

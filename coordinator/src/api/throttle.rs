@@ -1,4 +1,4 @@
-//! Each user's share of the API, so that one cannot crowd out the rest.
+//! Limits each user's request rate and bytes in flight, so that one user cannot starve the rest.
 
 use std::collections::HashMap;
 use std::num::NonZeroU32;
@@ -11,7 +11,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::error::ApiError;
 
-/// A user may run ahead of the rate by this much.
+/// How far a user may run ahead of the rate.
 const BURST: Duration = Duration::from_secs(2);
 const MOST_BYTES_IN_FLIGHT: u64 = 64 << 20;
 
@@ -21,7 +21,7 @@ pub struct Throttle {
 }
 
 struct Share {
-    /// When the requests so far would have been made, at exactly the rate.
+    /// When the requests so far would have ended, had they come at exactly the rate.
     due: Instant,
     bytes: Arc<Semaphore>,
 }
@@ -31,7 +31,7 @@ impl Throttle {
         Self { rate, users: Mutex::default() }
     }
 
-    /// Keep the result for as long as the request's body is held.
+    /// Admits or refuses a request. Keep the permit for as long as the request's body is in memory.
     pub fn admit(&self, user: &str, body_size: u64) -> Result<OwnedSemaphorePermit, ApiError> {
         self.admit_at(Instant::now(), user, body_size)
             .map_err(|limit| ApiError::new(StatusCode::TOO_MANY_REQUESTS, limit))

@@ -1,4 +1,4 @@
-//! Moves finished jobs, and the record of who did what, from memory to the archive.
+//! Moves finished jobs and audit events from memory to the archive.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use crate::sealed::seal;
 const JOBS_PER_SWEEP: usize = 512;
 const ACTS_PER_PAGE: usize = 256;
 
-/// It runs beside the engine's loop, so that trouble with the archive holds up no decision.
+/// Runs beside the engine's loop, so that a failing archive never delays a decision.
 pub async fn keep_sweeping(platform: impl Platform, engine: Handle, after: Duration) -> Infallible {
     loop {
         let has_more_acts = sweep_acts(&platform, &engine, after).await == Some(ACTS_PER_PAGE);
@@ -28,7 +28,7 @@ pub async fn keep_sweeping(platform: impl Platform, engine: Handle, after: Durat
 async fn sweep(platform: &impl Platform, engine: &Handle, after: Duration) -> Option<usize> {
     let due = engine.read(move |stored| {
         let state = stored.scheduler.state();
-        // Waiting until the oldest is overdue makes for fewer and fuller pages.
+        // Wait until the oldest job is overdue, which gives fewer and fuller pages.
         let is_worth_it = state.jobs_to_retire(after + after / 4).next().is_some();
         let due: Vec<_> = state.jobs_to_retire(after).take(if is_worth_it { JOBS_PER_SWEEP } else { 0 }).collect();
         let whole = due.iter().filter(|detail| detail.job.element.is_none());
@@ -54,7 +54,7 @@ async fn sweep(platform: &impl Platform, engine: &Handle, after: Duration) -> Op
     engine.change(retire, move |_, ()| Ok(count)).await.ok()
 }
 
-/// One page, once it is full or its oldest act has waited for `after`.
+/// Archives one page of audit events, once it is full or its oldest event is older than `after`.
 async fn sweep_acts(platform: &impl Platform, engine: &Handle, after: Duration) -> Option<usize> {
     let due = engine.read(move |stored| {
         let state = stored.scheduler.state();

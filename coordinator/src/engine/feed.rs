@@ -1,4 +1,4 @@
-//! What has changed, for those who follow the event stream. With none of them, it costs nothing.
+//! Publishes changes of jobs and nodes to the subscribers of `/v1/stream`. With no subscriber it does no work.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -11,10 +11,10 @@ use tokio::sync::broadcast;
 
 use crate::fleet::Fleet;
 
-/// How many journal entries a follower may fall behind.
+/// How many journal entries a subscriber may fall behind.
 const BACKLOG: usize = 1024;
 
-/// Of one journal entry.
+/// The jobs and nodes that one journal entry changed.
 pub struct News {
     pub jobs: Vec<JobView>,
     pub nodes: Vec<NodeView>,
@@ -25,7 +25,7 @@ pub struct Feed(Option<Followed>);
 
 struct Followed {
     sender: broadcast::Sender<Arc<News>>,
-    /// As last told. One event holds or releases a whole line, and does not say whom.
+    /// The jobs last published as held. One event holds or releases a whole queue without naming its jobs.
     held: BTreeSet<JobId>,
 }
 

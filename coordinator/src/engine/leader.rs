@@ -1,4 +1,4 @@
-//! Leading: take a batch of inputs, run a round, append, and only then act and answer.
+//! The leader's loop: take a batch of inputs, run a round, append to the journal, and only then act and reply.
 
 use std::time::Duration;
 
@@ -17,9 +17,10 @@ use crate::gateways::Gateways;
 use crate::journal::{Fault, Interruption, Journal};
 use crate::platform::{Arrival, Platform};
 
-/// A new leader decides nothing until every node has reported, or for this long. One may know of a rollback.
+/// A new leader decides nothing until every node has reported or this time has passed, since a report may reveal that
+/// the journal was rolled back.
 const ROLL_CALL: Duration = Duration::from_secs(1);
-/// A list goes out only after an append, which proves that this still leads. One that is needed gets an early beat.
+/// Commands are sent only after an append, which proves leadership. When some are due, the heartbeat comes this early.
 const EARLY_BEAT: Duration = Duration::from_millis(50);
 
 struct Leading {
@@ -29,7 +30,8 @@ struct Leading {
     gateways: Gateways,
     watchers: Watchers,
     feed: Feed,
-    /// The scheduler's clock goes on from where the journal left it, so it never jumps.
+    /// When the term began, on this process's clock and on the scheduler's. The latter continues from the journal's
+    /// last entry, so it never jumps.
     began: (Instant, Time),
     is_calling_the_roll: bool,
     /// When the last append was sent.
@@ -43,7 +45,7 @@ enum End {
 }
 
 impl<P: Platform> Engine<P> {
-    /// Returns `Ok` when the lead is lost.
+    /// Leads until leadership is lost, and then returns `Ok`.
     pub(super) async fn lead(&mut self, journal: Journal, mut scheduler: Scheduler) -> Result<(), Fault> {
         let (id, now) = (&journal.head.id, Instant::now());
         tracing::info!("leading; journal {id} is at entry {}", journal.sequence);
@@ -56,13 +58,13 @@ impl<P: Platform> Engine<P> {
             feed: Feed::default(),
             began: (now, scheduler.state().now()),
             is_calling_the_roll: true,
-            // The takeover may be old news by now, so the first turn beats.
+            // Another coordinator may have taken over since, so the first step appends a heartbeat.
             appended_at: now - BEAT,
             next_tick: now,
             journal,
             scheduler,
         };
-        // Otherwise the heartbeats would bring the same a little later.
+        // Ask for reports now, instead of waiting for the agents' next heartbeats.
         self.platform.publish(subject::ROLL_CALL.into(), Bytes::new()).await;
         let (mut arrivals, mut requests) = (Vec::new(), Vec::new());
         let end = loop {
@@ -75,7 +77,8 @@ impl<P: Platform> Engine<P> {
         self.reached = term.journal.head.lineage.position();
         let interruption = match end {
             End::Interrupted(interruption) => interruption,
-            // A node may be ahead only because another coordinator leads. This append then fails.
+            // A node may be ahead of the journal only because another coordinator leads. In that case this append
+            // fails.
             End::Suspected(fault) => match term.journal.halt(&self.platform, &fault).await {
                 Ok(()) => return Err(fault),
                 Err(interruption) => interruption,
@@ -104,7 +107,8 @@ impl<P: Platform> Engine<P> {
         let now = Instant::now();
         term.scheduler.advance(term.began.1 + (now - term.began.0));
         term.scheduler.read_wall_clock(self.platform.wall_clock());
-        // After a stall, silence may be this coordinator's own deafness.
+        // After a stall or a reconnection, this coordinator may have missed reports, so the nodes' silence starts
+        // again.
         if now - term.appended_at > TAKEOVER_AFTER || arrivals.iter().any(|each| matches!(each, Arrival::Connected)) {
             term.fleet.listen_afresh();
             term.gateways.listen_afresh();
@@ -149,7 +153,7 @@ impl<P: Platform> Engine<P> {
 
     async fn commit(&mut self, term: &mut Leading) -> Result<(), Interruption> {
         let (mut changes, now) = (term.scheduler.take_changes(), Instant::now());
-        // Between beats no standby can have taken over, so a read is current without an append.
+        // No standby can have taken over between two heartbeats, so a read is current without an append.
         if changes.events.is_empty() && now < term.next_beat() {
             return Ok(());
         }
@@ -161,7 +165,7 @@ impl<P: Platform> Engine<P> {
         self.handle.meters.count(&changes, state);
         term.feed.tell(&changes, state, &term.fleet);
         term.gateways.touch(&changes.jobs);
-        // A journal that the nodes have yet to vouch for may be empty, and must not take every route away.
+        // Until the nodes have confirmed the journal, it may be wrongly empty, and would remove every route.
         if !term.is_calling_the_roll {
             term.gateways.send_routes(&self.platform, state, &term.fleet, &term.journal).await;
         }

@@ -1,4 +1,4 @@
-//! What the leader counts and times as it goes. They start from zero with each process.
+//! The leader's counters and histograms. They start from zero in each process.
 
 use neap_scheduler::{Changes, Event, State, Victim};
 use neap_service::metrics::{Page, counters};

@@ -1,5 +1,5 @@
-//! The one loop that owns the scheduler. It stands by, following the journal, until it can take over; it leads
-//! until an append fails; and then it reads the journal again and stands by.
+//! The loop that owns the scheduler. As a standby it follows the journal until it can take over. It then leads until an
+//! append fails, reloads the journal, and is a standby again.
 
 mod feed;
 mod leader;
@@ -25,12 +25,13 @@ use crate::platform::{Arrival, Platform};
 const LARGEST_BATCH: usize = 512;
 /// The longest that a leader goes without appending.
 const BEAT: Duration = Duration::from_secs(1);
-/// A standby takes over after this much silence.
+/// A standby takes over once the leader has appended nothing for this long.
 const TAKEOVER_AFTER: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub struct Settings {
-    /// Where this coordinator runs. Only one at a time can have a seat, so its successor there need not wait.
+    /// This coordinator's URL, or its host and socket. Only one process at a time can run there, so a restarted
+    /// coordinator takes over from its own predecessor without waiting.
     pub seat: String,
     pub silent_after: Duration,
     pub idle_after: Duration,
@@ -49,7 +50,7 @@ pub struct Engine<P> {
     standing: watch::Sender<Standing>,
     /// The furthest that this coordinator has seen the journal reach.
     reached: Option<Position>,
-    /// The writer of its last term.
+    /// The writer id of this coordinator's last term as leader.
     own_writer: Option<String>,
 }
 
@@ -61,7 +62,8 @@ impl<P: Platform + Clone> Engine<P> {
         (Self { platform, settings, arrivals, requests, handle: handle.clone(), standing, reached, own_writer }, handle)
     }
 
-    /// Dropping this at any point is safe: nothing has been promised that the journal does not hold.
+    /// Runs until the journal has a fault. Dropping the future is always safe, since nothing is promised before it is
+    /// stored.
     pub async fn run(mut self) -> Fault {
         let sweeping = archive::keep_sweeping(self.platform.clone(), self.handle.clone(), self.settings.archive_after);
         let deciding = async {

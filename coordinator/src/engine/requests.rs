@@ -16,10 +16,10 @@ use crate::fleet::Fleet;
 use crate::gateways::Gateways;
 use crate::journal::Journal;
 
-/// How long a request waits for the loop, which stands still while NATS is away.
+/// How long a request waits for the engine's loop, which blocks while NATS is unreachable.
 const PATIENCE: Duration = Duration::from_secs(20);
 
-/// A request acts before the round, and returns what answers it once the round is stored.
+/// The part of a request that runs before the round. It returns the part that replies once the round is stored.
 type Action = Box<dyn FnOnce(&mut Scheduler, &Fleet) -> Answer + Send>;
 type Answer = Box<dyn FnOnce(&mut Stored) + Send>;
 
@@ -36,7 +36,7 @@ pub struct Acted {
 
 impl Request {
     pub fn act(self, scheduler: &mut Scheduler, fleet: &Fleet) -> Option<Acted> {
-        // Its caller has given up, and would never learn of the effect.
+        // Skip a request whose caller has given up, since nobody would learn of its effect.
         (!self.failure.is_closed()).then(|| Acted { answer: (self.act)(scheduler, fleet), failure: self.failure })
     }
 
@@ -57,7 +57,7 @@ impl Acted {
 
 pub type Watchers = BTreeMap<JobId, watch::Sender<()>>;
 
-/// What a request may read. By the time it does, the journal holds all of it.
+/// The state that a request may read. All of it is in the journal by then.
 pub struct Stored<'a> {
     pub scheduler: &'a Scheduler,
     pub fleet: &'a Fleet,
@@ -79,12 +79,12 @@ impl Stored<'_> {
         detail
     }
 
-    /// Closes when the lead is lost.
+    /// Subscribes to all changes. The channel closes when leadership is lost.
     pub fn follow(&mut self) -> broadcast::Receiver<Arc<News>> {
         self.feed.follow(self.scheduler.state())
     }
 
-    /// Closes when the job next changes.
+    /// Returns a channel that closes when the job next changes.
     pub fn watch(&mut self, job: JobId) -> watch::Receiver<()> {
         self.watchers.entry(job).or_default().subscribe()
     }
@@ -93,21 +93,21 @@ impl Stored<'_> {
 #[derive(Clone, Debug)]
 pub enum Failure {
     Refused(Refusal),
-    /// Nothing was changed. It holds the leader's URL, or its host and socket.
+    /// This coordinator is a standby, and nothing was changed. The text is the leader's URL, or its host and socket.
     Standby(String),
-    /// Nothing was changed. It holds what NATS said.
+    /// NATS's disk is full, and nothing was changed. The text is NATS's error.
     Full(String),
-    /// A change may or may not have been made.
+    /// The journal could not be written. A change may or may not have been made.
     Stalled,
 }
 
 #[derive(Clone, Default)]
 pub struct Standing {
-    /// Empty until the journal has been read, and has an entry.
+    /// The journal's id. It is empty until the journal has been read and has an entry.
     pub journal: String,
-    /// On a standby, these may be a moment behind.
+    /// The users' tokens. On a standby they may be slightly out of date.
     pub tokens: Arc<Tokens>,
-    /// No standby takes over before this.
+    /// The time before which no standby can take over.
     pub(super) leads_until: Option<Instant>,
 }
 

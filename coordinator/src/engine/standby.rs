@@ -1,4 +1,4 @@
-//! Following the journal, until its leader falls silent.
+//! The standby's loop: follow the journal, and take over when its leader falls silent.
 
 use std::time::Duration;
 
@@ -13,10 +13,11 @@ use crate::journal::{Fault, Interruption, Journal, ReadError};
 use crate::platform::{Arrival, Platform};
 
 const POLL: Duration = Duration::from_millis(200);
-/// A fault that lasts this long is not an out-of-date answer from a NATS server that is catching up.
+/// How long a fault must persist to be believed. Before that, it may be a stale read from a NATS server that is
+/// catching up.
 const DOUBT: Duration = Duration::from_secs(5);
 
-/// While NATS has no room, nobody leads. Any coordinator then answers what needs no append, so that nothing stops.
+/// While NATS's disk is full nobody can lead, so every coordinator serves reads and keeps renewing the nodes' leases.
 struct Caretaking {
     problem: String,
     fleet: Fleet,
@@ -25,7 +26,7 @@ struct Caretaking {
 }
 
 impl<P: Platform> Engine<P> {
-    /// Returns as the leader.
+    /// Returns once this coordinator is the leader.
     pub(super) async fn stand_by(&mut self) -> Result<(Journal, Scheduler), Fault> {
         loop {
             let is_first = self.reached.is_none();
@@ -59,7 +60,7 @@ impl<P: Platform> Engine<P> {
             };
             if fault.is_certain() || doubted_since.get_or_insert_with(Instant::now).elapsed() >= DOUBT {
                 let Some(mut journal) = shortened else { return Err(fault) };
-                // If this is overtaken, the journal does not end where it seemed to.
+                // If this append is overtaken, the journal is longer than it seemed, and the fault was a stale read.
                 if !matches!(journal.halt(&self.platform, &fault).await, Err(Interruption::Overtaken)) {
                     return Err(fault);
                 }
@@ -104,13 +105,13 @@ impl<P: Platform> Engine<P> {
             self.serve_briefly(&leader, &mut caretaking, journal, scheduler).await;
             match journal.catch_up(&self.platform, scheduler).await {
                 Ok(true) => (take_over_at, caretaking) = (Instant::now() + TAKEOVER_AFTER, None),
-                // The journal has not moved since these reports were heard, so nobody has written their nodes off.
+                // The journal has not moved since these reports arrived, so no leader has written their nodes off.
                 Ok(false) => {
                     if let Some(Caretaking { fleet, .. }) = &mut caretaking {
                         fleet.send_lists(&self.platform, Vec::new(), scheduler.state(), &journal.head).await;
                     }
                 }
-                // The leader has been waiting for NATS too, and gets the first chance when it is back.
+                // The leader has been waiting for NATS too, so it gets the first chance when NATS is back.
                 Err(ReadError::Unavailable(_)) => take_over_at = take_over_at.max(Instant::now() + BEAT),
                 Err(ReadError::Fault(_)) => return false,
             }
@@ -141,14 +142,14 @@ impl<P: Platform> Engine<P> {
                     Some(Caretaking { problem, .. }) if request.is_change => request.fail(Failure::Full(problem.clone())),
                     Some(Caretaking { fleet, gateways, watchers, .. }) => {
                         let Some(acted) = request.act(scheduler, fleet) else { continue };
-                        // Nothing changes here, so a stream of changes ends at once.
+                        // Nothing changes in this mode, so a subscriber's stream ends at once.
                         let feed = &mut Default::default();
                         acted.answer(&mut Stored { scheduler, fleet, gateways, journal, watchers, feed });
                     }
                 },
                 Some(arrival) = self.arrivals.recv() => {
                     if let (Arrival::Report { subject, body }, Some(Caretaking { fleet, .. })) = (arrival, &mut *caretaking) {
-                        // Whoever leads next hears the same again, and acts on it.
+                        // The next leader receives the same report again, and acts on it.
                         let _ = fleet.hear(&subject, &body, scheduler.state(), &journal.head);
                     }
                 }

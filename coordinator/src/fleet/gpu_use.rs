@@ -1,4 +1,4 @@
-//! How hard each task works its GPUs, by the samples that reports carry.
+//! Each task's GPU utilisation, from the samples in agents' reports.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::Fleet;
 
-/// By UUID.
+/// Each GPU's samples, by UUID.
 pub type Work = BTreeMap<String, Samples>;
 
 pub struct Samples {
@@ -18,7 +18,7 @@ pub struct Samples {
     last: u32,
     sum: u64,
     count: u64,
-    /// Or when the first was taken.
+    /// When the GPU was last seen busy, or else when the first sample was taken.
     busy_at: Instant,
     taken_at: Instant,
 }

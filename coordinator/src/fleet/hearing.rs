@@ -1,4 +1,4 @@
-//! Which reports to believe, and what they say about the journal.
+//! Validating agents' reports, and checking the journal against what they say.
 
 use std::time::Duration;
 
@@ -12,11 +12,12 @@ use tokio::time::Instant;
 use super::{Fleet, Heard, gpu_use};
 use crate::journal::{Fault, Head};
 
-/// An agent that has reported within this long is still there, so another with its name is no successor.
+/// Another agent with the same name is refused until the current one has been silent for this long.
 const STILL_THERE: Duration = Duration::from_secs(5);
 
 impl Fleet {
-    /// An error means that the node knows a history which the journal lacks.
+    /// Validates a report and passes it to the scheduler. An error means that the node has seen entries that the
+    /// journal lacks.
     pub fn receive(&mut self, subject: &str, body: &[u8], scheduler: &mut Scheduler, head: &Head) -> Result<(), Fault> {
         let Some((node, report)) = self.hear(subject, body, scheduler.state(), head)? else { return Ok(()) };
         let is_ours = report.journal.as_ref() == Some(&head.id);
@@ -26,7 +27,7 @@ impl Fleet {
         if !is_ours || !is_same_boot || report.last_start.as_ref().is_some_and(|start| !state.backup_covers(start)) {
             self.witnesses = None;
         }
-        // Another journal's tasks have ids that mean nothing here, and hold room that is not accounted for.
+        // Another journal's task ids mean nothing here, and its tasks hold resources that are not accounted for.
         let tasks = if is_ours { &report.tasks[..] } else { &[] };
         let has_strangers = !is_ours && report.tasks.iter().any(|task| task.status.is_live());
         let unfit = report.unfit.or(has_strangers.then(|| "it runs another journal's tasks".to_owned()));
@@ -46,7 +47,7 @@ impl Fleet {
         Ok(())
     }
 
-    /// The part of [`Self::receive`] that decides nothing. It returns the report if that is to be believed.
+    /// Records a report without changing the scheduler. Returns the report if it is valid.
     pub fn hear(
         &mut self,
         subject: &str,
@@ -93,7 +94,7 @@ impl Fleet {
         Ok(Some((node, report)))
     }
 
-    /// Whether this is the node's own agent, or its successor, and says something newer than before.
+    /// Whether the report is from the node's current agent or its successor, and is no older than the last one.
     fn is_from_the_node(&mut self, node: &NodeName, stamp: &Stamp, state: &State) -> bool {
         let Some(known) = state.presence(node) else { return true };
         let Some(incumbent) = known.agent else { return true };
@@ -104,14 +105,14 @@ impl Fleet {
         }
         let is_still_there =
             !known.removed && last.map_or(known.has_tasks, |last| !last.is_leaving) && self.silence(node) < STILL_THERE;
-        // Only the same folder can tell what became of the tasks.
+        // Only an agent with the same state folder knows what became of the tasks.
         let is_stranger = new.folder != incumbent.folder;
         let is_refused = is_still_there || is_stranger && known.has_tasks;
         if is_refused && is_stranger {
             if self.twins.insert(node.clone(), Instant::now()).is_none() {
                 tracing::error!("two agents are called {node}; the second gets no commands");
             }
-            // The list is addressed to the first, which is how the second learns of it.
+            // Send the commands, which are addressed to the first agent. That is how the second learns of the conflict.
             self.renewing.insert(node.clone());
         } else if !is_refused {
             self.twins.remove(node);
@@ -120,7 +121,7 @@ impl Fleet {
     }
 }
 
-/// A node that can never follow this journal, through no fault of the journal.
+/// Returns why the node can never follow this journal, when the journal is not at fault.
 fn why_astray(node: &NodeName, report: &Report, state: &State, head: &Head) -> Option<&'static str> {
     let is_registered = state.presence(node).is_some_and(|node| !node.removed);
     let is_of_a_later_era = report.position.as_ref().is_some_and(|position| position.era > head.lineage.era);
@@ -130,7 +131,7 @@ fn why_astray(node: &NodeName, report: &Report, state: &State, head: &Head) -> O
     (report.stamp.is_none() && head.lineage.era > 0).then_some("its agent is too old to follow a restore; upgrade it")
 }
 
-/// Returns how far the journal accounts for the writer that the node follows.
+/// Returns how far this journal contains the entries of the leader that the node last obeyed.
 fn check_history(node: &NodeName, report: &Report, state: &State, head: &Head) -> Result<Option<Position>, Fault> {
     let Some(journal) = &report.journal else { return Ok(None) };
     let is_original = head.lineage.era == 0;

@@ -1,4 +1,4 @@
-//! Sending nodes their standing commands.
+//! Sending each node its list of commands.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use super::Fleet;
 use crate::journal::Head;
 use crate::platform::Platform;
 
-/// The part of a list of commands that programs may fill.
+/// The most bytes of programs in one list of commands.
 const PROGRAMS_PER_MESSAGE: usize = Program::LARGEST;
 const SHORTEST_PULSE: Duration = Duration::from_millis(500);
 
@@ -23,13 +23,14 @@ impl Fleet {
         !self.behind.is_empty()
     }
 
-    /// Lists renew leases. So since the last report was heard, the journal must have been seen to end at `head`.
+    /// Sends the lists that are due. A list renews leases, so the caller must have confirmed that the journal ends at
+    /// `head` after the last report arrived.
     pub async fn send_lists(&mut self, platform: &impl Platform, changed: Vec<NodeName>, state: &State, head: &Head) {
         let version = head.lineage.decided;
         self.versions.extend(changed.iter().map(|node| (node.clone(), version)));
         let mut due = std::mem::take(&mut self.behind);
         due.extend(changed.into_iter().chain(std::mem::take(&mut self.renewing)));
-        // A list is addressed to one run of an agent, so a node that has not been heard gets none until it is.
+        // A list is addressed to one run of an agent, so a node gets none until it has reported.
         for (node, heard) in due.iter().filter_map(|node| Some((node, self.heard.get(node)?))) {
             let mut size = 0;
             let programs = state.programs_to_start(node, &heard.launching).into_iter().take_while(|(_, program)| {

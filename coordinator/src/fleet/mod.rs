@@ -1,4 +1,4 @@
-//! The conversation with the agents. None of this is stored: the next reports bring it back.
+//! What the coordinator knows of the agents. None of it is stored, since their next reports rebuild it.
 
 mod gpu_use;
 mod hearing;
@@ -20,29 +20,29 @@ use crate::engine::Settings;
 use crate::journal::Head;
 
 pub struct Fleet {
-    /// For [`wire::Commands::authority`].
+    /// The value to send as [`wire::Commands::authority`].
     pub authority: Option<AuthorityKey>,
     silent_after: Duration,
     idle_after: Duration,
-    /// Silence before this is not the nodes' fault.
+    /// Silence is counted only from this time, since earlier reports may have been missed.
     listening_since: Instant,
     /// When too many nodes were last silent at once.
     mass_silence: Option<Instant>,
     heard: BTreeMap<NodeName, Heard>,
-    /// When an agent was last refused because another has its name.
+    /// When an agent was last refused because another agent has its name.
     twins: BTreeMap<NodeName, Instant>,
-    /// Nodes whose reports are ignored, so that each is logged once.
+    /// Nodes whose reports are ignored. They are remembered so that each is logged once.
     astray: BTreeSet<NodeName>,
     first_version: u64,
     /// The version at which each node's commands last changed, where that is after `first_version`.
     versions: BTreeMap<NodeName, u64>,
-    /// Nodes that need their list now, and nodes whose leases a list would renew.
+    /// Nodes that need their list now. `renewing` has those that need it only with the next heartbeat, to renew leases.
     behind: BTreeSet<NodeName>,
     renewing: BTreeSet<NodeName>,
     /// Nodes whose last list had no room for every program.
     cut_short: BTreeSet<NodeName>,
     pulsed_at: Option<Instant>,
-    /// While a backup is being restored: the nodes that must vouch for it, or `None` once it is in doubt.
+    /// During a restore, the nodes that must confirm that the backup is current. `None` once that is in doubt.
     witnesses: Option<Vec<NodeName>>,
 }
 
@@ -52,11 +52,11 @@ struct Heard {
     stamp: Option<Stamp>,
     continues: Option<Position>,
     is_leaving: bool,
-    /// Why it takes no new task.
+    /// Why the node takes no new task.
     unfit: Option<String>,
-    /// Jobs that run there, though the journal does not have them running.
+    /// Jobs that run on the node, although the journal does not have them running.
     stray_jobs: Vec<JobId>,
-    /// A launch can take for ever, so these tasks' programs must not keep others out of the list.
+    /// Tasks that are being launched. A launch can hang, so their programs must not crowd others out of the list.
     launching: BTreeSet<TaskId>,
     activity: BTreeMap<String, GpuActivity>,
     work: gpu_use::Work,
@@ -65,7 +65,8 @@ struct Heard {
 
 impl Fleet {
     pub fn new(settings: &Settings, state: &State, head: &Head) -> Self {
-        // The restore has a term, and so has this leader. What any other heard is lost.
+        // One term is the restore's and one is this leader's. With more, an earlier leader received reports that are
+        // lost.
         let is_first_to_hear = state.is_restoring() && head.lineage.terms.len() <= 2;
         let nodes = state.presences().filter(|node| !node.removed).map(|node| node.name.clone());
         Self {
@@ -87,13 +88,13 @@ impl Fleet {
         }
     }
 
-    /// Jobs that run on a node, though the journal does not have them running.
+    /// Returns the jobs that run on a node, although the journal does not have them running.
     pub fn strays(&self) -> impl Iterator<Item = (JobId, &NodeName)> {
         let reporting = self.heard.iter().filter(|(node, _)| self.is_reporting(node));
         reporting.flat_map(|(node, heard)| heard.stray_jobs.iter().map(move |&job| (job, node)))
     }
 
-    /// Nobody can vouch that nothing runs on a node that is heard to say otherwise.
+    /// Removes a node. `force` is ignored while the node is reporting, since its reports say what runs there.
     pub fn remove_node(&self, scheduler: &mut Scheduler, name: &str, force: bool) -> Result<(), Refusal> {
         let node = scheduler.state().presences().find(|node| node.name.as_str() == name);
         let reporting =

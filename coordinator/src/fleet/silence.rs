@@ -1,4 +1,4 @@
-//! Measuring each node's silence, on this coordinator's clock alone, and judging whether to trust it.
+//! Detecting silent nodes, by this coordinator's clock alone, and telling that from a network failure.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::Fleet;
 
-/// Nodes that are cut off together pass `silent_after` up to a heartbeat apart, and are judged once a second.
+/// How far apart nodes that were cut off together can be found silent: a heartbeat, plus the second between checks.
 const SPREAD: Duration = HEARTBEAT.saturating_add(Duration::from_secs(1));
 
 impl Fleet {
@@ -61,7 +61,8 @@ impl Fleet {
         self.settle_restore(scheduler);
     }
 
-    /// Waits until every node is silent or has answered a list, which shows what is left of the backup's tasks.
+    /// Ends a restore once every node is silent or has answered its commands, which shows what is left of the backup's
+    /// tasks.
     fn settle_restore(&self, scheduler: &mut Scheduler) {
         let state = scheduler.state();
         let has_answered = |node: &NodeName| {
@@ -70,7 +71,7 @@ impl Fleet {
         };
         let waited = self.listening_since.elapsed();
         let all_answered = || state.presences().all(|node| node.removed || has_answered(node.name));
-        // Nodes that the backup does not know need a moment too.
+        // Wait briefly even if all have answered, for nodes that joined after the backup.
         if state.is_restoring() && (waited > self.silent_after + SPREAD || waited > SPREAD && all_answered()) {
             scheduler.settle_restore(self.witnesses.as_ref().is_some_and(|nodes| nodes.iter().all(has_answered)));
         }

@@ -1,4 +1,5 @@
-//! The conversation with the gateways. Only their names and URLs are stored: the next reports bring back the rest.
+//! What the coordinator knows of the gateways. Only their names and URLs are stored; their next reports rebuild the
+//! rest.
 
 mod routes;
 mod tokens;
@@ -20,15 +21,15 @@ use tokio::time::Instant;
 
 use crate::engine::Settings;
 
-/// A run that has been silent for this long, while another has its name, is dead.
+/// An instance is dead once it has been silent for this long while another with its name reports.
 const SUPERSEDED_AFTER: Duration = GATEWAY_HEARTBEAT.saturating_mul(2);
 
 pub struct Gateways {
     silent_after: Duration,
     listening_since: Instant,
-    /// Each gateway's runs.
+    /// The running instances of each gateway, by run id.
     heard: BTreeMap<GatewayName, BTreeMap<String, Run>>,
-    /// Draining replicas that still had requests on a gateway when it fell silent. They get their whole drain.
+    /// Draining replicas that still had requests on a gateway when it fell silent. They get their full drain time.
     left_busy: BTreeMap<GatewayName, BTreeSet<TaskId>>,
     has_news: bool,
     routes: BTreeMap<JobId, Route>,
@@ -105,7 +106,7 @@ impl Gateways {
                  replicas' ports stay open to everyone; upgrade it"
             );
         }
-        // Two that share a name and not a URL must not fill the journal with their turns.
+        // Two gateways with one name and different URLs must not fill the journal by overwriting each other.
         if runs.keys().all(|run| *run == report.run) {
             scheduler.gateway_seen(&name, &report.url);
         } else if !runs.contains_key(&report.run) && runs.values().all(|run| run.report.url != report.url) {
@@ -115,7 +116,8 @@ impl Gateways {
         runs.insert(report.run.clone(), Run { at: Instant::now(), report, released });
     }
 
-    /// Waiting longer for a silent gateway would not help: if it lives, it cannot learn of a drain either.
+    /// Forgets silent gateways. Waiting longer would not help, since one that is cut off cannot learn of a drain
+    /// either.
     pub fn judge_silence(&mut self, scheduler: &mut Scheduler) {
         let listening_since = self.listening_since;
         for name in scheduler.state().gateways().keys().cloned().collect::<Vec<_>>() {
@@ -142,7 +144,7 @@ impl Gateways {
         scheduler.gateway_gone(name);
     }
 
-    /// Tells the scheduler what the reports so far add up to.
+    /// Gives the scheduler the total load, and the drains that every gateway has finished.
     pub fn sum_up(&mut self, scheduler: &mut Scheduler) {
         if !std::mem::take(&mut self.has_news) {
             return;

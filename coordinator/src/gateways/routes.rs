@@ -15,7 +15,7 @@ use crate::fleet::Fleet;
 use crate::journal::Journal;
 use crate::platform::Platform;
 
-/// The part of a message that routes may fill, unless there is only one.
+/// The most bytes of routes in one message, unless a single route is larger.
 const ROUTES_PER_MESSAGE: usize = 256 << 10;
 const SHORTEST_PULSE: Duration = Duration::from_millis(500);
 
@@ -28,7 +28,7 @@ impl Gateways {
         !self.due.is_empty()
     }
 
-    /// Call this only after an append, so that no gateway acts on what could be lost.
+    /// Sends the routes that are due. Call this only after an append, so that no gateway acts on what could be lost.
     pub async fn send_routes(&mut self, platform: &impl Platform, state: &State, fleet: &Fleet, journal: &Journal) {
         let at = (journal.head.lineage.era, journal.sequence);
         let mut changed = BTreeSet::new();

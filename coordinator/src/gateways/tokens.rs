@@ -1,22 +1,22 @@
-//! Tells gateways of every user's tokens, so that they know a good one even if it opens no model.
+//! The list of all users' tokens, with which gateways tell a valid token without access from an invalid one.
 
 use std::sync::Arc;
 
 use neap_protocol::routes::KnownTokens;
 use neap_scheduler::{State, Tokens};
 
-/// They must fit in one message, beside routes.
+/// The most tokens that fit in one message, beside the routes.
 const MOST_TOKENS: usize = 25_000;
 
 #[derive(Default)]
 pub struct TokenList {
-    /// The state's own, which is replaced when it changes.
+    /// The state's own `Arc`. The state replaces it on a change, so comparing pointers detects one.
     tokens: Arc<Tokens>,
     pub version: (u64, u64),
 }
 
 impl TokenList {
-    /// Returns whether they have changed.
+    /// Returns whether the tokens have changed.
     pub fn refresh(&mut self, state: &State, at: (u64, u64)) -> bool {
         let has_changed = !Arc::ptr_eq(&self.tokens, state.tokens());
         if has_changed {

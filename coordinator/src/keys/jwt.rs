@@ -6,7 +6,7 @@ use nkeys::KeyPair;
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
-/// `details` is the claim's `nats` field, without its type and version.
+/// Returns a signed claim. `details` is its `nats` field, without the type and version.
 pub fn sign(issuer: &KeyPair, subject: &KeyPair, kind: &str, name: &str, issued_at: u64, mut details: Value) -> String {
     (details["type"], details["version"]) = (kind.into(), 2.into());
     let mut claim = json!({
@@ -16,7 +16,7 @@ pub fn sign(issuer: &KeyPair, subject: &KeyPair, kind: &str, name: &str, issued_
         "name": name,
         "nats": details,
     });
-    // From its content, so that servers which were each given their own copy agree that it is one claim.
+    // Derive the id from the content, so that servers that were each given their own copy agree that it is one claim.
     claim["jti"] = URL_SAFE_NO_PAD.encode(digest(&SHA256, claim.to_string().as_bytes())).into();
     let parts = [json!({"typ": "JWT", "alg": "ed25519-nkey"}), claim];
     let signed = parts.map(|part| URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
@@ -24,7 +24,7 @@ pub fn sign(issuer: &KeyPair, subject: &KeyPair, kind: &str, name: &str, issued_
     format!("{signed}.{}", URL_SAFE_NO_PAD.encode(signature))
 }
 
-/// The signature is not checked.
+/// Returns a JWT's claim, without checking the signature.
 pub fn read(jwt: &[u8]) -> Option<Value> {
     serde_json::from_slice(&URL_SAFE_NO_PAD.decode(jwt.split(|&byte| byte == b'.').nth(1)?).ok()?).ok()
 }

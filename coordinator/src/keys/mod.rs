@@ -1,7 +1,8 @@
 //! The cluster's NATS keys.
 //!
-//! NATS trusts whatever the cluster's secret has signed, so adding a node changes no server's configuration. Every
-//! key is derived from that secret, its role and a generation: a role's current key is its first that is not revoked.
+//! NATS trusts whatever the cluster's secret has signed, so adding a node changes no server's configuration. Every key
+//! is derived from that secret, a role and a generation. A role's current key is the first generation that is not
+//! revoked.
 
 mod jwt;
 mod registry;
@@ -22,7 +23,7 @@ use ring::rand::{SecureRandom, SystemRandom};
 pub use role::Role;
 use serde_json::{Map, Value, json};
 
-/// A revocation covers what was issued before its time, and a revoked key is never issued again.
+/// The time given to revocations. NATS revokes what was issued before that time, and a revoked key is never reissued.
 const END_OF_TIME: u64 = 253_402_300_799;
 const UNLIMITED: i64 = -1;
 
@@ -51,7 +52,7 @@ impl Keys {
         URL_SAFE_NO_PAD.encode(self.secret) + "\n"
     }
 
-    /// Every purpose that has been used is a format: another text would give another key.
+    /// Derives a key for a purpose. A purpose's text must never change, since that would change the key.
     pub(crate) fn derive(&self, purpose: &str) -> [u8; 32] {
         let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &self.secret), purpose.as_bytes());
         tag.as_ref().try_into().expect("SHA-256 has 32 bytes")
@@ -113,7 +114,7 @@ impl Keys {
     }
 }
 
-/// One that is left out is zero.
+/// Returns an account's limits. NATS treats a missing limit as zero.
 fn limits(jetstream: i64) -> Value {
     json!({
         "conn": UNLIMITED, "subs": UNLIMITED, "data": UNLIMITED, "payload": UNLIMITED,

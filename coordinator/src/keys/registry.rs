@@ -1,4 +1,4 @@
-//! Revoking keys. NATS and the journal each remember the revoked ones, so that losing either brings none back.
+//! Revoking keys. Both NATS and the journal remember revoked keys, so that losing either restores none.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -46,7 +46,7 @@ impl Registry {
         Ok(self.claim().await?.0)
     }
 
-    /// NATS closes their connections at once. A server that is down learns of it from the others.
+    /// Revokes keys. NATS closes their connections at once, and a server that is down learns of it from the others.
     pub async fn revoke(&self, keys: &BTreeSet<String>) -> Result<()> {
         let _alone = self.updating.lock().await;
         let (revoked, issued_at) = self.claim().await?;
@@ -74,7 +74,7 @@ impl Registry {
         }
     }
 
-    /// Of the servers that answer in time, until there are as many as `expected`.
+    /// Returns the settings of the servers that answer in time, stopping at `expected`.
     pub async fn servers(&self, expected: usize) -> Result<Vec<ServerFacts>> {
         let (inbox, mut servers) = (self.client.new_inbox(), Vec::new());
         let mut replies = self.client.subscribe(inbox.clone()).await?;

@@ -1,7 +1,7 @@
-//! What each kind of key may publish, and subscribe to. Nothing else is allowed.
+//! The subjects that each kind of key may publish and subscribe to. Nothing else is allowed.
 //!
-//! NATS never checks where a request asks for its reply. So whoever answers requests may publish only where a
-//! misdirected reply would do no harm, and only the coordinator may ask JetStream anything.
+//! NATS does not check a request's reply subject. So a role that answers requests may publish only where a misdirected
+//! reply would do no harm, and only the coordinator may send requests to JetStream.
 
 use neap_protocol::api::Member;
 use neap_protocol::wire::subject::{self, ALL_GATEWAYS, ALL_REPORTS, PULSE, ROLL_CALL};
@@ -26,7 +26,7 @@ pub enum Role {
     Operator,
     /// The coordinator's second connection, which answers operators.
     Inspector,
-    /// Its third, in NATS's system account, which revokes keys.
+    /// The coordinator's third connection, in NATS's system account, which revokes keys.
     Registrar,
 }
 
@@ -41,7 +41,7 @@ impl Role {
         }
     }
 
-    /// To publish, and to subscribe. Neither may be empty, which NATS takes for everything.
+    /// Returns the subjects to publish to and to subscribe to. Neither may be empty, since NATS would then allow all.
     pub fn subjects(&self) -> [Vec<String>; 2] {
         let (inbox, questions) = (format!("{INBOX}.>"), format!("{}.*", inspection::SUBJECT));
         let list = |subjects: &[&str]| subjects.iter().map(|&subject| subject.to_owned()).collect::<Vec<_>>();
@@ -56,7 +56,7 @@ impl Role {
                 [said, list(&[ALL_REPORTS, ALL_GATEWAYS, subject::ALL_REPLIES, &inbox])]
             }
             Self::Member(Member::Node, node) => {
-                // It asks itself for output, to find out whether another agent has its name.
+                // A node sends itself a request for output, to detect another agent with its name.
                 let (output, replies) = (subject::output(node), subject::replies(node) + "*");
                 let lists = [subject::commands(node), subject::programs(node)];
                 [

@@ -1,4 +1,4 @@
-//! Tokens, invitations, and the record of who did what.
+//! Tokens, invitations, the audit log and reserved names.
 
 use neap_spec::ids::{JobId, NodeName};
 use schemars::JsonSchema;
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 pub struct TokenRequest {
     pub user: Option<String>,
     pub name: Option<String>,
-    /// A duration.
+    /// How long the token lasts, like `30d`.
     pub expires: Option<String>,
     pub models_only: bool,
 }
@@ -19,9 +19,9 @@ pub struct TokenView {
     pub id: String,
     pub user: String,
     pub name: Option<String>,
-    /// It opens its user's models at the gateways, and not the API.
+    /// The token works for its user's models at the gateways, and not for the API.
     pub models_only: bool,
-    /// The id of the token that it ends with.
+    /// The id of the token that this one was created with. Revoking that one revokes this one too.
     pub made_with: Option<String>,
     pub created_at: String,
     pub expires_at: String,
@@ -30,7 +30,7 @@ pub struct TokenView {
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct NewToken {
-    /// It is given only this once.
+    /// The token itself. It cannot be retrieved again.
     pub token: String,
     #[serde(flatten)]
     pub view: TokenView,
@@ -38,7 +38,7 @@ pub struct NewToken {
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct EventView {
-    /// `?before=` with it gives earlier ones.
+    /// Pass this as `?before=` to get earlier events.
     #[serde(default)]
     pub cursor: String,
     pub at: String,
@@ -47,7 +47,7 @@ pub struct EventView {
     pub token: Option<String>,
     pub action: String,
     pub job: Option<JobId>,
-    /// The job's.
+    /// The job's owner.
     pub owner: Option<String>,
     pub detail: String,
 }
@@ -74,13 +74,13 @@ pub struct Invitation {
     pub role: Member,
     pub name: NodeName,
     pub nats_url: String,
-    /// In PEM.
+    /// The certificate of the cluster's authority, in PEM.
     pub authority: String,
-    /// Its key, in NATS's format.
+    /// The member's key, as a NATS credentials file.
     pub credentials: String,
 }
 
-/// The name of a model that has ended, which only its owner may use for now.
+/// The name of an ended model, which is reserved for its owner for a time.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ReservedName {
     pub name: String,

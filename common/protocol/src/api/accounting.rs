@@ -17,7 +17,7 @@ pub struct AssociationView {
     pub user: String,
     pub bank: String,
     pub limits: BTreeMap<Limit, Usage>,
-    /// Only the limits that are set, in the queues that it may use.
+    /// The limits that are set for each queue that the association may use.
     #[serde(default)]
     pub queues: BTreeMap<String, BTreeMap<Limit, Usage>>,
     #[serde(default)]
@@ -40,25 +40,25 @@ pub struct Usage {
     pub limit: Option<u64>,
 }
 
-/// A bank or an association. They come depth first, each after the bank above it.
+/// A bank or association in the fair-share tree. The tree is listed depth first, parents before children.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ShareView {
     pub bank: String,
     /// `null` for a bank.
     pub user: Option<String>,
-    /// The children of `root` have 1.
+    /// The depth in the tree. Children of `root` have 1.
     pub depth: u32,
     pub shares: u32,
-    /// Decayed GPU-hours and core-hours, by their weights.
+    /// The weighted sum of GPU-hours and core-hours, after decay.
     pub usage_hours: f64,
-    /// Among its siblings.
+    /// The fraction of the shares among its siblings. `part_of_usage` is the same for usage.
     pub part_of_shares: f64,
     pub part_of_usage: f64,
     /// `null` for a bank.
     pub fair_share: Option<f64>,
 }
 
-/// One association's figures for one day in UTC. Those of long ago are for a month, under its first day.
+/// One association's usage on one day in UTC. Old records cover a month, and have the date of its first day.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct UsageRecord {
     pub date: String,
@@ -71,16 +71,16 @@ pub struct UsageRecord {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct UsageFigures {
-    /// Guaranteed training and inference minimums.
+    /// GPU-hours of guaranteed training and of inference minimums.
     pub guaranteed_gpu_hours: f64,
     pub preemptible_gpu_hours: f64,
     pub surplus_gpu_hours: f64,
     pub core_hours: f64,
-    /// Jobs that first started in the period. The waits are theirs.
+    /// The number of jobs that first started in the period. The waits below are those jobs'.
     pub jobs_started: u64,
     pub total_wait_seconds: f64,
     pub longest_wait_seconds: f64,
-    /// Of training, with what the attempts had used.
+    /// How often training was preempted. `lost_gpu_hours` is what the preempted attempts had used.
     pub preemptions: u64,
     pub lost_gpu_hours: f64,
     pub replicas_preempted: u64,

@@ -12,10 +12,10 @@ pub struct Explanation {
     pub id: JobId,
     pub state: JobState,
     pub reasons: Vec<Reason>,
-    /// Only for a job that is held or queued.
+    /// The job's place in the queue, if it is held or queued.
     #[serde(default)]
     pub standing: Option<Standing>,
-    /// By time limits and users' histories, where those tell.
+    /// An estimate from time limits and past run times, if one can be made.
     #[serde(default)]
     pub expected_start: Option<String>,
 }
@@ -27,7 +27,7 @@ pub struct Reason {
     /// `status`.
     pub code: String,
     pub message: String,
-    /// What would clear it.
+    /// What would clear this reason.
     #[serde(default)]
     pub remedy: Option<String>,
     #[serde(flatten)]
@@ -37,9 +37,9 @@ pub struct Reason {
 /// A limit or quota that a job would exceed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Excess {
-    /// The policy's key.
+    /// The limit's key in the policy.
     pub limit: String,
-    /// The bank that sets it, for a quota.
+    /// For a quota, the bank that sets it.
     pub bank: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub queue: Option<String>,
@@ -52,10 +52,10 @@ pub struct Excess {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Standing {
-    /// From 1, among the queued jobs in the order that a round tries them. For a held job, among its association's.
+    /// The place in the order that jobs are tried, from 1. A held job is ranked among its association's held jobs.
     pub place: u64,
     pub of: u64,
-    /// It has waited for `overdue_after`, so its points do not count.
+    /// The job has waited for `overdue_after`, so it goes first whatever its priority.
     pub overdue: bool,
     pub priority: f64,
     pub terms: PriorityTerms,
@@ -64,7 +64,7 @@ pub struct Standing {
     pub expected_run_seconds: Option<u64>,
 }
 
-/// Points, under the keys of their weights in the policy.
+/// The parts of a job's priority, named as their weights are in the policy.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PriorityTerms {
     pub fair_share: f64,
@@ -83,14 +83,14 @@ impl PriorityTerms {
 /// What a submission would do now.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct DryRun {
-    /// With the id that it would get.
+    /// The job, with the id that it would get.
     pub job: JobView,
     pub nodes: Vec<NodeName>,
     pub why: Explanation,
     pub effects: Vec<Effect>,
 }
 
-/// How one round would change a job that exists.
+/// How an existing job would change in the next scheduling round.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Effect {
     pub id: JobId,
@@ -98,9 +98,9 @@ pub struct Effect {
     pub user: String,
     pub from: JobState,
     pub to: JobState,
-    /// The replicas that it has room for, before and after; `null` for training.
+    /// The number of replicas that the job has room for, before and after. `null` for training.
     pub replicas: Option<(u64, u64)>,
-    /// Why it would wait or stop.
+    /// Why the job would wait or stop.
     pub reason: Option<String>,
 }
 
@@ -110,7 +110,7 @@ pub struct PolicyOutcome {
     pub changed: bool,
     pub applied: bool,
     pub warnings: Vec<String>,
-    /// Only for a dry run.
+    /// How existing jobs would change. Given only for a dry run.
     #[serde(default)]
     pub effects: Vec<Effect>,
 }

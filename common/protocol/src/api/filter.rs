@@ -1,4 +1,4 @@
-//! Choosing jobs, to list them or to cancel them.
+//! Filters that select jobs to list or cancel.
 
 use neap_spec::ids::{JobId, LONGEST_NAME};
 use neap_spec::job::JobKind;
@@ -10,15 +10,16 @@ use super::JobView;
 
 const MOST_VALUES: usize = 32;
 
-/// A job must meet every part that is given, and any one value of a part.
+/// A job matches if it meets every field that is given. Within a field, any one value is enough.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct JobFilter {
     pub user: Vec<String>,
     pub bank: Vec<String>,
-    /// An array matches `held` and `queued` if any element waits, and `paused`, `failed` or `cancelled` if any is.
+    /// An array also matches `held` and `queued` if any element waits, and `paused`, `failed` or `cancelled` if any
+    /// element is in that state.
     pub state: Vec<JobState>,
-    /// `*` stands for any text.
+    /// Job names, where `*` matches any text.
     pub name: Vec<String>,
     pub kind: Option<JobKind>,
     /// Only this array's elements.
@@ -26,7 +27,7 @@ pub struct JobFilter {
 }
 
 impl JobFilter {
-    /// Each value is tried on each job.
+    /// Limits the filter's size, since every value is compared with every job.
     pub fn check(&self) -> Result<(), String> {
         let lists = [&self.user, &self.bank, &self.name];
         let is_long = |text: &String| text.chars().count() > 2 * LONGEST_NAME;
@@ -40,7 +41,7 @@ impl JobFilter {
         Ok(())
     }
 
-    /// The parts that can be told before a job's view is made.
+    /// Checks the fields that are known without building the job's view.
     pub fn admits(&self, user: &str, bank: &str, name: &str) -> bool {
         any(&self.user, |each| each == user)
             && any(&self.bank, |each| each == bank)

@@ -1,4 +1,4 @@
-//! A job as a line of `neap jobs`. The coordinator writes these too, since they are a fifth of the JSON's size.
+//! A job as a line of `neap jobs`. The coordinator serves these lines too, since they are a fifth the size of the JSON.
 
 use std::borrow::Cow;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use super::{JobView, RolloutState};
 pub const JOB_HEADINGS: [&str; 9] = ["ID", "NAME", "USER", "BANK", "KIND", "STATE", "GPUS", "TIME", "NOTE"];
 
 impl JobView {
-    /// A cell for each of [`JOB_HEADINGS`], with tabs between them and no control character in any.
+    /// Returns a cell for each of [`JOB_HEADINGS`], separated by tabs, with control characters escaped.
     pub fn table_line(&self, now: Time) -> String {
         let run_time = self.run_time(now).map_or(Cow::from("-"), |time| format_duration(time).into());
         let (label, gpus, note) = (self.label(), self.gpus_cell(), self.note());

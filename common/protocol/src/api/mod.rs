@@ -24,7 +24,7 @@ pub use requests::*;
 pub use serving_views::*;
 pub use views::*;
 
-/// Where a coordinator listens unless it is configured otherwise, and so where clients look.
+/// The coordinator's default socket.
 pub const SYSTEM_SOCKET: &str = "/run/neap/neap.sock";
 
 /// The reply headers of the output route, whose body is frames.
@@ -34,7 +34,8 @@ pub mod output_header {
     pub const COMPLETE: &str = "neap-complete";
 }
 
-/// The reply headers with which a standby's socket sends its caller on: a URL, and a token for some minutes.
+/// The reply headers with which a standby refers a caller on its socket to the leader: the leader's URL, and a token
+/// that lasts a few minutes.
 pub mod referral_header {
     pub const LEADER: &str = "neap-leader";
     pub const PASS: &str = "neap-pass";

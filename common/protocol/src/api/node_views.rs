@@ -1,4 +1,4 @@
-//! What the coordinator answers about nodes.
+//! The API's views of nodes and GPUs.
 
 use neap_spec::hardware::GpuActivity;
 use neap_spec::ids::{JobId, NodeName};
@@ -27,13 +27,13 @@ pub struct NodeView {
     pub name: NodeName,
     pub state: NodeState,
     pub drained: bool,
-    /// Set when neap drained the node by itself.
+    /// Why the node was drained, if neap did so automatically.
     #[serde(default)]
     pub drain_reason: Option<String>,
-    /// When it is to be drained.
+    /// The time of a planned drain.
     #[serde(default)]
     pub drain_at: Option<String>,
-    /// The waiting job that is gathering it.
+    /// The waiting job that the node is reserved for.
     #[serde(default)]
     pub reserved_for: Option<JobId>,
     #[serde(default)]
@@ -45,11 +45,12 @@ pub struct NodeView {
     pub memory_bytes: u64,
     pub memory_used_bytes: u64,
     pub gpus: Vec<GpuView>,
-    /// What the node cannot hold a task to, among `users`, `GPUs`, `cores`, `memory`, `ports` and `tmp`.
+    /// The kinds of isolation that the node cannot enforce, among `users`, `GPUs`, `cores`, `memory`, `ports` and
+    /// `tmp`.
     #[serde(default)]
     pub unenforced: Vec<String>,
     pub note: Option<String>,
-    /// `null` if the node has not reported since this coordinator took the lead.
+    /// `null` if the node has not reported since this coordinator became the leader.
     pub reported_seconds_ago: Option<u64>,
 }
 
@@ -60,13 +61,13 @@ pub struct GpuView {
     pub model: String,
     pub memory: Option<u64>,
     pub state: GpuState,
-    /// Why it is `faulty`, `lost`, `dirty` or `mig`.
+    /// Why the GPU is `faulty`, `lost`, `dirty` or `mig`.
     #[serde(default)]
     pub reason: Option<String>,
     pub drained: bool,
     pub job: Option<JobId>,
     pub tier: Option<Tier>,
-    /// How long its job has left it without work, once that is over the coordinator's `idle_after`.
+    /// How long the GPU has been allocated but unused, once that exceeds the coordinator's `idle_after`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub idle_seconds: Option<u64>,
     #[serde(flatten)]

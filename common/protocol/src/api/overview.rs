@@ -1,4 +1,4 @@
-//! The whole cluster, in few enough bytes to ask for it every second.
+//! A summary of the whole cluster, small enough to poll every second.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{GpuState, GpuView, NodeState, NodeView};
 
 words!(
-    /// What a GPU is doing. One that is `unavailable` is drained, or its node is silent or unfit.
+    /// What a GPU is used for. An `unavailable` GPU is drained, or its node is silent or unfit.
     Occupant {
         Guaranteed = "guaranteed",
         Preemptible = "preemptible",
@@ -27,7 +27,7 @@ words!(
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Overview {
     pub nodes: Vec<NodeTile>,
-    /// Unfinished ones, with each element of an array.
+    /// The number of unfinished jobs in each state, counting each element of an array.
     pub jobs: BTreeMap<JobState, u64>,
 }
 

@@ -1,4 +1,4 @@
-//! What the coordinator answers about how a job is getting on.
+//! The API's views of a job's progress: array counts, history and GPU use.
 
 use neap_spec::ids::NodeName;
 use neap_spec::states::JobState;
@@ -23,7 +23,7 @@ pub struct ArrayView {
 }
 
 impl ArrayView {
-    /// Whether it has elements that someone who looks for trouble in this state would want to see.
+    /// Whether the array matches a filter on this state because of its elements.
     pub(super) fn has(&self, state: JobState) -> bool {
         match state {
             JobState::Held | JobState::Queued => self.waiting > 0,
@@ -70,7 +70,7 @@ pub struct HistoryEntry {
     pub detail: Option<String>,
 }
 
-/// An inference job's range and running replicas, from this time until the next.
+/// An inference job's range and number of running replicas, from this time until the next entry.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct SizeView {
     /// Milliseconds since 1970.
@@ -85,12 +85,12 @@ pub struct SizeView {
 pub struct GpuUse {
     pub node: NodeName,
     pub index: u32,
-    /// Per cent, as is the mean.
+    /// The latest sample, in per cent.
     pub utilisation: u32,
-    /// Since the task started, or since this coordinator took the lead.
+    /// The mean in per cent since the task started, or since this coordinator became the leader.
     pub mean_utilisation: u32,
     pub memory_used: Option<u64>,
     pub memory: Option<u64>,
-    /// How long it has done no work, once that is over the coordinator's `idle_after`.
+    /// How long the GPU has been unused, once that exceeds the coordinator's `idle_after`.
     pub idle_seconds: Option<u64>,
 }

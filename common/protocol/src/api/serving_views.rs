@@ -1,4 +1,4 @@
-//! What the coordinator answers about serving.
+//! The API's views of inference jobs and gateways.
 
 use neap_spec::ids::NodeName;
 use neap_spec::words;
@@ -6,7 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 words!(
-    /// Whether a live replica gets requests. One that is `running` has no `--ready`, and has never listened.
+    /// Whether a live replica gets requests. `running` means that it has no `--ready` path and has not yet listened on
+    /// its port.
     ReplicaState { Running = "running", Loading = "loading", Ready = "ready", Unready = "unready", Draining = "draining" }
 );
 
@@ -14,10 +15,10 @@ words!(RolloutState { Rolling = "rolling", Done = "done", Stopped = "stopped" })
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ReplicaView {
-    /// `null` before it runs, and once it has been sent SIGTERM.
+    /// `null` before the replica runs, and once it has been sent SIGTERM.
     pub state: Option<ReplicaState>,
     pub version: u32,
-    /// As the gateways last reported.
+    /// Requests in flight, as the gateways last reported.
     pub requests: u32,
     pub last_error: Option<String>,
 }
@@ -25,9 +26,9 @@ pub struct ReplicaView {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ServingView {
     pub ready_replicas: u32,
-    /// The maximum, or under `target_concurrency` what its load needs.
+    /// The job's maximum, or with `target_concurrency`, the number that its load needs.
     pub wanted_replicas: u32,
-    /// From 1. A new version counts here once one replica of it has been ready.
+    /// The current version, from 1. A new version becomes current once one of its replicas has been ready.
     pub version: u32,
     /// The last update that replaced replicas.
     pub rollout: Option<RolloutView>,
@@ -37,7 +38,7 @@ pub struct ServingView {
     pub drain: String,
     pub max_wait: String,
     pub public: bool,
-    /// The paths that callers other than the owner may reach, beside inference routes.
+    /// The paths that callers other than the owner may reach, in addition to the inference routes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub expose: Vec<String>,
     pub target_concurrency: Option<u32>,
@@ -48,9 +49,9 @@ pub struct ServingView {
 pub struct RolloutView {
     pub version: u32,
     pub state: RolloutState,
-    /// Replicas of other versions.
+    /// The number of replicas that run another version.
     pub outdated: u32,
-    /// Why it stopped.
+    /// Why the rollout stopped.
     pub message: Option<String>,
 }
 
@@ -58,7 +59,7 @@ pub struct RolloutView {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Forecast {
     pub replaces_replicas: bool,
-    /// There is no room for one more replica, so it must go below the minimum, or wait.
+    /// There is no room for an extra replica, so the rollout must wait or go below the minimum.
     pub lacks_room: bool,
 }
 
@@ -66,6 +67,6 @@ pub struct Forecast {
 pub struct GatewayView {
     pub name: NodeName,
     pub url: String,
-    /// `null` if it has not reported since this coordinator took the lead.
+    /// `null` if the gateway has not reported since this coordinator became the leader.
     pub reported_seconds_ago: Option<u64>,
 }

@@ -1,4 +1,4 @@
-//! What the coordinator answers.
+//! The API's views of jobs and tasks, and the coordinator's status.
 
 use neap_spec::array::Element;
 use neap_spec::exit::Exit;
@@ -34,22 +34,22 @@ pub struct JobView {
     pub bank: String,
     pub state: JobState,
     pub holds: Vec<Hold>,
-    /// Running now.
+    /// The number of GPUs in use now.
     pub gpus: u64,
-    /// Running now; 0 for training.
+    /// The number of replicas running now. 0 for training.
     pub replicas: u32,
     /// 0 until the job first starts.
     pub attempt: u32,
     pub exit_code: Option<i32>,
     /// Where a gateway serves an unfinished inference job; `null` if there is no gateway.
     pub endpoint: Option<String>,
-    /// Why the job failed, or why it or one of its replicas was last stopped; and what was lost of its output.
+    /// Why the job failed, or why it or a replica was last stopped. It also says if output was lost.
     pub message: Option<String>,
     pub request: RequestView,
     pub submitted_at: String,
     pub started_at: Option<String>,
     pub finished_at: Option<String>,
-    /// Rises when the job or one of its tasks changes, other than by being held or released.
+    /// A counter that rises when the job or one of its tasks changes. Being held or released does not count.
     pub revision: u64,
     /// Only for inference.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -57,13 +57,13 @@ pub struct JobView {
     /// Only for an array.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub array: Option<Box<ArrayView>>,
-    /// Only for an element of one.
+    /// Only for an element of an array.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub element: Option<Element>,
 }
 
 impl JobView {
-    /// What people call it: its id, or for an element, `7_3`.
+    /// The job's name in listings: its id, or for an element of an array, `7_3`.
     pub fn label(&self) -> String {
         self.element.map_or_else(|| self.id.to_string(), |element| element.to_string())
     }
@@ -71,7 +71,7 @@ impl JobView {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct RequestView {
-    /// For each task, as are `cores` and `memory_bytes`.
+    /// GPUs for each task. `cores` and `memory_bytes` are for each task too.
     pub gpus: u32,
     pub cores: u32,
     pub memory_bytes: u64,
@@ -86,7 +86,7 @@ pub struct RequestView {
     pub max_replicas: Option<u32>,
     #[serde(default)]
     pub queue: Option<String>,
-    /// Its own, and its queue's labels.
+    /// The node labels that the job needs, including those of its queue.
     #[serde(default)]
     pub constraint: Vec<String>,
     #[serde(default)]
@@ -103,10 +103,10 @@ pub struct RequestView {
 pub struct JobDetail {
     #[serde(flatten)]
     pub job: JobView,
-    /// Shown to the job's owner and to administrators, as are `directory`, `trial_command` and `output`.
+    /// Shown only to the job's owner and to administrators, as are `directory`, `trial_command` and `output`.
     pub command: Option<Vec<OsText>>,
     pub directory: Option<OsText>,
-    /// Of a new version that is yet to be ready.
+    /// The command of a new version that has not yet been ready.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub trial_command: Option<Vec<OsText>>,
     /// Every task so far, oldest first.
@@ -114,7 +114,7 @@ pub struct JobDetail {
     /// The pattern of `--output`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output: Option<OsText>,
-    /// Oldest first. Of a long one, the middle is left out.
+    /// The job's history, oldest first. The middle of a long history is left out.
     #[serde(default)]
     pub history: Vec<HistoryEntry>,
     /// An inference job's latest changes of size, oldest first.
@@ -125,7 +125,7 @@ pub struct JobDetail {
     /// The indices of an array's elements that failed or were cancelled, like `3,7-9`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unsuccessful: Option<String>,
-    /// It is unfinished, and the caller may cancel, pause, resume and scale it.
+    /// The job is unfinished, and the caller may cancel, pause, resume and scale it.
     #[serde(default)]
     pub may_control: bool,
 }
@@ -163,7 +163,7 @@ pub struct TaskView {
     pub simulated: bool,
     pub address: String,
     pub port: Option<u16>,
-    /// Indices on the node.
+    /// The GPUs' indices on the node.
     pub gpus: Vec<u32>,
     pub exit: Option<Exit>,
     /// Only for inference.
@@ -177,16 +177,16 @@ pub struct Status {
     pub journal: String,
     /// The TCP listener's URL, if there is one.
     pub url: Option<String>,
-    /// Who the coordinator takes the caller to be.
+    /// The authenticated caller.
     pub user: String,
     pub administrator: bool,
-    /// The cluster is from `neap init`, so its users need not trust each other.
+    /// The cluster was set up by `neap init`, for users who need not trust each other.
     #[serde(default)]
     pub shared: bool,
     /// The id of the token that the caller used.
     #[serde(default)]
     pub token: Option<String>,
-    /// This coordinator has appended to the journal in the last moments. A standby has not.
+    /// This coordinator is the leader: it has appended to the journal in the last few seconds.
     #[serde(default)]
     pub leading: bool,
 }

@@ -29,24 +29,24 @@ use super::{Api, Shared};
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ListQuery {
-    /// Finished jobs too. Asking for a finished `state` does the same.
+    /// Include finished jobs. A finished `state` implies this.
     all: bool,
-    /// Of finished jobs, only those that are not yet archived.
+    /// Include finished jobs, but only those that are not yet archived.
     recent: bool,
-    /// Separated by commas, as are `bank`, `state` and `name`.
+    /// Users, separated by commas. `bank`, `state` and `name` take lists in the same way.
     user: Option<String>,
     bank: Option<String>,
     state: Option<String>,
-    /// `*` stands for any text.
+    /// Job names, where `*` matches any text.
     name: Option<String>,
     kind: Option<JobKind>,
     /// Only this array's elements.
     array: Option<JobId>,
-    /// Each array in place of its elements.
+    /// List each array as one job, instead of its elements.
     fold: bool,
     newest_first: bool,
     limit: Option<NonZeroUsize>,
-    /// The last id of the page before.
+    /// The last id on the previous page.
     after: Option<JobId>,
 }
 
@@ -96,7 +96,7 @@ pub async fn table(State(api): Shared, Query(query): Query<ListQuery>) -> Result
     Streamed::new(headings.chain(lines.map_ok(|lines| lines.concat())).map_ok(Bytes::from)).await
 }
 
-/// The first `most`, each in the form that `show` gives it.
+/// Starts a scan of at most `most` matching jobs, each converted by `show`.
 fn walk<T, F: Fn(JobView) -> T>(api: Arc<Api>, query: ListQuery, most: usize, show: F) -> Result<Walk<T, F>, ApiError> {
     let split = |list: Option<String>| list.iter().flat_map(|list| list.split(',')).map(str::to_owned).collect();
     let [user, bank, state, name]: [Vec<String>; 4] = [query.user, query.bank, query.state, query.name].map(split);

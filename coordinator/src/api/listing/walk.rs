@@ -1,7 +1,7 @@
-//! Goes through the jobs by id, a piece at a time, so that no listing is ever in memory whole.
+//! Scans jobs in order of id, a piece at a time, so that a whole listing is never in memory.
 //!
-//! A stretch of ids is read from memory first and from the archive second, so that a job which leaves memory meanwhile
-//! is in both, not in neither.
+//! Each range of ids is read from memory first and from the archive second, so that a job that is archived in between
+//! is seen twice rather than missed.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -23,24 +23,24 @@ const MOST_SHELVES_AT_ONCE: usize = 8;
 
 pub struct Walk<T, F> {
     api: Arc<Api>,
-    /// Its `after` is where the stretch starts.
+    /// The query. Its `after` is where the current range starts.
     listing: Listing,
     reads_archive: bool,
     /// How many more jobs are wanted.
     left: usize,
     show: F,
     stretch: Option<Stretch<T>>,
-    /// It starts at one, since a short page may need no more.
+    /// How many buckets to read at once. It starts at one, since a short page may need no more, and then doubles.
     shelves_at_once: usize,
-    /// The engine stands still for each stretch, and shelves take memory, so long listings take turns.
+    /// Limits concurrent long listings, since reading a range blocks the engine and buckets take memory.
     turn: Option<OwnedSemaphorePermit>,
 }
 
-/// What is yet to be listed of it, in the listing's order.
+/// The part of a range of ids that has not been listed yet, in the listing's order.
 struct Stretch<T> {
     in_memory: VecDeque<(JobId, T)>,
     shelves: VecDeque<u64>,
-    /// Its last id, unless it goes on to the listing's end.
+    /// The range's last id, or `None` if it reaches the end of the listing.
     end: Option<JobId>,
 }
 
@@ -62,13 +62,13 @@ impl<T: Send + 'static, F: Fn(JobView) -> T + Copy + Send + 'static> Walk<T, F> 
     pub fn pieces(self) -> impl Stream<Item = Result<Vec<T>, ApiError>> + Send {
         stream::try_unfold(self, |mut walk| async move {
             let piece = walk.next_piece().await?;
-            // A reader may pause for ever, and must not keep others waiting.
+            // Release the permit, since a client that stops reading must not block other listings.
             walk.turn = None;
             Ok(piece.map(|piece| (piece, walk)))
         })
     }
 
-    /// It may be empty.
+    /// Returns the next jobs, possibly none, or `None` at the end of the listing.
     async fn next_piece(&mut self) -> Result<Option<Vec<T>>, ApiError> {
         let mut stretch = match self.stretch.take() {
             _ if self.left == 0 => return Ok(None),
@@ -120,7 +120,7 @@ impl<T: Send + 'static, F: Fn(JobView) -> T + Copy + Send + 'static> Walk<T, F> 
         Ok(Stretch { in_memory, shelves, end })
     }
 
-    /// The wanted jobs of the stretch's next few shelves.
+    /// Returns the matching jobs in the range's next few buckets.
     async fn read_shelves(&mut self, stretch: &mut Stretch<T>) -> Result<BTreeMap<JobId, T>, ApiError> {
         let shelves: Vec<u64> = stretch.shelves.drain(..self.shelves_at_once.min(stretch.shelves.len())).collect();
         if !shelves.is_empty() {

@@ -32,7 +32,7 @@ const FAILURES: [(&str, &str); 14] = [
     ("507", "NATS's disk is full. Nothing was changed."),
 ];
 
-/// What a handler's types have said of it so far.
+/// One route's OpenAPI description, which the types in its handler's signature fill in.
 pub struct Operation<'a> {
     schemas: &'a mut SchemaGenerator,
     fields: Value,
@@ -43,7 +43,7 @@ impl Operation<'_> {
         self.schemas.subschema_for::<T>().into()
     }
 
-    /// A parameter for each of the type's fields.
+    /// Adds a query parameter for each of the type's fields.
     pub fn query<T: JsonSchema>(&mut self) {
         let whole = T::json_schema(self.schemas).to_value();
         for (name, field) in whole["properties"].as_object().into_iter().flatten() {
@@ -80,7 +80,7 @@ impl Operation<'_> {
     }
 }
 
-/// A query leaves out what it lacks.
+/// Removes `null` from a field's schema, since a query parameter is omitted instead of being null.
 fn without_null(schema: &Value) -> Value {
     let mut schema = schema.as_object().cloned().unwrap_or_default();
     for key in ["type", "anyOf"] {

@@ -1,4 +1,4 @@
-//! What each type in a handler's signature says about its route. A handler with another type does not compile.
+//! How each type in a handler's signature describes its route. A handler that uses any other type does not compile.
 
 use axum::extract::{Path, Query, State};
 use axum::http::{HeaderMap, Uri};
@@ -40,7 +40,7 @@ macro_rules! signatures {
 
 signatures!((), (A), (A, B), (A, B, C), (A, B, C, D), (A, B, C, D, E));
 
-// The route's path and rule say all that there is to say of these.
+// These add nothing to what the route's path and permission already say.
 impl<T> Input for State<T> {}
 impl<T> Input for Extension<T> {}
 impl<T> Input for Path<T> {}
