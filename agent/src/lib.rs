@@ -1,36 +1,30 @@
-//! The agent: one on each node. It reports the hardware and carries out the node's standing commands.
+//! The agent, one on each node: it reports the hardware, and carries out the node's standing commands.
 //!
-//! Tasks belong to their shims and to the files in the state folder, so the agent can die and adopt them again.
+//! `daemon` is the main loop. It passes each list of commands to `node`, which decides what to do and does no I/O.
+//! `tasks` records each task in the `store` and starts it through a `launcher`. A `shim` then runs the task, inside its
+//! `isolation`, and writes its `output`. `discovery` watches the GPUs, and `health` the replicas.
+//!
+//! Tasks belong to their shims and to the files in the state folder, so the agent can restart and adopt them again.
 
 mod config;
-mod control;
+mod daemon;
 pub mod discovery;
-mod environment;
 mod health;
 mod isolation;
-mod lease;
-mod machine;
-mod metrics;
+mod launcher;
 mod node;
 mod output;
-mod pace;
 mod processes;
-mod reconcile;
-mod requests;
 mod scripts;
-mod service;
 pub mod shim;
-mod shims;
-mod starts;
 mod store;
 mod tasks;
-mod watcher;
 
 pub use config::{Config, RunAs, Simulated, default_name};
+pub use daemon::{run, stop_all_tasks};
 pub use discovery::{AWAITING_DRIVER, count_gpus};
-pub use lease::Lease;
+pub use node::reconcile::KnownTask;
+pub use node::throttle::Pace;
 pub use node::{Condition, Host, Memory, Node};
 pub use output::USUAL_RESERVE;
-pub use pace::Pace;
-pub use reconcile::KnownTask;
-pub use service::{run, stop_all_tasks};
+pub use shim::lease::Lease;

@@ -1,12 +1,12 @@
 //! What the node has, how healthy its GPUs are, and who is using them.
 
-mod driver;
 mod host;
+mod inventory;
 mod nvml;
+mod poller;
 mod prober;
 mod probing;
 mod readiness;
-mod roster;
 mod topology;
 mod xids;
 
@@ -14,8 +14,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use driver::Driver;
-pub use driver::count_gpus;
+use inventory::Roster;
 use neap_spec::hardware::{
     Fault, Gpu, GpuActivity, GpuCondition, GpuProcess, Hardware, MOST_GPUS_PER_NODE, ProcessOwner,
 };
@@ -24,10 +23,11 @@ use neap_spec::text::counted;
 use neap_spec::units::{Time, format_size};
 pub use nvml::SeenGpu;
 use nvml::{Failure, Origin, SeenProcess};
+use poller::Driver;
+pub use poller::count_gpus;
 pub use prober::{PROBER_VERB, run_prober};
 use probing::{Probe, Wishes};
 use readiness::Recovery;
-use roster::Roster;
 use xids::Severity;
 
 use crate::config::{Config, Simulated};

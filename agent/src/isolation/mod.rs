@@ -2,13 +2,12 @@
 
 mod account;
 mod cgroup;
+pub mod core_sharing;
 mod cpus;
 mod firewall;
-pub mod lending;
-mod privacy;
-mod temporary;
-mod trial;
-mod unit;
+pub mod private_tmp;
+mod sandbox;
+mod self_test;
 
 use std::os::unix::fs::MetadataExt;
 
@@ -18,14 +17,13 @@ pub use cgroup::{LiftedLimit, OomCounter};
 pub use cpus::Cpus;
 use neap_protocol::wire::{Assignment, Commands, Role};
 use nix::unistd::geteuid;
-pub use privacy::{Enclosure, Privacy};
-use temporary::Folders;
-pub use temporary::join as join_namespaces;
-pub use trial::look_around;
-pub use unit::Unit;
-use unit::UnitMaker;
+use private_tmp::Folders;
+pub use private_tmp::join as join_namespaces;
+pub use sandbox::{Enclosure, Privacy};
+pub use self_test::look_around;
 
 use crate::config::{Config, RunAs};
+use crate::launcher::systemd::{self, Unit, UnitMaker};
 use crate::shim::tunnel::TunnelPlan;
 use crate::store::Store;
 
@@ -50,13 +48,13 @@ impl Isolation {
             RunAs::Agent => Some("`run_as` is \"agent\""),
             RunAs::User if !switches_user => Some("the agent is not root, and so runs only its own account's jobs"),
             RunAs::User if !config.confine => Some("`confine` is false"),
-            RunAs::User if !unit::has_systemd() => Some("this host does not run systemd"),
+            RunAs::User if !systemd::has_systemd() => Some("this host does not run systemd"),
             RunAs::User => None,
         };
         let cpus = Cpus::of_this_process();
         let units = obstacle.is_none().then(|| UnitMaker::new(config, folder_id, memory)).transpose()?;
         let mut gaps = match &units {
-            Some(units) => trial::run(units, store, &cpus)
+            Some(units) => self_test::run(units, store, &cpus)
                 .await
                 .context("cannot start a systemd unit; mend that, or set `confine = false` to run tasks without")?,
             None => Vec::new(),

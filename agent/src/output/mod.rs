@@ -1,18 +1,18 @@
 //! Each task's output: written by its shim, and read by the agent for the coordinator.
 
-mod cleaning;
-mod log;
 mod readers;
-mod room;
+mod reserve;
+mod retention;
+mod segments;
 mod writer;
 
 use std::time::Duration;
 
-pub use cleaning::keep_clean;
 use neap_protocol::codec;
 use neap_protocol::output::is_reader_name;
 use neap_protocol::wire::{self, OUTPUT_WAIT, OutputChunk, OutputReply, OutputRequest};
-pub use room::{USUAL_RESERVE, keep_room};
+pub use reserve::{USUAL_RESERVE, keep_room};
+pub use retention::keep_clean;
 use tokio::time::Instant;
 pub use writer::Writer;
 
@@ -27,14 +27,14 @@ pub async fn answer(store: &Store, payload: &[u8]) -> OutputReply {
     let folder = store.output(&request.journal, request.task);
     let unreadable = |error| format!("cannot read its output: {error}");
     let offset =
-        request.tail.map_or(Ok(request.offset), |tail| log::near_the_end(&folder, tail)).map_err(unreadable)?;
+        request.tail.map_or(Ok(request.offset), |tail| segments::near_the_end(&folder, tail)).map_err(unreadable)?;
     let reader = request.reader.as_deref().filter(|name| is_reader_name(name));
     reader.inspect(|reader| readers::note(&folder, reader, offset));
     let (deadline, mut pause) = (Instant::now() + OUTPUT_WAIT, Duration::from_millis(1));
     loop {
         // Before reading, or the last words could fall between the two.
         let has_ended = folder.exists() && !store.is_live(request.task);
-        let chunk = log::read(&folder, offset).map_err(unreadable)?;
+        let chunk = segments::read(&folder, offset).map_err(unreadable)?;
         let is_news = chunk.next_offset != offset;
         if is_news || has_ended || !request.wait || Instant::now() >= deadline {
             reader.filter(|_| has_ended && !is_news).inspect(|reader| readers::forget(&folder, reader));

@@ -9,8 +9,8 @@ use std::path::PathBuf;
 use neap_protocol::output::{HEADER_LENGTH, LONGEST_PAYLOAD, SUBMITTER, Stream, frame};
 use neap_spec::exit::LostOutput;
 
-use super::log::LONGEST_SEGMENT;
-use super::{readers, room};
+use super::segments::LONGEST_SEGMENT;
+use super::{readers, reserve};
 
 /// The part of the cap that is kept from the start of the output is one in this many.
 const HEAD_SHARE: u64 = 8;
@@ -150,8 +150,8 @@ impl Writer {
                 None => {}
             }
         }
-        let (path, is_short) = (self.path(self.offset), room::is_short(&self.folder));
-        if is_short && room::take_spare(&self.reserve, self.spares_taken, &path) {
+        let (path, is_short) = (self.path(self.offset), reserve::is_short(&self.folder));
+        if is_short && reserve::take_spare(&self.reserve, self.spares_taken, &path) {
             self.spares_taken += 1;
         } else if is_short && self.segments.len() > 1 {
             match self.drop_middle()? {
@@ -163,7 +163,7 @@ impl Writer {
         let file = File::options().create(true).write(true).truncate(false).open(path)?;
         if is_short {
             // Before whatever is filling the disk takes what was freed. Without it, the writes fail as they come.
-            let _ = room::set_aside(&file, self.segment_size);
+            let _ = reserve::set_aside(&file, self.segment_size);
         }
         self.segments.push(Segment { start: self.offset, length: 0, payload: 0 });
         Ok(Some(file))
@@ -190,7 +190,7 @@ mod tests {
 
     use neap_protocol::output::frames;
 
-    use super::super::log::{near_the_end, read};
+    use super::super::segments::{near_the_end, read};
     use super::*;
 
     /// The text, with `~` for each gap, and the offset after it.

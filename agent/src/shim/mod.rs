@@ -4,19 +4,16 @@
 //! below it. It writes the exit record only when no descendant is left. It keeps the agent's account, so a job that
 //! runs as its own user can neither signal nor trace it.
 
-mod clock;
-mod enter;
-mod fork;
-pub(crate) mod line;
-mod running;
-mod script;
-mod session;
+pub(crate) mod agent_socket;
+pub(crate) mod control;
+mod exec;
+pub(crate) mod lease;
+mod process_tree;
 mod sessions;
 mod signals;
-mod spawn;
-mod streams;
+mod supervisor;
 mod task;
-mod tree;
+mod time_limit;
 pub(crate) mod tunnel;
 mod warning;
 
@@ -27,17 +24,18 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use agent_socket::Word;
 use anyhow::Result;
-use line::Word;
+pub(crate) use exec::output_pipe;
+use exec::{enter, fork};
 use neap_service::supervision;
 use neap_spec::ids::TaskId;
+pub(crate) use process_tree::OUTLIVED_SIGKILL;
 use signals::Signals;
-pub(crate) use spawn::output_pipe;
 use task::Charge;
-pub(crate) use tree::OUTLIVED_SIGKILL;
 
+use crate::isolation;
 use crate::store::Store;
-use crate::{control, isolation};
 
 /// An exit is nearly always in the journal by then, and its record need never reach the disk.
 const SYNC_EXIT_AFTER: Duration = Duration::from_millis(50);
@@ -74,13 +72,13 @@ fn run_in_unit(store: &Store, task: TaskId) -> Result<()> {
 fn take_tasks(store: &Store) -> Result<()> {
     nix::unistd::setsid()?;
     let (line, signals) = (UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?), &become_a_shim()?);
-    let mut next = line::receive_task(&line);
+    let mut next = agent_socket::receive_task(&line);
     while let Some((task, control)) = next.take() {
         let record = &store.read_task(task)?;
         Charge { store, record, control: &control, signals, announce_start: &|| Word::Started.say(&line) }
             .see_through()?;
         // One that has acted for a user ends with the task, so that nothing can pass from that user to another.
-        if record.user.is_some() || !fork::is_only_thread() || tree::has_children() {
+        if record.user.is_some() || !fork::is_only_thread() || process_tree::has_children() {
             return Ok(store.sync_exit(task)?);
         }
         drop(control);
@@ -99,7 +97,7 @@ fn wait_for_task(
     let mut sync_at = Some(Instant::now() + SYNC_EXIT_AFTER);
     let next = loop {
         if signals.wait([line.as_fd()], sync_at)? {
-            break line::receive_task(line);
+            break agent_socket::receive_task(line);
         } else if signals.take() {
             break None;
         } else if sync_at.take_if(|at| Instant::now() >= *at).is_some() {

@@ -10,13 +10,14 @@ use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::hardware::Fault;
 use neap_spec::units::format_size;
 
-use super::enter::Entry;
-use super::running::Running;
+use super::exec::enter::Entry;
+use super::exec::streams::Input;
 use super::signals::Signals;
-use super::streams::Input;
+use super::supervisor::Running;
 use crate::isolation::{Account, Enclosure, LiftedLimit, OomCounter};
+use crate::scripts;
 use crate::store::{Store, TaskRecord, cause_of, create_private_folder, is_disk_full};
-use crate::{environment, scripts};
+use crate::tasks::environment;
 
 /// A task that is in a shim's charge.
 #[derive(Clone, Copy)]

@@ -20,6 +20,8 @@
 //! reserve/                 empty files with room set aside, which become output when the disk is full
 //! ```
 
+pub mod start_log;
+
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
@@ -41,10 +43,11 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::isolation::{Privacy, Unit, WantedUser};
-use crate::lease::{self, Lease};
+use crate::isolation::{Privacy, WantedUser};
+use crate::launcher::systemd::Unit;
 use crate::node::Memory;
 use crate::scripts::TaskScripts;
+use crate::shim::lease::{self, Lease};
 
 /// A shim that reads only format 1 would run every job as itself.
 pub const FORMAT: u32 = 2;

@@ -1,5 +1,10 @@
 //! Starts the job's command, or a session's, by way of [`super::enter`].
 
+pub mod enter;
+pub mod fork;
+mod job_script;
+pub mod streams;
+
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
@@ -8,6 +13,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use enter::Entry;
 use neap_protocol::codec;
 use neap_protocol::output::Stream;
 use neap_spec::exit::Exit;
@@ -15,10 +21,9 @@ use neap_spec::program::Window;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{Winsize, tcsetwinsize};
+use streams::Input;
 
-use super::enter::Entry;
-use super::streams::Input;
-use super::{Stage, fork};
+use super::Stage;
 
 pub struct Spawned {
     pub pid: u32,

@@ -11,10 +11,10 @@ use neap_spec::ids::TaskId;
 use nix::sched::CpuSet;
 
 use super::firewall::Rules;
-use super::privacy::on_own_thread;
-use super::temporary::{ActingAs, Named, Namespaces};
-use super::unit::{UnitMaker, removal_at_stop};
+use super::private_tmp::{ActingAs, Named, Namespaces};
+use super::sandbox::on_own_thread;
 use super::{Cpus, cgroup};
+use crate::launcher::systemd::{UnitMaker, removal_at_stop};
 use crate::shim::Stage;
 use crate::store::Store;
 

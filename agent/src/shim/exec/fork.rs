@@ -11,7 +11,7 @@ use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, signal};
 use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdin, dup2_stdout, fork, setpgid};
 
 use super::enter::{self, Entry};
-use super::signals::HANDLED;
+use crate::shim::signals::HANDLED;
 
 /// The folder has two links of its own, and one for each thread.
 pub fn is_only_thread() -> bool {

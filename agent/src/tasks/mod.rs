@@ -1,5 +1,8 @@
 //! The node's tasks: spawning their shims, adopting them after a restart, and giving them orders.
 
+pub mod environment;
+pub mod watcher;
+
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
@@ -13,14 +16,14 @@ use neap_spec::hardware::Fault;
 use neap_spec::ids::TaskId;
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::control::{self, Control, Order, StopOrder};
 use crate::health::Prober;
-use crate::isolation::Unit;
-use crate::reconcile::KnownTask;
-use crate::shims::IdleShims;
-use crate::starts::Starts;
+use crate::launcher::process::IdleShims;
+use crate::launcher::systemd::Unit;
+use crate::node::reconcile::KnownTask;
+use crate::shim::control::{self, Control, Order, StopOrder};
+use crate::store::start_log::Starts;
 use crate::store::{Store, TaskRecord, cause_of};
-use crate::watcher::{Change, RESTARTED, Starter, Watcher, record_exit};
+use crate::tasks::watcher::{Change, RESTARTED, Starter, Watcher, record_exit};
 
 /// The CPUs of a live task.
 pub struct Pinning {

@@ -4,7 +4,7 @@
 //! logind's `RemoveIPC`, which deletes a user's shared memory when their last login ends, does not reach into them.
 //! The shim stays outside, since its own files may be under `/tmp`. Each of the task's commands joins them.
 
-mod named;
+mod job_paths;
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -16,7 +16,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, lchown, syml
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-pub use named::{ActingAs, Named};
+pub use job_paths::{ActingAs, Named};
 use neap_spec::environment::SYSTEM_PATH;
 use neap_spec::ids::TaskId;
 use nix::sched::{CloneFlags, setns, unshare};

@@ -8,7 +8,7 @@ use std::time::Duration;
 use neap_spec::ids::TaskId;
 use neap_spec::units::format_size;
 
-use super::{log, readers};
+use super::{readers, segments};
 use crate::store::Store;
 
 pub async fn keep_clean(store: Store, keep_for: Duration) {
@@ -45,7 +45,7 @@ pub fn make_room(store: &Store, wanted: u64, kept: u64) -> u64 {
         let task = folder.file_name().and_then(|name| name.to_str()?.parse().ok()).map(TaskId);
         if task.is_some_and(|task| !store.is_live(task)) && !readers::is_any_before(&folder, u64::MAX) {
             let size = |start: u64| Some((start, fs::metadata(folder.join(start.to_string())).ok()?.len()));
-            let segments: Vec<_> = log::segment_starts(&folder).into_iter().flatten().filter_map(size).collect();
+            let segments: Vec<_> = segments::segment_starts(&folder).into_iter().flatten().filter_map(size).collect();
             outputs.push((task, folder, segments));
         }
     }

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use neap_spec::ids::TaskId;
 use tokio::sync::watch;
 
-use super::{Cpus, Unit};
+use super::Cpus;
+use crate::launcher::systemd::Unit;
 use crate::processes;
 use crate::store::Store;
 

@@ -1,5 +1,10 @@
 //! The agent's loop: commands in, reports out.
 
+mod cores;
+mod machine;
+mod metrics;
+mod requests;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
@@ -8,6 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use async_nats::connection::State as Connection;
 use futures_util::StreamExt;
+use machine::Machine;
 use neap_protocol::codec;
 use neap_protocol::wire::subject;
 use neap_service::{bus, lock, supervision};
@@ -18,14 +24,13 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::config::{Config, default_name};
 use crate::discovery::Discovery;
-use crate::isolation::{Isolation, lending};
-use crate::machine::Machine;
+use crate::isolation::{Isolation, core_sharing};
 use crate::node::Node;
-use crate::pace::Pace;
+use crate::node::throttle::Pace;
+use crate::output;
 use crate::scripts::{self, TaskScripts};
 use crate::store::Store;
 use crate::tasks::Tasks;
-use crate::{metrics, output, requests};
 
 const USUAL_OUTPUT_CAP: u64 = 256 << 20;
 /// The most grace that a task gets when the whole cluster is being shut down.
@@ -82,7 +87,7 @@ pub async fn run(config: Config) -> Result<()> {
     let (output_cap, stuck_after) = (config.output_cap.unwrap_or(USUAL_OUTPUT_CAP), config.stuck_after);
     let (scripts, handovers) = (TaskScripts::new(&config, &name), BTreeMap::new());
     let (allotments, wanted) = watch::channel(Default::default());
-    tokio::spawn(lending::keep_pinned(store.clone(), wanted));
+    tokio::spawn(core_sharing::keep_pinned(store.clone(), wanted));
     let machine =
         Machine { name, output_cap, stuck_after, scripts, store, tasks, discovery, isolation, allotments, handovers };
     let mut node = Node::new(machine, id, memory);

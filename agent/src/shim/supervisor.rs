@@ -12,17 +12,17 @@ use neap_spec::exit::{Exit, ExitCause};
 use rustix::buffer::spare_capacity;
 use rustix::io::Errno;
 
-use super::clock::Clock;
-use super::enter::Entry;
-use super::session::Session;
+use super::control::{Order, StopOrder};
+use super::exec::enter::Entry;
+use super::exec::{self, Launch, Spawned, Wiring};
+use super::lease::{Lease, uptime};
+use super::process_tree::{Stop, Tree};
 use super::sessions::Sessions;
+use super::sessions::session::Session;
 use super::signals::Signals;
-use super::spawn::{self, Launch, Spawned, Wiring};
 use super::task::{Charge, cannot_start};
-use super::tree::{Stop, Tree};
+use super::time_limit::Clock;
 use super::warning::Warner;
-use crate::control::{Order, StopOrder};
-use crate::lease::{Lease, uptime};
 use crate::output::Writer;
 use crate::store::{Store, TaskRecord};
 
@@ -74,7 +74,7 @@ impl<'a> Running<'a> {
         }
         let terminal = record.program.terminal;
         let wiring = terminal.map_or(Wiring::NoInput, |terminal| Wiring::Terminal(terminal.window));
-        let Spawned { pid, mut pipes, input, launch } = spawn::spawn(&mut entry, wiring).map_err(cannot_start)?;
+        let Spawned { pid, mut pipes, input, launch } = exec::spawn(&mut entry, wiring).map_err(cannot_start)?;
         let sessions = Sessions::listen(store, record, entry, pid);
         let mut tree = Tree::new(pid);
         if let Some(terminal) = terminal {

@@ -14,7 +14,7 @@ use neap_spec::exit::Exit;
 use neap_spec::text::OsText;
 use nix::poll::{PollFd, PollFlags, poll};
 
-use super::spawn::{self, Launch};
+use crate::shim::exec::{self, Launch};
 
 /// With this much unread, the command is kept waiting. One reply holds all of it.
 const MOST_UNREAD: usize = 256 << 10;
@@ -129,7 +129,7 @@ impl Session {
         match step {
             Step::Open { .. } => {}
             Step::Write { offset, bytes, is_last } => state.write(offset, &bytes.0, is_last)?,
-            Step::Resize(window) => state.input.iter().for_each(|terminal| drop(spawn::resize(terminal, window))),
+            Step::Resize(window) => state.input.iter().for_each(|terminal| drop(exec::resize(terminal, window))),
             Step::Read { offset } => return Ok(self.read(state, offset)),
             Step::Close => {
                 drop(state);

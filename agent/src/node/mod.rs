@@ -1,5 +1,8 @@
 //! Which lists of commands to obey, and what to report. All I/O is behind [`Host`], so a simulation can run this.
 
+pub mod reconcile;
+pub mod throttle;
+
 use std::collections::BTreeMap;
 use std::io;
 use std::time::Duration;
@@ -11,8 +14,8 @@ use neap_spec::exit::{Exit, ExitCause, StopReason};
 use neap_spec::hardware::{GpuActivity, Hardware};
 use neap_spec::ids::TaskId;
 use neap_spec::program::Program;
+use reconcile::{Action, KnownTask};
 
-use crate::reconcile::{self, Action, KnownTask};
 use crate::store::is_journal_id;
 
 /// What an older list starts may have been written off since. This is below any lease, and any `node_lost_after`.

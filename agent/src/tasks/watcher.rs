@@ -15,14 +15,15 @@ use tokio::process::Child;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::{Instant, sleep};
 
-use crate::control::Control;
+use super::environment;
 use crate::health::Prober;
-use crate::isolation::Unit;
+use crate::launcher::process::Shim;
+use crate::launcher::systemd::Unit;
+use crate::processes;
 use crate::shim::OUTLIVED_SIGKILL;
-use crate::shim::line::Word;
-use crate::shims::Shim;
+use crate::shim::agent_socket::Word;
+use crate::shim::control::Control;
 use crate::store::{Store, boot_id};
-use crate::{environment, processes};
 
 pub const RESTARTED: &str = "the node restarted";
 

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use neap_protocol::wire::{Assignment, TaskStatus};
 
-use super::Machine;
+use super::machine::Machine;
 use crate::config::RunAs;
-use crate::isolation::lending::{self, Allotments, Claim};
+use crate::isolation::core_sharing::{self, Allotments, Claim};
 
 impl Machine {
     /// A new task's own, and those that it borrows at first.
@@ -57,6 +57,6 @@ impl Machine {
         let (hardware, ..) = self.discovery.snapshot(&self.tasks);
         // While the driver is silent, only the borrowers' own GPUs are known.
         let gpus = hardware.gpus.map_or(0, |gpus| gpus.len()).max(claims.iter().map(|claim| claim.near.len()).sum());
-        lending::lend(&self.isolation.cpus, hardware.cores as usize, gpus, claims)
+        core_sharing::lend(&self.isolation.cpus, hardware.cores as usize, gpus, claims)
     }
 }

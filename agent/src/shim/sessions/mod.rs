@@ -3,6 +3,8 @@
 //! Their commands are the shim's children, so they have the task's cgroup, devices and user, and end with it. Each step
 //! comes from the agent on a connection of its own, and has a thread. A task with no session has no thread.
 
+pub mod session;
+
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -16,11 +18,11 @@ use neap_spec::exit::Exit;
 use neap_spec::program::{Program, USUAL_HANG_UP_AFTER, Window};
 use neap_spec::text::OsText;
 use nix::sys::signal::Signal;
+use session::Session;
 
-use super::enter::Entry;
-use super::session::Session;
-use super::spawn::{self, Spawned, Wiring};
-use super::streams::Input;
+use super::exec::enter::Entry;
+use super::exec::streams::Input;
+use super::exec::{self, Spawned, Wiring};
 use crate::isolation::Cpus;
 use crate::processes;
 use crate::store::{Store, TaskRecord};
@@ -153,8 +155,7 @@ impl Shared {
             // Those that the task borrows may have changed since it started.
             entry.cpus = Cpus::of(self.command).0;
         }
-        let Spawned { pid, pipes, input, launch } =
-            spawn::spawn(entry, window.map_or(Wiring::Pipes, Wiring::Terminal))?;
+        let Spawned { pid, pipes, input, launch } = exec::spawn(entry, window.map_or(Wiring::Pipes, Wiring::Terminal))?;
         let session = Session::start(pipes, input, USUAL_HANG_UP_AFTER)?;
         table.add(name, pid, session.clone());
         session.follow(launch).map(|()| session)

@@ -11,7 +11,7 @@ use neap_spec::program::Program;
 use serde::{Deserialize, Serialize};
 
 use super::firewall::{Firewall, Rules};
-use super::temporary::{Named, Namespaces};
+use super::private_tmp::{Named, Namespaces};
 use super::{Account, LiftedLimit};
 use crate::shim::tunnel::{self, TunnelPlan};
 use crate::store::{Store, TaskRecord, cause_of};

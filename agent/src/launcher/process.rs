@@ -11,7 +11,7 @@ use neap_spec::ids::TaskId;
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 
-use crate::shim::line::{self, Word};
+use crate::shim::agent_socket::{self, Word};
 use crate::store::Store;
 
 const MOST_IDLE: usize = 16;
@@ -65,11 +65,11 @@ impl IdleShims {
         while let Some(at) = self.0.iter().rposition(|&(last, _)| is_forgotten(last)) {
             let (_, shim) = self.0.remove(at);
             // It may have been killed.
-            if line::send_task(&shim.line, task, control).is_ok() {
+            if agent_socket::send_task(&shim.line, task, control).is_ok() {
                 return Ok(shim);
             }
         }
         let shim = Shim::spawn(store)?;
-        line::send_task(&shim.line, task, control).map(|()| shim)
+        agent_socket::send_task(&shim.line, task, control).map(|()| shim)
     }
 }

@@ -15,8 +15,8 @@ use neap_spec::ids::TaskId;
 use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 
-use super::temporary;
 use crate::config::Config;
+use crate::isolation::private_tmp;
 use crate::store::{Store, TaskRecord};
 
 const SLICE: &str = "neap.slice";
@@ -58,7 +58,7 @@ pub struct Unit {
 pub struct UnitMaker {
     binary: PathBuf,
     /// Keeps the units of two agents on one host apart.
-    pub(super) suffix: String,
+    pub suffix: String,
     devices: Vec<String>,
     node_memory: u64,
 }
@@ -90,8 +90,8 @@ impl UnitMaker {
     }
 }
 
-pub(super) fn removal_at_stop(tmp_prefix: &str) -> String {
-    format!("ExecStopPost=-{}", temporary::removal(tmp_prefix).join(" "))
+pub fn removal_at_stop(tmp_prefix: &str) -> String {
+    format!("ExecStopPost=-{}", private_tmp::removal(tmp_prefix).join(" "))
 }
 
 /// systemd logs a complaint, for each unit, about a path that is not there.
@@ -157,7 +157,7 @@ impl Unit {
         let _ = command.env_clear().env("PATH", SYSTEM_PATH).stdin(Stdio::null()).output().await;
     }
 
-    pub(super) fn command(&self, properties: &[String], store: &Store, task: TaskId) -> Command {
+    pub fn command(&self, properties: &[String], store: &Store, task: TaskId) -> Command {
         // systemd expands variables in arguments.
         let pieces: Vec<&[u8]> = store.root().as_os_str().as_bytes().split(|&byte| byte == b'$').collect();
         let mut command = Command::new("systemd-run");

@@ -23,7 +23,7 @@ use nix::sys::stat::{Mode, umask};
 use serde::{Deserialize, Serialize};
 
 use super::streams::{self, Input};
-use super::{fork, script};
+use super::{fork, job_script};
 use crate::isolation::{Account, Cpus, join_namespaces};
 
 /// When the whole node is short of memory, the kernel is to take first from tasks that reserved none.
@@ -71,7 +71,7 @@ fn enter(entry: &Entry) -> Result<Infallible, Exit> {
     let mut words: Vec<OsString> = program.command.iter().map(|word| word.as_os_str().to_owned()).collect();
     if let Some(script) = &program.script {
         let failed = |error| failure(entry, &error, 126, format!("cannot copy the script: {error}"));
-        words.splice(..words.len().min(1), script::command_for(&script.0).map_err(failed)?);
+        words.splice(..words.len().min(1), job_script::command_for(&script.0).map_err(failed)?);
     }
     let Some((name, arguments)) = words.split_first() else {
         return Err(Exit::without_code(ExitCause::LaunchFailed, "the command is empty"));

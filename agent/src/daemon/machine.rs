@@ -1,7 +1,5 @@
 //! The real [`Host`]: this machine's GPUs, disk and shims.
 
-mod cores;
-
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
@@ -16,16 +14,16 @@ use neap_spec::program::Program;
 use tokio::sync::watch;
 
 use crate::discovery::{Discovery, SeenGpu};
-use crate::environment;
 use crate::isolation::Isolation;
-use crate::isolation::lending::Allotments;
-use crate::lease::{self, Lease};
+use crate::isolation::core_sharing::Allotments;
+use crate::node::reconcile::KnownTask;
 use crate::node::{Condition, Host, Memory};
-use crate::reconcile::KnownTask;
 use crate::scripts::TaskScripts;
+use crate::shim::lease::{self, Lease};
 use crate::store::{self, Store, TaskRecord};
 use crate::tasks::Tasks;
-use crate::watcher::Change;
+use crate::tasks::environment;
+use crate::tasks::watcher::Change;
 
 /// The longest that a task's end is kept back for its GPUs to be seen clean. They then stay out of service until they are.
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(3);

@@ -11,8 +11,8 @@ use std::time::Duration;
 use nix::sys::statvfs::statvfs;
 use rustix::fs::{FallocateFlags, fallocate};
 
-use super::cleaning;
-use super::log::LONGEST_SEGMENT;
+use super::retention;
+use super::segments::LONGEST_SEGMENT;
 use crate::store::{LEAST_FREE, Store, create_private_folder};
 
 pub const USUAL_RESERVE: u64 = 64 << 20;
@@ -56,7 +56,7 @@ pub fn keep_room(store: Store, reserve: u64) {
             pause = u32::saturating_sub(pause, 1);
             if let Some((size, free)) = disk_of(store.root()).filter(|&(_, free)| free < SHORT && pause == 0) {
                 let share = size / SHARE_OF_DISK;
-                if cleaning::make_room(&store, SHORT - free + share.min(MOST_TO_FREE), share) == 0 {
+                if retention::make_room(&store, SHORT - free + share.min(MOST_TO_FREE), share) == 0 {
                     pause = CHECKS_BETWEEN_SEARCHES;
                 }
             }

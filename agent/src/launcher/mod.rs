@@ -1,0 +1,4 @@
+//! The ways to start a task's shim.
+
+pub mod process;
+pub mod systemd;
