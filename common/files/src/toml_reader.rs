@@ -1,4 +1,4 @@
-//! Typed access to TOML tables that collects problems, where serde would stop at the first.
+//! Reads typed values from TOML and collects every problem, where serde would stop at the first.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -15,7 +15,7 @@ pub struct Reader<'a> {
     text: &'a str,
     line_ends: Vec<usize>,
     problems: RefCell<Vec<Problem>>,
-    /// What the TOML parser made of a line that it rejected is a guess, so nothing more is said about one.
+    /// Lines with a syntax error. The parser only guesses their values, so no further problem is reported for them.
     rejected_lines: RefCell<BTreeSet<usize>>,
 }
 
@@ -77,7 +77,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// One table. A key that nothing asks for is reported as unknown.
+/// The keys of one table. A key that is never read is reported as unknown.
 pub struct Fields<'a> {
     reader: &'a Reader<'a>,
     table: &'a DeTable<'a>,
@@ -100,6 +100,7 @@ impl<'a> Fields<'a> {
         self.reader.problem(self.offset(key), message);
     }
 
+    /// Reads a key with `convert`. If that fails, the problem says that the value must be `wanted`.
     pub fn value<T>(
         &mut self,
         key: &'static str,
@@ -115,7 +116,7 @@ impl<'a> Fields<'a> {
         converted
     }
 
-    /// Text that `parse` accepts. Its error should name the remedy.
+    /// Reads text and converts it with `parse`, whose error should name the remedy.
     pub fn parsed<T>(&mut self, key: &'static str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
         let text = self.value(key, "text in quotes", text_or_number)?;
         parse(&text).map_err(|message| self.problem(key, format!("in `{key}`, {message}"))).ok()
@@ -125,7 +126,7 @@ impl<'a> Fields<'a> {
         self.value(key, "text in quotes", text_or_number)
     }
 
-    /// A list, or `Err` for one text that stands alone.
+    /// Reads a list of strings as `Ok`, or a single string as `Err`.
     pub fn texts(&mut self, key: &'static str) -> Option<Result<Vec<String>, String>> {
         self.value(key, "text in quotes, or a list of such", |value| match value.as_array() {
             Some(items) => items.iter().map(|item| text_or_number(item.get_ref())).collect::<Option<_>>().map(Ok),
@@ -133,7 +134,7 @@ impl<'a> Fields<'a> {
         })
     }
 
-    /// A table with any keys.
+    /// Reads a table of strings with arbitrary keys.
     pub fn pairs(&mut self, key: &'static str) -> Vec<(String, String)> {
         let wanted = "a table of text, with each value in quotes";
         let pair = |(name, value): (&Spanned<DeString>, &Spanned<DeValue>)| {
@@ -215,11 +216,11 @@ impl<'a> Fields<'a> {
     }
 }
 
-/// A decimal number, `true` or `false` is taken as it was written.
+/// A string, or the text of a decimal number or a boolean.
 fn text_or_number(value: &DeValue) -> Option<String> {
     let integer = value.as_integer().filter(|integer| integer.radix() == 10).map(|integer| integer.as_str());
-    let truth = value.as_bool().map(|truth| if truth { "true" } else { "false" });
-    value.as_str().or(truth).or(integer).or(value.as_float().map(|float| float.as_str())).map(str::to_owned)
+    let boolean = value.as_bool().map(|is_true| if is_true { "true" } else { "false" });
+    value.as_str().or(boolean).or(integer).or(value.as_float().map(|float| float.as_str())).map(str::to_owned)
 }
 
 pub fn is_word(value: &DeValue, word: &str) -> bool {

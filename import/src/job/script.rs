@@ -10,10 +10,7 @@ const SHELLS: [&str; 5] = ["sh", "bash", "dash", "ksh", "zsh"];
 
 /// Without a byte order mark, and with Unix line ends. Other bytes stay, since a shell needs no encoding.
 pub fn normalise(bytes: &[u8]) -> Result<Vec<u8>, String> {
-    if matches!(bytes, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
-        return text_file::decode(bytes).map(|text| text.trim_start_matches('\u{feff}').into());
-    }
-    let bytes = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes);
+    let bytes = text_file::decode_script(bytes)?;
     // A carriage return within a line is the script's own, as in a progress message.
     let line_end = if bytes.contains(&b'\n') { b'\n' } else { b'\r' };
     let lines = bytes.split(|&byte| byte == line_end).map(|line| line.strip_suffix(b"\r").unwrap_or(line));
