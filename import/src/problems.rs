@@ -1,9 +1,9 @@
-//! Refusals that are short, and safe to print.
+//! Builds error messages that are short and safe to print.
 
 use neap_spec::problem::Problem;
 use neap_spec::text::printable;
 
-const LONGEST_EXCERPT: usize = 60;
+const MAX_EXCERPT_CHARS: usize = 60;
 
 pub fn problem(line: usize, message: impl AsRef<str>) -> Problem {
     Problem { line, message: printable(message.as_ref()) }
@@ -11,13 +11,13 @@ pub fn problem(line: usize, message: impl AsRef<str>) -> Problem {
 
 /// A value in quotes, cut short if it is long.
 pub fn excerpt(value: &str) -> String {
-    match value.char_indices().nth(LONGEST_EXCERPT) {
+    match value.char_indices().nth(MAX_EXCERPT_CHARS) {
         Some((end, _)) => format!("\"{}...\"", &value[..end]),
         None => format!("\"{value}\""),
     }
 }
 
-/// Every value, or else every problem.
+/// Collects all the values, or all the errors if there is any.
 pub fn all_or_problems<T, E>(results: impl IntoIterator<Item = Result<T, E>>) -> Result<Vec<T>, Vec<E>> {
     let mut values = Vec::new();
     let failures = results.into_iter().filter_map(|result| result.map(|value| values.push(value)).err());

@@ -1,6 +1,6 @@
 //! How Slurm writes counts, and lists of trackable resources (TRES).
 
-/// `8`, or `1.50K` for 1536.
+/// Reads a count such as `8`, or `1.50K` for 1536.
 pub fn count(text: &str) -> Option<u32> {
     let Some(kibi) = text.strip_suffix(['K', 'k']) else { return text.parse().ok() };
     let count = (kibi.parse::<f64>().ok()? * 1024.0).round();
@@ -16,7 +16,7 @@ pub enum Resource<'a> {
     Other(&'a str),
 }
 
-/// The items of `cpu=8,gres/gpu:a100=2`, given in lower case. `None` if it is no such list.
+/// Splits a lower-case list such as `cpu=8,gres/gpu:a100=2`. Returns `None` if it is malformed.
 pub fn resources(list: &str) -> Option<Vec<(Resource<'_>, &str)>> {
     let items = list.split(',').map(str::trim).filter(|item| !item.is_empty());
     items.map(|item| item.split_once('=').map(|(name, amount)| (resource(name.trim()), amount.trim()))).collect()

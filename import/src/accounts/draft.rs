@@ -1,4 +1,4 @@
-//! A policy while it is put together, with notes on what does not go into it.
+//! The policy that an import is building, with notes on what it could not carry over.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,15 +9,15 @@ use neap_spec::text::printable;
 use super::{Imported, Refusals};
 use crate::problems::{all_or_problems, problem};
 
-const NAMES_SHOWN: usize = 3;
+const MAX_NAMES_SHOWN: usize = 3;
 
 #[derive(Clone, Copy)]
-pub struct Place<'a> {
+pub struct Location<'a> {
     pub file: &'a str,
     pub line: usize,
 }
 
-impl Place<'_> {
+impl Location<'_> {
     pub fn refusal(self, message: impl AsRef<str>) -> (String, Problem) {
         (self.file.to_owned(), problem(self.line, message))
     }
@@ -26,8 +26,8 @@ impl Place<'_> {
 #[derive(Default)]
 pub struct Draft<'a> {
     pub policy: Policy,
-    bank_places: BTreeMap<String, Place<'a>>,
-    /// Each sentence, and whom it is about.
+    bank_locations: BTreeMap<String, Location<'a>>,
+    /// Each note, and the users, banks or files that it applies to.
     notes: BTreeMap<String, BTreeSet<String>>,
 }
 
@@ -40,48 +40,53 @@ impl<'a> Draft<'a> {
         self.notes.entry(sentence.to_owned()).or_default().insert(subject.to_owned());
     }
 
-    pub fn add_bank(&mut self, place: Place<'a>, name: &str, mut bank: Bank) -> Result<(), (String, Problem)> {
+    pub fn add_bank(&mut self, location: Location<'a>, name: &str, mut bank: Bank) -> Result<(), (String, Problem)> {
         if name == ROOT_BANK && bank.parent.is_some() {
-            return Err(place.refusal("in neap, the bank \"root\" is the top of the tree; rename this one"));
+            return Err(location.refusal("in neap, the bank \"root\" is the top of the tree; rename this one"));
         }
         bank.parent.take_if(|parent| parent == ROOT_BANK);
         if self.policy.banks.get(name).is_some_and(|earlier| *earlier != bank) {
-            return Err(place.refusal(format!("{name:?} is defined twice, with different values; remove one")));
+            return Err(location.refusal(format!("{name:?} is defined twice, with different values; remove one")));
         }
-        self.bank_places.insert(name.to_owned(), place);
+        self.bank_locations.insert(name.to_owned(), location);
         self.policy.banks.insert(name.to_owned(), bank);
         Ok(())
     }
 
-    /// Until this has passed, a bank's lineage may have no end.
+    /// Checks that the banks form a tree. Until then, `Policy::lineage` may loop for ever.
     pub fn check_tree(&self) -> Result<(), Refusals> {
         let banks = &self.policy.banks;
-        let check = |(name, &place): (&String, &Place)| {
+        let check = |(name, &location): (&String, &Location)| {
             if let Some(parent) = &banks[name].parent {
-                self.check_bank(place, parent)?;
+                self.check_bank(location, parent)?;
             }
             match self.policy.lineage(name).skip(1).take(banks.len()).any(|above| above == name) {
-                true => Err(place.refusal(format!("{name:?} is below itself in a cycle; give it another parent"))),
+                true => Err(location.refusal(format!("{name:?} is below itself in a cycle; give it another parent"))),
                 false => Ok(()),
             }
         };
-        all_or_problems(self.bank_places.iter().map(check)).map(drop)
+        all_or_problems(self.bank_locations.iter().map(check)).map(drop)
     }
 
-    pub fn check_bank(&self, place: Place, bank: &str) -> Result<(), (String, Problem)> {
+    pub fn check_bank(&self, location: Location, bank: &str) -> Result<(), (String, Problem)> {
         match bank == ROOT_BANK || self.policy.banks.contains_key(bank) {
             true => Ok(()),
-            false => Err(place.refusal(format!("{bank:?} is not defined; add it, or correct the spelling"))),
+            false => Err(location.refusal(format!("{bank:?} is not defined; add it, or correct the spelling"))),
         }
     }
 
-    pub fn add_association(&mut self, place: Place, user: &str, new: Membership) -> Result<(), (String, Problem)> {
-        self.check_bank(place, &new.bank)?;
+    pub fn add_association(
+        &mut self,
+        location: Location,
+        user: &str,
+        new: Membership,
+    ) -> Result<(), (String, Problem)> {
+        self.check_bank(location, &new.bank)?;
         let memberships = self.policy.users.entry(user.to_owned()).or_default();
         match memberships.iter().find(|earlier| earlier.bank == new.bank) {
             Some(earlier) if *earlier != new => {
                 let message = format!("{user} is in {:?} twice, with different values; remove one", new.bank);
-                return Err(place.refusal(message));
+                return Err(location.refusal(message));
             }
             Some(_) => {}
             None => memberships.push(new),
@@ -122,10 +127,10 @@ impl<'a> Draft<'a> {
 }
 
 fn sentence((note, subjects): (&String, &BTreeSet<String>)) -> String {
-    let shown = subjects.iter().take(NAMES_SHOWN).cloned().collect::<Vec<_>>().join(", ");
+    let shown = subjects.iter().take(MAX_NAMES_SHOWN).cloned().collect::<Vec<_>>().join(", ");
     printable(&match subjects.len() {
         0 => format!("{note}."),
-        1..=NAMES_SHOWN => format!("{note} ({shown})."),
+        1..=MAX_NAMES_SHOWN => format!("{note} ({shown})."),
         count => format!("{note} ({count} in all: {shown}, ...)."),
     })
 }

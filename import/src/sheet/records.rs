@@ -1,82 +1,64 @@
-//! Cuts text into rows of cells.
-//!
-//! The `csv` crate reads an unclosed quote to the end of the file without complaint, which would lose rows.
+//! Splits text into records with the `csv` crate, and notes the line of each.
 
-use std::borrow::Cow;
+use csv::{ReaderBuilder, StringRecord, Terminator};
 
-use super::without_formula_guard;
+use super::formulas;
 
-pub struct Record<'a> {
-    /// Where the row starts.
+/// The delimiter of `sacct --parsable2`, which quotes nothing.
+pub const PIPE: u8 = b'|';
+
+pub struct Record {
+    /// The line on which the record starts.
     pub line: usize,
-    pub cells: Vec<Cow<'a, str>>,
+    pub cells: StringRecord,
+    /// `csv` accepts any quoting, so a quote that is not closed would swallow the rows below without an error.
     pub has_open_quote: bool,
 }
 
-impl Record<'_> {
-    pub fn filled(&self) -> impl Iterator<Item = &str> {
-        self.cells.iter().map(|cell| &**cell).filter(|cell| !cell.is_empty())
+impl Record {
+    pub fn filled_cells(&self) -> impl Iterator<Item = &str> {
+        self.cells.iter().filter(|cell| !cell.is_empty())
     }
 
-    pub fn numbers(&self) -> usize {
-        self.filled().filter(|cell| cell.starts_with(|first: char| first.is_ascii_digit())).count()
+    pub fn count_numbers(&self) -> usize {
+        self.cells.iter().filter(|cell| cell.starts_with(|first: char| first.is_ascii_digit())).count()
     }
 }
 
-/// The rows that are not empty. `text` starts at `line`.
-pub fn records(text: &str, delimiter: char, line: usize) -> impl Iterator<Item = Record<'_>> {
-    let mut cursor = Cursor { rest: text, delimiter, line };
-    std::iter::from_fn(move || cursor.record()).filter(|record| record.filled().next().is_some())
+/// The records that are not empty. `text` starts at `first_line` of its file.
+pub fn read(text: &str, delimiter: u8, first_line: usize) -> Vec<Record> {
+    let quoting = delimiter != PIPE;
+    let mut builder = ReaderBuilder::new();
+    builder.has_headers(false).flexible(true).delimiter(delimiter).terminator(Terminator::Any(b'\n')).quoting(quoting);
+    let mut reader = builder.from_reader(text.as_bytes());
+    let (mut records, mut fields, mut start) = (Vec::new(), StringRecord::new(), reader.position().clone());
+    while reader.read_record(&mut fields).expect("the text is UTF-8 in memory, and rows may have any length") {
+        let source = &text[start.byte() as usize..reader.position().byte() as usize];
+        let blank_lines = source.len() - source.trim_start_matches('\n').len();
+        records.push(Record {
+            line: first_line + start.line() as usize - 1 + blank_lines,
+            cells: fields.iter().map(|field| cell(field, quoting)).collect(),
+            has_open_quote: quoting && fields.iter().any(|field| has_open_quote(field, source)),
+        });
+        start = reader.position().clone();
+    }
+    records.retain(|record| record.filled_cells().next().is_some());
+    records
 }
 
-struct Cursor<'a> {
-    rest: &'a str,
-    delimiter: char,
-    line: usize,
+fn cell(field: &str, quoting: bool) -> &str {
+    // `csv` leaves the quotes on a field that starts with a space.
+    let may_have_quotes = !quoting || field.starts_with(' ');
+    formulas::unescape(unquote(field).filter(|_| may_have_quotes).unwrap_or(field).trim())
 }
 
-impl<'a> Cursor<'a> {
-    fn record(&mut self) -> Option<Record<'a>> {
-        if self.rest.is_empty() {
-            return None;
-        }
-        let mut record = Record { line: self.line, cells: Vec::new(), has_open_quote: false };
-        loop {
-            let cell = self.quoted_cell().unwrap_or_else(|| {
-                let cell = self.plain_cell();
-                // sacct never quotes, so a job's name there may start with anything.
-                record.has_open_quote |=
-                    self.delimiter != '|' && cell.starts_with('"') && cell.matches('"').count() % 2 == 1;
-                cell.into()
-            });
-            record.cells.push(without_formula_guard(cell));
-            let Some(rest) = self.rest.strip_prefix(self.delimiter) else { break };
-            self.rest = rest;
-        }
-        self.rest = self.rest.strip_prefix('\n').unwrap_or(self.rest);
-        self.line += 1;
-        Some(record)
-    }
+fn unquote(field: &str) -> Option<&str> {
+    field.trim().strip_prefix('"')?.strip_suffix('"').filter(|inside| !inside.contains('"'))
+}
 
-    fn plain_cell(&mut self) -> &'a str {
-        let (cell, rest) = self.rest.split_at(self.rest.find([self.delimiter, '\n']).unwrap_or(self.rest.len()));
-        self.rest = rest;
-        cell.trim()
+fn has_open_quote(field: &str, source: &str) -> bool {
+    if field.contains('\n') {
+        return !source.contains(&format!("\"{}\"", field.replace('"', "\"\"")));
     }
-
-    /// Moves on only if the quote closes where a cell ends.
-    fn quoted_cell(&mut self) -> Option<Cow<'a, str>> {
-        let inside = self.rest.trim_start_matches(' ').strip_prefix('"')?;
-        let mut end = inside.find('"')?;
-        while inside[end..].starts_with("\"\"") {
-            end += 2 + inside[end + 2..].find('"')?;
-        }
-        let (cell, rest) = (&inside[..end], inside[end + 1..].trim_start_matches(' '));
-        let line_ends = cell.matches('\n').count();
-        if !(rest.is_empty() || rest.starts_with([self.delimiter, '\n'])) || self.delimiter == '|' && line_ends > 0 {
-            return None;
-        }
-        (self.rest, self.line) = (rest, self.line + line_ends);
-        Some(cell.trim().replace("\"\"", "\"").into())
-    }
+    field.starts_with(' ') && field.trim_start().starts_with('"') && unquote(field).is_none()
 }

@@ -1,4 +1,4 @@
-//! The cells of one row, by heading and as values. A column that the sheet lacks reads as empty.
+//! Reads the cells of one row as typed values. A column that the sheet lacks reads as empty.
 
 use neap_spec::ids::check_label;
 
@@ -10,10 +10,8 @@ use crate::problems::excerpt;
 const NO_VALUE: [&str; 5] = ["", "NA", "N/A", "NaN", "NULL"];
 
 pub struct Row<'a> {
-    pub(super) sheet: &'a Sheet<'a>,
-    pub(super) record: &'a Record<'a>,
-    /// The column that took the cells which are too many.
-    pub(super) overflow_at: usize,
+    pub(super) sheet: &'a Sheet,
+    pub(super) record: &'a Record,
 }
 
 impl Row<'_> {
@@ -26,13 +24,10 @@ impl Row<'_> {
     }
 
     pub fn text(&self, column: &str) -> &str {
-        let Some(column) = self.sheet.column(column) else { return "" };
-        let cells = &self.record.cells;
-        let shift = if column.index > self.overflow_at { cells.len() - self.sheet.headings.len() } else { 0 };
-        &cells[column.index + shift]
+        self.sheet.column(column).map_or("", |column| self.sheet.cell(self.record, column))
     }
 
-    /// In any letter case.
+    /// Whether the cell is one of `words`, in any letter case.
     pub fn is_any(&self, column: &str, words: &[&str]) -> bool {
         let text = self.text(column);
         words.iter().any(|word| word.eq_ignore_ascii_case(text))
@@ -81,10 +76,12 @@ impl Row<'_> {
         }
     }
 
-    /// Seconds since 1970, or `None` if the cell does not start like a date.
-    pub fn date(&self, name: &str) -> Result<Option<i64>, String> {
-        let Some(column) = self.sheet.column(name) else { return Ok(None) };
-        let order = || *column.day_is_first.get_or_init(|| self.sheet.consensus(column, dates::day_is_first));
-        dates::parse(self.text(name), order).transpose().map_err(|cause| self.refusal(name, cause))
+    /// Returns seconds since 1970.
+    pub fn date(&self, name: &str) -> Result<i64, String> {
+        let is_day_first = || {
+            let column = self.sheet.column(name)?;
+            *column.is_day_first.get_or_init(|| self.sheet.consensus(column, dates::is_day_first))
+        };
+        dates::parse(self.text(name), is_day_first).map_err(|cause| self.refusal(name, cause))
     }
 }

@@ -12,19 +12,19 @@ use neap_spec::problem::Problem;
 use crate::problems::problem;
 use crate::sheet::Sheet;
 
-/// About three million rows of sacct's.
+/// Enough for about three million rows from sacct.
 pub const SIZE_LIMIT: SizeLimit =
     SizeLimit { kind: "a trace", bytes: 512 << 20, remedy: "export a shorter time, or fewer columns" };
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Trace {
-    /// By submission, and then by id, so that the order of the rows does not count.
+    /// Sorted by submit time and then by id, so that the order of the rows does not matter.
     pub jobs: Vec<TraceJob>,
-    /// Rows that are jobs, but cannot be replayed. Job steps are no jobs.
+    /// The jobs that cannot be replayed. Job steps are ignored, and are not listed here.
     pub left_out: Vec<LeftOut>,
-    /// `submit` was written as dates.
+    /// Whether `submit` was written as dates, and not as seconds.
     pub has_dates: bool,
-    /// What was not read as it was written.
+    /// Messages about headings and names that were taken for others.
     pub notes: Vec<String>,
 }
 
@@ -53,17 +53,17 @@ pub struct LeftOut {
     pub reason: String,
 }
 
-/// `text` has been through `text_file::decode`.
+/// `text` must come from `text_file::decode`.
 pub fn parse(text: &str) -> Result<Trace, Vec<Problem>> {
     let refuse = |line, message: String| Err(vec![problem(line, message)]);
-    let others = plain::OTHER_HEADINGS.map(|(_, others)| others).concat();
-    let Some(sheet) = Sheet::find(text, &[plain::COLUMNS, sacct::COLUMNS, &others].concat()) else {
-        let lack = if text.trim().is_empty() { "there are no jobs in this file" } else { "there is no header" };
+    let aliases = plain::ALIASES.map(|(_, aliases)| aliases).concat();
+    let Some(sheet) = Sheet::find(text, &[plain::COLUMNS, sacct::COLUMNS, &aliases].concat()) else {
+        let cause = if text.trim().is_empty() { "there are no jobs in this file" } else { "there is no header" };
         let remedy = "give CSV with the columns submit, duration and gpus, or the output of";
-        return refuse(1, format!("{lack}; {remedy}: {}", sacct::COMMAND));
+        return refuse(1, format!("{cause}; {remedy}: {}", sacct::COMMAND));
     };
     let header_line = sheet.header_line;
-    let mut trace = if sacct::wrote(&sheet) { sacct::read(sheet)? } else { plain::read(sheet)? };
+    let mut trace = if sacct::is_sacct_output(&sheet) { sacct::read(sheet)? } else { plain::read(sheet)? };
     trace.notes.extend(spellings::unify(&mut trace.jobs));
     trace.jobs.sort_by(|one, other| one.submit.cmp(&other.submit).then_with(|| ids::order(&one.id, &other.id)));
     trace.left_out.sort_by(|one, other| ids::order(&one.id, &other.id).then_with(|| one.reason.cmp(&other.reason)));

@@ -2,7 +2,7 @@
 
 use neap_spec::problem::Problem;
 
-use super::times::{Instants, length};
+use super::times::{Timestamps, read_duration};
 use super::{Trace, TraceJob, ids};
 use crate::problems::problem;
 use crate::sheet::{Row, Sheet};
@@ -10,8 +10,8 @@ use crate::sheet::{Row, Sheet};
 const REQUIRED: [&str; 3] = ["submit", "duration", "gpus"];
 pub const COLUMNS: &[&str] =
     &["submit", "duration", "gpus", "id", "user", "bank", "queue", "cores", "nodes", "time_limit", "preemptible"];
-/// What published traces and other tools call them.
-pub const OTHER_HEADINGS: [(&str, &[&str]); 9] = [
+/// The headings that published traces and other tools give these columns.
+pub const ALIASES: [(&str, &[&str]); 9] = [
     (
         "submit",
         &["submit_time", "submitted", "submitted_time", "submitted_at", "submission_time", "arrival", "arrival_time"],
@@ -26,27 +26,27 @@ pub const OTHER_HEADINGS: [(&str, &[&str]); 9] = [
     ("nodes", &["num_nodes", "num_node", "node_num"]),
 ];
 
-/// Under any of its headings.
+/// Whether the sheet has the column, under its own heading or an alias.
 pub fn has(sheet: &Sheet, column: &str) -> bool {
-    let others = OTHER_HEADINGS.iter().filter(|(name, _)| *name == column).flat_map(|(_, others)| *others);
-    others.chain([&column]).any(|heading| sheet.has(heading))
+    let aliases = ALIASES.iter().filter(|(name, _)| *name == column).flat_map(|(_, aliases)| *aliases);
+    aliases.chain([&column]).any(|heading| sheet.has(heading))
 }
 
 pub fn read(sheet: Sheet) -> Result<Trace, Vec<Problem>> {
     let mut sheet = sheet.with_columns(COLUMNS);
-    let substitute =
-        |(name, others)| Some(format!("the column {:?} is taken for `{name}`", sheet.substitute(name, others)?));
-    let notes = OTHER_HEADINGS.into_iter().filter_map(substitute).collect();
+    let use_alias =
+        |(name, aliases)| Some(format!("the column {:?} is taken for `{name}`", sheet.use_alias(name, aliases)?));
+    let notes = ALIASES.into_iter().filter_map(use_alias).collect();
     let missing: Vec<&str> = REQUIRED.into_iter().filter(|column| !sheet.has(column)).collect();
     if !missing.is_empty() {
         let message = format!("the header lacks `{}`; a trace needs submit, duration and gpus", missing.join("`, `"));
         return Err(vec![problem(sheet.header_line, message)]);
     }
-    let mut instants = Instants::default();
-    let mut rows = sheet.read(|row| Ok((job(row, &mut instants)?, row.line())))?;
-    let mut trace = Trace { has_dates: instants.are_dates()?, notes, ..Trace::default() };
+    let mut timestamps = Timestamps::default();
+    let mut rows = sheet.read(|row| Ok((job(row, &mut timestamps)?, row.line())))?;
+    let mut trace = Trace { has_dates: timestamps.are_dates()?, notes, ..Trace::default() };
     if !sheet.has("id") {
-        // Equal rows are then separate jobs, as those of an array are.
+        // Without ids, equal rows are separate jobs, like the elements of an array.
         rows.sort_by(|(one, _), (other, _)| (one.submit, one).cmp(&(other.submit, other)));
         trace.jobs =
             rows.into_iter().zip(1u64..).map(|((job, _), id)| TraceJob { id: id.to_string(), ..job }).collect();
@@ -71,20 +71,20 @@ pub fn read(sheet: Sheet) -> Result<Trace, Vec<Problem>> {
     if conflicts.is_empty() { Ok(trace) } else { Err(conflicts) }
 }
 
-fn job(row: &Row, instants: &mut Instants) -> Result<TraceJob, String> {
+fn job(row: &Row, timestamps: &mut Timestamps) -> Result<TraceJob, String> {
     if row.is_any("id", &["total", "totals", "grand total", "sum"]) && row.text("user").is_empty() {
         return Err(row.refusal("id", "which looks like a row of totals; remove the row, or give the job another id"));
     }
     let is_unlimited = row.is_any("time_limit", &["unlimited", "infinite", "none"]);
     Ok(TraceJob {
-        submit: instants.read(row, "submit")?,
-        duration: row.required("duration", |row, column| length(row, column, 1.0))?,
+        submit: timestamps.read(row, "submit")?,
+        duration: row.required("duration", |row, column| read_duration(row, column, 1.0))?,
         gpus: row.required("gpus", Row::count)?,
         id: if row.has("id") { id(row)? } else { String::new() },
         user: row.name("user")?,
         bank: row.name("bank")?,
         queue: row.name("queue")?,
-        time_limit: if is_unlimited { None } else { length(row, "time_limit", 1.0)?.filter(|&limit| limit > 0) },
+        time_limit: if is_unlimited { None } else { read_duration(row, "time_limit", 1.0)?.filter(|&limit| limit > 0) },
         cores: row.count("cores")?.filter(|&cores| cores > 0),
         nodes: row.count("nodes")?.filter(|&nodes| nodes > 0),
         preemptible: row.flag("preemptible")?.unwrap_or(false),
@@ -93,7 +93,7 @@ fn job(row: &Row, instants: &mut Instants) -> Result<TraceJob, String> {
 
 fn id(row: &Row) -> Result<String, String> {
     let id = row.required("id", Row::name)?;
-    // A column of numbers that has been through pandas.
+    // pandas may write the id 7 as 7.0.
     let whole = id.strip_suffix(".0").filter(|whole| whole.parse::<u64>().is_ok()).map(str::to_owned);
     Ok(whole.unwrap_or(id))
 }

@@ -2,7 +2,7 @@
 
 use neap_spec::problem::Problem;
 
-use super::times::{Instants, checked_length, length};
+use super::times::{Timestamps, checked_duration, read_duration};
 use super::{LeftOut, Trace, TraceJob, ids, plain};
 use crate::problems::problem;
 use crate::sheet::{Row, Sheet};
@@ -18,29 +18,36 @@ pub const COLUMNS: &[&str] = &[
     "AllocTRES", "ReqTRES", "AllocGRES", "ReqGRES", "AllocCPUS", "NCPUS", "ReqCPUS", "NNodes",
 ];
 
+/// The columns that users write, in which sacct does not escape a `|`.
+#[rustfmt::skip]
+const FREE_TEXT: &[&str] = &[
+    "JobName", "Comment", "AdminComment", "SystemComment", "Constraints", "SubmitLine", "WorkDir", "Extra",
+    "StdOut", "StdErr",
+];
+
 const NO_TIME: [&str; 3] = ["", "Unknown", "None"];
 const NO_LIMIT: [&str; 5] = ["UNLIMITED", "Partition_Limit", "INVALID", "Unknown", "None"];
-const UNDER_WAY: [&str; 6] = ["RUNNING", "SUSPENDED", "COMPLETING", "CONFIGURING", "STOPPED", "SIGNALING"];
+const UNFINISHED_STATES: [&str; 6] = ["RUNNING", "SUSPENDED", "COMPLETING", "CONFIGURING", "STOPPED", "SIGNALING"];
 const NEVER_STARTED: &str = "it never started";
 
-pub fn wrote(sheet: &Sheet) -> bool {
+pub fn is_sacct_output(sheet: &Sheet) -> bool {
     let has_own_column = ["JobID", "JobIDRaw", "Elapsed", "ElapsedRaw", "AllocTRES"].iter().any(|name| sheet.has(name));
     has_own_column && !plain::has(sheet, "duration") && !plain::has(sheet, "gpus")
 }
 
 enum Entry {
-    /// With its start, which tells apart runs that are alike in all else.
+    /// One run of a job and its start time, which tells the runs of a requeued job from duplicate rows.
     Run(TraceJob, Option<u64>),
     LeftOut(LeftOut),
     Step,
 }
 
 pub fn read(sheet: Sheet) -> Result<Trace, Vec<Problem>> {
-    let sheet = sheet.with_columns(COLUMNS);
+    let sheet = sheet.with_columns(COLUMNS).with_free_text(FREE_TEXT);
     check_columns(&sheet).map_err(|message| vec![problem(sheet.header_line, message)])?;
-    let mut instants = Instants::default();
-    let entries = sheet.read(|row| entry(row, &mut instants))?;
-    let mut trace = Trace { has_dates: instants.are_dates()?, ..Trace::default() };
+    let mut timestamps = Timestamps::default();
+    let entries = sheet.read(|row| entry(row, &mut timestamps))?;
+    let mut trace = Trace { has_dates: timestamps.are_dates()?, ..Trace::default() };
     let mut runs = Vec::new();
     for entry in entries {
         match entry {
@@ -50,13 +57,13 @@ pub fn read(sheet: Sheet) -> Result<Trace, Vec<Problem>> {
         }
     }
     runs.sort_by(|one, other| (&one.2.id, one).cmp(&(&other.2.id, other)));
-    runs.dedup_by(|again, first| {
-        trace.left_out.extend((again == first).then(|| ids::repeated(&again.2.id)));
-        again == first
+    runs.dedup_by(|later, first| {
+        trace.left_out.extend((later == first).then(|| ids::repeated(&later.2.id)));
+        later == first
     });
     // Each run of a requeued job held GPUs, so each is replayed.
-    for of_one_id in runs.chunk_by_mut(|one, other| one.2.id == other.2.id) {
-        for ((_, _, job), number) in of_one_id.iter_mut().zip(1u64..).skip(1) {
+    for same_id in runs.chunk_by_mut(|one, other| one.2.id == other.2.id) {
+        for ((_, _, job), number) in same_id.iter_mut().zip(1u64..).skip(1) {
             job.id = format!("{}#{number}", job.id);
         }
     }
@@ -80,8 +87,8 @@ fn check_columns(sheet: &Sheet) -> Result<(), String> {
     }
 }
 
-fn entry(row: &Row, instants: &mut Instants) -> Result<Entry, String> {
-    let either = |best, other| if row.has(best) { best } else { other };
+fn entry(row: &Row, timestamps: &mut Timestamps) -> Result<Entry, String> {
+    let either = |preferred, other| if row.has(preferred) { preferred } else { other };
     let id_column = either("JobID", "JobIDRaw");
     // A spreadsheet turns the step 123.0 into 123, but a step has no user and no partition.
     let is_blank = |column: &str| row.has(column) && row.text(column).is_empty();
@@ -98,32 +105,32 @@ fn entry(row: &Row, instants: &mut Instants) -> Result<Entry, String> {
     if is_unknown("Start") || state == "PENDING" {
         return left_out(NEVER_STARTED);
     }
-    if is_unknown("End") || UNDER_WAY.contains(&&*state) {
+    if is_unknown("End") || UNFINISHED_STATES.contains(&&*state) {
         return left_out("it has not ended");
     }
-    let submit = instants.read(row, "Submit")?;
-    let start = row.has("Start").then(|| instants.read(row, "Start")).transpose()?;
+    let submit = timestamps.read(row, "Submit")?;
+    let start = row.has("Start").then(|| timestamps.read(row, "Start")).transpose()?;
     // Elapsed is the better source: it leaves out time suspended, and no change of the clocks affects it.
     let elapsed = either("ElapsedRaw", "Elapsed");
     let duration = match start.filter(|_| !row.has(elapsed)) {
         Some(start) => {
-            let seconds = instants.read(row, "End")?.checked_sub(start);
-            seconds.map(|seconds| checked_length(row, "End", seconds as f64)).transpose()?
+            let seconds = timestamps.read(row, "End")?.checked_sub(start);
+            seconds.map(|seconds| checked_duration(row, "End", seconds as f64)).transpose()?
         }
         None if row.is_any(elapsed, &["INVALID"]) => None,
-        None => Some(row.required(elapsed, |row, column| slurm_length(row, column, 1.0))?),
+        None => Some(row.required(elapsed, |row, column| read_slurm_duration(row, column, 1.0))?),
     };
     let Some(duration) = duration else { return left_out("its run time is not valid") };
-    // Older versions give a job that was cancelled while it waited a start, which is also its end.
+    // For a job that was cancelled while it waited, older versions of Slurm set Start to End.
     if duration == 0 && (is_blank("AllocTRES") || !row.has("AllocTRES") && state.starts_with("CANCELLED")) {
         return left_out(NEVER_STARTED);
     }
     let limit = either("TimelimitRaw", "Timelimit");
-    let time_limit = if row.is_any(limit, &NO_LIMIT) { None } else { slurm_length(row, limit, 60.0)? };
-    let (given, asked) = (Tres::read(row, "AllocTRES")?, Tres::read(row, "ReqTRES")?);
-    let nodes = given.nodes.or(first_count(row, &["NNodes"])?).or(asked.nodes);
-    let cores = given.cpus.or(first_count(row, &["AllocCPUS", "NCPUS", "ReqCPUS"])?).or(asked.cpus);
-    let gpus = match given.gpus.or(gres_gpus(row, "AllocGRES", nodes)?).or(asked.gpus) {
+    let time_limit = if row.is_any(limit, &NO_LIMIT) { None } else { read_slurm_duration(row, limit, 60.0)? };
+    let (allocated, requested) = (Tres::read(row, "AllocTRES")?, Tres::read(row, "ReqTRES")?);
+    let nodes = allocated.nodes.or(first_count(row, &["NNodes"])?).or(requested.nodes);
+    let cores = allocated.cpus.or(first_count(row, &["AllocCPUS", "NCPUS", "ReqCPUS"])?).or(requested.cpus);
+    let gpus = match allocated.gpus.or(gres_gpus(row, "AllocGRES", nodes)?).or(requested.gpus) {
         Some(gpus) => gpus,
         None => gres_gpus(row, "ReqGRES", nodes)?.unwrap_or(0),
     };
@@ -143,11 +150,11 @@ fn entry(row: &Row, instants: &mut Instants) -> Result<Entry, String> {
     Ok(Entry::Run(job, start))
 }
 
-/// sacct's `05:30` is minutes and seconds.
-fn slurm_length(row: &Row, column: &str, unit: f64) -> Result<Option<u64>, String> {
+/// Reads a duration, where `05:30` is minutes and seconds.
+fn read_slurm_duration(row: &Row, column: &str, unit: f64) -> Result<Option<u64>, String> {
     let sixtieths = |field: &str| field.parse::<u64>().ok().filter(|&number| number < 60);
     let short = row.text(column).split_once(':').and_then(|(minutes, rest)| sixtieths(minutes).zip(sixtieths(rest)));
-    short.map_or_else(|| length(row, column, unit), |(minutes, seconds)| Ok(Some(minutes * 60 + seconds)))
+    short.map_or_else(|| read_duration(row, column, unit), |(minutes, seconds)| Ok(Some(minutes * 60 + seconds)))
 }
 
 fn first_count(row: &Row, columns: &[&str]) -> Result<Option<u32>, String> {
@@ -179,12 +186,12 @@ impl Tres {
                 Resource::Other(_) => {}
             }
         }
-        // Where both are tracked, `gres/gpu` counts the typed ones too.
+        // `gres/gpu` already includes the GPUs that are also listed by type.
         Some(Self { gpus: tres.gpus.or(typed), ..tres })
     }
 }
 
-/// The older columns: `gpu:4` or `gpu:v100:4` for the whole job, or `PER_NODE:gpu:2`.
+/// Reads the GPUs in older Slurm's GRES columns: `gpu:4` or `gpu:v100:4` for the whole job, or `PER_NODE:gpu:2`.
 fn gres_gpus(row: &Row, column: &str, nodes: Option<u32>) -> Result<Option<u32>, String> {
     let mut total = None;
     for item in row.text(column).split(',') {

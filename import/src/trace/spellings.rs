@@ -1,4 +1,4 @@
-//! Names that differ only in letter case, as when a spreadsheet gives a retyped cell a capital.
+//! Merges names that differ only in letter case, as when a spreadsheet capitalises a retyped cell.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -23,11 +23,11 @@ fn unify_column(column: &str, mut names: Vec<&mut String>) -> Vec<String> {
             counts.into_iter().map(|(name, count)| (count, name.into())).collect();
         // In a tie, lower case wins.
         spellings.sort_by_key(|spelling| Reverse(spelling.clone()));
-        if let [(_, usual), others @ ..] = &spellings[..]
+        if let [(_, commonest), others @ ..] = &spellings[..]
             && !others.is_empty()
         {
-            notes.extend(others.iter().map(|(_, other)| format!("the {column} {other:?} is taken for {usual:?}")));
-            alike.iter_mut().for_each(|name| name.clone_from(usual));
+            notes.extend(others.iter().map(|(_, other)| format!("the {column} {other:?} is taken for {commonest:?}")));
+            alike.iter_mut().for_each(|name| name.clone_from(commonest));
         }
     }
     notes

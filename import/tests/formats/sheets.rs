@@ -10,7 +10,7 @@ fn a_table_reads_the_same_however_it_was_saved() {
         "sep=;\nJobs in May;;;\n;;;\nsubmit;duration;gpus;user\n0;97,0;1;al\n;;;\n5;1.200;2;bo",
         " Submit \t DURATION\tGPUs\tnote\tUser\n0\t97.0\t1\t\"two\nlines\"\t al\n5\t1 200\t2\t\tbo\n",
         "submit|duration|gpus|user|\n0|97|1|al|\nsubmit|duration|gpus|user|\n5|1.2e3|2|bo|\n",
-        "May\n\"submit\", \"duration\", \"gpus\", \"user\"\n0, 97, 1, \"al\",\nMay\n5, \"1,200.0\", 2, bo,\n",
+        "May\n\"submit\", \"duration\", \"gpus\", \"user\"\n0, 97, 1, \"al\",\nMay\n5,\"1,200.0\", 2, bo,\n",
     ] {
         assert_eq!(jobs(text), expected, "{text}");
     }
@@ -25,6 +25,8 @@ fn what_is_ambiguous_is_refused_at_its_own_line() {
         ("0,1,234,1,", "5 cells for 4"),
         ("0,1,1", "3 of the 4"),
         ("0,1,1,\"open\n0,1,1,", "quote"),
+        ("0,1,1,\"open\n0,1,1,\"again", "quote"),
+        ("0, \"1,200.0\",1", "quote"),
         ("1.59896E+09,1,1,", "rounded"),
         ("0,1,1.5,", "whole number"),
         ("0,1,4294967296,", "whole number"),
@@ -33,6 +35,8 @@ fn what_is_ambiguous_is_refused_at_its_own_line() {
         assert_refused(&format!("{top}{row}"), 7, words);
     }
     assert_refused("\nsubmit,duration,gpus,GPUs\n0,1,1,2", 2, "two columns are headed `gpus`");
+    assert_refused("submit,duration,gpus,\"note\n0,1,1,a\n0,1,1,\"b\n0,1,1,c", 1, "quote");
+    assert_refused("submit,duration,gpus\n0,1,1\n\n\n0,1,x", 5, "not a number");
     assert_refused("0,1,1\nsubmit,duration,gpus\n0,1,2", 1, "above the header");
 }
 

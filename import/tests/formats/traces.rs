@@ -35,10 +35,11 @@ fn dates_are_utc_unless_they_say_otherwise() {
         "2020-09-01T14:00:00.25+02:00",
         "2020-09-01 06:30:00 -0530",
         "2020-09-01T12:00",
+        "2020-09-01 13:00:00,5+01",
         "2020/9/1 12:00 PM",
         "2020-09-01 12:00:00 UTC",
     ];
-    assert_eq!(each(&submitted(&noon), |job| job.submit), [1_598_961_600; 6]);
+    assert_eq!(each(&submitted(&noon), |job| job.submit), [1_598_961_600; 7]);
     for days in [["1970-01-02", "1970-01-13"], ["02.01.1970", "13.01.1970"], ["1/2/1970", "1/13/1970 12:00 AM"]] {
         assert_eq!(each(&submitted(&days), |job| job.submit), [86_400, 12 * 86_400]);
     }
@@ -52,7 +53,7 @@ fn dates_are_utc_unless_they_say_otherwise() {
 }
 
 #[test]
-fn lengths_of_time_are_seconds_clocks_or_units() {
+fn durations_are_seconds_clocks_or_units() {
     let text = "submit,duration,gpus,time_limit\n0,1h30m,1,UNLIMITED\n1,1-00:00:01,1,0\n2,0.5,1,\n3,0,1,1:00:00";
     let expected = [(5400, None), (86_401, None), (1, None), (0, Some(3600))];
     assert_eq!(each(text, |job| (job.duration, job.time_limit)), expected);
@@ -62,7 +63,7 @@ fn lengths_of_time_are_seconds_clocks_or_units() {
 }
 
 #[test]
-fn the_order_of_rows_does_not_count() {
+fn the_order_of_rows_does_not_matter() {
     let rows = ["10,5,1,1", "9,5,2,1", "a,5,2,1", "11,4,3,1"];
     for (header, expected) in [("id", ["11", "9", "10", "a"]), ("note", ["1", "2", "3", "4"])] {
         let [forward, backward] = [rows.to_vec(), rows.into_iter().rev().collect()]
@@ -80,7 +81,7 @@ fn a_repeated_row_is_reported_and_a_conflict_is_refused() {
 }
 
 #[test]
-fn a_file_that_is_no_trace_says_what_it_lacks() {
+fn a_file_that_is_not_a_trace_says_what_it_lacks() {
     assert_refused("", 1, "no jobs");
     assert_refused("submit,duration,gpus\n", 1, "no jobs");
     assert_refused("0,1,1\n", 1, "no header");
@@ -105,20 +106,23 @@ fn a_month_may_be_named() {
     let nine = [
         "14 Mar 2026 09:00",
         "14-MAR-2026 9:00:00 AM",
-        "\"March 14th, 2026 at 9:00 am\"",
+        "\"March 14, 2026 9:00\u{202f}am\"",
         "\"Sat, 14 Mar 2026 10:00:00 +0100\"",
         "Sat Mar 14 09:00:00 UTC 2026",
         "2026/Mar/14 04:00:00 -05:00",
     ];
     assert_eq!(each(&submitted(&nine), |job| job.submit), [1_773_478_800; 6]);
-    assert_eq!(each(&submitted(&["14 Mar 2026", "1 Sept. 2026"]), |job| job.submit), [1_773_446_400, 1_788_220_800]);
-    for unclear in ["14-Mar-26", "Mar 2026", "30 Feb 2026", "14 Mar 2026 09:00 CET", "14 Mar 2026 9"] {
+    assert_eq!(
+        each(&submitted(&["14 Mar 2026", "1 September 2026"]), |job| job.submit),
+        [1_773_446_400, 1_788_220_800]
+    );
+    for unclear in ["14-Mar-26", "Mar 2026", "30 Feb 2026", "14 Mar 2026 09:00 CET", "14 Mar 2026 9", "13/1/26"] {
         assert_refused(&submitted(&[unclear]), 2, "not a valid date");
     }
 }
 
 #[test]
-fn a_spreadsheets_exponent_is_read_unless_it_hides_digits_of_an_instant() {
+fn a_spreadsheets_exponent_is_read_unless_it_hides_digits_of_a_timestamp() {
     let text = "submit;duration;gpus\n0.0E+00;6.0E+01;1E+00\n1.773478801E+09;7,2E+03;1.6E+01";
     assert_eq!(each(text, |job| (job.submit, job.duration, job.gpus)), [(0, 60, 1), (1_773_478_801, 7200, 16)]);
     assert_refused(&submitted(&["1.77E+09"]), 2, "rounded");

@@ -33,7 +33,7 @@ pub fn read<'a>(files: &[(&'a str, &str)], draft: &mut Draft<'a>) -> Result<(), 
             draft.note_on(bank, "With no table of banks, each is directly below root with one share");
         }
     }
-    all_or_problems(active.iter().map(|row| draft.add_association(row.place, &row.user, row.membership.clone())))?;
+    all_or_problems(active.iter().map(|row| draft.add_association(row.location, &row.user, row.membership.clone())))?;
     let default_banks = active.iter().filter_map(|row| Some((&*row.user, row.default_bank.as_deref()?)));
     draft.order_associations(&default_banks.collect());
     add_queues(&tables.queues, draft)?;
@@ -75,7 +75,7 @@ fn add_banks<'a, 'r>(rows: &'r [BankRow<'a>], draft: &mut Draft<'a>) -> Result<B
     for row in kept.iter().filter(|row| row.bank.parent.is_none() && row.name != ROOT_BANK) {
         draft.note_on(&row.name, "The top bank keeps its name, and is below neap's own bank root");
     }
-    all_or_problems(kept.iter().map(|row| draft.add_bank(row.place, &row.name, row.bank.clone())))?;
+    all_or_problems(kept.iter().map(|row| draft.add_bank(row.location, &row.name, row.bank.clone())))?;
     draft.check_tree()?;
     Ok(disabled)
 }
@@ -92,7 +92,7 @@ fn add_queues(rows: &[QueueRow], draft: &mut Draft) -> Result<(), Refusals> {
         let queue = Queue { priority: row.priority.abs_diff(lowest), limits: row.limits.clone(), ..Queue::default() };
         match draft.policy.queues.insert(row.name.clone(), queue.clone()).is_some_and(|earlier| earlier != queue) {
             true => {
-                Err(row.place.refusal(format!("{:?} is defined twice, with different values; remove one", row.name)))
+                Err(row.location.refusal(format!("{:?} is defined twice, with different values; remove one", row.name)))
             }
             false => Ok(()),
         }
@@ -123,7 +123,7 @@ fn open_queues_to(associations: &[&AssociationRow], draft: &mut Draft) {
         let banks = banks.into_iter().map(str::to_owned).collect();
         draft.policy.queues.insert(name.clone(), Queue { banks, ..queue });
     }
-    // An empty list of banks would open these to everyone.
+    // The queues that are left have no banks, and an empty list would open them to everyone.
     for name in defined.keys() {
         draft.note_on(name, "Queues that no association may use are left out");
     }

@@ -1,19 +1,18 @@
 //! Reads the files of `flux account export-db`, whatever they are called.
 
-use std::borrow::Cow;
-
+use csv::StringRecord;
 use neap_policy::{Bank, Bound, Limit, Limits, Membership};
 use neap_spec::problem::Problem;
 use neap_spec::units::parse_duration;
 
-use crate::accounts::draft::{Draft, Place};
+use crate::accounts::draft::{Draft, Location};
 use crate::problems::problem;
 use crate::sheet::{Row, Sheet};
 
 /// The columns of users.csv and banks.csv, which have no header.
-const OLD_USERS: &[&str] =
+const LEGACY_USERS: &[&str] =
     &["username", "userid", "bank", "shares", "max_running_jobs", "max_active_jobs", "max_nodes", "queues"];
-const OLD_BANKS: &[&str] = &["bank", "parent_bank", "shares"];
+const LEGACY_BANKS: &[&str] = &["bank", "parent_bank", "shares"];
 
 #[rustfmt::skip]
 const ASSOCIATIONS: &[&str] = &[
@@ -33,7 +32,7 @@ const CONFIG: &[&str] = &["key", "value"];
 
 const USAGE: &str = "Past jobs and usage are left out, so fair share starts afresh";
 const PROJECTS: &str = "Projects are left out, as neap has none";
-/// Two columns that mark each of the other tables, and what to say about it.
+/// The tables that are not imported: two headings that identify each, and the note to give.
 const OTHER_TABLES: [([&str; 2], &str); 7] = [
     (["username", "last_job_timestamp"], USAGE),
     (["username", "period"], USAGE),
@@ -44,7 +43,7 @@ const OTHER_TABLES: [([&str; 2], &str); 7] = [
     (["name", "seq"], "SQLite's own row counters are left out"),
 ];
 
-/// How flux-accounting stores no limit, and what its commands take for that.
+/// No limit, as flux-accounting stores it and as its commands take it.
 const UNLIMITED: [Option<f64>; 2] = [Some(i32::MAX as f64), Some(-1.0)];
 
 #[derive(Default)]
@@ -55,14 +54,14 @@ pub struct Tables<'a> {
 }
 
 pub struct BankRow<'a> {
-    pub place: Place<'a>,
+    pub location: Location<'a>,
     pub name: String,
     pub is_active: bool,
     pub bank: Bank,
 }
 
 pub struct AssociationRow<'a> {
-    pub place: Place<'a>,
+    pub location: Location<'a>,
     pub user: String,
     pub is_active: bool,
     pub default_bank: Option<String>,
@@ -71,7 +70,7 @@ pub struct AssociationRow<'a> {
 }
 
 pub struct QueueRow<'a> {
-    pub place: Place<'a>,
+    pub location: Location<'a>,
     pub name: String,
     pub priority: i32,
     pub limits: Limits,
@@ -84,19 +83,23 @@ impl<'a> Tables<'a> {
             vec![problem(line, format!("this is no table of accounts that neap knows; {remedy}"))]
         };
         let sheet = find_sheet(text, draft).ok_or_else(|| unknown(1))?;
-        if let Some((_, note)) = OTHER_TABLES.iter().find(|(marks, _)| marks.iter().all(|mark| sheet.has(mark))) {
+        if let Some((_, note)) =
+            OTHER_TABLES.iter().find(|(headings, _)| headings.iter().all(|heading| sheet.has(heading)))
+        {
             draft.note_on(file, note);
             return Ok(());
         }
-        let place = |row: &Row| Place { file, line: row.line() };
+        let location = |row: &Row| Location { file, line: row.line() };
         if sheet.has("username") && sheet.has("bank") {
-            self.associations.extend(only(sheet, ASSOCIATIONS, draft).read(|row| association(row, place(row), draft))?);
+            self.associations.extend(
+                with_known_columns(sheet, ASSOCIATIONS, draft).read(|row| association(row, location(row), draft))?,
+            );
         } else if sheet.has("bank") && sheet.has("parent_bank") {
-            self.banks.extend(only(sheet, BANKS, draft).read(|row| bank(row, place(row), draft))?);
+            self.banks.extend(with_known_columns(sheet, BANKS, draft).read(|row| bank(row, location(row), draft))?);
         } else if sheet.has("queue") && !sheet.has("bank") {
-            self.queues.extend(only(sheet, QUEUES, draft).read(|row| queue(row, place(row), draft))?);
+            self.queues.extend(with_known_columns(sheet, QUEUES, draft).read(|row| queue(row, location(row), draft))?);
         } else if sheet.has("key") && sheet.has("value") {
-            only(sheet, CONFIG, draft).read(|row| setting(row, draft))?;
+            with_known_columns(sheet, CONFIG, draft).read(|row| setting(row, draft))?;
         } else {
             return Err(unknown(sheet.header_line));
         }
@@ -104,30 +107,32 @@ impl<'a> Tables<'a> {
     }
 }
 
-fn only<'t>(sheet: Sheet<'t>, columns: &[&'static str], draft: &mut Draft) -> Sheet<'t> {
+fn with_known_columns(sheet: Sheet, columns: &[&'static str], draft: &mut Draft) -> Sheet {
     let sheet = sheet.with_columns(columns);
-    sheet.other_headings().for_each(|heading| draft.note_on(heading, "Unknown columns are left out"));
+    sheet.unread_headings().for_each(|heading| draft.note_on(heading, "Unknown columns are left out"));
     sheet
 }
 
-fn find_sheet<'t>(text: &'t str, draft: &mut Draft) -> Option<Sheet<'t>> {
+fn find_sheet(text: &str, draft: &mut Draft) -> Option<Sheet> {
     fn is_number(cell: &str) -> bool {
         cell.replace(',', ".").parse::<f64>().is_ok()
     }
-    let marks: Vec<&str> = OTHER_TABLES.iter().flat_map(|(marks, _)| *marks).collect();
-    Sheet::find(text, &[ASSOCIATIONS, BANKS, QUEUES, CONFIG, &marks].concat()).or_else(|| {
-        let is_user = |cells: &[Cow<str>]| is_number(&cells[1]) && is_number(&cells[3]);
-        let is_bank = |cells: &[Cow<str>]| is_number(&cells[2]) && !cells[..2].iter().all(|cell| is_number(cell));
-        let sheet = Sheet::headless(text, OLD_USERS, is_user).or_else(|| Sheet::headless(text, OLD_BANKS, is_bank))?;
+    let headings: Vec<&str> = OTHER_TABLES.iter().flat_map(|(headings, _)| *headings).collect();
+    Sheet::find(text, &[ASSOCIATIONS, BANKS, QUEUES, CONFIG, &headings].concat()).or_else(|| {
+        let is_user = |cells: &StringRecord| is_number(&cells[1]) && is_number(&cells[3]);
+        let is_bank = |cells: &StringRecord| is_number(&cells[2]) && !cells.iter().take(2).all(is_number);
+        let sheet = Sheet::without_header(text, LEGACY_USERS, is_user)
+            .or_else(|| Sheet::without_header(text, LEGACY_BANKS, is_bank))?;
         draft.note("This older export omits max_cores and `active`, so disabled users and banks are in the policy too");
         Some(sheet)
     })
 }
 
-fn association<'a>(row: &Row, place: Place<'a>, draft: &mut Draft) -> Result<AssociationRow<'a>, String> {
+fn association<'a>(row: &Row, location: Location<'a>, draft: &mut Draft) -> Result<AssociationRow<'a>, String> {
     let (user, bank) = (row.required("username", Row::name)?, row.required("bank", Row::name)?);
     let subject = format!("{user} in {bank}");
-    let columns = [Limit::RunningJobs, Limit::ActiveJobs, Limit::Nodes, Limit::Cores].map(|each| (each.key(), each));
+    // The limits that flux-accounting has are named as in neap.
+    let columns = Limit::ALL.map(|limit| (limit.key(), limit));
     let limits = limits(row, &columns, &subject, draft)?;
     if is_limited(row, "max_sched_jobs") {
         draft.note_on(&subject, "max_sched_jobs is left out, as neap has no such limit");
@@ -136,12 +141,12 @@ fn association<'a>(row: &Row, place: Place<'a>, draft: &mut Draft) -> Result<Ass
         draft.note_on(&subject, PROJECTS);
     }
     if is_above_zero(row, "job_usage") {
-        draft.note_on(place.file, USAGE);
+        draft.note_on(location.file, USAGE);
     }
     let queues = row.text("queues").split(',').map(str::trim).filter(|queue| !queue.is_empty());
     let checked = |queue: &str| neap_spec::ids::check_label("a queue's name", queue).map(|()| queue.to_owned());
     Ok(AssociationRow {
-        place,
+        location,
         user,
         is_active: row.flag("active")?.unwrap_or(true),
         default_bank: row.name("default_bank")?,
@@ -150,19 +155,19 @@ fn association<'a>(row: &Row, place: Place<'a>, draft: &mut Draft) -> Result<Ass
     })
 }
 
-fn bank<'a>(row: &Row, place: Place<'a>, draft: &mut Draft) -> Result<BankRow<'a>, String> {
+fn bank<'a>(row: &Row, location: Location<'a>, draft: &mut Draft) -> Result<BankRow<'a>, String> {
     let name = row.required("bank", Row::name)?;
     if row.number("priority")?.is_some_and(|priority| priority != 0.0) {
         draft.note_on(&name, "A bank's priority is left out, as in neap only queues have one");
     }
     if is_above_zero(row, "job_usage") || is_above_zero(row, "ignore_older_than") {
-        draft.note_on(place.file, USAGE);
+        draft.note_on(location.file, USAGE);
     }
     let bank = Bank { parent: row.name("parent_bank")?, shares: row.count("shares")?, ..Bank::default() };
-    Ok(BankRow { place, name, is_active: row.flag("active")?.unwrap_or(true), bank })
+    Ok(BankRow { location, name, is_active: row.flag("active")?.unwrap_or(true), bank })
 }
 
-fn queue<'a>(row: &Row, place: Place<'a>, draft: &mut Draft) -> Result<QueueRow<'a>, String> {
+fn queue<'a>(row: &Row, location: Location<'a>, draft: &mut Draft) -> Result<QueueRow<'a>, String> {
     let name = row.required("queue", Row::name)?;
     for column in QUEUES.iter().filter(|column| is_limited(row, column)) {
         let note = match *column {
@@ -182,7 +187,7 @@ fn queue<'a>(row: &Row, place: Place<'a>, draft: &mut Draft) -> Result<QueueRow<
         return Err(row.refusal("priority", "which is not a whole number of up to 9 digits; correct it"));
     }
     let columns = [("max_running_jobs", Limit::RunningJobs), ("max_nodes_per_assoc", Limit::Nodes)];
-    Ok(QueueRow { place, limits: limits(row, &columns, &name, draft)?, name, priority: priority as i32 })
+    Ok(QueueRow { location, limits: limits(row, &columns, &name, draft)?, name, priority: priority as i32 })
 }
 
 fn setting(row: &Row, draft: &mut Draft) -> Result<(), String> {
@@ -200,7 +205,7 @@ fn limits(row: &Row, columns: &[(&str, Limit)], subject: &str, draft: &mut Draft
     let mut limits = Limits::new();
     for &(column, limit) in columns.iter().filter(|(column, _)| row.has(column) && !is_unlimited(row, column)) {
         match row.count(column)? {
-            Some(most) => drop(limits.insert(limit, Bound::AtMost(most))),
+            Some(max) => drop(limits.insert(limit, Bound::AtMost(max))),
             None => draft.note_on(subject, &format!("An empty {column} is taken for no limit")),
         }
     }
@@ -215,7 +220,7 @@ fn is_limited(row: &Row, column: &str) -> bool {
     !row.text(column).is_empty() && !is_unlimited(row, column)
 }
 
-/// For a value that is only reported, and so is never refused.
+/// A loose test, for a value that only leads to a note and so need not be valid.
 fn is_above_zero(row: &Row, column: &str) -> bool {
     row.text(column).contains(|digit| ('1'..='9').contains(&digit))
 }

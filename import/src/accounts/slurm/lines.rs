@@ -16,11 +16,11 @@ pub enum Kind {
 pub struct Entry {
     pub kind: Kind,
     pub name: String,
-    /// Keys as they are written. Values are in lower case, to which Slurm turns all but a user's name.
+    /// Keys are as written. Values are in lower case, as Slurm stores everything but a user's name.
     pub options: Vec<(String, String)>,
 }
 
-/// The lines that say something, with their numbers. A backslash at the end joins the next line on.
+/// The numbered lines that are neither blank nor comments. A backslash at the end continues a line.
 pub fn statements(text: &str) -> impl Iterator<Item = (usize, String)> {
     let mut lines = (1..).zip(text.lines().map(str::trim));
     std::iter::from_fn(move || {
@@ -35,7 +35,7 @@ pub fn statements(text: &str) -> impl Iterator<Item = (usize, String)> {
 }
 
 /// The kind of a line, and what follows the dash.
-pub fn title(line: &str) -> Option<(Kind, &str)> {
+pub fn split_kind(line: &str) -> Option<(Kind, &str)> {
     let (title, rest) = line.split_once('-').filter(|(title, _)| title.ends_with(char::is_whitespace))?;
     let kind = match &*title.trim().to_ascii_lowercase() {
         "cluster" | "machine" => Kind::Cluster,
@@ -50,8 +50,9 @@ pub fn title(line: &str) -> Option<(Kind, &str)> {
 
 pub fn parse(line: &str) -> Result<Entry, String> {
     let remedy = "start it with Cluster, Parent, Account, User or QOS and \" - \", or with #";
-    let (kind, mut rest) = title(line).ok_or_else(|| format!("{} is no line of a dump; {remedy}", excerpt(line)))?;
-    let name = value(&mut rest)?;
+    let (kind, mut rest) =
+        split_kind(line).ok_or_else(|| format!("{} is no line of a dump; {remedy}", excerpt(line)))?;
+    let name = take_value(&mut rest)?;
     let name = if kind == Kind::User { name.to_owned() } else { name.to_lowercase() };
     check_label("the name", &name)?;
     let mut options = Vec::new();
@@ -63,12 +64,12 @@ pub fn parse(line: &str) -> Result<Entry, String> {
         let option = rest.split_once('=').filter(|(key, _)| !key.contains([':', '#']));
         let (key, after) = option.ok_or_else(|| format!("{} is no option; write it as Key=value", excerpt(rest)))?;
         rest = after;
-        options.push((key.trim().to_owned(), value(&mut rest)?.to_lowercase()));
+        options.push((key.trim().to_owned(), take_value(&mut rest)?.to_lowercase()));
     }
 }
 
-/// Takes one value off the front.
-fn value<'a>(rest: &mut &'a str) -> Result<&'a str, String> {
+/// Removes one value from the start of `rest`, and returns it.
+fn take_value<'a>(rest: &mut &'a str) -> Result<&'a str, String> {
     let text = rest.trim_start();
     if let Some(quote) = text.chars().next().filter(|first| ['\'', '"'].contains(first)) {
         // sacctmgr does not escape the apostrophe in 'Bob's lab', so a quote closes only where a value can end.
@@ -78,12 +79,13 @@ fn value<'a>(rest: &mut &'a str) -> Result<&'a str, String> {
         *rest = &text[end + 1..];
         return Ok(text[1..end].trim());
     }
-    // A colon goes on within `gres/gpu:a100=4` and `1-00:00:00`.
+    // A colon ends the value, except within `gres/gpu:a100=4` and `1-00:00:00`.
     let mut in_typed_name = false;
     let ends = |&(offset, each): &(usize, char)| {
-        let goes_on = in_typed_name || text[offset + each.len_utf8()..].starts_with(|next: char| next.is_ascii_digit());
+        let is_inside_value =
+            in_typed_name || text[offset + each.len_utf8()..].starts_with(|next: char| next.is_ascii_digit());
         in_typed_name = each == '/' || in_typed_name && !"=,:".contains(each);
-        each == '#' || each == ':' && !goes_on
+        each == '#' || each == ':' && !is_inside_value
     };
     let (value, after) = text.split_at(text.char_indices().find(ends).map_or(text.len(), |(end, _)| end));
     *rest = after;

@@ -11,14 +11,14 @@ use neap_spec::problem::Problem;
 use options::Options;
 
 use super::Refusals;
-use super::draft::{Draft, Place};
+use super::draft::{Draft, Location};
 use crate::problems::all_or_problems;
 
 pub fn is_dump(text: &str) -> bool {
-    // A title above a table may start like one of these lines.
+    // One match is not enough, since the title above a CSV table may start like a dump's line.
     let statements = lines::statements(text);
-    let (ours, others): (Vec<_>, Vec<_>) = statements.partition(|(_, line)| lines::title(line).is_some());
-    ours.len() > 1 || ours.len() > others.len()
+    let (dump_lines, others): (Vec<_>, Vec<_>) = statements.partition(|(_, line)| lines::split_kind(line).is_some());
+    dump_lines.len() > 1 || dump_lines.len() > others.len()
 }
 
 #[derive(Default)]
@@ -26,14 +26,14 @@ struct Dump<'a> {
     cluster: Option<String>,
     /// The account that the last `Parent` line named.
     parent: Option<String>,
-    parents: Vec<(Place<'a>, String)>,
-    /// The `Max` limits that each account passes down. The cluster's are those of `root`.
-    passed_down: BTreeMap<String, Limits>,
+    parents: Vec<(Location<'a>, String)>,
+    /// Each account's `Max` limits, which the users below it inherit. The cluster's are under `root`.
+    inherited_limits: BTreeMap<String, Limits>,
     users: Vec<User<'a>>,
 }
 
 struct User<'a> {
-    place: Place<'a>,
+    location: Location<'a>,
     name: String,
     account: String,
     options: Options,
@@ -41,46 +41,52 @@ struct User<'a> {
 
 pub fn read<'a>(file: &'a str, text: &str, draft: &mut Draft<'a>) -> Result<(), Refusals> {
     let mut dump = Dump::default();
-    all_or_problems(lines::statements(text).map(|(line, text)| dump.read_line(Place { file, line }, &text, draft)))?;
-    all_or_problems(dump.parents.iter().map(|(place, parent)| draft.check_bank(*place, parent)))?;
+    all_or_problems(lines::statements(text).map(|(line, text)| dump.read_line(Location { file, line }, &text, draft)))?;
+    all_or_problems(dump.parents.iter().map(|(location, parent)| draft.check_bank(*location, parent)))?;
     draft.check_tree()?;
-    draft.policy.defaults = dump.passed_down.remove(ROOT_BANK).unwrap_or_default();
-    // The association without a partition comes first, and so is the one that counts.
+    draft.policy.defaults = dump.inherited_limits.remove(ROOT_BANK).unwrap_or_default();
+    // The first association in an account is kept, so the one without a partition must come first.
     dump.users.sort_by_key(|user| user.options.partition.is_some());
     all_or_problems(dump.users.iter().map(|user| dump.add_user(user, draft)))?;
-    let defaults = dump.users.iter().filter_map(|user| Some((&*user.name, user.options.default_account.as_deref()?)));
-    draft.order_associations(&defaults.collect());
+    let default_accounts =
+        dump.users.iter().filter_map(|user| Some((&*user.name, user.options.default_account.as_deref()?)));
+    draft.order_associations(&default_accounts.collect());
     draft.note("unlisted_users is \"refuse\", as in Slurm with AccountingStorageEnforce=associations");
     draft.note("Partitions and the weights of priority are in slurm.conf, so write [[queue]] and [priority] by hand");
     Ok(())
 }
 
 impl<'a> Dump<'a> {
-    fn read_line(&mut self, place: Place<'a>, text: &str, draft: &mut Draft<'a>) -> Result<(), (String, Problem)> {
-        let entry = lines::parse(text).map_err(|message| place.refusal(message))?;
+    fn read_line(
+        &mut self,
+        location: Location<'a>,
+        text: &str,
+        draft: &mut Draft<'a>,
+    ) -> Result<(), (String, Problem)> {
+        let entry = lines::parse(text).map_err(|message| location.refusal(message))?;
         let name = entry.name.clone();
-        let parent = self.parent.clone().ok_or_else(|| place.refusal("no Parent line is above this one; add one"));
+        let parent = self.parent.clone().ok_or_else(|| location.refusal("no Parent line is above this one; add one"));
         let options = |subject: &str, draft: &mut Draft| {
-            options::read(&entry, subject, draft).map_err(|message| place.refusal(message))
+            options::read(&entry, subject, draft).map_err(|message| location.refusal(message))
         };
         match entry.kind {
             Kind::Qos => draft.note_on(&name, "Each QOS is left out with its limits, which override an association's"),
             Kind::Parent if !entry.options.is_empty() => {
-                return Err(place.refusal("a Parent line takes no options; put them on the Account line"));
+                return Err(location.refusal("a Parent line takes no options; put them on the Account line"));
             }
             Kind::Parent => {
                 self.parent = Some(name.clone());
-                self.parents.push((place, name));
+                self.parents.push((location, name));
             }
             Kind::Cluster if self.cluster.get_or_insert(name.clone()) != &name => {
-                return Err(place.refusal(format!("{name:?} is a second cluster; import each one's dump by itself")));
+                return Err(location.refusal(format!("{name:?} is a second cluster; import each one's dump by itself")));
             }
-            Kind::Cluster => self.add_account(place, ROOT_BANK, None, options(ROOT_BANK, draft)?, draft)?,
-            Kind::Account => self.add_account(place, &name, Some(parent?), options(&name, draft)?, draft)?,
+            Kind::Cluster => self.add_account(location, ROOT_BANK, None, options(ROOT_BANK, draft)?, draft)?,
+            Kind::Account => self.add_account(location, &name, Some(parent?), options(&name, draft)?, draft)?,
             Kind::User => {
                 let account = parent?;
                 let options = options(&format!("{name} in {account}"), draft)?;
-                self.users.push(User { place, name, account, options });
+                self.users.push(User { location, name, account, options });
             }
         }
         Ok(())
@@ -88,25 +94,25 @@ impl<'a> Dump<'a> {
 
     fn add_account(
         &mut self,
-        place: Place<'a>,
+        location: Location<'a>,
         name: &str,
         parent: Option<String>,
         options: Options,
         draft: &mut Draft<'a>,
     ) -> Result<(), (String, Problem)> {
-        if self.passed_down.get(name).is_some_and(|earlier| *earlier != options.each) {
-            return Err(place.refusal(format!("{name:?} is defined twice, with different limits; remove one")));
+        if self.inherited_limits.get(name).is_some_and(|earlier| *earlier != options.max_limits) {
+            return Err(location.refusal(format!("{name:?} is defined twice, with different limits; remove one")));
         }
-        self.passed_down.insert(name.to_owned(), options.each);
-        let gpu_quota = options.together.get(&Limit::Gpus).and_then(|bound| bound.most()?.try_into().ok());
-        let (shares, gpu_quota_by_model) = (options.shares, options.together_by_model);
-        draft.add_bank(place, name, Bank { parent, shares, gpu_quota, gpu_quota_by_model, managers: Vec::new() })
+        self.inherited_limits.insert(name.to_owned(), options.max_limits);
+        let gpu_quota = options.group_limits.get(&Limit::Gpus).and_then(|bound| bound.maximum()?.try_into().ok());
+        let (shares, gpu_quota_by_model) = (options.shares, options.group_gpus_by_model);
+        draft.add_bank(location, name, Bank { parent, shares, gpu_quota, gpu_quota_by_model, managers: Vec::new() })
     }
 
     fn add_user(&self, user: &User, draft: &mut Draft) -> Result<(), (String, Problem)> {
-        let User { place, name, account, options } = user;
-        for bank in &options.coordinates {
-            draft.check_bank(*place, bank)?;
+        let User { location, name, account, options } = user;
+        for bank in &options.coordinated_accounts {
+            draft.check_bank(*location, bank)?;
             let managers = &mut draft.policy.banks.entry(bank.clone()).or_default().managers;
             if !managers.contains(name) {
                 managers.push(name.clone());
@@ -124,20 +130,20 @@ impl<'a> Dump<'a> {
             bank: account.clone(),
             shares: options.shares,
             limits: self.limits(user, &draft.policy),
-            max_gpus_by_model: options.together_by_model.clone(),
+            max_gpus_by_model: options.group_gpus_by_model.clone(),
         };
-        draft.add_association(*place, name, membership)
+        draft.add_association(*location, name, membership)
     }
 
     /// The nearest `Max` limit, or the user's own `Grp` limit where that is lower.
     fn limits(&self, user: &User, policy: &Policy) -> Limits {
         let limit = |limit: Limit| {
-            let above = policy.lineage(&user.account).filter_map(|account| self.passed_down.get(account));
-            let nearest = std::iter::once(&user.options.each).chain(above).find_map(|limits| limits.get(&limit));
-            let usual = policy.defaults.get(&limit);
-            let binding = nearest.or(usual).into_iter().chain(user.options.together.get(&limit));
-            let lowest: &Bound = binding.min_by_key(|bound| bound.most())?;
-            (nearest.is_some() || Some(lowest) != usual).then_some((limit, *lowest))
+            let above = policy.lineage(&user.account).filter_map(|account| self.inherited_limits.get(account));
+            let nearest = std::iter::once(&user.options.max_limits).chain(above).find_map(|limits| limits.get(&limit));
+            let default = policy.defaults.get(&limit);
+            let binding = nearest.or(default).into_iter().chain(user.options.group_limits.get(&limit));
+            let lowest: &Bound = binding.min_by_key(|bound| bound.maximum())?;
+            (nearest.is_some() || Some(lowest) != default).then_some((limit, *lowest))
         };
         Limit::ALL.into_iter().filter_map(limit).collect()
     }

@@ -1,4 +1,4 @@
-//! What the options on one line of a dump come to in neap.
+//! Translates the options on one line of a dump into neap's shares and limits.
 
 use std::collections::BTreeSet;
 
@@ -12,20 +12,20 @@ use crate::slurm_units::{Resource, count, resources};
 
 /// A dump has this number for `Fairshare=parent`.
 const SHARES_OF_PARENT: &str = "2147483647";
-/// These clear a limit, so that the one above applies.
+/// These values clear a limit, so that it is inherited.
 const NOT_SET: [&str; 5] = ["-1", "4294967295", "none", "unlimited", "infinite"];
 
 #[derive(Default, PartialEq)]
 pub struct Options {
     pub shares: Option<u32>,
-    /// `MaxJobs` and `MaxSubmitJobs`: for each user below, unless one nearer to the user is set.
-    pub each: Limits,
-    /// The `Grp` limits: for all below together.
-    pub together: Limits,
-    pub together_by_model: ModelLimits,
+    /// `MaxJobs` and `MaxSubmitJobs`, which bind each user below unless a nearer account sets them.
+    pub max_limits: Limits,
+    /// The `Grp` limits, which bind the total of everything below.
+    pub group_limits: Limits,
+    pub group_gpus_by_model: ModelLimits,
     pub partition: Option<String>,
     pub default_account: Option<String>,
-    pub coordinates: Vec<String>,
+    pub coordinated_accounts: Vec<String>,
 }
 
 pub fn read(entry: &Entry, subject: &str, draft: &mut Draft) -> Result<Options, String> {
@@ -60,7 +60,7 @@ impl Reader<'_, '_> {
             "defaultaccount" if self.is_user => self.options.default_account = Some(value.to_owned()),
             "coordinator" if self.is_user => {
                 let accounts = value.split(',').map(str::trim).filter(|account| !account.is_empty());
-                self.options.coordinates = accounts.map(str::to_owned).collect();
+                self.options.coordinated_accounts = accounts.map(str::to_owned).collect();
                 self.note("Coordinators become managers, who control their banks' jobs but not their limits");
             }
             _ if NOT_SET.contains(&value) => {}
@@ -68,10 +68,10 @@ impl Reader<'_, '_> {
                 self.note("Fairshare=parent becomes one share, as neap gives each bank and user a share of its own");
             }
             "fairshare" | "share" | "shares" => self.options.shares = Some(number(key, value)?),
-            "maxjobs" => self.options.each.extend([(Limit::RunningJobs, bound()?)]),
-            "maxsubmitjobs" | "maxsubmit" => self.options.each.extend([(Limit::ActiveJobs, bound()?)]),
-            "grpjobs" => self.together("GrpJobs", Limit::RunningJobs, value)?,
-            "grpsubmitjobs" | "grpsubmit" => self.together("GrpSubmitJobs", Limit::ActiveJobs, value)?,
+            "maxjobs" => self.options.max_limits.extend([(Limit::RunningJobs, bound()?)]),
+            "maxsubmitjobs" | "maxsubmit" => self.options.max_limits.extend([(Limit::ActiveJobs, bound()?)]),
+            "grpjobs" => self.group_limit("GrpJobs", Limit::RunningJobs, value)?,
+            "grpsubmitjobs" | "grpsubmit" => self.group_limit("GrpSubmitJobs", Limit::ActiveJobs, value)?,
             "grpnodes" => self.resource(Resource::Nodes, value)?,
             "grpcpus" => self.resource(Resource::Cpus, value)?,
             "grptres" => {
@@ -93,12 +93,12 @@ impl Reader<'_, '_> {
             self.note("An account's GPUs become a quota, which counts only guaranteed GPUs");
         }
         match resource {
-            Resource::Gpus => self.together("GrpTRES gres/gpu", Limit::Gpus, amount)?,
-            Resource::Nodes => self.together("GrpTRES node", Limit::Nodes, amount)?,
-            Resource::Cpus => self.together("GrpTRES cpu", Limit::Cores, amount)?,
+            Resource::Gpus => self.group_limit("GrpTRES gres/gpu", Limit::Gpus, amount)?,
+            Resource::Nodes => self.group_limit("GrpTRES node", Limit::Nodes, amount)?,
+            Resource::Cpus => self.group_limit("GrpTRES cpu", Limit::Cores, amount)?,
             Resource::GpusOfType(model) => {
                 check_label("a GPU's type", model)?;
-                self.options.together_by_model.insert(model.to_owned(), Bound::AtMost(number(model, amount)?));
+                self.options.group_gpus_by_model.insert(model.to_owned(), Bound::AtMost(number(model, amount)?));
                 self.draft.note_on(model, "A GPU type now binds the GPUs whose model in `neap nodes` contains it");
             }
             Resource::Other(name) => self.note(&format!("GrpTRES {name} is left out, as neap has no such limit")),
@@ -106,10 +106,10 @@ impl Reader<'_, '_> {
         Ok(())
     }
 
-    fn together(&mut self, key: &str, limit: Limit, amount: &str) -> Result<(), String> {
-        let most = Bound::AtMost(number(key, amount)?);
+    fn group_limit(&mut self, key: &str, limit: Limit, amount: &str) -> Result<(), String> {
+        let max = Bound::AtMost(number(key, amount)?);
         if self.is_user || limit == Limit::Gpus {
-            self.options.together.insert(limit, most);
+            self.options.group_limits.insert(limit, max);
         } else {
             self.note(&format!("An account's {key} is left out, as a bank's total is limited only in GPUs"));
         }
