@@ -4,11 +4,11 @@ use std::path::Path;
 use std::{env, fs};
 
 const ITEMS: [(&str, &str); 5] = [
-    ("mod.rs", "fn climbs("),
-    ("openai.rs", "fn in_json("),
-    ("openai.rs", "fn in_form("),
-    ("openai.rs", "struct Seeker<"),
-    ("openai.rs", "impl<'de> Visitor<'de> for Seeker<"),
+    ("mod.rs", "fn has_parent_segment("),
+    ("openai.rs", "fn model_in_json("),
+    ("openai.rs", "fn model_in_form("),
+    ("openai.rs", "struct ModelVisitor<"),
+    ("openai.rs", "impl<'de> Visitor<'de> for ModelVisitor<"),
 ];
 
 fn main() {

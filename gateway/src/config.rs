@@ -18,9 +18,9 @@ use serde::{Deserialize, Serialize};
 pub struct Config {
     pub name: Option<GatewayName>,
     pub listen: SocketAddr,
-    /// How clients reach it, which is what jobs' endpoints start with.
+    /// The URL at which clients reach the gateway. Jobs' endpoints start with it.
     pub url: Option<String>,
-    /// Each has one token on a line. These open every model, and a user's own token opens that user's.
+    /// Files with one token on each line. These give access to every model, and a user's token to that user's models.
     pub token_files: Vec<PathBuf>,
     pub threads: Option<NonZeroUsize>,
     pub max_connections: NonZeroUsize,
@@ -28,13 +28,13 @@ pub struct Config {
     pub queue_length: u32,
     #[serde(with = "optional_size")]
     pub max_body: Option<u64>,
-    /// How long a client may take over a request's head, or stall in a body, or stay idle.
+    /// How long a client may take to send a request's headers, pause within a body, or stay idle.
     #[serde(with = "duration_text")]
     pub client_timeout: Duration,
     /// How long requests in flight may take to end after SIGTERM.
     #[serde(with = "duration_text")]
     pub stop_timeout: Duration,
-    /// Where `/metrics` is served, to anyone. It names private models too, so it is not on `listen`.
+    /// Where `/metrics` is served, to anyone. The page names private models, so it is not served on `listen`.
     pub metrics_listen: Option<SocketAddr>,
     pub tls: Option<Tls>,
     pub nats: NatsConfig,
@@ -69,9 +69,9 @@ impl Config {
         if self.tls.is_some() { "https" } else { "http" }
     }
 
-    /// Its name and its URL, now that the port is known.
+    /// The gateway's name and URL, whose defaults depend on the port that was bound.
     pub(crate) fn identity(&self, bound: SocketAddr) -> Result<(GatewayName, String)> {
-        let usual_name = || {
+        let default_name = || {
             let name = format!("{}-{}", short_host_name()?, bound.port());
             name.try_into().map_err(|problem| anyhow!("{problem}; set `name` in the gateway's configuration"))
         };
@@ -82,6 +82,6 @@ impl Config {
             None => format!("{scheme}://{bound}"),
         };
         check_url(&url).map_err(|problem| anyhow!(problem))?;
-        Ok((self.name.clone().map_or_else(usual_name, Ok)?, url))
+        Ok((self.name.clone().map_or_else(default_name, Ok)?, url))
     }
 }

@@ -1,4 +1,4 @@
-//! What the gateway shows to get through replicas' tunnels.
+//! The key and the pass with which the gateway authenticates to replicas' tunnels.
 
 use std::sync::{Mutex, MutexGuard};
 
@@ -23,8 +23,8 @@ impl Credentials {
         self.lock().clone()
     }
 
-    /// The others are for gateways that share this one's name.
-    pub fn take_own(&self, passes: Vec<Pass>) {
+    /// Keeps the pass for this gateway's key. Any others are for gateways with the same name.
+    pub fn keep_own_pass(&self, passes: Vec<Pass>) {
         let own = self.identity.fingerprint();
         if let Some(pass) = passes.into_iter().find(|pass| pass.gateway == own) {
             *self.lock() = Some(pass);

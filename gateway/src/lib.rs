@@ -17,7 +17,7 @@ use std::sync::{Arc, RwLock};
 use anyhow::{Context, Result, ensure};
 pub use config::Config;
 use credentials::Credentials;
-use metrics::Replies;
+use metrics::ReplyCounts;
 use secrets::Secrets;
 use table::Table;
 use tokio::signal::unix::{SignalKind, signal};
@@ -28,9 +28,9 @@ struct Gateway {
     secrets: RwLock<Secrets>,
     credentials: Credentials,
     table: Table,
-    /// Replies of its own, to requests that name no model which they may use.
-    refusals: Replies,
-    /// The bytes that all requests together may hold while their `model` is looked for.
+    /// Counts the requests that were refused before they had a model.
+    refusals: ReplyCounts,
+    /// The bytes that all requests together may buffer while their bodies are searched for `model`.
     lookahead: Arc<Semaphore>,
     is_stopping: watch::Sender<bool>,
 }
@@ -44,24 +44,24 @@ pub async fn run(config: Config) -> Result<()> {
         .with_context(|| format!("cannot listen on {}; stop what has that port, or change `listen`", config.listen))?;
     let (name, url) = config.identity(listener.local_addr()?)?;
     let threads = config.threads.map_or_else(std::thread::available_parallelism, Ok)?.get();
-    let (table, lookahead) = (Table::new(threads), Arc::new(Semaphore::new(proxy::ALL_LOOKAHEAD)));
+    let (table, lookahead) = (Table::new(threads), Arc::new(Semaphore::new(proxy::MAX_TOTAL_LOOKAHEAD)));
     let gateway = Arc::new(Gateway {
         config,
         secrets,
         credentials: Credentials::generate(),
         table,
-        refusals: Replies::default(),
+        refusals: ReplyCounts::default(),
         lookahead,
         is_stopping: watch::Sender::new(false),
     });
     let server = server::Server::start(&gateway, threads)?;
-    let measured = gateway.clone();
-    neap_service::metrics::listen(gateway.config.metrics_listen, move || std::future::ready(measured.metrics()))
+    let for_metrics = gateway.clone();
+    neap_service::metrics::listen(gateway.config.metrics_listen, move || std::future::ready(for_metrics.metrics()))
         .await?;
     tracing::info!("{name} is serving {url}");
     neap_service::supervision::ready();
 
-    let until_told_to_stop = async {
+    let until_stop_signal = async {
         loop {
             tokio::select! {
                 _ = hangup.recv() => gateway.reload(),
@@ -73,7 +73,7 @@ pub async fn run(config: Config) -> Result<()> {
     let serving = async {
         tokio::select! {
             never = server.accept(listener) => match never {},
-            () = until_told_to_stop => server.finish().await,
+            () = until_stop_signal => server.finish().await,
         }
     };
     link::run(&gateway, name, url, serving).await

@@ -1,4 +1,4 @@
-//! The conversation over NATS: routes in, reports out.
+//! Receives routes from the coordinator over NATS, and reports load to it.
 
 use std::convert::Infallible;
 use std::pin::pin;
@@ -20,21 +20,22 @@ use crate::Gateway;
 
 /// How often a change of load is reported. A drain's end, and a request that has to wait, are reported at once.
 const LOAD_INTERVAL: Duration = Duration::from_millis(250);
-/// With no routes for this long, the gateway listens to the agents themselves.
-const COORDINATOR_PATIENCE: Duration = Duration::from_secs(3);
-/// Routes that go back in the journal are late ones, unless no others have come for this long.
-const LATE_ROUTES: Duration = Duration::from_secs(10);
+/// After this long without routes, the gateway reads the agents' reports itself.
+const COORDINATOR_TIMEOUT: Duration = Duration::from_secs(3);
+/// Routes from an earlier journal position are ignored as stale, unless no others have come for this long.
+const STALE_ROUTES_WINDOW: Duration = Duration::from_secs(10);
 
 struct Link<'a> {
     gateway: &'a Gateway,
     nats: Client,
     name: GatewayName,
     report: GatewayReport,
-    at: (u64, u64),
-    routed_at: Instant,
+    /// The journal position of the latest routes.
+    position: (u64, u64),
+    routes_received_at: Instant,
 }
 
-/// Runs for as long as `serving` does, which needs no NATS.
+/// Runs until `serving` ends. Requests are served even while NATS cannot be reached.
 pub async fn run(gateway: &Gateway, name: GatewayName, url: String, serving: impl Future<Output = ()>) -> Result<()> {
     let (mut serving, connected) = (pin!(serving), Arc::new(Notify::new()));
     let (on_connect, client_name) = (connected.clone(), format!("neap gateway {name}"));
@@ -54,9 +55,9 @@ pub async fn run(gateway: &Gateway, name: GatewayName, url: String, serving: imp
         key,
         tokens_version,
     };
-    let mut link = Link { gateway, nats, name, report, at: (0, 0), routed_at: Instant::now() };
+    let mut link = Link { gateway, nats, name, report, position: (0, 0), routes_received_at: Instant::now() };
     tokio::select! {
-        failed = link.converse(&connected) => match failed? {},
+        failed = link.exchange_messages(&connected) => match failed? {},
         () = serving => {}
     }
     link.report.has_left = true;
@@ -66,7 +67,7 @@ pub async fn run(gateway: &Gateway, name: GatewayName, url: String, serving: imp
 }
 
 impl Link<'_> {
-    async fn converse(&mut self, connected: &Notify) -> Result<Infallible> {
+    async fn exchange_messages(&mut self, connected: &Notify) -> Result<Infallible> {
         let table = &self.gateway.table;
         let mut routes = self.nats.subscribe(subject::routes(&self.name)).await?;
         let mut roll_calls = self.nats.subscribe(subject::ROLL_CALL).await?;
@@ -81,16 +82,16 @@ impl Link<'_> {
                     false => continue,
                 },
                 Some(message) = async { node_reports.as_mut()?.next().await } => {
-                    self.overhear(&message.payload);
+                    self.receive_node_report(&message.payload);
                     continue;
                 }
                 Some(_) = roll_calls.next() => heartbeat = Instant::now(),
                 () = connected.notified() => heartbeat = Instant::now(),
-                // The pause keeps a stream of such news from becoming a stream of reports.
-                () = table.news.notified() => sleep(Duration::from_millis(1)).await,
-                _ = ticks.tick() => table.tidy(),
+                // The pause batches a burst of changes into one report.
+                () = table.report_due.notified() => sleep(Duration::from_millis(1)).await,
+                _ = ticks.tick() => table.expire_stale(),
             }
-            if self.routed_at.elapsed() < COORDINATOR_PATIENCE {
+            if self.routes_received_at.elapsed() < COORDINATOR_TIMEOUT {
                 node_reports = None;
             } else if node_reports.is_none() && self.report.journal.is_some() {
                 tracing::warn!("no coordinator is heard; routing goes on to the replicas that are known");
@@ -111,17 +112,18 @@ impl Link<'_> {
             return false;
         };
         let is_same_journal = self.report.journal.as_ref() == Some(&routes.journal);
-        if is_same_journal && routes.at < self.at && self.routed_at.elapsed() < LATE_ROUTES {
+        if is_same_journal && routes.at < self.position && self.routes_received_at.elapsed() < STALE_ROUTES_WINDOW {
             return false;
         }
         if !is_same_journal {
             self.gateway.table.clear();
             self.report.tokens_version = Some((0, 0));
         }
-        (self.report.journal, self.at, self.routed_at) = (Some(routes.journal), routes.at, Instant::now());
+        (self.report.journal, self.position, self.routes_received_at) =
+            (Some(routes.journal), routes.at, Instant::now());
         let has_changed = !is_same_journal || !routes.changed.is_empty() || routes.tokens.is_some();
-        // First, since a new replica takes no older pass.
-        self.gateway.credentials.take_own(routes.passes);
+        // The pass is updated before the routes, since a new replica refuses an older one.
+        self.gateway.credentials.keep_own_pass(routes.passes);
         if let Some(tokens) = routes.tokens {
             self.report.tokens_version = Some(tokens.version);
             self.gateway.table.set_tokens(tokens);
@@ -130,10 +132,10 @@ impl Link<'_> {
         has_changed
     }
 
-    fn overhear(&self, payload: &[u8]) {
+    fn receive_node_report(&self, payload: &[u8]) {
         let report = codec::decode_format::<Report>(payload, wire::FORMAT).ok();
         if let Some(report) = report.filter(|report| report.journal == self.report.journal) {
-            self.gateway.table.heed(&report.tasks);
+            self.gateway.table.apply_task_reports(&report.tasks);
         }
     }
 

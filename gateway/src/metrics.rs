@@ -8,11 +8,11 @@ use prometheus::{CounterVec, Opts};
 
 use crate::Gateway;
 
-/// By the first digit of their status.
+/// Counts of replies, by the first digit of their status.
 #[derive(Default)]
-pub struct Replies([AtomicU64; 5]);
+pub struct ReplyCounts([AtomicU64; 5]);
 
-impl Replies {
+impl ReplyCounts {
     pub fn count(&self, status: StatusCode) {
         self.0[usize::from(status.as_u16() / 100).clamp(1, 5) - 1].fetch_add(1, Ordering::Relaxed);
     }
@@ -32,14 +32,14 @@ impl Gateway {
             }
         }
         page.add(replies);
-        let figures: Vec<_> = models.iter().map(|model| (&*model.name, model.figures())).collect();
+        let values: Vec<_> = models.iter().map(|model| (&*model.name, model.gauges())).collect();
         let gauges = [
             ("neap_gateway_ready_replicas", "Replicas that get requests."),
             ("neap_gateway_requests_in_flight", "Requests that a replica has."),
             ("neap_gateway_requests_waiting", "Requests that wait for a ready replica."),
         ];
         for (at, (name, help)) in gauges.into_iter().enumerate() {
-            page.gauges(name, help, ["model"], figures.iter().map(|(model, figures)| ([model], figures[at].into())));
+            page.gauges(name, help, ["model"], values.iter().map(|(model, values)| ([model], values[at].into())));
         }
         page
     }

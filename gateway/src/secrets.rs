@@ -23,25 +23,26 @@ pub struct Secrets {
     pub tls: Option<TlsAcceptor>,
 }
 
+/// What a request sent to authenticate itself.
 pub enum Token {
     Missing,
-    /// From `token_files`.
-    Master,
-    /// Each may be a user's.
+    /// A token from `token_files`, which gives access to every model.
+    Global,
+    /// The hashes of the tokens that were sent, any of which may be a user's.
     Other(Vec<TokenHash>),
 }
 
 impl Token {
-    pub fn is_for(&self, model: &Model) -> bool {
+    pub fn has_full_access(&self, model: &Model) -> bool {
         match self {
             Self::Missing => false,
-            Self::Master => true,
-            Self::Other(hashes) => hashes.iter().any(|hash| model.takes(hash)),
+            Self::Global => true,
+            Self::Other(hashes) => hashes.iter().any(|hash| model.accepts_token(hash)),
         }
     }
 
-    pub fn opens(&self, model: &Model) -> bool {
-        model.is_public() || self.is_for(model)
+    pub fn may_use(&self, model: &Model) -> bool {
+        model.is_public() || self.has_full_access(model)
     }
 }
 
@@ -51,7 +52,7 @@ impl Secrets {
         Ok(Self { tokens, tls: config.tls.as_ref().map(Tls::acceptor).transpose()? })
     }
 
-    pub fn judge(&self, headers: &HeaderMap) -> Token {
+    pub fn authenticate(&self, headers: &HeaderMap) -> Token {
         let bearer = headers.get(AUTHORIZATION).map(|value| match value.as_bytes().split_at_checked("bearer ".len()) {
             Some((scheme, token)) if scheme.eq_ignore_ascii_case(b"bearer ") => token.trim_ascii(),
             _ => &[],
@@ -60,7 +61,7 @@ impl Secrets {
         let mut hashes = Vec::new();
         for given in given {
             if self.tokens.iter().any(|token| token.as_bytes().ct_eq(given).into()) {
-                return Token::Master;
+                return Token::Global;
             }
             hashes.push(neap_service::token::hash(given));
         }

@@ -1,4 +1,4 @@
-//! Bodies on their way through, a frame at a time.
+//! Streams the bodies of requests and replies, a frame at a time.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -10,26 +10,26 @@ use hyper::header::{self, HeaderValue};
 
 use super::refusal::Refusal;
 use crate::config::Config;
-use crate::server::Stall;
+use crate::server::StallTimer;
 use crate::table::{Connection, InFlight};
 
-/// A request's body, held to the gateway's limits.
+/// A request's body, subject to `max_body` and `client_timeout`.
 pub struct Upload {
-    /// What has been read in search of the model.
+    /// The bytes that were read to find the model. They are sent first.
     pub start: Bytes,
     rest: Incoming,
     received: u64,
-    most: u64,
-    stall: Stall,
+    max_bytes: u64,
+    stall: StallTimer,
 }
 
 impl Upload {
     pub fn new(rest: Incoming, config: &Config) -> Result<Self, Refusal> {
-        let most = config.max_body();
-        if rest.size_hint().lower() > most {
-            return Err(Refusal::TooLarge(most));
+        let max_bytes = config.max_body();
+        if rest.size_hint().lower() > max_bytes {
+            return Err(Refusal::TooLarge(max_bytes));
         }
-        Ok(Self { start: Bytes::new(), rest, received: 0, most, stall: Stall::new(config.client_timeout) })
+        Ok(Self { start: Bytes::new(), rest, received: 0, max_bytes, stall: StallTimer::new(config.client_timeout) })
     }
 }
 
@@ -38,18 +38,18 @@ impl Body for Upload {
     type Error = Refusal;
 
     fn poll_frame(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Refusal>>> {
-        let Self { start, rest, received, most, stall } = self.get_mut();
+        let Self { start, rest, received, max_bytes, stall } = self.get_mut();
         if !start.is_empty() {
             return Poll::Ready(Some(Ok(Frame::data(std::mem::take(start)))));
         }
         let polled = Pin::new(rest).poll_frame(context);
         Poll::Ready(match ready!(stall.watch(context, polled)) {
-            None => Some(Err(Refusal::Stalled(stall.patience))),
+            None => Some(Err(Refusal::Stalled(stall.timeout))),
             Some(None) => None,
             Some(Some(Err(_))) => Some(Err(Refusal::BrokenBody)),
             Some(Some(Ok(frame))) => {
                 *received += frame.data_ref().map_or(0, |data| data.len() as u64);
-                Some(if received > most { Err(Refusal::TooLarge(*most)) } else { Ok(frame) })
+                Some(if received > max_bytes { Err(Refusal::TooLarge(*max_bytes)) } else { Ok(frame) })
             }
         })
     }
@@ -75,7 +75,7 @@ pub enum Reply {
 /// A replica's reply. The request is in flight until this is dropped, at its end or because the client has left.
 pub struct Relayed {
     body: Incoming,
-    is_whole: bool,
+    is_complete: bool,
     is_reusable: bool,
     connection: Option<Connection>,
     request: InFlight,
@@ -84,7 +84,7 @@ pub struct Relayed {
 impl Drop for Relayed {
     fn drop(&mut self) {
         if let Some(connection) =
-            self.connection.take_if(|_| self.is_reusable && (self.is_whole || self.body.is_end_stream()))
+            self.connection.take_if(|_| self.is_reusable && (self.is_complete || self.body.is_end_stream()))
         {
             self.request.keep(connection);
         }
@@ -99,7 +99,7 @@ impl Reply {
     }
 
     pub fn relayed(body: Incoming, connection: Connection, is_reusable: bool, request: InFlight) -> Self {
-        Self::Relayed(Relayed { body, is_whole: false, is_reusable, connection: Some(connection), request })
+        Self::Relayed(Relayed { body, is_complete: false, is_reusable, connection: Some(connection), request })
     }
 }
 
@@ -112,7 +112,7 @@ impl Body for Reply {
             Self::Own(bytes) => (!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes)))),
             Self::Relayed(relayed) => {
                 let frame = ready!(Pin::new(&mut relayed.body).poll_frame(context));
-                relayed.is_whole = frame.is_none();
+                relayed.is_complete = frame.is_none();
                 frame
             }
         })

@@ -1,13 +1,13 @@
 //! Which routes of a model server are open to callers other than its owner.
 //!
-//! Model servers administer themselves on the port where they serve, and each release adds such routes. So this lists
-//! what is open, byte for byte: no other spelling of anything gets through.
+//! Model servers administer themselves on the port where they serve, and each release adds such routes. So this is an
+//! allowlist of exact paths: no other spelling gets through.
 
 use hyper::header::HeaderName;
 use hyper::{HeaderMap, Method};
 
-/// Those of OpenAI, Anthropic and Cohere, then vLLM's, SGLang's, TGI's, llama.cpp's and Ollama's own.
-const POSTED: &[&str] = &[
+/// The routes of OpenAI, Anthropic and Cohere, then vLLM's, SGLang's, TGI's, llama.cpp's and Ollama's own.
+const POST_ROUTES: &[&str] = &[
     "/v1/chat/completions",
     "/v1/completions",
     "/v1/embeddings",
@@ -52,9 +52,9 @@ const POSTED: &[&str] = &[
     "/api/embeddings",
     "/api/generate",
 ];
-const FETCHED: &[&str] = &["/v1/models", "/v1/realtime", "/health"];
-/// Some frameworks believe these over the request line.
-static OVERRIDES: [HeaderName; 5] = [
+const GET_ROUTES: &[&str] = &["/v1/models", "/v1/realtime", "/health"];
+/// Some frameworks let these headers override the method or the path.
+static OVERRIDE_HEADERS: [HeaderName; 5] = [
     HeaderName::from_static("x-http-method-override"),
     HeaderName::from_static("x-http-method"),
     HeaderName::from_static("x-method-override"),
@@ -65,21 +65,21 @@ static OVERRIDES: [HeaderName; 5] = [
 pub fn is_inference(method: &Method, path: &str) -> bool {
     let path = path.strip_suffix('/').filter(|rest| rest.len() > 1).unwrap_or(path);
     // A response's id cannot be guessed, so whoever has it made that response.
-    let is_id = |id: &str| id.strip_prefix("resp_").is_some_and(|id| id.bytes().all(is_plain));
+    let is_id = |id: &str| id.strip_prefix("resp_").is_some_and(|id| id.bytes().all(is_id_character));
     let response = path.strip_prefix("/v1/responses/");
-    let is_posted =
-        || POSTED.contains(&path) || response.and_then(|rest| rest.strip_suffix("/cancel")).is_some_and(is_id);
-    let is_fetched = || FETCHED.contains(&path) || response.is_some_and(is_id);
+    let is_post_route =
+        || POST_ROUTES.contains(&path) || response.and_then(|rest| rest.strip_suffix("/cancel")).is_some_and(is_id);
+    let is_get_route = || GET_ROUTES.contains(&path) || response.is_some_and(is_id);
     match *method {
-        Method::POST => is_posted(),
-        Method::GET | Method::HEAD => is_fetched(),
-        // A browser asks first.
-        Method::OPTIONS => is_posted() || is_fetched(),
+        Method::POST => is_post_route(),
+        Method::GET | Method::HEAD => is_get_route(),
+        // A CORS preflight.
+        Method::OPTIONS => is_post_route() || is_get_route(),
         _ => false,
     }
 }
 
-fn is_plain(byte: u8) -> bool {
+fn is_id_character(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || b"-_".contains(&byte)
 }
 
@@ -91,7 +91,7 @@ pub fn is_exposed(exposed: &[String], path: &str) -> bool {
 }
 
 pub fn remove_overrides(headers: &mut HeaderMap) {
-    OVERRIDES.iter().for_each(|name| _ = headers.remove(name));
+    OVERRIDE_HEADERS.iter().for_each(|name| _ = headers.remove(name));
 }
 
 #[cfg(test)]
@@ -100,7 +100,7 @@ mod tests {
 
     #[test]
     fn a_route_is_inference_by_its_method_and_its_exact_path() {
-        let judge = |request: &str| {
+        let is_open = |request: &str| {
             let (method, path) = request.split_once(' ').unwrap();
             is_inference(&method.parse().unwrap(), path)
         };
@@ -108,7 +108,7 @@ mod tests {
         for open in
             ["POST /v1/completions/", "POST /", "OPTIONS /v1/embeddings", "HEAD /health"].iter().chain(&responses)
         {
-            assert!(judge(open), "{open}");
+            assert!(is_open(open), "{open}");
         }
         for closed in [
             "POST //",
@@ -121,16 +121,19 @@ mod tests {
             "POST /v1/responses/resp_a%2fb/cancel",
             "GET /v1/responses/list",
         ] {
-            assert!(!judge(closed), "{closed}");
+            assert!(!is_open(closed), "{closed}");
         }
     }
 
     #[test]
     fn an_exposed_path_opens_whole_segments_below_it() {
-        let judge = |open: &str, path| is_exposed(&[open.to_owned()], path);
+        let is_open = |open: &str, path| is_exposed(&[open.to_owned()], path);
         assert!(
-            judge("/docs", "/docs") && judge("/docs/", "/docs") && judge("/docs", "/docs/a%20b") && judge("/", "/x")
+            is_open("/docs", "/docs")
+                && is_open("/docs/", "/docs")
+                && is_open("/docs", "/docs/a%20b")
+                && is_open("/", "/x")
         );
-        assert!(!judge("/docs", "/docsx") && !judge("/docs", "/") && !judge("/docs", "/docs/%252e%252e/sleep"));
+        assert!(!is_open("/docs", "/docsx") && !is_open("/docs", "/") && !is_open("/docs", "/docs/%252e%252e/sleep"));
     }
 }

@@ -1,4 +1,4 @@
-//! Which headers pass, and which the gateway adds.
+//! Removes and adds headers as requests and replies pass through.
 
 use hyper::HeaderMap;
 use hyper::header::{self, Entry, HeaderName, HeaderValue};
@@ -6,14 +6,14 @@ use hyper::header::{self, Entry, HeaderName, HeaderValue};
 use crate::secrets::KEY_HEADERS;
 use crate::server::Client;
 
-static OWN: [HeaderName; 5] =
+static NOT_FORWARDED: [HeaderName; 5] =
     [header::AUTHORIZATION, header::PROXY_AUTHORIZATION, header::EXPECT, header::TE, header::FORWARDED];
 static KEEP_ALIVE: HeaderName = HeaderName::from_static("keep-alive");
 static FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 static FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 static FORWARDED_PREFIX: HeaderName = HeaderName::from_static("x-forwarded-prefix");
 
-/// Another upgrade, such as to HTTP/2, would carry further requests past the gateway's checks.
+/// Only this upgrade is allowed. Another, such as to HTTP/2, would carry further requests past the gateway's checks.
 pub fn is_websocket(headers: &HeaderMap) -> bool {
     headers.get(header::UPGRADE).is_some_and(|value| value.as_bytes().eq_ignore_ascii_case(b"websocket"))
 }
@@ -26,8 +26,8 @@ pub fn is_event_stream(headers: &HeaderMap) -> bool {
 pub fn prepare_request(headers: &mut HeaderMap, client: &Client, prefix: Option<&HeaderValue>) {
     let is_websocket = is_websocket(headers);
     remove_hop_headers(headers);
-    let is_the_gateways = |name: &&HeaderName| OWN.contains(name) || KEY_HEADERS.contains(name);
-    while let Some(name) = headers.keys().find(is_the_gateways).cloned() {
+    let is_not_forwarded = |name: &&HeaderName| NOT_FORWARDED.contains(name) || KEY_HEADERS.contains(name);
+    while let Some(name) = headers.keys().find(is_not_forwarded).cloned() {
         headers.remove(name);
     }
     if headers.contains_key(header::TRANSFER_ENCODING) {
@@ -42,7 +42,7 @@ pub fn prepare_request(headers: &mut HeaderMap, client: &Client, prefix: Option<
         Some(prefix) => headers.insert(&FORWARDED_PREFIX, prefix.clone()),
         None => headers.remove(&FORWARDED_PREFIX),
     };
-    // HTTP/1.0 has none, and servers refuse HTTP/1.1 without one.
+    // An HTTP/1.0 request may have no Host, which HTTP/1.1 requires.
     headers.entry(header::HOST).or_insert(HeaderValue::from_static("localhost"));
 }
 
@@ -52,7 +52,7 @@ pub fn prepare_reply(headers: &mut HeaderMap, host: &HeaderValue, prefix: Option
         headers.remove(header::CONTENT_LENGTH);
     }
     if let Some((location, prefix)) = headers.get_mut(header::LOCATION).zip(prefix)
-        && let Some(moved) = relocated(location, host, prefix)
+        && let Some(moved) = with_prefix(location, host, prefix)
     {
         *location = moved;
     }
@@ -67,7 +67,7 @@ fn remove_hop_headers(headers: &mut HeaderMap) {
     if let Entry::Occupied(entry) = headers.entry(header::CONNECTION) {
         let listed: Vec<HeaderValue> = entry.remove_entry_mult().1.filter(|value| value != "keep-alive").collect();
         let names = listed.iter().filter_map(|value| value.to_str().ok()).flat_map(|value| value.split(','));
-        // Without this one, a body would be lost.
+        // Removing Transfer-Encoding would lose the body.
         let names = names.map(str::trim).filter(|name| !name.eq_ignore_ascii_case("transfer-encoding"));
         names.for_each(|name| _ = headers.remove(name));
     }
@@ -75,8 +75,8 @@ fn remove_hop_headers(headers: &mut HeaderMap) {
     headers.remove(header::UPGRADE);
 }
 
-/// A server that knows nothing of the prefix redirects out of its own job.
-fn relocated(location: &HeaderValue, host: &HeaderValue, prefix: &HeaderValue) -> Option<HeaderValue> {
+/// Adds the model's prefix to a redirect, which would otherwise lead away from the model.
+fn with_prefix(location: &HeaderValue, host: &HeaderValue, prefix: &HeaderValue) -> Option<HeaderValue> {
     let (location, host, prefix) = (location.to_str().ok()?, host.to_str().ok()?, prefix.to_str().ok()?);
     let after_host =
         ["http://", "https://"].iter().find_map(|scheme| location.strip_prefix(scheme)?.strip_prefix(host));
@@ -95,7 +95,7 @@ mod tests {
     fn only_a_redirect_to_the_replica_itself_gets_the_prefix() {
         let moved = |location| {
             let [location, host, prefix] = [location, "gw:80", "/m"].map(HeaderValue::from_static);
-            relocated(&location, &host, &prefix)
+            with_prefix(&location, &host, &prefix)
         };
         for (from, to) in [("/docs", "/m/docs"), ("/model", "/m/model"), ("http://gw:80/a?b", "http://gw:80/m/a?b")] {
             assert_eq!(moved(from).unwrap(), to);

@@ -1,4 +1,4 @@
-//! What a request is for, and whether it may have it.
+//! Finds a request's model, and decides whether the caller may use it.
 
 mod bodies;
 mod exposure;
@@ -16,7 +16,7 @@ pub use bodies::Upload;
 pub use exposure::is_exposed;
 use hyper::body::Incoming;
 use hyper::{Method, Request, Response, Uri};
-pub use openai::ALL_LOOKAHEAD;
+pub use openai::MAX_TOTAL_LOOKAHEAD;
 use percent_encoding::percent_decode_str;
 use refusal::Refusal;
 use serde_json::json;
@@ -28,7 +28,7 @@ use crate::server::Client;
 use crate::table::{Missing, Model};
 
 /// How long a request waits for the routes of a gateway that has just started.
-const ROUTES_PATIENCE: Duration = Duration::from_secs(5);
+const ROUTES_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub async fn handle(client: Arc<Client>, request: Request<Incoming>) -> Result<Response<Reply>, Infallible> {
     let refuse = |refusal: Refusal| {
@@ -42,11 +42,11 @@ pub async fn handle(client: Arc<Client>, request: Request<Incoming>) -> Result<R
 async fn dispatch(client: &Arc<Client>, request: Request<Incoming>) -> Result<Response<Reply>, Refusal> {
     let (gateway, (mut head, body)) = (&*client.gateway, request.into_parts());
     let path = head.uri.path().strip_prefix('/').filter(|_| head.method != Method::CONNECT).ok_or(Refusal::Method)?;
-    if climbs(path) {
-        return Err(Refusal::Climbing);
+    if has_parent_segment(path) {
+        return Err(Refusal::ParentSegment);
     }
     let (first, rest) = path.split_at(path.find('/').unwrap_or(path.len()));
-    let token = gateway.secrets().judge(&head.headers);
+    let token = gateway.secrets().authenticate(&head.headers);
     let (token, is_read) = (&token, matches!(head.method, Method::GET | Method::HEAD));
     let mut upload = Box::new(Upload::new(body, &gateway.config)?);
     let (model, is_by_name) = match (first, rest) {
@@ -55,47 +55,47 @@ async fn dispatch(client: &Arc<Client>, request: Request<Incoming>) -> Result<Re
         }
         ("v1", "/models" | "/models/") if is_read => return Box::pin(openai::list(gateway, token)).await,
         ("v1", _) if is_read && rest.starts_with("/models/") => {
-            let model = gateway.admit(&rest["/models/".len()..], token).await?;
+            let model = gateway.authorize(&rest["/models/".len()..], token).await?;
             return Ok(Reply::json(&openai::describe(&model)));
         }
         ("v1", _) => (Box::pin(openai::find_model(gateway, token, &head, &mut upload)).await?, false),
         _ => {
-            let model = gateway.admit(first, token).await?;
-            head.uri = within(rest, head.uri.query());
+            let model = gateway.authorize(first, token).await?;
+            head.uri = origin_form(rest, head.uri.query());
             (model, true)
         }
     };
     if !is_by_name {
-        head.uri = within(head.uri.path(), head.uri.query());
+        head.uri = origin_form(head.uri.path(), head.uri.query());
     }
-    let is_restricted = !token.is_for(&model) && !model.exposes(head.uri.path());
+    let is_restricted = !token.has_full_access(&model) && !model.exposes(head.uri.path());
     let is_inference = is_restricted && exposure::is_inference(&head.method, head.uri.path());
     if is_inference {
         exposure::remove_overrides(&mut head.headers);
     }
-    let passage = forward::Passage { is_by_name, is_closed_on_model_servers: is_restricted && !is_inference };
-    let reply = forward::forward(client, &model, passage, Request::from_parts(head, upload)).await;
+    let routing = forward::Routing { is_by_name, is_forbidden_on_model_servers: is_restricted && !is_inference };
+    let reply = forward::forward(client, &model, routing, Request::from_parts(head, upload)).await;
     let reply = reply.unwrap_or_else(Refusal::into_response);
     model.replies.count(reply.status());
     Ok(reply)
 }
 
 impl Gateway {
-    async fn admit(&self, name: &str, token: &Token) -> Result<Arc<Model>, Refusal> {
-        let found = self.once_routed(|| match self.table.find(name) {
+    async fn authorize(&self, name: &str, token: &Token) -> Result<Arc<Model>, Refusal> {
+        let found = self.wait_for_routes(|| match self.table.find(name) {
             Err(Missing::NoRoutesYet) => None,
             found => Some(found),
         });
         let model = found.await?.map_err(|_| Refusal::unknown_model(name))?;
-        if token.opens(&model) { Ok(model) } else { Err(Refusal::BadToken) }
+        if token.may_use(&model) { Ok(model) } else { Err(Refusal::BadToken) }
     }
 
-    async fn once_routed<T>(&self, look: impl Fn() -> Option<T>) -> Result<T, Refusal> {
+    async fn wait_for_routes<T>(&self, lookup: impl Fn() -> Option<T>) -> Result<T, Refusal> {
         let mut since = None;
         loop {
-            match look() {
+            match lookup() {
                 Some(found) => return Ok(found),
-                None if since.get_or_insert_with(Instant::now).elapsed() > ROUTES_PATIENCE => {
+                None if since.get_or_insert_with(Instant::now).elapsed() > ROUTES_TIMEOUT => {
                     return Err(Refusal::NoRoutes);
                 }
                 None => Box::pin(sleep(Duration::from_millis(20))).await,
@@ -105,13 +105,13 @@ impl Gateway {
 }
 
 /// A replica may decode the path, take `\` for `/`, or drop what follows `;` in a segment, before it resolves `..`.
-fn climbs(path: &str) -> bool {
+fn has_parent_segment(path: &str) -> bool {
     let decoded: std::borrow::Cow<[u8]> = percent_decode_str(path).into();
     decoded.split(|byte| b"/\\".contains(byte)).any(|segment| segment == b".." || segment.starts_with(b"..;"))
 }
 
 /// The target as a replica gets it: a path, even if the client sent a whole URL.
-fn within(path: &str, query: Option<&str>) -> Uri {
+fn origin_form(path: &str, query: Option<&str>) -> Uri {
     let path = if path.is_empty() { "/" } else { path };
     let target = query.map_or_else(|| path.to_owned(), |query| format!("{path}?{query}"));
     target.try_into().unwrap_or_default()
@@ -119,15 +119,15 @@ fn within(path: &str, query: Option<&str>) -> Uri {
 
 #[cfg(test)]
 mod tests {
-    use super::climbs;
+    use super::has_parent_segment;
 
     #[test]
-    fn every_spelling_of_a_parent_segment_climbs() {
+    fn every_spelling_of_a_parent_segment_is_found() {
         for path in ["a/../b", "a/..", "..", "a/%2e%2E/b", "a/.%2e", "a/..%2fb", "a/x%5c..%5cb", "a/..;x/b"] {
-            assert!(climbs(path), "{path}");
+            assert!(has_parent_segment(path), "{path}");
         }
         for path in ["a/b..c", "a/..b", "a/.well-known", "a/./b", "a//b", "a/%zz"] {
-            assert!(!climbs(path), "{path}");
+            assert!(!has_parent_segment(path), "{path}");
         }
     }
 }

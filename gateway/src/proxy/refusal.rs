@@ -1,4 +1,4 @@
-//! What the gateway answers by itself when it cannot serve a request, in the shape of OpenAI's errors.
+//! The gateway's own error replies, in OpenAI's format.
 
 use std::time::Duration;
 
@@ -28,9 +28,9 @@ pub enum Refusal {
         "this path is closed until {0} shows whether it is a model server, by its answer to GET /v1/models ({1}); try \
          again, or ask its owner to open the path with `neap update {0} --expose PATH`"
     )]
-    Unscreened(String, String),
+    ListingUnknown(String, String),
     #[error("the path has a `..` segment; send it resolved")]
-    Climbing,
+    ParentSegment,
     #[error("this path does not take that method")]
     Method,
     #[error("the request names no model; give `model` as a string in its JSON, or send it to /MODEL/v1/...")]
@@ -54,7 +54,7 @@ pub enum Refusal {
     #[error("no replica of {0} is ready, and {1} requests are waiting already (queue_length); try again later")]
     QueueFull(String, u32),
     #[error("the gateway holds too many large requests; try again, or send this one to /MODEL/v1/...")]
-    NoRoom,
+    LookaheadFull,
     #[error("the gateway has not yet heard from a coordinator; try again later")]
     NoRoutes,
     #[error("the gateway is stopping; try again")]
@@ -73,8 +73,8 @@ impl Refusal {
             Self::UnknownModel(_) => (StatusCode::NOT_FOUND, "model_not_found"),
             Self::BadToken => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
             Self::NotExposed(_) => (StatusCode::FORBIDDEN, "path_not_exposed"),
-            Self::Unscreened(..) => (StatusCode::SERVICE_UNAVAILABLE, "path_not_exposed"),
-            Self::Climbing => (StatusCode::BAD_REQUEST, "invalid_path"),
+            Self::ListingUnknown(..) => (StatusCode::SERVICE_UNAVAILABLE, "path_not_exposed"),
+            Self::ParentSegment => (StatusCode::BAD_REQUEST, "invalid_path"),
             Self::Method => (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed"),
             Self::NoModel => (StatusCode::BAD_REQUEST, "missing_model"),
             Self::Malformed(_) | Self::BrokenBody => (StatusCode::BAD_REQUEST, "invalid_body"),
@@ -82,7 +82,9 @@ impl Refusal {
             Self::Stalled(_) | Self::ModelTooSlow(_) => (StatusCode::REQUEST_TIMEOUT, "body_timeout"),
             Self::NoReplica(..) | Self::Paused(_) => (StatusCode::SERVICE_UNAVAILABLE, "no_replica"),
             Self::QueueFull(..) => (StatusCode::SERVICE_UNAVAILABLE, "queue_full"),
-            Self::NoRoom | Self::NoRoutes | Self::Stopping => (StatusCode::SERVICE_UNAVAILABLE, "gateway_unavailable"),
+            Self::LookaheadFull | Self::NoRoutes | Self::Stopping => {
+                (StatusCode::SERVICE_UNAVAILABLE, "gateway_unavailable")
+            }
             Self::Unanswered(..) => (StatusCode::BAD_GATEWAY, "replica_failed"),
         };
         let kind = if status.is_server_error() { "server_error" } else { "invalid_request_error" };

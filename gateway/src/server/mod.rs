@@ -1,4 +1,4 @@
-//! Taking connections. Each thread has a runtime of its own, so a request never crosses threads.
+//! Accepts connections. Each thread has a runtime of its own, so a request never crosses threads.
 
 mod stall;
 
@@ -16,7 +16,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use socket2::{SockRef, TcpKeepalive};
 use stall::ClientStream;
-pub use stall::Stall;
+pub use stall::StallTimer;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::runtime::{self, Handle};
@@ -25,26 +25,26 @@ use tokio::time::{sleep, timeout};
 
 use crate::{Gateway, proxy};
 
-/// It is also the most that is buffered of a body, in each direction.
-pub const LONGEST_HEAD: usize = 64 << 10;
-pub const DEAD_AFTER: Duration = Duration::from_secs(60);
+/// This also limits how much of a body is buffered, in each direction.
+pub const MAX_HEAD_BYTES: usize = 64 << 10;
+pub const DEAD_PEER_TIMEOUT: Duration = Duration::from_secs(60);
 const BACKLOG: u32 = 4096;
-/// Files for all else than requests.
+/// File descriptors kept for everything other than requests.
 const SPARE_FILES: u64 = 256;
 
 pub struct Server {
     gateway: Arc<Gateway>,
     threads: Vec<Handle>,
-    most_connections: u32,
-    places: Arc<Semaphore>,
+    max_connections: u32,
+    permits: Arc<Semaphore>,
 }
 
-/// One connection. A WebSocket keeps it alive.
+/// A client's connection. It counts towards `max_connections` until it is dropped, which a WebSocket delays.
 pub struct Client {
     pub gateway: Arc<Gateway>,
     pub thread: usize,
     pub address: HeaderValue,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
@@ -54,24 +54,24 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     socket.listen(BACKLOG)
 }
 
-/// A reply may take any time, so only this ends a request whose other end has lost its power.
-pub fn notice_dead_peer(stream: &TcpStream, patience: Duration) -> io::Result<()> {
+/// Turns on TCP keepalive. Replies have no timeout, so only this ends a request whose peer has lost power.
+pub fn detect_dead_peer(stream: &TcpStream, timeout: Duration) -> io::Result<()> {
     let (socket, interval) = (SockRef::from(stream), Duration::from_secs(15));
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(interval).with_interval(interval))?;
     // This covers unanswered data as well as unanswered probes.
-    socket.set_tcp_user_timeout(Some(patience.clamp(DEAD_AFTER, Duration::from_secs(86_400))))
+    socket.set_tcp_user_timeout(Some(timeout.clamp(DEAD_PEER_TIMEOUT, Duration::from_secs(86_400))))
 }
 
 impl Server {
     pub fn start(gateway: &Arc<Gateway>, threads: usize) -> io::Result<Self> {
-        let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+        let (_, max_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, max_files, max_files)?;
         // Each request needs a second connection, to its replica.
-        let possible = u32::try_from(most_files.saturating_sub(SPARE_FILES) / 2).unwrap_or(u32::MAX).max(1);
+        let possible = u32::try_from(max_files.saturating_sub(SPARE_FILES) / 2).unwrap_or(u32::MAX).max(1);
         let wanted = u32::try_from(gateway.config.max_connections.get()).unwrap_or(u32::MAX);
         if possible < wanted {
             tracing::warn!(
-                "the limit of {most_files} open files allows {possible} connections; raise LimitNOFILE for more"
+                "the limit of {max_files} open files allows {possible} connections; raise LimitNOFILE for more"
             );
         }
         let start = |_| {
@@ -82,20 +82,20 @@ impl Server {
                 .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
             Ok(handle)
         };
-        let (threads, most_connections) = ((0..threads).map(start).collect::<io::Result<_>>()?, wanted.min(possible));
-        let places = Arc::new(Semaphore::new(most_connections as usize));
-        Ok(Self { gateway: gateway.clone(), threads, most_connections, places })
+        let (threads, max_connections) = ((0..threads).map(start).collect::<io::Result<_>>()?, wanted.min(possible));
+        let permits = Arc::new(Semaphore::new(max_connections as usize));
+        Ok(Self { gateway: gateway.clone(), threads, max_connections, permits })
     }
 
-    /// At `max_connections`, further ones wait in the kernel's backlog.
+    /// At `max_connections`, further connections wait in the kernel's backlog.
     pub async fn accept(&self, listener: TcpListener) -> Infallible {
         for thread in (0..self.threads.len()).cycle() {
-            let place = self.places.clone().acquire_owned().await.expect("it is never closed");
+            let permit = self.permits.clone().acquire_owned().await.expect("it is never closed");
             match listener.accept().await.and_then(|(stream, peer)| Ok((stream.into_std()?, peer))) {
                 Ok((stream, peer)) => {
                     let address = peer.ip().to_canonical().to_string().try_into().expect("an address is plain text");
-                    let client = Client { gateway: self.gateway.clone(), thread, address, _place: place };
-                    self.threads[thread].spawn(greet(Arc::new(client), stream));
+                    let client = Client { gateway: self.gateway.clone(), thread, address, _permit: permit };
+                    self.threads[thread].spawn(handle_connection(Arc::new(client), stream));
                 }
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
@@ -109,21 +109,21 @@ impl Server {
     /// Closes idle connections, and gives the others `stop_timeout`.
     pub async fn finish(&self) {
         self.gateway.is_stopping.send_replace(true);
-        if timeout(self.gateway.config.stop_timeout, self.places.acquire_many(self.most_connections)).await.is_err() {
-            let open = self.most_connections as usize - self.places.available_permits();
+        if timeout(self.gateway.config.stop_timeout, self.permits.acquire_many(self.max_connections)).await.is_err() {
+            let open = self.max_connections as usize - self.permits.available_permits();
             tracing::warn!("stop_timeout has passed, with {open} connections still open");
         }
     }
 }
 
-async fn greet(client: Arc<Client>, stream: std::net::TcpStream) -> io::Result<()> {
-    let (stream, patience) = (TcpStream::from_std(stream)?, client.gateway.config.client_timeout);
+async fn handle_connection(client: Arc<Client>, stream: std::net::TcpStream) -> io::Result<()> {
+    let (stream, client_timeout) = (TcpStream::from_std(stream)?, client.gateway.config.client_timeout);
     stream.set_nodelay(true)?;
-    notice_dead_peer(&stream, patience)?;
-    let (stream, tls) = (ClientStream::new(stream, patience), client.gateway.secrets().tls.clone());
+    detect_dead_peer(&stream, client_timeout)?;
+    let (stream, tls) = (ClientStream::new(stream, client_timeout), client.gateway.secrets().tls.clone());
     match tls {
-        // Boxed, so that a plain connection's task is not as large as these.
-        Some(tls) => Box::pin(serve(client, Box::pin(timeout(patience, tls.accept(stream))).await??)).await,
+        // Boxed, so that TLS does not enlarge the task of every plain connection.
+        Some(tls) => Box::pin(serve(client, Box::pin(timeout(client_timeout, tls.accept(stream))).await??)).await,
         None => serve(client, stream).await,
     }
     Ok(())
@@ -133,11 +133,11 @@ async fn serve(client: Arc<Client>, stream: impl AsyncRead + AsyncWrite + Unpin 
     let gateway = client.gateway.clone();
     let service = service_fn(move |request| proxy::handle(client.clone(), request));
     let mut builder = Builder::new();
-    builder.max_buf_size(LONGEST_HEAD).timer(TokioTimer::new()).header_read_timeout(gateway.config.client_timeout);
+    builder.max_buf_size(MAX_HEAD_BYTES).timer(TokioTimer::new()).header_read_timeout(gateway.config.client_timeout);
     // For the small writes of a token stream, a copy and `send` cost less than `writev`.
     builder.writev(false);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
-    // A connection's errors are its client's own.
+    // A connection's errors concern only its client, so they are not logged.
     tokio::select! {
         biased;
         _ = &mut connection => return,

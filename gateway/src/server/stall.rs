@@ -1,4 +1,4 @@
-//! A client's socket, and giving up on a client that has stopped sending, or reading.
+//! Times out a client that has stopped sending or reading.
 
 use std::io;
 use std::pin::Pin;
@@ -9,18 +9,18 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf, Take};
 use tokio::net::TcpStream;
 use tokio::time::{Sleep, sleep};
 
-/// A read that fills hyper's 8 KiB buffer doubles it. A long prompt would then cost that for its whole reply.
-const LONGEST_READ: u64 = (8 << 10) - 1;
+/// A read that fills hyper's 8 KiB buffer doubles it. After a long prompt, it would stay large for the whole reply.
+const MAX_READ_BYTES: u64 = (8 << 10) - 1;
 
 /// A timer that runs only while something is pending.
-pub struct Stall {
-    pub patience: Duration,
+pub struct StallTimer {
+    pub timeout: Duration,
     timer: Option<Pin<Box<Sleep>>>,
 }
 
-impl Stall {
-    pub fn new(patience: Duration) -> Self {
-        Self { patience, timer: None }
+impl StallTimer {
+    pub fn new(timeout: Duration) -> Self {
+        Self { timeout, timer: None }
     }
 
     /// Passes `polled` on, or gives `None` once it has been pending for too long.
@@ -29,18 +29,18 @@ impl Stall {
             self.timer = None;
             return polled.map(Some);
         }
-        self.timer.get_or_insert_with(|| Box::pin(sleep(self.patience))).as_mut().poll(context).map(|()| None)
+        self.timer.get_or_insert_with(|| Box::pin(sleep(self.timeout))).as_mut().poll(context).map(|()| None)
     }
 }
 
 pub struct ClientStream {
     stream: Take<TcpStream>,
-    stall: Stall,
+    stall: StallTimer,
 }
 
 impl ClientStream {
-    pub fn new(stream: TcpStream, patience: Duration) -> Self {
-        Self { stream: stream.take(0), stall: Stall::new(patience) }
+    pub fn new(stream: TcpStream, timeout: Duration) -> Self {
+        Self { stream: stream.take(0), stall: StallTimer::new(timeout) }
     }
 }
 
@@ -50,7 +50,7 @@ impl AsyncRead for ClientStream {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        self.stream.set_limit(LONGEST_READ);
+        self.stream.set_limit(MAX_READ_BYTES);
         Pin::new(&mut self.stream).poll_read(context, buffer)
     }
 }

@@ -13,16 +13,16 @@ use tokio::time::{Instant, timeout};
 
 use super::replica::Connection;
 
-/// How long any other answer than a list is believed. A server may add its routes after it has begun to listen.
+/// How long an answer other than a list is cached. A server may add its routes after it has begun to listen.
 const RECHECK_AFTER: Duration = Duration::from_secs(1);
 const TIMEOUT: Duration = Duration::from_secs(30);
-const LONGEST_LIST: usize = 1 << 20;
+const MAX_LIST_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Listing {
     Models,
     NoModels,
-    /// With what it did in place of answering.
+    /// The replica gave no usable answer, for this reason.
     Unknown(String),
 }
 
@@ -31,7 +31,7 @@ pub enum Listing {
 pub struct LastListing(Mutex<Option<(Listing, Instant)>>);
 
 impl LastListing {
-    /// An error is from `connect`.
+    /// Returns an error only if `connect` fails.
     pub async fn get(
         &self,
         host: &str,
@@ -57,7 +57,7 @@ async fn ask(mut connection: Connection<Empty<Bytes>>, host: &str) -> Result<Lis
         // vLLM's own API key guards this route, and leaves its administration open.
         StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => true,
         status if status.is_redirection() => header(LOCATION).ends_with("/v1/models/"),
-        status if status.is_success() => match Limited::new(body, LONGEST_LIST).collect().await {
+        status if status.is_success() => match Limited::new(body, MAX_LIST_BYTES).collect().await {
             Ok(body) => is_list(&body.to_bytes()),
             Err(error) if error.is::<LengthLimitError>() => header(CONTENT_TYPE).contains("json"),
             Err(error) => return Err(error.to_string()),
@@ -70,7 +70,7 @@ async fn ask(mut connection: Connection<Empty<Bytes>>, host: &str) -> Result<Lis
     Ok(if lists { Listing::Models } else { Listing::NoModels })
 }
 
-/// An empty one counts: a server with no model loaded still takes orders.
+/// An empty list counts, since a server with no model loaded still has its administrative routes.
 fn is_list(body: &[u8]) -> bool {
     serde_json::from_slice::<Value>(body).is_ok_and(|body| {
         body.is_array() || body["object"] == "list" || body["data"].is_array() || body["models"].is_array()

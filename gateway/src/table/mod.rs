@@ -20,16 +20,16 @@ use tokio::sync::Notify;
 pub struct Table {
     models: RwLock<Models>,
     threads: usize,
-    /// Something has happened that the coordinator is waiting to hear.
-    pub news: Arc<Notify>,
+    /// Notified when the coordinator needs a report at once.
+    pub report_due: Arc<Notify>,
 }
 
 #[derive(Default)]
 struct Models {
     by_name: BTreeMap<String, Arc<Model>>,
     by_job: BTreeMap<JobId, Arc<Model>>,
-    /// Until it is, a name that is not here may yet be a model's.
-    is_whole: bool,
+    /// Whether every route has arrived. Until then, an unknown name may still be a model's.
+    is_complete: bool,
     tokens: KnownTokens,
 }
 
@@ -40,7 +40,7 @@ pub enum Missing {
 
 impl Table {
     pub fn new(threads: usize) -> Self {
-        Self { models: RwLock::default(), threads, news: Arc::default() }
+        Self { models: RwLock::default(), threads, report_due: Arc::default() }
     }
 
     fn read(&self) -> RwLockReadGuard<'_, Models> {
@@ -53,17 +53,21 @@ impl Table {
 
     pub fn find(&self, name: &str) -> Result<Arc<Model>, Missing> {
         let models = self.read();
-        models.by_name.get(name).cloned().ok_or(if models.is_whole { Missing::Unknown } else { Missing::NoRoutesYet })
+        models.by_name.get(name).cloned().ok_or(if models.is_complete {
+            Missing::Unknown
+        } else {
+            Missing::NoRoutesYet
+        })
     }
 
-    /// `None` until the coordinator has sent them all.
+    /// Returns `None` until the coordinator has sent every route.
     pub fn all(&self) -> Option<Vec<Arc<Model>>> {
         let models = self.read();
-        models.is_whole.then(|| models.by_name.values().cloned().collect())
+        models.is_complete.then(|| models.by_name.values().cloned().collect())
     }
 
-    /// Whether it is some user's, though it may open nothing.
-    pub fn knows(&self, token: &TokenHash) -> bool {
+    /// Whether the token belongs to a user, even one with no model.
+    pub fn is_known_token(&self, token: &TokenHash) -> bool {
         self.read().tokens.expiries.get(&token.prefix()).is_some_and(|&expiry| Time::now() < expiry)
     }
 
@@ -77,7 +81,7 @@ impl Table {
 
     pub fn update(&self, jobs: &[JobId], changed: Vec<Route>) {
         let (jobs, mut models) = (BTreeSet::from_iter(jobs), self.write());
-        let Models { by_name, by_job, is_whole, .. } = &mut *models;
+        let Models { by_name, by_job, is_complete, .. } = &mut *models;
         let before = by_job.len();
         by_job.retain(|job, model| {
             if !jobs.contains(job) {
@@ -87,7 +91,7 @@ impl Table {
         });
         let has_changed = by_job.len() < before || !changed.is_empty();
         for route in changed {
-            let new = || Arc::new(Model::new(&route, self.news.clone()));
+            let new = || Arc::new(Model::new(&route, self.report_due.clone()));
             let model = by_job.entry(route.job).or_insert_with(new);
             // Restoring one backup twice gives job ids out again.
             if model.name != route.name {
@@ -98,18 +102,18 @@ impl Table {
         if has_changed {
             *by_name = by_job.values().map(|model| (model.name.clone(), model.clone())).collect();
         }
-        *is_whole |= by_job.len() == jobs.len();
-        by_job.values().for_each(|model| model.confirm());
+        *is_complete |= by_job.len() == jobs.len();
+        by_job.values().for_each(|model| model.confirm_ready());
     }
 
-    /// An agent's own word on its replicas, for when no coordinator passes it on.
-    pub fn heed(&self, tasks: &[TaskReport]) {
+    /// Applies an agent's report directly, while no coordinator is sending routes.
+    pub fn apply_task_reports(&self, tasks: &[TaskReport]) {
         let models = self.read();
         for TaskReport { task, status, job, health } in tasks {
             if !status.is_live() {
-                models.by_job.values().for_each(|model| model.heed(*task, false));
+                models.by_job.values().for_each(|model| model.set_ready(*task, false));
             } else if let Some((model, health)) = job.and_then(|job| models.by_job.get(&job)).zip(health.as_ref()) {
-                model.heed(*task, health.ready);
+                model.set_ready(*task, health.ready);
             }
         }
     }
@@ -118,7 +122,7 @@ impl Table {
         self.read().by_job.values().map(|model| model.load()).collect()
     }
 
-    pub fn tidy(&self) {
-        self.read().by_job.values().for_each(|model| model.tidy());
+    pub fn expire_stale(&self) {
+        self.read().by_job.values().for_each(|model| model.expire_stale());
     }
 }

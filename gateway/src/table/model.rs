@@ -15,13 +15,13 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::replica::{InFlight, Replica};
-use crate::metrics::Replies;
+use crate::metrics::ReplyCounts;
 use crate::proxy::is_exposed;
 
 /// How long a replica that could not be reached is only a last resort.
-const DOUBT: Duration = Duration::from_secs(5);
-/// By this long after a replica has closed its port, its agent has said so.
-const AGENT_DELAY: Duration = Duration::from_secs(2);
+const UNREACHABLE_BACKOFF: Duration = Duration::from_secs(5);
+/// An agent reports within this time that a replica has closed its port.
+const MAX_AGENT_REPORT_DELAY: Duration = Duration::from_secs(2);
 
 pub struct Model {
     pub name: String,
@@ -29,65 +29,65 @@ pub struct Model {
     pub prefix: Option<HeaderValue>,
     pub owner: String,
     pub created: u64,
-    pub replies: Replies,
+    pub replies: ReplyCounts,
     is_public: AtomicBool,
     waiting: AtomicU32,
     state: Mutex<State>,
-    /// There may be a replica now, or the job is over.
+    /// Notified when a replica may have become available, or the job has ended.
     pub changed: Notify,
-    news: Arc<Notify>,
+    report_due: Arc<Notify>,
 }
 
 #[derive(Default)]
 struct State {
-    /// Without `ready`, which is in `routed`.
+    /// The latest route, with its `ready` replicas moved to `routed`.
     route: Route,
     routed: Vec<Slot>,
-    /// Those that still have requests.
+    /// Replicas that are no longer routed to, but still have requests.
     unrouted: Vec<Arc<Replica>>,
-    /// So that equally busy replicas take turns.
-    turn: usize,
-    was_asked: bool,
+    /// Where the search for a replica starts, so that equally busy ones take turns.
+    next_slot: usize,
+    had_request: bool,
     is_closed: bool,
 }
 
 struct Slot {
     replica: Arc<Replica>,
     is_silent: bool,
-    doubted_at: Option<Instant>,
-    /// Its port may be a stranger's by now, so it gets nothing until someone who knows has vouched for it.
-    barred_at: Option<Instant>,
+    unreachable_at: Option<Instant>,
+    /// Another process may have the replica's port by now, so it gets no requests until it is confirmed ready.
+    blocked_at: Option<Instant>,
 }
 
 impl Slot {
-    /// Returns whether this has lifted a bar.
-    fn vouch_for(&mut self) -> bool {
-        self.barred_at.take_if(|at| at.elapsed() >= AGENT_DELAY).is_some()
+    /// Returns whether the replica was unblocked. A confirmation that may be older than the block does not count.
+    fn unblock(&mut self) -> bool {
+        self.blocked_at.take_if(|at| at.elapsed() >= MAX_AGENT_REPORT_DELAY).is_some()
     }
 }
 
-/// A place in the queue.
-pub struct Waiting<'a>(&'a Model);
+/// Counts a request as waiting until it is dropped.
+pub struct QueueGuard<'a>(&'a Model);
 
-impl Drop for Waiting<'_> {
+impl Drop for QueueGuard<'_> {
     fn drop(&mut self) {
         self.0.waiting.fetch_sub(1, Ordering::Relaxed);
     }
 }
 
 impl Model {
-    pub(super) fn new(route: &Route, news: Arc<Notify>) -> Self {
+    pub(super) fn new(route: &Route, report_due: Arc<Notify>) -> Self {
         Self {
             name: route.name.clone(),
             prefix: format!("/{}", route.name).try_into().ok(),
             owner: route.owner.clone(),
             created: route.created,
-            replies: Replies::default(),
+            replies: ReplyCounts::default(),
             is_public: AtomicBool::new(false),
             waiting: AtomicU32::new(0),
             state: Mutex::default(),
             changed: Notify::new(),
-            news,
+            report_due,
         }
     }
 
@@ -99,7 +99,7 @@ impl Model {
         self.is_public.load(Ordering::Relaxed)
     }
 
-    pub fn takes(&self, token: &TokenHash) -> bool {
+    pub fn accepts_token(&self, token: &TokenHash) -> bool {
         self.state().route.tokens.get(token).is_some_and(|&expiry| Time::now() < expiry)
     }
 
@@ -122,29 +122,34 @@ impl Model {
     /// The request is counted under the lock that unrouting takes, so a drain cannot miss it.
     pub fn choose(&self) -> Option<InFlight> {
         let state = &mut *self.state();
-        state.was_asked = true;
-        let (before, after) = state.routed.split_at(state.turn.min(state.routed.len()));
-        let in_turn = (before.len()..).zip(after).chain((0..).zip(before)).filter(|(_, slot)| slot.barred_at.is_none());
-        // Of those that could not be reached, the one that was tried longest ago.
-        let (at, slot) = in_turn.min_by_key(|(_, slot)| (slot.doubted_at, slot.is_silent, slot.replica.requests()))?;
-        state.turn = at + 1;
+        state.had_request = true;
+        let (before, after) = state.routed.split_at(state.next_slot.min(state.routed.len()));
+        let rotated =
+            (before.len()..).zip(after).chain((0..).zip(before)).filter(|(_, slot)| slot.blocked_at.is_none());
+        // Reachable replicas come first. Among the rest, the one that was tried longest ago does.
+        let (at, slot) =
+            rotated.min_by_key(|(_, slot)| (slot.unreachable_at, slot.is_silent, slot.replica.requests()))?;
+        state.next_slot = at + 1;
         Some(slot.replica.begin_request())
     }
 
-    pub fn queue(&self, longest: u32) -> Option<Waiting<'_>> {
-        let (ahead, place) = (self.waiting.fetch_add(1, Ordering::Relaxed), Waiting(self));
+    pub fn queue(&self, max_length: u32) -> Option<QueueGuard<'_>> {
+        let (ahead, guard) = (self.waiting.fetch_add(1, Ordering::Relaxed), QueueGuard(self));
         if ahead == 0 {
-            self.news.notify_one();
+            self.report_due.notify_one();
         }
-        (ahead < longest).then_some(place)
+        (ahead < max_length).then_some(guard)
     }
 
-    /// Returns whether this is news.
+    /// Returns whether the replica was not yet marked in this way.
     pub fn note_unreachable(&self, task: TaskId, error: &io::Error) -> bool {
         let mut state = self.state();
         let Some(slot) = state.routed.iter_mut().find(|slot| slot.replica.task == task) else { return false };
-        let mark =
-            if error.kind() == io::ErrorKind::ConnectionRefused { &mut slot.barred_at } else { &mut slot.doubted_at };
+        let mark = if error.kind() == io::ErrorKind::ConnectionRefused {
+            &mut slot.blocked_at
+        } else {
+            &mut slot.unreachable_at
+        };
         mark.replace(Instant::now()).is_none()
     }
 
@@ -153,14 +158,16 @@ impl Model {
         let mut earlier: BTreeMap<TaskId, Slot> =
             state.routed.drain(..).map(|slot| (slot.replica.task, slot)).collect();
         for target in std::mem::take(&mut route.ready) {
-            let is_unmoved = earlier.get(&target.task).is_some_and(|slot| slot.replica.is_at(&target));
+            let is_unmoved = earlier.get(&target.task).is_some_and(|slot| slot.replica.has_address_of(&target));
             let slot = is_unmoved.then(|| earlier.remove(&target.task)).flatten().unwrap_or_else(|| {
-                let known =
-                    state.unrouted.iter().position(|replica| replica.task == target.task && replica.is_at(&target));
-                let new = || Arc::new(Replica::new(&target, threads, self.news.clone()));
+                let known = state
+                    .unrouted
+                    .iter()
+                    .position(|replica| replica.task == target.task && replica.has_address_of(&target));
+                let new = || Arc::new(Replica::new(&target, threads, self.report_due.clone()));
                 let replica = known.map_or_else(new, |at| state.unrouted.swap_remove(at));
                 replica.set_routed(true);
-                Slot { replica, is_silent: false, doubted_at: None, barred_at: None }
+                Slot { replica, is_silent: false, unreachable_at: None, blocked_at: None }
             });
             state.routed.push(Slot { is_silent: target.is_silent, ..slot });
         }
@@ -173,20 +180,20 @@ impl Model {
         self.changed.notify_waiters();
     }
 
-    /// The coordinator still has the routed replicas ready.
-    pub(super) fn confirm(&self) {
+    /// Records that the coordinator still considers the routed replicas ready.
+    pub(super) fn confirm_ready(&self) {
         for slot in self.state().routed.iter_mut().filter(|slot| !slot.is_silent) {
-            if slot.vouch_for() {
+            if slot.unblock() {
                 self.changed.notify_waiters();
             }
         }
     }
 
-    pub(super) fn heed(&self, task: TaskId, is_ready: bool) {
+    pub(super) fn set_ready(&self, task: TaskId, is_ready: bool) {
         for slot in self.state().routed.iter_mut().filter(|slot| slot.replica.task == task) {
             if !is_ready {
-                slot.barred_at.get_or_insert_with(Instant::now);
-            } else if slot.vouch_for() {
+                slot.blocked_at.get_or_insert_with(Instant::now);
+            } else if slot.unblock() {
                 self.changed.notify_waiters();
             }
         }
@@ -199,10 +206,10 @@ impl Model {
         self.changed.notify_waiters();
     }
 
-    /// Its ready replicas, its requests in flight, and those that wait.
-    pub fn figures(&self) -> [u32; 3] {
+    /// The numbers of ready replicas, requests in flight and waiting requests.
+    pub fn gauges(&self) -> [u32; 3] {
         let state = self.state();
-        let ready = state.routed.iter().filter(|slot| slot.barred_at.is_none()).count() as u32;
+        let ready = state.routed.iter().filter(|slot| slot.blocked_at.is_none()).count() as u32;
         let replicas = state.routed.iter().map(|slot| &slot.replica).chain(&state.unrouted);
         [ready, replicas.map(|replica| replica.requests()).sum(), self.waiting.load(Ordering::Relaxed)]
     }
@@ -217,15 +224,15 @@ impl Model {
         Load {
             job: state.route.job,
             version: state.route.version,
-            requests: requests.max(std::mem::take(&mut state.was_asked).into()),
+            requests: requests.max(std::mem::take(&mut state.had_request).into()),
             released: state.route.draining.iter().copied().filter(is_idle).collect(),
             busy,
         }
     }
 
-    pub(super) fn tidy(&self) {
+    pub(super) fn expire_stale(&self) {
         for slot in &mut self.state().routed {
-            slot.doubted_at.take_if(|at| at.elapsed() >= DOUBT);
+            slot.unreachable_at.take_if(|at| at.elapsed() >= UNREACHABLE_BACKOFF);
             slot.replica.close_stale_connections();
         }
     }

@@ -22,14 +22,14 @@ use tokio::time::{Instant, timeout};
 use super::listing::{LastListing, Listing};
 use crate::credentials::Credentials;
 use crate::proxy::Upload;
-use crate::server::{DEAD_AFTER, LONGEST_HEAD, notice_dead_peer};
+use crate::server::{DEAD_PEER_TIMEOUT, MAX_HEAD_BYTES, detect_dead_peer};
 
 /// Servers close idle connections after 2 s (gunicorn) or 5 s (uvicorn, llama.cpp). A request sent at that very
 /// moment would be lost, and could not be repeated.
-const LONGEST_IDLE: Duration = Duration::from_secs(1);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 /// Long enough for a SYN that a full backlog dropped to be sent again.
-const CONNECT_PATIENCE: Duration = Duration::from_millis(2500);
-/// The shim shares its cores with a busy replica, and connects to it before it answers.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(2500);
+/// This is long because the shim shares cores with a busy replica, and connects to it before it answers.
 const TUNNEL_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Replica {
@@ -40,14 +40,14 @@ pub struct Replica {
     listing: LastListing,
     requests: AtomicU32,
     is_routed: AtomicBool,
-    /// For each thread, since a connection belongs to the runtime that made it. The newest is last.
+    /// A pool for each thread, since a connection belongs to the runtime that made it. The newest is last.
     idle: Vec<Mutex<Vec<(Instant, Connection)>>>,
-    news: Arc<Notify>,
+    report_due: Arc<Notify>,
 }
 
-/// Dropping it closes it, which is how a replica learns that a request is cancelled.
+/// A connection to a replica. Dropping it closes it, which tells the replica that its request is cancelled.
 pub struct Connection<B = Box<Upload>> {
-    /// Boxed, since each connection sets aside room for 32 requests.
+    /// Bodies are boxed, since each connection sets aside room for 32 requests.
     pub sender: SendRequest<B>,
     driver: AbortHandle,
     thread: usize,
@@ -55,7 +55,7 @@ pub struct Connection<B = Box<Upload>> {
 
 impl<B: Body<Data: Send, Error: std::error::Error + Send + Sync> + Send + 'static> Connection<B> {
     async fn over(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, thread: usize) -> io::Result<Self> {
-        let handshake = Builder::new().max_buf_size(LONGEST_HEAD).handshake(TokioIo::new(stream));
+        let handshake = Builder::new().max_buf_size(MAX_HEAD_BYTES).handshake(TokioIo::new(stream));
         let (sender, driver) = handshake.await.map_err(io::Error::other)?;
         Ok(Self { sender, driver: tokio::spawn(driver.with_upgrades()).abort_handle(), thread })
     }
@@ -73,24 +73,24 @@ pub struct InFlight(Arc<Replica>);
 impl Drop for InFlight {
     fn drop(&mut self) {
         if self.0.requests.fetch_sub(1, Ordering::SeqCst) == 1 && !self.0.is_routed.load(Ordering::SeqCst) {
-            self.0.news.notify_one();
+            self.0.report_due.notify_one();
         }
     }
 }
 
 impl Replica {
-    pub fn new(target: &Target, threads: usize, news: Arc<Notify>) -> Self {
+    pub fn new(target: &Target, threads: usize, report_due: Arc<Notify>) -> Self {
         let (requests, is_routed, listing) = Default::default();
         let idle = std::iter::repeat_with(Mutex::default).take(threads).collect();
         let Target { task, address, port, tunnel, .. } = target.clone();
-        Self { task, address, port, tunnel, listing, requests, is_routed, idle, news }
+        Self { task, address, port, tunnel, listing, requests, is_routed, idle, report_due }
     }
 
     fn idle(&self, thread: usize) -> MutexGuard<'_, Vec<(Instant, Connection)>> {
         self.idle[thread].lock().expect("a panic ends the process")
     }
 
-    pub fn is_at(&self, target: &Target) -> bool {
+    pub fn has_address_of(&self, target: &Target) -> bool {
         (&self.address, self.port, self.tunnel) == (&target.address, target.port, target.tunnel)
     }
 
@@ -109,7 +109,7 @@ impl Replica {
     }
 
     pub fn close_stale_connections(&self) {
-        (0..self.idle.len()).for_each(|thread| self.idle(thread).retain(|(since, _)| since.elapsed() < LONGEST_IDLE));
+        (0..self.idle.len()).for_each(|thread| self.idle(thread).retain(|(since, _)| since.elapsed() < IDLE_TIMEOUT));
     }
 }
 
@@ -126,7 +126,7 @@ impl InFlight {
         let mut idle = self.0.idle(thread);
         let at = idle.iter().rposition(|(_, connection)| connection.sender.is_ready())?;
         let (since, connection) = idle.remove(at);
-        (since.elapsed() < LONGEST_IDLE).then_some(connection)
+        (since.elapsed() < IDLE_TIMEOUT).then_some(connection)
     }
 
     pub async fn connect<B>(&self, credentials: &Credentials, thread: usize) -> io::Result<Connection<B>>
@@ -135,9 +135,9 @@ impl InFlight {
     {
         let Replica { address, port, tunnel, .. } = &*self.0;
         let port = tunnel.map_or(*port, |tunnel| tunnel.port);
-        let stream = timeout(CONNECT_PATIENCE, TcpStream::connect((address.as_str(), port))).await??;
+        let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect((address.as_str(), port))).await??;
         stream.set_nodelay(true)?;
-        notice_dead_peer(&stream, DEAD_AFTER)?;
+        detect_dead_peer(&stream, DEAD_PEER_TIMEOUT)?;
         let Some(tunnel) = tunnel else { return Connection::over(stream, thread).await };
         let pass =
             credentials.pass().ok_or_else(|| io::Error::other("no coordinator has given this gateway a pass"))?;
@@ -146,12 +146,12 @@ impl InFlight {
         Connection::over(timeout(TUNNEL_TIMEOUT, entering).await??, thread).await
     }
 
-    /// An error means that it cannot be reached.
+    /// Returns an error if the replica cannot be reached.
     pub async fn listing(&self, credentials: &Credentials, thread: usize) -> io::Result<Listing> {
         self.0.listing.get(&self.address(), self.connect(credentials, thread)).await
     }
 
-    /// For a connection whose reply has been read to its end.
+    /// Returns a connection to the pool. Its reply must have been read to the end.
     pub fn keep(&self, connection: Connection) {
         if self.0.is_routed.load(Ordering::Relaxed) && !connection.sender.is_closed() {
             self.0.idle(connection.thread).push((Instant::now(), connection));
