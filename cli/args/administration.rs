@@ -3,10 +3,9 @@
 use std::path::PathBuf;
 
 use clap::Subcommand;
-use neap_policy::Bound;
 use neap_spec::ids::NodeName;
 
-use super::not_empty;
+use super::{LimitFlags, not_empty};
 
 #[derive(Subcommand)]
 pub enum NodesCommand {
@@ -84,40 +83,6 @@ pub enum LimitsCommand {
         #[command(flatten)]
         limits: LimitFlags,
     },
-}
-
-#[derive(clap::Args)]
-#[group(required = true)]
-pub struct LimitFlags {
-    /// The most unfinished jobs. Further submissions are refused
-    #[arg(long, value_name = "N", value_parser = parse_setting)]
-    pub max_active_jobs: Option<Setting>,
-    /// The most placed jobs. Further jobs are held
-    #[arg(long, value_name = "N", value_parser = parse_setting)]
-    pub max_running_jobs: Option<Setting>,
-    /// The most nodes, summed over placed jobs
-    #[arg(long, value_name = "N", value_parser = parse_setting)]
-    pub max_nodes: Option<Setting>,
-    /// The most cores, summed over placed jobs
-    #[arg(long, value_name = "N", value_parser = parse_setting)]
-    pub max_cores: Option<Setting>,
-    /// The most GPUs, summed over placed jobs
-    #[arg(long, value_name = "N", value_parser = parse_setting)]
-    pub max_gpus: Option<Setting>,
-}
-
-/// A limit's new value. `None` resets it to the policy's default.
-#[derive(Clone, Copy)]
-pub struct Setting(pub Option<Bound>);
-
-fn parse_setting(text: &str) -> Result<Setting, String> {
-    Ok(Setting(match text {
-        "default" => None,
-        "unlimited" => Some(Bound::Unlimited),
-        _ => Some(Bound::AtMost(
-            text.parse().map_err(|_| format!("give a whole number up to {}, `unlimited` or `default`", u32::MAX))?,
-        )),
-    }))
 }
 
 #[derive(Subcommand)]

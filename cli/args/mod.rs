@@ -6,6 +6,7 @@ mod finding;
 mod history;
 mod identity;
 mod job_flags;
+mod limit_flags;
 mod serving_flags;
 mod setup;
 mod times;
@@ -14,9 +15,7 @@ use std::any::TypeId;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-pub use administration::{
-    AddOptions, GatewaysCommand, LimitFlags, LimitsCommand, NodesCommand, PolicyCommand, RestoreOptions,
-};
+pub use administration::{AddOptions, GatewaysCommand, LimitsCommand, NodesCommand, PolicyCommand, RestoreOptions};
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 pub use client::{ClientCommand, ExecOptions, LogsOptions, NamesCommand, StreamChoice, SubmitOptions};
@@ -24,6 +23,7 @@ pub use finding::{FilterFlags, ListOptions};
 pub use history::{Grouping, Period, ReplayOptions, UsageOptions};
 pub use identity::{EventsOptions, TokenCommand};
 pub use job_flags::{RerunFlags, TrainingFlags, duration};
+pub use limit_flags::LimitFlags;
 pub use serving_flags::{RangeFlags, ServeFlags, UpdateFlags};
 pub use setup::{InitOptions, Place, SetupCommand};
 

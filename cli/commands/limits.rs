@@ -31,15 +31,7 @@ pub async fn list(context: &Context) -> Result<()> {
     })
 }
 
-pub async fn set(context: &Context, user: String, bank: Option<String>, flags: LimitFlags) -> Result<()> {
-    let settings = [
-        (Limit::ActiveJobs, flags.max_active_jobs),
-        (Limit::RunningJobs, flags.max_running_jobs),
-        (Limit::Nodes, flags.max_nodes),
-        (Limit::Cores, flags.max_cores),
-        (Limit::Gpus, flags.max_gpus),
-    ];
-    let limits = settings.into_iter().filter_map(|(limit, setting)| Some((limit, setting?.0))).collect();
+pub async fn set(context: &Context, user: String, bank: Option<String>, LimitFlags(limits): LimitFlags) -> Result<()> {
     let change = serde_json::to_vec(&LimitsChange { user, bank, limits })?;
     let reply = context.client.exchange(Method::PATCH, "/v1/limits", change).await?;
     let view: AssociationView = client::parse(&reply)?;
@@ -59,10 +51,9 @@ fn print_associations(associations: &[AssociationView]) -> Result<()> {
         rows.extend(each.queues.iter().map(|(queue, limits)| row(format!("{}, queue {queue}", each.bank), limits, "")));
         rows
     };
-    print::table(
-        &["USER", "BANK", "ACTIVE JOBS", "RUNNING JOBS", "NODES", "CORES", "GPUS"],
-        associations.iter().flat_map(rows),
-    )
+    let limits = Limit::ALL.map(|limit| limit.key().trim_start_matches("max_").replace('_', " ").to_uppercase());
+    let headings: Vec<&str> = ["USER", "BANK"].into_iter().chain(limits.iter().map(String::as_str)).collect();
+    print::table(&headings, associations.iter().flat_map(rows))
 }
 
 /// `3/8`, or `3/-` where there is no limit.

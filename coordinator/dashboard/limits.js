@@ -4,6 +4,7 @@
 import { get } from "./api.js";
 import { h, section, show, table } from "./dom.js";
 
+// The limits that get a gauge. Any other that is set is listed under "Other limits".
 const COLUMNS = {
   max_gpus: "GPUs",
   max_cores: "Cores",
@@ -49,7 +50,9 @@ export function limitsPage() {
     const users = all.associations
       .filter(({ user, bank }) => isWanted(user, bank))
       .map(({ user, bank, limits, queues, max_gpus_by_model }) => {
+        const withoutColumn = Object.entries(limits).filter(([key]) => !(key in COLUMNS));
         const more = [
+          ...others(Object.fromEntries(withoutColumn), ""),
           ...Object.entries(queues).flatMap(([queue, own]) => others(own, ` in ${queue}`)),
           ...others(max_gpus_by_model, " GPUs"),
         ];

@@ -19,10 +19,10 @@ use serde::{Deserialize, Serialize};
 
 pub const ROOT_BANK: &str = "root";
 pub const DEFAULT_BANK: &str = "default";
-/// Five heartbeats of an agent.
+/// Five heartbeats of an agent, so that a few lost ones do not make a node lost.
 pub const MIN_NODE_LOST_AFTER: Duration = Duration::from_secs(10);
 
-/// A policy from [`Policy::parse`] is whole: every bank that it names exists, and the banks form a tree.
+/// The policy. [`Policy::parse`] guarantees that every bank that it names exists, and the banks form a tree.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Policy {
     pub scheduling: Scheduling,
@@ -130,7 +130,7 @@ pub struct Membership {
 }
 
 impl Policy {
-    /// Whether it limits anyone, or says who may use what.
+    /// Whether the policy limits anyone, or says who may use what.
     pub fn has_limits(&self) -> bool {
         let has_tables = !(self.banks.is_empty() && self.users.is_empty() && self.queues.is_empty());
         has_tables
@@ -148,13 +148,13 @@ impl Policy {
         bank == ROOT_BANK || bank == DEFAULT_BANK || self.banks.contains_key(bank)
     }
 
-    /// `None` if more than users' associations differs.
+    /// The users whose associations differ in `other`, or `None` if anything else differs too.
     pub fn users_changed_in(&self, other: &Self) -> Option<Vec<String>> {
         let Self { scheduling, priority, defaults, default_gpus_by_model, queues, banks, users } = other;
         let own = (&self.scheduling, &self.priority, &self.defaults, &self.default_gpus_by_model);
         let is_rest_equal = own == (scheduling, priority, defaults, default_gpus_by_model)
             && (&self.queues, &self.banks) == (queues, banks);
-        // Both are in order, so one walk finds what only either has.
+        // Both maps are sorted, so one pass also finds the users that are in only one of them.
         let (mut own, mut changed) = (self.users.iter().peekable(), Vec::new());
         for (user, memberships) in users {
             changed.extend(std::iter::from_fn(|| own.next_if(|(each, _)| *each < user)).map(|(each, _)| each));
@@ -187,7 +187,7 @@ impl Policy {
     pub fn model_quotas<'a>(&'a self, bank: &'a str) -> impl Iterator<Item = (&'a str, &'a str, u64)> {
         let banks = self.lineage(bank).filter_map(|name| Some((name, self.banks.get(name)?)));
         banks.flat_map(|(name, bank)| {
-            bank.gpu_quota_by_model.iter().filter_map(move |(model, bound)| Some((name, &**model, bound.most()?)))
+            bank.gpu_quota_by_model.iter().filter_map(move |(model, bound)| Some((name, &**model, bound.maximum()?)))
         })
     }
 
@@ -195,18 +195,18 @@ impl Policy {
         self.users.get(&*association.user)?.iter().find(|each| each.bank == *association.bank)
     }
 
-    /// `None` is unlimited.
+    /// An association's limit, or `None` if it is unlimited.
     pub fn limit(&self, association: &Association, limit: Limit) -> Option<u64> {
         let own = self.membership(association).and_then(|each| each.limits.get(&limit));
-        own.or_else(|| self.defaults.get(&limit)).copied().unwrap_or(limit.built_in()).most()
+        own.or_else(|| self.defaults.get(&limit)).copied().unwrap_or(limit.built_in()).maximum()
     }
 
     /// The GPU models that an association has a limit on, with those limits.
     pub fn model_limits(&self, association: &Association) -> impl Iterator<Item = (&str, u64)> + use<'_> {
         let own = self.membership(association).map(|each| &each.max_gpus_by_model);
-        let usual = self.default_gpus_by_model.iter();
-        let usual = usual.filter(move |(model, _)| own.is_none_or(|own| !own.contains_key(*model)));
-        own.into_iter().flatten().chain(usual).filter_map(|(model, bound)| Some((&**model, bound.most()?)))
+        let defaults = self.default_gpus_by_model.iter();
+        let defaults = defaults.filter(move |(model, _)| own.is_none_or(|own| !own.contains_key(*model)));
+        own.into_iter().flatten().chain(defaults).filter_map(|(model, bound)| Some((&**model, bound.maximum()?)))
     }
 
     /// The association that a user's job goes into.

@@ -1,4 +1,4 @@
-//! The five limits of an association.
+//! The limits of an association, and their values.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -6,48 +6,62 @@ use std::fmt;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
-pub enum Limit {
-    #[serde(rename = "max_active_jobs")]
-    ActiveJobs,
-    #[serde(rename = "max_running_jobs")]
-    RunningJobs,
-    #[serde(rename = "max_nodes")]
-    Nodes,
-    #[serde(rename = "max_cores")]
-    Cores,
-    #[serde(rename = "max_gpus")]
-    Gpus,
+/// Defines [`Limit`] and its lists from the one table below.
+macro_rules! define_limits {
+    ($($list:ident: [$($variant:ident { key: $key:literal, built_in: $built_in:expr, help: $help:literal },)*],)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+        pub enum Limit {
+            $($(#[serde(rename = $key)] $variant,)*)*
+        }
+
+        impl Limit {
+            pub const ALL: [Self; [$($($key,)*)*].len()] = [$($(Self::$variant,)*)*];
+            $(pub const $list: [Self; [$($key,)*].len()] = [$(Self::$variant,)*];)*
+
+            /// The limit's name in the policy file and in the API.
+            pub fn key(self) -> &'static str {
+                match self { $($(Self::$variant => $key,)*)* }
+            }
+
+            /// The value that applies where the policy sets none.
+            pub fn built_in(self) -> Bound {
+                match self { $($(Self::$variant => $built_in,)*)* }
+            }
+
+            /// The description of the limit's flag in `neap limits set`.
+            pub fn help(self) -> &'static str {
+                match self { $($(Self::$variant => $help,)*)* }
+            }
+        }
+    };
 }
 
-impl Limit {
-    pub const ALL: [Self; 5] = [Self::ActiveJobs, Self::RunningJobs, Self::Nodes, Self::Cores, Self::Gpus];
-    /// The limits on placed work. A job over one of these is held; one over `max_active_jobs` is refused.
-    pub const HOLDING: [Self; 4] = [Self::RunningJobs, Self::Nodes, Self::Cores, Self::Gpus];
-
-    /// Where the policy says nothing. Unfinished jobs take the coordinator's memory, so a runaway loop must end somewhere.
-    pub fn built_in(self) -> Bound {
-        if self == Self::ActiveJobs { Bound::AtMost(200_000) } else { Bound::Unlimited }
-    }
-
-    pub fn key(self) -> &'static str {
-        match self {
-            Self::ActiveJobs => "max_active_jobs",
-            Self::RunningJobs => "max_running_jobs",
-            Self::Nodes => "max_nodes",
-            Self::Cores => "max_cores",
-            Self::Gpus => "max_gpus",
-        }
-    }
+// A row here gives a limit its key in the policy, its field in the API, its flag and its column in `neap limits`.
+// The compiler then points to where the scheduler must measure it.
+define_limits! {
+    // A job over one of these is refused when it is submitted.
+    REFUSING: [
+        // Unfinished jobs take the coordinator's memory, so by default a runaway loop of submissions is stopped.
+        ActiveJobs {
+            key: "max_active_jobs", built_in: Bound::AtMost(200_000), help: "Unfinished jobs; one more is refused"
+        },
+    ],
+    // These limit placed work, and a job over one is held. Queues may set them too.
+    HOLDING: [
+        RunningJobs { key: "max_running_jobs", built_in: Bound::Unlimited, help: "Placed jobs; one more is held" },
+        Nodes { key: "max_nodes", built_in: Bound::Unlimited, help: "Nodes, summed over placed jobs" },
+        Cores { key: "max_cores", built_in: Bound::Unlimited, help: "Cores, summed over placed jobs" },
+        Gpus { key: "max_gpus", built_in: Bound::Unlimited, help: "GPUs, summed over placed jobs" },
+    ],
 }
 
 /// The limits that one table of the policy sets.
 pub type Limits = BTreeMap<Limit, Bound>;
 
-/// GPUs, by words that a model's name may have. They are in lower case.
+/// Limits on GPUs by model. Each key is in lower case, and matches whole words of a model's name.
 pub type ModelLimits = BTreeMap<String, Bound>;
 
-/// Encoded as in the policy file: a number, or `"unlimited"`.
+/// The value of a limit. It is encoded as in the policy file: a number, or `"unlimited"`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Bound {
     AtMost(u32),
@@ -55,9 +69,9 @@ pub enum Bound {
 }
 
 impl Bound {
-    pub fn most(self) -> Option<u64> {
+    pub fn maximum(self) -> Option<u64> {
         match self {
-            Self::AtMost(most) => Some(most.into()),
+            Self::AtMost(max) => Some(max.into()),
             Self::Unlimited => None,
         }
     }
@@ -66,7 +80,7 @@ impl Bound {
 impl Serialize for Bound {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self {
-            Self::AtMost(most) => serializer.serialize_u32(*most),
+            Self::AtMost(max) => serializer.serialize_u32(*max),
             Self::Unlimited => serializer.serialize_str("unlimited"),
         }
     }

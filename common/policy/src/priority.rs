@@ -1,4 +1,4 @@
-//! Who goes next: the weights of a job's priority, and of the usage behind fair share.
+//! The weights of a job's priority, and of the usage that fair share counts.
 
 use std::time::Duration;
 
@@ -18,10 +18,10 @@ pub struct Priority {
     pub short_jobs: u32,
     /// Points taken away for each unit of `--nice`.
     pub nice: u32,
-    /// A job that has waited this long goes first, whatever its points. Zero is never.
+    /// A job that has waited this long goes first, whatever its points. Zero turns this off.
     #[serde(with = "duration_text")]
     pub overdue_after: Duration,
-    /// Zero keeps usage for good.
+    /// The time in which past usage decays by half. Zero turns decay off.
     #[serde(with = "duration_text")]
     pub half_life: Duration,
     /// What a GPU-second and a core-second add to usage.

@@ -8,29 +8,29 @@ use neap_spec::text::suggest;
 use neap_spec::units::optional_duration;
 use serde::{Deserialize, Serialize};
 
-use super::{Bound, Limit, Limits, Policy};
+use super::{Limit, Limits, Policy};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Queue {
-    /// It takes the jobs that name no queue.
+    /// Whether jobs that name no queue go into this one.
     #[serde(skip_serializing_if = "is_default")]
     pub default: bool,
     pub priority: u32,
-    /// It takes only jobs of this kind.
+    /// The only kind of job that the queue accepts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kind: Option<JobKind>,
-    /// These banks and those below them may use it. Empty for all.
+    /// The banks that may use the queue, with those below them. If empty, every bank may.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub banks: Vec<String>,
-    /// Its jobs' nodes have all of these.
+    /// The labels that a node needs to run the queue's jobs.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub labels: Vec<String>,
     #[serde(with = "optional_duration", skip_serializing_if = "Option::is_none")]
     pub default_time: Option<Duration>,
     #[serde(with = "optional_duration", skip_serializing_if = "Option::is_none")]
     pub max_time: Option<Duration>,
-    /// Of [`Limit::HOLDING`], for each association apart.
+    /// Limits from [`Limit::HOLDING`], which bind each association separately.
     #[serde(flatten)]
     pub limits: Limits,
 }
@@ -58,8 +58,8 @@ impl Policy {
         }
     }
 
-    /// `None` is unlimited, as it is in a queue that has been removed.
+    /// A queue's limit, or `None` if it is unlimited or the queue has been removed.
     pub fn queue_limit(&self, queue: &str, limit: Limit) -> Option<u64> {
-        self.queues.get(queue)?.limits.get(&limit).and_then(|bound| Bound::most(*bound))
+        self.queues.get(queue)?.limits.get(&limit).and_then(|bound| bound.maximum())
     }
 }

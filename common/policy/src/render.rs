@@ -43,7 +43,7 @@ struct AssociationTable<'a> {
 }
 
 impl Policy {
-    /// The policy with the tables and keys of its file, for any serializer.
+    /// The policy in the layout of its file, for writing as TOML or JSON.
     pub fn as_file(&self) -> impl Serialize {
         let association = self.users.iter().flat_map(|(user, memberships)| {
             memberships.iter().map(|each| AssociationTable {

@@ -1,4 +1,4 @@
-//! The values of limits and quotas.
+//! Reads the values of limits and quotas.
 
 use neap_files::toml_reader::{Fields, is_word, whole_number};
 use neap_spec::ids::check_label;
@@ -14,13 +14,13 @@ pub fn read_bound(table: &mut Fields, key: &'static str) -> Option<Bound> {
 pub fn read_model_limits(table: &mut Fields, key: &'static str) -> ModelLimits {
     let pairs = |value: &DeValue| -> Option<Vec<(String, Bound)>> {
         let entries = value.as_table()?.iter();
-        entries.map(|(model, most)| Some((model.get_ref().to_lowercase(), bound(most.get_ref())?))).collect()
+        entries.map(|(model, max)| Some((model.get_ref().to_lowercase(), bound(max.get_ref())?))).collect()
     };
     let mut limits = ModelLimits::new();
-    for (model, most) in table.value(key, "GPUs for each model, like { H100 = 8 }", pairs).unwrap_or_default() {
+    for (model, max) in table.value(key, "GPUs for each model, like { H100 = 8 }", pairs).unwrap_or_default() {
         if let Err(message) = check_label(&format!("a model in `{key}`"), &model) {
             table.problem(key, message);
-        } else if limits.insert(model.clone(), most).is_some() {
+        } else if limits.insert(model.clone(), max).is_some() {
             table.problem(key, format!("`{key}` has {model:?} twice, as letter case does not count; remove one"));
         }
     }

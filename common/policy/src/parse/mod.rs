@@ -1,7 +1,7 @@
 //! Reads a policy file, and reports every problem in it with its line.
 
 mod bounds;
-mod ordering;
+mod queue;
 
 use std::collections::BTreeMap;
 
@@ -10,24 +10,24 @@ use neap_files::text_file::SizeLimit;
 use neap_files::toml_reader::{Fields, Reader};
 use neap_spec::problem::Problem;
 use neap_spec::units::{format_duration, format_size};
-use ordering::{read_priority, read_queue};
+use queue::read_queue;
 
 use super::{
-    Bank, Bound, DEFAULT_BANK, Limit, Limits, Membership, Policy, ROOT_BANK, Release, Scheduling, SurplusShare,
-    SurplusWhileWaiting, UnlistedUsers,
+    Bank, Bound, DEFAULT_BANK, Limit, Limits, Membership, Policy, Priority, ROOT_BANK, Release, Scheduling,
+    SurplusShare, SurplusWhileWaiting, UnlistedUsers,
 };
 use crate::MIN_NODE_LOST_AFTER;
 
 impl Policy {
-    /// About 50,000 associations.
+    /// Enough for about 50,000 associations.
     pub const SIZE_LIMIT: SizeLimit =
         SizeLimit { kind: "a policy", bytes: 4 << 20, remedy: "put common limits in [defaults]" };
 
     pub fn parse(text: &str) -> Result<Self, Vec<Problem>> {
         let SizeLimit { kind, bytes, remedy } = Self::SIZE_LIMIT;
         if text.len() as u64 > bytes {
-            let (size, most) = (format_size(text.len() as u64), format_size(bytes));
-            let message = format!("{kind} may take {most}, and this takes {size}; {remedy}");
+            let (size, max) = (format_size(text.len() as u64), format_size(bytes));
+            let message = format!("{kind} may take {max}, and this takes {size}; {remedy}");
             return Err(vec![Problem { line: 1, message }]);
         }
         let reader = Reader::new(text);
@@ -50,31 +50,46 @@ impl Policy {
 }
 
 fn read_scheduling(table: &mut Fields) -> Scheduling {
-    let usual = Scheduling::default();
+    let defaults = Scheduling::default();
     let release = [("in-order", Release::InOrder), ("any", Release::Any)];
     let share = [("even", SurplusShare::Even), ("proportional", SurplusShare::Proportional)];
     let waiting = [("freeze", SurplusWhileWaiting::Freeze), ("lend", SurplusWhileWaiting::Lend)];
     let unlisted = [("allow", UnlistedUsers::Allow), ("refuse", UnlistedUsers::Refuse)];
-    let node_lost_after = table.duration("node_lost_after").unwrap_or(usual.node_lost_after);
+    let node_lost_after = table.duration("node_lost_after").unwrap_or(defaults.node_lost_after);
     if node_lost_after < MIN_NODE_LOST_AFTER {
-        let least = format_duration(MIN_NODE_LOST_AFTER);
+        let minimum = format_duration(MIN_NODE_LOST_AFTER);
         table.problem(
             "node_lost_after",
-            format!("node_lost_after would give up healthy nodes; make it {least} or more"),
+            format!("node_lost_after would give up healthy nodes; make it {minimum} or more"),
         );
     }
     Scheduling {
         node_lost_after,
-        release: table.choice("release", release).unwrap_or(usual.release),
-        surplus_share: table.choice("surplus_share", share).unwrap_or(usual.surplus_share),
-        surplus_while_waiting: table.choice("surplus_while_waiting", waiting).unwrap_or(usual.surplus_while_waiting),
-        grow_delay: table.duration("grow_delay").unwrap_or(usual.grow_delay),
-        reserve_after: table.duration("reserve_after").unwrap_or(usual.reserve_after),
-        max_grace: table.duration("max_grace").unwrap_or(usual.max_grace),
-        min_run_time: table.duration("min_run_time").unwrap_or(usual.min_run_time),
-        cores_kept_per_gpu: table.number("cores_kept_per_gpu").unwrap_or(usual.cores_kept_per_gpu),
-        cores_per_gpu: table.number("cores_per_gpu").unwrap_or(usual.cores_per_gpu),
-        unlisted_users: table.choice("unlisted_users", unlisted).unwrap_or(usual.unlisted_users),
+        release: table.choice("release", release).unwrap_or(defaults.release),
+        surplus_share: table.choice("surplus_share", share).unwrap_or(defaults.surplus_share),
+        surplus_while_waiting: table.choice("surplus_while_waiting", waiting).unwrap_or(defaults.surplus_while_waiting),
+        grow_delay: table.duration("grow_delay").unwrap_or(defaults.grow_delay),
+        reserve_after: table.duration("reserve_after").unwrap_or(defaults.reserve_after),
+        max_grace: table.duration("max_grace").unwrap_or(defaults.max_grace),
+        min_run_time: table.duration("min_run_time").unwrap_or(defaults.min_run_time),
+        cores_kept_per_gpu: table.number("cores_kept_per_gpu").unwrap_or(defaults.cores_kept_per_gpu),
+        cores_per_gpu: table.number("cores_per_gpu").unwrap_or(defaults.cores_per_gpu),
+        unlisted_users: table.choice("unlisted_users", unlisted).unwrap_or(defaults.unlisted_users),
+    }
+}
+
+fn read_priority(table: &mut Fields) -> Priority {
+    let defaults = Priority::default();
+    Priority {
+        fair_share: table.number("fair_share").unwrap_or(defaults.fair_share),
+        queue: table.number("queue").unwrap_or(defaults.queue),
+        age: table.number("age").unwrap_or(defaults.age),
+        short_jobs: table.number("short_jobs").unwrap_or(defaults.short_jobs),
+        nice: table.number("nice").unwrap_or(defaults.nice),
+        overdue_after: table.duration("overdue_after").unwrap_or(defaults.overdue_after),
+        half_life: table.duration("half_life").unwrap_or(defaults.half_life),
+        gpu_weight: table.weight("gpu_weight").unwrap_or(defaults.gpu_weight),
+        core_weight: table.weight("core_weight").unwrap_or(defaults.core_weight),
     }
 }
 
@@ -85,7 +100,7 @@ fn read_limits(table: &mut Fields, known: &[Limit]) -> Limits {
 fn read_bank(table: &mut Fields, policy: &mut Policy, parent_offsets: &mut BTreeMap<String, usize>) {
     let name = table.required_name("name");
     let gpu_quota = match read_bound(table, "gpu_quota") {
-        Some(Bound::AtMost(most)) => Some(most),
+        Some(Bound::AtMost(max)) => Some(max),
         Some(Bound::Unlimited) | None => None,
     };
     let mut bank = Bank {
@@ -159,8 +174,8 @@ mod tests {
     fn a_written_policy_reads_back_the_same() {
         let policy = Policy::parse(SAMPLE).unwrap();
         let alice = policy.association("alice", None).unwrap();
-        let stranger = policy.association("stranger", None).unwrap();
-        assert_eq!((policy.limit(&alice, Limit::Gpus), policy.limit(&stranger, Limit::Gpus)), (None, Some(16)));
+        let unlisted = policy.association("stranger", None).unwrap();
+        assert_eq!((policy.limit(&alice, Limit::Gpus), policy.limit(&unlisted, Limit::Gpus)), (None, Some(16)));
         assert_eq!(Policy::parse(&policy.to_toml()).as_ref(), Ok(&policy));
         assert_eq!(stored(&policy), policy);
         assert_eq!(Policy::parse(""), Ok(Policy::default()));
@@ -169,10 +184,10 @@ mod tests {
     #[test]
     fn unfinished_jobs_are_bounded_unless_the_policy_says_otherwise() {
         let for_each = "[[association]]\nuser = 'al'\nmax_active_jobs = 'unlimited'";
-        for (text, most) in [("", Some(200_000)), ("defaults.max_active_jobs = 'unlimited'", None), (for_each, None)] {
+        for (text, max) in [("", Some(200_000)), ("defaults.max_active_jobs = 'unlimited'", None), (for_each, None)] {
             let shown = Policy::parse(&Policy::parse(text).unwrap().to_toml()).unwrap();
             let stored = stored(&shown);
-            assert_eq!(stored.limit(&stored.association("al", None).unwrap(), Limit::ActiveJobs), most, "{text}");
+            assert_eq!(stored.limit(&stored.association("al", None).unwrap(), Limit::ActiveJobs), max, "{text}");
         }
     }
 

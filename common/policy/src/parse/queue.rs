@@ -1,26 +1,11 @@
-//! `[priority]` and `[[queue]]`.
+//! Reads and checks a `[[queue]]` table.
 
 use neap_files::toml_reader::Fields;
 use neap_spec::job::JobKind;
 use neap_spec::labels::parse_constraint;
 
 use super::{missing_bank, read_limits};
-use crate::{Limit, Policy, Priority, Queue};
-
-pub fn read_priority(table: &mut Fields) -> Priority {
-    let usual = Priority::default();
-    Priority {
-        fair_share: table.number("fair_share").unwrap_or(usual.fair_share),
-        queue: table.number("queue").unwrap_or(usual.queue),
-        age: table.number("age").unwrap_or(usual.age),
-        short_jobs: table.number("short_jobs").unwrap_or(usual.short_jobs),
-        nice: table.number("nice").unwrap_or(usual.nice),
-        overdue_after: table.duration("overdue_after").unwrap_or(usual.overdue_after),
-        half_life: table.duration("half_life").unwrap_or(usual.half_life),
-        gpu_weight: table.weight("gpu_weight").unwrap_or(usual.gpu_weight),
-        core_weight: table.weight("core_weight").unwrap_or(usual.core_weight),
-    }
-}
+use crate::{Limit, Policy, Queue};
 
 pub fn read_queue(table: &mut Fields, policy: &mut Policy) {
     let name = table.required_name("name");
@@ -44,7 +29,7 @@ pub fn read_queue(table: &mut Fields, policy: &mut Policy) {
             table.problem(key, format!("a {key} of 0 would stop every job at once; leave it out for no limit"));
         }
     }
-    if queue.default_time.zip(queue.max_time).is_some_and(|(usual, most)| usual > most) {
+    if queue.default_time.zip(queue.max_time).is_some_and(|(default, max)| default > max) {
         table.problem("default_time", "default_time is above max_time; lower it".to_owned());
     }
     if queue.kind == Some(JobKind::Inference) && queue.max_time.is_some() {

@@ -30,7 +30,7 @@ impl State {
             gpu_quota: Usage { used: self.quota_used(name), limit: bank.gpu_quota.map(u64::from) },
             gpu_quota_by_model: (bank.gpu_quota_by_model.iter())
                 .map(|(model, most)| {
-                    (model.clone(), Usage { used: self.model_quota_used(name, model), limit: most.most() })
+                    (model.clone(), Usage { used: self.model_quota_used(name, model), limit: most.maximum() })
                 })
                 .collect(),
         });
