@@ -36,10 +36,10 @@ impl Caller {
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
-        Ok(serde_json::from_slice(&self.connect().await?.ask("GET", path, Bytes::new()).await?)?)
+        Ok(serde_json::from_slice(&self.connect().await?.send("GET", path, Bytes::new()).await?)?)
     }
 
-    /// As fast as the coordinator takes them.
+    /// Submits `count` jobs as fast as the coordinator accepts them.
     pub async fn submit_many(&self, count: usize, job: impl Fn() -> Submission) -> Result<()> {
         let left = Cell::new(count);
         let submit = async |_| {
@@ -55,11 +55,11 @@ impl Caller {
 
 impl Api {
     pub async fn submit(&mut self, job: &Submission) -> Result<()> {
-        self.ask("POST", "/v1/jobs", serde_json::to_vec(job)?.into()).await.map(drop)
+        self.send("POST", "/v1/jobs", serde_json::to_vec(job)?.into()).await.map(drop)
     }
 
-    /// Over the limit on requests, it asks again with no pause, as a careless script would.
-    async fn ask(&mut self, method: &str, path: &str, body: Bytes) -> Result<Bytes> {
+    /// Sends a request. If it is rate-limited, it is repeated with no pause, as a careless script would do.
+    async fn send(&mut self, method: &str, path: &str, body: Bytes) -> Result<Bytes> {
         let request = Request::builder().method(method).uri(path).header("host", "neap");
         let request = request.header("authorization", format!("Bearer {}", self.token));
         let request =

@@ -15,7 +15,7 @@ use serde::Deserialize;
 
 use crate::api::Caller;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Cluster {
     up: Child,
@@ -29,7 +29,7 @@ impl Cluster {
         let mut up = Command::new(binary()?);
         up.args(["up", "--simulate", simulate, "--dir"]).arg(folder.path()).stdout(log.try_clone()?).stderr(log);
         let cluster = Self { up: up.spawn()?, folder };
-        let is_ready = until("neap up", async || Ok(cluster.read("up.log")?.contains("ready:"))).await;
+        let is_ready = wait_until("neap up", async || Ok(cluster.read("up.log")?.contains("ready:"))).await;
         is_ready.with_context(|| cluster.read("up.log").unwrap_or_default())?;
         Ok(cluster)
     }
@@ -46,7 +46,7 @@ impl Cluster {
         Ok(self.read(&format!("{service}.pid"))?.parse()?)
     }
 
-    /// `neap up` starts it again.
+    /// Kills a service, which `neap up` then restarts.
     pub fn kill(&self, service: &str) -> Result<()> {
         Ok(kill(Pid::from_raw(self.pid(service)?.cast_signed()), Signal::SIGKILL)?)
     }
@@ -62,7 +62,7 @@ impl Cluster {
         Ok(Caller { address: self.read("api.url")?.replace("http://", ""), token: self.read("api.token")? })
     }
 
-    /// Of the unfinished states.
+    /// Counts the jobs in each unfinished state.
     pub async fn count_jobs(&self) -> Result<BTreeMap<JobState, u64>> {
         #[derive(Deserialize)]
         struct Overview {
@@ -89,10 +89,10 @@ fn binary() -> Result<PathBuf> {
     Ok(std::env::current_exe()?.with_file_name("neap"))
 }
 
-pub async fn until(what: &str, holds: impl AsyncFn() -> Result<bool>) -> Result<()> {
+pub async fn wait_until(what: &str, condition: impl AsyncFn() -> Result<bool>) -> Result<()> {
     let began = Instant::now();
-    while !holds().await? {
-        ensure!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+    while !condition().await? {
+        ensure!(began.elapsed() < WAIT_TIMEOUT, "gave up waiting for {what}");
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
     Ok(())

@@ -8,22 +8,22 @@ use neap_protocol::api::Submission;
 use neap_spec::states::JobState;
 
 use crate::api::Caller;
-use crate::cluster::{Cluster, until};
+use crate::cluster::{Cluster, wait_until};
 use crate::summarise;
 
-const USUAL_SAMPLES: usize = 50;
+const BASELINE_SAMPLES: usize = 50;
 
 pub async fn run(submits: usize) -> Result<()> {
     let cluster = &Cluster::start("nodes=1,gpus=8").await?;
-    // Or the other user would wait for a GPU, and not for the scheduler.
+    // Without this limit, the other user would wait for a GPU, and not for the scheduler.
     cluster.neap(&["limits", "set", "flooder", "--max-gpus", "4"])?;
     let flooder =
         Caller { token: cluster.neap(&["token", "create", "--user", "flooder"])?, ..cluster.administrator()? };
     let mut times = Vec::new();
-    while times.len() < USUAL_SAMPLES {
+    while times.len() < BASELINE_SAMPLES {
         times.push(time_to_start(cluster).await?);
     }
-    let usual = summarise("submit to start, as usual", std::mem::take(&mut times));
+    let baseline = summarise("submit to start, as usual", std::mem::take(&mut times));
 
     let job = || Submission {
         gpus: Some(1),
@@ -40,7 +40,7 @@ pub async fn run(submits: usize) -> Result<()> {
     }
     flood.join().map_err(|_| anyhow!("the flood has panicked"))??;
     println!("{submits} submits by another user, {:.0} a second", submits as f64 / began.elapsed().as_secs_f64());
-    println!("  {:.2} times the usual", summarise("submit to start, meanwhile", times) / usual);
+    println!("  {:.2} times the usual", summarise("submit to start, meanwhile", times) / baseline);
     let held = cluster.count_jobs().await?[&JobState::Held];
     ensure!(held == submits.saturating_sub(4) as u64, "{held} of the flood's jobs are held");
     Ok(())
@@ -52,6 +52,6 @@ async fn time_to_start(cluster: &Cluster) -> Result<f64> {
     tokio::time::sleep(Duration::from_millis(fastrand::u64(50..250))).await;
     let began = SystemTime::now().duration_since(UNIX_EPOCH)?;
     cluster.neap(&["submit", "-g", "1", "--", "/bin/sh", "-c", r#"date +%s%N > "$0""#, &clock.to_string_lossy()])?;
-    until("a start", async || Ok(!cluster.read("clock")?.is_empty())).await?;
+    wait_until("a start", async || Ok(!cluster.read("clock")?.is_empty())).await?;
     Ok((Duration::from_nanos(cluster.read("clock")?.parse()?) - began).as_secs_f64() * 1000.0)
 }

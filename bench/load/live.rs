@@ -13,7 +13,7 @@ use neap_spec::states::JobState;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::cluster::{Cluster, until};
+use crate::cluster::{Cluster, wait_until};
 use crate::nodes::{self, Counts};
 use crate::summarise;
 
@@ -28,19 +28,19 @@ pub async fn run(node_count: usize, pending: usize) -> Result<()> {
     let nats: &NatsConfig = &config["nats"].clone().try_into()?;
     let (counts, (probe, mut commanded)) = (Arc::new(Counts::default()), unbounded_channel());
     let mut clients = vec![nodes::start(nats, (node_name(0), SPARE_MODEL), counts.clone(), Some(probe)).await?];
-    until("the first node", async || Ok(count_ready(cluster).await? == 2)).await?;
+    wait_until("the first node", async || Ok(count_ready(cluster).await? == 2)).await?;
     let empty = summarise("submit to command, empty", time_to_command(cluster, &mut commanded, SAMPLES).await?);
 
     for number in 1..node_count {
         clients.push(nodes::start(nats, (node_name(number), MODEL), counts.clone(), None).await?);
     }
-    until("the nodes", async || Ok(count_ready(cluster).await? == node_count + 1)).await?;
+    wait_until("the nodes", async || Ok(count_ready(cluster).await? == node_count + 1)).await?;
     let (random, began) = (RefCell::new(fastrand::Rng::with_seed(1)), Instant::now());
     let job = || mixed_job(&format!("user-{}", fastrand::usize(..node_count.div_ceil(2))), &mut random.borrow_mut());
     let submits = pending + 4 * node_count;
     cluster.administrator()?.submit_many(submits, job).await?;
     println!("{submits} submits, {:.0} a second", submits as f64 / began.elapsed().as_secs_f64());
-    until("the starts", async || Ok(cluster.count_jobs().await?[&JobState::Starting] == 0)).await?;
+    wait_until("the starts", async || Ok(cluster.count_jobs().await?[&JobState::Starting] == 0)).await?;
     sleep(QUIET_TIME).await;
     let jobs = cluster.count_jobs().await?;
     println!(
@@ -63,7 +63,7 @@ pub async fn run(node_count: usize, pending: usize) -> Result<()> {
         } else {
             futures_util::future::try_join_all(clients.iter().map(|client| client.force_reconnect())).await?;
         }
-        until("every node to reconnect", async || Ok(counts.connections.load(Relaxed) >= node_count)).await?;
+        wait_until("every node to reconnect", async || Ok(counts.connections.load(Relaxed) >= node_count)).await?;
         time_to_command(cluster, &mut commanded, 1).await?;
         let cause = if kills_nats { "nats-server is killed" } else { "every node drops its connection" };
         println!("{cause}: all are back, and a job starts, in {:.1?}", began.elapsed());
@@ -76,7 +76,7 @@ pub async fn run(node_count: usize, pending: usize) -> Result<()> {
 
     let began = Instant::now();
     cluster.kill("coordinator")?;
-    until("the coordinator", async || Ok(cluster.count_jobs().await.is_ok_and(|after| after == jobs))).await?;
+    wait_until("the coordinator", async || Ok(cluster.count_jobs().await.is_ok_and(|after| after == jobs))).await?;
     println!("the coordinator is killed: it answers, with every job, in {:.1?}", began.elapsed());
     Ok(())
 }
@@ -116,8 +116,8 @@ async fn measure_heartbeats(cluster: &Cluster) -> Result<()> {
     for (service, before) in services.into_iter().zip(before) {
         let cores = (cluster.cpu_seconds(service)? - before?) / QUIET_TIME.as_secs_f64();
         let pid = cluster.pid(service)?;
-        let [now, most] = ["VmRSS", "VmHWM"].map(|key| mebibytes(pid, key));
-        println!("heartbeats alone, {service}: {cores:.3} of a core; {now:.0} MiB, and at most {most:.0}");
+        let [now, max] = ["VmRSS", "VmHWM"].map(|key| mebibytes(pid, key));
+        println!("heartbeats alone, {service}: {cores:.3} of a core; {now:.0} MiB, and at most {max:.0}");
     }
     Ok(())
 }

@@ -23,7 +23,7 @@ async fn main() -> Result<()> {
 /// Prints the spread, and returns the median.
 fn summarise(what: &str, mut milliseconds: Vec<f64>) -> f64 {
     milliseconds.sort_by(f64::total_cmp);
-    let [median, high, most] = [50, 95, 100].map(|percent| milliseconds[(milliseconds.len() - 1) * percent / 100]);
-    println!("{what}: median {median:.2} ms, 95% within {high:.1}, most {most:.1}, of {}", milliseconds.len());
+    let [median, p95, max] = [50, 95, 100].map(|percent| milliseconds[(milliseconds.len() - 1) * percent / 100]);
+    println!("{what}: median {median:.2} ms, 95% within {p95:.1}, most {max:.1}, of {}", milliseconds.len());
     median
 }

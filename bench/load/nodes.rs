@@ -1,4 +1,4 @@
-//! Simulated nodes that run nothing. Each has a connection of its own, and the agent's own rules for lists and reports.
+//! Simulated nodes that run nothing. Each has its own connection, and runs the agent's code for commands and reports.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -21,7 +21,7 @@ use tokio::sync::Notify;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::{Instant, sleep_until};
 
-/// Of all the nodes together.
+/// Totals over all the nodes.
 #[derive(Default)]
 pub struct Counts {
     pub connections: AtomicUsize,
@@ -29,12 +29,12 @@ pub struct Counts {
     pub stops: AtomicUsize,
 }
 
-struct Pretend {
+struct SimulatedHost {
     hardware: Hardware,
     booted: Instant,
     tasks: BTreeMap<TaskId, KnownTask>,
     counts: Arc<Counts>,
-    /// With this, each task ends at once, and the time of its command is sent. Without, each runs for good.
+    /// If set, each task ends at once, and the time of its command is sent here. Otherwise tasks run for ever.
     probe: Option<UnboundedSender<Instant>>,
 }
 
@@ -52,7 +52,7 @@ pub async fn start(
     let subscriptions = futures_util::future::try_join_all(subjects.map(|each| client.subscribe(each))).await?;
     let (mut messages, nats) = (futures_util::stream::select_all(subscriptions), client.clone());
     let id = AgentId { folder: name.to_string(), boot: String::new(), started: Uptime(0) };
-    let host = Pretend { hardware, booted: Instant::now(), tasks: BTreeMap::new(), counts, probe };
+    let host = SimulatedHost { hardware, booted: Instant::now(), tasks: BTreeMap::new(), counts, probe };
     let mut node = Node::new(host, id, Memory::default());
     tokio::spawn(async move {
         let mut pace = Pace::default();
@@ -81,7 +81,7 @@ pub async fn start(
     Ok(client)
 }
 
-impl Host for Pretend {
+impl Host for SimulatedHost {
     fn uptime(&self) -> Uptime {
         Uptime(0) + self.booted.elapsed()
     }

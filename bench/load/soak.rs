@@ -10,16 +10,16 @@ use neap_protocol::api::{JobView, Submission};
 use neap_spec::states::JobState;
 use tokio::time::{Instant, sleep_until};
 
-use crate::cluster::{Cluster, until};
+use crate::cluster::{Cluster, wait_until};
 
 const AGENT: &str = "sim-1";
-/// In place of a week, which a soak would never reach.
+/// A soak would never reach the default of a week.
 const KEEP_OUTPUT: &str = "2m";
 const SAMPLE_EVERY: Duration = Duration::from_secs(5);
 const PERIODS: u32 = 10;
 /// The last three periods may exceed the three before them by this much.
 const TOLERANCE: f64 = 1.15;
-/// The archive comes last. It grows until `keep_history`, and is not judged.
+/// The archive comes last. It grows until `keep_history`, so its growth is not checked.
 const COLUMNS: [&str; 10] = [
     "coordinator MiB",
     "agent MiB",
@@ -57,20 +57,20 @@ pub async fn run(minutes: u64, jobs: u32) -> Result<()> {
         println!("The most in each period.\nminute  {}", COLUMNS.join("  "));
         let mut periods = Vec::new();
         for period in 1..=PERIODS {
-            let mut most = [0.0_f64; COLUMNS.len()];
+            let mut max = [0.0_f64; COLUMNS.len()];
             while began.elapsed() < length * period / PERIODS {
                 tokio::time::sleep(SAMPLE_EVERY).await;
-                most.iter_mut().zip(sample(cluster)?).for_each(|(most, value)| *most = most.max(value));
+                max.iter_mut().zip(sample(cluster)?).for_each(|(max, value)| *max = max.max(value));
             }
-            let cells = most.iter().zip(COLUMNS).map(|(value, name)| format!("  {value:>0$.0}", name.len()));
+            let cells = max.iter().zip(COLUMNS).map(|(value, name)| format!("  {value:>0$.0}", name.len()));
             println!("{:>6}{}", began.elapsed().as_secs() / 60, cells.collect::<String>());
-            periods.push(most);
+            periods.push(max);
         }
         Ok(periods)
     };
     let ((), periods) = tokio::try_join!(submitting, sampling)?;
 
-    until("the last jobs", async || Ok(cluster.count_jobs().await?.values().all(|&count| count == 0))).await?;
+    wait_until("the last jobs", async || Ok(cluster.count_jobs().await?.values().all(|&count| count == 0))).await?;
     let all: Vec<JobView> = cluster.administrator()?.get("/v1/jobs?all=true").await?;
     let (good, others): (Vec<_>, Vec<_>) =
         all.iter().partition(|job| job.state == JobState::Succeeded && job.attempt == 1);
@@ -79,8 +79,8 @@ pub async fn run(minutes: u64, jobs: u32) -> Result<()> {
         println!("{}\n", cluster.neap(&["show", &job.id.to_string(), "--json"])?);
     }
     for (column, name) in COLUMNS.iter().enumerate().take(COLUMNS.len() - 1) {
-        let most = |periods: &[[f64; COLUMNS.len()]]| periods.iter().map(|each| each[column]).fold(0.0, f64::max);
-        let (earlier, later) = (most(&periods[4..7]), most(&periods[7..]));
+        let max = |periods: &[[f64; COLUMNS.len()]]| periods.iter().map(|each| each[column]).fold(0.0, f64::max);
+        let (earlier, later) = (max(&periods[4..7]), max(&periods[7..]));
         let verdict = if later <= earlier * TOLERANCE { "level" } else { "HIGHER" };
         println!("{name}: {verdict}, from {earlier:.0} to {later:.0}");
     }

@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from scheduler import GPUS, Scheduler, Words, daemon, output, wait_until
+from scheduler import GPUS, Command, Scheduler, daemon, output, wait_until
 
 
 class HyperQueue(Scheduler):
@@ -20,7 +20,7 @@ class HyperQueue(Scheduler):
         self.list_jobs = ["hq", "job", "list"]
         return output("hq", "--version").strip()
 
-    def submit(self, script: Path, array: int = 0) -> Words:
+    def submit(self, script: Path, array: int = 0) -> Command:
         flags = ["--stdout", "none", "--stderr", "none", "--resource", "gpus/nvidia=1"]
         return ["hq", "submit", *flags, *(["--array", f"1-{array}"] if array else []), str(script)]
 

@@ -18,14 +18,14 @@ from one_run import SCHEDULERS
 class Target:
     peer: str
     ratio: float
-    is_least: bool = False
+    is_minimum: bool = False
 
 
 ROWS = {
     "start": ("submit to start, median, ms", Target("HyperQueue", 0.7)),
     "slowest start": ("submit to start, slowest, ms", None),
-    "singles": ("jobs a second, one submit each", Target("HyperQueue", 1.25, is_least=True)),
-    "array": ("jobs a second, one array", Target("HyperQueue", 1, is_least=True)),
+    "singles": ("jobs a second, one submit each", Target("HyperQueue", 1.25, is_minimum=True)),
+    "array": ("jobs a second, one array", Target("HyperQueue", 1, is_minimum=True)),
     "preemption": ("preempt 8 tasks and start, ms", Target("Slurm", 0.05)),
     "list": ("list 10,000 pending jobs, ms", Target("HyperQueue", 0.5)),
     "coordinator": ("coordinator's memory with them, MiB", Target("HyperQueue", 1)),
@@ -36,14 +36,14 @@ ROWS = {
 }
 
 
-def obstacle(name: str) -> str | None:
+def reason_to_skip(name: str) -> str | None:
     if missing := [program for program in SCHEDULERS[name].programs if not shutil.which(program)]:
         return f"there is no {missing[0]} on PATH"
     return "it needs root" if SCHEDULERS[name].needs_root and os.geteuid() != 0 else None
 
 
-def run_apart(name: str, measure: str) -> tuple[str, Figures]:
-    """Nothing can reach it, and nothing outlives it."""
+def run_isolated(name: str, measure: str) -> tuple[str, Figures]:
+    """Runs one measure in new namespaces, so that nothing can connect to it and no process outlives it."""
     unshare = ["unshare", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
     unshare += ["--map-root-user"] if os.geteuid() != 0 else []
     words = [*unshare, sys.executable, "-B", str(Path(__file__).absolute().with_name("one_run.py")), name, measure]
@@ -55,12 +55,12 @@ def run_apart(name: str, measure: str) -> tuple[str, Figures]:
     return result["version"], result["figures"]
 
 
-def judge(row: str, target: Target | None, figures: dict[str, Figures]) -> str:
+def compare(row: str, target: Target | None, figures: dict[str, Figures]) -> str:
     own, theirs = (figures.get(name, {}).get(row) for name in ("neap", target.peer if target else ""))
     if target is None or own is None or theirs is None:
         return ""
-    is_met = own / theirs >= target.ratio if target.is_least else own / theirs <= target.ratio
-    aim = f"at {'least' if target.is_least else 'most'} {target.ratio}"
+    is_met = own / theirs >= target.ratio if target.is_minimum else own / theirs <= target.ratio
+    aim = f"at {'least' if target.is_minimum else 'most'} {target.ratio}"
     return f"{own / theirs:.3f} of {target.peer}'s; {aim}: {'met' if is_met else 'MISSED'}"
 
 
@@ -69,13 +69,13 @@ def main() -> None:
     parser.add_argument("--schedulers", nargs="+", choices=SCHEDULERS, default=SCHEDULERS)
     parser.add_argument("--measures", nargs="+", choices=MEASURES, default=MEASURES)
     asked = parser.parse_args()
-    obstacles = {name: obstacle(name) for name in asked.schedulers}
-    figures: dict[str, Figures] = {name: {} for name, found in obstacles.items() if found is None}
-    notes = {name: f"NOT RUN, since {found}" for name, found in obstacles.items()}
+    skipped = {name: reason_to_skip(name) for name in asked.schedulers}
+    figures: dict[str, Figures] = {name: {} for name, found in skipped.items() if found is None}
+    notes = {name: f"NOT RUN, since {found}" for name, found in skipped.items()}
     for measure in asked.measures:
         for name, own in figures.items():
             print(f"measuring {name}: {measure}", file=sys.stderr, flush=True)
-            notes[name], measured = run_apart(name, measure)
+            notes[name], measured = run_isolated(name, measure)
             own.update(measured)
     print(f"\n{os.cpu_count()} cores, and one node with 8 simulated GPUs")
     print(*(f"{name}: {note}" for name, note in notes.items()), sep="\n")
@@ -83,7 +83,7 @@ def main() -> None:
     for row, (title, target) in ROWS.items():
         if any(row in own for own in figures.values()):
             cells = (f"{own[row]:10.1f}" if row in own else f"{'-':>10}" for own in figures.values())
-            print(f"{title:38}", *cells, "", judge(row, target, figures))
+            print(f"{title:38}", *cells, "", compare(row, target, figures))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The measures, which are the same for every scheduler. Each gets one that has just started."""
+"""The measures, which are the same for every scheduler. Each gets a freshly started scheduler."""
 
 import random
 import time
@@ -8,14 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from scheduler import GPUS, Preempting, Scheduler, Words, output, wait_until
+from scheduler import GPUS, Command, Preempting, Scheduler, output, wait_until
 
 PENDING = 10_000
 Figures = dict[str, float]
 
 
-def new_script(line: str) -> tuple[Path, Callable[[], Words]]:
-    """With a function that reads what the script has written to `$OUT`."""
+def new_script(line: str) -> tuple[Path, Callable[[], Command]]:
+    """Returns a script, and a function that reads what it has written to `$OUT`."""
     script = Path(f"{uuid.uuid4().hex[:8]}.sh").absolute()
     written = script.with_suffix(".out")
     written.touch()
@@ -24,11 +24,11 @@ def new_script(line: str) -> tuple[Path, Callable[[], Words]]:
     return script, lambda: written.read_text().split()
 
 
-def time_to_start(submit: Callable[[Path], Words]) -> float:
+def time_to_start(submit: Callable[[Path], Command]) -> float:
     """From just before the submitting command is spawned to the job's own reading of the clock, in milliseconds."""
     script, read = new_script("date +%s%N >> $OUT")
     words = submit(script)
-    # So that a scheduler which works in ticks is met at any point of one.
+    # A random delay keeps the samples from lining up with the ticks of a scheduler that polls.
     time.sleep(random.uniform(0.1, 1.1))
     began = time.time_ns()
     output(*words)
@@ -36,7 +36,7 @@ def time_to_start(submit: Callable[[Path], Words]) -> float:
     return (int(read()[0]) - began) / 1e6
 
 
-def fill_gpus(submit: Callable[[Path], Words]) -> None:
+def fill_gpus(submit: Callable[[Path], Command]) -> None:
     script, read = new_script("echo started >> $OUT; exec sleep 3600")
     for _ in range(GPUS):
         output(*submit(script))

@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from scheduler import GPUS, Preempting, Words, daemon, output, wait_until
+from scheduler import GPUS, Command, Preempting, daemon, output, wait_until
 
 
 class Neap(Preempting):
@@ -19,13 +19,13 @@ class Neap(Preempting):
         self.list_jobs = ["neap", "jobs"]
         return f"{output('neap', '--version').strip()}, {output('nats-server', '--version').strip()}"
 
-    def submit(self, script: Path, array: int = 0) -> Words:
+    def submit(self, script: Path, array: int = 0) -> Command:
         return ["neap", "submit", "-g", "1", *([f"--array=1-{array}"] if array else []), "--", str(script)]
 
-    def submit_victim(self, script: Path) -> Words:
+    def submit_victim(self, script: Path) -> Command:
         return ["neap", "submit", "-g", "1", "--preemptible", "--", str(script)]
 
-    def submit_urgent(self, script: Path) -> Words:
+    def submit_urgent(self, script: Path) -> Command:
         return ["neap", "submit", "-g", str(GPUS), "--", str(script)]
 
     def cancel_victims(self) -> None:

@@ -1,4 +1,4 @@
-"""Nomad, with 1,000 of 8,000 pretend MHz for a GPU. Everything that would look for other services is off."""
+"""Nomad, with 1,000 of 8,000 simulated MHz for a GPU. Everything that would look for other services is off."""
 
 import json
 import os
@@ -7,12 +7,12 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from scheduler import GPUS, Scheduler, Words, daemon, output, wait_until
+from scheduler import GPUS, Command, Scheduler, daemon, output, wait_until
 
 LOOPBACK = "127.0.0.1"
 
 
-def ask(path: str, body: object = None) -> Any:
+def call_api(path: str, body: object = None) -> Any:
     data = None if body is None else json.dumps(body).encode()
     with urllib.request.urlopen(f"http://{LOOPBACK}:4646/v1/{path}", data, timeout=60) as reply:
         return json.load(reply)
@@ -20,7 +20,7 @@ def ask(path: str, body: object = None) -> Any:
 
 def has_a_ready_node() -> bool:
     try:
-        return any(node["Status"] == "ready" for node in ask("nodes"))
+        return any(node["Status"] == "ready" for node in call_api("nodes"))
     except OSError:
         return False
 
@@ -76,22 +76,22 @@ class Nomad(Scheduler):
         self.list_jobs = ["nomad", "job", "status"]
         return output("nomad", "version").splitlines()[0]
 
-    def submit(self, script: Path, array: int = 0) -> Words:
+    def submit(self, script: Path, array: int = 0) -> Command:
         file = Path(f"{uuid.uuid4().hex}.json")
         file.write_text(json.dumps(job_for(script, array or 1)))
         return ["nomad", "job", "run", "-detach", "-json", str(file)]
 
     def enqueue(self, script: Path) -> None:
-        """Its command takes too long for 10,000."""
-        ask("jobs", job_for(script, 1))
+        """Uses the API, since the command line is too slow for 10,000 jobs."""
+        call_api("jobs", job_for(script, 1))
 
     def wait_for_all(self) -> None:
         wait_until(lambda: self.count_unfinished() == 0, 0.1)
 
     def count_succeeded(self) -> int:
-        return sum(int(job["JobSummary"]["Summary"]["group"]["Complete"]) for job in ask("jobs"))
+        return sum(int(job["JobSummary"]["Summary"]["group"]["Complete"]) for job in call_api("jobs"))
 
     def count_unfinished(self) -> int:
         return sum(
-            job["Status"] != "dead" or job["JobSummary"]["Summary"]["group"]["Queued"] > 0 for job in ask("jobs")
+            job["Status"] != "dead" or job["JobSummary"]["Summary"]["group"]["Queued"] > 0 for job in call_api("jobs")
         )

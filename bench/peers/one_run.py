@@ -20,7 +20,7 @@ def main(name: str, measure: str) -> None:
     if os.getpid() != 1 or len(output("ip", "-oneline", "link", "show", "up").splitlines()) > 0:
         sys.exit("This needs process and network namespaces of its own; run main.py.")
     if worker := os.fork():
-        # The first process is left every orphan.
+        # PID 1 must reap every orphan.
         while (ended := os.wait())[0] != worker:
             pass
         sys.exit(ended[1] != 0)

@@ -1,4 +1,4 @@
-"""What the measures need of a scheduler, and the running of its programs."""
+"""The interface that the measures use, and helpers that run a scheduler's programs."""
 
 import subprocess
 import time
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 GPUS = 8
-Words = list[str]
+Command = list[str]
 
 
 def output(*words: str | Path, must_succeed: bool = True) -> str:
@@ -17,37 +17,37 @@ def output(*words: str | Path, must_succeed: bool = True) -> str:
     return ended.stdout
 
 
-def wait_until(holds: Callable[[], object], pause: float = 0.02) -> None:
+def wait_until(condition: Callable[[], object], pause: float = 0.02) -> None:
     deadline = time.monotonic() + 300
-    while not holds():
+    while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError("gave up waiting")
         time.sleep(pause)
 
 
 def daemon(name: str, *words: str | Path) -> int:
-    """Returns its process id. It ends with the run's process namespace."""
+    """Starts a service and returns its process id. It ends with the run's process namespace."""
     with Path(f"{name}.log").open("w") as log:
         return subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=log, stderr=log).pid
 
 
 class Scheduler(ABC):
-    """One node with 8 pretend GPUs, set up in the current folder. Every job asks for one, unless it is urgent."""
+    """One node with 8 simulated GPUs, set up in the current folder. Every job asks for one, unless it is urgent."""
 
     programs: tuple[str, ...]
     needs_root = False
     # A slow scheduler gets fewer, so that a run takes minutes.
     jobs_for_throughput = 1000
-    list_jobs: Words
+    list_jobs: Command
     # The process ids of the `coordinator`, the `agent`, and whatever else it needs.
     services: dict[str, int]
 
     @abstractmethod
     def start(self) -> str:
-        """Returns its version, once it takes jobs."""
+        """Starts the scheduler, waits until it accepts jobs, and returns its version."""
 
     @abstractmethod
-    def submit(self, script: Path, array: int = 0) -> Words: ...
+    def submit(self, script: Path, array: int = 0) -> Command: ...
 
     @abstractmethod
     def wait_for_all(self) -> None: ...
@@ -58,7 +58,7 @@ class Scheduler(ABC):
     @abstractmethod
     def count_unfinished(self) -> int: ...
 
-    def submit_for_latency(self, script: Path) -> Words:
+    def submit_for_latency(self, script: Path) -> Command:
         return self.submit(script)
 
     def enqueue(self, script: Path) -> None:
@@ -67,11 +67,11 @@ class Scheduler(ABC):
 
 class Preempting(Scheduler):
     @abstractmethod
-    def submit_victim(self, script: Path) -> Words: ...
+    def submit_victim(self, script: Path) -> Command: ...
 
     @abstractmethod
-    def submit_urgent(self, script: Path) -> Words:
-        """For every GPU."""
+    def submit_urgent(self, script: Path) -> Command:
+        """The command that submits a job which needs every GPU."""
 
     @abstractmethod
     def cancel_victims(self) -> None: ...

@@ -5,7 +5,7 @@ import socket
 import stat
 from pathlib import Path
 
-from scheduler import GPUS, Preempting, Words, daemon, output, wait_until
+from scheduler import GPUS, Command, Preempting, daemon, output, wait_until
 
 ONE_GPU = "--gres=gpu:1"
 
@@ -41,7 +41,7 @@ class Slurm(Preempting):
 
     def start(self) -> str:
         here = Path.cwd()
-        # With only 127.0.0.1, its lookups take the machine for one without IPv4.
+        # With only 127.0.0.1, Slurm's lookups take the machine for one without IPv4.
         output("ip", "address", "add", "127.0.0.2/8", "dev", "lo")
         for gpu in range(GPUS):
             os.mknod(f"gpu-{gpu}", stat.S_IFCHR | 0o600, Path(os.devnull).stat().st_rdev)
@@ -64,17 +64,17 @@ class Slurm(Preempting):
         self.list_jobs = ["squeue"]
         return output("sinfo", "--version").strip()
 
-    def submit(self, script: Path, array: int = 0) -> Words:
+    def submit(self, script: Path, array: int = 0) -> Command:
         return ["sbatch", "--output=/dev/null", ONE_GPU, *([f"--array=1-{array}"] if array else []), str(script)]
 
-    def submit_for_latency(self, script: Path) -> Words:
-        """It starts a job many times sooner than `sbatch`."""
+    def submit_for_latency(self, script: Path) -> Command:
+        """`srun` starts a job many times sooner than `sbatch`."""
         return ["srun", ONE_GPU, str(script)]
 
-    def submit_victim(self, script: Path) -> Words:
+    def submit_victim(self, script: Path) -> Command:
         return self.submit(script)
 
-    def submit_urgent(self, script: Path) -> Words:
+    def submit_urgent(self, script: Path) -> Command:
         return ["sbatch", "--output=/dev/null", "--partition=urgent", f"--gres=gpu:{GPUS}", str(script)]
 
     def cancel_victims(self) -> None:

@@ -1,4 +1,4 @@
-//! A full cluster with a long queue, in virtual time. Its nodes obey at once.
+//! A full cluster with a long queue, in virtual time. Its nodes execute commands at once.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -12,15 +12,15 @@ use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::units::Time;
 
-const PENDING_FOR_EACH_NODE: usize = 100;
+const PENDING_PER_NODE: usize = 100;
 const BANKS: usize = 10;
-/// Past `reserve_after`, so that jobs gather nodes and others backfill.
+/// Past `reserve_after`, so that some jobs have reservations and others backfill.
 const WARM_UP: Duration = Duration::from_secs(4000);
-const LONGEST_RUN_MS: u64 = 4 * 3_600_000;
+const MAX_RUN_MS: u64 = 4 * 3_600_000;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Variant {
-    Usual,
+    Default,
     /// Every bank has a quota too, of twice its part of the cluster.
     Quotas,
     AllPreemptible,
@@ -31,30 +31,30 @@ pub struct Cluster {
     pub variant: Variant,
     pub nodes: usize,
     random: fastrand::Rng,
-    /// The commands that nodes have yet to obey.
-    unheard: Vec<(NodeName, Vec<Command>)>,
+    /// The commands that nodes have yet to execute.
+    pending_commands: Vec<(NodeName, Vec<Command>)>,
     running: BTreeMap<JobId, (Time, Vec<(NodeName, TaskId)>)>,
     ends: BTreeSet<(Time, JobId)>,
 }
 
 impl Cluster {
     pub fn new(nodes: usize, variant: Variant) -> Self {
-        let (scheduler, unheard, running, ends) = Default::default();
+        let (scheduler, pending_commands, running, ends) = Default::default();
         let mut cluster =
-            Self { scheduler, variant, nodes, random: fastrand::Rng::with_seed(1), unheard, running, ends };
+            Self { scheduler, variant, nodes, random: fastrand::Rng::with_seed(1), pending_commands, running, ends };
         cluster.scheduler.set_policy(cluster.policy(64));
         for name in (0..nodes).map(node_name) {
             cluster.scheduler.node_reported(&name, None, &hardware(&name, MODEL), true, &[]);
         }
         // About three run on each node.
-        for number in 1..=(PENDING_FOR_EACH_NODE + 3) * nodes {
+        for number in 1..=(PENDING_PER_NODE + 3) * nodes {
             let job = cluster.new_job();
             cluster.accept(job);
             if number % 1000 == 0 {
-                cluster.settle();
+                cluster.run_until_idle();
             }
         }
-        cluster.settle();
+        cluster.run_until_idle();
         while cluster.scheduler.state().now() < Time(0) + WARM_UP {
             cluster.finish_next();
             cluster.refill();
@@ -62,7 +62,7 @@ impl Cluster {
         cluster
     }
 
-    /// A user for every two nodes, each with a limit of 64 GPUs but for the first.
+    /// A user for every two nodes, each with a limit of 64 GPUs except the first.
     pub fn policy(&self, first_users_gpus: u32) -> Policy {
         let quota = format!("gpu_quota = {}\n", 16 * self.nodes / BANKS);
         let quota = if self.variant == Variant::Quotas { &quota } else { "" };
@@ -83,12 +83,12 @@ impl Cluster {
         self.scheduler.submit(&job.user.clone().unwrap_or_default(), job).expect("it is a valid job")
     }
 
-    /// What the coordinator does after any input, but for storing and sending. Returns whether a node has news.
+    /// Does what the coordinator does after an input, except storing and sending. Returns whether any commands changed.
     pub fn decide(&mut self) -> bool {
         self.scheduler.round();
         let nodes = self.scheduler.take_changes().nodes.into_iter();
-        self.unheard.extend(nodes.map(|node| (node.clone(), self.scheduler.state().commands(&node))));
-        !self.unheard.is_empty()
+        self.pending_commands.extend(nodes.map(|node| (node.clone(), self.scheduler.state().commands(&node))));
+        !self.pending_commands.is_empty()
     }
 
     /// Moves on to when the next job ends, and ends it.
@@ -107,22 +107,22 @@ impl Cluster {
         self.accept(job);
         let finished = self.scheduler.state().jobs_to_retire(Duration::ZERO).map(|each| each.job.id).collect();
         self.scheduler.retire(finished);
-        self.settle();
+        self.run_until_idle();
     }
 
-    pub fn settle(&mut self) {
+    pub fn run_until_idle(&mut self) {
         while self.decide() {
-            for (node, commands) in std::mem::take(&mut self.unheard) {
-                commands.into_iter().for_each(|command| self.obey(&node, command));
+            for (node, commands) in std::mem::take(&mut self.pending_commands) {
+                commands.into_iter().for_each(|command| self.execute(&node, command));
             }
         }
     }
 
-    fn obey(&mut self, node: &NodeName, command: Command) {
+    fn execute(&mut self, node: &NodeName, command: Command) {
         match command {
             Command::Start(start) if !start.has_run => {
-                // Within any time limit.
-                let end = Time(self.scheduler.state().now().0 + self.random.u64(60_000..LONGEST_RUN_MS));
+                // Every run is shorter than its job's time limit.
+                let end = Time(self.scheduler.state().now().0 + self.random.u64(60_000..MAX_RUN_MS));
                 let (end, tasks) = self.running.entry(start.job).or_insert((end, Vec::new()));
                 tasks.push((node.clone(), start.task));
                 self.ends.insert((*end, start.job));
@@ -145,6 +145,9 @@ impl Cluster {
     }
 
     pub fn is_preempting(&self) -> bool {
-        self.unheard.iter().flat_map(|(_, commands)| commands).any(|each| matches!(each, Command::Preempt { .. }))
+        self.pending_commands
+            .iter()
+            .flat_map(|(_, commands)| commands)
+            .any(|each| matches!(each, Command::Preempt { .. }))
     }
 }

@@ -15,7 +15,7 @@ use neap_spec::states::JobState;
 const NODES: [usize; 3] = [100, 1000, 10_000];
 
 thread_local! {
-    /// The largest takes a while to build.
+    /// Clusters are reused between benchmarks, since the largest is slow to build.
     static CLUSTERS: RefCell<Vec<Cluster>> = RefCell::default();
 }
 
@@ -42,28 +42,28 @@ fn measure<Input>(
             .with_inputs(|| prepare.borrow_mut()(&mut cluster.borrow_mut()))
             .bench_local_values(|input| act(&mut cluster.borrow_mut(), input));
         clusters.push(cluster.into_inner());
-        clusters.iter_mut().for_each(Cluster::settle);
+        clusters.iter_mut().for_each(Cluster::run_until_idle);
     });
 }
 
 #[divan::bench(args = NODES, sample_count = 1000, sample_size = 1)]
 fn a_submit(bencher: Bencher, nodes: usize) {
     let prepare = |cluster: &mut Cluster| {
-        cluster.settle();
+        cluster.run_until_idle();
         cluster.finish_next();
-        cluster.settle();
+        cluster.run_until_idle();
         cluster.new_job()
     };
-    measure(bencher, (nodes, Variant::Usual), prepare, |cluster, job| {
+    measure(bencher, (nodes, Variant::Default), prepare, |cluster, job| {
         cluster.accept(job);
         cluster.decide();
     });
 }
 
-/// With the placing of whatever fits then, and all that time has made due.
+/// This includes placing the jobs that then fit, and the timers that have come due.
 #[divan::bench(args = NODES, sample_count = 3000, sample_size = 1)]
 fn a_finish(bencher: Bencher, nodes: usize) {
-    measure(bencher, (nodes, Variant::Usual), Cluster::refill, |cluster, ()| cluster.finish_next());
+    measure(bencher, (nodes, Variant::Default), Cluster::refill, |cluster, ()| cluster.finish_next());
 }
 
 /// Each finish reviews every association that waits, so the largest cluster takes too long to warm up.
@@ -73,13 +73,13 @@ fn with_quotas_a_finish(bencher: Bencher, nodes: usize) {
 }
 
 fn change_policy(bencher: Bencher, nodes: usize, change: fn(&Cluster, u32) -> neap_policy::Policy) {
-    let mut turn = 0;
+    let mut changes = 0;
     let prepare = |cluster: &mut Cluster| {
-        cluster.settle();
-        turn += 1;
-        change(cluster, 32 + turn)
+        cluster.run_until_idle();
+        changes += 1;
+        change(cluster, 32 + changes)
     };
-    measure(bencher, (nodes, Variant::Usual), prepare, |cluster, policy| {
+    measure(bencher, (nodes, Variant::Default), prepare, |cluster, policy| {
         cluster.scheduler.set_policy(policy);
         cluster.decide();
     });
@@ -103,11 +103,11 @@ fn a_policy_change_for_everyone(bencher: Bencher, nodes: usize) {
 fn preempting_for_64_nodes(bencher: Bencher, nodes: usize) {
     let last_gang = RefCell::new(None);
     let prepare = |cluster: &mut Cluster| {
-        cluster.settle();
+        cluster.run_until_idle();
         if let Some(gang) = last_gang.take() {
             assert_eq!(cluster.scheduler.state().job_view(gang).state, JobState::Running);
             cluster.scheduler.cancel(gang).expect("it runs");
-            cluster.settle();
+            cluster.run_until_idle();
         }
         let user = Some("gang".to_owned());
         Submission { user, nodes: Some(64), gpus: Some(8), preemptible: false, ..cluster.new_job() }
@@ -118,9 +118,9 @@ fn preempting_for_64_nodes(bencher: Bencher, nodes: usize) {
     });
 }
 
-/// First, while this process holds nothing else.
+/// This runs first, so that the process's memory is that of one cluster.
 fn measure_restart() {
-    let cluster = Cluster::new(NODES[2], Variant::Usual);
+    let cluster = Cluster::new(NODES[2], Variant::Default);
     let (counts, memory) = (cluster.scheduler.state().count_jobs(), bench::mebibytes(std::process::id(), "VmRSS"));
     let pending = counts[&JobState::Queued] + counts[&JobState::Held];
     println!(

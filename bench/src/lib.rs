@@ -21,16 +21,16 @@ pub fn hardware(node: &NodeName, model: &str) -> Hardware {
     Hardware { address: node.to_string(), cores: 64, memory: 1 << 40, gpus, simulated: true, ..Hardware::default() }
 }
 
-/// About 2 KB, and each user's own.
+/// About 2 KB of variables, different for each user.
 pub fn environment(user: &str) -> Vec<(OsText, OsText)> {
     let variable =
         |number| (format!("VARIABLE_{number}").as_str().into(), format!("/home/{user}/{number:030}").as_str().into());
     (0..32).map(variable).collect()
 }
 
-/// A quarter are preemptible, and no two have the same command.
+/// A random job. A quarter are preemptible, and no two have the same command.
 pub fn mixed_job(user: &str, random: &mut fastrand::Rng) -> Submission {
-    let mut shapes = SHAPES.iter().flat_map(|&(nodes, gpus, often)| std::iter::repeat_n((nodes, gpus), often));
+    let mut shapes = SHAPES.iter().flat_map(|&(nodes, gpus, weight)| std::iter::repeat_n((nodes, gpus), weight));
     let (nodes, gpus) = shapes.nth(random.usize(..20)).expect("the shapes add up to 20");
     Submission {
         user: Some(user.to_owned()),
@@ -46,7 +46,7 @@ pub fn mixed_job(user: &str, random: &mut fastrand::Rng) -> Submission {
     }
 }
 
-/// `key` is one in `/proc/PID/status`, such as `VmRSS`. It is 0 for a process that is gone.
+/// Reads a field of `/proc/PID/status`, such as `VmRSS`. It is 0 for a process that is gone.
 pub fn mebibytes(pid: u32, key: &str) -> f64 {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
     let value = status.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().nth(1)?.parse::<f64>().ok());

@@ -11,7 +11,7 @@ use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use neap_import::sheet;
 use neap_import::trace::{self, Trace};
 use neap_policy::{Bound, Limit, Policy};
-use neap_replay::{Played, Replay, Report, Setup};
+use neap_replay::{Replay, ReplayedJob, Report, Setup};
 use neap_spec::text::printable;
 
 use crate::args::ReplayOptions;
@@ -89,7 +89,7 @@ fn play<'a>(trace: &'a Trace, names: &[String], setups: &[Setup]) -> Result<Vec<
 /// dates.
 fn jobs_sheet(trace: &Trace, replay: &Replay) -> String {
     let origin = trace.jobs.first().filter(|_| !trace.has_dates).map_or(0, |job| job.submit);
-    let row = |played: &Played| {
+    let row = |played: &ReplayedJob| {
         let run = played.run.as_ref().ok()?;
         let times = [played.submit, run.start, run.end].map(|time| (origin + time).to_string());
         Some([played.job.id.clone()].into_iter().chain(times).chain([played.gpus.to_string()]).collect())

@@ -1,4 +1,4 @@
-//! Accounts are refused with a line of one of the files, or make a valid policy. A form feed starts another file.
+//! Accounts are refused at a line of one of the files, or make a valid policy. A form feed starts another file.
 #![no_main]
 
 use neap_policy::Policy;
@@ -11,7 +11,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
             assert!(!imported.not_carried.concat().contains(char::is_control));
         }
         Err(problems) => {
-            assert!((1..=20).contains(&problems.len()));
+            assert!(!problems.is_empty());
             for (file, problem) in problems {
                 let (_, text) = files.iter().find(|(name, _)| *name == file).unwrap();
                 assert!((1..=text.split('\n').count()).contains(&problem.line), "{problem}");

@@ -31,6 +31,8 @@ libfuzzer_sys::fuzz_target!(|body: &[u8]| {
     }
     let path = String::from_utf8_lossy(body);
     if path.split(['/', '\\']).any(|segment| segment == "..") {
-        assert!(has_parent_segment(&path) && has_parent_segment(&utf8_percent_encode(&path, NON_ALPHANUMERIC).to_string()));
+        assert!(
+            has_parent_segment(&path) && has_parent_segment(&utf8_percent_encode(&path, NON_ALPHANUMERIC).to_string())
+        );
     }
 });

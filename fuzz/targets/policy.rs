@@ -1,4 +1,4 @@
-//! A policy is refused with a line of the file, or reads back the same from what neap writes.
+//! A policy is refused at a line of the file, or reads back the same from what neap writes.
 #![no_main]
 
 use neap_policy::Policy;

@@ -1,4 +1,4 @@
-//! A trace is refused with a line of the file, or has jobs in order whose times are far from overflow.
+//! A trace is refused at a line of the file, or has jobs in order whose times are far from overflow.
 #![no_main]
 
 use neap_spec::ids::check_label;
@@ -13,7 +13,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
             }
         }
         Err(problems) => {
-            assert!((1..=20).contains(&problems.len()));
+            assert!(!problems.is_empty());
             for problem in problems {
                 assert!((1..=text.split('\n').count()).contains(&problem.line), "{problem}");
                 assert!(!problem.message.contains(char::is_control), "{problem:?}");

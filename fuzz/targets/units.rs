@@ -1,4 +1,4 @@
-//! Durations, sizes and instants read back from what neap writes.
+//! Durations, sizes and timestamps read back from what neap writes.
 #![no_main]
 
 use neap_spec::units::{LARGEST_SIZE, Time, format_duration, format_size, parse_duration, parse_size};
@@ -15,7 +15,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     if let Some(time) = Time::from_rfc3339(text) {
         assert_eq!(Time::from_rfc3339(&time.rfc3339()), Some(Time(time.0 / 1000 * 1000)));
     }
-    // Instants also come as numbers, in messages and backups.
+    // Timestamps also come as numbers, in messages and backups.
     if let Ok(milliseconds) = text.parse() {
         assert!(Time::from_rfc3339(&Time(milliseconds).rfc3339()).is_some());
     }

@@ -1,4 +1,4 @@
-//! The scheduler, nodes that obey it at once, and a clock that jumps to whatever happens next.
+//! The simulation loop: the scheduler, nodes that execute its orders at once, and a clock that jumps to the next event.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -11,16 +11,16 @@ use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::units::Time;
 
-use crate::submissions::{self, Largest, SERVING_USER};
-use crate::{Played, Replay, Run, Sample, Setup};
+use crate::submissions::{self, NodeSize, SERVING_USER};
+use crate::{Replay, ReplayedJob, Run, Sample, Setup};
 
-/// `progress` gets the number of jobs that are over. It fails only if the inference job is refused.
+/// Replays `jobs`, and calls `progress` with the number that have ended. It fails only if the inference job is refused.
 pub fn replay<'a>(jobs: &'a [TraceJob], setup: &Setup, mut progress: impl FnMut(u64)) -> Result<Replay<'a>, String> {
     let mut cluster = Cluster::new(jobs, setup)?;
-    let (first, largest) = (jobs.first().map_or(0, |job| job.submit), Largest::of(setup.nodes));
+    let (first, node_size) = (jobs.first().map_or(0, |job| job.submit), NodeSize::largest(setup.nodes));
     let origin = cluster.origin;
     let mut arrivals = jobs.iter().map(|job| (origin + Duration::from_secs(job.submit - first), job)).peekable();
-    // A timer alone starts nothing once no training is left to end.
+    // The scheduler's timers do not keep the loop going, since they start nothing once no training is left to end.
     while let Some(next) =
         [arrivals.peek().map(|each| each.0), cluster.ends.first().map(|each| each.0)].into_iter().flatten().min()
     {
@@ -28,21 +28,21 @@ pub fn replay<'a>(jobs: &'a [TraceJob], setup: &Setup, mut progress: impl FnMut(
         cluster.scheduler.advance(now);
         cluster.end_finished_jobs();
         while let Some((_, job)) = arrivals.next_if(|&(at, _)| at <= now) {
-            cluster.submit(job, largest);
+            cluster.submit(job, node_size);
         }
-        cluster.settle();
+        cluster.run_until_idle();
         cluster.take_sample();
-        progress((cluster.played.len() - cluster.unfinished.len()) as u64);
+        progress((cluster.replayed.len() - cluster.unfinished.len()) as u64);
     }
     Ok(cluster.into_replay(setup.nodes.iter().flat_map(|node| node.gpus.iter().flatten()).count() as u64))
 }
 
 struct Cluster<'a> {
     scheduler: Scheduler,
-    /// The first submission.
+    /// The time of the first submission.
     origin: Time,
-    played: Vec<Played<'a>>,
-    /// Indices into `played`.
+    replayed: Vec<ReplayedJob<'a>>,
+    /// The index in `replayed` of each job that has not ended.
     unfinished: BTreeMap<JobId, usize>,
     running: BTreeMap<JobId, Attempt>,
     ends: BTreeSet<(Time, JobId)>,
@@ -57,14 +57,14 @@ struct Attempt {
 
 impl<'a> Cluster<'a> {
     fn new(jobs: &[TraceJob], setup: &Setup) -> Result<Self, String> {
-        let mut policy = submissions::admitting(setup.policy, jobs);
-        setup.serve.inspect(|_| submissions::admit_serving(&mut policy));
-        // The nodes have been idle for long enough that inference may grow at once.
+        let mut policy = submissions::with_trace_users(setup.policy, jobs);
+        setup.serve.inspect(|_| submissions::add_serving_user(&mut policy));
+        // The trace starts after `grow_delay`, so that inference may grow at once.
         let days = policy.scheduling.grow_delay.as_secs() / 86_400 + 1;
         let mut cluster = Self {
             scheduler: Scheduler::default(),
             origin: Time(0) + Duration::from_secs(days * 86_400),
-            played: Vec::new(),
+            replayed: Vec::new(),
             unfinished: BTreeMap::new(),
             running: BTreeMap::new(),
             ends: BTreeSet::new(),
@@ -83,7 +83,7 @@ impl<'a> Cluster<'a> {
                 .submit(SERVING_USER, serving)
                 .map_err(|refusal| format!("--serve is refused: {refusal}"))?;
         }
-        cluster.settle();
+        cluster.run_until_idle();
         Ok(cluster)
     }
 
@@ -91,19 +91,19 @@ impl<'a> Cluster<'a> {
         time.since(self.origin).as_secs()
     }
 
-    fn submit(&mut self, job: &'a TraceJob, largest: Largest) {
+    fn submit(&mut self, job: &'a TraceJob, node_size: NodeSize) {
         let (state, user) = (self.scheduler.state(), submissions::user_of(job));
-        let submission = submissions::training(job, state.policy(), largest);
+        let submission = submissions::training(job, state.policy(), node_size);
         let association = state.policy().association(user, job.bank.as_deref());
         let (nodes, submit) = (submission.nodes.unwrap_or(1), self.seconds(state.now()));
         let gpus = u64::from(nodes) * u64::from(submission.gpus.unwrap_or(0));
         let accepted = self.scheduler.submit(user, submission).map_err(|refusal| refusal.to_string());
-        self.unfinished.extend(accepted.as_ref().map(|&id| (id, self.played.len())));
+        self.unfinished.extend(accepted.as_ref().map(|&id| (id, self.replayed.len())));
         let bank = association.map(|each| each.bank.to_string()).unwrap_or_default();
-        // The scheduler's advice is for someone with a live cluster.
+        // The remedy in the scheduler's message is cut off, since it applies only to a live cluster.
         let problem =
             accepted.err().map(|problem| problem.rsplit_once("; ").map_or(&*problem, |parts| parts.0).to_owned());
-        self.played.push(Played { job, bank, nodes, gpus, submit, run: Err(problem.unwrap_or_default()) });
+        self.replayed.push(ReplayedJob { job, bank, nodes, gpus, submit, run: Err(problem.unwrap_or_default()) });
     }
 
     fn end_finished_jobs(&mut self) {
@@ -119,7 +119,7 @@ impl<'a> Cluster<'a> {
         self.ends.remove(&(end, job));
         if is_last && let Some(index) = self.unfinished.remove(&job) {
             let (start, end) = (self.seconds(start), self.seconds(self.scheduler.state().now()));
-            self.played[index].run = Ok(Run { start, end });
+            self.replayed[index].run = Ok(Run { start, end });
         }
         tasks
     }
@@ -130,25 +130,25 @@ impl<'a> Cluster<'a> {
         self.scheduler.tasks_reported(node, &reports);
     }
 
-    fn settle(&mut self) {
+    fn run_until_idle(&mut self) {
         while self.scheduler.is_round_due() {
             self.scheduler.round();
             for node in self.scheduler.take_changes().nodes {
                 let orders: Vec<_> = self.scheduler.state().open_orders(&node).collect();
-                let done: Vec<_> = orders.into_iter().map(|order| self.obey(&node, order)).collect();
+                let done: Vec<_> = orders.into_iter().map(|order| self.execute(&node, order)).collect();
                 self.report(&node, done);
             }
         }
     }
 
-    fn obey(&mut self, node: &NodeName, (task, job, order): (TaskId, JobId, Order)) -> (TaskId, TaskStatus) {
+    fn execute(&mut self, node: &NodeName, (task, job, order): (TaskId, JobId, Order)) -> (TaskId, TaskStatus) {
         if order == Order::Stop {
             self.end_attempt(job, !self.scheduler.state().is_requeueing(job));
             return (task, ended(ExitCause::Stopped, 143));
         }
         if let Some(&index) = self.unfinished.get(&job) {
             let start = self.scheduler.state().now();
-            let end = start + Duration::from_secs(self.played[index].job.duration);
+            let end = start + Duration::from_secs(self.replayed[index].job.duration);
             self.ends.insert((end, job));
             self.running
                 .entry(job)
@@ -172,12 +172,12 @@ impl<'a> Cluster<'a> {
         for (&job, &index) in &self.unfinished {
             let reasons: Vec<String> =
                 self.scheduler.explain(job).reasons.into_iter().map(|each| each.message).collect();
-            self.played[index].run = Err(format!("it never started: {}", reasons.join("; ")));
+            self.replayed[index].run = Err(format!("it never started: {}", reasons.join("; ")));
         }
         let mut usage = UsageFigures::default();
         let records = self.scheduler.state().usage_records(None, None).unwrap_or_default();
         records.iter().for_each(|record| usage.add(&record.figures));
-        Replay { jobs: self.played, timeline: self.timeline, usage, gpus }
+        Replay { jobs: self.replayed, timeline: self.timeline, usage, gpus }
     }
 }
 

@@ -1,6 +1,6 @@
-//! Runs a job history through the real scheduler, with pretend nodes and a pretend clock.
+//! Runs a job history through the real scheduler, with simulated nodes and a virtual clock.
 //!
-//! `submissions` turns the trace into requests, `cluster` plays them, and `report` and `plot` tell what happened.
+//! `submissions` turns the trace into requests, `cluster` runs them, and `report` and `plot` show the result.
 
 mod cluster;
 mod plot;
@@ -14,7 +14,7 @@ use neap_protocol::api::UsageFigures;
 use neap_spec::hardware::Hardware;
 use neap_spec::job::ReplicaRange;
 pub use plot::plot;
-pub use report::{Group, Report, Unplayed, Waits};
+pub use report::{Group, JobNotRun, Report, Waits};
 
 pub struct Setup<'a> {
     pub nodes: &'a [Hardware],
@@ -23,23 +23,23 @@ pub struct Setup<'a> {
     pub serve: Option<ReplicaRange>,
 }
 
-/// Times are in seconds from the first submission.
+/// The result of a replay. Times are in seconds from the first submission.
 pub struct Replay<'a> {
     /// In the order of the trace.
-    pub jobs: Vec<Played<'a>>,
+    pub jobs: Vec<ReplayedJob<'a>>,
     pub timeline: Vec<Sample>,
     pub usage: UsageFigures,
     pub gpus: u64,
 }
 
-pub struct Played<'a> {
+pub struct ReplayedJob<'a> {
     pub job: &'a TraceJob,
     pub bank: String,
     pub nodes: u32,
-    /// An even spread may have rounded it up.
+    /// The trace's GPUs, rounded up to a multiple of `nodes`.
     pub gpus: u64,
     pub submit: u64,
-    /// Or why it never ran.
+    /// When the job ran, or why it never did.
     pub run: Result<Run, String>,
 }
 
@@ -50,11 +50,11 @@ pub struct Run {
     pub end: u64,
 }
 
-/// How things stood until the next sample.
+/// The state of the cluster from `at` until the next sample.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Sample {
     pub at: u64,
-    /// By [`neap_spec::states::Tier`].
+    /// The GPUs in use, indexed by [`neap_spec::states::Tier`].
     pub gpus: [u64; 4],
     pub waiting_jobs: u64,
 }
@@ -64,13 +64,13 @@ impl Replay<'_> {
         self.jobs.last().map_or(0, |job| job.submit)
     }
 
-    /// The mean of a figure between two times.
-    fn mean(&self, from: f64, to: f64, figure: impl Fn(&Sample) -> u64) -> f64 {
+    /// The time-weighted mean of a value between two times.
+    fn mean(&self, from: f64, to: f64, value_of: impl Fn(&Sample) -> u64) -> f64 {
         let first = self.timeline.partition_point(|sample| sample.at as f64 <= from).saturating_sub(1);
         let samples = &self.timeline[first..];
         let ends = samples.iter().skip(1).map(|next| next.at as f64).chain([to]);
         let spans = samples.iter().zip(ends).take_while(|(sample, _)| (sample.at as f64) < to);
-        let area = |(sample, end): (&Sample, f64)| figure(sample) as f64 * (end.min(to) - from.max(sample.at as f64));
+        let area = |(sample, end): (&Sample, f64)| value_of(sample) as f64 * (end.min(to) - from.max(sample.at as f64));
         spans.map(area).sum::<f64>() / (to - from)
     }
 }

@@ -7,7 +7,7 @@ use crate::{Replay, Sample};
 
 const LEFT: f64 = 70.0;
 const WIDTH: f64 = 900.0;
-/// Each is the mean over its stretch of time.
+/// Each column shows the mean over its interval.
 const COLUMNS: u32 = 450;
 const PANEL: f64 = 400.0;
 /// From the bottom up, in colours that stay apart for the colour-blind.
@@ -18,11 +18,11 @@ const LAYERS: [(Tier, &str, &str); 4] = [
     (Tier::Surplus, "inference surplus", "#f0c35a"),
 ];
 
-/// One panel for each named replay, all to the same scales.
+/// Returns an SVG image with one panel for each named replay, all on the same scales.
 pub fn plot(replays: &[(&str, &Replay)]) -> String {
-    let columns = |replay: &Replay, figure: &dyn Fn(&Sample) -> u64| -> Vec<f64> {
+    let columns = |replay: &Replay, value_of: &dyn Fn(&Sample) -> u64| -> Vec<f64> {
         let step = seconds_shown(replay) / f64::from(COLUMNS);
-        (0..COLUMNS).map(f64::from).map(|at| replay.mean(at * step, (at + 1.0) * step, figure)).collect()
+        (0..COLUMNS).map(f64::from).map(|at| replay.mean(at * step, (at + 1.0) * step, value_of)).collect()
     };
     let queues: Vec<Vec<f64>> = replays.iter().map(|(_, replay)| columns(replay, &|at| at.waiting_jobs)).collect();
     let longest_queue = queues.iter().flatten().copied().fold(1.0, f64::max).ceil();
@@ -41,8 +41,8 @@ pub fn plot(replays: &[(&str, &Replay)]) -> String {
     }
     for ((at, (name, replay)), queue) in (0..).zip(replays).zip(&queues) {
         let top = 40.0 + PANEL * f64::from(at);
-        let gpus = Chart { top: top + 30.0, height: 200.0, most: replay.gpus.max(1) as f64 };
-        let jobs = Chart { top: top + 270.0, height: 90.0, most: longest_queue };
+        let gpus = Chart { top: top + 30.0, height: 200.0, max: replay.gpus.max(1) as f64 };
+        let jobs = Chart { top: top + 270.0, height: 90.0, max: longest_queue };
         svg.push(text(LEFT, top + 20.0, "start", &format!("{name}: simulated GPUs in use")));
         // Each layer is drawn from the axis up, over the one that includes it.
         for (above, (.., colour)) in LAYERS.iter().enumerate().rev() {
@@ -56,7 +56,7 @@ pub fn plot(replays: &[(&str, &Replay)]) -> String {
     svg.join("\n") + "\n</svg>\n"
 }
 
-/// If every job came at once, the plot runs to the end of the last.
+/// The plot ends at the last submission or, if every job was submitted at once, when the last job ends.
 fn seconds_shown(replay: &Replay) -> f64 {
     let end = Some(replay.last_submission()).filter(|&last| last > 0).or(replay.timeline.last().map(|last| last.at));
     end.unwrap_or(0).max(1) as f64
@@ -65,12 +65,12 @@ fn seconds_shown(replay: &Replay) -> f64 {
 struct Chart {
     top: f64,
     height: f64,
-    most: f64,
+    max: f64,
 }
 
 impl Chart {
     fn y(&self, value: f64) -> f64 {
-        self.top + self.height * (1.0 - value / self.most)
+        self.top + self.height * (1.0 - value / self.max)
     }
 
     fn area(&self, values: &[f64], colour: &str) -> String {
@@ -80,11 +80,11 @@ impl Chart {
     }
 
     fn axis(&self) -> String {
-        let Self { top, height, most } = *self;
+        let Self { top, height, max } = *self;
         let frame =
             format!(r#"<rect x="{LEFT}" y="{top}" width="{WIDTH}" height="{height}" fill="none" stroke="gray"/>"#);
         let label = |value: f64| text(LEFT - 6.0, self.y(value).round() + 4.0, "end", &value.to_string());
-        frame + &[0.0, (most / 2.0).floor(), most].map(label).concat()
+        frame + &[0.0, (max / 2.0).floor(), max].map(label).concat()
     }
 }
 

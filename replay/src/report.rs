@@ -1,4 +1,4 @@
-//! A replay's figures. This is what `--json` prints.
+//! A replay's statistics, as `--json` prints them.
 
 use std::collections::BTreeMap;
 
@@ -7,18 +7,18 @@ use neap_spec::states::Tier;
 use neap_spec::text::counted;
 use serde::Serialize;
 
-use crate::{Played, Replay};
+use crate::{Replay, ReplayedJob};
 
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Report {
     pub policy: String,
     /// Always true: no hardware ran these jobs.
     pub simulated: bool,
-    /// Of the jobs that ran.
+    /// The waits of all the jobs that ran.
     #[serde(flatten)]
     pub waits: Waits,
     pub multi_node_mean_wait: Option<u64>,
-    /// The part of all GPU time that any work held, between the first and the last submission.
+    /// The fraction of all GPU time that any work held, between the first and the last submission.
     pub allocation: Option<f64>,
     pub training_allocation: Option<f64>,
     pub preemptions: u64,
@@ -28,10 +28,10 @@ pub struct Report {
     pub timed_out: u64,
     pub by_size: Vec<Group>,
     pub by_bank: Vec<Group>,
-    pub not_run: Vec<Unplayed>,
+    pub not_run: Vec<JobNotRun>,
 }
 
-/// In seconds, until the start of the attempt that ran to its end.
+/// Waits in seconds, from a job's submission to the start of its last attempt.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Waits {
     pub jobs: u64,
@@ -48,13 +48,13 @@ pub struct Group {
 }
 
 #[derive(Debug, PartialEq, Serialize)]
-pub struct Unplayed {
+pub struct JobNotRun {
     pub id: String,
     pub reason: String,
 }
 
 impl Waits {
-    fn of<'a>(jobs: impl IntoIterator<Item = &'a Played<'a>>) -> Self {
+    fn of<'a>(jobs: impl IntoIterator<Item = &'a ReplayedJob<'a>>) -> Self {
         let mut waits: Vec<u64> =
             jobs.into_iter().filter_map(|job| Some(job.run.as_ref().ok()?.start - job.submit)).collect();
         waits.sort_unstable();
@@ -76,7 +76,8 @@ impl Replay<'_> {
                 self.mean(0.0, self.last_submission() as f64, |at| tiers.iter().map(|&tier| at.gpus[tier]).sum());
             Some(rounded(mean / self.gpus as f64, 4)).filter(|part| part.is_finite())
         };
-        let was_cut_short = |job: &&Played| job.run.as_ref().is_ok_and(|run| run.end - run.start < job.job.duration);
+        let was_cut_short =
+            |job: &&ReplayedJob| job.run.as_ref().is_ok_and(|run| run.end - run.start < job.job.duration);
         let refused = self.jobs.iter().filter_map(|job| Some((&job.job.id, job.run.as_ref().err()?)));
         let not_run = left_out.iter().map(|job| (&job.id, &job.reason)).chain(refused);
         Report {
@@ -90,21 +91,21 @@ impl Replay<'_> {
             lost_gpu_hours: rounded(self.usage.lost_gpu_hours, 2),
             replicas_preempted: self.usage.replicas_preempted,
             timed_out: self.jobs.iter().filter(was_cut_short).count() as u64,
-            by_size: self.grouped(|job| if job.gpus == 0 { 0 } else { job.gpus.next_power_of_two() }, name_size),
+            by_size: self.grouped(|job| if job.gpus == 0 { 0 } else { job.gpus.next_power_of_two() }, size_label),
             by_bank: self.grouped(|job| job.bank.clone(), |bank| bank),
-            not_run: not_run.map(|(id, reason)| Unplayed { id: id.clone(), reason: reason.clone() }).collect(),
+            not_run: not_run.map(|(id, reason)| JobNotRun { id: id.clone(), reason: reason.clone() }).collect(),
         }
     }
 
-    fn grouped<K: Ord>(&self, key: impl Fn(&Played) -> K, name: impl Fn(K) -> String) -> Vec<Group> {
-        let mut groups: BTreeMap<K, Vec<&Played>> = BTreeMap::new();
+    fn grouped<K: Ord>(&self, key: impl Fn(&ReplayedJob) -> K, name: impl Fn(K) -> String) -> Vec<Group> {
+        let mut groups: BTreeMap<K, Vec<&ReplayedJob>> = BTreeMap::new();
         self.jobs.iter().for_each(|job| groups.entry(key(job)).or_default().push(job));
         groups.into_iter().map(|(key, jobs)| Group { name: name(key), waits: Waits::of(jobs) }).collect()
     }
 }
 
-fn name_size(most: u64) -> String {
-    if most <= 2 { counted(most, "GPU") } else { format!("{}-{most} GPUs", most / 2 + 1) }
+fn size_label(max: u64) -> String {
+    if max <= 2 { counted(max, "GPU") } else { format!("{}-{max} GPUs", max / 2 + 1) }
 }
 
 fn rounded(number: f64, places: i32) -> f64 {

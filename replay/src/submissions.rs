@@ -1,4 +1,4 @@
-//! What a trace's users would have typed, and a policy that lets them in. A job's `duration` is never read here.
+//! Turns a trace's jobs into submissions, and adds their users to the policy. The scheduler never sees a `duration`.
 
 use neap_import::trace::TraceJob;
 use neap_policy::{Bank, Bound, DEFAULT_BANK, Limit, Membership, Policy};
@@ -14,7 +14,7 @@ pub fn user_of(job: &TraceJob) -> &str {
 }
 
 /// Adds the banks and associations that the policy lacks.
-pub fn admitting(policy: &Policy, jobs: &[TraceJob]) -> Policy {
+pub fn with_trace_users(policy: &Policy, jobs: &[TraceJob]) -> Policy {
     let mut policy = policy.clone();
     for job in jobs {
         if let Some(bank) = job.bank.as_ref().filter(|bank| !policy.has_bank(bank)) {
@@ -29,7 +29,7 @@ pub fn admitting(policy: &Policy, jobs: &[TraceJob]) -> Policy {
     policy
 }
 
-pub fn admit_serving(policy: &mut Policy) {
+pub fn add_serving_user(policy: &mut Policy) {
     if !policy.users.contains_key(SERVING_USER) {
         let limits = Limit::ALL.into_iter().map(|limit| (limit, Bound::Unlimited)).collect();
         let membership = Membership { bank: SERVING_USER.to_owned(), limits, ..Membership::default() };
@@ -38,19 +38,22 @@ pub fn admit_serving(policy: &mut Policy) {
     }
 }
 
-/// The most GPUs and cores that one node has.
 #[derive(Clone, Copy)]
-pub struct Largest(u32, u32);
+pub struct NodeSize {
+    gpus: u32,
+    cores: u32,
+}
 
-impl Largest {
-    pub fn of(nodes: &[Hardware]) -> Self {
-        let most = |amount: fn(&Hardware) -> u32| nodes.iter().map(amount).max().unwrap_or(0).max(1);
-        Self(most(|node| node.gpus.iter().flatten().count() as u32), most(|node| node.cores))
+impl NodeSize {
+    /// The most GPUs and the most cores that any node has.
+    pub fn largest(nodes: &[Hardware]) -> Self {
+        let max = |amount: fn(&Hardware) -> u32| nodes.iter().map(amount).max().unwrap_or(0).max(1);
+        Self { gpus: max(|node| node.gpus.iter().flatten().count() as u32), cores: max(|node| node.cores) }
     }
 }
 
-/// Spread evenly over the fewest nodes, unless the trace gives more.
-pub fn training(job: &TraceJob, policy: &Policy, Largest(gpus, cores): Largest) -> Submission {
+/// Spreads the job evenly over the fewest nodes that fit it, unless the trace gives more.
+pub fn training(job: &TraceJob, policy: &Policy, NodeSize { gpus, cores }: NodeSize) -> Submission {
     let needs = [job.gpus.div_ceil(gpus), job.cores.unwrap_or(0).div_ceil(cores), job.nodes.unwrap_or(0)];
     let nodes = needs.into_iter().fold(1, u32::max);
     Submission {
@@ -72,10 +75,12 @@ pub fn serving(range: ReplicaRange, policy: &Policy) -> Submission {
     let takes_inference = |name: &&String| {
         policy.queue_for(bank, Some(name)).is_ok_and(|found| found.is_some_and(|(_, queue)| queue.max_time.is_none()))
     };
-    let usual = policy.queues.iter().find(|(_, queue)| queue.default).map(|(name, _)| name);
+    let default = policy.queues.iter().find(|(_, queue)| queue.default).map(|(name, _)| name);
     Submission {
         kind: JobKind::Inference,
-        queue: usual.and_then(|usual| [usual].into_iter().chain(policy.queues.keys()).find(takes_inference)).cloned(),
+        queue: default
+            .and_then(|default| [default].into_iter().chain(policy.queues.keys()).find(takes_inference))
+            .cloned(),
         range: RangeRequest { min_replicas: Some(range.min), max_replicas: Some(range.max), ..RangeRequest::default() },
         command: vec!["model".into()],
         ..Submission::default()

@@ -1,4 +1,4 @@
-//! Replays of traces that are made here. Each rule against starving is shown beside the same trace without it.
+//! Replays of generated traces. Each rule against starvation is also tested with the rule turned off.
 
 use neap_import::trace::TraceJob;
 use neap_policy::Policy;
@@ -39,8 +39,8 @@ fn mixed(seed: u64) -> Vec<TraceJob> {
     trace([(0..700).map(one).collect()])
 }
 
-/// On four nodes of 8 GPUs.
-fn play<'a>(jobs: &'a [TraceJob], policy: &str, serve: Option<ReplicaRange>) -> Replay<'a> {
+/// Replays the jobs on four nodes of 8 GPUs.
+fn run_replay<'a>(jobs: &'a [TraceJob], policy: &str, serve: Option<ReplicaRange>) -> Replay<'a> {
     let node = |number| {
         let gpu = |index| Gpu { uuid: format!("{number}-{index}"), index, ..Gpu::default() };
         Hardware { cores: 64, gpus: Some((0..8).map(gpu).collect()), simulated: true, ..Hardware::default() }
@@ -50,7 +50,7 @@ fn play<'a>(jobs: &'a [TraceJob], policy: &str, serve: Option<ReplicaRange>) -> 
 }
 
 fn wait_of_largest(jobs: &[TraceJob], policy: &str) -> u64 {
-    let replay = play(jobs, policy, None);
+    let replay = run_replay(jobs, policy, None);
     let largest = replay.jobs.iter().max_by_key(|job| job.gpus).unwrap();
     largest.run.as_ref().unwrap().start - largest.submit
 }
@@ -77,7 +77,7 @@ fn a_held_job_starts_under_a_stream_of_newcomers() {
 
 #[test]
 fn a_user_whose_history_misleads_cannot_keep_a_large_job_waiting() {
-    // Nineteen in twenty take a minute, so the history vouches for the one that takes six hours too.
+    // Nineteen in twenty take a minute, so the one that takes six hours is predicted to be short too.
     let duration = |submit| if submit % (2 * HOUR) == 0 { 6 * HOUR } else { 60 };
     let misleading = (0..3 * DAY).step_by(360).map(|submit| job("sly", submit, duration(submit), 1)).collect();
     let jobs = trace([misleading, vec![job("large", 7 * HOUR + 1, HOUR, 32)]]);
@@ -87,15 +87,15 @@ fn a_user_whose_history_misleads_cannot_keep_a_large_job_waiting() {
 }
 
 /// One-GPU jobs of 48 to 72 minutes, from four users in turn.
-fn uneven_stream(an_hour: u64, until: u64) -> Vec<TraceJob> {
-    let one = |n: u64| job(&format!("small-{}", n % 4), n * HOUR / an_hour, 2880 + n * 7 % 11 * 144, 1);
-    (0..until * an_hour / HOUR).map(one).collect()
+fn uneven_stream(per_hour: u64, until: u64) -> Vec<TraceJob> {
+    let one = |n: u64| job(&format!("small-{}", n % 4), n * HOUR / per_hour, 2880 + n * 7 % 11 * 144, 1);
+    (0..until * per_hour / HOUR).map(one).collect()
 }
 
-/// The waits of the users whose names start so.
+/// The waits of the users whose names start with `user`.
 fn waits(replay: &Replay, user: &str) -> Vec<u64> {
-    let own = replay.jobs.iter().filter(|played| played.job.id.starts_with(user));
-    own.map(|played| played.run.as_ref().unwrap().start - played.submit).collect()
+    let own = replay.jobs.iter().filter(|replayed| replayed.job.id.starts_with(user));
+    own.map(|replayed| replayed.run.as_ref().unwrap().start - replayed.submit).collect()
 }
 
 fn longest(replay: &Replay, user: &str) -> u64 {
@@ -103,7 +103,7 @@ fn longest(replay: &Replay, user: &str) -> u64 {
 }
 
 #[test]
-fn a_backlog_buys_no_priority_over_newcomers() {
+fn a_backlog_gains_no_priority_over_newcomers() {
     let sweep = |count, user: fn(u64) -> &'static str, gpus: fn(u64) -> u32| -> Vec<TraceJob> {
         (0..count).map(|n| job(user(n), 0, 2880 + n * 7 % 11 * 144, gpus(n))).collect()
     };
@@ -116,7 +116,7 @@ fn a_backlog_buys_no_priority_over_newcomers() {
     ];
     for (what, sweep) in sweeps {
         let newcomers = [1, 24, 40, 60].map(|hour| job(&format!("new-{hour}"), hour * HOUR + 1800, HOUR, 1));
-        let wait = longest(&play(&trace([sweep, newcomers.into()]), "", None), "new");
+        let wait = longest(&run_replay(&trace([sweep, newcomers.into()]), "", None), "new");
         assert!(wait <= 72 * 60, "a newcomer waited {wait} s behind a sweep {what}");
     }
 }
@@ -124,18 +124,18 @@ fn a_backlog_buys_no_priority_over_newcomers() {
 #[test]
 fn a_backlog_does_not_keep_a_quota_from_colleagues() {
     let jobs = trace([vec![job("sweeper", 0, HOUR, 1); 300], vec![job("new", 60 * HOUR + 1800, HOUR, 1)]]);
-    assert_eq!(longest(&play(&jobs, "bank = [{ name = 'default', gpu_quota = 4 }]", None), "new"), 1800);
+    assert_eq!(longest(&run_replay(&jobs, "bank = [{ name = 'default', gpu_quota = 4 }]", None), "new"), 1800);
 }
 
 #[test]
 fn a_sweep_without_gpus_leaves_the_gpus_their_cores() {
     let sweep = (0..3000).map(|n| TraceJob { cores: Some(4), ..job("sweeper", 0, 2880 + n * 7 % 11 * 144, 0) });
-    let wait = longest(&play(&trace([sweep.collect(), uneven_stream(26, DAY)]), "", None), "small");
+    let wait = longest(&run_replay(&trace([sweep.collect(), uneven_stream(26, DAY)]), "", None), "small");
     assert!(wait <= HOUR, "a job with a GPU waited {wait} s");
 }
 
 #[test]
-fn a_reservation_makes_progress_whatever_the_guesses() {
+fn a_reservation_makes_progress_whatever_the_predicted_run_times() {
     for (gpus, preemptible) in [(8, false), (32, false), (16, true)] {
         let jobs = trace([uneven_stream(30, 2 * DAY), vec![job("large", 13 * HOUR, HOUR, gpus)]]);
         let jobs: Vec<TraceJob> = jobs.into_iter().map(|job| TraceJob { preemptible, ..job }).collect();
@@ -147,12 +147,12 @@ fn a_reservation_makes_progress_whatever_the_guesses() {
 
 #[test]
 fn a_reservation_that_must_wait_for_days_keeps_nobody_waiting() {
-    // The second long job gets in by its user's history, and so is in the way for days more.
+    // The second long job is backfilled because its user's jobs have been short, and blocks the reservation for days.
     let stuck =
         vec![job("long", 0, 4 * DAY, 1), job("whole", HOUR, HOUR, 32), job("small-1", 80 * HOUR + 1, 3 * DAY, 1)];
     let others = vec![job("node", 70 * HOUR, HOUR, 8), job("stranger", 60 * HOUR, HOUR, 1)];
     let jobs = trace([stuck, others, uneven_stream(28, 7 * DAY)]);
-    let replay = play(&jobs, "", None);
+    let replay = run_replay(&jobs, "", None);
     let small = waits(&replay, "small");
     assert!(small.iter().sum::<u64>() / small.len() as u64 <= HOUR / 4);
     assert!(longest(&replay, "stranger") <= HOUR / 4 && longest(&replay, "node") <= 3 * HOUR);
@@ -162,7 +162,7 @@ fn a_reservation_that_must_wait_for_days_keeps_nobody_waiting() {
 #[test]
 fn an_overdue_job_that_a_quota_holds_for_days_keeps_nobody_waiting() {
     let jobs = trace([vec![job("long", 0, 5 * DAY, 1), job("whole", HOUR, HOUR, 16)], uneven_stream(8, 6 * DAY)]);
-    let replay = play(&jobs, "bank = [{ name = 'default', gpu_quota = 16 }]", None);
+    let replay = run_replay(&jobs, "bank = [{ name = 'default', gpu_quota = 16 }]", None);
     assert!(longest(&replay, "small") <= 3 * HOUR && longest(&replay, "whole") <= 5 * DAY + 3 * HOUR);
 }
 
@@ -171,7 +171,7 @@ fn backfill_by_time_limits_never_delays_the_large_job() {
     let limited = |job: TraceJob| TraceJob { time_limit: Some(job.duration), ..job };
     let short = stream("short", 6, 1200, DAY).into_iter().map(limited).collect();
     let jobs = trace([vec![limited(job("long", 0, 10 * HOUR, 1)), job("large", 1, HOUR, 32)], short]);
-    let replay = play(&jobs, "", None);
+    let replay = run_replay(&jobs, "", None);
     assert_eq!(wait_of_largest(&jobs, ""), 10 * HOUR - 1);
     for job in replay.jobs.iter().filter(|job| job.gpus == 1 && job.submit + 1200 <= 10 * HOUR) {
         assert_eq!(job.run.as_ref().unwrap().start, job.submit, "{} was not backfilled", job.job.id);
@@ -179,17 +179,19 @@ fn backfill_by_time_limits_never_delays_the_large_job() {
 }
 
 #[test]
-fn every_job_runs_whole_within_the_hardware_and_the_same_each_time() {
+fn every_job_runs_to_its_end_within_capacity_and_deterministically() {
     for seed in 0..3 {
         let jobs = mixed(seed);
-        let (first, second) = (play(&jobs, "", None), play(&jobs, "", None));
+        let (first, second) = (run_replay(&jobs, "", None), run_replay(&jobs, "", None));
         let mut changes = Vec::new();
-        for (played, again) in first.jobs.iter().zip(&second.jobs) {
-            let run = played.run.as_ref().unwrap();
+        for (replayed, again) in first.jobs.iter().zip(&second.jobs) {
+            let run = replayed.run.as_ref().unwrap();
             assert!(
-                run.start >= played.submit && run.end - run.start == played.job.duration && played.run == again.run
+                run.start >= replayed.submit
+                    && run.end - run.start == replayed.job.duration
+                    && replayed.run == again.run
             );
-            changes.extend([(run.start, played.gpus as i64), (run.end, -(played.gpus as i64))]);
+            changes.extend([(run.start, replayed.gpus as i64), (run.end, -(replayed.gpus as i64))]);
         }
         changes.sort_unstable();
         let in_use = changes.iter().scan(0, |sum, (_, change)| Some(*sum + change).inspect(|new| *sum = *new));
@@ -203,7 +205,8 @@ fn every_job_runs_whole_within_the_hardware_and_the_same_each_time() {
 #[test]
 fn lending_fills_the_gpus_that_freezing_leaves_idle() {
     let (jobs, range) = (mixed(1), Some(ReplicaRange { min: 0, max: 32 }));
-    let report = |mode| play(&jobs, &format!("scheduling.surplus_while_waiting = '{mode}'"), range).report(mode, &[]);
+    let report =
+        |mode| run_replay(&jobs, &format!("scheduling.surplus_while_waiting = '{mode}'"), range).report(mode, &[]);
     let (lend, freeze) = (report("lend"), report("freeze"));
     assert!(lend.allocation > Some(0.99) && freeze.allocation < Some(0.97), "{lend:?} {freeze:?}");
     assert!(lend.replicas_preempted > freeze.replicas_preempted);
@@ -214,17 +217,17 @@ fn the_figures_of_a_small_trace_are_exact_and_jobs_that_never_fit_are_named() {
     let victim = TraceJob { preemptible: true, ..job("a", 0, 2 * HOUR, 32) };
     let cut_short = TraceJob { time_limit: Some(60), ..job("d", 4 * HOUR, HOUR, 1) };
     let jobs = [victim, job("b", HOUR, HOUR, 8), job("c", HOUR, 1, 40), cut_short];
-    let report = play(&jobs, "", None).report("default", &[]);
+    let report = run_replay(&jobs, "", None).report("default", &[]);
     assert_eq!((report.waits.jobs, report.waits.mean_wait, report.waits.max_wait), (3, 2400, 2 * HOUR));
     assert_eq!((report.preemptions, report.lost_gpu_hours, report.timed_out), (1, 32.0, 1));
     assert_eq!((report.multi_node_mean_wait, report.allocation), (Some(2 * HOUR), Some(0.8125)));
-    let [unplayed] = &report.not_run[..] else { panic!("{:?}", report.not_run) };
-    assert!(unplayed.id == "c-3600" && unplayed.reason.contains("5 nodes"), "{unplayed:?}");
+    let [not_run] = &report.not_run[..] else { panic!("{:?}", report.not_run) };
+    assert!(not_run.id == "c-3600" && not_run.reason.contains("5 nodes"), "{not_run:?}");
 }
 
 #[test]
-fn a_name_stays_text_in_a_plot() {
+fn a_name_is_escaped_in_a_plot() {
     let jobs = [job("a", 0, 60, 1)];
-    let svg = plot(&[("<script>&", &play(&jobs, "", None))]);
+    let svg = plot(&[("<script>&", &run_replay(&jobs, "", None))]);
     assert!(svg.contains("&lt;script&gt;&amp;") && !svg.contains("<script") && !svg.contains("NaN"), "{svg}");
 }

@@ -31,7 +31,7 @@ pub fn address(host: &str) -> String {
     format!("10.0.0.{}", 11 + HOSTS.iter().position(|each| *each == host).expect("a known host"))
 }
 
-/// `line` is split at spaces.
+/// Runs a command. `line` is split at spaces.
 pub fn run(line: &str) -> Result<()> {
     let mut words = line.split(' ');
     let output = Command::new(words.next().unwrap_or_default()).args(words).output();
@@ -149,7 +149,7 @@ fn configuration(host: &str) -> String {
              cluster {{ name: chaos, listen: '{own}:6222', routes: {:?} }}\n",
             urls(6222)
         ),
-        // Snapshots and the archive are made to happen often.
+        // These settings make snapshots and archiving frequent.
         _ if host.starts_with('c') => format!(
             "socket = '/run/{host}.sock'\nlisten = '{own}:7410'\ntoken_file = 'token'\nsilent_after = '6s'\n\
              allow_plain_http = true\n\

@@ -1,4 +1,4 @@
-//! Killing, freezing and cutting off.
+//! Injects faults: it kills and freezes services, and partitions the network.
 
 use std::fs::File;
 use std::io::Write;
@@ -12,15 +12,15 @@ use nix::sys::signal::Signal;
 
 use crate::cluster::{Cluster, HOSTS, NODE_LOST_AFTER, address, run};
 
-const MOST_AT_ONCE: usize = 3;
+const MAX_CONCURRENT_FAULTS: usize = 3;
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {
     Kill,
     Freeze,
-    /// From everyone, by packets that vanish.
+    /// Drops all packets to and from the host.
     CutOff,
-    /// From one NATS server only.
+    /// Drops only the packets to one NATS server.
     CutFrom(&'static str),
 }
 
@@ -51,26 +51,26 @@ impl Fault {
     }
 }
 
-/// Everything is healed when it returns.
-pub fn rage(cluster: &Cluster, mut random: Rng, end: Instant) -> Result<Vec<Outage>> {
+/// Injects random faults until `end`, and heals them all before it returns.
+pub fn inject(cluster: &Cluster, mut random: Rng, end: Instant) -> Result<Vec<Outage>> {
     let mut log = File::create(cluster.folder.join("faults.log"))?;
-    let (mut current, mut over, mut next) = (Vec::<Outage>::new(), Vec::new(), Instant::now());
+    let (mut current, mut ended, mut next) = (Vec::<Outage>::new(), Vec::new(), Instant::now());
     let began = Instant::now();
     while Instant::now() < end || !current.is_empty() {
         let now = Instant::now();
         for outage in current.extract_if(.., |outage| now >= outage.ends_at.min(end)) {
             outage.fault.end(cluster, outage.host)?;
-            over.push(outage);
+            ended.push(outage);
         }
         let host = HOSTS[random.usize(..HOSTS.len())];
         // Chance must not leave a short run with too few faults.
-        let is_behind = 4 * (current.len() + over.len()) < (now - began).as_secs() as usize;
+        let is_behind = 4 * (current.len() + ended.len()) < (now - began).as_secs() as usize;
         let is_due = now < end && (now >= next || is_behind);
-        if is_due && current.len() < MOST_AT_ONCE && current.iter().all(|each| each.host != host) {
+        if is_due && current.len() < MAX_CONCURRENT_FAULTS && current.iter().all(|each| each.host != host) {
             let other = HOSTS[..3].iter().cycle().skip(random.usize(..3)).find(|other| **other != host).expect("three");
             let fault =
                 [Fault::Kill, Fault::Kill, Fault::Freeze, Fault::CutOff, Fault::CutFrom(other)][random.usize(..5)];
-            // Now and then a node is away for long enough to be given up.
+            // Now and then a node is down for longer than `node_lost_after`.
             let is_long = HOSTS[5..].contains(&host)
                 && random.u8(..8) == 0
                 && current.iter().all(|each| each.length < NODE_LOST_AFTER);
@@ -84,10 +84,10 @@ pub fn rage(cluster: &Cluster, mut random: Rng, end: Instant) -> Result<Vec<Outa
         sleep(Duration::from_millis(20));
     }
     HOSTS.into_iter().try_for_each(|host| cluster.signal(host, Signal::SIGCONT))?;
-    Ok(over)
+    Ok(ended)
 }
 
-/// From the leader's fault to the answer to a change, on a cluster with no other fault.
+/// Prints the time from a fault of the leader until a change is answered, on a cluster with no other fault.
 pub fn time_takeovers(cluster: &Cluster, trials: u64) -> Result<()> {
     for fault in [Fault::Kill, Fault::Freeze, Fault::CutOff] {
         let mut times = Vec::new();
@@ -99,7 +99,7 @@ pub fn time_takeovers(cluster: &Cluster, trials: u64) -> Result<()> {
             ensure!(cluster.neap("undrain n1").status()?.success(), "nobody took over from {leader} after {fault:?}");
             times.push(format!("{:.1} s", began.elapsed().as_secs_f64()));
             fault.end(cluster, leader)?;
-            // For it to find that it is a standby.
+            // The old leader needs time to find that it is now a standby.
             sleep(Duration::from_secs(2));
         }
         println!("takeover after {fault:?}: {}", times.join(", "));

@@ -1,5 +1,5 @@
-//! What each job runs. It records its own start and finish, and takes a lock for everything that must be its alone.
-//! The kernel frees the locks the moment it dies, so they owe nothing to what neap believes.
+//! The program that each job runs. It records its start and finish, and takes a file lock for each GPU and limit.
+//! The kernel frees the locks when it dies, so they are evidence that does not depend on neap's state.
 
 use std::env;
 use std::fs::File;
@@ -20,23 +20,23 @@ pub struct Record {
     pub name: String,
     pub node: String,
     pub attempt: u32,
-    pub what: What,
+    pub event: Event,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub enum What {
+pub enum Event {
     Started,
     Finished,
-    BrokenPromise(String),
+    Violation(String),
 }
 
 pub fn run(name: &str, user: &str, length: Duration) -> Result<()> {
     let (node, attempt) = (env::var("NEAP_NODE")?, env::var("NEAP_ATTEMPT")?.parse()?);
-    let record = |what| {
-        let line = serde_json::to_string(&Record { name: name.into(), node: node.clone(), attempt, what })? + "\n";
+    let record = |event| {
+        let line = serde_json::to_string(&Record { name: name.into(), node: node.clone(), attempt, event })? + "\n";
         anyhow::Ok(File::options().create(true).append(true).open(RECORDS)?.write_all(line.as_bytes())?)
     };
-    record(What::Started)?;
+    record(Event::Started)?;
     let mut needs: Vec<(&str, String, usize)> = Vec::new();
     for gpu in env::var("CUDA_VISIBLE_DEVICES")?.split(',') {
         needs.push(("a GPU is shared", format!("{node}-gpu-{gpu}"), 1));
@@ -46,20 +46,20 @@ pub fn run(name: &str, user: &str, length: Duration) -> Result<()> {
         needs.push(("two attempts overlap", name.to_owned(), 1));
         needs.push(("max_running_jobs is exceeded", format!("{user}-jobs"), MAX_RUNNING_JOBS));
     }
-    // One at a time, or a free place could be missed.
-    let turn = File::create("locks/turn")?;
-    turn.lock()?;
+    // Jobs take their locks one job at a time, or a free slot could be missed.
+    let mutex = File::create("locks/mutex")?;
+    mutex.lock()?;
     let mut held = Vec::new();
-    for (complaint, kind, places) in needs {
-        let take = |place| File::create(format!("locks/{kind}.{place}")).ok().filter(|file| file.try_lock().is_ok());
-        match (0..places).find_map(take) {
+    for (violation, kind, slots) in needs {
+        let take = |slot| File::create(format!("locks/{kind}.{slot}")).ok().filter(|file| file.try_lock().is_ok());
+        match (0..slots).find_map(take) {
             Some(lock) => held.push(lock),
-            None => record(What::BrokenPromise(complaint.to_owned()))?,
+            None => record(Event::Violation(violation.to_owned()))?,
         }
     }
-    drop(turn);
+    drop(mutex);
     println!("{name} begins");
     std::thread::sleep(length);
     println!("{name} ends");
-    record(What::Finished)
+    record(Event::Finished)
 }

@@ -5,8 +5,8 @@
 mod cluster;
 mod faults;
 mod job;
-mod judge;
 mod users;
+mod verify;
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -16,7 +16,7 @@ use anyhow::{Context, Result, bail, ensure};
 use cluster::Cluster;
 use fastrand::Rng;
 
-/// At least one fault for each this many seconds: 100 in ten minutes.
+/// A run needs a fault at least this often on average: 100 in ten minutes.
 const SECONDS_PER_FAULT: u64 = 6;
 
 fn main() -> Result<()> {
@@ -42,13 +42,13 @@ fn main() -> Result<()> {
 
     let end = Instant::now() + Duration::from_secs(seconds);
     let (outages, submits) = std::thread::scope(|scope| {
-        let users = scope.spawn(|| users::work(&cluster, Rng::with_seed(seed), end));
-        (faults::rage(&cluster, Rng::with_seed(!seed), end), users.join().expect("the users do not panic"))
+        let users = scope.spawn(|| users::submit_jobs(&cluster, Rng::with_seed(seed), end));
+        (faults::inject(&cluster, Rng::with_seed(!seed), end), users.join().expect("the users do not panic"))
     });
     let outages = outages?;
     println!("{} faults in {seconds} s", outages.len());
     ensure!(outages.len() as u64 >= seconds / SECONDS_PER_FAULT, "too few faults to prove anything");
-    judge::judge(&cluster, &submits?, &outages)?;
+    verify::verify(&cluster, &submits?, &outages)?;
     println!("nothing was lost or doubled");
     Ok(())
 }

@@ -16,7 +16,7 @@ pub struct Submit {
     pub output: Output,
 }
 
-pub fn work(cluster: &Cluster, mut random: Rng, end: Instant) -> Result<Vec<Submit>> {
+pub fn submit_jobs(cluster: &Cluster, mut random: Rng, end: Instant) -> Result<Vec<Submit>> {
     let program = std::env::current_exe()?;
     let command = |flags: String, name: &str, user: &str, milliseconds: u64| {
         let mut command = cluster.neap(&format!("{flags} --user {user} --grace 2s --"));
@@ -29,8 +29,8 @@ pub fn work(cluster: &Cluster, mut random: Rng, end: Instant) -> Result<Vec<Subm
         let mut clients = Vec::new();
         while Instant::now() < end {
             let (name, user) = (format!("job-{}", clients.len()), ["ada", "bo", "cy"][random.usize(..3)]);
-            // Only `--requeue` promises anything of a job that outlasts its node's silence, so only it runs long.
-            let (kind, longest) = match random.u8(..20) {
+            // Only jobs with `--requeue` run long, since only they are promised to survive a lost node.
+            let (kind, max_milliseconds) = match random.u8(..20) {
                 0 => ("--requeue", 40_000),
                 1..6 => ("--requeue", 4_000),
                 6..9 => ("--preemptible", 4_000),
@@ -39,7 +39,7 @@ pub fn work(cluster: &Cluster, mut random: Rng, end: Instant) -> Result<Vec<Subm
             let is_followed = random.u8(..6) == 0;
             let flags =
                 format!("{} --name {name} -g {} {kind}", if is_followed { "run" } else { "submit" }, random.u8(1..=2));
-            let mut command = command(flags, &name, user, random.u64(..longest));
+            let mut command = command(flags, &name, user, random.u64(..max_milliseconds));
             clients.push(scope.spawn(move || Ok(Submit { name, is_followed, output: command.output()? })));
             sleep(Duration::from_millis(random.u64(..1_200)));
         }

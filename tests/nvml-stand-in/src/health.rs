@@ -2,7 +2,7 @@
 
 use std::ffi::c_uint;
 
-use crate::{NOT_SUPPORTED, SUCCESS, gpus, put, with_gpu};
+use crate::{NOT_SUPPORTED, SUCCESS, gpus, with_gpu, write_out};
 
 const TIMEOUT: c_uint = 10;
 const UNCORRECTED: c_uint = 1;
@@ -10,7 +10,7 @@ const XID_EVENT: u64 = 8;
 const RECOVERY_ACTION: c_uint = 230;
 const UNSIGNED_INT: c_uint = 1;
 
-/// For one GPU.
+/// An event set, which holds the XID events of one GPU.
 #[derive(Default)]
 pub struct EventSet {
     uuid: String,
@@ -28,7 +28,7 @@ pub struct Event {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nvmlEventSetCreate(set: *mut *mut EventSet) -> c_uint {
-    unsafe { put(set, Box::into_raw(Box::default())) }
+    unsafe { write_out(set, Box::into_raw(Box::default())) }
 }
 
 #[unsafe(no_mangle)]
@@ -54,7 +54,7 @@ pub unsafe extern "C" fn nvmlEventSetWait_v2(set: *mut EventSet, event: *mut Eve
     let Some(&xid) = gpus[index].numbers("xid").get(set.delivered) else { return TIMEOUT };
     set.delivered += 1;
     let next = Event { device: index + 1, kind: XID_EVENT, xid: xid.into(), gpu_instance: !0, compute_instance: !0 };
-    unsafe { put(event, next) }
+    unsafe { write_out(event, next) }
 }
 
 #[unsafe(no_mangle)]
@@ -64,12 +64,16 @@ pub unsafe extern "C" fn nvmlDeviceGetTotalEccErrors(
     _counter: c_uint,
     count: *mut u64,
 ) -> c_uint {
-    with_gpu(handle, |gpu| unsafe { put(count, gpu.number("ecc").filter(|_| kind == UNCORRECTED).unwrap_or(0).into()) })
+    with_gpu(handle, |gpu| unsafe {
+        write_out(count, gpu.number("ecc").filter(|_| kind == UNCORRECTED).unwrap_or(0).into())
+    })
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nvmlDeviceGetMigMode(handle: usize, current: *mut c_uint, pending: *mut c_uint) -> c_uint {
-    with_gpu(handle, |gpu| unsafe { put(current, gpu.has("mig").into()) | put(pending, gpu.has("mig").into()) })
+    with_gpu(handle, |gpu| unsafe {
+        write_out(current, gpu.has("mig").into()) | write_out(pending, gpu.has("mig").into())
+    })
 }
 
 #[repr(C)]
@@ -108,6 +112,6 @@ pub struct Fabric {
 pub unsafe extern "C" fn nvmlDeviceGetGpuFabricInfo(handle: usize, fabric: *mut Fabric) -> c_uint {
     with_gpu(handle, |gpu| {
         let (state, status) = (gpu.number("fabric").unwrap_or(0) as u8, gpu.number("fabric-error").unwrap_or(SUCCESS));
-        unsafe { put(fabric, Fabric { cluster: [0; 16], status, clique: 0, state }) }
+        unsafe { write_out(fabric, Fabric { cluster: [0; 16], status, clique: 0, state }) }
     })
 }

@@ -1,4 +1,4 @@
-//! A pretend `libnvidia-ml.so.1`, so that tests run the agent's real discovery code without a GPU.
+//! A fake `libnvidia-ml.so.1`, so that tests run the agent's real discovery code without a GPU.
 //!
 //! Every call reads the file named by `NVML_STAND_IN`. Each line is a GPU: a UUID, then any of these words.
 //!
@@ -8,8 +8,8 @@
 //! | `unsupported` | the calls for memory and utilisation answer NotSupported |
 //! | `lost` | every call answers GpuLost |
 //! | `broken` | counting the GPUs fails |
-//! | `hang` | every call waits until the word is gone, the one that starts NVML too |
-//! | `xid=N` | each one added at the end is an event, for whoever is listening by then |
+//! | `hang` | every call waits until the word is gone, including the one that starts NVML |
+//! | `xid=N` | each one that is appended is an event for the event sets that are registered by then |
 //! | `ecc=N` | its count of uncorrectable errors |
 //! | `leaked=N` | GiB of memory in use by no process |
 //! | `mig` | MIG is enabled |
@@ -23,14 +23,14 @@
 //! | `eager` | starting NVML opens every GPU, whatever the flags |
 //! | `cuda=N` | what `cuInit` returns, where this library is `libcuda.so.1` too |
 //!
-//! A process that has opened a GPU keeps a shared lock on `nvidiaN`, beside that file, until it ends. So a GPU could be
-//! reset exactly when an exclusive lock can be had.
+//! A process that has opened a GPU keeps a shared lock on `nvidiaN`, beside that file, until it ends. So a test
+//! knows that a GPU could be reset when it can take an exclusive lock.
 
-// The callers' duties are those of nvml.h.
+// nvml.h documents the safety requirements.
 #![allow(non_snake_case, clippy::missing_safety_doc)]
 
 mod health;
-mod opening;
+mod init;
 mod topology;
 
 use std::ffi::{c_char, c_uint};
@@ -99,12 +99,12 @@ fn with_gpu(handle: usize, answer: impl FnOnce(&Gpu) -> c_uint) -> c_uint {
     }
 }
 
-unsafe fn put<T>(destination: *mut T, value: T) -> c_uint {
+unsafe fn write_out<T>(destination: *mut T, value: T) -> c_uint {
     unsafe { destination.write(value) };
     SUCCESS
 }
 
-unsafe fn put_text(destination: *mut c_char, capacity: c_uint, text: &str) -> c_uint {
+unsafe fn write_text(destination: *mut c_char, capacity: c_uint, text: &str) -> c_uint {
     let bytes = [text.as_bytes(), &[0]].concat();
     if bytes.len() > capacity as usize {
         return INSUFFICIENT_SIZE;
@@ -113,14 +113,16 @@ unsafe fn put_text(destination: *mut c_char, capacity: c_uint, text: &str) -> c_
     SUCCESS
 }
 
-unsafe fn put_processes(handle: usize, kind: &str, count: *mut c_uint, list: *mut Process) -> c_uint {
+unsafe fn write_processes(handle: usize, kind: &str, count: *mut c_uint, list: *mut Process) -> c_uint {
     with_gpu(handle, |gpu| {
         let pids = gpu.numbers(kind);
         if pids.len() > unsafe { count.replace(pids.len() as c_uint) } as usize {
             return INSUFFICIENT_SIZE;
         }
         for (at, pid) in pids.into_iter().enumerate() {
-            unsafe { put(list.add(at), Process { pid, used_memory: GIB, gpu_instance: !0, compute_instance: !0 }) };
+            unsafe {
+                write_out(list.add(at), Process { pid, used_memory: GIB, gpu_instance: !0, compute_instance: !0 })
+            };
         }
         SUCCESS
     })
@@ -130,17 +132,17 @@ unsafe fn put_processes(handle: usize, kind: &str, count: *mut c_uint, list: *mu
 pub unsafe extern "C" fn nvmlDeviceGetCount_v2(count: *mut c_uint) -> c_uint {
     gpus()
         .filter(|gpus| !gpus.iter().any(|gpu| gpu.has("broken")))
-        .map_or(UNKNOWN, |gpus| unsafe { put(count, gpus.len() as c_uint) })
+        .map_or(UNKNOWN, |gpus| unsafe { write_out(count, gpus.len() as c_uint) })
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nvmlDeviceGetUUID(handle: usize, uuid: *mut c_char, capacity: c_uint) -> c_uint {
-    with_gpu(handle, |gpu| unsafe { put_text(uuid, capacity, gpu.uuid()) })
+    with_gpu(handle, |gpu| unsafe { write_text(uuid, capacity, gpu.uuid()) })
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nvmlDeviceGetName(handle: usize, name: *mut c_char, capacity: c_uint) -> c_uint {
-    with_gpu(handle, |_| unsafe { put_text(name, capacity, "Stand-in GPU") })
+    with_gpu(handle, |_| unsafe { write_text(name, capacity, "Stand-in GPU") })
 }
 
 #[unsafe(no_mangle)]
@@ -149,7 +151,7 @@ pub unsafe extern "C" fn nvmlDeviceGetMemoryInfo_v2(handle: usize, memory: *mut 
         let processes = (gpu.numbers("compute").len() + gpu.numbers("graphics").len()) as u64;
         let (total, used) = (80 * GIB, (processes + u64::from(gpu.number("leaked").unwrap_or(0))) * GIB);
         let answer = Memory { version: 0, total, reserved: 0, free: total - used, used };
-        if gpu.has("unsupported") { NOT_SUPPORTED } else { unsafe { put(memory, answer) } }
+        if gpu.has("unsupported") { NOT_SUPPORTED } else { unsafe { write_out(memory, answer) } }
     })
 }
 
@@ -157,7 +159,7 @@ pub unsafe extern "C" fn nvmlDeviceGetMemoryInfo_v2(handle: usize, memory: *mut 
 pub unsafe extern "C" fn nvmlDeviceGetUtilizationRates(handle: usize, rates: *mut [c_uint; 2]) -> c_uint {
     with_gpu(handle, |gpu| {
         let percent = if gpu.numbers("compute").is_empty() { 0 } else { 97 };
-        if gpu.has("unsupported") { NOT_SUPPORTED } else { unsafe { put(rates, [percent, 0]) } }
+        if gpu.has("unsupported") { NOT_SUPPORTED } else { unsafe { write_out(rates, [percent, 0]) } }
     })
 }
 
@@ -167,7 +169,7 @@ pub unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
     count: *mut c_uint,
     list: *mut Process,
 ) -> c_uint {
-    unsafe { put_processes(handle, "compute", count, list) }
+    unsafe { write_processes(handle, "compute", count, list) }
 }
 
 #[unsafe(no_mangle)]
@@ -176,5 +178,5 @@ pub unsafe extern "C" fn nvmlDeviceGetGraphicsRunningProcesses_v3(
     count: *mut c_uint,
     list: *mut Process,
 ) -> c_uint {
-    unsafe { put_processes(handle, "graphics", count, list) }
+    unsafe { write_processes(handle, "graphics", count, list) }
 }

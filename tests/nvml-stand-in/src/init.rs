@@ -6,7 +6,7 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
-use crate::{Gpu, SUCCESS, gpus, put, with_gpu};
+use crate::{Gpu, SUCCESS, gpus, with_gpu, write_out};
 
 const NO_ATTACH: c_uint = 2;
 const VERSION_MISMATCH: c_uint = 18;
@@ -47,7 +47,7 @@ pub extern "C" fn nvmlShutdown() -> c_uint {
 pub unsafe extern "C" fn nvmlDeviceGetHandleByIndex_v2(index: c_uint, handle: *mut usize) -> c_uint {
     with_gpu(index as usize + 1, |gpu| {
         open(index, gpu);
-        unsafe { put(handle, index as usize + 1) }
+        unsafe { write_out(handle, index as usize + 1) }
     })
 }
 

@@ -10,12 +10,12 @@ use neap_spec::states::JobState;
 
 use crate::cluster::{Cluster, NODE_LOST_AFTER};
 use crate::faults::Outage;
-use crate::job::{MODEL, RECORDS, Record, What};
+use crate::job::{Event, MODEL, RECORDS, Record};
 use crate::users::Submit;
 
 const EXIT_UNREACHABLE: i32 = 3;
 
-pub fn judge(cluster: &Cluster, submits: &[Submit], outages: &[Outage]) -> Result<()> {
+pub fn verify(cluster: &Cluster, submits: &[Submit], outages: &[Outage]) -> Result<()> {
     cluster.await_nodes()?;
     let has_regrown = |job: &JobView| job.name == MODEL && job.replicas == 12;
     cluster.await_json("jobs", |jobs: &Vec<JobView>| jobs.len() == 1 && has_regrown(&jobs[0]))?;
@@ -23,7 +23,7 @@ pub fn judge(cluster: &Cluster, submits: &[Submit], outages: &[Outage]) -> Resul
     let records = fs::read_to_string(cluster.folder.join(RECORDS))?;
     let records: Vec<Record> = records.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
     for record in &records {
-        ensure!(!matches!(record.what, What::BrokenPromise(_)), "{record:?}");
+        ensure!(!matches!(record.event, Event::Violation(_)), "{record:?}");
     }
     let mut counts: BTreeMap<&str, usize> = BTreeMap::new();
     for submit in submits {
@@ -54,7 +54,7 @@ const RAN_ONCE: &str = "started once and finished once";
 fn check_client(Submit { name, is_followed, output }: &Submit, JobDetail { job, .. }: &JobDetail) -> Result<()> {
     let printed = String::from_utf8_lossy(&output.stdout);
     let is_right = match output.status.code() {
-        // It could not learn whether its submit was accepted, and said so.
+        // The client could not learn whether its submit was accepted, and said so.
         Some(EXIT_UNREACHABLE) => printed.is_empty(),
         Some(0) if !is_followed => printed.trim() == job.id.to_string(),
         Some(0) if job.attempt == 1 => printed == format!("{name} begins\n{name} ends\n"),
@@ -70,16 +70,16 @@ fn check_job(
     records: &[&Record],
     outages: &[Outage],
 ) -> Result<&'static str> {
-    let attempts = |what| records.iter().filter(|record| record.what == what).map(|record| record.attempt).collect();
-    let (starts, finishes): (Vec<u32>, Vec<u32>) = (attempts(What::Started), attempts(What::Finished));
+    let attempts = |event| records.iter().filter(|record| record.event == event).map(|record| record.attempt).collect();
+    let (starts, finishes): (Vec<u32>, Vec<u32>) = (attempts(Event::Started), attempts(Event::Finished));
     let cause =
         |attempt| tasks.iter().find(|task| task.attempt == attempt).and_then(|task| Some(task.exit.as_ref()?.cause));
     let may_repeat = job.request.requeue || job.request.preemptible;
     let is_once_each = starts.iter().collect::<BTreeSet<_>>().len() == starts.len();
     ensure!(is_once_each && (may_repeat || starts.len() <= 1), "{} was started twice: {records:?}", job.name);
-    // An attempt may finish just as it is stopped, or where nobody can hear of it.
-    let is_excused = |&attempt: &u32| attempt == job.attempt || cause(attempt) != Some(ExitCause::Exited);
-    ensure!(finishes.iter().all(is_excused), "{} was run again after it had finished: {records:?}", job.name);
+    // An attempt may finish just as it is stopped, or on a node that is cut off.
+    let is_allowed = |&attempt: &u32| attempt == job.attempt || cause(attempt) != Some(ExitCause::Exited);
+    ensure!(finishes.iter().all(is_allowed), "{} was run again after it had finished: {records:?}", job.name);
     if job.state == JobState::Succeeded {
         ensure!(finishes.contains(&job.attempt), "{} is said to have succeeded, and did not finish", job.name);
         return Ok(if starts.len() == 1 {
@@ -89,8 +89,8 @@ fn check_job(
         });
     }
     let node = tasks.last().map(|task| task.node.as_str());
-    let was_away = outages.iter().any(|outage| Some(outage.host) == node && outage.length >= NODE_LOST_AFTER / 2);
-    let is_given_up = was_away && !job.request.requeue && cause(job.attempt) == Some(ExitCause::NodeLost);
-    ensure!(is_given_up, "{} is lost: {job:?}", job.name);
+    let was_down = outages.iter().any(|outage| Some(outage.host) == node && outage.length >= NODE_LOST_AFTER / 2);
+    let is_node_lost = was_down && !job.request.requeue && cause(job.attempt) == Some(ExitCause::NodeLost);
+    ensure!(is_node_lost, "{} is lost: {job:?}", job.name);
     Ok("failed as node-lost, on a node that was away for longer than node_lost_after")
 }
