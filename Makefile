@@ -11,8 +11,9 @@ export NEAP_BUILT := $(CURDIR)/target/release
 compile = cargo build --release --locked $(addprefix --package=,$(1))
 endif
 
-.PHONY: build deb demo test test-dashboard test-api test-torch test-llama test-systemd test-squeeze lint break-rules
-.PHONY: chaos fuzz gpu-check nats-server nats-server-current optimised bench bench-scale bench-soak bench-gateway
+.PHONY: build deb demo test test-dashboard test-api test-torch test-recipes test-llama test-systemd test-squeeze test-skips
+.PHONY: lint break-rules chaos fuzz gpu-check nats-server nats-server-current optimised
+.PHONY: bench bench-scale bench-soak bench-gateway
 
 # neap looks for nats-server beside itself.
 build: nats-server
@@ -29,7 +30,11 @@ demo: build
 	scripts/demo
 
 test: nats-server nats-server-current
-	cargo test --workspace --locked
+	scripts/list-skips cargo test --workspace --locked
+
+# Needs Python 3.11 or later.
+test-skips:
+	tests/outside/run tests/outside/test_skips.py
 
 # Needs Python 3.10 or later, llama-server or micromamba, and the Hugging Face hub.
 test-llama: build
@@ -48,6 +53,13 @@ test-api: build
 test-torch: build
 	scripts/get-torch target/torch
 	PATH="$$PATH:$(CURDIR)/target/torch/bin" tests/outside/run -s tests/outside/test_torchrun.py
+
+# Needs the same, g++, iproute2, and root or user namespaces. Ray listens on every interface, so it gets only loopback.
+test-recipes: build
+	scripts/get-torch target/recipes tests/outside/frameworks.txt
+	tests/outside/run --set-up
+	unshare --map-root-user --net sh -ec 'ip link set lo up; PATH="$(CURDIR)/target/recipes/bin:$$PATH" \
+		tests/outside/run tests/outside/test_recipes.py tests/outside/test_torchrun.py'
 
 on_machines = python3 -B tests/systemd/main.py "$(NEAP_BUILT)/neap" target/deb/neap_*.deb "$(NATS_SERVER)-current" \
 	"$(NEAP_BUILT)/libnvml_stand_in.so"
@@ -98,10 +110,14 @@ lint:
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	shellcheck scripts/* packaging/postinst packaging/prerm packaging/postrm .ci/run tests/llama/run \
-		tests/end_to_end/isolation/run-booted tests/outside/run bench/gateway bench/units examples/*.sbatch
+		tests/end_to_end/isolation/run-booted tests/outside/run bench/gateway bench/units examples/*.sbatch examples/*/*.sh
 	ruff check bench tests examples
 	ruff format --check bench tests examples
-	mypy --strict --ignore-missing-imports --cache-dir target/mypy bench/peers examples/torchrun
+	mypy --strict --ignore-missing-imports --cache-dir target/mypy bench/peers
+	@# One at a time, since their names are the same. The frameworks are not installed, so their classes are Any.
+	for file in examples/*/*.py; do \
+		mypy --strict --ignore-missing-imports --allow-subclassing-any --cache-dir target/mypy "$$file" || exit; \
+	done
 	cd coordinator/dashboard && npm install --silent --no-package-lock --no-audit --no-fund && npm run --silent lint
 	scripts/verify-units
 

@@ -1,10 +1,11 @@
-"""The user guide's two-node torchrun job, on the CPU: warned, preempted, and resumed."""
+"""The manual's two-node torchrun job, on the CPU: warned, preempted, and resumed."""
 
 import re
 import shutil
 import subprocess
 
-from cluster import SOURCE, Cluster, program, until
+from cluster import program, until
+from recipes import CHECKPOINTS, follow, two_nodes
 
 STEPS = 1000
 COMPARE = """
@@ -14,20 +15,10 @@ sys.exit(any(not one[name].equal(other[name]) for name in one))
 """
 
 
-def submit_as_the_guide_does(cluster):
-    (block,) = re.findall(
-        r"```sh\n(# Needs PyTorch.*?)```", (SOURCE / "docs/getting-started/first-jobs.md").read_text(), flags=re.DOTALL
-    )
-    script = ["bash", "-ec", block + 'echo "$training"']
-    return subprocess.check_output(script, cwd=cluster.folder, env=cluster.environment, text=True).strip()
-
-
 def test_training_that_is_preempted_ends_as_if_it_had_not_been():
     program("torchrun")
-    settings = {"STEPS": str(STEPS), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    with Cluster("--simulate", "nodes=2,gpus=1", environment=settings) as cluster:
-        shutil.copytree(SOURCE / "examples", cluster.folder / "examples")
-        job = submit_as_the_guide_does(cluster)
+    with two_nodes(STEPS=str(STEPS)) as cluster:
+        (job,) = follow(cluster, CHECKPOINTS)
 
         def output(job, attempt=1):
             return cluster.neap(f"logs {job} --rank 0 --attempt {attempt} --stream stdout")
@@ -40,10 +31,10 @@ def test_training_that_is_preempted_ends_as_if_it_had_not_been():
         assert int(stopped_at) < STEPS and f"training from step {stopped_at}, in 2 processes" in output(job, 2)
         assert any("preempted" in (entry["detail"] or "") for entry in cluster.job(job)["history"])
 
-        unbroken = submit_as_the_guide_does(cluster)
+        (unbroken,) = follow(cluster, CHECKPOINTS)
         cluster.neap(f"wait {unbroken}")
 
-        warned = submit_as_the_guide_does(cluster)
+        (warned,) = follow(cluster, CHECKPOINTS)
         cluster.expect(warned, state="running")
         until(lambda: "step 100," in output(warned), "the training to begin")
         cluster.neap(f"update {warned} --time 61s")
