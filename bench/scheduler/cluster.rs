@@ -6,7 +6,7 @@ use std::time::Duration;
 use bench::{MODEL, hardware, mixed_job, node_name};
 use neap_policy::Policy;
 use neap_protocol::api::Submission;
-use neap_protocol::wire::{Command, TaskReport, TaskStatus};
+use neap_protocol::wire::{AgentId, Command, TaskReport, TaskStatus};
 use neap_scheduler::Scheduler;
 use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::ids::{JobId, NodeName, TaskId};
@@ -44,7 +44,7 @@ impl Cluster {
             Self { scheduler, variant, nodes, random: fastrand::Rng::with_seed(1), pending_commands, running, ends };
         cluster.scheduler.set_policy(cluster.policy(64));
         for name in (0..nodes).map(node_name) {
-            cluster.scheduler.node_reported(&name, None, &hardware(&name, MODEL), true, &[]);
+            cluster.scheduler.node_reported(&name, &AgentId::default(), &hardware(&name, MODEL), true, &[]);
         }
         // About three run on each node.
         for number in 1..=(PENDING_PER_NODE + 3) * nodes {

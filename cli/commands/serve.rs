@@ -133,7 +133,7 @@ fn is_rolled_out(JobDetail { job, tasks, .. }: &JobDetail, version: u32) -> Resu
 }
 
 fn serving(job: &JobView) -> Result<&ServingView> {
-    job.serving.as_deref().context("the coordinator is too old to serve through a gateway; upgrade it")
+    job.serving.as_deref().context("it is not an inference job")
 }
 
 /// Says what becomes of each replica, and what the job is waiting for, until it `is_done`.

@@ -1,6 +1,8 @@
 //! Stored values end in a checksum, which detects damage. Every later format must keep the same checksum, or an older
 //! neap would take a newer value for a damaged one, and skip it.
 
+use std::ops::RangeInclusive;
+
 use bytes::Bytes;
 use neap_protocol::codec::{self, DecodeError};
 use serde::de::DeserializeOwned;
@@ -21,8 +23,9 @@ impl Default for Checksum {
 pub enum Unreadable {
     #[error("its checksum is wrong")]
     Damaged,
+    /// The bytes are intact, but in a format that this build does not read.
     #[error("{0}")]
-    Newer(String),
+    Unsupported(String),
 }
 
 pub fn seal(value: &impl Serialize) -> Bytes {
@@ -32,23 +35,25 @@ pub fn seal(value: &impl Serialize) -> Bytes {
     bytes.into()
 }
 
-/// Verifies the checksum and decodes the value, whose `format` field may be at most `known`.
-pub fn unseal<T: DeserializeOwned>(bytes: &[u8], known: u32) -> Result<T, Unreadable> {
+/// Verifies the checksum and decodes the value, whose `format` field must be in `readable`.
+pub fn unseal<T: DeserializeOwned>(bytes: &[u8], readable: RangeInclusive<u32>) -> Result<T, Unreadable> {
     let is_whole = bytes
         .split_last_chunk()
         .is_some_and(|(body, sum)| !body.is_empty() && crc32fast::hash(body).to_be_bytes() == *sum);
     if !is_whole {
         return Err(Unreadable::Damaged);
     }
-    codec::decode_format(bytes, known).map_err(|error| match error {
-        DecodeError::Newer { .. } => Unreadable::Newer(error.to_string()),
-        DecodeError::Malformed(_) => from_the_future(error),
-    })
+    Ok(codec::decode_formats(bytes, readable)?)
 }
 
-/// The error for bytes that pass their checksum but cannot be decoded, which only a newer neap can have written.
-pub fn from_the_future(error: DecodeError) -> Unreadable {
-    Unreadable::Newer(format!("{error}; a newer neap must have written it, so upgrade neap"))
+/// For bytes whose checksum is right.
+impl From<DecodeError> for Unreadable {
+    fn from(error: DecodeError) -> Self {
+        Self::Unsupported(match error {
+            DecodeError::Malformed(_) => format!("{error}; a newer neap must have written it, so upgrade neap"),
+            DecodeError::Newer { .. } | DecodeError::Unreleased { .. } => error.to_string(),
+        })
+    }
 }
 
 #[cfg(test)]
@@ -65,12 +70,12 @@ mod tests {
     #[test]
     fn no_flipped_bit_and_no_cut_passes() {
         let whole = seal(&Value { format: 1, text: "some text".into(), checksum: Checksum::default() });
-        assert_eq!(unseal::<Value>(&whole, 1).unwrap().text, "some text");
+        assert_eq!(unseal::<Value>(&whole, 1..=1).unwrap().text, "some text");
         for bit in 0..8 * whole.len() {
             let mut flipped = whole.to_vec();
             flipped[bit / 8] ^= 1 << (bit % 8);
             for bytes in [&flipped, &whole[..bit / 8]] {
-                assert!(matches!(unseal::<Value>(bytes, 1), Err(Unreadable::Damaged)), "bit {bit}");
+                assert!(matches!(unseal::<Value>(bytes, 1..=1), Err(Unreadable::Damaged)), "bit {bit}");
             }
         }
     }

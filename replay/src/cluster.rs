@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use neap_import::trace::TraceJob;
 use neap_protocol::api::UsageFigures;
-use neap_protocol::wire::{TaskReport, TaskStatus};
+use neap_protocol::wire::{AgentId, TaskReport, TaskStatus};
 use neap_scheduler::{Order, Scheduler};
 use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::ids::{JobId, NodeName, TaskId};
@@ -74,7 +74,7 @@ impl<'a> Cluster<'a> {
         cluster.scheduler.set_policy(policy);
         for (number, hardware) in (1..).zip(setup.nodes) {
             let name = NodeName::try_from(format!("sim-{number}"))?;
-            cluster.scheduler.node_reported(&name, None, hardware, true, &[]);
+            cluster.scheduler.node_reported(&name, &AgentId::default(), hardware, true, &[]);
         }
         cluster.scheduler.advance(cluster.origin);
         if let Some(serving) = serving {

@@ -76,9 +76,19 @@ async fn malformed_stale_and_foreign_messages_stop_nothing() {
     cluster.script("submit", &idle("pid"));
     let task = cluster.pids("pid", 1)[0];
     let services = ["coordinator", "sim-1"].map(|name| cluster.service(name));
-    let journal = cluster.http("GET /v1/status", "").1["journal"].clone();
+    let nats = connect(&cluster).await;
+    let mut lists = nats.subscribe("neap.commands.sim-1").await.unwrap();
+    sync(&nats).await;
+    cluster.neap("run -- true");
+    // The agent looks no further at a list that does not answer a recent report of its own.
+    let real = next_with(&cluster, &mut lists, "").await;
+    let journal = real["journal"].clone();
     let empty_list = |journal: &Value, version: u64| {
-        codec::encode(&json!({"format": 1, "journal": journal, "version": version, "commands": [], "programs": []}))
+        let position = json!({"era": 0, "sequence": version, "writer": real["position"]["writer"]});
+        codec::encode(&json!({
+            "format": 1, "journal": journal, "version": version, "position": position, "heard": real["heard"],
+            "commands": [], "programs": [],
+        }))
     };
     let bodies = [
         Vec::new(),
@@ -90,7 +100,6 @@ async fn malformed_stale_and_foreign_messages_stop_nothing() {
         empty_list(&json!("another"), 1000),
         empty_list(&json!("../../escape"), 1000),
     ];
-    let nats = connect(&cluster).await;
     for body in bodies {
         for subject in ["neap.reports.sim-1", "neap.reports.ghost", "neap.commands.sim-1"] {
             nats.publish(subject, body.clone().into()).await.unwrap();

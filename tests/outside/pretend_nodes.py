@@ -38,7 +38,7 @@ def report(name, condition):
         for at in range(8)
     ]
     hardware = {"address": "127.0.0.1", "cores": 64, "memory": 1 << 39, "gpus": gpus, "simulated": True}
-    body = msgpack.packb(
-        {"format": 1, "version": 0, "hardware": hardware, "activity": {}, "tasks": [], "leaving": False}
-    )
+    stamp = {"agent": {"folder": name, "boot": name, "started": 0}, "at": 0}
+    state = {"hardware": hardware, "activity": {}, "tasks": [], "leaving": False}
+    body = msgpack.packb({"format": 1, "version": 0, "stamp": stamp, **state})
     return b"PUB neap.reports.%s %d\r\n%s\r\n" % (name.encode(), len(body), body)

@@ -123,7 +123,7 @@ impl Host for SimulatedHost {
             assignment: assignment.clone(),
             finishes_at: is_training.then(|| Instant::now() + length),
             is_stubborn: world.chance(0.5),
-            lease: assignment.lease.zip(list.heard.as_ref()).map(|(length, heard)| Lease { heard: heard.at, length }),
+            lease: assignment.lease.map(|length| Lease { heard: list.heard.at, length }),
             stopping: None,
         };
         judge::before_start(world, machine, assignment);

@@ -92,9 +92,13 @@ impl Isolation {
     }
 
     pub fn privacy(&self, list: &Commands, assignment: &Assignment) -> Privacy {
-        let tunnel = match (&assignment.role, &list.position, list.authority) {
-            (&Role::Replica { spare_ports: Some([.., port]), .. }, Some(at), Some(_)) if self.guards_ports() => {
-                Some(TunnelPlan { address: self.address.clone(), port, started_at: (at.era, at.sequence) })
+        let tunnel = match (&assignment.role, list.authority) {
+            (&Role::Replica { spare_ports: Some([.., port]), .. }, Some(_)) if self.guards_ports() => {
+                Some(TunnelPlan {
+                    address: self.address.clone(),
+                    port,
+                    started_at: (list.position.era, list.position.sequence),
+                })
             }
             _ => None,
         };
@@ -105,13 +109,10 @@ impl Isolation {
         }
     }
 
-    /// An error is the reason not to start the task.
-    pub fn user(&self, assignment: &Assignment) -> Result<Option<WantedUser>, &'static str> {
-        match (self.run_as, &assignment.user) {
-            (RunAs::Agent, _) => Ok(None),
-            (RunAs::User, Some(name)) => Ok(Some(WantedUser { name: name.to_string(), allow_root: self.allow_root })),
-            (RunAs::User, None) => Err("the coordinator is too old to say whose job it is; upgrade it"),
-        }
+    /// The user to switch to, or `None` to run the task as the agent's account.
+    pub fn user(&self, assignment: &Assignment) -> Option<WantedUser> {
+        (self.run_as == RunAs::User)
+            .then(|| WantedUser { name: assignment.user.to_string(), allow_root: self.allow_root })
     }
 
     /// A task then sees only its own GPUs, and CUDA counts them from 0.

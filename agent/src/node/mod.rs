@@ -97,7 +97,7 @@ impl<H: Host> Node<H> {
             note: self.complaint.clone().or(note),
             tasks: tasks.collect(),
             leaving: self.is_leaving,
-            stamp: Some(Stamp { agent: self.id.clone(), at: self.host.uptime() }),
+            stamp: Stamp { agent: self.id.clone(), at: self.host.uptime() },
             position,
             last_start,
             unfit,
@@ -111,15 +111,15 @@ impl<H: Host> Node<H> {
             Ok(_) => return tracing::warn!("ignored a list of commands: its journal id is malformed"),
             Err(error) => return tracing::warn!("ignored a list of commands: {error}"),
         };
-        let complaint = match &list.heard {
-            Some(heard) if heard.agent.folder != self.id.folder => {
-                self.is_twin = true;
-                return;
-            }
-            // The next report gets it a fresh one.
-            Some(heard) if heard.agent != self.id || heard.at + OLDEST_LIST < self.host.uptime() => return,
-            _ => self.follow_journal(&list).err(),
-        };
+        if list.heard.agent.folder != self.id.folder {
+            self.is_twin = true;
+            return;
+        }
+        // The list answers an old report. The next report brings a fresh one.
+        if list.heard.agent != self.id || list.heard.at + OLDEST_LIST < self.host.uptime() {
+            return;
+        }
+        let complaint = self.follow_journal(&list).err();
         if let Some(complaint) = complaint.as_ref().filter(|_| complaint != self.complaint) {
             tracing::error!("{complaint}");
         }
@@ -149,17 +149,14 @@ impl<H: Host> Node<H> {
     /// Whether the list comes after the last one obeyed, in a history that includes it.
     fn is_next(&self, list: &Commands) -> bool {
         let reaches = |own: &Position, other: &Position| other.writer == own.writer && other.sequence >= own.sequence;
-        match (&self.memory.position, &list.position) {
-            (Some(own), Some(new)) => [new].into_iter().chain(&list.continues).any(|other| reaches(own, other)),
-            (None, Some(_)) => true,
-            (_, None) => list.version >= self.memory.version,
-        }
+        let positions = || [&list.position].into_iter().chain(&list.continues);
+        self.memory.position.as_ref().is_none_or(|own| positions().any(|other| reaches(own, other)))
     }
 
     fn obey(&mut self, list: &Commands) {
         self.host.set_out_of_service(&list.out_of_service);
         list.authority.iter().for_each(|authority| self.host.trust(authority));
-        let mut is_worth_noting = self.memory.position.is_none();
+        let mut is_worth_noting = self.memory.position.as_ref().is_none_or(|own| own.era != list.position.era);
         for action in reconcile::actions(list, self.host.tasks()) {
             is_worth_noting |= !matches!(action, Action::Renew(..) | Action::Limit(..));
             match action {
@@ -168,7 +165,7 @@ impl<H: Host> Node<H> {
                     None => {
                         self.host.start(list, assignment, program);
                         if matches!(assignment.role, Role::Rank { .. }) {
-                            self.memory.last_start.clone_from(&list.position);
+                            self.memory.last_start = Some(list.position.clone());
                         }
                     }
                 },
@@ -182,9 +179,7 @@ impl<H: Host> Node<H> {
                 Action::Forget(task) => self.host.forget(task),
             }
         }
-        is_worth_noting |=
-            self.memory.position.as_ref().zip(list.position.as_ref()).is_some_and(|(a, b)| a.era != b.era);
-        (self.memory.version, self.memory.position) = (list.version, list.position.clone());
+        (self.memory.version, self.memory.position) = (list.version, Some(list.position.clone()));
         if is_worth_noting {
             self.host.note_positions(&self.memory);
         }

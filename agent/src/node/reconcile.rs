@@ -49,7 +49,7 @@ pub enum Action<'a> {
 
 pub fn actions<'a>(list: &'a Commands, known: &BTreeMap<TaskId, KnownTask>) -> Vec<Action<'a>> {
     let is_live = |task| known.get(&task).is_some_and(|known| known.status.is_live());
-    let renewal = |task| list.heard.as_ref().filter(|_| is_live(task)).map(|heard| Action::Renew(task, heard.at));
+    let renewal = |task| is_live(task).then_some(Action::Renew(task, list.heard.at));
     let mut listed = BTreeSet::new();
     let mut actions = Vec::new();
     for command in &list.commands {
@@ -115,7 +115,7 @@ mod tests {
             has_run,
             lease: None,
             probe: None,
-            user: None,
+            user: "ada".into(),
             name: None,
             element: None,
         }
@@ -155,6 +155,9 @@ mod tests {
     #[test]
     fn of_unlisted_tasks_a_replica_is_stopped_training_is_left_and_an_end_is_forgotten() {
         let known = BTreeMap::from([(TaskId(1), running(true)), (TaskId(2), ended()), (TaskId(3), running(false))]);
-        assert_eq!(actions(&list(Vec::new()), &known), [Action::Stop(TaskId(1), None), Action::Forget(TaskId(2))]);
+        assert_eq!(
+            actions(&list(Vec::new()), &known),
+            [Action::Stop(TaskId(1), None), Action::Forget(TaskId(2)), Action::Renew(TaskId(3), Uptime(0))]
+        );
     }
 }

@@ -104,7 +104,7 @@ impl<'a> Running<'a> {
     }
 
     pub fn supervise(mut self, store: &Store, record: &TaskRecord) -> Result<Exit> {
-        let (grace, mut lease, mut stuck_after) = (record.assignment.grace, self.lease, record.stuck_after);
+        let (grace, mut lease, mut stuck_after) = (record.assignment.grace, self.lease, Some(record.stuck_after));
         loop {
             let lease_check = lease.map(|_| Instant::now() + LEASE_CHECK);
             let alarms = [self.clock.next_alarm(), lease_check, self.tree.next_signal(), self.sessions.next_check()];

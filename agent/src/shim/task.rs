@@ -65,7 +65,7 @@ impl Charge<'_> {
             ("NEAP_NODE", scripts.node.clone()),
             ("NEAP_JOB_ID", assignment.job.to_string()),
             ("NEAP_ATTEMPT", assignment.attempt.to_string()),
-            ("NEAP_USER", assignment.user.as_deref().unwrap_or_default().to_owned()),
+            ("NEAP_USER", assignment.user.to_string()),
             ("NEAP_UID", account.as_ref().map_or(nix::unistd::getuid().as_raw(), |account| account.uid).to_string()),
             ("NEAP_GPU_UUIDS", assignment.gpus.join(",")),
         ];

@@ -49,7 +49,7 @@ use crate::node::Memory;
 use crate::scripts::TaskScripts;
 use crate::shim::lease::{self, Lease};
 
-/// A shim that reads only format 1 would run every job as itself.
+/// The format of every record in the folder. No earlier one was released.
 pub const FORMAT: u32 = 2;
 /// With less free than this, the node takes no new task.
 pub const LEAST_FREE: u64 = 16 << 20;
@@ -66,22 +66,16 @@ pub struct TaskRecord {
     /// With its final environment.
     pub program: Program,
     pub output_cap: u64,
-    #[serde(default)]
     pub lease: Option<Lease>,
-    #[serde(default)]
-    pub stuck_after: Option<Duration>,
+    pub stuck_after: Duration,
     /// `None` runs it as the agent's account.
-    #[serde(default)]
     pub user: Option<WantedUser>,
     /// Empty if it may run on any.
-    #[serde(default)]
     pub cpus: Vec<usize>,
     /// More that it starts on, until somebody reserves them.
     #[serde(default)]
     pub borrowed_cpus: Vec<usize>,
-    #[serde(default)]
     pub unit: Option<Unit>,
-    #[serde(default)]
     pub scripts: TaskScripts,
     #[serde(default)]
     pub privacy: Privacy,
@@ -97,7 +91,6 @@ impl TaskRecord {
 struct Positions {
     format: u32,
     /// After a power cut, this file may be older than `journal`.
-    #[serde(default)]
     journal: Option<String>,
     position: Option<Position>,
     last_start: Option<Position>,
@@ -108,7 +101,6 @@ struct ExitRecord {
     format: u32,
     exit: Exit,
     /// Its prolog or epilog has failed.
-    #[serde(default)]
     alarm: Option<Fault>,
 }
 
@@ -334,7 +326,7 @@ pub fn boot_id() -> &'static str {
 }
 
 fn read<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
-    codec::decode_format(&fs::read(path)?, FORMAT).map_err(io::Error::other)
+    codec::decode_formats(&fs::read(path)?, FORMAT..=FORMAT).map_err(io::Error::other)
 }
 
 /// Whole or not at all, even through a power cut.

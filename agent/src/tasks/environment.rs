@@ -74,7 +74,7 @@ pub fn prepare(
         job: assignment.job,
         element: assignment.element,
         name: assignment.name.as_deref().unwrap_or_default(),
-        user: assignment.user.as_deref().unwrap_or_default(),
+        user: &assignment.user,
         node: node.as_str(),
         rank: match assignment.role {
             Role::Rank { rank, .. } | Role::Replica { replica: rank, .. } => rank,

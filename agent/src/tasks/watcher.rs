@@ -62,7 +62,7 @@ impl Watcher {
         self,
         control: Option<Arc<Control>>,
         starter: Option<Starter>,
-        stuck_after: Option<Duration>,
+        stuck_after: Duration,
         prober: Option<Prober>,
     ) {
         tokio::select! {
@@ -84,12 +84,7 @@ impl Watcher {
         let _ = self.changes.send((self.task, change));
     }
 
-    async fn until_gone(
-        &self,
-        control: Option<Arc<Control>>,
-        starter: Option<Starter>,
-        stuck_after: Option<Duration>,
-    ) -> Exit {
+    async fn until_gone(&self, control: Option<Arc<Control>>, starter: Option<Starter>, stuck_after: Duration) -> Exit {
         let mut complaint = None;
         match starter {
             Some(Starter::Shim(shim)) => self.follow_shim(shim).await,
@@ -150,10 +145,10 @@ impl Watcher {
     }
 
     /// The shim left no exit record, so the task's processes may still hold its GPUs.
-    async fn clean_up_after_shim(&self, stuck_after: Option<Duration>, complaint: Option<String>) -> Exit {
+    async fn clean_up_after_shim(&self, stuck_after: Duration, complaint: Option<String>) -> Exit {
         // A unit that is still on its way then starts nothing.
         let _ = fs::remove_file(self.store.control(self.task));
-        let (mut stuck_at, mut pause) = (stuck_after.map(|after| Instant::now() + after), Duration::from_millis(50));
+        let (mut stuck_at, mut pause) = (Some(Instant::now() + stuck_after), Duration::from_millis(50));
         loop {
             let survivors = self.survivors().await;
             if survivors.is_empty() {

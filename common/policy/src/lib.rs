@@ -26,12 +26,9 @@ pub const MIN_NODE_LOST_AFTER: Duration = Duration::from_secs(10);
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Policy {
     pub scheduling: Scheduling,
-    #[serde(default)]
     pub priority: Priority,
     pub defaults: Limits,
-    #[serde(default)]
     pub default_gpus_by_model: ModelLimits,
-    #[serde(default)]
     pub queues: BTreeMap<String, Queue>,
     pub banks: BTreeMap<String, Bank>,
     /// Each listed user's associations. The first is their default.

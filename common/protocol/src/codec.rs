@@ -2,6 +2,8 @@
 //!
 //! Fields and variants go by name, so a field with a default can be added, and renaming either changes the format.
 
+use std::ops::RangeInclusive;
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +17,11 @@ pub enum DecodeError {
     Malformed(#[from] rmp_serde::decode::Error),
     #[error("it has format {found}, and this neap reads up to format {known}; upgrade neap")]
     Newer { found: u32, known: u32 },
+    #[error(
+        "it has format {found}, which only builds from before the first release wrote; this neap reads format {oldest} \
+         and later, so go on with the build that wrote it, or start afresh"
+    )]
+    Unreleased { found: u32, oldest: u32 },
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
@@ -26,6 +33,11 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
 
 /// Decodes a value with a `format` field, and refuses one written in a format above `known`.
 pub fn decode_format<T: DeserializeOwned>(bytes: &[u8], known: u32) -> Result<T, DecodeError> {
+    decode_formats(bytes, 0..=known)
+}
+
+/// Decodes a value with a `format` field, and refuses one written in a format outside `readable`.
+pub fn decode_formats<T: DeserializeOwned>(bytes: &[u8], readable: RangeInclusive<u32>) -> Result<T, DecodeError> {
     #[derive(Deserialize)]
     struct Header {
         format: u32,
@@ -35,7 +47,9 @@ pub fn decode_format<T: DeserializeOwned>(bytes: &[u8], known: u32) -> Result<T,
         [0x80..=0x8f, 0xa6, b'f', b'o', b'r', b'm', b'a', b't', format @ 0..=0x7f, ..] => (*format).into(),
         _ => decode::<Header>(bytes)?.format,
     };
+    let (oldest, known) = readable.into_inner();
     match format {
+        found if found < oldest => Err(DecodeError::Unreleased { found, oldest }),
         found if found > known => Err(DecodeError::Newer { found, known }),
         _ => decode(bytes),
     }

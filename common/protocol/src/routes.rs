@@ -57,7 +57,6 @@ pub struct Route {
     /// The owner's tokens, and when each expires.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub tokens: BTreeMap<TokenHash, Time>,
-    #[serde(default)]
     pub is_paused: bool,
     pub max_wait: Duration,
     pub ready: Vec<Target>,

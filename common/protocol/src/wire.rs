@@ -78,7 +78,7 @@ pub mod subject {
 }
 
 /// Identifies one run of an agent.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AgentId {
     /// A random id for the agent's state folder. Only an agent with the same folder knows the node's tasks.
     pub folder: String,
@@ -101,14 +101,14 @@ impl std::ops::Add<Duration> for Uptime {
 }
 
 /// Who made a report, and when.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
     pub agent: AgentId,
     pub at: Uptime,
 }
 
 /// Identifies an entry of the journal. The sequence alone is not enough, since a rolled-back journal reuses sequences.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Position {
     /// A counter that rises with each restore.
     pub era: u64,
@@ -130,14 +130,11 @@ pub struct Commands {
     /// Marks the copy that operators may watch, which has no programs. The full list is sent on [`subject::programs`].
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub programs_withheld: bool,
-    #[serde(default)]
-    pub position: Option<Position>,
+    pub position: Position,
     /// The leader that the agent last obeyed, and the last of its entries that is in this journal's history.
-    #[serde(default)]
     pub continues: Option<Position>,
     /// The newest report that the leader had received before its last append. Leases are measured from it.
-    #[serde(default)]
-    pub heard: Option<Stamp>,
+    pub heard: Stamp,
     /// The key that verifies gateways' passes. `None` means that some gateway cannot use tunnels, so a new replica's
     /// port must stay open.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -176,13 +173,11 @@ pub struct Assignment {
     /// The node has already reported this task running, so it must not start it again.
     pub has_run: bool,
     /// The task must have ended this long after [`Commands::heard`], since its job may then start elsewhere.
-    #[serde(default)]
     pub lease: Option<Duration>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub probe: Option<Probe>,
     /// The job's owner.
-    #[serde(default)]
-    pub user: Option<Arc<str>>,
+    pub user: Arc<str>,
     /// The job's name. It is sent only until the task runs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
@@ -202,7 +197,7 @@ pub enum Role {
     Replica {
         replica: u32,
         port: u16,
-        /// Two ports for the model server's own use, and one for its tunnel.
+        /// Two ports for the model server's own use, and one for its tunnel. Release 3afa9a4 sends none.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         spare_ports: Option<[u16; 3]>,
     },
@@ -224,16 +219,12 @@ pub struct Report {
     pub tasks: Vec<TaskReport>,
     /// The agent is shutting down, and takes no new task.
     pub leaving: bool,
-    #[serde(default)]
-    pub stamp: Option<Stamp>,
+    pub stamp: Stamp,
     /// The position of the last list of commands that the agent acted on.
-    #[serde(default)]
     pub position: Option<Position>,
     /// The position of the last list that made the agent start training. It shows whether a backup is out of date.
-    #[serde(default)]
     pub last_start: Option<Position>,
     /// Why the node can take no new task, such as a full disk.
-    #[serde(default)]
     pub unfit: Option<String>,
 }
 
@@ -242,7 +233,6 @@ pub struct TaskReport {
     pub task: TaskId,
     pub status: TaskStatus,
     /// The job of a live task, since a restored journal may not know the task.
-    #[serde(default)]
     pub job: Option<JobId>,
     /// A replica's health, once this run of the agent has probed it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -304,6 +294,5 @@ pub struct OutputChunk {
     /// Nothing more will ever follow.
     pub complete: bool,
     /// The node has no output folder for the task, either not yet or no longer.
-    #[serde(default)]
     pub absent: bool,
 }

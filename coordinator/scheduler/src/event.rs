@@ -29,8 +29,7 @@ pub enum Event {
     NodeSeen {
         node: NodeName,
         hardware: Hardware,
-        #[serde(default)]
-        agent: Option<AgentId>,
+        agent: AgentId,
     },
     /// A node has left, or has been silent for so long that its silence is no news; or it is back.
     NodeAbsent {
@@ -55,7 +54,6 @@ pub enum Event {
         /// A UUID; `None` is the whole node.
         gpu: Option<String>,
         drained: bool,
-        #[serde(default)]
         reason: Option<String>,
     },
     /// The node is to be drained when the wall clock reaches `at`.
@@ -116,7 +114,6 @@ pub enum Event {
         like: JobId,
         before: Option<Place>,
         /// Only those with its terms.
-        #[serde(default)]
         by_terms: bool,
     },
     /// A waiting job gathers room for this many tasks on each node, and is expected to have it by `start`.

@@ -131,7 +131,7 @@ impl State {
     }
 
     pub(crate) fn lease_of(&self, task: &Task) -> Option<Duration> {
-        self.jobs[&task.job].spec.lease.filter(|_| !task.lacks_lease)
+        self.jobs[&task.job].spec.lease
     }
 
     /// Whether a replica is to be restarted in its own slot.

@@ -14,18 +14,18 @@ impl Scheduler {
     pub fn node_reported(
         &mut self,
         name: &NodeName,
-        agent: Option<&AgentId>,
+        agent: &AgentId,
         hardware: &Hardware,
         is_fit: bool,
         tasks: &[TaskReport],
     ) -> Vec<TaskId> {
         let known = self.state.nodes.find(name).map(|id| &self.state.nodes[id]);
-        let is_same_run = known.is_some_and(|node| node.agent.as_ref() == agent);
-        let stays_removed = is_same_run && agent.is_some() && known.is_some_and(|node| node.removed);
+        let is_same_run = known.is_some_and(|node| node.agent == *agent);
+        let stays_removed = is_same_run && known.is_some_and(|node| node.removed);
         let is_unchanged = is_same_run && known.is_some_and(|node| !node.removed && node.hardware == *hardware);
         let is_new_alarm = known.is_none_or(|node| node.hardware.alarm != hardware.alarm);
         if !stays_removed && !is_unchanged {
-            self.emit(Event::NodeSeen { node: name.clone(), hardware: hardware.clone(), agent: agent.cloned() });
+            self.emit(Event::NodeSeen { node: name.clone(), hardware: hardware.clone(), agent: agent.clone() });
             if let Some(alarm) = hardware.alarm.as_ref().filter(|_| is_new_alarm) {
                 let reason = Some(alarm.reason.clone());
                 self.emit(Event::Drained { node: name.clone(), gpu: None, drained: true, reason });

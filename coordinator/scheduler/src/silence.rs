@@ -14,7 +14,7 @@ use crate::state::{Demand, Level, Node, NodeId, State, Task};
 /// What the journal says of a node's comings and goings.
 pub struct Presence<'a> {
     pub name: &'a NodeName,
-    pub agent: Option<&'a AgentId>,
+    pub agent: &'a AgentId,
     pub online: bool,
     pub absent: bool,
     pub removed: bool,
@@ -25,7 +25,7 @@ pub struct Presence<'a> {
 impl<'a> Presence<'a> {
     fn of(node: &'a Node) -> Self {
         let Node { name, online, absent, removed, drained, .. } = node;
-        let (agent, has_tasks) = (node.agent.as_ref(), node.occupied.cores > 0);
+        let (agent, has_tasks) = (&node.agent, node.occupied.cores > 0);
         Self { name, agent, online: *online, absent: *absent, removed: *removed, drained: *drained, has_tasks }
     }
 }

@@ -57,11 +57,11 @@ pub fn shelf_of_acts(at: Time) -> u64 {
 }
 
 pub fn shelf_of_page(page: &[u8]) -> Result<u64, Unreadable> {
-    unseal::<Page>(page, FORMAT).map(|page| page.shelf)
+    unseal::<Page>(page, 1..=FORMAT).map(|page| page.shelf)
 }
 
 fn read(page: &Bytes) -> Result<Page, Unreadable> {
-    unseal(page, FORMAT).inspect_err(|problem| tracing::warn!("passed over a page of the archive: {problem}"))
+    unseal(page, 1..=FORMAT).inspect_err(|problem| tracing::warn!("passed over a page of the archive: {problem}"))
 }
 
 /// An act may be on several pages.

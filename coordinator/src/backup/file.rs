@@ -13,7 +13,7 @@ use neap_spec::units::Time;
 use serde::de::DeserializeOwned;
 
 use crate::journal::Image;
-use crate::sealed::{Checksum, Unreadable, from_the_future};
+use crate::sealed::{Checksum, Unreadable};
 
 const FORMAT: u32 = 1;
 const FIELDS: u32 = 5;
@@ -69,7 +69,7 @@ impl Backup {
         let whole = |backup: Self| Image::check(&backup.snapshot).map(|()| backup);
         Self::read_head(BufReader::new(file)).and_then(whole).map_err(|problem| match problem {
             Unreadable::Damaged => anyhow!(NOT_WHOLE),
-            newer => newer.into(),
+            unsupported => unsupported.into(),
         })
     }
 
@@ -77,7 +77,7 @@ impl Backup {
         rmp::decode::read_map_len(&mut file).map_err(|_| Unreadable::Damaged)?;
         let found = field(&mut file, "format")?;
         if found > FORMAT {
-            return Err(Unreadable::Newer(DecodeError::Newer { found, known: FORMAT }.to_string()));
+            return Err(DecodeError::Newer { found, known: FORMAT }.into());
         }
         let (taken_at, OsText(snapshot)) = (field(&mut file, "taken_at")?, field(&mut file, "snapshot")?);
         expect_key(&mut file, "archive")?;
@@ -107,7 +107,7 @@ fn expect_key(file: &mut impl Read, key: &str) -> Result<(), Unreadable> {
 
 fn field<T: DeserializeOwned>(file: &mut impl Read, key: &str) -> Result<T, Unreadable> {
     expect_key(file, key)?;
-    rmp_serde::from_read(file).map_err(|error| from_the_future(error.into()))
+    rmp_serde::from_read(file).map_err(|error| DecodeError::from(error).into())
 }
 
 fn is_sealed(file: &mut File) -> io::Result<bool> {

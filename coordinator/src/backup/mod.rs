@@ -75,8 +75,8 @@ pub async fn restore_as_is(config: &Config) -> Result<u64> {
     let (mut journal, scheduler, fault) = Journal::salvage(&nats).await?;
     // Its sequences may have been given out twice, so it vouches for no start that a node reports.
     journal.head.lineage.decided = 0;
-    if let Some(newer @ Fault::Newer(..)) = fault {
-        bail!(newer);
+    if let Some(unsupported @ Fault::Unsupported(..)) = fault {
+        bail!(unsupported);
     }
     Journal::restart_from(&nats, last, journal.head, scheduler).await.context(UNFINISHED)?;
     Ok(journal.sequence)

@@ -21,9 +21,9 @@ impl Fleet {
     pub fn receive(&mut self, subject: &str, body: &[u8], scheduler: &mut Scheduler, head: &Head) -> Result<(), Fault> {
         let Some((node, report)) = self.hear(subject, body, scheduler.state(), head)? else { return Ok(()) };
         let is_ours = report.journal.as_ref() == Some(&head.id);
-        let (state, agent) = (scheduler.state(), report.stamp.as_ref().map(|stamp| &stamp.agent));
+        let (state, agent) = (scheduler.state(), &report.stamp.agent);
         // A power cut can make a node forget its last start.
-        let is_same_boot = state.presence(&node).and_then(|node| Some(&node.agent?.boot)) == agent.map(|new| &new.boot);
+        let is_same_boot = state.presence(&node).is_some_and(|node| node.agent.boot == agent.boot);
         if !is_ours || !is_same_boot || report.last_start.as_ref().is_some_and(|start| !state.backup_covers(start)) {
             self.witnesses = None;
         }
@@ -58,7 +58,7 @@ impl Fleet {
         let read = read_report(subject, body)
             .inspect_err(|problem| tracing::warn!("ignored a report on {subject:?}: {problem}"));
         let Ok((node, mut report)) = read else { return Ok(None) };
-        if report.stamp.as_ref().is_some_and(|stamp| !self.is_from_the_node(&node, stamp, state)) {
+        if !self.is_from_the_node(&node, &report.stamp, state) {
             return Ok(None);
         }
         if let Some(reason) = why_astray(&node, &report, state, head) {
@@ -70,10 +70,8 @@ impl Fleet {
         let continues = check_history(&node, &report, state, head)?;
         let is_ours = report.journal.as_ref() == Some(&head.id);
         let wanted = self.versions.get(&node).copied().unwrap_or(self.first_version);
-        let is_current = match (&report.stamp, &report.position) {
-            (None, _) => report.version >= wanted,
-            (_, own) => own.as_ref().is_some_and(|own| own.era == head.lineage.era && own.sequence >= wanted),
-        };
+        let is_current =
+            report.position.as_ref().is_some_and(|own| own.era == head.lineage.era && own.sequence >= wanted);
         let has_ends = report.tasks.iter().any(|task| !task.status.is_live());
         if !is_ours || !is_current || has_ends || self.cut_short.remove(&node) {
             self.behind.insert(node.clone());
@@ -97,10 +95,9 @@ impl Fleet {
     /// Whether the report is from the node's current agent or its successor, and is no older than the last one.
     fn is_from_the_node(&mut self, node: &NodeName, stamp: &Stamp, state: &State) -> bool {
         let Some(known) = state.presence(node) else { return true };
-        let Some(incumbent) = known.agent else { return true };
-        let (new, last) = (&stamp.agent, self.heard.get(node));
+        let (incumbent, new, last) = (known.agent, &stamp.agent, self.heard.get(node));
         if (&new.folder, &new.boot) == (&incumbent.folder, &incumbent.boot) {
-            let last = last.and_then(|last| last.stamp.as_ref()).filter(|last| last.agent == *new);
+            let last = last.map(|last| &last.stamp).filter(|last| last.agent == *new);
             return new.started >= incumbent.started && last.is_none_or(|last| stamp.at >= last.at);
         }
         let is_still_there =
@@ -125,10 +122,8 @@ impl Fleet {
 fn why_astray(node: &NodeName, report: &Report, state: &State, head: &Head) -> Option<&'static str> {
     let is_registered = state.presence(node).is_some_and(|node| !node.removed);
     let is_of_a_later_era = report.position.as_ref().is_some_and(|position| position.era > head.lineage.era);
-    if report.journal.as_ref() == Some(&head.id) && is_of_a_later_era && !is_registered {
-        return Some("it follows another restore of this journal; stop its agent, and empty its state folder");
-    }
-    (report.stamp.is_none() && head.lineage.era > 0).then_some("its agent is too old to follow a restore; upgrade it")
+    (report.journal.as_ref() == Some(&head.id) && is_of_a_later_era && !is_registered)
+        .then_some("it follows another restore of this journal; stop its agent, and empty its state folder")
 }
 
 /// Returns how far this journal contains the entries of the leader that the node last obeyed.

@@ -44,7 +44,7 @@ impl Fleet {
                 commands: state.commands(node),
                 programs: programs.collect(),
                 programs_withheld: false,
-                position: head.lineage.position(),
+                position: head.lineage.position().unwrap_or_default(),
                 continues: heard.continues.clone(),
                 heard: heard.stamp.clone(),
                 authority: self.authority,

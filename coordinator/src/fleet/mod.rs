@@ -49,7 +49,7 @@ pub struct Fleet {
 /// A node's last report.
 struct Heard {
     at: Instant,
-    stamp: Option<Stamp>,
+    stamp: Stamp,
     continues: Option<Position>,
     is_leaving: bool,
     /// Why the node takes no new task.

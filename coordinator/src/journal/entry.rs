@@ -2,17 +2,18 @@
 
 use std::borrow::Cow;
 
-use neap_protocol::codec;
+use neap_protocol::codec::{self, DecodeError};
 use neap_scheduler::Event;
 use neap_spec::text::OsText;
 use neap_spec::units::Time;
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use crate::sealed::{self, Checksum, Unreadable};
 
-/// Format 1 has none of the fields that have a default here, 2 has no `Event::Serving`, 3 no `Event::Access`, 4 no
-/// queues or reservations, and 5 no arrays, dependencies, scripts or terminals. 6 has nothing of what jobs chose.
+/// The format that is written. Format 6 lacks the options that jobs chose, and some events.
 pub const FORMAT: u32 = 7;
+const FIRST_RELEASED_FORMAT: u32 = 6;
 
 /// With no content it is a beat, which shows that its writer still leads.
 #[derive(Default, Serialize, Deserialize)]
@@ -26,8 +27,7 @@ pub struct Entry<'a> {
     /// Of events that are too large for one message. They count only if every part is there.
     pub part: Option<Part>,
     /// The [`super::Head::chain`] that this follows.
-    #[serde(default)]
-    pub previous: Option<u32>,
+    pub previous: u32,
     /// Set on a takeover: where the new leader runs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub seat: Option<String>,
@@ -36,7 +36,6 @@ pub struct Entry<'a> {
     /// Why no coordinator may go on from here.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub halt: Option<String>,
-    #[serde(default)]
     pub checksum: Checksum,
 }
 
@@ -56,14 +55,18 @@ pub struct SnapshotPart {
 
 impl Entry<'_> {
     pub fn read(bytes: &[u8]) -> Result<Self, Unreadable> {
-        sealed::unseal(bytes, FORMAT).or_else(|problem| {
-            codec::decode_format::<Self>(bytes, 1).ok().filter(|entry| entry.previous.is_none()).ok_or(problem)
+        sealed::unseal(bytes, FIRST_RELEASED_FORMAT..=FORMAT).map_err(|problem| {
+            // Format 1 had no checksum, and must not be taken for damage.
+            match codec::decode_formats::<IgnoredAny>(bytes, FIRST_RELEASED_FORMAT..=FORMAT) {
+                Err(error @ DecodeError::Unreleased { found: 1, .. }) => error.into(),
+                _ => problem,
+            }
         })
     }
 
     /// Whether the state depends on it. Beats and snapshots can be lost without harm.
     pub fn is_decision(&self) -> bool {
-        self.previous.is_none() || !self.events.is_empty() || self.part.is_some() || self.seat.is_some()
+        !self.events.is_empty() || self.part.is_some() || self.seat.is_some()
     }
 }
 

@@ -16,7 +16,7 @@ pub enum Fault {
     #[error("the journal is empty: {0}. {REMEDY}")]
     Empty(String),
     #[error("cannot read the journal's entry {0}: {1}. Running jobs are not touched")]
-    Newer(u64, String),
+    Unsupported(u64, String),
     /// One of the others, as an earlier coordinator recorded it.
     #[error("{0}")]
     Recorded(String),
@@ -38,13 +38,13 @@ impl Fault {
     pub(super) fn unreadable(sequence: u64, problem: Unreadable) -> Self {
         match problem {
             Unreadable::Damaged => Self::lost(sequence),
-            Unreadable::Newer(problem) => Self::Newer(sequence, problem),
+            Unreadable::Unsupported(problem) => Self::Unsupported(sequence, problem),
         }
     }
 
     /// An out-of-date answer from NATS can look like any of the others.
     pub fn is_certain(&self) -> bool {
-        matches!(self, Self::Newer(..) | Self::Recorded(_))
+        matches!(self, Self::Unsupported(..) | Self::Recorded(_))
     }
 }
 

@@ -10,7 +10,7 @@ use neap_scheduler::{Event, Scheduler};
 use super::entry::{Entry, Part, SnapshotPart};
 use super::{Fault, Image, Journal, ReadError, Snapshots};
 use crate::platform::{Platform, Span, Trouble};
-use crate::sealed::{Unreadable, from_the_future};
+use crate::sealed::Unreadable;
 
 const READS_IN_FLIGHT: usize = 16;
 
@@ -44,7 +44,12 @@ impl Journal {
             journal = Self { head, sequence: through, parts: Vec::new(), snapshots: Snapshots::after(through) };
             scheduler = Scheduler::from_snapshot(state);
         } else if first > 1 {
-            let fault = Fault::Damaged(format!("the entries before {first} are gone, and no snapshot is whole"));
+            let unsupported = later.iter().find_map(|(sequence, bytes)| match Entry::read(bytes) {
+                Err(Unreadable::Unsupported(problem)) => Some(Fault::Unsupported(*sequence, problem)),
+                _ => None,
+            });
+            let gone = || Fault::Damaged(format!("the entries before {first} are gone, and no snapshot is whole"));
+            let fault = unsupported.unwrap_or_else(gone);
             return Ok((journal, scheduler, Some(fault)));
         }
         let fault = journal.replay(later.into_iter().rev(), &mut scheduler).err();
@@ -76,12 +81,12 @@ impl Journal {
                     damage.get_or_insert(sequence);
                     continue;
                 }
-                Err(newer) => return Err(Fault::unreadable(sequence, newer)),
+                Err(unsupported) => return Err(Fault::unreadable(sequence, unsupported)),
             };
             if let Some(reason) = entry.halt {
                 return Err(Fault::Recorded(reason));
             }
-            if entry.previous.map_or(damage.is_some(), |previous| previous != self.head.chain) {
+            if entry.previous != self.head.chain {
                 let unlinked = || Fault::Damaged(format!("entry {sequence} does not follow the one before"));
                 return Err(damage.map_or_else(unlinked, Fault::lost));
             }
@@ -102,7 +107,7 @@ impl Journal {
             self.parts.clear();
         }
         self.parts.extend(&part.bytes.0);
-        part.is_last().then(|| codec::decode(&std::mem::take(&mut self.parts)).map_err(from_the_future)).transpose()
+        part.is_last().then(|| codec::decode(&std::mem::take(&mut self.parts)).map_err(Unreadable::from)).transpose()
     }
 }
 

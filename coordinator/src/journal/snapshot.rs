@@ -14,16 +14,14 @@ use super::{Head, Interruption, Journal, Lineage};
 use crate::platform::Platform;
 use crate::sealed::{Checksum, Unreadable, seal, unseal};
 
-/// Format 1 has nothing of gateways, readiness or versions, 2 nothing of tokens or who did what, 3 nothing of
-/// usage, run times or reservations, and 4 nothing of arrays, dependencies or jobs' histories. 5 has each job's
-/// environment in full. 6 has nothing of what jobs chose, kept names or replaced policies.
+/// The format that is written. Format 6 lacks the options that jobs chose, reserved names and replaced policies.
 const FORMAT: u32 = 7;
+const FIRST_RELEASED_FORMAT: u32 = 6;
 /// Reading one more entry takes about as long as reading this many more bytes.
 const WEIGHT_OF_AN_ENTRY: u64 = 4 << 10;
 
 /// The whole state at one point of the journal.
 #[derive(Serialize, Deserialize)]
-#[serde(bound(deserialize = "Jobs: Default + Deserialize<'de>"))]
 pub struct Image<'a, Jobs = StoredJobs<'a>> {
     format: u32,
     /// The last entry that it reflects.
@@ -35,11 +33,11 @@ pub struct Image<'a, Jobs = StoredJobs<'a>> {
 
 impl Image<'_> {
     pub fn read(bytes: &[u8]) -> Result<Self, Unreadable> {
-        unseal(bytes, FORMAT)
+        unseal(bytes, FIRST_RELEASED_FORMAT..=FORMAT)
     }
 
     pub fn check(bytes: &[u8]) -> Result<(), Unreadable> {
-        unseal::<Image<CheckedJobs>>(bytes, FORMAT).map(drop)
+        unseal::<Image<CheckedJobs>>(bytes, FIRST_RELEASED_FORMAT..=FORMAT).map(drop)
     }
 }
 

@@ -52,7 +52,7 @@ impl Journal {
 
     pub(super) fn entry(&self, at: Time) -> Entry<'static> {
         let writer = self.head.lineage.position().map(|position| position.writer).unwrap_or_default();
-        let (journal, previous) = (self.head.id.clone(), Some(self.head.chain));
+        let (journal, previous) = (self.head.id.clone(), self.head.chain);
         Entry { format: FORMAT, journal, writer, at, previous, ..Entry::default() }
     }
 

@@ -39,7 +39,6 @@ pub struct NewToken {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct EventView {
     /// Pass this as `?before=` to get earlier events.
-    #[serde(default)]
     pub cursor: String,
     pub at: String,
     pub user: String,

@@ -18,9 +18,7 @@ pub struct AssociationView {
     pub bank: String,
     pub limits: BTreeMap<Limit, Usage>,
     /// The limits that are set for each queue that the association may use.
-    #[serde(default)]
     pub queues: BTreeMap<String, BTreeMap<Limit, Usage>>,
-    #[serde(default)]
     pub max_gpus_by_model: BTreeMap<String, Usage>,
 }
 
@@ -29,7 +27,6 @@ pub struct BankView {
     pub name: String,
     pub parent: Option<String>,
     pub gpu_quota: Usage,
-    #[serde(default)]
     pub gpu_quota_by_model: BTreeMap<String, Usage>,
 }
 

@@ -13,10 +13,8 @@ pub struct Explanation {
     pub state: JobState,
     pub reasons: Vec<Reason>,
     /// The job's place in the queue, if it is held or queued.
-    #[serde(default)]
     pub standing: Option<Standing>,
     /// An estimate from time limits and past run times, if one can be made.
-    #[serde(default)]
     pub expected_start: Option<String>,
 }
 
@@ -28,7 +26,6 @@ pub struct Reason {
     pub code: String,
     pub message: String,
     /// What would clear this reason.
-    #[serde(default)]
     pub remedy: Option<String>,
     #[serde(flatten)]
     pub excess: Option<Excess>,
@@ -111,6 +108,5 @@ pub struct PolicyOutcome {
     pub applied: bool,
     pub warnings: Vec<String>,
     /// How existing jobs would change. Given only for a dry run.
-    #[serde(default)]
     pub effects: Vec<Effect>,
 }

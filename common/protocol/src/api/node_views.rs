@@ -28,15 +28,11 @@ pub struct NodeView {
     pub state: NodeState,
     pub drained: bool,
     /// Why the node was drained, if neap did so automatically.
-    #[serde(default)]
     pub drain_reason: Option<String>,
     /// The time of a planned drain.
-    #[serde(default)]
     pub drain_at: Option<String>,
     /// The waiting job that the node is reserved for.
-    #[serde(default)]
     pub reserved_for: Option<JobId>,
-    #[serde(default)]
     pub labels: Vec<String>,
     pub simulated: bool,
     pub address: String,
@@ -47,7 +43,6 @@ pub struct NodeView {
     pub gpus: Vec<GpuView>,
     /// The kinds of isolation that the node cannot enforce, among `users`, `GPUs`, `cores`, `memory`, `ports` and
     /// `tmp`.
-    #[serde(default)]
     pub unenforced: Vec<String>,
     pub note: Option<String>,
     /// `null` if the node has not reported since this coordinator became the leader.
@@ -62,7 +57,6 @@ pub struct GpuView {
     pub memory: Option<u64>,
     pub state: GpuState,
     /// Why the GPU is `faulty`, `lost`, `dirty` or `mig`.
-    #[serde(default)]
     pub reason: Option<String>,
     pub drained: bool,
     pub job: Option<JobId>,

@@ -80,22 +80,15 @@ pub struct RequestView {
     pub nodes: Option<u32>,
     pub time: Option<String>,
     pub preemptible: bool,
-    #[serde(default)]
     pub requeue: bool,
     pub min_replicas: Option<u32>,
     pub max_replicas: Option<u32>,
-    #[serde(default)]
     pub queue: Option<String>,
     /// The node labels that the job needs, including those of its queue.
-    #[serde(default)]
     pub constraint: Vec<String>,
-    #[serde(default)]
     pub nice: u32,
-    #[serde(default)]
     pub retries: u32,
-    #[serde(default)]
     pub after: Vec<Dependency>,
-    #[serde(default)]
     pub signal: Option<String>,
 }
 
@@ -115,7 +108,6 @@ pub struct JobDetail {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output: Option<OsText>,
     /// The job's history, oldest first. The middle of a long history is left out.
-    #[serde(default)]
     pub history: Vec<HistoryEntry>,
     /// An inference job's latest changes of size, oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -126,7 +118,6 @@ pub struct JobDetail {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unsuccessful: Option<String>,
     /// The job is unfinished, and the caller may cancel, pause, resume and scale it.
-    #[serde(default)]
     pub may_control: bool,
 }
 
@@ -184,10 +175,8 @@ pub struct Status {
     #[serde(default)]
     pub shared: bool,
     /// The id of the token that the caller used.
-    #[serde(default)]
     pub token: Option<String>,
     /// This coordinator is the leader: it has appended to the journal in the last few seconds.
-    #[serde(default)]
     pub leading: bool,
 }
 

@@ -24,7 +24,7 @@ impl State {
             Event::PolicySet { policy } => self.set_policy(policy),
             Event::ClockSet { offset } => self.set_clock(*offset),
             Event::NodeSeen { node, hardware, agent } => {
-                let id = self.nodes.register(node, hardware);
+                let id = self.nodes.find(node).unwrap_or_else(|| self.add_node(node, hardware));
                 self.rebuild_node(id, |node| {
                     node.set_hardware(hardware);
                     node.agent.clone_from(agent);

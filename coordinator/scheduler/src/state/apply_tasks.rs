@@ -63,7 +63,6 @@ impl State {
                 listener: None,
                 running_since: None,
                 crashes: 0,
-                lacks_lease: false,
                 unconfirmed: false,
                 replica: Replica { version, ..Replica::default() },
             });
@@ -150,10 +149,9 @@ impl State {
             let starts = &mut self.job_mut(launch.job).starts[index];
             *starts += 1;
             let attempt = *starts;
-            let lacks_lease = self.nodes[self.tasks[&task].node].agent.is_none();
             self.edit_task(task, |task| {
                 task.phase = TaskPhase::Starting;
-                (task.attempt, task.lacks_lease) = (attempt, lacks_lease);
+                task.attempt = attempt;
                 task.listener = Some((host, port));
             });
         }

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use neap_spec::ids::{JobId, TaskId};
+use neap_spec::hardware::Hardware;
+use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::states::Tier;
 
 use super::{Job, Level, Node, NodeId, Phase, Reservation, Sign, Stage, State, Task, Total, set_member};
@@ -230,13 +231,17 @@ impl State {
         self.touched.nodes.extend((self.slots_out_of_service(id) != were_out).then_some(id));
     }
 
+    pub(super) fn add_node(&mut self, name: &NodeName, hardware: &Hardware) -> NodeId {
+        self.touched.accounts.extend(self.index.waiting.iter().cloned());
+        self.nodes.register(name, hardware)
+    }
+
     /// For a change to what is registered.
     pub(super) fn rebuild_node(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
-        let (change, is_new) = (self.remembering(change), self.nodes[id].agent.is_none());
-        let were_out = self.slots_out_of_service(id);
+        let (change, were_out) = (self.remembering(change), self.slots_out_of_service(id));
         self.touched.rooms.insert(id);
         // The fewest hosts that could take a minimum may have changed.
-        if self.nodes.rebuild(id, change) || is_new {
+        if self.nodes.rebuild(id, change) {
             self.touched.accounts.extend(self.index.waiting.iter().cloned());
         }
         self.touched.nodes.extend((self.slots_out_of_service(id) != were_out).then_some(id));

@@ -90,7 +90,7 @@ pub struct Node {
     /// As last reported.
     pub hardware: Hardware,
     pub slots: Vec<Slot>,
-    pub agent: Option<AgentId>,
+    pub agent: AgentId,
     pub online: bool,
     pub absent: bool,
     /// It is kept only for the history of its tasks.
@@ -125,7 +125,7 @@ impl Node {
             name,
             hardware,
             slots: Vec::new(),
-            agent: None,
+            agent: AgentId::default(),
             online: false,
             absent: false,
             removed: false,

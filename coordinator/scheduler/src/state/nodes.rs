@@ -130,14 +130,12 @@ impl Nodes {
     }
 
     pub(super) fn register(&mut self, name: &NodeName, hardware: &Hardware) -> NodeId {
-        self.find(name).unwrap_or_else(|| {
-            let id = NodeId(self.nodes.len());
-            self.nodes.push(Node::new(name.clone(), hardware.clone()));
-            self.families.push(Vec::new());
-            self.by_name.insert(name.clone(), id);
-            self.account_for(id, Sign::Add);
-            id
-        })
+        let id = NodeId(self.nodes.len());
+        self.nodes.push(Node::new(name.clone(), hardware.clone()));
+        self.families.push(Vec::new());
+        self.by_name.insert(name.clone(), id);
+        self.account_for(id, Sign::Add);
+        id
     }
 
     /// For a change that may alter what the node has. Returns whether it has altered the builds.

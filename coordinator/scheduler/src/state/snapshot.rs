@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::names::Names;
 use super::{
-    Access, Backlog, Counters, Failures, Job, Launch, LaunchId, Node, NodeId, Nodes, Receipt, Reservation, Restoration,
+    Access, Backlog, Counters, Failures, Launch, LaunchId, Node, NodeId, Nodes, Receipt, Reservation, Restoration,
     RunTimes, State, StoredJobs, Task, Usage,
 };
 
@@ -25,32 +25,22 @@ pub struct Snapshot<'a, Jobs = StoredJobs<'a>> {
     policy: Cow<'a, Policy>,
     nodes: Cow<'a, [Node]>,
     associations: Vec<Association>,
-    /// Before format 6.
-    #[serde(default, skip_serializing)]
-    jobs: BTreeMap<JobId, Box<Job>>,
-    #[serde(default)]
     job_list: Jobs,
     held: Vec<JobId>,
     tasks: Cow<'a, BTreeMap<TaskId, Task>>,
     launches: Cow<'a, BTreeMap<LaunchId, Launch>>,
     receipts: Cow<'a, VecDeque<(Time, Arc<Receipt>)>>,
     restoration: Option<Restoration>,
-    #[serde(default)]
     gateways: BTreeMap<GatewayName, String>,
-    #[serde(default)]
     access: Cow<'a, Access>,
     /// One for each of `associations`.
-    #[serde(default)]
     usage: Vec<Cow<'a, Usage>>,
-    #[serde(default)]
     run_times: Cow<'a, BTreeMap<Arc<str>, RunTimes>>,
-    #[serde(default)]
     reservations: BTreeMap<JobId, Reservation>,
-    #[serde(default)]
     planned_drains: BTreeMap<NodeId, Time>,
     #[serde(default)]
     replaced_policies: Cow<'a, VecDeque<Policy>>,
-    /// `None` before format 7.
+    /// `None` in format 6, where the names are worked out from the finished jobs.
     #[serde(default)]
     names: Option<Cow<'a, Names>>,
     #[serde(default)]
@@ -70,7 +60,6 @@ impl State {
             policy: Cow::Borrowed(&self.policy),
             nodes: Cow::Borrowed(self.nodes.all()),
             associations: self.accounts.keys().cloned().collect(),
-            jobs: BTreeMap::new(),
             job_list: StoredJobs::Live(&self.jobs),
             held: self.held_jobs().collect(),
             tasks: Cow::Borrowed(&self.tasks),
@@ -100,7 +89,7 @@ impl State {
     /// `snapshot` has been decoded, so its derived fields are empty.
     pub(crate) fn from_snapshot(snapshot: Snapshot) -> Self {
         let histories = snapshot.nodes.iter().map(|node| node.history.clone()).collect();
-        let jobs = if snapshot.jobs.is_empty() { snapshot.job_list.into_map() } else { snapshot.jobs };
+        let jobs = snapshot.job_list.into_map();
         let revisions: Vec<u64> = jobs.values().map(|job| job.revision).collect();
         let mut state = Self {
             now: snapshot.now,

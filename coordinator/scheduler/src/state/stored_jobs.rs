@@ -19,7 +19,6 @@ pub enum StoredJobs<'a> {
 }
 
 /// Reads [`StoredJobs`] and keeps none, so that checking a snapshot does not double the memory.
-#[derive(Default)]
 pub struct CheckedJobs;
 
 #[derive(Serialize, Deserialize)]
@@ -28,12 +27,6 @@ enum Mention {
     First(Environment),
     /// By the order of first mentions.
     Again(usize),
-}
-
-impl Default for StoredJobs<'_> {
-    fn default() -> Self {
-        Self::Read(BTreeMap::new())
-    }
 }
 
 impl StoredJobs<'_> {

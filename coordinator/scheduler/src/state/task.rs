@@ -38,11 +38,8 @@ pub struct Task {
     pub running_since: Option<Time>,
     /// How many of its predecessors in a row exited soon after starting.
     pub crashes: u32,
-    /// It was started by an agent too old to give its shim a lease.
-    #[serde(default)]
-    pub lacks_lease: bool,
+
     /// It is from a backup, and has not been reported since. Its job may have run elsewhere, or finished.
-    #[serde(default)]
     pub unconfirmed: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub replica: Replica,

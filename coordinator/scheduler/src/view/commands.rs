@@ -80,7 +80,7 @@ impl State {
             has_run: task.running_since.is_some(),
             lease: spec.lease,
             probe: job.range().map(|_| job.version(task.replica.version).1.clone()),
-            user: Some(spec.association.user.clone()),
+            user: spec.association.user.clone(),
             name: task.running_since.is_none().then(|| spec.name.clone()),
             element: spec.element,
         }

@@ -143,7 +143,7 @@ impl World {
                 health: None,
             }))
             .collect();
-        self.scheduler.node_reported(name, Some(&node.agent), &node.hardware, true, &tasks);
+        self.scheduler.node_reported(name, &node.agent, &node.hardware, true, &tasks);
     }
 
     /// Runs until nothing more happens. Tasks obey a stop at once, unless their job `lingers`.
