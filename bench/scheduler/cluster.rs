@@ -7,7 +7,7 @@ use bench::{MODEL, hardware, mixed_job, node_name};
 use neap_policy::Policy;
 use neap_protocol::api::Submission;
 use neap_protocol::wire::{AgentId, Command, TaskReport, TaskStatus};
-use neap_scheduler::Scheduler;
+use neap_scheduler::{Scheduler, view};
 use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::units::Time;
@@ -87,7 +87,7 @@ impl Cluster {
     pub fn decide(&mut self) -> bool {
         self.scheduler.round();
         let nodes = self.scheduler.take_changes().nodes.into_iter();
-        self.pending_commands.extend(nodes.map(|node| (node.clone(), self.scheduler.state().commands(&node))));
+        self.pending_commands.extend(nodes.map(|node| (node.clone(), view::commands(self.scheduler.state(), &node))));
         !self.pending_commands.is_empty()
     }
 
@@ -105,7 +105,7 @@ impl Cluster {
     pub fn refill(&mut self) {
         let job = self.new_job();
         self.accept(job);
-        let finished = self.scheduler.state().jobs_to_retire(Duration::ZERO).map(|each| each.job.id).collect();
+        let finished = view::jobs_to_retire(self.scheduler.state(), Duration::ZERO).map(|each| each.job.id).collect();
         self.scheduler.retire(finished);
         self.run_until_idle();
     }
@@ -129,7 +129,7 @@ impl Cluster {
                 self.report(node, start.task, TaskStatus::Running);
             }
             Command::Preempt { task, .. } => {
-                if let Ok((job, _)) = self.scheduler.state().find_task(task)
+                if let Ok((job, _)) = view::find_task(self.scheduler.state(), task)
                     && let Some((end, _)) = self.running.remove(&job)
                 {
                     self.ends.remove(&(end, job));

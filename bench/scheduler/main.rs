@@ -9,7 +9,7 @@ use cluster::{Cluster, Variant};
 use divan::Bencher;
 use neap_protocol::api::Submission;
 use neap_protocol::codec;
-use neap_scheduler::Scheduler;
+use neap_scheduler::{Scheduler, view};
 use neap_spec::states::JobState;
 
 const NODES: [usize; 3] = [100, 1000, 10_000];
@@ -105,7 +105,7 @@ fn preempting_for_64_nodes(bencher: Bencher, nodes: usize) {
     let prepare = |cluster: &mut Cluster| {
         cluster.run_until_idle();
         if let Some(gang) = last_gang.take() {
-            assert_eq!(cluster.scheduler.state().job_view(gang).state, JobState::Running);
+            assert_eq!(view::job_view(cluster.scheduler.state(), gang).state, JobState::Running);
             cluster.scheduler.cancel(gang).expect("it runs");
             cluster.run_until_idle();
         }
@@ -121,7 +121,7 @@ fn preempting_for_64_nodes(bencher: Bencher, nodes: usize) {
 /// This runs first, so that the process's memory is that of one cluster.
 fn measure_restart() {
     let cluster = Cluster::new(NODES[2], Variant::Default);
-    let (counts, memory) = (cluster.scheduler.state().count_jobs(), bench::mebibytes(std::process::id(), "VmRSS"));
+    let (counts, memory) = (view::count_jobs(cluster.scheduler.state()), bench::mebibytes(std::process::id(), "VmRSS"));
     let pending = counts[&JobState::Queued] + counts[&JobState::Held];
     println!(
         "{} simulated nodes, {} jobs running, {pending} pending: {memory:.0} MiB",
@@ -136,7 +136,7 @@ fn measure_restart() {
     println!("reading it: {:.1?}", began.elapsed());
     restarted.round();
     println!("with the first round: {:.1?}", began.elapsed());
-    assert_eq!(restarted.state().count_jobs(), counts);
+    assert_eq!(view::count_jobs(restarted.state()), counts);
     drop(restarted);
     CLUSTERS.with_borrow_mut(|clusters| clusters.push(cluster));
 }

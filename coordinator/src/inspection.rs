@@ -9,6 +9,7 @@ use async_nats::Client;
 use async_nats::service::{Request, ServiceExt, error};
 use futures_util::StreamExt;
 use futures_util::stream::select_all;
+use neap_scheduler::view;
 use neap_service::bus::{Dialer, NatsConfig};
 use neap_spec::text::printable_json;
 use serde::Serialize;
@@ -26,9 +27,9 @@ type Question = fn(&mut Stored, usize) -> Value;
 
 const QUESTIONS: [(&str, Question); 3] = [
     ("nodes", |stored, start| page("nodes", stored.node_views(), start)),
-    ("jobs", |stored, start| page("jobs", stored.scheduler.state().job_views(false), start)),
+    ("jobs", |stored, start| page("jobs", view::job_views(stored.scheduler.state(), false), start)),
     ("limits", |stored, start| {
-        let mut limits = stored.scheduler.state().limits_view("");
+        let mut limits = view::limits_view(stored.scheduler.state(), "");
         limits.associations.retain(|association| !association.user.is_empty());
         let mut answer = page("associations", limits.associations, start);
         answer["banks"] = json!(limits.banks);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use neap_import::trace::TraceJob;
 use neap_protocol::api::UsageFigures;
 use neap_protocol::wire::{AgentId, TaskReport, TaskStatus};
-use neap_scheduler::{Order, Scheduler};
+use neap_scheduler::{Order, Scheduler, view};
 use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::units::Time;
@@ -134,7 +134,7 @@ impl<'a> Cluster<'a> {
         while self.scheduler.is_round_due() {
             self.scheduler.round();
             for node in self.scheduler.take_changes().nodes {
-                let orders: Vec<_> = self.scheduler.state().open_orders(&node).collect();
+                let orders: Vec<_> = view::open_orders(self.scheduler.state(), &node).collect();
                 let done: Vec<_> = orders.into_iter().map(|order| self.execute(&node, order)).collect();
                 self.report(&node, done);
             }
@@ -175,7 +175,7 @@ impl<'a> Cluster<'a> {
             self.replayed[index].run = Err(format!("it never started: {}", reasons.join("; ")));
         }
         let mut usage = UsageFigures::default();
-        let records = self.scheduler.state().usage_records(None, None).unwrap_or_default();
+        let records = view::usage_records(self.scheduler.state(), None, None).unwrap_or_default();
         records.iter().for_each(|record| usage.add(&record.figures));
         Replay { jobs: self.replayed, timeline: self.timeline, usage, gpus }
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use neap_coordinator::{Journal, read_archive};
 use neap_protocol::api::{JobDetail, NodeState};
 use neap_protocol::wire::{Assignment, Role};
-use neap_scheduler::{Scheduler, State};
+use neap_scheduler::{Scheduler, State, view};
 use neap_spec::exit::ExitCause;
 use neap_spec::ids::{JobId, TaskId};
 use neap_spec::job::JobKind;
@@ -85,7 +85,7 @@ pub async fn demand_convergence(world: &Rc<World>) {
     let mut jobs = read_archive(&world.store.borrow().archive);
     jobs.keys().for_each(|job| world.note("job archived", job));
     let state = scheduler.state();
-    jobs.extend(state.job_views(true).iter().map(|job| (job.id, state.job_detail(job.id))));
+    jobs.extend(view::job_views(state, true).iter().map(|job| (job.id, view::job_detail(state, job.id))));
 
     let ledger = world.ledger.borrow();
     for (name, job) in &ledger.accepted {
@@ -107,15 +107,15 @@ async fn converge(world: &World) {
     for machine in &world.machines {
         set_drained(world, machine, false).await;
     }
-    until(world, |state| state.node_views().iter().all(|node| node.state == NodeState::Ready)).await;
+    until(world, |state| view::node_views(state).iter().all(|node| node.state == NodeState::Ready)).await;
     let cancel_models = |scheduler: &mut Scheduler| {
-        let jobs = scheduler.state().job_views(false).into_iter();
+        let jobs = view::job_views(scheduler.state(), false).into_iter();
         jobs.filter(|job| job.kind == JobKind::Inference).try_for_each(|job| scheduler.cancel(job.id))
     };
     change(world, cancel_models).await.unwrap();
-    until(world, |state| state.job_views(false).is_empty()).await;
+    until(world, |state| view::job_views(state, false).is_empty()).await;
     demand_a_turn(world).await;
-    until(world, |state| state.job_views(false).is_empty()).await;
+    until(world, |state| view::job_views(state, false).is_empty()).await;
     while world.machines.iter().any(|each| !each.processes(world).is_empty() || !each.disk.borrow().exits.is_empty()) {
         sleep(Duration::from_secs(1)).await;
     }

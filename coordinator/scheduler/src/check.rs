@@ -7,172 +7,162 @@ use neap_spec::ids::{JobId, TaskId};
 use neap_spec::job::{Association, Dependency};
 use neap_spec::states::Tier;
 
-use crate::Scheduler;
-use crate::event::Fate;
-use crate::round::{Heads, Seniors};
+use crate::round::{self, Context, LimitReservations, QueueHeads};
 use crate::state::{
-    Account, Index, Job, LiveElements, Nodes, Phase, Resources, Stage, State, Tally, Task, TaskPhase, Total,
+    Account, Fate, Index, Job, LiveElements, Nodes, Phase, Resources, Stage, State, Tally, Task, TaskPhase, Total,
 };
 
 type Checked = Result<(), String>;
 
-impl Scheduler {
-    /// Visits everything, so it is for tests. Call it after a round.
-    pub fn check(&self) -> Checked {
-        let state = &self.state;
-        let live: Vec<&Task> = state.tasks.values().filter(|task| task.stage().is_some()).collect();
-        state.check_nodes(&live)?;
-        state.jobs.values().try_for_each(|job| state.check_job(job, &live))?;
-        state.check_accounts(&live)?;
-        state.check_launches(&live)?;
-        same("the index of jobs", &state.index, &state.recount_index())?;
-        let (mut seniors, mut heads) = (Seniors::default(), Heads::default());
-        state.accounts.keys().for_each(|association| drop(seniors.update(state, association)));
-        same("the seniors' stakes", &self.reviews.seniors, &seniors)?;
-        for association in state.accounts.keys() {
-            heads.set(association, state.verdict(association, &seniors, &mut BTreeMap::new()).heads);
-        }
-        same("the heads of the lines", &self.heads, &heads)?;
-        let are_current = heads.by_demand().all(|(demand, places)| self.crowds.has_the_heads(demand, places));
-        same("whether the crowds have the heads", &are_current, &true)
+/// Compares every total, index and cache with a recount. It visits everything, so it is for tests. Call it after a
+/// round.
+pub fn check_all(state: &State, context: &Context) -> Checked {
+    let live: Vec<&Task> = state.tasks().values().filter(|task| task.stage().is_some()).collect();
+    check_nodes(state, &live)?;
+    state.jobs().values().try_for_each(|job| check_job(state, job, &live))?;
+    check_accounts(state, &live)?;
+    check_launches(state, &live)?;
+    same("the index of jobs", state.index(), &recount_index(state))?;
+    let (mut seniors, mut heads) = (LimitReservations::default(), QueueHeads::default());
+    state.accounts().keys().for_each(|association| drop(seniors.update(state, association)));
+    same("the seniors' stakes", &context.holds.reserved_limits, &seniors)?;
+    for association in state.accounts().keys() {
+        heads.set(association, round::review_association(state, association, &seniors, &mut BTreeMap::new()).heads);
     }
+    same("the heads of the lines", &context.candidates.heads, &heads)?;
+    let are_current = heads.by_demand().all(|(demand, places)| context.candidates.ranks.matches_heads(demand, places));
+    same("whether the crowds have the heads", &are_current, &true)
 }
 
-impl State {
-    fn check_nodes(&self, live: &[&Task]) -> Checked {
-        for id in self.nodes.ids() {
-            let node = &self.nodes[id];
-            let here = || live.iter().copied().filter(move |task| task.node == id);
-            same("a node's tasks", &node.tasks, &here().map(|task| task.id).collect())?;
-            same("a node's occupied room", &node.occupied, &sum(here().filter(|task| task.is_occupying()))?)?;
-            sum(here().filter(|task| task.is_promised()))?;
-            for tier in Tier::ALL {
-                let promised = sum(here().filter(|task| task.is_promised() && task.tier == tier))?;
-                same("a node's promised room", &node.promised[tier as usize], &promised)?;
-            }
+fn check_nodes(state: &State, live: &[&Task]) -> Checked {
+    for id in state.nodes().ids() {
+        let node = &state.nodes()[id];
+        let here = || live.iter().copied().filter(move |task| task.node == id);
+        same("a node's tasks", &node.tasks, &here().map(|task| task.id).collect())?;
+        same("a node's occupied room", &node.occupied, &sum(here().filter(|task| task.is_occupying()))?)?;
+        sum(here().filter(|task| task.is_promised()))?;
+        for tier in Tier::ALL {
+            let promised = sum(here().filter(|task| task.is_promised() && task.tier == tier))?;
+            same("a node's promised room", &node.promised[tier as usize], &promised)?;
         }
-        same("the index of nodes", &self.nodes, &Nodes::indexing(self.nodes.all().to_vec()))
     }
+    same("the index of nodes", state.nodes(), &Nodes::indexing(state.nodes().all().to_vec()))
+}
 
-    fn check_job(&self, job: &Job, live: &[&Task]) -> Checked {
-        let own = || live.iter().filter(|task| task.job == job.id);
-        let promised = |tier| own().filter(move |task| task.is_promised() && task.tier == tier).map(|task| task.id);
-        same("a job's tasks", &job.tasks, &own().map(|task| task.id).collect())?;
-        same("a job's surplus", &job.surplus, &promised(Tier::Surplus).collect())?;
-        same("a job's minimum", &job.minimum, &promised(Tier::Minimum).collect())?;
-        let vacant = (0..job.starts.len() as u32).filter(|&index| own().all(|task| task.index != index));
-        same("a job's vacant indices", &job.vacant, &vacant.collect())?;
-        same("a job's indices", &(job.vacant.len() + job.tasks.len()), &job.starts.len())?;
-        let is_promised = |task| job.minimum.contains(task) || job.surplus.contains(task);
-        let are_paired = job.model.replacing.iter().all(|(new, old)| is_promised(new) && is_promised(old));
-        same("whether both replicas of each replacement are promised", &are_paired, &true)?;
-        if let Some(elements) = &job.elements {
-            let mut live = LiveElements::default();
-            self.elements_of(job).for_each(|each| _ = live.set_for(&each.phase).map(|set| set.insert(each.id)));
-            same("an array's live elements", &elements.live, &live)?;
-            let counted = live.all().count() + elements.succeeded as usize + elements.unsuccessful.len();
-            same("an array's size", &Some(counted as u32), &job.spec.array.as_ref().map(|each| each.indices.count()))?;
+fn check_job(state: &State, job: &Job, live: &[&Task]) -> Checked {
+    let own = || live.iter().filter(|task| task.job == job.id);
+    let promised = |tier| own().filter(move |task| task.is_promised() && task.tier == tier).map(|task| task.id);
+    same("a job's tasks", &job.tasks, &own().map(|task| task.id).collect())?;
+    same("a job's surplus", &job.surplus, &promised(Tier::Surplus).collect())?;
+    same("a job's minimum", &job.minimum, &promised(Tier::Minimum).collect())?;
+    let vacant = (0..job.starts.len() as u32).filter(|&index| own().all(|task| task.index != index));
+    same("a job's vacant indices", &job.vacant, &vacant.collect())?;
+    same("a job's indices", &(job.vacant.len() + job.tasks.len()), &job.starts.len())?;
+    let is_promised = |task| job.minimum.contains(task) || job.surplus.contains(task);
+    let are_paired = job.model.replacing.iter().all(|(new, old)| is_promised(new) && is_promised(old));
+    same("whether both replicas of each replacement are promised", &are_paired, &true)?;
+    if let Some(elements) = &job.elements {
+        let mut live = LiveElements::default();
+        state.elements_of(job).for_each(|each| _ = live.set_for(&each.phase).map(|set| set.insert(each.id)));
+        same("an array's live elements", &elements.live, &live)?;
+        let counted = live.all().count() + elements.succeeded as usize + elements.unsuccessful.len();
+        same("an array's size", &Some(counted as u32), &job.spec.array.as_ref().map(|each| each.indices.count()))?;
+    }
+    let is_live = |each: &Dependency| state.jobs().get(&each.job).is_some_and(|awaited| !awaited.is_finished());
+    same("whether what it awaits is unfinished", &(job.is_finished() || job.gate.awaits.iter().all(is_live)), &true)?;
+    let suits_phase = match job.stage() {
+        None => job.tasks.is_empty(),
+        Some(Stage::Stopping) => !job.tasks.is_empty() && own().all(|task| !task.is_promised()),
+        Some(Stage::Planned) => own().all(|task| !task.is_occupying()),
+        Some(Stage::Started) => job.range().is_some() || !job.tasks.is_empty(),
+    };
+    same(&format!("whether job {}'s tasks suit its phase", job.id), &suits_phase, &true)
+}
+
+fn check_accounts(state: &State, live: &[&Task]) -> Checked {
+    let mut quota_used: BTreeMap<String, u64> = BTreeMap::new();
+    for (association, account) in state.accounts() {
+        let recounted = recount_account(state, association, live);
+        same("an account", account, &recounted)?;
+        let missing: u64 =
+            state.jobs().values().filter(|job| job.association() == association).map(|job| job.missing_gpus()).sum();
+        for bank in state.policy().lineage(&association.bank) {
+            *quota_used.entry(bank.to_owned()).or_default() += recounted[Total::HoldingGuaranteed].gpus + missing;
         }
-        let is_live = |each: &Dependency| self.jobs.get(&each.job).is_some_and(|awaited| !awaited.is_finished());
-        same(
-            "whether what it awaits is unfinished",
-            &(job.is_finished() || job.gate.awaits.iter().all(is_live)),
-            &true,
-        )?;
-        let suits_phase = match job.stage() {
-            None => job.tasks.is_empty(),
-            Some(Stage::Stopping) => !job.tasks.is_empty() && own().all(|task| !task.is_promised()),
-            Some(Stage::Planned) => own().all(|task| !task.is_occupying()),
-            Some(Stage::Started) => job.range().is_some() || !job.tasks.is_empty(),
-        };
-        same(&format!("whether job {}'s tasks suit its phase", job.id), &suits_phase, &true)
     }
+    quota_used.retain(|_, gpus| *gpus > 0);
+    same("the banks' usage", state.quota_usage(), &quota_used)
+}
 
-    fn check_accounts(&self, live: &[&Task]) -> Checked {
-        let mut quota_used: BTreeMap<String, u64> = BTreeMap::new();
-        for (association, account) in &self.accounts {
-            let recounted = self.recount_account(association, live);
-            same("an account", account, &recounted)?;
-            let missing: u64 =
-                self.jobs.values().filter(|job| job.association() == association).map(|job| job.missing_gpus()).sum();
-            for bank in self.policy.lineage(&association.bank) {
-                *quota_used.entry(bank.to_owned()).or_default() += recounted[Total::HoldingGuaranteed].gpus + missing;
-            }
+fn recount_account(state: &State, association: &Association, live: &[&Task]) -> Account {
+    let jobs = || state.jobs().values().filter(|job| job.association() == association);
+    let tasks = || live.iter().filter(|task| state.jobs()[&task.job].association() == association);
+    let tallies = Total::ALL.map(|total| {
+        let counts = |tier, stage: Option<Stage>| stage.is_some_and(|stage| total.counts(tier, stage));
+        let jobs = jobs().filter(|job| counts(job.demand().tier, job.stage())).count() as u64;
+        let mut tally = Tally { jobs, ..Tally::default() };
+        for task in tasks().filter(|task| counts(task.tier, task.stage())) {
+            let shape = &state.jobs()[&task.job].spec.shape;
+            *tally.hosts.entry((task.job, task.node)).or_default() += 1;
+            tally.cores += u64::from(shape.cores);
+            tally.gpus += u64::from(shape.gpus);
         }
-        quota_used.retain(|_, gpus| *gpus > 0);
-        same("the banks' usage", &self.quota_used, &quota_used)
+        tally
+    });
+    let mut account = Account {
+        active_jobs: jobs().filter(|job| !job.is_finished() && job.elements.is_none()).count() as u64,
+        tallies,
+        stopping_tasks: tasks().filter(|task| !task.is_promised()).count() as u64,
+        gpus_by_tier: Tier::ALL.map(|tier| {
+            let own = tasks().filter(|task| task.is_occupying() && task.tier == tier);
+            own.map(|task| u64::from(task.resources.gpus.count())).sum()
+        }),
+        usage: state.accounts()[association].usage.clone(),
+        placed: jobs().filter(|job| job.stage().is_some()).map(|job| job.id).collect(),
+        with_surplus: jobs().filter(|job| !job.surplus.is_empty()).map(|job| job.id).collect(),
+        ..Account::default()
+    };
+    for job in jobs().filter(|job| job.phase == Phase::Waiting) {
+        let line = account.lines.entry(job.demand()).or_default();
+        if state.is_held(job) { &mut line.held } else { &mut line.queued }.set(job.terms(), job.place(), true);
     }
+    account
+}
 
-    fn recount_account(&self, association: &Association, live: &[&Task]) -> Account {
-        let jobs = || self.jobs.values().filter(|job| job.association() == association);
-        let tasks = || live.iter().filter(|task| self.jobs[&task.job].association() == association);
-        let tallies = Total::ALL.map(|total| {
-            let counts = |tier, stage: Option<Stage>| stage.is_some_and(|stage| total.counts(tier, stage));
-            let jobs = jobs().filter(|job| counts(job.demand().tier, job.stage())).count() as u64;
-            let mut tally = Tally { jobs, ..Tally::default() };
-            for task in tasks().filter(|task| counts(task.tier, task.stage())) {
-                let shape = &self.jobs[&task.job].spec.shape;
-                *tally.hosts.entry((task.job, task.node)).or_default() += 1;
-                tally.cores += u64::from(shape.cores);
-                tally.gpus += u64::from(shape.gpus);
-            }
-            tally
-        });
-        let mut account = Account {
-            active_jobs: jobs().filter(|job| !job.is_finished() && job.elements.is_none()).count() as u64,
-            tallies,
-            stopping_tasks: tasks().filter(|task| !task.is_promised()).count() as u64,
-            gpus_by_tier: Tier::ALL.map(|tier| {
-                let own = tasks().filter(|task| task.is_occupying() && task.tier == tier);
-                own.map(|task| u64::from(task.resources.gpus.count())).sum()
-            }),
-            usage: self.accounts[association].usage.clone(),
-            placed: jobs().filter(|job| job.stage().is_some()).map(|job| job.id).collect(),
-            with_surplus: jobs().filter(|job| !job.surplus.is_empty()).map(|job| job.id).collect(),
-            ..Account::default()
-        };
-        for job in jobs().filter(|job| job.phase == Phase::Waiting) {
-            let line = account.lines.entry(job.demand()).or_default();
-            if self.is_held(job) { &mut line.held } else { &mut line.queued }.set(job.terms(), job.place(), true);
-        }
-        account
-    }
+fn check_launches(state: &State, live: &[&Task]) -> Checked {
+    let listed = state.launches().iter().flat_map(|(&id, launch)| launch.tasks.iter().map(move |&task| (task, id)));
+    let planned = live.iter().filter_map(|task| match task.phase {
+        TaskPhase::Planned(launch) => Some((task.id, launch)),
+        _ => None,
+    });
+    same("the launches' tasks", &listed.collect::<BTreeMap<TaskId, _>>(), &planned.collect())?;
+    let all_placed = state.launches().values().all(|launch| state.jobs()[&launch.job].is_placed());
+    same("whether every launch's job is placed", &all_placed, &true)
+}
 
-    fn check_launches(&self, live: &[&Task]) -> Checked {
-        let listed = self.launches.iter().flat_map(|(&id, launch)| launch.tasks.iter().map(move |&task| (task, id)));
-        let planned = live.iter().filter_map(|task| match task.phase {
-            TaskPhase::Planned(launch) => Some((task.id, launch)),
-            _ => None,
-        });
-        same("the launches' tasks", &listed.collect::<BTreeMap<TaskId, _>>(), &planned.collect())?;
-        let all_placed = self.launches.values().all(|launch| self.jobs[&launch.job].is_placed());
-        same("whether every launch's job is placed", &all_placed, &true)
-    }
-
-    fn recount_index(&self) -> Index {
-        let jobs = |is_member: fn(&Job) -> bool| self.jobs.values().filter(move |job| is_member(job));
-        let ids = |is_member| jobs(is_member).map(|job| job.id).collect::<BTreeSet<JobId>>();
-        Index {
-            unfinished: ids(|job| !job.is_finished()),
-            finished: self.jobs.values().filter_map(|job| job.finish_order()).collect(),
-            by_name: (jobs(|job| !job.is_finished() && job.range().is_some()))
-                .map(|job| (job.spec.name.clone(), job.id))
-                .collect(),
-            preemptible: (jobs(|job| job.is_placed() && job.demand().tier == Tier::Preemptible))
-                .map(|job| (job.placed_by, job.id))
-                .collect(),
-            requeueing: ids(|job| job.range().is_none() && matches!(job.phase, Phase::Stopping(Fate::Requeue { .. }))),
-            below_minimum: ids(Job::is_below_minimum),
-            below_maximum: ids(Job::is_below_maximum),
-            with_surplus: ids(|job| !job.surplus.is_empty()),
-            time_limits: self.jobs.values().filter_map(|job| Some((job.deadline()?, job.id))).collect(),
-            draining: self.tasks.values().filter_map(|task| Some((task.replica.drain_until?, task.id))).collect(),
-            awaited: (jobs(|job| !job.is_finished()))
-                .flat_map(|job| job.gate.awaits.iter().map(|each| (each.job, job.id)))
-                .collect(),
-            gates_due: ids(Job::is_gate_due),
-            waiting: jobs(|job| job.phase == Phase::Waiting).map(|job| job.association().clone()).collect(),
-        }
+fn recount_index(state: &State) -> Index {
+    let jobs = |is_member: fn(&Job) -> bool| state.jobs().values().filter(move |job| is_member(job));
+    let ids = |is_member| jobs(is_member).map(|job| job.id).collect::<BTreeSet<JobId>>();
+    Index {
+        unfinished: ids(|job| !job.is_finished()),
+        finished: state.jobs().values().filter_map(|job| job.finish_order()).collect(),
+        by_name: (jobs(|job| !job.is_finished() && job.range().is_some()))
+            .map(|job| (job.spec.name.clone(), job.id))
+            .collect(),
+        preemptible: (jobs(|job| job.is_placed() && job.demand().tier == Tier::Preemptible))
+            .map(|job| (job.placed_by, job.id))
+            .collect(),
+        requeueing: ids(|job| job.range().is_none() && matches!(job.phase, Phase::Stopping(Fate::Requeue { .. }))),
+        below_minimum: ids(Job::is_below_minimum),
+        below_maximum: ids(Job::is_below_maximum),
+        with_surplus: ids(|job| !job.surplus.is_empty()),
+        time_limits: state.jobs().values().filter_map(|job| Some((job.deadline()?, job.id))).collect(),
+        draining: state.tasks().values().filter_map(|task| Some((task.replica.drain_until?, task.id))).collect(),
+        awaited: (jobs(|job| !job.is_finished()))
+            .flat_map(|job| job.gate.awaits.iter().map(|each| (each.job, job.id)))
+            .collect(),
+        gates_due: ids(Job::is_gate_due),
+        waiting: jobs(|job| job.phase == Phase::Waiting).map(|job| job.association().clone()).collect(),
     }
 }
 

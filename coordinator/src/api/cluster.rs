@@ -10,7 +10,7 @@ use futures_util::TryStreamExt;
 use neap_protocol::api::{
     AssociationView, GatewayView, LimitsChange, LimitsView, NodeView, ShareView, Status, UsageRecord,
 };
-use neap_scheduler::{Act, NodeId, Refusal, Scheduler};
+use neap_scheduler::{Act, NodeId, Refusal, Scheduler, view};
 use neap_spec::units::Time;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -108,13 +108,13 @@ async fn change_node(
 ) -> ApiResult<NodeView> {
     let change = api.engine.change(
         move |scheduler, _| change(scheduler).inspect(|_| scheduler.record(act)),
-        |stored, node| Ok(stored.fleet.add_reported(stored.scheduler.state().node_view(node))),
+        |stored, node| Ok(stored.fleet.add_reported(view::node_view(stored.scheduler.state(), node))),
     );
     Ok(Json(change.await?))
 }
 
 pub async fn limits(State(api): Shared, Extension(caller): Extension<Caller>) -> ApiResult<LimitsView> {
-    Ok(Json(api.engine.read(move |stored| Ok(stored.scheduler.state().limits_view(&caller.user))).await?))
+    Ok(Json(api.engine.read(move |stored| Ok(view::limits_view(stored.scheduler.state(), &caller.user))).await?))
 }
 
 /// The reply to a change of limits: the association, with status 201 if it is new to the policy.
@@ -147,13 +147,15 @@ pub async fn set_limits(
             scheduler.record(caller.did("limits-set", detail));
             Ok((if was_listed { StatusCode::OK } else { StatusCode::CREATED }, association))
         },
-        |stored, (status, association)| Ok(Listed(status, stored.scheduler.state().association_view(&association))),
+        |stored, (status, association)| {
+            Ok(Listed(status, view::association_view(stored.scheduler.state(), &association)))
+        },
     );
     Ok(change.await?)
 }
 
 pub async fn shares(State(api): Shared) -> ApiResult<Vec<ShareView>> {
-    Ok(Json(api.engine.read(|stored| Ok(stored.scheduler.state().shares_view())).await?))
+    Ok(Json(api.engine.read(|stored| Ok(view::shares_view(stored.scheduler.state()))).await?))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -165,7 +167,7 @@ pub struct UsageQuery {
 
 pub async fn usage(State(api): Shared, Query(query): Query<UsageQuery>) -> ApiResult<Vec<UsageRecord>> {
     let (since, until) = (instant("since", query.since)?, instant("until", query.until)?);
-    Ok(Json(api.engine.read(move |stored| stored.scheduler.state().usage_records(since, until)).await?))
+    Ok(Json(api.engine.read(move |stored| view::usage_records(stored.scheduler.state(), since, until)).await?))
 }
 
 pub async fn backup(State(api): Shared, Extension(caller): Extension<Caller>) -> Result<Streamed<Binary>, ApiError> {

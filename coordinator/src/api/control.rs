@@ -7,7 +7,7 @@ use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::{Extension, Json};
 use neap_protocol::api::{Forecast, JobFilter, JobView, RangeRequest, Update};
-use neap_scheduler::{Act, Leeway, Listing, Refusal, Scheduler};
+use neap_scheduler::{Act, Leeway, Listing, Refusal, Scheduler, view};
 use neap_spec::ids::{JobId, NodeName};
 use neap_spec::job::{JobSpec, Work};
 use neap_spec::text::counted;
@@ -56,7 +56,7 @@ pub async fn cancel_matching(
     }
     let cancel = move |scheduler: &mut Scheduler, _: &_| {
         let (state, listing) = (scheduler.state(), Listing { filter, ..Listing::default() });
-        let jobs: Vec<JobView> = state.list_jobs(&listing).collect();
+        let jobs: Vec<JobView> = view::list_jobs(state, &listing).collect();
         jobs.iter().try_for_each(|job| caller.require_control(state, job.id))?;
         jobs.iter().try_for_each(|job| scheduler.cancel(job.id))?;
         let wholes: BTreeSet<JobId> = jobs.iter().map(|job| job.element.map_or(job.id, |each| each.array)).collect();
@@ -65,7 +65,10 @@ pub async fn cancel_matching(
     };
     let views = |stored: &mut Stored, jobs: Vec<JobView>| {
         let state = stored.scheduler.state();
-        Ok(jobs.into_iter().map(|job| if state.has_job(job.id) { state.job_view(job.id) } else { job }).collect())
+        Ok(jobs
+            .into_iter()
+            .map(|job| if state.has_job(job.id) { view::job_view(state, job.id) } else { job })
+            .collect())
     };
     Ok(Json(api.engine.change(cancel, views).await?))
 }
@@ -173,7 +176,7 @@ pub async fn change(
             None => recorded(scheduler),
         },
         |Stored { scheduler, .. }, job| {
-            Ok((job, in_memory(scheduler, job).ok().map(|job| scheduler.state().job_view(job))))
+            Ok((job, in_memory(scheduler, job).ok().map(|job| view::job_view(scheduler.state(), job))))
         },
     );
     Ok(match change.await {

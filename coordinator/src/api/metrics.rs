@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use neap_protocol::api::{NodeState, Occupant, Overview};
+use neap_scheduler::view;
 use neap_service::metrics::Page;
 
 use super::body::{Metrics, Raw};
@@ -24,7 +25,7 @@ pub async fn page(api: Arc<Api>) -> Page {
     }
     let others = api.engine.read(|stored| {
         let state = stored.scheduler.state();
-        Ok((state.longest_wait(), state.bank_views(), state.gateways().len()))
+        Ok((view::longest_wait(state), view::bank_views(state), state.gateways().len()))
     });
     if let (Ok(overview), Ok((wait, banks, gateways))) = tokio::join!(overview::read(&api), others) {
         describe(&page, &overview);

@@ -3,14 +3,14 @@
 use axum::extract::{Path, State};
 use axum::{Extension, Json};
 use neap_protocol::api::ReservedName;
-use neap_scheduler::Scheduler;
+use neap_scheduler::{Scheduler, view};
 
 use super::Shared;
 use super::access::Caller;
 use super::error::ApiResult;
 
 pub async fn list(State(api): Shared) -> ApiResult<Vec<ReservedName>> {
-    Ok(Json(api.engine.read(|stored| Ok(stored.scheduler.state().reserved_names().collect())).await?))
+    Ok(Json(api.engine.read(|stored| Ok(view::reserved_names(stored.scheduler.state()).collect())).await?))
 }
 
 pub async fn release(

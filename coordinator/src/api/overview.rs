@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use axum::Json;
 use axum::extract::State;
 use neap_protocol::api::{NodeTile, Overview};
+use neap_scheduler::view;
 use tokio::sync::Mutex;
 
 use super::error::ApiResult;
@@ -26,7 +27,7 @@ pub async fn show(State(api): Shared) -> ApiResult<Arc<Overview>> {
 }
 
 pub async fn read(api: &Api) -> Result<Overview, Failure> {
-    let read = api.engine.read(|stored| Ok((stored.node_views(), stored.scheduler.state().count_jobs())));
+    let read = api.engine.read(|stored| Ok((stored.node_views(), view::count_jobs(stored.scheduler.state()))));
     let (nodes, jobs) = read.await?;
     Ok(Overview { nodes: nodes.into_iter().map(NodeTile::from).collect(), jobs })
 }

@@ -6,7 +6,7 @@ use axum::{Extension, Json};
 use neap_files::text_file;
 use neap_policy::Policy;
 use neap_protocol::api::PolicyOutcome;
-use neap_scheduler::{Refusal, Scheduler};
+use neap_scheduler::{Refusal, Scheduler, view};
 use neap_spec::text::counted;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -45,7 +45,7 @@ pub async fn show(
     query.previous.map_or(Ok(()), |_| caller.require_administrator("see earlier policies"))?;
     let policy = api.engine.read(move |stored| {
         let state = stored.scheduler.state();
-        query.previous.map_or(Ok(state.policy()), |back| state.replaced_policy(back)).cloned()
+        query.previous.map_or(Ok(state.policy()), |back| view::replaced_policy(state, back)).cloned()
     });
     let policy = policy.await?;
     Ok(Shown(policy, query.format))
@@ -98,7 +98,7 @@ pub async fn apply(
     let outcome = move |scheduler: &Scheduler, policy: &Policy| PolicyOutcome {
         changed: scheduler.state().policy() != policy,
         applied: !dry_run,
-        warnings: scheduler.state().policy_warnings(policy),
+        warnings: view::policy_warnings(scheduler.state(), policy),
         effects: Vec::new(),
     };
     if dry_run {

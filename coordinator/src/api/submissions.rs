@@ -84,7 +84,7 @@ pub async fn rerun(
     let whole = detail.job.element.map_or(id, |element| element.array);
     let in_memory = move |stored: &mut Stored| {
         let state = stored.scheduler.state();
-        Ok([id, whole].into_iter().find(|&job| state.has_job(job)).map(|job| state.recipe(job)))
+        Ok([id, whole].into_iter().find(|&job| state.has_job(job)).map(|job| neap_scheduler::recipe(state, job)))
     };
     let recipe = match api.engine.read(in_memory).await? {
         Some(recipe) => Some(recipe),
@@ -97,7 +97,7 @@ pub async fn rerun(
         surroundings.environment = environment::cleaned(&surroundings.environment);
     }
     let submit = move |scheduler: &mut Scheduler| {
-        scheduler.state().guess_defaults(&mut recipe);
+        neap_scheduler::guess_defaults(scheduler.state(), &mut recipe);
         scheduler.submit(&user, recipe.rerun(&detail, asked)?)
     };
     Ok(Json(change(&api, caller, "rerun", submit).await??))

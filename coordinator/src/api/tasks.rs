@@ -7,7 +7,7 @@ use axum::http::StatusCode;
 use neap_protocol::api::TaskView;
 use neap_protocol::codec;
 use neap_protocol::wire::{OUTPUT_WAIT, subject};
-use neap_scheduler::Refusal;
+use neap_scheduler::{Refusal, view};
 use neap_spec::ids::{JobId, NodeName, TaskId};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -35,7 +35,7 @@ pub async fn ask_node<T: DeserializeOwned>(
 pub async fn find_task(api: &Api, id: TaskId, job: Option<JobId>) -> Result<(JobId, String, TaskView), ApiError> {
     let find = api.engine.read(move |stored| {
         let state = stored.scheduler.state();
-        state.find_task(id).map(|(job, task)| (job, state.spec(job).association.user.to_string(), task))
+        view::find_task(state, id).map(|(job, task)| (job, state.spec(job).association.user.to_string(), task))
     });
     Ok(match (find.await, job) {
         (Err(Failure::Refused(unknown @ Refusal::Unknown(_))), Some(job)) => {

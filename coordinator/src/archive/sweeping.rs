@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use neap_scheduler::Act;
+use neap_scheduler::{Act, view};
 use neap_spec::ids::JobId;
 
 use super::recipes::store_recipes;
@@ -29,10 +29,11 @@ async fn sweep(platform: &impl Platform, engine: &Handle, after: Duration) -> Op
     let due = engine.read(move |stored| {
         let state = stored.scheduler.state();
         // Wait until the oldest job is overdue, which gives fewer and fuller pages.
-        let is_worth_it = state.jobs_to_retire(after + after / 4).next().is_some();
-        let due: Vec<_> = state.jobs_to_retire(after).take(if is_worth_it { JOBS_PER_SWEEP } else { 0 }).collect();
+        let is_worth_it = view::jobs_to_retire(state, after + after / 4).next().is_some();
+        let due: Vec<_> =
+            view::jobs_to_retire(state, after).take(if is_worth_it { JOBS_PER_SWEEP } else { 0 }).collect();
         let whole = due.iter().filter(|detail| detail.job.element.is_none());
-        Ok((whole.map(|detail| state.recipe(detail.job.id)).collect(), due))
+        Ok((whole.map(|detail| neap_scheduler::recipe(state, detail.job.id)).collect(), due))
     });
     let (recipes, due) = due.await.ok().filter(|(_, due)| !due.is_empty())?;
     let ids: Vec<JobId> = due.iter().map(|detail| detail.job.id).collect();

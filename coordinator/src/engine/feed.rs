@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use neap_protocol::api::{JobView, NodeView};
-use neap_scheduler::{Changes, Event, State};
+use neap_scheduler::{Changes, Event, State, view};
 use neap_spec::ids::JobId;
 use neap_spec::states::JobState;
 use tokio::sync::broadcast;
@@ -39,11 +39,12 @@ impl Feed {
         self.0.take_if(|followed| followed.sender.receiver_count() == 0);
         let Some(Followed { sender, held }) = &mut self.0 else { return };
         let mut moved = Vec::new();
-        for (job, is_held) in state.lines_moved_by(&changes.events) {
+        for (job, is_held) in view::lines_moved_by(state, &changes.events) {
             moved.extend((if is_held { held.insert(job) } else { held.remove(&job) }).then_some(job));
         }
-        let jobs: BTreeSet<JobId> = changes.jobs.iter().chain(&moved).filter_map(|&job| state.spokesman(job)).collect();
-        let jobs: Vec<JobView> = jobs.into_iter().map(|job| state.job_view(job)).collect();
+        let jobs: BTreeSet<JobId> =
+            changes.jobs.iter().chain(&moved).filter_map(|&job| view::spokesman(state, job)).collect();
+        let jobs: Vec<JobView> = jobs.into_iter().map(|job| view::job_view(state, job)).collect();
         for job in &jobs {
             _ = if job.state == JobState::Held { held.insert(job.id) } else { held.remove(&job.id) };
         }
@@ -55,7 +56,7 @@ impl Feed {
             | Event::DrainPlanned { node, .. } => Some(node),
             _ => None,
         });
-        let nodes = nodes.collect::<BTreeSet<_>>().into_iter().filter_map(|node| state.node_view_of(node));
+        let nodes = nodes.collect::<BTreeSet<_>>().into_iter().filter_map(|node| view::node_view_of(state, node));
         let nodes: Vec<NodeView> = nodes.map(|node| fleet.add_reported(node)).collect();
         if !jobs.is_empty() || !nodes.is_empty() {
             let _ = sender.send(Arc::new(News { jobs, nodes }));

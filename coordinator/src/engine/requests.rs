@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use neap_protocol::api::{JobDetail, NodeView};
-use neap_scheduler::{Refusal, Scheduler, Tokens};
+use neap_scheduler::{Refusal, Scheduler, Tokens, view};
 use neap_spec::ids::JobId;
 use tokio::sync::{broadcast, mpsc, oneshot, watch};
 use tokio::time::Instant;
@@ -69,11 +69,11 @@ pub struct Stored<'a> {
 
 impl Stored<'_> {
     pub fn node_views(&self) -> Vec<NodeView> {
-        self.scheduler.state().node_views().into_iter().map(|view| self.fleet.add_reported(view)).collect()
+        view::node_views(self.scheduler.state()).into_iter().map(|view| self.fleet.add_reported(view)).collect()
     }
 
     pub fn job_detail(&self, job: JobId) -> JobDetail {
-        let mut detail = self.scheduler.state().job_detail(job);
+        let mut detail = view::job_detail(self.scheduler.state(), job);
         detail.gpu_use =
             detail.tasks.iter().flat_map(|task| self.fleet.gpu_use(task, self.scheduler.state())).collect();
         detail

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use neap_protocol::api::{GpuUse, TaskView};
-use neap_scheduler::State;
+use neap_scheduler::{State, view};
 use neap_spec::hardware::{Gpu, GpuActivity};
 use neap_spec::ids::TaskId;
 use tokio::time::Instant;
@@ -62,6 +62,6 @@ impl Fleet {
                 idle_seconds: self.idle_seconds(samples),
             })
         };
-        state.gpus_at_work(&task.node).filter_map(describe).collect()
+        view::gpus_at_work(state, &task.node).filter_map(describe).collect()
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use neap_protocol::codec;
 use neap_protocol::wire::{self, Position, Report, Stamp, TaskReport, TaskStatus, subject};
-use neap_scheduler::{Scheduler, State};
+use neap_scheduler::{Scheduler, State, view};
 use neap_spec::hardware::MOST_GPUS_PER_NODE;
 use neap_spec::ids::NodeName;
 use tokio::time::Instant;
@@ -23,7 +23,7 @@ impl Fleet {
         let is_ours = report.journal.as_ref() == Some(&head.id);
         let (state, agent) = (scheduler.state(), &report.stamp.agent);
         // A power cut can make a node forget its last start.
-        let is_same_boot = state.presence(&node).is_some_and(|node| node.agent.boot == agent.boot);
+        let is_same_boot = view::presence(state, &node).is_some_and(|node| node.agent.boot == agent.boot);
         if !is_ours || !is_same_boot || report.last_start.as_ref().is_some_and(|start| !state.backup_covers(start)) {
             self.witnesses = None;
         }
@@ -84,7 +84,7 @@ impl Fleet {
         let launching = report.tasks.iter().filter(|each| is_ours && each.status == TaskStatus::Launching);
         let launching = launching.map(|each| each.task).collect();
         let earlier = self.heard.remove(&node).map(|heard| heard.work).unwrap_or_default();
-        let work = gpu_use::sample(earlier, &activity, state.gpus_at_work(&node));
+        let work = gpu_use::sample(earlier, &activity, view::gpus_at_work(state, &node));
         self.heard.insert(
             node.clone(),
             Heard { at, stamp, continues, is_leaving, unfit, stray_jobs: Vec::new(), launching, activity, work, note },
@@ -94,7 +94,7 @@ impl Fleet {
 
     /// Whether the report is from the node's current agent or its successor, and is no older than the last one.
     fn is_from_the_node(&mut self, node: &NodeName, stamp: &Stamp, state: &State) -> bool {
-        let Some(known) = state.presence(node) else { return true };
+        let Some(known) = view::presence(state, node) else { return true };
         let (incumbent, new, last) = (known.agent, &stamp.agent, self.heard.get(node));
         if (&new.folder, &new.boot) == (&incumbent.folder, &incumbent.boot) {
             let last = last.map(|last| &last.stamp).filter(|last| last.agent == *new);
@@ -120,7 +120,7 @@ impl Fleet {
 
 /// Returns why the node can never follow this journal, when the journal is not at fault.
 fn why_astray(node: &NodeName, report: &Report, state: &State, head: &Head) -> Option<&'static str> {
-    let is_registered = state.presence(node).is_some_and(|node| !node.removed);
+    let is_registered = view::presence(state, node).is_some_and(|node| !node.removed);
     let is_of_a_later_era = report.position.as_ref().is_some_and(|position| position.era > head.lineage.era);
     (report.journal.as_ref() == Some(&head.id) && is_of_a_later_era && !is_registered)
         .then_some("it follows another restore of this journal; stop its agent, and empty its state folder")

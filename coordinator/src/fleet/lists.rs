@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use neap_protocol::codec;
 use neap_protocol::wire::{self, Commands, subject};
-use neap_scheduler::State;
+use neap_scheduler::{State, view};
 use neap_spec::ids::NodeName;
 use neap_spec::program::Program;
 use tokio::time::Instant;
@@ -33,22 +33,23 @@ impl Fleet {
         // A list is addressed to one run of an agent, so a node gets none until it has reported.
         for (node, heard) in due.iter().filter_map(|node| Some((node, self.heard.get(node)?))) {
             let mut size = 0;
-            let programs = state.programs_to_start(node, &heard.launching).into_iter().take_while(|(_, program)| {
-                size += program.size();
-                size <= PROGRAMS_PER_MESSAGE
-            });
+            let programs =
+                view::programs_to_start(state, node, &heard.launching).into_iter().take_while(|(_, program)| {
+                    size += program.size();
+                    size <= PROGRAMS_PER_MESSAGE
+                });
             let mut list = Commands {
                 format: wire::FORMAT,
                 journal: head.id.clone(),
                 version,
-                commands: state.commands(node),
+                commands: view::commands(state, node),
                 programs: programs.collect(),
                 programs_withheld: false,
                 position: head.lineage.position().unwrap_or_default(),
                 continues: heard.continues.clone(),
                 heard: heard.stamp.clone(),
                 authority: self.authority,
-                out_of_service: state.gpus_out_of_service(node),
+                out_of_service: view::gpus_out_of_service(state, node),
             };
             if size > PROGRAMS_PER_MESSAGE {
                 self.cut_short.insert(node.clone());

@@ -11,7 +11,7 @@ use std::time::Duration;
 use neap_protocol::api::{NodeState, NodeView};
 use neap_protocol::tunnel::AuthorityKey;
 use neap_protocol::wire::{self, Position, Stamp};
-use neap_scheduler::{Refusal, Scheduler, State};
+use neap_scheduler::{Refusal, Scheduler, State, view};
 use neap_spec::hardware::GpuActivity;
 use neap_spec::ids::{JobId, NodeName, TaskId};
 use tokio::time::Instant;
@@ -68,7 +68,7 @@ impl Fleet {
         // One term is the restore's and one is this leader's. With more, an earlier leader received reports that are
         // lost.
         let is_first_to_hear = state.is_restoring() && head.lineage.terms.len() <= 2;
-        let nodes = state.presences().filter(|node| !node.removed).map(|node| node.name.clone());
+        let nodes = view::presences(state).filter(|node| !node.removed).map(|node| node.name.clone());
         Self {
             silent_after: settings.silent_after.max(2 * wire::HEARTBEAT),
             idle_after: settings.idle_after,
@@ -96,7 +96,7 @@ impl Fleet {
 
     /// Removes a node. `force` is ignored while the node is reporting, since its reports say what runs there.
     pub fn remove_node(&self, scheduler: &mut Scheduler, name: &str, force: bool) -> Result<(), Refusal> {
-        let node = scheduler.state().presences().find(|node| node.name.as_str() == name);
+        let node = view::presences(scheduler.state()).find(|node| node.name.as_str() == name);
         let reporting =
             node.as_ref().and_then(|node| self.heard.get(node.name).filter(|_| self.is_reporting(node.name)));
         if let Some(job) = reporting.and_then(|heard| heard.stray_jobs.first()) {

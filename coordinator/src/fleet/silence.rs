@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use neap_protocol::wire::HEARTBEAT;
-use neap_scheduler::{Presence, Scheduler, State};
+use neap_scheduler::{Presence, Scheduler, State, view};
 use neap_spec::ids::NodeName;
 use tokio::time::Instant;
 
@@ -30,17 +30,17 @@ impl Fleet {
     }
 
     pub fn has_heard_all(&self, state: &State) -> bool {
-        state.presences().all(|node| !node.online || self.heard.contains_key(node.name))
+        view::presences(state).all(|node| !node.online || self.heard.contains_key(node.name))
     }
 
     pub fn judge_silence(&mut self, scheduler: &mut Scheduler) {
         let state = scheduler.state();
         // A drained and idle node has most likely been switched off on purpose.
         let is_expected = |node: &Presence| !node.absent && !node.removed && (node.has_tasks || !node.drained);
-        let silent = state.presences().filter(|node| self.silence(node.name) > self.silent_after);
+        let silent = view::presences(state).filter(|node| self.silence(node.name) > self.silent_after);
         let silent: Vec<Presence> = silent.filter(|node| is_expected(node) || node.online || node.has_tasks).collect();
         let missed = silent.iter().filter(|node| is_expected(node)).count();
-        if missed >= 2 && 4 * missed >= state.presences().filter(is_expected).count() {
+        if missed >= 2 && 4 * missed >= view::presences(state).filter(is_expected).count() {
             if !self.is_mass_silence() {
                 tracing::error!("{missed} nodes are silent, which is more likely the network; nothing is given up");
             }
@@ -70,7 +70,7 @@ impl Fleet {
             continues.is_some_and(|reach| reach.sequence != u64::MAX) && !self.behind.contains(node)
         };
         let waited = self.listening_since.elapsed();
-        let all_answered = || state.presences().all(|node| node.removed || has_answered(node.name));
+        let all_answered = || view::presences(state).all(|node| node.removed || has_answered(node.name));
         // Wait briefly even if all have answered, for nodes that joined after the backup.
         if state.is_restoring() && (waited > self.silent_after + SPREAD || waited > SPREAD && all_answered()) {
             scheduler.settle_restore(self.witnesses.as_ref().is_some_and(|nodes| nodes.iter().all(has_answered)));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use neap_protocol::codec;
 use neap_protocol::routes::{Route, Routes};
 use neap_protocol::wire::{self, subject};
-use neap_scheduler::State;
+use neap_scheduler::{State, view};
 use neap_spec::ids::JobId;
 use tokio::time::Instant;
 
@@ -33,7 +33,7 @@ impl Gateways {
         let at = (journal.head.lineage.era, journal.sequence);
         let mut changed = BTreeSet::new();
         for job in std::mem::take(&mut self.touched) {
-            let (old, new) = (self.routes.remove(&job), state.route(job, |node| fleet.is_reporting(node)));
+            let (old, new) = (self.routes.remove(&job), view::route(state, job, |node| fleet.is_reporting(node)));
             let mut new = new.map(|new| Route { version: old.as_ref().map_or(at, |old| old.version), ..new });
             if new != old {
                 new.iter_mut().for_each(|route| route.version = at);

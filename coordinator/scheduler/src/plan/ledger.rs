@@ -1,4 +1,4 @@
-//! An association's usage as it would be without some victims.
+//! An association's usage of its limits, as it would be without a trial's victims.
 
 use std::borrow::Cow;
 
@@ -7,19 +7,18 @@ use neap_protocol::api::Excess;
 use neap_spec::ids::JobId;
 use neap_spec::job::Association;
 
-use super::Request;
-use crate::event::Victim;
-use crate::holds::Charge;
-use crate::state::{NodeId, Scope, Sign, State, Tally, Total};
+use super::request::Request;
+use crate::limits::{self, LimitCheck, Scope};
+use crate::state::{NodeId, Sign, State, Tally, Total, Victim};
 
 pub struct Ledger<'a> {
     state: &'a State,
     association: &'a Association,
-    /// One for each scope that has a limit.
-    books: Vec<Book<'a>>,
+    /// An entry for each scope that has a limit.
+    books: Vec<ScopeUsage<'a>>,
 }
 
-struct Book<'a> {
+struct ScopeUsage<'a> {
     scope: Scope<'a>,
     limits: Vec<(Limit, u64)>,
     whole: Cow<'a, Tally>,
@@ -29,16 +28,16 @@ struct Book<'a> {
     hosts_released: u64,
 }
 
-impl<'a> Book<'a> {
+impl<'a> ScopeUsage<'a> {
     fn has_host(&self, job: JobId, node: NodeId) -> bool {
         self.whole.hosts.get(&(job, node)) != self.released.hosts.get(&(job, node))
     }
 
-    /// With nothing needed yet.
-    fn charges(&self) -> impl Iterator<Item = Charge<'a>> {
+    /// A check for each limit, with `needed` left at zero.
+    fn charges(&self) -> impl Iterator<Item = LimitCheck<'a>> {
         self.limits.iter().map(|&(limit, allowed)| {
             let released = if limit == Limit::Nodes { self.hosts_released } else { self.released.used(limit) };
-            Charge {
+            LimitCheck {
                 scope: self.scope,
                 limit,
                 bank: None,
@@ -53,32 +52,33 @@ impl<'a> Book<'a> {
 impl<'a> Ledger<'a> {
     pub fn of_request(state: &'a State, request: &'a Request, total: Total) -> Self {
         let (association, demand) = (request.job.association(), &request.demand);
-        let scopes = state.scopes(association, demand.queue.as_deref()).filter(|&scope| state.may_use(demand, scope));
+        let scopes = limits::scopes(state, association, demand.queue.as_deref())
+            .filter(|&scope| limits::may_use(state, demand, scope));
         Self::new(state, association, scopes, total)
     }
 
     pub fn of_association(state: &'a State, association: &'a Association) -> Self {
-        let scopes = state.scopes(association, state.policy.queues.keys().map(String::as_str));
+        let scopes = limits::scopes(state, association, state.policy().queues.keys().map(String::as_str));
         Self::new(state, association, scopes, Total::Promised)
     }
 
     fn new(state: &'a State, owner: &'a Association, scopes: impl Iterator<Item = Scope<'a>>, total: Total) -> Self {
         let book = |scope| {
-            let set = |limit| Some((limit, state.allowed(owner, scope, limit)?));
+            let set = |limit| Some((limit, limits::allowed(state, owner, scope, limit)?));
             let limits: Vec<_> = Limit::HOLDING.into_iter().filter_map(set).collect();
-            let whole = (!limits.is_empty()).then(|| state.tally(owner, scope, total))?;
-            Some(Book { scope, limits, whole, released: Tally::default(), hosts_released: 0 })
+            let whole = (!limits.is_empty()).then(|| limits::tally(state, owner, scope, total))?;
+            Some(ScopeUsage { scope, limits, whole, released: Tally::default(), hosts_released: 0 })
         };
         Self { state, association: owner, books: scopes.filter_map(book).collect() }
     }
 
-    /// Adds a victim, or takes one back. Another association's changes nothing.
+    /// Counts a victim, or with [`Sign::Remove`] stops counting it. Another association's victim changes nothing.
     pub fn count(&mut self, victim: Victim, sign: Sign) {
         let state = self.state;
         for book in &mut self.books {
             let job = match victim {
-                Victim::Surplus(task) => &state.jobs[&state.tasks[&task].job],
-                Victim::Training(job) => &state.jobs[&job],
+                Victim::Surplus(task) => &state.jobs()[&state.tasks()[&task].job],
+                Victim::Training(job) => &state.jobs()[&job],
             };
             if job.association() != self.association {
                 return;
@@ -86,17 +86,17 @@ impl<'a> Ledger<'a> {
             let frees_a_job = matches!(victim, Victim::Training(_)) && book.scope.counts(job);
             sign.apply(&mut book.released.jobs, frees_a_job.into());
             for task in state.tasks_of_victim(victim) {
-                let task = &state.tasks[&task];
+                let task = &state.tasks()[&task];
                 let had_host = book.has_host(job.id, task.node);
-                state.count_in(book.scope, &mut book.released, task, sign);
+                limits::count_in(state, book.scope, &mut book.released, task, sign);
                 let is_changed = had_host != book.has_host(job.id, task.node);
                 sign.apply(&mut book.hosts_released, is_changed.into());
             }
         }
     }
 
-    pub fn charges(&self) -> impl Iterator<Item = Charge<'a>> {
-        self.books.iter().flat_map(Book::charges)
+    pub fn charges(&self) -> impl Iterator<Item = LimitCheck<'a>> {
+        self.books.iter().flat_map(ScopeUsage::charges)
     }
 
     /// Whether the job is counted on this node already.
@@ -104,7 +104,7 @@ impl<'a> Ledger<'a> {
         self.books.iter().any(|book| book.has_host(job, node))
     }
 
-    fn node_charges(&self) -> impl Iterator<Item = Charge<'a>> {
+    fn node_charges(&self) -> impl Iterator<Item = LimitCheck<'a>> {
         self.charges().filter(|charge| charge.limit == Limit::Nodes)
     }
 
@@ -114,16 +114,20 @@ impl<'a> Ledger<'a> {
 
     pub fn host_excess(&self, job: JobId, node: NodeId) -> Option<Excess> {
         let needed = (!self.has_host(job, node)).into();
-        self.node_charges().map(|charge| Charge { needed, ..charge }).find(Charge::is_over).map(|over| over.as_excess())
+        self.node_charges()
+            .map(|charge| LimitCheck { needed, ..charge })
+            .find(LimitCheck::is_over)
+            .map(|over| over.as_excess())
     }
 
-    /// For a job that is placed already, `max_nodes` is left out: it depends on where the replica goes.
+    /// The limits that the request exceeds. For a placed job this skips `max_nodes`, which depends on the replica's
+    /// node.
     pub fn excesses(&self, request: &Request) -> Vec<Excess> {
         let needed = |limit| match limit {
             Limit::RunningJobs | Limit::Nodes if request.job.is_placed() => 0,
-            _ => self.state.needed(&request.demand, limit),
+            _ => limits::amount_needed(self.state, &request.demand, limit),
         };
-        let charges = self.charges().map(|charge| Charge { needed: needed(charge.limit), ..charge });
-        charges.filter(Charge::is_over).map(|over| over.as_excess()).collect()
+        let charges = self.charges().map(|charge| LimitCheck { needed: needed(charge.limit), ..charge });
+        charges.filter(LimitCheck::is_over).map(|over| over.as_excess()).collect()
     }
 }

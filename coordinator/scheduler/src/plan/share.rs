@@ -1,4 +1,4 @@
-//! How much surplus an inference job has, in the terms that the policy evens out.
+//! An inference job's share of the surplus, measured as the policy's `surplus_share` says.
 
 use std::cmp::{Ordering, Reverse};
 use std::collections::BTreeMap;
@@ -8,13 +8,13 @@ use neap_spec::ids::{JobId, TaskId};
 
 use crate::state::{Job, State};
 
-/// Orders jobs from the one that gets the next replica to the one that gives up the next.
+/// A job's share. The job with the smallest gets the next replica, and the job with the largest loses one first.
 #[derive(Clone, Copy, Debug)]
 pub struct Share {
-    /// Jobs without GPUs come after all those with.
+    /// Jobs without GPUs compare greater than all jobs with GPUs.
     is_cpu: bool,
     replicas: u64,
-    /// What a replica adds, as a fraction.
+    /// The share that one replica adds, as a numerator and a denominator.
     step: (u64, u64),
 }
 
@@ -22,7 +22,7 @@ impl Share {
     pub fn of(state: &State, job: &Job) -> Self {
         let shape = &job.spec.shape;
         let is_cpu = shape.gpus == 0;
-        let step = match state.policy.scheduling.surplus_share {
+        let step = match state.policy().scheduling.surplus_share {
             SurplusShare::Even => (if is_cpu { shape.cores } else { shape.gpus }.into(), 1),
             SurplusShare::Proportional => (1, job.elasticity().max(1)),
         };
@@ -37,7 +37,7 @@ impl Share {
         Self { replicas: self.replicas.saturating_sub(replicas), ..self }
     }
 
-    /// The share over a denominator in common with `other`.
+    /// The numerator of this share, over a common denominator with `other`.
     fn scaled(self, other: Self) -> u128 {
         u128::from(self.replicas) * u128::from(self.step.0) * u128::from(other.step.1)
     }
@@ -48,12 +48,12 @@ impl Share {
 
     /// Whether this job may lose `replicas` so that `receiver` gains one.
     ///
-    /// It must stay above where the receiver was. Each move then raises the poorest share involved, so moves end.
+    /// Its share must stay above the receiver's old one. Each move then raises the smaller share, so rebalancing ends.
     pub fn can_give(self, replicas: u64, receiver: Self) -> bool {
         replicas <= self.replicas && self.less(replicas) > receiver
     }
 
-    /// Whether that move leaves the two closer than they were.
+    /// Whether the two shares would be closer after that move.
     pub fn evens_out(self, replicas: u64, receiver: Self) -> bool {
         self.is_cpu != receiver.is_cpu || self.less(replicas).gap(receiver.more(1)) < self.gap(receiver)
     }
@@ -79,15 +79,15 @@ impl PartialEq for Share {
 
 impl Eq for Share {}
 
-/// Surplus replicas in the order to take them: each from the job that is then richest, its unready, idle and
-/// newest first.
+/// Sorts surplus replicas in the order to preempt them. Each comes from the job whose share is then the largest; within
+/// a job, unready, idle and new replicas go first.
 pub fn richest_first(state: &State, tasks: impl Iterator<Item = TaskId>) -> Vec<TaskId> {
     let mut tasks: Vec<TaskId> = tasks.collect();
-    tasks.sort_by_cached_key(|&task| (state.worth(&state.tasks[&task]), Reverse(task)));
+    tasks.sort_by_cached_key(|&task| (state.worth(&state.tasks()[&task]), Reverse(task)));
     let mut taken: BTreeMap<JobId, u64> = BTreeMap::new();
     let mut ranked: Vec<_> = (tasks.into_iter())
         .map(|task| {
-            let job = &state.jobs[&state.tasks[&task].job];
+            let job = &state.jobs()[&state.tasks()[&task].job];
             let before = taken.entry(job.id).or_default();
             *before += 1;
             Reverse((Share::of(state, job).less(*before - 1), job.place(), task))
@@ -97,13 +97,13 @@ pub fn richest_first(state: &State, tasks: impl Iterator<Item = TaskId>) -> Vec<
     ranked.into_iter().map(|Reverse((.., task))| task).collect()
 }
 
-/// Surplus replicas in the order to spare them. Where hosts are what is short, the fullest hosts come first.
-pub fn sparing_order(state: &State, tasks: impl Iterator<Item = TaskId>, lacks_hosts: bool) -> Vec<TaskId> {
+/// Sorts surplus replicas in the order to reprieve them. If `max_nodes` is the problem, the fullest nodes come first.
+pub fn reprieve_order(state: &State, tasks: impl Iterator<Item = TaskId>, lacks_hosts: bool) -> Vec<TaskId> {
     let mut order = richest_first(state, tasks);
     order.reverse();
     if lacks_hosts {
         order.sort_by_cached_key(|task| {
-            let task = &state.tasks[task];
+            let task = &state.tasks()[task];
             Reverse(state.tasks_on(task.node).filter(|other| other.job == task.job).count())
         });
     }

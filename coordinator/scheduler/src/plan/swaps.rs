@@ -1,27 +1,31 @@
-//! Makes room for training by changing which of a job's replicas are its minimum.
+//! Makes room for training by changing which of an inference job's replicas are its minimum.
 //!
-//! Replicas are identical. So a minimum replica that is in the way can become surplus, if a surplus replica of the
-//! same job that is in nobody's way takes its place. No process is touched.
+//! Replicas are identical. So a minimum replica that is in the way can become surplus, if a surplus replica of the same
+//! job elsewhere joins the minimum. No process is touched.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use neap_spec::ids::TaskId;
 
-use super::Request;
+use super::filters::{has_room_for, tasks_allowed_in};
+use super::request::Request;
+use super::room::tasks_fitting;
+use super::victims::excesses_from_protected_jobs;
+use crate::limits;
 use crate::state::{Demand, Level, NodeId, Resources, Stage, State, Task};
 
 /// A minimum replica, and the surplus one that takes its place.
 pub type Swap = (TaskId, TaskId);
 
-/// The swaps after which a training job fits: on surplus alone if that can be, and otherwise on all that it may take.
-/// Empty if it needs none, or none would do.
+/// The swaps after which a training job fits, by preempting only surplus if possible. Empty if it needs none, or if
+/// none would help.
 pub fn find_swaps(state: &State, request: &Request) -> Vec<Swap> {
-    // A swap that no plan follows could be undone by the next job's, for ever.
-    if !may_swap(state, &request.demand) || !state.excesses_of_young_work(request).is_empty() {
+    // Swap only if a plan will follow, or two jobs could undo each other's swaps for ever.
+    if !may_swap(state, &request.demand) || !excesses_from_protected_jobs(state, request).is_empty() {
         return Vec::new();
     }
     let at =
-        |level| if state.has_room_for(request, level) { Some(Vec::new()) } else { swaps_at(state, request, level) };
+        |level| if has_room_for(state, request, level) { Some(Vec::new()) } else { swaps_at(state, request, level) };
     at(Level::WithoutSurplus).or_else(|| at(request.reach())).unwrap_or_default()
 }
 
@@ -29,24 +33,18 @@ pub fn may_swap(state: &State, demand: &Demand) -> bool {
     demand.is_training() && state.has_movable_minimums()
 }
 
-impl State {
-    pub(crate) fn has_movable_minimums(&self) -> bool {
-        self.index.with_surplus.iter().any(|model| !self.jobs[model].minimum.is_empty())
-    }
-}
-
 fn swaps_at(state: &State, request: &Request, level: Level) -> Option<Vec<Swap>> {
     let Request { job, demand, .. } = request;
-    // Spreading the association's own minimum over more hosts could get this very job held.
-    let counts_hosts = state.has_node_limit(job);
-    let models = state.index.with_surplus.iter().map(|model| &state.jobs[model]);
+    // Spreading the association's own minimum over more nodes could put this very job over `max_nodes`.
+    let counts_hosts = limits::has_node_limit(state, job);
+    let models = state.index().with_surplus.iter().map(|model| &state.jobs()[model]);
     let mut movable: BTreeMap<NodeId, Vec<&Task>> = BTreeMap::new();
     for model in models.filter(|model| !counts_hosts || model.association() != job.association()) {
-        for task in model.minimum.iter().map(|task| &state.tasks[task]) {
+        for task in model.minimum.iter().map(|task| &state.tasks()[task]) {
             movable.entry(task.node).or_default().push(task);
         }
     }
-    let seats = state.nodes.fitting(&demand.shape, level).map(|node| (node, state.nodes[node].room(level)));
+    let seats = state.nodes().fitting(&demand.shape, level).map(|node| (node, state.nodes()[node].room(level)));
     let mut search = Search { state, request, level, seats: BTreeMap::new(), swaps: Vec::new() };
     search.seats = seats.filter(|&(node, room)| search.fits(node, room)).collect();
     for (node, replicas) in movable {
@@ -65,7 +63,7 @@ struct Search<'a> {
     state: &'a State,
     request: &'a Request<'a>,
     level: Level,
-    /// The nodes that take a task, with the room that the swaps leave on them.
+    /// The nodes that have room for a task, and their room after the swaps.
     seats: BTreeMap<NodeId, Resources>,
     swaps: Vec<Swap>,
 }
@@ -73,14 +71,14 @@ struct Search<'a> {
 impl Search<'_> {
     fn fits(&self, node: NodeId, room: Resources) -> bool {
         let (state, request) = (self.state, self.request);
-        let reach = || room + (state.nodes[node].room(request.reach()) - state.nodes[node].room(self.level));
-        state.seats(&request.demand, node, room) > 0 && state.open_seats_in(request, node, reach) > 0
+        let reach = || room + (state.nodes()[node].room(request.reach()) - state.nodes()[node].room(self.level));
+        tasks_fitting(state, &request.demand, node, room) > 0 && tasks_allowed_in(state, request, node, reach) > 0
     }
 
     fn with_seat_on(&self, node: NodeId, replicas: &[&Task]) -> Option<Self> {
-        let arrivals = self.swaps.iter().map(|(_, task)| &self.state.tasks[task]).filter(|task| task.node == node);
+        let arrivals = self.swaps.iter().map(|(_, task)| &self.state.tasks()[task]).filter(|task| task.node == node);
         let arrived = arrivals.map(|task| task.resources).sum::<Resources>();
-        let room_without = |gone| self.state.nodes[node].room_after(self.level, gone) - arrived;
+        let room_without = |gone| self.state.nodes()[node].room_after(self.level, gone) - arrived;
         if !self.fits(node, room_without(replicas.iter().map(|task| task.resources).sum())) {
             return None;
         }
@@ -97,17 +95,17 @@ impl Search<'_> {
     fn swap_out(&mut self, replica: &Task) -> bool {
         let state = self.state;
         let taken: BTreeSet<TaskId> = self.swaps.iter().map(|&(_, task)| task).collect();
-        let mut surplus = state.jobs[&replica.job].surplus.iter().map(|task| &state.tasks[task]);
+        let mut surplus = state.jobs()[&replica.job].surplus.iter().map(|task| &state.tasks()[task]);
         let found = surplus.find(|task| {
-            let is_sound = task.stage() == Some(Stage::Started) && state.nodes[task.node].takes_tasks();
+            let is_sound = task.stage() == Some(Stage::Started) && state.nodes()[task.node].takes_tasks();
             let leaves_seat =
                 self.seats.get(&task.node).is_none_or(|&room| self.fits(task.node, room - task.resources));
             let is_as_fit = state.fitness(task) >= state.fitness(replica) && !state.is_replacement(task);
-            let is_alike = (state.limited_models(state.jobs[&task.job].association()))
-                .all(|model| state.gpus_of_model(task, model) == state.gpus_of_model(replica, model));
+            let is_alike = (limits::limited_models(state, state.jobs()[&task.job].association()))
+                .all(|model| limits::gpus_of_model(state, task, model) == limits::gpus_of_model(state, replica, model));
             is_sound && is_as_fit && is_alike && leaves_seat && task.node != replica.node && !taken.contains(&task.id)
         });
-        // A planned minimum replica starts together with others, and so cannot be taken alone.
+        // A minimum replica that has not started shares its launch with others, so it cannot be preempted alone.
         let Some(task) = found.filter(|_| replica.stage() == Some(Stage::Started)) else { return false };
         self.seats.entry(task.node).and_modify(|room| *room = *room - task.resources);
         self.swaps.push((replica.id, task.id));

@@ -2,10 +2,10 @@
 
 use crate::state::{GpuSet, Node};
 
-/// The slowest link in a set, which bounds a ring or a tree; then the sum over all of its pairs.
+/// The cost of a set of GPUs: its slowest link, which bounds a ring or a tree, then the sum over all pairs.
 type Cost = (u8, u32);
 
-/// Grows a set from each of the slots, nearest first, and keeps the best. Ties go to the earlier slots.
+/// Grows a set from each slot by adding the nearest GPU, and returns the cheapest. Ties go to the earlier slots.
 pub fn best_connected(node: &Node, slots: &[usize], count: usize) -> GpuSet {
     let has_no_choice = count <= 1 || count >= slots.len();
     if has_no_choice || slots.iter().all(|&slot| node.slots[slot].gpu.distances.is_empty()) {
@@ -16,7 +16,7 @@ pub fn best_connected(node: &Node, slots: &[usize], count: usize) -> GpuSet {
 }
 
 fn grow(node: &Node, slots: &[usize], seed: usize, count: usize) -> (Cost, GpuSet) {
-    // Each with what adding it would cost.
+    // The remaining slots, each with the cost of adding it.
     let mut others: Vec<(Cost, usize)> =
         slots.iter().filter(|&&slot| slot != seed).map(|&slot| ((0, 0), slot)).collect();
     let (mut total, mut chosen, mut newest) = ((0, 0), vec![seed], seed);

@@ -1,16 +1,18 @@
-//! A what-if: would the request fit, if these victims were gone?
+//! A trial: whether the request would fit if some victims were gone.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Ledger, Request};
-use crate::event::Victim;
-use crate::state::{Level, NodeId, Resources, Sign, State, Total};
+use super::filters::tasks_allowed;
+use super::ledger::Ledger;
+use super::request::Request;
+use super::room::tasks_fitting;
+use crate::state::{Level, NodeId, Resources, Sign, State, Total, Victim};
 
 /// The room that a trial has before it takes any victim.
 #[derive(Clone, Copy)]
-pub enum Ground {
+pub enum Baseline {
     Level(Level),
-    /// Only this node, and only what has been spare on it for `grow_delay`.
+    /// Only the room on this node that has been idle for `grow_delay`.
     SpareOn(NodeId),
 }
 
@@ -18,15 +20,15 @@ pub struct Trial<'a> {
     pub(super) state: &'a State,
     pub(super) request: &'a Request<'a>,
     pub(super) ledger: Ledger<'a>,
-    /// The nodes considered that take at least one task, and how many.
+    /// How many tasks fit on each node considered so far. Nodes that take none are left out.
     pub(super) seats: BTreeMap<NodeId, u64>,
-    ground: Ground,
+    ground: Baseline,
     victims: BTreeSet<Victim>,
     freed: BTreeMap<NodeId, Resources>,
 }
 
 impl<'a> Trial<'a> {
-    pub fn new(state: &'a State, request: &'a Request<'a>, ground: Ground, total: Total) -> Self {
+    pub fn new(state: &'a State, request: &'a Request<'a>, ground: Baseline, total: Total) -> Self {
         let ledger = Ledger::of_request(state, request, total);
         Self {
             state,
@@ -53,22 +55,23 @@ impl<'a> Trial<'a> {
 
     /// The room on a node that suits the request.
     pub fn room(&self, id: NodeId) -> Resources {
-        let (node, freed) = (&self.state.nodes[id], self.freed(id));
+        let (node, freed) = (&self.state.nodes()[id], self.freed(id));
         let room = match self.ground {
-            Ground::Level(level) => node.room_after(level, freed),
-            Ground::SpareOn(only) if only == id => {
-                let spare = node.spare(self.state.now, self.state.policy.scheduling.grow_delay);
+            Baseline::Level(level) => node.room_after(level, freed),
+            Baseline::SpareOn(only) if only == id => {
+                let spare = node.spare(self.state.now(), self.state.policy().scheduling.grow_delay);
                 node.room_after(Level::Unpromised, freed).common(spare + freed)
             }
-            Ground::SpareOn(_) => Resources::default(),
+            Baseline::SpareOn(_) => Resources::default(),
         };
         node.suiting(&self.request.demand.shape, room)
     }
 
+    /// Adds these nodes to the trial, or recounts them.
     pub fn consider(&mut self, nodes: impl IntoIterator<Item = NodeId>) {
         for node in nodes {
-            let seats = self.state.seats(&self.request.demand, node, self.room(node));
-            match seats.min(self.state.open_seats(self.request, node)) {
+            let seats = tasks_fitting(self.state, &self.request.demand, node, self.room(node));
+            match seats.min(tasks_allowed(self.state, self.request, node)) {
                 0 => self.seats.remove(&node),
                 seats => self.seats.insert(node, seats),
             };
@@ -80,8 +83,8 @@ impl<'a> Trial<'a> {
         self.count(victim, Sign::Add);
     }
 
-    /// Gives back each of these victims, in this order, that the request still fits without.
-    pub fn spare(&mut self, victims: impl Iterator<Item = Victim>) {
+    /// Removes each of these victims, in order, if the request still fits without it.
+    pub fn reprieve(&mut self, victims: impl Iterator<Item = Victim>) {
         for victim in victims {
             self.count(victim, Sign::Remove);
             if self.fits() {
@@ -95,7 +98,7 @@ impl<'a> Trial<'a> {
     fn count(&mut self, victim: Victim, sign: Sign) {
         self.ledger.count(victim, sign);
         for task in self.state.tasks_of_victim(victim) {
-            let task = &self.state.tasks[&task];
+            let task = &self.state.tasks()[&task];
             let freed = self.freed.entry(task.node).or_default();
             *freed = if sign == Sign::Add { *freed + task.resources } else { *freed - task.resources };
             self.consider([task.node]);

@@ -1,11 +1,11 @@
-//! Fair Tree: ranks every association by its own shares and usage, and first by those of the banks above it.
+//! Fair Tree: ranks associations by shares and usage, comparing their banks first and then the associations themselves.
 
 use std::collections::BTreeMap;
 
 use neap_policy::{Policy, ROOT_BANK};
 use neap_spec::job::Association;
 
-/// Weights this close are a tie that rounding has broken.
+/// Weights this close count as equal, since only rounding separates them.
 const TOLERANCE: f64 = 1e-9;
 
 #[derive(Clone, Copy)]
@@ -19,7 +19,7 @@ pub struct Branch<'a> {
     pub member: Member<'a>,
     pub shares: u32,
     pub usage: f64,
-    /// Among its siblings.
+    /// Its fractions of all the shares and usage under the same parent.
     pub part_of_shares: f64,
     pub part_of_usage: f64,
 }
@@ -30,7 +30,7 @@ impl Branch<'_> {
     }
 }
 
-/// Each bank's children. A bank with no association below it is left out.
+/// The children of each bank. A bank with no association below it is left out.
 pub struct FairTree<'a>(BTreeMap<&'a str, Vec<Branch<'a>>>);
 
 impl<'a> FairTree<'a> {
@@ -65,11 +65,11 @@ impl<'a> FairTree<'a> {
         self.0.get(bank).map_or(&[], Vec::as_slice)
     }
 
-    /// Of N associations, the first gets N/N and the last 1/N.
+    /// Each association's fair share. Of N associations, the first gets N/N and the last 1/N.
     pub fn ranks(&self) -> BTreeMap<Association, f64> {
         let count = self.0.values().flatten().filter(|each| matches!(each.member, Member::User(_))).count();
         let mut ranks = BTreeMap::new();
-        // A user who is tied with a bank shares the value of that bank's first.
+        // A user who is tied with a bank gets the same value as that bank's first user.
         let mut tied_with = None;
         let mut ties = vec![vec![Member::Bank(ROOT_BANK)]];
         while let Some(tie) = ties.pop() {

@@ -1,162 +1,147 @@
-//! A round: everything that the scheduler does by itself.
+//! A round: everything that the scheduler decides without being asked.
 
-mod claims;
-mod crowds;
-mod gates;
-mod heads;
-mod holding;
+mod candidates;
+mod deadlines;
+mod dependencies;
+mod earmarks;
+mod holds;
 mod launches;
 mod minimums;
+mod placement;
+mod ports;
+mod queue_heads;
+mod rank_cache;
 mod replacements;
 mod reservations;
-mod seniors;
 mod shrink;
+mod starvation;
 mod surplus;
-mod turns;
+
+pub use holds::review_association;
+pub use minimums::ReplacingJobs;
+pub use ports::spare_ports;
+pub use queue_heads::QueueHeads;
+pub use replacements::{abandon_version, can_spare, room_beside};
+pub use reservations::rivals;
+pub use shrink::shrink_to_maximum;
+pub use starvation::{LimitReservations, ReleaseEstimates, estimate_release};
+pub use surplus::{Obstacle, next_replica, waiting_shapes};
 
 use std::collections::BTreeSet;
 
-pub use crowds::Crowds;
-pub use heads::Heads;
-pub use holding::Reviews;
-use neap_spec::exit::StopReason;
-use neap_spec::ids::{JobId, TaskId};
 use neap_spec::states::Tier;
-use neap_spec::units::Time;
-pub use seniors::{Forecasts, Seniors};
-pub use surplus::Obstacle;
 
-use crate::Scheduler;
-use crate::event::{Event, Fate, Outcome, Seat};
-use crate::plan::{self, Plan, Request};
-use crate::state::{GpuSet, LaunchId, Moment, NodeId};
+use self::candidates::Candidates;
+use self::deadlines::{begin_planned_drains, end_overdue_drains, enforce_time_limits};
+use self::dependencies::resolve_dependencies;
+use self::holds::Holds;
+use self::launches::{start_ready_launches, withdraw_outdated_plans};
+use self::minimums::restore_lost_minimums;
+use self::placement::try_to_place;
+use self::replacements::{begin_replacements, finish_replacements};
+use self::reservations::{Reserver, next_reservation_review};
+use self::surplus::share_surplus;
+use crate::decider::Decider;
 
-/// Far more than any round takes. A test then fails with its seed, where it would hang.
-const MOST_TURNS: u64 = 1000;
+/// Far more repeats than any round needs. A test that would hang fails instead, and prints its seed.
+const MOST_REPEATS: u64 = 1000;
 
-impl Scheduler {
-    /// Decides until nothing is left to decide, so a second round at the same time emits nothing.
-    pub fn round(&mut self) {
-        self.next_wake = None;
-        if self.state.restoration.is_some() {
+/// What rounds keep from one to the next. None of it is stored: a new leader's first round rebuilds the caches.
+#[derive(Clone, Default)]
+pub struct Context {
+    pub candidates: Candidates,
+    pub holds: Holds,
+    reserver: Reserver,
+    pub replacing: ReplacingJobs,
+    pub port_offset: u16,
+}
+
+/// Decides until nothing is left to decide, so a second round at the same time emits nothing.
+pub fn run(decider: &mut Decider, context: &mut Context) {
+    decider.clear_next_wake();
+    if decider.state().is_restoring() {
+        return;
+    }
+    enforce_time_limits(decider);
+    begin_planned_drains(decider);
+    decider.touched_mut().reservations = true;
+    context.reserver.begin_round();
+    context.candidates.ranks.drop_expired(decider.state().now());
+    until_settled(decider, |decider| {
+        until_settled(decider, |decider| {
+            until_settled(decider, |decider| four_passes(decider, context));
+            context.holds.release(decider);
+        });
+        // Launches start last, so that no process is started for a plan which a later decision displaces.
+        start_ready_launches(decider, context.port_offset);
+        end_overdue_drains(decider);
+    });
+    let state = decider.state();
+    let reservations_due = next_reservation_review(state, &context.candidates.heads);
+    let wakes = [context.holds.next_review(), reservations_due, state.failures().next_lapse(state.now())];
+    wakes.into_iter().flatten().for_each(|time| decider.wake_by(time));
+}
+
+fn four_passes(decider: &mut Decider, context: &mut Context) {
+    withdraw_outdated_plans(decider);
+    resolve_dependencies(decider);
+    finish_replacements(decider, &mut context.replacing);
+    restore_lost_minimums(decider);
+    // These two may preempt surplus replicas and preemptible training.
+    pass(decider, context, Tier::Guaranteed);
+    pass(decider, context, Tier::Minimum);
+    // This may preempt surplus replicas.
+    pass(decider, context, Tier::Preemptible);
+    // Replacing a minimum replica may preempt other jobs' surplus.
+    begin_replacements(decider, &context.candidates.heads, &context.replacing);
+    // This preempts other jobs' surplus only to rebalance it.
+    share_surplus(decider, &context.candidates.heads);
+}
+
+/// Repeats `step` until it emits nothing.
+fn until_settled(decider: &mut Decider, mut step: impl FnMut(&mut Decider)) {
+    for repeats in 0u64.. {
+        debug_assert!(repeats < MOST_REPEATS, "a round does not settle");
+        let decided = decider.events().len();
+        step(decider);
+        if decider.events().len() == decided {
             return;
         }
-        self.enforce_time_limits();
-        self.begin_planned_drains();
-        self.state.touched.reservations = true;
-        self.reviews.unreserved.clear();
-        self.crowds.drop_outdated(self.state.now);
-        self.until_settled(|scheduler| {
-            scheduler.until_settled(|scheduler| {
-                scheduler.until_settled(Self::four_passes);
-                scheduler.release_held_jobs();
-            });
-            // Last, so that a plan which a later decision displaces costs no process.
-            scheduler.start_ready_launches();
-            scheduler.end_overdue_drains();
-        });
-        self.wake_for_reviews();
-        self.wake_for_reservations();
-        self.state.failures.next_lapse(self.state.now).into_iter().for_each(|time| self.wake_by(time));
     }
+}
 
-    fn four_passes(&mut self) {
-        self.withdraw_outdated_plans();
-        self.open_gates();
-        self.finish_replacements();
-        self.restore_lost_minimums();
-        self.pass(Tier::Guaranteed); // May take room from surplus and preemptible training.
-        self.pass(Tier::Minimum); // Likewise.
-        self.pass(Tier::Preemptible); // May take room from surplus.
-        self.begin_replacements(); // For a minimum, may take room from other jobs' surplus.
-        self.share_surplus(); // May take room from other jobs' surplus, only to even out shares.
-    }
-
-    fn until_settled(&mut self, step: impl Fn(&mut Self)) {
-        for turn in 0u64.. {
-            debug_assert!(turn < MOST_TURNS, "a round does not settle");
-            let decided = self.events.len();
-            step(self);
-            if self.events.len() == decided {
-                return;
-            }
+/// Places the tier's jobs in priority order, each whole or not at all. Only a job with a reservation blocks others.
+fn pass(decider: &mut Decider, context: &mut Context, tier: Tier) {
+    let mut tried = BTreeSet::new();
+    loop {
+        // Limits are checked again before each placement, against everything placed so far.
+        review_holds_and_reservations(decider, context);
+        let candidates = &mut context.candidates;
+        let (searched_at, now) =
+            (&mut candidates.searched_at[tier as usize], Some((decider.state().now(), decider.generation())));
+        if *searched_at == now {
+            return;
         }
-    }
-
-    /// Places the tier's jobs, by priority and all or nothing. Only a job with a reservation blocks others.
-    fn pass(&mut self, tier: Tier) {
-        let mut tried = BTreeSet::new();
-        loop {
-            // Limits are checked again before each placement, against everything placed so far.
-            self.review();
-            let (dead_end, now) = (&mut self.dead_ends[tier as usize], Some(self.state.now));
-            if *dead_end == now {
-                return;
+        *searched_at = now.filter(|_| tried.is_empty());
+        // Nearly always the first job fits, and the others need not be ranked.
+        if tried.is_empty() {
+            let Some(job) = candidates.first(decider.state(), tier) else { return };
+            if try_to_place(decider, job, tier) {
+                continue;
             }
-            *dead_end = now.filter(|_| tried.is_empty());
-            // Nearly always the first fits, and the others need no rank.
-            if tried.is_empty() {
-                let Some(job) = self.foremost(tier) else { return };
-                if self.try_to_place(job, tier) {
-                    continue;
-                }
-                tried.insert(job);
-            }
-            let mut jobs = self.by_priority(tier, &tried);
-            let Some(placed) = jobs.find(|&job| tried.insert(job) && self.try_to_place(job, tier)) else { return };
-            tried.remove(&placed);
+            tried.insert(job);
         }
+        let mut jobs = candidates.by_priority(decider.state(), tier, &tried);
+        let Some(placed) = jobs.find(|&job| tried.insert(job) && try_to_place(decider, job, tier)) else { return };
+        tried.remove(&placed);
     }
+}
 
-    fn try_to_place(&mut self, job: JobId, tier: Tier) -> bool {
-        for (minimum, surplus) in plan::find_swaps(&self.state, &Request::job(&self.state, &self.state.jobs[&job])) {
-            self.emit(Event::Swapped { minimum, surplus });
-        }
-        let Some(plan) = plan::find(&self.state, &Request::job(&self.state, &self.state.jobs[&job])) else {
-            return false;
-        };
-        self.place(job, tier, plan);
-        true
-    }
-
-    fn place(&mut self, job: JobId, tier: Tier, mut plan: Plan) {
-        self.spare_busy_victims(&mut plan);
-        let launch = LaunchId(self.state.last.launch + 1);
-        self.emit(Event::Placed { launch, job, tier, seats: self.seats(plan.seats), victims: plan.victims });
-    }
-
-    fn seats(&self, planned: Vec<(NodeId, GpuSet)>) -> Vec<Seat> {
-        let seat = |(task, (node, gpus))| Seat { task: TaskId(task), node: self.state.nodes[node].name.clone(), gpus };
-        (self.state.last.task + 1..).zip(planned).map(seat).collect()
-    }
-
-    fn enforce_time_limits(&mut self) {
-        while let Some(&(deadline, job)) = self.state.index.time_limits.first() {
-            if deadline > self.state.now {
-                return self.wake_by(deadline);
-            }
-            let fate = Fate::Finish(Outcome::TimedOut { exit_code: None });
-            self.emit(Event::Stopped { job, reason: StopReason::TimeLimit, fate });
-        }
-    }
-
-    fn begin_planned_drains(&mut self) {
-        let Moment { steady, wall } = self.state.moment();
-        for (node, at) in self.state.planned_drains.clone() {
-            if at > wall {
-                self.wake_by(steady + at.since(wall));
-            } else {
-                self.emit(Event::Drained {
-                    node: self.state.nodes[node].name.clone(),
-                    gpu: None,
-                    drained: true,
-                    reason: None,
-                });
-            }
-        }
-    }
-
-    pub(crate) fn wake_by(&mut self, time: Time) {
-        self.next_wake = Some(self.next_wake.map_or(time, |earlier| earlier.min(time)));
+/// Holds and reservations depend on each other, so both are reviewed until neither changes.
+fn review_holds_and_reservations(decider: &mut Decider, Context { candidates, holds, reserver, .. }: &mut Context) {
+    holds.review(decider, candidates);
+    while std::mem::take(&mut decider.touched_mut().reservations) {
+        reserver.review(decider, candidates, &holds.reserved_limits);
+        holds.review(decider, candidates);
     }
 }

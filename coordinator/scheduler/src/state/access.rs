@@ -77,34 +77,29 @@ pub enum AccessEvent {
 }
 
 impl State {
-    pub(super) fn apply_access(&mut self, event: &AccessEvent) {
-        let access = &mut self.access;
-        match event {
-            AccessEvent::TokenCreated { hash, token } => {
-                Arc::make_mut(&mut access.tokens).insert(hash.clone(), token.clone());
-                self.touch_routes_of(&token.user);
-            }
-            AccessEvent::TokenRemoved { hash } => {
-                if let Some(token) = Arc::make_mut(&mut access.tokens).remove(hash) {
-                    self.touch_routes_of(&token.user);
-                }
-            }
-            AccessEvent::KeyIssued { key } => _ = access.issued_keys.insert(key.clone()),
-            AccessEvent::KeyRevoked { key } => {
-                access.issued_keys.remove(key);
-                access.revoked_keys.insert(key.clone());
-            }
-            AccessEvent::Acted(act) => {
-                access.last_act = act.number;
-                access.earliest_act = Some(access.earliest_act.unwrap_or(act.at).min(act.at));
-                access.acts.push_back(act.clone());
-            }
-            AccessEvent::ActsArchived { through } => access.acts.retain(|act| act.number > *through),
-        }
+    pub fn tokens(&self) -> &Arc<Tokens> {
+        &self.access().tokens
     }
 
-    fn touch_routes_of(&mut self, user: &str) {
-        let models = self.index.by_name.values().filter(|job| *self.jobs[job].association().user == *user);
-        self.touched.jobs.extend(models);
+    pub fn revoked_keys(&self) -> &BTreeSet<String> {
+        &self.access().revoked_keys
+    }
+
+    pub fn has_issued(&self, key: &str) -> bool {
+        self.access().issued_keys.contains(key)
+    }
+
+    /// Those that are not yet in the archive, oldest first.
+    pub fn acts(&self) -> impl ExactSizeIterator<Item = &Act> {
+        self.access().acts.iter()
+    }
+
+    pub fn earliest_act(&self) -> Option<Time> {
+        self.access().earliest_act
+    }
+
+    pub(crate) fn model_tokens(&self, user: &str) -> BTreeMap<TokenHash, Time> {
+        let own = self.access().tokens.iter().filter(|(_, token)| token.user == user);
+        own.map(|(hash, token)| (hash.clone(), token.expires_at)).collect()
     }
 }

@@ -7,7 +7,7 @@ use neap_policy::Limit;
 use neap_spec::ids::JobId;
 use neap_spec::states::Tier;
 
-use super::{Demand, Line, NodeId, RecentPrograms, Sign, Task, Usage};
+use super::{Demand, Line, NodeId, RecentPrograms, Sign, State, Task, Usage};
 
 /// How far along placed work is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,5 +113,11 @@ impl Account {
     pub(super) fn tallies_counting(&mut self, tier: Tier, stage: Stage) -> impl Iterator<Item = &mut Tally> {
         let pairs = Total::ALL.into_iter().zip(&mut self.tallies);
         pairs.filter(move |(total, _)| total.counts(tier, stage)).map(|(_, tally)| tally)
+    }
+}
+
+impl State {
+    pub(crate) fn quota_used(&self, bank: &str) -> u64 {
+        self.quota_usage().get(bank).copied().unwrap_or(0)
     }
 }

@@ -36,6 +36,12 @@ pub struct Backlog {
     exempt: Vec<(JobId, Time)>,
 }
 
+impl Backlog {
+    pub(super) fn replaces(&self, old: &Self) -> bool {
+        (old.gpus, &old.kind) == (self.gpus, &self.kind)
+    }
+}
+
 /// Jobs for other hardware, or of another tier, wait for other reasons.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Kind {
@@ -66,7 +72,7 @@ impl State {
     }
 
     fn backlog_of(&self, job: &Job) -> Option<&Backlog> {
-        let mut backlogs = self.backlogs.get(job.association())?.iter();
+        let mut backlogs = self.backlogs().get(job.association())?.iter();
         backlogs.find(|each| each.gpus == job.gpus() && each.kind.includes(job.tier(), &job.spec.shape))
     }
 
@@ -76,16 +82,16 @@ impl State {
 
     /// Its association's, of its kind.
     fn lines_like<'a>(&'a self, job: &Job) -> impl Iterator<Item = (&'a Demand, &'a Line)> + use<'a> {
-        let (kind, lines) = (Kind::of(job), &self.accounts[job.association()].lines);
+        let (kind, lines) = (Kind::of(job), &self.accounts()[job.association()].lines);
         lines.iter().filter(move |(demand, _)| kind.includes(demand.tier, &demand.shape))
     }
 
     /// How many times over the waiting jobs like it, up to a size, would fill the nodes, or if held, their limits.
     fn waves(&self, job: &Job, most_gpus: u64) -> f64 {
         let count = |places: &Places| places.by_terms().map(|each| each.len() as f64).sum::<f64>();
-        let allowed = self.accounts[job.association()].placed.len() as f64;
+        let allowed = self.accounts()[job.association()].placed.len() as f64;
         let waves = |(demand, line): (&Demand, &Line)| {
-            let builds = self.nodes.builds().iter();
+            let builds = self.nodes().builds().iter();
             let seats: f64 = builds.map(|(build, &nodes)| build.capacity(&demand.shape) as f64 * nodes as f64).sum();
             let at_once = (seats / f64::from(demand.count.max(1))).max(FEWEST_AT_ONCE);
             count(&line.queued) / at_once + count(&line.held) / allowed.clamp(FEWEST_AT_ONCE, at_once)
@@ -93,23 +99,14 @@ impl State {
         self.lines_like(job).filter(|(demand, _)| demand.gpus() <= most_gpus).map(waves).sum()
     }
 
-    /// For a job whose run has just ended.
-    pub(super) fn spend_age(&mut self, id: JobId) {
-        let job = &*self.jobs[&id];
-        if self.accounts[job.association()].lines.is_empty() {
-            self.backlogs.remove(job.association());
-            return;
-        }
+    /// The backlogs whose age changes because this job's run has ended.
+    pub(super) fn backlogs_after(&self, ended: &Job) -> Vec<Backlog> {
         // A few small jobs cost a backlog of large ones nothing.
-        if self.waves(job, job.gpus()) <= WAVES {
-            return;
+        if self.waves(ended, ended.gpus()) <= WAVES {
+            return Vec::new();
         }
-        let sizes: BTreeSet<u64> = self.lines_like(job).map(|(demand, _)| demand.gpus()).collect();
-        for new in sizes.into_iter().map(|gpus| self.backlog_after(job, gpus)).collect::<Vec<_>>() {
-            let backlogs = self.backlogs.entry(self.jobs[&id].association().clone()).or_default();
-            backlogs.retain(|old| (old.gpus, &old.kind) != (new.gpus, &new.kind));
-            backlogs.push(new);
-        }
+        let sizes: BTreeSet<u64> = self.lines_like(ended).map(|(demand, _)| demand.gpus()).collect();
+        sizes.into_iter().map(|gpus| self.backlog_after(ended, gpus)).collect()
     }
 
     fn backlog_after(&self, ended: &Job, gpus: u64) -> Backlog {
@@ -119,17 +116,17 @@ impl State {
         firsts.sort_unstable();
         let overtaken = firsts.partition_point(|&each| each < ended.place()).min(OVERTAKEN_KEPT);
         let keeps_age = |&(at, first): &(usize, &Place)| at < overtaken || self.has_reservation(first.job);
-        let exempt = firsts.iter().enumerate().filter(keeps_age).map(|(_, first)| &self.jobs[&first.job]);
+        let exempt = firsts.iter().enumerate().filter(keeps_age).map(|(_, first)| &self.jobs()[&first.job]);
 
         // An odd job that has waited for weeks lends no age to a new sweep.
-        let oldest = &self.jobs[&firsts[overtaken.min(firsts.len() - 1)].job];
+        let oldest = &self.jobs()[&firsts[overtaken.min(firsts.len() - 1)].job];
         let before =
             self.backlog_of(oldest).map(|backlog| backlog.since).unwrap_or_default().max(oldest.waiting_since());
         let part = if ended.gpus() < gpus { ended.gpus() as f64 / gpus as f64 } else { 1.0 };
         Backlog {
             kind: Kind::of(ended),
             gpus,
-            since: self.now.min(before + self.now.since(ended.began()).mul_f64(part * AGE_SPENT)),
+            since: self.now().min(before + self.now().since(ended.began()).mul_f64(part * AGE_SPENT)),
             exempt: exempt.map(|job| (job.id, self.aging_since(job))).collect(),
         }
     }

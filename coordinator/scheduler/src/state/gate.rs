@@ -8,7 +8,7 @@ use neap_spec::ids::JobId;
 use neap_spec::job::Dependency;
 use serde::{Deserialize, Serialize};
 
-use super::{Job, Phase};
+use super::{Job, Phase, State};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -83,5 +83,13 @@ impl Job {
             Some(elements) => elements.live.all().next().is_none() || self.admissible().next().is_some(),
             None => self.phase == Phase::Gated && self.spec.element.is_none() && self.gate.awaits.is_empty(),
         }
+    }
+}
+
+impl State {
+    /// Empty unless the job is an array.
+    pub(crate) fn live_elements(&self, array: JobId, is_wanted: impl Fn(&Job) -> bool) -> Vec<JobId> {
+        let elements = self.jobs()[&array].elements.iter().flat_map(|elements| elements.live.all());
+        elements.filter(|element| is_wanted(&self.jobs()[element])).collect()
     }
 }

@@ -8,14 +8,13 @@ use std::time::Duration;
 use neap_spec::exit::LostOutput;
 use neap_spec::ids::{JobId, TaskId};
 use neap_spec::is_default;
-use neap_spec::job::{Association, JobSpec, ReplicaRange, Work};
+use neap_spec::job::{Association, Defaults, JobSpec, ReplicaRange, Work};
 use neap_spec::lazy_box::LazyBox;
 use neap_spec::states::Tier;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{Demand, Elements, Gate, LaunchId, Model, NodeId, Place, Stage, Story, Terms};
-use crate::event::{Fate, Outcome};
+use super::{Demand, Elements, Fate, Gate, LaunchId, Model, NodeId, Outcome, Place, Stage, State, Story, Terms};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -285,5 +284,17 @@ impl Demand {
 
     pub fn one_replica(job: &Job, tier: Tier) -> Self {
         Self { tier, count: 1, ..job.demand() }
+    }
+}
+
+impl State {
+    /// Of a job that did not record them, only cores that equal today's default are taken for one.
+    pub(crate) fn defaults_of(&self, spec: &JobSpec) -> Defaults {
+        let guess = || Defaults { cores: spec.shape.cores == self.usual_cores(spec.shape.gpus), ..Defaults::default() };
+        spec.defaults.clone().unwrap_or_else(guess)
+    }
+
+    pub(crate) fn usual_cores(&self, gpus: u32) -> u32 {
+        gpus.saturating_mul(self.policy().scheduling.cores_per_gpu).max(1)
     }
 }

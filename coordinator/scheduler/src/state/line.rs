@@ -13,7 +13,8 @@ use neap_spec::job::Shape;
 use neap_spec::states::Tier;
 use serde::{Deserialize, Serialize};
 
-use super::{NodeId, set_member};
+use super::NodeId;
+use super::set_member;
 
 /// Some tasks that are wanted all at once.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

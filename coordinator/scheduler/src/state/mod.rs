@@ -3,44 +3,39 @@
 mod access;
 mod account;
 mod accrual;
-mod apply;
-mod apply_gates;
-mod apply_serving;
-mod apply_tasks;
-mod bookkeeping;
+mod event;
 mod failures;
 mod gate;
 mod job;
 mod line;
+mod lookup;
 mod model;
-mod names;
 mod node;
 mod nodes;
 mod receipts;
 mod reservation;
 mod room;
 mod run_times;
-mod scopes;
 mod sharing;
-mod snapshot;
+mod store;
 mod stored_jobs;
 mod story;
 mod task;
 mod usage;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub use access::{Access, AccessEvent, Act, Token, Tokens};
 pub use account::{Account, Stage, Tally, Total};
 pub use accrual::Backlog;
+pub use event::{Event, Fate, Outcome, Seat, ServingEvent, Victim};
 pub use failures::{FAILURES_TO_AVOID, Failures, Streak};
 pub use gate::{Elements, Gate, LiveElements};
 pub use job::{Job, Moment, Phase};
 pub use line::{Demand, Line, Place, Places, Terms};
-pub use model::{Model, Replica, Requests, Version};
-use neap_policy::Policy;
-use neap_protocol::routes::GatewayName;
+pub use lookup::find_element;
+pub use model::{Model, Replica, Requests, Version, WORKER_TRIAL};
+use neap_protocol::wire::Position;
 use neap_spec::ids::{JobId, TaskId};
 use neap_spec::job::Association;
 use neap_spec::units::Time;
@@ -50,52 +45,13 @@ pub use receipts::{Receipt, Receipts};
 pub use reservation::{Reservation, Term};
 pub use room::{GpuSet, Resources};
 pub use run_times::{RunTime, RunTimes, TICK};
-pub use scopes::Scope;
 use serde::{Deserialize, Serialize};
 pub use sharing::RecentPrograms;
-pub use snapshot::Snapshot;
+pub use store::{Snapshot, State};
 pub use stored_jobs::{CheckedJobs, StoredJobs};
 pub use story::Story;
 pub use task::{Launch, LaunchId, Task, TaskPhase};
 pub use usage::{DAY_MS, DAYS_KEPT_APART, Day, Usage, first_of_month};
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct State {
-    pub(crate) now: Time,
-    pub(crate) clock_offset: i64,
-    pub(crate) policy: Policy,
-    /// Oldest first.
-    pub(crate) replaced_policies: VecDeque<Policy>,
-    pub(crate) names: names::Names,
-    pub(crate) nodes: Nodes,
-    /// Boxed, since a tree that grows at one end stays half empty.
-    pub(crate) jobs: BTreeMap<JobId, Box<Job>>,
-    /// The latest ended tasks stay, as their jobs' history.
-    pub(crate) tasks: BTreeMap<TaskId, Task>,
-    /// Plans whose tasks have not been told to start.
-    pub(crate) launches: BTreeMap<LaunchId, Launch>,
-    pub(crate) accounts: BTreeMap<Association, Account>,
-    /// GPUs of guaranteed training and minimums, in each bank and those below it.
-    pub(crate) quota_used: BTreeMap<String, u64>,
-    /// By user.
-    pub(crate) run_times: BTreeMap<Arc<str>, RunTimes>,
-    pub(crate) failures: Failures,
-    /// The jobs that may have succeeded without anyone hearing of it. They stay here when they leave memory.
-    pub(crate) in_doubt: BTreeSet<JobId>,
-    pub(crate) backlogs: BTreeMap<Association, Vec<Backlog>>,
-    pub(crate) reservations: BTreeMap<JobId, Reservation>,
-    /// The nodes that are to be drained, and when by the wall clock.
-    pub(crate) planned_drains: BTreeMap<NodeId, Time>,
-    pub(crate) receipts: Receipts,
-    pub(crate) access: Access,
-    pub(crate) restoration: Option<Restoration>,
-    /// Each one's URL. A replica drains until all of them have released it.
-    pub(crate) gateways: BTreeMap<GatewayName, String>,
-    pub(crate) requests: Requests,
-    pub(crate) index: Index,
-    pub(crate) last: Counters,
-    pub(crate) touched: Touched,
-}
 
 /// The sets of jobs that let a round look at only what it may change.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -155,24 +111,16 @@ pub struct Touched {
 }
 
 impl State {
-    pub fn now(&self) -> Time {
-        self.now
-    }
-
     pub(crate) fn moment(&self) -> Moment {
-        Moment { steady: self.now, wall: self.on_the_wall(self.now) }
+        Moment { steady: self.now(), wall: self.on_the_wall(self.now()) }
     }
 
     pub(crate) fn on_the_wall(&self, steady: Time) -> Time {
-        Time(steady.0.wrapping_add_signed(self.clock_offset))
-    }
-
-    pub fn policy(&self) -> &Policy {
-        &self.policy
+        Time(steady.0.wrapping_add_signed(self.clock_offset()))
     }
 
     pub(crate) fn tasks_of<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = &'a Task> {
-        job.tasks.iter().map(|task| &self.tasks[task])
+        job.tasks.iter().map(|task| &self.tasks()[task])
     }
 
     pub(crate) fn running_tasks(&self, job: &Job) -> u32 {
@@ -180,18 +128,18 @@ impl State {
     }
 
     pub(crate) fn tasks_on(&self, node: NodeId) -> impl Iterator<Item = &Task> {
-        self.nodes[node].tasks.iter().map(|task| &self.tasks[task])
+        self.nodes()[node].tasks.iter().map(|task| &self.tasks()[task])
     }
 
     /// A victim that has gone may have left memory too.
     pub(crate) fn victims_left<'a>(&'a self, launch: &'a Launch) -> impl Iterator<Item = &'a Task> {
-        launch.after.iter().filter_map(|task| self.tasks.get(task)).filter(|task| task.is_occupying())
+        launch.after.iter().filter_map(|task| self.tasks().get(task)).filter(|task| task.is_occupying())
     }
 
     /// An array's elements that are in memory.
     pub(crate) fn elements_of(&self, array: &Job) -> impl Iterator<Item = &Job> + use<'_> {
         let size = array.spec.array.as_ref().map_or(0, |array| array.indices.count());
-        self.jobs
+        self.jobs()
             .range(JobId(array.id.0 + 1)..)
             .take_while({
                 let last = array.id.0 + u64::from(size);
@@ -202,12 +150,25 @@ impl State {
 
     /// The job that has the program and the dependencies: itself, or its array.
     pub(crate) fn origin<'a>(&'a self, job: &'a Job) -> &'a Job {
-        job.spec.element.and_then(|element| self.jobs.get(&element.array)).map_or(job, |array| array)
+        job.spec.element.and_then(|element| self.jobs().get(&element.array)).map_or(job, |array| array)
     }
 
     pub(crate) fn is_held(&self, job: &Job) -> bool {
-        let line = self.accounts[job.association()].lines.get(&job.demand());
+        let line = self.accounts()[job.association()].lines.get(&job.demand());
         line.is_some_and(|line| line.held.contains(job.terms(), job.place()))
+    }
+
+    pub fn wall_time(&self) -> Time {
+        self.moment().wall
+    }
+
+    pub fn is_restoring(&self) -> bool {
+        self.restoration().is_some()
+    }
+
+    /// Whether the backup being restored knows of what was started at this position.
+    pub fn backup_covers(&self, start: &Position) -> bool {
+        self.restoration().is_some_and(|backup| (start.era, start.sequence) <= (backup.era, backup.sequence))
     }
 }
 

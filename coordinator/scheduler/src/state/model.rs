@@ -2,15 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use neap_protocol::tunnel::Tunnel;
-use neap_spec::ids::TaskId;
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::job::Association;
 use neap_spec::program::Program;
 use neap_spec::serving::Probe;
+use neap_spec::states::Tier;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{Job, State, Task, TaskPhase};
+use super::{Job, NodeId, State, Task, TaskPhase};
+
+/// A replica of a job that never listens is taken to work once it has run for this long.
+pub const WORKER_TRIAL: Duration = Duration::from_secs(5);
 
 /// What cannot change without a restart.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -108,19 +114,19 @@ impl Job {
 
 impl State {
     pub(crate) fn replicas_of<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = &'a Task> + Clone {
-        job.minimum.iter().chain(&job.surplus).map(|task| &self.tasks[task])
+        job.minimum.iter().chain(&job.surplus).map(|task| &self.tasks()[task])
     }
 
     pub(crate) fn is_ready(&self, task: &Task) -> bool {
-        task.phase == TaskPhase::Running && task.replica.is_ready && self.nodes[task.node].online
+        task.phase == TaskPhase::Running && task.replica.is_ready && self.nodes()[task.node].online
     }
 
     pub(crate) fn is_outdated(&self, task: &Task) -> bool {
-        task.replica.version != self.jobs[&task.job].model.target()
+        task.replica.version != self.jobs()[&task.job].model.target()
     }
 
     pub(crate) fn is_on_drained(&self, task: &Task) -> bool {
-        let node = &self.nodes[task.node];
+        let node = &self.nodes()[task.node];
         node.drained || task.resources.gpus.slots().any(|slot| node.slots[slot].drained)
     }
 
@@ -134,7 +140,7 @@ impl State {
     }
 
     pub(crate) fn requests_on(&self, task: TaskId) -> u32 {
-        self.requests.0.get(&task).copied().unwrap_or(0)
+        self.requests().0.get(&task).copied().unwrap_or(0)
     }
 
     /// What stopping a replica costs: nothing if it is not ready, and more for each request in flight.
@@ -143,6 +149,42 @@ impl State {
     }
 
     pub(crate) fn is_replacement(&self, task: &Task) -> bool {
-        self.jobs[&task.job].model.replacing.contains_key(&task.id)
+        self.jobs()[&task.job].model.replacing.contains_key(&task.id)
+    }
+
+    pub(crate) fn surplus_of(&self, association: &Association) -> impl Iterator<Item = TaskId> {
+        self.accounts()[association].with_surplus.iter().flat_map(|job| self.jobs()[job].surplus.iter().copied())
+    }
+
+    pub(crate) fn surplus_on(&self, node: NodeId) -> impl Iterator<Item = TaskId> {
+        self.tasks_on(node).filter(|task| task.tier == Tier::Surplus && task.is_promised()).map(|task| task.id)
+    }
+
+    pub(crate) fn has_movable_minimums(&self) -> bool {
+        self.index().with_surplus.iter().any(|model| !self.jobs()[model].minimum.is_empty())
+    }
+
+    /// Whether a replica is known to work.
+    pub(crate) fn is_up(&self, task: &Task) -> bool {
+        self.is_ready(task) || task.phase == TaskPhase::Running && self.is_lasting_worker(task)
+    }
+
+    /// Whether it has been up at any time.
+    pub(crate) fn has_worked(&self, task: &Task) -> bool {
+        task.replica.was_ready || self.is_lasting_worker(task)
+    }
+
+    fn is_lasting_worker(&self, task: &Task) -> bool {
+        self.is_worker(task) && task.running_since.is_some_and(|since| since + WORKER_TRIAL <= self.now())
+    }
+
+    pub(crate) fn is_worker(&self, task: &Task) -> bool {
+        let job = &self.jobs()[&task.job];
+        !job.model.has_listened && job.version(task.replica.version).1.path.is_none()
+    }
+
+    /// The unfinished inference jobs.
+    pub fn models(&self) -> impl Iterator<Item = JobId> {
+        self.index().by_name.values().copied()
     }
 }

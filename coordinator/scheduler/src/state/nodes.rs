@@ -10,7 +10,8 @@ use neap_spec::labels::satisfies;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{Level, Node, Resources, Sign, set_member};
+use super::set_member;
+use super::{GpuSet, Level, Node, Resources, Sign, Slot, State};
 
 /// The order in which the node registered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -191,5 +192,13 @@ impl Nodes {
 
     pub(super) fn set_histories(&mut self, histories: Vec<Vec<(Time, Resources)>>) {
         self.nodes.iter_mut().zip(histories).for_each(|(node, history)| node.history = history);
+    }
+}
+
+impl State {
+    pub(crate) fn slots_out_of_service(&self, id: NodeId) -> GpuSet {
+        let node = &self.nodes()[id];
+        let is_out = |slot: &Slot| slot.present && (node.drained || slot.drained || slot.failure().is_some());
+        (0..node.slots.len()).filter(|&at| is_out(&node.slots[at])).collect()
     }
 }

@@ -8,6 +8,8 @@ use neap_spec::ids::JobId;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
+use super::State;
+
 const KEPT_FOR: Duration = Duration::from_secs(3600);
 const MOST_KEPT: usize = 100_000;
 
@@ -43,5 +45,12 @@ impl Receipts {
         {
             self.by_key.remove(&oldest);
         }
+    }
+}
+
+impl State {
+    /// The job that the caller's idempotency key has already acted on.
+    pub fn receipt(&self, caller: &str, key: &str) -> Option<JobId> {
+        self.receipts().find(caller, key).map(|(_, job)| job)
     }
 }

@@ -41,7 +41,7 @@ pub struct Term {
 
 impl State {
     pub fn has_reservation(&self, job: JobId) -> bool {
-        self.reservations.contains_key(&job)
+        self.reservations().contains_key(&job)
     }
 }
 

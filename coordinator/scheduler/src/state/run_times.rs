@@ -1,10 +1,8 @@
 //! How long each user's jobs have run, which is all that is known of a job without a time limit.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
 use std::time::Duration;
 
-use neap_spec::job::Association;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +28,13 @@ struct Runs {
     latest_ms: VecDeque<u64>,
     mean_ms: u64,
     ninetieth_ms: u64,
+}
+
+impl RunTimes {
+    pub(super) fn add(&mut self, gpus: u64, run: Duration) {
+        self.by_gpus.entry(gpus).or_default().add(run);
+        self.any.add(run);
+    }
 }
 
 impl Runs {
@@ -82,7 +87,7 @@ impl RunTime {
 impl State {
     pub(crate) fn run_time(&self, job: &Job) -> RunTime {
         let from_history = || {
-            let runs = self.run_times.get(&job.association().user)?;
+            let runs = self.run_times().get(&job.association().user)?;
             let runs = runs.by_gpus.get(&job.gpus()).unwrap_or(&runs.any);
             let [mean, ninetieth] = [runs.mean_ms, runs.ninetieth_ms].map(Duration::from_millis);
             Some(RunTime::History { mean, ninetieth })
@@ -106,19 +111,6 @@ impl State {
 
     /// The last tick.
     pub(crate) fn tick(&self) -> Time {
-        Time(self.now.0 - self.now.0 % TICK.as_millis() as u64)
-    }
-
-    pub(super) fn note_run(&mut self, Association { user, .. }: &Association, gpus: u64, run: Duration) {
-        let runs = self.run_times.entry(user.clone()).or_default();
-        runs.by_gpus.entry(gpus).or_default().add(run);
-        runs.any.add(run);
-        self.touch_accounts_of(user);
-    }
-
-    /// Those that have a job waiting.
-    pub(super) fn touch_accounts_of(&mut self, user: &Arc<str>) {
-        let first = Association { user: user.clone(), bank: "".into() };
-        self.touched.accounts.extend(self.index.waiting.range(first..).take_while(|each| each.user == *user).cloned());
+        Time(self.now().0 - self.now().0 % TICK.as_millis() as u64)
     }
 }

@@ -2,14 +2,16 @@
 //!
 //! Snapshots store these types: add fields with defaults, and rename nothing.
 
+use std::time::Duration;
+
 use neap_spec::exit::{Exit, StopReason};
-use neap_spec::ids::{JobId, TaskId};
+use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::is_default;
 use neap_spec::states::Tier;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{NodeId, Replica, Resources, Stage};
+use super::{Level, NodeId, Replica, Resources, Stage, State, Victim};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -76,4 +78,55 @@ pub struct Launch {
     /// Its victims' tasks, which it never runs beside.
     pub after: Vec<TaskId>,
     pub not_before: Time,
+}
+
+impl State {
+    pub(crate) fn lease_of(&self, task: &Task) -> Option<Duration> {
+        self.jobs()[&task.job].spec.lease
+    }
+
+    pub(crate) fn describe_exit(&self, task: &Task, exit: &Exit) -> String {
+        let place = self.describe_task(task);
+        match (&exit.message, exit.code) {
+            (Some(message), _) => format!("{place}: {message}"),
+            (None, Some(code)) => format!("{place} exited with code {code}"),
+            (None, None) => format!("{place} ended"),
+        }
+    }
+
+    pub(crate) fn describe_task(&self, task: &Task) -> String {
+        let (job, node) = (&self.jobs()[&task.job], &self.nodes()[task.node].name);
+        match job.range() {
+            Some(_) => format!("replica {} on {node}", task.index),
+            None if job.demand().count > 1 => format!("rank {} on {node}", task.index),
+            None => format!("the task on {node}"),
+        }
+    }
+
+    pub(crate) fn launching<'a>(&'a self, launch: &'a Launch) -> impl Iterator<Item = &'a Task> {
+        launch.tasks.iter().map(|task| &self.tasks()[task])
+    }
+
+    /// Whether a promised task's room has not been drained, gone silent or shrunk.
+    pub(crate) fn is_in_service(&self, task: &Task) -> bool {
+        let node = &self.nodes()[task.node];
+        let others = node.load(Level::Unpromised) - task.resources;
+        (node.in_service() - others).covers(task.resources)
+    }
+
+    pub(crate) fn tasks_of_victim(&self, victim: Victim) -> Vec<TaskId> {
+        match victim {
+            Victim::Surplus(task) => vec![task],
+            Victim::Training(job) => self.jobs()[&job].tasks.iter().copied().collect(),
+        }
+    }
+
+    /// Such a node needs a list in answer to each report.
+    pub fn has_leases(&self, node: &NodeName) -> bool {
+        self.occupying(node).any(|task| self.lease_of(task).is_some())
+    }
+
+    pub(crate) fn occupying(&self, node: &NodeName) -> impl Iterator<Item = &Task> {
+        self.nodes().find(node).into_iter().flat_map(|node| self.tasks_on(node)).filter(|task| task.is_occupying())
+    }
 }

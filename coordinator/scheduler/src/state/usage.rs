@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
-use neap_spec::job::Association;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
@@ -17,13 +16,11 @@ use super::{Account, State, Total};
 pub const DAY_MS: u64 = 86_400_000;
 /// Earlier days are added up by month, so that the state grows slowly.
 pub const DAYS_KEPT_APART: u64 = 100;
-/// A longer jump of the wall clock is no outage, but a wrong clock.
-const LONGEST_JUMP: Duration = Duration::from_secs(30 * 86_400);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
     /// Everything here is counted up to this time.
-    at: Time,
+    pub(super) at: Time,
     pub gpu_seconds: f64,
     pub core_seconds: f64,
     /// By days since 1970, in UTC.
@@ -66,7 +63,7 @@ pub fn first_of_month(day: u64) -> u64 {
 }
 
 impl Usage {
-    fn add(&mut self, day: u64, figures: &Day) {
+    pub(super) fn add(&mut self, day: u64, figures: &Day) {
         if !self.days.contains_key(&day) {
             let recent = self.days.split_off(&first_of_month(day.saturating_sub(DAYS_KEPT_APART)));
             for (old, figures) in std::mem::replace(&mut self.days, recent) {
@@ -109,30 +106,10 @@ impl Account {
 }
 
 impl State {
-    pub(super) fn charge_everyone(&mut self) {
-        let (now, half_life) = (self.moment().wall, self.policy.priority.half_life);
-        self.accounts.values_mut().for_each(|account| account.charge(now, half_life));
-    }
-
-    pub(super) fn set_clock(&mut self, offset: i64) {
-        self.charge_everyone();
-        let before = self.moment().wall;
-        self.clock_offset = offset;
-        let after = self.moment().wall;
-        if after < before || after.since(before) > LONGEST_JUMP {
-            self.accounts.values_mut().for_each(|account| account.usage.at = after);
-        }
-    }
-
-    pub(super) fn note_today(&mut self, association: &Association, figures: &Day) {
-        let today = self.moment().wall.0 / DAY_MS;
-        self.accounts.get_mut(association).expect("every job has an account").usage.add(today, figures);
-    }
-
     /// The GPUs that tasks hold now, by tier.
     pub fn gpus_in_use(&self) -> [u64; 4] {
         let mut totals = [0; 4];
-        for account in self.accounts.values() {
+        for account in self.accounts().values() {
             totals.iter_mut().zip(account.gpus_by_tier).for_each(|(total, gpus)| *total += gpus);
         }
         totals

@@ -9,81 +9,70 @@ use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::job::Work;
 use neap_spec::program::Program;
 
-use crate::ports::spare_ports;
+use crate::round;
 use crate::state::{State, Task, TaskPhase};
 
-impl State {
-    pub fn commands(&self, node: &NodeName) -> Vec<Command> {
-        let mut commands = Vec::new();
-        let mut replicas: BTreeMap<JobId, Vec<Assignment>> = BTreeMap::new();
-        for task in self.occupying(node) {
-            let job = &self.jobs[&task.job];
-            let siblings = job.range().map(|_| replicas.entry(job.id).or_default());
-            match (&task.phase, siblings) {
-                (&TaskPhase::Stopping(reason), _) if task.replica.drain_until.is_none() => {
-                    commands.push(Command::Preempt { task: task.id, reason, grace: job.spec.grace })
-                }
-                (_, Some(siblings)) => siblings.push(self.assignment(task)),
-                (_, None) => commands.push(Command::Start(self.assignment(task).into())),
+pub fn commands(state: &State, node: &NodeName) -> Vec<Command> {
+    let mut commands = Vec::new();
+    let mut replicas: BTreeMap<JobId, Vec<Assignment>> = BTreeMap::new();
+    for task in state.occupying(node) {
+        let job = &state.jobs()[&task.job];
+        let siblings = job.range().map(|_| replicas.entry(job.id).or_default());
+        match (&task.phase, siblings) {
+            (&TaskPhase::Stopping(reason), _) if task.replica.drain_until.is_none() => {
+                commands.push(Command::Preempt { task: task.id, reason, grace: job.spec.grace })
             }
+            (_, Some(siblings)) => siblings.push(assignment(state, task)),
+            (_, None) => commands.push(Command::Start(assignment(state, task).into())),
         }
-        let written_off = self.nodes.find(node).into_iter().flat_map(|node| &self.nodes[node].written_off);
-        let reason = StopReason::WrittenOff;
-        commands.extend(written_off.map(|(&task, &grace)| Command::Preempt { task, reason, grace }));
-        commands.extend(replicas.into_iter().map(|(job, replicas)| Command::Resize { job, replicas }));
-        commands
     }
+    let written_off = state.nodes().find(node).into_iter().flat_map(|node| &state.nodes()[node].written_off);
+    let reason = StopReason::WrittenOff;
+    commands.extend(written_off.map(|(&task, &grace)| Command::Preempt { task, reason, grace }));
+    commands.extend(replicas.into_iter().map(|(job, replicas)| Command::Resize { job, replicas }));
+    commands
+}
 
-    /// The programs of the node's tasks that it has not `received`, oldest job first.
-    /// There are none until a restore is settled, since their jobs may have run after the backup.
-    pub fn programs_to_start(&self, node: &NodeName, received: &BTreeSet<TaskId>) -> BTreeMap<JobId, Arc<Program>> {
-        let starting = self.occupying(node).filter(|task| task.phase == TaskPhase::Starting && !self.is_restoring());
-        let lacking = starting.filter(|task| !received.contains(&task.id));
-        lacking
-            .map(|task| (task.job, self.origin(&self.jobs[&task.job]).version(task.replica.version).0.clone()))
-            .collect()
-    }
+/// The programs of the node's tasks that it has not `received`, oldest job first.
+/// There are none until a restore is settled, since their jobs may have run after the backup.
+pub fn programs_to_start(state: &State, node: &NodeName, received: &BTreeSet<TaskId>) -> BTreeMap<JobId, Arc<Program>> {
+    let starting = state.occupying(node).filter(|task| task.phase == TaskPhase::Starting && !state.is_restoring());
+    let lacking = starting.filter(|task| !received.contains(&task.id));
+    lacking
+        .map(|task| (task.job, state.origin(&state.jobs()[&task.job]).version(task.replica.version).0.clone()))
+        .collect()
+}
 
-    /// Such a node needs a list in answer to each report.
-    pub fn has_leases(&self, node: &NodeName) -> bool {
-        self.occupying(node).any(|task| self.lease_of(task).is_some())
-    }
-
-    fn occupying(&self, node: &NodeName) -> impl Iterator<Item = &Task> {
-        self.nodes.find(node).into_iter().flat_map(|node| self.tasks_on(node)).filter(|task| task.is_occupying())
-    }
-
-    fn assignment(&self, task: &Task) -> Assignment {
-        let (job, node) = (&self.jobs[&task.job], &self.nodes[task.node]);
-        let spec = &job.spec;
-        let (host, port) = task.listener.expect("a started task has a port");
-        let (role, time_limit) = match spec.work {
-            Work::Training { nodes, time_limit, .. } => {
-                let master_address = self.nodes[host].hardware.address.clone();
-                (Role::Rank { rank: task.index, nodes, master_address, master_port: port }, time_limit)
-            }
-            Work::Inference(_) => {
-                (Role::Replica { replica: task.index, port, spare_ports: Some(spare_ports(port)) }, None)
-            }
-        };
-        Assignment {
-            task: task.id,
-            job: task.job,
-            attempt: task.attempt,
-            role,
-            gpus: task.resources.gpus.slots().map(|slot| node.slots[slot].gpu.uuid.clone()).collect(),
-            cores: spec.shape.cores,
-            borrows_cores: spec.shape.gpus > 0 && self.defaults_of(spec).cores,
-            memory: spec.shape.memory,
-            grace: spec.grace,
-            time_limit,
-            has_run: task.running_since.is_some(),
-            lease: spec.lease,
-            probe: job.range().map(|_| job.version(task.replica.version).1.clone()),
-            user: spec.association.user.clone(),
-            name: task.running_since.is_none().then(|| spec.name.clone()),
-            element: spec.element,
+fn assignment(state: &State, task: &Task) -> Assignment {
+    let (job, node) = (&state.jobs()[&task.job], &state.nodes()[task.node]);
+    let spec = &job.spec;
+    let (host, port) = task.listener.expect("a started task has a port");
+    let (role, time_limit) = match spec.work {
+        Work::Training { nodes, time_limit, .. } => {
+            let master_address = state.nodes()[host].hardware.address.clone();
+            (Role::Rank { rank: task.index, nodes, master_address, master_port: port }, time_limit)
         }
+        Work::Inference(_) => {
+            (Role::Replica { replica: task.index, port, spare_ports: Some(round::spare_ports(port)) }, None)
+        }
+    };
+    Assignment {
+        task: task.id,
+        job: task.job,
+        attempt: task.attempt,
+        role,
+        gpus: task.resources.gpus.slots().map(|slot| node.slots[slot].gpu.uuid.clone()).collect(),
+        cores: spec.shape.cores,
+        borrows_cores: spec.shape.gpus > 0 && state.defaults_of(spec).cores,
+        memory: spec.shape.memory,
+        grace: spec.grace,
+        time_limit,
+        has_run: task.running_since.is_some(),
+        lease: spec.lease,
+        probe: job.range().map(|_| job.version(task.replica.version).1.clone()),
+        user: spec.association.user.clone(),
+        name: task.running_since.is_none().then(|| spec.name.clone()),
+        element: spec.element,
     }
 }
 
@@ -94,13 +83,11 @@ pub enum Order {
     Stop,
 }
 
-impl State {
-    /// All that a pretend node needs of [`Self::commands`].
-    pub fn open_orders(&self, node: &NodeName) -> impl Iterator<Item = (TaskId, JobId, Order)> {
-        self.nodes.find(node).into_iter().flat_map(|node| self.tasks_on(node)).filter_map(|task| match task.phase {
-            TaskPhase::Starting => Some((task.id, task.job, Order::Start)),
-            TaskPhase::Stopping(_) => Some((task.id, task.job, Order::Stop)),
-            _ => None,
-        })
-    }
+/// All that a pretend node needs of [`commands`].
+pub fn open_orders(state: &State, node: &NodeName) -> impl Iterator<Item = (TaskId, JobId, Order)> {
+    state.nodes().find(node).into_iter().flat_map(|node| state.tasks_on(node)).filter_map(|task| match task.phase {
+        TaskPhase::Starting => Some((task.id, task.job, Order::Start)),
+        TaskPhase::Stopping(_) => Some((task.id, task.job, Order::Stop)),
+        _ => None,
+    })
 }

@@ -6,33 +6,33 @@ use neap_spec::ids::JobId;
 use neap_spec::states::Tier;
 use neap_spec::text::listed;
 
+use super::standing::soonest_seats;
+use crate::limits;
 use crate::plan::{self, Request};
 use crate::state::{Job, State, Total};
 
 const MOST_NAMED: usize = 5;
 
-impl State {
-    /// The jobs that use the limits and quotas which hold this one.
-    pub(super) fn using_its_limits(&self, job: &Job) -> Option<String> {
-        let (association, demand) = (job.association(), job.demand());
-        let mut charges = self.charges(association, &demand, Total::holding(demand.tier));
-        let excesses = self.excesses_among(&demand, &charges);
-        charges.retain(|charge| excesses.contains(&charge.as_excess()));
-        let counts = |other: &&Job| charges.iter().any(|charge| self.part_in(charge, association, other) > 0);
-        named(self.jobs_counted(job, &charges).filter(counts).map(|other| other.id).collect())
-    }
+/// The jobs that use the limits and quotas which hold this one.
+pub fn using_its_limits(state: &State, job: &Job) -> Option<String> {
+    let (association, demand) = (job.association(), job.demand());
+    let mut charges = limits::checks(state, association, &demand, Total::holding(demand.tier));
+    let excesses = limits::excesses_among(state, &demand, &charges);
+    charges.retain(|charge| excesses.contains(&charge.as_excess()));
+    let counts = |other: &&Job| charges.iter().any(|charge| limits::usage_by(state, charge, association, other) > 0);
+    named(limits::jobs_counted(state, job, &charges).filter(counts).map(|other| other.id).collect())
+}
 
-    /// The jobs that must leave the nodes which should have the request's room soonest.
-    pub(super) fn on_its_nodes(&self, request: &Request) -> Option<String> {
-        let mut request = request.clone();
-        let (seats, _) = self.soonest_seats(&request).or_else(|| {
-            // Preemptible training gathers nothing from guaranteed work, but waits for it all the same.
-            request.demand.tier = request.demand.is_training().then_some(Tier::Guaranteed)?;
-            self.soonest_seats(&request)
-        })?;
-        let jobs = seats.iter().flat_map(|(&node, &tasks)| plan::in_the_way(self, &request.demand, node, tasks));
-        named(jobs.map(|(_, other)| other.id).collect())
-    }
+/// The jobs that must leave the nodes which should have the request's room soonest.
+pub fn on_its_nodes(state: &State, request: &Request) -> Option<String> {
+    let mut request = request.clone();
+    let (seats, _) = soonest_seats(state, &request).or_else(|| {
+        // Preemptible training gathers nothing from guaranteed work, but waits for it all the same.
+        request.demand.tier = request.demand.is_training().then_some(Tier::Guaranteed)?;
+        soonest_seats(state, &request)
+    })?;
+    let jobs = seats.iter().flat_map(|(&node, &tasks)| plan::jobs_in_the_way(state, &request.demand, node, tasks));
+    named(jobs.map(|(_, other)| other.id).collect())
 }
 
 /// `job 4 is`, or `jobs 4, 7 and 9 are`.

@@ -4,13 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
 use std::time::Duration;
 
-use neap_protocol::api::{JobFilter, JobView};
+use neap_protocol::api::{JobDetail, JobFilter, JobView};
 use neap_spec::ids::JobId;
 use neap_spec::job::JobKind;
 use neap_spec::states::JobState;
 
-use crate::event::Event;
-use crate::state::{Job, Phase, State};
+use super::jobs::{job_detail, job_view};
+use crate::state::{Event, Job, Phase, State};
+
+/// However short a time they have been finished for.
+const MOST_FINISHED_JOBS: usize = 2000;
 
 #[derive(Clone, Debug, Default)]
 pub struct Listing {
@@ -37,88 +40,79 @@ impl Listing {
     }
 }
 
-impl State {
-    pub fn list_jobs<'a>(&'a self, listing: &'a Listing) -> impl Iterator<Item = JobView> {
-        let after = listing.after.map_or(Unbounded, Excluded);
-        let range = if listing.is_newest_first { (Unbounded, after) } else { (after, Unbounded) };
-        let mut jobs: Box<dyn DoubleEndedIterator<Item = &Job>> = match listing.with_finished {
-            true => Box::new(self.jobs.range(range).map(|(_, job)| &**job)),
-            false => Box::new(self.index.unfinished.range(range).map(|id| &*self.jobs[id])),
-        };
-        let is_wanted = move |job: &&Job| {
-            listing.has_form(job.elements.is_some(), job.spec.element.is_some())
-                && listing.filter.array.is_none_or(|array| job.spec.element.is_some_and(|own| own.array == array))
-                && listing.filter.kind.is_none_or(|kind| (kind == JobKind::Inference) == job.range().is_some())
-                && listing.filter.admits(&job.association().user, &job.association().bank, &job.spec.name)
-                && (listing.filter.state.is_empty()
-                    || job.elements.is_some()
-                    || listing.filter.state.contains(&self.job_state(job)))
-        };
-        let in_order = std::iter::from_fn(move || if listing.is_newest_first { jobs.next_back() } else { jobs.next() });
-        in_order.filter(is_wanted).map(|job| self.job_view(job.id)).filter(|job| listing.filter.matches(job))
-    }
+pub fn list_jobs<'a>(state: &'a State, listing: &'a Listing) -> impl Iterator<Item = JobView> {
+    let after = listing.after.map_or(Unbounded, Excluded);
+    let range = if listing.is_newest_first { (Unbounded, after) } else { (after, Unbounded) };
+    let mut jobs: Box<dyn DoubleEndedIterator<Item = &Job>> = match listing.with_finished {
+        true => Box::new(state.jobs().range(range).map(|(_, job)| &**job)),
+        false => Box::new(state.index().unfinished.range(range).map(|id| &*state.jobs()[id])),
+    };
+    let is_wanted = move |job: &&Job| {
+        listing.has_form(job.elements.is_some(), job.spec.element.is_some())
+            && listing.filter.array.is_none_or(|array| job.spec.element.is_some_and(|own| own.array == array))
+            && listing.filter.kind.is_none_or(|kind| (kind == JobKind::Inference) == job.range().is_some())
+            && listing.filter.admits(&job.association().user, &job.association().bank, &job.spec.name)
+            && (listing.filter.state.is_empty()
+                || job.elements.is_some()
+                || listing.filter.state.contains(&state.job_state(job)))
+    };
+    let in_order = std::iter::from_fn(move || if listing.is_newest_first { jobs.next_back() } else { jobs.next() });
+    in_order.filter(is_wanted).map(|job| job_view(state, job.id)).filter(|job| listing.filter.matches(job))
+}
 
-    /// With every element, and no array.
-    pub fn job_views(&self, with_finished: bool) -> Vec<JobView> {
-        self.list_jobs(&Listing { with_finished, ..Listing::default() }).collect()
-    }
+/// With every element, and no array.
+pub fn job_views(state: &State, with_finished: bool) -> Vec<JobView> {
+    list_jobs(state, &Listing { with_finished, ..Listing::default() }).collect()
+}
 
-    /// Every unfinished state has a count.
-    pub fn count_jobs(&self) -> BTreeMap<JobState, u64> {
-        let mut counts: BTreeMap<_, _> =
-            JobState::ALL.into_iter().filter(|state| !state.is_finished()).map(|state| (state, 0)).collect();
-        let jobs = self.index.unfinished.iter().map(|id| &self.jobs[id]);
-        for job in jobs.filter(|job| !matches!(job.phase, Phase::Array | Phase::Waiting)) {
-            *counts.entry(self.job_state(job)).or_default() += 1;
+/// Every unfinished state has a count.
+pub fn count_jobs(state: &State) -> BTreeMap<JobState, u64> {
+    let mut counts: BTreeMap<_, _> =
+        JobState::ALL.into_iter().filter(|state| !state.is_finished()).map(|state| (state, 0)).collect();
+    let jobs = state.index().unfinished.iter().map(|id| &state.jobs()[id]);
+    for job in jobs.filter(|job| !matches!(job.phase, Phase::Array | Phase::Waiting)) {
+        *counts.entry(state.job_state(job)).or_default() += 1;
+    }
+    for line in state.index().waiting.iter().flat_map(|each| state.accounts()[each].lines.values()) {
+        for (state, places) in [(JobState::Held, &line.held), (JobState::Queued, &line.queued)] {
+            *counts.entry(state).or_default() += places.by_terms().map(|set| set.len() as u64).sum::<u64>();
         }
-        for line in self.index.waiting.iter().flat_map(|each| self.accounts[each].lines.values()) {
-            for (state, places) in [(JobState::Held, &line.held), (JobState::Queued, &line.queued)] {
-                *counts.entry(state).or_default() += places.by_terms().map(|set| set.len() as u64).sum::<u64>();
-            }
+    }
+    counts
+}
+
+/// How long the oldest queued job has waited.
+pub fn longest_wait(state: &State) -> Duration {
+    let lines = state.index().waiting.iter().flat_map(|each| state.accounts()[each].lines.values());
+    let since = lines.filter_map(|line| line.queued.first()).map(|first| state.jobs()[&first.job].waiting_since());
+    since.min().map_or(Duration::ZERO, |since| state.now().since(since))
+}
+
+/// The jobs that these events may have held or released, and whether each is held now. Such events touch no job.
+pub fn lines_moved_by(state: &State, events: &[Event]) -> impl Iterator<Item = (JobId, bool)> {
+    let jobs = events.iter().filter_map(|event| match event {
+        Event::Held { like } | Event::HeldBehind { from: like } | Event::Released { like, .. } => {
+            state.jobs().get(like)
         }
-        counts
-    }
+        _ => None,
+    });
+    let keys: BTreeSet<_> = jobs.map(|job| (job.association(), job.demand())).collect();
+    let lines = keys.into_iter().filter_map(|(association, demand)| state.accounts()[association].lines.get(&demand));
+    let halves = lines.flat_map(|line| [(&line.held, true), (&line.queued, false)]);
+    halves.flat_map(|(places, is_held)| places.by_terms().flatten().map(move |place| (place.job, is_held)))
+}
 
-    /// How long the oldest queued job has waited.
-    pub fn longest_wait(&self) -> Duration {
-        let lines = self.index.waiting.iter().flat_map(|each| self.accounts[each].lines.values());
-        let since = lines.filter_map(|line| line.queued.first()).map(|first| self.jobs[&first.job].waiting_since());
-        since.min().map_or(Duration::ZERO, |since| self.now.since(since))
-    }
+/// The job, or its array while it is an element that waits for its first start.
+pub fn spokesman(state: &State, id: JobId) -> Option<JobId> {
+    let job = state.jobs().get(&id)?;
+    let is_unstarted = job.attempt == 0 && matches!(job.phase, Phase::Gated | Phase::Waiting);
+    Some(job.spec.element.filter(|_| is_unstarted).map_or(id, |element| element.array))
+}
 
-    pub fn has_job(&self, job: JobId) -> bool {
-        self.jobs.contains_key(&job)
-    }
-
-    /// How it ended, if it is in memory, has finished, and is no array.
-    pub fn ending(&self, job: JobId) -> Option<JobState> {
-        self.jobs.get(&job).filter(|job| job.is_finished() && job.elements.is_none()).map(|job| self.job_state(job))
-    }
-
-    /// The jobs that these events may have held or released, and whether each is held now. Such events touch no job.
-    pub fn lines_moved_by(&self, events: &[Event]) -> impl Iterator<Item = (JobId, bool)> {
-        let jobs = events.iter().filter_map(|event| match event {
-            Event::Held { like } | Event::HeldBehind { from: like } | Event::Released { like, .. } => {
-                self.jobs.get(like)
-            }
-            _ => None,
-        });
-        let keys: BTreeSet<_> = jobs.map(|job| (job.association(), job.demand())).collect();
-        let lines = keys.into_iter().filter_map(|(association, demand)| self.accounts[association].lines.get(&demand));
-        let halves = lines.flat_map(|line| [(&line.held, true), (&line.queued, false)]);
-        halves.flat_map(|(places, is_held)| places.by_terms().flatten().map(move |place| (place.job, is_held)))
-    }
-
-    /// Those that a limit or a quota holds.
-    pub fn held_jobs(&self) -> impl Iterator<Item = JobId> {
-        let lines = self.accounts.values().flat_map(|account| account.lines.values());
-        lines.flat_map(|line| line.held.by_terms().flatten()).map(|place| place.job)
-    }
-
-    /// The job, or its array while it is an element that waits for its first start.
-    pub fn spokesman(&self, id: JobId) -> Option<JobId> {
-        let job = self.jobs.get(&id)?;
-        let is_unstarted = job.attempt == 0 && matches!(job.phase, Phase::Gated | Phase::Waiting);
-        Some(job.spec.element.filter(|_| is_unstarted).map_or(id, |element| element.array))
-    }
+/// The finished jobs that are due to leave memory, oldest first.
+pub fn jobs_to_retire(state: &State, retention: Duration) -> impl Iterator<Item = JobDetail> {
+    let too_many = state.index().finished.len().saturating_sub(MOST_FINISHED_JOBS);
+    let finished = state.index().finished.iter().enumerate();
+    let due = finished.take_while(move |&(older, &(at, _))| older < too_many || at + retention <= state.now());
+    due.map(|(_, &(_, job))| job_detail(state, job))
 }

@@ -13,7 +13,16 @@ mod usage;
 mod why;
 mod why_waiting;
 
-pub use commands::Order;
-pub use listing::Listing;
-pub use progress::find_element;
+pub use commands::{Order, commands, open_orders, programs_to_start};
+pub use jobs::{find_task, job_detail, job_view};
+pub use limits::{association_view, bank_views, limits_view, policy_warnings, replaced_policy};
+pub use listing::{Listing, count_jobs, job_views, jobs_to_retire, lines_moved_by, list_jobs, longest_wait, spokesman};
+pub use nodes::{
+    Presence, gpus_at_work, gpus_out_of_service, node_view, node_view_of, node_views, presence, presences,
+};
+pub(crate) use serving::{reserved_name, serving_view};
+pub use serving::{reserved_names, route};
+pub use usage::{shares_view, usage_records};
+pub(crate) use why::explain;
 pub use why::explain_finished;
+pub(crate) use why_waiting::why_held;

@@ -1,20 +1,9 @@
 //! How far an array has come, and what has happened to a job.
 
 use neap_protocol::api::{ArrayView, HistoryEntry, JobView, Milestone};
-use neap_spec::array::{Array, Element};
-use neap_spec::ids::JobId;
 use neap_spec::states::JobState;
 
-use crate::Refusal;
 use crate::state::Job;
-
-pub fn find_element(array: Option<&Array>, element: Element) -> Result<JobId, Refusal> {
-    let id = element.array;
-    let array = array.ok_or_else(|| Refusal::Unknown(format!("job {id} is not an array; call it {id}")))?;
-    let unknown =
-        || Refusal::Unknown(format!("there is no job {element}; `neap jobs --array {id}` lists the elements"));
-    array.indices.job_of(element).ok_or_else(unknown)
-}
 
 pub fn array_view(job: &Job) -> Option<ArrayView> {
     let (array, elements) = job.spec.array.as_ref().zip(job.elements.as_ref())?;

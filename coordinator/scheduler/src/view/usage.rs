@@ -6,73 +6,71 @@ use neap_policy::ROOT_BANK;
 use neap_protocol::api::{ShareView, UsageFigures, UsageRecord};
 use neap_spec::units::Time;
 
-use crate::Refusal;
-use crate::priority::{FairTree, Member};
+use crate::priority::{self, FairTree, Member};
+use crate::refusal::Refusal;
 use crate::state::{DAY_MS, DAYS_KEPT_APART, Day, State, first_of_month};
 
 const HOUR_MS: f64 = 3_600_000.0;
 
-impl State {
-    pub fn shares_view(&self) -> Vec<ShareView> {
-        let usage = self.weighted_usage();
-        let tree = FairTree::new(&self.policy, usage.iter().map(|(each, &usage)| (each, usage)));
-        let (ranks, mut views) = (tree.ranks(), Vec::new());
-        let below = |bank, depth| tree.children(bank).iter().rev().map(move |branch| (branch, depth + 1));
-        let mut to_visit: Vec<_> = below(ROOT_BANK, 0).collect();
-        while let Some((branch, depth)) = to_visit.pop() {
-            let (bank, association) = match branch.member {
-                Member::User(association) => (&*association.bank, Some(association)),
-                Member::Bank(bank) => {
-                    to_visit.extend(below(bank, depth));
-                    (bank, None)
-                }
-            };
-            views.push(ShareView {
-                bank: bank.to_owned(),
-                user: association.map(|each| each.user.to_string()),
-                depth,
-                shares: branch.shares,
-                usage_hours: branch.usage / 3600.0,
-                part_of_shares: branch.part_of_shares,
-                part_of_usage: branch.part_of_usage,
-                fair_share: association.map(|each| ranks[each]),
-            });
-        }
-        views
+pub fn shares_view(state: &State) -> Vec<ShareView> {
+    let usage = priority::weighted_usage(state);
+    let tree = FairTree::new(state.policy(), usage.iter().map(|(each, &usage)| (each, usage)));
+    let (ranks, mut views) = (tree.ranks(), Vec::new());
+    let below = |bank, depth| tree.children(bank).iter().rev().map(move |branch| (branch, depth + 1));
+    let mut to_visit: Vec<_> = below(ROOT_BANK, 0).collect();
+    while let Some((branch, depth)) = to_visit.pop() {
+        let (bank, association) = match branch.member {
+            Member::User(association) => (&*association.bank, Some(association)),
+            Member::Bank(bank) => {
+                to_visit.extend(below(bank, depth));
+                (bank, None)
+            }
+        };
+        views.push(ShareView {
+            bank: bank.to_owned(),
+            user: association.map(|each| each.user.to_string()),
+            depth,
+            shares: branch.shares,
+            usage_hours: branch.usage / 3600.0,
+            part_of_shares: branch.part_of_shares,
+            part_of_usage: branch.part_of_usage,
+            fair_share: association.map(|each| ranks[each]),
+        });
     }
+    views
+}
 
-    /// The days from that of `since` to that of `until`, both included.
-    pub fn usage_records(&self, since: Option<Time>, until: Option<Time>) -> Result<Vec<UsageRecord>, Refusal> {
-        let now = self.moment().wall;
-        let first_apart = first_of_month((now.0 / DAY_MS).saturating_sub(DAYS_KEPT_APART));
-        let days = since.map_or(0, |time| time.0 / DAY_MS)..until.map_or(u64::MAX, |time| time.0 / DAY_MS + 1);
-        if days.is_empty() {
-            return Err(Refusal::Invalid("--until is before --since; swap them".to_owned()));
-        }
-        let mut records = Vec::new();
-        for (association, account) in &self.accounts {
-            let mut kept: BTreeMap<u64, Day> = BTreeMap::new();
-            let charged = account.usage.days.iter().map(|(&day, &figures)| (day, figures));
-            for (day, figures) in charged.chain(account.uncharged_days(now)) {
-                kept.entry(if day < first_apart { first_of_month(day) } else { day }).or_default().add(&figures);
-            }
-            let splits = |&day: &u64| day < first_apart && day != first_of_month(day);
-            if [days.start, days.end].iter().any(|day| splits(day) && kept.contains_key(&first_of_month(*day))) {
-                return Err(Refusal::Invalid(format!(
-                    "usage from before {} is kept by month; start on a month's first day, and end on its last",
-                    date(first_apart)
-                )));
-            }
-            records.extend(kept.range(days.clone()).map(|(&day, figures)| UsageRecord {
-                date: date(day),
-                whole_month: day < first_apart,
-                user: association.user.to_string(),
-                bank: association.bank.to_string(),
-                figures: figures.into(),
-            }));
-        }
-        Ok(records)
+/// The days from that of `since` to that of `until`, both included.
+pub fn usage_records(state: &State, since: Option<Time>, until: Option<Time>) -> Result<Vec<UsageRecord>, Refusal> {
+    let now = state.moment().wall;
+    let first_apart = first_of_month((now.0 / DAY_MS).saturating_sub(DAYS_KEPT_APART));
+    let days = since.map_or(0, |time| time.0 / DAY_MS)..until.map_or(u64::MAX, |time| time.0 / DAY_MS + 1);
+    if days.is_empty() {
+        return Err(Refusal::Invalid("--until is before --since; swap them".to_owned()));
     }
+    let mut records = Vec::new();
+    for (association, account) in state.accounts() {
+        let mut kept: BTreeMap<u64, Day> = BTreeMap::new();
+        let charged = account.usage.days.iter().map(|(&day, &figures)| (day, figures));
+        for (day, figures) in charged.chain(account.uncharged_days(now)) {
+            kept.entry(if day < first_apart { first_of_month(day) } else { day }).or_default().add(&figures);
+        }
+        let splits = |&day: &u64| day < first_apart && day != first_of_month(day);
+        if [days.start, days.end].iter().any(|day| splits(day) && kept.contains_key(&first_of_month(*day))) {
+            return Err(Refusal::Invalid(format!(
+                "usage from before {} is kept by month; start on a month's first day, and end on its last",
+                date(first_apart)
+            )));
+        }
+        records.extend(kept.range(days.clone()).map(|(&day, figures)| UsageRecord {
+            date: date(day),
+            whole_month: day < first_apart,
+            user: association.user.to_string(),
+            bank: association.bank.to_string(),
+            figures: figures.into(),
+        }));
+    }
+    Ok(records)
 }
 
 fn date(day: u64) -> String {

@@ -8,12 +8,12 @@ use neap_spec::states::{JobState, Tier};
 use neap_spec::text::counted;
 use neap_spec::units::{Time, format_duration};
 
-use super::why_waiting::over;
-use crate::Scheduler;
-use crate::event::Fate;
+use super::jobs::{job_view, why_never};
+use super::standing::{expected_start, standing};
+use super::why_waiting::{over, why_avoided, why_held, why_queued};
 use crate::plan::{Ledger, Request};
-use crate::round::Obstacle;
-use crate::state::{Job, Phase, State, Task, TaskPhase, Total};
+use crate::round::{self, Context, Obstacle, QueueHeads};
+use crate::state::{Fate, Job, Phase, State, Task, TaskPhase, Total};
 
 pub fn explain_finished(job: &JobView) -> Explanation {
     let message = match job.state {
@@ -30,213 +30,210 @@ pub fn explain_finished(job: &JobView) -> Explanation {
     }
 }
 
-impl Scheduler {
-    pub fn explain(&self, id: JobId) -> Explanation {
-        let (state, job) = (&self.state, &self.state.jobs[&id]);
-        let view = state.job_view(id);
-        if let Some(array) = view.array.as_ref().filter(|_| !job.is_finished()) {
-            return self.explain_array(job, array, view.state);
-        }
-        let never = state.why_never(job);
-        let standing = (job.phase == Phase::Waiting && never.is_none()).then(|| self.standing(job));
-        let start = standing.as_ref().and_then(|standing| state.expected_start(job, standing));
-        let mut reasons = match &job.phase {
-            Phase::Gated | Phase::Array => vec![state.why_gated(job)],
-            Phase::Waiting | Phase::Placed if state.is_restoring() => {
-                vec![status("nothing starts until the nodes have said what they did since the restored backup")]
-            }
-            Phase::Waiting if never.is_some() => {
-                never.into_iter().map(|text| clearing("hardware", text, "add such nodes, or cancel it")).collect()
-            }
-            Phase::Waiting if view.state == JobState::Held => self.why_held(job),
-            Phase::Waiting => state.why_queued(&Request::job(state, job)),
-            Phase::Placed => vec![state.why_not_started(job)],
-            Phase::Started if view.state == JobState::Starting => vec![status("its nodes have been told to start it")],
-            Phase::Started if job.range().is_some() => self.why_this_size(job),
-            Phase::Started => vec![status(format!("attempt {} has all that it asked for", job.attempt))],
-            Phase::Stopping(fate) => vec![state.why_stopping(job, fate)],
-            Phase::Paused => vec![status(format!("`neap resume {id}` puts it at the back of the queue"))],
-            Phase::Finished(_) => return explain_finished(&view),
-        };
-        let is_history = matches!(job.phase, Phase::Waiting | Phase::Placed | Phase::Started);
-        reasons.extend(state.silent_nodes(job));
-        let message = if is_history { job.message.clone() } else { view.message };
-        reasons.extend(message.map(|text| status(if is_history { format!("earlier, {text}") } else { text })));
-        Explanation {
-            id,
-            state: view.state,
-            reasons,
-            standing,
-            expected_start: start.map(|time| state.on_the_wall(time).rfc3339()),
-        }
+pub fn explain(state: &State, context: &Context, id: JobId) -> Explanation {
+    let job = &state.jobs()[&id];
+    let view = job_view(state, id);
+    if let Some(array) = view.array.as_ref().filter(|_| !job.is_finished()) {
+        return explain_array(state, context, job, array, view.state);
     }
-
-    /// By the next element to start, if any is left.
-    fn explain_array(&self, job: &Job, array: &ArrayView, state: JobState) -> Explanation {
-        let live = job.elements.iter().map(|elements| &elements.live);
-        let next = live.flat_map(|live| [&live.waiting, &live.gated]).flatten().next().map(|&next| self.explain(next));
-        let mut why = Explanation { id: job.id, state, reasons: Vec::new(), standing: None, expected_start: None };
-        match next {
-            Some(next) if next.state == state => why = Explanation { id: job.id, ..next },
-            Some(next) => {
-                let of_the_next = |each: Reason| Reason {
-                    message: format!("the next element is {}: {}", next.state, each.message),
-                    ..each
-                };
-                why.reasons = next.reasons.into_iter().map(of_the_next).collect();
-            }
-            None => {}
+    let never = why_never(state, job);
+    let standing =
+        (job.phase == Phase::Waiting && never.is_none()).then(|| standing(state, &context.candidates.fair_shares, job));
+    let start = standing.as_ref().and_then(|standing| expected_start(state, job, standing));
+    let mut reasons = match &job.phase {
+        Phase::Gated | Phase::Array => vec![why_gated(state, job)],
+        Phase::Waiting | Phase::Placed if state.is_restoring() => {
+            vec![status("nothing starts until the nodes have said what they did since the restored backup")]
         }
-        if array.waiting < array.size {
-            why.reasons.insert(0, status(array.to_string()));
+        Phase::Waiting if never.is_some() => {
+            never.into_iter().map(|text| clearing("hardware", text, "add such nodes, or cancel it")).collect()
         }
-        why
-    }
-
-    fn why_this_size(&self, job: &Job) -> Vec<Reason> {
-        let state = &self.state;
-        let replicas = counted((job.minimum.len() + job.surplus.len() - job.model.replacing.len()) as u64, "replica");
-        let (min, max) = job.range().map_or((0, 0), |range| (range.min, range.max));
-        let mut reasons = vec![status(format!("it has room for {replicas}, in a range of {min} to {max}"))];
-        for task in state.tasks_of(job).filter(|task| task.crashes > 0) {
-            if let TaskPhase::Planned(launch) = task.phase {
-                let wait = state.wait_until(state.launches[&launch].not_before);
-                let (replica, exits) = (state.describe_task(task), counted(task.crashes, "time"));
-                reasons.push(reason("backoff", format!("{replica} has exited {exits}, and restarts in {wait}")));
-            }
-        }
-        if job.is_below_minimum() {
-            let request = Request::replica(state, job, Tier::Minimum);
-            let excesses = Ledger::of_request(state, &request, Total::HoldingGuaranteed).excesses(&request);
-            reasons.extend(excesses.is_empty().then(|| state.why_queued(&request)).into_iter().flatten());
-            reasons.extend(excesses.into_iter().map(|excess| over(excess, "a replica")));
-        } else if job.is_below_maximum() {
-            reasons.extend(self.why_not_growing(job));
-            let avoided = Request::replica(state, job, Tier::Surplus).avoided;
-            reasons.extend(avoided.into_iter().map(|node| state.why_avoided(job, node)));
-        }
-        if let Some(target) = job.spec.serving.target_concurrency {
-            let wanted = counted(job.ceiling(), "replica");
-            reasons.push(reason("demand", format!("at {target} requests each, its load needs {wanted}")));
-        }
-        reasons.extend(state.why_not_ready(job));
-        reasons.extend(state.why_not_replaced(job));
-        reasons
-    }
-
-    fn why_not_growing(&self, job: &Job) -> Vec<Reason> {
-        let delay = format_duration(self.state.policy.scheduling.grow_delay);
-        let (code, message, remedy) = match self.next_replica(job, &self.waiting_shapes()) {
-            Ok(_) => return Vec::new(),
-            Err(Obstacle::Limits(excesses)) => {
-                return excesses.into_iter().map(|excess| over(excess, "another replica")).collect();
-            }
-            Err(Obstacle::GrowDelay(Some(time))) => {
-                let wait = self.state.wait_until(time);
-                ("grow-delay", format!("room must be spare for {delay} (grow_delay); it may grow in {wait}"), None)
-            }
-            Err(Obstacle::GrowDelay(None)) => {
-                ("waiting-for-room", "room for another replica is being freed".to_owned(), None)
-            }
-            Err(Obstacle::Frozen) => {
-                let remedy = "it grows once that job has started, or at once with surplus_while_waiting = \"lend\"";
-                ("frozen", "the free room is on nodes that a waiting training job could use".to_owned(), Some(remedy))
-            }
-            Err(Obstacle::NoRoom) => (
-                "hardware",
-                format!("no node has {} to spare for another", job.spec.shape),
-                Some("it grows when other work ends"),
-            ),
-        };
-        vec![Reason { remedy: remedy.map(str::to_owned), ..reason(code, message) }]
+        Phase::Waiting if view.state == JobState::Held => why_held(state, &context.holds.reserved_limits, job),
+        Phase::Waiting => why_queued(state, &Request::job(state, job)),
+        Phase::Placed => vec![why_not_started(state, job)],
+        Phase::Started if view.state == JobState::Starting => vec![status("its nodes have been told to start it")],
+        Phase::Started if job.range().is_some() => why_this_size(state, &context.candidates.heads, job),
+        Phase::Started => vec![status(format!("attempt {} has all that it asked for", job.attempt))],
+        Phase::Stopping(fate) => vec![why_stopping(state, job, fate)],
+        Phase::Paused => vec![status(format!("`neap resume {id}` puts it at the back of the queue"))],
+        Phase::Finished(_) => return explain_finished(&view),
+    };
+    let is_history = matches!(job.phase, Phase::Waiting | Phase::Placed | Phase::Started);
+    reasons.extend(silent_nodes(state, job));
+    let message = if is_history { job.message.clone() } else { view.message };
+    reasons.extend(message.map(|text| status(if is_history { format!("earlier, {text}") } else { text })));
+    Explanation {
+        id,
+        state: view.state,
+        reasons,
+        standing,
+        expected_start: start.map(|time| state.on_the_wall(time).rfc3339()),
     }
 }
 
-impl State {
-    fn why_gated(&self, job: &Job) -> Reason {
-        let origin = self.origin(job);
-        match (&origin.gate.awaits[..], origin.spec.array.as_ref().and_then(|array| array.at_once)) {
-            ([first, others @ ..], _) => {
-                let state = self.job_state(&self.jobs[&first.job]);
-                let more = if others.is_empty() { String::new() } else { format!(", and for {} more", others.len()) };
-                reason("dependency", format!("it waits for {first}, which is {state}{more}"))
-            }
-            ([], Some(most)) => {
-                let message = format!("its array lets {} be queued or running at once", counted(most, "element"));
-                clearing("array-limit", message, "its turn comes as earlier ones end")
-            }
-            ([], None) => status("it is about to join the queue"),
+/// By the next element to start, if any is left.
+fn explain_array(state: &State, context: &Context, job: &Job, array: &ArrayView, shown: JobState) -> Explanation {
+    let live = job.elements.iter().map(|elements| &elements.live);
+    let next =
+        live.flat_map(|live| [&live.waiting, &live.gated]).flatten().next().map(|&next| explain(state, context, next));
+    let mut why = Explanation { id: job.id, state: shown, reasons: Vec::new(), standing: None, expected_start: None };
+    match next {
+        Some(next) if next.state == shown => why = Explanation { id: job.id, ..next },
+        Some(next) => {
+            let of_the_next = |each: Reason| Reason {
+                message: format!("the next element is {}: {}", next.state, each.message),
+                ..each
+            };
+            why.reasons = next.reasons.into_iter().map(of_the_next).collect();
+        }
+        None => {}
+    }
+    if array.waiting < array.size {
+        why.reasons.insert(0, status(array.to_string()));
+    }
+    why
+}
+
+fn why_this_size(state: &State, heads: &QueueHeads, job: &Job) -> Vec<Reason> {
+    let replicas = counted((job.minimum.len() + job.surplus.len() - job.model.replacing.len()) as u64, "replica");
+    let (min, max) = job.range().map_or((0, 0), |range| (range.min, range.max));
+    let mut reasons = vec![status(format!("it has room for {replicas}, in a range of {min} to {max}"))];
+    for task in state.tasks_of(job).filter(|task| task.crashes > 0) {
+        if let TaskPhase::Planned(launch) = task.phase {
+            let wait = wait_until(state, state.launches()[&launch].not_before);
+            let (replica, exits) = (state.describe_task(task), counted(task.crashes, "time"));
+            reasons.push(reason("backoff", format!("{replica} has exited {exits}, and restarts in {wait}")));
         }
     }
-
-    fn why_not_ready(&self, job: &Job) -> Option<Reason> {
-        let has_problem = |task: &&Task| task.phase == TaskPhase::Running && !task.replica.is_ready;
-        let (task, problem) =
-            self.replicas_of(job).filter(has_problem).find_map(|task| Some((task, task.replica.problem.as_ref()?)))?;
-        Some(reason("readiness", format!("{} is not ready: {problem}", self.describe_task(task))))
+    if job.is_below_minimum() {
+        let request = Request::replica(state, job, Tier::Minimum);
+        let excesses = Ledger::of_request(state, &request, Total::HoldingGuaranteed).excesses(&request);
+        reasons.extend(excesses.is_empty().then(|| why_queued(state, &request)).into_iter().flatten());
+        reasons.extend(excesses.into_iter().map(|excess| over(excess, "a replica")));
+    } else if job.is_below_maximum() {
+        reasons.extend(why_not_growing(state, heads, job));
+        let avoided = Request::replica(state, job, Tier::Surplus).avoided;
+        reasons.extend(avoided.into_iter().map(|node| why_avoided(state, job, node)));
     }
-
-    fn why_not_replaced(&self, job: &Job) -> Option<Reason> {
-        let leaving = || self.replicas_of(job).filter(|task| self.is_leaving(task));
-        let first = leaving().next()?;
-        let count = counted(leaving().count() as u64, "replica");
-        let cause = if self.is_outdated(first) { "of another version" } else { "on drained hardware" };
-        let is_awaited = |task: &&Task| {
-            !self.is_leaving(task) && !self.is_up(task) && (self.is_outdated(first) || self.is_replacement(task))
-        };
-        let awaited = match self.replicas_of(job).find(is_awaited) {
-            Some(task) => format!("{} to be ready", self.describe_task(task)),
-            None => "room for one more, within its limits".to_owned(),
-        };
-        Some(reason("replacement", format!("it has {count} {cause} to replace, and waits for {awaited}")))
+    if let Some(target) = job.spec.serving.target_concurrency {
+        let wanted = counted(job.ceiling(), "replica");
+        reasons.push(reason("demand", format!("at {target} requests each, its load needs {wanted}")));
     }
+    reasons.extend(why_not_ready(state, job));
+    reasons.extend(why_not_replaced(state, job));
+    reasons
+}
 
-    fn why_not_started(&self, job: &Job) -> Reason {
-        let launch = &self.launches[&job.placed_by];
-        if launch.not_before > self.now {
-            let (attempts, wait) = (counted(job.setbacks, "attempt"), self.wait_until(launch.not_before));
-            return reason("backoff", format!("{attempts} in a row were cut short, so the next starts in {wait}"));
+fn why_not_growing(state: &State, heads: &QueueHeads, job: &Job) -> Vec<Reason> {
+    let delay = format_duration(state.policy().scheduling.grow_delay);
+    let (code, message, remedy) = match round::next_replica(state, job, &round::waiting_shapes(state, heads)) {
+        Ok(_) => return Vec::new(),
+        Err(Obstacle::Limits(excesses)) => {
+            return excesses.into_iter().map(|excess| over(excess, "another replica")).collect();
         }
-        let jobs: BTreeSet<JobId> = self.victims_left(launch).map(|task| task.job).collect();
-        let names: Vec<String> = jobs.iter().map(|job| format!("job {job}")).collect();
-        let awaited = if names.is_empty() { "other jobs".to_owned() } else { names.join(", ") };
-        reason("waiting-for-room", format!("it has its room, and starts once the stopping tasks of {awaited} are gone"))
-    }
+        Err(Obstacle::GrowDelay(Some(time))) => {
+            let wait = wait_until(state, time);
+            ("grow-delay", format!("room must be spare for {delay} (grow_delay); it may grow in {wait}"), None)
+        }
+        Err(Obstacle::GrowDelay(None)) => {
+            ("waiting-for-room", "room for another replica is being freed".to_owned(), None)
+        }
+        Err(Obstacle::Frozen) => {
+            let remedy = "it grows once that job has started, or at once with surplus_while_waiting = \"lend\"";
+            ("frozen", "the free room is on nodes that a waiting training job could use".to_owned(), Some(remedy))
+        }
+        Err(Obstacle::NoRoom) => (
+            "hardware",
+            format!("no node has {} to spare for another", job.spec.shape),
+            Some("it grows when other work ends"),
+        ),
+    };
+    vec![Reason { remedy: remedy.map(str::to_owned), ..reason(code, message) }]
+}
 
-    fn why_stopping(&self, job: &Job, fate: &Fate) -> Reason {
-        let next = match fate {
-            Fate::Requeue { .. } => "is queued again",
-            Fate::Pause => "is paused",
-            Fate::Finish(_) => "is over",
-        };
-        let (tasks, grace) = (counted(job.tasks.len() as u64, "task"), format_duration(job.spec.grace));
-        let is_draining = self.tasks_of(job).any(|task| task.replica.drain_until.is_some());
-        let drain = format!("a drain of {} and ", format_duration(job.spec.serving.drain));
-        let drain = if is_draining { &drain } else { "" };
-        status(format!("{tasks} must end, within {drain}a grace of {grace}; then it {next}"))
-    }
-
-    fn silent_nodes(&self, job: &Job) -> Vec<Reason> {
-        let nodes = self.tasks_of(job).filter(|task| task.is_occupying()).map(|task| &self.nodes[task.node]);
-        let names: BTreeSet<_> = nodes.filter(|node| !node.online).map(|node| &node.name).collect();
-        let wait = format_duration(job.spec.lease.unwrap_or(self.policy.scheduling.node_lost_after));
-        let explain = |name| {
-            let message = format!("{name} is out of service (see `neap nodes`); {wait} of silence gives up its tasks");
-            reason("silent-node", message)
-        };
-        names.into_iter().map(explain).collect()
-    }
-
-    pub(super) fn wait_until(&self, time: Time) -> String {
-        format_duration(std::time::Duration::from_secs(time.since(self.now).as_secs_f64().ceil() as u64))
+fn why_gated(state: &State, job: &Job) -> Reason {
+    let origin = state.origin(job);
+    match (&origin.gate.awaits[..], origin.spec.array.as_ref().and_then(|array| array.at_once)) {
+        ([first, others @ ..], _) => {
+            let shown = state.job_state(&state.jobs()[&first.job]);
+            let more = if others.is_empty() { String::new() } else { format!(", and for {} more", others.len()) };
+            reason("dependency", format!("it waits for {first}, which is {shown}{more}"))
+        }
+        ([], Some(most)) => {
+            let message = format!("its array lets {} be queued or running at once", counted(most, "element"));
+            clearing("array-limit", message, "its turn comes as earlier ones end")
+        }
+        ([], None) => status("it is about to join the queue"),
     }
 }
 
-pub(super) fn reason(code: &str, message: String) -> Reason {
+fn why_not_ready(state: &State, job: &Job) -> Option<Reason> {
+    let has_problem = |task: &&Task| task.phase == TaskPhase::Running && !task.replica.is_ready;
+    let (task, problem) =
+        state.replicas_of(job).filter(has_problem).find_map(|task| Some((task, task.replica.problem.as_ref()?)))?;
+    Some(reason("readiness", format!("{} is not ready: {problem}", state.describe_task(task))))
+}
+
+fn why_not_replaced(state: &State, job: &Job) -> Option<Reason> {
+    let leaving = || state.replicas_of(job).filter(|task| state.is_leaving(task));
+    let first = leaving().next()?;
+    let count = counted(leaving().count() as u64, "replica");
+    let cause = if state.is_outdated(first) { "of another version" } else { "on drained hardware" };
+    let is_awaited = |task: &&Task| {
+        !state.is_leaving(task) && !state.is_up(task) && (state.is_outdated(first) || state.is_replacement(task))
+    };
+    let awaited = match state.replicas_of(job).find(is_awaited) {
+        Some(task) => format!("{} to be ready", state.describe_task(task)),
+        None => "room for one more, within its limits".to_owned(),
+    };
+    Some(reason("replacement", format!("it has {count} {cause} to replace, and waits for {awaited}")))
+}
+
+fn why_not_started(state: &State, job: &Job) -> Reason {
+    let launch = &state.launches()[&job.placed_by];
+    if launch.not_before > state.now() {
+        let (attempts, wait) = (counted(job.setbacks, "attempt"), wait_until(state, launch.not_before));
+        return reason("backoff", format!("{attempts} in a row were cut short, so the next starts in {wait}"));
+    }
+    let jobs: BTreeSet<JobId> = state.victims_left(launch).map(|task| task.job).collect();
+    let names: Vec<String> = jobs.iter().map(|job| format!("job {job}")).collect();
+    let awaited = if names.is_empty() { "other jobs".to_owned() } else { names.join(", ") };
+    reason("waiting-for-room", format!("it has its room, and starts once the stopping tasks of {awaited} are gone"))
+}
+
+fn why_stopping(state: &State, job: &Job, fate: &Fate) -> Reason {
+    let next = match fate {
+        Fate::Requeue { .. } => "is queued again",
+        Fate::Pause => "is paused",
+        Fate::Finish(_) => "is over",
+    };
+    let (tasks, grace) = (counted(job.tasks.len() as u64, "task"), format_duration(job.spec.grace));
+    let is_draining = state.tasks_of(job).any(|task| task.replica.drain_until.is_some());
+    let drain = format!("a drain of {} and ", format_duration(job.spec.serving.drain));
+    let drain = if is_draining { &drain } else { "" };
+    status(format!("{tasks} must end, within {drain}a grace of {grace}; then it {next}"))
+}
+
+fn silent_nodes(state: &State, job: &Job) -> Vec<Reason> {
+    let nodes = state.tasks_of(job).filter(|task| task.is_occupying()).map(|task| &state.nodes()[task.node]);
+    let names: BTreeSet<_> = nodes.filter(|node| !node.online).map(|node| &node.name).collect();
+    let wait = format_duration(job.spec.lease.unwrap_or(state.policy().scheduling.node_lost_after));
+    let explain = |name| {
+        let message = format!("{name} is out of service (see `neap nodes`); {wait} of silence gives up its tasks");
+        reason("silent-node", message)
+    };
+    names.into_iter().map(explain).collect()
+}
+
+pub fn wait_until(state: &State, time: Time) -> String {
+    format_duration(std::time::Duration::from_secs(time.since(state.now()).as_secs_f64().ceil() as u64))
+}
+
+pub fn reason(code: &str, message: String) -> Reason {
     Reason { code: code.to_owned(), message, remedy: None, excess: None }
 }
 
-pub(super) fn clearing(code: &str, message: String, remedy: impl Into<String>) -> Reason {
+pub fn clearing(code: &str, message: String, remedy: impl Into<String>) -> Reason {
     Reason { remedy: Some(remedy.into()), ..reason(code, message) }
 }
 

@@ -7,204 +7,194 @@ use neap_protocol::api::{Excess, Hold, Reason};
 use neap_spec::text::counted;
 use neap_spec::units::{Time, format_duration};
 
-use super::why::{clearing, reason};
-use crate::Scheduler;
-use crate::holds::{describe_limit, hold_for, is_too_big_alone, name_limit};
-use crate::plan::{Fence, Request};
+use super::in_the_way::{on_its_nodes, using_its_limits};
+use super::standing::known_release;
+use super::why::{clearing, reason, wait_until};
+use crate::limits;
+use crate::plan::{self, Filter, Request};
+use crate::round::{self, LimitReservations};
 use crate::state::{Demand, FAILURES_TO_AVOID, Job, Level, NodeId, RunTime, State};
 
-impl Scheduler {
-    pub(crate) fn why_held(&self, job: &Job) -> Vec<Reason> {
-        let state = &self.state;
-        let excesses = state.excesses(job.association(), &job.demand());
-        if !excesses.is_empty() {
-            let users = state.using_its_limits(job).map(|jobs| format!("; {jobs} in the way"));
-            let release = state.known_release(job).map(|time| match time > state.now {
-                true => format!("; it should fit in {}", state.wait_until(time)),
-                false => "; it should fit once what is ending has gone".to_owned(),
-            });
-            let mut reasons: Vec<Reason> = excesses.into_iter().map(|excess| over(excess, "this job")).collect();
-            if let Some(remedy) = reasons.last_mut().and_then(|last| last.remedy.as_mut()) {
-                remedy.extend(users.into_iter().chain(release));
-            }
-            return reasons;
+pub fn why_held(state: &State, reserved_limits: &LimitReservations, job: &Job) -> Vec<Reason> {
+    let excesses = limits::excesses(state, job.association(), &job.demand());
+    if !excesses.is_empty() {
+        let users = using_its_limits(state, job).map(|jobs| format!("; {jobs} in the way"));
+        let release = known_release(state, job).map(|time| match time > state.now() {
+            true => format!("; it should fit in {}", wait_until(state, time)),
+            false => "; it should fit once what is ending has gone".to_owned(),
+        });
+        let mut reasons: Vec<Reason> = excesses.into_iter().map(|excess| over(excess, "this job")).collect();
+        if let Some(remedy) = reasons.last_mut().and_then(|last| last.remedy.as_mut()) {
+            remedy.extend(users.into_iter().chain(release));
         }
-        let (code, mut reasons) = (Hold::BehindHeldJob.to_string(), Vec::new());
-        let blocker = state.blockers(job.association()).of(state, &job.demand());
-        if let Some(first) = blocker.filter(|&first| first <= job.place()).map(|first| first.job) {
-            let before = if first == job.id { "an older minimum".to_owned() } else { format!("job {first}") };
-            let message =
-                format!("it fits its limits, but held jobs are released in order, and {before} does not fit yet");
-            reasons.push(clearing(&code, message, format!("it is released once {before} is, or is cancelled")));
-        }
-        let stakes = self.reviews.seniors.stakes_against(state, job, &mut BTreeMap::new());
-        for stake in stakes.into_iter().filter(|stake| stake.binds(state.now) && stake.senior < job.place()) {
-            let (senior, excess) = (&state.jobs[&stake.senior.job], &stake.excess);
-            let message = format!(
-                "job {} has waited for {}, and needs {} of {}, which is {} with {} in use",
-                senior.id,
-                whole_seconds(state.now.since(senior.waiting_since())),
-                excess.needed,
-                name_limit(excess),
-                excess.allowed,
-                excess.in_use
-            );
-            let gap = state.forecast(senior).map(|each| each.release.since(state.now)).unwrap_or_default();
-            let remedy = format!("it is released once job {} starts{}", senior.id, sooner(job, gap));
-            reasons.push(clearing(&code, message, remedy));
-        }
-        reasons
+        return reasons;
     }
+    let (code, mut reasons) = (Hold::BehindHeldJob.to_string(), Vec::new());
+    let blocker = limits::blockers(state, job.association()).of(state, &job.demand());
+    if let Some(first) = blocker.filter(|&first| first <= job.place()).map(|first| first.job) {
+        let before = if first == job.id { "an older minimum".to_owned() } else { format!("job {first}") };
+        let message = format!("it fits its limits, but held jobs are released in order, and {before} does not fit yet");
+        reasons.push(clearing(&code, message, format!("it is released once {before} is, or is cancelled")));
+    }
+    let stakes = reserved_limits.conflicts(state, job, &mut BTreeMap::new());
+    for stake in stakes.into_iter().filter(|stake| stake.binds(state.now()) && stake.holder < job.place()) {
+        let (senior, excess) = (&state.jobs()[&stake.holder.job], &stake.excess);
+        let message = format!(
+            "job {} has waited for {}, and needs {} of {}, which is {} with {} in use",
+            senior.id,
+            whole_seconds(state.now().since(senior.waiting_since())),
+            excess.needed,
+            limits::name_limit(excess),
+            excess.allowed,
+            excess.in_use
+        );
+        let gap =
+            round::estimate_release(state, senior).map(|each| each.release.since(state.now())).unwrap_or_default();
+        let remedy = format!("it is released once job {} starts{}", senior.id, sooner(job, gap));
+        reasons.push(clearing(&code, message, remedy));
+    }
+    reasons
 }
 
-impl State {
-    pub(super) fn why_queued(&self, request: &Request) -> Vec<Reason> {
-        let (Request { job, demand, .. }, reach) = (request, request.reach());
-        let mut fenced: BTreeMap<Fence, u64> = BTreeMap::new();
-        let (mut have, mut open) = (0, 0);
-        for node in self.nodes.fitting(&demand.shape, reach) {
-            let room = self.nodes[node].room(reach);
-            let seats = self.seats(demand, node, room);
-            (have, open) = (have + seats, open + seats.min(self.open_seats(request, node)));
-            for (fence, _) in self.fences(request, node, || room).filter(|&(_, left)| left < seats) {
-                *fenced.entry(fence).or_default() += 1;
-            }
+pub fn why_queued(state: &State, request: &Request) -> Vec<Reason> {
+    let (Request { job, demand, .. }, reach) = (request, request.reach());
+    let mut fenced: BTreeMap<Filter, u64> = BTreeMap::new();
+    let (mut have, mut open) = (0, 0);
+    for node in state.nodes().fitting(&demand.shape, reach) {
+        let room = state.nodes()[node].room(reach);
+        let seats = plan::tasks_fitting(state, demand, node, room);
+        (have, open) = (have + seats, open + seats.min(plan::tasks_allowed(state, request, node)));
+        for (fence, _) in plan::filters(state, request, node, || room).filter(|&(_, left)| left < seats) {
+            *fenced.entry(fence).or_default() += 1;
         }
-        for at in self.drains_of_busy_nodes(request) {
-            *fenced.entry(Fence::PlannedDrain(at)).or_default() += 1;
-        }
-        let young = self.excesses_of_young_work(request).into_iter().map(|excess| {
-            let message =
-                format!("{}, and its user's own preemptible training has part of that", describe_limit(&excess));
-            clearing("min-run-time", message, "that gives way once it has had its min_run_time")
-        });
-        let mut reasons: Vec<Reason> = young.collect();
-        if have < demand.count.into() || open >= demand.count.into() && reasons.is_empty() {
-            reasons.push(self.why_no_room(request, have));
-        }
-        if open < demand.count.into() {
-            reasons.extend(fenced.into_iter().map(|(fence, nodes)| self.why_fenced(request, fence, nodes)));
-        }
-        let unbarred = Demand { shape: job.spec.shape.clone(), ..demand.clone() };
-        let barred = self.model_excesses(job.association(), &unbarred).into_iter();
-        reasons.extend(barred.map(|excess| over(excess, "to use that model, it")));
-        for model in self.models_left_to_seniors(job) {
-            let message = format!("it keeps off {model} GPUs, whose limit a job that has waited long needs");
-            reasons.push(clearing("reserved", message, "it can start on other GPUs, or once that job has started"));
-        }
-        if let Some(reservation) = self.reservations.get(&job.id) {
-            let nodes = counted(reservation.seats.len() as u64, "node");
-            let message = format!("it is gathering {nodes}, where only work that will not delay it may start");
-            reasons.push(reason("reservation", message));
-        }
-        reasons
     }
+    for at in drains_of_busy_nodes(state, request) {
+        *fenced.entry(Filter::PlannedDrain(at)).or_default() += 1;
+    }
+    let young = plan::excesses_from_protected_jobs(state, request).into_iter().map(|excess| {
+        let message =
+            format!("{}, and its user's own preemptible training has part of that", limits::describe_limit(&excess));
+        clearing("min-run-time", message, "that gives way once it has had its min_run_time")
+    });
+    let mut reasons: Vec<Reason> = young.collect();
+    if have < demand.count.into() || open >= demand.count.into() && reasons.is_empty() {
+        reasons.push(why_no_room(state, request, have));
+    }
+    if open < demand.count.into() {
+        reasons.extend(fenced.into_iter().map(|(fence, nodes)| why_filtered(state, request, fence, nodes)));
+    }
+    let unbarred = Demand { shape: job.spec.shape.clone(), ..demand.clone() };
+    let barred = limits::model_excesses(state, job.association(), &unbarred).into_iter();
+    reasons.extend(barred.map(|excess| over(excess, "to use that model, it")));
+    for model in plan::models_kept_for_starving(state, job) {
+        let message = format!("it keeps off {model} GPUs, whose limit a job that has waited long needs");
+        reasons.push(clearing("reserved", message, "it can start on other GPUs, or once that job has started"));
+    }
+    if let Some(reservation) = state.reservations().get(&job.id) {
+        let nodes = counted(reservation.seats.len() as u64, "node");
+        let message = format!("it is gathering {nodes}, where only work that will not delay it may start");
+        reasons.push(reason("reservation", message));
+    }
+    reasons
+}
 
-    /// Those that will keep the job waiting even when other training has ended.
-    fn drains_of_busy_nodes(&self, request: &Request) -> Vec<Time> {
-        let (demand, drain) = (&request.demand, |node| self.drain_in_the_way(request.job, node, self.now));
-        if self.has_seats(demand, Level::WithoutTraining, |node| drain(node).map_or(u64::MAX, |_| 0)) {
-            return Vec::new();
+/// Those that will keep the job waiting even when other training has ended.
+fn drains_of_busy_nodes(state: &State, request: &Request) -> Vec<Time> {
+    let (demand, drain) = (&request.demand, |node| plan::drain_in_the_way(state, request.job, node, state.now()));
+    if plan::has_room_within(state, demand, Level::WithoutTraining, |node| drain(node).map_or(u64::MAX, |_| 0)) {
+        return Vec::new();
+    }
+    let is_busy =
+        |&node: &NodeId| plan::tasks_fitting(state, demand, node, state.nodes()[node].room(request.reach())) == 0;
+    state.nodes().fitting(&demand.shape, Level::WithoutTraining).filter(is_busy).filter_map(drain).collect()
+}
+
+fn why_no_room(state: &State, request: &Request, have: u64) -> Reason {
+    let demand = &request.demand;
+    let (reach, shape) = (Level::within_reach_of(demand.tier), &demand.shape);
+    let needs = match demand.is_training() {
+        true => format!("{} with {shape}", counted(demand.count, "node")),
+        false => format!("{} of {shape}", counted(demand.count, "replica")),
+    };
+    let mut message = format!("it needs {needs}; what is free or can be preempted is enough for {have}");
+    let mut remedy = "it can start when other training ends";
+    if have >= demand.count.into() {
+        message += ", but only on more nodes than max_nodes allows";
+    } else if !plan::has_room(state, demand, Level::WithoutTraining) {
+        let has_minimums = state.nodes().ids().any(|node| state.nodes()[node].load(Level::WithoutTraining).cores > 0);
+        let minimums = if has_minimums { "held by inference minimums or " } else { "" };
+        message += &format!(
+            "; even with all other training gone, too much would be {minimums}out of service (see `neap nodes`)"
+        );
+        remedy = if has_minimums { "bring nodes back, or lower a minimum" } else { "bring nodes back" };
+    } else if shape.gpus > 1 {
+        let gpus = |node| state.nodes()[node].suiting(shape, state.nodes()[node].room(reach)).gpus.count();
+        let most = state.nodes().ids().map(gpus).max().unwrap_or(0);
+        message += &format!("; the roomiest node has {}", counted(most, "GPU"));
+    }
+    let jobs = on_its_nodes(state, request).map(|jobs| format!("; where it should fit soonest, {jobs} in the way"));
+    clearing("hardware", message, format!("{remedy}{}", jobs.unwrap_or_default()))
+}
+
+pub fn why_avoided(state: &State, job: &Job, node: NodeId) -> Reason {
+    let (user, name) = (&job.association().user, &state.nodes()[node].name);
+    let streak = state.failures().streak(user, node).cloned().unwrap_or_default();
+    let failed = match streak.faults >= FAILURES_TO_AVOID {
+        true => format!("{} of {user}'s in a row could not be launched", counted(streak.faults, "task")),
+        false => format!("{} of {user}'s in a row failed, unlike those elsewhere", counted(streak.failures, "job")),
+    };
+    let wait = wait_until(state, streak.lapses());
+    let remedy =
+        format!("it can start on another node; {name} is tried again in {wait}, or after `neap undrain {name}`");
+    clearing("failing-node", format!("it keeps off {name}, where {failed}; the last: {}", streak.problem), remedy)
+}
+
+fn why_filtered(state: &State, request: &Request, fence: Filter, nodes: u64) -> Reason {
+    let (job, settings) = (request.job, &state.policy().scheduling);
+    let room = format!("the room on {}", counted(nodes, "node"));
+    match fence {
+        Filter::MinRunTime => {
+            let jobs = state.index().preemptible.iter().map(|(_, job)| &state.jobs()[job]);
+            let first =
+                jobs.filter_map(|job| plan::protected_until(state, job, state.now())).min().unwrap_or(state.now());
+            let least = format_duration(settings.min_run_time);
+            let message = format!("{room} is preemptible training's, which has not had its min_run_time of {least}");
+            clearing("min-run-time", message, format!("the first can give way in {}", wait_until(state, first)))
         }
-        let is_busy = |&node: &NodeId| self.seats(demand, node, self.nodes[node].room(request.reach())) == 0;
-        self.nodes.fitting(&demand.shape, Level::WithoutTraining).filter(is_busy).filter_map(drain).collect()
-    }
-
-    fn why_no_room(&self, request: &Request, have: u64) -> Reason {
-        let demand = &request.demand;
-        let (reach, shape) = (Level::within_reach_of(demand.tier), &demand.shape);
-        let needs = match demand.is_training() {
-            true => format!("{} with {shape}", counted(demand.count, "node")),
-            false => format!("{} of {shape}", counted(demand.count, "replica")),
-        };
-        let mut message = format!("it needs {needs}; what is free or can be preempted is enough for {have}");
-        let mut remedy = "it can start when other training ends";
-        if have >= demand.count.into() {
-            message += ", but only on more nodes than max_nodes allows";
-        } else if !self.has_room(demand, Level::WithoutTraining) {
-            let has_minimums = self.nodes.ids().any(|node| self.nodes[node].load(Level::WithoutTraining).cores > 0);
-            let minimums = if has_minimums { "held by inference minimums or " } else { "" };
-            message += &format!(
-                "; even with all other training gone, too much would be {minimums}out of service (see `neap nodes`)"
-            );
-            remedy = if has_minimums { "bring nodes back, or lower a minimum" } else { "bring nodes back" };
-        } else if shape.gpus > 1 {
-            let gpus = |node| self.nodes[node].suiting(shape, self.nodes[node].room(reach)).gpus.count();
-            let most = self.nodes.ids().map(gpus).max().unwrap_or(0);
-            message += &format!("; the roomiest node has {}", counted(most, "GPU"));
+        Filter::Failures(node) => why_avoided(state, job, node),
+        Filter::KeptCores => {
+            let kept = counted(settings.cores_kept_per_gpu, "core");
+            let message = format!("{room} includes {kept} for each free GPU, which cores_kept_per_gpu keeps back");
+            clearing("kept-cores", message, "it can start when other work ends, or with fewer --cores")
         }
-        let jobs = self.on_its_nodes(request).map(|jobs| format!("; where it should fit soonest, {jobs} in the way"));
-        clearing("hardware", message, format!("{remedy}{}", jobs.unwrap_or_default()))
-    }
-
-    pub(super) fn why_avoided(&self, job: &Job, node: NodeId) -> Reason {
-        let (user, name) = (&job.association().user, &self.nodes[node].name);
-        let streak = self.failures.streak(user, node).cloned().unwrap_or_default();
-        let failed = match streak.faults >= FAILURES_TO_AVOID {
-            true => format!("{} of {user}'s in a row could not be launched", counted(streak.faults, "task")),
-            false => format!("{} of {user}'s in a row failed, unlike those elsewhere", counted(streak.failures, "job")),
-        };
-        let wait = self.wait_until(streak.lapses());
-        let remedy =
-            format!("it can start on another node; {name} is tried again in {wait}, or after `neap undrain {name}`");
-        clearing("failing-node", format!("it keeps off {name}, where {failed}; the last: {}", streak.problem), remedy)
-    }
-
-    fn why_fenced(&self, request: &Request, fence: Fence, nodes: u64) -> Reason {
-        let (job, settings) = (request.job, &self.policy.scheduling);
-        let room = format!("the room on {}", counted(nodes, "node"));
-        match fence {
-            Fence::YoungWork => {
-                let jobs = self.index.preemptible.iter().map(|(_, job)| &self.jobs[job]);
-                let first = jobs.filter_map(|job| self.protected_until(job, self.now)).min().unwrap_or(self.now);
-                let least = format_duration(settings.min_run_time);
-                let message =
-                    format!("{room} is preemptible training's, which has not had its min_run_time of {least}");
-                clearing("min-run-time", message, format!("the first can give way in {}", self.wait_until(first)))
-            }
-            Fence::Failures(node) => self.why_avoided(job, node),
-            Fence::KeptCores => {
-                let kept = counted(settings.cores_kept_per_gpu, "core");
-                let message = format!("{room} includes {kept} for each free GPU, which cores_kept_per_gpu keeps back");
-                clearing("kept-cores", message, "it can start when other work ends, or with fewer --cores")
-            }
-            Fence::PlannedDrain(at) => {
-                let runs = match job.time_limit() {
-                    Some(limit) => {
-                        format!("this job's time limit and grace are {}", format_duration(limit + job.spec.grace))
-                    }
-                    None => "it has no time limit".to_owned(),
-                };
-                let gap = at.since(self.moment().wall).saturating_sub(job.spec.grace);
-                let message = format!("{room} is to be drained at {}, and {runs}", at.rfc3339());
-                clearing(
-                    "planned-drain",
-                    message,
-                    format!("it can start there after `neap undrain`{}", sooner(job, gap)),
-                )
-            }
-            Fence::Reservation(holder) => {
-                let stay = self.stay(request, &self.jobs[&holder]).certain.map(whole_seconds);
-                let runs = match (request.run_time, stay) {
-                    (_, Some(stay)) if !request.demand.is_firm() && self.jobs[&holder].demand().is_firm() => {
-                        format!("this job could not be preempted for {stay}")
-                    }
-                    (_, Some(stay)) => format!("this job's time limit is {stay}"),
-                    (RunTime::History { ninetieth, .. }, None) => {
-                        format!("this job has no time limit, and its user's have run for {}", whole_seconds(ninetieth))
-                    }
-                    (RunTime::Endless, None) => "inference never ends".to_owned(),
-                    (_, None) => "this job has no time limit".to_owned(),
-                };
-                let gap = self.reservations[&holder].start.since(self.now);
-                let due = if gap.as_secs() > 0 { format!("in {}", whole_seconds(gap)) } else { "shortly".to_owned() };
-                let message = format!("{room} is reserved for job {holder}, due {due}, and {runs}");
-                clearing(
-                    "reserved",
-                    message,
-                    format!("the reservation ends when job {holder} starts{}", sooner(job, gap)),
-                )
-            }
+        Filter::PlannedDrain(at) => {
+            let runs = match job.time_limit() {
+                Some(limit) => {
+                    format!("this job's time limit and grace are {}", format_duration(limit + job.spec.grace))
+                }
+                None => "it has no time limit".to_owned(),
+            };
+            let gap = at.since(state.moment().wall).saturating_sub(job.spec.grace);
+            let message = format!("{room} is to be drained at {}, and {runs}", at.rfc3339());
+            clearing("planned-drain", message, format!("it can start there after `neap undrain`{}", sooner(job, gap)))
+        }
+        Filter::Reservation(holder) => {
+            let stay = plan::occupancy(state, request, &state.jobs()[&holder]).certain.map(whole_seconds);
+            let runs = match (request.run_time, stay) {
+                (_, Some(stay)) if !request.demand.is_firm() && state.jobs()[&holder].demand().is_firm() => {
+                    format!("this job could not be preempted for {stay}")
+                }
+                (_, Some(stay)) => format!("this job's time limit is {stay}"),
+                (RunTime::History { ninetieth, .. }, None) => {
+                    format!("this job has no time limit, and its user's have run for {}", whole_seconds(ninetieth))
+                }
+                (RunTime::Endless, None) => "inference never ends".to_owned(),
+                (_, None) => "this job has no time limit".to_owned(),
+            };
+            let gap = state.reservations()[&holder].start.since(state.now());
+            let due = if gap.as_secs() > 0 { format!("in {}", whole_seconds(gap)) } else { "shortly".to_owned() };
+            let message = format!("{room} is reserved for job {holder}, due {due}, and {runs}");
+            clearing("reserved", message, format!("the reservation ends when job {holder} starts{}", sooner(job, gap)))
         }
     }
 }
@@ -223,14 +213,18 @@ fn whole_seconds(time: Duration) -> String {
 
 pub fn over(excess: Excess, subject: &str) -> Reason {
     let verb = if excess.in_use == 1 { "is" } else { "are" };
-    let mut message =
-        format!("{}, {} {verb} in use, {subject} needs {}", describe_limit(&excess), excess.in_use, excess.needed);
+    let mut message = format!(
+        "{}, {} {verb} in use, {subject} needs {}",
+        limits::describe_limit(&excess),
+        excess.in_use,
+        excess.needed
+    );
     let total = excess.in_use.saturating_add(excess.needed);
-    let remedy = if is_too_big_alone(&excess) {
+    let remedy = if limits::is_too_big_alone(&excess) {
         message += "; only raising the limit will help";
         format!("an administrator can raise it to {} or more", excess.needed)
     } else {
         format!("{} must be freed, or the limit raised to {total}", total - excess.allowed)
     };
-    Reason { code: hold_for(&excess).to_string(), message, remedy: Some(remedy), excess: Some(excess) }
+    Reason { code: limits::hold_for(&excess).to_string(), message, remedy: Some(remedy), excess: Some(excess) }
 }

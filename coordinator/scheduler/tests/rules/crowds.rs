@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use neap_policy::Policy;
 use neap_protocol::api::Submission;
+use neap_scheduler::view;
 use neap_spec::exit::ExitCause;
 use neap_spec::ids::JobId;
 use neap_spec::states::JobState;
@@ -53,7 +54,7 @@ fn in_a_crowd_the_highest_job_that_ends_before_a_reservation_goes_next() {
             running.end(task, exit(ExitCause::Exited, 0));
             world.settle(|_| false);
             world.scheduler.check().unwrap();
-            let has_started = |job: &JobId| world.scheduler.state().job_view(*job).state == JobState::Running;
+            let has_started = |job: &JobId| view::job_view(world.scheduler.state(), *job).state == JobState::Running;
             let started = waiting.keys().copied().find(has_started);
             assert_eq!(started, short.pop(), "seed {seed}");
             let Some(started) = started else { break };

@@ -1,6 +1,7 @@
 //! The rules, tested on the real scheduler with pretend nodes.
 
 mod crowds;
+mod layers;
 mod random;
 mod script;
 mod script_hardware;

@@ -10,7 +10,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use neap_protocol::api::{JobName, JobView, Submission, Update};
-use neap_scheduler::{Leeway, Listing, Refusal};
+use neap_scheduler::{Leeway, Listing, Refusal, view};
 use neap_spec::exit::ExitCause;
 use neap_spec::hardware::GpuCondition;
 use neap_spec::ids::{JobId, NodeName};
@@ -193,7 +193,7 @@ impl Player {
         let job = self.world.scheduler.submit(&options.take("user").unwrap_or("ada".to_owned()), submission)?;
         self.jobs.insert(name.to_owned(), job);
         let listing = Listing { after: Some(job), ..Listing::default() };
-        self.jobs.extend(self.world.scheduler.state().list_jobs(&listing).map(|each| (name_of(&each), each.id)));
+        self.jobs.extend(view::list_jobs(self.world.scheduler.state(), &listing).map(|each| (name_of(&each), each.id)));
         self.lingering.extend(options.take("lingers").map(|_| job));
         Ok(())
     }
@@ -222,7 +222,7 @@ impl Player {
     fn changes(&mut self) -> String {
         let (starts, stops) = (std::mem::take(&mut self.world.starts), std::mem::take(&mut self.world.stops));
         let mut changes = Vec::new();
-        for job in self.world.scheduler.state().job_views(true) {
+        for job in view::job_views(self.world.scheduler.state(), true) {
             let mut words = vec![name_of(&job), job.state.to_string()];
             words.extend(job.holds.iter().map(ToString::to_string));
             words.extend(job.exit_code.filter(|_| job.state == JobState::Failed).map(|code| code.to_string()));

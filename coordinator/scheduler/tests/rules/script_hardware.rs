@@ -1,5 +1,6 @@
 //! The scripts' commands for faults and topology.
 
+use neap_scheduler::view;
 use neap_spec::hardware::{Fault, Gpu};
 
 use crate::script::{Options, Player};
@@ -27,7 +28,7 @@ impl Player {
 
     /// The indices of each of the job's running tasks.
     pub fn gpus_of(&self, job: &str) -> String {
-        let tasks = self.world.scheduler.state().job_detail(self.jobs[job]).tasks;
+        let tasks = view::job_detail(self.world.scheduler.state(), self.jobs[job]).tasks;
         let running = tasks.iter().filter(|task| task.exit.is_none());
         running.map(|task| format!("{:?}", task.gpus)).collect::<Vec<_>>().join(" ")
     }

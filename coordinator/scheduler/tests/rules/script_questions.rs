@@ -1,6 +1,7 @@
 //! The lines of a script that ask, and change nothing.
 
 use neap_protocol::api::{Effect, UsageFigures};
+use neap_scheduler::view;
 use neap_spec::units::{Time, format_duration};
 
 use crate::script::{Options, Player};
@@ -12,7 +13,7 @@ impl Player {
         let parts: Vec<String> = match verb {
             "why" => why().reasons.into_iter().map(|reason| reason.message).collect(),
             "whole" => {
-                let job = state.job_view(self.jobs[subject]);
+                let job = view::job_view(state, self.jobs[subject]);
                 [job.state.to_string()]
                     .into_iter()
                     .chain(job.array.map(|array| array.to_string()))
@@ -20,7 +21,7 @@ impl Player {
                     .collect()
             }
             "history" => {
-                let entries = state.job_detail(self.jobs[subject]).history.into_iter();
+                let entries = view::job_detail(state, self.jobs[subject]).history.into_iter();
                 entries
                     .map(|each| {
                         each.detail.map_or(each.event.to_string(), |detail| format!("{}: {detail}", each.event))
@@ -28,7 +29,7 @@ impl Player {
                     .collect()
             }
             "sizes" => {
-                let sizes = state.job_detail(self.jobs[subject]).sizes.into_iter();
+                let sizes = view::job_detail(state, self.jobs[subject]).sizes.into_iter();
                 sizes.map(|size| format!("{} in {}-{}", size.replicas, size.min, size.max)).collect()
             }
             "remedy" => why().reasons.into_iter().filter_map(|reason| reason.remedy).collect(),
@@ -40,18 +41,19 @@ impl Player {
                 let wait = |start: String| format_duration(Time::from_rfc3339(&start).unwrap().since(self.world.now));
                 vec![why().expected_start.map_or("unknown".to_owned(), wait)]
             }
-            "node" => match state.node_views().into_iter().find(|node| node.name.as_str() == subject) {
+            "node" => match view::node_views(state).into_iter().find(|node| node.name.as_str() == subject) {
                 Some(node) => {
                     vec![node.drain_reason.map_or(node.state.to_string(), |why| format!("{}: {why}", node.state))]
                 }
                 None => vec!["removed".to_owned()],
             },
             "share" => {
-                let own = state.shares_view().into_iter().filter(|each| each.user.as_deref() == Some(subject));
+                let own = view::shares_view(state).into_iter().filter(|each| each.user.as_deref() == Some(subject));
                 own.map(|each| format!("{:.2} after {:.2} hours", each.fair_share.unwrap(), each.usage_hours)).collect()
             }
             "used" => {
-                let records = state.usage_records(None, None).unwrap().into_iter().filter(|each| each.user == subject);
+                let records =
+                    view::usage_records(state, None, None).unwrap().into_iter().filter(|each| each.user == subject);
                 records.map(|each| format!("{}: {}", each.date, describe_usage(&each.figures))).collect()
             }
             "try" => {

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use neap_protocol::api::{ServingRequest, TaskState, TaskView, Update};
-use neap_scheduler::Refusal;
+use neap_scheduler::{Refusal, view};
 use neap_spec::ids::TaskId;
 
 use crate::script::{Options, Player};
@@ -25,7 +25,7 @@ impl Options<'_> {
 
 impl Player {
     fn replicas(&self, job: &str) -> impl Iterator<Item = TaskView> + use<> {
-        let tasks = self.world.scheduler.state().job_detail(self.jobs[job]).tasks;
+        let tasks = view::job_detail(self.world.scheduler.state(), self.jobs[job]).tasks;
         tasks.into_iter().filter(|task| task.state != TaskState::Ended)
     }
 
@@ -46,13 +46,15 @@ impl Player {
         };
         match verb {
             "replicas" => Some(self.replicas(job).map(describe).collect::<Vec<_>>().join(" | ")),
-            "routed" => Some(self.world.scheduler.state().route(self.jobs[job], |_| false)?.ready.len().to_string()),
+            "routed" => {
+                Some(view::route(self.world.scheduler.state(), self.jobs[job], |_| false)?.ready.len().to_string())
+            }
             "forecast" => {
                 let forecast = self.world.scheduler.forecast(self.jobs[job], &Update::default()).unwrap();
                 Some(if forecast.lacks_room { "no room" } else { "room" }.to_owned())
             }
             "rollout" => {
-                let rollout = self.world.scheduler.state().job_view(self.jobs[job]).serving?.rollout?;
+                let rollout = view::job_view(self.world.scheduler.state(), self.jobs[job]).serving?.rollout?;
                 Some(rollout.message.unwrap_or(rollout.state.to_string()))
             }
             _ => None,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use neap_protocol::codec;
 use neap_protocol::wire::{AgentId, Assignment, Command, Health, TaskReport, TaskStatus, Uptime};
-use neap_scheduler::{Event, Scheduler};
+use neap_scheduler::{Event, Scheduler, view};
 use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::hardware::{Gpu, Hardware};
 use neap_spec::ids::{JobId, NodeName, TaskId};
@@ -99,7 +99,7 @@ impl World {
     /// The node gets its commands. A task that is told to stop runs on until the test ends it.
     pub fn deliver(&mut self, name: &NodeName) {
         let node = self.nodes.get_mut(name).unwrap();
-        for command in self.scheduler.state().commands(name) {
+        for command in view::commands(self.scheduler.state(), name) {
             let assignments = match command {
                 Command::Start(assignment) => vec![*assignment],
                 Command::Resize { replicas, .. } => replicas,

@@ -11,7 +11,7 @@ use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use neap_protocol::api::{JobView, RangeRequest};
-use neap_scheduler::{Refusal, Scheduler};
+use neap_scheduler::{Refusal, Scheduler, view};
 use neap_spec::states::JobState;
 use params::Params;
 use serde_json::{Map, Value, json};
@@ -93,7 +93,7 @@ pub async fn job_status(State(api): Shared, Fields(params): Fields) -> ApiResult
     let reference = job_in(&params)?;
     let look = |stored: &mut Stored, job| {
         let state = stored.scheduler.state();
-        describe(state.job_view(job), state.is_requeueing(job), state.is_pausing(job))
+        describe(view::job_view(state, job), state.is_requeueing(job), state.is_pausing(job))
     };
     Ok(Json(jobs::look_up(&api, reference, look, |detail| describe(detail.job, false, false)).await?))
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 use futures_util::{Stream, stream};
 use neap_protocol::api::JobView;
-use neap_scheduler::Listing;
+use neap_scheduler::{Listing, view};
 use neap_spec::ids::JobId;
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -104,7 +104,7 @@ impl<T: Send + 'static, F: Fn(JobView) -> T + Copy + Send + 'static> Walk<T, F> 
     async fn read_stretch(&mut self, size: usize) -> Result<Stretch<T>, ApiError> {
         let (listing, show, size) = (self.listing.clone(), self.show, size.min(self.left));
         let read = self.api.engine.read(move |stored| {
-            Ok(stored.scheduler.state().list_jobs(&listing).take(size).map(|job| (job.id, show(job))).collect())
+            Ok(view::list_jobs(stored.scheduler.state(), &listing).take(size).map(|job| (job.id, show(job))).collect())
         });
         let in_memory: VecDeque<(JobId, T)> = read.await?;
         let end = in_memory.back().filter(|_| in_memory.len() == size).map(|&(id, _)| id);

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use neap_policy::Limit;
 use neap_protocol::api::{Hold, JobView};
 use neap_protocol::codec;
-use neap_scheduler::{Event, Scheduler, ServingEvent, State};
+use neap_scheduler::{Event, Scheduler, ServingEvent, State, view};
 use neap_spec::ids::{JobId, TaskId};
 use neap_spec::job::{Association, JobKind};
 use neap_spec::states::{JobState, Tier};
@@ -108,7 +108,8 @@ impl Judge {
             }
             Event::Serving(ServingEvent::Replaced { old, seat, .. }) => {
                 self.paired.extend([*old, seat.task]);
-                return self.may_go_below_minimum.get(&self.follower.state().find_task(*old).unwrap().0) == Some(&true);
+                return self.may_go_below_minimum.get(&view::find_task(self.follower.state(), *old).unwrap().0)
+                    == Some(&true);
             }
             Event::Crashed { task, successor, .. } if self.paired.contains(task) => _ = self.paired.insert(*successor),
             Event::Shrunk { task } => return self.paired.contains(task),
@@ -139,7 +140,11 @@ fn ready_minimums_stay(before: &Picture, after: &State) {
     let jobs = before.jobs.values().filter(|job| !before.has_model_quota(job.id));
     for (job, serving) in jobs.filter_map(|job| Some((job, job.serving.as_ref()?))) {
         let kept = serving.ready_replicas.min(job.request.min_replicas.unwrap());
-        assert!(after.job_view(job.id).serving.unwrap().ready_replicas >= kept, "job {} lost a ready minimum", job.id);
+        assert!(
+            view::job_view(after, job.id).serving.unwrap().ready_replicas >= kept,
+            "job {} lost a ready minimum",
+            job.id
+        );
     }
 }
 

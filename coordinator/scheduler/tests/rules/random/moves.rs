@@ -6,7 +6,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use neap_policy::{Limit, Policy};
 use neap_protocol::api::{JobName, RangeRequest, ServingRequest, Submission, Update};
-use neap_scheduler::Leeway;
+use neap_scheduler::{Leeway, view};
 use neap_spec::exit::ExitCause;
 use neap_spec::hardware::{Fault, GpuCondition};
 use neap_spec::job::JobKind;
@@ -167,7 +167,7 @@ fn submit(world: &mut World, random: &mut Rng) {
         }
     } else {
         let time = one_in(random, 3).then(|| pick(random, &["3s", "10s", "1h"]).to_owned());
-        let earlier = world.scheduler.state().job_views(true);
+        let earlier = view::job_views(world.scheduler.state(), true);
         let [after, after_any, after_failure] = [10, 20, 30].map(|chances| {
             let awaited = random.choice(&earlier).filter(|_| one_in(random, chances));
             Vec::from_iter(
@@ -191,7 +191,7 @@ fn submit(world: &mut World, random: &mut Rng) {
 }
 
 fn control(world: &mut World, random: &mut Rng) {
-    let Some(job) = random.choice(world.scheduler.state().job_views(false)) else { return };
+    let Some(job) = random.choice(view::job_views(world.scheduler.state(), false)) else { return };
     let job = job.element.filter(|_| one_in(random, 3)).map_or(job.id, |element| element.array);
     let _ = match random.u32(..13) {
         12 => {
@@ -256,7 +256,7 @@ fn disturb_node(world: &mut World, random: &mut Rng) {
             world.scheduler.write_off_silent(&name, Duration::from_secs(600));
         }
         7 => {
-            let due = world.scheduler.state().jobs_to_retire(Duration::from_secs(1));
+            let due = view::jobs_to_retire(world.scheduler.state(), Duration::from_secs(1));
             world.scheduler.retire(due.map(|detail| detail.job.id).collect());
         }
         1 => _ = world.scheduler.set_drained(name.as_str(), is_trouble),

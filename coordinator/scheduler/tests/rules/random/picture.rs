@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use neap_policy::{Limit, Policy};
 use neap_protocol::api::{GpuState, Hold, JobView, NodeState, NodeView, TaskState, TaskView};
-use neap_scheduler::State;
+use neap_scheduler::{State, view};
 use neap_spec::ids::JobId;
 use neap_spec::job::{Association, JobKind};
 use neap_spec::states::{JobState, Tier};
@@ -47,10 +47,11 @@ pub fn association(job: &JobView) -> Association {
 impl Picture {
     pub fn of(state: &State) -> Self {
         let jobs: BTreeMap<_, _> =
-            state.job_views(false).into_iter().filter(|job| !is_gated(job)).map(|job| (job.id, job)).collect();
-        let tasks = jobs.keys().flat_map(|&job| state.job_detail(job).tasks.into_iter().map(move |task| (job, task)));
+            view::job_views(state, false).into_iter().filter(|job| !is_gated(job)).map(|job| (job.id, job)).collect();
+        let tasks =
+            jobs.keys().flat_map(|&job| view::job_detail(state, job).tasks.into_iter().map(move |task| (job, task)));
         let tasks = tasks.filter(|(_, task)| task.state != TaskState::Ended).collect();
-        Self { policy: state.policy().clone(), jobs, tasks, nodes: state.node_views() }
+        Self { policy: state.policy().clone(), jobs, tasks, nodes: view::node_views(state) }
     }
 
     pub fn promised(&self) -> Vec<Held<'_>> {

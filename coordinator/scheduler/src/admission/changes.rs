@@ -1,0 +1,43 @@
+//! Checks shared by the requests that change an existing job.
+
+use neap_spec::ids::JobId;
+use neap_spec::job::{JobSpec, ReplicaRange};
+
+use super::check_possible;
+use crate::refusal::Refusal;
+use crate::state::{Demand, State};
+
+pub fn range_to_change(state: &State, id: JobId, verb: &str) -> Result<ReplicaRange, Refusal> {
+    let job = &state.jobs()[&id];
+    let done = format!("{}ed", verb.trim_end_matches('e'));
+    let training = || Refusal::Conflict(format!("job {id} is a training job, and only inference can be {done}"));
+    let range = job.range().ok_or_else(training)?;
+    if job.is_over() {
+        return Err(too_late(state, id, verb));
+    }
+    Ok(range)
+}
+
+/// What is guaranteed can change only while the job holds nothing.
+pub fn check_resize(state: &State, id: JobId, new: &JobSpec) -> Result<(), Refusal> {
+    let job = &state.jobs()[&id];
+    if new.shape != job.spec.shape && job.stage().is_some() {
+        return Err(Refusal::Conflict(format!(
+            "job {id}'s GPUs, cores and memory cannot change while it is placed; pause it, update it once it has \
+             stopped, then resume it"
+        )));
+    }
+    if Demand::of(new) == job.demand() {
+        return Ok(());
+    }
+    if job.is_placed() {
+        let advice = "pause it, scale it, then resume it";
+        return Err(Refusal::Conflict(format!("job {id}'s minimum cannot change while it is placed; {advice}")));
+    }
+    check_possible(state, new)
+}
+
+pub fn too_late(state: &State, job: JobId, verb: &str) -> Refusal {
+    let ending = state.job_state(&state.jobs()[&job]);
+    Refusal::Conflict(format!("job {job} is over ({ending}), so there is nothing to {verb}"))
+}

@@ -1,0 +1,166 @@
+//! `neap update`: what changes at once, and what needs a new version. `round/replacements` carries that out.
+
+use std::sync::Arc;
+
+use neap_protocol::api::{Forecast, RangeRequest, Submission, Update};
+use neap_spec::environment::{self, Choices};
+use neap_spec::ids::JobId;
+use neap_spec::job::{JobKind, JobSpec, Shape, Work};
+use neap_spec::program::Program;
+use neap_spec::serving::Serving;
+use neap_spec::states::Tier;
+
+use super::changes::{check_resize, range_to_change};
+use super::program::{check_choices, check_program};
+use super::serving::resolve_serving;
+use super::{resolve_range, within_max_grace};
+use crate::decider::Decider;
+use crate::refusal::Refusal;
+use crate::round::{self, QueueHeads, ReplacingJobs};
+use crate::state::{Event, Phase, ServingEvent, State, Version};
+
+pub fn update(decider: &mut Decider, replacing: &mut ReplacingJobs, job: JobId, asked: &Update) -> Result<(), Refusal> {
+    let (spec, candidate) = updated(decider.state(), job, asked)?;
+    let has_nothing_to_lose = candidate.is_some() && decider.state().jobs()[&job].phase != Phase::Started;
+    let current = &decider.state().jobs()[&job];
+    if current.spec.serving.target_concurrency.is_none() && spec.serving.target_concurrency.is_some() {
+        // From here it goes down slowly, as ever.
+        let replicas = decider.state().replicas_of(current).count().max(1) as u32;
+        decider.emit(ServingEvent::Wanted { job, replicas });
+    }
+    decider.emit(ServingEvent::Updated { job, spec: spec.into(), candidate, below_minimum: asked.below_minimum });
+    if has_nothing_to_lose {
+        decider.emit(ServingEvent::Adopted { job });
+    }
+    round::shrink_to_maximum(decider, replacing, job);
+    Ok(())
+}
+
+pub fn abort_update(decider: &mut Decider, job: JobId) -> Result<(), Refusal> {
+    range_to_change(decider.state(), job, "update")?;
+    let model = &decider.state().jobs()[&job].model;
+    let (new, old) = (model.latest + 1, model.version + 1);
+    if model.candidate().is_none() {
+        let advice = "to go back to an earlier one, update it with that command";
+        return Err(Refusal::Conflict(format!("job {job} has no version on trial, and is at version {old}; {advice}")));
+    }
+    decider
+        .emit(ServingEvent::Abandoned { job, reason: format!("version {new} was called off, so version {old} stays") });
+    Ok(())
+}
+
+pub fn forecast_update(state: &State, heads: &QueueHeads, id: JobId, asked: &Update) -> Result<Forecast, Refusal> {
+    let job = &state.jobs()[&id];
+    let (spec, candidate) = updated(state, id, asked)?;
+    let replaces_replicas = candidate.is_some() && job.phase == Phase::Started;
+    let keeps_surplus = matches!(spec.work, Work::Inference(range) if range.max > range.min.max(1));
+    // One surplus replica is room enough: once its successor is ready, another can be spared.
+    let can_go = |task| keeps_surplus && round::can_spare(state, task) && state.is_in_service(task);
+    let tier = if job.minimum.is_empty() { Tier::Surplus } else { Tier::Minimum };
+    let lacks_room = replaces_replicas
+        && job.model.replacing.is_empty()
+        && state.replicas_of(job).any(|task| state.is_up(task))
+        && !state.replicas_of(job).any(can_go)
+        && round::room_beside(state, heads, job, tier, &[]).is_none();
+    Ok(Forecast { replaces_replicas, lacks_room })
+}
+
+fn updated(state: &State, id: JobId, asked: &Update) -> Result<(JobSpec, Option<Version>), Refusal> {
+    let job = &state.jobs()[&id];
+    let (range, old) = (range_to_change(state, id, "update")?, &job.spec.shape);
+    if asked.time.is_some() {
+        return Err(Refusal::Invalid(format!("job {id} is inference, which has no time limit; leave out --time")));
+    }
+    let mut defaults = state.defaults_of(&job.spec);
+    defaults.cores &= asked.cores.is_none();
+    defaults.grace &= asked.grace.is_none();
+    defaults.drain &= asked.serving.drain.is_none();
+    let gpus = asked.gpus.unwrap_or(old.gpus);
+    let resources = Submission {
+        kind: JobKind::Inference,
+        gpus: Some(gpus),
+        cores: asked.cores.or((gpus == old.gpus || !defaults.cores).then_some(old.cores)),
+        memory_bytes: asked.memory_bytes.or(Some(old.memory)),
+        gpu_model: asked.gpu_model.clone().or(old.gpu_model.as_deref().filter(|_| gpus > 0).map(str::to_owned)),
+        ..Submission::default()
+    };
+    let shape = Shape {
+        constraint: old.constraint.clone(),
+        ..super::resolve_shape(state, &resources).map_err(Refusal::Invalid)?
+    };
+    let work = Work::Inference(resolve_range(asked.range, &shape, Some(range)).map_err(Refusal::Invalid)?);
+    let grace = within_max_grace(state, "--grace", asked.grace.as_deref(), job.spec.grace)?;
+
+    // An update during a rollout builds on that rollout's version.
+    let (program, probe) = job.version(job.model.target());
+    let mut serving =
+        resolve_serving(state, &asked.serving, &Serving { probe: probe.clone(), ..Serving::clone(&job.spec.serving) })?;
+    let next = Version {
+        program: Arc::new(updated_program(program, asked).map_err(Refusal::Invalid)?),
+        probe: std::mem::replace(&mut serving.probe, job.spec.serving.probe.clone()),
+    };
+    check_program(&next.program).map_err(Refusal::Invalid)?;
+    let nice = asked.nice.unwrap_or(job.spec.nice);
+    let (serving, defaults) = (serving.into(), Some(defaults));
+    let spec = JobSpec { shape, work, grace, serving, nice, defaults, ..job.spec.clone() };
+    check_resize(state, id, &spec)?;
+
+    // The same command again is a restart too: the files that it reads may have changed.
+    let is_restart =
+        asked.command.is_some() || *asked == Update { below_minimum: asked.below_minimum, ..Update::default() };
+    let is_new = is_restart || (&next.program, &next.probe) != (program, probe);
+    Ok((spec, is_new.then_some(next)))
+}
+
+/// It keeps what the job chose. A new command inherits the rest from its caller; the same command keeps that too.
+fn updated_program(old: &Program, asked: &Update) -> Result<Program, String> {
+    check_choices(asked.env.len())?;
+    let heir = asked.caller.as_ref().filter(|_| asked.command.is_some());
+    let mut chosen = match asked.environment {
+        Some(_) => Choices { directory: old.chosen.directory, ..Choices::default() },
+        None => old.chosen.clone(),
+    };
+    chosen.clean = asked.clean_env.unwrap_or(chosen.clean);
+    chosen.directory |= asked.directory.is_some() && asked.environment.is_none();
+    let inherited_directory = heir.filter(|_| !chosen.directory).and_then(|caller| caller.directory.as_ref());
+    let directory = asked.directory.as_ref().or(inherited_directory).or(old.directory.as_ref()).cloned();
+
+    let mut environment = asked.environment.clone().or_else(|| old.environment.as_deref().cloned());
+    if heir.is_some() && asked.environment.is_none() || asked.clean_env.is_some() || !asked.env.is_empty() {
+        let earlier = environment.unwrap_or_else(|| environment::cleaned(&[]));
+        let callers = asked.caller.as_ref().map_or(&earlier, |caller| &caller.environment);
+        let inherits = heir.is_some() || old.chosen.clean && !chosen.clean;
+        let inherited =
+            if inherits { callers.clone() } else { environment::with_named(earlier.clone(), callers, &asked.env) };
+        environment = Some(chosen.environment(&inherited, &earlier, &asked.env)?);
+    }
+    if environment.as_ref() != old.environment.as_deref() || directory != old.directory {
+        environment.iter_mut().for_each(|variables| chosen.point_at(directory.as_ref(), variables));
+    }
+    Ok(Program {
+        command: asked.command.as_ref().unwrap_or(&old.command).clone(),
+        directory,
+        environment: environment.map(Arc::new),
+        umask: asked.umask.or(heir.and_then(|caller| caller.umask)).or(old.umask),
+        script: old.script.clone().filter(|_| asked.command.is_none()),
+        chosen,
+        ..old.clone()
+    })
+}
+
+pub fn scale(
+    decider: &mut Decider,
+    replacing: &mut ReplacingJobs,
+    id: JobId,
+    asked: RangeRequest,
+) -> Result<(), Refusal> {
+    let job = &decider.state().jobs()[&id];
+    let current = range_to_change(decider.state(), id, "scale")?;
+    let range = resolve_range(asked, &job.spec.shape, Some(current)).map_err(Refusal::Invalid)?;
+    check_resize(decider.state(), id, &JobSpec { work: Work::Inference(range), ..job.spec.clone() })?;
+    if range != current {
+        decider.emit(Event::Rescaled { job: id, range });
+        round::shrink_to_maximum(decider, replacing, id);
+    }
+    Ok(())
+}

@@ -1,0 +1,210 @@
+//! Checks a demand against limits and quotas. Admission, holds, planning and `why` all use these checks.
+
+use neap_policy::Limit;
+use neap_protocol::api::{Excess, Hold};
+use neap_spec::gpu_model::is_model;
+use neap_spec::job::Association;
+
+use super::hardware::never_fits;
+use super::scopes::{Scope, allowed, associations_under, gpus_of_model, model_quota_used, scopes, tally};
+use crate::state::{Demand, Job, State, Total};
+
+/// How much placing a job with this demand would add towards a limit.
+pub fn amount_needed(state: &State, demand: &Demand, limit: Limit) -> u64 {
+    match limit {
+        Limit::ActiveJobs | Limit::RunningJobs => 1,
+        Limit::Nodes if demand.is_training() => demand.count.into(),
+        Limit::Nodes => state.nodes().fewest_hosts(&demand.shape, demand.count.into()).unwrap_or(1),
+        Limit::Cores => demand.cores(),
+        Limit::Gpus => demand.gpus(),
+    }
+}
+
+/// The limits and quotas that the demand exceeds. Work that it could preempt is not counted.
+pub fn excesses(state: &State, association: &Association, demand: &Demand) -> Vec<Excess> {
+    excesses_among(state, demand, &checks(state, association, demand, Total::holding(demand.tier)))
+}
+
+/// The failed checks that hold a job. A limit on a GPU model holds it only if it could never run on the other models.
+pub fn excesses_among(state: &State, demand: &Demand, charges: &[LimitCheck]) -> Vec<Excess> {
+    let (models, mut over): (Vec<&LimitCheck>, Vec<&LimitCheck>) =
+        charges.iter().filter(|charge| charge.is_over()).partition(|charge| charge.model().is_some());
+    let bar_it = |charges: &[&LimitCheck]| {
+        !charges.is_empty() && never_fits(state, &without_models_of(demand, charges.iter().copied())).is_some()
+    };
+    if bar_it(&models) {
+        let (for_good, for_now): (Vec<_>, Vec<_>) = models.iter().partition(|each| each.needed > each.allowed);
+        over.extend(if bar_it(&for_good) { for_good } else { for_now });
+    }
+    over.into_iter().map(LimitCheck::as_excess).collect()
+}
+
+/// The exceeded limits and quotas on GPU models, including those that do not hold the job.
+pub fn model_excesses(state: &State, association: &Association, demand: &Demand) -> Vec<Excess> {
+    let charges = checks(state, association, demand, Total::holding(demand.tier));
+    charges.iter().filter(|charge| charge.model().is_some() && charge.is_over()).map(LimitCheck::as_excess).collect()
+}
+
+/// A check for each limit and quota that the demand may count towards.
+pub fn checks<'a>(
+    state: &'a State,
+    association: &'a Association,
+    demand: &'a Demand,
+    total: Total,
+) -> Vec<LimitCheck<'a>> {
+    let mut charges = Vec::new();
+    for scope in scopes(state, association, demand.queue.as_deref()).filter(|&scope| may_use(state, demand, scope)) {
+        let mut used = None;
+        for limit in Limit::HOLDING {
+            let Some(allowed) = allowed(state, association, scope, limit) else { continue };
+            let in_use = used.get_or_insert_with(|| tally(state, association, scope, total)).used(limit);
+            charges.push(LimitCheck {
+                scope,
+                limit,
+                bank: None,
+                allowed,
+                in_use,
+                needed: amount_needed(state, demand, limit),
+            });
+        }
+    }
+    if demand.is_firm() {
+        let quota = |scope, bank, allowed, in_use| LimitCheck {
+            scope,
+            limit: Limit::Gpus,
+            bank: Some(bank),
+            allowed,
+            in_use,
+            needed: demand.gpus(),
+        };
+        let whole = state.policy().quotas(&association.bank);
+        charges.extend(whole.map(|(bank, most)| quota(Scope::Whole, bank, most, state.quota_used(bank))));
+        for (bank, model, most) in state.policy().model_quotas(&association.bank) {
+            if may_use(state, demand, Scope::Model(model)) {
+                charges.push(quota(Scope::Model(model), bank, most, model_quota_used(state, bank, model)));
+            }
+        }
+    }
+    charges
+}
+
+/// Whether the demand could count towards the scope. For a GPU model, some node with that model must suit it.
+pub fn may_use(state: &State, demand: &Demand, scope: Scope) -> bool {
+    let Scope::Model(text) = scope else { return true };
+    let builds = state.nodes().builds().keys().filter(|build| build.capacity(&demand.shape) > 0);
+    let mut models = builds.flat_map(|build| build.models());
+    demand.shape.gpus > 0 && models.any(|model| is_model(model, text) && demand.shape.accepts(model))
+}
+
+/// Whether the registered nodes could run the demand without these GPU models.
+pub fn fits_without_models(state: &State, demand: &Demand, models: &[impl AsRef<str>]) -> bool {
+    let mut demand = demand.clone();
+    demand.shape.barred_models.extend(models.iter().map(|model| model.as_ref().to_owned()));
+    never_fits(state, &demand).is_none()
+}
+
+/// Whether the demand would fit its limits and the hardware if all other work were gone.
+pub fn could_ever_run(state: &State, association: &Association, demand: &Demand) -> bool {
+    !excesses(state, association, demand).iter().any(is_too_big_alone) && never_fits(state, demand).is_none()
+}
+
+/// One limit or quota, with how much is in use and how much a demand would add.
+#[derive(Clone, Copy)]
+pub struct LimitCheck<'a> {
+    pub scope: Scope<'a>,
+    pub limit: Limit,
+    /// For a quota, the bank that sets it.
+    pub bank: Option<&'a str>,
+    pub allowed: u64,
+    pub in_use: u64,
+    pub needed: u64,
+}
+
+impl<'a> LimitCheck<'a> {
+    pub fn key(&self) -> (Scope<'a>, Limit, Option<&'a str>) {
+        (self.scope, self.limit, self.bank)
+    }
+
+    pub fn model(&self) -> Option<&'a str> {
+        if let Scope::Model(model) = self.scope { Some(model) } else { None }
+    }
+
+    /// Whether the limit would be exceeded. A demand that adds nothing passes, even if usage is over a lowered limit.
+    pub fn is_over(&self) -> bool {
+        let Self { allowed, in_use, needed, .. } = *self;
+        needed > 0 && in_use.saturating_add(needed) > allowed
+    }
+
+    pub fn as_excess(&self) -> Excess {
+        let Self { allowed, in_use, needed, .. } = *self;
+        let key = if self.bank.is_some() { "gpu_quota" } else { self.limit.key() };
+        Excess {
+            limit: format!("{key}{}", if self.model().is_some() { "_by_model" } else { "" }),
+            bank: self.bank.map(str::to_owned),
+            queue: if let Scope::Queue(queue) = self.scope { Some(queue.to_owned()) } else { None },
+            gpu_model: self.model().map(str::to_owned),
+            allowed,
+            in_use,
+            needed,
+        }
+    }
+}
+
+/// The demand with the GPU models of these checks excluded.
+pub fn without_models_of<'a>(demand: &Demand, charges: impl Iterator<Item = &'a LimitCheck<'a>>) -> Demand {
+    let mut demand = demand.clone();
+    demand.shape.barred_models.extend(charges.filter_map(LimitCheck::model).map(str::to_owned));
+    demand
+}
+
+pub fn is_too_big_alone(excess: &Excess) -> bool {
+    excess.needed > excess.allowed
+}
+
+pub fn hold_for(excess: &Excess) -> Hold {
+    match &excess.bank {
+        Some(_) => Hold::BankQuota,
+        None if excess.limit == Limit::RunningJobs.key() => Hold::MaxRunningJobs,
+        None => Hold::MaxResources,
+    }
+}
+
+/// A phrase like `max_cores is 8`.
+pub fn describe_limit(excess: &Excess) -> String {
+    format!("{} is {}", name_limit(excess), excess.allowed)
+}
+
+pub fn name_limit(excess: &Excess) -> String {
+    let parts = [(" for ", &excess.gpu_model), (" of the bank ", &excess.bank), (" in the queue ", &excess.queue)];
+    let parts = parts.into_iter().filter_map(|(words, name)| Some(format!("{words}{}", name.as_ref()?)));
+    parts.fold(excess.limit.clone(), |text, part| text + &part)
+}
+
+/// The placed jobs that may count towards the checks which a waiting job fails.
+pub fn jobs_counted<'a>(state: &'a State, job: &'a Job, charges: &[LimitCheck<'a>]) -> impl Iterator<Item = &'a Job> {
+    let banks = charges.iter().filter(|charge| charge.is_over()).filter_map(|charge| charge.bank);
+    let owners: Vec<&Association> = match banks.min_by_key(|bank| state.policy().lineage(bank).count()) {
+        Some(highest) => associations_under(state, highest).collect(),
+        None => vec![job.association()],
+    };
+    let placed =
+        owners.into_iter().flat_map(|owner| &state.accounts()[owner].placed).map(|other| &*state.jobs()[other]);
+    placed.filter(|other| other.demand().is_firm() || !job.demand().is_firm())
+}
+
+/// How much of a check's usage is this job's. `association` is the one that was checked.
+pub fn usage_by(state: &State, charge: &LimitCheck, association: &Association, job: &Job) -> u64 {
+    let is_charged = match charge.bank {
+        Some(bank) => state.policy().lineage(&job.association().bank).any(|each| each == bank),
+        None => job.association() == association,
+    };
+    match (charge.scope, charge.limit) {
+        _ if !is_charged => 0,
+        (Scope::Model(model), _) => state.tasks_of(job).map(|task| gpus_of_model(state, task, model)).sum(),
+        (scope, _) if !scope.counts(job) => 0,
+        (_, Limit::ActiveJobs | Limit::RunningJobs) => 1,
+        (_, Limit::Nodes) => job.tasks.len() as u64,
+        (_, Limit::Cores) => state.tasks_of(job).map(|task| task.resources.cores).sum(),
+        (_, Limit::Gpus) => state.tasks_of(job).map(|task| u64::from(task.resources.gpus.count())).sum(),
+    }
+}

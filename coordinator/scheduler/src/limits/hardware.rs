@@ -1,0 +1,83 @@
+//! What the registered nodes could never run, and the rule of `cores_kept_per_gpu`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use neap_spec::states::Tier;
+use neap_spec::text::counted;
+use neap_spec::units::format_size;
+
+use crate::state::{Build, Demand, State};
+
+/// Why the registered nodes could not run the demand even if all were empty and in service. `None` if they could.
+pub fn never_fits(state: &State, demand: &Demand) -> Option<String> {
+    let (shape, all) = (&demand.shape, state.nodes().builds());
+    let per_node = if demand.is_training() { 1 } else { u64::MAX };
+    let keeping_cores =
+        |build: &Build| tasks_keeping_cores(state, demand, build.models().len() as u64, build.cores.into());
+    let seats = |build: &Build| build.capacity(shape).min(per_node).min(keeping_cores(build));
+    let room: u64 = all.iter().map(|(build, &nodes)| seats(build) * nodes).sum();
+    if room >= demand.count.max(1).into() {
+        return None;
+    }
+    let builds: BTreeMap<&Build, &u64> = all.iter().filter(|(build, _)| build.has_labels_for(shape)).collect();
+    let Some(most_gpus) = builds.keys().map(|build| build.gpus_for(shape) as u64).max() else {
+        let labels: BTreeSet<&str> = all.keys().flat_map(|build| &build.labels).map(String::as_str).collect();
+        return Some(match all.is_empty() {
+            true => "no node has joined the cluster yet (start `neap agent` on one)".to_owned(),
+            false => {
+                format!("no node is labelled {}, and the labels are {}", shape.constraint.join(" and "), listed(labels))
+            }
+        });
+    };
+    if let Some(wanted) = shape.gpu_model.as_ref().filter(|_| most_gpus == 0) {
+        let models: BTreeSet<&str> = builds.keys().flat_map(|build| build.models()).map(String::as_str).collect();
+        return Some(format!("no GPU's model has the words {wanted:?}, and the cluster has {}", listed(models)));
+    }
+    let too_large = |needed: String, most: String| format!("a task needs {needed}, and the most on a node is {most}");
+    if most_gpus < shape.gpus.into() {
+        return Some(too_large(counted(shape.gpus, "GPU"), most_gpus.to_string()));
+    }
+    let with_gpus = || builds.keys().filter(|build| build.gpus_for(shape) as u64 >= shape.gpus.into());
+    let most_cores = with_gpus().map(|build| build.cores).max()?;
+    let Some(most_memory) = with_gpus().filter(|build| build.cores >= shape.cores).map(|build| build.memory).max()
+    else {
+        return Some(too_large(counted(shape.cores, "core"), most_cores.to_string()));
+    };
+    if most_memory < shape.memory {
+        return Some(too_large(format!("{} of memory", format_size(shape.memory)), format_size(most_memory)));
+    }
+    let kept = match builds.keys().any(|build| seats(build) < build.capacity(shape).min(per_node)) {
+        true => format!(", as cores_kept_per_gpu is {}", state.policy().scheduling.cores_kept_per_gpu),
+        false => String::new(),
+    };
+    (room < demand.count.into()).then(|| match demand.is_training() {
+        true => {
+            format!("it needs {} with {shape}, and the cluster has {room}{kept}", counted(demand.count, "node"))
+        }
+        false => format!(
+            "its minimum is {} of {shape} ({} in all), and the nodes could hold {room} ({}){kept}",
+            counted(demand.count, "replica"),
+            counted(demand.gpus(), "GPU"),
+            counted(room * u64::from(shape.gpus), "GPU"),
+        ),
+    })
+}
+
+fn listed(names: BTreeSet<&str>) -> String {
+    if names.is_empty() { "none".to_owned() } else { Vec::from_iter(names).join(", ") }
+}
+
+/// Whether `cores_kept_per_gpu` restricts the demand: it takes more cores per GPU than that, and is not surplus.
+pub fn keeps_cores_from(state: &State, demand: &Demand) -> bool {
+    let kept = u64::from(state.policy().scheduling.cores_kept_per_gpu);
+    kept > 0 && demand.tier != Tier::Surplus && u64::from(demand.shape.cores) > kept * u64::from(demand.shape.gpus)
+}
+
+/// How many tasks fit in `cores` while leaving `cores_kept_per_gpu` for each of the `gpus` that stays free.
+pub fn tasks_keeping_cores(state: &State, demand: &Demand, gpus: u64, cores: u64) -> u64 {
+    let (kept, shape) = (u64::from(state.policy().scheduling.cores_kept_per_gpu), &demand.shape);
+    match keeps_cores_from(state, demand) {
+        true => cores.saturating_sub(kept * gpus) / (u64::from(shape.cores) - kept * u64::from(shape.gpus)),
+        false => u64::MAX,
+    }
+}

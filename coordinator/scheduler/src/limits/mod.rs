@@ -1,0 +1,17 @@
+//! Which limits and quotas a job would exceed, and what the hardware could never run. All of this only reads.
+
+mod blockers;
+mod checks;
+mod hardware;
+mod scopes;
+
+pub use blockers::blockers;
+pub use checks::{
+    LimitCheck, amount_needed, checks, could_ever_run, describe_limit, excesses, excesses_among, fits_without_models,
+    hold_for, is_too_big_alone, jobs_counted, may_use, model_excesses, name_limit, usage_by, without_models_of,
+};
+pub use hardware::{keeps_cores_from, never_fits, tasks_keeping_cores};
+pub use scopes::{
+    Scope, allowed, count_in, gpus_of_model, has_node_limit, limited_models, may_join_minimum, model_quota_used,
+    scopes, tally,
+};

@@ -1,0 +1,108 @@
+//! Scopes: the parts of an association's work that can have limits of their own, such as one queue or one GPU model.
+//!
+//! Usage in a scope is added up on demand, so that only a policy with such limits pays for it.
+
+use std::borrow::Cow;
+
+use neap_policy::Limit;
+use neap_spec::gpu_model::is_model;
+use neap_spec::job::Association;
+
+use crate::state::{Job, Sign, State, Tally, Task, Total};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Scope<'a> {
+    Whole,
+    Queue(&'a str),
+    /// The GPUs whose model name contains these words.
+    Model(&'a str),
+}
+
+impl Scope<'_> {
+    pub fn counts(self, job: &Job) -> bool {
+        match self {
+            Self::Whole => true,
+            Self::Queue(queue) => job.spec.queue.as_deref() == Some(queue),
+            Self::Model(_) => false,
+        }
+    }
+}
+
+/// The scopes that the association's work in these queues may count towards.
+pub fn scopes<'a>(
+    state: &'a State,
+    association: &Association,
+    queues: impl IntoIterator<Item = &'a str>,
+) -> impl Iterator<Item = Scope<'a>> {
+    let models = state.policy().model_limits(association).map(|(model, _)| Scope::Model(model));
+    [Scope::Whole].into_iter().chain(queues.into_iter().map(Scope::Queue)).chain(models)
+}
+
+/// The value of a limit in a scope. `None` is unlimited.
+pub fn allowed(state: &State, association: &Association, scope: Scope, limit: Limit) -> Option<u64> {
+    match scope {
+        Scope::Whole => state.policy().limit(association, limit),
+        Scope::Queue(queue) => state.policy().queue_limit(queue, limit),
+        Scope::Model(_) if limit != Limit::Gpus => None,
+        Scope::Model(model) => state.policy().model_limits(association).find(|each| each.0 == model).map(|each| each.1),
+    }
+}
+
+pub fn has_node_limit(state: &State, job: &Job) -> bool {
+    let mut scopes = scopes(state, job.association(), job.spec.queue.as_deref());
+    scopes.any(|scope| allowed(state, job.association(), scope, Limit::Nodes).is_some())
+}
+
+pub fn tally<'a>(state: &'a State, association: &Association, scope: Scope, total: Total) -> Cow<'a, Tally> {
+    let Some(account) = state.accounts().get(association) else { return Cow::default() };
+    if scope == Scope::Whole {
+        return Cow::Borrowed(&account[total]);
+    }
+    let mut tally = Tally::default();
+    for job in account.placed.iter().map(|job| &state.jobs()[job]) {
+        let counts = |tier, stage: Option<_>| stage.is_some_and(|stage| total.counts(tier, stage));
+        tally.jobs += u64::from(scope.counts(job) && counts(job.tier(), job.stage()));
+        for task in state.tasks_of(job).filter(|task| counts(task.tier, task.stage())) {
+            count_in(state, scope, &mut tally, task, Sign::Add);
+        }
+    }
+    Cow::Owned(tally)
+}
+
+pub fn count_in(state: &State, scope: Scope, tally: &mut Tally, task: &Task, sign: Sign) {
+    match scope {
+        Scope::Model(model) => sign.apply(&mut tally.gpus, gpus_of_model(state, task, model)),
+        _ if scope.counts(&state.jobs()[&task.job]) => tally.count_task(task, sign),
+        _ => {}
+    }
+}
+
+pub fn gpus_of_model(state: &State, task: &Task, model: &str) -> u64 {
+    let slots = &state.nodes()[task.node].slots;
+    task.resources.gpus.slots().filter(|&at| is_model(&slots[at].gpu.model, model)).count() as u64
+}
+
+/// The associations of the bank, and of the banks below it.
+pub fn associations_under<'a>(state: &'a State, bank: &'a str) -> impl Iterator<Item = &'a Association> {
+    state.accounts().keys().filter(move |each| state.policy().lineage(&each.bank).any(|above| above == bank))
+}
+
+pub fn model_quota_used(state: &State, bank: &str, model: &str) -> u64 {
+    let used = |each| tally(state, each, Scope::Model(model), Total::HoldingGuaranteed).gpus;
+    associations_under(state, bank).map(used).sum()
+}
+
+/// Whether the quotas on GPU models let a surplus replica become part of the minimum.
+pub fn may_join_minimum(state: &State, surplus: &Task, in_place_of: Option<&Task>) -> bool {
+    state.policy().model_quotas(&state.jobs()[&surplus.job].association().bank).all(|(bank, model, quota)| {
+        let freed = in_place_of.map_or(0, |task| gpus_of_model(state, task, model));
+        let added = gpus_of_model(state, surplus, model).saturating_sub(freed);
+        added == 0 || model_quota_used(state, bank, model) + added <= quota
+    })
+}
+
+/// The GPU models on which an association has a limit or a quota.
+pub fn limited_models<'a>(state: &'a State, association: &'a Association) -> impl Iterator<Item = &'a str> {
+    let quotas = state.policy().model_quotas(&association.bank).map(|(_, model, _)| model);
+    state.policy().model_limits(association).map(|(model, _)| model).chain(quotas)
+}

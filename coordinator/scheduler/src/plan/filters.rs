@@ -1,0 +1,101 @@
+//! Placement filters: the rules that deny a job room that it would otherwise fit.
+
+use neap_spec::ids::JobId;
+use neap_spec::states::Tier;
+use neap_spec::units::Time;
+
+use super::backfill::may_backfill;
+use super::request::Request;
+use super::room::has_room_within;
+use crate::limits;
+use crate::state::{Job, Level, NodeId, Phase, Resources, State};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Filter {
+    /// The room belongs to preemptible training that has not had its `min_run_time`.
+    MinRunTime,
+    KeptCores,
+    Failures(NodeId),
+    PlannedDrain(Time),
+    Reservation(JobId),
+}
+
+/// Whether the nodes have room for the request after filters, ignoring limits.
+pub fn has_room_for(state: &State, request: &Request, level: Level) -> bool {
+    has_room_within(state, &request.demand, level, |node| tasks_allowed(state, request, node))
+}
+
+/// The most tasks that the filters allow the request on a node, whichever victims it takes.
+pub fn tasks_allowed(state: &State, request: &Request, node: NodeId) -> u64 {
+    tasks_allowed_in(state, request, node, || state.nodes()[node].room(request.reach()))
+}
+
+pub fn tasks_allowed_in(state: &State, request: &Request, node: NodeId, reach: impl Fn() -> Resources) -> u64 {
+    filters(state, request, node, reach).map(|(_, seats)| seats).min().unwrap_or(u64::MAX)
+}
+
+/// Each filter that applies on the node, with the most tasks that it allows. `reach` gives the room after preemption.
+pub fn filters(
+    state: &State,
+    request: &Request,
+    id: NodeId,
+    reach: impl Fn() -> Resources,
+) -> impl Iterator<Item = (Filter, u64)> {
+    let (Request { job, demand, .. }, settings, node) = (request, &state.policy().scheduling, &state.nodes()[id]);
+    let protects_young_work = demand.is_firm() && !settings.min_run_time.is_zero();
+    let kept = limits::keeps_cores_from(state, demand).then(|| {
+        (Filter::KeptCores, limits::tasks_keeping_cores(state, demand, reach().gpus.count().into(), reach().cores))
+    });
+    let takeable = move || if protects_young_work { reach() - protected_resources(state, id) } else { reach() };
+    let young = protects_young_work.then(|| (Filter::MinRunTime, node.capacity(&demand.shape, takeable())));
+    // Drains and reservations do not bind a placed job's replicas. A lost minimum comes before every waiting job, and
+    // surplus can be preempted at any time.
+    let is_new = demand.is_training() || !job.is_placed();
+    let drain =
+        drain_in_the_way(state, job, id, state.now()).filter(|_| is_new).map(|at| (Filter::PlannedDrain(at), 0));
+    let others = state.reservations().iter().filter(move |&(&holder, _)| is_new && holder != job.id);
+    let reserved = others.filter_map(move |(&holder, reservation)| {
+        let (tasks, theirs) = (*reservation.seats.get(&id)?, &state.jobs()[&holder].spec.shape);
+        if may_backfill(state, request, holder) {
+            return None;
+        }
+        // A reservation counts GPUs without naming them. So on a node with mixed models, it gets any GPU that suits
+        // both jobs.
+        let (suiting, ours) = (node.suiting(theirs, takeable()), node.suiting(&demand.shape, takeable()));
+        let contested = if suiting.gpus.common(ours.gpus).count() > 0 { suiting } else { takeable() };
+        let gpus = suiting.gpus.slots().take(tasks as usize * theirs.gpus as usize);
+        let (cores, memory) = (tasks * u64::from(theirs.cores), tasks * theirs.memory);
+        let beside = contested - Resources { gpus: gpus.collect(), cores, memory };
+        Some((Filter::Reservation(holder), node.capacity(&demand.shape, beside)))
+    });
+    let failures = request.avoided.contains(&id).then_some((Filter::Failures(id), 0));
+    [young, kept, drain, failures].into_iter().flatten().chain(reserved)
+}
+
+/// Whether no filter depends on this particular job, so that all such jobs with the same demand have the same room.
+pub fn has_only_common_filters(state: &State, request: &Request) -> bool {
+    let binds = |&holder: &JobId| holder != request.job.id && !may_backfill(state, request, holder);
+    state.planned_drains().is_empty()
+        && request.avoided.is_empty()
+        && request.demand.shape.barred_models.is_empty()
+        && state.reservations().keys().all(binds)
+}
+
+/// The time of the node's planned drain, unless the job's time limit and grace would be over by then.
+pub fn drain_in_the_way(state: &State, job: &Job, node: NodeId, start: Time) -> Option<Time> {
+    let at = *state.planned_drains().get(&node)?;
+    job.time_limit().is_none_or(|limit| state.on_the_wall(start) + limit + job.spec.grace > at).then_some(at)
+}
+
+/// When a preemptible job's `min_run_time` ends, if that is after `time`.
+pub fn protected_until(state: &State, job: &Job, time: Time) -> Option<Time> {
+    let protection = state.policy().scheduling.min_run_time;
+    let is_protected = !protection.is_zero() && job.tier() == Tier::Preemptible && job.phase == Phase::Started;
+    Some(job.began() + protection).filter(|&until| is_protected && until > time)
+}
+
+fn protected_resources(state: &State, node: NodeId) -> Resources {
+    let young =
+        state.tasks_on(node).filter(|task| protected_until(state, &state.jobs()[&task.job], state.now()).is_some());
+    young.map(|task| task.resources).sum()
+}

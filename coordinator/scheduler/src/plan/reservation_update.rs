@@ -1,0 +1,76 @@
+//! Makes and updates a reservation. An update keeps the nodes that have already come free.
+
+use std::collections::BTreeMap;
+
+use neap_spec::ids::JobId;
+use neap_spec::units::Time;
+
+use super::request::Request;
+use super::reserve::{Availability, NodeChoice, READY, fill, hosts_left, jobs_in_the_way, ready_at, start_on};
+use crate::priority;
+use crate::state::{NodeId, Reservation, State, Term};
+
+pub fn new_reservation(
+    state: &State,
+    request: &Request,
+    gathering: NodeChoice,
+    ahead_of: Option<JobId>,
+) -> Reservation {
+    let term = Term { began: state.now(), yields: state.is_in_a_backlog(request.job), ahead_of, ..Term::default() };
+    let term = updated_term(state, request, &gathering.seats, term);
+    Reservation { seats: gathering.seats, start: gathering.start, planned_at: state.now(), term }
+}
+
+/// Whether to choose nodes again. To stay cheap, this does not compare all nodes.
+pub fn needs_update(state: &State, request: &Request, reservation: &Reservation) -> bool {
+    let Reservation { seats, start, planned_at, term } = reservation;
+    let mut others = state.nodes().fitting(&request.demand.shape, request.reach()).filter(|id| !seats.contains_key(id));
+    *planned_at < state.tick()
+        || start_on(state, request, seats) != Some(*start)
+        || updated_term(state, request, seats, *term) != *term
+        || *start != READY && others.any(|node| ready_at(state, request, node, 1) == Some(READY))
+}
+
+/// Updates a reservation. It swaps a node only for one that is ready now or, at the end of a term, for one that should
+/// be ready in under half the time.
+pub fn update_reservation(state: &State, request: &Request, old: &Reservation, soonest: NodeChoice) -> Reservation {
+    let (tick, is_over) = (state.tick(), old.term.ends() <= state.tick());
+    let prospect = |(&node, &tasks): (&NodeId, &u64)| Some((ready_at(state, request, node, tasks)?, node, tasks));
+    let own: Vec<Availability> = old.seats.iter().filter_map(prospect).collect();
+    let is_own = |node: NodeId| own.binary_search_by_key(&node, |each| each.1).is_ok();
+    let mut nodes: Vec<Availability> =
+        soonest.seats.iter().filter(|each| !is_own(*each.0)).filter_map(prospect).collect();
+    nodes.extend(&own);
+    let hosts = hosts_left(state, request);
+    let mut choose = |may_guess: bool| {
+        nodes.sort_by_key(|&(ready, node, _)| {
+            let wait = ready.since(tick) * if is_own(node) { 1 } else { 2 };
+            (ready != READY, !may_guess && !is_own(node), wait, !is_own(node), node)
+        });
+        fill(request, nodes.iter().copied(), hosts)
+    };
+    let chosen = choose(is_over);
+    let has_moved = is_over && chosen != choose(false);
+    let gathering = chosen.and_then(|seats| Some(NodeChoice { start: start_on(state, request, &seats)?, seats }));
+    let NodeChoice { seats, start } = gathering.unwrap_or(soonest);
+    let mut term = updated_term(state, request, &seats, old.term);
+    // Only backfilled jobs are still in the way, and they may run for days. A new term keeps the other nodes in use.
+    let is_misled = term.horizon == READY && start != READY;
+    if has_moved || is_over && is_misled {
+        term = updated_term(state, request, &seats, term.renewed(state.now()));
+    }
+    Reservation { seats, start, planned_at: state.now(), term }
+}
+
+/// The term, with its horizon and `yields` recalculated from the jobs now in the way.
+fn updated_term(state: &State, request: &Request, seats: &BTreeMap<NodeId, u64>, term: Term) -> Term {
+    let (job, mut horizon): (_, Time) = (request.job, READY);
+    let mut yields = term.yields && !priority::is_overdue(state, job);
+    for (end, other) in seats.iter().flat_map(|(&node, &tasks)| jobs_in_the_way(state, &request.demand, node, tasks)) {
+        yields &= other.association() == job.association();
+        if other.placed_at <= term.began {
+            horizon = horizon.max(end);
+        }
+    }
+    Term { horizon, yields, ..term }
+}

@@ -1,0 +1,33 @@
+//! How many tasks the hardware takes, before limits and filters.
+
+use neap_spec::states::Tier;
+
+use crate::state::{Demand, Level, NodeId, Resources, State};
+
+/// A sort key that puts the fullest node first: the room that work of this tier could get there by preemption.
+pub fn fullness(state: &State, node: NodeId, tier: Tier) -> (u32, u64) {
+    let room = state.nodes()[node].room(Level::within_reach_of(tier));
+    (room.gpus.count(), room.cores)
+}
+
+/// Whether the nodes have room for the demand, ignoring limits and filters.
+pub fn has_room(state: &State, demand: &Demand, level: Level) -> bool {
+    has_room_within(state, demand, level, |_| u64::MAX)
+}
+
+/// Like [`has_room`], but with at most `most(node)` tasks on each node.
+pub fn has_room_within(state: &State, demand: &Demand, level: Level, most: impl Fn(NodeId) -> u64) -> bool {
+    let mut missing = u64::from(demand.count);
+    let mut nodes = state.nodes().fitting(&demand.shape, level);
+    while missing > 0 {
+        let Some(node) = nodes.next() else { return false };
+        missing =
+            missing.saturating_sub(tasks_fitting(state, demand, node, state.nodes()[node].room(level)).min(most(node)));
+    }
+    true
+}
+
+/// How many of the demand's tasks fit in this room on a node.
+pub fn tasks_fitting(state: &State, demand: &Demand, node: NodeId, room: Resources) -> u64 {
+    state.nodes()[node].capacity(&demand.shape, room).min(if demand.is_training() { 1 } else { demand.count.into() })
+}

@@ -1,0 +1,89 @@
+//! The search for a plan: free room first, then room that victims would free.
+
+use neap_spec::states::Tier;
+
+use super::failing_nodes::suspect_nodes;
+use super::filters::{has_room_for, tasks_allowed};
+use super::request::Request;
+use super::trial::{Baseline, Trial};
+use super::victims::{choose_training_victims, take_surplus};
+use super::{NODES_COMPARED, Plan};
+use crate::limits;
+use crate::state::{Job, Level, NodeId, State, Task, Total};
+
+/// Finds a plan for the request, avoiding suspect nodes if it can.
+///
+/// It uses free room first, then preempts surplus replicas, then preemptible training. No victim is needless.
+pub fn find(state: &State, request: &Request) -> Option<Plan> {
+    let doubted = suspect_nodes(state, request.job);
+    let elsewhere = (!doubted.is_empty())
+        .then(|| Request { avoided: [&request.avoided[..], &doubted].concat(), ..request.clone() });
+    elsewhere.and_then(|elsewhere| find_on_any_model(state, &elsewhere)).or_else(|| find_on_any_model(state, request))
+}
+
+fn find_on_any_model(state: &State, request: &Request) -> Option<Plan> {
+    // Try first without the GPU models on which the association would have to preempt its own work to stay in its
+    // limits.
+    let without_own_victims = request.clone().within(state, Total::Promised);
+    let is_narrower = without_own_victims.demand != request.demand;
+    is_narrower.then(|| find_as_is(state, &without_own_victims)).flatten().or_else(|| find_as_is(state, request))
+}
+
+fn find_as_is(state: &State, request: &Request) -> Option<Plan> {
+    let reach = request.reach();
+    if !has_room_for(state, request, reach) {
+        return None;
+    }
+    let mut trial = Trial::new(state, request, Baseline::Level(Level::Unpromised), Total::Promised);
+    trial.consider(candidate_nodes(state, request, Level::Idle));
+    trial.consider(candidate_nodes(state, request, Level::Unpromised));
+    if !trial.fits() {
+        let roomier = candidate_nodes(state, request, Level::WithoutSurplus);
+        if reach == Level::WithoutBorrowers {
+            choose_training_victims(state, request, &roomier)?.into_iter().for_each(|victim| trial.take(victim));
+        }
+        take_surplus(state, request, &mut trial, roomier, |_| true)?;
+    }
+    Some(trial.into_plan())
+}
+
+/// Finds room for a replacement replica, beyond the job's maximum. With `may_take`, it may preempt other jobs' surplus.
+pub fn for_replacement(
+    state: &State,
+    job: &Job,
+    may_take: bool,
+    barred: &[String],
+    is_open: &dyn Fn(NodeId) -> bool,
+) -> Option<Plan> {
+    let mut request = Request::replica(state, job, Tier::Surplus);
+    request.demand.shape.barred_models.extend(barred.iter().cloned());
+    let mut trial = Trial::new(state, &request, Baseline::Level(Level::Unpromised), Total::Promised);
+    for level in [Level::Idle, Level::Unpromised] {
+        trial.consider(candidate_nodes(state, &request, level).into_iter().filter(|&node| is_open(node)));
+    }
+    if !trial.fits() && may_take {
+        // Replacements are never victims here, or two would preempt each other for ever.
+        let is_fair_game = |task: &Task| task.job != job.id && !state.is_replacement(task);
+        take_surplus(
+            state,
+            &request,
+            &mut trial,
+            candidate_nodes(state, &request, Level::WithoutSurplus),
+            is_fair_game,
+        )?;
+    }
+    trial.fits().then(|| trial.into_plan())
+}
+
+fn candidate_nodes(state: &State, request: &Request, level: Level) -> Vec<NodeId> {
+    let Request { job, demand, .. } = request;
+    // Under `max_nodes`, replicas may fit only on the nodes with the most room, which come last.
+    let must_see_all = !demand.is_training() && limits::has_node_limit(state, job);
+    let most = if must_see_all { usize::MAX } else { demand.count as usize + NODES_COMPARED };
+    state
+        .nodes()
+        .fitting(&demand.shape, level)
+        .filter(|&node| tasks_allowed(state, request, node) > 0)
+        .take(most)
+        .collect()
+}

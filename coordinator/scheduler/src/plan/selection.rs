@@ -1,0 +1,92 @@
+//! Selects the exact nodes and GPUs for a trial that fits.
+
+use std::cmp::Reverse;
+
+use neap_spec::states::Tier;
+
+use super::Plan;
+use super::room::{fullness, tasks_fitting};
+use super::topology::best_connected;
+use super::trial::Trial;
+use crate::state::{GpuSet, Level, NodeId, TICK};
+
+impl Trial<'_> {
+    pub fn into_plan(self) -> Plan {
+        let mut nodes: Vec<NodeId> = self.seats.keys().copied().collect();
+        // Prefer nodes where the job can start without waiting, then the fullest, so that whole nodes stay free.
+        nodes.sort_by_cached_key(|&node| {
+            let room = self.room(node);
+            let fullness = fullness(self.state, node, self.request.demand.tier);
+            (self.seats_without_waiting(node) == 0, fullness, self.ticks_added(node), room.gpus.count(), room.cores)
+        });
+        let mut shares = self.fill(&nodes, |node| self.seats_without_waiting(node));
+        if !self.is_whole(&shares) {
+            shares = self.fill(&nodes, |node| self.seats[&node]);
+        }
+        if !self.is_whole(&shares) {
+            nodes.sort_by_key(|&node| Reverse((self.is_known_host(node), self.seats[&node])));
+            shares = self.fill(&nodes, |node| self.seats[&node]);
+        }
+        let seats = shares.into_iter().flat_map(|(node, tasks)| self.choose_gpus(node, tasks)).collect();
+        Plan { seats, victims: self.victims().collect() }
+    }
+
+    /// How many ticks this job would add until the node is free of guaranteed training. Jobs that end together free a
+    /// whole node.
+    fn ticks_added(&self, node: NodeId) -> u64 {
+        let state = self.state;
+        if self.request.demand.tier != Tier::Guaranteed {
+            return 0;
+        }
+        let training = state.tasks_on(node).filter(|task| task.tier == Tier::Guaranteed);
+        let free_at =
+            training.filter_map(|task| state.expected_end(&state.jobs()[&task.job])).fold(state.now(), Ord::max);
+        (state.now() + self.request.run_time.expected()).since(free_at).as_secs() / TICK.as_secs()
+    }
+
+    /// How many tasks could start on the node as soon as this plan's own victims are gone.
+    fn seats_without_waiting(&self, id: NodeId) -> u64 {
+        let room = self.state.nodes()[id].room_after(Level::Idle, self.freed(id));
+        tasks_fitting(self.state, &self.request.demand, id, room.common(self.room(id))).min(self.seats[&id])
+    }
+
+    fn is_known_host(&self, node: NodeId) -> bool {
+        self.ledger.has_host(self.request.job.id, node)
+    }
+
+    /// How many tasks go on each node, filling them in order.
+    fn fill(&self, nodes: &[NodeId], seats: impl Fn(NodeId) -> u64) -> Vec<(NodeId, u64)> {
+        let mut left = u64::from(self.request.demand.count);
+        let shares = nodes.iter().map(|&node| {
+            let tasks = seats(node).min(left);
+            left -= tasks;
+            (node, tasks)
+        });
+        shares.filter(|&(_, tasks)| tasks > 0).collect()
+    }
+
+    fn is_whole(&self, shares: &[(NodeId, u64)]) -> bool {
+        let new_hosts = shares.iter().filter(|&&(node, _)| !self.is_known_host(node)).count() as u64;
+        let tasks: u64 = shares.iter().map(|&(_, tasks)| tasks).sum();
+        tasks == u64::from(self.request.demand.count) && new_hosts <= self.ledger.hosts_left()
+    }
+
+    /// Chooses the best connected GPUs among those that need no further wait. Ties go to the victims' GPUs: this job
+    /// waits for them anyway, and idle GPUs can serve another job at once.
+    fn choose_gpus(&self, id: NodeId, tasks: u64) -> Vec<(NodeId, GpuSet)> {
+        let (node, count) = (&self.state.nodes()[id], self.request.demand.shape.gpus);
+        let mut room = self.room(id).gpus;
+        let choose = |_| {
+            let from_victims = room.common(self.freed(id).gpus);
+            let idle = room - from_victims - node.occupied.gpus;
+            let mut slots: Vec<usize> = from_victims.slots().chain(idle.slots()).collect();
+            if slots.len() < count as usize {
+                slots.extend((room - from_victims - idle).slots());
+            }
+            let gpus = best_connected(node, &slots, count as usize);
+            room = room - gpus;
+            (id, gpus)
+        };
+        (0..tasks).map(choose).collect()
+    }
+}

@@ -1,0 +1,203 @@
+//! Decides what the end of a task means for its job and its node: success, failure, retry or restart.
+
+use std::time::Duration;
+
+use neap_spec::exit::{Exit, ExitCause};
+use neap_spec::ids::TaskId;
+
+use super::broken_nodes::drain_broken_nodes;
+use crate::decider::Decider;
+use crate::round;
+use crate::state::{Event, Fate, Job, LaunchId, Outcome, Phase, State, Task, TaskPhase};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+/// A task that has run this long was not crashing in a loop, so its backoff starts again.
+const HEALTHY_RUN: Duration = Duration::from_secs(120);
+/// If this many nodes fail to launch a job, the job is at fault and not the nodes.
+const NODES_TO_BLAME_JOB: usize = 3;
+
+pub fn task_ended(decider: &mut Decider, id: TaskId, mut exit: Exit) {
+    if decider.state().tasks()[&id].running_since.is_none() && exit.cause == ExitCause::Exited {
+        decider.emit(Event::Running { task: id });
+    }
+    let (task, job) = (&decider.state().tasks()[&id], decider.state().tasks()[&id].job);
+    let is_a_trial = task.is_promised() && decider.state().jobs()[&job].model.candidate() == Some(task.replica.version);
+    let is_at_fault = matches!(exit.cause, ExitCause::Exited | ExitCause::Stopped | ExitCause::LaunchFailed);
+    let is_needless = is_a_trial && is_at_fault && decider.state().is_replacement(task);
+    if is_a_trial && is_at_fault {
+        round::abandon_version(decider, job, &decider.state().describe_exit(task, &exit));
+    }
+    let state = decider.state();
+    let task = &state.tasks()[&id];
+    let (job, node) = (&state.jobs()[&task.job], task.node);
+    let other_faulty_nodes = job.faulty_nodes.iter().filter(|&&other| other != node).count();
+    let is_running = || state.tasks_of(job).any(|task| task.running_since.is_some());
+    let is_serving = job.range().is_some() && (is_running() || has_served(state, job));
+    if exit.cause == ExitCause::NodeFault && other_faulty_nodes + 1 >= NODES_TO_BLAME_JOB && !is_serving {
+        exit.cause = ExitCause::LaunchFailed;
+    }
+    let owner = job.id;
+    if job.range().is_none() {
+        let mut fate = training_fate(state, job, task, &exit);
+        let retry = fate.as_ref().and_then(|fate| retry(job, fate, &exit));
+        let retried =
+            retry.is_some().then(|| Event::Retried { job: job.id, node: Some(state.nodes()[node].name.clone()) });
+        fate = retry.or(fate);
+        let would_run_again = match (&fate, &job.phase) {
+            (Some(fate), _) | (None, Phase::Stopping(fate)) => matches!(fate, Fate::Requeue { .. }),
+            _ => false,
+        };
+        if would_run_again && task.unconfirmed {
+            fate = Some(Fate::Pause);
+        }
+        let delay = matches!(fate, Some(Fate::Requeue { .. })).then(|| backoff_event(state, job, task));
+        if may_have_succeeded(state, job, task, &exit, fate.as_ref()) {
+            decider.emit(Event::Doubted { jobs: vec![owner] });
+        }
+        decider.emit(Event::Ended { task: id, exit, fate });
+        delay.into_iter().chain(retried).for_each(|event| decider.emit(event));
+    } else if is_needless {
+        decider.emit(Event::Ended { task: id, exit, fate: None });
+    } else if is_crash(state, task, &exit) {
+        decider.emit(restart_event(state, task, exit));
+    } else {
+        decider.emit(Event::Ended { task: id, fate: inference_fate(state, job, task, &exit), exit });
+    }
+    drain_broken_nodes(decider, owner, node);
+}
+
+/// What should happen to a training job once its tasks are gone. `None` if this exit does not change that.
+fn training_fate(state: &State, job: &Job, task: &Task, exit: &Exit) -> Option<Fate> {
+    let is_complete = job.undisturbed && exit.is_success() && job.tasks.len() == 1;
+    let timed_out = Fate::Finish(Outcome::TimedOut { exit_code: exit.code });
+    let is_given_back = matches!(exit.cause, ExitCause::Returned | ExitCause::NodeFault);
+    // Without a lease that its node enforces, a task that was written off may still run.
+    let may_still_run = exit.cause == ExitCause::NodeLost && state.lease_of(task).is_none();
+    let is_lost = matches!(exit.cause, ExitCause::Lost | ExitCause::NodeLost);
+    let wants_requeue = job.spec.lease.is_some() && (is_lost || is_given_back) && !may_still_run;
+    match &job.phase {
+        Phase::Stopping(Fate::Finish(Outcome::Cancelled)) => None,
+        // This holds even while stopping: work that finished before the stop reached it must not run again or count as
+        // failed.
+        _ if is_complete => Some(Fate::Finish(Outcome::Succeeded)),
+        Phase::Stopping(Fate::Finish(Outcome::TimedOut { exit_code: None })) if !exit.is_success() => Some(timed_out),
+        // The other ranks notice a dead node, and fail, long before neap gives it up.
+        Phase::Stopping(Fate::Finish(Outcome::Failed { .. }))
+            if wants_requeue && exit.cause != ExitCause::NodeFault =>
+        {
+            Some(requeued(state, task, exit))
+        }
+        Phase::Stopping(Fate::Requeue { .. } | Fate::Pause) if may_still_run => Some(failed(state, task, exit)),
+        Phase::Stopping(_) => None,
+        _ if exit.is_success() => None,
+        _ if exit.cause == ExitCause::TimeLimit => Some(timed_out),
+        _ if is_given_back || wants_requeue => Some(requeued(state, task, exit)),
+        _ => Some(failed(state, task, exit)),
+    }
+}
+
+/// Whether the job's result is in doubt: this is its last exit, it will not run again, some task's exit code was never
+/// reported, and no task is known to have failed.
+fn may_have_succeeded(state: &State, job: &Job, task: &Task, exit: &Exit, fate: Option<&Fate>) -> bool {
+    let is_unheard = |task: &Task, exit: &Exit| {
+        // After a restore, a node has no record of a task whose end it had reported.
+        let is_forgotten = task.unconfirmed && matches!(exit.cause, ExitCause::Lost | ExitCause::Stopped);
+        exit.cause == ExitCause::NodeLost || is_forgotten && exit.code.is_none()
+    };
+    let is_open = match (fate, &job.phase) {
+        (Some(fate), _) | (None, Phase::Stopping(fate)) => {
+            matches!(fate, Fate::Pause | Fate::Finish(Outcome::Failed { .. } | Outcome::TimedOut { .. }))
+        }
+        _ => false,
+    };
+    let earlier = job.ended_tasks.iter().rev().take(job.demand().count as usize - 1).map(|each| &state.tasks()[each]);
+    let earlier =
+        earlier.filter_map(|each| if let TaskPhase::Ended(exit) = &each.phase { Some((each, exit)) } else { None });
+    let mut exits = earlier.chain([(task, exit)]);
+    is_open
+        && job.tasks.len() == 1
+        && exits.clone().any(|(task, exit)| is_unheard(task, exit))
+        && exits.all(|(task, exit)| exit.is_success() || is_unheard(task, exit))
+}
+
+/// Whether any replica of the job's current version has worked.
+fn has_served(state: &State, job: &Job) -> bool {
+    let version = job.model.version;
+    job.model.has_served == Some(version)
+        || state.tasks_of(job).any(|task| task.replica.version == version && state.has_worked(task))
+}
+
+/// Whether a replica is to be restarted in the same room.
+fn is_crash(state: &State, task: &Task, exit: &Exit) -> bool {
+    task.is_promised()
+        && match exit.cause {
+            // A failed launch must not end a job whose version has worked, or whose old replicas still serve.
+            ExitCause::LaunchFailed => {
+                has_served(state, &state.jobs()[&task.job])
+                    || state.is_replacement(task)
+                    || state.replicas_of(&state.jobs()[&task.job]).any(|each| state.is_outdated(each))
+            }
+            ExitCause::NodeFault | ExitCause::NodeLost => false,
+            ExitCause::Returned => task.running_since.is_some() && state.nodes()[task.node].online,
+            _ => true,
+        }
+}
+
+fn inference_fate(state: &State, job: &Job, task: &Task, exit: &Exit) -> Option<Fate> {
+    let is_last = job.tasks.len() == 1;
+    match exit.cause {
+        _ if !task.is_promised() => None,
+        ExitCause::NodeLost => None,
+        ExitCause::LaunchFailed => Some(failed(state, task, exit)),
+        _ => is_last.then(|| requeued(state, task, exit)),
+    }
+}
+
+fn was_healthy(state: &State, task: &Task) -> bool {
+    task.running_since.is_some_and(|since| state.now().since(since) >= HEALTHY_RUN)
+}
+
+fn restart_event(state: &State, task: &Task, exit: Exit) -> Event {
+    let earlier_crashes = if was_healthy(state, task) { 0 } else { task.crashes };
+    Event::Crashed {
+        task: task.id,
+        exit,
+        successor: TaskId(state.last_ids().task + 1),
+        launch: LaunchId(state.last_ids().launch + 1),
+        crashes: earlier_crashes.saturating_add(1),
+        at: state.now() + backoff(earlier_crashes),
+    }
+}
+
+/// Delays the next attempt of a job that keeps being queued again. The first time, there is no delay.
+fn backoff_event(state: &State, job: &Job, task: &Task) -> Event {
+    let earlier = if was_healthy(state, task) { 0 } else { job.setbacks };
+    let until = state.now() + earlier.checked_sub(1).map_or(Duration::ZERO, backoff);
+    Event::Delayed { job: job.id, setbacks: earlier.saturating_add(1), until }
+}
+
+fn failed(state: &State, task: &Task, exit: &Exit) -> Fate {
+    let mut message = state.describe_exit(task, exit);
+    if task.unconfirmed && exit.cause == ExitCause::Lost && state.jobs()[&task.job].range().is_none() {
+        message += "; it ended after the restored backup was taken, and may have succeeded";
+    }
+    Fate::Finish(Outcome::Failed { exit_code: exit.code, message })
+}
+
+fn requeued(state: &State, task: &Task, exit: &Exit) -> Fate {
+    Fate::Requeue { message: Some(state.describe_exit(task, exit)) }
+}
+
+/// Turns a failure into a retry, if the job has one left. A lost node gets none, as the task may still run there, and
+/// nor does a command that cannot be started.
+fn retry(job: &Job, fate: &Fate, exit: &Exit) -> Option<Fate> {
+    let Fate::Finish(Outcome::Failed { message, .. }) = fate else { return None };
+    let (next, most) = (job.retries_used.saturating_add(1), job.spec.retries);
+    let is_due = job.retries_used < most && matches!(exit.cause, ExitCause::Exited | ExitCause::Lost);
+    is_due.then(|| Fate::Requeue { message: Some(format!("{message}; retry {next} of {most}")) })
+}
+
+fn backoff(earlier: u32) -> Duration {
+    FIRST_BACKOFF.saturating_mul(2u32.saturating_pow(earlier)).min(LONGEST_BACKOFF)
+}

@@ -1,0 +1,12 @@
+//! Turns what agents and gateways report, or their silence, into events.
+
+mod broken_nodes;
+mod exits;
+mod gateways;
+mod gpu_failures;
+mod nodes;
+mod silent_nodes;
+
+pub use gateways::{Cooldowns, end_drains, gateway_gone, gateway_seen, load_reported};
+pub use nodes::{node_reported, set_absent, set_online, tasks_reported};
+pub use silent_nodes::{write_off, write_off_silent};

@@ -1,0 +1,56 @@
+//! Writes off the tasks on nodes that do not report. The caller measures the silence, and judges whether to trust it.
+
+use std::time::Duration;
+
+use neap_spec::exit::{Exit, ExitCause};
+use neap_spec::ids::{NodeName, TaskId};
+use neap_spec::states::Tier;
+use neap_spec::units::format_duration;
+
+use super::exits::task_ended;
+use super::nodes::{set_absent, set_online};
+use crate::decider::Decider;
+use crate::plan;
+use crate::round::{self, Context};
+use crate::state::{Demand, Level, NodeId, State, Task};
+
+/// Whether a replica on a silent node can be replaced now. If not, it is left alone, since it may still be serving.
+fn is_replaceable(state: &State, task: &Task) -> bool {
+    let job = &state.jobs()[&task.job];
+    let has_room = || plan::has_room(state, &Demand::one_replica(job, task.tier), Level::within_reach_of(task.tier));
+    let is_spare = task.tier == Tier::Minimum
+        && job.surplus.iter().any(|surplus| state.nodes()[state.tasks()[surplus].node].online);
+    job.range().is_some() && (!task.is_promised() || is_spare || has_room())
+}
+
+/// Writes off the tasks that are due, on a node that has neither reported nor had a lease renewed for `silence`.
+pub fn write_off_silent(decider: &mut Decider, context: &mut Context, name: &NodeName, silence: Duration) {
+    let Some(node) = decider.state().nodes().find(name) else { return };
+    set_online(decider, name, false);
+    let is_long = silence >= decider.state().policy().scheduling.node_lost_after;
+    let reason = format!("no report for {}", format_duration(Duration::from_secs(silence.as_secs())));
+    write_off(decider, context, node, &reason, |state, task| match state.lease_of(task) {
+        Some(lease) => silence >= lease,
+        None => is_long || is_replaceable(state, task),
+    });
+    if is_long {
+        set_absent(decider, name, true);
+    }
+}
+
+pub fn write_off(
+    decider: &mut Decider,
+    context: &mut Context,
+    node: NodeId,
+    reason: &str,
+    is_due: impl Fn(&State, &Task) -> bool,
+) {
+    let tasks: Vec<TaskId> = decider.state().nodes()[node].tasks.iter().copied().collect();
+    for id in tasks {
+        if decider.state().tasks().get(&id).is_some_and(|task| task.is_occupying() && is_due(decider.state(), task)) {
+            task_ended(decider, id, Exit::without_code(ExitCause::NodeLost, format!("node-lost: {reason}")));
+            // Place each replacement at once, so that its room is not counted for the next task too.
+            round::run(decider, context);
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Creates and revokes tokens and keys, and keeps the audit log. The API decides who may do what.
+
+use std::collections::BTreeMap;
+
+use neap_protocol::token::TokenHash;
+
+use crate::decider::Decider;
+use crate::refusal::Refusal;
+use crate::state::{AccessEvent, Act, Event, Token};
+
+const MOST_TOKENS: usize = 100;
+
+pub fn create_token(decider: &mut Decider, hash: TokenHash, token: Token) -> Result<(), Refusal> {
+    if token.parent.as_ref().is_some_and(|parent| decider.state().tokens().keys().all(|hash| hash.id() != parent)) {
+        return Err(Refusal::Forbidden("your token has just been revoked; `neap login` with another".to_owned()));
+    }
+    let (expired, live): (BTreeMap<_, _>, BTreeMap<_, _>) =
+        decider.state().model_tokens(&token.user).into_iter().partition(|&(_, end)| end <= token.created_at);
+    if live.len() >= MOST_TOKENS {
+        let user = token.user;
+        return Err(Refusal::Conflict(format!(
+            "a user may have {MOST_TOKENS} tokens, and {user} has that many; revoke one from `neap token list`"
+        )));
+    }
+    expired.into_keys().for_each(|hash| remove_token(decider, hash));
+    decider.emit(Event::Access(AccessEvent::TokenCreated { hash, token }));
+    Ok(())
+}
+
+/// Revokes a token and all tokens made with it, or a thief would only have to make another. Returns how many others
+/// were revoked.
+pub fn revoke_token(decider: &mut Decider, hash: TokenHash) -> usize {
+    let (mut doomed, mut count) = (vec![hash], 0);
+    while let Some(hash) = doomed.pop() {
+        let children = decider.state().tokens().iter().filter(|(_, token)| token.parent.as_deref() == Some(hash.id()));
+        doomed.extend(children.map(|(child, _)| child.clone()));
+        remove_token(decider, hash);
+        count += 1;
+    }
+    count - 1
+}
+
+fn remove_token(decider: &mut Decider, hash: TokenHash) {
+    decider.emit(Event::Access(AccessEvent::TokenRemoved { hash }));
+}
+
+pub fn issue_key(decider: &mut Decider, key: String) {
+    decider.emit(Event::Access(AccessEvent::KeyIssued { key }));
+}
+
+pub fn revoke_key(decider: &mut Decider, key: String) {
+    if !decider.state().access().revoked_keys.contains(&key) {
+        decider.emit(Event::Access(AccessEvent::KeyRevoked { key }));
+    }
+}
+
+/// Adds an audit event, giving it its number and time.
+pub fn record_audit_event(decider: &mut Decider, act: Act) {
+    let act = Act { number: decider.state().access().last_act + 1, at: decider.state().wall_time(), ..act };
+    decider.emit(Event::Access(AccessEvent::Acted(act)));
+}
+
+/// Drops the audit events up to number `through` from memory. Call it once the archive holds them.
+pub fn retire_acts(decider: &mut Decider, through: u64) {
+    decider.emit(Event::Access(AccessEvent::ActsArchived { through }));
+}

@@ -1,0 +1,14 @@
+//! Drops finished jobs from memory.
+
+use neap_spec::ids::JobId;
+
+use crate::decider::Decider;
+use crate::state::Event;
+
+/// Call this once the archive holds the jobs.
+pub fn retire(decider: &mut Decider, mut jobs: Vec<JobId>) {
+    jobs.retain(|job| decider.state().jobs().get(job).is_some_and(|job| job.is_finished()));
+    if !jobs.is_empty() {
+        decider.emit(Event::Retired { jobs });
+    }
+}

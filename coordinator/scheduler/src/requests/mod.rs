@@ -1,0 +1,21 @@
+//! What users and administrators ask for. A request is refused whole or takes effect whole, and a round follows.
+
+mod access;
+mod archive;
+mod dry_run;
+mod idempotency;
+mod jobs;
+mod model_names;
+mod nodes;
+mod policy;
+mod restore;
+
+pub use access::{create_token, issue_key, record_audit_event, retire_acts, revoke_key, revoke_token};
+pub use archive::retire;
+pub use dry_run::{try_policy, try_submission};
+pub use idempotency::{earlier_result, record_result};
+pub use jobs::{cancel, pause, resume, submit_after};
+pub use model_names::release_name;
+pub use nodes::{plan_drain, remove_node, set_drained};
+pub use policy::{replace_policy, set_policy};
+pub use restore::{begin_restore, settle_restore};

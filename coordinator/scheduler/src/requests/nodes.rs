@@ -1,0 +1,79 @@
+//! Draining and removing nodes.
+
+use neap_spec::units::Time;
+
+use crate::decider::Decider;
+use crate::refusal::Refusal;
+use crate::reports;
+use crate::round::Context;
+use crate::state::{Event, NodeId, State};
+
+/// Drains or undrains `target`, which is `NODE`, or `NODE:GPU` with the GPU's index or UUID.
+pub fn set_drained(decider: &mut Decider, target: &str, drained: bool) -> Result<NodeId, Refusal> {
+    let (name, gpu) = target.split_once(':').map_or((target, None), |(name, gpu)| (name, Some(gpu)));
+    let id = find_node(decider.state(), name)?;
+    let node = &decider.state().nodes()[id];
+    let find_gpu = |gpu: &str| {
+        let found = node.present_gpus().find(|each| each.uuid == gpu || each.index.to_string() == gpu);
+        let unknown = || Refusal::Unknown(format!("{name} has no GPU {gpu:?}; `neap nodes --gpus` lists them"));
+        found.map(|gpu| gpu.uuid.clone()).ok_or_else(unknown)
+    };
+    decider.emit(Event::Drained {
+        node: node.name.clone(),
+        gpu: gpu.map(find_gpu).transpose()?,
+        drained,
+        reason: None,
+    });
+    Ok(id)
+}
+
+/// Plans a drain for a time on the wall clock. Until then, the node takes only training whose time limit ends before
+/// it.
+pub fn plan_drain(decider: &mut Decider, name: &str, at: Time) -> Result<NodeId, Refusal> {
+    if name.contains(':') {
+        return Err(Refusal::Invalid("--at is for a whole node; leave out the GPU, or drain it now".to_owned()));
+    }
+    let id = find_node(decider.state(), name)?;
+    let (node, now) = (&decider.state().nodes()[id], decider.state().moment().wall);
+    if node.drained {
+        return Err(Refusal::Conflict(format!("{name} is drained already; to use it until then, undrain it first")));
+    }
+    if at < now {
+        let (at, now) = (at.rfc3339(), now.rfc3339());
+        return Err(Refusal::Invalid(format!("{at} is past, as it is now {now}; leave out --at to drain at once")));
+    }
+    decider.emit(Event::DrainPlanned { node: node.name.clone(), at });
+    Ok(id)
+}
+
+/// Removes a node. If it `is_silent`, its tasks are written off, at once or when their leases end. With `force`, the
+/// caller vouches that nothing runs there.
+pub fn remove_node(
+    decider: &mut Decider,
+    context: &mut Context,
+    name: &str,
+    is_silent: bool,
+    force: bool,
+) -> Result<(), Refusal> {
+    let known = name.to_owned().try_into().ok().and_then(|name| decider.state().nodes().find(&name));
+    let id = known.map_or_else(|| find_node(decider.state(), name), Ok)?;
+    if let Some(task) = decider.state().tasks_on(id).find(|task| task.is_occupying() && !is_silent && !force) {
+        return Err(Refusal::Conflict(format!(
+            "{name} is still running job {}; `neap drain {name}`, and let its jobs end or cancel them",
+            task.job
+        )));
+    }
+    if !decider.state().nodes()[id].removed {
+        decider.emit(Event::NodeRemoved { node: decider.state().nodes()[id].name.clone() });
+    }
+    reports::write_off(decider, context, id, "the node was removed", |state, task| {
+        force || state.lease_of(task).is_none()
+    });
+    Ok(())
+}
+
+fn find_node(state: &State, name: &str) -> Result<NodeId, Refusal> {
+    let id = name.to_owned().try_into().ok().and_then(|name| state.nodes().find(&name));
+    id.filter(|&id| !state.nodes()[id].removed)
+        .ok_or_else(|| Refusal::Unknown(format!("there is no node {name:?}; `neap nodes` lists them")))
+}

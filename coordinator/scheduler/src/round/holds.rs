@@ -1,0 +1,151 @@
+//! Holds the jobs that would exceed a limit or quota, and releases them when they fit.
+//!
+//! A held job that fits again competes in the passes at once, but is recorded as released only after them. So each
+//! placement counts against the jobs behind it, and release stops at the first job that no longer fits.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
+
+use neap_spec::job::Association;
+use neap_spec::units::Time;
+
+use super::candidates::Candidates;
+use super::queue_heads::QueueHead;
+use super::shrink::shrink_to_limits;
+use super::starvation::{LimitReservations, ReleaseEstimates};
+use crate::decider::Decider;
+use crate::state::{Event, Place, State, TICK};
+use crate::{limits, priority};
+
+/// The results of the last review of each association's holds.
+#[derive(Clone, Default)]
+pub struct Holds {
+    pub reserved_limits: LimitReservations,
+    /// The releases to emit once the passes have settled.
+    releases: BTreeMap<Association, Vec<Event>>,
+    /// When time alone may change an association's holds. A stale entry only costs a review.
+    due: BTreeSet<(Time, Association)>,
+}
+
+/// What should become of one association's waiting jobs.
+#[derive(Default)]
+pub struct Review {
+    pub heads: Vec<QueueHead>,
+    holds: Vec<Event>,
+    releases: Vec<Event>,
+    due: Vec<Time>,
+}
+
+impl Holds {
+    /// Brings each association whose usage, limits or waiting jobs have changed back within its limits.
+    pub(super) fn review(&mut self, decider: &mut Decider, candidates: &mut Candidates) {
+        while let Some((_, association)) = self.due.first().filter(|(time, _)| *time <= decider.state().now()) {
+            decider.touched_mut().accounts.insert(association.clone());
+            self.due.pop_first();
+        }
+        while !decider.state().touched().accounts.is_empty() || !decider.state().touched().banks.is_empty() {
+            // Every reservation of a limit is found before any job is held behind one.
+            let (mut reviewed, mut banks_seen) = (BTreeSet::new(), BTreeSet::new());
+            while let Some(association) = next_touched_account(decider) {
+                shrink_to_limits(decider, &association);
+                hold_jobs_over_limits(decider, &association);
+                let banks = self.reserved_limits.update(decider.state(), &association);
+                decider.touched_mut().banks.extend(banks.into_iter().filter(|bank| banks_seen.insert(bank.clone())));
+                reviewed.insert(association);
+            }
+            let mut estimates = ReleaseEstimates::new();
+            for association in reviewed {
+                let review = review_association(decider.state(), &association, &self.reserved_limits, &mut estimates);
+                review.holds.into_iter().for_each(|event| decider.emit(event));
+                candidates.set_heads(&association, review.heads);
+                self.due.extend(review.due.into_iter().min().map(|time| (time, association.clone())));
+                self.releases.insert(association, review.releases);
+            }
+            decider.touched_mut().reservations = true;
+        }
+    }
+
+    /// Emits the releases that the last reviews found. Call it when the passes have settled.
+    pub(super) fn release(&mut self, decider: &mut Decider) {
+        mem::take(&mut self.releases).into_values().flatten().for_each(|event| decider.emit(event));
+    }
+
+    pub(super) fn next_review(&self) -> Option<Time> {
+        self.due.first().map(|&(time, _)| time)
+    }
+}
+
+fn hold_jobs_over_limits(decider: &mut Decider, association: &Association) {
+    let state = decider.state();
+    let over_limits: Vec<Event> = (state.accounts()[association].lines.iter())
+        .filter(|(demand, line)| !line.queued.is_empty() && !limits::excesses(state, association, demand).is_empty())
+        .filter_map(|(_, line)| Some(Event::Held { like: line.queued.first()?.job }))
+        .collect();
+    over_limits.into_iter().for_each(|event| decider.emit(event));
+}
+
+/// Takes the next association to review. A change to a bank's quota concerns every waiting association under it.
+fn next_touched_account(decider: &mut Decider) -> Option<Association> {
+    let banks = mem::take(&mut decider.touched_mut().banks);
+    if !banks.is_empty() {
+        let (mut accounts, state) = (mem::take(&mut decider.touched_mut().accounts), decider.state());
+        let is_under = |each: &&Association| state.policy().lineage(&each.bank).any(|bank| banks.contains(bank));
+        accounts.extend(state.index().waiting.iter().filter(is_under).cloned());
+        decider.touched_mut().accounts = accounts;
+    }
+    decider.touched_mut().accounts.pop_first()
+}
+
+pub fn review_association(
+    state: &State,
+    association: &Association,
+    seniors: &LimitReservations,
+    forecasts: &mut ReleaseEstimates,
+) -> Review {
+    let (mut verdict, blockers) = (Review::default(), limits::blockers(state, association));
+    for (demand, line) in &state.accounts()[association].lines {
+        if let Some(oldest) = line.held.first().map(|first| &state.jobs()[&first.job]).filter(|_| demand.is_firm()) {
+            verdict.due.extend(Some(priority::starving_at(state, oldest)).filter(|&time| time > state.now()));
+        }
+        let holders = line.queued.firsts().filter(|(_, first)| state.has_reservation(first.job));
+        let senior_at = holders.map(|(_, first)| priority::starving_at(state, &state.jobs()[&first.job]));
+        verdict.due.extend(senior_at.filter(|&time| time > state.now()));
+        if !line.held.is_empty() && !limits::excesses(state, association, demand).is_empty() {
+            continue;
+        }
+        // The place after which jobs like this one are held behind a senior.
+        let mut barrier = |like: Place| {
+            let stakes = seniors.conflicts(state, &state.jobs()[&like.job], forecasts);
+            for stake in &stakes {
+                let lapse = stake.last_start.map(|last| Time(last.0.saturating_add(1)));
+                let changes =
+                    [Some(state.tick() + TICK), lapse, priority::overdue_at(state, &state.jobs()[&stake.holder.job])];
+                verdict.due.extend(changes.into_iter().flatten().filter(|&time| time > state.now()));
+            }
+            let senior = stakes.iter().filter(|stake| stake.binds(state.now())).map(|stake| stake.holder).min()?;
+            Some(Place { position: senior.position + 1, job: Default::default() })
+        };
+        let mut heads = BTreeMap::new();
+        for (places, (terms, first)) in line.queued.by_terms().zip(line.queued.firsts()) {
+            let barrier = barrier(first);
+            let behind = barrier.and_then(|barrier| places.range(barrier..).next());
+            verdict.holds.extend(behind.map(|place| Event::HeldBehind { from: place.job }));
+            heads.extend((behind != Some(&first)).then_some((terms, first)));
+        }
+        for (terms, first) in line.held.firsts() {
+            let before = barrier(first).into_iter().chain(blockers.of(state, demand)).min();
+            if before.is_none_or(|before| first < before) {
+                verdict.releases.push(Event::Released { like: first.job, before, by_terms: true });
+                heads.entry(terms).and_modify(|head| *head = first.min(*head)).or_insert(first);
+            }
+        }
+        let head = |place: Place| QueueHead {
+            demand: demand.clone(),
+            place,
+            waiting_since: state.jobs()[&place.job].waiting_since(),
+            aging_since: state.aging_since(&state.jobs()[&place.job]),
+        };
+        verdict.heads.extend(heads.into_values().map(head));
+    }
+    verdict
+}

@@ -1,0 +1,85 @@
+//! Queue heads: the first placeable job of each subclass of equivalent jobs. A pass ranks and tries only these.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Excluded, Unbounded};
+use std::time::Duration;
+
+use neap_spec::ids::JobId;
+use neap_spec::job::Association;
+use neap_spec::units::Time;
+
+use crate::state::{Demand, Job, Place};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct QueueHead {
+    pub demand: Demand,
+    pub place: Place,
+    pub waiting_since: Time,
+    pub aging_since: Time,
+}
+
+/// An index of all heads. It is updated for each association that an event touches.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct QueueHeads {
+    by_demand: BTreeMap<Demand, BTreeSet<Place>>,
+    by_association: BTreeMap<Association, Vec<QueueHead>>,
+    /// Each demand's heads, by the time from which their age counts.
+    oldest_first: BTreeMap<Demand, BTreeSet<(Time, Place)>>,
+    /// The times from which each head's wait and age count.
+    ages: BTreeSet<(Time, JobId)>,
+}
+
+impl QueueHeads {
+    pub fn by_demand(&self) -> impl Iterator<Item = (&Demand, &BTreeSet<Place>)> {
+        self.by_demand.iter()
+    }
+
+    pub fn oldest(&self, demand: &Demand) -> Option<Place> {
+        self.oldest_first.get(demand)?.first().map(|&(_, place)| place)
+    }
+
+    pub fn of(&self, association: &Association) -> &[QueueHead] {
+        self.by_association.get(association).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn contains(&self, job: &Job) -> bool {
+        self.by_demand.get(&job.demand()).is_some_and(|places| places.contains(&job.place()))
+    }
+
+    pub fn has_firm_work(&self) -> bool {
+        self.by_demand.keys().any(Demand::is_firm)
+    }
+
+    /// The first time after `now` at which a head's wait or age reaches `wait`.
+    pub fn next_to_have_waited(&self, wait: Duration, now: Time) -> Option<Time> {
+        let since = u64::try_from(wait.as_millis()).ok().and_then(|wait| now.0.checked_sub(wait));
+        let after = since.map_or(Unbounded, |since| Excluded((Time(since), JobId(u64::MAX))));
+        self.ages.range((after, Unbounded)).next().map(|&(since, _)| since + wait)
+    }
+
+    /// Replaces an association's heads, and returns whether they changed.
+    pub fn set(&mut self, association: &Association, heads: Vec<QueueHead>) -> bool {
+        if self.of(association) == heads {
+            return false;
+        }
+        for QueueHead { demand, place, waiting_since, aging_since } in
+            self.by_association.remove(association).unwrap_or_default()
+        {
+            [waiting_since, aging_since].iter().for_each(|&since| _ = self.ages.remove(&(since, place.job)));
+            self.oldest_first.get_mut(&demand).map(|heads| heads.remove(&(aging_since, place)));
+            let places = self.by_demand.get_mut(&demand).expect("the two maps agree");
+            places.remove(&place);
+            if places.is_empty() {
+                self.by_demand.remove(&demand);
+                self.oldest_first.remove(&demand);
+            }
+        }
+        for QueueHead { demand, place, waiting_since, aging_since } in &heads {
+            self.ages.extend([(*waiting_since, place.job), (*aging_since, place.job)]);
+            self.oldest_first.entry(demand.clone()).or_default().insert((*aging_since, *place));
+            self.by_demand.entry(demand.clone()).or_default().insert(*place);
+        }
+        self.by_association.extend((!heads.is_empty()).then(|| (association.clone(), heads)));
+        true
+    }
+}

@@ -1,0 +1,297 @@
+//! The facade. Each method hands its input to the function of a stage, where it is documented.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use neap_policy::Policy;
+use neap_protocol::api::{DryRun, Effect, Explanation, Forecast, RangeRequest, ReservedName, Submission, Update};
+use neap_protocol::routes::GatewayName;
+use neap_protocol::token::TokenHash;
+use neap_protocol::wire::{AgentId, TaskReport};
+use neap_spec::hardware::Hardware;
+use neap_spec::ids::{JobId, NodeName, TaskId};
+use neap_spec::states::JobState;
+use neap_spec::units::Time;
+
+use crate::admission::{self, Leeway};
+use crate::decider::Decider;
+use crate::refusal::Refusal;
+use crate::reports::{self, Cooldowns};
+use crate::round::{self, Context};
+use crate::state::{Act, Event, NodeId, Snapshot, State, Token};
+use crate::{check, requests, view};
+
+/// A smaller drift between the two clocks is not worth an event.
+const CLOCK_TOLERANCE_MS: u64 = 500;
+
+#[derive(Clone, Default)]
+pub struct Scheduler {
+    decider: Decider,
+    context: Context,
+    cooldowns: Cooldowns,
+}
+
+/// Everything that has happened since the last [`Scheduler::take_changes`].
+pub struct Changes {
+    pub events: Vec<Event>,
+    /// The nodes whose standing commands have changed.
+    pub nodes: Vec<NodeName>,
+    pub jobs: BTreeSet<JobId>,
+}
+
+/// Time, rounds and recovery.
+impl Scheduler {
+    pub fn from_snapshot(snapshot: Snapshot) -> Self {
+        Self { decider: Decider::new(State::from_snapshot(snapshot)), ..Self::default() }
+    }
+
+    pub fn state(&self) -> &State {
+        self.decider.state()
+    }
+
+    /// Shifts the ports given to tasks, so that clusters which share a host seldom choose the same ones.
+    pub fn set_port_offset(&mut self, offset: u16) {
+        self.context.port_offset = offset;
+    }
+
+    /// Sets the time of the events that follow. Timers run on this clock, so it must not jump. It never goes back.
+    pub fn advance(&mut self, now: Time) {
+        self.decider.advance_clock(now);
+    }
+
+    /// Records the wall clock. It dates usage and planned drains, and runs no timer, so it may jump either way.
+    pub fn read_wall_clock(&mut self, wall: Time) {
+        if wall.0.abs_diff(self.state().wall_time().0) > CLOCK_TOLERANCE_MS {
+            self.decider.emit(Event::ClockSet { offset: wall.0.wrapping_sub(self.state().now().0).cast_signed() });
+        }
+    }
+
+    /// Applies events from the journal.
+    pub fn replay(&mut self, at: Time, events: &[Event]) {
+        self.advance(at);
+        self.decider.replay(events);
+    }
+
+    /// When a round is next due if no input comes first.
+    pub fn next_wake(&self) -> Option<Time> {
+        self.decider.next_wake()
+    }
+
+    /// Whether anything has happened, or any deadline has come, since changes were last taken.
+    pub fn is_round_due(&self) -> bool {
+        !self.decider.events().is_empty() || self.next_wake().is_some_and(|time| time <= self.state().now())
+    }
+
+    pub fn round(&mut self) {
+        round::run(&mut self.decider, &mut self.context);
+    }
+
+    pub fn take_changes(&mut self) -> Changes {
+        let touched = self.decider.touched_mut();
+        let (nodes, jobs) = (std::mem::take(&mut touched.nodes), std::mem::take(&mut touched.jobs));
+        let nodes = nodes.into_iter().map(|node| self.state().nodes()[node].name.clone()).collect();
+        Changes { events: self.decider.take_events(), nodes, jobs }
+    }
+}
+
+/// Requests about jobs. A [`JobId`] given to these must come from [`State::find_job`].
+impl Scheduler {
+    pub fn submit(&mut self, user: &str, submission: Submission) -> Result<JobId, Refusal> {
+        self.submit_after(user, submission, &BTreeMap::new())
+    }
+
+    pub fn submit_after(
+        &mut self,
+        user: &str,
+        submission: Submission,
+        archived: &BTreeMap<JobId, JobState>,
+    ) -> Result<JobId, Refusal> {
+        requests::submit_after(&mut self.decider, user, submission, archived)
+    }
+
+    pub fn cancel(&mut self, job: JobId) -> Result<(), Refusal> {
+        requests::cancel(&mut self.decider, job)
+    }
+
+    pub fn pause(&mut self, job: JobId) -> Result<(), Refusal> {
+        requests::pause(&mut self.decider, job)
+    }
+
+    pub fn resume(&mut self, job: JobId) -> Result<(), Refusal> {
+        requests::resume(&mut self.decider, job)
+    }
+
+    pub fn scale(&mut self, id: JobId, asked: RangeRequest) -> Result<(), Refusal> {
+        admission::scale(&mut self.decider, &mut self.context.replacing, id, asked)
+    }
+
+    pub fn amend(&mut self, id: JobId, asked: &Update, leeway: Leeway) -> Result<(), Refusal> {
+        admission::amend(&mut self.decider, &self.context.holds.reserved_limits, id, asked, leeway)
+    }
+
+    pub fn update(&mut self, job: JobId, asked: &Update) -> Result<(), Refusal> {
+        admission::update(&mut self.decider, &mut self.context.replacing, job, asked)
+    }
+
+    pub fn abort_update(&mut self, job: JobId) -> Result<(), Refusal> {
+        admission::abort_update(&mut self.decider, job)
+    }
+
+    /// Runs `action`, unless the caller's idempotency key has run it before. `request` is a checksum of the request.
+    pub fn once(
+        &mut self,
+        caller: &str,
+        key: &str,
+        request: u32,
+        action: impl FnOnce(&mut Self) -> Result<JobId, Refusal>,
+    ) -> Result<JobId, Refusal> {
+        if let Some(job) = requests::earlier_result(self.state(), caller, key, request)? {
+            return Ok(job);
+        }
+        action(self).inspect(|&job| requests::record_result(&mut self.decider, caller, key, request, job))
+    }
+}
+
+/// Requests about the cluster.
+impl Scheduler {
+    pub fn set_drained(&mut self, target: &str, drained: bool) -> Result<NodeId, Refusal> {
+        requests::set_drained(&mut self.decider, target, drained)
+    }
+
+    pub fn plan_drain(&mut self, name: &str, at: Time) -> Result<NodeId, Refusal> {
+        requests::plan_drain(&mut self.decider, name, at)
+    }
+
+    pub fn remove_node(&mut self, name: &str, is_silent: bool, force: bool) -> Result<(), Refusal> {
+        requests::remove_node(&mut self.decider, &mut self.context, name, is_silent, force)
+    }
+
+    pub fn set_policy(&mut self, policy: Policy) {
+        requests::set_policy(&mut self.decider, &mut self.context.candidates.fair_shares, policy);
+    }
+
+    pub fn replace_policy(&mut self, policy: Policy) {
+        requests::replace_policy(&mut self.decider, &mut self.context.candidates.fair_shares, policy);
+    }
+
+    pub fn release_name(&mut self, name: &str, may_release: impl Fn(&str) -> bool) -> Result<ReservedName, Refusal> {
+        requests::release_name(&mut self.decider, name, may_release)
+    }
+
+    pub fn create_token(&mut self, hash: TokenHash, token: Token) -> Result<(), Refusal> {
+        requests::create_token(&mut self.decider, hash, token)
+    }
+
+    pub fn revoke_token(&mut self, hash: TokenHash) -> usize {
+        requests::revoke_token(&mut self.decider, hash)
+    }
+
+    pub fn issue_key(&mut self, key: String) {
+        requests::issue_key(&mut self.decider, key);
+    }
+
+    pub fn revoke_key(&mut self, key: String) {
+        requests::revoke_key(&mut self.decider, key);
+    }
+
+    pub fn record(&mut self, act: Act) {
+        requests::record_audit_event(&mut self.decider, act);
+    }
+
+    pub fn retire(&mut self, jobs: Vec<JobId>) {
+        requests::retire(&mut self.decider, jobs);
+    }
+
+    pub fn retire_acts(&mut self, through: u64) {
+        requests::retire_acts(&mut self.decider, through);
+    }
+
+    pub fn begin_restore(&mut self, era: u64, sequence: u64, wall: Time) {
+        requests::begin_restore(&mut self.decider, era, sequence, wall);
+    }
+
+    pub fn settle_restore(&mut self, is_current: bool) {
+        requests::settle_restore(&mut self.decider, is_current);
+    }
+}
+
+/// Reports from agents and gateways.
+impl Scheduler {
+    pub fn node_reported(
+        &mut self,
+        name: &NodeName,
+        agent: &AgentId,
+        hardware: &Hardware,
+        is_fit: bool,
+        tasks: &[TaskReport],
+    ) -> Vec<TaskId> {
+        reports::node_reported(&mut self.decider, name, agent, hardware, is_fit, tasks)
+    }
+
+    pub fn tasks_reported(&mut self, name: &NodeName, tasks: &[TaskReport]) {
+        reports::tasks_reported(&mut self.decider, name, tasks);
+    }
+
+    pub fn set_online(&mut self, name: &NodeName, online: bool) {
+        reports::set_online(&mut self.decider, name, online);
+    }
+
+    pub fn set_absent(&mut self, name: &NodeName, absent: bool) {
+        reports::set_absent(&mut self.decider, name, absent);
+    }
+
+    pub fn write_off_silent(&mut self, name: &NodeName, silence: Duration) {
+        reports::write_off_silent(&mut self.decider, &mut self.context, name, silence);
+    }
+
+    pub fn gateway_seen(&mut self, gateway: &GatewayName, url: &str) {
+        reports::gateway_seen(&mut self.decider, gateway, url);
+    }
+
+    pub fn gateway_gone(&mut self, gateway: &GatewayName) {
+        reports::gateway_gone(&mut self.decider, gateway);
+    }
+
+    pub fn end_drains(&mut self, is_released: impl Fn(TaskId) -> bool) {
+        reports::end_drains(&mut self.decider, is_released);
+    }
+
+    pub fn note_load(&mut self, jobs: &BTreeMap<JobId, u32>, replicas: BTreeMap<TaskId, u32>, is_whole: bool) {
+        reports::load_reported(
+            &mut self.decider,
+            &mut self.context.replacing,
+            &mut self.cooldowns,
+            jobs,
+            replicas,
+            is_whole,
+        );
+    }
+}
+
+/// Questions that need the round's caches. The dry runs consume a copy, so that the real scheduler can go on meanwhile.
+impl Scheduler {
+    pub fn explain(&self, id: JobId) -> Explanation {
+        view::explain(self.state(), &self.context, id)
+    }
+
+    pub fn forecast(&self, id: JobId, asked: &Update) -> Result<Forecast, Refusal> {
+        admission::forecast_update(self.state(), &self.context.candidates.heads, id, asked)
+    }
+
+    pub fn try_submission(
+        mut self,
+        user: &str,
+        submission: Submission,
+        archived: &BTreeMap<JobId, JobState>,
+    ) -> Result<DryRun, Refusal> {
+        requests::try_submission(&mut self.decider, &mut self.context, user, submission, archived)
+    }
+
+    pub fn try_policy(mut self, policy: Policy) -> Vec<Effect> {
+        requests::try_policy(&mut self.decider, &mut self.context, policy)
+    }
+
+    pub fn check(&self) -> Result<(), String> {
+        check::check_all(self.state(), &self.context)
+    }
+}

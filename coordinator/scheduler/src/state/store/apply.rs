@@ -1,0 +1,264 @@
+//! What each event does. Nothing here decides: no policy is consulted, so a later one cannot rewrite history.
+
+use std::time::Duration;
+
+use neap_policy::Policy;
+use neap_protocol::api::Milestone;
+use neap_spec::exit::StopReason;
+use neap_spec::ids::{JobId, NodeName};
+use neap_spec::job::{Association, Work};
+use neap_spec::states::Tier;
+use neap_spec::text::counted;
+use neap_spec::units::format_duration;
+
+use super::State;
+use crate::state::{Event, Fate, Line, Node, NodeId, Phase, Reservation, TaskPhase};
+
+const IN_DOUBT: &str = "it was paused by a restore, since it may have run after the backup was taken";
+const POLICIES_KEPT: usize = 5;
+
+impl State {
+    pub(crate) fn apply(&mut self, event: &Event) {
+        self.touched.reservations = true;
+        match event {
+            Event::PolicySet { policy } => self.set_policy(policy),
+            Event::ClockSet { offset } => self.set_clock(*offset),
+            Event::NodeSeen { node, hardware, agent } => {
+                let id = self.nodes.find(node).unwrap_or_else(|| self.add_node(node, hardware));
+                self.rebuild_node(id, |node| {
+                    node.set_hardware(hardware);
+                    node.agent.clone_from(agent);
+                });
+                self.touch_models_on(id);
+            }
+            Event::NodeRemoved { node } => {
+                self.rebuild_node(self.node_id(node), |node| (node.removed, node.online) = (true, false));
+                self.planned_drains.remove(&self.node_id(node));
+                self.touch_models_on(self.node_id(node));
+            }
+            Event::NodeOnline { node, online } => {
+                self.edit_node(self.node_id(node), |node| {
+                    node.online = *online;
+                    node.clear_faults();
+                });
+                self.touch_models_on(self.node_id(node));
+            }
+            Event::NodeAbsent { node, absent } => self.edit_node(self.node_id(node), |node| node.absent = *absent),
+            Event::Reconciled { node, task } => {
+                self.edit_node(self.node_id(node), |node| _ = node.written_off.remove(task));
+                self.touched.nodes.insert(self.node_id(node));
+            }
+            Event::Drained { node, gpu, drained, reason } => {
+                self.edit_node(self.node_id(node), |node| match gpu {
+                    None => {
+                        (node.drained, node.drain_reason) = (*drained, reason.clone());
+                        node.clear_faults();
+                    }
+                    Some(uuid) => node
+                        .slots
+                        .iter_mut()
+                        .filter(|slot| slot.gpu.uuid == *uuid)
+                        .for_each(|slot| slot.set_drained(*drained)),
+                });
+                if gpu.is_none() && !drained {
+                    self.forget_failures_on(self.node_id(node));
+                }
+                if gpu.is_none() {
+                    self.planned_drains.remove(&self.node_id(node));
+                }
+                self.touch_models_on(self.node_id(node));
+            }
+            Event::DrainPlanned { node, at } => _ = self.planned_drains.insert(self.node_id(node), *at),
+            Event::Submitted { job, spec } => self.add_submitted(*job, spec),
+            Event::Recalled { job, awaited, state } => self.settle(*job, *awaited, *state),
+            Event::Admitted { jobs } => jobs.iter().for_each(|&job| self.admit_to_queue(job)),
+            Event::Retried { job, node } => {
+                self.job_mut(*job).retries_used += 1;
+                if let Some(node) = node.as_ref().map(|node| self.node_id(node)) {
+                    self.edit_held_job(*job, |job| _ = job.failed_on.insert(node));
+                }
+            }
+            Event::Doubted { jobs } => self.doubt(jobs),
+            Event::PausedForDoubt { job } => self.pause_for_doubt(*job),
+            Event::Amended { job, time_limit, nice } => self.amend(*job, *time_limit, *nice),
+            Event::Rescaled { job, range } => {
+                self.edit_held_job(*job, |job| job.spec.work = Work::Inference(*range));
+                let detail = format!("{} to {}", range.min, counted(range.max, "replica"));
+                self.tell(*job, Milestone::Changed, Some(detail));
+                self.note_size(*job);
+            }
+            Event::Held { like } => self.line_of(*like).hold(None, None),
+            Event::HeldBehind { from } => {
+                let (terms, place) = (self.jobs[from].terms(), self.jobs[from].place());
+                self.line_of(*from).hold(Some(terms), Some(place));
+            }
+            Event::Released { like, before, by_terms } => {
+                let terms = by_terms.then(|| self.jobs[like].terms());
+                self.line_of(*like).release(terms, *before);
+            }
+            Event::Reserved { job, seats, start, term } => {
+                let seats = seats.iter().map(|(node, tasks)| (self.node_id(node), *tasks)).collect();
+                let reservation = Reservation { seats, start: *start, planned_at: self.now, term: *term };
+                self.set_reservation(*job, Some(reservation));
+            }
+            Event::Unreserved { job } => self.set_reservation(*job, None),
+            Event::Placed { launch, job, tier, seats, victims } => self.place(*launch, *job, *tier, seats, victims),
+            Event::Withdrawn { launch } => self.withdraw(*launch),
+            Event::Started { launch, ports } => self.start(*launch, ports),
+            Event::Running { task } => {
+                let now = self.now;
+                self.edit_task(*task, |task| {
+                    task.running_since = Some(now);
+                    if task.phase == TaskPhase::Starting {
+                        task.phase = TaskPhase::Running;
+                    }
+                });
+                self.edit_node(self.tasks[task].node, Node::clear_faults);
+                self.note_launch(self.tasks[task].job, self.tasks[task].node);
+                self.note_if_running(self.tasks[task].job);
+                self.note_size(self.tasks[task].job);
+                if let Some(model) = self.jobs.get_mut(&self.tasks[task].job).filter(|job| job.range().is_some()) {
+                    model.faulty_nodes.clear();
+                }
+            }
+            Event::Ended { task, exit, fate } => {
+                let job = self.end_task(*task, exit);
+                match (fate, &self.jobs[&job].phase) {
+                    (Some(Fate::Pause), _) => self.pause_in_doubt(job),
+                    (Some(fate), _) | (None, Phase::Stopping(fate)) => {
+                        self.stop_job(job, StopReason::Sibling, fate.clone())
+                    }
+                    _ => self.note_if_running(job),
+                }
+            }
+            Event::Crashed { task, exit, successor, launch, crashes, at } => {
+                self.succeed(*task, exit, (*successor, *launch), *crashes, *at)
+            }
+            Event::Stopped { job, reason, fate } => self.stop_job(*job, *reason, fate.clone()),
+            Event::Shrunk { task } => self.stop_task(*task, StopReason::Shrunk),
+            Event::Evacuated { task, message } => {
+                self.job_mut(self.tasks[task].job).message = Some(message.clone());
+                self.stop_task(*task, StopReason::GpuFailed);
+            }
+            Event::Promoted { task } => {
+                // A replacement that is needed for the minimum replaces nothing any more.
+                self.jobs.entry(self.tasks[task].job).and_modify(|job| _ = job.model.replacing.remove(task));
+                self.edit_task(*task, |task| task.tier = Tier::Minimum);
+            }
+            Event::Swapped { minimum, surplus } => {
+                self.edit_task(*minimum, |task| task.tier = Tier::Surplus);
+                self.edit_task(*surplus, |task| task.tier = Tier::Minimum);
+            }
+            Event::Resumed { job } => {
+                self.in_doubt.remove(job);
+                self.last.position += 1;
+                let (position, now) = (self.last.position, self.now);
+                self.edit_job(*job, |job| {
+                    (job.position, job.resumed_at) = (position, Some(now));
+                    // Another element may have taken its turn.
+                    job.gate.is_shut |= job.spec.element.is_some();
+                });
+                self.tell(*job, Milestone::Resumed, None);
+                self.stop_job(*job, StopReason::Paused, Fate::Requeue { message: None });
+            }
+            Event::Delayed { job, setbacks, until } => {
+                let job = self.job_mut(*job);
+                (job.setbacks, job.not_before) = (*setbacks, *until);
+            }
+            Event::Receipted { receipt } => self.receipts.add(receipt.clone(), self.now),
+            Event::Retired { jobs } => jobs.iter().for_each(|&job| self.remove_finished_job(job)),
+            Event::Restored { restoration, last_job, last_task } => {
+                (self.restoration, self.last.job, self.last.task) = (Some(*restoration), last_job.0, last_task.0);
+                self.tasks.values_mut().for_each(|task| task.unconfirmed = task.is_occupying());
+            }
+            Event::Confirmed { task } => {
+                self.tasks.entry(*task).and_modify(|task| task.unconfirmed = false);
+                self.touched.jobs.insert(self.tasks[task].job);
+            }
+            Event::RestoreSettled { in_doubt } => {
+                self.restoration = None;
+                self.touched.nodes.extend(self.nodes.ids());
+                in_doubt.iter().for_each(|&job| self.pause_in_doubt(job));
+            }
+            Event::GpuFailedUnder { job, since } => {
+                let (now, faults) = (self.now, &mut self.job_mut(*job).gpu_faults);
+                faults.retain(|at| at >= since);
+                faults.push(now);
+            }
+            Event::PausedForGpuFaults { origin, jobs, message } => {
+                self.job_mut(*origin).gpu_faults.clear();
+                for &job in jobs {
+                    self.stop_job(job, StopReason::GpuFailed, Fate::Pause);
+                    self.job_mut(job).message = Some(message.clone());
+                }
+            }
+            Event::PolicyKept => {
+                self.replaced_policies.push_back(self.policy.clone());
+                self.replaced_policies.drain(..self.replaced_policies.len().saturating_sub(POLICIES_KEPT));
+            }
+            Event::NameReleased { name } => _ = self.names.remove(name),
+            Event::Serving(event) => self.apply_serving(event),
+            Event::Access(event) => self.apply_access(event),
+        }
+    }
+
+    fn set_policy(&mut self, policy: &Policy) {
+        // Most changes are to a few users' limits.
+        if let Some(users) = self.policy.users_changed_in(policy) {
+            for user in users {
+                let first = Association { user: user.as_str().into(), bank: "".into() };
+                let accounts = self.accounts.range(&first..).map(|(each, _)| each);
+                self.touched.accounts.extend(accounts.take_while(|each| each.user == first.user).cloned());
+                match policy.users.get(&user) {
+                    Some(memberships) => self.policy.users.insert(user, memberships.clone()),
+                    None => self.policy.users.remove(&user),
+                };
+            }
+            return;
+        }
+        self.charge_everyone();
+        self.policy = policy.clone();
+        self.recount_quotas();
+        self.touched.accounts.extend(self.accounts.keys().cloned());
+        self.touched.rooms.extend(self.nodes.ids());
+    }
+
+    fn amend(&mut self, id: JobId, limit: Option<Duration>, nice: Option<u32>) {
+        self.edit_held_job(id, |job| {
+            job.spec.nice = nice.unwrap_or(job.spec.nice);
+            if let Work::Training { time_limit, .. } = &mut job.spec.work {
+                *time_limit = limit.or(*time_limit);
+            }
+            job.spec.defaults.iter_mut().for_each(|defaults| defaults.time &= limit.is_none());
+        });
+        // Their shims keep the time.
+        let nodes: Vec<NodeId> = self.tasks_of(&self.jobs[&id]).map(|task| task.node).collect();
+        self.touched.nodes.extend(nodes);
+        let limit = limit.map(|limit| format!("time limit {}", format_duration(limit)));
+        let changes: Vec<String> = limit.into_iter().chain(nice.map(|nice| format!("nice {nice}"))).collect();
+        self.tell(id, Milestone::Changed, Some(changes.join(", ")));
+    }
+
+    fn pause_in_doubt(&mut self, job: JobId) {
+        self.stop_job(job, StopReason::Paused, Fate::Pause);
+        self.job_mut(job).message = Some(IN_DOUBT.to_owned());
+    }
+
+    pub(super) fn node_id(&self, name: &NodeName) -> NodeId {
+        self.nodes.find(name).expect("events name known nodes")
+    }
+
+    fn line_of(&mut self, job: JobId) -> &mut Line {
+        let job = &self.jobs[&job];
+        self.touched.accounts.insert(job.association().clone());
+        let line = self.accounts.get_mut(job.association()).and_then(|account| account.lines.get_mut(&job.demand()));
+        line.expect("a waiting job is in a line")
+    }
+
+    pub(super) fn hold_alone(&mut self, job: JobId) {
+        let (terms, place) = (self.jobs[&job].terms(), self.jobs[&job].place());
+        let line = self.line_of(job);
+        line.queued.set(terms, place, false);
+        line.held.set(terms, place, true);
+    }
+}

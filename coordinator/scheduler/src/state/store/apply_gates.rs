@@ -1,0 +1,113 @@
+//! What events do to arrays and dependencies. As in `apply`, nothing here decides.
+
+use std::sync::Arc;
+
+use neap_protocol::api::Milestone;
+use neap_spec::array::Element;
+use neap_spec::exit::StopReason;
+use neap_spec::ids::JobId;
+use neap_spec::job::{Ending, JobSpec};
+use neap_spec::states::JobState;
+
+use super::State;
+use crate::state::set_member;
+use crate::state::{Fate, Job, Outcome, Phase};
+
+/// More than one association can have unfinished by default. Past it, the oldest jobs count as certain failures.
+const MOST_IN_DOUBT: usize = 250_000;
+
+impl State {
+    pub(super) fn add_submitted(&mut self, id: JobId, spec: &JobSpec) {
+        self.add_new(id, spec.clone());
+        self.note_size(id);
+        let Some(array) = &spec.array else { return };
+        let each = JobSpec { program: Arc::default(), after: Vec::new(), array: None, ..spec.clone() };
+        for (element, index) in (id.0 + 1..).zip(array.indices.iter()) {
+            self.add_new(JobId(element), JobSpec { element: Some(Element { array: id, index }), ..each.clone() });
+        }
+    }
+
+    fn add_new(&mut self, id: JobId, spec: JobSpec) {
+        self.last.job = id.0;
+        self.last.position += 1;
+        self.add_job(Job::new(id, spec, self.last.position, self.moment()).into());
+    }
+
+    /// Its time at the gate earns it no place in the queue, and no priority.
+    pub(super) fn admit_to_queue(&mut self, id: JobId) {
+        self.last.position += 1;
+        let (position, now) = (self.last.position, self.now);
+        self.edit_job(id, |job| {
+            (job.phase, job.gate.is_shut) = (Phase::Waiting, false);
+            (job.position, job.resumed_at) = (position, Some(now));
+        });
+        if self.jobs[&id].submitted_at.steady < now {
+            self.tell(id, Milestone::Released, None);
+        }
+    }
+
+    /// Tells a finished job's array, and the jobs that wait for it.
+    pub(super) fn pass_on(&mut self, id: JobId, outcome: &Outcome) {
+        // A job whose dependency cannot be met has not run.
+        if matches!(outcome, Outcome::Succeeded | Outcome::Unmet { .. }) {
+            self.in_doubt.remove(&id);
+        }
+        let is_in_doubt = self.in_doubt.contains(&id);
+        if let Some(Element { array, index }) = self.jobs[&id].spec.element {
+            let elements = self.job_mut(array).elements.get_or_insert_default();
+            elements.succeeded += u32::from(*outcome == Outcome::Succeeded);
+            elements.in_doubt += u32::from(is_in_doubt);
+            elements.unsuccessful.extend((*outcome != Outcome::Succeeded).then_some(index));
+            if let Outcome::Failed { exit_code, .. } | Outcome::TimedOut { exit_code } = outcome {
+                elements.failed += 1;
+                elements.first_failure.get_or_insert((index, *exit_code));
+            }
+        }
+        let waiting = self.index.awaited.range((id, JobId(0))..=(id, JobId(u64::MAX)));
+        for dependent in waiting.map(|&(_, dependent)| dependent).collect::<Vec<_>>() {
+            self.settle(dependent, id, outcome.state());
+        }
+    }
+
+    pub(super) fn doubt(&mut self, jobs: &[JobId]) {
+        self.in_doubt.extend(jobs);
+        while self.in_doubt.len() > MOST_IN_DOUBT {
+            self.in_doubt.pop_first();
+        }
+    }
+
+    pub(super) fn pause_for_doubt(&mut self, id: JobId) {
+        let mut message = None;
+        self.edit_job(id, |job| message = job.gate.doubt.take());
+        let elements = self.jobs[&id].elements.as_ref().map(|elements| elements.live.all().collect());
+        for job in elements.unwrap_or_else(|| vec![id]) {
+            if self.jobs[&job].phase != Phase::Paused {
+                self.stop_job(job, StopReason::Paused, Fate::Pause);
+            }
+            self.job_mut(job).message.clone_from(&message);
+        }
+    }
+
+    pub(super) fn settle(&mut self, dependent: JobId, awaited: JobId, state: JobState) {
+        // Not `edit_job`, which would index each of its other dependencies again.
+        self.index.awaited.remove(&(awaited, dependent));
+        let is_in_doubt = self.in_doubt.contains(&awaited);
+        let job = self.job_mut(dependent);
+        let gate = &mut *job.gate;
+        for dependency in gate.awaits.extract_if(.., |dependency| dependency.job == awaited) {
+            if dependency.on != Ending::Any && is_in_doubt {
+                gate.doubt.get_or_insert(format!(
+                    "it was paused, since it waited for {dependency}, and whether that succeeded is not known; look at \
+                     its results, then resume this job to run it, or cancel it"
+                ));
+            } else if dependency.on != Ending::Any
+                && (dependency.on == Ending::Success) != (state == JobState::Succeeded)
+            {
+                let was = if state == JobState::Cancelled { "was " } else { "" };
+                gate.unmet.get_or_insert(format!("it waited for {dependency}, and that {was}{state}"));
+            }
+        }
+        let is_due = job.is_gate_due();
+        set_member(&mut self.index.gates_due, dependent, is_due);
+    }
+}

@@ -1,0 +1,115 @@
+//! What the events of inference do. As in `apply`, nothing here decides.
+
+use std::mem;
+
+use neap_protocol::api::Milestone;
+use neap_protocol::wire::Health;
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::states::Tier;
+
+use super::State;
+use crate::state::{LaunchId, NodeId, Replica, Seat, ServingEvent, TaskPhase, Version, Victim};
+
+impl State {
+    pub(super) fn apply_serving(&mut self, event: &ServingEvent) {
+        match event {
+            ServingEvent::GatewaySeen { gateway, url } => _ = self.gateways.insert(gateway.clone(), url.clone()),
+            ServingEvent::GatewayGone { gateway } => _ = self.gateways.remove(gateway),
+            ServingEvent::Probed { task, health } => self.note_health(*task, health),
+            ServingEvent::DrainEnded { task } => self.edit_task(*task, |task| task.replica.drain_until = None),
+            ServingEvent::DrainOverdue { task } => self.cut_drain_short(*task),
+            ServingEvent::Wanted { job, replicas } => self.edit_job(*job, |job| job.model.wanted = Some(*replicas)),
+            ServingEvent::Updated { job, spec, candidate, below_minimum } => {
+                self.edit_held_job(*job, |job| job.spec.clone_from(spec));
+                if let Some(candidate) = candidate {
+                    self.propose(*job, candidate, *below_minimum);
+                }
+                let version = candidate.as_ref().map(|_| format!("version {}", self.jobs[job].model.latest + 1));
+                self.tell(*job, Milestone::Changed, Some(version.unwrap_or("its settings".to_owned())));
+                self.note_size(*job);
+            }
+            ServingEvent::Adopted { job } => self.adopt(*job),
+            ServingEvent::Abandoned { job, reason } => {
+                self.edit_job(*job, |job| job.model.failure = Some(reason.clone()));
+                self.job_mut(*job).message = Some(reason.clone());
+            }
+            ServingEvent::Replaced { old, launch, seat, victims } => self.replace(*old, *launch, seat, victims),
+        }
+    }
+
+    fn note_health(&mut self, id: TaskId, health: &Health) {
+        self.edit_task(id, |task| {
+            let replica = &mut task.replica;
+            // What it answered while it loaded was no error.
+            if health.problem.is_some() || health.ready && !replica.was_ready {
+                replica.problem.clone_from(&health.problem);
+            }
+            replica.is_ready = health.ready;
+            replica.was_ready |= health.ready;
+            replica.tunnel = health.tunnel;
+        });
+        self.job_mut(self.tasks[&id].job).model.has_listened |= health.ready;
+    }
+
+    fn cut_drain_short(&mut self, id: TaskId) {
+        let problem = "its --drain ran out before every gateway had released it, so requests may have been cut off";
+        self.edit_task(id, |task| (task.replica.drain_until, task.replica.problem) = (None, Some(problem.to_owned())));
+        let task = &self.tasks[&id];
+        let (job, message) = (task.job, format!("{}: {problem}", self.describe_task(task)));
+        self.job_mut(job).message = Some(message);
+    }
+
+    fn propose(&mut self, id: JobId, candidate: &Version, below_minimum: bool) {
+        let in_use: Vec<u32> = self.tasks_of(&self.jobs[&id]).map(|task| task.replica.version).collect();
+        self.edit_held_job(id, |job| {
+            let model = &mut *job.model;
+            model.others.retain(|version, _| in_use.contains(version));
+            (model.latest, model.failure, model.may_go_below_minimum) = (model.latest + 1, None, below_minimum);
+            model.others.insert(model.latest, candidate.clone());
+        });
+    }
+
+    fn adopt(&mut self, id: JobId) {
+        self.edit_held_job(id, |job| {
+            let model = &mut *job.model;
+            let Version { program, probe } = model.others.remove(&model.latest).expect("it is the candidate");
+            let program = mem::replace(&mut job.spec.program, program);
+            let probe = mem::replace(&mut job.spec.serving.probe, probe);
+            model.others.insert(model.version, Version { program, probe });
+            (model.version, job.message) = (model.latest, None);
+        });
+        let version = self.jobs[&id].model.version;
+        for task in self.jobs[&id].tasks.clone() {
+            if let TaskPhase::Planned(launch) = self.tasks[&task].phase {
+                // The old version's crashes are not held against the new.
+                self.edit_task(task, |task| {
+                    (task.replica, task.crashes) = (Replica { version, ..Replica::default() }, 0)
+                });
+                self.launches.entry(launch).and_modify(|launch| launch.not_before = self.now);
+            }
+        }
+    }
+
+    fn replace(&mut self, old: TaskId, launch: LaunchId, seat: &Seat, victims: &[Victim]) {
+        let (job, is_in_place) = (self.tasks[&old].job, victims.contains(&Victim::Surplus(old)));
+        let tier = if is_in_place { self.tasks[&old].tier } else { Tier::Surplus };
+        if is_in_place {
+            // Its successor has the quota from here on.
+            self.edit_task(old, |task| task.tier = Tier::Surplus);
+        }
+        self.place(launch, job, tier, std::slice::from_ref(seat), victims);
+        let version = self.jobs[&job].model.target();
+        self.edit_task(seat.task, |task| task.replica.version = version);
+        if !is_in_place {
+            self.edit_job(job, |job| _ = job.model.replacing.insert(seat.task, old));
+        }
+    }
+
+    /// A replica's fitness depends on its node.
+    pub(super) fn touch_models_on(&mut self, node: NodeId) {
+        let jobs = self.tasks_on(node).map(|task| task.job).filter(|job| self.jobs[job].range().is_some());
+        let jobs: Vec<JobId> = jobs.collect();
+        self.touched.models.extend(&jobs);
+        self.touched.jobs.extend(jobs);
+    }
+}

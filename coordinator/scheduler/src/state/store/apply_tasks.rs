@@ -1,0 +1,319 @@
+//! What events do to tasks, from being placed to being gone. As in `apply`, nothing here decides.
+
+use std::collections::BTreeSet;
+
+use neap_protocol::api::Milestone;
+use neap_spec::exit::{Exit, ExitCause, StopReason};
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::states::Tier;
+use neap_spec::units::Time;
+
+use super::State;
+use crate::state::{
+    Day, Fate, Launch, LaunchId, Outcome, Phase, Replica, Resources, RunTime, Seat, Task, TaskPhase, Victim,
+};
+
+/// Besides one for each rank or replica. A model may be resized and restarted for years.
+const EARLIER_TASKS_KEPT: usize = 1000;
+
+impl State {
+    pub(super) fn place(&mut self, launch: LaunchId, job: JobId, tier: Tier, seats: &[Seat], victims: &[Victim]) {
+        let mut after: Vec<TaskId> = victims.iter().flat_map(|&victim| self.tasks_of_victim(victim)).collect();
+        for &victim in victims {
+            if tier != Tier::Surplus {
+                self.note_preemption(victim, job);
+            }
+            match victim {
+                Victim::Surplus(task) => self.stop_task(task, StopReason::Preempted),
+                Victim::Training(victim) => {
+                    let message = Some(format!("preempted by job {job}"));
+                    self.stop_job(victim, StopReason::Preempted, Fate::Requeue { message });
+                }
+            }
+        }
+        after.retain(|task| self.tasks.contains_key(task));
+        if self.jobs[&job].phase == Phase::Waiting {
+            let (now, run_time) = (self.now, self.run_time(&self.jobs[&job]));
+            self.edit_job(job, |job| {
+                job.phase = Phase::Placed;
+                job.placed_at = now;
+                job.expected = matches!(run_time, RunTime::History { .. }).then(|| run_time.expected());
+                job.placed_by = launch;
+                job.started_at = None;
+                job.undisturbed = true;
+            });
+        }
+        for seat in seats {
+            let owner = self.job_mut(job);
+            let index = owner.vacant.first().copied().unwrap_or_else(|| {
+                owner.starts.push(0);
+                owner.starts.len() as u32 - 1
+            });
+            let resources = Resources::of(&owner.spec.shape, seat.gpus);
+            // A job with no replica to replace tries its candidate on the first that it gets.
+            let is_only = seats.len() == 1 && owner.minimum.is_empty() && owner.surplus.is_empty();
+            let version = if is_only { owner.model.target() } else { owner.model.version };
+            self.add_task(Task {
+                id: seat.task,
+                job,
+                node: self.node_id(&seat.node),
+                resources,
+                tier,
+                phase: TaskPhase::Planned(launch),
+                index,
+                attempt: 0,
+                listener: None,
+                running_since: None,
+                crashes: 0,
+                unconfirmed: false,
+                replica: Replica { version, ..Replica::default() },
+            });
+        }
+        let tasks = seats.iter().map(|seat| seat.task).collect();
+        let not_before = self.now.max(self.jobs[&job].not_before);
+        self.add_launch(launch, Launch { job, tasks, after, not_before });
+    }
+
+    fn note_preemption(&mut self, victim: Victim, by: JobId) {
+        let (job, figures) = match victim {
+            Victim::Surplus(task) => {
+                let Some(task) = self.tasks.get(&task).filter(|task| task.is_occupying() && task.job != by) else {
+                    return;
+                };
+                (&self.jobs[&task.job], Day { replicas_preempted: 1, ..Day::default() })
+            }
+            Victim::Training(job) if self.jobs[&job].phase == Phase::Started => {
+                let job = &self.jobs[&job];
+                let run = job.started_at.map_or(0, |start| self.moment().wall.since(start.wall).as_millis() as u64);
+                (job, Day { preemptions: 1, lost_gpu_ms: job.gpus().saturating_mul(run), ..Day::default() })
+            }
+            Victim::Training(_) => return,
+        };
+        let (id, association) = (job.id, job.association().clone());
+        self.note_today(&association, &figures);
+        if matches!(victim, Victim::Surplus(_)) {
+            self.tell(id, Milestone::Squeezed, Some(format!("by job {by}")));
+        }
+    }
+
+    fn add_launch(&mut self, id: LaunchId, launch: Launch) {
+        self.last.launch = id.0;
+        self.last.task = launch.tasks.last().map_or(self.last.task, |task| task.0);
+        self.launches.insert(id, launch);
+    }
+
+    pub(super) fn withdraw(&mut self, launch: LaunchId) {
+        let job = self.launches[&launch].job;
+        if self.jobs[&job].placed_by == launch {
+            self.stop_job(job, StopReason::Sibling, Fate::Requeue { message: None });
+            self.job_mut(job).has_moved = true;
+        } else {
+            self.drop_launch(launch);
+        }
+    }
+
+    fn drop_launch(&mut self, launch: LaunchId) {
+        for task in self.launches.remove(&launch).into_iter().flat_map(|launch| launch.tasks) {
+            self.remove_task(task);
+        }
+    }
+
+    pub(super) fn start(&mut self, id: LaunchId, ports: &[u16]) {
+        let launch = self.launches.remove(&id).expect("events name known launches");
+        if self.jobs[&launch.job].placed_by == id {
+            self.edit_job(launch.job, |job| {
+                job.phase = Phase::Started;
+                (job.attempt, job.has_moved) = (job.attempt + 1, false);
+            });
+            self.tell(launch.job, Milestone::Started, Some(self.describe_start(&launch)));
+            let job = &self.jobs[&launch.job];
+            if job.attempt == 1 {
+                let wait = match job.spec.after.is_empty() && job.spec.element.is_none() {
+                    true => self.moment().wall.since(job.submitted_at.wall),
+                    false => self.now.since(job.waiting_since()),
+                };
+                let wait_ms = wait.as_millis() as u64;
+                let figures = Day { jobs_started: 1, wait_ms, longest_wait_ms: wait_ms, ..Day::default() };
+                self.note_today(&job.association().clone(), &figures);
+            }
+        }
+        let is_training = self.jobs[&launch.job].range().is_none();
+        for (&task, &port) in launch.tasks.iter().zip(ports) {
+            let host = self.tasks[if is_training { &launch.tasks[0] } else { &task }].node;
+            let index = self.tasks[&task].index as usize;
+            let starts = &mut self.job_mut(launch.job).starts[index];
+            *starts += 1;
+            let attempt = *starts;
+            self.edit_task(task, |task| {
+                task.phase = TaskPhase::Starting;
+                task.attempt = attempt;
+                task.listener = Some((host, port));
+            });
+        }
+        self.note_if_running(launch.job);
+    }
+
+    fn describe_start(&self, launch: &Launch) -> String {
+        let attempt = self.jobs[&launch.job].attempt;
+        let nodes: BTreeSet<_> = launch.tasks.iter().map(|task| &self.nodes[self.tasks[task].node].name).collect();
+        match (nodes.first(), nodes.len()) {
+            (None, _) => format!("attempt {attempt}"),
+            (Some(node), 1) => format!("attempt {attempt}, on {node}"),
+            (Some(node), count) => format!("attempt {attempt}, on {node} and {} more", count - 1),
+        }
+    }
+
+    pub(super) fn note_if_running(&mut self, id: JobId) {
+        let (job, now) = (&self.jobs[&id], self.moment());
+        let is_awaited = |task: &Task| task.phase == TaskPhase::Starting && task.tier != Tier::Surplus;
+        if job.phase == Phase::Started && job.started_at.is_none() && !self.tasks_of(job).any(is_awaited) {
+            self.edit_job(id, |job| (job.started_at, job.faulty_nodes) = (Some(now), Default::default()));
+            if let Some(element) = self.jobs[&id].spec.element {
+                self.job_mut(element.array).started_at.get_or_insert(now);
+            }
+        }
+    }
+
+    pub(super) fn end_task(&mut self, task: TaskId, exit: &Exit) -> JobId {
+        self.note_exit(task, exit);
+        let Task { job, replica: Replica { version, .. }, .. } = self.tasks[&task];
+        if self.jobs[&job].range().is_some()
+            && self.has_worked(&self.tasks[&task])
+            && version == self.jobs[&job].model.version
+        {
+            self.job_mut(job).model.has_served = Some(version);
+        }
+        let is_unasked = self.tasks[&task].is_promised() && self.jobs[&self.tasks[&task].job].range().is_some();
+        self.edit_task(task, |task| {
+            (task.phase, task.replica.drain_until) = (TaskPhase::Ended(exit.clone()), None);
+            if is_unasked {
+                task.replica.problem =
+                    exit.message.clone().or(exit.code.map(|code| format!("exited with code {code}")));
+            }
+        });
+        let Task { job: id, node, .. } = self.tasks[&task];
+        if exit.cause == ExitCause::NodeLost {
+            let grace = self.jobs[&id].spec.grace;
+            self.edit_node(node, |node| _ = node.written_off.insert(task, grace));
+        } else if exit.cause == ExitCause::NodeFault && self.nodes[node].online {
+            let user = self.jobs[&id].association().user.clone();
+            self.edit_node(node, |node| {
+                node.faults += 1;
+                node.faulted_users.insert(user);
+            });
+            self.job_mut(id).faulty_nodes.insert(node);
+        }
+        if exit.lost_output != Default::default() {
+            let array = self.jobs[&id].spec.element.map(|element| element.array);
+            array.into_iter().chain([id]).for_each(|job| *self.job_mut(job).lost_output += exit.lost_output);
+        }
+        let job = self.job_mut(id);
+        job.ended_tasks.push_back(task);
+        job.undisturbed &= exit.is_success();
+        if job.ended_tasks.len() > job.starts.len() + EARLIER_TASKS_KEPT
+            && let Some(oldest) = job.ended_tasks.pop_front()
+        {
+            self.tasks.remove(&oldest);
+        }
+        self.note_size(id);
+        id
+    }
+
+    pub(super) fn stop_task(&mut self, id: TaskId, reason: StopReason) {
+        match self.tasks.get(&id).map(|task| &task.phase) {
+            Some(&TaskPhase::Planned(launch)) => self.drop_launch(launch),
+            Some(TaskPhase::Starting | TaskPhase::Running) => {
+                let drain = self.jobs[&self.tasks[&id].job].spec.serving.drain;
+                let may_have_requests = self.tasks[&id].replica.was_ready && !self.gateways.is_empty();
+                let until = (may_have_requests && !drain.is_zero()).then_some(self.now + drain);
+                self.edit_task(id, |task| {
+                    (task.phase, task.replica.drain_until, task.replica.problem) =
+                        (TaskPhase::Stopping(reason), until, None)
+                })
+            }
+            Some(TaskPhase::Stopping(_) | TaskPhase::Ended(_)) | None => {}
+        }
+    }
+
+    /// The job meets its fate here if it has no task left, and otherwise when the last one ends.
+    pub(super) fn stop_job(&mut self, id: JobId, reason: StopReason, fate: Fate) {
+        if self.jobs[&id].is_placed() {
+            self.drop_launch(self.jobs[&id].placed_by);
+            for task in self.jobs[&id].tasks.clone() {
+                self.stop_task(task, reason);
+            }
+        }
+        let (now, job) = (self.moment(), &self.jobs[&id]);
+        let ends_a_run = job.tasks.is_empty() && job.stage().is_some() && job.range().is_none();
+        if let Some(start) = job.started_at.filter(|_| ends_a_run) {
+            if matches!(fate, Fate::Finish(_)) {
+                self.note_run(&job.association().clone(), job.gpus(), now.steady.since(start.steady));
+            }
+            self.spend_age(id);
+        }
+        let is_news = !matches!(&self.jobs[&id].phase, Phase::Stopping(known) if *known == fate);
+        match &fate {
+            Fate::Requeue { message: message @ Some(_) } if is_news => {
+                self.tell(id, Milestone::Requeued, message.clone())
+            }
+            Fate::Pause if is_news => self.tell(id, Milestone::Paused, None),
+            _ => {}
+        }
+        self.edit_job(id, |job| {
+            if let Fate::Requeue { message: Some(message) } = &fate {
+                job.message = Some(message.clone());
+            }
+            job.phase = match fate {
+                fate if !job.tasks.is_empty() => Phase::Stopping(fate),
+                Fate::Requeue { .. } if job.gate.is_shut => Phase::Gated,
+                Fate::Requeue { .. } => Phase::Waiting,
+                Fate::Pause => Phase::Paused,
+                Fate::Finish(outcome) => {
+                    job.finished_at = Some(now);
+                    Phase::Finished(outcome)
+                }
+            };
+        });
+        if let Phase::Finished(outcome) = self.jobs[&id].phase.clone() {
+            self.keep_name(id);
+            if outcome == Outcome::Succeeded && self.jobs[&id].elements.is_none() {
+                self.note_success(id);
+            }
+            self.pass_on(id, &outcome);
+        }
+    }
+
+    pub(super) fn succeed(
+        &mut self,
+        task: TaskId,
+        exit: &Exit,
+        (id, launch): (TaskId, LaunchId),
+        crashes: u32,
+        at: Time,
+    ) {
+        let renamed = |each: TaskId| if each == task { id } else { each };
+        let pairs = &self.jobs[&self.tasks[&task].job].model.replacing;
+        let pairs = pairs.iter().map(|(&new, &old)| (renamed(new), renamed(old))).collect();
+        let job = self.end_task(task, exit);
+        let predecessor = self.tasks[&task].clone();
+        let model = &self.jobs[&job].model;
+        let failed_trial = model.failure.clone().filter(|_| predecessor.replica.version == model.latest);
+        let message = failed_trial.unwrap_or_else(|| self.describe_exit(&predecessor, exit));
+        let problem = predecessor.replica.problem.as_ref().map(|problem| format!("at its last start: {problem}"));
+        let version = model.candidate().filter(|&each| each == predecessor.replica.version).unwrap_or(model.version);
+        self.add_task(Task {
+            id,
+            phase: TaskPhase::Planned(launch),
+            crashes,
+            listener: None,
+            running_since: None,
+            unconfirmed: false,
+            replica: Replica { version, problem, ..Replica::default() },
+            ..predecessor
+        });
+        self.add_launch(launch, Launch { job, tasks: vec![id], after: Vec::new(), not_before: at });
+        self.edit_replacing(job, pairs);
+        self.job_mut(job).message = Some(message);
+        self.note_if_running(job);
+    }
+}

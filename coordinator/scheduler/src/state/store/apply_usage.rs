@@ -1,0 +1,53 @@
+//! Updates usage, run times and the age of backlogs as events are applied.
+
+use std::time::Duration;
+
+use neap_spec::ids::JobId;
+use neap_spec::job::Association;
+
+use super::State;
+use crate::state::{DAY_MS, Day};
+
+/// A longer jump of the wall clock is no outage, but a wrong clock.
+const LONGEST_JUMP: Duration = Duration::from_secs(30 * 86_400);
+
+impl State {
+    /// For a job whose run has just ended.
+    pub(super) fn spend_age(&mut self, id: JobId) {
+        let job = &*self.jobs[&id];
+        if self.accounts[job.association()].lines.is_empty() {
+            self.backlogs.remove(job.association());
+            return;
+        }
+        for new in self.backlogs_after(job) {
+            let backlogs = self.backlogs.entry(self.jobs[&id].association().clone()).or_default();
+            backlogs.retain(|old| !new.replaces(old));
+            backlogs.push(new);
+        }
+    }
+
+    pub(super) fn note_run(&mut self, Association { user, .. }: &Association, gpus: u64, run: Duration) {
+        self.run_times.entry(user.clone()).or_default().add(gpus, run);
+        self.touch_accounts_of(user);
+    }
+
+    pub(super) fn charge_everyone(&mut self) {
+        let (now, half_life) = (self.moment().wall, self.policy.priority.half_life);
+        self.accounts.values_mut().for_each(|account| account.charge(now, half_life));
+    }
+
+    pub(super) fn set_clock(&mut self, offset: i64) {
+        self.charge_everyone();
+        let before = self.moment().wall;
+        self.clock_offset = offset;
+        let after = self.moment().wall;
+        if after < before || after.since(before) > LONGEST_JUMP {
+            self.accounts.values_mut().for_each(|account| account.usage.at = after);
+        }
+    }
+
+    pub(super) fn note_today(&mut self, association: &Association, figures: &Day) {
+        let today = self.moment().wall.0 / DAY_MS;
+        self.accounts.get_mut(association).expect("every job has an account").usage.add(today, figures);
+    }
+}

@@ -1,0 +1,279 @@
+//! The only ways to change a job, a task or a node. Each keeps every total and index in step.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use neap_spec::hardware::Hardware;
+use neap_spec::ids::{JobId, NodeName, TaskId};
+use neap_spec::job::Association;
+use neap_spec::states::Tier;
+
+use super::State;
+use crate::state::set_member;
+use crate::state::{Fate, Job, Level, Node, NodeId, Phase, Reservation, Sign, Stage, Task, Total};
+
+impl State {
+    pub(super) fn add_job(&mut self, mut job: Box<Job>) {
+        let id = job.id;
+        if let Some((known, _)) = self.accounts.get_key_value(job.association()) {
+            job.spec.association = known.clone();
+        }
+        self.accounts.entry(job.association().clone()).or_default().programs.share(&mut job.spec.program);
+        self.jobs.insert(id, job);
+        self.touched.jobs.insert(id);
+        self.count_job(id, Sign::Add);
+    }
+
+    pub(super) fn remove_finished_job(&mut self, id: JobId) {
+        self.count_job(id, Sign::Remove);
+        for task in self.jobs.remove(&id).into_iter().flat_map(|job| job.ended_tasks) {
+            self.tasks.remove(&task);
+        }
+    }
+
+    /// A waiting job comes out of this queued, even if it was held, and without a reservation.
+    pub(super) fn edit_job(&mut self, id: JobId, change: impl FnOnce(&mut Job)) {
+        self.set_reservation(id, None);
+        self.count_job(id, Sign::Remove);
+        change(self.job_mut(id));
+        self.count_job(id, Sign::Add);
+        self.touched.rooms.extend(self.jobs[&id].tasks.iter().filter_map(|task| Some(self.tasks.get(task)?.node)));
+    }
+
+    /// A held job stays held, so that changing it is no way past the jobs held before it.
+    pub(super) fn edit_held_job(&mut self, id: JobId, change: impl FnOnce(&mut Job)) {
+        let was_held = self.is_held(&self.jobs[&id]);
+        self.edit_job(id, change);
+        if was_held {
+            self.hold_alone(id);
+        }
+    }
+
+    pub(super) fn set_reservation(&mut self, id: JobId, reservation: Option<Reservation>) {
+        if self.reservations.remove(&id).is_some() || reservation.is_some() {
+            self.reservations.extend(reservation.map(|reservation| (id, reservation)));
+            self.touched.accounts.insert(self.jobs[&id].association().clone());
+        }
+    }
+
+    /// For fields that no total or index depends on.
+    pub(super) fn job_mut(&mut self, id: JobId) -> &mut Job {
+        self.touched.jobs.insert(id);
+        let job = self.jobs.get_mut(&id).expect("events name known jobs");
+        job.revision += 1;
+        job
+    }
+
+    fn count_job(&mut self, id: JobId, sign: Sign) {
+        let job = &self.jobs[&id];
+        let (demand, association, adds) = (job.demand(), job.association(), sign == Sign::Add);
+        self.touched.accounts.insert(association.clone());
+        let account = self.accounts.entry(association.clone()).or_default();
+        if !job.is_finished() {
+            sign.apply(&mut account.active_jobs, job.elements.is_none().into());
+            set_member(&mut self.index.unfinished, id, adds);
+            job.gate.awaits.iter().for_each(|each| set_member(&mut self.index.awaited, (each.job, id), adds));
+            if job.range().is_some() && adds {
+                self.index.by_name.insert(job.spec.name.clone(), id);
+            } else if job.range().is_some() {
+                self.index.by_name.remove(&job.spec.name);
+            }
+        }
+        if let Some(order) = job.finish_order() {
+            set_member(&mut self.index.finished, order, adds);
+        }
+        if let Some(stage) = job.stage() {
+            set_member(&mut account.placed, id, adds);
+            account.tallies_counting(demand.tier, stage).for_each(|tally| sign.apply(&mut tally.jobs, 1));
+        }
+        if job.is_placed() && demand.tier == Tier::Preemptible {
+            set_member(&mut self.index.preemptible, (job.placed_by, id), adds);
+        }
+        if demand.is_training() && matches!(job.phase, Phase::Stopping(Fate::Requeue { .. })) {
+            set_member(&mut self.index.requeueing, id, adds);
+        }
+        if let Some(deadline) = job.deadline() {
+            set_member(&mut self.index.time_limits, (deadline, id), adds);
+        }
+        if job.phase == Phase::Waiting {
+            let line = account.lines.entry(demand.clone()).or_default();
+            line.held.set(job.terms(), job.place(), false);
+            line.queued.set(job.terms(), job.place(), adds);
+            if line.held.is_empty() && line.queued.is_empty() {
+                account.lines.remove(&demand);
+            }
+            set_member(&mut self.index.waiting, association.clone(), !account.lines.is_empty());
+        }
+        set_member(&mut self.index.gates_due, id, adds && job.is_gate_due());
+        if let Some(element) = job.spec.element.filter(|_| !job.is_finished()) {
+            let phase = job.phase.clone();
+            let array = self.job_mut(element.array);
+            if let Some(set) = array.elements.as_mut().and_then(|elements| elements.live.set_for(&phase)) {
+                set_member(set, id, adds);
+            }
+            let is_due = array.is_gate_due();
+            set_member(&mut self.index.gates_due, element.array, is_due);
+        }
+        self.index_replicas(id);
+    }
+
+    pub(super) fn edit_replacing(&mut self, id: JobId, pairs: BTreeMap<TaskId, TaskId>) {
+        if !pairs.is_empty() {
+            self.edit_job(id, |job| job.model.replacing = pairs);
+        }
+    }
+
+    fn index_replicas(&mut self, id: JobId) {
+        let job = &self.jobs[&id];
+        let account = self.accounts.get_mut(job.association()).expect("every job has an account");
+        set_member(&mut self.touched.models, id, job.range().is_some() && !job.is_finished());
+        set_member(&mut account.with_surplus, id, !job.surplus.is_empty());
+        set_member(&mut self.index.with_surplus, id, !job.surplus.is_empty());
+        set_member(&mut self.index.below_minimum, id, job.is_below_minimum());
+        set_member(&mut self.index.below_maximum, id, job.is_below_maximum());
+        let (bank, missing) = (job.association().bank.clone(), job.missing_gpus());
+        if missing != job.missing_gpus_charged {
+            let before = std::mem::replace(&mut self.job_mut(id).missing_gpus_charged, missing);
+            self.charge_quota(&bank, missing, Sign::Add);
+            self.charge_quota(&bank, before, Sign::Remove);
+        }
+    }
+
+    fn charge_quota(&mut self, bank: &str, gpus: u64, sign: Sign) {
+        if gpus > 0 {
+            self.policy.lineage(bank).for_each(|bank| sign.apply_at(&mut self.quota_used, &bank.to_owned(), gpus));
+            self.touched.banks.extend(self.policy.quotas(bank).map(|(bank, _)| bank.to_owned()));
+            self.touched.banks.extend(self.policy.model_quotas(bank).map(|(bank, ..)| bank.to_owned()));
+        }
+    }
+
+    pub(super) fn add_task(&mut self, task: Task) {
+        self.replace_task(task.id, Some(task));
+    }
+
+    pub(super) fn edit_task(&mut self, id: TaskId, change: impl FnOnce(&mut Task)) {
+        let mut task = self.tasks[&id].clone();
+        change(&mut task);
+        self.replace_task(id, Some(task));
+    }
+
+    /// For a task that was never started.
+    pub(super) fn remove_task(&mut self, id: TaskId) {
+        self.replace_task(id, None);
+    }
+
+    fn replace_task(&mut self, id: TaskId, new: Option<Task>) {
+        let old = self.tasks.remove(&id);
+        if let Some(job) = old.as_ref().and_then(|old| self.jobs.get_mut(&old.job))
+            && !job.model.replacing.is_empty()
+            && !new.as_ref().is_some_and(Task::is_promised)
+        {
+            job.model.replacing.retain(|&new, &mut old| id != new && id != old);
+        }
+        let versions = [(Sign::Remove, &old), (Sign::Add, &new)];
+        let live = || versions.iter().filter_map(|&(sign, task)| Some((sign, task.as_ref()?, task.as_ref()?.stage()?)));
+        let Some(node) = live().next().map(|(_, task, _)| task.node) else { return };
+        // One edit for both versions, so that the room is never seen idle in between.
+        self.edit_node(node, |node| live().for_each(|(sign, task, _)| count_on_node(node, task, sign)));
+        for (sign, task, stage) in live() {
+            self.count_task(task, stage, sign);
+            if stage != Stage::Planned {
+                self.touched.nodes.insert(node);
+            }
+        }
+        self.tasks.extend(new.map(|task| (id, task)));
+    }
+
+    fn count_task(&mut self, task: &Task, stage: Stage, sign: Sign) {
+        let adds = sign == Sign::Add;
+        if let Some(until) = task.replica.drain_until {
+            set_member(&mut self.index.draining, (until, task.id), adds);
+        }
+        let job = self.job_mut(task.job);
+        set_member(&mut job.tasks, task.id, adds);
+        set_member(&mut job.vacant, task.index, !adds);
+        match task.tier {
+            Tier::Minimum if task.is_promised() => set_member(&mut job.minimum, task.id, adds),
+            Tier::Surplus if task.is_promised() => set_member(&mut job.surplus, task.id, adds),
+            _ => {}
+        }
+        let association = job.association().clone();
+        let now = self.moment().wall;
+        let account = self.accounts.get_mut(&association).expect("every job has an account");
+        if task.is_occupying() {
+            account.charge(now, self.policy.priority.half_life);
+            sign.apply(&mut account.gpus_by_tier[task.tier as usize], task.resources.gpus.count().into());
+        }
+        account.tallies_counting(task.tier, stage).for_each(|tally| tally.count_task(task, sign));
+        sign.apply(&mut account.stopping_tasks, (stage == Stage::Stopping).into());
+        if Total::HoldingGuaranteed.counts(task.tier, stage) {
+            self.charge_quota(&association.bank, task.resources.gpus.count().into(), sign);
+        }
+        self.touched.accounts.insert(association);
+        self.index_replicas(task.job);
+    }
+
+    /// For when the tree of banks may have changed.
+    pub(super) fn recount_quotas(&mut self) {
+        self.quota_used.clear();
+        let running = self.accounts.iter().map(|(owner, account)| (owner, account[Total::HoldingGuaranteed].gpus));
+        let missing = self
+            .index
+            .below_minimum
+            .iter()
+            .map(|job| &self.jobs[job])
+            .map(|job| (job.association(), job.missing_gpus()));
+        let charges: Vec<_> = running.chain(missing).map(|(owner, gpus)| (owner.bank.clone(), gpus)).collect();
+        charges.into_iter().for_each(|(bank, gpus)| self.charge_quota(&bank, gpus, Sign::Add));
+    }
+
+    pub(super) fn edit_node(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
+        let (change, were_out) = (self.remembering(change), self.slots_out_of_service(id));
+        self.nodes.edit(id, change);
+        self.touched.rooms.insert(id);
+        self.touched.nodes.extend((self.slots_out_of_service(id) != were_out).then_some(id));
+    }
+
+    pub(super) fn add_node(&mut self, name: &NodeName, hardware: &Hardware) -> NodeId {
+        self.touched.accounts.extend(self.index.waiting.iter().cloned());
+        self.nodes.register(name, hardware)
+    }
+
+    /// For a change to what is registered.
+    pub(super) fn rebuild_node(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
+        let (change, were_out) = (self.remembering(change), self.slots_out_of_service(id));
+        self.touched.rooms.insert(id);
+        // The fewest hosts that could take a minimum may have changed.
+        if self.nodes.rebuild(id, change) {
+            self.touched.accounts.extend(self.index.waiting.iter().cloned());
+        }
+        self.touched.nodes.extend((self.slots_out_of_service(id) != were_out).then_some(id));
+    }
+
+    fn remembering<F: FnOnce(&mut Node)>(&self, change: F) -> impl FnOnce(&mut Node) + use<F> {
+        let (now, delay) = (self.now, self.policy.scheduling.grow_delay);
+        move |node| {
+            let before = node.room(Level::Idle);
+            change(node);
+            node.recount_gpus();
+            node.remember(before, now, delay);
+        }
+    }
+
+    /// Those that have a job waiting.
+    pub(super) fn touch_accounts_of(&mut self, user: &Arc<str>) {
+        let first = Association { user: user.clone(), bank: "".into() };
+        self.touched.accounts.extend(self.index.waiting.range(first..).take_while(|each| each.user == *user).cloned());
+    }
+}
+
+fn count_on_node(node: &mut Node, task: &Task, sign: Sign) {
+    let counted = |total| if sign == Sign::Add { total + task.resources } else { total - task.resources };
+    set_member(&mut node.tasks, task.id, sign == Sign::Add);
+    if task.is_promised() {
+        node.promised[task.tier as usize] = counted(node.promised[task.tier as usize]);
+    }
+    if task.is_occupying() {
+        node.occupied = counted(node.occupied);
+    }
+}

@@ -1,0 +1,184 @@
+//! [`State`] and the only code that can write to it. The fields are private to this folder.
+//!
+//! Everything durable changes in `apply`, through `bookkeeping`. The three other ways to write are at the end of this
+//! file, and nothing that they set needs an event.
+
+mod apply;
+mod apply_access;
+mod apply_failures;
+mod apply_gates;
+mod apply_serving;
+mod apply_story;
+mod apply_tasks;
+mod apply_usage;
+mod bookkeeping;
+mod names;
+mod snapshot;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use names::Names;
+use neap_policy::Policy;
+use neap_protocol::routes::GatewayName;
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::job::Association;
+use neap_spec::units::Time;
+pub use snapshot::Snapshot;
+
+use crate::state::{
+    Access, Account, Backlog, Counters, Failures, Index, Job, Launch, LaunchId, NodeId, Nodes, Receipts, Requests,
+    Reservation, Restoration, RunTimes, Task, Touched,
+};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct State {
+    now: Time,
+    clock_offset: i64,
+    policy: Policy,
+    /// Oldest first.
+    replaced_policies: VecDeque<Policy>,
+    names: Names,
+    nodes: Nodes,
+    /// Boxed, since a tree that grows at one end stays half empty.
+    jobs: BTreeMap<JobId, Box<Job>>,
+    /// The latest ended tasks stay, as their jobs' history.
+    tasks: BTreeMap<TaskId, Task>,
+    /// Plans whose tasks have not been told to start.
+    launches: BTreeMap<LaunchId, Launch>,
+    accounts: BTreeMap<Association, Account>,
+    /// GPUs of guaranteed training and minimums, in each bank and those below it.
+    quota_used: BTreeMap<String, u64>,
+    /// By user.
+    run_times: BTreeMap<Arc<str>, RunTimes>,
+    failures: Failures,
+    /// The jobs that may have succeeded without anyone hearing of it. They stay here when they leave memory.
+    in_doubt: BTreeSet<JobId>,
+    backlogs: BTreeMap<Association, Vec<Backlog>>,
+    reservations: BTreeMap<JobId, Reservation>,
+    /// The nodes that are to be drained, and when by the wall clock.
+    planned_drains: BTreeMap<NodeId, Time>,
+    receipts: Receipts,
+    access: Access,
+    restoration: Option<Restoration>,
+    /// Each one's URL. A replica drains until all of them have released it.
+    gateways: BTreeMap<GatewayName, String>,
+    requests: Requests,
+    index: Index,
+    last: Counters,
+    touched: Touched,
+}
+
+impl State {
+    pub fn now(&self) -> Time {
+        self.now
+    }
+
+    pub(crate) fn clock_offset(&self) -> i64 {
+        self.clock_offset
+    }
+
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    pub(crate) fn replaced_policies(&self) -> &VecDeque<Policy> {
+        &self.replaced_policies
+    }
+
+    pub(crate) fn names(&self) -> &Names {
+        &self.names
+    }
+
+    pub(crate) fn nodes(&self) -> &Nodes {
+        &self.nodes
+    }
+
+    pub(crate) fn jobs(&self) -> &BTreeMap<JobId, Box<Job>> {
+        &self.jobs
+    }
+
+    pub(crate) fn tasks(&self) -> &BTreeMap<TaskId, Task> {
+        &self.tasks
+    }
+
+    pub(crate) fn launches(&self) -> &BTreeMap<LaunchId, Launch> {
+        &self.launches
+    }
+
+    pub(crate) fn accounts(&self) -> &BTreeMap<Association, Account> {
+        &self.accounts
+    }
+
+    pub(crate) fn quota_usage(&self) -> &BTreeMap<String, u64> {
+        &self.quota_used
+    }
+
+    pub(crate) fn run_times(&self) -> &BTreeMap<Arc<str>, RunTimes> {
+        &self.run_times
+    }
+
+    pub(crate) fn failures(&self) -> &Failures {
+        &self.failures
+    }
+
+    pub(crate) fn backlogs(&self) -> &BTreeMap<Association, Vec<Backlog>> {
+        &self.backlogs
+    }
+
+    pub(crate) fn reservations(&self) -> &BTreeMap<JobId, Reservation> {
+        &self.reservations
+    }
+
+    pub(crate) fn planned_drains(&self) -> &BTreeMap<NodeId, Time> {
+        &self.planned_drains
+    }
+
+    pub(crate) fn receipts(&self) -> &Receipts {
+        &self.receipts
+    }
+
+    pub(crate) fn access(&self) -> &Access {
+        &self.access
+    }
+
+    pub(crate) fn restoration(&self) -> Option<Restoration> {
+        self.restoration
+    }
+
+    pub fn gateways(&self) -> &BTreeMap<GatewayName, String> {
+        &self.gateways
+    }
+
+    pub(crate) fn requests(&self) -> &Requests {
+        &self.requests
+    }
+
+    pub(crate) fn index(&self) -> &Index {
+        &self.index
+    }
+
+    pub(crate) fn last_ids(&self) -> &Counters {
+        &self.last
+    }
+
+    pub(crate) fn touched(&self) -> &Touched {
+        &self.touched
+    }
+}
+
+impl State {
+    /// Moves the clock forward, never back. Each journal entry stores the time of its events.
+    pub(crate) fn advance_clock(&mut self, now: Time) {
+        self.now = self.now.max(now);
+    }
+
+    pub(crate) fn set_requests_in_flight(&mut self, by_replica: BTreeMap<TaskId, u32>) {
+        self.requests.0 = by_replica;
+    }
+
+    /// The lists of what needs another look, for a stage to take from or add to. They are not stored.
+    pub(crate) fn touched_mut(&mut self) -> &mut Touched {
+        &mut self.touched
+    }
+}

@@ -1,0 +1,137 @@
+//! The state without what is derived from it. Loading rebuilds the rest through the usual bookkeeping.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use neap_policy::Policy;
+use neap_protocol::routes::GatewayName;
+use neap_spec::ids::{JobId, TaskId};
+use neap_spec::job::Association;
+use neap_spec::units::Time;
+use serde::{Deserialize, Serialize};
+
+use super::State;
+use super::names::Names;
+use crate::state::{
+    Access, Backlog, Counters, Failures, Launch, LaunchId, Node, NodeId, Nodes, Receipt, Reservation, Restoration,
+    RunTimes, StoredJobs, Task, Usage,
+};
+
+/// Part of the snapshot format: add fields with defaults, and rename nothing.
+#[derive(Serialize, Deserialize)]
+pub struct Snapshot<'a, Jobs = StoredJobs<'a>> {
+    now: Time,
+    clock_offset: i64,
+    policy: Cow<'a, Policy>,
+    nodes: Cow<'a, [Node]>,
+    associations: Vec<Association>,
+    job_list: Jobs,
+    held: Vec<JobId>,
+    tasks: Cow<'a, BTreeMap<TaskId, Task>>,
+    launches: Cow<'a, BTreeMap<LaunchId, Launch>>,
+    receipts: Cow<'a, VecDeque<(Time, Arc<Receipt>)>>,
+    restoration: Option<Restoration>,
+    gateways: BTreeMap<GatewayName, String>,
+    access: Cow<'a, Access>,
+    /// One for each of `associations`.
+    usage: Vec<Cow<'a, Usage>>,
+    run_times: Cow<'a, BTreeMap<Arc<str>, RunTimes>>,
+    reservations: BTreeMap<JobId, Reservation>,
+    planned_drains: BTreeMap<NodeId, Time>,
+    #[serde(default)]
+    replaced_policies: Cow<'a, VecDeque<Policy>>,
+    /// `None` in format 6, where the names are worked out from the finished jobs.
+    #[serde(default)]
+    names: Option<Cow<'a, Names>>,
+    #[serde(default)]
+    backlogs: Vec<(Association, Vec<Backlog>)>,
+    #[serde(default)]
+    failures: Cow<'a, Failures>,
+    #[serde(default)]
+    in_doubt: Cow<'a, BTreeSet<JobId>>,
+    last: Counters,
+}
+
+impl State {
+    pub fn snapshot(&self) -> Snapshot<'_> {
+        Snapshot {
+            now: self.now,
+            clock_offset: self.clock_offset,
+            policy: Cow::Borrowed(&self.policy),
+            nodes: Cow::Borrowed(self.nodes.all()),
+            associations: self.accounts.keys().cloned().collect(),
+            job_list: StoredJobs::Live(&self.jobs),
+            held: self.held_jobs().collect(),
+            tasks: Cow::Borrowed(&self.tasks),
+            launches: Cow::Borrowed(&self.launches),
+            receipts: Cow::Borrowed(&self.receipts.oldest_first),
+            restoration: self.restoration,
+            gateways: self.gateways.clone(),
+            access: Cow::Borrowed(&self.access),
+            usage: self.accounts.values().map(|account| Cow::Borrowed(&account.usage)).collect(),
+            run_times: Cow::Borrowed(&self.run_times),
+            reservations: self.reservations.clone(),
+            planned_drains: self.planned_drains.clone(),
+            replaced_policies: Cow::Borrowed(&self.replaced_policies),
+            names: Some(Cow::Borrowed(&self.names)),
+            backlogs: self.backlogs.clone().into_iter().collect(),
+            failures: Cow::Borrowed(&self.failures),
+            in_doubt: Cow::Borrowed(&self.in_doubt),
+            last: self.last.clone(),
+        }
+    }
+
+    /// For a backup. Finished jobs have only the variables that they chose; the others need all of theirs to run.
+    pub fn snapshot_for_backup(&self) -> Snapshot<'_> {
+        Snapshot { job_list: StoredJobs::ForBackup(&self.jobs), ..self.snapshot() }
+    }
+
+    /// `snapshot` has been decoded, so its derived fields are empty.
+    pub(crate) fn from_snapshot(snapshot: Snapshot) -> Self {
+        let histories = snapshot.nodes.iter().map(|node| node.history.clone()).collect();
+        let jobs = snapshot.job_list.into_map();
+        let revisions: Vec<u64> = jobs.values().map(|job| job.revision).collect();
+        let mut state = Self {
+            now: snapshot.now,
+            clock_offset: snapshot.clock_offset,
+            policy: snapshot.policy.into_owned(),
+            nodes: Nodes::indexing(snapshot.nodes.into_owned()),
+            accounts: snapshot.associations.into_iter().map(|each| (each, Default::default())).collect(),
+            launches: snapshot.launches.into_owned(),
+            restoration: snapshot.restoration,
+            gateways: snapshot.gateways,
+            access: snapshot.access.into_owned(),
+            run_times: snapshot.run_times.into_owned(),
+            reservations: snapshot.reservations,
+            planned_drains: snapshot.planned_drains,
+            replaced_policies: snapshot.replaced_policies.into_owned(),
+            backlogs: snapshot.backlogs.into_iter().collect(),
+            failures: snapshot.failures.into_owned().indexed(),
+            in_doubt: snapshot.in_doubt.into_owned(),
+            last: snapshot.last,
+            ..Self::default()
+        };
+        for mut job in jobs.into_values() {
+            job.vacant = (0..job.starts.len() as u32).collect();
+            state.add_job(job);
+        }
+        for task in snapshot.tasks.into_owned().into_values() {
+            match task.stage() {
+                Some(_) => state.add_task(task),
+                None => drop(state.tasks.insert(task.id, task)),
+            }
+        }
+        snapshot.held.into_iter().for_each(|job| state.hold_alone(job));
+        snapshot.receipts.into_owned().into_iter().for_each(|(at, receipt)| state.receipts.add(receipt, at));
+        // The bookkeeping took each addition for a change.
+        state.jobs.values_mut().zip(revisions).for_each(|(job, revision)| job.revision = revision);
+        state.accounts.values_mut().zip(snapshot.usage).for_each(|(account, usage)| account.usage = usage.into_owned());
+        state.nodes.set_histories(histories);
+        match snapshot.names {
+            Some(names) => state.names = names.into_owned(),
+            None => state.index.finished.clone().into_iter().for_each(|(_, job)| state.keep_name(job)),
+        }
+        state
+    }
+}
