@@ -35,7 +35,7 @@ def until(condition, what):
 
 def chat(client, prompt):
     messages = [{"role": "user", "content": prompt}]
-    chunks = client.chat.completions.create(model="smol", messages=messages, max_tokens=32, temperature=0, stream=True)
+    chunks = client.chat.completions.create(model="smol", messages=messages, max_tokens=16, temperature=0, stream=True)
     choices = [choice for chunk in chunks for choice in chunk.choices]
     assert choices and choices[-1].finish_reason, "the stream was cut short"
     return "".join(choice.delta.content or "" for choice in choices)
