@@ -23,15 +23,16 @@ pub fn check_all(state: &State, context: &Context) -> Checked {
     check_accounts(state, &live)?;
     check_launches(state, &live)?;
     same("the index of jobs", state.index(), &recount_index(state))?;
-    let (mut seniors, mut heads) = (LimitReservations::default(), QueueHeads::default());
-    state.accounts().keys().for_each(|association| drop(seniors.update(state, association)));
-    same("the seniors' stakes", &context.holds.reserved_limits, &seniors)?;
+    let (mut reserved_limits, mut heads) = (LimitReservations::default(), QueueHeads::default());
+    state.accounts().keys().for_each(|association| drop(reserved_limits.update(state, association)));
+    same("the reserved limits", &context.holds.reserved_limits, &reserved_limits)?;
     for association in state.accounts().keys() {
-        heads.set(association, round::review_association(state, association, &seniors, &mut BTreeMap::new()).heads);
+        let review = round::review_association(state, association, &reserved_limits, &mut BTreeMap::new());
+        heads.set(association, review.heads);
     }
-    same("the heads of the lines", &context.candidates.heads, &heads)?;
+    same("the queue heads", &context.candidates.heads, &heads)?;
     let are_current = heads.by_demand().all(|(demand, places)| context.candidates.ranks.matches_heads(demand, places));
-    same("whether the crowds have the heads", &are_current, &true)
+    same("whether the rank cache has the heads", &are_current, &true)
 }
 
 fn check_nodes(state: &State, live: &[&Task]) -> Checked {

@@ -256,14 +256,14 @@ impl Scheduler {
         reports::end_drains(&mut self.decider, is_released);
     }
 
-    pub fn note_load(&mut self, jobs: &BTreeMap<JobId, u32>, replicas: BTreeMap<TaskId, u32>, is_whole: bool) {
+    pub fn note_load(&mut self, jobs: &BTreeMap<JobId, u32>, replicas: BTreeMap<TaskId, u32>, is_complete: bool) {
         reports::load_reported(
             &mut self.decider,
             &mut self.context.replacing,
             &mut self.cooldowns,
             jobs,
             replicas,
-            is_whole,
+            is_complete,
         );
     }
 }

@@ -19,29 +19,28 @@ pub fn blockers(state: &State, association: &Association) -> Blockers {
     let lines: Vec<_> = lines.filter(|(demand, _)| could_ever_run(state, association, demand)).collect();
     let minimums: Vec<_> = lines.iter().filter(|(demand, _)| demand.tier == Tier::Minimum).collect();
     for (demand, first) in lines.iter().filter_map(|(demand, line)| Some((demand, line.held.first()?))) {
-        let mut charges = checks(state, association, demand, Total::holding(demand.tier));
+        let mut own = checks(state, association, demand, Total::holding(demand.tier));
         // Guaranteed training is placed in an earlier pass, which must not let it overtake an older held minimum.
         for (minimum, line) in minimums.iter().filter(|_| demand.tier == Tier::Guaranteed) {
             let older = line.held.by_terms().map(|places| places.range(..first).count() as u64).sum();
             for theirs in checks(state, association, minimum, Total::HoldingGuaranteed) {
-                for charge in charges.iter_mut().filter(|charge| charge.key() == theirs.key()) {
-                    charge.in_use = charge.in_use.saturating_add(theirs.needed.saturating_mul(older));
+                for check in own.iter_mut().filter(|check| check.key() == theirs.key()) {
+                    check.in_use = check.in_use.saturating_add(theirs.needed.saturating_mul(older));
                 }
             }
         }
-        blockers.add(demand, first, excesses_among(state, demand, &charges));
+        blockers.add(demand, first, excesses_among(state, demand, &own));
     }
     blockers
 }
 
-/// An association's earliest held jobs that do not fit, by the limit that each exceeds and whether it is
-/// non-preemptible.
+/// An association's earliest held jobs that do not fit, by whether they are non-preemptible and by scope.
 #[derive(Default)]
-pub struct Blockers(BTreeMap<(bool, Need), Place>);
+pub struct Blockers(BTreeMap<(bool, BlockedScope), Place>);
 
 /// The scope of the limit that a blocker exceeds. It blocks only jobs that need the same scope.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Need {
+enum BlockedScope {
     Whole,
     Queue(String),
     Models(Vec<String>),
@@ -51,21 +50,21 @@ impl Blockers {
     fn add(&mut self, demand: &Demand, place: Place, excesses: Vec<Excess>) {
         let models: Vec<String> = excesses.iter().filter_map(|excess| excess.gpu_model.clone()).collect();
         let others = excesses.into_iter().filter(|excess| excess.gpu_model.is_none());
-        let needs = others.map(|excess| excess.queue.map_or(Need::Whole, Need::Queue));
-        for need in needs.chain((!models.is_empty()).then_some(Need::Models(models))) {
-            self.0.entry((demand.is_firm(), need)).and_modify(|first| *first = place.min(*first)).or_insert(place);
+        let scopes = others.map(|excess| excess.queue.map_or(BlockedScope::Whole, BlockedScope::Queue));
+        for scope in scopes.chain((!models.is_empty()).then_some(BlockedScope::Models(models))) {
+            self.0.entry((demand.is_firm(), scope)).and_modify(|first| *first = place.min(*first)).or_insert(place);
         }
     }
 
     /// The earliest blocker of jobs with this demand.
     pub fn of(&self, state: &State, demand: &Demand) -> Option<Place> {
-        let binds = |(is_firm, need): &(bool, Need)| match need {
+        let blocks = |(is_firm, scope): &(bool, BlockedScope)| match scope {
             // Preemptible training does not block the jobs that could preempt it.
             _ if demand.is_firm() && !is_firm => false,
-            Need::Whole => true,
-            Need::Queue(queue) => demand.queue.as_deref() == Some(queue),
-            Need::Models(models) => !fits_without_models(state, demand, models),
+            BlockedScope::Whole => true,
+            BlockedScope::Queue(queue) => demand.queue.as_deref() == Some(queue),
+            BlockedScope::Models(models) => !fits_without_models(state, demand, models),
         };
-        self.0.iter().filter(|(key, _)| binds(key)).map(|(_, &place)| place).min()
+        self.0.iter().filter(|(key, _)| blocks(key)).map(|(_, &place)| place).min()
     }
 }

@@ -26,23 +26,23 @@ pub fn excesses(state: &State, association: &Association, demand: &Demand) -> Ve
 }
 
 /// The failed checks that hold a job. A limit on a GPU model holds it only if it could never run on the other models.
-pub fn excesses_among(state: &State, demand: &Demand, charges: &[LimitCheck]) -> Vec<Excess> {
+pub fn excesses_among(state: &State, demand: &Demand, checks: &[LimitCheck]) -> Vec<Excess> {
     let (models, mut over): (Vec<&LimitCheck>, Vec<&LimitCheck>) =
-        charges.iter().filter(|charge| charge.is_over()).partition(|charge| charge.model().is_some());
-    let bar_it = |charges: &[&LimitCheck]| {
-        !charges.is_empty() && never_fits(state, &without_models_of(demand, charges.iter().copied())).is_some()
+        checks.iter().filter(|check| check.is_over()).partition(|check| check.model().is_some());
+    let leave_no_room = |checks: &[&LimitCheck]| {
+        !checks.is_empty() && never_fits(state, &without_models_of(demand, checks.iter().copied())).is_some()
     };
-    if bar_it(&models) {
-        let (for_good, for_now): (Vec<_>, Vec<_>) = models.iter().partition(|each| each.needed > each.allowed);
-        over.extend(if bar_it(&for_good) { for_good } else { for_now });
+    if leave_no_room(&models) {
+        let (permanent, temporary): (Vec<_>, Vec<_>) = models.iter().partition(|each| each.needed > each.allowed);
+        over.extend(if leave_no_room(&permanent) { permanent } else { temporary });
     }
     over.into_iter().map(LimitCheck::as_excess).collect()
 }
 
 /// The exceeded limits and quotas on GPU models, including those that do not hold the job.
 pub fn model_excesses(state: &State, association: &Association, demand: &Demand) -> Vec<Excess> {
-    let charges = checks(state, association, demand, Total::holding(demand.tier));
-    charges.iter().filter(|charge| charge.model().is_some() && charge.is_over()).map(LimitCheck::as_excess).collect()
+    let checks = checks(state, association, demand, Total::holding(demand.tier));
+    checks.iter().filter(|check| check.model().is_some() && check.is_over()).map(LimitCheck::as_excess).collect()
 }
 
 /// A check for each limit and quota that the demand may count towards.
@@ -52,20 +52,14 @@ pub fn checks<'a>(
     demand: &'a Demand,
     total: Total,
 ) -> Vec<LimitCheck<'a>> {
-    let mut charges = Vec::new();
+    let mut checks = Vec::new();
     for scope in scopes(state, association, demand.queue.as_deref()).filter(|&scope| may_use(state, demand, scope)) {
         let mut used = None;
         for limit in Limit::HOLDING {
             let Some(allowed) = allowed(state, association, scope, limit) else { continue };
             let in_use = used.get_or_insert_with(|| tally(state, association, scope, total)).used(limit);
-            charges.push(LimitCheck {
-                scope,
-                limit,
-                bank: None,
-                allowed,
-                in_use,
-                needed: amount_needed(state, demand, limit),
-            });
+            let needed = amount_needed(state, demand, limit);
+            checks.push(LimitCheck { scope, limit, bank: None, allowed, in_use, needed });
         }
     }
     if demand.is_firm() {
@@ -78,14 +72,14 @@ pub fn checks<'a>(
             needed: demand.gpus(),
         };
         let whole = state.policy().quotas(&association.bank);
-        charges.extend(whole.map(|(bank, most)| quota(Scope::Whole, bank, most, state.quota_used(bank))));
+        checks.extend(whole.map(|(bank, most)| quota(Scope::Whole, bank, most, state.quota_used(bank))));
         for (bank, model, most) in state.policy().model_quotas(&association.bank) {
             if may_use(state, demand, Scope::Model(model)) {
-                charges.push(quota(Scope::Model(model), bank, most, model_quota_used(state, bank, model)));
+                checks.push(quota(Scope::Model(model), bank, most, model_quota_used(state, bank, model)));
             }
         }
     }
-    charges
+    checks
 }
 
 /// Whether the demand could count towards the scope. For a GPU model, some node with that model must suit it.
@@ -151,9 +145,9 @@ impl<'a> LimitCheck<'a> {
 }
 
 /// The demand with the GPU models of these checks excluded.
-pub fn without_models_of<'a>(demand: &Demand, charges: impl Iterator<Item = &'a LimitCheck<'a>>) -> Demand {
+pub fn without_models_of<'a>(demand: &Demand, checks: impl Iterator<Item = &'a LimitCheck<'a>>) -> Demand {
     let mut demand = demand.clone();
-    demand.shape.barred_models.extend(charges.filter_map(LimitCheck::model).map(str::to_owned));
+    demand.shape.barred_models.extend(checks.filter_map(LimitCheck::model).map(str::to_owned));
     demand
 }
 
@@ -181,8 +175,8 @@ pub fn name_limit(excess: &Excess) -> String {
 }
 
 /// The placed jobs that may count towards the checks which a waiting job fails.
-pub fn jobs_counted<'a>(state: &'a State, job: &'a Job, charges: &[LimitCheck<'a>]) -> impl Iterator<Item = &'a Job> {
-    let banks = charges.iter().filter(|charge| charge.is_over()).filter_map(|charge| charge.bank);
+pub fn jobs_counted<'a>(state: &'a State, job: &'a Job, checks: &[LimitCheck<'a>]) -> impl Iterator<Item = &'a Job> {
+    let banks = checks.iter().filter(|check| check.is_over()).filter_map(|check| check.bank);
     let owners: Vec<&Association> = match banks.min_by_key(|bank| state.policy().lineage(bank).count()) {
         Some(highest) => associations_under(state, highest).collect(),
         None => vec![job.association()],
@@ -193,13 +187,13 @@ pub fn jobs_counted<'a>(state: &'a State, job: &'a Job, charges: &[LimitCheck<'a
 }
 
 /// How much of a check's usage is this job's. `association` is the one that was checked.
-pub fn usage_by(state: &State, charge: &LimitCheck, association: &Association, job: &Job) -> u64 {
-    let is_charged = match charge.bank {
+pub fn usage_by(state: &State, check: &LimitCheck, association: &Association, job: &Job) -> u64 {
+    let is_counted = match check.bank {
         Some(bank) => state.policy().lineage(&job.association().bank).any(|each| each == bank),
         None => job.association() == association,
     };
-    match (charge.scope, charge.limit) {
-        _ if !is_charged => 0,
+    match (check.scope, check.limit) {
+        _ if !is_counted => 0,
         (Scope::Model(model), _) => state.tasks_of(job).map(|task| gpus_of_model(state, task, model)).sum(),
         (scope, _) if !scope.counts(job) => 0,
         (_, Limit::ActiveJobs | Limit::RunningJobs) => 1,

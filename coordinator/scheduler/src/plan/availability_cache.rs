@@ -27,8 +27,7 @@ struct SortedNodes {
 }
 
 impl AvailabilityCache {
-    /// Marks the `changed` nodes stale, or clears the cache at a new tick. Call it between any event and the next
-    /// choice.
+    /// Marks the `changed` nodes stale, or clears the cache at a new tick. Call it after events, before choosing.
     pub fn invalidate(&mut self, tick: Time, changed: &BTreeSet<NodeId>) {
         if std::mem::replace(&mut self.tick, tick) != tick || self.by_demand.len() > MOST_DEMANDS {
             self.by_demand.clear();
@@ -52,8 +51,8 @@ impl AvailabilityCache {
             order.by_node.extend(new.map(|new| (node, new)));
             order.soonest_first.extend(new);
         }
-        let gathering = choose_from(state, request, &order.soonest_first);
-        debug_assert_eq!(gathering, choose_nodes(state, request), "a change to a node went unnoticed");
-        gathering
+        let choice = choose_from(state, request, &order.soonest_first);
+        debug_assert_eq!(choice, choose_nodes(state, request), "a change to a node went unnoticed");
+        choice
     }
 }

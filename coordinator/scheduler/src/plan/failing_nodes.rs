@@ -6,7 +6,8 @@ use super::room::has_room_within;
 use crate::state::{Demand, FAILURES_TO_AVOID, Job, Level, NodeId, State, Streak};
 
 /// Jobs placed within this long of each other are assumed to belong to one sweep.
-const TOGETHER: Duration = Duration::from_secs(10);
+const SWEEP_WINDOW: Duration = Duration::from_secs(10);
+/// Bounds the cost of [`runs_elsewhere`].
 const JOBS_COMPARED: usize = 256;
 
 /// The nodes that a job must not use, even if it has to wait for others.
@@ -39,13 +40,13 @@ pub fn suspect_nodes(state: &State, job: &Job) -> Vec<NodeId> {
 /// Waiting for a success instead would let a node that fails jobs at once consume a whole sweep.
 fn runs_elsewhere(state: &State, job: &Job, streak: &Streak) -> bool {
     let Some(account) = state.accounts().get(job.association()) else { return false };
-    let is_sound = |node| state.failures().streak(&job.association().user, node).is_none();
+    let has_no_failures = |node| state.failures().streak(&job.association().user, node).is_none();
     account.placed.iter().rev().take(JOBS_COMPARED).map(|other| &state.jobs()[other]).any(|other| {
-        let is_alike = other.spec.name == streak.name || other.placed_at + TOGETHER >= streak.first;
+        let is_alike = other.spec.name == streak.name || other.placed_at + SWEEP_WINDOW >= streak.first;
         is_alike
             && other.is_placed()
             && other.range().is_none()
             && other.submitted_at.steady <= streak.last
-            && state.tasks_of(other).all(|task| is_sound(task.node))
+            && state.tasks_of(other).all(|task| has_no_failures(task.node))
     })
 }

@@ -14,7 +14,9 @@ use crate::state::{Job, Level, NodeId, Phase, Resources, State};
 pub enum Filter {
     /// The room belongs to preemptible training that has not had its `min_run_time`.
     MinRunTime,
+    /// The cores are kept for free GPUs by `cores_kept_per_gpu`.
     KeptCores,
+    /// The user's jobs keep failing on the node.
     Failures(NodeId),
     PlannedDrain(Time),
     Reservation(JobId),
@@ -42,12 +44,12 @@ pub fn filters(
     reach: impl Fn() -> Resources,
 ) -> impl Iterator<Item = (Filter, u64)> {
     let (Request { job, demand, .. }, settings, node) = (request, &state.policy().scheduling, &state.nodes()[id]);
-    let protects_young_work = demand.is_firm() && !settings.min_run_time.is_zero();
+    let has_min_run_time = demand.is_firm() && !settings.min_run_time.is_zero();
     let kept = limits::keeps_cores_from(state, demand).then(|| {
         (Filter::KeptCores, limits::tasks_keeping_cores(state, demand, reach().gpus.count().into(), reach().cores))
     });
-    let takeable = move || if protects_young_work { reach() - protected_resources(state, id) } else { reach() };
-    let young = protects_young_work.then(|| (Filter::MinRunTime, node.capacity(&demand.shape, takeable())));
+    let takeable = move || if has_min_run_time { reach() - protected_resources(state, id) } else { reach() };
+    let protected = has_min_run_time.then(|| (Filter::MinRunTime, node.capacity(&demand.shape, takeable())));
     // Drains and reservations do not bind a placed job's replicas. A lost minimum comes before every waiting job, and
     // surplus can be preempted at any time.
     let is_new = demand.is_training() || !job.is_placed();
@@ -69,7 +71,7 @@ pub fn filters(
         Some((Filter::Reservation(holder), node.capacity(&demand.shape, beside)))
     });
     let failures = request.avoided.contains(&id).then_some((Filter::Failures(id), 0));
-    [young, kept, drain, failures].into_iter().flatten().chain(reserved)
+    [protected, kept, drain, failures].into_iter().flatten().chain(reserved)
 }
 
 /// Whether no filter depends on this particular job, so that all such jobs with the same demand have the same room.
@@ -95,7 +97,7 @@ pub fn protected_until(state: &State, job: &Job, time: Time) -> Option<Time> {
 }
 
 fn protected_resources(state: &State, node: NodeId) -> Resources {
-    let young =
+    let protected =
         state.tasks_on(node).filter(|task| protected_until(state, &state.jobs()[&task.job], state.now()).is_some());
-    young.map(|task| task.resources).sum()
+    protected.map(|task| task.resources).sum()
 }

@@ -15,7 +15,7 @@ pub struct Ledger<'a> {
     state: &'a State,
     association: &'a Association,
     /// An entry for each scope that has a limit.
-    books: Vec<ScopeUsage<'a>>,
+    scopes: Vec<ScopeUsage<'a>>,
 }
 
 struct ScopeUsage<'a> {
@@ -34,7 +34,7 @@ impl<'a> ScopeUsage<'a> {
     }
 
     /// A check for each limit, with `needed` left at zero.
-    fn charges(&self) -> impl Iterator<Item = LimitCheck<'a>> {
+    fn checks(&self) -> impl Iterator<Item = LimitCheck<'a>> {
         self.limits.iter().map(|&(limit, allowed)| {
             let released = if limit == Limit::Nodes { self.hosts_released } else { self.released.used(limit) };
             LimitCheck {
@@ -63,19 +63,19 @@ impl<'a> Ledger<'a> {
     }
 
     fn new(state: &'a State, owner: &'a Association, scopes: impl Iterator<Item = Scope<'a>>, total: Total) -> Self {
-        let book = |scope| {
+        let usage = |scope| {
             let set = |limit| Some((limit, limits::allowed(state, owner, scope, limit)?));
             let limits: Vec<_> = Limit::HOLDING.into_iter().filter_map(set).collect();
             let whole = (!limits.is_empty()).then(|| limits::tally(state, owner, scope, total))?;
             Some(ScopeUsage { scope, limits, whole, released: Tally::default(), hosts_released: 0 })
         };
-        Self { state, association: owner, books: scopes.filter_map(book).collect() }
+        Self { state, association: owner, scopes: scopes.filter_map(usage).collect() }
     }
 
     /// Counts a victim, or with [`Sign::Remove`] stops counting it. Another association's victim changes nothing.
     pub fn count(&mut self, victim: Victim, sign: Sign) {
         let state = self.state;
-        for book in &mut self.books {
+        for usage in &mut self.scopes {
             let job = match victim {
                 Victim::Surplus(task) => &state.jobs()[&state.tasks()[&task].job],
                 Victim::Training(job) => &state.jobs()[&job],
@@ -83,51 +83,50 @@ impl<'a> Ledger<'a> {
             if job.association() != self.association {
                 return;
             }
-            let frees_a_job = matches!(victim, Victim::Training(_)) && book.scope.counts(job);
-            sign.apply(&mut book.released.jobs, frees_a_job.into());
+            let frees_a_job = matches!(victim, Victim::Training(_)) && usage.scope.counts(job);
+            sign.apply(&mut usage.released.jobs, frees_a_job.into());
             for task in state.tasks_of_victim(victim) {
                 let task = &state.tasks()[&task];
-                let had_host = book.has_host(job.id, task.node);
-                limits::count_in(state, book.scope, &mut book.released, task, sign);
-                let is_changed = had_host != book.has_host(job.id, task.node);
-                sign.apply(&mut book.hosts_released, is_changed.into());
+                let had_host = usage.has_host(job.id, task.node);
+                limits::count_in(state, usage.scope, &mut usage.released, task, sign);
+                let is_changed = had_host != usage.has_host(job.id, task.node);
+                sign.apply(&mut usage.hosts_released, is_changed.into());
             }
         }
     }
 
-    pub fn charges(&self) -> impl Iterator<Item = LimitCheck<'a>> {
-        self.books.iter().flat_map(ScopeUsage::charges)
+    pub fn checks(&self) -> impl Iterator<Item = LimitCheck<'a>> {
+        self.scopes.iter().flat_map(ScopeUsage::checks)
     }
 
     /// Whether the job is counted on this node already.
     pub fn has_host(&self, job: JobId, node: NodeId) -> bool {
-        self.books.iter().any(|book| book.has_host(job, node))
+        self.scopes.iter().any(|usage| usage.has_host(job, node))
     }
 
-    fn node_charges(&self) -> impl Iterator<Item = LimitCheck<'a>> {
-        self.charges().filter(|charge| charge.limit == Limit::Nodes)
+    fn node_checks(&self) -> impl Iterator<Item = LimitCheck<'a>> {
+        self.checks().filter(|check| check.limit == Limit::Nodes)
     }
 
     pub fn hosts_left(&self) -> u64 {
-        self.node_charges().map(|charge| charge.allowed.saturating_sub(charge.in_use)).min().unwrap_or(u64::MAX)
+        self.node_checks().map(|check| check.allowed.saturating_sub(check.in_use)).min().unwrap_or(u64::MAX)
     }
 
     pub fn host_excess(&self, job: JobId, node: NodeId) -> Option<Excess> {
         let needed = (!self.has_host(job, node)).into();
-        self.node_charges()
-            .map(|charge| LimitCheck { needed, ..charge })
+        self.node_checks()
+            .map(|check| LimitCheck { needed, ..check })
             .find(LimitCheck::is_over)
             .map(|over| over.as_excess())
     }
 
-    /// The limits that the request exceeds. For a placed job this skips `max_nodes`, which depends on the replica's
-    /// node.
+    /// The limits that the request exceeds. For a placed job, `max_nodes` is left to [`Self::host_excess`].
     pub fn excesses(&self, request: &Request) -> Vec<Excess> {
         let needed = |limit| match limit {
             Limit::RunningJobs | Limit::Nodes if request.job.is_placed() => 0,
             _ => limits::amount_needed(self.state, &request.demand, limit),
         };
-        let charges = self.charges().map(|charge| LimitCheck { needed: needed(charge.limit), ..charge });
-        charges.filter(LimitCheck::is_over).map(|over| over.as_excess()).collect()
+        let checks = self.checks().map(|check| LimitCheck { needed: needed(check.limit), ..check });
+        checks.filter(LimitCheck::is_over).map(|over| over.as_excess()).collect()
     }
 }

@@ -11,21 +11,21 @@ pub fn models_kept_for_starving<'a>(state: &'a State, job: &'a Job) -> Vec<&'a s
     if limits::limited_models(state, association).next().is_none() || !job.demand().is_firm() {
         return Vec::new();
     }
-    let (demand, mut left) = (job.demand(), Vec::new());
-    let charges = limits::checks(state, association, &demand, Total::HoldingGuaranteed);
-    for (charge, model) in charges.iter().filter_map(|charge| Some((charge, charge.model()?))) {
+    let (demand, mut kept) = (job.demand(), Vec::new());
+    let checks = limits::checks(state, association, &demand, Total::HoldingGuaranteed);
+    for (check, model) in checks.iter().filter_map(|check| Some((check, check.model()?))) {
         let needs_it = |theirs: &Demand, first: Place| {
-            let (senior, room) = (&state.jobs()[&first.job], charge.allowed.saturating_sub(charge.in_use));
+            let (starving, room) = (&state.jobs()[&first.job], check.allowed.saturating_sub(check.in_use));
             let is_short = theirs.gpus() > room;
-            let is_gathering = state.has_reservation(senior.id) && theirs.gpus() + charge.needed > room;
-            let limited: Vec<&str> = limits::limited_models(state, senior.association()).collect();
-            (is_short || is_gathering)
-                && priority::starving_at(state, senior) <= state.now()
-                && theirs.gpus() <= charge.allowed
-                && limits::may_use(state, theirs, charge.scope)
+            let is_reserving = state.has_reservation(starving.id) && theirs.gpus() + check.needed > room;
+            let limited: Vec<&str> = limits::limited_models(state, starving.association()).collect();
+            (is_short || is_reserving)
+                && priority::starving_at(state, starving) <= state.now()
+                && theirs.gpus() <= check.allowed
+                && limits::may_use(state, theirs, check.scope)
                 && !limits::fits_without_models(state, theirs, &limited)
         };
-        let shares_it = |owner: &&Association| match charge.bank {
+        let shares_it = |owner: &&Association| match check.bank {
             Some(bank) => state.policy().lineage(&owner.bank).any(|each| each == bank),
             None => *owner == association,
         };
@@ -34,9 +34,10 @@ pub fn models_kept_for_starving<'a>(state: &'a State, job: &'a Job) -> Vec<&'a s
             line.held.firsts().chain(line.queued.firsts()).map(move |(_, first)| (theirs, first))
         });
         if firsts.any(|(theirs, first)| first < job.place() && needs_it(theirs, first)) {
-            left.push(limits::limited_models(state, association).find(|each| *each == model).expect("it has a charge"));
+            // Looked up again, since `model` borrows from `demand`.
+            kept.extend(limits::limited_models(state, association).find(|each| *each == model));
         }
     }
-    let demand = limits::without_models_of(&demand, charges.iter().filter(|charge| charge.is_over()));
-    if limits::fits_without_models(state, &demand, &left) { left } else { Vec::new() }
+    let demand = limits::without_models_of(&demand, checks.iter().filter(|check| check.is_over()));
+    if limits::fits_without_models(state, &demand, &kept) { kept } else { Vec::new() }
 }

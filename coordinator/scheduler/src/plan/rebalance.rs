@@ -8,7 +8,7 @@ use neap_spec::units::Time;
 use super::NODES_COMPARED;
 use super::Plan;
 use super::request::Request;
-use super::share::{Share, richest_first};
+use super::share::{Share, preemption_order};
 use super::trial::{Baseline, Trial};
 use crate::state::{Level, NodeId, State, Total, Victim};
 
@@ -62,11 +62,11 @@ fn move_to(state: &State, request: &Request, receiver: Share, node: NodeId) -> O
     let is_own = |task: TaskId| job_of(task).association() == request.job.association();
     let mut trial = trial_on(state, request, node);
     let limits_bind = !trial.fits_limits() || trial.ledger.host_excess(request.job.id, node).is_some();
-    let mut pool = richest_first(state, state.surplus_on(node));
+    let mut pool = preemption_order(state, state.surplus_on(node));
     if limits_bind {
         pool.sort_by_key(|&task| !is_own(task));
         let elsewhere = state.surplus_of(request.job.association()).filter(|task| state.tasks()[task].node != node);
-        pool.extend(richest_first(state, elsewhere));
+        pool.extend(preemption_order(state, elsewhere));
     }
     pool.retain(|task| !state.is_replacement(&state.tasks()[task]));
     let mut given: BTreeMap<JobId, u64> = BTreeMap::new();

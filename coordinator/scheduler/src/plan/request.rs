@@ -4,7 +4,7 @@ use neap_spec::states::Tier;
 
 use super::failing_nodes::avoided_nodes;
 use super::protected_models::models_kept_for_starving;
-use crate::limits::{self, LimitCheck};
+use crate::limits;
 use crate::state::{Demand, Job, Level, NodeId, RunTime, State, Total};
 
 #[derive(Clone)]
@@ -34,20 +34,13 @@ impl<'a> Request<'a> {
         Self { avoided: avoided_nodes(state, job, &request.demand), ..request }
     }
 
-    /// Excludes each limited GPU model unless the whole job fits in what is left of its limit, so that no plan exceeds
-    /// it.
+    /// Excludes each GPU model whose limit has no room for the whole job, so that no plan can exceed that limit.
     pub fn within(self, state: &State, total: Total) -> Self {
         if limits::limited_models(state, self.job.association()).next().is_none() {
             return self;
         }
-        let charges = limits::checks(state, self.job.association(), &self.demand, total);
-        Self {
-            demand: limits::without_models_of(
-                &self.demand,
-                charges.iter().filter(|charge| LimitCheck::is_over(charge)),
-            ),
-            ..self
-        }
+        let checks = limits::checks(state, self.job.association(), &self.demand, total);
+        Self { demand: limits::without_models_of(&self.demand, checks.iter().filter(|check| check.is_over())), ..self }
     }
 
     /// The most room that the request can get by preemption.

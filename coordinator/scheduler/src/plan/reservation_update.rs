@@ -10,15 +10,10 @@ use super::reserve::{Availability, NodeChoice, READY, fill, hosts_left, jobs_in_
 use crate::priority;
 use crate::state::{NodeId, Reservation, State, Term};
 
-pub fn new_reservation(
-    state: &State,
-    request: &Request,
-    gathering: NodeChoice,
-    ahead_of: Option<JobId>,
-) -> Reservation {
+pub fn new_reservation(state: &State, request: &Request, choice: NodeChoice, ahead_of: Option<JobId>) -> Reservation {
     let term = Term { began: state.now(), yields: state.is_in_a_backlog(request.job), ahead_of, ..Term::default() };
-    let term = updated_term(state, request, &gathering.seats, term);
-    Reservation { seats: gathering.seats, start: gathering.start, planned_at: state.now(), term }
+    let term = updated_term(state, request, &choice.seats, term);
+    Reservation { seats: choice.seats, start: choice.start, planned_at: state.now(), term }
 }
 
 /// Whether to choose nodes again. To stay cheap, this does not compare all nodes.
@@ -35,11 +30,12 @@ pub fn needs_update(state: &State, request: &Request, reservation: &Reservation)
 /// be ready in under half the time.
 pub fn update_reservation(state: &State, request: &Request, old: &Reservation, soonest: NodeChoice) -> Reservation {
     let (tick, is_over) = (state.tick(), old.term.ends() <= state.tick());
-    let prospect = |(&node, &tasks): (&NodeId, &u64)| Some((ready_at(state, request, node, tasks)?, node, tasks));
-    let own: Vec<Availability> = old.seats.iter().filter_map(prospect).collect();
+    let availability_of =
+        |(&node, &tasks): (&NodeId, &u64)| Some((ready_at(state, request, node, tasks)?, node, tasks));
+    let own: Vec<Availability> = old.seats.iter().filter_map(availability_of).collect();
     let is_own = |node: NodeId| own.binary_search_by_key(&node, |each| each.1).is_ok();
     let mut nodes: Vec<Availability> =
-        soonest.seats.iter().filter(|each| !is_own(*each.0)).filter_map(prospect).collect();
+        soonest.seats.iter().filter(|each| !is_own(*each.0)).filter_map(availability_of).collect();
     nodes.extend(&own);
     let hosts = hosts_left(state, request);
     let mut choose = |may_guess: bool| {
@@ -51,12 +47,12 @@ pub fn update_reservation(state: &State, request: &Request, old: &Reservation, s
     };
     let chosen = choose(is_over);
     let has_moved = is_over && chosen != choose(false);
-    let gathering = chosen.and_then(|seats| Some(NodeChoice { start: start_on(state, request, &seats)?, seats }));
-    let NodeChoice { seats, start } = gathering.unwrap_or(soonest);
+    let choice = chosen.and_then(|seats| Some(NodeChoice { start: start_on(state, request, &seats)?, seats }));
+    let NodeChoice { seats, start } = choice.unwrap_or(soonest);
     let mut term = updated_term(state, request, &seats, old.term);
     // Only backfilled jobs are still in the way, and they may run for days. A new term keeps the other nodes in use.
-    let is_misled = term.horizon == READY && start != READY;
-    if has_moved || is_over && is_misled {
+    let is_held_up_by_backfill = term.horizon == READY && start != READY;
+    if has_moved || is_over && is_held_up_by_backfill {
         term = updated_term(state, request, &seats, term.renewed(state.now()));
     }
     Reservation { seats, start, planned_at: state.now(), term }

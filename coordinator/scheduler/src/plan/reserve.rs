@@ -76,12 +76,12 @@ pub fn fill(
     most_hosts: u64,
 ) -> Option<BTreeMap<NodeId, u64>> {
     let mut left = u64::from(request.demand.count);
-    let shares = nodes.map_while(|(_, node, tasks)| {
+    let counts = nodes.map_while(|(_, node, tasks)| {
         let tasks = tasks.min(left);
         left -= tasks;
         (tasks > 0).then_some((node, tasks))
     });
-    let seats: BTreeMap<NodeId, u64> = shares.collect();
+    let seats: BTreeMap<NodeId, u64> = counts.collect();
     (left == 0 && seats.len() as u64 <= most_hosts).then_some(seats)
 }
 

@@ -15,21 +15,23 @@ use crate::state::{Job, Level, NodeId, State, Task, Total};
 ///
 /// It uses free room first, then preempts surplus replicas, then preemptible training. No victim is needless.
 pub fn find(state: &State, request: &Request) -> Option<Plan> {
-    let doubted = suspect_nodes(state, request.job);
-    let elsewhere = (!doubted.is_empty())
-        .then(|| Request { avoided: [&request.avoided[..], &doubted].concat(), ..request.clone() });
+    let suspect = suspect_nodes(state, request.job);
+    let elsewhere = (!suspect.is_empty())
+        .then(|| Request { avoided: [&request.avoided[..], &suspect].concat(), ..request.clone() });
     elsewhere.and_then(|elsewhere| find_on_any_model(state, &elsewhere)).or_else(|| find_on_any_model(state, request))
 }
 
 fn find_on_any_model(state: &State, request: &Request) -> Option<Plan> {
-    // Try first without the GPU models on which the association would have to preempt its own work to stay in its
-    // limits.
+    // Try first without the GPU models whose limits the association could meet only by preempting its own work.
     let without_own_victims = request.clone().within(state, Total::Promised);
     let is_narrower = without_own_victims.demand != request.demand;
-    is_narrower.then(|| find_as_is(state, &without_own_victims)).flatten().or_else(|| find_as_is(state, request))
+    is_narrower
+        .then(|| find_on_allowed_models(state, &without_own_victims))
+        .flatten()
+        .or_else(|| find_on_allowed_models(state, request))
 }
 
-fn find_as_is(state: &State, request: &Request) -> Option<Plan> {
+fn find_on_allowed_models(state: &State, request: &Request) -> Option<Plan> {
     let reach = request.reach();
     if !has_room_for(state, request, reach) {
         return None;
@@ -63,14 +65,9 @@ pub fn for_replacement(
     }
     if !trial.fits() && may_take {
         // Replacements are never victims here, or two would preempt each other for ever.
-        let is_fair_game = |task: &Task| task.job != job.id && !state.is_replacement(task);
-        take_surplus(
-            state,
-            &request,
-            &mut trial,
-            candidate_nodes(state, &request, Level::WithoutSurplus),
-            is_fair_game,
-        )?;
+        let may_preempt = |task: &Task| task.job != job.id && !state.is_replacement(task);
+        let nodes = candidate_nodes(state, &request, Level::WithoutSurplus);
+        take_surplus(state, &request, &mut trial, nodes, may_preempt)?;
     }
     trial.fits().then(|| trial.into_plan())
 }
@@ -80,10 +77,6 @@ fn candidate_nodes(state: &State, request: &Request, level: Level) -> Vec<NodeId
     // Under `max_nodes`, replicas may fit only on the nodes with the most room, which come last.
     let must_see_all = !demand.is_training() && limits::has_node_limit(state, job);
     let most = if must_see_all { usize::MAX } else { demand.count as usize + NODES_COMPARED };
-    state
-        .nodes()
-        .fitting(&demand.shape, level)
-        .filter(|&node| tasks_allowed(state, request, node) > 0)
-        .take(most)
-        .collect()
+    let fitting = state.nodes().fitting(&demand.shape, level);
+    fitting.filter(|&node| tasks_allowed(state, request, node) > 0).take(most).collect()
 }

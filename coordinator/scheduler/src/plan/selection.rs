@@ -17,17 +17,17 @@ impl Trial<'_> {
         nodes.sort_by_cached_key(|&node| {
             let room = self.room(node);
             let fullness = fullness(self.state, node, self.request.demand.tier);
-            (self.seats_without_waiting(node) == 0, fullness, self.ticks_added(node), room.gpus.count(), room.cores)
+            (self.tasks_without_waiting(node) == 0, fullness, self.ticks_added(node), room.gpus.count(), room.cores)
         });
-        let mut shares = self.fill(&nodes, |node| self.seats_without_waiting(node));
-        if !self.is_whole(&shares) {
-            shares = self.fill(&nodes, |node| self.seats[&node]);
+        let mut counts = self.fill(&nodes, |node| self.tasks_without_waiting(node));
+        if !self.is_complete(&counts) {
+            counts = self.fill(&nodes, |node| self.seats[&node]);
         }
-        if !self.is_whole(&shares) {
+        if !self.is_complete(&counts) {
             nodes.sort_by_key(|&node| Reverse((self.is_known_host(node), self.seats[&node])));
-            shares = self.fill(&nodes, |node| self.seats[&node]);
+            counts = self.fill(&nodes, |node| self.seats[&node]);
         }
-        let seats = shares.into_iter().flat_map(|(node, tasks)| self.choose_gpus(node, tasks)).collect();
+        let seats = counts.into_iter().flat_map(|(node, tasks)| self.choose_gpus(node, tasks)).collect();
         Plan { seats, victims: self.victims().collect() }
     }
 
@@ -45,7 +45,7 @@ impl Trial<'_> {
     }
 
     /// How many tasks could start on the node as soon as this plan's own victims are gone.
-    fn seats_without_waiting(&self, id: NodeId) -> u64 {
+    fn tasks_without_waiting(&self, id: NodeId) -> u64 {
         let room = self.state.nodes()[id].room_after(Level::Idle, self.freed(id));
         tasks_fitting(self.state, &self.request.demand, id, room.common(self.room(id))).min(self.seats[&id])
     }
@@ -57,17 +57,17 @@ impl Trial<'_> {
     /// How many tasks go on each node, filling them in order.
     fn fill(&self, nodes: &[NodeId], seats: impl Fn(NodeId) -> u64) -> Vec<(NodeId, u64)> {
         let mut left = u64::from(self.request.demand.count);
-        let shares = nodes.iter().map(|&node| {
+        let counts = nodes.iter().map(|&node| {
             let tasks = seats(node).min(left);
             left -= tasks;
             (node, tasks)
         });
-        shares.filter(|&(_, tasks)| tasks > 0).collect()
+        counts.filter(|&(_, tasks)| tasks > 0).collect()
     }
 
-    fn is_whole(&self, shares: &[(NodeId, u64)]) -> bool {
-        let new_hosts = shares.iter().filter(|&&(node, _)| !self.is_known_host(node)).count() as u64;
-        let tasks: u64 = shares.iter().map(|&(_, tasks)| tasks).sum();
+    fn is_complete(&self, counts: &[(NodeId, u64)]) -> bool {
+        let new_hosts = counts.iter().filter(|&&(node, _)| !self.is_known_host(node)).count() as u64;
+        let tasks: u64 = counts.iter().map(|&(_, tasks)| tasks).sum();
         tasks == u64::from(self.request.demand.count) && new_hosts <= self.ledger.hosts_left()
     }
 

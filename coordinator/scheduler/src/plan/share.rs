@@ -81,7 +81,7 @@ impl Eq for Share {}
 
 /// Sorts surplus replicas in the order to preempt them. Each comes from the job whose share is then the largest; within
 /// a job, unready, idle and new replicas go first.
-pub fn richest_first(state: &State, tasks: impl Iterator<Item = TaskId>) -> Vec<TaskId> {
+pub fn preemption_order(state: &State, tasks: impl Iterator<Item = TaskId>) -> Vec<TaskId> {
     let mut tasks: Vec<TaskId> = tasks.collect();
     tasks.sort_by_cached_key(|&task| (state.worth(&state.tasks()[&task]), Reverse(task)));
     let mut taken: BTreeMap<JobId, u64> = BTreeMap::new();
@@ -99,7 +99,7 @@ pub fn richest_first(state: &State, tasks: impl Iterator<Item = TaskId>) -> Vec<
 
 /// Sorts surplus replicas in the order to reprieve them. If `max_nodes` is the problem, the fullest nodes come first.
 pub fn reprieve_order(state: &State, tasks: impl Iterator<Item = TaskId>, lacks_hosts: bool) -> Vec<TaskId> {
-    let mut order = richest_first(state, tasks);
+    let mut order = preemption_order(state, tasks);
     order.reverse();
     if lacks_hosts {
         order.sort_by_cached_key(|task| {

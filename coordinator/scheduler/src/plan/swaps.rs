@@ -49,7 +49,7 @@ fn swaps_at(state: &State, request: &Request, level: Level) -> Option<Vec<Swap>>
     search.seats = seats.filter(|&(node, room)| search.fits(node, room)).collect();
     for (node, replicas) in movable {
         if !search.seats.contains_key(&node) {
-            search = search.with_seat_on(node, &replicas).unwrap_or(search);
+            search = search.with_room_on(node, &replicas).unwrap_or(search);
         }
         if search.seats.len() >= demand.count as usize {
             return Some(search.swaps);
@@ -75,7 +75,7 @@ impl Search<'_> {
         tasks_fitting(state, &request.demand, node, room) > 0 && tasks_allowed_in(state, request, node, reach) > 0
     }
 
-    fn with_seat_on(&self, node: NodeId, replicas: &[&Task]) -> Option<Self> {
+    fn with_room_on(&self, node: NodeId, replicas: &[&Task]) -> Option<Self> {
         let arrivals = self.swaps.iter().map(|(_, task)| &self.state.tasks()[task]).filter(|task| task.node == node);
         let arrived = arrivals.map(|task| task.resources).sum::<Resources>();
         let room_without = |gone| self.state.nodes()[node].room_after(self.level, gone) - arrived;
@@ -97,13 +97,18 @@ impl Search<'_> {
         let taken: BTreeSet<TaskId> = self.swaps.iter().map(|&(_, task)| task).collect();
         let mut surplus = state.jobs()[&replica.job].surplus.iter().map(|task| &state.tasks()[task]);
         let found = surplus.find(|task| {
-            let is_sound = task.stage() == Some(Stage::Started) && state.nodes()[task.node].takes_tasks();
-            let leaves_seat =
+            let is_serving = task.stage() == Some(Stage::Started) && state.nodes()[task.node].takes_tasks();
+            let leaves_room =
                 self.seats.get(&task.node).is_none_or(|&room| self.fits(task.node, room - task.resources));
-            let is_as_fit = state.fitness(task) >= state.fitness(replica) && !state.is_replacement(task);
+            let is_as_healthy = state.fitness(task) >= state.fitness(replica) && !state.is_replacement(task);
             let is_alike = (limits::limited_models(state, state.jobs()[&task.job].association()))
                 .all(|model| limits::gpus_of_model(state, task, model) == limits::gpus_of_model(state, replica, model));
-            is_sound && is_as_fit && is_alike && leaves_seat && task.node != replica.node && !taken.contains(&task.id)
+            is_serving
+                && is_as_healthy
+                && is_alike
+                && leaves_room
+                && task.node != replica.node
+                && !taken.contains(&task.id)
         });
         // A minimum replica that has not started shares its launch with others, so it cannot be preempted alone.
         let Some(task) = found.filter(|_| replica.stage() == Some(Stage::Started)) else { return false };

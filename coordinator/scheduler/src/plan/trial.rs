@@ -22,20 +22,20 @@ pub struct Trial<'a> {
     pub(super) ledger: Ledger<'a>,
     /// How many tasks fit on each node considered so far. Nodes that take none are left out.
     pub(super) seats: BTreeMap<NodeId, u64>,
-    ground: Baseline,
+    baseline: Baseline,
     victims: BTreeSet<Victim>,
     freed: BTreeMap<NodeId, Resources>,
 }
 
 impl<'a> Trial<'a> {
-    pub fn new(state: &'a State, request: &'a Request<'a>, ground: Baseline, total: Total) -> Self {
+    pub fn new(state: &'a State, request: &'a Request<'a>, baseline: Baseline, total: Total) -> Self {
         let ledger = Ledger::of_request(state, request, total);
         Self {
             state,
             request,
             ledger,
             seats: BTreeMap::new(),
-            ground,
+            baseline,
             victims: BTreeSet::new(),
             freed: BTreeMap::new(),
         }
@@ -56,7 +56,7 @@ impl<'a> Trial<'a> {
     /// The room on a node that suits the request.
     pub fn room(&self, id: NodeId) -> Resources {
         let (node, freed) = (&self.state.nodes()[id], self.freed(id));
-        let room = match self.ground {
+        let room = match self.baseline {
             Baseline::Level(level) => node.room_after(level, freed),
             Baseline::SpareOn(only) if only == id => {
                 let spare = node.spare(self.state.now(), self.state.policy().scheduling.grow_delay);
@@ -110,10 +110,10 @@ impl<'a> Trial<'a> {
     }
 
     pub fn fits(&self) -> bool {
-        self.seats_within_max_nodes() >= self.request.demand.count.into() && self.fits_limits()
+        self.tasks_within_max_nodes() >= self.request.demand.count.into() && self.fits_limits()
     }
 
-    fn seats_within_max_nodes(&self) -> u64 {
+    fn tasks_within_max_nodes(&self) -> u64 {
         let hosts_left = self.ledger.hosts_left();
         if hosts_left >= self.seats.len() as u64 {
             return self.seats.values().sum();

@@ -51,9 +51,9 @@ pub fn take_surplus(
     nodes.sort_by_cached_key(|&node| {
         let room = trial.room(node);
         let missing = (shape.gpus.saturating_sub(room.gpus.count()), u64::from(shape.cores).saturating_sub(room.cores));
-        let mut worths: Vec<u64> = state.surplus_on(node).map(|task| state.worth(&state.tasks()[&task])).collect();
-        worths.sort();
-        let worth: u64 = worths.iter().take(missing.0.max(1) as usize).sum();
+        let mut costs: Vec<u64> = state.surplus_on(node).map(|task| state.worth(&state.tasks()[&task])).collect();
+        costs.sort();
+        let worth: u64 = costs.iter().take(missing.0.max(1) as usize).sum();
         (missing, fullness(state, node, request.demand.tier), worth)
     });
     let mut taken = BTreeSet::new();

@@ -22,13 +22,9 @@ pub fn drain_broken_nodes(decider: &mut Decider, job: JobId, node: NodeId) {
     let state = decider.state();
     let suspects = state.failures().of(&state.jobs()[&job].association().user, state.now()).map(|(node, _)| node);
     for node in suspects.filter(|&other| other != node).chain([node]).collect::<Vec<_>>() {
-        if let reason @ Some(_) = why_broken(decider.state(), node).filter(|_| !decider.state().nodes()[node].drained) {
-            decider.emit(Event::Drained {
-                node: decider.state().nodes()[node].name.clone(),
-                gpu: None,
-                drained: true,
-                reason,
-            });
+        let state = decider.state();
+        if let reason @ Some(_) = why_broken(state, node).filter(|_| !state.nodes()[node].drained) {
+            decider.emit(Event::Drained { node: state.nodes()[node].name.clone(), gpu: None, drained: true, reason });
         }
     }
 }
@@ -40,10 +36,10 @@ fn why_broken(state: &State, id: NodeId) -> Option<String> {
         let (users, last) = (listed(node.faulted_users.iter().map(|user| &**user)), last()?);
         return Some(format!("{} launches in a row failed, for {users}; the last: {last}", node.faults));
     }
-    let sure = || all().filter(|&(_, count, streak)| count > 0 && streak.works_elsewhere);
-    if sure().map(|(_, count, _)| count.min(FAILURES_TO_AVOID)).sum::<u32>() < FAILURES_TO_DRAIN {
+    let blamed = || all().filter(|&(_, count, streak)| count > 0 && streak.works_elsewhere);
+    if blamed().map(|(_, count, _)| count.min(FAILURES_TO_AVOID)).sum::<u32>() < FAILURES_TO_DRAIN {
         return None;
     }
-    let (count, users) = (sure().map(|(_, count, _)| count).sum::<u32>(), listed(sure().map(|(user, ..)| user)));
+    let (count, users) = (blamed().map(|(_, count, _)| count).sum::<u32>(), listed(blamed().map(|(user, ..)| user)));
     Some(format!("{count} jobs in a row failed, for {users}, whose jobs succeed elsewhere; the last: {}", last()?))
 }

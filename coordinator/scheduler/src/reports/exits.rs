@@ -17,17 +17,12 @@ const HEALTHY_RUN: Duration = Duration::from_secs(120);
 /// If this many nodes fail to launch a job, the job is at fault and not the nodes.
 const NODES_TO_BLAME_JOB: usize = 3;
 
+/// Records the exit of a task, with what follows from it for its job and its node.
 pub fn task_ended(decider: &mut Decider, id: TaskId, mut exit: Exit) {
     if decider.state().tasks()[&id].running_since.is_none() && exit.cause == ExitCause::Exited {
         decider.emit(Event::Running { task: id });
     }
-    let (task, job) = (&decider.state().tasks()[&id], decider.state().tasks()[&id].job);
-    let is_a_trial = task.is_promised() && decider.state().jobs()[&job].model.candidate() == Some(task.replica.version);
-    let is_at_fault = matches!(exit.cause, ExitCause::Exited | ExitCause::Stopped | ExitCause::LaunchFailed);
-    let is_needless = is_a_trial && is_at_fault && decider.state().is_replacement(task);
-    if is_a_trial && is_at_fault {
-        round::abandon_version(decider, job, &decider.state().describe_exit(task, &exit));
-    }
+    let is_failed_replacement = abandon_failed_trial(decider, id, &exit);
     let state = decider.state();
     let task = &state.tasks()[&id];
     let (job, node) = (&state.jobs()[&task.job], task.node);
@@ -57,7 +52,7 @@ pub fn task_ended(decider: &mut Decider, id: TaskId, mut exit: Exit) {
         }
         decider.emit(Event::Ended { task: id, exit, fate });
         delay.into_iter().chain(retried).for_each(|event| decider.emit(event));
-    } else if is_needless {
+    } else if is_failed_replacement {
         decider.emit(Event::Ended { task: id, exit, fate: None });
     } else if is_crash(state, task, &exit) {
         decider.emit(restart_event(state, task, exit));
@@ -67,22 +62,35 @@ pub fn task_ended(decider: &mut Decider, id: TaskId, mut exit: Exit) {
     drain_broken_nodes(decider, owner, node);
 }
 
+/// Abandons the version on trial if this exit is its fault. Returns whether it was, and the task was a replacement.
+fn abandon_failed_trial(decider: &mut Decider, id: TaskId, exit: &Exit) -> bool {
+    let state = decider.state();
+    let task = &state.tasks()[&id];
+    let is_on_trial = task.is_promised() && state.jobs()[&task.job].model.candidate() == Some(task.replica.version);
+    let is_at_fault = matches!(exit.cause, ExitCause::Exited | ExitCause::Stopped | ExitCause::LaunchFailed);
+    if !is_on_trial || !is_at_fault {
+        return false;
+    }
+    let (job, is_replacement, problem) = (task.job, state.is_replacement(task), state.describe_exit(task, exit));
+    round::abandon_version(decider, job, &problem);
+    is_replacement
+}
+
 /// What should happen to a training job once its tasks are gone. `None` if this exit does not change that.
 fn training_fate(state: &State, job: &Job, task: &Task, exit: &Exit) -> Option<Fate> {
     let is_complete = job.undisturbed && exit.is_success() && job.tasks.len() == 1;
     let timed_out = Fate::Finish(Outcome::TimedOut { exit_code: exit.code });
-    let is_given_back = matches!(exit.cause, ExitCause::Returned | ExitCause::NodeFault);
+    let is_returned = matches!(exit.cause, ExitCause::Returned | ExitCause::NodeFault);
     // Without a lease that its node enforces, a task that was written off may still run.
     let may_still_run = exit.cause == ExitCause::NodeLost && state.lease_of(task).is_none();
     let is_lost = matches!(exit.cause, ExitCause::Lost | ExitCause::NodeLost);
-    let wants_requeue = job.spec.lease.is_some() && (is_lost || is_given_back) && !may_still_run;
+    let wants_requeue = job.spec.lease.is_some() && (is_lost || is_returned) && !may_still_run;
     match &job.phase {
         Phase::Stopping(Fate::Finish(Outcome::Cancelled)) => None,
-        // This holds even while stopping: work that finished before the stop reached it must not run again or count as
-        // failed.
+        // Work that finished before a stop reached it must not run again, or count as failed.
         _ if is_complete => Some(Fate::Finish(Outcome::Succeeded)),
         Phase::Stopping(Fate::Finish(Outcome::TimedOut { exit_code: None })) if !exit.is_success() => Some(timed_out),
-        // The other ranks notice a dead node, and fail, long before neap gives it up.
+        // The other ranks notice a dead node, and fail, long before neap writes it off.
         Phase::Stopping(Fate::Finish(Outcome::Failed { .. }))
             if wants_requeue && exit.cause != ExitCause::NodeFault =>
         {
@@ -92,7 +100,7 @@ fn training_fate(state: &State, job: &Job, task: &Task, exit: &Exit) -> Option<F
         Phase::Stopping(_) => None,
         _ if exit.is_success() => None,
         _ if exit.cause == ExitCause::TimeLimit => Some(timed_out),
-        _ if is_given_back || wants_requeue => Some(requeued(state, task, exit)),
+        _ if is_returned || wants_requeue => Some(requeued(state, task, exit)),
         _ => Some(failed(state, task, exit)),
     }
 }
@@ -100,7 +108,7 @@ fn training_fate(state: &State, job: &Job, task: &Task, exit: &Exit) -> Option<F
 /// Whether the job's result is in doubt: this is its last exit, it will not run again, some task's exit code was never
 /// reported, and no task is known to have failed.
 fn may_have_succeeded(state: &State, job: &Job, task: &Task, exit: &Exit, fate: Option<&Fate>) -> bool {
-    let is_unheard = |task: &Task, exit: &Exit| {
+    let is_unreported = |task: &Task, exit: &Exit| {
         // After a restore, a node has no record of a task whose end it had reported.
         let is_forgotten = task.unconfirmed && matches!(exit.cause, ExitCause::Lost | ExitCause::Stopped);
         exit.cause == ExitCause::NodeLost || is_forgotten && exit.code.is_none()
@@ -117,8 +125,8 @@ fn may_have_succeeded(state: &State, job: &Job, task: &Task, exit: &Exit, fate: 
     let mut exits = earlier.chain([(task, exit)]);
     is_open
         && job.tasks.len() == 1
-        && exits.clone().any(|(task, exit)| is_unheard(task, exit))
-        && exits.all(|(task, exit)| exit.is_success() || is_unheard(task, exit))
+        && exits.clone().any(|(task, exit)| is_unreported(task, exit))
+        && exits.all(|(task, exit)| exit.is_success() || is_unreported(task, exit))
 }
 
 /// Whether any replica of the job's current version has worked.

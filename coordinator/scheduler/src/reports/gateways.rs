@@ -47,33 +47,33 @@ pub fn load_reported(
     cooldowns: &mut Cooldowns,
     jobs: &BTreeMap<JobId, u32>,
     replicas: BTreeMap<TaskId, u32>,
-    is_whole: bool,
+    is_complete: bool,
 ) {
     decider.set_requests_in_flight(replicas);
     let earlier = std::mem::take(cooldowns);
     for id in decider.state().models().collect::<Vec<_>>() {
-        let (job, now) = (&decider.state().jobs()[&id], decider.state().now());
+        let state = decider.state();
+        let (job, now) = (&state.jobs()[&id], state.now());
         let (Some(target), Some(range)) = (job.spec.serving.target_concurrency, job.range()) else { continue };
         // A job does not scale to zero until a replica has been ready once.
         let least = range.min.max((!job.model.has_listened).into());
         let needed = jobs.get(&id).map_or(0, |requests| requests.div_ceil(target)).clamp(least, range.max);
         let wanted = job.model.wanted.unwrap_or(1).clamp(range.min, range.max);
-        // A model may load for longer than its clients wait. If it were scaled down meanwhile, it would never get
-        // ready.
+        // A model may load for longer than its clients wait. Scaled down meanwhile, it would never get ready.
         let is_in_time = |since| now.since(since) < job.spec.serving.probe.startup_limit;
         let is_loading =
             |task: &Task| !task.replica.was_ready && task.crashes == 0 && task.running_since.is_none_or(is_in_time);
         if needed > wanted {
             decider.emit(ServingEvent::Wanted { job: id, replicas: needed });
         } else if needed < wanted
-            && is_whole
+            && is_complete
             && job.phase == Phase::Started
-            && !decider.state().replicas_of(job).any(is_loading)
+            && !state.replicas_of(job).any(is_loading)
         {
-            let lull = earlier.get(&id).copied().unwrap_or(Cooldown { since: now, most_needed: 0 });
-            let most_needed = lull.most_needed.max(needed);
-            if now.since(lull.since) < job.spec.serving.cooldown {
-                cooldowns.insert(id, Cooldown { most_needed, ..lull });
+            let cooldown = earlier.get(&id).copied().unwrap_or(Cooldown { since: now, most_needed: 0 });
+            let most_needed = cooldown.most_needed.max(needed);
+            if now.since(cooldown.since) < job.spec.serving.cooldown {
+                cooldowns.insert(id, Cooldown { most_needed, ..cooldown });
             } else {
                 decider.emit(ServingEvent::Wanted { job: id, replicas: most_needed });
                 round::shrink_to_maximum(decider, replacing, id);

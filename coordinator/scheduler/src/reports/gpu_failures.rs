@@ -21,7 +21,8 @@ pub fn evacuate(decider: &mut Decider, node: NodeId) {
     }
     let started = decider.state().tasks_on(node).filter(|task| task.is_occupying());
     for id in started.map(|task| task.id).collect::<Vec<TaskId>>() {
-        let (state, task) = (decider.state(), &decider.state().tasks()[&id]);
+        let state = decider.state();
+        let task = &state.tasks()[&id];
         let (job, Some(message)) = (&state.jobs()[&task.job], failure_under(state, task)) else { continue };
         let (own, origin, started) = (job.id, state.origin(job).id, task.running_since.unwrap_or(state.now()));
         if job.range().is_some() && task.is_promised() {
@@ -34,24 +35,21 @@ pub fn evacuate(decider: &mut Decider, node: NodeId) {
         }
         // Faults under tasks that ran at the same time count once. They may have one cause, such as a switch.
         if decider.state().jobs()[&origin].gpu_faults.last().is_none_or(|&last| last <= started) {
-            decider.emit(Event::GpuFailedUnder {
-                job: origin,
-                since: Time(decider.state().now().0.saturating_sub(FAULT_WINDOW.as_millis() as u64)),
-            });
+            let since = Time(decider.state().now().0.saturating_sub(FAULT_WINDOW.as_millis() as u64));
+            decider.emit(Event::GpuFailedUnder { job: origin, since });
         }
         pause_if_to_blame(decider, own, origin, &message);
     }
 }
 
-/// Pauses a job that would otherwise break every GPU in turn. Whatever of it still runs well is left alone.
+/// Pauses a job that would otherwise break every GPU in turn. Running elements and serving models are left alone.
 fn pause_if_to_blame(decider: &mut Decider, own: JobId, origin: JobId, fault: &str) {
     let state = decider.state();
     let still_serves = state.replicas_of(&state.jobs()[&own]).any(|task| state.is_ready(task));
     if state.jobs()[&origin].gpu_faults.len() < FAULTS_TO_BLAME_JOB || still_serves {
         return;
     }
-    let mut jobs =
-        decider.state().live_elements(origin, |element| matches!(element.phase, Phase::Waiting | Phase::Gated));
+    let mut jobs = state.live_elements(origin, |element| matches!(element.phase, Phase::Waiting | Phase::Gated));
     jobs.retain(|&job| job != own);
     jobs.push(own);
     let message = format!(

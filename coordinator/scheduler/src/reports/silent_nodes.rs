@@ -14,15 +14,6 @@ use crate::plan;
 use crate::round::{self, Context};
 use crate::state::{Demand, Level, NodeId, State, Task};
 
-/// Whether a replica on a silent node can be replaced now. If not, it is left alone, since it may still be serving.
-fn is_replaceable(state: &State, task: &Task) -> bool {
-    let job = &state.jobs()[&task.job];
-    let has_room = || plan::has_room(state, &Demand::one_replica(job, task.tier), Level::within_reach_of(task.tier));
-    let is_spare = task.tier == Tier::Minimum
-        && job.surplus.iter().any(|surplus| state.nodes()[state.tasks()[surplus].node].online);
-    job.range().is_some() && (!task.is_promised() || is_spare || has_room())
-}
-
 /// Writes off the tasks that are due, on a node that has neither reported nor had a lease renewed for `silence`.
 pub fn write_off_silent(decider: &mut Decider, context: &mut Context, name: &NodeName, silence: Duration) {
     let Some(node) = decider.state().nodes().find(name) else { return };
@@ -53,4 +44,13 @@ pub fn write_off(
             round::run(decider, context);
         }
     }
+}
+
+/// Whether a replica on a silent node can be replaced now. If not, it is left alone, since it may still be serving.
+fn is_replaceable(state: &State, task: &Task) -> bool {
+    let job = &state.jobs()[&task.job];
+    let has_room = || plan::has_room(state, &Demand::one_replica(job, task.tier), Level::within_reach_of(task.tier));
+    let is_spare = task.tier == Tier::Minimum
+        && job.surplus.iter().any(|surplus| state.nodes()[state.tasks()[surplus].node].online);
+    job.range().is_some() && (!task.is_promised() || is_spare || has_room())
 }

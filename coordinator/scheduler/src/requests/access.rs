@@ -30,10 +30,10 @@ pub fn create_token(decider: &mut Decider, hash: TokenHash, token: Token) -> Res
 /// Revokes a token and all tokens made with it, or a thief would only have to make another. Returns how many others
 /// were revoked.
 pub fn revoke_token(decider: &mut Decider, hash: TokenHash) -> usize {
-    let (mut doomed, mut count) = (vec![hash], 0);
-    while let Some(hash) = doomed.pop() {
+    let (mut to_revoke, mut count) = (vec![hash], 0);
+    while let Some(hash) = to_revoke.pop() {
         let children = decider.state().tokens().iter().filter(|(_, token)| token.parent.as_deref() == Some(hash.id()));
-        doomed.extend(children.map(|(child, _)| child.clone()));
+        to_revoke.extend(children.map(|(child, _)| child.clone()));
         remove_token(decider, hash);
         count += 1;
     }

@@ -33,8 +33,8 @@ pub fn try_submission(
     Ok(DryRun {
         job: view::job_view(state, id),
         nodes,
-        why: view::explain(decider.state(), context, id),
-        effects: effects(decider.state(), &context.holds.reserved_limits, before),
+        why: view::explain(state, context, id),
+        effects: effects(state, &context.holds.reserved_limits, before),
     })
 }
 

@@ -38,16 +38,17 @@ pub fn submit_after(
 }
 
 pub fn cancel(decider: &mut Decider, job: JobId) -> Result<(), Refusal> {
+    let state = decider.state();
     // A failing job with `--requeue` is queued again if one of its nodes turns out to be lost.
-    let may_come_back = decider.state().jobs()[&job].spec.lease.is_some();
-    match &decider.state().jobs()[&job].phase {
+    let may_come_back = state.jobs()[&job].spec.lease.is_some();
+    match &state.jobs()[&job].phase {
         Phase::Array => {
-            return decider.state().live_elements(job, |_| true).into_iter().try_for_each(|each| cancel(decider, each));
+            return state.live_elements(job, |_| true).into_iter().try_for_each(|each| cancel(decider, each));
         }
         Phase::Finished(Outcome::Cancelled | Outcome::Unmet { .. })
         | Phase::Stopping(Fate::Finish(Outcome::Cancelled)) => {}
         Phase::Stopping(Fate::Finish(_)) if !may_come_back => {}
-        Phase::Finished(_) => return Err(admission::too_late(decider.state(), job, "cancel")),
+        Phase::Finished(_) => return Err(admission::too_late(state, job, "cancel")),
         _ => {
             decider.emit(Event::Stopped { job, reason: StopReason::Cancelled, fate: Fate::Finish(Outcome::Cancelled) })
         }
@@ -56,17 +57,17 @@ pub fn cancel(decider: &mut Decider, job: JobId) -> Result<(), Refusal> {
 }
 
 pub fn pause(decider: &mut Decider, job: JobId) -> Result<(), Refusal> {
-    match &decider.state().jobs()[&job].phase {
+    let state = decider.state();
+    match &state.jobs()[&job].phase {
         Phase::Array => {
-            return decider
-                .state()
+            return state
                 .live_elements(job, |each| !each.is_over())
                 .into_iter()
                 .try_for_each(|each| pause(decider, each));
         }
         Phase::Paused | Phase::Stopping(Fate::Pause) => {}
         Phase::Finished(_) | Phase::Stopping(Fate::Finish(_)) => {
-            return Err(admission::too_late(decider.state(), job, "pause"));
+            return Err(admission::too_late(state, job, "pause"));
         }
         _ => decider.emit(Event::Stopped { job, reason: StopReason::Paused, fate: Fate::Pause }),
     }

@@ -27,8 +27,7 @@ pub fn set_drained(decider: &mut Decider, target: &str, drained: bool) -> Result
     Ok(id)
 }
 
-/// Plans a drain for a time on the wall clock. Until then, the node takes only training whose time limit ends before
-/// it.
+/// Plans a drain by the wall clock. Until then, the node takes only training whose time limit ends before the drain.
 pub fn plan_drain(decider: &mut Decider, name: &str, at: Time) -> Result<NodeId, Refusal> {
     if name.contains(':') {
         return Err(Refusal::Invalid("--at is for a whole node; leave out the GPU, or drain it now".to_owned()));

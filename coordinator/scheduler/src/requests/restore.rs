@@ -9,12 +9,12 @@ use crate::state::{Event, Fate, Job, Phase, Restoration, Task, TaskPhase};
 /// Ids are skipped so that one given out after the backup does not come to mean another job.
 const JOB_IDS_SKIPPED: u64 = 1_000_000;
 
-/// Starts a restore of the state as it was at `era` and `sequence` of the journal. Nothing is placed until it is
-/// settled.
+/// Starts a restore of the state as it was at `era` and `sequence` of the journal. Rounds wait until it is settled.
 pub fn begin_restore(decider: &mut Decider, era: u64, sequence: u64, wall: Time) {
-    let last = decider.state().last_ids();
-    let restoration = decider.state().restoration().unwrap_or(Restoration { era, sequence, last_job: JobId(last.job) });
-    let skipped = if decider.state().nodes().all().is_empty() { 0 } else { JOB_IDS_SKIPPED };
+    let state = decider.state();
+    let last = state.last_ids();
+    let restoration = state.restoration().unwrap_or(Restoration { era, sequence, last_job: JobId(last.job) });
+    let skipped = if state.nodes().all().is_empty() { 0 } else { JOB_IDS_SKIPPED };
     // Nodes remember task ids, so none may be reused. The time in milliseconds exceeds any count of tasks, and differs
     // if one backup is restored twice.
     let last_task = TaskId(wall.0.max(last.task + JOB_IDS_SKIPPED));
@@ -23,15 +23,16 @@ pub fn begin_restore(decider: &mut Decider, era: u64, sequence: u64, wall: Time)
 
 /// Ends a restore. Unless the backup `is_current`, training that was waiting in it is paused, since it may have run.
 pub fn settle_restore(decider: &mut Decider, is_current: bool) {
-    let Some(backup) = decider.state().restoration() else { return };
+    let state = decider.state();
+    let Some(backup) = state.restoration() else { return };
     let is_unstarted = |task: &Task| task.phase == TaskPhase::Starting && task.unconfirmed;
     let was_waiting = |job: &&Job| match job.phase {
         _ if job.range().is_some() => false,
         Phase::Gated | Phase::Waiting | Phase::Placed | Phase::Stopping(Fate::Requeue { .. }) => true,
-        Phase::Started => decider.state().tasks_of(job).any(is_unstarted),
+        Phase::Started => state.tasks_of(job).any(is_unstarted),
         _ => false,
     };
-    let jobs = decider.state().jobs().range(..=backup.last_job).map(|(_, job)| &**job);
+    let jobs = state.jobs().range(..=backup.last_job).map(|(_, job)| &**job);
     let in_doubt: Vec<JobId> = jobs.filter(|_| !is_current).filter(was_waiting).map(|job| job.id).collect();
     if !in_doubt.is_empty() {
         decider.emit(Event::Doubted { jobs: in_doubt.clone() });

@@ -21,12 +21,8 @@ pub fn begin_planned_drains(decider: &mut Decider) {
         if at > wall {
             decider.wake_by(steady + at.since(wall));
         } else {
-            decider.emit(Event::Drained {
-                node: decider.state().nodes()[node].name.clone(),
-                gpu: None,
-                drained: true,
-                reason: None,
-            });
+            let node = decider.state().nodes()[node].name.clone();
+            decider.emit(Event::Drained { node, gpu: None, drained: true, reason: None });
         }
     }
 }

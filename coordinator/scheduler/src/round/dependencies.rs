@@ -13,8 +13,8 @@ pub fn resolve_dependencies(decider: &mut Decider) {
         match (&job.gate.unmet, &job.elements) {
             (Some(message), elements) => {
                 let outcome = Outcome::Unmet { message: message.clone() };
-                let doomed: Vec<JobId> = elements.iter().flat_map(|each| each.live.all()).chain([id]).collect();
-                doomed.into_iter().for_each(|job| end_job(decider, job, outcome.clone()));
+                let ending: Vec<JobId> = elements.iter().flat_map(|each| each.live.all()).chain([id]).collect();
+                ending.into_iter().for_each(|job| end_job(decider, job, outcome.clone()));
             }
             (None, _) if job.gate.doubt.is_some() => decider.emit(Event::PausedForDoubt { job: id }),
             (None, Some(elements)) if elements.live.all().next().is_none() => {

@@ -16,18 +16,18 @@ use crate::state::{LaunchId, NodeId, Sign, State, Tally, Task, Total};
 enum Pool {
     Cores(NodeId),
     Memory(NodeId),
-    Limit(Association, Part, Limit),
+    Limit(Association, OwnedScope, Limit),
 }
 
 /// A [`Scope`] that does not borrow from the state.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Part {
+enum OwnedScope {
     Whole,
     Queue(String),
     Model(String),
 }
 
-impl Part {
+impl OwnedScope {
     fn of(scope: Scope) -> Self {
         match scope {
             Scope::Whole => Self::Whole,
@@ -56,27 +56,27 @@ pub struct Earmarks {
 impl Earmarks {
     /// Earmarks for each launch with victims the amounts that it needs, less what its victims still hold.
     pub fn of_preemptors(state: &State) -> Self {
-        let mut claims = Self::default();
+        let mut earmarks = Self::default();
         for (&id, launch) in state.launches().iter().filter(|(_, launch)| !launch.after.is_empty()) {
             let victims: Vec<&Task> = state.victims_left(launch).collect();
             let jobs = victims.iter().map(|task| task.job).filter(|job| state.jobs()[job].range().is_none());
             let to_come = amounts(state, &victims, jobs.collect(), |_| true);
-            let mut claim = needs(state, id);
-            for (pool, amount) in &mut claim {
+            let mut earmark = needs(state, id);
+            for (pool, amount) in &mut earmark {
                 *amount = amount.saturating_sub(amount_of(&to_come, pool));
-                Sign::Add.apply_at(&mut claims.total, pool, *amount);
+                Sign::Add.apply_at(&mut earmarks.total, pool, *amount);
             }
-            claims.by_launch.insert(id, claim);
+            earmarks.by_launch.insert(id, earmark);
         }
-        claims
+        earmarks
     }
 
     /// Whether the launch fits beside the others' earmarks. If so, its own are dropped, since it is about to start.
     pub fn admit(&mut self, state: &State, id: LaunchId) -> bool {
         let own = self.by_launch.get(&id).cloned().unwrap_or_default();
-        let claimed = |pool| amount_of(&self.total, pool) - amount_of(&own, pool);
+        let earmarked = |pool| amount_of(&self.total, pool) - amount_of(&own, pool);
         let fits =
-            needs(state, id).iter().all(|(pool, need)| need.saturating_add(claimed(pool)) <= unoccupied(state, pool));
+            needs(state, id).iter().all(|(pool, need)| need.saturating_add(earmarked(pool)) <= unoccupied(state, pool));
         if fits {
             own.iter().for_each(|(pool, &amount)| Sign::Remove.apply_at(&mut self.total, pool, amount));
         }
@@ -121,7 +121,7 @@ fn amounts(
                 let mut tally = Tally { jobs: jobs.contains(&job.id).into(), ..Tally::default() };
                 tasks.iter().for_each(|task| limits::count_in(state, scope, &mut tally, task, Sign::Add));
                 tally.hosts.retain(|host, _| counts_host(host));
-                add(Pool::Limit(association.clone(), Part::of(scope), limit), tally.used(limit));
+                add(Pool::Limit(association.clone(), OwnedScope::of(scope), limit), tally.used(limit));
             }
         }
     }
@@ -132,9 +132,9 @@ fn unoccupied(state: &State, pool: &Pool) -> u64 {
     match pool {
         Pool::Cores(node) => state.nodes()[*node].unoccupied().cores,
         Pool::Memory(node) => state.nodes()[*node].unoccupied().memory,
-        Pool::Limit(association, part, limit) => {
-            let used = |total| limits::tally(state, association, part.scope(), total).used(*limit);
-            match limits::allowed(state, association, part.scope(), *limit) {
+        Pool::Limit(association, scope, limit) => {
+            let used = |total| limits::tally(state, association, scope.scope(), total).used(*limit);
+            match limits::allowed(state, association, scope.scope(), *limit) {
                 // Work that has been placed may start, even if the limit has been lowered since.
                 Some(allowed) if state.accounts()[association].stopping_tasks > 0 => {
                     allowed.max(used(Total::Promised)).saturating_sub(used(Total::Occupied))

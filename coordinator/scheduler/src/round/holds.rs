@@ -96,46 +96,48 @@ fn next_touched_account(decider: &mut Decider) -> Option<Association> {
     decider.touched_mut().accounts.pop_first()
 }
 
+/// Decides which of an association's waiting jobs to hold, which to release, and which are its queue heads.
 pub fn review_association(
     state: &State,
     association: &Association,
-    seniors: &LimitReservations,
-    forecasts: &mut ReleaseEstimates,
+    reserved_limits: &LimitReservations,
+    estimates: &mut ReleaseEstimates,
 ) -> Review {
-    let (mut verdict, blockers) = (Review::default(), limits::blockers(state, association));
+    let (mut review, blockers) = (Review::default(), limits::blockers(state, association));
     for (demand, line) in &state.accounts()[association].lines {
         if let Some(oldest) = line.held.first().map(|first| &state.jobs()[&first.job]).filter(|_| demand.is_firm()) {
-            verdict.due.extend(Some(priority::starving_at(state, oldest)).filter(|&time| time > state.now()));
+            review.due.extend(Some(priority::starving_at(state, oldest)).filter(|&time| time > state.now()));
         }
         let holders = line.queued.firsts().filter(|(_, first)| state.has_reservation(first.job));
-        let senior_at = holders.map(|(_, first)| priority::starving_at(state, &state.jobs()[&first.job]));
-        verdict.due.extend(senior_at.filter(|&time| time > state.now()));
+        let starving_at = holders.map(|(_, first)| priority::starving_at(state, &state.jobs()[&first.job]));
+        review.due.extend(starving_at.filter(|&time| time > state.now()));
         if !line.held.is_empty() && !limits::excesses(state, association, demand).is_empty() {
             continue;
         }
-        // The place after which jobs like this one are held behind a senior.
+        // The position from which jobs like this one are held behind a starving job.
         let mut barrier = |like: Place| {
-            let stakes = seniors.conflicts(state, &state.jobs()[&like.job], forecasts);
-            for stake in &stakes {
-                let lapse = stake.last_start.map(|last| Time(last.0.saturating_add(1)));
-                let changes =
-                    [Some(state.tick() + TICK), lapse, priority::overdue_at(state, &state.jobs()[&stake.holder.job])];
-                verdict.due.extend(changes.into_iter().flatten().filter(|&time| time > state.now()));
+            let conflicts = reserved_limits.conflicts(state, &state.jobs()[&like.job], estimates);
+            for conflict in &conflicts {
+                let lapse = conflict.last_start.map(|last| Time(last.0.saturating_add(1)));
+                let overdue = priority::overdue_at(state, &state.jobs()[&conflict.holder.job]);
+                let changes = [Some(state.tick() + TICK), lapse, overdue];
+                review.due.extend(changes.into_iter().flatten().filter(|&time| time > state.now()));
             }
-            let senior = stakes.iter().filter(|stake| stake.binds(state.now())).map(|stake| stake.holder).min()?;
-            Some(Place { position: senior.position + 1, job: Default::default() })
+            let binding = conflicts.iter().filter(|conflict| conflict.binds(state.now()));
+            let starving = binding.map(|conflict| conflict.holder).min()?;
+            Some(Place { position: starving.position + 1, job: Default::default() })
         };
         let mut heads = BTreeMap::new();
         for (places, (terms, first)) in line.queued.by_terms().zip(line.queued.firsts()) {
             let barrier = barrier(first);
             let behind = barrier.and_then(|barrier| places.range(barrier..).next());
-            verdict.holds.extend(behind.map(|place| Event::HeldBehind { from: place.job }));
+            review.holds.extend(behind.map(|place| Event::HeldBehind { from: place.job }));
             heads.extend((behind != Some(&first)).then_some((terms, first)));
         }
         for (terms, first) in line.held.firsts() {
             let before = barrier(first).into_iter().chain(blockers.of(state, demand)).min();
             if before.is_none_or(|before| first < before) {
-                verdict.releases.push(Event::Released { like: first.job, before, by_terms: true });
+                review.releases.push(Event::Released { like: first.job, before, by_terms: true });
                 heads.entry(terms).and_modify(|head| *head = first.min(*head)).or_insert(first);
             }
         }
@@ -145,7 +147,7 @@ pub fn review_association(
             waiting_since: state.jobs()[&place.job].waiting_since(),
             aging_since: state.aging_since(&state.jobs()[&place.job]),
         };
-        verdict.heads.extend(heads.into_values().map(head));
+        review.heads.extend(heads.into_values().map(head));
     }
-    verdict
+    review
 }

@@ -9,26 +9,26 @@ use crate::state::{Event, Launch, LaunchId, Level, Phase, State, Task, TaskPhase
 /// A job whose first launch is withdrawn returns to its position in the queue, and the passes plan it again.
 pub fn withdraw_outdated_plans(decider: &mut Decider) {
     for id in pending_launches(decider.state()) {
+        let state = decider.state();
         // Withdrawing a job's first launch removes its other launches too.
-        let launch = decider.state().launches().get(&id);
-        if launch.is_some_and(|launch| {
-            has_lost_its_room(decider.state(), launch) || waits_needlessly(decider.state(), launch)
-        }) {
+        let launch = state.launches().get(&id);
+        if launch.is_some_and(|launch| has_lost_its_room(state, launch) || waits_needlessly(state, launch)) {
             decider.emit(Event::Withdrawn { launch: id });
         }
     }
 }
 
 pub fn start_ready_launches(decider: &mut Decider, port_offset: u16) {
-    let mut claims = None;
+    let mut earmarks = None;
     for id in pending_launches(decider.state()) {
-        let launch = &decider.state().launches()[&id];
-        if launch.not_before > decider.state().now() {
+        let state = decider.state();
+        let launch = &state.launches()[&id];
+        if launch.not_before > state.now() {
             decider.wake_by(launch.not_before);
-        } else if is_unobstructed(decider.state(), id, launch)
-            && claims.get_or_insert_with(|| Earmarks::of_preemptors(decider.state())).admit(decider.state(), id)
+        } else if is_unobstructed(state, id, launch)
+            && earmarks.get_or_insert_with(|| Earmarks::of_preemptors(state)).admit(state, id)
         {
-            decider.emit(Event::Started { launch: id, ports: choose_ports(decider.state(), port_offset, launch) });
+            decider.emit(Event::Started { launch: id, ports: choose_ports(state, port_offset, launch) });
         }
     }
 }

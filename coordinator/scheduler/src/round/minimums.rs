@@ -9,7 +9,7 @@ use neap_spec::states::Tier;
 use super::placement::place;
 use crate::decider::Decider;
 use crate::limits;
-use crate::plan::{self, Request};
+use crate::plan::{self, Plan, Request};
 use crate::state::{Event, State, Task};
 
 /// The inference jobs with a replacement under way, or waiting for room or quota. Every round looks at them again.
@@ -19,48 +19,49 @@ pub type ReplacingJobs = BTreeSet<JobId>;
 pub fn restore_lost_minimums(decider: &mut Decider) {
     // Promote for all jobs first, or one job's plan could preempt the surplus that another needs for its minimum.
     for job in decider.state().index().below_minimum.clone() {
-        while decider.state().jobs()[&job].is_below_minimum()
-            && let Some(task) = (fittest_surplus(decider.state(), job).into_iter())
-                .find(|task| limits::may_join_minimum(decider.state(), &decider.state().tasks()[task], None))
-        {
+        while let Some(task) = next_to_promote(decider.state(), job) {
             decider.emit(Event::Promoted { task });
         }
     }
     for job in decider.state().index().below_minimum.clone() {
-        while decider.state().jobs()[&job].is_below_minimum()
-            && let Some(plan) = plan::find(
-                decider.state(),
-                &Request::replica(decider.state(), &decider.state().jobs()[&job], Tier::Minimum),
-            )
-        {
+        while let Some(plan) = plan_missing_replica(decider.state(), job) {
             place(decider, job, Tier::Minimum, plan);
         }
     }
 }
 
+fn next_to_promote(state: &State, job: JobId) -> Option<TaskId> {
+    let surplus = state.jobs()[&job].is_below_minimum().then(|| healthiest_surplus(state, job))?;
+    surplus.into_iter().find(|task| limits::may_join_minimum(state, &state.tasks()[task], None))
+}
+
+fn plan_missing_replica(state: &State, job: JobId) -> Option<Plan> {
+    let job = Some(&state.jobs()[&job]).filter(|job| job.is_below_minimum())?;
+    plan::find(state, &Request::replica(state, job, Tier::Minimum))
+}
+
 /// The job's surplus replicas, healthiest first and replacements last.
-fn fittest_surplus(state: &State, job: JobId) -> Vec<TaskId> {
+fn healthiest_surplus(state: &State, job: JobId) -> Vec<TaskId> {
     let mut surplus: Vec<&Task> = state.jobs()[&job].surplus.iter().map(|task| &state.tasks()[task]).collect();
     surplus.sort_by_key(|task| (state.is_replacement(task), Reverse(state.fitness(task))));
     surplus.into_iter().map(|task| task.id).collect()
 }
 
-/// Swaps tiers so that the healthiest replicas are the minimum. Only surplus is preempted, so that many stay ready.
-pub fn make_fittest_the_minimum(decider: &mut Decider, replacing: &mut ReplacingJobs, job: JobId) {
+/// Swaps tiers so that the healthiest replicas are the minimum. Preemption takes only surplus, so these stay.
+pub fn make_healthiest_the_minimum(decider: &mut Decider, replacing: &mut ReplacingJobs, job: JobId) {
     let fitness = |state: &State, task: &TaskId| state.fitness(&state.tasks()[task]);
-    let unfit =
-        decider.state().jobs()[&job].minimum.iter().filter(|task| fitness(decider.state(), task) < (true, true));
-    let mut unfit: Vec<TaskId> = unfit.copied().collect();
-    unfit.sort_by_key(|task| fitness(decider.state(), task));
-    let fittest = if unfit.is_empty() { Vec::new() } else { fittest_surplus(decider.state(), job) };
-    for (minimum, surplus) in unfit.into_iter().zip(fittest) {
-        let task = &decider.state().tasks()[&surplus];
-        if fitness(decider.state(), &surplus) <= fitness(decider.state(), &minimum)
-            || decider.state().is_replacement(task)
-        {
+    let state = decider.state();
+    let unhealthy = state.jobs()[&job].minimum.iter().filter(|task| fitness(state, task) < (true, true));
+    let mut unhealthy: Vec<TaskId> = unhealthy.copied().collect();
+    unhealthy.sort_by_key(|task| fitness(state, task));
+    let healthiest = if unhealthy.is_empty() { Vec::new() } else { healthiest_surplus(state, job) };
+    for (minimum, surplus) in unhealthy.into_iter().zip(healthiest) {
+        let state = decider.state();
+        let task = &state.tasks()[&surplus];
+        if fitness(state, &surplus) <= fitness(state, &minimum) || state.is_replacement(task) {
             continue;
         }
-        if limits::may_join_minimum(decider.state(), task, decider.state().tasks().get(&minimum)) {
+        if limits::may_join_minimum(state, task, state.tasks().get(&minimum)) {
             decider.emit(Event::Swapped { minimum, surplus });
         } else {
             // Look again in each round, since the quota may come free without any event about this job.

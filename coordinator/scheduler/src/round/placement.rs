@@ -7,15 +7,14 @@ use crate::decider::Decider;
 use crate::plan::{self, Plan, Request};
 use crate::state::{Event, GpuSet, LaunchId, Node, NodeId, Seat, State, Task, TaskPhase, Victim};
 
+/// Places a waiting job if a plan can be found, and returns whether it did.
 pub fn try_to_place(decider: &mut Decider, job: JobId, tier: Tier) -> bool {
-    for (minimum, surplus) in
-        plan::find_swaps(decider.state(), &Request::job(decider.state(), &decider.state().jobs()[&job]))
-    {
+    let state = decider.state();
+    for (minimum, surplus) in plan::find_swaps(state, &Request::job(state, &state.jobs()[&job])) {
         decider.emit(Event::Swapped { minimum, surplus });
     }
-    let Some(plan) = plan::find(decider.state(), &Request::job(decider.state(), &decider.state().jobs()[&job])) else {
-        return false;
-    };
+    let state = decider.state();
+    let Some(plan) = plan::find(state, &Request::job(state, &state.jobs()[&job])) else { return false };
     place(decider, job, tier, plan);
     true
 }
@@ -23,13 +22,8 @@ pub fn try_to_place(decider: &mut Decider, job: JobId, tier: Tier) -> bool {
 pub fn place(decider: &mut Decider, job: JobId, tier: Tier, mut plan: Plan) {
     swap_busy_victims(decider, &mut plan);
     let launch = LaunchId(decider.state().last_ids().launch + 1);
-    decider.emit(Event::Placed {
-        launch,
-        job,
-        tier,
-        seats: assign_task_ids(decider.state(), plan.seats),
-        victims: plan.victims,
-    });
+    let seats = assign_task_ids(decider.state(), plan.seats);
+    decider.emit(Event::Placed { launch, job, tier, seats, victims: plan.victims });
 }
 
 pub fn assign_task_ids(state: &State, planned: Vec<(NodeId, GpuSet)>) -> Vec<Seat> {
@@ -39,29 +33,31 @@ pub fn assign_task_ids(state: &State, planned: Vec<(NodeId, GpuSet)>) -> Vec<Sea
 
 /// Returns the replica to stop in place of `victim`. If an equivalent minimum replica on the same node is less busy,
 /// the two swap tiers and that one is stopped.
-pub fn swap_for_idler(decider: &mut Decider, victim: TaskId) -> TaskId {
-    let (state, busy) = (decider.state(), &decider.state().tasks()[&victim]);
+pub fn swap_for_less_busy(decider: &mut Decider, victim: TaskId) -> TaskId {
+    let state = decider.state();
+    let busy = &state.tasks()[&victim];
     let node: &Node = &state.nodes()[busy.node];
     let models = |task: &Task| task.resources.gpus.slots().map(|slot| &node.slots[slot].gpu.model).collect::<Vec<_>>();
-    let is_its_equal = |task: &&Task| {
+    let is_equivalent = |task: &&Task| {
         (task.job, task.tier, &task.phase) == (busy.job, Tier::Minimum, &TaskPhase::Running)
             && state.fitness(task) == state.fitness(busy)
             && state.is_in_service(task)
             && models(task) == models(busy)
             && [task, busy].iter().all(|each| !state.jobs()[&busy.job].model.is_paired(each.id))
     };
-    let idler = state.tasks_on(busy.node).filter(|task| state.worth(task) < state.worth(busy)).filter(is_its_equal);
+    let idler = state.tasks_on(busy.node).filter(|task| state.worth(task) < state.worth(busy)).filter(is_equivalent);
     let Some(idlest) = idler.min_by_key(|task| state.worth(task)).map(|task| task.id) else { return victim };
     decider.emit(Event::Swapped { minimum: idlest, surplus: victim });
     idlest
 }
 
+/// Applies [`swap_for_less_busy`] to each surplus victim, and moves the plan to the GPUs that will then be freed.
 fn swap_busy_victims(decider: &mut Decider, plan: &mut Plan) {
     for victim in &mut plan.victims {
         let Victim::Surplus(task) = victim else { continue };
-        let spared = *task;
-        *task = swap_for_idler(decider, spared);
-        let (from, to) = (&decider.state().tasks()[&spared], &decider.state().tasks()[task]);
+        let original = *task;
+        *task = swap_for_less_busy(decider, original);
+        let (from, to) = (&decider.state().tasks()[&original], &decider.state().tasks()[task]);
         let moved = |slot| from.resources.gpus.slots().zip(to.resources.gpus.slots()).find(|&(old, _)| old == slot);
         for (_, gpus) in plan.seats.iter_mut().filter(|(node, _)| *node == from.node) {
             *gpus = gpus.slots().map(|slot| moved(slot).map_or(slot, |(_, new)| new)).collect();

@@ -15,7 +15,7 @@ const PORTS: Range<u16> = 20_000..30_000;
 const STRIDE: u64 = 1031;
 /// Offsets from `$PORT` to keep free for a replica: all that it may take, those that it takes without checking, and
 /// those that it must have. A crowded node falls back from each set to the next.
-const CLAIMS: [&[RangeInclusive<u16>]; 3] = [&[0..=1000], &[0..=13, 233..=255], &[0..=3]];
+const RESERVED_OFFSETS: [&[RangeInclusive<u16>]; 3] = [&[0..=1000], &[0..=13, 233..=255], &[0..=3]];
 /// How many ports are tried with each set but the last. It bounds the search on a crowded node.
 const TRIES: usize = 64;
 
@@ -31,19 +31,19 @@ struct Listener {
 }
 
 impl Listener {
-    fn ports(self, claim: &'static [RangeInclusive<u16>]) -> impl Iterator<Item = RangeInclusive<u16>> {
+    fn ports(self, reserved: &'static [RangeInclusive<u16>]) -> impl Iterator<Item = RangeInclusive<u16>> {
         const ONE: &[RangeInclusive<u16>] = &[0..=0];
-        let offsets = if self.is_replica { claim } else { ONE };
+        let offsets = if self.is_replica { reserved } else { ONE };
         offsets.iter().map(move |offsets| self.port + offsets.start()..=self.port + offsets.end())
     }
 
-    fn overlaps(self, other: Self, claim: &'static [RangeInclusive<u16>]) -> bool {
-        self.ports(claim).any(|own| other.ports(claim).any(|its| own.start() <= its.end() && its.start() <= own.end()))
+    fn overlaps(self, other: Self, reserved: &'static [RangeInclusive<u16>]) -> bool {
+        self.ports(reserved)
+            .any(|own| other.ports(reserved).any(|its| own.start() <= its.end() && its.start() <= own.end()))
     }
 }
 
-/// A port for each of the launch's tasks. Ports follow task ids, so they differ even between simulated nodes on one
-/// host.
+/// A port for each of the launch's tasks. Ports follow task ids, so simulated nodes on one host get different ones.
 pub fn choose_ports(state: &State, port_offset: u16, launch: &Launch) -> Vec<u16> {
     let is_replica = state.jobs()[&launch.job].range().is_some();
     let listener =
@@ -64,8 +64,9 @@ fn choose(task: TaskId, offset: u16, is_replica: bool, taken: &[Listener]) -> Li
         let place = ((task.0 % count + step as u64) * STRIDE + u64::from(offset)) % count;
         Listener { port: PORTS.start + place as u16, is_replica }
     };
-    let search = |(claim, tries)| (0..tries).map(nth).find(|new| !taken.iter().any(|old| old.overlaps(*new, claim)));
-    CLAIMS.into_iter().zip([TRIES, TRIES, PORTS.len()]).find_map(search).unwrap_or(nth(0))
+    let search =
+        |(reserved, tries)| (0..tries).map(nth).find(|new| !taken.iter().any(|old| old.overlaps(*new, reserved)));
+    RESERVED_OFFSETS.into_iter().zip([TRIES, TRIES, PORTS.len()]).find_map(search).unwrap_or(nth(0))
 }
 
 #[cfg(test)]

@@ -46,7 +46,7 @@ impl QueueHeads {
         self.by_demand.get(&job.demand()).is_some_and(|places| places.contains(&job.place()))
     }
 
-    pub fn has_firm_work(&self) -> bool {
+    pub fn has_non_preemptible(&self) -> bool {
         self.by_demand.keys().any(Demand::is_firm)
     }
 

@@ -15,13 +15,13 @@ use crate::priority::{self, FairShares, Rank};
 use crate::state::{Demand, Place, RunTime, State};
 
 /// A demand with fewer heads than this is ranked afresh for each choice.
-const CROWD: usize = 16;
+const FEWEST_HEADS: usize = 16;
 /// A ranking lasts this long for each head, so that ranking takes the same small share of the time at any size.
-const KEPT_FOR_EACH: Duration = Duration::from_millis(100);
-const LONGEST_KEPT: Duration = Duration::from_secs(300);
+const LIFETIME_PER_HEAD: Duration = Duration::from_millis(100);
+const LONGEST_LIFETIME: Duration = Duration::from_secs(300);
 
 pub fn is_worth_caching(places: &BTreeSet<Place>) -> bool {
-    places.len() >= CROWD
+    places.len() >= FEWEST_HEADS
 }
 
 #[derive(Clone, Default)]
@@ -31,14 +31,14 @@ pub struct RankCache(BTreeMap<Demand, Ranking>);
 #[derive(Clone, Default)]
 pub struct Ranking {
     ranked_at: Time,
-    good_until: Time,
+    expires_at: Time,
     /// The heads that were added, removed or changed since the ranking was last used.
     stale: BTreeSet<Place>,
     entries: BTreeMap<Place, (Rank, RunLength)>,
     by_rank: BTreeMap<Rank, RunLength>,
-    by_stay: [BTreeSet<(Duration, Place)>; 2],
+    by_length: [BTreeSet<(Duration, Place)>; 2],
     /// The heads that are held, or must avoid some GPUs or nodes. Their rank or their room must be found one by one.
-    odd: BTreeSet<Place>,
+    uncached: BTreeSet<Place>,
 }
 
 /// The longest that a head should run, and whether that is a time limit or an estimate.
@@ -51,34 +51,34 @@ struct RunLength {
 impl RankCache {
     pub fn mark_stale<'a>(&mut self, heads: impl Iterator<Item = &'a QueueHead>) {
         for head in heads {
-            self.0.get_mut(&head.demand).map(|crowd| crowd.stale.insert(head.place));
+            self.0.get_mut(&head.demand).map(|ranking| ranking.stale.insert(head.place));
         }
     }
 
     pub fn drop_expired(&mut self, now: Time) {
-        self.0.retain(|_, crowd| now < crowd.good_until);
+        self.0.retain(|_, ranking| now < ranking.expires_at);
     }
 
     /// The ranking of a demand, brought up to date with its heads.
     pub fn of(&mut self, state: &State, shares: &FairShares, demand: &Demand, places: &BTreeSet<Place>) -> &Ranking {
-        let crowd = self.0.entry(demand.clone()).or_insert_with(|| {
-            let good_until = state.now() + (KEPT_FOR_EACH * places.len() as u32).min(LONGEST_KEPT);
-            Ranking { ranked_at: state.now(), good_until, stale: places.clone(), ..Ranking::default() }
+        let ranking = self.0.entry(demand.clone()).or_insert_with(|| {
+            let expires_at = state.now() + (LIFETIME_PER_HEAD * places.len() as u32).min(LONGEST_LIFETIME);
+            Ranking { ranked_at: state.now(), expires_at, stale: places.clone(), ..Ranking::default() }
         });
-        for place in std::mem::take(&mut crowd.stale) {
-            crowd.remove(place);
+        for place in std::mem::take(&mut ranking.stale) {
+            ranking.remove(place);
             if places.contains(&place) {
-                crowd.add(state, shares, place);
+                ranking.add(state, shares, place);
             }
         }
-        crowd
+        ranking
     }
 
     /// Whether the demand's ranking has exactly these heads, apart from stale entries. Only `check` asks.
     pub fn matches_heads(&self, demand: &Demand, places: &BTreeSet<Place>) -> bool {
-        self.0.get(demand).is_none_or(|crowd| {
-            let is_current = |place: &&Place| !crowd.stale.contains(place);
-            let kept: BTreeSet<&Place> = crowd.entries.keys().chain(&crowd.odd).filter(is_current).collect();
+        self.0.get(demand).is_none_or(|ranking| {
+            let is_current = |place: &&Place| !ranking.stale.contains(place);
+            let kept: BTreeSet<&Place> = ranking.entries.keys().chain(&ranking.uncached).filter(is_current).collect();
             kept.into_iter().eq(places.iter().filter(is_current))
         })
     }
@@ -89,59 +89,59 @@ impl Ranking {
         let job = &state.jobs()[&place.job];
         let Request { demand, run_time, .. } = Request::job(state, job);
         let is_own = |holder| state.jobs()[holder].association() == job.association();
-        let is_fenced_alone = state.reservations().iter().any(|(holder, each)| each.term.yields && is_own(holder));
+        let has_own_filter = state.reservations().iter().any(|(holder, each)| each.term.yields && is_own(holder));
         let may_avoid_nodes = state.failures().of(&job.association().user, state.now()).next().is_some();
-        if may_avoid_nodes || state.is_held(job) || !demand.shape.barred_models.is_empty() || is_fenced_alone {
-            self.odd.insert(place);
+        if may_avoid_nodes || state.is_held(job) || !demand.shape.barred_models.is_empty() || has_own_filter {
+            self.uncached.insert(place);
             return;
         }
         let is_limit = matches!(run_time, RunTime::Limit(_));
-        let stay = RunLength { time: run_time.for_backfill().unwrap_or(Duration::MAX), is_limit };
+        let length = RunLength { time: run_time.for_backfill().unwrap_or(Duration::MAX), is_limit };
         let rank = priority::rank_at(state, self.ranked_at, job, shares);
-        self.entries.insert(place, (rank, stay));
-        self.by_rank.insert(rank, stay);
-        self.by_stay[usize::from(is_limit)].insert((stay.time, place));
+        self.entries.insert(place, (rank, length));
+        self.by_rank.insert(rank, length);
+        self.by_length[usize::from(is_limit)].insert((length.time, place));
     }
 
     fn remove(&mut self, place: Place) {
-        self.odd.remove(&place);
-        if let Some((rank, stay)) = self.entries.remove(&place) {
+        self.uncached.remove(&place);
+        if let Some((rank, length)) = self.entries.remove(&place) {
             self.by_rank.remove(&rank);
-            self.by_stay[usize::from(stay.is_limit)].remove(&(stay.time, place));
+            self.by_length[usize::from(length.is_limit)].remove(&(length.time, place));
         }
     }
 
     /// A few heads that have room, including the one of highest rank.
     pub fn best_with_room(&self, state: &State, mut has_room: impl FnMut(&Place) -> bool) -> Vec<Place> {
         let holders = state.reservations().keys().map(|job| state.jobs()[job].place());
-        let apart = self.odd.iter().copied().chain(holders.filter(|place| self.entries.contains_key(place)));
-        let mut hopeful: Vec<Place> = apart.filter(&mut has_room).collect();
-        // The other heads differ only in whether they would end before a reservation starts. So if one has no room, no
-        // longer one has. That fails if a drain is planned, where their grace counts too.
-        let goes_by_stay = state.planned_drains().is_empty();
-        let mut too_long = self.by_stay.each_ref().map(|stays| {
-            let shortest = stays.iter().find(|(_, place)| !state.has_reservation(place.job));
-            shortest.is_none_or(|(_, place)| goes_by_stay && !has_room(place)).then_some(Duration::ZERO)
+        let apart = self.uncached.iter().copied().chain(holders.filter(|place| self.entries.contains_key(place)));
+        let mut found: Vec<Place> = apart.filter(&mut has_room).collect();
+        // The other heads differ only in whether they would end before a reservation starts. So if a head has no room,
+        // neither has one that runs longer. That does not hold while a drain is planned, since grace counts too.
+        let only_length_matters = state.planned_drains().is_empty();
+        let mut too_long = self.by_length.each_ref().map(|lengths| {
+            let shortest = lengths.iter().find(|(_, place)| !state.has_reservation(place.job));
+            shortest.is_none_or(|(_, place)| only_length_matters && !has_room(place)).then_some(Duration::ZERO)
         });
         if too_long.iter().all(Option::is_some) {
-            return hopeful;
+            return found;
         }
-        for (Rank { place, .. }, stay) in self.by_rank.iter().rev() {
-            let too_long = &mut too_long[usize::from(stay.is_limit)];
-            if too_long.is_none_or(|too_long| stay.time < too_long) {
+        for (Rank { place, .. }, length) in self.by_rank.iter().rev() {
+            let too_long = &mut too_long[usize::from(length.is_limit)];
+            if too_long.is_none_or(|too_long| length.time < too_long) {
                 if has_room(&place.0) {
-                    hopeful.push(place.0);
+                    found.push(place.0);
                     break;
                 }
-                *too_long = goes_by_stay.then_some(stay.time);
+                *too_long = only_length_matters.then_some(length.time);
             }
         }
-        hopeful
+        found
     }
 
     /// A few heads that pass the test, including the one of highest rank.
     pub fn best_matching(&self, mut is_wanted: impl FnMut(&Place) -> bool) -> Vec<Place> {
         let highest = self.by_rank.keys().rev().map(|rank| rank.place.0).find(&mut is_wanted);
-        self.odd.iter().copied().filter(is_wanted).chain(highest).collect()
+        self.uncached.iter().copied().filter(is_wanted).chain(highest).collect()
     }
 }

@@ -33,7 +33,8 @@ pub fn finish_replacements(decider: &mut Decider, replacing: &mut ReplacingJobs)
             hand_over(decider, new, old);
         }
         shrink_to_maximum(decider, replacing, id);
-        let (state, job) = (decider.state(), &decider.state().jobs()[&id]);
+        let state = decider.state();
+        let job = &state.jobs()[&id];
         if job.model.candidate().is_some() || state.replicas_of(job).any(|task| state.is_leaving(task)) {
             replacing.insert(id);
             let workers = state.replicas_of(job).filter(|task| state.is_worker(task));
@@ -45,7 +46,8 @@ pub fn finish_replacements(decider: &mut Decider, replacing: &mut ReplacingJobs)
 
 /// Adopts the version on trial once its replica is up, or abandons it at the startup limit.
 fn review_new_version(decider: &mut Decider, id: JobId) {
-    let (state, job) = (decider.state(), &decider.state().jobs()[&id]);
+    let state = decider.state();
+    let job = &state.jobs()[&id];
     let is_on_trial = |task: &&Task| Some(task.replica.version) == job.model.candidate();
     let Some(task) = state.replicas_of(job).find(is_on_trial) else { return };
     let limit = job.version(task.replica.version).1.startup_limit;
@@ -54,11 +56,8 @@ fn review_new_version(decider: &mut Decider, id: JobId) {
         Some(deadline) if deadline <= state.now() => {
             let problem = task.replica.problem.as_deref().unwrap_or("it does not listen on $PORT");
             let (replica, limit) = (state.describe_task(task), format_duration(limit));
-            abandon_version(
-                decider,
-                id,
-                &format!("{replica} was not ready within {limit} (--startup-limit): {problem}"),
-            );
+            let problem = format!("{replica} was not ready within {limit} (--startup-limit): {problem}");
+            abandon_version(decider, id, &problem);
         }
         Some(deadline) => decider.wake_by(deadline),
         None => {}

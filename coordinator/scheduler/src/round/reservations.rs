@@ -200,8 +200,8 @@ pub fn next_reservation_review(state: &State, heads: &QueueHeads) -> Option<Time
     let waits = overdue_after.into_iter().chain([policy.scheduling.reserve_after]);
     let mut times: Vec<Time> = waits.filter_map(|wait| heads.next_to_have_waited(wait, now)).collect();
     times.extend((!state.reservations().is_empty()).then(|| state.tick() + TICK));
-    let is_firm_work_waiting = || !state.index().below_minimum.is_empty() || heads.has_firm_work();
-    if !policy.scheduling.min_run_time.is_zero() && is_firm_work_waiting() {
+    let may_preempt_later = || !state.index().below_minimum.is_empty() || heads.has_non_preemptible();
+    if !policy.scheduling.min_run_time.is_zero() && may_preempt_later() {
         let preemptible = state.index().preemptible.iter().map(|(_, job)| &state.jobs()[job]);
         times.extend(preemptible.filter_map(|job| plan::protected_until(state, job, now)));
     }

@@ -6,8 +6,8 @@ use neap_policy::Limit;
 use neap_spec::ids::{JobId, TaskId};
 use neap_spec::job::Association;
 
-use super::minimums::{ReplacingJobs, make_fittest_the_minimum};
-use super::placement::swap_for_idler;
+use super::minimums::{ReplacingJobs, make_healthiest_the_minimum};
+use super::placement::swap_for_less_busy;
 use crate::decider::Decider;
 use crate::limits::{self, LimitCheck};
 use crate::plan::{self, Ledger};
@@ -16,10 +16,11 @@ use crate::state::{Event, Job, Level, Sign, Total, Victim};
 /// Stops surplus beyond what the job wants now. Unready replicas go first, then those on the emptiest nodes, so that
 /// whole nodes come free.
 pub fn shrink_to_maximum(decider: &mut Decider, replacing: &mut ReplacingJobs, id: JobId) {
-    make_fittest_the_minimum(decider, replacing, id);
+    make_healthiest_the_minimum(decider, replacing, id);
     let is_too_large =
         |job: &Job| job.minimum.len() + job.surplus.len() > job.ceiling() as usize + job.model.replacing.len();
-    let (state, job) = (decider.state(), &decider.state().jobs()[&id]);
+    let state = decider.state();
+    let job = &state.jobs()[&id];
     if !is_too_large(job) {
         return;
     }
@@ -29,8 +30,8 @@ pub fn shrink_to_maximum(decider: &mut Decider, replacing: &mut ReplacingJobs, i
         let room = |level| state.nodes()[task.node].room(level).gpus.count();
         let is_out_of_service = !state.nodes()[task.node].takes_tasks();
         let is_unready = !state.is_ready(task);
-        let node_worth: u64 = state.tasks_on(task.node).map(|each| state.worth(each)).sum();
-        let node = (room(Level::WithoutSurplus), room(Level::Unpromised), Reverse(node_worth), task.node);
+        let node_cost: u64 = state.tasks_on(task.node).map(|each| state.worth(each)).sum();
+        let node = (room(Level::WithoutSurplus), room(Level::Unpromised), Reverse(node_cost), task.node);
         (
             state.is_replacement(task),
             Reverse((is_unready, is_out_of_service, node)),
@@ -46,7 +47,7 @@ pub fn shrink_to_maximum(decider: &mut Decider, replacing: &mut ReplacingJobs, i
 }
 
 fn shrink(decider: &mut Decider, task: TaskId) {
-    let task = swap_for_idler(decider, task);
+    let task = swap_for_less_busy(decider, task);
     decider.emit(Event::Shrunk { task });
 }
 
@@ -61,12 +62,12 @@ pub fn shrink_to_limits(decider: &mut Decider, association: &Association) {
     let floor = |each: LimitCheck| {
         limits::tally(state, association, each.scope, Total::PromisedWithoutSurplus).used(each.limit)
     };
-    let ceilings: Vec<u64> = ledger.charges().map(|charge| charge.allowed.max(floor(charge))).collect();
-    let fits = |ledger: &Ledger| ledger.charges().zip(&ceilings).all(|(charge, &most)| charge.in_use <= most);
+    let ceilings: Vec<u64> = ledger.checks().map(|check| check.allowed.max(floor(check))).collect();
+    let fits = |ledger: &Ledger| ledger.checks().zip(&ceilings).all(|(check, &most)| check.in_use <= most);
     if fits(&ledger) {
         return;
     }
-    let lacks_hosts = ledger.charges().any(|charge| charge.limit == Limit::Nodes && charge.in_use > charge.allowed);
+    let lacks_hosts = ledger.checks().any(|check| check.limit == Limit::Nodes && check.in_use > check.allowed);
     let mut leaving = plan::reprieve_order(state, state.surplus_of(association), lacks_hosts);
     leaving.iter().for_each(|&task| ledger.count(Victim::Surplus(task), Sign::Add));
     leaving.retain(|&task| {

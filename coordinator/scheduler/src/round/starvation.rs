@@ -18,13 +18,13 @@ use crate::{plan, priority};
 
 /// Identifies a limit of one association, or a quota that many share.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Pool {
+struct LimitKey {
     association: Option<Association>,
     limit: String,
     bank_queue_and_model: [Option<String>; 3],
 }
 
-impl Pool {
+impl LimitKey {
     fn of(association: &Association, Excess { limit, bank, queue, gpu_model, .. }: Excess) -> Self {
         let association = bank.is_none().then(|| association.clone());
         Self { association, limit, bank_queue_and_model: [bank, queue, gpu_model] }
@@ -35,8 +35,8 @@ impl Pool {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LimitReservations {
     /// For each limit, how much each starving job needs.
-    by_pool: BTreeMap<Pool, BTreeMap<Place, u64>>,
-    by_association: BTreeMap<Association, Vec<(Pool, Place)>>,
+    by_limit: BTreeMap<LimitKey, BTreeMap<Place, u64>>,
+    by_association: BTreeMap<Association, Vec<(LimitKey, Place)>>,
 }
 
 /// A reservation of a limit that some job would cut into.
@@ -69,69 +69,70 @@ impl LimitReservations {
     /// Recalculates an association's reservations. Returns the banks whose quotas it reserved before or reserves now.
     pub fn update(&mut self, state: &State, association: &Association) -> Vec<String> {
         let old = self.by_association.remove(association).unwrap_or_default();
-        for (pool, place) in &old {
-            let seniors = self.by_pool.get_mut(pool).expect("the two maps agree");
-            seniors.remove(place);
-            if seniors.is_empty() {
-                self.by_pool.remove(pool);
+        for (key, place) in &old {
+            let holders = self.by_limit.get_mut(key).expect("the two maps agree");
+            holders.remove(place);
+            if holders.is_empty() {
+                self.by_limit.remove(key);
             }
         }
         for (job, excess) in limits_to_reserve(state, association) {
-            let (needed, pool) = (excess.needed, Pool::of(association, excess));
-            if self.by_pool.entry(pool.clone()).or_default().insert(job.place(), needed).is_none() {
-                self.by_association.entry(association.clone()).or_default().push((pool, job.place()));
+            let (needed, key) = (excess.needed, LimitKey::of(association, excess));
+            if self.by_limit.entry(key.clone()).or_default().insert(job.place(), needed).is_none() {
+                self.by_association.entry(association.clone()).or_default().push((key, job.place()));
             }
         }
-        let stakes = old.iter().chain(self.by_association.get(association).into_iter().flatten());
-        stakes.filter_map(|(pool, _)| pool.bank_queue_and_model[0].clone()).collect()
+        let reserved = old.iter().chain(self.by_association.get(association).into_iter().flatten());
+        reserved.filter_map(|(key, _)| key.bank_queue_and_model[0].clone()).collect()
     }
 
     /// The reservations that placing this job would cut into. Each binds only jobs that are later than its holder.
-    pub fn conflicts(&self, state: &State, job: &Job, forecasts: &mut ReleaseEstimates) -> Vec<LimitConflict> {
-        if self.by_pool.is_empty() || !job.demand().is_firm() {
+    pub fn conflicts(&self, state: &State, job: &Job, estimates: &mut ReleaseEstimates) -> Vec<LimitConflict> {
+        if self.by_limit.is_empty() || !job.demand().is_firm() {
             return Vec::new();
         }
         let (association, demand) = (job.association(), job.demand());
-        let mut charges = limits::checks(state, association, &demand, Total::HoldingGuaranteed);
+        let mut checks = limits::checks(state, association, &demand, Total::HoldingGuaranteed);
         // A job that can run without the GPU models in question is steered away from them instead of being held.
-        let left = plan::models_kept_for_starving(state, job);
+        let kept = plan::models_kept_for_starving(state, job);
         let is_avoided =
-            |charge: &LimitCheck| charge.model().is_some_and(|model| charge.is_over() || left.contains(&model));
-        if charges.iter().any(is_avoided) {
+            |check: &LimitCheck| check.model().is_some_and(|model| check.is_over() || kept.contains(&model));
+        if checks.iter().any(is_avoided) {
             let models: Vec<&str> =
-                charges.iter().filter(|each| is_avoided(each)).filter_map(LimitCheck::model).collect();
+                checks.iter().filter(|each| is_avoided(each)).filter_map(LimitCheck::model).collect();
             if limits::fits_without_models(state, &demand, &models) {
-                charges.retain(|charge| charge.model().is_none_or(|model| !models.contains(&model)));
+                checks.retain(|check| check.model().is_none_or(|model| !models.contains(&model)));
             }
         }
-        let stake = |charge: LimitCheck| {
-            let (&senior, &needed) = self.by_pool.get(&Pool::of(association, charge.as_excess()))?.first_key_value()?;
-            if !(LimitCheck { in_use: charge.in_use.saturating_add(needed), ..charge }).is_over() {
+        let conflict = |check: LimitCheck| {
+            let (&holder, &needed) =
+                self.by_limit.get(&LimitKey::of(association, check.as_excess()))?.first_key_value()?;
+            if !(LimitCheck { in_use: check.in_use.saturating_add(needed), ..check }).is_over() {
                 return None;
             }
-            let waiting = &state.jobs()[&senior.job];
-            let last_start = match *forecasts.entry(senior.job).or_insert_with(|| estimate_release(state, waiting)) {
+            let waiting = &state.jobs()[&holder.job];
+            let last_start = match *estimates.entry(holder.job).or_insert_with(|| estimate_release(state, waiting)) {
                 // The holder waits for inference to end, so training does not delay it.
                 None => demand.is_training().then_some(Time(u64::MAX)),
                 Some(ReleaseEstimate { release, horizon }) => {
                     let run_time = state.run_time(job);
                     let by = if matches!(run_time, RunTime::Limit(_)) { release } else { horizon };
-                    let stay = plan::gap_needed(state, run_time, waiting);
-                    stay.and_then(|stay| by.0.checked_sub(stay.as_millis() as u64).map(Time))
+                    let gap = plan::gap_needed(state, run_time, waiting);
+                    gap.and_then(|gap| by.0.checked_sub(gap.as_millis() as u64).map(Time))
                 }
             };
-            Some(LimitConflict { holder: senior, excess: LimitCheck { needed, ..charge }.as_excess(), last_start })
+            Some(LimitConflict { holder, excess: LimitCheck { needed, ..check }.as_excess(), last_start })
         };
-        charges.into_iter().filter_map(stake).collect()
+        checks.into_iter().filter_map(conflict).collect()
     }
 }
 
 fn limits_to_reserve<'a>(state: &'a State, association: &'a Association) -> Vec<(&'a Job, Excess)> {
-    let in_all = |demand: &Demand| -> Vec<Excess> {
-        let charges = limits::checks(state, association, demand, Total::HoldingGuaranteed);
-        charges.iter().filter(|charge| charge.needed > 0 && !charge.is_over()).map(LimitCheck::as_excess).collect()
+    let all_limits = |demand: &Demand| -> Vec<Excess> {
+        let checks = limits::checks(state, association, demand, Total::HoldingGuaranteed);
+        checks.iter().filter(|check| check.needed > 0 && !check.is_over()).map(LimitCheck::as_excess).collect()
     };
-    let (mut stakes, mut blockers) = (Vec::new(), None);
+    let (mut reserved, mut blockers) = (Vec::new(), None);
     for (demand, line) in state.accounts()[association].lines.iter().filter(|(demand, _)| demand.is_firm()) {
         let Some(job) = line.held.first().map(|first| &*state.jobs()[&first.job]) else { continue };
         if priority::starving_at(state, job) > state.now() || !limits::could_ever_run(state, association, demand) {
@@ -141,24 +142,24 @@ fn limits_to_reserve<'a>(state: &'a State, association: &'a Association) -> Vec<
         // A job that now fits reserves all its limits, so that it goes first in the round that releases it.
         let blocker = blockers.get_or_insert_with(|| limits::blockers(state, association)).of(state, demand);
         if excesses.is_empty() && blocker.is_none_or(|blocker| job.place() < blocker) {
-            excesses = in_all(demand);
+            excesses = all_limits(demand);
         }
-        stakes.extend(excesses.into_iter().map(|excess| (job, excess)));
+        reserved.extend(excesses.into_iter().map(|excess| (job, excess)));
     }
     let holders = state.reservations().iter().filter(|(_, each)| each.term.ahead_of.is_none());
     let holders = holders
         .map(|(job, _)| &*state.jobs()[job])
         .filter(|job| job.demand().is_firm() && priority::starving_at(state, job) <= state.now());
     for job in holders.filter(|job| job.association() == association && !state.is_held(job)) {
-        stakes.extend(in_all(&job.demand()).into_iter().map(|excess| (job, excess)));
+        reserved.extend(all_limits(&job.demand()).into_iter().map(|excess| (job, excess)));
     }
-    stakes
+    reserved
 }
 
 /// When a waiting job should have its reserved nodes and fit its limits. `None` if no end of training would help.
 pub fn estimate_release(state: &State, job: &Job) -> Option<ReleaseEstimate> {
     let (association, demand) = (job.association(), job.demand());
-    let mut charges = limits::checks(state, association, &demand, Total::holding(demand.tier));
+    let mut checks = limits::checks(state, association, &demand, Total::holding(demand.tier));
     let reservation = state.reservations().get(&job.id);
     let (mut release, mut horizon) = reservation.map(|each| (each.start, each.term.horizon)).unwrap_or_default();
     // Estimates can be wrong again and again. So a job that was let past an overdue one extends the horizon only after
@@ -167,18 +168,18 @@ pub fn estimate_release(state: &State, job: &Job) -> Option<ReleaseEstimate> {
         priority::overdue_at(state, job)
             .is_none_or(|at| other.placed_at.since(at) <= state.tick().since(other.placed_at) * 2)
     };
-    let mut ending: Vec<(Time, &Job)> = limits::jobs_counted(state, job, &charges)
+    let mut ending: Vec<(Time, &Job)> = limits::jobs_counted(state, job, &checks)
         .filter_map(|other| Some((state.expected_end(other)?, other)))
         .collect();
     ending.sort_by_key(|&(end, _)| std::cmp::Reverse(end));
-    while !limits::excesses_among(state, &demand, &charges).is_empty() {
+    while !limits::excesses_among(state, &demand, &checks).is_empty() {
         let (end, other) = ending.pop()?;
         release = release.max(end);
         if has_lasted(other) {
             horizon = horizon.max(end);
         }
-        for charge in &mut charges {
-            charge.in_use = charge.in_use.saturating_sub(limits::usage_by(state, charge, association, other));
+        for check in &mut checks {
+            check.in_use = check.in_use.saturating_sub(limits::usage_by(state, check, association, other));
         }
     }
     Some(ReleaseEstimate { release, horizon })

@@ -31,13 +31,13 @@ pub fn share_surplus(decider: &mut Decider, heads: &QueueHeads) {
         return;
     }
     let waiting = waiting_shapes(decider.state(), heads);
-    let turn = |state: &State, id: JobId| {
+    let sort_key = |state: &State, id: JobId| {
         let job = &state.jobs()[&id];
         job.is_below_maximum().then(|| (Share::of(state, job), job.place()))
     };
-    let mut hungry: BTreeSet<_> =
-        decider.state().index().below_maximum.iter().filter_map(|&id| turn(decider.state(), id)).collect();
-    while let Some((_, next)) = hungry.pop_first() {
+    let mut growing: BTreeSet<_> =
+        decider.state().index().below_maximum.iter().filter_map(|&id| sort_key(decider.state(), id)).collect();
+    while let Some((_, next)) = growing.pop_first() {
         match next_replica(decider.state(), &decider.state().jobs()[&next.job], &waiting) {
             Ok(plan) => {
                 let changes_other_shares = !plan.victims.is_empty();
@@ -46,7 +46,7 @@ pub fn share_surplus(decider: &mut Decider, heads: &QueueHeads) {
                     // Other shares have changed. The round comes back here and sorts them again.
                     return;
                 }
-                hungry.extend(turn(decider.state(), next.job));
+                growing.extend(sort_key(decider.state(), next.job));
             }
             Err(Obstacle::GrowDelay(Some(time))) => decider.wake_by(time),
             Err(_) => {}

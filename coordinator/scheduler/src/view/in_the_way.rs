@@ -16,11 +16,11 @@ const MOST_NAMED: usize = 5;
 /// The jobs that use the limits and quotas which hold this one.
 pub fn using_its_limits(state: &State, job: &Job) -> Option<String> {
     let (association, demand) = (job.association(), job.demand());
-    let mut charges = limits::checks(state, association, &demand, Total::holding(demand.tier));
-    let excesses = limits::excesses_among(state, &demand, &charges);
-    charges.retain(|charge| excesses.contains(&charge.as_excess()));
-    let counts = |other: &&Job| charges.iter().any(|charge| limits::usage_by(state, charge, association, other) > 0);
-    named(limits::jobs_counted(state, job, &charges).filter(counts).map(|other| other.id).collect())
+    let mut checks = limits::checks(state, association, &demand, Total::holding(demand.tier));
+    let excesses = limits::excesses_among(state, &demand, &checks);
+    checks.retain(|check| excesses.contains(&check.as_excess()));
+    let counts = |other: &&Job| checks.iter().any(|check| limits::usage_by(state, check, association, other) > 0);
+    named(limits::jobs_counted(state, job, &checks).filter(counts).map(|other| other.id).collect())
 }
 
 /// The jobs that must leave the nodes which should have the request's room soonest.

@@ -67,8 +67,8 @@ pub fn soonest_seats(state: &State, request: &Request) -> Option<(BTreeMap<NodeI
 /// When the limits that hold a job should have room for it.
 pub fn known_release(state: &State, job: &Job) -> Option<Time> {
     let demand = job.demand();
-    let charges = limits::checks(state, job.association(), &demand, Total::holding(demand.tier));
-    rests_on_evidence(state, round::estimate_release(state, job)?.release, limits::jobs_counted(state, job, &charges))
+    let checks = limits::checks(state, job.association(), &demand, Total::holding(demand.tier));
+    rests_on_evidence(state, round::estimate_release(state, job)?.release, limits::jobs_counted(state, job, &checks))
 }
 
 fn rests_on_evidence<'a>(state: &State, time: Time, jobs: impl Iterator<Item = &'a Job>) -> Option<Time> {
