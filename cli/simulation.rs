@@ -67,7 +67,7 @@ pub fn agent_configs(simulations: &[Simulation]) -> Result<Vec<(NodeName, Config
     let nodes = each_node(simulations, MOST_AGENTS)?;
     // The simulated nodes share one disk, so they split the reserve.
     let count: u64 = simulations.iter().map(|spec| u64::from(spec.nodes)).sum();
-    let output_reserve = Some((neap_agent::USUAL_RESERVE / count.max(1)).next_multiple_of(1 << 20));
+    let output_reserve = Some((neap_agent::DEFAULT_OUTPUT_RESERVE / count.max(1)).next_multiple_of(1 << 20));
     let config = |spec: &Simulation| Config {
         output_reserve,
         cores: Some(spec.cores),

@@ -1,4 +1,4 @@
-//! `agent.toml`.
+//! The agent's configuration file, `agent.toml`.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -18,31 +18,31 @@ pub struct Config {
     pub name: Option<NodeName>,
     pub address: Option<String>,
     pub state_dir: PathBuf,
-    /// Offer at most this many cores, and this much memory.
+    /// Upper limits on the cores and memory that the node offers.
     pub cores: Option<u32>,
     #[serde(with = "optional_size")]
     pub memory: Option<u64>,
-    /// For jobs' `--constraint`, and queues.
+    /// Labels that a job's `--constraint` or a queue can require.
     pub labels: Vec<String>,
     /// Programs that may use a GPU without taking it out of service.
     pub ignore_programs: Vec<String>,
     #[serde(with = "optional_size")]
     pub output_cap: Option<u64>,
-    /// Room that is set aside for output, for when the disk is full.
+    /// Disk space preallocated for task output, to use when the disk is full.
     #[serde(with = "optional_size")]
     pub output_reserve: Option<u64>,
-    /// How long an ended task's output is kept. Zero keeps it for good.
+    /// How long an ended task's output is kept. Zero keeps it forever.
     #[serde(with = "duration_text")]
     pub keep_output: Duration,
-    /// A task that outlives SIGKILL by this long counts as ended, and its GPUs as stuck.
+    /// A task that survives SIGKILL for this long counts as ended, and its GPUs as stuck.
     #[serde(with = "duration_text")]
     pub stuck_after: Duration,
-    /// For a cluster that lives only as long as its agents. Otherwise tasks outlive the agent.
+    /// Whether tasks stop with the agent, as in `neap up`. By default they outlive it.
     pub stop_tasks_on_exit: bool,
     pub run_as: RunAs,
     /// Whether root's own jobs run, under `run_as = "user"`.
     pub allow_root: bool,
-    /// Whether each task gets a systemd unit, where the agent can make one.
+    /// Whether to confine tasks, where a launcher can.
     pub confine: bool,
     /// More devices that every task may open, as systemd's `DeviceAllow` names them.
     pub devices: Vec<String>,
@@ -51,10 +51,10 @@ pub struct Config {
     pub health: Option<PathBuf>,
     #[serde(with = "duration_text")]
     pub health_every: Duration,
-    /// For each run of any of the three.
+    /// The timeout for one run of the prolog, epilog or health script.
     #[serde(with = "duration_text")]
     pub script_limit: Duration,
-    /// Where `/metrics` is served, to anyone.
+    /// The address that serves `/metrics`, without authentication.
     pub metrics_listen: Option<SocketAddr>,
     pub nats: NatsConfig,
     pub simulate: Option<Simulated>,
@@ -100,7 +100,7 @@ impl Config {
         parse_labels(self.labels.iter().map(String::as_str)).map_err(|problem| anyhow!("in `labels`, {problem}"))
     }
 
-    /// Those that are set, with their keys.
+    /// The configured scripts, each with its key in the file.
     pub fn scripts(&self) -> impl Iterator<Item = (&'static str, &Path)> {
         let all = [("prolog", &self.prolog), ("epilog", &self.epilog), ("health", &self.health)];
         all.into_iter().filter_map(|(key, path)| Some((key, path.as_deref()?)))
@@ -127,13 +127,13 @@ impl Config {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum RunAs {
-    /// Each job as its own user.
+    /// Each job runs as its own user.
     User,
-    /// Every job as the agent's account, with nothing confined: for people who trust each other.
+    /// Every job runs as the agent's account, unconfined. This is for people who trust each other.
     Agent,
 }
 
-/// Pretend GPUs. The node's `cores` and `memory` are then taken at their word too.
+/// Simulated GPUs. With them, `cores` and `memory` may exceed what the host has.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Simulated {

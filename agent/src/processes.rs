@@ -1,10 +1,14 @@
-//! Finds processes through `/proc`. Their arguments and environment are their own word, and prove nothing alone.
+//! Finds and signals processes through `/proc`.
+//!
+//! A process chooses its own name, arguments and environment, so those alone prove nothing, and need not be UTF-8.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::Command;
 
 use neap_spec::ids::TaskId;
 use nix::sys::signal::{Signal, kill};
@@ -12,10 +16,17 @@ use nix::unistd::{Pid, getuid};
 
 use crate::store::Store;
 
-/// Accounts below this belong to the system, on every common distribution.
-const FIRST_PERSON: u32 = 1000;
+/// Lower user ids belong to the system, on every common distribution.
+const FIRST_HUMAN_UID: u32 = 1000;
 
-fn all() -> impl Iterator<Item = u32> {
+/// A command that runs this same program, even after an upgrade has replaced its file.
+pub fn own_binary() -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("neap");
+    command
+}
+
+pub fn all() -> impl Iterator<Item = u32> {
     numbers_in("/proc".to_owned())
 }
 
@@ -35,32 +46,33 @@ fn group(pid: u32) -> Option<u32> {
     stat_field(pid, 2)
 }
 
-/// Counting from the field after the name, which is the process's own choice and may hold anything.
+/// A field of `/proc/PID/stat`, counted from after the process's name, which may contain spaces and brackets.
 fn stat_field(pid: u32, index: usize) -> Option<u32> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let fields = std::str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
     fields.split_whitespace().nth(index)?.parse().ok()
 }
 
-/// Whether it has a handler of its own for the signal.
+/// Whether the process has a handler for the signal.
 pub fn catches(pid: u32, signal: Signal) -> bool {
     let caught = status_field(pid, "SigCgt:").and_then(|set| u64::from_str_radix(&set, 16).ok());
     caught.is_some_and(|set| set >> (signal as i32 - 1) & 1 == 1)
 }
 
-/// The real one, which a set-user-id program does not change.
+/// The real user id, which a set-user-id program does not change.
 fn uid(pid: u32) -> Option<u32> {
     status_field(pid, "Uid:")?.parse().ok()
 }
 
 fn status_field(pid: u32, key: &str) -> Option<String> {
-    // The name comes first, and has its line ends escaped.
+    // The kernel escapes newlines in the process's name, so the name cannot forge a line.
     let status = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/status")).ok()?).into_owned();
     status.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next().map(str::to_owned)
 }
 
+/// Whether the process belongs to a system account, or to the agent's.
 pub fn is_trusted(pid: u32) -> bool {
-    uid(pid).is_some_and(|uid| uid < FIRST_PERSON || uid == getuid().as_raw())
+    uid(pid).is_some_and(|uid| uid < FIRST_HUMAN_UID || uid == getuid().as_raw())
 }
 
 fn words(pid: u32, file: &str) -> Vec<Vec<u8>> {
@@ -87,24 +99,8 @@ pub fn marked_with(variable: &str, user: u32) -> BTreeSet<u32> {
     descendants(&marked).into_iter().chain(marked).collect()
 }
 
-/// The live processes in a cgroup, given by its path below systemd's root. Users can make any path below their own.
-pub fn in_cgroup(path: &str) -> BTreeSet<u32> {
-    let root = systemd_cgroup(1).unwrap_or_default();
-    let wanted = format!("{}/{path}", root.trim_end_matches("init.scope").trim_end_matches('/'));
-    all().filter(|&pid| systemd_cgroup(pid).as_ref() == Some(&wanted)).collect()
-}
-
-fn systemd_cgroup(pid: u32) -> Option<String> {
-    let membership = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
-    let under = |controller| {
-        let mut groups = membership.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
-        groups.find(|&(each, path)| each == controller && path != "/").map(|(_, path)| path.to_owned())
-    };
-    under("").or_else(|| under("name=systemd"))
-}
-
-/// Signals whole process groups, once each: only so does the kernel include a child that is forked meanwhile.
-/// A task has a session of its own, so its groups hold nobody else, but for its shim.
+/// Signals the processes' whole groups, once each, so that the kernel includes children forked meanwhile. A task has
+/// its own session, so its groups contain nobody else but its shim.
 pub fn signal(pids: &BTreeSet<u32>, signal: Signal) {
     let own_group = group(std::process::id());
     let target = |&pid: &u32| match group(pid)? {
@@ -127,7 +123,8 @@ pub fn of_task(task: TaskId, store: &Store) -> BTreeSet<u32> {
     descendants(&all().filter(|&pid| shim_for(pid, store) == Some(task)).collect::<Vec<_>>())
 }
 
-/// Anyone can take a shim's arguments, but only the shim has the task's FIFO open.
+/// The task of which this process is the shim. Anyone can copy a shim's arguments, but only the shim has the task's
+/// FIFO open.
 fn shim_for(pid: u32, store: &Store) -> Option<TaskId> {
     uid(pid).filter(|&uid| uid == getuid().as_raw())?;
     let is_shim = |words: &[Vec<u8>]| matches!(words, [_, verb, folder, ..] if verb == b"shim" && folder == store.root().as_os_str().as_bytes());
@@ -147,7 +144,7 @@ pub fn program(pid: u32) -> Option<String> {
     (!name.is_empty()).then(|| name.chars().take(64).collect())
 }
 
-/// In a container, NVML gives the host's process ids, which mean nothing in this `/proc`.
+/// Whether the agent runs in a container. NVML then gives the host's process ids, which mean nothing in this `/proc`.
 pub fn has_own_pid_namespace() -> bool {
     const FIRST_NAMESPACE: &str = "pid:[4026531836]";
     fs::read_link("/proc/self/ns/pid").is_ok_and(|link| link != Path::new(FIRST_NAMESPACE))

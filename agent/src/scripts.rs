@@ -1,4 +1,4 @@
-//! The administrator's prolog, epilog and health scripts. One that fails drains the node.
+//! Runs the administrator's prolog, epilog and health scripts. A failure drains the node.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -21,10 +21,10 @@ use crate::config::Config;
 use crate::shim::output_pipe;
 
 const OUTPUT_KEPT: usize = 4096;
-const LONGEST_REASON: usize = 200;
-const LONGEST_PAUSE: Duration = Duration::from_millis(50);
+const MAX_REASON_LENGTH: usize = 200;
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// A task's shim runs these, so that they do not depend on the agent being up.
+/// A task's prolog and epilog. The shim runs them, so they do not depend on the agent being up.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct TaskScripts {
     pub prolog: Option<PathBuf>,
@@ -58,7 +58,7 @@ pub fn watch_health(config: &Config, node: &NodeName) -> UnboundedReceiver<Fault
     failures
 }
 
-/// It blocks. The fault has the script's last line of output.
+/// Runs a script, blocking until it ends. A fault includes its last line of output.
 pub fn run(what: &str, path: &Path, variables: &[(&str, String)], limit: Duration) -> Result<(), Fault> {
     let mut output = Vec::new();
     let problem = match run_to_end(path, variables, limit, &mut output) {
@@ -68,13 +68,13 @@ pub fn run(what: &str, path: &Path, variables: &[(&str, String)], limit: Duratio
         Err(error) => format!("could not be started: {}: {error}", path.display()),
     };
     let output = String::from_utf8_lossy(&output);
-    let last_words = output.lines().map(str::trim).rfind(|line| !line.is_empty());
-    let last_words =
-        last_words.map(|line| format!(": {}", printable(line).chars().take(LONGEST_REASON).collect::<String>()));
-    Err(Fault::now(format!("{what} {problem}{}", last_words.unwrap_or_default())))
+    let last_line = output.lines().map(str::trim).rfind(|line| !line.is_empty());
+    let last_line =
+        last_line.map(|line| format!(": {}", printable(line).chars().take(MAX_REASON_LENGTH).collect::<String>()));
+    Err(Fault::now(format!("{what} {problem}{}", last_line.unwrap_or_default())))
 }
 
-/// `None` if it ran out of time.
+/// Returns the script's status, or `None` if it timed out.
 fn run_to_end(
     path: &Path,
     variables: &[(&str, String)],
@@ -88,21 +88,21 @@ fn run_to_end(
     let began = Instant::now();
     while began.elapsed() < limit {
         let status = child.try_wait()?;
-        let has_read = keep_end(&mut reader, output);
+        let has_read = read_tail(&mut reader, output);
         if status.is_some() {
             return Ok(status);
         } else if !has_read {
-            std::thread::sleep((began.elapsed() / 8).clamp(Duration::from_millis(1), LONGEST_PAUSE));
+            std::thread::sleep((began.elapsed() / 8).clamp(Duration::from_millis(1), MAX_POLL_INTERVAL));
         }
     }
     let _ = killpg(Pid::from_raw(child.id() as i32), Signal::SIGKILL);
-    // One that is caught in a driver may never end.
+    // A script that hangs in a driver may never exit, so it is reaped in the background.
     let _ = std::thread::Builder::new().spawn(move || child.wait());
     Ok(None)
 }
 
-/// Reads as much as a pipe holds. Returns whether anything came.
-fn keep_end(reader: &mut File, output: &mut Vec<u8>) -> bool {
+/// Drains the pipe, keeping only the end of the output. Returns whether anything was read.
+fn read_tail(reader: &mut File, output: &mut Vec<u8>) -> bool {
     let mut buffer = [0; 64 << 10];
     let length = reader.read(&mut buffer).unwrap_or(0);
     output.extend(&buffer[..length]);

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::Result;
 use async_nats::Client;
 use futures_util::StreamExt;
-use neap_agent::{Condition, Host, KnownTask, Memory, Node, Pace};
+use neap_agent::{Host, HostStatus, JournalState, KnownTask, Node, ReportThrottle};
 use neap_protocol::codec;
 use neap_protocol::wire::{AgentId, Assignment, Commands, TaskStatus, Uptime, subject};
 use neap_service::bus::{self, NatsConfig};
@@ -53,26 +53,26 @@ pub async fn start(
     let (mut messages, nats) = (futures_util::stream::select_all(subscriptions), client.clone());
     let id = AgentId { folder: name.to_string(), boot: String::new(), started: Uptime(0) };
     let host = SimulatedHost { hardware, booted: Instant::now(), tasks: BTreeMap::new(), counts, probe };
-    let mut node = Node::new(host, id, Memory::default());
+    let mut node = Node::new(host, id, JournalState::default());
     tokio::spawn(async move {
-        let mut pace = Pace::default();
+        let mut throttle = ReportThrottle::default();
         loop {
             let report = node.report();
-            if pace.admits(&report) {
+            if throttle.should_send(&report) {
                 let _ = nats.publish(subject::reports(&name), codec::encode(&report).into()).await;
             }
             loop {
                 tokio::select! {
                     Some(message) = messages.next() => match message.subject.as_str() {
                         subject::PULSE => continue,
-                        subject::ROLL_CALL => pace = Pace::default(),
+                        subject::ROLL_CALL => throttle = ReportThrottle::default(),
                         _ => node.receive(&message.payload),
                     },
                     () = connected.notified() => {
                         node.host.counts.connections.fetch_add(1, Ordering::Relaxed);
-                        pace = Pace::default();
+                        throttle = ReportThrottle::default();
                     }
-                    () = sleep_until(pace.due()) => {}
+                    () = sleep_until(throttle.due()) => {}
                 }
                 break;
             }
@@ -86,16 +86,16 @@ impl Host for SimulatedHost {
         Uptime(0) + self.booted.elapsed()
     }
 
-    fn condition(&self) -> Condition {
+    fn status(&self) -> HostStatus {
         let activity = self.hardware.gpus.iter().flatten().map(|gpu| (gpu.uuid.clone(), GpuActivity::default()));
-        Condition { hardware: self.hardware.clone(), activity: activity.collect(), note: None, unfit: None }
+        HostStatus { hardware: self.hardware.clone(), activity: activity.collect(), note: None, unfit: None }
     }
 
     fn tasks(&self) -> &BTreeMap<TaskId, KnownTask> {
         &self.tasks
     }
 
-    fn has_had(&self, _: &str, _: TaskId) -> bool {
+    fn has_seen(&self, _: &str, _: TaskId) -> bool {
         false
     }
 
@@ -118,14 +118,14 @@ impl Host for SimulatedHost {
     }
 
     fn stop(&mut self, task: TaskId, _: Option<Duration>, _: bool) {
-        self.answer("", task, Exit::without_code(ExitCause::Stopped, "stopped"));
+        self.record_exit("", task, Exit::without_code(ExitCause::Stopped, "stopped"));
     }
 
-    fn renew(&mut self, _: TaskId, _: Uptime) {}
+    fn renew_lease(&mut self, _: TaskId, _: Uptime) {}
 
-    fn limit(&mut self, _: TaskId, _: Duration) {}
+    fn set_time_limit(&mut self, _: TaskId, _: Duration) {}
 
-    fn answer(&mut self, _: &str, task: TaskId, exit: Exit) {
+    fn record_exit(&mut self, _: &str, task: TaskId, exit: Exit) {
         self.counts.stops.fetch_add(1, Ordering::Relaxed);
         self.tasks.insert(task, KnownTask::ended(exit));
     }
@@ -138,5 +138,5 @@ impl Host for SimulatedHost {
         Ok(())
     }
 
-    fn note_positions(&mut self, _: &Memory) {}
+    fn save_journal_state(&mut self, _: &JournalState) {}
 }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use neap_agent::{Condition, Host, KnownTask, Lease, Memory, Node, Pace};
+use neap_agent::{Host, HostStatus, JournalState, KnownTask, Lease, Node, ReportThrottle};
 use neap_coordinator::platform::Arrival;
 use neap_protocol::codec;
 use neap_protocol::wire::{AgentId, Assignment, Commands, Role, TaskStatus, Uptime, subject};
@@ -45,20 +45,20 @@ async fn run(world: Rc<World>, at: usize, mut messages: mpsc::Receiver<Message>)
         AgentId { folder: machine.name.to_string(), boot: machine.boots.get().to_string(), started: machine.uptime() };
     let memory = machine.disk.borrow().memory.clone();
     let mut node = Node::new(SimulatedHost { world: world.clone(), at, known: BTreeMap::new() }, id, memory);
-    let mut pace = Pace::default();
+    let mut throttle = ReportThrottle::default();
     loop {
         node.host.look_at_tasks();
         let report = node.report();
-        if pace.admits(&report) {
+        if throttle.should_send(&report) {
             publish(&world, machine, codec::encode(&report).into());
         }
         tokio::select! {
             biased;
             Some(message) = messages.recv() => match message {
                 Message::List(list) => node.receive(&list),
-                Message::RollCall => pace = Pace::default(),
+                Message::RollCall => throttle = ReportThrottle::default(),
             },
-            () = sleep_until(machine.next_timer().map_or(pace.due(), |timer| timer.min(pace.due()))) => {}
+            () = sleep_until(machine.next_timer().map_or(throttle.due(), |timer| timer.min(throttle.due()))) => {}
         }
     }
 }
@@ -93,16 +93,16 @@ impl Host for SimulatedHost {
         self.machine().uptime()
     }
 
-    fn condition(&self) -> Condition {
+    fn status(&self) -> HostStatus {
         let unfit = self.machine().disk_full.holds().then(|| "its simulated disk is full".to_owned());
-        Condition { hardware: self.machine().hardware.clone(), activity: BTreeMap::new(), note: None, unfit }
+        HostStatus { hardware: self.machine().hardware.clone(), activity: BTreeMap::new(), note: None, unfit }
     }
 
     fn tasks(&self) -> &BTreeMap<TaskId, KnownTask> {
         &self.known
     }
 
-    fn has_had(&self, _: &str, task: TaskId) -> bool {
+    fn has_seen(&self, _: &str, task: TaskId) -> bool {
         self.machine().disk.borrow().had.contains(&task)
     }
 
@@ -115,7 +115,11 @@ impl Host for SimulatedHost {
         let (world, machine) = (&self.world, self.machine());
         if machine.fails_launches.holds() {
             world.note("launch failed", &machine.name);
-            return self.answer(&list.journal, assignment.task, Exit::without_code(ExitCause::NodeFault, "simulated"));
+            return self.record_exit(
+                &list.journal,
+                assignment.task,
+                Exit::without_code(ExitCause::NodeFault, "simulated"),
+            );
         }
         let is_training = matches!(assignment.role, Role::Rank { .. });
         let length = world.milliseconds(0..=if world.chance(0.4) { 60_000 } else { 4_000 });
@@ -137,16 +141,16 @@ impl Host for SimulatedHost {
         }
     }
 
-    fn renew(&mut self, task: TaskId, heard: Uptime) {
+    fn renew_lease(&mut self, task: TaskId, heard: Uptime) {
         if let Some(Process { lease: Some(lease), .. }) = self.machine().processes(&self.world).get_mut(&task) {
             lease.renew(heard);
         }
     }
 
     /// These users never change a time limit, and the coordinator enforces it too.
-    fn limit(&mut self, _: TaskId, _: Duration) {}
+    fn set_time_limit(&mut self, _: TaskId, _: Duration) {}
 
-    fn answer(&mut self, _: &str, task: TaskId, exit: Exit) {
+    fn record_exit(&mut self, _: &str, task: TaskId, exit: Exit) {
         let mut disk = self.machine().disk.borrow_mut();
         disk.had.insert(task);
         disk.exits.insert(task, exit);
@@ -161,7 +165,7 @@ impl Host for SimulatedHost {
         Ok(())
     }
 
-    fn note_positions(&mut self, memory: &Memory) {
+    fn save_journal_state(&mut self, memory: &JournalState) {
         self.machine().disk.borrow_mut().memory = memory.clone();
     }
 }

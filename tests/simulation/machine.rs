@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use neap_agent::{Lease, Memory};
+use neap_agent::{JournalState, Lease};
 use neap_protocol::wire::{Assignment, Uptime};
 use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::hardware::{Gpu, Hardware};
@@ -30,7 +30,7 @@ pub struct Machine {
 
 #[derive(Default)]
 pub struct Disk {
-    pub memory: Memory,
+    pub memory: JournalState,
     pub exits: BTreeMap<TaskId, Exit>,
     pub had: BTreeSet<TaskId>,
 }
@@ -111,7 +111,7 @@ impl Machine {
         // They are not synced.
         if world.chance(0.3) {
             let memory = &mut self.disk.borrow_mut().memory;
-            *memory = Memory { journal: memory.journal.take(), ..Memory::default() };
+            *memory = JournalState { journal: memory.journal.take(), ..JournalState::default() };
         }
     }
 

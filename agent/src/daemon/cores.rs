@@ -1,15 +1,22 @@
-//! Each task's CPUs: its own, and those that it borrows as other tasks come and go.
+//! Assigns CPUs to tasks: those that each has reserved, and a share of the unreserved ones.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use neap_protocol::wire::{Assignment, TaskStatus};
+use neap_spec::ids::TaskId;
+use tokio::sync::watch;
 
 use super::machine::Machine;
 use crate::config::RunAs;
-use crate::isolation::core_sharing::{self, Allotments, Claim};
+use crate::isolation::core_sharing::{self, Claim};
+use crate::isolation::{Cpus, Protection};
+use crate::launcher::TaskHandle;
+use crate::processes;
+use crate::store::Store;
 
 impl Machine {
-    /// A new task's own, and those that it borrows at first.
+    /// Returns a new task's reserved CPUs, and the ones that it borrows at first.
     pub(super) fn choose_cpus(&self, assignment: &Assignment) -> (Vec<usize>, Vec<usize>) {
         if self.isolation.run_as != RunAs::User {
             return Default::default();
@@ -22,29 +29,31 @@ impl Machine {
         (own, borrowed)
     }
 
-    /// Shares the unreserved cores out again, and has the tasks moved whose share has changed.
+    /// Redistributes the unreserved CPUs, and publishes the result for [`apply_allotments`].
     pub fn share_cores(&mut self) {
         let mut allotments = Allotments::new();
-        if self.tasks.pinnings().any(|(_, pinning)| pinning.borrowed.is_some()) {
-            let loans: Vec<_> = self.tasks.pinnings().map(|(task, _)| task).zip(self.lend(&self.claims())).collect();
+        if self.tasks.cpus_by_task().any(|(_, task_cpus)| task_cpus.borrowed.is_some()) {
+            let loans: Vec<_> =
+                self.tasks.cpus_by_task().map(|(task, _)| task).zip(self.lend(&self.claims())).collect();
             loans.into_iter().for_each(|(task, loan)| self.tasks.set_borrowed(task, loan));
         }
-        for (task, pinning) in self.tasks.pinnings() {
-            // One that is still launching may have no unit or process to move yet.
+        for (task, task_cpus) in self.tasks.cpus_by_task() {
+            // A task that is still launching may have no cgroup or process to move yet.
             let is_running = self.tasks.known().get(&task).is_some_and(|known| known.status == TaskStatus::Running);
-            if let Some(borrowed) = pinning.borrowed.as_ref().filter(|_| is_running) {
-                let unit = pinning.unit.clone().filter(|_| self.isolation.enforces_cores());
-                allotments.insert(task, ([&pinning.own[..], borrowed].concat(), unit));
+            if let Some(borrowed) = task_cpus.borrowed.as_ref().filter(|_| is_running) {
+                let handle =
+                    self.launchers.preferred().enforces(Protection::Cores).then(|| self.tasks.handle(task)).flatten();
+                allotments.insert(task, ([&task_cpus.own[..], borrowed].concat(), handle));
             }
         }
         self.allotments.send_replace(allotments);
     }
 
     fn claims(&self) -> Vec<Claim<'_>> {
-        let claims = self.tasks.pinnings().map(|(task, pinning)| Claim {
-            own: &pinning.own,
-            near: pinning.borrowed.iter().flat_map(|_| self.near(self.tasks.gpus_of(task))).collect(),
-            borrowed: pinning.borrowed.as_deref().unwrap_or_default(),
+        let claims = self.tasks.cpus_by_task().map(|(task, task_cpus)| Claim {
+            own: &task_cpus.own,
+            near: task_cpus.borrowed.iter().flat_map(|_| self.near(self.tasks.gpus_of(task))).collect(),
+            borrowed: task_cpus.borrowed.as_deref().unwrap_or_default(),
         });
         claims.collect()
     }
@@ -55,8 +64,41 @@ impl Machine {
 
     fn lend(&self, claims: &[Claim]) -> Vec<Vec<usize>> {
         let (hardware, ..) = self.discovery.snapshot(&self.tasks);
-        // While the driver is silent, only the borrowers' own GPUs are known.
+        // While the driver does not answer, only the borrowers' own GPUs are known.
         let gpus = hardware.gpus.map_or(0, |gpus| gpus.len()).max(claims.iter().map(|claim| claim.near.len()).sum());
         core_sharing::lend(&self.isolation.cpus, hardware.cores as usize, gpus, claims)
+    }
+}
+
+/// The CPUs of each running task that borrows, with its handle if the launcher enforces them.
+pub type Allotments = BTreeMap<TaskId, (Vec<usize>, Option<Arc<dyn TaskHandle>>)>;
+
+/// Moves tasks to their CPUs whenever those change. This runs apart from the agent's loop, since a launcher may be
+/// slow.
+pub async fn apply_allotments(store: Store, mut wanted: watch::Receiver<Allotments>) {
+    let mut done = Allotments::new();
+    while wanted.changed().await.is_ok() {
+        let next = wanted.borrow_and_update().clone();
+        for (&task, (cpus, handle)) in &next {
+            if done.get(&task).is_some_and(|(had, _)| had == cpus) {
+                continue;
+            }
+            if let Some(handle) = handle {
+                handle.set_cpus(cpus).await;
+            }
+            let (store, cpus) = (store.clone(), Cpus(cpus.clone()));
+            let _ = tokio::task::spawn_blocking(move || pin(task, &store, &cpus)).await;
+        }
+        done = next;
+    }
+}
+
+/// Pins all of a task's threads. The second pass catches threads started during the first.
+fn pin(task: TaskId, store: &Store, cpus: &Cpus) {
+    for _ in 0..2 {
+        processes::of_task(task, store)
+            .into_iter()
+            .flat_map(processes::threads)
+            .for_each(|thread| _ = cpus.pin(thread));
     }
 }

@@ -1,34 +1,38 @@
-//! The real [`Host`]: this machine's GPUs, disk and shims.
+//! The real [`Host`]: this machine's GPUs, disk and tasks.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use neap_protocol::tunnel::AuthorityKey;
 use neap_protocol::wire::{Assignment, Commands, Health, Role, Uptime};
+use neap_spec::capability::Capabilities;
 use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::hardware::GpuCondition;
 use neap_spec::ids::{NodeName, TaskId};
 use neap_spec::program::Program;
 use tokio::sync::watch;
 
+use super::cores::Allotments;
 use crate::discovery::{Discovery, SeenGpu};
-use crate::isolation::Isolation;
-use crate::isolation::core_sharing::Allotments;
+use crate::isolation::{Isolation, Protection};
+use crate::launcher::{Launcher, Launchers};
 use crate::node::reconcile::KnownTask;
-use crate::node::{Condition, Host, Memory};
+use crate::node::{Host, HostStatus, JournalState};
 use crate::scripts::TaskScripts;
+use crate::shim::environment;
 use crate::shim::lease::{self, Lease};
 use crate::store::{self, Store, TaskRecord};
 use crate::tasks::Tasks;
-use crate::tasks::environment;
-use crate::tasks::watcher::Change;
+use crate::tasks::watcher::TaskEvent;
 
-/// The longest that a task's end is kept back for its GPUs to be seen clean. They then stay out of service until they are.
-const HANDOVER_PATIENCE: Duration = Duration::from_secs(3);
-/// A failure is kept back for longer, until the driver has answered, since the faults that kill a job can stall it too.
-const VERDICT_PATIENCE: Duration = Duration::from_secs(60);
+/// How long an exit waits for the task's GPUs to be seen clean. After that it is reported, and the GPUs stay out of
+/// service until they are clean.
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a failed task's exit waits for the driver to answer. A GPU fault that kills a job can stall the driver too.
+const FAULT_CHECK_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Machine {
     pub name: NodeName,
@@ -39,18 +43,19 @@ pub struct Machine {
     pub tasks: Tasks,
     pub discovery: Discovery,
     pub isolation: Isolation,
+    pub launchers: Launchers,
     pub allotments: watch::Sender<Allotments>,
-    /// Ends that wait for a probe. One report then has the end, any fault that caused it, and GPUs that are clean.
+    /// Exits that wait for a GPU probe, so that one report has the exit, any fault that caused it, and the freed GPUs.
     pub handovers: BTreeMap<TaskId, (Exit, Instant)>,
 }
 
 impl Machine {
-    pub fn note(&mut self, task: TaskId, change: Change) {
-        let Change::Ended(exit) = change else { return self.tasks.note(task, change) };
+    pub fn note(&mut self, task: TaskId, event: TaskEvent) {
+        let TaskEvent::Ended(exit) = event else { return self.tasks.note(task, event) };
         self.discovery.release(self.tasks.gpus_of(task));
         self.handovers.insert(task, (exit, Instant::now()));
         if self.tasks.known().get(&task).is_some_and(|known| known.is_replica) {
-            self.tasks.note(task, Change::Health(Health::default()));
+            self.tasks.note(task, TaskEvent::Health(Health::default()));
         }
     }
 
@@ -58,16 +63,31 @@ impl Machine {
         for (task, (exit, ended)) in std::mem::take(&mut self.handovers) {
             let is_clean = self.tasks.gpus_of(task).iter().all(|gpu| self.discovery.is_clean(gpu));
             let is_in_doubt = exit.is_own_failure() && !self.discovery.has_seen_since(self.tasks.gpus_of(task), ended);
-            if is_clean || ended.elapsed() >= if is_in_doubt { VERDICT_PATIENCE } else { HANDOVER_PATIENCE } {
-                self.tasks.note(task, Change::Ended(exit));
+            if is_clean || ended.elapsed() >= if is_in_doubt { FAULT_CHECK_TIMEOUT } else { HANDOVER_TIMEOUT } {
+                self.tasks.note(task, TaskEvent::Ended(exit));
             } else {
                 self.handovers.insert(task, (exit, ended));
             }
         }
     }
 
-    fn record(&self, list: &Commands, assignment: &Assignment, program: &Program) -> Result<TaskRecord, Exit> {
+    fn guards_ports(&self) -> bool {
+        self.launchers.preferred().enforces(Protection::Ports)
+    }
+
+    /// Returns a new task's record and its launcher, or the exit to report if it cannot start.
+    fn prepare(
+        &self,
+        list: &Commands,
+        assignment: &Assignment,
+        program: &Program,
+    ) -> Result<(TaskRecord, Arc<dyn Launcher>), Exit> {
         let returned = |reason: &str| Exit::without_code(ExitCause::Returned, format!("not started, because {reason}"));
+        let required = Capabilities::required_by(program);
+        let launcher = self
+            .launchers
+            .choose(required)
+            .ok_or_else(|| returned(&format!("the node does not support {required}")))?;
         let gpus: Option<Vec<&SeenGpu>> =
             assignment.gpus.iter().map(|gpu| self.discovery.usable(gpu, &self.tasks)).collect();
         let gpus = gpus.ok_or_else(|| returned("the driver has stopped answering"))?;
@@ -77,7 +97,7 @@ impl Machine {
             return Err(returned(&format!("another program has port {port}")));
         }
         let (isolation, minors) = (&self.isolation, gpus.iter().filter_map(|seen| seen.minor).collect::<Vec<u32>>());
-        let is_filtered = isolation.filters_devices() && !self.discovery.hardware.simulated;
+        let is_filtered = launcher.enforces(Protection::Gpus) && !self.discovery.hardware.simulated;
         if is_filtered && minors.len() < gpus.len() {
             let problem = "the driver does not tell its GPUs' device numbers; set `confine = false` in agent.toml";
             return Err(Exit::without_code(ExitCause::NodeFault, problem));
@@ -85,14 +105,14 @@ impl Machine {
         let indices: Vec<u32> =
             (0..).zip(&gpus).map(|(at, seen)| if is_filtered { at } else { seen.gpu.index }).collect();
         let (cpus, borrowed_cpus) = self.choose_cpus(assignment);
-        // Under a filter CUDA counts in PCI order, and `NEAP_GPU_UUIDS` must match.
+        // Under a device filter CUDA numbers the GPUs in PCI order, and `NEAP_GPU_UUIDS` must match.
         let mut assignment = assignment.clone();
         if is_filtered {
             assignment
                 .gpus
                 .sort_by_key(|uuid| gpus.iter().find(|seen| seen.gpu.uuid == *uuid).map(|seen| seen.gpu.index));
         }
-        Ok(TaskRecord {
+        let record = TaskRecord {
             format: store::FORMAT,
             journal: list.journal.clone(),
             version: list.version,
@@ -104,11 +124,12 @@ impl Machine {
             user: isolation.user(&assignment),
             cpus,
             borrowed_cpus,
-            unit: isolation.unit(&assignment, &minors),
+            launcher_state: launcher.prepare(&assignment, &minors),
             scripts: self.scripts.clone(),
-            privacy: isolation.privacy(list, &assignment),
+            sandbox: isolation.plan_sandbox(list, &assignment, |protection| launcher.enforces(protection)),
             assignment,
-        })
+        };
+        Ok((record, launcher.clone()))
     }
 }
 
@@ -117,11 +138,12 @@ impl Host for Machine {
         lease::uptime()
     }
 
-    fn condition(&self) -> Condition {
+    fn status(&self) -> HostStatus {
         let (mut hardware, activity, note) = self.discovery.snapshot(&self.tasks);
-        (hardware.alarm, hardware.unenforced) = (self.tasks.alarm.clone(), self.isolation.unenforced.clone());
-        if self.isolation.guards_ports() && self.tasks.has_open_replica() {
-            hardware.unenforced.push("ports".to_owned());
+        (hardware.alarm, hardware.unenforced) = (self.tasks.alarm.clone(), self.launchers.unenforced.clone());
+        hardware.capabilities = self.launchers.capabilities();
+        if self.guards_ports() && self.tasks.has_open_replica() {
+            hardware.unenforced.push(Protection::Ports.name().to_owned());
         }
         let stuck: Vec<TaskId> = self.tasks.stuck().collect();
         for gpu in hardware.gpus.iter_mut().flatten() {
@@ -130,14 +152,14 @@ impl Host for Machine {
             }
         }
         let outlived = |task| format!("task {task} has outlived SIGKILL; if it never ends, reboot the node");
-        Condition { hardware, activity, note: stuck.first().map(outlived).or(note), unfit: self.store.disk_problem() }
+        HostStatus { hardware, activity, note: stuck.first().map(outlived).or(note), unfit: self.store.disk_problem() }
     }
 
     fn tasks(&self) -> &BTreeMap<TaskId, KnownTask> {
         self.tasks.known()
     }
 
-    fn has_had(&self, journal: &str, task: TaskId) -> bool {
+    fn has_seen(&self, journal: &str, task: TaskId) -> bool {
         self.store.output(journal, task).exists()
     }
 
@@ -146,9 +168,9 @@ impl Host for Machine {
     }
 
     fn start(&mut self, list: &Commands, assignment: &Assignment, program: &Program) {
-        match self.record(list, assignment, program) {
-            Ok(record) => self.tasks.start(record),
-            Err(exit) => self.answer(&list.journal, assignment.task, exit),
+        match self.prepare(list, assignment, program) {
+            Ok((record, launcher)) => self.tasks.start(record, launcher),
+            Err(exit) => self.record_exit(&list.journal, assignment.task, exit),
         }
     }
 
@@ -159,20 +181,21 @@ impl Host for Machine {
         self.tasks.stop(task, grace);
     }
 
-    fn renew(&mut self, task: TaskId, heard: Uptime) {
-        self.tasks.renew(task, heard);
+    fn renew_lease(&mut self, task: TaskId, heard: Uptime) {
+        self.tasks.renew_lease(task, heard);
     }
 
-    fn limit(&mut self, task: TaskId, limit: Duration) {
-        self.tasks.limit(task, limit);
+    fn set_time_limit(&mut self, task: TaskId, limit: Duration) {
+        self.tasks.set_time_limit(task, limit);
     }
 
-    fn answer(&mut self, journal: &str, task: TaskId, exit: Exit) {
-        self.tasks.answer(journal, task, exit);
+    fn record_exit(&mut self, journal: &str, task: TaskId, exit: Exit) {
+        self.tasks.record_exit(journal, task, exit);
     }
 
     fn forget(&mut self, task: TaskId) {
         self.tasks.forget(task);
+        self.launchers.forget(task);
     }
 
     fn set_journal(&mut self, journal: &str) -> io::Result<()> {
@@ -183,16 +206,16 @@ impl Host for Machine {
         self.discovery.out_of_service = gpus.to_vec();
     }
 
-    fn trust(&mut self, authority: &AuthorityKey) {
-        if self.isolation.guards_ports() && self.store.read_authority().as_ref() != Some(authority) {
-            // The next list tries again.
+    fn set_authority_key(&mut self, authority: &AuthorityKey) {
+        if self.guards_ports() && self.store.read_authority().as_ref() != Some(authority) {
+            // If this fails, the next list of commands tries again.
             let _ = self.store.write_authority(authority);
         }
     }
 
-    fn note_positions(&mut self, memory: &Memory) {
-        // A full disk is reported by `condition`.
-        let _ = self.store.write_positions(memory);
+    fn save_journal_state(&mut self, state: &JournalState) {
+        // `status` reports a full disk.
+        let _ = self.store.write_journal_state(state);
     }
 }
 

@@ -1,4 +1,4 @@
-//! The agent's `/metrics`, made from its last report. A label is a GPU's index or model, or a fixed word.
+//! The agent's `/metrics`, built from its last report. Labels are GPU indices and models, so their number is bounded.
 
 use anyhow::Result;
 use async_nats::Client;

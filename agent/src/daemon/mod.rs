@@ -1,4 +1,4 @@
-//! The agent's loop: commands in, reports out.
+//! The agent's main loop, which connects a [`Node`] to NATS and to the real [`Machine`].
 
 mod cores;
 mod machine;
@@ -24,22 +24,23 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::config::{Config, default_name};
 use crate::discovery::Discovery;
-use crate::isolation::{Isolation, core_sharing};
+use crate::isolation::{Isolation, Protection};
+use crate::launcher::{Launchers, NodeInfo};
 use crate::node::Node;
-use crate::node::throttle::Pace;
+use crate::node::throttle::ReportThrottle;
 use crate::output;
 use crate::scripts::{self, TaskScripts};
 use crate::store::Store;
 use crate::tasks::Tasks;
 
-const USUAL_OUTPUT_CAP: u64 = 256 << 20;
-/// The most grace that a task gets when the whole cluster is being shut down.
+const DEFAULT_OUTPUT_CAP: u64 = 256 << 20;
+/// The longest grace that a task gets when the whole cluster shuts down.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
-/// How much longer than that a leaving agent waits for the coordinator to store the ends.
-const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(2);
-/// So that the first report usually has the GPUs, and a driver that hangs does not keep the agent from starting.
-const FIRST_PROBE_PATIENCE: Duration = Duration::from_secs(3);
-/// Between probes, while a task's end waits for its GPUs to be seen clean.
+/// How long after that grace the agent waits for the coordinator to store the exits.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long the first report waits for the GPUs. A hung driver must not keep the agent from starting.
+const FIRST_PROBE_TIMEOUT: Duration = Duration::from_secs(3);
+/// The interval between GPU probes while an exit waits for one.
 const HANDOVER_INTERVAL: Duration = Duration::from_millis(50);
 
 pub async fn run(config: Config) -> Result<()> {
@@ -51,21 +52,26 @@ pub async fn run(config: Config) -> Result<()> {
     let _lock = lock::try_lock(&store.root().join("agent.lock"))?
         .with_context(|| format!("another agent is using {folder}; stop it, or set another state_dir"))?;
     let id = store.new_agent_id().with_context(unusable)?;
-    let (changes, mut task_changes) = mpsc::unbounded_channel();
-    let (mut tasks, version) = Tasks::adopt(store.clone(), config.address()?, changes)?;
+    let (events, mut task_events) = mpsc::unbounded_channel();
+    let (mut tasks, version) = Tasks::adopt(store.clone(), config.address()?, events)?;
     let mut discovery = Discovery::start(&config, &name, &store)?;
-    let isolation = Isolation::detect(&config, &store, &id.folder, discovery.hardware.memory).await?;
+    let isolation = Isolation::new(&config, &store, &id.folder)?;
+    let info = NodeInfo { config: &config, store: &store, isolation: &isolation, memory: discovery.hardware.memory };
+    let launchers = Launchers::probe(info).await?;
+    if launchers.preferred().enforces(Protection::Tmp) {
+        isolation.tmp_folders().remove_stale(|task| store.is_live(task));
+    }
     let mut health_failures = scripts::watch_health(&config, &name);
     if config.simulate.is_none() {
-        let _ = timeout(FIRST_PROBE_PATIENCE, discovery.changed(&mut tasks)).await;
+        let _ = timeout(FIRST_PROBE_TIMEOUT, discovery.changed(&mut tasks)).await;
     }
 
     let connected = Arc::new(Notify::new());
     let on_connect = connected.clone();
     let nats = bus::connect(&config.nats, &format!("neap agent {name}"), move || on_connect.notify_one()).await?;
-    let memory = store.memory(version);
-    // Between agents that have both had the name, the coordinator decides.
-    if memory.journal.is_none() {
+    let journal_state = store.read_journal_state(version);
+    // If both agents have used the name before, the coordinator chooses between them.
+    if journal_state.journal.is_none() {
         ensure!(!is_name_in_use(&nats, &name).await, name_taken(&name));
     }
     let mut messages = futures_util::stream::select_all([
@@ -77,34 +83,45 @@ pub async fn run(config: Config) -> Result<()> {
     tokio::spawn(bus::follow_the_pulse(nats.clone(), nats.subscribe(subject::PULSE).await?));
     let (reported, last_report) = watch::channel(None);
     metrics::listen(&config, nats.clone(), last_report).await?;
-    tokio::spawn(output::keep_clean(store.clone(), config.keep_output));
-    output::keep_room(store.clone(), config.output_reserve.unwrap_or(output::USUAL_RESERVE));
+    tokio::spawn(output::expire_old_output(store.clone(), config.keep_output));
+    output::maintain_reserve(store.clone(), config.output_reserve.unwrap_or(output::DEFAULT_OUTPUT_RESERVE));
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     tracing::info!("{name} is connected, with {} tasks adopted", tasks.known().len());
     supervision::ready();
 
     let reports = subject::reports(&name);
-    let (output_cap, stuck_after) = (config.output_cap.unwrap_or(USUAL_OUTPUT_CAP), config.stuck_after);
+    let (output_cap, stuck_after) = (config.output_cap.unwrap_or(DEFAULT_OUTPUT_CAP), config.stuck_after);
     let (scripts, handovers) = (TaskScripts::new(&config, &name), BTreeMap::new());
     let (allotments, wanted) = watch::channel(Default::default());
-    tokio::spawn(core_sharing::keep_pinned(store.clone(), wanted));
-    let machine =
-        Machine { name, output_cap, stuck_after, scripts, store, tasks, discovery, isolation, allotments, handovers };
-    let mut node = Node::new(machine, id, memory);
-    let mut pace = Pace::default();
+    tokio::spawn(cores::apply_allotments(store.clone(), wanted));
+    let machine = Machine {
+        name,
+        output_cap,
+        stuck_after,
+        scripts,
+        store,
+        tasks,
+        discovery,
+        isolation,
+        launchers,
+        allotments,
+        handovers,
+    };
+    let mut node = Node::new(machine, id, journal_state);
+    let mut throttle = ReportThrottle::default();
     let mut leave_by: Option<Instant> = None;
     loop {
-        ensure!(!node.is_twin, name_taken(&node.host.name));
+        ensure!(!node.is_duplicate, name_taken(&node.host.name));
         node.host.tasks.launch();
-        // All that has happened meanwhile goes into one report.
-        while let Ok((task, change)) = task_changes.try_recv() {
-            node.host.note(task, change);
+        // Batch all pending changes into one report.
+        while let Ok((task, event)) = task_events.try_recv() {
+            node.host.note(task, event);
         }
         node.host.finish_handovers();
         node.host.share_cores();
         let report = node.report();
-        if pace.admits(&report) {
-            // What is published while disconnected would arrive late; reconnecting sends a fresh report.
+        if throttle.should_send(&report) {
+            // A report published while disconnected would arrive late. Reconnecting sends a fresh one.
             if nats.connection_state() == Connection::Connected
                 && let Err(error) = nats.publish(reports.clone(), codec::encode(&report).into()).await
             {
@@ -118,30 +135,30 @@ pub async fn run(config: Config) -> Result<()> {
         }
         tokio::select! {
             Some(message) = messages.next() => match message.reply {
-                // A node's own key may publish on that subject, and must not be able to command it.
+                // The node's own key may publish on the output subject, so commands are never taken from there.
                 None if *message.subject != *subject::output(&node.host.name) => node.receive(&message.payload),
                 _ => requests::answer(&nats, &node.host.name, &node.host.store, message),
             },
-            Some((task, change)) = task_changes.recv() => node.host.note(task, change),
+            Some((task, event)) = task_events.recv() => node.host.note(task, event),
             () = node.host.discovery.changed(&mut node.host.tasks) => {}
-            () = sleep(HANDOVER_INTERVAL), if !node.host.handovers.is_empty() => node.host.discovery.look_again(),
+            () = sleep(HANDOVER_INTERVAL), if !node.host.handovers.is_empty() => node.host.discovery.probe_now(),
             Some(fault) = health_failures.recv() => node.host.tasks.raise_alarm(fault),
-            Some(_) = roll_calls.next() => pace = Pace::default(),
-            () = connected.notified() => pace = Pace::default(),
-            () = sleep_until(leave_by.map_or(pace.due(), |deadline| deadline.min(pace.due()))) => {}
+            Some(_) = roll_calls.next() => throttle = ReportThrottle::default(),
+            () = connected.notified() => throttle = ReportThrottle::default(),
+            () = sleep_until(leave_by.map_or(throttle.due(), |deadline| deadline.min(throttle.due()))) => {}
             _ = async { tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} } } => {
                 if !config.stop_tasks_on_exit {
                     return Ok(());
                 }
-                leave_by.get_or_insert(Instant::now() + SHUTDOWN_GRACE + SHUTDOWN_PATIENCE);
+                leave_by.get_or_insert(Instant::now() + SHUTDOWN_GRACE + SHUTDOWN_TIMEOUT);
                 node.is_leaving = true;
-                node.host.tasks.give_all_back(SHUTDOWN_GRACE);
+                node.host.tasks.return_all(SHUTDOWN_GRACE);
             }
         }
     }
 }
 
-/// A live agent answers any request for output, even an empty one.
+/// Whether another agent has this name. A live agent answers any request for output, even an empty one.
 async fn is_name_in_use(nats: &async_nats::Client, name: &NodeName) -> bool {
     let request =
         async_nats::Request::new().inbox(subject::replies(name) + "name").timeout(Some(Duration::from_secs(2)));
@@ -155,20 +172,19 @@ fn name_taken(name: &NodeName) -> String {
     )
 }
 
-/// Gives back whatever still runs in a state folder whose agent is gone, and waits for it to end.
+/// Stops the tasks in a state folder whose agent is gone, and waits for them to end.
 pub async fn stop_all_tasks(state_dir: &Path) -> Result<()> {
     if !state_dir.exists() {
         return Ok(());
     }
-    let (changes, mut status_changes) = mpsc::unbounded_channel();
-    let (mut tasks, _) = Tasks::adopt(Store::create(state_dir)?, "localhost".to_owned(), changes)?;
-    tasks.give_all_back(SHUTDOWN_GRACE);
-    let deadline = Instant::now() + SHUTDOWN_GRACE + SHUTDOWN_PATIENCE;
+    let (events, mut task_events) = mpsc::unbounded_channel();
+    let (mut tasks, _) = Tasks::adopt(Store::create(state_dir)?, "localhost".to_owned(), events)?;
+    tasks.return_all(SHUTDOWN_GRACE);
+    let deadline = Instant::now() + SHUTDOWN_GRACE + SHUTDOWN_TIMEOUT;
     while tasks.has_live() {
-        let change = tokio::time::timeout_at(deadline, status_changes.recv()).await.ok().flatten();
-        let (task, change) =
-            change.with_context(|| format!("a task in {} has outlived SIGKILL", state_dir.display()))?;
-        tasks.note(task, change);
+        let event = tokio::time::timeout_at(deadline, task_events.recv()).await.ok().flatten();
+        let (task, event) = event.with_context(|| format!("a task in {} has outlived SIGKILL", state_dir.display()))?;
+        tasks.note(task, event);
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! What the coordinator asks on a user's behalf: a task's output, or a step of a session.
+//! Answers the requests that the coordinator forwards from users: for a task's output, or a step of a session.
 
 use std::io;
 use std::time::Duration;
@@ -14,12 +14,12 @@ use tokio::net::UnixStream;
 use crate::output;
 use crate::store::Store;
 
-/// Longer than a shim holds a reply, and shorter than the coordinator waits for one.
-const SHIM_PATIENCE: Duration = OUTPUT_WAIT.saturating_add(Duration::from_secs(2));
+/// Longer than a shim may delay a reply, and shorter than the coordinator's timeout.
+const SHIM_TIMEOUT: Duration = OUTPUT_WAIT.saturating_add(Duration::from_secs(2));
 
-/// In the background, since an answer may wait for news.
+/// Answers in the background, since a reply may wait for new output.
 pub fn answer(nats: &Client, node: &NodeName, store: &Store, message: Message) {
-    // NATS never checks where a requester sends its reply, and this must not become a way to publish elsewhere.
+    // NATS does not check the reply subject, so a request could otherwise make this node publish elsewhere.
     let Some(inbox) = message.reply.filter(|inbox| inbox.starts_with(&subject::replies(node))) else { return };
     let (nats, store, is_for_output) = (nats.clone(), store.clone(), *message.subject == *subject::output(node));
     tokio::spawn(async move {
@@ -30,12 +30,13 @@ pub fn answer(nats: &Client, node: &NodeName, store: &Store, message: Message) {
                 None => return,
             },
         };
-        // The requester times out, and asks again.
+        // If this fails, the requester times out and asks again.
         let _ = nats.publish(inbox, reply.into()).await;
     });
 }
 
-/// `None` for trouble that may pass. A refusal would make the client give its session up.
+/// Passes a session's step to the shim. Returns `None` on a transient failure, so that the client retries; an error
+/// would end its session.
 async fn relay(store: &Store, payload: &[u8]) -> Option<Reply> {
     let task = match codec::decode_format::<Request>(payload, wire::FORMAT) {
         Ok(request) => request.task,
@@ -49,9 +50,9 @@ async fn relay(store: &Store, payload: &[u8]) -> Option<Reply> {
         shim.read_to_end(&mut reply).await?;
         codec::decode::<Reply>(&reply).map_err(io::Error::other)
     };
-    match tokio::time::timeout(SHIM_PATIENCE, exchange).await.ok()? {
+    match tokio::time::timeout(SHIM_TIMEOUT, exchange).await.ok()? {
         Ok(reply) => Some(reply),
-        // A connection that breaks off is to a shim that is ending.
+        // A broken connection means that the shim is exiting.
         Err(error) => {
             use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound};
             let is_gone = matches!(error.kind(), NotFound | ConnectionRefused | ConnectionReset | BrokenPipe);

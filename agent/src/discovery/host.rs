@@ -1,11 +1,13 @@
-//! The cores and memory that this process, and so its tasks, may really use.
+//! The cores and memory that this process, and so its tasks, can really use.
 
 use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 
-/// Follows the CPU affinity mask and the cgroup's quota.
+use crate::isolation::cgroup;
+
+/// The number of cores, within the CPU affinity mask and the cgroup's quota.
 pub fn cores() -> u64 {
     std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64)
 }
@@ -21,7 +23,7 @@ pub fn memory() -> Result<u64> {
 
 /// The lowest limit on the process's cgroup or any above it, in either version of cgroups.
 fn cgroup_memory_limit(mount: &Path, membership: &str) -> Option<u64> {
-    let groups = membership.lines().filter_map(|line| match line.split_once(':')?.1.split_once(':')? {
+    let groups = cgroup::entries(membership).filter_map(|entry| match entry {
         ("", path) => Some((mount.to_owned(), path, "memory.max")),
         ("memory", path) => Some((mount.join("memory"), path, "memory.limit_in_bytes")),
         _ => None,
@@ -37,7 +39,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_lowest_limit_on_the_way_up_counts() {
+    fn the_lowest_limit_among_a_cgroup_and_its_ancestors_counts() {
         let mount = tempfile::tempdir().unwrap();
         for (file, limit) in
             [("a/memory.max", "4096\n"), ("a/b/memory.max", "max\n"), ("memory/c/memory.limit_in_bytes", "2048\n")]

@@ -1,4 +1,4 @@
-//! What is remembered of the GPUs from one probe, and one run of the agent, to the next: who they are, and their faults.
+//! The GPU inventory: the GPUs' identities and faults, kept across probes and restarts of the agent.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,19 +11,19 @@ use super::readiness::Recovery;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Roster {
+pub struct Inventory {
     boot: String,
-    /// As last seen. A GPU that has fallen off the bus no longer tells its UUID.
+    /// The GPUs as last seen. One that has fallen off the bus no longer reports its UUID.
     gpus: Vec<Gpu>,
-    /// The rest is by UUID.
+    /// This field and the following ones are keyed by UUID.
     faults: BTreeMap<String, Fault>,
     lasting: BTreeSet<String>,
     uncorrectable_errors: BTreeMap<String, u64>,
     recoveries: BTreeMap<String, Recovery>,
 }
 
-impl Roster {
-    /// A reboot resets every GPU, so only lasting faults are kept past one.
+impl Inventory {
+    /// Returns the inventory for this boot. A reboot resets every GPU, so only lasting faults survive one.
     pub fn for_boot(mut self, boot: String) -> Self {
         if self.boot == boot {
             return self;
@@ -40,17 +40,17 @@ impl Roster {
         self.faults.get(uuid).cloned()
     }
 
-    pub fn tells_recovery_action(&self, uuid: &str) -> bool {
+    pub fn reports_recovery_action(&self, uuid: &str) -> bool {
         self.recoveries.contains_key(uuid)
     }
 
-    /// Returns whether it has changed.
+    /// Records a GPU's recovery action, and returns whether it has changed.
     pub fn note_recovery(&mut self, uuid: &str, recovery: Recovery) -> bool {
         self.recoveries.insert(uuid.to_owned(), recovery) != Some(recovery)
     }
 
-    /// What to report when the driver does not answer, so that the fault which silenced it is heard.
-    pub fn unanswering(&self) -> Option<Vec<Gpu>> {
+    /// The GPUs to report while the driver does not answer, if one has a fault, which is probably the cause.
+    pub fn last_known_if_faulty(&self) -> Option<Vec<Gpu>> {
         let gpu = |gpu: &Gpu| Gpu {
             condition: GpuCondition::Unknown,
             obstacle: None,
@@ -61,14 +61,19 @@ impl Roster {
         gpus.iter().any(|gpu| gpu.fault.is_some()).then_some(gpus)
     }
 
-    pub fn raise(&mut self, uuid: &str, reason: String, is_lasting: bool) {
+    pub fn add_fault(&mut self, uuid: &str, reason: String, is_lasting: bool) {
         tracing::error!("{uuid} is out of service: {reason}");
         self.faults.insert(uuid.to_owned(), Fault::now(reason));
         self.lasting.extend(is_lasting.then(|| uuid.to_owned()));
     }
 
-    /// Names the GPUs that did not answer, and adds as lost those that have left the list and are `missed`.
-    pub fn call(&mut self, answers: Vec<Result<SeenGpu, GpuCondition>>, missed: impl Fn(&str) -> bool) -> Vec<SeenGpu> {
+    /// Records a probe, and returns the GPUs. Those that did not answer keep their known identity. Those that have
+    /// vanished are added as lost, if they are `missed`.
+    pub fn update(
+        &mut self,
+        answers: Vec<Result<SeenGpu, GpuCondition>>,
+        missed: impl Fn(&str) -> bool,
+    ) -> Vec<SeenGpu> {
         let mut absent = self.gpus.clone();
         absent.retain(|known| answers.iter().flatten().all(|seen| seen.gpu.uuid != known.uuid));
         let mut name = |index, condition| {
@@ -89,20 +94,20 @@ impl Roster {
             let gpu = Gpu { index: index as u32, condition: GpuCondition::Lost, obstacle: None, ..known };
             gpus.push(SeenGpu { gpu, ..SeenGpu::default() });
         }
-        gpus.iter().for_each(|seen| self.examine(seen));
+        gpus.iter().for_each(|seen| self.check_for_faults(seen));
         self.gpus = gpus.iter().map(|seen| seen.gpu.clone()).collect();
         gpus
     }
 
-    fn examine(&mut self, SeenGpu { gpu, uncorrectable_errors, .. }: &SeenGpu) {
+    fn check_for_faults(&mut self, SeenGpu { gpu, uncorrectable_errors, .. }: &SeenGpu) {
         let is_lost = |each: &Gpu| each.uuid == gpu.uuid && each.condition == GpuCondition::Lost;
         if is_lost(gpu) && !self.gpus.iter().any(is_lost) {
-            self.raise(&gpu.uuid, Fault::LOST.to_owned(), false);
+            self.add_fault(&gpu.uuid, Fault::LOST.to_owned(), false);
         }
         if let Some(count) = *uncorrectable_errors
             && count > self.uncorrectable_errors.insert(gpu.uuid.clone(), count).unwrap_or(0)
         {
-            self.raise(&gpu.uuid, counted(count, "uncorrectable ECC error"), false);
+            self.add_fault(&gpu.uuid, counted(count, "uncorrectable ECC error"), false);
         }
     }
 }
@@ -113,11 +118,11 @@ mod tests {
 
     #[test]
     fn only_a_lasting_fault_outlives_a_reboot() {
-        let mut roster = Roster::default().for_boot("first".to_owned());
-        roster.raise("passing", "XID 48".to_owned(), false);
-        roster.raise("lasting", "XID 64".to_owned(), true);
-        let faulty = |roster: &Roster| ["passing", "lasting"].map(|uuid| roster.fault(uuid).is_some());
-        assert_eq!(faulty(&roster.clone().for_boot("first".to_owned())), [true, true]);
-        assert_eq!(faulty(&roster.for_boot("second".to_owned())), [false, true]);
+        let mut inventory = Inventory::default().for_boot("first".to_owned());
+        inventory.add_fault("passing", "XID 48".to_owned(), false);
+        inventory.add_fault("lasting", "XID 64".to_owned(), true);
+        let faulty = |inventory: &Inventory| ["passing", "lasting"].map(|uuid| inventory.fault(uuid).is_some());
+        assert_eq!(faulty(&inventory.clone().for_boot("first".to_owned())), [true, true]);
+        assert_eq!(faulty(&inventory.for_boot("second".to_owned())), [false, true]);
     }
 }

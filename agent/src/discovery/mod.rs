@@ -1,4 +1,6 @@
-//! What the node has, how healthy its GPUs are, and who is using them.
+//! Discovers the node's hardware, the health of its GPUs, and the processes that use them.
+//!
+//! NVML runs in child processes (`prober`), which a thread (`poller`) queries on a schedule (`probing`).
 
 mod host;
 mod inventory;
@@ -14,7 +16,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use inventory::Roster;
+use inventory::Inventory;
 use neap_spec::hardware::{
     Fault, Gpu, GpuActivity, GpuCondition, GpuProcess, Hardware, MOST_GPUS_PER_NODE, ProcessOwner,
 };
@@ -23,10 +25,10 @@ use neap_spec::text::counted;
 use neap_spec::units::{Time, format_size};
 pub use nvml::SeenGpu;
 use nvml::{Failure, Origin, SeenProcess};
-use poller::Driver;
+use poller::Poller;
 pub use poller::count_gpus;
 pub use prober::{PROBER_VERB, run_prober};
-use probing::{Probe, Wishes};
+use probing::{Probe, ProbeNeeds};
 use readiness::Recovery;
 use xids::Severity;
 
@@ -36,35 +38,35 @@ use crate::tasks::Tasks;
 
 /// A node's note until its first probe.
 pub const AWAITING_DRIVER: &str = "waiting for the NVIDIA driver";
-/// An idle GPU's memory in use may rise by this much, through the driver's own needs.
+/// How far the driver's own use of an idle GPU's memory may rise.
 const MEMORY_SLACK: u64 = 1 << 30;
 /// A GPU that is still dirty after this long may need a reset.
-const DIRTY_PATIENCE: Duration = Duration::from_secs(10);
-/// An XID and a recovery action that are closer than this are taken for one fault.
-const ONE_FAULT: Duration = Duration::from_secs(60);
+const DIRTY_TIMEOUT: Duration = Duration::from_secs(10);
+/// An XID and a recovery action that are closer together than this count as one fault.
+const SAME_FAULT_WINDOW: Duration = Duration::from_secs(60);
 const BLOCKED_RESETS: &str =
     "this driver cannot be watched without keeping every GPU open; to reset one, drain the node";
 
 pub struct Discovery {
-    /// Without its GPUs.
+    /// The hardware other than GPUs.
     pub hardware: Hardware,
     gpus: Option<Vec<SeenGpu>>,
     /// When the last probe began.
     probed: Option<Instant>,
     note: Option<String>,
-    roster: Roster,
-    /// The GPUs that have not been seen clean since their last task ended, and when it did.
+    inventory: Inventory,
+    /// The GPUs that have not been seen clean since their last task ended, with the time of that end.
     released: BTreeMap<String, Instant>,
-    /// What each GPU had in use by no process when it was last idle.
+    /// Each GPU's memory in use by no process, when it was last idle.
     idle_memory: BTreeMap<String, u64>,
     /// Each GPU's last XID that a recovery action would make fatal, and when it came.
     conditional_xids: BTreeMap<String, (String, Instant)>,
-    /// Those that the coordinator has as drained or faulty.
+    /// The GPUs that the coordinator lists as drained or faulty.
     pub out_of_service: Vec<String>,
     ignore_programs: Vec<String>,
     store: Store,
     /// `None` on a simulated node.
-    driver: Option<Driver>,
+    poller: Option<Poller>,
 }
 
 impl Discovery {
@@ -89,34 +91,35 @@ impl Discovery {
             gpus: simulated.map(|simulated| simulated_gpus(name, simulated)).transpose()?,
             probed: None,
             note: simulated.is_none().then(|| AWAITING_DRIVER.to_owned()),
-            roster: store.read_gpus::<Roster>().unwrap_or_default().for_boot(boot_id().to_owned()),
+            inventory: store.read_gpus::<Inventory>().unwrap_or_default().for_boot(boot_id().to_owned()),
             released: BTreeMap::new(),
             idle_memory: BTreeMap::new(),
             conditional_xids: BTreeMap::new(),
             out_of_service: Vec::new(),
             ignore_programs: config.ignore_programs.clone(),
             store: store.clone(),
-            driver: simulated.is_none().then(|| Driver::start(store.clone())),
+            poller: simulated.is_none().then(|| Poller::start(store.clone())),
         })
     }
 
-    /// `None` means unknown, not none.
+    /// The GPUs, or `None` if they are unknown.
     fn gpus(&self) -> Option<&[SeenGpu]> {
-        self.gpus.as_deref().filter(|_| !self.driver.as_ref().is_some_and(Driver::is_hung))
+        self.gpus.as_deref().filter(|_| !self.poller.as_ref().is_some_and(Poller::is_hung))
     }
 
     pub fn snapshot(&self, tasks: &Tasks) -> (Hardware, BTreeMap<String, GpuActivity>, Option<String>) {
         let gpu = |seen: &SeenGpu| Gpu {
             condition: self.condition(seen, tasks),
-            fault: self.roster.fault(&seen.gpu.uuid),
+            fault: self.inventory.fault(&seen.gpu.uuid),
             ..seen.gpu.clone()
         };
         let activity = self.gpus().into_iter().flatten().map(|seen| {
             (seen.gpu.uuid.clone(), GpuActivity { processes: self.processes(seen, tasks), ..seen.activity.clone() })
         });
-        let is_hung = self.driver.as_ref().is_some_and(Driver::is_hung);
+        let is_hung = self.poller.as_ref().is_some_and(Poller::is_hung);
         let hung = is_hung.then(|| "the NVIDIA driver is not answering, so its GPUs take no new task".to_owned());
-        let gpus = self.gpus().map(|gpus| gpus.iter().map(gpu).collect()).or_else(|| self.roster.unanswering());
+        let gpus =
+            self.gpus().map(|gpus| gpus.iter().map(gpu).collect()).or_else(|| self.inventory.last_known_if_faulty());
         (Hardware { gpus, ..self.hardware.clone() }, activity.collect(), hung.or_else(|| self.note.clone()))
     }
 
@@ -139,28 +142,28 @@ impl Discovery {
 
     fn processes(&self, seen: &SeenGpu, tasks: &Tasks) -> Vec<GpuProcess> {
         let holder = tasks.holder(&seen.gpu.uuid);
-        let judge = |process: &SeenProcess| {
+        let classify = |process: &SeenProcess| {
             let owner = match process.origin {
                 _ if self.is_ignored(process) => ProcessOwner::Ignored,
                 // A task that has ended since the probe took its processes with it.
                 Origin::Task(task) if holder == Some(task) || !tasks.is_live(task) => ProcessOwner::Task,
                 Origin::Unknown if holder.is_some() => ProcessOwner::Task,
-                Origin::Task(_) | Origin::Stranger | Origin::Unknown => ProcessOwner::Foreign,
+                Origin::Task(_) | Origin::Foreign | Origin::Unknown => ProcessOwner::Foreign,
             };
             GpuProcess { pid: process.pid, program: process.program.clone(), memory_used: process.memory_used, owner }
         };
-        seen.processes.iter().flatten().map(judge).collect()
+        seen.processes.iter().flatten().map(classify).collect()
     }
 
     fn is_ignored(&self, process: &SeenProcess) -> bool {
         process.is_trusted && process.program.as_ref().is_some_and(|program| self.ignore_programs.contains(program))
     }
 
-    /// Their task has ended. They are usable again once a later probe shows them clean.
+    /// Marks the GPUs of an ended task. They are usable again once a later probe shows them clean.
     pub fn release(&mut self, uuids: &[String]) {
-        if self.driver.is_some() && !uuids.is_empty() {
+        if self.poller.is_some() && !uuids.is_empty() {
             self.released.extend(uuids.iter().map(|uuid| (uuid.clone(), Instant::now())));
-            self.look_again();
+            self.probe_now();
         }
     }
 
@@ -168,18 +171,18 @@ impl Discovery {
         !self.released.contains_key(uuid)
     }
 
-    /// Whether the driver has told the state of each of these.
+    /// Whether the driver has reported the state of each of these GPUs since that time.
     pub fn has_seen_since(&self, uuids: &[String], since: Instant) -> bool {
         let known = self.gpus.iter().flatten().filter(|seen| seen.gpu.condition != GpuCondition::Unknown);
         self.probed >= Some(since) && known.filter(|seen| uuids.contains(&seen.gpu.uuid)).count() == uuids.len()
     }
 
-    pub fn look_again(&self) {
-        self.driver.iter().for_each(Driver::look_again);
+    pub fn probe_now(&self) {
+        self.poller.iter().for_each(Poller::probe_now);
     }
 
-    /// Whether the GPU may be about to be reset, and nothing needs it watched.
-    fn rests(&self, seen: &SeenGpu, tasks: &Tasks) -> bool {
+    /// Whether to close the GPU so that it can be reset: it is idle, and is out of service or has stayed dirty.
+    fn should_close(&self, seen: &SeenGpu, tasks: &Tasks) -> bool {
         let uuid = &seen.gpu.uuid;
         let is_out = self.out_of_service.contains(uuid) || seen.recovery.is_some_and(Recovery::needs_reset);
         tasks.holder(uuid).is_none()
@@ -187,33 +190,34 @@ impl Discovery {
                 None => is_out,
                 Some(&at) if self.probed < Some(at) => false,
                 Some(at) => {
-                    is_out || at.elapsed() > DIRTY_PATIENCE && self.condition(seen, tasks) == GpuCondition::Dirty
+                    is_out || at.elapsed() > DIRTY_TIMEOUT && self.condition(seen, tasks) == GpuCondition::Dirty
                 }
             }
     }
 
-    fn wishes(&self, tasks: &Tasks) -> Wishes {
-        let (resting, watched): (Vec<_>, Vec<_>) = self.gpus.iter().flatten().partition(|seen| self.rests(seen, tasks));
+    fn needs(&self, tasks: &Tasks) -> ProbeNeeds {
+        let (to_close, watched): (Vec<_>, Vec<_>) =
+            self.gpus.iter().flatten().partition(|seen| self.should_close(seen, tasks));
         let is_handed_over =
-            |seen: &&SeenGpu| self.released.get(&seen.gpu.uuid).is_some_and(|at| at.elapsed() <= DIRTY_PATIENCE);
-        Wishes {
-            resting: resting.iter().map(|seen| seen.gpu.index).collect(),
+            |seen: &&SeenGpu| self.released.get(&seen.gpu.uuid).is_some_and(|at| at.elapsed() <= DIRTY_TIMEOUT);
+        ProbeNeeds {
+            to_close: to_close.iter().map(|seen| seen.gpu.index).collect(),
             is_busy: watched.iter().any(|seen| tasks.holder(&seen.gpu.uuid).is_some()),
             is_urgent: watched.iter().any(is_handed_over),
         }
     }
 
-    /// Waits for the next probe, and takes it in.
+    /// Waits for the next probe, and applies it.
     pub async fn changed(&mut self, tasks: &mut Tasks) {
-        self.driver.iter().for_each(|driver| driver.wish(self.wishes(tasks)));
-        let Some(driver) = &mut self.driver else { return std::future::pending().await };
-        let Probe { began, gpus, xids, blocks_resets } = driver.next().await;
-        let before = self.roster.clone();
+        self.poller.iter().for_each(|poller| poller.set_needs(self.needs(tasks)));
+        let Some(poller) = &mut self.poller else { return std::future::pending().await };
+        let Probe { began, gpus, xids, blocks_resets } = poller.next().await;
+        let before = self.inventory.clone();
         // The agent may have been restarted with other GPUs, as in a container.
         let missed = |uuid: &str| self.probed.is_some() || tasks.holder(uuid).is_some();
         let (gpus, note) = match gpus {
             Ok(answers) => {
-                let gpus = self.roster.call(answers, missed);
+                let gpus = self.inventory.update(answers, missed);
                 let note =
                     gpus.iter().find(|seen| seen.processes.is_none() && seen.gpu.condition == GpuCondition::Usable);
                 let note = note.map(|seen| {
@@ -224,7 +228,7 @@ impl Discovery {
                 });
                 (Some(gpus), note.or(blocks_resets.then(|| BLOCKED_RESETS.to_owned())))
             }
-            Err(Failure::NoDriver) if !self.roster.has_gpus() => {
+            Err(Failure::NoDriver) if !self.inventory.has_gpus() => {
                 (Some(Vec::new()), Some("no NVIDIA driver was found, so this is a CPU node".to_owned()))
             }
             Err(failure) => (None, Some(format!("its GPUs take no new task: {failure}"))),
@@ -236,8 +240,8 @@ impl Discovery {
         (self.gpus, self.note, self.probed) = (gpus, note, Some(began));
         xids.into_iter().for_each(|(uuid, xid)| self.note_xid(&uuid, xid, tasks));
         self.note_recoveries();
-        if self.roster != before
-            && let Err(error) = self.store.write_gpus(&self.roster)
+        if self.inventory != before
+            && let Err(error) = self.store.write_gpus(&self.inventory)
         {
             tracing::error!("cannot record the GPUs' faults, so a restart would forget them: {error}");
         }
@@ -260,30 +264,30 @@ impl Discovery {
     }
 
     fn note_xid(&mut self, uuid: &str, xid: u64, tasks: &mut Tasks) {
-        match xids::judge(xid, self.roster.tells_recovery_action(uuid)) {
+        match xids::classify(xid, self.inventory.reports_recovery_action(uuid)) {
             (Severity::Information, text) => tracing::info!("{uuid} reported {text}"),
-            (Severity::OfTheJob, text) => tasks.note_xid(uuid, text),
+            (Severity::JobError, text) => tasks.note_xid(uuid, text),
             (Severity::Conditional, text) => {
                 self.conditional_xids.insert(uuid.to_owned(), (text.clone(), Instant::now()));
                 tasks.note_xid(uuid, text);
             }
-            (severity, text) => self.roster.raise(uuid, text, severity == Severity::Lasting),
+            (severity, text) => self.inventory.add_fault(uuid, text, severity == Severity::Lasting),
         }
     }
 
-    /// After the XIDs, which name a fault's cause.
+    /// Raises faults for new recovery actions. This runs after the XIDs are noted, since those name the cause.
     fn note_recoveries(&mut self) {
-        self.conditional_xids.retain(|_, (_, at)| at.elapsed() < ONE_FAULT);
+        self.conditional_xids.retain(|_, (_, at)| at.elapsed() < SAME_FAULT_WINDOW);
         for (uuid, recovery) in self.gpus.iter().flatten().filter_map(|seen| Some((&seen.gpu.uuid, seen.recovery?))) {
-            if !self.roster.note_recovery(uuid, recovery) || !recovery.needs_reset() {
+            if !self.inventory.note_recovery(uuid, recovery) || !recovery.needs_reset() {
                 continue;
             }
-            let is_known = |fault: Fault| Time::now().since(fault.at) < ONE_FAULT;
+            let is_known = |fault: Fault| Time::now().since(fault.at) < SAME_FAULT_WINDOW;
             let cause = self.conditional_xids.remove(uuid).map(|(xid, _)| xid);
             if let Some(reason) = cause.or(recovery.stops_work().then(|| "a fault that no XID names".to_owned()))
-                && !self.roster.fault(uuid).is_some_and(is_known)
+                && !self.inventory.fault(uuid).is_some_and(is_known)
             {
-                self.roster.raise(uuid, reason, false);
+                self.inventory.add_fault(uuid, reason, false);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Asks the NVIDIA driver. Any call here may hang, so this runs in a [prober](super::prober).
+//! Queries the NVIDIA driver through NVML. Any call here may hang, so this runs in a [prober](super::prober).
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
@@ -17,29 +17,29 @@ use nvml_wrapper::struct_wrappers::device::ProcessInfo;
 use nvml_wrapper::{Device, EventSet, Nvml};
 use serde::{Deserialize, Serialize};
 
-use super::prober::Question;
+use super::prober::Query;
 use super::readiness::{self, Recovery};
 use super::topology;
 use crate::processes;
 use crate::store::Store;
 
-/// A faulty GPU can raise events without end.
-const MOST_EVENTS: usize = 256;
+/// The most events read at once, since a faulty GPU can raise them without end.
+const MAX_EVENTS: usize = 256;
 
-/// By index. A GPU that does not answer, or was skipped, has only a condition.
+/// The GPUs by index. One that did not answer, or was skipped, has only a condition.
 pub type Answers = Vec<Result<SeenGpu, GpuCondition>>;
-/// The inode and the time of the file that a new process would load.
+/// The inode and modification time of the NVML library that a new process would load.
 pub type Library = (u64, i64);
 
 #[derive(Serialize, Deserialize)]
 pub struct Answer {
     pub gpus: Result<Answers, Failure>,
-    /// Those since the last answer, by UUID.
+    /// The XIDs since the last answer, each with its GPU's UUID.
     pub xids: Vec<(String, u64)>,
-    /// Of each `/dev/nvidiaN` that the prober has open, if it is to skip some.
+    /// The N of each `/dev/nvidiaN` that the prober has open. Empty unless it was asked to skip some GPUs.
     pub open_minors: BTreeSet<u32>,
     pub library: Option<Library>,
-    /// If it was to try CUDA.
+    /// Whether CUDA is waiting for Fabric Manager, if the prober was asked to try it.
     pub awaits_fabric_manager: Option<bool>,
 }
 
@@ -73,7 +73,7 @@ impl From<io::Error> for Failure {
     }
 }
 
-/// A cause and a remedy.
+/// Gives the cause and the remedy.
 impl fmt::Display for Failure {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -92,15 +92,16 @@ impl fmt::Display for Failure {
 pub struct SeenGpu {
     pub gpu: Gpu,
     pub activity: GpuActivity,
-    /// Compute processes only: a desktop's graphics do not count. `None` if the driver does not list them.
+    /// The compute processes, without a desktop's graphics. `None` if the driver does not list them.
     pub processes: Option<Vec<SeenProcess>>,
-    /// In use by no process. `None` if the driver does not tell, or the kernel also uses the memory, as on GH200.
+    /// The memory in use by no process. `None` if the driver does not say, or the kernel also uses the memory, as on
+    /// GH200.
     pub unowned_memory: Option<u64>,
-    /// Since the driver was loaded, or the GPU reset.
+    /// The count since the driver was loaded, or the GPU was reset.
     pub uncorrectable_errors: Option<u64>,
     pub recovery: Option<Recovery>,
-    /// NVML tells whether Fabric Manager has registered it.
-    pub tells_fabric_state: bool,
+    /// Whether NVML reports the GPU's registration with Fabric Manager.
+    pub reports_fabric_state: bool,
     /// The N of `/dev/nvidiaN`, which need not be the index.
     pub minor: Option<u32>,
     pub near_cpus: Vec<usize>,
@@ -118,21 +119,21 @@ impl SeenGpu {
 pub struct SeenProcess {
     pub pid: u32,
     pub memory_used: Option<u64>,
-    /// This and the rest are for [`Self::identify`].
+    /// [`Self::identify`] fills in this field and the following ones.
     pub program: Option<String>,
     pub origin: Origin,
-    /// Anyone can choose a program's name, so it is believed only of a system account, or the agent's own.
+    /// Whether to believe `program`. Anyone can choose a name, so only system accounts and the agent's are trusted.
     pub is_trusted: bool,
 }
 
 impl SeenProcess {
-    /// It reads `/proc`, which can block.
+    /// Finds the process's task and program. This reads `/proc`, which can block.
     pub fn identify(&mut self, store: &Store) {
         let pid = self.pid;
         self.origin = match processes::task_of(pid, store) {
             Some(task) => Origin::Task(task),
             None if processes::parent(pid).is_none() || processes::has_own_pid_namespace() => Origin::Unknown,
-            None => Origin::Stranger,
+            None => Origin::Foreign,
         };
         (self.program, self.is_trusted) = (processes::program(pid), processes::is_trusted(pid));
     }
@@ -141,20 +142,20 @@ impl SeenProcess {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub enum Origin {
     Task(TaskId),
-    Stranger,
-    /// It has just exited, or its id is from outside this container.
+    Foreign,
+    /// The process has just exited, or its id is from outside this container.
     #[default]
     Unknown,
 }
 
-/// If it `is_lazy`, NVML is asked to open a GPU only when it is named.
+/// Initialises NVML. With `is_lazy`, it is asked to open each GPU only on first use.
 pub fn start(is_lazy: bool) -> Result<Nvml, Failure> {
     Ok(if is_lazy { Nvml::init_with_flags(InitFlags::NO_ATTACH) } else { Nvml::init() }?)
 }
 
 pub struct Session<'a> {
     nvml: &'a Nvml,
-    /// Where the loader found it.
+    /// The path of the NVML library.
     library: Option<PathBuf>,
     /// One set for each GPU, since a failed registration frees the whole set.
     events: BTreeMap<String, EventSet<'a>>,
@@ -171,10 +172,10 @@ impl<'a> Session<'a> {
         Self { nvml, library, events: BTreeMap::new(), layout: Default::default() }
     }
 
-    pub fn answer(&mut self, Question { skipped, tries_cuda }: &Question) -> Answer {
-        let gpus = self.look(skipped).map_err(Failure::from);
+    pub fn answer(&mut self, Query { skipped, tries_cuda }: &Query) -> Answer {
+        let gpus = self.query_gpus(skipped).map_err(Failure::from);
         let file = self.library.as_ref().and_then(|file| fs::metadata(file).ok());
-        let needs_cuda = |gpus: &Answers| !gpus.iter().flatten().any(|seen| seen.tells_fabric_state);
+        let needs_cuda = |gpus: &Answers| !gpus.iter().flatten().any(|seen| seen.reports_fabric_state);
         let tried = gpus.as_ref().ok().filter(|_| *tries_cuda);
         Answer {
             awaits_fabric_manager: tried.map(|gpus| needs_cuda(gpus) && readiness::cuda_awaits_fabric_manager()),
@@ -186,15 +187,15 @@ impl<'a> Session<'a> {
         }
     }
 
-    fn look(&mut self, skipped: &BTreeSet<u32>) -> Result<Answers, NvmlError> {
+    fn query_gpus(&mut self, skipped: &BTreeSet<u32>) -> Result<Answers, NvmlError> {
         let count = self.nvml.device_count()?.min(MOST_GPUS_PER_NODE as u32);
         let condition =
             |error| if matches!(error, NvmlError::GpuLost) { GpuCondition::Lost } else { GpuCondition::Unknown };
-        let look = |index| match skipped.contains(&index) {
+        let query_gpus = |index| match skipped.contains(&index) {
             true => Err(GpuCondition::Unknown),
-            false => self.look_at(index).map_err(condition),
+            false => self.query_gpu(index).map_err(condition),
         };
-        let mut gpus: Answers = (0..count).map(look).collect();
+        let mut gpus: Answers = (0..count).map(query_gpus).collect();
         if !skipped.is_empty() {
             return Ok(gpus);
         }
@@ -208,7 +209,7 @@ impl<'a> Session<'a> {
         Ok(gpus)
     }
 
-    fn look_at(&mut self, index: u32) -> Result<SeenGpu, NvmlError> {
+    fn query_gpu(&mut self, index: u32) -> Result<SeenGpu, NvmlError> {
         let device = self.nvml.device_by_index(index)?;
         let is_split = optional(device.mig_mode())?.is_some_and(|mode| mode.current == 1);
         let memory = optional(device.memory_info())?;
@@ -234,7 +235,7 @@ impl<'a> Session<'a> {
         let mut seen = SeenGpu {
             gpu,
             recovery,
-            tells_fabric_state: registration.is_some(),
+            reports_fabric_state: registration.is_some(),
             unowned_memory: memory
                 .as_ref()
                 .zip(owned)
@@ -249,7 +250,7 @@ impl<'a> Session<'a> {
         Ok(seen)
     }
 
-    /// Some cards have no events. One that fails to register is tried again at the next probe.
+    /// Subscribes to a GPU's XIDs. Some cards have no events; a failure is retried at the next probe.
     fn listen_to(&mut self, uuid: &str, device: &Device<'a>) {
         if !self.events.contains_key(uuid)
             && let Ok(set) = self.nvml.create_event_set()
@@ -262,7 +263,7 @@ impl<'a> Session<'a> {
     fn take_xids(&self) -> Vec<(String, u64)> {
         let mut xids = Vec::new();
         for (uuid, set) in &self.events {
-            for event in std::iter::from_fn(|| set.wait(0).ok()).take(MOST_EVENTS) {
+            for event in std::iter::from_fn(|| set.wait(0).ok()).take(MAX_EVENTS) {
                 if let Some(XidError::Value(xid)) = event.event_data {
                     xids.push((uuid.clone(), xid));
                 }
@@ -285,7 +286,7 @@ fn memory_of(process: &ProcessInfo) -> Option<u64> {
     }
 }
 
-/// A card or driver that lacks a call is still a working GPU.
+/// Turns "not supported" into `None`, since a GPU whose driver lacks a call still works.
 fn optional<T>(result: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
     match result {
         Err(

@@ -1,12 +1,12 @@
-//! NVML runs in child processes. Only a new process loads an upgraded library, and only a process's end is sure to let
-//! go of its GPUs.
+//! A prober: a child process that calls NVML.
+//!
+//! Only a new process loads an upgraded library, and only a process's exit is sure to close its GPUs.
 
 use std::collections::BTreeSet;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::time::Duration;
 
 use neap_protocol::codec;
@@ -15,50 +15,51 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::nvml::{self, Answer, Failure, Session};
+use crate::processes;
 
-/// The word after `neap` that makes it a prober.
+/// The hidden subcommand that runs a prober.
 pub const PROBER_VERB: &str = "probe-gpus";
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Question {
-    /// The indices of GPUs not to open. It is the same for each question to one prober.
+pub struct Query {
+    /// The indices of the GPUs not to open. They must be the same in every query to one prober.
     pub skipped: BTreeSet<u32>,
     pub tries_cuda: bool,
 }
 
-/// Dropping it ends the process.
+/// The agent's handle to a prober. Dropping it ends the process.
 pub struct Prober {
     process: Option<Child>,
-    line: UnixStream,
+    socket: UnixStream,
 }
 
 impl Prober {
     pub fn start() -> io::Result<Self> {
-        let (line, its_end) = UnixStream::pair()?;
-        // This path works even after an upgrade has replaced the binary.
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0("neap").arg(PROBER_VERB).stdin(OwnedFd::from(its_end)).stdout(Stdio::null());
-        Ok(Self { process: Some(command.spawn()?), line })
+        let (socket, its_end) = UnixStream::pair()?;
+        let mut command = processes::own_binary();
+        command.arg(PROBER_VERB).stdin(OwnedFd::from(its_end)).stdout(Stdio::null());
+        Ok(Self { process: Some(command.spawn()?), socket })
     }
 
-    pub fn ask(&mut self, question: &Question) {
-        // If it has died, `answer` says so.
-        let _ = send(&mut self.line, question);
+    pub fn ask(&mut self, query: &Query) {
+        // If the prober has died, `answer` reports that.
+        let _ = send(&mut self.socket, query);
     }
 
-    pub fn answers_within(&self, patience: Duration) -> bool {
-        let patience = PollTimeout::try_from(patience).unwrap_or(PollTimeout::MAX);
-        poll(&mut [PollFd::new(self.line.as_fd(), PollFlags::POLLIN)], patience) == Ok(1)
+    pub fn answers_within(&self, timeout: Duration) -> bool {
+        let timeout = PollTimeout::try_from(timeout).unwrap_or(PollTimeout::MAX);
+        poll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)], timeout) == Ok(1)
     }
 
-    /// Waits for as long as the driver hangs.
+    /// Waits for the answer, however long the driver hangs.
     pub fn answer(&mut self) -> Answer {
-        receive(&mut self.line).unwrap_or_else(|_| Failure::Other("the process that called it died".to_owned()).into())
+        receive(&mut self.socket)
+            .unwrap_or_else(|_| Failure::Other("the process that called it died".to_owned()).into())
     }
 }
 
 impl Drop for Prober {
-    /// It ends when its line closes, unless the driver hangs. Killing it in the middle of a call could hang the driver.
+    /// The prober exits when its socket closes. It is never killed, since that could hang the driver in mid-call.
     fn drop(&mut self) {
         if let Some(mut process) = self.process.take() {
             let _ = std::thread::Builder::new().spawn(move || process.wait());
@@ -66,32 +67,32 @@ impl Drop for Prober {
     }
 }
 
-/// The prober's side: answers on standard input until that closes.
+/// Runs the prober, which answers queries on standard input until that closes.
 pub fn run_prober() -> io::Result<()> {
-    let mut line = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let Ok(mut question) = receive::<Question>(&mut line) else { return Ok(()) };
-    let nvml = nvml::start(!question.skipped.is_empty());
+    let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let Ok(mut query) = receive::<Query>(&mut socket) else { return Ok(()) };
+    let nvml = nvml::start(!query.skipped.is_empty());
     let mut session = nvml.as_ref().map(Session::new);
     loop {
         let answer = match &mut session {
-            Ok(session) => session.answer(&question),
+            Ok(session) => session.answer(&query),
             Err(failure) => failure.clone().into(),
         };
-        match send(&mut line, &answer).and_then(|()| receive(&mut line)) {
-            Ok(next) => question = next,
+        match send(&mut socket, &answer).and_then(|()| receive(&mut socket)) {
+            Ok(next) => query = next,
             Err(_) => return Ok(()),
         }
     }
 }
 
-fn send(line: &mut UnixStream, message: &impl Serialize) -> io::Result<()> {
+fn send(socket: &mut UnixStream, message: &impl Serialize) -> io::Result<()> {
     let bytes = codec::encode(message);
-    line.write_all(&[&(bytes.len() as u32).to_le_bytes()[..], &bytes].concat())
+    socket.write_all(&[&(bytes.len() as u32).to_le_bytes()[..], &bytes].concat())
 }
 
-fn receive<T: DeserializeOwned>(line: &mut UnixStream) -> io::Result<T> {
+fn receive<T: DeserializeOwned>(socket: &mut UnixStream) -> io::Result<T> {
     let (mut length, mut bytes) = ([0; 4], Vec::new());
-    line.read_exact(&mut length)?;
-    line.take(u32::from_le_bytes(length).into()).read_to_end(&mut bytes)?;
+    socket.read_exact(&mut length)?;
+    socket.take(u32::from_le_bytes(length).into()).read_to_end(&mut bytes)?;
     codec::decode(&bytes).map_err(io::Error::other)
 }

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 pub const AWAITS_FABRIC_MANAGER: &str =
     "Fabric Manager has not registered it; start nvidia-fabricmanager, of the same version as the driver";
 
-/// `nvmlDeviceGpuRecoveryAction_t`: what the driver says that a GPU needs.
+/// The recovery action that the driver requests for a GPU: `nvmlDeviceGpuRecoveryAction_t`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Recovery(u64);
@@ -27,7 +27,7 @@ impl Recovery {
     const DRAIN_AND_RESET: u64 = 4;
     const RECOVER_IMEX_DOMAIN: u64 = 5;
 
-    /// `None` on an older driver.
+    /// Reads the action, or returns `None` if the driver is too old to report it.
     pub fn of(device: &Device) -> Option<Self> {
         let sample = device.field_values_for(&[FieldId(NVML_FI_DEV_GET_GPU_RECOVERY_ACTION)]).ok()?.pop()?.ok()?;
         match sample.value.ok()? {
@@ -42,7 +42,7 @@ impl Recovery {
         !matches!(self.0, Self::NONE | Self::RECOVER_IMEX_DOMAIN)
     }
 
-    /// With the others, what is running may finish.
+    /// Whether running work must stop too. Under the other actions it may finish.
     pub fn stops_work(self) -> bool {
         self.needs_reset() && self.0 != Self::DRAIN_AND_RESET
     }
@@ -61,8 +61,8 @@ impl Recovery {
     }
 }
 
-/// Its registration with Fabric Manager, with what to do if that has not succeeded. `None` if it needs none, or is older
-/// than Hopper.
+/// The outcome of the GPU's registration with Fabric Manager, with the remedy on failure. `None` if it needs none, or
+/// is older than Hopper.
 pub fn registration(device: &Device) -> Option<Result<(), String>> {
     const NOT_SUPPORTED: u8 = 0;
     const COMPLETED: u8 = 3;
@@ -83,7 +83,8 @@ pub fn registration(device: &Device) -> Option<Result<(), String>> {
     }
 }
 
-/// Before Hopper, only CUDA tells. This leaves every GPU open until the process ends.
+/// Asks CUDA whether it waits for Fabric Manager, which NVML cannot tell before Hopper. This leaves every GPU open
+/// until the process exits.
 pub fn cuda_awaits_fabric_manager() -> bool {
     const CUDA_ERROR_SYSTEM_NOT_READY: c_int = 802;
     // SAFETY: this is NVIDIA's library, which is never unloaded, and the signature in cuda.h.

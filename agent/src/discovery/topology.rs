@@ -7,7 +7,7 @@ use nix::sched::CpuSet;
 use nvml_wrapper::enum_wrappers::device::{P2pCapabilitiesIndex, P2pStatus, TopologyLevel};
 use nvml_wrapper::{Device, Nvml};
 
-/// A row for each GPU, by index.
+/// The distances between the GPUs, with a row for each, by index.
 pub fn distances(nvml: &Nvml, count: u32) -> Vec<Vec<u8>> {
     let between = |from, to| if from == to { 0 } else { distance(nvml, from, to).unwrap_or(Gpu::FARTHEST) };
     (0..count).map(|from| (0..count).map(|to| between(from, to)).collect()).collect()
@@ -29,7 +29,7 @@ fn distance(nvml: &Nvml, from: u32, to: u32) -> Option<u8> {
     })
 }
 
-/// Empty if the driver does not say.
+/// The CPUs near a GPU. Empty if the driver does not say.
 pub fn near_cpus(device: &Device) -> Vec<usize> {
     const BITS: usize = c_ulong::BITS as usize;
     let words = device.cpu_affinity(CpuSet::count() / BITS).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Who listens on a port. A gateway must never send one user's requests to another's program.
+//! Finds who listens on a port, so that a gateway never sends one user's requests to another's program.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -16,7 +16,7 @@ pub fn on_port(port: u16) -> BTreeSet<u64> {
     by_sock_diag(port).unwrap_or_else(|_| by_proc(port))
 }
 
-/// The layouts are those of sock_diag(7).
+/// Asks the kernel over netlink. The message layouts are in sock_diag(7).
 fn by_sock_diag(port: u16) -> io::Result<BTreeSet<u64>> {
     let protocol = SockProtocol::NetlinkSockDiag;
     let netlink = File::from(socket(AddressFamily::Netlink, SockType::Datagram, SockFlag::SOCK_CLOEXEC, protocol)?);
@@ -74,7 +74,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn both_ways_find_a_listener_and_not_its_connections() {
+    fn netlink_and_proc_both_find_a_listener_and_not_its_connections() {
         // Where there is IPv6, the first takes IPv4 too.
         for listener in ["[::]:0", "127.0.0.1:0"].into_iter().flat_map(TcpListener::bind) {
             let port = listener.local_addr().unwrap().port();

@@ -1,4 +1,4 @@
-//! Looks at one replica, for as long as it runs: whether it is ready, and whether to give up on it.
+//! Health checks for a replica: whether it is ready, and when to give up on it.
 
 mod listeners;
 
@@ -18,16 +18,16 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::processes;
 use crate::store::Store;
 
-/// A replica is looked at more often just after it starts, so that a quick one is not kept waiting.
-const SHORTEST_INTERVAL: Duration = Duration::from_millis(20);
+/// Checks start at this interval and slow down, so that a replica that starts quickly is not kept waiting.
+const MIN_INTERVAL: Duration = Duration::from_millis(20);
 const INTERVAL: Duration = Duration::from_secs(1);
-const PATIENCE: Duration = Duration::from_secs(5);
-const LONGEST_ANSWER: u64 = 64 << 10;
+const TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_RESPONSE_SIZE: u64 = 64 << 10;
 
-pub struct Prober {
+pub struct HealthCheck {
     pub task: TaskId,
     pub store: Store,
-    /// The node's, as gateways will use it.
+    /// The node's address, as gateways use it.
     pub address: String,
     pub port: u16,
     pub probe: Probe,
@@ -38,28 +38,28 @@ enum Failure {
     Other(String),
 }
 
-impl Prober {
-    /// Calls `tell` on each change. It returns only if the replica is to be restarted, with the reason.
-    pub async fn run(self, tell: impl Fn(Health)) -> String {
+impl HealthCheck {
+    /// Checks the replica, and calls `notify` on each change. Returns only if it must be restarted, with the reason.
+    pub async fn run(self, notify: impl Fn(Health)) -> String {
         let (began, mut ready_at) = (Instant::now(), None);
-        let (mut own_sockets, mut told) = (BTreeSet::new(), None::<Health>);
+        let (mut own_sockets, mut reported) = (BTreeSet::new(), None::<Health>);
         loop {
-            let is_ready = told.as_ref().is_some_and(|told| told.ready);
-            let found = self.look(&mut own_sockets, is_ready).await;
-            let is_unremarkable = ready_at.is_none() && matches!(found, Err(Failure::NotListening));
+            let is_ready = reported.as_ref().is_some_and(|reported| reported.ready);
+            let found = self.check(&mut own_sockets, is_ready).await;
+            let is_still_starting = ready_at.is_none() && matches!(found, Err(Failure::NotListening));
             let problem = found.err().map(|failure| match failure {
                 Failure::NotListening => format!("it does not listen on $PORT ({})", self.port),
                 Failure::Other(problem) => problem,
             });
             ready_at = if problem.is_none() { Some(Instant::now()) } else { ready_at };
-            // The shim opens it before the replica starts.
+            // The shim opens the tunnel before the replica starts.
             let find_tunnel =
-                || told.as_ref().and_then(|told| told.tunnel).or_else(|| self.store.read_tunnel(self.task));
+                || reported.as_ref().and_then(|reported| reported.tunnel).or_else(|| self.store.read_tunnel(self.task));
             let tunnel = problem.is_none().then(find_tunnel).flatten();
             let health =
-                Health { ready: problem.is_none(), problem: problem.clone().filter(|_| !is_unremarkable), tunnel };
-            if told.as_ref() != Some(&health) {
-                tell(told.insert(health).clone());
+                Health { ready: problem.is_none(), problem: problem.clone().filter(|_| !is_still_starting), tunnel };
+            if reported.as_ref() != Some(&health) {
+                notify(reported.insert(health).clone());
             }
             let (since, limit, flag) = match ready_at {
                 None => (began, self.probe.startup_limit, "--startup-limit"),
@@ -69,11 +69,11 @@ impl Prober {
                 return format!("stopped after {} without being ready ({flag}): {problem}", format_duration(limit));
             }
             let interval = if ready_at.is_some() { INTERVAL } else { began.elapsed() / 8 };
-            sleep(interval.clamp(SHORTEST_INTERVAL, INTERVAL)).await;
+            sleep(interval.clamp(MIN_INTERVAL, INTERVAL)).await;
         }
     }
 
-    async fn look(&self, own_sockets: &mut BTreeSet<u64>, is_ready: bool) -> Result<(), Failure> {
+    async fn check(&self, own_sockets: &mut BTreeSet<u64>, is_ready: bool) -> Result<(), Failure> {
         let sockets = listeners::on_port(self.port);
         if sockets.is_empty() {
             return Err(Failure::NotListening);
@@ -89,11 +89,11 @@ impl Prober {
             // Some servers log each connection that sends nothing as an error.
             return Ok(());
         }
-        let late = |_| Err(format!("it did not answer within {}", format_duration(PATIENCE)));
-        timeout(PATIENCE, self.ask()).await.unwrap_or_else(late).map_err(Failure::Other)
+        let late = |_| Err(format!("it did not answer within {}", format_duration(TIMEOUT)));
+        timeout(TIMEOUT, self.request()).await.unwrap_or_else(late).map_err(Failure::Other)
     }
 
-    async fn ask(&self) -> Result<(), String> {
+    async fn request(&self) -> Result<(), String> {
         let Self { address, port, .. } = self;
         let mut stream = TcpStream::connect((address.as_str(), *port)).await.map_err(|error| match error.kind() {
             io::ErrorKind::ConnectionRefused => {
@@ -107,9 +107,9 @@ impl Prober {
         let mut start = [0; "HTTP/1.1 200".len()];
         let exchange = async { stream.write_all(request.as_bytes()).await.and(stream.read_exact(&mut start).await) };
         exchange.await.map_err(|_| format!("it closed the connection without answering GET {path}"))?;
-        // A server that is hung up on in mid-answer logs an error.
-        tokio::spawn(timeout(PATIENCE, async move {
-            tokio::io::copy(&mut stream.take(LONGEST_ANSWER), &mut tokio::io::sink()).await
+        // Read the rest, since a server logs an error if the connection closes in mid-response.
+        tokio::spawn(timeout(TIMEOUT, async move {
+            tokio::io::copy(&mut stream.take(MAX_RESPONSE_SIZE), &mut tokio::io::sink()).await
         }));
         let status = str::from_utf8(&start).ok().and_then(|line| line.strip_prefix("HTTP/1.")?.get(2..)?.parse().ok());
         match status {

@@ -1,18 +1,18 @@
-//! The account that a task runs as, by this node's own user database.
+//! The account that a task runs as, from this node's user database.
 
 use std::ffi::CString;
-use std::sync::mpsc;
 use std::time::Duration;
 
 use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::text::OsText;
-use neap_spec::units::format_duration;
 use nix::errno::Errno;
 use nix::unistd::{Gid, Uid, User, geteuid, getgrouplist, setgid, setgroups, setuid};
 use serde::{Deserialize, Serialize};
 
-/// A directory service can hang.
-const LOOKUP_PATIENCE: Duration = Duration::from_secs(30);
+use super::run_with_timeout;
+
+/// A directory service such as LDAP can hang.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct WantedUser {
@@ -31,19 +31,13 @@ pub struct Account {
 }
 
 impl WantedUser {
-    /// It blocks, so it is for the shim.
+    /// Looks the user up. This blocks, so the shim calls it, not the agent.
     pub fn account(&self) -> Result<Account, Exit> {
-        let (name, (sender, answer)) = (&self.name, mpsc::channel());
+        let (name, wanted) = (&self.name, self.name.clone());
         let nodes_fault = |problem| Exit::without_code(ExitCause::NodeFault, problem);
         let jobs_fault = |problem| Exit::without_code(ExitCause::LaunchFailed, problem);
-        let wanted = name.clone();
-        std::thread::Builder::new()
-            .spawn(move || sender.send(look_up(&wanted)))
-            .map_err(|error| nodes_fault(format!("cannot look up the user {name}: {error}")))?;
-        let late = |_| format!("no answer in {}", format_duration(LOOKUP_PATIENCE));
-        let found = answer
-            .recv_timeout(LOOKUP_PATIENCE)
-            .map_err(late)
+        let found = run_with_timeout(LOOKUP_TIMEOUT, move || look_up(&wanted))
+            .map_err(|error| error.to_string())
             .and_then(|found| found.map_err(|error| error.to_string()));
         match found {
             Err(error) => Err(nodes_fault(format!("cannot look up the user {name}: {error}; check `id {name}` there"))),
@@ -83,7 +77,7 @@ fn look_up(name: &str) -> nix::Result<Option<Account>> {
 }
 
 impl Account {
-    /// For good: as root, `setuid` sets the saved id too, and clears every capability.
+    /// Switches to this account permanently: as root, `setuid` also sets the saved id and clears every capability.
     pub fn assume(&self) -> nix::Result<()> {
         if geteuid().is_root() {
             setgroups(&self.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;

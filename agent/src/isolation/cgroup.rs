@@ -1,13 +1,24 @@
-//! A unit's view of its own memory cgroup, in either version of cgroups.
+//! Reads cgroup membership, and a task's own memory cgroup, in cgroup v1 or v2.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-/// The file of this name in cgroup v1, or that in v2. `None` unless the unit has a memory cgroup of its own.
+/// The controllers and path in each line of a `/proc/PID/cgroup` file. The line for cgroup v2 names no controllers.
+pub fn entries(membership: &str) -> impl Iterator<Item = (&str, &str)> {
+    membership.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'))
+}
+
+/// The name of a cgroup that a launcher has made for a task or for the self-test. `None` for any other cgroup.
+pub fn task_cgroup_name(path: &str) -> Option<&str> {
+    let name = path.rsplit('/').next()?.trim_end_matches(".service");
+    (name.starts_with("neap-job-") || name.starts_with("neap-trial-")).then_some(name)
+}
+
+/// A file of the task's memory cgroup, given its names in v1 and v2. `None` if the task has no memory cgroup.
 fn memory_file(in_v1: &str, in_v2: &str) -> Option<PathBuf> {
     let membership = fs::read_to_string("/proc/self/cgroup").ok()?;
-    let groups = membership.lines().filter_map(|line| match line.split_once(':')?.1.split_once(':')? {
-        ("memory", path) if path.ends_with(".service") => Some(format!("/sys/fs/cgroup/memory{path}/{in_v1}")),
+    let groups = entries(&membership).filter_map(|entry| match entry {
+        ("memory", path) if task_cgroup_name(path).is_some() => Some(format!("/sys/fs/cgroup/memory{path}/{in_v1}")),
         ("", path) => Some(format!("/sys/fs/cgroup{path}/{in_v2}")),
         _ => None,
     });
@@ -22,14 +33,15 @@ pub fn memory_limit() -> Option<u64> {
     fs::read_to_string(limit_file()?).ok()?.trim().parse().ok()
 }
 
-/// The unit's memory limit, while it does not apply.
+/// The task's memory limit while it is lifted.
 pub struct LiftedLimit(PathBuf, u64);
 
 impl LiftedLimit {
-    /// It writes the file itself, since a full cgroup has no room to run `systemctl`. `None` if nothing was lifted.
+    /// Lifts the limit, if there is one. This writes the file directly, since a full cgroup has no memory to run a
+    /// helper.
     pub fn lift() -> Option<Self> {
         let (file, limit) = (limit_file()?, memory_limit()?);
-        // The two versions have different words for no limit, and both take this.
+        // v1 and v2 spell "no limit" differently, but both accept this number.
         fs::write(&file, i64::MAX.to_string()).ok().map(|()| Self(file, limit))
     }
 
@@ -38,7 +50,7 @@ impl LiftedLimit {
     }
 }
 
-/// Tells whether the kernel has killed one of this unit's processes for want of memory.
+/// Tells whether the kernel's OOM killer has killed one of the task's processes.
 pub struct OomCounter(PathBuf);
 
 impl OomCounter {
@@ -60,7 +72,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn kills_are_read_from_both_versions() {
+    fn oom_kills_are_read_from_cgroup_v1_and_v2() {
         let file = tempfile::NamedTempFile::new().unwrap();
         for (text, wanted) in [
             ("oom_kill_disable 1\nunder_oom 0\noom_kill 2\n", 2),

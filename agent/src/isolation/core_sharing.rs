@@ -1,25 +1,19 @@
-//! Lends the cores that nobody has reserved to the tasks that gave no `--cores`, by their share of the node's GPUs.
+//! Shares the unreserved CPUs among the tasks that gave no `--cores`, in proportion to their GPUs.
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use neap_spec::ids::TaskId;
-use tokio::sync::watch;
+use std::collections::BTreeSet;
 
 use super::Cpus;
-use crate::launcher::systemd::Unit;
-use crate::processes;
-use crate::store::Store;
 
 /// One task's claim on the node's CPUs.
 pub struct Claim<'a> {
-    /// Those that it is charged for.
+    /// The CPUs that the task has reserved.
     pub own: &'a [usize],
-    /// The CPUs near each of its GPUs. Empty unless it borrows.
+    /// The CPUs near each of the task's GPUs. Empty if it may not borrow.
     pub near: Vec<&'a [usize]>,
     pub borrowed: &'a [usize],
 }
 
-/// What each claim borrows, on a node that offers this many cores and GPUs. A task keeps what it has where it can.
+/// The CPUs that each claim borrows, on a node with this many cores and GPUs. A task keeps its current ones if it can.
 pub fn lend(cpus: &Cpus, cores: usize, gpus: usize, claims: &[Claim]) -> Vec<Vec<usize>> {
     let mut taken: BTreeSet<usize> = claims.iter().flat_map(|claim| claim.own).copied().collect();
     let reserved: usize = claims.iter().filter(|claim| claim.near.is_empty()).map(|claim| claim.own.len()).sum();
@@ -39,38 +33,6 @@ pub fn lend(cpus: &Cpus, cores: usize, gpus: usize, claims: &[Claim]) -> Vec<Vec
         kept.sort_unstable();
     }
     loans.into_iter().map(|(_, loan)| loan).collect()
-}
-
-/// All the CPUs of each running task that borrows, with its unit if that holds it to them.
-pub type Allotments = BTreeMap<TaskId, (Vec<usize>, Option<Unit>)>;
-
-/// Moves tasks as their allotments change. It runs beside the agent's loop, which must not wait for systemd.
-pub async fn keep_pinned(store: Store, mut wanted: watch::Receiver<Allotments>) {
-    let mut done = Allotments::new();
-    while wanted.changed().await.is_ok() {
-        let next = wanted.borrow_and_update().clone();
-        for (&task, (cpus, unit)) in &next {
-            if done.get(&task).is_some_and(|(had, _)| had == cpus) {
-                continue;
-            }
-            if let Some(unit) = unit {
-                unit.allow_cpus(cpus).await;
-            }
-            let (store, cpus) = (store.clone(), Cpus(cpus.clone()));
-            let _ = tokio::task::spawn_blocking(move || pin(task, &store, &cpus)).await;
-        }
-        done = next;
-    }
-}
-
-/// Twice, for the threads that were started meanwhile. Any may have ended since it was found.
-fn pin(task: TaskId, store: &Store, cpus: &Cpus) {
-    for _ in 0..2 {
-        processes::of_task(task, store)
-            .into_iter()
-            .flat_map(processes::threads)
-            .for_each(|thread| _ = cpus.pin(thread));
-    }
 }
 
 #[cfg(test)]

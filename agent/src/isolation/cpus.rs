@@ -1,4 +1,4 @@
-//! Which CPUs a task gets.
+//! Sets of CPUs: choosing them for a task, and pinning threads to them.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -6,7 +6,7 @@ use std::fs;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
-/// The threads of one physical core are next to each other, so that tasks seldom share one.
+/// A list of CPUs. The threads of one physical core are adjacent, so that tasks rarely share a core.
 pub struct Cpus(pub Vec<usize>);
 
 impl Cpus {
@@ -31,8 +31,8 @@ impl Cpus {
         sched_setaffinity(Pid::from_raw(thread as i32), &set)
     }
 
-    /// An even share from those `near` each of the task's GPUs, then any. Empty if too few are free, which happens
-    /// only where a simulated node offers more than its host has.
+    /// Chooses `count` free CPUs: an even share from those `near` each of the task's GPUs, then any. Returns none if
+    /// too few are free, which happens only on a simulated node that offers more than its host has.
     pub fn choose(&self, count: usize, near: &[&[usize]], taken: &BTreeSet<usize>) -> Vec<usize> {
         let mut free: Vec<usize> = self.0.iter().copied().filter(|cpu| !taken.contains(cpu)).collect();
         if free.len() < count {
@@ -42,7 +42,7 @@ impl Cpus {
         for (done, near) in near.iter().enumerate().map(|(at, each)| ((at + 1) * count / near.len(), each)) {
             chosen.extend(free.extract_if(.., |cpu| near.contains(cpu)).take(done - chosen.len()).collect::<Vec<_>>());
         }
-        // From the far end, since tasks with GPUs take from the near one.
+        // Take the rest from the end of the list, since tasks with GPUs take from the start.
         free.reverse();
         free.sort_by_key(|cpu| !near.iter().any(|near| near.contains(cpu)));
         chosen.extend(&free[..count - chosen.len()]);

@@ -1,7 +1,7 @@
-//! Keeps other users from a task's TCP ports, with an nftables table for each task.
+//! Blocks other users from a task's TCP ports, with an nftables table for each task.
 //!
-//! The table has the `owner` flag, and the shim holds the netlink socket that made it. So it lasts exactly as long as
-//! the shim, whatever becomes of the agent, and not even `nft flush ruleset` removes it.
+//! The table has the `owner` flag, and the shim holds the netlink socket that created it. So the table lasts exactly as
+//! long as the shim, whatever happens to the agent, and not even `nft flush ruleset` removes it.
 
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
@@ -16,22 +16,24 @@ use nix::libc::NETLINK_NETFILTER;
 use rustix::net::{AddressFamily, sockopt};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
+use super::cgroup::task_cgroup_name;
+
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Who may connect to the listeners in this process's cgroup. On this host, it is the task's user and root.
+/// Who may connect to the listeners in this process's cgroup. On this host, only `uid` and root may.
 pub struct Rules {
     pub uid: u32,
-    /// Closed to other hosts too.
+    /// A port that is closed to other hosts too.
     pub closed_port: Option<u16>,
-    /// Closed on this host only.
+    /// A port that is open to other hosts, for the job's other ranks.
     pub peers_port: Option<u16>,
-    /// Open to all.
+    /// A port that is open to everyone.
     pub open_port: Option<u16>,
-    /// Whether other hosts may connect to the rest.
+    /// Whether other hosts may connect to the remaining ports.
     pub admits_other_hosts: bool,
 }
 
-/// The rules hold until this is closed, which takes the kernel some milliseconds.
+/// The netlink socket that owns the rules. Closing it removes them, which takes the kernel some milliseconds.
 pub type Firewall = OwnedFd;
 
 impl Rules {
@@ -43,7 +45,7 @@ impl Rules {
         let mut nft = command.spawn().context("cannot run nft; install nftables")?;
         let socket = copy_socket(&mut nft);
         if let (Ok(_), Some(mut input)) = (&socket, nft.stdin.take()) {
-            // If it has stopped reading, it says why.
+            // If nft has exited, its error is reported below.
             let _ = input.write_all(table.as_bytes());
         }
         let ended = nft.wait_with_output()?;
@@ -56,10 +58,11 @@ impl Rules {
         socket
     }
 
-    /// A packet that arrives has no sender, so the first of each local connection is labelled as it leaves. The label is
-    /// in its priority, which means nothing on loopback. A mark would clash with VPNs and Kubernetes.
+    /// The nftables table. An incoming packet has no user id, so the first packet of each local connection is labelled
+    /// on its way out. The label goes in the packet's priority, which loopback ignores; a mark would clash with VPNs
+    /// and Kubernetes.
     ///
-    /// The known ports go by number too, since a connection that takes over one in TIME_WAIT finds no cgroup.
+    /// Known ports are also matched by number, since a connection that reuses one in TIME_WAIT matches no cgroup.
     fn table(&self, Cgroup { level, path, unit }: &Cgroup) -> String {
         let (root, user, uid) = (label(0), label(self.uid), self.uid);
         let rule = |port: Option<u16>, start: &str, verdict: &str| {
@@ -68,7 +71,7 @@ impl Rules {
         let (reject, local) = ("reject with tcp reset", "iif lo");
         let open = rule(self.open_port, "", "accept");
         let (closed, peers) = (rule(self.closed_port, "", reject), rule(self.peers_port, local, reject));
-        // Or a stranger who took a replica's port while it was closed would be sent its requests.
+        // Otherwise another user who bound the replica's port while it was free would receive its requests.
         let squatted = format!("socket cgroupv2 level {level} != \"{path}\" {reject}");
         let squatted = rule(self.closed_port.filter(|_| !self.admits_other_hosts), "", &squatted);
         let origin = if self.admits_other_hosts { local } else { "" };
@@ -97,13 +100,13 @@ impl Rules {
     }
 }
 
-/// Far above the priorities, 0 to 6, that a user can give a socket.
+/// A user's label. It is far above the priorities, 0 to 6, that users can set on a socket.
 fn label(uid: u32) -> String {
     let priority = uid ^ 0xc000_0000;
     format!("{:x}:{:x}", priority >> 16, priority & 0xffff)
 }
 
-/// `nft` opens its socket before it reads its input.
+/// Duplicates the netlink socket of `nft`, which opens it before reading its input.
 fn copy_socket(nft: &mut Child) -> Result<OwnedFd> {
     let (process, began) = (pidfd_open(Pid::from_child(nft), PidfdFlags::empty())?, Instant::now());
     let is_netfilter = |socket: &OwnedFd| {
@@ -126,9 +129,9 @@ fn copy_socket(nft: &mut Child) -> Result<OwnedFd> {
 
 struct Cgroup {
     level: usize,
-    /// From `/sys/fs/cgroup`, as `nft` takes it.
+    /// The path below `/sys/fs/cgroup`, as `nft` expects it.
     path: String,
-    /// The last part, without `.service`.
+    /// The last part of the path, without `.service`.
     unit: String,
 }
 
@@ -137,8 +140,7 @@ impl Cgroup {
         let membership = fs::read_to_string("/proc/self/cgroup")?;
         let path = membership.lines().find_map(|line| line.strip_prefix("0::/"));
         let path = path.context("this host has no cgroup v2; boot with systemd.unified_cgroup_hierarchy=1")?;
-        let unit =
-            path.rsplit('/').next().and_then(|last| last.strip_suffix(".service")).context("it is in no unit")?;
+        let unit = task_cgroup_name(path).context("it is in no unit")?;
         let is_hybrid = Path::new("/sys/fs/cgroup/unified/cgroup.procs").exists();
         let top = if is_hybrid { "unified/" } else { "" };
         Ok(Self { level: path.split('/').count(), path: format!("{top}{path}"), unit: unit.to_owned() })

@@ -1,112 +1,120 @@
-//! Who a task runs as, what holds it to its GPUs, cores and memory, and what keeps others from its ports and files.
+//! The parts of isolation that launchers share: the task's user, CPUs, memory cgroup, firewall and private `/tmp`.
 
 mod account;
-mod cgroup;
+pub mod cgroup;
 pub mod core_sharing;
 mod cpus;
 mod firewall;
 pub mod private_tmp;
 mod sandbox;
-mod self_test;
+pub mod self_test;
 
+use std::io;
 use std::os::unix::fs::MetadataExt;
+use std::sync::mpsc;
+use std::time::Duration;
 
 pub use account::{Account, WantedUser};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 pub use cgroup::{LiftedLimit, OomCounter};
 pub use cpus::Cpus;
 use neap_protocol::wire::{Assignment, Commands, Role};
+use neap_spec::units::format_duration;
 use nix::unistd::geteuid;
-use private_tmp::Folders;
+use private_tmp::TmpFolders;
 pub use private_tmp::join as join_namespaces;
-pub use sandbox::{Enclosure, Privacy};
-pub use self_test::look_around;
+pub use sandbox::{Sandbox, SandboxPlan};
 
 use crate::config::{Config, RunAs};
-use crate::launcher::systemd::{self, Unit, UnitMaker};
 use crate::shim::tunnel::TunnelPlan;
 use crate::store::Store;
 
+/// A kind of confinement that a launcher may enforce.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Protection {
+    /// A task can open only its own GPUs, which CUDA then numbers from 0.
+    Gpus,
+    Cores,
+    Memory,
+    /// Other users cannot connect to a task's ports.
+    Ports,
+    /// A task has a private `/tmp`, which the launcher removes at its end.
+    Tmp,
+}
+
+impl Protection {
+    pub const ALL: [Self; 5] = [Self::Gpus, Self::Cores, Self::Memory, Self::Ports, Self::Tmp];
+
+    /// The name in reports, and in the self-test's result.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Gpus => "GPUs",
+            Self::Cores => "cores",
+            Self::Memory => "memory",
+            Self::Ports => "ports",
+            Self::Tmp => "tmp",
+        }
+    }
+}
+
+/// The node's settings for isolation, whichever launcher is in use.
 pub struct Isolation {
     pub run_as: RunAs,
-    allow_root: bool,
+    /// Whether each task runs as its own user.
+    pub switches_user: bool,
+    /// Why no launcher may confine tasks, if none may.
+    pub why_unconfined: Option<&'static str>,
     pub cpus: Cpus,
-    units: Option<UnitMaker>,
+    /// Keeps the cgroups and folders of two agents on one host apart.
+    pub agent_tag: String,
+    allow_root: bool,
     address: String,
-    /// Among `users`, `GPUs`, `cores`, `memory`, `ports` and `tmp`.
-    pub unenforced: Vec<String>,
 }
 
 impl Isolation {
-    /// `memory` is what the node offers.
-    pub async fn detect(config: &Config, store: &Store, folder_id: &str, memory: u64) -> Result<Self> {
+    pub fn new(config: &Config, store: &Store, folder_id: &str) -> Result<Self> {
         let switches_user = config.run_as == RunAs::User && geteuid().is_root();
         if switches_user {
             check_only_root_writes(store)?;
         }
-        let obstacle = match config.run_as {
+        let why_unconfined = match config.run_as {
             RunAs::Agent => Some("`run_as` is \"agent\""),
             RunAs::User if !switches_user => Some("the agent is not root, and so runs only its own account's jobs"),
             RunAs::User if !config.confine => Some("`confine` is false"),
-            RunAs::User if !systemd::has_systemd() => Some("this host does not run systemd"),
             RunAs::User => None,
         };
-        let cpus = Cpus::of_this_process();
-        let units = obstacle.is_none().then(|| UnitMaker::new(config, folder_id, memory)).transpose()?;
-        let mut gaps = match &units {
-            Some(units) => self_test::run(units, store, &cpus)
-                .await
-                .context("cannot start a systemd unit; mend that, or set `confine = false` to run tasks without")?,
-            None => Vec::new(),
-        };
-        if let Some(obstacle) = obstacle {
-            let all = ["users", "GPUs", "cores", "memory", "ports", "tmp"].into_iter().skip(switches_user.into());
-            gaps.extend(all.map(|what| (what.to_owned(), obstacle.to_owned())));
-        }
-        if gaps.is_empty() {
-            tracing::info!("tasks run as their users, each confined in a systemd unit");
-        }
-        for alike in gaps.chunk_by(|one, other| one.1 == other.1) {
-            let (what, reason) = (Vec::from_iter(alike.iter().map(|(what, _)| &**what)).join(", "), &alike[0].1);
-            match config.run_as {
-                RunAs::Agent => tracing::info!("not enforced: {what}, because {reason}"),
-                RunAs::User => tracing::warn!("not enforced: {what}, because {reason}"),
-            }
-        }
-        let (address, unenforced) = (config.address()?, gaps.into_iter().map(|(what, _)| what).collect());
-        let isolation = Self { run_as: config.run_as, allow_root: config.allow_root, cpus, units, address, unenforced };
-        isolation.tmp_folders().inspect(|folders| folders.remove_stale(|task| store.is_live(task)));
-        Ok(isolation)
+        Ok(Self {
+            run_as: config.run_as,
+            switches_user,
+            why_unconfined,
+            cpus: Cpus::of_this_process(),
+            agent_tag: folder_id.chars().take(8).collect(),
+            allow_root: config.allow_root,
+            address: config.address()?,
+        })
     }
 
-    fn enforces(&self, limit: &str) -> bool {
-        self.unenforced.iter().all(|what| what != limit)
+    pub fn tmp_folders(&self) -> TmpFolders {
+        TmpFolders { agent: self.agent_tag.clone() }
     }
 
-    pub fn guards_ports(&self) -> bool {
-        self.enforces("ports")
-    }
-
-    fn tmp_folders(&self) -> Option<Folders> {
-        self.units.as_ref().filter(|_| self.enforces("tmp")).map(|units| Folders { agent: units.suffix.clone() })
-    }
-
-    pub fn privacy(&self, list: &Commands, assignment: &Assignment) -> Privacy {
+    /// Plans a task's sandbox, with the parts that its launcher `enforces`.
+    pub fn plan_sandbox(
+        &self,
+        list: &Commands,
+        assignment: &Assignment,
+        enforces: impl Fn(Protection) -> bool,
+    ) -> SandboxPlan {
+        let guards_ports = enforces(Protection::Ports);
         let tunnel = match (&assignment.role, list.authority) {
-            (&Role::Replica { spare_ports: Some([.., port]), .. }, Some(_)) if self.guards_ports() => {
-                Some(TunnelPlan {
-                    address: self.address.clone(),
-                    port,
-                    started_at: (list.position.era, list.position.sequence),
-                })
+            (&Role::Replica { spare_ports: Some([.., port]), .. }, Some(_)) if guards_ports => {
+                let at = &list.position;
+                Some(TunnelPlan { address: self.address.clone(), port, started_at: (at.era, at.sequence) })
             }
             _ => None,
         };
-        Privacy {
-            guards_ports: self.guards_ports(),
-            tunnel,
-            tmp_prefix: self.tmp_folders().map(|folders| folders.prefix(assignment.task)),
-        }
+        let tmp_prefix = enforces(Protection::Tmp).then(|| self.tmp_folders().prefix(assignment.task));
+        SandboxPlan { guards_ports, tunnel, tmp_prefix }
     }
 
     /// The user to switch to, or `None` to run the task as the agent's account.
@@ -114,22 +122,9 @@ impl Isolation {
         (self.run_as == RunAs::User)
             .then(|| WantedUser { name: assignment.user.to_string(), allow_root: self.allow_root })
     }
-
-    /// A task then sees only its own GPUs, and CUDA counts them from 0.
-    pub fn filters_devices(&self) -> bool {
-        self.enforces("GPUs")
-    }
-
-    pub fn enforces_cores(&self) -> bool {
-        self.enforces("cores")
-    }
-
-    pub fn unit(&self, assignment: &Assignment, minors: &[u32]) -> Option<Unit> {
-        self.units.as_ref().map(|units| units.unit_for(assignment, minors))
-    }
 }
 
-/// A task's record tells a shim, which is root, what to run and as whom.
+/// Checks that only root can write the state folder, since a task's record tells a root shim what to run and as whom.
 fn check_only_root_writes(store: &Store) -> Result<()> {
     for (folder, closed) in [(store.root().to_owned(), 0o022), (store.root().join("tasks"), 0o077)] {
         let (found, root) = (folder.metadata()?, store.root().display());
@@ -140,4 +135,11 @@ fn check_only_root_writes(store: &Store) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// Runs blocking work on a new thread, which is abandoned if it takes too long.
+fn run_with_timeout<T: Send + 'static>(timeout: Duration, work: impl FnOnce() -> T + Send + 'static) -> io::Result<T> {
+    let (sender, result) = mpsc::channel();
+    std::thread::Builder::new().spawn(move || drop(sender.send(work())))?;
+    result.recv_timeout(timeout).map_err(|_| io::Error::other(format!("no answer in {}", format_duration(timeout))))
 }

@@ -1,7 +1,6 @@
-//! What keeps a task apart from other users' programs: the agent's plan for it, and the shim's setting it up.
+//! A task's sandbox: its firewall, tunnel and namespaces. The agent plans it, and the shim builds it.
 
 use std::path::PathBuf;
-use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -11,52 +10,53 @@ use neap_spec::program::Program;
 use serde::{Deserialize, Serialize};
 
 use super::firewall::{Firewall, Rules};
-use super::private_tmp::{Named, Namespaces};
-use super::{Account, LiftedLimit};
+use super::private_tmp::{JobPaths, Namespaces};
+use super::{Account, LiftedLimit, run_with_timeout};
 use crate::shim::tunnel::{self, TunnelPlan};
-use crate::store::{Store, TaskRecord, cause_of};
+use crate::store::{Store, TaskRecord, exit_cause_of};
 
-/// A job's folder may be on a filesystem that hangs. That is for its command to wait for, where it can be stopped.
+/// The job's folder may be on a hung filesystem. The command should wait for that, since it can be stopped.
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(5);
 const MOUNT_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Privacy {
+pub struct SandboxPlan {
     pub guards_ports: bool,
-    /// A replica without one leaves its `$PORT` open, for the gateways.
+    /// The replica's tunnel. Without one, its `$PORT` stays open for the gateways.
     pub tunnel: Option<TunnelPlan>,
-    /// The start of the name of the folder that is its `/tmp`. `None` leaves it the host's.
+    /// The prefix of the folder that becomes the task's `/tmp`. With `None` it uses the host's.
     pub tmp_prefix: Option<String>,
 }
 
-/// The task's namespaces, for as long as it has commands.
+/// Keeps the task's namespaces alive, for its commands to join.
 #[derive(Default)]
-pub struct Enclosure(Option<Namespaces>);
+pub struct Sandbox(Option<Namespaces>);
 
-impl Enclosure {
-    /// The firewall and the tunnel last until the shim exits. A task that cannot have them does not start.
+impl Sandbox {
+    /// Builds the sandbox. The firewall and tunnel last until the shim exits. If any part fails, the task does not
+    /// start.
     pub fn build(store: &Store, record: &TaskRecord, program: &Program, account: &Account) -> Result<Self, Exit> {
-        let Privacy { guards_ports, tmp_prefix, .. } = &record.privacy;
+        let SandboxPlan { guards_ports, tmp_prefix, .. } = &record.sandbox;
         if *guards_ports {
             let firewall = guard_ports(store, record, account.uid);
-            // Closing it is slow, and would hold up the news of the task's end.
+            // Closing the firewall is slow, and would delay the report of the task's exit.
             std::mem::forget(firewall.map_err(|error| {
-                let cause = error.downcast_ref().map_or(ExitCause::NodeFault, cause_of);
+                let cause = error.downcast_ref().map_or(ExitCause::NodeFault, exit_cause_of);
                 Exit::without_code(cause, format!("cannot guard its ports: {error:#}"))
             })?);
         }
         let Some(prefix) = tmp_prefix.clone() else { return Ok(Self(None)) };
-        let named = Named::by(program, account.uid, account.gid);
-        let copy = named.clone();
-        let named = on_own_thread(RESOLVE_TIMEOUT, || copy.resolved()).unwrap_or(named);
-        match on_own_thread(MOUNT_TIMEOUT, move || Namespaces::create(&prefix, &named)) {
-            Some(Ok(namespaces)) => Ok(Self(Some(namespaces))),
-            Some(Err(error)) => {
-                Err(Exit::without_code(cause_of(&error), format!("cannot give it a /tmp of its own: {error}")))
+        let job_paths = JobPaths::by(program, account.uid, account.gid);
+        let copy = job_paths.clone();
+        let job_paths = run_with_timeout(RESOLVE_TIMEOUT, || copy.resolved()).unwrap_or(job_paths);
+        match run_with_timeout(MOUNT_TIMEOUT, move || Namespaces::create(&prefix, &job_paths)) {
+            Ok(Ok(namespaces)) => Ok(Self(Some(namespaces))),
+            Ok(Err(error)) => {
+                Err(Exit::without_code(exit_cause_of(&error), format!("cannot give it a /tmp of its own: {error}")))
             }
-            // A user can bring this about, and must not drain a node by it.
-            None => Err(Exit::without_code(
+            // A user can cause this, so it must not count as a fault of the node.
+            Err(_) => Err(Exit::without_code(
                 ExitCause::LaunchFailed,
                 "a path that it names under /tmp or /dev/shm does not answer; check what is mounted there",
             )),
@@ -70,7 +70,7 @@ impl Enclosure {
 
 fn guard_ports(store: &Store, record: &TaskRecord, uid: u32) -> Result<Firewall> {
     let mut rules = Rules { uid, closed_port: None, peers_port: None, open_port: None, admits_other_hosts: true };
-    match (&record.assignment.role, &record.privacy.tunnel) {
+    match (&record.assignment.role, &record.sandbox.tunnel) {
         (&Role::Rank { rank: 0, nodes: 1, master_port, .. }, _) => rules.closed_port = Some(master_port),
         (&Role::Rank { rank: 0, master_port, .. }, _) => rules.peers_port = Some(master_port),
         (Role::Rank { .. }, _) => {}
@@ -81,19 +81,9 @@ fn guard_ports(store: &Store, record: &TaskRecord, uid: u32) -> Result<Firewall>
             (rules.open_port, rules.closed_port, rules.admits_other_hosts) = (Some(tunnel.port), Some(port), false);
         }
     }
-    // Or a job could drain the node, by asking for too little memory for `nft`.
+    // Otherwise a job could drain the node, by asking for too little memory to run `nft`.
     let lifted = LiftedLimit::lift();
     let firewall = rules.install()?;
     lifted.map_or(Ok(()), LiftedLimit::restore)?;
     Ok(firewall)
-}
-
-/// `None` if it takes longer than that.
-pub(super) fn on_own_thread<T: Send + 'static>(
-    timeout: Duration,
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Option<T> {
-    let (sender, answer) = mpsc::channel();
-    std::thread::Builder::new().spawn(move || drop(sender.send(work()))).ok()?;
-    answer.recv_timeout(timeout).ok()
 }

@@ -1,4 +1,6 @@
-//! Which lists of commands to obey, and what to report. All I/O is behind [`Host`], so a simulation can run this.
+//! The agent's decisions: which lists of commands to apply, and what to report.
+//!
+//! All I/O is behind [`Host`], so the simulation and the benchmarks run this same code.
 
 pub mod reconcile;
 pub mod throttle;
@@ -18,45 +20,47 @@ use reconcile::{Action, KnownTask};
 
 use crate::store::is_journal_id;
 
-/// What an older list starts may have been written off since. This is below any lease, and any `node_lost_after`.
-const OLDEST_LIST: Duration = Duration::from_secs(7);
+/// Older lists are ignored, since the coordinator may have written their tasks off. This is shorter than any lease or
+/// `node_lost_after`.
+const MAX_LIST_AGE: Duration = Duration::from_secs(7);
 
-/// The machine: its tasks, its disk and its clock.
+/// The machine that a [`Node`] controls: its tasks, disk and clock.
 pub trait Host {
     fn uptime(&self) -> Uptime;
-    fn condition(&self) -> Condition;
+    fn status(&self) -> HostStatus;
     fn tasks(&self) -> &BTreeMap<TaskId, KnownTask>;
-    /// Whether the task has been here, even if it has been forgotten since.
-    fn has_had(&self, journal: &str, task: TaskId) -> bool;
-    /// In service, and held by no task.
+    /// Whether the task has ever been on this node, even if it has been forgotten since.
+    fn has_seen(&self, journal: &str, task: TaskId) -> bool;
+    /// Whether the GPU is in service and held by no task.
     fn is_free(&self, gpu: &str) -> bool;
     fn start(&mut self, list: &Commands, assignment: &Assignment, program: &Program);
-    /// With `warns`, the job's `--signal` comes first.
+    /// Stops a task. With `warns`, the job's `--signal` is sent first.
     fn stop(&mut self, task: TaskId, grace: Option<Duration>, warns: bool);
-    fn renew(&mut self, task: TaskId, heard: Uptime);
-    fn limit(&mut self, task: TaskId, limit: Duration);
-    fn answer(&mut self, journal: &str, task: TaskId, exit: Exit);
+    fn renew_lease(&mut self, task: TaskId, heard: Uptime);
+    fn set_time_limit(&mut self, task: TaskId, limit: Duration);
+    fn record_exit(&mut self, journal: &str, task: TaskId, exit: Exit);
     fn forget(&mut self, task: TaskId);
-    /// Survives a power cut.
+    /// Stores the journal's id durably.
     fn set_journal(&mut self, journal: &str) -> io::Result<()>;
-    /// These GPUs, and no others, are drained or faulty.
+    /// Sets the full list of drained and faulty GPUs.
     fn set_out_of_service(&mut self, _gpus: &[String]) {}
-    /// For replicas' tunnels.
-    fn trust(&mut self, _authority: &AuthorityKey) {}
-    /// May be lost, which only makes a rolled-back journal harder to notice.
-    fn note_positions(&mut self, memory: &Memory);
+    /// Sets the key with which replicas' tunnels check gateways' passes.
+    fn set_authority_key(&mut self, _authority: &AuthorityKey) {}
+    /// Stores the state without syncing. Losing it only makes a rolled-back journal harder to notice.
+    fn save_journal_state(&mut self, journal_state: &JournalState);
 }
 
-pub struct Condition {
+/// The part of a report that describes the machine.
+pub struct HostStatus {
     pub hardware: Hardware,
     pub activity: BTreeMap<String, GpuActivity>,
     pub note: Option<String>,
     pub unfit: Option<String>,
 }
 
-/// What an agent knows of the journal, and leaves for its next run.
+/// The journal that the agent follows, and how far. This is kept across restarts.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Memory {
+pub struct JournalState {
     pub journal: Option<String>,
     pub version: u64,
     pub position: Option<Position>,
@@ -66,22 +70,22 @@ pub struct Memory {
 pub struct Node<H> {
     pub host: H,
     pub is_leaving: bool,
-    /// The coordinator takes another agent for this node.
-    pub is_twin: bool,
+    /// The coordinator has accepted another agent under this node's name.
+    pub is_duplicate: bool,
     id: AgentId,
-    memory: Memory,
-    /// Why the last list was not obeyed.
-    complaint: Option<String>,
+    journal_state: JournalState,
+    /// Why the last list of commands was rejected.
+    rejection: Option<String>,
 }
 
 impl<H: Host> Node<H> {
-    pub fn new(host: H, id: AgentId, memory: Memory) -> Self {
-        Self { host, is_leaving: false, is_twin: false, id, memory, complaint: None }
+    pub fn new(host: H, id: AgentId, journal_state: JournalState) -> Self {
+        Self { host, is_leaving: false, is_duplicate: false, id, journal_state, rejection: None }
     }
 
     pub fn report(&self) -> Report {
-        let Condition { hardware, activity, note, unfit } = self.host.condition();
-        let Memory { journal, version, position, last_start } = self.memory.clone();
+        let HostStatus { hardware, activity, note, unfit } = self.host.status();
+        let JournalState { journal, version, position, last_start } = self.journal_state.clone();
         let tasks = self.host.tasks().iter().map(|(&task, known)| TaskReport {
             task,
             status: known.status.clone(),
@@ -94,7 +98,7 @@ impl<H: Host> Node<H> {
             version,
             hardware,
             activity,
-            note: self.complaint.clone().or(note),
+            note: self.rejection.clone().or(note),
             tasks: tasks.collect(),
             leaving: self.is_leaving,
             stamp: Stamp { agent: self.id.clone(), at: self.host.uptime() },
@@ -112,26 +116,27 @@ impl<H: Host> Node<H> {
             Err(error) => return tracing::warn!("ignored a list of commands: {error}"),
         };
         if list.heard.agent.folder != self.id.folder {
-            self.is_twin = true;
+            self.is_duplicate = true;
             return;
         }
         // The list answers an old report. The next report brings a fresh one.
-        if list.heard.agent != self.id || list.heard.at + OLDEST_LIST < self.host.uptime() {
+        if list.heard.agent != self.id || list.heard.at + MAX_LIST_AGE < self.host.uptime() {
             return;
         }
-        let complaint = self.follow_journal(&list).err();
-        if let Some(complaint) = complaint.as_ref().filter(|_| complaint != self.complaint) {
-            tracing::error!("{complaint}");
+        let rejection = self.adopt_journal(&list).err();
+        if let Some(rejection) = rejection.as_ref().filter(|_| rejection != self.rejection) {
+            tracing::error!("{rejection}");
         }
-        self.complaint = complaint;
-        if self.complaint.is_none() && self.is_next(&list) {
-            self.obey(&list);
+        self.rejection = rejection;
+        if self.rejection.is_none() && self.is_successor(&list) {
+            self.apply(&list);
         }
     }
 
-    /// An empty or foreign journal must never mean "stop everything".
-    fn follow_journal(&mut self, list: &Commands) -> Result<(), String> {
-        if self.memory.journal.as_ref() == Some(&list.journal) {
+    /// Switches to the list's journal, unless tasks of another are live: an empty or foreign journal must never mean
+    /// "stop everything".
+    fn adopt_journal(&mut self, list: &Commands) -> Result<(), String> {
+        if self.journal_state.journal.as_ref() == Some(&list.journal) {
             return Ok(());
         }
         if self.host.tasks().values().any(|task| task.status.is_live()) {
@@ -140,32 +145,32 @@ impl<H: Host> Node<H> {
             );
         }
         self.host.tasks().clone().into_keys().for_each(|task| self.host.forget(task));
-        self.memory = Memory::default();
+        self.journal_state = JournalState::default();
         self.host.set_journal(&list.journal).map_err(|error| format!("cannot write to its state folder: {error}"))?;
-        self.memory.journal = Some(list.journal.clone());
+        self.journal_state.journal = Some(list.journal.clone());
         Ok(())
     }
 
-    /// Whether the list comes after the last one obeyed, in a history that includes it.
-    fn is_next(&self, list: &Commands) -> bool {
+    /// Whether the list follows the last one applied, in the same history.
+    fn is_successor(&self, list: &Commands) -> bool {
         let reaches = |own: &Position, other: &Position| other.writer == own.writer && other.sequence >= own.sequence;
         let positions = || [&list.position].into_iter().chain(&list.continues);
-        self.memory.position.as_ref().is_none_or(|own| positions().any(|other| reaches(own, other)))
+        self.journal_state.position.as_ref().is_none_or(|own| positions().any(|other| reaches(own, other)))
     }
 
-    fn obey(&mut self, list: &Commands) {
+    fn apply(&mut self, list: &Commands) {
         self.host.set_out_of_service(&list.out_of_service);
-        list.authority.iter().for_each(|authority| self.host.trust(authority));
-        let mut is_worth_noting = self.memory.position.as_ref().is_none_or(|own| own.era != list.position.era);
+        list.authority.iter().for_each(|authority| self.host.set_authority_key(authority));
+        let mut should_save = self.journal_state.position.as_ref().is_none_or(|own| own.era != list.position.era);
         for action in reconcile::actions(list, self.host.tasks()) {
-            is_worth_noting |= !matches!(action, Action::Renew(..) | Action::Limit(..));
+            should_save |= !matches!(action, Action::Renew(..) | Action::Limit(..));
             match action {
                 Action::Start(assignment, program) => match self.refusal(list, assignment) {
-                    Some(exit) => self.host.answer(&list.journal, assignment.task, exit),
+                    Some(exit) => self.host.record_exit(&list.journal, assignment.task, exit),
                     None => {
                         self.host.start(list, assignment, program);
                         if matches!(assignment.role, Role::Rank { .. }) {
-                            self.memory.last_start = Some(list.position.clone());
+                            self.journal_state.last_start = Some(list.position.clone());
                         }
                     }
                 },
@@ -173,21 +178,21 @@ impl<H: Host> Node<H> {
                     let (grace, reason) = order.unzip();
                     self.host.stop(task, grace, reason.is_some_and(StopReason::leaves_time_to_save));
                 }
-                Action::Renew(task, heard) => self.host.renew(task, heard),
-                Action::Limit(task, limit) => self.host.limit(task, limit),
-                Action::Answer(task, exit) => self.host.answer(&list.journal, task, exit),
+                Action::Renew(task, heard) => self.host.renew_lease(task, heard),
+                Action::Limit(task, limit) => self.host.set_time_limit(task, limit),
+                Action::RecordExit(task, exit) => self.host.record_exit(&list.journal, task, exit),
                 Action::Forget(task) => self.host.forget(task),
             }
         }
-        (self.memory.version, self.memory.position) = (list.version, Some(list.position.clone()));
-        if is_worth_noting {
-            self.host.note_positions(&self.memory);
+        (self.journal_state.version, self.journal_state.position) = (list.version, Some(list.position.clone()));
+        if should_save {
+            self.host.save_journal_state(&self.journal_state);
         }
     }
 
-    /// Refuses what anything still holds, whatever the coordinator believes.
+    /// Why the task must not start, if the node knows better than the coordinator.
     fn refusal(&self, list: &Commands, assignment: &Assignment) -> Option<Exit> {
-        if self.host.has_had(&list.journal, assignment.task) {
+        if self.host.has_seen(&list.journal, assignment.task) {
             let message = "it has been on this node before, and is not started twice";
             return Some(Exit::without_code(ExitCause::Lost, message));
         }

@@ -1,4 +1,5 @@
-//! What to do so that the node's tasks match a list of commands. This is pure: the same list twice does nothing new.
+//! Computes the actions that make the node's tasks match a list of commands. It is pure, and a repeated list starts
+//! nothing twice.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -11,7 +12,7 @@ use neap_spec::program::Program;
 #[derive(Clone, Debug, PartialEq)]
 pub struct KnownTask {
     pub status: TaskStatus,
-    /// These two are known while it is live.
+    /// `job` and `is_replica` are set only while the task is live.
     pub job: Option<JobId>,
     pub is_replica: bool,
     pub health: Option<Health>,
@@ -35,15 +36,15 @@ impl KnownTask {
 #[derive(Debug, PartialEq)]
 pub enum Action<'a> {
     Start(&'a Assignment, &'a Program),
-    /// Without the coordinator's grace and reason, the task's own grace applies.
+    /// Stops a task, with the coordinator's grace and reason, or else with the task's own grace.
     Stop(TaskId, Option<(Duration, StopReason)>),
-    /// If it has a lease.
+    /// Renews a task's lease, if it has one.
     Renew(TaskId, Uptime),
-    /// The job's time limit may have been changed.
+    /// Sets a task's time limit, which may have changed.
     Limit(TaskId, Duration),
-    /// Records an end for a task that is not here.
-    Answer(TaskId, Exit),
-    /// The coordinator has stored this task's end.
+    /// Records an exit for a task that this node does not have.
+    RecordExit(TaskId, Exit),
+    /// Deletes the records of a task whose exit the coordinator has stored.
     Forget(TaskId),
 }
 
@@ -63,7 +64,7 @@ pub fn actions<'a>(list: &'a Commands, known: &BTreeMap<TaskId, KnownTask>) -> V
                     actions.extend(renewal(task).filter(|_| reason != StopReason::WrittenOff));
                 } else if !known.contains_key(&task) {
                     let exit = Exit::without_code(ExitCause::Stopped, "stopped before it started");
-                    actions.push(Action::Answer(task, exit));
+                    actions.push(Action::RecordExit(task, exit));
                 }
                 continue;
             }
@@ -75,13 +76,13 @@ pub fn actions<'a>(list: &'a Commands, known: &BTreeMap<TaskId, KnownTask>) -> V
                 actions.extend(limit.map(|limit| Action::Limit(assignment.task, limit)));
             } else if assignment.has_run {
                 let exit = Exit::without_code(ExitCause::Lost, "the agent has no record of it");
-                actions.push(Action::Answer(assignment.task, exit));
+                actions.push(Action::RecordExit(assignment.task, exit));
             } else if let Some((_, program)) = list.programs.iter().find(|(job, _)| *job == assignment.job) {
                 actions.push(Action::Start(assignment, program));
             }
         }
     }
-    // Only a restored journal leaves out a live task. Training then runs to its end; a replica would never end.
+    // Only a restored journal omits a live task. Training is left to finish; a replica never would, so it is stopped.
     for (&task, known) in known.iter().filter(|(task, _)| !listed.contains(task)) {
         if !known.status.is_live() {
             actions.push(Action::Forget(task));
@@ -139,21 +140,21 @@ mod tests {
         let replicas = vec![replica(1, false), replica(2, false), replica(3, false), replica(4, true)];
         let list = list(vec![Command::Resize { job: JobId(1), replicas }]);
         let known = BTreeMap::from([(TaskId(1), running(true)), (TaskId(2), ended())]);
-        let [Action::Start(started, _), Action::Answer(TaskId(4), exit)] = &actions(&list, &known)[..] else {
+        let [Action::Start(started, _), Action::RecordExit(TaskId(4), exit)] = &actions(&list, &known)[..] else {
             panic!("{:?}", actions(&list, &known));
         };
         assert_eq!((started.task, exit.cause), (TaskId(3), ExitCause::Lost));
     }
 
     #[test]
-    fn a_stop_that_overtakes_its_start_is_answered() {
+    fn a_stop_that_arrives_before_its_start_records_an_exit() {
         let list = list(vec![Command::Preempt { task: TaskId(1), reason: StopReason::Cancelled, grace: GRACE }]);
-        assert!(matches!(actions(&list, &BTreeMap::new())[..], [Action::Answer(TaskId(1), _)]));
+        assert!(matches!(actions(&list, &BTreeMap::new())[..], [Action::RecordExit(TaskId(1), _)]));
         assert_eq!(actions(&list, &BTreeMap::from([(TaskId(1), ended())])), []);
     }
 
     #[test]
-    fn of_unlisted_tasks_a_replica_is_stopped_training_is_left_and_an_end_is_forgotten() {
+    fn an_unlisted_task_is_stopped_if_a_replica_kept_if_training_and_forgotten_if_ended() {
         let known = BTreeMap::from([(TaskId(1), running(true)), (TaskId(2), ended()), (TaskId(3), running(false))]);
         assert_eq!(
             actions(&list(Vec::new()), &known),

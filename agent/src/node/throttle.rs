@@ -1,34 +1,36 @@
-//! When a report is sent. What the scheduler acts on goes at once, and the rest waits to share a report and an append.
+//! Decides when to send a report. Changes that the scheduler acts on go at once. Others wait, to share a report and a
+//! journal append.
 
 use std::time::Duration;
 
 use neap_protocol::wire::{HEARTBEAT, Report, TaskReport};
 use tokio::time::Instant;
 
-/// For a task that has appeared, started or been forgotten.
-const PROGRESS_WAITS: Duration = Duration::from_millis(10);
+/// The delay for reporting that a task has appeared, started or been forgotten.
+const PROGRESS_DELAY: Duration = Duration::from_millis(10);
 
-pub struct Pace {
+pub struct ReportThrottle {
     last_sent: Option<Report>,
     due: Instant,
 }
 
-impl Default for Pace {
+impl Default for ReportThrottle {
     /// The next report is due at once.
     fn default() -> Self {
         Self { last_sent: None, due: Instant::now() }
     }
 }
 
-impl Pace {
+impl ReportThrottle {
     pub fn due(&self) -> Instant {
         self.due
     }
 
-    /// Whether to send it. If so, it counts as sent.
-    pub fn admits(&mut self, report: &Report) -> bool {
+    /// Whether to send the report now. If so, it is recorded as sent.
+    pub fn should_send(&mut self, report: &Report) -> bool {
         let now = Instant::now();
-        self.due = self.due.min(now + self.last_sent.as_ref().map_or(Duration::ZERO, |last| may_wait(report, last)));
+        self.due =
+            self.due.min(now + self.last_sent.as_ref().map_or(Duration::ZERO, |last| allowed_delay(report, last)));
         let is_due = now >= self.due;
         if is_due {
             (self.last_sent, self.due) = (Some(report.clone()), now + HEARTBEAT);
@@ -37,8 +39,8 @@ impl Pace {
     }
 }
 
-/// Activity changes all the time, and waits for the heartbeat.
-fn may_wait(new: &Report, last: &Report) -> Duration {
+/// How long the changes since the last report may wait. GPU activity always changes, so it waits for the heartbeat.
+fn allowed_delay(new: &Report, last: &Report) -> Duration {
     let is_urgent = |task: &TaskReport| (!task.status.is_live() || task.health.is_some()) && !last.tasks.contains(task);
     if (&new.hardware, &new.note, &new.unfit, new.leaving) != (&last.hardware, &last.note, &last.unfit, last.leaving) {
         Duration::ZERO
@@ -47,7 +49,7 @@ fn may_wait(new: &Report, last: &Report) -> Duration {
     } else if new.tasks.iter().any(is_urgent) {
         Duration::ZERO
     } else {
-        PROGRESS_WAITS
+        PROGRESS_DELAY
     }
 }
 
@@ -60,17 +62,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_end_and_a_fault_go_at_once_and_progress_waits_briefly() {
+    fn exits_and_node_changes_are_sent_at_once_and_progress_waits_briefly() {
         let with = |status| Report {
             tasks: vec![TaskReport { task: TaskId(1), status, job: None, health: None }],
             ..Report::default()
         };
         let (idle, running) = (Report::default(), with(TaskStatus::Running));
         let ended = with(TaskStatus::Ended(Exit::without_code(ExitCause::Stopped, "stopped")));
-        assert_eq!(may_wait(&ended, &ended), HEARTBEAT);
-        assert_eq!(may_wait(&running, &idle), PROGRESS_WAITS);
-        assert_eq!(may_wait(&idle, &ended), PROGRESS_WAITS);
-        assert_eq!(may_wait(&ended, &running), Duration::ZERO);
-        assert_eq!(may_wait(&Report { leaving: true, ..running.clone() }, &running), Duration::ZERO);
+        assert_eq!(allowed_delay(&ended, &ended), HEARTBEAT);
+        assert_eq!(allowed_delay(&running, &idle), PROGRESS_DELAY);
+        assert_eq!(allowed_delay(&idle, &ended), PROGRESS_DELAY);
+        assert_eq!(allowed_delay(&ended, &running), Duration::ZERO);
+        assert_eq!(allowed_delay(&Report { leaving: true, ..running.clone() }, &running), Duration::ZERO);
     }
 }

@@ -11,8 +11,8 @@ use std::time::Duration;
 use neap_protocol::codec;
 use neap_protocol::output::is_reader_name;
 use neap_protocol::wire::{self, OUTPUT_WAIT, OutputChunk, OutputReply, OutputRequest};
-pub use reserve::{USUAL_RESERVE, keep_room};
-pub use retention::keep_clean;
+pub use reserve::{DEFAULT_OUTPUT_RESERVE, maintain_reserve};
+pub use retention::expire_old_output;
 use tokio::time::Instant;
 pub use writer::Writer;
 
@@ -27,12 +27,12 @@ pub async fn answer(store: &Store, payload: &[u8]) -> OutputReply {
     let folder = store.output(&request.journal, request.task);
     let unreadable = |error| format!("cannot read its output: {error}");
     let offset =
-        request.tail.map_or(Ok(request.offset), |tail| segments::near_the_end(&folder, tail)).map_err(unreadable)?;
+        request.tail.map_or(Ok(request.offset), |tail| segments::tail_offset(&folder, tail)).map_err(unreadable)?;
     let reader = request.reader.as_deref().filter(|name| is_reader_name(name));
     reader.inspect(|reader| readers::note(&folder, reader, offset));
     let (deadline, mut pause) = (Instant::now() + OUTPUT_WAIT, Duration::from_millis(1));
     loop {
-        // Before reading, or the last words could fall between the two.
+        // Check for the end before reading, or the last output could be missed.
         let has_ended = folder.exists() && !store.is_live(request.task);
         let chunk = segments::read(&folder, offset).map_err(unreadable)?;
         let is_news = chunk.next_offset != offset;

@@ -1,7 +1,7 @@
-//! How far each attached reader has come. The agent notes it, and the shim drops nothing beyond.
+//! The positions of attached readers. The agent records them, and the shim drops no output that they have yet to read.
 //!
-//! Each is a symbolic link in the task's output folder, to `OFFSET EXPIRY`: a link needs no room on a full disk, and
-//! outlasts the agent.
+//! Each is a symbolic link in the task's output folder, to `OFFSET EXPIRY`. A link needs no space on a full disk, and
+//! survives a restart of the agent.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -12,7 +12,7 @@ use neap_spec::units::Time;
 
 const PREFIX: &str = "reader-";
 
-/// If that fails, the reader is not waited for, and is told of any gap.
+/// Records a reader's position. If that fails, the task does not wait for the reader, which is told of any gap.
 pub fn note(folder: &Path, reader: &str, offset: u64) {
     let new = folder.join(format!("new-{reader}-{}", std::process::id()));
     let _ = symlink(format!("{offset} {}", (Time::now() + reader_timeout(reader)).0), &new);
@@ -23,7 +23,7 @@ pub fn forget(folder: &Path, reader: &str) {
     let _ = fs::remove_file(folder.join(format!("{PREFIX}{reader}")));
 }
 
-/// Whether a reader that is still there has not yet come as far as `offset`.
+/// Whether an unexpired reader has yet to reach `offset`.
 pub fn is_any_before(folder: &Path, offset: u64) -> bool {
     let read = |link: fs::DirEntry| {
         let target = fs::read_link(link.path()).ok()?;
@@ -40,7 +40,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_reader_that_has_gone_holds_nothing_back() {
+    fn an_expired_reader_is_not_waited_for() {
         let folder = tempfile::tempdir().unwrap();
         symlink(format!("0 {}", Time::now().0 - 1), folder.path().join("reader-gone")).unwrap();
         note(folder.path(), "here", 10);

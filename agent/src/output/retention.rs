@@ -11,7 +11,7 @@ use neap_spec::units::format_size;
 use super::{readers, segments};
 use crate::store::Store;
 
-pub async fn keep_clean(store: Store, keep_for: Duration) {
+pub async fn expire_old_output(store: Store, keep_for: Duration) {
     while !keep_for.is_zero() {
         let store = store.clone();
         let _ = tokio::task::spawn_blocking(move || clean(&store, keep_for)).await;
@@ -26,7 +26,7 @@ fn clean(store: &Store, keep_for: Duration) {
     };
     let old: Vec<PathBuf> =
         entries(&store.root().join("output")).flat_map(|journal| entries(&journal)).filter(is_old).collect();
-    // Listed second: a task has its record before it has its folder.
+    // List the tasks after the folders: a task's record is written before its folder is created.
     let Ok(recorded) = store.tasks() else { return };
     for folder in old.iter().filter(|folder| !recorded.iter().any(|task| folder.ends_with(task.to_string()))) {
         if is_old(folder)
@@ -37,8 +37,8 @@ fn clean(store: &Store, keep_for: Duration) {
     }
 }
 
-/// Frees `wanted` bytes of ended tasks' output, but leaves `kept`. The middles of the longest go first, and then all
-/// of the oldest. Returns how much it freed.
+/// Frees `wanted` bytes of ended tasks' output, but leaves at least `kept`. It removes the middles of the longest
+/// outputs first, and then whole outputs, oldest first. Returns the bytes freed.
 pub fn make_room(store: &Store, wanted: u64, kept: u64) -> u64 {
     let mut outputs = Vec::new();
     for folder in entries(&store.root().join("output")).flat_map(|journal| entries(&journal)) {
@@ -55,7 +55,7 @@ pub fn make_room(store: &Store, wanted: u64, kept: u64) -> u64 {
         |folder: &Path, (start, size): (u64, u64)| fs::remove_file(folder.join(start.to_string())).map_or(0, |()| size);
     outputs.sort_by_key(|(.., segments)| Reverse(segments.len()));
     for (_, folder, segments) in &mut outputs {
-        // The last may have only a line or two.
+        // Keep the first segment and the last two, since the last may have only a line or two.
         while freed < wanted && segments.len() > 3 {
             freed += remove(folder, segments.remove((segments.len() - 1) / 2));
         }
@@ -65,7 +65,7 @@ pub fn make_room(store: &Store, wanted: u64, kept: u64) -> u64 {
         segments.retain(|&(_, size)| size > 0);
         if let Some(&(start, size)) = segments.last().filter(|_| freed < wanted) {
             freed += segments.into_iter().map(|segment| remove(&folder, segment)).sum::<u64>();
-            // Readers then see a gap, and not a task that printed nothing.
+            // An empty segment shows readers a gap, rather than a task that printed nothing.
             let _ = File::options().create(true).append(true).open(folder.join((start + size).to_string()));
         }
     }

@@ -1,6 +1,6 @@
-//! Output on disk: frames in segment files, each named by the offset at which it starts.
+//! Reads output on disk: frames in segment files, each named by the offset at which it starts.
 //!
-//! Where offsets have no segment, output was not kept. An empty segment marks the end of such a gap.
+//! Offsets with no segment are output that was dropped. An empty segment marks the end of such a gap.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
@@ -10,13 +10,13 @@ use neap_protocol::output::{HEADER_LENGTH, frames};
 use neap_protocol::wire::OutputChunk;
 use neap_spec::text::OsText;
 
-pub const LONGEST_SEGMENT: u64 = 1 << 20;
+pub const MAX_SEGMENT_SIZE: u64 = 1 << 20;
 /// Half of a NATS message.
-const LONGEST_CHUNK: u64 = 512 << 10;
+const MAX_CHUNK_SIZE: u64 = 512 << 10;
 
 /// The next whole frames at or after `offset`, which is 0 or an earlier chunk's `next_offset`.
 pub fn read(folder: &Path, offset: u64) -> io::Result<OutputChunk> {
-    // Listed before any is read: a segment that has a successor is complete, so no gap is imagined.
+    // List the segments before reading: one that has a successor is complete, so its end is not mistaken for a gap.
     let starts = segment_starts(folder)?;
     let first = starts.partition_point(|&start| start <= offset).saturating_sub(1);
     for &start in &starts[first..] {
@@ -27,7 +27,7 @@ pub fn read(folder: &Path, offset: u64) -> io::Result<OutputChunk> {
         let from = offset.max(start);
         let mut bytes = Vec::new();
         file.seek(SeekFrom::Start((from - start).min(file.metadata()?.len())))?;
-        file.take(LONGEST_CHUNK).read_to_end(&mut bytes)?;
+        file.take(MAX_CHUNK_SIZE).read_to_end(&mut bytes)?;
         bytes.truncate(frames(&bytes).map(|(_, payload)| HEADER_LENGTH + payload.len()).sum());
         if !bytes.is_empty() || from > offset {
             let next_offset = from + bytes.len() as u64;
@@ -43,7 +43,7 @@ pub fn read(folder: &Path, offset: u64) -> io::Result<OutputChunk> {
 }
 
 /// The start of the last frame that has at least `tail` bytes after it.
-pub fn near_the_end(folder: &Path, tail: u64) -> io::Result<u64> {
+pub fn tail_offset(folder: &Path, tail: u64) -> io::Result<u64> {
     let starts = segment_starts(folder)?;
     let Some(last) = starts.last() else { return Ok(0) };
     let target = (last + fs::metadata(folder.join(last.to_string()))?.len()).saturating_sub(tail);

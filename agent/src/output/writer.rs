@@ -1,4 +1,4 @@
-//! Writes a task's output. At the cap, or on a full disk, the middle goes: how a run began and how it ended stay.
+//! Writes a task's output. At the cap, or on a full disk, the middle is dropped, and the start and end are kept.
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
@@ -9,19 +9,19 @@ use std::path::PathBuf;
 use neap_protocol::output::{HEADER_LENGTH, LONGEST_PAYLOAD, SUBMITTER, Stream, frame};
 use neap_spec::exit::LostOutput;
 
-use super::segments::LONGEST_SEGMENT;
+use super::segments::MAX_SEGMENT_SIZE;
 use super::{readers, reserve};
 
-/// The part of the cap that is kept from the start of the output is one in this many.
+/// One part in this many of the cap is kept for the start of the output.
 const HEAD_SHARE: u64 = 8;
-const SMALLEST_SEGMENT: u64 = 1 << 10;
-/// More than a task's pipes hold, and than it prints while it saves a checkpoint.
-const LAST_WORDS: u64 = 8 << 20;
+const MIN_SEGMENT_SIZE: u64 = 1 << 10;
+/// The output that a stopping task may write beyond the cap: more than its pipes hold, or a checkpoint prints.
+const MAX_OVERRUN: u64 = 8 << 20;
 
 struct Segment {
     start: u64,
     length: u64,
-    /// Without the frames' headers.
+    /// The length without the frames' headers.
     payload: u64,
 }
 
@@ -30,10 +30,10 @@ pub struct Writer {
     reserve: PathBuf,
     segment_size: u64,
     most_segments: usize,
-    /// How many more it may have while a reader is behind.
+    /// The extra segments allowed while a reader is behind.
     overrun: usize,
     segments: Vec<Segment>,
-    /// The last segment, while it takes more.
+    /// The last segment's file, while it has room.
     current: Option<File>,
     offset: u64,
     /// Frames that wait for a reader to catch up.
@@ -47,7 +47,7 @@ impl Writer {
         if is_attached {
             readers::note(&folder, SUBMITTER, 0);
         }
-        let segment_size = (cap / HEAD_SHARE).clamp(SMALLEST_SEGMENT, LONGEST_SEGMENT);
+        let segment_size = (cap / HEAD_SHARE).clamp(MIN_SEGMENT_SIZE, MAX_SEGMENT_SIZE);
         let most_segments = (cap / segment_size).max(HEAD_SHARE) as usize;
         let (overrun, segments, current, offset, waiting, spares_taken, lost) = Default::default();
         Self {
@@ -75,12 +75,13 @@ impl Writer {
         !self.waiting.is_empty()
     }
 
-    /// A task that is being stopped must not spend its grace waiting for a reader.
-    pub fn allow_last_words(&mut self) {
-        self.overrun = (LAST_WORDS / self.segment_size) as usize;
+    /// Lets the output exceed the cap for a while, so that a stopping task does not spend its grace waiting for a
+    /// reader.
+    pub fn allow_overrun(&mut self) {
+        self.overrun = (MAX_OVERRUN / self.segment_size) as usize;
     }
 
-    /// Writes what has been waiting. Returns whether that is all written, or lost.
+    /// Writes the waiting frames. Returns whether none is left waiting.
     pub fn catch_up(&mut self) -> bool {
         while let Some(frame) = self.waiting.pop_front() {
             // A write that fails may succeed in a new segment, with room from the reserve.
@@ -102,7 +103,7 @@ impl Writer {
             self.lost.over_cap += (frame.len() - HEADER_LENGTH) as u64;
             self.offset += frame.len() as u64;
         }
-        // Neither matters to the job, and its result has the loss even if the marker cannot be made.
+        // Errors are ignored here: the job's result counts the loss even without the gap's marker.
         if let Some((file, last)) = self.current.take().zip(self.segments.last()).filter(|_| self.spares_taken > 0) {
             let _ = file.set_len(last.length);
         }
@@ -116,7 +117,7 @@ impl Writer {
         self.folder.join(start.to_string())
     }
 
-    /// `false` if it must wait for a reader.
+    /// Appends a frame, or returns `false` if it must wait for a reader.
     fn append(&mut self, frame: &[u8]) -> io::Result<bool> {
         let fits = self.segments.last().is_some_and(|last| last.length + frame.len() as u64 <= self.segment_size);
         let file = match self.current.take().filter(|_| fits) {
@@ -128,7 +129,7 @@ impl Writer {
         };
         let Some(last) = self.segments.last_mut() else { return Err(io::ErrorKind::NotFound.into()) };
         if let Err(error) = file.write_all_at(frame, last.length) {
-            // Or a run of failures would push out the segments that do hold something.
+            // Remove an empty segment, or repeated failures would push out those that have output.
             if last.length == 0 {
                 self.segments.pop();
                 fs::remove_file(self.path(self.offset))?;
@@ -141,7 +142,7 @@ impl Writer {
         Ok(true)
     }
 
-    /// `None` if it must wait for a reader.
+    /// Opens a new segment, or returns `None` if it must wait for a reader.
     fn begin_segment(&mut self) -> io::Result<Option<File>> {
         if self.segments.len() >= self.most_segments {
             match self.drop_middle()? {
@@ -150,10 +151,10 @@ impl Writer {
                 None => {}
             }
         }
-        let (path, is_short) = (self.path(self.offset), reserve::is_short(&self.folder));
-        if is_short && reserve::take_spare(&self.reserve, self.spares_taken, &path) {
+        let (path, is_low_on_space) = (self.path(self.offset), reserve::is_low_on_space(&self.folder));
+        if is_low_on_space && reserve::take_spare(&self.reserve, self.spares_taken, &path) {
             self.spares_taken += 1;
-        } else if is_short && self.segments.len() > 1 {
+        } else if is_low_on_space && self.segments.len() > 1 {
             match self.drop_middle()? {
                 Some(bytes) => self.lost.disk_full += bytes,
                 None if self.overrun == 0 => return Ok(None),
@@ -161,15 +162,15 @@ impl Writer {
             }
         }
         let file = File::options().create(true).write(true).truncate(false).open(path)?;
-        if is_short {
-            // Before whatever is filling the disk takes what was freed. Without it, the writes fail as they come.
-            let _ = reserve::set_aside(&file, self.segment_size);
+        if is_low_on_space {
+            // Claim the space before whatever is filling the disk does. If that fails, the writes report it.
+            let _ = reserve::preallocate(&file, self.segment_size);
         }
         self.segments.push(Segment { start: self.offset, length: 0, payload: 0 });
         Ok(Some(file))
     }
 
-    /// Removes a segment, and returns how much output it had. `None` if a reader has yet to have it.
+    /// Removes a middle segment, and returns how much output it had. Returns `None` if a reader has yet to read it.
     fn drop_middle(&mut self) -> io::Result<Option<u64>> {
         let at = (self.most_segments / HEAD_SHARE as usize).min(self.segments.len() / 2);
         let Segment { start, length, payload } = self.segments[at];
@@ -190,7 +191,7 @@ mod tests {
 
     use neap_protocol::output::frames;
 
-    use super::super::segments::{near_the_end, read};
+    use super::super::segments::{read, tail_offset};
     use super::*;
 
     /// The text, with `~` for each gap, and the offset after it.
@@ -224,8 +225,8 @@ mod tests {
     #[test]
     fn the_tail_starts_at_a_frame() {
         let (folder, ..) = written(10_000, false);
-        assert_eq!(read_from(folder.path(), near_the_end(folder.path(), 20).unwrap()).0, "line 9998\nline 9999\n");
-        assert_eq!(near_the_end(folder.path(), u64::MAX).unwrap(), 0);
+        assert_eq!(read_from(folder.path(), tail_offset(folder.path(), 20).unwrap()).0, "line 9998\nline 9999\n");
+        assert_eq!(tail_offset(folder.path(), u64::MAX).unwrap(), 0);
     }
 
     #[test]

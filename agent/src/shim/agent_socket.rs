@@ -1,6 +1,7 @@
-//! The socket between a plain shim and the agent that started it. Both run the same binary, so this is no format.
+//! The socket over which the agent gives tasks to a shim that it has spawned. Both run the same binary, so the messages
+//! may change between releases.
 //!
-//! A task comes with the shim's end of its FIFO, which therefore has a reader from the moment that it is made.
+//! Each task is sent with the shim's end of its FIFO, which therefore has a reader from the moment it is created.
 
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut, Write};
@@ -14,39 +15,39 @@ use rustix::net::{
     recvmsg, sendmsg,
 };
 
-/// What a shim tells the agent.
+/// A message from the shim to the agent.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Word {
+pub enum ShimMessage {
     /// The task's command has started.
     Started,
     /// The task has ended, and the shim can take another.
-    Free,
+    Idle,
 }
 
-impl Word {
+impl ShimMessage {
     pub fn from_byte(byte: u8) -> Option<Self> {
-        [Self::Started, Self::Free].into_iter().find(|&word| word as u8 == byte)
+        [Self::Started, Self::Idle].into_iter().find(|&message| message as u8 == byte)
     }
 
-    /// The agent may be gone by now.
-    pub fn say(self, mut line: &UnixStream) {
-        let _ = line.write_all(&[self as u8]);
+    /// Sends the message. A failure only means that the agent has exited.
+    pub fn send(self, mut socket: &UnixStream) {
+        let _ = socket.write_all(&[self as u8]);
     }
 }
 
-pub fn send_task(line: impl AsFd, task: TaskId, control: &File) -> io::Result<()> {
+pub fn send_task(socket: impl AsFd, task: TaskId, control: &File) -> io::Result<()> {
     let (mut space, files) = ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [control.as_fd()]);
     let mut attached = SendAncillaryBuffer::new(&mut space);
     attached.push(SendAncillaryMessage::ScmRights(&files));
-    sendmsg(line, &[IoSlice::new(&task.0.to_le_bytes())], &mut attached, SendFlags::NOSIGNAL)?;
+    sendmsg(socket, &[IoSlice::new(&task.0.to_le_bytes())], &mut attached, SendFlags::NOSIGNAL)?;
     Ok(())
 }
 
-/// `None` if the agent has closed the line.
-pub fn receive_task(line: &UnixStream) -> Option<(TaskId, File)> {
+/// Waits for a task and its FIFO. Returns `None` if the agent has closed the socket.
+pub fn receive_task(socket: &UnixStream) -> Option<(TaskId, File)> {
     let (mut space, mut id) = ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [0; 8]);
     let mut attached = RecvAncillaryBuffer::new(&mut space);
-    recvmsg(line, &mut [IoSliceMut::new(&mut id)], &mut attached, RecvFlags::CMSG_CLOEXEC).ok()?;
+    recvmsg(socket, &mut [IoSliceMut::new(&mut id)], &mut attached, RecvFlags::CMSG_CLOEXEC).ok()?;
     let RecvAncillaryMessage::ScmRights(mut files) = attached.drain().next()? else { return None };
     Some((TaskId(u64::from_le_bytes(id)), files.next()?.into()))
 }

@@ -1,7 +1,7 @@
-//! The FIFO between an agent and a shim.
+//! The control FIFO, which carries orders from the agent to a task's shim.
 //!
-//! The shim is its only reader. So it carries orders, and it also shows whether that very shim still has the task, and
-//! when it ends it or dies, to any later agent, with no process id that could have been reused.
+//! The shim is the only reader, and closes the FIFO when the task ends. So any later agent can tell whether the task
+//! still runs, without trusting a process id that may have been reused.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -18,21 +18,23 @@ use tokio::net::unix::pipe;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct StopOrder {
     pub grace: Duration,
-    /// The node is giving the task back, and the coordinator did not ask.
+    /// The node is stopping the task on its own, so the job is to be placed again.
     pub is_return: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Order {
     Stop(StopOrder),
+    /// Renews the lease, from this time.
     Renew(Uptime),
-    /// The time limit, from the command's start.
+    /// Sets the time limit, counted from the command's start.
     Limit(Duration),
-    /// The stop that follows does not end the job, so its `--signal` comes first.
+    /// The job will run again after the next stop, so its `--signal` is sent first.
     Warn,
 }
 
-/// A kind, and a number of milliseconds. A shim outlives upgrades, so these bytes are a format too.
+/// An order is one byte for its kind and eight for a number of milliseconds. A shim outlives upgrades of the agent, so
+/// this encoding must not change.
 impl Order {
     fn to_bytes(self) -> Vec<u8> {
         let (kind, number) = match self {
@@ -44,7 +46,7 @@ impl Order {
         [&[kind][..], &number.to_le_bytes()].concat()
     }
 
-    /// `None` when no order is waiting. One of a kind that a later agent has added is passed over.
+    /// Returns the next order, or `None` if none is waiting. Unknown kinds, from a newer agent, are skipped.
     pub fn read(mut fifo: &File) -> Option<Self> {
         loop {
             let mut bytes = [0; 9];
@@ -64,25 +66,25 @@ impl Order {
     }
 }
 
-/// Makes the FIFO, and returns a shim's end.
+/// Creates the FIFO, and returns the shim's end.
 pub fn create(path: &Path) -> io::Result<File> {
     nix::unistd::mkfifo(path, Mode::S_IRUSR | Mode::S_IWUSR)?;
     open(path)
 }
 
-/// The shim's end. It is open for writing too, so that it sees no end of file while there is no agent.
+/// Opens the shim's end. It is open for writing too, so that the shim sees no end of file while the agent is down.
 pub fn open(path: &Path) -> io::Result<File> {
     File::options().read(true).write(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path)
 }
 
-/// The agent's end.
+/// The agent's end of the FIFO.
 pub struct Control {
     orders: File,
     watched: pipe::Sender,
 }
 
 impl Control {
-    /// `None` if the shim is gone.
+    /// Opens the FIFO, or returns `None` if the shim is gone.
     pub fn connect(path: &Path) -> io::Result<Option<Self>> {
         match File::options().write(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path) {
             Ok(file) => Ok(Some(Self { orders: file.try_clone()?, watched: pipe::Sender::from_file(file)? })),
@@ -91,7 +93,8 @@ impl Control {
         }
     }
 
-    /// Fails if the shim is gone, which `closed` reports, or has been frozen for hours.
+    /// Returns whether the order was sent. Sending fails if the shim is gone, or has been frozen until the FIFO is
+    /// full.
     pub fn send(&self, order: Order) -> bool {
         (&self.orders).write_all(&order.to_bytes()).is_ok()
     }

@@ -1,7 +1,7 @@
-//! How long a task with `--requeue` may run without word from the coordinator.
+//! A lease: how long a task with `--requeue` may run without hearing from the coordinator.
 //!
-//! The coordinator starts the job elsewhere once it has heard nothing for the lease's length. A lease runs from when
-//! this node made a report, which is before the coordinator heard it, so the two need no common clock.
+//! The coordinator starts the job elsewhere after a lease's length of silence. The node counts from when it made its
+//! report, which is before the coordinator received it, so the two need no common clock.
 
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Lease {
+    /// When the node made the last report that the coordinator is known to have received.
     pub heard: Uptime,
     pub length: Duration,
 }
@@ -24,13 +25,13 @@ impl Lease {
         self.heard + self.length / 4 * 3
     }
 
-    /// The last eighth is for SIGKILL to work, and for clocks that run at different rates.
+    /// When to send SIGKILL. The last eighth of the lease allows for it to take effect, and for clock drift.
     pub fn kill_at(&self) -> Uptime {
         self.heard + self.length / 8 * 7
     }
 }
 
-/// Counts the time that the machine is suspended, too.
+/// The time since boot, including any time suspended.
 pub fn uptime() -> Uptime {
     Uptime(0) + clock_gettime(ClockId::CLOCK_BOOTTIME).expect("Linux has this clock").into()
 }

@@ -1,11 +1,13 @@
-//! The shim: one small process for each task, with no async runtime but for a replica's tunnel. It outlives the agent.
+//! The shim: one small process for each task, which outlives the agent.
 //!
-//! It starts the command, keeps its output, owns the timers for grace, time limit and lease, keeps sessions, and adopts every orphan
-//! below it. It writes the exit record only when no descendant is left. It keeps the agent's account, so a job that
-//! runs as its own user can neither signal nor trace it.
+//! It starts the command, stores its output, runs the timers for grace, time limit and lease, serves sessions, and
+//! adopts every orphan below it. It writes the exit record only when no descendant is left. It keeps the agent's
+//! account, so a job that runs as its own user can neither signal nor trace it. Only a replica's tunnel uses an async
+//! runtime.
 
 pub(crate) mod agent_socket;
 pub(crate) mod control;
+pub(crate) mod environment;
 mod exec;
 pub(crate) mod lease;
 mod process_tree;
@@ -24,80 +26,84 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use agent_socket::Word;
+use agent_socket::ShimMessage;
 use anyhow::Result;
 pub(crate) use exec::output_pipe;
 use exec::{enter, fork};
 use neap_service::supervision;
+use neap_spec::capability::Capabilities;
 use neap_spec::ids::TaskId;
 pub(crate) use process_tree::OUTLIVED_SIGKILL;
 use signals::Signals;
-use task::Charge;
+use task::ShimTask;
 
-use crate::isolation;
+use crate::isolation::self_test;
 use crate::store::Store;
 
-/// An exit is nearly always in the journal by then, and its record need never reach the disk.
+/// The job options that the shim carries out, whichever launcher starts it.
+pub(crate) const CAPABILITIES: Capabilities = Capabilities::SIGNAL;
+/// The delay before an exit record is synced. By then the journal nearly always has the exit, and the record is gone.
 const SYNC_EXIT_AFTER: Duration = Duration::from_millis(50);
 
-/// The other parts that `neap shim` plays, as a variable in its environment names them.
+/// The environment variable that makes `neap shim` run a helper stage instead, and its values.
 pub(crate) struct Stage;
 
 impl Stage {
     pub const VARIABLE: &str = "NEAP_SHIM_STAGE";
     pub const ENTER: &str = "enter";
-    pub const TRIAL: &str = "trial";
+    pub const SELF_TEST: &str = "trial";
 }
 
-/// Only a unit's shim has its task as an argument.
+/// Runs `neap shim`: for the one `task`, or else for each task that the agent sends to standard input.
 pub fn run(state_dir: PathBuf, task: Option<TaskId>) -> Result<()> {
     let store = Store::at(state_dir);
     match (std::env::var(Stage::VARIABLE).as_deref(), task) {
         (Ok(Stage::ENTER), _) => enter::run(None),
-        (Ok(Stage::TRIAL), _) => Ok(isolation::look_around(&store)?),
-        (_, Some(task)) => run_in_unit(&store, task),
-        (_, None) => take_tasks(&store),
+        (Ok(Stage::SELF_TEST), _) => Ok(self_test::run(&store)?),
+        (_, Some(task)) => run_one_task(&store, task),
+        (_, None) => serve_tasks(&store),
     }
 }
 
-fn run_in_unit(store: &Store, task: TaskId) -> Result<()> {
+fn run_one_task(store: &Store, task: TaskId) -> Result<()> {
     let record = &store.read_task(task)?;
-    // An agent that gives the task up removes the FIFO first, so a shim that comes too late ends here.
+    // An agent that gives up on the task removes the FIFO first, so a shim that starts too late fails here.
     let control = &control::open(&store.control(task))?;
-    Charge { store, record, control, signals: &become_a_shim()?, announce_start: &supervision::ready }.see_through()?;
+    ShimTask { store, record, control, signals: &become_a_shim()?, announce_start: &supervision::ready }
+        .run_to_exit()?;
     Ok(store.sync_exit(task)?)
 }
 
-/// One after another, from the agent on standard input.
-fn take_tasks(store: &Store) -> Result<()> {
+/// Runs tasks one after another, as the agent sends them.
+fn serve_tasks(store: &Store) -> Result<()> {
     nix::unistd::setsid()?;
-    let (line, signals) = (UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?), &become_a_shim()?);
-    let mut next = agent_socket::receive_task(&line);
+    let (socket, signals) = (UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?), &become_a_shim()?);
+    let mut next = agent_socket::receive_task(&socket);
     while let Some((task, control)) = next.take() {
         let record = &store.read_task(task)?;
-        Charge { store, record, control: &control, signals, announce_start: &|| Word::Started.say(&line) }
-            .see_through()?;
-        // One that has acted for a user ends with the task, so that nothing can pass from that user to another.
+        ShimTask { store, record, control: &control, signals, announce_start: &|| ShimMessage::Started.send(&socket) }
+            .run_to_exit()?;
+        // A shim that has switched user is never reused, so nothing can leak from one user to the next.
         if record.user.is_some() || !fork::is_only_thread() || process_tree::has_children() {
             return Ok(store.sync_exit(task)?);
         }
         drop(control);
-        Word::Free.say(&line);
-        next = wait_for_task(&line, signals, || store.sync_exit(task))?;
+        ShimMessage::Idle.send(&socket);
+        next = wait_for_task(&socket, signals, || store.sync_exit(task))?;
     }
     Ok(())
 }
 
-/// `None` if it is time to exit.
+/// Waits for the next task. Returns `None` if the shim should exit.
 fn wait_for_task(
-    line: &UnixStream,
+    socket: &UnixStream,
     signals: &Signals,
     sync_last_exit: impl Fn() -> io::Result<()>,
 ) -> io::Result<Option<(TaskId, File)>> {
     let mut sync_at = Some(Instant::now() + SYNC_EXIT_AFTER);
     let next = loop {
-        if signals.wait([line.as_fd()], sync_at)? {
-            break agent_socket::receive_task(line);
+        if signals.wait([socket.as_fd()], sync_at)? {
+            break agent_socket::receive_task(socket);
         } else if signals.take() {
             break None;
         } else if sync_at.take_if(|at| Instant::now() >= *at).is_some() {

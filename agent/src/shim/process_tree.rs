@@ -1,4 +1,4 @@
-//! The task's processes, which are all of the shim's descendants.
+//! The task's process tree, which is all of the shim's descendants: reaping it and stopping it.
 
 use std::time::{Duration, Instant};
 
@@ -10,14 +10,15 @@ use rustix::process::{WaitOptions, wait};
 
 use crate::processes;
 
-/// What a command leaves behind when it exits, such as a `tee`, gets this long to finish.
+/// The grace for processes that the command leaves behind, such as a `tee`.
 const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
 /// SIGKILL is repeated, since a process may fork between being found and being killed.
 const KILL_INTERVAL: Duration = Duration::from_millis(50);
-const LONGEST_KILL_INTERVAL: Duration = Duration::from_secs(2);
+const MAX_KILL_INTERVAL: Duration = Duration::from_secs(2);
 
 pub const OUTLIVED_SIGKILL: &str = "one of its processes has outlived SIGKILL";
 
+/// Why the processes are being stopped.
 #[derive(Clone, Copy)]
 pub enum Stop {
     /// The command has ended by itself.
@@ -43,25 +44,25 @@ impl Stop {
     }
 }
 
-pub struct Tree {
+pub struct ProcessTree {
     command: u32,
     stop: Stop,
     /// How the command itself ended.
     exit: Option<Exit>,
     has_ended: bool,
-    /// While SIGTERM is held back.
+    /// When to send SIGTERM, if it is delayed.
     terminate_at: Option<Instant>,
     kill_at: Option<Instant>,
     first_kill: Option<Instant>,
 }
 
-impl Tree {
+impl ProcessTree {
     pub fn new(command: u32) -> Self {
         let (exit, terminate_at, kill_at, first_kill) = Default::default();
         Self { command, stop: Stop::Leftovers, exit, has_ended: false, terminate_at, kill_at, first_kill }
     }
 
-    /// How the task has ended, as far as that is known, if SIGKILL has not worked for this long.
+    /// The task's exit as far as it is known, if its processes have survived SIGKILL for `after`.
     pub fn exit_if_stuck(&self, after: Duration) -> Option<Exit> {
         self.first_kill.filter(|first| first.elapsed() >= after.max(KILL_INTERVAL))?;
         let exit = self.exit.clone().unwrap_or_else(|| self.stop.exit(None, None));
@@ -72,12 +73,12 @@ impl Tree {
         self.terminate_at.or(self.kill_at)
     }
 
-    /// Whether it has been told to stop, or its command has ended.
+    /// Whether the task has been told to stop, or its command has ended.
     pub fn is_ending(&self) -> bool {
         self.kill_at.is_some() || self.has_ended
     }
 
-    /// Returns the command's exit once every process is gone. `reaped` hears of each.
+    /// Reaps exited children, calling `reaped` for each. Returns the command's exit once all are gone.
     pub fn reap(&mut self, grace: Duration, mut reaped: impl FnMut(u32, Exit)) -> Option<Exit> {
         loop {
             match wait(WaitOptions::NOHANG) {
@@ -105,8 +106,8 @@ impl Tree {
         self.stop_after(stop, grace, Duration::ZERO);
     }
 
-    /// SIGTERM comes after `notice`, which is part of the grace. The first stop gives the cause. A later one can only
-    /// shorten the grace.
+    /// Stops the task, sending SIGTERM after `notice`, which is part of the grace. The first stop sets the cause; a
+    /// later one can only shorten the grace.
     pub fn stop_after(&mut self, stop: Stop, grace: Duration, notice: Duration) {
         let (now, latest) = (Instant::now(), grace - grace / 4);
         if self.kill_at.is_none() {
@@ -119,7 +120,7 @@ impl Tree {
 
     fn terminate_if_due(&mut self) {
         if self.terminate_at.take_if(|at| self.has_ended || Instant::now() >= *at).is_some() {
-            // To every process: a wrapper script seldom passes the signal on to the one that can save a checkpoint.
+            // Signal every process, since a wrapper script rarely forwards SIGTERM to the one that saves checkpoints.
             let everyone = processes::descendants(&[std::process::id()]);
             processes::signal(&everyone, Signal::SIGTERM);
             processes::signal(&everyone, Signal::SIGCONT);
@@ -131,12 +132,12 @@ impl Tree {
         if self.kill_at.is_some_and(|deadline| Instant::now() >= deadline) {
             processes::signal(&processes::descendants(&[std::process::id()]), Signal::SIGKILL);
             let so_far = self.first_kill.get_or_insert_with(Instant::now).elapsed();
-            self.kill_at = Some(Instant::now() + (so_far / 4).clamp(KILL_INTERVAL, LONGEST_KILL_INTERVAL));
+            self.kill_at = Some(Instant::now() + (so_far / 4).clamp(KILL_INTERVAL, MAX_KILL_INTERVAL));
         }
     }
 }
 
-/// Such as a daemon that an epilog has left.
+/// Whether the shim still has a child, such as a daemon that an epilog has left.
 pub fn has_children() -> bool {
     wait(WaitOptions::NOHANG).is_ok()
 }

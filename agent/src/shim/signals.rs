@@ -1,4 +1,4 @@
-//! The shim's signals, turned into something that it can poll.
+//! The shim's signal handlers, which wake its `poll`.
 
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -19,7 +19,8 @@ pub struct Signals {
 }
 
 impl Signals {
-    /// Handling a signal also gives the command its default action, even where the agent was started ignoring it.
+    /// Installs the handlers. This also gives the command the default action for each, even if the agent inherited them
+    /// as ignored.
     pub fn listen() -> io::Result<Self> {
         let (wakeups, sender) = UnixStream::pair()?;
         wakeups.set_nonblocking(true)?;
@@ -37,7 +38,7 @@ impl Signals {
         self.terminated.swap(false, Ordering::SeqCst)
     }
 
-    /// Until a signal comes, a source can be read, or the deadline passes. Returns whether a source can be read.
+    /// Waits for a signal, a readable source or the deadline. Returns whether a source is readable.
     pub fn wait<'a>(
         &'a self,
         sources: impl IntoIterator<Item = BorrowedFd<'a>>,

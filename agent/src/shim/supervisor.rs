@@ -1,4 +1,4 @@
-//! The shim's loop: output, orders and timers, until every process of the task is gone.
+//! The shim's loop, which handles output, orders and timers until every process of the task is gone.
 
 use std::fs::File;
 use std::io;
@@ -13,48 +13,49 @@ use rustix::buffer::spare_capacity;
 use rustix::io::Errno;
 
 use super::control::{Order, StopOrder};
-use super::exec::enter::Entry;
-use super::exec::{self, Launch, Spawned, Wiring};
+use super::exec::enter::ExecSpec;
+use super::exec::{self, PendingExec, Spawned, StdioMode};
 use super::lease::{Lease, uptime};
-use super::process_tree::{Stop, Tree};
+use super::process_tree::{ProcessTree, Stop};
 use super::sessions::Sessions;
 use super::sessions::session::Session;
 use super::signals::Signals;
-use super::task::{Charge, cannot_start};
-use super::time_limit::Clock;
-use super::warning::Warner;
+use super::task::{ShimTask, cannot_start};
+use super::time_limit::TimeLimit;
+use super::warning::SignalSender;
 use crate::output::Writer;
 use crate::store::{Store, TaskRecord};
 
-/// The longest sleep under a lease, since a sleep does not count the time that the machine is suspended.
+/// The longest sleep under a lease, since sleeps do not count time that the machine is suspended.
 const LEASE_CHECK: Duration = Duration::from_millis(250);
-/// How often a task that is ahead of a reader looks whether that has caught up.
+/// How often to check whether a slow reader has caught up.
 const READER_CHECK: Duration = Duration::from_millis(25);
-const LAST_OUTPUT: Duration = Duration::from_secs(5);
-/// For the sessions of a task that was stopped, since another may be waiting for its GPUs.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+/// How long to spend on the remaining output once the task's processes are gone.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
+/// The same for the sessions of a stopped task. It is short, since another task may be waiting for the GPUs.
+const STOPPED_DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub struct Running<'a> {
-    tree: Tree,
+pub struct Supervisor<'a> {
+    tree: ProcessTree,
     control: &'a File,
     signals: &'a Signals,
     announce_start: &'a dyn Fn(),
     lease: Option<Lease>,
-    launch: Option<Launch>,
+    pending_exec: Option<PendingExec>,
     launch_failure: Option<Exit>,
     pipes: Vec<(Stream, File)>,
     log: Writer,
-    clock: Clock,
-    /// With the notice that the job asked for.
-    warner: Option<(Warner, Duration)>,
+    clock: TimeLimit,
+    /// The sender of `--signal`, and the notice that the job asked for.
+    signal_sender: Option<(SignalSender, Duration)>,
     is_to_be_warned: bool,
     sessions: Sessions,
 }
 
-impl<'a> Running<'a> {
-    /// Much may have happened during the prolog, so the orders come first.
-    pub fn start(charge: Charge<'a>, mut entry: Entry) -> Result<Self, Exit> {
-        let Charge { store, record, control, signals, announce_start } = charge;
+impl<'a> Supervisor<'a> {
+    /// Starts the command, unless a stop arrived or the lease ran out during the prolog.
+    pub fn start(task: ShimTask<'a>, mut spec: ExecSpec) -> Result<Self, Exit> {
+        let ShimTask { store, record, control, signals, announce_start } = task;
         let (mut lease, mut is_returned) = (record.lease, signals.take());
         let mut time_limit = record.assignment.time_limit;
         while let Some(order) = Order::read(control) {
@@ -73,10 +74,11 @@ impl<'a> Running<'a> {
             return Err(Exit::without_code(ExitCause::Returned, "not started, because its lease had run out"));
         }
         let terminal = record.program.terminal;
-        let wiring = terminal.map_or(Wiring::NoInput, |terminal| Wiring::Terminal(terminal.window));
-        let Spawned { pid, mut pipes, input, launch } = exec::spawn(&mut entry, wiring).map_err(cannot_start)?;
-        let sessions = Sessions::listen(store, record, entry, pid);
-        let mut tree = Tree::new(pid);
+        let stdio_mode = terminal.map_or(StdioMode::NoInput, |terminal| StdioMode::Terminal(terminal.window));
+        let Spawned { pid, mut pipes, input, pending_exec } =
+            exec::spawn(&mut spec, stdio_mode).map_err(cannot_start)?;
+        let sessions = Sessions::listen(store, record, spec, pid);
+        let mut tree = ProcessTree::new(pid);
         if let Some(terminal) = terminal {
             match Session::start(std::mem::take(&mut pipes), input, terminal.hang_up_after) {
                 Ok(session) => sessions.table().add(MAIN.to_owned(), pid, session),
@@ -92,12 +94,12 @@ impl<'a> Running<'a> {
             signals,
             announce_start,
             lease,
-            launch: Some(launch),
+            pending_exec: Some(pending_exec),
             launch_failure: None,
             pipes,
             log,
-            clock: Clock::start(time_limit, notice),
-            warner: Warner::of(&record.program).zip(notice),
+            clock: TimeLimit::start(time_limit, notice),
+            signal_sender: SignalSender::of(&record.program).zip(notice),
             is_to_be_warned: false,
             sessions,
         })
@@ -113,14 +115,16 @@ impl<'a> Running<'a> {
             self.sessions.accept();
             let is_terminated = self.signals.take();
             self.copy_output();
-            // Before any stop: a command that has ended by itself must be recorded so.
+            // Reap before handling stops, so that a command which exited by itself is recorded that way.
             let exit = self.reap(grace);
-            self.follow_launch();
+            self.check_exec();
             if let Some(exit) = exit {
                 self.copy_last_output();
                 let exit = Exit { lost_output: self.log.finish(), ..self.launch_failure.unwrap_or(exit) };
-                self.sessions
-                    .finish(&exit, if exit.cause == ExitCause::Exited { LAST_OUTPUT } else { grace.min(LAST_WORDS) });
+                self.sessions.finish(
+                    &exit,
+                    if exit.cause == ExitCause::Exited { DRAIN_TIMEOUT } else { grace.min(STOPPED_DRAIN_TIMEOUT) },
+                );
                 return Ok(exit);
             }
             self.take_orders(&mut lease);
@@ -128,7 +132,7 @@ impl<'a> Running<'a> {
                 self.warn_and_stop(Stop::ShuttingDown, grace);
             }
             if self.clock.is_time_to_warn() {
-                self.warner.inspect(|(warner, _)| _ = warner.send());
+                self.signal_sender.inspect(|(signal_sender, _)| _ = signal_sender.send());
             }
             if self.clock.has_run_out() {
                 self.tree.stop(Stop::TimeLimit, grace);
@@ -149,19 +153,19 @@ impl<'a> Running<'a> {
     fn reap(&mut self, grace: Duration) -> Option<Exit> {
         let mut sessions = self.sessions.table();
         let exit = self.tree.reap(grace, |pid, exit| sessions.note_exit(pid, exit));
-        if sessions.tend(self.tree.is_ending()) && !self.tree.is_ending() {
+        if sessions.hang_up_abandoned(self.tree.is_ending()) && !self.tree.is_ending() {
             self.tree.stop(Stop::HungUp, grace);
         }
         exit
     }
 
-    fn follow_launch(&mut self) {
-        match self.launch.as_mut().and_then(Launch::outcome) {
+    fn check_exec(&mut self) {
+        match self.pending_exec.as_mut().and_then(PendingExec::outcome) {
             None => return,
             Some(Err(exit)) => self.launch_failure = Some(exit),
             Some(Ok(())) => (self.announce_start)(),
         }
-        self.launch = None;
+        self.pending_exec = None;
     }
 
     fn take_orders(&mut self, lease: &mut Option<Lease>) {
@@ -179,35 +183,36 @@ impl<'a> Running<'a> {
         }
     }
 
-    /// SIGTERM ends a trainer's data loaders, and with them its chance to save. So it waits, if anyone heard the warning.
+    /// Sends `--signal`, then stops the task. If a process got the signal, SIGTERM is delayed: it would end a trainer's
+    /// data loaders before the checkpoint is saved.
     fn warn_and_stop(&mut self, stop: Stop, grace: Duration) {
-        let heard = self.warner.filter(|(warner, _)| !self.tree.is_ending() && warner.send());
+        let heard = self.signal_sender.filter(|(signal_sender, _)| !self.tree.is_ending() && signal_sender.send());
         self.tree.stop_after(stop, grace, heard.map_or(Duration::ZERO, |(_, notice)| notice));
     }
 
     fn wait(&self, deadline: Option<Instant>) -> io::Result<()> {
-        let launch = self.launch.as_ref().map(|launch| launch.socket.as_fd());
+        let pending_exec = self.pending_exec.as_ref().map(|pending_exec| pending_exec.socket.as_fd());
         let pipes = self.pipes.iter().filter(|_| !self.log.is_waiting()).map(|(_, pipe)| pipe.as_fd());
-        let sources = [self.control.as_fd()].into_iter().chain(launch).chain(pipes);
+        let sources = [self.control.as_fd()].into_iter().chain(pending_exec).chain(pipes);
         self.signals.wait(sources.chain(self.sessions.listener.as_ref().map(AsFd::as_fd)), deadline).map(drop)
     }
 
-    /// A process outside the task may have been given a pipe, and must not keep the task from ending.
+    /// Drains the pipes, for a limited time: a process outside the task may hold one open.
     fn copy_last_output(&mut self) {
         let began = Instant::now();
-        while self.copy_output() && began.elapsed() < LAST_OUTPUT {}
+        while self.copy_output() && began.elapsed() < DRAIN_TIMEOUT {}
     }
 
-    /// One read from each pipe, so that a flood cannot delay a timer. Returns whether anything came.
-    /// While a reader is behind, the pipes are left to fill, which slows the job.
+    /// Reads once from each pipe, so that a flood cannot delay a timer. Returns whether anything was read. While a
+    /// reader is behind, the pipes are left to fill, which slows the job.
     fn copy_output(&mut self) -> bool {
         if self.tree.is_ending() {
-            self.log.allow_last_words();
+            self.log.allow_overrun();
         }
         if !self.log.catch_up() {
             return false;
         }
-        // Not filled in first: after a fork, each page that is written to is copied.
+        // The buffer is not zeroed, since after a fork every page that is written gets copied.
         let (mut buffer, mut has_read) = (Vec::with_capacity(LONGEST_PAYLOAD), false);
         self.pipes.retain(|(stream, pipe)| match rustix::io::read(pipe, spare_capacity(&mut buffer)) {
             Ok(0) => false,

@@ -1,4 +1,4 @@
-//! One task, from its account and its prolog to its exit record.
+//! The stages of one task in the shim: user lookup, prolog, command, epilog and exit record.
 
 use std::fs::File;
 use std::io;
@@ -10,35 +10,36 @@ use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::hardware::Fault;
 use neap_spec::units::format_size;
 
-use super::exec::enter::Entry;
+use super::environment;
+use super::exec::enter::ExecSpec;
 use super::exec::streams::Input;
 use super::signals::Signals;
-use super::supervisor::Running;
-use crate::isolation::{Account, Enclosure, LiftedLimit, OomCounter};
+use super::supervisor::Supervisor;
+use crate::isolation::{Account, LiftedLimit, OomCounter, Sandbox};
+use crate::launcher;
 use crate::scripts;
-use crate::store::{Store, TaskRecord, cause_of, create_private_folder, is_disk_full};
-use crate::tasks::environment;
+use crate::store::{Store, TaskRecord, create_private_folder, exit_cause_of, is_disk_full};
 
-/// A task that is in a shim's charge.
+/// A task, with what the shim needs to run it.
 #[derive(Clone, Copy)]
-pub struct Charge<'a> {
+pub struct ShimTask<'a> {
     pub store: &'a Store,
     pub record: &'a TaskRecord,
     pub control: &'a File,
     pub signals: &'a Signals,
-    /// Tells whoever started the shim that the command has started.
+    /// Tells the launcher that the command has started.
     pub announce_start: &'a dyn Fn(),
 }
 
-impl Charge<'_> {
-    /// The exit record is then written, and not yet synced.
-    pub fn see_through(self) -> Result<()> {
+impl ShimTask<'_> {
+    /// Runs the task to its end, and writes the exit record without syncing it.
+    pub fn run_to_exit(self) -> Result<()> {
         let Self { store, record, .. } = self;
         let (exit, alarm) = match self.set_up() {
-            Ok(account) => self.between_scripts(account)?,
+            Ok(account) => self.run_with_scripts(account)?,
             Err(exit) => (exit, None),
         };
-        // Some filesystems need new room even to overwrite. An exit code is worth waiting for it.
+        // Some filesystems need free space even to overwrite. Wait for it, rather than lose an exit code.
         while let Err(error) = store.write_exit(&record.journal, record.assignment.task, exit.clone(), alarm.clone()) {
             if !is_disk_full(&error) || exit.code.is_none() {
                 return Err(error.into());
@@ -48,17 +49,22 @@ impl Charge<'_> {
         Ok(())
     }
 
+    fn has_own_cgroup(self) -> bool {
+        launcher::recover(self.store, self.record).is_ok_and(|handle| handle.has_own_cgroup())
+    }
+
     fn set_up(self) -> Result<Option<Account>, Exit> {
         let (store, record, task) = (self.store, self.record, self.record.assignment.task);
         create_private_folder(&store.output(&record.journal, task)).map_err(cannot_start)?;
-        // Before the prolog, which would otherwise fail on a user who is unknown here, and drain the node.
+        // Look the user up first: an unknown user would make the prolog fail, and drain the node.
         let account = record.user.as_ref().map(|user| user.account()).transpose()?;
         account.iter().try_for_each(|account| store.write_uid(task, account.uid)).map_err(cannot_start)?;
         Ok(account)
     }
 
-    /// The epilog follows even a prolog that failed, since that may have done half of its work.
-    fn between_scripts(self, account: Option<Account>) -> Result<(Exit, Option<Fault>)> {
+    /// Runs the prolog, command and epilog. The epilog runs even if the prolog failed, since that may have done half
+    /// its work.
+    fn run_with_scripts(self, account: Option<Account>) -> Result<(Exit, Option<Fault>)> {
         let record = self.record;
         let TaskRecord { assignment, scripts, .. } = record;
         let mut variables = vec![
@@ -73,10 +79,10 @@ impl Charge<'_> {
             scripts::run(&format!("the {kind} of job {}", assignment.job), path.as_ref()?, variables, scripts.limit)
                 .err()
         };
-        // Or a job could drain the node, by asking for too little memory for a script, or by leaving it full.
-        let make_room =
-            |script: &Option<PathBuf>| script.as_ref().and(record.unit.as_ref()).and_then(|_| LiftedLimit::lift());
-        let lifted = make_room(&scripts.prolog);
+        // Otherwise a job could drain the node, by asking for too little memory for a script, or by leaving it full.
+        let lift_limit =
+            |script: &Option<PathBuf>| (script.is_some() && self.has_own_cgroup()).then(LiftedLimit::lift).flatten();
+        let lifted = lift_limit(&scripts.prolog);
         let prolog_failure = run_script("prolog", &scripts.prolog, &variables);
         let exit = match &prolog_failure {
             Some(fault) => Exit::without_code(ExitCause::NodeFault, fault.reason.clone()),
@@ -85,7 +91,7 @@ impl Charge<'_> {
                 Err(error) => cannot_start(error),
             },
         };
-        make_room(&scripts.epilog);
+        lift_limit(&scripts.epilog);
         variables.extend(exit.code.map(|code| ("NEAP_EXIT_CODE", code.to_string())));
         Ok((exit, prolog_failure.or(run_script("epilog", &scripts.epilog, &variables))))
     }
@@ -93,14 +99,14 @@ impl Charge<'_> {
     fn run_command(self, account: Option<Account>) -> Result<Exit> {
         let Self { store, record, .. } = self;
         let (mut program, memory) = (record.program.clone(), record.assignment.memory);
-        account.iter().for_each(|account| environment::personalise(&mut program, account));
-        let enclosure = match account.as_ref().map(|account| Enclosure::build(store, record, &program, account)) {
+        account.iter().for_each(|account| environment::set_user_variables(&mut program, account));
+        let sandbox = match account.as_ref().map(|account| Sandbox::build(store, record, &program, account)) {
             Some(Err(exit)) => return Ok(exit),
-            Some(Ok(enclosure)) => enclosure,
-            None => Enclosure::default(),
+            Some(Ok(sandbox)) => sandbox,
+            None => Sandbox::default(),
         };
-        let namespaces = enclosure.namespaces();
-        let entry = Entry {
+        let namespaces = sandbox.namespaces();
+        let spec = ExecSpec {
             program,
             account,
             cpus: record.all_cpus(),
@@ -108,9 +114,9 @@ impl Charge<'_> {
             input: Input::None,
             namespaces,
         };
-        let oom_counter = record.unit.as_ref().and_then(|_| OomCounter::find());
-        let mut exit = match Running::start(self, entry) {
-            Ok(running) => running.supervise(store, record)?,
+        let oom_counter = self.has_own_cgroup().then(OomCounter::find).flatten();
+        let mut exit = match Supervisor::start(self, spec) {
+            Ok(supervisor) => supervisor.supervise(store, record)?,
             Err(exit) => return Ok(exit),
         };
         if exit.is_own_failure() && oom_counter.is_some_and(|counter| counter.has_killed()) {
@@ -126,5 +132,5 @@ impl Charge<'_> {
 }
 
 pub fn cannot_start(error: io::Error) -> Exit {
-    Exit::without_code(cause_of(&error), format!("the shim cannot start it: {error}"))
+    Exit::without_code(exit_cause_of(&error), format!("the shim cannot start it: {error}"))
 }

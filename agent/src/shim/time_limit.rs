@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-pub struct Clock {
+pub struct TimeLimit {
     began: Instant,
     limit: Option<Duration>,
     /// How long before the limit the job is warned.
@@ -10,12 +10,12 @@ pub struct Clock {
     has_warned: bool,
 }
 
-impl Clock {
+impl TimeLimit {
     pub fn start(limit: Option<Duration>, notice: Option<Duration>) -> Self {
         Self { began: Instant::now(), limit, notice, has_warned: false }
     }
 
-    /// A longer limit has a warning of its own.
+    /// Changes the limit. If it is extended, the job is warned again.
     pub fn set_limit(&mut self, limit: Duration) {
         self.has_warned &= self.limit >= Some(limit);
         self.limit = Some(limit);
@@ -34,14 +34,14 @@ impl Clock {
         self.warn_at().or(self.end())
     }
 
-    /// True once for each limit.
+    /// Whether the warning is due. This returns true once for each limit.
     pub fn is_time_to_warn(&mut self) -> bool {
         let is_due = self.warn_at().is_some_and(|at| Instant::now() >= at);
         self.has_warned |= is_due;
         is_due
     }
 
-    /// True once.
+    /// Whether the limit has passed. This returns true only once.
     pub fn has_run_out(&mut self) -> bool {
         let is_over = self.end().is_some_and(|end| Instant::now() >= end);
         self.limit.take_if(|_| is_over).is_some()

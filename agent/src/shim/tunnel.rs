@@ -1,5 +1,5 @@
-//! The shim's end of [the tunnel](neap_service::tunnel) from the gateways to a replica. It has a thread of its own, and
-//! like the rest of the shim goes on while the agent is down.
+//! The shim's end of [the tunnel](neap_service::tunnel) from the gateways to a replica. It runs on its own thread, and
+//! keeps working while the agent is down.
 
 use std::collections::VecDeque;
 use std::io;
@@ -20,8 +20,8 @@ use tokio_rustls::server::TlsStream;
 
 use crate::store::Store;
 
-/// Anyone can connect, at the cost of the task's memory. Past this many, the caller who has dawdled longest is dropped.
-const MOST_UNKNOWN_CALLERS: usize = 256;
+/// Anyone can connect, and each handshake costs the task memory. Beyond this many, the oldest is dropped.
+const MAX_PENDING_HANDSHAKES: usize = 256;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const BACKLOG: i32 = 4096;
 /// A gateway whose host has died must not hold requests open for ever.
@@ -30,22 +30,22 @@ const KEEPALIVE: TcpKeepalive =
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TunnelPlan {
-    /// The node's, where the replica listens.
+    /// The node's address, where the replica listens.
     pub address: String,
-    /// For the tunnel itself, unless another program has it.
+    /// The tunnel's port. If it is taken, any free one is used.
     pub port: u16,
-    /// The journal's era and sequence. No earlier pass is taken.
+    /// The journal's era and sequence when the replica started. Passes issued earlier are refused.
     pub started_at: (u64, u64),
 }
 
-struct End {
+struct Server {
     store: Store,
     plan: TunnelPlan,
     port: u16,
     tls: TlsAcceptor,
 }
 
-/// `port` is the replica's.
+/// Opens a tunnel to the replica that listens on `port`.
 pub fn open(store: &Store, plan: &TunnelPlan, port: u16) -> io::Result<Tunnel> {
     let identity = Identity::generate();
     let runtime =
@@ -55,8 +55,10 @@ pub fn open(store: &Store, plan: &TunnelPlan, port: u16) -> io::Result<Tunnel> {
     let socket = on(plan.port).or_else(|_| on(0))?;
     let listener = runtime.block_on(async { TcpListener::from_std(socket.into()) })?;
     let tunnel = Tunnel { port: listener.local_addr()?.port(), key: identity.fingerprint() };
-    let end = Arc::new(End { store: store.clone(), plan: plan.clone(), port, tls: identity.acceptor() });
-    std::thread::Builder::new().name("neap-tunnel".to_owned()).spawn(move || runtime.block_on(end.serve(listener)))?;
+    let server = Arc::new(Server { store: store.clone(), plan: plan.clone(), port, tls: identity.acceptor() });
+    std::thread::Builder::new()
+        .name("neap-tunnel".to_owned())
+        .spawn(move || runtime.block_on(server.serve(listener)))?;
     Ok(tunnel)
 }
 
@@ -71,20 +73,20 @@ fn listen(address: SocketAddr) -> io::Result<Socket> {
     socket.listen(BACKLOG).map(|()| socket)
 }
 
-impl End {
+impl Server {
     async fn serve(self: Arc<Self>, listener: TcpListener) {
-        let mut unknown: VecDeque<JoinHandle<_>> = VecDeque::new();
+        let mut pending: VecDeque<JoinHandle<_>> = VecDeque::new();
         loop {
             let Ok((stream, _)) = listener.accept().await else {
                 sleep(Duration::from_millis(100)).await;
                 continue;
             };
-            unknown.retain(|caller| !caller.is_finished());
-            if unknown.len() >= MOST_UNKNOWN_CALLERS {
-                unknown.pop_front().inspect(JoinHandle::abort);
+            pending.retain(|caller| !caller.is_finished());
+            if pending.len() >= MAX_PENDING_HANDSHAKES {
+                pending.pop_front().inspect(JoinHandle::abort);
             }
-            unknown.push_back(tokio::spawn(timeout(HANDSHAKE_TIMEOUT, self.clone().admit(stream))));
-            // So that a burst of gateways' connections is answered as it comes, and does not pile up here.
+            pending.push_back(tokio::spawn(timeout(HANDSHAKE_TIMEOUT, self.clone().admit(stream))));
+            // Let the handshakes progress, or a burst from the gateways would overflow the list.
             tokio::task::yield_now().await;
         }
     }

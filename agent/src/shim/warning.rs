@@ -1,4 +1,4 @@
-//! Sends `--signal` to the processes that handle it. It would kill the others, such as the shell around a trainer.
+//! Sends `--signal` to the processes that handle it. It would kill any others, such as the shell around a trainer.
 
 use std::collections::BTreeSet;
 
@@ -11,33 +11,35 @@ use crate::processes;
 const SHELLS: [&str; 7] = ["sh", "bash", "dash", "zsh", "ksh", "ash", "busybox"];
 
 #[derive(Clone, Copy)]
-pub struct Warner {
+pub struct SignalSender {
     signal: Signal,
-    /// The job's own script or command line sets a trap for it.
+    /// The job's script or command line sets a trap for the signal.
     is_trapped: bool,
 }
 
-impl Warner {
+impl SignalSender {
     pub fn of(program: &Program) -> Option<Self> {
         let signal: Signal = program.warning.as_ref()?.signal.parse().ok()?;
         let is_trapped = program.script.iter().chain(&program.command).any(|text| sets_trap(&text.lossy(), signal));
         Some(Self { signal, is_trapped })
     }
 
-    /// Returns whether any process got it. Each gets its own, since a process group has those that must not.
+    /// Sends the signal, and returns whether any process got it. It goes to each process, not to groups, which include
+    /// others.
     pub fn send(self) -> bool {
         let mut handlers: BTreeSet<u32> = processes::descendants(&[std::process::id()]);
         handlers.retain(|&pid| processes::catches(pid, self.signal));
-        if !self.is_trapped && handlers.iter().any(|&pid| !self.may_catch_it_only_to_die(pid)) {
-            handlers.retain(|&pid| !self.may_catch_it_only_to_die(pid));
+        if !self.is_trapped && handlers.iter().any(|&pid| !self.is_shell_that_would_exit(pid)) {
+            handlers.retain(|&pid| !self.is_shell_that_would_exit(pid));
         }
         // It may have exited since it was found.
         handlers.iter().for_each(|&pid| _ = kill(Pid::from_raw(pid as i32), self.signal));
         !handlers.is_empty()
     }
 
-    /// A shell always catches SIGINT. With a trap on `EXIT`, bash catches every fatal signal, runs the trap, and dies.
-    fn may_catch_it_only_to_die(self, pid: u32) -> bool {
+    /// Whether the process is a shell whose handler may only exit. A shell always catches SIGINT, and bash with a trap
+    /// on `EXIT` catches every fatal signal, runs the trap and dies.
+    fn is_shell_that_would_exit(self, pid: u32) -> bool {
         let program = std::fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
         SHELLS.iter().any(|shell| program.ends_with(shell))
             && (self.signal == Signal::SIGINT || processes::catches(pid, Signal::SIGVTALRM))

@@ -6,18 +6,18 @@
 //! positions                how far that journal is known to reach
 //! starts.0, starts.1       the tasks that may have been started
 //! gpus                     the GPUs as last seen, and their faults
-//! trial                    what a unit was last found to enforce
+//! trial                    the result of the last self-test of isolation
 //! authority                the public key that checks gateways' passes
 //! tasks/ID.task            written before its shim hears of it. Not synced, so a power cut may leave only a part
 //! tasks/ID.control         a FIFO that the shim holds open until the task has ended
 //! tasks/ID.socket          where the shim takes the steps of sessions
 //! tasks/ID.uid             the user that it runs as, once the shim has looked that up
 //! tasks/ID.tunnel          the port and the key of a replica's tunnel, once the shim has opened it
-//! tasks/ID.partial         room for the exit record, so that a disk that fills later cannot lose it
+//! tasks/ID.partial         space set aside for the exit record, in case the disk fills up
 //! tasks/ID.stuck           the exit, as far as it is known, of a task that has outlived SIGKILL
 //! tasks/ID.exit            written once every process is gone; kept until the coordinator has stored it
-//! output/JOURNAL/ID/       outlives the rest, and so also proves that the task has had its turn
-//! reserve/                 empty files with room set aside, which become output when the disk is full
+//! output/JOURNAL/ID/       outlives the other files, and so also proves that the task has been started
+//! reserve/                 preallocated files, which become output when the disk is full
 //! ```
 
 pub mod start_log;
@@ -43,42 +43,46 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::isolation::{Privacy, WantedUser};
-use crate::launcher::systemd::Unit;
-use crate::node::Memory;
+use crate::isolation::{SandboxPlan, WantedUser};
+use crate::node::JournalState;
 use crate::scripts::TaskScripts;
 use crate::shim::lease::{self, Lease};
 
 /// The format of every record in the folder. No earlier one was released.
 pub const FORMAT: u32 = 2;
-/// With less free than this, the node takes no new task.
-pub const LEAST_FREE: u64 = 16 << 20;
-const EXIT_ROOM: usize = 4096;
+/// With less free disk space than this, the node takes no new task.
+pub const MIN_FREE_SPACE: u64 = 16 << 20;
+const EXIT_RECORD_SPACE: usize = 4096;
 
+/// What a launcher keeps in a task's record. Each launcher's must have a shape of its own, by which it is recognised.
+pub type LauncherState = serde_json::Value;
+
+/// Everything that a shim needs to run a task, and a later agent to adopt it.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct TaskRecord {
     pub format: u32,
     pub journal: String,
-    /// The version of the list that started it.
+    /// The version of the list of commands that started the task.
     pub version: u64,
     pub boot: String,
     pub assignment: Assignment,
-    /// With its final environment.
+    /// The program, with neap's variables added.
     pub program: Program,
     pub output_cap: u64,
     pub lease: Option<Lease>,
     pub stuck_after: Duration,
-    /// `None` runs it as the agent's account.
+    /// The user to run as. `None` means the agent's account.
     pub user: Option<WantedUser>,
-    /// Empty if it may run on any.
+    /// The task's reserved CPUs. Empty if it may run on any.
     pub cpus: Vec<usize>,
-    /// More that it starts on, until somebody reserves them.
+    /// Unreserved CPUs that the task also starts on.
     #[serde(default)]
     pub borrowed_cpus: Vec<usize>,
-    pub unit: Option<Unit>,
+    #[serde(rename = "unit")]
+    pub launcher_state: LauncherState,
     pub scripts: TaskScripts,
-    #[serde(default)]
-    pub privacy: Privacy,
+    #[serde(default, rename = "privacy")]
+    pub sandbox: SandboxPlan,
 }
 
 impl TaskRecord {
@@ -90,7 +94,7 @@ impl TaskRecord {
 #[derive(Default, Serialize, Deserialize)]
 struct Positions {
     format: u32,
-    /// After a power cut, this file may be older than `journal`.
+    /// The journal that the positions are in. After a power cut, it may differ from the `journal` file.
     journal: Option<String>,
     position: Option<Position>,
     last_start: Option<Position>,
@@ -100,14 +104,15 @@ struct Positions {
 struct ExitRecord {
     format: u32,
     exit: Exit,
-    /// Its prolog or epilog has failed.
+    /// The failure of the task's prolog or epilog.
     alarm: Option<Fault>,
 }
 
 #[derive(Serialize, Deserialize)]
 struct GpuRecord<T> {
     format: u32,
-    roster: T,
+    #[serde(rename = "roster")]
+    inventory: T,
 }
 
 #[derive(Clone, Debug)]
@@ -145,26 +150,26 @@ impl Store {
             return Some(format!("the disk of {root} has become read-only"));
         }
         let lacks_space =
-            disk.blocks() > 0 && disk.blocks_available().saturating_mul(disk.fragment_size()) < LEAST_FREE;
+            disk.blocks() > 0 && disk.blocks_available().saturating_mul(disk.fragment_size()) < MIN_FREE_SPACE;
         let lacks_files = disk.files() > 0 && disk.files_available() < 100;
-        let least = format_size(LEAST_FREE);
+        let least = format_size(MIN_FREE_SPACE);
         (lacks_space || lacks_files)
             .then(|| format!("the disk of {root} is full; it needs {least} and 100 inodes free"))
     }
 
-    /// `version` is the newest that a task's record has.
-    pub fn memory(&self, version: u64) -> Memory {
+    /// Reads the saved journal state. `version` is the highest in any task's record.
+    pub fn read_journal_state(&self, version: u64) -> JournalState {
         let journal = self.journal();
         let is_current = |noted: &Positions| noted.journal == journal;
         let Positions { position, last_start, .. } =
             read(&self.root.join("positions")).ok().filter(is_current).unwrap_or_default();
-        Memory { journal, version, position, last_start }
+        JournalState { journal, version, position, last_start }
     }
 
-    /// Not synced, since it changes with every task.
-    pub fn write_positions(&self, memory: &Memory) -> io::Result<()> {
-        let Memory { journal, position, last_start, .. } = memory.clone();
-        // In place, which needs no new room. Decoding stops at the end of the value, whatever follows it.
+    /// Saves the journal state. It is not synced, since it changes with every task.
+    pub fn write_journal_state(&self, state: &JournalState) -> io::Result<()> {
+        let JournalState { journal, position, last_start, .. } = state.clone();
+        // Overwriting in place needs no free space. Decoding ignores whatever follows the value.
         let mut file = File::options().create(true).write(true).truncate(false).open(self.root.join("positions"))?;
         file.write_all(&codec::encode(&Positions { format: FORMAT, journal, position, last_start }))
     }
@@ -177,19 +182,19 @@ impl Store {
         write_durably(&self.root.join("journal"), journal.as_bytes())
     }
 
-    pub fn write_gpus(&self, roster: &impl Serialize) -> io::Result<()> {
-        write_durably(&self.root.join("gpus"), &codec::encode(&GpuRecord { format: FORMAT, roster }))
+    pub fn write_gpus(&self, inventory: &impl Serialize) -> io::Result<()> {
+        write_durably(&self.root.join("gpus"), &codec::encode(&GpuRecord { format: FORMAT, inventory }))
     }
 
     pub fn read_gpus<T: DeserializeOwned>(&self) -> io::Result<T> {
-        read::<GpuRecord<T>>(&self.root.join("gpus")).map(|record| record.roster)
+        read::<GpuRecord<T>>(&self.root.join("gpus")).map(|record| record.inventory)
     }
 
-    pub fn starts(&self) -> [PathBuf; 2] {
+    pub fn start_logs(&self) -> [PathBuf; 2] {
         ["starts.0", "starts.1"].map(|name| self.root.join(name))
     }
 
-    pub fn trial(&self) -> PathBuf {
+    pub fn self_test_result(&self) -> PathBuf {
         self.root.join("trial")
     }
 
@@ -209,7 +214,8 @@ impl Store {
         self.file(task, "control")
     }
 
-    /// A socket's path must be short, so it goes through the open folder, which must outlast it.
+    /// The path of a task's session socket. Socket paths must be short, so it goes through the returned folder, which
+    /// must stay open while the path is used.
     pub fn socket(&self, task: TaskId) -> io::Result<(File, PathBuf)> {
         let folder = File::open(self.root.join("tasks"))?;
         let path = format!("/proc/self/fd/{}/{task}.socket", folder.as_raw_fd());
@@ -255,19 +261,19 @@ impl Store {
     }
 
     pub fn reserve_exit(&self, task: TaskId) -> io::Result<()> {
-        fs::write(self.file(task, "partial"), [0; EXIT_ROOM])
+        fs::write(self.file(task, "partial"), [0; EXIT_RECORD_SPACE])
     }
 
-    /// It survives a power cut only after [`Self::sync_exit`].
+    /// Writes the exit record. It is durable only after [`Self::sync_exit`].
     pub fn write_exit(&self, journal: &str, task: TaskId, exit: Exit, alarm: Option<Fault>) -> io::Result<()> {
         let output = self.output(journal, task);
         let folder = File::open(&output).or_else(|_| create_private_folder(&output).and_then(|()| File::open(&output)));
-        // Output is kept for a time that runs from here.
+        // `keep_output` counts from this time.
         folder?.set_modified(SystemTime::now())?;
         replace(&self.file(task, "exit"), &codec::encode(&ExitRecord { format: FORMAT, exit, alarm }), |_| Ok(()))
     }
 
-    /// There is nothing to do once the task is forgotten, since the journal then has its end.
+    /// Syncs the exit record, unless the task is already forgotten: the journal then has its exit.
     pub fn sync_exit(&self, task: TaskId) -> io::Result<()> {
         match File::open(self.file(task, "exit")) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
@@ -283,7 +289,7 @@ impl Store {
         read::<ExitRecord>(&self.file(task, "stuck")).map(|record| record.exit)
     }
 
-    /// With the failure of its prolog or epilog.
+    /// Reads a task's exit, and any failure of its prolog or epilog.
     pub fn read_exit(&self, task: TaskId) -> io::Result<(Exit, Option<Fault>)> {
         read::<ExitRecord>(&self.file(task, "exit")).map(|record| (record.exit, record.alarm))
     }
@@ -295,7 +301,7 @@ impl Store {
 
     pub fn forget(&self, task: TaskId) {
         for extension in ["task", "control", "socket", "uid", "tunnel", "partial", "stuck", "exit"] {
-            // Not every task has every file, and one that stays is only forgotten again later.
+            // Not every task has every file, and a removal that fails is tried again later.
             let _ = fs::remove_file(self.file(task, extension));
         }
     }
@@ -305,12 +311,13 @@ pub fn is_disk_full(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
-/// Of a start that failed. A full disk makes the node unfit until it has room, so it must not also drain it for good.
-pub fn cause_of(error: &io::Error) -> ExitCause {
+/// The exit cause for an I/O error at a start. A full disk only makes the node unfit until it has room, so it is not a
+/// fault, which would drain the node.
+pub fn exit_cause_of(error: &io::Error) -> ExitCause {
     if error.kind() == io::ErrorKind::StorageFull { ExitCause::Returned } else { ExitCause::NodeFault }
 }
 
-/// A journal's id comes from the network, and names a folder.
+/// Whether a journal id from the network is safe to use as a folder's name.
 pub fn is_journal_id(text: &str) -> bool {
     (1..=64).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric())
 }
@@ -329,16 +336,16 @@ fn read<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
     codec::decode_formats(&fs::read(path)?, FORMAT..=FORMAT).map_err(io::Error::other)
 }
 
-/// Whole or not at all, even through a power cut.
+/// Replaces a file atomically and durably.
 fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
     replace(path, bytes, File::sync_data)?;
     path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
 }
 
-/// Whole or not at all, for as long as the node stays up.
+/// Replaces a file atomically. A power cut may still leave it partly written.
 fn replace(path: &Path, bytes: &[u8], before_renaming: fn(&File) -> io::Result<()>) -> io::Result<()> {
     let partial = path.with_extension("partial");
-    // Not truncated first, which would give up room that was reserved.
+    // Truncating first would release the space that `reserve_exit` set aside.
     let mut file = File::options().create(true).write(true).truncate(false).open(&partial)?;
     file.write_all(bytes)?;
     file.set_len(bytes.len() as u64)?;

@@ -1,8 +1,8 @@
-//! The tasks that may have been started. This is all that must be on the disk before one is, so that a power cut cannot
-//! make it start twice.
+//! The start log: the tasks that may have been started.
 //!
-//! It is overwritten in place, which syncs several times faster than a new file, and once for any number of tasks.
-//! Two files take turns, so a write that is torn leaves the one before it.
+//! It is the only file synced before a start, and keeps a power cut from starting a task twice. It is overwritten in
+//! place, which syncs several times faster than a new file. Writes alternate between two files, so a torn write leaves
+//! the previous one intact.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -30,27 +30,29 @@ impl Record {
     }
 }
 
-pub struct Starts {
+pub struct StartLog {
     store: Store,
-    /// Opened by the first write, the next to be written first.
+    /// The two files, once the first write has opened them. The one to write next is first.
     files: Option<[File; 2]>,
 }
 
-impl Starts {
+impl StartLog {
     pub fn new(store: Store) -> Self {
         Self { store, files: None }
     }
 
-    /// `None` unless the node has restarted since the last write. Some of the tasks may have been forgotten before that.
+    /// The tasks logged before a reboot, or `None` if there has been none since the last write. Some may already be
+    /// forgotten.
     pub fn before_reboot(&self, journal: &str) -> Option<BTreeSet<TaskId>> {
         let read = |path| codec::decode_format::<Record>(&fs::read(path).ok()?, FORMAT).ok();
-        let whole = self.store.starts().into_iter().filter_map(read).filter(|record| record.checksum == record.sum());
+        let whole =
+            self.store.start_logs().into_iter().filter_map(read).filter(|record| record.checksum == record.sum());
         let old: Vec<Record> = whole.filter(|record| record.boot != boot_id()).collect();
         let tasks = old.iter().filter(|record| record.journal == journal).flat_map(|record| &record.tasks);
         (!old.is_empty()).then(|| tasks.copied().collect())
     }
 
-    /// `tasks` must be all that the agent has not forgotten.
+    /// Replaces the log, and syncs it. `tasks` must include every task that the agent has not forgotten.
     pub fn write(&mut self, journal: &str, tasks: Vec<TaskId>) -> io::Result<()> {
         let mut record =
             Record { format: FORMAT, boot: boot_id().to_owned(), journal: journal.to_owned(), tasks, checksum: 0 };
@@ -62,7 +64,7 @@ impl Starts {
             return overwrite(&files[0]).map(|()| files.swap(0, 1));
         }
         let open = |path| File::options().create(true).write(true).truncate(false).open(path);
-        let [first, second] = self.store.starts().map(open);
+        let [first, second] = self.store.start_logs().map(open);
         let files = [first?, second?];
         files.iter().try_for_each(overwrite)?;
         File::open(self.store.root())?.sync_all()?;

@@ -1,6 +1,5 @@
-//! The node's tasks: spawning their shims, adopting them after a restart, and giving them orders.
+//! The table of the node's tasks: launching them, adopting them after a restart, and sending orders to their shims.
 
-pub mod environment;
 pub mod watcher;
 
 use std::collections::BTreeMap;
@@ -16,39 +15,38 @@ use neap_spec::hardware::Fault;
 use neap_spec::ids::TaskId;
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::health::Prober;
-use crate::launcher::process::IdleShims;
-use crate::launcher::systemd::Unit;
+use crate::health::HealthCheck;
+use crate::launcher::{self, Launcher, Launching, TaskHandle};
 use crate::node::reconcile::KnownTask;
 use crate::shim::control::{self, Control, Order, StopOrder};
-use crate::store::start_log::Starts;
-use crate::store::{Store, TaskRecord, cause_of};
-use crate::tasks::watcher::{Change, RESTARTED, Starter, Watcher, record_exit};
+use crate::store::start_log::StartLog;
+use crate::store::{Store, TaskRecord, exit_cause_of};
+use crate::tasks::watcher::{RESTARTED, TaskEvent, Watcher, store_exit};
 
 /// The CPUs of a live task.
-pub struct Pinning {
+pub struct TaskCpus {
     pub own: Vec<usize>,
-    /// `None` unless it may borrow.
+    /// The CPUs that the task borrows now, or `None` if it may not borrow.
     pub borrowed: Option<Vec<usize>>,
-    pub unit: Option<Unit>,
 }
 
-struct Live {
+struct LiveTask {
     gpus: Vec<String>,
-    cpus: Pinning,
+    cpus: TaskCpus,
+    handle: Arc<dyn TaskHandle>,
     grace: Duration,
     has_lease: bool,
     is_stuck: bool,
-    /// It is a replica without a tunnel, so anyone can reach its port.
+    /// The task is a replica without a tunnel, so anyone can reach its port.
     is_open: bool,
-    /// `None` once the shim is known to be gone, while what it left is being killed.
+    /// `None` if the shim was already gone at adoption, and its processes are being killed.
     control: Option<Arc<Control>>,
     last_stop: Option<StopOrder>,
     /// The time limit that this agent last gave the shim.
     last_limit: Option<Duration>,
-    /// Why the agent stopped it by itself.
-    verdict: Option<String>,
-    /// The first error that the driver laid at its door. Later ones mostly follow from it.
+    /// Why the agent stopped the task on its own.
+    stop_reason: Option<String>,
+    /// The first XID error on the task's GPUs. Later ones mostly follow from it.
     xid: Option<String>,
 }
 
@@ -58,22 +56,21 @@ pub struct Tasks {
     store: Store,
     address: String,
     known: BTreeMap<TaskId, KnownTask>,
-    live: BTreeMap<TaskId, Live>,
-    /// Each with its shim's end of the FIFO.
-    unlaunched: Vec<(TaskRecord, File)>,
-    starts: Starts,
-    idle_shims: IdleShims,
-    changes: UnboundedSender<(TaskId, Change)>,
+    live: BTreeMap<TaskId, LiveTask>,
+    /// The tasks that wait for [`Self::launch`], each with its shim's end of the FIFO.
+    unlaunched: Vec<(TaskRecord, File, Arc<dyn Launcher>)>,
+    start_log: StartLog,
+    events: UnboundedSender<(TaskId, TaskEvent)>,
 }
 
 impl Tasks {
-    /// Also returns the newest version of the list that one of the tasks came from.
-    pub fn adopt(store: Store, address: String, changes: UnboundedSender<(TaskId, Change)>) -> Result<(Self, u64)> {
-        let (starts, idle_shims) = (Starts::new(store.clone()), IdleShims::default());
+    /// Adopts the tasks in the state folder. Also returns the highest version of a list that started one of them.
+    pub fn adopt(store: Store, address: String, events: UnboundedSender<(TaskId, TaskEvent)>) -> Result<(Self, u64)> {
+        let start_log = StartLog::new(store.clone());
         let (known, live, unlaunched) = Default::default();
-        let mut tasks = Self { alarm: None, store, address, known, live, unlaunched, starts, idle_shims, changes };
+        let mut tasks = Self { alarm: None, store, address, known, live, unlaunched, start_log, events };
         let (journal, mut version) = (tasks.store.journal().unwrap_or_default(), 0);
-        let before_reboot = tasks.starts.before_reboot(&journal);
+        let before_reboot = tasks.start_log.before_reboot(&journal);
         let mut ids = tasks.store.tasks().context("cannot list the recorded tasks")?;
         ids.extend(before_reboot.iter().flatten());
         for task in ids {
@@ -82,10 +79,10 @@ impl Tasks {
             match (tasks.store.read_exit(task), record) {
                 (Ok((exit, alarm)), _) => {
                     tasks.alarm = alarm.or(tasks.alarm);
-                    tasks.note(task, Change::Ended(exit));
+                    tasks.note(task, TaskEvent::Ended(exit));
                 }
                 (_, Err(_)) if before_reboot.is_some() => {
-                    tasks.answer(&journal, task, Exit::without_code(ExitCause::Lost, RESTARTED));
+                    tasks.record_exit(&journal, task, Exit::without_code(ExitCause::Lost, RESTARTED));
                 }
                 (_, record) => record.and_then(|record| tasks.adopt_live(record)).with_context(|| {
                     let files = tasks.store.control(task).with_extension("*");
@@ -93,8 +90,9 @@ impl Tasks {
                 })?,
             }
         }
-        // Now, so that a later agent can tell a reboot. If the disk is full, the first start tries again.
-        let _ = tasks.starts.write(&journal, tasks.known.keys().copied().collect());
+        // Write the log now, so that a later agent can detect a reboot. If the disk is full, the first start tries
+        // again.
+        let _ = tasks.start_log.write(&journal, tasks.known.keys().copied().collect());
         Ok((tasks, version))
     }
 
@@ -102,10 +100,10 @@ impl Tasks {
         let task = record.assignment.task;
         let control = Control::connect(&self.store.control(task))?;
         let status = if control.is_some() { TaskStatus::Running } else { TaskStatus::Launching };
-        self.add_live(&record, control, status);
+        self.add_live(&record, control, status)?;
         self.watch(record, None);
         if let Ok(exit) = self.store.read_stuck(task) {
-            self.note(task, Change::Stuck(exit));
+            self.note(task, TaskEvent::Stuck(exit));
         }
         Ok(())
     }
@@ -135,12 +133,16 @@ impl Tasks {
         self.live.iter().find(|(_, live)| live.gpus.iter().any(|gpu| gpu == uuid)).map(|(&task, _)| task)
     }
 
+    pub fn handle(&self, task: TaskId) -> Option<Arc<dyn TaskHandle>> {
+        self.live.get(&task).map(|live| live.handle.clone())
+    }
+
     pub fn gpus_of(&self, task: TaskId) -> &[String] {
         self.live.get(&task).map_or(&[], |live| &live.gpus)
     }
 
-    /// The coordinator counts a stuck task's cores as free, and it uses none.
-    pub fn pinnings(&self) -> impl Iterator<Item = (TaskId, &Pinning)> {
+    /// The CPUs of the live tasks. Stuck tasks are left out: they use none, and the coordinator counts theirs as free.
+    pub fn cpus_by_task(&self) -> impl Iterator<Item = (TaskId, &TaskCpus)> {
         self.live.iter().filter(|(_, live)| !live.is_stuck).map(|(&task, live)| (task, &live.cpus))
     }
 
@@ -158,99 +160,94 @@ impl Tasks {
         }
     }
 
-    /// The task holds its GPUs and takes orders from here on, and runs after [`Self::launch`].
-    pub fn start(&mut self, record: TaskRecord) {
+    /// Records a new task. It holds its GPUs and takes orders from now on, and runs after [`Self::launch`].
+    pub fn start(&mut self, record: TaskRecord, launcher: Arc<dyn Launcher>) {
         let task = record.assignment.task;
-        let prepare = || {
+        let mut prepare = || {
             self.store.write_task(&record)?;
             self.store.reserve_exit(task)?;
-            Ok((control::create(&self.store.control(task))?, Control::connect(&self.store.control(task))?))
+            let path = self.store.control(task);
+            let shim_end = control::create(&path)?;
+            self.add_live(&record, Control::connect(&path)?, TaskStatus::Launching).map(|()| shim_end)
         };
         match prepare() {
-            Ok((shim_end, control)) => {
-                self.add_live(&record, control, TaskStatus::Launching);
-                self.unlaunched.push((record, shim_end));
-            }
+            Ok(shim_end) => self.unlaunched.push((record, shim_end, launcher)),
             Err(error) => self.fail_to_start(&record, &error),
         }
     }
 
-    /// One sync serves all the tasks of a list.
+    /// Launches the new tasks, after one sync of the start log for all of them.
     pub fn launch(&mut self) {
-        let Some((first, _)) = self.unlaunched.first() else { return };
-        let noted = self.starts.write(&first.journal, self.known.keys().copied().collect());
-        for (record, shim_end) in std::mem::take(&mut self.unlaunched) {
-            match noted.as_ref().map(|()| self.find_starter(&record, shim_end)) {
-                Ok(Ok(starter)) => self.watch(record, Some(starter)),
+        let Some((first, ..)) = self.unlaunched.first() else { return };
+        let logged = self.start_log.write(&first.journal, self.known.keys().copied().collect());
+        for (record, shim_end, launcher) in std::mem::take(&mut self.unlaunched) {
+            let (task, events) = (record.assignment.task, self.events.clone());
+            let on_start = Box::new(move || drop(events.send((task, TaskEvent::Running))));
+            match logged.as_ref().map(|()| launcher.launch(&record, shim_end, on_start)) {
+                Ok(Ok(launching)) => self.watch(record, Some(launching)),
                 Ok(Err(ref error)) | Err(&ref error) => self.fail_to_start(&record, error),
             }
         }
     }
 
     fn fail_to_start(&mut self, record: &TaskRecord, error: &io::Error) {
-        let exit = Exit::without_code(cause_of(error), format!("the agent cannot start it: {error}"));
-        self.answer(&record.journal, record.assignment.task, exit);
+        let exit = Exit::without_code(exit_cause_of(error), format!("the agent cannot start it: {error}"));
+        self.record_exit(&record.journal, record.assignment.task, exit);
     }
 
-    fn find_starter(&mut self, record: &TaskRecord, shim_end: File) -> io::Result<Starter> {
-        if let Some(unit) = &record.unit {
-            return Ok(Starter::SystemdRun(unit.starter(record, &self.store).spawn()?, shim_end));
-        }
-        let is_forgotten = |task| !self.known.contains_key(&task);
-        self.idle_shims.hand_over(&self.store, record.assignment.task, &shim_end, is_forgotten).map(Starter::Shim)
-    }
-
-    fn add_live(&mut self, record: &TaskRecord, control: Option<Control>, status: TaskStatus) {
-        let TaskRecord { assignment, lease, cpus, borrowed_cpus, unit, .. } = record;
+    fn add_live(&mut self, record: &TaskRecord, control: Option<Control>, status: TaskStatus) -> io::Result<()> {
+        let TaskRecord { assignment, lease, cpus, borrowed_cpus, .. } = record;
         let borrowed = (assignment.borrows_cores && !cpus.is_empty()).then(|| borrowed_cpus.clone());
-        self.known.insert(assignment.task, KnownTask::live(status, assignment));
-        let live = Live {
+        let live = LiveTask {
             gpus: assignment.gpus.clone(),
-            cpus: Pinning { own: cpus.clone(), borrowed, unit: unit.clone() },
+            cpus: TaskCpus { own: cpus.clone(), borrowed },
+            handle: launcher::recover(&self.store, record)?,
             grace: assignment.grace,
             has_lease: lease.is_some(),
             is_stuck: false,
-            is_open: matches!(assignment.role, Role::Replica { .. }) && record.privacy.tunnel.is_none(),
+            is_open: matches!(assignment.role, Role::Replica { .. }) && record.sandbox.tunnel.is_none(),
             control: control.map(Arc::new),
             last_stop: None,
             last_limit: None,
-            verdict: None,
+            stop_reason: None,
             xid: None,
         };
+        self.known.insert(assignment.task, KnownTask::live(status, assignment));
         self.live.insert(assignment.task, live);
+        Ok(())
     }
 
-    fn watch(&self, record: TaskRecord, starter: Option<Starter>) {
-        let TaskRecord { journal, boot, assignment, stuck_after, unit, .. } = record;
+    fn watch(&self, record: TaskRecord, launching: Option<Launching>) {
+        let TaskRecord { journal, boot, assignment, stuck_after, .. } = record;
         let task = assignment.task;
-        let prober = match assignment.role {
+        let health_check = match assignment.role {
             Role::Replica { port, .. } => {
                 let (store, address) = (self.store.clone(), self.address.clone());
-                Some(Prober { task, store, address, port, probe: assignment.probe.unwrap_or_default() })
+                Some(HealthCheck { task, store, address, port, probe: assignment.probe.unwrap_or_default() })
             }
             Role::Rank { .. } => None,
         };
-        let watcher = Watcher { store: self.store.clone(), changes: self.changes.clone(), task, journal, boot, unit };
-        tokio::spawn(watcher.run(self.live[&task].control.clone(), starter, stuck_after, prober));
+        let (store, events, handle) = (self.store.clone(), self.events.clone(), self.live[&task].handle.clone());
+        let watcher = Watcher { store, events, task, journal, boot, handle };
+        tokio::spawn(watcher.run(self.live[&task].control.clone(), launching, stuck_after, health_check));
     }
 
-    pub fn note(&mut self, task: TaskId, change: Change) {
-        match change {
-            Change::Running => _ = self.known.entry(task).and_modify(|known| known.status = TaskStatus::Running),
-            Change::Health(health) => _ = self.known.entry(task).and_modify(|known| known.health = Some(health)),
-            Change::Unhealthy(reason) => {
+    pub fn note(&mut self, task: TaskId, event: TaskEvent) {
+        match event {
+            TaskEvent::Running => _ = self.known.entry(task).and_modify(|known| known.status = TaskStatus::Running),
+            TaskEvent::Health(health) => _ = self.known.entry(task).and_modify(|known| known.health = Some(health)),
+            TaskEvent::Unhealthy(reason) => {
                 if let Some(live) = self.live.get_mut(&task).filter(|live| live.last_stop.is_none()) {
-                    live.verdict = Some(reason);
+                    live.stop_reason = Some(reason);
                     self.stop(task, None);
                 }
             }
-            Change::Stuck(exit) => {
+            TaskEvent::Stuck(exit) => {
                 self.live.entry(task).and_modify(|live| live.is_stuck = true);
                 self.known.insert(task, KnownTask::ended(exit));
             }
-            Change::Alarm(fault) => self.raise_alarm(fault),
-            Change::Free(shim) => self.idle_shims.add(task, shim),
-            Change::Ended(exit) => {
+            TaskEvent::Alarm(fault) => self.raise_alarm(fault),
+            TaskEvent::Ended(exit) => {
                 let message = self.live.remove(&task).and_then(|live| live.explain(&exit)).or(exit.message);
                 self.known.insert(task, KnownTask::ended(Exit { message, ..exit }));
             }
@@ -262,9 +259,9 @@ impl Tasks {
         self.alarm = Some(fault);
     }
 
-    pub fn answer(&mut self, journal: &str, task: TaskId, exit: Exit) {
-        record_exit(&self.store, journal, task, &exit);
-        self.note(task, Change::Ended(exit));
+    pub fn record_exit(&mut self, journal: &str, task: TaskId, exit: Exit) {
+        store_exit(&self.store, journal, task, &exit);
+        self.note(task, TaskEvent::Ended(exit));
     }
 
     pub fn warn(&self, task: TaskId) {
@@ -278,14 +275,14 @@ impl Tasks {
         }
     }
 
-    pub fn renew(&self, task: TaskId, heard: Uptime) {
+    pub fn renew_lease(&self, task: TaskId, heard: Uptime) {
         if let Some(control) = self.live.get(&task).filter(|live| live.has_lease).and_then(|live| live.control.as_ref())
         {
             control.send(Order::Renew(heard));
         }
     }
 
-    pub fn limit(&mut self, task: TaskId, limit: Duration) {
+    pub fn set_time_limit(&mut self, task: TaskId, limit: Duration) {
         if let Some(live) = self.live.get_mut(&task).filter(|live| live.last_limit != Some(limit))
             && live.control.as_ref().is_some_and(|control| control.send(Order::Limit(limit)))
         {
@@ -293,13 +290,13 @@ impl Tasks {
         }
     }
 
-    pub fn give_all_back(&mut self, longest_grace: Duration) {
+    pub fn return_all(&mut self, longest_grace: Duration) {
         for live in self.live.values_mut() {
             live.stop(StopOrder { grace: live.grace.min(longest_grace), is_return: true });
         }
     }
 
-    /// A stuck task keeps its files, so that a later agent too knows what holds its GPUs.
+    /// Forgets an ended task. A stuck one keeps its files, so that a later agent knows what holds its GPUs.
     pub fn forget(&mut self, task: TaskId) {
         if !self.is_live(task) {
             self.store.forget(task);
@@ -308,13 +305,13 @@ impl Tasks {
     }
 }
 
-impl Live {
-    /// What the agent knows of an end, and the shim could not.
+impl LiveTask {
+    /// A message for the exit, from what the agent knows and the shim does not.
     fn explain(self, exit: &Exit) -> Option<String> {
         let has_failed = exit.is_own_failure();
         let end = exit.message.clone().or(exit.code.map(|code| format!("exited with code {code}")));
         let after_xid = self.xid.zip(end).map(|(xid, end)| format!("{end}, after its GPU reported {xid}"));
-        self.verdict.or(after_xid.filter(|_| has_failed))
+        self.stop_reason.or(after_xid.filter(|_| has_failed))
     }
 
     fn stop(&mut self, order: StopOrder) {

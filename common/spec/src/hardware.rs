@@ -3,6 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::capability::Capabilities;
 use crate::units::Time;
 
 /// The scheduler keeps a node's GPUs in one 64-bit set.
@@ -25,6 +26,9 @@ pub struct Hardware {
     pub unenforced: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub labels: Vec<String>,
+    /// The job options that the node's agent supports. Release 3afa9a4 reports none.
+    #[serde(default, skip_serializing_if = "Capabilities::is_empty")]
+    pub capabilities: Capabilities,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

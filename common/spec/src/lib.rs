@@ -1,6 +1,7 @@
 //! What a job is: ids, units, hardware, and the options of a job. It does no I/O.
 
 pub mod array;
+pub mod capability;
 pub mod environment;
 pub mod exit;
 pub mod gpu_model;

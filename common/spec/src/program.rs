@@ -69,6 +69,10 @@ impl Program {
         self.environment.iter().flat_map(|variables| variables.iter())
     }
 
+    pub fn variable(&self, name: &str) -> Option<&OsText> {
+        self.variables().find(|(each, _)| each.0 == name.as_bytes()).map(|(_, value)| value)
+    }
+
     pub fn texts(&self) -> impl Iterator<Item = &OsText> {
         let variables = self.variables().flat_map(|(name, value)| [name, value]);
         let others = [&self.directory, &self.script, &self.output, &self.error].into_iter().flatten();

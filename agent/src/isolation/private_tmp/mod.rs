@@ -1,8 +1,8 @@
-//! A task's own `/tmp`, `/dev/shm` and System V IPC, in a mount and an IPC namespace. Its `/proc` shows only its
+//! A task's private `/tmp`, `/dev/shm` and System V IPC, in a mount and an IPC namespace. Its `/proc` shows only its
 //! user's processes.
 //!
-//! logind's `RemoveIPC`, which deletes a user's shared memory when their last login ends, does not reach into them.
-//! The shim stays outside, since its own files may be under `/tmp`. Each of the task's commands joins them.
+//! This also protects them from logind's `RemoveIPC`, which deletes a user's shared memory at their last logout. The
+//! shim stays outside, since its own files may be under `/tmp`. Each of the task's commands joins the namespaces.
 
 mod job_paths;
 
@@ -16,7 +16,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, lchown, syml
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-pub use job_paths::{ActingAs, Named};
+pub use job_paths::{ActingAs, JobPaths};
 use neap_spec::environment::SYSTEM_PATH;
 use neap_spec::ids::TaskId;
 use nix::sched::{CloneFlags, setns, unshare};
@@ -26,32 +26,32 @@ use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_bind, mount_
 const TMP: &str = "/tmp";
 const SHM: &str = "/dev/shm";
 
-/// The names of the folders in the host's `/tmp` that hold tasks' own: `neap-AGENT-TASK-RANDOM`.
-pub struct Folders {
+/// The folders in the host's `/tmp` that back the tasks' private ones. Each is named `neap-AGENT-TASK-RANDOM`.
+pub struct TmpFolders {
     pub agent: String,
 }
 
-impl Folders {
+impl TmpFolders {
     pub fn prefix(&self, task: TaskId) -> String {
         format!("neap-{}-{task}-", self.agent)
     }
 
-    /// For those that a power cut has left. It does not wait.
+    /// Removes, in the background, the folders that a power cut has left behind.
     pub fn remove_stale(&self, is_live: impl Fn(TaskId) -> bool) {
         let start = format!("neap-{}-", self.agent);
         let task_of = |name: &OsStr| name.to_str()?.strip_prefix(&start)?.split_once('-')?.0.parse().ok().map(TaskId);
         let tasks = fs::read_dir(TMP).into_iter().flatten().flatten().filter_map(|entry| task_of(&entry.file_name()));
         let stale: BTreeSet<String> = tasks.filter(|&task| !is_live(task)).map(|task| self.prefix(task)).collect();
         let _ = std::thread::Builder::new().spawn(move || {
-            for [program, arguments @ ..] in stale.iter().map(|prefix| removal(prefix)) {
+            for [program, arguments @ ..] in stale.iter().map(|prefix| removal_command(prefix)) {
                 let _ = Command::new(program).args(arguments).env("PATH", SYSTEM_PATH).stdin(Stdio::null()).status();
             }
         });
     }
 }
 
-/// The command that removes a task's folder. Anyone can make one with such a name, so it goes by the owner too.
-pub fn removal(prefix: &str) -> [String; 14] {
+/// The command that removes a task's folder. Anyone can create a folder with such a name, so it checks the owner too.
+pub fn removal_command(prefix: &str) -> [String; 14] {
     let pattern = format!("{prefix}*");
     [
         "find",
@@ -72,41 +72,42 @@ pub fn removal(prefix: &str) -> [String; 14] {
     .map(str::to_owned)
 }
 
-/// Dropping this frees `/dev/shm`, once the task's processes are gone.
+/// A task's namespaces. Dropping this frees `/dev/shm`, once the task's processes are gone.
 pub struct Namespaces {
     files: [File; 2],
-    /// systemd-tmpfiles deletes no old files below a folder that is locked.
+    /// The lock keeps systemd-tmpfiles from deleting old files in the folder.
     _lock: Option<File>,
 }
 
 impl Namespaces {
-    /// It moves the calling thread into them, so give it a thread of its own.
-    pub fn create(prefix: &str, named: &Named) -> io::Result<Self> {
+    /// Creates the namespaces. This moves the calling thread into them, so call it on a thread of its own.
+    pub fn create(prefix: &str, job_paths: &JobPaths) -> io::Result<Self> {
         unshare(CloneFlags::CLONE_FS | CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWIPC)?;
-        // What the host mounts later, such as a home folder, still arrives, and nothing goes the other way.
+        // Later mounts on the host, such as home folders, still propagate in. Nothing propagates out.
         mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
         let mut lock = None;
-        for top in [TMP, SHM].map(Path::new).into_iter().filter(|top| top.is_dir() && !named.works_in(top)) {
-            named.create_outputs(top);
+        for top in [TMP, SHM].map(Path::new).into_iter().filter(|top| top.is_dir() && !job_paths.works_in(top)) {
+            job_paths.create_outputs(top);
             let host = File::open(top)?;
-            // A full disk is no reason to fail the task.
+            // If the disk is full, use memory rather than fail the task.
             match (top == Path::new(TMP)).then(|| create_folder(prefix)) {
                 Some(Ok((folder, locked))) => lock = mount_bind(folder, top).map(|()| Some(locked))?,
-                _ => mount_memory(top)?,
+                _ => mount_tmpfs(top)?,
             }
-            for (name, owner) in named.entries(top) {
-                // Most are not there. If the task needs one, it says so itself.
-                let _ = carry_in(&host, name, owner, &top.join(name));
+            for (name, owner) in job_paths.entries(top) {
+                // Most of these paths do not exist. If the task needs one, it reports the error itself.
+                let _ = bind_host_entry(&host, name, owner, &top.join(name));
             }
         }
-        // Command lines hold keys. Linux before 5.8 refuses this, and would have applied it to the whole host.
+        // Command lines can contain secrets. Linux before 5.8, where the option would affect the whole host, refuses
+        // it.
         let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
         let _ = mount("proc", "/proc", "proc", flags, c"hidepid=invisible");
         let open = |kind| File::open(format!("/proc/thread-self/ns/{kind}"));
         Ok(Self { files: [open("mnt")?, open("ipc")?], _lock: lock })
     }
 
-    /// For [`join`], in a child of this process.
+    /// The paths that a child of this process passes to [`join`].
     pub fn paths(&self) -> Vec<PathBuf> {
         self.files.iter().map(|file| format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()).into()).collect()
     }
@@ -116,7 +117,7 @@ pub fn join(namespaces: &[PathBuf]) -> io::Result<()> {
     namespaces.iter().try_for_each(|path| Ok(setns(File::open(path)?, CloneFlags::empty())?))
 }
 
-/// On the disk that the site has given to `/tmp`, inside a folder that only root may enter.
+/// Creates the task's `/tmp` on the host's `/tmp` disk, inside a folder that only root may enter.
 fn create_folder(prefix: &str) -> io::Result<(PathBuf, File)> {
     let outer = Path::new(TMP).join(format!("{prefix}{}", uuid::Uuid::new_v4().simple()));
     let inner = outer.join("tmp");
@@ -126,8 +127,8 @@ fn create_folder(prefix: &str) -> io::Result<(PathBuf, File)> {
     lock.lock_shared().map(|()| (inner, lock))
 }
 
-/// As large as what it covers, if that is in memory too. It counts towards the task's memory.
-fn mount_memory(top: &Path) -> io::Result<()> {
+/// Mounts a tmpfs over `top`, of the same size if that is a tmpfs too. Its contents count towards the task's memory.
+fn mount_tmpfs(top: &Path) -> io::Result<()> {
     let host = nix::sys::statfs::statfs(top)?;
     let size = host.blocks().saturating_mul(host.block_size() as u64);
     let is_memory = host.filesystem_type() == nix::sys::statfs::TMPFS_MAGIC;
@@ -136,13 +137,14 @@ fn mount_memory(top: &Path) -> io::Result<()> {
     Ok(mount("tmpfs", top, "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, &*options)?)
 }
 
-/// Makes the host's entry appear under the same name, with its own permissions. Root follows no link of a user's here.
-fn carry_in(host: &File, name: &OsStr, owner: Option<u32>, target: &Path) -> io::Result<()> {
+/// Makes the host's entry appear under the same name, with its own permissions. This runs as root, so it follows no
+/// link.
+fn bind_host_entry(host: &File, name: &OsStr, owner: Option<u32>, target: &Path) -> io::Result<()> {
     let open = |flags| {
         rustix::fs::openat(host, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC | flags, Mode::empty())
     };
     let bind = |source: OwnedFd| Ok(mount_bind_recursive(format!("/proc/self/fd/{}", source.as_raw_fd()), target)?);
-    // Root may not even look at a user's FUSE mount, so a folder is recognised without looking.
+    // Root may not even `stat` a user's FUSE mount, so a folder is recognised by opening it with `O_DIRECTORY`.
     if let (None, Ok(folder)) = (owner, open(OFlags::DIRECTORY)) {
         return fs::create_dir(target).and_then(|()| bind(folder));
     }
@@ -153,7 +155,7 @@ fn carry_in(host: &File, name: &OsStr, owner: Option<u32>, target: &Path) -> io:
     } else if found.is_symlink() {
         let text = rustix::fs::readlinkat(&source, "", Vec::new())?;
         symlink(OsStr::from_bytes(text.as_bytes()), target)?;
-        // The kernel follows a link in `/tmp` only for its owner, and for root's.
+        // In `/tmp`, the kernel follows only the caller's own links and root's, so the owner must be kept.
         lchown(target, Some(found.uid()), Some(found.gid()))
     } else {
         if found.is_dir() { fs::create_dir(target) } else { File::create_new(target).map(drop) }?;

@@ -1,4 +1,4 @@
-//! Goes on to [`super::enter`] in a copy of the shim, which takes a fraction of the time of starting neap anew.
+//! Runs [`super::enter`] in a fork of the shim, which is much faster than executing neap again.
 #![allow(unsafe_code)]
 
 use std::fs;
@@ -10,27 +10,27 @@ use nix::libc;
 use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, signal};
 use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdin, dup2_stdout, fork, setpgid};
 
-use super::enter::{self, Entry};
+use super::enter::{self, ExecSpec};
 use crate::shim::signals::HANDLED;
 
-/// The folder has two links of its own, and one for each thread.
+/// Whether this process has one thread. `/proc/self/task` has two links, plus one for each thread.
 pub fn is_only_thread() -> bool {
     fs::metadata("/proc/self/task").is_ok_and(|folder| folder.nlink() == 3)
 }
 
-/// Returns the process's id, or `None` if this process has other threads and so cannot be copied.
-pub fn enter(entry: &Entry, streams: &[OwnedFd; 3], is_group_leader: bool) -> io::Result<Option<u32>> {
+/// Returns the child's id, or `None` if this process has other threads and so cannot fork safely.
+pub fn enter(spec: &ExecSpec, streams: &[OwnedFd; 3], is_group_leader: bool) -> io::Result<Option<u32>> {
     if !is_only_thread() {
         return Ok(None);
     }
-    // The copy must not swallow a stop with the shim's handlers.
+    // Block signals, so that the shim's handlers cannot swallow a stop that is meant for the child.
     let mask = SigSet::from_iter(HANDLED).thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
     // SAFETY: this is the only thread, so no lock is held, and the copy may do whatever this process could.
     let child = match unsafe { fork() } {
         Ok(ForkResult::Parent { child }) => Ok(Some(child.as_raw().cast_unsigned())),
         Err(error) => Err(error.into()),
         Ok(ForkResult::Child) => {
-            let _ = take_on(streams, is_group_leader, mask).map(|()| enter::run(Some(entry)));
+            let _ = set_up_child(streams, is_group_leader, mask).map(|()| enter::run(Some(spec)));
             // SAFETY: it only ends the process. Nothing is dropped, so no file that `enter` has closed is closed again.
             unsafe { libc::_exit(1) }
         }
@@ -39,7 +39,7 @@ pub fn enter(entry: &Entry, streams: &[OwnedFd; 3], is_group_leader: bool) -> io
     child
 }
 
-fn take_on([input, output, error]: &[OwnedFd; 3], is_group_leader: bool, mask: SigSet) -> nix::Result<()> {
+fn set_up_child([input, output, error]: &[OwnedFd; 3], is_group_leader: bool, mask: SigSet) -> nix::Result<()> {
     if is_group_leader {
         setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
     }
@@ -51,7 +51,7 @@ fn take_on([input, output, error]: &[OwnedFd; 3], is_group_leader: bool, mask: S
     mask.thread_set_mask()
 }
 
-/// All but the standard streams. Whatever owns one must never be used or dropped after this.
+/// Closes every descriptor but the standard streams. Their owners must never be used or dropped afterwards.
 pub fn close_inherited() -> io::Result<()> {
     // SAFETY: it takes only numbers. Linux has had it since 5.9.
     if unsafe { libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, 0) } == 0 {

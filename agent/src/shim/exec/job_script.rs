@@ -1,4 +1,4 @@
-//! Runs a script as it was when it was submitted, from memory, so that there is no copy to clean up.
+//! Runs a job's script, as submitted, from a memory file, so there is no copy to clean up.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -9,10 +9,10 @@ use std::path::Path;
 use nix::fcntl::{FcntlArg, fcntl};
 use rustix::fs::{MemfdFlags, memfd_create};
 
-/// Above those that scripts redirect, and below the shell's own.
+/// This is above the descriptors that scripts redirect, and below the shell's own.
 const LOWEST_DESCRIPTOR: i32 = 100;
 
-/// The interpreter, with its arguments. The descriptor that the last one names stays open for good.
+/// The command that runs the script. Its last argument names a descriptor, which is left open.
 pub fn command_for(script: &[u8]) -> io::Result<Vec<OsString>> {
     let mut copy = File::from(memfd_create("script", MemfdFlags::CLOEXEC)?);
     copy.write_all(script)?;
@@ -22,7 +22,7 @@ pub fn command_for(script: &[u8]) -> io::Result<Vec<OsString>> {
     Ok(words)
 }
 
-/// As the kernel reads `#!`: a path, and all the rest as one argument.
+/// Parses `#!` as the kernel does: a path, and the rest of the line as one argument.
 fn interpreter(script: &[u8]) -> Vec<OsString> {
     let first_line = script.split(|&byte| byte == b'\n').next().unwrap_or_default();
     let Some(line) = first_line.strip_prefix(b"#!").map(<[u8]>::trim_ascii).filter(|line| !line.is_empty()) else {

@@ -1,4 +1,4 @@
-//! Starts the job's command, or a session's, by way of [`super::enter`].
+//! Spawns the job's command, or a session's, through the [`enter`] stage.
 
 pub mod enter;
 pub mod fork;
@@ -11,9 +11,8 @@ use std::net::Shutdown;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::Command;
 
-use enter::Entry;
+use enter::ExecSpec;
 use neap_protocol::codec;
 use neap_protocol::output::Stream;
 use neap_spec::exit::Exit;
@@ -24,74 +23,76 @@ use rustix::termios::{Winsize, tcsetwinsize};
 use streams::Input;
 
 use super::Stage;
+use crate::processes;
 
 pub struct Spawned {
     pub pid: u32,
-    /// A terminal has only the first.
+    /// The command's output. A terminal has only standard output.
     pub pipes: Vec<(Stream, File)>,
-    /// Writing to it never blocks.
+    /// The command's input, in non-blocking mode.
     pub input: Option<File>,
-    pub launch: Launch,
+    pub pending_exec: PendingExec,
 }
 
-pub enum Wiring {
+pub enum StdioMode {
     NoInput,
     Pipes,
     Terminal(Window),
 }
 
-/// A command that is on its way to starting.
-pub struct Launch {
+/// A command that has been spawned, and may not have reached `exec` yet.
+pub struct PendingExec {
     pub socket: UnixStream,
     answer: Vec<u8>,
-    /// The command's end of its input, until it has opened that.
+    /// The read end of the command's input, kept open until the command has opened it.
     _input: Option<io::PipeReader>,
 }
 
-pub fn spawn(entry: &mut Entry, wiring: Wiring) -> io::Result<Spawned> {
+pub fn spawn(spec: &mut ExecSpec, stdio_mode: StdioMode) -> io::Result<Spawned> {
     let (socket, its_socket) = UnixStream::pair()?;
     let (mut input, mut its_input) = (None, None);
-    let (pipes, its_output, its_error) = if let Wiring::Terminal(window) = wiring {
+    let (pipes, its_output, its_error) = if let StdioMode::Terminal(window) = stdio_mode {
         let (terminal, its_side) = open_terminal(window)?;
-        (entry.input, input) = (Input::Terminal, Some(terminal.try_clone()?));
+        (spec.input, input) = (Input::Terminal, Some(terminal.try_clone()?));
         (vec![(Stream::Stdout, terminal)], its_side.try_clone()?, its_side)
     } else {
         let ((stdout, stdout_writer), (stderr, stderr_writer)) = (output_pipe()?, output_pipe()?);
         (vec![(Stream::Stdout, stdout), (Stream::Stderr, stderr)], stdout_writer.into(), stderr_writer.into())
     };
-    if let Wiring::Pipes = wiring {
+    if let StdioMode::Pipes = stdio_mode {
         let (reader, writer) = io::pipe()?;
         fcntl(&writer, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-        entry.input = Input::Pipe(format!("/proc/{}/fd/{}", std::process::id(), reader.as_raw_fd()).into());
+        spec.input = Input::Pipe(format!("/proc/{}/fd/{}", std::process::id(), reader.as_raw_fd()).into());
         (input, its_input) = (Some(OwnedFd::from(writer).into()), Some(reader));
     }
-    // A group of its own, so that a script's `kill 0` does not reach the shim. With a terminal it makes a session.
-    let is_group_leader = !matches!(wiring, Wiring::Terminal(_));
-    let pid = start(entry, &socket, [its_socket.into(), its_output, its_error], is_group_leader)?;
+    // The command gets its own process group, so that a script's `kill 0` spares the shim. With a terminal it calls
+    // `setsid` instead.
+    let is_group_leader = !matches!(stdio_mode, StdioMode::Terminal(_));
+    let pid = start(spec, &socket, [its_socket.into(), its_output, its_error], is_group_leader)?;
     socket.set_nonblocking(true)?;
-    Ok(Spawned { pid, pipes, input, launch: Launch { socket, answer: Vec::new(), _input: its_input } })
+    Ok(Spawned { pid, pipes, input, pending_exec: PendingExec { socket, answer: Vec::new(), _input: its_input } })
 }
 
-/// The `streams` are closed here, or a death would go unnoticed.
-fn start(entry: &Entry, mut socket: &UnixStream, streams: [OwnedFd; 3], is_group_leader: bool) -> io::Result<u32> {
-    // What is to become another user starts afresh, with none of the shim's memory.
-    if entry.account.is_none()
-        && let Some(pid) = fork::enter(entry, &streams, is_group_leader)?
+/// Starts the `enter` stage. The shim's copies of `streams` are closed here, or it would never see their end.
+fn start(spec: &ExecSpec, mut socket: &UnixStream, streams: [OwnedFd; 3], is_group_leader: bool) -> io::Result<u32> {
+    // A process that will switch user is executed afresh, so that it has none of the shim's memory.
+    if spec.account.is_none()
+        && let Some(pid) = fork::enter(spec, &streams, is_group_leader)?
     {
         return Ok(pid);
     }
-    let (mut command, [input, output, error]) = (Command::new("/proc/self/exe"), streams);
-    command.arg0("neap").args(std::env::args_os().skip(1)).env_clear().env(Stage::VARIABLE, Stage::ENTER);
+    let (mut command, [input, output, error]) = (processes::own_binary(), streams);
+    command.args(std::env::args_os().skip(1)).env_clear().env(Stage::VARIABLE, Stage::ENTER);
     if is_group_leader {
         command.process_group(0);
     }
     let pid = command.stdin(input).stdout(output).stderr(error).spawn()?.id();
     drop(command);
-    socket.write_all(&codec::encode(entry))?;
+    socket.write_all(&codec::encode(spec))?;
     socket.shutdown(Shutdown::Write).map(|()| pid)
 }
 
-/// The shim's side, which never blocks, and the command's.
+/// Opens a pseudo-terminal. Returns the shim's side, which is non-blocking, and the command's.
 fn open_terminal(window: Window) -> io::Result<(File, OwnedFd)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let terminal = File::from(pty::openpt(flags)?);
@@ -106,8 +107,8 @@ pub fn resize(terminal: &File, Window { rows, columns }: Window) -> io::Result<(
     Ok(tcsetwinsize(terminal, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 })?)
 }
 
-impl Launch {
-    /// `None` while that is not known yet.
+impl PendingExec {
+    /// Whether the command has started, or `None` if that is not known yet.
     pub fn outcome(&mut self) -> Option<Result<(), Exit>> {
         match self.socket.read_to_end(&mut self.answer) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => None,
@@ -116,7 +117,7 @@ impl Launch {
     }
 }
 
-/// Reading it never blocks.
+/// A pipe whose read end is non-blocking.
 pub fn output_pipe() -> io::Result<(File, io::PipeWriter)> {
     let (reader, writer) = io::pipe()?;
     fcntl(&reader, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;

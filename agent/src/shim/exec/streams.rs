@@ -1,4 +1,4 @@
-//! A command's standard streams, as [`super::enter`] takes them on.
+//! Sets up a command's standard streams, in the [`super::enter`] stage.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -14,18 +14,18 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Input {
     None,
-    /// Standard output is a terminal, which is to be its input and its controlling terminal too.
+    /// Standard output is a terminal, which also becomes the input and the controlling terminal.
     Terminal,
-    /// The shim's end of a pipe, under `/proc`, since standard input is taken.
+    /// A pipe in the shim, by its path under `/proc`, since standard input is the socket to the shim.
     Pipe(PathBuf),
 }
 
 impl Input {
-    /// While this process is still the shim's equal.
+    /// Opens the input. This must be called before privileges are dropped.
     pub fn open(&self, owner: Option<u32>) -> io::Result<Stdio> {
         match self {
             Self::None => Ok(Stdio::null()),
-            // Or the command could not open `/dev/stdin`.
+            // Without the change of owner, the command could not open `/dev/stdin`.
             Self::Pipe(path) => File::open(path).and_then(|pipe| fchown(&pipe, owner, None).map(|()| pipe.into())),
             Self::Terminal => {
                 rustix::process::setsid()?;
@@ -36,12 +36,12 @@ impl Input {
     }
 }
 
-/// As the job's user, in its folder. An error comes with the file's name.
+/// Applies `--output` and `--error`. Call this as the job's user, in its folder. An error includes the file's name.
 pub fn redirect<'a>(program: &'a Program, command: &mut Command) -> Result<(), (&'a OsText, io::Error)> {
     let open = |file: &'a OsText| append_to(Path::new(file.as_os_str())).map_err(|error| (file, error));
     if let Some(file) = &program.output {
         command.stdout(open(file)?);
-        // For whoever looks in `neap logs`.
+        // This line shows in `neap logs`.
         let _ = writeln!(io::stderr(), "neap: the output goes to {}", printable(&file.lossy()));
     }
     if let Some(file) = program.error.as_ref().or(program.output.as_ref()) {
@@ -50,7 +50,7 @@ pub fn redirect<'a>(program: &'a Program, command: &mut Command) -> Result<(), (
     Ok(())
 }
 
-/// Ranks and attempts may share a file, so none may empty it.
+/// Opens a file for appending, since ranks and attempts may share it.
 fn append_to(path: &Path) -> io::Result<File> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     File::options().create(true).append(true).open(path)

@@ -1,7 +1,7 @@
 //! A task's sessions: `neap exec`, and the terminal of `neap run --pty`.
 //!
-//! Their commands are the shim's children, so they have the task's cgroup, devices and user, and end with it. Each step
-//! comes from the agent on a connection of its own, and has a thread. A task with no session has no thread.
+//! Their commands are the shim's children, so they share the task's cgroup, devices and user, and end with it. The
+//! agent passes each step on a new connection, which gets a thread. A task with no session has no extra thread.
 
 pub mod session;
 
@@ -20,21 +20,21 @@ use neap_spec::text::OsText;
 use nix::sys::signal::Signal;
 use session::Session;
 
-use super::exec::enter::Entry;
+use super::exec::enter::ExecSpec;
 use super::exec::streams::Input;
-use super::exec::{self, Spawned, Wiring};
+use super::exec::{self, Spawned, StdioMode};
 use crate::isolation::Cpus;
 use crate::processes;
 use crate::store::{Store, TaskRecord};
 
-const MOST_SESSIONS: usize = 32;
-/// From SIGHUP to SIGKILL.
+const MAX_SESSIONS: usize = 32;
+/// The time from SIGHUP to SIGKILL.
 const HANG_UP_GRACE: Duration = Duration::from_secs(2);
 /// How often sessions are checked for clients that have gone.
-const CHECK_EVERY: Duration = Duration::from_millis(250);
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Sessions {
-    /// `None` if it could not be made, which is no reason to fail the task.
+    /// `None` if the socket could not be created. The task still runs, without sessions.
     pub listener: Option<UnixListener>,
     shared: Arc<Shared>,
     steps: Vec<std::thread::JoinHandle<()>>,
@@ -42,13 +42,14 @@ pub struct Sessions {
 
 struct Shared {
     journal: String,
-    entry: Entry,
-    /// The job's own command.
+    spec: ExecSpec,
+    /// The process id of the job's own command.
     command: u32,
     table: Mutex<Table>,
 }
 
-/// Spawning and reaping both hold it, so no command is reaped unknown, or started after the task's end.
+/// The open sessions. Spawning and reaping both lock this, so no command is reaped before it is listed, or started
+/// after the task's end.
 #[derive(Default)]
 pub struct Table {
     members: BTreeMap<String, Member>,
@@ -57,18 +58,18 @@ pub struct Table {
 
 struct Member {
     session: Arc<Session>,
-    /// Until it is reaped.
+    /// The command's process id, until it is reaped.
     pid: Option<u32>,
     hung_up_at: Option<Instant>,
 }
 
 impl Sessions {
-    pub fn listen(store: &Store, record: &TaskRecord, entry: Entry, command: u32) -> Self {
+    pub fn listen(store: &Store, record: &TaskRecord, spec: ExecSpec, command: u32) -> Self {
         let bind = || {
             let (_folder, path) = store.socket(record.assignment.task)?;
             UnixListener::bind(path).and_then(|listener| listener.set_nonblocking(true).map(|()| listener))
         };
-        let shared = Shared { journal: record.journal.clone(), entry, command, table: Mutex::default() };
+        let shared = Shared { journal: record.journal.clone(), spec, command, table: Mutex::default() };
         Self { listener: bind().ok(), shared: Arc::new(shared), steps: Vec::new() }
     }
 
@@ -80,25 +81,25 @@ impl Sessions {
         self.steps.retain(|step| !step.is_finished());
         while let Some(Ok((connection, _))) = self.listener.as_ref().map(UnixListener::accept) {
             let shared = self.shared.clone();
-            // Without a thread there is no answer, and the client asks again.
+            // If no thread can be started, the client gets no reply and retries.
             self.steps.extend(std::thread::Builder::new().spawn(move || drop(shared.answer(connection))));
         }
     }
 
-    /// A step that is under way may open a session.
+    /// When to check the sessions next. A step in progress counts too, since it may open one.
     pub fn next_check(&self) -> Option<Instant> {
-        (!self.table().members.is_empty() || !self.steps.is_empty()).then(|| Instant::now() + CHECK_EVERY)
+        (!self.table().members.is_empty() || !self.steps.is_empty()).then(|| Instant::now() + CHECK_INTERVAL)
     }
 
     /// Gives the clients some time to read their commands' last output.
-    pub fn finish(mut self, exit: &Exit, patience: Duration) {
+    pub fn finish(mut self, exit: &Exit, timeout: Duration) {
         self.table().members.get(MAIN).into_iter().for_each(|main| main.session.end(exit.clone()));
         let began = Instant::now();
         let is_awaited = |sessions: &Self| {
             sessions.table().members.values().any(|member| !member.session.is_closed())
                 || sessions.steps.iter().any(|step| !step.is_finished())
         };
-        while is_awaited(&self) && began.elapsed() < patience {
+        while is_awaited(&self) && began.elapsed() < timeout {
             self.accept();
             std::thread::sleep(Duration::from_millis(2));
         }
@@ -113,12 +114,12 @@ impl Shared {
     fn answer(&self, mut connection: UnixStream) -> io::Result<()> {
         let mut bytes = Vec::new();
         connection.read_to_end(&mut bytes)?;
-        let reply = codec::decode(&bytes).map_err(|error| error.to_string()).and_then(|request| self.take(request));
+        let reply = codec::decode(&bytes).map_err(|error| error.to_string()).and_then(|request| self.handle(request));
         connection.write_all(&codec::encode(&reply))
     }
 
-    fn take(&self, Request { journal, session: name, step, .. }: Request) -> Reply {
-        // The coordinator has judged the caller by its own task of this number.
+    fn handle(&self, Request { journal, session: name, step, .. }: Request) -> Reply {
+        // The coordinator authorised the caller for the task with this id in its own journal.
         if journal != self.journal {
             return Err("the task belongs to another journal".to_owned());
         }
@@ -126,8 +127,8 @@ impl Shared {
         let session = match (table.members.get(&name), &step) {
             (Some(member), _) => member.session.clone(),
             (None, Step::Open { .. }) if table.is_ending => return Err("the task is stopping".to_owned()),
-            (None, Step::Open { .. }) if table.members.len() >= MOST_SESSIONS => {
-                return Err(format!("a task may have {MOST_SESSIONS} sessions; end one"));
+            (None, Step::Open { .. }) if table.members.len() >= MAX_SESSIONS => {
+                return Err(format!("a task may have {MAX_SESSIONS} sessions; end one"));
             }
             (None, Step::Open { command, window, term }) if name != MAIN => {
                 let opened = self.open(&mut table, name, command, *window, term.as_deref());
@@ -136,7 +137,7 @@ impl Shared {
             (None, _) => return Err("there is no such session; it may have ended".to_owned()),
         };
         drop(table);
-        session.take(step)
+        session.handle(step)
     }
 
     fn open(
@@ -147,18 +148,19 @@ impl Shared {
         window: Option<Window>,
         term: Option<&str>,
     ) -> io::Result<Arc<Session>> {
-        let Program { directory, mut environment, umask, .. } = self.entry.program.clone();
+        let Program { directory, mut environment, umask, .. } = self.spec.program.clone();
         Arc::make_mut(environment.get_or_insert_default()).extend(term.map(|term| ("TERM".into(), term.into())));
         let program = Program { command: command.to_vec(), directory, environment, umask, ..Program::default() };
-        let entry = &mut Entry { program, input: Input::None, ..self.entry.clone() };
-        if !entry.cpus.is_empty() {
-            // Those that the task borrows may have changed since it started.
-            entry.cpus = Cpus::of(self.command).0;
+        let spec = &mut ExecSpec { program, input: Input::None, ..self.spec.clone() };
+        if !spec.cpus.is_empty() {
+            // The borrowed CPUs may have changed since the task started.
+            spec.cpus = Cpus::of(self.command).0;
         }
-        let Spawned { pid, pipes, input, launch } = exec::spawn(entry, window.map_or(Wiring::Pipes, Wiring::Terminal))?;
+        let Spawned { pid, pipes, input, pending_exec } =
+            exec::spawn(spec, window.map_or(StdioMode::Pipes, StdioMode::Terminal))?;
         let session = Session::start(pipes, input, USUAL_HANG_UP_AFTER)?;
         table.add(name, pid, session.clone());
-        session.follow(launch).map(|()| session)
+        session.follow(pending_exec).map(|()| session)
     }
 }
 
@@ -167,7 +169,7 @@ impl Table {
         self.members.insert(name, Member { session, pid: Some(pid), hung_up_at: None });
     }
 
-    /// The main session ends with the task, and not with its command.
+    /// Records a command's exit. The main session stays open until the whole task ends.
     pub fn note_exit(&mut self, pid: u32, exit: Exit) {
         if let Some((name, member)) = self.members.iter_mut().find(|(_, member)| member.pid == Some(pid)) {
             member.pid = None;
@@ -177,9 +179,9 @@ impl Table {
         }
     }
 
-    /// Hangs up on the commands whose clients have gone. Returns whether the main one's has.
-    /// Once the task `is_ending`, it hangs up on every other too, since a shell would sit out the whole grace.
-    pub fn tend(&mut self, is_ending: bool) -> bool {
+    /// Hangs up on the commands whose clients have gone, and returns whether the main session's has. Once the task
+    /// `is_ending`, this hangs up on all but the main one, since a shell ignores SIGTERM and would use up the grace.
+    pub fn hang_up_abandoned(&mut self, is_ending: bool) -> bool {
         if let Some(main) = self.members.get(MAIN).filter(|main| is_ending && !self.is_ending && main.pid.is_some()) {
             main.session
                 .add_output(Stream::Stderr, b"\r\nneap: this job is being stopped, and is killed after its grace\r\n");

@@ -1,4 +1,4 @@
-//! One session's input and output, between its command and the steps of its client.
+//! One session: the buffers between its command and its client's requests.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -14,11 +14,12 @@ use neap_spec::exit::Exit;
 use neap_spec::text::OsText;
 use nix::poll::{PollFd, PollFlags, poll};
 
-use crate::shim::exec::{self, Launch};
+use crate::shim::exec::{self, PendingExec};
 
-/// With this much unread, the command is kept waiting. One reply holds all of it.
-const MOST_UNREAD: usize = 256 << 10;
-const BYTES_AROUND_A_PIECE: usize = 32;
+/// The command blocks once this much output is unread. One reply can hold all of it.
+const MAX_UNREAD: usize = 256 << 10;
+/// The encoding overhead of a piece of output.
+const PIECE_OVERHEAD: usize = 32;
 const POLL_MS: u8 = 100;
 
 pub struct Session {
@@ -35,8 +36,8 @@ struct State {
     /// How many pieces came before `output`.
     read: u64,
     unread_bytes: usize,
-    /// Threads that may yet add to the output, or say that the command could not start.
-    busy: usize,
+    /// The number of threads that may still add output, or report that the command could not start.
+    active_threads: usize,
     exit: Option<Exit>,
     launch_failure: Option<Exit>,
     heard_at: Instant,
@@ -52,7 +53,7 @@ impl Session {
             output: VecDeque::new(),
             read: 0,
             unread_bytes: 0,
-            busy: 0,
+            active_threads: 0,
             exit: None,
             launch_failure: None,
             heard_at: Instant::now(),
@@ -78,16 +79,16 @@ impl Session {
         let (session, mut state) = (self.clone(), self.state());
         std::thread::Builder::new().spawn(move || {
             work(&session);
-            session.change(|state| state.busy -= 1);
+            session.change(|state| state.active_threads -= 1);
         })?;
-        state.busy += 1;
+        state.active_threads += 1;
         Ok(())
     }
 
-    pub fn follow(self: &Arc<Self>, mut launch: Launch) -> io::Result<()> {
-        launch.socket.set_nonblocking(false)?;
+    pub fn follow(self: &Arc<Self>, mut pending_exec: PendingExec) -> io::Result<()> {
+        pending_exec.socket.set_nonblocking(false)?;
         self.in_the_background(move |session| {
-            let failure = launch.outcome().and_then(Result::err);
+            let failure = pending_exec.outcome().and_then(Result::err);
             session.change(|state| state.launch_failure = failure);
         })
     }
@@ -95,7 +96,7 @@ impl Session {
     fn collect(&self, stream: Stream, mut pipe: File) {
         let mut buffer = vec![0; LONGEST_PAYLOAD];
         loop {
-            let is_full = |state: &mut State| state.unread_bytes > MOST_UNREAD && !state.is_closed;
+            let is_full = |state: &mut State| state.unread_bytes > MAX_UNREAD && !state.is_closed;
             let state = self.changed.wait_while(self.state(), is_full).expect("a panic ends the process");
             let (is_closed, has_exited) = (state.is_closed, state.exit.is_some());
             drop(state);
@@ -104,7 +105,7 @@ impl Session {
             }
             match pipe.read(&mut buffer) {
                 Ok(length @ 1..) => self.add_output(stream, &buffer[..length]),
-                // What the command has left behind may keep the pipe open for good.
+                // Stop once the command has exited, since its orphans may keep the pipe open forever.
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock && !has_exited => {
                     let _ = poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], POLL_MS);
                 }
@@ -115,12 +116,12 @@ impl Session {
 
     pub fn add_output(&self, stream: Stream, bytes: &[u8]) {
         self.change(|state| {
-            state.unread_bytes += bytes.len() + BYTES_AROUND_A_PIECE;
+            state.unread_bytes += bytes.len() + PIECE_OVERHEAD;
             state.output.push_back(Piece { stream, bytes: OsText(bytes.to_vec()) });
         });
     }
 
-    pub fn take(&self, step: Step) -> Result<Progress, String> {
+    pub fn handle(&self, step: Step) -> Result<Progress, String> {
         let mut state = self.state();
         if state.is_closed && step != Step::Close {
             return Err("the session has been closed, or its client was silent for too long".to_owned());
@@ -145,7 +146,7 @@ impl Session {
             && let Some(piece) = state.output.pop_front()
         {
             state.read += 1;
-            state.unread_bytes -= piece.bytes.0.len() + BYTES_AROUND_A_PIECE;
+            state.unread_bytes -= piece.bytes.0.len() + PIECE_OVERHEAD;
         }
         self.changed.notify_all();
         let has_no_news = |state: &mut State| state.output.is_empty() && state.ending().is_none() && !state.is_closed;
@@ -162,7 +163,7 @@ impl Session {
         self.change(|state| (state.is_closed, state.input) = (true, None));
     }
 
-    /// Closes it, if its client has been silent for too long.
+    /// Whether the session is closed. This first closes it if the client has been silent for too long.
     pub fn is_closed(&self) -> bool {
         if self.state().heard_at.elapsed() > self.hang_up_after {
             self.close();
@@ -173,10 +174,13 @@ impl Session {
 
 impl State {
     fn ending(&self) -> Option<Exit> {
-        self.exit.as_ref().filter(|_| self.busy == 0).map(|exit| self.launch_failure.as_ref().unwrap_or(exit).clone())
+        self.exit
+            .as_ref()
+            .filter(|_| self.active_threads == 0)
+            .map(|exit| self.launch_failure.as_ref().unwrap_or(exit).clone())
     }
 
-    /// Takes what the command has room for. Once it has stopped reading for good, that is everything.
+    /// Writes as much input as the command accepts. Once the command has closed its input, the rest is discarded.
     fn write(&mut self, offset: u64, bytes: &[u8], is_last: bool) -> Result<(), String> {
         let repeated =
             self.written.checked_sub(offset).ok_or("input must go on from the `written` of the last reply")?;

@@ -15,18 +15,19 @@ use crate::config::RunAs;
 use crate::isolation::Account;
 
 const MARKER: &str = "NEAP_TASK";
-/// What a job that brings no environment takes from the agent's, if it runs as the agent.
-const BASICS: [&str; 6] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "TMPDIR"];
-/// A job submitted from inside a job of another kind would otherwise inherit these.
-const OF_ONE_KIND: [&str; 7] =
+/// The variables that a job with no environment takes from the agent, if it runs as the agent's account.
+const BASIC_VARIABLES: [&str; 6] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "TMPDIR"];
+/// Variables that only some kinds of job get. They are cleared, or a job submitted from inside another would inherit
+/// them.
+const KIND_SPECIFIC: [&str; 7] =
     ["NODE_RANK", "NEAP_RANK", "NEAP_NODES", "NEAP_REPLICA", "NEAP_ARRAY_ID", "NEAP_ARRAY_INDEX", "NEAP_SCRIPT"];
 
-/// The variable by which a task's processes can be found if their shim is killed.
+/// The `NAME=VALUE` that identifies a task's processes if their shim is killed.
 pub fn marker(journal: &str, task: TaskId) -> String {
     format!("{MARKER}={journal}/{task}")
 }
 
-/// The program with neap's variables added. `gpu_indices` match `assignment.gpus`.
+/// Returns the program with neap's variables added. `gpu_indices` is in the order of `assignment.gpus`.
 pub fn prepare(
     program: &Program,
     assignment: &Assignment,
@@ -36,6 +37,7 @@ pub fn prepare(
     run_as: RunAs,
 ) -> Program {
     let indices: Vec<String> = gpu_indices.iter().map(u32::to_string).collect();
+    let is_set = |name: &str| program.variable(name).is_some();
     let mut own = vec![
         (MARKER, format!("{journal}/{}", assignment.task)),
         ("CUDA_VISIBLE_DEVICES", indices.join(",")),
@@ -60,10 +62,9 @@ pub fn prepare(
         ]),
         Role::Replica { replica, port, spare_ports } => {
             own.extend([("NEAP_REPLICA", replica.to_string()), ("PORT", port.to_string())]);
-            // A job's own values stand, unless it has them from the task that submitted it.
-            let has = |wanted: &str| program.variables().any(|(name, _)| name.0 == wanted.as_bytes());
-            let defaults = spare_ports.iter().flat_map(|&spare| against_collisions(*port, spare));
-            own.extend(defaults.filter(|(name, _)| has(MARKER) || !has(name)));
+            // The job's own values win, unless it inherited them from the task that submitted it.
+            let defaults = spare_ports.iter().flat_map(|&spare| collision_avoiding_variables(*port, spare));
+            own.extend(defaults.filter(|(name, _)| is_set(MARKER) || !is_set(name)));
         }
     }
     if let Some(Element { array, index }) = assignment.element {
@@ -84,18 +85,19 @@ pub fn prepare(
         && program.is_for_slurm()
     {
         let directory = program.directory.as_ref().map(OsText::lossy).unwrap_or_default();
-        let is_set = |wanted: &str| program.variables().any(|(name, _)| name.0 == wanted.as_bytes());
         let variables = slurm_variables(&names, nodes, assignment.cores, &directory).into_iter();
         own.extend(variables.filter(|&(name, _)| name != CORES_PER_TASK || !is_set(name)));
         own.extend(NOT_FOR_MPI.into_iter().filter(|(name, _)| !is_set(name)).map(|(name, value)| (name, value.into())));
     }
     let basics = || match run_as {
-        RunAs::Agent => BASICS.iter().filter_map(|&name| Some((name.into(), std::env::var_os(name)?.into()))).collect(),
-        // Nobody is called this, so `personalise` fills it in.
+        RunAs::Agent => {
+            BASIC_VARIABLES.iter().filter_map(|&name| Some((name.into(), std::env::var_os(name)?.into()))).collect()
+        }
+        // The empty USER matches no account, so `set_user_variables` fills it in.
         RunAs::User => vec![("PATH".into(), SYSTEM_PATH.into()), ("USER".into(), "".into())],
     };
     let mut variables: Vec<(OsText, OsText)> = program.environment.as_deref().cloned().unwrap_or_else(basics);
-    let replaced = own.iter().map(|&(name, _)| name).chain(OF_ONE_KIND).collect::<Vec<_>>();
+    let replaced = own.iter().map(|&(name, _)| name).chain(KIND_SPECIFIC).collect::<Vec<_>>();
     variables.retain(|(name, _)| !replaced.iter().any(|each| each.as_bytes() == name.0));
     variables.extend(own.iter().map(|(name, value)| (OsText::from(*name), OsText::from(value.as_str()))));
     // The coordinator has checked the patterns.
@@ -109,8 +111,8 @@ pub fn prepare(
     }
 }
 
-/// Replicas on one host would otherwise all take PyTorch's port 29500, and TGI's port 9000 and socket.
-fn against_collisions(port: u16, [master, metrics, _tunnel]: [u16; 3]) -> [(&'static str, String); 5] {
+/// Variables that keep replicas on one host from all taking PyTorch's port 29500, and TGI's port 9000 and socket.
+fn collision_avoiding_variables(port: u16, [master, metrics, _tunnel]: [u16; 3]) -> [(&'static str, String); 5] {
     [
         ("MASTER_ADDR", "127.0.0.1".to_owned()),
         ("MASTER_PORT", master.to_string()),
@@ -120,8 +122,8 @@ fn against_collisions(port: u16, [master, metrics, _tunnel]: [u16; 3]) -> [(&'st
     ]
 }
 
-/// An environment that names another user is an administrator's, who has submitted for this one.
-pub fn personalise(program: &mut Program, account: &Account) {
+/// Sets `USER`, `HOME` and the like if they name another user, as when an administrator submits on a user's behalf.
+pub fn set_user_variables(program: &mut Program, account: &Account) {
     let variables = Arc::make_mut(program.environment.get_or_insert_default());
     if variables.iter().any(|(name, value)| name.0 == b"USER" && value.0 != account.name.as_bytes()) {
         let user = OsText::from(account.name.as_str());

@@ -1,0 +1,65 @@
+//! Capabilities: the job options that not every agent can carry out.
+//!
+//! Each agent reports its own, and a task is placed only on a node that has all that it needs. So an older agent is
+//! never sent an option that it would ignore. A field whose loss cannot change a job's result needs no capability, so
+//! that a cluster keeps running ordinary jobs during an upgrade; its comment says what an older agent does instead.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::program::Program;
+
+bitflags::bitflags! {
+    /// A set of capabilities, each named after the option that needs it.
+    ///
+    /// The set is sent and stored as a list of these names, so never rename one. Unknown names are skipped.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+    #[serde(from = "Vec<String>", into = "Vec<&str>")]
+    pub struct Capabilities: u32 {
+        /// Release 3afa9a4 sends no signal before a preemption or a pause, so the job would lose its checkpoint.
+        const SIGNAL = 1 << 0;
+    }
+}
+
+impl Capabilities {
+    /// The capabilities that an agent needs to run the program.
+    pub fn required_by(program: &Program) -> Self {
+        let mut required = Self::empty();
+        required.set(Self::SIGNAL, program.warning.is_some());
+        required
+    }
+}
+
+impl From<Vec<String>> for Capabilities {
+    fn from(names: Vec<String>) -> Self {
+        names.iter().filter_map(|name| Self::from_name(name)).collect()
+    }
+}
+
+impl From<Capabilities> for Vec<&str> {
+    fn from(capabilities: Capabilities) -> Self {
+        capabilities.iter_names().map(|(name, _)| name).collect()
+    }
+}
+
+/// Lists the options, such as `--signal`.
+impl fmt::Display for Capabilities {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let options = self.iter_names().map(|(name, _)| format!("--{}", name.to_lowercase().replace('_', "-")));
+        formatter.write_str(&Vec::from_iter(options).join(" and "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Capabilities;
+
+    #[test]
+    fn a_newer_agents_capabilities_are_skipped_and_the_known_ones_kept() {
+        let bytes = rmp_serde::to_vec(&["FROM_A_LATER_RELEASE", "SIGNAL"]).unwrap();
+        let read: Capabilities = rmp_serde::from_slice(&bytes).unwrap();
+        assert_eq!(read, Capabilities::SIGNAL);
+        assert_eq!(rmp_serde::to_vec(&read).unwrap(), rmp_serde::to_vec(&["SIGNAL"]).unwrap());
+    }
+}
