@@ -73,8 +73,7 @@ impl Machine {
 /// The CPUs of each running task that borrows, with its handle if the launcher enforces them.
 pub type Allotments = BTreeMap<TaskId, (Vec<usize>, Option<Arc<dyn TaskHandle>>)>;
 
-/// Moves tasks to their CPUs whenever those change. This runs apart from the agent's loop, since a launcher may be
-/// slow.
+/// Moves tasks to their CPUs whenever those change. A launcher may be slow, so this is outside the agent's loop.
 pub async fn apply_allotments(store: Store, mut wanted: watch::Receiver<Allotments>) {
     let mut done = Allotments::new();
     while wanted.changed().await.is_ok() {

@@ -70,7 +70,7 @@ pub async fn run(config: Config) -> Result<()> {
     let on_connect = connected.clone();
     let nats = bus::connect(&config.nats, &format!("neap agent {name}"), move || on_connect.notify_one()).await?;
     let journal_state = store.read_journal_state(version);
-    // If both agents have used the name before, the coordinator chooses between them.
+    // Only a new agent checks its name. Between two that have both used it, the coordinator chooses.
     if journal_state.journal.is_none() {
         ensure!(!is_name_in_use(&nats, &name).await, name_taken(&name));
     }
@@ -80,7 +80,7 @@ pub async fn run(config: Config) -> Result<()> {
         nats.subscribe(subject::output(&name)).await?,
     ]);
     let mut roll_calls = nats.subscribe(subject::ROLL_CALL).await?;
-    tokio::spawn(bus::follow_the_pulse(nats.clone(), nats.subscribe(subject::PULSE).await?));
+    tokio::spawn(bus::reconnect_without_pulse(nats.clone(), nats.subscribe(subject::PULSE).await?));
     let (reported, last_report) = watch::channel(None);
     metrics::listen(&config, nats.clone(), last_report).await?;
     tokio::spawn(output::expire_old_output(store.clone(), config.keep_output));

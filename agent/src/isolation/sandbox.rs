@@ -34,8 +34,7 @@ pub struct SandboxPlan {
 pub struct Sandbox(Option<Namespaces>);
 
 impl Sandbox {
-    /// Builds the sandbox. The firewall and tunnel last until the shim exits. If any part fails, the task does not
-    /// start.
+    /// Builds the sandbox, whose firewall and tunnel last until the shim exits. A failure keeps the task from starting.
     pub fn build(store: &Store, record: &TaskRecord, program: &Program, account: &Account) -> Result<Self, Exit> {
         let SandboxPlan { guards_ports, tmp_prefix, .. } = &record.sandbox;
         if *guards_ports {
@@ -47,7 +46,7 @@ impl Sandbox {
             })?);
         }
         let Some(prefix) = tmp_prefix.clone() else { return Ok(Self(None)) };
-        let job_paths = JobPaths::by(program, account.uid, account.gid);
+        let job_paths = JobPaths::of(program, account.uid, account.gid);
         let copy = job_paths.clone();
         let job_paths = run_with_timeout(RESOLVE_TIMEOUT, || copy.resolved()).unwrap_or(job_paths);
         match run_with_timeout(MOUNT_TIMEOUT, move || Namespaces::create(&prefix, &job_paths)) {

@@ -94,7 +94,7 @@ impl Server {
     async fn admit(self: Arc<Self>, stream: TcpStream) -> io::Result<()> {
         stream.set_nodelay(true)?;
         SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
-        let (mut gateway, pass) = tunnel::greet(&self.tls, stream).await?;
+        let (mut gateway, pass) = tunnel::accept(&self.tls, stream).await?;
         // Read each time, since the cluster's keys can be replaced under a running replica.
         if !self
             .store

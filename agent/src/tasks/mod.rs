@@ -90,8 +90,7 @@ impl Tasks {
                 })?,
             }
         }
-        // Write the log now, so that a later agent can detect a reboot. If the disk is full, the first start tries
-        // again.
+        // Write the log now, so that a later agent can detect a reboot. On a full disk, the first start retries.
         let _ = tasks.start_log.write(&journal, tasks.known.keys().copied().collect());
         Ok((tasks, version))
     }

@@ -12,12 +12,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::tls;
 
-/// Where the coordinator gets JetStream's answers. Operators may read the usual `_INBOX`.
+/// The prefix of the coordinator's reply subjects. It is not the default `_INBOX`, which operators may read.
 pub const INBOX: &str = "neap-inbox";
 /// Older servers cannot sync each write, or can lose a stream when they are killed.
-const OLDEST_SERVER: [u32; 3] = [2, 10, 23];
-/// Longer than a takeover.
-const PULSE_PATIENCE: Duration = Duration::from_secs(5);
+const MIN_SERVER_VERSION: [u32; 3] = [2, 10, 23];
+/// How long to go without the leader's pulse before trying another server. It is longer than a takeover.
+const PULSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The `[nats]` table of a service's configuration.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -42,19 +42,19 @@ impl Default for NatsConfig {
 pub fn check_server_version(version: &str) -> Result<()> {
     let numbers: Vec<u32> =
         version.trim_start_matches('v').split(['.', '-', '+']).map_while(|part| part.parse().ok()).collect();
-    if numbers[..] < OLDEST_SERVER[..] {
-        let oldest = OLDEST_SERVER.map(|number| number.to_string()).join(".");
+    if numbers[..] < MIN_SERVER_VERSION[..] {
+        let oldest = MIN_SERVER_VERSION.map(|number| number.to_string()).join(".");
         bail!("nats-server {version} is too old: neap needs {oldest} or later to keep its journal safe");
     }
     Ok(())
 }
 
-/// A cluster of these can stall, and lose the journal to full disks.
+/// Whether a cluster of this version can stall, and lose the journal when disks fill.
 pub fn is_unfit_for_a_cluster(version: &str) -> bool {
     version.starts_with("2.10.")
 }
 
-/// Waits for as long as the server is unreachable, and calls `on_connect` after each connection and reconnection.
+/// Connects, retrying while the server is unreachable. Calls `on_connect` after each connection and reconnection.
 pub async fn connect(
     config: &NatsConfig,
     client_name: &str,
@@ -63,7 +63,7 @@ pub async fn connect(
     Dialer::new(config, client_name)?.connect(on_connect).await
 }
 
-/// A configuration whose files have been read.
+/// A [`NatsConfig`] whose files have been read, ready to connect.
 #[derive(Clone)]
 pub struct Dialer {
     pub servers: Vec<ServerAddr>,
@@ -102,7 +102,7 @@ impl Dialer {
         }
     }
 
-    /// A failure that may pass by itself is a [`ConnectError`].
+    /// Tries to connect once. A transient failure is a [`ConnectError`].
     pub async fn connect_once(&self, on_connect: impl Fn() + Send + Sync + 'static) -> Result<Client> {
         let client = match self.options(on_connect)?.connect(&self.servers).await {
             Err(error) if error.kind() == ConnectErrorKind::AuthorizationViolation => match self.credentials {
@@ -142,7 +142,7 @@ impl Dialer {
             options = options.credentials(credentials).ok().context(advice)?;
         }
         if let Some(file) = &self.ca_file {
-            // The addresses that servers tell of each other are not the names in their certificates.
+            // The addresses that servers advertise for each other do not match their certificates.
             options = options.add_root_certificates(file.clone()).require_tls(true).ignore_discovered_servers();
         }
         Ok(options)
@@ -156,9 +156,10 @@ pub async fn try_another_server(client: &Client) {
     }
 }
 
-pub async fn follow_the_pulse(client: Client, mut pulses: Subscriber) {
+/// Moves to another server whenever the leader's pulse stops arriving.
+pub async fn reconnect_without_pulse(client: Client, mut pulses: Subscriber) {
     loop {
-        match tokio::time::timeout(PULSE_PATIENCE, pulses.next()).await {
+        match tokio::time::timeout(PULSE_TIMEOUT, pulses.next()).await {
             Ok(Some(_)) => {}
             Ok(None) => return,
             Err(_) => try_another_server(&client).await,

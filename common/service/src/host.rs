@@ -1,4 +1,4 @@
-//! Hosts' names and addresses.
+//! Host names and addresses.
 
 use anyhow::{Context, Result};
 
@@ -6,12 +6,12 @@ pub fn host_name() -> Result<String> {
     Ok(nix::unistd::gethostname().context("cannot read the host's name")?.to_string_lossy().into_owned())
 }
 
-/// The name up to its first dot.
+/// The host's name up to its first dot.
 pub fn short_host_name() -> Result<String> {
     Ok(host_name()?.split('.').next().unwrap_or_default().to_owned())
 }
 
-/// As in a URL, where an IPv6 address needs brackets.
+/// Formats `HOST:PORT` for a URL, where an IPv6 address needs brackets.
 pub fn host_and_port(address: &str, port: u16) -> String {
     if address.contains(':') { format!("[{address}]:{port}") } else { format!("{address}:{port}") }
 }

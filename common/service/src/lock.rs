@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-/// `None` if another process has the lock. It is held until the file is dropped or the process dies.
+/// Locks a file, or returns `None` if another process holds the lock. It lasts until the file is dropped.
 pub fn try_lock(path: &Path) -> Result<Option<File>> {
     let failed = || format!("cannot lock {}", path.display());
     let file = File::options().create(true).append(true).open(path).with_context(failed)?;

@@ -19,10 +19,10 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
-const MOST_SCRAPERS: usize = 16;
-const SCRAPE_PATIENCE: Duration = Duration::from_secs(10);
+const MAX_SCRAPERS: usize = 16;
+const SCRAPE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Made afresh for each scrape, so a label lasts only as long as what it names.
+/// A page of metrics. It is built anew for each scrape, so series disappear with the things that they describe.
 pub struct Page(Registry);
 
 impl Page {
@@ -37,7 +37,7 @@ impl Page {
         self.gauges::<&str, 0>(name, help, [], [([], value)]);
     }
 
-    /// Values with the same labels are added up.
+    /// Adds a gauge with labels. Values with the same labels are summed.
     pub fn gauges<T: AsRef<str> + std::fmt::Debug, const N: usize>(
         &self,
         name: &str,
@@ -76,9 +76,9 @@ pub async fn listen<F: Future<Output = Page> + Send>(
         .await
         .with_context(|| format!("cannot listen on {address}; check metrics_listen"))?;
     tracing::info!("serving metrics on http://{}/metrics", listener.local_addr()?);
-    let (page, turns) = (Arc::new(page), Arc::new(Semaphore::new(MOST_SCRAPERS)));
+    let (page, permits) = (Arc::new(page), Arc::new(Semaphore::new(MAX_SCRAPERS)));
     tokio::spawn(async move {
-        while let Ok(turn) = turns.clone().acquire_owned().await {
+        while let Ok(permit) = permits.clone().acquire_owned().await {
             let Ok((stream, _)) = listener.accept().await else {
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
@@ -86,7 +86,7 @@ pub async fn listen<F: Future<Output = Page> + Send>(
             let page = page.clone();
             let service = service_fn(move |request| answer(request, page.clone()));
             let connection = Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);
-            tokio::spawn(async move { drop((tokio::time::timeout(SCRAPE_PATIENCE, connection).await, turn)) });
+            tokio::spawn(async move { drop((tokio::time::timeout(SCRAPE_TIMEOUT, connection).await, permit)) });
         }
     });
     Ok(())

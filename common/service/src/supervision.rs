@@ -1,4 +1,4 @@
-//! What a service tells systemd. Outside systemd, none of this does anything.
+//! Readiness and watchdog notifications for systemd. Outside systemd they do nothing.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -6,19 +6,20 @@ use std::time::Duration;
 use sd_notify::NotifyState;
 use tokio::time::sleep;
 
-/// A service that waits for NATS is healthy, and must not hold up the boot, or the other servers' installation.
+/// When to report readiness without NATS. Waiting for it must not hold up the boot, or the installation of other
+/// servers.
 const READY_ANYWAY_AFTER: Duration = Duration::from_secs(15);
 
 pub fn ready() {
-    tell(&[NotifyState::Ready, NotifyState::Status("running")]);
+    notify(&[NotifyState::Ready, NotifyState::Status("running")]);
 }
 
-/// The watchdog is fed from the service's own task, so it starves when that is blocked.
+/// Runs a service under systemd's watchdog. The notifications share the service's task, so they stop if it blocks.
 pub async fn supervised<T>(service: impl Future<Output = T>) -> T {
-    tell(&[NotifyState::Status("waiting for NATS")]);
+    notify(&[NotifyState::Status("waiting for NATS")]);
     let is_late = async {
         sleep(READY_ANYWAY_AFTER).await;
-        tell(&[NotifyState::Ready]);
+        notify(&[NotifyState::Ready]);
         std::future::pending::<Infallible>().await
     };
     tokio::select! {
@@ -31,13 +32,13 @@ pub async fn supervised<T>(service: impl Future<Output = T>) -> T {
 async fn feed_watchdog() -> Infallible {
     let mut microseconds = 0;
     while sd_notify::watchdog_enabled(false, &mut microseconds) {
-        tell(&[NotifyState::Watchdog]);
+        notify(&[NotifyState::Watchdog]);
         sleep(Duration::from_micros(microseconds) / 4).await;
     }
     std::future::pending().await
 }
 
-fn tell(states: &[NotifyState]) {
+fn notify(states: &[NotifyState]) {
     if let Err(error) = sd_notify::notify(false, states) {
         tracing::warn!("cannot notify systemd: {error}");
     }

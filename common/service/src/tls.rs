@@ -1,4 +1,4 @@
-//! Certificates and keys in files.
+//! Reads TLS certificates and keys from files.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -37,7 +37,8 @@ impl Tls {
         Ok(TlsAcceptor::from(Arc::new(config)))
     }
 
-    /// Of the root at the end of the chain, if there is one. A public authority's intermediates change without notice.
+    /// The pin of the chain's root, if the chain includes it. Intermediates are not pinned: public authorities replace
+    /// them without notice.
     pub fn pin(&self) -> Result<Option<String>> {
         let is_root = |der: &[u8]| parse_x509_certificate(der).is_ok_and(|(_, read)| read.issuer() == read.subject());
         let chain = read_certificates(&self.certificate_file)?;
@@ -50,14 +51,14 @@ pub fn provider() -> Arc<CryptoProvider> {
     ring::default_provider().into()
 }
 
-/// There is at least one.
+/// Reads a PEM chain, which must not be empty.
 pub fn read_certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let chain = CertificateDer::pem_slice_iter(read_pem(file)?.as_bytes()).collect::<Result<Vec<_>, _>>();
     (chain.ok().filter(|chain| !chain.is_empty()))
         .with_context(|| format!("{} has no certificate; it takes a PEM chain", file.display()))
 }
 
-/// As bytes first, so that a DER file is told what it should be, and not to be saved as UTF-8.
+/// Reads a PEM file. A binary (DER) file reads as empty, so that the error asks for PEM and not for UTF-8.
 fn read_pem(file: &Path) -> Result<String> {
     Ok(text_file::decode(&text_file::read_bytes(file)?).unwrap_or_default())
 }

@@ -2,43 +2,40 @@
 //!
 //! The pin is a fingerprint of the cluster's certificate authority, so that a token is all that a new client needs.
 
+use data_encoding::HEXLOWER;
 use neap_protocol::token::TokenHash;
 use ring::digest::{SHA256, digest};
 use ring::rand::{SecureRandom, SystemRandom};
 
 /// The variable that gives a client its token.
 pub const VARIABLE: &str = "NEAP_TOKEN";
-/// For one that an administrator puts in a file.
+/// The minimum length of a token that an administrator puts in a file.
 pub const SHORTEST_TOKEN: usize = 16;
 const PREFIX: &str = "neap_";
-/// Of the secret, and of the pin.
+/// The length of the secret, and of the pin.
 const BYTES: usize = 20;
 
 pub fn hash(token: &[u8]) -> TokenHash {
-    TokenHash(hex(digest(&SHA256, token).as_ref()))
+    TokenHash(HEXLOWER.encode(digest(&SHA256, token).as_ref()))
 }
 
 pub fn generate(pin: Option<&str>) -> String {
     let mut secret = [0; BYTES];
     SystemRandom::new().fill(&mut secret).expect("Linux has random numbers");
-    with_pin(format!("{PREFIX}{}", hex(&secret)), pin)
+    with_pin(format!("{PREFIX}{}", HEXLOWER.encode(&secret)), pin)
 }
 
 pub fn with_pin(token: String, pin: Option<&str>) -> String {
     pin.map_or_else(|| token.clone(), |pin| format!("{token}_{pin}"))
 }
 
-/// `certificate` is in DER.
+/// The pin of a certificate in DER.
 pub fn pin_for(certificate: &[u8]) -> String {
-    hex(&digest(&SHA256, certificate).as_ref()[..BYTES])
+    HEXLOWER.encode(&digest(&SHA256, certificate).as_ref()[..BYTES])
 }
 
 pub fn pin_in(token: &str) -> Option<&str> {
     Some(token.trim().strip_prefix(PREFIX)?.split_once('_')?.1)
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 #[cfg(test)]

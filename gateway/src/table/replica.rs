@@ -142,7 +142,7 @@ impl InFlight {
         let pass =
             credentials.pass().ok_or_else(|| io::Error::other("no coordinator has given this gateway a pass"))?;
         let tls = credentials.identity.connector(tunnel.key);
-        let entering = Box::pin(tunnel::enter(&tls, stream, &pass));
+        let entering = Box::pin(tunnel::connect(&tls, stream, &pass));
         Connection::over(timeout(TUNNEL_TIMEOUT, entering).await??, thread).await
     }
 

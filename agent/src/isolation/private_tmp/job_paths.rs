@@ -35,7 +35,7 @@ fn path(text: &OsText) -> &Path {
 }
 
 impl JobPaths {
-    pub fn by(program: &Program, uid: u32, gid: u32) -> Self {
+    pub fn of(program: &Program, uid: u32, gid: u32) -> Self {
         let directory = program.directory.as_ref().or(program.variable("HOME")).map_or(Path::new("/"), path);
         let from_there = |text: &OsText| directory.join(path(text));
         let words = program.command.iter().chain(program.variables().map(|(_, value)| value));
@@ -138,7 +138,7 @@ mod tests {
             environment: Some(variables.map(|(name, value)| (name.into(), value.into())).to_vec().into()),
             ..Program::default()
         };
-        let job_paths = JobPaths::by(&program, 7, 7);
+        let job_paths = JobPaths::of(&program, 7, 7);
         let own = ["data", "krb5cc_7", "quoted"].map(|name| (OsStr::new(name), Some(7)));
         let anyones = ["bin", "out.log", "user", "work"].map(|name| (OsStr::new(name), None));
         assert_eq!(job_paths.entries(Path::new("/tmp")), own.into_iter().chain(anyones).collect());

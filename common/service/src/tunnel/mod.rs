@@ -1,9 +1,9 @@
-//! The tunnel from a gateway to a replica whose node keeps everyone else out: TLS 1.3, to the replica's shim.
+//! The TLS 1.3 tunnel from a gateway to the shim of a replica whose port is firewalled.
 //!
-//! Each gateway and each shim makes a key when it starts, and only fingerprints and signatures are sent or stored.
-//! The gateway knows the shim's key from its route. The shim knows a gateway by a [`Pass`] from the coordinator.
+//! Each gateway and each shim generates a key when it starts, and only fingerprints and signatures are sent or stored.
+//! The gateway learns the shim's key from its route. The shim recognises a gateway by a [`Pass`] from the coordinator.
 //!
-//! After the handshake the gateway sends its pass, behind one byte of length, and the shim answers with one byte.
+//! After the handshake, the gateway sends one byte of length and then its pass, and the shim answers with one byte.
 
 mod pass;
 mod tls;
@@ -27,8 +27,9 @@ pub enum Answer {
     BadPass = 2,
 }
 
-/// The gateway's side. `ConnectionRefused` means what it would without a tunnel: the replica does not listen.
-pub async fn enter(tls: &TlsConnector, stream: TcpStream, pass: &Pass) -> io::Result<client::TlsStream<TcpStream>> {
+/// Opens a tunnel, on the gateway's side. `ConnectionRefused` means that the replica is not listening, as it would
+/// without a tunnel.
+pub async fn connect(tls: &TlsConnector, stream: TcpStream, pass: &Pass) -> io::Result<client::TlsStream<TcpStream>> {
     let mut stream = tls.connect(ServerName::from(stream.peer_addr()?.ip()), stream).await?;
     let pass = codec::encode(pass);
     stream.write_all(&[&[u8::try_from(pass.len()).map_err(io::Error::other)?], &pass[..]].concat()).await?;
@@ -40,8 +41,8 @@ pub async fn enter(tls: &TlsConnector, stream: TcpStream, pass: &Pass) -> io::Re
     }
 }
 
-/// The shim's side. The pass is the caller's own, and is yet to be [checked](is_valid).
-pub async fn greet(tls: &TlsAcceptor, stream: TcpStream) -> io::Result<(server::TlsStream<TcpStream>, Pass)> {
+/// Accepts a tunnel, on the shim's side. The pass matches the caller's key, but must still be [checked](is_valid).
+pub async fn accept(tls: &TlsAcceptor, stream: TcpStream) -> io::Result<(server::TlsStream<TcpStream>, Pass)> {
     let mut stream = tls.accept(stream).await?;
     let mut bytes = vec![0; stream.read_u8().await?.into()];
     stream.read_exact(&mut bytes).await?;
@@ -57,25 +58,25 @@ mod tests {
 
     use super::*;
 
-    /// Whether the gateway, and the shim, got through.
-    async fn meet(gateway: &Identity, expected: Fingerprint, pass: &Pass, shim: &Identity) -> [bool; 2] {
+    /// Connects a gateway to a shim, and returns whether each side succeeded.
+    async fn handshake(gateway: &Identity, expected: Fingerprint, pass: &Pass, shim: &Identity) -> [bool; 2] {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let stream = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
         let (connector, acceptor) = (gateway.connector(expected), shim.acceptor());
         let answer = async {
-            let (mut stream, _) = greet(&acceptor, listener.accept().await?.0).await?;
+            let (mut stream, _) = accept(&acceptor, listener.accept().await?.0).await?;
             stream.write_u8(Answer::Connected as u8).await.and(stream.flush().await)
         };
-        let (entered, greeted) = tokio::join!(enter(&connector, stream, pass), answer);
-        [entered.is_ok(), greeted.is_ok()]
+        let (connected, accepted) = tokio::join!(connect(&connector, stream, pass), answer);
+        [connected.is_ok(), accepted.is_ok()]
     }
 
     #[tokio::test]
     async fn each_side_must_hold_the_key_that_the_other_expects() {
         let [gateway, shim, stranger] = [(); 3].map(|()| Identity::generate());
         let pass = Authority::generate().issue(gateway.fingerprint(), (u64::MAX, u64::MAX));
-        assert_eq!(meet(&gateway, shim.fingerprint(), &pass, &shim).await, [true; 2]);
-        assert_eq!(meet(&stranger, shim.fingerprint(), &pass, &shim).await, [false; 2], "with a copy of the pass");
-        assert_eq!(meet(&gateway, shim.fingerprint(), &pass, &stranger).await, [false; 2], "on the shim's port");
+        assert_eq!(handshake(&gateway, shim.fingerprint(), &pass, &shim).await, [true; 2]);
+        assert_eq!(handshake(&stranger, shim.fingerprint(), &pass, &shim).await, [false; 2], "with a copy of the pass");
+        assert_eq!(handshake(&gateway, shim.fingerprint(), &pass, &stranger).await, [false; 2], "on the shim's port");
     }
 }

@@ -1,10 +1,10 @@
-//! The coordinator's signed word that a key is a gateway's.
+//! Passes: the coordinator's signed statements that a key belongs to a gateway.
 
 use neap_protocol::tunnel::{AuthorityKey, Fingerprint, Pass};
 use ring::rand::{SecureRandom, SystemRandom};
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 
-/// Signs passes.
+/// The coordinator's key, which signs passes.
 pub struct Authority(Ed25519KeyPair);
 
 impl Authority {

@@ -25,7 +25,7 @@ pub fn fingerprint_of(key: &[u8]) -> Fingerprint {
     Fingerprint(digest(&SHA256, key).as_ref().try_into().expect("SHA-256 has 32 bytes"))
 }
 
-/// A key that never leaves its process.
+/// A gateway's or shim's private key, which never leaves its process.
 pub struct Identity(Arc<CertifiedKey>);
 
 impl Identity {
@@ -41,7 +41,7 @@ impl Identity {
         fingerprint_of(&self.0.cert[0])
     }
 
-    /// It completes a handshake only with whoever holds that key.
+    /// A connector that accepts only the server with this key.
     pub fn connector(&self, server: Fingerprint) -> TlsConnector {
         let mut config = (ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13]))
             .expect("ring has TLS 1.3")
@@ -52,7 +52,7 @@ impl Identity {
         Arc::new(config).into()
     }
 
-    /// It takes a client with any key, who must prove to hold it.
+    /// An acceptor for clients with any key. The handshake proves that they hold it.
     pub fn acceptor(&self) -> TlsAcceptor {
         let mut config = (ServerConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13]))
             .expect("ring has TLS 1.3")
