@@ -4,6 +4,7 @@ use std::str::FromStr;
 
 use anyhow::{Result, anyhow, ensure};
 use neap_agent::{Config, Simulated};
+use neap_spec::capability::Capabilities;
 use neap_spec::hardware::{Gpu, Hardware, MOST_GPUS_PER_NODE};
 use neap_spec::ids::{NodeName, check_label};
 use neap_spec::labels::parse_labels;
@@ -89,6 +90,7 @@ pub fn hardware(simulations: &[Simulation]) -> Result<Vec<Hardware>> {
             gpus: Some((0..spec.gpus.gpus.into()).map(gpu).collect()),
             simulated: true,
             labels: spec.labels.clone(),
+            capabilities: Capabilities::all(),
             ..Hardware::default()
         }
     };

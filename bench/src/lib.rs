@@ -1,6 +1,7 @@
 //! What the benchmarks have in common: simulated hardware, a mix of jobs, and reading a process's memory.
 
 use neap_protocol::api::Submission;
+use neap_spec::capability::Capabilities;
 use neap_spec::hardware::{Gpu, Hardware};
 use neap_spec::ids::NodeName;
 use neap_spec::text::OsText;
@@ -18,7 +19,15 @@ pub fn node_name(number: usize) -> NodeName {
 pub fn hardware(node: &NodeName, model: &str) -> Hardware {
     let gpu = |index| Gpu { uuid: format!("SIMULATED-{node}-{index}"), index, model: model.into(), ..Gpu::default() };
     let gpus = Some((0..8).map(gpu).collect());
-    Hardware { address: node.to_string(), cores: 64, memory: 1 << 40, gpus, simulated: true, ..Hardware::default() }
+    Hardware {
+        address: node.to_string(),
+        cores: 64,
+        memory: 1 << 40,
+        gpus,
+        simulated: true,
+        capabilities: Capabilities::all(),
+        ..Hardware::default()
+    }
 }
 
 /// About 2 KB of variables, different for each user.

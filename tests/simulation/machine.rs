@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use neap_agent::{JournalState, Lease};
 use neap_protocol::wire::{Assignment, Uptime};
+use neap_spec::capability::Capabilities;
 use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::hardware::{Gpu, Hardware};
 use neap_spec::ids::{NodeName, TaskId};
@@ -59,6 +60,7 @@ impl Machine {
                 memory: 1 << 30,
                 gpus,
                 simulated: true,
+                capabilities: Capabilities::all(),
                 ..Hardware::default()
             },
             agent: Service::default(),

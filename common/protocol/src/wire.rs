@@ -136,10 +136,11 @@ pub struct Commands {
     /// The newest report that the leader had received before its last append. Leases are measured from it.
     pub heard: Stamp,
     /// The key that verifies gateways' passes. `None` means that some gateway cannot use tunnels, so a new replica's
-    /// port must stay open.
+    /// port must stay open. A 3afa9a4 agent ignores this, and leaves every port open as it always has.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub authority: Option<AuthorityKey>,
-    /// The UUIDs of the node's drained and faulty GPUs. The agent closes them, so that they can be reset.
+    /// The UUIDs of the node's drained and faulty GPUs. The agent closes them, so that they can be reset. A
+    /// 3afa9a4 agent keeps them open, which affects no job.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub out_of_service: Vec<String>,
 }
@@ -164,7 +165,8 @@ pub struct Assignment {
     /// The GPUs' UUIDs.
     pub gpus: Vec<String>,
     pub cores: u32,
-    /// The job gave no `--cores`, so it may also use its GPUs' share of the unreserved cores.
+    /// The job gave no `--cores`, so it may also use its GPUs' share of the unreserved cores. On a 3afa9a4 agent it
+    /// gets only the cores that it is charged for, which is all that it was promised.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub borrows_cores: bool,
     pub memory: u64,
@@ -197,7 +199,8 @@ pub enum Role {
     Replica {
         replica: u32,
         port: u16,
-        /// Two ports for the model server's own use, and one for its tunnel. Release 3afa9a4 sends none.
+        /// Two ports for the model server's own use, and one for its tunnel. Release 3afa9a4 sends none, and its agent
+        /// ignores them: the replica then uses its server's default ports, as it did before the upgrade.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         spare_ports: Option<[u16; 3]>,
     },
@@ -275,7 +278,8 @@ pub struct OutputRequest {
     /// Instead of `offset`, start at least this many bytes before the end, and not much more.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tail: Option<u64>,
-    /// The name of a follower. The task is slowed down instead of dropping output that this reader has not read.
+    /// The name of a follower. The task is slowed down instead of dropping output that this reader has not read. A
+    /// 3afa9a4 agent drops output over its cap regardless, and the reader is told of the gap.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reader: Option<String>,
 }

@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::array::{Array, Element};
+use crate::capability::Capabilities;
 use crate::gpu_model::is_model;
 use crate::ids::JobId;
 use crate::is_default;
@@ -43,6 +44,9 @@ pub struct Shape {
     /// The labels that its node must have: its own constraint, and its queue's.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub constraint: Vec<String>,
+    /// The capabilities that the node's agent must have.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub capabilities: Capabilities,
     /// Those that it must not have. Set only while placing, for the models whose limits are used up.
     #[serde(skip)]
     pub barred_models: Vec<String>,

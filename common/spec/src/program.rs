@@ -42,7 +42,8 @@ pub struct Program {
     /// The job is over, and its environment has only the variables that it chose.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_forgotten: bool,
-    /// Its submitter reads the output as it comes, so none may be dropped before that reader has had it.
+    /// Its submitter reads the output as it comes, so none may be dropped before that reader has had it. This
+    /// needs no capability: a 3afa9a4 agent drops only output over its cap, and `neap run` reports the gap.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_attached: bool,
 }

@@ -66,17 +66,36 @@ fn an_agent_obeys_a_released_coordinator() {
     }
 }
 
+/// A released agent's report, as it is before the agent has followed any journal.
+fn first_report(release: &str) -> Value {
+    let mut report: Value = codec::decode(&messages(release, "reports")[0]).unwrap();
+    ["journal", "position", "last_start"].iter().for_each(|field| report[field] = Value::Null);
+    (report["version"], report["tasks"]) = (json!(0), json!([]));
+    report
+}
+
 #[test]
 fn a_coordinator_commands_a_released_agent() {
     for release in RELEASES {
-        let site = Site::running(0, "");
+        let (site, report) = (Site::running(0, ""), first_report(release));
         site.expect_leader();
-        let mut report: Value = codec::decode(&messages(release, "reports")[0]).unwrap();
-        // As the agent reports before it has followed any journal.
-        ["journal", "position", "last_start"].iter().for_each(|field| report[field] = Value::Null);
-        (report["version"], report["tasks"]) = (json!(0), json!([]));
         exchange(&site, "neap.reports.n1", |_| report.clone(), "neap.commands.n1", "commands");
         site.neap("submit -g 2 -- true");
         exchange(&site, "neap.reports.n1", |_| report.clone(), "neap-programs.n1", "SIMULATED-n1-1");
     }
+}
+
+#[test]
+fn a_job_that_a_released_agent_would_mishandle_waits_for_a_current_one() {
+    let (mut site, report) = (Site::running(0, ""), first_report("3afa9a4"));
+    site.expect_leader();
+    exchange(&site, "neap.reports.n1", |_| report.clone(), "neap.commands.n1", "commands");
+    site.neap("submit -g 2 --signal USR1 -- true");
+    site.neap("submit -g 2 -- echo ordinary-job");
+    exchange(&site, "neap.reports.n1", |_| report.clone(), "neap-programs.n1", "ordinary-job");
+    site.expect("1", json!({"state": "queued"}));
+    let why = site.neap("why 1");
+    assert!(why.contains("1 node whose agent lacks --signal") && why.contains("upgrade neap"), "{why}");
+    site.join("n2");
+    site.expect("1", json!({"state": "succeeded"}));
 }

@@ -20,6 +20,7 @@ use std::time::Duration;
 use neap_policy::{Limit, Queue};
 use neap_protocol::api::{JobName, RangeRequest, ReservedName, ServingRequest, Submission};
 use neap_spec::array::Array;
+use neap_spec::capability::Capabilities;
 use neap_spec::ids::{check_label, check_model_name};
 use neap_spec::job::{Defaults, Dependency, Ending, JobKind, JobSpec, ReplicaRange, Shape, Work};
 use neap_spec::labels::parse_constraint;
@@ -117,6 +118,7 @@ fn complete(state: &State, user: &str, submission: Submission) -> Result<JobSpec
         is_attached,
     };
     check_program(&program).map_err(Refusal::Invalid)?;
+    shape.capabilities = Capabilities::required_by(&program);
     let name = name.unwrap_or_else(|| name_after(&program));
     match kind {
         JobKind::Training => check_label("a job's name", &name),
@@ -190,7 +192,7 @@ pub fn within_max_grace(state: &State, flag: &str, asked: Option<&str>, usual: D
 
 /// Refuses a job that is too big by itself, for a limit or for the registered nodes.
 pub fn check_possible(state: &State, spec: &JobSpec) -> Result<(), Refusal> {
-    let demand = Demand::of(spec);
+    let demand = Demand::of(spec).without_capabilities();
     let excesses = limits::excesses(state, &spec.association, &demand);
     let mut problems: Vec<String> = excesses
         .iter()

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use neap_protocol::api::{Forecast, RangeRequest, Submission, Update};
+use neap_spec::capability::Capabilities;
 use neap_spec::environment::{self, Choices};
 use neap_spec::ids::JobId;
 use neap_spec::job::{JobKind, JobSpec, Shape, Work};
@@ -84,7 +85,7 @@ fn updated(state: &State, id: JobId, asked: &Update) -> Result<(JobSpec, Option<
         gpu_model: asked.gpu_model.clone().or(old.gpu_model.as_deref().filter(|_| gpus > 0).map(str::to_owned)),
         ..Submission::default()
     };
-    let shape = Shape {
+    let mut shape = Shape {
         constraint: old.constraint.clone(),
         ..super::resolve_shape(state, &resources).map_err(Refusal::Invalid)?
     };
@@ -100,6 +101,8 @@ fn updated(state: &State, id: JobId, asked: &Update) -> Result<(JobSpec, Option<
         probe: std::mem::replace(&mut serving.probe, job.spec.serving.probe.clone()),
     };
     check_program(&next.program).map_err(Refusal::Invalid)?;
+    // Either version may be started during the rollout.
+    shape.capabilities = Capabilities::required_by(&job.spec.program) | Capabilities::required_by(&next.program);
     let nice = asked.nice.unwrap_or(job.spec.nice);
     let (serving, defaults) = (serving.into(), Some(defaults));
     let spec = JobSpec { shape, work, grace, serving, nice, defaults, ..job.spec.clone() };

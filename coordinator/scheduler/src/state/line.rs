@@ -8,6 +8,7 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
+use neap_spec::capability::Capabilities;
 use neap_spec::ids::JobId;
 use neap_spec::job::Shape;
 use neap_spec::states::Tier;
@@ -26,6 +27,12 @@ pub struct Demand {
 }
 
 impl Demand {
+    /// The demand as if every agent were up to date. A job waits for an upgrade, so only this can be impossible.
+    pub fn without_capabilities(mut self) -> Self {
+        self.shape.capabilities = Capabilities::empty();
+        self
+    }
+
     /// Training has each task on a node of its own; replicas may share one.
     pub fn is_training(&self) -> bool {
         matches!(self.tier, Tier::Guaranteed | Tier::Preemptible)

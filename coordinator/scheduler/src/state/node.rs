@@ -214,9 +214,11 @@ impl Node {
         if level == Level::Idle { room.common(in_service - (self.occupied - freed)) } else { room }
     }
 
-    /// `room` without the GPUs of other models than the shape asks for, or nothing if a label is missing.
+    /// `room` without the GPUs of other models than the shape asks for, or nothing if a label or capability is missing.
     pub fn suiting(&self, shape: &Shape, room: Resources) -> Resources {
-        if !satisfies(&self.hardware.labels, &shape.constraint) {
+        if !satisfies(&self.hardware.labels, &shape.constraint)
+            || !self.hardware.capabilities.contains(shape.capabilities)
+        {
             return Resources::default();
         }
         if shape.accepts_any_model() {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
+use neap_spec::capability::Capabilities;
 use neap_spec::hardware::{GpuCondition, Hardware};
 use neap_spec::ids::NodeName;
 use neap_spec::job::Shape;
@@ -29,6 +30,7 @@ pub struct Build {
     pub cores: u32,
     pub memory: u64,
     pub labels: Vec<String>,
+    capabilities: Capabilities,
 }
 
 impl Build {
@@ -36,7 +38,8 @@ impl Build {
         let whole = node.present_gpus().filter(|gpu| gpu.condition != GpuCondition::Mig);
         let mut models: Vec<String> = whole.map(|gpu| gpu.model.clone()).collect();
         models.sort();
-        Self { models, cores: node.hardware.cores, memory: node.hardware.memory, labels: node.hardware.labels.clone() }
+        let Hardware { cores, memory, capabilities, .. } = node.hardware;
+        Self { models, cores, memory, labels: node.hardware.labels.clone(), capabilities }
     }
 
     pub fn models(&self) -> &[String] {
@@ -53,7 +56,11 @@ impl Build {
     pub fn capacity(&self, shape: &Shape) -> u64 {
         let gpus = (0..self.gpus_for(shape)).collect();
         let room = Resources { gpus, cores: self.cores.into(), memory: self.memory };
-        if self.has_labels_for(shape) { room.capacity(shape) } else { 0 }
+        if self.has_labels_for(shape) && self.capabilities.contains(shape.capabilities) {
+            room.capacity(shape)
+        } else {
+            0
+        }
     }
 
     pub fn has_labels_for(&self, shape: &Shape) -> bool {

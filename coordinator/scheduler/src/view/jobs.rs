@@ -93,7 +93,8 @@ pub fn find_task(state: &State, id: TaskId) -> Result<(JobId, TaskView), Refusal
 }
 
 pub fn why_never(state: &State, job: &Job) -> Option<String> {
-    limits::never_fits(state, &job.demand()).map(|problem| format!("it cannot run until nodes are added: {problem}"))
+    limits::never_fits(state, &job.demand().without_capabilities())
+        .map(|problem| format!("it cannot run until nodes are added: {problem}"))
 }
 
 fn hold_reasons(state: &State, job: &Job) -> Vec<Hold> {

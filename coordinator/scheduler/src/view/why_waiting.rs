@@ -79,6 +79,7 @@ pub fn why_queued(state: &State, request: &Request) -> Vec<Reason> {
     let mut reasons: Vec<Reason> = young.collect();
     if have < demand.count.into() || open >= demand.count.into() && reasons.is_empty() {
         reasons.push(why_no_room(state, request, have));
+        reasons.extend(why_incapable(state, demand));
     }
     if open < demand.count.into() {
         reasons.extend(fenced.into_iter().map(|(fence, nodes)| why_filtered(state, request, fence, nodes)));
@@ -96,6 +97,16 @@ pub fn why_queued(state: &State, request: &Request) -> Vec<Reason> {
         reasons.push(reason("reservation", message));
     }
     reasons
+}
+
+/// Counts the nodes that would suit the demand if their agents were upgraded.
+fn why_incapable(state: &State, demand: &Demand) -> Option<Reason> {
+    let upgraded = demand.clone().without_capabilities();
+    let builds = state.nodes().builds().iter();
+    let outdated = builds.filter(|(build, _)| build.capacity(&demand.shape) < build.capacity(&upgraded.shape));
+    let nodes = Some(outdated.map(|(_, &nodes)| nodes).sum::<u64>()).filter(|&nodes| nodes > 0)?;
+    let message = format!("it cannot use {} whose agent lacks {}", counted(nodes, "node"), demand.shape.capabilities);
+    Some(clearing("hardware", message, "upgrade neap there, or submit the job without that option"))
 }
 
 /// Those that will keep the job waiting even when other training has ended.

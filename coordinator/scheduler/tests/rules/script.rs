@@ -11,6 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use neap_protocol::api::{JobName, JobView, Submission, Update};
 use neap_scheduler::{Leeway, Listing, Refusal, view};
+use neap_spec::capability::Capabilities;
 use neap_spec::exit::ExitCause;
 use neap_spec::hardware::GpuCondition;
 use neap_spec::ids::{JobId, NodeName};
@@ -169,6 +170,8 @@ impl Player {
                 }
             }
             "silence" | "hear" => self.node(subject).is_silent = verb == "silence",
+            "old-agent" => self.node(subject).hardware.capabilities = Capabilities::empty(),
+            "upgrade-agent" => self.node(subject).hardware.capabilities = Capabilities::all(),
             "seize" | "unseize" => {
                 let gpu = options.number("gpu").unwrap() as usize;
                 let condition = if verb == "seize" { GpuCondition::Foreign } else { GpuCondition::Usable };

@@ -29,6 +29,7 @@ impl Options<'_> {
             gpu_model: self.take("model"),
             queue: self.take("queue"),
             constraint: self.take("constraint"),
+            signal: self.take("signal"),
             nice: self.number("nice").unwrap_or(0),
             grace: self.take("grace"),
             nodes: self.number("nodes"),

@@ -6,6 +6,7 @@ use std::time::Duration;
 use neap_protocol::codec;
 use neap_protocol::wire::{AgentId, Assignment, Command, Health, TaskReport, TaskStatus, Uptime};
 use neap_scheduler::{Event, Scheduler, view};
+use neap_spec::capability::Capabilities;
 use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::hardware::{Gpu, Hardware};
 use neap_spec::ids::{JobId, NodeName, TaskId};
@@ -60,8 +61,15 @@ impl World {
             ..Gpu::default()
         };
         let gpus = Some((0..).zip(models).map(gpu).collect());
-        let hardware =
-            Hardware { address: name.to_string(), cores, memory, gpus, simulated: true, ..Hardware::default() };
+        let hardware = Hardware {
+            address: name.to_string(),
+            cores,
+            memory,
+            gpus,
+            simulated: true,
+            capabilities: Capabilities::all(),
+            ..Hardware::default()
+        };
         let agent = AgentId { folder: name.to_string(), boot: String::new(), started: Uptime(0) };
         let (processes, ended) = Default::default();
         self.nodes.insert(name.clone(), Node { hardware, agent, is_silent: false, is_sick: false, processes, ended });
