@@ -1,11 +1,9 @@
 //! The one binary: the services, `neap up`, and the client's commands.
 
 mod args;
-mod client;
 mod commands;
 mod describe;
 mod files;
-mod locate;
 mod logging;
 mod nats_server;
 mod packaged;
@@ -22,7 +20,6 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use args::{Args, Command};
-use client::ClientError;
 use logging::Logging;
 use neap_agent::discovery;
 use neap_files::text_file;
@@ -38,7 +35,7 @@ fn main() -> ExitCode {
         Err(error) => {
             print::error(&error);
             match error.downcast_ref() {
-                Some(ClientError::Unreachable(_)) => EXIT_UNREACHABLE.into(),
+                Some(neap_client::Error::Unreachable(_)) => EXIT_UNREACHABLE.into(),
                 _ => ExitCode::FAILURE,
             }
         }

@@ -65,7 +65,7 @@ fn own_folder() -> Option<PathBuf> {
     if geteuid().is_root() {
         return Some(SHARED_FOLDER.into());
     }
-    crate::locate::user_folder("XDG_DATA_HOME", ".local/share")
+    neap_client::config::user_folder("XDG_DATA_HOME", ".local/share")
 }
 
 /// Checks the server's version. Returns the absolute path, since the server runs in the cluster's folder.

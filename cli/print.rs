@@ -14,7 +14,7 @@ use serde::Serialize;
 
 use crate::table::{self, Row};
 
-const MOST_PROBLEMS: usize = 50;
+const MAX_PROBLEMS: usize = 50;
 
 /// The reader of the output, such as `head`, has closed the pipe.
 #[derive(Debug, thiserror::Error)]
@@ -104,7 +104,7 @@ pub struct Table {
 
 impl Table {
     pub fn new(headings: &[&str]) -> Self {
-        let coloured = headings.iter().position(|&heading| heading == "STATE").filter(|_| takes_colour(io::stdout()));
+        let coloured = headings.iter().position(|&heading| heading == "STATE").filter(|_| uses_colour(io::stdout()));
         Self { unwritten_headings: (!headings.is_empty()).then(|| Row::of(headings)), coloured, widths: Vec::new() }
     }
 
@@ -117,12 +117,12 @@ impl Table {
     }
 }
 
-fn takes_colour(stream: impl IsTerminal) -> bool {
-    is_capable(stream) && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+fn uses_colour(stream: impl IsTerminal) -> bool {
+    supports_escape_codes(stream) && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
 }
 
 /// Whether the stream is a terminal that supports escape codes.
-pub fn is_capable(stream: impl IsTerminal) -> bool {
+pub fn supports_escape_codes(stream: impl IsTerminal) -> bool {
     stream.is_terminal() && std::env::var_os("TERM").is_some_and(|term| term != "dumb")
 }
 
@@ -153,8 +153,8 @@ pub fn roughly(seconds: u64) -> String {
 
 /// Formats the number of problems, and then each on its own line.
 pub fn problems<T: Display>(problems: &[T], consequence: &str) -> String {
-    let lines = joined(problems.iter().take(MOST_PROBLEMS), "\n  ");
-    let more = if problems.len() > MOST_PROBLEMS { "\n  and more" } else { "" };
+    let lines = joined(problems.iter().take(MAX_PROBLEMS), "\n  ");
+    let more = if problems.len() > MAX_PROBLEMS { "\n  and more" } else { "" };
     format!("{}, so {consequence}:\n  {lines}{more}", counted(problems.len() as u64, "problem"))
 }
 

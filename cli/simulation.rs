@@ -11,9 +11,9 @@ use neap_spec::labels::parse_labels;
 use neap_spec::text::suggest;
 use neap_spec::units::parse_size;
 
-const MOST_NODES: u32 = 100_000;
+const MAX_NODES: u32 = 100_000;
 /// Under `neap up`, each simulated node is a process.
-const MOST_AGENTS: u32 = 1000;
+const MAX_AGENTS: u32 = 1000;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Simulation {
@@ -38,7 +38,7 @@ impl FromStr for Simulation {
                 number.ok_or_else(|| format!("{key} must be a whole number from {least} to {most}, not {value:?}"))
             };
             match key {
-                "nodes" => spec.nodes = number(1, MOST_NODES)?,
+                "nodes" => spec.nodes = number(1, MAX_NODES)?,
                 "gpus" => spec.gpus.gpus = number(0, MOST_GPUS_PER_NODE as u32)? as u8,
                 "cores" => spec.cores = number(1, 1 << 20)?,
                 "memory" => spec.memory = parse_size(value)?,
@@ -65,7 +65,7 @@ pub fn agent_configs(simulations: &[Simulation]) -> Result<Vec<(NodeName, Config
             neap_agent::default_name().ok().filter(|host| !["nats", "coordinator", "gateway"].contains(&host.as_str()));
         return Ok(vec![(host.map_or_else(|| name("local".to_owned()), Ok)?, Config::default())]);
     }
-    let nodes = each_node(simulations, MOST_AGENTS)?;
+    let nodes = each_node(simulations, MAX_AGENTS)?;
     // The simulated nodes share one disk, so they split the reserve.
     let count: u64 = simulations.iter().map(|spec| u64::from(spec.nodes)).sum();
     let output_reserve = Some((neap_agent::DEFAULT_OUTPUT_RESERVE / count.max(1)).next_multiple_of(1 << 20));
@@ -94,7 +94,7 @@ pub fn hardware(simulations: &[Simulation]) -> Result<Vec<Hardware>> {
             ..Hardware::default()
         }
     };
-    Ok((1..).zip(each_node(simulations, MOST_NODES)?).map(node).collect())
+    Ok((1..).zip(each_node(simulations, MAX_NODES)?).map(node).collect())
 }
 
 fn each_node(simulations: &[Simulation], most: u32) -> Result<impl Iterator<Item = &Simulation>> {

@@ -7,7 +7,7 @@ use neap_spec::text::printable;
 use unicode_width::UnicodeWidthStr;
 
 const GAP: usize = 2;
-const WRITE_EVERY: usize = 32 << 10;
+const BUFFER_BYTES: usize = 32 << 10;
 
 /// A row of cells separated by tabs. It has no other control characters.
 pub struct Row<'a>(Cow<'a, str>);
@@ -56,7 +56,7 @@ pub fn write(
         }
         while text.pop_if(|byte| *byte == b' ').is_some() {}
         text.push(b'\n');
-        if text.len() >= WRITE_EVERY {
+        if text.len() >= BUFFER_BYTES {
             out.write_all(&text)?;
             text.clear();
         }

@@ -14,11 +14,11 @@ pub fn window() -> Window {
 }
 
 /// Keeps the terminal in raw mode until dropped, so that every key, even Ctrl-C, is plain input.
-pub struct RawKeys(Termios);
+pub struct RawMode(Termios);
 
-impl RawKeys {
+impl RawMode {
     /// Returns `None` if standard input is not a terminal.
-    pub fn take() -> Option<Self> {
+    pub fn enter() -> Option<Self> {
         let usual = tcgetattr(io::stdin()).ok()?;
         let mut raw = usual.clone();
         cfmakeraw(&mut raw);
@@ -26,7 +26,7 @@ impl RawKeys {
     }
 }
 
-impl Drop for RawKeys {
+impl Drop for RawMode {
     fn drop(&mut self) {
         // The terminal may have been closed.
         let _ = tcsetattr(io::stdin(), SetArg::TCSANOW, &self.0);

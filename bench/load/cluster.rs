@@ -8,12 +8,14 @@ use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use neap_client::config::parse_urls;
+use neap_client::{Client, Config};
 use neap_spec::states::JobState;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde::Deserialize;
 
-use crate::api::Caller;
+use crate::api;
 
 const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -58,8 +60,16 @@ impl Cluster {
         Ok(String::from_utf8(output.stdout)?.trim().to_owned())
     }
 
-    pub fn administrator(&self) -> Result<Caller> {
-        Ok(Caller { address: self.read("api.url")?.replace("http://", ""), token: self.read("api.token")? })
+    pub fn client(&self, token: String) -> Result<Client> {
+        Ok(Client::new(Config {
+            endpoints: parse_urls(&self.read("api.url")?)?,
+            token: Some(token),
+            token_source: None,
+        }))
+    }
+
+    pub fn administrator(&self) -> Result<Client> {
+        self.client(self.read("api.token")?)
     }
 
     /// Counts the jobs in each unfinished state.
@@ -68,7 +78,7 @@ impl Cluster {
         struct Overview {
             jobs: BTreeMap<JobState, u64>,
         }
-        Ok(self.administrator()?.get::<Overview>("/v1/overview").await?.jobs)
+        Ok(api::get::<Overview>(&self.administrator()?, "/v1/overview").await?.jobs)
     }
 
     pub fn cpu_seconds(&self, service: &str) -> Result<f64> {

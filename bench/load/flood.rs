@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow, ensure};
 use neap_protocol::api::Submission;
 use neap_spec::states::JobState;
 
-use crate::api::Caller;
+use crate::api;
 use crate::cluster::{Cluster, wait_until};
 use crate::summarise;
 
@@ -17,8 +17,7 @@ pub async fn run(submits: usize) -> Result<()> {
     let cluster = &Cluster::start("nodes=1,gpus=8").await?;
     // Without this limit, the other user would wait for a GPU, and not for the scheduler.
     cluster.neap(&["limits", "set", "flooder", "--max-gpus", "4"])?;
-    let flooder =
-        Caller { token: cluster.neap(&["token", "create", "--user", "flooder"])?, ..cluster.administrator()? };
+    let flooder = cluster.client(cluster.neap(&["token", "create", "--user", "flooder"])?)?;
     let mut times = Vec::new();
     while times.len() < BASELINE_SAMPLES {
         times.push(time_to_start(cluster).await?);
@@ -33,7 +32,10 @@ pub async fn run(submits: usize) -> Result<()> {
     };
     let began = Instant::now();
     let flood = std::thread::spawn(move || {
-        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(flooder.submit_many(submits, job))
+        tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?
+            .block_on(api::submit_many(&flooder, submits, job))
     });
     while times.is_empty() || !flood.is_finished() {
         times.push(time_to_start(cluster).await?);

@@ -13,6 +13,7 @@ use neap_spec::states::JobState;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::api;
 use crate::cluster::{Cluster, wait_until};
 use crate::nodes::{self, Counts};
 use crate::summarise;
@@ -38,7 +39,7 @@ pub async fn run(node_count: usize, pending: usize) -> Result<()> {
     let (random, began) = (RefCell::new(fastrand::Rng::with_seed(1)), Instant::now());
     let job = || mixed_job(&format!("user-{}", fastrand::usize(..node_count.div_ceil(2))), &mut random.borrow_mut());
     let submits = pending + 4 * node_count;
-    cluster.administrator()?.submit_many(submits, job).await?;
+    api::submit_many(&cluster.administrator()?, submits, job).await?;
     println!("{submits} submits, {:.0} a second", submits as f64 / began.elapsed().as_secs_f64());
     wait_until("the starts", async || Ok(cluster.count_jobs().await?[&JobState::Starting] == 0)).await?;
     sleep(QUIET_TIME).await;
@@ -82,7 +83,7 @@ pub async fn run(node_count: usize, pending: usize) -> Result<()> {
 }
 
 async fn count_ready(cluster: &Cluster) -> Result<usize> {
-    let nodes: Vec<NodeView> = cluster.administrator()?.get("/v1/nodes").await?;
+    let nodes: Vec<NodeView> = api::get(&cluster.administrator()?, "/v1/nodes").await?;
     Ok(nodes.iter().filter(|node| node.state == NodeState::Ready).count())
 }
 
@@ -98,11 +99,12 @@ async fn time_to_command(
         environment: Some(environment("timed")),
         ..Submission::default()
     };
-    let (mut api, mut times) = (cluster.administrator()?.connect().await?, Vec::new());
+    let client = cluster.administrator()?;
+    let (mut connection, mut times) = (client.connect().await?, Vec::new());
     for _ in 0..samples {
         sleep(Duration::from_millis(fastrand::u64(20..80))).await;
         let began = Instant::now();
-        api.submit(&job).await?;
+        api::submit(&mut connection, &job).await?;
         let at = timeout(QUIET_TIME, commanded.recv()).await.ok().flatten().context("a job got no command")?;
         times.push((at - began).as_secs_f64() * 1000.0);
     }

@@ -10,6 +10,7 @@ use neap_protocol::api::{JobView, Submission};
 use neap_spec::states::JobState;
 use tokio::time::{Instant, sleep_until};
 
+use crate::api;
 use crate::cluster::{Cluster, wait_until};
 
 const AGENT: &str = "sim-1";
@@ -42,14 +43,15 @@ pub async fn run(minutes: u64, jobs: u32) -> Result<()> {
 
     let (began, length) = (Instant::now(), Duration::from_secs(60 * minutes));
     let submitting = async {
-        let mut api = cluster.administrator()?.connect().await?;
+        let client = cluster.administrator()?;
+        let mut connection = client.connect().await?;
         for number in 0..jobs {
             sleep_until(began + length * number / jobs).await;
             let user = format!("user-{}", number % 50);
             let command = vec!["/bin/echo".into(), number.to_string().as_str().into()];
             let environment = Some(bench::environment(&user));
-            api.submit(&Submission { user: Some(user), gpus: Some(1), command, environment, ..Default::default() })
-                .await?;
+            let job = Submission { user: Some(user), gpus: Some(1), command, environment, ..Default::default() };
+            api::submit(&mut connection, &job).await?;
         }
         anyhow::Ok(())
     };
@@ -71,7 +73,7 @@ pub async fn run(minutes: u64, jobs: u32) -> Result<()> {
     let ((), periods) = tokio::try_join!(submitting, sampling)?;
 
     wait_until("the last jobs", async || Ok(cluster.count_jobs().await?.values().all(|&count| count == 0))).await?;
-    let all: Vec<JobView> = cluster.administrator()?.get("/v1/jobs?all=true").await?;
+    let all: Vec<JobView> = api::get(&cluster.administrator()?, "/v1/jobs?all=true").await?;
     let (good, others): (Vec<_>, Vec<_>) =
         all.iter().partition(|job| job.state == JobState::Succeeded && job.attempt == 1);
     println!("{} of {jobs} jobs succeeded at their first start, in {:.0?}", good.len(), began.elapsed());

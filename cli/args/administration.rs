@@ -60,7 +60,7 @@ pub struct RestoreOptions {
     #[arg(required_unless_present = "as_is")]
     pub file: Option<PathBuf>,
     /// The coordinator's configuration, which names the NATS to restore into
-    #[arg(long, value_name = "FILE", default_value = crate::locate::SERVER_CONFIG)]
+    #[arg(long, value_name = "FILE", default_value = neap_client::config::SERVER_CONFIG)]
     pub config: PathBuf,
     /// Restore even if NATS already has a journal with jobs
     #[arg(long)]

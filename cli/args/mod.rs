@@ -2,7 +2,7 @@
 
 mod administration;
 mod client;
-mod finding;
+mod filters;
 mod history;
 mod identity;
 mod job_flags;
@@ -19,13 +19,13 @@ pub use administration::{AddOptions, GatewaysCommand, LimitsCommand, NodesComman
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 pub use client::{ClientCommand, ExecOptions, LogsOptions, NamesCommand, StreamChoice, SubmitOptions};
-pub use finding::{FilterFlags, ListOptions};
+pub use filters::{FilterFlags, ListOptions};
 pub use history::{Grouping, Period, ReplayOptions, UsageOptions};
 pub use identity::{EventsOptions, TokenCommand};
 pub use job_flags::{RerunFlags, TrainingFlags, duration};
 pub use limit_flags::LimitFlags;
 pub use serving_flags::{RangeFlags, ServeFlags, UpdateFlags};
-pub use setup::{InitOptions, Place, SetupCommand};
+pub use setup::{InitOptions, InstallDir, SetupCommand};
 
 use crate::logging::Logging;
 use crate::simulation::Simulation;
@@ -146,7 +146,7 @@ pub enum Command {
     #[command(after_help = "Example:\n  neap coordinator --config /etc/neap/coordinator.toml")]
     Coordinator {
         /// The configuration file
-        #[arg(long, value_name = "FILE", default_value = crate::locate::SERVER_CONFIG)]
+        #[arg(long, value_name = "FILE", default_value = neap_client::config::SERVER_CONFIG)]
         config: PathBuf,
         #[command(flatten)]
         log: Logging,

@@ -16,11 +16,11 @@ pub enum SetupCommand {
         /// The file; `-` reads standard input
         file: PathBuf,
         #[command(flatten)]
-        place: Place,
+        install_dir: InstallDir,
     },
     /// Check this host's part of a cluster, and say what to fix. Exits 1 on a fault
     #[command(after_help = "Example:\n  sudo neap doctor")]
-    Doctor(Place),
+    Doctor(InstallDir),
 }
 
 #[derive(clap::Args)]
@@ -35,11 +35,11 @@ pub struct InitOptions {
     #[arg(long, conflicts_with_all = ["servers", "admin"])]
     pub renew: bool,
     #[command(flatten)]
-    pub place: Place,
+    pub install_dir: InstallDir,
 }
 
 #[derive(clap::Args)]
-pub struct Place {
+pub struct InstallDir {
     /// Keep everything in this folder instead of /etc/neap, and create no accounts or systemd units
     #[arg(long)]
     pub dir: Option<PathBuf>,

@@ -46,13 +46,13 @@ pub fn read(file: &Path) -> Result<Backup> {
 pub async fn restore(RestoreOptions { file, config, replace, .. }: RestoreOptions, json: bool) -> Result<()> {
     let backup = file.as_deref().map(read).transpose()?;
     ensure!(config.exists(), "there is no {}; give the coordinator's configuration with --config", config.display());
-    let outcome = put_back(backup, &text_file::read_toml(&config)?, replace).await?;
+    let outcome = restore_into(backup, &text_file::read_toml(&config)?, replace).await?;
     print::note("now start the coordinators");
     if json { print::json(&outcome) } else { Ok(()) }
 }
 
 /// Restores the backup, or without one, what is left of the journal.
-pub async fn put_back(backup: Option<Backup>, config: &Config, replaces: bool) -> Result<Value> {
+pub async fn restore_into(backup: Option<Backup>, config: &Config, replaces: bool) -> Result<Value> {
     let (said, outcome) = match backup {
         Some(backup) => {
             let taken_at = backup.taken_at.rfc3339();

@@ -3,14 +3,13 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use hyper::Method;
+use neap_client::Method;
 use neap_protocol::api::{JobFilter, JobView, RangeRequest};
 use neap_spec::states::JobState;
 use neap_spec::text::counted;
 
-use super::narrator::Narrator;
+use super::progress::ProgressReporter;
 use super::{Context, exit_code, job_path, show};
-use crate::client::ClientError;
 use crate::print;
 
 pub async fn scale(context: &Context, job: &str, range: RangeRequest) -> Result<()> {
@@ -27,8 +26,8 @@ pub async fn act(context: &Context, verb: &str, references: &[String]) -> Result
     for reference in references {
         match context.client.send(Method::POST, &format!("{}/{verb}", job_path(reference)), &()).await {
             Ok(job) => done.push(job),
-            Err(error) if ClientError::status_of(&error).is_some() => print::error(&error),
-            Err(error) => return Err(error),
+            Err(error) if error.code().is_some() => print::note(error),
+            Err(error) => return Err(error.into()),
         }
     }
     context.show(&done, |done| {
@@ -52,11 +51,11 @@ pub async fn wait(context: &Context, references: &[String]) -> Result<ExitCode> 
     // Look all jobs up first: a mistake shows at once, and a name no longer resolves once its job has ended.
     let mut details = Vec::new();
     for reference in references {
-        details.push(context.job(reference).await?);
+        details.push(context.client.job(reference).await?);
     }
     let mut ended = Vec::new();
     for detail in details {
-        let job = Narrator::default().until_finished(context, detail).await?;
+        let job = ProgressReporter::default().until_finished(context, detail).await?;
         if job.state != JobState::Succeeded || job.message.is_some() {
             print::note(describe_end(&job));
         }

@@ -1,21 +1,23 @@
 //! `dashboard`.
 
 use anyhow::{Context as _, Result};
-use hyper::Method;
+use neap_client::{Endpoint, Method, segment};
 use neap_protocol::api::{NewToken, Status, TokenRequest};
 use neap_spec::text::printable;
 use serde_json::json;
 
 use super::Context;
-use crate::client::segment;
 use crate::print;
 
 /// Prints a login link. The token goes in the fragment, which browsers do not send to the server.
 pub async fn link(context: &Context, expires: String) -> Result<()> {
-    let status: Status = context.client.get("/v1/status").await?;
+    let status: Status = context.client.status().await?;
     let unreachable =
         "a browser cannot reach this coordinator, which serves only its socket; set `listen` in coordinator.toml";
-    let url = context.client.url().or(status.url).context(unreachable)?;
+    let url = match context.client.endpoint() {
+        Endpoint::Unix(_) => status.url.context(unreachable)?,
+        endpoint => endpoint.to_string(),
+    };
     let request =
         TokenRequest { name: Some("dashboard".to_owned()), expires: Some(expires), ..TokenRequest::default() };
     let NewToken { token, view } = context.client.send(Method::POST, "/v1/tokens", &request).await?;

@@ -1,18 +1,16 @@
 //! `events`.
 
 use anyhow::Result;
+use neap_client::query;
 use neap_protocol::api::EventView;
 
 use super::Context;
 use crate::args::EventsOptions;
-use crate::client::segment;
 use crate::print::{self, or_dash};
 
 pub async fn list(context: &Context, EventsOptions { job, user, since, limit }: EventsOptions) -> Result<()> {
-    let filters = [("job", job.map(|job| job.to_string())), ("user", user), ("since", since)];
-    let query: String =
-        filters.iter().filter_map(|(key, value)| Some(format!("&{key}={}", segment(value.as_ref()?)))).collect();
-    let events: Vec<EventView> = context.client.get(&format!("/v1/events?limit={limit}{query}")).await?;
+    let query = query([("job", job.map(|job| job.to_string())), ("user", user), ("since", since)]);
+    let events: Vec<EventView> = context.client.get(&format!("/v1/events?limit={limit}&{query}")).await?;
     let row = |event: &EventView| {
         let EventView { at, user, token, action, job, owner, detail, .. } = event.clone();
         let job =

@@ -6,24 +6,22 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use hyper::StatusCode;
-use neap_protocol::api::{JobDetail, JobView, TaskState, TaskView};
+use neap_protocol::api::{ErrorCode, JobDetail, JobView, TaskState, TaskView};
 use neap_protocol::output::Stream;
 use neap_spec::ids::JobId;
 
-use super::narrator::Narrator;
 use super::output::Printer;
-use super::{Context, exit_code};
+use super::progress::ProgressReporter;
+use super::{Context, error_code, exit_code};
 use crate::args::{LogsOptions, StreamChoice};
-use crate::client::ClientError;
 use crate::print;
 
 pub async fn logs(context: &Context, options: LogsOptions) -> Result<ExitCode> {
-    let detail = context.job(&options.job.job).await?;
+    let detail = context.client.job(&options.job.job).await?;
     let Some(array) = &detail.job.array else { return Ok(exit_code(print_job(context, &detail, &options).await?)) };
     let mut is_whole = true;
     for id in (detail.job.id.0 + 1..).take(array.size as usize) {
-        let element = context.job(id).await?;
+        let element = context.client.job(id).await?;
         if options.follow || element.job.attempt > 0 {
             print::note(format!("job {}:", element.job.label()));
             is_whole &= print_job(context, &element, &options).await?;
@@ -59,7 +57,7 @@ async fn print_job(context: &Context, detail: &JobDetail, options: &LogsOptions)
     }
     let tasks: Vec<&TaskView> = started.into_iter().filter(|task| is_wanted(task)).collect();
     ensure!(!tasks.is_empty(), "job {0} has no such task; `neap show {0}` lists them", job.id);
-    let is_about_the_node = |status: StatusCode| status.is_server_error() || status == StatusCode::GONE;
+    let is_about_the_node = |code: ErrorCode| code.status() >= 500 || code == ErrorCode::OutputGone;
     let mut is_whole = true;
     for task in &tasks {
         if tasks.len() > 1 {
@@ -67,7 +65,7 @@ async fn print_job(context: &Context, detail: &JobDetail, options: &LogsOptions)
         }
         match printer.copy(task, false).await {
             // One silent node must not hide the others' output.
-            Err(error) if ClientError::status_of(&error).is_some_and(is_about_the_node) => {
+            Err(error) if error_code(&error).is_some_and(is_about_the_node) => {
                 print::error(&error);
                 is_whole = false;
             }
@@ -85,12 +83,12 @@ pub async fn until_finished(
     printer: &Printer<'_>,
     is_wanted: impl Fn(&TaskView) -> bool,
 ) -> Result<JobView> {
-    let mut detail: JobDetail = context.client.get_patiently(&format!("/v1/jobs/{job}")).await?;
+    let mut detail: JobDetail = context.client.get_through_outages(&format!("/v1/jobs/{job}")).await?;
     let (mut begun, mut busy) = (BTreeSet::new(), BTreeSet::new());
     let mut readers = FuturesUnordered::new();
-    let mut narrator = Narrator::default();
+    let mut reporter = ProgressReporter::default();
     loop {
-        narrator.tell(context, &detail.job).await;
+        reporter.report(context, &detail.job).await;
         for task in detail.tasks.iter().filter(|task| task.state != TaskState::Planned && is_wanted(task)) {
             if !begun.contains(&task.id) && busy.insert(task.index) {
                 begun.insert(task.id);
@@ -109,7 +107,7 @@ pub async fn until_finished(
             Some(index) = readers.next() => {
                 busy.remove(&index?);
             }
-            changed = context.next_change(&detail), if !is_finished => detail = changed?,
+            changed = context.client.next_change(&detail), if !is_finished => detail = changed?,
         }
     }
 }

@@ -5,8 +5,7 @@ use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
-use hyper::StatusCode;
-use neap_protocol::api::{JobDetail, Submission, TaskState, TaskView};
+use neap_protocol::api::{ErrorCode, JobDetail, Submission, TaskState, TaskView};
 use neap_protocol::session::{MAIN, Step};
 use neap_spec::exit::ExitCause;
 use neap_spec::program::USUAL_HANG_UP_AFTER;
@@ -14,29 +13,28 @@ use neap_spec::states::JobState;
 use neap_spec::units::parse_duration;
 use nix::sys::signal::Signal;
 
-use super::Context;
-use super::narrator::Narrator;
-use super::session::{Keyboard, Session};
+use super::progress::ProgressReporter;
+use super::session::{Session, StdinReader};
 use super::submit::{self, as_if_killed_by};
+use super::{Context, error_code};
 use crate::args::ExecOptions;
-use crate::client::ClientError;
 use crate::signals::StopSignals;
 use crate::{print, terminal};
 
 pub async fn exec(context: &Context, ExecOptions { job, rank, pty, command }: ExecOptions) -> Result<ExitCode> {
-    let task = running_task(context, context.job(&job.job).await?, rank).await?;
+    let task = running_task(context, context.client.job(&job.job).await?, rank).await?;
     let has_terminal = pty.unwrap_or(io::stdin().is_terminal() && io::stdout().is_terminal());
     let name = uuid::Uuid::new_v4().simple().to_string();
-    let session = Session { context, task: task.id, name, has_terminal, patience: USUAL_HANG_UP_AFTER };
-    let (mut signals, keyboard) = (StopSignals::listen()?, Keyboard::default());
-    let carry = async {
+    let session = Session { context, task: task.id, name, has_terminal, hang_up_timeout: USUAL_HANG_UP_AFTER };
+    let (mut signals, stdin) = (StopSignals::listen()?, StdinReader::default());
+    let relay = async {
         let command = command.into_iter().map(Into::into).collect();
         let term = std::env::var("TERM").ok().filter(|_| has_terminal);
-        session.take(&Step::Open { command, window: has_terminal.then(terminal::window), term }).await?;
-        session.carry(&keyboard).await
+        session.send(&Step::Open { command, window: has_terminal.then(terminal::window), term }).await?;
+        session.relay(&stdin).await
     };
     let ended = tokio::select! {
-        exit = carry => exit.map(Ok),
+        exit = relay => exit.map(Ok),
         signal = signals.next() => Ok(Err(signal)),
     };
     session.close().await;
@@ -55,7 +53,7 @@ pub async fn exec(context: &Context, ExecOptions { job, rank, pty, command }: Ex
 }
 
 async fn running_task(context: &Context, mut detail: JobDetail, rank: Option<u32>) -> Result<TaskView> {
-    let mut narrator = Narrator::default();
+    let mut reporter = ProgressReporter::default();
     loop {
         let (job, label) = (&detail.job, detail.job.label());
         if job.array.is_some() {
@@ -67,39 +65,39 @@ async fn running_task(context: &Context, mut detail: JobDetail, rank: Option<u32
             return Ok(task.clone());
         }
         match job.state {
-            JobState::Held | JobState::Queued | JobState::Starting => narrator.tell(context, job).await,
+            JobState::Held | JobState::Queued | JobState::Starting => reporter.report(context, job).await,
             JobState::Running if own().next().is_some() => {}
             JobState::Running => bail!("job {label} has no such task running; `neap show {label}` lists its tasks"),
             state => bail!("job {label} is {state}, and only a running job can be entered"),
         }
-        detail = context.next_change(&detail).await?;
+        detail = context.client.next_change(&detail).await?;
     }
 }
 
 pub async fn run(context: &Context, submission: Submission, hang_up_after: Option<String>) -> Result<ExitCode> {
-    let patience =
+    let hang_up_timeout =
         hang_up_after.as_deref().map_or(Ok(USUAL_HANG_UP_AFTER), parse_duration).map_err(anyhow::Error::msg)?;
     let mut signals = StopSignals::listen()?;
     let job =
         submit::send(context, &Submission { terminal: Some(terminal::window()), hang_up_after, ..submission }).await?;
-    let session = |task| Session { context, task, name: MAIN.to_owned(), has_terminal: true, patience };
-    let (attached, keyboard) = (Cell::new(None), Keyboard::default());
+    let session = |task| Session { context, task, name: MAIN.to_owned(), has_terminal: true, hang_up_timeout };
+    let (attached, stdin) = (Cell::new(None), StdinReader::default());
     // A job that is preempted, or retried, comes back with a new terminal.
     let follow = async {
-        let (mut detail, mut narrator) = (context.job(job.id).await?, Narrator::default());
+        let (mut detail, mut reporter) = (context.client.job(job.id).await?, ProgressReporter::default());
         while !detail.job.state.is_finished() {
-            narrator.tell(context, &detail.job).await;
+            reporter.report(context, &detail.job).await;
             let is_live = |task: &&TaskView| matches!(task.state, TaskState::Running | TaskState::Stopping);
             if let Some(task) = detail.tasks.iter().find(is_live).filter(|task| attached.get() != Some(task.id)) {
                 attached.set(Some(task.id));
-                match session(task.id).carry(&keyboard).await {
+                match session(task.id).relay(&stdin).await {
                     // The task has ended. The job's final state will give the reason.
-                    Err(error) if ClientError::status_of(&error) == Some(StatusCode::CONFLICT) => {}
-                    carried => drop(carried?),
+                    Err(error) if error_code(&error) == Some(ErrorCode::Conflict) => {}
+                    relayed => drop(relayed?),
                 }
                 session(task.id).close().await;
             }
-            detail = context.next_change(&detail).await?;
+            detail = context.client.next_change(&detail).await?;
         }
         anyhow::Ok(detail.job)
     };

@@ -4,38 +4,42 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-use hyper::Method;
-use neap_protocol::api::{JOB_HEADINGS, JobFilter, JobView, Status};
+use neap_client::{Items, Lines, Method, query};
+use neap_protocol::api::{JOB_HEADINGS, JobFilter, JobView};
 use neap_spec::units::Time;
 
 use super::Context;
 use crate::args::{FilterFlags, ListOptions};
-use crate::client::{Items, Lines, segment};
 use crate::print;
 use crate::table::Row;
 use crate::terminal;
 
-const WATCH_EVERY: Duration = Duration::from_secs(1);
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 /// Escape codes around a redraw: go to the top left and turn wrapping off; turn it back on and clear the rest.
 const REDRAW: [&str; 2] = ["\x1b[H\x1b[?7l", "\x1b[?7h\x1b[J"];
 
 pub async fn filter(context: &Context, flags: FilterFlags) -> Result<JobFilter> {
     let (is_own, mut filter) = (flags.me, JobFilter::from(flags));
     if is_own {
-        filter.user.push(context.client.get::<Status>("/v1/status").await?.user);
+        filter.user.push(context.client.status().await?.user);
     }
     Ok(filter)
 }
 
 pub async fn list(context: &Context, ListOptions { all, filter: flags, each, last, watch }: ListOptions) -> Result<()> {
     let JobFilter { user, bank, state, name, array, .. } = filter(context, flags).await?;
-    let mut query = format!("all={all}&fold={}", !each && !context.json);
-    let state = state.iter().map(ToString::to_string).collect();
-    for (key, values) in [("user", user), ("bank", bank), ("state", state), ("name", name)] {
-        query.extend((!values.is_empty()).then(|| format!("&{key}={}", segment(&values.join(",")))));
-    }
-    query.extend(array.map(|array| format!("&array={array}")));
-    query.extend(last.map(|last| format!("&newest_first=true&limit={last}")));
+    let list = |values: Vec<String>| (!values.is_empty()).then(|| values.join(","));
+    let query = query([
+        ("all", Some(all.to_string())),
+        ("fold", Some((!each && !context.json).to_string())),
+        ("user", list(user)),
+        ("bank", list(bank)),
+        ("state", list(state.iter().map(ToString::to_string).collect())),
+        ("name", list(name)),
+        ("array", array.map(|array| array.to_string())),
+        ("newest_first", Some(last.is_some().to_string())),
+        ("limit", last.map(|last| last.to_string())),
+    ]);
     let path = format!("/v1/jobs?{query}");
     if watch {
         return tokio::select! {
@@ -48,7 +52,7 @@ pub async fn list(context: &Context, ListOptions { all, filter: flags, each, las
         (true, Some(_)) => print::json(&oldest_first(context.client.get(&path).await?)),
         (true, None) => print_json(Items::new(context.client.stream(&path).await?)).await,
         (false, Some(_)) => {
-            let reply = context.client.exchange(Method::GET, &table_path, Vec::new()).await?;
+            let reply = context.client.request(Method::GET, &table_path, Vec::new()).await?;
             let text = str::from_utf8(reply.body()).context("the coordinator's table is not text")?;
             let newest_first: Vec<&str> = text.lines().skip(1).collect();
             print::table_to(io::stdout(), &JOB_HEADINGS, newest_first.into_iter().rev().map(Row::from_line))
@@ -87,8 +91,8 @@ fn write_table(out: impl Write, jobs: &[JobView]) -> Result<()> {
 async fn keep_listing(context: &Context, path: &str) -> Result<()> {
     let mut shown = None;
     loop {
-        let jobs = oldest_first(context.client.get_patiently(path).await?);
-        if print::is_capable(io::stdout()) && !context.json {
+        let jobs = oldest_first(context.client.get_through_outages(path).await?);
+        if print::supports_escape_codes(io::stdout()) && !context.json {
             let room = usize::from(terminal::window().rows).saturating_sub(3);
             let mut table = Vec::new();
             write_table(&mut table, &jobs[..room.min(jobs.len())])?;
@@ -100,6 +104,6 @@ async fn keep_listing(context: &Context, path: &str) -> Result<()> {
             context.show(&jobs, |jobs| write_table(io::stdout(), jobs))?;
         }
         shown = Some(jobs);
-        tokio::time::sleep(WATCH_EVERY).await;
+        tokio::time::sleep(WATCH_INTERVAL).await;
     }
 }

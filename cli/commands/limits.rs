@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use hyper::{Method, StatusCode};
+use neap_client::{Method, StatusCode};
 use neap_policy::Limit;
 use neap_protocol::api::{AssociationView, LimitsChange, LimitsView, Usage};
 
 use super::Context;
 use crate::args::LimitFlags;
-use crate::client;
 use crate::print::{self, or_dash};
 
 pub async fn list(context: &Context) -> Result<()> {
@@ -33,8 +32,8 @@ pub async fn list(context: &Context) -> Result<()> {
 
 pub async fn set(context: &Context, user: String, bank: Option<String>, LimitFlags(limits): LimitFlags) -> Result<()> {
     let change = serde_json::to_vec(&LimitsChange { user, bank, limits })?;
-    let reply = context.client.exchange(Method::PATCH, "/v1/limits", change).await?;
-    let view: AssociationView = client::parse(&reply)?;
+    let reply = context.client.request(Method::PATCH, "/v1/limits", change).await?;
+    let view: AssociationView = neap_client::parse(&reply)?;
     if reply.status() == StatusCode::CREATED {
         print::note(format!("the policy now has a new association, for {} in the bank {}", view.user, view.bank));
     }

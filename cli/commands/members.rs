@@ -1,14 +1,13 @@
 //! Adding and removing nodes and gateways, and listing the gateways.
 
 use anyhow::Result;
-use hyper::Method;
+use neap_client::{Method, segment};
 use neap_protocol::api::{GatewayView, Invitation, Member};
 use neap_spec::text::counted;
 use serde_json::json;
 
 use super::Context;
 use crate::args::AddOptions;
-use crate::client::segment;
 use crate::{print, setup};
 
 pub async fn add(context: &Context, member: Member, AddOptions { name, output, new_key }: AddOptions) -> Result<()> {
@@ -36,7 +35,7 @@ pub async fn remove_gateway(context: &Context, name: &str) -> Result<()> {
 }
 
 async fn remove(context: &Context, name: &str, path: &str, outcome: &str) -> Result<()> {
-    context.client.exchange(Method::DELETE, path, Vec::new()).await?;
+    context.client.request(Method::DELETE, path, Vec::new()).await?;
     context.show(&json!({ "removed": name }), |_| {
         print::note(format!("{name} {outcome}"));
         Ok(())

@@ -11,10 +11,10 @@ mod jobs;
 mod limits;
 mod members;
 mod names;
-mod narrator;
 mod nodes;
 mod output;
 pub mod policy;
+mod progress;
 mod serve;
 mod session;
 mod shares;
@@ -27,15 +27,14 @@ mod why;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use neap_protocol::api::{Explanation, JobDetail, Member, SYSTEM_SOCKET};
+use neap_client::{Client, Config, job_path};
+use neap_protocol::api::{ErrorCode, Member, SYSTEM_SOCKET};
 use serde::Serialize;
 
 use crate::args::{
     ClientCommand, GatewaysCommand, LimitsCommand, NamesCommand, NodesCommand, PolicyCommand, SubmitOptions,
     TokenCommand,
 };
-use crate::client::{Client, segment};
-use crate::locate::{Located, locate};
 use crate::print;
 
 struct Context {
@@ -44,13 +43,14 @@ struct Context {
 }
 
 pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
-    let located = match command {
+    let config = match command {
         // An import needs no cluster, so it must not fail on a bad client configuration.
         ClientCommand::Policy(PolicyCommand::Import { .. })
-        | ClientCommand::Token(TokenCommand::Create { socket: true, .. }) => Located::at_socket(SYSTEM_SOCKET),
-        _ => locate()?,
+        | ClientCommand::Token(TokenCommand::Create { socket: true, .. }) => Config::socket(SYSTEM_SOCKET),
+        _ => Config::discover()?,
     };
-    let context = &Context { client: Client::new(located), json };
+    let client = Client::new(config).on_outage(|| print::note("the cluster is not answering; still trying"));
+    let context = &Context { client, json };
     match command {
         ClientCommand::Run { pty: false, label, job, .. } => {
             return submit::run(context, job.submission()?, label).await;
@@ -119,23 +119,11 @@ impl Context {
     fn show<T: Serialize>(&self, data: &T, for_people: impl FnOnce(&T) -> Result<()>) -> Result<()> {
         if self.json { print::json(data) } else { for_people(data) }
     }
-
-    async fn job(&self, reference: impl ToString) -> Result<JobDetail> {
-        self.client.get(&job_path(&reference.to_string())).await
-    }
-
-    async fn why(&self, reference: impl ToString) -> Result<Explanation> {
-        self.client.get(&format!("{}/why", job_path(&reference.to_string()))).await
-    }
-
-    /// The job as soon as it differs from `seen`, or after some seconds.
-    async fn next_change(&self, seen: &JobDetail) -> Result<JobDetail> {
-        self.client.get_patiently(&format!("/v1/jobs/{}?after={}", seen.job.id, seen.job.revision)).await
-    }
 }
 
-fn job_path(reference: &str) -> String {
-    format!("/v1/jobs/{}", segment(reference))
+/// Returns the API's error code, if that is what the error is.
+fn error_code(error: &anyhow::Error) -> Option<ErrorCode> {
+    error.downcast_ref().and_then(neap_client::Error::code)
 }
 
 pub fn exit_code(is_success: bool) -> ExitCode {

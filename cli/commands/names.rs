@@ -1,11 +1,10 @@
 //! `names` and `names release`.
 
 use anyhow::Result;
-use hyper::Method;
+use neap_client::{Method, segment};
 use neap_protocol::api::ReservedName;
 
 use super::Context;
-use crate::client::segment;
 use crate::print;
 
 pub async fn list(context: &Context) -> Result<()> {

@@ -3,18 +3,17 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use hyper::Method;
 use jiff::Timestamp;
+use neap_client::{Method, segment};
 use neap_protocol::api::{GpuState, GpuView, NodeView};
 use neap_spec::hardware::{GpuProcess, ProcessOwner};
 use neap_spec::units::format_size;
 
 use super::Context;
-use crate::client::segment;
 use crate::print::{self, joined, or_dash};
 
 pub async fn list(context: &Context, by_gpu: bool) -> Result<()> {
-    let nodes: Vec<NodeView> = context.client.get("/v1/nodes").await?;
+    let nodes: Vec<NodeView> = context.client.nodes().await?;
     context.show(&nodes, |nodes| {
         if by_gpu {
             let rows = nodes.iter().flat_map(|node| node.gpus.iter().map(move |gpu| gpu_row(node, gpu)));

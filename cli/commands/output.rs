@@ -6,8 +6,8 @@ use std::io::{self, IsTerminal};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-use hyper::{Method, StatusCode};
-use neap_protocol::api::{JobView, TaskView, output_header};
+use neap_client::Method;
+use neap_protocol::api::{ErrorCode, JobView, TaskView, output_header};
 use neap_protocol::output::{LONGEST_PAYLOAD, Stream, frames};
 use neap_spec::ids::JobId;
 use neap_spec::job::JobKind;
@@ -16,11 +16,10 @@ use neap_spec::units::format_size;
 use serde_json::json;
 
 use super::{Context, show};
-use crate::client::ClientError;
 use crate::print;
 
 /// How often a blocked follower renews its registration with the node. It is well under the node's timeout.
-const STILL_HERE_EVERY: Duration = Duration::from_secs(10);
+const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Printer<'a> {
     pub context: &'a Context,
@@ -65,13 +64,13 @@ impl<'a> Printer<'a> {
         loop {
             let path = self.path(task, offset, follows);
             let reply = match follows {
-                true => self.context.client.patiently(Method::GET, &path, Vec::new()).await,
-                false => self.context.client.exchange(Method::GET, &path, Vec::new()).await,
+                true => self.context.client.request_through_outages(Method::GET, &path, Vec::new()).await,
+                false => self.context.client.request(Method::GET, &path, Vec::new()).await,
             };
             let reply = match reply {
                 // Keep following, since the job may continue in another attempt.
-                Err(error) if follows && ClientError::status_of(&error) == Some(StatusCode::GONE) => {
-                    print::error(&error);
+                Err(error) if follows && error.code() == Some(ErrorCode::OutputGone) => {
+                    print::note(error);
                     self.has_missed_some.set(true);
                     break;
                 }
@@ -118,8 +117,8 @@ impl<'a> Printer<'a> {
     /// Keeps this reader registered while printing is blocked, for instance by a pager.
     async fn stay_attached(&self, task: &TaskView, offset: u64) -> Infallible {
         loop {
-            tokio::time::sleep(STILL_HERE_EVERY).await;
-            let _ = self.context.client.exchange(Method::GET, &self.path(task, offset, true), Vec::new()).await;
+            tokio::time::sleep(KEEP_ALIVE_INTERVAL).await;
+            let _ = self.context.client.request(Method::GET, &self.path(task, offset, true), Vec::new()).await;
         }
     }
 

@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
-use hyper::Method;
+use neap_client::{Client, Method};
 use neap_files::text_file::SizeLimit;
 use neap_import::accounts::{self, Imported};
 use neap_policy::Policy;
@@ -12,7 +12,6 @@ use neap_protocol::api::PolicyOutcome;
 use neap_spec::text::{counted, printable};
 
 use super::{Context, why};
-use crate::client::{self, Client};
 use crate::{files, print};
 
 const ACCOUNTS: SizeLimit =
@@ -24,7 +23,7 @@ pub(super) async fn show(context: &Context, previous: Option<usize>) -> Result<(
     if context.json {
         return print::json(&context.client.get::<serde_json::Value>(&path("json")).await?);
     }
-    print::bytes_to(io::stdout(), context.client.exchange(Method::GET, &path("toml"), Vec::new()).await?.body())
+    print::bytes_to(io::stdout(), context.client.request(Method::GET, &path("toml"), Vec::new()).await?.body())
 }
 
 pub(super) async fn apply(context: &Context, file: &Path, dry_run: bool) -> Result<()> {
@@ -72,8 +71,8 @@ pub(super) fn import(paths: &[PathBuf], json: bool) -> Result<()> {
 }
 
 pub async fn send(client: &Client, text: String, dry_run: bool) -> Result<PolicyOutcome> {
-    let reply = client.exchange(Method::PUT, &format!("/v1/policy?dry_run={dry_run}"), text.into()).await?;
-    let outcome: PolicyOutcome = client::parse(&reply)?;
+    let reply = client.request(Method::PUT, &format!("/v1/policy?dry_run={dry_run}"), text.into()).await?;
+    let outcome: PolicyOutcome = neap_client::parse(&reply)?;
     outcome.warnings.iter().for_each(|warning| print::note(format!("warning: {warning}")));
     Ok(outcome)
 }

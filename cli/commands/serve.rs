@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use hyper::Method;
+use neap_client::Method;
 use neap_protocol::api::{
     Forecast, JobDetail, JobView, ReplicaState, RolloutState, ServingView, TaskState, TaskView, Update,
 };
@@ -15,7 +15,7 @@ use neap_spec::text::OsText;
 use neap_spec::units::format_duration;
 
 use super::control::describe_end;
-use super::narrator::say_why_it_waits;
+use super::progress::say_why_it_waits;
 use super::{Context, job_path, show, submit};
 use crate::args::{ServeFlags, UpdateFlags};
 use crate::print;
@@ -76,7 +76,7 @@ pub async fn update(context: &Context, flags: UpdateFlags) -> Result<()> {
     }
     let (waits, waits_for_room, is_dry_run) = (flags.wait, flags.wait_for_room, flags.dry_run);
     let update = flags.update()?;
-    let job = context.job(&name).await?.job;
+    let job = context.client.job(&name).await?.job;
     if job.kind == JobKind::Training {
         ensure!(!is_dry_run && !waits, "job {name} is a training job; --dry-run and --wait are for inference");
         let job: JobView = context.client.send(Method::POST, &format!("{path}/update"), &update).await?;
@@ -138,7 +138,7 @@ fn serving(job: &JobView) -> Result<&ServingView> {
 
 /// Says what becomes of each replica, and what the job is waiting for, until it `is_done`.
 async fn follow(context: &Context, id: JobId, is_done: impl Fn(&JobDetail) -> Result<bool>) -> Result<JobView> {
-    let (mut detail, began) = (context.job(id).await?, std::time::Instant::now());
+    let (mut detail, began) = (context.client.job(id).await?, std::time::Instant::now());
     let ended = detail.tasks.iter().filter(|task| task.state == TaskState::Ended);
     let mut said: BTreeMap<_, _> = ended.map(|task| (Some(task.id), None)).collect();
     loop {
@@ -158,7 +158,7 @@ async fn follow(context: &Context, id: JobId, is_done: impl Fn(&JobDetail) -> Re
             _ if is_done(&detail)? => return Ok(detail.job),
             _ => {}
         }
-        if let Ok(why) = context.why(id).await
+        if let Ok(why) = context.client.why(id).await
             && let Some(reason) = why
                 .reasons
                 .iter()
@@ -167,7 +167,7 @@ async fn follow(context: &Context, id: JobId, is_done: impl Fn(&JobDetail) -> Re
         {
             say(None, reason.message.clone());
         }
-        detail = context.next_change(&detail).await?;
+        detail = context.client.next_change(&detail).await?;
     }
 }
 

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-use hyper::Method;
+use neap_client::Method;
 use neap_protocol::session::{LONGEST_INPUT, Progress, Step};
 use neap_spec::exit::Exit;
 use neap_spec::ids::TaskId;
@@ -15,13 +15,12 @@ use tokio::sync::{Mutex, mpsc};
 use tokio::time::{sleep, timeout};
 
 use super::{Context, output};
-use crate::client;
-use crate::terminal::{self, RawKeys};
+use crate::terminal::{self, RawMode};
 
 const CTRL_D: u8 = 4;
 /// The pause before resending input that did not fit in the command's buffer.
-const FULL_PAUSE: Duration = Duration::from_millis(20);
-const CLOSE_PATIENCE: Duration = Duration::from_secs(2);
+const RESEND_DELAY: Duration = Duration::from_millis(20);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Added to the timeout, since the task holds a read for some seconds when there is no output.
 const READ_MARGIN: Duration = Duration::from_secs(10);
 
@@ -31,14 +30,14 @@ pub struct Session<'a> {
     pub name: String,
     pub has_terminal: bool,
     /// How long the task waits for a silent client before it hangs up.
-    pub patience: Duration,
+    pub hang_up_timeout: Duration,
 }
 
 /// Reads standard input on one thread, which starts with the first session. No input is lost between sessions.
 #[derive(Default)]
-pub struct Keyboard(Mutex<Option<mpsc::Receiver<Vec<u8>>>>);
+pub struct StdinReader(Mutex<Option<mpsc::Receiver<Vec<u8>>>>);
 
-impl Keyboard {
+impl StdinReader {
     /// Returns `None` at the end of the input.
     async fn next(&self) -> Option<Vec<u8>> {
         let mut pieces = self.0.lock().await;
@@ -59,38 +58,39 @@ impl Keyboard {
 }
 
 impl Session<'_> {
-    pub async fn take(&self, step: &Step) -> Result<Progress> {
+    pub async fn send(&self, step: &Step) -> Result<Progress> {
         let path = format!("/v1/tasks/{}/sessions/{}", self.task, self.name);
-        let exchange = self.context.client.patiently(Method::POST, &path, serde_json::to_vec(step)?);
-        let reply = timeout(self.patience + READ_MARGIN, exchange).await;
-        client::parse(&reply.ok().context("the cluster was out of reach for too long, so the session is over")??)
+        let exchange = self.context.client.request_through_outages(Method::POST, &path, serde_json::to_vec(step)?);
+        let reply = timeout(self.hang_up_timeout + READ_MARGIN, exchange).await;
+        let reply = reply.ok().context("the cluster was out of reach for too long, so the session is over")??;
+        Ok(neap_client::parse(&reply)?)
     }
 
     /// Relays input and output until the command ends.
-    pub async fn carry(&self, keyboard: &Keyboard) -> Result<Exit> {
-        let _keys = self.has_terminal.then(RawKeys::take);
+    pub async fn relay(&self, stdin: &StdinReader) -> Result<Exit> {
+        let _raw_mode = self.has_terminal.then(RawMode::enter);
         // The session is over only when its output has been read to the end.
         tokio::select! {
             exit = self.copy_output() => exit,
-            never = async { tokio::join!(self.copy_input(keyboard), self.follow_window()).1 } => match never {},
+            never = async { tokio::join!(self.copy_input(stdin), self.follow_window()).1 } => match never {},
         }
     }
 
     /// Closes the session. If this request is lost, the task closes it after a timeout.
     pub async fn close(&self) {
-        let _ = timeout(CLOSE_PATIENCE, self.take(&Step::Close)).await;
+        let _ = timeout(CLOSE_TIMEOUT, self.send(&Step::Close)).await;
     }
 
     async fn copy_output(&self) -> Result<Exit> {
         let mut offset = 0;
         loop {
-            let Progress { output, exit, .. } = self.take(&Step::Read { offset }).await?;
+            let Progress { output, exit, .. } = self.send(&Step::Read { offset }).await?;
             offset += output.len() as u64;
             let mut writing =
                 std::pin::pin!(output::write(output.into_iter().map(|piece| (piece.stream, piece.bytes.0)).collect()));
             // While a pager blocks the output, send empty writes so that the task does not hang up.
-            while timeout(self.patience / 4, &mut writing).await.ok().transpose()?.is_none() {
-                let _ = self.take(&Step::Write { offset: 0, bytes: OsText::default(), is_last: false }).await;
+            while timeout(self.hang_up_timeout / 4, &mut writing).await.ok().transpose()?.is_none() {
+                let _ = self.send(&Step::Write { offset: 0, bytes: OsText::default(), is_last: false }).await;
             }
             if let Some(exit) = exit {
                 return Ok(exit);
@@ -98,22 +98,22 @@ impl Session<'_> {
         }
     }
 
-    async fn copy_input(&self, keyboard: &Keyboard) -> Result<()> {
+    async fn copy_input(&self, stdin: &StdinReader) -> Result<()> {
         let (mut offset, mut ends_a_line) = (0, true);
         loop {
-            let next = keyboard.next().await;
+            let next = stdin.next().await;
             // After a partial line, the first Ctrl-D only flushes that line, so two are needed.
             let end = vec![CTRL_D; if self.has_terminal { 2 - usize::from(ends_a_line) } else { 0 }];
             let (is_last, mut bytes) = (next.is_none(), next.unwrap_or(end));
             ends_a_line = bytes.ends_with(b"\n");
             loop {
-                let written = self.take(&Step::Write { offset, bytes: OsText(bytes.clone()), is_last }).await?.written;
+                let written = self.send(&Step::Write { offset, bytes: OsText(bytes.clone()), is_last }).await?.written;
                 bytes.drain(..bytes.len().min(written.saturating_sub(offset) as usize));
                 offset = written;
                 if bytes.is_empty() {
                     break;
                 }
-                sleep(FULL_PAUSE).await;
+                sleep(RESEND_DELAY).await;
             }
             if is_last {
                 return Ok(());
@@ -124,7 +124,7 @@ impl Session<'_> {
     async fn follow_window(&self) -> Infallible {
         if let Some(mut changes) = signal(SignalKind::window_change()).ok().filter(|_| self.has_terminal) {
             // Send the size at once, since it may have changed while the job was queued.
-            while self.take(&Step::Resize(terminal::window())).await.is_ok() && changes.recv().await.is_some() {}
+            while self.send(&Step::Resize(terminal::window())).await.is_ok() && changes.recv().await.is_some() {}
         }
         std::future::pending().await
     }

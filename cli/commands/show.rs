@@ -34,7 +34,7 @@ pub fn describe_request(request: &RequestView) -> String {
 }
 
 pub async fn show(context: &Context, reference: &str) -> Result<()> {
-    context.show(&context.job(reference).await?, print_detail)
+    context.show(&context.client.job(reference).await?, print_detail)
 }
 
 fn print_detail(detail: &JobDetail) -> Result<()> {
@@ -131,8 +131,9 @@ fn serving_fields(serving: &ServingView, tasks: &[TaskView]) -> [(&'static str, 
         RolloutState::Stopped => Some(format!("; the update to {} has stopped", rollout.version)),
         RolloutState::Done => None,
     });
-    let is_deaf = |task: &TaskView| task.replica.as_ref().is_some_and(|each| each.state == Some(ReplicaState::Running));
-    let deaf = if tasks.iter().any(is_deaf) { "; none has listened on its $PORT" } else { "" };
+    let is_not_listening =
+        |task: &TaskView| task.replica.as_ref().is_some_and(|each| each.state == Some(ReplicaState::Running));
+    let not_listening = if tasks.iter().any(is_not_listening) { "; none has listened on its $PORT" } else { "" };
     let access = match (serving.public, serving.expose.join(", ")) {
         (false, _) => "with a token".to_owned(),
         (true, exposed) if exposed.is_empty() => "public".to_owned(),
@@ -145,7 +146,7 @@ fn serving_fields(serving: &ServingView, tasks: &[TaskView]) -> [(&'static str, 
         ("max wait", Some(max_wait.clone())),
         ("demand", demand),
         ("version", Some(format!("{version}{}", rollout.unwrap_or_default()))),
-        ("replicas", Some(format!("{} ready{deaf}", serving.ready_replicas))),
+        ("replicas", Some(format!("{} ready{not_listening}", serving.ready_replicas))),
     ]
 }
 

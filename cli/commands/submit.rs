@@ -4,18 +4,17 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
-use hyper::{Method, StatusCode};
-use neap_protocol::api::{JobView, Rerun, Status, Submission};
+use neap_client::Method;
+use neap_protocol::api::{ErrorCode, JobView, Rerun, Status, Submission};
 use neap_protocol::output::SUBMITTER;
 use neap_spec::environment::{self, Choices};
 use neap_spec::states::JobState;
 use nix::sys::signal::Signal;
 
 use super::control::describe_end;
-use super::narrator::{Narrator, say_why_it_waits};
 use super::output::Printer;
+use super::progress::{ProgressReporter, say_why_it_waits};
 use super::{Context, follow, job_path};
-use crate::client::ClientError;
 use crate::signals::StopSignals;
 use crate::{describe, print};
 
@@ -25,7 +24,7 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 pub async fn send(context: &Context, submission: &Submission) -> Result<JobView> {
     let mut submission = submission.clone();
     if let Some(user) = submission.user.as_ref().filter(|_| !submission.chosen.clean) {
-        let status: Status = context.client.get("/v1/status").await?;
+        let status: Status = context.client.status().await?;
         if status.shared && status.administrator && status.user != *user {
             print::note(format!(
                 "{user} can read this job's variables, so of yours it gets only PATH and those in --env"
@@ -33,7 +32,7 @@ pub async fn send(context: &Context, submission: &Submission) -> Result<JobView>
             withhold_variables(&mut submission)?;
         }
     }
-    context.client.send(Method::POST, "/v1/jobs", &submission).await
+    Ok(context.client.send(Method::POST, "/v1/jobs", &submission).await?)
 }
 
 /// As `--clean-env` would, but the command must still be found.
@@ -53,13 +52,13 @@ pub async fn submit(context: &Context, submission: Submission) -> Result<()> {
 pub async fn rerun(context: &Context, reference: &str, asked: Rerun) -> Result<()> {
     let path = format!("{}/rerun", job_path(reference));
     let (mut sent, mut is_afresh) = (context.client.send(Method::POST, &path, &asked).await, false);
-    if sent.as_ref().is_err_and(|error| ClientError::status_of(error) == Some(StatusCode::PRECONDITION_REQUIRED)) {
+    if sent.as_ref().is_err_and(|error| error.code() == Some(ErrorCode::VariablesForgotten)) {
         let asked = Rerun { caller: Some(describe::surroundings()), ..asked };
         (sent, is_afresh) = (context.client.send(Method::POST, &path, &asked).await, true);
     }
     let job: JobView = sent?;
     if is_afresh {
-        let is_own = context.client.get::<Status>("/v1/status").await.is_ok_and(|status| status.user == job.user);
+        let is_own = context.client.status().await.is_ok_and(|status| status.user == job.user);
         let now = if is_own { "inherits yours afresh" } else { "has only what --clean-env would leave" };
         print::note(format!(
             "the variables that job {reference} inherited have been forgotten, so job {} {now}",
@@ -94,7 +93,7 @@ pub async fn run(context: &Context, submission: Submission, label: bool) -> Resu
             return follow::until_finished(context, job.id, &printer, |_| true).await;
         }
         print::note(format!("job {0} is an array; `neap logs {0}_INDEX` has an element's output", job.id));
-        Narrator::default().until_finished(context, context.job(job.id).await?).await
+        ProgressReporter::default().until_finished(context, context.client.job(job.id).await?).await
     });
     let ended = tokio::select! {
         ended = &mut following => ended,
@@ -102,7 +101,7 @@ pub async fn run(context: &Context, submission: Submission, label: bool) -> Resu
             cancel(context, &job).await?;
             print::note(format!("cancelling job {}; Ctrl-C again stops waiting for it", job.id));
             let is_over = async {
-                Narrator::default().until_finished(context, context.job(job.id).await?).await?;
+                ProgressReporter::default().until_finished(context, context.client.job(job.id).await?).await?;
                 tokio::time::sleep(LAST_WORDS).await;
                 anyhow::Ok(())
             };

@@ -6,17 +6,16 @@ use std::net::SocketAddr;
 use std::os::unix::fs::DirBuilderExt;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use hyper::Method;
+use neap_client::config::{ClientFile, client_file, parse_urls};
+use neap_client::{Client, Config, Endpoint, Method, segment};
 use neap_files::text_file::SizeLimit;
 use neap_protocol::api::{NewToken, Status, TokenRequest, TokenView};
 use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
 
 use super::Context;
 use crate::args::TokenCommand;
-use crate::client::{Client, segment};
 use crate::files;
 use crate::files::write_private;
-use crate::locate::{ClientFile, Endpoint, Located, client_file, parse_urls};
 use crate::print::{self, or_dash};
 use crate::signals::StopSignals;
 
@@ -72,8 +71,8 @@ pub async fn login(url: String, json: bool) -> Result<()> {
     let is_plain = |endpoint: &Endpoint| matches!(endpoint, Endpoint::Tcp(address) if !is_local(address));
     ensure!(!endpoints.iter().any(is_plain), "http:// would show the token to the network; use https://");
     let (file, token) = (client_file()?, read_token().await?);
-    let client = Client::new(Located { endpoints, token: Some(token.clone()), saved_in: None });
-    let status: Status = client.get("/v1/status").await?;
+    let client = Client::new(Config { endpoints, token: Some(token.clone()), token_source: None });
+    let status: Status = client.status().await?;
     let folder = file.parent().unwrap_or(&file);
     (DirBuilder::new().recursive(true).mode(0o700).create(folder))
         .with_context(|| format!("cannot make {}", folder.display()))?;
@@ -88,14 +87,15 @@ pub async fn login(url: String, json: bool) -> Result<()> {
 
 /// Reads the token from standard input. An argument would be visible to every user of the host.
 async fn read_token() -> Result<String> {
-    let token = if io::stdin().is_terminal() { read_unseen().await? } else { files::read_text("-".as_ref(), &TOKEN)? };
+    let token =
+        if io::stdin().is_terminal() { read_without_echo().await? } else { files::read_text("-".as_ref(), &TOKEN)? };
     match token.split_whitespace().collect::<Vec<_>>()[..] {
         [token] => Ok(token.to_owned()),
         _ => bail!("give one token on standard input; `neap token create` on a server prints one"),
     }
 }
 
-async fn read_unseen() -> Result<String> {
+async fn read_without_echo() -> Result<String> {
     let (usual, mut signals) = (tcgetattr(io::stdin())?, StopSignals::listen()?);
     let mut quiet = usual.clone();
     quiet.local_flags = (quiet.local_flags - LocalFlags::ECHO) | LocalFlags::ECHONL;

@@ -6,6 +6,7 @@ use std::io;
 use anyhow::{Result, bail, ensure};
 use jiff::ToSpan;
 use jiff::civil::Date;
+use neap_client::{Items, query};
 use neap_import::sheet;
 use neap_protocol::api::{JobView, LimitsView, UsageFigures, UsageRecord};
 use neap_spec::job::JobKind;
@@ -15,8 +16,7 @@ use serde::Serialize;
 
 use super::Context;
 use crate::args::{Grouping, Period, UsageOptions};
-use crate::client::Items;
-use crate::print::{self, joined, or_dash, roughly};
+use crate::print::{self, or_dash, roughly};
 
 /// The group that a row sums up. Fields that are not grouped by are `null`.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -61,8 +61,8 @@ pub async fn report(context: &Context, options: &UsageOptions) -> Result<()> {
         let jobs = Items::new(context.client.stream("/v1/jobs?all=true").await?);
         return print_trace(jobs, |job| is_wanted(&job.user, &job.bank) && is_within(&job.submitted_at, options)).await;
     }
-    let ends = [("since", options.since), ("until", options.until)];
-    let query = joined(ends.into_iter().filter_map(|(key, day)| Some(format!("{key}={}", day?))), "&");
+    let [since, until] = [options.since, options.until].map(|day| day.map(|day| day.to_string()));
+    let query = query([("since", since), ("until", until)]);
     let mut records: Vec<UsageRecord> = context.client.get(&format!("/v1/usage?{query}")).await?;
     records.retain(|record| is_wanted(&record.user, &record.bank));
     if records.is_empty() {

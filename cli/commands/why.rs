@@ -1,7 +1,7 @@
 //! `why`, and what dry runs say.
 
 use anyhow::Result;
-use hyper::Method;
+use neap_client::Method;
 use neap_protocol::api::{DryRun, Effect, Explanation, Standing, Submission};
 use neap_spec::states::JobState;
 use neap_spec::text::printable;
@@ -11,7 +11,7 @@ use super::Context;
 use crate::print::{self, joined, or_dash, roughly};
 
 pub async fn why(context: &Context, reference: &str) -> Result<()> {
-    let why = context.why(reference).await?;
+    let why = context.client.why(reference).await?;
     context.show(&why, print_explanation)
 }
 

@@ -8,7 +8,7 @@ use neap_spec::text::{counted, printable};
 
 use crate::print::{self, joined, or_dash, roughly};
 
-const MOST_NAMED: usize = 10;
+const MAX_NAMED: usize = 10;
 
 pub fn print(nodes: u64, replay: &Replay, reports: &[Report]) -> Result<()> {
     print::line(format!(
@@ -78,8 +78,8 @@ fn print_not_run(report: &Report) -> Result<()> {
         print::line(format!("\nnot run under {}:", printable(&report.policy)))?;
     }
     by_reason.iter().try_for_each(|(reason, ids)| {
-        let more = if ids.len() > MOST_NAMED { ", and more that --json names" } else { "" };
-        let named = joined(ids.iter().take(MOST_NAMED), ", ");
+        let more = if ids.len() > MAX_NAMED { ", and more that --json names" } else { "" };
+        let named = joined(ids.iter().take(MAX_NAMED), ", ");
         print::line(printable(&format!("  {} ({named}{more}): {reason}", counted(ids.len() as u64, "job"))))
     })
 }

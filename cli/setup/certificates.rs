@@ -15,13 +15,13 @@ const SERVER_DAYS: u32 = 800;
 
 /// A certificate chain and its private key, both in PEM.
 #[derive(Serialize, Deserialize)]
-pub struct Certified {
+pub struct CertifiedKey {
     /// The key's own certificate comes first, and the authority's last.
     pub chain: String,
     pub key: String,
 }
 
-impl Certified {
+impl CertifiedKey {
     pub fn new_authority() -> Result<Self> {
         let key = KeyPair::generate()?;
         Ok(Self { chain: authority_params().self_signed(&key)?.pem(), key: key.serialize_pem() })
@@ -30,7 +30,7 @@ impl Certified {
     /// Issues a server certificate. NATS servers authenticate each other by certificates that are `also_for_clients`,
     /// so no other service may get one.
     pub fn issue(&self, host: &str, also_for_clients: bool) -> Result<Self> {
-        let mut params = lasting(SERVER_DAYS, CertificateParams::new([host.to_owned()])?);
+        let mut params = valid_for(SERVER_DAYS, CertificateParams::new([host.to_owned()])?);
         params.distinguished_name.push(DnType::CommonName, "neap server");
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = [ServerAuth].into_iter().chain(also_for_clients.then_some(ClientAuth)).collect();
@@ -42,7 +42,7 @@ impl Certified {
 
 /// The authority's parameters. Renewal rebuilds the issuer from them, so the name must never change.
 fn authority_params() -> CertificateParams {
-    let mut params = lasting(AUTHORITY_DAYS, CertificateParams::default());
+    let mut params = valid_for(AUTHORITY_DAYS, CertificateParams::default());
     params.distinguished_name.push(DnType::CommonName, "neap cluster authority");
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
@@ -50,7 +50,7 @@ fn authority_params() -> CertificateParams {
 }
 
 /// Sets the validity period. It starts yesterday, for hosts whose clocks are behind.
-fn lasting(days: u32, mut params: CertificateParams) -> CertificateParams {
+fn valid_for(days: u32, mut params: CertificateParams) -> CertificateParams {
     let now = rcgen::date_time_ymd(1970, 1, 1) + Time::now().since(Time(0));
     (params.not_before, params.not_after) = (now - DAY, now + days * DAY);
     params

@@ -12,8 +12,8 @@ use neap_spec::ids::check_label;
 use nix::unistd::User;
 use serde::{Deserialize, Serialize};
 
-use super::certificates::Certified;
-use super::layout::{Layout, Part};
+use super::certificates::CertifiedKey;
+use super::layout::{Component, Layout};
 use super::server::{Cluster, Server, ServerRole, check_host};
 use super::{explain_invitation, units, write_invitation};
 use crate::args::InitOptions;
@@ -25,12 +25,13 @@ const RECORD: &str = "cluster.toml";
 #[derive(Serialize, Deserialize)]
 struct Record {
     cluster: Cluster,
-    authority: Certified,
+    authority: CertifiedKey,
 }
 
-pub fn run(InitOptions { servers, admin, renew, place }: InitOptions) -> Result<()> {
-    let layout = Layout::to_write(place)?;
-    let Record { cluster, authority } = if renew { recall(&layout)? } else { found(&layout, servers, admin)? };
+pub fn run(InitOptions { servers, admin, renew, install_dir }: InitOptions) -> Result<()> {
+    let layout = Layout::to_write(install_dir)?;
+    let Record { cluster, authority } =
+        if renew { read_record(&layout)? } else { create_record(&layout, servers, admin)? };
     let server = |host: &String| {
         anyhow::Ok(Server {
             role: ServerRole::Server,
@@ -45,32 +46,32 @@ pub fn run(InitOptions { servers, admin, renew, place }: InitOptions) -> Result<
     let servers = cluster.servers.iter().map(server).collect::<Result<Vec<_>>>()?;
     let (own, others) = servers.split_first().ok_or_else(|| anyhow!("the cluster's record names no server"))?;
     // Do the steps most likely to fail before writing the configuration, which marks this host as set up.
-    units::install(&layout, &Part::SERVER)?;
+    units::install(&layout, &Component::SERVER)?;
     let file = |server: &Server| PathBuf::from(format!("{}.neap", server.host));
     others.iter().try_for_each(|server| write_invitation(&file(server), server))?;
     own.install(&layout)?;
     let administrators =
         print::joined(["root"].into_iter().chain(cluster.administrators.iter().map(String::as_str)), ", ");
     let urls = print::joined(cluster.servers.iter().map(|host| Cluster::api_url(host)), ",");
-    layout.write_secret(Part::Authority, RECORD, &toml::to_string(&Record { cluster, authority })?)?;
+    layout.write_secret(Component::Authority, RECORD, &toml::to_string(&Record { cluster, authority })?)?;
     others.iter().for_each(|server| explain_invitation(&file(server), &server.host));
     if !renew {
         print::note(format!("set up {} in {}. Administrators: {administrators}", own.host, layout.root.display()));
         print::note(format!("from other machines, users will run: neap login {urls}"));
     }
-    units::say_how_to_start(&layout, &Part::SERVER, renew);
+    units::say_how_to_start(&layout, &Component::SERVER, renew);
     Ok(())
 }
 
-fn recall(layout: &Layout) -> Result<Record> {
-    let file = layout.secret(Part::Authority, RECORD);
+fn read_record(layout: &Layout) -> Result<Record> {
+    let file = layout.secret(Component::Authority, RECORD);
     ensure!(file.exists(), "there is no {}; renew on the server where `neap init` was run", file.display());
     text_file::read_secret_toml(&file, "put it back from a copy")
 }
 
-fn found(layout: &Layout, servers: Vec<String>, mut administrators: Vec<String>) -> Result<Record> {
+fn create_record(layout: &Layout, servers: Vec<String>, mut administrators: Vec<String>) -> Result<Record> {
     ensure!(
-        Part::SERVER.iter().all(|&part| !layout.config(part).exists()),
+        Component::SERVER.iter().all(|&component| !layout.config(component).exists()),
         "{} already has a server's configuration, and new keys would lock its cluster out. `neap init --renew` makes \
          new certificates; to start again, move that folder away",
         layout.root.display()
@@ -95,5 +96,5 @@ fn found(layout: &Layout, servers: Vec<String>, mut administrators: Vec<String>)
         print::note(format!("warning: this host has no account {user}; correct `administrators` in coordinator.toml"));
     }
     let cluster = Cluster { servers, administrators, secret: Keys::generate().to_text() };
-    Ok(Record { cluster, authority: Certified::new_authority()? })
+    Ok(Record { cluster, authority: CertifiedKey::new_authority()? })
 }

@@ -16,7 +16,7 @@ use neap_files::text_file;
 use neap_protocol::api::SYSTEM_SOCKET;
 use nix::unistd::{Group, Uid};
 
-use crate::args::Place;
+use crate::args::InstallDir;
 use crate::files::{self, Owner};
 use crate::print;
 
@@ -28,7 +28,7 @@ pub const SECRET: &str = "cluster.secret";
 
 /// A service or role on a host. Each has its own folder of keys.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Part {
+pub enum Component {
     Nats,
     Coordinator,
     Gateway,
@@ -37,7 +37,7 @@ pub enum Part {
     Authority,
 }
 
-impl Part {
+impl Component {
     pub const SERVER: [Self; 3] = [Self::Nats, Self::Coordinator, Self::Gateway];
 
     pub fn name(self) -> &'static str {
@@ -68,13 +68,13 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn to_read(Place { dir }: Place) -> Result<Self> {
+    pub fn to_read(InstallDir { dir }: InstallDir) -> Result<Self> {
         let is_system = dir.is_none();
         Ok(Self { root: std::path::absolute(dir.unwrap_or_else(|| "/etc/neap".into()))?, is_system })
     }
 
-    pub fn to_write(place: Place) -> Result<Self> {
-        let layout = Self::to_read(place)?;
+    pub fn to_write(install_dir: InstallDir) -> Result<Self> {
+        let layout = Self::to_read(install_dir)?;
         ensure!(!layout.is_system || Uid::effective().is_root(), "this writes /etc/neap; run it with sudo");
         // nats-server's configuration has no way to quote these.
         let is_plain = layout.root.to_str().is_some_and(|path| !path.contains(['\'', '\n']));
@@ -82,21 +82,21 @@ impl Layout {
         Ok(layout)
     }
 
-    pub fn config(&self, part: Part) -> PathBuf {
-        self.root.join(part.name()).with_extension(if part == Part::Nats { "conf" } else { "toml" })
+    pub fn config(&self, component: Component) -> PathBuf {
+        self.root.join(component.name()).with_extension(if component == Component::Nats { "conf" } else { "toml" })
     }
 
-    pub fn secret(&self, part: Part, name: &str) -> PathBuf {
-        self.root.join(part.name()).join(name)
+    pub fn secret(&self, component: Component, name: &str) -> PathBuf {
+        self.root.join(component.name()).join(name)
     }
 
     pub fn socket(&self) -> PathBuf {
-        if self.is_system { SYSTEM_SOCKET.into() } else { self.root.join(crate::locate::SOCKET_NAME) }
+        if self.is_system { SYSTEM_SOCKET.into() } else { self.root.join(neap_client::config::SOCKET_NAME) }
     }
 
-    pub fn state(&self, part: Part) -> PathBuf {
+    pub fn state(&self, component: Component) -> PathBuf {
         let folder = if self.is_system { Path::new("/var/lib") } else { &self.root };
-        folder.join(format!("neap-{}", part.name()))
+        folder.join(format!("neap-{}", component.name()))
     }
 
     /// Fails if this host is already set up for another cluster.
@@ -113,8 +113,8 @@ impl Layout {
     }
 
     /// Writes a configuration file unless it exists, since an administrator may have edited it.
-    pub fn offer_config(&self, part: Part, text: &str) -> Result<()> {
-        let file = self.config(part);
+    pub fn write_config_if_absent(&self, component: Component, text: &str) -> Result<()> {
+        let file = self.config(component);
         if file.exists() {
             print::note(format!("kept {} as it is", file.display()));
             return Ok(());
@@ -122,17 +122,17 @@ impl Layout {
         files::write(&file, text.as_bytes(), 0o644, None)
     }
 
-    pub fn write_secret(&self, part: Part, name: &str, text: &str) -> Result<()> {
+    pub fn write_secret(&self, component: Component, name: &str, text: &str) -> Result<()> {
         let find = |name| Group::from_name(name)?.with_context(|| format!("there is no group {name}; add it"));
-        let group = part.group().filter(|_| self.is_system).map(find).transpose()?.map(|group| group.gid.as_raw());
+        let group = component.group().filter(|_| self.is_system).map(find).transpose()?.map(|group| group.gid.as_raw());
         let mode = if group.is_some() { 0o750 } else { 0o700 };
-        make_folder(&self.root.join(part.name()), mode, group)?;
-        files::write(&self.secret(part, name), text.as_bytes(), mode & 0o666, group.map(Owner::Group))
+        make_folder(&self.root.join(component.name()), mode, group)?;
+        files::write(&self.secret(component, name), text.as_bytes(), mode & 0o666, group.map(Owner::Group))
     }
 
     /// Returns a service's `[nats]` table as dotted keys, so that top-level settings can still be appended to the file.
-    pub fn nats_table(&self, part: Part, url: &str) -> String {
-        let [credentials, authority] = [self.secret(part, CREDENTIALS), self.root.join(AUTHORITY)].map(quoted);
+    pub fn nats_table(&self, component: Component, url: &str) -> String {
+        let [credentials, authority] = [self.secret(component, CREDENTIALS), self.root.join(AUTHORITY)].map(quoted);
         format!("nats.url = {}\nnats.credentials_file = {credentials}\nnats.ca_file = {authority}\n", quoted(url))
     }
 }

@@ -23,8 +23,8 @@ use crate::print::{self, shell_word};
 pub async fn run(command: SetupCommand, json: bool) -> Result<ExitCode> {
     match command {
         SetupCommand::Init(options) => init::run(options)?,
-        SetupCommand::Join { file, place } => join::run(&file, &Layout::to_write(place)?)?,
-        SetupCommand::Doctor(place) => return doctor::run(&Layout::to_read(place)?, json).await,
+        SetupCommand::Join { file, install_dir } => join::run(&file, &Layout::to_write(install_dir)?)?,
+        SetupCommand::Doctor(install_dir) => return doctor::run(&Layout::to_read(install_dir)?, json).await,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio_rustls::rustls::pki_types::ServerName;
 
-use super::certificates::Certified;
-use super::layout::{AUTHORITY, CHAIN, CREDENTIALS, KEY, Layout, Part, SECRET, quoted};
+use super::certificates::CertifiedKey;
+use super::layout::{AUTHORITY, CHAIN, CREDENTIALS, Component, KEY, Layout, SECRET, quoted};
 use crate::print::joined;
 
 const NATS_PORT: u16 = 4222;
@@ -46,9 +46,9 @@ pub struct Server {
     pub host: String,
     pub authority: String,
     pub cluster: Cluster,
-    pub nats: Certified,
-    pub coordinator: Certified,
-    pub gateway: Certified,
+    pub nats: CertifiedKey,
+    pub coordinator: CertifiedKey,
+    pub gateway: CertifiedKey,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -70,34 +70,38 @@ impl Server {
         let (gateway, url) = (gateway.map_err(|problem| anyhow!(problem))?, self.cluster.nats_url());
         layout.check_cluster(&self.authority)?;
         layout.write_authority(&self.authority)?;
-        for (part, certified) in Part::SERVER.into_iter().zip([&self.nats, &self.coordinator, &self.gateway]) {
-            layout.write_secret(part, CHAIN, &certified.chain)?;
-            layout.write_secret(part, KEY, &certified.key)?;
+        for (component, certified) in Component::SERVER.into_iter().zip([&self.nats, &self.coordinator, &self.gateway])
+        {
+            layout.write_secret(component, CHAIN, &certified.chain)?;
+            layout.write_secret(component, KEY, &certified.key)?;
         }
-        layout.write_secret(Part::Coordinator, SECRET, &self.cluster.secret)?;
+        layout.write_secret(Component::Coordinator, SECRET, &self.cluster.secret)?;
         let roles = [
-            (Part::Coordinator, Role::Coordinator),
-            (Part::Gateway, Role::Member(Member::Gateway, gateway.clone())),
-            (Part::Operator, Role::Operator),
+            (Component::Coordinator, Role::Coordinator),
+            (Component::Gateway, Role::Member(Member::Gateway, gateway.clone())),
+            (Component::Operator, Role::Operator),
         ];
         // Keep an existing gateway's credentials, since its key may have been replaced after `init`.
-        for (part, role) in roles.iter().filter(|(part, _)| *part != Part::Gateway || !layout.config(*part).exists()) {
-            layout.write_secret(*part, CREDENTIALS, &keys.credentials(role, &BTreeSet::new()))?;
+        for (component, role) in roles
+            .iter()
+            .filter(|(component, _)| *component != Component::Gateway || !layout.config(*component).exists())
+        {
+            layout.write_secret(*component, CREDENTIALS, &keys.credentials(role, &BTreeSet::new()))?;
         }
         let context = json!({
             "description": "neap, read-only",
             "url": url,
-            "creds": layout.secret(Part::Operator, CREDENTIALS),
+            "creds": layout.secret(Component::Operator, CREDENTIALS),
             "ca": layout.root.join(AUTHORITY),
         });
-        layout.write_secret(Part::Operator, "context.json", &format!("{context:#}\n"))?;
-        layout.offer_config(Part::Nats, &self.nats_config(layout, &keys))?;
-        layout.offer_config(Part::Coordinator, &self.coordinator_config(layout))?;
+        layout.write_secret(Component::Operator, "context.json", &format!("{context:#}\n"))?;
+        layout.write_config_if_absent(Component::Nats, &self.nats_config(layout, &keys))?;
+        layout.write_config_if_absent(Component::Coordinator, &self.coordinator_config(layout))?;
         let listen = self.listen(GATEWAY_PORT);
         let public = format!("https://{}", host_and_port(&self.host, GATEWAY_PORT));
-        let (tls, nats) = (tls_table(layout, Part::Gateway), layout.nats_table(Part::Gateway, &url));
+        let (tls, nats) = (tls_table(layout, Component::Gateway), layout.nats_table(Component::Gateway, &url));
         let own = format!("name = \"{gateway}\"\nlisten = \"{listen}\"\nurl = \"{public}\"");
-        layout.offer_config(Part::Gateway, &format!("{own}\n\n{tls}\n{nats}"))
+        layout.write_config_if_absent(Component::Gateway, &format!("{own}\n\n{tls}\n{nats}"))
     }
 
     /// Returns the address to listen on. For a host name that is 0.0.0.0, since the name may resolve differently
@@ -107,11 +111,11 @@ impl Server {
     }
 
     fn coordinator_config(&self, layout: &Layout) -> String {
-        let (socket, secret) = (quoted(layout.socket()), quoted(layout.secret(Part::Coordinator, SECRET)));
+        let (socket, secret) = (quoted(layout.socket()), quoted(layout.secret(Component::Coordinator, SECRET)));
         let administrators = joined(self.cluster.administrators.iter().map(quoted), ", ");
         let (listen, url) = (self.listen(API_PORT), Cluster::api_url(&self.host));
-        let tls = tls_table(layout, Part::Coordinator);
-        let nats = layout.nats_table(Part::Coordinator, &self.cluster.nats_url());
+        let tls = tls_table(layout, Component::Coordinator);
+        let nats = layout.nats_table(Component::Coordinator, &self.cluster.nats_url());
         format!(
             "# Besides root. Keep the list the same on every server.\nadministrators = [{administrators}]\n\n\
              socket = {socket}\nlisten = \"{listen}\"\nurl = \"{url}\"\nsecret_file = {secret}\n\n{tls}\n{nats}"
@@ -120,10 +124,10 @@ impl Server {
 
     fn nats_config(&self, layout: &Layout, keys: &Keys) -> String {
         let [chain, key, authority, store] = [
-            layout.secret(Part::Nats, CHAIN),
-            layout.secret(Part::Nats, KEY),
+            layout.secret(Component::Nats, CHAIN),
+            layout.secret(Component::Nats, KEY),
             layout.root.join(AUTHORITY),
-            layout.state(Part::Nats),
+            layout.state(Component::Nats),
         ]
         .map(|path| path.display().to_string());
         let (host, tls) = (&self.host, format!("cert_file: '{chain}', key_file: '{key}'"));
@@ -154,7 +158,7 @@ impl Server {
     }
 }
 
-fn tls_table(layout: &Layout, part: Part) -> String {
-    let [chain, key] = [CHAIN, KEY].map(|name| quoted(layout.secret(part, name)));
+fn tls_table(layout: &Layout, component: Component) -> String {
+    let [chain, key] = [CHAIN, KEY].map(|name| quoted(layout.secret(component, name)));
     format!("tls.certificate_file = {chain}\ntls.key_file = {key}\n")
 }

@@ -6,22 +6,22 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::layout::{Layout, Part};
+use super::layout::{Component, Layout};
 use crate::{files, nats_server, print};
 
 const ACCOUNTS: &str = include_str!("../../systemd/neap.sysusers");
 /// Installed even without needrestart, which may be added later.
 pub const NEEDRESTART_FILE: &str = "/etc/needrestart/conf.d/neap.conf";
 const NEEDRESTART: &str = include_str!("../../systemd/needrestart.conf");
-const UNITS: [(Part, &str); 4] = [
-    (Part::Nats, include_str!("../../systemd/neap-nats.service")),
-    (Part::Coordinator, include_str!("../../systemd/neap-coordinator.service")),
-    (Part::Gateway, include_str!("../../systemd/neap-gateway.service")),
-    (Part::Agent, include_str!("../../systemd/neap-agent.service")),
+const UNITS: [(Component, &str); 4] = [
+    (Component::Nats, include_str!("../../systemd/neap-nats.service")),
+    (Component::Coordinator, include_str!("../../systemd/neap-coordinator.service")),
+    (Component::Gateway, include_str!("../../systemd/neap-gateway.service")),
+    (Component::Agent, include_str!("../../systemd/neap-agent.service")),
 ];
 
-pub fn unit_name(part: Part) -> String {
-    format!("neap-{}", part.name())
+pub fn unit_name(component: Component) -> String {
+    format!("neap-{}", component.name())
 }
 
 pub fn is_booted() -> bool {
@@ -29,36 +29,36 @@ pub fn is_booted() -> bool {
 }
 
 /// `state` is `active` or `enabled`.
-pub fn is(state: &str, part: Part) -> bool {
-    run(Command::new("systemctl").args([&format!("is-{state}"), "--quiet", &unit_name(part)])).is_ok()
+pub fn is(state: &str, component: Component) -> bool {
+    run(Command::new("systemctl").args([&format!("is-{state}"), "--quiet", &unit_name(component)])).is_ok()
 }
 
 /// Returns when the service started, in seconds since 1970. systemd before version 251 cannot report this.
-pub fn started_at(part: Part) -> Option<i64> {
-    let question = ["show", "--property=ExecMainStartTimestamp", "--value", "--timestamp=unix", &unit_name(part)];
+pub fn started_at(component: Component) -> Option<i64> {
+    let question = ["show", "--property=ExecMainStartTimestamp", "--value", "--timestamp=unix", &unit_name(component)];
     let answer = Command::new("systemctl").args(question).output().ok()?.stdout;
     String::from_utf8(answer).ok()?.trim().strip_prefix('@')?.parse().ok()
 }
 
-pub fn install(layout: &Layout, parts: &[Part]) -> Result<()> {
+pub fn install(layout: &Layout, components: &[Component]) -> Result<()> {
     if !layout.is_system {
         return Ok(());
     }
     ensure!(Path::new("/etc/systemd/system").is_dir(), "this host has no systemd; install it, or give --dir");
-    for (part, text) in UNITS.into_iter().filter(|(part, _)| parts.contains(part)) {
-        let file = format!("{}.service", unit_name(part));
+    for (component, text) in UNITS.into_iter().filter(|(component, _)| components.contains(component)) {
+        let file = format!("{}.service", unit_name(component));
         let is_packaged =
             ["/lib", "/usr/lib"].iter().any(|top| Path::new(top).join("systemd/system").join(&file).exists());
-        let (usual, found) = match part {
+        let (usual, found) = match component {
             _ if is_packaged => continue,
-            Part::Nats => ("/usr/sbin/nats-server", nats_server::find()?),
+            Component::Nats => ("/usr/sbin/nats-server", nats_server::find()?),
             _ => ("/usr/bin/neap", std::env::current_exe()?),
         };
-        let text = text.replace(usual, &within_reach(found, usual)?.to_string_lossy());
+        let text = text.replace(usual, &copy_for_service(found, usual)?.to_string_lossy());
         files::write(&Path::new("/etc/systemd/system").join(file), text.as_bytes(), 0o644, None)?;
     }
     let exemption = Path::new(NEEDRESTART_FILE);
-    if parts.contains(&Part::Agent) && !exemption.exists() {
+    if components.contains(&Component::Agent) && !exemption.exists() {
         exemption.parent().map_or(Ok(()), fs::create_dir_all).context("cannot make needrestart's folder in /etc")?;
         files::write(exemption, NEEDRESTART.as_bytes(), 0o644, None)?;
     }
@@ -69,7 +69,7 @@ pub fn install(layout: &Layout, parts: &[Part]) -> Result<()> {
 
 /// Copies a program to /usr/local/bin unless it is under /usr. A service cannot see into home folders, and must not run
 /// a program that a user can replace.
-fn within_reach(program: PathBuf, usual: &str) -> Result<PathBuf> {
+fn copy_for_service(program: PathBuf, usual: &str) -> Result<PathBuf> {
     if program.canonicalize()?.starts_with("/usr") {
         return Ok(program);
     }
@@ -86,16 +86,17 @@ fn run(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
-pub fn say_how_to_start(layout: &Layout, parts: &[Part], was_set_up: bool) {
-    let by_hand = |&part: &Part| {
-        let program = if part == Part::Nats { "nats-server".to_owned() } else { format!("neap {}", part.name()) };
-        format!("\n  {program} --config {}", print::shell_word(&layout.config(part).to_string_lossy()))
+pub fn say_how_to_start(layout: &Layout, components: &[Component], was_set_up: bool) {
+    let by_hand = |&component: &Component| {
+        let program =
+            if component == Component::Nats { "nats-server".to_owned() } else { format!("neap {}", component.name()) };
+        format!("\n  {program} --config {}", print::shell_word(&layout.config(component).to_string_lossy()))
     };
-    let units = print::joined(parts.iter().map(|&part| unit_name(part)), " ");
-    let needs_restart = was_set_up || layout.is_system && parts.iter().any(|&part| is("active", part));
+    let units = print::joined(components.iter().map(|&component| unit_name(component)), " ");
+    let needs_restart = was_set_up || layout.is_system && components.iter().any(|&component| is("active", component));
     print::note(match (layout.is_system, needs_restart) {
         (true, false) => format!("next: sudo systemctl enable --now {units}"),
         (true, true) => format!("next: sudo systemctl restart {units}"),
-        (false, _) => format!("next, start or restart:{}", print::joined(parts.iter().map(by_hand), "")),
+        (false, _) => format!("next, start or restart:{}", print::joined(components.iter().map(by_hand), "")),
     });
 }

@@ -6,16 +6,16 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use neap_client::config::SOCKET_NAME;
 use neap_service::lock;
 use neap_spec::ids::NodeName;
 use nix::unistd::Uid;
 use uuid::Uuid;
 
 use crate::files::write_private;
-use crate::locate::SOCKET_NAME;
 
 const LOCK: &str = "up.lock";
-const LONGEST_SOCKET_PATH: usize = 107;
+const MAX_SOCKET_PATH: usize = 107;
 
 pub struct Folder {
     path: PathBuf,
@@ -38,8 +38,8 @@ impl Folder {
         }
         let length = path.join(SOCKET_NAME).as_os_str().len();
         ensure!(
-            length <= LONGEST_SOCKET_PATH,
-            "the socket's path in {shown} would take {length} bytes, and Linux allows {LONGEST_SOCKET_PATH}; \
+            length <= MAX_SOCKET_PATH,
+            "the socket's path in {shown} would take {length} bytes, and Linux allows {MAX_SOCKET_PATH}; \
              choose a shorter --dir"
         );
         let lock = lock::try_lock(&path.join(LOCK))?.with_context(|| {

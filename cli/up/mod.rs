@@ -11,23 +11,22 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use folder::Folder;
 use futures_util::future::join_all;
-use hyper::Method;
+use neap_client::config::default_up_folder;
+use neap_client::{Client, Endpoint, Method};
 use neap_files::text_file;
-use neap_protocol::api::{GatewayView, NodeState, NodeView, Status};
+use neap_protocol::api::{GatewayView, NodeState, NodeView};
 use neap_service::bus::NatsConfig;
 use neap_spec::ids::NodeName;
 use neap_spec::text::counted;
 use service::Service;
 
 use crate::args::UpOptions;
-use crate::client::Client;
 use crate::commands::{backup, policy};
-use crate::locate::{Endpoint, Located, default_up_folder};
 use crate::print;
 use crate::signals::StopSignals;
 
 /// A start includes reading the journal, and a first NVML call that can be slow.
-const START_PATIENCE: Duration = Duration::from_secs(120);
+const START_TIMEOUT: Duration = Duration::from_secs(120);
 
 struct Cluster {
     folder: Folder,
@@ -51,7 +50,7 @@ pub async fn run(options: UpOptions) -> Result<()> {
         has_journal || folder.path().join("nodes").exists() || !options.restore_as_is,
         "{shown} has no cluster to go on with; check --dir"
     );
-    let client = Client::new(Located::at_socket(folder.socket()));
+    let client = Client::new(neap_client::Config::socket(folder.socket()));
     let binary = std::env::current_exe().context("cannot find neap's own binary")?;
     let mut cluster = Cluster { folder, client, binary, servers: Vec::new(), agents: Vec::new() };
 
@@ -59,7 +58,7 @@ pub async fn run(options: UpOptions) -> Result<()> {
     let life = async {
         let nats = cluster.start_nats(nats_server).await?;
         if backup.is_some() || options.restore_as_is {
-            backup::put_back(backup, &neap_coordinator::Config { nats: nats.clone(), ..Default::default() }, false)
+            backup::restore_into(backup, &neap_coordinator::Config { nats: nats.clone(), ..Default::default() }, false)
                 .await?;
         }
         cluster.start_coordinator(&nats).await?;
@@ -111,7 +110,7 @@ impl Cluster {
             ..Default::default()
         };
         self.servers.push(self.start_neap("coordinator", "coordinator", &toml::to_string(&config)?)?);
-        let status = async || self.client.get::<Status>("/v1/status").await.ok()?.url;
+        let status = async || self.client.status().await.ok()?.url;
         let url = self.await_start("the coordinator", status).await?;
         config.listen = url.trim_start_matches("http://").parse().ok();
         self.folder.write("coordinator.toml", &toml::to_string(&config)?)?;
@@ -153,11 +152,11 @@ impl Cluster {
 
     /// Removes the nodes of an earlier `neap up` that this one does not start, so that they do not count as capacity.
     async fn remove_other_nodes(&self, own: &[(NodeName, neap_agent::Config)]) -> Result<()> {
-        for NodeView { name, .. } in self.client.get::<Vec<NodeView>>("/v1/nodes").await? {
+        for NodeView { name, .. } in self.client.nodes().await? {
             let folder = self.folder.agent_folder(&name);
             if !folder.exists() || own.iter().all(|(each, _)| *each != name) {
                 neap_agent::stop_all_tasks(&folder).await?;
-                self.client.exchange(Method::DELETE, &format!("/v1/nodes/{name}?force=true"), Vec::new()).await?;
+                self.client.request(Method::DELETE, &format!("/v1/nodes/{name}?force=true"), Vec::new()).await?;
             }
         }
         Ok(())
@@ -185,7 +184,7 @@ impl Cluster {
     }
 
     async fn own_nodes(&self) -> Option<Vec<NodeView>> {
-        let nodes: Vec<NodeView> = self.client.get("/v1/nodes").await.ok()?;
+        let nodes: Vec<NodeView> = self.client.nodes().await.ok()?;
         Some(nodes.into_iter().filter(|node| self.agents.iter().any(|(name, _)| *name == node.name)).collect())
     }
 
@@ -205,11 +204,8 @@ impl Cluster {
             if let Some(found) = probe().await {
                 return Ok(found);
             }
-            self.servers
-                .iter()
-                .chain(self.agents.iter().map(|(_, agent)| agent))
-                .try_for_each(Service::check_unbroken)?;
-            if began.elapsed() > START_PATIENCE {
+            self.servers.iter().chain(self.agents.iter().map(|(_, agent)| agent)).try_for_each(Service::check_alive)?;
+            if began.elapsed() > START_TIMEOUT {
                 bail!("gave up waiting for {what} to start; the logs are in {}", self.folder.path().display());
             }
             tokio::time::sleep(Duration::from_millis(10)).await;

@@ -22,13 +22,13 @@ use crate::print;
 const RESTART_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Service {
-    recipe: Arc<Recipe>,
+    spec: Arc<ServiceSpec>,
     first_pid: u32,
     /// The task that restarts the child, and the channel that tells it to stop the child within a timeout.
-    keeper: Option<(oneshot::Sender<Duration>, JoinHandle<()>)>,
+    supervisor: Option<(oneshot::Sender<Duration>, JoinHandle<()>)>,
 }
 
-struct Recipe {
+struct ServiceSpec {
     name: String,
     folder: PathBuf,
     program: PathBuf,
@@ -40,41 +40,41 @@ struct Recipe {
 impl Service {
     pub fn start(folder: &Folder, name: &str, program: PathBuf, arguments: Vec<OsString>) -> Result<Self> {
         let (name, lock, folder) = (name.to_owned(), folder.children_lock()?, folder.path().to_owned());
-        let recipe = Arc::new(Recipe { name, folder, program, arguments, lock, has_died: AtomicBool::new(false) });
-        let child = recipe.spawn()?;
+        let spec = Arc::new(ServiceSpec { name, folder, program, arguments, lock, has_died: AtomicBool::new(false) });
+        let child = spec.spawn()?;
         let (stop, stopped) = oneshot::channel();
         let first_pid = child.id().unwrap_or_default();
-        Ok(Self { recipe: recipe.clone(), first_pid, keeper: Some((stop, tokio::spawn(recipe.keep(child, stopped)))) })
+        Ok(Self {
+            spec: spec.clone(),
+            first_pid,
+            supervisor: Some((stop, tokio::spawn(spec.supervise(child, stopped)))),
+        })
     }
 
     pub fn first_pid(&self) -> u32 {
         self.first_pid
     }
 
-    pub fn check_unbroken(&self) -> Result<()> {
-        if !self.recipe.has_died.load(Ordering::Relaxed) {
+    pub fn check_alive(&self) -> Result<()> {
+        if !self.spec.has_died.load(Ordering::Relaxed) {
             return Ok(());
         }
-        let log = fs::read(self.recipe.file("log")).unwrap_or_default();
+        let log = fs::read(self.spec.file("log")).unwrap_or_default();
         let log = String::from_utf8_lossy(&log);
         let lines: Vec<&str> = log.lines().collect();
-        bail!(
-            "{} did not start. Its log ends:\n{}",
-            self.recipe.name,
-            lines[lines.len().saturating_sub(5)..].join("\n")
-        )
+        bail!("{} did not start. Its log ends:\n{}", self.spec.name, lines[lines.len().saturating_sub(5)..].join("\n"))
     }
 
-    pub async fn stop(&mut self, patience: Duration) {
-        if let Some((stop, keeper)) = self.keeper.take() {
-            let _ = stop.send(patience);
-            let _ = keeper.await;
-            let _ = fs::remove_file(self.recipe.file("pid"));
+    pub async fn stop(&mut self, timeout: Duration) {
+        if let Some((stop, supervisor)) = self.supervisor.take() {
+            let _ = stop.send(timeout);
+            let _ = supervisor.await;
+            let _ = fs::remove_file(self.spec.file("pid"));
         }
     }
 }
 
-impl Recipe {
+impl ServiceSpec {
     fn file(&self, extension: &str) -> PathBuf {
         self.folder.join(format!("{}.{extension}", self.name))
     }
@@ -102,12 +102,12 @@ impl Recipe {
         Ok(child)
     }
 
-    async fn keep(self: Arc<Self>, mut child: Child, mut stopped: oneshot::Receiver<Duration>) {
+    async fn supervise(self: Arc<Self>, mut child: Child, mut stopped: oneshot::Receiver<Duration>) {
         loop {
             let restart_at = Instant::now() + RESTART_INTERVAL;
             let status = tokio::select! {
                 status = child.wait() => status.map_or_else(|error| error.to_string(), |status| status.to_string()),
-                patience = &mut stopped => return terminate(child, patience.unwrap_or_default()).await,
+                timeout = &mut stopped => return terminate(child, timeout.unwrap_or_default()).await,
             };
             self.has_died.store(true, Ordering::Relaxed);
             tokio::select! {
@@ -127,13 +127,13 @@ impl Recipe {
     }
 }
 
-async fn terminate(mut child: Child, patience: Duration) {
+async fn terminate(mut child: Child, timeout: Duration) {
     if let Some(pid) = child.id() {
         for signal in [Signal::SIGTERM, Signal::SIGCONT] {
             let _ = kill(Pid::from_raw(pid as i32), signal);
         }
     }
-    if tokio::time::timeout(patience, child.wait()).await.is_err() {
+    if tokio::time::timeout(timeout, child.wait()).await.is_err() {
         let _ = child.kill().await;
     }
 }

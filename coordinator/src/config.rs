@@ -14,9 +14,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::engine::Settings;
 use crate::keys::Keys;
-use crate::nats::USUAL_HISTORY;
+use crate::nats::DEFAULT_HISTORY;
 
-const USUAL_SNAPSHOT_EVERY: u64 = 4 << 20;
+const DEFAULT_SNAPSHOT_EVERY: u64 = 4 << 20;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -91,7 +91,7 @@ impl Default for Config {
 impl Config {
     /// Returns how long inherited variables are kept, which is never longer than the history. Zero means for ever.
     pub(crate) fn keep_variables(&self) -> Duration {
-        let limits = [self.keep_variables, self.keep_history.unwrap_or(USUAL_HISTORY)];
+        let limits = [self.keep_variables, self.keep_history.unwrap_or(DEFAULT_HISTORY)];
         limits.into_iter().filter(|limit| !limit.is_zero()).min().unwrap_or_default()
     }
 
@@ -100,7 +100,7 @@ impl Config {
         Ok(Settings {
             seat: self.url.clone().unwrap_or_else(|| format!("{}:{}", host.display(), socket.display())),
             silent_after: self.silent_after,
-            snapshot_every: self.snapshot_every.unwrap_or(USUAL_SNAPSHOT_EVERY),
+            snapshot_every: self.snapshot_every.unwrap_or(DEFAULT_SNAPSHOT_EVERY),
             idle_after: self.idle_after,
             // `keep_variables` only starts to run once a job is archived, so a short one must shorten the wait in
             // memory too.

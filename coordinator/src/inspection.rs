@@ -15,21 +15,21 @@ use neap_spec::text::printable_json;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::engine::{Handle, Stored};
+use crate::engine::{Committed, Handle};
 use crate::keys::{Keys, Role};
 
 pub const SUBJECT: &str = "neap.inspect";
 /// The size at which a page ends, well under NATS's limit on a message.
-const FULL_PAGE: usize = 512 << 10;
-const LEAD_CHECK: Duration = Duration::from_millis(250);
+const MAX_PAGE_BYTES: usize = 512 << 10;
+const LEADERSHIP_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
-type Question = fn(&mut Stored, usize) -> Value;
+type Query = fn(&mut Committed, usize) -> Value;
 
-const QUESTIONS: [(&str, Question); 3] = [
-    ("nodes", |stored, start| page("nodes", stored.node_views(), start)),
-    ("jobs", |stored, start| page("jobs", view::job_views(stored.scheduler.state(), false), start)),
-    ("limits", |stored, start| {
-        let mut limits = view::limits_view(stored.scheduler.state(), "");
+const QUERIES: [(&str, Query); 3] = [
+    ("nodes", |committed, start| page("nodes", committed.node_views(), start)),
+    ("jobs", |committed, start| page("jobs", view::job_views(committed.scheduler.state(), false), start)),
+    ("limits", |committed, start| {
+        let mut limits = view::limits_view(committed.scheduler.state(), "");
         limits.associations.retain(|association| !association.user.is_empty());
         let mut answer = page("associations", limits.associations, start);
         answer["banks"] = json!(limits.banks);
@@ -44,7 +44,7 @@ pub async fn run(nats: &NatsConfig, keys: Option<&Keys>, mut engine: Handle) -> 
     }
     let client = dialer.connect(|| {}).await?;
     loop {
-        engine.standing.wait_for(|standing| standing.is_leading()).await?;
+        engine.leadership.wait_for(|leadership| leadership.is_leading()).await?;
         serve_while_leading(&client, &engine).await.map_err(|error| anyhow!(error))?;
     }
 }
@@ -52,14 +52,14 @@ pub async fn run(nats: &NatsConfig, keys: Option<&Keys>, mut engine: Handle) -> 
 async fn serve_while_leading(client: &Client, engine: &Handle) -> Result<(), async_nats::Error> {
     let builder = client.service_builder().description("neap's nodes, unfinished jobs and limits");
     let (service, mut endpoints) = (builder.start("neap", env!("CARGO_PKG_VERSION")).await?, Vec::new());
-    for (name, question) in QUESTIONS {
+    for (name, query) in QUERIES {
         let endpoint = service.endpoint_builder().name(name).add(format!("{SUBJECT}.{name}")).await?;
-        endpoints.push(endpoint.map(move |request| (request, question)));
+        endpoints.push(endpoint.map(move |request| (request, query)));
     }
     let mut requests = select_all(endpoints);
-    while engine.standing.borrow().is_leading() {
-        if let Ok(Some((request, question))) = tokio::time::timeout(LEAD_CHECK, requests.next()).await {
-            let answer = answer(&request, question, engine).await;
+    while engine.leadership.borrow().is_leading() {
+        if let Ok(Some((request, query))) = tokio::time::timeout(LEADERSHIP_CHECK_INTERVAL, requests.next()).await {
+            let answer = answer(&request, query, engine).await;
             // If this fails, the sender either wanted no reply or will time out.
             let _ = request.respond(answer.map(|answer| printable_json(&answer.to_string()).into())).await;
         }
@@ -67,13 +67,13 @@ async fn serve_while_leading(client: &Client, engine: &Handle) -> Result<(), asy
     service.stop().await
 }
 
-async fn answer(request: &Request, question: Question, engine: &Handle) -> Result<Value, error::Error> {
+async fn answer(request: &Request, query: Query, engine: &Handle) -> Result<Value, error::Error> {
     let refusal = |code, status: &str| error::Error { code, status: status.to_owned() };
     let start = match String::from_utf8_lossy(&request.message.payload).trim() {
         "" | "{}" => 0,
         number => number.parse().map_err(|_| refusal(400, "send nothing, or the `next` of the last answer"))?,
     };
-    let answer = engine.read(move |stored| Ok(question(stored, start))).await;
+    let answer = engine.read(move |committed| Ok(query(committed, start))).await;
     answer.map_err(|_| refusal(503, "this coordinator no longer leads; ask again"))
 }
 
@@ -81,7 +81,7 @@ async fn answer(request: &Request, question: Question, engine: &Handle) -> Resul
 fn page<T: Serialize>(key: &str, all: Vec<T>, start: usize) -> Value {
     let mut size = 0;
     let fits = |item: &Value| {
-        let has_room = size < FULL_PAGE;
+        let has_room = size < MAX_PAGE_BYTES;
         size += item.to_string().len();
         has_room
     };

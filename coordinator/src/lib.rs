@@ -1,19 +1,19 @@
 //! The coordinator: it runs the scheduler, stores each decision in the journal, and only then acts on it.
 
+mod agents;
 mod allocator;
 mod api;
 mod archive;
 mod backup;
+mod checksum;
 mod config;
 mod engine;
-mod fleet;
 mod gateways;
 mod inspection;
 mod journal;
 pub mod keys;
 mod nats;
 pub mod platform;
-mod sealed;
 
 use std::sync::Arc;
 
@@ -40,7 +40,7 @@ pub async fn run(config: Config) -> Result<()> {
 
 async fn serve(config: Config) -> Result<()> {
     // This comes first, so that a second coordinator on this socket is refused before it writes to the journal.
-    let claim = api::Claim::new(&config).await?;
+    let listeners = api::Listeners::new(&config).await?;
     let keys = config.secret_file.as_deref().map(Keys::read).transpose()?;
     let (nats, arrivals) = nats::Nats::connect(&config).await?;
     let registry = match keys.clone() {
@@ -48,16 +48,16 @@ async fn serve(config: Config) -> Result<()> {
         None => None,
     };
     let (engine, handle) = Engine::new(nats.clone(), arrivals, config.settings(keys.as_ref())?);
-    let (mut standing, streams, settings) = (handle.standing.clone(), nats.clone(), config.clone());
+    let (mut leadership, streams, settings) = (handle.leadership.clone(), nats.clone(), config.clone());
     tokio::spawn(async move {
-        let leads = standing.wait_for(|standing| standing.is_leading()).await.is_ok();
+        let leads = leadership.wait_for(|leadership| leadership.is_leading()).await.is_ok();
         if leads && let Err(error) = streams.apply_settings(&settings).await {
             tracing::warn!("cannot apply journal_replicas, keep_history and keep_variables: {error}");
         }
     });
     if let Some(registry) = registry.clone() {
         let handle = handle.clone();
-        tokio::spawn(async move { registry.keep_in_step(handle).await });
+        tokio::spawn(async move { registry.sync_revocations(handle).await });
     }
     let (bus, inspected) = (config.nats.clone(), handle.clone());
     tokio::spawn(async move {
@@ -66,6 +66,6 @@ async fn serve(config: Config) -> Result<()> {
     });
     tokio::select! {
         fault = engine.run() => Err(fault.into()),
-        served = claim.serve(&config, handle, nats, registry) => served,
+        served = listeners.serve(&config, handle, nats, registry) => served,
     }
 }

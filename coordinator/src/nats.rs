@@ -25,7 +25,7 @@ use tokio::sync::mpsc;
 
 use crate::config::Config;
 use crate::keys::{Keys, Role};
-use crate::platform::{AppendError, Arrival, Platform, Span, Trouble};
+use crate::platform::{AppendError, Arrival, Platform, Span, StorageError};
 
 pub const JOURNAL: &str = "NEAP_JOURNAL";
 pub const ARCHIVE: &str = "NEAP_ARCHIVE";
@@ -34,9 +34,9 @@ pub const VARIABLES: &str = "NEAP_VARIABLES";
 pub const JOURNAL_SUBJECT: &str = "neap-journal";
 pub const ARCHIVE_SUBJECT: &str = "neap-archive";
 pub const VARIABLES_SUBJECT: &str = "neap-variables";
-const PATIENCE: Duration = Duration::from_secs(2);
-pub const USUAL_HISTORY: Duration = Duration::from_secs(365 * 86_400);
-const ARRIVALS_HELD: usize = 4096;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
+pub const DEFAULT_HISTORY: Duration = Duration::from_secs(365 * 86_400);
+const ARRIVAL_BUFFER: usize = 4096;
 const PAGES_IN_FLIGHT: usize = 16;
 
 #[derive(Clone)]
@@ -53,7 +53,7 @@ pub struct Nats {
 impl Nats {
     /// Connects, and creates the streams if they are missing.
     pub async fn connect(config: &Config) -> Result<(Self, mpsc::Receiver<Arrival>)> {
-        let (arrivals, received) = mpsc::channel(ARRIVALS_HELD);
+        let (arrivals, received) = mpsc::channel(ARRIVAL_BUFFER);
         let connections = arrivals.clone();
         let on_connect = move || drop(connections.try_send(Arrival::Connected));
         let mut dialer = bus::Dialer::new(&config.nats, "neap coordinator")?;
@@ -69,20 +69,20 @@ impl Nats {
         }
         // In a cluster, time out early and try again. On a single server a retry would not help, so the default stays.
         if is_clustered {
-            context.set_timeout(PATIENCE);
+            context.set_timeout(REQUEST_TIMEOUT);
         }
         let streams = [
             (JOURNAL, JOURNAL_SUBJECT.to_owned(), Duration::ZERO),
-            (ARCHIVE, format!("{ARCHIVE_SUBJECT}.*"), config.keep_history.unwrap_or(USUAL_HISTORY)),
+            (ARCHIVE, format!("{ARCHIVE_SUBJECT}.*"), config.keep_history.unwrap_or(DEFAULT_HISTORY)),
             (VARIABLES, format!("{VARIABLES_SUBJECT}.*"), config.keep_variables()),
         ];
         let num_replicas = config.journal_replicas.map_or(if is_clustered { 3 } else { 1 }, |count| count.get().into());
         for (name, subject, max_age) in streams {
             let (name, subjects, storage) = (name.to_owned(), vec![subject], StorageType::File);
             let wanted = stream::Config { name, subjects, storage, num_replicas, max_age, ..Default::default() };
-            provide(&client, &context, wanted).await?;
+            ensure_stream(&client, &context, wanted).await?;
         }
-        context.set_timeout(PATIENCE);
+        context.set_timeout(REQUEST_TIMEOUT);
         let (of_nodes, of_gateways) =
             (client.subscribe(subject::ALL_REPORTS).await?, client.subscribe(subject::ALL_GATEWAYS).await?);
         let mut reports = futures_util::stream::select(
@@ -122,10 +122,10 @@ impl Nats {
     }
 
     /// Returns a bucket's pages, oldest first.
-    pub async fn pages_on(&self, shelf: u64) -> Result<Vec<Bytes>, Trouble> {
+    pub async fn pages_in(&self, bucket: u64) -> Result<Vec<Bytes>, StorageError> {
         let (mut pages, mut next) = (Vec::new(), 1);
         loop {
-            let request = self.archive.raw_message_builder().next_by_subject(format!("{ARCHIVE_SUBJECT}.{shelf}"));
+            let request = self.archive.raw_message_builder().next_by_subject(format!("{ARCHIVE_SUBJECT}.{bucket}"));
             let Some(message) = self.message(request.sequence(next).send().await).await? else { return Ok(pages) };
             next = message.sequence + 1;
             pages.push(message.payload);
@@ -135,20 +135,22 @@ impl Nats {
     /// Returns the number of pages and a stream of them, oldest first. A page that expires before it is read is `None`.
     pub async fn all_pages(
         &self,
-    ) -> Result<(u32, impl futures_util::Stream<Item = Result<Option<Bytes>, Trouble>> + use<>), Trouble> {
+    ) -> Result<(u32, impl futures_util::Stream<Item = Result<Option<Bytes>, StorageError>> + use<>), StorageError>
+    {
         let (Span { first, last }, nats) = (self.span_of(ARCHIVE).await?, self.clone());
-        let count = (last + 1).saturating_sub(first).try_into().map_err(|_| Trouble::Unavailable("too long".into()))?;
+        let count =
+            (last + 1).saturating_sub(first).try_into().map_err(|_| StorageError::Unavailable("too long".into()))?;
         let read = move |sequence| {
             let nats = nats.clone();
             // Use a separate task, so that a slow consumer cannot make the request time out.
             tokio::spawn(async move { nats.read_from(&nats.archive, sequence).await })
-                .map(|read| read.unwrap_or_else(|error| Err(Trouble::Unavailable(error.to_string()))))
+                .map(|read| read.unwrap_or_else(|error| Err(StorageError::Unavailable(error.to_string()))))
         };
         Ok((count, futures_util::stream::iter(first..=last).map(read).buffered(PAGES_IN_FLIGHT)))
     }
 
     /// Returns the buckets that have a page.
-    pub async fn shelves(&self) -> Result<BTreeSet<u64>, Trouble> {
+    pub async fn buckets(&self) -> Result<BTreeSet<u64>, StorageError> {
         #[derive(Deserialize)]
         struct Listed {
             #[serde(default)]
@@ -160,13 +162,13 @@ impl Nats {
             #[serde(default)]
             subjects: HashMap<String, u64>,
         }
-        let (mut shelves, mut offset) = (BTreeSet::new(), 0);
+        let (mut buckets, mut offset) = (BTreeSet::new(), 0);
         loop {
             let request = json!({ "subjects_filter": format!("{ARCHIVE_SUBJECT}.*"), "offset": offset });
             let Listed { total, state: Subjects { subjects } } = self.info(ARCHIVE, &request).await?;
-            shelves.extend(subjects.keys().filter_map(|subject| subject.split_once('.')?.1.parse::<u64>().ok()));
+            buckets.extend(subjects.keys().filter_map(|subject| subject.split_once('.')?.1.parse::<u64>().ok()));
             if subjects.is_empty() || offset + subjects.len() >= total {
-                return Ok(shelves);
+                return Ok(buckets);
             }
             // Overlap the requests, since a bucket that expires between two of them shifts the later ones.
             offset += subjects.len() - subjects.len() / 10;
@@ -174,51 +176,51 @@ impl Nats {
     }
 
     /// Returns a page of inherited variables, or `None` if it has expired.
-    pub async fn variables(&self, key: &str) -> Result<Option<Bytes>, Trouble> {
+    pub async fn variables(&self, key: &str) -> Result<Option<Bytes>, StorageError> {
         let reply = self.variables.raw_message_builder().last_by_subject(format!("{VARIABLES_SUBJECT}.{key}")).send();
         Ok(self.message(reply.await).await?.map(|message| message.payload))
     }
 
-    async fn store(&self, subject: String, page: Bytes) -> Result<(), Trouble> {
+    async fn store(&self, subject: String, page: Bytes) -> Result<(), StorageError> {
         let stored = async { self.context.publish(subject, page).await?.await };
-        stored.await.map(drop).map_err(|error| Trouble::Unavailable(error.to_string()))
+        stored.await.map(drop).map_err(|error| StorageError::Unavailable(error.to_string()))
     }
 
-    async fn read_from(&self, stream: &Stream<()>, sequence: u64) -> Result<Option<Bytes>, Trouble> {
+    async fn read_from(&self, stream: &Stream<()>, sequence: u64) -> Result<Option<Bytes>, StorageError> {
         Ok(self.message(stream.get_raw_message(sequence).await).await?.map(|message| message.payload))
     }
 
-    async fn message<T>(&self, reply: Result<T, stream::RawMessageError>) -> Result<Option<T>, Trouble> {
+    async fn message<T>(&self, reply: Result<T, stream::RawMessageError>) -> Result<Option<T>, StorageError> {
         match reply.map_err(|error| (error.kind(), error)) {
             Ok(message) => Ok(Some(message)),
             Err((RawMessageErrorKind::NoMessageFound, _)) => Ok(None),
-            Err((RawMessageErrorKind::JetStream(refusal), _)) => Err(trouble(&refusal)),
+            Err((RawMessageErrorKind::JetStream(refusal), _)) => Err(storage_error(&refusal)),
             Err((_, error)) => Err(self.unanswered(error).await),
         }
     }
 
-    async fn span_of(&self, name: &str) -> Result<Span, Trouble> {
+    async fn span_of(&self, name: &str) -> Result<Span, StorageError> {
         let stream::Info { state, .. } = self.info(name, &()).await?;
         Ok(Span { first: state.first_sequence.max(1), last: state.last_sequence })
     }
 
-    async fn info<T: DeserializeOwned>(&self, name: &str, request: &impl Serialize) -> Result<T, Trouble> {
+    async fn info<T: DeserializeOwned>(&self, name: &str, request: &impl Serialize) -> Result<T, StorageError> {
         match self.context.request(format!("STREAM.INFO.{name}"), request).await {
             Ok(Response::Ok(info)) => Ok(info),
-            Ok(Response::Err { error }) => Err(trouble(&error)),
+            Ok(Response::Err { error }) => Err(storage_error(&error)),
             Err(error) if error.kind() == RequestErrorKind::TimedOut => Err(self.unanswered(error).await),
-            Err(error) => Err(Trouble::Unavailable(error.to_string())),
+            Err(error) => Err(StorageError::Unavailable(error.to_string())),
         }
     }
 
-    async fn unanswered(&self, error: impl ToString) -> Trouble {
+    async fn unanswered(&self, error: impl ToString) -> StorageError {
         bus::try_another_server(&self.client).await;
-        Trouble::Unavailable(error.to_string())
+        StorageError::Unavailable(error.to_string())
     }
 }
 
 /// Opens or creates a stream. It keeps trying, since a cluster has no JetStream until it has elected a leader.
-async fn provide(client: &Client, context: &Context, wanted: stream::Config) -> Result<()> {
+async fn ensure_stream(client: &Client, context: &Context, wanted: stream::Config) -> Result<()> {
     let mut last_problem = None;
     loop {
         let Err(error) = context.get_or_create_stream(wanted.clone()).await else { return Ok(()) };
@@ -238,10 +240,10 @@ async fn provide(client: &Client, context: &Context, wanted: stream::Config) -> 
     }
 }
 
-fn trouble(refusal: &jetstream::Error) -> Trouble {
+fn storage_error(refusal: &jetstream::Error) -> StorageError {
     match refusal.error_code() {
-        ErrorCode::STREAM_NOT_FOUND => Trouble::Gone,
-        _ => Trouble::Unavailable(refusal.to_string()),
+        ErrorCode::STREAM_NOT_FOUND => StorageError::Gone,
+        _ => StorageError::Unavailable(refusal.to_string()),
     }
 }
 
@@ -256,7 +258,7 @@ fn is_full(refusal: &jetstream::Error) -> bool {
 
 impl Platform for Nats {
     /// Well under NATS's usual limit of 1 MiB.
-    const LONGEST_PART: usize = 512 << 10;
+    const MAX_PART_BYTES: usize = 512 << 10;
 
     async fn append(&self, after: u64, entry: Bytes) -> Result<(), AppendError> {
         let message = PublishMessage::build().payload(entry).expected_last_sequence(after);
@@ -287,23 +289,28 @@ impl Platform for Nats {
         })
     }
 
-    async fn read(&self, sequence: u64) -> Result<Option<Bytes>, Trouble> {
+    async fn read(&self, sequence: u64) -> Result<Option<Bytes>, StorageError> {
         self.read_from(&self.journal, sequence).await
     }
 
-    async fn span(&self) -> Result<Span, Trouble> {
+    async fn span(&self) -> Result<Span, StorageError> {
         self.span_of(JOURNAL).await
     }
 
-    async fn purge(&self, before: u64) -> Result<(), Trouble> {
-        self.journal.purge().sequence(before).await.map(drop).map_err(|error| Trouble::Unavailable(error.to_string()))
+    async fn purge(&self, before: u64) -> Result<(), StorageError> {
+        self.journal
+            .purge()
+            .sequence(before)
+            .await
+            .map(drop)
+            .map_err(|error| StorageError::Unavailable(error.to_string()))
     }
 
-    async fn shelve(&self, shelf: u64, page: Bytes) -> Result<(), Trouble> {
-        self.store(format!("{ARCHIVE_SUBJECT}.{shelf}"), page).await
+    async fn append_page(&self, bucket: u64, page: Bytes) -> Result<(), StorageError> {
+        self.store(format!("{ARCHIVE_SUBJECT}.{bucket}"), page).await
     }
 
-    async fn keep_variables(&self, key: &str, page: Bytes) -> Result<(), Trouble> {
+    async fn store_variables(&self, key: &str, page: Bytes) -> Result<(), StorageError> {
         self.store(format!("{VARIABLES_SUBJECT}.{key}"), page).await
     }
 

@@ -5,18 +5,18 @@ use neap_spec::units::Time;
 
 pub trait Platform {
     /// Anything longer is split into several journal entries.
-    const LONGEST_PART: usize;
+    const MAX_PART_BYTES: usize;
 
     /// Appends an entry to the journal, provided that the last sequence is still `after`.
     fn append(&self, after: u64, entry: Bytes) -> impl Future<Output = Result<(), AppendError>>;
     /// Reads an entry. The result may be stale, as may that of `span`: only an append proves where the journal ends.
-    fn read(&self, sequence: u64) -> impl Future<Output = Result<Option<Bytes>, Trouble>>;
-    fn span(&self) -> impl Future<Output = Result<Span, Trouble>>;
-    fn purge(&self, before: u64) -> impl Future<Output = Result<(), Trouble>>;
+    fn read(&self, sequence: u64) -> impl Future<Output = Result<Option<Bytes>, StorageError>>;
+    fn span(&self) -> impl Future<Output = Result<Span, StorageError>>;
+    fn purge(&self, before: u64) -> impl Future<Output = Result<(), StorageError>>;
     /// Adds a page to the archive.
-    fn shelve(&self, shelf: u64, page: Bytes) -> impl Future<Output = Result<(), Trouble>>;
+    fn append_page(&self, bucket: u64, page: Bytes) -> impl Future<Output = Result<(), StorageError>>;
     /// Stores a page of inherited variables, for a short time.
-    fn keep_variables(&self, key: &str, page: Bytes) -> impl Future<Output = Result<(), Trouble>>;
+    fn store_variables(&self, key: &str, page: Bytes) -> impl Future<Output = Result<(), StorageError>>;
     /// Publishes a message, which may be lost.
     fn publish(&self, subject: String, body: Bytes) -> impl Future<Output = ()>;
     fn wall_clock(&self) -> Time;
@@ -56,7 +56,7 @@ pub enum AppendError {
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
-pub enum Trouble {
+pub enum StorageError {
     #[error("{0}")]
     Unavailable(String),
     #[error("its stream is gone from NATS")]

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use neap_coordinator::platform::{AppendError, Arrival, Platform, Span, Trouble};
+use neap_coordinator::platform::{AppendError, Arrival, Platform, Span, StorageError};
 use neap_coordinator::{Engine, Handle, Settings};
 use neap_protocol::wire::subject;
 use neap_spec::units::Time;
@@ -80,8 +80,11 @@ impl Link {
         timeout(PATIENCE, first_reply).await.ok()
     }
 
-    async fn ask<R: 'static>(&self, serve: impl Fn(&World, &mut Store) -> R + Clone + 'static) -> Result<R, Trouble> {
-        self.call(serve).await.ok_or(Trouble::Unavailable("timed out".into()))
+    async fn ask<R: 'static>(
+        &self,
+        serve: impl Fn(&World, &mut Store) -> R + Clone + 'static,
+    ) -> Result<R, StorageError> {
+        self.call(serve).await.ok_or(StorageError::Unavailable("timed out".into()))
     }
 }
 
@@ -94,7 +97,7 @@ impl Store {
 }
 
 impl Platform for Link {
-    const LONGEST_PART: usize = 1500;
+    const MAX_PART_BYTES: usize = 1500;
 
     async fn append(&self, after: u64, entry: Bytes) -> Result<(), AppendError> {
         let (at, is_stored) = (self.at, Rc::new(Cell::new(false)));
@@ -123,7 +126,7 @@ impl Platform for Link {
         })
     }
 
-    async fn read(&self, sequence: u64) -> Result<Option<Bytes>, Trouble> {
+    async fn read(&self, sequence: u64) -> Result<Option<Bytes>, StorageError> {
         let read = move |world: &World, store: &mut Store| {
             let is_there = sequence > store.purged && sequence <= store.last_seen(world);
             is_there.then(|| store.entries[sequence as usize - 1].clone())
@@ -131,21 +134,21 @@ impl Platform for Link {
         self.ask(read).await
     }
 
-    async fn span(&self) -> Result<Span, Trouble> {
+    async fn span(&self) -> Result<Span, StorageError> {
         self.ask(|world, store| Span { first: store.purged + 1, last: store.last_seen(world) }).await
     }
 
-    async fn purge(&self, before: u64) -> Result<(), Trouble> {
+    async fn purge(&self, before: u64) -> Result<(), StorageError> {
         self.world.note("purge", before);
         self.ask(move |_, store| store.purged = store.purged.max(before - 1)).await
     }
 
-    async fn shelve(&self, _: u64, page: Bytes) -> Result<(), Trouble> {
+    async fn append_page(&self, _: u64, page: Bytes) -> Result<(), StorageError> {
         self.ask(move |_, store| store.archive.push(page.clone())).await
     }
 
     /// Nothing here is run again, so nothing reads them.
-    async fn keep_variables(&self, _: &str, _: Bytes) -> Result<(), Trouble> {
+    async fn store_variables(&self, _: &str, _: Bytes) -> Result<(), StorageError> {
         self.ask(|_, _| ()).await
     }
 

@@ -18,7 +18,7 @@ use neap_spec::units::Time;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::layout::{CHAIN, KEY, Layout, Part};
+use super::layout::{CHAIN, Component, KEY, Layout};
 use super::units::{self, is_booted, unit_name};
 use crate::commands::exit_code;
 use crate::print;
@@ -49,7 +49,7 @@ impl Findings {
         self.0.push(Finding { verdict, check: check.to_owned(), message: message.into() });
     }
 
-    fn judge(&mut self, check: &str, outcome: Result<String>) {
+    fn add_result(&mut self, check: &str, outcome: Result<String>) {
         match outcome {
             Ok(message) => self.add(Verdict::Ok, check, message),
             Err(error) => self.add(Verdict::Fault, check, format!("{error:#}")),
@@ -63,22 +63,22 @@ impl Findings {
 
 pub async fn run(layout: &Layout, json: bool) -> Result<ExitCode> {
     let found = &mut Findings::default();
-    if layout.config(Part::Nats).exists() && found.may_check(layout, Part::Nats) {
-        let [certificate_file, key_file] = [CHAIN, KEY].map(|name| layout.secret(Part::Nats, name));
+    if layout.config(Component::Nats).exists() && found.may_check(layout, Component::Nats) {
+        let [certificate_file, key_file] = [CHAIN, KEY].map(|name| layout.secret(Component::Nats, name));
         found.certificate("nats", &Tls { certificate_file, key_file });
     }
-    if let Some(config) = found.configuration::<neap_coordinator::Config>(layout, Part::Coordinator) {
+    if let Some(config) = found.configuration::<neap_coordinator::Config>(layout, Component::Coordinator) {
         config.tls.iter().for_each(|tls| found.certificate("coordinator", tls));
         config.secret_file.iter().for_each(|file| found.secret("coordinator secret", file));
         found.access_to_nats("coordinator", &config.nats).await;
         found.nats_settings(&config).await;
         found.own_api(&config).await;
     }
-    if let Some(config) = found.configuration::<neap_gateway::Config>(layout, Part::Gateway) {
+    if let Some(config) = found.configuration::<neap_gateway::Config>(layout, Component::Gateway) {
         config.tls.iter().for_each(|tls| found.certificate("gateway", tls));
         found.access_to_nats("gateway", &config.nats).await;
     }
-    if let Some(config) = found.configuration::<neap_agent::Config>(layout, Part::Agent) {
+    if let Some(config) = found.configuration::<neap_agent::Config>(layout, Component::Agent) {
         found.access_to_nats("agent", &config.nats).await;
         found.node(&config).await;
     }
@@ -110,36 +110,37 @@ impl Findings {
     }
 
     /// Returns whether this user can read the service's keys, and if so checks its systemd unit.
-    fn may_check(&mut self, layout: &Layout, part: Part) -> bool {
-        let keys = fs::read_dir(layout.root.join(part.name()));
+    fn may_check(&mut self, layout: &Layout, component: Component) -> bool {
+        let keys = fs::read_dir(layout.root.join(component.name()));
         if keys.is_err_and(|error| error.kind() == ErrorKind::PermissionDenied) {
-            self.add(Verdict::Warning, part.name(), "not checked, since its keys are closed to you; use sudo");
+            self.add(Verdict::Warning, component.name(), "not checked, since its keys are closed to you; use sudo");
             return false;
         }
         if layout.is_system && is_booted() {
-            self.unit(layout, part);
+            self.unit(layout, component);
         }
         true
     }
 
-    fn unit(&mut self, layout: &Layout, part: Part) {
-        let (check, unit) = (format!("{} unit", part.name()), unit_name(part));
-        let keys = fs::read_dir(layout.root.join(part.name())).into_iter().flatten().flatten().map(|key| key.path());
-        let started = units::started_at(part).unwrap_or(i64::MAX);
+    fn unit(&mut self, layout: &Layout, component: Component) {
+        let (check, unit) = (format!("{} unit", component.name()), unit_name(component));
+        let keys =
+            fs::read_dir(layout.root.join(component.name())).into_iter().flatten().flatten().map(|key| key.path());
+        let started = units::started_at(component).unwrap_or(i64::MAX);
         let is_newer = |file: &PathBuf| file.metadata().is_ok_and(|file| file.mtime() > started);
-        match (check_unit(part), keys.chain([layout.config(part)]).find(is_newer)) {
+        match (check_unit(component), keys.chain([layout.config(component)]).find(is_newer)) {
             (Ok(_), Some(file)) => {
                 let message = format!("{} has changed since it started; `systemctl restart {unit}`", file.display());
                 self.add(Verdict::Warning, &check, message);
             }
-            (outcome, _) => self.judge(&check, outcome),
+            (outcome, _) => self.add_result(&check, outcome),
         }
     }
 
-    fn configuration<T: DeserializeOwned>(&mut self, layout: &Layout, part: Part) -> Option<T> {
-        let file = Some(layout.config(part)).filter(|file| file.exists() && self.may_check(layout, part))?;
-        let check = format!("{} configuration", part.name());
-        text_file::read_toml(&file).map_err(|error| self.judge(&check, Err(error))).ok()
+    fn configuration<T: DeserializeOwned>(&mut self, layout: &Layout, component: Component) -> Option<T> {
+        let file = Some(layout.config(component)).filter(|file| file.exists() && self.may_check(layout, component))?;
+        let check = format!("{} configuration", component.name());
+        text_file::read_toml(&file).map_err(|error| self.add_result(&check, Err(error))).ok()
     }
 
     fn secret(&mut self, check: &str, file: &Path) {
@@ -150,7 +151,7 @@ impl Findings {
             ensure!(mode & 0o007 == 0, "every user can open {shown}; `chmod o= {shown}`, and replace the key");
             Ok(format!("{shown} is private"))
         };
-        self.judge(check, look());
+        self.add_result(check, look());
     }
 
     fn certificate(&mut self, service: &str, tls: &Tls) {
@@ -158,14 +159,14 @@ impl Findings {
         let check = format!("{service} certificate");
         match tls.acceptor() {
             Ok(_) => self.expiry(&check, &tls.certificate_file, "`neap init --renew` on the first server renews it"),
-            Err(error) => self.judge(&check, Err(error)),
+            Err(error) => self.add_result(&check, Err(error)),
         }
     }
 
     fn expiry(&mut self, check: &str, file: &Path, remedy: &str) {
         let (end, now) = match first_expiry(file) {
             Ok(end) => (end, Time::now()),
-            Err(error) => return self.judge(check, Err(error)),
+            Err(error) => return self.add_result(check, Err(error)),
         };
         let (date, days) = (end.rfc3339(), end.since(now).as_secs() / 86_400);
         match days {
@@ -196,8 +197,8 @@ fn first_expiry(file: &Path) -> Result<Time> {
     tls::read_certificates(file)?.iter().try_fold(Time(u64::MAX), |first, each| Ok(first.min(end(each)?)))
 }
 
-fn check_unit(part: Part) -> Result<String> {
-    let (unit, is) = (unit_name(part), |state| units::is(state, part));
+fn check_unit(component: Component) -> Result<String> {
+    let (unit, is) = (unit_name(component), |state| units::is(state, component));
     ensure!(is("active"), "it is not running; `systemctl enable --now {unit}`, and see `journalctl -u {unit}`");
     ensure!(is("enabled"), "it will not start after a reboot; `systemctl enable {unit}`");
     Ok("running and enabled".to_owned())

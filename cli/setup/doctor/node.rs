@@ -15,10 +15,10 @@ use crate::setup::units::NEEDRESTART_FILE;
 impl Findings {
     pub(super) async fn node(&mut self, config: &Config) {
         if let Err(error) = config.check() {
-            self.judge("agent configuration", Err(error));
+            self.add_result("agent configuration", Err(error));
         }
         for (key, script) in config.scripts() {
-            self.judge(&format!("{key} script"), check_script(script));
+            self.add_result(&format!("{key} script"), check_script(script));
         }
         let (verdict, message) = match config.simulate {
             Some(_) => (Verdict::Warning, "not checked, since this node's GPUs are simulated".to_owned()),

@@ -15,7 +15,7 @@ use neap_spec::job::Association;
 use neap_spec::units::Time;
 
 use super::error::ApiError;
-use super::intake::{Key, WholeBody};
+use super::middleware::{IdempotencyKey, WholeBody};
 use super::output::OutputQuery;
 use super::{Api, dlworkspace, tasks};
 
@@ -25,19 +25,19 @@ pub struct Caller {
     pub is_administrator: bool,
     /// The id and expiry of the token that the caller used.
     pub token: Option<(String, Time)>,
-    pub key: Option<Key>,
+    pub key: Option<IdempotencyKey>,
 }
 
 #[derive(Clone, Copy)]
-pub enum Need {
+pub enum Permission {
     /// No authentication. Only for routes that reveal nothing about the cluster.
-    Nothing,
+    Public,
     /// Any authenticated caller. The handler applies further rules through the methods of [`Caller`].
-    Anyone,
+    Authenticated,
     /// The job's owner, a manager of its bank, or an administrator.
     Control(Target),
     /// The job's owner, or an administrator.
-    Own(Target),
+    Owner(Target),
     /// Administrators only. The text names the action in the error message.
     Administrator(&'static str),
 }
@@ -51,10 +51,10 @@ pub enum Target {
 
 /// The job that the caller is authorised for. Handlers take this id, since a name may refer to another job by then.
 #[derive(Clone, Copy)]
-pub struct Allowed(pub JobId);
+pub struct AuthorisedJob(pub JobId);
 
 #[derive(Clone)]
-pub struct AllowedTask {
+pub struct AuthorisedTask {
     pub task: TaskView,
     pub owner: String,
 }
@@ -64,31 +64,32 @@ struct InPath {
     task: TaskId,
 }
 
-pub async fn guard(
-    State((api, need)): State<(Arc<Api>, Need)>,
+pub async fn authorise(
+    State((api, permission)): State<(Arc<Api>, Permission)>,
     Extension(caller): Extension<Caller>,
     Extension(WholeBody(body)): Extension<WholeBody>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
     let invalid = |problem: &dyn ToString| ApiError::invalid(problem.to_string());
-    match need {
-        Need::Nothing | Need::Anyone => {}
-        Need::Administrator(action) => caller.require_administrator(action)?,
-        Need::Control(Target::TaskInPath) | Need::Own(Target::TaskInPath) => {
+    match permission {
+        Permission::Public | Permission::Authenticated => {}
+        Permission::Administrator(action) => caller.require_administrator(action)?,
+        Permission::Control(Target::TaskInPath) | Permission::Owner(Target::TaskInPath) => {
             let Path(InPath { task }) = request.extract_parts().await.map_err(|problem| invalid(&problem))?;
             let Query(OutputQuery { job, .. }) = request.extract_parts().await.map_err(|problem| invalid(&problem))?;
             let (job, owner, task) = tasks::find_task(&api, task, job).await?;
             caller.require_owner(job, &owner)?;
-            request.extensions_mut().insert(AllowedTask { task, owner });
-            request.extensions_mut().insert(Allowed(job));
+            request.extensions_mut().insert(AuthorisedTask { task, owner });
+            request.extensions_mut().insert(AuthorisedJob(job));
         }
-        Need::Control(target) | Need::Own(target) => {
+        Permission::Control(target) | Permission::Owner(target) => {
             let reference: String = match target {
                 Target::JobInForm => dlworkspace::job_id(request.uri().query(), &body)?,
                 _ => request.extract_parts::<Path<_>>().await.map_err(|problem| invalid(&problem))?.0,
             };
-            let find = api.engine.read(move |stored| caller.find_job(stored.scheduler.state(), &reference, need));
+            let find =
+                api.engine.read(move |committed| caller.find_job(committed.scheduler.state(), &reference, permission));
             request.extensions_mut().insert(find.await?);
         }
     }
@@ -96,19 +97,24 @@ pub async fn guard(
 }
 
 impl Caller {
-    fn find_job(&self, state: &neap_scheduler::State, reference: &str, need: Need) -> Result<Allowed, Refusal> {
+    fn find_job(
+        &self,
+        state: &neap_scheduler::State,
+        reference: &str,
+        permission: Permission,
+    ) -> Result<AuthorisedJob, Refusal> {
         // A repeated request applies to the same job as the first time, even if the name now refers to another.
         let earlier = self.key.as_ref().and_then(|key| state.receipt(&self.user, &key.text));
         let job = match state.find_job(&earlier.map_or_else(|| reference.to_owned(), |job| job.to_string())) {
             // The job is archived, so the repeat can only return the earlier result.
-            Err(Refusal::Retired(job)) if earlier.is_some() => return Ok(Allowed(job)),
+            Err(Refusal::Retired(job)) if earlier.is_some() => return Ok(AuthorisedJob(job)),
             found => found?,
         };
-        match need {
-            Need::Control(_) => self.require_control(state, job)?,
+        match permission {
+            Permission::Control(_) => self.require_control(state, job)?,
             _ => self.require_owner(job, &state.spec(job).association.user)?,
         }
-        Ok(Allowed(job))
+        Ok(AuthorisedJob(job))
     }
 
     pub fn require_control(&self, state: &neap_scheduler::State, job: JobId) -> Result<(), Refusal> {

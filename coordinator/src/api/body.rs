@@ -14,17 +14,17 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout_at};
 
 use super::error::ApiError;
-use super::intake::WholeBody;
+use super::middleware::WholeBody;
 
 /// A reply that is complete within this size and time is sent in one piece.
-const LONGEST_WHOLE: usize = 256 << 10;
-const SLOWEST_WHOLE: Duration = Duration::from_secs(10);
+const MAX_BUFFERED_BYTES: usize = 256 << 10;
+const MAX_BUFFERING_TIME: Duration = Duration::from_secs(10);
 
 /// A JSON request body. The content type is ignored, since `curl -d` sends the wrong one.
-pub struct Sent<T>(pub T);
+pub struct JsonBody<T>(pub T);
 
 /// A JSON request body, or the default value if the body is empty.
-pub struct SentOrDefault<T>(pub T);
+pub struct OptionalJsonBody<T>(pub T);
 
 /// The bytes of a request or reply, with the media type `K`.
 pub struct Raw<K>(pub Bytes, PhantomData<K>);
@@ -63,8 +63,8 @@ impl<K> Streamed<K> {
     /// Buffers the start of the reply, so that an early failure still gets an error status. A later failure can only
     /// break the connection before the last chunk.
     pub async fn new(pieces: impl Stream<Item = Result<Bytes, ApiError>> + Send + 'static) -> Result<Self, ApiError> {
-        let (mut pieces, mut start, deadline) = (pieces.boxed(), Vec::new(), Instant::now() + SLOWEST_WHOLE);
-        while start.iter().map(Bytes::len).sum::<usize>() < LONGEST_WHOLE
+        let (mut pieces, mut start, deadline) = (pieces.boxed(), Vec::new(), Instant::now() + MAX_BUFFERING_TIME);
+        while start.iter().map(Bytes::len).sum::<usize>() < MAX_BUFFERED_BYTES
             && let Ok(piece) = timeout_at(deadline, pieces.try_next()).await
         {
             match piece? {
@@ -72,9 +72,9 @@ impl<K> Streamed<K> {
                 None => return Ok(Self(start.concat().into(), PhantomData)),
             }
         }
-        let rest = pieces.map_err(|ApiError { body, .. }| {
-            tracing::warn!("broke off a reply: {}", body.error);
-            body.error
+        let rest = pieces.map_err(|ApiError { message, .. }| {
+            tracing::warn!("broke off a reply: {message}");
+            message
         });
         Ok(Self(Body::from_stream(stream::iter(start).map(Ok).chain(rest)), PhantomData))
     }
@@ -89,7 +89,7 @@ fn parse_json<T: DeserializeOwned>(body: &[u8]) -> Result<T, ApiError> {
     serde_json::from_str(&text).map_err(|error| ApiError::invalid(format!("the request's JSON is not valid: {error}")))
 }
 
-impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Sent<T> {
+impl<S: Sync, T: DeserializeOwned> FromRequest<S> for JsonBody<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
@@ -97,7 +97,7 @@ impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Sent<T> {
     }
 }
 
-impl<S: Sync, T: DeserializeOwned + Default> FromRequest<S> for SentOrDefault<T> {
+impl<S: Sync, T: DeserializeOwned + Default> FromRequest<S> for OptionalJsonBody<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {

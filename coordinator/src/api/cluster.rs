@@ -16,21 +16,21 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::access::Caller;
-use super::body::{Binary, Sent, Streamed};
+use super::body::{Binary, JsonBody, Streamed};
 use super::error::{ApiError, ApiResult};
 use super::openapi::{Operation, Output};
 use super::paging::Paged;
 use super::{Api, Shared};
+use crate::agents::Agents;
 use crate::backup;
-use crate::engine::{Failure, Stored};
-use crate::fleet::Fleet;
+use crate::engine::{Committed, Failure};
 
 pub async fn status(State(api): Shared, Extension(caller): Extension<Caller>) -> Json<Status> {
-    let standing = api.engine.standing.borrow().clone();
+    let leadership = api.engine.leadership.borrow().clone();
     Json(Status {
-        leading: standing.is_leading(),
+        leading: leadership.is_leading(),
         version: env!("CARGO_PKG_VERSION").to_owned(),
-        journal: standing.journal,
+        journal: leadership.journal,
         url: api.url.clone(),
         user: caller.user,
         shared: api.registry.is_some(),
@@ -40,7 +40,7 @@ pub async fn status(State(api): Shared, Extension(caller): Extension<Caller>) ->
 }
 
 pub async fn gateways(State(api): Shared) -> ApiResult<Vec<GatewayView>> {
-    Ok(Json(api.engine.read(|stored| Ok(stored.gateways.views(stored.scheduler.state()))).await?))
+    Ok(Json(api.engine.read(|committed| Ok(committed.gateways.views(committed.scheduler.state()))).await?))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -51,7 +51,7 @@ pub struct NodesQuery {
 }
 
 pub async fn nodes(State(api): Shared, Query(query): Query<NodesQuery>, uri: Uri) -> Result<Paged<NodeView>, ApiError> {
-    let mut nodes = api.engine.read(|stored| Ok(stored.node_views())).await?;
+    let mut nodes = api.engine.read(|committed| Ok(committed.node_views())).await?;
     if query.limit.is_some() || query.after.is_some() {
         nodes.retain(|node| Some(node.name.as_str()) > query.after.as_deref());
         nodes.sort_by(|one, other| one.name.cmp(&other.name));
@@ -75,7 +75,7 @@ pub async fn drain(
     match instant("at", query.at)? {
         None => set_drained(&api, &caller, target, true).await,
         Some(at) => {
-            let act = caller.did("drain", format!("{target} at {}", at.rfc3339()));
+            let act = caller.audit_event("drain", format!("{target} at {}", at.rfc3339()));
             change_node(&api, act, move |scheduler| scheduler.plan_drain(&target, at)).await
         }
     }
@@ -97,7 +97,7 @@ pub async fn undrain(
 }
 
 async fn set_drained(api: &Api, caller: &Caller, target: String, drained: bool) -> ApiResult<NodeView> {
-    let act = caller.did(if drained { "drain" } else { "undrain" }, &target);
+    let act = caller.audit_event(if drained { "drain" } else { "undrain" }, &target);
     change_node(api, act, move |scheduler| scheduler.set_drained(&target, drained)).await
 }
 
@@ -108,25 +108,25 @@ async fn change_node(
 ) -> ApiResult<NodeView> {
     let change = api.engine.change(
         move |scheduler, _| change(scheduler).inspect(|_| scheduler.record(act)),
-        |stored, node| Ok(stored.fleet.add_reported(view::node_view(stored.scheduler.state(), node))),
+        |committed, node| Ok(committed.agents.with_live_data(view::node_view(committed.scheduler.state(), node))),
     );
     Ok(Json(change.await?))
 }
 
 pub async fn limits(State(api): Shared, Extension(caller): Extension<Caller>) -> ApiResult<LimitsView> {
-    Ok(Json(api.engine.read(move |stored| Ok(view::limits_view(stored.scheduler.state(), &caller.user))).await?))
+    Ok(Json(api.engine.read(move |committed| Ok(view::limits_view(committed.scheduler.state(), &caller.user))).await?))
 }
 
 /// The reply to a change of limits: the association, with status 201 if it is new to the policy.
-pub struct Listed(StatusCode, AssociationView);
+pub struct AssociationReply(StatusCode, AssociationView);
 
-impl IntoResponse for Listed {
+impl IntoResponse for AssociationReply {
     fn into_response(self) -> Response {
         (self.0, Json(self.1)).into_response()
     }
 }
 
-impl Output for Listed {
+impl Output for AssociationReply {
     fn describe(operation: &mut Operation) {
         ["200", "201"].into_iter().for_each(|status| operation.gives_json::<AssociationView>(status));
     }
@@ -135,8 +135,8 @@ impl Output for Listed {
 pub async fn set_limits(
     State(api): Shared,
     Extension(caller): Extension<Caller>,
-    Sent(LimitsChange { user, bank, limits }): Sent<LimitsChange>,
-) -> Result<Listed, ApiError> {
+    JsonBody(LimitsChange { user, bank, limits }): JsonBody<LimitsChange>,
+) -> Result<AssociationReply, ApiError> {
     let change = api.engine.change(
         move |scheduler, _| {
             let mut policy = scheduler.state().policy().clone();
@@ -144,18 +144,18 @@ pub async fn set_limits(
             let was_listed = scheduler.state().policy().associations().any(|listed| listed == association);
             scheduler.set_policy(policy);
             let detail = format!("{user} in {}: {}", association.bank, serde_json::json!(limits));
-            scheduler.record(caller.did("limits-set", detail));
+            scheduler.record(caller.audit_event("limits-set", detail));
             Ok((if was_listed { StatusCode::OK } else { StatusCode::CREATED }, association))
         },
-        |stored, (status, association)| {
-            Ok(Listed(status, view::association_view(stored.scheduler.state(), &association)))
+        |committed, (status, association)| {
+            Ok(AssociationReply(status, view::association_view(committed.scheduler.state(), &association)))
         },
     );
     Ok(change.await?)
 }
 
 pub async fn shares(State(api): Shared) -> ApiResult<Vec<ShareView>> {
-    Ok(Json(api.engine.read(|stored| Ok(view::shares_view(stored.scheduler.state()))).await?))
+    Ok(Json(api.engine.read(|committed| Ok(view::shares_view(committed.scheduler.state()))).await?))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -167,16 +167,16 @@ pub struct UsageQuery {
 
 pub async fn usage(State(api): Shared, Query(query): Query<UsageQuery>) -> ApiResult<Vec<UsageRecord>> {
     let (since, until) = (instant("since", query.since)?, instant("until", query.until)?);
-    Ok(Json(api.engine.read(move |stored| view::usage_records(stored.scheduler.state(), since, until)).await?))
+    Ok(Json(api.engine.read(move |committed| view::usage_records(committed.scheduler.state(), since, until)).await?))
 }
 
 pub async fn backup(State(api): Shared, Extension(caller): Extension<Caller>) -> Result<Streamed<Binary>, ApiError> {
-    let image = |stored: &mut Stored| Ok(stored.journal.image_for_backup(stored.scheduler));
-    let record = move |scheduler: &mut Scheduler, _: &Fleet| {
-        scheduler.record(caller.did("backup", ""));
+    let image = |committed: &mut Committed| Ok(committed.journal.image_for_backup(committed.scheduler));
+    let record = move |scheduler: &mut Scheduler, _: &Agents| {
+        scheduler.record(caller.audit_event("backup", ""));
         Ok(())
     };
-    let snapshot = match api.engine.change(record, move |stored, ()| image(stored)).await {
+    let snapshot = match api.engine.change(record, move |committed, ()| image(committed)).await {
         // If the disk is full, take the backup without recording an audit event.
         Err(Failure::Full(_)) => api.engine.read(image).await?,
         snapshot => snapshot?,

@@ -3,21 +3,20 @@
 use std::collections::BTreeSet;
 
 use axum::extract::{FromRequestParts, State};
-use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::{Extension, Json};
-use neap_protocol::api::{Forecast, JobFilter, JobView, RangeRequest, Update};
+use neap_protocol::api::{ErrorCode, Forecast, JobFilter, JobView, RangeRequest, Update};
 use neap_scheduler::{Act, Leeway, Listing, Refusal, Scheduler, view};
 use neap_spec::ids::{JobId, NodeName};
 use neap_spec::job::{JobSpec, Work};
 use neap_spec::text::counted;
 
-use super::access::{Allowed, Caller};
-use super::body::Sent;
+use super::access::{AuthorisedJob, Caller};
+use super::body::JsonBody;
 use super::error::{ApiError, ApiResult};
 use super::jobs::archived;
 use super::{Api, Shared};
-use crate::engine::{Failure, Stored};
+use crate::engine::{Committed, Failure};
 
 /// A caller, and the job that they are authorised for.
 pub struct Grant {
@@ -29,9 +28,9 @@ impl<S: Sync> FromRequestParts<S> for Grant {
     type Rejection = ApiError;
 
     async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, ApiError> {
-        let found = head.extensions.remove::<Caller>().zip(head.extensions.remove::<Allowed>());
-        let unguarded = || ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "this route has no rule for its job");
-        found.map(|(caller, Allowed(job))| Self { caller, job }).ok_or_else(unguarded)
+        let found = head.extensions.remove::<Caller>().zip(head.extensions.remove::<AuthorisedJob>());
+        let unguarded = || ApiError::new(ErrorCode::Internal, "this route has no rule for its job");
+        found.map(|(caller, AuthorisedJob(job))| Self { caller, job }).ok_or_else(unguarded)
     }
 }
 
@@ -43,7 +42,7 @@ pub async fn cancel(State(api): Shared, grant: Grant) -> ApiResult<JobView> {
 pub async fn cancel_matching(
     State(api): Shared,
     Extension(caller): Extension<Caller>,
-    Sent(mut filter): Sent<JobFilter>,
+    JsonBody(mut filter): JsonBody<JobFilter>,
 ) -> ApiResult<Vec<JobView>> {
     if filter == JobFilter::default() {
         return Err(ApiError::invalid(
@@ -60,11 +59,11 @@ pub async fn cancel_matching(
         jobs.iter().try_for_each(|job| caller.require_control(state, job.id))?;
         jobs.iter().try_for_each(|job| scheduler.cancel(job.id))?;
         let wholes: BTreeSet<JobId> = jobs.iter().map(|job| job.element.map_or(job.id, |each| each.array)).collect();
-        wholes.into_iter().for_each(|job| record(scheduler, caller.did("cancel", ""), job));
+        wholes.into_iter().for_each(|job| record(scheduler, caller.audit_event("cancel", ""), job));
         Ok(jobs)
     };
-    let views = |stored: &mut Stored, jobs: Vec<JobView>| {
-        let state = stored.scheduler.state();
+    let views = |committed: &mut Committed, jobs: Vec<JobView>| {
+        let state = committed.scheduler.state();
         Ok(jobs
             .into_iter()
             .map(|job| if state.has_job(job.id) { view::job_view(state, job.id) } else { job })
@@ -83,10 +82,10 @@ pub async fn resume(State(api): Shared, grant: Grant) -> ApiResult<JobView> {
     let advice = move |(job, node): (JobId, &NodeName)| {
         format!("job {job} is still running on {node}, and would run twice; let it end, then cancel it")
     };
-    let find = move |stored: &mut Stored| {
-        let state = stored.scheduler.state();
+    let find = move |committed: &mut Committed| {
+        let state = committed.scheduler.state();
         let is_element = |each| state.has_job(each) && state.spec(each).element.is_some_and(|own| own.array == job);
-        Ok(stored.fleet.strays().find(|&(each, _)| each == job || is_element(each)).map(advice))
+        Ok(committed.agents.strays().find(|&(each, _)| each == job || is_element(each)).map(advice))
     };
     if let Some(advice) = api.engine.read(find).await? {
         return Err(Refusal::Conflict(advice).into());
@@ -94,11 +93,11 @@ pub async fn resume(State(api): Shared, grant: Grant) -> ApiResult<JobView> {
     control(&api, grant, "resume", Scheduler::resume).await
 }
 
-pub async fn scale(State(api): Shared, grant: Grant, Sent(range): Sent<RangeRequest>) -> ApiResult<JobView> {
+pub async fn scale(State(api): Shared, grant: Grant, JsonBody(range): JsonBody<RangeRequest>) -> ApiResult<JobView> {
     control(&api, grant, "scale", move |scheduler, job| scheduler.scale(job, range)).await
 }
 
-pub async fn update(State(api): Shared, grant: Grant, Sent(mut update): Sent<Update>) -> ApiResult<JobView> {
+pub async fn update(State(api): Shared, grant: Grant, JsonBody(mut update): JsonBody<Update>) -> ApiResult<JobView> {
     let Caller { user, is_administrator, .. } = grant.caller.clone();
     let act = move |scheduler: &mut Scheduler, job| {
         if let Work::Training { .. } = scheduler.state().spec(job).work {
@@ -118,8 +117,8 @@ pub async fn abort_update(State(api): Shared, grant: Grant) -> ApiResult<JobView
     control(&api, grant, "abort-update", Scheduler::abort_update).await
 }
 
-pub async fn forecast(State(api): Shared, grant: Grant, Sent(mut update): Sent<Update>) -> ApiResult<Forecast> {
-    let forecast = move |Stored { scheduler, .. }: &mut Stored| {
+pub async fn forecast(State(api): Shared, grant: Grant, JsonBody(mut update): JsonBody<Update>) -> ApiResult<Forecast> {
+    let forecast = move |Committed { scheduler, .. }: &mut Committed| {
         let job = in_memory(scheduler, grant.job)?;
         withhold_from_others(&mut update, scheduler, job, &grant.caller.user);
         scheduler.forecast(job, &update)
@@ -168,14 +167,14 @@ pub async fn change(
     action: &str,
     act: impl FnOnce(&mut Scheduler) -> Result<JobId, Refusal> + Send + 'static,
 ) -> Result<Result<JobView, Refusal>, ApiError> {
-    let deed = caller.did(action, "");
-    let recorded = move |scheduler: &mut Scheduler| act(scheduler).inspect(|&job| record(scheduler, deed, job));
+    let event = caller.audit_event(action, "");
+    let recorded = move |scheduler: &mut Scheduler| act(scheduler).inspect(|&job| record(scheduler, event, job));
     let change = api.engine.change(
         move |scheduler, _| match caller.key {
             Some(key) => scheduler.once(&caller.user, &key.text, key.request, recorded),
             None => recorded(scheduler),
         },
-        |Stored { scheduler, .. }, job| {
+        |Committed { scheduler, .. }, job| {
             Ok((job, in_memory(scheduler, job).ok().map(|job| view::job_view(scheduler.state(), job))))
         },
     );

@@ -1,8 +1,9 @@
 //! The dashboard's files, built into the binary. They hold no data: the page asks the API, with its user's token.
 
 use axum::extract::Path;
-use axum::http::{StatusCode, header};
+use axum::http::header;
 use axum::response::{IntoResponse, Response};
+use neap_protocol::api::ErrorCode;
 
 use super::error::ApiError;
 
@@ -52,7 +53,7 @@ pub async fn index() -> Result<File, ApiError> {
 
 pub async fn file(Path(asked): Path<String>) -> Result<File, ApiError> {
     let found = FILES.iter().find(|(name, _)| *name == asked).map(|&(name, text)| File { name, text });
-    found.ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "the dashboard has no such file; it starts at /"))
+    found.ok_or_else(|| ApiError::new(ErrorCode::NoSuchRoute, "the dashboard has no such file; it starts at /"))
 }
 
 impl IntoResponse for File {

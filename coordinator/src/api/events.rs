@@ -19,9 +19,9 @@ use super::error::ApiError;
 use super::paging::Paged;
 use crate::archive;
 
-const USUAL_SINCE: Duration = Duration::from_secs(30 * 86_400);
-const USUAL_LIMIT: usize = 100;
-const MOST_EVENTS: usize = 100_000;
+const DEFAULT_SINCE: Duration = Duration::from_secs(30 * 86_400);
+const DEFAULT_LIMIT: usize = 100;
+const MAX_EVENTS: usize = 100_000;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -35,7 +35,7 @@ pub struct EventsQuery {
 }
 
 impl Caller {
-    pub fn did(&self, action: &str, detail: impl Into<String>) -> Act {
+    pub fn audit_event(&self, action: &str, detail: impl Into<String>) -> Act {
         let token = self.token.as_ref().map(|(id, _)| id.clone());
         Act { user: self.user.clone(), token, action: action.to_owned(), detail: detail.into(), ..Act::default() }
     }
@@ -52,11 +52,11 @@ pub async fn list(
         |cursor: &str| cursor.split_once('-').and_then(|(at, n)| Some((Time(at.parse().ok()?), n.parse().ok()?)));
     let before = before.as_deref().map_or(Some((Time(u64::MAX), u64::MAX)), parse);
     let before = before.ok_or_else(|| ApiError::invalid("`before` must be an event's `cursor`"))?;
-    let since = since.as_deref().map_or(Ok(USUAL_SINCE), parse_duration).map_err(ApiError::invalid)?;
-    let limit = Some(limit.unwrap_or(USUAL_LIMIT)).filter(|&limit| limit <= MOST_EVENTS);
-    let limit = limit.ok_or_else(|| ApiError::invalid(format!("the limit may be at most {MOST_EVENTS}")))?;
-    let read = api.engine.read(|stored| {
-        let state = stored.scheduler.state();
+    let since = since.as_deref().map_or(Ok(DEFAULT_SINCE), parse_duration).map_err(ApiError::invalid)?;
+    let limit = Some(limit.unwrap_or(DEFAULT_LIMIT)).filter(|&limit| limit <= MAX_EVENTS);
+    let limit = limit.ok_or_else(|| ApiError::invalid(format!("the limit may be at most {MAX_EVENTS}")))?;
+    let read = api.engine.read(|committed| {
+        let state = committed.scheduler.state();
         Ok((state.acts().cloned().collect::<Vec<_>>(), state.policy().clone(), state.wall_time(), state.earliest_act()))
     });
     let (recent, policy, now, earliest) = read.await?;
@@ -68,11 +68,11 @@ pub async fn list(
         (is_asked && act.at >= start && caller.may_see(&policy, &act)).then_some(((act.at, act.number), act))
     };
     let mut found: BTreeMap<_, _> = recent.into_iter().filter_map(wanted).collect();
-    let _turn = api.long_readers.acquire().await;
+    let _permit = api.long_readers.acquire().await;
     // Read the archive after memory, so that an event that is archived in between is seen twice rather than missed.
-    for shelf in (archive::shelf_of_acts(start)..=archive::shelf_of_acts(now.min(before.0))).rev() {
+    for bucket in (archive::bucket_of_events(start)..=archive::bucket_of_events(now.min(before.0))).rev() {
         if found.len() <= limit {
-            found.extend(archive::read_acts(&api.nats.pages_on(shelf).await?).filter_map(wanted));
+            found.extend(archive::read_events(&api.nats.pages_in(bucket).await?).filter_map(wanted));
         }
     }
     let older = found.len().saturating_sub(limit);

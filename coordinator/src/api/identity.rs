@@ -21,8 +21,8 @@ use crate::config::Config;
 use crate::keys::Keys;
 
 /// How long a pass is valid. It must exceed the difference between the servers' clocks.
-const PASS_LIFE: Duration = Duration::from_secs(300);
-const NAME_LIFE: Duration = Duration::from_secs(5);
+const PASS_LIFETIME: Duration = Duration::from_secs(300);
+const NAME_CACHE_TIME: Duration = Duration::from_secs(5);
 const PASS_PREFIX: &str = "neap_pass.";
 
 pub struct Identities {
@@ -34,7 +34,7 @@ pub struct Identities {
     pub pin: Option<String>,
 }
 
-pub enum Unknown {
+pub enum TokenError {
     Wrong,
     Expired(Time),
     ModelsOnly,
@@ -62,21 +62,21 @@ impl Identities {
         Caller { is_administrator: self.administrators.contains(&user), user, token: None, key: None }
     }
 
-    pub fn by_token(&self, given: &str, tokens: &Tokens) -> Result<Caller, Unknown> {
+    pub fn by_token(&self, given: &str, tokens: &Tokens) -> Result<Caller, TokenError> {
         let hash = neap_service::token::hash(given.as_bytes());
         let (user, expiry) = match tokens.get(&hash) {
             _ if self.file_token.as_ref() == Some(&hash) => (&self.own_user, Time(u64::MAX)),
-            Some(token) if token.expires_at <= Time::now() => return Err(Unknown::Expired(token.expires_at)),
-            Some(token) if token.models_only => return Err(Unknown::ModelsOnly),
+            Some(token) if token.expires_at <= Time::now() => return Err(TokenError::Expired(token.expires_at)),
+            Some(token) if token.models_only => return Err(TokenError::ModelsOnly),
             Some(token) => (&token.user, token.expires_at),
-            None => return self.bearer_of_pass(given).map(|user| self.named(user)).ok_or(Unknown::Wrong),
+            None => return self.verify_pass(given).map(|user| self.named(user)).ok_or(TokenError::Wrong),
         };
         Ok(Caller { token: Some((hash.id().to_owned(), expiry)), ..self.named(user.clone()) })
     }
 
     /// Returns a pass: a signed, short-lived token with which a standby tells the leader who called its socket.
     pub fn pass_for(&self, user: &str) -> Option<String> {
-        self.pass(user, Time::now() + PASS_LIFE)
+        self.pass(user, Time::now() + PASS_LIFETIME)
     }
 
     fn pass(&self, user: &str, expiry: Time) -> Option<String> {
@@ -85,7 +85,7 @@ impl Identities {
         Some(token::with_pin(format!("{PASS_PREFIX}{claim}.{signature}"), self.pin.as_deref()))
     }
 
-    fn bearer_of_pass(&self, given: &str) -> Option<String> {
+    fn verify_pass(&self, given: &str) -> Option<String> {
         let mut parts = given.strip_prefix(PASS_PREFIX)?.split('.');
         let user = String::from_utf8(STANDARD.decode(parts.next()?).ok()?).ok()?;
         let expiry = Some(Time(parts.next()?.parse().ok()?)).filter(|&expiry| Time::now() < expiry)?;
@@ -100,11 +100,11 @@ pub struct UserNames(Mutex<HashMap<u32, (Instant, String)>>);
 impl UserNames {
     pub async fn of(&self, uid: u32) -> Option<String> {
         let known = || self.0.lock().expect("a panic ends the process");
-        if let Some((_, name)) = known().get(&uid).filter(|(at, _)| at.elapsed() < NAME_LIFE) {
+        if let Some((_, name)) = known().get(&uid).filter(|(at, _)| at.elapsed() < NAME_CACHE_TIME) {
             return Some(name.clone());
         }
         let name = tokio::task::spawn_blocking(move || user_name(uid.into())).await.ok()?;
-        known().retain(|_, (at, _)| at.elapsed() < NAME_LIFE);
+        known().retain(|_, (at, _)| at.elapsed() < NAME_CACHE_TIME);
         known().insert(uid, (Instant::now(), name.clone()));
         Some(name)
     }
@@ -124,10 +124,10 @@ mod tests {
         let cluster = || Identities { keys: Some(Keys::generate()), ..Identities::new(&Config::default()).unwrap() };
         let (own, other) = (cluster(), cluster());
         let pass = own.pass_for("alice").unwrap();
-        assert_eq!(own.bearer_of_pass(&pass).as_deref(), Some("alice"));
+        assert_eq!(own.verify_pass(&pass).as_deref(), Some("alice"));
         let renamed = pass.replace(&STANDARD.encode("alice"), &STANDARD.encode("root"));
         for wrong in [renamed, own.pass("alice", Time(1)).unwrap(), other.pass_for("alice").unwrap()] {
-            assert_eq!(own.bearer_of_pass(&wrong), None, "{wrong}");
+            assert_eq!(own.verify_pass(&wrong), None, "{wrong}");
         }
     }
 }

@@ -15,20 +15,21 @@ use super::access::Caller;
 use super::error::{ApiError, ApiResult};
 use super::{Api, Shared};
 use crate::archive;
-use crate::engine::{Failure, Stored};
+use crate::engine::{Committed, Failure};
 
-const LONGEST_WATCH: Duration = Duration::from_secs(10);
+const WATCH_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Finds a job in memory, or else in the archive, and passes it to the matching function.
 pub async fn look_up<R: Send + 'static>(
     api: &Api,
     reference: String,
-    in_memory: impl FnOnce(&mut Stored, JobId) -> R + Send + 'static,
+    in_memory: impl FnOnce(&mut Committed, JobId) -> R + Send + 'static,
     in_archive: impl FnOnce(JobDetail) -> R,
 ) -> Result<R, ApiError> {
     let element = Element::parse(&reference);
-    let look =
-        api.engine.read(move |stored| stored.scheduler.state().find_job(&reference).map(|job| in_memory(stored, job)));
+    let look = api
+        .engine
+        .read(move |committed| committed.scheduler.state().find_job(&reference).map(|job| in_memory(committed, job)));
     let mut detail = match look.await {
         Err(Failure::Refused(Refusal::Retired(job))) => archived(api, job).await?,
         looked => return Ok(looked?),
@@ -41,11 +42,11 @@ pub async fn look_up<R: Send + 'static>(
 }
 
 pub async fn detail(api: &Api, reference: String) -> Result<JobDetail, ApiError> {
-    look_up(api, reference, |stored, job| stored.job_detail(job), |detail| detail).await
+    look_up(api, reference, |committed, job| committed.job_detail(job), |detail| detail).await
 }
 
 pub async fn archived(api: &Api, job: JobId) -> Result<JobDetail, ApiError> {
-    let found = archive::read_pages(&api.nats.pages_on(archive::shelf_of(job)).await?).remove(&job);
+    let found = archive::read_pages(&api.nats.pages_in(archive::bucket_of(job)).await?).remove(&job);
     let reason = "it finished longer ago than keep_history, or a restore has lost it";
     Ok(found.ok_or_else(|| Refusal::Unknown(format!("there is no record of job {job}: {reason}")))?)
 }
@@ -63,18 +64,18 @@ pub async fn show(
     Query(query): Query<ShowQuery>,
 ) -> ApiResult<JobDetail> {
     let seen_by = |caller: Caller| {
-        move |stored: &mut Stored, job| {
-            let state = stored.scheduler.state();
-            let mut detail = stored.job_detail(job);
+        move |committed: &mut Committed, job| {
+            let state = committed.scheduler.state();
+            let mut detail = committed.job_detail(job);
             detail.may_control =
                 !detail.job.state.is_finished() && caller.oversees(state.policy(), &state.spec(job).association);
             let should_wait = query.after == Some(detail.job.revision) && !detail.job.state.is_finished();
-            (should_wait.then(|| stored.watch(job)), detail)
+            (should_wait.then(|| committed.watch(job)), detail)
         }
     };
     let (change, mut detail) = look_up(&api, reference, seen_by(caller.clone()), |detail| (None, detail)).await?;
     if let Some(mut change) = change {
-        let _ = tokio::time::timeout(LONGEST_WATCH, change.changed()).await;
+        let _ = tokio::time::timeout(WATCH_TIMEOUT, change.changed()).await;
         detail = look_up(&api, detail.job.id.to_string(), seen_by(caller.clone()), |detail| (None, detail)).await?.1;
     }
     if !caller.may_act_as(&detail.job.user) {
@@ -88,6 +89,6 @@ pub async fn show(
 }
 
 pub async fn why(State(api): Shared, Path(reference): Path<String>) -> ApiResult<Explanation> {
-    let explain = |stored: &mut Stored, job| stored.scheduler.explain(job);
+    let explain = |committed: &mut Committed, job| committed.scheduler.explain(job);
     Ok(Json(look_up(&api, reference, explain, |detail| neap_scheduler::explain_finished(&detail.job)).await?))
 }

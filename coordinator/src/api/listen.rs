@@ -12,6 +12,7 @@ use hyper::server::conn::http1::Builder;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use neap_protocol::api::{ErrorBody, ErrorCode};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, UnixListener};
 use tokio::time::{sleep, timeout};
@@ -20,23 +21,23 @@ use tokio_rustls::TlsAcceptor;
 use super::identity::UserNames;
 
 /// The limit for one user or address. Following a job takes one connection for each task.
-const MOST_FROM_ONE: usize = 2048;
+const MAX_CONNECTIONS_PER_PEER: usize = 2048;
 /// The limit for each of the two listeners.
-const MOST_IN_ALL: usize = 24_576;
+const MAX_CONNECTIONS: usize = 24_576;
 /// The timeout for a TLS handshake, for a request's headers, and between requests.
-const PATIENCE: Duration = Duration::from_secs(15);
-const LONGEST_HEAD: usize = 64 << 10;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
+const MAX_HEADER_BYTES: usize = 64 << 10;
 
 /// The user at the other end of the Unix socket. `None` over TCP.
 #[derive(Clone)]
 pub struct Peer(pub Option<String>);
 
 pub async fn on_socket(listener: UnixListener, router: Router) -> Infallible {
-    let (places, names) = (Arc::new(Places::default()), Arc::new(UserNames::default()));
+    let (counts, names) = (Arc::new(ConnectionCounts::default()), Arc::new(UserNames::default()));
     loop {
         let (stream, _) = accepted(|| listener.accept()).await;
         let Ok(uid) = stream.peer_cred().map(|credentials| credentials.uid()) else { continue };
-        let Some(place) = places.take(uid) else {
+        let Some(slot) = counts.take(uid) else {
             // The connection closes whether or not the error can be written.
             let _ = stream.into_std().and_then(|mut stream| io::Write::write(&mut stream, refusal().as_bytes()));
             continue;
@@ -46,27 +47,27 @@ pub async fn on_socket(listener: UnixListener, router: Router) -> Infallible {
             if let Some(user) = names.of(uid).await {
                 serve(stream, Peer(Some(user)), router).await;
             }
-            drop(place);
+            drop(slot);
         });
     }
 }
 
 pub async fn on_tcp(listener: TcpListener, tls: Option<TlsAcceptor>, router: Router) -> Infallible {
-    let places = Arc::new(Places::default());
+    let counts = Arc::new(ConnectionCounts::default());
     loop {
         let (stream, address) = accepted(|| listener.accept()).await;
-        let Some(place) = places.take(address.ip()) else { continue };
+        let Some(slot) = counts.take(address.ip()) else { continue };
         let (tls, router, _) = (tls.clone(), router.clone(), stream.set_nodelay(true));
         tokio::spawn(async move {
             match tls {
                 None => serve(stream, Peer(None), router).await,
                 Some(tls) => {
-                    if let Ok(Ok(stream)) = timeout(PATIENCE, tls.accept(stream)).await {
+                    if let Ok(Ok(stream)) = timeout(IDLE_TIMEOUT, tls.accept(stream)).await {
                         serve(stream, Peer(None), router).await;
                     }
                 }
             }
-            drop(place);
+            drop(slot);
         });
     }
 }
@@ -88,41 +89,42 @@ async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, router: 
         router.call(request)
     });
     let mut builder = Builder::new();
-    builder.max_buf_size(LONGEST_HEAD).timer(TokioTimer::new()).header_read_timeout(PATIENCE);
+    builder.max_buf_size(MAX_HEADER_BYTES).timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
     // An error on one connection concerns only its client.
     let _ = builder.serve_connection(TokioIo::new(stream), service).await;
 }
 
 fn refusal() -> String {
-    let body = format!(r#"{{"error":"a user may have {MOST_FROM_ONE} connections open; close some"}}"#);
+    let message = format!("a user may have {MAX_CONNECTIONS_PER_PEER} connections open; close some");
+    let body = serde_json::json!(ErrorBody::new(ErrorCode::RateLimited, message)).to_string();
     let length = body.len();
     format!("HTTP/1.1 429 Too Many Requests\r\nretry-after: 1\r\ncontent-length: {length}\r\n\r\n{body}")
 }
 
 /// The number of open connections of each user or address.
-struct Places<K>(Mutex<HashMap<K, usize>>);
+struct ConnectionCounts<K>(Mutex<HashMap<K, usize>>);
 
-impl<K> Default for Places<K> {
+impl<K> Default for ConnectionCounts<K> {
     fn default() -> Self {
         Self(Mutex::default())
     }
 }
 
-struct Place<K: Copy + Eq + Hash>(Arc<Places<K>>, K);
+struct ConnectionSlot<K: Copy + Eq + Hash>(Arc<ConnectionCounts<K>>, K);
 
-impl<K: Copy + Eq + Hash> Places<K> {
-    fn take(self: &Arc<Self>, who: K) -> Option<Place<K>> {
+impl<K: Copy + Eq + Hash> ConnectionCounts<K> {
+    fn take(self: &Arc<Self>, who: K) -> Option<ConnectionSlot<K>> {
         let mut counts = self.0.lock().expect("a panic ends the process");
         // Each slot holds one reference, so this counts all open connections.
-        if Arc::strong_count(self) > MOST_IN_ALL || counts.get(&who) == Some(&MOST_FROM_ONE) {
+        if Arc::strong_count(self) > MAX_CONNECTIONS || counts.get(&who) == Some(&MAX_CONNECTIONS_PER_PEER) {
             return None;
         }
         *counts.entry(who).or_default() += 1;
-        Some(Place(self.clone(), who))
+        Some(ConnectionSlot(self.clone(), who))
     }
 }
 
-impl<K: Copy + Eq + Hash> Drop for Place<K> {
+impl<K: Copy + Eq + Hash> Drop for ConnectionSlot<K> {
     fn drop(&mut self) {
         let mut counts = self.0.0.lock().expect("a panic ends the process");
         if let Some(left @ 1..) = counts.remove(&self.1).map(|count| count - 1) {

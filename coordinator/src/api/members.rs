@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 
 use axum::extract::{Path, Query, State};
-use axum::http::StatusCode;
 use axum::response::NoContent;
 use axum::{Extension, Json};
 use neap_files::text_file;
-use neap_protocol::api::{Invitation, Member};
+use neap_protocol::api::{ErrorCode, Invitation, Member};
 use neap_scheduler::{Refusal, Scheduler};
 use neap_spec::ids::NodeName;
 use schemars::JsonSchema;
@@ -16,7 +15,7 @@ use serde::Deserialize;
 use super::access::Caller;
 use super::error::{ApiError, ApiResult};
 use super::{Api, Shared};
-use crate::fleet::Fleet;
+use crate::agents::Agents;
 use crate::keys::{Registry, Role};
 
 #[derive(Deserialize, JsonSchema)]
@@ -55,17 +54,17 @@ pub async fn add_gateway(
 async fn add(api: &Api, caller: Caller, member: Member, name: String, query: AddQuery) -> ApiResult<Invitation> {
     let name = NodeName::try_from(name).map_err(ApiError::invalid)?;
     let (registry, ca_file) = api.registry.as_deref().zip(api.nats_config.ca_file.as_ref()).ok_or_else(has_no_keys)?;
-    let unreadable = |error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"));
+    let unreadable = |error| ApiError::new(ErrorCode::Internal, format!("{error:#}"));
     let (authority, role) = (text_file::read(ca_file).map_err(unreadable)?, Role::Member(member, name.clone()));
     let mut revoked = revoked(api, registry).await?;
     let old = query.new_key.then(|| registry.keys.public_key(&role, &revoked));
     revoked.extend(old.clone());
     let key = registry.keys.public_key(&role, &revoked);
     let detail = format!("{name}{}", if query.new_key { ", with a new key" } else { "" });
-    let issue = move |scheduler: &mut Scheduler, _: &Fleet| {
+    let issue = move |scheduler: &mut Scheduler, _: &Agents| {
         old.into_iter().for_each(|old| scheduler.revoke_key(old));
         scheduler.issue_key(key);
-        scheduler.record(caller.did(&format!("{}-add", member.word()), detail));
+        scheduler.record(caller.audit_event(&format!("{}-add", member.word()), detail));
         Ok(())
     };
     change_keys(api, issue).await?;
@@ -80,7 +79,7 @@ pub async fn remove_node(
     Query(RemoveQuery { force }): Query<RemoveQuery>,
 ) -> Result<NoContent, ApiError> {
     let node = name.clone();
-    remove(&api, caller, Member::Node, name, move |scheduler, fleet| fleet.remove_node(scheduler, &node, force)).await
+    remove(&api, caller, Member::Node, name, move |scheduler, agents| agents.remove_node(scheduler, &node, force)).await
 }
 
 pub async fn remove_gateway(
@@ -91,7 +90,7 @@ pub async fn remove_gateway(
     api.registry.as_ref().ok_or_else(has_no_keys)?;
     let gateway = name.clone();
     // Only the key is revoked here. The gateway leaves the state when it falls silent.
-    let find = move |scheduler: &mut Scheduler, _: &Fleet| {
+    let find = move |scheduler: &mut Scheduler, _: &Agents| {
         let is_known = scheduler.state().gateways().keys().any(|known| known.as_str() == gateway);
         let unknown = || Refusal::Unknown(format!("there is no gateway {gateway:?}; `neap gateways` lists them"));
         is_known.then_some(()).ok_or_else(unknown)
@@ -104,20 +103,20 @@ async fn remove(
     caller: Caller,
     member: Member,
     name: String,
-    retire: impl FnOnce(&mut Scheduler, &Fleet) -> Result<(), Refusal> + Send + 'static,
+    retire: impl FnOnce(&mut Scheduler, &Agents) -> Result<(), Refusal> + Send + 'static,
 ) -> Result<NoContent, ApiError> {
     let mut key = None;
     if let Some((registry, name)) = api.registry.as_deref().zip(NodeName::try_from(name.clone()).ok()) {
         key = Some(registry.keys.public_key(&Role::Member(member, name), &revoked(api, registry).await?));
     }
-    let remove = move |scheduler: &mut Scheduler, fleet: &Fleet| {
-        match retire(scheduler, fleet) {
+    let remove = move |scheduler: &mut Scheduler, agents: &Agents| {
+        match retire(scheduler, agents) {
             // The member was added, but has never joined.
             Err(Refusal::Unknown(_)) if key.as_ref().is_some_and(|key| scheduler.state().has_issued(key)) => {}
             retired => retired?,
         }
         key.into_iter().for_each(|key| scheduler.revoke_key(key));
-        scheduler.record(caller.did(&format!("{}-remove", member.word()), name));
+        scheduler.record(caller.audit_event(&format!("{}-remove", member.word()), name));
         Ok(())
     };
     change_keys(api, remove).await.map(|()| NoContent)
@@ -126,20 +125,21 @@ async fn remove(
 /// Records the change in the journal before telling NATS, so that a revocation is retried if that fails.
 async fn change_keys(
     api: &Api,
-    act: impl FnOnce(&mut Scheduler, &Fleet) -> Result<(), Refusal> + Send + 'static,
+    act: impl FnOnce(&mut Scheduler, &Agents) -> Result<(), Refusal> + Send + 'static,
 ) -> Result<(), ApiError> {
-    let revoked = api.engine.change(act, |stored, ()| Ok(stored.scheduler.state().revoked_keys().clone())).await?;
+    let revoked =
+        api.engine.change(act, |committed, ()| Ok(committed.scheduler.state().revoked_keys().clone())).await?;
     let Some(registry) = &api.registry else { return Ok(()) };
     registry.revoke(&revoked).await.map_err(|error| {
         let message = format!("this is recorded, but NATS has yet to learn of it ({error:#}); neap keeps trying");
-        ApiError::new(StatusCode::BAD_GATEWAY, message)
+        ApiError::new(ErrorCode::NatsFailed, message)
     })
 }
 
 async fn revoked(api: &Api, registry: &Registry) -> Result<BTreeSet<String>, ApiError> {
-    let recorded = api.engine.read(|stored| Ok(stored.scheduler.state().revoked_keys().clone())).await?;
+    let recorded = api.engine.read(|committed| Ok(committed.scheduler.state().revoked_keys().clone())).await?;
     let refused = registry.revoked().await.map_err(|error| {
-        ApiError::new(StatusCode::BAD_GATEWAY, format!("cannot ask NATS for its revoked keys ({error:#}); try again"))
+        ApiError::new(ErrorCode::NatsFailed, format!("cannot ask NATS for its revoked keys ({error:#}); try again"))
     });
     Ok(&recorded | &refused?)
 }

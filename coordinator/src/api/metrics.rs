@@ -17,14 +17,14 @@ pub async fn show(State(api): Shared) -> Raw<Metrics> {
 
 /// Collects the metrics. Only the leader describes the cluster, so that a sum over all coordinators is right.
 pub async fn page(api: Arc<Api>) -> Page {
-    let (page, is_leading) = (Page::new("coordinator"), api.engine.standing.borrow().is_leading());
+    let (page, is_leading) = (Page::new("coordinator"), api.engine.leadership.borrow().is_leading());
     page.gauge("neap_leading", "Whether this coordinator leads, and can write its journal.", is_leading.into());
-    api.engine.meters.add_to(&page);
+    api.engine.metrics.add_to(&page);
     if !is_leading {
         return page;
     }
-    let others = api.engine.read(|stored| {
-        let state = stored.scheduler.state();
+    let others = api.engine.read(|committed| {
+        let state = committed.scheduler.state();
         Ok((view::longest_wait(state), view::bank_views(state), state.gateways().len()))
     });
     if let (Ok(overview), Ok((wait, banks, gateways))) = tokio::join!(overview::read(&api), others) {

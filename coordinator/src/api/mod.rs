@@ -12,12 +12,12 @@ mod dlworkspace;
 mod error;
 mod events;
 mod identity;
-mod intake;
 mod jobs;
 mod listen;
 mod listing;
 mod members;
 mod metrics;
+mod middleware;
 mod names;
 mod openapi;
 mod output;
@@ -70,9 +70,9 @@ struct Api {
 }
 
 impl Api {
-    async fn on_a_copy<R>(&self, rehearse: impl FnOnce(Scheduler) -> R) -> Result<R, Failure> {
-        let _turn = self.dry_runs.lock().await;
-        let copy = self.engine.read(|stored| Ok(stored.scheduler.clone())).await?;
+    async fn on_scheduler_copy<R>(&self, rehearse: impl FnOnce(Scheduler) -> R) -> Result<R, Failure> {
+        let _permit = self.dry_runs.lock().await;
+        let copy = self.engine.read(|committed| Ok(committed.scheduler.clone())).await?;
         Ok(tokio::task::block_in_place(|| rehearse(copy)))
     }
 }
@@ -80,14 +80,14 @@ impl Api {
 type Shared = axum::extract::State<Arc<Api>>;
 
 /// The socket's lock and the TCP listener, which are acquired before the coordinator does anything else.
-pub struct Claim {
+pub struct Listeners {
     _lock: File,
     tcp: Option<TcpListener>,
     tls: Option<TlsAcceptor>,
     identities: Identities,
 }
 
-impl Claim {
+impl Listeners {
     pub async fn new(config: &Config) -> Result<Self> {
         let socket = config.socket.display();
         let lock = lock::try_lock(&config.socket.with_extension("lock"))
@@ -116,7 +116,7 @@ impl Claim {
         nats: Nats,
         registry: Option<Arc<Registry>>,
     ) -> Result<()> {
-        engine.standing.wait_for(|standing| !standing.journal.is_empty()).await?;
+        engine.leadership.wait_for(|leadership| !leadership.journal.is_empty()).await?;
         let scheme = if self.tls.is_some() { "https" } else { "http" };
         let bound = self.tcp.as_ref().map(TcpListener::local_addr).transpose()?;
         let api = Arc::new(Api {

@@ -10,7 +10,7 @@ use super::access::Caller;
 use super::error::ApiResult;
 
 pub async fn list(State(api): Shared) -> ApiResult<Vec<ReservedName>> {
-    Ok(Json(api.engine.read(|stored| Ok(view::reserved_names(stored.scheduler.state()).collect())).await?))
+    Ok(Json(api.engine.read(|committed| Ok(view::reserved_names(committed.scheduler.state()).collect())).await?))
 }
 
 pub async fn release(
@@ -20,7 +20,7 @@ pub async fn release(
 ) -> ApiResult<ReservedName> {
     let release = move |scheduler: &mut Scheduler, _: &_| {
         let released = scheduler.release_name(&name, |owner| caller.may_act_as(owner))?;
-        scheduler.record(caller.did("name-release", format!("{name}, of {}", released.user)));
+        scheduler.record(caller.audit_event("name-release", format!("{name}, of {}", released.user)));
         Ok(released)
     };
     Ok(Json(api.engine.change(release, |_, released| Ok(released)).await?))

@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use axum::Extension;
 use axum::extract::{Query, State};
-use axum::http::StatusCode;
-use neap_protocol::api::{TaskState, output_header};
+use neap_protocol::api::{ErrorCode, TaskState, output_header};
 use neap_protocol::output::is_reader_name;
 use neap_protocol::wire::{self, OutputChunk, OutputRequest, subject};
 use neap_spec::exit::ExitCause;
@@ -14,13 +13,13 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::Shared;
-use super::access::AllowedTask;
+use super::access::AuthorisedTask;
 use super::body::{Binary, Raw};
 use super::error::ApiError;
 use super::tasks::ask_node;
 
 /// How long to delay a follower's empty reply while the agent is unreachable.
-const AGENT_PAUSE: Duration = Duration::from_millis(250);
+const UNREACHABLE_DELAY: Duration = Duration::from_millis(250);
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -38,21 +37,21 @@ pub struct OutputQuery {
 
 pub async fn read(
     State(api): Shared,
-    Extension(AllowedTask { task, .. }): Extension<AllowedTask>,
+    Extension(AuthorisedTask { task, .. }): Extension<AuthorisedTask>,
     Query(OutputQuery { offset, wait, tail, reader, .. }): Query<OutputQuery>,
 ) -> Result<([(&'static str, String); 3], Raw<Binary>), ApiError> {
     if reader.as_deref().is_some_and(|name| !is_reader_name(name)) {
         return Err(ApiError::invalid("`reader` takes up to 32 letters and digits"));
     }
     let (has_ended, node) = (task.state == TaskState::Ended, &task.node);
-    let (journal, wait) = (api.engine.standing.borrow().journal.clone(), wait && !has_ended);
+    let (journal, wait) = (api.engine.leadership.borrow().journal.clone(), wait && !has_ended);
     let request = OutputRequest { format: wire::FORMAT, journal, task: task.id, offset, wait, tail, reader };
-    let gone = |reason| ApiError::new(StatusCode::GONE, format!("the output of task {} {reason}", task.id));
+    let gone = |reason| ApiError::new(ErrorCode::OutputGone, format!("the output of task {} {reason}", task.id));
     let chunk = match ask_node::<OutputChunk>(&api, subject::output(node), node, &request).await {
-        Ok(reply) => reply.map_err(|problem| ApiError::new(StatusCode::BAD_GATEWAY, format!("{node}: {problem}")))?,
+        Ok(reply) => reply.map_err(|problem| ApiError::new(ErrorCode::NodeFailed, format!("{node}: {problem}")))?,
         // The follower keeps polling until the node returns or its task is written off.
         Err(_) if wait => {
-            tokio::time::sleep(AGENT_PAUSE).await;
+            tokio::time::sleep(UNREACHABLE_DELAY).await;
             OutputChunk { next_offset: offset, ..OutputChunk::default() }
         }
         Err(_) if task.exit.as_ref().is_some_and(|exit| exit.cause == ExitCause::NodeLost) => {
@@ -60,7 +59,7 @@ pub async fn read(
         }
         Err(_) => {
             let message = format!("the output is on {node}, whose agent does not answer; try again when it is back");
-            return Err(ApiError::new(StatusCode::GATEWAY_TIMEOUT, message));
+            return Err(ApiError::new(ErrorCode::NodeUnreachable, message));
         }
     };
     if has_ended && chunk.absent {

@@ -13,13 +13,13 @@ use super::error::ApiResult;
 use super::{Api, Shared};
 use crate::engine::Failure;
 
-const FRESH_FOR: Duration = Duration::from_millis(500);
+const CACHE_TIME: Duration = Duration::from_millis(500);
 
 pub type Latest = Mutex<Option<(Instant, Arc<Overview>)>>;
 
 pub async fn show(State(api): Shared) -> ApiResult<Arc<Overview>> {
     let mut latest = api.overview.lock().await;
-    let (at, overview) = match latest.take().filter(|(at, _)| at.elapsed() < FRESH_FOR) {
+    let (at, overview) = match latest.take().filter(|(at, _)| at.elapsed() < CACHE_TIME) {
         Some(fresh) => fresh,
         None => (Instant::now(), Arc::new(read(&api).await?)),
     };
@@ -27,7 +27,7 @@ pub async fn show(State(api): Shared) -> ApiResult<Arc<Overview>> {
 }
 
 pub async fn read(api: &Api) -> Result<Overview, Failure> {
-    let read = api.engine.read(|stored| Ok((stored.node_views(), view::count_jobs(stored.scheduler.state()))));
+    let read = api.engine.read(|committed| Ok((committed.node_views(), view::count_jobs(committed.scheduler.state()))));
     let (nodes, jobs) = read.await?;
     Ok(Overview { nodes: nodes.into_iter().map(NodeTile::from).collect(), jobs })
 }

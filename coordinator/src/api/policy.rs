@@ -5,7 +5,7 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use neap_files::text_file;
 use neap_policy::Policy;
-use neap_protocol::api::PolicyOutcome;
+use neap_protocol::api::{ErrorCode, PolicyOutcome};
 use neap_scheduler::{Refusal, Scheduler, view};
 use neap_spec::text::counted;
 use schemars::JsonSchema;
@@ -16,7 +16,7 @@ use super::access::Caller;
 use super::body::{Raw, Text};
 use super::error::{ApiError, ApiResult};
 use super::openapi::{Operation, Output};
-use crate::fleet::Fleet;
+use crate::agents::Agents;
 
 const BLANK: &str = "this policy is empty, and would remove every limit, so the one in force stays; check whatever wrote \
                      the file, or to remove them all, apply one that has just the line [defaults]";
@@ -41,19 +41,19 @@ pub async fn show(
     State(api): Shared,
     Extension(caller): Extension<Caller>,
     Query(query): Query<PolicyQuery>,
-) -> Result<Shown, ApiError> {
+) -> Result<PolicyReply, ApiError> {
     query.previous.map_or(Ok(()), |_| caller.require_administrator("see earlier policies"))?;
-    let policy = api.engine.read(move |stored| {
-        let state = stored.scheduler.state();
+    let policy = api.engine.read(move |committed| {
+        let state = committed.scheduler.state();
         query.previous.map_or(Ok(state.policy()), |back| view::replaced_policy(state, back)).cloned()
     });
     let policy = policy.await?;
-    Ok(Shown(policy, query.format))
+    Ok(PolicyReply(policy, query.format))
 }
 
-pub struct Shown(Policy, Format);
+pub struct PolicyReply(Policy, Format);
 
-impl IntoResponse for Shown {
+impl IntoResponse for PolicyReply {
     fn into_response(self) -> Response {
         match self.1 {
             Format::Json => Json(self.0.as_file()).into_response(),
@@ -62,7 +62,7 @@ impl IntoResponse for Shown {
     }
 }
 
-impl Output for Shown {
+impl Output for PolicyReply {
     fn describe(operation: &mut Operation) {
         operation.gives_json::<serde_json::Map<String, serde_json::Value>>("200");
         <Raw<Text> as Output>::describe(operation);
@@ -86,9 +86,8 @@ pub async fn apply(
     let text = text_file::decode(&body.0).map_err(ApiError::invalid)?;
     let policy = Policy::parse(&text).map_err(|problems| {
         let found = counted(problems.len() as u64, "problem");
-        let mut error = ApiError::invalid(format!("the policy has {found}, so the one in force stays"));
-        error.body.problems = problems;
-        error
+        let message = format!("the policy has {found}, so the one in force stays");
+        ApiError { problems, ..ApiError::new(ErrorCode::InvalidPolicy, message) }
     })?;
     let is_blank = Policy::is_blank(&text);
     let check = move |scheduler: &Scheduler| match is_blank && scheduler.state().policy().has_limits() {
@@ -106,15 +105,15 @@ pub async fn apply(
             let outcome = outcome(&copy, &policy);
             check(&copy).map(|()| PolicyOutcome { effects: copy.try_policy(policy), ..outcome })
         };
-        return Ok(Json(api.on_a_copy(rehearse).await??));
+        return Ok(Json(api.on_scheduler_copy(rehearse).await??));
     }
-    let apply = move |scheduler: &mut Scheduler, _: &Fleet| {
+    let apply = move |scheduler: &mut Scheduler, _: &Agents| {
         check(scheduler)?;
         let outcome = outcome(scheduler, &policy);
         if outcome.changed {
             let (banks, associations) = (policy.banks.len() as u64, policy.associations().count() as u64);
             let detail = format!("{}, {}", counted(banks, "bank"), counted(associations, "association"));
-            scheduler.record(caller.did("policy-apply", detail));
+            scheduler.record(caller.audit_event("policy-apply", detail));
             scheduler.replace_policy(policy);
         }
         Ok(outcome)

@@ -1,9 +1,8 @@
 //! `/v1/tasks/{task}/sessions/{session}`: a step of `neap exec` or `neap run --pty`, passed on to the task's node.
 
 use axum::extract::{Path, State};
-use axum::http::StatusCode;
 use axum::{Extension, Json};
-use neap_protocol::api::TaskState;
+use neap_protocol::api::{ErrorCode, TaskState};
 use neap_protocol::session::{LONGEST_INPUT, MAIN, Progress, Request, Step};
 use neap_protocol::wire::{self, subject};
 use neap_scheduler::{Refusal, Scheduler, check_program};
@@ -12,18 +11,18 @@ use neap_spec::program::Program;
 use neap_spec::units::format_size;
 
 use super::Shared;
-use super::access::AllowedTask;
-use super::body::Sent;
+use super::access::AuthorisedTask;
+use super::body::JsonBody;
 use super::control::{Grant, control};
 use super::error::{ApiError, ApiResult};
 use super::tasks::ask_node;
 
 pub async fn step(
     State(api): Shared,
-    Extension(AllowedTask { task, owner }): Extension<AllowedTask>,
+    Extension(AuthorisedTask { task, owner }): Extension<AuthorisedTask>,
     Path((_, session)): Path<(String, String)>,
     grant: Grant,
-    Sent(step): Sent<Step>,
+    JsonBody(step): JsonBody<Step>,
 ) -> ApiResult<Progress> {
     check_label("a session's name", &session).map_err(ApiError::invalid)?;
     let (id, node) = (task.id, &task.node);
@@ -50,9 +49,9 @@ pub async fn step(
         }
         _ => {}
     }
-    let journal = api.engine.standing.borrow().journal.clone();
+    let journal = api.engine.leadership.borrow().journal.clone();
     let request = Request { format: wire::FORMAT, journal, task: id, session, step };
-    let silent = |_| ApiError::new(StatusCode::GATEWAY_TIMEOUT, format!("the agent of {node} does not answer"));
+    let silent = |_| ApiError::new(ErrorCode::NodeUnreachable, format!("the agent of {node} does not answer"));
     let reply = ask_node(&api, subject::programs(node), node, &request).await.map_err(silent)?;
     Ok(Json(reply.map_err(Refusal::Conflict)?))
 }

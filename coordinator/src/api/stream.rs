@@ -15,8 +15,8 @@ use tokio::sync::mpsc;
 
 use super::error::ApiError;
 use super::listen::Peer;
-use super::{Shared, intake};
-use crate::engine::News;
+use super::{Shared, middleware};
+use crate::engine::Notification;
 
 pub const MEDIA_TYPE: &str = "text/event-stream";
 /// The interval of keep-alive comments, which stop proxies from closing the connection and detect departed clients.
@@ -37,18 +37,18 @@ pub async fn follow(
     Extension(Peer(local_user)): Extension<Peer>,
     headers: HeaderMap,
 ) -> Result<EventStream, ApiError> {
-    let mut feed = api.engine.read(|stored| Ok(stored.follow())).await?;
+    let mut feed = api.engine.read(|committed| Ok(committed.subscribe())).await?;
     let (sender, texts) = mpsc::channel(1);
     // Use a separate task, so that a client that has stopped reading cannot keep notifications in memory.
     tokio::spawn(async move {
         let mut text = "event: ready\ndata: {}\n\n".to_owned();
         while sender.send_timeout(text, KEEP_ALIVE).await.is_ok() {
             text = match tokio::time::timeout(KEEP_ALIVE, feed.recv()).await {
-                Ok(Ok(news)) => render(&news),
+                Ok(Ok(notification)) => render(&notification),
                 Ok(Err(RecvError::Closed | RecvError::Lagged(_))) => return,
                 Err(_) => ":\n\n".to_owned(),
             };
-            if local_user.is_none() && intake::by_token(&api, &headers).await.is_err() {
+            if local_user.is_none() && middleware::authenticate(&api, &headers).await.is_err() {
                 return;
             }
         }
@@ -58,7 +58,7 @@ pub async fn follow(
     Ok(EventStream(Body::from_stream(stream::unfold(texts, next))))
 }
 
-fn render(News { jobs, nodes }: &News) -> String {
+fn render(Notification { jobs, nodes }: &Notification) -> String {
     fn event(name: &str, data: &impl Serialize) -> String {
         format!("event: {name}\ndata: {}\n\n", serde_json::json!(data))
     }

@@ -12,19 +12,19 @@ use neap_spec::ids::JobId;
 use neap_spec::states::JobState;
 
 use super::access::Caller;
-use super::body::{Sent, SentOrDefault};
+use super::body::{JsonBody, OptionalJsonBody};
 use super::control::change;
 use super::error::{ApiError, ApiResult};
 use super::{Api, Shared, jobs};
 use crate::archive;
-use crate::engine::Stored;
+use crate::engine::Committed;
 
 type Endings = BTreeMap<JobId, JobState>;
 
 pub async fn submit(
     State(api): Shared,
     Extension(caller): Extension<Caller>,
-    Sent(submission): Sent<Submission>,
+    JsonBody(submission): JsonBody<Submission>,
 ) -> ApiResult<JobView> {
     Ok(Json(accept(&api, caller, submission).await?))
 }
@@ -64,11 +64,11 @@ async fn resolve_dependencies(api: &Api, submission: &mut Submission) -> Result<
 pub async fn dry_run(
     State(api): Shared,
     Extension(caller): Extension<Caller>,
-    Sent(mut submission): Sent<Submission>,
+    JsonBody(mut submission): JsonBody<Submission>,
 ) -> ApiResult<DryRun> {
     let user = caller.on_behalf_of(submission.user.as_deref(), "submit as another user")?;
     let archived = resolve_dependencies(&api, &mut submission).await?;
-    Ok(Json(api.on_a_copy(|copy| copy.try_submission(&user, submission, &archived)).await??))
+    Ok(Json(api.on_scheduler_copy(|copy| copy.try_submission(&user, submission, &archived)).await??))
 }
 
 /// The job may be in the archive, where the guard of a route does not look.
@@ -76,14 +76,14 @@ pub async fn rerun(
     State(api): Shared,
     Extension(caller): Extension<Caller>,
     Path(reference): Path<String>,
-    SentOrDefault(mut asked): SentOrDefault<Rerun>,
+    OptionalJsonBody(mut asked): OptionalJsonBody<Rerun>,
 ) -> ApiResult<JobView> {
     let detail = jobs::detail(&api, reference).await?;
     let (id, user) = (detail.job.id, detail.job.user.clone());
     caller.require_owner(id, &user)?;
     let whole = detail.job.element.map_or(id, |element| element.array);
-    let in_memory = move |stored: &mut Stored| {
-        let state = stored.scheduler.state();
+    let in_memory = move |committed: &mut Committed| {
+        let state = committed.scheduler.state();
         Ok([id, whole].into_iter().find(|&job| state.has_job(job)).map(|job| neap_scheduler::recipe(state, job)))
     };
     let recipe = match api.engine.read(in_memory).await? {

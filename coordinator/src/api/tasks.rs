@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use async_nats::{Request, RequestError};
-use axum::http::StatusCode;
-use neap_protocol::api::TaskView;
+use neap_protocol::api::{ErrorCode, TaskView};
 use neap_protocol::codec;
 use neap_protocol::wire::{OUTPUT_WAIT, subject};
 use neap_scheduler::{Refusal, view};
@@ -33,14 +32,14 @@ pub async fn ask_node<T: DeserializeOwned>(
 
 /// Returns a task's job, the job's owner, and the task. An archived task is found only if `job` is given.
 pub async fn find_task(api: &Api, id: TaskId, job: Option<JobId>) -> Result<(JobId, String, TaskView), ApiError> {
-    let find = api.engine.read(move |stored| {
-        let state = stored.scheduler.state();
+    let find = api.engine.read(move |committed| {
+        let state = committed.scheduler.state();
         view::find_task(state, id).map(|(job, task)| (job, state.spec(job).association.user.to_string(), task))
     });
     Ok(match (find.await, job) {
         (Err(Failure::Refused(unknown @ Refusal::Unknown(_))), Some(job)) => {
-            let detail = jobs::archived(api, job).await.map_err(|error| match error.status {
-                StatusCode::NOT_FOUND => unknown.clone().into(),
+            let detail = jobs::archived(api, job).await.map_err(|error| match error.code {
+                ErrorCode::NotFound => unknown.clone().into(),
                 _ => error,
             })?;
             (job, detail.job.user, detail.tasks.into_iter().find(|task| task.id == id).ok_or(unknown)?)

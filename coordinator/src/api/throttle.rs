@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use axum::http::StatusCode;
+use neap_protocol::api::ErrorCode;
 use neap_spec::units::format_size;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -13,14 +13,14 @@ use super::error::ApiError;
 
 /// How far a user may run ahead of the rate.
 const BURST: Duration = Duration::from_secs(2);
-const MOST_BYTES_IN_FLIGHT: u64 = 64 << 20;
+const MAX_BYTES_IN_FLIGHT: u64 = 64 << 20;
 
 pub struct Throttle {
     rate: NonZeroU32,
-    users: Mutex<HashMap<String, Share>>,
+    users: Mutex<HashMap<String, Allowance>>,
 }
 
-struct Share {
+struct Allowance {
     /// When the requests so far would have ended, had they come at exactly the rate.
     due: Instant,
     bytes: Arc<Semaphore>,
@@ -33,21 +33,20 @@ impl Throttle {
 
     /// Admits or refuses a request. Keep the permit for as long as the request's body is in memory.
     pub fn admit(&self, user: &str, body_size: u64) -> Result<OwnedSemaphorePermit, ApiError> {
-        self.admit_at(Instant::now(), user, body_size)
-            .map_err(|limit| ApiError::new(StatusCode::TOO_MANY_REQUESTS, limit))
+        self.admit_at(Instant::now(), user, body_size).map_err(|limit| ApiError::new(ErrorCode::RateLimited, limit))
     }
 
     fn admit_at(&self, now: Instant, user: &str, body_size: u64) -> Result<OwnedSemaphorePermit, String> {
         let mut users = self.users.lock().expect("a panic ends the process");
-        let new = || Share { due: now, bytes: Arc::new(Semaphore::new(MOST_BYTES_IN_FLIGHT as usize)) };
-        let (share, rate) = (users.entry(user.to_owned()).or_insert_with(new), self.rate);
-        let due = share.due.max(now) + Duration::from_secs(1) / rate.get();
+        let new = || Allowance { due: now, bytes: Arc::new(Semaphore::new(MAX_BYTES_IN_FLIGHT as usize)) };
+        let (allowance, rate) = (users.entry(user.to_owned()).or_insert_with(new), self.rate);
+        let due = allowance.due.max(now) + Duration::from_secs(1) / rate.get();
         if due > now + BURST {
             return Err(format!("requests_per_second is {rate} for each user, and {user} is over it; slow down"));
         }
-        share.due = due;
-        share.bytes.clone().try_acquire_many_owned(body_size.try_into().unwrap_or(u32::MAX)).map_err(|_| {
-            let most = format_size(MOST_BYTES_IN_FLIGHT);
+        allowance.due = due;
+        allowance.bytes.clone().try_acquire_many_owned(body_size.try_into().unwrap_or(u32::MAX)).map_err(|_| {
+            let most = format_size(MAX_BYTES_IN_FLIGHT);
             format!("a user's requests may hold {most} at once, and {user}'s do; let some finish")
         })
     }
@@ -72,7 +71,7 @@ mod tests {
     #[test]
     fn bodies_count_while_they_are_held() {
         let (throttle, now) = (Throttle::new(10.try_into().unwrap()), Instant::now());
-        let held = throttle.admit_at(now, "alice", MOST_BYTES_IN_FLIGHT).unwrap();
+        let held = throttle.admit_at(now, "alice", MAX_BYTES_IN_FLIGHT).unwrap();
         assert!(throttle.admit_at(now, "alice", 1).unwrap_err().contains("may hold 64"));
         assert!(throttle.admit_at(now, "bob", 1).is_ok());
         drop(held);

@@ -13,20 +13,20 @@ use neap_spec::units::{Time, parse_duration};
 
 use super::Shared;
 use super::access::Caller;
-use super::body::SentOrDefault;
+use super::body::OptionalJsonBody;
 use super::error::{ApiError, ApiResult};
 
-const USUAL_LIFE: Duration = Duration::from_secs(90 * 86_400);
+const DEFAULT_LIFETIME: Duration = Duration::from_secs(90 * 86_400);
 
 pub async fn create(
     State(api): Shared,
     Extension(caller): Extension<Caller>,
-    SentOrDefault(TokenRequest { user, name, expires, models_only }): SentOrDefault<TokenRequest>,
+    OptionalJsonBody(TokenRequest { user, name, expires, models_only }): OptionalJsonBody<TokenRequest>,
 ) -> ApiResult<NewToken> {
     let user = caller.on_behalf_of(user.as_deref(), "make a token for another user")?;
     check_label("a user's name", &user).map_err(ApiError::invalid)?;
     name.iter().try_for_each(|name| check_label("a token's name", name)).map_err(ApiError::invalid)?;
-    let life = expires.as_deref().map_or(Ok(USUAL_LIFE), parse_duration).map_err(ApiError::invalid)?;
+    let life = expires.as_deref().map_or(Ok(DEFAULT_LIFETIME), parse_duration).map_err(ApiError::invalid)?;
     if life.is_zero() {
         return Err(ApiError::invalid("every token expires, and this one would at once; give a time such as 90d"));
     }
@@ -36,7 +36,7 @@ pub async fn create(
     let expires_at = parent_expiry.into_iter().fold(now + life, Time::min);
     let token = Token { user, name, models_only, parent, created_at: now, expires_at };
     let view = view(&hash, &token);
-    let act = caller.did("token-create", format!("{} for {}, until {}", view.id, view.user, view.expires_at));
+    let act = caller.audit_event("token-create", format!("{} for {}, until {}", view.id, view.user, view.expires_at));
     let create =
         move |scheduler: &mut Scheduler, _: &_| scheduler.create_token(hash, token).map(|()| scheduler.record(act));
     api.engine.change(create, |_, ()| Ok(())).await?;
@@ -44,7 +44,7 @@ pub async fn create(
 }
 
 pub async fn list(State(api): Shared, Extension(caller): Extension<Caller>) -> ApiResult<Vec<TokenView>> {
-    let tokens = api.engine.read(|stored| Ok(stored.scheduler.state().tokens().clone())).await?;
+    let tokens = api.engine.read(|committed| Ok(committed.scheduler.state().tokens().clone())).await?;
     let mut shown: Vec<_> = tokens.iter().filter(|(_, token)| caller.may_act_as(&token.user)).collect();
     shown.sort_by_key(|(_, token)| (&token.user, token.created_at));
     Ok(Json(shown.into_iter().map(|(hash, token)| view(hash, token)).collect()))
@@ -64,7 +64,7 @@ pub async fn revoke(
             0 => String::new(),
             count => format!(", and {count} made with it"),
         };
-        scheduler.record(caller.did("token-revoke", format!("{id} of {}{others}", view.user)));
+        scheduler.record(caller.audit_event("token-revoke", format!("{id} of {}{others}", view.user)));
         Ok(view)
     };
     Ok(Json(api.engine.change(revoke, |_, view| Ok(view)).await?))

@@ -2,7 +2,7 @@
 //! expires them: jobs on shelves by their ids, and acts by their days.
 
 mod recipes;
-mod sweeping;
+mod sweep;
 
 use std::collections::BTreeMap;
 
@@ -15,25 +15,26 @@ use neap_spec::text::OsText;
 use neap_spec::units::Time;
 pub use recipes::find_recipe;
 use serde::{Deserialize, Serialize};
-pub use sweeping::keep_sweeping;
+pub use sweep::sweep_forever;
 
-use crate::sealed::{Checksum, Unreadable, seal, unseal};
+use crate::checksum::{self, Checksum, Unreadable};
 
 /// In format 1, recipes have every default filled in, and all their variables.
 const FORMAT: u32 = 2;
-const JOBS_PER_SHELF: u64 = 256;
+const JOBS_PER_BUCKET: u64 = 256;
 /// A job with more is split, so that it fits in a message beside the longest command.
 const TASKS_PER_RECORD: usize = 128;
-const FULL_PAGE: usize = 256 << 10;
+const MAX_PAGE_BYTES: usize = 256 << 10;
 /// Far above any shelf of jobs.
-pub const FIRST_SHELF_OF_ACTS: u64 = 1 << 56;
+pub const FIRST_EVENT_BUCKET: u64 = 1 << 56;
 
 type Environment = Option<Vec<(OsText, OsText)>>;
 
 #[derive(Default, Serialize, Deserialize)]
 struct Page {
     format: u32,
-    shelf: u64,
+    #[serde(rename = "shelf")]
+    bucket: u64,
     jobs: Vec<JobDetail>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     acts: Vec<Act>,
@@ -48,24 +49,25 @@ struct Page {
     checksum: Checksum,
 }
 
-pub fn shelf_of(job: JobId) -> u64 {
-    job.0 / JOBS_PER_SHELF
+pub fn bucket_of(job: JobId) -> u64 {
+    job.0 / JOBS_PER_BUCKET
 }
 
-pub fn shelf_of_acts(at: Time) -> u64 {
-    FIRST_SHELF_OF_ACTS + at.0 / 86_400_000
+pub fn bucket_of_events(at: Time) -> u64 {
+    FIRST_EVENT_BUCKET + at.0 / 86_400_000
 }
 
-pub fn shelf_of_page(page: &[u8]) -> Result<u64, Unreadable> {
-    unseal::<Page>(page, 1..=FORMAT).map(|page| page.shelf)
+pub fn bucket_of_page(page: &[u8]) -> Result<u64, Unreadable> {
+    checksum::decode::<Page>(page, 1..=FORMAT).map(|page| page.bucket)
 }
 
 fn read(page: &Bytes) -> Result<Page, Unreadable> {
-    unseal(page, 1..=FORMAT).inspect_err(|problem| tracing::warn!("passed over a page of the archive: {problem}"))
+    checksum::decode(page, 1..=FORMAT)
+        .inspect_err(|problem| tracing::warn!("passed over a page of the archive: {problem}"))
 }
 
 /// An act may be on several pages.
-pub fn read_acts(pages: &[Bytes]) -> impl Iterator<Item = Act> {
+pub fn read_events(pages: &[Bytes]) -> impl Iterator<Item = Act> {
     pages.iter().flat_map(read).flat_map(|page| page.acts)
 }
 
@@ -88,17 +90,17 @@ fn write_pages(mut jobs: Vec<JobDetail>) -> Vec<(u64, Bytes)> {
     jobs.sort_by_key(|detail| detail.job.id);
     let (mut pages, mut size) = (Vec::<Page>::new(), 0);
     for record in jobs.into_iter().flat_map(records) {
-        let (shelf, length) = (shelf_of(record.job.id), codec::encode(&record).len());
+        let (bucket, length) = (bucket_of(record.job.id), codec::encode(&record).len());
         size += length;
-        match pages.last_mut().filter(|page| page.shelf == shelf && size <= FULL_PAGE) {
+        match pages.last_mut().filter(|page| page.bucket == bucket && size <= MAX_PAGE_BYTES) {
             Some(page) => page.jobs.push(record),
             None => {
-                pages.push(Page { format: FORMAT, shelf, jobs: vec![record], ..Page::default() });
+                pages.push(Page { format: FORMAT, bucket, jobs: vec![record], ..Page::default() });
                 size = length;
             }
         }
     }
-    pages.iter().map(|page| (page.shelf, seal(page))).collect()
+    pages.iter().map(|page| (page.bucket, checksum::encode(page))).collect()
 }
 
 /// Only the first has the command. An element's is empty, since its array has it.

@@ -8,17 +8,17 @@ use neap_protocol::codec;
 use neap_scheduler::Recipe;
 use neap_spec::ids::JobId;
 
-use super::{Environment, FORMAT, FULL_PAGE, Page, read, shelf_of};
+use super::{Environment, FORMAT, MAX_PAGE_BYTES, Page, bucket_of, read};
+use crate::checksum;
 use crate::nats::Nats;
-use crate::platform::{Platform, Trouble};
-use crate::sealed::seal;
+use crate::platform::{Platform, StorageError};
 
-pub async fn find_recipe(nats: &Nats, job: JobId) -> Result<Option<Recipe>, Trouble> {
+pub async fn find_recipe(nats: &Nats, job: JobId) -> Result<Option<Recipe>, StorageError> {
     let on_page = |page: Page| {
         let (recipe, place) = page.recipes.into_iter().find(|(recipe, _)| recipe.job == job)?;
         Some((recipe, page.environments.into_iter().nth(place)?, page.variables, place))
     };
-    let pages: Vec<Bytes> = nats.pages_on(shelf_of(job)).await?;
+    let pages: Vec<Bytes> = nats.pages_in(bucket_of(job)).await?;
     let Some((mut recipe, environment, key, place)) = pages.iter().flat_map(read).find_map(on_page) else {
         return Ok(None);
     };
@@ -32,13 +32,15 @@ pub async fn find_recipe(nats: &Nats, job: JobId) -> Result<Option<Recipe>, Trou
     Ok(Some(recipe))
 }
 
-pub(super) async fn store_recipes(platform: &impl Platform, recipes: Vec<Recipe>) -> Result<(), Trouble> {
+pub(super) async fn store_recipes(platform: &impl Platform, recipes: Vec<Recipe>) -> Result<(), StorageError> {
     for (mut page, environments) in paginate(recipes) {
         if environments.iter().any(Option::is_some) {
             let key = page.variables.insert(platform.random_id());
-            platform.keep_variables(key, seal(&Page { format: FORMAT, environments, ..Page::default() })).await?;
+            platform
+                .store_variables(key, checksum::encode(&Page { format: FORMAT, environments, ..Page::default() }))
+                .await?;
         }
-        platform.shelve(page.shelf, seal(&page)).await?;
+        platform.append_page(page.bucket, checksum::encode(&page)).await?;
     }
     Ok(())
 }
@@ -48,13 +50,13 @@ fn paginate(mut recipes: Vec<Recipe>) -> Vec<(Page, Vec<Environment>)> {
     recipes.sort_by_key(|recipe| recipe.job);
     let (mut pages, mut size) = (Vec::<(Page, Vec<Environment>)>::new(), 0);
     for mut recipe in recipes {
-        let (shelf, all) = (shelf_of(recipe.job), recipe.submission.environment.clone());
+        let (bucket, all) = (bucket_of(recipe.job), recipe.submission.environment.clone());
         let shared = codec::encode(&all).len();
         recipe.forget_inherited();
         let chosen = recipe.submission.environment.take();
         let (whole, own) = (if all == chosen { None } else { all }, codec::encode(&recipe).len());
-        if pages.last().is_none_or(|(page, _)| page.shelf != shelf || size + own + shared > FULL_PAGE) {
-            pages.push((Page { format: FORMAT, shelf, ..Page::default() }, Vec::new()));
+        if pages.last().is_none_or(|(page, _)| page.bucket != bucket || size + own + shared > MAX_PAGE_BYTES) {
+            pages.push((Page { format: FORMAT, bucket, ..Page::default() }, Vec::new()));
             size = 0;
         }
         let (page, wholes) = pages.last_mut().expect("there is one by now");

@@ -1,4 +1,4 @@
-//! A backup's bytes: one [sealed](crate::sealed) map of `format`, `taken_at`, `snapshot`, `archive` and `checksum`, in
+//! A backup's bytes: one [checksummed](crate::checksum) map of `format`, `taken_at`, `snapshot`, `archive` and `checksum`, in
 //! that order. The archive may be larger than memory, so it is written and read a page at a time.
 
 use std::fs::File;
@@ -12,8 +12,8 @@ use neap_spec::text::OsText;
 use neap_spec::units::Time;
 use serde::de::DeserializeOwned;
 
+use crate::checksum::{Checksum, Unreadable};
 use crate::journal::Image;
-use crate::sealed::{Checksum, Unreadable};
 
 const FORMAT: u32 = 1;
 const FIELDS: u32 = 5;
@@ -64,7 +64,7 @@ impl Backup {
         if !file.metadata()?.is_file() {
             file = spooled(file)?;
         }
-        ensure!(is_sealed(&mut file)?, NOT_WHOLE);
+        ensure!(has_valid_checksum(&mut file)?, NOT_WHOLE);
         file.rewind()?;
         let whole = |backup: Self| Image::check(&backup.snapshot).map(|()| backup);
         Self::read_head(BufReader::new(file)).and_then(whole).map_err(|problem| match problem {
@@ -110,7 +110,7 @@ fn field<T: DeserializeOwned>(file: &mut impl Read, key: &str) -> Result<T, Unre
     rmp_serde::from_read(file).map_err(|error| DecodeError::from(error).into())
 }
 
-fn is_sealed(file: &mut File) -> io::Result<bool> {
+fn has_valid_checksum(file: &mut File) -> io::Result<bool> {
     let Some(mut left @ 1..) = file.metadata()?.len().checked_sub(size_of::<u32>() as u64) else { return Ok(false) };
     let (mut sum, mut buffer) = (crc32fast::Hasher::new(), vec![0; 64 << 10]);
     file.rewind()?;

@@ -16,7 +16,7 @@ use crate::archive;
 use crate::config::Config;
 use crate::journal::{Fault, Image, Journal};
 use crate::nats::Nats;
-use crate::platform::{Platform, Trouble};
+use crate::platform::{Platform, StorageError};
 
 /// Longer than a leader goes without appending.
 const QUIET: Duration = Duration::from_millis(1500);
@@ -30,7 +30,7 @@ const UNFINISHED: &str =
 pub(crate) async fn take(
     snapshot: Bytes,
     nats: &Nats,
-) -> Result<impl Stream<Item = Result<Bytes, Trouble>> + use<>, Trouble> {
+) -> Result<impl Stream<Item = Result<Bytes, StorageError>> + use<>, StorageError> {
     let (count, pages) = nats.all_pages().await?;
     Ok(file::write(snapshot, count, pages.map_ok(Option::unwrap_or_default)))
 }
@@ -58,15 +58,15 @@ async fn put_in_archive(nats: &Nats, pages: impl Iterator<Item = Result<Bytes>>)
     let hash = |page: &Bytes| digest(&SHA256, page).as_ref().to_vec();
     let (_, kept) = nats.all_pages().await?;
     let kept: HashSet<_> = kept.try_filter_map(async |page| Ok(page.as_ref().map(hash))).try_collect().await?;
-    let shelve = async |page: Result<Bytes>| {
+    let append_page = async |page: Result<Bytes>| {
         let page = page?;
         // A damaged page could not be read where it was, either.
-        match archive::shelf_of_page(&page) {
-            Ok(shelf) if !kept.contains(&hash(&page)) => Ok(nats.shelve(shelf, page).await?),
+        match archive::bucket_of_page(&page) {
+            Ok(bucket) if !kept.contains(&hash(&page)) => Ok(nats.append_page(bucket, page).await?),
             _ => Ok(()),
         }
     };
-    stream::iter(pages).map(|page| shelve(page)).buffered(PAGES_IN_FLIGHT).try_collect().await
+    stream::iter(pages).map(|page| append_page(page)).buffered(PAGES_IN_FLIGHT).try_collect().await
 }
 
 /// Takes what can be read of the journal as a backup of itself. It returns the last entry that was kept.

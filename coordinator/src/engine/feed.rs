@@ -9,35 +9,35 @@ use neap_spec::ids::JobId;
 use neap_spec::states::JobState;
 use tokio::sync::broadcast;
 
-use crate::fleet::Fleet;
+use crate::agents::Agents;
 
 /// How many journal entries a subscriber may fall behind.
 const BACKLOG: usize = 1024;
 
 /// The jobs and nodes that one journal entry changed.
-pub struct News {
+pub struct Notification {
     pub jobs: Vec<JobView>,
     pub nodes: Vec<NodeView>,
 }
 
 #[derive(Default)]
-pub struct Feed(Option<Followed>);
+pub struct Feed(Option<Subscribers>);
 
-struct Followed {
-    sender: broadcast::Sender<Arc<News>>,
+struct Subscribers {
+    sender: broadcast::Sender<Arc<Notification>>,
     /// The jobs last published as held. One event holds or releases a whole queue without naming its jobs.
     held: BTreeSet<JobId>,
 }
 
 impl Feed {
-    pub fn follow(&mut self, state: &State) -> broadcast::Receiver<Arc<News>> {
-        let begin = || Followed { sender: broadcast::Sender::new(BACKLOG), held: state.held_jobs().collect() };
+    pub fn subscribe(&mut self, state: &State) -> broadcast::Receiver<Arc<Notification>> {
+        let begin = || Subscribers { sender: broadcast::Sender::new(BACKLOG), held: state.held_jobs().collect() };
         self.0.get_or_insert_with(begin).sender.subscribe()
     }
 
-    pub fn tell(&mut self, changes: &Changes, state: &State, fleet: &Fleet) {
-        self.0.take_if(|followed| followed.sender.receiver_count() == 0);
-        let Some(Followed { sender, held }) = &mut self.0 else { return };
+    pub fn publish(&mut self, changes: &Changes, state: &State, agents: &Agents) {
+        self.0.take_if(|subscribers| subscribers.sender.receiver_count() == 0);
+        let Some(Subscribers { sender, held }) = &mut self.0 else { return };
         let mut moved = Vec::new();
         for (job, is_held) in view::lines_moved_by(state, &changes.events) {
             moved.extend((if is_held { held.insert(job) } else { held.remove(&job) }).then_some(job));
@@ -57,9 +57,9 @@ impl Feed {
             _ => None,
         });
         let nodes = nodes.collect::<BTreeSet<_>>().into_iter().filter_map(|node| view::node_view_of(state, node));
-        let nodes: Vec<NodeView> = nodes.map(|node| fleet.add_reported(node)).collect();
+        let nodes: Vec<NodeView> = nodes.map(|node| agents.with_live_data(node)).collect();
         if !jobs.is_empty() || !nodes.is_empty() {
-            let _ = sender.send(Arc::new(News { jobs, nodes }));
+            let _ = sender.send(Arc::new(Notification { jobs, nodes }));
         }
     }
 }

@@ -9,31 +9,31 @@ use neap_spec::units::Time;
 use tokio::time::{Instant, sleep_until};
 
 use super::feed::Feed;
-use super::meters::Meters;
-use super::requests::{Acted, Failure, Request, Stored, Watchers};
-use super::{BEAT, Engine, LARGEST_BATCH, TAKEOVER_AFTER};
-use crate::fleet::Fleet;
+use super::metrics::Metrics;
+use super::requests::{Committed, Failure, PendingReply, Request, Watchers};
+use super::{Engine, HEARTBEAT_INTERVAL, MAX_BATCH, TAKEOVER_AFTER};
+use crate::agents::Agents;
 use crate::gateways::Gateways;
 use crate::journal::{Fault, Interruption, Journal};
 use crate::platform::{Arrival, Platform};
 
 /// A new leader decides nothing until every node has reported or this time has passed, since a report may reveal that
 /// the journal was rolled back.
-const ROLL_CALL: Duration = Duration::from_secs(1);
+const ROLL_CALL_TIMEOUT: Duration = Duration::from_secs(1);
 /// Commands are sent only after an append, which proves leadership. When some are due, the heartbeat comes this early.
-const EARLY_BEAT: Duration = Duration::from_millis(50);
+const EARLY_HEARTBEAT: Duration = Duration::from_millis(50);
 
-struct Leading {
+struct LeaderState {
     journal: Journal,
     scheduler: Scheduler,
-    fleet: Fleet,
+    agents: Agents,
     gateways: Gateways,
     watchers: Watchers,
     feed: Feed,
     /// When the term began, on this process's clock and on the scheduler's. The latter continues from the journal's
     /// last entry, so it never jumps.
     began: (Instant, Time),
-    is_calling_the_roll: bool,
+    is_awaiting_reports: bool,
     /// When the last append was sent.
     appended_at: Instant,
     next_tick: Instant,
@@ -51,15 +51,15 @@ impl<P: Platform> Engine<P> {
         tracing::info!("leading; journal {id} is at entry {}", journal.sequence);
         scheduler.set_port_offset(id.get(..4).and_then(|hex| u16::from_str_radix(hex, 16).ok()).unwrap_or(0));
         self.own_writer = journal.head.lineage.position().map(|position| position.writer);
-        let mut term = Leading {
-            fleet: Fleet::new(&self.settings, scheduler.state(), &journal.head),
+        let mut term = LeaderState {
+            agents: Agents::new(&self.settings, scheduler.state(), &journal.head),
             gateways: Gateways::new(&self.settings, scheduler.state()),
             watchers: Watchers::new(),
             feed: Feed::default(),
             began: (now, scheduler.state().now()),
-            is_calling_the_roll: true,
+            is_awaiting_reports: true,
             // Another coordinator may have taken over since, so the first step appends a heartbeat.
-            appended_at: now - BEAT,
+            appended_at: now - HEARTBEAT_INTERVAL,
             next_tick: now,
             journal,
             scheduler,
@@ -68,12 +68,12 @@ impl<P: Platform> Engine<P> {
         self.platform.publish(subject::ROLL_CALL.into(), Bytes::new()).await;
         let (mut arrivals, mut requests) = (Vec::new(), Vec::new());
         let end = loop {
-            if let Err(end) = self.turn(&mut term, arrivals, requests).await {
+            if let Err(end) = self.step(&mut term, arrivals, requests).await {
                 break end;
             }
             (arrivals, requests) = self.next_batch(&term).await;
         };
-        self.standing.send_modify(|standing| standing.leads_until = None);
+        self.leadership.send_modify(|leadership| leadership.leads_until = None);
         self.reached = term.journal.head.lineage.position();
         let interruption = match end {
             End::Interrupted(interruption) => interruption,
@@ -88,53 +88,58 @@ impl<P: Platform> Engine<P> {
         Ok(())
     }
 
-    async fn next_batch(&mut self, term: &Leading) -> (Vec<Arrival>, Vec<Request>) {
+    async fn next_batch(&mut self, term: &LeaderState) -> (Vec<Arrival>, Vec<Request>) {
         let (mut arrivals, mut requests) = (Vec::new(), Vec::new());
         tokio::select! {
             biased;
             Some(arrival) = self.arrivals.recv() => arrivals.push(arrival),
-            Some(request) = self.requests.recv(), if !term.is_calling_the_roll => requests.push(request),
-            () = sleep_until(term.next_turn()) => {}
+            Some(request) = self.requests.recv(), if !term.is_awaiting_reports => requests.push(request),
+            () = sleep_until(term.next_step()) => {}
         }
-        arrivals.extend(std::iter::from_fn(|| self.arrivals.try_recv().ok()).take(LARGEST_BATCH));
-        if !term.is_calling_the_roll {
-            requests.extend(std::iter::from_fn(|| self.requests.try_recv().ok()).take(LARGEST_BATCH));
+        arrivals.extend(std::iter::from_fn(|| self.arrivals.try_recv().ok()).take(MAX_BATCH));
+        if !term.is_awaiting_reports {
+            requests.extend(std::iter::from_fn(|| self.requests.try_recv().ok()).take(MAX_BATCH));
         }
         (arrivals, requests)
     }
 
-    async fn turn(&mut self, term: &mut Leading, arrivals: Vec<Arrival>, requests: Vec<Request>) -> Result<(), End> {
+    async fn step(
+        &mut self,
+        term: &mut LeaderState,
+        arrivals: Vec<Arrival>,
+        requests: Vec<Request>,
+    ) -> Result<(), End> {
         let now = Instant::now();
         term.scheduler.advance(term.began.1 + (now - term.began.0));
         term.scheduler.read_wall_clock(self.platform.wall_clock());
         // After a stall or a reconnection, this coordinator may have missed reports, so the nodes' silence starts
         // again.
         if now - term.appended_at > TAKEOVER_AFTER || arrivals.iter().any(|each| matches!(each, Arrival::Connected)) {
-            term.fleet.listen_afresh();
-            term.gateways.listen_afresh();
+            term.agents.reset_silence();
+            term.gateways.reset_silence();
             self.platform.publish(subject::ROLL_CALL.into(), Bytes::new()).await;
         }
         for arrival in &arrivals {
             let (scheduler, head) = (&mut term.scheduler, &term.journal.head);
             match arrival {
                 Arrival::Report { subject, body } => {
-                    term.fleet.receive(subject, body, scheduler, head).map_err(End::Suspected)?
+                    term.agents.receive(subject, body, scheduler, head).map_err(End::Suspected)?
                 }
                 Arrival::GatewayReport { subject, body } => term.gateways.receive(subject, body, scheduler, &head.id),
                 Arrival::Connected => {}
             }
         }
         if now >= term.next_tick {
-            term.next_tick = now + BEAT;
-            if arrivals.len() < LARGEST_BATCH {
-                term.fleet.judge_silence(&mut term.scheduler);
-                term.gateways.judge_silence(&mut term.scheduler);
+            term.next_tick = now + HEARTBEAT_INTERVAL;
+            if arrivals.len() < MAX_BATCH {
+                term.agents.check_silence(&mut term.scheduler);
+                term.gateways.check_silence(&mut term.scheduler);
             }
         }
-        term.gateways.sum_up(&mut term.scheduler);
-        let acted: Vec<Acted> =
-            requests.into_iter().filter_map(|each| each.act(&mut term.scheduler, &term.fleet)).collect();
-        term.decide(&self.handle.meters);
+        term.gateways.report_load(&mut term.scheduler);
+        let acted: Vec<PendingReply> =
+            requests.into_iter().filter_map(|each| each.act(&mut term.scheduler, &term.agents)).collect();
+        term.decide(&self.handle.metrics);
         if let Err(interruption) = self.commit(term).await {
             let failure = match interruption {
                 Interruption::Full(_) => Failure::Full(interruption.to_string()),
@@ -143,67 +148,71 @@ impl<P: Platform> Engine<P> {
             acted.into_iter().for_each(|each| each.fail(failure.clone()));
             return Err(End::Interrupted(interruption));
         }
-        let Leading { journal, scheduler, fleet, gateways, watchers, feed, .. } = term;
+        let LeaderState { journal, scheduler, agents, gateways, watchers, feed, .. } = term;
         acted
             .into_iter()
-            .for_each(|each| each.answer(&mut Stored { scheduler, fleet, gateways, journal, watchers, feed }));
+            .for_each(|each| each.answer(&mut Committed { scheduler, agents, gateways, journal, watchers, feed }));
         journal.plan_snapshot(scheduler, self.settings.snapshot_every);
         journal.write_snapshot_part(&self.platform, scheduler.state().now()).await.map_err(End::Interrupted)
     }
 
-    async fn commit(&mut self, term: &mut Leading) -> Result<(), Interruption> {
+    async fn commit(&mut self, term: &mut LeaderState) -> Result<(), Interruption> {
         let (mut changes, now) = (term.scheduler.take_changes(), Instant::now());
         // No standby can have taken over between two heartbeats, so a read is current without an append.
-        if changes.events.is_empty() && now < term.next_beat() {
+        if changes.events.is_empty() && now < term.next_heartbeat() {
             return Ok(());
         }
         let state = term.scheduler.state();
         term.journal.append(&self.platform, state.now(), &changes.events).await?;
-        self.handle.meters.appends.observe(now.elapsed().as_secs_f64());
-        term.fleet.authority = term.gateways.authority_for_nodes();
-        term.fleet.send_lists(&self.platform, std::mem::take(&mut changes.nodes), state, &term.journal.head).await;
-        self.handle.meters.count(&changes, state);
-        term.feed.tell(&changes, state, &term.fleet);
-        term.gateways.touch(&changes.jobs);
+        self.handle.metrics.appends.observe(now.elapsed().as_secs_f64());
+        term.agents.authority = term.gateways.authority_for_nodes();
+        term.agents.send_commands(&self.platform, std::mem::take(&mut changes.nodes), state, &term.journal.head).await;
+        self.handle.metrics.count(&changes, state);
+        term.feed.publish(&changes, state, &term.agents);
+        term.gateways.mark_dirty(&changes.jobs);
         // Until the nodes have confirmed the journal, it may be wrongly empty, and would remove every route.
-        if !term.is_calling_the_roll {
-            term.gateways.send_routes(&self.platform, state, &term.fleet, &term.journal).await;
+        if !term.is_awaiting_reports {
+            term.gateways.send_routes(&self.platform, state, &term.agents, &term.journal).await;
         }
         changes.jobs.iter().for_each(|job| drop(term.watchers.remove(job)));
         term.appended_at = now;
-        self.standing.send_modify(|standing| {
-            standing.journal.clone_from(&term.journal.head.id);
-            standing.tokens = state.tokens().clone();
-            standing.leads_until = Some(now + TAKEOVER_AFTER);
+        self.leadership.send_modify(|leadership| {
+            leadership.journal.clone_from(&term.journal.head.id);
+            leadership.tokens = state.tokens().clone();
+            leadership.leads_until = Some(now + TAKEOVER_AFTER);
         });
         Ok(())
     }
 }
 
-impl Leading {
-    fn decide(&mut self, meters: &Meters) {
-        let was_calling = self.is_calling_the_roll;
-        self.is_calling_the_roll &=
-            self.began.0.elapsed() < ROLL_CALL && !self.fleet.has_heard_all(self.scheduler.state());
-        if !self.is_calling_the_roll && (was_calling || self.scheduler.is_round_due()) {
-            meters.rounds.observe_closure_duration(|| self.scheduler.round());
+impl LeaderState {
+    fn decide(&mut self, metrics: &Metrics) {
+        let was_awaiting = self.is_awaiting_reports;
+        self.is_awaiting_reports &=
+            self.began.0.elapsed() < ROLL_CALL_TIMEOUT && !self.agents.have_all_reported(self.scheduler.state());
+        if !self.is_awaiting_reports && (was_awaiting || self.scheduler.is_round_due()) {
+            metrics.rounds.observe_closure_duration(|| self.scheduler.round());
         }
     }
 
-    fn next_beat(&self) -> Instant {
+    fn next_heartbeat(&self) -> Instant {
         self.appended_at
-            + if self.fleet.has_nodes_behind() || self.gateways.has_any_behind() { EARLY_BEAT } else { BEAT }
+            + if self.agents.has_commands_due() || self.gateways.has_routes_due() {
+                EARLY_HEARTBEAT
+            } else {
+                HEARTBEAT_INTERVAL
+            }
     }
 
-    fn next_turn(&self) -> Instant {
+    fn next_step(&self) -> Instant {
         if self.journal.is_writing_snapshot() {
             return Instant::now();
         }
-        let wake = match self.is_calling_the_roll {
-            true => Some(ROLL_CALL),
+        let wake = match self.is_awaiting_reports {
+            true => Some(ROLL_CALL_TIMEOUT),
             false => self.scheduler.next_wake().map(|time| time.since(self.began.1)),
         };
         let wake = wake.and_then(|wake| self.began.0.checked_add(wake));
-        wake.into_iter().fold(self.next_beat().min(self.next_tick), Instant::min)
+        wake.into_iter().fold(self.next_heartbeat().min(self.next_tick), Instant::min)
     }
 }

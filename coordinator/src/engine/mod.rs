@@ -3,28 +3,28 @@
 
 mod feed;
 mod leader;
-mod meters;
+mod metrics;
 mod requests;
 mod standby;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use feed::News;
-use meters::Meters;
+pub use feed::Notification;
+use metrics::Metrics;
 use neap_protocol::wire::Position;
 use neap_service::tunnel::Authority;
 use requests::Request;
-pub use requests::{Failure, Handle, Standing, Stored};
+pub use requests::{Committed, Failure, Handle, Leadership};
 use tokio::sync::{mpsc, watch};
 
 use crate::archive;
 use crate::journal::Fault;
 use crate::platform::{Arrival, Platform};
 
-const LARGEST_BATCH: usize = 512;
+const MAX_BATCH: usize = 512;
 /// The longest that a leader goes without appending.
-const BEAT: Duration = Duration::from_secs(1);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 /// A standby takes over once the leader has appended nothing for this long.
 const TAKEOVER_AFTER: Duration = Duration::from_secs(3);
 
@@ -47,7 +47,7 @@ pub struct Engine<P> {
     arrivals: mpsc::Receiver<Arrival>,
     requests: mpsc::Receiver<Request>,
     handle: Handle,
-    standing: watch::Sender<Standing>,
+    leadership: watch::Sender<Leadership>,
     /// The furthest that this coordinator has seen the journal reach.
     reached: Option<Position>,
     /// The writer id of this coordinator's last term as leader.
@@ -56,16 +56,19 @@ pub struct Engine<P> {
 
 impl<P: Platform + Clone> Engine<P> {
     pub fn new(platform: P, arrivals: mpsc::Receiver<Arrival>, settings: Settings) -> (Self, Handle) {
-        let ((sender, requests), standing) = (mpsc::channel(LARGEST_BATCH), watch::Sender::default());
-        let handle = Handle { requests: sender, standing: standing.subscribe(), meters: Meters::default() };
+        let ((sender, requests), leadership) = (mpsc::channel(MAX_BATCH), watch::Sender::default());
+        let handle = Handle { requests: sender, leadership: leadership.subscribe(), metrics: Metrics::default() };
         let (reached, own_writer) = (None, None);
-        (Self { platform, settings, arrivals, requests, handle: handle.clone(), standing, reached, own_writer }, handle)
+        (
+            Self { platform, settings, arrivals, requests, handle: handle.clone(), leadership, reached, own_writer },
+            handle,
+        )
     }
 
     /// Runs until the journal has a fault. Dropping the future is always safe, since nothing is promised before it is
     /// stored.
     pub async fn run(mut self) -> Fault {
-        let sweeping = archive::keep_sweeping(self.platform.clone(), self.handle.clone(), self.settings.archive_after);
+        let sweeping = archive::sweep_forever(self.platform.clone(), self.handle.clone(), self.settings.archive_after);
         let deciding = async {
             loop {
                 let led = match self.stand_by().await {

@@ -10,18 +10,18 @@ use neap_spec::ids::JobId;
 use tokio::sync::{broadcast, mpsc, oneshot, watch};
 use tokio::time::Instant;
 
-use super::feed::{Feed, News};
-use super::meters::Meters;
-use crate::fleet::Fleet;
+use super::feed::{Feed, Notification};
+use super::metrics::Metrics;
+use crate::agents::Agents;
 use crate::gateways::Gateways;
 use crate::journal::Journal;
 
 /// How long a request waits for the engine's loop, which blocks while NATS is unreachable.
-const PATIENCE: Duration = Duration::from_secs(20);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The part of a request that runs before the round. It returns the part that replies once the round is stored.
-type Action = Box<dyn FnOnce(&mut Scheduler, &Fleet) -> Answer + Send>;
-type Answer = Box<dyn FnOnce(&mut Stored) + Send>;
+type Action = Box<dyn FnOnce(&mut Scheduler, &Agents) -> Answer + Send>;
+type Answer = Box<dyn FnOnce(&mut Committed) + Send>;
 
 pub struct Request {
     pub is_change: bool,
@@ -29,15 +29,16 @@ pub struct Request {
     failure: oneshot::Sender<Failure>,
 }
 
-pub struct Acted {
+pub struct PendingReply {
     answer: Answer,
     failure: oneshot::Sender<Failure>,
 }
 
 impl Request {
-    pub fn act(self, scheduler: &mut Scheduler, fleet: &Fleet) -> Option<Acted> {
+    pub fn act(self, scheduler: &mut Scheduler, agents: &Agents) -> Option<PendingReply> {
         // Skip a request whose caller has given up, since nobody would learn of its effect.
-        (!self.failure.is_closed()).then(|| Acted { answer: (self.act)(scheduler, fleet), failure: self.failure })
+        (!self.failure.is_closed())
+            .then(|| PendingReply { answer: (self.act)(scheduler, agents), failure: self.failure })
     }
 
     pub fn fail(self, failure: Failure) {
@@ -45,9 +46,9 @@ impl Request {
     }
 }
 
-impl Acted {
-    pub fn answer(self, stored: &mut Stored) {
-        (self.answer)(stored);
+impl PendingReply {
+    pub fn answer(self, committed: &mut Committed) {
+        (self.answer)(committed);
     }
 
     pub fn fail(self, failure: Failure) {
@@ -58,30 +59,30 @@ impl Acted {
 pub type Watchers = BTreeMap<JobId, watch::Sender<()>>;
 
 /// The state that a request may read. All of it is in the journal by then.
-pub struct Stored<'a> {
+pub struct Committed<'a> {
     pub scheduler: &'a Scheduler,
-    pub fleet: &'a Fleet,
+    pub agents: &'a Agents,
     pub gateways: &'a Gateways,
     pub journal: &'a Journal,
     pub(super) watchers: &'a mut Watchers,
     pub(super) feed: &'a mut Feed,
 }
 
-impl Stored<'_> {
+impl Committed<'_> {
     pub fn node_views(&self) -> Vec<NodeView> {
-        view::node_views(self.scheduler.state()).into_iter().map(|view| self.fleet.add_reported(view)).collect()
+        view::node_views(self.scheduler.state()).into_iter().map(|view| self.agents.with_live_data(view)).collect()
     }
 
     pub fn job_detail(&self, job: JobId) -> JobDetail {
         let mut detail = view::job_detail(self.scheduler.state(), job);
         detail.gpu_use =
-            detail.tasks.iter().flat_map(|task| self.fleet.gpu_use(task, self.scheduler.state())).collect();
+            detail.tasks.iter().flat_map(|task| self.agents.gpu_use(task, self.scheduler.state())).collect();
         detail
     }
 
     /// Subscribes to all changes. The channel closes when leadership is lost.
-    pub fn follow(&mut self) -> broadcast::Receiver<Arc<News>> {
-        self.feed.follow(self.scheduler.state())
+    pub fn subscribe(&mut self) -> broadcast::Receiver<Arc<Notification>> {
+        self.feed.subscribe(self.scheduler.state())
     }
 
     /// Returns a channel that closes when the job next changes.
@@ -102,7 +103,7 @@ pub enum Failure {
 }
 
 #[derive(Clone, Default)]
-pub struct Standing {
+pub struct Leadership {
     /// The journal's id. It is empty until the journal has been read and has an entry.
     pub journal: String,
     /// The users' tokens. On a standby they may be slightly out of date.
@@ -111,7 +112,7 @@ pub struct Standing {
     pub(super) leads_until: Option<Instant>,
 }
 
-impl Standing {
+impl Leadership {
     pub fn is_leading(&self) -> bool {
         self.leads_until.is_some_and(|until| Instant::now() < until)
     }
@@ -120,36 +121,36 @@ impl Standing {
 #[derive(Clone)]
 pub struct Handle {
     pub(super) requests: mpsc::Sender<Request>,
-    pub standing: watch::Receiver<Standing>,
-    pub meters: Meters,
+    pub leadership: watch::Receiver<Leadership>,
+    pub metrics: Metrics,
 }
 
 impl Handle {
     pub async fn change<T: Send + 'static, R: Send + 'static>(
         &self,
-        act: impl FnOnce(&mut Scheduler, &Fleet) -> Result<T, Refusal> + Send + 'static,
-        answer: impl FnOnce(&mut Stored, T) -> Result<R, Refusal> + Send + 'static,
+        act: impl FnOnce(&mut Scheduler, &Agents) -> Result<T, Refusal> + Send + 'static,
+        answer: impl FnOnce(&mut Committed, T) -> Result<R, Refusal> + Send + 'static,
     ) -> Result<R, Failure> {
         self.ask(true, act, answer).await
     }
 
     pub async fn read<R: Send + 'static>(
         &self,
-        answer: impl FnOnce(&mut Stored) -> Result<R, Refusal> + Send + 'static,
+        answer: impl FnOnce(&mut Committed) -> Result<R, Refusal> + Send + 'static,
     ) -> Result<R, Failure> {
-        self.ask(false, |_, _| Ok(()), |stored, ()| answer(stored)).await
+        self.ask(false, |_, _| Ok(()), |committed, ()| answer(committed)).await
     }
 
     async fn ask<T: Send + 'static, R: Send + 'static>(
         &self,
         is_change: bool,
-        act: impl FnOnce(&mut Scheduler, &Fleet) -> Result<T, Refusal> + Send + 'static,
-        answer: impl FnOnce(&mut Stored, T) -> Result<R, Refusal> + Send + 'static,
+        act: impl FnOnce(&mut Scheduler, &Agents) -> Result<T, Refusal> + Send + 'static,
+        answer: impl FnOnce(&mut Committed, T) -> Result<R, Refusal> + Send + 'static,
     ) -> Result<R, Failure> {
         let ((reply, replied), (failure, failed)) = (oneshot::channel(), oneshot::channel());
-        let act: Action = Box::new(move |scheduler, fleet| {
-            let acted = act(scheduler, fleet);
-            Box::new(move |stored| drop(reply.send(acted.and_then(|acted| answer(stored, acted)))))
+        let act: Action = Box::new(move |scheduler, agents| {
+            let acted = act(scheduler, agents);
+            Box::new(move |committed| drop(reply.send(acted.and_then(|acted| answer(committed, acted)))))
         });
         let exchange = async {
             self.requests.send(Request { is_change, act, failure }).await.map_err(|_| Failure::Stalled)?;
@@ -158,6 +159,6 @@ impl Handle {
                 Err(_) => Err(failed.await.unwrap_or(Failure::Stalled)),
             }
         };
-        tokio::time::timeout(PATIENCE, exchange).await.unwrap_or(Err(Failure::Stalled))
+        tokio::time::timeout(REQUEST_TIMEOUT, exchange).await.unwrap_or(Err(Failure::Stalled))
     }
 }

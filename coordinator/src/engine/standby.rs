@@ -5,22 +5,22 @@ use std::time::Duration;
 use neap_scheduler::Scheduler;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::requests::{Failure, Stored, Watchers};
-use super::{BEAT, Engine, TAKEOVER_AFTER};
-use crate::fleet::Fleet;
+use super::requests::{Committed, Failure, Watchers};
+use super::{Engine, HEARTBEAT_INTERVAL, TAKEOVER_AFTER};
+use crate::agents::Agents;
 use crate::gateways::Gateways;
 use crate::journal::{Fault, Interruption, Journal, ReadError};
 use crate::platform::{Arrival, Platform};
 
-const POLL: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// How long a fault must persist to be believed. Before that, it may be a stale read from a NATS server that is
 /// catching up.
-const DOUBT: Duration = Duration::from_secs(5);
+const FAULT_CONFIRMATION_TIME: Duration = Duration::from_secs(5);
 
 /// While NATS's disk is full nobody can lead, so every coordinator serves reads and keeps renewing the nodes' leases.
-struct Caretaking {
+struct ReadOnlyMode {
     problem: String,
-    fleet: Fleet,
+    agents: Agents,
     gateways: Gateways,
     watchers: Watchers,
 }
@@ -38,7 +38,7 @@ impl<P: Platform> Engine<P> {
     }
 
     async fn load(&mut self) -> Result<(Journal, Scheduler), Fault> {
-        let (mut doubted_since, mut has_warned) = (None, false);
+        let (mut faulty_since, mut has_warned) = (None, false);
         loop {
             let (fault, shortened) = match Journal::load(&self.platform).await {
                 Ok((journal, scheduler)) => match &self.reached {
@@ -53,19 +53,20 @@ impl<P: Platform> Engine<P> {
                     if !std::mem::replace(&mut has_warned, true) {
                         tracing::warn!("{unavailable}; check NATS. Still trying");
                     }
-                    doubted_since = None;
-                    sleep(POLL).await;
+                    faulty_since = None;
+                    sleep(POLL_INTERVAL).await;
                     continue;
                 }
             };
-            if fault.is_certain() || doubted_since.get_or_insert_with(Instant::now).elapsed() >= DOUBT {
+            if fault.is_certain() || faulty_since.get_or_insert_with(Instant::now).elapsed() >= FAULT_CONFIRMATION_TIME
+            {
                 let Some(mut journal) = shortened else { return Err(fault) };
                 // If this append is overtaken, the journal is longer than it seemed, and the fault was a stale read.
                 if !matches!(journal.halt(&self.platform, &fault).await, Err(Interruption::Overtaken)) {
                     return Err(fault);
                 }
             }
-            sleep(POLL).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
 
@@ -77,7 +78,7 @@ impl<P: Platform> Engine<P> {
                 || Some(&term.writer) == self.own_writer.as_ref()
         });
         let mut take_over_at = Instant::now() + if is_vacant { Duration::ZERO } else { TAKEOVER_AFTER };
-        let (mut caretaking, mut announced) = (None, None);
+        let (mut read_only, mut announced) = (None, None);
         loop {
             self.reached = journal.head.lineage.position();
             if Instant::now() >= take_over_at {
@@ -89,68 +90,68 @@ impl<P: Platform> Engine<P> {
                     }
                     Err(Interruption::Overtaken) => {}
                     Err(full @ Interruption::Full(_)) => {
-                        caretaking.get_or_insert_with(|| self.begin_caretaking(&full, journal, scheduler));
+                        read_only.get_or_insert_with(|| self.enter_read_only_mode(&full, journal, scheduler));
                     }
                 }
-                take_over_at = Instant::now() + BEAT;
+                take_over_at = Instant::now() + HEARTBEAT_INTERVAL;
             }
-            self.standing.send_modify(|standing| {
-                standing.journal.clone_from(&journal.head.id);
-                standing.tokens = scheduler.state().tokens().clone();
+            self.leadership.send_modify(|leadership| {
+                leadership.journal.clone_from(&journal.head.id);
+                leadership.tokens = scheduler.state().tokens().clone();
             });
             let leader = journal.head.lineage.terms.back().map(|term| term.seat.clone()).unwrap_or_default();
-            if caretaking.is_none() && !leader.is_empty() && announced.as_ref() != Some(&leader) {
+            if read_only.is_none() && !leader.is_empty() && announced.as_ref() != Some(&leader) {
                 tracing::info!("standing by; the leader is at {}", announced.insert(leader.clone()));
             }
-            self.serve_briefly(&leader, &mut caretaking, journal, scheduler).await;
+            self.serve_briefly(&leader, &mut read_only, journal, scheduler).await;
             match journal.catch_up(&self.platform, scheduler).await {
-                Ok(true) => (take_over_at, caretaking) = (Instant::now() + TAKEOVER_AFTER, None),
+                Ok(true) => (take_over_at, read_only) = (Instant::now() + TAKEOVER_AFTER, None),
                 // The journal has not moved since these reports arrived, so no leader has written their nodes off.
                 Ok(false) => {
-                    if let Some(Caretaking { fleet, .. }) = &mut caretaking {
-                        fleet.send_lists(&self.platform, Vec::new(), scheduler.state(), &journal.head).await;
+                    if let Some(ReadOnlyMode { agents, .. }) = &mut read_only {
+                        agents.send_commands(&self.platform, Vec::new(), scheduler.state(), &journal.head).await;
                     }
                 }
                 // The leader has been waiting for NATS too, so it gets the first chance when NATS is back.
-                Err(ReadError::Unavailable(_)) => take_over_at = take_over_at.max(Instant::now() + BEAT),
+                Err(ReadError::Unavailable(_)) => take_over_at = take_over_at.max(Instant::now() + HEARTBEAT_INTERVAL),
                 Err(ReadError::Fault(_)) => return false,
             }
         }
     }
 
-    fn begin_caretaking(&self, full: &Interruption, journal: &Journal, scheduler: &Scheduler) -> Caretaking {
+    fn enter_read_only_mode(&self, full: &Interruption, journal: &Journal, scheduler: &Scheduler) -> ReadOnlyMode {
         tracing::error!("{full}; running jobs go on, and changes are refused until there is room");
-        let fleet = Fleet::new(&self.settings, scheduler.state(), &journal.head);
+        let agents = Agents::new(&self.settings, scheduler.state(), &journal.head);
         let gateways = Gateways::new(&self.settings, scheduler.state());
-        Caretaking { problem: full.to_string(), fleet, gateways, watchers: Watchers::new() }
+        ReadOnlyMode { problem: full.to_string(), agents, gateways, watchers: Watchers::new() }
     }
 
     async fn serve_briefly(
         &mut self,
         leader: &str,
-        caretaking: &mut Option<Caretaking>,
+        read_only: &mut Option<ReadOnlyMode>,
         journal: &Journal,
         scheduler: &mut Scheduler,
     ) {
-        let until = Instant::now() + POLL;
+        let until = Instant::now() + POLL_INTERVAL;
         loop {
             tokio::select! {
                 biased;
                 () = sleep_until(until) => return,
-                Some(request) = self.requests.recv() => match caretaking {
+                Some(request) = self.requests.recv() => match read_only {
                     None => request.fail(Failure::Standby(leader.to_owned())),
-                    Some(Caretaking { problem, .. }) if request.is_change => request.fail(Failure::Full(problem.clone())),
-                    Some(Caretaking { fleet, gateways, watchers, .. }) => {
-                        let Some(acted) = request.act(scheduler, fleet) else { continue };
+                    Some(ReadOnlyMode { problem, .. }) if request.is_change => request.fail(Failure::Full(problem.clone())),
+                    Some(ReadOnlyMode { agents, gateways, watchers, .. }) => {
+                        let Some(acted) = request.act(scheduler, agents) else { continue };
                         // Nothing changes in this mode, so a subscriber's stream ends at once.
                         let feed = &mut Default::default();
-                        acted.answer(&mut Stored { scheduler, fleet, gateways, journal, watchers, feed });
+                        acted.answer(&mut Committed { scheduler, agents, gateways, journal, watchers, feed });
                     }
                 },
                 Some(arrival) = self.arrivals.recv() => {
-                    if let (Arrival::Report { subject, body }, Some(Caretaking { fleet, .. })) = (arrival, &mut *caretaking) {
+                    if let (Arrival::Report { subject, body }, Some(ReadOnlyMode { agents, .. })) = (arrival, &mut *read_only) {
                         // The next leader receives the same report again, and acts on it.
-                        let _ = fleet.hear(&subject, &body, scheduler.state(), &journal.head);
+                        let _ = agents.validate(&subject, &body, scheduler.state(), &journal.head);
                     }
                 }
             }

@@ -28,13 +28,13 @@ pub struct Gateways {
     silent_after: Duration,
     listening_since: Instant,
     /// The running instances of each gateway, by run id.
-    heard: BTreeMap<GatewayName, BTreeMap<String, Run>>,
+    instances: BTreeMap<GatewayName, BTreeMap<String, Instance>>,
     /// Draining replicas that still had requests on a gateway when it fell silent. They get their full drain time.
-    left_busy: BTreeMap<GatewayName, BTreeSet<TaskId>>,
-    has_news: bool,
+    busy_when_lost: BTreeMap<GatewayName, BTreeSet<TaskId>>,
+    has_changed: bool,
     routes: BTreeMap<JobId, Route>,
     /// Jobs whose routes may have changed since `routes` was made.
-    touched: BTreeSet<JobId>,
+    dirty: BTreeSet<JobId>,
     /// The routes that each gateway is to be sent.
     due: BTreeMap<GatewayName, BTreeSet<JobId>>,
     sent_at: Option<Instant>,
@@ -42,7 +42,7 @@ pub struct Gateways {
     tokens: TokenList,
 }
 
-struct Run {
+struct Instance {
     at: Instant,
     report: GatewayReport,
     released: BTreeSet<TaskId>,
@@ -53,11 +53,11 @@ impl Gateways {
         Self {
             silent_after: settings.silent_after.max(2 * SUPERSEDED_AFTER),
             listening_since: Instant::now(),
-            heard: BTreeMap::new(),
-            left_busy: BTreeMap::new(),
-            has_news: false,
+            instances: BTreeMap::new(),
+            busy_when_lost: BTreeMap::new(),
+            has_changed: false,
             routes: BTreeMap::new(),
-            touched: state.models().collect(),
+            dirty: state.models().collect(),
             due: BTreeMap::new(),
             sent_at: None,
             authority: settings.authority.clone(),
@@ -67,10 +67,14 @@ impl Gateways {
 
     /// `None` while a gateway is heard that cannot use tunnels.
     pub fn authority_for_nodes(&self) -> Option<AuthorityKey> {
-        self.heard.values().flat_map(BTreeMap::values).all(|run| run.report.key.is_some()).then(|| self.authority.key())
+        self.instances
+            .values()
+            .flat_map(BTreeMap::values)
+            .all(|run| run.report.key.is_some())
+            .then(|| self.authority.key())
     }
 
-    pub fn listen_afresh(&mut self) {
+    pub fn reset_silence(&mut self) {
         self.listening_since = Instant::now();
     }
 
@@ -79,9 +83,9 @@ impl Gateways {
             Ok(read) => read,
             Err(problem) => return tracing::warn!("ignored a report on {subject:?}: {problem}"),
         };
-        self.has_news = true;
-        self.left_busy.remove(&name);
-        let runs = self.heard.entry(name.clone()).or_default();
+        self.has_changed = true;
+        self.busy_when_lost.remove(&name);
+        let runs = self.instances.entry(name.clone()).or_default();
         if report.has_left {
             runs.remove(&report.run);
             if runs.is_empty() {
@@ -113,48 +117,49 @@ impl Gateways {
             tracing::warn!("the gateway at {} is called {name}, as another is; give each its own `name`", report.url);
         }
         let released = report.loads.iter().flat_map(|load| &load.released).copied().collect();
-        runs.insert(report.run.clone(), Run { at: Instant::now(), report, released });
+        runs.insert(report.run.clone(), Instance { at: Instant::now(), report, released });
     }
 
     /// Forgets silent gateways. Waiting longer would not help, since one that is cut off cannot learn of a drain
     /// either.
-    pub fn judge_silence(&mut self, scheduler: &mut Scheduler) {
+    pub fn check_silence(&mut self, scheduler: &mut Scheduler) {
         let listening_since = self.listening_since;
         for name in scheduler.state().gateways().keys().cloned().collect::<Vec<_>>() {
-            let runs = self.heard.entry(name.clone()).or_default();
+            let runs = self.instances.entry(name.clone()).or_default();
             let last = runs.values().map(|run| run.at).max().unwrap_or(listening_since);
             let before = runs.len();
             runs.retain(|_, run| last.saturating_duration_since(run.at) < SUPERSEDED_AFTER);
-            self.has_news |= runs.len() < before;
+            self.has_changed |= runs.len() < before;
             if last.max(listening_since).elapsed() > self.silent_after {
                 tracing::warn!("the gateway {name} has fallen silent, and later drains do not wait for it");
                 let draining: BTreeSet<&TaskId> = self.routes.values().flat_map(|route| &route.draining).collect();
                 let busy = runs.values().flat_map(|run| &run.report.loads).flat_map(|load| &load.busy);
                 let busy: BTreeSet<TaskId> =
                     busy.map(|&(task, _)| task).filter(|task| draining.contains(task)).collect();
-                self.left_busy.extend((!busy.is_empty()).then(|| (name.clone(), busy)));
+                self.busy_when_lost.extend((!busy.is_empty()).then(|| (name.clone(), busy)));
                 self.forget(&name, scheduler);
             }
         }
     }
 
     fn forget(&mut self, name: &GatewayName, scheduler: &mut Scheduler) {
-        self.heard.remove(name);
-        self.has_news = true;
+        self.instances.remove(name);
+        self.has_changed = true;
         scheduler.gateway_gone(name);
     }
 
     /// Gives the scheduler the total load, and the drains that every gateway has finished.
-    pub fn sum_up(&mut self, scheduler: &mut Scheduler) {
-        if !std::mem::take(&mut self.has_news) {
+    pub fn report_load(&mut self, scheduler: &mut Scheduler) {
+        if !std::mem::take(&mut self.has_changed) {
             return;
         }
-        let runs = || self.heard.values().flat_map(BTreeMap::values);
-        let is_heard = |name| self.heard.get(name).is_some_and(|runs| !runs.is_empty());
-        let has_heard_all = scheduler.state().gateways().keys().all(is_heard);
-        let is_left_busy = |task| self.left_busy.values().any(|busy| busy.contains(&task));
-        scheduler
-            .end_drains(|task| has_heard_all && runs().all(|run| run.released.contains(&task)) && !is_left_busy(task));
+        let runs = || self.instances.values().flat_map(BTreeMap::values);
+        let has_reported = |name| self.instances.get(name).is_some_and(|runs| !runs.is_empty());
+        let have_all_reported = scheduler.state().gateways().keys().all(has_reported);
+        let is_busy_on_lost_gateway = |task| self.busy_when_lost.values().any(|busy| busy.contains(&task));
+        scheduler.end_drains(|task| {
+            have_all_reported && runs().all(|run| run.released.contains(&task)) && !is_busy_on_lost_gateway(task)
+        });
         let (mut jobs, mut replicas) = (BTreeMap::new(), BTreeMap::new());
         let add = |total: &mut u32, requests: u32| *total = total.saturating_add(requests);
         for load in runs().flat_map(|run| &run.report.loads) {
@@ -162,13 +167,13 @@ impl Gateways {
             load.busy.iter().for_each(|&(task, requests)| add(replicas.entry(task).or_default(), requests));
         }
         let is_fresh = runs().map(|run| run.at).min().is_some_and(|oldest| oldest.elapsed() < SUPERSEDED_AFTER);
-        scheduler.note_load(&jobs, replicas, has_heard_all && is_fresh);
+        scheduler.note_load(&jobs, replicas, have_all_reported && is_fresh);
     }
 
     pub fn views(&self, state: &State) -> Vec<GatewayView> {
         let mut views = Vec::new();
         for (name, url) in state.gateways() {
-            let runs = || self.heard.get(name).into_iter().flat_map(BTreeMap::values);
+            let runs = || self.instances.get(name).into_iter().flat_map(BTreeMap::values);
             for url in runs().map(|run| &run.report.url).chain([url]).collect::<BTreeSet<_>>() {
                 let silences = runs().filter(|run| run.report.url == *url).map(|run| run.at.elapsed().as_secs());
                 views.push(GatewayView { name: name.clone(), url: url.clone(), reported_seconds_ago: silences.min() });

@@ -11,29 +11,29 @@ use neap_spec::ids::JobId;
 use tokio::time::Instant;
 
 use super::Gateways;
-use crate::fleet::Fleet;
+use crate::agents::Agents;
 use crate::journal::Journal;
 use crate::platform::Platform;
 
 /// The most bytes of routes in one message, unless a single route is larger.
-const ROUTES_PER_MESSAGE: usize = 256 << 10;
-const SHORTEST_PULSE: Duration = Duration::from_millis(500);
+const MAX_ROUTE_BYTES: usize = 256 << 10;
+const MIN_HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 
 impl Gateways {
-    pub fn touch(&mut self, jobs: &BTreeSet<JobId>) {
-        self.touched.extend(jobs);
+    pub fn mark_dirty(&mut self, jobs: &BTreeSet<JobId>) {
+        self.dirty.extend(jobs);
     }
 
-    pub fn has_any_behind(&self) -> bool {
+    pub fn has_routes_due(&self) -> bool {
         !self.due.is_empty()
     }
 
     /// Sends the routes that are due. Call this only after an append, so that no gateway acts on what could be lost.
-    pub async fn send_routes(&mut self, platform: &impl Platform, state: &State, fleet: &Fleet, journal: &Journal) {
+    pub async fn send_routes(&mut self, platform: &impl Platform, state: &State, agents: &Agents, journal: &Journal) {
         let at = (journal.head.lineage.era, journal.sequence);
         let mut changed = BTreeSet::new();
-        for job in std::mem::take(&mut self.touched) {
-            let (old, new) = (self.routes.remove(&job), view::route(state, job, |node| fleet.is_reporting(node)));
+        for job in std::mem::take(&mut self.dirty) {
+            let (old, new) = (self.routes.remove(&job), view::route(state, job, |node| agents.is_reporting(node)));
             let mut new = new.map(|new| Route { version: old.as_ref().map_or(at, |old| old.version), ..new });
             if new != old {
                 new.iter_mut().for_each(|route| route.version = at);
@@ -41,21 +41,21 @@ impl Gateways {
             }
             self.routes.extend(new.map(|route| (job, route)));
         }
-        let is_pulse = self.sent_at.is_none_or(|at| at.elapsed() >= SHORTEST_PULSE);
-        self.sent_at = if is_pulse { Some(Instant::now()) } else { self.sent_at };
+        let is_heartbeat = self.sent_at.is_none_or(|at| at.elapsed() >= MIN_HEARTBEAT_INTERVAL);
+        self.sent_at = if is_heartbeat { Some(Instant::now()) } else { self.sent_at };
         let has_new_tokens = self.tokens.refresh(state, at);
         let mut due = std::mem::take(&mut self.due);
         for name in state.gateways().keys() {
             let asked = due.remove(name);
-            if !is_pulse && asked.is_none() && changed.is_empty() && !has_new_tokens {
+            if !is_heartbeat && asked.is_none() && changed.is_empty() && !has_new_tokens {
                 continue;
             }
-            let reports = || self.heard.get(name).into_iter().flat_map(|runs| runs.values()).map(|run| &run.report);
+            let reports = || self.instances.get(name).into_iter().flat_map(|runs| runs.values()).map(|run| &run.report);
             let lacks_tokens =
                 reports().filter_map(|report| report.tokens_version).any(|its| its != self.tokens.version);
             let (jobs, mut size) = (&asked.unwrap_or_default() | &changed, 0);
             let routes = jobs.iter().filter_map(|job| self.routes.get(job)).take_while(|route| {
-                let has_room = size < ROUTES_PER_MESSAGE;
+                let has_room = size < MAX_ROUTE_BYTES;
                 size += 512
                     + 80 * route.tokens.len()
                     + route.exposed.iter().map(String::len).sum::<usize>()

@@ -6,7 +6,7 @@ use neap_protocol::routes::KnownTokens;
 use neap_scheduler::{State, Tokens};
 
 /// The most tokens that fit in one message, beside the routes.
-const MOST_TOKENS: usize = 25_000;
+const MAX_TOKENS: usize = 25_000;
 
 #[derive(Default)]
 pub struct TokenList {
@@ -27,6 +27,6 @@ impl TokenList {
 
     pub fn message(&self) -> KnownTokens {
         let all = self.tokens.iter().map(|(hash, token)| (hash.prefix(), token.expires_at));
-        KnownTokens { version: self.version, expiries: all.take(MOST_TOKENS).collect() }
+        KnownTokens { version: self.version, expiries: all.take(MAX_TOKENS).collect() }
     }
 }

@@ -9,7 +9,7 @@ use neap_spec::units::Time;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use crate::sealed::{self, Checksum, Unreadable};
+use crate::checksum::{self, Checksum, Unreadable};
 
 /// The format that is written. Format 6 lacks the options that jobs chose, and some events.
 pub const FORMAT: u32 = 7;
@@ -55,7 +55,7 @@ pub struct SnapshotPart {
 
 impl Entry<'_> {
     pub fn read(bytes: &[u8]) -> Result<Self, Unreadable> {
-        sealed::unseal(bytes, FIRST_RELEASED_FORMAT..=FORMAT).map_err(|problem| {
+        checksum::decode(bytes, FIRST_RELEASED_FORMAT..=FORMAT).map_err(|problem| {
             // Format 1 had no checksum, and must not be taken for damage.
             match codec::decode_formats::<IgnoredAny>(bytes, FIRST_RELEASED_FORMAT..=FORMAT) {
                 Err(error @ DecodeError::Unreleased { found: 1, .. }) => error.into(),

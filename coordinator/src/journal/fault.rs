@@ -1,7 +1,7 @@
 //! What can be wrong with a journal, and the remedy. A coordinator stops for these; jobs never do.
 
-use crate::platform::Trouble;
-use crate::sealed::Unreadable;
+use crate::checksum::Unreadable;
+use crate::platform::StorageError;
 
 const REMEDY: &str = "Running jobs are not touched. Put back NATS's latest store, or run `neap restore FILE --replace` \
                       with a backup, or `neap restore --as-is` to go on with what is left (`neap up` has --restore \
@@ -48,11 +48,11 @@ impl Fault {
     }
 }
 
-impl From<Trouble> for ReadError {
-    fn from(trouble: Trouble) -> Self {
-        match trouble {
-            Trouble::Unavailable(problem) => Self::Unavailable(problem),
-            Trouble::Gone => Fault::Empty(trouble.to_string()).into(),
+impl From<StorageError> for ReadError {
+    fn from(error: StorageError) -> Self {
+        match error {
+            StorageError::Unavailable(problem) => Self::Unavailable(problem),
+            StorageError::Gone => Fault::Empty(error.to_string()).into(),
         }
     }
 }

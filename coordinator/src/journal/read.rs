@@ -9,8 +9,8 @@ use neap_scheduler::{Event, Scheduler};
 
 use super::entry::{Entry, Part, SnapshotPart};
 use super::{Fault, Image, Journal, ReadError, Snapshots};
-use crate::platform::{Platform, Span, Trouble};
-use crate::sealed::Unreadable;
+use crate::checksum::Unreadable;
+use crate::platform::{Platform, Span, StorageError};
 
 const READS_IN_FLIGHT: usize = 16;
 
@@ -65,9 +65,9 @@ impl Journal {
         if first > self.sequence + 1 {
             return Err(Fault::lost(self.sequence + 1).into());
         }
-        let news: Vec<Message> = messages(platform, self.sequence + 1..=last).try_collect().await?;
-        let has_news = !news.is_empty();
-        self.replay(news, scheduler)?;
+        let notification: Vec<Message> = messages(platform, self.sequence + 1..=last).try_collect().await?;
+        let has_news = !notification.is_empty();
+        self.replay(notification, scheduler)?;
         Ok(has_news)
     }
 
@@ -114,7 +114,7 @@ impl Journal {
 fn messages(
     platform: &impl Platform,
     sequences: impl Iterator<Item = u64>,
-) -> impl Stream<Item = Result<Message, Trouble>> {
+) -> impl Stream<Item = Result<Message, StorageError>> {
     let read = move |sequence| async move { Ok((sequence, platform.read(sequence).await?.unwrap_or_default())) };
     stream::iter(sequences).map(read).buffered(READS_IN_FLIGHT)
 }

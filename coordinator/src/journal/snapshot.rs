@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use super::entry::{Entry, Part, SnapshotPart};
 use super::{Head, Interruption, Journal, Lineage};
+use crate::checksum::{self, Checksum, Unreadable};
 use crate::platform::Platform;
-use crate::sealed::{Checksum, Unreadable, seal, unseal};
 
 /// The format that is written. Format 6 lacks the options that jobs chose, reserved names and replaced policies.
 const FORMAT: u32 = 7;
@@ -33,11 +33,11 @@ pub struct Image<'a, Jobs = StoredJobs<'a>> {
 
 impl Image<'_> {
     pub fn read(bytes: &[u8]) -> Result<Self, Unreadable> {
-        unseal(bytes, FIRST_RELEASED_FORMAT..=FORMAT)
+        checksum::decode(bytes, FIRST_RELEASED_FORMAT..=FORMAT)
     }
 
     pub fn check(bytes: &[u8]) -> Result<(), Unreadable> {
-        unseal::<Image<CheckedJobs>>(bytes, FIRST_RELEASED_FORMAT..=FORMAT).map(drop)
+        checksum::decode::<Image<CheckedJobs>>(bytes, FIRST_RELEASED_FORMAT..=FORMAT).map(drop)
     }
 }
 
@@ -90,7 +90,7 @@ impl Journal {
 
     fn image_of(&self, state: Snapshot) -> Bytes {
         let head = self.head.clone();
-        seal(&Image { format: FORMAT, through: self.sequence, head, state, checksum: Checksum::default() })
+        checksum::encode(&Image { format: FORMAT, through: self.sequence, head, state, checksum: Checksum::default() })
     }
 
     /// Starts a snapshot once replaying would cost more than `every`, and more than reading a snapshot.
@@ -109,7 +109,7 @@ impl Journal {
     /// After the last part, purges what the snapshot before this one has no need of.
     pub async fn write_snapshot_part<P: Platform>(&mut self, platform: &P, at: Time) -> Result<(), Interruption> {
         let Some((image, through, index)) = self.snapshots.unwritten.take() else { return Ok(()) };
-        let part = SnapshotPart { through, part: Part::of(&image, P::LONGEST_PART, index) };
+        let part = SnapshotPart { through, part: Part::of(&image, P::MAX_PART_BYTES, index) };
         if part.part.is_last() {
             // Nothing may be purged on the strength of one that cannot be read.
             let checked = self.snapshots.check.take().and_then(|check| check.join().ok());
@@ -122,9 +122,9 @@ impl Journal {
             tracing::warn!("cannot read a snapshot back, so nothing is purged until a later one");
             self.snapshots = Snapshots { newest: older, ..Snapshots::default() };
         } else if let Some(through) = older.filter(|_| !self.is_writing_snapshot())
-            && let Err(trouble) = platform.purge(through + 1).await
+            && let Err(error) = platform.purge(through + 1).await
         {
-            tracing::warn!("cannot purge the journal ({trouble}); the next snapshot will");
+            tracing::warn!("cannot purge the journal ({error}); the next snapshot will");
         }
         Ok(())
     }
@@ -147,7 +147,7 @@ impl Journal {
         // Twice, so that either may be damaged.
         for _ in 0..2 {
             let (image, through) = (journal.image(&scheduler), journal.sequence);
-            for part in Part::split(&image, P::LONGEST_PART) {
+            for part in Part::split(&image, P::MAX_PART_BYTES) {
                 let snapshot = Some(SnapshotPart { through, part });
                 journal.store(platform, Entry { snapshot, ..journal.entry(scheduler.state().now()) }).await?;
             }

@@ -10,8 +10,8 @@ use neap_spec::units::Time;
 
 use super::entry::{Entry, FORMAT, Part};
 use super::{Fault, Journal};
-use crate::platform::{AppendError, Platform, Trouble};
-use crate::sealed::seal;
+use crate::checksum;
+use crate::platform::{AppendError, Platform, StorageError};
 
 /// Why a writer cannot go on. Its state is then ahead of the journal, and must be loaded again.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -35,11 +35,11 @@ impl Journal {
     /// Returns once the events are stored, however long NATS is away. With none, it is a beat.
     pub async fn append<P: Platform>(&mut self, platform: &P, at: Time, events: &[Event]) -> Result<(), Interruption> {
         let entry = Entry { events: events.into(), ..self.entry(at) };
-        let sealed = seal(&entry);
-        if sealed.len() <= P::LONGEST_PART || events.is_empty() {
-            return self.store_sealed(platform, entry, sealed).await.map(drop);
+        let encoded = checksum::encode(&entry);
+        if encoded.len() <= P::MAX_PART_BYTES || events.is_empty() {
+            return self.store_encoded(platform, entry, encoded).await.map(drop);
         }
-        for part in Part::split(&codec::encode(&events), P::LONGEST_PART) {
+        for part in Part::split(&codec::encode(&events), P::MAX_PART_BYTES) {
             self.store(platform, Entry { part: Some(part), ..self.entry(at) }).await?;
         }
         Ok(())
@@ -57,13 +57,13 @@ impl Journal {
     }
 
     pub(super) async fn store(&mut self, platform: &impl Platform, entry: Entry<'_>) -> Result<Bytes, Interruption> {
-        let sealed = seal(&entry);
-        self.store_sealed(platform, entry, sealed).await
+        let encoded = checksum::encode(&entry);
+        self.store_encoded(platform, entry, encoded).await
     }
 
     /// An append that failed may have been stored. Repeating it is safe, because the expected sequence lets at most
     /// one copy in, and reading that sequence back tells whose it is.
-    async fn store_sealed(
+    async fn store_encoded(
         &mut self,
         platform: &impl Platform,
         entry: Entry<'_>,
@@ -82,7 +82,7 @@ impl Journal {
                 (Ok(Some(stored)), _) if stored == bytes => break,
                 (Ok(None), AppendError::Full(problem)) if !is_repeat => return Err(Interruption::Full(problem)),
                 (Ok(None), AppendError::Unknown(problem)) => warn(problem),
-                (Err(Trouble::Unavailable(trouble)), error) => warn(format!("{error}; {trouble}")),
+                (Err(StorageError::Unavailable(cause)), error) => warn(format!("{error}; {cause}")),
                 _ => return Err(Interruption::Overtaken),
             }
             tokio::time::sleep(Duration::from_millis(100)).await;

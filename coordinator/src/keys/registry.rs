@@ -18,7 +18,7 @@ use super::role::{CLAIMS_UPDATE, SERVER_SETTINGS, claims_lookup};
 use super::{Keys, Role, jwt};
 use crate::engine::Handle;
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Registry {
@@ -48,7 +48,7 @@ impl Registry {
 
     /// Revokes keys. NATS closes their connections at once, and a server that is down learns of it from the others.
     pub async fn revoke(&self, keys: &BTreeSet<String>) -> Result<()> {
-        let _alone = self.updating.lock().await;
+        let _guard = self.updating.lock().await;
         let (revoked, issued_at) = self.claim().await?;
         if keys.is_subset(&revoked) {
             return Ok(());
@@ -62,9 +62,9 @@ impl Registry {
         Ok(())
     }
 
-    pub async fn keep_in_step(&self, engine: Handle) -> Infallible {
+    pub async fn sync_revocations(&self, engine: Handle) -> Infallible {
         loop {
-            if let Ok(keys) = engine.read(|stored| Ok(stored.scheduler.state().revoked_keys().clone())).await
+            if let Ok(keys) = engine.read(|committed| Ok(committed.scheduler.state().revoked_keys().clone())).await
                 && !keys.is_empty()
                 && let Err(error) = self.revoke(&keys).await
             {
@@ -80,7 +80,7 @@ impl Registry {
         let mut replies = self.client.subscribe(inbox.clone()).await?;
         self.client.publish_with_reply(SERVER_SETTINGS, inbox, Bytes::new()).await?;
         while servers.len() < expected
-            && let Ok(Some(reply)) = timeout(PATIENCE, replies.next()).await
+            && let Ok(Some(reply)) = timeout(REQUEST_TIMEOUT, replies.next()).await
         {
             let settings = &serde_json::from_slice::<Value>(&reply.payload)?["data"];
             let text = |key: &str| settings[key].as_str().unwrap_or_default().to_owned();
@@ -98,6 +98,10 @@ impl Registry {
     }
 
     async fn ask(&self, subject: String, body: Bytes) -> Result<Bytes> {
-        Ok(self.client.send_request(subject, Request::new().payload(body).timeout(Some(PATIENCE))).await?.payload)
+        Ok(self
+            .client
+            .send_request(subject, Request::new().payload(body).timeout(Some(REQUEST_TIMEOUT)))
+            .await?
+            .payload)
     }
 }

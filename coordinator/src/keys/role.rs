@@ -47,13 +47,14 @@ impl Role {
         let list = |subjects: &[&str]| subjects.iter().map(|&subject| subject.to_owned()).collect::<Vec<_>>();
         match self {
             Self::Coordinator => {
-                let mut said = list(&subject::ALL_ORDERS);
-                said.extend(list(&[ROLL_CALL, PULSE, JOURNAL_SUBJECT]));
-                said.extend([ARCHIVE_SUBJECT, VARIABLES_SUBJECT].map(|subject| format!("{subject}.*")));
+                let mut published = list(&subject::ALL_ORDERS);
+                published.extend(list(&[ROLL_CALL, PULSE, JOURNAL_SUBJECT]));
+                published.extend([ARCHIVE_SUBJECT, VARIABLES_SUBJECT].map(|subject| format!("{subject}.*")));
                 for verb in ["CREATE", "INFO", "UPDATE", "PURGE", "MSG.GET"] {
-                    said.extend([JOURNAL, ARCHIVE, VARIABLES].map(|stream| format!("$JS.API.STREAM.{verb}.{stream}")));
+                    published
+                        .extend([JOURNAL, ARCHIVE, VARIABLES].map(|stream| format!("$JS.API.STREAM.{verb}.{stream}")));
                 }
-                [said, list(&[ALL_REPORTS, ALL_GATEWAYS, subject::ALL_REPLIES, &inbox])]
+                [published, list(&[ALL_REPORTS, ALL_GATEWAYS, subject::ALL_REPLIES, &inbox])]
             }
             Self::Member(Member::Node, node) => {
                 // A node sends itself a request for output, to detect another agent with its name.

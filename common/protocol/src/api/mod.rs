@@ -2,6 +2,7 @@
 
 mod access;
 mod accounting;
+mod error;
 mod explanations;
 mod filter;
 mod job_table;
@@ -14,6 +15,7 @@ mod views;
 
 pub use access::*;
 pub use accounting::*;
+pub use error::*;
 pub use explanations::*;
 pub use filter::*;
 pub use job_table::JOB_HEADINGS;

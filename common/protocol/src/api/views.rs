@@ -5,7 +5,6 @@ use neap_spec::exit::Exit;
 use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::job::Dependency;
 use neap_spec::job::JobKind;
-use neap_spec::problem::Problem;
 use neap_spec::states::{JobState, Tier};
 use neap_spec::text::OsText;
 use neap_spec::words;
@@ -178,11 +177,4 @@ pub struct Status {
     pub token: Option<String>,
     /// This coordinator is the leader: it has appended to the journal in the last few seconds.
     pub leading: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct ErrorBody {
-    pub error: String,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub problems: Vec<Problem>,
 }

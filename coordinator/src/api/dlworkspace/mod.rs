@@ -18,13 +18,13 @@ use serde_json::{Map, Value, json};
 
 use super::Shared;
 use super::access::Caller;
-use super::body::Sent;
+use super::body::JsonBody;
 use super::control::{self, Grant};
 use super::error::{ApiError, ApiResult};
-use super::intake::WholeBody;
+use super::middleware::WholeBody;
 use super::openapi::{Input, Operation};
 use super::{jobs, submissions};
-use crate::engine::Stored;
+use crate::engine::Committed;
 
 /// Every reply but one is an object of strings.
 type Words = BTreeMap<&'static str, Option<String>>;
@@ -54,7 +54,7 @@ impl Input for Fields {
 pub async fn post_job(
     State(api): Shared,
     Extension(caller): Extension<Caller>,
-    Sent(params): Sent<Map<String, Value>>,
+    JsonBody(params): JsonBody<Map<String, Value>>,
 ) -> ApiResult<Words> {
     let submission = Params(params).submission().map_err(ApiError::invalid)?;
     Ok(Json([("jobId", Some(submissions::accept(&api, caller, submission).await?.id.to_string()))].into()))
@@ -91,8 +91,8 @@ fn success(job: &JobView, done: &str) -> Json<Words> {
 
 pub async fn job_status(State(api): Shared, Fields(params): Fields) -> ApiResult<Words> {
     let reference = job_in(&params)?;
-    let look = |stored: &mut Stored, job| {
-        let state = stored.scheduler.state();
+    let look = |committed: &mut Committed, job| {
+        let state = committed.scheduler.state();
         describe(view::job_view(state, job), state.is_requeueing(job), state.is_pausing(job))
     };
     Ok(Json(jobs::look_up(&api, reference, look, |detail| describe(detail.job, false, false)).await?))
@@ -128,8 +128,8 @@ fn job_in(params: &Params) -> Result<String, ApiError> {
 /// Gives a refusal status 200. An outage stays an error, since its outcome is unknown.
 pub fn reword(reply: Response, key: &str, start: &str) -> Response {
     match reply.extensions().get::<ApiError>() {
-        Some(error) if error.status != StatusCode::SERVICE_UNAVAILABLE => {
-            Json(json!({ key: format!("{start} {}", error.body.error) })).into_response()
+        Some(error) if error.status() != StatusCode::SERVICE_UNAVAILABLE => {
+            Json(json!({ key: format!("{start} {}", error.message) })).into_response()
         }
         _ => reply,
     }

@@ -1,6 +1,6 @@
 //! Lists of jobs: from memory, and for finished jobs from the archive too.
 
-mod walk;
+mod scan;
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
@@ -16,9 +16,9 @@ use neap_spec::ids::JobId;
 use neap_spec::job::JobKind;
 use neap_spec::states::JobState;
 use neap_spec::units::Time;
+use scan::Scan;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use walk::Walk;
 
 use super::body::{Json, Streamed, Text};
 use super::error::ApiError;
@@ -72,12 +72,12 @@ impl Output for Jobs {
 
 pub async fn list(State(api): Shared, Query(query): Query<ListQuery>, uri: Uri) -> Result<Jobs, ApiError> {
     let limit = query.limit;
-    let walk = walk(api, query, to_read(limit), |job| job)?;
+    let scan = scan(api, query, to_read(limit), |job| job)?;
     if limit.is_some() {
-        return Ok(Jobs::Page(Paged::new(walk.whole().await?, limit, &uri, |job| job.id.to_string())));
+        return Ok(Jobs::Page(Paged::new(scan.whole().await?, limit, &uri, |job| job.id.to_string())));
     }
     let mut separator = "";
-    let items = walk.pieces().map_ok(move |jobs| {
+    let items = scan.pieces().map_ok(move |jobs| {
         let mut json = Vec::new();
         for job in jobs {
             json.extend(std::mem::replace(&mut separator, ",").bytes());
@@ -91,13 +91,13 @@ pub async fn list(State(api): Shared, Query(query): Query<ListQuery>, uri: Uri) 
 
 pub async fn table(State(api): Shared, Query(query): Query<ListQuery>) -> Result<Streamed<Text>, ApiError> {
     let (most, now) = (query.limit.map_or(usize::MAX, NonZeroUsize::get), Time::now());
-    let lines = walk(api, query, most, move |job| job.table_line(now) + "\n")?.pieces();
+    let lines = scan(api, query, most, move |job| job.table_line(now) + "\n")?.pieces();
     let headings = stream::iter([Ok(JOB_HEADINGS.join("\t") + "\n")]);
     Streamed::new(headings.chain(lines.map_ok(|lines| lines.concat())).map_ok(Bytes::from)).await
 }
 
 /// Starts a scan of at most `most` matching jobs, each converted by `show`.
-fn walk<T, F: Fn(JobView) -> T>(api: Arc<Api>, query: ListQuery, most: usize, show: F) -> Result<Walk<T, F>, ApiError> {
+fn scan<T, F: Fn(JobView) -> T>(api: Arc<Api>, query: ListQuery, most: usize, show: F) -> Result<Scan<T, F>, ApiError> {
     let split = |list: Option<String>| list.iter().flat_map(|list| list.split(',')).map(str::to_owned).collect();
     let [user, bank, state, name]: [Vec<String>; 4] = [query.user, query.bank, query.state, query.name].map(split);
     let state: Vec<JobState> =
@@ -111,5 +111,5 @@ fn walk<T, F: Fn(JobView) -> T>(api: Arc<Api>, query: ListQuery, most: usize, sh
     };
     listing.filter.check().map_err(ApiError::invalid)?;
     let reads_archive = listing.with_finished && !query.recent;
-    Ok(Walk::new(api, listing, reads_archive, most, show))
+    Ok(Scan::new(api, listing, reads_archive, most, show))
 }

@@ -5,32 +5,16 @@ mod signatures;
 use std::sync::LazyLock;
 
 use axum::Json;
-use neap_protocol::api::{ErrorBody, IDEMPOTENCY_KEY};
+use neap_protocol::api::{ErrorBody, ErrorCode, IDEMPOTENCY_KEY};
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 pub use signatures::{Input, Output, Signature};
 
-use super::access::Need;
+use super::access::Permission;
 use super::routes::{self, Route};
 
 const JSON: &str = "application/json";
-const FAILURES: [(&str, &str); 14] = [
-    ("400", "The request is malformed."),
-    ("401", "The token is missing, wrong, expired or revoked."),
-    ("403", "The caller may not do this."),
-    ("404", "There is no such job, task, node or token."),
-    ("408", "The body did not arrive in time."),
-    ("409", "The policy, the hardware or the job's state does not allow it."),
-    ("428", "A rerun needs the caller's variables."),
-    ("410", "The output has been cleaned up, or its node was lost."),
-    ("413", "The body is too large."),
-    ("429", "The caller is over a limit on requests. Nothing was changed."),
-    ("502", "A node or NATS failed."),
-    ("503", "With Retry-After, this is a standby. Without, the journal could not be written, and a change may stand."),
-    ("504", "The task's node does not answer."),
-    ("507", "NATS's disk is full. Nothing was changed."),
-];
 
 /// One route's OpenAPI description, which the types in its handler's signature fill in.
 pub struct Operation<'a> {
@@ -105,8 +89,9 @@ fn document() -> Value {
         paths[route.path][route.method.as_str().to_lowercase()] = describe(&route, &mut schemas);
     }
     let content = json!({ JSON: { "schema": schemas.subschema_for::<ErrorBody>() } });
-    let failure = |(status, description): (&str, &str)| {
-        (status.to_owned(), json!({ "description": description, "content": content }))
+    let failure = |codes: &[ErrorCode]| {
+        let meanings: Vec<String> = codes.iter().map(|code| format!("`{code}`: {}", code.meaning())).collect();
+        (codes[0].status().to_string(), json!({ "description": meanings.join("\n\n"), "content": content }))
     };
     json!({
         "openapi": "3.1.0",
@@ -119,19 +104,19 @@ fn document() -> Value {
         "paths": paths,
         "components": {
             "securitySchemes": { "token": { "type": "http", "scheme": "bearer" } },
-            "responses": Map::from_iter(FAILURES.map(failure)),
+            "responses": Map::from_iter(ErrorCode::ALL.chunk_by(|one, next| one.status() == next.status()).map(failure)),
             "schemas": schemas.take_definitions(true)
         }
     })
 }
 
 fn describe(route: &Route, schemas: &mut SchemaGenerator) -> Value {
-    let who = match route.need {
-        Need::Nothing => "Needs no token.",
-        Need::Anyone => "For anyone who is known.",
-        Need::Control(_) => "For the job's owner, a manager of its bank, or an administrator.",
-        Need::Own(_) => "For the job's owner, or an administrator.",
-        Need::Administrator(_) => "For administrators.",
+    let who = match route.permission {
+        Permission::Public => "Needs no token.",
+        Permission::Authenticated => "For anyone who is known.",
+        Permission::Control(_) => "For the job's owner, a manager of its bank, or an administrator.",
+        Permission::Owner(_) => "For the job's owner, or an administrator.",
+        Permission::Administrator(_) => "For administrators.",
     };
     let fields = json!({ "operationId": route.name, "summary": route.summary, "description": who, "parameters": [] });
     let mut operation = Operation { schemas, fields };
@@ -147,15 +132,15 @@ fn describe(route: &Route, schemas: &mut SchemaGenerator) -> Value {
     }
     if route.method == "POST" && route.path.starts_with("/v1/jobs") {
         let description = "Makes the request safe to repeat, for an hour.";
-        let schema = json!({ "type": "string", "minLength": 1, "maxLength": super::intake::LONGEST_KEY, "description": description });
+        let schema = json!({ "type": "string", "minLength": 1, "maxLength": super::middleware::MAX_KEY_LENGTH, "description": description });
         operation.parameter(IDEMPOTENCY_KEY, "header", false, schema);
     }
     (route.describe)(&mut operation);
     let Operation { mut fields, .. } = operation;
-    for (status, _) in FAILURES {
-        fields["responses"][status] = json!({ "$ref": format!("#/components/responses/{status}") });
+    for status in ErrorCode::ALL.map(ErrorCode::status) {
+        fields["responses"][status.to_string()] = json!({ "$ref": format!("#/components/responses/{status}") });
     }
-    if matches!(route.need, Need::Nothing) {
+    if matches!(route.permission, Permission::Public) {
         fields["security"] = json!([]);
     }
     fields

@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde_json::json;
 
 use super::{JSON, Operation};
-use crate::api::body::{Kind, Raw, Sent, SentOrDefault, Streamed};
+use crate::api::body::{JsonBody, Kind, OptionalJsonBody, Raw, Streamed};
 use crate::api::control::Grant;
 use crate::api::error::ApiError;
 use crate::api::paging::Paged;
@@ -54,14 +54,14 @@ impl<T: JsonSchema> Input for Query<T> {
     }
 }
 
-impl<T: JsonSchema> Input for Sent<T> {
+impl<T: JsonSchema> Input for JsonBody<T> {
     fn describe(operation: &mut Operation) {
         let schema = operation.schema::<T>();
         operation.takes(JSON, schema, true);
     }
 }
 
-impl<T: JsonSchema> Input for SentOrDefault<T> {
+impl<T: JsonSchema> Input for OptionalJsonBody<T> {
     fn describe(operation: &mut Operation) {
         let schema = operation.schema::<T>();
         operation.takes(JSON, schema, false);

@@ -10,33 +10,39 @@ use neap_spec::ids::NodeName;
 use neap_spec::program::Program;
 use tokio::time::Instant;
 
-use super::Fleet;
+use super::Agents;
 use crate::journal::Head;
 use crate::platform::Platform;
 
 /// The most bytes of programs in one list of commands.
-const PROGRAMS_PER_MESSAGE: usize = Program::LARGEST;
-const SHORTEST_PULSE: Duration = Duration::from_millis(500);
+const MAX_PROGRAM_BYTES: usize = Program::LARGEST;
+const MIN_HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 
-impl Fleet {
-    pub fn has_nodes_behind(&self) -> bool {
+impl Agents {
+    pub fn has_commands_due(&self) -> bool {
         !self.behind.is_empty()
     }
 
     /// Sends the lists that are due. A list renews leases, so the caller must have confirmed that the journal ends at
     /// `head` after the last report arrived.
-    pub async fn send_lists(&mut self, platform: &impl Platform, changed: Vec<NodeName>, state: &State, head: &Head) {
+    pub async fn send_commands(
+        &mut self,
+        platform: &impl Platform,
+        changed: Vec<NodeName>,
+        state: &State,
+        head: &Head,
+    ) {
         let version = head.lineage.decided;
         self.versions.extend(changed.iter().map(|node| (node.clone(), version)));
         let mut due = std::mem::take(&mut self.behind);
         due.extend(changed.into_iter().chain(std::mem::take(&mut self.renewing)));
         // A list is addressed to one run of an agent, so a node gets none until it has reported.
-        for (node, heard) in due.iter().filter_map(|node| Some((node, self.heard.get(node)?))) {
+        for (node, latest) in due.iter().filter_map(|node| Some((node, self.last_reports.get(node)?))) {
             let mut size = 0;
             let programs =
-                view::programs_to_start(state, node, &heard.launching).into_iter().take_while(|(_, program)| {
+                view::programs_to_start(state, node, &latest.launching).into_iter().take_while(|(_, program)| {
                     size += program.size();
-                    size <= PROGRAMS_PER_MESSAGE
+                    size <= MAX_PROGRAM_BYTES
                 });
             let mut list = Commands {
                 format: wire::FORMAT,
@@ -46,13 +52,13 @@ impl Fleet {
                 programs: programs.collect(),
                 programs_withheld: false,
                 position: head.lineage.position().unwrap_or_default(),
-                continues: heard.continues.clone(),
-                heard: heard.stamp.clone(),
+                continues: latest.continues.clone(),
+                heard: latest.stamp.clone(),
                 authority: self.authority,
                 out_of_service: view::gpus_out_of_service(state, node),
             };
-            if size > PROGRAMS_PER_MESSAGE {
-                self.cut_short.insert(node.clone());
+            if size > MAX_PROGRAM_BYTES {
+                self.truncated.insert(node.clone());
             }
             if !list.programs.is_empty() {
                 platform.publish(subject::programs(node), codec::encode(&list).into()).await;
@@ -60,8 +66,8 @@ impl Fleet {
             }
             platform.publish(subject::commands(node), codec::encode(&list).into()).await;
         }
-        if self.pulsed_at.is_none_or(|at| at.elapsed() >= SHORTEST_PULSE) {
-            self.pulsed_at = Some(Instant::now());
+        if self.heartbeat_at.is_none_or(|at| at.elapsed() >= MIN_HEARTBEAT_INTERVAL) {
+            self.heartbeat_at = Some(Instant::now());
             platform.publish(subject::PULSE.into(), Bytes::new()).await;
         }
     }

@@ -15,13 +15,13 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use crate::api::Api;
 use crate::api::error::ApiError;
-use crate::archive::{self, FIRST_SHELF_OF_ACTS, shelf_of};
+use crate::archive::{self, FIRST_EVENT_BUCKET, bucket_of};
 
-const FIRST_STRETCH: usize = 256;
-const LATER_STRETCHES: usize = 4096;
-const MOST_SHELVES_AT_ONCE: usize = 8;
+const FIRST_RANGE_JOBS: usize = 256;
+const LATER_RANGE_JOBS: usize = 4096;
+const MAX_BUCKETS_AT_ONCE: usize = 8;
 
-pub struct Walk<T, F> {
+pub struct Scan<T, F> {
     api: Arc<Api>,
     /// The query. Its `after` is where the current range starts.
     listing: Listing,
@@ -29,28 +29,28 @@ pub struct Walk<T, F> {
     /// How many more jobs are wanted.
     left: usize,
     show: F,
-    stretch: Option<Stretch<T>>,
+    range: Option<IdRange<T>>,
     /// How many buckets to read at once. It starts at one, since a short page may need no more, and then doubles.
-    shelves_at_once: usize,
+    buckets_at_once: usize,
     /// Limits concurrent long listings, since reading a range blocks the engine and buckets take memory.
-    turn: Option<OwnedSemaphorePermit>,
+    permit: Option<OwnedSemaphorePermit>,
 }
 
 /// The part of a range of ids that has not been listed yet, in the listing's order.
-struct Stretch<T> {
+struct IdRange<T> {
     in_memory: VecDeque<(JobId, T)>,
-    shelves: VecDeque<u64>,
+    buckets: VecDeque<u64>,
     /// The range's last id, or `None` if it reaches the end of the listing.
     end: Option<JobId>,
 }
 
-impl<T, F> Walk<T, F> {
+impl<T, F> Scan<T, F> {
     pub fn new(api: Arc<Api>, listing: Listing, reads_archive: bool, most: usize, show: F) -> Self {
-        Self { api, listing, reads_archive, left: most, show, stretch: None, shelves_at_once: 1, turn: None }
+        Self { api, listing, reads_archive, left: most, show, range: None, buckets_at_once: 1, permit: None }
     }
 }
 
-impl<T: Send + 'static, F: Fn(JobView) -> T + Copy + Send + 'static> Walk<T, F> {
+impl<T: Send + 'static, F: Fn(JobView) -> T + Copy + Send + 'static> Scan<T, F> {
     pub async fn whole(mut self) -> Result<Vec<T>, ApiError> {
         let mut jobs = Vec::new();
         while let Some(piece) = self.next_piece().await? {
@@ -60,75 +60,78 @@ impl<T: Send + 'static, F: Fn(JobView) -> T + Copy + Send + 'static> Walk<T, F> 
     }
 
     pub fn pieces(self) -> impl Stream<Item = Result<Vec<T>, ApiError>> + Send {
-        stream::try_unfold(self, |mut walk| async move {
-            let piece = walk.next_piece().await?;
+        stream::try_unfold(self, |mut scan| async move {
+            let piece = scan.next_piece().await?;
             // Release the permit, since a client that stops reading must not block other listings.
-            walk.turn = None;
-            Ok(piece.map(|piece| (piece, walk)))
+            scan.permit = None;
+            Ok(piece.map(|piece| (piece, scan)))
         })
     }
 
     /// Returns the next jobs, possibly none, or `None` at the end of the listing.
     async fn next_piece(&mut self) -> Result<Option<Vec<T>>, ApiError> {
-        let mut stretch = match self.stretch.take() {
+        let mut range = match self.range.take() {
             _ if self.left == 0 => return Ok(None),
-            None => self.read_stretch(FIRST_STRETCH).await?,
-            Some(begun) if !begun.shelves.is_empty() => begun,
-            Some(Stretch { end: None, .. }) => return Ok(None),
-            Some(Stretch { end, .. }) => {
+            None => self.read_range(FIRST_RANGE_JOBS).await?,
+            Some(begun) if !begun.buckets.is_empty() => begun,
+            Some(IdRange { end: None, .. }) => return Ok(None),
+            Some(IdRange { end, .. }) => {
                 self.listing.after = end;
-                self.take_turn().await;
-                self.read_stretch(LATER_STRETCHES).await?
+                self.acquire_permit().await;
+                self.read_range(LATER_RANGE_JOBS).await?
             }
         };
-        let mut jobs = self.read_shelves(&mut stretch).await?;
+        let mut jobs = self.read_buckets(&mut range).await?;
         let is_newest_first = self.listing.is_newest_first;
-        let is_due = |id| stretch.shelves.front().is_none_or(|&next| precedes(shelf_of(id), next, is_newest_first));
-        let due = stretch.in_memory.partition_point(|&(id, _)| is_due(id));
-        jobs.extend(stretch.in_memory.drain(..due));
+        let is_due = |id| range.buckets.front().is_none_or(|&next| precedes(bucket_of(id), next, is_newest_first));
+        let due = range.in_memory.partition_point(|&(id, _)| is_due(id));
+        jobs.extend(range.in_memory.drain(..due));
         let mut jobs: Vec<T> = jobs.into_values().collect();
         if is_newest_first {
             jobs.reverse();
         }
         jobs.truncate(self.left);
-        (self.left, self.stretch) = (self.left - jobs.len(), Some(stretch));
+        (self.left, self.range) = (self.left - jobs.len(), Some(range));
         Ok(Some(jobs))
     }
 
-    async fn take_turn(&mut self) {
-        if self.turn.is_none() {
-            self.turn = self.api.long_readers.clone().acquire_owned().await.ok();
+    async fn acquire_permit(&mut self) {
+        if self.permit.is_none() {
+            self.permit = self.api.long_readers.clone().acquire_owned().await.ok();
         }
     }
 
-    async fn read_stretch(&mut self, size: usize) -> Result<Stretch<T>, ApiError> {
+    async fn read_range(&mut self, size: usize) -> Result<IdRange<T>, ApiError> {
         let (listing, show, size) = (self.listing.clone(), self.show, size.min(self.left));
-        let read = self.api.engine.read(move |stored| {
-            Ok(view::list_jobs(stored.scheduler.state(), &listing).take(size).map(|job| (job.id, show(job))).collect())
+        let read = self.api.engine.read(move |committed| {
+            Ok(view::list_jobs(committed.scheduler.state(), &listing)
+                .take(size)
+                .map(|job| (job.id, show(job)))
+                .collect())
         });
         let in_memory: VecDeque<(JobId, T)> = read.await?;
         let end = in_memory.back().filter(|_| in_memory.len() == size).map(|&(id, _)| id);
-        let mut shelves = VecDeque::new();
+        let mut buckets = VecDeque::new();
         if self.reads_archive {
-            self.take_turn().await;
+            self.acquire_permit().await;
             let Listing { after, is_newest_first, .. } = self.listing;
             let (lowest, highest) = if is_newest_first { (end, after) } else { (after, end) };
-            let within = lowest.map_or(0, shelf_of)..=highest.map_or(FIRST_SHELF_OF_ACTS - 1, shelf_of);
-            let filled = self.api.nats.shelves().await?.into_iter().filter(|shelf| within.contains(shelf));
-            shelves = if is_newest_first { filled.rev().collect() } else { filled.collect() };
+            let within = lowest.map_or(0, bucket_of)..=highest.map_or(FIRST_EVENT_BUCKET - 1, bucket_of);
+            let filled = self.api.nats.buckets().await?.into_iter().filter(|bucket| within.contains(bucket));
+            buckets = if is_newest_first { filled.rev().collect() } else { filled.collect() };
         }
-        Ok(Stretch { in_memory, shelves, end })
+        Ok(IdRange { in_memory, buckets, end })
     }
 
     /// Returns the matching jobs in the range's next few buckets.
-    async fn read_shelves(&mut self, stretch: &mut Stretch<T>) -> Result<BTreeMap<JobId, T>, ApiError> {
-        let shelves: Vec<u64> = stretch.shelves.drain(..self.shelves_at_once.min(stretch.shelves.len())).collect();
-        if !shelves.is_empty() {
-            self.take_turn().await;
-            self.shelves_at_once = MOST_SHELVES_AT_ONCE.min(2 * self.shelves_at_once);
+    async fn read_buckets(&mut self, range: &mut IdRange<T>) -> Result<BTreeMap<JobId, T>, ApiError> {
+        let buckets: Vec<u64> = range.buckets.drain(..self.buckets_at_once.min(range.buckets.len())).collect();
+        if !buckets.is_empty() {
+            self.acquire_permit().await;
+            self.buckets_at_once = MAX_BUCKETS_AT_ONCE.min(2 * self.buckets_at_once);
         }
-        let pages = try_join_all(shelves.into_iter().map(|shelf| self.api.nats.pages_on(shelf))).await?;
-        let is_past_end = |id| stretch.end.is_some_and(|end| precedes(end, id, self.listing.is_newest_first));
+        let pages = try_join_all(buckets.into_iter().map(|bucket| self.api.nats.pages_in(bucket))).await?;
+        let is_past_end = |id| range.end.is_some_and(|end| precedes(end, id, self.listing.is_newest_first));
         let jobs = pages.iter().flat_map(|pages| archive::read_pages(pages).into_values()).map(|detail| detail.job);
         let wanted = jobs.filter(|job| self.listing.includes(job) && !is_past_end(job.id));
         Ok(wanted.map(|job| (job.id, (self.show)(job))).collect())

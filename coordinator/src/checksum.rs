@@ -28,7 +28,7 @@ pub enum Unreadable {
     Unsupported(String),
 }
 
-pub fn seal(value: &impl Serialize) -> Bytes {
+pub fn encode(value: &impl Serialize) -> Bytes {
     let mut bytes = codec::encode(value);
     let (body, checksum) = bytes.split_last_chunk_mut().expect("it ends in a checksum");
     *checksum = crc32fast::hash(body).to_be_bytes();
@@ -36,7 +36,7 @@ pub fn seal(value: &impl Serialize) -> Bytes {
 }
 
 /// Verifies the checksum and decodes the value, whose `format` field must be in `readable`.
-pub fn unseal<T: DeserializeOwned>(bytes: &[u8], readable: RangeInclusive<u32>) -> Result<T, Unreadable> {
+pub fn decode<T: DeserializeOwned>(bytes: &[u8], readable: RangeInclusive<u32>) -> Result<T, Unreadable> {
     let is_whole = bytes
         .split_last_chunk()
         .is_some_and(|(body, sum)| !body.is_empty() && crc32fast::hash(body).to_be_bytes() == *sum);
@@ -69,13 +69,13 @@ mod tests {
 
     #[test]
     fn no_flipped_bit_and_no_cut_passes() {
-        let whole = seal(&Value { format: 1, text: "some text".into(), checksum: Checksum::default() });
-        assert_eq!(unseal::<Value>(&whole, 1..=1).unwrap().text, "some text");
+        let whole = encode(&Value { format: 1, text: "some text".into(), checksum: Checksum::default() });
+        assert_eq!(decode::<Value>(&whole, 1..=1).unwrap().text, "some text");
         for bit in 0..8 * whole.len() {
             let mut flipped = whole.to_vec();
             flipped[bit / 8] ^= 1 << (bit % 8);
             for bytes in [&flipped, &whole[..bit / 8]] {
-                assert!(matches!(unseal::<Value>(bytes, 1..=1), Err(Unreadable::Damaged)), "bit {bit}");
+                assert!(matches!(decode::<Value>(bytes, 1..=1), Err(Unreadable::Damaged)), "bit {bit}");
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Which coordinators to believe: those of the authority that the token names, or without one, those that the system trusts.
+//! Verifying a coordinator's certificate: against the authority that the token pins, or else the system's roots.
 
 use std::sync::Arc;
 
@@ -15,18 +15,16 @@ use tokio_rustls::rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
 };
 
-/// `address` is `HOST:PORT`.
-pub async fn connect(address: &str, token: Option<&str>) -> Result<TlsStream<TcpStream>> {
+/// Starts TLS on a connection to `address`, which is `HOST:PORT`.
+pub async fn connect(stream: TcpStream, address: &str, pin: Option<&str>) -> Result<TlsStream<TcpStream>> {
     let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
-    let verifier = Pinned(token.and_then(token::pin_in).map(str::to_owned));
+    let verifier = Pinned(pin.map(str::to_owned));
     let builder = ClientConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions()?;
     let config = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)).with_no_client_auth();
-    let stream = TcpStream::connect(address).await?;
-    stream.set_nodelay(true)?;
     Ok(TlsConnector::from(Arc::new(config)).connect(ServerName::try_from(host.to_owned())?, stream).await?)
 }
 
-/// It only chooses the root. The chain, the name and the dates are checked as ever.
+/// A verifier that chooses the root by its pin. The chain, the name and the dates get the standard checks.
 #[derive(Debug)]
 struct Pinned(Option<String>);
 

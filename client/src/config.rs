@@ -1,4 +1,4 @@
-//! Finds the cluster: the environment, then the client's file, then the system socket, then `neap up`'s.
+//! Finding the cluster's coordinators, and the user's token.
 
 use std::env;
 use std::fmt;
@@ -17,13 +17,14 @@ pub const SERVER_CONFIG: &str = "/etc/neap/coordinator.toml";
 #[derive(Clone)]
 pub enum Endpoint {
     Unix(PathBuf),
-    /// `HOST:PORT`.
+    /// Plain HTTP to `HOST:PORT`.
     Tcp(String),
+    /// HTTPS to `HOST:PORT`.
     Tls(String),
 }
 
 impl Endpoint {
-    pub fn advice_if_absent(&self) -> &'static str {
+    pub(crate) fn advice_if_absent(&self) -> &'static str {
         match self {
             Self::Unix(path) if path == SYSTEM_SOCKET => "on a server, see `systemctl status neap-coordinator`",
             Self::Unix(_) => "start a personal cluster with `neap up`, `neap login` to a shared one, or check NEAP_URL",
@@ -42,6 +43,7 @@ impl fmt::Display for Endpoint {
     }
 }
 
+/// The contents of `client.toml`, which `neap login` writes.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ClientFile {
@@ -49,37 +51,39 @@ pub struct ClientFile {
     pub token: Option<String>,
 }
 
-pub struct Located {
-    /// To try in order.
+#[derive(Clone)]
+pub struct Config {
+    /// The coordinators, in the order to try them. There must be at least one.
     pub endpoints: Vec<Endpoint>,
     pub token: Option<String>,
     /// The file that the token came from.
-    pub saved_in: Option<PathBuf>,
+    pub token_source: Option<PathBuf>,
 }
 
-impl Located {
-    pub fn at_socket(path: impl Into<PathBuf>) -> Self {
-        Self { endpoints: vec![Endpoint::Unix(path.into())], token: None, saved_in: None }
+impl Config {
+    pub fn socket(path: impl Into<PathBuf>) -> Self {
+        Self { endpoints: vec![Endpoint::Unix(path.into())], token: None, token_source: None }
     }
-}
 
-pub fn locate() -> Result<Located> {
-    let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
-    let given_token = variable(token::VARIABLE);
-    if let Some(url) = variable("NEAP_URL") {
-        // The file's token is for the file's cluster, and is not sent to another.
-        let endpoints = parse_urls(&url).context("NEAP_URL is not valid")?;
-        return Ok(Located { endpoints, token: given_token, saved_in: None });
+    /// Finds the cluster as the CLI does: from `NEAP_URL`, else `client.toml`, else the system socket, else `neap up`'s.
+    pub fn discover() -> Result<Self> {
+        let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
+        let given_token = variable(token::VARIABLE);
+        if let Some(url) = variable("NEAP_URL") {
+            // The token in the file is not used, since it must not be sent to another cluster.
+            let endpoints = parse_urls(&url).context("NEAP_URL is not valid")?;
+            return Ok(Self { endpoints, token: given_token, token_source: None });
+        }
+        let read = |path| text_file::read_secret_toml(path, "it takes `url` and `token`, or run `neap login`");
+        let path = client_file().ok().filter(|path| path.exists());
+        let file: ClientFile = path.as_deref().map(read).transpose()?.unwrap_or_default();
+        let endpoints = match file.url {
+            Some(url) => parse_urls(&url).context("the url in client.toml is not valid")?,
+            None => vec![Endpoint::Unix(local_socket()?)],
+        };
+        let token_source = path.filter(|_| file.token.is_some() && given_token.is_none());
+        Ok(Self { endpoints, token: given_token.or(file.token), token_source })
     }
-    let read = |path| text_file::read_secret_toml(path, "it takes `url` and `token`, or run `neap login`");
-    let path = client_file().ok().filter(|path| path.exists());
-    let file: ClientFile = path.as_deref().map(read).transpose()?.unwrap_or_default();
-    let endpoints = match file.url {
-        Some(url) => parse_urls(&url).context("the url in client.toml is not valid")?,
-        None => vec![Endpoint::Unix(local_socket()?)],
-    };
-    let saved_in = path.filter(|_| file.token.is_some() && given_token.is_none());
-    Ok(Located { endpoints, token: given_token.or(file.token), saved_in })
 }
 
 fn local_socket() -> Result<PathBuf> {
@@ -99,13 +103,15 @@ pub fn default_up_folder() -> Result<PathBuf> {
     user_folder("XDG_STATE_HOME", ".local/state").context("there is no home folder; set HOME, or name the cluster")
 }
 
+/// Returns neap's folder under an XDG base directory.
 pub fn user_folder(variable: &str, under_home: &str) -> Option<PathBuf> {
     let base = env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
     Some(base.or_else(|| Some(env::home_dir()?.join(under_home)))?.join("neap"))
 }
 
+/// Parses URLs that are separated by commas.
 pub fn parse_urls(text: &str) -> Result<Vec<Endpoint>> {
-    // A lone socket's path may have a comma in it.
+    // A single socket's path may contain a comma.
     let is_list = text.split(',').skip(1).any(|url| url.trim().starts_with("unix:") || url.contains("://"));
     if let Some(path) = text.strip_prefix("unix:").filter(|_| !is_list) {
         return Ok(vec![Endpoint::Unix(path.into())]);

@@ -7,27 +7,27 @@ use neap_scheduler::{Act, view};
 use neap_spec::ids::JobId;
 
 use super::recipes::store_recipes;
-use super::{FORMAT, Page, shelf_of_acts, write_pages};
+use super::{FORMAT, Page, bucket_of_events, write_pages};
+use crate::checksum;
 use crate::engine::Handle;
 use crate::platform::Platform;
-use crate::sealed::seal;
 
 const JOBS_PER_SWEEP: usize = 512;
-const ACTS_PER_PAGE: usize = 256;
+const EVENTS_PER_PAGE: usize = 256;
 
 /// Runs beside the engine's loop, so that a failing archive never delays a decision.
-pub async fn keep_sweeping(platform: impl Platform, engine: Handle, after: Duration) -> Infallible {
+pub async fn sweep_forever(platform: impl Platform, engine: Handle, after: Duration) -> Infallible {
     loop {
-        let has_more_acts = sweep_acts(&platform, &engine, after).await == Some(ACTS_PER_PAGE);
-        if sweep(&platform, &engine, after).await != Some(JOBS_PER_SWEEP) && !has_more_acts {
+        let has_more_events = sweep_events(&platform, &engine, after).await == Some(EVENTS_PER_PAGE);
+        if sweep_jobs(&platform, &engine, after).await != Some(JOBS_PER_SWEEP) && !has_more_events {
             tokio::time::sleep((after / 4).clamp(Duration::from_millis(250), Duration::from_secs(10))).await;
         }
     }
 }
 
-async fn sweep(platform: &impl Platform, engine: &Handle, after: Duration) -> Option<usize> {
-    let due = engine.read(move |stored| {
-        let state = stored.scheduler.state();
+async fn sweep_jobs(platform: &impl Platform, engine: &Handle, after: Duration) -> Option<usize> {
+    let due = engine.read(move |committed| {
+        let state = committed.scheduler.state();
         // Wait until the oldest job is overdue, which gives fewer and fuller pages.
         let is_worth_it = view::jobs_to_retire(state, after + after / 4).next().is_some();
         let due: Vec<_> =
@@ -38,15 +38,13 @@ async fn sweep(platform: &impl Platform, engine: &Handle, after: Duration) -> Op
     let (recipes, due) = due.await.ok().filter(|(_, due)| !due.is_empty())?;
     let ids: Vec<JobId> = due.iter().map(|detail| detail.job.id).collect();
     let store = async {
-        for (shelf, page) in write_pages(due) {
-            platform.shelve(shelf, page).await?;
+        for (bucket, page) in write_pages(due) {
+            platform.append_page(bucket, page).await?;
         }
         store_recipes(platform, recipes).await
     };
     let stored = store.await;
-    stored
-        .inspect_err(|trouble| tracing::warn!("cannot archive finished jobs ({trouble}); they stay in memory"))
-        .ok()?;
+    stored.inspect_err(|error| tracing::warn!("cannot archive finished jobs ({error}); they stay in memory")).ok()?;
     let count = ids.len();
     let retire = move |scheduler: &mut neap_scheduler::Scheduler, _: &_| {
         scheduler.retire(ids);
@@ -56,20 +54,20 @@ async fn sweep(platform: &impl Platform, engine: &Handle, after: Duration) -> Op
 }
 
 /// Archives one page of audit events, once it is full or its oldest event is older than `after`.
-async fn sweep_acts(platform: &impl Platform, engine: &Handle, after: Duration) -> Option<usize> {
-    let due = engine.read(move |stored| {
-        let state = stored.scheduler.state();
-        let is_due = |oldest: &&Act| state.acts().len() >= ACTS_PER_PAGE || oldest.at + after <= state.wall_time();
+async fn sweep_events(platform: &impl Platform, engine: &Handle, after: Duration) -> Option<usize> {
+    let due = engine.read(move |committed| {
+        let state = committed.scheduler.state();
+        let is_due = |oldest: &&Act| state.acts().len() >= EVENTS_PER_PAGE || oldest.at + after <= state.wall_time();
         Ok(state.acts().next().filter(is_due).map(|oldest| {
-            let shelf = shelf_of_acts(oldest.at);
-            let acts = state.acts().take(ACTS_PER_PAGE).take_while(|act| shelf_of_acts(act.at) == shelf);
-            Page { format: FORMAT, shelf, acts: acts.cloned().collect(), ..Page::default() }
+            let bucket = bucket_of_events(oldest.at);
+            let acts = state.acts().take(EVENTS_PER_PAGE).take_while(|act| bucket_of_events(act.at) == bucket);
+            Page { format: FORMAT, bucket, acts: acts.cloned().collect(), ..Page::default() }
         }))
     });
     let page = due.await.ok()??;
     let (count, last) = (page.acts.len(), page.acts.last()?.number);
-    let shelved = platform.shelve(page.shelf, seal(&page)).await;
-    shelved.inspect_err(|trouble| tracing::warn!("cannot archive events ({trouble}); they stay in memory")).ok()?;
+    let stored = platform.append_page(page.bucket, checksum::encode(&page)).await;
+    stored.inspect_err(|error| tracing::warn!("cannot archive events ({error}); they stay in memory")).ok()?;
     let retire = move |scheduler: &mut neap_scheduler::Scheduler, _: &_| {
         scheduler.retire_acts(last);
         Ok(())

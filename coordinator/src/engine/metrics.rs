@@ -8,14 +8,14 @@ use prometheus::{CounterVec, Histogram, HistogramOpts};
 const SECONDS: [f64; 10] = [0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0];
 
 #[derive(Clone)]
-pub struct Meters {
+pub struct Metrics {
     pub(super) rounds: Histogram,
     pub(super) appends: Histogram,
     finished: CounterVec,
     preempted: CounterVec,
 }
 
-impl Default for Meters {
+impl Default for Metrics {
     fn default() -> Self {
         let timer = |name: &str, help: &str| {
             Histogram::with_opts(HistogramOpts::new(name, help).buckets(SECONDS.into())).expect("its buckets rise")
@@ -35,7 +35,7 @@ impl Default for Meters {
     }
 }
 
-impl Meters {
+impl Metrics {
     pub(super) fn count(&self, changes: &Changes, state: &State) {
         for ending in changes.jobs.iter().filter_map(|&job| state.ending(job)) {
             self.finished.with_label_values(&[ending.word()]).inc();

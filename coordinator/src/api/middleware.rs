@@ -5,27 +5,27 @@ use std::time::Duration;
 use axum::Extension;
 use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
+use axum::http::{HeaderMap, HeaderValue, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use bytes::Bytes;
-use neap_protocol::api::{IDEMPOTENCY_KEY, referral_header};
+use neap_protocol::api::{ErrorCode, IDEMPOTENCY_KEY, referral_header};
 use neap_spec::units::{format_duration, format_size};
 
 use super::access::Caller;
 use super::error::ApiError;
-use super::identity::Unknown;
+use super::identity::TokenError;
 use super::listen::Peer;
 use super::{Api, Shared};
 use crate::engine::Failure;
 
-const LARGEST_BODY: u64 = 8 << 20;
-const BODY_PATIENCE: Duration = Duration::from_secs(30);
-pub const LONGEST_KEY: usize = 128;
+const MAX_BODY_BYTES: u64 = 8 << 20;
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+pub const MAX_KEY_LENGTH: usize = 128;
 
 /// The `Idempotency-Key` header, which makes a change to a job safe to repeat.
 #[derive(Clone, Debug)]
-pub struct Key {
+pub struct IdempotencyKey {
     pub text: String,
     /// A checksum of the request, which detects a key that is reused for a different request.
     pub request: u32,
@@ -43,16 +43,16 @@ pub async fn admit(
     let (mut head, body) = request.into_parts();
     let caller = match &local_user {
         Some(user) => api.identities.named(user.clone()),
-        None => by_token(&api, &head.headers).await?,
+        None => authenticate(&api, &head.headers).await?,
     };
-    let size = body.size_hint().exact().unwrap_or(LARGEST_BODY);
-    if size > LARGEST_BODY {
+    let size = body.size_hint().exact().unwrap_or(MAX_BODY_BYTES);
+    if size > MAX_BODY_BYTES {
         return Err(too_large());
     }
-    let _share = api.throttle.admit(&caller.user, size)?;
+    let _permit = api.throttle.admit(&caller.user, size)?;
     let body = read(body).await?;
     let request = || crc32fast::hash(&[head.uri.to_string().as_bytes(), &body].concat());
-    let key = key_text(&head.headers)?.map(|text| Key { text, request: request() });
+    let key = key_text(&head.headers)?.map(|text| IdempotencyKey { text, request: request() });
     head.extensions.insert(Caller { key, ..caller });
     head.extensions.insert(WholeBody(body.clone()));
     let mut reply = next.run(Request::from_parts(head, Body::from(body))).await;
@@ -61,46 +61,47 @@ pub async fn admit(
     Ok(reply)
 }
 
-pub async fn by_token(api: &Api, headers: &HeaderMap) -> Result<Caller, ApiError> {
+pub async fn authenticate(api: &Api, headers: &HeaderMap) -> Result<Caller, ApiError> {
     let credentials = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
     let given = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
-    let standing = api.engine.standing.borrow().clone();
-    let problem = match given.map_or(Err(Unknown::Wrong), |given| api.identities.by_token(given, &standing.tokens)) {
+    let leadership = api.engine.leadership.borrow().clone();
+    let problem = match given.map_or(Err(TokenError::Wrong), |given| api.identities.by_token(given, &leadership.tokens))
+    {
         Ok(caller) => return Ok(caller),
-        Err(Unknown::Expired(at)) => {
-            format!("the token expired at {}; get another with `neap token create`", at.rfc3339())
+        Err(TokenError::Expired(at)) => {
+            let message = format!("the token expired at {}; get another with `neap token create`", at.rfc3339());
+            return Err(ApiError::new(ErrorCode::TokenExpired, message));
         }
-        Err(Unknown::ModelsOnly) => "this token is only for models; make one without --models-only".to_owned(),
-        Err(Unknown::Wrong) => {
+        Err(TokenError::ModelsOnly) => "this token is only for models; make one without --models-only",
+        Err(TokenError::Wrong) => {
             // A standby may not have read a new token from the journal yet.
             if given.is_some()
-                && !standing.is_leading()
+                && !leadership.is_leading()
                 && let Err(standby @ Failure::Standby(_)) = api.engine.read(|_| Ok(())).await
             {
                 return Err(standby.into());
             }
             "the token is missing, wrong or revoked; `neap login`, set NEAP_TOKEN, or send `Authorization: Bearer TOKEN`"
-                .to_owned()
         }
     };
-    Err(ApiError::new(StatusCode::UNAUTHORIZED, problem))
+    Err(ApiError::new(ErrorCode::Unauthenticated, problem))
 }
 
 async fn read(body: Body) -> Result<Bytes, ApiError> {
-    let reading = tokio::time::timeout(BODY_PATIENCE, axum::body::to_bytes(body, LARGEST_BODY as usize));
-    let late = |_| format!("a request's body must arrive within {}", format_duration(BODY_PATIENCE));
+    let reading = tokio::time::timeout(BODY_TIMEOUT, axum::body::to_bytes(body, MAX_BODY_BYTES as usize));
+    let late = |_| format!("a request's body must arrive within {}", format_duration(BODY_TIMEOUT));
     // The other cause of an error is a broken connection, whose client will not see the reply.
-    reading.await.map_err(|error| ApiError::new(StatusCode::REQUEST_TIMEOUT, late(error)))?.map_err(|_| too_large())
+    reading.await.map_err(|error| ApiError::new(ErrorCode::RequestTimeout, late(error)))?.map_err(|_| too_large())
 }
 
 fn too_large() -> ApiError {
-    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("a request may be at most {}", format_size(LARGEST_BODY)))
+    ApiError::new(ErrorCode::TooLarge, format!("a request may be at most {}", format_size(MAX_BODY_BYTES)))
 }
 
 fn key_text(headers: &HeaderMap) -> Result<Option<String>, ApiError> {
     let text = |key: &HeaderValue| {
-        let text = key.to_str().ok().filter(|key| (1..=LONGEST_KEY).contains(&key.len())).map(str::to_owned);
-        text.ok_or_else(|| ApiError::invalid(format!("Idempotency-Key must be 1 to {LONGEST_KEY} ASCII characters")))
+        let text = key.to_str().ok().filter(|key| (1..=MAX_KEY_LENGTH).contains(&key.len())).map(str::to_owned);
+        text.ok_or_else(|| ApiError::invalid(format!("Idempotency-Key must be 1 to {MAX_KEY_LENGTH} ASCII characters")))
     };
     headers.get(IDEMPOTENCY_KEY).map(text).transpose()
 }

@@ -12,20 +12,20 @@ use super::{Context, why};
 use crate::print;
 
 /// The interval between lines of progress, when there is no terminal for a bar.
-const LINE_EVERY: Duration = Duration::from_secs(10);
+const LINE_INTERVAL: Duration = Duration::from_secs(10);
 /// The pause between polls of a large array, which changes constantly.
-const ARRAY_PAUSE: Duration = Duration::from_millis(100);
+const ARRAY_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
-pub struct Narrator {
+pub struct ProgressReporter {
     explained: Option<(JobState, Vec<Hold>, u32)>,
     bar: Option<ProgressBar>,
     last_line: Option<(Instant, String)>,
 }
 
-impl Narrator {
+impl ProgressReporter {
     /// Prints whatever has changed since the last call.
-    pub async fn tell(&mut self, context: &Context, job: &JobView) {
+    pub async fn report(&mut self, context: &Context, job: &JobView) {
         let waits = waits(job.state);
         let standing = (job.state, job.holds.clone(), job.attempt);
         // An array can be queued for a moment between two elements, which needs no explanation.
@@ -39,7 +39,7 @@ impl Narrator {
     }
 
     fn show_progress(&mut self, job: &JobView, array: &ArrayView) {
-        if print::is_capable(io::stderr()) {
+        if print::supports_escape_codes(io::stderr()) {
             let bar = self.bar.get_or_insert_with(|| {
                 let style = ProgressStyle::with_template("job {prefix} {bar:30} {pos}/{len} {wide_msg}");
                 let bar = ProgressBar::new(array.size.into()).with_style(style.expect("it is a constant"));
@@ -49,8 +49,9 @@ impl Narrator {
             return bar.set_message(array.to_string());
         }
         let line = format!("job {}: {} of {} finished ({array})", job.id, array.finished(), array.size);
-        let is_due =
-            |(at, last): &(Instant, String)| *last != line && (at.elapsed() >= LINE_EVERY || job.state.is_finished());
+        let is_due = |(at, last): &(Instant, String)| {
+            *last != line && (at.elapsed() >= LINE_INTERVAL || job.state.is_finished())
+        };
         if self.last_line.as_ref().is_none_or(is_due) {
             print::note(&line);
             self.last_line = Some((Instant::now(), line));
@@ -59,14 +60,14 @@ impl Narrator {
 
     pub async fn until_finished(mut self, context: &Context, mut detail: JobDetail) -> Result<JobView> {
         loop {
-            self.tell(context, &detail.job).await;
+            self.report(context, &detail.job).await;
             if detail.job.state.is_finished() {
                 return Ok(detail.job);
             }
             if detail.job.array.as_ref().is_some_and(|array| array.waiting > array.running) {
-                tokio::time::sleep(ARRAY_PAUSE).await;
+                tokio::time::sleep(ARRAY_POLL_INTERVAL).await;
             }
-            detail = context.next_change(&detail).await?;
+            detail = context.client.next_change(&detail).await?;
         }
     }
 }
@@ -74,7 +75,7 @@ impl Narrator {
 pub async fn say_why_it_waits(context: &Context, job: &JobView) {
     // The job has been accepted either way, so a failed request is ignored.
     if waits(job.state)
-        && let Ok(why) = context.why(job.id).await
+        && let Ok(why) = context.client.why(job.id).await
         && waits(why.state)
     {
         why::reason_lines(&why).for_each(|line| print::note(format!("job {} is {line}", job.label())));

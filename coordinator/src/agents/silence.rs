@@ -7,33 +7,33 @@ use neap_scheduler::{Presence, Scheduler, State, view};
 use neap_spec::ids::NodeName;
 use tokio::time::Instant;
 
-use super::Fleet;
+use super::Agents;
 
 /// How far apart nodes that were cut off together can be found silent: a heartbeat, plus the second between checks.
-const SPREAD: Duration = HEARTBEAT.saturating_add(Duration::from_secs(1));
+const DETECTION_SPREAD: Duration = HEARTBEAT.saturating_add(Duration::from_secs(1));
 
-impl Fleet {
-    pub fn listen_afresh(&mut self) {
+impl Agents {
+    pub fn reset_silence(&mut self) {
         self.listening_since = Instant::now();
     }
 
     pub(super) fn silence(&self, node: &NodeName) -> Duration {
-        self.heard.get(node).map_or(self.listening_since, |heard| heard.at.max(self.listening_since)).elapsed()
+        self.last_reports.get(node).map_or(self.listening_since, |latest| latest.at.max(self.listening_since)).elapsed()
     }
 
     pub fn is_reporting(&self, node: &NodeName) -> bool {
-        self.heard.get(node).is_some_and(|heard| !heard.is_leaving) && self.silence(node) <= self.silent_after
+        self.last_reports.get(node).is_some_and(|latest| !latest.is_leaving) && self.silence(node) <= self.silent_after
     }
 
     pub(super) fn is_mass_silence(&self) -> bool {
-        self.mass_silence.is_some_and(|at| at.elapsed() < SPREAD)
+        self.mass_silence.is_some_and(|at| at.elapsed() < DETECTION_SPREAD)
     }
 
-    pub fn has_heard_all(&self, state: &State) -> bool {
-        view::presences(state).all(|node| !node.online || self.heard.contains_key(node.name))
+    pub fn have_all_reported(&self, state: &State) -> bool {
+        view::presences(state).all(|node| !node.online || self.last_reports.contains_key(node.name))
     }
 
-    pub fn judge_silence(&mut self, scheduler: &mut Scheduler) {
+    pub fn check_silence(&mut self, scheduler: &mut Scheduler) {
         let state = scheduler.state();
         // A drained and idle node has most likely been switched off on purpose.
         let is_expected = |node: &Presence| !node.absent && !node.removed && (node.has_tasks || !node.drained);
@@ -54,7 +54,7 @@ impl Fleet {
             }
             let trusted_for = self.mass_silence.filter(|_| !is_removed).map_or(Duration::MAX, |at| at.elapsed());
             let silence = self.silence(&node).min(trusted_for);
-            if silence > self.silent_after + SPREAD {
+            if silence > self.silent_after + DETECTION_SPREAD {
                 scheduler.write_off_silent(&node, silence);
             }
         }
@@ -66,14 +66,17 @@ impl Fleet {
     fn settle_restore(&self, scheduler: &mut Scheduler) {
         let state = scheduler.state();
         let has_answered = |node: &NodeName| {
-            let continues = self.heard.get(node).and_then(|heard| heard.continues.as_ref());
+            let continues = self.last_reports.get(node).and_then(|latest| latest.continues.as_ref());
             continues.is_some_and(|reach| reach.sequence != u64::MAX) && !self.behind.contains(node)
         };
         let waited = self.listening_since.elapsed();
         let all_answered = || view::presences(state).all(|node| node.removed || has_answered(node.name));
         // Wait briefly even if all have answered, for nodes that joined after the backup.
-        if state.is_restoring() && (waited > self.silent_after + SPREAD || waited > SPREAD && all_answered()) {
-            scheduler.settle_restore(self.witnesses.as_ref().is_some_and(|nodes| nodes.iter().all(has_answered)));
+        if state.is_restoring()
+            && (waited > self.silent_after + DETECTION_SPREAD || waited > DETECTION_SPREAD && all_answered())
+        {
+            scheduler
+                .settle_restore(self.restore_witnesses.as_ref().is_some_and(|nodes| nodes.iter().all(has_answered)));
         }
     }
 }

@@ -1,8 +1,8 @@
 //! What the coordinator knows of the agents. None of it is stored, since their next reports rebuild it.
 
+mod commands;
 mod gpu_use;
-mod hearing;
-mod lists;
+mod reports;
 mod silence;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -19,7 +19,7 @@ use tokio::time::Instant;
 use crate::engine::Settings;
 use crate::journal::Head;
 
-pub struct Fleet {
+pub struct Agents {
     /// The value to send as [`wire::Commands::authority`].
     pub authority: Option<AuthorityKey>,
     silent_after: Duration,
@@ -28,11 +28,11 @@ pub struct Fleet {
     listening_since: Instant,
     /// When too many nodes were last silent at once.
     mass_silence: Option<Instant>,
-    heard: BTreeMap<NodeName, Heard>,
+    last_reports: BTreeMap<NodeName, LastReport>,
     /// When an agent was last refused because another agent has its name.
-    twins: BTreeMap<NodeName, Instant>,
+    duplicate_names: BTreeMap<NodeName, Instant>,
     /// Nodes whose reports are ignored. They are remembered so that each is logged once.
-    astray: BTreeSet<NodeName>,
+    incompatible: BTreeSet<NodeName>,
     first_version: u64,
     /// The version at which each node's commands last changed, where that is after `first_version`.
     versions: BTreeMap<NodeName, u64>,
@@ -40,14 +40,14 @@ pub struct Fleet {
     behind: BTreeSet<NodeName>,
     renewing: BTreeSet<NodeName>,
     /// Nodes whose last list had no room for every program.
-    cut_short: BTreeSet<NodeName>,
-    pulsed_at: Option<Instant>,
+    truncated: BTreeSet<NodeName>,
+    heartbeat_at: Option<Instant>,
     /// During a restore, the nodes that must confirm that the backup is current. `None` once that is in doubt.
-    witnesses: Option<Vec<NodeName>>,
+    restore_witnesses: Option<Vec<NodeName>>,
 }
 
 /// A node's last report.
-struct Heard {
+struct LastReport {
     at: Instant,
     stamp: Stamp,
     continues: Option<Position>,
@@ -59,15 +59,15 @@ struct Heard {
     /// Tasks that are being launched. A launch can hang, so their programs must not crowd others out of the list.
     launching: BTreeSet<TaskId>,
     activity: BTreeMap<String, GpuActivity>,
-    work: gpu_use::Work,
+    samples: gpu_use::SamplesByGpu,
     note: Option<String>,
 }
 
-impl Fleet {
+impl Agents {
     pub fn new(settings: &Settings, state: &State, head: &Head) -> Self {
         // One term is the restore's and one is this leader's. With more, an earlier leader received reports that are
         // lost.
-        let is_first_to_hear = state.is_restoring() && head.lineage.terms.len() <= 2;
+        let is_first_leader = state.is_restoring() && head.lineage.terms.len() <= 2;
         let nodes = view::presences(state).filter(|node| !node.removed).map(|node| node.name.clone());
         Self {
             silent_after: settings.silent_after.max(2 * wire::HEARTBEAT),
@@ -75,53 +75,56 @@ impl Fleet {
             authority: Some(settings.authority.key()),
             listening_since: Instant::now(),
             mass_silence: None,
-            heard: BTreeMap::new(),
-            twins: BTreeMap::new(),
-            astray: BTreeSet::new(),
+            last_reports: BTreeMap::new(),
+            duplicate_names: BTreeMap::new(),
+            incompatible: BTreeSet::new(),
             first_version: head.lineage.decided,
             versions: BTreeMap::new(),
             behind: BTreeSet::new(),
             renewing: BTreeSet::new(),
-            cut_short: BTreeSet::new(),
-            pulsed_at: None,
-            witnesses: is_first_to_hear.then(|| nodes.collect()),
+            truncated: BTreeSet::new(),
+            heartbeat_at: None,
+            restore_witnesses: is_first_leader.then(|| nodes.collect()),
         }
     }
 
     /// Returns the jobs that run on a node, although the journal does not have them running.
     pub fn strays(&self) -> impl Iterator<Item = (JobId, &NodeName)> {
-        let reporting = self.heard.iter().filter(|(node, _)| self.is_reporting(node));
-        reporting.flat_map(|(node, heard)| heard.stray_jobs.iter().map(move |&job| (job, node)))
+        let reporting = self.last_reports.iter().filter(|(node, _)| self.is_reporting(node));
+        reporting.flat_map(|(node, latest)| latest.stray_jobs.iter().map(move |&job| (job, node)))
     }
 
     /// Removes a node. `force` is ignored while the node is reporting, since its reports say what runs there.
     pub fn remove_node(&self, scheduler: &mut Scheduler, name: &str, force: bool) -> Result<(), Refusal> {
         let node = view::presences(scheduler.state()).find(|node| node.name.as_str() == name);
         let reporting =
-            node.as_ref().and_then(|node| self.heard.get(node.name).filter(|_| self.is_reporting(node.name)));
-        if let Some(job) = reporting.and_then(|heard| heard.stray_jobs.first()) {
+            node.as_ref().and_then(|node| self.last_reports.get(node.name).filter(|_| self.is_reporting(node.name)));
+        if let Some(job) = reporting.and_then(|latest| latest.stray_jobs.first()) {
             return Err(Refusal::Conflict(format!("{name} is still running job {job}; let it end, or stop it there")));
         }
         let is_silent = reporting.is_none() && node.is_some_and(|node| !node.online);
         scheduler.remove_node(name, is_silent, force && reporting.is_none())
     }
 
-    pub fn add_reported(&self, mut view: NodeView) -> NodeView {
+    pub fn with_live_data(&self, mut view: NodeView) -> NodeView {
         let mut notes = Vec::new();
-        if let Some(heard) = self.heard.get(&view.name) {
-            if view.state == NodeState::Silent && heard.unfit.is_some() && self.is_reporting(&view.name) {
+        if let Some(latest) = self.last_reports.get(&view.name) {
+            if view.state == NodeState::Silent && latest.unfit.is_some() && self.is_reporting(&view.name) {
                 view.state = NodeState::Unfit;
-                notes.extend(heard.unfit.as_deref());
+                notes.extend(latest.unfit.as_deref());
             }
-            notes.extend(heard.note.as_deref());
-            view.reported_seconds_ago = Some(heard.at.elapsed().as_secs());
+            notes.extend(latest.note.as_deref());
+            view.reported_seconds_ago = Some(latest.at.elapsed().as_secs());
             for gpu in &mut view.gpus {
-                gpu.activity = heard.activity.get(&gpu.uuid).cloned().unwrap_or_default();
-                gpu.idle_seconds =
-                    heard.work.get(&gpu.uuid).filter(|_| gpu.job.is_some()).and_then(|each| self.idle_seconds(each));
+                gpu.activity = latest.activity.get(&gpu.uuid).cloned().unwrap_or_default();
+                gpu.idle_seconds = latest
+                    .samples
+                    .get(&gpu.uuid)
+                    .filter(|_| gpu.job.is_some())
+                    .and_then(|each| self.idle_seconds(each));
             }
         }
-        if self.twins.get(&view.name).is_some_and(|at| at.elapsed() < self.silent_after) {
+        if self.duplicate_names.get(&view.name).is_some_and(|at| at.elapsed() < self.silent_after) {
             notes.push(
                 "a second agent has this name, and gets no commands; rename it, or if it replaces the first, run \
                  `neap nodes remove --force`",

@@ -8,10 +8,10 @@ use neap_spec::hardware::{Gpu, GpuActivity};
 use neap_spec::ids::TaskId;
 use tokio::time::Instant;
 
-use super::Fleet;
+use super::Agents;
 
 /// Each GPU's samples, by UUID.
-pub type Work = BTreeMap<String, Samples>;
+pub type SamplesByGpu = BTreeMap<String, Samples>;
 
 pub struct Samples {
     task: TaskId,
@@ -24,10 +24,10 @@ pub struct Samples {
 }
 
 pub fn sample<'a>(
-    mut earlier: Work,
+    mut earlier: SamplesByGpu,
     activity: &BTreeMap<String, GpuActivity>,
     held: impl Iterator<Item = (&'a Gpu, TaskId)>,
-) -> Work {
+) -> SamplesByGpu {
     let now = Instant::now();
     let add = |(gpu, task): (&Gpu, TaskId)| {
         let last = activity.get(&gpu.uuid)?.utilisation?;
@@ -42,22 +42,23 @@ pub fn sample<'a>(
     held.filter_map(add).collect()
 }
 
-impl Fleet {
+impl Agents {
     pub(super) fn idle_seconds(&self, samples: &Samples) -> Option<u64> {
         Some(samples.taken_at - samples.busy_at).filter(|&idle| idle > self.idle_after).map(|idle| idle.as_secs())
     }
 
     pub fn gpu_use(&self, task: &TaskView, state: &State) -> Vec<GpuUse> {
         let is_current = task.exit.is_none() && self.is_reporting(&task.node);
-        let Some(heard) = self.heard.get(&task.node).filter(|_| is_current) else { return Vec::new() };
+        let Some(latest) = self.last_reports.get(&task.node).filter(|_| is_current) else { return Vec::new() };
         let describe = |(gpu, holder): (&Gpu, TaskId)| {
-            let samples = heard.work.get(&gpu.uuid).filter(|samples| holder == task.id && samples.task == task.id)?;
+            let samples =
+                latest.samples.get(&gpu.uuid).filter(|samples| holder == task.id && samples.task == task.id)?;
             Some(GpuUse {
                 node: task.node.clone(),
                 index: gpu.index,
                 utilisation: samples.last,
                 mean_utilisation: (samples.sum / samples.count) as u32,
-                memory_used: heard.activity.get(&gpu.uuid)?.memory_used,
+                memory_used: latest.activity.get(&gpu.uuid)?.memory_used,
                 memory: gpu.memory,
                 idle_seconds: self.idle_seconds(samples),
             })

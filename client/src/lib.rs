@@ -1,0 +1,23 @@
+//! The HTTP client of neap's API, for the CLI, the benchmarks and the tests. It prints nothing.
+//!
+//! ```no_run
+//! # async fn example() -> anyhow::Result<()> {
+//! let client = neap_client::Client::new(neap_client::Config::discover()?);
+//! let job = client.job(7).await?.job;
+//! # Ok(()) }
+//! ```
+
+mod client;
+pub mod config;
+mod error;
+mod routes;
+mod stream;
+mod tls;
+mod transport;
+
+pub use client::{Client, Connection, parse};
+pub use config::{Config, Endpoint};
+pub use error::{Error, Result};
+pub use hyper::{Method, StatusCode};
+pub use routes::{job_path, query, segment};
+pub use stream::{Body, Items, Lines};

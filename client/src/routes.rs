@@ -1,0 +1,47 @@
+//! Building paths, and typed calls for the routes that many callers use.
+
+use std::fmt::Display;
+
+use neap_protocol::api::{Explanation, JobDetail, NodeView, Status};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
+use crate::{Client, Result};
+
+/// Escapes text for use as one segment of a path.
+pub fn segment(text: &str) -> String {
+    utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
+}
+
+/// Builds a query string from the parameters that have a value.
+pub fn query<'a>(parameters: impl IntoIterator<Item = (&'a str, Option<String>)>) -> String {
+    let pairs = parameters.into_iter().filter_map(|(key, value)| Some(format!("{key}={}", segment(&value?))));
+    pairs.collect::<Vec<_>>().join("&")
+}
+
+/// Returns the path of a job. `reference` is an id, an element like `7_3`, or a model's name.
+pub fn job_path(reference: impl Display) -> String {
+    format!("/v1/jobs/{}", segment(&reference.to_string()))
+}
+
+impl Client {
+    pub async fn status(&self) -> Result<Status> {
+        self.get("/v1/status").await
+    }
+
+    pub async fn nodes(&self) -> Result<Vec<NodeView>> {
+        self.get("/v1/nodes").await
+    }
+
+    pub async fn job(&self, reference: impl Display) -> Result<JobDetail> {
+        self.get(&job_path(reference)).await
+    }
+
+    pub async fn why(&self, reference: impl Display) -> Result<Explanation> {
+        self.get(&format!("{}/why", job_path(reference))).await
+    }
+
+    /// Returns the job as soon as it differs from `seen`, or unchanged after some seconds. It waits out any outage.
+    pub async fn next_change(&self, seen: &JobDetail) -> Result<JobDetail> {
+        self.get_through_outages(&format!("/v1/jobs/{}?after={}", seen.job.id, seen.job.revision)).await
+    }
+}
