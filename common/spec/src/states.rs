@@ -1,4 +1,4 @@
-//! A job's state, and a task's tier.
+//! The words for states, tiers and history, which the API and the stored formats share.
 
 use serde::{Deserialize, Serialize};
 
@@ -62,3 +62,19 @@ words!(
     /// How firmly a task holds its room. The order is that of the four passes.
     Tier { Guaranteed = "guaranteed", Minimum = "minimum", Preemptible = "preemptible", Surplus = "surplus" }
 );
+
+words!(RolloutState { Rolling = "rolling", Done = "done", Stopped = "stopped" });
+
+words!(Milestone {
+    Submitted = "submitted",
+    Released = "released",
+    Started = "started",
+    Requeued = "requeued",
+    Squeezed = "squeezed",
+    Changed = "changed",
+    Paused = "paused",
+    Resumed = "resumed",
+    Succeeded = "succeeded",
+    Failed = "failed",
+    Cancelled = "cancelled",
+});

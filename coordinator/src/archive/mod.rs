@@ -1,7 +1,9 @@
-//! Finished jobs, and the record of who did what, once they have left memory. They are kept in pages until NATS
-//! expires them: jobs on shelves by their ids, and acts by their days.
+//! The archive: finished jobs and audit events that have left memory, kept until NATS expires them.
+//!
+//! A page is one NATS message, and a bucket is the pages under one subject. Jobs are bucketed by id, and events by day.
 
 mod recipes;
+mod records;
 mod sweep;
 
 use std::collections::BTreeMap;
@@ -14,6 +16,7 @@ use neap_spec::ids::JobId;
 use neap_spec::text::OsText;
 use neap_spec::units::Time;
 pub use recipes::find_recipe;
+use records::{JobRecord, Record};
 use serde::{Deserialize, Serialize};
 pub use sweep::sweep_forever;
 
@@ -22,10 +25,10 @@ use crate::checksum::{self, Checksum, Unreadable};
 /// In format 1, recipes have every default filled in, and all their variables.
 const FORMAT: u32 = 2;
 const JOBS_PER_BUCKET: u64 = 256;
-/// A job with more is split, so that it fits in a message beside the longest command.
+/// A job with more tasks is split, so that it fits in a message beside the longest command.
 const TASKS_PER_RECORD: usize = 128;
 const MAX_PAGE_BYTES: usize = 256 << 10;
-/// Far above any shelf of jobs.
+/// Far above any bucket of jobs.
 pub const FIRST_EVENT_BUCKET: u64 = 1 << 56;
 
 type Environment = Option<Vec<(OsText, OsText)>>;
@@ -35,7 +38,7 @@ struct Page {
     format: u32,
     #[serde(rename = "shelf")]
     bucket: u64,
-    jobs: Vec<JobDetail>,
+    jobs: Vec<JobRecord>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     acts: Vec<Act>,
     /// Each with its place in `environments`, which one user's jobs mostly share.
@@ -66,15 +69,15 @@ fn read(page: &Bytes) -> Result<Page, Unreadable> {
         .inspect_err(|problem| tracing::warn!("passed over a page of the archive: {problem}"))
 }
 
-/// An act may be on several pages.
+/// Returns the audit events on these pages. An event may appear more than once.
 pub fn read_events(pages: &[Bytes]) -> impl Iterator<Item = Act> {
     pages.iter().flat_map(read).flat_map(|page| page.acts)
 }
 
-/// A job is shelved before it is retired, so it may be on several pages. The last is right.
+/// Returns the jobs on these pages. A job may have been written more than once, and its last copy counts.
 pub fn read_pages(pages: &[Bytes]) -> BTreeMap<JobId, JobDetail> {
     let mut jobs: BTreeMap<JobId, JobDetail> = BTreeMap::new();
-    for record in pages.iter().flat_map(read).flat_map(|page| page.jobs) {
+    for record in pages.iter().flat_map(read).flat_map(|page| page.jobs).map(Record::into_view) {
         match jobs.get_mut(&record.job.id).filter(|_| record.command.is_none()) {
             Some(begun) => {
                 begun.tasks.extend(record.tasks);
@@ -89,7 +92,7 @@ pub fn read_pages(pages: &[Bytes]) -> BTreeMap<JobId, JobDetail> {
 fn write_pages(mut jobs: Vec<JobDetail>) -> Vec<(u64, Bytes)> {
     jobs.sort_by_key(|detail| detail.job.id);
     let (mut pages, mut size) = (Vec::<Page>::new(), 0);
-    for record in jobs.into_iter().flat_map(records) {
+    for record in jobs.into_iter().flat_map(split_job) {
         let (bucket, length) = (bucket_of(record.job.id), codec::encode(&record).len());
         size += length;
         match pages.last_mut().filter(|page| page.bucket == bucket && size <= MAX_PAGE_BYTES) {
@@ -103,15 +106,20 @@ fn write_pages(mut jobs: Vec<JobDetail>) -> Vec<(u64, Bytes)> {
     pages.iter().map(|page| (page.bucket, checksum::encode(page))).collect()
 }
 
-/// Only the first has the command. An element's is empty, since its array has it.
-fn records(mut first: JobDetail) -> Vec<JobDetail> {
+/// Splits a job into records that each fit in a message. Only the first has a command, which marks it as the first.
+fn split_job(detail: JobDetail) -> Vec<JobRecord> {
+    let mut first = JobRecord::from_view(detail);
+    // An element's command and paths are stored once, with its array.
     if first.job.element.is_some() {
         (first.command, first.directory, first.output) = (Some(Vec::new()), None, None);
     }
-    let rest = first.tasks.split_off(first.tasks.len().min(TASKS_PER_RECORD));
-    let job = first.job.clone();
-    let more = |tasks: &[_]| JobDetail { tasks: tasks.to_vec(), ..job.clone().into() };
-    // It can be most of a message by itself.
-    let unsuccessful = first.unsuccessful.take().map(|indices| JobDetail { unsuccessful: Some(indices), ..more(&[]) });
-    std::iter::once(first).chain(rest.chunks(TASKS_PER_RECORD).map(more)).chain(unsuccessful).collect()
+    let (rest, job) = (first.tasks.split_off(first.tasks.len().min(TASKS_PER_RECORD)), first.job.clone());
+    let continuation = |tasks: &[_], unsuccessful| {
+        let (command, directory, output, history, sizes) = Default::default();
+        JobRecord { job: job.clone(), tasks: tasks.to_vec(), unsuccessful, command, directory, output, history, sizes }
+    };
+    // This list alone can fill most of a message.
+    let unsuccessful = first.unsuccessful.take().map(|indices| continuation(&[], Some(indices)));
+    let more_tasks = rest.chunks(TASKS_PER_RECORD).map(|tasks| continuation(tasks, None));
+    std::iter::once(first).chain(more_tasks).chain(unsuccessful).collect()
 }

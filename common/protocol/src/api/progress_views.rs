@@ -2,7 +2,7 @@
 
 use neap_spec::ids::NodeName;
 use neap_spec::states::JobState;
-use neap_spec::words;
+pub use neap_spec::states::Milestone;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -48,20 +48,6 @@ impl std::fmt::Display for ArrayView {
         formatter.write_str(&parts.collect::<Vec<_>>().join(", "))
     }
 }
-
-words!(Milestone {
-    Submitted = "submitted",
-    Released = "released",
-    Started = "started",
-    Requeued = "requeued",
-    Squeezed = "squeezed",
-    Changed = "changed",
-    Paused = "paused",
-    Resumed = "resumed",
-    Succeeded = "succeeded",
-    Failed = "failed",
-    Cancelled = "cancelled",
-});
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct HistoryEntry {

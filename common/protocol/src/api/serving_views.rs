@@ -1,6 +1,7 @@
 //! The API's views of inference jobs and gateways.
 
 use neap_spec::ids::NodeName;
+pub use neap_spec::states::RolloutState;
 use neap_spec::words;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -10,8 +11,6 @@ words!(
     /// its port.
     ReplicaState { Running = "running", Loading = "loading", Ready = "ready", Unready = "unready", Draining = "draining" }
 );
-
-words!(RolloutState { Rolling = "rolling", Done = "done", Stopped = "stopped" });
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ReplicaView {

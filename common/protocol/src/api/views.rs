@@ -120,27 +120,6 @@ pub struct JobDetail {
     pub may_control: bool,
 }
 
-/// With nothing more than the view.
-impl From<JobView> for JobDetail {
-    fn from(job: JobView) -> Self {
-        let (command, directory, trial_command, output, unsuccessful, may_control) = Default::default();
-        let (tasks, history, sizes, gpu_use) = Default::default();
-        Self {
-            job,
-            command,
-            directory,
-            trial_command,
-            tasks,
-            output,
-            history,
-            sizes,
-            gpu_use,
-            unsuccessful,
-            may_control,
-        }
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct TaskView {
     pub id: TaskId,
