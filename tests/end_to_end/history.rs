@@ -89,3 +89,25 @@ fn only_a_leader_that_is_told_to_changes_how_long_history_is_kept() {
     site.kill("c1");
     eventually(|| Some(days(&site)).filter(|&days| days != 2).map_or(Ok(()), |days| Err(days.to_string())));
 }
+
+#[test]
+fn a_model_and_an_array_are_shown_the_same_from_the_archive_as_from_memory() {
+    let mut site = Site::running(1, "");
+    site.script("serve model --public --expose /extra", "exec sleep 600");
+    site.expect("1", json!({"state": "running"}));
+    site.neap("update model");
+    site.neap("cancel model");
+    site.script("submit --array 1-2 --after-any 1 --time 1h --nice 3", "exit $((NEAP_ARRAY_INDEX - 1))");
+    let ends = [("1", "cancelled"), ("2", "failed"), ("2_1", "succeeded"), ("2_2", "failed")];
+    let in_memory = ends.map(|(job, state)| site.expect(job, json!({"state": state})));
+
+    site.kill("c1");
+    fs::write(site.path("c1.toml"), format!("archive_after = '0s'\n{}", site.read("c1.toml"))).unwrap();
+    site.start("c1");
+    site.expect_leader();
+    eventually(|| {
+        let said = text(&site.attempt("cancel 2").stderr);
+        said.contains("job 2 finished long ago").then_some(()).ok_or(said)
+    });
+    assert_eq!(ends.map(|(job, _)| site.json(&format!("show {job}"))), in_memory);
+}

@@ -44,7 +44,7 @@ fn ids(json: &str) -> Vec<u64> {
 fn a_listing_has_each_job_once_and_in_order_wherever_it_is_kept() {
     let site = idle_site();
     let mut all = Vec::new();
-    // Waiting and archived jobs by turns, in runs that are shorter and longer than a shelf.
+    // Waiting and archived jobs by turns, in runs that are shorter and longer than a bucket.
     for (turn, length) in [300, 700, 3, 2, 4500, 600, 10, 1].into_iter().enumerate() {
         let array: u64 = site.neap(&format!("submit --array 1-{length} -- true")).parse().unwrap();
         all.extend(array + 1..=array + length);
@@ -98,7 +98,7 @@ fn a_backup_and_a_restore_need_little_memory() {
     let archive_size = |site: &Site| {
         site.with_journal(async |nats, _| nats.get_stream("NEAP_ARCHIVE").await.unwrap().cached_info().state.bytes)
     };
-    // Copies of a real page, on a shelf of events so that listings pass them by.
+    // Copies of a real page, in a bucket of events so that listings pass them by.
     site.with_journal(async |nats, _| {
         let archive = nats.get_stream("NEAP_ARCHIVE").await.unwrap();
         let page = archive.get_first_raw_message_by_subject("neap-archive.0", 1).await.unwrap().payload;

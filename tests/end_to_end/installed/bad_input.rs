@@ -37,7 +37,7 @@ fn what_is_too_large_is_refused_by_name() {
     socket.write_all(b"POST /v1/jobs HTTP/1.1\r\nHost: neap\r\nContent-Length: 8388609\r\n\r\n").unwrap();
     let mut reply = String::new();
     socket.read_to_string(&mut reply).unwrap();
-    assert!(reply.starts_with("HTTP/1.1 413") && reply.contains("at most 8"), "{reply}");
+    assert!(reply.starts_with("HTTP/1.1 413") && reply.contains("at most 8") && reply.contains("too-large"), "{reply}");
 
     (0..100).for_each(|_| assert_eq!(site.api(&ada, "POST /v1/tokens", r#"{"user": "bob"}"#).0, 200));
     assert_fails(site.attempt("token create --user bob"), 1, &["may have 100 tokens"]);
@@ -61,7 +61,10 @@ fn a_user_over_the_rate_or_out_of_connections_crowds_nobody_out() {
     let held: Vec<UnixStream> = (0..2048).map(|_| connect()).collect();
     let mut reply = String::new();
     connect().read_to_string(&mut reply).unwrap();
-    assert!(reply.starts_with("HTTP/1.1 429") && reply.contains("2048 connections"), "{reply}");
+    assert!(
+        reply.starts_with("HTTP/1.1 429") && reply.contains("2048 connections") && reply.contains("rate-limited"),
+        "{reply}"
+    );
     assert_eq!(succeed(site.command_with(&bob, "jobs --json")), "[]");
     drop(held);
     site.await_success("jobs");
