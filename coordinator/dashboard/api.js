@@ -1,8 +1,8 @@
-// Asking the coordinator, with the token from the link that `neap dashboard` printed.
+// Calls to the API, with the token from the link that `neap dashboard` printed.
 
 const TOKEN = "neap-token";
 
-export class Refusal extends Error {
+export class ApiError extends Error {
   /** @param {number} status @param {string} message */
   constructor(status, message) {
     super(message);
@@ -10,7 +10,7 @@ export class Refusal extends Error {
   }
 }
 
-/** Moves a token out of the address bar. The browser sends it only where this page says, as it would not a cookie. */
+/** Moves a token from the address bar to local storage. Unlike a cookie, it is sent only where this page sends it. */
 export function takeToken() {
   const token = new URLSearchParams(location.hash.slice(1)).get("token");
   if (token) {
@@ -24,27 +24,27 @@ export function forgetToken() {
 }
 
 /** @param {string} path @param {RequestInit} [options] @returns {Promise<Response>} */
-export async function ask(path, options = {}) {
+export async function callApi(path, options = {}) {
   const headers = { authorization: `Bearer ${localStorage.getItem(TOKEN) ?? ""}` };
   const reply = await fetch(`v1/${path}`, { headers, signal: AbortSignal.timeout(25_000), ...options });
   if (!reply.ok) {
     const body = await reply.json().catch(() => ({}));
-    throw new Refusal(reply.status, body.error ?? `the server answered ${reply.status}`);
+    throw new ApiError(reply.status, body.error ?? `the server answered ${reply.status}`);
   }
   return reply;
 }
 
 /** @template T @param {string} path @returns {Promise<T>} */
 export async function get(path) {
-  return (await ask(path)).json();
+  return (await callApi(path)).json();
 }
 
 /** @param {string} path @param {object} body @returns {Promise<Response>} */
 export function post(path, body) {
-  return ask(path, { method: "POST", body: JSON.stringify(body) });
+  return callApi(path, { method: "POST", body: JSON.stringify(body) });
 }
 
 /** @param {unknown} error @returns {string} */
 export function describe(error) {
-  return error instanceof Refusal ? error.message : "the coordinator does not answer";
+  return error instanceof ApiError ? error.message : "the coordinator does not answer";
 }

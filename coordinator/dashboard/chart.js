@@ -3,14 +3,14 @@
 /** @import { JobDetail, Size } from "./types.js" */
 import { h, roughly, svg } from "./dom.js";
 
-const SHORTEST_SPAN_MS = 5000;
+const MIN_SPAN_MS = 5000;
 
-/** The shapes are in hundredths and stretch with the page, while the text keeps its size. @param {JobDetail} job */
+/** Draws the chart. Shapes are in per cent and stretch with the page; text keeps its size. @param {JobDetail} job */
 export function chart({ sizes = [], finished_at }) {
   const latest = sizes.at(-1);
   if (!latest) return null;
   const end = Math.max(finished_at ? Date.parse(finished_at) : Date.now(), latest.at_ms);
-  const span = Math.max(end - sizes[0].at_ms, SHORTEST_SPAN_MS);
+  const span = Math.max(end - sizes[0].at_ms, MIN_SPAN_MS);
   const top = Math.max(1, ...sizes.flatMap((size) => [size.max, size.replicas]));
   const x = (/** @type {number} */ at) => (100 - (100 * (end - at)) / span).toFixed(2);
   const y = (/** @type {number} */ count) => (100 - (100 * count) / top).toFixed(2);

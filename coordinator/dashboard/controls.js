@@ -1,4 +1,4 @@
-// Cancel, pause, resume and scale. The coordinator decides who may; this only leaves out what it would refuse.
+// The buttons to cancel, pause, resume and scale. Those that the coordinator would refuse are hidden.
 
 /** @import { JobDetail } from "./types.js" */
 import { describe, post } from "./api.js";
@@ -58,7 +58,7 @@ export function controls(onChange) {
       pause.hidden = job.state === "paused";
       resume.hidden = !pause.hidden && !job.array?.paused;
       scale.hidden = job.kind !== "inference";
-      // What someone is typing stays, until the range itself changes.
+      // Keep what the user is typing, unless the job's range has changed.
       for (const [field, value] of /** @type {const} */ ([
         [min, job.request.min_replicas],
         [max, job.request.max_replicas],

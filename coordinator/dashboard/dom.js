@@ -31,7 +31,7 @@ export function svg(tag, attributes, ...children) {
 }
 
 /**
- * Changes only what differs, so that focus, selection and scrolling survive a refresh.
+ * Updates the parent's children. It changes only what differs, so that focus, selection and scrolling survive a refresh.
  * A child with a `data-key` is only ever matched with one that has the same.
  * @param {Element} parent @param {...Child} children
  */
@@ -98,7 +98,7 @@ export function counted(count, noun) {
   return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 }
 
-/** In the two largest units. @param {number} seconds */
+/** Formats a duration in its two largest units. @param {number} seconds */
 export function roughly(seconds) {
   const whole = Math.max(0, Math.floor(seconds));
   const counts = [whole / 86_400, (whole / 3600) % 24, (whole / 60) % 60, whole % 60].map(Math.floor);

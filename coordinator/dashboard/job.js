@@ -8,9 +8,9 @@ import { badge, counted, h, roughly, section, show, table } from "./dom.js";
 import { describeArray, isWaiting, jobList, kindOf, labelOf, runTime } from "./jobs.js";
 import { describeSize } from "./models.js";
 import { output } from "./output.js";
-import { quietly } from "./paging.js";
+import { inBackground } from "./paging.js";
 
-const MOST_ROWS = 50;
+const MAX_ROWS = 50;
 const YEAR_FIRST = "sv";
 
 /** @param {Text} text */
@@ -54,7 +54,7 @@ function drawParts(job) {
   const tasks = job.tasks.toSorted(
     (one, other) => Number(one.exit !== null) - Number(other.exit !== null) || other.attempt - one.attempt,
   );
-  const taskRows = tasks.slice(0, MOST_ROWS).map(({ id, index, attempt, tier, state, node, simulated, gpus, exit }) => {
+  const taskRows = tasks.slice(0, MAX_ROWS).map(({ id, index, attempt, tier, state, node, simulated, gpus, exit }) => {
     const ending = [exit?.code, exit?.message].filter((part) => part !== null && part !== undefined).join(": ");
     return {
       key: id,
@@ -74,7 +74,7 @@ function drawParts(job) {
     "GPUs",
     "Exit",
   ];
-  const more = tasks.length > MOST_ROWS && h("p", { class: "quiet" }, `And ${tasks.length - MOST_ROWS} more.`);
+  const more = tasks.length > MAX_ROWS && h("p", { class: "quiet" }, `And ${tasks.length - MAX_ROWS} more.`);
   return [
     job.kind === "inference" && section("Replicas", h("p", {}, describeSize(job)), chart(job)),
     section("History", table(["Time", "Event", "Detail"], history.reverse(), "Nothing is recorded.")),
@@ -86,8 +86,8 @@ function drawParts(job) {
 /** @param {string} reference @returns {View} */
 export function jobPage(reference) {
   const [title, facts, parts] = [h("div", { class: "row" }), h("dl"), h("div", { class: "stack" })];
-  const [buttons, written] = [controls(quietly(refreshJob)), output()];
-  const elements = jobList(MOST_ROWS, () => ({ array: reference, recent: "true" }), "Its elements have been archived.");
+  const [buttons, written] = [controls(inBackground(refreshJob)), output()];
+  const elements = jobList(MAX_ROWS, () => ({ array: reference, recent: "true" }), "Its elements have been archived.");
   const elementsPart = section("Elements", elements.element);
   const element = h(
     "div",

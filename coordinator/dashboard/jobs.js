@@ -3,9 +3,9 @@
 /** @import { Explanation, Job, View } from "./types.js" */
 import { get } from "./api.js";
 import { badge, counted, h, roughly, section, show, table } from "./dom.js";
-import { pager, quietly } from "./paging.js";
+import { pager, inBackground } from "./paging.js";
 
-const REASON_LIFE_MS = 10_000;
+const REASON_CACHE_MS = 10_000;
 const STATES = {
   unfinished: {},
   waiting: { state: "held,queued" },
@@ -70,8 +70,8 @@ function drawRow(job, reason) {
 /** @param {number} size @param {() => Record<string, string>} query @param {string} ifEmpty */
 export function jobList(size, query, ifEmpty) {
   const rows = h("div", { class: "jobs" });
-  const pages = pager(size, quietly(refresh));
-  /** Asking why costs the coordinator more than listing, so an answer is kept. @type {Map<string, {text: string, at: number}>} */
+  const pages = pager(size, inBackground(refresh));
+  /** A cache of reasons, since explaining costs the coordinator more than listing. @type {Map<string, {text: string, at: number}>} */
   const reasons = new Map();
   const keyOf = (/** @type {Job} */ job) => `${job.id} ${job.state} ${job.holds}`;
   /** @type {Job[]} */
@@ -94,7 +94,7 @@ export function jobList(size, query, ifEmpty) {
     draw();
     const waiting = new Map(shown.filter(isWaiting).map((job) => [keyOf(job), job.id]));
     for (const key of reasons.keys()) if (!waiting.has(key)) reasons.delete(key);
-    const stale = [...waiting].filter(([key]) => (reasons.get(key)?.at ?? 0) < Date.now() - REASON_LIFE_MS);
+    const stale = [...waiting].filter(([key]) => (reasons.get(key)?.at ?? 0) < Date.now() - REASON_CACHE_MS);
     await Promise.all(
       stale.map(async ([key, id]) => {
         /** @type {Explanation} */
@@ -138,6 +138,6 @@ export function jobsPage() {
     { class: "row" },
     labelled.map(([word, field]) => h("label", {}, word, field)),
   );
-  filters.addEventListener("input", () => (list.rewind(), quietly(list.refresh)()));
+  filters.addEventListener("input", () => (list.rewind(), inBackground(list.refresh)()));
   return { element: section("Jobs", filters, list.element), refresh: list.refresh };
 }

@@ -12,7 +12,7 @@ const COLUMNS = {
   max_running_jobs: "Running jobs",
   max_active_jobs: "Unfinished jobs",
 };
-const MOST_ROWS = 100;
+const MAX_ROWS = 100;
 
 /** @param {Usage} usage */
 function gauge({ used, limit }) {
@@ -68,23 +68,19 @@ export function limitsPage() {
         cells: [name, parent, gauge(gpu_quota), others(gpu_quota_by_model, " GPUs").join("; ")],
       }));
     const rest = (/** @type {unknown[]} */ rows) =>
-      rows.length > MOST_ROWS && h("p", { class: "quiet" }, `And ${rows.length - MOST_ROWS} more. Search to find one.`);
+      rows.length > MAX_ROWS && h("p", { class: "quiet" }, `And ${rows.length - MAX_ROWS} more. Search to find one.`);
     show(
       tables,
       section(
         "Users",
-        table(
-          ["User", "Bank", ...Object.values(COLUMNS), "Other limits"],
-          users.slice(0, MOST_ROWS),
-          "Nobody matches.",
-        ),
+        table(["User", "Bank", ...Object.values(COLUMNS), "Other limits"], users.slice(0, MAX_ROWS), "Nobody matches."),
         rest(users),
       ),
       section(
         "Banks",
         table(
           ["Bank", "Under", "Guaranteed GPUs", "By model"],
-          banks.slice(0, MOST_ROWS),
+          banks.slice(0, MAX_ROWS),
           "There is no such bank in the policy.",
         ),
         rest(banks),

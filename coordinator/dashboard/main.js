@@ -1,7 +1,7 @@
 // Chooses the page by the address, and refreshes it every second.
 
 /** @import { View } from "./types.js" */
-import { Refusal, ask, describe, forgetToken, get, takeToken } from "./api.js";
+import { ApiError, callApi, describe, forgetToken, get, takeToken } from "./api.js";
 import { h, section } from "./dom.js";
 import { jobPage } from "./job.js";
 import { jobsPage, waitingJobs } from "./jobs.js";
@@ -66,12 +66,12 @@ async function open() {
       find("#trouble").hidden = true;
     } catch (error) {
       if (view !== current) return;
-      if (error instanceof Refusal && error.status === 401) return askToLogIn();
-      const isUnknown = error instanceof Refusal && error.status === 404;
+      if (error instanceof ApiError && error.status === 401) return askToLogIn();
+      const isUnknown = error instanceof ApiError && error.status === 404;
       const text = isUnknown ? describe(error) : `This page is not up to date: ${describe(error)}. Still trying.`;
       if (find("#trouble").textContent !== text) find("#trouble").textContent = text;
       find("#trouble").hidden = false;
-      if (!(error instanceof Refusal)) console.error(error);
+      if (!(error instanceof ApiError)) console.error(error);
     }
     await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
   }
@@ -89,7 +89,7 @@ find("#leave").addEventListener("click", async () => {
   current = undefined;
   // The link in the browser's history must stop working too. If this fails, the token still expires.
   await get("status")
-    .then(({ token }) => ask(`tokens/${token}`, { method: "DELETE" }))
+    .then(({ token }) => callApi(`tokens/${token}`, { method: "DELETE" }))
     .catch(() => {});
   askToLogIn();
 });

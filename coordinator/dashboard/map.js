@@ -1,4 +1,4 @@
-// Every GPU, by what it is doing. The map is one stop for Tab, and the arrow keys move within it.
+// The map of all GPUs, coloured by their use. It is one tab stop, and the arrow keys move within it.
 
 /** @import { NodeTile, Overview, View } from "./types.js" */
 import { get } from "./api.js";
@@ -14,8 +14,8 @@ const KINDS = {
   unavailable: "drained, or its node is silent",
   free: "ready for work",
 };
-/** With more nodes than this, their names make way. */
-const MOST_NAMED = 64;
+/** With more nodes than this, their names are hidden. */
+const MAX_NAMED_NODES = 64;
 const byName = new Intl.Collator("en", { numeric: true });
 
 /** @param {NodeTile} node */
@@ -94,7 +94,7 @@ export function gpuMap() {
     { class: "pointed" },
     "Point at a GPU, or reach it with Tab and the arrow keys, to see its job.",
   );
-  /** Only a node that has changed is drawn again. @type {Map<string, {element: HTMLElement, drawn: string}>} */
+  /** Each node's element, and the JSON that it shows, so that only changed nodes are redrawn. @type {Map<string, {element: HTMLElement, drawn: string}>} */
   const tiles = new Map();
   /** @type {NodeTile[]} */
   let nodes = [];
@@ -115,12 +115,12 @@ export function gpuMap() {
     if (elements.length !== map.children.length || elements.some((each, at) => each !== map.children[at])) {
       map.replaceChildren(...elements);
     }
-    map.classList.toggle("dense", shown.length > MOST_NAMED);
-    moveStop(stop?.isConnected ? stop : map.querySelector(".gpu"));
+    map.classList.toggle("dense", shown.length > MAX_NAMED_NODES);
+    moveTabStop(stop?.isConnected ? stop : map.querySelector(".gpu"));
   }
 
   /** @param {HTMLElement | null} cell */
-  function moveStop(cell) {
+  function moveTabStop(cell) {
     stop?.setAttribute("tabindex", "-1");
     (stop = cell)?.setAttribute("tabindex", "0");
   }
@@ -130,7 +130,7 @@ export function gpuMap() {
     map.addEventListener(kind, ({ target }) => {
       if (!(target instanceof HTMLElement && target.matches(".gpu"))) return;
       pointed.textContent = target.title;
-      if (kind === "focusin") moveStop(target);
+      if (kind === "focusin") moveTabStop(target);
     });
   }
   map.addEventListener("keydown", (event) => {

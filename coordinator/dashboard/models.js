@@ -4,7 +4,7 @@
 import { get } from "./api.js";
 import { chart } from "./chart.js";
 import { badge, counted, h, section, show } from "./dom.js";
-import { pager, quietly } from "./paging.js";
+import { pager, inBackground } from "./paging.js";
 
 /** @param {JobDetail} job */
 export function describeSize({ replicas, gpus, request, serving }) {
@@ -29,7 +29,7 @@ function drawCard(job) {
 /** @param {number} size @param {boolean} isWholePage @returns {View} */
 export function models(size, isWholePage) {
   const cards = h("div", { class: "cards" });
-  const pages = pager(size, quietly(refresh));
+  const pages = pager(size, inBackground(refresh));
   const element = h("div", { class: "stack" }, cards, pages.element);
 
   async function refresh() {

@@ -1,13 +1,16 @@
-// The end of one task's output, as text whatever its bytes are.
+// Shows the end of one task's output. Any bytes are shown as harmless text.
 
 /** @import { JobDetail } from "./types.js" */
-import { Refusal, ask, describe } from "./api.js";
+import { ApiError, callApi, describe } from "./api.js";
 import { h, section, show } from "./dom.js";
 
-const KEPT = 200_000;
-const FRAME_HEAD = 5;
+const MAX_TEXT_LENGTH = 200_000;
+const FRAME_HEADER_BYTES = 5;
 
-/** Colours are dropped, a progress bar keeps its last state, and any other control character is spelled out. @param {string} text */
+/**
+ * Drops colours, keeps a progress bar's last state, and escapes other control characters.
+ * @param {string} text
+ */
 function asText(text) {
   // eslint-disable-next-line no-control-regex
   const plain = text.replace(/\x1b\[[0-9;]*[mK]/g, "");
@@ -20,26 +23,30 @@ function asText(text) {
 /** @param {number} job @param {number} task */
 function reader(job, task) {
   const decoders = [new TextDecoder(), new TextDecoder()];
-  let [text, position, isCut, isComplete] = ["", `tail=${KEPT}`, false, false];
+  let [text, position, isCut, isComplete] = ["", `tail=${MAX_TEXT_LENGTH}`, false, false];
   return {
     task,
     async read() {
       if (!isComplete) {
-        const reply = await ask(`tasks/${task}/output?job=${job}&${position}`);
+        const reply = await callApi(`tasks/${task}/output?job=${job}&${position}`);
         const [bytes, next] = [await reply.arrayBuffer(), Number(reply.headers.get("neap-next-offset"))];
         const frames = new DataView(bytes);
         isCut ||= position.startsWith("tail") ? next > bytes.byteLength : reply.headers.get("neap-dropped") !== "0";
         if (position.startsWith("tail")) text = "";
-        for (let at = 0; at + FRAME_HEAD <= bytes.byteLength; at += FRAME_HEAD + frames.getUint32(at + 1, true)) {
-          const payload = new Uint8Array(bytes, at + FRAME_HEAD, frames.getUint32(at + 1, true));
+        for (
+          let at = 0;
+          at + FRAME_HEADER_BYTES <= bytes.byteLength;
+          at += FRAME_HEADER_BYTES + frames.getUint32(at + 1, true)
+        ) {
+          const payload = new Uint8Array(bytes, at + FRAME_HEADER_BYTES, frames.getUint32(at + 1, true));
           text += decoders[frames.getUint8(at) % 2].decode(payload, { stream: true });
         }
-        isCut ||= text.length > KEPT;
-        text = text.slice(-KEPT);
+        isCut ||= text.length > MAX_TEXT_LENGTH;
+        text = text.slice(-MAX_TEXT_LENGTH);
         isComplete = reply.headers.get("neap-complete") === "true";
         position = `offset=${next}`;
-        // A task that writes faster than this reads is joined again at its end.
-        if (bytes.byteLength > 2 * KEPT) [position, isComplete] = [`tail=${KEPT}`, false];
+        // If the task writes faster than this page reads, skip to the end again.
+        if (bytes.byteLength > 2 * MAX_TEXT_LENGTH) [position, isComplete] = [`tail=${MAX_TEXT_LENGTH}`, false];
       }
       return { text: asText(text), isCut };
     },
@@ -82,7 +89,7 @@ export function output() {
             ? ""
             : "It has written nothing.";
       } catch (error) {
-        if (!(error instanceof Refusal) || error.status === 401) throw error;
+        if (!(error instanceof ApiError) || error.status === 401) throw error;
         page.hidden = true;
         note.textContent = `The output is not shown: ${describe(error)}.`;
       }

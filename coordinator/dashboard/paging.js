@@ -1,26 +1,26 @@
-// A listing of jobs, a page at a time, so that its size does not matter.
+// Reads a listing of jobs one page at a time, with buttons to change the page.
 
 /** @import { Job } from "./types.js" */
-import { ask } from "./api.js";
+import { callApi } from "./api.js";
 import { h } from "./dom.js";
 
-/** @param {number} size @param {() => void} onTurn */
-export function pager(size, onTurn) {
+/** @param {number} size @param {() => void} onPageChange */
+export function pager(size, onPageChange) {
   /** The last id before each page up to this one. @type {number[]} */
   let cursors = [];
   let [last, asked] = [0, 0];
   const [back, on] = ["Previous", "Next"].map((word) => h("button", { type: "button" }, word));
   const number = h("span", { class: "quiet" });
   const element = h("div", { class: "row", hidden: true }, back, number, on);
-  back.addEventListener("click", () => (cursors.pop(), onTurn()));
-  on.addEventListener("click", () => (cursors.at(-1) !== last && cursors.push(last), onTurn()));
+  back.addEventListener("click", () => (cursors.pop(), onPageChange()));
+  on.addEventListener("click", () => (cursors.at(-1) !== last && cursors.push(last), onPageChange()));
   return {
     element,
     rewind: () => void (cursors = []),
-    /** `null` if a later request has overtaken it. @param {Record<string, string>} query @returns {Promise<Job[] | null>} */
+    /** Returns `null` if a later request has started. @param {Record<string, string>} query @returns {Promise<Job[] | null>} */
     async read(query) {
       const [turn, after] = [++asked, cursors.at(-1)];
-      const reply = await ask(
+      const reply = await callApi(
         `jobs?${new URLSearchParams({ ...query, limit: `${size}`, ...(after && { after: `${after}` }) })}`,
       );
       /** @type {Job[]} */
@@ -35,7 +35,7 @@ export function pager(size, onTurn) {
   };
 }
 
-/** For a refresh out of turn. The next regular one reports any trouble. @param {() => Promise<unknown>} refresh */
-export function quietly(refresh) {
+/** Wraps an extra refresh and ignores its errors, which the next regular one reports. @param {() => Promise<unknown>} refresh */
+export function inBackground(refresh) {
   return () => void refresh().catch(() => {});
 }
