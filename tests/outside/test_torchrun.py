@@ -4,7 +4,7 @@ import re
 import shutil
 import subprocess
 
-from cluster import program, until
+from cluster import until
 from recipes import CHECKPOINTS, follow, two_nodes
 
 STEPS = 1000
@@ -16,7 +16,6 @@ sys.exit(any(not one[name].equal(other[name]) for name in one))
 
 
 def test_training_that_is_preempted_ends_as_if_it_had_not_been():
-    program("torchrun")
     with two_nodes(STEPS=str(STEPS)) as cluster:
         (job,) = follow(cluster, CHECKPOINTS)
 
