@@ -98,7 +98,7 @@ impl Config {
     pub(crate) fn settings(&self, keys: Option<&Keys>) -> std::io::Result<Settings> {
         let (host, socket) = (nix::unistd::gethostname()?, std::path::absolute(&self.socket)?);
         Ok(Settings {
-            seat: self.url.clone().unwrap_or_else(|| format!("{}:{}", host.display(), socket.display())),
+            address: self.url.clone().unwrap_or_else(|| format!("{}:{}", host.display(), socket.display())),
             silent_after: self.silent_after,
             snapshot_every: self.snapshot_every.unwrap_or(DEFAULT_SNAPSHOT_EVERY),
             idle_after: self.idle_after,

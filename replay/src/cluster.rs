@@ -6,7 +6,7 @@ use std::time::Duration;
 use neap_import::trace::TraceJob;
 use neap_protocol::api::UsageFigures;
 use neap_protocol::wire::{AgentId, TaskReport, TaskStatus};
-use neap_scheduler::{Order, Scheduler, view};
+use neap_scheduler::{PendingCommand, Scheduler, view};
 use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::units::Time;
@@ -134,15 +134,19 @@ impl<'a> Cluster<'a> {
         while self.scheduler.is_round_due() {
             self.scheduler.round();
             for node in self.scheduler.take_changes().nodes {
-                let orders: Vec<_> = view::open_orders(self.scheduler.state(), &node).collect();
+                let orders: Vec<_> = view::pending_commands(self.scheduler.state(), &node).collect();
                 let done: Vec<_> = orders.into_iter().map(|order| self.execute(&node, order)).collect();
                 self.report(&node, done);
             }
         }
     }
 
-    fn execute(&mut self, node: &NodeName, (task, job, order): (TaskId, JobId, Order)) -> (TaskId, TaskStatus) {
-        if order == Order::Stop {
+    fn execute(
+        &mut self,
+        node: &NodeName,
+        (task, job, order): (TaskId, JobId, PendingCommand),
+    ) -> (TaskId, TaskStatus) {
+        if order == PendingCommand::Stop {
             self.end_attempt(job, !self.scheduler.state().is_requeueing(job));
             return (task, ended(ExitCause::Stopped, 143));
         }

@@ -16,7 +16,7 @@ use neap_spec::program::Program;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::judge;
+use crate::invariants;
 use crate::machine::{Machine, Process};
 use crate::world::World;
 
@@ -106,7 +106,8 @@ impl Host for SimulatedHost {
         self.machine().disk.borrow().had.contains(&task)
     }
 
-    /// The real agent's last guard is off, so that the judge sees whether it would ever be needed.
+    /// The real agent refuses a GPU that is in use. That guard is off here, so that the checks see whether it is ever
+    /// needed.
     fn is_free(&self, _: &str) -> bool {
         true
     }
@@ -126,11 +127,11 @@ impl Host for SimulatedHost {
         let process = Process {
             assignment: assignment.clone(),
             finishes_at: is_training.then(|| Instant::now() + length),
-            is_stubborn: world.chance(0.5),
+            ignores_sigterm: world.chance(0.5),
             lease: assignment.lease.map(|length| Lease { heard: list.heard.at, length }),
             stopping: None,
         };
-        judge::before_start(world, machine, assignment);
+        invariants::before_start(world, machine, assignment);
         machine.disk.borrow_mut().had.insert(assignment.task);
         machine.processes(world).insert(assignment.task, process);
     }

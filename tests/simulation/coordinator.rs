@@ -15,7 +15,7 @@ use tokio::time::{sleep_until, timeout};
 use crate::agent::Message;
 use crate::world::{Service, Until, World};
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Store {
@@ -41,7 +41,7 @@ pub fn start(world: &Rc<World>, at: usize) {
     let settings = Settings {
         authority: neap_service::tunnel::Authority::from_seed(&[0; 32]).into(),
         idle_after: Duration::from_secs(300),
-        seat: format!("c{at}"),
+        address: format!("c{at}"),
         silent_after: Duration::from_secs(4),
         snapshot_every: world.number(100_000..=600_000),
         archive_after: world.milliseconds(2_000..=60_000),
@@ -59,7 +59,7 @@ pub struct Link {
 }
 
 impl Link {
-    /// The request may arrive twice, or after the wait for it is over. Its reply may be lost.
+    /// Sends a request to the store. It may arrive twice, or after the timeout, and its reply may be lost.
     async fn call<R: 'static>(&self, serve: impl Fn(&World, &mut Store) -> R + Clone + 'static) -> Option<R> {
         let (at, (reply, mut replies)) = (self.at, mpsc::unbounded_channel());
         self.world.send(&[&self.world.coordinators[at].service], move |world| {
@@ -77,7 +77,7 @@ impl Link {
             }
             std::future::pending().await
         };
-        timeout(PATIENCE, first_reply).await.ok()
+        timeout(TIMEOUT, first_reply).await.ok()
     }
 
     async fn ask<R: 'static>(
@@ -89,9 +89,9 @@ impl Link {
 }
 
 impl Store {
-    /// As a server that is a little behind may see it.
+    /// The last sequence, as a server that lags a little may see it.
     fn last_seen(&self, world: &World) -> u64 {
-        let lag = if world.chance(world.weather.get()) { world.number(1..=3) } else { 0 };
+        let lag = if world.chance(world.fault_rate.get()) { world.number(1..=3) } else { 0 };
         (self.entries.len() as u64).saturating_sub(lag)
     }
 }
@@ -147,7 +147,7 @@ impl Platform for Link {
         self.ask(move |_, store| store.archive.push(page.clone())).await
     }
 
-    /// Nothing here is run again, so nothing reads them.
+    /// No job here is rerun, so the variables are never read.
     async fn store_variables(&self, _: &str, _: Bytes) -> Result<(), StorageError> {
         self.ask(|_, _| ()).await
     }

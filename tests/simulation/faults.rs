@@ -1,4 +1,4 @@
-//! The storm, and the calm after it.
+//! Random faults, and then time for them all to end.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -11,19 +11,19 @@ use crate::{agent, coordinator};
 /// Longer than `node_lost_after`, so that some outages are written off and some are not.
 const LONGEST_FAULT: Duration = Duration::from_secs(30);
 
-pub async fn rage(world: &Rc<World>, length: Duration) {
+pub async fn inject(world: &Rc<World>, length: Duration) {
     let (end, longest_pause) = (Instant::now() + length, world.number(1_500..=12_000));
     while Instant::now() < end {
         sleep(world.milliseconds(0..=longest_pause)).await;
-        // So that it often falls inside an exchange.
+        // A short extra delay often puts the fault in the middle of an exchange.
         sleep(world.milliseconds(0..=20)).await;
-        strike(world);
+        inject_one(world);
     }
-    world.weather.set(0.0);
+    world.fault_rate.set(0.0);
     sleep(LONGEST_FAULT + Duration::from_secs(1)).await;
 }
 
-fn strike(world: &Rc<World>) {
+fn inject_one(world: &Rc<World>) {
     let length = world.milliseconds(0..=if world.chance(0.4) { LONGEST_FAULT.as_millis() as u64 } else { 5_000 });
     let (c, n) = (world.index(world.coordinators.len()), world.index(world.machines.len()));
     let (coordinator, machine) = (&world.coordinators[c], &world.machines[n]);
@@ -64,7 +64,7 @@ fn strike(world: &Rc<World>) {
             on_machine("node cut off");
             machine.agent.cut_off.set(length);
         }
-        // Always the same node: a job that fails on three is itself blamed.
+        // Only one node is ever sick, because a job that fails on three is itself blamed.
         11 => {
             note("node sick", "n0".into());
             let sick = &world.machines[0];
@@ -79,8 +79,8 @@ fn strike(world: &Rc<World>) {
             world.store.borrow().full.set(length);
         }
         _ => {
-            world.weather.set([0.0, 0.002, 0.01, 0.03, 0.1][world.index(5)]);
-            world.note("weather", world.weather.get());
+            world.fault_rate.set([0.0, 0.002, 0.01, 0.03, 0.1][world.index(5)]);
+            world.note("network fault rate", world.fault_rate.get());
         }
     }
 }

@@ -41,8 +41,7 @@ pub struct Process {
     pub assignment: Assignment,
     /// A replica never finishes.
     pub finishes_at: Option<Instant>,
-    /// It ignores SIGTERM.
-    pub is_stubborn: bool,
+    pub ignores_sigterm: bool,
     pub lease: Option<Lease>,
     pub stopping: Option<(Instant, ExitCause)>,
 }
@@ -110,7 +109,7 @@ impl Machine {
         lost.values().for_each(|process| self.record_end(world, process, ExitCause::Lost));
         self.boots.set(self.boots.get() + 1);
         self.booted_at.set(Instant::now());
-        // They are not synced.
+        // The agent does not sync its journal positions, so a reboot may lose them.
         if world.chance(0.3) {
             let memory = &mut self.disk.borrow_mut().memory;
             *memory = JournalState { journal: memory.journal.take(), ..JournalState::default() };
@@ -126,14 +125,14 @@ impl Machine {
             _ => ("task lost in a reboot", None),
         };
         world.note(what, format_args!("task {task} of job {job} on {}", self.name));
-        world.ledger.borrow_mut().ends.insert(task, cause);
+        world.history.borrow_mut().ends.insert(task, cause);
         self.disk.borrow_mut().exits.insert(task, Exit { cause, code, message: None, lost_output: Default::default() });
     }
 }
 
 impl Process {
     pub fn stop(&mut self, from: Instant, grace: Duration, cause: ExitCause) {
-        let at = from + if self.is_stubborn { grace } else { Duration::from_millis(10) };
+        let at = from + if self.ignores_sigterm { grace } else { Duration::from_millis(10) };
         if self.finishes_at.is_none_or(|finish| from < finish) {
             self.finishes_at = None;
             self.stopping = Some(self.stopping.map_or((at, cause), |(earlier, cause)| (earlier.min(at), cause)));

@@ -1,13 +1,13 @@
-//! The real engine, journal protocol, scheduler and agent logic, in virtual time, under seeded faults. The network,
-//! the journal's store, the disks and the jobs' processes are simulated.
+//! The real engine, journal protocol, scheduler and agent logic, in virtual time, under seeded faults. The network, the
+//! journal's store, the disks and the jobs' processes are simulated.
 //!
-//! `NEAP_SEEDS=0..100000` plays other seeds, and a single seed tells its story. `scripts/break-rules` shows that these
-//! checks can fail.
+//! `NEAP_SEEDS=0..100000` plays other seeds, and a single seed prints everything that happens. `scripts/break-rules`
+//! shows that these checks can fail.
 
 mod agent;
 mod coordinator;
 mod faults;
-mod judge;
+mod invariants;
 mod machine;
 mod users;
 mod world;
@@ -19,9 +19,9 @@ use std::time::Duration;
 
 use world::World;
 
-const STORM: Duration = Duration::from_secs(90);
-/// What must happen in any few hundred seeds, or the checks have had nothing to judge.
-const WANTED: [&str; 13] = [
+const FAULT_PERIOD: Duration = Duration::from_secs(90);
+/// What must happen in any few hundred seeds, or the checks have had nothing to check.
+const REQUIRED_EVENTS: [&str; 13] = [
     "takeover",
     "append stored, reply lost",
     "append refused, overtaken",
@@ -64,7 +64,7 @@ fn promises_hold_under_every_fault() {
     }
     let totals = totals.into_inner().unwrap();
     println!("{count} seeds: {totals:#?}");
-    for what in WANTED.iter().filter(|_| count >= 100) {
+    for what in REQUIRED_EVENTS.iter().filter(|_| count >= 100) {
         assert!(totals.contains_key(what), "these seeds never had this: {what}");
     }
 }
@@ -76,21 +76,21 @@ fn a_seed_plays_the_same_each_time() {
 }
 
 /// Returns how often each thing happened.
-fn play(seed: u64, tells: bool) -> BTreeMap<&'static str, u64> {
+fn play(seed: u64, is_verbose: bool) -> BTreeMap<&'static str, u64> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     tokio::task::LocalSet::new().block_on(&runtime, async {
-        let world = World::new(seed, tells);
+        let world = World::new(seed, is_verbose);
         (0..world.coordinators.len()).for_each(|at| coordinator::start(&world, at));
         (0..world.machines.len()).for_each(|at| agent::start(&world, at));
         users::set_policy(&world).await;
-        let story = async {
-            tokio::join!(biased; users::work(&world, STORM), faults::rage(&world, STORM));
-            judge::demand_convergence(&world).await;
+        let scenario = async {
+            tokio::join!(biased; users::work(&world, FAULT_PERIOD), faults::inject(&world, FAULT_PERIOD));
+            invariants::check_convergence(&world).await;
         };
         tokio::select! {
             biased;
             () = world.watch_for_panics() => {}
-            () = story => {}
+            () = scenario => {}
         }
         world.counts.take()
     })

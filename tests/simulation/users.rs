@@ -1,4 +1,4 @@
-//! People at work, with a client that repeats each request until some coordinator answers it.
+//! Simulated users, with a client that repeats each request until a coordinator answers it.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -39,16 +39,16 @@ pub async fn work(world: &Rc<World>, length: Duration) {
             return;
         }
         let shared = world.clone();
-        world.ledger.borrow_mut().requests_open += 1;
+        world.history.borrow_mut().requests_open += 1;
         world.spawn(async move {
             act(&shared, format!("request-{number}")).await;
-            shared.ledger.borrow_mut().requests_open -= 1;
+            shared.history.borrow_mut().requests_open -= 1;
         });
     }
 }
 
 async fn act(world: &World, key: String) {
-    let accepted: Vec<JobId> = world.ledger.borrow().accepted.values().copied().collect();
+    let accepted: Vec<JobId> = world.history.borrow().accepted.values().copied().collect();
     if accepted.is_empty() || world.chance(0.85) {
         return submit(world, key).await;
     }
@@ -61,12 +61,12 @@ async fn act(world: &World, key: String) {
         change(world, move |scheduler| scheduler.once("ada", &key, 0, on_job)).await
     };
     if is_pause {
-        world.ledger.borrow_mut().paused.insert(job);
+        world.history.borrow_mut().paused.insert(job);
         let _ = control(format!("{key}-pause"), Scheduler::pause).await;
         sleep(world.milliseconds(0..=5_000)).await;
         let _ = control(format!("{key}-resume"), Scheduler::resume).await;
     } else {
-        world.ledger.borrow_mut().cancelled.insert(job);
+        world.history.borrow_mut().cancelled.insert(job);
         let _ = control(format!("{key}-cancel"), Scheduler::cancel).await;
     }
 }
@@ -92,7 +92,7 @@ async fn submit(world: &World, name: String) {
     let _ = submit_as(world, user, name, submission).await;
 }
 
-/// Guaranteed training without GPUs or a time limit.
+/// Submits guaranteed training without GPUs or a time limit.
 pub async fn submit_plain(world: &World, user: &'static str, name: String, cores: u32) -> JobId {
     let (cores, command) = (Some(cores), vec!["work".into()]);
     let submission = Submission { name: Some(name.clone()), cores, command, ..Submission::default() };
@@ -106,7 +106,7 @@ async fn submit_as(world: &World, user: &'static str, name: String, submission: 
     };
     let job = change(world, submit).await?;
     world.note("job accepted", format_args!("{name} is job {job}"));
-    world.ledger.borrow_mut().accepted.insert(name, job);
+    world.history.borrow_mut().accepted.insert(name, job);
     Ok(job)
 }
 
@@ -125,7 +125,7 @@ pub async fn ask_leader<T>(world: &World, ask: impl AsyncFn(Handle) -> Result<T,
     loop {
         let handle = world.coordinators[world.index(world.coordinators.len())].handle.borrow().clone().unwrap();
         let answer = timeout(Duration::from_secs(3), ask(handle)).await;
-        let is_reply_lost = world.chance(3.0 * world.weather.get());
+        let is_reply_lost = world.chance(3.0 * world.fault_rate.get());
         match answer {
             Ok(Ok(answer)) if !is_reply_lost => return Ok(answer),
             Ok(Err(Failure::Refused(refusal))) if !is_reply_lost => return Err(refusal),

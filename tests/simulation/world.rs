@@ -1,4 +1,4 @@
-//! What all the simulated parts share: chance, the network, and processes that can be frozen or killed.
+//! What all the simulated parts share: randomness, the network, and services that can be frozen or killed.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -17,24 +17,24 @@ use tokio::task::{AbortHandle, spawn_local};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::coordinator::{Coordinator, Store};
-use crate::judge::Ledger;
+use crate::invariants::History;
 use crate::machine::Machine;
 
 pub struct World {
     random: RefCell<Rng>,
     pub began: Instant,
-    tells: bool,
+    is_verbose: bool,
     pub counts: RefCell<BTreeMap<&'static str, u64>>,
     panicked: Notify,
-    /// The share of messages that are dropped, and the shares that are repeated and that are seconds late.
-    pub weather: Cell<f64>,
+    /// The probability that a message is dropped. It is equally likely to be repeated, and to be seconds late.
+    pub fault_rate: Cell<f64>,
     pub store: RefCell<Store>,
     pub coordinators: Vec<Coordinator>,
     pub machines: Vec<Machine>,
-    pub ledger: RefCell<Ledger>,
+    pub history: RefCell<History>,
 }
 
-/// A state that lasts until some time.
+/// A condition that holds until some time.
 pub struct Until(Cell<Instant>);
 
 impl Default for Until {
@@ -53,7 +53,7 @@ impl Until {
     }
 }
 
-/// A service's place on its host.
+/// A service's process, which can be cut off, frozen or killed.
 #[derive(Default)]
 pub struct Service {
     pub cut_off: Until,
@@ -66,7 +66,7 @@ impl Service {
         self.running.borrow().is_some()
     }
 
-    /// While it is frozen it is not polled, so it stops at whichever await it has reached.
+    /// Starts the service. While it is frozen it is not polled, so it stops at whichever await it has reached.
     pub fn start(&self, world: &Rc<World>, life: impl Future<Output = ()> + 'static) {
         let frozen = self.frozen.clone();
         frozen.set(Duration::ZERO);
@@ -90,21 +90,21 @@ impl Service {
 }
 
 impl World {
-    pub fn new(seed: u64, tells: bool) -> Rc<Self> {
+    pub fn new(seed: u64, is_verbose: bool) -> Rc<Self> {
         let mut random = Rng::with_seed(seed);
         let coordinators = (0..random.usize(1..=3)).map(|_| Coordinator::default()).collect();
         let machines = (0..random.usize(2..=9)).map(|at| Machine::new(at, random.u32(1..=4))).collect();
         Rc::new(Self {
             random: random.into(),
             began: Instant::now(),
-            tells,
+            is_verbose,
             counts: RefCell::default(),
             panicked: Notify::new(),
-            weather: Cell::new(0.0),
+            fault_rate: Cell::new(0.0),
             store: RefCell::default(),
             coordinators,
             machines,
-            ledger: RefCell::default(),
+            history: RefCell::default(),
         })
     }
 
@@ -126,21 +126,21 @@ impl World {
 
     pub fn note(&self, what: &'static str, detail: impl Display) {
         *self.counts.borrow_mut().entry(what).or_default() += 1;
-        if self.tells {
+        if self.is_verbose {
             println!("{:8.3} {what}: {detail}", self.began.elapsed().as_secs_f64());
         }
     }
 
     /// When each copy of a message arrives. Their delays differ, so messages are reordered.
     pub fn arrivals(&self, ends: &[&Service]) -> Vec<Instant> {
-        let weather = self.weather.get();
-        let is_lost = ends.iter().any(|end| end.cut_off.holds()) || self.chance(weather);
-        let copies = if is_lost { 0 } else { 1 + usize::from(self.chance(weather)) };
-        let delay = || if self.chance(weather) { self.milliseconds(20..=12_000) } else { self.milliseconds(0..=6) };
+        let fault_rate = self.fault_rate.get();
+        let is_lost = ends.iter().any(|end| end.cut_off.holds()) || self.chance(fault_rate);
+        let copies = if is_lost { 0 } else { 1 + usize::from(self.chance(fault_rate)) };
+        let delay = || if self.chance(fault_rate) { self.milliseconds(20..=12_000) } else { self.milliseconds(0..=6) };
         (0..copies).map(|_| Instant::now() + delay()).collect()
     }
 
-    /// A message that is under way does not die with its sender.
+    /// Sends a message, which still arrives if its sender dies meanwhile.
     pub fn send(self: &Rc<Self>, ends: &[&Service], arrive: impl Fn(&Rc<Self>) + Clone + 'static) {
         for at in self.arrivals(ends) {
             let (world, arrive) = (self.clone(), arrive.clone());
@@ -151,7 +151,7 @@ impl World {
         }
     }
 
-    /// Tokio would keep a task's panic to itself.
+    /// Spawns a task whose panic fails the test. Tokio alone would swallow the panic.
     pub fn spawn(self: &Rc<Self>, task: impl Future<Output = ()> + 'static) -> AbortHandle {
         let world = self.clone();
         let watched = async move {

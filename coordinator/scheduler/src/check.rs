@@ -9,7 +9,8 @@ use neap_spec::states::Tier;
 
 use crate::round::{self, Context, LimitReservations, QueueHeads};
 use crate::state::{
-    Account, Fate, Index, Job, LiveElements, Nodes, Phase, Resources, Stage, State, Tally, Task, TaskPhase, Total,
+    Account, AfterStop, Index, Job, LimitUsage, LiveElements, Nodes, Phase, Resources, Stage, State, Task, TaskPhase,
+    Total,
 };
 
 type Checked = Result<(), String>;
@@ -31,7 +32,8 @@ pub fn check_all(state: &State, context: &Context) -> Checked {
         heads.set(association, review.heads);
     }
     same("the queue heads", &context.candidates.heads, &heads)?;
-    let are_current = heads.by_demand().all(|(demand, places)| context.candidates.ranks.matches_heads(demand, places));
+    let are_current =
+        heads.by_demand().all(|(demand, positions)| context.candidates.ranks.matches_heads(demand, positions));
     same("whether the rank cache has the heads", &are_current, &true)
 }
 
@@ -75,7 +77,7 @@ fn check_job(state: &State, job: &Job, live: &[&Task]) -> Checked {
         None => job.tasks.is_empty(),
         Some(Stage::Stopping) => !job.tasks.is_empty() && own().all(|task| !task.is_promised()),
         Some(Stage::Planned) => own().all(|task| !task.is_occupying()),
-        Some(Stage::Started) => job.range().is_some() || !job.tasks.is_empty(),
+        Some(Stage::Started) => job.is_inference() || !job.tasks.is_empty(),
     };
     same(&format!("whether job {}'s tasks suit its phase", job.id), &suits_phase, &true)
 }
@@ -98,21 +100,21 @@ fn check_accounts(state: &State, live: &[&Task]) -> Checked {
 fn recount_account(state: &State, association: &Association, live: &[&Task]) -> Account {
     let jobs = || state.jobs().values().filter(|job| job.association() == association);
     let tasks = || live.iter().filter(|task| state.jobs()[&task.job].association() == association);
-    let tallies = Total::ALL.map(|total| {
+    let totals = Total::ALL.map(|total| {
         let counts = |tier, stage: Option<Stage>| stage.is_some_and(|stage| total.counts(tier, stage));
         let jobs = jobs().filter(|job| counts(job.demand().tier, job.stage())).count() as u64;
-        let mut tally = Tally { jobs, ..Tally::default() };
+        let mut usage = LimitUsage { jobs, ..LimitUsage::default() };
         for task in tasks().filter(|task| counts(task.tier, task.stage())) {
             let shape = &state.jobs()[&task.job].spec.shape;
-            *tally.hosts.entry((task.job, task.node)).or_default() += 1;
-            tally.cores += u64::from(shape.cores);
-            tally.gpus += u64::from(shape.gpus);
+            *usage.hosts.entry((task.job, task.node)).or_default() += 1;
+            usage.cores += u64::from(shape.cores);
+            usage.gpus += u64::from(shape.gpus);
         }
-        tally
+        usage
     });
     let mut account = Account {
         active_jobs: jobs().filter(|job| !job.is_finished() && job.elements.is_none()).count() as u64,
-        tallies,
+        totals,
         stopping_tasks: tasks().filter(|task| !task.is_promised()).count() as u64,
         gpus_by_tier: Tier::ALL.map(|tier| {
             let own = tasks().filter(|task| task.is_occupying() && task.tier == tier);
@@ -124,8 +126,12 @@ fn recount_account(state: &State, association: &Association, live: &[&Task]) -> 
         ..Account::default()
     };
     for job in jobs().filter(|job| job.phase == Phase::Waiting) {
-        let line = account.lines.entry(job.demand()).or_default();
-        if state.is_held(job) { &mut line.held } else { &mut line.queued }.set(job.terms(), job.place(), true);
+        let class = account.classes.entry(job.demand()).or_default();
+        if state.is_held(job) { &mut class.held } else { &mut class.queued }.set(
+            job.subclass(),
+            job.queue_position(),
+            true,
+        );
     }
     account
 }
@@ -147,13 +153,13 @@ fn recount_index(state: &State) -> Index {
     Index {
         unfinished: ids(|job| !job.is_finished()),
         finished: state.jobs().values().filter_map(|job| job.finish_order()).collect(),
-        by_name: (jobs(|job| !job.is_finished() && job.range().is_some()))
+        by_name: (jobs(|job| !job.is_finished() && job.is_inference()))
             .map(|job| (job.spec.name.clone(), job.id))
             .collect(),
         preemptible: (jobs(|job| job.is_placed() && job.demand().tier == Tier::Preemptible))
             .map(|job| (job.placed_by, job.id))
             .collect(),
-        requeueing: ids(|job| job.range().is_none() && matches!(job.phase, Phase::Stopping(Fate::Requeue { .. }))),
+        requeueing: ids(|job| job.is_training() && matches!(job.phase, Phase::Stopping(AfterStop::Requeue { .. }))),
         below_minimum: ids(Job::is_below_minimum),
         below_maximum: ids(Job::is_below_maximum),
         with_surplus: ids(|job| !job.surplus.is_empty()),

@@ -39,7 +39,7 @@ pub use admission::{Leeway, Recipe, check_dependencies, check_program, guess_def
 pub use refusal::Refusal;
 pub use scheduler::{Changes, Scheduler};
 pub use state::{
-    Act, CheckedJobs, Event, Fate, NodeId, Outcome, Receipt, Seat, ServingEvent, Snapshot, State, StoredJobs, Token,
-    Tokens, Victim, find_element,
+    AfterStop, Allocation, AuditEvent, CheckedJobs, Event, NodeId, Outcome, Receipt, ServingEvent, Snapshot, State,
+    StoredJobs, Token, Tokens, Victim, find_element,
 };
-pub use view::{Listing, Order, Presence, explain_finished};
+pub use view::{Listing, PendingCommand, Presence, explain_finished};

@@ -18,7 +18,7 @@ use crate::decider::Decider;
 use crate::refusal::Refusal;
 use crate::reports::{self, Cooldowns};
 use crate::round::{self, Context};
-use crate::state::{Act, Event, NodeId, Snapshot, State, Token};
+use crate::state::{AuditEvent, Event, NodeId, Snapshot, State, Token};
 use crate::{check, requests, view};
 
 /// A smaller drift between the two clocks is not worth an event.
@@ -194,7 +194,7 @@ impl Scheduler {
         requests::revoke_key(&mut self.decider, key);
     }
 
-    pub fn record(&mut self, act: Act) {
+    pub fn record(&mut self, act: AuditEvent) {
         requests::record_audit_event(&mut self.decider, act);
     }
 
@@ -202,8 +202,8 @@ impl Scheduler {
         requests::retire(&mut self.decider, jobs);
     }
 
-    pub fn retire_acts(&mut self, through: u64) {
-        requests::retire_acts(&mut self.decider, through);
+    pub fn retire_audit_events(&mut self, through: u64) {
+        requests::retire_audit_events(&mut self.decider, through);
     }
 
     pub fn begin_restore(&mut self, era: u64, sequence: u64, wall: Time) {

@@ -32,7 +32,7 @@ impl Agents {
         state: &State,
         head: &Head,
     ) {
-        let version = head.lineage.decided;
+        let version = head.history.decided;
         self.versions.extend(changed.iter().map(|node| (node.clone(), version)));
         let mut due = std::mem::take(&mut self.behind);
         due.extend(changed.into_iter().chain(std::mem::take(&mut self.renewing)));
@@ -51,7 +51,7 @@ impl Agents {
                 commands: view::commands(state, node),
                 programs: programs.collect(),
                 programs_withheld: false,
-                position: head.lineage.position().unwrap_or_default(),
+                position: head.history.position().unwrap_or_default(),
                 continues: latest.continues.clone(),
                 heard: latest.stamp.clone(),
                 authority: self.authority,

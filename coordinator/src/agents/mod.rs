@@ -67,7 +67,7 @@ impl Agents {
     pub fn new(settings: &Settings, state: &State, head: &Head) -> Self {
         // One term is the restore's and one is this leader's. With more, an earlier leader received reports that are
         // lost.
-        let is_first_leader = state.is_restoring() && head.lineage.terms.len() <= 2;
+        let is_first_leader = state.is_restoring() && head.history.terms.len() <= 2;
         let nodes = view::presences(state).filter(|node| !node.removed).map(|node| node.name.clone());
         Self {
             silent_after: settings.silent_after.max(2 * wire::HEARTBEAT),
@@ -78,7 +78,7 @@ impl Agents {
             last_reports: BTreeMap::new(),
             duplicate_names: BTreeMap::new(),
             incompatible: BTreeSet::new(),
-            first_version: head.lineage.decided,
+            first_version: head.history.decided,
             versions: BTreeMap::new(),
             behind: BTreeSet::new(),
             renewing: BTreeSet::new(),

@@ -71,7 +71,7 @@ impl Agents {
         let is_ours = report.journal.as_ref() == Some(&head.id);
         let wanted = self.versions.get(&node).copied().unwrap_or(self.first_version);
         let is_current =
-            report.position.as_ref().is_some_and(|own| own.era == head.lineage.era && own.sequence >= wanted);
+            report.position.as_ref().is_some_and(|own| own.era == head.history.era && own.sequence >= wanted);
         let has_ends = report.tasks.iter().any(|task| !task.status.is_live());
         if !is_ours || !is_current || has_ends || self.truncated.remove(&node) {
             self.behind.insert(node.clone());
@@ -133,7 +133,7 @@ impl Agents {
 /// Returns why the node can never follow this journal, when the journal is not at fault.
 fn why_incompatible(node: &NodeName, report: &Report, state: &State, head: &Head) -> Option<&'static str> {
     let is_registered = view::presence(state, node).is_some_and(|node| !node.removed);
-    let is_of_a_later_era = report.position.as_ref().is_some_and(|position| position.era > head.lineage.era);
+    let is_of_a_later_era = report.position.as_ref().is_some_and(|position| position.era > head.history.era);
     (report.journal.as_ref() == Some(&head.id) && is_of_a_later_era && !is_registered)
         .then_some("it follows another restore of this journal; stop its agent, and empty its state folder")
 }
@@ -141,15 +141,15 @@ fn why_incompatible(node: &NodeName, report: &Report, state: &State, head: &Head
 /// Returns how far this journal contains the entries of the leader that the node last obeyed.
 fn check_history(node: &NodeName, report: &Report, state: &State, head: &Head) -> Result<Option<Position>, Fault> {
     let Some(journal) = &report.journal else { return Ok(None) };
-    let is_original = head.lineage.era == 0;
+    let is_original = head.history.era == 0;
     let ahead = |sequence| Fault::RolledBack(format!("{node} has acted on an entry {sequence} that it does not have"));
     match &report.position {
         _ if *journal != head.id && is_original && !state.has_had_jobs() => {
             Err(Fault::Empty(format!("it has never had a job, and {node} belongs to another journal")))
         }
         _ if *journal != head.id => Ok(None),
-        Some(position) => head.lineage.reach(position).map(Some).ok_or_else(|| ahead(position.sequence)),
-        None if is_original && report.version > head.lineage.decided => Err(ahead(report.version)),
+        Some(position) => head.history.last_shared(position).map(Some).ok_or_else(|| ahead(position.sequence)),
+        None if is_original && report.version > head.history.decided => Err(ahead(report.version)),
         None => Ok(None),
     }
 }

@@ -9,7 +9,7 @@ use axum::middleware::Next;
 use axum::response::Response;
 use neap_policy::Policy;
 use neap_protocol::api::TaskView;
-use neap_scheduler::{Act, Refusal};
+use neap_scheduler::{AuditEvent, Refusal};
 use neap_spec::ids::{JobId, TaskId};
 use neap_spec::job::Association;
 use neap_spec::units::Time;
@@ -131,7 +131,7 @@ impl Caller {
         self.is_administrator || self.user == user
     }
 
-    pub fn may_see(&self, policy: &Policy, act: &Act) -> bool {
+    pub fn may_see(&self, policy: &Policy, act: &AuditEvent) -> bool {
         self.may_act_as(&act.user) || act.job.as_ref().is_some_and(|(_, job)| self.oversees(policy, job))
     }
 

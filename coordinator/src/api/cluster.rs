@@ -10,7 +10,7 @@ use futures_util::TryStreamExt;
 use neap_protocol::api::{
     AssociationView, GatewayView, LimitsChange, LimitsView, NodeView, ShareView, Status, UsageRecord,
 };
-use neap_scheduler::{Act, NodeId, Refusal, Scheduler, view};
+use neap_scheduler::{AuditEvent, NodeId, Refusal, Scheduler, view};
 use neap_spec::units::Time;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -103,7 +103,7 @@ async fn set_drained(api: &Api, caller: &Caller, target: String, drained: bool) 
 
 async fn change_node(
     api: &Api,
-    act: Act,
+    act: AuditEvent,
     change: impl FnOnce(&mut Scheduler) -> Result<NodeId, Refusal> + Send + 'static,
 ) -> ApiResult<NodeView> {
     let change = api.engine.change(
@@ -171,14 +171,14 @@ pub async fn usage(State(api): Shared, Query(query): Query<UsageQuery>) -> ApiRe
 }
 
 pub async fn backup(State(api): Shared, Extension(caller): Extension<Caller>) -> Result<Streamed<Binary>, ApiError> {
-    let image = |committed: &mut Committed| Ok(committed.journal.image_for_backup(committed.scheduler));
+    let encode = |committed: &mut Committed| Ok(committed.journal.snapshot_for_backup(committed.scheduler));
     let record = move |scheduler: &mut Scheduler, _: &Agents| {
         scheduler.record(caller.audit_event("backup", ""));
         Ok(())
     };
-    let snapshot = match api.engine.change(record, move |committed, ()| image(committed)).await {
+    let snapshot = match api.engine.change(record, move |committed, ()| encode(committed)).await {
         // If the disk is full, take the backup without recording an audit event.
-        Err(Failure::Full(_)) => api.engine.read(image).await?,
+        Err(Failure::Full(_)) => api.engine.read(encode).await?,
         snapshot => snapshot?,
     };
     Streamed::new(backup::take(snapshot, &api.nats).await?.err_into()).await

@@ -6,7 +6,7 @@ use axum::extract::{FromRequestParts, State};
 use axum::http::request::Parts;
 use axum::{Extension, Json};
 use neap_protocol::api::{ErrorCode, Forecast, JobFilter, JobView, RangeRequest, Update};
-use neap_scheduler::{Act, Leeway, Listing, Refusal, Scheduler, view};
+use neap_scheduler::{AuditEvent, Leeway, Listing, Refusal, Scheduler, view};
 use neap_spec::ids::{JobId, NodeName};
 use neap_spec::job::{JobSpec, Work};
 use neap_spec::text::counted;
@@ -150,13 +150,13 @@ pub async fn control(
     Ok(Json(change(api, caller, action, act).await??))
 }
 
-pub fn record(scheduler: &mut Scheduler, act: Act, job: JobId) {
+pub fn record(scheduler: &mut Scheduler, act: AuditEvent, job: JobId) {
     let JobSpec { name, association, work, .. } = scheduler.state().spec(job);
     let detail = match work {
         Work::Inference(range) => format!("{name}, {} to {}", range.min, counted(range.max, "replica")),
         Work::Training { .. } => name.clone(),
     };
-    scheduler.record(Act { job: Some((job, association.clone())), detail, ..act });
+    scheduler.record(AuditEvent { job: Some((job, association.clone())), detail, ..act });
 }
 
 /// Changes a job, honouring the idempotency key and recording an audit event. The inner error is the scheduler's

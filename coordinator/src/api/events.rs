@@ -7,7 +7,7 @@ use axum::Extension;
 use axum::extract::{Query, State};
 use axum::http::Uri;
 use neap_protocol::api::EventView;
-use neap_scheduler::Act;
+use neap_scheduler::AuditEvent;
 use neap_spec::ids::JobId;
 use neap_spec::units::{Time, parse_duration};
 use schemars::JsonSchema;
@@ -35,9 +35,15 @@ pub struct EventsQuery {
 }
 
 impl Caller {
-    pub fn audit_event(&self, action: &str, detail: impl Into<String>) -> Act {
+    pub fn audit_event(&self, action: &str, detail: impl Into<String>) -> AuditEvent {
         let token = self.token.as_ref().map(|(id, _)| id.clone());
-        Act { user: self.user.clone(), token, action: action.to_owned(), detail: detail.into(), ..Act::default() }
+        AuditEvent {
+            user: self.user.clone(),
+            token,
+            action: action.to_owned(),
+            detail: detail.into(),
+            ..AuditEvent::default()
+        }
     }
 }
 
@@ -57,11 +63,16 @@ pub async fn list(
     let limit = limit.ok_or_else(|| ApiError::invalid(format!("the limit may be at most {MAX_EVENTS}")))?;
     let read = api.engine.read(|committed| {
         let state = committed.scheduler.state();
-        Ok((state.acts().cloned().collect::<Vec<_>>(), state.policy().clone(), state.wall_time(), state.earliest_act()))
+        Ok((
+            state.audit_events().cloned().collect::<Vec<_>>(),
+            state.policy().clone(),
+            state.wall_time(),
+            state.earliest_audit_time(),
+        ))
     });
     let (recent, policy, now, earliest) = read.await?;
     let start = Time(now.0.saturating_sub(since.as_millis() as u64)).max(earliest.unwrap_or(now));
-    let wanted = |act: Act| {
+    let wanted = |act: AuditEvent| {
         let is_asked = (act.at, act.number) < before
             && user.as_ref().is_none_or(|user| *user == act.user)
             && job.is_none_or(|job| act.job.as_ref().is_some_and(|(own, _)| *own == job));
@@ -81,7 +92,7 @@ pub async fn list(
     Ok(Paged::leading_to(events, &uri, "before", cursor))
 }
 
-fn view(Act { at, number, user, token, action, detail, job, .. }: Act) -> EventView {
+fn view(AuditEvent { at, number, user, token, action, detail, job, .. }: AuditEvent) -> EventView {
     let (job, owner) = job.map(|(job, association)| (job, association.user.to_string())).unzip();
     EventView { cursor: format!("{}-{number}", at.0), at: at.rfc3339(), user, token, action, job, owner, detail }
 }

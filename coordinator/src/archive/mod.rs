@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use neap_protocol::api::JobDetail;
 use neap_protocol::codec;
-use neap_scheduler::{Act, Recipe};
+use neap_scheduler::{AuditEvent, Recipe};
 use neap_spec::ids::JobId;
 use neap_spec::text::OsText;
 use neap_spec::units::Time;
@@ -40,7 +40,7 @@ struct Page {
     bucket: u64,
     jobs: Vec<JobRecord>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    acts: Vec<Act>,
+    acts: Vec<AuditEvent>,
     /// Each with its place in `environments`, which one user's jobs mostly share.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     recipes: Vec<(Recipe, usize)>,
@@ -70,7 +70,7 @@ fn read(page: &Bytes) -> Result<Page, Unreadable> {
 }
 
 /// Returns the audit events on these pages. An event may appear more than once.
-pub fn read_events(pages: &[Bytes]) -> impl Iterator<Item = Act> {
+pub fn read_events(pages: &[Bytes]) -> impl Iterator<Item = AuditEvent> {
     pages.iter().flat_map(read).flat_map(|page| page.acts)
 }
 

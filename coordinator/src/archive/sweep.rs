@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use neap_scheduler::{Act, view};
+use neap_scheduler::{AuditEvent, view};
 use neap_spec::ids::JobId;
 
 use super::recipes::store_recipes;
@@ -57,10 +57,12 @@ async fn sweep_jobs(platform: &impl Platform, engine: &Handle, after: Duration) 
 async fn sweep_events(platform: &impl Platform, engine: &Handle, after: Duration) -> Option<usize> {
     let due = engine.read(move |committed| {
         let state = committed.scheduler.state();
-        let is_due = |oldest: &&Act| state.acts().len() >= EVENTS_PER_PAGE || oldest.at + after <= state.wall_time();
-        Ok(state.acts().next().filter(is_due).map(|oldest| {
+        let is_due = |oldest: &&AuditEvent| {
+            state.audit_events().len() >= EVENTS_PER_PAGE || oldest.at + after <= state.wall_time()
+        };
+        Ok(state.audit_events().next().filter(is_due).map(|oldest| {
             let bucket = bucket_of_events(oldest.at);
-            let acts = state.acts().take(EVENTS_PER_PAGE).take_while(|act| bucket_of_events(act.at) == bucket);
+            let acts = state.audit_events().take(EVENTS_PER_PAGE).take_while(|act| bucket_of_events(act.at) == bucket);
             Page { format: FORMAT, bucket, acts: acts.cloned().collect(), ..Page::default() }
         }))
     });
@@ -69,7 +71,7 @@ async fn sweep_events(platform: &impl Platform, engine: &Handle, after: Duration
     let stored = platform.append_page(page.bucket, checksum::encode(&page)).await;
     stored.inspect_err(|error| tracing::warn!("cannot archive events ({error}); they stay in memory")).ok()?;
     let retire = move |scheduler: &mut neap_scheduler::Scheduler, _: &_| {
-        scheduler.retire_acts(last);
+        scheduler.retire_audit_events(last);
         Ok(())
     };
     engine.change(retire, move |_, ()| Ok(count)).await.ok()

@@ -13,7 +13,7 @@ use neap_spec::units::Time;
 use serde::de::DeserializeOwned;
 
 use crate::checksum::{Checksum, Unreadable};
-use crate::journal::Image;
+use crate::journal::StoredSnapshot;
 
 const FORMAT: u32 = 1;
 const FIELDS: u32 = 5;
@@ -21,7 +21,8 @@ const NOT_WHOLE: &str =
     "it is not a whole backup; give a file just as `neap backup` wrote it, not compressed, cut short or edited";
 const IN_MEMORY: &str = "memory takes every write";
 
-/// `pages` has `count` items. One that is empty stands for a page that has expired since they were counted.
+/// Streams a backup. `pages` has `count` items, of which an empty one stands for a page that has expired since they
+/// were counted.
 pub fn write<E>(
     snapshot: Bytes,
     count: u32,
@@ -51,7 +52,7 @@ pub fn write<E>(
     })
 }
 
-/// A file that is known to be whole, read as far as its archive.
+/// A backup file whose checksum is right, and which has been read up to its archive.
 pub struct Backup {
     pub taken_at: Time,
     pub(super) snapshot: Vec<u8>,
@@ -66,7 +67,7 @@ impl Backup {
         }
         ensure!(has_valid_checksum(&mut file)?, NOT_WHOLE);
         file.rewind()?;
-        let whole = |backup: Self| Image::check(&backup.snapshot).map(|()| backup);
+        let whole = |backup: Self| StoredSnapshot::check(&backup.snapshot).map(|()| backup);
         Self::read_head(BufReader::new(file)).and_then(whole).map_err(|problem| match problem {
             Unreadable::Damaged => anyhow!(NOT_WHOLE),
             unsupported => unsupported.into(),
@@ -126,7 +127,8 @@ fn has_valid_checksum(file: &mut File) -> io::Result<bool> {
     Ok(sum.finalize().to_be_bytes() == stored)
 }
 
-/// A pipe cannot be read twice. Its start is checked first, so that an endless device does not fill the disk.
+/// Copies a pipe to a temporary file, since a backup is read twice. The start is checked first, so that an endless
+/// device does not fill the disk.
 fn spooled(mut pipe: File) -> Result<File> {
     let (key, mut start) = (codec::encode(&"format"), Vec::new());
     (&mut pipe).take(1 + key.len() as u64).read_to_end(&mut start)?;

@@ -1,4 +1,4 @@
-//! A backup is one snapshot and the archive. Restoring appends them to whatever NATS has.
+//! Backups, each of one snapshot and the archive. A restore appends them to whatever NATS already has.
 
 mod file;
 
@@ -14,17 +14,17 @@ use ring::digest::{SHA256, digest};
 
 use crate::archive;
 use crate::config::Config;
-use crate::journal::{Fault, Image, Journal};
+use crate::journal::{Fault, Journal, StoredSnapshot};
 use crate::nats::Nats;
 use crate::platform::{Platform, StorageError};
 
-/// Longer than a leader goes without appending.
+/// How long the journal must be idle to show that no coordinator leads. It is longer than the time between heartbeats.
 const QUIET: Duration = Duration::from_millis(1500);
 const PAGES_IN_FLIGHT: usize = 16;
 const UNFINISHED: &str =
     "the restore did not finish; check NATS, stop every coordinator, and run it again with --replace";
 
-/// A backup's bytes, read from NATS as they are taken. Everything that goes into one passes through here.
+/// Streams a backup, reading the archive from NATS as it goes.
 ///
 /// The archive must be read after the snapshot is taken, or a job could be in neither.
 pub(crate) async fn take(
@@ -36,7 +36,7 @@ pub(crate) async fn take(
 }
 
 impl Backup {
-    /// Unless `replaces`, it refuses a journal that has had a job.
+    /// Restores the backup. Unless `replaces` is set, it refuses a journal that has had a job.
     pub async fn restore(self, config: &Config, replaces: bool) -> Result<()> {
         let (nats, last) = quiet_journal(config).await?;
         if !replaces {
@@ -60,7 +60,7 @@ async fn put_in_archive(nats: &Nats, pages: impl Iterator<Item = Result<Bytes>>)
     let kept: HashSet<_> = kept.try_filter_map(async |page| Ok(page.as_ref().map(hash))).try_collect().await?;
     let append_page = async |page: Result<Bytes>| {
         let page = page?;
-        // A damaged page could not be read where it was, either.
+        // A damaged page is skipped: it was just as unreadable in the original archive.
         match archive::bucket_of_page(&page) {
             Ok(bucket) if !kept.contains(&hash(&page)) => Ok(nats.append_page(bucket, page).await?),
             _ => Ok(()),
@@ -69,12 +69,12 @@ async fn put_in_archive(nats: &Nats, pages: impl Iterator<Item = Result<Bytes>>)
     stream::iter(pages).map(|page| append_page(page)).buffered(PAGES_IN_FLIGHT).try_collect().await
 }
 
-/// Takes what can be read of the journal as a backup of itself. It returns the last entry that was kept.
+/// Starts a new era from as much of the journal as can be read. Returns the sequence of the last entry that was kept.
 pub async fn restore_as_is(config: &Config) -> Result<u64> {
     let (nats, last) = quiet_journal(config).await?;
     let (mut journal, scheduler, fault) = Journal::salvage(&nats).await?;
-    // Its sequences may have been given out twice, so it vouches for no start that a node reports.
-    journal.head.lineage.decided = 0;
+    // This journal's sequences may have been used twice, so it cannot account for any start that a node reports.
+    journal.head.history.decided = 0;
     if let Some(unsupported @ Fault::Unsupported(..)) = fault {
         bail!(unsupported);
     }

@@ -39,11 +39,11 @@ impl Feed {
         self.0.take_if(|subscribers| subscribers.sender.receiver_count() == 0);
         let Some(Subscribers { sender, held }) = &mut self.0 else { return };
         let mut moved = Vec::new();
-        for (job, is_held) in view::lines_moved_by(state, &changes.events) {
+        for (job, is_held) in view::jobs_held_or_released_by(state, &changes.events) {
             moved.extend((if is_held { held.insert(job) } else { held.remove(&job) }).then_some(job));
         }
         let jobs: BTreeSet<JobId> =
-            changes.jobs.iter().chain(&moved).filter_map(|&job| view::spokesman(state, job)).collect();
+            changes.jobs.iter().chain(&moved).filter_map(|&job| view::representative(state, job)).collect();
         let jobs: Vec<JobView> = jobs.into_iter().map(|job| view::job_view(state, job)).collect();
         for job in &jobs {
             _ = if job.state == JobState::Held { held.insert(job.id) } else { held.remove(&job.id) };

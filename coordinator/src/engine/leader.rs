@@ -14,7 +14,7 @@ use super::requests::{Committed, Failure, PendingReply, Request, Watchers};
 use super::{Engine, HEARTBEAT_INTERVAL, MAX_BATCH, TAKEOVER_AFTER};
 use crate::agents::Agents;
 use crate::gateways::Gateways;
-use crate::journal::{Fault, Interruption, Journal};
+use crate::journal::{Fault, Journal, WriteError};
 use crate::platform::{Arrival, Platform};
 
 /// A new leader decides nothing until every node has reported or this time has passed, since a report may reveal that
@@ -40,7 +40,7 @@ struct LeaderState {
 }
 
 enum End {
-    Interrupted(Interruption),
+    Interrupted(WriteError),
     Suspected(Fault),
 }
 
@@ -50,7 +50,7 @@ impl<P: Platform> Engine<P> {
         let (id, now) = (&journal.head.id, Instant::now());
         tracing::info!("leading; journal {id} is at entry {}", journal.sequence);
         scheduler.set_port_offset(id.get(..4).and_then(|hex| u16::from_str_radix(hex, 16).ok()).unwrap_or(0));
-        self.own_writer = journal.head.lineage.position().map(|position| position.writer);
+        self.own_writer = journal.head.history.position().map(|position| position.writer);
         let mut term = LeaderState {
             agents: Agents::new(&self.settings, scheduler.state(), &journal.head),
             gateways: Gateways::new(&self.settings, scheduler.state()),
@@ -74,7 +74,7 @@ impl<P: Platform> Engine<P> {
             (arrivals, requests) = self.next_batch(&term).await;
         };
         self.leadership.send_modify(|leadership| leadership.leads_until = None);
-        self.reached = term.journal.head.lineage.position();
+        self.reached = term.journal.head.history.position();
         let interruption = match end {
             End::Interrupted(interruption) => interruption,
             // A node may be ahead of the journal only because another coordinator leads. In that case this append
@@ -142,8 +142,8 @@ impl<P: Platform> Engine<P> {
         term.decide(&self.handle.metrics);
         if let Err(interruption) = self.commit(term).await {
             let failure = match interruption {
-                Interruption::Full(_) => Failure::Full(interruption.to_string()),
-                Interruption::Overtaken => Failure::Stalled,
+                WriteError::Full(_) => Failure::Full(interruption.to_string()),
+                WriteError::Overtaken => Failure::Stalled,
             };
             acted.into_iter().for_each(|each| each.fail(failure.clone()));
             return Err(End::Interrupted(interruption));
@@ -156,7 +156,7 @@ impl<P: Platform> Engine<P> {
         journal.write_snapshot_part(&self.platform, scheduler.state().now()).await.map_err(End::Interrupted)
     }
 
-    async fn commit(&mut self, term: &mut LeaderState) -> Result<(), Interruption> {
+    async fn commit(&mut self, term: &mut LeaderState) -> Result<(), WriteError> {
         let (mut changes, now) = (term.scheduler.take_changes(), Instant::now());
         // No standby can have taken over between two heartbeats, so a read is current without an append.
         if changes.events.is_empty() && now < term.next_heartbeat() {

@@ -32,7 +32,7 @@ const TAKEOVER_AFTER: Duration = Duration::from_secs(3);
 pub struct Settings {
     /// This coordinator's URL, or its host and socket. Only one process at a time can run there, so a restarted
     /// coordinator takes over from its own predecessor without waiting.
-    pub seat: String,
+    pub address: String,
     pub silent_after: Duration,
     pub idle_after: Duration,
     pub snapshot_every: u64,

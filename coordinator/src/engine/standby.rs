@@ -9,7 +9,7 @@ use super::requests::{Committed, Failure, Watchers};
 use super::{Engine, HEARTBEAT_INTERVAL, TAKEOVER_AFTER};
 use crate::agents::Agents;
 use crate::gateways::Gateways;
-use crate::journal::{Fault, Interruption, Journal, ReadError};
+use crate::journal::{Fault, Journal, ReadError, WriteError};
 use crate::platform::{Arrival, Platform};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
@@ -42,7 +42,7 @@ impl<P: Platform> Engine<P> {
         loop {
             let (fault, shortened) = match Journal::load(&self.platform).await {
                 Ok((journal, scheduler)) => match &self.reached {
-                    Some(reached) if journal.head.lineage.reach(reached).is_none() => {
+                    Some(reached) if journal.head.history.last_shared(reached).is_none() => {
                         let lost = format!("it no longer has entry {} as this coordinator saw it", reached.sequence);
                         (Fault::RolledBack(lost), Some(journal))
                     }
@@ -62,7 +62,7 @@ impl<P: Platform> Engine<P> {
             {
                 let Some(mut journal) = shortened else { return Err(fault) };
                 // If this append is overtaken, the journal is longer than it seemed, and the fault was a stale read.
-                if !matches!(journal.halt(&self.platform, &fault).await, Err(Interruption::Overtaken)) {
+                if !matches!(journal.halt(&self.platform, &fault).await, Err(WriteError::Overtaken)) {
                     return Err(fault);
                 }
             }
@@ -72,24 +72,24 @@ impl<P: Platform> Engine<P> {
 
     /// Returns true once it has taken over, and false if the journal must be loaded again.
     async fn follow(&mut self, journal: &mut Journal, scheduler: &mut Scheduler, is_first: bool) -> bool {
-        let is_vacant = journal.head.lineage.terms.back().is_none_or(|term| {
-            term.seat.is_empty()
-                || is_first && term.seat == self.settings.seat
+        let is_vacant = journal.head.history.terms.back().is_none_or(|term| {
+            term.address.is_empty()
+                || is_first && term.address == self.settings.address
                 || Some(&term.writer) == self.own_writer.as_ref()
         });
         let mut take_over_at = Instant::now() + if is_vacant { Duration::ZERO } else { TAKEOVER_AFTER };
         let (mut read_only, mut announced) = (None, None);
         loop {
-            self.reached = journal.head.lineage.position();
+            self.reached = journal.head.history.position();
             if Instant::now() >= take_over_at {
                 let at = if journal.sequence == 0 { self.platform.wall_clock() } else { scheduler.state().now() };
-                match journal.take_over(&self.platform, at, &self.settings.seat).await {
+                match journal.take_over(&self.platform, at, &self.settings.address).await {
                     Ok(()) => {
                         scheduler.advance(at);
                         return true;
                     }
-                    Err(Interruption::Overtaken) => {}
-                    Err(full @ Interruption::Full(_)) => {
+                    Err(WriteError::Overtaken) => {}
+                    Err(full @ WriteError::Full(_)) => {
                         read_only.get_or_insert_with(|| self.enter_read_only_mode(&full, journal, scheduler));
                     }
                 }
@@ -99,7 +99,7 @@ impl<P: Platform> Engine<P> {
                 leadership.journal.clone_from(&journal.head.id);
                 leadership.tokens = scheduler.state().tokens().clone();
             });
-            let leader = journal.head.lineage.terms.back().map(|term| term.seat.clone()).unwrap_or_default();
+            let leader = journal.head.history.terms.back().map(|term| term.address.clone()).unwrap_or_default();
             if read_only.is_none() && !leader.is_empty() && announced.as_ref() != Some(&leader) {
                 tracing::info!("standing by; the leader is at {}", announced.insert(leader.clone()));
             }
@@ -119,7 +119,7 @@ impl<P: Platform> Engine<P> {
         }
     }
 
-    fn enter_read_only_mode(&self, full: &Interruption, journal: &Journal, scheduler: &Scheduler) -> ReadOnlyMode {
+    fn enter_read_only_mode(&self, full: &WriteError, journal: &Journal, scheduler: &Scheduler) -> ReadOnlyMode {
         tracing::error!("{full}; running jobs go on, and changes are refused until there is room");
         let agents = Agents::new(&self.settings, scheduler.state(), &journal.head);
         let gateways = Gateways::new(&self.settings, scheduler.state());

@@ -30,7 +30,7 @@ impl Gateways {
 
     /// Sends the routes that are due. Call this only after an append, so that no gateway acts on what could be lost.
     pub async fn send_routes(&mut self, platform: &impl Platform, state: &State, agents: &Agents, journal: &Journal) {
-        let at = (journal.head.lineage.era, journal.sequence);
+        let at = (journal.head.history.era, journal.sequence);
         let mut changed = BTreeSet::new();
         for job in std::mem::take(&mut self.dirty) {
             let (old, new) = (self.routes.remove(&job), view::route(state, job, |node| agents.is_reporting(node)));

@@ -15,30 +15,33 @@ use crate::checksum::{self, Checksum, Unreadable};
 pub const FORMAT: u32 = 7;
 const FIRST_RELEASED_FORMAT: u32 = 6;
 
-/// With no content it is a beat, which shows that its writer still leads.
+/// One message of the journal. An entry with no content is a heartbeat, which shows that its writer still leads.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Entry<'a> {
     pub format: u32,
+    /// The journal's id.
     pub journal: String,
-    /// Differs for each takeover.
+    /// The id of the leader's term, which differs for each takeover.
     pub writer: String,
+    /// The time of the events, on the scheduler's steady clock.
     pub at: Time,
     pub events: Cow<'a, [Event]>,
-    /// Of events that are too large for one message. They count only if every part is there.
+    /// One part of a batch of events that is too large for one message. The batch counts only if every part is there.
     pub part: Option<Part>,
-    /// The [`super::Head::chain`] that this follows.
+    /// The [`super::Head::chain`] that this entry follows.
     pub previous: u32,
-    /// Set on a takeover: where the new leader runs.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub seat: Option<String>,
+    /// The new leader's address, if this entry is a takeover.
+    #[serde(rename = "seat", default, skip_serializing_if = "Option::is_none")]
+    pub address: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub snapshot: Option<SnapshotPart>,
-    /// Why no coordinator may go on from here.
+    /// A fault that has been found, for which every coordinator must stop here.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub halt: Option<String>,
     pub checksum: Checksum,
 }
 
+/// One piece of a value that is split over several entries.
 #[derive(Serialize, Deserialize)]
 pub struct Part {
     pub index: usize,
@@ -64,9 +67,9 @@ impl Entry<'_> {
         })
     }
 
-    /// Whether the state depends on it. Beats and snapshots can be lost without harm.
+    /// Whether the state depends on this entry. Heartbeats and snapshots can be lost without harm.
     pub fn is_decision(&self) -> bool {
-        !self.events.is_empty() || self.part.is_some() || self.seat.is_some()
+        !self.events.is_empty() || self.part.is_some() || self.address.is_some()
     }
 }
 

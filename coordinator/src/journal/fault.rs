@@ -1,4 +1,4 @@
-//! What can be wrong with a journal, and the remedy. A coordinator stops for these; jobs never do.
+//! What can be wrong with a journal, and the remedy. These faults stop a coordinator, but never a job.
 
 use crate::checksum::Unreadable;
 use crate::platform::StorageError;
@@ -17,7 +17,7 @@ pub enum Fault {
     Empty(String),
     #[error("cannot read the journal's entry {0}: {1}. Running jobs are not touched")]
     Unsupported(u64, String),
-    /// One of the others, as an earlier coordinator recorded it.
+    /// A fault that an earlier coordinator recorded in the journal.
     #[error("{0}")]
     Recorded(String),
 }
@@ -42,7 +42,7 @@ impl Fault {
         }
     }
 
-    /// An out-of-date answer from NATS can look like any of the others.
+    /// Whether the fault is beyond doubt. An out-of-date answer from NATS can look like any of the other kinds.
     pub fn is_certain(&self) -> bool {
         matches!(self, Self::Unsupported(..) | Self::Recorded(_))
     }

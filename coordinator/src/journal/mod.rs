@@ -5,48 +5,50 @@
 
 mod entry;
 mod fault;
-mod lineage;
 mod read;
 mod snapshot;
+mod terms;
 mod write;
 
 use entry::Entry;
 pub use fault::{Fault, ReadError};
-pub use lineage::Lineage;
 use serde::{Deserialize, Serialize};
-pub use snapshot::Image;
 use snapshot::Snapshots;
-pub use write::Interruption;
+pub use snapshot::StoredSnapshot;
+pub use terms::TermHistory;
+pub use write::WriteError;
 
 /// What one coordinator knows of the journal.
 #[derive(Default)]
 pub struct Journal {
     pub head: Head,
-    /// The last entry that was read or written.
+    /// The sequence of the last entry that was read or written.
     pub sequence: u64,
-    /// Of events, while they are being read.
+    /// The parts that have been read of an unfinished batch of events.
     parts: Vec<u8>,
     snapshots: Snapshots,
 }
 
+/// What identifies the journal and its latest decision. Snapshots store this.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Head {
-    /// Random, and in every list of commands.
+    /// A random id, which every list of commands carries.
     pub id: String,
-    pub lineage: Lineage,
+    #[serde(rename = "lineage")]
+    pub history: TermHistory,
     /// A checksum of the last decision. Each entry names it, so a reader knows whether it has missed one.
     chain: u32,
 }
 
 impl Journal {
-    /// Reading and writing both end here.
-    fn pass(&mut self, sequence: u64, entry: &Entry, bytes: &[u8]) {
+    /// Moves past an entry that has been read or written.
+    fn advance_past(&mut self, sequence: u64, entry: &Entry, bytes: &[u8]) {
         self.sequence = sequence;
-        self.snapshots.pass(entry, bytes.len());
+        self.snapshots.advance_past(entry, bytes.len());
         if entry.is_decision() {
             self.head.id.clone_from(&entry.journal);
-            self.head.lineage.add_decision(sequence, &entry.writer, entry.seat.as_deref());
-            // Without its own checksum, after which every entry would sum to the same.
+            self.head.history.add_decision(sequence, &entry.writer, entry.address.as_deref());
+            // The entry's own checksum is left out, since with it every entry would have the same CRC.
             self.head.chain = crc32fast::hash(&bytes[..bytes.len() - 4]);
         }
     }

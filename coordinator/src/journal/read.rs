@@ -8,13 +8,13 @@ use neap_protocol::codec;
 use neap_scheduler::{Event, Scheduler};
 
 use super::entry::{Entry, Part, SnapshotPart};
-use super::{Fault, Image, Journal, ReadError, Snapshots};
+use super::{Fault, Journal, ReadError, Snapshots, StoredSnapshot};
 use crate::checksum::Unreadable;
 use crate::platform::{Platform, Span, StorageError};
 
 const READS_IN_FLIGHT: usize = 16;
 
-/// A message by its sequence. One that is missing is empty.
+/// A message with its sequence. A missing message is empty.
 type Message = (u64, Bytes);
 
 impl Journal {
@@ -25,22 +25,24 @@ impl Journal {
         }
     }
 
-    /// The newest whole snapshot, and the entries after it up to the first fault.
+    /// Loads the newest complete snapshot, and the entries after it up to the first fault.
     pub async fn salvage(platform: &impl Platform) -> Result<(Self, Scheduler, Option<Fault>), ReadError> {
         let Span { first, last } = platform.span().await?;
         let mut backwards = std::pin::pin!(messages(platform, (first..=last).rev()));
         let (mut later, mut parts) = (Vec::new(), PartsFound::default());
-        let mut image: Option<Image> = None;
-        while image.as_ref().is_none_or(|image| later.last().is_some_and(|&(sequence, _)| sequence > image.through + 1))
+        let mut snapshot: Option<StoredSnapshot> = None;
+        while snapshot
+            .as_ref()
+            .is_none_or(|snapshot| later.last().is_some_and(|&(sequence, _)| sequence > snapshot.through + 1))
             && let Some((sequence, bytes)) = backwards.try_next().await?
         {
-            if image.is_none() {
-                image = parts.add(&bytes).map_err(|problem| Fault::unreadable(sequence, problem))?;
+            if snapshot.is_none() {
+                snapshot = parts.add(&bytes).map_err(|problem| Fault::unreadable(sequence, problem))?;
             }
             later.push((sequence, bytes));
         }
         let (mut journal, mut scheduler) = (Self::default(), Scheduler::default());
-        if let Some(Image { through, head, state, .. }) = image {
+        if let Some(StoredSnapshot { through, head, state, .. }) = snapshot {
             journal = Self { head, sequence: through, parts: Vec::new(), snapshots: Snapshots::after(through) };
             scheduler = Scheduler::from_snapshot(state);
         } else if first > 1 {
@@ -56,7 +58,8 @@ impl Journal {
         Ok((journal, scheduler, fault))
     }
 
-    /// Returns whether there was anything new. After a fault, the journal and the scheduler must be loaded again.
+    /// Applies the entries that have been appended since, and returns whether there were any. After a fault, the
+    /// journal and the scheduler must be loaded again.
     pub async fn catch_up(&mut self, platform: &impl Platform, scheduler: &mut Scheduler) -> Result<bool, ReadError> {
         let Span { first, last } = platform.span().await?;
         if last < self.sequence {
@@ -71,7 +74,7 @@ impl Journal {
         Ok(has_news)
     }
 
-    /// A damaged message is passed over if the next entry shows that it was no decision.
+    /// Applies entries in order. A damaged one is skipped if the next entry shows that it was not a decision.
     fn replay(&mut self, messages: impl IntoIterator<Item = Message>, scheduler: &mut Scheduler) -> Result<(), Fault> {
         let mut damage = None;
         for (sequence, bytes) in messages {
@@ -95,12 +98,13 @@ impl Journal {
             }
             let joined = self.join(entry.part.as_ref()).map_err(|problem| Fault::unreadable(sequence, problem))?;
             scheduler.replay(entry.at, joined.as_deref().unwrap_or(&entry.events));
-            self.pass(sequence, &entry, &bytes);
+            self.advance_past(sequence, &entry, &bytes);
         }
         drop(scheduler.take_changes());
         damage.map(Fault::lost).map_or(Ok(()), Err)
     }
 
+    /// Collects one part of a batch, and returns the batch's events after its last part.
     fn join(&mut self, part: Option<&Part>) -> Result<Option<Vec<Event>>, Unreadable> {
         let Some(part) = part else { return Ok(None) };
         if part.index == 0 {
@@ -119,13 +123,13 @@ fn messages(
     stream::iter(sequences).map(read).buffered(READS_IN_FLIGHT)
 }
 
-/// Snapshots' parts by their `through`, last part first.
+/// The parts of snapshots that were found while reading backwards, keyed by [`SnapshotPart::through`].
 #[derive(Default)]
 struct PartsFound(BTreeMap<u64, Vec<Part>>);
 
 impl PartsFound {
     /// Returns the snapshot that this message completes.
-    fn add(&mut self, message: &[u8]) -> Result<Option<Image<'static>>, Unreadable> {
+    fn add(&mut self, message: &[u8]) -> Result<Option<StoredSnapshot<'static>>, Unreadable> {
         let Ok(Entry { snapshot: Some(SnapshotPart { through, part }), .. }) = Entry::read(message) else {
             return Ok(None);
         };
@@ -135,7 +139,7 @@ impl PartsFound {
             return Ok(None);
         }
         let whole: Vec<u8> = parts.drain(..).rev().flat_map(|part| part.bytes.0).collect();
-        match Image::read(&whole) {
+        match StoredSnapshot::read(&whole) {
             Err(Unreadable::Damaged) => Ok(None),
             read => read.map(Some),
         }

@@ -81,19 +81,23 @@ fn check_time_limit(
     for task in state.tasks_of(job) {
         let node = &state.nodes()[task.node].name;
         let drain = state.planned_drains().get(&task.node);
-        if let Some(at) = drain.filter(|&&at| state.on_the_wall(end) + job.spec.grace > at) {
+        if let Some(at) = drain.filter(|&&at| state.to_wall_clock(end) + job.spec.grace > at) {
             return refusal(format!("run past the drain of {node} at {}", at.rfc3339()));
         }
-        let is_fenced_by = |holder: &JobId| state.jobs()[holder].demand().is_firm() == job.demand().is_firm();
+        let is_fenced_by =
+            |holder: &JobId| state.jobs()[holder].demand().is_non_preemptible() == job.demand().is_non_preemptible();
         let mut reservations = state.reservations().iter().filter(|(holder, _)| is_fenced_by(holder));
         if let Some((holder, _)) =
-            reservations.find(|(_, each)| each.seats.contains_key(&task.node) && end > each.start)
+            reservations.find(|(_, each)| each.tasks_by_node.contains_key(&task.node) && end > each.start)
         {
             return refusal(format!("delay job {holder}, which has reserved {node}"));
         }
     }
     let stakes = reserved_limits.conflicts(state, job, forecasts);
-    match stakes.iter().find(|stake| stake.holder < job.place() && state.is_held(&state.jobs()[&stake.holder.job])) {
+    match stakes
+        .iter()
+        .find(|stake| stake.holder < job.queue_position() && state.is_held(&state.jobs()[&stake.holder.job]))
+    {
         Some(stake) => refusal(format!("delay job {}, which has been held since before it", stake.holder.job)),
         None => Ok(()),
     }

@@ -11,7 +11,7 @@ pub fn range_to_change(state: &State, id: JobId, verb: &str) -> Result<ReplicaRa
     let job = &state.jobs()[&id];
     let done = format!("{}ed", verb.trim_end_matches('e'));
     let training = || Refusal::Conflict(format!("job {id} is a training job, and only inference can be {done}"));
-    let range = job.range().ok_or_else(training)?;
+    let range = job.replica_range().ok_or_else(training)?;
     if job.is_over() {
         return Err(too_late(state, id, verb));
     }

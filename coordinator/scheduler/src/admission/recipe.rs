@@ -31,7 +31,7 @@ pub struct Recipe {
 }
 
 pub fn recipe(state: &State, id: JobId) -> Recipe {
-    let (job, origin) = (&state.jobs()[&id], state.origin(&state.jobs()[&id]));
+    let (job, origin) = (&state.jobs()[&id], state.array_or_self(&state.jobs()[&id]));
     let (spec, shape) = (&job.spec, &job.spec.shape);
     let program = Program::clone(&origin.spec.program);
     let Program { command, directory, environment, umask, script, output, error, terminal, warning, .. } = program;

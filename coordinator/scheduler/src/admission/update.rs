@@ -18,7 +18,7 @@ use super::{resolve_range, within_max_grace};
 use crate::decider::Decider;
 use crate::refusal::Refusal;
 use crate::round::{self, QueueHeads, ReplacingJobs};
-use crate::state::{Event, Phase, ServingEvent, State, Version};
+use crate::state::{Event, ModelVersion, Phase, ServingEvent, State};
 
 pub fn update(decider: &mut Decider, replacing: &mut ReplacingJobs, job: JobId, asked: &Update) -> Result<(), Refusal> {
     let (spec, candidate) = updated(decider.state(), job, asked)?;
@@ -66,7 +66,7 @@ pub fn forecast_update(state: &State, heads: &QueueHeads, id: JobId, asked: &Upd
     Ok(Forecast { replaces_replicas, lacks_room })
 }
 
-fn updated(state: &State, id: JobId, asked: &Update) -> Result<(JobSpec, Option<Version>), Refusal> {
+fn updated(state: &State, id: JobId, asked: &Update) -> Result<(JobSpec, Option<ModelVersion>), Refusal> {
     let job = &state.jobs()[&id];
     let (range, old) = (range_to_change(state, id, "update")?, &job.spec.shape);
     if asked.time.is_some() {
@@ -96,7 +96,7 @@ fn updated(state: &State, id: JobId, asked: &Update) -> Result<(JobSpec, Option<
     let (program, probe) = job.version(job.model.target());
     let mut serving =
         resolve_serving(state, &asked.serving, &Serving { probe: probe.clone(), ..Serving::clone(&job.spec.serving) })?;
-    let next = Version {
+    let next = ModelVersion {
         program: Arc::new(updated_program(program, asked).map_err(Refusal::Invalid)?),
         probe: std::mem::replace(&mut serving.probe, job.spec.serving.probe.clone()),
     };

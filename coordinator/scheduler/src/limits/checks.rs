@@ -6,7 +6,7 @@ use neap_spec::gpu_model::is_model;
 use neap_spec::job::Association;
 
 use super::hardware::never_fits;
-use super::scopes::{Scope, allowed, associations_under, gpus_of_model, model_quota_used, scopes, tally};
+use super::scopes::{Scope, allowed, associations_under, gpus_of_model, limit_usage, model_quota_used, scopes};
 use crate::state::{Demand, Job, State, Total};
 
 /// How much placing a job with this demand would add towards a limit.
@@ -57,12 +57,12 @@ pub fn checks<'a>(
         let mut used = None;
         for limit in Limit::HOLDING {
             let Some(allowed) = allowed(state, association, scope, limit) else { continue };
-            let in_use = used.get_or_insert_with(|| tally(state, association, scope, total)).used(limit);
+            let in_use = used.get_or_insert_with(|| limit_usage(state, association, scope, total)).used(limit);
             let needed = amount_needed(state, demand, limit);
             checks.push(LimitCheck { scope, limit, bank: None, allowed, in_use, needed });
         }
     }
-    if demand.is_firm() {
+    if demand.is_non_preemptible() {
         let quota = |scope, bank, allowed, in_use| LimitCheck {
             scope,
             limit: Limit::Gpus,
@@ -85,8 +85,8 @@ pub fn checks<'a>(
 /// Whether the demand could count towards the scope. For a GPU model, some node with that model must suit it.
 pub fn may_use(state: &State, demand: &Demand, scope: Scope) -> bool {
     let Scope::Model(text) = scope else { return true };
-    let builds = state.nodes().builds().keys().filter(|build| build.capacity(&demand.shape) > 0);
-    let mut models = builds.flat_map(|build| build.models());
+    let node_types = state.nodes().node_types().keys().filter(|node_type| node_type.capacity(&demand.shape) > 0);
+    let mut models = node_types.flat_map(|node_type| node_type.models());
     demand.shape.gpus > 0 && models.any(|model| is_model(model, text) && demand.shape.accepts(model))
 }
 
@@ -183,7 +183,7 @@ pub fn jobs_counted<'a>(state: &'a State, job: &'a Job, checks: &[LimitCheck<'a>
     };
     let placed =
         owners.into_iter().flat_map(|owner| &state.accounts()[owner].placed).map(|other| &*state.jobs()[other]);
-    placed.filter(|other| other.demand().is_firm() || !job.demand().is_firm())
+    placed.filter(|other| other.demand().is_non_preemptible() || !job.demand().is_non_preemptible())
 }
 
 /// How much of a check's usage is this job's. `association` is the one that was checked.

@@ -6,22 +6,24 @@ use neap_spec::states::Tier;
 use neap_spec::text::counted;
 use neap_spec::units::format_size;
 
-use crate::state::{Build, Demand, State};
+use crate::state::{Demand, NodeType, State};
 
 /// Why the registered nodes could not run the demand even if all were empty and in service. `None` if they could.
 pub fn never_fits(state: &State, demand: &Demand) -> Option<String> {
-    let (shape, all) = (&demand.shape, state.nodes().builds());
+    let (shape, all) = (&demand.shape, state.nodes().node_types());
     let per_node = if demand.is_training() { 1 } else { u64::MAX };
-    let keeping_cores =
-        |build: &Build| tasks_keeping_cores(state, demand, build.models().len() as u64, build.cores.into());
-    let seats = |build: &Build| build.capacity(shape).min(per_node).min(keeping_cores(build));
-    let room: u64 = all.iter().map(|(build, &nodes)| seats(build) * nodes).sum();
+    let keeping_cores = |node_type: &NodeType| {
+        tasks_keeping_cores(state, demand, node_type.models().len() as u64, node_type.cores.into())
+    };
+    let capacity = |node_type: &NodeType| node_type.capacity(shape).min(per_node).min(keeping_cores(node_type));
+    let room: u64 = all.iter().map(|(node_type, &nodes)| capacity(node_type) * nodes).sum();
     if room >= demand.count.max(1).into() {
         return None;
     }
-    let builds: BTreeMap<&Build, &u64> = all.iter().filter(|(build, _)| build.has_labels_for(shape)).collect();
-    let Some(most_gpus) = builds.keys().map(|build| build.gpus_for(shape) as u64).max() else {
-        let labels: BTreeSet<&str> = all.keys().flat_map(|build| &build.labels).map(String::as_str).collect();
+    let node_types: BTreeMap<&NodeType, &u64> =
+        all.iter().filter(|(node_type, _)| node_type.has_labels_for(shape)).collect();
+    let Some(most_gpus) = node_types.keys().map(|node_type| node_type.gpus_for(shape) as u64).max() else {
+        let labels: BTreeSet<&str> = all.keys().flat_map(|node_type| &node_type.labels).map(String::as_str).collect();
         return Some(match all.is_empty() {
             true => "no node has joined the cluster yet (start `neap agent` on one)".to_owned(),
             false => {
@@ -30,23 +32,25 @@ pub fn never_fits(state: &State, demand: &Demand) -> Option<String> {
         });
     };
     if let Some(wanted) = shape.gpu_model.as_ref().filter(|_| most_gpus == 0) {
-        let models: BTreeSet<&str> = builds.keys().flat_map(|build| build.models()).map(String::as_str).collect();
+        let models: BTreeSet<&str> =
+            node_types.keys().flat_map(|node_type| node_type.models()).map(String::as_str).collect();
         return Some(format!("no GPU's model has the words {wanted:?}, and the cluster has {}", listed(models)));
     }
     let too_large = |needed: String, most: String| format!("a task needs {needed}, and the most on a node is {most}");
     if most_gpus < shape.gpus.into() {
         return Some(too_large(counted(shape.gpus, "GPU"), most_gpus.to_string()));
     }
-    let with_gpus = || builds.keys().filter(|build| build.gpus_for(shape) as u64 >= shape.gpus.into());
-    let most_cores = with_gpus().map(|build| build.cores).max()?;
-    let Some(most_memory) = with_gpus().filter(|build| build.cores >= shape.cores).map(|build| build.memory).max()
+    let with_gpus = || node_types.keys().filter(|node_type| node_type.gpus_for(shape) as u64 >= shape.gpus.into());
+    let most_cores = with_gpus().map(|node_type| node_type.cores).max()?;
+    let Some(most_memory) =
+        with_gpus().filter(|node_type| node_type.cores >= shape.cores).map(|node_type| node_type.memory).max()
     else {
         return Some(too_large(counted(shape.cores, "core"), most_cores.to_string()));
     };
     if most_memory < shape.memory {
         return Some(too_large(format!("{} of memory", format_size(shape.memory)), format_size(most_memory)));
     }
-    let kept = match builds.keys().any(|build| seats(build) < build.capacity(shape).min(per_node)) {
+    let kept = match node_types.keys().any(|node_type| capacity(node_type) < node_type.capacity(shape).min(per_node)) {
         true => format!(", as cores_kept_per_gpu is {}", state.policy().scheduling.cores_kept_per_gpu),
         false => String::new(),
     };

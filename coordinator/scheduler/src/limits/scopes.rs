@@ -8,7 +8,7 @@ use neap_policy::Limit;
 use neap_spec::gpu_model::is_model;
 use neap_spec::job::Association;
 
-use crate::state::{Job, Sign, State, Tally, Task, Total};
+use crate::state::{Job, LimitUsage, Sign, State, Task, Total};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Scope<'a> {
@@ -53,26 +53,26 @@ pub fn has_node_limit(state: &State, job: &Job) -> bool {
     scopes.any(|scope| allowed(state, job.association(), scope, Limit::Nodes).is_some())
 }
 
-pub fn tally<'a>(state: &'a State, association: &Association, scope: Scope, total: Total) -> Cow<'a, Tally> {
+pub fn limit_usage<'a>(state: &'a State, association: &Association, scope: Scope, total: Total) -> Cow<'a, LimitUsage> {
     let Some(account) = state.accounts().get(association) else { return Cow::default() };
     if scope == Scope::Whole {
         return Cow::Borrowed(&account[total]);
     }
-    let mut tally = Tally::default();
+    let mut usage = LimitUsage::default();
     for job in account.placed.iter().map(|job| &state.jobs()[job]) {
         let counts = |tier, stage: Option<_>| stage.is_some_and(|stage| total.counts(tier, stage));
-        tally.jobs += u64::from(scope.counts(job) && counts(job.tier(), job.stage()));
+        usage.jobs += u64::from(scope.counts(job) && counts(job.tier(), job.stage()));
         for task in state.tasks_of(job).filter(|task| counts(task.tier, task.stage())) {
-            count_in(state, scope, &mut tally, task, Sign::Add);
+            count_in(state, scope, &mut usage, task, Sign::Add);
         }
     }
-    Cow::Owned(tally)
+    Cow::Owned(usage)
 }
 
-pub fn count_in(state: &State, scope: Scope, tally: &mut Tally, task: &Task, sign: Sign) {
+pub fn count_in(state: &State, scope: Scope, usage: &mut LimitUsage, task: &Task, sign: Sign) {
     match scope {
-        Scope::Model(model) => sign.apply(&mut tally.gpus, gpus_of_model(state, task, model)),
-        _ if scope.counts(&state.jobs()[&task.job]) => tally.count_task(task, sign),
+        Scope::Model(model) => sign.apply(&mut usage.gpus, gpus_of_model(state, task, model)),
+        _ if scope.counts(&state.jobs()[&task.job]) => usage.count_task(task, sign),
         _ => {}
     }
 }
@@ -88,7 +88,7 @@ pub fn associations_under<'a>(state: &'a State, bank: &'a str) -> impl Iterator<
 }
 
 pub fn model_quota_used(state: &State, bank: &str, model: &str) -> u64 {
-    let used = |each| tally(state, each, Scope::Model(model), Total::HoldingGuaranteed).gpus;
+    let used = |each| limit_usage(state, each, Scope::Model(model), Total::HoldingGuaranteed).gpus;
     associations_under(state, bank).map(used).sum()
 }
 

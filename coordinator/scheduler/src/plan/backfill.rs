@@ -44,7 +44,7 @@ pub fn occupancy(state: &State, request: &Request, waiting: &Job) -> Occupancy {
     let certain = match (request.demand.tier, waiting.tier()) {
         (Tier::Preemptible, Tier::Preemptible) => limit,
         (_, Tier::Preemptible) => Some(Duration::ZERO),
-        _ if request.demand.is_firm() => limit,
+        _ if request.demand.is_non_preemptible() => limit,
         _ => Some(limit.map_or(protection, |limit| limit.min(protection))),
     };
     Occupancy { certain, estimated }

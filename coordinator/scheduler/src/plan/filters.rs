@@ -8,7 +8,7 @@ use super::backfill::may_backfill;
 use super::request::Request;
 use super::room::has_room_within;
 use crate::limits;
-use crate::state::{Job, Level, NodeId, Phase, Resources, State};
+use crate::state::{Job, NodeId, Phase, ReclaimLevel, Resources, State};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Filter {
@@ -23,7 +23,7 @@ pub enum Filter {
 }
 
 /// Whether the nodes have room for the request after filters, ignoring limits.
-pub fn has_room_for(state: &State, request: &Request, level: Level) -> bool {
+pub fn has_room_for(state: &State, request: &Request, level: ReclaimLevel) -> bool {
     has_room_within(state, &request.demand, level, |node| tasks_allowed(state, request, node))
 }
 
@@ -33,7 +33,7 @@ pub fn tasks_allowed(state: &State, request: &Request, node: NodeId) -> u64 {
 }
 
 pub fn tasks_allowed_in(state: &State, request: &Request, node: NodeId, reach: impl Fn() -> Resources) -> u64 {
-    filters(state, request, node, reach).map(|(_, seats)| seats).min().unwrap_or(u64::MAX)
+    filters(state, request, node, reach).map(|(_, capacity)| capacity).min().unwrap_or(u64::MAX)
 }
 
 /// Each filter that applies on the node, with the most tasks that it allows. `reach` gives the room after preemption.
@@ -44,7 +44,7 @@ pub fn filters(
     reach: impl Fn() -> Resources,
 ) -> impl Iterator<Item = (Filter, u64)> {
     let (Request { job, demand, .. }, settings, node) = (request, &state.policy().scheduling, &state.nodes()[id]);
-    let has_min_run_time = demand.is_firm() && !settings.min_run_time.is_zero();
+    let has_min_run_time = demand.is_non_preemptible() && !settings.min_run_time.is_zero();
     let kept = limits::keeps_cores_from(state, demand).then(|| {
         (Filter::KeptCores, limits::tasks_keeping_cores(state, demand, reach().gpus.count().into(), reach().cores))
     });
@@ -57,13 +57,13 @@ pub fn filters(
         drain_in_the_way(state, job, id, state.now()).filter(|_| is_new).map(|at| (Filter::PlannedDrain(at), 0));
     let others = state.reservations().iter().filter(move |&(&holder, _)| is_new && holder != job.id);
     let reserved = others.filter_map(move |(&holder, reservation)| {
-        let (tasks, theirs) = (*reservation.seats.get(&id)?, &state.jobs()[&holder].spec.shape);
+        let (tasks, theirs) = (*reservation.tasks_by_node.get(&id)?, &state.jobs()[&holder].spec.shape);
         if may_backfill(state, request, holder) {
             return None;
         }
         // A reservation counts GPUs without naming them. So on a node with mixed models, it gets any GPU that suits
         // both jobs.
-        let (suiting, ours) = (node.suiting(theirs, takeable()), node.suiting(&demand.shape, takeable()));
+        let (suiting, ours) = (node.usable_by(theirs, takeable()), node.usable_by(&demand.shape, takeable()));
         let contested = if suiting.gpus.common(ours.gpus).count() > 0 { suiting } else { takeable() };
         let gpus = suiting.gpus.slots().take(tasks as usize * theirs.gpus as usize);
         let (cores, memory) = (tasks * u64::from(theirs.cores), tasks * theirs.memory);
@@ -86,7 +86,7 @@ pub fn has_only_common_filters(state: &State, request: &Request) -> bool {
 /// The time of the node's planned drain, unless the job's time limit and grace would be over by then.
 pub fn drain_in_the_way(state: &State, job: &Job, node: NodeId, start: Time) -> Option<Time> {
     let at = *state.planned_drains().get(&node)?;
-    job.time_limit().is_none_or(|limit| state.on_the_wall(start) + limit + job.spec.grace > at).then_some(at)
+    job.time_limit().is_none_or(|limit| state.to_wall_clock(start) + limit + job.spec.grace > at).then_some(at)
 }
 
 /// When a preemptible job's `min_run_time` ends, if that is after `time`.

@@ -9,7 +9,7 @@ use neap_spec::job::Association;
 
 use super::request::Request;
 use crate::limits::{self, LimitCheck, Scope};
-use crate::state::{NodeId, Sign, State, Tally, Total, Victim};
+use crate::state::{LimitUsage, NodeId, Sign, State, Total, Victim};
 
 pub struct Ledger<'a> {
     state: &'a State,
@@ -21,9 +21,9 @@ pub struct Ledger<'a> {
 struct ScopeUsage<'a> {
     scope: Scope<'a>,
     limits: Vec<(Limit, u64)>,
-    whole: Cow<'a, Tally>,
+    whole: Cow<'a, LimitUsage>,
     /// The victims' part of `whole`.
-    released: Tally,
+    released: LimitUsage,
     /// The entries of `whole.hosts` that only victims account for.
     hosts_released: u64,
 }
@@ -66,8 +66,8 @@ impl<'a> Ledger<'a> {
         let usage = |scope| {
             let set = |limit| Some((limit, limits::allowed(state, owner, scope, limit)?));
             let limits: Vec<_> = Limit::HOLDING.into_iter().filter_map(set).collect();
-            let whole = (!limits.is_empty()).then(|| limits::tally(state, owner, scope, total))?;
-            Some(ScopeUsage { scope, limits, whole, released: Tally::default(), hosts_released: 0 })
+            let whole = (!limits.is_empty()).then(|| limits::limit_usage(state, owner, scope, total))?;
+            Some(ScopeUsage { scope, limits, whole, released: LimitUsage::default(), hosts_released: 0 })
         };
         Self { state, association: owner, scopes: scopes.filter_map(usage).collect() }
     }

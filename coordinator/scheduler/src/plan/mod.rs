@@ -43,6 +43,6 @@ const NODES_COMPARED: usize = 32;
 
 /// Where each task goes, and the work that must stop to make room.
 pub struct Plan {
-    pub seats: Vec<(NodeId, GpuSet)>,
+    pub allocations: Vec<(NodeId, GpuSet)>,
     pub victims: Vec<Victim>,
 }

@@ -2,19 +2,19 @@
 
 use neap_spec::job::Association;
 
-use crate::state::{Demand, Job, Place, State, Total};
+use crate::state::{Demand, Job, QueuePosition, State, Total};
 use crate::{limits, priority};
 
 /// The limited GPU models that this job leaves to an earlier, starving job. Empty if it cannot run without them.
 pub fn models_kept_for_starving<'a>(state: &'a State, job: &'a Job) -> Vec<&'a str> {
     let association = job.association();
-    if limits::limited_models(state, association).next().is_none() || !job.demand().is_firm() {
+    if limits::limited_models(state, association).next().is_none() || !job.demand().is_non_preemptible() {
         return Vec::new();
     }
     let (demand, mut kept) = (job.demand(), Vec::new());
     let checks = limits::checks(state, association, &demand, Total::HoldingGuaranteed);
     for (check, model) in checks.iter().filter_map(|check| Some((check, check.model()?))) {
-        let needs_it = |theirs: &Demand, first: Place| {
+        let needs_it = |theirs: &Demand, first: QueuePosition| {
             let (starving, room) = (&state.jobs()[&first.job], check.allowed.saturating_sub(check.in_use));
             let is_short = theirs.gpus() > room;
             let is_reserving = state.has_reservation(starving.id) && theirs.gpus() + check.needed > room;
@@ -29,11 +29,11 @@ pub fn models_kept_for_starving<'a>(state: &'a State, job: &'a Job) -> Vec<&'a s
             Some(bank) => state.policy().lineage(&owner.bank).any(|each| each == bank),
             None => *owner == association,
         };
-        let lines = state.index().waiting.iter().filter(shares_it).flat_map(|owner| &state.accounts()[owner].lines);
-        let mut firsts = lines.filter(|(theirs, _)| theirs.is_firm()).flat_map(|(theirs, line)| {
-            line.held.firsts().chain(line.queued.firsts()).map(move |(_, first)| (theirs, first))
+        let classes = state.index().waiting.iter().filter(shares_it).flat_map(|owner| &state.accounts()[owner].classes);
+        let mut heads = classes.filter(|(theirs, _)| theirs.is_non_preemptible()).flat_map(|(theirs, class)| {
+            class.held.heads().chain(class.queued.heads()).map(move |(_, first)| (theirs, first))
         });
-        if firsts.any(|(theirs, first)| first < job.place() && needs_it(theirs, first)) {
+        if heads.any(|(theirs, first)| first < job.queue_position() && needs_it(theirs, first)) {
             // Looked up again, since `model` borrows from `demand`.
             kept.extend(limits::limited_models(state, association).find(|each| *each == model));
         }

@@ -10,7 +10,7 @@ use super::Plan;
 use super::request::Request;
 use super::share::{Share, preemption_order};
 use super::trial::{Baseline, Trial};
-use crate::state::{Level, NodeId, State, Total, Victim};
+use crate::state::{NodeId, ReclaimLevel, State, Total, Victim};
 
 pub fn on_spare_room(state: &State, request: &Request, node: NodeId) -> Option<Plan> {
     let trial = trial_on(state, request, node);
@@ -36,17 +36,20 @@ pub fn by_rebalancing(
     if donors.is_empty() {
         return Err(None);
     }
-    donors.sort_by_key(|job| std::cmp::Reverse((Share::of(state, job), job.place())));
+    donors.sort_by_key(|job| std::cmp::Reverse((Share::of(state, job), job.queue_position())));
     let donor_nodes = donors.iter().flat_map(|job| job.surplus.iter().rev()).map(|task| state.tasks()[task].node);
     // A donor in the same association frees limits wherever its replica is, so idle nodes are worth trying too.
     let association = request.job.association();
     let has_own_donor = donors.iter().any(|job| job.association() == association);
-    let idle_nodes =
-        state.nodes().fitting(&request.demand.shape, Level::Idle).take(if has_own_donor { NODES_COMPARED } else { 0 });
+    let idle_nodes = state.nodes().fitting(&request.demand.shape, ReclaimLevel::Idle).take(if has_own_donor {
+        NODES_COMPARED
+    } else {
+        0
+    });
     let mut tried = BTreeSet::new();
     let mut retry_at = Vec::new();
     for node in donor_nodes.chain(idle_nodes).filter(|&node| tried.insert(node) && is_open(node)) {
-        if !state.nodes()[node].fits(&request.demand.shape, Level::WithoutSurplus) {
+        if !state.nodes()[node].fits(&request.demand.shape, ReclaimLevel::WithoutSurplus) {
             continue;
         }
         match move_to(state, request, receiver, node) {

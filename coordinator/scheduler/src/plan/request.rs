@@ -5,7 +5,7 @@ use neap_spec::states::Tier;
 use super::failing_nodes::avoided_nodes;
 use super::protected_models::models_kept_for_starving;
 use crate::limits;
-use crate::state::{Demand, Job, Level, NodeId, RunTime, State, Total};
+use crate::state::{Demand, Job, NodeId, ReclaimLevel, RunTime, State, Total};
 
 #[derive(Clone)]
 pub struct Request<'a> {
@@ -44,7 +44,7 @@ impl<'a> Request<'a> {
     }
 
     /// The most room that the request can get by preemption.
-    pub fn reach(&self) -> Level {
-        Level::within_reach_of(self.demand.tier)
+    pub fn reach(&self) -> ReclaimLevel {
+        ReclaimLevel::within_reach_of(self.demand.tier)
     }
 }

@@ -13,7 +13,7 @@ use super::ledger::Ledger;
 use super::request::Request;
 use super::room::{has_room, tasks_fitting};
 use crate::limits;
-use crate::state::{Demand, Job, Level, NodeId, Resources, State, TICK, Task, Total};
+use crate::state::{Demand, Job, NodeId, ReclaimLevel, Resources, State, TICK, Task, Total};
 
 /// The availability of a node on which the job could preempt everything in its way.
 pub const READY: Time = Time(0);
@@ -21,7 +21,7 @@ pub const READY: Time = Time(0);
 /// The number of tasks for each chosen node, and when all of the nodes should be available.
 #[derive(Debug, PartialEq)]
 pub struct NodeChoice {
-    pub seats: BTreeMap<NodeId, u64>,
+    pub tasks_by_node: BTreeMap<NodeId, u64>,
     pub start: Time,
 }
 
@@ -46,18 +46,18 @@ pub fn availability(state: &State, demand: &Demand, node: NodeId) -> Option<Avai
 pub fn choose_from(state: &State, request: &Request, all: &BTreeSet<Availability>) -> Option<NodeChoice> {
     let open = || all.iter().copied().filter(|&(ready, node, _)| is_open(state, request, node, ready));
     let hosts = hosts_left(state, request);
-    let seats = fill(request, open(), hosts).or_else(|| {
+    let tasks_by_node = fill(request, open(), hosts).or_else(|| {
         let mut roomiest: Vec<Availability> = open().collect();
         roomiest.sort_by_key(|&(.., tasks)| Reverse(tasks));
         fill(request, roomiest.into_iter(), hosts)
     })?;
-    Some(NodeChoice { start: start_on(state, request, &seats)?, seats })
+    Some(NodeChoice { start: start_on(state, request, &tasks_by_node)?, tasks_by_node })
 }
 
 /// The room that a demand can reserve. Preemptible training cannot keep guaranteed work out, so it would wait in vain
 /// for that work's room.
-fn reservable_level(demand: &Demand) -> Level {
-    if demand.is_firm() { Level::WithoutTraining } else { Level::WithoutBorrowers }
+fn reservable_level(demand: &Demand) -> ReclaimLevel {
+    if demand.is_non_preemptible() { ReclaimLevel::WithoutTraining } else { ReclaimLevel::WithoutPreemptible }
 }
 
 /// False if no job with this demand could reserve nodes. This is far quicker than trying each job.
@@ -81,12 +81,14 @@ pub fn fill(
         left -= tasks;
         (tasks > 0).then_some((node, tasks))
     });
-    let seats: BTreeMap<NodeId, u64> = counts.collect();
-    (left == 0 && seats.len() as u64 <= most_hosts).then_some(seats)
+    let tasks_by_node: BTreeMap<NodeId, u64> = counts.collect();
+    (left == 0 && tasks_by_node.len() as u64 <= most_hosts).then_some(tasks_by_node)
 }
 
-pub fn start_on(state: &State, request: &Request, seats: &BTreeMap<NodeId, u64>) -> Option<Time> {
-    seats.iter().try_fold(READY, |start, (&node, &tasks)| Some(start.max(ready_at(state, request, node, tasks)?)))
+pub fn start_on(state: &State, request: &Request, tasks_by_node: &BTreeMap<NodeId, u64>) -> Option<Time> {
+    tasks_by_node
+        .iter()
+        .try_fold(READY, |start, (&node, &tasks)| Some(start.max(ready_at(state, request, node, tasks)?)))
 }
 
 pub fn ready_at(state: &State, request: &Request, node: NodeId, tasks: u64) -> Option<Time> {
@@ -115,7 +117,7 @@ pub fn jobs_in_the_way<'a>(
     id: NodeId,
     tasks: u64,
 ) -> impl Iterator<Item = (Time, &'a Job)> {
-    let end = |task: &Task| match (task.tier, demand.is_firm()) {
+    let end = |task: &Task| match (task.tier, demand.is_non_preemptible()) {
         (Tier::Guaranteed, true) | (Tier::Preemptible, false) => state.expected_end(&state.jobs()[&task.job]),
         (Tier::Preemptible, true) => protected_until(state, &state.jobs()[&task.job], state.tick()),
         _ => None,

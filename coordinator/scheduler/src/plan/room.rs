@@ -2,21 +2,21 @@
 
 use neap_spec::states::Tier;
 
-use crate::state::{Demand, Level, NodeId, Resources, State};
+use crate::state::{Demand, NodeId, ReclaimLevel, Resources, State};
 
 /// A sort key that puts the fullest node first: the room that work of this tier could get there by preemption.
 pub fn fullness(state: &State, node: NodeId, tier: Tier) -> (u32, u64) {
-    let room = state.nodes()[node].room(Level::within_reach_of(tier));
+    let room = state.nodes()[node].room(ReclaimLevel::within_reach_of(tier));
     (room.gpus.count(), room.cores)
 }
 
 /// Whether the nodes have room for the demand, ignoring limits and filters.
-pub fn has_room(state: &State, demand: &Demand, level: Level) -> bool {
+pub fn has_room(state: &State, demand: &Demand, level: ReclaimLevel) -> bool {
     has_room_within(state, demand, level, |_| u64::MAX)
 }
 
 /// Like [`has_room`], but with at most `most(node)` tasks on each node.
-pub fn has_room_within(state: &State, demand: &Demand, level: Level, most: impl Fn(NodeId) -> u64) -> bool {
+pub fn has_room_within(state: &State, demand: &Demand, level: ReclaimLevel, most: impl Fn(NodeId) -> u64) -> bool {
     let mut missing = u64::from(demand.count);
     let mut nodes = state.nodes().fitting(&demand.shape, level);
     while missing > 0 {

@@ -9,7 +9,7 @@ use super::trial::{Baseline, Trial};
 use super::victims::{choose_training_victims, take_surplus};
 use super::{NODES_COMPARED, Plan};
 use crate::limits;
-use crate::state::{Job, Level, NodeId, State, Task, Total};
+use crate::state::{Job, NodeId, ReclaimLevel, State, Task, Total};
 
 /// Finds a plan for the request, avoiding suspect nodes if it can.
 ///
@@ -36,12 +36,12 @@ fn find_on_allowed_models(state: &State, request: &Request) -> Option<Plan> {
     if !has_room_for(state, request, reach) {
         return None;
     }
-    let mut trial = Trial::new(state, request, Baseline::Level(Level::Unpromised), Total::Promised);
-    trial.consider(candidate_nodes(state, request, Level::Idle));
-    trial.consider(candidate_nodes(state, request, Level::Unpromised));
+    let mut trial = Trial::new(state, request, Baseline::ReclaimLevel(ReclaimLevel::Unpromised), Total::Promised);
+    trial.consider(candidate_nodes(state, request, ReclaimLevel::Idle));
+    trial.consider(candidate_nodes(state, request, ReclaimLevel::Unpromised));
     if !trial.fits() {
-        let roomier = candidate_nodes(state, request, Level::WithoutSurplus);
-        if reach == Level::WithoutBorrowers {
+        let roomier = candidate_nodes(state, request, ReclaimLevel::WithoutSurplus);
+        if reach == ReclaimLevel::WithoutPreemptible {
             choose_training_victims(state, request, &roomier)?.into_iter().for_each(|victim| trial.take(victim));
         }
         take_surplus(state, request, &mut trial, roomier, |_| true)?;
@@ -59,20 +59,20 @@ pub fn for_replacement(
 ) -> Option<Plan> {
     let mut request = Request::replica(state, job, Tier::Surplus);
     request.demand.shape.barred_models.extend(barred.iter().cloned());
-    let mut trial = Trial::new(state, &request, Baseline::Level(Level::Unpromised), Total::Promised);
-    for level in [Level::Idle, Level::Unpromised] {
+    let mut trial = Trial::new(state, &request, Baseline::ReclaimLevel(ReclaimLevel::Unpromised), Total::Promised);
+    for level in [ReclaimLevel::Idle, ReclaimLevel::Unpromised] {
         trial.consider(candidate_nodes(state, &request, level).into_iter().filter(|&node| is_open(node)));
     }
     if !trial.fits() && may_take {
         // Replacements are never victims here, or two would preempt each other for ever.
         let may_preempt = |task: &Task| task.job != job.id && !state.is_replacement(task);
-        let nodes = candidate_nodes(state, &request, Level::WithoutSurplus);
+        let nodes = candidate_nodes(state, &request, ReclaimLevel::WithoutSurplus);
         take_surplus(state, &request, &mut trial, nodes, may_preempt)?;
     }
     trial.fits().then(|| trial.into_plan())
 }
 
-fn candidate_nodes(state: &State, request: &Request, level: Level) -> Vec<NodeId> {
+fn candidate_nodes(state: &State, request: &Request, level: ReclaimLevel) -> Vec<NodeId> {
     let Request { job, demand, .. } = request;
     // Under `max_nodes`, replicas may fit only on the nodes with the most room, which come last.
     let must_see_all = !demand.is_training() && limits::has_node_limit(state, job);

@@ -8,11 +8,11 @@ use super::Plan;
 use super::room::{fullness, tasks_fitting};
 use super::topology::best_connected;
 use super::trial::Trial;
-use crate::state::{GpuSet, Level, NodeId, TICK};
+use crate::state::{GpuSet, NodeId, ReclaimLevel, TICK};
 
 impl Trial<'_> {
     pub fn into_plan(self) -> Plan {
-        let mut nodes: Vec<NodeId> = self.seats.keys().copied().collect();
+        let mut nodes: Vec<NodeId> = self.capacities.keys().copied().collect();
         // Prefer nodes where the job can start without waiting, then the fullest, so that whole nodes stay free.
         nodes.sort_by_cached_key(|&node| {
             let room = self.room(node);
@@ -21,14 +21,14 @@ impl Trial<'_> {
         });
         let mut counts = self.fill(&nodes, |node| self.tasks_without_waiting(node));
         if !self.is_complete(&counts) {
-            counts = self.fill(&nodes, |node| self.seats[&node]);
+            counts = self.fill(&nodes, |node| self.capacities[&node]);
         }
         if !self.is_complete(&counts) {
-            nodes.sort_by_key(|&node| Reverse((self.is_known_host(node), self.seats[&node])));
-            counts = self.fill(&nodes, |node| self.seats[&node]);
+            nodes.sort_by_key(|&node| Reverse((self.is_known_host(node), self.capacities[&node])));
+            counts = self.fill(&nodes, |node| self.capacities[&node]);
         }
-        let seats = counts.into_iter().flat_map(|(node, tasks)| self.choose_gpus(node, tasks)).collect();
-        Plan { seats, victims: self.victims().collect() }
+        let allocations = counts.into_iter().flat_map(|(node, tasks)| self.choose_gpus(node, tasks)).collect();
+        Plan { allocations, victims: self.victims().collect() }
     }
 
     /// How many ticks this job would add until the node is free of guaranteed training. Jobs that end together free a
@@ -46,8 +46,8 @@ impl Trial<'_> {
 
     /// How many tasks could start on the node as soon as this plan's own victims are gone.
     fn tasks_without_waiting(&self, id: NodeId) -> u64 {
-        let room = self.state.nodes()[id].room_after(Level::Idle, self.freed(id));
-        tasks_fitting(self.state, &self.request.demand, id, room.common(self.room(id))).min(self.seats[&id])
+        let room = self.state.nodes()[id].room_after(ReclaimLevel::Idle, self.freed(id));
+        tasks_fitting(self.state, &self.request.demand, id, room.common(self.room(id))).min(self.capacities[&id])
     }
 
     fn is_known_host(&self, node: NodeId) -> bool {
@@ -55,10 +55,10 @@ impl Trial<'_> {
     }
 
     /// How many tasks go on each node, filling them in order.
-    fn fill(&self, nodes: &[NodeId], seats: impl Fn(NodeId) -> u64) -> Vec<(NodeId, u64)> {
+    fn fill(&self, nodes: &[NodeId], capacity: impl Fn(NodeId) -> u64) -> Vec<(NodeId, u64)> {
         let mut left = u64::from(self.request.demand.count);
         let counts = nodes.iter().map(|&node| {
-            let tasks = seats(node).min(left);
+            let tasks = capacity(node).min(left);
             left -= tasks;
             (node, tasks)
         });

@@ -24,7 +24,7 @@ impl Share {
         let is_cpu = shape.gpus == 0;
         let step = match state.policy().scheduling.surplus_share {
             SurplusShare::Even => (if is_cpu { shape.cores } else { shape.gpus }.into(), 1),
-            SurplusShare::Proportional => (1, job.elasticity().max(1)),
+            SurplusShare::Proportional => (1, job.max_surplus().max(1)),
         };
         Self { is_cpu, replicas: job.surplus_size(), step }
     }
@@ -83,14 +83,14 @@ impl Eq for Share {}
 /// a job, unready, idle and new replicas go first.
 pub fn preemption_order(state: &State, tasks: impl Iterator<Item = TaskId>) -> Vec<TaskId> {
     let mut tasks: Vec<TaskId> = tasks.collect();
-    tasks.sort_by_cached_key(|&task| (state.worth(&state.tasks()[&task]), Reverse(task)));
+    tasks.sort_by_cached_key(|&task| (state.preemption_cost(&state.tasks()[&task]), Reverse(task)));
     let mut taken: BTreeMap<JobId, u64> = BTreeMap::new();
     let mut ranked: Vec<_> = (tasks.into_iter())
         .map(|task| {
             let job = &state.jobs()[&state.tasks()[&task].job];
             let before = taken.entry(job.id).or_default();
             *before += 1;
-            Reverse((Share::of(state, job).less(*before - 1), job.place(), task))
+            Reverse((Share::of(state, job).less(*before - 1), job.queue_position(), task))
         })
         .collect();
     ranked.sort();

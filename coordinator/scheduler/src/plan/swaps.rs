@@ -12,7 +12,7 @@ use super::request::Request;
 use super::room::tasks_fitting;
 use super::victims::excesses_from_protected_jobs;
 use crate::limits;
-use crate::state::{Demand, Level, NodeId, Resources, Stage, State, Task};
+use crate::state::{Demand, NodeId, ReclaimLevel, Resources, Stage, State, Task};
 
 /// A minimum replica, and the surplus one that takes its place.
 pub type Swap = (TaskId, TaskId);
@@ -26,14 +26,14 @@ pub fn find_swaps(state: &State, request: &Request) -> Vec<Swap> {
     }
     let at =
         |level| if has_room_for(state, request, level) { Some(Vec::new()) } else { swaps_at(state, request, level) };
-    at(Level::WithoutSurplus).or_else(|| at(request.reach())).unwrap_or_default()
+    at(ReclaimLevel::WithoutSurplus).or_else(|| at(request.reach())).unwrap_or_default()
 }
 
 pub fn may_swap(state: &State, demand: &Demand) -> bool {
     demand.is_training() && state.has_movable_minimums()
 }
 
-fn swaps_at(state: &State, request: &Request, level: Level) -> Option<Vec<Swap>> {
+fn swaps_at(state: &State, request: &Request, level: ReclaimLevel) -> Option<Vec<Swap>> {
     let Request { job, demand, .. } = request;
     // Spreading the association's own minimum over more nodes could put this very job over `max_nodes`.
     let counts_hosts = limits::has_node_limit(state, job);
@@ -44,14 +44,14 @@ fn swaps_at(state: &State, request: &Request, level: Level) -> Option<Vec<Swap>>
             movable.entry(task.node).or_default().push(task);
         }
     }
-    let seats = state.nodes().fitting(&demand.shape, level).map(|node| (node, state.nodes()[node].room(level)));
-    let mut search = Search { state, request, level, seats: BTreeMap::new(), swaps: Vec::new() };
-    search.seats = seats.filter(|&(node, room)| search.fits(node, room)).collect();
+    let rooms = state.nodes().fitting(&demand.shape, level).map(|node| (node, state.nodes()[node].room(level)));
+    let mut search = Search { state, request, level, rooms: BTreeMap::new(), swaps: Vec::new() };
+    search.rooms = rooms.filter(|&(node, room)| search.fits(node, room)).collect();
     for (node, replicas) in movable {
-        if !search.seats.contains_key(&node) {
+        if !search.rooms.contains_key(&node) {
             search = search.with_room_on(node, &replicas).unwrap_or(search);
         }
-        if search.seats.len() >= demand.count as usize {
+        if search.rooms.len() >= demand.count as usize {
             return Some(search.swaps);
         }
     }
@@ -62,9 +62,9 @@ fn swaps_at(state: &State, request: &Request, level: Level) -> Option<Vec<Swap>>
 struct Search<'a> {
     state: &'a State,
     request: &'a Request<'a>,
-    level: Level,
+    level: ReclaimLevel,
     /// The nodes that have room for a task, and their room after the swaps.
-    seats: BTreeMap<NodeId, Resources>,
+    rooms: BTreeMap<NodeId, Resources>,
     swaps: Vec<Swap>,
 }
 
@@ -88,7 +88,7 @@ impl Search<'_> {
                 gone = gone + replica.resources;
             }
         }
-        next.seats.insert(node, room_without(gone));
+        next.rooms.insert(node, room_without(gone));
         self.fits(node, room_without(gone)).then_some(next)
     }
 
@@ -99,8 +99,8 @@ impl Search<'_> {
         let found = surplus.find(|task| {
             let is_serving = task.stage() == Some(Stage::Started) && state.nodes()[task.node].takes_tasks();
             let leaves_room =
-                self.seats.get(&task.node).is_none_or(|&room| self.fits(task.node, room - task.resources));
-            let is_as_healthy = state.fitness(task) >= state.fitness(replica) && !state.is_replacement(task);
+                self.rooms.get(&task.node).is_none_or(|&room| self.fits(task.node, room - task.resources));
+            let is_as_healthy = state.health_rank(task) >= state.health_rank(replica) && !state.is_replacement(task);
             let is_alike = (limits::limited_models(state, state.jobs()[&task.job].association()))
                 .all(|model| limits::gpus_of_model(state, task, model) == limits::gpus_of_model(state, replica, model));
             is_serving
@@ -112,7 +112,7 @@ impl Search<'_> {
         });
         // A minimum replica that has not started shares its launch with others, so it cannot be preempted alone.
         let Some(task) = found.filter(|_| replica.stage() == Some(Stage::Started)) else { return false };
-        self.seats.entry(task.node).and_modify(|room| *room = *room - task.resources);
+        self.rooms.entry(task.node).and_modify(|room| *room = *room - task.resources);
         self.swaps.push((replica.id, task.id));
         true
     }

@@ -6,12 +6,12 @@ use super::filters::tasks_allowed;
 use super::ledger::Ledger;
 use super::request::Request;
 use super::room::tasks_fitting;
-use crate::state::{Level, NodeId, Resources, Sign, State, Total, Victim};
+use crate::state::{NodeId, ReclaimLevel, Resources, Sign, State, Total, Victim};
 
 /// The room that a trial has before it takes any victim.
 #[derive(Clone, Copy)]
 pub enum Baseline {
-    Level(Level),
+    ReclaimLevel(ReclaimLevel),
     /// Only the room on this node that has been idle for `grow_delay`.
     SpareOn(NodeId),
 }
@@ -21,7 +21,7 @@ pub struct Trial<'a> {
     pub(super) request: &'a Request<'a>,
     pub(super) ledger: Ledger<'a>,
     /// How many tasks fit on each node considered so far. Nodes that take none are left out.
-    pub(super) seats: BTreeMap<NodeId, u64>,
+    pub(super) capacities: BTreeMap<NodeId, u64>,
     baseline: Baseline,
     victims: BTreeSet<Victim>,
     freed: BTreeMap<NodeId, Resources>,
@@ -34,7 +34,7 @@ impl<'a> Trial<'a> {
             state,
             request,
             ledger,
-            seats: BTreeMap::new(),
+            capacities: BTreeMap::new(),
             baseline,
             victims: BTreeSet::new(),
             freed: BTreeMap::new(),
@@ -57,23 +57,23 @@ impl<'a> Trial<'a> {
     pub fn room(&self, id: NodeId) -> Resources {
         let (node, freed) = (&self.state.nodes()[id], self.freed(id));
         let room = match self.baseline {
-            Baseline::Level(level) => node.room_after(level, freed),
+            Baseline::ReclaimLevel(level) => node.room_after(level, freed),
             Baseline::SpareOn(only) if only == id => {
                 let spare = node.spare(self.state.now(), self.state.policy().scheduling.grow_delay);
-                node.room_after(Level::Unpromised, freed).common(spare + freed)
+                node.room_after(ReclaimLevel::Unpromised, freed).common(spare + freed)
             }
             Baseline::SpareOn(_) => Resources::default(),
         };
-        node.suiting(&self.request.demand.shape, room)
+        node.usable_by(&self.request.demand.shape, room)
     }
 
     /// Adds these nodes to the trial, or recounts them.
     pub fn consider(&mut self, nodes: impl IntoIterator<Item = NodeId>) {
         for node in nodes {
-            let seats = tasks_fitting(self.state, &self.request.demand, node, self.room(node));
-            match seats.min(tasks_allowed(self.state, self.request, node)) {
-                0 => self.seats.remove(&node),
-                seats => self.seats.insert(node, seats),
+            let capacity = tasks_fitting(self.state, &self.request.demand, node, self.room(node));
+            match capacity.min(tasks_allowed(self.state, self.request, node)) {
+                0 => self.capacities.remove(&node),
+                capacity => self.capacities.insert(node, capacity),
             };
         }
     }
@@ -115,12 +115,12 @@ impl<'a> Trial<'a> {
 
     fn tasks_within_max_nodes(&self) -> u64 {
         let hosts_left = self.ledger.hosts_left();
-        if hosts_left >= self.seats.len() as u64 {
-            return self.seats.values().sum();
+        if hosts_left >= self.capacities.len() as u64 {
+            return self.capacities.values().sum();
         }
         let (known, mut new): (Vec<_>, Vec<_>) =
-            self.seats.iter().partition(|&(&node, _)| self.ledger.has_host(self.request.job.id, node));
-        new.sort_by_key(|&(_, seats)| std::cmp::Reverse(seats));
-        known.iter().chain(new.iter().take(hosts_left as usize)).map(|&(_, seats)| seats).sum()
+            self.capacities.iter().partition(|&(&node, _)| self.ledger.has_host(self.request.job.id, node));
+        new.sort_by_key(|&(_, capacity)| std::cmp::Reverse(capacity));
+        known.iter().chain(new.iter().take(hosts_left as usize)).map(|&(_, capacity)| capacity).sum()
     }
 }

@@ -13,11 +13,12 @@ use super::room::fullness;
 use super::share::reprieve_order;
 use super::trial::{Baseline, Trial};
 use crate::limits;
-use crate::state::{Level, NodeId, Sign, State, Task, Total, Victim};
+use crate::state::{NodeId, ReclaimLevel, Sign, State, Task, Total, Victim};
 
 /// Chooses the preemptible jobs that must stop even if all surplus does. The most recently placed are taken first.
 pub fn choose_training_victims(state: &State, request: &Request, nodes: &[NodeId]) -> Option<Vec<Victim>> {
-    let mut trial = Trial::new(state, request, Baseline::Level(Level::WithoutSurplus), Total::PromisedWithoutSurplus);
+    let mut trial =
+        Trial::new(state, request, Baseline::ReclaimLevel(ReclaimLevel::WithoutSurplus), Total::PromisedWithoutSurplus);
     trial.consider(nodes.iter().copied());
     // A job on a silent node may take any time to go, so it is the last resort.
     let by_silence = |is_silent| {
@@ -51,7 +52,8 @@ pub fn take_surplus(
     nodes.sort_by_cached_key(|&node| {
         let room = trial.room(node);
         let missing = (shape.gpus.saturating_sub(room.gpus.count()), u64::from(shape.cores).saturating_sub(room.cores));
-        let mut costs: Vec<u64> = state.surplus_on(node).map(|task| state.worth(&state.tasks()[&task])).collect();
+        let mut costs: Vec<u64> =
+            state.surplus_on(node).map(|task| state.preemption_cost(&state.tasks()[&task])).collect();
         costs.sort();
         let worth: u64 = costs.iter().take(missing.0.max(1) as usize).sum();
         (missing, fullness(state, node, request.demand.tier), worth)
@@ -92,7 +94,7 @@ pub fn take_surplus(
 
 /// The limits that the request exceeds only because `min_run_time` protects the association's own preemptible jobs.
 pub fn excesses_from_protected_jobs(state: &State, request: &Request) -> Vec<Excess> {
-    if state.policy().scheduling.min_run_time.is_zero() || !request.demand.is_firm() {
+    if state.policy().scheduling.min_run_time.is_zero() || !request.demand.is_non_preemptible() {
         return Vec::new();
     }
     let mut ledger = Ledger::of_request(state, request, Total::PromisedWithoutSurplus);

@@ -7,7 +7,7 @@ use neap_protocol::api::PriorityTerms;
 use neap_spec::units::Time;
 
 use super::fair_shares::FairShares;
-use crate::state::{Job, Place, State};
+use crate::state::{Job, QueuePosition, State};
 
 /// No job counts as shorter than this, since starting and stopping take about as long.
 const SHORTEST_RUN: Duration = Duration::from_secs(10);
@@ -20,7 +20,7 @@ pub struct Rank {
     pub has_gpus: bool,
     /// Priority points, in thousandths. Zero for an overdue job, so that overdue jobs go oldest first.
     pub points: i64,
-    pub place: Reverse<Place>,
+    pub position: Reverse<QueuePosition>,
 }
 
 pub fn priority_terms(state: &State, time: Time, job: &Job, shares: &FairShares) -> PriorityTerms {
@@ -47,7 +47,12 @@ pub fn rank(state: &State, job: &Job, shares: &FairShares) -> Rank {
 pub fn rank_at(state: &State, time: Time, job: &Job, shares: &FairShares) -> Rank {
     let is_overdue = overdue_at(state, job).is_some_and(|overdue| overdue <= time);
     let points = if is_overdue { 0 } else { (priority_terms(state, time, job, shares).total() * 1000.0) as i64 };
-    Rank { is_overdue, has_gpus: !is_overdue && job.spec.shape.gpus > 0, points, place: Reverse(job.place()) }
+    Rank {
+        is_overdue,
+        has_gpus: !is_overdue && job.spec.shape.gpus > 0,
+        points,
+        position: Reverse(job.queue_position()),
+    }
 }
 
 pub fn overdue_at(state: &State, job: &Job) -> Option<Time> {

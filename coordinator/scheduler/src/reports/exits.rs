@@ -8,7 +8,7 @@ use neap_spec::ids::TaskId;
 use super::broken_nodes::drain_broken_nodes;
 use crate::decider::Decider;
 use crate::round;
-use crate::state::{Event, Fate, Job, LaunchId, Outcome, Phase, State, Task, TaskPhase};
+use crate::state::{AfterStop, Event, Job, LaunchId, Outcome, Phase, State, Task, TaskPhase};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
@@ -28,36 +28,38 @@ pub fn task_ended(decider: &mut Decider, id: TaskId, mut exit: Exit) {
     let (job, node) = (&state.jobs()[&task.job], task.node);
     let other_faulty_nodes = job.faulty_nodes.iter().filter(|&&other| other != node).count();
     let is_running = || state.tasks_of(job).any(|task| task.running_since.is_some());
-    let is_serving = job.range().is_some() && (is_running() || has_served(state, job));
+    let is_serving = job.is_inference() && (is_running() || has_served(state, job));
     if exit.cause == ExitCause::NodeFault && other_faulty_nodes + 1 >= NODES_TO_BLAME_JOB && !is_serving {
         exit.cause = ExitCause::LaunchFailed;
     }
     let owner = job.id;
-    if job.range().is_none() {
-        let mut fate = training_fate(state, job, task, &exit);
-        let retry = fate.as_ref().and_then(|fate| retry(job, fate, &exit));
+    if job.is_training() {
+        let mut after_stop = training_fate(state, job, task, &exit);
+        let retry = after_stop.as_ref().and_then(|after_stop| retry(job, after_stop, &exit));
         let retried =
             retry.is_some().then(|| Event::Retried { job: job.id, node: Some(state.nodes()[node].name.clone()) });
-        fate = retry.or(fate);
-        let would_run_again = match (&fate, &job.phase) {
-            (Some(fate), _) | (None, Phase::Stopping(fate)) => matches!(fate, Fate::Requeue { .. }),
+        after_stop = retry.or(after_stop);
+        let would_run_again = match (&after_stop, &job.phase) {
+            (Some(after_stop), _) | (None, Phase::Stopping(after_stop)) => {
+                matches!(after_stop, AfterStop::Requeue { .. })
+            }
             _ => false,
         };
         if would_run_again && task.unconfirmed {
-            fate = Some(Fate::Pause);
+            after_stop = Some(AfterStop::Pause);
         }
-        let delay = matches!(fate, Some(Fate::Requeue { .. })).then(|| backoff_event(state, job, task));
-        if may_have_succeeded(state, job, task, &exit, fate.as_ref()) {
-            decider.emit(Event::Doubted { jobs: vec![owner] });
+        let delay = matches!(after_stop, Some(AfterStop::Requeue { .. })).then(|| backoff_event(state, job, task));
+        if may_have_succeeded(state, job, task, &exit, after_stop.as_ref()) {
+            decider.emit(Event::MarkedInDoubt { jobs: vec![owner] });
         }
-        decider.emit(Event::Ended { task: id, exit, fate });
+        decider.emit(Event::Ended { task: id, exit, after_stop });
         delay.into_iter().chain(retried).for_each(|event| decider.emit(event));
     } else if is_failed_replacement {
-        decider.emit(Event::Ended { task: id, exit, fate: None });
+        decider.emit(Event::Ended { task: id, exit, after_stop: None });
     } else if is_crash(state, task, &exit) {
         decider.emit(restart_event(state, task, exit));
     } else {
-        decider.emit(Event::Ended { task: id, fate: inference_fate(state, job, task, &exit), exit });
+        decider.emit(Event::Ended { task: id, after_stop: inference_fate(state, job, task, &exit), exit });
     }
     drain_broken_nodes(decider, owner, node);
 }
@@ -77,26 +79,30 @@ fn abandon_failed_trial(decider: &mut Decider, id: TaskId, exit: &Exit) -> bool 
 }
 
 /// What should happen to a training job once its tasks are gone. `None` if this exit does not change that.
-fn training_fate(state: &State, job: &Job, task: &Task, exit: &Exit) -> Option<Fate> {
+fn training_fate(state: &State, job: &Job, task: &Task, exit: &Exit) -> Option<AfterStop> {
     let is_complete = job.undisturbed && exit.is_success() && job.tasks.len() == 1;
-    let timed_out = Fate::Finish(Outcome::TimedOut { exit_code: exit.code });
+    let timed_out = AfterStop::Finish(Outcome::TimedOut { exit_code: exit.code });
     let is_returned = matches!(exit.cause, ExitCause::Returned | ExitCause::NodeFault);
     // Without a lease that its node enforces, a task that was written off may still run.
     let may_still_run = exit.cause == ExitCause::NodeLost && state.lease_of(task).is_none();
     let is_lost = matches!(exit.cause, ExitCause::Lost | ExitCause::NodeLost);
     let wants_requeue = job.spec.lease.is_some() && (is_lost || is_returned) && !may_still_run;
     match &job.phase {
-        Phase::Stopping(Fate::Finish(Outcome::Cancelled)) => None,
+        Phase::Stopping(AfterStop::Finish(Outcome::Cancelled)) => None,
         // Work that finished before a stop reached it must not run again, or count as failed.
-        _ if is_complete => Some(Fate::Finish(Outcome::Succeeded)),
-        Phase::Stopping(Fate::Finish(Outcome::TimedOut { exit_code: None })) if !exit.is_success() => Some(timed_out),
+        _ if is_complete => Some(AfterStop::Finish(Outcome::Succeeded)),
+        Phase::Stopping(AfterStop::Finish(Outcome::TimedOut { exit_code: None })) if !exit.is_success() => {
+            Some(timed_out)
+        }
         // The other ranks notice a dead node, and fail, long before neap writes it off.
-        Phase::Stopping(Fate::Finish(Outcome::Failed { .. }))
+        Phase::Stopping(AfterStop::Finish(Outcome::Failed { .. }))
             if wants_requeue && exit.cause != ExitCause::NodeFault =>
         {
             Some(requeued(state, task, exit))
         }
-        Phase::Stopping(Fate::Requeue { .. } | Fate::Pause) if may_still_run => Some(failed(state, task, exit)),
+        Phase::Stopping(AfterStop::Requeue { .. } | AfterStop::Pause) if may_still_run => {
+            Some(failed(state, task, exit))
+        }
         Phase::Stopping(_) => None,
         _ if exit.is_success() => None,
         _ if exit.cause == ExitCause::TimeLimit => Some(timed_out),
@@ -107,15 +113,18 @@ fn training_fate(state: &State, job: &Job, task: &Task, exit: &Exit) -> Option<F
 
 /// Whether the job's result is in doubt: this is its last exit, it will not run again, some task's exit code was never
 /// reported, and no task is known to have failed.
-fn may_have_succeeded(state: &State, job: &Job, task: &Task, exit: &Exit, fate: Option<&Fate>) -> bool {
+fn may_have_succeeded(state: &State, job: &Job, task: &Task, exit: &Exit, after_stop: Option<&AfterStop>) -> bool {
     let is_unreported = |task: &Task, exit: &Exit| {
         // After a restore, a node has no record of a task whose end it had reported.
         let is_forgotten = task.unconfirmed && matches!(exit.cause, ExitCause::Lost | ExitCause::Stopped);
         exit.cause == ExitCause::NodeLost || is_forgotten && exit.code.is_none()
     };
-    let is_open = match (fate, &job.phase) {
-        (Some(fate), _) | (None, Phase::Stopping(fate)) => {
-            matches!(fate, Fate::Pause | Fate::Finish(Outcome::Failed { .. } | Outcome::TimedOut { .. }))
+    let is_open = match (after_stop, &job.phase) {
+        (Some(after_stop), _) | (None, Phase::Stopping(after_stop)) => {
+            matches!(
+                after_stop,
+                AfterStop::Pause | AfterStop::Finish(Outcome::Failed { .. } | Outcome::TimedOut { .. })
+            )
         }
         _ => false,
     };
@@ -152,7 +161,7 @@ fn is_crash(state: &State, task: &Task, exit: &Exit) -> bool {
         }
 }
 
-fn inference_fate(state: &State, job: &Job, task: &Task, exit: &Exit) -> Option<Fate> {
+fn inference_fate(state: &State, job: &Job, task: &Task, exit: &Exit) -> Option<AfterStop> {
     let is_last = job.tasks.len() == 1;
     match exit.cause {
         _ if !task.is_promised() => None,
@@ -185,25 +194,25 @@ fn backoff_event(state: &State, job: &Job, task: &Task) -> Event {
     Event::Delayed { job: job.id, setbacks: earlier.saturating_add(1), until }
 }
 
-fn failed(state: &State, task: &Task, exit: &Exit) -> Fate {
+fn failed(state: &State, task: &Task, exit: &Exit) -> AfterStop {
     let mut message = state.describe_exit(task, exit);
-    if task.unconfirmed && exit.cause == ExitCause::Lost && state.jobs()[&task.job].range().is_none() {
+    if task.unconfirmed && exit.cause == ExitCause::Lost && state.jobs()[&task.job].is_training() {
         message += "; it ended after the restored backup was taken, and may have succeeded";
     }
-    Fate::Finish(Outcome::Failed { exit_code: exit.code, message })
+    AfterStop::Finish(Outcome::Failed { exit_code: exit.code, message })
 }
 
-fn requeued(state: &State, task: &Task, exit: &Exit) -> Fate {
-    Fate::Requeue { message: Some(state.describe_exit(task, exit)) }
+fn requeued(state: &State, task: &Task, exit: &Exit) -> AfterStop {
+    AfterStop::Requeue { message: Some(state.describe_exit(task, exit)) }
 }
 
 /// Turns a failure into a retry, if the job has one left. A lost node gets none, as the task may still run there, and
 /// nor does a command that cannot be started.
-fn retry(job: &Job, fate: &Fate, exit: &Exit) -> Option<Fate> {
-    let Fate::Finish(Outcome::Failed { message, .. }) = fate else { return None };
+fn retry(job: &Job, after_stop: &AfterStop, exit: &Exit) -> Option<AfterStop> {
+    let AfterStop::Finish(Outcome::Failed { message, .. }) = after_stop else { return None };
     let (next, most) = (job.retries_used.saturating_add(1), job.spec.retries);
     let is_due = job.retries_used < most && matches!(exit.cause, ExitCause::Exited | ExitCause::Lost);
-    is_due.then(|| Fate::Requeue { message: Some(format!("{message}; retry {next} of {most}")) })
+    is_due.then(|| AfterStop::Requeue { message: Some(format!("{message}; retry {next} of {most}")) })
 }
 
 fn backoff(earlier: u32) -> Duration {

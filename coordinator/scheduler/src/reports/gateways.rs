@@ -54,7 +54,7 @@ pub fn load_reported(
     for id in decider.state().models().collect::<Vec<_>>() {
         let state = decider.state();
         let (job, now) = (&state.jobs()[&id], state.now());
-        let (Some(target), Some(range)) = (job.spec.serving.target_concurrency, job.range()) else { continue };
+        let (Some(target), Some(range)) = (job.spec.serving.target_concurrency, job.replica_range()) else { continue };
         // A job does not scale to zero until a replica has been ready once.
         let least = range.min.max((!job.model.has_listened).into());
         let needed = jobs.get(&id).map_or(0, |requests| requests.div_ceil(target)).clamp(least, range.max);

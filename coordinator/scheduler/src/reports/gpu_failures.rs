@@ -7,7 +7,7 @@ use neap_spec::ids::{JobId, TaskId};
 use neap_spec::units::Time;
 
 use crate::decider::Decider;
-use crate::state::{Event, Fate, Job, NodeId, Outcome, Phase, State, Task};
+use crate::state::{AfterStop, Event, Job, NodeId, Outcome, Phase, State, Task};
 
 /// If this many GPUs fail under a job, one after another within `FAULT_WINDOW`, the job is the likely cause.
 const FAULTS_TO_BLAME_JOB: usize = 3;
@@ -24,12 +24,12 @@ pub fn evacuate(decider: &mut Decider, node: NodeId) {
         let state = decider.state();
         let task = &state.tasks()[&id];
         let (job, Some(message)) = (&state.jobs()[&task.job], failure_under(state, task)) else { continue };
-        let (own, origin, started) = (job.id, state.origin(job).id, task.running_since.unwrap_or(state.now()));
-        if job.range().is_some() && task.is_promised() {
+        let (own, origin, started) = (job.id, state.array_or_self(job).id, task.running_since.unwrap_or(state.now()));
+        if job.is_inference() && task.is_promised() {
             decider.emit(Event::Evacuated { task: id, message: message.clone() });
-        } else if job.range().is_none() && may_requeue(state, job) {
-            let fate = Fate::Requeue { message: Some(message.clone()) };
-            decider.emit(Event::Stopped { job: own, reason: StopReason::GpuFailed, fate });
+        } else if job.is_training() && may_requeue(state, job) {
+            let after_stop = AfterStop::Requeue { message: Some(message.clone()) };
+            decider.emit(Event::Stopped { job: own, reason: StopReason::GpuFailed, after_stop });
         } else {
             continue;
         }
@@ -71,7 +71,7 @@ fn may_requeue(state: &State, job: &Job) -> bool {
     match job.phase {
         Phase::Started => true,
         // A rank on another node may notice the fault, and fail, before this node reports it.
-        Phase::Stopping(Fate::Finish(Outcome::Failed { .. })) => !job.ended_tasks.iter().any(may_still_run),
+        Phase::Stopping(AfterStop::Finish(Outcome::Failed { .. })) => !job.ended_tasks.iter().any(may_still_run),
         _ => false,
     }
 }

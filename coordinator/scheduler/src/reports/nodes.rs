@@ -83,7 +83,7 @@ pub fn set_absent(decider: &mut Decider, name: &NodeName, absent: bool) {
 }
 
 fn is_new_health(state: &State, task: TaskId, health: &Health) -> bool {
-    let is_serving = |task: &&Task| task.phase == TaskPhase::Running && state.jobs()[&task.job].range().is_some();
+    let is_serving = |task: &&Task| task.phase == TaskPhase::Running && state.jobs()[&task.job].is_inference();
     state.tasks().get(&task).filter(is_serving).is_some_and(|Task { replica, .. }| {
         replica.is_ready != health.ready
             || health.ready && replica.tunnel != health.tunnel

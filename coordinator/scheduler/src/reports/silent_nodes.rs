@@ -12,7 +12,7 @@ use super::nodes::{set_absent, set_online};
 use crate::decider::Decider;
 use crate::plan;
 use crate::round::{self, Context};
-use crate::state::{Demand, Level, NodeId, State, Task};
+use crate::state::{Demand, NodeId, ReclaimLevel, State, Task};
 
 /// Writes off the tasks that are due, on a node that has neither reported nor had a lease renewed for `silence`.
 pub fn write_off_silent(decider: &mut Decider, context: &mut Context, name: &NodeName, silence: Duration) {
@@ -49,8 +49,9 @@ pub fn write_off(
 /// Whether a replica on a silent node can be replaced now. If not, it is left alone, since it may still be serving.
 fn is_replaceable(state: &State, task: &Task) -> bool {
     let job = &state.jobs()[&task.job];
-    let has_room = || plan::has_room(state, &Demand::one_replica(job, task.tier), Level::within_reach_of(task.tier));
+    let has_room =
+        || plan::has_room(state, &Demand::one_replica(job, task.tier), ReclaimLevel::within_reach_of(task.tier));
     let is_spare = task.tier == Tier::Minimum
         && job.surplus.iter().any(|surplus| state.nodes()[state.tasks()[surplus].node].online);
-    job.range().is_some() && (!task.is_promised() || is_spare || has_room())
+    job.is_inference() && (!task.is_promised() || is_spare || has_room())
 }

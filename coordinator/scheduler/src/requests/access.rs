@@ -6,7 +6,7 @@ use neap_protocol::token::TokenHash;
 
 use crate::decider::Decider;
 use crate::refusal::Refusal;
-use crate::state::{AccessEvent, Act, Event, Token};
+use crate::state::{AccessEvent, AuditEvent, Event, Token};
 
 const MOST_TOKENS: usize = 100;
 
@@ -55,12 +55,13 @@ pub fn revoke_key(decider: &mut Decider, key: String) {
 }
 
 /// Adds an audit event, giving it its number and time.
-pub fn record_audit_event(decider: &mut Decider, act: Act) {
-    let act = Act { number: decider.state().access().last_act + 1, at: decider.state().wall_time(), ..act };
-    decider.emit(Event::Access(AccessEvent::Acted(act)));
+pub fn record_audit_event(decider: &mut Decider, event: AuditEvent) {
+    let event =
+        AuditEvent { number: decider.state().access().last_audit_number + 1, at: decider.state().wall_time(), ..event };
+    decider.emit(Event::Access(AccessEvent::Audited(event)));
 }
 
 /// Drops the audit events up to number `through` from memory. Call it once the archive holds them.
-pub fn retire_acts(decider: &mut Decider, through: u64) {
-    decider.emit(Event::Access(AccessEvent::ActsArchived { through }));
+pub fn retire_audit_events(decider: &mut Decider, through: u64) {
+    decider.emit(Event::Access(AccessEvent::AuditEventsArchived { through }));
 }

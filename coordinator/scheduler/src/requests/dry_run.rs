@@ -62,7 +62,7 @@ fn effects(state: &State, reserved_limits: &LimitReservations, before: Vec<(JobI
             user: job.association().user.to_string(),
             from,
             to,
-            replicas: job.range().map(|_| (had, has)),
+            replicas: job.replica_range().map(|_| (had, has)),
             reason: reason(),
         })
     };

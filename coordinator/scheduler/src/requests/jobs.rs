@@ -10,7 +10,7 @@ use neap_spec::states::JobState;
 use crate::admission;
 use crate::decider::Decider;
 use crate::refusal::Refusal;
-use crate::state::{Event, Fate, Job, Outcome, Phase};
+use crate::state::{AfterStop, Event, Job, Outcome, Phase};
 
 /// Admits a job and returns its id.
 ///
@@ -30,7 +30,7 @@ pub fn submit_after(
             Some(awaited) => decider.state().job_state(awaited),
             None => *archived.get(&awaited).ok_or(Refusal::Retired(awaited))?,
         };
-        ended.extend(state.is_finished().then_some(Event::Recalled { job, awaited, state }));
+        ended.extend(state.is_finished().then_some(Event::DependencyEnded { job, awaited, state }));
     }
     decider.emit(Event::Submitted { job, spec });
     ended.into_iter().for_each(|event| decider.emit(event));
@@ -46,12 +46,14 @@ pub fn cancel(decider: &mut Decider, job: JobId) -> Result<(), Refusal> {
             return state.live_elements(job, |_| true).into_iter().try_for_each(|each| cancel(decider, each));
         }
         Phase::Finished(Outcome::Cancelled | Outcome::Unmet { .. })
-        | Phase::Stopping(Fate::Finish(Outcome::Cancelled)) => {}
-        Phase::Stopping(Fate::Finish(_)) if !may_come_back => {}
+        | Phase::Stopping(AfterStop::Finish(Outcome::Cancelled)) => {}
+        Phase::Stopping(AfterStop::Finish(_)) if !may_come_back => {}
         Phase::Finished(_) => return Err(admission::too_late(state, job, "cancel")),
-        _ => {
-            decider.emit(Event::Stopped { job, reason: StopReason::Cancelled, fate: Fate::Finish(Outcome::Cancelled) })
-        }
+        _ => decider.emit(Event::Stopped {
+            job,
+            reason: StopReason::Cancelled,
+            after_stop: AfterStop::Finish(Outcome::Cancelled),
+        }),
     }
     Ok(())
 }
@@ -65,17 +67,17 @@ pub fn pause(decider: &mut Decider, job: JobId) -> Result<(), Refusal> {
                 .into_iter()
                 .try_for_each(|each| pause(decider, each));
         }
-        Phase::Paused | Phase::Stopping(Fate::Pause) => {}
-        Phase::Finished(_) | Phase::Stopping(Fate::Finish(_)) => {
+        Phase::Paused | Phase::Stopping(AfterStop::Pause) => {}
+        Phase::Finished(_) | Phase::Stopping(AfterStop::Finish(_)) => {
             return Err(admission::too_late(state, job, "pause"));
         }
-        _ => decider.emit(Event::Stopped { job, reason: StopReason::Paused, fate: Fate::Pause }),
+        _ => decider.emit(Event::Stopped { job, reason: StopReason::Paused, after_stop: AfterStop::Pause }),
     }
     Ok(())
 }
 
 pub fn resume(decider: &mut Decider, job: JobId) -> Result<(), Refusal> {
-    let is_paused = |job: &Job| matches!(job.phase, Phase::Paused | Phase::Stopping(Fate::Pause));
+    let is_paused = |job: &Job| matches!(job.phase, Phase::Paused | Phase::Stopping(AfterStop::Pause));
     let mut paused = decider.state().live_elements(job, is_paused);
     paused.extend(is_paused(&decider.state().jobs()[&job]).then_some(job));
     if paused.is_empty() {

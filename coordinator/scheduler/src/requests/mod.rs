@@ -10,7 +10,7 @@ mod nodes;
 mod policy;
 mod restore;
 
-pub use access::{create_token, issue_key, record_audit_event, retire_acts, revoke_key, revoke_token};
+pub use access::{create_token, issue_key, record_audit_event, retire_audit_events, revoke_key, revoke_token};
 pub use archive::retire;
 pub use dry_run::{try_policy, try_submission};
 pub use idempotency::{earlier_result, record_result};

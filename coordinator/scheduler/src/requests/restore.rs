@@ -4,7 +4,7 @@ use neap_spec::ids::{JobId, TaskId};
 use neap_spec::units::Time;
 
 use crate::decider::Decider;
-use crate::state::{Event, Fate, Job, Phase, Restoration, Task, TaskPhase};
+use crate::state::{AfterStop, Event, Job, Phase, Restoration, Task, TaskPhase};
 
 /// Ids are skipped so that one given out after the backup does not come to mean another job.
 const JOB_IDS_SKIPPED: u64 = 1_000_000;
@@ -27,15 +27,15 @@ pub fn settle_restore(decider: &mut Decider, is_current: bool) {
     let Some(backup) = state.restoration() else { return };
     let is_unstarted = |task: &Task| task.phase == TaskPhase::Starting && task.unconfirmed;
     let was_waiting = |job: &&Job| match job.phase {
-        _ if job.range().is_some() => false,
-        Phase::Gated | Phase::Waiting | Phase::Placed | Phase::Stopping(Fate::Requeue { .. }) => true,
+        _ if job.is_inference() => false,
+        Phase::Gated | Phase::Waiting | Phase::Placed | Phase::Stopping(AfterStop::Requeue { .. }) => true,
         Phase::Started => state.tasks_of(job).any(is_unstarted),
         _ => false,
     };
     let jobs = state.jobs().range(..=backup.last_job).map(|(_, job)| &**job);
     let in_doubt: Vec<JobId> = jobs.filter(|_| !is_current).filter(was_waiting).map(|job| job.id).collect();
     if !in_doubt.is_empty() {
-        decider.emit(Event::Doubted { jobs: in_doubt.clone() });
+        decider.emit(Event::MarkedInDoubt { jobs: in_doubt.clone() });
     }
     decider.emit(Event::RestoreSettled { in_doubt });
 }

@@ -11,7 +11,7 @@ use super::queue_heads::{QueueHead, QueueHeads};
 use super::rank_cache::{RankCache, is_worth_caching};
 use crate::plan::{self, Request};
 use crate::priority::{self, FairShares, Rank};
-use crate::state::{Demand, Level, Place, State};
+use crate::state::{Demand, QueuePosition, ReclaimLevel, State};
 
 /// The queue heads, and the caches that put them in order.
 #[derive(Clone, Default)]
@@ -33,18 +33,18 @@ impl Candidates {
 
     /// The first job of [`Self::by_priority`]. It uses the rank cache where a demand has many heads.
     pub(super) fn first(&mut self, state: &State, tier: Tier) -> Option<JobId> {
-        let uses_cache = |(demand, places): (&Demand, _)| demand.tier == tier && is_worth_caching(places);
+        let uses_cache = |(demand, positions): (&Demand, _)| demand.tier == tier && is_worth_caching(positions);
         if self.heads.by_demand().any(uses_cache) {
             self.fair_shares.refresh(state);
         }
         let mut fitting = Vec::new();
-        for (demand, places) in self.heads.by_demand().filter(|(demand, _)| demand.tier == tier) {
+        for (demand, positions) in self.heads.by_demand().filter(|(demand, _)| demand.tier == tier) {
             let Some(has_room) = room_test(state, demand) else { continue };
-            if is_worth_caching(places) {
-                let ranking = self.ranks.of(state, &self.fair_shares, demand, places);
+            if is_worth_caching(positions) {
+                let ranking = self.ranks.of(state, &self.fair_shares, demand, positions);
                 fitting.extend(ranking.best_with_room(state, has_room));
             } else {
-                fitting.extend(places.iter().copied().filter(has_room));
+                fitting.extend(positions.iter().copied().filter(has_room));
             }
         }
         self.ranked(state, fitting).next()
@@ -58,43 +58,45 @@ impl Candidates {
         tried: &BTreeSet<JobId>,
     ) -> impl Iterator<Item = JobId> + use<> {
         let mut fitting = Vec::new();
-        for (demand, places) in self.heads.by_demand().filter(|(demand, _)| demand.tier == tier) {
+        for (demand, positions) in self.heads.by_demand().filter(|(demand, _)| demand.tier == tier) {
             if let Some(has_room) = room_test(state, demand) {
-                fitting.extend(places.iter().copied().filter(|place| !tried.contains(&place.job)).filter(has_room));
+                fitting.extend(
+                    positions.iter().copied().filter(|position| !tried.contains(&position.job)).filter(has_room),
+                );
             }
         }
         self.ranked(state, fitting)
     }
 
-    fn ranked(&mut self, state: &State, mut places: Vec<Place>) -> impl Iterator<Item = JobId> + use<> {
-        if places.len() > 1 {
+    fn ranked(&mut self, state: &State, mut positions: Vec<QueuePosition>) -> impl Iterator<Item = JobId> + use<> {
+        if positions.len() > 1 {
             self.fair_shares.refresh(state);
         }
-        places.sort_unstable();
+        positions.sort_unstable();
         // An association's held jobs are released in submission order, so none may outrank an earlier one.
         let mut ceilings: BTreeMap<&Association, Rank> = BTreeMap::new();
-        let rank = |place: Place| {
-            let job = &state.jobs()[&place.job];
+        let rank = |position: QueuePosition| {
+            let job = &state.jobs()[&position.job];
             let rank = priority::rank(state, job, &self.fair_shares);
             if !state.is_held(job) {
                 return rank;
             }
             let ceiling = ceilings.entry(job.association()).or_insert(rank);
-            *ceiling = rank.min(Rank { place: rank.place, ..*ceiling });
+            *ceiling = rank.min(Rank { position: rank.position, ..*ceiling });
             *ceiling
         };
-        let mut ranked: BinaryHeap<Rank> = places.into_iter().map(rank).collect();
-        std::iter::from_fn(move || ranked.pop().map(|rank| rank.place.0.job))
+        let mut ranked: BinaryHeap<Rank> = positions.into_iter().map(rank).collect();
+        std::iter::from_fn(move || ranked.pop().map(|rank| rank.position.0.job))
     }
 }
 
 /// A test of whether a head with this demand has room after its filters. `None` if the hardware has room for none.
-fn room_test(state: &State, demand: &Demand) -> Option<impl FnMut(&Place) -> bool> {
-    let (may_swap, reach) = (plan::may_swap(state, demand), Level::within_reach_of(demand.tier));
+fn room_test(state: &State, demand: &Demand) -> Option<impl FnMut(&QueuePosition) -> bool> {
+    let (may_swap, reach) = (plan::may_swap(state, demand), ReclaimLevel::within_reach_of(demand.tier));
     // While nodes are reserved, most heads meet the same filters, so one search answers for them all.
     let mut common_answer = None;
-    let mut has_room = move |place: &Place| {
-        let request = Request::job(state, &state.jobs()[&place.job]);
+    let mut has_room = move |position: &QueuePosition| {
+        let request = Request::job(state, &state.jobs()[&position.job]);
         let search = || plan::has_room_for(state, &request, reach);
         if plan::has_only_common_filters(state, &request) {
             *common_answer.get_or_insert_with(search)
@@ -102,5 +104,6 @@ fn room_test(state: &State, demand: &Demand) -> Option<impl FnMut(&Place) -> boo
             search()
         }
     };
-    (may_swap || plan::has_room(state, demand, reach)).then_some(move |place: &Place| may_swap || has_room(place))
+    (may_swap || plan::has_room(state, demand, reach))
+        .then_some(move |position: &QueuePosition| may_swap || has_room(position))
 }

@@ -3,15 +3,15 @@
 use neap_spec::exit::StopReason;
 
 use crate::decider::Decider;
-use crate::state::{Event, Fate, Moment, Outcome, ServingEvent};
+use crate::state::{AfterStop, Event, Moment, Outcome, ServingEvent};
 
 pub fn enforce_time_limits(decider: &mut Decider) {
     while let Some(&(deadline, job)) = decider.state().index().time_limits.first() {
         if deadline > decider.state().now() {
             return decider.wake_by(deadline);
         }
-        let fate = Fate::Finish(Outcome::TimedOut { exit_code: None });
-        decider.emit(Event::Stopped { job, reason: StopReason::TimeLimit, fate });
+        let after_stop = AfterStop::Finish(Outcome::TimedOut { exit_code: None });
+        decider.emit(Event::Stopped { job, reason: StopReason::TimeLimit, after_stop });
     }
 }
 

@@ -4,7 +4,7 @@ use neap_spec::exit::StopReason;
 use neap_spec::ids::JobId;
 
 use crate::decider::Decider;
-use crate::state::{Elements, Event, Fate, Outcome};
+use crate::state::{AfterStop, Elements, Event, Outcome};
 
 /// Handles the oldest job first, since ending one may settle later jobs' dependencies.
 pub fn resolve_dependencies(decider: &mut Decider) {
@@ -20,7 +20,7 @@ pub fn resolve_dependencies(decider: &mut Decider) {
             (None, Some(elements)) if elements.live.all().next().is_none() => {
                 let outcome = array_outcome(id, elements);
                 if elements.in_doubt > 0 && elements.in_doubt as usize == elements.unsuccessful.len() {
-                    decider.emit(Event::Doubted { jobs: vec![id] });
+                    decider.emit(Event::MarkedInDoubt { jobs: vec![id] });
                 }
                 end_job(decider, id, outcome);
             }
@@ -31,7 +31,7 @@ pub fn resolve_dependencies(decider: &mut Decider) {
 }
 
 fn end_job(decider: &mut Decider, job: JobId, outcome: Outcome) {
-    decider.emit(Event::Stopped { job, reason: StopReason::Cancelled, fate: Fate::Finish(outcome) });
+    decider.emit(Event::Stopped { job, reason: StopReason::Cancelled, after_stop: AfterStop::Finish(outcome) });
 }
 
 fn array_outcome(array: JobId, elements: &Elements) -> Outcome {

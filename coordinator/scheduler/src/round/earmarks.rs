@@ -10,7 +10,7 @@ use neap_spec::ids::JobId;
 use neap_spec::job::Association;
 
 use crate::limits::{self, Scope};
-use crate::state::{LaunchId, NodeId, Sign, State, Tally, Task, Total};
+use crate::state::{LaunchId, LimitUsage, NodeId, Sign, State, Task, Total};
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Pool {
@@ -59,7 +59,7 @@ impl Earmarks {
         let mut earmarks = Self::default();
         for (&id, launch) in state.launches().iter().filter(|(_, launch)| !launch.after.is_empty()) {
             let victims: Vec<&Task> = state.victims_left(launch).collect();
-            let jobs = victims.iter().map(|task| task.job).filter(|job| state.jobs()[job].range().is_none());
+            let jobs = victims.iter().map(|task| task.job).filter(|job| state.jobs()[job].is_training());
             let to_come = amounts(state, &victims, jobs.collect(), |_| true);
             let mut earmark = needs(state, id);
             for (pool, amount) in &mut earmark {
@@ -118,10 +118,10 @@ fn amounts(
             for limit in
                 Limit::HOLDING.into_iter().filter(|&limit| limits::allowed(state, association, scope, limit).is_some())
             {
-                let mut tally = Tally { jobs: jobs.contains(&job.id).into(), ..Tally::default() };
-                tasks.iter().for_each(|task| limits::count_in(state, scope, &mut tally, task, Sign::Add));
-                tally.hosts.retain(|host, _| counts_host(host));
-                add(Pool::Limit(association.clone(), OwnedScope::of(scope), limit), tally.used(limit));
+                let mut usage = LimitUsage { jobs: jobs.contains(&job.id).into(), ..LimitUsage::default() };
+                tasks.iter().for_each(|task| limits::count_in(state, scope, &mut usage, task, Sign::Add));
+                usage.hosts.retain(|host, _| counts_host(host));
+                add(Pool::Limit(association.clone(), OwnedScope::of(scope), limit), usage.used(limit));
             }
         }
     }
@@ -133,7 +133,7 @@ fn unoccupied(state: &State, pool: &Pool) -> u64 {
         Pool::Cores(node) => state.nodes()[*node].unoccupied().cores,
         Pool::Memory(node) => state.nodes()[*node].unoccupied().memory,
         Pool::Limit(association, scope, limit) => {
-            let used = |total| limits::tally(state, association, scope.scope(), total).used(*limit);
+            let used = |total| limits::limit_usage(state, association, scope.scope(), total).used(*limit);
             match limits::allowed(state, association, scope.scope(), *limit) {
                 // Work that has been placed may start, even if the limit has been lowered since.
                 Some(allowed) if state.accounts()[association].stopping_tasks > 0 => {

@@ -14,7 +14,7 @@ use super::queue_heads::QueueHead;
 use super::shrink::shrink_to_limits;
 use super::starvation::{LimitReservations, ReleaseEstimates};
 use crate::decider::Decider;
-use crate::state::{Event, Place, State, TICK};
+use crate::state::{Event, QueuePosition, State, TICK};
 use crate::{limits, priority};
 
 /// The results of the last review of each association's holds.
@@ -77,9 +77,9 @@ impl Holds {
 
 fn hold_jobs_over_limits(decider: &mut Decider, association: &Association) {
     let state = decider.state();
-    let over_limits: Vec<Event> = (state.accounts()[association].lines.iter())
-        .filter(|(demand, line)| !line.queued.is_empty() && !limits::excesses(state, association, demand).is_empty())
-        .filter_map(|(_, line)| Some(Event::Held { like: line.queued.first()?.job }))
+    let over_limits: Vec<Event> = (state.accounts()[association].classes.iter())
+        .filter(|(demand, class)| !class.queued.is_empty() && !limits::excesses(state, association, demand).is_empty())
+        .filter_map(|(_, class)| Some(Event::Held { like: class.queued.first()?.job }))
         .collect();
     over_limits.into_iter().for_each(|event| decider.emit(event));
 }
@@ -104,18 +104,20 @@ pub fn review_association(
     estimates: &mut ReleaseEstimates,
 ) -> Review {
     let (mut review, blockers) = (Review::default(), limits::blockers(state, association));
-    for (demand, line) in &state.accounts()[association].lines {
-        if let Some(oldest) = line.held.first().map(|first| &state.jobs()[&first.job]).filter(|_| demand.is_firm()) {
+    for (demand, class) in &state.accounts()[association].classes {
+        if let Some(oldest) =
+            class.held.first().map(|first| &state.jobs()[&first.job]).filter(|_| demand.is_non_preemptible())
+        {
             review.due.extend(Some(priority::starving_at(state, oldest)).filter(|&time| time > state.now()));
         }
-        let holders = line.queued.firsts().filter(|(_, first)| state.has_reservation(first.job));
+        let holders = class.queued.heads().filter(|(_, first)| state.has_reservation(first.job));
         let starving_at = holders.map(|(_, first)| priority::starving_at(state, &state.jobs()[&first.job]));
         review.due.extend(starving_at.filter(|&time| time > state.now()));
-        if !line.held.is_empty() && !limits::excesses(state, association, demand).is_empty() {
+        if !class.held.is_empty() && !limits::excesses(state, association, demand).is_empty() {
             continue;
         }
         // The position from which jobs like this one are held behind a starving job.
-        let mut barrier = |like: Place| {
+        let mut barrier = |like: QueuePosition| {
             let conflicts = reserved_limits.conflicts(state, &state.jobs()[&like.job], estimates);
             for conflict in &conflicts {
                 let lapse = conflict.last_start.map(|last| Time(last.0.saturating_add(1)));
@@ -125,27 +127,27 @@ pub fn review_association(
             }
             let binding = conflicts.iter().filter(|conflict| conflict.binds(state.now()));
             let starving = binding.map(|conflict| conflict.holder).min()?;
-            Some(Place { position: starving.position + 1, job: Default::default() })
+            Some(QueuePosition { position: starving.position + 1, job: Default::default() })
         };
         let mut heads = BTreeMap::new();
-        for (places, (terms, first)) in line.queued.by_terms().zip(line.queued.firsts()) {
+        for (positions, (subclass, first)) in class.queued.subclasses().zip(class.queued.heads()) {
             let barrier = barrier(first);
-            let behind = barrier.and_then(|barrier| places.range(barrier..).next());
-            review.holds.extend(behind.map(|place| Event::HeldBehind { from: place.job }));
-            heads.extend((behind != Some(&first)).then_some((terms, first)));
+            let behind = barrier.and_then(|barrier| positions.range(barrier..).next());
+            review.holds.extend(behind.map(|position| Event::HeldBehind { from: position.job }));
+            heads.extend((behind != Some(&first)).then_some((subclass, first)));
         }
-        for (terms, first) in line.held.firsts() {
+        for (subclass, first) in class.held.heads() {
             let before = barrier(first).into_iter().chain(blockers.of(state, demand)).min();
             if before.is_none_or(|before| first < before) {
-                review.releases.push(Event::Released { like: first.job, before, by_terms: true });
-                heads.entry(terms).and_modify(|head| *head = first.min(*head)).or_insert(first);
+                review.releases.push(Event::Released { like: first.job, before, only_subclass: true });
+                heads.entry(subclass).and_modify(|head| *head = first.min(*head)).or_insert(first);
             }
         }
-        let head = |place: Place| QueueHead {
+        let head = |position: QueuePosition| QueueHead {
             demand: demand.clone(),
-            place,
-            waiting_since: state.jobs()[&place.job].waiting_since(),
-            aging_since: state.aging_since(&state.jobs()[&place.job]),
+            position,
+            waiting_since: state.jobs()[&position.job].waiting_since(),
+            aging_since: state.aging_since(&state.jobs()[&position.job]),
         };
         review.heads.extend(heads.into_values().map(head));
     }

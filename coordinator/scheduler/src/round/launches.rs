@@ -4,7 +4,7 @@ use super::earmarks::Earmarks;
 use super::ports::choose_ports;
 use crate::decider::Decider;
 use crate::plan::{self, Request};
-use crate::state::{Event, Launch, LaunchId, Level, Phase, State, Task, TaskPhase};
+use crate::state::{Event, Launch, LaunchId, Phase, ReclaimLevel, State, Task, TaskPhase};
 
 /// A job whose first launch is withdrawn returns to its position in the queue, and the passes plan it again.
 pub fn withdraw_outdated_plans(decider: &mut Decider) {
@@ -53,11 +53,11 @@ fn starts_beside_another_version(state: &State, task: &Task) -> bool {
 fn waits_needlessly(state: &State, launch: &Launch) -> bool {
     let job = &state.jobs()[&launch.job];
     let must_wait = |task: &Task| !state.nodes()[task.node].unoccupied().covers(task.resources);
-    job.range().is_none()
+    job.is_training()
         && !job.has_moved
         && launch.after.is_empty()
         && state.launching(launch).any(must_wait)
-        && plan::has_room_for(state, &Request::job(state, job), Level::Idle)
+        && plan::has_room_for(state, &Request::job(state, job), ReclaimLevel::Idle)
 }
 
 fn is_unobstructed(state: &State, id: LaunchId, launch: &Launch) -> bool {

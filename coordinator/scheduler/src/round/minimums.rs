@@ -43,22 +43,22 @@ fn plan_missing_replica(state: &State, job: JobId) -> Option<Plan> {
 /// The job's surplus replicas, healthiest first and replacements last.
 fn healthiest_surplus(state: &State, job: JobId) -> Vec<TaskId> {
     let mut surplus: Vec<&Task> = state.jobs()[&job].surplus.iter().map(|task| &state.tasks()[task]).collect();
-    surplus.sort_by_key(|task| (state.is_replacement(task), Reverse(state.fitness(task))));
+    surplus.sort_by_key(|task| (state.is_replacement(task), Reverse(state.health_rank(task))));
     surplus.into_iter().map(|task| task.id).collect()
 }
 
 /// Swaps tiers so that the healthiest replicas are the minimum. Preemption takes only surplus, so these stay.
 pub fn make_healthiest_the_minimum(decider: &mut Decider, replacing: &mut ReplacingJobs, job: JobId) {
-    let fitness = |state: &State, task: &TaskId| state.fitness(&state.tasks()[task]);
+    let health_rank = |state: &State, task: &TaskId| state.health_rank(&state.tasks()[task]);
     let state = decider.state();
-    let unhealthy = state.jobs()[&job].minimum.iter().filter(|task| fitness(state, task) < (true, true));
+    let unhealthy = state.jobs()[&job].minimum.iter().filter(|task| health_rank(state, task) < (true, true));
     let mut unhealthy: Vec<TaskId> = unhealthy.copied().collect();
-    unhealthy.sort_by_key(|task| fitness(state, task));
+    unhealthy.sort_by_key(|task| health_rank(state, task));
     let healthiest = if unhealthy.is_empty() { Vec::new() } else { healthiest_surplus(state, job) };
     for (minimum, surplus) in unhealthy.into_iter().zip(healthiest) {
         let state = decider.state();
         let task = &state.tasks()[&surplus];
-        if fitness(state, &surplus) <= fitness(state, &minimum) || state.is_replacement(task) {
+        if health_rank(state, &surplus) <= health_rank(state, &minimum) || state.is_replacement(task) {
             continue;
         }
         if limits::may_join_minimum(state, task, state.tasks().get(&minimum)) {

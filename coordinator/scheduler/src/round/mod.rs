@@ -78,7 +78,7 @@ pub fn run(decider: &mut Decider, context: &mut Context) {
     });
     let state = decider.state();
     let reservations_due = next_reservation_review(state, &context.candidates.heads);
-    let wakes = [context.holds.next_review(), reservations_due, state.failures().next_lapse(state.now())];
+    let wakes = [context.holds.next_review(), reservations_due, state.failures().next_expiry(state.now())];
     wakes.into_iter().flatten().for_each(|time| decider.wake_by(time));
 }
 
@@ -110,7 +110,7 @@ fn until_settled(decider: &mut Decider, mut step: impl FnMut(&mut Decider)) {
     }
 }
 
-/// Places the tier's jobs in priority order, each whole or not at all. Only a job with a reservation blocks others.
+/// WaitingJobs the tier's jobs in priority order, each whole or not at all. Only a job with a reservation blocks others.
 fn pass(decider: &mut Decider, context: &mut Context, tier: Tier) {
     let mut tried = BTreeSet::new();
     loop {

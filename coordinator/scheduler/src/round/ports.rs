@@ -45,9 +45,9 @@ impl Listener {
 
 /// A port for each of the launch's tasks. Ports follow task ids, so simulated nodes on one host get different ones.
 pub fn choose_ports(state: &State, port_offset: u16, launch: &Launch) -> Vec<u16> {
-    let is_replica = state.jobs()[&launch.job].range().is_some();
+    let is_replica = state.jobs()[&launch.job].is_inference();
     let listener =
-        |task: &Task| Some(Listener { port: task.listener?.1, is_replica: state.jobs()[&task.job].range().is_some() });
+        |task: &Task| Some(Listener { port: task.listener?.1, is_replica: state.jobs()[&task.job].is_inference() });
     let mut chosen: Vec<(NodeId, Listener)> = Vec::new();
     for id in launch.tasks.iter().take(if is_replica { usize::MAX } else { 1 }) {
         let node = state.tasks()[id].node;

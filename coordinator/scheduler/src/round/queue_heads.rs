@@ -8,12 +8,12 @@ use neap_spec::ids::JobId;
 use neap_spec::job::Association;
 use neap_spec::units::Time;
 
-use crate::state::{Demand, Job, Place};
+use crate::state::{Demand, Job, QueuePosition};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct QueueHead {
     pub demand: Demand,
-    pub place: Place,
+    pub position: QueuePosition,
     pub waiting_since: Time,
     pub aging_since: Time,
 }
@@ -21,21 +21,21 @@ pub struct QueueHead {
 /// An index of all heads. It is updated for each association that an event touches.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct QueueHeads {
-    by_demand: BTreeMap<Demand, BTreeSet<Place>>,
+    by_demand: BTreeMap<Demand, BTreeSet<QueuePosition>>,
     by_association: BTreeMap<Association, Vec<QueueHead>>,
     /// Each demand's heads, by the time from which their age counts.
-    oldest_first: BTreeMap<Demand, BTreeSet<(Time, Place)>>,
+    oldest_first: BTreeMap<Demand, BTreeSet<(Time, QueuePosition)>>,
     /// The times from which each head's wait and age count.
     ages: BTreeSet<(Time, JobId)>,
 }
 
 impl QueueHeads {
-    pub fn by_demand(&self) -> impl Iterator<Item = (&Demand, &BTreeSet<Place>)> {
+    pub fn by_demand(&self) -> impl Iterator<Item = (&Demand, &BTreeSet<QueuePosition>)> {
         self.by_demand.iter()
     }
 
-    pub fn oldest(&self, demand: &Demand) -> Option<Place> {
-        self.oldest_first.get(demand)?.first().map(|&(_, place)| place)
+    pub fn oldest(&self, demand: &Demand) -> Option<QueuePosition> {
+        self.oldest_first.get(demand)?.first().map(|&(_, position)| position)
     }
 
     pub fn of(&self, association: &Association) -> &[QueueHead] {
@@ -43,11 +43,11 @@ impl QueueHeads {
     }
 
     pub fn contains(&self, job: &Job) -> bool {
-        self.by_demand.get(&job.demand()).is_some_and(|places| places.contains(&job.place()))
+        self.by_demand.get(&job.demand()).is_some_and(|positions| positions.contains(&job.queue_position()))
     }
 
     pub fn has_non_preemptible(&self) -> bool {
-        self.by_demand.keys().any(Demand::is_firm)
+        self.by_demand.keys().any(Demand::is_non_preemptible)
     }
 
     /// The first time after `now` at which a head's wait or age reaches `wait`.
@@ -62,22 +62,22 @@ impl QueueHeads {
         if self.of(association) == heads {
             return false;
         }
-        for QueueHead { demand, place, waiting_since, aging_since } in
+        for QueueHead { demand, position, waiting_since, aging_since } in
             self.by_association.remove(association).unwrap_or_default()
         {
-            [waiting_since, aging_since].iter().for_each(|&since| _ = self.ages.remove(&(since, place.job)));
-            self.oldest_first.get_mut(&demand).map(|heads| heads.remove(&(aging_since, place)));
-            let places = self.by_demand.get_mut(&demand).expect("the two maps agree");
-            places.remove(&place);
-            if places.is_empty() {
+            [waiting_since, aging_since].iter().for_each(|&since| _ = self.ages.remove(&(since, position.job)));
+            self.oldest_first.get_mut(&demand).map(|heads| heads.remove(&(aging_since, position)));
+            let positions = self.by_demand.get_mut(&demand).expect("the two maps agree");
+            positions.remove(&position);
+            if positions.is_empty() {
                 self.by_demand.remove(&demand);
                 self.oldest_first.remove(&demand);
             }
         }
-        for QueueHead { demand, place, waiting_since, aging_since } in &heads {
-            self.ages.extend([(*waiting_since, place.job), (*aging_since, place.job)]);
-            self.oldest_first.entry(demand.clone()).or_default().insert((*aging_since, *place));
-            self.by_demand.entry(demand.clone()).or_default().insert(*place);
+        for QueueHead { demand, position, waiting_since, aging_since } in &heads {
+            self.ages.extend([(*waiting_since, position.job), (*aging_since, position.job)]);
+            self.oldest_first.entry(demand.clone()).or_default().insert((*aging_since, *position));
+            self.by_demand.entry(demand.clone()).or_default().insert(*position);
         }
         self.by_association.extend((!heads.is_empty()).then(|| (association.clone(), heads)));
         true

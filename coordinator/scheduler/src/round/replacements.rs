@@ -35,7 +35,7 @@ pub fn finish_replacements(decider: &mut Decider, replacing: &mut ReplacingJobs)
         shrink_to_maximum(decider, replacing, id);
         let state = decider.state();
         let job = &state.jobs()[&id];
-        if job.model.candidate().is_some() || state.replicas_of(job).any(|task| state.is_leaving(task)) {
+        if job.model.candidate().is_some() || state.replicas_of(job).any(|task| state.needs_replacing(task)) {
             replacing.insert(id);
             let workers = state.replicas_of(job).filter(|task| state.is_worker(task));
             let trials = workers.filter_map(|task| Some(task.running_since? + WORKER_TRIAL));
@@ -77,7 +77,7 @@ fn hand_over(decider: &mut Decider, new: TaskId, old: TaskId) {
     let (successor, predecessor) = (&state.tasks()[&new], &state.tasks()[&old]);
     let is_over_quota =
         predecessor.tier == Tier::Minimum && !limits::may_join_minimum(state, successor, Some(predecessor));
-    if state.is_leaving(successor) || !state.is_leaving(predecessor) || is_over_quota {
+    if state.needs_replacing(successor) || !state.needs_replacing(predecessor) || is_over_quota {
         decider.emit(Event::Shrunk { task: new });
     } else if state.is_up(successor) {
         if (predecessor.tier, successor.tier) == (Tier::Minimum, Tier::Surplus) {
@@ -90,12 +90,14 @@ fn hand_over(decider: &mut Decider, new: TaskId, old: TaskId) {
 pub fn begin_replacements(decider: &mut Decider, heads: &QueueHeads, replacing: &ReplacingJobs) {
     // A job that the passes have changed waits for `finish_replacements` to see it. The round then comes back here.
     for id in replacing - &decider.state().touched().models {
-        while let Some((old, Plan { seats, victims })) =
+        while let Some((old, Plan { allocations, victims })) =
             next_replacement(decider.state(), heads, &decider.state().jobs()[&id])
         {
-            let (launch, seat) =
-                (LaunchId(decider.state().last_ids().launch + 1), assign_task_ids(decider.state(), seats).remove(0));
-            decider.emit(ServingEvent::Replaced { old, launch, seat, victims });
+            let (launch, allocation) = (
+                LaunchId(decider.state().last_ids().launch + 1),
+                assign_task_ids(decider.state(), allocations).remove(0),
+            );
+            decider.emit(ServingEvent::Replaced { old, launch, allocation, victims });
         }
     }
 }
@@ -110,12 +112,12 @@ fn next_replacement(state: &State, heads: &QueueHeads, job: &Job) -> Option<(Tas
     if is_rolling && state.replicas_of(job).any(is_unproven) {
         return None;
     }
-    let leaving = state.replicas_of(job).filter(|task| state.is_leaving(task) && !job.model.is_paired(task.id));
+    let leaving = state.replicas_of(job).filter(|task| state.needs_replacing(task) && !job.model.is_paired(task.id));
     let mut leaving: Vec<&Task> = leaving.collect();
     // Drained hardware goes first, since an administrator is waiting for it. Then the replicas that cost least to stop.
     leaving.sort_by_key(|task| {
         let (is_drained, is_minimum) = (state.is_on_drained(task), task.tier == Tier::Minimum);
-        (!is_drained, is_minimum != is_drained, state.worth(task))
+        (!is_drained, is_minimum != is_drained, state.preemption_cost(task))
     });
     let mut beside = BTreeMap::new();
     let without_loss = leaving.iter().find_map(|old| {
@@ -159,6 +161,6 @@ pub fn can_spare(state: &State, task: &Task) -> bool {
 }
 
 fn in_place_of(state: &State, old: &Task) -> Option<Plan> {
-    let plan = || Plan { seats: vec![(old.node, old.resources.gpus)], victims: vec![Victim::Surplus(old.id)] };
+    let plan = || Plan { allocations: vec![(old.node, old.resources.gpus)], victims: vec![Victim::Surplus(old.id)] };
     state.is_in_service(old).then(plan)
 }

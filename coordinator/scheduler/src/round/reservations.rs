@@ -20,7 +20,7 @@ use super::starvation::{LimitReservations, ReleaseEstimates};
 use crate::decider::Decider;
 use crate::plan::{self, AvailabilityCache, Request};
 use crate::priority::{self, Rank};
-use crate::state::{Demand, Event, Job, Place, Reservation, State, TICK};
+use crate::state::{Demand, Event, Job, QueuePosition, Reservation, State, TICK};
 
 /// How often a job may lose its reservation in one round and still take another's. Holds and reservations depend on
 /// each other, and this breaks a cycle among three or more jobs.
@@ -75,8 +75,8 @@ impl Reserver {
             let Some(new) = new.filter(|new| ends_before_distant(state, &request, new)) else {
                 return Some(Event::Unreserved { job: id });
             };
-            let is_same =
-                (&new.seats, new.start, new.term) == (&reservation.seats, reservation.start, reservation.term);
+            let is_same = (&new.tasks_by_node, new.start, new.term)
+                == (&reservation.tasks_by_node, reservation.start, reservation.term);
             (!is_same || reservation.planned_at < state.tick()).then(|| reserved_event(state, id, new))
         })
     }
@@ -112,16 +112,18 @@ impl Reserver {
             return;
         }
         let mut eligible = Vec::new();
-        for (demand, places) in heads.by_demand().filter(|(demand, _)| plan::may_reserve_nodes(state, demand)) {
+        for (demand, positions) in heads.by_demand().filter(|(demand, _)| plan::may_reserve_nodes(state, demand)) {
             let [rival] = rivals(state, demand).map(|job| job.id).collect::<Vec<_>>()[..] else { continue };
             let has_second = state.reservations().values().any(|each| each.term.ahead_of == Some(rival));
             if is_distant(&state.reservations()[&rival]) && !has_second {
-                let jobs = places.iter().map(|place| &*state.jobs()[&place.job]);
+                let jobs = positions.iter().map(|position| &*state.jobs()[&position.job]);
                 let jobs = jobs.filter(|job| priority::may_reserve_at(state, job) <= state.now() && job.id != rival);
                 eligible.extend(jobs.map(|job| (job, rival)));
             }
         }
-        eligible.sort_by_cached_key(|(job, _)| (Reverse(precedence(state, job)), state.aging_since(job), job.place()));
+        eligible.sort_by_cached_key(|(job, _)| {
+            (Reverse(precedence(state, job)), state.aging_since(job), job.queue_position())
+        });
         let event = eligible.into_iter().find_map(|(job, rival)| {
             let request =
                 Some(Request::job(state, job)).filter(|each| plan::ends_in_time(state, each, rival, state.tick()))?;
@@ -161,36 +163,36 @@ fn contenders(
     Candidates { heads, ranks, fair_shares, .. }: &mut Candidates,
     only_first: bool,
 ) -> Vec<JobId> {
-    if heads.by_demand().any(|(_, places)| is_worth_caching(places)) {
+    if heads.by_demand().any(|(_, positions)| is_worth_caching(positions)) {
         fair_shares.refresh(state);
     }
     let mut found = Vec::new();
-    for (demand, places) in heads.by_demand().filter(|(demand, _)| plan::may_reserve_nodes(state, demand)) {
+    for (demand, positions) in heads.by_demand().filter(|(demand, _)| plan::may_reserve_nodes(state, demand)) {
         let mut to_beat = None;
-        let mut is_contender = |place: &Place| {
-            let job = &state.jobs()[&place.job];
+        let mut is_contender = |position: &QueuePosition| {
+            let job = &state.jobs()[&position.job];
             let best_rival = || rivals(state, demand).map(|other| precedence(state, other)).max();
             priority::may_reserve_at(state, job) <= state.now()
                 && Some(precedence(state, job)) > *to_beat.get_or_insert_with(best_rival)
         };
         // If any head is a contender, so is the earliest submitted or the oldest by age.
-        if !places.first().copied().into_iter().chain(heads.oldest(demand)).any(|place| is_contender(&place)) {
+        if !positions.first().copied().into_iter().chain(heads.oldest(demand)).any(|position| is_contender(&position)) {
             continue;
         }
-        match only_first && is_worth_caching(places) {
-            true => found.extend(ranks.of(state, fair_shares, demand, places).best_matching(is_contender)),
-            false => found.extend(places.iter().copied().filter(is_contender)),
+        match only_first && is_worth_caching(positions) {
+            true => found.extend(ranks.of(state, fair_shares, demand, positions).best_matching(is_contender)),
+            false => found.extend(positions.iter().copied().filter(is_contender)),
         }
     }
     if found.len() > 1 {
         fair_shares.refresh(state);
     }
-    found.sort_by_cached_key(|Place { job, .. }| {
+    found.sort_by_cached_key(|QueuePosition { job, .. }| {
         // Jobs without GPUs go last in a pass, so they must not go last here too.
         let rank = Rank { has_gpus: false, ..priority::rank(state, &state.jobs()[job], fair_shares) };
         Reverse((precedence(state, &state.jobs()[job]), rank))
     });
-    found.into_iter().map(|place| place.job).collect()
+    found.into_iter().map(|position| position.job).collect()
 }
 
 /// The next time at which a job may reserve or becomes overdue, a reservation is planned again, or `min_run_time` ends.
@@ -211,18 +213,19 @@ pub fn next_reservation_review(state: &State, heads: &QueueHeads) -> Option<Time
 /// The jobs whose reservations compete with this demand: both or neither are preemptible, and some node suits both.
 pub fn rivals<'a>(state: &'a State, demand: &'a Demand) -> impl Iterator<Item = &'a Job> {
     state.reservations().keys().map(|job| &*state.jobs()[job]).filter(|other| {
-        let mut builds = state.nodes().builds().keys();
-        demand.is_firm() != (other.tier() == Tier::Preemptible)
-            && builds.any(|build| build.capacity(&demand.shape) > 0 && build.capacity(&other.spec.shape) > 0)
+        let mut node_types = state.nodes().node_types().keys();
+        demand.is_non_preemptible() != (other.tier() == Tier::Preemptible)
+            && node_types
+                .any(|node_type| node_type.capacity(&demand.shape) > 0 && node_type.capacity(&other.spec.shape) > 0)
     })
 }
 
 /// What a job must exceed to take a reservation over: overdue jobs by age, then the queue's priority.
 ///
 /// Priority points would not do, as they change by the second.
-fn precedence(state: &State, job: &Job) -> (Option<Reverse<(Time, Place)>>, u64) {
+fn precedence(state: &State, job: &Job) -> (Option<Reverse<(Time, QueuePosition)>>, u64) {
     (
-        priority::is_overdue(state, job).then(|| Reverse((state.aging_since(job), job.place()))),
+        priority::is_overdue(state, job).then(|| Reverse((state.aging_since(job), job.queue_position()))),
         priority::queue_points(state, job),
     )
 }
@@ -234,7 +237,8 @@ fn ends_before_distant(state: &State, request: &Request, reservation: &Reservati
     reservation.term.ahead_of.is_none_or(is_in_time)
 }
 
-fn reserved_event(state: &State, job: JobId, Reservation { seats, start, term, .. }: Reservation) -> Event {
-    let seats = seats.into_iter().map(|(node, tasks)| (state.nodes()[node].name.clone(), tasks)).collect();
-    Event::Reserved { job, seats, start, term }
+fn reserved_event(state: &State, job: JobId, Reservation { tasks_by_node, start, term, .. }: Reservation) -> Event {
+    let tasks_by_node =
+        tasks_by_node.into_iter().map(|(node, tasks)| (state.nodes()[node].name.clone(), tasks)).collect();
+    Event::Reserved { job, tasks_by_node, start, term }
 }

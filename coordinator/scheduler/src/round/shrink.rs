@@ -11,14 +11,14 @@ use super::placement::swap_for_less_busy;
 use crate::decider::Decider;
 use crate::limits::{self, LimitCheck};
 use crate::plan::{self, Ledger};
-use crate::state::{Event, Job, Level, Sign, Total, Victim};
+use crate::state::{Event, Job, ReclaimLevel, Sign, Total, Victim};
 
 /// Stops surplus beyond what the job wants now. Unready replicas go first, then those on the emptiest nodes, so that
 /// whole nodes come free.
 pub fn shrink_to_maximum(decider: &mut Decider, replacing: &mut ReplacingJobs, id: JobId) {
     make_healthiest_the_minimum(decider, replacing, id);
     let is_too_large =
-        |job: &Job| job.minimum.len() + job.surplus.len() > job.ceiling() as usize + job.model.replacing.len();
+        |job: &Job| job.minimum.len() + job.surplus.len() > job.wanted_replicas() as usize + job.model.replacing.len();
     let state = decider.state();
     let job = &state.jobs()[&id];
     if !is_too_large(job) {
@@ -30,12 +30,12 @@ pub fn shrink_to_maximum(decider: &mut Decider, replacing: &mut ReplacingJobs, i
         let room = |level| state.nodes()[task.node].room(level).gpus.count();
         let is_out_of_service = !state.nodes()[task.node].takes_tasks();
         let is_unready = !state.is_ready(task);
-        let node_cost: u64 = state.tasks_on(task.node).map(|each| state.worth(each)).sum();
-        let node = (room(Level::WithoutSurplus), room(Level::Unpromised), Reverse(node_cost), task.node);
+        let node_cost: u64 = state.tasks_on(task.node).map(|each| state.preemption_cost(each)).sum();
+        let node = (room(ReclaimLevel::WithoutSurplus), room(ReclaimLevel::Unpromised), Reverse(node_cost), task.node);
         (
             state.is_replacement(task),
             Reverse((is_unready, is_out_of_service, node)),
-            state.worth(task),
+            state.preemption_cost(task),
             Reverse(task.id),
         )
     });
@@ -60,7 +60,7 @@ pub fn shrink_to_limits(decider: &mut Decider, association: &Association) {
     let mut ledger = Ledger::of_association(state, association);
     // If other work exceeds a limit by itself, the best result is that no surplus adds to it.
     let floor = |each: LimitCheck| {
-        limits::tally(state, association, each.scope, Total::PromisedWithoutSurplus).used(each.limit)
+        limits::limit_usage(state, association, each.scope, Total::PromisedWithoutSurplus).used(each.limit)
     };
     let ceilings: Vec<u64> = ledger.checks().map(|check| check.allowed.max(floor(check))).collect();
     let fits = |ledger: &Ledger| ledger.checks().zip(&ceilings).all(|(check, &most)| check.in_use <= most);

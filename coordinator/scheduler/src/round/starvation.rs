@@ -13,7 +13,7 @@ use neap_spec::job::Association;
 use neap_spec::units::Time;
 
 use crate::limits::{self, LimitCheck};
-use crate::state::{Demand, Job, Place, RunTime, State, Total};
+use crate::state::{Demand, Job, QueuePosition, RunTime, State, Total};
 use crate::{plan, priority};
 
 /// Identifies a limit of one association, or a quota that many share.
@@ -35,13 +35,13 @@ impl LimitKey {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LimitReservations {
     /// For each limit, how much each starving job needs.
-    by_limit: BTreeMap<LimitKey, BTreeMap<Place, u64>>,
-    by_association: BTreeMap<Association, Vec<(LimitKey, Place)>>,
+    by_limit: BTreeMap<LimitKey, BTreeMap<QueuePosition, u64>>,
+    by_association: BTreeMap<Association, Vec<(LimitKey, QueuePosition)>>,
 }
 
 /// A reservation of a limit that some job would cut into.
 pub struct LimitConflict {
-    pub holder: Place,
+    pub holder: QueuePosition,
     pub excess: Excess,
     /// The last time at which that job could start and still end soon enough.
     pub last_start: Option<Time>,
@@ -69,17 +69,17 @@ impl LimitReservations {
     /// Recalculates an association's reservations. Returns the banks whose quotas it reserved before or reserves now.
     pub fn update(&mut self, state: &State, association: &Association) -> Vec<String> {
         let old = self.by_association.remove(association).unwrap_or_default();
-        for (key, place) in &old {
+        for (key, position) in &old {
             let holders = self.by_limit.get_mut(key).expect("the two maps agree");
-            holders.remove(place);
+            holders.remove(position);
             if holders.is_empty() {
                 self.by_limit.remove(key);
             }
         }
         for (job, excess) in limits_to_reserve(state, association) {
             let (needed, key) = (excess.needed, LimitKey::of(association, excess));
-            if self.by_limit.entry(key.clone()).or_default().insert(job.place(), needed).is_none() {
-                self.by_association.entry(association.clone()).or_default().push((key, job.place()));
+            if self.by_limit.entry(key.clone()).or_default().insert(job.queue_position(), needed).is_none() {
+                self.by_association.entry(association.clone()).or_default().push((key, job.queue_position()));
             }
         }
         let reserved = old.iter().chain(self.by_association.get(association).into_iter().flatten());
@@ -88,7 +88,7 @@ impl LimitReservations {
 
     /// The reservations that placing this job would cut into. Each binds only jobs that are later than its holder.
     pub fn conflicts(&self, state: &State, job: &Job, estimates: &mut ReleaseEstimates) -> Vec<LimitConflict> {
-        if self.by_limit.is_empty() || !job.demand().is_firm() {
+        if self.by_limit.is_empty() || !job.demand().is_non_preemptible() {
             return Vec::new();
         }
         let (association, demand) = (job.association(), job.demand());
@@ -133,15 +133,17 @@ fn limits_to_reserve<'a>(state: &'a State, association: &'a Association) -> Vec<
         checks.iter().filter(|check| check.needed > 0 && !check.is_over()).map(LimitCheck::as_excess).collect()
     };
     let (mut reserved, mut blockers) = (Vec::new(), None);
-    for (demand, line) in state.accounts()[association].lines.iter().filter(|(demand, _)| demand.is_firm()) {
-        let Some(job) = line.held.first().map(|first| &*state.jobs()[&first.job]) else { continue };
+    for (demand, class) in
+        state.accounts()[association].classes.iter().filter(|(demand, _)| demand.is_non_preemptible())
+    {
+        let Some(job) = class.held.first().map(|first| &*state.jobs()[&first.job]) else { continue };
         if priority::starving_at(state, job) > state.now() || !limits::could_ever_run(state, association, demand) {
             continue;
         }
         let mut excesses = limits::excesses(state, association, demand);
         // A job that now fits reserves all its limits, so that it goes first in the round that releases it.
         let blocker = blockers.get_or_insert_with(|| limits::blockers(state, association)).of(state, demand);
-        if excesses.is_empty() && blocker.is_none_or(|blocker| job.place() < blocker) {
+        if excesses.is_empty() && blocker.is_none_or(|blocker| job.queue_position() < blocker) {
             excesses = all_limits(demand);
         }
         reserved.extend(excesses.into_iter().map(|excess| (job, excess)));
@@ -149,7 +151,7 @@ fn limits_to_reserve<'a>(state: &'a State, association: &'a Association) -> Vec<
     let holders = state.reservations().iter().filter(|(_, each)| each.term.ahead_of.is_none());
     let holders = holders
         .map(|(job, _)| &*state.jobs()[job])
-        .filter(|job| job.demand().is_firm() && priority::starving_at(state, job) <= state.now());
+        .filter(|job| job.demand().is_non_preemptible() && priority::starving_at(state, job) <= state.now());
     for job in holders.filter(|job| job.association() == association && !state.is_held(job)) {
         reserved.extend(all_limits(&job.demand()).into_iter().map(|excess| (job, excess)));
     }

@@ -14,7 +14,7 @@ use super::queue_heads::QueueHeads;
 use crate::decider::Decider;
 use crate::limits;
 use crate::plan::{self, Ledger, Plan, Request, Share};
-use crate::state::{Demand, Job, Level, NodeId, Place, State, Total};
+use crate::state::{Demand, Job, NodeId, QueuePosition, ReclaimLevel, State, Total};
 
 /// Why an inference job gets no further replica now.
 pub enum Obstacle {
@@ -33,7 +33,7 @@ pub fn share_surplus(decider: &mut Decider, heads: &QueueHeads) {
     let waiting = waiting_shapes(decider.state(), heads);
     let sort_key = |state: &State, id: JobId| {
         let job = &state.jobs()[&id];
-        job.is_below_maximum().then(|| (Share::of(state, job), job.place()))
+        job.is_below_maximum().then(|| (Share::of(state, job), job.queue_position()))
     };
     let mut growing: BTreeSet<_> =
         decider.state().index().below_maximum.iter().filter_map(|&id| sort_key(decider.state(), id)).collect();
@@ -67,16 +67,18 @@ pub fn waiting_shapes(state: &State, heads: &QueueHeads) -> Vec<Shape> {
     let victims = state.index().requeueing.iter().map(|job| &*state.jobs()[job]);
     let requeueing = victims.filter(|job| !will_be_held(job)).map(Job::demand);
     let is_open = |job: &Job, node| u64::from(plan::drain_in_the_way(state, job, node, state.tick()).is_none());
-    let ends_before_drains = |demand: &Demand, place: &Place| {
+    let ends_before_drains = |demand: &Demand, position: &QueuePosition| {
         state.planned_drains().is_empty()
-            || plan::has_room_within(state, demand, Level::WithoutTraining, |node| {
-                is_open(&state.jobs()[&place.job], node)
+            || plan::has_room_within(state, demand, ReclaimLevel::WithoutTraining, |node| {
+                is_open(&state.jobs()[&position.job], node)
             })
     };
     let queued = heads.by_demand();
-    let queued = queued.filter(|(demand, places)| places.iter().any(|place| ends_before_drains(demand, place)));
+    let queued =
+        queued.filter(|(demand, positions)| positions.iter().any(|position| ends_before_drains(demand, position)));
     let demands: BTreeSet<Demand> = queued.map(|(demand, _)| demand.clone()).chain(requeueing).collect();
-    let is_waiting = |demand: &Demand| demand.is_training() && plan::has_room(state, demand, Level::WithoutTraining);
+    let is_waiting =
+        |demand: &Demand| demand.is_training() && plan::has_room(state, demand, ReclaimLevel::WithoutTraining);
     demands.into_iter().filter(is_waiting).map(|demand| demand.shape).collect()
 }
 
@@ -87,7 +89,7 @@ pub fn next_replica(state: &State, job: &Job, waiting: &[Shape]) -> Result<Plan,
     let mut excesses = ledger.excesses(&request);
     let (mut is_frozen, mut coming, mut spare_at) = (false, 0, Vec::new());
     let within_limits = excesses.is_empty();
-    let nodes = state.nodes().fitting(shape, Level::Unpromised).filter(|node| !request.avoided.contains(node));
+    let nodes = state.nodes().fitting(shape, ReclaimLevel::Unpromised).filter(|node| !request.avoided.contains(node));
     for id in nodes.take_while(|_| within_limits) {
         if !is_open(id) {
             is_frozen = true;
@@ -97,7 +99,7 @@ pub fn next_replica(state: &State, job: &Job, waiting: &[Shape]) -> Result<Plan,
             return Ok(plan);
         } else {
             let node = &state.nodes()[id];
-            coming += node.capacity(shape, node.room(Level::Unpromised));
+            coming += node.capacity(shape, node.room(ReclaimLevel::Unpromised));
             spare_at.extend(node.next_spare(state.now(), state.policy().scheduling.grow_delay));
         }
     }
@@ -112,7 +114,7 @@ pub fn next_replica(state: &State, job: &Job, waiting: &[Shape]) -> Result<Plan,
         }
     }
     if !shape.barred_models.is_empty()
-        && plan::has_room(state, &Demand::one_replica(job, Tier::Surplus), Level::Unpromised)
+        && plan::has_room(state, &Demand::one_replica(job, Tier::Surplus), ReclaimLevel::Unpromised)
     {
         excesses.extend(limits::model_excesses(state, job.association(), &Demand::one_replica(job, Tier::Surplus)));
     }
@@ -126,7 +128,7 @@ pub fn next_replica(state: &State, job: &Job, waiting: &[Shape]) -> Result<Plan,
 
 /// Whether surplus must leave a node free for waiting training. `waiting` comes from [`waiting_shapes`].
 pub fn is_frozen(state: &State, node: NodeId, waiting: &[Shape]) -> bool {
-    let is_reserved = || state.reservations().values().any(|reservation| reservation.seats.contains_key(&node));
-    waiting.iter().any(|shape| state.nodes()[node].fits(shape, Level::WithoutTraining))
+    let is_reserved = || state.reservations().values().any(|reservation| reservation.tasks_by_node.contains_key(&node));
+    waiting.iter().any(|shape| state.nodes()[node].fits(shape, ReclaimLevel::WithoutTraining))
         || state.policy().scheduling.surplus_while_waiting == SurplusWhileWaiting::Freeze && is_reserved()
 }

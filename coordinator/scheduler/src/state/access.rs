@@ -1,4 +1,4 @@
-//! Tokens, revoked keys, and the record of who did what. Snapshots store these: add fields with defaults.
+//! Tokens, NATS keys and the audit log. Snapshots store these types.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -13,43 +13,51 @@ use super::State;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Access {
-    /// Shared with the API, which checks tokens without asking the loop.
+    /// The API shares this map, so that it can check a token without asking the scheduler.
     pub tokens: Arc<Tokens>,
-    /// The public NATS keys that nodes and gateways have been given, and those that were taken back.
+    /// The public NATS keys that nodes and gateways have been given, less those that were revoked.
     pub issued_keys: BTreeSet<String>,
     pub revoked_keys: BTreeSet<String>,
-    /// Those that are not yet in the archive, oldest first.
-    pub acts: VecDeque<Act>,
-    pub last_act: u64,
-    /// Where a search of the archive can stop.
-    pub earliest_act: Option<Time>,
+    /// The audit events that are not yet in the archive, oldest first.
+    #[serde(rename = "acts")]
+    pub audit_events: VecDeque<AuditEvent>,
+    /// The number of the latest audit event.
+    #[serde(rename = "last_act")]
+    pub last_audit_number: u64,
+    /// The time of the earliest audit event, at which a search of the archive can stop.
+    #[serde(rename = "earliest_act")]
+    pub earliest_audit_time: Option<Time>,
 }
 
 pub type Tokens = BTreeMap<TokenHash, Token>;
 
-/// Its times are the wall clock's.
+/// An API token, without its secret. Its times are by the wall clock.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Token {
     pub user: String,
+    /// A label that its owner chose.
     pub name: Option<String>,
+    /// Whether the token opens only its user's models at the gateways, and not the API.
     pub models_only: bool,
-    /// The id of the token that it was made with, and ends with.
+    /// The id of the token that created this one. Removing the parent removes this token too.
     pub parent: Option<String>,
     pub created_at: Time,
     pub expires_at: Time,
 }
 
-/// A change that somebody made.
+/// A change that a user made.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Act {
+pub struct AuditEvent {
+    /// Counts up from 1.
     pub number: u64,
-    /// By the wall clock.
+    /// The time, by the wall clock.
     pub at: Time,
     pub user: String,
-    /// The id of the token, unless it came through the socket.
+    /// The id of the token that was used, or `None` for a request through the socket.
     pub token: Option<String>,
     pub action: String,
     pub detail: String,
+    /// The job that was changed, and its owner.
     pub job: Option<(JobId, Association)>,
 }
 
@@ -60,7 +68,7 @@ pub enum AccessEvent {
         hash: TokenHash,
         token: Token,
     },
-    /// It was revoked, or has expired.
+    /// A token was revoked, or has expired.
     TokenRemoved {
         hash: TokenHash,
     },
@@ -70,8 +78,11 @@ pub enum AccessEvent {
     KeyRevoked {
         key: String,
     },
-    Acted(Act),
-    ActsArchived {
+    #[serde(rename = "acted")]
+    Audited(AuditEvent),
+    /// The audit events up to this number are in the archive, and leave memory.
+    #[serde(rename = "acts-archived")]
+    AuditEventsArchived {
         through: u64,
     },
 }
@@ -89,13 +100,13 @@ impl State {
         self.access().issued_keys.contains(key)
     }
 
-    /// Those that are not yet in the archive, oldest first.
-    pub fn acts(&self) -> impl ExactSizeIterator<Item = &Act> {
-        self.access().acts.iter()
+    /// The audit events that are not yet in the archive, oldest first.
+    pub fn audit_events(&self) -> impl ExactSizeIterator<Item = &AuditEvent> {
+        self.access().audit_events.iter()
     }
 
-    pub fn earliest_act(&self) -> Option<Time> {
-        self.access().earliest_act
+    pub fn earliest_audit_time(&self) -> Option<Time> {
+        self.access().earliest_audit_time
     }
 
     pub(crate) fn model_tokens(&self, user: &str) -> BTreeMap<TokenHash, Time> {

@@ -7,9 +7,9 @@ use neap_policy::Limit;
 use neap_spec::ids::JobId;
 use neap_spec::states::Tier;
 
-use super::{Demand, Line, NodeId, RecentPrograms, Sign, State, Task, Usage};
+use super::{Demand, JobClass, NodeId, RecentPrograms, Sign, State, Task, Usage};
 
-/// How far along placed work is.
+/// How far a placed job or task has got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     Planned,
@@ -17,17 +17,17 @@ pub enum Stage {
     Stopping,
 }
 
-/// The ways of adding up an association's work.
+/// The ways of adding up an association's work for comparison with its limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Total {
-    /// Work that never gives way, until it is gone. Only this holds guaranteed training and minimums.
+    /// Work that cannot be preempted, until it is gone. Guaranteed training and minimums are held against this total.
     HoldingGuaranteed,
-    /// All but surplus, until it is gone. This holds preemptible training.
+    /// All work but surplus replicas, until it is gone. Preemptible training is held against this total.
     HoldingPreemptible,
-    /// Placed, less what is stopping. Placing needs room here.
+    /// Placed work, less what is stopping. A job is placed only if this total has room for it.
     Promised,
     PromisedWithoutSurplus,
-    /// Told to start, and not yet known to be gone. Starting needs room here.
+    /// Work that has been told to start, and is not known to be gone. A job starts only if this total has room for it.
     Occupied,
 }
 
@@ -40,7 +40,7 @@ impl Total {
         Self::Occupied,
     ];
 
-    /// What can hold a job of this tier.
+    /// The total that decides whether a job of this tier is held.
     pub fn holding(tier: Tier) -> Self {
         match tier {
             Tier::Guaranteed | Tier::Minimum => Self::HoldingGuaranteed,
@@ -60,16 +60,17 @@ impl Total {
     }
 }
 
+/// How much of each limited resource some work uses.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Tally {
+pub struct LimitUsage {
     pub jobs: u64,
-    /// Tasks of each job on each node. Every entry is one node towards `max_nodes`.
+    /// The number of tasks that each job has on each node. Every entry counts as one node towards `max_nodes`.
     pub hosts: BTreeMap<(JobId, NodeId), u64>,
     pub cores: u64,
     pub gpus: u64,
 }
 
-impl Tally {
+impl LimitUsage {
     pub fn used(&self, limit: Limit) -> u64 {
         match limit {
             Limit::ActiveJobs | Limit::RunningJobs => self.jobs,
@@ -86,33 +87,37 @@ impl Tally {
     }
 }
 
+/// The usage and the waiting jobs of one association. Only `usage` is stored; the rest is derived.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Account {
+    /// The number of unfinished jobs. An array counts as its elements.
     pub active_jobs: u64,
-    pub tallies: [Tally; 5],
+    /// The usage under each [`Total`].
+    pub totals: [LimitUsage; 5],
     pub stopping_tasks: u64,
-    /// Of [`Total::Occupied`].
+    /// The GPUs of [`Total::Occupied`], by tier.
     pub gpus_by_tier: [u64; 4],
     pub usage: Usage,
     /// The jobs that have a [`Stage`].
     pub placed: BTreeSet<JobId>,
+    /// The inference jobs that have surplus replicas.
     pub with_surplus: BTreeSet<JobId>,
-    pub lines: BTreeMap<Demand, Line>,
+    pub classes: BTreeMap<Demand, JobClass>,
     pub programs: RecentPrograms,
 }
 
 impl Index<Total> for Account {
-    type Output = Tally;
+    type Output = LimitUsage;
 
-    fn index(&self, total: Total) -> &Tally {
-        &self.tallies[total as usize]
+    fn index(&self, total: Total) -> &LimitUsage {
+        &self.totals[total as usize]
     }
 }
 
 impl Account {
-    pub(super) fn tallies_counting(&mut self, tier: Tier, stage: Stage) -> impl Iterator<Item = &mut Tally> {
-        let pairs = Total::ALL.into_iter().zip(&mut self.tallies);
-        pairs.filter(move |(total, _)| total.counts(tier, stage)).map(|(_, tally)| tally)
+    pub(super) fn totals_counting(&mut self, tier: Tier, stage: Stage) -> impl Iterator<Item = &mut LimitUsage> {
+        let pairs = Total::ALL.into_iter().zip(&mut self.totals);
+        pairs.filter(move |(total, _)| total.counts(tier, stage)).map(|(_, usage)| usage)
     }
 }
 

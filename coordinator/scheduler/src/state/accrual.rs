@@ -1,9 +1,9 @@
-//! How much of its wait counts towards a job's priority. A backlog's age is spent by the jobs that run from it.
+//! How much of a job's wait counts towards its priority.
 //!
-//! When a run ends, the association's backlog of that kind grows younger by more than the run took, or
-//! for larger jobs, by its part of that. So a sweep that has
-//! the cluster has no age, while short jobs that have waited together still run one after another. The oldest jobs that
-//! the run overtook keep their age, or a user's own stream of jobs would starve them.
+//! A large sweep would otherwise age until it outranked every newcomer. So when a run ends, the association's backlog
+//! of similar jobs loses more age than the run took, or for larger jobs a proportional part of that. A sweep that fills
+//! the cluster thus gains no age, while a few short jobs that have waited together still run one after another. The
+//! oldest jobs that the run overtook keep their age, or a user's own stream of jobs would starve them.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -14,25 +14,27 @@ use neap_spec::states::Tier;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{Demand, Job, Line, Place, Places, State};
+use super::{Demand, Job, JobClass, QueuePosition, State, WaitingJobs};
 
-/// Waiting jobs are a backlog if they would fill their room more than this many times. Fewer delay nobody for long.
-const WAVES: f64 = 2.0;
-/// So that a handful of jobs is never a backlog.
+/// Waiting jobs are a backlog if they would fill their nodes more than this many times over.
+const BACKLOG_DEPTH: f64 = 2.0;
+/// At least this many jobs are assumed to run at once, so that a handful of jobs is never a backlog.
 const FEWEST_AT_ONCE: f64 = 2.0;
-/// Times the run. Above 1, so that even jobs which run one at a time spend age faster than they gain it.
+/// The age that a run costs, as a multiple of its length. It is above 1, so that even jobs which run one at a time lose
+/// age faster than they gain it.
 const AGE_SPENT: f64 = 1.5;
-/// Enough for a few odd jobs, and too few for a sweep in which every job is odd.
+/// How many overtaken jobs keep their age. It suits a few unusual jobs, but not a sweep in which every job differs.
 const OVERTAKEN_KEPT: usize = 4;
 
-/// An association's waiting jobs of one kind and size. Snapshots store this.
+/// The age of an association's waiting jobs of one kind and size. Snapshots store this type.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Backlog {
-    kind: Kind,
+    kind: BacklogKind,
+    /// The GPUs that each of these jobs needs.
     gpus: u64,
-    /// What its jobs' ages count from, at the earliest.
+    /// The earliest time from which these jobs' ages count.
     since: Time,
-    /// The same for the jobs that have kept their age.
+    /// The jobs that have kept their age, each with the time that it counts from.
     exempt: Vec<(JobId, Time)>,
 }
 
@@ -42,16 +44,16 @@ impl Backlog {
     }
 }
 
-/// Jobs for other hardware, or of another tier, wait for other reasons.
+/// What the jobs of a backlog have in common. Jobs for other hardware, or of another tier, wait for other reasons.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Kind {
+struct BacklogKind {
     tier: Tier,
     has_gpus: bool,
     gpu_model: Option<Arc<str>>,
     constraint: Vec<String>,
 }
 
-impl Kind {
+impl BacklogKind {
     fn of(job: &Job) -> Self {
         let Shape { gpus, gpu_model, constraint, .. } = job.spec.shape.clone();
         Self { tier: job.tier(), has_gpus: gpus > 0, gpu_model, constraint }
@@ -64,7 +66,7 @@ impl Kind {
 }
 
 impl State {
-    /// What a waiting job's age counts from.
+    /// The time from which a waiting job's age counts.
     pub(crate) fn aging_since(&self, job: &Job) -> Time {
         let own = |backlog: &Backlog| backlog.exempt.iter().find(|(id, _)| *id == job.id).map(|&(_, since)| since);
         let since = self.backlog_of(job).map(|backlog| own(backlog).unwrap_or(backlog.since));
@@ -77,54 +79,56 @@ impl State {
     }
 
     pub(crate) fn is_in_a_backlog(&self, job: &Job) -> bool {
-        self.waves(job, u64::MAX) > WAVES
+        self.backlog_depth(job, u64::MAX) > BACKLOG_DEPTH
     }
 
-    /// Its association's, of its kind.
-    fn lines_like<'a>(&'a self, job: &Job) -> impl Iterator<Item = (&'a Demand, &'a Line)> + use<'a> {
-        let (kind, lines) = (Kind::of(job), &self.accounts()[job.association()].lines);
-        lines.iter().filter(move |(demand, _)| kind.includes(demand.tier, &demand.shape))
+    /// The classes of the job's association that are of the job's kind.
+    fn classes_like<'a>(&'a self, job: &Job) -> impl Iterator<Item = (&'a Demand, &'a JobClass)> + use<'a> {
+        let (kind, classes) = (BacklogKind::of(job), &self.accounts()[job.association()].classes);
+        classes.iter().filter(move |(demand, _)| kind.includes(demand.tier, &demand.shape))
     }
 
-    /// How many times over the waiting jobs like it, up to a size, would fill the nodes, or if held, their limits.
-    fn waves(&self, job: &Job, most_gpus: u64) -> f64 {
-        let count = |places: &Places| places.by_terms().map(|each| each.len() as f64).sum::<f64>();
+    /// How many times over the similar waiting jobs, up to `most_gpus` each, would fill the nodes. Held jobs are
+    /// measured against the number that their limits let run.
+    fn backlog_depth(&self, job: &Job, most_gpus: u64) -> f64 {
+        let count = |positions: &WaitingJobs| positions.subclasses().map(|each| each.len() as f64).sum::<f64>();
         let allowed = self.accounts()[job.association()].placed.len() as f64;
-        let waves = |(demand, line): (&Demand, &Line)| {
-            let builds = self.nodes().builds().iter();
-            let seats: f64 = builds.map(|(build, &nodes)| build.capacity(&demand.shape) as f64 * nodes as f64).sum();
-            let at_once = (seats / f64::from(demand.count.max(1))).max(FEWEST_AT_ONCE);
-            count(&line.queued) / at_once + count(&line.held) / allowed.clamp(FEWEST_AT_ONCE, at_once)
+        let backlog_depth = |(demand, class): (&Demand, &JobClass)| {
+            let node_types = self.nodes().node_types().iter();
+            let capacity: f64 =
+                node_types.map(|(node_type, &nodes)| node_type.capacity(&demand.shape) as f64 * nodes as f64).sum();
+            let at_once = (capacity / f64::from(demand.count.max(1))).max(FEWEST_AT_ONCE);
+            count(&class.queued) / at_once + count(&class.held) / allowed.clamp(FEWEST_AT_ONCE, at_once)
         };
-        self.lines_like(job).filter(|(demand, _)| demand.gpus() <= most_gpus).map(waves).sum()
+        self.classes_like(job).filter(|(demand, _)| demand.gpus() <= most_gpus).map(backlog_depth).sum()
     }
 
     /// The backlogs whose age changes because this job's run has ended.
     pub(super) fn backlogs_after(&self, ended: &Job) -> Vec<Backlog> {
         // A few small jobs cost a backlog of large ones nothing.
-        if self.waves(ended, ended.gpus()) <= WAVES {
+        if self.backlog_depth(ended, ended.gpus()) <= BACKLOG_DEPTH {
             return Vec::new();
         }
-        let sizes: BTreeSet<u64> = self.lines_like(ended).map(|(demand, _)| demand.gpus()).collect();
+        let sizes: BTreeSet<u64> = self.classes_like(ended).map(|(demand, _)| demand.gpus()).collect();
         sizes.into_iter().map(|gpus| self.backlog_after(ended, gpus)).collect()
     }
 
     fn backlog_after(&self, ended: &Job, gpus: u64) -> Backlog {
-        let lines = self.lines_like(ended).filter(|(demand, _)| demand.gpus() == gpus);
-        let firsts = lines.flat_map(|(_, line)| line.held.firsts().chain(line.queued.firsts()));
-        let mut firsts: Vec<Place> = firsts.map(|(_, first)| first).collect();
-        firsts.sort_unstable();
-        let overtaken = firsts.partition_point(|&each| each < ended.place()).min(OVERTAKEN_KEPT);
-        let keeps_age = |&(at, first): &(usize, &Place)| at < overtaken || self.has_reservation(first.job);
-        let exempt = firsts.iter().enumerate().filter(keeps_age).map(|(_, first)| &self.jobs()[&first.job]);
+        let classes = self.classes_like(ended).filter(|(demand, _)| demand.gpus() == gpus);
+        let heads = classes.flat_map(|(_, class)| class.held.heads().chain(class.queued.heads()));
+        let mut heads: Vec<QueuePosition> = heads.map(|(_, first)| first).collect();
+        heads.sort_unstable();
+        let overtaken = heads.partition_point(|&each| each < ended.queue_position()).min(OVERTAKEN_KEPT);
+        let keeps_age = |&(at, first): &(usize, &QueuePosition)| at < overtaken || self.has_reservation(first.job);
+        let exempt = heads.iter().enumerate().filter(keeps_age).map(|(_, first)| &self.jobs()[&first.job]);
 
-        // An odd job that has waited for weeks lends no age to a new sweep.
-        let oldest = &self.jobs()[&firsts[overtaken.min(firsts.len() - 1)].job];
+        // An unusual job that has waited for weeks must not lend its age to a new sweep.
+        let oldest = &self.jobs()[&heads[overtaken.min(heads.len() - 1)].job];
         let before =
             self.backlog_of(oldest).map(|backlog| backlog.since).unwrap_or_default().max(oldest.waiting_since());
         let part = if ended.gpus() < gpus { ended.gpus() as f64 / gpus as f64 } else { 1.0 };
         Backlog {
-            kind: Kind::of(ended),
+            kind: BacklogKind::of(ended),
             gpus,
             since: self.now().min(before + self.now().since(ended.began()).mul_f64(part * AGE_SPENT)),
             exempt: exempt.map(|job| (job.id, self.aging_since(job))).collect(),

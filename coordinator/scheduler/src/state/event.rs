@@ -1,4 +1,6 @@
-//! The decisions that the journal stores. These types are the journal's format: add to them, and rename nothing.
+//! The decisions that the journal stores.
+//!
+//! These types are the journal's format. Add variants, and fields with defaults, but change no stored name.
 
 use std::time::Duration;
 
@@ -13,7 +15,7 @@ use neap_spec::states::{JobState, Tier};
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{AccessEvent, GpuSet, LaunchId, Place, Receipt, Restoration, Term, Version};
+use super::{AccessEvent, GpuSet, LaunchId, ModelVersion, QueuePosition, Receipt, ReservationTerm, Restoration};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -31,7 +33,7 @@ pub enum Event {
         hardware: Hardware,
         agent: AgentId,
     },
-    /// A node has left, or has been silent for so long that its silence is no news; or it is back.
+    /// A node has been marked absent, because it left or has been silent for long, or it is back.
     NodeAbsent {
         node: NodeName,
         absent: bool,
@@ -41,19 +43,22 @@ pub enum Event {
         node: NodeName,
         task: TaskId,
     },
+    /// A node has come into service, or gone out of it. Its tasks are not affected.
     NodeOnline {
         node: NodeName,
         online: bool,
     },
-    /// It no longer counts as registered, until its agent restarts.
+    /// A node no longer counts as registered, until its agent restarts.
     NodeRemoved {
         node: NodeName,
     },
+    /// A node, or one of its GPUs, has been drained or undrained.
     Drained {
         node: NodeName,
-        /// A UUID; `None` is the whole node.
+        /// The GPU's UUID, or `None` for the whole node.
         gpu: Option<String>,
         drained: bool,
+        /// Why neap drained the node, if no administrator did.
         reason: Option<String>,
     },
     /// The node is to be drained when the wall clock reaches `at`.
@@ -61,97 +66,106 @@ pub enum Event {
         node: NodeName,
         at: Time,
     },
-    /// An array's elements get the ids that follow its own.
+    /// A job has been accepted. An array's elements get the ids that follow its own.
     Submitted {
         job: JobId,
         spec: JobSpec,
     },
-    /// `job` waits for one that had ended before it was submitted.
-    Recalled {
+    /// `job` depends on `awaited`, which had already ended in `state` when `job` was submitted.
+    #[serde(rename = "recalled")]
+    DependencyEnded {
         job: JobId,
         awaited: JobId,
         state: JobState,
     },
-    /// Their dependencies are met and their arrays have room, so they join the queue.
+    /// These jobs join the queue, since their dependencies are met and their arrays allow more elements.
     Admitted {
         jobs: Vec<JobId>,
     },
     /// A failed attempt has used up one of the job's retries.
     Retried {
         job: JobId,
-        /// Where it failed.
+        /// The node on which the attempt failed.
         #[serde(default)]
         node: Option<NodeName>,
     },
-    /// They may have succeeded without anyone hearing of it. Unless they run again, their ends meet no dependency.
-    Doubted {
+    /// The outcome of these jobs is unknown. Unless they run again, they meet no dependency on success or failure.
+    #[serde(rename = "doubted")]
+    MarkedInDoubt {
         jobs: Vec<JobId>,
     },
-    /// The job, or each of its elements, is paused, since one that it waited for has ended in doubt.
+    /// A job, or each element of an array, is paused because a job that it depends on ended with an unknown outcome.
     PausedForDoubt {
         job: JobId,
     },
-    /// What is not given stays.
+    /// A job's time limit or nice value has changed. `None` leaves a value as it is.
     Amended {
         job: JobId,
         time_limit: Option<Duration>,
         nice: Option<u32>,
     },
+    /// An inference job has a new range of replicas.
     Rescaled {
         job: JobId,
         range: ReplicaRange,
     },
-    /// Every queued job in the same line as `like` is held. One event covers any number of jobs.
+    /// Every queued job in the class of `like` is held. One event covers any number of jobs.
     Held {
         like: JobId,
     },
-    /// `from` is held behind a job that has waited long, with the later jobs of its line and terms.
+    /// `from` and the later jobs of its subclass are held, to leave a limit to a starving job.
     HeldBehind {
         from: JobId,
     },
-    /// The held jobs in the same line as `like` are released, up to `before`.
+    /// The held jobs in the class of `like` are released, up to `before`.
     Released {
         like: JobId,
-        before: Option<Place>,
-        /// Only those with its terms.
-        by_terms: bool,
+        before: Option<QueuePosition>,
+        /// Whether only the subclass of `like` is released.
+        #[serde(rename = "by_terms")]
+        only_subclass: bool,
     },
-    /// A waiting job gathers room for this many tasks on each node, and is expected to have it by `start`.
+    /// A waiting job has reserved nodes, and is expected to start by `start`.
     Reserved {
         job: JobId,
-        seats: Vec<(NodeName, u64)>,
+        #[serde(rename = "seats")]
+        tasks_by_node: Vec<(NodeName, u64)>,
         start: Time,
         #[serde(default)]
-        term: Term,
+        term: ReservationTerm,
     },
+    /// A job's reservation has been dropped.
     Unreserved {
         job: JobId,
     },
-    /// A whole plan: room for each task, and the stops that make it.
+    /// A job's tasks have been given resources, and the victims that hold those resources stop.
     Placed {
         launch: LaunchId,
         job: JobId,
         tier: Tier,
-        seats: Vec<Seat>,
+        #[serde(rename = "seats")]
+        allocations: Vec<Allocation>,
         victims: Vec<Victim>,
     },
-    /// A plan's node or GPU went out of service before its tasks started.
+    /// A launch is given up, because a node or GPU went out of service before its tasks started.
     Withdrawn {
         launch: LaunchId,
     },
-    /// A plan's tasks are told to start, each with its port.
+    /// A launch's tasks are told to start, each with its port.
     Started {
         launch: LaunchId,
         ports: Vec<u16>,
     },
+    /// A node has reported a task running.
     Running {
         task: TaskId,
     },
-    /// A task is known to be gone. With a `fate`, its job's other tasks stop.
+    /// A task is known to be gone. With `after_stop`, its job's other tasks stop.
     Ended {
         task: TaskId,
         exit: Exit,
-        fate: Option<Fate>,
+        #[serde(rename = "fate")]
+        after_stop: Option<AfterStop>,
     },
     /// A replica has exited, and its room goes to a successor that starts at `at`.
     Crashed {
@@ -159,15 +173,16 @@ pub enum Event {
         exit: Exit,
         successor: TaskId,
         launch: LaunchId,
-        /// How many times in a row this has now happened.
+        /// How many times in a row the replica has now crashed.
         crashes: u32,
         at: Time,
     },
-    /// A job's tasks stop. It meets its fate when the last is gone.
+    /// A job's tasks stop. `after_stop` takes effect when the last one is gone.
     Stopped {
         job: JobId,
         reason: StopReason,
-        fate: Fate,
+        #[serde(rename = "fate")]
+        after_stop: AfterStop,
     },
     /// A surplus replica stops, because of a lower maximum, load or limit, or because it has been replaced.
     Shrunk {
@@ -187,10 +202,11 @@ pub enum Event {
         minimum: TaskId,
         surplus: TaskId,
     },
+    /// A paused job goes to the back of the queue.
     Resumed {
         job: JobId,
     },
-    /// Training that keeps being queued again starts no sooner than `until`.
+    /// A training job that keeps being queued again starts no sooner than `until`.
     Delayed {
         job: JobId,
         setbacks: u32,
@@ -204,7 +220,7 @@ pub enum Event {
     Retired {
         jobs: Vec<JobId>,
     },
-    /// The state is from a backup. Numbering goes on from far ahead, past any that were given out since.
+    /// The state has been restored from a backup. Job and task ids jump ahead, past any that were given out since.
     Restored {
         restoration: Restoration,
         last_job: JobId,
@@ -214,16 +230,18 @@ pub enum Event {
     Confirmed {
         task: TaskId,
     },
-    /// The nodes have said what happened since the backup, so rounds go on. Jobs that may have run since are paused.
+    /// The nodes have reported what happened since the backup, so scheduling resumes. Jobs that may have run since are
+    /// paused.
     RestoreSettled {
         in_doubt: Vec<JobId>,
     },
-    /// A GPU has failed under the job, or an element of it. Its faults from before `since` no longer count.
+    /// A GPU has failed under the job, or under one of its elements. Faults before `since` no longer count.
     GpuFailedUnder {
         job: JobId,
         since: Time,
     },
-    /// These are `origin`, or elements of it. Its faults then count no more.
+    /// `jobs` are paused because GPUs keep failing under them. `origin` is the job or its array, and its count of
+    /// faults is cleared.
     PausedForGpuFaults {
         origin: JobId,
         jobs: Vec<JobId>,
@@ -239,54 +257,42 @@ pub enum Event {
     Access(AccessEvent),
 }
 
-/// What concerns only inference.
+/// The events that concern only inference.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum ServingEvent {
-    GatewaySeen {
-        gateway: GatewayName,
-        url: String,
-    },
-    GatewayGone {
-        gateway: GatewayName,
-    },
-    Probed {
-        task: TaskId,
-        health: Health,
-    },
-    /// A stopping replica has no request left. It gets SIGTERM.
-    DrainEnded {
-        task: TaskId,
-    },
-    /// It may have some, and gets SIGTERM all the same.
-    DrainOverdue {
-        task: TaskId,
-    },
+    /// A gateway is new, or its URL has changed.
+    GatewaySeen { gateway: GatewayName, url: String },
+    /// A gateway has left or fallen silent, so drains no longer wait for it.
+    GatewayGone { gateway: GatewayName },
+    /// A replica's agent has reported a change in its health.
+    Probed { task: TaskId, health: Health },
+    /// A draining replica has no request left, so it gets SIGTERM.
+    DrainEnded { task: TaskId },
+    /// A replica's drain has timed out, so it gets SIGTERM though it may still have requests.
+    DrainOverdue { task: TaskId },
     /// The job's load needs this many replicas.
-    Wanted {
-        job: JobId,
-        replicas: u32,
-    },
-    /// `spec` takes effect now, and has the program and probe that the job had. A `candidate` has the next ones.
+    Wanted { job: JobId, replicas: u32 },
+    /// An inference job has been updated. `spec` takes effect now, with the old program and probe. `candidate` has the
+    /// new ones, which are tried on one replica first.
     Updated {
         job: JobId,
         spec: Box<JobSpec>,
-        candidate: Option<Version>,
+        candidate: Option<ModelVersion>,
+        /// Whether the rollout may take the job below its minimum.
         below_minimum: bool,
     },
     /// The candidate becomes the job's version.
-    Adopted {
-        job: JobId,
-    },
-    Abandoned {
-        job: JobId,
-        reason: String,
-    },
-    /// A new replica for `old`: beside it as surplus, or if `old` is among the victims, with its tier.
+    Adopted { job: JobId },
+    /// The candidate version is given up.
+    Abandoned { job: JobId, reason: String },
+    /// A new replica replaces `old`. It starts beside `old` as surplus, or takes its tier if `old` is among the
+    /// victims.
     Replaced {
         old: TaskId,
         launch: LaunchId,
-        seat: Seat,
+        #[serde(rename = "seat")]
+        allocation: Allocation,
         victims: Vec<Victim>,
     },
 }
@@ -297,13 +303,15 @@ impl From<ServingEvent> for Event {
     }
 }
 
+/// The node and the GPUs that one task is given.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Seat {
+pub struct Allocation {
     pub task: TaskId,
     pub node: NodeName,
     pub gpus: GpuSet,
 }
 
+/// Work that is preempted to make room.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Victim {
@@ -314,12 +322,13 @@ pub enum Victim {
 /// What becomes of a job once its tasks are gone.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Fate {
+pub enum AfterStop {
     Requeue { message: Option<String> },
     Pause,
     Finish(Outcome),
 }
 
+/// How a job finished.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Outcome {
@@ -332,7 +341,7 @@ pub enum Outcome {
         exit_code: Option<i32>,
     },
     Cancelled,
-    /// It was cancelled, because a dependency can no longer be met.
+    /// The job was cancelled, because a dependency can no longer be met.
     Unmet {
         message: String,
     },

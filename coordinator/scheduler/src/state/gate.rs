@@ -1,6 +1,6 @@
 //! What keeps a job out of the queue: its dependencies, and its array's limit on elements at once.
 //!
-//! Snapshots store these types: add fields with defaults, and rename nothing. Skipped fields are derived.
+//! Snapshots store these types. Skipped fields are derived.
 
 use std::collections::BTreeSet;
 
@@ -10,38 +10,40 @@ use serde::{Deserialize, Serialize};
 
 use super::{Job, Phase, State};
 
+/// The conditions that a job must meet before limits and priority apply to it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Gate {
-    /// It must be admitted before it joins the queue.
+pub struct SchedulingGate {
+    /// Whether the job needs an `Admitted` event to join the queue.
     pub is_shut: bool,
-    /// An array has these for its elements.
+    /// The dependencies that are still open. An array has them for all its elements.
     pub awaits: Vec<Dependency>,
-    /// Why one of them can no longer be met.
+    /// Why a dependency can no longer be met.
     pub unmet: Option<String>,
-    /// Why nobody knows whether one of them is met, until the job has been paused for it.
+    /// Why the outcome of a dependency is unknown. It is cleared once the job has been paused for that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub doubt: Option<String>,
 }
 
-neap_spec::shared_default!(Gate);
+neap_spec::shared_default!(SchedulingGate);
 
-/// How an array's elements stand. Those that have finished may have left memory.
+/// The progress of an array. It has counts, because finished elements may have left memory.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Elements {
     pub succeeded: u32,
     pub failed: u32,
-    /// Those of the unsuccessful whose outcome is not known.
+    /// How many of the unsuccessful elements have an unknown outcome.
     pub in_doubt: u32,
-    /// The indices of those that failed or were cancelled.
+    /// The indices of the elements that failed or were cancelled.
     pub unsuccessful: BTreeSet<u32>,
-    /// The first to fail: its index, and its exit code.
+    /// The index and the exit code of the first element that failed.
     pub first_failure: Option<(u32, Option<i32>)>,
     #[serde(skip)]
     pub live: LiveElements,
 }
 
+/// An array's unfinished elements, by phase.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LiveElements {
     pub gated: BTreeSet<JobId>,
@@ -75,7 +77,8 @@ impl Job {
             .copied()
     }
 
-    /// Whether the next round must admit it or some of its elements, cancel or pause it, or end it as an array.
+    /// Whether the next round must act on the job's gate: to admit the job or its elements, to cancel or pause it, or
+    /// to finish an array.
     pub fn is_gate_due(&self) -> bool {
         match &self.elements {
             _ if self.is_finished() => false,

@@ -1,6 +1,6 @@
-//! Jobs.
+//! A job, and what follows from its fields.
 //!
-//! Snapshots store these types: add fields with defaults, and rename nothing. Skipped fields are derived.
+//! Snapshots store these types. Skipped fields are derived.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
@@ -14,26 +14,31 @@ use neap_spec::states::Tier;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{Demand, Elements, Fate, Gate, LaunchId, Model, NodeId, Outcome, Place, Stage, State, Story, Terms};
+use super::{
+    AfterStop, Demand, Elements, LaunchId, NodeId, Outcome, QueuePosition, SchedulingGate, ServingState, Stage, State,
+    Subclass, Timeline,
+};
 
+/// Where a job is in its life.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Phase {
-    /// Not yet in the queue; see [`Gate`].
+    /// The job is not yet in the queue. See [`SchedulingGate`].
     Gated,
-    /// An array, until its last element has finished.
+    /// The job is an array with unfinished elements.
     Array,
-    /// Held or queued; its line says which.
+    /// The job is held or queued. Its [`super::JobClass`] says which.
     Waiting,
-    /// It has room, and waits for what is leaving that room.
+    /// The job has been given resources, and waits for them to be vacated.
     Placed,
+    /// The job's tasks have been told to start.
     Started,
-    Stopping(Fate),
+    Stopping(AfterStop),
     Paused,
     Finished(Outcome),
 }
 
-/// One instant on both clocks: the steady one for timers, and the wall's for people.
+/// One instant on both clocks: the steady clock for timers, and the wall clock for people.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Moment {
     pub steady: Time,
@@ -45,20 +50,24 @@ pub struct Job {
     pub id: JobId,
     pub spec: JobSpec,
     pub phase: Phase,
+    /// The job's position in the queue. Lower is earlier.
     pub position: u64,
+    /// How many times the job has started.
     #[serde(default, skip_serializing_if = "is_default")]
     pub attempt: u32,
-    /// The launch that last placed it.
+    /// The launch that last placed the job.
     #[serde(default, skip_serializing_if = "is_default")]
     pub placed_by: LaunchId,
-    /// Those that are not yet known to be gone.
+    /// The tasks that are not yet known to be gone.
     #[serde(skip)]
     pub tasks: BTreeSet<TaskId>,
+    /// The most recent tasks that are gone, oldest first.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ended_tasks: VecDeque<TaskId>,
-    /// Promised replicas of each tier.
+    /// The minimum replicas that are placed and not stopping.
     #[serde(skip)]
     pub minimum: BTreeSet<TaskId>,
+    /// The surplus replicas that are placed and not stopping.
     #[serde(skip)]
     pub surplus: BTreeSet<TaskId>,
     /// [`Self::missing_gpus`], as last charged to the quota.
@@ -70,17 +79,18 @@ pub struct Job {
     /// The indices into `starts` that no task has now.
     #[serde(skip)]
     pub vacant: BTreeSet<u32>,
-    /// No task of this attempt has ended but by finishing its work.
+    /// Whether every task of this attempt that has ended did so by succeeding.
     pub undisturbed: bool,
-    /// Why it, or one of its replicas, was last stopped.
+    /// Why the job, or one of its replicas, was last stopped.
     #[serde(default, skip_serializing_if = "is_default")]
     pub message: Option<String>,
     /// How many attempts in a row were cut short and queued again, other than by preemption.
     #[serde(default, skip_serializing_if = "is_default")]
     pub setbacks: u32,
+    /// The end of the backoff that follows `setbacks`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub not_before: Time,
-    /// The nodes that have failed to launch it since it last ran.
+    /// The nodes that have failed to launch the job since it last ran.
     #[serde(default, skip_serializing_if = "is_default")]
     pub faulty_nodes: BTreeSet<NodeId>,
     /// The nodes on which an attempt has failed and been retried.
@@ -92,32 +102,37 @@ pub struct Job {
     pub started_at: Option<Moment>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub finished_at: Option<Moment>,
+    /// Rises with each change to the job or its tasks, other than a hold or a release.
     #[serde(default, skip_serializing_if = "is_default")]
     pub revision: u64,
+    /// What only an inference job has.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub model: LazyBox<Model>,
+    pub model: LazyBox<ServingState>,
+    /// When the job last passed its gate or was resumed. Its wait counts from here.
     #[serde(default, skip_serializing_if = "is_default")]
     pub resumed_at: Option<Time>,
+    /// When the job was last placed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub placed_at: Time,
-    /// Its run time by its user's history, when it was placed.
+    /// The run time that its user's history predicted when the job was placed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub expected: Option<Duration>,
-    /// A plan for its next attempt has been withdrawn.
+    /// Whether a launch of the job's next attempt has been withdrawn.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_moved: bool,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub gate: LazyBox<Gate>,
+    pub gate: LazyBox<SchedulingGate>,
+    /// The progress of an array. `None` for any other job.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub elements: Option<Box<Elements>>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub retries_used: u32,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub story: LazyBox<Story>,
-    /// Of all its tasks, or of an array's elements.
+    #[serde(rename = "story", default, skip_serializing_if = "is_default")]
+    pub timeline: LazyBox<Timeline>,
+    /// The output that was lost, from all the job's tasks or all an array's elements.
     #[serde(default, skip_serializing_if = "is_default")]
     pub lost_output: LazyBox<LostOutput>,
-    /// When GPUs have lately failed under it, or under its elements.
+    /// The recent times at which a GPU failed under the job, or under one of its elements.
     #[serde(default, skip_serializing_if = "is_default")]
     pub gpu_faults: LazyBox<Vec<Time>>,
 }
@@ -132,10 +147,10 @@ impl Job {
                 None if is_shut => Phase::Gated,
                 None => Phase::Waiting,
             },
-            gate: Gate { is_shut, awaits: spec.after.clone(), ..Gate::default() }.into(),
+            gate: SchedulingGate { is_shut, awaits: spec.after.clone(), ..SchedulingGate::default() }.into(),
             elements: spec.array.as_ref().map(|_| Box::default()),
             retries_used: 0,
-            story: LazyBox::default(),
+            timeline: LazyBox::default(),
             lost_output: LazyBox::default(),
             gpu_faults: LazyBox::default(),
             spec,
@@ -171,23 +186,23 @@ impl Job {
         &self.spec.association
     }
 
-    pub fn place(&self) -> Place {
-        Place { position: self.position, job: self.id }
+    pub fn queue_position(&self) -> QueuePosition {
+        QueuePosition { position: self.position, job: self.id }
     }
 
     pub fn demand(&self) -> Demand {
         Demand::of(&self.spec)
     }
 
-    pub fn terms(&self) -> Terms {
-        Terms { time_limit: self.time_limit(), nice: self.spec.nice, failed_on: self.failed_on.first().copied() }
+    pub fn subclass(&self) -> Subclass {
+        Subclass { time_limit: self.time_limit(), nice: self.spec.nice, failed_on: self.failed_on.first().copied() }
     }
 
     pub fn tier(&self) -> Tier {
         tier_and_count(&self.spec).0
     }
 
-    /// What it needs before it can be placed.
+    /// The GPUs that the job needs in order to be placed.
     pub fn gpus(&self) -> u64 {
         u64::from(tier_and_count(&self.spec).1) * u64::from(self.spec.shape.gpus)
     }
@@ -199,17 +214,25 @@ impl Job {
         }
     }
 
-    /// Time held counts, and being queued again loses none.
+    /// When the job began to wait. Time spent held counts, and being queued again does not reset it.
     pub fn waiting_since(&self) -> Time {
         self.resumed_at.unwrap_or(self.submitted_at.steady)
     }
 
-    /// When this attempt began, or until it runs, when it was placed.
+    /// When this attempt began to run, or until then, when it was placed.
     pub fn began(&self) -> Time {
         self.started_at.map_or(self.placed_at, |moment| moment.steady)
     }
 
-    pub fn range(&self) -> Option<ReplicaRange> {
+    pub fn is_inference(&self) -> bool {
+        matches!(self.spec.work, Work::Inference(_))
+    }
+
+    pub fn is_training(&self) -> bool {
+        !self.is_inference()
+    }
+
+    pub fn replica_range(&self) -> Option<ReplicaRange> {
         match self.spec.work {
             Work::Inference(range) => Some(range),
             Work::Training { .. } => None,
@@ -233,32 +256,34 @@ impl Job {
         matches!(self.phase, Phase::Finished(_))
     }
 
-    /// It has finished, or will once its tasks are gone.
+    /// Whether the job has finished, or will once its tasks are gone.
     pub fn is_over(&self) -> bool {
-        matches!(self.phase, Phase::Finished(_) | Phase::Stopping(Fate::Finish(_)))
+        matches!(self.phase, Phase::Finished(_) | Phase::Stopping(AfterStop::Finish(_)))
     }
 
-    /// Its place among the finished jobs. An array's comes after its elements', which need its program.
+    /// The job's key among the finished jobs. An array sorts after its elements, which need its program until they
+    /// leave memory.
     pub fn finish_order(&self) -> Option<(Time, JobId)> {
         Some((Time(self.finished_at?.steady.0 + u64::from(self.elements.is_some())), self.id))
     }
 
+    /// When a running job reaches its time limit.
     pub fn deadline(&self) -> Option<Time> {
         Some(self.started_at.filter(|_| self.phase == Phase::Started)?.steady + self.time_limit()?)
     }
 
-    /// How many surplus replicas it may have.
-    pub fn elasticity(&self) -> u64 {
-        self.range().map_or(0, |range| (range.max - range.min).into())
+    pub fn max_surplus(&self) -> u64 {
+        self.replica_range().map_or(0, |range| (range.max - range.min).into())
     }
 
     pub fn is_below_minimum(&self) -> bool {
-        self.is_placed() && self.range().is_some_and(|range| self.minimum.len() < range.min as usize)
+        self.is_placed() && self.replica_range().is_some_and(|range| self.minimum.len() < range.min as usize)
     }
 
-    /// The GPUs of minimum replicas that it has lost. The quota keeps them for it.
+    /// The GPUs of the minimum replicas that the job has lost. They stay charged to its quota, so that it can get them
+    /// back.
     pub fn missing_gpus(&self) -> u64 {
-        let min = self.range().filter(|_| self.is_placed()).map_or(0, |range| range.min);
+        let min = self.replica_range().filter(|_| self.is_placed()).map_or(0, |range| range.min);
         u64::from(min).saturating_sub(self.minimum.len() as u64) * u64::from(self.spec.shape.gpus)
     }
 

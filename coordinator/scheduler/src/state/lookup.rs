@@ -5,7 +5,7 @@ use neap_spec::ids::JobId;
 use neap_spec::job::JobSpec;
 use neap_spec::states::JobState;
 
-use super::{Fate, Job, Phase, State};
+use super::{AfterStop, Job, Phase, State};
 use crate::refusal::Refusal;
 
 impl State {
@@ -13,8 +13,8 @@ impl State {
         self.last_ids().job > 0
     }
 
-    /// `reference` is an id, the name of an unfinished inference job, or an element like `7_3`. For an element whose
-    /// array has left memory, the refusal has the array.
+    /// Finds a job by its id, by the name of an unfinished inference job, or as an element like `7_3`. If an element's
+    /// array has left memory, the refusal names the array.
     pub fn find_job(&self, reference: &str) -> Result<JobId, Refusal> {
         if let Some(element) = Element::parse(reference).filter(|_| !self.index().by_name.contains_key(reference)) {
             let array = &self.jobs()[&self.find_job(&element.array.to_string())?].spec.array;
@@ -38,17 +38,17 @@ impl State {
     }
 
     pub fn is_pausing(&self, job: JobId) -> bool {
-        self.jobs()[&job].phase == Phase::Stopping(Fate::Pause)
+        self.jobs()[&job].phase == Phase::Stopping(AfterStop::Pause)
     }
 
     pub fn is_requeueing(&self, job: JobId) -> bool {
-        matches!(self.jobs()[&job].phase, Phase::Stopping(Fate::Requeue { .. }))
+        matches!(self.jobs()[&job].phase, Phase::Stopping(AfterStop::Requeue { .. }))
     }
 
     pub(crate) fn job_state(&self, job: &Job) -> JobState {
         match &job.phase {
             Phase::Gated => JobState::Held,
-            Phase::Array => match self.foremost(job) {
+            Phase::Array => match self.leading_element(job) {
                 Some(element) if element.stage().is_none() => self.job_state(element),
                 _ if self.is_winding_down(job) => JobState::Stopping,
                 _ if job.started_at.is_some() => JobState::Running,
@@ -64,14 +64,14 @@ impl State {
         }
     }
 
-    /// None of the array's elements runs on, or waits to.
+    /// Whether all the array's unfinished elements are stopping or paused.
     fn is_winding_down(&self, array: &Job) -> bool {
         let mut elements = array.elements.iter().flat_map(|elements| elements.live.all());
         elements.all(|element| matches!(self.jobs()[&element].phase, Phase::Stopping(_) | Phase::Paused))
     }
 
-    /// The element that stands for an array: one that runs, or else the next to.
-    pub(crate) fn foremost(&self, array: &Job) -> Option<&Job> {
+    /// The element whose state stands for an array's: one that is running, or else the next to run.
+    pub(crate) fn leading_element(&self, array: &Job) -> Option<&Job> {
         array.elements.as_ref()?.live.all().next().map(|element| &*self.jobs()[&element])
     }
 
@@ -79,15 +79,15 @@ impl State {
         self.jobs().contains_key(&job)
     }
 
-    /// How it ended, if it is in memory, has finished, and is no array.
+    /// The final state of a job, if it is in memory, has finished and is not an array.
     pub fn ending(&self, job: JobId) -> Option<JobState> {
         self.jobs().get(&job).filter(|job| job.is_finished() && job.elements.is_none()).map(|job| self.job_state(job))
     }
 
-    /// Those that a limit or a quota holds.
+    /// The jobs that a limit or a quota holds.
     pub fn held_jobs(&self) -> impl Iterator<Item = JobId> {
-        let lines = self.accounts().values().flat_map(|account| account.lines.values());
-        lines.flat_map(|line| line.held.by_terms().flatten()).map(|place| place.job)
+        let classes = self.accounts().values().flat_map(|account| account.classes.values());
+        classes.flat_map(|class| class.held.subclasses().flatten()).map(|position| position.job)
     }
 }
 

@@ -3,11 +3,11 @@
 mod access;
 mod account;
 mod accrual;
+mod class;
 mod event;
 mod failures;
 mod gate;
 mod job;
-mod line;
 mod lookup;
 mod model;
 mod node;
@@ -19,46 +19,47 @@ mod run_times;
 mod sharing;
 mod store;
 mod stored_jobs;
-mod story;
 mod task;
+mod timeline;
 mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub use access::{Access, AccessEvent, Act, Token, Tokens};
-pub use account::{Account, Stage, Tally, Total};
+pub use access::{Access, AccessEvent, AuditEvent, Token, Tokens};
+pub use account::{Account, LimitUsage, Stage, Total};
 pub use accrual::Backlog;
-pub use event::{Event, Fate, Outcome, Seat, ServingEvent, Victim};
-pub use failures::{FAILURES_TO_AVOID, Failures, Streak};
-pub use gate::{Elements, Gate, LiveElements};
+pub use class::{Demand, JobClass, QueuePosition, Subclass, WaitingJobs};
+pub use event::{AfterStop, Allocation, Event, Outcome, ServingEvent, Victim};
+pub use failures::{FAILURES_TO_AVOID, FailureStreak, Failures};
+pub use gate::{Elements, LiveElements, SchedulingGate};
 pub use job::{Job, Moment, Phase};
-pub use line::{Demand, Line, Place, Places, Terms};
 pub use lookup::find_element;
-pub use model::{Model, Replica, Requests, Version, WORKER_TRIAL};
+pub use model::{ModelVersion, Replica, RequestsInFlight, ServingState, WORKER_TRIAL};
 use neap_protocol::wire::Position;
 use neap_spec::ids::{JobId, TaskId};
 use neap_spec::job::Association;
 use neap_spec::units::Time;
-pub use node::{Level, Node, Slot};
-pub use nodes::{Build, NodeId, Nodes};
+pub use node::{Node, ReclaimLevel, Slot};
+pub use nodes::{NodeId, NodeType, Nodes};
 pub use receipts::{Receipt, Receipts};
-pub use reservation::{Reservation, Term};
+pub use reservation::{Reservation, ReservationTerm};
 pub use room::{GpuSet, Resources};
 pub use run_times::{RunTime, RunTimes, TICK};
 use serde::{Deserialize, Serialize};
 pub use sharing::RecentPrograms;
 pub use store::{Snapshot, State};
 pub use stored_jobs::{CheckedJobs, StoredJobs};
-pub use story::Story;
 pub use task::{Launch, LaunchId, Task, TaskPhase};
-pub use usage::{DAY_MS, DAYS_KEPT_APART, Day, Usage, first_of_month};
+pub use timeline::Timeline;
+pub use usage::{DAY_MS, DAYS_KEPT_APART, DailyUsage, Usage, first_of_month};
 
 /// The sets of jobs that let a round look at only what it may change.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Index {
     pub unfinished: BTreeSet<JobId>,
+    /// The finished jobs, by [`Job::finish_order`].
     pub finished: BTreeSet<(Time, JobId)>,
-    /// Unfinished inference jobs.
+    /// The unfinished inference jobs.
     pub by_name: BTreeMap<String, JobId>,
     /// Placed preemptible training, in the order it was placed.
     pub preemptible: BTreeSet<(LaunchId, JobId)>,
@@ -67,21 +68,25 @@ pub struct Index {
     pub below_minimum: BTreeSet<JobId>,
     pub below_maximum: BTreeSet<JobId>,
     pub with_surplus: BTreeSet<JobId>,
+    /// The running jobs that have a time limit, by deadline.
     pub time_limits: BTreeSet<(Time, JobId)>,
+    /// The draining replicas, by deadline.
     pub draining: BTreeSet<(Time, TaskId)>,
     /// Associations with a held or queued job.
     pub waiting: BTreeSet<Association>,
-    /// Each awaited job, and one that waits for it.
+    /// Pairs of an awaited job and a job that depends on it.
     pub awaited: BTreeSet<(JobId, JobId)>,
     /// See [`Job::is_gate_due`].
     pub gates_due: BTreeSet<JobId>,
 }
 
-/// Where a restored backup was taken. Until the nodes have told what happened after that, nothing is placed.
+/// The point in the journal at which a restored backup was taken. Nothing is placed until the nodes have reported what
+/// happened after it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Restoration {
     pub era: u64,
     pub sequence: u64,
+    /// The highest job id in the backup.
     pub last_job: JobId,
 }
 
@@ -94,28 +99,29 @@ pub struct Counters {
     pub position: u64,
 }
 
-/// What events have changed, until someone has acted on it.
+/// The things that events have changed, and that a round or the coordinator has yet to act on.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Touched {
     pub jobs: BTreeSet<JobId>,
-    /// Unfinished inference jobs, until a round has looked at them.
+    /// The unfinished inference jobs that a round has yet to look at.
     pub models: BTreeSet<JobId>,
+    /// The nodes whose commands may have changed.
     pub nodes: BTreeSet<NodeId>,
     /// Nodes whose room, or when it is expected to come free, may have changed.
     pub rooms: BTreeSet<NodeId>,
     pub accounts: BTreeSet<Association>,
-    /// Banks with a quota.
+    /// The banks whose quota usage has changed.
     pub banks: BTreeSet<String>,
-    /// Something has changed since the reservations were reviewed.
+    /// Whether anything has changed since the reservations were reviewed.
     pub reservations: bool,
 }
 
 impl State {
     pub(crate) fn moment(&self) -> Moment {
-        Moment { steady: self.now(), wall: self.on_the_wall(self.now()) }
+        Moment { steady: self.now(), wall: self.to_wall_clock(self.now()) }
     }
 
-    pub(crate) fn on_the_wall(&self, steady: Time) -> Time {
+    pub(crate) fn to_wall_clock(&self, steady: Time) -> Time {
         Time(steady.0.wrapping_add_signed(self.clock_offset()))
     }
 
@@ -131,7 +137,7 @@ impl State {
         self.nodes()[node].tasks.iter().map(|task| &self.tasks()[task])
     }
 
-    /// A victim that has gone may have left memory too.
+    /// The tasks of a launch's victims that are not yet gone.
     pub(crate) fn victims_left<'a>(&'a self, launch: &'a Launch) -> impl Iterator<Item = &'a Task> {
         launch.after.iter().filter_map(|task| self.tasks().get(task)).filter(|task| task.is_occupying())
     }
@@ -148,14 +154,14 @@ impl State {
             .map(|(_, job)| &**job)
     }
 
-    /// The job that has the program and the dependencies: itself, or its array.
-    pub(crate) fn origin<'a>(&'a self, job: &'a Job) -> &'a Job {
+    /// The job that has the program and the dependencies: an element's array, or else the job itself.
+    pub(crate) fn array_or_self<'a>(&'a self, job: &'a Job) -> &'a Job {
         job.spec.element.and_then(|element| self.jobs().get(&element.array)).map_or(job, |array| array)
     }
 
     pub(crate) fn is_held(&self, job: &Job) -> bool {
-        let line = self.accounts()[job.association()].lines.get(&job.demand());
-        line.is_some_and(|line| line.held.contains(job.terms(), job.place()))
+        let class = self.accounts()[job.association()].classes.get(&job.demand());
+        class.is_some_and(|class| class.held.contains(job.subclass(), job.queue_position()))
     }
 
     pub fn wall_time(&self) -> Time {

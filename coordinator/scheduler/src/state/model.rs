@@ -1,4 +1,4 @@
-//! What only inference jobs and their replicas have. Snapshots store these: add fields with defaults.
+//! The state that only inference jobs and their replicas have. Snapshots store these types.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,39 +18,42 @@ use super::{Job, NodeId, State, Task, TaskPhase};
 /// A replica of a job that never listens is taken to work once it has run for this long.
 pub const WORKER_TRIAL: Duration = Duration::from_secs(5);
 
-/// What cannot change without a restart.
+/// The parts of an inference job that cannot change without a restart of its replicas.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Version {
+pub struct ModelVersion {
     pub program: Arc<Program>,
     pub probe: Probe,
 }
 
-/// Versions are numbered from 0 here, and from 1 where they are shown.
+/// The versions and the rollout of an inference job. Versions are numbered from 0 here, and from 1 where they are
+/// shown.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Model {
-    /// The one in the job's spec, which growth and restarts use.
+pub struct ServingState {
+    /// The version in the job's spec, which new and restarted replicas get.
     pub version: u32,
+    /// The newest version. It differs from `version` during a trial, and after a failed one.
     pub latest: u32,
-    /// Why the latest was given up.
+    /// Why the latest version was given up.
     pub failure: Option<String>,
-    /// The candidate, and the versions that replicas may still have.
-    pub others: BTreeMap<u32, Version>,
+    /// The candidate version, and the older ones that replicas may still run.
+    pub others: BTreeMap<u32, ModelVersion>,
+    /// Whether the rollout may stop a minimum replica before its replacement is ready.
     pub may_go_below_minimum: bool,
-    /// Each replica that starts beside another, and that other. Both are promised, and count as one.
+    /// Each replacement that is starting, with the replica that it replaces. The two count as one replica.
     pub replacing: BTreeMap<TaskId, TaskId>,
-    /// What the load needs, under `target_concurrency`.
+    /// The number of replicas that the load needs, under `target_concurrency`.
     pub wanted: Option<u32>,
-    /// A replica has been ready, so this is no queue worker.
+    /// Whether any replica has been ready. If none has, the job may be a worker that listens on no port.
     pub has_listened: bool,
-    /// The last version of which a replica that worked has ended.
+    /// The latest version that is known to work from a replica that has since ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub has_served: Option<u32>,
 }
 
-neap_spec::shared_default!(Model);
+neap_spec::shared_default!(ServingState);
 
-impl Model {
+impl ServingState {
     /// A new version that only one replica runs, until that one is up.
     pub fn candidate(&self) -> Option<u32> {
         (self.latest != self.version && self.failure.is_none()).then_some(self.latest)
@@ -66,24 +69,26 @@ impl Model {
     }
 }
 
+/// The version and the health of one replica.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Replica {
     pub version: u32,
     pub is_ready: bool,
     pub was_ready: bool,
+    /// Why the replica is not ready, or why it ended.
     pub problem: Option<String>,
-    /// While it is stopping, and SIGTERM waits for its requests.
+    /// The deadline of the drain, while SIGTERM waits for the replica's requests to finish.
     pub drain_until: Option<Time>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tunnel: Option<Tunnel>,
 }
 
-/// Requests in flight on each replica. They only break ties, so they are not stored, and are no part of equality.
+/// The requests in flight on each replica. They only break ties, so they are neither stored nor compared.
 #[derive(Clone, Debug, Default)]
-pub struct Requests(pub BTreeMap<TaskId, u32>);
+pub struct RequestsInFlight(pub BTreeMap<TaskId, u32>);
 
-impl PartialEq for Requests {
+impl PartialEq for RequestsInFlight {
     fn eq(&self, _: &Self) -> bool {
         true
     }
@@ -95,20 +100,20 @@ impl Job {
         self.model.others.get(&number).map_or(own, |other| (&other.program, &other.probe))
     }
 
-    /// Surplus replicas, with each one that is being replaced counted once.
+    /// The number of surplus replicas. A replica and its replacement count as one.
     pub fn surplus_size(&self) -> u64 {
         self.surplus.len().saturating_sub(self.model.replacing.len()) as u64
     }
 
-    /// The most replicas that it wants now. A candidate needs one to prove itself on.
-    pub fn ceiling(&self) -> u32 {
-        let Some(range) = self.range() else { return 0 };
+    /// The number of replicas that the job wants now. A candidate version needs at least one for its trial.
+    pub fn wanted_replicas(&self) -> u32 {
+        let Some(range) = self.replica_range() else { return 0 };
         let needed = self.spec.serving.target_concurrency.map_or(range.max, |_| self.model.wanted.unwrap_or(1));
         needed.max(self.model.candidate().is_some().into()).clamp(range.min, range.max)
     }
 
     pub fn surplus_wanted(&self) -> u64 {
-        self.range().map_or(0, |range| (self.ceiling() - range.min).into())
+        self.replica_range().map_or(0, |range| (self.wanted_replicas() - range.min).into())
     }
 }
 
@@ -130,21 +135,22 @@ impl State {
         node.drained || task.resources.gpus.slots().any(|slot| node.slots[slot].drained)
     }
 
-    pub(crate) fn is_leaving(&self, task: &Task) -> bool {
+    /// Whether a replica is of an old version, or on drained hardware.
+    pub(crate) fn needs_replacing(&self, task: &Task) -> bool {
         self.is_outdated(task) || self.is_on_drained(task)
     }
 
-    /// The fittest replicas are a job's minimum.
-    pub(crate) fn fitness(&self, task: &Task) -> (bool, bool) {
-        (self.is_ready(task), !self.is_leaving(task))
+    /// A key that orders replicas from least to most healthy. The healthiest make up a job's minimum.
+    pub(crate) fn health_rank(&self, task: &Task) -> (bool, bool) {
+        (self.is_ready(task), !self.needs_replacing(task))
     }
 
     pub(crate) fn requests_on(&self, task: TaskId) -> u32 {
         self.requests().0.get(&task).copied().unwrap_or(0)
     }
 
-    /// What stopping a replica costs: nothing if it is not ready, and more for each request in flight.
-    pub(crate) fn worth(&self, task: &Task) -> u64 {
+    /// The cost of stopping a replica: 0 if it is not ready, and otherwise 1 more than its requests in flight.
+    pub(crate) fn preemption_cost(&self, task: &Task) -> u64 {
         if self.is_ready(task) { 1 + u64::from(self.requests_on(task.id)) } else { 0 }
     }
 

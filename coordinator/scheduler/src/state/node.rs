@@ -1,4 +1,6 @@
-//! One node: its hardware, and how much of it is promised and occupied. Snapshots store the unskipped fields.
+//! One node: its hardware, and how much of it is promised and occupied.
+//!
+//! A node's *room* is its free GPUs, cores and memory. Snapshots store the fields that are not skipped.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -15,58 +17,61 @@ use serde::{Deserialize, Serialize};
 
 use super::{GpuSet, Resources};
 
-/// Ways to count a node's room. Each has at least as much as the one before it.
+/// How much of a node's work to count as reclaimed when measuring its room. Each level has at least the room of the one
+/// before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Level {
-    /// Neither promised nor occupied: a task could start here now.
+pub enum ReclaimLevel {
+    /// Room that is neither promised nor occupied, so a task could start on it now.
     Idle,
-    /// Free, or being freed, and promised to nobody.
+    /// Room that is free or being freed, and is promised to no task.
     Unpromised,
+    /// The room if all surplus replicas were gone.
     WithoutSurplus,
-    /// As if all surplus and preemptible training were gone.
-    WithoutBorrowers,
-    /// As if only inference minimums were left.
+    /// The room if all surplus replicas and preemptible training were gone.
+    WithoutPreemptible,
+    /// The room if only inference minimums were left.
     WithoutTraining,
 }
 
-impl Level {
+impl ReclaimLevel {
     pub const ALL: [Self; 5] =
-        [Self::Idle, Self::Unpromised, Self::WithoutSurplus, Self::WithoutBorrowers, Self::WithoutTraining];
+        [Self::Idle, Self::Unpromised, Self::WithoutSurplus, Self::WithoutPreemptible, Self::WithoutTraining];
 
-    /// The most room that work of a tier can get, by preemption.
+    /// The highest level that work of a tier can reach by preemption.
     pub fn within_reach_of(tier: Tier) -> Self {
         match tier {
-            Tier::Guaranteed | Tier::Minimum => Self::WithoutBorrowers,
+            Tier::Guaranteed | Tier::Minimum => Self::WithoutPreemptible,
             Tier::Preemptible => Self::WithoutSurplus,
             Tier::Surplus => Self::Unpromised,
         }
     }
 
+    /// The tiers whose work stays at this level.
     fn tiers(self) -> &'static [Tier] {
         const BY_FIRMNESS: &[Tier] = &[Tier::Minimum, Tier::Guaranteed, Tier::Preemptible, Tier::Surplus];
         match self {
             Self::Idle | Self::Unpromised => BY_FIRMNESS,
             Self::WithoutSurplus => &BY_FIRMNESS[..3],
-            Self::WithoutBorrowers => &BY_FIRMNESS[..2],
+            Self::WithoutPreemptible => &BY_FIRMNESS[..2],
             Self::WithoutTraining => &BY_FIRMNESS[..1],
         }
     }
 }
 
-/// A GPU keeps its slot by UUID, whatever index the driver gives it.
+/// One GPU of a node. A GPU keeps its slot by UUID, whatever index the driver gives it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Slot {
     pub gpu: Gpu,
     /// False once the card has been taken out.
     pub present: bool,
     pub drained: bool,
-    /// The fault that it had when it was last undrained.
+    /// The fault that the GPU had when it was last undrained, which is ignored from then on.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cleared: Option<Fault>,
 }
 
 impl Slot {
-    /// Why work on it cannot go on.
+    /// Why work on this GPU cannot go on.
     pub fn failure(&self) -> Option<&str> {
         let fault = self.gpu.fault.as_ref().filter(|_| self.gpu.fault != self.cleared);
         fault.map(|fault| fault.reason.as_str()).or((self.gpu.condition == GpuCondition::Lost).then_some(Fault::LOST))
@@ -87,35 +92,41 @@ impl Slot {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Node {
     pub name: NodeName,
-    /// As last reported.
+    /// The hardware, as last reported.
     pub hardware: Hardware,
     pub slots: Vec<Slot>,
+    /// The run of the agent that last reported.
     pub agent: AgentId,
+    /// Whether the node reports, and is fit to take tasks.
     pub online: bool,
+    /// Whether the node has left, or has been silent for `node_lost_after`.
     pub absent: bool,
-    /// It is kept only for the history of its tasks.
+    /// Whether the node has been removed. It is then kept only for the history of its tasks.
     pub removed: bool,
     pub drained: bool,
+    /// Why neap drained the node, if no administrator did.
     pub drain_reason: Option<String>,
-    /// How many launches in a row have failed through its own fault.
+    /// How many launches in a row have failed through the node's fault.
     pub faults: u32,
-    /// Whose launches those were.
+    /// The users whose launches those were.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub faulted_users: BTreeSet<Arc<str>>,
-    /// Tasks that were given up in its silence and may still run, with their grace. Its commands stop them.
+    /// The tasks that were given up while the node was silent, each with its grace. They may still run, so the node is
+    /// told to stop them.
     pub written_off: BTreeMap<TaskId, Duration>,
     /// The slots that are in service.
     #[serde(skip)]
     usable: GpuSet,
     #[serde(skip)]
     pub tasks: BTreeSet<TaskId>,
-    /// Placed, less what is stopping, by [`Tier`]. Placing a task needs room here.
+    /// The resources of placed tasks that are not stopping, by [`Tier`]. A task is placed only beside these.
     #[serde(skip)]
     pub promised: [Resources; 4],
-    /// Told to start, and not yet known to be gone. Starting a task needs room here.
+    /// The resources of tasks that have been told to start, and are not known to be gone. A task starts only beside
+    /// these.
     #[serde(skip)]
     pub occupied: Resources,
-    /// The idle room just before each time that it grew: what `grow_delay` is measured against.
+    /// Each time that the idle room grew, with the room just before. `grow_delay` is measured against this.
     pub(super) history: Vec<(Time, Resources)>,
 }
 
@@ -151,7 +162,7 @@ impl Node {
         for slot in &mut self.slots {
             slot.present = gpus.iter().any(|gpu| gpu.uuid == slot.gpu.uuid);
         }
-        let in_use = (self.load(Level::Unpromised) + self.occupied).gpus;
+        let in_use = (self.load(ReclaimLevel::Unpromised) + self.occupied).gpus;
         for gpu in gpus {
             let new = Slot { gpu: gpu.clone(), present: true, drained: false, cleared: None };
             let is_vacant = |&at: &usize| !self.slots[at].present && !in_use.slots().any(|slot| slot == at);
@@ -181,7 +192,7 @@ impl Node {
         (0..self.slots.len()).filter(|&at| is_wanted(&self.slots[at])).collect()
     }
 
-    /// Call after each change.
+    /// Works out which GPUs are in service. Call this after each change.
     pub(super) fn recount_gpus(&mut self) {
         self.usable = self.gpus_where(Slot::is_in_service);
     }
@@ -194,28 +205,30 @@ impl Node {
         Resources { gpus: self.usable, cores: self.hardware.cores.into(), memory: self.hardware.memory }
     }
 
-    /// What a task could start on now, whoever it is promised to.
+    /// The room that no task occupies, whether or not it is promised.
     pub fn unoccupied(&self) -> Resources {
         self.in_service() - self.occupied
     }
 
-    pub fn load(&self, level: Level) -> Resources {
+    /// The resources of the promised tasks that stay at this level.
+    pub fn load(&self, level: ReclaimLevel) -> Resources {
         level.tiers().iter().map(|&tier| self.promised[tier as usize]).sum()
     }
 
-    pub fn room(&self, level: Level) -> Resources {
+    pub fn room(&self, level: ReclaimLevel) -> Resources {
         self.room_after(level, Resources::default())
     }
 
     /// The room if `freed`, which is part of the level's load, were gone.
-    pub fn room_after(&self, level: Level, freed: Resources) -> Resources {
+    pub fn room_after(&self, level: ReclaimLevel, freed: Resources) -> Resources {
         let in_service = self.in_service();
         let room = in_service - (self.load(level) - freed);
-        if level == Level::Idle { room.common(in_service - (self.occupied - freed)) } else { room }
+        if level == ReclaimLevel::Idle { room.common(in_service - (self.occupied - freed)) } else { room }
     }
 
-    /// `room` without the GPUs of other models than the shape asks for, or nothing if a label or capability is missing.
-    pub fn suiting(&self, shape: &Shape, room: Resources) -> Resources {
+    /// The part of `room` that a shape can use: only GPUs of its model, and nothing if the node lacks one of its
+    /// labels.
+    pub fn usable_by(&self, shape: &Shape, room: Resources) -> Resources {
         if !satisfies(&self.hardware.labels, &shape.constraint)
             || !self.hardware.capabilities.contains(shape.capabilities)
         {
@@ -227,17 +240,18 @@ impl Node {
         Resources { gpus: room.gpus.common(self.gpus_where(|slot| shape.accepts(&slot.gpu.model))), ..room }
     }
 
+    /// How many tasks of a shape fit in `room` on this node.
     pub fn capacity(&self, shape: &Shape, room: Resources) -> u64 {
-        self.suiting(shape, room).capacity(shape)
+        self.usable_by(shape, room).capacity(shape)
     }
 
-    pub fn fits(&self, shape: &Shape, level: Level) -> bool {
+    pub fn fits(&self, shape: &Shape, level: ReclaimLevel) -> bool {
         self.capacity(shape, self.room(level)) > 0
     }
 
     /// The room that has been idle for the whole of `delay`.
     pub fn spare(&self, now: Time, delay: Duration) -> Resources {
-        self.history_within(now, delay).fold(self.room(Level::Idle), |spare, &(_, before)| spare.common(before))
+        self.history_within(now, delay).fold(self.room(ReclaimLevel::Idle), |spare, &(_, before)| spare.common(before))
     }
 
     /// When [`Self::spare`] may next grow by itself.
@@ -249,9 +263,9 @@ impl Node {
         self.history.iter().filter(move |(at, _)| *at + delay > now)
     }
 
-    /// Call after each change, with the idle room from before it.
-    pub fn remember(&mut self, before: Resources, now: Time, delay: Duration) {
-        if before.covers(self.room(Level::Idle)) {
+    /// Records the idle room from before a change, if the change has made it grow. Call this after each change.
+    pub fn note_idle_room(&mut self, before: Resources, now: Time, delay: Duration) {
+        if before.covers(self.room(ReclaimLevel::Idle)) {
             return;
         }
         // A short history is kept whole, so that it still serves if the delay is raised.

@@ -12,20 +12,20 @@ use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
 use super::set_member;
-use super::{GpuSet, Level, Node, Resources, Sign, Slot, State};
+use super::{GpuSet, Node, ReclaimLevel, Resources, Sign, Slot, State};
 
-/// The order in which the node registered.
+/// A node's index, in order of registration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct NodeId(usize);
 
-/// GPUs, cores and the node.
+/// A node's free GPUs and cores, and its id.
 type RoomKey = (u32, u64, NodeId);
 
-/// What nodes that are alike when empty have in common.
+/// The hardware and labels of a node. Nodes of one type are interchangeable when empty.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Build {
-    /// One for each GPU, sorted.
+pub struct NodeType {
+    /// The model of each GPU, sorted.
     models: Vec<String>,
     pub cores: u32,
     pub memory: u64,
@@ -33,7 +33,7 @@ pub struct Build {
     capabilities: Capabilities,
 }
 
-impl Build {
+impl NodeType {
     fn of(node: &Node) -> Self {
         let whole = node.present_gpus().filter(|gpu| gpu.condition != GpuCondition::Mig);
         let mut models: Vec<String> = whole.map(|gpu| gpu.model.clone()).collect();
@@ -72,9 +72,9 @@ impl Build {
 pub struct Nodes {
     nodes: Vec<Node>,
     by_name: BTreeMap<NodeName, NodeId>,
-    /// How many registered nodes there are of each build, silent and drained ones included.
-    builds: BTreeMap<Build, u64>,
-    /// The distinct sets of GPU models, and for each the nodes' room at every [`Level`].
+    /// How many registered nodes there are of each type, including silent and drained ones.
+    node_types: BTreeMap<NodeType, u64>,
+    /// For each distinct set of GPU models, the room of its nodes at every [`ReclaimLevel`].
     rooms: BTreeMap<Vec<String>, [BTreeSet<RoomKey>; 5]>,
     /// Each node's key in `rooms`.
     families: Vec<Vec<String>>,
@@ -93,22 +93,22 @@ impl Nodes {
         self.by_name.get(name).copied()
     }
 
-    /// By name, without those that have been removed.
+    /// The registered nodes, in order of name.
     pub fn ids(&self) -> impl Iterator<Item = NodeId> {
         self.by_name.values().copied().filter(|&id| !self[id].removed)
     }
 
-    /// In the order of their ids, with those that have been removed.
+    /// Every node in order of id, including removed ones.
     pub fn all(&self) -> &[Node] {
         &self.nodes
     }
 
-    pub fn builds(&self) -> &BTreeMap<Build, u64> {
-        &self.builds
+    pub fn node_types(&self) -> &BTreeMap<NodeType, u64> {
+        &self.node_types
     }
 
     /// The nodes with room for one task, fullest first.
-    pub fn fitting<'a>(&'a self, shape: &'a Shape, level: Level) -> impl Iterator<Item = NodeId> + 'a {
+    pub fn fitting<'a>(&'a self, shape: &'a Shape, level: ReclaimLevel) -> impl Iterator<Item = NodeId> + 'a {
         let suits = |models: &[String]| shape.gpus == 0 || models.iter().any(|model| shape.accepts(model));
         let large_enough = move |rooms: &'a BTreeSet<RoomKey>| {
             let most_gpus = rooms.last().map_or(0, |&(gpus, ..)| gpus);
@@ -126,10 +126,11 @@ impl Nodes {
 
     /// The fewest registered nodes that could take `count` tasks if they were empty.
     pub fn fewest_hosts(&self, shape: &Shape, count: u64) -> Option<u64> {
-        let mut builds: Vec<_> = self.builds.iter().map(|(build, &nodes)| (build.capacity(shape), nodes)).collect();
-        builds.sort();
+        let mut node_types: Vec<_> =
+            self.node_types.iter().map(|(node_type, &nodes)| (node_type.capacity(shape), nodes)).collect();
+        node_types.sort();
         let (mut hosts, mut left) = (0, count);
-        for &(capacity, nodes) in builds.iter().rev().filter(|(capacity, _)| *capacity > 0) {
+        for &(capacity, nodes) in node_types.iter().rev().filter(|(capacity, _)| *capacity > 0) {
             let used = left.div_ceil(capacity).min(nodes);
             hosts += used;
             left = left.saturating_sub(used * capacity);
@@ -146,16 +147,16 @@ impl Nodes {
         id
     }
 
-    /// For a change that may alter what the node has. Returns whether it has altered the builds.
+    /// Makes a change that may alter a node's hardware. Returns whether it altered the node's type or registration.
     pub(super) fn rebuild(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) -> bool {
-        let before = (Build::of(&self[id]), self[id].removed);
+        let before = (NodeType::of(&self[id]), self[id].removed);
         self.account_for(id, Sign::Remove);
         change(&mut self.nodes[id.0]);
         self.account_for(id, Sign::Add);
-        before != (Build::of(&self[id]), self[id].removed)
+        before != (NodeType::of(&self[id]), self[id].removed)
     }
 
-    /// For a change that alters only how much of the node is available.
+    /// Makes a change that alters only how much of a node is available.
     pub(super) fn edit(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
         let before = self.room_keys(id);
         change(&mut self.nodes[id.0]);
@@ -168,10 +169,10 @@ impl Nodes {
     }
 
     fn account_for(&mut self, id: NodeId, sign: Sign) {
-        let build = Build::of(&self[id]);
+        let node_type = NodeType::of(&self[id]);
         let registered = (!self[id].removed).into();
-        sign.apply_at(&mut self.builds, &build, registered);
-        let mut family = build.models;
+        sign.apply_at(&mut self.node_types, &node_type, registered);
+        let mut family = node_type.models;
         family.dedup();
         let keys = self.room_keys(id);
         let rooms = self.rooms.entry(family.clone()).or_default();
@@ -185,7 +186,7 @@ impl Nodes {
     }
 
     fn room_keys(&self, id: NodeId) -> [RoomKey; 5] {
-        Level::ALL.map(|level| self[id].room(level)).map(|room| (room.gpus.count(), room.cores, id))
+        ReclaimLevel::ALL.map(|level| self[id].room(level)).map(|room| (room.gpus.count(), room.cores, id))
     }
 
     /// Builds the indexes from nothing.

@@ -13,13 +13,15 @@ use super::State;
 const KEPT_FOR: Duration = Duration::from_secs(3600);
 const MOST_KEPT: usize = 100_000;
 
+/// The record of a request with an idempotency key.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Receipt {
-    /// Keys are each caller's own.
+    /// The user who sent the request. Each user has their own keys.
     pub caller: String,
     pub key: String,
-    /// A checksum of the request.
+    /// A checksum of the request, to notice a key that is used again for another.
     pub request: u32,
+    /// The job that the request created or changed.
     pub job: JobId,
 }
 

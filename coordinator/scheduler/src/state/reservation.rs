@@ -1,4 +1,4 @@
-//! The room that a waiting job is gathering. The journal and snapshots store these: add fields with defaults.
+//! The nodes that a waiting job has reserved. The journal and snapshots store these types.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -13,29 +13,33 @@ const FIRST_TERM: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Reservation {
-    /// How many of its tasks each node is to take.
-    pub seats: BTreeMap<NodeId, u64>,
-    /// When the last of the work in its way is expected to end.
+    /// How many of the job's tasks each node is to take.
+    #[serde(rename = "seats")]
+    pub tasks_by_node: BTreeMap<NodeId, u64>,
+    /// When the last of the work in the job's way is expected to end.
     pub start: Time,
+    /// When the nodes were chosen.
     pub planned_at: Time,
     #[serde(default)]
-    pub term: Term,
+    pub term: ReservationTerm,
 }
 
-/// What keeps guessed run times from putting a reservation off for ever.
+/// A period in which a reservation holds firm, so that wrong guesses at run times cannot put it off for ever.
 ///
-/// Within a term it gives up no node on a guess, and work that it has let in makes room for no more. Each term is
-/// twice as long as the last, so one comes that outlasts all the work in its way, however wrong the guesses are.
+/// Within a term the reservation gives up no node on a guess, and work that was backfilled does not widen the gap for
+/// more. Each term is twice as long as the last, so eventually one outlasts all the work in the way.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Term {
+pub struct ReservationTerm {
     pub began: Time,
+    /// How many terms came before this one.
     pub renewals: u32,
-    /// As the reservation's `start`, but only by the work that was there when the term began.
+    /// The expected start, counting only the work that was running when the term began.
     pub horizon: Time,
-    /// The job is part of a backlog, and has had only its own association's work in its way. It keeps nobody else out.
+    /// Whether the reservation binds only the job's own association. That is so for a job in a backlog that has had
+    /// only its own association's work in its way.
     pub yields: bool,
-    /// The distant reservation before which this job should have come and gone.
+    /// The job with a distant reservation, before which this job should start and finish.
     pub ahead_of: Option<JobId>,
 }
 
@@ -45,7 +49,7 @@ impl State {
     }
 }
 
-impl Term {
+impl ReservationTerm {
     pub fn ends(&self) -> Time {
         self.began + FIRST_TERM * 2u32.saturating_pow(self.renewals)
     }

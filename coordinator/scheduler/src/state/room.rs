@@ -63,7 +63,7 @@ impl Resources {
         Self { gpus, cores: shape.cores.into(), memory: shape.memory }
     }
 
-    /// What is in both.
+    /// The resources that are in both.
     pub fn common(self, other: Self) -> Self {
         Self {
             gpus: self.gpus.common(other.gpus),
@@ -99,7 +99,7 @@ impl Sum for Resources {
     }
 }
 
-/// Stops at nothing left, because a node may come back smaller than what is placed on it.
+/// Subtraction stops at zero, because a node may come back with less hardware than is placed on it.
 impl Sub for Resources {
     type Output = Self;
 

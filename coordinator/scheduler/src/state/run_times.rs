@@ -9,17 +9,19 @@ use serde::{Deserialize, Serialize};
 use super::{Job, Phase, State};
 
 const RUNS_KEPT: usize = 20;
-/// Stands in for the run time of a user's first job.
+/// The assumed run time of a user's first job.
 const FIRST_GUESS: Duration = Duration::from_secs(3600);
-/// How long such a job is taken to stay, when it asks for room that another will need.
+/// The assumed run time of a user's first job, when it would backfill reserved nodes.
 const CAUTIOUS_GUESS: Duration = Duration::from_secs(6 * 3600);
-/// Estimates that depend on a job's age move on this often, so that between two ticks a round has nothing new.
+/// How often the estimates that depend on a job's age advance. Between two ticks, a round finds nothing new in them.
 pub const TICK: Duration = Duration::from_secs(300);
 
-/// Snapshots store this.
+/// One user's recent run times. Snapshots store this type.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RunTimes {
+    /// The runs of jobs with each number of GPUs.
     by_gpus: BTreeMap<u64, Runs>,
+    /// The runs of all sizes.
     any: Runs,
 }
 
@@ -27,6 +29,7 @@ pub struct RunTimes {
 struct Runs {
     latest_ms: VecDeque<u64>,
     mean_ms: u64,
+    /// The 90th percentile.
     ninetieth_ms: u64,
 }
 
@@ -59,7 +62,7 @@ pub enum RunTime {
         ninetieth: Duration,
     },
     Unknown,
-    /// Inference.
+    /// The job is inference, which never ends by itself.
     Endless,
 }
 
@@ -71,7 +74,7 @@ impl RunTime {
         }
     }
 
-    /// What the job can be relied on to stay within.
+    /// The time that the job can be relied on to finish within.
     pub fn at_most(self) -> Option<Duration> {
         match self {
             Self::Limit(time) | Self::History { ninetieth: time, .. } => Some(time),
@@ -92,24 +95,25 @@ impl State {
             let [mean, ninetieth] = [runs.mean_ms, runs.ninetieth_ms].map(Duration::from_millis);
             Some(RunTime::History { mean, ninetieth })
         };
-        match job.range() {
+        match job.replica_range() {
             Some(_) => RunTime::Endless,
             None => job.time_limit().map(RunTime::Limit).or_else(from_history).unwrap_or(RunTime::Unknown),
         }
     }
 
-    /// When a placed job should be gone. One that has no limit is given as long again as it has run.
+    /// When a placed job should be gone. A job without a time limit is expected to run at least as long again as it has
+    /// so far.
     pub(crate) fn expected_end(&self, job: &Job) -> Option<Time> {
         let began = job.began();
         match job.time_limit() {
             _ if matches!(job.phase, Phase::Stopping(_)) => Some(Time(0)),
-            _ if job.range().is_some() => None,
+            _ if job.is_inference() => None,
             Some(limit) => Some(began + limit),
             None => Some(began + job.expected.unwrap_or(FIRST_GUESS).max(self.tick().since(began) * 2)),
         }
     }
 
-    /// The last tick.
+    /// The time of the last [`TICK`].
     pub(crate) fn tick(&self) -> Time {
         Time(self.now().0 - self.now().0 % TICK.as_millis() as u64)
     }

@@ -1,4 +1,4 @@
-//! One copy of what an association's jobs have in common.
+//! Sharing one copy of the program or the environment that an association's jobs have in common.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
@@ -7,7 +7,7 @@ use neap_spec::program::Program;
 
 const REMEMBERED: usize = 4;
 
-/// An association's latest programs. They only save memory, so they are not stored, and are no part of equality.
+/// An association's latest programs. They only save memory, so they are neither stored nor compared.
 #[derive(Clone, Debug, Default)]
 pub struct RecentPrograms(VecDeque<Weak<Program>>);
 
@@ -18,7 +18,7 @@ impl PartialEq for RecentPrograms {
 }
 
 impl RecentPrograms {
-    /// Points the program, or else its environment, at an equal one.
+    /// Replaces the program, or else its environment, with an equal one that is already in memory.
     pub fn share(&mut self, program: &mut Arc<Program>) {
         let mut recent = self.0.iter().map(Weak::upgrade).enumerate();
         let alike =

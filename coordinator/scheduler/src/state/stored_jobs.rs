@@ -1,4 +1,4 @@
-//! The jobs in a snapshot. Each environment is there once, with the first job that has it.
+//! How a snapshot stores jobs. Each environment is written once, with the first job that has it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
@@ -12,9 +12,11 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::Job;
 
 pub enum StoredJobs<'a> {
+    /// The jobs of the running state, to be written.
     Live(&'a BTreeMap<JobId, Box<Job>>),
-    /// Without what finished jobs inherited.
+    /// The same, to be written without the variables that finished jobs inherited.
     ForBackup(&'a BTreeMap<JobId, Box<Job>>),
+    /// The jobs that were read from a snapshot.
     Read(BTreeMap<JobId, Box<Job>>),
 }
 
@@ -23,9 +25,9 @@ pub struct CheckedJobs;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-enum Mention {
+enum EnvironmentRef {
     First(Environment),
-    /// By the order of first mentions.
+    /// The index of an environment that was written earlier.
     Again(usize),
 }
 
@@ -44,7 +46,7 @@ impl Serialize for StoredJobs<'_> {
             Self::Live(jobs) | Self::ForBackup(jobs) => *jobs,
             Self::Read(jobs) => jobs,
         };
-        // Only for looking up, so its order reaches nothing. It holds each one, so that no address comes twice.
+        // The map's order is never used. It keeps each environment alive, so that no address is reused.
         let mut numbers = HashMap::new();
         serializer.collect_seq(jobs.values().map(|job| {
             let mut job = Job::clone(job);
@@ -58,8 +60,8 @@ impl Serialize for StoredJobs<'_> {
                 job.spec.program = Arc::new(Program { environment: None, ..Program::clone(&job.spec.program) });
                 let next = numbers.len();
                 match numbers.entry(Arc::as_ptr(&environment)).or_insert((next, environment.clone())).0 {
-                    number if number == next => Mention::First(environment),
-                    number => Mention::Again(number),
+                    number if number == next => EnvironmentRef::First(environment),
+                    number => EnvironmentRef::Again(number),
                 }
             });
             (job, mention)
@@ -92,10 +94,10 @@ impl<'de, F: FnMut(Job)> Visitor<'de> for EachJob<F> {
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<(), A::Error> {
         let mut environments: Vec<Environment> = Vec::new();
-        while let Some((mut job, mention)) = list.next_element::<(Job, Option<Mention>)>()? {
+        while let Some((mut job, mention)) = list.next_element::<(Job, Option<EnvironmentRef>)>()? {
             let number = mention.map(|mention| match mention {
-                Mention::Again(number) => number,
-                Mention::First(environment) => {
+                EnvironmentRef::Again(number) => number,
+                EnvironmentRef::First(environment) => {
                     environments.push(environment);
                     environments.len() - 1
                 }

@@ -1,6 +1,4 @@
-//! Tasks, and the launches that they wait in between being placed and being started.
-//!
-//! Snapshots store these types: add fields with defaults, and rename nothing.
+//! Tasks, and the launches that group them between being placed and being started. Snapshots store these types.
 
 use std::time::Duration;
 
@@ -11,19 +9,21 @@ use neap_spec::states::Tier;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{Level, NodeId, Replica, Resources, Stage, State, Victim};
+use super::{NodeId, ReclaimLevel, Replica, Resources, Stage, State, Victim};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum TaskPhase {
+    /// The task has its resources, and starts with this launch.
     Planned(LaunchId),
-    /// Commanded, and not yet reported running.
+    /// The task has been told to start, and has not been reported running.
     Starting,
     Running,
     Stopping(StopReason),
     Ended(Exit),
 }
 
+/// One rank of a training job, or one replica, on one node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Task {
     pub id: TaskId,
@@ -34,14 +34,16 @@ pub struct Task {
     pub phase: TaskPhase,
     /// The rank, or the replica's number.
     pub index: u32,
+    /// How many times this rank or replica number has started, counting this task.
     pub attempt: u32,
-    /// Where a replica listens, or where a rank finds rank 0. Known once it is told to start.
+    /// The node and port on which a replica listens, or on which a rank finds rank 0. It is set when the task is told
+    /// to start.
     pub listener: Option<(NodeId, u16)>,
     pub running_since: Option<Time>,
     /// How many of its predecessors in a row exited soon after starting.
     pub crashes: u32,
 
-    /// It is from a backup, and has not been reported since. Its job may have run elsewhere, or finished.
+    /// Whether the task is from a backup, and has not been reported since. Its job may have run elsewhere, or finished.
     pub unconfirmed: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub replica: Replica,
@@ -57,10 +59,12 @@ impl Task {
         }
     }
 
+    /// Whether the task is placed and not stopping.
     pub fn is_promised(&self) -> bool {
         matches!(self.stage(), Some(Stage::Planned | Stage::Started))
     }
 
+    /// Whether the task has been told to start, and is not known to be gone.
     pub fn is_occupying(&self) -> bool {
         matches!(self.stage(), Some(Stage::Started | Stage::Stopping))
     }
@@ -75,8 +79,9 @@ pub struct LaunchId(pub u64);
 pub struct Launch {
     pub job: JobId,
     pub tasks: Vec<TaskId>,
-    /// Its victims' tasks, which it never runs beside.
+    /// The tasks of the victims, which must all be gone before the launch starts.
     pub after: Vec<TaskId>,
+    /// The end of the job's backoff.
     pub not_before: Time,
 }
 
@@ -96,7 +101,7 @@ impl State {
 
     pub(crate) fn describe_task(&self, task: &Task) -> String {
         let (job, node) = (&self.jobs()[&task.job], &self.nodes()[task.node].name);
-        match job.range() {
+        match job.replica_range() {
             Some(_) => format!("replica {} on {node}", task.index),
             None if job.demand().count > 1 => format!("rank {} on {node}", task.index),
             None => format!("the task on {node}"),
@@ -110,7 +115,7 @@ impl State {
     /// Whether a promised task's room has not been drained, gone silent or shrunk.
     pub(crate) fn is_in_service(&self, task: &Task) -> bool {
         let node = &self.nodes()[task.node];
-        let others = node.load(Level::Unpromised) - task.resources;
+        let others = node.load(ReclaimLevel::Unpromised) - task.resources;
         (node.in_service() - others).covers(task.resources)
     }
 
@@ -121,7 +126,7 @@ impl State {
         }
     }
 
-    /// Such a node needs a list in answer to each report.
+    /// Whether a task on the node has a lease. Such a node needs a list of commands in answer to each report.
     pub fn has_leases(&self, node: &NodeName) -> bool {
         self.occupying(node).any(|task| self.lease_of(task).is_some())
     }

@@ -14,36 +14,40 @@ use serde::{Deserialize, Serialize};
 use super::{Account, State, Total};
 
 pub const DAY_MS: u64 = 86_400_000;
-/// Earlier days are added up by month, so that the state grows slowly.
+/// How many days are kept separately. Earlier days are added up by month, so that the state grows slowly.
 pub const DAYS_KEPT_APART: u64 = 100;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
-    /// Everything here is counted up to this time.
+    /// The time up to which usage has been charged.
     pub(super) at: Time,
+    /// The GPU time, decayed by the policy's half-life.
     pub gpu_seconds: f64,
+    /// The core time, decayed likewise.
     pub core_seconds: f64,
-    /// By days since 1970, in UTC.
-    pub days: BTreeMap<u64, Day>,
+    /// The usage of each day, keyed by days since 1970 in UTC.
+    pub days: BTreeMap<u64, DailyUsage>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Day {
-    /// By tier.
+pub struct DailyUsage {
+    /// The GPU time, by tier.
     pub gpu_ms: [u64; 4],
     pub core_ms: u64,
-    /// First attempts, with their waits.
+    /// The number of first attempts that started.
     pub jobs_started: u64,
+    /// The total time that those jobs had waited.
     pub wait_ms: u64,
     pub longest_wait_ms: u64,
+    /// The number of training attempts that were preempted.
     pub preemptions: u64,
-    /// What the preempted attempts had used.
+    /// The GPU time that the preempted attempts had used.
     pub lost_gpu_ms: u64,
     pub replicas_preempted: u64,
 }
 
-impl Day {
+impl DailyUsage {
     pub fn add(&mut self, other: &Self) {
         let add = |total: &mut u64, more: u64| *total = total.saturating_add(more);
         self.gpu_ms.iter_mut().zip(other.gpu_ms).for_each(|(total, more)| add(total, more));
@@ -63,7 +67,7 @@ pub fn first_of_month(day: u64) -> u64 {
 }
 
 impl Usage {
-    pub(super) fn add(&mut self, day: u64, figures: &Day) {
+    pub(super) fn add(&mut self, day: u64, figures: &DailyUsage) {
         if !self.days.contains_key(&day) {
             let recent = self.days.split_off(&first_of_month(day.saturating_sub(DAYS_KEPT_APART)));
             for (old, figures) in std::mem::replace(&mut self.days, recent) {
@@ -75,7 +79,8 @@ impl Usage {
 }
 
 impl Account {
-    /// Decayed GPU-seconds and core-seconds, running work included. The sum is exact, however it is cut in time.
+    /// The decayed GPU-seconds and core-seconds, including running work. The result does not depend on how often usage
+    /// is charged.
     pub fn decayed_usage(&self, now: Time, half_life: Duration) -> (f64, f64) {
         let (elapsed, running) = (now.since(self.usage.at).as_secs_f64(), &self[Total::Occupied]);
         let rate = LN_2 / half_life.as_secs_f64();
@@ -86,16 +91,23 @@ impl Account {
     }
 
     /// What running work has used since it was last charged, by day.
-    pub fn uncharged_days(&self, now: Time) -> impl Iterator<Item = (u64, Day)> + use<> {
+    pub fn uncharged_days(&self, now: Time) -> impl Iterator<Item = (u64, DailyUsage)> + use<> {
         let (from, cores, gpus) = (self.usage.at.0, self[Total::Occupied].cores, self.gpus_by_tier);
         let to = if cores == 0 { from } else { now.0 };
         (from / DAY_MS..to.div_ceil(DAY_MS)).filter(move |_| from < to).map(move |day| {
             let time = to.min((day + 1) * DAY_MS) - from.max(day * DAY_MS);
-            (day, Day { gpu_ms: gpus.map(|gpus| gpus * time), core_ms: cores.saturating_mul(time), ..Day::default() })
+            (
+                day,
+                DailyUsage {
+                    gpu_ms: gpus.map(|gpus| gpus * time),
+                    core_ms: cores.saturating_mul(time),
+                    ..DailyUsage::default()
+                },
+            )
         })
     }
 
-    /// Call before what it occupies, or the half-life, changes.
+    /// Adds running work to the stored usage. Call this before the occupied resources or the half-life change.
     pub(super) fn charge(&mut self, now: Time, half_life: Duration) {
         if now != self.usage.at {
             (self.usage.gpu_seconds, self.usage.core_seconds) = self.decayed_usage(now, half_life);

@@ -17,7 +17,7 @@ pub fn commands(state: &State, node: &NodeName) -> Vec<Command> {
     let mut replicas: BTreeMap<JobId, Vec<Assignment>> = BTreeMap::new();
     for task in state.occupying(node) {
         let job = &state.jobs()[&task.job];
-        let siblings = job.range().map(|_| replicas.entry(job.id).or_default());
+        let siblings = job.replica_range().map(|_| replicas.entry(job.id).or_default());
         match (&task.phase, siblings) {
             (&TaskPhase::Stopping(reason), _) if task.replica.drain_until.is_none() => {
                 commands.push(Command::Preempt { task: task.id, reason, grace: job.spec.grace })
@@ -33,13 +33,14 @@ pub fn commands(state: &State, node: &NodeName) -> Vec<Command> {
     commands
 }
 
-/// The programs of the node's tasks that it has not `received`, oldest job first.
-/// There are none until a restore is settled, since their jobs may have run after the backup.
+/// The programs of the node's starting tasks that it has not `received`, oldest job first.
+///
+/// There are none until a restore is settled, since those jobs may have run after the backup.
 pub fn programs_to_start(state: &State, node: &NodeName, received: &BTreeSet<TaskId>) -> BTreeMap<JobId, Arc<Program>> {
     let starting = state.occupying(node).filter(|task| task.phase == TaskPhase::Starting && !state.is_restoring());
     let lacking = starting.filter(|task| !received.contains(&task.id));
     lacking
-        .map(|task| (task.job, state.origin(&state.jobs()[&task.job]).version(task.replica.version).0.clone()))
+        .map(|task| (task.job, state.array_or_self(&state.jobs()[&task.job]).version(task.replica.version).0.clone()))
         .collect()
 }
 
@@ -69,7 +70,7 @@ fn assignment(state: &State, task: &Task) -> Assignment {
         time_limit,
         has_run: task.running_since.is_some(),
         lease: spec.lease,
-        probe: job.range().map(|_| job.version(task.replica.version).1.clone()),
+        probe: job.replica_range().map(|_| job.version(task.replica.version).1.clone()),
         user: spec.association.user.clone(),
         name: task.running_since.is_none().then(|| spec.name.clone()),
         element: spec.element,
@@ -78,16 +79,16 @@ fn assignment(state: &State, task: &Task) -> Assignment {
 
 /// What a node has been told to do to a task, and has not reported done.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Order {
+pub enum PendingCommand {
     Start,
     Stop,
 }
 
-/// All that a pretend node needs of [`commands`].
-pub fn open_orders(state: &State, node: &NodeName) -> impl Iterator<Item = (TaskId, JobId, Order)> {
+/// The commands that a node has yet to carry out. A simulated node needs nothing else.
+pub fn pending_commands(state: &State, node: &NodeName) -> impl Iterator<Item = (TaskId, JobId, PendingCommand)> {
     state.nodes().find(node).into_iter().flat_map(|node| state.tasks_on(node)).filter_map(|task| match task.phase {
-        TaskPhase::Starting => Some((task.id, task.job, Order::Start)),
-        TaskPhase::Stopping(_) => Some((task.id, task.job, Order::Stop)),
+        TaskPhase::Starting => Some((task.id, task.job, PendingCommand::Start)),
+        TaskPhase::Stopping(_) => Some((task.id, task.job, PendingCommand::Stop)),
         _ => None,
     })
 }

@@ -1,4 +1,4 @@
-//! The jobs that a waiting job waits for, by name.
+//! Naming the jobs that a waiting job waits for.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +6,7 @@ use neap_spec::ids::JobId;
 use neap_spec::states::Tier;
 use neap_spec::text::listed;
 
-use super::standing::soonest_seats;
+use super::standing::soonest_nodes;
 use crate::limits;
 use crate::plan::{self, Request};
 use crate::state::{Job, State, Total};
@@ -23,19 +23,20 @@ pub fn using_its_limits(state: &State, job: &Job) -> Option<String> {
     named(limits::jobs_counted(state, job, &checks).filter(counts).map(|other| other.id).collect())
 }
 
-/// The jobs that must leave the nodes which should have the request's room soonest.
+/// The jobs that must end on the nodes where the request should fit soonest.
 pub fn on_its_nodes(state: &State, request: &Request) -> Option<String> {
     let mut request = request.clone();
-    let (seats, _) = soonest_seats(state, &request).or_else(|| {
-        // Preemptible training gathers nothing from guaranteed work, but waits for it all the same.
+    let (tasks_by_node, _) = soonest_nodes(state, &request).or_else(|| {
+        // Preemptible training cannot reserve nodes from guaranteed work, but waits for that work all the same.
         request.demand.tier = request.demand.is_training().then_some(Tier::Guaranteed)?;
-        soonest_seats(state, &request)
+        soonest_nodes(state, &request)
     })?;
-    let jobs = seats.iter().flat_map(|(&node, &tasks)| plan::jobs_in_the_way(state, &request.demand, node, tasks));
+    let jobs =
+        tasks_by_node.iter().flat_map(|(&node, &tasks)| plan::jobs_in_the_way(state, &request.demand, node, tasks));
     named(jobs.map(|(_, other)| other.id).collect())
 }
 
-/// `job 4 is`, or `jobs 4, 7 and 9 are`.
+/// Formats the jobs as `job 4 is`, or `jobs 4, 7 and 9 are`.
 fn named(jobs: BTreeSet<JobId>) -> Option<String> {
     let mut names: Vec<String> = jobs.iter().take(MOST_NAMED).map(JobId::to_string).collect();
     names.extend((jobs.len() > MOST_NAMED).then(|| format!("{} more", jobs.len() - MOST_NAMED)));

@@ -14,7 +14,7 @@ use super::progress::{array_view, history};
 use super::serving::{endpoint, replica_view, serving_view};
 use crate::limits;
 use crate::refusal::Refusal;
-use crate::state::{Fate, Job, Outcome, Phase, State, Task, TaskPhase};
+use crate::state::{AfterStop, Job, Outcome, Phase, State, Task, TaskPhase};
 
 pub fn job_view(state: &State, id: JobId) -> JobView {
     let job = &state.jobs()[&id];
@@ -28,30 +28,30 @@ pub fn job_view(state: &State, id: JobId) -> JobView {
             let parts = message.into_iter().chain(lost.map(|lost| lost.to_string()));
             (exit_code, parts.reduce(|first, second| format!("{first}; {second}")))
         }
-        Phase::Stopping(Fate::Finish(outcome)) => (None, describe_outcome(job, outcome).1),
+        Phase::Stopping(AfterStop::Finish(outcome)) => (None, describe_outcome(job, outcome).1),
         Phase::Waiting => (None, why_never(state, job).or_else(|| job.message.clone())),
         _ => (None, job.message.clone()),
     };
     JobView {
         id,
         name: job.spec.name.clone(),
-        kind: if job.range().is_some() { JobKind::Inference } else { JobKind::Training },
+        kind: if job.is_inference() { JobKind::Inference } else { JobKind::Training },
         user: job.association().user.to_string(),
         bank: job.association().bank.to_string(),
         state: shown,
         holds: if shown == JobState::Held { hold_reasons(state, job) } else { Vec::new() },
         gpus: u64::from(running) * u64::from(job.spec.shape.gpus),
-        replicas: if job.range().is_some() { running } else { 0 },
+        replicas: if job.is_inference() { running } else { 0 },
         attempt: job.attempt,
         exit_code,
         endpoint: endpoint(state, job),
         message,
-        request: request_view(job, state.origin(job)),
+        request: request_view(job, state.array_or_self(job)),
         submitted_at: job.submitted_at.wall.rfc3339(),
         started_at: job.started_at.map(|moment| moment.wall.rfc3339()),
         finished_at: job.finished_at.map(|moment| moment.wall.rfc3339()),
         revision: job.revision,
-        serving: job.range().map(|_| serving_view(state, job).into()),
+        serving: job.replica_range().map(|_| serving_view(state, job).into()),
         array: array_view(job).map(Box::new),
         element: job.spec.element,
     }
@@ -60,7 +60,7 @@ pub fn job_view(state: &State, id: JobId) -> JobView {
 pub fn job_detail(state: &State, id: JobId) -> JobDetail {
     let job = &state.jobs()[&id];
     let tasks: BTreeSet<&TaskId> = job.ended_tasks.iter().chain(&job.tasks).collect();
-    let (view, program) = (job_view(state, id), &state.origin(job).spec.program);
+    let (view, program) = (job_view(state, id), &state.array_or_self(job).spec.program);
     let size = |&(at, range, replicas): &(Time, ReplicaRange, u32)| SizeView {
         at_ms: at.0,
         min: range.min,
@@ -74,7 +74,7 @@ pub fn job_detail(state: &State, id: JobId) -> JobDetail {
         command: Some(program.command.clone()),
         directory: program.directory.clone(),
         output: program.output.clone(),
-        sizes: job.story.sizes.iter().map(size).collect(),
+        sizes: job.timeline.sizes.iter().map(size).collect(),
         gpu_use: Vec::new(),
         may_control: false,
         unsuccessful: unsuccessful.map(|indices| Indices::from(indices).to_string()),
@@ -98,9 +98,9 @@ pub fn why_never(state: &State, job: &Job) -> Option<String> {
 }
 
 fn hold_reasons(state: &State, job: &Job) -> Vec<Hold> {
-    let job = state.foremost(job).unwrap_or(job);
+    let job = state.leading_element(job).unwrap_or(job);
     if job.phase == Phase::Gated {
-        return vec![if state.origin(job).gate.awaits.is_empty() { Hold::ArrayLimit } else { Hold::Dependency }];
+        return vec![if state.array_or_self(job).gate.awaits.is_empty() { Hold::ArrayLimit } else { Hold::Dependency }];
     }
     let own: BTreeSet<Hold> =
         limits::excesses(state, job.association(), &job.demand()).iter().map(limits::hold_for).collect();
@@ -129,11 +129,11 @@ fn task_view(state: &State, task: &Task) -> TaskView {
         port: task.listener.map(|(_, port)| port),
         gpus: task.resources.gpus.slots().map(|slot| node.slots[slot].gpu.index).collect(),
         exit,
-        replica: state.jobs()[&task.job].range().map(|_| replica_view(state, task)),
+        replica: state.jobs()[&task.job].replica_range().map(|_| replica_view(state, task)),
     }
 }
 
-/// The exit code and the message.
+/// The exit code and the message to show for an outcome.
 fn describe_outcome(job: &Job, outcome: &Outcome) -> (Option<i32>, Option<String>) {
     match outcome {
         Outcome::Succeeded => (Some(0), None),
@@ -147,7 +147,7 @@ fn describe_outcome(job: &Job, outcome: &Outcome) -> (Option<i32>, Option<String
     }
 }
 
-fn request_view(job: &Job, origin: &Job) -> RequestView {
+fn request_view(job: &Job, array_or_job: &Job) -> RequestView {
     let (nodes, preemptible, time_limit) = match job.spec.work {
         Work::Training { nodes, preemptible, time_limit } => (Some(nodes), preemptible, time_limit),
         Work::Inference(_) => (None, false, None),
@@ -163,13 +163,13 @@ fn request_view(job: &Job, origin: &Job) -> RequestView {
         time: time_limit.map(format_duration),
         preemptible,
         requeue: job.spec.lease.is_some(),
-        min_replicas: job.range().map(|range| range.min),
-        max_replicas: job.range().map(|range| range.max),
+        min_replicas: job.replica_range().map(|range| range.min),
+        max_replicas: job.replica_range().map(|range| range.max),
         queue: job.spec.queue.as_deref().map(str::to_owned),
         constraint: shape.constraint.clone(),
         nice: job.spec.nice,
         retries: job.spec.retries,
         after: job.spec.after.clone(),
-        signal: origin.spec.program.warning.as_ref().map(ToString::to_string),
+        signal: array_or_job.spec.program.warning.as_ref().map(ToString::to_string),
     }
 }

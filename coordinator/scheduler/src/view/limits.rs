@@ -13,7 +13,7 @@ use crate::limits::{self, Scope};
 use crate::refusal::Refusal;
 use crate::state::{Account, State, Total};
 
-/// Covers every listed association, every one with an unfinished job, and the default one of `user`.
+/// The limits of every association that is in the policy or has an unfinished job, and of the default one of `user`.
 pub fn limits_view(state: &State, user: &str) -> LimitsView {
     let active = active_accounts(state).map(|(association, _)| association.clone());
     let own = state.policy().association(user, None).ok();
@@ -41,7 +41,7 @@ pub fn bank_views(state: &State) -> Vec<BankView> {
 pub fn association_view(state: &State, association: &Association) -> AssociationView {
     // A victim and the job that waits for its room never run together, so they are not added up.
     let usage = |scope, limit| {
-        let used = |total| limits::tally(state, association, scope, total).used(limit);
+        let used = |total| limits::limit_usage(state, association, scope, total).used(limit);
         let used = match limit {
             Limit::ActiveJobs => state.accounts().get(association).map_or(0, |account| account.active_jobs),
             _ => used(Total::Promised).max(used(Total::Occupied)),
@@ -88,8 +88,8 @@ fn queue_warnings(state: &State, policy: &Policy) -> Vec<String> {
     if !policy.queues.is_empty() && policy.queues.values().all(|queue| !queue.default) {
         warnings.push("no queue has `default = true`, so a job without --queue is bound by none".to_owned());
     }
-    for (name, queue) in policy.queues.iter().filter(|_| !state.nodes().builds().is_empty()) {
-        if !state.nodes().builds().keys().any(|build| satisfies(&build.labels, &queue.labels)) {
+    for (name, queue) in policy.queues.iter().filter(|_| !state.nodes().node_types().is_empty()) {
+        if !state.nodes().node_types().keys().any(|node_type| satisfies(&node_type.labels, &queue.labels)) {
             warnings.push(format!("no node is labelled {}, as the queue {name} needs", queue.labels.join(" and ")));
         }
     }
@@ -99,12 +99,12 @@ fn queue_warnings(state: &State, policy: &Policy) -> Vec<String> {
     warnings.into_iter().chain(removed.into_iter().map(warn)).collect()
 }
 
-/// A misspelt model would limit nothing.
+/// Warns of limits on GPU models that no node has, since a misspelt model limits nothing.
 fn model_warnings(state: &State, policy: &Policy) -> Vec<String> {
     let own = policy.users.values().flatten().map(|membership| &membership.max_gpus_by_model);
     let tables = own.chain(policy.banks.values().map(|bank| &bank.gpu_quota_by_model));
     let texts: BTreeSet<&String> = tables.chain([&policy.default_gpus_by_model]).flat_map(|each| each.keys()).collect();
-    let models = || state.nodes().builds().keys().flat_map(|build| build.models());
+    let models = || state.nodes().node_types().keys().flat_map(|node_type| node_type.models());
     let unknown =
         texts.into_iter().filter(|text| models().next().is_some() && !models().any(|each| is_model(each, text)));
     unknown.map(|text| format!("no GPU's model has the words {text:?}, so its limits bind nothing")).collect()

@@ -1,4 +1,4 @@
-//! Many jobs at once.
+//! Lists and counts of jobs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
@@ -15,11 +15,12 @@ use crate::state::{Event, Job, Phase, State};
 /// However short a time they have been finished for.
 const MOST_FINISHED_JOBS: usize = 2000;
 
+/// Which jobs to list, and in what order.
 #[derive(Clone, Debug, Default)]
 pub struct Listing {
     pub filter: JobFilter,
     pub with_finished: bool,
-    /// Each array in place of its elements.
+    /// Whether to list each array in place of its elements.
     pub is_folded: bool,
     pub is_newest_first: bool,
     /// The last job of the page before.
@@ -31,7 +32,7 @@ impl Listing {
         if self.is_folded { !is_element } else { !is_array }
     }
 
-    /// For a job from the archive.
+    /// Whether a job from the archive belongs in the list.
     pub fn includes(&self, job: &JobView) -> bool {
         let is_later = |after| if self.is_newest_first { job.id < after } else { job.id > after };
         self.has_form(job.array.is_some(), job.element.is_some())
@@ -50,7 +51,7 @@ pub fn list_jobs<'a>(state: &'a State, listing: &'a Listing) -> impl Iterator<It
     let is_wanted = move |job: &&Job| {
         listing.has_form(job.elements.is_some(), job.spec.element.is_some())
             && listing.filter.array.is_none_or(|array| job.spec.element.is_some_and(|own| own.array == array))
-            && listing.filter.kind.is_none_or(|kind| (kind == JobKind::Inference) == job.range().is_some())
+            && listing.filter.kind.is_none_or(|kind| (kind == JobKind::Inference) == job.is_inference())
             && listing.filter.admits(&job.association().user, &job.association().bank, &job.spec.name)
             && (listing.filter.state.is_empty()
                 || job.elements.is_some()
@@ -60,12 +61,12 @@ pub fn list_jobs<'a>(state: &'a State, listing: &'a Listing) -> impl Iterator<It
     in_order.filter(is_wanted).map(|job| job_view(state, job.id)).filter(|job| listing.filter.matches(job))
 }
 
-/// With every element, and no array.
+/// All jobs, with arrays' elements in place of the arrays.
 pub fn job_views(state: &State, with_finished: bool) -> Vec<JobView> {
     list_jobs(state, &Listing { with_finished, ..Listing::default() }).collect()
 }
 
-/// Every unfinished state has a count.
+/// The number of jobs in each unfinished state, including states with none.
 pub fn count_jobs(state: &State) -> BTreeMap<JobState, u64> {
     let mut counts: BTreeMap<_, _> =
         JobState::ALL.into_iter().filter(|state| !state.is_finished()).map(|state| (state, 0)).collect();
@@ -73,9 +74,9 @@ pub fn count_jobs(state: &State) -> BTreeMap<JobState, u64> {
     for job in jobs.filter(|job| !matches!(job.phase, Phase::Array | Phase::Waiting)) {
         *counts.entry(state.job_state(job)).or_default() += 1;
     }
-    for line in state.index().waiting.iter().flat_map(|each| state.accounts()[each].lines.values()) {
-        for (state, places) in [(JobState::Held, &line.held), (JobState::Queued, &line.queued)] {
-            *counts.entry(state).or_default() += places.by_terms().map(|set| set.len() as u64).sum::<u64>();
+    for class in state.index().waiting.iter().flat_map(|each| state.accounts()[each].classes.values()) {
+        for (state, positions) in [(JobState::Held, &class.held), (JobState::Queued, &class.queued)] {
+            *counts.entry(state).or_default() += positions.subclasses().map(|set| set.len() as u64).sum::<u64>();
         }
     }
     counts
@@ -83,13 +84,14 @@ pub fn count_jobs(state: &State) -> BTreeMap<JobState, u64> {
 
 /// How long the oldest queued job has waited.
 pub fn longest_wait(state: &State) -> Duration {
-    let lines = state.index().waiting.iter().flat_map(|each| state.accounts()[each].lines.values());
-    let since = lines.filter_map(|line| line.queued.first()).map(|first| state.jobs()[&first.job].waiting_since());
+    let classes = state.index().waiting.iter().flat_map(|each| state.accounts()[each].classes.values());
+    let since = classes.filter_map(|class| class.queued.first()).map(|first| state.jobs()[&first.job].waiting_since());
     since.min().map_or(Duration::ZERO, |since| state.now().since(since))
 }
 
-/// The jobs that these events may have held or released, and whether each is held now. Such events touch no job.
-pub fn lines_moved_by(state: &State, events: &[Event]) -> impl Iterator<Item = (JobId, bool)> {
+/// The jobs that these events may have held or released, and whether each is held now. Such events mark no job as
+/// changed.
+pub fn jobs_held_or_released_by(state: &State, events: &[Event]) -> impl Iterator<Item = (JobId, bool)> {
     let jobs = events.iter().filter_map(|event| match event {
         Event::Held { like } | Event::HeldBehind { from: like } | Event::Released { like, .. } => {
             state.jobs().get(like)
@@ -97,13 +99,15 @@ pub fn lines_moved_by(state: &State, events: &[Event]) -> impl Iterator<Item = (
         _ => None,
     });
     let keys: BTreeSet<_> = jobs.map(|job| (job.association(), job.demand())).collect();
-    let lines = keys.into_iter().filter_map(|(association, demand)| state.accounts()[association].lines.get(&demand));
-    let halves = lines.flat_map(|line| [(&line.held, true), (&line.queued, false)]);
-    halves.flat_map(|(places, is_held)| places.by_terms().flatten().map(move |place| (place.job, is_held)))
+    let classes =
+        keys.into_iter().filter_map(|(association, demand)| state.accounts()[association].classes.get(&demand));
+    let halves = classes.flat_map(|class| [(&class.held, true), (&class.queued, false)]);
+    halves
+        .flat_map(|(positions, is_held)| positions.subclasses().flatten().map(move |position| (position.job, is_held)))
 }
 
-/// The job, or its array while it is an element that waits for its first start.
-pub fn spokesman(state: &State, id: JobId) -> Option<JobId> {
+/// The job to report a change under: the array for an element that has yet to start, and otherwise the job itself.
+pub fn representative(state: &State, id: JobId) -> Option<JobId> {
     let job = state.jobs().get(&id)?;
     let is_unstarted = job.attempt == 0 && matches!(job.phase, Phase::Gated | Phase::Waiting);
     Some(job.spec.element.filter(|_| is_unstarted).map_or(id, |element| element.array))

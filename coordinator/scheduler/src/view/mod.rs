@@ -13,10 +13,12 @@ mod usage;
 mod why;
 mod why_waiting;
 
-pub use commands::{Order, commands, open_orders, programs_to_start};
+pub use commands::{PendingCommand, commands, pending_commands, programs_to_start};
 pub use jobs::{find_task, job_detail, job_view};
 pub use limits::{association_view, bank_views, limits_view, policy_warnings, replaced_policy};
-pub use listing::{Listing, count_jobs, job_views, jobs_to_retire, lines_moved_by, list_jobs, longest_wait, spokesman};
+pub use listing::{
+    Listing, count_jobs, job_views, jobs_held_or_released_by, jobs_to_retire, list_jobs, longest_wait, representative,
+};
 pub use nodes::{
     Presence, gpus_at_work, gpus_out_of_service, node_view, node_view_of, node_views, presence, presences,
 };

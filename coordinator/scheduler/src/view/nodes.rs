@@ -7,7 +7,7 @@ use neap_spec::ids::{NodeName, TaskId};
 
 use crate::state::{Node, NodeId, Slot, State};
 
-/// What only reports carry (activity, the note and the report's age) is left empty.
+/// The registered nodes. What only reports carry (activity, the note and the report's age) is left empty.
 pub fn node_views(state: &State) -> Vec<NodeView> {
     state.nodes().ids().map(|id| node_view(state, id)).collect()
 }
@@ -27,7 +27,11 @@ pub fn node_view(state: &State, id: NodeId) -> NodeView {
         drained: node.drained,
         drain_reason: node.drain_reason.clone(),
         drain_at: state.planned_drains().get(&id).map(|at| at.rfc3339()),
-        reserved_for: state.reservations().iter().find(|(_, each)| each.seats.contains_key(&id)).map(|(&job, _)| job),
+        reserved_for: state
+            .reservations()
+            .iter()
+            .find(|(_, each)| each.tasks_by_node.contains_key(&id))
+            .map(|(&job, _)| job),
         labels: node.hardware.labels.clone(),
         simulated: node.hardware.simulated,
         address: node.hardware.address.clone(),
@@ -54,7 +58,7 @@ pub fn gpus_at_work<'a>(state: &'a State, node: &NodeName) -> impl Iterator<Item
         .flat_map(|task| task.resources.gpus.slots().map(|slot| (&state.nodes()[task.node].slots[slot].gpu, task.id)))
 }
 
-/// The UUIDs of those that are drained or faulty, and so wait for an administrator.
+/// The UUIDs of the node's GPUs that are drained or faulty, and so wait for an administrator.
 pub fn gpus_out_of_service(state: &State, node: &NodeName) -> Vec<String> {
     let Some(id) = state.nodes().find(node) else { return Vec::new() };
     state.slots_out_of_service(id).slots().map(|at| state.nodes()[id].slots[at].gpu.uuid.clone()).collect()

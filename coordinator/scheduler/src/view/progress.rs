@@ -30,6 +30,6 @@ pub fn history(job: &Job, view: &JobView) -> Vec<HistoryEntry> {
         };
         (moment.wall, milestone, view.message.clone())
     });
-    let all = [submitted].into_iter().chain(job.story.happenings.iter().cloned()).chain(ended);
+    let all = [submitted].into_iter().chain(job.timeline.milestones.iter().cloned()).chain(ended);
     all.map(|(at, event, detail)| HistoryEntry { at: at.rfc3339(), event, detail }).collect()
 }

@@ -8,9 +8,9 @@ use neap_spec::units::format_duration;
 
 use crate::state::{Job, Phase, State, Task, TaskPhase};
 
-/// `None` unless it is one of [`models`]. The version is left to the caller.
+/// The route to an unfinished inference job. The caller sets its version.
 pub fn route(state: &State, id: JobId, is_reporting: impl Fn(&NodeName) -> bool) -> Option<Route> {
-    let job = state.jobs().get(&id).filter(|job| job.range().is_some() && !job.is_finished())?;
+    let job = state.jobs().get(&id).filter(|job| job.is_inference() && !job.is_finished())?;
     let target = |task: &Task| {
         let (node, (_, port)) = (&state.nodes()[task.node], task.listener?);
         let is_silent = !node.online && !is_reporting(&node.name);
@@ -42,7 +42,7 @@ pub fn route(state: &State, id: JobId, is_reporting: impl Fn(&NodeName) -> bool)
 }
 
 pub fn endpoint(state: &State, job: &Job) -> Option<String> {
-    let url = state.gateways().values().next().filter(|_| job.range().is_some() && !job.is_finished())?;
+    let url = state.gateways().values().next().filter(|_| job.is_inference() && !job.is_finished())?;
     Some(format!("{url}/{}", job.spec.name))
 }
 
@@ -50,7 +50,7 @@ pub fn serving_view(state: &State, job: &Job) -> ServingView {
     let Serving { probe, drain, max_wait, public, expose, target_concurrency, cooldown } = &*job.spec.serving;
     ServingView {
         ready_replicas: state.replicas_of(job).filter(|task| state.is_ready(task)).count() as u32,
-        wanted_replicas: job.ceiling(),
+        wanted_replicas: job.wanted_replicas(),
         version: job.model.version + 1,
         rollout: (job.model.latest > 0).then(|| rollout_view(state, job)),
         ready: probe.path.clone(),
@@ -103,6 +103,6 @@ pub fn reserved_names(state: &State) -> impl Iterator<Item = ReservedName> {
 pub fn reserved_name(state: &State, name: &str) -> Option<ReservedName> {
     let (user, until) = state.names().get(name).filter(|_| !state.index().by_name.contains_key(name))?;
     let view =
-        || ReservedName { name: name.to_owned(), user: user.to_string(), until: state.on_the_wall(*until).rfc3339() };
+        || ReservedName { name: name.to_owned(), user: user.to_string(), until: state.to_wall_clock(*until).rfc3339() };
     (state.now() < *until).then(view)
 }

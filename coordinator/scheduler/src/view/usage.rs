@@ -8,7 +8,7 @@ use neap_spec::units::Time;
 
 use crate::priority::{self, FairTree, Member};
 use crate::refusal::Refusal;
-use crate::state::{DAY_MS, DAYS_KEPT_APART, Day, State, first_of_month};
+use crate::state::{DAY_MS, DAYS_KEPT_APART, DailyUsage, State, first_of_month};
 
 const HOUR_MS: f64 = 3_600_000.0;
 
@@ -50,7 +50,7 @@ pub fn usage_records(state: &State, since: Option<Time>, until: Option<Time>) ->
     }
     let mut records = Vec::new();
     for (association, account) in state.accounts() {
-        let mut kept: BTreeMap<u64, Day> = BTreeMap::new();
+        let mut kept: BTreeMap<u64, DailyUsage> = BTreeMap::new();
         let charged = account.usage.days.iter().map(|(&day, &figures)| (day, figures));
         for (day, figures) in charged.chain(account.uncharged_days(now)) {
             kept.entry(if day < first_apart { first_of_month(day) } else { day }).or_default().add(&figures);
@@ -77,8 +77,8 @@ fn date(day: u64) -> String {
     Time(day * DAY_MS).rfc3339()[..10].to_owned()
 }
 
-impl From<&Day> for UsageFigures {
-    fn from(day: &Day) -> Self {
+impl From<&DailyUsage> for UsageFigures {
+    fn from(day: &DailyUsage) -> Self {
         let [guaranteed, minimum, preemptible, surplus] = day.gpu_ms.map(|time| time as f64 / HOUR_MS);
         Self {
             guaranteed_gpu_hours: guaranteed + minimum,

@@ -1,4 +1,4 @@
-//! Why a job is where it is, with the numbers. Every reason comes from the check that the round itself makes.
+//! Why a job is in its state, with the numbers. Every reason comes from the check that the round itself makes.
 
 use std::collections::BTreeSet;
 
@@ -10,10 +10,10 @@ use neap_spec::units::{Time, format_duration};
 
 use super::jobs::{job_view, why_never};
 use super::standing::{expected_start, standing};
-use super::why_waiting::{over, why_avoided, why_held, why_queued};
+use super::why_waiting::{over_limit, why_avoided, why_held, why_queued};
 use crate::plan::{Ledger, Request};
 use crate::round::{self, Context, Obstacle, QueueHeads};
-use crate::state::{Fate, Job, Phase, State, Task, TaskPhase, Total};
+use crate::state::{AfterStop, Job, Phase, State, Task, TaskPhase, Total};
 
 pub fn explain_finished(job: &JobView) -> Explanation {
     let message = match job.state {
@@ -46,15 +46,15 @@ pub fn explain(state: &State, context: &Context, id: JobId) -> Explanation {
             vec![status("nothing starts until the nodes have said what they did since the restored backup")]
         }
         Phase::Waiting if never.is_some() => {
-            never.into_iter().map(|text| clearing("hardware", text, "add such nodes, or cancel it")).collect()
+            never.into_iter().map(|text| with_remedy("hardware", text, "add such nodes, or cancel it")).collect()
         }
         Phase::Waiting if view.state == JobState::Held => why_held(state, &context.holds.reserved_limits, job),
         Phase::Waiting => why_queued(state, &Request::job(state, job)),
         Phase::Placed => vec![why_not_started(state, job)],
         Phase::Started if view.state == JobState::Starting => vec![status("its nodes have been told to start it")],
-        Phase::Started if job.range().is_some() => why_this_size(state, &context.candidates.heads, job),
+        Phase::Started if job.is_inference() => why_this_size(state, &context.candidates.heads, job),
         Phase::Started => vec![status(format!("attempt {} has all that it asked for", job.attempt))],
-        Phase::Stopping(fate) => vec![why_stopping(state, job, fate)],
+        Phase::Stopping(after_stop) => vec![why_stopping(state, job, after_stop)],
         Phase::Paused => vec![status(format!("`neap resume {id}` puts it at the back of the queue"))],
         Phase::Finished(_) => return explain_finished(&view),
     };
@@ -67,11 +67,11 @@ pub fn explain(state: &State, context: &Context, id: JobId) -> Explanation {
         state: view.state,
         reasons,
         standing,
-        expected_start: start.map(|time| state.on_the_wall(time).rfc3339()),
+        expected_start: start.map(|time| state.to_wall_clock(time).rfc3339()),
     }
 }
 
-/// By the next element to start, if any is left.
+/// Explains an array by its next element to start, if any is left.
 fn explain_array(state: &State, context: &Context, job: &Job, array: &ArrayView, shown: JobState) -> Explanation {
     let live = job.elements.iter().map(|elements| &elements.live);
     let next =
@@ -96,7 +96,7 @@ fn explain_array(state: &State, context: &Context, job: &Job, array: &ArrayView,
 
 fn why_this_size(state: &State, heads: &QueueHeads, job: &Job) -> Vec<Reason> {
     let replicas = counted((job.minimum.len() + job.surplus.len() - job.model.replacing.len()) as u64, "replica");
-    let (min, max) = job.range().map_or((0, 0), |range| (range.min, range.max));
+    let (min, max) = job.replica_range().map_or((0, 0), |range| (range.min, range.max));
     let mut reasons = vec![status(format!("it has room for {replicas}, in a range of {min} to {max}"))];
     for task in state.tasks_of(job).filter(|task| task.crashes > 0) {
         if let TaskPhase::Planned(launch) = task.phase {
@@ -109,14 +109,14 @@ fn why_this_size(state: &State, heads: &QueueHeads, job: &Job) -> Vec<Reason> {
         let request = Request::replica(state, job, Tier::Minimum);
         let excesses = Ledger::of_request(state, &request, Total::HoldingGuaranteed).excesses(&request);
         reasons.extend(excesses.is_empty().then(|| why_queued(state, &request)).into_iter().flatten());
-        reasons.extend(excesses.into_iter().map(|excess| over(excess, "a replica")));
+        reasons.extend(excesses.into_iter().map(|excess| over_limit(excess, "a replica")));
     } else if job.is_below_maximum() {
         reasons.extend(why_not_growing(state, heads, job));
         let avoided = Request::replica(state, job, Tier::Surplus).avoided;
         reasons.extend(avoided.into_iter().map(|node| why_avoided(state, job, node)));
     }
     if let Some(target) = job.spec.serving.target_concurrency {
-        let wanted = counted(job.ceiling(), "replica");
+        let wanted = counted(job.wanted_replicas(), "replica");
         reasons.push(reason("demand", format!("at {target} requests each, its load needs {wanted}")));
     }
     reasons.extend(why_not_ready(state, job));
@@ -129,7 +129,7 @@ fn why_not_growing(state: &State, heads: &QueueHeads, job: &Job) -> Vec<Reason> 
     let (code, message, remedy) = match round::next_replica(state, job, &round::waiting_shapes(state, heads)) {
         Ok(_) => return Vec::new(),
         Err(Obstacle::Limits(excesses)) => {
-            return excesses.into_iter().map(|excess| over(excess, "another replica")).collect();
+            return excesses.into_iter().map(|excess| over_limit(excess, "another replica")).collect();
         }
         Err(Obstacle::GrowDelay(Some(time))) => {
             let wait = wait_until(state, time);
@@ -152,8 +152,8 @@ fn why_not_growing(state: &State, heads: &QueueHeads, job: &Job) -> Vec<Reason> 
 }
 
 fn why_gated(state: &State, job: &Job) -> Reason {
-    let origin = state.origin(job);
-    match (&origin.gate.awaits[..], origin.spec.array.as_ref().and_then(|array| array.at_once)) {
+    let array_or_job = state.array_or_self(job);
+    match (&array_or_job.gate.awaits[..], array_or_job.spec.array.as_ref().and_then(|array| array.at_once)) {
         ([first, others @ ..], _) => {
             let shown = state.job_state(&state.jobs()[&first.job]);
             let more = if others.is_empty() { String::new() } else { format!(", and for {} more", others.len()) };
@@ -161,7 +161,7 @@ fn why_gated(state: &State, job: &Job) -> Reason {
         }
         ([], Some(most)) => {
             let message = format!("its array lets {} be queued or running at once", counted(most, "element"));
-            clearing("array-limit", message, "its turn comes as earlier ones end")
+            with_remedy("array-limit", message, "its turn comes as earlier ones end")
         }
         ([], None) => status("it is about to join the queue"),
     }
@@ -175,12 +175,12 @@ fn why_not_ready(state: &State, job: &Job) -> Option<Reason> {
 }
 
 fn why_not_replaced(state: &State, job: &Job) -> Option<Reason> {
-    let leaving = || state.replicas_of(job).filter(|task| state.is_leaving(task));
+    let leaving = || state.replicas_of(job).filter(|task| state.needs_replacing(task));
     let first = leaving().next()?;
     let count = counted(leaving().count() as u64, "replica");
     let cause = if state.is_outdated(first) { "of another version" } else { "on drained hardware" };
     let is_awaited = |task: &&Task| {
-        !state.is_leaving(task) && !state.is_up(task) && (state.is_outdated(first) || state.is_replacement(task))
+        !state.needs_replacing(task) && !state.is_up(task) && (state.is_outdated(first) || state.is_replacement(task))
     };
     let awaited = match state.replicas_of(job).find(is_awaited) {
         Some(task) => format!("{} to be ready", state.describe_task(task)),
@@ -201,11 +201,11 @@ fn why_not_started(state: &State, job: &Job) -> Reason {
     reason("waiting-for-room", format!("it has its room, and starts once the stopping tasks of {awaited} are gone"))
 }
 
-fn why_stopping(state: &State, job: &Job, fate: &Fate) -> Reason {
-    let next = match fate {
-        Fate::Requeue { .. } => "is queued again",
-        Fate::Pause => "is paused",
-        Fate::Finish(_) => "is over",
+fn why_stopping(state: &State, job: &Job, after_stop: &AfterStop) -> Reason {
+    let next = match after_stop {
+        AfterStop::Requeue { .. } => "is queued again",
+        AfterStop::Pause => "is paused",
+        AfterStop::Finish(_) => "is over",
     };
     let (tasks, grace) = (counted(job.tasks.len() as u64, "task"), format_duration(job.spec.grace));
     let is_draining = state.tasks_of(job).any(|task| task.replica.drain_until.is_some());
@@ -233,7 +233,7 @@ pub fn reason(code: &str, message: String) -> Reason {
     Reason { code: code.to_owned(), message, remedy: None, excess: None }
 }
 
-pub fn clearing(code: &str, message: String, remedy: impl Into<String>) -> Reason {
+pub fn with_remedy(code: &str, message: String, remedy: impl Into<String>) -> Reason {
     Reason { remedy: Some(remedy.into()), ..reason(code, message) }
 }
 

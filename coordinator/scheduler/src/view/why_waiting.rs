@@ -9,11 +9,11 @@ use neap_spec::units::{Time, format_duration};
 
 use super::in_the_way::{on_its_nodes, using_its_limits};
 use super::standing::known_release;
-use super::why::{clearing, reason, wait_until};
+use super::why::{reason, wait_until, with_remedy};
 use crate::limits;
 use crate::plan::{self, Filter, Request};
 use crate::round::{self, LimitReservations};
-use crate::state::{Demand, FAILURES_TO_AVOID, Job, Level, NodeId, RunTime, State};
+use crate::state::{Demand, FAILURES_TO_AVOID, Job, NodeId, ReclaimLevel, RunTime, State};
 
 pub fn why_held(state: &State, reserved_limits: &LimitReservations, job: &Job) -> Vec<Reason> {
     let excesses = limits::excesses(state, job.association(), &job.demand());
@@ -23,7 +23,7 @@ pub fn why_held(state: &State, reserved_limits: &LimitReservations, job: &Job) -
             true => format!("; it should fit in {}", wait_until(state, time)),
             false => "; it should fit once what is ending has gone".to_owned(),
         });
-        let mut reasons: Vec<Reason> = excesses.into_iter().map(|excess| over(excess, "this job")).collect();
+        let mut reasons: Vec<Reason> = excesses.into_iter().map(|excess| over_limit(excess, "this job")).collect();
         if let Some(remedy) = reasons.last_mut().and_then(|last| last.remedy.as_mut()) {
             remedy.extend(users.into_iter().chain(release));
         }
@@ -31,14 +31,17 @@ pub fn why_held(state: &State, reserved_limits: &LimitReservations, job: &Job) -
     }
     let (code, mut reasons) = (Hold::BehindHeldJob.to_string(), Vec::new());
     let blocker = limits::blockers(state, job.association()).of(state, &job.demand());
-    if let Some(first) = blocker.filter(|&first| first <= job.place()).map(|first| first.job) {
+    if let Some(first) = blocker.filter(|&first| first <= job.queue_position()).map(|first| first.job) {
         let before = if first == job.id { "an older minimum".to_owned() } else { format!("job {first}") };
         let message = format!("it fits its limits, but held jobs are released in order, and {before} does not fit yet");
-        reasons.push(clearing(&code, message, format!("it is released once {before} is, or is cancelled")));
+        reasons.push(with_remedy(&code, message, format!("it is released once {before} is, or is cancelled")));
     }
-    let stakes = reserved_limits.conflicts(state, job, &mut BTreeMap::new());
-    for stake in stakes.into_iter().filter(|stake| stake.binds(state.now()) && stake.holder < job.place()) {
-        let (senior, excess) = (&state.jobs()[&stake.holder.job], &stake.excess);
+    let reservations = reserved_limits.conflicts(state, job, &mut BTreeMap::new());
+    for reserved in reservations
+        .into_iter()
+        .filter(|reserved| reserved.binds(state.now()) && reserved.holder < job.queue_position())
+    {
+        let (senior, excess) = (&state.jobs()[&reserved.holder.job], &reserved.excess);
         let message = format!(
             "job {} has waited for {}, and needs {} of {}, which is {} with {} in use",
             senior.id,
@@ -51,30 +54,30 @@ pub fn why_held(state: &State, reserved_limits: &LimitReservations, job: &Job) -
         let gap =
             round::estimate_release(state, senior).map(|each| each.release.since(state.now())).unwrap_or_default();
         let remedy = format!("it is released once job {} starts{}", senior.id, sooner(job, gap));
-        reasons.push(clearing(&code, message, remedy));
+        reasons.push(with_remedy(&code, message, remedy));
     }
     reasons
 }
 
 pub fn why_queued(state: &State, request: &Request) -> Vec<Reason> {
     let (Request { job, demand, .. }, reach) = (request, request.reach());
-    let mut fenced: BTreeMap<Filter, u64> = BTreeMap::new();
+    let mut filtered: BTreeMap<Filter, u64> = BTreeMap::new();
     let (mut have, mut open) = (0, 0);
     for node in state.nodes().fitting(&demand.shape, reach) {
         let room = state.nodes()[node].room(reach);
-        let seats = plan::tasks_fitting(state, demand, node, room);
-        (have, open) = (have + seats, open + seats.min(plan::tasks_allowed(state, request, node)));
-        for (fence, _) in plan::filters(state, request, node, || room).filter(|&(_, left)| left < seats) {
-            *fenced.entry(fence).or_default() += 1;
+        let fitting = plan::tasks_fitting(state, demand, node, room);
+        (have, open) = (have + fitting, open + fitting.min(plan::tasks_allowed(state, request, node)));
+        for (filter, _) in plan::filters(state, request, node, || room).filter(|&(_, left)| left < fitting) {
+            *filtered.entry(filter).or_default() += 1;
         }
     }
     for at in drains_of_busy_nodes(state, request) {
-        *fenced.entry(Filter::PlannedDrain(at)).or_default() += 1;
+        *filtered.entry(Filter::PlannedDrain(at)).or_default() += 1;
     }
     let young = plan::excesses_from_protected_jobs(state, request).into_iter().map(|excess| {
         let message =
             format!("{}, and its user's own preemptible training has part of that", limits::describe_limit(&excess));
-        clearing("min-run-time", message, "that gives way once it has had its min_run_time")
+        with_remedy("min-run-time", message, "that gives way once it has had its min_run_time")
     });
     let mut reasons: Vec<Reason> = young.collect();
     if have < demand.count.into() || open >= demand.count.into() && reasons.is_empty() {
@@ -82,17 +85,17 @@ pub fn why_queued(state: &State, request: &Request) -> Vec<Reason> {
         reasons.extend(why_incapable(state, demand));
     }
     if open < demand.count.into() {
-        reasons.extend(fenced.into_iter().map(|(fence, nodes)| why_filtered(state, request, fence, nodes)));
+        reasons.extend(filtered.into_iter().map(|(filter, nodes)| why_filtered(state, request, filter, nodes)));
     }
     let unbarred = Demand { shape: job.spec.shape.clone(), ..demand.clone() };
     let barred = limits::model_excesses(state, job.association(), &unbarred).into_iter();
-    reasons.extend(barred.map(|excess| over(excess, "to use that model, it")));
+    reasons.extend(barred.map(|excess| over_limit(excess, "to use that model, it")));
     for model in plan::models_kept_for_starving(state, job) {
         let message = format!("it keeps off {model} GPUs, whose limit a job that has waited long needs");
-        reasons.push(clearing("reserved", message, "it can start on other GPUs, or once that job has started"));
+        reasons.push(with_remedy("reserved", message, "it can start on other GPUs, or once that job has started"));
     }
     if let Some(reservation) = state.reservations().get(&job.id) {
-        let nodes = counted(reservation.seats.len() as u64, "node");
+        let nodes = counted(reservation.tasks_by_node.len() as u64, "node");
         let message = format!("it is gathering {nodes}, where only work that will not delay it may start");
         reasons.push(reason("reservation", message));
     }
@@ -102,27 +105,28 @@ pub fn why_queued(state: &State, request: &Request) -> Vec<Reason> {
 /// Counts the nodes that would suit the demand if their agents were upgraded.
 fn why_incapable(state: &State, demand: &Demand) -> Option<Reason> {
     let upgraded = demand.clone().without_capabilities();
-    let builds = state.nodes().builds().iter();
-    let outdated = builds.filter(|(build, _)| build.capacity(&demand.shape) < build.capacity(&upgraded.shape));
+    let node_types = state.nodes().node_types().iter();
+    let outdated =
+        node_types.filter(|(node_type, _)| node_type.capacity(&demand.shape) < node_type.capacity(&upgraded.shape));
     let nodes = Some(outdated.map(|(_, &nodes)| nodes).sum::<u64>()).filter(|&nodes| nodes > 0)?;
     let message = format!("it cannot use {} whose agent lacks {}", counted(nodes, "node"), demand.shape.capabilities);
-    Some(clearing("hardware", message, "upgrade neap there, or submit the job without that option"))
+    Some(with_remedy("hardware", message, "upgrade neap there, or submit the job without that option"))
 }
 
-/// Those that will keep the job waiting even when other training has ended.
+/// The times of the planned drains that will keep the job waiting even after other training has ended.
 fn drains_of_busy_nodes(state: &State, request: &Request) -> Vec<Time> {
     let (demand, drain) = (&request.demand, |node| plan::drain_in_the_way(state, request.job, node, state.now()));
-    if plan::has_room_within(state, demand, Level::WithoutTraining, |node| drain(node).map_or(u64::MAX, |_| 0)) {
+    if plan::has_room_within(state, demand, ReclaimLevel::WithoutTraining, |node| drain(node).map_or(u64::MAX, |_| 0)) {
         return Vec::new();
     }
     let is_busy =
         |&node: &NodeId| plan::tasks_fitting(state, demand, node, state.nodes()[node].room(request.reach())) == 0;
-    state.nodes().fitting(&demand.shape, Level::WithoutTraining).filter(is_busy).filter_map(drain).collect()
+    state.nodes().fitting(&demand.shape, ReclaimLevel::WithoutTraining).filter(is_busy).filter_map(drain).collect()
 }
 
 fn why_no_room(state: &State, request: &Request, have: u64) -> Reason {
     let demand = &request.demand;
-    let (reach, shape) = (Level::within_reach_of(demand.tier), &demand.shape);
+    let (reach, shape) = (ReclaimLevel::within_reach_of(demand.tier), &demand.shape);
     let needs = match demand.is_training() {
         true => format!("{} with {shape}", counted(demand.count, "node")),
         false => format!("{} of {shape}", counted(demand.count, "replica")),
@@ -131,20 +135,21 @@ fn why_no_room(state: &State, request: &Request, have: u64) -> Reason {
     let mut remedy = "it can start when other training ends";
     if have >= demand.count.into() {
         message += ", but only on more nodes than max_nodes allows";
-    } else if !plan::has_room(state, demand, Level::WithoutTraining) {
-        let has_minimums = state.nodes().ids().any(|node| state.nodes()[node].load(Level::WithoutTraining).cores > 0);
+    } else if !plan::has_room(state, demand, ReclaimLevel::WithoutTraining) {
+        let has_minimums =
+            state.nodes().ids().any(|node| state.nodes()[node].load(ReclaimLevel::WithoutTraining).cores > 0);
         let minimums = if has_minimums { "held by inference minimums or " } else { "" };
         message += &format!(
             "; even with all other training gone, too much would be {minimums}out of service (see `neap nodes`)"
         );
         remedy = if has_minimums { "bring nodes back, or lower a minimum" } else { "bring nodes back" };
     } else if shape.gpus > 1 {
-        let gpus = |node| state.nodes()[node].suiting(shape, state.nodes()[node].room(reach)).gpus.count();
+        let gpus = |node| state.nodes()[node].usable_by(shape, state.nodes()[node].room(reach)).gpus.count();
         let most = state.nodes().ids().map(gpus).max().unwrap_or(0);
         message += &format!("; the roomiest node has {}", counted(most, "GPU"));
     }
     let jobs = on_its_nodes(state, request).map(|jobs| format!("; where it should fit soonest, {jobs} in the way"));
-    clearing("hardware", message, format!("{remedy}{}", jobs.unwrap_or_default()))
+    with_remedy("hardware", message, format!("{remedy}{}", jobs.unwrap_or_default()))
 }
 
 pub fn why_avoided(state: &State, job: &Job, node: NodeId) -> Reason {
@@ -154,29 +159,29 @@ pub fn why_avoided(state: &State, job: &Job, node: NodeId) -> Reason {
         true => format!("{} of {user}'s in a row could not be launched", counted(streak.faults, "task")),
         false => format!("{} of {user}'s in a row failed, unlike those elsewhere", counted(streak.failures, "job")),
     };
-    let wait = wait_until(state, streak.lapses());
+    let wait = wait_until(state, streak.expiry());
     let remedy =
         format!("it can start on another node; {name} is tried again in {wait}, or after `neap undrain {name}`");
-    clearing("failing-node", format!("it keeps off {name}, where {failed}; the last: {}", streak.problem), remedy)
+    with_remedy("failing-node", format!("it keeps off {name}, where {failed}; the last: {}", streak.problem), remedy)
 }
 
-fn why_filtered(state: &State, request: &Request, fence: Filter, nodes: u64) -> Reason {
+fn why_filtered(state: &State, request: &Request, filter: Filter, nodes: u64) -> Reason {
     let (job, settings) = (request.job, &state.policy().scheduling);
     let room = format!("the room on {}", counted(nodes, "node"));
-    match fence {
+    match filter {
         Filter::MinRunTime => {
             let jobs = state.index().preemptible.iter().map(|(_, job)| &state.jobs()[job]);
             let first =
                 jobs.filter_map(|job| plan::protected_until(state, job, state.now())).min().unwrap_or(state.now());
             let least = format_duration(settings.min_run_time);
             let message = format!("{room} is preemptible training's, which has not had its min_run_time of {least}");
-            clearing("min-run-time", message, format!("the first can give way in {}", wait_until(state, first)))
+            with_remedy("min-run-time", message, format!("the first can give way in {}", wait_until(state, first)))
         }
         Filter::Failures(node) => why_avoided(state, job, node),
         Filter::KeptCores => {
             let kept = counted(settings.cores_kept_per_gpu, "core");
             let message = format!("{room} includes {kept} for each free GPU, which cores_kept_per_gpu keeps back");
-            clearing("kept-cores", message, "it can start when other work ends, or with fewer --cores")
+            with_remedy("kept-cores", message, "it can start when other work ends, or with fewer --cores")
         }
         Filter::PlannedDrain(at) => {
             let runs = match job.time_limit() {
@@ -187,12 +192,18 @@ fn why_filtered(state: &State, request: &Request, fence: Filter, nodes: u64) -> 
             };
             let gap = at.since(state.moment().wall).saturating_sub(job.spec.grace);
             let message = format!("{room} is to be drained at {}, and {runs}", at.rfc3339());
-            clearing("planned-drain", message, format!("it can start there after `neap undrain`{}", sooner(job, gap)))
+            with_remedy(
+                "planned-drain",
+                message,
+                format!("it can start there after `neap undrain`{}", sooner(job, gap)),
+            )
         }
         Filter::Reservation(holder) => {
             let stay = plan::occupancy(state, request, &state.jobs()[&holder]).certain.map(whole_seconds);
             let runs = match (request.run_time, stay) {
-                (_, Some(stay)) if !request.demand.is_firm() && state.jobs()[&holder].demand().is_firm() => {
+                (_, Some(stay))
+                    if !request.demand.is_non_preemptible() && state.jobs()[&holder].demand().is_non_preemptible() =>
+                {
                     format!("this job could not be preempted for {stay}")
                 }
                 (_, Some(stay)) => format!("this job's time limit is {stay}"),
@@ -205,14 +216,18 @@ fn why_filtered(state: &State, request: &Request, fence: Filter, nodes: u64) -> 
             let gap = state.reservations()[&holder].start.since(state.now());
             let due = if gap.as_secs() > 0 { format!("in {}", whole_seconds(gap)) } else { "shortly".to_owned() };
             let message = format!("{room} is reserved for job {holder}, due {due}, and {runs}");
-            clearing("reserved", message, format!("the reservation ends when job {holder} starts{}", sooner(job, gap)))
+            with_remedy(
+                "reserved",
+                message,
+                format!("the reservation ends when job {holder} starts{}", sooner(job, gap)),
+            )
         }
     }
 }
 
-/// The end of a remedy, for training that could use a gap.
+/// The end of a remedy, for training that could run in the gap with a shorter time limit.
 fn sooner(job: &Job, gap: Duration) -> String {
-    match job.range().is_none() && gap.as_secs() > 0 {
+    match job.is_training() && gap.as_secs() > 0 {
         true => format!("; with a --time under {}, it would not have to wait for that", whole_seconds(gap)),
         false => String::new(),
     }
@@ -222,7 +237,7 @@ fn whole_seconds(time: Duration) -> String {
     format_duration(Duration::from_secs(time.as_secs()))
 }
 
-pub fn over(excess: Excess, subject: &str) -> Reason {
+pub fn over_limit(excess: Excess, subject: &str) -> Reason {
     let verb = if excess.in_use == 1 { "is" } else { "are" };
     let mut message = format!(
         "{}, {} {verb} in use, {subject} needs {}",

@@ -1,12 +1,7 @@
-//! The rules, tested on the real scheduler with pretend nodes.
+//! The scheduling rules, tested on the real scheduler with simulated nodes.
 
-mod crowds;
 mod layers;
+mod player;
 mod random;
-mod script;
-mod script_hardware;
-mod script_options;
-mod script_policy;
-mod script_questions;
-mod script_serving;
+mod rank_cache;
 mod world;

@@ -18,8 +18,9 @@ pub struct World {
     pub nodes: BTreeMap<NodeName, Node>,
     pub now: Time,
     journal: Vec<(Time, Vec<Event>)>,
-    /// Every task that a node has started or been told to stop.
+    /// The job of each task that a node has started.
     pub starts: Vec<JobId>,
+    /// The job of each task that a node has been told to stop.
     pub stops: Vec<JobId>,
 }
 
@@ -27,7 +28,7 @@ pub struct Node {
     pub hardware: Hardware,
     pub agent: AgentId,
     pub is_silent: bool,
-    /// Every launch here fails through the node's fault.
+    /// Whether every launch here fails through the node's fault.
     pub is_sick: bool,
     pub processes: BTreeMap<TaskId, Process>,
     ended: BTreeMap<TaskId, Exit>,
@@ -81,7 +82,7 @@ impl World {
         self.scheduler.advance(self.now);
     }
 
-    /// As in the coordinator, a round runs only if it is due. Returns what would go to the journal.
+    /// Runs a round if one is due, as the coordinator does. Returns the events that would go to the journal.
     pub fn commit(&mut self) -> Vec<Event> {
         if self.scheduler.is_round_due() {
             self.scheduler.round();
@@ -91,7 +92,7 @@ impl World {
         events
     }
 
-    /// The scheduler is replaced by one that knows only what was stored.
+    /// Replaces the scheduler with one that knows only what was stored.
     pub fn restart(&mut self, from_snapshot: bool) {
         if from_snapshot {
             let stored = codec::encode(&self.scheduler.state().snapshot());
@@ -104,7 +105,7 @@ impl World {
         self.scheduler.round();
     }
 
-    /// The node gets its commands. A task that is told to stop runs on until the test ends it.
+    /// Gives a node its commands. A task that is told to stop runs on until the test ends it.
     pub fn deliver(&mut self, name: &NodeName) {
         let node = self.nodes.get_mut(name).unwrap();
         for command in view::commands(self.scheduler.state(), name) {

@@ -1,4 +1,4 @@
-//! What each event does. Nothing here decides: no policy is consulted, so a later one cannot rewrite history.
+//! How each event changes the state. Nothing here makes a decision, so a later policy cannot rewrite history.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use neap_spec::text::counted;
 use neap_spec::units::format_duration;
 
 use super::State;
-use crate::state::{Event, Fate, Line, Node, NodeId, Phase, Reservation, TaskPhase};
+use crate::state::{AfterStop, Event, JobClass, Node, NodeId, Phase, Reservation, TaskPhase};
 
 const IN_DOUBT: &str = "it was paused by a restore, since it may have run after the backup was taken";
 const POLICIES_KEPT: usize = 5;
@@ -70,7 +70,7 @@ impl State {
             }
             Event::DrainPlanned { node, at } => _ = self.planned_drains.insert(self.node_id(node), *at),
             Event::Submitted { job, spec } => self.add_submitted(*job, spec),
-            Event::Recalled { job, awaited, state } => self.settle(*job, *awaited, *state),
+            Event::DependencyEnded { job, awaited, state } => self.resolve_dependency(*job, *awaited, *state),
             Event::Admitted { jobs } => jobs.iter().for_each(|&job| self.admit_to_queue(job)),
             Event::Retried { job, node } => {
                 self.job_mut(*job).retries_used += 1;
@@ -78,31 +78,33 @@ impl State {
                     self.edit_held_job(*job, |job| _ = job.failed_on.insert(node));
                 }
             }
-            Event::Doubted { jobs } => self.doubt(jobs),
+            Event::MarkedInDoubt { jobs } => self.mark_in_doubt(jobs),
             Event::PausedForDoubt { job } => self.pause_for_doubt(*job),
             Event::Amended { job, time_limit, nice } => self.amend(*job, *time_limit, *nice),
             Event::Rescaled { job, range } => {
                 self.edit_held_job(*job, |job| job.spec.work = Work::Inference(*range));
                 let detail = format!("{} to {}", range.min, counted(range.max, "replica"));
-                self.tell(*job, Milestone::Changed, Some(detail));
+                self.note_milestone(*job, Milestone::Changed, Some(detail));
                 self.note_size(*job);
             }
-            Event::Held { like } => self.line_of(*like).hold(None, None),
+            Event::Held { like } => self.class_of(*like).hold(None, None),
             Event::HeldBehind { from } => {
-                let (terms, place) = (self.jobs[from].terms(), self.jobs[from].place());
-                self.line_of(*from).hold(Some(terms), Some(place));
+                let (subclass, position) = (self.jobs[from].subclass(), self.jobs[from].queue_position());
+                self.class_of(*from).hold(Some(subclass), Some(position));
             }
-            Event::Released { like, before, by_terms } => {
-                let terms = by_terms.then(|| self.jobs[like].terms());
-                self.line_of(*like).release(terms, *before);
+            Event::Released { like, before, only_subclass } => {
+                let subclass = only_subclass.then(|| self.jobs[like].subclass());
+                self.class_of(*like).release(subclass, *before);
             }
-            Event::Reserved { job, seats, start, term } => {
-                let seats = seats.iter().map(|(node, tasks)| (self.node_id(node), *tasks)).collect();
-                let reservation = Reservation { seats, start: *start, planned_at: self.now, term: *term };
+            Event::Reserved { job, tasks_by_node, start, term } => {
+                let tasks_by_node = tasks_by_node.iter().map(|(node, tasks)| (self.node_id(node), *tasks)).collect();
+                let reservation = Reservation { tasks_by_node, start: *start, planned_at: self.now, term: *term };
                 self.set_reservation(*job, Some(reservation));
             }
             Event::Unreserved { job } => self.set_reservation(*job, None),
-            Event::Placed { launch, job, tier, seats, victims } => self.place(*launch, *job, *tier, seats, victims),
+            Event::Placed { launch, job, tier, allocations, victims } => {
+                self.place(*launch, *job, *tier, allocations, victims)
+            }
             Event::Withdrawn { launch } => self.withdraw(*launch),
             Event::Started { launch, ports } => self.start(*launch, ports),
             Event::Running { task } => {
@@ -117,31 +119,31 @@ impl State {
                 self.note_launch(self.tasks[task].job, self.tasks[task].node);
                 self.note_if_running(self.tasks[task].job);
                 self.note_size(self.tasks[task].job);
-                if let Some(model) = self.jobs.get_mut(&self.tasks[task].job).filter(|job| job.range().is_some()) {
+                if let Some(model) = self.jobs.get_mut(&self.tasks[task].job).filter(|job| job.is_inference()) {
                     model.faulty_nodes.clear();
                 }
             }
-            Event::Ended { task, exit, fate } => {
+            Event::Ended { task, exit, after_stop } => {
                 let job = self.end_task(*task, exit);
-                match (fate, &self.jobs[&job].phase) {
-                    (Some(Fate::Pause), _) => self.pause_in_doubt(job),
-                    (Some(fate), _) | (None, Phase::Stopping(fate)) => {
-                        self.stop_job(job, StopReason::Sibling, fate.clone())
+                match (after_stop, &self.jobs[&job].phase) {
+                    (Some(AfterStop::Pause), _) => self.pause_in_doubt(job),
+                    (Some(after_stop), _) | (None, Phase::Stopping(after_stop)) => {
+                        self.stop_job(job, StopReason::Sibling, after_stop.clone())
                     }
                     _ => self.note_if_running(job),
                 }
             }
             Event::Crashed { task, exit, successor, launch, crashes, at } => {
-                self.succeed(*task, exit, (*successor, *launch), *crashes, *at)
+                self.restart_replica(*task, exit, (*successor, *launch), *crashes, *at)
             }
-            Event::Stopped { job, reason, fate } => self.stop_job(*job, *reason, fate.clone()),
+            Event::Stopped { job, reason, after_stop } => self.stop_job(*job, *reason, after_stop.clone()),
             Event::Shrunk { task } => self.stop_task(*task, StopReason::Shrunk),
             Event::Evacuated { task, message } => {
                 self.job_mut(self.tasks[task].job).message = Some(message.clone());
                 self.stop_task(*task, StopReason::GpuFailed);
             }
             Event::Promoted { task } => {
-                // A replacement that is needed for the minimum replaces nothing any more.
+                // A replacement that joins the minimum no longer replaces another replica.
                 self.jobs.entry(self.tasks[task].job).and_modify(|job| _ = job.model.replacing.remove(task));
                 self.edit_task(*task, |task| task.tier = Tier::Minimum);
             }
@@ -155,11 +157,11 @@ impl State {
                 let (position, now) = (self.last.position, self.now);
                 self.edit_job(*job, |job| {
                     (job.position, job.resumed_at) = (position, Some(now));
-                    // Another element may have taken its turn.
+                    // The array's limit on running elements may have been reached meanwhile.
                     job.gate.is_shut |= job.spec.element.is_some();
                 });
-                self.tell(*job, Milestone::Resumed, None);
-                self.stop_job(*job, StopReason::Paused, Fate::Requeue { message: None });
+                self.note_milestone(*job, Milestone::Resumed, None);
+                self.stop_job(*job, StopReason::Paused, AfterStop::Requeue { message: None });
             }
             Event::Delayed { job, setbacks, until } => {
                 let job = self.job_mut(*job);
@@ -188,7 +190,7 @@ impl State {
             Event::PausedForGpuFaults { origin, jobs, message } => {
                 self.job_mut(*origin).gpu_faults.clear();
                 for &job in jobs {
-                    self.stop_job(job, StopReason::GpuFailed, Fate::Pause);
+                    self.stop_job(job, StopReason::GpuFailed, AfterStop::Pause);
                     self.job_mut(job).message = Some(message.clone());
                 }
             }
@@ -231,16 +233,16 @@ impl State {
             }
             job.spec.defaults.iter_mut().for_each(|defaults| defaults.time &= limit.is_none());
         });
-        // Their shims keep the time.
+        // The shims enforce the time limit, so their nodes need new commands.
         let nodes: Vec<NodeId> = self.tasks_of(&self.jobs[&id]).map(|task| task.node).collect();
         self.touched.nodes.extend(nodes);
         let limit = limit.map(|limit| format!("time limit {}", format_duration(limit)));
         let changes: Vec<String> = limit.into_iter().chain(nice.map(|nice| format!("nice {nice}"))).collect();
-        self.tell(id, Milestone::Changed, Some(changes.join(", ")));
+        self.note_milestone(id, Milestone::Changed, Some(changes.join(", ")));
     }
 
     fn pause_in_doubt(&mut self, job: JobId) {
-        self.stop_job(job, StopReason::Paused, Fate::Pause);
+        self.stop_job(job, StopReason::Paused, AfterStop::Pause);
         self.job_mut(job).message = Some(IN_DOUBT.to_owned());
     }
 
@@ -248,17 +250,17 @@ impl State {
         self.nodes.find(name).expect("events name known nodes")
     }
 
-    fn line_of(&mut self, job: JobId) -> &mut Line {
+    fn class_of(&mut self, job: JobId) -> &mut JobClass {
         let job = &self.jobs[&job];
         self.touched.accounts.insert(job.association().clone());
-        let line = self.accounts.get_mut(job.association()).and_then(|account| account.lines.get_mut(&job.demand()));
-        line.expect("a waiting job is in a line")
+        let class = self.accounts.get_mut(job.association()).and_then(|account| account.classes.get_mut(&job.demand()));
+        class.expect("a waiting job is in a class")
     }
 
-    pub(super) fn hold_alone(&mut self, job: JobId) {
-        let (terms, place) = (self.jobs[&job].terms(), self.jobs[&job].place());
-        let line = self.line_of(job);
-        line.queued.set(terms, place, false);
-        line.held.set(terms, place, true);
+    pub(super) fn hold_one(&mut self, job: JobId) {
+        let (subclass, position) = (self.jobs[&job].subclass(), self.jobs[&job].queue_position());
+        let class = self.class_of(job);
+        class.queued.set(subclass, position, false);
+        class.held.set(subclass, position, true);
     }
 }

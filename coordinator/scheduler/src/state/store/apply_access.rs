@@ -23,12 +23,12 @@ impl State {
                 access.issued_keys.remove(key);
                 access.revoked_keys.insert(key.clone());
             }
-            AccessEvent::Acted(act) => {
-                access.last_act = act.number;
-                access.earliest_act = Some(access.earliest_act.unwrap_or(act.at).min(act.at));
-                access.acts.push_back(act.clone());
+            AccessEvent::Audited(event) => {
+                access.last_audit_number = event.number;
+                access.earliest_audit_time = Some(access.earliest_audit_time.unwrap_or(event.at).min(event.at));
+                access.audit_events.push_back(event.clone());
             }
-            AccessEvent::ActsArchived { through } => access.acts.retain(|act| act.number > *through),
+            AccessEvent::AuditEventsArchived { through } => access.audit_events.retain(|event| event.number > *through),
         }
     }
 

@@ -6,21 +6,22 @@ use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::ids::{JobId, TaskId};
 
 use super::State;
-use crate::state::{NodeId, Streak};
+use crate::state::{FailureStreak, NodeId};
 
 impl State {
-    /// For a task that is ending. Only the first bad exit of an attempt counts, since it brings the others about.
+    /// Records the exit of a task that is ending. Only an attempt's first failure counts, since it causes the others.
     pub(super) fn note_exit(&mut self, task: TaskId, exit: &Exit) {
         let task = &self.tasks[&task];
         let (job, node, now) = (&self.jobs[&task.job], task.node, self.now);
-        let (user, is_training) = (job.association().user.clone(), job.range().is_none());
+        let (user, is_training) = (job.association().user.clone(), job.is_training());
         let is_fault = exit.cause == ExitCause::NodeFault && self.nodes[node].online;
         let has_failed = exit.is_own_failure() || exit.cause == ExitCause::LaunchFailed;
         if is_fault || has_failed && is_training && task.is_promised() {
             let problem = exit.message.clone().or(exit.code.map(|code| format!("exit code {code}")));
             self.failures.edit(&user, now, |streaks| {
-                let streak =
-                    streaks.entry(node).or_insert_with(|| Streak { first: job.placed_at, ..Streak::default() });
+                let streak = streaks
+                    .entry(node)
+                    .or_insert_with(|| FailureStreak { first: job.placed_at, ..FailureStreak::default() });
                 *if is_fault { &mut streak.faults } else { &mut streak.failures } += 1;
                 (streak.last, streak.name, streak.problem) = (now, job.spec.name.clone(), problem.unwrap_or_default());
             });
@@ -43,7 +44,7 @@ impl State {
         self.edit_streaks(job, |streaks| _ = streaks.entry(node).and_modify(|streak| streak.faults = 0));
     }
 
-    /// An administrator has vouched for it.
+    /// Forgets the failures on a node that an administrator has undrained.
     pub(super) fn forget_failures_on(&mut self, node: NodeId) {
         self.failures.by_node.remove(&node);
         let users = self.failures.by_user.iter().filter(|(_, streaks)| streaks.contains_key(&node));
@@ -53,8 +54,8 @@ impl State {
         }
     }
 
-    /// Those of the job's user, if there are any.
-    fn edit_streaks(&mut self, job: JobId, change: impl FnOnce(&mut BTreeMap<NodeId, Streak>)) {
+    /// Changes the streaks of the job's user, if there are any.
+    fn edit_streaks(&mut self, job: JobId, change: impl FnOnce(&mut BTreeMap<NodeId, FailureStreak>)) {
         let user = &self.jobs[&job].association().user;
         if self.failures.by_user.contains_key(user) {
             self.failures.edit(&user.clone(), self.now, change);

@@ -1,4 +1,4 @@
-//! What events do to arrays and dependencies. As in `apply`, nothing here decides.
+//! How events change arrays and dependencies.
 
 use std::sync::Arc;
 
@@ -11,9 +11,10 @@ use neap_spec::states::JobState;
 
 use super::State;
 use crate::state::set_member;
-use crate::state::{Fate, Job, Outcome, Phase};
+use crate::state::{AfterStop, Job, Outcome, Phase};
 
-/// More than one association can have unfinished by default. Past it, the oldest jobs count as certain failures.
+/// The most jobs whose unknown outcome is remembered: more than `max_active_jobs` allows by default. Beyond that, the
+/// oldest count as failures.
 const MOST_IN_DOUBT: usize = 250_000;
 
 impl State {
@@ -33,7 +34,7 @@ impl State {
         self.add_job(Job::new(id, spec, self.last.position, self.moment()).into());
     }
 
-    /// Its time at the gate earns it no place in the queue, and no priority.
+    /// Time spent gated earns a job no place in the queue, and no priority.
     pub(super) fn admit_to_queue(&mut self, id: JobId) {
         self.last.position += 1;
         let (position, now) = (self.last.position, self.now);
@@ -42,12 +43,12 @@ impl State {
             (job.position, job.resumed_at) = (position, Some(now));
         });
         if self.jobs[&id].submitted_at.steady < now {
-            self.tell(id, Milestone::Released, None);
+            self.note_milestone(id, Milestone::Released, None);
         }
     }
 
-    /// Tells a finished job's array, and the jobs that wait for it.
-    pub(super) fn pass_on(&mut self, id: JobId, outcome: &Outcome) {
+    /// Passes a job's outcome to its array, and to the jobs that depend on it.
+    pub(super) fn notify_dependents(&mut self, id: JobId, outcome: &Outcome) {
         // A job whose dependency cannot be met has not run.
         if matches!(outcome, Outcome::Succeeded | Outcome::Unmet { .. }) {
             self.in_doubt.remove(&id);
@@ -65,11 +66,11 @@ impl State {
         }
         let waiting = self.index.awaited.range((id, JobId(0))..=(id, JobId(u64::MAX)));
         for dependent in waiting.map(|&(_, dependent)| dependent).collect::<Vec<_>>() {
-            self.settle(dependent, id, outcome.state());
+            self.resolve_dependency(dependent, id, outcome.state());
         }
     }
 
-    pub(super) fn doubt(&mut self, jobs: &[JobId]) {
+    pub(super) fn mark_in_doubt(&mut self, jobs: &[JobId]) {
         self.in_doubt.extend(jobs);
         while self.in_doubt.len() > MOST_IN_DOUBT {
             self.in_doubt.pop_first();
@@ -82,13 +83,13 @@ impl State {
         let elements = self.jobs[&id].elements.as_ref().map(|elements| elements.live.all().collect());
         for job in elements.unwrap_or_else(|| vec![id]) {
             if self.jobs[&job].phase != Phase::Paused {
-                self.stop_job(job, StopReason::Paused, Fate::Pause);
+                self.stop_job(job, StopReason::Paused, AfterStop::Pause);
             }
             self.job_mut(job).message.clone_from(&message);
         }
     }
 
-    pub(super) fn settle(&mut self, dependent: JobId, awaited: JobId, state: JobState) {
+    pub(super) fn resolve_dependency(&mut self, dependent: JobId, awaited: JobId, state: JobState) {
         // Not `edit_job`, which would index each of its other dependencies again.
         self.index.awaited.remove(&(awaited, dependent));
         let is_in_doubt = self.in_doubt.contains(&awaited);

@@ -1,4 +1,4 @@
-//! What the events of inference do. As in `apply`, nothing here decides.
+//! How the events of inference change the state.
 
 use std::mem;
 
@@ -8,7 +8,7 @@ use neap_spec::ids::{JobId, TaskId};
 use neap_spec::states::Tier;
 
 use super::State;
-use crate::state::{LaunchId, NodeId, Replica, Seat, ServingEvent, TaskPhase, Version, Victim};
+use crate::state::{Allocation, LaunchId, ModelVersion, NodeId, Replica, ServingEvent, TaskPhase, Victim};
 
 impl State {
     pub(super) fn apply_serving(&mut self, event: &ServingEvent) {
@@ -25,7 +25,7 @@ impl State {
                     self.propose(*job, candidate, *below_minimum);
                 }
                 let version = candidate.as_ref().map(|_| format!("version {}", self.jobs[job].model.latest + 1));
-                self.tell(*job, Milestone::Changed, Some(version.unwrap_or("its settings".to_owned())));
+                self.note_milestone(*job, Milestone::Changed, Some(version.unwrap_or("its settings".to_owned())));
                 self.note_size(*job);
             }
             ServingEvent::Adopted { job } => self.adopt(*job),
@@ -33,14 +33,16 @@ impl State {
                 self.edit_job(*job, |job| job.model.failure = Some(reason.clone()));
                 self.job_mut(*job).message = Some(reason.clone());
             }
-            ServingEvent::Replaced { old, launch, seat, victims } => self.replace(*old, *launch, seat, victims),
+            ServingEvent::Replaced { old, launch, allocation, victims } => {
+                self.replace(*old, *launch, allocation, victims)
+            }
         }
     }
 
     fn note_health(&mut self, id: TaskId, health: &Health) {
         self.edit_task(id, |task| {
             let replica = &mut task.replica;
-            // What it answered while it loaded was no error.
+            // A problem that was reported while the replica loaded is cleared once it is ready.
             if health.problem.is_some() || health.ready && !replica.was_ready {
                 replica.problem.clone_from(&health.problem);
             }
@@ -59,7 +61,7 @@ impl State {
         self.job_mut(job).message = Some(message);
     }
 
-    fn propose(&mut self, id: JobId, candidate: &Version, below_minimum: bool) {
+    fn propose(&mut self, id: JobId, candidate: &ModelVersion, below_minimum: bool) {
         let in_use: Vec<u32> = self.tasks_of(&self.jobs[&id]).map(|task| task.replica.version).collect();
         self.edit_held_job(id, |job| {
             let model = &mut *job.model;
@@ -72,10 +74,10 @@ impl State {
     fn adopt(&mut self, id: JobId) {
         self.edit_held_job(id, |job| {
             let model = &mut *job.model;
-            let Version { program, probe } = model.others.remove(&model.latest).expect("it is the candidate");
+            let ModelVersion { program, probe } = model.others.remove(&model.latest).expect("it is the candidate");
             let program = mem::replace(&mut job.spec.program, program);
             let probe = mem::replace(&mut job.spec.serving.probe, probe);
-            model.others.insert(model.version, Version { program, probe });
+            model.others.insert(model.version, ModelVersion { program, probe });
             (model.version, job.message) = (model.latest, None);
         });
         let version = self.jobs[&id].model.version;
@@ -90,24 +92,24 @@ impl State {
         }
     }
 
-    fn replace(&mut self, old: TaskId, launch: LaunchId, seat: &Seat, victims: &[Victim]) {
+    fn replace(&mut self, old: TaskId, launch: LaunchId, allocation: &Allocation, victims: &[Victim]) {
         let (job, is_in_place) = (self.tasks[&old].job, victims.contains(&Victim::Surplus(old)));
         let tier = if is_in_place { self.tasks[&old].tier } else { Tier::Surplus };
         if is_in_place {
-            // Its successor has the quota from here on.
+            // The successor takes over the old replica's share of the quota.
             self.edit_task(old, |task| task.tier = Tier::Surplus);
         }
-        self.place(launch, job, tier, std::slice::from_ref(seat), victims);
+        self.place(launch, job, tier, std::slice::from_ref(allocation), victims);
         let version = self.jobs[&job].model.target();
-        self.edit_task(seat.task, |task| task.replica.version = version);
+        self.edit_task(allocation.task, |task| task.replica.version = version);
         if !is_in_place {
-            self.edit_job(job, |job| _ = job.model.replacing.insert(seat.task, old));
+            self.edit_job(job, |job| _ = job.model.replacing.insert(allocation.task, old));
         }
     }
 
-    /// A replica's fitness depends on its node.
+    /// Marks the inference jobs on a node as changed, since a replica's readiness depends on its node.
     pub(super) fn touch_models_on(&mut self, node: NodeId) {
-        let jobs = self.tasks_on(node).map(|task| task.job).filter(|job| self.jobs[job].range().is_some());
+        let jobs = self.tasks_on(node).map(|task| task.job).filter(|job| self.jobs[job].is_inference());
         let jobs: Vec<JobId> = jobs.collect();
         self.touched.models.extend(&jobs);
         self.touched.jobs.extend(jobs);

@@ -1,4 +1,4 @@
-//! What events do to tasks, from being placed to being gone. As in `apply`, nothing here decides.
+//! How events change tasks, from being placed to being gone.
 
 use std::collections::BTreeSet;
 
@@ -10,14 +10,23 @@ use neap_spec::units::Time;
 
 use super::State;
 use crate::state::{
-    Day, Fate, Launch, LaunchId, Outcome, Phase, Replica, Resources, RunTime, Seat, Task, TaskPhase, Victim,
+    AfterStop, Allocation, DailyUsage, Launch, LaunchId, Outcome, Phase, Replica, Resources, RunTime, Task, TaskPhase,
+    Victim,
 };
 
-/// Besides one for each rank or replica. A model may be resized and restarted for years.
+/// How many ended tasks a job keeps, besides one for each rank or replica. A model may be resized and restarted for
+/// years.
 const EARLIER_TASKS_KEPT: usize = 1000;
 
 impl State {
-    pub(super) fn place(&mut self, launch: LaunchId, job: JobId, tier: Tier, seats: &[Seat], victims: &[Victim]) {
+    pub(super) fn place(
+        &mut self,
+        launch: LaunchId,
+        job: JobId,
+        tier: Tier,
+        allocations: &[Allocation],
+        victims: &[Victim],
+    ) {
         let mut after: Vec<TaskId> = victims.iter().flat_map(|&victim| self.tasks_of_victim(victim)).collect();
         for &victim in victims {
             if tier != Tier::Surplus {
@@ -27,7 +36,7 @@ impl State {
                 Victim::Surplus(task) => self.stop_task(task, StopReason::Preempted),
                 Victim::Training(victim) => {
                     let message = Some(format!("preempted by job {job}"));
-                    self.stop_job(victim, StopReason::Preempted, Fate::Requeue { message });
+                    self.stop_job(victim, StopReason::Preempted, AfterStop::Requeue { message });
                 }
             }
         }
@@ -43,20 +52,20 @@ impl State {
                 job.undisturbed = true;
             });
         }
-        for seat in seats {
+        for allocation in allocations {
             let owner = self.job_mut(job);
             let index = owner.vacant.first().copied().unwrap_or_else(|| {
                 owner.starts.push(0);
                 owner.starts.len() as u32 - 1
             });
-            let resources = Resources::of(&owner.spec.shape, seat.gpus);
-            // A job with no replica to replace tries its candidate on the first that it gets.
-            let is_only = seats.len() == 1 && owner.minimum.is_empty() && owner.surplus.is_empty();
+            let resources = Resources::of(&owner.spec.shape, allocation.gpus);
+            // A job with no replica to replace tries its candidate version on its first replica.
+            let is_only = allocations.len() == 1 && owner.minimum.is_empty() && owner.surplus.is_empty();
             let version = if is_only { owner.model.target() } else { owner.model.version };
             self.add_task(Task {
-                id: seat.task,
+                id: allocation.task,
                 job,
-                node: self.node_id(&seat.node),
+                node: self.node_id(&allocation.node),
                 resources,
                 tier,
                 phase: TaskPhase::Planned(launch),
@@ -69,7 +78,7 @@ impl State {
                 replica: Replica { version, ..Replica::default() },
             });
         }
-        let tasks = seats.iter().map(|seat| seat.task).collect();
+        let tasks = allocations.iter().map(|allocation| allocation.task).collect();
         let not_before = self.now.max(self.jobs[&job].not_before);
         self.add_launch(launch, Launch { job, tasks, after, not_before });
     }
@@ -80,19 +89,22 @@ impl State {
                 let Some(task) = self.tasks.get(&task).filter(|task| task.is_occupying() && task.job != by) else {
                     return;
                 };
-                (&self.jobs[&task.job], Day { replicas_preempted: 1, ..Day::default() })
+                (&self.jobs[&task.job], DailyUsage { replicas_preempted: 1, ..DailyUsage::default() })
             }
             Victim::Training(job) if self.jobs[&job].phase == Phase::Started => {
                 let job = &self.jobs[&job];
                 let run = job.started_at.map_or(0, |start| self.moment().wall.since(start.wall).as_millis() as u64);
-                (job, Day { preemptions: 1, lost_gpu_ms: job.gpus().saturating_mul(run), ..Day::default() })
+                (
+                    job,
+                    DailyUsage { preemptions: 1, lost_gpu_ms: job.gpus().saturating_mul(run), ..DailyUsage::default() },
+                )
             }
             Victim::Training(_) => return,
         };
         let (id, association) = (job.id, job.association().clone());
         self.note_today(&association, &figures);
         if matches!(victim, Victim::Surplus(_)) {
-            self.tell(id, Milestone::Squeezed, Some(format!("by job {by}")));
+            self.note_milestone(id, Milestone::Squeezed, Some(format!("by job {by}")));
         }
     }
 
@@ -105,7 +117,7 @@ impl State {
     pub(super) fn withdraw(&mut self, launch: LaunchId) {
         let job = self.launches[&launch].job;
         if self.jobs[&job].placed_by == launch {
-            self.stop_job(job, StopReason::Sibling, Fate::Requeue { message: None });
+            self.stop_job(job, StopReason::Sibling, AfterStop::Requeue { message: None });
             self.job_mut(job).has_moved = true;
         } else {
             self.drop_launch(launch);
@@ -125,7 +137,7 @@ impl State {
                 job.phase = Phase::Started;
                 (job.attempt, job.has_moved) = (job.attempt + 1, false);
             });
-            self.tell(launch.job, Milestone::Started, Some(self.describe_start(&launch)));
+            self.note_milestone(launch.job, Milestone::Started, Some(self.describe_start(&launch)));
             let job = &self.jobs[&launch.job];
             if job.attempt == 1 {
                 let wait = match job.spec.after.is_empty() && job.spec.element.is_none() {
@@ -133,11 +145,12 @@ impl State {
                     false => self.now.since(job.waiting_since()),
                 };
                 let wait_ms = wait.as_millis() as u64;
-                let figures = Day { jobs_started: 1, wait_ms, longest_wait_ms: wait_ms, ..Day::default() };
+                let figures =
+                    DailyUsage { jobs_started: 1, wait_ms, longest_wait_ms: wait_ms, ..DailyUsage::default() };
                 self.note_today(&job.association().clone(), &figures);
             }
         }
-        let is_training = self.jobs[&launch.job].range().is_none();
+        let is_training = self.jobs[&launch.job].is_training();
         for (&task, &port) in launch.tasks.iter().zip(ports) {
             let host = self.tasks[if is_training { &launch.tasks[0] } else { &task }].node;
             let index = self.tasks[&task].index as usize;
@@ -177,13 +190,13 @@ impl State {
     pub(super) fn end_task(&mut self, task: TaskId, exit: &Exit) -> JobId {
         self.note_exit(task, exit);
         let Task { job, replica: Replica { version, .. }, .. } = self.tasks[&task];
-        if self.jobs[&job].range().is_some()
+        if self.jobs[&job].is_inference()
             && self.has_worked(&self.tasks[&task])
             && version == self.jobs[&job].model.version
         {
             self.job_mut(job).model.has_served = Some(version);
         }
-        let is_unasked = self.tasks[&task].is_promised() && self.jobs[&self.tasks[&task].job].range().is_some();
+        let is_unasked = self.tasks[&task].is_promised() && self.jobs[&self.tasks[&task].job].is_inference();
         self.edit_task(task, |task| {
             (task.phase, task.replica.drain_until) = (TaskPhase::Ended(exit.clone()), None);
             if is_unasked {
@@ -235,8 +248,8 @@ impl State {
         }
     }
 
-    /// The job meets its fate here if it has no task left, and otherwise when the last one ends.
-    pub(super) fn stop_job(&mut self, id: JobId, reason: StopReason, fate: Fate) {
+    /// Stops a job's tasks. `after_stop` takes effect now if there are none, and otherwise when the last one ends.
+    pub(super) fn stop_job(&mut self, id: JobId, reason: StopReason, after_stop: AfterStop) {
         if self.jobs[&id].is_placed() {
             self.drop_launch(self.jobs[&id].placed_by);
             for task in self.jobs[&id].tasks.clone() {
@@ -244,31 +257,31 @@ impl State {
             }
         }
         let (now, job) = (self.moment(), &self.jobs[&id]);
-        let ends_a_run = job.tasks.is_empty() && job.stage().is_some() && job.range().is_none();
+        let ends_a_run = job.tasks.is_empty() && job.stage().is_some() && job.is_training();
         if let Some(start) = job.started_at.filter(|_| ends_a_run) {
-            if matches!(fate, Fate::Finish(_)) {
+            if matches!(after_stop, AfterStop::Finish(_)) {
                 self.note_run(&job.association().clone(), job.gpus(), now.steady.since(start.steady));
             }
             self.spend_age(id);
         }
-        let is_news = !matches!(&self.jobs[&id].phase, Phase::Stopping(known) if *known == fate);
-        match &fate {
-            Fate::Requeue { message: message @ Some(_) } if is_news => {
-                self.tell(id, Milestone::Requeued, message.clone())
+        let is_news = !matches!(&self.jobs[&id].phase, Phase::Stopping(known) if *known == after_stop);
+        match &after_stop {
+            AfterStop::Requeue { message: message @ Some(_) } if is_news => {
+                self.note_milestone(id, Milestone::Requeued, message.clone())
             }
-            Fate::Pause if is_news => self.tell(id, Milestone::Paused, None),
+            AfterStop::Pause if is_news => self.note_milestone(id, Milestone::Paused, None),
             _ => {}
         }
         self.edit_job(id, |job| {
-            if let Fate::Requeue { message: Some(message) } = &fate {
+            if let AfterStop::Requeue { message: Some(message) } = &after_stop {
                 job.message = Some(message.clone());
             }
-            job.phase = match fate {
-                fate if !job.tasks.is_empty() => Phase::Stopping(fate),
-                Fate::Requeue { .. } if job.gate.is_shut => Phase::Gated,
-                Fate::Requeue { .. } => Phase::Waiting,
-                Fate::Pause => Phase::Paused,
-                Fate::Finish(outcome) => {
+            job.phase = match after_stop {
+                after_stop if !job.tasks.is_empty() => Phase::Stopping(after_stop),
+                AfterStop::Requeue { .. } if job.gate.is_shut => Phase::Gated,
+                AfterStop::Requeue { .. } => Phase::Waiting,
+                AfterStop::Pause => Phase::Paused,
+                AfterStop::Finish(outcome) => {
                     job.finished_at = Some(now);
                     Phase::Finished(outcome)
                 }
@@ -279,11 +292,12 @@ impl State {
             if outcome == Outcome::Succeeded && self.jobs[&id].elements.is_none() {
                 self.note_success(id);
             }
-            self.pass_on(id, &outcome);
+            self.notify_dependents(id, &outcome);
         }
     }
 
-    pub(super) fn succeed(
+    /// Ends a crashed replica, and gives its resources to a successor that starts at `at`.
+    pub(super) fn restart_replica(
         &mut self,
         task: TaskId,
         exit: &Exit,

@@ -6,16 +6,16 @@ use neap_spec::ids::JobId;
 use neap_spec::job::Association;
 
 use super::State;
-use crate::state::{DAY_MS, Day};
+use crate::state::{DAY_MS, DailyUsage};
 
-/// A longer jump of the wall clock is no outage, but a wrong clock.
+/// A longer jump of the wall clock is taken for a wrong clock and not for an outage, so it is not charged.
 const LONGEST_JUMP: Duration = Duration::from_secs(30 * 86_400);
 
 impl State {
-    /// For a job whose run has just ended.
+    /// Takes age from the backlogs of a job whose run has just ended.
     pub(super) fn spend_age(&mut self, id: JobId) {
         let job = &*self.jobs[&id];
-        if self.accounts[job.association()].lines.is_empty() {
+        if self.accounts[job.association()].classes.is_empty() {
             self.backlogs.remove(job.association());
             return;
         }
@@ -46,7 +46,7 @@ impl State {
         }
     }
 
-    pub(super) fn note_today(&mut self, association: &Association, figures: &Day) {
+    pub(super) fn note_today(&mut self, association: &Association, figures: &DailyUsage) {
         let today = self.moment().wall.0 / DAY_MS;
         self.accounts.get_mut(association).expect("every job has an account").usage.add(today, figures);
     }

@@ -10,7 +10,7 @@ use neap_spec::states::Tier;
 
 use super::State;
 use crate::state::set_member;
-use crate::state::{Fate, Job, Level, Node, NodeId, Phase, Reservation, Sign, Stage, Task, Total};
+use crate::state::{AfterStop, Job, Node, NodeId, Phase, ReclaimLevel, Reservation, Sign, Stage, Task, Total};
 
 impl State {
     pub(super) fn add_job(&mut self, mut job: Box<Job>) {
@@ -31,7 +31,7 @@ impl State {
         }
     }
 
-    /// A waiting job comes out of this queued, even if it was held, and without a reservation.
+    /// Changes a job. If it is waiting, it ends up queued even if it was held, and loses its reservation.
     pub(super) fn edit_job(&mut self, id: JobId, change: impl FnOnce(&mut Job)) {
         self.set_reservation(id, None);
         self.count_job(id, Sign::Remove);
@@ -40,12 +40,12 @@ impl State {
         self.touched.rooms.extend(self.jobs[&id].tasks.iter().filter_map(|task| Some(self.tasks.get(task)?.node)));
     }
 
-    /// A held job stays held, so that changing it is no way past the jobs held before it.
+    /// Changes a job and leaves it held if it was, so that a change cannot take it past the jobs held before it.
     pub(super) fn edit_held_job(&mut self, id: JobId, change: impl FnOnce(&mut Job)) {
         let was_held = self.is_held(&self.jobs[&id]);
         self.edit_job(id, change);
         if was_held {
-            self.hold_alone(id);
+            self.hold_one(id);
         }
     }
 
@@ -56,7 +56,7 @@ impl State {
         }
     }
 
-    /// For fields that no total or index depends on.
+    /// A job, for changing only the fields that no total or index depends on.
     pub(super) fn job_mut(&mut self, id: JobId) -> &mut Job {
         self.touched.jobs.insert(id);
         let job = self.jobs.get_mut(&id).expect("events name known jobs");
@@ -73,9 +73,9 @@ impl State {
             sign.apply(&mut account.active_jobs, job.elements.is_none().into());
             set_member(&mut self.index.unfinished, id, adds);
             job.gate.awaits.iter().for_each(|each| set_member(&mut self.index.awaited, (each.job, id), adds));
-            if job.range().is_some() && adds {
+            if job.is_inference() && adds {
                 self.index.by_name.insert(job.spec.name.clone(), id);
-            } else if job.range().is_some() {
+            } else if job.is_inference() {
                 self.index.by_name.remove(&job.spec.name);
             }
         }
@@ -84,25 +84,25 @@ impl State {
         }
         if let Some(stage) = job.stage() {
             set_member(&mut account.placed, id, adds);
-            account.tallies_counting(demand.tier, stage).for_each(|tally| sign.apply(&mut tally.jobs, 1));
+            account.totals_counting(demand.tier, stage).for_each(|usage| sign.apply(&mut usage.jobs, 1));
         }
         if job.is_placed() && demand.tier == Tier::Preemptible {
             set_member(&mut self.index.preemptible, (job.placed_by, id), adds);
         }
-        if demand.is_training() && matches!(job.phase, Phase::Stopping(Fate::Requeue { .. })) {
+        if demand.is_training() && matches!(job.phase, Phase::Stopping(AfterStop::Requeue { .. })) {
             set_member(&mut self.index.requeueing, id, adds);
         }
         if let Some(deadline) = job.deadline() {
             set_member(&mut self.index.time_limits, (deadline, id), adds);
         }
         if job.phase == Phase::Waiting {
-            let line = account.lines.entry(demand.clone()).or_default();
-            line.held.set(job.terms(), job.place(), false);
-            line.queued.set(job.terms(), job.place(), adds);
-            if line.held.is_empty() && line.queued.is_empty() {
-                account.lines.remove(&demand);
+            let class = account.classes.entry(demand.clone()).or_default();
+            class.held.set(job.subclass(), job.queue_position(), false);
+            class.queued.set(job.subclass(), job.queue_position(), adds);
+            if class.held.is_empty() && class.queued.is_empty() {
+                account.classes.remove(&demand);
             }
-            set_member(&mut self.index.waiting, association.clone(), !account.lines.is_empty());
+            set_member(&mut self.index.waiting, association.clone(), !account.classes.is_empty());
         }
         set_member(&mut self.index.gates_due, id, adds && job.is_gate_due());
         if let Some(element) = job.spec.element.filter(|_| !job.is_finished()) {
@@ -126,7 +126,7 @@ impl State {
     fn index_replicas(&mut self, id: JobId) {
         let job = &self.jobs[&id];
         let account = self.accounts.get_mut(job.association()).expect("every job has an account");
-        set_member(&mut self.touched.models, id, job.range().is_some() && !job.is_finished());
+        set_member(&mut self.touched.models, id, job.is_inference() && !job.is_finished());
         set_member(&mut account.with_surplus, id, !job.surplus.is_empty());
         set_member(&mut self.index.with_surplus, id, !job.surplus.is_empty());
         set_member(&mut self.index.below_minimum, id, job.is_below_minimum());
@@ -157,7 +157,7 @@ impl State {
         self.replace_task(id, Some(task));
     }
 
-    /// For a task that was never started.
+    /// Removes a task that was never started.
     pub(super) fn remove_task(&mut self, id: TaskId) {
         self.replace_task(id, None);
     }
@@ -173,7 +173,7 @@ impl State {
         let versions = [(Sign::Remove, &old), (Sign::Add, &new)];
         let live = || versions.iter().filter_map(|&(sign, task)| Some((sign, task.as_ref()?, task.as_ref()?.stage()?)));
         let Some(node) = live().next().map(|(_, task, _)| task.node) else { return };
-        // One edit for both versions, so that the room is never seen idle in between.
+        // One edit removes the old task and adds the new, so that its resources never look idle in between.
         self.edit_node(node, |node| live().for_each(|(sign, task, _)| count_on_node(node, task, sign)));
         for (sign, task, stage) in live() {
             self.count_task(task, stage, sign);
@@ -204,7 +204,7 @@ impl State {
             account.charge(now, self.policy.priority.half_life);
             sign.apply(&mut account.gpus_by_tier[task.tier as usize], task.resources.gpus.count().into());
         }
-        account.tallies_counting(task.tier, stage).for_each(|tally| tally.count_task(task, sign));
+        account.totals_counting(task.tier, stage).for_each(|usage| usage.count_task(task, sign));
         sign.apply(&mut account.stopping_tasks, (stage == Stage::Stopping).into());
         if Total::HoldingGuaranteed.counts(task.tier, stage) {
             self.charge_quota(&association.bank, task.resources.gpus.count().into(), sign);
@@ -213,7 +213,7 @@ impl State {
         self.index_replicas(task.job);
     }
 
-    /// For when the tree of banks may have changed.
+    /// Adds up the quotas again, after the tree of banks may have changed.
     pub(super) fn recount_quotas(&mut self) {
         self.quota_used.clear();
         let running = self.accounts.iter().map(|(owner, account)| (owner, account[Total::HoldingGuaranteed].gpus));
@@ -228,7 +228,7 @@ impl State {
     }
 
     pub(super) fn edit_node(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
-        let (change, were_out) = (self.remembering(change), self.slots_out_of_service(id));
+        let (change, were_out) = (self.with_idle_history(change), self.slots_out_of_service(id));
         self.nodes.edit(id, change);
         self.touched.rooms.insert(id);
         self.touched.nodes.extend((self.slots_out_of_service(id) != were_out).then_some(id));
@@ -239,9 +239,9 @@ impl State {
         self.nodes.register(name, hardware)
     }
 
-    /// For a change to what is registered.
+    /// Changes a node's hardware, or whether it is registered.
     pub(super) fn rebuild_node(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
-        let (change, were_out) = (self.remembering(change), self.slots_out_of_service(id));
+        let (change, were_out) = (self.with_idle_history(change), self.slots_out_of_service(id));
         self.touched.rooms.insert(id);
         // The fewest hosts that could take a minimum may have changed.
         if self.nodes.rebuild(id, change) {
@@ -250,17 +250,18 @@ impl State {
         self.touched.nodes.extend((self.slots_out_of_service(id) != were_out).then_some(id));
     }
 
-    fn remembering<F: FnOnce(&mut Node)>(&self, change: F) -> impl FnOnce(&mut Node) + use<F> {
+    /// Wraps a change to a node so that it also updates the node's usable GPUs and its history of idle room.
+    fn with_idle_history<F: FnOnce(&mut Node)>(&self, change: F) -> impl FnOnce(&mut Node) + use<F> {
         let (now, delay) = (self.now, self.policy.scheduling.grow_delay);
         move |node| {
-            let before = node.room(Level::Idle);
+            let before = node.room(ReclaimLevel::Idle);
             change(node);
             node.recount_gpus();
-            node.remember(before, now, delay);
+            node.note_idle_room(before, now, delay);
         }
     }
 
-    /// Those that have a job waiting.
+    /// Marks as changed each of the user's associations that has a job waiting.
     pub(super) fn touch_accounts_of(&mut self, user: &Arc<str>) {
         let first = Association { user: user.clone(), bank: "".into() };
         self.touched.accounts.extend(self.index.waiting.range(first..).take_while(|each| each.user == *user).cloned());

@@ -8,8 +8,8 @@ mod apply_access;
 mod apply_failures;
 mod apply_gates;
 mod apply_serving;
-mod apply_story;
 mod apply_tasks;
+mod apply_timeline;
 mod apply_usage;
 mod bookkeeping;
 mod names;
@@ -27,32 +27,34 @@ use neap_spec::units::Time;
 pub use snapshot::Snapshot;
 
 use crate::state::{
-    Access, Account, Backlog, Counters, Failures, Index, Job, Launch, LaunchId, NodeId, Nodes, Receipts, Requests,
-    Reservation, Restoration, RunTimes, Task, Touched,
+    Access, Account, Backlog, Counters, Failures, Index, Job, Launch, LaunchId, NodeId, Nodes, Receipts,
+    RequestsInFlight, Reservation, Restoration, RunTimes, Task, Touched,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct State {
+    /// The time on the steady clock.
     now: Time,
+    /// How many milliseconds the wall clock is ahead of `now`.
     clock_offset: i64,
     policy: Policy,
-    /// Oldest first.
+    /// The latest policies that were replaced, oldest first.
     replaced_policies: VecDeque<Policy>,
     names: Names,
     nodes: Nodes,
-    /// Boxed, since a tree that grows at one end stays half empty.
+    /// Jobs are boxed, because the nodes of a tree that grows at one end stay half empty.
     jobs: BTreeMap<JobId, Box<Job>>,
-    /// The latest ended tasks stay, as their jobs' history.
+    /// Live tasks, and each job's latest ended tasks.
     tasks: BTreeMap<TaskId, Task>,
-    /// Plans whose tasks have not been told to start.
+    /// The launches whose tasks have not been told to start.
     launches: BTreeMap<LaunchId, Launch>,
     accounts: BTreeMap<Association, Account>,
-    /// GPUs of guaranteed training and minimums, in each bank and those below it.
+    /// The GPUs of guaranteed training and minimums, in each bank together with the banks below it.
     quota_used: BTreeMap<String, u64>,
-    /// By user.
+    /// Each user's recent run times.
     run_times: BTreeMap<Arc<str>, RunTimes>,
     failures: Failures,
-    /// The jobs that may have succeeded without anyone hearing of it. They stay here when they leave memory.
+    /// The jobs whose outcome is unknown. They stay in this set after they leave memory.
     in_doubt: BTreeSet<JobId>,
     backlogs: BTreeMap<Association, Vec<Backlog>>,
     reservations: BTreeMap<JobId, Reservation>,
@@ -60,10 +62,11 @@ pub struct State {
     planned_drains: BTreeMap<NodeId, Time>,
     receipts: Receipts,
     access: Access,
+    /// The backup that is being restored, until the nodes have reported.
     restoration: Option<Restoration>,
-    /// Each one's URL. A replica drains until all of them have released it.
+    /// Each gateway's URL. A replica drains until every gateway has released it.
     gateways: BTreeMap<GatewayName, String>,
-    requests: Requests,
+    requests: RequestsInFlight,
     index: Index,
     last: Counters,
     touched: Touched,
@@ -150,7 +153,7 @@ impl State {
         &self.gateways
     }
 
-    pub(crate) fn requests(&self) -> &Requests {
+    pub(crate) fn requests(&self) -> &RequestsInFlight {
         &self.requests
     }
 

@@ -1,4 +1,4 @@
-//! The names of models that have ended.
+//! The names of inference jobs that have ended, which stay reserved for their owners for a while.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,16 +11,16 @@ use super::State;
 
 const KEPT_FOR: Duration = Duration::from_secs(30 * 86_400);
 
-/// Each one's owner, and until when it is theirs.
+/// Each name's owner, and when the reservation ends.
 pub type Names = BTreeMap<String, (Arc<str>, Time)>;
 
 impl State {
-    /// Does nothing unless the job is a model that has ended.
+    /// Reserves the job's name, if it is an inference job that has ended.
     pub(super) fn keep_name(&mut self, id: JobId) {
         let job = &self.jobs[&id];
-        let Some(end) = job.finished_at.filter(|_| job.range().is_some()) else { return };
+        let Some(end) = job.finished_at.filter(|_| job.is_inference()) else { return };
         self.names.insert(job.spec.name.clone(), (job.association().user.clone(), end.steady + KEPT_FOR));
-        // Seldom enough that many names cost no more each than few.
+        // Sweeping only at each doubling keeps the cost for each name constant.
         if self.names.len().is_power_of_two() {
             self.names.retain(|_, (_, until)| self.now < *until);
         }

@@ -18,7 +18,7 @@ use crate::state::{
     RunTimes, StoredJobs, Task, Usage,
 };
 
-/// Part of the snapshot format: add fields with defaults, and rename nothing.
+/// The stored form of [`State`], whose fields define these. Add fields with defaults, and change no stored name.
 #[derive(Serialize, Deserialize)]
 pub struct Snapshot<'a, Jobs = StoredJobs<'a>> {
     now: Time,
@@ -27,6 +27,7 @@ pub struct Snapshot<'a, Jobs = StoredJobs<'a>> {
     nodes: Cow<'a, [Node]>,
     associations: Vec<Association>,
     job_list: Jobs,
+    /// The waiting jobs that are held. The others are queued.
     held: Vec<JobId>,
     tasks: Cow<'a, BTreeMap<TaskId, Task>>,
     launches: Cow<'a, BTreeMap<LaunchId, Launch>>,
@@ -34,7 +35,7 @@ pub struct Snapshot<'a, Jobs = StoredJobs<'a>> {
     restoration: Option<Restoration>,
     gateways: BTreeMap<GatewayName, String>,
     access: Cow<'a, Access>,
-    /// One for each of `associations`.
+    /// The usage of each of `associations`, in the same order.
     usage: Vec<Cow<'a, Usage>>,
     run_times: Cow<'a, BTreeMap<Arc<str>, RunTimes>>,
     reservations: BTreeMap<JobId, Reservation>,
@@ -82,12 +83,13 @@ impl State {
         }
     }
 
-    /// For a backup. Finished jobs have only the variables that they chose; the others need all of theirs to run.
+    /// A snapshot in which finished jobs have only the variables that they chose. Unfinished jobs need all of theirs to
+    /// run.
     pub fn snapshot_for_backup(&self) -> Snapshot<'_> {
         Snapshot { job_list: StoredJobs::ForBackup(&self.jobs), ..self.snapshot() }
     }
 
-    /// `snapshot` has been decoded, so its derived fields are empty.
+    /// Rebuilds the state from a decoded snapshot, whose derived fields are empty.
     pub(crate) fn from_snapshot(snapshot: Snapshot) -> Self {
         let histories = snapshot.nodes.iter().map(|node| node.history.clone()).collect();
         let jobs = snapshot.job_list.into_map();
@@ -122,9 +124,9 @@ impl State {
                 None => drop(state.tasks.insert(task.id, task)),
             }
         }
-        snapshot.held.into_iter().for_each(|job| state.hold_alone(job));
+        snapshot.held.into_iter().for_each(|job| state.hold_one(job));
         snapshot.receipts.into_owned().into_iter().for_each(|(at, receipt)| state.receipts.add(receipt, at));
-        // The bookkeeping took each addition for a change.
+        // Adding the jobs and tasks above has changed revisions, usage and histories, so the stored ones are put back.
         state.jobs.values_mut().zip(revisions).for_each(|(job, revision)| job.revision = revision);
         state.accounts.values_mut().zip(snapshot.usage).for_each(|(account, usage)| account.usage = usage.into_owned());
         state.nodes.set_histories(histories);

@@ -7,12 +7,12 @@ use neap_scheduler::{State, view};
 use neap_spec::job::{Dependency, Ending};
 use neap_spec::states::JobState;
 
-use super::picture::is_gated;
+use super::cluster_view::is_gated;
 
 pub fn check(state: &State, seen: &mut BTreeMap<&'static str, u64>) {
     let jobs = view::job_views(state, false);
     let is_met = |dependency: &Dependency| {
-        // One that has left memory was judged while it was there.
+        // A job that has left memory was checked while it was there.
         let ended = state.has_job(dependency.job).then(|| view::job_view(state, dependency.job).state);
         ended.map_or(Some(true), |ended| {
             let has_succeeded = ended == JobState::Succeeded;

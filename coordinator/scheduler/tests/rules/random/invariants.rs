@@ -10,37 +10,38 @@ use neap_spec::ids::{JobId, TaskId};
 use neap_spec::job::{Association, JobKind};
 use neap_spec::states::{JobState, Tier};
 
-use super::picture::{Held, Part, Picture, association, is_firm};
+use super::cluster_view::{ClusterView, JobTask, Scope, association, is_non_preemptible};
 use super::plans::{Plan, Reservation, Reservations};
 use crate::world::World;
 
 #[derive(Default)]
-pub struct Judge {
-    /// Knows only the journal.
+pub struct Checker {
+    /// A second scheduler, which knows only the journal.
     follower: Scheduler,
-    /// A lowered limit binds running work only once that has come down to it.
-    ceilings: BTreeMap<(Association, Limit), u64>,
+    /// The most that each association may run. A lowered limit applies only once running work has come down to it.
+    allowances: BTreeMap<(Association, Limit), u64>,
     may_go_below_minimum: BTreeMap<JobId, bool>,
+    /// The replicas that have been a replacement, or have had one.
     paired: BTreeSet<TaskId>,
     reservations: Reservations,
     steps: u64,
-    /// How often each thing happened that the checks are about.
+    /// How often each situation that the checks are about has come up.
     pub seen: BTreeMap<&'static str, u64>,
 }
 
-impl Judge {
+impl Checker {
     pub fn after_step(&mut self, world: &World, events: &[Event]) {
         for event in codec::decode::<Vec<Event>>(&codec::encode(&events)).unwrap() {
             self.follow(world, &event);
         }
         world.scheduler.check().expect("the totals differ from a recount");
-        let picture = Picture::of(world.scheduler.state());
-        self.running_work_is_within_limits(world, &picture);
+        let cluster = ClusterView::of(world.scheduler.state());
+        self.running_work_is_within_limits(world, &cluster);
         no_hardware_is_given_twice(world);
-        nothing_waits_needlessly(&picture, &self.reservations, &world.scheduler);
-        no_model_is_too_large(&picture);
+        nothing_waits_needlessly(&cluster, &self.reservations, &world.scheduler);
+        no_model_is_too_large(&cluster);
         super::gates::check(world.scheduler.state(), &mut self.seen);
-        no_work_stays_on_a_failed_gpu(&picture);
+        no_work_stays_on_a_failed_gpu(&cluster);
         let mut copies = vec![(world.scheduler.clone(), "settled"), (self.follower.clone(), "replayed")];
         self.steps += 1;
         if self.steps.is_multiple_of(10) {
@@ -61,7 +62,7 @@ impl Judge {
             event,
             Event::Placed { .. } | Event::Shrunk { .. } | Event::Serving(ServingEvent::Replaced { .. })
         );
-        let before = takes_replicas.then(|| Picture::of(self.follower.state()));
+        let before = takes_replicas.then(|| ClusterView::of(self.follower.state()));
         self.follower.replay(world.now, std::slice::from_ref(event));
         before
             .iter()
@@ -72,27 +73,34 @@ impl Judge {
                 policy.associations().flat_map(|owner| Limit::HOLDING.map(|limit| (owner.clone(), limit)))
             {
                 let allowed = policy.limit(&owner, limit).unwrap_or(u64::MAX);
-                self.ceilings.entry((owner, limit)).and_modify(|most| *most = allowed.max(*most)).or_insert(allowed);
+                self.allowances.entry((owner, limit)).and_modify(|most| *most = allowed.max(*most)).or_insert(allowed);
             }
         }
-        if let (Some(before), Event::Placed { job, tier, seats, victims, .. }) = (before, event) {
-            let plan =
-                Plan { before, after: Picture::of(self.follower.state()), job: *job, tier: *tier, seats, victims };
+        if let (Some(before), Event::Placed { job, tier, allocations, victims, .. }) = (before, event) {
+            let plan = Plan {
+                before,
+                after: ClusterView::of(self.follower.state()),
+                job: *job,
+                tier: *tier,
+                allocations,
+                victims,
+            };
             plan.stays_within_limits();
             plan.takes_only_what_it_may();
             plan.has_no_needless_victim();
             plan.keeps_to_open_nodes(world.now);
             plan.spares_young_work(world.now);
-            self.count("plans on reserved nodes", plan.takes_no_gathered_room(&self.reservations, world.now));
+            self.count("plans on reserved nodes", plan.delays_no_reservation(&self.reservations, world.now));
             self.count("plans that end a reservation", self.reservations.contains_key(job));
             self.count("plans that move surplus", *tier == Tier::Surplus && !victims.is_empty());
             self.count("plans that preempt", *tier != Tier::Surplus && !victims.is_empty());
         }
-        if let Event::Reserved { job, seats, start, term } = event {
-            self.reservations.insert(*job, Reservation { seats: seats.clone(), start: *start, yields: term.yields });
+        if let Event::Reserved { job, tasks_by_node, start, term } = event {
+            self.reservations
+                .insert(*job, Reservation { tasks_by_node: tasks_by_node.clone(), start: *start, yields: term.yields });
         }
         self.reservations.retain(|&job, _| self.follower.state().has_reservation(job));
-        self.count("holds behind a senior", matches!(event, Event::HeldBehind { .. }));
+        self.count("holds behind a starving job", matches!(event, Event::HeldBehind { .. }));
         self.count("replacements", matches!(event, Event::Serving(ServingEvent::Replaced { .. })));
     }
 
@@ -100,14 +108,14 @@ impl Judge {
         *self.seen.entry(what).or_default() += u64::from(has_happened);
     }
 
-    /// Only an update that was told that it may, and one of two replicas that count as one.
+    /// Whether an event may stop a ready minimum replica: in an update that was allowed to, or to end a replacement.
     fn may_cost_a_ready_minimum(&mut self, event: &Event) -> bool {
         match event {
             Event::Serving(ServingEvent::Updated { job, candidate: Some(_), below_minimum, .. }) => {
                 self.may_go_below_minimum.insert(*job, *below_minimum);
             }
-            Event::Serving(ServingEvent::Replaced { old, seat, .. }) => {
-                self.paired.extend([*old, seat.task]);
+            Event::Serving(ServingEvent::Replaced { old, allocation, .. }) => {
+                self.paired.extend([*old, allocation.task]);
                 return self.may_go_below_minimum.get(&view::find_task(self.follower.state(), *old).unwrap().0)
                     == Some(&true);
             }
@@ -118,25 +126,25 @@ impl Judge {
         false
     }
 
-    /// Judged by the processes on the nodes, not by the scheduler's account of them.
-    fn running_work_is_within_limits(&mut self, world: &World, picture: &Picture) {
-        let is_alive = |(_, task): &Held| world.nodes[&task.node].processes.contains_key(&task.id);
-        let (alive, all): (Vec<Held>, Vec<Held>) =
-            (picture.tasks.iter().filter(is_alive).collect(), picture.tasks.iter().collect());
+    /// Counts the processes on the nodes, and not the scheduler's record of them.
+    fn running_work_is_within_limits(&mut self, world: &World, cluster: &ClusterView) {
+        let is_alive = |(_, task): &JobTask| world.nodes[&task.node].processes.contains_key(&task.id);
+        let (alive, all): (Vec<JobTask>, Vec<JobTask>) =
+            (cluster.tasks.iter().filter(is_alive).collect(), cluster.tasks.iter().collect());
         let processes: usize = world.nodes.values().map(|node| node.processes.len()).sum();
         assert_eq!(alive.len(), processes, "a process runs that the scheduler takes for gone");
-        for ((owner, limit), ceiling) in &mut self.ceilings {
-            let used = picture.usage(&alive, owner, Part::Whole, *limit);
-            assert!(used <= *ceiling, "a limit is exceeded: {owner:?} runs {used} against {limit:?} of {ceiling}");
-            let allowed = picture.policy.limit(owner, *limit).unwrap_or(u64::MAX);
-            if picture.placed_usage(&all, owner, Part::Whole, *limit) <= allowed {
-                *ceiling = allowed;
+        for ((owner, limit), allowance) in &mut self.allowances {
+            let used = cluster.usage(&alive, owner, Scope::Whole, *limit);
+            assert!(used <= *allowance, "a limit is exceeded: {owner:?} runs {used} against {limit:?} of {allowance}");
+            let allowed = cluster.policy.limit(owner, *limit).unwrap_or(u64::MAX);
+            if cluster.placed_usage(&all, owner, Scope::Whole, *limit) <= allowed {
+                *allowance = allowed;
             }
         }
     }
 }
 
-fn ready_minimums_stay(before: &Picture, after: &State) {
+fn ready_minimums_stay(before: &ClusterView, after: &State) {
     let jobs = before.jobs.values().filter(|job| !before.has_model_quota(job.id));
     for (job, serving) in jobs.filter_map(|job| Some((job, job.serving.as_ref()?))) {
         let kept = serving.ready_replicas.min(job.request.min_replicas.unwrap());
@@ -149,11 +157,11 @@ fn ready_minimums_stay(before: &Picture, after: &State) {
 }
 
 /// Only a replica that is outdated, or on drained hardware, may have another beside it.
-fn no_model_is_too_large(picture: &Picture) {
-    for (job, serving) in picture.jobs.values().filter_map(|job| Some((job, job.serving.as_ref()?))) {
-        let replicas: Vec<Held> = picture.promised().into_iter().filter(|(id, _)| *id == job.id).collect();
-        let is_on_drained = |(_, task): &&Held| {
-            let node = picture.nodes.iter().find(|node| node.name == task.node);
+fn no_model_is_too_large(cluster: &ClusterView) {
+    for (job, serving) in cluster.jobs.values().filter_map(|job| Some((job, job.serving.as_ref()?))) {
+        let replicas: Vec<JobTask> = cluster.promised().into_iter().filter(|(id, _)| *id == job.id).collect();
+        let is_on_drained = |(_, task): &&JobTask| {
+            let node = cluster.nodes.iter().find(|node| node.name == task.node);
             node.is_none_or(|node| {
                 node.drained || node.gpus.iter().any(|gpu| gpu.drained && task.gpus.contains(&gpu.index))
             })
@@ -164,9 +172,9 @@ fn no_model_is_too_large(picture: &Picture) {
     }
 }
 
-fn no_work_stays_on_a_failed_gpu(picture: &Picture) {
-    for (job, task) in picture.promised() {
-        let mut gpus = picture.nodes.iter().filter(|node| node.name == task.node).flat_map(|node| &node.gpus);
+fn no_work_stays_on_a_failed_gpu(cluster: &ClusterView) {
+    for (job, task) in cluster.promised() {
+        let mut gpus = cluster.nodes.iter().filter(|node| node.name == task.node).flat_map(|node| &node.gpus);
         assert!(
             !gpus.any(|gpu| gpu.reason.is_some() && task.gpus.contains(&gpu.index)),
             "job {job} is on a failed GPU"
@@ -187,52 +195,53 @@ fn no_hardware_is_given_twice(world: &World) {
     }
 }
 
-/// Training that is queued has no room, even by preemption; and a job that is only behind another has one before it.
-fn nothing_waits_needlessly(picture: &Picture, reservations: &Reservations, scheduler: &Scheduler) {
-    let settings = &picture.policy.scheduling;
+/// Checks that queued training has no room even by preemption, and that a job held behind another has one before it.
+fn nothing_waits_needlessly(cluster: &ClusterView, reservations: &Reservations, scheduler: &Scheduler) {
+    let settings = &cluster.policy.scheduling;
     let protects_young_work = !settings.min_run_time.is_zero();
-    for job in picture.jobs.values().filter(|job| job.kind == JobKind::Training && job.state == JobState::Queued) {
+    for job in cluster.jobs.values().filter(|job| job.kind == JobKind::Training && job.state == JobState::Queued) {
         let request = &job.request;
-        let is_own_borrower = |(other, task): &Held| {
-            task.tier == Tier::Preemptible && association(&picture.jobs[other]) == association(job)
+        let is_own_preemptible = |(other, task): &JobTask| {
+            task.tier == Tier::Preemptible && association(&cluster.jobs[other]) == association(job)
         };
         // The scripts have the exact rules for these.
         if settings.cores_kept_per_gpu > 0 && request.cores > settings.cores_kept_per_gpu * request.gpus
-            || protects_young_work && picture.promised().iter().any(is_own_borrower)
+            || protects_young_work && cluster.promised().iter().any(is_own_preemptible)
         {
             continue;
         }
-        let stays = |task: &Held| {
-            is_firm(task) || (request.preemptible || protects_young_work) && task.1.tier == Tier::Preemptible
+        let stays = |task: &JobTask| {
+            is_non_preemptible(task) || (request.preemptible || protects_young_work) && task.1.tier == Tier::Preemptible
         };
-        let staying: Vec<Held> = picture.promised().into_iter().filter(stays).collect();
-        let binds = |holder: &JobId| match picture.jobs[holder].request.preemptible {
+        let staying: Vec<JobTask> = cluster.promised().into_iter().filter(stays).collect();
+        let binds = |holder: &JobId| match cluster.jobs[holder].request.preemptible {
             _ if *holder == job.id => false,
             true => request.preemptible,
             false => !request.preemptible || protects_young_work,
         };
-        let reserved = || reservations.iter().filter(|(holder, _)| binds(holder)).flat_map(|(_, each)| &each.seats);
-        let open = picture
+        let reserved =
+            || reservations.iter().filter(|(holder, _)| binds(holder)).flat_map(|(_, each)| &each.tasks_by_node);
+        let open = cluster
             .nodes
             .iter()
             .filter(|node| node.drain_at.is_none() && reserved().all(|(name, _)| *name != node.name));
-        let barred = picture.barred_models(job, (request.gpus * request.nodes.unwrap()).into());
-        let nodes = open.filter(|node| picture.room(node, &staying, job, &barred) > 0).count();
+        let barred = cluster.barred_models(job, (request.gpus * request.nodes.unwrap()).into());
+        let nodes = open.filter(|node| cluster.room(node, &staying, job, &barred) > 0).count();
         // The scripts have the exact rules for these too.
-        let keeps_off =
+        let avoids_nodes =
             || scheduler.explain(job.id).reasons.iter().any(|each| each.message.starts_with("it keeps off"));
-        assert!(Some(nodes as u32) < request.nodes || keeps_off(), "job {} is queued, though it fits", job.id);
+        assert!(Some(nodes as u32) < request.nodes || avoids_nodes(), "job {} is queued, though it fits", job.id);
     }
     let is_behind = |job: &&JobView| job.holds == [Hold::BehindHeldJob];
-    for job in picture.jobs.values().filter(is_behind) {
+    for job in cluster.jobs.values().filter(is_behind) {
         let shares_a_limit = |other: &&JobView| {
-            let banks: Vec<&str> = picture.quotas(other).into_iter().map(|(bank, ..)| bank).collect();
+            let banks: Vec<&str> = cluster.quotas(other).into_iter().map(|(bank, ..)| bank).collect();
             association(other) == association(job)
-                || picture.policy.lineage(&job.bank).any(|bank| banks.contains(&bank))
+                || cluster.policy.lineage(&job.bank).any(|bank| banks.contains(&bank))
         };
         let is_before = |other: &JobView| {
             other.state == JobState::Held && !is_behind(&other) || reservations.contains_key(&other.id)
         };
-        assert!(picture.jobs.values().filter(shares_a_limit).any(is_before), "job {} is held behind nobody", job.id);
+        assert!(cluster.jobs.values().filter(shares_a_limit).any(is_before), "job {} is held behind nobody", job.id);
     }
 }

@@ -2,10 +2,10 @@
 //!
 //! `NEAP_SEEDS=0..20000` plays other seeds. `scripts/break-rules` shows that these checks can fail.
 
+mod cluster_view;
 mod gates;
+mod inputs;
 mod invariants;
-mod moves;
-mod picture;
 mod plans;
 mod starvation;
 
@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fastrand::Rng;
-use invariants::Judge;
+use invariants::Checker;
 
 use crate::world::World;
 
@@ -23,13 +23,13 @@ const STEPS: usize = 200;
 fn invariants_hold_after_every_step() {
     let mut seen: BTreeMap<&str, u64> = BTreeMap::new();
     for seed in seeds() {
-        let mut judge = Judge::default();
-        let played = catch_unwind(AssertUnwindSafe(|| play(seed, &mut judge)));
+        let mut checker = Checker::default();
+        let played = catch_unwind(AssertUnwindSafe(|| play(seed, &mut checker)));
         assert!(played.is_ok(), "play it again with NEAP_SEEDS={seed}..{}", seed + 1);
-        judge.seen.into_iter().for_each(|(what, count)| *seen.entry(what).or_default() += count);
+        checker.seen.into_iter().for_each(|(what, count)| *seen.entry(what).or_default() += count);
     }
-    println!("judged {seen:?}");
-    assert!(seen.values().all(|&count| count > 0), "these seeds left some checks nothing to judge");
+    println!("checked {seen:?}");
+    assert!(seen.values().all(|&count| count > 0), "these seeds left some checks nothing to check");
 }
 
 #[test]
@@ -45,17 +45,17 @@ fn seeds() -> std::ops::Range<u64> {
     first.parse().unwrap()..end.parse().unwrap()
 }
 
-fn play(seed: u64, judge: &mut Judge) {
+fn play(seed: u64, checker: &mut Checker) {
     let (mut random, mut world) = (Rng::with_seed(seed), World::default());
     for _ in 0..random.usize(1..=5) {
-        moves::add_node(&mut world, &mut random);
+        inputs::add_node(&mut world, &mut random);
     }
-    moves::set_policy(&mut world, &mut random);
+    inputs::set_policy(&mut world, &mut random);
     let events = world.commit();
-    judge.after_step(&world, &events);
+    checker.after_step(&world, &events);
     for _ in 0..STEPS {
-        moves::make_batch(&mut world, &mut random);
+        inputs::make_batch(&mut world, &mut random);
         let events = world.commit();
-        judge.after_step(&world, &events);
+        checker.after_step(&world, &events);
     }
 }

@@ -4,28 +4,28 @@ use std::collections::BTreeMap;
 
 use neap_policy::Limit;
 use neap_protocol::api::{JobView, NodeView};
-use neap_scheduler::{Seat, Victim};
+use neap_scheduler::{Allocation, Victim};
 use neap_spec::ids::{JobId, NodeName};
 use neap_spec::states::{JobState, Tier};
 use neap_spec::units::{Time, parse_duration};
 
-use super::picture::{Held, Part, Picture, association, is_firm, is_promised};
+use super::cluster_view::{ClusterView, JobTask, Scope, association, is_non_preemptible, is_promised};
 
 pub type Reservations = BTreeMap<JobId, Reservation>;
 
 pub struct Reservation {
-    pub seats: Vec<(NodeName, u64)>,
+    pub tasks_by_node: Vec<(NodeName, u64)>,
     pub start: Time,
-    /// It keeps out only its own association's jobs.
+    /// Whether the reservation binds only its own association's jobs.
     pub yields: bool,
 }
 
 pub struct Plan<'a> {
-    pub before: Picture,
-    pub after: Picture,
+    pub before: ClusterView,
+    pub after: ClusterView,
     pub job: JobId,
     pub tier: Tier,
-    pub seats: &'a [Seat],
+    pub allocations: &'a [Allocation],
     pub victims: &'a [Victim],
 }
 
@@ -34,25 +34,25 @@ impl Plan<'_> {
         matches!(self.before.jobs[&self.job].state, JobState::Held | JobState::Queued)
     }
 
-    fn is_seat(&self, (_, task): &Held) -> bool {
-        self.seats.iter().any(|seat| seat.task == task.id)
+    fn is_new_task(&self, (_, task): &JobTask) -> bool {
+        self.allocations.iter().any(|allocation| allocation.task == task.id)
     }
 
-    fn tasks_of(&self, victim: Victim) -> Vec<Held<'_>> {
-        let is_its = |(job, task): &Held| victim == Victim::Training(*job) || victim == Victim::Surplus(task.id);
+    fn tasks_of(&self, victim: Victim) -> Vec<JobTask<'_>> {
+        let is_its = |(job, task): &JobTask| victim == Victim::Training(*job) || victim == Victim::Surplus(task.id);
         self.before.promised().into_iter().filter(is_its).collect()
     }
 
     /// The first limit that the plan adds to, and that would then be exceeded with `kept` beside it.
-    fn exceeded_limit(&self, kept: &[Held]) -> Option<Limit> {
+    fn exceeded_limit(&self, kept: &[JobTask]) -> Option<Limit> {
         let owner = association(&self.after.jobs[&self.job]);
-        let with: Vec<Held> = self.after.promised().into_iter().chain(kept.iter().copied()).collect();
-        let without: Vec<Held> = with.iter().copied().filter(|task| !self.is_seat(task)).collect();
-        let is_exceeded = |&(part, limit, allowed): &(Part, Limit, u64)| {
-            let used = self.after.placed_usage(&with, &owner, part, limit);
+        let with: Vec<JobTask> = self.after.promised().into_iter().chain(kept.iter().copied()).collect();
+        let without: Vec<JobTask> = with.iter().copied().filter(|task| !self.is_new_task(task)).collect();
+        let is_exceeded = |&(scope, limit, allowed): &(Scope, Limit, u64)| {
+            let used = self.after.placed_usage(&with, &owner, scope, limit);
             let adds = match limit {
                 Limit::RunningJobs => self.is_first(),
-                _ => used > self.after.usage(&without, &owner, part, limit),
+                _ => used > self.after.usage(&without, &owner, scope, limit),
             };
             adds && used > allowed
         };
@@ -65,17 +65,17 @@ impl Plan<'_> {
         if !self.is_first() {
             return;
         }
-        for (bank, part, quota) in self.after.quotas(&self.after.jobs[&self.job]) {
-            let (was, used) = (self.before.quota_usage(bank, part), self.after.quota_usage(bank, part));
+        for (bank, scope, quota) in self.after.quotas(&self.after.jobs[&self.job]) {
+            let (was, used) = (self.before.quota_usage(bank, scope), self.after.quota_usage(bank, scope));
             assert!(used <= quota.max(was), "a limit is exceeded: {bank} uses {used} of {quota}");
         }
     }
 
     fn nodes(&self) -> impl Iterator<Item = &NodeView> {
-        self.before.nodes.iter().filter(|node| self.seats.iter().any(|seat| seat.node == node.name))
+        self.before.nodes.iter().filter(|node| self.allocations.iter().any(|allocation| allocation.node == node.name))
     }
 
-    /// `None` if it has no time limit.
+    /// When the job must have ended, or `None` if it has no time limit.
     fn latest_end(&self, now: Time) -> Option<Time> {
         Some(now + parse_duration(self.before.jobs[&self.job].request.time.as_ref()?).unwrap())
     }
@@ -91,27 +91,28 @@ impl Plan<'_> {
         }
     }
 
-    /// Returns whether it is on a node that another job has gathered. Work that only its history vouches for is not judged.
-    pub fn takes_no_gathered_room(&self, reservations: &Reservations, now: Time) -> bool {
+    /// Checks that the plan delays no reservation, and returns whether it uses a reserved node. Training without a time
+    /// limit is not checked.
+    pub fn delays_no_reservation(&self, reservations: &Reservations, now: Time) -> bool {
         let (is_training, end) = (self.tier != Tier::Minimum, self.latest_end(now));
         if !self.is_first() || self.tier == Tier::Surplus || is_training && end.is_none() {
             return false;
         }
         let is_preemptible = self.tier == Tier::Preemptible;
-        let stays = |task: &Held| is_firm(task) || is_preemptible && task.1.tier == Tier::Preemptible;
+        let stays = |task: &JobTask| is_non_preemptible(task) || is_preemptible && task.1.tier == Tier::Preemptible;
         let binds = |(holder, reservation): &(&JobId, &Reservation)| {
             let (holder, job) = (&self.before.jobs[holder], &self.before.jobs[&self.job]);
             holder.id != job.id
                 && holder.request.preemptible == is_preemptible
                 && (!reservation.yields || association(holder) == association(job))
         };
-        let room = |picture: &Picture, node: &NodeView, holder: &JobView| {
-            picture.room(node, &picture.promised().into_iter().filter(stays).collect::<Vec<_>>(), holder, &[])
+        let room = |cluster: &ClusterView, node: &NodeView, holder: &JobView| {
+            cluster.room(node, &cluster.promised().into_iter().filter(stays).collect::<Vec<_>>(), holder, &[])
         };
         let mut is_beside = false;
-        for (holder, Reservation { seats, start, .. }) in reservations.iter().filter(binds) {
+        for (holder, Reservation { tasks_by_node, start, .. }) in reservations.iter().filter(binds) {
             for node in self.nodes() {
-                let Some((_, tasks)) = seats.iter().find(|(name, _)| *name == node.name) else { continue };
+                let Some((_, tasks)) = tasks_by_node.iter().find(|(name, _)| *name == node.name) else { continue };
                 let (holder, is_gone_in_time) = (&self.before.jobs[holder], end.is_some_and(|end| end <= *start));
                 let kept = room(&self.before, node, holder).min(*tasks);
                 let is_left = room(&self.after, node, holder) >= kept;
@@ -139,7 +140,7 @@ impl Plan<'_> {
 
     pub fn takes_only_what_it_may(&self) {
         for (job, task) in self.victims.iter().flat_map(|&victim| self.tasks_of(victim)) {
-            let count = |picture: &Picture| picture.promised().iter().filter(|(id, _)| id == job).count() as u32;
+            let count = |cluster: &ClusterView| cluster.promised().iter().filter(|(id, _)| id == job).count() as u32;
             let minimum = self.before.jobs[job].request.min_replicas.unwrap_or(0);
             let has_model_quota = self.before.has_model_quota(*job);
             let keeps_minimum = count(&self.after) >= minimum.min(count(&self.before));
@@ -159,17 +160,17 @@ impl Plan<'_> {
             return;
         }
         let job = &self.before.jobs[&self.job];
-        let barred = self.before.barred_models(job, self.seats.len() as u64 * u64::from(job.request.gpus));
+        let barred = self.before.barred_models(job, self.allocations.len() as u64 * u64::from(job.request.gpus));
         for &victim in self.victims {
             let kept = self.tasks_of(victim);
-            let staying = self.after.tasks.iter().filter(|task| !self.is_seat(task)).filter(|task| {
+            let staying = self.after.tasks.iter().filter(|task| !self.is_new_task(task)).filter(|task| {
                 let is_stopping_already = self.before.tasks.contains(task) && self.tier == Tier::Surplus;
                 is_promised(task) || is_stopping_already
             });
-            let others: Vec<Held> = staying.chain(kept.iter().copied()).collect();
+            let others: Vec<JobTask> = staying.chain(kept.iter().copied()).collect();
             let fits_beside_it = self.after.nodes.iter().all(|node| {
-                let seats = self.seats.iter().filter(|seat| seat.node == node.name).count() as u64;
-                seats == 0 || self.after.room(node, &others, job, &barred) >= seats
+                let tasks = self.allocations.iter().filter(|allocation| allocation.node == node.name).count() as u64;
+                tasks == 0 || self.after.room(node, &others, job, &barred) >= tasks
             });
             assert!(!fits_beside_it || self.exceeded_limit(&kept).is_some(), "a victim is needless: {victim:?}");
         }

@@ -1,4 +1,4 @@
-//! Nobody is starved: under a seeded load that never lets up, a job starts within a few run times.
+//! No job starves: under a seeded load that never lets up, a job starts within a few run times.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -14,9 +14,9 @@ use crate::world::{World, exit};
 
 const MINUTE: u64 = 60_000;
 const HOUR: u64 = 60 * MINUTE;
-/// An hour until it may reserve, and a few jobs' run times of 48 to 72 minutes.
+/// An hour until the job may reserve nodes, and then a few run times of 48 to 72 minutes.
 const LONGEST_WAIT: u64 = 5 * HOUR;
-/// They go on past `overdue_after`.
+/// The period in which the watched job may arrive. It reaches past `overdue_after`.
 const ARRIVALS: u64 = 10 * HOUR;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,7 +36,7 @@ struct Cluster {
     random: Rng,
     has_limits: bool,
     is_preemptible: bool,
-    /// Whose job outlasts the test.
+    /// A job that outlasts the test.
     endless: Option<JobId>,
     ends: BTreeMap<JobId, Time>,
     started: BTreeSet<JobId>,
@@ -61,8 +61,8 @@ pub fn play(seed: u64) {
     let arrival = Time(earliest + cluster.random.u64(..ARRIVALS));
     let most_nodes = if load == Load::Stuck { nodes - 1 } else { nodes };
     let size = (cluster.random.u32(1..=most_nodes), cluster.random.u32(1..=gpus));
-    let (mut patient, mut next_small) = (None, Time(0));
-    while patient.is_none_or(|job| !cluster.started.contains(&job)) {
+    let (mut watched, mut next_small) = (None, Time(0));
+    while watched.is_none_or(|job| !cluster.started.contains(&job)) {
         let now = cluster.world.now;
         assert!(now.0 <= arrival.0 + LONGEST_WAIT, "a job is starved: {size:?} nodes and GPUs, under {load:?}");
         if matches!(load, Load::Stream | Load::Stuck) && now >= next_small {
@@ -70,8 +70,8 @@ pub fn play(seed: u64) {
             cluster.submit(&user, (1, 1), None);
             next_small.0 += HOUR * 10 / 9 / u64::from(nodes * gpus - u32::from(load == Load::Stuck));
         }
-        if patient.is_none() && now >= arrival {
-            patient = Some(cluster.submit("patient", size, None));
+        if watched.is_none() && now >= arrival {
+            watched = Some(cluster.submit("patient", size, None));
         }
         cluster.pass_minutes(4);
     }

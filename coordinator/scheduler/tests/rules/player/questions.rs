@@ -1,10 +1,10 @@
-//! The lines of a script that ask, and change nothing.
+//! The scripts' commands that ask a question, and change nothing.
 
 use neap_protocol::api::{Effect, UsageFigures};
 use neap_scheduler::view;
 use neap_spec::units::{Time, format_duration};
 
-use crate::script::{Options, Player};
+use super::{Options, Player};
 
 impl Player {
     pub fn ask(&self, verb: &str, subject: &str, options: &mut Options) -> Option<String> {
@@ -85,7 +85,7 @@ fn describe_effect(effect: &Effect) -> String {
     format!("{} {}{}", effect.name, effect.to, replicas.unwrap_or_default())
 }
 
-/// The figures that are not zero.
+/// Lists the figures that are not zero.
 fn describe_usage(used: &UsageFigures) -> String {
     let figures = [
         ("guaranteed", used.guaranteed_gpu_hours),

@@ -7,6 +7,12 @@
 //! `n1:4` is the GPUs in use on n1, or the tasks there if they have none. `+1` and `-4` count tasks started and told
 //! to stop. A line without `->` must change nothing. `== TITLE` starts a fresh cluster, whose `grow_delay` is 0.
 
+mod hardware;
+mod options;
+mod policy;
+mod questions;
+mod serving;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use neap_protocol::api::{JobName, JobView, Submission, Update};
@@ -18,15 +24,15 @@ use neap_spec::ids::{JobId, NodeName};
 use neap_spec::states::JobState;
 use neap_spec::units::{Time, parse_duration, parse_size};
 
-pub use crate::script_options::Options;
-use crate::script_policy::Tables;
+use self::options::Options;
+use self::policy::Tables;
 use crate::world::{World, exit};
 
 macro_rules! scripts {
     ($($name:ident),*) => {$(
         #[test]
         fn $name() {
-            play(stringify!($name), include_str!(concat!("scripts/", stringify!($name), ".txt")));
+            play(stringify!($name), include_str!(concat!("../scripts/", stringify!($name), ".txt")));
         }
     )*};
 }
@@ -201,7 +207,7 @@ impl Player {
         Ok(())
     }
 
-    /// All of the job's tasks, or only `on` one node, or only the `first`.
+    /// Ends all of a job's tasks, or only those `on` one node, or only the `first`.
     fn end_tasks(&mut self, job: JobId, options: &mut Options) {
         let cause = match options.take("cause").as_deref() {
             None => ExitCause::Exited,
@@ -253,7 +259,7 @@ fn name_of(job: &JobView) -> String {
 }
 
 #[test]
-fn a_long_line_of_held_jobs_costs_a_finish_no_more_events_than_a_short_one() {
+fn a_finish_causes_no_more_events_when_more_jobs_are_held() {
     let events_for = |waiting: usize| {
         let mut player = Player::default();
         for line in ["nodes 1 gpus=8", "limits ada max_running_jobs=1", "submit first gpus=1"] {

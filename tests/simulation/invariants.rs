@@ -1,4 +1,4 @@
-//! The promises, judged by what the simulated processes really did.
+//! The invariants, checked against what the simulated processes really did.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
@@ -19,23 +19,24 @@ use crate::machine::Machine;
 use crate::users::{MAX_GPUS, MAX_RUNNING_JOBS, USERS, ask_leader, change, submit_plain};
 use crate::world::World;
 
-/// Enough for every job to run alone, in turn.
+/// Long enough for every job to run alone, in turn.
 const CONVERGENCE: Duration = Duration::from_secs(3000);
 
-/// The jobs that are in a large one's way, then those that it let in, take a minute each at most.
+/// The longest that the large job may wait. The jobs in its way, and then those that backfill, take at most a minute
+/// each.
 const LONGEST_WAIT: Duration = Duration::from_secs(150);
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct History {
     pub requests_open: usize,
-    /// By name, which is also the request's key.
+    /// The accepted jobs by name, which is also the request's idempotency key.
     pub accepted: BTreeMap<String, JobId>,
     pub paused: BTreeSet<JobId>,
     pub cancelled: BTreeSet<JobId>,
     starts: BTreeMap<TaskId, Assignment>,
     pub ends: BTreeMap<TaskId, ExitCause>,
     /// The tasks that were alive after each start.
-    moments: Vec<Vec<TaskId>>,
+    alive_at_starts: Vec<Vec<TaskId>>,
 }
 
 pub fn before_start(world: &World, machine: &Machine, new: &Assignment) {
@@ -54,13 +55,13 @@ pub fn before_start(world: &World, machine: &Machine, new: &Assignment) {
             alive.push(old.task);
         }
     }
-    let mut ledger = world.ledger.borrow_mut();
+    let mut history = world.history.borrow_mut();
     let is_same = |old: &Assignment| {
         old.task == task || rank(new).is_some() && (old.job, old.attempt, rank(old)) == (job, attempt, rank(new))
     };
-    assert!(!ledger.starts.values().any(is_same), "a job is started twice: job {job}, attempt {attempt}");
-    ledger.starts.insert(task, new.clone());
-    ledger.moments.push(alive);
+    assert!(!history.starts.values().any(is_same), "a job is started twice: job {job}, attempt {attempt}");
+    history.starts.insert(task, new.clone());
+    history.alive_at_starts.push(alive);
 }
 
 fn rank(assignment: &Assignment) -> Option<u32> {
@@ -70,9 +71,9 @@ fn rank(assignment: &Assignment) -> Option<u32> {
     }
 }
 
-pub async fn demand_convergence(world: &Rc<World>) {
+pub async fn check_convergence(world: &Rc<World>) {
     timeout(CONVERGENCE, converge(world)).await.expect("the healed cluster does not converge");
-    // From the journal alone, so that what a leader holds only in memory does not count.
+    // The state is loaded from the journal, so that what a leader holds only in memory does not count.
     let (_, mut scheduler) = loop {
         match Journal::load(&Link { world: world.clone(), at: 0 }).await {
             Ok(loaded) => break loaded,
@@ -87,21 +88,21 @@ pub async fn demand_convergence(world: &Rc<World>) {
     let state = scheduler.state();
     jobs.extend(view::job_views(state, true).iter().map(|job| (job.id, view::job_detail(state, job.id))));
 
-    let ledger = world.ledger.borrow();
-    for (name, job) in &ledger.accepted {
+    let history = world.history.borrow();
+    for (name, job) in &history.accepted {
         assert!(jobs.get(job).is_some_and(|found| found.job.name == *name), "a job is lost: {name}, job {job}");
     }
     for detail in jobs.values() {
         let id = detail.job.id;
-        assert_eq!(ledger.accepted.get(&detail.job.name), Some(&id), "a submit is doubled: job {id}");
-        ledger.check_job(world, detail);
+        assert_eq!(history.accepted.get(&detail.job.name), Some(&id), "a submit is doubled: job {id}");
+        history.check_job(world, detail);
     }
-    ledger.check_limits(&jobs);
+    history.check_limits(&jobs);
 }
 
-/// Models are cancelled, so that all training fits.
+/// Waits until every job has finished. Models are cancelled, so that all training fits.
 async fn converge(world: &World) {
-    while world.ledger.borrow().requests_open > 0 {
+    while world.history.borrow().requests_open > 0 {
         sleep(Duration::from_secs(1)).await;
     }
     for machine in &world.machines {
@@ -114,15 +115,16 @@ async fn converge(world: &World) {
     };
     change(world, cancel_models).await.unwrap();
     until(world, |state| view::job_views(state, false).is_empty()).await;
-    demand_a_turn(world).await;
+    check_no_starvation(world).await;
     until(world, |state| view::job_views(state, false).is_empty()).await;
     while world.machines.iter().any(|each| !each.processes(world).is_empty() || !each.disk.borrow().exits.is_empty()) {
         sleep(Duration::from_secs(1)).await;
     }
 }
 
-/// One node is left, which a user keeps busy with small jobs. Another's job needs all of it.
-async fn demand_a_turn(world: &World) {
+/// Checks that a large job is not starved. It needs all of the only undrained node, which another user keeps busy with
+/// small jobs.
+async fn check_no_starvation(world: &World) {
     for machine in &world.machines {
         set_drained(world, machine, machine.name != world.machines[0].name).await;
     }
@@ -132,7 +134,7 @@ async fn demand_a_turn(world: &World) {
         small.push(submit_plain(world, USERS[0], format!("first-{number}"), cores / 4).await);
     }
     let (large, since) = (submit_plain(world, USERS[1], "large".to_owned(), cores).await, Instant::now());
-    let has_started = |job: &JobId| world.ledger.borrow().starts.values().any(|start| start.job == *job);
+    let has_started = |job: &JobId| world.history.borrow().starts.values().any(|start| start.job == *job);
     for number in 0.. {
         if has_started(&large) {
             return world.note("large job started", large);
@@ -159,7 +161,7 @@ async fn until(world: &World, is_so: fn(&State) -> bool) {
     }
 }
 
-impl Ledger {
+impl History {
     fn check_job(&self, world: &World, JobDetail { job, tasks, .. }: &JobDetail) {
         let (id, request) = (job.id, &job.request);
         let recorded = |cause| tasks.iter().any(|task| task.exit.as_ref().is_some_and(|exit| exit.cause == cause));
@@ -198,7 +200,7 @@ impl Ledger {
             let task = jobs[&start.job].tasks.iter().find(|task| task.id == start.task).expect("a task is unknown");
             start.lease.is_some() || task.exit.as_ref().is_none_or(|exit| exit.cause != ExitCause::NodeLost)
         };
-        for (alive, user) in self.moments.iter().flat_map(|alive| USERS.map(|user| (alive, user))) {
+        for (alive, user) in self.alive_at_starts.iter().flat_map(|alive| USERS.map(|user| (alive, user))) {
             let own = alive.iter().map(|task| &self.starts[task]).filter(|start| jobs[&start.job].job.user == user);
             let own: Vec<&Assignment> = own.filter(counts).collect();
             let running = own.iter().map(|start| start.job).collect::<BTreeSet<_>>().len();

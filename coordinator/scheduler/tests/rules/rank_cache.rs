@@ -1,4 +1,4 @@
-//! With many users the scheduler keeps its ranking between choices. `why` never does, and so is the judge here.
+//! With many users, the scheduler caches the order of its candidates. `why` never does, so it is the reference here.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use neap_spec::states::JobState;
 
 use crate::world::{World, exit};
 
-/// When the job that gathers the node is to start.
+/// The minute at which the job with the reservation is to start.
 const RESERVED_MINUTE: u64 = 100;
 
 fn submit(world: &mut World, user: &str, gpus: u32, minutes: u64, nice: u32) -> JobId {
@@ -24,7 +24,7 @@ fn submit(world: &mut World, user: &str, gpus: u32, minutes: u64, nice: u32) -> 
 }
 
 #[test]
-fn in_a_crowd_the_highest_job_that_ends_before_a_reservation_goes_next() {
+fn among_many_users_the_highest_priority_job_that_can_backfill_starts_next() {
     let mut backfills = 0;
     for seed in 0..20 {
         let (mut world, mut random) = (World::default(), fastrand::Rng::with_seed(seed));
@@ -39,7 +39,7 @@ fn in_a_crowd_the_highest_job_that_ends_before_a_reservation_goes_next() {
             waiting.insert(submit(&mut world, &format!("user-{user}"), 1, minutes, random.u32(..3000)), minutes);
         }
         loop {
-            // Most choices come at the same instant as the last, and so from a ranking that was kept.
+            // Most choices come at the same instant as the last, and so use the cached order.
             world.pass_time(Duration::from_secs(if random.u8(..3) == 0 { 300 } else { 0 }));
             let priority = |job: &JobId| world.scheduler.explain(*job).standing.unwrap().priority;
             let mut short: Vec<JobId> = waiting.keys().copied().collect();
@@ -62,5 +62,5 @@ fn in_a_crowd_the_highest_job_that_ends_before_a_reservation_goes_next() {
             backfills += 1;
         }
     }
-    assert!(backfills > 100, "only {backfills} choices were judged");
+    assert!(backfills > 100, "only {backfills} choices were checked");
 }

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use neap_policy::Policy;
 
-use crate::script::Options;
+use super::Options;
 
-/// The policy's tables and their positions, by what names them.
+/// The policy's tables, each with its position in the file, keyed by their headings.
 #[derive(Clone, Default)]
 pub struct Tables(BTreeMap<String, (usize, BTreeMap<String, String>)>);
 

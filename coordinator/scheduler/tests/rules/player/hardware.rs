@@ -3,7 +3,7 @@
 use neap_scheduler::view;
 use neap_spec::hardware::{Fault, Gpu};
 
-use crate::script::{Options, Player};
+use super::{Options, Player};
 
 impl Player {
     pub fn act_on_hardware(&mut self, verb: &str, node: &str, options: &mut Options) {
@@ -26,7 +26,7 @@ impl Player {
         }
     }
 
-    /// The indices of each of the job's running tasks.
+    /// Lists the GPU indices of each of the job's running tasks.
     pub fn gpus_of(&self, job: &str) -> String {
         let tasks = view::job_detail(self.world.scheduler.state(), self.jobs[job]).tasks;
         let running = tasks.iter().filter(|task| task.exit.is_none());

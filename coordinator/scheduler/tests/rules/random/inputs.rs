@@ -1,4 +1,4 @@
-//! The things that happen to a random cluster.
+//! The random inputs: requests, reports and faults.
 
 use std::fmt::Write;
 use std::time::Duration;
@@ -26,7 +26,7 @@ fn one_in(random: &mut Rng, chances: u32) -> bool {
 /// Some time passes, and then one or two inputs share a round, as they do in a busy coordinator.
 pub fn make_batch(world: &mut World, random: &mut Rng) {
     world.pass_time(Duration::from_millis(pick(random, &[0, 0, 0, 0, 1, 1, 100, 100, 1000, 3000])));
-    // Past a tick, when forecasts move on.
+    // Now and then enough time passes for estimates of run times to advance.
     if one_in(random, 40) {
         world.pass_time(Duration::from_secs(200));
     }
@@ -141,7 +141,7 @@ fn use_gateway(world: &mut World, random: &mut Rng) {
     world.scheduler.note_load(&jobs, replicas.collect(), true);
 }
 
-/// Many of these are refused, which must change nothing.
+/// Submits a random job. Many are refused, which must change nothing.
 fn submit(world: &mut World, random: &mut Rng) {
     let gpus = pick(random, &[0, 1, 1, 1, 2, 2, 3, 4, 8]);
     let common = Submission {

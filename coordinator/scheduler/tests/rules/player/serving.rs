@@ -8,7 +8,7 @@ use neap_protocol::api::{ServingRequest, TaskState, TaskView, Update};
 use neap_scheduler::{Refusal, view};
 use neap_spec::ids::TaskId;
 
-use crate::script::{Options, Player};
+use super::{Options, Player};
 
 impl Options<'_> {
     pub fn serving(&mut self) -> ServingRequest {

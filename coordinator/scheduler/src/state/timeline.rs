@@ -1,0 +1,22 @@
+//! What has happened to a job, for people to read. No decision depends on it. Snapshots store these types.
+
+use std::collections::VecDeque;
+
+use neap_protocol::api::Milestone;
+use neap_spec::job::ReplicaRange;
+use neap_spec::units::Time;
+use serde::{Deserialize, Serialize};
+
+/// A job's milestones and sizes. Times are by the wall clock.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Timeline {
+    /// The milestones between the job's submission and its end, each with its detail.
+    #[serde(rename = "happenings")]
+    pub milestones: Vec<(Time, Milestone, Option<String>)>,
+    /// An inference job's range and its number of running replicas, at each change of either.
+    #[serde(skip_serializing_if = "VecDeque::is_empty")]
+    pub sizes: VecDeque<(Time, ReplicaRange, u32)>,
+}
+
+neap_spec::shared_default!(Timeline);
