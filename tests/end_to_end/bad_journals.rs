@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::cluster::{assert_fails, eventually, idle, is_alive};
 use crate::site::{Site, holds};
 
-/// Also returns the process of job 1, which runs.
+/// Starts a site with job 1 running, and returns the site and the job's process id.
 fn with_a_job(settings: &str) -> (Site, u32) {
     let site = Site::running(1, settings);
     site.script("submit -g 1", &idle("pids"));
@@ -88,7 +88,7 @@ fn a_node_notices_a_rollback_and_the_job_that_was_queued_then_is_not_run_again()
     site.replace_entries(old);
     site.start("c1");
     site.expect_stop("c1", &["rolled back", "n1 has acted on", "neap restore"]);
-    // The finding is kept, so it does not depend on hearing that node again.
+    // The coordinator has stored that it found a rollback, so it stops again without a report from that node.
     site.kill("n1");
     site.start("c1");
     site.expect_stop("c1", &["rolled back"]);

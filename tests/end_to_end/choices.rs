@@ -1,4 +1,4 @@
-//! What a job chose is kept by `update` and `rerun`. What it inherited, or left to the policy, is not.
+//! `update` and `rerun` keep the values that a job set, but not those that it inherited or left to the policy.
 
 use std::fs;
 use std::process::Command;
@@ -96,7 +96,7 @@ fn run_with_keys(site: &Site) {
     succeed(with(site.with_script("run -e RATE=chosen-rate -e TOKEN", TELL), &keys));
 }
 
-/// What the job printed, and what the command said.
+/// Reruns the job to its end. Returns the last line that the job wrote to `seen`, and `rerun`'s standard error.
 fn rerun(site: &Site, job: &str) -> (String, String) {
     let output = with(site.command(&format!("rerun {job}")), &[("API_KEY", "new"), ("TOKEN", "new")]).output().unwrap();
     assert!(output.status.success(), "{}", text(&output.stderr));

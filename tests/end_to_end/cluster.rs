@@ -22,14 +22,14 @@ pub fn nats_server() -> PathBuf {
     path
 }
 
-/// A release after 2.10, which a cluster of servers needs.
+/// The path of a nats-server newer than 2.10, which a cluster of several NATS servers needs.
 pub fn current_nats_server() -> PathBuf {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/tools/nats-server-current");
     assert!(path.exists(), "this test needs a current nats-server; run it with `make test`, which fetches one");
     path
 }
 
-/// Says so past the harness's capture, so that it is seen.
+/// Reports that the test is skipped. Writes straight to standard error, since the harness would capture `eprintln!`.
 pub fn not_run(reason: &str) {
     let test = std::thread::current().name().unwrap_or_default().to_owned();
     std::io::stderr().write_all(format!("\nNOT RUN: {test} {reason}\n").as_bytes()).unwrap();
@@ -73,7 +73,7 @@ pub fn assert_fails(output: Output, code: i32, phrases: &[&str]) {
     assert!(phrases.iter().all(|phrase| said.contains(phrase)), "wanted {phrases:?} in: {said}");
 }
 
-/// A child that does not outlive a failing test.
+/// A child process that is killed on drop, so that it does not outlive a failing test.
 pub struct Spawned(pub Child);
 
 impl Drop for Spawned {
@@ -142,7 +142,7 @@ impl Cluster {
         up.wait().unwrap().code()
     }
 
-    /// `line` is split at spaces.
+    /// Builds a `neap` command for this cluster. `line` is split at spaces into its arguments.
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(NEAP);
         command.args(line.split_whitespace()).current_dir(self.folder.path()).stdin(Stdio::null());
@@ -150,7 +150,7 @@ impl Cluster {
         command
     }
 
-    /// `line`, then `-- sh -c SCRIPT`.
+    /// Builds the command `neap LINE -- sh -c SCRIPT`.
     pub fn with_script(&self, line: &str, script: impl AsRef<OsStr>) -> Command {
         let mut command = self.command(line);
         command.args(["--", "sh", "-c"]).arg(script);
@@ -166,7 +166,7 @@ impl Cluster {
         succeed(self.command(line))
     }
 
-    /// Returns what the command prints: for `submit` and `serve`, the id.
+    /// Runs `neap LINE -- sh -c SCRIPT` and returns what it prints, which for `submit` and `serve` is the job's id.
     #[track_caller]
     pub fn script(&self, line: &str, script: &str) -> String {
         succeed(self.with_script(line, script))
@@ -238,7 +238,7 @@ impl Cluster {
         self.read("state/api.url").trim().trim_start_matches("http://").to_owned()
     }
 
-    /// `request` is a method and a path.
+    /// Calls the API with the cluster's token. `request` is a method and a path.
     pub fn http(&self, request: &str, body: &str) -> (u16, Value) {
         self.http_with_token(&self.read("state/api.token"), request, body)
     }

@@ -1,4 +1,4 @@
-//! What commands and routes say, to good input and bad.
+//! The output and errors of commands and API routes, for good and bad input.
 
 use std::fs;
 

@@ -108,7 +108,7 @@ fn a_gpu_keeps_its_identity_when_it_is_lost_renumbered_or_unanswered_for() {
 #[test]
 fn a_host_with_no_driver_is_a_cpu_node_and_says_so() {
     let mut cluster = Cluster::unstarted();
-    // The loader stops at the first file with this name, so a real driver stays unseen.
+    // The loader stops at the first file with this name, so this empty file hides any real driver.
     cluster.touch("libnvidia-ml.so.1");
     let mut up = cluster.up_command("");
     up.env("LD_LIBRARY_PATH", cluster.folder.path());

@@ -1,4 +1,4 @@
-//! DLWorkspace's routes.
+//! The API routes that are compatible with DLWorkspace.
 
 use std::fs;
 

@@ -1,4 +1,4 @@
-//! Disks that really are full.
+//! The journal and tasks' output, on small file systems that really fill up.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -58,7 +58,7 @@ fn fill_the_disk_of(nats_server: PathBuf) {
     site.join("n1");
     site.set_scheduling("node_lost_after = '20s'");
     let leased = site.script("submit --requeue", &idle("pid"));
-    // It ends when the disk has been full for longer than the lease.
+    // This job is a timer: it ends once the disk has been full for longer than the lease.
     let timer = site.script("submit", &format!("{}; sleep 21; echo >> rang; exit 4", until_exists("full")));
     let task = site.pids("pid", 1)[0];
 
@@ -71,7 +71,7 @@ fn fill_the_disk_of(nats_server: PathBuf) {
     assert_eq!(site.json("jobs --all").as_array().unwrap().len(), 2);
 
     disk.free();
-    // Later releases take no write to a stream that has failed one.
+    // After a write to a stream has failed, nats-server releases after 2.10 refuse further writes until restarted.
     if !site.read("nats1.log").contains("Version:  2.10.") {
         site.kill("nats1");
         site.start("nats1");
@@ -110,7 +110,7 @@ fn site_with_a_small_disk(settings: &str) -> Option<(Site, SmallDisk)> {
     Some((site, disk))
 }
 
-/// Returns the job, once it has printed 5,002 lines of 100 bytes, nearly all while the disk was full.
+/// Runs a job that prints 5,002 lines, nearly all of 100 bytes and while the disk is full. Returns the ended job.
 fn print_to_a_full_disk(site: &Site, disk: &SmallDisk) -> serde_json::Value {
     let script = format!("echo first; echo >> started; {}; seq -f %099g 5000; echo last", until_exists("go"));
     let job = site.script("submit", &script);
@@ -151,7 +151,7 @@ fn output_fills_no_disk_for_good() {
     }
     let printed = site.neap("logs 4");
     assert!(printed.starts_with("first\n") && printed.ends_with("\nlast"));
-    // More than the disk holds, and the reader has it all.
+    // An attached reader gets all the output, even when it is more than the disk holds.
     let run = site.attempt("run -- head -c 40M /dev/zero");
     assert!(run.status.success() && run.stdout.len() == 40 << 20, "{}", text(&run.stderr));
     site.expect_node("n1", "ready", "");

@@ -1,4 +1,4 @@
-//! GPUs that fail, linger, hang or are split, and how a task's are chosen. The driver is the stand-in.
+//! GPUs that fail, stay in use, hang or are partitioned, and how a task's GPUs are chosen. Uses the stand-in NVML.
 
 mod recovery;
 
@@ -13,7 +13,7 @@ fn node_name(cluster: &Cluster) -> String {
     cluster.json("nodes")[0]["name"].as_str().unwrap().to_owned()
 }
 
-/// A piece of script by which the job itself changes the driver, so that no probe need come before its end.
+/// A piece of script with which a job changes the stand-in's GPUs itself, so that it can end before the next probe.
 fn change_gpus(gpus: &str) -> String {
     format!("printf '{gpus}' > gpus.next; mv gpus.next gpus")
 }
@@ -104,7 +104,7 @@ fn a_job_that_dies_of_a_fault_which_stalls_or_breaks_the_driver_runs_again() {
     set_gpus(&cluster, "GPU-a xid=119 hang\nGPU-b\nGPU-c");
     cluster.touch("die.1");
     await_death(pid);
-    // It ends later, so the usual wait for a probe is over for both.
+    // The bystander ends later, so once it has succeeded, the usual wait for a probe is over for both jobs.
     cluster.touch("go");
     cluster.expect(&bystander, json!({"state": "succeeded"}));
     set_gpus(&cluster, "GPU-a xid=119\nGPU-b\nGPU-c");
@@ -149,7 +149,7 @@ fn a_hung_driver_stops_no_report_nor_the_agents_start_and_hands_on_no_gpu() {
     cluster.crash(&name);
     cluster.expect_node(&name, "ready", "waiting for the NVIDIA driver");
     assert_eq!(cluster.script("run", "echo heard"), "heard");
-    // With nothing to tell, only a heartbeat makes the last report younger.
+    // Nothing is changing, so if the last report's age rises and then returns to zero, a heartbeat was sent.
     for is_old in [true, false] {
         eventually(|| {
             let age = cluster.json("nodes")[0]["reported_seconds_ago"].as_u64();

@@ -40,7 +40,7 @@ fn a_snapshot_larger_than_a_message_is_loaded() {
     site.neap("drain n1");
     let environment = || (0..4).map(|number| (format!("LARGE_{number}"), "x".repeat(100_000)));
     let submit = || site.with_script("submit", "test ${#LARGE_3} = 100000").envs(environment()).output().unwrap();
-    // A snapshot is purged to only when a later one is whole.
+    // The journal is purged up to a snapshot only once a later snapshot is complete, so keep submitting.
     eventually(|| {
         assert!(submit().status.success());
         let entries = site.entries();

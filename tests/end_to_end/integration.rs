@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::cluster::{Cluster, Spawned, eventually, succeed, text, until_exists};
 use crate::site::Site;
 
-/// Follows the `Link` headers.
+/// Fetches every page of a listing by following the `Link` headers.
 fn pages(site: &Site, first: &str, key: &str) -> Vec<Vec<Value>> {
     let (mut pages, mut next) = (Vec::new(), Some(first.to_owned()));
     while let Some(path) = next {

@@ -10,7 +10,7 @@ use crate::terminal::Terminal;
 
 const SHELL: &str = "-- env PS1=ready> bash --norc";
 
-/// What a person would try in a shell that has just opened.
+/// Checks the things that a person would try in a newly opened shell.
 fn try_the_shell(terminal: &mut Terminal) {
     terminal.see("ready>");
     assert!(terminal.is_raw());
@@ -71,7 +71,7 @@ fn exec_carries_any_bytes_both_ways_and_keeps_the_streams_apart() {
 fn a_vanished_client_frees_its_gpus() {
     let cluster = Cluster::simulated("nodes=1,gpus=1");
     for (job, how, state) in [("1", Signal::SIGKILL, "failed"), ("2", Signal::SIGHUP, "cancelled")] {
-        // The grace outlasts the test, so a shell that sat it out would fail it.
+        // The grace period is longer than a test waits, so the test fails if the shell lasts until it is over.
         let terminal =
             Terminal::open(&cluster.command(&format!("run --pty --hang-up-after 5s --grace 5m -g 1 {SHELL}")));
         terminal.see("ready>");

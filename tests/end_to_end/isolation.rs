@@ -17,7 +17,7 @@ use crate::discovery::{await_states, join_with_driver, set_gpus};
 use crate::programs::{copy_program, write_script};
 use crate::site::Site;
 
-/// With no node yet, and a folder that anyone may write in. `n1` runs jobs as their users.
+/// A site whose folder anyone may write in. `n1` is set to run jobs as their users, but is not started.
 fn shared_site(settings: &str) -> Option<Site> {
     if !geteuid().is_root() {
         not_run("needs root");
@@ -41,7 +41,7 @@ fn id(name: &str) -> String {
     succeed(id)
 }
 
-/// Someone who is in a group besides their own.
+/// Finds a user, other than root, who has a supplementary group.
 fn member_of_a_group() -> Option<String> {
     let groups = fs::read_to_string("/etc/group").ok()?;
     let mut members =
@@ -100,7 +100,7 @@ fn the_directory_and_the_path_are_used_only_as_the_user() {
     tool.env("PATH", std::env::join_paths([site.path("closed/bin"), site.path("open/bin")]).unwrap());
     assert_eq!(succeed(tool), "open");
 
-    // The loader of each program that has this variable writes a file, as whoever runs it.
+    // The dynamic loader of each program that gets this variable writes a file, owned by the program's user.
     let mut traced = site.command("run --user nobody -- true");
     traced.env("LD_DEBUG", "libs").env("LD_DEBUG_OUTPUT", site.path("trace"));
     succeed(traced);
@@ -111,7 +111,7 @@ fn the_directory_and_the_path_are_used_only_as_the_user() {
 #[test]
 fn an_agent_that_is_not_root_runs_only_its_own_accounts_jobs_and_says_so() {
     let Some(mut site) = shared_site("") else { return };
-    // The build may be in a folder that is closed to others.
+    // Copy the binary, since the build folder may be closed to other users.
     copy_program(NEAP, &site.path("neap"));
     chown(site.path("n1.toml"), Some(User::from_name("nobody").unwrap().unwrap().uid.as_raw()), None).unwrap();
     let mut agent = as_user("nobody", site.path("neap"));
@@ -143,7 +143,7 @@ fn another_users_process_does_not_pass_for_a_tasks_by_its_arguments_or_environme
     let job = site.script("submit -g 1 --user daemon", &script);
     let (task, marker) = (site.pids("pid", 1)[0], site.lines("marker", 1).remove(0));
 
-    // `sh shim FOLDER TASK` runs the file called `shim`, with the very arguments of the task's shim.
+    // Imitate the task's shim: `sh shim FOLDER TASK` runs the file called `shim`, and has the same arguments.
     fs::create_dir(site.path("own")).unwrap();
     fs::write(site.path("own/shim"), "exec 3<&0; sh -c 'echo $$ >> ../child; exec cat' <&3; true").unwrap();
     let mut lookalike = as_user("nobody", "sh");

@@ -130,7 +130,7 @@ fn a_file_that_is_too_large_is_refused_without_being_read_and_so_is_an_endless_o
         }
     }
     assert_fails(folder.attempt("agent --config /dev/zero"), 1, &["is too large"]);
-    // Its first megabyte alone would be a short enough script.
+    // Cut off at one megabyte, this file would decode to a script within the size limit. It must still be refused.
     let script: Vec<u8> =
         format!("\u{feff}{}", "#\r\n".repeat(200_000)).encode_utf16().flat_map(u16::to_le_bytes).collect();
     fs::write(folder.path("long.sh"), script).unwrap();

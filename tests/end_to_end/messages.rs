@@ -1,4 +1,4 @@
-//! What travels over NATS, seen by a client of its own.
+//! The messages that travel over NATS, as a separate NATS client sees them.
 
 use std::io::Write;
 use std::process::{Output, Stdio};
@@ -32,7 +32,7 @@ fn decode(cluster: &Cluster, bytes: &[u8]) -> Output {
     child.wait_with_output().unwrap()
 }
 
-/// The first message with something at `pointer`, through `neap decode`.
+/// Waits for a message that has a value at the JSON `pointer` after `neap decode`, and returns that value.
 async fn next_with(cluster: &Cluster, messages: &mut Subscriber, pointer: &str) -> Value {
     loop {
         let message = tokio::time::timeout(Duration::from_secs(60), messages.next()).await.expect(pointer).unwrap();
@@ -80,7 +80,7 @@ async fn malformed_stale_and_foreign_messages_stop_nothing() {
     let mut lists = nats.subscribe("neap.commands.sim-1").await.unwrap();
     sync(&nats).await;
     cluster.neap("run -- true");
-    // The agent looks no further at a list that does not answer a recent report of its own.
+    // The agent ignores a list of commands that does not name one of its recent reports, so copy from a real list.
     let real = next_with(&cluster, &mut lists, "").await;
     let journal = real["journal"].clone();
     let empty_list = |journal: &Value, version: u64| {

@@ -1,4 +1,4 @@
-//! The name of a model that has ended.
+//! Who may use the name of a model that has ended.
 
 use serde_json::json;
 

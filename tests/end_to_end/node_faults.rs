@@ -1,4 +1,4 @@
-//! Nodes that fall silent, are sick, or share a name.
+//! Nodes that fall silent, are unhealthy, or share a name.
 
 use std::fs;
 
@@ -90,7 +90,7 @@ fn a_task_that_outlives_sigkill_has_stuck_gpus_and_its_successor_goes_elsewhere(
     site.join("n1");
     let victim = site.script("submit -g 2 --preemptible --grace 0s", &idle("pid"));
     let task = Pid::from_raw(site.pids("pid", 1)[0] as i32);
-    // A traced process cannot be reaped until its tracer lets go, as if it were caught in a driver.
+    // A traced process cannot be reaped until its tracer detaches, which imitates one that is stuck in a driver.
     if let Err(error) = ptrace::seize(task, ptrace::Options::empty()) {
         return not_run(&format!("may not trace a process ({error})"));
     }

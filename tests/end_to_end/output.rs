@@ -1,4 +1,4 @@
-//! `run` and `logs`.
+//! Jobs' output, as `run` and `logs` show it.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read};
@@ -90,7 +90,7 @@ fn an_attached_reader_gets_every_byte_however_slow_it_is() {
         let (mut output, mut seen) = (BufReader::new(reader.0.stdout.take().unwrap()), String::new());
         output.read_line(&mut String::new()).unwrap();
         cluster.touch("go");
-        // The reader has taken nothing more, so the job gets as far as the cap, and no further.
+        // The reader has stopped reading, so the job blocks once its output reaches the cap.
         eventually(|| {
             Some(cluster.neap(&format!("logs {job}")).len()).filter(|&kept| kept > 30_000).ok_or("little".into())
         });

@@ -1,4 +1,4 @@
-//! The binary away from its source.
+//! The binary on its own, copied away from the source tree.
 
 use std::fs;
 use std::os::unix::process::CommandExt;
@@ -12,7 +12,7 @@ use crate::programs::copy_program;
 
 const NOBODY: u32 = 65534;
 
-/// Never as root, for whom `get-nats-server` would change this host.
+/// Builds a command for the copied binary. It never runs as root, since `get-nats-server` would then change this host.
 fn copied_neap(cluster: &Cluster, line: &str) -> Command {
     let mut command = Command::new(cluster.path("bin/neap"));
     command.args(line.split_whitespace()).current_dir(&cluster.folder);

@@ -1,4 +1,4 @@
-//! A policy that was applied by mistake.
+//! Guarding against, and recovering from, a policy that is applied by mistake.
 
 use std::fs;
 

@@ -7,7 +7,7 @@ use std::io::Write;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-/// What is at `to` is unlinked first, as in an upgrade, so it may be running.
+/// Copies a program. As in an upgrade, any file at `to` is unlinked first, so it may be a running program.
 pub fn copy_program(from: impl AsRef<Path>, to: &Path) {
     assert!(Command::new("install").arg("-D").arg(from.as_ref()).arg(to).status().unwrap().success());
 }

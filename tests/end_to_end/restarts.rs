@@ -46,7 +46,7 @@ fn nothing_is_acknowledged_before_it_is_stored() {
     signal(nats, Signal::SIGSTOP);
     let mut submit = cluster.with_script("submit", idle("pids"));
     let mut submit = Spawned(submit.stdout(fs::File::create(cluster.path("id")).unwrap()).spawn().unwrap());
-    // The append has timed out and is being repeated, so the thawed server gets it more than once.
+    // The append has timed out and is being retried, so the server gets it more than once after SIGCONT.
     cluster.await_text("state/coordinator.log", "cannot append");
     assert!(submit.0.try_wait().unwrap().is_none() && cluster.read("id").is_empty());
     signal(nats, Signal::SIGCONT);
@@ -101,11 +101,11 @@ fn a_grace_runs_on_while_every_service_is_dead() {
     assert_eq!(site.expect(&job, json!({"state": "cancelled"}))["tasks"][0]["exit"]["code"], 137);
 }
 
-/// Only `starts.0` and `starts.1` are synced before a start.
+/// Only `starts.0` and `starts.1` are synced before a task starts, so a power cut can lose any other record.
 #[test]
 fn a_power_cut_that_loses_or_tears_the_records_of_tasks_starts_none_twice() {
     let mut site = Site::running(1, "");
-    // The coordinator then has the starts in its journal, and never hears that they were made.
+    // Freeze the agent, so that the coordinator journals the starts and is killed before it hears that they happened.
     site.signal("n1", Signal::SIGSTOP);
     let jobs = [(); 2].map(|()| site.script("submit", &format!("echo $PPID >> pids; {}", idle("pids"))));
     site.kill("c1");
@@ -143,7 +143,7 @@ fn after_a_reboot_tasks_are_known_to_be_gone_and_only_requeue_runs_again() {
     site.kill("n1");
     pids.iter().for_each(|&pid| signal(pid, Signal::SIGSTOP));
     pids.iter().for_each(|&pid| signal(pid, Signal::SIGKILL));
-    // All that a reboot changes on disk is that the records name another boot. They hold no process id.
+    // Imitate a reboot by changing the records' boot id. They hold no process id, so nothing else would differ.
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
     for path in [1, 2].map(|task| site.path(&format!("n1/tasks/{task}.task"))) {
         let mut record = fs::read(&path).unwrap();

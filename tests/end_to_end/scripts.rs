@@ -8,7 +8,7 @@ use crate::cluster::{Spawned, await_death, succeed, until_exists};
 use crate::programs::write_script;
 use crate::site::Site;
 
-/// The script runs in the site's folder.
+/// Configures `n1` with a prolog, epilog or health script, which runs in the site's folder.
 pub fn set_script(site: &Site, kind: &str, script: &str) {
     write_script(&site.path(kind), &format!("cd {}\n{script}", site.folder.path().display()));
     site.configure("n1", &format!("{kind} = {:?}", site.path(kind)));
@@ -91,7 +91,7 @@ fn a_large_job_whose_launch_hangs_keeps_no_other_from_starting() {
     set_script(&site, "prolog", &format!("[ $NEAP_JOB_ID != 1 ] || {}", until_exists("go")));
     site.join("n1");
     site.neap("drain n1");
-    // The two do not fit in one list of commands.
+    // The two jobs are too large to fit in one list of commands.
     let large = format!("submit -- true {}", vec!["x".repeat(100 << 10); 3].join(" "));
     let (slow, next) = (site.neap(&large), site.neap(&large));
     site.neap("undrain n1");

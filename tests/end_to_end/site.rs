@@ -1,7 +1,7 @@
 //! A cluster as an administrator would set it up, whose services stay dead until a test starts them again.
 //!
-//! The services are `nats1`..., the coordinators `c1` and `c2`, and the gateways `g1` and `g2`, and the agents `n1`...,
-//! with 2 simulated GPUs each.
+//! The services are `nats1`..., the coordinators `c1` and `c2`, the gateways `g1` and `g2`, and the agents `n1`...,
+//! which have 2 simulated GPUs each.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -19,7 +19,7 @@ use crate::cluster::{Cluster, Spawned, current_nats_server, eventually, nats_ser
 pub struct Site {
     pub nats_server: PathBuf,
     services: BTreeMap<String, Spawned>,
-    /// A loopback address of its own, so that its ports can be fixed.
+    /// The site's own loopback address, so that it can use fixed ports.
     address: Ipv4Addr,
     runtime: tokio::runtime::Runtime,
     cluster: Cluster,
@@ -34,7 +34,7 @@ impl std::ops::Deref for Site {
 }
 
 impl Site {
-    /// Only NATS is started. `settings` go in the coordinators' configuration.
+    /// Sets up a site, and starts only NATS. `settings` go in the coordinators' configuration.
     pub fn new(servers: u16, settings: &str) -> Self {
         static SITES: AtomicU32 = AtomicU32::new(1);
         let number = (std::process::id() % 60_000 + 256) << 8 | SITES.fetch_add(1, Ordering::Relaxed);
@@ -67,7 +67,7 @@ impl Site {
         site
     }
 
-    /// One NATS server, one coordinator, and nodes that are ready.
+    /// Starts one NATS server and one coordinator, and waits until `nodes` nodes are ready.
     pub fn running(nodes: u32, settings: &str) -> Self {
         let mut site = Self::new(1, settings);
         site.start("c1");
@@ -100,7 +100,7 @@ impl Site {
         self.start_as(service, command);
     }
 
-    /// `command` lacks only its configuration.
+    /// Starts a service with `command`, to which this adds `--config`.
     pub fn start_as(&mut self, service: &str, mut command: Command) {
         let extension = if service.starts_with("nats") { "conf" } else { "toml" };
         command.args(["--config", &format!("{service}.{extension}")]).current_dir(self.folder.path());
@@ -129,7 +129,7 @@ impl Site {
         assert!(status.code() == Some(1) && phrases.iter().all(|phrase| log().contains(phrase)), "{}", log());
     }
 
-    /// Acts on the journal's stream as NATS's operator could.
+    /// Runs `act` on the journal's stream, with the direct access that an operator of NATS has.
     pub fn with_journal<T>(&self, act: impl AsyncFnOnce(async_nats::jetstream::Context, Stream) -> T) -> T {
         eventually(|| TcpStream::connect((self.address, 4221)).map_err(|error| error.to_string()));
         self.runtime.block_on(async {
@@ -152,7 +152,7 @@ impl Site {
         })
     }
 
-    /// Puts these in the place of the journal, each at its sequence.
+    /// Replaces the journal with these entries, each at its own sequence number.
     pub fn replace_entries(&self, entries: BTreeMap<u64, Bytes>) {
         self.with_journal(async |context, stream| {
             let mut config = stream.cached_info().config.clone();

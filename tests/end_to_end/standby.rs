@@ -54,7 +54,7 @@ fn a_deposed_leader_that_wakes_up_changes_nothing() {
     site.signal("c1", Signal::SIGSTOP);
     let mut stale = UnixStream::connect(site.path("c1.sock")).unwrap();
     write!(stale, "POST /v1/jobs/{running}/cancel HTTP/1.1\r\nHost: neap\r\nConnection: close\r\n\r\n").unwrap();
-    // The frozen leader is first in the list, and takes this request too.
+    // The frozen leader is first in the client's list of URLs, so it receives this request too.
     let second = site.script("submit -g 1", &idle("pids"));
     site.signal("c1", Signal::SIGCONT);
     let mut reply = String::new();

@@ -1,4 +1,4 @@
-//! Arrays, dependencies, retries, running again, and time limits that change.
+//! Arrays, dependencies, retries, reruns, and time limits that change.
 
 use std::fs;
 
@@ -89,7 +89,7 @@ fn the_node_itself_keeps_a_changed_time_limit_and_warns_only_those_who_listen() 
     site.neap("update 2 --time 1h");
     site.script("submit -t 1h", &idle("shorter"));
     site.neap("update 3 --time 11s");
-    // A later start proves that the node has had both changes.
+    // A job that starts later proves that the node has received both changes.
     site.neap("run -- true");
     site.kill("c1");
     await_death(site.pids("shorter", 1)[0]);

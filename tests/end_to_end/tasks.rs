@@ -75,7 +75,7 @@ fn each_replica_has_a_port_of_its_own_and_is_restarted_in_its_slot() {
     assert!(cluster.lines("log", 3)[2].ends_with(&format!(" {} {} 2", rows[0][2], rows[0][3])));
 }
 
-/// Leaves a child that has its own session, no parent, no environment and no regard for SIGTERM.
+/// A script that leaves behind a daemon: it has its own session, no parent and no environment, and ignores SIGTERM.
 const DAEMON: &str = "(env -i setsid sh -c 'trap \"\" TERM; echo $$ >> daemon; exec sleep 600' &); until [ -s daemon ]; do sleep 0.02; done";
 
 #[test]
@@ -98,7 +98,7 @@ fn a_daemon_ends_with_a_job_that_is_cancelled() {
 #[test]
 fn sigterm_reaches_children_that_are_forked_just_as_it_is_sent() {
     let cluster = Cluster::simulated("nodes=1");
-    // A child that missed it would hold the job for the whole grace, which is longer than a test waits.
+    // A child that missed SIGTERM would keep the job alive for the grace period, which is longer than a test waits.
     let script = "for i in $(seq 2000); do sleep 600 & [ $i = 20 ] && echo >> forking; done; wait";
     let job = cluster.script("submit --grace 5m", script);
     cluster.lines("forking", 1);

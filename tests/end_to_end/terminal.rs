@@ -23,7 +23,7 @@ impl Terminal {
         // The copies are closed on exec, so no other test's child keeps the terminal open.
         let [keys, inside] = [pair.master, pair.slave].map(|end| File::from(end.try_clone().unwrap()));
         resize(&keys, 30, 200);
-        // A suite that is started in the background inherits an ignored SIGINT, which no real terminal has.
+        // Reset the signals: a suite started in the background inherits an ignored SIGINT, unlike a real terminal.
         let mut leader = Command::new("env");
         leader.args(["--default-signal", "setsid", "--ctty"]).arg(command.get_program()).args(command.get_args());
         leader.current_dir(command.get_current_dir().unwrap()).env("TERM", "xterm").env_remove("NO_COLOR");
@@ -54,7 +54,7 @@ impl Terminal {
         !tcgetattr(&self.keys).unwrap().local_flags.contains(LocalFlags::ICANON)
     }
 
-    /// Returns what came before it, and since the last thing that was seen.
+    /// Waits for `wanted` to appear, and returns the output between the previous match and this one.
     #[track_caller]
     pub fn see(&self, wanted: &str) -> String {
         eventually(|| {

@@ -1,4 +1,4 @@
-//! `neap up` itself.
+//! Starting and stopping a local cluster with `neap up`.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;

@@ -1,4 +1,4 @@
-//! `--signal`.
+//! The warning that `--signal` sends to a job before it is stopped.
 
 use std::fs;
 
@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::cluster::Cluster;
 
-/// It logs each signal. With an argument, the first ends it.
+/// A Python program that logs each signal. Given an argument, it exits on the first one.
 const TRAINER: &str = "
 import signal, sys, time
 def note(text):

@@ -14,7 +14,7 @@ def fetch(name):
 
 
 def tensors(file):
-    """NumPy has no bfloat16, which is the upper half of a float32."""
+    """Yields each tensor's name and values. NumPy has no bfloat16, so each is read as the upper half of a float32."""
     data = file.read_bytes()
     start = 8 + int.from_bytes(data[:8], "little")
     for name, entry in json.loads(data[8:start]).items():

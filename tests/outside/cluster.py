@@ -58,7 +58,7 @@ class Cluster:
         return (self.state / name).read_text().strip()
 
     def neap(self, line, *words, token=None):
-        """`line` is split at spaces. With a token, it acts as that token's user."""
+        """Runs neap with `line` split at spaces, and returns its output. With a token, it acts as that token's user."""
         environment = {**self.environment, **({"NEAP_URL": self.url, "NEAP_TOKEN": token} if token else {})}
         command = ["neap", *line.split(), *words]
         done = subprocess.run(command, cwd=self.folder, env=environment, capture_output=True, text=True, check=False)
@@ -78,7 +78,7 @@ class Cluster:
         return session
 
     def restart_with(self, service, line):
-        """`neap up` starts it again, with the changed configuration."""
+        """Adds a line to a service's configuration and kills the service, which `neap up` then starts again."""
         config = self.state / f"{service}.toml"
         config.write_text(f"{line}\n{config.read_text()}")
         os.kill(int(self.read(f"{service}.pid")), signal.SIGKILL)

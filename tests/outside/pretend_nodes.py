@@ -9,7 +9,7 @@ import msgpack
 
 class PretendNodes:
     def __init__(self, cluster, count, conditions):
-        """`conditions` gives some nodes' first GPU a condition, by the node's number."""
+        """`conditions` maps a node's number to the condition of its first GPU."""
         port = tomllib.loads(cluster.read("coordinator.toml"))["nats"]["url"].rsplit(":", 1)[1]
         self.nats = socket.create_connection(("127.0.0.1", int(port)))
         self.nats.sendall(b'CONNECT {"verbose": false, "auth_token": "%s"}\r\n' % cluster.read("nats.token").encode())

@@ -29,7 +29,7 @@ def browser():
 
 @pytest.fixture
 def visit(browser):
-    """Opens a link in a browser profile of its own. A script's error, or a request to elsewhere, fails the test."""
+    """Opens a link in a new browser profile. A script error, or a request to another origin, fails the test."""
     faults, contexts = [], []
 
     def visit(link, scheme="light"):
@@ -182,7 +182,7 @@ def test_the_keyboard_alone_reaches_a_job_and_cancels_it_in_the_dark(cluster, vi
     assert background() == "rgb(244, 245, 247)"
     tab_to(".gpu")
     page.keyboard.press("ArrowRight")
-    # The focus outlasts a change to the map.
+    # The keyboard focus survives a change to the map.
     cluster.neap("cancel 1")
     expect_gpus(page, guaranteed=3)
     expect(page.locator(".pointed")).to_have_text("sim-1 GPU 1: guaranteed, job 2")

@@ -6,7 +6,8 @@ import subprocess
 from cluster import Cluster
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-# Changes go to a model that exists. No made-up command may run: the node stays drained, and `main` opens nothing.
+# Requests that change a job go to a model that exists. No generated command may run, so the node stays drained, and the
+# session is always `main`, which starts no process.
 SETTINGS = """
 [[operations]]
 include-path-regex = "/v1/jobs/.*/(scale|update|forecast|abort-update|pause|resume)"

@@ -21,7 +21,7 @@ def output_of_success(cluster, job):
 
 
 def assert_one_world(output):
-    """Each rank starts from its own random weights and sees its own data, so only training together makes them agree."""
+    """Each rank has its own random initial weights and data, so equal final weights show that they trained together."""
     reports = sorted(set(re.findall(r"rank (\d+) of (\d+) on cpu.*: weights (-?[\d.]+)", output)))
     assert reports and reports == [(rank, "2", reports[0][2]) for rank in "01"], output
 

@@ -1,7 +1,7 @@
 //! A stand-in model server for the gateway's tests: `replica VERSION`. Like vLLM, it dies at once on SIGTERM.
 //!
-//! Tests steer it through files in its working directory, and it appends each request's path to `requests`,
-//! but for the agent's and the gateway's own questions while no test cares for them.
+//! Tests steer it through files in its working directory. It appends each request's path to `requests`, except for the
+//! agent's and the gateway's probes: `/health`, and `/v1/models` unless `listing.VERSION` exists.
 //!
 //! | Path | Reply |
 //! |---|---|
@@ -11,10 +11,10 @@
 //! | `/endless` | two chunks a second |
 //! | `/hold/NAME` | one chunk, and another once the file NAME exists; it makes `left.NAME` if the client leaves |
 //! | `/think/NAME` | the same, without the first chunk or the head |
-//! | `/events` | one event; like llama-server, it then serves no more on that connection, and does not say so |
+//! | `/events` | one event; like llama-server, it then ignores further requests on that connection, without warning |
 //! | `/zeros/MIB` | that many mebibytes; it makes `left.zeros` if the client leaves |
 //! | `/socket` | a WebSocket that echoes |
-//! | `/moved`, `/die` | a redirect; none, as it exits |
+//! | `/moved`, `/die` | a redirect; no reply, since the server exits |
 //! | any other | the request's head, and its body's length and checksum |
 
 use std::fs::{self, File};

@@ -1,4 +1,4 @@
-"""What every scenario asks of an installed cluster."""
+"""The base class of the scenarios, with the operations on an installed cluster that they share."""
 
 import shlex
 
@@ -10,7 +10,7 @@ GATEWAY = "curl -sS --cacert /etc/neap/ca.pem https://head-1:7411"
 
 class Scenario:
     HOSTS = ()
-    # Of this host's, for each machine to have in /opt.
+    # Folders of this host that each machine gets in /opt.
     FOLDERS = ()
 
     def __init__(self, machines, files):

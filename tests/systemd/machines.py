@@ -1,4 +1,4 @@
-"""Booted machines, set up as a lab's would be before neap comes."""
+"""Booted machines, set up as a lab's would be before neap is installed."""
 
 import json
 import os
@@ -105,7 +105,7 @@ def add_driver(machine, library):
 
 @contextmanager
 def lab(names, files, folders):
-    """Machines by name, on one network. Those named gpu-* have stand-in GPUs, and head-* a nats-server to copy."""
+    """Boots machines on one network, and yields them by name. gpu-* get stand-in GPUs, and head-* a nats-server."""
     machines = {}
     try:
         for name in names:
@@ -116,7 +116,7 @@ def lab(names, files, folders):
             if has_gpus:
                 add_driver(machine, files.nvml)
             if name.startswith("head-"):
-                # They have no way out, so `neap get-nats-server` takes this one.
+                # The machines have no internet access, so `neap get-nats-server` uses this copy.
                 machine.copy(files.nats_server, "/opt/nats-server")
                 machine.write("/etc/environment", "NEAP_NATS_SERVER=/opt/nats-server\n")
         subprocess.run([BOOT, "connect", *names], check=True)
@@ -129,7 +129,7 @@ def lab(names, files, folders):
 
 @contextmanager
 def later_package(binary):
-    """The same binary under the next revision."""
+    """Yields a package of the same binary with the next revision number."""
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"DPKG_DEB_COMPRESSOR_TYPE": "none"}
         made = subprocess.check_output([SOURCE / "scripts/make-deb", binary, folder, "2"], env=environment, text=True)

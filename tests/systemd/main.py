@@ -21,7 +21,7 @@ SCENARIOS = {
     "three-servers": other_ways.ThreeServers,
     "no-package": other_ways.NoPackage,
 }
-# These need large downloads.
+# These scenarios run only when named, since they need large downloads.
 ON_REQUEST = {"squeeze": squeeze.Squeeze}
 
 
@@ -58,7 +58,7 @@ def main():
     files = parser.parse_args()
     if code := subprocess.run([BOOT, "check"], check=False).returncode:
         return 0 if code == NOT_ALLOWED else code
-    # So that the machines are stopped.
+    # Exit normally on SIGTERM, so that the machines are stopped.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     results = []
     for name in [files.only] if files.only else SCENARIOS:

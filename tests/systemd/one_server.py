@@ -1,4 +1,4 @@
-"""The guide's main path, then two users who do not trust each other, then what happens to a cluster in service."""
+"""Tests the install guide's main path, then isolation between two users, then upkeep of a cluster in service."""
 
 import json
 import re
@@ -19,7 +19,7 @@ while (my $client = $listener->accept) {
     print $client "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\nanswered by $$";
 }
 """
-# A PEM key, an nkey's seed, or a user's token. It must not match itself, since the journal has each command line.
+# Matches a PEM key, an nkey's seed or a user's token. It must not match itself, since the journal logs command lines.
 SECRET = r"PRIVATE KEY-{5}|\bS[UAO][A-Z2-7]{56}\b|neap_[0-9a-f]{40}"
 
 
@@ -108,7 +108,7 @@ class OneServer(Scenario):
         for user, job in self.jobs.items():
             tries = self.await_output(job, user, "tried").splitlines()[:-1]
             (own,) = self.head.json(f"show {job}")["tasks"][0]["gpus"]
-            # No driver is behind a stand-in, so that is what an open that is allowed finds.
+            # A stand-in device has no driver, so an open that is allowed fails with ENXIO.
             errors = ["No such device or address" if gpu == own else "Operation not permitted" for gpu in range(GPUS)]
             expect_equal(tries, [f"cat: /dev/nvidia{gpu}: {error}" for gpu, error in enumerate(errors)])
             held.add(own)
@@ -132,11 +132,11 @@ class OneServer(Scenario):
         return self.head.run(f"{GATEWAY}/model/ -H @-", user, feed=f"Authorization: Bearer {self.tokens[user]}")
 
     def work(self):
-        """The jobs' processes, and the one that answers for the model."""
+        """Returns the jobs' process ids, and the model's answer, which names its process."""
         return self.node.run("pgrep -x sleep -u alice,bob"), self.ask_model("alice")
 
     def expect_undisturbed(self, before):
-        # A new job has gone through every service, so they have all had their say about the old ones.
+        # Once a new job has passed through every service, each of them has also acted on the old jobs.
         eventually(lambda: self.head.run("neap run -- true", "bob"))
         eventually(lambda: expect_equal(self.work(), before))
         jobs = [(job["state"], job["attempt"]) for job in self.head.json("jobs")]
@@ -189,7 +189,7 @@ class OneServer(Scenario):
         search = f"grep -rlsE -D skip '{SECRET}' /etc/neap /etc/systemd /var/lib/neap* /run/neap* /home/{ADMIN} /tmp"
         for machine in (self.head, self.node):
             expect(machine.attempt(search).stdout, f"the search finds no key on {machine.name}, even for root")
-            # The administrator's ssh key is not neap's.
+            # Skip .ssh: the administrator's ssh key is not one of neap's secrets.
             expect_equal(machine.attempt(f"{search} --exclude-dir .ssh", "bob").stdout, "")
         accounts = {"neap": "coordinator", "neap-gateway": "gateway", "neap-nats": "nats"}
         for account, own in accounts.items():

@@ -9,7 +9,7 @@ NODES = ["gpu-01", "gpu-02"]
 
 
 class ThreeServers(Scenario):
-    # The first holds the switch, so it must not be the one that is stopped.
+    # The first host has the network bridge, so it must not be the one that is stopped.
     HOSTS = (*NODES, *SERVERS)
 
     def checks(self):
@@ -49,7 +49,7 @@ class NoPackage(Scenario):
         ]
 
     def neap_up_names_the_command_that_gets_a_nats_server(self):
-        # Where `cargo install` leaves it.
+        # Put the binary where `cargo install` would.
         for user in (ADMIN, "alice"):
             self.head.copy(self.files.binary, f"/home/{user}/.cargo/bin/neap")
         self.head.refuses(".cargo/bin/neap up", "alice", "run `neap get-nats-server`")

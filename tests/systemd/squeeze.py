@@ -19,7 +19,7 @@ SERVER = (
     "exec /opt/llama/conda/bin/llama-server --model /opt/llama/model.gguf --alias smol --host 0.0.0.0 --port $PORT "
     "--threads 1 --ctx-size 1024 --parallel 2"
 )
-# By way of Python, since the folder has moved from where its scripts expect it.
+# Run torchrun through Python, since the folder is not at the path that its scripts expect.
 TRAINING = "/opt/torch/bin/python /opt/torch/bin/torchrun /usr/share/doc/neap/examples/torchrun/train.py"
 
 

@@ -8,7 +8,7 @@ from machines import ADMIN, eventually, expect, expect_equal
 
 NODES = ["gpu-01", "gpu-02"]
 OTHER_PORT = 18080
-# It answers on each port that it is given. /wait answers once the file `go` exists, or says that its client has left.
+# An HTTP server on each given port. /wait answers once the file `go` exists, or prints "left" if its client leaves.
 SERVER = r"""
 use IO::Select;
 use IO::Socket::INET;
@@ -68,7 +68,7 @@ class Strangers(Scenario):
     def who_reaches(self, port, host="gpu-01"):
         def reaches(machine, user):
             done = self.machines[machine].attempt(f"curl -sS -m 30 http://{host}:{port}/", user)
-            # 7 is a refusal.
+            # curl exits with 7 when the connection is refused.
             expect(done.returncode in (0, 7), done.stderr)
             return done.returncode == 0
 
@@ -132,7 +132,7 @@ class Strangers(Scenario):
         port = self.port_of(job)
         self.head.run("neap update brief --max-wait 0s", "alice")
         eventually(lambda: expect_equal(self.head.run(self.ask("brief/")), "answered"))
-        # So that nobody tells the gateway.
+        # Stop the agent first, so that the gateway is not told that the replica has died.
         self.node.run("systemctl stop neap-agent && kill $(pgrep -u alice -x perl)")
         self.node.write("/opt/server.pl", SERVER)
         self.node.run(f"systemd-run --unit squatter --uid bob -p Restart=always perl /opt/server.pl {port}")
@@ -168,7 +168,7 @@ class Strangers(Scenario):
             expect_equal(self.head.run(f"neap run -- sh -c {look}", user), "0")
         expect_equal(self.head.run("neap run -- ps -e -o user= | sort -u", "bob"), "bob")
         expect_equal(self.node.attempt("find /tmp -user alice", "bob").stdout, "")
-        # This is all that logind's RemoveIPC can see.
+        # logind's RemoveIPC sees only the host's /dev/shm and IPC objects, and none of the job's are there.
         expect_equal(self.node.run("find /dev/shm -user alice; ipcs -m | grep -c alice || true"), "0")
         expect_equal(self.head.run(f"neap exec {job} -- sh -c {look}", "alice").split(), ["/tmp/a", "/dev/shm/b", "1"])
         self.end(job)
@@ -203,7 +203,7 @@ class Strangers(Scenario):
         self.job = self.submit("alice", "", "mkdir -m 0 /tmp/closed; echo made; exec nap infinity")
         self.await_output(self.job, "alice", "made")
         pids = [eventually(lambda user=user: self.node.run(f"pgrep -x nap -u {user}")) for user in ("root", "alice")]
-        # As an upgrade would.
+        # Replace the program's file, as an upgrade would.
         self.node.run("rm /usr/bin/nap && cp /usr/bin/sleep /usr/bin/nap")
         said = self.node.run("needrestart -l -r a 2>&1")
         expect("neap-job-" in said and self.node.unit("bystander", "MainPID") != pids[0], f"it saw no need: {said}")

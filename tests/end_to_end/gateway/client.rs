@@ -1,4 +1,4 @@
-//! A client that shows exactly what the gateway sends, and a crowd of them.
+//! A raw HTTP client that shows exactly what the gateway sends, and a group of such clients to make load.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -25,7 +25,7 @@ pub struct Pending {
 
 #[derive(Debug)]
 pub struct Reply {
-    /// 0 if nothing came.
+    /// The HTTP status, or 0 if no reply came.
     pub status: u16,
     pub head: String,
     pub body: String,
@@ -43,12 +43,12 @@ impl Front {
     pub fn send_raw(&self, bytes: &[u8]) -> Pending {
         let mut stream = TcpStream::connect(&self.address).unwrap();
         stream.set_read_timeout(Some(Duration::from_secs(90))).unwrap();
-        // A refusal may come, and close the connection, before all is sent.
+        // Errors are ignored: the gateway may refuse and close the connection before everything is sent.
         let _ = stream.write_all(bytes);
         Pending { stream, received: Vec::new() }
     }
 
-    /// `request` is a method and a path, and each of `headers` ends its own line.
+    /// Sends a request's head. `request` is a method and a path, and each line of `headers` must end in CRLF.
     pub fn send_head(&self, request: &str, headers: &str) -> Pending {
         let token =
             if self.token.is_empty() { String::new() } else { format!("Authorization: Bearer {}\r\n", self.token) };
@@ -71,7 +71,7 @@ impl Front {
         pending.finish()
     }
 
-    /// Begins `/hold/FILE`, and returns once its first chunk is here, with the number of the replica that sent it.
+    /// Requests `/hold/FILE` and waits for the first chunk. Returns the open request and the replica's number.
     #[track_caller]
     pub fn hold(&self, model: &str, file: &str) -> (Pending, String) {
         let mut pending = self.begin(&format!("/{model}/hold/{file}"));
@@ -85,7 +85,8 @@ impl Front {
         (pending, replica)
     }
 
-    /// The coordinator answers a command at the moment that it tells the gateway, so a test may be there first.
+    /// Repeats a GET until it has this status. The coordinator answers a command and updates the gateway at the same
+    /// time, so a test's first request may arrive before the update.
     #[track_caller]
     pub fn await_status(&self, path: &str, status: u16) -> Reply {
         eventually(|| {
@@ -106,7 +107,7 @@ impl Front {
 
 impl Pending {
     pub fn finish(mut self) -> Reply {
-        // What came before a reset still counts.
+        // Errors are ignored: the bytes received before a connection reset are still the reply.
         let _ = self.stream.read_to_end(&mut self.received);
         let whole = text(&self.received);
         let (head, body) = whole.split_once("\r\n\r\n").unwrap_or((&whole, ""));
@@ -133,7 +134,7 @@ impl Reply {
     }
 }
 
-/// Clients that stream without a pause.
+/// Clients that each send one streaming request after another, with no pause.
 pub struct Crowd {
     replies: Arc<Mutex<Vec<Reply>>>,
     is_over: Arc<AtomicBool>,
@@ -165,7 +166,7 @@ impl Crowd {
         eventually(|| (self.replies.lock().unwrap().len() >= wanted).then_some(()).ok_or("no reply comes".to_owned()));
     }
 
-    /// Returns every reply.
+    /// Stops the clients, checks that every stream was complete, and returns the replies.
     #[track_caller]
     pub fn assert_none_failed(mut self) -> Vec<Reply> {
         self.await_more();

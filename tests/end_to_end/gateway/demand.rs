@@ -1,4 +1,4 @@
-//! `--target-concurrency`.
+//! Scaling a model with its load: `--target-concurrency`.
 
 use serde_json::json;
 

@@ -60,7 +60,7 @@ fn the_unready_and_the_idle_are_taken_first_and_add_no_delay() {
     cluster.serve("m", "--min-gpu 1 --max-gpu 3 --ready /health --drain 5m --unready-limit 1h", 3);
     cluster.touch("unready.1");
     front.await_replicas("m", &["0", "2"]);
-    // The busy one is the newest, and surplus, while the minimum is idle.
+    // The busy replica is the newest and is surplus, while the minimum replica is idle.
     let (stream, _) =
         eventually(|| Some(front.hold("m", "go")).filter(|(_, replica)| replica == "2").ok_or(String::new()));
     cluster.expect_that("m", |job| live(job).map(|task| &task["replica"]["requests"]).eq(&[0, 0, 1]));
@@ -101,14 +101,14 @@ fn every_gateway_must_agree_and_a_dead_one_holds_a_gpu_only_for_the_drain() {
     let training = site.script("submit -g 2", &idle("first"));
     site.expect_replicas("m", "/replica/state", &["draining"]);
 
-    // One that falls silent after it has said that it is busy may still be.
+    // A gateway that reported a request and then fell silent may still be serving it, so the drain goes on.
     site.signal("g2", Signal::SIGSTOP);
     site.await_text("c1.log", "the gateway g2 has fallen silent");
     site.expect_replicas("m", "/replica/requests", &["0"]);
     site.signal("g2", Signal::SIGCONT);
     site.expect_replicas("m", "/replica/requests", &["1"]);
 
-    // A gateway that is told to stop still finishes its requests, and still counts.
+    // A gateway that is told to stop finishes its requests, and the drain still waits for them.
     site.signal("g2", Signal::SIGTERM);
     eventually(|| std::net::TcpStream::connect(&second.address).err().ok_or("it still listens".to_owned()));
     site.expect_replicas("m", "/replica/requests", &["1"]);
@@ -118,7 +118,7 @@ fn every_gateway_must_agree_and_a_dead_one_holds_a_gpu_only_for_the_drain() {
     eventually(|| site.has_ended("g2").then_some(()).ok_or("it has not stopped".to_owned()));
     eventually(|| Some(site.neap("gateways")).filter(|listed| listed.contains("g2")).map_or(Ok(()), Err));
 
-    // Only the drain's end can free the GPU here, since this coordinator would wait an hour for a silent gateway.
+    // This coordinator would wait an hour for a silent gateway, so only the drain's deadline can free the GPU.
     site.kill("c1");
     std::fs::write(site.path("c1.toml"), site.read("c1.toml").replace("'4s'", "'1h'")).unwrap();
     site.start("c1");

@@ -9,7 +9,7 @@ use crate::cluster::{Cluster, assert_fails, eventually};
 
 const BODY: &str = r#"{"model": "m"}"#;
 
-/// With a client that has no token.
+/// Serves a public model, and returns the cluster and a client that has no token.
 fn public_model(flags: &str, listing: &str) -> (Cluster, Front) {
     let cluster = Cluster::simulated("nodes=1,gpus=2");
     fs::write(cluster.path("listing.one"), listing).unwrap();
@@ -68,7 +68,7 @@ fn other_servers_are_open_but_only_once_they_have_shown_that_they_list_no_models
     fs::write(cluster.path("listing.one"), "404 Not Found").unwrap();
     stranger.await_status("/m/page", 200);
 
-    // A server with an API key of its own.
+    // The new version acts as a model server that requires its own API key.
     fs::write(cluster.path("listing.two"), "401 Unauthorized").unwrap();
     crate::cluster::succeed(cluster.with_replica("update m --wait", "two"));
     stranger.await_status("/m/page", 403);

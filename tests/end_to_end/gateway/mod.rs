@@ -33,7 +33,7 @@ impl Cluster {
         command
     }
 
-    /// Serves version `one`, and waits until `ready` replicas are.
+    /// Serves version `one` of the stand-in model server, and waits until `ready` replicas are ready.
     #[track_caller]
     fn serve(&self, name: &str, flags: &str, ready: u64) {
         succeed(self.with_replica(&format!("serve {name} {flags}"), "one"));
@@ -54,7 +54,7 @@ impl Cluster {
         })
     }
 
-    /// Waits until this is what the live replicas have at `pointer`, in any order.
+    /// Waits until the live replicas' values at the JSON `pointer`, once sorted, equal `wanted`.
     #[track_caller]
     fn expect_replicas(&self, name: &str, pointer: &str, wanted: &[&str]) -> Value {
         self.expect_that(name, |job| {
@@ -69,7 +69,7 @@ impl Cluster {
         fs::remove_file(self.path(file)).unwrap();
     }
 
-    /// The gateway of `neap up`, with its token.
+    /// A client for the gateway that `neap up` started, with that gateway's token.
     fn front(&self) -> Front {
         Front::at(self.read("state/gateway.url").trim(), &self.read("state/gateway.token"))
     }

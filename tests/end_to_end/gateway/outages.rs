@@ -29,7 +29,7 @@ fn killing_the_coordinator_nats_or_an_agent_drops_no_request() {
         site.expect_ready("m", 2);
     }
 
-    // The next coordinator goes on with a drain, and does not take it for over.
+    // A restarted coordinator continues a drain, and does not assume that it has finished.
     let mut streams = vec![front.hold("m", "go")];
     while streams.iter().all(|(_, replica)| *replica == streams[0].1) {
         streams.push(front.hold("m", "go"));
@@ -57,7 +57,7 @@ fn alone_the_gateway_retries_what_no_replica_has_received_and_nothing_else() {
     let job = site.json("show m");
     let port = live(&job).find(|task| task["index"] == 0).unwrap()["port"].as_u64().unwrap() as u16;
 
-    // With no coordinator to pass it on, it hears the agent itself.
+    // With the coordinator down, the gateway learns of an unready replica from the agent's own reports.
     site.kill("c1");
     site.touch("unready.3");
     front.await_replicas("m", &["0", "1", "2"]);

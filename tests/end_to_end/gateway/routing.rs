@@ -21,7 +21,7 @@ fn a_request_reaches_the_least_busy_replica_with_its_path_and_without_its_token(
     assert_eq!(cluster.json("show m")["endpoint"], format!("http://{}/m", front.address));
     front.await_replicas("m", &["0", "1", "2"]);
 
-    // Each first chunk is here while its stream is still open, so nothing is buffered.
+    // Each first chunk arrives while its stream is still open, which shows that the gateway does not buffer.
     let (busy, also_busy) = (front.hold("m", "go"), front.hold("m", "go"));
     let idle = ["0", "1", "2"].into_iter().find(|&replica| replica != busy.1 && replica != also_busy.1).unwrap();
     assert_ne!(busy.1, also_busy.1);
@@ -117,7 +117,7 @@ fn the_address_and_the_token_outlast_neap_up() {
     assert_eq!(front.get("/m/who").status, 200);
 
     let token = cluster.read("state/gateway.token");
-    // Below the ephemeral ports, which another test's connection could take, and above those of tasks.
+    // The port is above the tasks' range, and below the ephemeral ports that another test's connection could take.
     let port = 30_000 + std::process::id() % 2000;
     for (flag, host) in [(format!("--gateway 127.0.0.2:{port}"), "127.0.0.2"), (String::new(), "127.0.0.1")] {
         cluster.stop(Signal::SIGTERM);

@@ -1,4 +1,4 @@
-//! `neap update`.
+//! Rolling out a new version of a model with `neap update`.
 
 use std::collections::BTreeSet;
 

@@ -1,4 +1,4 @@
-//! What the driver asks for, and what an administrator then does: resets, Fabric Manager and upgrades.
+//! Recovering GPUs: the action that the driver recommends, resets, Fabric Manager and driver upgrades.
 
 use std::fs::{self, File};
 
@@ -17,7 +17,8 @@ fn await_resettable(cluster: &Cluster, minor: u32) {
     eventually(|| (!is_open(cluster, minor)).then_some(()).ok_or(format!("GPU {minor} is open")));
 }
 
-/// Until it is open all through some calls of the API, which a mere glance seldom is, and is then heard.
+/// Waits until the agent is watching the GPU, and so will see its events. The GPU must stay open through several API
+/// calls, which is longer than a probe usually keeps it open.
 #[track_caller]
 pub fn await_watched(cluster: &Cluster, minor: u32) {
     let is_kept_open = || (0..5).all(|_| is_open(cluster, minor) && cluster.attempt("nodes").status.success());

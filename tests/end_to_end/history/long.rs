@@ -1,4 +1,4 @@
-//! An archive that is larger than the memory of those who read it.
+//! An archive that is larger than the memory of the processes that read it.
 
 use std::fs;
 use std::io::Read;
@@ -11,7 +11,7 @@ use crate::site::Site;
 
 const MOST_MEMORY_KIB: u64 = 48 << 10;
 
-/// `script` finds neap in `$0`, and each of its processes has little memory.
+/// Builds a shell command with a low memory limit on each process. `script` gets the path of neap as `$0`.
 fn with_little_memory(site: &Site, script: &str) -> Command {
     let mut command = Command::new("sh");
     command.args(["-c", &format!("ulimit -d {MOST_MEMORY_KIB}; {script}"), NEAP]);
@@ -29,7 +29,7 @@ fn await_archived(site: &Site) {
     });
 }
 
-/// A drained node, so that jobs wait until they are cancelled.
+/// A site whose only node is drained, so that jobs wait until they are cancelled.
 fn idle_site() -> Site {
     let site = Site::running(1, "archive_after = '0s'");
     site.neap("drain n1");
@@ -44,7 +44,7 @@ fn ids(json: &str) -> Vec<u64> {
 fn a_listing_has_each_job_once_and_in_order_wherever_it_is_kept() {
     let site = idle_site();
     let mut all = Vec::new();
-    // Waiting and archived jobs by turns, in runs that are shorter and longer than a bucket.
+    // Alternate waiting and archived jobs, in runs both shorter and longer than an archive bucket.
     for (turn, length) in [300, 700, 3, 2, 4500, 600, 10, 1].into_iter().enumerate() {
         let array: u64 = site.neap(&format!("submit --array 1-{length} -- true")).parse().unwrap();
         all.extend(array + 1..=array + length);
@@ -98,7 +98,7 @@ fn a_backup_and_a_restore_need_little_memory() {
     let archive_size = |site: &Site| {
         site.with_journal(async |nats, _| nats.get_stream("NEAP_ARCHIVE").await.unwrap().cached_info().state.bytes)
     };
-    // Copies of a real page, in a bucket of events so that listings pass them by.
+    // Pad the archive with copies of a real page. They go in a bucket of events, which job listings skip.
     site.with_journal(async |nats, _| {
         let archive = nats.get_stream("NEAP_ARCHIVE").await.unwrap();
         let page = archive.get_first_raw_message_by_subject("neap-archive.0", 1).await.unwrap().payload;

@@ -1,4 +1,4 @@
-//! Past each limit the refusal names it, and other users are still served.
+//! Requests that exceed a limit: the refusal names the limit, and other users are still served.
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
@@ -32,7 +32,7 @@ fn what_is_too_large_is_refused_by_name() {
         assert!(status == 400 && reply.contains(limit), "{request}: {status} {}", &reply[..reply.len().min(300)]);
     }
 
-    // None of the body is sent, so the refusal has not waited for it.
+    // No body is sent, so a reply shows that the coordinator refuses without waiting for the body.
     let mut socket = UnixStream::connect(site.path("s1/neap.sock")).unwrap();
     socket.write_all(b"POST /v1/jobs HTTP/1.1\r\nHost: neap\r\nContent-Length: 8388609\r\n\r\n").unwrap();
     let mut reply = String::new();
@@ -74,7 +74,7 @@ fn a_user_over_the_rate_or_out_of_connections_crowds_nobody_out() {
 fn control_characters_never_reach_another_users_terminal() {
     let site = Installed::running(1);
     let mallory = site.token_of("mallory");
-    // A name may have none, so they come in by the command, which a failed start quotes.
+    // Names may not contain control characters, so put them in the command, which the error of a failed start quotes.
     let hostile = "/no/such/\x1b]0;title\x07\u{9b}2J\r\x7f";
     site.api(&mallory, "POST /v1/jobs", &json!({"command": [hostile, hostile]}).to_string());
     site.expect("1", json!({"state": "failed"}));

@@ -9,7 +9,7 @@ use super::Installed;
 use crate::cluster::eventually;
 
 impl Installed {
-    /// Waits for a finding, and checks that the exit code goes with the findings.
+    /// Waits for a finding, and checks that the command fails exactly when some finding is a fault.
     #[track_caller]
     fn expect_finding(&self, host: &str, verdict: &str, check: &str, words: &str) {
         eventually(|| {

@@ -164,7 +164,7 @@ fn the_systems_authorities_count_only_for_a_token_that_pins_none() {
     let for_another = format!("{}_{}", site.token_of("alice").rsplit_once('_').unwrap().0, "0".repeat(40));
     assert_fails(attempt(&site, &for_another), 3, &["cannot trust"]);
 
-    // As a public authority's file does, it now ends in a certificate that another has signed.
+    // Make the chain end in a certificate that is not self-signed, as a chain from a public authority does.
     let chain = site.read("s1/coordinator/tls.pem");
     let own = chain.split_inclusive("-----END CERTIFICATE-----\n").next().unwrap();
     fs::write(site.path("s1/coordinator/tls.pem"), own.repeat(2)).unwrap();

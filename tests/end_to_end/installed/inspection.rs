@@ -1,4 +1,4 @@
-//! The recipes for the `nats` command, made with a client library and the context that `neap init` writes.
+//! The manual's recipes for the `nats` command, reproduced with a client library and the context from `neap init`.
 
 use std::fs::{self, File};
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! What each NATS key can do, and giving and revoking them.
+//! What each NATS key can do, and how keys are issued and revoked.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -43,7 +43,7 @@ const SUBJECTS: &[(&str, &str, &str)] = &[
     ("$SYS.REQ.CLAIMS.UPDATE", "registrar", ""),
     ("$SYS.REQ.SERVER.PING.CONNZ", "", ""),
 ];
-/// Who may subscribe.
+/// A wildcard subject, and who may subscribe to it.
 const WILDCARDS: &[(&str, &str)] = &[
     (">", ""),
     ("*.*", ""),
@@ -80,7 +80,7 @@ async fn each_key_is_refused_every_subject_that_is_not_its_own() {
                 "publish" => nats.publish(subject, "".into()).await.unwrap(),
                 _ => drop(nats.subscribe(subject).await.unwrap()),
             }
-            // The server answers in order, so once it has refused this, it has judged the one before.
+            // The server answers in order, so once it has refused this message, it has decided on the one before.
             nats.publish("nobody.may", "".into()).await.unwrap();
             let mut refusals = Vec::new();
             while !refusals.last().is_some_and(|last: &String| last.contains("nobody.may")) {
@@ -121,13 +121,13 @@ fn a_removed_node_is_cut_off_for_good_and_can_be_added_afresh() {
     assert_fails(site.attempt("agent --config n1/agent.toml"), 1, &["revoked", "neap nodes add"]);
     assert_fails(site.attempt("nodes remove never-added"), 1, &["there is no node"]);
 
-    // NATS forgets, and the journal tells it again.
+    // If NATS loses the revocation, the coordinator restores it from the journal.
     site.kill("s1/nats");
     fs::remove_dir_all(site.path("s1/neap-nats/accounts")).unwrap();
     site.start("s1/nats");
     site.await_refusal(0, &old);
 
-    // The journal forgets, and NATS remembers.
+    // If the journal loses the revocation, NATS still has it.
     site.kill("s1/coordinator");
     site.neap("restore before --replace --config s1/coordinator.toml");
     site.start("s1/coordinator");

@@ -40,9 +40,9 @@ impl std::ops::Deref for Installed {
 }
 
 impl Installed {
-    /// Nothing is started. `ada` is an administrator, and commands go to `s1`'s socket.
+    /// Sets up the servers' folders and starts nothing. `ada` is an administrator, and commands go to `s1`'s socket.
     fn set_up(servers: u32) -> Self {
-        // `Site` counts up from 1 in the same range.
+        // Addresses count down from 254, since `Site` counts up from 1 in the same range.
         static TAKEN: AtomicU32 = AtomicU32::new(0);
         let first =
             127 << 24 | (std::process::id() % 60_000 + 256) << 8 | (254 - TAKEN.fetch_add(servers, Ordering::Relaxed));
@@ -57,7 +57,7 @@ impl Installed {
         Self { addresses, services: BTreeMap::new(), cluster }
     }
 
-    /// One server, and nodes `n1`... with 2 simulated GPUs each.
+    /// Starts one server, and nodes `n1`... with 2 simulated GPUs each.
     fn running(nodes: u32) -> Self {
         let mut site = Self::set_up(1);
         site.start_servers();
@@ -83,7 +83,7 @@ impl Installed {
         self.expect_node(name, "ready", "");
     }
 
-    /// It replaces one that runs.
+    /// Starts a service, first killing it if it is already running.
     fn start(&mut self, service: &str) {
         self.services.remove(service);
         let (mut command, extension) = match service.split_once('/').unwrap().1 {
@@ -126,7 +126,7 @@ impl Installed {
         self.command_with(token, line).output().unwrap()
     }
 
-    /// To the first server, trusting its `ca.pem` alone. `request` is a method and a path.
+    /// Sends a request to the first server, trusting only its `ca.pem`. `request` is a method and a path.
     fn https(&self, port: u16, token: &str, request: &str, body: &str) -> (u16, String) {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(tls::read_certificates(&self.path("s1/ca.pem")).unwrap());
@@ -139,7 +139,7 @@ impl Installed {
         let mut stream = StreamOwned::new(connection, socket);
         let token = if token.is_empty() { String::new() } else { format!("Authorization: Bearer {token}\r\n") };
         let head = format!("Host: neap\r\n{token}Connection: close\r\nContent-Length: {}", body.len());
-        // A refusal may come, and close the connection, before all is sent.
+        // Errors are ignored: the server may refuse and close the connection before everything is sent.
         let _ = stream.write_all(format!("{request} HTTP/1.1\r\n{head}\r\n\r\n{body}").as_bytes());
         let mut reply = Vec::new();
         let _ = stream.read_to_end(&mut reply);
@@ -153,7 +153,7 @@ impl Installed {
         (status, serde_json::from_str(&body).unwrap_or(Value::Null))
     }
 
-    /// Connects to one server with a key's text. The receiver gets the server's complaints.
+    /// Connects to one NATS server with the text of a credentials file. The receiver gets the server's errors.
     async fn nats(
         &self,
         server: usize,
@@ -184,7 +184,7 @@ impl Drop for Installed {
         }
         self.services.clear();
         let folders = ["n1", "n2"].map(|node| self.path(node).join("neap-agent"));
-        // On a thread, since a test may be in a runtime already.
+        // This needs its own thread, since an async test is already inside a runtime.
         let stop = move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
             folders.iter().for_each(|folder| drop(runtime.block_on(neap_agent::stop_all_tasks(folder))));

@@ -1,4 +1,4 @@
-//! Every route, as everyone.
+//! Access control: every API route, called as each kind of user.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -17,14 +17,14 @@ const POLICY: &str = "
 ";
 const USERS: [&str; 4] = ["owner", "other", "manager", "ada"];
 
-/// Who is let through, in the order of [`USERS`]. Nobody ever is without a token.
+/// Which users are allowed, in the order of [`USERS`]. A caller with no token is never allowed.
 type Who = [bool; 4];
 const ALL: Who = [true, true, true, true];
 const CONTROL: Who = [true, false, true, true];
 const OWN: Who = [true, false, false, true];
 const ADMIN: Who = [false, false, false, true];
 
-/// The route, the query, the body, and what a reply must hold to count as let through.
+/// The route, the query, the body, who is allowed, and text that the reply to an allowed call must contain.
 ///
 /// `{job}` is a running model of the owner's, `{task}` its task, and `{id}` a token of the owner's.
 const TABLE: &[(&str, &str, &str, Who, &str)] = &[
@@ -84,9 +84,9 @@ const TABLE: &[(&str, &str, &str, Who, &str)] = &[
     ("GET /KillJob", "?jobId={job}", "", CONTROL, "Success"),
 ];
 
-/// These say nothing of the cluster.
+/// Routes that are open to everyone, since they reveal nothing about the cluster.
 const OPEN: [&str; 3] = ["GET /", "GET /dashboard/{file}", "GET /openapi.json"];
-/// It never ends for those whom it lets in, and `integration` follows it.
+/// The event stream, whose reply to an allowed caller never ends. `integration.rs` reads it.
 const ENDLESS: &str = "GET /v1/stream";
 
 #[test]

@@ -74,7 +74,7 @@ fn renewed_certificates_keep_tokens_nodes_and_jobs() {
     assert!(is_alive(task));
 }
 
-/// As docs/admin/operations.md has it.
+/// Follows the procedure in docs/admin/operations.md.
 #[test]
 fn every_key_can_be_replaced_while_jobs_run() {
     let mut site = Installed::running(1);
@@ -107,7 +107,7 @@ async fn a_stored_setup_works_with_its_keys_its_token_and_its_revocation() {
         let moved = fs::read_to_string(&file).unwrap().replace("/tmp/recorded", site.folder.path().to_str().unwrap());
         fs::write(file, moved.replace("127.0.4.4", &site.addresses[0].to_string())).unwrap();
     }
-    // The certificates are for another address, and will expire. The coordinator's key must stay the stored one.
+    // Renew the certificates, which name another address and will expire. Keep the coordinator's stored NATS key.
     let key = site.read("s1/coordinator/nats.creds");
     site.neap("init --dir s1 --renew");
     fs::write(site.path("s1/coordinator/nats.creds"), key).unwrap();

@@ -52,7 +52,7 @@ fn expect_no_unit(site: &Site) {
 #[test]
 fn a_task_can_open_only_its_own_gpus_and_counts_them_from_zero() {
     let Some(mut site) = confining_site() else { return };
-    // Numbers that no real GPU has. The folder is in /dev, since /tmp may be mounted without devices.
+    // No real GPU has these minor numbers. The folder is in /dev, since /tmp may be mounted `nodev`.
     let devices = tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o755)).tempdir_in("/dev").unwrap();
     for minor in [200, 201, 202] {
         let path = devices.path().join(minor.to_string());

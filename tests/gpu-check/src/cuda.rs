@@ -8,7 +8,7 @@ use libloading::Library;
 pub const HELD_MIB: u64 = 1024;
 const NO_DEVICE: c_int = 100;
 
-/// Each use gives the signature in cuda.h, and pointers to live locals of those types.
+/// Calls a driver function. Each use must give the signature in cuda.h, and pointers to live locals of those types.
 macro_rules! call {
     ($driver:expr, $name:literal, $($argument:expr => $kind:ty),*) => {{
         let status = unsafe { $driver.get::<unsafe extern "C" fn($($kind),*) -> c_int>($name.as_bytes())?($($argument),*) };
@@ -16,7 +16,7 @@ macro_rules! call {
     }};
 }
 
-/// `None` if CUDA finds no GPU.
+/// Loads and initialises the CUDA driver. Returns `None` if CUDA finds no GPU.
 fn start() -> Result<Option<Library>> {
     // SAFETY: this is NVIDIA's library, and the signature in cuda.h.
     let driver = unsafe { Library::new("libcuda.so.1") }.context("cannot load the CUDA driver")?;
@@ -46,7 +46,7 @@ pub fn hold() -> Result<()> {
     }
 }
 
-/// Prints the UUIDs of the GPUs that it can use, in CUDA's order.
+/// Prints the UUIDs of the GPUs that this process can use, in CUDA's order.
 pub fn list() -> Result<()> {
     let (mut count, mut uuids) = (0, Vec::new());
     if let Some(driver) = start()? {

@@ -11,7 +11,7 @@ use crate::{Cluster, Service, eventually, output, word};
 
 const NODE: &str = "confined";
 
-/// Returns false, and says why, if this host cannot filter devices.
+/// Checks the device filter. Returns false, and prints why, if this host cannot filter devices.
 pub fn check() -> Result<bool> {
     if output(Command::new("id").arg("-u"))? != "0" || !Path::new("/run/systemd/system").exists() {
         println!("NOT CHECKED: the device filter, and numbering under it, need root and systemd");
@@ -31,7 +31,7 @@ pub fn check() -> Result<bool> {
     let gpus = node["gpus"].as_array().context("the node has no list of GPUs")?;
     let idle: Vec<&str> = gpus.iter().filter(|gpu| gpu["state"] == "free").map(|gpu| word(&gpu["uuid"])).collect();
     ensure!(!idle.is_empty(), "NOT CHECKED: no GPU is idle");
-    // None, each alone, and two that are as far apart as can be.
+    // Try no GPU, each GPU alone, and the first and last together.
     let mut choices: Vec<Vec<&str>> = std::iter::once(Vec::new()).chain(idle.iter().map(|&uuid| vec![uuid])).collect();
     if let [first, .., last] = idle[..] {
         choices.push(vec![first, last]);
@@ -48,7 +48,7 @@ pub fn check() -> Result<bool> {
     Ok(gpus.len() > 1)
 }
 
-/// The agent of `neap up` confines nothing, so it is drained, and another offers the same GPUs.
+/// Starts an agent that filters devices, with the same GPUs. The agent of `neap up` does not, so it is drained.
 fn start_confining_agent(cluster: &Cluster) -> Result<Service> {
     let (folder, plain) = (cluster.folder.path(), word(&cluster.json(&["nodes"])?[0]["name"]).to_owned());
     cluster.neap(&["drain", &plain])?;

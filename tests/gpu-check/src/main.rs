@@ -37,7 +37,7 @@ fn check_unconfined() -> Result<()> {
         println!("NOT CHECKED: GPU {}, which is faulty: {}", gpu["index"], word(&gpu["reason"]));
     }
 
-    // The last, so that a mistake in numbering cannot hide behind GPU 0.
+    // Use the last idle GPU, since a mistake in numbering would not show on GPU 0.
     let chosen = gpus.iter().rfind(|gpu| gpu["state"] == "free").context("NOT CHECKED: no GPU is idle")?;
     for other in gpus.iter().filter(|gpu| *gpu != chosen) {
         cluster.neap(&["drain", &format!("{}:{}", word(&node["name"]), other["index"])])?;
@@ -45,13 +45,13 @@ fn check_unconfined() -> Result<()> {
     let uuid = word(&chosen["uuid"]);
     let idle = used_mib(uuid)?;
     let holder = occupy(&cluster, uuid, idle)?;
-    // There, the kernel keeps memory that no process has, so only the processes tell.
+    // On these models the kernel keeps GPU memory that no process owns, so check the processes and not the memory.
     let is_numa = ["GH200", "GB200", "GB300"].iter().any(|model| word(&chosen["model"]).contains(model));
     preempt(&cluster, uuid, (!is_numa).then_some(idle), &holder)?;
     let_go(&cluster, word(&node["name"]), uuid)
 }
 
-/// It resets nothing, and checks only that neap would not be in the way.
+/// Checks that the agent closes a drained GPU, so that it would not block a reset. No GPU is reset.
 fn let_go(cluster: &Cluster, node: &str, uuid: &str) -> Result<()> {
     let details = output(Command::new("nvidia-smi").args(["-q", "-i", uuid]))?;
     let minor = details.lines().find_map(|line| line.trim().strip_prefix("Minor Number")?.rsplit(' ').next());
@@ -137,7 +137,7 @@ fn preempt(cluster: &Cluster, uuid: &str, idle: Option<u64>, holder: &str) -> Re
 
 struct Cluster {
     binary: PathBuf,
-    /// Before the folder, so that it is dropped first.
+    /// Declared before the folder, so that it is dropped first.
     up: Service,
     folder: tempfile::TempDir,
 }
@@ -170,7 +170,7 @@ impl Cluster {
     }
 }
 
-/// Gets SIGTERM when it is dropped, and so stops its jobs.
+/// A child process that gets SIGTERM when it is dropped, and so stops its jobs.
 struct Service(Child);
 
 impl Drop for Service {

@@ -1,4 +1,4 @@
-//! Memory and cores. These also need cgroup controllers, which `run-booted` finds in a virtual machine if it must.
+//! Memory and core limits. These also need cgroup controllers; `run-booted` uses a virtual machine if it must.
 
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
@@ -75,11 +75,11 @@ fn scripts_have_room_when_a_job_asks_for_little_memory_and_leaves_it_full() {
     if !enforces(&site, "memory") {
         return;
     }
-    // As its working folder, so that it is the host's, and stays full.
+    // As the job's working folder, this is the host's and not a private one, so it stays full after the job ends.
     let shared = tempfile::tempdir_in("/dev/shm").unwrap();
     std::fs::set_permissions(&shared, Permissions::from_mode(0o777)).unwrap();
     let run = format!("run -m 32M --user nobody --chdir {}", shared.path().display());
-    // Not less, since an unoptimised shim outgrows its own 16M, and the kernel would then choose it.
+    // With less than 32M, the kernel would kill the shim, which outgrows its own 16M when unoptimised.
     assert_fails(
         site.with_script(&run, "exec head -c 200M /dev/zero > left").output().unwrap(),
         137,
