@@ -2,8 +2,8 @@
 
 mod args;
 mod commands;
-mod describe;
 mod files;
+mod job_request;
 mod logging;
 mod nats_server;
 mod packaged;

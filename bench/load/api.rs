@@ -5,7 +5,8 @@ use std::cell::Cell;
 use anyhow::Result;
 use futures_util::future::try_join_all;
 use neap_client::{Client, Connection, Method};
-use neap_protocol::api::{ErrorCode, Submission};
+use neap_protocol::api::ErrorCode;
+use neap_spec::request::JobRequest;
 use serde::de::DeserializeOwned;
 
 const CONNECTIONS: usize = 16;
@@ -14,12 +15,12 @@ pub async fn get<T: DeserializeOwned>(client: &Client, path: &str) -> Result<T> 
     Ok(serde_json::from_slice(&request(&mut client.connect().await?, Method::GET, path, Vec::new()).await?)?)
 }
 
-pub async fn submit(connection: &mut Connection<'_>, job: &Submission) -> Result<()> {
+pub async fn submit(connection: &mut Connection<'_>, job: &JobRequest) -> Result<()> {
     request(connection, Method::POST, "/v1/jobs", serde_json::to_vec(job)?).await.map(drop)
 }
 
 /// Submits jobs as fast as the coordinator takes them.
-pub async fn submit_many(client: &Client, count: usize, job: impl Fn() -> Submission) -> Result<()> {
+pub async fn submit_many(client: &Client, count: usize, job: impl Fn() -> JobRequest) -> Result<()> {
     let left = Cell::new(count);
     let submit = async |_| {
         let mut connection = client.connect().await?;

@@ -4,7 +4,7 @@ use std::fs;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Result, anyhow, ensure};
-use neap_protocol::api::Submission;
+use neap_spec::request::JobRequest;
 use neap_spec::states::JobState;
 
 use crate::api;
@@ -24,11 +24,11 @@ pub async fn run(submits: usize) -> Result<()> {
     }
     let baseline = summarise("submit to start, as usual", std::mem::take(&mut times));
 
-    let job = || Submission {
+    let job = || JobRequest {
         gpus: Some(1),
-        command: vec!["/bin/sleep".into(), fastrand::u32(3600..).to_string().as_str().into()],
+        command: Some(vec!["/bin/sleep".into(), fastrand::u32(3600..).to_string().as_str().into()]),
         environment: Some(bench::environment("flooder")),
-        ..Submission::default()
+        ..JobRequest::default()
     };
     let began = Instant::now();
     let flood = std::thread::spawn(move || {

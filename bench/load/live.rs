@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bench::{MODEL, environment, mebibytes, mixed_job, node_name};
-use neap_protocol::api::{NodeState, NodeView, Submission};
+use neap_protocol::api::{NodeState, NodeView};
 use neap_service::bus::NatsConfig;
+use neap_spec::request::JobRequest;
 use neap_spec::states::JobState;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::time::{Instant, sleep, timeout};
@@ -92,12 +93,12 @@ async fn time_to_command(
     commanded: &mut UnboundedReceiver<Instant>,
     samples: usize,
 ) -> Result<Vec<f64>> {
-    let job = Submission {
+    let job = JobRequest {
         gpus: Some(1),
         gpu_model: Some(SPARE_MODEL.to_owned()),
-        command: vec!["true".into()],
+        command: Some(vec!["true".into()]),
         environment: Some(environment("timed")),
-        ..Submission::default()
+        ..JobRequest::default()
     };
     let client = cluster.administrator()?;
     let (mut connection, mut times) = (client.connect().await?, Vec::new());

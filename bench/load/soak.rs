@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bench::mebibytes;
-use neap_protocol::api::{JobView, Submission};
+use neap_protocol::api::JobView;
+use neap_spec::request::JobRequest;
 use neap_spec::states::JobState;
 use tokio::time::{Instant, sleep_until};
 
@@ -48,9 +49,9 @@ pub async fn run(minutes: u64, jobs: u32) -> Result<()> {
         for number in 0..jobs {
             sleep_until(began + length * number / jobs).await;
             let user = format!("user-{}", number % 50);
-            let command = vec!["/bin/echo".into(), number.to_string().as_str().into()];
+            let command = Some(vec!["/bin/echo".into(), number.to_string().as_str().into()]);
             let environment = Some(bench::environment(&user));
-            let job = Submission { user: Some(user), gpus: Some(1), command, environment, ..Default::default() };
+            let job = JobRequest { user: Some(user), gpus: Some(1), command, environment, ..Default::default() };
             api::submit(&mut connection, &job).await?;
         }
         anyhow::Ok(())

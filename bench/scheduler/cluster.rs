@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use bench::{MODEL, hardware, mixed_job, node_name};
 use neap_policy::Policy;
-use neap_protocol::api::Submission;
 use neap_protocol::wire::{AgentId, Command, TaskReport, TaskStatus};
 use neap_scheduler::{Scheduler, view};
 use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::ids::{JobId, NodeName, TaskId};
+use neap_spec::request::JobRequest;
 use neap_spec::units::Time;
 
 const PENDING_PER_NODE: usize = 100;
@@ -74,12 +74,15 @@ impl Cluster {
         Policy::parse(&text).expect("it is a valid policy")
     }
 
-    pub fn new_job(&mut self) -> Submission {
+    pub fn new_job(&mut self) -> JobRequest {
         let job = mixed_job(&format!("user-{}", self.random.usize(..self.nodes / 2)), &mut self.random);
-        Submission { preemptible: job.preemptible || self.variant == Variant::AllPreemptible, ..job }
+        JobRequest {
+            preemptible: Some(job.preemptible == Some(true) || self.variant == Variant::AllPreemptible),
+            ..job
+        }
     }
 
-    pub fn accept(&mut self, job: Submission) -> JobId {
+    pub fn accept(&mut self, job: JobRequest) -> JobId {
         self.scheduler.submit(&job.user.clone().unwrap_or_default(), job).expect("it is a valid job")
     }
 

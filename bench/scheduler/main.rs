@@ -7,9 +7,9 @@ use std::time::Instant;
 
 use cluster::{Cluster, Variant};
 use divan::Bencher;
-use neap_protocol::api::Submission;
 use neap_protocol::codec;
 use neap_scheduler::{Scheduler, view};
+use neap_spec::request::JobRequest;
 use neap_spec::states::JobState;
 
 const NODES: [usize; 3] = [100, 1000, 10_000];
@@ -110,7 +110,7 @@ fn preempting_for_64_nodes(bencher: Bencher, nodes: usize) {
             cluster.run_until_idle();
         }
         let user = Some("gang".to_owned());
-        Submission { user, nodes: Some(64), gpus: Some(8), preemptible: false, ..cluster.new_job() }
+        JobRequest { user, nodes: Some(64), gpus: Some(8), preemptible: None, ..cluster.new_job() }
     };
     measure(bencher, (nodes, Variant::AllPreemptible), prepare, |cluster, gang| {
         last_gang.replace(Some(cluster.accept(gang)));

@@ -1,9 +1,9 @@
 //! What the benchmarks have in common: simulated hardware, a mix of jobs, and reading a process's memory.
 
-use neap_protocol::api::Submission;
 use neap_spec::capability::Capabilities;
 use neap_spec::hardware::{Gpu, Hardware};
 use neap_spec::ids::NodeName;
+use neap_spec::request::JobRequest;
 use neap_spec::text::OsText;
 
 pub const MODEL: &str = "H100";
@@ -38,20 +38,20 @@ pub fn environment(user: &str) -> Vec<(OsText, OsText)> {
 }
 
 /// A random job. A quarter are preemptible, and no two have the same command.
-pub fn mixed_job(user: &str, random: &mut fastrand::Rng) -> Submission {
+pub fn mixed_job(user: &str, random: &mut fastrand::Rng) -> JobRequest {
     let mut shapes = SHAPES.iter().flat_map(|&(nodes, gpus, weight)| std::iter::repeat_n((nodes, gpus), weight));
     let (nodes, gpus) = shapes.nth(random.usize(..20)).expect("the shapes add up to 20");
-    Submission {
+    JobRequest {
         user: Some(user.to_owned()),
         nodes: Some(nodes),
         gpus: Some(gpus),
         gpu_model: Some(MODEL.to_owned()),
         time: TIME_LIMITS[random.usize(..TIME_LIMITS.len())].map(str::to_owned),
-        preemptible: random.u8(..4) == 0,
-        command: vec!["python".into(), "train.py".into(), format!("--seed={}", random.u32(..)).as_str().into()],
+        preemptible: Some(random.u8(..4) == 0),
+        command: Some(vec!["python".into(), "train.py".into(), format!("--seed={}", random.u32(..)).as_str().into()]),
         directory: Some(format!("/home/{user}").as_str().into()),
         environment: Some(environment(user)),
-        ..Submission::default()
+        ..JobRequest::default()
     }
 }
 

@@ -5,11 +5,12 @@ use std::path::PathBuf;
 
 use clap::{Subcommand, ValueEnum};
 use jiff::Timestamp;
+use neap_spec::request::RangeRequest;
 
 use super::times::parse_moment;
 use super::{
-    EventsOptions, FilterFlags, GatewaysCommand, LimitsCommand, ListOptions, NodesCommand, PolicyCommand, RangeFlags,
-    RerunFlags, ServeFlags, TokenCommand, TrainingFlags, UpdateFlags, UsageOptions, duration, not_empty,
+    EventsOptions, FilterFlags, GatewaysCommand, LimitsCommand, ListOptions, NodesCommand, PolicyCommand, RerunFlags,
+    ServeFlags, TokenCommand, TrainingFlags, UpdateFlags, UsageOptions, duration, not_empty,
 };
 
 #[derive(Subcommand)]
@@ -57,12 +58,12 @@ pub enum ClientCommand {
     Update(UpdateFlags),
     /// Change an inference job's range. The minimum can change only while the job is not placed
     #[command(after_help = "Example:\n  neap scale llama --max-gpu 4")]
-    #[command(mut_group("RangeFlags", |group| group.required(true)))]
+    #[command(mut_group("range", |group| group.required(true)))]
     Scale {
         /// An id, or the job's name
         job: String,
         #[command(flatten)]
-        range: RangeFlags,
+        range: RangeRequest,
     },
     /// Cancel the named jobs, or those that match the filters. Without --user, filters match only your own jobs
     #[command(after_help = "Example:\n  neap cancel 7 llama\n  neap cancel --name 'sweep-*' --state queued,held")]

@@ -22,9 +22,10 @@ pub use client::{ClientCommand, ExecOptions, LogsOptions, NamesCommand, StreamCh
 pub use filters::{FilterFlags, ListOptions};
 pub use history::{Grouping, Period, ReplayOptions, UsageOptions};
 pub use identity::{EventsOptions, TokenCommand};
-pub use job_flags::{RerunFlags, TrainingFlags, duration};
+pub use job_flags::{RerunFlags, TrainingFlags};
 pub use limit_flags::LimitFlags;
-pub use serving_flags::{RangeFlags, ServeFlags, UpdateFlags};
+pub use neap_spec::request::flags::duration;
+pub use serving_flags::{ServeFlags, UpdateFlags};
 pub use setup::{InitOptions, InstallDir, SetupCommand};
 
 use crate::logging::Logging;

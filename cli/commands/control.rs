@@ -4,7 +4,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use neap_client::Method;
-use neap_protocol::api::{JobFilter, JobView, RangeRequest};
+use neap_protocol::api::{JobFilter, JobView};
+use neap_spec::request::RangeRequest;
 use neap_spec::states::JobState;
 use neap_spec::text::counted;
 

@@ -5,10 +5,11 @@ use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
-use neap_protocol::api::{ErrorCode, JobDetail, Submission, TaskState, TaskView};
+use neap_protocol::api::{ErrorCode, JobDetail, TaskState, TaskView};
 use neap_protocol::session::{MAIN, Step};
 use neap_spec::exit::ExitCause;
 use neap_spec::program::USUAL_HANG_UP_AFTER;
+use neap_spec::request::JobRequest;
 use neap_spec::states::JobState;
 use neap_spec::units::parse_duration;
 use nix::sys::signal::Signal;
@@ -74,12 +75,12 @@ async fn running_task(context: &Context, mut detail: JobDetail, rank: Option<u32
     }
 }
 
-pub async fn run(context: &Context, submission: Submission, hang_up_after: Option<String>) -> Result<ExitCode> {
+pub async fn run(context: &Context, request: JobRequest, hang_up_after: Option<String>) -> Result<ExitCode> {
     let hang_up_timeout =
         hang_up_after.as_deref().map_or(Ok(USUAL_HANG_UP_AFTER), parse_duration).map_err(anyhow::Error::msg)?;
     let mut signals = StopSignals::listen()?;
     let job =
-        submit::send(context, &Submission { terminal: Some(terminal::window()), hang_up_after, ..submission }).await?;
+        submit::send(context, &JobRequest { terminal: Some(terminal::window()), hang_up_after, ..request }).await?;
     let session = |task| Session { context, task, name: MAIN.to_owned(), has_terminal: true, hang_up_timeout };
     let (attached, stdin) = (Cell::new(None), StdinReader::default());
     // A job that is preempted, or retried, comes back with a new terminal.

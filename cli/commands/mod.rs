@@ -53,18 +53,16 @@ pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
     let context = &Context { client, json };
     match command {
         ClientCommand::Run { pty: false, label, job, .. } => {
-            return submit::run(context, job.submission()?, label).await;
+            return submit::run(context, job.request()?, label).await;
         }
         ClientCommand::Run { hang_up_after, job, .. } => {
-            return interactive::run(context, job.submission()?, hang_up_after).await;
+            return interactive::run(context, job.request()?, hang_up_after).await;
         }
         ClientCommand::Exec(options) => return interactive::exec(context, options).await,
         ClientCommand::Rerun(flags) => submit::rerun(context, &flags.job.clone(), flags.into()).await?,
         ClientCommand::Dashboard { expires } => dashboard::link(context, expires).await?,
-        ClientCommand::Submit(SubmitOptions { dry_run: false, job }) => {
-            submit::submit(context, job.submission()?).await?
-        }
-        ClientCommand::Submit(SubmitOptions { dry_run: true, job }) => why::dry_run(context, job.submission()?).await?,
+        ClientCommand::Submit(SubmitOptions { dry_run: false, job }) => submit::submit(context, job.request()?).await?,
+        ClientCommand::Submit(SubmitOptions { dry_run: true, job }) => why::dry_run(context, job.request()?).await?,
         ClientCommand::Serve(flags) => serve::serve(context, flags).await?,
         ClientCommand::Update(flags) => serve::update(context, flags).await?,
         ClientCommand::Gateways { change: None } => members::list_gateways(context).await?,
@@ -78,7 +76,7 @@ pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
         ClientCommand::Names { change: Some(NamesCommand::Release { name }) } => names::release(context, &name).await?,
         ClientCommand::Token(command) => tokens::run(context, command).await?,
         ClientCommand::Events(options) => events::list(context, options).await?,
-        ClientCommand::Scale { job, range } => control::scale(context, &job, range.into()).await?,
+        ClientCommand::Scale { job, range } => control::scale(context, &job, range).await?,
         ClientCommand::Cancel { jobs, filter } if jobs.is_empty() => {
             control::cancel_matching(context, jobs::filter(context, filter).await?).await?;
         }

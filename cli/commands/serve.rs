@@ -24,9 +24,9 @@ use crate::print;
 const MOST_FAILED_STARTS: u32 = 3;
 
 pub async fn serve(context: &Context, flags: ServeFlags) -> Result<()> {
-    let (waits, submission) = (flags.wait, flags.submission()?);
-    warn_of_literal_port(&submission.command);
-    let mut job = submit::send(context, &submission).await?;
+    let (waits, request) = (flags.wait, flags.request()?);
+    request.command.iter().for_each(|command| warn_of_literal_port(command));
+    let mut job = submit::send(context, &request).await?;
     if !context.json {
         print::line(job.id)?;
     }
@@ -80,12 +80,12 @@ pub async fn update(context: &Context, flags: UpdateFlags) -> Result<()> {
     if job.kind == JobKind::Training {
         ensure!(!is_dry_run && !waits, "job {name} is a training job; --dry-run and --wait are for inference");
         let job: JobView = context.client.send(Method::POST, &format!("{path}/update"), &update).await?;
-        let time = update.time.and(job.request.time.as_ref()).map(|time| format!("a time limit of {time}"));
-        let changes = time.into_iter().chain(update.nice.map(|nice| format!("nice {nice}")));
+        let time = update.request.time.and(job.request.time.as_ref()).map(|time| format!("a time limit of {time}"));
+        let changes = time.into_iter().chain(update.request.nice.map(|nice| format!("nice {nice}")));
         print::note(format!("job {name} now has {}", print::joined(changes, " and ")));
         return context.show(&job, |_| Ok(()));
     }
-    update.command.iter().for_each(|command| warn_of_literal_port(command));
+    update.request.command.iter().for_each(|command| warn_of_literal_port(command));
     let forecast: Forecast = context.client.send(Method::POST, &format!("{path}/forecast"), &update).await?;
     match (forecast.lacks_room, waits_for_room) {
         (true, true) => {

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
 use neap_client::Method;
-use neap_protocol::api::{ErrorCode, JobView, Rerun, Status, Submission};
+use neap_protocol::api::{ErrorCode, JobView, Rerun, Status};
 use neap_protocol::output::SUBMITTER;
 use neap_spec::environment::{self, Choices};
+use neap_spec::request::JobRequest;
 use neap_spec::states::JobState;
 use nix::sys::signal::Signal;
 
@@ -16,27 +17,27 @@ use super::output::Printer;
 use super::progress::{ProgressReporter, say_why_it_waits};
 use super::{Context, follow, job_path};
 use crate::signals::StopSignals;
-use crate::{describe, print};
+use crate::{job_request, print};
 
 /// How long a cancelled job's last output may take to print.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
-pub async fn send(context: &Context, submission: &Submission) -> Result<JobView> {
-    let mut submission = submission.clone();
-    if let Some(user) = submission.user.as_ref().filter(|_| !submission.chosen.clean) {
+pub async fn send(context: &Context, request: &JobRequest) -> Result<JobView> {
+    let mut request = request.clone();
+    if let Some(user) = request.user.as_ref().filter(|_| !request.chosen.clean) {
         let status: Status = context.client.status().await?;
         if status.shared && status.administrator && status.user != *user {
             print::note(format!(
                 "{user} can read this job's variables, so of yours it gets only PATH and those in --env"
             ));
-            withhold_variables(&mut submission)?;
+            withhold_variables(&mut request)?;
         }
     }
-    Ok(context.client.send(Method::POST, "/v1/jobs", &submission).await?)
+    Ok(context.client.send(Method::POST, "/v1/jobs", &request).await?)
 }
 
 /// As `--clean-env` would, but the command must still be found.
-fn withhold_variables(Submission { environment, chosen, directory, .. }: &mut Submission) -> Result<()> {
+fn withhold_variables(JobRequest { environment, chosen, directory, .. }: &mut JobRequest) -> Result<()> {
     let (all, mut clean) = (environment.take().unwrap_or_default(), Choices { clean: true, ..chosen.clone() });
     clean.kept.extend(environment::value_of(&all, &"PATH".into()).map(|_| "PATH".into()));
     let mut variables = clean.environment(&all, &all, &[]).map_err(anyhow::Error::msg)?;
@@ -45,15 +46,15 @@ fn withhold_variables(Submission { environment, chosen, directory, .. }: &mut Su
     Ok(())
 }
 
-pub async fn submit(context: &Context, submission: Submission) -> Result<()> {
-    announce(context, &send(context, &submission).await?).await
+pub async fn submit(context: &Context, request: JobRequest) -> Result<()> {
+    announce(context, &send(context, &request).await?).await
 }
 
 pub async fn rerun(context: &Context, reference: &str, asked: Rerun) -> Result<()> {
     let path = format!("{}/rerun", job_path(reference));
     let (mut sent, mut is_afresh) = (context.client.send(Method::POST, &path, &asked).await, false);
     if sent.as_ref().is_err_and(|error| error.code() == Some(ErrorCode::VariablesForgotten)) {
-        let asked = Rerun { caller: Some(describe::surroundings()), ..asked };
+        let asked = Rerun { caller: Some(job_request::surroundings()), ..asked };
         (sent, is_afresh) = (context.client.send(Method::POST, &path, &asked).await, true);
     }
     let job: JobView = sent?;
@@ -82,10 +83,10 @@ pub async fn cancel(context: &Context, job: &JobView) -> Result<()> {
     sent.map(drop).with_context(|| format!("job {0} may still run; end it with `neap cancel {0}`", job.id))
 }
 
-pub async fn run(context: &Context, submission: Submission, label: bool) -> Result<ExitCode> {
+pub async fn run(context: &Context, request: JobRequest, label: bool) -> Result<ExitCode> {
     // Before submitting, so that no Ctrl-C can leave a job behind.
     let mut signals = StopSignals::listen()?;
-    let job = send(context, &Submission { attached: submission.array.is_none(), ..submission }).await?;
+    let job = send(context, &JobRequest { attached: request.array.is_none(), ..request }).await?;
     let printer =
         Printer { separates_streams: true, reader: SUBMITTER.to_owned(), ..Printer::new(context, &job, label) };
     let mut following = std::pin::pin!(async {

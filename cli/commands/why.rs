@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 use neap_client::Method;
-use neap_protocol::api::{DryRun, Effect, Explanation, Standing, Submission};
+use neap_protocol::api::{DryRun, Effect, Explanation, Standing};
+use neap_spec::request::JobRequest;
 use neap_spec::states::JobState;
 use neap_spec::text::printable;
 use neap_spec::units::Time;
@@ -54,8 +55,8 @@ fn standing_lines(state: JobState, standing: &Standing) -> [String; 2] {
     ]
 }
 
-pub async fn dry_run(context: &Context, submission: Submission) -> Result<()> {
-    let outcome: DryRun = context.client.send(Method::POST, "/v1/dry-run", &submission).await?;
+pub async fn dry_run(context: &Context, request: JobRequest) -> Result<()> {
+    let outcome: DryRun = context.client.send(Method::POST, "/v1/dry-run", &request).await?;
     context.show(&outcome, |DryRun { job, nodes, why, effects }| {
         print::note("this is a dry run, and nothing was submitted");
         if nodes.is_empty() {

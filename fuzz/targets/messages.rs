@@ -1,7 +1,8 @@
 //! What is decoded from NATS or from the API can be encoded, and decodes again to the same.
 #![no_main]
 
-use neap_protocol::api::{LimitsChange, Submission, Update};
+use neap_protocol::api::{LimitsChange, Update};
+use neap_spec::request::{JobRequest};
 use neap_protocol::codec::{decode, encode};
 use neap_protocol::routes::{GatewayReport, Routes};
 use neap_protocol::wire::{Commands, OutputChunk, OutputRequest, Report};
@@ -29,7 +30,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     on_nats::<OutputChunk>(bytes);
     on_nats::<Routes>(bytes);
     on_nats::<GatewayReport>(bytes);
-    on_the_api::<Submission>(bytes);
+    on_the_api::<JobRequest>(bytes);
     on_the_api::<Update>(bytes);
     on_the_api::<LimitsChange>(bytes);
 });

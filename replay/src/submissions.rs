@@ -2,9 +2,9 @@
 
 use neap_import::trace::TraceJob;
 use neap_policy::{Bank, Bound, DEFAULT_BANK, Limit, Membership, Policy};
-use neap_protocol::api::{RangeRequest, Submission};
 use neap_spec::hardware::Hardware;
 use neap_spec::job::{JobKind, ReplicaRange};
+use neap_spec::request::{JobRequest, RangeRequest};
 
 /// The user and the bank of `--serve`. A policy that lists this user puts it under limits and quotas.
 pub const SERVING_USER: &str = "inference";
@@ -53,10 +53,10 @@ impl NodeSize {
 }
 
 /// Spreads the job evenly over the fewest nodes that fit it, unless the trace gives more.
-pub fn training(job: &TraceJob, policy: &Policy, NodeSize { gpus, cores }: NodeSize) -> Submission {
+pub fn training(job: &TraceJob, policy: &Policy, NodeSize { gpus, cores }: NodeSize) -> JobRequest {
     let needs = [job.gpus.div_ceil(gpus), job.cores.unwrap_or(0).div_ceil(cores), job.nodes.unwrap_or(0)];
     let nodes = needs.into_iter().fold(1, u32::max);
-    Submission {
+    JobRequest {
         bank: job.bank.clone(),
         // The queues of another scheduler mean nothing under a policy that lacks them.
         queue: job.queue.clone().filter(|queue| policy.queues.contains_key(queue)),
@@ -64,25 +64,25 @@ pub fn training(job: &TraceJob, policy: &Policy, NodeSize { gpus, cores }: NodeS
         gpus: Some(job.gpus.div_ceil(nodes)),
         cores: job.cores.map(|cores| cores.div_ceil(nodes).max(1)),
         time: job.time_limit.map(|seconds| format!("{seconds}s")),
-        preemptible: job.preemptible,
-        command: vec!["replay".into()],
-        ..Submission::default()
+        preemptible: Some(job.preemptible),
+        command: Some(vec!["replay".into()]),
+        ..JobRequest::default()
     }
 }
 
-pub fn serving(range: ReplicaRange, policy: &Policy) -> Submission {
+pub fn serving(range: ReplicaRange, policy: &Policy) -> JobRequest {
     let bank = policy.users[SERVING_USER].first().map_or(DEFAULT_BANK, |membership| &membership.bank);
     let takes_inference = |name: &&String| {
         policy.queue_for(bank, Some(name)).is_ok_and(|found| found.is_some_and(|(_, queue)| queue.max_time.is_none()))
     };
     let default = policy.queues.iter().find(|(_, queue)| queue.default).map(|(name, _)| name);
-    Submission {
+    JobRequest {
         kind: JobKind::Inference,
         queue: default
             .and_then(|default| [default].into_iter().chain(policy.queues.keys()).find(takes_inference))
             .cloned(),
         range: RangeRequest { min_replicas: Some(range.min), max_replicas: Some(range.max), ..RangeRequest::default() },
-        command: vec!["model".into()],
-        ..Submission::default()
+        command: Some(vec!["model".into()]),
+        ..JobRequest::default()
     }
 }

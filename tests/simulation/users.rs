@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use neap_coordinator::{Failure, Handle};
 use neap_policy::Policy;
-use neap_protocol::api::{RangeRequest, Submission};
 use neap_scheduler::{Refusal, Scheduler};
 use neap_spec::ids::JobId;
 use neap_spec::job::JobKind;
+use neap_spec::request::{JobRequest, RangeRequest};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::world::World;
@@ -74,11 +74,16 @@ async fn act(world: &World, key: String) {
 async fn submit(world: &World, name: String) {
     let (user, gpus) = (USERS[world.index(USERS.len())], Some(world.number(1..=2) as u32));
     let grace = Some(format!("{}s", world.number(1..=8)));
-    let common =
-        Submission { name: Some(name.clone()), gpus, grace, command: vec!["work".into()], ..Submission::default() };
+    let common = JobRequest {
+        name: Some(name.clone()),
+        gpus,
+        grace,
+        command: Some(vec!["work".into()]),
+        ..JobRequest::default()
+    };
     let submission = if world.chance(0.15) {
         let (min_replicas, max_replicas) = (Some(world.number(0..=1) as u32), Some(world.number(1..=4) as u32));
-        Submission {
+        JobRequest {
             kind: JobKind::Inference,
             range: RangeRequest { min_replicas, max_replicas, ..Default::default() },
             ..common
@@ -87,19 +92,26 @@ async fn submit(world: &World, name: String) {
         let nodes = Some(1 + u32::from(world.chance(0.2)));
         let (time, queue) =
             (world.chance(0.2).then(|| "1h".to_owned()), world.chance(0.2).then(|| "urgent".to_owned()));
-        Submission { nodes, time, queue, preemptible: world.chance(0.25), requeue: world.chance(0.4), ..common }
+        JobRequest {
+            nodes,
+            time,
+            queue,
+            preemptible: Some(world.chance(0.25)),
+            requeue: Some(world.chance(0.4)),
+            ..common
+        }
     };
     let _ = submit_as(world, user, name, submission).await;
 }
 
 /// Submits guaranteed training without GPUs or a time limit.
 pub async fn submit_plain(world: &World, user: &'static str, name: String, cores: u32) -> JobId {
-    let (cores, command) = (Some(cores), vec!["work".into()]);
-    let submission = Submission { name: Some(name.clone()), cores, command, ..Submission::default() };
+    let (cores, command) = (Some(cores), Some(vec!["work".into()]));
+    let submission = JobRequest { name: Some(name.clone()), cores, command, ..JobRequest::default() };
     submit_as(world, user, name, submission).await.unwrap()
 }
 
-async fn submit_as(world: &World, user: &'static str, name: String, submission: Submission) -> Result<JobId, Refusal> {
+async fn submit_as(world: &World, user: &'static str, name: String, submission: JobRequest) -> Result<JobId, Refusal> {
     let key = name.clone();
     let submit = move |scheduler: &mut Scheduler| {
         scheduler.once(user, &key, 0, |scheduler| scheduler.submit(user, submission.clone()))

@@ -102,9 +102,10 @@ pub fn prepare(
     variables.extend(own.iter().map(|(name, value)| (OsText::from(*name), OsText::from(value.as_str()))));
     // The coordinator has checked the patterns.
     let file = |pattern: &Option<OsText>| pattern.as_ref().and_then(|pattern| expand(pattern, &names).ok());
+    let mut options = program.options.clone();
+    (options.output, options.error) = (file(&options.output), file(&options.error));
     Program {
-        output: file(&program.output),
-        error: file(&program.error),
+        options,
         environment: Some(variables.into()),
         umask: program.umask.or((run_as == RunAs::User).then_some(0o022)),
         ..program.clone()

@@ -61,12 +61,10 @@ impl<'a> Reader<'a> {
     fn read_table(&self, table: &DeTable, start: usize, title: String, read: impl FnOnce(&mut Fields)) {
         let mut fields = Fields { reader: self, table, start, title, known: Vec::new() };
         read(&mut fields);
-        for key in table.keys().filter(|key| !fields.known.contains(&key.get_ref().as_ref())) {
+        let known: Vec<&str> = fields.known.iter().map(String::as_str).collect();
+        for key in table.keys().filter(|key| !known.contains(&key.get_ref().as_ref())) {
             let (name, title) = (key.get_ref(), &fields.title);
-            self.problem(
-                key.span().start,
-                format!("unknown key `{name}` in {title}; {}", suggest(name, &fields.known)),
-            );
+            self.problem(key.span().start, format!("unknown key `{name}` in {title}; {}", suggest(name, &known)));
         }
     }
 
@@ -83,12 +81,12 @@ pub struct Fields<'a> {
     table: &'a DeTable<'a>,
     start: usize,
     title: String,
-    known: Vec<&'static str>,
+    known: Vec<String>,
 }
 
 impl<'a> Fields<'a> {
-    fn get(&mut self, key: &'static str) -> Option<&'a Spanned<DeValue<'a>>> {
-        self.known.push(key);
+    fn get(&mut self, key: &str) -> Option<&'a Spanned<DeValue<'a>>> {
+        self.known.push(key.to_owned());
         self.table.get(key)
     }
 
@@ -101,12 +99,7 @@ impl<'a> Fields<'a> {
     }
 
     /// Reads a key with `convert`. If that fails, the problem says that the value must be `wanted`.
-    pub fn value<T>(
-        &mut self,
-        key: &'static str,
-        wanted: &str,
-        convert: impl FnOnce(&DeValue) -> Option<T>,
-    ) -> Option<T> {
+    pub fn value<T>(&mut self, key: &str, wanted: &str, convert: impl FnOnce(&DeValue) -> Option<T>) -> Option<T> {
         let value = self.get(key)?;
         let converted = convert(value.get_ref());
         if converted.is_none() {
@@ -116,18 +109,12 @@ impl<'a> Fields<'a> {
         converted
     }
 
-    /// Reads text and converts it with `parse`, whose error should name the remedy.
-    pub fn parsed<T>(&mut self, key: &'static str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
-        let text = self.value(key, "text in quotes", text_or_number)?;
-        parse(&text).map_err(|message| self.problem(key, format!("in `{key}`, {message}"))).ok()
-    }
-
-    pub fn text(&mut self, key: &'static str) -> Option<String> {
+    pub fn text(&mut self, key: &str) -> Option<String> {
         self.value(key, "text in quotes", text_or_number)
     }
 
     /// Reads a list of strings as `Ok`, or a single string as `Err`.
-    pub fn texts(&mut self, key: &'static str) -> Option<Result<Vec<String>, String>> {
+    pub fn texts(&mut self, key: &str) -> Option<Result<Vec<String>, String>> {
         self.value(key, "text in quotes, or a list of such", |value| match value.as_array() {
             Some(items) => items.iter().map(|item| text_or_number(item.get_ref())).collect::<Option<_>>().map(Ok),
             None => text_or_number(value).map(Err),
@@ -135,7 +122,7 @@ impl<'a> Fields<'a> {
     }
 
     /// Reads a table of strings with arbitrary keys.
-    pub fn pairs(&mut self, key: &'static str) -> Vec<(String, String)> {
+    pub fn pairs(&mut self, key: &str) -> Vec<(String, String)> {
         let wanted = "a table of text, with each value in quotes";
         let pair = |(name, value): (&Spanned<DeString>, &Spanned<DeValue>)| {
             Some((name.get_ref().to_string(), text_or_number(value.get_ref())?))
@@ -143,41 +130,41 @@ impl<'a> Fields<'a> {
         self.value(key, wanted, |value| value.as_table()?.iter().map(pair).collect()).unwrap_or_default()
     }
 
-    pub fn number(&mut self, key: &'static str) -> Option<u32> {
+    pub fn number(&mut self, key: &str) -> Option<u32> {
         self.value(key, &format!("a whole number from 0 to {}, without quotes", u32::MAX), whole_number)
     }
 
-    pub fn weight(&mut self, key: &'static str) -> Option<f64> {
+    pub fn weight(&mut self, key: &str) -> Option<f64> {
         self.value(key, "a number from 0 to 1000000, without quotes", |value| {
             let number = whole_number(value).map(f64::from).or_else(|| value.as_float()?.as_str().parse().ok());
             number.filter(|number| (0.0..=1e6).contains(number))
         })
     }
 
-    pub fn flag(&mut self, key: &'static str) -> Option<bool> {
+    pub fn flag(&mut self, key: &str) -> Option<bool> {
         self.value(key, "true or false, without quotes", |value| value.as_bool())
     }
 
-    pub fn duration(&mut self, key: &'static str) -> Option<Duration> {
+    pub fn duration(&mut self, key: &str) -> Option<Duration> {
         self.value(key, "a duration in quotes, like \"10s\" or \"1h30m\"", |value| match whole_number(value) {
             Some(0) => Some(Duration::ZERO),
             _ => parse_duration(value.as_str()?).ok(),
         })
     }
 
-    pub fn choice<T>(&mut self, key: &'static str, choices: [(&str, T); 2]) -> Option<T> {
+    pub fn choice<T>(&mut self, key: &str, choices: [(&str, T); 2]) -> Option<T> {
         self.value(key, &format!("{:?} or {:?}", choices[0].0, choices[1].0), |value| {
             choices.into_iter().find(|(word, _)| is_word(value, word)).map(|(_, choice)| choice)
         })
     }
 
-    pub fn name(&mut self, key: &'static str) -> Option<String> {
+    pub fn name(&mut self, key: &str) -> Option<String> {
         let name = self.value(key, "a name in quotes", |value| value.as_str().map(str::to_owned))?;
         check_label(&format!("`{key}`"), &name).map_err(|message| self.problem(key, message)).ok()?;
         Some(name)
     }
 
-    pub fn names(&mut self, key: &'static str) -> Vec<String> {
+    pub fn names(&mut self, key: &str) -> Vec<String> {
         let list = |value: &DeValue| -> Option<Vec<String>> {
             value.as_array()?.iter().map(|item| item.get_ref().as_str().map(str::to_owned)).collect()
         };
@@ -187,14 +174,14 @@ impl<'a> Fields<'a> {
         names
     }
 
-    pub fn required_name(&mut self, key: &'static str) -> Option<String> {
+    pub fn required_name(&mut self, key: &str) -> Option<String> {
         if !self.table.contains_key(key) {
             self.problem(key, format!("this {} needs `{key}`", self.title));
         }
         self.name(key)
     }
 
-    pub fn table(&mut self, key: &'static str, read: impl FnOnce(&mut Fields)) {
+    pub fn table(&mut self, key: &str, read: impl FnOnce(&mut Fields)) {
         let Some(value) = self.get(key) else { return };
         match value.get_ref().as_table() {
             Some(table) => self.reader.read_table(table, value.span().start, format!("[{key}]"), read),
@@ -202,7 +189,7 @@ impl<'a> Fields<'a> {
         }
     }
 
-    pub fn tables(&mut self, key: &'static str, mut read: impl FnMut(&mut Fields)) {
+    pub fn tables(&mut self, key: &str, mut read: impl FnMut(&mut Fields)) {
         let Some(value) = self.get(key) else { return };
         let items = value.get_ref().as_array().filter(|items| items.iter().all(|item| item.get_ref().is_table()));
         let Some(items) = items else {

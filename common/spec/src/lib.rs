@@ -13,6 +13,7 @@ pub mod lazy_box;
 pub mod output_file;
 pub mod problem;
 pub mod program;
+pub mod request;
 pub mod serving;
 pub mod slurm;
 pub mod states;

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::environment::Choices;
 use crate::is_default;
+use crate::request::TaskOptions;
 use crate::text::OsText;
 use crate::warning::Warning;
 
@@ -28,11 +29,8 @@ pub struct Program {
     /// The text of the file that `command` starts with, which is run in that file's place.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub script: Option<OsText>,
-    /// Patterns for files that take the two streams. Without `error`, `output` takes both.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub output: Option<OsText>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub error: Option<OsText>,
+    #[serde(flatten)]
+    pub options: TaskOptions,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub terminal: Option<Terminal>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -76,7 +74,7 @@ impl Program {
 
     pub fn texts(&self) -> impl Iterator<Item = &OsText> {
         let variables = self.variables().flat_map(|(name, value)| [name, value]);
-        let others = [&self.directory, &self.script, &self.output, &self.error].into_iter().flatten();
+        let others = [&self.directory, &self.script, &self.options.output, &self.options.error].into_iter().flatten();
         self.command.iter().chain(others).chain(variables).chain(&self.chosen.set).chain(&self.chosen.kept)
     }
 

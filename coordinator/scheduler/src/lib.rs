@@ -35,7 +35,7 @@ mod scheduler;
 mod state;
 pub mod view;
 
-pub use admission::{Leeway, Recipe, check_dependencies, check_program, guess_defaults, recipe};
+pub use admission::{Leeway, StoredRequest, check_dependencies, check_program, guess_defaults, stored_request};
 pub use refusal::Refusal;
 pub use scheduler::{Changes, Scheduler};
 pub use state::{

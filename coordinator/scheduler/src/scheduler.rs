@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use neap_policy::Policy;
-use neap_protocol::api::{DryRun, Effect, Explanation, Forecast, RangeRequest, ReservedName, Submission, Update};
+use neap_protocol::api::{DryRun, Effect, Explanation, Forecast, ReservedName, Update};
 use neap_protocol::routes::GatewayName;
 use neap_protocol::token::TokenHash;
 use neap_protocol::wire::{AgentId, TaskReport};
 use neap_spec::hardware::Hardware;
 use neap_spec::ids::{JobId, NodeName, TaskId};
+use neap_spec::request::{JobRequest, RangeRequest};
 use neap_spec::states::JobState;
 use neap_spec::units::Time;
 
@@ -96,14 +97,14 @@ impl Scheduler {
 
 /// Requests about jobs. A [`JobId`] given to these must come from [`State::find_job`].
 impl Scheduler {
-    pub fn submit(&mut self, user: &str, submission: Submission) -> Result<JobId, Refusal> {
+    pub fn submit(&mut self, user: &str, submission: JobRequest) -> Result<JobId, Refusal> {
         self.submit_after(user, submission, &BTreeMap::new())
     }
 
     pub fn submit_after(
         &mut self,
         user: &str,
-        submission: Submission,
+        submission: JobRequest,
         archived: &BTreeMap<JobId, JobState>,
     ) -> Result<JobId, Refusal> {
         requests::submit_after(&mut self.decider, user, submission, archived)
@@ -281,7 +282,7 @@ impl Scheduler {
     pub fn try_submission(
         mut self,
         user: &str,
-        submission: Submission,
+        submission: JobRequest,
         archived: &BTreeMap<JobId, JobState>,
     ) -> Result<DryRun, Refusal> {
         requests::try_submission(&mut self.decider, &mut self.context, user, submission, archived)

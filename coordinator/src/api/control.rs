@@ -5,10 +5,11 @@ use std::collections::BTreeSet;
 use axum::extract::{FromRequestParts, State};
 use axum::http::request::Parts;
 use axum::{Extension, Json};
-use neap_protocol::api::{ErrorCode, Forecast, JobFilter, JobView, RangeRequest, Update};
+use neap_protocol::api::{ErrorCode, Forecast, JobFilter, JobView, Update};
 use neap_scheduler::{AuditEvent, Leeway, Listing, Refusal, Scheduler, view};
 use neap_spec::ids::{JobId, NodeName};
 use neap_spec::job::{JobSpec, Work};
+use neap_spec::request::RangeRequest;
 use neap_spec::text::counted;
 
 use super::access::{AuthorisedJob, Caller};
@@ -130,8 +131,8 @@ pub async fn forecast(State(api): Shared, grant: Grant, JsonBody(mut update): Js
 fn withhold_from_others(update: &mut Update, scheduler: &Scheduler, job: JobId, caller: &str) {
     if *scheduler.state().spec(job).association.user != *caller {
         update.caller = None;
-        if update.environment.take().is_some() {
-            (update.directory, update.umask) = (None, None);
+        if update.request.environment.take().is_some() {
+            (update.request.directory, update.request.umask) = (None, None);
         }
     }
 }

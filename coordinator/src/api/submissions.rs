@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use axum::extract::{Path, State};
 use axum::{Extension, Json};
-use neap_protocol::api::{DryRun, JobName, JobView, Rerun, Submission};
+use neap_protocol::api::{DryRun, JobView, Rerun};
 use neap_scheduler::{Refusal, Scheduler};
 use neap_service::token;
 use neap_spec::environment;
 use neap_spec::ids::JobId;
+use neap_spec::request::{JobName, JobRequest};
 use neap_spec::states::JobState;
 
 use super::access::Caller;
@@ -24,20 +25,20 @@ type Endings = BTreeMap<JobId, JobState>;
 pub async fn submit(
     State(api): Shared,
     Extension(caller): Extension<Caller>,
-    JsonBody(submission): JsonBody<Submission>,
+    JsonBody(request): JsonBody<JobRequest>,
 ) -> ApiResult<JobView> {
-    Ok(Json(accept(&api, caller, submission).await?))
+    Ok(Json(accept(&api, caller, request).await?))
 }
 
-pub async fn accept(api: &Api, caller: Caller, mut submission: Submission) -> Result<JobView, ApiError> {
-    let user = caller.on_behalf_of(submission.user.as_deref(), "submit as another user")?;
+pub async fn accept(api: &Api, caller: Caller, mut request: JobRequest) -> Result<JobView, ApiError> {
+    let user = caller.on_behalf_of(request.user.as_deref(), "submit as another user")?;
     // The job's owner can read its environment.
-    if let Some(variables) = submission.environment.as_mut().filter(|_| user != caller.user) {
+    if let Some(variables) = request.environment.as_mut().filter(|_| user != caller.user) {
         variables.retain(|(name, _)| name.0 != token::VARIABLE.as_bytes());
     }
     loop {
-        let archived = resolve_dependencies(api, &mut submission).await?;
-        let (user, asked) = (user.clone(), submission.clone());
+        let archived = resolve_dependencies(api, &mut request).await?;
+        let (user, asked) = (user.clone(), request.clone());
         let submit = move |scheduler: &mut Scheduler| scheduler.submit_after(&user, asked, &archived);
         match change(api, caller.clone(), "submit", submit).await? {
             // It has left memory since it was looked up.
@@ -48,9 +49,9 @@ pub async fn accept(api: &Api, caller: Caller, mut submission: Submission) -> Re
 }
 
 /// Names each by its id, and says how those in the archive ended.
-async fn resolve_dependencies(api: &Api, submission: &mut Submission) -> Result<Endings, ApiError> {
-    neap_scheduler::check_dependencies(submission)?;
-    let Submission { after, after_any, after_failure, .. } = submission;
+async fn resolve_dependencies(api: &Api, request: &mut JobRequest) -> Result<Endings, ApiError> {
+    neap_scheduler::check_dependencies(request)?;
+    let JobRequest { after, after_any, after_failure, .. } = request;
     let mut archived = Endings::new();
     for name in after.iter_mut().chain(after_any).chain(after_failure) {
         let look = jobs::look_up(api, name.to_string(), |_, job| (job, None), |old| (old.job.id, Some(old.job.state)));
@@ -64,11 +65,11 @@ async fn resolve_dependencies(api: &Api, submission: &mut Submission) -> Result<
 pub async fn dry_run(
     State(api): Shared,
     Extension(caller): Extension<Caller>,
-    JsonBody(mut submission): JsonBody<Submission>,
+    JsonBody(mut request): JsonBody<JobRequest>,
 ) -> ApiResult<DryRun> {
-    let user = caller.on_behalf_of(submission.user.as_deref(), "submit as another user")?;
-    let archived = resolve_dependencies(&api, &mut submission).await?;
-    Ok(Json(api.on_scheduler_copy(|copy| copy.try_submission(&user, submission, &archived)).await??))
+    let user = caller.on_behalf_of(request.user.as_deref(), "submit as another user")?;
+    let archived = resolve_dependencies(&api, &mut request).await?;
+    Ok(Json(api.on_scheduler_copy(|copy| copy.try_submission(&user, request, &archived)).await??))
 }
 
 /// The job may be in the archive, where the guard of a route does not look.
@@ -84,21 +85,24 @@ pub async fn rerun(
     let whole = detail.job.element.map_or(id, |element| element.array);
     let in_memory = move |committed: &mut Committed| {
         let state = committed.scheduler.state();
-        Ok([id, whole].into_iter().find(|&job| state.has_job(job)).map(|job| neap_scheduler::recipe(state, job)))
+        Ok([id, whole]
+            .into_iter()
+            .find(|&job| state.has_job(job))
+            .map(|job| neap_scheduler::stored_request(state, job)))
     };
-    let recipe = match api.engine.read(in_memory).await? {
-        Some(recipe) => Some(recipe),
-        None => archive::find_recipe(&api.nats, whole).await?,
+    let stored = match api.engine.read(in_memory).await? {
+        Some(stored) => Some(stored),
+        None => archive::find_request(&api.nats, whole).await?,
     };
     let lost = || Refusal::Conflict(format!("the archive does not have job {id}'s environment; submit it anew"));
-    let mut recipe = recipe.ok_or_else(lost)?;
+    let mut stored = stored.ok_or_else(lost)?;
     // The job's owner can read its environment.
     if let Some(surroundings) = asked.caller.as_mut().filter(|_| user != caller.user) {
         surroundings.environment = environment::cleaned(&surroundings.environment);
     }
     let submit = move |scheduler: &mut Scheduler| {
-        neap_scheduler::guess_defaults(scheduler.state(), &mut recipe);
-        scheduler.submit(&user, recipe.rerun(&detail, asked)?)
+        neap_scheduler::guess_defaults(scheduler.state(), &mut stored);
+        scheduler.submit(&user, stored.rerun(&detail, asked)?)
     };
     Ok(Json(change(&api, caller, "rerun", submit).await??))
 }

@@ -2,8 +2,8 @@
 //!
 //! A page is one NATS message, and a bucket is the pages under one subject. Jobs are bucketed by id, and events by day.
 
-mod recipes;
 mod records;
+mod requests;
 mod sweep;
 
 use std::collections::BTreeMap;
@@ -11,18 +11,18 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use neap_protocol::api::JobDetail;
 use neap_protocol::codec;
-use neap_scheduler::{AuditEvent, Recipe};
+use neap_scheduler::{AuditEvent, StoredRequest};
 use neap_spec::ids::JobId;
 use neap_spec::text::OsText;
 use neap_spec::units::Time;
-pub use recipes::find_recipe;
 use records::{JobRecord, Record};
+pub use requests::find_request;
 use serde::{Deserialize, Serialize};
 pub use sweep::sweep_forever;
 
 use crate::checksum::{self, Checksum, Unreadable};
 
-/// In format 1, recipes have every default filled in, and all their variables.
+/// In format 1, requests have every default filled in, and all their variables.
 const FORMAT: u32 = 2;
 const JOBS_PER_BUCKET: u64 = 256;
 /// A job with more tasks is split, so that it fits in a message beside the longest command.
@@ -43,7 +43,8 @@ struct Page {
     acts: Vec<AuditEvent>,
     /// Each with its place in `environments`, which one user's jobs mostly share.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    recipes: Vec<(Recipe, usize)>,
+    #[serde(rename = "recipes")]
+    requests: Vec<(StoredRequest, usize)>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     environments: Vec<Environment>,
     /// The key of the page in the stream of variables that has them whole, for as long as that is kept.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use neap_scheduler::{AuditEvent, view};
 use neap_spec::ids::JobId;
 
-use super::recipes::store_recipes;
+use super::requests::store_requests;
 use super::{FORMAT, Page, bucket_of_events, write_pages};
 use crate::checksum;
 use crate::engine::Handle;
@@ -33,15 +33,15 @@ async fn sweep_jobs(platform: &impl Platform, engine: &Handle, after: Duration) 
         let due: Vec<_> =
             view::jobs_to_retire(state, after).take(if is_worth_it { JOBS_PER_SWEEP } else { 0 }).collect();
         let whole = due.iter().filter(|detail| detail.job.element.is_none());
-        Ok((whole.map(|detail| neap_scheduler::recipe(state, detail.job.id)).collect(), due))
+        Ok((whole.map(|detail| neap_scheduler::stored_request(state, detail.job.id)).collect(), due))
     });
-    let (recipes, due) = due.await.ok().filter(|(_, due)| !due.is_empty())?;
+    let (requests, due) = due.await.ok().filter(|(_, due)| !due.is_empty())?;
     let ids: Vec<JobId> = due.iter().map(|detail| detail.job.id).collect();
     let store = async {
         for (bucket, page) in write_pages(due) {
             platform.append_page(bucket, page).await?;
         }
-        store_recipes(platform, recipes).await
+        store_requests(platform, requests).await
     };
     let stored = store.await;
     stored.inspect_err(|error| tracing::warn!("cannot archive finished jobs ({error}); they stay in memory")).ok()?;

@@ -1,19 +1,20 @@
 //! A script's `#SBATCH` lines. Each is honoured, or named with the reason why not.
 
-use neap_protocol::api::JobName;
 use neap_spec::array::Array;
 use neap_spec::labels::parse_constraint;
 use neap_spec::output_file;
 use neap_spec::problem::Problem;
+use neap_spec::request::flags::checked;
+use neap_spec::request::{JobName, JobRequest};
 use neap_spec::text::closest;
 
 use super::sbatch_amounts::Amounts;
 use super::sbatch_values::{self as values, number};
-use super::{Wishes, checked, script};
+use super::script;
 use crate::problems::{excerpt, problem};
 
 const MARK: &str = "#SBATCH";
-/// Each takes a value. With its short form, or a space.
+/// The options that take a value, each with its short form, or a space if it has none.
 #[rustfmt::skip]
 const OPTIONS: [(&str, char); 26] = [
     ("job-name", 'J'), ("account", 'A'), ("partition", 'p'), ("nodes", 'N'), ("gres", ' '), ("gpus", 'G'),
@@ -24,7 +25,7 @@ const OPTIONS: [(&str, char); 26] = [
 ];
 
 pub struct Directives {
-    pub wishes: Wishes,
+    pub request: JobRequest,
     /// Lines that are not honoured, or not as Slurm would.
     pub remarks: Vec<Problem>,
 }
@@ -33,9 +34,9 @@ pub fn has_directives(script: &str) -> bool {
     script.lines().any(|line| line.starts_with(MARK))
 }
 
-/// `above` is what flags and the job file want, which decides how totals are shared out.
-pub fn parse(script: &str, above: &Wishes) -> Result<Directives, Vec<Problem>> {
-    let (mut wishes, mut amounts) = (Wishes::default(), Amounts::default());
+/// `above` has the options from flags and the job file, which decide how totals are divided among the nodes.
+pub fn parse(script: &str, above: &JobRequest) -> Result<Directives, Vec<Problem>> {
+    let (mut request, mut amounts) = (JobRequest::default(), Amounts::default());
     let (mut remarks, mut problems, mut has_begun) = (Vec::new(), Vec::new(), false);
     for (at, line) in (1..).zip(script.lines().map(str::trim)) {
         has_begun |= !line.is_empty() && !line.starts_with('#');
@@ -49,21 +50,21 @@ pub fn parse(script: &str, above: &Wishes) -> Result<Directives, Vec<Problem>> {
             continue;
         }
         for option in values::words(rest).map_or_else(|cause| vec![Err(cause)], |words| options(&words)) {
-            match option.and_then(|(name, value)| honour(&name, &value, at, &mut wishes, &mut amounts)) {
+            match option.and_then(|(name, value)| honour(&name, &value, at, &mut request, &mut amounts)) {
                 Ok(remark) => remarks.extend(remark.map(|remark| problem(at, remark))),
                 Err(cause) => problems.push(problem(at, cause)),
             }
         }
     }
-    if let Err(uneven) = amounts.share_out(&mut wishes, above, &mut remarks) {
+    if let Err(uneven) = amounts.share_out(&mut request, above, &mut remarks) {
         problems.push(uneven);
     }
-    remarks.extend(script::slurm_habits(script));
+    remarks.extend(script::unsupported_features(script));
     remarks.sort_by_key(|remark| remark.line);
-    if problems.is_empty() { Ok(Directives { wishes, remarks }) } else { Err(problems) }
+    if problems.is_empty() { Ok(Directives { request, remarks }) } else { Err(problems) }
 }
 
-/// Each by its long name if it is known, and else as it was written.
+/// Splits a line's words into options and their values. A known option gets its long name.
 fn options(words: &[String]) -> Vec<Result<(String, String), String>> {
     let (mut words, mut options) = (words.iter().peekable(), Vec::new());
     while let Some(word) = words.next() {
@@ -95,56 +96,56 @@ fn options(words: &[String]) -> Vec<Result<(String, String), String>> {
     options
 }
 
-/// `##SBATCH` is no slip: it is how a line is switched off.
+/// `##SBATCH` is not a typo: it is how a line is switched off.
 fn is_mistyped_directive(mark: &str, rest: &str) -> bool {
     let is_comment = mark.starts_with('#') && !mark.starts_with("##");
     is_comment && rest.trim().starts_with('-') && closest(mark, &["#sbatch"]).is_some()
 }
 
-/// Slurm takes any start of a name that only one option has.
+/// Expands an abbreviation. Slurm accepts any prefix that only one option has.
 fn in_full(name: &str) -> &str {
     let mut meant = OPTIONS.iter().map(|&(known, _)| known).filter(|known| name.len() > 2 && known.starts_with(name));
     meant.next().filter(|_| meant.next().is_none()).unwrap_or(name)
 }
 
-/// Returns a remark, if it is not honoured as Slurm would.
+/// Applies one option. Returns a remark if its effect differs from that in Slurm.
 fn honour(
     name: &str,
     value: &str,
     at: usize,
-    wishes: &mut Wishes,
+    request: &mut JobRequest,
     amounts: &mut Amounts,
 ) -> Result<Option<String>, String> {
-    let (given, lower) = (&mut wishes.given, value.to_lowercase());
+    let lower = value.to_lowercase();
     let mut remark = None;
     let mut gpus = |text: &str| {
         let (model, count) = values::gpus(text)?;
-        given.gpu_model = model;
+        request.gpu_model = model;
         Ok::<_, String>(count)
     };
     let pattern = || output_file::check(&value.into()).map(|()| Some(value.into()));
     let mut read = || -> Result<(), String> {
         match name {
-            "job-name" => given.name = Some(value.to_owned()),
-            "account" => given.bank = Some(value.to_owned()),
+            "job-name" => request.name = Some(value.to_owned()),
+            "account" => request.bank = Some(value.to_owned()),
             "partition" => {
-                given.queue = value.split(',').next().map(str::to_owned);
+                request.queue = value.split(',').next().map(str::to_owned);
                 remark = value.contains(',').then(|| "a job has one queue, so it gets the first".to_owned());
             }
             "nodes" => {
                 let (least, most) = value.split_once('-').unwrap_or((value, value));
-                given.nodes = Some(number(least)?);
+                request.nodes = Some(number(least)?);
                 remark = (least != most).then(|| format!("a job has a fixed number of nodes, so it gets {least}"));
             }
             "gres" => {
                 for item in lower.split(',').map(|item| item.trim_start_matches("gres/")) {
                     match item.split_once(':').unwrap_or((item, "1")) {
-                        ("gpu", amount) => given.gpus = Some(gpus(amount)?),
+                        ("gpu", amount) => request.gpus = Some(gpus(amount)?),
                         _ => remark = Some(format!("{} is ignored: neap counts only GPUs", excerpt(item))),
                     }
                 }
             }
-            "gpus-per-node" => given.gpus = Some(gpus(value)?),
+            "gpus-per-node" => request.gpus = Some(gpus(value)?),
             "gpus" => amounts.gpus_in_all = Some((at, gpus(value)?)),
             "gpus-per-task" => amounts.gpus_per_task = Some(gpus(value)?),
             "cpus-per-task" => amounts.cores_per_task = Some(number(value)?),
@@ -152,20 +153,21 @@ fn honour(
             "ntasks" => amounts.tasks_in_all = Some((at, number(value)?)),
             "ntasks-per-node" => amounts.tasks_per_node = Some((at, number(value)?)),
             "mem" => {
-                given.memory_bytes = Some(values::size(value)?);
-                remark = (given.memory_bytes == Some(0)).then(|| "0 reserves no memory here, not all of it".to_owned());
+                request.memory_bytes = Some(values::size(value)?);
+                remark =
+                    (request.memory_bytes == Some(0)).then(|| "0 reserves no memory here, not all of it".to_owned());
             }
             "mem-per-cpu" => amounts.memory_per_core = Some(values::size(value)?),
             "mem-per-gpu" => amounts.memory_per_gpu = Some(values::size(value)?),
-            "time" => given.time = values::time(value)?,
-            "array" => given.array = Some(checked(str::parse::<Array>)(value)?),
+            "time" => request.time = values::time(value)?,
+            "array" => request.array = Some(checked(str::parse::<Array>)(value)?),
             "dependency" => {
                 for (kind, jobs) in lower.split(',').map(|each| each.split_once(':').unwrap_or((each, ""))) {
                     let is_plain = jobs.split(':').all(|job| job.split('_').all(|part| part.parse::<u64>().is_ok()));
                     let list = match kind {
-                        "afterok" if is_plain => &mut given.after,
-                        "afterany" if is_plain => &mut given.after_any,
-                        "afternotok" if is_plain => &mut given.after_failure,
+                        "afterok" if is_plain => &mut request.after,
+                        "afterany" if is_plain => &mut request.after_any,
+                        "afternotok" if is_plain => &mut request.after_failure,
                         // To ignore it would run the job too soon.
                         _ => {
                             return Err(
@@ -176,19 +178,19 @@ fn honour(
                     list.extend(jobs.split(':').map(|job| JobName::Text(job.to_owned())));
                 }
             }
-            "output" => given.output = pattern()?,
-            "error" => given.error = pattern()?,
-            "chdir" => given.directory = Some(value.into()),
-            "constraint" => given.constraint = Some(checked(parse_constraint)(value)?),
-            "signal" => given.signal = Some(values::signal(value)?),
-            "nice" => wishes.nice = Some(if value.is_empty() { 100 } else { number(value)? }),
-            "requeue" | "no-requeue" => wishes.requeue = Some(name == "requeue"),
+            "output" => request.output = pattern()?,
+            "error" => request.error = pattern()?,
+            "chdir" => request.directory = Some(value.into()),
+            "constraint" => request.constraint = Some(checked(parse_constraint)(value)?),
+            "signal" => request.signal = Some(values::signal(value)?),
+            "nice" => request.nice = Some(if value.is_empty() { 100 } else { number(value)? }),
+            "requeue" | "no-requeue" => request.requeue = Some(name == "requeue"),
             "export" => {
                 let is_all = |item: &&str| item.eq_ignore_ascii_case("all");
-                wishes.clean_env = Some(!value.split(',').any(|item| is_all(&item)));
+                request.clean_env = Some(!value.split(',').any(|item| is_all(&item)));
                 for item in value.split(',').filter(|item| !is_all(item) && !item.eq_ignore_ascii_case("none")) {
                     let (name, value) = item.split_once('=').map_or((item, None), |(name, value)| (name, Some(value)));
-                    wishes.env.push((name.into(), value.map(Into::into)));
+                    request.env.push((name.into(), value.map(Into::into)));
                 }
             }
             "hold" | "H" | "begin" | "b" => {

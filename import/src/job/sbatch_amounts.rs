@@ -1,10 +1,10 @@
 //! Slurm counts resources for each task, GPU, node or job. neap counts them for each node.
 
 use neap_spec::problem::Problem;
+use neap_spec::request::JobRequest;
 use neap_spec::slurm::CORES_PER_TASK;
 use neap_spec::text::counted;
 
-use super::Wishes;
 use crate::problems::problem;
 
 /// Amounts that depend on one another, so they are worked out last. A `usize` is a line.
@@ -21,12 +21,16 @@ pub struct Amounts {
 }
 
 impl Amounts {
-    pub fn share_out(self, wishes: &mut Wishes, above: &Wishes, remarks: &mut Vec<Problem>) -> Result<(), Problem> {
-        let (given, above) = (&mut wishes.given, &above.given);
-        if let (None, Some((_, all)), Some((_, each @ 1..))) = (given.nodes, self.tasks_in_all, self.tasks_per_node) {
-            given.nodes = Some(all.div_ceil(each));
+    pub fn share_out(
+        self,
+        request: &mut JobRequest,
+        above: &JobRequest,
+        remarks: &mut Vec<Problem>,
+    ) -> Result<(), Problem> {
+        if let (None, Some((_, all)), Some((_, each @ 1..))) = (request.nodes, self.tasks_in_all, self.tasks_per_node) {
+            request.nodes = Some(all.div_ceil(each));
         }
-        let nodes = above.nodes.or(given.nodes).unwrap_or(1).max(1);
+        let nodes = above.nodes.or(request.nodes).unwrap_or(1).max(1);
         let tasks = self.tasks_per_node.or(self.tasks_in_all.map(|(at, all)| (at, all.div_ceil(nodes))));
         if let Some((at, tasks @ 2..)) = tasks {
             let text = format!(
@@ -35,30 +39,30 @@ impl Amounts {
             remarks.push(problem(at, text));
         }
         let tasks = tasks.map_or(1, |(_, tasks)| tasks.max(1));
-        given.gpus = given.gpus.or(self.gpus_per_task.map(|each| each.saturating_mul(tasks)));
+        request.gpus = request.gpus.or(self.gpus_per_task.map(|each| each.saturating_mul(tasks)));
         if let Some((at, all)) = self.gpus_in_all.filter(|_| above.gpus.is_none()) {
-            if given.gpus.map_or(all % nodes != 0, |each| each.checked_mul(nodes) != Some(all)) {
+            if request.gpus.map_or(all % nodes != 0, |each| each.checked_mul(nodes) != Some(all)) {
                 let (all, nodes) = (counted(all, "GPU"), counted(nodes, "node"));
                 return Err(problem(
                     at,
                     format!("--gpus: {all} in all do not come out even on {nodes}; give only --gpus-per-node"),
                 ));
             }
-            given.gpus = Some(all / nodes);
+            request.gpus = Some(all / nodes);
         }
-        let gpus = above.gpus.or(given.gpus).unwrap_or(0);
+        let gpus = above.gpus.or(request.gpus).unwrap_or(0);
         let by_gpus = self.cores_per_gpu.map(|each| each.saturating_mul(gpus).max(1));
         let by_tasks = || (tasks > 1 || self.memory_per_core.is_some()).then_some(tasks);
-        given.cores = self.cores_per_task.map(|each| each.saturating_mul(tasks)).or(by_gpus).or_else(by_tasks);
-        let cores = above.cores.or(given.cores).unwrap_or(1);
+        request.cores = self.cores_per_task.map(|each| each.saturating_mul(tasks)).or(by_gpus).or_else(by_tasks);
+        let cores = above.cores.or(request.cores).unwrap_or(1);
         let by_cores = self.memory_per_core.map(|each| each.saturating_mul(cores.into()));
-        given.memory_bytes =
-            given.memory_bytes.or(by_cores).or(self.memory_per_gpu.map(|each| each.saturating_mul(gpus.into())));
+        request.memory_bytes =
+            request.memory_bytes.or(by_cores).or(self.memory_per_gpu.map(|each| each.saturating_mul(gpus.into())));
         if tasks > 1 && above.cores.is_none() {
-            wishes.env.push((CORES_PER_TASK.into(), Some((cores / tasks).max(1).to_string().as_str().into())));
+            request.env.push((CORES_PER_TASK.into(), Some((cores / tasks).max(1).to_string().as_str().into())));
         }
         if gpus == 0 {
-            given.gpu_model = None;
+            request.gpu_model = None;
         }
         Ok(())
     }

@@ -23,9 +23,9 @@ pub fn names_a_shell(script: &str) -> bool {
 }
 
 /// What a script for Slurm relies on, and does not get.
-pub fn slurm_habits(script: &str) -> Vec<Problem> {
+pub fn unsupported_features(script: &str) -> Vec<Problem> {
     let mut known = slurm::all_names();
-    let mut habits = Vec::new();
+    let mut remarks = Vec::new();
     for (number, line) in (1..).zip(script.lines()).filter(|(_, line)| !line.trim_start().starts_with('#')) {
         for word in line.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_') {
             let advice = match word {
@@ -39,9 +39,9 @@ pub fn slurm_habits(script: &str) -> Vec<Problem> {
             };
             if !known.contains(&word) {
                 known.push(word);
-                habits.push(problem(number, advice));
+                remarks.push(problem(number, advice));
             }
         }
     }
-    habits
+    remarks
 }

@@ -1,20 +1,21 @@
-use neap_import::job::{Wishes, file};
+use neap_import::job::file;
 use neap_spec::job::JobKind;
+use neap_spec::request::JobRequest;
 
-fn training(text: &str) -> Wishes {
+fn training(text: &str) -> JobRequest {
     file::parse(text, JobKind::Training).unwrap()
 }
 
 #[test]
 fn sizes_commands_and_dependencies_are_read_as_people_write_them() {
     for size in ["16GB", "16 GiB", "16g"] {
-        assert_eq!(training(&format!("memory = '{size}'")).given.memory_bytes, Some(16 << 30));
+        assert_eq!(training(&format!("memory = '{size}'")).memory_bytes, Some(16 << 30));
     }
     let job = training("command = ['train', '--lr', 0.10]\nafter = [7, '8_1']\nafter_any = 9\nenv.SEED = 3");
-    assert_eq!(job.given.command, ["train".into(), "--lr".into(), "0.10".into()]);
-    assert_eq!((job.given.after[1].to_string(), job.given.after_any[0].to_string()), ("8_1".into(), "9".into()));
+    assert_eq!(job.command.unwrap(), ["train".into(), "--lr".into(), "0.10".into()]);
+    assert_eq!((job.after[1].to_string(), job.after_any[0].to_string()), ("8_1".into(), "9".into()));
     assert_eq!(job.env, [("SEED".into(), Some("3".into()))]);
-    assert_eq!(training("command = 'a | b'").given.command, ["sh".into(), "-c".into(), "a | b".into()]);
+    assert_eq!(training("command = 'a | b'").command.unwrap(), ["sh".into(), "-c".into(), "a | b".into()]);
 }
 
 #[test]
@@ -32,12 +33,14 @@ fn every_problem_is_given_with_its_line_and_its_remedy() {
 fn what_is_above_overrides_each_key_even_to_turn_it_off() {
     let lower =
         training("gpus = 2\ncores = 4\npreemptible = true\nnice = 9\nafter = 1\nenv = { A = 'file', B = 'file' }");
-    let job = training("gpus = 0\npreemptible = false\nnice = 0\nafter_any = 2\nenv.A = 'flag'").over(lower);
+    let job = training("gpus = 0\npreemptible = false\nnice = 0\nafter_any = 2\nenv.A = 'flag'").merge(lower);
     assert_eq!(job.env.last(), Some(&("A".into(), Some("flag".into()))));
-    let job = job.into_submission();
-    assert_eq!((job.gpus, job.cores, job.preemptible, job.nice, job.after.len()), (Some(0), Some(4), false, 0, 0));
+    assert_eq!(
+        (job.gpus, job.cores, job.preemptible, job.nice, job.after.len()),
+        (Some(0), Some(4), Some(false), Some(0), 0)
+    );
 
     let model = |text| file::parse(text, JobKind::Inference).unwrap();
-    let range = model("min_gpu = 4").over(model("min_replicas = 1\nmax_replicas = 3")).given.range;
+    let range = model("min_gpu = 4").merge(model("min_replicas = 1\nmax_replicas = 3")).range;
     assert_eq!((range.min_gpu, range.min_replicas, range.max_replicas), (Some(4), None, Some(3)));
 }

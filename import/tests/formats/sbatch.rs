@@ -1,15 +1,16 @@
-use neap_import::job::{Wishes, sbatch, script};
-use neap_protocol::api::Submission;
+use neap_import::job::{sbatch, script};
+use neap_spec::request::JobRequest;
+use neap_spec::request::JobRequest;
 
 fn script_of(options: &str) -> String {
     options.lines().map(|line| format!("#SBATCH {line}\n")).collect()
 }
 
 #[track_caller]
-fn honoured(options: &str) -> Submission {
-    let read = sbatch::parse(&script_of(options), &Wishes::default()).unwrap();
+fn honoured(options: &str) -> JobRequest {
+    let read = sbatch::parse(&script_of(options), &JobRequest::default()).unwrap();
     assert_eq!(read.remarks, []);
-    read.wishes.into_submission()
+    read.request
 }
 
 #[test]
@@ -46,7 +47,7 @@ fn each_line_that_is_not_honoured_is_named() {
     let options = "--mail-type=END\n--exclusive\n--partiton=gpu\n--gres=gpu:1,scratch:9\n--ntasks-per-node=4\n-c 2";
     let text = script_of(options)
         + "##SBATCH --off\nsrun train $SLURM_PROCID $SLURM_JOB_ID\n#SBATCH --time=5\n#SBTACH -N 2\n# batch -x\n";
-    let read = sbatch::parse(&text, &Wishes::default()).unwrap();
+    let read = sbatch::parse(&text, &JobRequest::default()).unwrap();
     let wanted = [(1, "--mail-type"), (2, "--exclusive"), (3, "mean --partition"), (4, "scratch"), (5, "script once")];
     let wanted =
         wanted.into_iter().chain([(8, "no srun"), (8, "SLURM_PROCID"), (9, "after the first command"), (10, "SBTACH")]);
@@ -54,8 +55,8 @@ fn each_line_that_is_not_honoured_is_named() {
     for (remark, (line, words)) in read.remarks.iter().zip(wanted) {
         assert!(remark.line == line && remark.message.contains(words), "{remark}");
     }
-    assert_eq!((read.wishes.given.cores, read.wishes.given.time), (Some(8), None));
-    assert_eq!(read.wishes.env, [("SLURM_CPUS_PER_TASK".into(), Some("2".into()))]);
+    assert_eq!((read.request.cores, read.request.time), (Some(8), None));
+    assert_eq!(read.request.env, [("SLURM_CPUS_PER_TASK".into(), Some("2".into()))]);
 }
 
 #[test]
@@ -71,7 +72,7 @@ fn what_is_ambiguous_or_unsafe_to_ignore_is_refused() {
         ("--mem=lots", 1, "not a size"),
         ("--time", 1, "no value"),
     ] {
-        let problem = sbatch::parse(&script_of(options), &Wishes::default()).err().unwrap().remove(0);
+        let problem = sbatch::parse(&script_of(options), &JobRequest::default()).err().unwrap().remove(0);
         assert!(problem.line == line && problem.message.contains(words), "{options}: {problem}");
     }
 }

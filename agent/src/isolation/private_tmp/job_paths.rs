@@ -47,7 +47,7 @@ impl JobPaths {
             gid,
             umask: program.umask.unwrap_or(0o022),
             directories: vec![directory.to_owned()],
-            outputs: program.output.iter().chain(&program.error).map(from_there).collect(),
+            outputs: program.options.output.iter().chain(&program.options.error).map(from_there).collect(),
             needed: executable.into_iter().chain(program.variable("TMPDIR")).map(from_there).collect(),
             mentioned: pieces
                 .map(|piece| Path::new(OsStr::from_bytes(piece)))
@@ -123,6 +123,8 @@ impl Drop for ActingAs {
 
 #[cfg(test)]
 mod tests {
+    use neap_spec::request::TaskOptions;
+
     use super::*;
 
     #[test]
@@ -134,7 +136,7 @@ mod tests {
                 .map(Into::into)
                 .into(),
             directory: Some("/tmp/work/inner".into()),
-            output: Some("/tmp/out.log".into()),
+            options: TaskOptions { output: Some("/tmp/out.log".into()), ..TaskOptions::default() },
             environment: Some(variables.map(|(name, value)| (name.into(), value.into())).to_vec().into()),
             ..Program::default()
         };

@@ -39,12 +39,12 @@ impl Input {
 /// Applies `--output` and `--error`. Call this as the job's user, in its folder. An error includes the file's name.
 pub fn redirect<'a>(program: &'a Program, command: &mut Command) -> Result<(), (&'a OsText, io::Error)> {
     let open = |file: &'a OsText| append_to(Path::new(file.as_os_str())).map_err(|error| (file, error));
-    if let Some(file) = &program.output {
+    if let Some(file) = &program.options.output {
         command.stdout(open(file)?);
         // This line shows in `neap logs`.
         let _ = writeln!(io::stderr(), "neap: the output goes to {}", printable(&file.lossy()));
     }
-    if let Some(file) = program.error.as_ref().or(program.output.as_ref()) {
+    if let Some(file) = program.options.error.as_ref().or(program.options.output.as_ref()) {
         command.stderr(open(file)?);
     }
     Ok(())

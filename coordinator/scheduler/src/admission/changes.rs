@@ -1,24 +1,25 @@
 //! Checks shared by the requests that change an existing job.
 
 use neap_spec::ids::JobId;
-use neap_spec::job::{JobSpec, ReplicaRange};
+use neap_spec::job::JobSpec;
 
 use super::check_possible;
 use crate::refusal::Refusal;
 use crate::state::{Demand, State};
 
-pub fn range_to_change(state: &State, id: JobId, verb: &str) -> Result<ReplicaRange, Refusal> {
+/// Refuses unless the job is an unfinished inference job.
+pub fn check_is_live_model(state: &State, id: JobId, verb: &str) -> Result<(), Refusal> {
     let job = &state.jobs()[&id];
     let done = format!("{}ed", verb.trim_end_matches('e'));
     let training = || Refusal::Conflict(format!("job {id} is a training job, and only inference can be {done}"));
-    let range = job.replica_range().ok_or_else(training)?;
+    job.replica_range().ok_or_else(training)?;
     if job.is_over() {
         return Err(too_late(state, id, verb));
     }
-    Ok(range)
+    Ok(())
 }
 
-/// What is guaranteed can change only while the job holds nothing.
+/// A job's shape and minimum can change only while it holds no resources.
 pub fn check_resize(state: &State, id: JobId, new: &JobSpec) -> Result<(), Refusal> {
     let job = &state.jobs()[&id];
     if new.shape != job.spec.shape && job.stage().is_some() {

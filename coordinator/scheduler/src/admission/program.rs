@@ -1,24 +1,44 @@
-//! The part of admission that concerns a job's program.
+//! Resolves and checks a job's program.
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::Duration;
 
-use neap_protocol::api::Submission;
 use neap_spec::ids::LONGEST_NAME;
 use neap_spec::job::{JobKind, Work};
 use neap_spec::output_file;
 use neap_spec::program::{Program, Terminal, USUAL_HANG_UP_AFTER};
+use neap_spec::request::JobRequest;
 use neap_spec::text::printable;
 use neap_spec::units::{format_duration, format_size, parse_duration};
 use neap_spec::warning::Warning;
 
 const HANG_UP_AFTER: RangeInclusive<Duration> = Duration::from_secs(2)..=Duration::from_secs(3600);
 
+pub fn resolve_program(mut request: JobRequest, work: Work) -> Result<Program, String> {
+    check_choices(request.env.len() + request.chosen.set.len() + request.chosen.kept.len())?;
+    request.apply_env()?;
+    let program = Program {
+        terminal: terminal(&request)?,
+        warning: warning(&request, work)?,
+        options: request.task_options(),
+        command: request.command.unwrap_or_default(),
+        script: request.script,
+        directory: request.directory,
+        environment: request.environment.map(Arc::new),
+        chosen: request.chosen,
+        umask: request.umask,
+        has_forgotten: false,
+        is_attached: request.attached,
+    };
+    check_program(&program).map(|()| program)
+}
+
 pub fn check_program(program: &Program) -> Result<(), String> {
     if program.command.first().is_none_or(|word| word.0.is_empty()) {
         return Err("the job has no command; give one".to_owned());
     }
-    // It could only fail, and would show the value, often a secret, in the job's name and message.
+    // `NAME=VALUE program` could only fail, and would show the value, often a secret, in the job's name and message.
     if let Some((name, _)) = program.command[0].lossy().split_once('=')
         && program.script.is_none()
         && name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_')
@@ -34,7 +54,7 @@ pub fn check_program(program: &Program) -> Result<(), String> {
     if program.directory.as_ref().is_some_and(|directory| !directory.0.starts_with(b"/")) {
         return Err("the working directory must be an absolute path".to_owned());
     }
-    program.output.iter().chain(&program.error).try_for_each(output_file::check)?;
+    program.options.output.iter().chain(&program.options.error).try_for_each(output_file::check)?;
     check_choices(program.chosen.set.len() + program.chosen.kept.len())?;
     if program.size() > Program::LARGEST {
         let (size, most) = (format_size(program.size() as u64), format_size(Program::LARGEST as u64));
@@ -58,9 +78,9 @@ pub fn name_after(program: &Program) -> String {
     if name.trim().is_empty() { "job".to_owned() } else { name.trim().to_owned() }
 }
 
-pub fn terminal(submission: &Submission) -> Result<Option<Terminal>, String> {
-    let Some(window) = submission.terminal else { return Ok(None) };
-    let Submission { kind, nodes, array, output, error, hang_up_after, .. } = submission;
+fn terminal(request: &JobRequest) -> Result<Option<Terminal>, String> {
+    let Some(window) = request.terminal else { return Ok(None) };
+    let JobRequest { kind, nodes, array, output, error, hang_up_after, .. } = request;
     if *kind == JobKind::Inference || nodes.is_some_and(|nodes| nodes > 1) || array.is_some() {
         return Err("--pty is for one task; submit the job without it, and enter any task with `neap exec`".to_owned());
     }
@@ -75,8 +95,8 @@ pub fn terminal(submission: &Submission) -> Result<Option<Terminal>, String> {
     Ok(Some(Terminal { window, hang_up_after }))
 }
 
-pub fn warning(submission: &Submission, work: Work) -> Result<Option<Warning>, String> {
-    let Some(warning) = submission.signal.as_deref().map(str::parse::<Warning>).transpose()? else { return Ok(None) };
+fn warning(request: &JobRequest, work: Work) -> Result<Option<Warning>, String> {
+    let Some(warning) = request.signal.as_deref().map(str::parse::<Warning>).transpose()? else { return Ok(None) };
     match work {
         Work::Training { time_limit: Some(limit), .. } if warning.before < limit => Ok(Some(warning)),
         Work::Training { time_limit: Some(limit), .. } => Err(format!(

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use neap_protocol::api::ServingRequest;
+use neap_spec::request::ServingRequest;
 use neap_spec::serving::{Probe, Serving};
 use neap_spec::units::parse_duration;
 
-use super::within_max_grace;
+use super::resolve::within_max_grace;
 use crate::refusal::Refusal;
 use crate::state::State;
 

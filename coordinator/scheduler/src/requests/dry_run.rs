@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use neap_policy::Policy;
-use neap_protocol::api::{DryRun, Effect, Submission};
+use neap_protocol::api::{DryRun, Effect};
 use neap_spec::ids::JobId;
+use neap_spec::request::JobRequest;
 use neap_spec::states::JobState;
 
 use super::jobs::submit_after;
@@ -19,7 +20,7 @@ pub fn try_submission(
     decider: &mut Decider,
     context: &mut Context,
     user: &str,
-    submission: Submission,
+    submission: JobRequest,
     archived: &BTreeMap<JobId, JobState>,
 ) -> Result<DryRun, Refusal> {
     let before = job_sizes(decider.state());

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use neap_protocol::api::Submission;
 use neap_spec::exit::StopReason;
 use neap_spec::ids::JobId;
+use neap_spec::request::JobRequest;
 use neap_spec::states::JobState;
 
 use crate::admission;
@@ -19,7 +19,7 @@ use crate::state::{AfterStop, Event, Job, Outcome, Phase};
 pub fn submit_after(
     decider: &mut Decider,
     user: &str,
-    submission: Submission,
+    submission: JobRequest,
     archived: &BTreeMap<JobId, JobState>,
 ) -> Result<JobId, Refusal> {
     let spec = admission::admit(decider.state(), user, submission)?;

@@ -73,7 +73,7 @@ pub fn job_detail(state: &State, id: JobId) -> JobDetail {
         job: view,
         command: Some(program.command.clone()),
         directory: program.directory.clone(),
-        output: program.output.clone(),
+        output: program.options.output.clone(),
         sizes: job.timeline.sizes.iter().map(size).collect(),
         gpu_use: Vec::new(),
         may_control: false,

@@ -4,4 +4,5 @@ mod layers;
 mod player;
 mod random;
 mod rank_cache;
+mod requests;
 mod world;

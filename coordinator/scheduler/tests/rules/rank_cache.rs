@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use neap_policy::Policy;
-use neap_protocol::api::Submission;
 use neap_scheduler::view;
 use neap_spec::exit::ExitCause;
 use neap_spec::ids::JobId;
+use neap_spec::request::JobRequest;
 use neap_spec::states::JobState;
 
 use crate::world::{World, exit};
@@ -17,7 +17,10 @@ const RESERVED_MINUTE: u64 = 100;
 
 fn submit(world: &mut World, user: &str, gpus: u32, minutes: u64, nice: u32) -> JobId {
     let (gpus, time, command) = (Some(gpus), Some(format!("{minutes}m")), vec!["true".into()]);
-    let job = world.scheduler.submit(user, Submission { gpus, time, nice, command, ..Submission::default() }).unwrap();
+    let job = world
+        .scheduler
+        .submit(user, JobRequest { gpus, time, nice: Some(nice), command: Some(command), ..JobRequest::default() })
+        .unwrap();
     world.commit();
     world.settle(|_| false);
     job

@@ -10,8 +10,9 @@ use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use neap_protocol::api::{JobView, RangeRequest};
+use neap_protocol::api::JobView;
 use neap_scheduler::{Refusal, Scheduler, view};
+use neap_spec::request::RangeRequest;
 use neap_spec::states::JobState;
 use params::Params;
 use serde_json::{Map, Value, json};
@@ -56,8 +57,8 @@ pub async fn post_job(
     Extension(caller): Extension<Caller>,
     JsonBody(params): JsonBody<Map<String, Value>>,
 ) -> ApiResult<Words> {
-    let submission = Params(params).submission().map_err(ApiError::invalid)?;
-    Ok(Json([("jobId", Some(submissions::accept(&api, caller, submission).await?.id.to_string()))].into()))
+    let request = Params(params).request().map_err(ApiError::invalid)?;
+    Ok(Json([("jobId", Some(submissions::accept(&api, caller, request).await?.id.to_string()))].into()))
 }
 
 pub async fn scale_job(State(api): Shared, grant: Grant, Fields(params): Fields) -> ApiResult<&'static str> {

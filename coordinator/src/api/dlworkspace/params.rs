@@ -1,7 +1,7 @@
-//! DLWorkspace's loosely typed job parameters, as a neap submission.
+//! DLWorkspace's loosely typed job parameters, as a job request.
 
-use neap_protocol::api::{RangeRequest, Submission};
 use neap_spec::job::JobKind;
+use neap_spec::request::{JobRequest, RangeRequest};
 use neap_spec::units::parse_size;
 use serde_json::{Map, Value};
 
@@ -41,38 +41,38 @@ impl Params {
         })
     }
 
-    pub fn submission(&self) -> Result<Submission, String> {
+    pub fn request(&self) -> Result<JobRequest, String> {
         if self.text("image")?.is_some() {
             return Err("neap runs no containers; leave out image, and have cmd start what the job needs".to_owned());
         }
         let line = self.text("cmd")?.ok_or("give cmd, the shell line to run")?;
         let (min_gpu, max_gpu) = (self.number("mingpu")?, self.number("maxgpu")?);
         let older_gpus = self.number("resourcegpu")?.max(self.number("gpulimit")?).max(self.number("gpu_limit")?);
-        let common = Submission {
+        let common = JobRequest {
             name: self.text("jobName")?,
             user: self.text("userName")?,
             bank: self.text("vcName")?,
             cores: self.cores("cpurequest")?,
             memory_bytes: self.parsed("memoryrequest", "a size, like 4096M or 4Gi", |text| parse_size(text).ok())?,
-            command: vec!["/bin/sh".into(), "-c".into(), line.as_str().into()],
-            ..Submission::default()
+            command: Some(vec!["/bin/sh".into(), "-c".into(), line.as_str().into()]),
+            ..JobRequest::default()
         };
         let preemptible = self.parsed("preemptionAllowed", "true or false", |text| match &*text.to_lowercase() {
             "true" | "1" => Some(true),
             "false" | "0" => Some(false),
             _ => None,
         })?;
-        let training = Submission { gpus: older_gpus, preemptible: preemptible.unwrap_or(false), ..common.clone() };
-        let inference = Submission { kind: JobKind::Inference, ..common };
+        let training = JobRequest { gpus: older_gpus, preemptible, ..common.clone() };
+        let inference = JobRequest { kind: JobKind::Inference, ..common };
         let required = |key: &str| self.number(key)?.ok_or_else(|| format!("this type of job needs {key}"));
         match self.text("jobtrainingtype")?.as_deref().unwrap_or("RegularJob") {
             "RegularJob" => Ok(training),
-            "PSDistJob" => Ok(Submission { nodes: Some(required("numpsworker")?), ..training }),
+            "PSDistJob" => Ok(JobRequest { nodes: Some(required("numpsworker")?), ..training }),
             "InferenceJob" => {
                 let min_gpu = Some(min_gpu.or(older_gpus).unwrap_or(0));
-                Ok(Submission { range: RangeRequest { min_gpu, max_gpu, ..RangeRequest::default() }, ..inference })
+                Ok(JobRequest { range: RangeRequest { min_gpu, max_gpu, ..RangeRequest::default() }, ..inference })
             }
-            "CPUInferenceJob" => Ok(Submission {
+            "CPUInferenceJob" => Ok(JobRequest {
                 gpus: Some(0),
                 cores: self.number("numOfCPUPerWorker")?.or(inference.cores),
                 range: RangeRequest { min_replicas: Some(required("numOfCPUWorker")?), ..RangeRequest::default() },

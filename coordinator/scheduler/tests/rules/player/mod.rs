@@ -15,12 +15,13 @@ mod serving;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use neap_protocol::api::{JobName, JobView, Submission, Update};
+use neap_protocol::api::{JobView, Update};
 use neap_scheduler::{Leeway, Listing, Refusal, view};
 use neap_spec::capability::Capabilities;
 use neap_spec::exit::ExitCause;
 use neap_spec::hardware::GpuCondition;
 use neap_spec::ids::{JobId, NodeName};
+use neap_spec::request::{JobName, JobRequest};
 use neap_spec::states::JobState;
 use neap_spec::units::{Time, parse_duration, parse_size};
 
@@ -133,7 +134,11 @@ impl Player {
             "scale" => self.world.scheduler.scale(job(), options.range())?,
             "amend" => {
                 let leeway = options.take("admin").map_or(Leeway::KeepPromises, |_| Leeway::MayDelayOthers);
-                let update = Update { time: options.take("time"), nice: options.number("nice"), ..Update::default() };
+                let update = Update::from(JobRequest {
+                    time: options.take("time"),
+                    nice: options.number("nice"),
+                    ..JobRequest::default()
+                });
                 self.world.scheduler.amend(job(), &update, leeway)?
             }
             "drain" | "undrain" => _ = self.world.scheduler.set_drained(subject, verb == "drain")?,
@@ -198,7 +203,7 @@ impl Player {
             let names = options.take(key).unwrap_or_default();
             names.split_terminator(',').map(|name| JobName::Id(self.jobs[name])).collect()
         });
-        let submission = Submission { after, after_any, after_failure, ..options.submission(verb, name) };
+        let submission = JobRequest { after, after_any, after_failure, ..options.submission(verb, name) };
         let job = self.world.scheduler.submit(&options.take("user").unwrap_or("ada".to_owned()), submission)?;
         self.jobs.insert(name.to_owned(), job);
         let listing = Listing { after: Some(job), ..Listing::default() };

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use neap_protocol::api::{RangeRequest, Submission};
 use neap_spec::job::JobKind;
+use neap_spec::request::{JobRequest, RangeRequest};
 use neap_spec::units::parse_size;
 
 /// `KEY=VALUE` words. A word alone is `true`.
@@ -18,8 +18,8 @@ impl Options<'_> {
         self.take(key).map(|text| text.parse().unwrap())
     }
 
-    pub fn submission(&mut self, verb: &str, name: &str) -> Submission {
-        Submission {
+    pub fn submission(&mut self, verb: &str, name: &str) -> JobRequest {
+        JobRequest {
             kind: if verb == "serve" { JobKind::Inference } else { JobKind::Training },
             name: Some(name.to_owned()),
             bank: self.take("bank"),
@@ -30,18 +30,18 @@ impl Options<'_> {
             queue: self.take("queue"),
             constraint: self.take("constraint"),
             signal: self.take("signal"),
-            nice: self.number("nice").unwrap_or(0),
+            nice: self.number("nice"),
             grace: self.take("grace"),
             nodes: self.number("nodes"),
             time: self.take("time"),
-            preemptible: self.take("preemptible").is_some(),
-            requeue: self.take("requeue").is_some(),
+            preemptible: self.take("preemptible").map(|_| true),
+            requeue: self.take("requeue").map(|_| true),
             array: self.take("array"),
-            retries: self.number("retries").unwrap_or(0),
+            retries: self.number("retries"),
             range: self.range(),
             serving: self.serving(),
-            command: vec!["work".into()],
-            ..Submission::default()
+            command: Some(vec!["work".into()]),
+            ..JobRequest::default()
         }
     }
 

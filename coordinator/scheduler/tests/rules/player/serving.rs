@@ -4,9 +4,10 @@
 
 use std::collections::BTreeMap;
 
-use neap_protocol::api::{ServingRequest, TaskState, TaskView, Update};
+use neap_protocol::api::{TaskState, TaskView, Update};
 use neap_scheduler::{Refusal, view};
 use neap_spec::ids::TaskId;
+use neap_spec::request::{JobRequest, ServingRequest};
 
 use super::{Options, Player};
 
@@ -85,8 +86,11 @@ impl Player {
             }
             "update" => {
                 let (gpus, range, serving) = (options.number("gpus"), options.range(), options.serving());
-                let update =
-                    Update { gpus, range, serving, below_minimum: options.take("dip").is_some(), ..Update::default() };
+                let update = Update {
+                    request: JobRequest { gpus, range, serving, ..JobRequest::default() },
+                    below_minimum: options.take("dip").is_some(),
+                    caller: None,
+                };
                 self.world.scheduler.update(self.jobs[subject], &update)?;
             }
             _ => panic!("unknown command {verb}"),

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use neap_policy::{Limit, Policy};
-use neap_protocol::api::{JobName, RangeRequest, ServingRequest, Submission, Update};
+use neap_protocol::api::Update;
 use neap_scheduler::{Leeway, view};
 use neap_spec::exit::ExitCause;
 use neap_spec::hardware::{Fault, GpuCondition};
 use neap_spec::job::JobKind;
+use neap_spec::request::{JobName, JobRequest, RangeRequest, ServingRequest};
 
 use crate::world::{World, exit};
 
@@ -144,7 +145,7 @@ fn use_gateway(world: &mut World, random: &mut Rng) {
 /// Submits a random job. Many are refused, which must change nothing.
 fn submit(world: &mut World, random: &mut Rng) {
     let gpus = pick(random, &[0, 1, 1, 1, 2, 2, 3, 4, 8]);
-    let common = Submission {
+    let common = JobRequest {
         name: Some(format!("job-{}", random.u32(..))),
         bank: one_in(random, 5).then(|| "right".to_owned()),
         gpus: Some(gpus),
@@ -153,12 +154,12 @@ fn submit(world: &mut World, random: &mut Rng) {
         gpu_model: (gpus > 0 && one_in(random, 6)).then(|| pick(random, &["a100", "H1"]).to_owned()),
         queue: one_in(random, 5).then(|| "fast".to_owned()),
         constraint: one_in(random, 10).then(|| "ib".to_owned()),
-        nice: pick(random, &[0, 0, 0, 500]),
-        command: vec!["work".into()],
-        ..Submission::default()
+        nice: Some(pick(random, &[0, 0, 0, 500])),
+        command: Some(vec!["work".into()]),
+        ..JobRequest::default()
     };
     let submission = if one_in(random, 3) {
-        Submission {
+        JobRequest {
             kind: JobKind::Inference,
             gpus: Some(gpus.min(2)),
             range: range(random),
@@ -174,15 +175,15 @@ fn submit(world: &mut World, random: &mut Rng) {
                 awaited.map(|job| JobName::Id(job.element.filter(|_| random.bool()).map_or(job.id, |each| each.array))),
             )
         });
-        Submission {
+        JobRequest {
             after,
             after_any,
             after_failure,
             array: one_in(random, 12).then(|| pick(random, &["1-2", "1-3%1", "1-4%2"]).to_owned()),
-            retries: pick(random, &[0, 0, 0, 1]),
+            retries: Some(pick(random, &[0, 0, 0, 1])),
             nodes: Some(pick(random, &[1, 1, 1, 2, 3])),
-            preemptible: random.bool(),
-            requeue: random.bool(),
+            preemptible: Some(random.bool()),
+            requeue: Some(random.bool()),
             time,
             ..common
         }
@@ -195,18 +196,19 @@ fn control(world: &mut World, random: &mut Rng) {
     let job = job.element.filter(|_| one_in(random, 3)).map_or(job.id, |element| element.array);
     let _ = match random.u32(..13) {
         12 => {
-            let update = Update {
+            let update = Update::from(JobRequest {
                 time: Some(pick(random, &["5s", "1h"]).to_owned()),
                 nice: Some(random.u32(..2) * 500),
-                ..Update::default()
-            };
+                ..JobRequest::default()
+            });
             world.scheduler.amend(job, &update, pick(random, &[Leeway::KeepPromises, Leeway::MayDelayOthers]))
         }
         11 => world.scheduler.abort_update(job),
         8..11 => {
             let serving = if one_in(random, 3) { serving(random) } else { ServingRequest::default() };
             let gpus = one_in(random, 8).then(|| random.u32(..3));
-            world.scheduler.update(job, &Update { gpus, serving, below_minimum: random.bool(), ..Update::default() })
+            let request = JobRequest { gpus, serving, ..JobRequest::default() };
+            world.scheduler.update(job, &Update { request, below_minimum: random.bool(), caller: None })
         }
         0..3 => world.scheduler.cancel(job),
         3 => world.scheduler.pause(job),

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use neap_policy::Policy;
-use neap_protocol::api::Submission;
 use neap_spec::exit::ExitCause;
 use neap_spec::ids::JobId;
+use neap_spec::request::JobRequest;
 use neap_spec::units::Time;
 
 use crate::world::{World, exit};
@@ -98,14 +98,14 @@ impl Cluster {
     }
 
     fn submit(&mut self, user: &str, (nodes, gpus): (u32, u32), elements: Option<u32>) -> JobId {
-        let submission = Submission {
+        let submission = JobRequest {
             nodes: Some(nodes),
             gpus: Some(gpus),
             array: elements.map(|count| format!("1-{count}")),
             time: self.has_limits.then(|| if user == "slow" { "14d" } else { "80m" }.to_owned()),
             preemptible: self.is_preemptible,
-            command: vec!["work".into()],
-            ..Submission::default()
+            command: Some(vec!["work".into()]),
+            ..JobRequest::default()
         };
         self.world.scheduler.submit(user, submission).unwrap()
     }

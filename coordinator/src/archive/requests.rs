@@ -5,7 +5,7 @@
 
 use bytes::Bytes;
 use neap_protocol::codec;
-use neap_scheduler::Recipe;
+use neap_scheduler::StoredRequest;
 use neap_spec::ids::JobId;
 
 use super::{Environment, FORMAT, MAX_PAGE_BYTES, Page, bucket_of, read};
@@ -13,27 +13,27 @@ use crate::checksum;
 use crate::nats::Nats;
 use crate::platform::{Platform, StorageError};
 
-pub async fn find_recipe(nats: &Nats, job: JobId) -> Result<Option<Recipe>, StorageError> {
+pub async fn find_request(nats: &Nats, job: JobId) -> Result<Option<StoredRequest>, StorageError> {
     let on_page = |page: Page| {
-        let (recipe, place) = page.recipes.into_iter().find(|(recipe, _)| recipe.job == job)?;
-        Some((recipe, page.environments.into_iter().nth(place)?, page.variables, place))
+        let (stored, place) = page.requests.into_iter().find(|(stored, _)| stored.job == job)?;
+        Some((stored, page.environments.into_iter().nth(place)?, page.variables, place))
     };
     let pages: Vec<Bytes> = nats.pages_in(bucket_of(job)).await?;
-    let Some((mut recipe, environment, key, place)) = pages.iter().flat_map(read).find_map(on_page) else {
+    let Some((mut stored, environment, key, place)) = pages.iter().flat_map(read).find_map(on_page) else {
         return Ok(None);
     };
-    recipe.submission.environment = environment;
+    stored.request.environment = environment;
     if let Some(key) = key
         && let Some(Ok(page)) = nats.variables(&key).await?.as_ref().map(read)
         && let Some(whole @ Some(_)) = page.environments.into_iter().nth(place)
     {
-        (recipe.submission.environment, recipe.has_forgotten) = (whole, false);
+        (stored.request.environment, stored.has_forgotten) = (whole, false);
     }
-    Ok(Some(recipe))
+    Ok(Some(stored))
 }
 
-pub(super) async fn store_recipes(platform: &impl Platform, recipes: Vec<Recipe>) -> Result<(), StorageError> {
-    for (mut page, environments) in paginate(recipes) {
+pub(super) async fn store_requests(platform: &impl Platform, requests: Vec<StoredRequest>) -> Result<(), StorageError> {
+    for (mut page, environments) in paginate(requests) {
         if environments.iter().any(Option::is_some) {
             let key = page.variables.insert(platform.random_id());
             platform
@@ -46,15 +46,15 @@ pub(super) async fn store_recipes(platform: &impl Platform, recipes: Vec<Recipe>
 }
 
 /// Each page, with the whole of each of its environments where that has more.
-fn paginate(mut recipes: Vec<Recipe>) -> Vec<(Page, Vec<Environment>)> {
-    recipes.sort_by_key(|recipe| recipe.job);
+fn paginate(mut requests: Vec<StoredRequest>) -> Vec<(Page, Vec<Environment>)> {
+    requests.sort_by_key(|stored| stored.job);
     let (mut pages, mut size) = (Vec::<(Page, Vec<Environment>)>::new(), 0);
-    for mut recipe in recipes {
-        let (bucket, all) = (bucket_of(recipe.job), recipe.submission.environment.clone());
+    for mut stored in requests {
+        let (bucket, all) = (bucket_of(stored.job), stored.request.environment.clone());
         let shared = codec::encode(&all).len();
-        recipe.forget_inherited();
-        let chosen = recipe.submission.environment.take();
-        let (whole, own) = (if all == chosen { None } else { all }, codec::encode(&recipe).len());
+        stored.forget_inherited();
+        let chosen = stored.request.environment.take();
+        let (whole, own) = (if all == chosen { None } else { all }, codec::encode(&stored).len());
         if pages.last().is_none_or(|(page, _)| page.bucket != bucket || size + own + shared > MAX_PAGE_BYTES) {
             pages.push((Page { format: FORMAT, bucket, ..Page::default() }, Vec::new()));
             size = 0;
@@ -68,7 +68,7 @@ fn paginate(mut recipes: Vec<Recipe>) -> Vec<(Page, Vec<Environment>)> {
             wholes.len() - 1
         });
         size += own;
-        page.recipes.push((recipe, place));
+        page.requests.push((stored, place));
     }
     pages
 }

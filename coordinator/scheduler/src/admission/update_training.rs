@@ -5,16 +5,17 @@ use std::time::Duration;
 use neap_protocol::api::Update;
 use neap_spec::ids::JobId;
 use neap_spec::job::Work;
+use neap_spec::request::{JobRequest, Purpose};
 use neap_spec::units::format_duration;
 
 use super::changes::too_late;
-use super::{join_queue, parse_time_limit};
+use super::resolve::{join_queue, parse_time_limit};
 use crate::decider::Decider;
 use crate::refusal::Refusal;
 use crate::round::{LimitReservations, ReleaseEstimates};
 use crate::state::{Event, Job, State};
 
-/// A time limit is a promise, which other jobs' plans rest on.
+/// Whether a longer time limit may delay other jobs, whose reservations rest on the old one.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Leeway {
     KeepPromises,
@@ -22,7 +23,7 @@ pub enum Leeway {
     MayDelayOthers,
 }
 
-/// For an array, it changes every unfinished element, or none.
+/// Changes a job, or all of an array's unfinished elements, or nothing.
 pub fn amend(
     decider: &mut Decider,
     reserved_limits: &LimitReservations,
@@ -30,8 +31,10 @@ pub fn amend(
     asked: &Update,
     leeway: Leeway,
 ) -> Result<(), Refusal> {
-    let Update { time, nice, .. } = asked.clone();
-    if *asked != (Update { time, nice, ..Update::default() }) || *asked == Update::default() {
+    Purpose::Update.check(&asked.request).map_err(Refusal::Invalid)?;
+    let JobRequest { time, nice, .. } = asked.request.clone();
+    let has_other_options = asked.request.given().any(|field| field != "time" && field != "nice");
+    if has_other_options || asked.caller.is_some() || asked.below_minimum || time.is_none() && nice.is_none() {
         return Err(Refusal::Conflict(format!(
             "job {id} is a training job, so only its --time and --nice can be updated; for more, submit another"
         )));
@@ -39,13 +42,13 @@ pub fn amend(
     if decider.state().jobs()[&id].is_over() {
         return Err(too_late(decider.state(), id, "update"));
     }
-    let time_limit = asked.time.as_deref().map(parse_time_limit).transpose().map_err(Refusal::Invalid)?;
+    let time_limit = time.as_deref().map(parse_time_limit).transpose().map_err(Refusal::Invalid)?;
     let mut jobs = decider.state().live_elements(id, |element| !element.is_over());
     jobs.push(id);
     if let Some(limit) = time_limit {
-        let forecasts = &mut ReleaseEstimates::new();
+        let estimates = &mut ReleaseEstimates::new();
         let check = |job: &JobId| {
-            check_time_limit(decider.state(), reserved_limits, &decider.state().jobs()[job], limit, leeway, forecasts)
+            check_time_limit(decider.state(), reserved_limits, &decider.state().jobs()[job], limit, leeway, estimates)
         };
         jobs.iter().try_for_each(check).map_err(Refusal::Conflict)?;
     }
@@ -59,7 +62,7 @@ fn check_time_limit(
     job: &Job,
     limit: Duration,
     leeway: Leeway,
-    forecasts: &mut ReleaseEstimates,
+    estimates: &mut ReleaseEstimates,
 ) -> Result<(), String> {
     let id = job.id;
     if let Some((name, queue)) = job.spec.queue.as_deref().and_then(|name| state.policy().queues.get_key_value(name)) {
@@ -84,21 +87,21 @@ fn check_time_limit(
         if let Some(at) = drain.filter(|&&at| state.to_wall_clock(end) + job.spec.grace > at) {
             return refusal(format!("run past the drain of {node} at {}", at.rfc3339()));
         }
-        let is_fenced_by =
+        let is_binding =
             |holder: &JobId| state.jobs()[holder].demand().is_non_preemptible() == job.demand().is_non_preemptible();
-        let mut reservations = state.reservations().iter().filter(|(holder, _)| is_fenced_by(holder));
+        let mut reservations = state.reservations().iter().filter(|(holder, _)| is_binding(holder));
         if let Some((holder, _)) =
             reservations.find(|(_, each)| each.tasks_by_node.contains_key(&task.node) && end > each.start)
         {
             return refusal(format!("delay job {holder}, which has reserved {node}"));
         }
     }
-    let stakes = reserved_limits.conflicts(state, job, forecasts);
-    match stakes
+    let conflicts = reserved_limits.conflicts(state, job, estimates);
+    match conflicts
         .iter()
-        .find(|stake| stake.holder < job.queue_position() && state.is_held(&state.jobs()[&stake.holder.job]))
+        .find(|conflict| conflict.holder < job.queue_position() && state.is_held(&state.jobs()[&conflict.holder.job]))
     {
-        Some(stake) => refusal(format!("delay job {}, which has been held since before it", stake.holder.job)),
+        Some(conflict) => refusal(format!("delay job {}, which has been held since before it", conflict.holder.job)),
         None => Ok(()),
     }
 }

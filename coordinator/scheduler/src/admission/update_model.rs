@@ -1,20 +1,23 @@
-//! `neap update`: what changes at once, and what needs a new version. `round/replacements` carries that out.
+//! `neap update` and `neap scale` for inference. Settings change at once, and a new program or probe is a new version,
+//! which `round/replacements.rs` rolls out.
 
 use std::sync::Arc;
 
-use neap_protocol::api::{Forecast, RangeRequest, Submission, Update};
+use neap_protocol::api::{Forecast, Update};
 use neap_spec::capability::Capabilities;
 use neap_spec::environment::{self, Choices};
 use neap_spec::ids::JobId;
-use neap_spec::job::{JobKind, JobSpec, Shape, Work};
+use neap_spec::job::{JobSpec, Shape, Work};
 use neap_spec::program::Program;
+use neap_spec::request::{JobRequest, Purpose, RangeRequest};
 use neap_spec::serving::Serving;
 use neap_spec::states::Tier;
 
-use super::changes::{check_resize, range_to_change};
+use super::changes::{check_is_live_model, check_resize};
 use super::program::{check_choices, check_program};
+use super::rerun::request_of;
+use super::resolve::{resolve_range, resolve_shape, within_max_grace};
 use super::serving::resolve_serving;
-use super::{resolve_range, within_max_grace};
 use crate::decider::Decider;
 use crate::refusal::Refusal;
 use crate::round::{self, QueueHeads, ReplacingJobs};
@@ -25,7 +28,7 @@ pub fn update(decider: &mut Decider, replacing: &mut ReplacingJobs, job: JobId, 
     let has_nothing_to_lose = candidate.is_some() && decider.state().jobs()[&job].phase != Phase::Started;
     let current = &decider.state().jobs()[&job];
     if current.spec.serving.target_concurrency.is_none() && spec.serving.target_concurrency.is_some() {
-        // From here it goes down slowly, as ever.
+        // Start from the present size, which then shrinks only after the cooldown.
         let replicas = decider.state().replicas_of(current).count().max(1) as u32;
         decider.emit(ServingEvent::Wanted { job, replicas });
     }
@@ -38,7 +41,7 @@ pub fn update(decider: &mut Decider, replacing: &mut ReplacingJobs, job: JobId, 
 }
 
 pub fn abort_update(decider: &mut Decider, job: JobId) -> Result<(), Refusal> {
-    range_to_change(decider.state(), job, "update")?;
+    check_is_live_model(decider.state(), job, "update")?;
     let model = &decider.state().jobs()[&job].model;
     let (new, old) = (model.latest + 1, model.version + 1);
     if model.candidate().is_none() {
@@ -66,9 +69,11 @@ pub fn forecast_update(state: &State, heads: &QueueHeads, id: JobId, asked: &Upd
     Ok(Forecast { replaces_replicas, lacks_room })
 }
 
-fn updated(state: &State, id: JobId, asked: &Update) -> Result<(JobSpec, Option<ModelVersion>), Refusal> {
-    let job = &state.jobs()[&id];
-    let (range, old) = (range_to_change(state, id, "update")?, &job.spec.shape);
+/// Returns the job's new spec, and its new version if the replicas must be replaced.
+fn updated(state: &State, id: JobId, update: &Update) -> Result<(JobSpec, Option<ModelVersion>), Refusal> {
+    let (job, asked) = (&state.jobs()[&id], &update.request);
+    Purpose::Update.check(asked).map_err(Refusal::Invalid)?;
+    check_is_live_model(state, id, "update")?;
     if asked.time.is_some() {
         return Err(Refusal::Invalid(format!("job {id} is inference, which has no time limit; leave out --time")));
     }
@@ -76,20 +81,16 @@ fn updated(state: &State, id: JobId, asked: &Update) -> Result<(JobSpec, Option<
     defaults.cores &= asked.cores.is_none();
     defaults.grace &= asked.grace.is_none();
     defaults.drain &= asked.serving.drain.is_none();
+
+    let (old, mut current) = (&job.spec.shape, JobRequest { constraint: None, ..request_of(state, id) });
     let gpus = asked.gpus.unwrap_or(old.gpus);
-    let resources = Submission {
-        kind: JobKind::Inference,
-        gpus: Some(gpus),
-        cores: asked.cores.or((gpus == old.gpus || !defaults.cores).then_some(old.cores)),
-        memory_bytes: asked.memory_bytes.or(Some(old.memory)),
-        gpu_model: asked.gpu_model.clone().or(old.gpu_model.as_deref().filter(|_| gpus > 0).map(str::to_owned)),
-        ..Submission::default()
-    };
-    let mut shape = Shape {
-        constraint: old.constraint.clone(),
-        ..super::resolve_shape(state, &resources).map_err(Refusal::Invalid)?
-    };
-    let work = Work::Inference(resolve_range(asked.range, &shape, Some(range)).map_err(Refusal::Invalid)?);
+    // Default cores are worked out again for a new number of GPUs, but not for a new policy.
+    current.cores = current.cores.or((gpus == old.gpus).then_some(old.cores));
+    current.gpu_model.take_if(|_| gpus == 0);
+    let merged = asked.clone().merge(current);
+    let mut shape =
+        Shape { constraint: old.constraint.clone(), ..resolve_shape(state, &merged).map_err(Refusal::Invalid)? };
+    let work = Work::Inference(resolve_range(merged.range, &shape).map_err(Refusal::Invalid)?);
     let grace = within_max_grace(state, "--grace", asked.grace.as_deref(), job.spec.grace)?;
 
     // An update during a rollout builds on that rollout's version.
@@ -97,42 +98,41 @@ fn updated(state: &State, id: JobId, asked: &Update) -> Result<(JobSpec, Option<
     let mut serving =
         resolve_serving(state, &asked.serving, &Serving { probe: probe.clone(), ..Serving::clone(&job.spec.serving) })?;
     let next = ModelVersion {
-        program: Arc::new(updated_program(program, asked).map_err(Refusal::Invalid)?),
+        program: Arc::new(updated_program(program, update).map_err(Refusal::Invalid)?),
         probe: std::mem::replace(&mut serving.probe, job.spec.serving.probe.clone()),
     };
     check_program(&next.program).map_err(Refusal::Invalid)?;
     // Either version may be started during the rollout.
     shape.capabilities = Capabilities::required_by(&job.spec.program) | Capabilities::required_by(&next.program);
-    let nice = asked.nice.unwrap_or(job.spec.nice);
+    let nice = merged.nice.unwrap_or(0);
     let (serving, defaults) = (serving.into(), Some(defaults));
     let spec = JobSpec { shape, work, grace, serving, nice, defaults, ..job.spec.clone() };
     check_resize(state, id, &spec)?;
 
     // The same command again is a restart too: the files that it reads may have changed.
-    let is_restart =
-        asked.command.is_some() || *asked == Update { below_minimum: asked.below_minimum, ..Update::default() };
+    let is_restart = asked.command.is_some() || asked.given().next().is_none() && update.caller.is_none();
     let is_new = is_restart || (&next.program, &next.probe) != (program, probe);
     Ok((spec, is_new.then_some(next)))
 }
 
-/// It keeps what the job chose. A new command inherits the rest from its caller; the same command keeps that too.
-fn updated_program(old: &Program, asked: &Update) -> Result<Program, String> {
+/// The variables and directory that the job chose are kept. The inherited ones are renewed only with a new command.
+fn updated_program(old: &Program, Update { request: asked, caller, .. }: &Update) -> Result<Program, String> {
     check_choices(asked.env.len())?;
-    let heir = asked.caller.as_ref().filter(|_| asked.command.is_some());
+    let inherit_from = caller.as_ref().filter(|_| asked.command.is_some());
     let mut chosen = match asked.environment {
         Some(_) => Choices { directory: old.chosen.directory, ..Choices::default() },
         None => old.chosen.clone(),
     };
     chosen.clean = asked.clean_env.unwrap_or(chosen.clean);
     chosen.directory |= asked.directory.is_some() && asked.environment.is_none();
-    let inherited_directory = heir.filter(|_| !chosen.directory).and_then(|caller| caller.directory.as_ref());
+    let inherited_directory = inherit_from.filter(|_| !chosen.directory).and_then(|caller| caller.directory.as_ref());
     let directory = asked.directory.as_ref().or(inherited_directory).or(old.directory.as_ref()).cloned();
 
     let mut environment = asked.environment.clone().or_else(|| old.environment.as_deref().cloned());
-    if heir.is_some() && asked.environment.is_none() || asked.clean_env.is_some() || !asked.env.is_empty() {
+    if inherit_from.is_some() && asked.environment.is_none() || asked.clean_env.is_some() || !asked.env.is_empty() {
         let earlier = environment.unwrap_or_else(|| environment::cleaned(&[]));
-        let callers = asked.caller.as_ref().map_or(&earlier, |caller| &caller.environment);
-        let inherits = heir.is_some() || old.chosen.clean && !chosen.clean;
+        let callers = caller.as_ref().map_or(&earlier, |caller| &caller.environment);
+        let inherits = inherit_from.is_some() || old.chosen.clean && !chosen.clean;
         let inherited =
             if inherits { callers.clone() } else { environment::with_named(earlier.clone(), callers, &asked.env) };
         environment = Some(chosen.environment(&inherited, &earlier, &asked.env)?);
@@ -144,8 +144,9 @@ fn updated_program(old: &Program, asked: &Update) -> Result<Program, String> {
         command: asked.command.as_ref().unwrap_or(&old.command).clone(),
         directory,
         environment: environment.map(Arc::new),
-        umask: asked.umask.or(heir.and_then(|caller| caller.umask)).or(old.umask),
+        umask: asked.umask.or(inherit_from.and_then(|caller| caller.umask)).or(old.umask),
         script: old.script.clone().filter(|_| asked.command.is_none()),
+        options: asked.task_options().or(old.options.clone()),
         chosen,
         ..old.clone()
     })
@@ -158,10 +159,11 @@ pub fn scale(
     asked: RangeRequest,
 ) -> Result<(), Refusal> {
     let job = &decider.state().jobs()[&id];
-    let current = range_to_change(decider.state(), id, "scale")?;
-    let range = resolve_range(asked, &job.spec.shape, Some(current)).map_err(Refusal::Invalid)?;
+    check_is_live_model(decider.state(), id, "scale")?;
+    let merged = JobRequest { range: asked, ..JobRequest::default() }.merge(request_of(decider.state(), id));
+    let range = resolve_range(merged.range, &job.spec.shape).map_err(Refusal::Invalid)?;
     check_resize(decider.state(), id, &JobSpec { work: Work::Inference(range), ..job.spec.clone() })?;
-    if range != current {
+    if Some(range) != job.replica_range() {
         decider.emit(Event::Rescaled { job: id, range });
         round::shrink_to_maximum(decider, replacing, id);
     }

@@ -1,4 +1,4 @@
-//! Makes a submission: from flags, over a job file, over a script's `#SBATCH` lines, over the caller's surroundings.
+//! Builds a job's request: flags override a job file, which overrides `#SBATCH` lines. The rest is inherited.
 
 use std::borrow::Cow;
 use std::fs::File;
@@ -8,13 +8,12 @@ use std::{env, path};
 
 use anyhow::{Context, Result, bail, ensure};
 use neap_files::text_file::SizeLimit;
-use neap_import::job::{Wishes, file, sbatch, script};
-use neap_protocol::api::Submission;
+use neap_import::job::{file, sbatch, script};
 use neap_spec::array::Array;
-use neap_spec::environment::{Choices, Setting, Surroundings};
-use neap_spec::job::JobKind;
+use neap_spec::environment::{Setting, Surroundings};
 use neap_spec::problem::Problem;
 use neap_spec::program::Program;
+use neap_spec::request::JobRequest;
 use neap_spec::slurm;
 use neap_spec::text::OsText;
 use neap_spec::units::format_size;
@@ -22,39 +21,38 @@ use nix::sys::stat::{Mode, umask};
 
 use crate::{files, print};
 
-/// Those that a program seldom has too.
+/// neap's flags that a user's program is unlikely to have, so one after the command is probably misplaced.
 const OWN_FLAGS: [&str; 9] =
     ["--dry-run", "-g", "--gpus", "-N", "--array", "--after", "--preemptible", "--retries", "--pty"];
 const SET_ON_THE_NODE: [&str; 6] =
     ["NODE_RANK", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "MASTER_ADDR", "MASTER_PORT", "PET_"];
 const DIRECTORY_GONE: &str = "the working directory is gone; `cd` to one that exists";
-/// What they describe must fit in [`Program::LARGEST`], which leaves room for comments and line ends.
+/// Twice the size of the largest program, to leave room for comments and line ends.
 const JOB_FILE: SizeLimit =
     SizeLimit { kind: "a job file", bytes: 2 * Program::LARGEST as u64, remedy: "move its data into another file" };
 const SCRIPT_ENDINGS: [&str; 4] = ["sh", "bash", "sbatch", "slurm"];
 
-pub fn training(flags: Wishes, job_file: Option<&Path>, follows_dashes: bool) -> Result<Submission> {
-    let mut wishes = with_file(flags, job_file, JobKind::Training)?;
-    let path = PathBuf::from(wishes.given.command[0].as_os_str());
+pub fn training(flags: JobRequest, job_file: Option<&Path>, follows_dashes: bool) -> Result<JobRequest> {
+    let mut request = merge_file(flags, job_file)?;
+    let mut command = request.command.clone().unwrap_or_default();
+    let path = PathBuf::from(command[0].as_os_str());
     let is_a_job_file = path.extension().is_some_and(|ending| ending == "toml");
     ensure!(!is_a_job_file, "{0} looks like a job file; submit it with `-f {0}`", path.display());
-    warn_of_misplaced_words(&wishes.given.command, follows_dashes || job_file.is_some());
+    warn_of_misplaced_words(&command, follows_dashes || job_file.is_some());
     if let Some(script) = read_script(&path, follows_dashes)? {
         let text = String::from_utf8_lossy(&script);
         ensure!(!text.trim().is_empty(), "{} is empty, so nothing was submitted; has it been saved?", path.display());
-        let directives = sbatch::parse(&text, &wishes).map_err(|problems| refusal(&path, &problems))?;
+        let directives = sbatch::parse(&text, &request).map_err(|problems| refusal(&path, &problems))?;
         directives.remarks.iter().for_each(|remark| print::note(format!("{}: {remark}", path.display())));
-        wishes = wishes.over(directives.wishes);
-        wishes.given.command[0] = path::absolute(&path)?.into_os_string().into();
-        if let Some(Ok(array)) =
-            wishes.given.array.as_deref().filter(|_| text.contains("SLURM_")).map(str::parse::<Array>)
-        {
+        request = request.merge(directives.request);
+        if let Some(Ok(array)) = request.array.as_deref().filter(|_| text.contains("SLURM_")).map(str::parse::<Array>) {
             let variables = slurm::array_variables(&array.indices);
-            wishes.env.extend(variables.map(|(name, value)| (name.into(), Some(value.as_str().into()))));
+            request.env.extend(variables.map(|(name, value)| (name.into(), Some(value.as_str().into()))));
         }
-        wishes.given.script = Some(OsText(script));
+        command[0] = path::absolute(&path)?.into_os_string().into();
+        (request.command, request.script) = (Some(command), Some(OsText(script)));
     }
-    here(wishes)
+    inherit(request)
 }
 
 fn warn_of_misplaced_words(command: &[OsText], is_set_apart: bool) {
@@ -72,26 +70,29 @@ fn warn_of_misplaced_words(command: &[OsText], is_set_apart: bool) {
     }
 }
 
-pub fn inference(flags: Wishes, job_file: Option<&Path>) -> Result<Submission> {
-    let wishes = with_file(flags, job_file, JobKind::Inference)?;
-    ensure!(wishes.given.name.is_some(), "the model has no name; give one after `serve`, or as `name` in the file");
-    here(wishes)
+pub fn inference(flags: JobRequest, job_file: Option<&Path>) -> Result<JobRequest> {
+    let request = merge_file(flags, job_file)?;
+    ensure!(request.name.is_some(), "the model has no name; give one after `serve`, or as `name` in the file");
+    inherit(request)
 }
 
-fn with_file(flags: Wishes, path: Option<&Path>, kind: JobKind) -> Result<Wishes> {
+/// The result has a command, since clap demands one unless there is a file.
+fn merge_file(flags: JobRequest, path: Option<&Path>) -> Result<JobRequest> {
     let Some(path) = path else { return Ok(flags) };
-    let wishes = flags
-        .over(file::parse(&files::read_text(path, &JOB_FILE)?, kind).map_err(|problems| refusal(path, &problems))?);
-    ensure!(!wishes.given.command.is_empty(), "{} has no `command`; add one, or give one after `--`", path.display());
-    Ok(wishes)
+    let file = file::parse(&files::read_text(path, &JOB_FILE)?, flags.kind);
+    let request = flags.merge(file.map_err(|problems| refusal(path, &problems))?);
+    let has_command = request.command.as_ref().is_some_and(|command| !command.is_empty());
+    ensure!(has_command, "{} has no `command`; add one, or give one after `--`", path.display());
+    Ok(request)
 }
 
 fn refusal(path: &Path, problems: &[Problem]) -> anyhow::Error {
     print::refusal(path, problems, "nothing was submitted")
 }
 
-/// A shell script, or any script with `#SBATCH` lines. Other programs find their modules beside them, so a copy of one
-/// would not run. `-- ./run.sh` is the way to run a script where it is.
+/// Reads the command's file if it is to be copied into the job: a shell script, or any script with `#SBATCH` lines.
+///
+/// Other programs find their modules beside them, so a copy would not run. `-- ./run.sh` runs a script in place.
 fn read_script(path: &Path, follows_dashes: bool) -> Result<Option<Vec<u8>>> {
     let has_ending =
         path.extension().is_some_and(|own| SCRIPT_ENDINGS.iter().any(|each| own.eq_ignore_ascii_case(each)));
@@ -129,25 +130,24 @@ fn read_script(path: &Path, follows_dashes: bool) -> Result<Option<Vec<u8>>> {
     Ok(is_wanted.then_some(script))
 }
 
-/// With the caller's folder, environment and umask, unless it wishes otherwise.
-fn here(mut wishes: Wishes) -> Result<Submission> {
-    let Submission { directory, output, error, .. } = &mut wishes.given;
-    [output, error].into_iter().flatten().for_each(expand_home);
-    let (caller, chdir) = (surroundings(), directory.take().map(absolute).transpose()?);
-    let mut chosen =
-        Choices { clean: wishes.clean_env == Some(true), directory: chdir.is_some(), ..Choices::default() };
-    let directory = Some(chdir.or(caller.directory).context(DIRECTORY_GONE)?);
-    warn_of_overridden(&wishes.env);
-    let mut variables = chosen.environment(&caller.environment, &[], &wishes.env).map_err(anyhow::Error::msg)?;
-    chosen.point_at(directory.as_ref(), &mut variables);
-    Ok(Submission { directory, environment: Some(variables), umask: caller.umask, chosen, ..wishes.into_submission() })
+/// Adds the caller's directory, environment and umask, where the request does not choose its own.
+fn inherit(mut request: JobRequest) -> Result<JobRequest> {
+    [&mut request.output, &mut request.error].into_iter().flatten().for_each(expand_home);
+    let (caller, chdir) = (surroundings(), request.directory.take().map(absolute).transpose()?);
+    request.chosen.directory = chdir.is_some();
+    request.directory = Some(chdir.or(caller.directory).context(DIRECTORY_GONE)?);
+    (request.environment, request.umask) = (Some(caller.environment), caller.umask);
+    warn_of_overridden(&request.env);
+    request.apply_env().map_err(anyhow::Error::msg)?;
+    request.environment.iter_mut().for_each(|variables| request.chosen.point_at(request.directory.as_ref(), variables));
+    Ok(request)
 }
 
 /// What a job inherits from this process.
 pub fn surroundings() -> Surroundings {
     let mut environment: Vec<(OsText, OsText)> =
         env::vars_os().map(|(name, value)| (name.into(), value.into())).collect();
-    // They are about the job that this command runs in.
+    // Inside a job, the SLURM_ variables describe that job and not the new one.
     if env::var_os("NEAP_JOB_ID").is_some() {
         let inherited = slurm::all_names();
         environment.retain(|(name, _)| inherited.iter().all(|each| each.as_bytes() != name.0));
@@ -169,7 +169,7 @@ pub fn warn_of_overridden(settings: &[Setting]) {
     }
 }
 
-/// No shell has read a job file, or `--output=~/log`.
+/// Expands `~`, which no shell has done in a job file or in `--output=~/log`.
 fn expand_home(path: &mut OsText) {
     if let Some(home) = env::home_dir().filter(|_| path.0 == b"~" || path.0.starts_with(b"~/")) {
         path.0.splice(..1, OsText::from(home.into_os_string()).0);

@@ -1,0 +1,298 @@
+//! The options of a job, each defined once.
+//!
+//! A field of [`JobRequest`] is a flag, a key of a job file, a field of the API and a part of the archived request. Its
+//! comment is its `--help` and its description in the OpenAPI file. To add an option:
+//!
+//! - If only the agent needs it, add it to [`TaskOptions`], and read it there as `program.options`.
+//! - Otherwise add it to [`JobRequest`], and to the scheduler's `admission/resolve.rs` and its inverse, `request_of`.
+//!   A test there fails until the option survives both.
+//!
+//! `submit`, `run` and `serve` all take a new option, and `update` and `rerun` do not, unless [`Purpose`] says otherwise.
+
+#[macro_use]
+mod define;
+#[cfg(feature = "flags")]
+pub mod flags;
+
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::environment::{self, Choices, Setting, Variables};
+use crate::ids::JobId;
+use crate::job::JobKind;
+use crate::program::Window;
+use crate::text::OsText;
+
+job_request! {
+    /// What a person asked of a job. An option that is left out takes its default.
+    #[schemars(extend("examples" = [
+        { "command": ["hostname"], "gpus": 1, "time": "1h", "array": "1-4%2" },
+        { "kind": "inference", "name": "llama", "command": ["serve"], "range": { "min_gpu": 1, "max_gpu": 2 } }
+    ]))]
+    pub struct JobRequest {
+        /// GPUs for each task [default: 0; for serve, 1]
+        #[arg(short, long, value_name = "N")]
+        pub gpus: Option<u32>,
+        /// Cores for each task [default: the policy's cores_per_gpu for each GPU, at least 1]
+        #[arg(short, long, value_name = "N")]
+        pub cores: Option<u32>,
+        /// Memory to reserve for each task [default: none]
+        #[arg(short, long = "memory", value_name = "SIZE", value_parser = crate::units::parse_size,
+            help = "Memory to reserve for each task: 512M, 16G [default: none]")]
+        pub memory_bytes: Option<u64>,
+        /// Only GPUs whose model has these whole words, in any letter case: a100, a100-80gb
+        #[arg(long, value_name = "TEXT")]
+        pub gpu_model: Option<String>,
+        /// Tasks, each on a node of its own [default: 1]
+        #[arg(short = 'N', long, value_name = "N")]
+        pub nodes: Option<u32>,
+        /// Only nodes with these labels: `ib,rack-1|rack-2` asks for ib and one of the two racks
+        #[arg(short = 'C', long, value_name = "LABELS", value_parser = flags::checked(crate::labels::parse_constraint))]
+        pub constraint: Option<String>,
+        /// The time limit: 90s, 6h, 1h30m, 6:00:00, 2-00:00:00 [default: none]
+        #[arg(short, long, value_name = "DURATION", value_parser = flags::duration)]
+        pub time: Option<String>,
+        /// The time from SIGTERM to SIGKILL [default: 30s]
+        #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
+        pub grace: Option<String>,
+
+        /// A name to show [default: the program's]
+        #[arg(long)]
+        pub name: Option<String>,
+        /// The bank to charge [default: the user's first]
+        #[arg(long)]
+        pub bank: Option<String>,
+        /// Submit as this user; for administrators
+        #[arg(long)]
+        pub user: Option<String>,
+        /// The queue [default: the policy's default queue, if it has one]
+        #[arg(short, long)]
+        pub queue: Option<String>,
+        /// Give up this many points of priority [default: 0]
+        #[arg(long, value_name = "N")]
+        pub nice: Option<u32>,
+
+        /// May borrow beyond the bank's quota, and is stopped and queued again when guaranteed work needs the room
+        #[arg(long)]
+        pub preemptible: Option<bool>,
+        /// Run it again from the start if its node is lost or reboots. Two attempts never overlap
+        #[arg(long)]
+        pub requeue: Option<bool>,
+        /// Run it again, up to N times, if it fails [default: 0]
+        #[arg(long, value_name = "N")]
+        pub retries: Option<u32>,
+        /// Before the time limit, a preemption or a pause, send this to each process that handles it: USR1@60s
+        #[arg(long, value_name = "SIGNAL@TIME", value_parser = flags::checked(str::parse::<crate::warning::Warning>))]
+        pub signal: Option<String>,
+        /// A job for each index, in NEAP_ARRAY_INDEX: 1-100, 1,4,9 or 0-90:10. End with %8 to run 8 at a time
+        #[arg(short, long, value_name = "INDICES", value_parser = flags::checked(str::parse::<crate::array::Array>))]
+        pub array: Option<String>,
+        /// Start once these jobs have succeeded, and be cancelled if one does not
+        #[arg(long, value_name = "JOB,...", value_delimiter = ',', value_parser = flags::job_name)]
+        pub after: Vec<JobName>,
+        /// Start once these jobs have ended, in any way
+        #[arg(long, value_name = "JOB,...", value_delimiter = ',', value_parser = flags::job_name)]
+        pub after_any: Vec<JobName>,
+        /// Start once these jobs have failed or been cancelled, and be cancelled if one succeeds
+        #[arg(long, value_name = "JOB,...", value_delimiter = ',', value_parser = flags::job_name)]
+        pub after_failure: Vec<JobName>,
+
+        #[command(flatten)]
+        pub range: RangeRequest,
+        #[command(flatten)]
+        pub serving: ServingRequest,
+
+        /// Variables to set, each a name and a value. One whose value is `null` keeps its inherited value
+        #[arg(short, long, value_name = "NAME=VALUE", value_parser = flags::variable(),
+            help = "Set a variable, or with NAME alone keep yours under --clean-env. May be repeated")]
+        pub env: Vec<Setting>,
+        /// Of your environment, keep only HOME, USER, LOGNAME, SHELL, LANG and TERM, with the system's PATH
+        #[arg(long)]
+        pub clean_env: Option<bool>,
+        /// The working directory, as an absolute path [default: the user's home]
+        #[arg(short = 'D', long = "chdir", value_name = "DIR", value_parser = flags::path(),
+            help = "The working directory [default: this one]")]
+        pub directory: Option<OsText>,
+
+        // These have no flag of their own. The command line fills them in.
+        #[arg(skip)]
+        pub kind: JobKind,
+        /// The program and its arguments, which no shell reads
+        #[arg(skip)]
+        pub command: Option<Vec<OsText>>,
+        /// A script's text. The first word of `command` is then only its name
+        #[arg(skip)]
+        pub script: Option<OsText>,
+        /// The whole environment, as names and values [default: a PATH, and the user's HOME and the like]
+        #[arg(skip)]
+        pub environment: Option<Variables>,
+        /// Which parts of `environment` and `directory` were asked for. The rest counts as inherited
+        #[arg(skip)]
+        pub chosen: Choices,
+        #[arg(skip)]
+        pub umask: Option<u32>,
+        /// Run the command on a terminal of this size, as the session `main`
+        #[arg(skip)]
+        pub terminal: Option<Window>,
+        /// With `terminal`, stop the job once its client has been silent for this long [default: 1m]
+        #[arg(skip)]
+        pub hang_up_after: Option<String>,
+        /// The submitter will follow the output as the reader `run`, so each task waits for that reader
+        #[arg(skip)]
+        pub attached: bool,
+    }
+
+    /// The options that reach the agent as they were given. They are fields of [`JobRequest`] too.
+    pub struct TaskOptions {
+        /// Append the output to this file: %j is the job, %A its array, %a its index, %x its name, %r the rank
+        #[arg(short, long, value_name = "PATTERN", value_parser = flags::file_pattern())]
+        pub output: Option<OsText>,
+        /// Append standard error to this file [default: with --output]
+        #[arg(long, value_name = "PATTERN", value_parser = flags::file_pattern())]
+        pub error: Option<OsText>,
+    }
+}
+
+options! {
+    /// An inference job's minimum and maximum, each in GPUs or in replicas.
+    #[derive(Copy)]
+    #[serde(deny_unknown_fields)]
+    #[cfg_attr(feature = "flags", group(id = "range"))]
+    pub struct RangeRequest {
+        /// The guaranteed GPUs, a multiple of a replica's [for serve, the default is one replica]
+        #[arg(long, value_name = "N", conflicts_with = "min_replicas")]
+        pub min_gpu: Option<u32>,
+        /// The most GPUs to grow into [for serve, the default is the minimum]
+        #[arg(long, value_name = "N", conflicts_with = "max_replicas")]
+        pub max_gpu: Option<u32>,
+        /// The minimum in replicas: the form for --gpus 0
+        #[arg(long, value_name = "N")]
+        pub min_replicas: Option<u32>,
+        /// The maximum in replicas
+        #[arg(long, value_name = "N")]
+        pub max_replicas: Option<u32>,
+    }
+}
+
+options! {
+    /// How an inference job is served. In an update, an empty `ready` or a `target_concurrency` of 0 turns it off.
+    #[serde(deny_unknown_fields)]
+    #[cfg_attr(feature = "flags", group(id = "serving"))]
+    pub struct ServingRequest {
+        /// A replica gets requests only while this path answers 200 [default: while it listens on $PORT]
+        #[arg(long, value_name = "PATH")]
+        pub ready: Option<String>,
+        /// Under --ready, restart a replica that has not been ready by then. It also ends a rollout [default: 20m]
+        #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
+        pub startup_limit: Option<String>,
+        /// Under --ready, restart a replica that was ready, and has not been for this long [default: 1m]
+        #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
+        pub unready_limit: Option<String>,
+        /// The longest that SIGTERM waits for a replica's requests in flight [default: 30s]
+        #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
+        pub drain: Option<String>,
+        /// The longest that a request waits for a ready replica, before it gets 503 [default: 1m]
+        #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
+        pub max_wait: Option<String>,
+        /// Let anyone who can reach the gateway use it, without a token
+        #[arg(long)]
+        pub public: Option<bool>,
+        /// Open this path of a public model server, and what is below it, to others. Repeat it for more
+        /// [default: inference routes only]
+        #[arg(long, value_name = "PATH")]
+        pub expose: Option<Vec<String>>,
+        /// Have one replica for every N requests in flight, within the range [default: as many as there is room for]
+        #[arg(long, value_name = "N")]
+        pub target_concurrency: Option<u32>,
+        /// Under --target-concurrency, give replicas back once the load has been lower for this long [default: 2m]
+        #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
+        pub cooldown: Option<String>,
+    }
+}
+
+/// What a request is for. Each purpose takes only some of the options.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Submit(JobKind),
+    Update,
+    Rerun,
+}
+
+impl Purpose {
+    /// Whether it takes this field of [`JobRequest`].
+    pub fn takes(self, field: &str) -> bool {
+        match field {
+            "gpus" | "cores" | "memory_bytes" | "gpu_model" | "grace" | "env" => true,
+            "time" => self != Self::Submit(JobKind::Inference),
+            "nice" | "command" | "directory" | "environment" | "clean_env" | "umask" => self != Self::Rerun,
+            "range" | "serving" => matches!(self, Self::Submit(JobKind::Inference) | Self::Update),
+            "nodes" | "preemptible" | "requeue" | "retries" | "signal" | "array" | "after" | "after_any"
+            | "after_failure" => self == Self::Submit(JobKind::Training),
+            _ => matches!(self, Self::Submit(_)),
+        }
+    }
+
+    /// Refuses an update or a rerun that gives an option which it cannot change.
+    pub fn check(self, request: &JobRequest) -> Result<(), String> {
+        match request.given().find(|field| !self.takes(field)) {
+            Some(field) => Err(format!("`{field}` cannot be changed; leave it out, or submit a new job")),
+            None => Ok(()),
+        }
+    }
+}
+
+/// An id, an element of an array like `7_3`, or an unfinished inference job's name.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "a job's id or name")]
+pub enum JobName {
+    Id(JobId),
+    Text(String),
+}
+
+impl fmt::Display for JobName {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Id(id) => id.fmt(formatter),
+            Self::Text(text) => text.fmt(formatter),
+        }
+    }
+}
+
+impl JobRequest {
+    /// Merges two requests: each option comes from `self` if it is given there, and otherwise from `base`.
+    ///
+    /// Flags go over a job file, and that over `#SBATCH` lines. An update or a rerun goes over the job's own request.
+    pub fn merge(mut self, mut base: Self) -> Self {
+        // Variables add up, and the last for a name wins.
+        self.env.splice(..0, base.env.drain(..));
+        // The following options only make sense together, so each group comes from one side.
+        if self.command.is_some() {
+            base.script = None;
+        }
+        if !(self.after.is_empty() && self.after_any.is_empty() && self.after_failure.is_empty()) {
+            (base.after, base.after_any, base.after_failure) = Default::default();
+        }
+        if self.range.min_gpu.or(self.range.min_replicas).is_some() {
+            (base.range.min_gpu, base.range.min_replicas) = (None, None);
+        }
+        if self.range.max_gpu.or(self.range.max_replicas).is_some() {
+            (base.range.max_gpu, base.range.max_replicas) = (None, None);
+        }
+        self.range = self.range.or(base.range);
+        self.serving = self.serving.or(base.serving.clone());
+        self.or(base)
+    }
+
+    /// Applies `env` and `clean_env` to `environment`, and records them in `chosen`.
+    pub fn apply_env(&mut self) -> Result<(), String> {
+        if self.env.is_empty() && self.clean_env.is_none() {
+            return Ok(());
+        }
+        self.chosen.clean = self.clean_env.take().unwrap_or(self.chosen.clean);
+        let inherited = self.environment.take().unwrap_or_else(|| environment::cleaned(&[]));
+        self.environment = Some(self.chosen.environment(&inherited, &inherited, &std::mem::take(&mut self.env))?);
+        Ok(())
+    }
+}

@@ -1,0 +1,184 @@
+//! A job's own request, as `neap rerun` and `neap update` start from it and the archive stores it.
+
+use neap_protocol::api::{JobDetail, Rerun};
+use neap_spec::array::Array;
+use neap_spec::environment::{self, Choices};
+use neap_spec::ids::JobId;
+use neap_spec::is_default;
+use neap_spec::job::{JobKind, Work};
+use neap_spec::program::Program;
+use neap_spec::request::{JobRequest, Purpose, RangeRequest, ServingRequest};
+use neap_spec::states::JobState;
+use neap_spec::units::format_duration;
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::program::check_choices;
+use crate::refusal::Refusal;
+use crate::state::State;
+
+/// A job's request in the archive. An element has none there, since its array's serves.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StoredRequest {
+    pub job: JobId,
+    #[serde(rename = "submission", deserialize_with = "ignoring_unknown_options")]
+    pub request: JobRequest,
+    /// The request leaves out the options that were left to the policy. Release 3afa9a4 stored every value.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_as_asked: bool,
+    /// The environment has lost its inherited variables, and has only those that the job chose.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_forgotten: bool,
+}
+
+/// The API refuses an unknown option, but the archive may hold one from a later release.
+fn ignoring_unknown_options<'de, D: Deserializer<'de>>(deserializer: D) -> Result<JobRequest, D::Error> {
+    // A flattened struct is shown only the fields that it knows.
+    #[derive(Default, Deserialize)]
+    struct Known<T> {
+        #[serde(flatten)]
+        options: T,
+    }
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct Stored {
+        range: Known<RangeRequest>,
+        serving: Known<ServingRequest>,
+        #[serde(flatten)]
+        rest: JobRequest,
+    }
+    let Stored { range, serving, rest } = Stored::deserialize(deserializer)?;
+    Ok(JobRequest { range: range.options, serving: serving.options, ..rest })
+}
+
+pub fn stored_request(state: &State, id: JobId) -> StoredRequest {
+    let has_forgotten = state.array_or_self(&state.jobs()[&id]).spec.program.has_forgotten;
+    StoredRequest { job: id, request: request_of(state, id), is_as_asked: true, has_forgotten }
+}
+
+/// The inverse of `resolve`: the request that gives the job as it is now, without its dependencies.
+///
+/// A job in memory keeps only its spec, which records the options that were left to the policy. A copy of the request
+/// would double a job's size, and every update would have to keep the two in step.
+pub fn request_of(state: &State, id: JobId) -> JobRequest {
+    let job = &state.jobs()[&id];
+    let (spec, shape, defaults) = (&job.spec, &job.spec.shape, state.defaults_of(&job.spec));
+    let program = Program::clone(&state.array_or_self(job).spec.program);
+    let own_labels = shape.constraint.iter().filter(|label| !defaults.labels.contains(label));
+    let common = JobRequest {
+        name: Some(spec.name.clone()),
+        user: Some(spec.association.user.to_string()),
+        bank: (!defaults.bank).then(|| spec.association.bank.to_string()),
+        queue: spec.queue.as_deref().filter(|_| !defaults.queue).map(str::to_owned),
+        nice: nonzero(spec.nice),
+        gpus: Some(shape.gpus),
+        cores: (!defaults.cores).then_some(shape.cores),
+        memory_bytes: nonzero(shape.memory),
+        gpu_model: shape.gpu_model.as_deref().map(str::to_owned),
+        constraint: nonzero(own_labels.map(String::as_str).collect::<Vec<_>>().join(",")),
+        grace: (!defaults.grace).then(|| format_duration(spec.grace)),
+        command: Some(program.command),
+        script: program.script,
+        directory: program.directory,
+        environment: program.environment.as_deref().cloned(),
+        chosen: program.chosen,
+        umask: program.umask,
+        ..program.options.into()
+    };
+    match spec.work {
+        Work::Training { nodes, preemptible, time_limit } => JobRequest {
+            nodes: Some(nodes),
+            time: time_limit.filter(|_| !defaults.time).map(format_duration),
+            preemptible: nonzero(preemptible),
+            requeue: nonzero(spec.lease.is_some()),
+            retries: nonzero(spec.retries),
+            array: spec.array.as_ref().map(ToString::to_string),
+            signal: program.warning.map(|warning| warning.to_string()),
+            terminal: program.terminal.map(|terminal| terminal.window),
+            ..common
+        },
+        Work::Inference(range) => {
+            let (serving, probe) = (&spec.serving, &spec.serving.probe);
+            let serving = ServingRequest {
+                ready: probe.path.clone(),
+                startup_limit: Some(format_duration(probe.startup_limit)),
+                unready_limit: probe.path.as_ref().map(|_| format_duration(probe.unready_limit)),
+                drain: (!defaults.drain).then(|| format_duration(serving.drain)),
+                max_wait: Some(format_duration(serving.max_wait)),
+                public: nonzero(serving.public),
+                expose: nonzero(serving.expose.clone()),
+                target_concurrency: serving.target_concurrency,
+                cooldown: serving.target_concurrency.map(|_| format_duration(serving.cooldown)),
+            };
+            let (min_replicas, max_replicas) = (Some(range.min), Some(range.max));
+            let range = RangeRequest { min_replicas, max_replicas, ..RangeRequest::default() };
+            JobRequest { kind: JobKind::Inference, range, serving, ..common }
+        }
+    }
+}
+
+/// `None` for zero, false or empty.
+fn nonzero<T: Default + PartialEq>(value: T) -> Option<T> {
+    Some(value).filter(|value| !is_default(value))
+}
+
+/// For a request from release 3afa9a4, takes cores that equal today's default to be a default.
+pub fn guess_defaults(state: &State, stored: &mut StoredRequest) {
+    let JobRequest { gpus, cores, .. } = &mut stored.request;
+    cores.take_if(|cores| !stored.is_as_asked && *cores == state.default_cores(gpus.unwrap_or(0)));
+}
+
+impl StoredRequest {
+    /// Removes the inherited variables, which may hold the user's keys.
+    pub fn forget_inherited(&mut self) {
+        let JobRequest { environment, chosen, .. } = &mut self.request;
+        let own = environment.as_ref().map(|all| chosen.without_inherited(all));
+        self.has_forgotten |= own != *environment;
+        *environment = own;
+    }
+
+    /// Returns the request for a new run. `detail` describes this job, or the one element of it that is to run.
+    pub fn rerun(self, detail: &JobDetail, mut asked: Rerun) -> Result<JobRequest, Refusal> {
+        let (mut request, job) = (self.request, &detail.job);
+        Purpose::Rerun.check(&asked.request).map_err(Refusal::Invalid)?;
+        let (label, env) = (job.label(), std::mem::take(&mut asked.request.env));
+        let only = detail.unsuccessful.as_ref().filter(|_| asked.failed);
+        if !job.state.is_finished() && only.is_none() {
+            let remedy = "wait for it to end, or cancel it";
+            return Err(Refusal::Conflict(format!(
+                "job {label} is {}, and would run twice at once; {remedy}",
+                job.state
+            )));
+        }
+        if request.terminal.is_some() {
+            return Err(Refusal::Conflict(format!("job {label} had a terminal; start another with `neap run --pty`")));
+        }
+        if asked.failed && job.state == JobState::Succeeded {
+            return Err(Refusal::Conflict(format!(
+                "job {label} succeeded; to run it again anyway, leave out --failed"
+            )));
+        }
+        if let Some(element) = job.element {
+            request.array = Some(element.index.to_string());
+        } else if let Some(indices) = only {
+            let parse = |text: &str| text.parse::<Array>().map_err(Refusal::Invalid);
+            let indices = parse(indices)?.indices;
+            let whole = parse(request.array.as_deref().unwrap_or_default())?;
+            request.array = Some(Array { indices, ..whole }.to_string());
+        }
+        if self.has_forgotten || !env.is_empty() {
+            check_choices(env.len()).map_err(Refusal::Invalid)?;
+            let JobRequest { environment, chosen, directory, .. } = &mut request;
+            let earlier = environment.take().unwrap_or_else(|| environment::cleaned(&[]));
+            let inherited = match (&asked.caller, self.has_forgotten) {
+                (Some(caller), true) => caller.environment.clone(),
+                (None, true) => return Err(Refusal::Forgotten(job.id)),
+                (_, false) => earlier.clone(),
+            };
+            let mut variables = chosen.environment(&inherited, &earlier, &env).map_err(Refusal::Invalid)?;
+            // The job keeps its directory, wherever the caller is now.
+            Choices { directory: true, ..chosen.clone() }.point_at(directory.as_ref(), &mut variables);
+            *environment = Some(variables);
+        }
+        Ok(asked.request.merge(request))
+    }
+}

@@ -1,0 +1,244 @@
+//! Resolves a [`JobRequest`] against the policy into a [`JobSpec`]. `rerun::request_of` is the inverse.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use neap_policy::Queue;
+use neap_spec::array::Array;
+use neap_spec::capability::Capabilities;
+use neap_spec::ids::{check_label, check_model_name};
+use neap_spec::job::{Defaults, Dependency, Ending, JobKind, JobSpec, ReplicaRange, Shape, Work};
+use neap_spec::labels::parse_constraint;
+use neap_spec::request::{JobName, JobRequest, RangeRequest, ServingRequest};
+use neap_spec::serving::Serving;
+use neap_spec::text::counted;
+use neap_spec::units::{format_duration, format_size, parse_duration};
+
+use super::program::{name_after, resolve_program};
+use super::serving::resolve_serving;
+use crate::refusal::Refusal;
+use crate::state::State;
+
+const DEFAULT_GRACE: Duration = Duration::from_secs(30);
+/// In bytes. Every view of an array lists its indices.
+const MAX_INDICES_LENGTH: usize = 64 << 10;
+/// In bytes, over all of an array's elements. Each has a copy of the constraint, in memory and in every snapshot.
+const MAX_CONSTRAINTS_SIZE: usize = 16 << 20;
+const MAX_DEPENDENCIES: usize = 1000;
+
+/// Checks every option, and fills in the defaults.
+pub fn resolve(state: &State, user: &str, request: JobRequest) -> Result<JobSpec, Refusal> {
+    check_label("a user's name", user).map_err(Refusal::Invalid)?;
+    let association = state.policy().association(user, request.bank.as_deref()).map_err(Refusal::Conflict)?;
+    let queue = state.policy().queue_for(&association.bank, request.queue.as_deref()).map_err(Refusal::Conflict)?;
+    let mut shape = resolve_shape(state, &request).map_err(Refusal::Invalid)?;
+    let mut work = work(&request, &shape).map_err(Refusal::Invalid)?;
+    let own_labels = shape.constraint.clone();
+    if let Some((name, queue)) = queue {
+        join_queue(name, queue, &mut shape, &mut work).map_err(Refusal::Conflict)?;
+    }
+    let labels: Vec<String> = shape.constraint.iter().filter(|each| !own_labels.contains(each)).cloned().collect();
+    let defaults = Defaults {
+        bank: request.bank.is_none(),
+        queue: request.queue.is_none(),
+        cores: request.cores.is_none(),
+        time: request.time.is_none(),
+        grace: request.grace.is_none(),
+        drain: request.serving.drain.is_none(),
+        labels: labels.into(),
+    };
+    let grace = within_max_grace(state, "--grace", request.grace.as_deref(), DEFAULT_GRACE)?;
+    let serving = match request.kind {
+        JobKind::Inference => resolve_serving(state, &request.serving, &Serving::default())?,
+        JobKind::Training => Serving::default(),
+    };
+    let lease = (request.requeue == Some(true)).then_some(state.policy().scheduling.node_lost_after);
+    let after = resolve_after(state, &request)?;
+    let array = request.array.as_deref().map(str::parse).transpose().map_err(Refusal::Invalid)?.map(Arc::new);
+    array.iter().try_for_each(|array: &Arc<Array>| check_array(array, &shape)).map_err(Refusal::Invalid)?;
+    let (kind, name) = (request.kind, request.name.clone());
+    let (nice, retries) = (request.nice.unwrap_or(0), request.retries.unwrap_or(0));
+    let program = resolve_program(request, work).map_err(Refusal::Invalid)?;
+    shape.capabilities = Capabilities::required_by(&program);
+    let name = name.unwrap_or_else(|| name_after(&program));
+    match kind {
+        JobKind::Training => check_label("a job's name", &name),
+        JobKind::Inference => check_model_name(&name),
+    }
+    .map_err(Refusal::Invalid)?;
+    Ok(JobSpec {
+        name,
+        association,
+        shape,
+        work,
+        grace,
+        program: Arc::new(program),
+        lease,
+        serving: serving.into(),
+        queue: queue.map(|(name, _)| name.into()),
+        nice,
+        retries,
+        after,
+        array,
+        element: None,
+        defaults: Some(defaults),
+    })
+}
+
+fn resolve_after(state: &State, request: &JobRequest) -> Result<Vec<Dependency>, Refusal> {
+    let JobRequest { after, after_any, after_failure, .. } = request;
+    check_dependencies(request)?;
+    let mut dependencies = BTreeSet::new();
+    for (names, on) in [(after, Ending::Success), (after_any, Ending::Any), (after_failure, Ending::Failure)] {
+        for name in names {
+            let job = match (name, state.find_job(&name.to_string())) {
+                (JobName::Id(_), Err(Refusal::Retired(job))) => job,
+                (_, found) => found?,
+            };
+            dependencies.insert(Dependency { job, on });
+        }
+    }
+    Ok(dependencies.into_iter().collect())
+}
+
+pub fn resolve_shape(state: &State, request: &JobRequest) -> Result<Shape, String> {
+    let gpus = request.gpus.unwrap_or((request.kind == JobKind::Inference).into());
+    let cores = request.cores.unwrap_or(state.default_cores(gpus));
+    if cores == 0 {
+        return Err("a task needs at least 1 core; raise --cores, or leave it out".to_owned());
+    }
+    if let Some(model) = &request.gpu_model {
+        check_label("--gpu-model", model)?;
+        if gpus == 0 {
+            return Err("--gpu-model is given, but no GPU is asked for; add --gpus".to_owned());
+        }
+    }
+    let gpu_model = request.gpu_model.as_ref().map(|model| model.to_lowercase().into());
+    let constraint = request.constraint.as_deref().map(parse_constraint).transpose()?.unwrap_or_default();
+    Ok(Shape { gpus, cores, memory: request.memory_bytes.unwrap_or(0), gpu_model, constraint, ..Shape::default() })
+}
+
+/// Parses `--grace` or `--drain`, which the policy caps at `max_grace`.
+pub fn within_max_grace(
+    state: &State,
+    flag: &str,
+    asked: Option<&str>,
+    default: Duration,
+) -> Result<Duration, Refusal> {
+    let most = state.policy().scheduling.max_grace;
+    match asked.map(parse_duration).transpose().map_err(Refusal::Invalid)? {
+        None => Ok(default.min(most)),
+        Some(grace) if grace <= most => Ok(grace),
+        Some(grace) => Err(Refusal::Conflict(format!(
+            "max_grace is {}, and this job asks for {}; lower {flag}",
+            format_duration(most),
+            format_duration(grace)
+        ))),
+    }
+}
+
+fn check_array(array: &Array, shape: &Shape) -> Result<(), String> {
+    if array.to_string().len() > MAX_INDICES_LENGTH {
+        let most = format_size(MAX_INDICES_LENGTH as u64);
+        return Err(format!("these indices take over {most} to list; use ranges, or several arrays"));
+    }
+    let constraint: usize = shape.constraint.iter().map(String::len).sum();
+    if constraint.saturating_mul(array.indices.count() as usize) > MAX_CONSTRAINTS_SIZE {
+        return Err("--constraint is too long for so large an array; shorten it, or submit fewer".to_owned());
+    }
+    Ok(())
+}
+
+pub fn check_dependencies(JobRequest { after, after_any, after_failure, .. }: &JobRequest) -> Result<(), Refusal> {
+    if after.len() + after_any.len() + after_failure.len() > MAX_DEPENDENCIES {
+        let remedy = "make those jobs an array, and wait for that";
+        return Err(Refusal::Invalid(format!("a job may wait for {MAX_DEPENDENCIES} others; {remedy}")));
+    }
+    Ok(())
+}
+
+/// Applies a queue's labels and default time, and checks its kind and `max_time`.
+pub fn join_queue(name: &str, queue: &Queue, shape: &mut Shape, work: &mut Work) -> Result<(), String> {
+    let kind = if matches!(work, Work::Inference(_)) { JobKind::Inference } else { JobKind::Training };
+    if let Some(only) = queue.kind.filter(|&only| only != kind) {
+        let only = if only == JobKind::Inference { "inference" } else { "training" };
+        return Err(format!("the queue {name} takes only {only}; choose another --queue"));
+    }
+    shape.constraint.extend(queue.labels.iter().cloned());
+    shape.constraint.sort();
+    shape.constraint.dedup();
+    let (time, remedy) = match work {
+        Work::Training { time_limit, .. } => {
+            *time_limit = time_limit.or(queue.default_time).or(queue.max_time);
+            (*time_limit, "lower --time, or choose another --queue")
+        }
+        Work::Inference(_) => (None, "choose a --queue that has no max_time"),
+    };
+    match queue.max_time.filter(|&most| time.is_none_or(|time| time > most)) {
+        None => Ok(()),
+        Some(most) => {
+            let asked = time.map_or("inference never ends".to_owned(), |time| {
+                format!("this job asks for {}", format_duration(time))
+            });
+            Err(format!("max_time in the queue {name} is {}, and {asked}; {remedy}", format_duration(most)))
+        }
+    }
+}
+
+fn work(request: &JobRequest, shape: &Shape) -> Result<Work, String> {
+    let [preemptible, requeue] = [request.preemptible, request.requeue].map(|flag| flag == Some(true));
+    if request.kind == JobKind::Inference {
+        if request.nodes.is_some() || request.time.is_some() || preemptible || requeue {
+            return Err("nodes, time, preemptible and requeue are for training; leave them out here".to_owned());
+        }
+        if request.array.is_some() || request.retries > Some(0) {
+            return Err("array and retries are for training; leave them out here".to_owned());
+        }
+        return resolve_range(request.range, shape).map(Work::Inference);
+    }
+    if request.range != RangeRequest::default() {
+        return Err("a range is for inference; leave it out of a training job".to_owned());
+    }
+    if request.serving != ServingRequest::default() {
+        return Err("serving is for inference; leave it out of a training job".to_owned());
+    }
+    let nodes = request.nodes.unwrap_or(1);
+    let time_limit = request.time.as_deref().map(parse_time_limit).transpose()?;
+    if nodes == 0 {
+        return Err("a job needs at least 1 node; raise --nodes".to_owned());
+    }
+    Ok(Work::Training { nodes, preemptible, time_limit })
+}
+
+pub fn parse_time_limit(text: &str) -> Result<Duration, String> {
+    let limit = Some(parse_duration(text)?).filter(|limit| !limit.is_zero());
+    limit.ok_or_else(|| "a time limit of 0 would stop the job at once; leave out --time for no limit".to_owned())
+}
+
+/// The minimum defaults to one replica, and the maximum to the minimum.
+pub fn resolve_range(asked: RangeRequest, shape: &Shape) -> Result<ReplicaRange, String> {
+    let replicas = |end: &str, gpus: Option<u32>, replicas: Option<u32>| match (gpus, shape.gpus) {
+        (None, _) => Ok(replicas),
+        _ if replicas.is_some() => Err(format!("give --{end}-gpu or --{end}-replicas, not both")),
+        (Some(_), 0) => Err(format!("this job's replicas have no GPU; use --{end}-replicas in place of --{end}-gpu")),
+        (Some(gpus), each) if gpus % each == 0 => Ok(Some(gpus / each)),
+        (Some(gpus), each) => Err(format!("--{end}-gpu is {gpus}, and must be a multiple of a replica's {each} GPUs")),
+    };
+    let min = replicas("min", asked.min_gpu, asked.min_replicas)?.unwrap_or(1);
+    let max = replicas("max", asked.max_gpu, asked.max_replicas)?.unwrap_or(min);
+    let in_gpus = asked.min_gpu.or(asked.max_gpu).is_some();
+    let shown = |replicas: u32| match in_gpus {
+        true => counted(u64::from(replicas) * u64::from(shape.gpus), "GPU"),
+        false => counted(replicas, "replica"),
+    };
+    if max < min {
+        return Err(format!("the maximum, {}, is below the minimum, {}; raise it", shown(max), shown(min)));
+    }
+    if max == 0 {
+        return Err(
+            "a maximum of 0 would never run a replica; give a higher one, with --max-gpu or --max-replicas".to_owned()
+        );
+    }
+    Ok(ReplicaRange { min, max })
+}

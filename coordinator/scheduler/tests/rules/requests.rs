@@ -1,0 +1,81 @@
+//! A job's request survives being resolved and archived, so that `neap rerun` asks for the same again.
+
+use std::collections::BTreeSet;
+
+use neap_policy::Policy;
+use neap_protocol::api::{Rerun, Update};
+use neap_protocol::codec;
+use neap_scheduler::{Refusal, StoredRequest, stored_request, view};
+use neap_spec::request::{JobRequest, ServingRequest, TaskOptions};
+use serde_json::{Value, json};
+
+use crate::world::World;
+
+/// The options that a second run must not inherit, or that are folded into `environment`.
+const NOT_KEPT: [&str; 7] = ["after", "after_any", "after_failure", "attached", "hang_up_after", "env", "clean_env"];
+
+fn cluster() -> World {
+    let mut world = World::default();
+    let node = world.add_node(&["H100"; 2], 64, 64);
+    world.nodes.get_mut(&node).unwrap().hardware.labels = vec!["ib".to_owned()];
+    world.scheduler.set_policy(Policy::parse("[[queue]]\nname = 'short'\ndefault_time = '1h'").unwrap());
+    world.settle(|_| false);
+    world
+}
+
+fn request(options: Value) -> JobRequest {
+    let common = json!({ "name": "work", "user": "ada", "gpus": 1, "command": ["work"] });
+    serde_json::from_value::<JobRequest>(options).unwrap().merge(serde_json::from_value(common).unwrap())
+}
+
+#[test]
+fn every_option_comes_back_as_it_was_asked_and_no_default_is_added() {
+    let requests = [
+        json!({ "nodes": 1, "queue": "short" }),
+        json!({ "nodes": 1, "terminal": { "rows": 24, "columns": 80 } }),
+        json!({
+            "nodes": 1, "cores": 3, "memory_bytes": 5, "gpu_model": "h100", "time": "2h", "grace": "9s", "bank": "default",
+            "nice": 7, "preemptible": true, "requeue": true, "retries": 2, "signal": "USR1@1m", "array": "1-4%2",
+            "constraint": "ib", "directory": "/data", "script": "true", "umask": 63, "output": "o", "error": "e",
+            "environment": [["A", "1"]], "chosen": { "set": ["A"] },
+        }),
+        json!({
+            "kind": "inference", "range": { "min_replicas": 1, "max_replicas": 2 },
+            "serving": {
+                "ready": "/health", "startup_limit": "1m", "unready_limit": "2m", "drain": "3m", "max_wait": "4m",
+                "public": true, "expose": ["/metrics"], "target_concurrency": 5, "cooldown": "6m",
+            },
+        }),
+    ];
+    let mut tried: BTreeSet<&str> = NOT_KEPT.iter().chain(TaskOptions::FIELDS).copied().collect();
+    for asked in requests.map(request) {
+        let mut scheduler = cluster().scheduler;
+        let job = scheduler.submit("ada", asked.clone()).unwrap();
+        let stored: StoredRequest = codec::decode(&codec::encode(&stored_request(scheduler.state(), job))).unwrap();
+        assert_eq!(stored.request, asked);
+        tried.extend(asked.given().chain(asked.serving.given()));
+    }
+    let untried = JobRequest::FIELDS.iter().chain(ServingRequest::FIELDS).find(|field| !tried.contains(*field));
+    assert_eq!(untried, None, "add this option to a request above");
+}
+
+#[test]
+fn the_archive_accepts_an_option_that_the_api_refuses() {
+    for options in [json!({ "gpus": 2, "later": 1 }), json!({ "gpus": 2, "serving": { "later": 1 } })] {
+        assert!(serde_json::from_value::<JobRequest>(options.clone()).is_err());
+        assert!(serde_json::from_value::<Update>(options.clone()).is_err());
+        let stored: StoredRequest = codec::decode(&codec::encode(&json!({ "job": 1, "submission": options }))).unwrap();
+        assert_eq!(stored.request, JobRequest { gpus: Some(2), ..JobRequest::default() });
+    }
+}
+
+#[test]
+fn an_option_that_an_update_or_a_rerun_cannot_change_is_refused_by_name() {
+    let mut world = cluster();
+    let job = world.scheduler.submit("ada", request(json!({ "kind": "inference" }))).unwrap();
+    let change = JobRequest { user: Some("root".to_owned()), ..JobRequest::default() };
+    let refusal = Refusal::Invalid("`user` cannot be changed; leave it out, or submit a new job".to_owned());
+    assert_eq!(world.scheduler.update(job, &change.clone().into()), Err(refusal.clone()));
+    let (state, rerun) = (world.scheduler.state(), Rerun { request: change, ..Rerun::default() });
+    assert_eq!(stored_request(state, job).rerun(&view::job_detail(state, job), rerun), Err(refusal));
+}
