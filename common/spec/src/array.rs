@@ -12,7 +12,7 @@ use crate::ids::JobId;
 /// Every element is a job in the coordinator's memory, and in each snapshot.
 const MOST_ELEMENTS: usize = 100_000;
 
-/// A job's place in its array.
+/// The array that a job belongs to, and its index there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Element {
     pub array: JobId,
@@ -41,7 +41,7 @@ pub struct Array {
     pub at_once: Option<u32>,
 }
 
-/// Rising, with no repeats.
+/// A set of indices, in ascending order.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Indices(Vec<Run>);
 
@@ -74,7 +74,7 @@ impl Indices {
         self.0.iter().map(|run| (run.last - run.first) / run.step + 1).sum()
     }
 
-    /// An array's elements have the ids that follow its own.
+    /// Returns an element's id. An array's elements have the ids that follow its own.
     pub fn job_of(&self, Element { array, index }: Element) -> Option<JobId> {
         self.iter().position(|each| each == index).map(|before| JobId(array.0 + 1 + before as u64))
     }

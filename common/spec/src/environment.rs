@@ -1,6 +1,7 @@
 //! A job's variables and folder: what its owner chose, and what it merely inherited from their shell.
 //!
-//! An update keeps the first and renews the second. The second holds people's keys, so it is forgotten soon after the job.
+//! An update keeps the chosen variables and renews the inherited ones. Those may hold people's keys, so they are deleted
+//! soon after the job ends.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -13,26 +14,28 @@ const KEPT_WHEN_CLEAN: [&str; 6] = ["HOME", "USER", "LOGNAME", "SHELL", "LANG", 
 
 pub type Variables = Vec<(OsText, OsText)>;
 
-/// One `--env`. Without a value, it keeps the caller's.
+/// One `--env`: a name and a value. Without a value, the variable keeps the caller's value.
 pub type Setting = (OsText, Option<OsText>);
 
-/// What was asked for, of a job's environment and folder.
+/// Which of a job's variables, and whether its directory, were chosen rather than inherited.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Choices {
     /// The variables that were given a value.
     #[serde(skip_serializing_if = "is_default")]
     pub set: Vec<OsText>,
-    /// Those that were named without one, and so are inherited even when `clean`.
+    /// The variables that were named without a value. They are inherited even under `--clean-env`.
     #[serde(skip_serializing_if = "is_default")]
     pub kept: Vec<OsText>,
+    /// `--clean-env` was given.
     #[serde(skip_serializing_if = "is_default")]
     pub clean: bool,
+    /// `--chdir` was given.
     #[serde(skip_serializing_if = "is_default")]
     pub directory: bool,
 }
 
-/// What a job can inherit from whoever gives a command.
+/// The environment, directory and umask of the process that sends a request, which a job can inherit.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Surroundings {
@@ -50,7 +53,7 @@ pub fn set(variables: &mut Variables, name: OsText, value: OsText) {
     variables.push((name, value));
 }
 
-/// With the caller's values for those `settings` that have none.
+/// Copies into `variables` the caller's value of each setting that has no value of its own.
 pub fn with_named(mut variables: Variables, callers: &[(OsText, OsText)], settings: &[Setting]) -> Variables {
     for (name, _) in settings.iter().filter(|(_, value)| value.is_none()) {
         if let Some(value) = value_of(callers, name) {
@@ -67,7 +70,7 @@ pub fn cleaned(variables: &[(OsText, OsText)]) -> Variables {
 }
 
 impl Choices {
-    /// Adds `settings` to these choices, and makes the whole environment. `earlier` is the job's, if it has one.
+    /// Records `settings` as choices, and returns the whole environment. `earlier` is the job's present one, if any.
     pub fn environment(
         &mut self,
         inherited: &[(OsText, OsText)],
@@ -95,7 +98,7 @@ impl Choices {
         variables.iter().filter(|(name, _)| self.set.contains(name)).cloned().collect()
     }
 
-    /// A shell believes `PWD`, which must not be the caller's if the job runs elsewhere.
+    /// Sets `PWD` to a chosen directory. A shell trusts `PWD`, so it must not be the caller's if the job runs elsewhere.
     pub fn point_at(&self, directory: Option<&OsText>, variables: &mut Variables) {
         if let Some(directory) = directory.filter(|_| self.directory && !self.set.contains(&"PWD".into())) {
             set(variables, "PWD".into(), directory.clone());

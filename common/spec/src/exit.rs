@@ -32,7 +32,7 @@ impl Exit {
         self.cause == ExitCause::Exited && self.code == Some(0)
     }
 
-    /// The command ended badly by itself: it was not stopped, lost, or refused a start.
+    /// Whether the command failed by itself, rather than being stopped, lost, or refused a start.
     pub fn is_own_failure(&self) -> bool {
         self.cause == ExitCause::Exited && !self.is_success()
     }
@@ -77,7 +77,7 @@ pub enum StopReason {
 }
 
 impl StopReason {
-    /// The job is healthy and will run again, so a checkpoint is worth waiting for.
+    /// Whether the job is healthy and will run again, so that a checkpoint is worth waiting for.
     pub fn leaves_time_to_save(self) -> bool {
         matches!(self, Self::Preempted | Self::Paused)
     }

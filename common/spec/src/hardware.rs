@@ -21,7 +21,7 @@ pub struct Hardware {
     /// The latest failure of a prolog, epilog or health script. Each new one drains the node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub alarm: Option<Fault>,
-    /// What the node cannot hold a task to, among `users`, `GPUs`, `cores`, `memory`, `ports` and `tmp`.
+    /// The kinds of isolation that the node cannot enforce, among `users`, `GPUs`, `cores`, `memory`, `ports` and `tmp`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unenforced: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -39,19 +39,19 @@ pub struct Gpu {
     pub model: String,
     pub memory: Option<u64>,
     pub condition: GpuCondition,
-    /// Its latest. The agent goes on reporting it, and the journal knows whether an administrator has cleared it.
+    /// The latest fault. The agent keeps reporting it, and the journal knows whether an administrator has cleared it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fault: Option<Fault>,
-    /// Why it is [`GpuCondition::Unready`], with the remedy.
+    /// Why the GPU is [`GpuCondition::Unready`], with the remedy.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub obstacle: Option<String>,
-    /// To each GPU of the node, by index: 0 over NVLink, then more for each step up the PCIe tree.
+    /// The distance to each GPU of the node, by index: 0 over NVLink, then more for each step up the PCIe tree.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub distances: Vec<u8>,
 }
 
 impl Gpu {
-    /// Across sockets, or unknown.
+    /// The distance across sockets, or when it is unknown.
     pub const FARTHEST: u8 = 6;
 
     pub fn distance_to(&self, other: &Self) -> u8 {
@@ -62,7 +62,7 @@ impl Gpu {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fault {
     pub reason: String,
-    /// By the node's clock. It only tells one fault from the next.
+    /// The time by the node's clock. It serves only to tell one fault from the next.
     pub at: Time,
 }
 
@@ -85,11 +85,11 @@ pub enum GpuCondition {
     Lost,
     /// Its last task has a process that SIGKILL does not end.
     Stuck,
-    /// Its last task is gone, and the memory that it took is not back.
+    /// Its last task is gone, but that task's memory has not been freed.
     Dirty,
     /// Split into MIG instances, which neap does not hand out.
     Mig,
-    /// A new task would fail on it. That ends when the driver says so, and not by an undrain.
+    /// The driver says that a new task would fail on it. Only the driver clears this; an undrain does not.
     Unready,
     /// The driver did not answer for it.
     #[serde(other)]

@@ -26,7 +26,7 @@ pub enum JobKind {
     Inference,
 }
 
-/// A user and a bank together: what limits apply to.
+/// A user in a bank. Limits apply to associations.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Association {
     pub user: Arc<str>,
@@ -41,13 +41,13 @@ pub struct Shape {
     pub memory: u64,
     /// Words that the GPUs' model must have, in lower case.
     pub gpu_model: Option<Arc<str>>,
-    /// The labels that its node must have: its own constraint, and its queue's.
+    /// The labels that the node must have, from `--constraint` and from the queue.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub constraint: Vec<String>,
     /// The capabilities that the node's agent must have.
     #[serde(default, skip_serializing_if = "is_default")]
     pub capabilities: Capabilities,
-    /// Those that it must not have. Set only while placing, for the models whose limits are used up.
+    /// The GPU models to avoid because their limits are used up. It is set only during placement.
     #[serde(skip)]
     pub barred_models: Vec<String>,
 }
@@ -103,7 +103,7 @@ pub struct JobSpec {
     pub grace: Duration,
     #[serde(default, skip_serializing_if = "is_default")]
     pub program: Arc<Program>,
-    /// For `--requeue`: the silence after which its tasks are sure to have been stopped by their shims.
+    /// Set by `--requeue`: a shim stops its task after losing the coordinator for this long, so that it can run elsewhere.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lease: Option<Duration>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -116,12 +116,12 @@ pub struct JobSpec {
     pub retries: u32,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub after: Vec<Dependency>,
-    /// An array is a job that never runs. It has the program, and its elements have an empty one.
+    /// Set for an array, which is a job that never runs itself. It holds the program, and its elements' are empty.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub array: Option<Arc<Array>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub element: Option<Element>,
-    /// `None` for a job from release 3afa9a4, which did not record them.
+    /// `None` for a job from release 3afa9a4, which did not record its defaults.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub defaults: Option<Defaults>,
 }
@@ -155,12 +155,12 @@ pub struct Dependency {
     pub on: Ending,
 }
 
-/// How a job must end for those that wait for it.
+/// How a job must end to satisfy a dependency on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Ending {
     Success,
-    /// Or being cancelled.
+    /// It fails or is cancelled.
     Failure,
     Any,
 }

@@ -6,20 +6,20 @@ use crate::ids::check_word;
 
 const MOST_LABELS: usize = 64;
 
-/// In lower case, sorted, and each once.
+/// Returns the labels in lower case, sorted, and without duplicates.
 pub fn parse_labels<'a>(labels: impl IntoIterator<Item = &'a str>) -> Result<Vec<String>, String> {
     let checked = |label: &str| check_word("a label", label, "-_.:=").map(|()| label.to_lowercase());
     let labels = labels.into_iter().map(str::trim).map(checked).collect::<Result<BTreeSet<_>, _>>()?;
-    at_most_some(labels)
+    check_count(labels)
 }
 
-/// `ib,rack-1|rack-2` asks for `ib` and one of the two racks. Slurm's `&` does for the comma.
+/// `ib,rack-1|rack-2` asks for `ib` and one of the two racks. Slurm's `&` may stand for the comma.
 pub fn parse_constraint(text: &str) -> Result<Vec<String>, String> {
     let needs = text.split([',', '&']).map(|need| Ok(parse_labels(need.split('|'))?.join("|")));
-    at_most_some(needs.collect::<Result<_, String>>()?)
+    check_count(needs.collect::<Result<_, String>>()?)
 }
 
-fn at_most_some(labels: BTreeSet<String>) -> Result<Vec<String>, String> {
+fn check_count(labels: BTreeSet<String>) -> Result<Vec<String>, String> {
     match labels.len() {
         ..=MOST_LABELS => Ok(labels.into_iter().collect()),
         count => Err(format!("these are {count} labels, and the most is {MOST_LABELS}; remove some")),

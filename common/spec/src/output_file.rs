@@ -4,6 +4,7 @@ use crate::array::Element;
 use crate::ids::JobId;
 use crate::text::OsText;
 
+/// The values that fill in a pattern.
 #[derive(Default)]
 pub struct Names<'a> {
     pub job: JobId,
@@ -11,7 +12,7 @@ pub struct Names<'a> {
     pub name: &'a str,
     pub user: &'a str,
     pub node: &'a str,
-    /// Or the replica's number.
+    /// The rank, or the replica's number.
     pub rank: u32,
 }
 

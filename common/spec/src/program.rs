@@ -14,7 +14,7 @@ use crate::warning::Warning;
 
 pub const USUAL_HANG_UP_AFTER: Duration = Duration::from_secs(60);
 
-/// Names and values. It is most of a job's size, and one user's jobs mostly share one.
+/// A job's variables. They are most of a job's size, so jobs with equal ones share a copy.
 pub type Environment = Arc<Vec<(OsText, OsText)>>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,7 +26,7 @@ pub struct Program {
     pub environment: Option<Environment>,
     /// `None` leaves the choice to the agent.
     pub umask: Option<u32>,
-    /// The text of the file that `command` starts with, which is run in that file's place.
+    /// A copy of the script that `command` names, which is run instead of the file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub script: Option<OsText>,
     #[serde(flatten)]
@@ -37,7 +37,7 @@ pub struct Program {
     pub warning: Option<Warning>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub chosen: Choices,
-    /// The job is over, and its environment has only the variables that it chose.
+    /// The job has finished, and its inherited variables have been deleted.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_forgotten: bool,
     /// Its submitter reads the output as it comes, so none may be dropped before that reader has had it. This
@@ -47,12 +47,12 @@ pub struct Program {
 }
 
 impl Program {
-    /// Leaves room for a whole program in one NATS message.
+    /// In bytes. It leaves room for a whole program in one NATS message.
     pub const LARGEST: usize = 512 << 10;
-    /// Choosing compares names in pairs.
+    /// The most variables in `--env`. Applying them takes quadratic time.
     pub const MOST_CHOSEN: usize = 1000;
 
-    /// Such a script gets Slurm's variables too.
+    /// Whether the script was written for Slurm, and so gets Slurm's variables too.
     pub fn is_for_slurm(&self) -> bool {
         self.script
             .as_ref()
@@ -90,7 +90,7 @@ pub struct Window {
     pub columns: u16,
 }
 
-/// A job's command runs on a terminal.
+/// The terminal of a job that was submitted with `--pty`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Terminal {
     pub window: Window,

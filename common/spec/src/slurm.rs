@@ -3,9 +3,11 @@
 use crate::array::{Element, Indices};
 use crate::output_file::Names;
 
-/// The client sets it where a node has several tasks' cores.
+/// The client sets this variable when a script asks for several tasks on each node.
 pub const CORES_PER_TASK: &str = "SLURM_CPUS_PER_TASK";
 
+/// Variables that turn off Open MPI's Slurm support.
+///
 /// Open MPI 4 and 5 take a job's id to mean that `srun` and Slurm's lists of nodes are there, and fail without them.
 pub const NOT_FOR_MPI: [(&str, &str); 4] =
     [("OMPI_MCA_ras", "^slurm"), ("OMPI_MCA_plm", "^slurm"), ("PRTE_MCA_ras", "^slurm"), ("PRTE_MCA_plm", "^slurm")];
@@ -16,7 +18,7 @@ pub fn all_names() -> Vec<&'static str> {
     variables.map(|(name, _)| name).collect()
 }
 
-/// The client sets these, so that running some elements again does not change them.
+/// The variables that describe a whole array. The client sets them, so that a rerun of some elements keeps them.
 pub fn array_variables(indices: &Indices) -> [(&'static str, String); 3] {
     [
         ("SLURM_ARRAY_TASK_COUNT", indices.count()),

@@ -59,7 +59,7 @@ impl std::str::FromStr for JobState {
 }
 
 words!(
-    /// How firmly a task holds its room. The order is that of the four passes.
+    /// A task's class of service, which decides what may preempt it. A round places the tiers in this order.
     Tier { Guaranteed = "guaranteed", Minimum = "minimum", Preemptible = "preemptible", Surplus = "surplus" }
 );
 

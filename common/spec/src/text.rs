@@ -119,7 +119,7 @@ pub fn listed<'a>(items: impl Iterator<Item = &'a str>) -> String {
     }
 }
 
-/// The remedy for a word that is not among `known`: the one that was probably meant, or else all of them.
+/// Advice for a word that is not in `known`: the closest match, or else the whole list.
 pub fn suggest(word: &str, known: &[&str]) -> String {
     match closest(word, known) {
         Some(closest) => format!("did you mean `{closest}`?"),

@@ -14,7 +14,7 @@ const USUAL_NOTICE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Warning {
-    /// As `SIGUSR1`. Numbers differ between processors.
+    /// A name such as `SIGUSR1`, since the numbers differ between architectures.
     pub signal: String,
     pub before: Duration,
 }

@@ -48,7 +48,7 @@ pub async fn accept(api: &Api, caller: Caller, mut request: JobRequest) -> Resul
     }
 }
 
-/// Names each by its id, and says how those in the archive ended.
+/// Replaces each dependency's name by its id, and returns the final states of those that are in the archive.
 async fn resolve_dependencies(api: &Api, request: &mut JobRequest) -> Result<Endings, ApiError> {
     neap_scheduler::check_dependencies(request)?;
     let JobRequest { after, after_any, after_failure, .. } = request;
@@ -72,7 +72,7 @@ pub async fn dry_run(
     Ok(Json(api.on_scheduler_copy(|copy| copy.try_submission(&user, request, &archived)).await??))
 }
 
-/// The job may be in the archive, where the guard of a route does not look.
+/// Checks the caller's rights itself, since a route's guard does not look for a job in the archive.
 pub async fn rerun(
     State(api): Shared,
     Extension(caller): Extension<Caller>,

@@ -41,13 +41,13 @@ struct Page {
     jobs: Vec<JobRecord>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     acts: Vec<AuditEvent>,
-    /// Each with its place in `environments`, which one user's jobs mostly share.
+    /// Each request with the index of its entry in `environments`, which one user's jobs mostly share.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[serde(rename = "recipes")]
     requests: Vec<(StoredRequest, usize)>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     environments: Vec<Environment>,
-    /// The key of the page in the stream of variables that has them whole, for as long as that is kept.
+    /// The key of the page in the stream of variables that has the full environments, until that page expires.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     variables: Option<String>,
     checksum: Checksum,

@@ -1,4 +1,4 @@
-//! What `neap rerun` needs of archived jobs.
+//! The requests of archived jobs, for `neap rerun`.
 //!
 //! The archive, and so every backup, has only the variables that a job chose. Those that it inherited hold people's
 //! keys, so they go to a stream of their own, which NATS soon expires.
@@ -45,7 +45,7 @@ pub(super) async fn store_requests(platform: &impl Platform, requests: Vec<Store
     Ok(())
 }
 
-/// Each page, with the whole of each of its environments where that has more.
+/// Packs requests into pages. Beside each page are its full environments, for those that had inherited variables.
 fn paginate(mut requests: Vec<StoredRequest>) -> Vec<(Page, Vec<Environment>)> {
     requests.sort_by_key(|stored| stored.job);
     let (mut pages, mut size) = (Vec::<(Page, Vec<Environment>)>::new(), 0);
