@@ -2,7 +2,7 @@
 
 use clap::Subcommand;
 
-use super::job_flags::duration;
+use super::duration;
 use super::not_empty;
 
 #[derive(Subcommand)]

@@ -1,10 +1,10 @@
 //! A job file or a script is read or refused, with lines that it has and messages that are safe to print.
 #![no_main]
 
-use neap_spec::request::JobRequest;
 use neap_import::job::{file, sbatch, script};
 use neap_spec::array::Array;
 use neap_spec::job::JobKind;
+use neap_spec::request::JobRequest;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let text = String::from_utf8_lossy(&script::normalise(bytes).unwrap_or_default()).into_owned();

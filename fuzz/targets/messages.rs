@@ -2,10 +2,10 @@
 #![no_main]
 
 use neap_protocol::api::{LimitsChange, Update};
-use neap_spec::request::{JobRequest};
 use neap_protocol::codec::{decode, encode};
 use neap_protocol::routes::{GatewayReport, Routes};
 use neap_protocol::wire::{Commands, OutputChunk, OutputRequest, Report};
+use neap_spec::request::JobRequest;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

@@ -1,6 +1,5 @@
 use neap_import::job::{sbatch, script};
 use neap_spec::request::JobRequest;
-use neap_spec::request::JobRequest;
 
 fn script_of(options: &str) -> String {
     options.lines().map(|line| format!("#SBATCH {line}\n")).collect()

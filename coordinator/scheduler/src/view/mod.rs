@@ -22,7 +22,7 @@ pub use listing::{
 pub use nodes::{
     Presence, gpus_at_work, gpus_out_of_service, node_view, node_view_of, node_views, presence, presences,
 };
-pub(crate) use serving::{reserved_name, serving_view};
+pub(crate) use serving::reserved_name;
 pub use serving::{reserved_names, route};
 pub use usage::{shares_view, usage_records};
 pub(crate) use why::explain;

@@ -103,7 +103,7 @@ impl Cluster {
             gpus: Some(gpus),
             array: elements.map(|count| format!("1-{count}")),
             time: self.has_limits.then(|| if user == "slow" { "14d" } else { "80m" }.to_owned()),
-            preemptible: self.is_preemptible,
+            preemptible: Some(self.is_preemptible),
             command: Some(vec!["work".into()]),
             ..JobRequest::default()
         };
