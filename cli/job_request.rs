@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use neap_files::text_file::SizeLimit;
 use neap_import::job::{file, sbatch, script};
 use neap_spec::array::Array;
-use neap_spec::environment::{Setting, Surroundings};
+use neap_spec::environment::{CallerEnvironment, Setting};
 use neap_spec::problem::Problem;
 use neap_spec::program::Program;
 use neap_spec::request::JobRequest;
@@ -29,7 +29,7 @@ const SET_ON_THE_NODE: [&str; 6] =
 const DIRECTORY_GONE: &str = "the working directory is gone; `cd` to one that exists";
 /// Twice the size of the largest program, to leave room for comments and line ends.
 const JOB_FILE: SizeLimit =
-    SizeLimit { kind: "a job file", bytes: 2 * Program::LARGEST as u64, remedy: "move its data into another file" };
+    SizeLimit { kind: "a job file", bytes: 2 * Program::MAX_SIZE as u64, remedy: "move its data into another file" };
 const SCRIPT_ENDINGS: [&str; 4] = ["sh", "bash", "sbatch", "slurm"];
 
 pub fn training(flags: JobRequest, job_file: Option<&Path>, follows_dashes: bool) -> Result<JobRequest> {
@@ -125,7 +125,7 @@ fn read_script(path: &Path, follows_dashes: bool) -> Result<Option<Vec<u8>>> {
         !(is_wanted && is_cut),
         "{} is too large: a script may take {}; move its data into another file",
         path.display(),
-        format_size(Program::LARGEST as u64)
+        format_size(Program::MAX_SIZE as u64)
     );
     Ok(is_wanted.then_some(script))
 }
@@ -133,7 +133,7 @@ fn read_script(path: &Path, follows_dashes: bool) -> Result<Option<Vec<u8>>> {
 /// Adds the caller's directory, environment and umask, where the request does not choose its own.
 fn inherit(mut request: JobRequest) -> Result<JobRequest> {
     [&mut request.output, &mut request.error].into_iter().flatten().for_each(expand_home);
-    let (caller, chdir) = (surroundings(), request.directory.take().map(absolute).transpose()?);
+    let (caller, chdir) = (caller_environment(), request.directory.take().map(absolute).transpose()?);
     request.chosen.directory = chdir.is_some();
     request.directory = Some(chdir.or(caller.directory).context(DIRECTORY_GONE)?);
     (request.environment, request.umask) = (Some(caller.environment), caller.umask);
@@ -144,7 +144,7 @@ fn inherit(mut request: JobRequest) -> Result<JobRequest> {
 }
 
 /// What a job inherits from this process.
-pub fn surroundings() -> Surroundings {
+pub fn caller_environment() -> CallerEnvironment {
     let mut environment: Vec<(OsText, OsText)> =
         env::vars_os().map(|(name, value)| (name.into(), value.into())).collect();
     // Inside a job, the SLURM_ variables describe that job and not the new one.
@@ -153,7 +153,7 @@ pub fn surroundings() -> Surroundings {
         environment.retain(|(name, _)| inherited.iter().all(|each| each.as_bytes() != name.0));
     }
     let directory = env::current_dir().ok().map(|path| path.into_os_string().into());
-    Surroundings { environment, directory, umask: Some(own_umask()) }
+    CallerEnvironment { environment, directory, umask: Some(own_umask()) }
 }
 
 pub fn absolute(mut directory: OsText) -> Result<OsText> {

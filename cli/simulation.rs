@@ -5,7 +5,7 @@ use std::str::FromStr;
 use anyhow::{Result, anyhow, ensure};
 use neap_agent::{Config, Simulated};
 use neap_spec::capability::Capabilities;
-use neap_spec::hardware::{Gpu, Hardware, MOST_GPUS_PER_NODE};
+use neap_spec::hardware::{Gpu, Hardware, MAX_GPUS_PER_NODE};
 use neap_spec::ids::{NodeName, check_label};
 use neap_spec::labels::parse_labels;
 use neap_spec::text::suggest;
@@ -39,7 +39,7 @@ impl FromStr for Simulation {
             };
             match key {
                 "nodes" => spec.nodes = number(1, MAX_NODES)?,
-                "gpus" => spec.gpus.gpus = number(0, MOST_GPUS_PER_NODE as u32)? as u8,
+                "gpus" => spec.gpus.gpus = number(0, MAX_GPUS_PER_NODE as u32)? as u8,
                 "cores" => spec.cores = number(1, 1 << 20)?,
                 "memory" => spec.memory = parse_size(value)?,
                 "model" => spec.gpus.model = check_label("model", value).map(|()| value.to_owned())?,

@@ -111,6 +111,6 @@ impl UpdateFlags {
         job_request::warn_of_overridden(&request.env);
         let keeps_a_variable = request.env.iter().any(|(_, value)| value.is_none());
         let inherits = request.command.is_some() || request.clean_env == Some(false) || keeps_a_variable;
-        Ok(Update { request, caller: inherits.then(job_request::surroundings), below_minimum: false })
+        Ok(Update { request, caller: inherits.then(job_request::caller_environment), below_minimum: false })
     }
 }

@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use neap_protocol::api::{ErrorCode, JobDetail, TaskState, TaskView};
 use neap_protocol::session::{MAIN, Step};
 use neap_spec::exit::ExitCause;
-use neap_spec::program::USUAL_HANG_UP_AFTER;
+use neap_spec::program::DEFAULT_HANG_UP_AFTER;
 use neap_spec::request::JobRequest;
 use neap_spec::states::JobState;
 use neap_spec::units::parse_duration;
@@ -26,7 +26,7 @@ pub async fn exec(context: &Context, ExecOptions { job, rank, pty, command }: Ex
     let task = running_task(context, context.client.job(&job.job).await?, rank).await?;
     let has_terminal = pty.unwrap_or(io::stdin().is_terminal() && io::stdout().is_terminal());
     let name = uuid::Uuid::new_v4().simple().to_string();
-    let session = Session { context, task: task.id, name, has_terminal, hang_up_timeout: USUAL_HANG_UP_AFTER };
+    let session = Session { context, task: task.id, name, has_terminal, hang_up_timeout: DEFAULT_HANG_UP_AFTER };
     let (mut signals, stdin) = (StopSignals::listen()?, StdinReader::default());
     let relay = async {
         let command = command.into_iter().map(Into::into).collect();
@@ -77,7 +77,7 @@ async fn running_task(context: &Context, mut detail: JobDetail, rank: Option<u32
 
 pub async fn run(context: &Context, request: JobRequest, hang_up_after: Option<String>) -> Result<ExitCode> {
     let hang_up_timeout =
-        hang_up_after.as_deref().map_or(Ok(USUAL_HANG_UP_AFTER), parse_duration).map_err(anyhow::Error::msg)?;
+        hang_up_after.as_deref().map_or(Ok(DEFAULT_HANG_UP_AFTER), parse_duration).map_err(anyhow::Error::msg)?;
     let mut signals = StopSignals::listen()?;
     let job =
         submit::send(context, &JobRequest { terminal: Some(terminal::window()), hang_up_after, ..request }).await?;

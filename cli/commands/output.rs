@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context as _, Result};
 use neap_client::Method;
 use neap_protocol::api::{ErrorCode, JobView, TaskView, output_header};
-use neap_protocol::output::{LONGEST_PAYLOAD, Stream, frames};
+use neap_protocol::output::{MAX_PAYLOAD_LENGTH, Stream, frames};
 use neap_spec::ids::JobId;
 use neap_spec::job::JobKind;
 use neap_spec::text::{OsText, printable_json};
@@ -153,5 +153,5 @@ pub async fn write(pieces: Vec<(Stream, Vec<u8>)>) -> Result<()> {
 /// Returns how many bytes can be printed now. `\r` ends a line too, for progress bars, and an endless line is flushed.
 fn whole_lines(bytes: &[u8]) -> usize {
     let end = bytes.iter().rposition(|byte| matches!(byte, b'\n' | b'\r')).map_or(0, |last| last + 1);
-    if bytes.len() - end > 16 * LONGEST_PAYLOAD { bytes.len() } else { end }
+    if bytes.len() - end > 16 * MAX_PAYLOAD_LENGTH { bytes.len() } else { end }
 }

@@ -21,7 +21,7 @@ use crate::args::{ServeFlags, UpdateFlags};
 use crate::print;
 
 /// `--wait` gives up on a job that has no ready replica, when one has failed this many starts.
-const MOST_FAILED_STARTS: u32 = 3;
+const MAX_FAILED_STARTS: u32 = 3;
 
 pub async fn serve(context: &Context, flags: ServeFlags) -> Result<()> {
     let (waits, request) = (flags.wait, flags.request()?);
@@ -59,7 +59,7 @@ fn is_ready(JobDetail { job, tasks, .. }: &JobDetail) -> Result<bool> {
     let failed =
         |index| tasks.iter().filter(|task| task.index == index && task.state == TaskState::Ended).count() as u32;
     let is_looping =
-        tasks.iter().any(|task| task.state == TaskState::Planned && failed(task.index) >= MOST_FAILED_STARTS);
+        tasks.iter().any(|task| task.state == TaskState::Planned && failed(task.index) >= MAX_FAILED_STARTS);
     if ready == 0 && is_looping {
         let (name, problem) = (&job.name, job.message.as_deref().unwrap_or("its replicas keep ending"));
         bail!("{name} is not starting: {problem}. It keeps trying; see `neap logs {name}`, then update or cancel it");

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use neap_client::Method;
-use neap_protocol::session::{LONGEST_INPUT, Progress, Step};
+use neap_protocol::session::{MAX_INPUT_LENGTH, Progress, Step};
 use neap_spec::exit::Exit;
 use neap_spec::ids::TaskId;
 use neap_spec::text::OsText;
@@ -44,7 +44,7 @@ impl StdinReader {
         let pieces = pieces.get_or_insert_with(|| {
             let (sender, pieces) = mpsc::channel(1);
             std::thread::spawn(move || {
-                let mut buffer = vec![0; LONGEST_INPUT / 2];
+                let mut buffer = vec![0; MAX_INPUT_LENGTH / 2];
                 while let Ok(length @ 1..) = io::stdin().read(&mut buffer)
                     && sender.blocking_send(buffer[..length].to_vec()).is_ok()
                 {}

@@ -54,7 +54,7 @@ pub async fn rerun(context: &Context, reference: &str, asked: Rerun) -> Result<(
     let path = format!("{}/rerun", job_path(reference));
     let (mut sent, mut is_afresh) = (context.client.send(Method::POST, &path, &asked).await, false);
     if sent.as_ref().is_err_and(|error| error.code() == Some(ErrorCode::VariablesForgotten)) {
-        let asked = Rerun { caller: Some(job_request::surroundings()), ..asked };
+        let asked = Rerun { caller: Some(job_request::caller_environment()), ..asked };
         (sent, is_afresh) = (context.client.send(Method::POST, &path, &asked).await, true);
     }
     let job: JobView = sent?;

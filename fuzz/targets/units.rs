@@ -1,14 +1,14 @@
 //! Durations, sizes and timestamps read back from what neap writes.
 #![no_main]
 
-use neap_spec::units::{LARGEST_SIZE, Time, format_duration, format_size, parse_duration, parse_size};
+use neap_spec::units::{MAX_SIZE, Time, format_duration, format_size, parse_duration, parse_size};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     if let Ok(duration) = parse_duration(text) {
         assert_eq!(parse_duration(&format_duration(duration)), Ok(duration));
     }
     if let Ok(bytes) = parse_size(text) {
-        assert!(bytes <= LARGEST_SIZE);
+        assert!(bytes <= MAX_SIZE);
         assert_eq!(parse_size(&format!("{bytes}B")), Ok(bytes));
         assert!(parse_size(&format_size(bytes)).unwrap().abs_diff(bytes) <= bytes / 16);
     }

@@ -8,7 +8,7 @@ use hyper::header::{AUTHORIZATION, HeaderName};
 use neap_files::text_file;
 use neap_protocol::token::TokenHash;
 use neap_service::tls::Tls;
-use neap_service::token::SHORTEST_TOKEN;
+use neap_service::token::MIN_TOKEN_LENGTH;
 use subtle::ConstantTimeEq;
 use tokio_rustls::TlsAcceptor;
 
@@ -74,8 +74,8 @@ fn read_tokens(file: &Path) -> Result<Vec<String>> {
     for (number, line) in (1..).zip(text_file::read(file)?.lines().map(str::trim)) {
         if !line.is_empty() && !line.starts_with('#') {
             ensure!(
-                line.len() >= SHORTEST_TOKEN && line.bytes().all(|byte| byte.is_ascii_graphic()),
-                "{}, line {number}: a token has at least {SHORTEST_TOKEN} ASCII characters and no space; put each on a \
+                line.len() >= MIN_TOKEN_LENGTH && line.bytes().all(|byte| byte.is_ascii_graphic()),
+                "{}, line {number}: a token has at least {MIN_TOKEN_LENGTH} ASCII characters and no space; put each on a \
                  line of its own, and start comments with #",
                 file.display()
             );

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use neap_spec::hardware::{Fault, Gpu, GpuCondition, MOST_GPUS_PER_NODE};
+use neap_spec::hardware::{Fault, Gpu, GpuCondition, MAX_GPUS_PER_NODE};
 use neap_spec::text::counted;
 use serde::{Deserialize, Serialize};
 
@@ -90,7 +90,7 @@ impl Inventory {
             .map(|(index, answer)| answer.unwrap_or_else(|condition| name(index, condition)))
             .collect();
         let gone = absent.into_iter().filter(|known| !known.uuid.starts_with("unknown-") && missed(&known.uuid));
-        for (index, known) in (gpus.len()..MOST_GPUS_PER_NODE).zip(gone) {
+        for (index, known) in (gpus.len()..MAX_GPUS_PER_NODE).zip(gone) {
             let gpu = Gpu { index: index as u32, condition: GpuCondition::Lost, obstacle: None, ..known };
             gpus.push(SeenGpu { gpu, ..SeenGpu::default() });
         }

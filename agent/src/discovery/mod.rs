@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use inventory::Inventory;
 use neap_spec::hardware::{
-    Fault, Gpu, GpuActivity, GpuCondition, GpuProcess, Hardware, MOST_GPUS_PER_NODE, ProcessOwner,
+    Fault, Gpu, GpuActivity, GpuCondition, GpuProcess, Hardware, MAX_GPUS_PER_NODE, ProcessOwner,
 };
 use neap_spec::ids::NodeName;
 use neap_spec::text::counted;
@@ -294,7 +294,7 @@ impl Discovery {
 }
 
 fn simulated_gpus(node: &NodeName, simulated: &Simulated) -> Result<Vec<SeenGpu>> {
-    ensure!(usize::from(simulated.gpus) <= MOST_GPUS_PER_NODE, "a node can have at most {MOST_GPUS_PER_NODE} GPUs");
+    ensure!(usize::from(simulated.gpus) <= MAX_GPUS_PER_NODE, "a node can have at most {MAX_GPUS_PER_NODE} GPUs");
     let gpu = |index: u8| Gpu {
         uuid: format!("SIMULATED-{node}-{index}"),
         index: index.into(),

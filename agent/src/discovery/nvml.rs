@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs, io};
 
-use neap_spec::hardware::{Gpu, GpuActivity, GpuCondition, MOST_GPUS_PER_NODE};
+use neap_spec::hardware::{Gpu, GpuActivity, GpuCondition, MAX_GPUS_PER_NODE};
 use neap_spec::ids::TaskId;
 use nvml_wrapper::bitmasks::InitFlags;
 use nvml_wrapper::bitmasks::event::EventTypes;
@@ -188,7 +188,7 @@ impl<'a> Session<'a> {
     }
 
     fn query_gpus(&mut self, skipped: &BTreeSet<u32>) -> Result<Answers, NvmlError> {
-        let count = self.nvml.device_count()?.min(MOST_GPUS_PER_NODE as u32);
+        let count = self.nvml.device_count()?.min(MAX_GPUS_PER_NODE as u32);
         let condition =
             |error| if matches!(error, NvmlError::GpuLost) { GpuCondition::Lost } else { GpuCondition::Unknown };
         let query_gpus = |index| match skipped.contains(&index) {

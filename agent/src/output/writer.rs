@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use neap_protocol::output::{HEADER_LENGTH, LONGEST_PAYLOAD, SUBMITTER, Stream, frame};
+use neap_protocol::output::{HEADER_LENGTH, MAX_PAYLOAD_LENGTH, SUBMITTER, Stream, frame};
 use neap_spec::exit::LostOutput;
 
 use super::segments::MAX_SEGMENT_SIZE;
@@ -66,7 +66,7 @@ impl Writer {
     }
 
     pub fn write(&mut self, stream: Stream, bytes: &[u8]) {
-        let payloads = bytes.chunks(LONGEST_PAYLOAD.min(self.segment_size as usize / 4));
+        let payloads = bytes.chunks(MAX_PAYLOAD_LENGTH.min(self.segment_size as usize / 4));
         self.waiting.extend(payloads.map(|payload| frame(stream, payload)));
         self.catch_up();
     }

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use neap_protocol::output::{LONGEST_PAYLOAD, Stream};
+use neap_protocol::output::{MAX_PAYLOAD_LENGTH, Stream};
 use neap_protocol::session::MAIN;
 use neap_spec::exit::{Exit, ExitCause};
 use rustix::buffer::spare_capacity;
@@ -213,7 +213,7 @@ impl<'a> Supervisor<'a> {
             return false;
         }
         // The buffer is not zeroed, since after a fork every page that is written gets copied.
-        let (mut buffer, mut has_read) = (Vec::with_capacity(LONGEST_PAYLOAD), false);
+        let (mut buffer, mut has_read) = (Vec::with_capacity(MAX_PAYLOAD_LENGTH), false);
         self.pipes.retain(|(stream, pipe)| match rustix::io::read(pipe, spare_capacity(&mut buffer)) {
             Ok(0) => false,
             Ok(_) => {

@@ -13,7 +13,7 @@ pub enum Stream {
 }
 
 pub const HEADER_LENGTH: usize = 5;
-pub const LONGEST_PAYLOAD: usize = 64 << 10;
+pub const MAX_PAYLOAD_LENGTH: usize = 64 << 10;
 
 pub fn frame(stream: Stream, payload: &[u8]) -> Vec<u8> {
     [&[stream as u8][..], &(payload.len() as u32).to_le_bytes(), payload].concat()

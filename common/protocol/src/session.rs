@@ -14,7 +14,7 @@ use crate::output::Stream;
 
 /// The session of a job that was submitted with a terminal.
 pub const MAIN: &str = "main";
-pub const LONGEST_INPUT: usize = 64 << 10;
+pub const MAX_INPUT_LENGTH: usize = 64 << 10;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]

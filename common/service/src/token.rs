@@ -10,7 +10,7 @@ use ring::rand::{SecureRandom, SystemRandom};
 /// The variable that gives a client its token.
 pub const VARIABLE: &str = "NEAP_TOKEN";
 /// The minimum length of a token that an administrator puts in a file.
-pub const SHORTEST_TOKEN: usize = 16;
+pub const MIN_TOKEN_LENGTH: usize = 16;
 const PREFIX: &str = "neap_";
 /// The length of the secret, and of the pin.
 const BYTES: usize = 20;

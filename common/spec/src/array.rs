@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::ids::JobId;
 
 /// Every element is a job in the coordinator's memory, and in each snapshot.
-const MOST_ELEMENTS: usize = 100_000;
+const MAX_ELEMENTS: usize = 100_000;
 
 /// The array that a job belongs to, and its index there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -133,8 +133,8 @@ impl FromStr for Array {
                 if !indices.insert(index) {
                     return Err(format!("the index {index} is in the array twice; remove one"));
                 }
-                if indices.len() > MOST_ELEMENTS {
-                    return Err(format!("an array may have {MOST_ELEMENTS} elements; split it into several"));
+                if indices.len() > MAX_ELEMENTS {
+                    return Err(format!("an array may have {MAX_ELEMENTS} elements; split it into several"));
                 }
             }
         }

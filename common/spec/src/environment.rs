@@ -38,7 +38,7 @@ pub struct Choices {
 /// The environment, directory and umask of the process that sends a request, which a job can inherit.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Surroundings {
+pub struct CallerEnvironment {
     pub environment: Variables,
     pub directory: Option<OsText>,
     pub umask: Option<u32>,

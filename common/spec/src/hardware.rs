@@ -7,7 +7,7 @@ use crate::capability::Capabilities;
 use crate::units::Time;
 
 /// The scheduler keeps a node's GPUs in one 64-bit set.
-pub const MOST_GPUS_PER_NODE: usize = 64;
+pub const MAX_GPUS_PER_NODE: usize = 64;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hardware {

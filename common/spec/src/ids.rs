@@ -29,7 +29,7 @@ numeric_id! {
     TaskId
 }
 
-pub const LONGEST_NAME: usize = 128;
+pub const MAX_NAME_LENGTH: usize = 128;
 
 /// A node's name, safe as one token of a NATS subject and as a file name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
@@ -74,8 +74,8 @@ pub fn check_model_name(name: &str) -> Result<(), String> {
 
 /// The rule for the names of users, banks and training jobs.
 pub fn check_label(what: &str, name: &str) -> Result<(), String> {
-    if name.is_empty() || name.chars().count() > LONGEST_NAME {
-        return Err(format!("{what} must have 1 to {LONGEST_NAME} characters"));
+    if name.is_empty() || name.chars().count() > MAX_NAME_LENGTH {
+        return Err(format!("{what} must have 1 to {MAX_NAME_LENGTH} characters"));
     }
     if name.chars().any(char::is_control) || name.trim() != name {
         return Err(format!("{what} {name:?} has a control character, or a space at one end; remove it"));
@@ -84,14 +84,14 @@ pub fn check_label(what: &str, name: &str) -> Result<(), String> {
 }
 
 pub(crate) fn check_word(what: &str, name: &str, punctuation: &str) -> Result<(), String> {
-    let valid = name.len() <= LONGEST_NAME
+    let valid = name.len() <= MAX_NAME_LENGTH
         && name.starts_with(|first: char| first.is_ascii_alphanumeric())
         && name.chars().all(|each| each.is_ascii_alphanumeric() || punctuation.contains(each));
     if valid {
         return Ok(());
     }
     Err(format!(
-        "{name:?} will not do as {what}: start with a letter or digit, and use up to {LONGEST_NAME} letters, \
+        "{name:?} will not do as {what}: start with a letter or digit, and use up to {MAX_NAME_LENGTH} letters, \
          digits and any of {punctuation:?}"
     ))
 }

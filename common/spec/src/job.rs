@@ -152,13 +152,13 @@ crate::shared_default!(Vec<String>);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub struct Dependency {
     pub job: JobId,
-    pub on: Ending,
+    pub on: DependencyKind,
 }
 
 /// How a job must end to satisfy a dependency on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
-pub enum Ending {
+pub enum DependencyKind {
     Success,
     /// It fails or is cancelled.
     Failure,
@@ -169,9 +169,9 @@ pub enum Ending {
 impl fmt::Display for Dependency {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verb = match self.on {
-            Ending::Success => "succeed",
-            Ending::Failure => "fail",
-            Ending::Any => "end",
+            DependencyKind::Success => "succeed",
+            DependencyKind::Failure => "fail",
+            DependencyKind::Any => "end",
         };
         write!(formatter, "job {} to {verb}", self.job)
     }

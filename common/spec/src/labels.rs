@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::ids::check_word;
 
-const MOST_LABELS: usize = 64;
+const MAX_LABELS: usize = 64;
 
 /// Returns the labels in lower case, sorted, and without duplicates.
 pub fn parse_labels<'a>(labels: impl IntoIterator<Item = &'a str>) -> Result<Vec<String>, String> {
@@ -21,8 +21,8 @@ pub fn parse_constraint(text: &str) -> Result<Vec<String>, String> {
 
 fn check_count(labels: BTreeSet<String>) -> Result<Vec<String>, String> {
     match labels.len() {
-        ..=MOST_LABELS => Ok(labels.into_iter().collect()),
-        count => Err(format!("these are {count} labels, and the most is {MOST_LABELS}; remove some")),
+        ..=MAX_LABELS => Ok(labels.into_iter().collect()),
+        count => Err(format!("these are {count} labels, and the most is {MAX_LABELS}; remove some")),
     }
 }
 

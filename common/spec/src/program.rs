@@ -12,7 +12,7 @@ use crate::request::TaskOptions;
 use crate::text::OsText;
 use crate::warning::Warning;
 
-pub const USUAL_HANG_UP_AFTER: Duration = Duration::from_secs(60);
+pub const DEFAULT_HANG_UP_AFTER: Duration = Duration::from_secs(60);
 
 /// A job's variables. They are most of a job's size, so jobs with equal ones share a copy.
 pub type Environment = Arc<Vec<(OsText, OsText)>>;
@@ -48,9 +48,9 @@ pub struct Program {
 
 impl Program {
     /// In bytes. It leaves room for a whole program in one NATS message.
-    pub const LARGEST: usize = 512 << 10;
+    pub const MAX_SIZE: usize = 512 << 10;
     /// The most variables in `--env`. Applying them takes quadratic time.
-    pub const MOST_CHOSEN: usize = 1000;
+    pub const MAX_CHOSEN: usize = 1000;
 
     /// Whether the script was written for Slurm, and so gets Slurm's variables too.
     pub fn is_for_slurm(&self) -> bool {

@@ -47,7 +47,7 @@ fn milliseconds(duration: Duration) -> u64 {
 }
 
 /// Keeps every sum of a clock reading and a duration far from overflow.
-const LONGEST_DURATION: Duration = Duration::from_secs(100 * 365 * 86_400);
+const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 /// Reads `90s`, `1h30m`, `6:00:00` or `2-00:00:00`.
 ///
@@ -59,7 +59,7 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
         // humantime reads `5M` as five months.
         Some(_) if trimmed.contains('M') => Err(format!("{text:?} is ambiguous; write minutes with a small m")),
         // Durations are stored in milliseconds. Rounding down could give 0, which often means "never".
-        Some(duration) if duration <= LONGEST_DURATION => {
+        Some(duration) if duration <= MAX_DURATION => {
             Ok(Duration::from_millis(duration.as_nanos().div_ceil(1_000_000) as u64))
         }
         Some(_) => Err(format!("{text:?} is more than 100 years; give a shorter time")),
@@ -69,10 +69,10 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
 
 fn parse_with_units(text: &str) -> Option<Duration> {
     // humantime panics if the total is exactly 2^64 seconds, which this many years fall short of.
-    const LARGEST_SUM: f64 = 5e11;
+    const MAX_SUM: f64 = 5e11;
     let unspaced: String = text.split_whitespace().collect();
     let numbers = unspaced.split(char::is_alphabetic).filter_map(|number| number.parse::<f64>().ok());
-    if numbers.sum::<f64>() > LARGEST_SUM {
+    if numbers.sum::<f64>() > MAX_SUM {
         return None;
     }
     humantime::parse_duration(text).ok()
@@ -102,7 +102,7 @@ pub fn format_duration(duration: Duration) -> String {
 }
 
 const SIZE_UNITS: [&str; 5] = ["K", "M", "G", "T", "P"];
-pub const LARGEST_SIZE: u64 = 1 << 52;
+pub const MAX_SIZE: u64 = 1 << 52;
 
 /// Reads `512M`, `16G`, `16GB`, `16Gi` or `1.5GiB` as bytes. Every unit is a power of 1024.
 pub fn parse_size(text: &str) -> Result<u64, String> {
@@ -120,8 +120,8 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
         }
     };
     let bytes = (number * (1u64 << (10 * power)) as f64).ceil();
-    if bytes > LARGEST_SIZE as f64 {
-        return Err(format!("{text:?} is more than {}; give a smaller size", format_size(LARGEST_SIZE)));
+    if bytes > MAX_SIZE as f64 {
+        return Err(format!("{text:?} is more than {}; give a smaller size", format_size(MAX_SIZE)));
     }
     Ok(bytes as u64)
 }

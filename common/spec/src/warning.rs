@@ -10,7 +10,7 @@ use crate::text::suggest;
 use crate::units::{format_duration, parse_duration};
 
 const SIGNALS: [&str; 8] = ["usr1", "usr2", "term", "int", "hup", "quit", "alrm", "urg"];
-const USUAL_NOTICE: Duration = Duration::from_secs(60);
+const DEFAULT_NOTICE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Warning {
@@ -31,7 +31,7 @@ impl FromStr for Warning {
         }
         Ok(Self {
             signal: format!("SIG{}", short.to_uppercase()),
-            before: before.map_or(Ok(USUAL_NOTICE), parse_duration)?,
+            before: before.map_or(Ok(DEFAULT_NOTICE), parse_duration)?,
         })
     }
 }

@@ -15,7 +15,7 @@ use crate::journal::Head;
 use crate::platform::Platform;
 
 /// The most bytes of programs in one list of commands.
-const MAX_PROGRAM_BYTES: usize = Program::LARGEST;
+const MAX_PROGRAM_BYTES: usize = Program::MAX_SIZE;
 const MIN_HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 
 impl Agents {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use neap_protocol::codec;
 use neap_protocol::wire::{self, Position, Report, Stamp, TaskReport, TaskStatus, subject};
 use neap_scheduler::{Scheduler, State, view};
-use neap_spec::hardware::MOST_GPUS_PER_NODE;
+use neap_spec::hardware::MAX_GPUS_PER_NODE;
 use neap_spec::ids::NodeName;
 use tokio::time::Instant;
 
@@ -157,8 +157,8 @@ fn check_history(node: &NodeName, report: &Report, state: &State, head: &Head) -
 fn read_report(subject: &str, body: &[u8]) -> Result<(NodeName, Report), String> {
     let node = subject::reporter(subject)?;
     let report: Report = codec::decode_format(body, wire::FORMAT).map_err(|error| error.to_string())?;
-    if report.hardware.gpus.as_ref().is_some_and(|gpus| gpus.len() > MOST_GPUS_PER_NODE) {
-        return Err(format!("it has more than {MOST_GPUS_PER_NODE} GPUs"));
+    if report.hardware.gpus.as_ref().is_some_and(|gpus| gpus.len() > MAX_GPUS_PER_NODE) {
+        return Err(format!("it has more than {MAX_GPUS_PER_NODE} GPUs"));
     }
     Ok((node, report))
 }

@@ -11,7 +11,7 @@ use neap_files::text_file;
 use neap_protocol::token::TokenHash;
 use neap_scheduler::Tokens;
 use neap_service::tls::Tls;
-use neap_service::token::{self, SHORTEST_TOKEN};
+use neap_service::token::{self, MIN_TOKEN_LENGTH};
 use neap_spec::units::Time;
 use nix::unistd::{Uid, User};
 use subtle::ConstantTimeEq;
@@ -44,8 +44,8 @@ impl Identities {
     pub fn new(config: &Config) -> Result<Self> {
         let read = |file: &std::path::Path| {
             let token = text_file::read(file)?;
-            let is_long = token.trim().len() >= SHORTEST_TOKEN;
-            ensure!(is_long, "{} must hold at least {SHORTEST_TOKEN} characters", file.display());
+            let is_long = token.trim().len() >= MIN_TOKEN_LENGTH;
+            ensure!(is_long, "{} must hold at least {MIN_TOKEN_LENGTH} characters", file.display());
             Ok(neap_service::token::hash(token.trim().as_bytes()))
         };
         let own_user = user_name(Uid::effective());

@@ -3,7 +3,7 @@
 use axum::extract::{Path, State};
 use axum::{Extension, Json};
 use neap_protocol::api::{ErrorCode, TaskState};
-use neap_protocol::session::{LONGEST_INPUT, MAIN, Progress, Request, Step};
+use neap_protocol::session::{MAIN, MAX_INPUT_LENGTH, Progress, Request, Step};
 use neap_protocol::wire::{self, subject};
 use neap_scheduler::{Refusal, Scheduler, check_program};
 use neap_spec::ids::check_label;
@@ -44,8 +44,8 @@ pub async fn step(
             // Store the audit event before the command starts.
             let _ = control(&api, grant, "exec", |_: &mut Scheduler, _| Ok(())).await?;
         }
-        Step::Write { bytes, .. } if bytes.0.len() > LONGEST_INPUT => {
-            return Err(ApiError::invalid(format!("write at most {} at once", format_size(LONGEST_INPUT as u64))));
+        Step::Write { bytes, .. } if bytes.0.len() > MAX_INPUT_LENGTH => {
+            return Err(ApiError::invalid(format!("write at most {} at once", format_size(MAX_INPUT_LENGTH as u64))));
         }
         _ => {}
     }

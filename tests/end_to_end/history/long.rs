@@ -9,12 +9,12 @@ use serde_json::Value;
 use crate::cluster::{NEAP, Spawned, assert_fails, eventually, succeed, text};
 use crate::site::Site;
 
-const MOST_MEMORY_KIB: u64 = 48 << 10;
+const MAX_MEMORY_KIB: u64 = 48 << 10;
 
 /// Builds a shell command with a low memory limit on each process. `script` gets the path of neap as `$0`.
 fn with_little_memory(site: &Site, script: &str) -> Command {
     let mut command = Command::new("sh");
-    command.args(["-c", &format!("ulimit -d {MOST_MEMORY_KIB}; {script}"), NEAP]);
+    command.args(["-c", &format!("ulimit -d {MAX_MEMORY_KIB}; {script}"), NEAP]);
     command.current_dir(site.folder.path()).env("NEAP_URL", &site.url).env_remove("NEAP_TOKEN");
     command
 }
@@ -102,7 +102,7 @@ fn a_backup_and_a_restore_need_little_memory() {
     site.with_journal(async |nats, _| {
         let archive = nats.get_stream("NEAP_ARCHIVE").await.unwrap();
         let page = archive.get_first_raw_message_by_subject("neap-archive.0", 1).await.unwrap().payload;
-        for _ in 0..((2 * MOST_MEMORY_KIB) << 10) / page.len() as u64 {
+        for _ in 0..((2 * MAX_MEMORY_KIB) << 10) / page.len() as u64 {
             nats.publish(format!("neap-archive.{}", 1u64 << 56), page.clone()).await.unwrap().await.unwrap();
         }
     });
@@ -118,7 +118,7 @@ fn a_backup_and_a_restore_need_little_memory() {
     };
     let at_rest = peak();
     succeed(with_little_memory(&site, "exec $0 backup saved"));
-    assert!(peak() - at_rest < MOST_MEMORY_KIB, "from {at_rest} KiB to {}", peak());
+    assert!(peak() - at_rest < MAX_MEMORY_KIB, "from {at_rest} KiB to {}", peak());
 
     ["c1", "nats1"].into_iter().for_each(|service| site.kill(service));
     fs::remove_dir_all(site.path("nats1")).unwrap();
@@ -127,7 +127,7 @@ fn a_backup_and_a_restore_need_little_memory() {
     assert_fails(endless, 1, &["not a whole backup"]);
     succeed(with_little_memory(&site, "cat saved | $0 restore /dev/stdin --config c1.toml"));
     let restored = archive_size(&site);
-    assert!(restored > MOST_MEMORY_KIB << 10, "{restored}");
+    assert!(restored > MAX_MEMORY_KIB << 10, "{restored}");
     succeed(with_little_memory(&site, "exec $0 restore saved --replace --config c1.toml"));
     assert_eq!(archive_size(&site), restored);
     site.start("c1");

@@ -15,7 +15,7 @@ use neap_protocol::codec;
 use neap_protocol::output::Stream;
 use neap_protocol::session::{MAIN, Reply, Request, Step};
 use neap_spec::exit::Exit;
-use neap_spec::program::{Program, USUAL_HANG_UP_AFTER, Window};
+use neap_spec::program::{DEFAULT_HANG_UP_AFTER, Program, Window};
 use neap_spec::text::OsText;
 use nix::sys::signal::Signal;
 use session::Session;
@@ -158,7 +158,7 @@ impl Shared {
         }
         let Spawned { pid, pipes, input, pending_exec } =
             exec::spawn(spec, window.map_or(StdioMode::Pipes, StdioMode::Terminal))?;
-        let session = Session::start(pipes, input, USUAL_HANG_UP_AFTER)?;
+        let session = Session::start(pipes, input, DEFAULT_HANG_UP_AFTER)?;
         table.add(name, pid, session.clone());
         session.follow(pending_exec).map(|()| session)
     }

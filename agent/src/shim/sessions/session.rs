@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use neap_protocol::output::{LONGEST_PAYLOAD, Stream};
+use neap_protocol::output::{MAX_PAYLOAD_LENGTH, Stream};
 use neap_protocol::session::{Piece, Progress, Step};
 use neap_protocol::wire::OUTPUT_WAIT;
 use neap_spec::exit::Exit;
@@ -94,7 +94,7 @@ impl Session {
     }
 
     fn collect(&self, stream: Stream, mut pipe: File) {
-        let mut buffer = vec![0; LONGEST_PAYLOAD];
+        let mut buffer = vec![0; MAX_PAYLOAD_LENGTH];
         loop {
             let is_full = |state: &mut State| state.unread_bytes > MAX_UNREAD && !state.is_closed;
             let state = self.changed.wait_while(self.state(), is_full).expect("a panic ends the process");

@@ -1,6 +1,6 @@
 //! Filters that select jobs to list or cancel.
 
-use neap_spec::ids::{JobId, LONGEST_NAME};
+use neap_spec::ids::{JobId, MAX_NAME_LENGTH};
 use neap_spec::job::JobKind;
 use neap_spec::states::JobState;
 use schemars::JsonSchema;
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::JobView;
 
-const MOST_VALUES: usize = 32;
+const MAX_VALUES: usize = 32;
 
 /// A job matches if it meets every field that is given. Within a field, any one value is enough.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -30,12 +30,11 @@ impl JobFilter {
     /// Limits the filter's size, since every value is compared with every job.
     pub fn check(&self) -> Result<(), String> {
         let lists = [&self.user, &self.bank, &self.name];
-        let is_long = |text: &String| text.chars().count() > 2 * LONGEST_NAME;
-        if self.state.len() > MOST_VALUES
-            || lists.iter().any(|list| list.len() > MOST_VALUES || list.iter().any(is_long))
+        let is_long = |text: &String| text.chars().count() > 2 * MAX_NAME_LENGTH;
+        if self.state.len() > MAX_VALUES || lists.iter().any(|list| list.len() > MAX_VALUES || list.iter().any(is_long))
         {
             return Err(format!(
-                "a filter may list {MOST_VALUES} values, each of a name's length; give fewer, or use *"
+                "a filter may list {MAX_VALUES} values, each of a name's length; give fewer, or use *"
             ));
         }
         Ok(())

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use neap_policy::{Bound, Limit};
-use neap_spec::environment::Surroundings;
+use neap_spec::environment::CallerEnvironment;
 use neap_spec::is_default;
 use neap_spec::request::{JobRequest, Purpose};
 use schemars::{JsonSchema, Schema};
@@ -20,7 +20,7 @@ pub struct Rerun {
     pub failed: bool,
     /// What the new job inherits. It is needed once the job's inherited variables have been forgotten.
     #[serde(skip_serializing_if = "is_default")]
-    pub caller: Option<Surroundings>,
+    pub caller: Option<CallerEnvironment>,
 }
 
 /// A change to a job. An option that is left out stays as it is, and an empty update restarts every replica.
@@ -33,7 +33,7 @@ pub struct Update {
     pub request: JobRequest,
     /// What a new command inherits, where the job has not chosen otherwise.
     #[serde(skip_serializing_if = "is_default")]
-    pub caller: Option<Surroundings>,
+    pub caller: Option<CallerEnvironment>,
     /// If there is no room for one more replica, go below the minimum rather than wait for room.
     pub below_minimum: bool,
 }

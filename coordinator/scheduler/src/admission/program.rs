@@ -4,10 +4,10 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use neap_spec::ids::LONGEST_NAME;
+use neap_spec::ids::MAX_NAME_LENGTH;
 use neap_spec::job::{JobKind, Work};
 use neap_spec::output_file;
-use neap_spec::program::{Program, Terminal, USUAL_HANG_UP_AFTER};
+use neap_spec::program::{DEFAULT_HANG_UP_AFTER, Program, Terminal};
 use neap_spec::request::JobRequest;
 use neap_spec::text::printable;
 use neap_spec::units::{format_duration, format_size, parse_duration};
@@ -56,8 +56,8 @@ pub fn check_program(program: &Program) -> Result<(), String> {
     }
     program.options.output.iter().chain(&program.options.error).try_for_each(output_file::check)?;
     check_choices(program.chosen.set.len() + program.chosen.kept.len())?;
-    if program.size() > Program::LARGEST {
-        let (size, most) = (format_size(program.size() as u64), format_size(Program::LARGEST as u64));
+    if program.size() > Program::MAX_SIZE {
+        let (size, most) = (format_size(program.size() as u64), format_size(Program::MAX_SIZE as u64));
         return Err(format!(
             "the command, script and environment take {size}, and the most is {most}; move some into a file"
         ));
@@ -66,15 +66,15 @@ pub fn check_program(program: &Program) -> Result<(), String> {
 }
 
 pub fn check_choices(count: usize) -> Result<(), String> {
-    if count > Program::MOST_CHOSEN {
-        return Err(format!("--env takes at most {} variables; export the others", Program::MOST_CHOSEN));
+    if count > Program::MAX_CHOSEN {
+        return Err(format!("--env takes at most {} variables; export the others", Program::MAX_CHOSEN));
     }
     Ok(())
 }
 
 pub fn name_after(program: &Program) -> String {
     let path = program.command[0].lossy();
-    let name: String = printable(path.rsplit('/').next().unwrap_or_default()).chars().take(LONGEST_NAME).collect();
+    let name: String = printable(path.rsplit('/').next().unwrap_or_default()).chars().take(MAX_NAME_LENGTH).collect();
     if name.trim().is_empty() { "job".to_owned() } else { name.trim().to_owned() }
 }
 
@@ -87,7 +87,7 @@ fn terminal(request: &JobRequest) -> Result<Option<Terminal>, String> {
     if output.is_some() || error.is_some() {
         return Err("with --pty, the output goes to the terminal; leave out --output and --error".to_owned());
     }
-    let hang_up_after = hang_up_after.as_deref().map_or(Ok(USUAL_HANG_UP_AFTER), parse_duration)?;
+    let hang_up_after = hang_up_after.as_deref().map_or(Ok(DEFAULT_HANG_UP_AFTER), parse_duration)?;
     if !HANG_UP_AFTER.contains(&hang_up_after) {
         let [least, most] = [*HANG_UP_AFTER.start(), *HANG_UP_AFTER.end()].map(format_duration);
         return Err(format!("--hang-up-after must be from {least} to {most}"));

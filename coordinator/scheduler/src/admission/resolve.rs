@@ -8,7 +8,7 @@ use neap_policy::Queue;
 use neap_spec::array::Array;
 use neap_spec::capability::Capabilities;
 use neap_spec::ids::{check_label, check_model_name};
-use neap_spec::job::{Defaults, Dependency, Ending, JobKind, JobSpec, ReplicaRange, Shape, Work};
+use neap_spec::job::{Defaults, Dependency, DependencyKind, JobKind, JobSpec, ReplicaRange, Shape, Work};
 use neap_spec::labels::parse_constraint;
 use neap_spec::request::{JobName, JobRequest, RangeRequest, ServingRequest};
 use neap_spec::serving::Serving;
@@ -90,7 +90,9 @@ fn resolve_after(state: &State, request: &JobRequest) -> Result<Vec<Dependency>,
     let JobRequest { after, after_any, after_failure, .. } = request;
     check_dependencies(request)?;
     let mut dependencies = BTreeSet::new();
-    for (names, on) in [(after, Ending::Success), (after_any, Ending::Any), (after_failure, Ending::Failure)] {
+    for (names, on) in
+        [(after, DependencyKind::Success), (after_any, DependencyKind::Any), (after_failure, DependencyKind::Failure)]
+    {
         for name in names {
             let job = match (name, state.find_job(&name.to_string())) {
                 (JobName::Id(_), Err(Refusal::Retired(job))) => job,

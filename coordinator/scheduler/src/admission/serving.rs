@@ -10,8 +10,8 @@ use super::resolve::within_max_grace;
 use crate::refusal::Refusal;
 use crate::state::State;
 
-const LONGEST_PATH: usize = 1024;
-const MOST_EXPOSED: usize = 32;
+const MAX_PATH_LENGTH: usize = 1024;
+const MAX_EXPOSED: usize = 32;
 
 /// What is not asked for stays as it is in `current`.
 pub fn resolve_serving(state: &State, asked: &ServingRequest, current: &Serving) -> Result<Serving, Refusal> {
@@ -43,14 +43,14 @@ pub fn resolve_serving(state: &State, asked: &ServingRequest, current: &Serving)
 
 /// The gateway compares them with requests' paths byte for byte.
 fn exposed_paths(paths: &[String]) -> Result<Vec<String>, Refusal> {
-    if paths.len() > MOST_EXPOSED {
+    if paths.len() > MAX_EXPOSED {
         return Err(Refusal::Invalid(format!(
-            "--expose takes up to {MOST_EXPOSED} paths; give one that has others below it"
+            "--expose takes up to {MAX_EXPOSED} paths; give one that has others below it"
         )));
     }
     let is_path = |path: &str| {
         path.starts_with('/')
-            && path.len() <= LONGEST_PATH
+            && path.len() <= MAX_PATH_LENGTH
             && path.bytes().all(|byte| byte.is_ascii_graphic() && !b"?#*".contains(&byte))
             && !path.contains("//")
             && path.split('/').all(|segment| segment != "." && segment != "..")
@@ -68,9 +68,9 @@ fn ready_path(path: &str) -> Result<Option<String>, Refusal> {
     if path.is_empty() {
         return Ok(None);
     }
-    if !path.starts_with('/') || path.len() > LONGEST_PATH || !path.bytes().all(|byte| byte.is_ascii_graphic()) {
+    if !path.starts_with('/') || path.len() > MAX_PATH_LENGTH || !path.bytes().all(|byte| byte.is_ascii_graphic()) {
         return Err(Refusal::Invalid(format!(
-            "--ready takes a path like /health, of up to {LONGEST_PATH} ASCII characters and no spaces, not {path:?}"
+            "--ready takes a path like /health, of up to {MAX_PATH_LENGTH} ASCII characters and no spaces, not {path:?}"
         )));
     }
     Ok(Some(path.to_owned()))

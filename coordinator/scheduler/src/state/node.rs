@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use neap_protocol::wire::AgentId;
-use neap_spec::hardware::{Fault, Gpu, GpuCondition, Hardware, MOST_GPUS_PER_NODE};
+use neap_spec::hardware::{Fault, Gpu, GpuCondition, Hardware, MAX_GPUS_PER_NODE};
 use neap_spec::ids::{NodeName, TaskId};
 use neap_spec::job::Shape;
 use neap_spec::labels::satisfies;
@@ -168,7 +168,7 @@ impl Node {
             let is_vacant = |&at: &usize| !self.slots[at].present && !in_use.slots().any(|slot| slot == at);
             if let Some(known) = self.slots.iter().position(|slot| slot.gpu.uuid == gpu.uuid) {
                 self.slots[known].gpu = new.gpu;
-            } else if self.slots.len() < MOST_GPUS_PER_NODE {
+            } else if self.slots.len() < MAX_GPUS_PER_NODE {
                 self.slots.push(new);
             } else if let Some(vacant) = (0..self.slots.len()).find(is_vacant) {
                 self.slots[vacant] = new;

@@ -6,7 +6,7 @@ use neap_protocol::api::Milestone;
 use neap_spec::array::Element;
 use neap_spec::exit::StopReason;
 use neap_spec::ids::JobId;
-use neap_spec::job::{Ending, JobSpec};
+use neap_spec::job::{DependencyKind, JobSpec};
 use neap_spec::states::JobState;
 
 use super::State;
@@ -96,13 +96,13 @@ impl State {
         let job = self.job_mut(dependent);
         let gate = &mut *job.gate;
         for dependency in gate.awaits.extract_if(.., |dependency| dependency.job == awaited) {
-            if dependency.on != Ending::Any && is_in_doubt {
+            if dependency.on != DependencyKind::Any && is_in_doubt {
                 gate.doubt.get_or_insert(format!(
                     "it was paused, since it waited for {dependency}, and whether that succeeded is not known; look at \
                      its results, then resume this job to run it, or cancel it"
                 ));
-            } else if dependency.on != Ending::Any
-                && (dependency.on == Ending::Success) != (state == JobState::Succeeded)
+            } else if dependency.on != DependencyKind::Any
+                && (dependency.on == DependencyKind::Success) != (state == JobState::Succeeded)
             {
                 let was = if state == JobState::Cancelled { "was " } else { "" };
                 gate.unmet.get_or_insert(format!("it waited for {dependency}, and that {was}{state}"));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use neap_protocol::api::Hold;
 use neap_scheduler::{State, view};
-use neap_spec::job::{Dependency, Ending};
+use neap_spec::job::{Dependency, DependencyKind};
 use neap_spec::states::JobState;
 
 use super::cluster_view::is_gated;
@@ -16,9 +16,9 @@ pub fn check(state: &State, seen: &mut BTreeMap<&'static str, u64>) {
         let ended = state.has_job(dependency.job).then(|| view::job_view(state, dependency.job).state);
         ended.map_or(Some(true), |ended| {
             let has_succeeded = ended == JobState::Succeeded;
-            ended
-                .is_finished()
-                .then_some(dependency.on == Ending::Any || (dependency.on == Ending::Success) == has_succeeded)
+            ended.is_finished().then_some(
+                dependency.on == DependencyKind::Any || (dependency.on == DependencyKind::Success) == has_succeeded,
+            )
         })
     };
     for job in jobs.iter().filter(|job| job.state != JobState::Paused) {
