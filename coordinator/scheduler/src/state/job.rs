@@ -315,11 +315,12 @@ impl Demand {
 impl State {
     /// Of a job that did not record them, only cores that equal today's default are taken for one.
     pub(crate) fn defaults_of(&self, spec: &JobSpec) -> Defaults {
-        let guess = || Defaults { cores: spec.shape.cores == self.usual_cores(spec.shape.gpus), ..Defaults::default() };
+        let guess =
+            || Defaults { cores: spec.shape.cores == self.default_cores(spec.shape.gpus), ..Defaults::default() };
         spec.defaults.clone().unwrap_or_else(guess)
     }
 
-    pub(crate) fn usual_cores(&self, gpus: u32) -> u32 {
+    pub(crate) fn default_cores(&self, gpus: u32) -> u32 {
         gpus.saturating_mul(self.policy().scheduling.cores_per_gpu).max(1)
     }
 }
