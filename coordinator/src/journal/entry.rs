@@ -15,7 +15,7 @@ use crate::checksum::{self, Checksum, Unreadable};
 pub const FORMAT: u32 = 7;
 const FIRST_RELEASED_FORMAT: u32 = 6;
 
-/// One message of the journal. An entry with no content is a heartbeat, which shows that its writer still leads.
+/// An entry with no content is a heartbeat, which shows that its writer still leads.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Entry<'a> {
     pub format: u32,

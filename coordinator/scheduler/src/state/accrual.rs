@@ -14,7 +14,7 @@ use neap_spec::states::Tier;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{Demand, Job, JobClass, QueuePosition, State, WaitingJobs};
+use super::{Demand, Job, JobClass, QueuePosition, State};
 
 /// Waiting jobs are a backlog if they would fill their nodes more than this many times over.
 const BACKLOG_DEPTH: f64 = 2.0;
@@ -91,14 +91,13 @@ impl State {
     /// How many times over the similar waiting jobs, up to `most_gpus` each, would fill the nodes. Held jobs are
     /// measured against the number that their limits let run.
     fn backlog_depth(&self, job: &Job, most_gpus: u64) -> f64 {
-        let count = |positions: &WaitingJobs| positions.subclasses().map(|each| each.len() as f64).sum::<f64>();
         let allowed = self.accounts()[job.association()].placed.len() as f64;
         let backlog_depth = |(demand, class): (&Demand, &JobClass)| {
             let node_types = self.nodes().node_types().iter();
             let capacity: f64 =
                 node_types.map(|(node_type, &nodes)| node_type.capacity(&demand.shape) as f64 * nodes as f64).sum();
             let at_once = (capacity / f64::from(demand.count.max(1))).max(FEWEST_AT_ONCE);
-            count(&class.queued) / at_once + count(&class.held) / allowed.clamp(FEWEST_AT_ONCE, at_once)
+            class.queued.count() as f64 / at_once + class.held.count() as f64 / allowed.clamp(FEWEST_AT_ONCE, at_once)
         };
         self.classes_like(job).filter(|(demand, _)| demand.gpus() <= most_gpus).map(backlog_depth).sum()
     }

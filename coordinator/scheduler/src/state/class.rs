@@ -77,6 +77,10 @@ impl WaitingJobs {
         self.0.is_empty()
     }
 
+    pub fn count(&self) -> u64 {
+        self.0.values().map(|positions| positions.len() as u64).sum()
+    }
+
     pub fn first(&self) -> Option<QueuePosition> {
         self.heads().map(|(_, position)| position).min()
     }

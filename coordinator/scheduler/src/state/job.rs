@@ -301,7 +301,7 @@ fn tier_and_count(spec: &JobSpec) -> (Tier, u32) {
 }
 
 impl Demand {
-    /// What a job needs before it can be placed.
+    /// The demand of a job that has yet to be placed.
     pub fn of(spec: &JobSpec) -> Self {
         let (tier, count) = tier_and_count(spec);
         Self { tier, shape: spec.shape.clone(), count, queue: spec.queue.clone() }
@@ -313,7 +313,8 @@ impl Demand {
 }
 
 impl State {
-    /// Of a job that did not record them, only cores that equal today's default are taken for one.
+    /// Which of a job's values were left to the policy. Release 3afa9a4 did not record that, so for its jobs only cores
+    /// that equal today's default count.
     pub(crate) fn defaults_of(&self, spec: &JobSpec) -> Defaults {
         let guess =
             || Defaults { cores: spec.shape.cores == self.default_cores(spec.shape.gpus), ..Defaults::default() };

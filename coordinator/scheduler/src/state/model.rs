@@ -175,7 +175,7 @@ impl State {
         self.is_ready(task) || task.phase == TaskPhase::Running && self.is_lasting_worker(task)
     }
 
-    /// Whether it has been up at any time.
+    /// Whether a replica has been known to work at any time.
     pub(crate) fn has_worked(&self, task: &Task) -> bool {
         task.replica.was_ready || self.is_lasting_worker(task)
     }

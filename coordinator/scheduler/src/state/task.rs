@@ -91,11 +91,11 @@ impl State {
     }
 
     pub(crate) fn describe_exit(&self, task: &Task, exit: &Exit) -> String {
-        let place = self.describe_task(task);
+        let subject = self.describe_task(task);
         match (&exit.message, exit.code) {
-            (Some(message), _) => format!("{place}: {message}"),
-            (None, Some(code)) => format!("{place} exited with code {code}"),
-            (None, None) => format!("{place} ended"),
+            (Some(message), _) => format!("{subject}: {message}"),
+            (None, Some(code)) => format!("{subject} exited with code {code}"),
+            (None, None) => format!("{subject} ended"),
         }
     }
 

@@ -77,7 +77,7 @@ fn assignment(state: &State, task: &Task) -> Assignment {
     }
 }
 
-/// What a node has been told to do to a task, and has not reported done.
+/// A command that a node has been given for a task, and has not reported done.
 #[derive(Clone, Copy, PartialEq)]
 pub enum PendingCommand {
     Start,

@@ -13,18 +13,18 @@ use crate::state::{Job, State, Total};
 
 const MOST_NAMED: usize = 5;
 
-/// The jobs that use the limits and quotas which hold this one.
-pub fn using_its_limits(state: &State, job: &Job) -> Option<String> {
+/// Names the jobs that use the limits and quotas which hold this one.
+pub fn name_limit_users(state: &State, job: &Job) -> Option<String> {
     let (association, demand) = (job.association(), job.demand());
     let mut checks = limits::checks(state, association, &demand, Total::holding(demand.tier));
     let excesses = limits::excesses_among(state, &demand, &checks);
     checks.retain(|check| excesses.contains(&check.as_excess()));
     let counts = |other: &&Job| checks.iter().any(|check| limits::usage_by(state, check, association, other) > 0);
-    named(limits::jobs_counted(state, job, &checks).filter(counts).map(|other| other.id).collect())
+    format_jobs(limits::jobs_counted(state, job, &checks).filter(counts).map(|other| other.id).collect())
 }
 
-/// The jobs that must end on the nodes where the request should fit soonest.
-pub fn on_its_nodes(state: &State, request: &Request) -> Option<String> {
+/// Names the jobs that must end on the nodes where the request should fit soonest.
+pub fn name_node_users(state: &State, request: &Request) -> Option<String> {
     let mut request = request.clone();
     let (tasks_by_node, _) = soonest_nodes(state, &request).or_else(|| {
         // Preemptible training cannot reserve nodes from guaranteed work, but waits for that work all the same.
@@ -33,11 +33,11 @@ pub fn on_its_nodes(state: &State, request: &Request) -> Option<String> {
     })?;
     let jobs =
         tasks_by_node.iter().flat_map(|(&node, &tasks)| plan::jobs_in_the_way(state, &request.demand, node, tasks));
-    named(jobs.map(|(_, other)| other.id).collect())
+    format_jobs(jobs.map(|(_, other)| other.id).collect())
 }
 
 /// Formats the jobs as `job 4 is`, or `jobs 4, 7 and 9 are`.
-fn named(jobs: BTreeSet<JobId>) -> Option<String> {
+fn format_jobs(jobs: BTreeSet<JobId>) -> Option<String> {
     let mut names: Vec<String> = jobs.iter().take(MOST_NAMED).map(JobId::to_string).collect();
     names.extend((jobs.len() > MOST_NAMED).then(|| format!("{} more", jobs.len() - MOST_NAMED)));
     let names = listed(names.iter().map(String::as_str));

@@ -66,7 +66,7 @@ pub fn association_view(state: &State, association: &Association) -> Association
     }
 }
 
-/// What an administrator should know before putting `policy` in force.
+/// The warnings for an administrator who is about to put `policy` in force.
 pub fn policy_warnings(state: &State, policy: &Policy) -> Vec<String> {
     let is_dropped = |each: &Association| policy.association(&each.user, Some(&each.bank)).is_err();
     let dropped = active_accounts(state).filter(|(association, _)| is_dropped(association));

@@ -76,7 +76,7 @@ pub fn count_jobs(state: &State) -> BTreeMap<JobState, u64> {
     }
     for class in state.index().waiting.iter().flat_map(|each| state.accounts()[each].classes.values()) {
         for (state, positions) in [(JobState::Held, &class.held), (JobState::Queued, &class.queued)] {
-            *counts.entry(state).or_default() += positions.subclasses().map(|set| set.len() as u64).sum::<u64>();
+            *counts.entry(state).or_default() += positions.count();
         }
     }
     counts

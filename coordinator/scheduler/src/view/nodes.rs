@@ -101,7 +101,7 @@ fn gpu_view(state: &State, node: NodeId, at: usize, slot: &Slot) -> GpuView {
     }
 }
 
-/// What the journal says of a node's comings and goings.
+/// Whether a node is registered and in service, according to the journal.
 pub struct Presence<'a> {
     pub name: &'a NodeName,
     pub agent: &'a AgentId,

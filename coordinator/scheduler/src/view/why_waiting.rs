@@ -7,7 +7,7 @@ use neap_protocol::api::{Excess, Hold, Reason};
 use neap_spec::text::counted;
 use neap_spec::units::{Time, format_duration};
 
-use super::in_the_way::{on_its_nodes, using_its_limits};
+use super::in_the_way::{name_limit_users, name_node_users};
 use super::standing::known_release;
 use super::why::{reason, wait_until, with_remedy};
 use crate::limits;
@@ -18,7 +18,7 @@ use crate::state::{Demand, FAILURES_TO_AVOID, Job, NodeId, ReclaimLevel, RunTime
 pub fn why_held(state: &State, reserved_limits: &LimitReservations, job: &Job) -> Vec<Reason> {
     let excesses = limits::excesses(state, job.association(), &job.demand());
     if !excesses.is_empty() {
-        let users = using_its_limits(state, job).map(|jobs| format!("; {jobs} in the way"));
+        let users = name_limit_users(state, job).map(|jobs| format!("; {jobs} in the way"));
         let release = known_release(state, job).map(|time| match time > state.now() {
             true => format!("; it should fit in {}", wait_until(state, time)),
             false => "; it should fit once what is ending has gone".to_owned(),
@@ -41,19 +41,19 @@ pub fn why_held(state: &State, reserved_limits: &LimitReservations, job: &Job) -
         .into_iter()
         .filter(|reserved| reserved.binds(state.now()) && reserved.holder < job.queue_position())
     {
-        let (senior, excess) = (&state.jobs()[&reserved.holder.job], &reserved.excess);
+        let (starving, excess) = (&state.jobs()[&reserved.holder.job], &reserved.excess);
         let message = format!(
             "job {} has waited for {}, and needs {} of {}, which is {} with {} in use",
-            senior.id,
-            whole_seconds(state.now().since(senior.waiting_since())),
+            starving.id,
+            whole_seconds(state.now().since(starving.waiting_since())),
             excess.needed,
             limits::name_limit(excess),
             excess.allowed,
             excess.in_use
         );
         let gap =
-            round::estimate_release(state, senior).map(|each| each.release.since(state.now())).unwrap_or_default();
-        let remedy = format!("it is released once job {} starts{}", senior.id, sooner(job, gap));
+            round::estimate_release(state, starving).map(|each| each.release.since(state.now())).unwrap_or_default();
+        let remedy = format!("it is released once job {} starts{}", starving.id, backfill_hint(job, gap));
         reasons.push(with_remedy(&code, message, remedy));
     }
     reasons
@@ -148,7 +148,7 @@ fn why_no_room(state: &State, request: &Request, have: u64) -> Reason {
         let most = state.nodes().ids().map(gpus).max().unwrap_or(0);
         message += &format!("; the roomiest node has {}", counted(most, "GPU"));
     }
-    let jobs = on_its_nodes(state, request).map(|jobs| format!("; where it should fit soonest, {jobs} in the way"));
+    let jobs = name_node_users(state, request).map(|jobs| format!("; where it should fit soonest, {jobs} in the way"));
     with_remedy("hardware", message, format!("{remedy}{}", jobs.unwrap_or_default()))
 }
 
@@ -195,7 +195,7 @@ fn why_filtered(state: &State, request: &Request, filter: Filter, nodes: u64) ->
             with_remedy(
                 "planned-drain",
                 message,
-                format!("it can start there after `neap undrain`{}", sooner(job, gap)),
+                format!("it can start there after `neap undrain`{}", backfill_hint(job, gap)),
             )
         }
         Filter::Reservation(holder) => {
@@ -219,14 +219,14 @@ fn why_filtered(state: &State, request: &Request, filter: Filter, nodes: u64) ->
             with_remedy(
                 "reserved",
                 message,
-                format!("the reservation ends when job {holder} starts{}", sooner(job, gap)),
+                format!("the reservation ends when job {holder} starts{}", backfill_hint(job, gap)),
             )
         }
     }
 }
 
 /// The end of a remedy, for training that could run in the gap with a shorter time limit.
-fn sooner(job: &Job, gap: Duration) -> String {
+fn backfill_hint(job: &Job, gap: Duration) -> String {
     match job.is_training() && gap.as_secs() > 0 {
         true => format!("; with a --time under {}, it would not have to wait for that", whole_seconds(gap)),
         false => String::new(),
