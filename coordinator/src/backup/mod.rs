@@ -48,7 +48,7 @@ impl Backup {
             );
         }
         put_in_archive(&nats, self.pages).await.context(UNFINISHED)?;
-        let Image { head, state, .. } = Image::read(&self.snapshot)?;
+        let StoredSnapshot { head, state, .. } = StoredSnapshot::read(&self.snapshot)?;
         Journal::restart_from(&nats, last, head, Scheduler::from_snapshot(state)).await.context(UNFINISHED)
     }
 }

@@ -28,7 +28,7 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use access::{Access, AccessEvent, AuditEvent, Token, Tokens};
 pub use account::{Account, LimitUsage, Stage, Total};
 pub use accrual::Backlog;
-pub use class::{Demand, JobClass, QueuePosition, Subclass, WaitingJobs};
+pub use class::{Demand, JobClass, QueuePosition, Subclass};
 pub use event::{AfterStop, Allocation, Event, Outcome, ServingEvent, Victim};
 pub use failures::{FAILURES_TO_AVOID, FailureStreak, Failures};
 pub use gate::{Elements, LiveElements, SchedulingGate};
