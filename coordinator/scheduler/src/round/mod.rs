@@ -110,7 +110,7 @@ fn until_settled(decider: &mut Decider, mut step: impl FnMut(&mut Decider)) {
     }
 }
 
-/// WaitingJobs the tier's jobs in priority order, each whole or not at all. Only a job with a reservation blocks others.
+/// Places the tier's jobs in priority order, each whole or not at all. Only a job with a reservation blocks others.
 fn pass(decider: &mut Decider, context: &mut Context, tier: Tier) {
     let mut tried = BTreeSet::new();
     loop {

@@ -7,7 +7,7 @@ use crate::decider::Decider;
 use crate::plan::{self, Plan, Request};
 use crate::state::{Allocation, Event, GpuSet, LaunchId, Node, NodeId, State, Task, TaskPhase, Victim};
 
-/// WaitingJobs a waiting job if a plan can be found, and returns whether it did.
+/// Places a waiting job if a plan can be found, and returns whether it did.
 pub fn try_to_place(decider: &mut Decider, job: JobId, tier: Tier) -> bool {
     let state = decider.state();
     for (minimum, surplus) in plan::find_swaps(state, &Request::job(state, &state.jobs()[&job])) {
