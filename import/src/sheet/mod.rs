@@ -12,6 +12,7 @@ use std::cell::OnceCell;
 
 use csv::StringRecord;
 use neap_spec::problem::Problem;
+use neap_spec::text::counted;
 use records::{PIPE, Record};
 pub(crate) use row::Row;
 pub use write::{write, write_rows};
@@ -109,11 +110,11 @@ impl Sheet {
 
     /// Leaves out the header, and the repeated titles and headers of files that were concatenated.
     fn data_records(&self) -> impl Iterator<Item = &Record> {
-        self.records.iter().filter(|Record { cells, has_open_quote, .. }| {
+        self.records.iter().filter(|Record { cells, has_stray_quote, .. }| {
             let is_header = cells.len() >= self.width()
                 && cells.iter().zip(&self.headings).all(|(cell, heading)| same_heading(cell, heading));
             let is_title = self.titles.iter().any(|title| title.cells == *cells);
-            *has_open_quote || !(is_header || is_title)
+            *has_stray_quote || !(is_header || is_title)
         })
     }
 
@@ -149,14 +150,14 @@ impl Sheet {
         let (length, width, delimiter) = (record.cells.len(), self.width(), char::from(self.delimiter));
         let allows_extra =
             self.overflow_column.is_some() || is_padded && record.cells.iter().skip(width).all(str::is_empty);
-        let cause = if record.has_open_quote {
-            "has a quote that does not enclose a whole cell; close it, and put no space before it".to_owned()
+        let cause = if record.has_stray_quote {
+            "has a quote that does not enclose a whole cell; close or remove it, and put no space before it".to_owned()
         } else if length >= width && (length <= self.headings.len() || allows_extra) {
             return Ok(());
         } else if self.delimiter == PIPE {
             let remedy = "correct it, or export it without free text such as JobName and SubmitLine, \
                           which may hold a `|` or a line break";
-            format!("has {length} cells for {width} columns; {remedy}")
+            format!("has {} for {width} columns; {remedy}", counted(length as u64, "cell"))
         } else if length < width {
             format!("has {length} of the {width} cells; fill it in, or remove it")
         } else {

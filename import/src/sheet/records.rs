@@ -11,8 +11,8 @@ pub struct Record {
     /// The line on which the record starts.
     pub line: usize,
     pub cells: StringRecord,
-    /// `csv` accepts any quoting, so a quote that is not closed would swallow the rows below without an error.
-    pub has_open_quote: bool,
+    /// `csv` never rejects a quote: it drops a stray one, and one that is not closed swallows the rows below.
+    pub has_stray_quote: bool,
 }
 
 impl Record {
@@ -38,7 +38,9 @@ pub fn read(text: &str, delimiter: u8, first_line: usize) -> Vec<Record> {
         records.push(Record {
             line: first_line + start.line() as usize - 1 + blank_lines,
             cells: fields.iter().map(|field| cell(field, quoting)).collect(),
-            has_open_quote: quoting && fields.iter().any(|field| has_open_quote(field, source)),
+            has_stray_quote: quoting
+                && source.contains('"')
+                && fields.iter().any(|field| has_stray_quote(field, source)),
         });
         start = reader.position().clone();
     }
@@ -56,9 +58,11 @@ fn unquote(field: &str) -> Option<&str> {
     field.trim().strip_prefix('"')?.strip_suffix('"').filter(|inside| !inside.contains('"'))
 }
 
-fn has_open_quote(field: &str, source: &str) -> bool {
-    if field.contains('\n') {
-        return !source.contains(&format!("\"{}\"", field.replace('"', "\"\"")));
+fn has_stray_quote(field: &str, source: &str) -> bool {
+    if field.starts_with(' ') && field.trim_start().starts_with('"') {
+        return unquote(field).is_none();
     }
-    field.starts_with(' ') && field.trim_start().starts_with('"') && unquote(field).is_none()
+    let is_quoted = |text: &str| source.contains(&format!("\"{}\"", text.replace('"', "\"\"")));
+    let is_plain = !field.contains('\n') && source.contains(field);
+    !(is_plain || is_quoted(field) || is_quoted(field.trim_end_matches(' ')))
 }

@@ -10,7 +10,7 @@ fn a_table_reads_the_same_however_it_was_saved() {
         "sep=;\nJobs in May;;;\n;;;\nsubmit;duration;gpus;user\n0;97,0;1;al\n;;;\n5;1.200;2;bo",
         " Submit \t DURATION\tGPUs\tnote\tUser\n0\t97.0\t1\t\"two\nlines\"\t al\n5\t1 200\t2\t\tbo\n",
         "submit|duration|gpus|user|\n0|97|1|al|\nsubmit|duration|gpus|user|\n5|1.2e3|2|bo|\n",
-        "May\n\"submit\", \"duration\", \"gpus\", \"user\"\n0, 97, 1, \"al\",\nMay\n5,\"1,200.0\", 2, bo,\n",
+        "May\n\"submit\", \"duration\", \"gpus\", \"user\"\n0,\"97\" , 1, \"al\",\nMay\n5,\"1,200.0\", 2, bo,\n",
     ] {
         assert_eq!(jobs(text), expected, "{text}");
     }
@@ -27,6 +27,7 @@ fn what_is_ambiguous_is_refused_at_its_own_line() {
         ("0,1,1,\"open\n0,1,1,", "quote"),
         ("0,1,1,\"open\n0,1,1,\"again", "quote"),
         ("0, \"1,200.0\",1", "quote"),
+        ("0,\"1\"2,1,", "quote"),
         ("1.59896E+09,1,1,", "rounded"),
         ("0,1,1.5,", "whole number"),
         ("0,1,4294967296,", "whole number"),
