@@ -195,8 +195,8 @@ impl Scheduler {
         requests::revoke_key(&mut self.decider, key);
     }
 
-    pub fn record(&mut self, act: AuditEvent) {
-        requests::record_audit_event(&mut self.decider, act);
+    pub fn record(&mut self, event: AuditEvent) {
+        requests::record_audit_event(&mut self.decider, event);
     }
 
     pub fn retire(&mut self, jobs: Vec<JobId>) {

@@ -36,7 +36,7 @@ fn find_on_allowed_models(state: &State, request: &Request) -> Option<Plan> {
     if !has_room_for(state, request, reach) {
         return None;
     }
-    let mut trial = Trial::new(state, request, Baseline::ReclaimLevel(ReclaimLevel::Unpromised), Total::Promised);
+    let mut trial = Trial::new(state, request, Baseline::Level(ReclaimLevel::Unpromised), Total::Promised);
     trial.consider(candidate_nodes(state, request, ReclaimLevel::Idle));
     trial.consider(candidate_nodes(state, request, ReclaimLevel::Unpromised));
     if !trial.fits() {
@@ -59,7 +59,7 @@ pub fn for_replacement(
 ) -> Option<Plan> {
     let mut request = Request::replica(state, job, Tier::Surplus);
     request.demand.shape.barred_models.extend(barred.iter().cloned());
-    let mut trial = Trial::new(state, &request, Baseline::ReclaimLevel(ReclaimLevel::Unpromised), Total::Promised);
+    let mut trial = Trial::new(state, &request, Baseline::Level(ReclaimLevel::Unpromised), Total::Promised);
     for level in [ReclaimLevel::Idle, ReclaimLevel::Unpromised] {
         trial.consider(candidate_nodes(state, &request, level).into_iter().filter(|&node| is_open(node)));
     }

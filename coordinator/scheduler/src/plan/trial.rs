@@ -11,7 +11,7 @@ use crate::state::{NodeId, ReclaimLevel, Resources, Sign, State, Total, Victim};
 /// The room that a trial has before it takes any victim.
 #[derive(Clone, Copy)]
 pub enum Baseline {
-    ReclaimLevel(ReclaimLevel),
+    Level(ReclaimLevel),
     /// Only the room on this node that has been idle for `grow_delay`.
     SpareOn(NodeId),
 }
@@ -57,7 +57,7 @@ impl<'a> Trial<'a> {
     pub fn room(&self, id: NodeId) -> Resources {
         let (node, freed) = (&self.state.nodes()[id], self.freed(id));
         let room = match self.baseline {
-            Baseline::ReclaimLevel(level) => node.room_after(level, freed),
+            Baseline::Level(level) => node.room_after(level, freed),
             Baseline::SpareOn(only) if only == id => {
                 let spare = node.spare(self.state.now(), self.state.policy().scheduling.grow_delay);
                 node.room_after(ReclaimLevel::Unpromised, freed).common(spare + freed)

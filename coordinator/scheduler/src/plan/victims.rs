@@ -18,7 +18,7 @@ use crate::state::{NodeId, ReclaimLevel, Sign, State, Task, Total, Victim};
 /// Chooses the preemptible jobs that must stop even if all surplus does. The most recently placed are taken first.
 pub fn choose_training_victims(state: &State, request: &Request, nodes: &[NodeId]) -> Option<Vec<Victim>> {
     let mut trial =
-        Trial::new(state, request, Baseline::ReclaimLevel(ReclaimLevel::WithoutSurplus), Total::PromisedWithoutSurplus);
+        Trial::new(state, request, Baseline::Level(ReclaimLevel::WithoutSurplus), Total::PromisedWithoutSurplus);
     trial.consider(nodes.iter().copied());
     // A job on a silent node may take any time to go, so it is the last resort.
     let by_silence = |is_silent| {
@@ -55,8 +55,8 @@ pub fn take_surplus(
         let mut costs: Vec<u64> =
             state.surplus_on(node).map(|task| state.preemption_cost(&state.tasks()[&task])).collect();
         costs.sort();
-        let worth: u64 = costs.iter().take(missing.0.max(1) as usize).sum();
-        (missing, fullness(state, node, request.demand.tier), worth)
+        let cost: u64 = costs.iter().take(missing.0.max(1) as usize).sum();
+        (missing, fullness(state, node, request.demand.tier), cost)
     });
     let mut taken = BTreeSet::new();
     let mut take = |trial: &mut Trial, tasks: &mut dyn Iterator<Item = TaskId>| {

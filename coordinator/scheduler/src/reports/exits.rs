@@ -34,7 +34,7 @@ pub fn task_ended(decider: &mut Decider, id: TaskId, mut exit: Exit) {
     }
     let owner = job.id;
     if job.is_training() {
-        let mut after_stop = training_fate(state, job, task, &exit);
+        let mut after_stop = training_after_stop(state, job, task, &exit);
         let retry = after_stop.as_ref().and_then(|after_stop| retry(job, after_stop, &exit));
         let retried =
             retry.is_some().then(|| Event::Retried { job: job.id, node: Some(state.nodes()[node].name.clone()) });
@@ -59,7 +59,7 @@ pub fn task_ended(decider: &mut Decider, id: TaskId, mut exit: Exit) {
     } else if is_crash(state, task, &exit) {
         decider.emit(restart_event(state, task, exit));
     } else {
-        decider.emit(Event::Ended { task: id, after_stop: inference_fate(state, job, task, &exit), exit });
+        decider.emit(Event::Ended { task: id, after_stop: inference_after_stop(state, job, task, &exit), exit });
     }
     drain_broken_nodes(decider, owner, node);
 }
@@ -79,7 +79,7 @@ fn abandon_failed_trial(decider: &mut Decider, id: TaskId, exit: &Exit) -> bool 
 }
 
 /// What should happen to a training job once its tasks are gone. `None` if this exit does not change that.
-fn training_fate(state: &State, job: &Job, task: &Task, exit: &Exit) -> Option<AfterStop> {
+fn training_after_stop(state: &State, job: &Job, task: &Task, exit: &Exit) -> Option<AfterStop> {
     let is_complete = job.undisturbed && exit.is_success() && job.tasks.len() == 1;
     let timed_out = AfterStop::Finish(Outcome::TimedOut { exit_code: exit.code });
     let is_returned = matches!(exit.cause, ExitCause::Returned | ExitCause::NodeFault);
@@ -161,7 +161,7 @@ fn is_crash(state: &State, task: &Task, exit: &Exit) -> bool {
         }
 }
 
-fn inference_fate(state: &State, job: &Job, task: &Task, exit: &Exit) -> Option<AfterStop> {
+fn inference_after_stop(state: &State, job: &Job, task: &Task, exit: &Exit) -> Option<AfterStop> {
     let is_last = job.tasks.len() == 1;
     match exit.cause {
         _ if !task.is_promised() => None,

@@ -61,8 +61,8 @@ pub fn choose_ports(state: &State, port_offset: u16, launch: &Launch) -> Vec<u16
 fn choose(task: TaskId, offset: u16, is_replica: bool, taken: &[Listener]) -> Listener {
     let count = PORTS.len() as u64;
     let nth = |step: usize| {
-        let place = ((task.0 % count + step as u64) * STRIDE + u64::from(offset)) % count;
-        Listener { port: PORTS.start + place as u16, is_replica }
+        let index = ((task.0 % count + step as u64) * STRIDE + u64::from(offset)) % count;
+        Listener { port: PORTS.start + index as u16, is_replica }
     };
     let search =
         |(reserved, tries)| (0..tries).map(nth).find(|new| !taken.iter().any(|old| old.overlaps(*new, reserved)));

@@ -7,6 +7,7 @@ mod limits;
 mod listing;
 mod nodes;
 mod progress;
+mod reasons;
 mod serving;
 mod standing;
 mod usage;

@@ -6,9 +6,10 @@ use neap_protocol::api::{ArrayView, Explanation, JobView, Reason};
 use neap_spec::ids::JobId;
 use neap_spec::states::{JobState, Tier};
 use neap_spec::text::counted;
-use neap_spec::units::{Time, format_duration};
+use neap_spec::units::format_duration;
 
 use super::jobs::{job_view, why_never};
+use super::reasons::{reason, status, wait_until, with_remedy};
 use super::standing::{expected_start, standing};
 use super::why_waiting::{over_limit, why_avoided, why_held, why_queued};
 use crate::plan::{Ledger, Request};
@@ -223,20 +224,4 @@ fn silent_nodes(state: &State, job: &Job) -> Vec<Reason> {
         reason("silent-node", message)
     };
     names.into_iter().map(explain).collect()
-}
-
-pub fn wait_until(state: &State, time: Time) -> String {
-    format_duration(std::time::Duration::from_secs(time.since(state.now()).as_secs_f64().ceil() as u64))
-}
-
-pub fn reason(code: &str, message: String) -> Reason {
-    Reason { code: code.to_owned(), message, remedy: None, excess: None }
-}
-
-pub fn with_remedy(code: &str, message: String, remedy: impl Into<String>) -> Reason {
-    Reason { remedy: Some(remedy.into()), ..reason(code, message) }
-}
-
-fn status(message: impl Into<String>) -> Reason {
-    reason("status", message.into())
 }

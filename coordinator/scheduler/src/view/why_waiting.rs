@@ -8,8 +8,8 @@ use neap_spec::text::counted;
 use neap_spec::units::{Time, format_duration};
 
 use super::in_the_way::{name_limit_users, name_node_users};
+use super::reasons::{reason, wait_until, with_remedy};
 use super::standing::known_release;
-use super::why::{reason, wait_until, with_remedy};
 use crate::limits;
 use crate::plan::{self, Filter, Request};
 use crate::round::{self, LimitReservations};
