@@ -81,8 +81,12 @@ pub fn why_queued(state: &State, request: &Request) -> Vec<Reason> {
     });
     let mut reasons: Vec<Reason> = young.collect();
     if have < demand.count.into() || open >= demand.count.into() && reasons.is_empty() {
-        reasons.push(why_no_room(state, request, have));
-        reasons.extend(why_incapable(state, demand));
+        let incapable = why_incapable(state, demand);
+        // Room is beside the point while too few agents are capable.
+        if incapable.is_none() || limits::never_fits(state, demand).is_none() {
+            reasons.push(why_no_room(state, request, have));
+        }
+        reasons.extend(incapable);
     }
     if open < demand.count.into() {
         reasons.extend(filtered.into_iter().map(|(filter, nodes)| why_filtered(state, request, filter, nodes)));
