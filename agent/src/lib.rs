@@ -22,7 +22,7 @@ mod tasks;
 
 pub use config::{Config, RunAs, Simulated, default_name};
 pub use daemon::{run, stop_all_tasks};
-pub use discovery::{AWAITING_DRIVER, count_gpus};
+pub use discovery::count_gpus;
 pub use node::reconcile::KnownTask;
 pub use node::throttle::ReportThrottle;
 pub use node::{Host, HostStatus, JournalState, Node};

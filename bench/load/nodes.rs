@@ -47,8 +47,12 @@ pub async fn start(
     let (hardware, connected) = (bench::hardware(&name, model), Arc::new(Notify::new()));
     let on_connect = connected.clone();
     let client = bus::connect(nats, name.as_str(), move || on_connect.notify_one()).await?;
-    let subjects =
-        [subject::commands(&name), subject::programs(&name), subject::ROLL_CALL.into(), subject::PULSE.into()];
+    let subjects = [
+        subject::commands(&name),
+        subject::programs(&name),
+        subject::ROLL_CALL.into(),
+        subject::LEADER_HEARTBEAT.into(),
+    ];
     let subscriptions = futures_util::future::try_join_all(subjects.map(|each| client.subscribe(each))).await?;
     let (mut messages, nats) = (futures_util::stream::select_all(subscriptions), client.clone());
     let id = AgentId { folder: name.to_string(), boot: String::new(), started: Uptime(0) };
@@ -64,7 +68,7 @@ pub async fn start(
             loop {
                 tokio::select! {
                     Some(message) = messages.next() => match message.subject.as_str() {
-                        subject::PULSE => continue,
+                        subject::LEADER_HEARTBEAT => continue,
                         subject::ROLL_CALL => throttle = ReportThrottle::default(),
                         _ => node.receive(&message.payload),
                     },
@@ -88,7 +92,13 @@ impl Host for SimulatedHost {
 
     fn status(&self) -> HostStatus {
         let activity = self.hardware.gpus.iter().flatten().map(|gpu| (gpu.uuid.clone(), GpuActivity::default()));
-        HostStatus { hardware: self.hardware.clone(), activity: activity.collect(), note: None, unfit: None }
+        HostStatus {
+            hardware: self.hardware.clone(),
+            activity: activity.collect(),
+            note: None,
+            unfit: None,
+            awaiting_driver: false,
+        }
     }
 
     fn tasks(&self) -> &BTreeMap<TaskId, KnownTask> {

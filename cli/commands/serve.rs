@@ -5,12 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use neap_client::Method;
-use neap_protocol::api::{
-    Forecast, JobDetail, JobView, ReplicaState, RolloutState, ServingView, TaskState, TaskView, Update,
-};
+use neap_protocol::api::{Forecast, JobDetail, JobView, ReplicaState, ServingView, TaskState, TaskView, Update};
 use neap_spec::ids::JobId;
 use neap_spec::job::JobKind;
-use neap_spec::states::JobState;
+use neap_spec::states::{JobState, RolloutState};
 use neap_spec::text::OsText;
 use neap_spec::units::format_duration;
 

@@ -1,12 +1,10 @@
 //! `show`.
 
 use anyhow::Result;
-use neap_protocol::api::{
-    GpuUse, HistoryEntry, JobDetail, ReplicaState, RequestView, RolloutState, ServingView, TaskView,
-};
+use neap_protocol::api::{GpuUse, HistoryEntry, JobDetail, ReplicaState, RequestView, ServingView, TaskView};
 use neap_service::host::host_and_port;
 use neap_spec::job::{JobKind, Shape};
-use neap_spec::states::JobState;
+use neap_spec::states::{JobState, RolloutState};
 use neap_spec::text::{OsText, counted};
 use neap_spec::units::format_size;
 

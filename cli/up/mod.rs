@@ -190,8 +190,7 @@ impl Cluster {
 
     async fn await_nodes(&self) -> Result<Vec<NodeView>> {
         let has_joined = |node: &NodeView| {
-            let knows_its_gpus = node.note.as_deref() != Some(neap_agent::AWAITING_DRIVER);
-            node.reported_seconds_ago.is_some() && node.state != NodeState::Silent && knows_its_gpus
+            node.reported_seconds_ago.is_some() && node.state != NodeState::Silent && !node.awaiting_driver
         };
         let all_joined = |nodes: &Vec<NodeView>| nodes.len() == self.agents.len() && nodes.iter().all(has_joined);
         self.await_start("every agent", async || self.own_nodes().await.filter(all_joined)).await

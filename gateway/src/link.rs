@@ -71,7 +71,10 @@ impl Link<'_> {
         let table = &self.gateway.table;
         let mut routes = self.nats.subscribe(subject::routes(&self.name)).await?;
         let mut roll_calls = self.nats.subscribe(subject::ROLL_CALL).await?;
-        tokio::spawn(bus::reconnect_without_pulse(self.nats.clone(), self.nats.subscribe(subject::PULSE).await?));
+        tokio::spawn(bus::reconnect_without_heartbeat(
+            self.nats.clone(),
+            self.nats.subscribe(subject::LEADER_HEARTBEAT).await?,
+        ));
         let mut node_reports: Option<Subscriber> = None;
         let (mut ticks, mut heartbeat) = (interval(LOAD_INTERVAL), Instant::now());
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);

@@ -95,7 +95,13 @@ impl Host for SimulatedHost {
 
     fn status(&self) -> HostStatus {
         let unfit = self.machine().disk_full.holds().then(|| "its simulated disk is full".to_owned());
-        HostStatus { hardware: self.machine().hardware.clone(), activity: BTreeMap::new(), note: None, unfit }
+        HostStatus {
+            hardware: self.machine().hardware.clone(),
+            activity: BTreeMap::new(),
+            note: None,
+            unfit,
+            awaiting_driver: false,
+        }
     }
 
     fn tasks(&self) -> &BTreeMap<TaskId, KnownTask> {

@@ -152,7 +152,13 @@ impl Host for Machine {
             }
         }
         let outlived = |task| format!("task {task} has outlived SIGKILL; if it never ends, reboot the node");
-        HostStatus { hardware, activity, note: stuck.first().map(outlived).or(note), unfit: self.store.disk_problem() }
+        HostStatus {
+            hardware,
+            activity,
+            note: stuck.first().map(outlived).or(note),
+            unfit: self.store.disk_problem(),
+            awaiting_driver: self.discovery.is_awaiting_driver(),
+        }
     }
 
     fn tasks(&self) -> &BTreeMap<TaskId, KnownTask> {

@@ -37,7 +37,7 @@ use crate::store::{Store, boot_id};
 use crate::tasks::Tasks;
 
 /// A node's note until its first probe.
-pub const AWAITING_DRIVER: &str = "waiting for the NVIDIA driver";
+const AWAITING_DRIVER: &str = "waiting for the NVIDIA driver";
 /// How far the driver's own use of an idle GPU's memory may rise.
 const MEMORY_SLACK: u64 = 1 << 30;
 /// A GPU that is still dirty after this long may need a reset.
@@ -100,6 +100,11 @@ impl Discovery {
             store: store.clone(),
             poller: simulated.is_none().then(|| Poller::start(store.clone())),
         })
+    }
+
+    /// Whether the first probe is still under way, and has not hung.
+    pub fn is_awaiting_driver(&self) -> bool {
+        self.probed.is_none() && self.poller.as_ref().is_some_and(|poller| !poller.is_hung())
     }
 
     /// The GPUs, or `None` if they are unknown.

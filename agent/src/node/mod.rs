@@ -56,6 +56,7 @@ pub struct HostStatus {
     pub activity: BTreeMap<String, GpuActivity>,
     pub note: Option<String>,
     pub unfit: Option<String>,
+    pub awaiting_driver: bool,
 }
 
 /// The journal that the agent follows, and how far. This is kept across restarts.
@@ -84,7 +85,7 @@ impl<H: Host> Node<H> {
     }
 
     pub fn report(&self) -> Report {
-        let HostStatus { hardware, activity, note, unfit } = self.host.status();
+        let HostStatus { hardware, activity, note, unfit, awaiting_driver } = self.host.status();
         let JournalState { journal, version, position, last_start } = self.journal_state.clone();
         let tasks = self.host.tasks().iter().map(|(&task, known)| TaskReport {
             task,
@@ -101,6 +102,7 @@ impl<H: Host> Node<H> {
             note: self.rejection.clone().or(note),
             tasks: tasks.collect(),
             leaving: self.is_leaving,
+            awaiting_driver,
             stamp: Stamp { agent: self.id.clone(), at: self.host.uptime() },
             position,
             last_start,

@@ -1,6 +1,6 @@
 //! MessagePack, for everything that is sent over NATS or stored.
 //!
-//! Fields and variants go by name, so a field with a default can be added, and renaming either changes the format.
+//! Fields and variants are encoded by name, so a field with a default can be added, and renaming either changes the format.
 
 use std::ops::RangeInclusive;
 

@@ -19,7 +19,7 @@ pub fn frame(stream: Stream, payload: &[u8]) -> Vec<u8> {
     [&[stream as u8][..], &(payload.len() as u32).to_le_bytes(), payload].concat()
 }
 
-/// The whole frames at the start of `bytes`.
+/// Returns the complete frames at the start of `bytes`.
 pub fn frames(mut bytes: &[u8]) -> impl Iterator<Item = (Stream, &[u8])> {
     std::iter::from_fn(move || {
         let (&[stream, length @ ..], rest) = bytes.split_first_chunk::<HEADER_LENGTH>()?;
@@ -29,15 +29,15 @@ pub fn frames(mut bytes: &[u8]) -> impl Iterator<Item = (Stream, &[u8])> {
     })
 }
 
-/// The name under which the submitter of an attached job reads. Each task waits for it from the start.
+/// The reader's name that `neap run` uses. Each task of an attached job waits for this reader from its start.
 pub const SUBMITTER: &str = "run";
 
-/// How long a task is slowed for a reader that has stopped asking. A job is tied to its submitter, and not to others.
+/// How long a task waits for a reader that has stopped polling. It waits longer for its submitter than for others.
 pub fn reader_timeout(reader: &str) -> Duration {
     Duration::from_secs(if reader == SUBMITTER { 600 } else { 60 })
 }
 
-/// It becomes part of a file's name.
+/// Checks a reader's name, which becomes part of a file's name.
 pub fn is_reader_name(name: &str) -> bool {
     (1..=32).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_alphanumeric())
 }

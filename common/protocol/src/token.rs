@@ -1,4 +1,4 @@
-//! What is stored and sent of a user's token.
+//! The hash of a user's token, which is all that is stored or sent to gateways.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 pub struct TokenHash(pub String);
 
 impl TokenHash {
-    /// The first 64 bits: enough to tell a token from a mistake, and never used to open anything.
+    /// The first 64 bits: enough to recognise a valid token, but never used to grant access.
     pub fn prefix(&self) -> u64 {
         self.0.get(..16).and_then(|hex| u64::from_str_radix(hex, 16).ok()).unwrap_or_default()
     }
 
-    /// What people call the token.
+    /// The token's id, as `neap token list` shows it.
     pub fn id(&self) -> &str {
         self.0.get(..12).unwrap_or(&self.0)
     }

@@ -1,8 +1,8 @@
-//! What messages say of the tunnels from gateways to replicas. The TLS and the signing are in `neap_service::tunnel`.
+//! The types that describe tunnels from gateways to replicas. The TLS and the signing are in `neap_service::tunnel`.
 
 use serde::{Deserialize, Serialize};
 
-/// Where a shim takes gateways' connections, and its key.
+/// The port on which a shim accepts gateways' connections, and the shim's key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tunnel {
     pub port: u16,
@@ -21,8 +21,8 @@ pub struct AuthorityKey(pub [u8; 32]);
 
 /// The coordinator's signed statement that a key is a gateway's.
 ///
-/// It opens the replicas that were started no later than `at`, a journal's era and sequence. So it needs no clock,
-/// lasts through any outage, and a gateway that has been removed reaches no later replica.
+/// It is valid for replicas that started no later than `at`, a journal's era and sequence. So it needs no clock and
+/// outlasts any outage, yet a gateway that has been removed cannot reach later replicas.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pass {
     pub gateway: Fingerprint,

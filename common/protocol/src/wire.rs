@@ -32,13 +32,14 @@ pub mod subject {
 
     pub const ALL_REPORTS: &str = "neap.reports.*";
     /// The subjects on which only a coordinator publishes to nodes and gateways.
-    pub const ALL_ORDERS: [&str; 4] = ["neap.commands.*", "neap-programs.*", "neap.output.*", "neap.routes.*"];
+    pub const ALL_FROM_COORDINATOR: [&str; 4] =
+        ["neap.commands.*", "neap-programs.*", "neap.output.*", "neap.routes.*"];
     pub const ALL_REPLIES: &str = "neap-replies.>";
     pub const ALL_GATEWAYS: &str = "neap.gateways.*";
     /// A new leader publishes here to ask every agent and gateway for a report.
     pub const ROLL_CALL: &str = "neap.roll-call";
     /// The leader publishes here each second. An agent that hears nothing tries another NATS server.
-    pub const PULSE: &str = "neap.pulse";
+    pub const LEADER_HEARTBEAT: &str = "neap.pulse";
 
     pub fn reports(node: &NodeName) -> String {
         format!("neap.reports.{node}")
@@ -222,6 +223,9 @@ pub struct Report {
     pub tasks: Vec<TaskReport>,
     /// The agent is shutting down, and takes no new task.
     pub leaving: bool,
+    /// The agent has only just started, and does not know its GPUs yet.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub awaiting_driver: bool,
     pub stamp: Stamp,
     /// The position of the last list of commands that the agent acted on.
     pub position: Option<Position>,

@@ -16,8 +16,8 @@ use crate::tls;
 pub const INBOX: &str = "neap-inbox";
 /// Older servers cannot sync each write, or can lose a stream when they are killed.
 const MIN_SERVER_VERSION: [u32; 3] = [2, 10, 23];
-/// How long to go without the leader's pulse before trying another server. It is longer than a takeover.
-const PULSE_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long to go without the leader's heartbeat before trying another server. It is longer than a takeover.
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The `[nats]` table of a service's configuration.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -156,10 +156,10 @@ pub async fn try_another_server(client: &Client) {
     }
 }
 
-/// Moves to another server whenever the leader's pulse stops arriving.
-pub async fn reconnect_without_pulse(client: Client, mut pulses: Subscriber) {
+/// Moves to another server whenever the leader's heartbeat stops arriving.
+pub async fn reconnect_without_heartbeat(client: Client, mut heartbeats: Subscriber) {
     loop {
-        match tokio::time::timeout(PULSE_TIMEOUT, pulses.next()).await {
+        match tokio::time::timeout(HEARTBEAT_TIMEOUT, heartbeats.next()).await {
             Ok(Some(_)) => {}
             Ok(None) => return,
             Err(_) => try_another_server(&client).await,

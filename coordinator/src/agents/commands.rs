@@ -68,7 +68,7 @@ impl Agents {
         }
         if self.heartbeat_at.is_none_or(|at| at.elapsed() >= MIN_HEARTBEAT_INTERVAL) {
             self.heartbeat_at = Some(Instant::now());
-            platform.publish(subject::PULSE.into(), Bytes::new()).await;
+            platform.publish(subject::LEADER_HEARTBEAT.into(), Bytes::new()).await;
         }
     }
 }

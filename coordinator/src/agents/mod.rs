@@ -61,12 +61,12 @@ struct LastReport {
     activity: BTreeMap<String, GpuActivity>,
     samples: gpu_use::SamplesByGpu,
     note: Option<String>,
+    awaiting_driver: bool,
 }
 
 impl Agents {
     pub fn new(settings: &Settings, state: &State, head: &Head) -> Self {
-        // One term is the restore's and one is this leader's. With more, an earlier leader received reports that are
-        // lost.
+        // One term is the restore's and one is this leader's. Reports to any other leader have been lost.
         let is_first_leader = state.is_restoring() && head.history.terms.len() <= 2;
         let nodes = view::presences(state).filter(|node| !node.removed).map(|node| node.name.clone());
         Self {
@@ -114,6 +114,7 @@ impl Agents {
                 notes.extend(latest.unfit.as_deref());
             }
             notes.extend(latest.note.as_deref());
+            view.awaiting_driver = latest.awaiting_driver;
             view.reported_seconds_ago = Some(latest.at.elapsed().as_secs());
             for gpu in &mut view.gpus {
                 gpu.activity = latest.activity.get(&gpu.uuid).cloned().unwrap_or_default();

@@ -98,6 +98,7 @@ impl Agents {
                 activity,
                 samples,
                 note,
+                awaiting_driver: report.awaiting_driver,
             },
         );
         Ok(Some((node, report)))

@@ -84,7 +84,7 @@ pub(super) struct Route {
     pub method: Method,
     pub path: &'static str,
     pub permission: Permission,
-    /// The OpenAPI operation id, made from the handler's path, like `jobs_show`.
+    /// The OpenAPI operation id, made from the handler's path, like `jobs_show`. Moving a handler changes it.
     pub name: String,
     pub summary: &'static str,
     pub describe: fn(&mut Operation),

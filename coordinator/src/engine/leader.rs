@@ -77,8 +77,7 @@ impl<P: Platform> Engine<P> {
         self.reached = term.journal.head.history.position();
         let interruption = match end {
             End::Interrupted(interruption) => interruption,
-            // A node may be ahead of the journal only because another coordinator leads. In that case this append
-            // fails.
+            // The node may be ahead only because another coordinator leads, in which case this append fails.
             End::Suspected(fault) => match term.journal.halt(&self.platform, &fault).await {
                 Ok(()) => return Err(fault),
                 Err(interruption) => interruption,
@@ -112,8 +111,7 @@ impl<P: Platform> Engine<P> {
         let now = Instant::now();
         term.scheduler.advance(term.began.1 + (now - term.began.0));
         term.scheduler.read_wall_clock(self.platform.wall_clock());
-        // After a stall or a reconnection, this coordinator may have missed reports, so the nodes' silence starts
-        // again.
+        // Reports may have been missed during a stall or a reconnection, so silence is counted afresh.
         if now - term.appended_at > TAKEOVER_AFTER || arrivals.iter().any(|each| matches!(each, Arrival::Connected)) {
             term.agents.reset_silence();
             term.gateways.reset_silence();
@@ -137,7 +135,7 @@ impl<P: Platform> Engine<P> {
             }
         }
         term.gateways.report_load(&mut term.scheduler);
-        let acted: Vec<PendingReply> =
+        let replies: Vec<PendingReply> =
             requests.into_iter().filter_map(|each| each.act(&mut term.scheduler, &term.agents)).collect();
         term.decide(&self.handle.metrics);
         if let Err(interruption) = self.commit(term).await {
@@ -145,11 +143,11 @@ impl<P: Platform> Engine<P> {
                 WriteError::Full(_) => Failure::Full(interruption.to_string()),
                 WriteError::Overtaken => Failure::Stalled,
             };
-            acted.into_iter().for_each(|each| each.fail(failure.clone()));
+            replies.into_iter().for_each(|each| each.fail(failure.clone()));
             return Err(End::Interrupted(interruption));
         }
         let LeaderState { journal, scheduler, agents, gateways, watchers, feed, .. } = term;
-        acted
+        replies
             .into_iter()
             .for_each(|each| each.answer(&mut Committed { scheduler, agents, gateways, journal, watchers, feed }));
         journal.plan_snapshot(scheduler, self.settings.snapshot_every);

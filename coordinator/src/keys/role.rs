@@ -4,7 +4,7 @@
 //! reply would do no harm, and only the coordinator may send requests to JetStream.
 
 use neap_protocol::api::Member;
-use neap_protocol::wire::subject::{self, ALL_GATEWAYS, ALL_REPORTS, PULSE, ROLL_CALL};
+use neap_protocol::wire::subject::{self, ALL_GATEWAYS, ALL_REPORTS, LEADER_HEARTBEAT, ROLL_CALL};
 use neap_service::bus::INBOX;
 use neap_spec::ids::NodeName;
 
@@ -47,8 +47,8 @@ impl Role {
         let list = |subjects: &[&str]| subjects.iter().map(|&subject| subject.to_owned()).collect::<Vec<_>>();
         match self {
             Self::Coordinator => {
-                let mut published = list(&subject::ALL_ORDERS);
-                published.extend(list(&[ROLL_CALL, PULSE, JOURNAL_SUBJECT]));
+                let mut published = list(&subject::ALL_FROM_COORDINATOR);
+                published.extend(list(&[ROLL_CALL, LEADER_HEARTBEAT, JOURNAL_SUBJECT]));
                 published.extend([ARCHIVE_SUBJECT, VARIABLES_SUBJECT].map(|subject| format!("{subject}.*")));
                 for verb in ["CREATE", "INFO", "UPDATE", "PURGE", "MSG.GET"] {
                     published
@@ -62,12 +62,13 @@ impl Role {
                 let lists = [subject::commands(node), subject::programs(node)];
                 [
                     list(&[&subject::reports(node), &output, &replies]),
-                    list(&[&lists[0], &lists[1], &output, &replies, ROLL_CALL, PULSE]),
+                    list(&[&lists[0], &lists[1], &output, &replies, ROLL_CALL, LEADER_HEARTBEAT]),
                 ]
             }
-            Self::Member(Member::Gateway, name) => {
-                [list(&[&subject::gateway(name)]), list(&[&subject::routes(name), ALL_REPORTS, ROLL_CALL, PULSE])]
-            }
+            Self::Member(Member::Gateway, name) => [
+                list(&[&subject::gateway(name)]),
+                list(&[&subject::routes(name), ALL_REPORTS, ROLL_CALL, LEADER_HEARTBEAT]),
+            ],
             Self::Operator => [list(&[&questions, "$SRV.>"]), list(&["neap.>", "_INBOX.>"])],
             Self::Inspector => [list(&["_INBOX.>"]), list(&[&questions, "$SRV.>"])],
             Self::Registrar => [list(&[CLAIMS_UPDATE, &claims_lookup("*"), SERVER_SETTINGS]), list(&[&inbox])],

@@ -44,7 +44,7 @@ impl JobFilter {
     pub fn admits(&self, user: &str, bank: &str, name: &str) -> bool {
         any(&self.user, |each| each == user)
             && any(&self.bank, |each| each == bank)
-            && any(&self.name, |pattern| is_like(pattern, name))
+            && any(&self.name, |pattern| matches_pattern(pattern, name))
     }
 
     pub fn matches(&self, job: &JobView) -> bool {
@@ -59,7 +59,7 @@ fn any<T>(values: &[T], is_met: impl Fn(&T) -> bool) -> bool {
     values.is_empty() || values.iter().any(is_met)
 }
 
-fn is_like(pattern: &str, name: &str) -> bool {
+fn matches_pattern(pattern: &str, name: &str) -> bool {
     let Some((middle, end)) = pattern.rsplit_once('*') else { return pattern == name };
     let mut parts = middle.split('*');
     let rest = parts.next().and_then(|start| name.strip_prefix(start)?.strip_suffix(end));
@@ -68,7 +68,7 @@ fn is_like(pattern: &str, name: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::is_like;
+    use super::matches_pattern;
 
     #[test]
     fn a_star_stands_for_any_text() {
@@ -79,7 +79,7 @@ mod tests {
             ("*-*3", "lr-0.3", true),
             ("a*a", "a", false),
         ] {
-            assert_eq!(is_like(pattern, name), is_match, "{pattern} {name}");
+            assert_eq!(matches_pattern(pattern, name), is_match, "{pattern} {name}");
         }
     }
 }

@@ -4,11 +4,11 @@ use std::borrow::Cow;
 use std::time::Duration;
 
 use neap_spec::job::JobKind;
-use neap_spec::states::JobState;
+use neap_spec::states::{JobState, RolloutState};
 use neap_spec::text::{counted, printable};
 use neap_spec::units::{Time, format_duration};
 
-use super::{JobView, RolloutState};
+use super::JobView;
 
 pub const JOB_HEADINGS: [&str; 9] = ["ID", "NAME", "USER", "BANK", "KIND", "STATE", "GPUS", "TIME", "NOTE"];
 

@@ -45,6 +45,9 @@ pub struct NodeView {
     /// `tmp`.
     pub unenforced: Vec<String>,
     pub note: Option<String>,
+    /// The agent has only just started, and does not know its GPUs yet.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub awaiting_driver: bool,
     /// `null` if the node has not reported since this coordinator became the leader.
     pub reported_seconds_ago: Option<u64>,
 }

@@ -1,8 +1,7 @@
 //! The API's views of a job's progress: array counts, history and GPU use.
 
 use neap_spec::ids::NodeName;
-use neap_spec::states::JobState;
-pub use neap_spec::states::Milestone;
+use neap_spec::states::{JobState, Milestone};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -1,7 +1,7 @@
 //! The API's views of inference jobs and gateways.
 
 use neap_spec::ids::NodeName;
-pub use neap_spec::states::RolloutState;
+use neap_spec::states::RolloutState;
 use neap_spec::words;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
-use neap_protocol::api::Milestone;
 use neap_spec::job::ReplicaRange;
+use neap_spec::states::Milestone;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 

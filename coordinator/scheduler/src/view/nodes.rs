@@ -42,6 +42,7 @@ pub fn node_view(state: &State, id: NodeId) -> NodeView {
         gpus,
         unenforced: node.hardware.unenforced.clone(),
         note: None,
+        awaiting_driver: false,
         reported_seconds_ago: None,
     }
 }

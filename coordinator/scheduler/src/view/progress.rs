@@ -1,7 +1,7 @@
 //! How far an array has come, and what has happened to a job.
 
-use neap_protocol::api::{ArrayView, HistoryEntry, JobView, Milestone};
-use neap_spec::states::JobState;
+use neap_protocol::api::{ArrayView, HistoryEntry, JobView};
+use neap_spec::states::{JobState, Milestone};
 
 use crate::state::Job;
 

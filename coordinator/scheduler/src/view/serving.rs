@@ -1,9 +1,10 @@
 //! Inference jobs as gateways route them, and as people see them served.
 
-use neap_protocol::api::{ReplicaState, ReplicaView, ReservedName, RolloutState, RolloutView, ServingView};
+use neap_protocol::api::{ReplicaState, ReplicaView, ReservedName, RolloutView, ServingView};
 use neap_protocol::routes::{Route, Target};
 use neap_spec::ids::{JobId, NodeName};
 use neap_spec::serving::Serving;
+use neap_spec::states::RolloutState;
 use neap_spec::units::format_duration;
 
 use crate::state::{Job, Phase, State, Task, TaskPhase};

@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use neap_policy::Policy;
-use neap_protocol::api::Milestone;
 use neap_spec::exit::StopReason;
 use neap_spec::ids::{JobId, NodeName};
 use neap_spec::job::{Association, Work};
-use neap_spec::states::Tier;
+use neap_spec::states::{Milestone, Tier};
 use neap_spec::text::counted;
 use neap_spec::units::format_duration;
 

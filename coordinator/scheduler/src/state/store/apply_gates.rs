@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use neap_protocol::api::Milestone;
 use neap_spec::array::Element;
 use neap_spec::exit::StopReason;
 use neap_spec::ids::JobId;
 use neap_spec::job::{DependencyKind, JobSpec};
-use neap_spec::states::JobState;
+use neap_spec::states::{JobState, Milestone};
 
 use super::State;
 use crate::state::set_member;

@@ -2,10 +2,9 @@
 
 use std::mem;
 
-use neap_protocol::api::Milestone;
 use neap_protocol::wire::Health;
 use neap_spec::ids::{JobId, TaskId};
-use neap_spec::states::Tier;
+use neap_spec::states::{Milestone, Tier};
 
 use super::State;
 use crate::state::{Allocation, LaunchId, ModelVersion, NodeId, Replica, ServingEvent, TaskPhase, Victim};

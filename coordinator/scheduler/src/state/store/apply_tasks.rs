@@ -2,10 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use neap_protocol::api::Milestone;
 use neap_spec::exit::{Exit, ExitCause, StopReason};
 use neap_spec::ids::{JobId, TaskId};
-use neap_spec::states::Tier;
+use neap_spec::states::{Milestone, Tier};
 use neap_spec::units::Time;
 
 use super::State;

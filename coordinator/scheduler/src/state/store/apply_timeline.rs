@@ -1,7 +1,7 @@
 //! Adds to a job's history as events are applied.
 
-use neap_protocol::api::Milestone;
 use neap_spec::ids::JobId;
+use neap_spec::states::Milestone;
 
 use super::State;
 use crate::state::Timeline;
