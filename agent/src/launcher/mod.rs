@@ -54,7 +54,8 @@ pub trait TaskHandle: Send + Sync {
     /// Finds the task's processes after its shim has died. This may block.
     fn processes(&self) -> BTreeSet<u32>;
 
-    /// Whether the shim and the task share a cgroup of their own, whose memory limit the shim may lift.
+    /// Whether the shim and the task share a cgroup of their own, whose memory limit the shim may lift. Its name must
+    /// start with `neap-job-`, by which the shim and the firewall recognise it.
     fn has_own_cgroup(&self) -> bool;
 
     /// Changes the CPUs that the task is confined to. The caller sets its threads' affinity afterwards.
