@@ -21,20 +21,30 @@ const SETTINGS: SizeLimit =
     SizeLimit { kind: "a file of settings or keys", bytes: 16 << 20, remedy: "check that it is the right one" };
 
 impl SizeLimit {
-    /// A regular file that is too large is refused unread, and a pipe or a device once it has passed the limit.
     pub fn read_bytes(&self, file: File, name: &str) -> Result<Vec<u8>> {
-        let Self { kind, bytes: limit, remedy } = *self;
-        let too_large = || anyhow!("{name} is too large: {kind} may take {}; {remedy}", format_size(limit));
+        self.read_at_most(self.bytes, file, name)
+    }
+
+    /// The limit is on the text as UTF-8. In UTF-16 the file takes twice as much.
+    pub fn read(&self, file: File, name: &str) -> Result<String> {
+        let bytes = self.read_at_most(2 * self.bytes, file, name)?;
+        let text = decode(&bytes).map_err(|problem| anyhow!("{name}: {problem}"))?;
+        ensure!(text.len() as u64 <= self.bytes, self.too_large(name));
+        Ok(text)
+    }
+
+    /// A regular file that is too large is refused unread, and a pipe or a device once it has passed the limit.
+    fn read_at_most(&self, limit: u64, file: File, name: &str) -> Result<Vec<u8>> {
         let size = file.metadata().ok().filter(Metadata::is_file).map_or(0, |metadata| metadata.len());
-        ensure!(size <= limit, too_large());
+        ensure!(size <= limit, self.too_large(name));
         let mut bytes = Vec::with_capacity(size as usize);
         file.take(limit + 1).read_to_end(&mut bytes).with_context(|| format!("cannot read {name}"))?;
-        ensure!(bytes.len() as u64 <= limit, too_large());
+        ensure!(bytes.len() as u64 <= limit, self.too_large(name));
         Ok(bytes)
     }
 
-    pub fn read(&self, file: File, name: &str) -> Result<String> {
-        decode(&self.read_bytes(file, name)?).map_err(|problem| anyhow!("{name}: {problem}"))
+    fn too_large(&self, name: &str) -> anyhow::Error {
+        anyhow!("{name} is too large: {} may take {}; {}", self.kind, format_size(self.bytes), self.remedy)
     }
 }
 
@@ -86,7 +96,22 @@ fn to_utf8(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
 
 #[cfg(test)]
 mod tests {
-    use super::decode;
+    use std::io::{Seek, Write};
+
+    use super::{SizeLimit, decode};
+
+    #[test]
+    fn a_size_limit_allows_the_same_text_in_every_encoding() {
+        let fits = |bytes: Vec<u8>| {
+            let mut file = tempfile::tempfile().unwrap();
+            file.write_all(&bytes).and_then(|()| file.rewind()).unwrap();
+            SizeLimit { kind: "a test", bytes: 10, remedy: "" }.read(file, "it").is_ok()
+        };
+        for (text, is_short) in [("123456789", true), ("12345678901", false)] {
+            let utf16 = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+            assert_eq!([fits(text.into()), fits(utf16)], [is_short; 2], "{text}");
+        }
+    }
 
     #[test]
     fn windows_encodings_read_like_plain_text() {
