@@ -9,7 +9,7 @@ use crate::world::World;
 use crate::{agent, coordinator};
 
 /// Longer than `node_lost_after`, so that some outages are written off and some are not.
-const LONGEST_FAULT: Duration = Duration::from_secs(30);
+const MAX_FAULT: Duration = Duration::from_secs(30);
 
 pub async fn inject(world: &Rc<World>, length: Duration) {
     let (end, longest_pause) = (Instant::now() + length, world.number(1_500..=12_000));
@@ -20,11 +20,11 @@ pub async fn inject(world: &Rc<World>, length: Duration) {
         inject_one(world);
     }
     world.fault_rate.set(0.0);
-    sleep(LONGEST_FAULT + Duration::from_secs(1)).await;
+    sleep(MAX_FAULT + Duration::from_secs(1)).await;
 }
 
 fn inject_one(world: &Rc<World>) {
-    let length = world.milliseconds(0..=if world.chance(0.4) { LONGEST_FAULT.as_millis() as u64 } else { 5_000 });
+    let length = world.milliseconds(0..=if world.chance(0.4) { MAX_FAULT.as_millis() as u64 } else { 5_000 });
     let (c, n) = (world.index(world.coordinators.len()), world.index(world.machines.len()));
     let (coordinator, machine) = (&world.coordinators[c], &world.machines[n]);
     let note = |what, whom: String| world.note(what, format_args!("{whom} for {length:?}"));

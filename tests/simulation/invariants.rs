@@ -24,7 +24,7 @@ const CONVERGENCE: Duration = Duration::from_secs(3000);
 
 /// The longest that the large job may wait. The jobs in its way, and then those that backfill, take at most a minute
 /// each.
-const LONGEST_WAIT: Duration = Duration::from_secs(150);
+const MAX_WAIT: Duration = Duration::from_secs(150);
 
 #[derive(Default)]
 pub struct History {
@@ -139,7 +139,7 @@ async fn check_no_starvation(world: &World) {
         if has_started(&large) {
             return world.note("large job started", large);
         }
-        assert!(since.elapsed() < LONGEST_WAIT, "a job is starved: job {large}");
+        assert!(since.elapsed() < MAX_WAIT, "a job is starved: job {large}");
         if small.iter().rev().take(2).any(has_started) {
             small.push(submit_plain(world, USERS[0], format!("small-{number}"), cores / 4).await);
         }

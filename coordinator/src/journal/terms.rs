@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use neap_protocol::wire::Position;
 use serde::{Deserialize, Serialize};
 
-const MOST_TERMS: usize = 1000;
+const MAX_TERMS: usize = 1000;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct TermHistory {
@@ -42,7 +42,7 @@ impl TermHistory {
                 address: address.unwrap_or_default().into(),
             });
         }
-        if self.terms.len() > MOST_TERMS {
+        if self.terms.len() > MAX_TERMS {
             self.terms.pop_front();
         }
     }
@@ -55,7 +55,7 @@ impl TermHistory {
     ///
     /// A restore is taken to include everything before it.
     pub fn last_shared(&self, position: &Position) -> Option<Position> {
-        let is_forgotten = self.terms.len() == MOST_TERMS && position.sequence < self.terms[0].first;
+        let is_forgotten = self.terms.len() == MAX_TERMS && position.sequence < self.terms[0].first;
         let sequence = match self.terms.iter().rposition(|term| term.writer == position.writer) {
             Some(term) => self.terms.get(term + 1).map_or(self.decided, |next| next.first - 1),
             None if position.era < self.era || position.era == self.era && is_forgotten => u64::MAX,

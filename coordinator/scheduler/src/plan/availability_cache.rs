@@ -11,7 +11,7 @@ use super::reserve::{Availability, NodeChoice, all_availabilities, availability,
 use crate::state::{Demand, NodeId, State};
 
 /// Each cached demand takes memory for every node.
-const MOST_DEMANDS: usize = 32;
+const MAX_DEMANDS: usize = 32;
 
 #[derive(Clone, Default)]
 pub struct AvailabilityCache {
@@ -29,7 +29,7 @@ struct SortedNodes {
 impl AvailabilityCache {
     /// Marks the `changed` nodes stale, or clears the cache at a new tick. Call it after events, before choosing.
     pub fn invalidate(&mut self, tick: Time, changed: &BTreeSet<NodeId>) {
-        if std::mem::replace(&mut self.tick, tick) != tick || self.by_demand.len() > MOST_DEMANDS {
+        if std::mem::replace(&mut self.tick, tick) != tick || self.by_demand.len() > MAX_DEMANDS {
             self.by_demand.clear();
         }
         self.by_demand.values_mut().for_each(|order| order.stale.extend(changed));

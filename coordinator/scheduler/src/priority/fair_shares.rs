@@ -12,7 +12,7 @@ use crate::state::State;
 
 /// The cache lasts this long for each association, so that a choice costs the same however many there are.
 const LIFETIME_PER_ASSOCIATION: Duration = Duration::from_secs(1);
-const LONGEST_LIFETIME: Duration = Duration::from_secs(300);
+const MAX_LIFETIME: Duration = Duration::from_secs(300);
 
 /// Fair shares, as last calculated.
 ///
@@ -37,7 +37,7 @@ impl FairShares {
         }
         let usage = weighted_usage(state);
         let by_association = FairTree::new(state.policy(), usage.iter().map(|(each, &usage)| (each, usage))).ranks();
-        let expires_at = state.now() + (LIFETIME_PER_ASSOCIATION * usage.len() as u32).min(LONGEST_LIFETIME);
+        let expires_at = state.now() + (LIFETIME_PER_ASSOCIATION * usage.len() as u32).min(MAX_LIFETIME);
         Cow::Owned(Self { by_association, expires_at, accounts: state.accounts().len() })
     }
 

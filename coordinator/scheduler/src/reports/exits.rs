@@ -11,7 +11,7 @@ use crate::round;
 use crate::state::{AfterStop, Event, Job, LaunchId, Outcome, Phase, State, Task, TaskPhase};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
 /// A task that has run this long was not crashing in a loop, so its backoff starts again.
 const HEALTHY_RUN: Duration = Duration::from_secs(120);
 /// If this many nodes fail to launch a job, the job is at fault and not the nodes.
@@ -216,5 +216,5 @@ fn retry(job: &Job, after_stop: &AfterStop, exit: &Exit) -> Option<AfterStop> {
 }
 
 fn backoff(earlier: u32) -> Duration {
-    FIRST_BACKOFF.saturating_mul(2u32.saturating_pow(earlier)).min(LONGEST_BACKOFF)
+    FIRST_BACKOFF.saturating_mul(2u32.saturating_pow(earlier)).min(MAX_BACKOFF)
 }

@@ -8,7 +8,7 @@ use crate::decider::Decider;
 use crate::refusal::Refusal;
 use crate::state::{AccessEvent, AuditEvent, Event, Token};
 
-const MOST_TOKENS: usize = 100;
+const MAX_TOKENS: usize = 100;
 
 pub fn create_token(decider: &mut Decider, hash: TokenHash, token: Token) -> Result<(), Refusal> {
     if token.parent.as_ref().is_some_and(|parent| decider.state().tokens().keys().all(|hash| hash.id() != parent)) {
@@ -16,10 +16,10 @@ pub fn create_token(decider: &mut Decider, hash: TokenHash, token: Token) -> Res
     }
     let (expired, live): (BTreeMap<_, _>, BTreeMap<_, _>) =
         decider.state().model_tokens(&token.user).into_iter().partition(|&(_, end)| end <= token.created_at);
-    if live.len() >= MOST_TOKENS {
+    if live.len() >= MAX_TOKENS {
         let user = token.user;
         return Err(Refusal::Conflict(format!(
-            "a user may have {MOST_TOKENS} tokens, and {user} has that many; revoke one from `neap token list`"
+            "a user may have {MAX_TOKENS} tokens, and {user} has that many; revoke one from `neap token list`"
         )));
     }
     expired.into_keys().for_each(|hash| remove_token(decider, hash));

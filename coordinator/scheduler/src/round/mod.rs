@@ -44,7 +44,7 @@ use self::surplus::share_surplus;
 use crate::decider::Decider;
 
 /// Far more repeats than any round needs. A test that would hang fails instead, and prints its seed.
-const MOST_REPEATS: u64 = 1000;
+const MAX_REPEATS: u64 = 1000;
 
 /// What rounds keep from one to the next. None of it is stored: a new leader's first round rebuilds the caches.
 #[derive(Clone, Default)]
@@ -101,7 +101,7 @@ fn four_passes(decider: &mut Decider, context: &mut Context) {
 /// Repeats `step` until it emits nothing.
 fn until_settled(decider: &mut Decider, mut step: impl FnMut(&mut Decider)) {
     for repeats in 0u64.. {
-        debug_assert!(repeats < MOST_REPEATS, "a round does not settle");
+        debug_assert!(repeats < MAX_REPEATS, "a round does not settle");
         let decided = decider.events().len();
         step(decider);
         if decider.events().len() == decided {

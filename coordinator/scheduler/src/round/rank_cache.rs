@@ -18,7 +18,7 @@ use crate::state::{Demand, QueuePosition, RunTime, State};
 const FEWEST_HEADS: usize = 16;
 /// A ranking lasts this long for each head, so that ranking takes the same small share of the time at any size.
 const LIFETIME_PER_HEAD: Duration = Duration::from_millis(100);
-const LONGEST_LIFETIME: Duration = Duration::from_secs(300);
+const MAX_LIFETIME: Duration = Duration::from_secs(300);
 
 pub fn is_worth_caching(positions: &BTreeSet<QueuePosition>) -> bool {
     positions.len() >= FEWEST_HEADS
@@ -68,7 +68,7 @@ impl RankCache {
         positions: &BTreeSet<QueuePosition>,
     ) -> &Ranking {
         let ranking = self.0.entry(demand.clone()).or_insert_with(|| {
-            let expires_at = state.now() + (LIFETIME_PER_HEAD * positions.len() as u32).min(LONGEST_LIFETIME);
+            let expires_at = state.now() + (LIFETIME_PER_HEAD * positions.len() as u32).min(MAX_LIFETIME);
             Ranking { ranked_at: state.now(), expires_at, stale: positions.clone(), ..Ranking::default() }
         });
         for position in std::mem::take(&mut ranking.stale) {

@@ -24,7 +24,7 @@ use crate::state::{Demand, Event, Job, QueuePosition, Reservation, State, TICK};
 
 /// How often a job may lose its reservation in one round and still take another's. Holds and reservations depend on
 /// each other, and this breaks a cycle among three or more jobs.
-const MOST_LOSSES: u32 = 4;
+const MAX_LOSSES: u32 = 4;
 /// A reservation that starts at least this late allows a second one before it.
 const DISTANT: Duration = Duration::from_secs(12 * 3600);
 
@@ -150,7 +150,7 @@ impl Reserver {
     /// start, which displacing the rival would change.
     fn may_displace_rivals(&self, state: &State, reserved_limits: &LimitReservations, job: &Job) -> bool {
         let (demand, conflicts) = (job.demand(), reserved_limits.conflicts(state, job, &mut ReleaseEstimates::new()));
-        let is_cycling = self.losses.get(&job.id) >= Some(&MOST_LOSSES);
+        let is_cycling = self.losses.get(&job.id) >= Some(&MAX_LOSSES);
         rivals(state, &demand).all(|rival| !is_cycling && conflicts.iter().all(|each| each.holder.job != rival.id))
     }
 }

@@ -15,7 +15,7 @@ use super::{NodeId, Sign};
 /// Fewer failures in a row than this may be chance.
 pub const FAILURES_TO_AVOID: u32 = 3;
 const FIRST_AVOIDANCE: Duration = Duration::from_secs(600);
-const LONGEST_AVOIDANCE: Duration = Duration::from_secs(86_400);
+const MAX_AVOIDANCE: Duration = Duration::from_secs(86_400);
 /// The most nodes that are remembered for one user. Failures on more than that are the job's fault.
 const NODES_KEPT: usize = 32;
 
@@ -43,7 +43,7 @@ impl FailureStreak {
     /// When the node is tried again, since it may have been repaired. The wait doubles with each failure.
     pub fn expiry(&self) -> Time {
         let doublings = self.failures.max(self.faults).saturating_sub(FAILURES_TO_AVOID);
-        self.last + FIRST_AVOIDANCE.saturating_mul(2u32.saturating_pow(doublings)).min(LONGEST_AVOIDANCE)
+        self.last + FIRST_AVOIDANCE.saturating_mul(2u32.saturating_pow(doublings)).min(MAX_AVOIDANCE)
     }
 }
 
@@ -94,7 +94,7 @@ impl Failures {
     ) {
         let mut streaks = self.by_user.remove(user).unwrap_or_default();
         streaks.values().for_each(|streak| Sign::Remove.apply_at(&mut self.expiries, &streak.expiry(), 1));
-        streaks.retain(|_, streak| now < streak.expiry() + LONGEST_AVOIDANCE);
+        streaks.retain(|_, streak| now < streak.expiry() + MAX_AVOIDANCE);
         change(&mut streaks);
         streaks.retain(|_, streak| streak.failures > 0 || streak.faults > 0);
         if streaks.len() > NODES_KEPT {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::State;
 
 const KEPT_FOR: Duration = Duration::from_secs(3600);
-const MOST_KEPT: usize = 100_000;
+const MAX_KEPT: usize = 100_000;
 
 /// The record of a request with an idempotency key.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -42,7 +42,7 @@ impl Receipts {
         let receipt = receipt.into();
         self.by_key.insert(receipt.clone());
         self.oldest_first.push_back((now, receipt));
-        while (self.oldest_first.len() > MOST_KEPT || self.oldest_first[0].0 + KEPT_FOR < now)
+        while (self.oldest_first.len() > MAX_KEPT || self.oldest_first[0].0 + KEPT_FOR < now)
             && let Some((_, oldest)) = self.oldest_first.pop_front()
         {
             self.by_key.remove(&oldest);

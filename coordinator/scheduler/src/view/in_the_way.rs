@@ -11,7 +11,7 @@ use crate::limits;
 use crate::plan::{self, Request};
 use crate::state::{Job, State, Total};
 
-const MOST_NAMED: usize = 5;
+const MAX_NAMED: usize = 5;
 
 /// Names the jobs that use the limits and quotas which hold this one.
 pub fn name_limit_users(state: &State, job: &Job) -> Option<String> {
@@ -38,8 +38,8 @@ pub fn name_node_users(state: &State, request: &Request) -> Option<String> {
 
 /// Formats the jobs as `job 4 is`, or `jobs 4, 7 and 9 are`.
 fn format_jobs(jobs: BTreeSet<JobId>) -> Option<String> {
-    let mut names: Vec<String> = jobs.iter().take(MOST_NAMED).map(JobId::to_string).collect();
-    names.extend((jobs.len() > MOST_NAMED).then(|| format!("{} more", jobs.len() - MOST_NAMED)));
+    let mut names: Vec<String> = jobs.iter().take(MAX_NAMED).map(JobId::to_string).collect();
+    names.extend((jobs.len() > MAX_NAMED).then(|| format!("{} more", jobs.len() - MAX_NAMED)));
     let names = listed(names.iter().map(String::as_str));
     match jobs.len() {
         0 => None,

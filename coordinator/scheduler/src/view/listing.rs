@@ -13,7 +13,7 @@ use super::jobs::{job_detail, job_view};
 use crate::state::{Event, Job, Phase, State};
 
 /// However short a time they have been finished for.
-const MOST_FINISHED_JOBS: usize = 2000;
+const MAX_FINISHED_JOBS: usize = 2000;
 
 /// Which jobs to list, and in what order.
 #[derive(Clone, Debug, Default)]
@@ -115,7 +115,7 @@ pub fn representative(state: &State, id: JobId) -> Option<JobId> {
 
 /// The finished jobs that are due to leave memory, oldest first.
 pub fn jobs_to_retire(state: &State, retention: Duration) -> impl Iterator<Item = JobDetail> {
-    let too_many = state.index().finished.len().saturating_sub(MOST_FINISHED_JOBS);
+    let too_many = state.index().finished.len().saturating_sub(MAX_FINISHED_JOBS);
     let finished = state.index().finished.iter().enumerate();
     let due = finished.take_while(move |&(older, &(at, _))| older < too_many || at + retention <= state.now());
     due.map(|(_, &(_, job))| job_detail(state, job))

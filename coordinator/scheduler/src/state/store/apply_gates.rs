@@ -14,7 +14,7 @@ use crate::state::{AfterStop, Job, Outcome, Phase};
 
 /// The most jobs whose unknown outcome is remembered: more than `max_active_jobs` allows by default. Beyond that, the
 /// oldest count as failures.
-const MOST_IN_DOUBT: usize = 250_000;
+const MAX_IN_DOUBT: usize = 250_000;
 
 impl State {
     pub(super) fn add_submitted(&mut self, id: JobId, spec: &JobSpec) {
@@ -71,7 +71,7 @@ impl State {
 
     pub(super) fn mark_in_doubt(&mut self, jobs: &[JobId]) {
         self.in_doubt.extend(jobs);
-        while self.in_doubt.len() > MOST_IN_DOUBT {
+        while self.in_doubt.len() > MAX_IN_DOUBT {
             self.in_doubt.pop_first();
         }
     }

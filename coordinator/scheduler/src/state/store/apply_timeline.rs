@@ -7,8 +7,8 @@ use super::State;
 use crate::state::Timeline;
 
 const FIRST_KEPT: usize = 10;
-const MOST_MILESTONES: usize = 100;
-const MOST_SIZES: usize = 500;
+const MAX_MILESTONES: usize = 100;
+const MAX_SIZES: usize = 500;
 
 impl State {
     /// The timeline only describes other changes, so changing it does not raise the job's revision.
@@ -23,7 +23,7 @@ impl State {
             milestones.reserve_exact(1);
             milestones.push(entry);
         }
-        if milestones.len() > MOST_MILESTONES {
+        if milestones.len() > MAX_MILESTONES {
             milestones.remove(FIRST_KEPT);
         }
     }
@@ -36,7 +36,7 @@ impl State {
             let sizes = &mut self.timeline(id).sizes;
             if sizes.back().is_some_and(|last| last.0 == now) {
                 sizes.pop_back();
-            } else if sizes.len() == MOST_SIZES {
+            } else if sizes.len() == MAX_SIZES {
                 sizes.pop_front();
             }
             sizes.push_back((now, range, replicas));

@@ -9,7 +9,7 @@ use super::State;
 use crate::state::{DAY_MS, DailyUsage};
 
 /// A longer jump of the wall clock is taken for a wrong clock and not for an outage, so it is not charged.
-const LONGEST_JUMP: Duration = Duration::from_secs(30 * 86_400);
+const MAX_JUMP: Duration = Duration::from_secs(30 * 86_400);
 
 impl State {
     /// Takes age from the backlogs of a job whose run has just ended.
@@ -41,7 +41,7 @@ impl State {
         let before = self.moment().wall;
         self.clock_offset = offset;
         let after = self.moment().wall;
-        if after < before || after.since(before) > LONGEST_JUMP {
+        if after < before || after.since(before) > MAX_JUMP {
             self.accounts.values_mut().for_each(|account| account.usage.at = after);
         }
     }

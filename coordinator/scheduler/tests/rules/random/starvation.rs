@@ -15,7 +15,7 @@ use crate::world::{World, exit};
 const MINUTE: u64 = 60_000;
 const HOUR: u64 = 60 * MINUTE;
 /// An hour until the job may reserve nodes, and then a few run times of 48 to 72 minutes.
-const LONGEST_WAIT: u64 = 5 * HOUR;
+const MAX_WAIT: u64 = 5 * HOUR;
 /// The period in which the watched job may arrive. It reaches past `overdue_after`.
 const ARRIVALS: u64 = 10 * HOUR;
 
@@ -64,7 +64,7 @@ pub fn play(seed: u64) {
     let (mut watched, mut next_small) = (None, Time(0));
     while watched.is_none_or(|job| !cluster.started.contains(&job)) {
         let now = cluster.world.now;
-        assert!(now.0 <= arrival.0 + LONGEST_WAIT, "a job is starved: {size:?} nodes and GPUs, under {load:?}");
+        assert!(now.0 <= arrival.0 + MAX_WAIT, "a job is starved: {size:?} nodes and GPUs, under {load:?}");
         if matches!(load, Load::Stream | Load::Stuck) && now >= next_small {
             let user = format!("user-{}", cluster.random.u8(..3));
             cluster.submit(&user, (1, 1), None);
