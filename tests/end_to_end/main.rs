@@ -25,7 +25,7 @@ mod names;
 mod node_faults;
 mod output;
 mod packaged;
-mod policy_slips;
+mod policy_mistakes;
 mod programs;
 mod replay;
 mod restarts;

@@ -39,7 +39,7 @@ fn no_path_leaves_its_job_and_no_name_shadows_another() {
     let cluster = Cluster::simulated("nodes=1,gpus=2");
     cluster.serve("closed", "", 1);
     cluster.serve("open", "--public", 1);
-    let stranger = cluster.front().with_token("");
+    let stranger = cluster.gateway_client().with_token("");
     stranger.await_status("/open/first", 200);
     for path in ["/open/../closed/who", "/open/%2e%2e/closed/who", "/open/..%2Fclosed", "/../closed", "/v1/../closed"] {
         stranger.get(path).assert_refused(400, "invalid_path");
@@ -71,7 +71,7 @@ fn memory_does_not_grow_with_a_body() {
     const MEBIBYTES: u64 = 200;
     let cluster = Cluster::simulated("nodes=1,gpus=1");
     cluster.serve("m", "", 1);
-    let front = cluster.front();
+    let front = cluster.gateway_client();
     front.await_status("/m/who", 200);
     let peak = || {
         let status = std::fs::read_to_string(format!("/proc/{}/status", cluster.service("gateway"))).unwrap();

@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::cluster::{eventually, text};
 
 #[derive(Clone)]
-pub struct Front {
+pub struct GatewayClient {
     pub address: String,
     token: String,
 }
@@ -31,7 +31,7 @@ pub struct Reply {
     pub body: String,
 }
 
-impl Front {
+impl GatewayClient {
     pub fn at(url: &str, token: &str) -> Self {
         Self { address: url.split_once("://").unwrap().1.to_owned(), token: token.to_owned() }
     }
@@ -135,14 +135,14 @@ impl Reply {
 }
 
 /// Clients that each send one streaming request after another, with no pause.
-pub struct Crowd {
+pub struct ClientLoad {
     replies: Arc<Mutex<Vec<Reply>>>,
     is_over: Arc<AtomicBool>,
     clients: Vec<JoinHandle<()>>,
 }
 
-impl Crowd {
-    pub fn start(front: &Front, model: &str, clients: usize) -> Self {
+impl ClientLoad {
+    pub fn start(front: &GatewayClient, model: &str, clients: usize) -> Self {
         let (replies, is_over): (Arc<Mutex<Vec<Reply>>>, Arc<AtomicBool>) = Default::default();
         let client = |_| {
             let (front, path, replies, is_over) =
@@ -155,9 +155,9 @@ impl Crowd {
             })
         };
         let clients = (0..clients).map(client).collect();
-        let crowd = Self { replies, is_over, clients };
-        crowd.await_more();
-        crowd
+        let load = Self { replies, is_over, clients };
+        load.await_more();
+        load
     }
 
     #[track_caller]
@@ -181,7 +181,7 @@ impl Crowd {
     }
 }
 
-impl Drop for Crowd {
+impl Drop for ClientLoad {
     fn drop(&mut self) {
         self.is_over.store(true, Ordering::Relaxed);
     }

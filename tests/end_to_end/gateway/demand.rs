@@ -2,19 +2,19 @@
 
 use serde_json::json;
 
-use super::client::Crowd;
+use super::client::ClientLoad;
 use crate::cluster::Cluster;
 
 #[test]
 fn a_model_sleeps_wakes_on_a_request_and_follows_its_load() {
     let cluster = Cluster::simulated("nodes=1,gpus=4");
-    let front = cluster.front();
+    let front = cluster.gateway_client();
     let serve = "serve m --min-gpu 0 --max-gpu 4 --ready /health --target-concurrency 2 --cooldown 1s --wait";
     crate::cluster::succeed(cluster.with_replica(serve, "one"));
     for _ in 0..2 {
         cluster.expect("m", json!({"state": "running", "gpus": 0}));
         assert!(cluster.neap("why m").contains("its load needs 0 replicas"));
-        Crowd::start(&front, "m", 2).assert_none_failed();
+        ClientLoad::start(&front, "m", 2).assert_none_failed();
     }
 
     let mut streams: Vec<_> = (0..5).map(|_| front.hold("m", "go").0).collect();

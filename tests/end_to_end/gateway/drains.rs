@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use super::client::Crowd;
+use super::client::ClientLoad;
 use super::live;
 use crate::cluster::{Cluster, eventually, idle};
 use crate::site::Site;
@@ -12,27 +12,27 @@ use crate::site::Site;
 fn squeezes_scale_downs_and_a_pause_drop_no_request() {
     let cluster = Cluster::simulated("nodes=2,gpus=2");
     cluster.serve("m", "--min-gpu 1 --max-gpu 4 --ready /health", 4);
-    cluster.front().await_status("/m/who", 200);
-    let crowd = Crowd::start(&cluster.front(), "m", 8);
+    cluster.gateway_client().await_status("/m/who", 200);
+    let load = ClientLoad::start(&cluster.gateway_client(), "m", 8);
     for flags in ["-g 2", "-N 2 -g 1"] {
         let training = cluster.script(&format!("submit {flags}"), "exec sleep 600");
         cluster.expect(&training, json!({"state": "running"}));
         cluster.neap(&format!("cancel {training}"));
         cluster.expect_ready("m", 4);
-        crowd.await_more();
+        load.await_more();
     }
     cluster.neap("scale m --max-gpu 1");
     cluster.expect("m", json!({"gpus": 1}));
     cluster.neap("pause m");
     cluster.expect("m", json!({"state": "paused"}));
     cluster.neap("resume m");
-    crowd.assert_none_failed();
+    load.assert_none_failed();
 }
 
 #[test]
 fn a_busy_replica_keeps_its_gpu_until_its_requests_end_and_with_no_drain_they_fail() {
     let cluster = Cluster::simulated("nodes=1,gpus=1");
-    let front = cluster.front();
+    let front = cluster.gateway_client();
     cluster.serve("m", "--min-gpu 0 --max-gpu 1 --drain 5m", 1);
     front.await_status("/m/who", 200);
     let (stream, _) = front.hold("m", "go");
@@ -56,7 +56,7 @@ fn a_busy_replica_keeps_its_gpu_until_its_requests_end_and_with_no_drain_they_fa
 #[test]
 fn the_unready_and_the_idle_are_taken_first_and_add_no_delay() {
     let cluster = Cluster::simulated("nodes=1,gpus=3");
-    let front = cluster.front();
+    let front = cluster.gateway_client();
     cluster.serve("m", "--min-gpu 1 --max-gpu 3 --ready /health --drain 5m --unready-limit 1h", 3);
     cluster.touch("unready.1");
     front.await_replicas("m", &["0", "2"]);
@@ -78,15 +78,15 @@ fn the_unready_and_the_idle_are_taken_first_and_add_no_delay() {
 fn a_drained_node_hands_its_replicas_over_new_before_old() {
     let cluster = Cluster::simulated("nodes=2,gpus=2");
     cluster.serve("m", "--min-gpu 2 --ready /health --max-wait 0s", 2);
-    cluster.front().await_status("/m/who", 200);
-    let crowd = Crowd::start(&cluster.front(), "m", 4);
+    cluster.gateway_client().await_status("/m/who", 200);
+    let load = ClientLoad::start(&cluster.gateway_client(), "m", 4);
     ["unready.2", "unready.3"].into_iter().for_each(|file| cluster.touch(file));
     cluster.neap("drain sim-1");
     cluster.expect_replicas("m", "/replica/state", &["loading", "loading", "ready", "ready"]);
-    crowd.await_more();
+    load.await_more();
     ["unready.2", "unready.3"].into_iter().for_each(|file| cluster.remove(file));
     cluster.expect_replicas("m", "/node", &["sim-2", "sim-2"]);
-    crowd.assert_none_failed();
+    load.assert_none_failed();
 }
 
 #[test]

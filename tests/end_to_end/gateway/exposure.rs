@@ -4,17 +4,17 @@ use std::fs;
 
 use serde_json::json;
 
-use super::client::Front;
+use super::client::GatewayClient;
 use crate::cluster::{Cluster, assert_fails, eventually};
 
 const BODY: &str = r#"{"model": "m"}"#;
 
 /// Serves a public model, and returns the cluster and a client that has no token.
-fn public_model(flags: &str, listing: &str) -> (Cluster, Front) {
+fn public_model(flags: &str, listing: &str) -> (Cluster, GatewayClient) {
     let cluster = Cluster::simulated("nodes=1,gpus=2");
     fs::write(cluster.path("listing.one"), listing).unwrap();
     cluster.serve("m", &format!("--public {flags}"), 1);
-    let stranger = cluster.front().with_token("");
+    let stranger = cluster.gateway_client().with_token("");
     stranger.await_status("/m/health", 200);
     (cluster, stranger)
 }
@@ -56,7 +56,7 @@ fn a_stranger_reaches_only_inference_routes_however_the_path_is_spelt() {
     }
     let seen = stranger.send_head("POST /m/generate", "X-Original-URL: /sleep\r\n").finish().body;
     assert!(seen.contains("POST /generate") && !seen.contains("sleep"), "{seen}");
-    assert_eq!(cluster.front().post("/m/sleep", BODY).status, 200);
+    assert_eq!(cluster.gateway_client().post("/m/sleep", BODY).status, 200);
     stranger.with_token(&token_of(&cluster, "")).await_status("/m/sleep", 200);
 }
 
@@ -105,7 +105,7 @@ fn expose_opens_more_by_flag_update_and_job_file_and_a_rerun_keeps_it() {
 fn a_good_token_that_opens_no_model_is_told_from_a_bad_one() {
     let cluster = Cluster::simulated("nodes=1,gpus=1");
     let token = token_of(&cluster, "--user someone-else");
-    let client = cluster.front().with_token(&token);
+    let client = cluster.gateway_client().with_token(&token);
     assert_eq!(client.await_status("/v1/models", 200).json()["data"], json!([]));
     client.post("/v1/completions", BODY).assert_refused(404, "model_not_found");
     client.with_token("neap_not-a-token").get("/v1/models").assert_refused(401, "invalid_api_key");

@@ -12,7 +12,7 @@ use crate::site::Site;
 #[test]
 fn a_replica_gets_requests_only_while_it_is_ready_and_serve_waits_for_that() {
     let cluster = Cluster::simulated("nodes=1,gpus=2");
-    let front = cluster.front();
+    let front = cluster.gateway_client();
     cluster.touch("loading.one");
     let mut serve = cluster.with_replica("serve m --min-gpu 2 --ready /health --unready-limit 1h --wait", "one");
     serve.stdout(Stdio::null()).stderr(std::fs::File::create(cluster.path("progress")).unwrap());
@@ -56,7 +56,7 @@ fn a_replica_that_stops_answering_or_never_starts_to_is_restarted_and_a_worker_i
     let job = cluster.expect_that("m", |job| job["tasks"][1]["replica"]["state"] == "ready");
     let error = "stopped after 1s without being ready (--unready-limit): it did not answer within 5s";
     assert_eq!(job["tasks"][0]["replica"]["last_error"], error);
-    assert_eq!(cluster.front().get("/m/who").status, 200);
+    assert_eq!(cluster.gateway_client().get("/m/who").status, 200);
     assert!(cluster.neap("show worker").contains("0 ready; none has listened on its $PORT"));
     assert!(is_alive(cluster.pids("worker", 1)[0]));
     assert_eq!(
@@ -74,7 +74,7 @@ fn a_port_that_a_stranger_holds_is_never_routed_to() {
     assert!(
         job["tasks"][0]["replica"]["last_error"].as_str().unwrap().starts_with("a program outside the job listens")
     );
-    cluster.front().get("/m/who").assert_refused(503, "no_replica");
+    cluster.gateway_client().get("/m/who").assert_refused(503, "no_replica");
     stranger.set_nonblocking(true).unwrap();
     assert!(stranger.accept().is_err());
 }

@@ -14,7 +14,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use client::Front;
+use client::GatewayClient;
 use serde_json::Value;
 
 use crate::cluster::{Cluster, NEAP, eventually, succeed};
@@ -70,14 +70,14 @@ impl Cluster {
     }
 
     /// A client for the gateway that `neap up` started, with that gateway's token.
-    fn front(&self) -> Front {
-        Front::at(self.read("state/gateway.url").trim(), &self.read("state/gateway.token"))
+    fn gateway_client(&self) -> GatewayClient {
+        GatewayClient::at(self.read("state/gateway.url").trim(), &self.read("state/gateway.token"))
     }
 }
 
 impl Site {
     #[track_caller]
-    fn open(&mut self, gateway: &str) -> Front {
+    fn open(&mut self, gateway: &str) -> GatewayClient {
         self.start(gateway);
         let url = eventually(|| {
             let listed: Vec<Value> =
@@ -85,7 +85,7 @@ impl Site {
             let url = listed.iter().find(|each| each["name"] == gateway).and_then(|each| each["url"].as_str());
             url.map(str::to_owned).ok_or_else(|| self.read(&format!("{gateway}.log")))
         });
-        Front::at(&url, "")
+        GatewayClient::at(&url, "")
     }
 }
 

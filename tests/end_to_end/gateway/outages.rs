@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use super::client::Crowd;
+use super::client::ClientLoad;
 use super::live;
 use crate::cluster::{await_death, idle, signal};
 use crate::site::Site;
@@ -17,13 +17,13 @@ fn killing_the_coordinator_nats_or_an_agent_drops_no_request() {
     let front = site.open("g1");
     site.serve("m", "--max-gpu 2 --public --ready /health --max-wait 0s --drain 5m", 2);
     front.await_replicas("m", &["0", "1"]);
-    let crowd = Crowd::start(&front, "m", 4);
+    let load = ClientLoad::start(&front, "m", 4);
     for service in ["c1", "nats1", "n1"] {
         site.kill(service);
         if service == "n1" {
             site.expect_node("n1", "silent", "");
         }
-        crowd.await_more();
+        load.await_more();
         site.start(service);
         site.expect_node("n1", "ready", "");
         site.expect_ready("m", 2);
@@ -36,15 +36,15 @@ fn killing_the_coordinator_nats_or_an_agent_drops_no_request() {
     }
     let training = site.script("submit -g 1", &idle("training"));
     site.kill("c1");
-    crowd.await_more();
+    load.await_more();
     site.start("c1");
     site.expect_replicas("m", "/replica/state", &["draining", "ready"]);
-    crowd.await_more();
+    load.await_more();
     site.expect(&training, json!({"state": "starting"}));
     site.touch("go");
     assert!(streams.into_iter().all(|(stream, _)| stream.finish().is_whole_stream()));
     site.pids("training", 1);
-    crowd.assert_none_failed();
+    load.assert_none_failed();
 }
 
 #[test]
@@ -79,6 +79,6 @@ fn alone_the_gateway_retries_what_no_replica_has_received_and_nothing_else() {
 
     site.start("g2");
     site.await_text("g2.log", "is serving");
-    let late = super::Front::at(&format!("http://{}", front.address.replace("7411", "7412")), "");
+    let late = super::GatewayClient::at(&format!("http://{}", front.address.replace("7411", "7412")), "");
     late.get("/health").assert_refused(503, "gateway_unavailable");
 }

@@ -17,7 +17,7 @@ use crate::site::Site;
 fn a_request_reaches_the_least_busy_replica_with_its_path_and_without_its_token() {
     let cluster = Cluster::simulated("nodes=1,gpus=3");
     cluster.serve("m", "--min-gpu 3", 3);
-    let (front, token) = (cluster.front(), cluster.read("state/gateway.token"));
+    let (front, token) = (cluster.gateway_client(), cluster.read("state/gateway.token"));
     assert_eq!(cluster.json("show m")["endpoint"], format!("http://{}/m", front.address));
     front.await_replicas("m", &["0", "1", "2"]);
 
@@ -46,7 +46,7 @@ fn a_request_reaches_the_least_busy_replica_with_its_path_and_without_its_token(
 fn a_client_that_leaves_cancels_its_request_and_a_websocket_passes() {
     let cluster = Cluster::simulated("nodes=1,gpus=1");
     cluster.serve("m", "--public", 1);
-    let front = cluster.front();
+    let front = cluster.gateway_client();
     front.await_status("/m/who", 200);
     drop(front.hold("m", "stream"));
     cluster.await_text("left.stream", "left");
@@ -68,7 +68,7 @@ fn a_client_that_leaves_cancels_its_request_and_a_websocket_passes() {
 #[test]
 fn openai_requests_go_by_their_model_and_need_a_token_unless_it_is_public() {
     let cluster = Cluster::simulated("nodes=1,gpus=2");
-    let front = cluster.front();
+    let front = cluster.gateway_client();
     let (stranger, guesser) = (front.with_token(""), front.with_token("not-the-token-at-all"));
     cluster.serve("closed", "", 1);
     stranger.get("/v1/models").assert_refused(401, "invalid_api_key");
@@ -111,7 +111,7 @@ fn openai_requests_go_by_their_model_and_need_a_token_unless_it_is_public() {
 fn the_address_and_the_token_outlast_neap_up() {
     let mut cluster = Cluster::simulated("nodes=1,gpus=1");
     cluster.serve("m", "", 1);
-    let front = cluster.front();
+    let front = cluster.gateway_client();
     cluster.crash("gateway");
     eventually(|| TcpStream::connect(&front.address).map_err(|error| error.to_string()));
     assert_eq!(front.get("/m/who").status, 200);
@@ -122,8 +122,11 @@ fn the_address_and_the_token_outlast_neap_up() {
     for (flag, host) in [(format!("--gateway 127.0.0.2:{port}"), "127.0.0.2"), (String::new(), "127.0.0.1")] {
         cluster.stop(Signal::SIGTERM);
         cluster.start(cluster.up_command(&format!("--simulate nodes=1,gpus=1 {flag}")));
-        assert_eq!((cluster.front().address, &cluster.read("state/gateway.token")), (format!("{host}:{port}"), &token));
-        assert_eq!(cluster.front().get("/m/who").status, 200);
+        assert_eq!(
+            (cluster.gateway_client().address, &cluster.read("state/gateway.token")),
+            (format!("{host}:{port}"), &token)
+        );
+        assert_eq!(cluster.gateway_client().get("/m/who").status, 200);
     }
 }
 

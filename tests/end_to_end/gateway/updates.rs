@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::json;
 
-use super::client::Crowd;
+use super::client::ClientLoad;
 use crate::cluster::{Cluster, assert_fails, succeed, text};
 
 #[test]
@@ -12,21 +12,21 @@ fn an_update_replaces_every_replica_and_drops_no_request() {
     let cluster = Cluster::simulated("nodes=1,gpus=3");
     // With no wait allowed, a moment without a ready replica would fail a request.
     cluster.serve("m", "--min-gpu 2 --ready /health --max-wait 0s", 2);
-    cluster.front().await_status("/m/who", 200);
-    let crowd = Crowd::start(&cluster.front(), "m", 4);
+    cluster.gateway_client().await_status("/m/who", 200);
+    let load = ClientLoad::start(&cluster.gateway_client(), "m", 4);
     cluster.touch("loading.two");
     let said = text(&cluster.with_replica("update m", "two").output().unwrap().stderr);
     assert!(said.contains("moving to version 2") && !said.contains("no room"), "{said}");
     cluster.expect_replicas("m", "/replica/state", &["loading", "ready", "ready"]);
-    crowd.await_more();
+    load.await_more();
     cluster.remove("loading.two");
     cluster.expect_replicas("m", "/replica/version", &["2", "2"]);
-    crowd.await_more();
+    load.await_more();
 
     let said = text(&cluster.attempt("update m --wait").stderr);
     assert!(said.ends_with("m runs version 3\n"), "{said}");
     cluster.expect_replicas("m", "/replica/version", &["3", "3"]);
-    let replies = crowd.assert_none_failed();
+    let replies = load.assert_none_failed();
     let versions: BTreeSet<bool> = replies.iter().map(|reply| reply.body.contains("of two")).collect();
     assert_eq!(versions.len(), 2);
 
@@ -38,8 +38,8 @@ fn an_update_replaces_every_replica_and_drops_no_request() {
 fn a_version_that_never_gets_ready_stops_the_rollout_and_the_old_one_serves_on() {
     let cluster = Cluster::simulated("nodes=1,gpus=2");
     cluster.serve("m", "--ready /health --max-wait 0s", 1);
-    cluster.front().await_status("/m/who", 200);
-    let crowd = Crowd::start(&cluster.front(), "m", 2);
+    cluster.gateway_client().await_status("/m/who", 200);
+    let load = ClientLoad::start(&cluster.gateway_client(), "m", 2);
     cluster.touch("loading.two");
     for (mut update, problem) in [
         (cluster.with_replica("update m --wait --startup-limit 1s", "two"), "(--startup-limit)"),
@@ -55,15 +55,15 @@ fn a_version_that_never_gets_ready_stops_the_rollout_and_the_old_one_serves_on()
     }
     let job = cluster.expect("m", json!({"state": "running"}));
     assert_eq!((&job["serving"]["rollout"]["state"], &job["command"][1]), (&json!("stopped"), &json!("one")));
-    assert!(crowd.assert_none_failed().iter().all(|reply| reply.body.contains("of one")));
+    assert!(load.assert_none_failed().iter().all(|reply| reply.body.contains("of one")));
 }
 
 #[test]
 fn with_no_room_an_update_says_so_first_and_requests_wait() {
     let cluster = Cluster::simulated("nodes=1,gpus=1");
     cluster.serve("m", "--ready /health", 1);
-    cluster.front().await_status("/m/who", 200);
-    let crowd = Crowd::start(&cluster.front(), "m", 2);
+    cluster.gateway_client().await_status("/m/who", 200);
+    let load = ClientLoad::start(&cluster.gateway_client(), "m", 2);
     assert_eq!(cluster.json("update m --dry-run"), json!({"replaces_replicas": true, "lacks_room": true}));
     succeed(cluster.with_replica("update m --wait-for-room", "two"));
     assert!(cluster.neap("why m").contains("waits for room for one more"));
@@ -75,10 +75,10 @@ fn with_no_room_an_update_says_so_first_and_requests_wait() {
 
     let said = text(&cluster.with_replica("update m --wait", "two").output().unwrap().stderr);
     assert!(said.starts_with("neap: there is no room") && said.ends_with("m runs version 3\n"), "{said}");
-    assert!(cluster.front().get("/m/who").body.contains("of two"));
+    assert!(cluster.gateway_client().get("/m/who").body.contains("of two"));
 
     // The old version has had to stop, so it is started again.
     assert_fails(cluster.with_script("update m --wait", "exit 1").output().unwrap(), 1, &["version 3 stays"]);
-    assert!(cluster.front().get("/m/who").body.contains("of two"));
-    crowd.assert_none_failed();
+    assert!(cluster.gateway_client().get("/m/who").body.contains("of two"));
+    load.assert_none_failed();
 }

@@ -62,7 +62,7 @@ pub fn expected_start(state: &State, job: &Job, standing: &Standing) -> Option<T
 pub fn soonest_nodes(state: &State, request: &Request) -> Option<(BTreeMap<NodeId, u64>, Time)> {
     match state.reservations().get(&request.job.id) {
         Some(reservation) => Some((reservation.tasks_by_node.clone(), reservation.start)),
-        None => plan::choose_nodes(state, request).map(|gathering| (gathering.tasks_by_node, gathering.start)),
+        None => plan::choose_nodes(state, request).map(|choice| (choice.tasks_by_node, choice.start)),
     }
 }
 
