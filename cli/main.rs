@@ -21,7 +21,6 @@ use std::process::ExitCode;
 use anyhow::Result;
 use args::{Args, Command};
 use logging::Logging;
-use neap_agent::discovery;
 use neap_files::text_file;
 use neap_service::supervision::supervised;
 use neap_spec::ids::TaskId;
@@ -52,8 +51,8 @@ fn run_shim() -> Option<Result<ExitCode>> {
 
 /// Runs the GPU prober, a child process that only the agent starts.
 fn run_prober() -> Option<Result<ExitCode>> {
-    std::env::args_os().nth(1).filter(|verb| verb == discovery::PROBER_VERB)?;
-    Some(discovery::run_prober().map(|()| ExitCode::SUCCESS).map_err(Into::into))
+    std::env::args_os().nth(1).filter(|verb| verb == neap_agent::PROBER_VERB)?;
+    Some(neap_agent::run_prober().map(|()| ExitCode::SUCCESS).map_err(Into::into))
 }
 
 fn run(Args { json, command }: Args) -> Result<ExitCode> {

@@ -8,7 +8,7 @@
 
 mod config;
 mod daemon;
-pub mod discovery;
+mod discovery;
 mod health;
 mod isolation;
 mod launcher;
@@ -22,7 +22,7 @@ mod tasks;
 
 pub use config::{Config, RunAs, Simulated, default_name};
 pub use daemon::{run, stop_all_tasks};
-pub use discovery::count_gpus;
+pub use discovery::{PROBER_VERB, count_gpus, run_prober};
 pub use node::reconcile::KnownTask;
 pub use node::throttle::ReportThrottle;
 pub use node::{Host, HostStatus, JournalState, Node};

@@ -17,7 +17,6 @@ use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::hardware::{GpuActivity, Hardware};
 use neap_spec::ids::{NodeName, TaskId};
 use neap_spec::program::Program;
-use tokio::sync::Notify;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::{Instant, sleep_until};
 
@@ -44,9 +43,8 @@ pub async fn start(
     counts: Arc<Counts>,
     probe: Option<UnboundedSender<Instant>>,
 ) -> Result<Client> {
-    let (hardware, connected) = (bench::hardware(&name, model), Arc::new(Notify::new()));
-    let on_connect = connected.clone();
-    let client = bus::connect(nats, name.as_str(), move || on_connect.notify_one()).await?;
+    let hardware = bench::hardware(&name, model);
+    let (client, connected) = bus::connect(nats, name.as_str()).await?;
     let subjects = [
         subject::commands(&name),
         subject::programs(&name),

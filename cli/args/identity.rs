@@ -2,8 +2,7 @@
 
 use clap::Subcommand;
 
-use super::duration;
-use super::not_empty;
+use super::{duration, not_empty};
 
 #[derive(Subcommand)]
 pub enum TokenCommand {

@@ -32,10 +32,8 @@ pub(super) async fn save(context: &Context, file: &Path) -> Result<()> {
     let taken_at = Backup::open(partial.reopen()?).context("cannot use the coordinator's answer")?.taken_at;
     partial.persist(file).with_context(unwritable)?;
     fs::File::open(folder).and_then(|folder| folder.sync_all()).with_context(unwritable)?;
-    context.show(&json!({ "bytes": size, "taken_at": taken_at.rfc3339() }), |_| {
-        print::note(format!("saved {} to {shown}", format_size(size)));
-        Ok(())
-    })
+    let outcome = json!({ "bytes": size, "taken_at": taken_at.rfc3339() });
+    context.confirm(&outcome, &format!("saved {} to {shown}", format_size(size)))
 }
 
 pub fn read(file: &Path) -> Result<Backup> {

@@ -15,10 +15,7 @@ use crate::print;
 
 pub async fn scale(context: &Context, job: &str, range: RangeRequest) -> Result<()> {
     let job: JobView = context.client.send(Method::POST, &format!("{}/scale", job_path(job)), &range).await?;
-    context.show(&job, |job| {
-        print::note(format!("job {} now asks for {}", job.id, show::describe_request(&job.request)));
-        Ok(())
-    })
+    context.confirm(&job, &format!("job {} now asks for {}", job.id, show::describe_request(&job.request)))
 }
 
 /// Cancels, pauses or resumes each job. If one is refused, the others are still tried.

@@ -36,10 +36,7 @@ pub async fn remove_gateway(context: &Context, name: &str) -> Result<()> {
 
 async fn remove(context: &Context, name: &str, path: &str, outcome: &str) -> Result<()> {
     context.client.request(Method::DELETE, path, Vec::new()).await?;
-    context.show(&json!({ "removed": name }), |_| {
-        print::note(format!("{name} {outcome}"));
-        Ok(())
-    })
+    context.confirm(&json!({ "removed": name }), &format!("{name} {outcome}"))
 }
 
 pub async fn list_gateways(context: &Context) -> Result<()> {

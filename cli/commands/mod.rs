@@ -117,6 +117,14 @@ impl Context {
     fn show<T: Serialize>(&self, data: &T, for_people: impl FnOnce(&T) -> Result<()>) -> Result<()> {
         if self.json { print::json(data) } else { for_people(data) }
     }
+
+    /// Prints `data` as JSON under `--json`, and otherwise `message` on standard error.
+    fn confirm(&self, data: &impl Serialize, message: &str) -> Result<()> {
+        self.show(data, |_| {
+            print::note(message);
+            Ok(())
+        })
+    }
 }
 
 /// Returns the API's error code, if that is what the error is.

@@ -18,8 +18,5 @@ pub async fn list(context: &Context) -> Result<()> {
 pub async fn release(context: &Context, name: &str) -> Result<()> {
     let released: ReservedName =
         context.client.send(Method::DELETE, &format!("/v1/names/{}", segment(name)), &()).await?;
-    context.show(&released, |released| {
-        print::note(format!("anyone may now call a model {}", released.name));
-        Ok(())
-    })
+    context.confirm(&released, &format!("anyone may now call a model {}", released.name))
 }

@@ -36,8 +36,8 @@ fn node_row(node: &NodeView) -> Vec<String> {
         Some(format!("GPU {} is {state}: {}", gpu.index, gpu.reason.as_ref()?))
     })));
     notes.extend(in_state(GpuState::Foreign).map(|gpu| {
-        let strangers = gpu.activity.processes.iter().filter(|process| process.owner == ProcessOwner::Foreign);
-        format!("GPU {} is held by {}", gpu.index, joined(strangers.map(describe_process), ", "))
+        let foreign = gpu.activity.processes.iter().filter(|process| process.owner == ProcessOwner::Foreign);
+        format!("GPU {} is held by {}", gpu.index, joined(foreign.map(describe_process), ", "))
     }));
     notes.extend(in_state(GpuState::Stuck).map(|gpu| format!("GPU {} is stuck", gpu.index)));
     notes.extend(node.drain_reason.iter().chain(&node.note).cloned());
@@ -102,12 +102,11 @@ pub async fn set_drained(context: &Context, target: &str, drained: bool) -> Resu
 
 pub async fn plan_drain(context: &Context, target: &str, at: Timestamp) -> Result<()> {
     let path = format!("/v1/nodes/{}/drain?at={at:.0}", segment(target));
-    context.show(&context.client.send(Method::POST, &path, &()).await?, |node: &NodeView| {
-        print::note(format!(
-            "{0} will be drained at {at:.0}, and until then takes only training whose time limit ends before; \
+    let node: NodeView = context.client.send(Method::POST, &path, &()).await?;
+    let message = format!(
+        "{0} will be drained at {at:.0}, and until then takes only training whose time limit ends before; \
              `neap undrain {0}` calls it off",
-            node.name
-        ));
-        Ok(())
-    })
+        node.name
+    );
+    context.confirm(&node, &message)
 }

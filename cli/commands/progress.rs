@@ -27,10 +27,10 @@ impl ProgressReporter {
     /// Prints whatever has changed since the last call.
     pub async fn report(&mut self, context: &Context, job: &JobView) {
         let waits = waits(job.state);
-        let standing = (job.state, job.holds.clone(), job.attempt);
+        let status = (job.state, job.holds.clone(), job.attempt);
         // An array can be queued for a moment between two elements, which needs no explanation.
         let has_begun = job.array.is_some() && job.started_at.is_some() && job.state != JobState::Paused;
-        if waits && !has_begun && self.explained.replace(standing.clone()) != Some(standing) {
+        if waits && !has_begun && self.explained.replace(status.clone()) != Some(status) {
             say_why_it_waits(context, job).await;
         }
         if let Some(array) = job.array.as_ref().filter(|_| !waits || has_begun) {

@@ -20,7 +20,7 @@ use crate::signals::StopSignals;
 use crate::{job_request, print};
 
 /// How long a cancelled job's last output may take to print.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const LAST_OUTPUT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub async fn send(context: &Context, request: &JobRequest) -> Result<JobView> {
     let mut request = request.clone();
@@ -103,7 +103,7 @@ pub async fn run(context: &Context, request: JobRequest, label: bool) -> Result<
             print::note(format!("cancelling job {}; Ctrl-C again stops waiting for it", job.id));
             let is_over = async {
                 ProgressReporter::default().until_finished(context, context.client.job(job.id).await?).await?;
-                tokio::time::sleep(LAST_WORDS).await;
+                tokio::time::sleep(LAST_OUTPUT_TIMEOUT).await;
                 anyhow::Ok(())
             };
             tokio::select! {

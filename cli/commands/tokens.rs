@@ -14,8 +14,7 @@ use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
 
 use super::Context;
 use crate::args::TokenCommand;
-use crate::files;
-use crate::files::write_private;
+use crate::files::{self, write_private};
 use crate::print::{self, or_dash};
 use crate::signals::StopSignals;
 

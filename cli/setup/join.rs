@@ -23,8 +23,8 @@ enum File {
 
 pub fn run(file: &Path, layout: &Layout) -> Result<()> {
     let source = if file == "-" { Path::new("/dev/stdin") } else { file };
-    let file_has: File = text_file::read_secret_toml(source, REMEDY)?;
-    let (name, components, authority) = match &file_has {
+    let contents: File = text_file::read_secret_toml(source, REMEDY)?;
+    let (name, components, authority) = match &contents {
         File::Server(server) => (server.host.as_str(), &Component::SERVER[..], &server.authority),
         File::Member(Invitation { role: Member::Node, name, authority, .. }) => {
             (name.as_str(), &[Component::Agent][..], authority)
@@ -34,7 +34,7 @@ pub fn run(file: &Path, layout: &Layout) -> Result<()> {
     layout.check_cluster(authority)?;
     let was_set_up = layout.config(components[0]).exists();
     units::install(layout, components)?;
-    match &file_has {
+    match &contents {
         File::Server(server) => server.install(layout)?,
         File::Member(invitation) => install(invitation, components[0], layout)?,
     }

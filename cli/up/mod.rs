@@ -89,7 +89,7 @@ impl Cluster {
         let (token_file, token) = self.folder.new_token("nats.token")?;
         self.folder.write(nats::CONFIG, &nats::config(&token, None))?;
         let service = Service::start(&self.folder, "nats", program, vec!["-c".into(), nats::CONFIG.into()])?;
-        let pid = service.first_pid();
+        let pid = service.first_pid;
         self.servers.push(service);
         let port = self.await_start("nats-server", async || nats::take_port(self.folder.path(), pid)).await?;
         // A restart must come back on the same port.

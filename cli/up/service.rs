@@ -23,7 +23,7 @@ const RESTART_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Service {
     spec: Arc<ServiceSpec>,
-    first_pid: u32,
+    pub first_pid: u32,
     /// The task that restarts the child, and the channel that tells it to stop the child within a timeout.
     supervisor: Option<(oneshot::Sender<Duration>, JoinHandle<()>)>,
 }
@@ -44,15 +44,8 @@ impl Service {
         let child = spec.spawn()?;
         let (stop, stopped) = oneshot::channel();
         let first_pid = child.id().unwrap_or_default();
-        Ok(Self {
-            spec: spec.clone(),
-            first_pid,
-            supervisor: Some((stop, tokio::spawn(spec.supervise(child, stopped)))),
-        })
-    }
-
-    pub fn first_pid(&self) -> u32 {
-        self.first_pid
+        let supervisor = tokio::spawn(spec.clone().supervise(child, stopped));
+        Ok(Self { spec, first_pid, supervisor: Some((stop, supervisor)) })
     }
 
     pub fn check_alive(&self) -> Result<()> {

@@ -2,11 +2,9 @@
 
 use std::convert::Infallible;
 use std::pin::pin;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use async_nats::connection::State as Connection;
 use async_nats::{Client, Subscriber};
 use futures_util::StreamExt;
 use neap_protocol::codec;
@@ -37,24 +35,14 @@ struct Link<'a> {
 
 /// Runs until `serving` ends. Requests are served even while NATS cannot be reached.
 pub async fn run(gateway: &Gateway, name: GatewayName, url: String, serving: impl Future<Output = ()>) -> Result<()> {
-    let (mut serving, connected) = (pin!(serving), Arc::new(Notify::new()));
-    let (on_connect, client_name) = (connected.clone(), format!("neap gateway {name}"));
-    let nats = tokio::select! {
-        nats = bus::connect(&gateway.config.nats, &client_name, move || on_connect.notify_one()) => nats?,
+    let (mut serving, client_name) = (pin!(serving), format!("neap gateway {name}"));
+    let (nats, connected) = tokio::select! {
+        connection = bus::connect(&gateway.config.nats, &client_name) => connection?,
         () = &mut serving => return Ok(()),
     };
     let run = uuid::Uuid::new_v4().simple().to_string();
     let (key, tokens_version) = (Some(gateway.credentials.identity.fingerprint()), Some((0, 0)));
-    let report = GatewayReport {
-        format: wire::FORMAT,
-        run,
-        url,
-        journal: None,
-        loads: Vec::new(),
-        has_left: false,
-        key,
-        tokens_version,
-    };
+    let report = GatewayReport { format: wire::FORMAT, run, url, key, tokens_version, ..GatewayReport::default() };
     let mut link = Link { gateway, nats, name, report, position: (0, 0), routes_received_at: Instant::now() };
     tokio::select! {
         failed = link.exchange_messages(&connected) => match failed? {},
@@ -143,12 +131,6 @@ impl Link<'_> {
     }
 
     async fn publish(&self) {
-        // What is published while disconnected would arrive late; reconnecting sends a fresh report.
-        if self.nats.connection_state() == Connection::Connected
-            && let Err(error) =
-                self.nats.publish(subject::gateway(&self.name), codec::encode(&self.report).into()).await
-        {
-            tracing::warn!("cannot report: {error}");
-        }
+        bus::publish_report(&self.nats, subject::gateway(&self.name), &self.report).await;
     }
 }

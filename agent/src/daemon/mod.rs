@@ -7,19 +7,16 @@ mod requests;
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use async_nats::connection::State as Connection;
 use futures_util::StreamExt;
 use machine::Machine;
-use neap_protocol::codec;
 use neap_protocol::wire::subject;
 use neap_service::{bus, lock, supervision};
 use neap_spec::ids::NodeName;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{Notify, mpsc, watch};
+use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::config::{Config, default_name};
@@ -66,9 +63,7 @@ pub async fn run(config: Config) -> Result<()> {
         let _ = timeout(FIRST_PROBE_TIMEOUT, discovery.changed(&mut tasks)).await;
     }
 
-    let connected = Arc::new(Notify::new());
-    let on_connect = connected.clone();
-    let nats = bus::connect(&config.nats, &format!("neap agent {name}"), move || on_connect.notify_one()).await?;
+    let (nats, connected) = bus::connect(&config.nats, &format!("neap agent {name}")).await?;
     let journal_state = store.read_journal_state(version);
     // Only a new agent checks its name. Between two that have both used it, the coordinator chooses.
     if journal_state.journal.is_none() {
@@ -121,12 +116,7 @@ pub async fn run(config: Config) -> Result<()> {
         node.host.share_cores();
         let report = node.report();
         if throttle.should_send(&report) {
-            // A report published while disconnected would arrive late. Reconnecting sends a fresh one.
-            if nats.connection_state() == Connection::Connected
-                && let Err(error) = nats.publish(reports.clone(), codec::encode(&report).into()).await
-            {
-                tracing::warn!("cannot report: {error}");
-            }
+            bus::publish_report(&nats, reports.clone(), &report).await;
             reported.send_replace(Some(report));
         }
         if leave_by.is_some_and(|deadline| node.host.tasks.known().is_empty() || Instant::now() >= deadline) {

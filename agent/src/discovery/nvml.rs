@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::{fmt, fs, io};
+use std::{fs, io};
 
 use neap_spec::hardware::{Gpu, GpuActivity, GpuCondition, MAX_GPUS_PER_NODE};
 use neap_spec::ids::TaskId;
@@ -50,10 +50,17 @@ impl From<Failure> for Answer {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// Why NVML cannot be used. Each message gives the cause and the remedy.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 pub enum Failure {
+    #[error("the NVIDIA driver is gone; try `nvidia-smi` on the node")]
     NoDriver,
+    #[error(
+        "the NVIDIA driver's library and kernel module differ, as after an upgrade; reboot the node, or load the \
+         module again"
+    )]
     VersionMismatch,
+    #[error("NVML failed ({0}); try `nvidia-smi` on the node")]
     Other(String),
 }
 
@@ -70,21 +77,6 @@ impl From<NvmlError> for Failure {
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         Self::Other(format!("no process could be started for it: {error}"))
-    }
-}
-
-/// Gives the cause and the remedy.
-impl fmt::Display for Failure {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::NoDriver => write!(formatter, "the NVIDIA driver is gone; try `nvidia-smi` on the node"),
-            Self::VersionMismatch => write!(
-                formatter,
-                "the NVIDIA driver's library and kernel module differ, as after an upgrade; reboot the node, or load \
-                 the module again"
-            ),
-            Self::Other(error) => write!(formatter, "NVML failed ({error}); try `nvidia-smi` on the node"),
-        }
     }
 }
 
@@ -191,11 +183,11 @@ impl<'a> Session<'a> {
         let count = self.nvml.device_count()?.min(MAX_GPUS_PER_NODE as u32);
         let condition =
             |error| if matches!(error, NvmlError::GpuLost) { GpuCondition::Lost } else { GpuCondition::Unknown };
-        let query_gpus = |index| match skipped.contains(&index) {
+        let query = |index| match skipped.contains(&index) {
             true => Err(GpuCondition::Unknown),
             false => self.query_gpu(index).map_err(condition),
         };
-        let mut gpus: Answers = (0..count).map(query_gpus).collect();
+        let mut gpus: Answers = (0..count).map(query).collect();
         if !skipped.is_empty() {
             return Ok(gpus);
         }

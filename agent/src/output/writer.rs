@@ -25,11 +25,12 @@ struct Segment {
     payload: u64,
 }
 
+#[derive(Default)]
 pub struct Writer {
     folder: PathBuf,
     reserve: PathBuf,
     segment_size: u64,
-    most_segments: usize,
+    max_segments: usize,
     /// The extra segments allowed while a reader is behind.
     overrun: usize,
     segments: Vec<Segment>,
@@ -48,21 +49,8 @@ impl Writer {
             readers::note(&folder, SUBMITTER, 0);
         }
         let segment_size = (cap / HEAD_SHARE).clamp(MIN_SEGMENT_SIZE, MAX_SEGMENT_SIZE);
-        let most_segments = (cap / segment_size).max(HEAD_SHARE) as usize;
-        let (overrun, segments, current, offset, waiting, spares_taken, lost) = Default::default();
-        Self {
-            folder,
-            reserve,
-            segment_size,
-            most_segments,
-            overrun,
-            segments,
-            current,
-            offset,
-            waiting,
-            spares_taken,
-            lost,
-        }
+        let max_segments = (cap / segment_size).max(HEAD_SHARE) as usize;
+        Self { folder, reserve, segment_size, max_segments, ..Self::default() }
     }
 
     pub fn write(&mut self, stream: Stream, bytes: &[u8]) {
@@ -144,10 +132,10 @@ impl Writer {
 
     /// Opens a new segment, or returns `None` if it must wait for a reader.
     fn begin_segment(&mut self) -> io::Result<Option<File>> {
-        if self.segments.len() >= self.most_segments {
+        if self.segments.len() >= self.max_segments {
             match self.drop_middle()? {
                 Some(bytes) => self.lost.over_cap += bytes,
-                None if self.segments.len() >= self.most_segments + self.overrun => return Ok(None),
+                None if self.segments.len() >= self.max_segments + self.overrun => return Ok(None),
                 None => {}
             }
         }
@@ -172,7 +160,7 @@ impl Writer {
 
     /// Removes a middle segment, and returns how much output it had. Returns `None` if a reader has yet to read it.
     fn drop_middle(&mut self) -> io::Result<Option<u64>> {
-        let at = (self.most_segments / HEAD_SHARE as usize).min(self.segments.len() / 2);
+        let at = (self.max_segments / HEAD_SHARE as usize).min(self.segments.len() / 2);
         let Segment { start, length, payload } = self.segments[at];
         if readers::is_any_before(&self.folder, start + length) {
             return Ok(None);

@@ -106,9 +106,9 @@ impl<'a> Supervisor<'a> {
     }
 
     pub fn supervise(mut self, store: &Store, record: &TaskRecord) -> Result<Exit> {
-        let (grace, mut lease, mut stuck_after) = (record.assignment.grace, self.lease, Some(record.stuck_after));
+        let (grace, mut stuck_after) = (record.assignment.grace, Some(record.stuck_after));
         loop {
-            let lease_check = lease.map(|_| Instant::now() + LEASE_CHECK);
+            let lease_check = self.lease.map(|_| Instant::now() + LEASE_CHECK);
             let alarms = [self.clock.next_alarm(), lease_check, self.tree.next_signal(), self.sessions.next_check()];
             let reader_check = self.log.is_waiting().then(|| Instant::now() + READER_CHECK);
             self.wait(alarms.into_iter().chain([reader_check]).flatten().min())?;
@@ -127,7 +127,7 @@ impl<'a> Supervisor<'a> {
                 );
                 return Ok(exit);
             }
-            self.take_orders(&mut lease);
+            self.take_orders();
             if is_terminated {
                 self.warn_and_stop(Stop::ShuttingDown, grace);
             }
@@ -137,7 +137,7 @@ impl<'a> Supervisor<'a> {
             if self.clock.has_run_out() {
                 self.tree.stop(Stop::TimeLimit, grace);
             }
-            if let Some(lease) = lease.take_if(|lease| uptime() >= lease.stop_at()) {
+            if let Some(lease) = self.lease.take_if(|lease| uptime() >= lease.stop_at()) {
                 let left = Duration::from_millis(lease.kill_at().0.saturating_sub(uptime().0));
                 self.warn_and_stop(Stop::LeaseOver, grace.min(left));
             }
@@ -168,7 +168,7 @@ impl<'a> Supervisor<'a> {
         self.pending_exec = None;
     }
 
-    fn take_orders(&mut self, lease: &mut Option<Lease>) {
+    fn take_orders(&mut self) {
         while let Some(order) = Order::read(self.control) {
             match order {
                 Order::Stop(StopOrder { grace, is_return: true }) => self.warn_and_stop(Stop::ShuttingDown, grace),
@@ -177,7 +177,7 @@ impl<'a> Supervisor<'a> {
                 }
                 Order::Warn => self.is_to_be_warned = true,
                 Order::Stop(StopOrder { grace, .. }) => self.tree.stop(Stop::Commanded, grace),
-                Order::Renew(heard) => lease.iter_mut().for_each(|lease| lease.renew(heard)),
+                Order::Renew(heard) => self.lease.iter_mut().for_each(|lease| lease.renew(heard)),
                 Order::Limit(limit) => self.clock.set_limit(limit),
             }
         }

@@ -96,11 +96,8 @@ impl Server {
         SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
         let (mut gateway, pass) = tunnel::accept(&self.tls, stream).await?;
         // Read each time, since the cluster's keys can be replaced under a running replica.
-        if !self
-            .store
-            .read_authority()
-            .is_some_and(|authority| neap_service::tunnel::is_valid(&pass, &authority, self.plan.started_at))
-        {
+        let authority = self.store.read_authority();
+        if !authority.is_some_and(|authority| tunnel::is_valid(&pass, &authority, self.plan.started_at)) {
             return answer(&mut gateway, Answer::BadPass).await;
         }
         tokio::spawn(self.relay(gateway));

@@ -227,8 +227,8 @@ impl Tasks {
             Role::Rank { .. } => None,
         };
         let (store, events, handle) = (self.store.clone(), self.events.clone(), self.live[&task].handle.clone());
-        let watcher = Watcher { store, events, task, journal, boot, handle };
-        tokio::spawn(watcher.run(self.live[&task].control.clone(), launching, stuck_after, health_check));
+        let watcher = Watcher { store, events, task, journal, boot, handle, stuck_after };
+        tokio::spawn(watcher.run(self.live[&task].control.clone(), launching, health_check));
     }
 
     pub fn note(&mut self, task: TaskId, event: TaskEvent) {

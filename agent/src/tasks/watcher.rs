@@ -43,6 +43,7 @@ pub struct Watcher {
     pub journal: String,
     pub boot: String,
     pub handle: Arc<dyn TaskHandle>,
+    pub stuck_after: Duration,
 }
 
 impl Watcher {
@@ -50,11 +51,10 @@ impl Watcher {
         self,
         control: Option<Arc<Control>>,
         launching: Option<Launching>,
-        stuck_after: Duration,
         health_check: Option<HealthCheck>,
     ) {
         tokio::select! {
-            exit = self.wait_for_exit(control, launching, stuck_after) => self.notify(TaskEvent::Ended(exit)),
+            exit = self.wait_for_exit(control, launching) => self.notify(TaskEvent::Ended(exit)),
             never = self.watch_for_stuck() => match never {},
             never = self.watch_health(health_check) => match never {},
         }
@@ -72,12 +72,7 @@ impl Watcher {
         let _ = self.events.send((self.task, event));
     }
 
-    async fn wait_for_exit(
-        &self,
-        control: Option<Arc<Control>>,
-        launching: Option<Launching>,
-        stuck_after: Duration,
-    ) -> Exit {
+    async fn wait_for_exit(&self, control: Option<Arc<Control>>, launching: Option<Launching>) -> Exit {
         let launch_error = match launching {
             Some(launching) => launching.await.err(),
             None => None,
@@ -90,7 +85,7 @@ impl Watcher {
                 alarm.into_iter().for_each(|fault| self.notify(TaskEvent::Alarm(fault)));
                 exit
             }
-            Err(_) => self.clean_up_after_shim(stuck_after, launch_error).await,
+            Err(_) => self.clean_up_after_shim(launch_error).await,
         }
     }
 
@@ -110,10 +105,10 @@ impl Watcher {
     }
 
     /// Kills what a shim has left behind without an exit record, since those processes may still hold the GPUs.
-    async fn clean_up_after_shim(&self, stuck_after: Duration, launch_error: Option<String>) -> Exit {
+    async fn clean_up_after_shim(&self, launch_error: Option<String>) -> Exit {
         // Without the FIFO, a shim that is still on its way starts nothing.
         let _ = fs::remove_file(self.store.control(self.task));
-        let (mut stuck_at, mut pause) = (Some(Instant::now() + stuck_after), Duration::from_millis(50));
+        let (mut stuck_at, mut pause) = (Some(Instant::now() + self.stuck_after), Duration::from_millis(50));
         loop {
             let survivors = self.survivors().await;
             if survivors.is_empty() {

@@ -76,7 +76,7 @@ pub struct Target {
     pub tunnel: Option<Tunnel>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct GatewayReport {
     pub format: u32,
     /// Identifies one start of the gateway. An instance that is finishing its requests may share a name with its

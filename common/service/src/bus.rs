@@ -1,6 +1,7 @@
 //! Connecting to NATS.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -8,7 +9,9 @@ use async_nats::connection::State;
 use async_nats::{Client, ConnectError, ConnectErrorKind, ConnectOptions, Event, ServerAddr, Subscriber};
 use futures_util::StreamExt;
 use neap_files::text_file;
+use neap_protocol::codec;
 use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
 
 use crate::tls;
 
@@ -54,13 +57,20 @@ pub fn is_unfit_for_a_cluster(version: &str) -> bool {
     version.starts_with("2.10.")
 }
 
-/// Connects, retrying while the server is unreachable. Calls `on_connect` after each connection and reconnection.
-pub async fn connect(
-    config: &NatsConfig,
-    client_name: &str,
-    on_connect: impl Fn() + Clone + Send + Sync + 'static,
-) -> Result<Client> {
-    Dialer::new(config, client_name)?.connect(on_connect).await
+/// Connects, retrying while the server is unreachable. The [`Notify`] fires after each connection and reconnection.
+pub async fn connect(config: &NatsConfig, client_name: &str) -> Result<(Client, Arc<Notify>)> {
+    let connected = Arc::new(Notify::new());
+    let notify = connected.clone();
+    Ok((Dialer::new(config, client_name)?.connect(move || notify.notify_one()).await?, connected))
+}
+
+/// Publishes a report, unless the connection is down: it would arrive late, and reconnecting prompts a fresh one.
+pub async fn publish_report(client: &Client, subject: String, report: &impl Serialize) {
+    if client.connection_state() == State::Connected
+        && let Err(error) = client.publish(subject, codec::encode(report).into()).await
+    {
+        tracing::warn!("cannot report: {error}");
+    }
 }
 
 /// A [`NatsConfig`] whose files have been read, ready to connect.

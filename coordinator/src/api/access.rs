@@ -88,8 +88,7 @@ pub async fn authorise(
                 Target::JobInForm => dlworkspace::job_id(request.uri().query(), &body)?,
                 _ => request.extract_parts::<Path<_>>().await.map_err(|problem| invalid(&problem))?.0,
             };
-            let find =
-                api.engine.read(move |committed| caller.find_job(committed.scheduler.state(), &reference, permission));
+            let find = api.engine.read_state(move |state| caller.find_job(state, &reference, permission));
             request.extensions_mut().insert(find.await?);
         }
     }
@@ -131,8 +130,8 @@ impl Caller {
         self.is_administrator || self.user == user
     }
 
-    pub fn may_see(&self, policy: &Policy, act: &AuditEvent) -> bool {
-        self.may_act_as(&act.user) || act.job.as_ref().is_some_and(|(_, job)| self.oversees(policy, job))
+    pub fn may_see(&self, policy: &Policy, event: &AuditEvent) -> bool {
+        self.may_act_as(&event.user) || event.job.as_ref().is_some_and(|(_, job)| self.oversees(policy, job))
     }
 
     /// Returns the owner of a new job or token. Only an administrator may name another user.

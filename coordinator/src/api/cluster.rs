@@ -4,7 +4,6 @@ use std::num::NonZeroUsize;
 
 use axum::extract::{Path, Query, State};
 use axum::http::{StatusCode, Uri};
-use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use futures_util::TryStreamExt;
 use neap_protocol::api::{
@@ -72,16 +71,16 @@ pub async fn drain(
     Path(target): Path<String>,
     Query(query): Query<DrainQuery>,
 ) -> ApiResult<NodeView> {
-    match instant("at", query.at)? {
+    match parse_time("at", query.at)? {
         None => set_drained(&api, &caller, target, true).await,
         Some(at) => {
-            let act = caller.audit_event("drain", format!("{target} at {}", at.rfc3339()));
-            change_node(&api, act, move |scheduler| scheduler.plan_drain(&target, at)).await
+            let event = caller.audit_event("drain", format!("{target} at {}", at.rfc3339()));
+            change_node(&api, event, move |scheduler| scheduler.plan_drain(&target, at)).await
         }
     }
 }
 
-fn instant(key: &str, text: Option<String>) -> Result<Option<Time>, ApiError> {
+fn parse_time(key: &str, text: Option<String>) -> Result<Option<Time>, ApiError> {
     let invalid =
         || ApiError::invalid(format!("`{key}` is not a time; write it like 2026-03-01 or 2026-03-01T08:00:00Z"));
     let read = |text: String| Time::from_rfc3339(&text).or_else(|| Time::from_rfc3339(&format!("{text}T00:00:00Z")));
@@ -97,34 +96,28 @@ pub async fn undrain(
 }
 
 async fn set_drained(api: &Api, caller: &Caller, target: String, drained: bool) -> ApiResult<NodeView> {
-    let act = caller.audit_event(if drained { "drain" } else { "undrain" }, &target);
-    change_node(api, act, move |scheduler| scheduler.set_drained(&target, drained)).await
+    let event = caller.audit_event(if drained { "drain" } else { "undrain" }, &target);
+    change_node(api, event, move |scheduler| scheduler.set_drained(&target, drained)).await
 }
 
 async fn change_node(
     api: &Api,
-    act: AuditEvent,
+    event: AuditEvent,
     change: impl FnOnce(&mut Scheduler) -> Result<NodeId, Refusal> + Send + 'static,
 ) -> ApiResult<NodeView> {
     let change = api.engine.change(
-        move |scheduler, _| change(scheduler).inspect(|_| scheduler.record(act)),
+        move |scheduler, _| change(scheduler).inspect(|_| scheduler.record(event)),
         |committed, node| Ok(committed.agents.with_live_data(view::node_view(committed.scheduler.state(), node))),
     );
     Ok(Json(change.await?))
 }
 
 pub async fn limits(State(api): Shared, Extension(caller): Extension<Caller>) -> ApiResult<LimitsView> {
-    Ok(Json(api.engine.read(move |committed| Ok(view::limits_view(committed.scheduler.state(), &caller.user))).await?))
+    Ok(Json(api.engine.read_state(move |state| Ok(view::limits_view(state, &caller.user))).await?))
 }
 
 /// The reply to a change of limits: the association, with status 201 if it is new to the policy.
-pub struct AssociationReply(StatusCode, AssociationView);
-
-impl IntoResponse for AssociationReply {
-    fn into_response(self) -> Response {
-        (self.0, Json(self.1)).into_response()
-    }
-}
+type AssociationReply = (StatusCode, Json<AssociationView>);
 
 impl Output for AssociationReply {
     fn describe(operation: &mut Operation) {
@@ -148,14 +141,14 @@ pub async fn set_limits(
             Ok((if was_listed { StatusCode::OK } else { StatusCode::CREATED }, association))
         },
         |committed, (status, association)| {
-            Ok(AssociationReply(status, view::association_view(committed.scheduler.state(), &association)))
+            Ok((status, Json(view::association_view(committed.scheduler.state(), &association))))
         },
     );
     Ok(change.await?)
 }
 
 pub async fn shares(State(api): Shared) -> ApiResult<Vec<ShareView>> {
-    Ok(Json(api.engine.read(|committed| Ok(view::shares_view(committed.scheduler.state()))).await?))
+    Ok(Json(api.engine.read_state(|state| Ok(view::shares_view(state))).await?))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -166,12 +159,14 @@ pub struct UsageQuery {
 }
 
 pub async fn usage(State(api): Shared, Query(query): Query<UsageQuery>) -> ApiResult<Vec<UsageRecord>> {
-    let (since, until) = (instant("since", query.since)?, instant("until", query.until)?);
-    Ok(Json(api.engine.read(move |committed| view::usage_records(committed.scheduler.state(), since, until)).await?))
+    let (since, until) = (parse_time("since", query.since)?, parse_time("until", query.until)?);
+    Ok(Json(api.engine.read_state(move |state| view::usage_records(state, since, until)).await?))
 }
 
 pub async fn backup(State(api): Shared, Extension(caller): Extension<Caller>) -> Result<Streamed<Binary>, ApiError> {
-    let encode = |committed: &mut Committed| Ok(committed.journal.snapshot_for_backup(committed.scheduler));
+    let encode = |committed: &mut Committed| {
+        Ok(committed.journal.encode_snapshot(committed.scheduler.state().snapshot_for_backup()))
+    };
     let record = move |scheduler: &mut Scheduler, _: &Agents| {
         scheduler.record(caller.audit_event("backup", ""));
         Ok(())

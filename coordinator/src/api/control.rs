@@ -59,8 +59,8 @@ pub async fn cancel_matching(
         let jobs: Vec<JobView> = view::list_jobs(state, &listing).collect();
         jobs.iter().try_for_each(|job| caller.require_control(state, job.id))?;
         jobs.iter().try_for_each(|job| scheduler.cancel(job.id))?;
-        let wholes: BTreeSet<JobId> = jobs.iter().map(|job| job.element.map_or(job.id, |each| each.array)).collect();
-        wholes.into_iter().for_each(|job| record(scheduler, caller.audit_event("cancel", ""), job));
+        let submitted: BTreeSet<JobId> = jobs.iter().map(|job| job.element.map_or(job.id, |each| each.array)).collect();
+        submitted.into_iter().for_each(|job| record(scheduler, caller.audit_event("cancel", ""), job));
         Ok(jobs)
     };
     let views = |committed: &mut Committed, jobs: Vec<JobView>| {
@@ -151,13 +151,13 @@ pub async fn control(
     Ok(Json(change(api, caller, action, act).await??))
 }
 
-pub fn record(scheduler: &mut Scheduler, act: AuditEvent, job: JobId) {
+pub fn record(scheduler: &mut Scheduler, event: AuditEvent, job: JobId) {
     let JobSpec { name, association, work, .. } = scheduler.state().spec(job);
     let detail = match work {
         Work::Inference(range) => format!("{name}, {} to {}", range.min, counted(range.max, "replica")),
         Work::Training { .. } => name.clone(),
     };
-    scheduler.record(AuditEvent { job: Some((job, association.clone())), detail, ..act });
+    scheduler.record(AuditEvent { job: Some((job, association.clone())), detail, ..event });
 }
 
 /// Changes a job, honouring the idempotency key and recording an audit event. The inner error is the scheduler's

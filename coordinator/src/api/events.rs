@@ -61,8 +61,7 @@ pub async fn list(
     let since = since.as_deref().map_or(Ok(DEFAULT_SINCE), parse_duration).map_err(ApiError::invalid)?;
     let limit = Some(limit.unwrap_or(DEFAULT_LIMIT)).filter(|&limit| limit <= MAX_EVENTS);
     let limit = limit.ok_or_else(|| ApiError::invalid(format!("the limit may be at most {MAX_EVENTS}")))?;
-    let read = api.engine.read(|committed| {
-        let state = committed.scheduler.state();
+    let read = api.engine.read_state(|state| {
         Ok((
             state.audit_events().cloned().collect::<Vec<_>>(),
             state.policy().clone(),
@@ -72,11 +71,11 @@ pub async fn list(
     });
     let (recent, policy, now, earliest) = read.await?;
     let start = Time(now.0.saturating_sub(since.as_millis() as u64)).max(earliest.unwrap_or(now));
-    let wanted = |act: AuditEvent| {
-        let is_asked = (act.at, act.number) < before
-            && user.as_ref().is_none_or(|user| *user == act.user)
-            && job.is_none_or(|job| act.job.as_ref().is_some_and(|(own, _)| *own == job));
-        (is_asked && act.at >= start && caller.may_see(&policy, &act)).then_some(((act.at, act.number), act))
+    let wanted = |event: AuditEvent| {
+        let is_asked = (event.at, event.number) < before
+            && user.as_ref().is_none_or(|user| *user == event.user)
+            && job.is_none_or(|job| event.job.as_ref().is_some_and(|(own, _)| *own == job));
+        (is_asked && event.at >= start && caller.may_see(&policy, &event)).then_some(((event.at, event.number), event))
     };
     let mut found: BTreeMap<_, _> = recent.into_iter().filter_map(wanted).collect();
     let _permit = api.long_readers.acquire().await;

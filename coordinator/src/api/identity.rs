@@ -46,7 +46,7 @@ impl Identities {
             let token = text_file::read(file)?;
             let is_long = token.trim().len() >= MIN_TOKEN_LENGTH;
             ensure!(is_long, "{} must hold at least {MIN_TOKEN_LENGTH} characters", file.display());
-            Ok(neap_service::token::hash(token.trim().as_bytes()))
+            Ok(token::hash(token.trim().as_bytes()))
         };
         let own_user = user_name(Uid::effective());
         Ok(Self {
@@ -63,7 +63,7 @@ impl Identities {
     }
 
     pub fn by_token(&self, given: &str, tokens: &Tokens) -> Result<Caller, TokenError> {
-        let hash = neap_service::token::hash(given.as_bytes());
+        let hash = token::hash(given.as_bytes());
         let (user, expiry) = match tokens.get(&hash) {
             _ if self.file_token.as_ref() == Some(&hash) => (&self.own_user, Time(u64::MAX)),
             Some(token) if token.expires_at <= Time::now() => return Err(TokenError::Expired(token.expires_at)),

@@ -137,7 +137,7 @@ async fn change_keys(
 }
 
 async fn revoked(api: &Api, registry: &Registry) -> Result<BTreeSet<String>, ApiError> {
-    let recorded = api.engine.read(|committed| Ok(committed.scheduler.state().revoked_keys().clone())).await?;
+    let recorded = api.engine.read_state(|state| Ok(state.revoked_keys().clone())).await?;
     let refused = registry.revoked().await.map_err(|error| {
         ApiError::new(ErrorCode::NatsFailed, format!("cannot ask NATS for its revoked keys ({error:#}); try again"))
     });

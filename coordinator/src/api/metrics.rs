@@ -23,10 +23,8 @@ pub async fn page(api: Arc<Api>) -> Page {
     if !is_leading {
         return page;
     }
-    let others = api.engine.read(|committed| {
-        let state = committed.scheduler.state();
-        Ok((view::longest_wait(state), view::bank_views(state), state.gateways().len()))
-    });
+    let others =
+        api.engine.read_state(|state| Ok((view::longest_wait(state), view::bank_views(state), state.gateways().len())));
     if let (Ok(overview), Ok((wait, banks, gateways))) = tokio::join!(overview::read(&api), others) {
         describe(&page, &overview);
         page.gauge("neap_longest_wait_seconds", "How long the oldest queued job has waited.", wait.as_secs_f64());

@@ -10,7 +10,7 @@ use super::access::Caller;
 use super::error::ApiResult;
 
 pub async fn list(State(api): Shared) -> ApiResult<Vec<ReservedName>> {
-    Ok(Json(api.engine.read(|committed| Ok(view::reserved_names(committed.scheduler.state()).collect())).await?))
+    Ok(Json(api.engine.read_state(|state| Ok(view::reserved_names(state).collect())).await?))
 }
 
 pub async fn release(

@@ -43,8 +43,7 @@ pub async fn show(
     Query(query): Query<PolicyQuery>,
 ) -> Result<PolicyReply, ApiError> {
     query.previous.map_or(Ok(()), |_| caller.require_administrator("see earlier policies"))?;
-    let policy = api.engine.read(move |committed| {
-        let state = committed.scheduler.state();
+    let policy = api.engine.read_state(move |state| {
         query.previous.map_or(Ok(state.policy()), |back| view::replaced_policy(state, back)).cloned()
     });
     let policy = policy.await?;

@@ -18,9 +18,8 @@ use super::control::change;
 use super::error::{ApiError, ApiResult};
 use super::{Api, Shared, jobs};
 use crate::archive;
-use crate::engine::Committed;
 
-type Endings = BTreeMap<JobId, JobState>;
+type FinalStates = BTreeMap<JobId, JobState>;
 
 pub async fn submit(
     State(api): Shared,
@@ -41,7 +40,7 @@ pub async fn accept(api: &Api, caller: Caller, mut request: JobRequest) -> Resul
         let (user, asked) = (user.clone(), request.clone());
         let submit = move |scheduler: &mut Scheduler| scheduler.submit_after(&user, asked, &archived);
         match change(api, caller.clone(), "submit", submit).await? {
-            // It has left memory since it was looked up.
+            // A dependency has been archived since it was looked up.
             Err(Refusal::Retired(_)) => {}
             answer => return Ok(answer?),
         }
@@ -49,10 +48,10 @@ pub async fn accept(api: &Api, caller: Caller, mut request: JobRequest) -> Resul
 }
 
 /// Replaces each dependency's name by its id, and returns the final states of those that are in the archive.
-async fn resolve_dependencies(api: &Api, request: &mut JobRequest) -> Result<Endings, ApiError> {
+async fn resolve_dependencies(api: &Api, request: &mut JobRequest) -> Result<FinalStates, ApiError> {
     neap_scheduler::check_dependencies(request)?;
     let JobRequest { after, after_any, after_failure, .. } = request;
-    let mut archived = Endings::new();
+    let mut archived = FinalStates::new();
     for name in after.iter_mut().chain(after_any).chain(after_failure) {
         let look = jobs::look_up(api, name.to_string(), |_, job| (job, None), |old| (old.job.id, Some(old.job.state)));
         let (job, ending) = look.await?;
@@ -82,17 +81,14 @@ pub async fn rerun(
     let detail = jobs::detail(&api, reference).await?;
     let (id, user) = (detail.job.id, detail.job.user.clone());
     caller.require_owner(id, &user)?;
-    let whole = detail.job.element.map_or(id, |element| element.array);
-    let in_memory = move |committed: &mut Committed| {
-        let state = committed.scheduler.state();
-        Ok([id, whole]
-            .into_iter()
-            .find(|&job| state.has_job(job))
-            .map(|job| neap_scheduler::stored_request(state, job)))
-    };
-    let stored = match api.engine.read(in_memory).await? {
+    let array_or_self = detail.job.element.map_or(id, |element| element.array);
+    let in_memory = api.engine.read_state(move |state| {
+        let job = [id, array_or_self].into_iter().find(|&job| state.has_job(job));
+        Ok(job.map(|job| neap_scheduler::stored_request(state, job)))
+    });
+    let stored = match in_memory.await? {
         Some(stored) => Some(stored),
-        None => archive::find_request(&api.nats, whole).await?,
+        None => archive::find_request(&api.nats, array_or_self).await?,
     };
     let lost = || Refusal::Conflict(format!("the archive does not have job {id}'s environment; submit it anew"));
     let mut stored = stored.ok_or_else(lost)?;

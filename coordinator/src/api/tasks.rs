@@ -32,8 +32,7 @@ pub async fn ask_node<T: DeserializeOwned>(
 
 /// Returns a task's job, the job's owner, and the task. An archived task is found only if `job` is given.
 pub async fn find_task(api: &Api, id: TaskId, job: Option<JobId>) -> Result<(JobId, String, TaskView), ApiError> {
-    let find = api.engine.read(move |committed| {
-        let state = committed.scheduler.state();
+    let find = api.engine.read_state(move |state| {
         view::find_task(state, id).map(|(job, task)| (job, state.spec(job).association.user.to_string(), task))
     });
     Ok(match (find.await, job) {

@@ -31,20 +31,20 @@ pub async fn create(
         return Err(ApiError::invalid("every token expires, and this one would at once; give a time such as 90d"));
     }
     let (secret, now) = (token::generate(api.identities.pin.as_deref()), Time::now());
-    let hash = neap_service::token::hash(secret.as_bytes());
+    let hash = token::hash(secret.as_bytes());
     let (parent, parent_expiry) = caller.parent_token().unzip();
     let expires_at = parent_expiry.into_iter().fold(now + life, Time::min);
     let token = Token { user, name, models_only, parent, created_at: now, expires_at };
     let view = view(&hash, &token);
-    let act = caller.audit_event("token-create", format!("{} for {}, until {}", view.id, view.user, view.expires_at));
+    let event = caller.audit_event("token-create", format!("{} for {}, until {}", view.id, view.user, view.expires_at));
     let create =
-        move |scheduler: &mut Scheduler, _: &_| scheduler.create_token(hash, token).map(|()| scheduler.record(act));
+        move |scheduler: &mut Scheduler, _: &_| scheduler.create_token(hash, token).map(|()| scheduler.record(event));
     api.engine.change(create, |_, ()| Ok(())).await?;
     Ok(Json(NewToken { token: secret, view }))
 }
 
 pub async fn list(State(api): Shared, Extension(caller): Extension<Caller>) -> ApiResult<Vec<TokenView>> {
-    let tokens = api.engine.read(|committed| Ok(committed.scheduler.state().tokens().clone())).await?;
+    let tokens = api.engine.read_state(|state| Ok(state.tokens().clone())).await?;
     let mut shown: Vec<_> = tokens.iter().filter(|(_, token)| caller.may_act_as(&token.user)).collect();
     shown.sort_by_key(|(_, token)| (&token.user, token.created_at));
     Ok(Json(shown.into_iter().map(|(hash, token)| view(hash, token)).collect()))

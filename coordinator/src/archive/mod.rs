@@ -39,11 +39,10 @@ struct Page {
     #[serde(rename = "shelf")]
     bucket: u64,
     jobs: Vec<JobRecord>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    acts: Vec<AuditEvent>,
+    #[serde(rename = "acts", default, skip_serializing_if = "Vec::is_empty")]
+    events: Vec<AuditEvent>,
     /// Each request with the index of its entry in `environments`, which one user's jobs mostly share.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[serde(rename = "recipes")]
+    #[serde(rename = "recipes", default, skip_serializing_if = "Vec::is_empty")]
     requests: Vec<(StoredRequest, usize)>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     environments: Vec<Environment>,
@@ -72,7 +71,7 @@ fn read(page: &Bytes) -> Result<Page, Unreadable> {
 
 /// Returns the audit events on these pages. An event may appear more than once.
 pub fn read_events(pages: &[Bytes]) -> impl Iterator<Item = AuditEvent> {
-    pages.iter().flat_map(read).flat_map(|page| page.acts)
+    pages.iter().flat_map(read).flat_map(|page| page.events)
 }
 
 /// Returns the jobs on these pages. A job may have been written more than once, and its last copy counts.

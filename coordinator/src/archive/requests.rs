@@ -15,19 +15,19 @@ use crate::platform::{Platform, StorageError};
 
 pub async fn find_request(nats: &Nats, job: JobId) -> Result<Option<StoredRequest>, StorageError> {
     let on_page = |page: Page| {
-        let (stored, place) = page.requests.into_iter().find(|(stored, _)| stored.job == job)?;
-        Some((stored, page.environments.into_iter().nth(place)?, page.variables, place))
+        let (stored, index) = page.requests.into_iter().find(|(stored, _)| stored.job == job)?;
+        Some((stored, page.environments.into_iter().nth(index)?, page.variables, index))
     };
     let pages: Vec<Bytes> = nats.pages_in(bucket_of(job)).await?;
-    let Some((mut stored, environment, key, place)) = pages.iter().flat_map(read).find_map(on_page) else {
+    let Some((mut stored, environment, key, index)) = pages.iter().flat_map(read).find_map(on_page) else {
         return Ok(None);
     };
     stored.request.environment = environment;
     if let Some(key) = key
         && let Some(Ok(page)) = nats.variables(&key).await?.as_ref().map(read)
-        && let Some(whole @ Some(_)) = page.environments.into_iter().nth(place)
+        && let Some(full @ Some(_)) = page.environments.into_iter().nth(index)
     {
-        (stored.request.environment, stored.has_forgotten) = (whole, false);
+        (stored.request.environment, stored.has_forgotten) = (full, false);
     }
     Ok(Some(stored))
 }
@@ -54,21 +54,21 @@ fn paginate(mut requests: Vec<StoredRequest>) -> Vec<(Page, Vec<Environment>)> {
         let shared = codec::encode(&all).len();
         stored.forget_inherited();
         let chosen = stored.request.environment.take();
-        let (whole, own) = (if all == chosen { None } else { all }, codec::encode(&stored).len());
+        let (full, own) = (if all == chosen { None } else { all }, codec::encode(&stored).len());
         if pages.last().is_none_or(|(page, _)| page.bucket != bucket || size + own + shared > MAX_PAGE_BYTES) {
             pages.push((Page { format: FORMAT, bucket, ..Page::default() }, Vec::new()));
             size = 0;
         }
-        let (page, wholes) = pages.last_mut().expect("there is one by now");
-        let place = page.environments.iter().zip(&*wholes).position(|known| known == (&chosen, &whole));
-        let place = place.unwrap_or_else(|| {
+        let (page, full_environments) = pages.last_mut().expect("there is one by now");
+        let index = page.environments.iter().zip(&*full_environments).position(|known| known == (&chosen, &full));
+        let index = index.unwrap_or_else(|| {
             size += shared;
             page.environments.push(chosen);
-            wholes.push(whole);
-            wholes.len() - 1
+            full_environments.push(full);
+            full_environments.len() - 1
         });
         size += own;
-        page.requests.push((stored, place));
+        page.requests.push((stored, index));
     }
     pages
 }

@@ -26,14 +26,13 @@ pub async fn sweep_forever(platform: impl Platform, engine: Handle, after: Durat
 }
 
 async fn sweep_jobs(platform: &impl Platform, engine: &Handle, after: Duration) -> Option<usize> {
-    let due = engine.read(move |committed| {
-        let state = committed.scheduler.state();
+    let due = engine.read_state(move |state| {
         // Wait until the oldest job is overdue, which gives fewer and fuller pages.
-        let is_worth_it = view::jobs_to_retire(state, after + after / 4).next().is_some();
+        let is_overdue = view::jobs_to_retire(state, after + after / 4).next().is_some();
         let due: Vec<_> =
-            view::jobs_to_retire(state, after).take(if is_worth_it { JOBS_PER_SWEEP } else { 0 }).collect();
-        let whole = due.iter().filter(|detail| detail.job.element.is_none());
-        Ok((whole.map(|detail| neap_scheduler::stored_request(state, detail.job.id)).collect(), due))
+            view::jobs_to_retire(state, after).take(if is_overdue { JOBS_PER_SWEEP } else { 0 }).collect();
+        let submissions = due.iter().filter(|detail| detail.job.element.is_none());
+        Ok((submissions.map(|detail| neap_scheduler::stored_request(state, detail.job.id)).collect(), due))
     });
     let (requests, due) = due.await.ok().filter(|(_, due)| !due.is_empty())?;
     let ids: Vec<JobId> = due.iter().map(|detail| detail.job.id).collect();
@@ -55,19 +54,19 @@ async fn sweep_jobs(platform: &impl Platform, engine: &Handle, after: Duration) 
 
 /// Archives one page of audit events, once it is full or its oldest event is older than `after`.
 async fn sweep_events(platform: &impl Platform, engine: &Handle, after: Duration) -> Option<usize> {
-    let due = engine.read(move |committed| {
-        let state = committed.scheduler.state();
+    let due = engine.read_state(move |state| {
         let is_due = |oldest: &&AuditEvent| {
             state.audit_events().len() >= EVENTS_PER_PAGE || oldest.at + after <= state.wall_time()
         };
         Ok(state.audit_events().next().filter(is_due).map(|oldest| {
             let bucket = bucket_of_events(oldest.at);
-            let acts = state.audit_events().take(EVENTS_PER_PAGE).take_while(|act| bucket_of_events(act.at) == bucket);
-            Page { format: FORMAT, bucket, acts: acts.cloned().collect(), ..Page::default() }
+            let events =
+                state.audit_events().take(EVENTS_PER_PAGE).take_while(|event| bucket_of_events(event.at) == bucket);
+            Page { format: FORMAT, bucket, events: events.cloned().collect(), ..Page::default() }
         }))
     });
     let page = due.await.ok()??;
-    let (count, last) = (page.acts.len(), page.acts.last()?.number);
+    let (count, last) = (page.events.len(), page.events.last()?.number);
     let stored = platform.append_page(page.bucket, checksum::encode(&page)).await;
     stored.inspect_err(|error| tracing::warn!("cannot archive events ({error}); they stay in memory")).ok()?;
     let retire = move |scheduler: &mut neap_scheduler::Scheduler, _: &_| {

@@ -7,6 +7,7 @@ mod metrics;
 mod requests;
 mod standby;
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -71,18 +72,13 @@ impl<P: Platform + Clone> Engine<P> {
         let sweeping = archive::sweep_forever(self.platform.clone(), self.handle.clone(), self.settings.archive_after);
         let deciding = async {
             loop {
-                let led = match self.stand_by().await {
-                    Ok((journal, scheduler)) => self.lead(journal, scheduler).await,
-                    Err(fault) => Err(fault),
-                };
-                if let Err(fault) = led {
-                    return fault;
-                }
+                let (journal, scheduler) = self.stand_by().await?;
+                self.lead(journal, scheduler).await?;
             }
         };
         tokio::select! {
             biased;
-            fault = deciding => fault,
+            Err::<Infallible, _>(fault) = deciding => fault,
             never = sweeping => match never {},
         }
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use neap_protocol::api::{JobDetail, NodeView};
-use neap_scheduler::{Refusal, Scheduler, Tokens, view};
+use neap_scheduler::{Refusal, Scheduler, State, Tokens, view};
 use neap_spec::ids::JobId;
 use tokio::sync::{broadcast, mpsc, oneshot, watch};
 use tokio::time::Instant;
@@ -139,6 +139,13 @@ impl Handle {
         answer: impl FnOnce(&mut Committed) -> Result<R, Refusal> + Send + 'static,
     ) -> Result<R, Failure> {
         self.ask(false, |_, _| Ok(()), |committed, ()| answer(committed)).await
+    }
+
+    pub async fn read_state<R: Send + 'static>(
+        &self,
+        answer: impl FnOnce(&State) -> Result<R, Refusal> + Send + 'static,
+    ) -> Result<R, Failure> {
+        self.read(|committed| answer(committed.scheduler.state())).await
     }
 
     async fn ask<T: Send + 'static, R: Send + 'static>(

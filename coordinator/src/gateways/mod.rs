@@ -65,7 +65,7 @@ impl Gateways {
         }
     }
 
-    /// `None` while a gateway is heard that cannot use tunnels.
+    /// Returns the key that checks gateways' passes, or `None` while any running gateway cannot use tunnels.
     pub fn authority_for_nodes(&self) -> Option<AuthorityKey> {
         self.instances
             .values()

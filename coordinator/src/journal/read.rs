@@ -68,9 +68,9 @@ impl Journal {
         if first > self.sequence + 1 {
             return Err(Fault::lost(self.sequence + 1).into());
         }
-        let notification: Vec<Message> = messages(platform, self.sequence + 1..=last).try_collect().await?;
-        let has_news = !notification.is_empty();
-        self.replay(notification, scheduler)?;
+        let appended: Vec<Message> = messages(platform, self.sequence + 1..=last).try_collect().await?;
+        let has_news = !appended.is_empty();
+        self.replay(appended, scheduler)?;
         Ok(has_news)
     }
 

@@ -82,29 +82,15 @@ impl Snapshots {
 
 impl Journal {
     /// Encodes a snapshot. All of the scheduler's events must have been appended.
-    fn snapshot(&self, scheduler: &Scheduler) -> Bytes {
-        self.encode_snapshot(scheduler.state().snapshot())
-    }
-
-    pub fn snapshot_for_backup(&self, scheduler: &Scheduler) -> Bytes {
-        self.encode_snapshot(scheduler.state().snapshot_for_backup())
-    }
-
-    fn encode_snapshot(&self, state: Snapshot) -> Bytes {
-        let head = self.head.clone();
-        checksum::encode(&StoredSnapshot {
-            format: FORMAT,
-            through: self.sequence,
-            head,
-            state,
-            checksum: Checksum::default(),
-        })
+    pub fn encode_snapshot(&self, state: Snapshot) -> Bytes {
+        let (through, head) = (self.sequence, self.head.clone());
+        checksum::encode(&StoredSnapshot { format: FORMAT, through, head, state, checksum: Checksum::default() })
     }
 
     /// Starts a snapshot once replaying would cost more than `every`, and more than reading a snapshot.
     pub fn plan_snapshot(&mut self, scheduler: &Scheduler, every: u64) {
         if !self.is_writing_snapshot() && self.snapshots.weight >= every.max(self.snapshots.size) {
-            let (encoded, through) = (self.snapshot(scheduler), self.sequence);
+            let (encoded, through) = (self.encode_snapshot(scheduler.state().snapshot()), self.sequence);
             self.snapshots.unwritten = Some((encoded.clone(), through, 0));
             self.snapshots.check = std::thread::Builder::new().spawn(move || StoredSnapshot::check(&encoded)).ok();
         }
@@ -155,7 +141,7 @@ impl Journal {
         let mut journal = Self { head: Head { id, history, chain: 0 }, sequence: last, ..Self::default() };
         // There are two copies, in case one is damaged.
         for _ in 0..2 {
-            let (encoded, through) = (journal.snapshot(&scheduler), journal.sequence);
+            let (encoded, through) = (journal.encode_snapshot(scheduler.state().snapshot()), journal.sequence);
             for part in Part::split(&encoded, P::MAX_PART_BYTES) {
                 let snapshot = Some(SnapshotPart { through, part });
                 journal.store(platform, Entry { snapshot, ..journal.entry(scheduler.state().now()) }).await?;

@@ -19,7 +19,7 @@ use neap_spec::units::Time;
 use nkeys::{KeyPair, KeyPairType};
 pub use registry::{Registry, ServerFacts};
 use ring::hmac;
-use ring::rand::{SecureRandom, SystemRandom};
+use ring::rand::{self, SystemRandom};
 pub use role::Role;
 use serde_json::{Map, Value, json};
 
@@ -34,9 +34,7 @@ pub struct Keys {
 
 impl Keys {
     pub fn generate() -> Self {
-        let mut secret = [0; 32];
-        SystemRandom::new().fill(&mut secret).expect("Linux has random numbers");
-        Self { secret }
+        Self { secret: rand::generate(&SystemRandom::new()).expect("Linux has random numbers").expose() }
     }
 
     pub fn read(file: &Path) -> Result<Self> {

@@ -4,6 +4,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use http_body_util::{Either, Full};
 use hyper::Response;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::header::{self, HeaderValue};
@@ -67,9 +68,13 @@ impl Body for Upload {
     }
 }
 
-pub enum Reply {
-    Own(Bytes),
-    Relayed(Relayed),
+/// A reply's body: the gateway's own, or a replica's.
+pub type Reply = Either<Full<Bytes>, Relayed>;
+
+pub fn json_reply(value: &serde_json::Value) -> Response<Reply> {
+    let mut response = Response::new(Either::Left(format!("{value}\n").into()));
+    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    response
 }
 
 /// A replica's reply. The request is in flight until this is dropped, at its end or because the client has left.
@@ -91,44 +96,27 @@ impl Drop for Relayed {
     }
 }
 
-impl Reply {
-    pub fn json(value: &serde_json::Value) -> Response<Self> {
-        let mut response = Response::new(Self::Own(format!("{value}\n").into()));
-        response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        response
-    }
-
-    pub fn relayed(body: Incoming, connection: Connection, is_reusable: bool, request: InFlight) -> Self {
-        Self::Relayed(Relayed { body, is_complete: false, is_reusable, connection: Some(connection), request })
+impl Relayed {
+    pub fn new(body: Incoming, connection: Connection, is_reusable: bool, request: InFlight) -> Self {
+        Self { body, is_complete: false, is_reusable, connection: Some(connection), request }
     }
 }
 
-impl Body for Reply {
+impl Body for Relayed {
     type Data = Bytes;
     type Error = hyper::Error;
 
-    fn poll_frame(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        Poll::Ready(match self.get_mut() {
-            Self::Own(bytes) => (!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes)))),
-            Self::Relayed(relayed) => {
-                let frame = ready!(Pin::new(&mut relayed.body).poll_frame(context));
-                relayed.is_complete = frame.is_none();
-                frame
-            }
-        })
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
+        self.is_complete = frame.is_none();
+        Poll::Ready(frame)
     }
 
     fn is_end_stream(&self) -> bool {
-        match self {
-            Self::Own(bytes) => bytes.is_empty(),
-            Self::Relayed(relayed) => relayed.body.is_end_stream(),
-        }
+        self.body.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {
-        match self {
-            Self::Own(bytes) => SizeHint::with_exact(bytes.len() as u64),
-            Self::Relayed(relayed) => relayed.body.size_hint(),
-        }
+        self.body.size_hint()
     }
 }

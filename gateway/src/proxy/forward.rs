@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
+use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use hyper::header::{self, HeaderValue};
 use hyper::upgrade::OnUpgrade;
@@ -13,7 +13,7 @@ use hyper::{Request, Response, StatusCode, Version};
 use hyper_util::rt::TokioIo;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::bodies::{Reply, Upload};
+use super::bodies::{Relayed, Reply, Upload};
 use super::headers;
 use super::refusal::Refusal;
 use crate::Gateway;
@@ -54,13 +54,13 @@ pub async fn forward(
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
         // llama-server closes a connection after a stream of events, without saying that it will.
         let is_reusable = !headers::is_event_stream(response.headers());
-        return Ok(response.map(|body| Reply::relayed(body, connection, is_reusable, in_flight)));
+        return Ok(response.map(|body| Either::Right(Relayed::new(body, connection, is_reusable, in_flight))));
     }
     let unasked = || Refusal::Unanswered(model.name.clone(), "it switched protocols unasked".to_owned());
     let ends = (websocket.ok_or_else(unasked)?, hyper::upgrade::on(&mut response));
     tokio::spawn(tunnel(ends, (client.clone(), connection, in_flight)));
     headers::ask_for_websocket(response.headers_mut());
-    Ok(response.map(|_| Reply::Own(Bytes::new())))
+    Ok(response.map(|_| Either::Left(Full::default())))
 }
 
 /// Tries replicas until one has begun to receive the request. After that, it cannot be retried.

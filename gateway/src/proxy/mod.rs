@@ -11,8 +11,8 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bodies::Reply;
 pub use bodies::Upload;
+use bodies::{Reply, json_reply};
 pub use exposure::is_exposed;
 use hyper::body::Incoming;
 use hyper::{Method, Request, Response, Uri};
@@ -51,12 +51,12 @@ async fn dispatch(client: &Arc<Client>, request: Request<Incoming>) -> Result<Re
     let mut upload = Box::new(Upload::new(body, &gateway.config)?);
     let (model, is_by_name) = match (first, rest) {
         ("health", "") if is_read => {
-            return gateway.table.all().map(|_| Reply::json(&json!({"status": "ok"}))).ok_or(Refusal::NoRoutes);
+            return gateway.table.all().map(|_| json_reply(&json!({"status": "ok"}))).ok_or(Refusal::NoRoutes);
         }
         ("v1", "/models" | "/models/") if is_read => return Box::pin(openai::list(gateway, token)).await,
         ("v1", _) if is_read && rest.starts_with("/models/") => {
             let model = gateway.authorize(&rest["/models/".len()..], token).await?;
-            return Ok(Reply::json(&openai::describe(&model)));
+            return Ok(json_reply(&openai::describe(&model)));
         }
         ("v1", _) => (Box::pin(openai::find_model(gateway, token, &head, &mut upload)).await?, false),
         _ => {

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout_at};
 
-use super::bodies::{Reply, Upload};
+use super::bodies::{Reply, Upload, json_reply};
 use super::refusal::Refusal;
 use crate::Gateway;
 use crate::secrets::Token;
@@ -39,7 +39,7 @@ pub async fn list(gateway: &Gateway, token: &Token) -> Result<Response<Reply>, R
     if may_be_wrong_token && !is_known(gateway, token, &all) {
         return Err(Refusal::BadToken);
     }
-    Ok(Reply::json(&json!({"object": "list", "data": shown})))
+    Ok(json_reply(&json!({"object": "list", "data": shown})))
 }
 
 fn is_known(gateway: &Gateway, token: &Token, models: &[Arc<Model>]) -> bool {

@@ -7,7 +7,7 @@ use hyper::{Response, StatusCode};
 use neap_spec::units::{format_duration, format_size};
 use serde_json::json;
 
-use super::bodies::Reply;
+use super::bodies::{Reply, json_reply};
 
 const RETRY_AFTER: HeaderValue = HeaderValue::from_static("5");
 
@@ -89,7 +89,7 @@ impl Refusal {
         };
         let kind = if status.is_server_error() { "server_error" } else { "invalid_request_error" };
         let error = json!({"message": self.to_string(), "type": kind, "param": null, "code": code});
-        let mut response = Reply::json(&json!({"error": error}));
+        let mut response = json_reply(&json!({"error": error}));
         *response.status_mut() = status;
         response.headers_mut().extend(match status {
             StatusCode::SERVICE_UNAVAILABLE => Some((header::RETRY_AFTER, RETRY_AFTER)),

@@ -23,6 +23,7 @@ const UNREACHABLE_BACKOFF: Duration = Duration::from_secs(5);
 /// An agent reports within this time that a replica has closed its port.
 const MAX_AGENT_REPORT_DELAY: Duration = Duration::from_secs(2);
 
+#[derive(Default)]
 pub struct Model {
     pub name: String,
     /// `/NAME`.
@@ -82,12 +83,8 @@ impl Model {
             prefix: format!("/{}", route.name).try_into().ok(),
             owner: route.owner.clone(),
             created: route.created,
-            replies: ReplyCounts::default(),
-            is_public: AtomicBool::new(false),
-            waiting: AtomicU32::new(0),
-            state: Mutex::default(),
-            changed: Notify::new(),
             report_due,
+            ..Self::default()
         }
     }
 

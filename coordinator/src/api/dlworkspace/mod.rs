@@ -27,10 +27,10 @@ use super::openapi::{Input, Operation};
 use super::{jobs, submissions};
 use crate::engine::Committed;
 
-/// Every reply but one is an object of strings.
-type Words = BTreeMap<&'static str, Option<String>>;
+/// The body of every reply but `/ScaleJob`'s.
+type StringMap = BTreeMap<&'static str, Option<String>>;
 
-/// From the query, or a URL-encoded form.
+/// A request's parameters, from its query or a URL-encoded form.
 pub struct Fields(Params);
 
 impl<S: Sync> FromRequestParts<S> for Fields {
@@ -56,7 +56,7 @@ pub async fn post_job(
     State(api): Shared,
     Extension(caller): Extension<Caller>,
     JsonBody(params): JsonBody<Map<String, Value>>,
-) -> ApiResult<Words> {
+) -> ApiResult<StringMap> {
     let request = Params(params).request().map_err(ApiError::invalid)?;
     Ok(Json([("jobId", Some(submissions::accept(&api, caller, request).await?.id.to_string()))].into()))
 }
@@ -74,23 +74,23 @@ pub async fn scale_job(State(api): Shared, grant: Grant, Fields(params): Fields)
     control::control(&api, grant, "scale", scale).await.map(|_| Json("Success"))
 }
 
-pub async fn pause_job(api: Shared, grant: Grant, _: Fields) -> ApiResult<Words> {
+pub async fn pause_job(api: Shared, grant: Grant, _: Fields) -> ApiResult<StringMap> {
     control::pause(api, grant).await.map(|job| success(&job, "paused"))
 }
 
-pub async fn resume_job(api: Shared, grant: Grant, _: Fields) -> ApiResult<Words> {
+pub async fn resume_job(api: Shared, grant: Grant, _: Fields) -> ApiResult<StringMap> {
     control::resume(api, grant).await.map(|job| success(&job, "resumed"))
 }
 
-pub async fn kill_job(api: Shared, grant: Grant, _: Fields) -> ApiResult<Words> {
+pub async fn kill_job(api: Shared, grant: Grant, _: Fields) -> ApiResult<StringMap> {
     control::cancel(api, grant).await.map(|job| success(&job, "killed"))
 }
 
-fn success(job: &JobView, done: &str) -> Json<Words> {
+fn success(job: &JobView, done: &str) -> Json<StringMap> {
     Json([("result", Some(format!("Success, job {} is being {done}.", job.id)))].into())
 }
 
-pub async fn job_status(State(api): Shared, Fields(params): Fields) -> ApiResult<Words> {
+pub async fn job_status(State(api): Shared, Fields(params): Fields) -> ApiResult<StringMap> {
     let reference = job_in(&params)?;
     let look = |committed: &mut Committed, job| {
         let state = committed.scheduler.state();
@@ -99,7 +99,7 @@ pub async fn job_status(State(api): Shared, Fields(params): Fields) -> ApiResult
     Ok(Json(jobs::look_up(&api, reference, look, |detail| describe(detail.job, false, false)).await?))
 }
 
-fn describe(job: JobView, is_requeueing: bool, is_pausing: bool) -> Words {
+fn describe(job: JobView, is_requeueing: bool, is_pausing: bool) -> StringMap {
     let status = match job.state {
         JobState::Held => "unapproved",
         JobState::Queued => "queued",

@@ -103,11 +103,8 @@ impl<T: Send + 'static, F: Fn(JobView) -> T + Copy + Send + 'static> Scan<T, F> 
 
     async fn read_range(&mut self, size: usize) -> Result<IdRange<T>, ApiError> {
         let (listing, show, size) = (self.listing.clone(), self.show, size.min(self.left));
-        let read = self.api.engine.read(move |committed| {
-            Ok(view::list_jobs(committed.scheduler.state(), &listing)
-                .take(size)
-                .map(|job| (job.id, show(job)))
-                .collect())
+        let read = self.api.engine.read_state(move |state| {
+            Ok(view::list_jobs(state, &listing).take(size).map(|job| (job.id, show(job))).collect())
         });
         let in_memory: VecDeque<(JobId, T)> = read.await?;
         let end = in_memory.back().filter(|_| in_memory.len() == size).map(|&(id, _)| id);

@@ -36,8 +36,8 @@ impl Operation<'_> {
         }
     }
 
-    pub fn parameter(&mut self, name: &str, place: &str, required: bool, schema: Value) {
-        let mut parameter = json!({ "name": name, "in": place, "required": required, "schema": schema });
+    pub fn parameter(&mut self, name: &str, location: &str, required: bool, schema: Value) {
+        let mut parameter = json!({ "name": name, "in": location, "required": required, "schema": schema });
         if let Some(description) = schema.get("description") {
             parameter["description"] = description.clone();
         }
