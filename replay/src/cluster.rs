@@ -37,6 +37,7 @@ pub fn replay<'a>(jobs: &'a [TraceJob], setup: &Setup, mut progress: impl FnMut(
     Ok(cluster.into_replay(setup.nodes.iter().flat_map(|node| node.gpus.iter().flatten()).count() as u64))
 }
 
+#[derive(Default)]
 struct Cluster<'a> {
     scheduler: Scheduler,
     /// The time of the first submission.
@@ -61,15 +62,7 @@ impl<'a> Cluster<'a> {
         setup.serve.inspect(|_| submissions::add_serving_user(&mut policy));
         // The trace starts after `grow_delay`, so that inference may grow at once.
         let days = policy.scheduling.grow_delay.as_secs() / 86_400 + 1;
-        let mut cluster = Self {
-            scheduler: Scheduler::default(),
-            origin: Time(0) + Duration::from_secs(days * 86_400),
-            replayed: Vec::new(),
-            unfinished: BTreeMap::new(),
-            running: BTreeMap::new(),
-            ends: BTreeSet::new(),
-            timeline: Vec::new(),
-        };
+        let mut cluster = Self { origin: Time(0) + Duration::from_secs(days * 86_400), ..Self::default() };
         let serving = setup.serve.map(|range| submissions::serving(range, &policy));
         cluster.scheduler.set_policy(policy);
         for (number, hardware) in (1..).zip(setup.nodes) {

@@ -20,11 +20,7 @@ pub fn with_trace_users(policy: &Policy, jobs: &[TraceJob]) -> Policy {
         if let Some(bank) = job.bank.as_ref().filter(|bank| !policy.has_bank(bank)) {
             policy.banks.insert(bank.clone(), Bank::default());
         }
-        let memberships = policy.users.entry(user_of(job).to_owned()).or_default();
-        if !memberships.iter().any(|each| job.bank.as_ref().is_none_or(|bank| *bank == each.bank)) {
-            let bank = job.bank.as_deref().unwrap_or(DEFAULT_BANK).to_owned();
-            memberships.push(Membership { bank, ..Membership::default() });
-        }
+        policy.find_or_add_membership(user_of(job), job.bank.as_deref());
     }
     policy
 }

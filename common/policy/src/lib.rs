@@ -170,6 +170,11 @@ impl Policy {
         })
     }
 
+    /// Whether `bank` is `ancestor`, or is below it.
+    pub fn is_under(&self, bank: &str, ancestor: &str) -> bool {
+        self.lineage(bank).any(|each| each == ancestor)
+    }
+
     /// Every quota that binds the bank, with the bank that sets it.
     pub fn quotas<'a>(&'a self, bank: &'a str) -> impl Iterator<Item = (&'a str, u64)> {
         self.lineage(bank).filter_map(|bank| Some((bank, self.banks.get(bank)?.gpu_quota?.into())))
@@ -234,6 +239,18 @@ impl Policy {
         })
     }
 
+    /// The user's association with `bank`, or without a bank, their default one. It is added if it is missing.
+    pub fn find_or_add_membership(&mut self, user: &str, bank: Option<&str>) -> &mut Membership {
+        let memberships = self.users.entry(user.to_owned()).or_default();
+        let found = memberships.iter().position(|each| bank.is_none_or(|bank| bank == each.bank));
+        let index = found.unwrap_or_else(|| {
+            let bank = bank.unwrap_or(DEFAULT_BANK).to_owned();
+            memberships.push(Membership { bank, ..Membership::default() });
+            memberships.len() - 1
+        });
+        &mut memberships[index]
+    }
+
     /// Changes some limits of one association, which is added if it is new. `None` returns a limit to `[defaults]`.
     pub fn set_limits(
         &mut self,
@@ -245,14 +262,7 @@ impl Policy {
         if let Some(bank) = bank.filter(|bank| !self.has_bank(bank)) {
             return Err(format!("there is no bank {bank:?}; add a [[bank]] for it with `neap policy apply`"));
         }
-        let memberships = self.users.entry(user.to_owned()).or_default();
-        let found = memberships.iter().position(|each| bank.is_none_or(|bank| bank == each.bank));
-        let index = found.unwrap_or_else(|| {
-            let bank = bank.unwrap_or(DEFAULT_BANK).to_owned();
-            memberships.push(Membership { bank, ..Membership::default() });
-            memberships.len() - 1
-        });
-        let membership = &mut memberships[index];
+        let membership = self.find_or_add_membership(user, bank);
         for (&limit, bound) in changes {
             match bound {
                 Some(bound) => membership.limits.insert(limit, *bound),

@@ -246,13 +246,13 @@ pub struct TaskReport {
     pub health: Option<Health>,
 }
 
-/// What a replica's agent found when it last looked.
+/// The result of a replica's latest probe.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Health {
     pub ready: bool,
-    /// Each change is stored in the journal, so this has nothing in it that ticks.
+    /// Why the replica is not ready. Each change is stored in the journal, so the text has no time or counter.
     pub problem: Option<String>,
-    /// The way in, if it is ready and its node guards its ports.
+    /// The tunnel to a ready replica, if its node firewalls replicas' ports.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tunnel: Option<Tunnel>,
 }

@@ -93,6 +93,12 @@ pub enum Work {
     Inference(ReplicaRange),
 }
 
+impl Work {
+    pub fn kind(self) -> JobKind {
+        if matches!(self, Self::Inference(_)) { JobKind::Inference } else { JobKind::Training }
+    }
+}
+
 /// A job as it was accepted, with every default filled in.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JobSpec {

@@ -101,6 +101,11 @@ pub fn format_duration(duration: Duration) -> String {
     if text.is_empty() { "0s".to_owned() } else { text }
 }
 
+/// Writes a duration without its fraction of a second.
+pub fn format_seconds(duration: Duration) -> String {
+    format_duration(Duration::from_secs(duration.as_secs()))
+}
+
 const SIZE_UNITS: [&str; 5] = ["K", "M", "G", "T", "P"];
 pub const MAX_SIZE: u64 = 1 << 52;
 

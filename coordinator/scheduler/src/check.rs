@@ -49,7 +49,7 @@ fn check_nodes(state: &State, live: &[&Task]) -> Checked {
             same("a node's promised room", &node.promised[tier as usize], &promised)?;
         }
     }
-    same("the index of nodes", state.nodes(), &Nodes::indexing(state.nodes().all().to_vec()))
+    same("the index of nodes", state.nodes(), &Nodes::with_indexes(state.nodes().all().to_vec()))
 }
 
 fn check_job(state: &State, job: &Job, live: &[&Task]) -> Checked {

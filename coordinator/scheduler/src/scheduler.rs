@@ -97,17 +97,17 @@ impl Scheduler {
 
 /// Requests about jobs. A [`JobId`] given to these must come from [`State::find_job`].
 impl Scheduler {
-    pub fn submit(&mut self, user: &str, submission: JobRequest) -> Result<JobId, Refusal> {
-        self.submit_after(user, submission, &BTreeMap::new())
+    pub fn submit(&mut self, user: &str, request: JobRequest) -> Result<JobId, Refusal> {
+        self.submit_after(user, request, &BTreeMap::new())
     }
 
     pub fn submit_after(
         &mut self,
         user: &str,
-        submission: JobRequest,
+        request: JobRequest,
         archived: &BTreeMap<JobId, JobState>,
     ) -> Result<JobId, Refusal> {
-        requests::submit_after(&mut self.decider, user, submission, archived)
+        requests::submit_after(&mut self.decider, user, request, archived)
     }
 
     pub fn cancel(&mut self, job: JobId) -> Result<(), Refusal> {
@@ -282,10 +282,10 @@ impl Scheduler {
     pub fn try_submission(
         mut self,
         user: &str,
-        submission: JobRequest,
+        request: JobRequest,
         archived: &BTreeMap<JobId, JobState>,
     ) -> Result<DryRun, Refusal> {
-        requests::try_submission(&mut self.decider, &mut self.context, user, submission, archived)
+        requests::try_submission(&mut self.decider, &mut self.context, user, request, archived)
     }
 
     pub fn try_policy(mut self, policy: Policy) -> Vec<Effect> {

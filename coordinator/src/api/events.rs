@@ -63,10 +63,10 @@ pub async fn list(
     let limit = limit.ok_or_else(|| ApiError::invalid(format!("the limit may be at most {MAX_EVENTS}")))?;
     let read = api.engine.read_state(|state| {
         Ok((
-            state.audit_events().cloned().collect::<Vec<_>>(),
+            state.access().audit_events.iter().cloned().collect::<Vec<_>>(),
             state.policy().clone(),
             state.wall_time(),
-            state.earliest_audit_time(),
+            state.access().earliest_audit_time,
         ))
     });
     let (recent, policy, now, earliest) = read.await?;

@@ -112,7 +112,8 @@ async fn remove(
     let remove = move |scheduler: &mut Scheduler, agents: &Agents| {
         match retire(scheduler, agents) {
             // The member was added, but has never joined.
-            Err(Refusal::Unknown(_)) if key.as_ref().is_some_and(|key| scheduler.state().has_issued(key)) => {}
+            Err(Refusal::Unknown(_))
+                if key.as_ref().is_some_and(|key| scheduler.state().access().issued_keys.contains(key)) => {}
             retired => retired?,
         }
         key.into_iter().for_each(|key| scheduler.revoke_key(key));
@@ -128,7 +129,7 @@ async fn change_keys(
     act: impl FnOnce(&mut Scheduler, &Agents) -> Result<(), Refusal> + Send + 'static,
 ) -> Result<(), ApiError> {
     let revoked =
-        api.engine.change(act, |committed, ()| Ok(committed.scheduler.state().revoked_keys().clone())).await?;
+        api.engine.change(act, |committed, ()| Ok(committed.scheduler.state().access().revoked_keys.clone())).await?;
     let Some(registry) = &api.registry else { return Ok(()) };
     registry.revoke(&revoked).await.map_err(|error| {
         let message = format!("this is recorded, but NATS has yet to learn of it ({error:#}); neap keeps trying");
@@ -137,7 +138,7 @@ async fn change_keys(
 }
 
 async fn revoked(api: &Api, registry: &Registry) -> Result<BTreeSet<String>, ApiError> {
-    let recorded = api.engine.read_state(|state| Ok(state.revoked_keys().clone())).await?;
+    let recorded = api.engine.read_state(|state| Ok(state.access().revoked_keys.clone())).await?;
     let refused = registry.revoked().await.map_err(|error| {
         ApiError::new(ErrorCode::NatsFailed, format!("cannot ask NATS for its revoked keys ({error:#}); try again"))
     });

@@ -55,13 +55,13 @@ async fn sweep_jobs(platform: &impl Platform, engine: &Handle, after: Duration) 
 /// Archives one page of audit events, once it is full or its oldest event is older than `after`.
 async fn sweep_events(platform: &impl Platform, engine: &Handle, after: Duration) -> Option<usize> {
     let due = engine.read_state(move |state| {
-        let is_due = |oldest: &&AuditEvent| {
-            state.audit_events().len() >= EVENTS_PER_PAGE || oldest.at + after <= state.wall_time()
-        };
-        Ok(state.audit_events().next().filter(is_due).map(|oldest| {
+        let unarchived = &state.access().audit_events;
+        let is_due =
+            |oldest: &&AuditEvent| unarchived.len() >= EVENTS_PER_PAGE || oldest.at + after <= state.wall_time();
+        Ok(unarchived.front().filter(is_due).map(|oldest| {
             let bucket = bucket_of_events(oldest.at);
             let events =
-                state.audit_events().take(EVENTS_PER_PAGE).take_while(|event| bucket_of_events(event.at) == bucket);
+                unarchived.iter().take(EVENTS_PER_PAGE).take_while(|event| bucket_of_events(event.at) == bucket);
             Page { format: FORMAT, bucket, events: events.cloned().collect(), ..Page::default() }
         }))
     });

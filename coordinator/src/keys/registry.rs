@@ -64,7 +64,7 @@ impl Registry {
 
     pub async fn sync_revocations(&self, engine: Handle) -> Infallible {
         loop {
-            if let Ok(keys) = engine.read_state(|state| Ok(state.revoked_keys().clone())).await
+            if let Ok(keys) = engine.read_state(|state| Ok(state.access().revoked_keys.clone())).await
                 && !keys.is_empty()
                 && let Err(error) = self.revoke(&keys).await
             {

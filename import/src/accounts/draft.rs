@@ -3,10 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use neap_policy::{Bank, Membership, Policy, ROOT_BANK, UnlistedUsers};
-use neap_spec::problem::Problem;
 use neap_spec::text::printable;
 
-use super::{Imported, Refusals};
+use super::{Imported, Refusal, Refusals};
 use crate::problems::{all_or_problems, problem};
 
 const MAX_NAMES_SHOWN: usize = 3;
@@ -18,7 +17,7 @@ pub struct Location<'a> {
 }
 
 impl Location<'_> {
-    pub fn refusal(self, message: impl AsRef<str>) -> (String, Problem) {
+    pub fn refusal(self, message: impl AsRef<str>) -> Refusal {
         (self.file.to_owned(), problem(self.line, message))
     }
 }
@@ -40,7 +39,7 @@ impl<'a> Draft<'a> {
         self.notes.entry(sentence.to_owned()).or_default().insert(subject.to_owned());
     }
 
-    pub fn add_bank(&mut self, location: Location<'a>, name: &str, mut bank: Bank) -> Result<(), (String, Problem)> {
+    pub fn add_bank(&mut self, location: Location<'a>, name: &str, mut bank: Bank) -> Result<(), Refusal> {
         if name == ROOT_BANK && bank.parent.is_some() {
             return Err(location.refusal("in neap, the bank \"root\" is the top of the tree; rename this one"));
         }
@@ -68,19 +67,14 @@ impl<'a> Draft<'a> {
         all_or_problems(self.bank_locations.iter().map(check)).map(drop)
     }
 
-    pub fn check_bank(&self, location: Location, bank: &str) -> Result<(), (String, Problem)> {
+    pub fn check_bank(&self, location: Location, bank: &str) -> Result<(), Refusal> {
         match bank == ROOT_BANK || self.policy.banks.contains_key(bank) {
             true => Ok(()),
             false => Err(location.refusal(format!("{bank:?} is not defined; add it, or correct the spelling"))),
         }
     }
 
-    pub fn add_association(
-        &mut self,
-        location: Location,
-        user: &str,
-        new: Membership,
-    ) -> Result<(), (String, Problem)> {
+    pub fn add_association(&mut self, location: Location, user: &str, new: Membership) -> Result<(), Refusal> {
         self.check_bank(location, &new.bank)?;
         let memberships = self.policy.users.entry(user.to_owned()).or_default();
         match memberships.iter().find(|earlier| earlier.bank == new.bank) {

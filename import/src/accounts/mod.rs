@@ -15,8 +15,9 @@ pub struct Imported {
     pub not_carried: Vec<String>,
 }
 
-/// Problems, each with the name of its file.
-type Refusals = Vec<(String, Problem)>;
+/// A problem, with the name of its file.
+type Refusal = (String, Problem);
+type Refusals = Vec<Refusal>;
 
 /// Each file is its name, for messages, and its text from `text_file::decode`.
 pub fn parse(files: &[(&str, &str)]) -> Result<Imported, Vec<(String, Problem)>> {

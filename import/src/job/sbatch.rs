@@ -34,8 +34,8 @@ pub fn has_directives(script: &str) -> bool {
     script.lines().any(|line| line.starts_with(MARK))
 }
 
-/// `above` has the options from flags and the job file, which decide how totals are divided among the nodes.
-pub fn parse(script: &str, above: &JobRequest) -> Result<Directives, Vec<Problem>> {
+/// `overrides` has the options from flags and the job file, which decide how totals are divided among the nodes.
+pub fn parse(script: &str, overrides: &JobRequest) -> Result<Directives, Vec<Problem>> {
     let (mut request, mut amounts) = (JobRequest::default(), Amounts::default());
     let (mut remarks, mut problems, mut has_begun) = (Vec::new(), Vec::new(), false);
     for (at, line) in (1..).zip(script.lines().map(str::trim)) {
@@ -50,13 +50,13 @@ pub fn parse(script: &str, above: &JobRequest) -> Result<Directives, Vec<Problem
             continue;
         }
         for option in values::words(rest).map_or_else(|cause| vec![Err(cause)], |words| options(&words)) {
-            match option.and_then(|(name, value)| honour(&name, &value, at, &mut request, &mut amounts)) {
+            match option.and_then(|(name, value)| apply_option(&name, &value, at, &mut request, &mut amounts)) {
                 Ok(remark) => remarks.extend(remark.map(|remark| problem(at, remark))),
                 Err(cause) => problems.push(problem(at, cause)),
             }
         }
     }
-    if let Err(uneven) = amounts.share_out(&mut request, above, &mut remarks) {
+    if let Err(uneven) = amounts.divide_among_nodes(&mut request, overrides, &mut remarks) {
         problems.push(uneven);
     }
     remarks.extend(script::unsupported_features(script));
@@ -72,7 +72,7 @@ fn options(words: &[String]) -> Vec<Result<(String, String), String>> {
             match (word.strip_prefix("--"), word.strip_prefix('-').and_then(|rest| rest.chars().next())) {
                 (Some(long), _) => {
                     let (name, value) = long.split_once('=').unwrap_or((long, ""));
-                    (in_full(name).to_owned(), value)
+                    (full_name(name).to_owned(), value)
                 }
                 (None, Some(short)) => {
                     let name = OPTIONS
@@ -103,13 +103,13 @@ fn is_mistyped_directive(mark: &str, rest: &str) -> bool {
 }
 
 /// Expands an abbreviation. Slurm accepts any prefix that only one option has.
-fn in_full(name: &str) -> &str {
+fn full_name(name: &str) -> &str {
     let mut meant = OPTIONS.iter().map(|&(known, _)| known).filter(|known| name.len() > 2 && known.starts_with(name));
     meant.next().filter(|_| meant.next().is_none()).unwrap_or(name)
 }
 
 /// Applies one option. Returns a remark if its effect differs from that in Slurm.
-fn honour(
+fn apply_option(
     name: &str,
     value: &str,
     at: usize,

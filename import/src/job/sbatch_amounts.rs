@@ -21,16 +21,16 @@ pub struct Amounts {
 }
 
 impl Amounts {
-    pub fn share_out(
+    pub fn divide_among_nodes(
         self,
         request: &mut JobRequest,
-        above: &JobRequest,
+        overrides: &JobRequest,
         remarks: &mut Vec<Problem>,
     ) -> Result<(), Problem> {
         if let (None, Some((_, all)), Some((_, each @ 1..))) = (request.nodes, self.tasks_in_all, self.tasks_per_node) {
             request.nodes = Some(all.div_ceil(each));
         }
-        let nodes = above.nodes.or(request.nodes).unwrap_or(1).max(1);
+        let nodes = overrides.nodes.or(request.nodes).unwrap_or(1).max(1);
         let tasks = self.tasks_per_node.or(self.tasks_in_all.map(|(at, all)| (at, all.div_ceil(nodes))));
         if let Some((at, tasks @ 2..)) = tasks {
             let text = format!(
@@ -40,7 +40,7 @@ impl Amounts {
         }
         let tasks = tasks.map_or(1, |(_, tasks)| tasks.max(1));
         request.gpus = request.gpus.or(self.gpus_per_task.map(|each| each.saturating_mul(tasks)));
-        if let Some((at, all)) = self.gpus_in_all.filter(|_| above.gpus.is_none()) {
+        if let Some((at, all)) = self.gpus_in_all.filter(|_| overrides.gpus.is_none()) {
             if request.gpus.map_or(all % nodes != 0, |each| each.checked_mul(nodes) != Some(all)) {
                 let (all, nodes) = (counted(all, "GPU"), counted(nodes, "node"));
                 return Err(problem(
@@ -50,15 +50,15 @@ impl Amounts {
             }
             request.gpus = Some(all / nodes);
         }
-        let gpus = above.gpus.or(request.gpus).unwrap_or(0);
+        let gpus = overrides.gpus.or(request.gpus).unwrap_or(0);
         let by_gpus = self.cores_per_gpu.map(|each| each.saturating_mul(gpus).max(1));
         let by_tasks = || (tasks > 1 || self.memory_per_core.is_some()).then_some(tasks);
         request.cores = self.cores_per_task.map(|each| each.saturating_mul(tasks)).or(by_gpus).or_else(by_tasks);
-        let cores = above.cores.or(request.cores).unwrap_or(1);
+        let cores = overrides.cores.or(request.cores).unwrap_or(1);
         let by_cores = self.memory_per_core.map(|each| each.saturating_mul(cores.into()));
         request.memory_bytes =
             request.memory_bytes.or(by_cores).or(self.memory_per_gpu.map(|each| each.saturating_mul(gpus.into())));
-        if tasks > 1 && above.cores.is_none() {
+        if tasks > 1 && overrides.cores.is_none() {
             request.env.push((CORES_PER_TASK.into(), Some((cores / tasks).max(1).to_string().as_str().into())));
         }
         if gpus == 0 {

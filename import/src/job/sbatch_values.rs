@@ -11,7 +11,7 @@ pub fn number(text: &str) -> Result<u32, String> {
     text.parse().map_err(|_| format!("{} is not a whole number", excerpt(text)))
 }
 
-/// `None` is no limit.
+/// Reads a time limit. `None` is no limit.
 pub fn time(text: &str) -> Result<Option<String>, String> {
     if ["unlimited", "infinite", "-1"].contains(&&*text.to_lowercase()) {
         return Ok(None);
@@ -48,7 +48,7 @@ pub fn signal(text: &str) -> Result<String, String> {
     format!("{text}{unit}").parse::<Warning>().map(|warning| warning.to_string())
 }
 
-/// As a shell would split them, up to a comment.
+/// Splits a line into words as a shell would, up to a comment.
 pub fn words(line: &str) -> Result<Vec<String>, String> {
     let (mut words, mut word, mut quote) = (Vec::new(), None::<String>, None);
     for letter in line.chars() {

@@ -8,7 +8,7 @@ use crate::problems::problem;
 
 const SHELLS: [&str; 5] = ["sh", "bash", "dash", "ksh", "zsh"];
 
-/// Without a byte order mark, and with Unix line ends. Other bytes stay, since a shell needs no encoding.
+/// Removes a byte order mark, and gives Unix line ends. Other bytes stay, since a shell needs no encoding.
 pub fn normalise(bytes: &[u8]) -> Result<Vec<u8>, String> {
     let bytes = text_file::decode_script(bytes)?;
     // A carriage return within a line is the script's own, as in a progress message.
@@ -22,7 +22,7 @@ pub fn names_a_shell(script: &str) -> bool {
     first_line.split([' ', '\t', '/']).any(|word| SHELLS.contains(&word))
 }
 
-/// What a script for Slurm relies on, and does not get.
+/// Finds the Slurm commands and variables that a script uses and neap does not provide.
 pub fn unsupported_features(script: &str) -> Vec<Problem> {
     let mut known = slurm::all_names();
     let mut remarks = Vec::new();

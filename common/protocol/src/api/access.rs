@@ -1,6 +1,7 @@
 //! Tokens, invitations, the audit log and reserved names.
 
 use neap_spec::ids::{JobId, NodeName};
+use neap_spec::words;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -51,21 +52,7 @@ pub struct EventView {
     pub detail: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Member {
-    Node,
-    Gateway,
-}
-
-impl Member {
-    pub fn word(self) -> &'static str {
-        match self {
-            Self::Node => "node",
-            Self::Gateway => "gateway",
-        }
-    }
-}
+words!(Member { Node = "node", Gateway = "gateway" });
 
 /// All that a node or a gateway needs to join.
 #[derive(Serialize, Deserialize, JsonSchema)]

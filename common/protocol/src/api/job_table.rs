@@ -6,7 +6,7 @@ use std::time::Duration;
 use neap_spec::job::JobKind;
 use neap_spec::states::{JobState, RolloutState};
 use neap_spec::text::{counted, printable};
-use neap_spec::units::{Time, format_duration};
+use neap_spec::units::{Time, format_seconds};
 
 use super::JobView;
 
@@ -15,7 +15,7 @@ pub const JOB_HEADINGS: [&str; 9] = ["ID", "NAME", "USER", "BANK", "KIND", "STAT
 impl JobView {
     /// Returns a cell for each of [`JOB_HEADINGS`], separated by tabs, with control characters escaped.
     pub fn table_line(&self, now: Time) -> String {
-        let run_time = self.run_time(now).map_or(Cow::from("-"), |time| format_duration(time).into());
+        let run_time = self.run_time(now).map_or(Cow::from("-"), |time| format_seconds(time).into());
         let (label, gpus, note) = (self.label(), self.gpus_cell(), self.note());
         let cells: [&str; 9] =
             [&label, &self.name, &self.user, &self.bank, self.kind_word(), self.state.word(), &gpus, &run_time, &note];
@@ -49,7 +49,7 @@ impl JobView {
             JobState::Running | JobState::Stopping => now,
             _ => Time::from_rfc3339(self.finished_at.as_ref()?)?,
         };
-        Some(Duration::from_secs(end.since(Time::from_rfc3339(self.started_at.as_ref()?)?).as_secs()))
+        Some(end.since(Time::from_rfc3339(self.started_at.as_ref()?)?))
     }
 
     fn note(&self) -> Cow<'_, str> {

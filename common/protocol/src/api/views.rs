@@ -3,8 +3,7 @@
 use neap_spec::array::Element;
 use neap_spec::exit::Exit;
 use neap_spec::ids::{JobId, NodeName, TaskId};
-use neap_spec::job::Dependency;
-use neap_spec::job::JobKind;
+use neap_spec::job::{Dependency, JobKind};
 use neap_spec::states::{JobState, Tier};
 use neap_spec::text::OsText;
 use neap_spec::words;

@@ -27,11 +27,6 @@ use crate::{limits, view};
 /// Resolves a request, and refuses the job if its name is taken, its user has too many, or it could never run.
 pub fn admit(state: &State, user: &str, request: JobRequest) -> Result<JobSpec, Refusal> {
     let spec = resolve::resolve(state, user, request)?;
-    if let Some(job) = state.index().by_name.get(&spec.name).filter(|_| matches!(spec.work, Work::Inference(_))) {
-        let message =
-            format!("job {job} is already called {}; change it with `neap update`, or choose another name", spec.name);
-        return Err(Refusal::Conflict(message));
-    }
     if matches!(spec.work, Work::Inference(_)) {
         check_name_is_free(state, &spec.name, user)?;
     }
@@ -70,6 +65,11 @@ pub fn check_possible(state: &State, spec: &JobSpec) -> Result<(), Refusal> {
 }
 
 fn check_name_is_free(state: &State, name: &str, asking: &str) -> Result<(), Refusal> {
+    if let Some(job) = state.index().by_name.get(name) {
+        let message =
+            format!("job {job} is already called {name}; change it with `neap update`, or choose another name");
+        return Err(Refusal::Conflict(message));
+    }
     match view::reserved_name(state, name).filter(|reserved| reserved.user != asking) {
         None => Ok(()),
         Some(ReservedName { user, until, .. }) => Err(Refusal::Conflict(format!(

@@ -98,8 +98,7 @@ fn terminal(request: &JobRequest) -> Result<Option<Terminal>, String> {
 fn warning(request: &JobRequest, work: Work) -> Result<Option<Warning>, String> {
     let Some(warning) = request.signal.as_deref().map(str::parse::<Warning>).transpose()? else { return Ok(None) };
     match work {
-        Work::Training { time_limit: Some(limit), .. } if warning.before < limit => Ok(Some(warning)),
-        Work::Training { time_limit: Some(limit), .. } => Err(format!(
+        Work::Training { time_limit: Some(limit), .. } if warning.before >= limit => Err(format!(
             "--signal {warning} would come before the job began, as its time limit is {}; give less notice",
             format_duration(limit)
         )),

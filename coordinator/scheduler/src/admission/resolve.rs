@@ -21,7 +21,7 @@ use crate::refusal::Refusal;
 use crate::state::State;
 
 const DEFAULT_GRACE: Duration = Duration::from_secs(30);
-/// In bytes. Every view of an array lists its indices.
+/// The most bytes that an array's indices may take as text, since every view of the array lists them.
 const MAX_INDICES_LENGTH: usize = 64 << 10;
 /// In bytes, over all of an array's elements. Each has a copy of the constraint, in memory and in every snapshot.
 const MAX_CONSTRAINTS_SIZE: usize = 16 << 20;
@@ -162,8 +162,7 @@ pub fn check_dependencies(JobRequest { after, after_any, after_failure, .. }: &J
 
 /// Applies a queue's labels and default time, and checks its kind and `max_time`.
 pub fn join_queue(name: &str, queue: &Queue, shape: &mut Shape, work: &mut Work) -> Result<(), String> {
-    let kind = if matches!(work, Work::Inference(_)) { JobKind::Inference } else { JobKind::Training };
-    if let Some(only) = queue.kind.filter(|&only| only != kind) {
+    if let Some(only) = queue.kind.filter(|&only| only != work.kind()) {
         let only = if only == JobKind::Inference { "inference" } else { "training" };
         return Err(format!("the queue {name} takes only {only}; choose another --queue"));
     }

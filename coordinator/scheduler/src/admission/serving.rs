@@ -13,7 +13,7 @@ use crate::state::State;
 const MAX_PATH_LENGTH: usize = 1024;
 const MAX_EXPOSED: usize = 32;
 
-/// What is not asked for stays as it is in `current`.
+/// Applies the requested settings. The others keep their values from `current`.
 pub fn resolve_serving(state: &State, asked: &ServingRequest, current: &Serving) -> Result<Serving, Refusal> {
     let duration = |asked: &Option<String>, current: Duration| {
         asked.as_deref().map_or(Ok(current), parse_duration).map_err(Refusal::Invalid)
@@ -41,7 +41,7 @@ pub fn resolve_serving(state: &State, asked: &ServingRequest, current: &Serving)
     })
 }
 
-/// The gateway compares them with requests' paths byte for byte.
+/// Checks the paths of `--expose`, which the gateway compares with requests' paths byte for byte.
 fn exposed_paths(paths: &[String]) -> Result<Vec<String>, Refusal> {
     if paths.len() > MAX_EXPOSED {
         return Err(Refusal::Invalid(format!(
@@ -63,7 +63,7 @@ fn exposed_paths(paths: &[String]) -> Result<Vec<String>, Refusal> {
     }
 }
 
-/// The path goes into a request line as it is.
+/// Checks the path of `--ready`, which goes into a request line unescaped.
 fn ready_path(path: &str) -> Result<Option<String>, Refusal> {
     if path.is_empty() {
         return Ok(None);

@@ -6,7 +6,7 @@ use neap_protocol::api::Update;
 use neap_spec::ids::JobId;
 use neap_spec::job::Work;
 use neap_spec::request::{JobRequest, Purpose};
-use neap_spec::units::format_duration;
+use neap_spec::units::format_seconds;
 
 use super::changes::too_late;
 use super::resolve::{join_queue, parse_time_limit};
@@ -19,7 +19,7 @@ use crate::state::{Event, Job, State};
 #[derive(Clone, Copy, PartialEq)]
 pub enum Leeway {
     KeepPromises,
-    /// An administrator's.
+    /// Only an administrator may do this.
     MayDelayOthers,
 }
 
@@ -74,7 +74,7 @@ fn check_time_limit(
     }
     let end = job.began() + limit;
     if end <= state.now() {
-        let run = format_duration(Duration::from_secs(state.now().since(job.began()).as_secs()));
+        let run = format_seconds(state.now().since(job.began()));
         return Err(format!("job {id} has run for {run} already; give it longer than that, or cancel it"));
     }
     if leeway == Leeway::MayDelayOthers || job.time_limit().is_none_or(|old| limit <= old) {

@@ -123,6 +123,11 @@ impl<'a> LimitCheck<'a> {
         if let Scope::Model(model) = self.scope { Some(model) } else { None }
     }
 
+    /// Whether the work of `other` counts towards this check, which was made for `checked`.
+    pub fn covers(&self, state: &State, checked: &Association, other: &Association) -> bool {
+        self.bank.map_or_else(|| other == checked, |bank| state.policy().is_under(&other.bank, bank))
+    }
+
     /// Whether the limit would be exceeded. A demand that adds nothing passes, even if usage is over a lowered limit.
     pub fn is_over(&self) -> bool {
         let Self { allowed, in_use, needed, .. } = *self;
@@ -188,12 +193,8 @@ pub fn jobs_counted<'a>(state: &'a State, job: &'a Job, checks: &[LimitCheck<'a>
 
 /// How much of a check's usage is this job's. `association` is the one that was checked.
 pub fn usage_by(state: &State, check: &LimitCheck, association: &Association, job: &Job) -> u64 {
-    let is_counted = match check.bank {
-        Some(bank) => state.policy().lineage(&job.association().bank).any(|each| each == bank),
-        None => job.association() == association,
-    };
     match (check.scope, check.limit) {
-        _ if !is_counted => 0,
+        _ if !check.covers(state, association, job.association()) => 0,
         (Scope::Model(model), _) => state.tasks_of(job).map(|task| gpus_of_model(state, task, model)).sum(),
         (scope, _) if !scope.counts(job) => 0,
         (_, Limit::ActiveJobs | Limit::RunningJobs) => 1,

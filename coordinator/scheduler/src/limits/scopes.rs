@@ -84,7 +84,7 @@ pub fn gpus_of_model(state: &State, task: &Task, model: &str) -> u64 {
 
 /// The associations of the bank, and of the banks below it.
 pub fn associations_under<'a>(state: &'a State, bank: &'a str) -> impl Iterator<Item = &'a Association> {
-    state.accounts().keys().filter(move |each| state.policy().lineage(&each.bank).any(|above| above == bank))
+    state.accounts().keys().filter(move |each| state.policy().is_under(&each.bank, bank))
 }
 
 pub fn model_quota_used(state: &State, bank: &str, model: &str) -> u64 {

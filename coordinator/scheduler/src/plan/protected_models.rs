@@ -14,7 +14,7 @@ pub fn models_kept_for_starving<'a>(state: &'a State, job: &'a Job) -> Vec<&'a s
     let (demand, mut kept) = (job.demand(), Vec::new());
     let checks = limits::checks(state, association, &demand, Total::HoldingGuaranteed);
     for (check, model) in checks.iter().filter_map(|check| Some((check, check.model()?))) {
-        let needs_it = |theirs: &Demand, first: QueuePosition| {
+        let needs_model = |theirs: &Demand, first: QueuePosition| {
             let (starving, room) = (&state.jobs()[&first.job], check.allowed.saturating_sub(check.in_use));
             let is_short = theirs.gpus() > room;
             let is_reserving = state.has_reservation(starving.id) && theirs.gpus() + check.needed > room;
@@ -25,15 +25,13 @@ pub fn models_kept_for_starving<'a>(state: &'a State, job: &'a Job) -> Vec<&'a s
                 && limits::may_use(state, theirs, check.scope)
                 && !limits::fits_without_models(state, theirs, &limited)
         };
-        let shares_it = |owner: &&Association| match check.bank {
-            Some(bank) => state.policy().lineage(&owner.bank).any(|each| each == bank),
-            None => *owner == association,
-        };
-        let classes = state.index().waiting.iter().filter(shares_it).flat_map(|owner| &state.accounts()[owner].classes);
+        let is_counted = |owner: &&Association| check.covers(state, association, owner);
+        let classes =
+            state.index().waiting.iter().filter(is_counted).flat_map(|owner| &state.accounts()[owner].classes);
         let mut heads = classes.filter(|(theirs, _)| theirs.is_non_preemptible()).flat_map(|(theirs, class)| {
             class.held.heads().chain(class.queued.heads()).map(move |(_, first)| (theirs, first))
         });
-        if heads.any(|(theirs, first)| first < job.queue_position() && needs_it(theirs, first)) {
+        if heads.any(|(theirs, first)| first < job.queue_position() && needs_model(theirs, first)) {
             // Looked up again, since `model` borrows from `demand`.
             kept.extend(limits::limited_models(state, association).find(|each| *each == model));
         }

@@ -5,11 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use neap_spec::ids::{JobId, TaskId};
 use neap_spec::units::Time;
 
-use super::NODES_COMPARED;
-use super::Plan;
 use super::request::Request;
 use super::share::{Share, preemption_order};
 use super::trial::{Baseline, Trial};
+use super::{NODES_COMPARED, Plan};
 use crate::state::{NodeId, ReclaimLevel, State, Total, Victim};
 
 pub fn on_spare_room(state: &State, request: &Request, node: NodeId) -> Option<Plan> {
@@ -41,11 +40,8 @@ pub fn by_rebalancing(
     // A donor in the same association frees limits wherever its replica is, so idle nodes are worth trying too.
     let association = request.job.association();
     let has_own_donor = donors.iter().any(|job| job.association() == association);
-    let idle_nodes = state.nodes().fitting(&request.demand.shape, ReclaimLevel::Idle).take(if has_own_donor {
-        NODES_COMPARED
-    } else {
-        0
-    });
+    let idle_count = if has_own_donor { NODES_COMPARED } else { 0 };
+    let idle_nodes = state.nodes().fitting(&request.demand.shape, ReclaimLevel::Idle).take(idle_count);
     let mut tried = BTreeSet::new();
     let mut retry_at = Vec::new();
     for node in donor_nodes.chain(idle_nodes).filter(|&node| tried.insert(node) && is_open(node)) {

@@ -50,7 +50,7 @@ impl FairShares {
 
 /// The weighted, decayed usage of every association that the policy lists or that has had a job.
 pub fn weighted_usage(state: &State) -> BTreeMap<Association, f64> {
-    let (settings, now) = (&state.policy().priority, state.moment().wall);
+    let (settings, now) = (&state.policy().priority, state.wall_time());
     let used = state.accounts().iter().map(|(association, account)| {
         let (gpus, cores) = account.decayed_usage(now, settings.half_life);
         (association.clone(), gpus * settings.gpu_weight + cores * settings.core_weight)

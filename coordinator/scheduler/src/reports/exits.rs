@@ -8,7 +8,7 @@ use neap_spec::ids::TaskId;
 use super::broken_nodes::drain_broken_nodes;
 use crate::decider::Decider;
 use crate::round;
-use crate::state::{AfterStop, Event, Job, LaunchId, Outcome, Phase, State, Task, TaskPhase};
+use crate::state::{AfterStop, Event, Job, Outcome, Phase, State, Task, TaskPhase};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
@@ -39,12 +39,7 @@ pub fn task_ended(decider: &mut Decider, id: TaskId, mut exit: Exit) {
         let retried =
             retry.is_some().then(|| Event::Retried { job: job.id, node: Some(state.nodes()[node].name.clone()) });
         after_stop = retry.or(after_stop);
-        let would_run_again = match (&after_stop, &job.phase) {
-            (Some(after_stop), _) | (None, Phase::Stopping(after_stop)) => {
-                matches!(after_stop, AfterStop::Requeue { .. })
-            }
-            _ => false,
-        };
+        let would_run_again = matches!(after_stop.as_ref().or(job.after_stop()), Some(AfterStop::Requeue { .. }));
         if would_run_again && task.unconfirmed {
             after_stop = Some(AfterStop::Pause);
         }
@@ -119,20 +114,15 @@ fn may_have_succeeded(state: &State, job: &Job, task: &Task, exit: &Exit, after_
         let is_forgotten = task.unconfirmed && matches!(exit.cause, ExitCause::Lost | ExitCause::Stopped);
         exit.cause == ExitCause::NodeLost || is_forgotten && exit.code.is_none()
     };
-    let is_open = match (after_stop, &job.phase) {
-        (Some(after_stop), _) | (None, Phase::Stopping(after_stop)) => {
-            matches!(
-                after_stop,
-                AfterStop::Pause | AfterStop::Finish(Outcome::Failed { .. } | Outcome::TimedOut { .. })
-            )
-        }
-        _ => false,
-    };
+    let is_unsuccessful = matches!(
+        after_stop.or(job.after_stop()),
+        Some(AfterStop::Pause | AfterStop::Finish(Outcome::Failed { .. } | Outcome::TimedOut { .. }))
+    );
     let earlier = job.ended_tasks.iter().rev().take(job.demand().count as usize - 1).map(|each| &state.tasks()[each]);
     let earlier =
         earlier.filter_map(|each| if let TaskPhase::Ended(exit) = &each.phase { Some((each, exit)) } else { None });
     let mut exits = earlier.chain([(task, exit)]);
-    is_open
+    is_unsuccessful
         && job.tasks.len() == 1
         && exits.clone().any(|(task, exit)| is_unreported(task, exit))
         && exits.all(|(task, exit)| exit.is_success() || is_unreported(task, exit))
@@ -181,7 +171,7 @@ fn restart_event(state: &State, task: &Task, exit: Exit) -> Event {
         task: task.id,
         exit,
         successor: TaskId(state.last_ids().task + 1),
-        launch: LaunchId(state.last_ids().launch + 1),
+        launch: state.next_launch_id(),
         crashes: earlier_crashes.saturating_add(1),
         at: state.now() + backoff(earlier_crashes),
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::ids::{NodeName, TaskId};
 use neap_spec::states::Tier;
-use neap_spec::units::format_duration;
+use neap_spec::units::format_seconds;
 
 use super::exits::task_ended;
 use super::nodes::{set_absent, set_online};
@@ -19,7 +19,7 @@ pub fn write_off_silent(decider: &mut Decider, context: &mut Context, name: &Nod
     let Some(node) = decider.state().nodes().find(name) else { return };
     set_online(decider, name, false);
     let is_long = silence >= decider.state().policy().scheduling.node_lost_after;
-    let reason = format!("no report for {}", format_duration(Duration::from_secs(silence.as_secs())));
+    let reason = format!("no report for {}", format_seconds(silence));
     write_off(decider, context, node, &reason, |state, task| match state.lease_of(task) {
         Some(lease) => silence >= lease,
         None => is_long || is_replaceable(state, task),

@@ -15,7 +15,7 @@ pub fn create_token(decider: &mut Decider, hash: TokenHash, token: Token) -> Res
         return Err(Refusal::Forbidden("your token has just been revoked; `neap login` with another".to_owned()));
     }
     let (expired, live): (BTreeMap<_, _>, BTreeMap<_, _>) =
-        decider.state().model_tokens(&token.user).into_iter().partition(|&(_, end)| end <= token.created_at);
+        decider.state().token_expiries(&token.user).into_iter().partition(|&(_, end)| end <= token.created_at);
     if live.len() >= MAX_TOKENS {
         let user = token.user;
         return Err(Refusal::Conflict(format!(

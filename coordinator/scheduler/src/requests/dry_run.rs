@@ -20,11 +20,11 @@ pub fn try_submission(
     decider: &mut Decider,
     context: &mut Context,
     user: &str,
-    submission: JobRequest,
+    request: JobRequest,
     archived: &BTreeMap<JobId, JobState>,
 ) -> Result<DryRun, Refusal> {
     let before = job_sizes(decider.state());
-    let id = submit_after(decider, user, submission, archived)?;
+    let id = submit_after(decider, user, request, archived)?;
     round::run(decider, context);
     let state = decider.state();
     let tasks = state.jobs().range(id..).flat_map(|(_, job)| state.tasks_of(job));

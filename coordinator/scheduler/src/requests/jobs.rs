@@ -19,10 +19,10 @@ use crate::state::{AfterStop, Event, Job, Outcome, Phase};
 pub fn submit_after(
     decider: &mut Decider,
     user: &str,
-    submission: JobRequest,
+    request: JobRequest,
     archived: &BTreeMap<JobId, JobState>,
 ) -> Result<JobId, Refusal> {
-    let spec = admission::admit(decider.state(), user, submission)?;
+    let spec = admission::admit(decider.state(), user, request)?;
     let job = JobId(decider.state().last_ids().job + 1);
     let mut ended = Vec::new();
     for awaited in spec.after.iter().map(|dependency| dependency.job) {

@@ -33,7 +33,7 @@ pub fn plan_drain(decider: &mut Decider, name: &str, at: Time) -> Result<NodeId,
         return Err(Refusal::Invalid("--at is for a whole node; leave out the GPU, or drain it now".to_owned()));
     }
     let id = find_node(decider.state(), name)?;
-    let (node, now) = (&decider.state().nodes()[id], decider.state().moment().wall);
+    let (node, now) = (&decider.state().nodes()[id], decider.state().wall_time());
     if node.drained {
         return Err(Refusal::Conflict(format!("{name} is drained already; to use it until then, undrain it first")));
     }

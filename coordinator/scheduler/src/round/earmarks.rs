@@ -93,7 +93,7 @@ fn needs(state: &State, id: LaunchId) -> Amounts {
     let launch = &state.launches()[&id];
     let job = &state.jobs()[&launch.job];
     let occupied = &state.accounts()[job.association()][Total::Occupied];
-    let tasks: Vec<&Task> = state.launching(launch).collect();
+    let tasks: Vec<&Task> = state.tasks_in(launch).collect();
     let new_job = (job.placed_by == id).then_some(job.id);
     amounts(state, &tasks, new_job.into_iter().collect(), |host| !occupied.hosts.contains_key(host))
 }

@@ -38,7 +38,7 @@ fn pending_launches(state: &State) -> Vec<LaunchId> {
 }
 
 fn has_lost_its_room(state: &State, launch: &Launch) -> bool {
-    state.launching(launch).any(|task| !state.is_in_service(task))
+    state.tasks_in(launch).any(|task| !state.is_in_service(task))
 }
 
 /// Whether another version of the job is starting on the node. A list of commands carries only one program per job.
@@ -56,7 +56,7 @@ fn waits_needlessly(state: &State, launch: &Launch) -> bool {
     job.is_training()
         && !job.has_moved
         && launch.after.is_empty()
-        && state.launching(launch).any(must_wait)
+        && state.tasks_in(launch).any(must_wait)
         && plan::has_room_for(state, &Request::job(state, job), ReclaimLevel::Idle)
 }
 
@@ -64,6 +64,6 @@ fn is_unobstructed(state: &State, id: LaunchId, launch: &Launch) -> bool {
     let job = &state.jobs()[&launch.job];
     (job.placed_by == id || job.phase == Phase::Started)
         && state.victims_left(launch).next().is_none()
-        && (job.model.latest == 0 || !state.launching(launch).any(|task| starts_beside_another_version(state, task)))
-        && !state.launching(launch).any(|task| state.nodes()[task.node].occupied.gpus.overlaps(task.resources.gpus))
+        && (job.model.latest == 0 || !state.tasks_in(launch).any(|task| starts_beside_another_version(state, task)))
+        && !state.tasks_in(launch).any(|task| state.nodes()[task.node].occupied.gpus.overlaps(task.resources.gpus))
 }

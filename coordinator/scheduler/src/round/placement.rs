@@ -5,7 +5,7 @@ use neap_spec::states::Tier;
 
 use crate::decider::Decider;
 use crate::plan::{self, Plan, Request};
-use crate::state::{Allocation, Event, GpuSet, LaunchId, Node, NodeId, State, Task, TaskPhase, Victim};
+use crate::state::{Allocation, Event, GpuSet, Node, NodeId, State, Task, TaskPhase, Victim};
 
 /// Places a waiting job if a plan can be found, and returns whether it did.
 pub fn try_to_place(decider: &mut Decider, job: JobId, tier: Tier) -> bool {
@@ -21,7 +21,7 @@ pub fn try_to_place(decider: &mut Decider, job: JobId, tier: Tier) -> bool {
 
 pub fn place(decider: &mut Decider, job: JobId, tier: Tier, mut plan: Plan) {
     swap_busy_victims(decider, &mut plan);
-    let launch = LaunchId(decider.state().last_ids().launch + 1);
+    let launch = decider.state().next_launch_id();
     let allocations = assign_task_ids(decider.state(), plan.allocations);
     decider.emit(Event::Placed { launch, job, tier, allocations, victims: plan.victims });
 }

@@ -15,13 +15,13 @@ use crate::priority::{self, FairShares, Rank};
 use crate::state::{Demand, QueuePosition, RunTime, State};
 
 /// A demand with fewer heads than this is ranked afresh for each choice.
-const FEWEST_HEADS: usize = 16;
+const MIN_HEADS: usize = 16;
 /// A ranking lasts this long for each head, so that ranking takes the same small share of the time at any size.
 const LIFETIME_PER_HEAD: Duration = Duration::from_millis(100);
 const MAX_LIFETIME: Duration = Duration::from_secs(300);
 
 pub fn is_worth_caching(positions: &BTreeSet<QueuePosition>) -> bool {
-    positions.len() >= FEWEST_HEADS
+    positions.len() >= MIN_HEADS
 }
 
 #[derive(Clone, Default)]

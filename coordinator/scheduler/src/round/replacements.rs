@@ -17,7 +17,7 @@ use super::surplus::{is_frozen, waiting_shapes};
 use crate::decider::Decider;
 use crate::limits;
 use crate::plan::{self, Plan};
-use crate::state::{Event, Job, LaunchId, Phase, ServingEvent, State, Task, Victim, WORKER_TRIAL};
+use crate::state::{Event, Job, Phase, ServingEvent, State, Task, Victim, WORKER_TRIAL};
 
 /// Completes the replacements under way. It runs before the passes, so that each job's minimum is ready replicas by the
 /// time anything is preempted.
@@ -93,10 +93,8 @@ pub fn begin_replacements(decider: &mut Decider, heads: &QueueHeads, replacing: 
         while let Some((old, Plan { allocations, victims })) =
             next_replacement(decider.state(), heads, &decider.state().jobs()[&id])
         {
-            let (launch, allocation) = (
-                LaunchId(decider.state().last_ids().launch + 1),
-                assign_task_ids(decider.state(), allocations).remove(0),
-            );
+            let launch = decider.state().next_launch_id();
+            let allocation = assign_task_ids(decider.state(), allocations).remove(0);
             decider.emit(ServingEvent::Replaced { old, launch, allocation, victims });
         }
     }

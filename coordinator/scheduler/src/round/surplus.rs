@@ -128,7 +128,7 @@ pub fn next_replica(state: &State, job: &Job, waiting: &[Shape]) -> Result<Plan,
 
 /// Whether surplus must leave a node free for waiting training. `waiting` comes from [`waiting_shapes`].
 pub fn is_frozen(state: &State, node: NodeId, waiting: &[Shape]) -> bool {
-    let is_reserved = || state.reservations().values().any(|reservation| reservation.tasks_by_node.contains_key(&node));
+    let is_reserved = || state.reserved_for(node).is_some();
     waiting.iter().any(|shape| state.nodes()[node].fits(shape, ReclaimLevel::WithoutTraining))
         || state.policy().scheduling.surplus_while_waiting == SurplusWhileWaiting::Freeze && is_reserved()
 }

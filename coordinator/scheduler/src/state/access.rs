@@ -92,24 +92,8 @@ impl State {
         &self.access().tokens
     }
 
-    pub fn revoked_keys(&self) -> &BTreeSet<String> {
-        &self.access().revoked_keys
-    }
-
-    pub fn has_issued(&self, key: &str) -> bool {
-        self.access().issued_keys.contains(key)
-    }
-
-    /// The audit events that are not yet in the archive, oldest first.
-    pub fn audit_events(&self) -> impl ExactSizeIterator<Item = &AuditEvent> {
-        self.access().audit_events.iter()
-    }
-
-    pub fn earliest_audit_time(&self) -> Option<Time> {
-        self.access().earliest_audit_time
-    }
-
-    pub(crate) fn model_tokens(&self, user: &str) -> BTreeMap<TokenHash, Time> {
+    /// When each of the user's tokens expires.
+    pub(crate) fn token_expiries(&self, user: &str) -> BTreeMap<TokenHash, Time> {
         let own = self.access().tokens.iter().filter(|(_, token)| token.user == user);
         own.map(|(hash, token)| (hash.clone(), token.expires_at)).collect()
     }

@@ -19,11 +19,11 @@ use super::{Demand, Job, JobClass, QueuePosition, State};
 /// Waiting jobs are a backlog if they would fill their nodes more than this many times over.
 const BACKLOG_DEPTH: f64 = 2.0;
 /// At least this many jobs are assumed to run at once, so that a handful of jobs is never a backlog.
-const FEWEST_AT_ONCE: f64 = 2.0;
+const MIN_AT_ONCE: f64 = 2.0;
 /// The age that a run costs, as a multiple of its length. It is above 1, so that even jobs which run one at a time lose
 /// age faster than they gain it.
 const AGE_SPENT: f64 = 1.5;
-/// How many overtaken jobs keep their age. It suits a few unusual jobs, but not a sweep in which every job differs.
+/// How many overtaken jobs keep their age. Enough for a few unusual jobs, but not a sweep in which all differ.
 const OVERTAKEN_KEPT: usize = 4;
 
 /// The age of an association's waiting jobs of one kind and size. Snapshots store this type.
@@ -96,8 +96,8 @@ impl State {
             let node_types = self.nodes().node_types().iter();
             let capacity: f64 =
                 node_types.map(|(node_type, &nodes)| node_type.capacity(&demand.shape) as f64 * nodes as f64).sum();
-            let at_once = (capacity / f64::from(demand.count.max(1))).max(FEWEST_AT_ONCE);
-            class.queued.count() as f64 / at_once + class.held.count() as f64 / allowed.clamp(FEWEST_AT_ONCE, at_once)
+            let at_once = (capacity / f64::from(demand.count.max(1))).max(MIN_AT_ONCE);
+            class.queued.count() as f64 / at_once + class.held.count() as f64 / allowed.clamp(MIN_AT_ONCE, at_once)
         };
         self.classes_like(job).filter(|(demand, _)| demand.gpus() <= most_gpus).map(backlog_depth).sum()
     }

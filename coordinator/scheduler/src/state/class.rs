@@ -14,8 +14,7 @@ use neap_spec::job::Shape;
 use neap_spec::states::Tier;
 use serde::{Deserialize, Serialize};
 
-use super::NodeId;
-use super::set_member;
+use super::{NodeId, set_member};
 
 /// The resources that a job needs all at once: `count` tasks of one shape.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

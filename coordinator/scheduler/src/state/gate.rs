@@ -90,7 +90,7 @@ impl Job {
 }
 
 impl State {
-    /// Empty unless the job is an array.
+    /// An array's unfinished elements that pass the test. Empty for any other job.
     pub(crate) fn live_elements(&self, array: JobId, is_wanted: impl Fn(&Job) -> bool) -> Vec<JobId> {
         let elements = self.jobs()[&array].elements.iter().flat_map(|elements| elements.live.all());
         elements.filter(|element| is_wanted(&self.jobs()[element])).collect()

@@ -248,6 +248,11 @@ impl Job {
         }
     }
 
+    /// What becomes of a stopping job once its tasks are gone.
+    pub fn after_stop(&self) -> Option<&AfterStop> {
+        if let Phase::Stopping(after_stop) = &self.phase { Some(after_stop) } else { None }
+    }
+
     pub fn is_placed(&self) -> bool {
         matches!(self.phase, Phase::Placed | Phase::Started)
     }

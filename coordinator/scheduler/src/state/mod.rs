@@ -118,7 +118,7 @@ pub struct Touched {
 
 impl State {
     pub(crate) fn moment(&self) -> Moment {
-        Moment { steady: self.now(), wall: self.to_wall_clock(self.now()) }
+        Moment { steady: self.now(), wall: self.wall_time() }
     }
 
     pub(crate) fn to_wall_clock(&self, steady: Time) -> Time {
@@ -145,13 +145,8 @@ impl State {
     /// An array's elements that are in memory.
     pub(crate) fn elements_of(&self, array: &Job) -> impl Iterator<Item = &Job> + use<'_> {
         let size = array.spec.array.as_ref().map_or(0, |array| array.indices.count());
-        self.jobs()
-            .range(JobId(array.id.0 + 1)..)
-            .take_while({
-                let last = array.id.0 + u64::from(size);
-                move |(id, _)| id.0 <= last
-            })
-            .map(|(_, job)| &**job)
+        let first = array.id.0 + 1;
+        self.jobs().range(JobId(first)..JobId(first + u64::from(size))).map(|(_, job)| &**job)
     }
 
     /// The job that has the program and the dependencies: an element's array, or else the job itself.
@@ -165,7 +160,7 @@ impl State {
     }
 
     pub fn wall_time(&self) -> Time {
-        self.moment().wall
+        self.to_wall_clock(self.now())
     }
 
     pub fn is_restoring(&self) -> bool {

@@ -48,12 +48,12 @@ impl ReclaimLevel {
 
     /// The tiers whose work stays at this level.
     fn tiers(self) -> &'static [Tier] {
-        const BY_FIRMNESS: &[Tier] = &[Tier::Minimum, Tier::Guaranteed, Tier::Preemptible, Tier::Surplus];
+        const LAST_RECLAIMED_FIRST: &[Tier] = &[Tier::Minimum, Tier::Guaranteed, Tier::Preemptible, Tier::Surplus];
         match self {
-            Self::Idle | Self::Unpromised => BY_FIRMNESS,
-            Self::WithoutSurplus => &BY_FIRMNESS[..3],
-            Self::WithoutPreemptible => &BY_FIRMNESS[..2],
-            Self::WithoutTraining => &BY_FIRMNESS[..1],
+            Self::Idle | Self::Unpromised => LAST_RECLAIMED_FIRST,
+            Self::WithoutSurplus => &LAST_RECLAIMED_FIRST[..3],
+            Self::WithoutPreemptible => &LAST_RECLAIMED_FIRST[..2],
+            Self::WithoutTraining => &LAST_RECLAIMED_FIRST[..1],
         }
     }
 }
@@ -190,6 +190,11 @@ impl Node {
 
     fn gpus_where(&self, is_wanted: impl Fn(&Slot) -> bool) -> GpuSet {
         (0..self.slots.len()).filter(|&at| is_wanted(&self.slots[at])).collect()
+    }
+
+    /// The GPUs that are drained or faulty.
+    pub fn slots_out_of_service(&self) -> GpuSet {
+        self.gpus_where(|slot| slot.present && (self.drained || slot.drained || slot.failure().is_some()))
     }
 
     /// Works out which GPUs are in service. Call this after each change.

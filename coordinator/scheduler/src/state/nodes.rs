@@ -11,8 +11,7 @@ use neap_spec::labels::satisfies;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::set_member;
-use super::{GpuSet, Node, ReclaimLevel, Resources, Sign, Slot, State};
+use super::{Node, ReclaimLevel, Resources, Sign, set_member};
 
 /// A node's index, in order of registration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -190,7 +189,7 @@ impl Nodes {
     }
 
     /// Builds the indexes from nothing.
-    pub fn indexing(mut nodes: Vec<Node>) -> Self {
+    pub fn with_indexes(mut nodes: Vec<Node>) -> Self {
         nodes.iter_mut().for_each(Node::recount_gpus);
         let by_name = nodes.iter().enumerate().map(|(id, node)| (node.name.clone(), NodeId(id))).collect();
         let mut fresh = Self { families: vec![Vec::new(); nodes.len()], nodes, by_name, ..Self::default() };
@@ -200,13 +199,5 @@ impl Nodes {
 
     pub(super) fn set_histories(&mut self, histories: Vec<Vec<(Time, Resources)>>) {
         self.nodes.iter_mut().zip(histories).for_each(|(node, history)| node.history = history);
-    }
-}
-
-impl State {
-    pub(crate) fn slots_out_of_service(&self, id: NodeId) -> GpuSet {
-        let node = &self.nodes()[id];
-        let is_out = |slot: &Slot| slot.present && (node.drained || slot.drained || slot.failure().is_some());
-        (0..node.slots.len()).filter(|&at| is_out(&node.slots[at])).collect()
     }
 }

@@ -47,6 +47,10 @@ impl State {
     pub fn has_reservation(&self, job: JobId) -> bool {
         self.reservations().contains_key(&job)
     }
+
+    pub(crate) fn reserved_for(&self, node: NodeId) -> Option<JobId> {
+        self.reservations().iter().find(|(_, each)| each.tasks_by_node.contains_key(&node)).map(|(&job, _)| job)
+    }
 }
 
 impl ReservationTerm {

@@ -56,7 +56,7 @@ impl Serialize for StoredJobs<'_> {
                     version.program = Arc::new(version.program.without_inherited());
                 }
             }
-            let mention = job.spec.program.environment.clone().map(|environment| {
+            let reference = job.spec.program.environment.clone().map(|environment| {
                 job.spec.program = Arc::new(Program { environment: None, ..Program::clone(&job.spec.program) });
                 let next = numbers.len();
                 match numbers.entry(Arc::as_ptr(&environment)).or_insert((next, environment.clone())).0 {
@@ -64,7 +64,7 @@ impl Serialize for StoredJobs<'_> {
                     number => EnvironmentRef::Again(number),
                 }
             });
-            (job, mention)
+            (job, reference)
         }))
     }
 }
@@ -94,8 +94,8 @@ impl<'de, F: FnMut(Job)> Visitor<'de> for EachJob<F> {
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<(), A::Error> {
         let mut environments: Vec<Environment> = Vec::new();
-        while let Some((mut job, mention)) = list.next_element::<(Job, Option<EnvironmentRef>)>()? {
-            let number = mention.map(|mention| match mention {
+        while let Some((mut job, reference)) = list.next_element::<(Job, Option<EnvironmentRef>)>()? {
+            let number = reference.map(|reference| match reference {
                 EnvironmentRef::Again(number) => number,
                 EnvironmentRef::First(environment) => {
                     environments.push(environment);

@@ -86,6 +86,10 @@ pub struct Launch {
 }
 
 impl State {
+    pub(crate) fn next_launch_id(&self) -> LaunchId {
+        LaunchId(self.last_ids().launch + 1)
+    }
+
     pub(crate) fn lease_of(&self, task: &Task) -> Option<Duration> {
         self.jobs()[&task.job].spec.lease
     }
@@ -108,7 +112,7 @@ impl State {
         }
     }
 
-    pub(crate) fn launching<'a>(&'a self, launch: &'a Launch) -> impl Iterator<Item = &'a Task> {
+    pub(crate) fn tasks_in<'a>(&'a self, launch: &'a Launch) -> impl Iterator<Item = &'a Task> {
         launch.tasks.iter().map(|task| &self.tasks()[task])
     }
 

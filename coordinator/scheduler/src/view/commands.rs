@@ -86,7 +86,7 @@ pub enum PendingCommand {
 
 /// The commands that a node has yet to carry out. A simulated node needs nothing else.
 pub fn pending_commands(state: &State, node: &NodeName) -> impl Iterator<Item = (TaskId, JobId, PendingCommand)> {
-    state.nodes().find(node).into_iter().flat_map(|node| state.tasks_on(node)).filter_map(|task| match task.phase {
+    state.occupying(node).filter_map(|task| match task.phase {
         TaskPhase::Starting => Some((task.id, task.job, PendingCommand::Start)),
         TaskPhase::Stopping(_) => Some((task.id, task.job, PendingCommand::Stop)),
         _ => None,

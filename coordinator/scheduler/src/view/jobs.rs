@@ -6,7 +6,7 @@ use neap_protocol::api::{Hold, JobDetail, JobView, RequestView, SizeView, TaskSt
 use neap_spec::array::Indices;
 use neap_spec::exit::LostOutput;
 use neap_spec::ids::{JobId, TaskId};
-use neap_spec::job::{JobKind, ReplicaRange, Work};
+use neap_spec::job::{ReplicaRange, Work};
 use neap_spec::states::JobState;
 use neap_spec::units::{Time, format_duration};
 
@@ -35,7 +35,7 @@ pub fn job_view(state: &State, id: JobId) -> JobView {
     JobView {
         id,
         name: job.spec.name.clone(),
-        kind: if job.is_inference() { JobKind::Inference } else { JobKind::Training },
+        kind: job.spec.work.kind(),
         user: job.association().user.to_string(),
         bank: job.association().bank.to_string(),
         state: shown,

@@ -114,7 +114,7 @@ fn active_accounts(state: &State) -> impl Iterator<Item = (&Association, &Accoun
     state.accounts().iter().filter(|(_, account)| account.active_jobs > 0)
 }
 
-/// The policy that the latest apply replaced is 1 `back`.
+/// An earlier policy. `back` is 1 for the policy that was replaced last.
 pub fn replaced_policy(state: &State, back: usize) -> Result<&Policy, Refusal> {
     let kept = state.replaced_policies();
     kept.iter().rev().nth(back.wrapping_sub(1)).ok_or_else(|| {

@@ -6,13 +6,12 @@ use std::time::Duration;
 
 use neap_protocol::api::{JobDetail, JobFilter, JobView};
 use neap_spec::ids::JobId;
-use neap_spec::job::JobKind;
 use neap_spec::states::JobState;
 
 use super::jobs::{job_detail, job_view};
 use crate::state::{Event, Job, Phase, State};
 
-/// However short a time they have been finished for.
+/// The most finished jobs that stay in memory, even within the retention time.
 const MAX_FINISHED_JOBS: usize = 2000;
 
 /// Which jobs to list, and in what order.
@@ -28,14 +27,14 @@ pub struct Listing {
 }
 
 impl Listing {
-    fn has_form(&self, is_array: bool, is_element: bool) -> bool {
+    fn shows_form(&self, is_array: bool, is_element: bool) -> bool {
         if self.is_folded { !is_element } else { !is_array }
     }
 
     /// Whether a job from the archive belongs in the list.
     pub fn includes(&self, job: &JobView) -> bool {
         let is_later = |after| if self.is_newest_first { job.id < after } else { job.id > after };
-        self.has_form(job.array.is_some(), job.element.is_some())
+        self.shows_form(job.array.is_some(), job.element.is_some())
             && self.after.is_none_or(is_later)
             && self.filter.matches(job)
     }
@@ -49,9 +48,9 @@ pub fn list_jobs<'a>(state: &'a State, listing: &'a Listing) -> impl Iterator<It
         false => Box::new(state.index().unfinished.range(range).map(|id| &*state.jobs()[id])),
     };
     let is_wanted = move |job: &&Job| {
-        listing.has_form(job.elements.is_some(), job.spec.element.is_some())
+        listing.shows_form(job.elements.is_some(), job.spec.element.is_some())
             && listing.filter.array.is_none_or(|array| job.spec.element.is_some_and(|own| own.array == array))
-            && listing.filter.kind.is_none_or(|kind| (kind == JobKind::Inference) == job.is_inference())
+            && listing.filter.kind.is_none_or(|kind| kind == job.spec.work.kind())
             && listing.filter.admits(&job.association().user, &job.association().bank, &job.spec.name)
             && (listing.filter.state.is_empty()
                 || job.elements.is_some()

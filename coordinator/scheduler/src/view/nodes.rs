@@ -27,11 +27,7 @@ pub fn node_view(state: &State, id: NodeId) -> NodeView {
         drained: node.drained,
         drain_reason: node.drain_reason.clone(),
         drain_at: state.planned_drains().get(&id).map(|at| at.rfc3339()),
-        reserved_for: state
-            .reservations()
-            .iter()
-            .find(|(_, each)| each.tasks_by_node.contains_key(&id))
-            .map(|(&job, _)| job),
+        reserved_for: state.reserved_for(id),
         labels: node.hardware.labels.clone(),
         simulated: node.hardware.simulated,
         address: node.hardware.address.clone(),
@@ -53,16 +49,15 @@ pub fn node_view_of(state: &State, name: &NodeName) -> Option<NodeView> {
 
 /// The node's GPUs that a running task holds, with that task.
 pub fn gpus_at_work<'a>(state: &'a State, node: &NodeName) -> impl Iterator<Item = (&'a Gpu, TaskId)> {
-    let tasks = state.nodes().find(node).into_iter().flat_map(|node| state.tasks_on(node));
-    tasks
-        .filter(|task| task.running_since.is_some())
+    let running = state.occupying(node).filter(|task| task.running_since.is_some());
+    running
         .flat_map(|task| task.resources.gpus.slots().map(|slot| (&state.nodes()[task.node].slots[slot].gpu, task.id)))
 }
 
 /// The UUIDs of the node's GPUs that are drained or faulty, and so wait for an administrator.
 pub fn gpus_out_of_service(state: &State, node: &NodeName) -> Vec<String> {
     let Some(id) = state.nodes().find(node) else { return Vec::new() };
-    state.slots_out_of_service(id).slots().map(|at| state.nodes()[id].slots[at].gpu.uuid.clone()).collect()
+    state.nodes()[id].slots_out_of_service().slots().map(|at| state.nodes()[id].slots[at].gpu.uuid.clone()).collect()
 }
 
 fn gpu_view(state: &State, node: NodeId, at: usize, slot: &Slot) -> GpuView {

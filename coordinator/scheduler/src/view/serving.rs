@@ -33,7 +33,7 @@ pub fn route(state: &State, id: JobId, is_reporting: impl Fn(&NodeName) -> bool)
         created: job.submitted_at.wall.0 / 1000,
         public: job.spec.serving.public,
         exposed: job.spec.serving.expose.clone(),
-        tokens: state.model_tokens(&job.association().user),
+        tokens: state.token_expiries(&job.association().user),
         is_paused: job.phase == Phase::Paused,
         max_wait: job.spec.serving.max_wait,
         ready: ready.filter_map(target).collect(),
@@ -100,7 +100,7 @@ pub fn reserved_names(state: &State) -> impl Iterator<Item = ReservedName> {
     state.names().keys().filter_map(|name| reserved_name(state, name))
 }
 
-/// `None` while a model has the name, too.
+/// The reservation of an ended model's name. `None` if it has expired, or a model has the name again.
 pub fn reserved_name(state: &State, name: &str) -> Option<ReservedName> {
     let (user, until) = state.names().get(name).filter(|_| !state.index().by_name.contains_key(name))?;
     let view =

@@ -42,7 +42,7 @@ pub fn shares_view(state: &State) -> Vec<ShareView> {
 
 /// The days from that of `since` to that of `until`, both included.
 pub fn usage_records(state: &State, since: Option<Time>, until: Option<Time>) -> Result<Vec<UsageRecord>, Refusal> {
-    let now = state.moment().wall;
+    let now = state.wall_time();
     let first_apart = first_of_month((now.0 / DAY_MS).saturating_sub(DAYS_KEPT_APART));
     let days = since.map_or(0, |time| time.0 / DAY_MS)..until.map_or(u64::MAX, |time| time.0 / DAY_MS + 1);
     if days.is_empty() {

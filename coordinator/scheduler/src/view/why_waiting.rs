@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use neap_protocol::api::{Excess, Hold, Reason};
 use neap_spec::text::counted;
-use neap_spec::units::{Time, format_duration};
+use neap_spec::units::{Time, format_duration, format_seconds};
 
 use super::in_the_way::{name_limit_users, name_node_users};
 use super::reasons::{reason, wait_until, with_remedy};
@@ -45,7 +45,7 @@ pub fn why_held(state: &State, reserved_limits: &LimitReservations, job: &Job) -
         let message = format!(
             "job {} has waited for {}, and needs {} of {}, which is {} with {} in use",
             starving.id,
-            whole_seconds(state.now().since(starving.waiting_since())),
+            format_seconds(state.now().since(starving.waiting_since())),
             excess.needed,
             limits::name_limit(excess),
             excess.allowed,
@@ -74,12 +74,12 @@ pub fn why_queued(state: &State, request: &Request) -> Vec<Reason> {
     for at in drains_of_busy_nodes(state, request) {
         *filtered.entry(Filter::PlannedDrain(at)).or_default() += 1;
     }
-    let young = plan::excesses_from_protected_jobs(state, request).into_iter().map(|excess| {
+    let protected = plan::excesses_from_protected_jobs(state, request).into_iter().map(|excess| {
         let message =
             format!("{}, and its user's own preemptible training has part of that", limits::describe_limit(&excess));
         with_remedy("min-run-time", message, "that gives way once it has had its min_run_time")
     });
-    let mut reasons: Vec<Reason> = young.collect();
+    let mut reasons: Vec<Reason> = protected.collect();
     if have < demand.count.into() || open >= demand.count.into() && reasons.is_empty() {
         let incapable = why_incapable(state, demand);
         // Room is beside the point while too few agents are capable.
@@ -130,7 +130,7 @@ fn drains_of_busy_nodes(state: &State, request: &Request) -> Vec<Time> {
 
 fn why_no_room(state: &State, request: &Request, have: u64) -> Reason {
     let demand = &request.demand;
-    let (reach, shape) = (ReclaimLevel::within_reach_of(demand.tier), &demand.shape);
+    let (reach, shape) = (request.reach(), &demand.shape);
     let needs = match demand.is_training() {
         true => format!("{} with {shape}", counted(demand.count, "node")),
         false => format!("{} of {shape}", counted(demand.count, "replica")),
@@ -194,7 +194,7 @@ fn why_filtered(state: &State, request: &Request, filter: Filter, nodes: u64) ->
                 }
                 None => "it has no time limit".to_owned(),
             };
-            let gap = at.since(state.moment().wall).saturating_sub(job.spec.grace);
+            let gap = at.since(state.wall_time()).saturating_sub(job.spec.grace);
             let message = format!("{room} is to be drained at {}, and {runs}", at.rfc3339());
             with_remedy(
                 "planned-drain",
@@ -203,7 +203,7 @@ fn why_filtered(state: &State, request: &Request, filter: Filter, nodes: u64) ->
             )
         }
         Filter::Reservation(holder) => {
-            let stay = plan::occupancy(state, request, &state.jobs()[&holder]).certain.map(whole_seconds);
+            let stay = plan::occupancy(state, request, &state.jobs()[&holder]).certain.map(format_seconds);
             let runs = match (request.run_time, stay) {
                 (_, Some(stay))
                     if !request.demand.is_non_preemptible() && state.jobs()[&holder].demand().is_non_preemptible() =>
@@ -212,13 +212,13 @@ fn why_filtered(state: &State, request: &Request, filter: Filter, nodes: u64) ->
                 }
                 (_, Some(stay)) => format!("this job's time limit is {stay}"),
                 (RunTime::History { ninetieth, .. }, None) => {
-                    format!("this job has no time limit, and its user's have run for {}", whole_seconds(ninetieth))
+                    format!("this job has no time limit, and its user's have run for {}", format_seconds(ninetieth))
                 }
                 (RunTime::Endless, None) => "inference never ends".to_owned(),
                 (_, None) => "this job has no time limit".to_owned(),
             };
             let gap = state.reservations()[&holder].start.since(state.now());
-            let due = if gap.as_secs() > 0 { format!("in {}", whole_seconds(gap)) } else { "shortly".to_owned() };
+            let due = if gap.as_secs() > 0 { format!("in {}", format_seconds(gap)) } else { "shortly".to_owned() };
             let message = format!("{room} is reserved for job {holder}, due {due}, and {runs}");
             with_remedy(
                 "reserved",
@@ -232,13 +232,9 @@ fn why_filtered(state: &State, request: &Request, filter: Filter, nodes: u64) ->
 /// The end of a remedy, for training that could run in the gap with a shorter time limit.
 fn backfill_hint(job: &Job, gap: Duration) -> String {
     match job.is_training() && gap.as_secs() > 0 {
-        true => format!("; with a --time under {}, it would not have to wait for that", whole_seconds(gap)),
+        true => format!("; with a --time under {}, it would not have to wait for that", format_seconds(gap)),
         false => String::new(),
     }
-}
-
-fn whole_seconds(time: Duration) -> String {
-    format_duration(Duration::from_secs(time.as_secs()))
 }
 
 pub fn over_limit(excess: Excess, subject: &str) -> Reason {

@@ -7,11 +7,10 @@ use std::collections::BTreeMap;
 
 use lines::Kind;
 use neap_policy::{Bank, Bound, Limit, Limits, Membership, Policy, ROOT_BANK};
-use neap_spec::problem::Problem;
 use options::Options;
 
-use super::Refusals;
 use super::draft::{Draft, Location};
+use super::{Refusal, Refusals};
 use crate::problems::all_or_problems;
 
 pub fn is_dump(text: &str) -> bool {
@@ -57,12 +56,7 @@ pub fn read<'a>(file: &'a str, text: &str, draft: &mut Draft<'a>) -> Result<(), 
 }
 
 impl<'a> Dump<'a> {
-    fn read_line(
-        &mut self,
-        location: Location<'a>,
-        text: &str,
-        draft: &mut Draft<'a>,
-    ) -> Result<(), (String, Problem)> {
+    fn read_line(&mut self, location: Location<'a>, text: &str, draft: &mut Draft<'a>) -> Result<(), Refusal> {
         let entry = lines::parse(text).map_err(|message| location.refusal(message))?;
         let name = entry.name.clone();
         let parent = self.parent.clone().ok_or_else(|| location.refusal("no Parent line is above this one; add one"));
@@ -99,7 +93,7 @@ impl<'a> Dump<'a> {
         parent: Option<String>,
         options: Options,
         draft: &mut Draft<'a>,
-    ) -> Result<(), (String, Problem)> {
+    ) -> Result<(), Refusal> {
         if self.inherited_limits.get(name).is_some_and(|earlier| *earlier != options.max_limits) {
             return Err(location.refusal(format!("{name:?} is defined twice, with different limits; remove one")));
         }
@@ -109,7 +103,7 @@ impl<'a> Dump<'a> {
         draft.add_bank(location, name, Bank { parent, shares, gpu_quota, gpu_quota_by_model, managers: Vec::new() })
     }
 
-    fn add_user(&self, user: &User, draft: &mut Draft) -> Result<(), (String, Problem)> {
+    fn add_user(&self, user: &User, draft: &mut Draft) -> Result<(), Refusal> {
         let User { location, name, account, options } = user;
         for bank in &options.coordinated_accounts {
             draft.check_bank(*location, bank)?;

@@ -9,8 +9,7 @@ use neap_spec::job::{DependencyKind, JobSpec};
 use neap_spec::states::{JobState, Milestone};
 
 use super::State;
-use crate::state::set_member;
-use crate::state::{AfterStop, Job, Outcome, Phase};
+use crate::state::{AfterStop, Job, Outcome, Phase, set_member};
 
 /// The most jobs whose unknown outcome is remembered: more than `max_active_jobs` allows by default. Beyond that, the
 /// oldest count as failures.

@@ -1,6 +1,6 @@
 //! How events change tasks, from being placed to being gone.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use neap_spec::exit::{Exit, ExitCause, StopReason};
 use neap_spec::ids::{JobId, TaskId};
@@ -92,7 +92,7 @@ impl State {
             }
             Victim::Training(job) if self.jobs[&job].phase == Phase::Started => {
                 let job = &self.jobs[&job];
-                let run = job.started_at.map_or(0, |start| self.moment().wall.since(start.wall).as_millis() as u64);
+                let run = job.started_at.map_or(0, |start| self.wall_time().since(start.wall).as_millis() as u64);
                 (
                     job,
                     DailyUsage { preemptions: 1, lost_gpu_ms: job.gpus().saturating_mul(run), ..DailyUsage::default() },
@@ -140,7 +140,7 @@ impl State {
             let job = &self.jobs[&launch.job];
             if job.attempt == 1 {
                 let wait = match job.spec.after.is_empty() && job.spec.element.is_none() {
-                    true => self.moment().wall.since(job.submitted_at.wall),
+                    true => self.wall_time().since(job.submitted_at.wall),
                     false => self.now.since(job.waiting_since()),
                 };
                 let wait_ms = wait.as_millis() as u64;
@@ -188,22 +188,19 @@ impl State {
 
     pub(super) fn end_task(&mut self, task: TaskId, exit: &Exit) -> JobId {
         self.note_exit(task, exit);
-        let Task { job, replica: Replica { version, .. }, .. } = self.tasks[&task];
-        if self.jobs[&job].is_inference()
-            && self.has_worked(&self.tasks[&task])
-            && version == self.jobs[&job].model.version
-        {
-            self.job_mut(job).model.has_served = Some(version);
+        let Task { job: id, node, replica: Replica { version, .. }, .. } = self.tasks[&task];
+        let is_replica = self.jobs[&id].is_inference();
+        if is_replica && self.has_worked(&self.tasks[&task]) && version == self.jobs[&id].model.version {
+            self.job_mut(id).model.has_served = Some(version);
         }
-        let is_unasked = self.tasks[&task].is_promised() && self.jobs[&self.tasks[&task].job].is_inference();
+        let is_unexpected = is_replica && self.tasks[&task].is_promised();
         self.edit_task(task, |task| {
             (task.phase, task.replica.drain_until) = (TaskPhase::Ended(exit.clone()), None);
-            if is_unasked {
+            if is_unexpected {
                 task.replica.problem =
                     exit.message.clone().or(exit.code.map(|code| format!("exited with code {code}")));
             }
         });
-        let Task { job: id, node, .. } = self.tasks[&task];
         if exit.cause == ExitCause::NodeLost {
             let grace = self.jobs[&id].spec.grace;
             self.edit_node(node, |node| _ = node.written_off.insert(task, grace));
@@ -263,12 +260,12 @@ impl State {
             }
             self.spend_age(id);
         }
-        let is_news = !matches!(&self.jobs[&id].phase, Phase::Stopping(known) if *known == after_stop);
+        let is_change = !matches!(&self.jobs[&id].phase, Phase::Stopping(known) if *known == after_stop);
         match &after_stop {
-            AfterStop::Requeue { message: message @ Some(_) } if is_news => {
+            AfterStop::Requeue { message: message @ Some(_) } if is_change => {
                 self.note_milestone(id, Milestone::Requeued, message.clone())
             }
-            AfterStop::Pause if is_news => self.note_milestone(id, Milestone::Paused, None),
+            AfterStop::Pause if is_change => self.note_milestone(id, Milestone::Paused, None),
             _ => {}
         }
         self.edit_job(id, |job| {
@@ -306,7 +303,7 @@ impl State {
     ) {
         let renamed = |each: TaskId| if each == task { id } else { each };
         let pairs = &self.jobs[&self.tasks[&task].job].model.replacing;
-        let pairs = pairs.iter().map(|(&new, &old)| (renamed(new), renamed(old))).collect();
+        let pairs: BTreeMap<_, _> = pairs.iter().map(|(&new, &old)| (renamed(new), renamed(old))).collect();
         let job = self.end_task(task, exit);
         let predecessor = self.tasks[&task].clone();
         let model = &self.jobs[&job].model;
@@ -325,7 +322,9 @@ impl State {
             ..predecessor
         });
         self.add_launch(launch, Launch { job, tasks: vec![id], after: Vec::new(), not_before: at });
-        self.edit_replacing(job, pairs);
+        if !pairs.is_empty() {
+            self.edit_job(job, |job| job.model.replacing = pairs);
+        }
         self.job_mut(job).message = Some(message);
         self.note_if_running(job);
     }

@@ -17,7 +17,7 @@ impl State {
     }
 
     pub(super) fn note_milestone(&mut self, job: JobId, milestone: Milestone, detail: Option<String>) {
-        let entry = (self.moment().wall, milestone, detail);
+        let entry = (self.wall_time(), milestone, detail);
         let milestones = &mut self.timeline(job).milestones;
         if milestones.last() != Some(&entry) {
             milestones.reserve_exact(1);
@@ -29,7 +29,7 @@ impl State {
     }
 
     pub(super) fn note_size(&mut self, id: JobId) {
-        let (job, now) = (&self.jobs[&id], self.moment().wall);
+        let (job, now) = (&self.jobs[&id], self.wall_time());
         let Some(range) = job.replica_range() else { return };
         let replicas = self.running_tasks(job);
         if job.timeline.sizes.back().is_none_or(|last| (last.1, last.2) != (range, replicas)) {

@@ -32,22 +32,22 @@ impl State {
     }
 
     pub(super) fn charge_everyone(&mut self) {
-        let (now, half_life) = (self.moment().wall, self.policy.priority.half_life);
+        let (now, half_life) = (self.wall_time(), self.policy.priority.half_life);
         self.accounts.values_mut().for_each(|account| account.charge(now, half_life));
     }
 
     pub(super) fn set_clock(&mut self, offset: i64) {
         self.charge_everyone();
-        let before = self.moment().wall;
+        let before = self.wall_time();
         self.clock_offset = offset;
-        let after = self.moment().wall;
+        let after = self.wall_time();
         if after < before || after.since(before) > MAX_JUMP {
             self.accounts.values_mut().for_each(|account| account.usage.at = after);
         }
     }
 
     pub(super) fn note_today(&mut self, association: &Association, figures: &DailyUsage) {
-        let today = self.moment().wall.0 / DAY_MS;
+        let today = self.wall_time().0 / DAY_MS;
         self.accounts.get_mut(association).expect("every job has an account").usage.add(today, figures);
     }
 }

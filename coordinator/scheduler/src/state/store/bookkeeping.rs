@@ -1,6 +1,5 @@
 //! The only ways to change a job, a task or a node. Each keeps every total and index in step.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use neap_spec::hardware::Hardware;
@@ -9,8 +8,9 @@ use neap_spec::job::Association;
 use neap_spec::states::Tier;
 
 use super::State;
-use crate::state::set_member;
-use crate::state::{AfterStop, Job, Node, NodeId, Phase, ReclaimLevel, Reservation, Sign, Stage, Task, Total};
+use crate::state::{
+    AfterStop, Job, Node, NodeId, Phase, ReclaimLevel, Reservation, Sign, Stage, Task, Total, set_member,
+};
 
 impl State {
     pub(super) fn add_job(&mut self, mut job: Box<Job>) {
@@ -117,12 +117,6 @@ impl State {
         self.index_replicas(id);
     }
 
-    pub(super) fn edit_replacing(&mut self, id: JobId, pairs: BTreeMap<TaskId, TaskId>) {
-        if !pairs.is_empty() {
-            self.edit_job(id, |job| job.model.replacing = pairs);
-        }
-    }
-
     fn index_replicas(&mut self, id: JobId) {
         let job = &self.jobs[&id];
         let account = self.accounts.get_mut(job.association()).expect("every job has an account");
@@ -198,7 +192,7 @@ impl State {
             _ => {}
         }
         let association = job.association().clone();
-        let now = self.moment().wall;
+        let now = self.wall_time();
         let account = self.accounts.get_mut(&association).expect("every job has an account");
         if task.is_occupying() {
             account.charge(now, self.policy.priority.half_life);
@@ -228,10 +222,10 @@ impl State {
     }
 
     pub(super) fn edit_node(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
-        let (change, were_out) = (self.with_idle_history(change), self.slots_out_of_service(id));
+        let (change, were_out) = (self.with_idle_history(change), self.nodes[id].slots_out_of_service());
         self.nodes.edit(id, change);
         self.touched.rooms.insert(id);
-        self.touched.nodes.extend((self.slots_out_of_service(id) != were_out).then_some(id));
+        self.touched.nodes.extend((self.nodes[id].slots_out_of_service() != were_out).then_some(id));
     }
 
     pub(super) fn add_node(&mut self, name: &NodeName, hardware: &Hardware) -> NodeId {
@@ -241,13 +235,13 @@ impl State {
 
     /// Changes a node's hardware, or whether it is registered.
     pub(super) fn rebuild_node(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
-        let (change, were_out) = (self.with_idle_history(change), self.slots_out_of_service(id));
+        let (change, were_out) = (self.with_idle_history(change), self.nodes[id].slots_out_of_service());
         self.touched.rooms.insert(id);
         // The fewest hosts that could take a minimum may have changed.
         if self.nodes.rebuild(id, change) {
             self.touched.accounts.extend(self.index.waiting.iter().cloned());
         }
-        self.touched.nodes.extend((self.slots_out_of_service(id) != were_out).then_some(id));
+        self.touched.nodes.extend((self.nodes[id].slots_out_of_service() != were_out).then_some(id));
     }
 
     /// Wraps a change to a node so that it also updates the node's usable GPUs and its history of idle room.

@@ -141,7 +141,7 @@ impl State {
         &self.receipts
     }
 
-    pub(crate) fn access(&self) -> &Access {
+    pub fn access(&self) -> &Access {
         &self.access
     }
 

@@ -98,7 +98,7 @@ impl State {
             now: snapshot.now,
             clock_offset: snapshot.clock_offset,
             policy: snapshot.policy.into_owned(),
-            nodes: Nodes::indexing(snapshot.nodes.into_owned()),
+            nodes: Nodes::with_indexes(snapshot.nodes.into_owned()),
             accounts: snapshot.associations.into_iter().map(|each| (each, Default::default())).collect(),
             launches: snapshot.launches.into_owned(),
             restoration: snapshot.restoration,
