@@ -5,6 +5,7 @@ mod long;
 use std::fs;
 
 use serde_json::json;
+use uuid::Uuid;
 
 use crate::cluster::{assert_fails, eventually, text};
 use crate::site::{Site, holds};
@@ -38,8 +39,9 @@ fn the_journal_stays_short_and_finished_jobs_stay_readable() {
 fn a_snapshot_larger_than_a_message_is_loaded() {
     let mut site = Site::running(1, "snapshot_every = '64K'");
     site.neap("drain n1");
-    let environment = || (0..4).map(|number| (format!("LARGE_{number}"), "x".repeat(100_000)));
-    let submit = || site.with_script("submit", "test ${#LARGE_3} = 100000").envs(environment()).output().unwrap();
+    // Each job gets its own values, since a snapshot stores equal environments only once.
+    let environment = || (0..4).map(|number| (format!("LARGE_{number}"), Uuid::new_v4().to_string().repeat(2500)));
+    let submit = || site.with_script("submit", "test ${#LARGE_3} = 90000").envs(environment()).output().unwrap();
     // The journal is purged up to a snapshot only once a later snapshot is complete, so keep submitting.
     eventually(|| {
         assert!(submit().status.success());

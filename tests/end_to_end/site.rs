@@ -157,6 +157,9 @@ impl Site {
         self.with_journal(async |context, stream| {
             let mut config = stream.cached_info().config.clone();
             config.first_sequence = entries.keys().next().copied();
+            // After its last stream is deleted, NATS removes the folder in the background, under any new stream.
+            let placeholder = async_nats::jetstream::stream::Config { name: "KEEP".into(), ..Default::default() };
+            context.get_or_create_stream(placeholder).await.unwrap();
             context.delete_stream(&config.name).await.unwrap();
             context.create_stream(config).await.unwrap();
             for entry in entries.into_values() {
