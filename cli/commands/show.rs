@@ -3,7 +3,7 @@
 use anyhow::Result;
 use neap_protocol::api::{GpuUse, HistoryEntry, JobDetail, ReplicaState, RequestView, ServingView, TaskView};
 use neap_service::host::host_and_port;
-use neap_spec::job::{JobKind, Shape};
+use neap_spec::job::JobKind;
 use neap_spec::states::{JobState, RolloutState};
 use neap_spec::text::{OsText, counted};
 use neap_spec::units::format_size;
@@ -15,15 +15,7 @@ const ENDED_REPLICAS_SHOWN: usize = 5;
 const HISTORY_SHOWN: usize = 20;
 
 pub fn describe_request(request: &RequestView) -> String {
-    let gpu_model = request.gpu_model.as_deref().map(Into::into);
-    let shape = Shape {
-        gpus: request.gpus,
-        cores: request.cores,
-        memory: request.memory_bytes,
-        gpu_model,
-        constraint: request.constraint.to_vec(),
-        ..Shape::default()
-    };
+    let shape = request.shape();
     match (request.min_replicas, request.max_replicas) {
         (Some(min), Some(max)) if min == max => format!("{} of {shape}", counted(max, "replica")),
         (Some(min), Some(max)) => format!("{min} to {} of {shape}", counted(max, "replica")),

@@ -2,6 +2,10 @@
 //!
 //! To add one, write a module with a [`Launcher`], a [`TaskHandle`] and a [`Registration`], and list it in
 //! [`LAUNCHERS`]. Code outside this folder never asks which launcher is in use, only what it can do.
+//!
+//! `neap shim` has two modes. `process` starts it with a socket, over which it is sent one task after another, and it
+//! calls `setsid` itself. `systemd` starts it for one task, and it announces that task's start only to systemd. In
+//! both, the job's command is finally executed in `shim/exec/enter.rs`.
 
 mod process;
 mod systemd;
@@ -99,7 +103,7 @@ impl Launchers {
         for registration in LAUNCHERS {
             match (registration.probe)(node).await? {
                 Availability::Available(launcher) => available.push(launcher),
-                Availability::Unavailable(reason) if available.is_empty() => fallback_reason = Some(reason),
+                Availability::Unavailable(reason) if available.is_empty() => _ = fallback_reason.get_or_insert(reason),
                 Availability::Unavailable(_) => {}
             }
         }

@@ -40,8 +40,8 @@ use task::ShimTask;
 use crate::isolation::self_test;
 use crate::store::Store;
 
-/// The job options that the shim carries out, whichever launcher starts it.
-pub(crate) const CAPABILITIES: Capabilities = Capabilities::SIGNAL;
+/// The job options that the shim carries out, whichever launcher starts it. Subtract any that depends on the launcher.
+pub(crate) const CAPABILITIES: Capabilities = Capabilities::all();
 /// The delay before an exit record is synced. By then the journal nearly always has the exit, and the record is gone.
 const SYNC_EXIT_AFTER: Duration = Duration::from_millis(50);
 

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use limits::{Bound, Limit, Limits, ModelLimits};
+pub use limits::{Bound, Limit, Limits, ModelLimits, TaskSize};
 use neap_spec::job::Association;
 use neap_spec::units::duration_text;
 pub use priority::Priority;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use neap_spec::job::Shape;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
@@ -37,7 +38,7 @@ macro_rules! define_limits {
 }
 
 // A row here gives a limit its key in the policy, its field in the API, its flag and its column in `neap limits`.
-// The compiler then points to where the scheduler must measure it.
+// `Limit::per_task` below says how the scheduler measures it. Show it in systemd/policy.toml too.
 define_limits! {
     // A job over one of these is refused when it is submitted.
     REFUSING: [
@@ -53,6 +54,33 @@ define_limits! {
         Cores { key: "max_cores", built_in: Bound::Unlimited, help: "Cores, summed over placed jobs" },
         Gpus { key: "max_gpus", built_in: Bound::Unlimited, help: "GPUs, summed over placed jobs" },
     ],
+}
+
+/// The resources of one task.
+#[derive(Clone, Copy)]
+pub struct TaskSize {
+    pub gpus: u64,
+    pub cores: u64,
+    /// In bytes.
+    pub memory: u64,
+}
+
+impl Limit {
+    /// What one task counts towards this limit. Usage is the sum over tasks, so that a task can be subtracted again.
+    pub fn per_task(self, task: TaskSize) -> u64 {
+        match self {
+            // The scheduler counts jobs and nodes itself.
+            Self::ActiveJobs | Self::RunningJobs | Self::Nodes => 0,
+            Self::Cores => task.cores,
+            Self::Gpus => task.gpus,
+        }
+    }
+}
+
+impl From<&Shape> for TaskSize {
+    fn from(shape: &Shape) -> Self {
+        Self { gpus: shape.gpus.into(), cores: shape.cores.into(), memory: shape.memory }
+    }
 }
 
 /// The limits that one table of the policy sets.

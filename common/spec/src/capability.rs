@@ -3,6 +3,9 @@
 //! Each agent reports its own, and a task is placed only on a node that has all that it needs. So an older agent is
 //! never sent an option that it would ignore. A field whose loss cannot change a job's result needs no capability, so
 //! that a cluster keeps running ordinary jobs during an upgrade; its comment says what an older agent does instead.
+//!
+//! To add one, name it below and in [`Capabilities::required_by`]. The agent reports it as the shim's, unless the shim's
+//! `CAPABILITIES` leaves it out because only some launchers have it.
 
 use std::fmt;
 

@@ -50,9 +50,20 @@ pub struct Gpu {
     pub distances: Vec<u8>,
 }
 
+/// What a job may choose a GPU by.
+#[derive(Clone, Copy)]
+pub struct GpuType<'a> {
+    pub model: &'a str,
+    pub memory: Option<u64>,
+}
+
 impl Gpu {
     /// The distance across sockets, or when it is unknown.
     pub const FARTHEST: u8 = 6;
+
+    pub fn gpu_type(&self) -> GpuType<'_> {
+        GpuType { model: &self.model, memory: self.memory }
+    }
 
     pub fn distance_to(&self, other: &Self) -> u8 {
         self.distances.get(other.index as usize).copied().unwrap_or(Self::FARTHEST)

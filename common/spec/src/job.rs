@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::array::{Array, Element};
 use crate::capability::Capabilities;
 use crate::gpu_model::is_model;
+use crate::hardware::GpuType;
 use crate::ids::JobId;
 use crate::is_default;
 use crate::lazy_box::LazyBox;
@@ -52,14 +53,23 @@ pub struct Shape {
     pub barred_models: Vec<String>,
 }
 
+// Two of these methods name every field, so that the compiler asks about a new one.
 impl Shape {
-    pub fn accepts_any_model(&self) -> bool {
-        self.gpu_model.is_none() && self.barred_models.is_empty()
+    /// Whether [`Self::accepts_gpu`] is true of every GPU.
+    pub fn accepts_any_gpu(&self) -> bool {
+        let Self { gpu_model, barred_models, gpus: _, cores: _, memory: _, constraint: _, capabilities: _ } = self;
+        gpu_model.is_none() && barred_models.is_empty()
     }
 
-    pub fn accepts(&self, model: &str) -> bool {
-        self.gpu_model.as_deref().is_none_or(|wanted| is_model(model, wanted))
-            && !self.barred_models.iter().any(|barred| is_model(model, barred))
+    pub fn accepts_gpu(&self, gpu: GpuType) -> bool {
+        self.gpu_model.as_deref().is_none_or(|wanted| is_model(gpu.model, wanted))
+            && !self.barred_models.iter().any(|barred| is_model(gpu.model, barred))
+    }
+
+    /// The kind of hardware that the shape needs, whatever the amounts. Jobs that differ in it wait for different nodes.
+    pub fn hardware_kind(&self) -> impl PartialEq + use<'_> {
+        let Self { gpus, gpu_model, constraint, cores: _, memory: _, capabilities: _, barred_models: _ } = self;
+        (*gpus > 0, gpu_model, constraint)
     }
 }
 
@@ -164,6 +174,7 @@ pub struct Dependency {
 /// How a job must end to satisfy a dependency on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
+#[schemars(rename = "Ending")]
 pub enum DependencyKind {
     Success,
     /// It fails or is cancelled.

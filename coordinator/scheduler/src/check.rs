@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 
+use neap_policy::Limit;
 use neap_spec::ids::{JobId, TaskId};
 use neap_spec::job::{Association, Dependency};
 use neap_spec::states::Tier;
@@ -10,7 +11,7 @@ use neap_spec::states::Tier;
 use crate::round::{self, Context, LimitReservations, QueueHeads};
 use crate::state::{
     Account, AfterStop, Index, Job, LimitUsage, LiveElements, Nodes, Phase, Resources, Stage, State, Task, TaskPhase,
-    Total,
+    UsageBasis,
 };
 
 type Checked = Result<(), String>;
@@ -90,7 +91,8 @@ fn check_accounts(state: &State, live: &[&Task]) -> Checked {
         let missing: u64 =
             state.jobs().values().filter(|job| job.association() == association).map(|job| job.missing_gpus()).sum();
         for bank in state.policy().lineage(&association.bank) {
-            *quota_used.entry(bank.to_owned()).or_default() += recounted[Total::HoldingGuaranteed].gpus + missing;
+            *quota_used.entry(bank.to_owned()).or_default() +=
+                recounted[UsageBasis::HoldingGuaranteed].used(Limit::Gpus) + missing;
         }
     }
     quota_used.retain(|_, gpus| *gpus > 0);
@@ -100,15 +102,14 @@ fn check_accounts(state: &State, live: &[&Task]) -> Checked {
 fn recount_account(state: &State, association: &Association, live: &[&Task]) -> Account {
     let jobs = || state.jobs().values().filter(|job| job.association() == association);
     let tasks = || live.iter().filter(|task| state.jobs()[&task.job].association() == association);
-    let totals = Total::ALL.map(|total| {
+    let totals = UsageBasis::ALL.map(|total| {
         let counts = |tier, stage: Option<Stage>| stage.is_some_and(|stage| total.counts(tier, stage));
         let jobs = jobs().filter(|job| counts(job.demand().tier, job.stage())).count() as u64;
         let mut usage = LimitUsage { jobs, ..LimitUsage::default() };
         for task in tasks().filter(|task| counts(task.tier, task.stage())) {
             let shape = &state.jobs()[&task.job].spec.shape;
-            *usage.hosts.entry((task.job, task.node)).or_default() += 1;
-            usage.cores += u64::from(shape.cores);
-            usage.gpus += u64::from(shape.gpus);
+            *usage.tasks_by_job_and_node.entry((task.job, task.node)).or_default() += 1;
+            usage.sums.iter_mut().zip(Limit::ALL).for_each(|(sum, limit)| *sum += limit.per_task(shape.into()));
         }
         usage
     });

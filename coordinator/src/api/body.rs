@@ -86,7 +86,10 @@ fn whole(request: &Request) -> Bytes {
 
 fn parse_json<T: DeserializeOwned>(body: &[u8]) -> Result<T, ApiError> {
     let text = text_file::decode(body).map_err(ApiError::invalid)?;
-    serde_json::from_str(&text).map_err(|error| ApiError::invalid(format!("the request's JSON is not valid: {error}")))
+    serde_json::from_str(&text).map_err(|error| {
+        let remedy = if error.is_data() { "; /openapi.json describes the fields" } else { "" };
+        ApiError::invalid(format!("the request's JSON is not valid: {error}{remedy}"))
+    })
 }
 
 impl<S: Sync, T: DeserializeOwned> FromRequest<S> for JsonBody<T> {

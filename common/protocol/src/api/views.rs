@@ -3,9 +3,10 @@
 use neap_spec::array::Element;
 use neap_spec::exit::Exit;
 use neap_spec::ids::{JobId, NodeName, TaskId};
-use neap_spec::job::{Dependency, JobKind};
+use neap_spec::job::{Dependency, JobKind, JobSpec, Shape, Work};
 use neap_spec::states::{JobState, Tier};
 use neap_spec::text::OsText;
+use neap_spec::units::format_duration;
 use neap_spec::words;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -88,6 +89,47 @@ pub struct RequestView {
     pub retries: u32,
     pub after: Vec<Dependency>,
     pub signal: Option<String>,
+}
+
+impl RequestView {
+    /// `origin` has the program: it is the job's array, or else the job itself.
+    pub fn new(spec: &JobSpec, origin: &JobSpec) -> Self {
+        let (nodes, preemptible, time_limit, range) = match spec.work {
+            Work::Training { nodes, preemptible, time_limit } => (Some(nodes), preemptible, time_limit, None),
+            Work::Inference(range) => (None, false, None, Some(range)),
+        };
+        let Shape { gpus, cores, memory, gpu_model, constraint, capabilities: _, barred_models: _ } = &spec.shape;
+        Self {
+            gpus: *gpus,
+            cores: *cores,
+            memory_bytes: *memory,
+            gpu_model: gpu_model.as_deref().map(str::to_owned),
+            constraint: constraint.clone(),
+            grace: format_duration(spec.grace),
+            nodes,
+            time: time_limit.map(format_duration),
+            preemptible,
+            requeue: spec.lease.is_some(),
+            min_replicas: range.map(|range| range.min),
+            max_replicas: range.map(|range| range.max),
+            queue: spec.queue.as_deref().map(str::to_owned),
+            nice: spec.nice,
+            retries: spec.retries,
+            after: spec.after.clone(),
+            signal: origin.program.warning.as_ref().map(ToString::to_string),
+        }
+    }
+
+    pub fn shape(&self) -> Shape {
+        Shape {
+            gpus: self.gpus,
+            cores: self.cores,
+            memory: self.memory_bytes,
+            gpu_model: self.gpu_model.as_deref().map(Into::into),
+            constraint: self.constraint.clone(),
+            ..Shape::default()
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -3,9 +3,13 @@
 //! A field of [`JobRequest`] is a flag, a key of a job file, a field of the API and a part of the archived request. Its
 //! comment is its `--help` and its description in the OpenAPI file. To add an option:
 //!
-//! - If only the agent needs it, add it to [`TaskOptions`], and read it there as `program.options`.
-//! - Otherwise add it to [`JobRequest`], and to the scheduler's `admission/resolve.rs` and its inverse, `request_of`.
-//!   A test there fails until the option survives both.
+//! - If only the agent needs it, add it to [`TaskOptions`], and read it there as `program.options`. If a job would go wrong
+//!   on an older agent, which ignores it, add a [capability](crate::capability) too.
+//! - Otherwise add it to [`JobRequest`]. A resource goes on to a field of `Shape`, through the scheduler's
+//!   `admission/shape.rs`, and the compiler asks for the rest. Any other option goes through `admission/resolve.rs` and
+//!   back through `request_of`. The scheduler's `tests/rules/requests.rs` fails until the option survives both ways.
+//!
+//! A `value_parser` checks only flags and job files. A value from the API is checked in `admission/`, if at all.
 //!
 //! `submit`, `run` and `serve` all take a new option, and `update` and `rerun` do not, unless [`Purpose`] says otherwise.
 
@@ -27,7 +31,7 @@ use crate::text::OsText;
 
 job_request! {
     /// What a person asked of a job. An option that is left out takes its default.
-    #[schemars(extend("examples" = [
+    #[schemars(rename = "Submission", extend("examples" = [
         { "command": ["hostname"], "gpus": 1, "time": "1h", "array": "1-4%2" },
         { "kind": "inference", "name": "llama", "command": ["serve"], "range": { "min_gpu": 1, "max_gpu": 2 } }
     ]))]

@@ -5,6 +5,7 @@ mod program;
 mod rerun;
 mod resolve;
 mod serving;
+mod shape;
 mod update_model;
 mod update_training;
 

@@ -13,6 +13,7 @@ use neap_spec::units::format_duration;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::program::check_choices;
+use super::shape::shape_request;
 use crate::refusal::Refusal;
 use crate::state::State;
 
@@ -61,20 +62,14 @@ pub fn stored_request(state: &State, id: JobId) -> StoredRequest {
 /// would double a job's size, and every update would have to keep the two in step.
 pub fn request_of(state: &State, id: JobId) -> JobRequest {
     let job = &state.jobs()[&id];
-    let (spec, shape, defaults) = (&job.spec, &job.spec.shape, state.defaults_of(&job.spec));
+    let (spec, defaults) = (&job.spec, state.defaults_of(&job.spec));
     let program = Program::clone(&state.array_or_self(job).spec.program);
-    let own_labels = shape.constraint.iter().filter(|label| !defaults.labels.contains(label));
     let common = JobRequest {
         name: Some(spec.name.clone()),
         user: Some(spec.association.user.to_string()),
         bank: (!defaults.bank).then(|| spec.association.bank.to_string()),
         queue: spec.queue.as_deref().filter(|_| !defaults.queue).map(str::to_owned),
         nice: nonzero(spec.nice),
-        gpus: Some(shape.gpus),
-        cores: (!defaults.cores).then_some(shape.cores),
-        memory_bytes: nonzero(shape.memory),
-        gpu_model: shape.gpu_model.as_deref().map(str::to_owned),
-        constraint: nonzero(own_labels.map(String::as_str).collect::<Vec<_>>().join(",")),
         grace: (!defaults.grace).then(|| format_duration(spec.grace)),
         command: Some(program.command),
         script: program.script,
@@ -82,7 +77,7 @@ pub fn request_of(state: &State, id: JobId) -> JobRequest {
         environment: program.environment.as_deref().cloned(),
         chosen: program.chosen,
         umask: program.umask,
-        ..program.options.into()
+        ..shape_request(&spec.shape, &defaults).or(program.options.into())
     };
     match spec.work {
         Work::Training { nodes, preemptible, time_limit } => JobRequest {

@@ -9,7 +9,6 @@ use neap_spec::array::Array;
 use neap_spec::capability::Capabilities;
 use neap_spec::ids::{check_label, check_model_name};
 use neap_spec::job::{Defaults, Dependency, DependencyKind, JobKind, JobSpec, ReplicaRange, Shape, Work};
-use neap_spec::labels::parse_constraint;
 use neap_spec::request::{JobName, JobRequest, RangeRequest, ServingRequest};
 use neap_spec::serving::Serving;
 use neap_spec::text::counted;
@@ -17,6 +16,7 @@ use neap_spec::units::{format_duration, format_size, parse_duration};
 
 use super::program::{name_after, resolve_program};
 use super::serving::resolve_serving;
+use super::shape::resolve_shape;
 use crate::refusal::Refusal;
 use crate::state::State;
 
@@ -102,23 +102,6 @@ fn resolve_after(state: &State, request: &JobRequest) -> Result<Vec<Dependency>,
         }
     }
     Ok(dependencies.into_iter().collect())
-}
-
-pub fn resolve_shape(state: &State, request: &JobRequest) -> Result<Shape, String> {
-    let gpus = request.gpus.unwrap_or((request.kind == JobKind::Inference).into());
-    let cores = request.cores.unwrap_or(state.default_cores(gpus));
-    if cores == 0 {
-        return Err("a task needs at least 1 core; raise --cores, or leave it out".to_owned());
-    }
-    if let Some(model) = &request.gpu_model {
-        check_label("--gpu-model", model)?;
-        if gpus == 0 {
-            return Err("--gpu-model is given, but no GPU is asked for; add --gpus".to_owned());
-        }
-    }
-    let gpu_model = request.gpu_model.as_ref().map(|model| model.to_lowercase().into());
-    let constraint = request.constraint.as_deref().map(parse_constraint).transpose()?.unwrap_or_default();
-    Ok(Shape { gpus, cores, memory: request.memory_bytes.unwrap_or(0), gpu_model, constraint, ..Shape::default() })
 }
 
 /// Parses `--grace` or `--drain`, which the policy caps at `max_grace`.

@@ -7,7 +7,7 @@ use neap_protocol::api::{Forecast, Update};
 use neap_spec::capability::Capabilities;
 use neap_spec::environment::{self, Choices};
 use neap_spec::ids::JobId;
-use neap_spec::job::{JobSpec, Shape, Work};
+use neap_spec::job::{JobSpec, Work};
 use neap_spec::program::Program;
 use neap_spec::request::{JobRequest, Purpose, RangeRequest};
 use neap_spec::serving::Serving;
@@ -16,8 +16,9 @@ use neap_spec::states::Tier;
 use super::changes::{check_is_live_model, check_resize};
 use super::program::{check_choices, check_program};
 use super::rerun::request_of;
-use super::resolve::{resolve_range, resolve_shape, within_max_grace};
+use super::resolve::{resolve_range, within_max_grace};
 use super::serving::resolve_serving;
+use super::shape::updated_shape;
 use crate::decider::Decider;
 use crate::refusal::Refusal;
 use crate::round::{self, QueueHeads, ReplacingJobs};
@@ -82,14 +83,8 @@ fn updated(state: &State, id: JobId, update: &Update) -> Result<(JobSpec, Option
     defaults.grace &= asked.grace.is_none();
     defaults.drain &= asked.serving.drain.is_none();
 
-    let (old, mut current) = (&job.spec.shape, JobRequest { constraint: None, ..request_of(state, id) });
-    let gpus = asked.gpus.unwrap_or(old.gpus);
-    // Default cores are worked out again for a new number of GPUs, but not for a new policy.
-    current.cores = current.cores.or((gpus == old.gpus).then_some(old.cores));
-    current.gpu_model.take_if(|_| gpus == 0);
-    let merged = asked.clone().merge(current);
-    let mut shape =
-        Shape { constraint: old.constraint.clone(), ..resolve_shape(state, &merged).map_err(Refusal::Invalid)? };
+    let merged = asked.clone().merge(request_of(state, id));
+    let mut shape = updated_shape(state, &job.spec.shape, &defaults, asked).map_err(Refusal::Invalid)?;
     let work = Work::Inference(resolve_range(merged.range, &shape).map_err(Refusal::Invalid)?);
     let grace = within_max_grace(state, "--grace", asked.grace.as_deref(), job.spec.grace)?;
 

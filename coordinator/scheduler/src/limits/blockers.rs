@@ -8,7 +8,7 @@ use neap_spec::job::Association;
 use neap_spec::states::Tier;
 
 use super::checks::{checks, could_ever_run, excesses_among, fits_without_models};
-use crate::state::{Demand, QueuePosition, State, Total};
+use crate::state::{Demand, QueuePosition, State, UsageBasis};
 
 pub fn blockers(state: &State, association: &Association) -> Blockers {
     let mut blockers = Blockers::default();
@@ -19,11 +19,11 @@ pub fn blockers(state: &State, association: &Association) -> Blockers {
     let classes: Vec<_> = classes.filter(|(demand, _)| could_ever_run(state, association, demand)).collect();
     let minimums: Vec<_> = classes.iter().filter(|(demand, _)| demand.tier == Tier::Minimum).collect();
     for (demand, first) in classes.iter().filter_map(|(demand, class)| Some((demand, class.held.first()?))) {
-        let mut own = checks(state, association, demand, Total::holding(demand.tier));
+        let mut own = checks(state, association, demand, UsageBasis::holding(demand.tier));
         // Guaranteed training is placed in an earlier pass, which must not let it overtake an older held minimum.
         for (minimum, class) in minimums.iter().filter(|_| demand.tier == Tier::Guaranteed) {
             let older = class.held.subclasses().map(|positions| positions.range(..first).count() as u64).sum();
-            for theirs in checks(state, association, minimum, Total::HoldingGuaranteed) {
+            for theirs in checks(state, association, minimum, UsageBasis::HoldingGuaranteed) {
                 for check in own.iter_mut().filter(|check| check.key() == theirs.key()) {
                     check.in_use = check.in_use.saturating_add(theirs.needed.saturating_mul(older));
                 }

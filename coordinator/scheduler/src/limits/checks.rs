@@ -7,7 +7,7 @@ use neap_spec::job::Association;
 
 use super::hardware::never_fits;
 use super::scopes::{Scope, allowed, associations_under, gpus_of_model, limit_usage, model_quota_used, scopes};
-use crate::state::{Demand, Job, State, Total};
+use crate::state::{Demand, Job, State, UsageBasis};
 
 /// How much placing a job with this demand would add towards a limit.
 pub fn amount_needed(state: &State, demand: &Demand, limit: Limit) -> u64 {
@@ -15,14 +15,13 @@ pub fn amount_needed(state: &State, demand: &Demand, limit: Limit) -> u64 {
         Limit::ActiveJobs | Limit::RunningJobs => 1,
         Limit::Nodes if demand.is_training() => demand.count.into(),
         Limit::Nodes => state.nodes().fewest_hosts(&demand.shape, demand.count.into()).unwrap_or(1),
-        Limit::Cores => demand.cores(),
-        Limit::Gpus => demand.gpus(),
+        _ => limit.per_task((&demand.shape).into()).saturating_mul(demand.count.into()),
     }
 }
 
 /// The limits and quotas that the demand exceeds. Work that it could preempt is not counted.
 pub fn excesses(state: &State, association: &Association, demand: &Demand) -> Vec<Excess> {
-    excesses_among(state, demand, &checks(state, association, demand, Total::holding(demand.tier)))
+    excesses_among(state, demand, &checks(state, association, demand, UsageBasis::holding(demand.tier)))
 }
 
 /// The failed checks that hold a job. A limit on a GPU model holds it only if it could never run on the other models.
@@ -41,7 +40,7 @@ pub fn excesses_among(state: &State, demand: &Demand, checks: &[LimitCheck]) -> 
 
 /// The exceeded limits and quotas on GPU models, including those that do not hold the job.
 pub fn model_excesses(state: &State, association: &Association, demand: &Demand) -> Vec<Excess> {
-    let checks = checks(state, association, demand, Total::holding(demand.tier));
+    let checks = checks(state, association, demand, UsageBasis::holding(demand.tier));
     checks.iter().filter(|check| check.model().is_some() && check.is_over()).map(LimitCheck::as_excess).collect()
 }
 
@@ -50,10 +49,12 @@ pub fn checks<'a>(
     state: &'a State,
     association: &'a Association,
     demand: &'a Demand,
-    total: Total,
+    total: UsageBasis,
 ) -> Vec<LimitCheck<'a>> {
     let mut checks = Vec::new();
-    for scope in scopes(state, association, demand.queue.as_deref()).filter(|&scope| may_use(state, demand, scope)) {
+    for scope in
+        scopes(state, association, demand.queue.as_deref()).filter(|&scope| could_count_towards(state, demand, scope))
+    {
         let mut used = None;
         for limit in Limit::HOLDING {
             let Some(allowed) = allowed(state, association, scope, limit) else { continue };
@@ -74,7 +75,7 @@ pub fn checks<'a>(
         let whole = state.policy().quotas(&association.bank);
         checks.extend(whole.map(|(bank, most)| quota(Scope::Whole, bank, most, state.quota_used(bank))));
         for (bank, model, most) in state.policy().model_quotas(&association.bank) {
-            if may_use(state, demand, Scope::Model(model)) {
+            if could_count_towards(state, demand, Scope::Model(model)) {
                 checks.push(quota(Scope::Model(model), bank, most, model_quota_used(state, bank, model)));
             }
         }
@@ -83,11 +84,11 @@ pub fn checks<'a>(
 }
 
 /// Whether the demand could count towards the scope. For a GPU model, some node with that model must suit it.
-pub fn may_use(state: &State, demand: &Demand, scope: Scope) -> bool {
+pub fn could_count_towards(state: &State, demand: &Demand, scope: Scope) -> bool {
     let Scope::Model(text) = scope else { return true };
     let node_types = state.nodes().node_types().keys().filter(|node_type| node_type.capacity(&demand.shape) > 0);
-    let mut models = node_types.flat_map(|node_type| node_type.models());
-    demand.shape.gpus > 0 && models.any(|model| is_model(model, text) && demand.shape.accepts(model))
+    let mut gpus = node_types.flat_map(|node_type| node_type.gpus());
+    demand.shape.gpus > 0 && gpus.any(|gpu| is_model(gpu.model, text) && demand.shape.accepts_gpu(gpu))
 }
 
 /// Whether the registered nodes could run the demand without these GPU models.
@@ -199,7 +200,6 @@ pub fn usage_by(state: &State, check: &LimitCheck, association: &Association, jo
         (scope, _) if !scope.counts(job) => 0,
         (_, Limit::ActiveJobs | Limit::RunningJobs) => 1,
         (_, Limit::Nodes) => job.tasks.len() as u64,
-        (_, Limit::Cores) => state.tasks_of(job).map(|task| task.resources.cores).sum(),
-        (_, Limit::Gpus) => state.tasks_of(job).map(|task| u64::from(task.resources.gpus.count())).sum(),
+        (_, limit) => state.tasks_of(job).map(|task| limit.per_task(task.size())).sum(),
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use neap_spec::gpu_model::is_model;
 use neap_spec::states::Tier;
 use neap_spec::text::counted;
 use neap_spec::units::format_size;
@@ -13,7 +14,7 @@ pub fn never_fits(state: &State, demand: &Demand) -> Option<String> {
     let (shape, all) = (&demand.shape, state.nodes().node_types());
     let per_node = if demand.is_training() { 1 } else { u64::MAX };
     let keeping_cores = |node_type: &NodeType| {
-        tasks_keeping_cores(state, demand, node_type.models().len() as u64, node_type.cores.into())
+        tasks_keeping_cores(state, demand, node_type.gpus().len() as u64, node_type.cores.into())
     };
     let capacity = |node_type: &NodeType| node_type.capacity(shape).min(per_node).min(keeping_cores(node_type));
     let room: u64 = all.iter().map(|(node_type, &nodes)| capacity(node_type) * nodes).sum();
@@ -31,10 +32,14 @@ pub fn never_fits(state: &State, demand: &Demand) -> Option<String> {
             }
         });
     };
-    if let Some(wanted) = shape.gpu_model.as_ref().filter(|_| most_gpus == 0) {
-        let models: BTreeSet<&str> =
-            node_types.keys().flat_map(|node_type| node_type.models()).map(String::as_str).collect();
-        return Some(format!("no GPU's model has the words {wanted:?}, and the cluster has {}", listed(models)));
+    if most_gpus == 0 && !shape.accepts_any_gpu() {
+        let models: BTreeSet<&str> = node_types.keys().flat_map(|each| each.gpus()).map(|gpu| gpu.model).collect();
+        let is_absent = |wanted: &&str| !models.iter().any(|model| is_model(model, wanted));
+        let problem = match shape.gpu_model.as_deref().filter(is_absent) {
+            Some(wanted) => format!("no GPU's model has the words {wanted:?}"),
+            None => format!("no GPU suits a task of {shape}"),
+        };
+        return Some(format!("{problem}, and the cluster has {}", listed(models)));
     }
     let too_large = |needed: String, most: String| format!("a task needs {needed}, and the most on a node is {most}");
     if most_gpus < shape.gpus.into() {

@@ -7,8 +7,9 @@ mod scopes;
 
 pub use blockers::blockers;
 pub use checks::{
-    LimitCheck, amount_needed, checks, could_ever_run, describe_limit, excesses, excesses_among, fits_without_models,
-    hold_for, is_too_big_alone, jobs_counted, may_use, model_excesses, name_limit, usage_by, without_models_of,
+    LimitCheck, amount_needed, checks, could_count_towards, could_ever_run, describe_limit, excesses, excesses_among,
+    fits_without_models, hold_for, is_too_big_alone, jobs_counted, model_excesses, name_limit, usage_by,
+    without_models_of,
 };
 pub use hardware::{keeps_cores_from, never_fits, tasks_keeping_cores};
 pub use scopes::{

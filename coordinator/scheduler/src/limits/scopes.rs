@@ -8,7 +8,7 @@ use neap_policy::Limit;
 use neap_spec::gpu_model::is_model;
 use neap_spec::job::Association;
 
-use crate::state::{Job, LimitUsage, Sign, State, Task, Total};
+use crate::state::{Job, LimitUsage, Sign, State, Task, UsageBasis};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Scope<'a> {
@@ -53,7 +53,12 @@ pub fn has_node_limit(state: &State, job: &Job) -> bool {
     scopes.any(|scope| allowed(state, job.association(), scope, Limit::Nodes).is_some())
 }
 
-pub fn limit_usage<'a>(state: &'a State, association: &Association, scope: Scope, total: Total) -> Cow<'a, LimitUsage> {
+pub fn limit_usage<'a>(
+    state: &'a State,
+    association: &Association,
+    scope: Scope,
+    total: UsageBasis,
+) -> Cow<'a, LimitUsage> {
     let Some(account) = state.accounts().get(association) else { return Cow::default() };
     if scope == Scope::Whole {
         return Cow::Borrowed(&account[total]);
@@ -71,7 +76,7 @@ pub fn limit_usage<'a>(state: &'a State, association: &Association, scope: Scope
 
 pub fn count_in(state: &State, scope: Scope, usage: &mut LimitUsage, task: &Task, sign: Sign) {
     match scope {
-        Scope::Model(model) => sign.apply(&mut usage.gpus, gpus_of_model(state, task, model)),
+        Scope::Model(model) => sign.apply(&mut usage.sums[Limit::Gpus as usize], gpus_of_model(state, task, model)),
         _ if scope.counts(&state.jobs()[&task.job]) => usage.count_task(task, sign),
         _ => {}
     }
@@ -88,7 +93,7 @@ pub fn associations_under<'a>(state: &'a State, bank: &'a str) -> impl Iterator<
 }
 
 pub fn model_quota_used(state: &State, bank: &str, model: &str) -> u64 {
-    let used = |each| limit_usage(state, each, Scope::Model(model), Total::HoldingGuaranteed).gpus;
+    let used = |each| limit_usage(state, each, Scope::Model(model), UsageBasis::HoldingGuaranteed).used(Limit::Gpus);
     associations_under(state, bank).map(used).sum()
 }
 

@@ -9,7 +9,7 @@ use neap_spec::job::Association;
 
 use super::request::Request;
 use crate::limits::{self, LimitCheck, Scope};
-use crate::state::{LimitUsage, NodeId, Sign, State, Total, Victim};
+use crate::state::{LimitUsage, NodeId, Sign, State, UsageBasis, Victim};
 
 pub struct Ledger<'a> {
     state: &'a State,
@@ -24,13 +24,13 @@ struct ScopeUsage<'a> {
     whole: Cow<'a, LimitUsage>,
     /// The victims' part of `whole`.
     released: LimitUsage,
-    /// The entries of `whole.hosts` that only victims account for.
+    /// The entries of `whole.tasks_by_job_and_node` that only victims account for.
     hosts_released: u64,
 }
 
 impl<'a> ScopeUsage<'a> {
     fn has_host(&self, job: JobId, node: NodeId) -> bool {
-        self.whole.hosts.get(&(job, node)) != self.released.hosts.get(&(job, node))
+        self.whole.tasks_by_job_and_node.get(&(job, node)) != self.released.tasks_by_job_and_node.get(&(job, node))
     }
 
     /// A check for each limit, with `needed` left at zero.
@@ -50,19 +50,24 @@ impl<'a> ScopeUsage<'a> {
 }
 
 impl<'a> Ledger<'a> {
-    pub fn of_request(state: &'a State, request: &'a Request, total: Total) -> Self {
+    pub fn of_request(state: &'a State, request: &'a Request, total: UsageBasis) -> Self {
         let (association, demand) = (request.job.association(), &request.demand);
         let scopes = limits::scopes(state, association, demand.queue.as_deref())
-            .filter(|&scope| limits::may_use(state, demand, scope));
+            .filter(|&scope| limits::could_count_towards(state, demand, scope));
         Self::new(state, association, scopes, total)
     }
 
     pub fn of_association(state: &'a State, association: &'a Association) -> Self {
         let scopes = limits::scopes(state, association, state.policy().queues.keys().map(String::as_str));
-        Self::new(state, association, scopes, Total::Promised)
+        Self::new(state, association, scopes, UsageBasis::Promised)
     }
 
-    fn new(state: &'a State, owner: &'a Association, scopes: impl Iterator<Item = Scope<'a>>, total: Total) -> Self {
+    fn new(
+        state: &'a State,
+        owner: &'a Association,
+        scopes: impl Iterator<Item = Scope<'a>>,
+        total: UsageBasis,
+    ) -> Self {
         let usage = |scope| {
             let set = |limit| Some((limit, limits::allowed(state, owner, scope, limit)?));
             let limits: Vec<_> = Limit::HOLDING.into_iter().filter_map(set).collect();

@@ -2,7 +2,7 @@
 
 use neap_spec::job::Association;
 
-use crate::state::{Demand, Job, QueuePosition, State, Total};
+use crate::state::{Demand, Job, QueuePosition, State, UsageBasis};
 use crate::{limits, priority};
 
 /// The limited GPU models that this job leaves to an earlier, starving job. Empty if it cannot run without them.
@@ -12,7 +12,7 @@ pub fn models_kept_for_starving<'a>(state: &'a State, job: &'a Job) -> Vec<&'a s
         return Vec::new();
     }
     let (demand, mut kept) = (job.demand(), Vec::new());
-    let checks = limits::checks(state, association, &demand, Total::HoldingGuaranteed);
+    let checks = limits::checks(state, association, &demand, UsageBasis::HoldingGuaranteed);
     for (check, model) in checks.iter().filter_map(|check| Some((check, check.model()?))) {
         let needs_model = |theirs: &Demand, first: QueuePosition| {
             let (starving, room) = (&state.jobs()[&first.job], check.allowed.saturating_sub(check.in_use));
@@ -22,7 +22,7 @@ pub fn models_kept_for_starving<'a>(state: &'a State, job: &'a Job) -> Vec<&'a s
             (is_short || is_reserving)
                 && priority::starving_at(state, starving) <= state.now()
                 && theirs.gpus() <= check.allowed
-                && limits::may_use(state, theirs, check.scope)
+                && limits::could_count_towards(state, theirs, check.scope)
                 && !limits::fits_without_models(state, theirs, &limited)
         };
         let is_counted = |owner: &&Association| check.covers(state, association, owner);

@@ -7,17 +7,17 @@ use neap_spec::units::Time;
 
 use super::request::Request;
 use super::share::{Share, preemption_order};
-use super::trial::{Baseline, Trial};
+use super::trial::{Baseline, PreemptionTrial};
 use super::{NODES_COMPARED, Plan};
-use crate::state::{NodeId, ReclaimLevel, State, Total, Victim};
+use crate::state::{NodeId, ReclaimLevel, State, UsageBasis, Victim};
 
 pub fn on_spare_room(state: &State, request: &Request, node: NodeId) -> Option<Plan> {
     let trial = trial_on(state, request, node);
     trial.fits().then(|| trial.into_plan())
 }
 
-fn trial_on<'a>(state: &'a State, request: &'a Request, node: NodeId) -> Trial<'a> {
-    let mut trial = Trial::new(state, request, Baseline::SpareOn(node), Total::Promised);
+fn trial_on<'a>(state: &'a State, request: &'a Request, node: NodeId) -> PreemptionTrial<'a> {
+    let mut trial = PreemptionTrial::new(state, request, Baseline::SpareOn(node), UsageBasis::Promised);
     trial.consider([node]);
     trial
 }

@@ -5,7 +5,7 @@ use neap_spec::states::Tier;
 use super::failing_nodes::avoided_nodes;
 use super::protected_models::models_kept_for_starving;
 use crate::limits;
-use crate::state::{Demand, Job, NodeId, ReclaimLevel, RunTime, State, Total};
+use crate::state::{Demand, Job, NodeId, ReclaimLevel, RunTime, State, UsageBasis};
 
 #[derive(Clone)]
 pub struct Request<'a> {
@@ -29,13 +29,13 @@ impl<'a> Request<'a> {
     }
 
     fn new(state: &State, job: &'a Job, demand: Demand, run_time: RunTime) -> Self {
-        let total = Total::holding(demand.tier);
+        let total = UsageBasis::holding(demand.tier);
         let request = Self { job, demand, run_time, avoided: Vec::new() }.within(state, total);
         Self { avoided: avoided_nodes(state, job, &request.demand), ..request }
     }
 
     /// Excludes each GPU model whose limit has no room for the whole job, so that no plan can exceed that limit.
-    pub fn within(self, state: &State, total: Total) -> Self {
+    pub fn within(self, state: &State, total: UsageBasis) -> Self {
         if limits::limited_models(state, self.job.association()).next().is_none() {
             return self;
         }

@@ -13,7 +13,7 @@ use super::ledger::Ledger;
 use super::request::Request;
 use super::room::{has_room, tasks_fitting};
 use crate::limits;
-use crate::state::{Demand, Job, NodeId, ReclaimLevel, Resources, State, TICK, Task, Total};
+use crate::state::{Demand, Job, NodeId, ReclaimLevel, Resources, State, TICK, Task, UsageBasis};
 
 /// The availability of a node on which the job could preempt everything in its way.
 pub const READY: Time = Time(0);
@@ -66,7 +66,7 @@ pub fn may_reserve_nodes(state: &State, demand: &Demand) -> bool {
 }
 
 pub fn hosts_left(state: &State, request: &Request) -> u64 {
-    Ledger::of_request(state, request, Total::holding(request.demand.tier)).hosts_left()
+    Ledger::of_request(state, request, UsageBasis::holding(request.demand.tier)).hosts_left()
 }
 
 /// Assigns the request's tasks to the nodes in order. `None` if they do not fit on `most_hosts` nodes.

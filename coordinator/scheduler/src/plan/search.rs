@@ -5,11 +5,11 @@ use neap_spec::states::Tier;
 use super::failing_nodes::suspect_nodes;
 use super::filters::{has_room_for, tasks_allowed};
 use super::request::Request;
-use super::trial::{Baseline, Trial};
+use super::trial::{Baseline, PreemptionTrial};
 use super::victims::{choose_training_victims, take_surplus};
 use super::{NODES_COMPARED, Plan};
 use crate::limits;
-use crate::state::{Job, NodeId, ReclaimLevel, State, Task, Total};
+use crate::state::{Job, NodeId, ReclaimLevel, State, Task, UsageBasis};
 
 /// Finds a plan for the request, avoiding suspect nodes if it can.
 ///
@@ -23,7 +23,7 @@ pub fn find(state: &State, request: &Request) -> Option<Plan> {
 
 fn find_on_any_model(state: &State, request: &Request) -> Option<Plan> {
     // Try first without the GPU models whose limits the association could meet only by preempting its own work.
-    let without_own_victims = request.clone().within(state, Total::Promised);
+    let without_own_victims = request.clone().within(state, UsageBasis::Promised);
     let is_narrower = without_own_victims.demand != request.demand;
     is_narrower
         .then(|| find_on_allowed_models(state, &without_own_victims))
@@ -36,7 +36,8 @@ fn find_on_allowed_models(state: &State, request: &Request) -> Option<Plan> {
     if !has_room_for(state, request, reach) {
         return None;
     }
-    let mut trial = Trial::new(state, request, Baseline::Level(ReclaimLevel::Unpromised), Total::Promised);
+    let mut trial =
+        PreemptionTrial::new(state, request, Baseline::Level(ReclaimLevel::Unpromised), UsageBasis::Promised);
     trial.consider(candidate_nodes(state, request, ReclaimLevel::Idle));
     trial.consider(candidate_nodes(state, request, ReclaimLevel::Unpromised));
     if !trial.fits() {
@@ -59,7 +60,8 @@ pub fn for_replacement(
 ) -> Option<Plan> {
     let mut request = Request::replica(state, job, Tier::Surplus);
     request.demand.shape.barred_models.extend(barred.iter().cloned());
-    let mut trial = Trial::new(state, &request, Baseline::Level(ReclaimLevel::Unpromised), Total::Promised);
+    let mut trial =
+        PreemptionTrial::new(state, &request, Baseline::Level(ReclaimLevel::Unpromised), UsageBasis::Promised);
     for level in [ReclaimLevel::Idle, ReclaimLevel::Unpromised] {
         trial.consider(candidate_nodes(state, &request, level).into_iter().filter(|&node| is_open(node)));
     }

@@ -7,10 +7,10 @@ use neap_spec::states::Tier;
 use super::Plan;
 use super::room::{fullness, tasks_fitting};
 use super::topology::best_connected;
-use super::trial::Trial;
+use super::trial::PreemptionTrial;
 use crate::state::{GpuSet, NodeId, ReclaimLevel, TICK};
 
-impl Trial<'_> {
+impl PreemptionTrial<'_> {
     pub fn into_plan(self) -> Plan {
         let mut nodes: Vec<NodeId> = self.capacities.keys().copied().collect();
         // Prefer nodes where the job can start without waiting, then the fullest, so that whole nodes stay free.

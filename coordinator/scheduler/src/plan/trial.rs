@@ -6,7 +6,7 @@ use super::filters::tasks_allowed;
 use super::ledger::Ledger;
 use super::request::Request;
 use super::room::tasks_fitting;
-use crate::state::{NodeId, ReclaimLevel, Resources, Sign, State, Total, Victim};
+use crate::state::{NodeId, ReclaimLevel, Resources, Sign, State, UsageBasis, Victim};
 
 /// The room that a trial has before it takes any victim.
 #[derive(Clone, Copy)]
@@ -16,7 +16,7 @@ pub enum Baseline {
     SpareOn(NodeId),
 }
 
-pub struct Trial<'a> {
+pub struct PreemptionTrial<'a> {
     pub(super) state: &'a State,
     pub(super) request: &'a Request<'a>,
     pub(super) ledger: Ledger<'a>,
@@ -27,8 +27,8 @@ pub struct Trial<'a> {
     freed: BTreeMap<NodeId, Resources>,
 }
 
-impl<'a> Trial<'a> {
-    pub fn new(state: &'a State, request: &'a Request<'a>, baseline: Baseline, total: Total) -> Self {
+impl<'a> PreemptionTrial<'a> {
+    pub fn new(state: &'a State, request: &'a Request<'a>, baseline: Baseline, total: UsageBasis) -> Self {
         let ledger = Ledger::of_request(state, request, total);
         Self {
             state,

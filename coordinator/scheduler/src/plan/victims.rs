@@ -11,14 +11,18 @@ use super::ledger::Ledger;
 use super::request::Request;
 use super::room::fullness;
 use super::share::reprieve_order;
-use super::trial::{Baseline, Trial};
+use super::trial::{Baseline, PreemptionTrial};
 use crate::limits;
-use crate::state::{NodeId, ReclaimLevel, Sign, State, Task, Total, Victim};
+use crate::state::{NodeId, ReclaimLevel, Sign, State, Task, UsageBasis, Victim};
 
 /// Chooses the preemptible jobs that must stop even if all surplus does. The most recently placed are taken first.
 pub fn choose_training_victims(state: &State, request: &Request, nodes: &[NodeId]) -> Option<Vec<Victim>> {
-    let mut trial =
-        Trial::new(state, request, Baseline::Level(ReclaimLevel::WithoutSurplus), Total::PromisedWithoutSurplus);
+    let mut trial = PreemptionTrial::new(
+        state,
+        request,
+        Baseline::Level(ReclaimLevel::WithoutSurplus),
+        UsageBasis::PromisedWithoutSurplus,
+    );
     trial.consider(nodes.iter().copied());
     // A job on a silent node may take any time to go, so it is the last resort.
     let by_silence = |is_silent| {
@@ -41,7 +45,7 @@ pub fn choose_training_victims(state: &State, request: &Request, nodes: &[NodeId
 pub fn take_surplus(
     state: &State,
     request: &Request,
-    trial: &mut Trial,
+    trial: &mut PreemptionTrial,
     nodes: Vec<NodeId>,
     may_take: impl Fn(&Task) -> bool,
 ) -> Option<()> {
@@ -59,7 +63,7 @@ pub fn take_surplus(
         (missing, fullness(state, node, request.demand.tier), cost)
     });
     let mut taken = BTreeSet::new();
-    let mut take = |trial: &mut Trial, tasks: &mut dyn Iterator<Item = TaskId>| {
+    let mut take = |trial: &mut PreemptionTrial, tasks: &mut dyn Iterator<Item = TaskId>| {
         tasks
             .filter(|&task| may_take(&state.tasks()[&task]) && taken.insert(task))
             .for_each(|task| trial.take(Victim::Surplus(task)));
@@ -97,7 +101,7 @@ pub fn excesses_from_protected_jobs(state: &State, request: &Request) -> Vec<Exc
     if state.policy().scheduling.min_run_time.is_zero() || !request.demand.is_non_preemptible() {
         return Vec::new();
     }
-    let mut ledger = Ledger::of_request(state, request, Total::PromisedWithoutSurplus);
+    let mut ledger = Ledger::of_request(state, request, UsageBasis::PromisedWithoutSurplus);
     possible_victims(state).for_each(|job| ledger.count(Victim::Training(job), Sign::Add));
     ledger.excesses(request)
 }

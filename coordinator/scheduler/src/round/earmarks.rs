@@ -10,7 +10,7 @@ use neap_spec::ids::JobId;
 use neap_spec::job::Association;
 
 use crate::limits::{self, Scope};
-use crate::state::{LaunchId, LimitUsage, NodeId, Sign, State, Task, Total};
+use crate::state::{LaunchId, LimitUsage, NodeId, Sign, State, Task, UsageBasis};
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Pool {
@@ -92,10 +92,10 @@ fn amount_of(amounts: &Amounts, pool: &Pool) -> u64 {
 fn needs(state: &State, id: LaunchId) -> Amounts {
     let launch = &state.launches()[&id];
     let job = &state.jobs()[&launch.job];
-    let occupied = &state.accounts()[job.association()][Total::Occupied];
+    let occupied = &state.accounts()[job.association()][UsageBasis::Occupied];
     let tasks: Vec<&Task> = state.tasks_in(launch).collect();
     let new_job = (job.placed_by == id).then_some(job.id);
-    amounts(state, &tasks, new_job.into_iter().collect(), |host| !occupied.hosts.contains_key(host))
+    amounts(state, &tasks, new_job.into_iter().collect(), |host| !occupied.tasks_by_job_and_node.contains_key(host))
 }
 
 fn amounts(
@@ -120,7 +120,7 @@ fn amounts(
             {
                 let mut usage = LimitUsage { jobs: jobs.contains(&job.id).into(), ..LimitUsage::default() };
                 tasks.iter().for_each(|task| limits::count_in(state, scope, &mut usage, task, Sign::Add));
-                usage.hosts.retain(|host, _| counts_host(host));
+                usage.tasks_by_job_and_node.retain(|host, _| counts_host(host));
                 add(Pool::Limit(association.clone(), OwnedScope::of(scope), limit), usage.used(limit));
             }
         }
@@ -137,7 +137,7 @@ fn unoccupied(state: &State, pool: &Pool) -> u64 {
             match limits::allowed(state, association, scope.scope(), *limit) {
                 // Work that has been placed may start, even if the limit has been lowered since.
                 Some(allowed) if state.accounts()[association].stopping_tasks > 0 => {
-                    allowed.max(used(Total::Promised)).saturating_sub(used(Total::Occupied))
+                    allowed.max(used(UsageBasis::Promised)).saturating_sub(used(UsageBasis::Occupied))
                 }
                 _ => u64::MAX,
             }

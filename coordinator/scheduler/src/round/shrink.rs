@@ -11,7 +11,7 @@ use super::placement::swap_for_less_busy;
 use crate::decider::Decider;
 use crate::limits::{self, LimitCheck};
 use crate::plan::{self, Ledger};
-use crate::state::{Event, Job, ReclaimLevel, Sign, Total, Victim};
+use crate::state::{Event, Job, ReclaimLevel, Sign, UsageBasis, Victim};
 
 /// Stops surplus beyond what the job wants now. Unready replicas go first, then those on the emptiest nodes, so that
 /// whole nodes come free.
@@ -60,7 +60,7 @@ pub fn shrink_to_limits(decider: &mut Decider, association: &Association) {
     let mut ledger = Ledger::of_association(state, association);
     // If other work exceeds a limit by itself, the best result is that no surplus adds to it.
     let floor = |each: LimitCheck| {
-        limits::limit_usage(state, association, each.scope, Total::PromisedWithoutSurplus).used(each.limit)
+        limits::limit_usage(state, association, each.scope, UsageBasis::PromisedWithoutSurplus).used(each.limit)
     };
     let ceilings: Vec<u64> = ledger.checks().map(|check| check.allowed.max(floor(check))).collect();
     let fits = |ledger: &Ledger| ledger.checks().zip(&ceilings).all(|(check, &most)| check.in_use <= most);

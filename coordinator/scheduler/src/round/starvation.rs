@@ -13,7 +13,7 @@ use neap_spec::job::Association;
 use neap_spec::units::Time;
 
 use crate::limits::{self, LimitCheck};
-use crate::state::{Demand, Job, QueuePosition, RunTime, State, Total};
+use crate::state::{Demand, Job, QueuePosition, RunTime, State, UsageBasis};
 use crate::{plan, priority};
 
 /// Identifies a limit of one association, or a quota that many share.
@@ -92,7 +92,7 @@ impl LimitReservations {
             return Vec::new();
         }
         let (association, demand) = (job.association(), job.demand());
-        let mut checks = limits::checks(state, association, &demand, Total::HoldingGuaranteed);
+        let mut checks = limits::checks(state, association, &demand, UsageBasis::HoldingGuaranteed);
         // A job that can run without the GPU models in question is steered away from them instead of being held.
         let kept = plan::models_kept_for_starving(state, job);
         let is_avoided =
@@ -129,7 +129,7 @@ impl LimitReservations {
 
 fn limits_to_reserve<'a>(state: &'a State, association: &'a Association) -> Vec<(&'a Job, Excess)> {
     let all_limits = |demand: &Demand| -> Vec<Excess> {
-        let checks = limits::checks(state, association, demand, Total::HoldingGuaranteed);
+        let checks = limits::checks(state, association, demand, UsageBasis::HoldingGuaranteed);
         checks.iter().filter(|check| check.needed > 0 && !check.is_over()).map(LimitCheck::as_excess).collect()
     };
     let (mut reserved, mut blockers) = (Vec::new(), None);
@@ -161,7 +161,7 @@ fn limits_to_reserve<'a>(state: &'a State, association: &'a Association) -> Vec<
 /// When a waiting job should have its reserved nodes and fit its limits. `None` if no end of training would help.
 pub fn estimate_release(state: &State, job: &Job) -> Option<ReleaseEstimate> {
     let (association, demand) = (job.association(), job.demand());
-    let mut checks = limits::checks(state, association, &demand, Total::holding(demand.tier));
+    let mut checks = limits::checks(state, association, &demand, UsageBasis::holding(demand.tier));
     let reservation = state.reservations().get(&job.id);
     let (mut release, mut horizon) = reservation.map(|each| (each.start, each.term.horizon)).unwrap_or_default();
     // Estimates can be wrong again and again. So a job that was let past an overdue one extends the horizon only after

@@ -14,7 +14,7 @@ use super::queue_heads::QueueHeads;
 use crate::decider::Decider;
 use crate::limits;
 use crate::plan::{self, Ledger, Plan, Request, Share};
-use crate::state::{Demand, Job, NodeId, QueuePosition, ReclaimLevel, State, Total};
+use crate::state::{Demand, Job, NodeId, QueuePosition, ReclaimLevel, State, UsageBasis};
 
 /// Why an inference job gets no further replica now.
 pub enum Obstacle {
@@ -85,7 +85,7 @@ pub fn waiting_shapes(state: &State, heads: &QueueHeads) -> Vec<Shape> {
 pub fn next_replica(state: &State, job: &Job, waiting: &[Shape]) -> Result<Plan, Obstacle> {
     let request = Request::replica(state, job, Tier::Surplus);
     let (shape, is_open) = (&request.demand.shape, |node: NodeId| !is_frozen(state, node, waiting));
-    let ledger = Ledger::of_request(state, &request, Total::Promised);
+    let ledger = Ledger::of_request(state, &request, UsageBasis::Promised);
     let mut excesses = ledger.excesses(&request);
     let (mut is_frozen, mut coming, mut spare_at) = (false, 0, Vec::new());
     let within_limits = excesses.is_empty();

@@ -19,7 +19,7 @@ pub enum Stage {
 
 /// The ways of adding up an association's work for comparison with its limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Total {
+pub enum UsageBasis {
     /// Work that cannot be preempted, until it is gone. Guaranteed training and minimums are held against this total.
     HoldingGuaranteed,
     /// All work but surplus replicas, until it is gone. Preemptible training is held against this total.
@@ -31,7 +31,7 @@ pub enum Total {
     Occupied,
 }
 
-impl Total {
+impl UsageBasis {
     pub const ALL: [Self; 5] = [
         Self::HoldingGuaranteed,
         Self::HoldingPreemptible,
@@ -65,25 +65,25 @@ impl Total {
 pub struct LimitUsage {
     pub jobs: u64,
     /// The number of tasks that each job has on each node. Every entry counts as one node towards `max_nodes`.
-    pub hosts: BTreeMap<(JobId, NodeId), u64>,
-    pub cores: u64,
-    pub gpus: u64,
+    pub tasks_by_job_and_node: BTreeMap<(JobId, NodeId), u64>,
+    /// For each limit, the sum of [`Limit::per_task`].
+    pub sums: [u64; Limit::ALL.len()],
 }
 
 impl LimitUsage {
     pub fn used(&self, limit: Limit) -> u64 {
         match limit {
             Limit::ActiveJobs | Limit::RunningJobs => self.jobs,
-            Limit::Nodes => self.hosts.len() as u64,
-            Limit::Cores => self.cores,
-            Limit::Gpus => self.gpus,
+            Limit::Nodes => self.tasks_by_job_and_node.len() as u64,
+            _ => self.sums[limit as usize],
         }
     }
 
     pub fn count_task(&mut self, task: &Task, sign: Sign) {
-        sign.apply_at(&mut self.hosts, &(task.job, task.node), 1);
-        sign.apply(&mut self.cores, task.resources.cores);
-        sign.apply(&mut self.gpus, task.resources.gpus.count().into());
+        sign.apply_at(&mut self.tasks_by_job_and_node, &(task.job, task.node), 1);
+        for (sum, limit) in self.sums.iter_mut().zip(Limit::ALL) {
+            sign.apply(sum, limit.per_task(task.size()));
+        }
     }
 }
 
@@ -92,10 +92,10 @@ impl LimitUsage {
 pub struct Account {
     /// The number of unfinished jobs. An array counts as its elements.
     pub active_jobs: u64,
-    /// The usage under each [`Total`].
+    /// The usage under each [`UsageBasis`].
     pub totals: [LimitUsage; 5],
     pub stopping_tasks: u64,
-    /// The GPUs of [`Total::Occupied`], by tier.
+    /// The GPUs of [`UsageBasis::Occupied`], by tier.
     pub gpus_by_tier: [u64; 4],
     pub usage: Usage,
     /// The jobs that have a [`Stage`].
@@ -106,17 +106,17 @@ pub struct Account {
     pub programs: RecentPrograms,
 }
 
-impl Index<Total> for Account {
+impl Index<UsageBasis> for Account {
     type Output = LimitUsage;
 
-    fn index(&self, total: Total) -> &LimitUsage {
+    fn index(&self, total: UsageBasis) -> &LimitUsage {
         &self.totals[total as usize]
     }
 }
 
 impl Account {
     pub(super) fn totals_counting(&mut self, tier: Tier, stage: Stage) -> impl Iterator<Item = &mut LimitUsage> {
-        let pairs = Total::ALL.into_iter().zip(&mut self.totals);
+        let pairs = UsageBasis::ALL.into_iter().zip(&mut self.totals);
         pairs.filter(move |(total, _)| total.counts(tier, stage)).map(|(_, usage)| usage)
     }
 }

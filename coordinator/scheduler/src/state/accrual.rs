@@ -6,7 +6,6 @@
 //! oldest jobs that the run overtook keep their age, or a user's own stream of jobs would starve them.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use neap_spec::ids::JobId;
 use neap_spec::job::Shape;
@@ -40,7 +39,7 @@ pub struct Backlog {
 
 impl Backlog {
     pub(super) fn replaces(&self, old: &Self) -> bool {
-        (old.gpus, &old.kind) == (self.gpus, &self.kind)
+        old.gpus == self.gpus && self.kind.includes(old.kind.tier, &old.kind.example)
     }
 }
 
@@ -48,20 +47,17 @@ impl Backlog {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct BacklogKind {
     tier: Tier,
-    has_gpus: bool,
-    gpu_model: Option<Arc<str>>,
-    constraint: Vec<String>,
+    /// The shape of any one of the jobs. Only its [`Shape::hardware_kind`] counts.
+    example: Shape,
 }
 
 impl BacklogKind {
     fn of(job: &Job) -> Self {
-        let Shape { gpus, gpu_model, constraint, .. } = job.spec.shape.clone();
-        Self { tier: job.tier(), has_gpus: gpus > 0, gpu_model, constraint }
+        Self { tier: job.tier(), example: job.spec.shape.clone() }
     }
 
     fn includes(&self, tier: Tier, shape: &Shape) -> bool {
-        (tier, shape.gpus > 0, &shape.gpu_model, &shape.constraint)
-            == (self.tier, self.has_gpus, &self.gpu_model, &self.constraint)
+        tier == self.tier && shape.hardware_kind() == self.example.hardware_kind()
     }
 }
 

@@ -26,7 +26,7 @@ mod usage;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use access::{Access, AccessEvent, AuditEvent, Token, Tokens};
-pub use account::{Account, LimitUsage, Stage, Total};
+pub use account::{Account, LimitUsage, Stage, UsageBasis};
 pub use accrual::Backlog;
 pub use class::{Demand, JobClass, QueuePosition, Subclass};
 pub use event::{AfterStop, Allocation, Event, Outcome, ServingEvent, Victim};

@@ -239,10 +239,10 @@ impl Node {
         {
             return Resources::default();
         }
-        if shape.accepts_any_model() {
+        if shape.accepts_any_gpu() {
             return room;
         }
-        Resources { gpus: room.gpus.common(self.gpus_where(|slot| shape.accepts(&slot.gpu.model))), ..room }
+        Resources { gpus: room.gpus.common(self.gpus_where(|slot| shape.accepts_gpu(slot.gpu.gpu_type()))), ..room }
     }
 
     /// How many tasks of a shape fit in `room` on this node.

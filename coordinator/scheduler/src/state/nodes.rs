@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
 use neap_spec::capability::Capabilities;
-use neap_spec::hardware::{GpuCondition, Hardware};
+use neap_spec::hardware::{GpuCondition, GpuType, Hardware};
 use neap_spec::ids::NodeName;
 use neap_spec::job::Shape;
 use neap_spec::labels::satisfies;
@@ -21,11 +21,20 @@ pub struct NodeId(usize);
 /// A node's free GPUs and cores, and its id.
 type RoomKey = (u32, u64, NodeId);
 
+/// The models and memory sizes of some GPUs, sorted.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct GpuTypes(Vec<(String, Option<u64>)>);
+
+impl GpuTypes {
+    fn iter(&self) -> impl ExactSizeIterator<Item = GpuType<'_>> {
+        self.0.iter().map(|(model, memory)| GpuType { model, memory: *memory })
+    }
+}
+
 /// The hardware and labels of a node. Nodes of one type are interchangeable when empty.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct NodeType {
-    /// The model of each GPU, sorted.
-    models: Vec<String>,
+    gpus: GpuTypes,
     pub cores: u32,
     pub memory: u64,
     pub labels: Vec<String>,
@@ -35,20 +44,20 @@ pub struct NodeType {
 impl NodeType {
     fn of(node: &Node) -> Self {
         let whole = node.present_gpus().filter(|gpu| gpu.condition != GpuCondition::Mig);
-        let mut models: Vec<String> = whole.map(|gpu| gpu.model.clone()).collect();
-        models.sort();
+        let mut gpus = GpuTypes(whole.map(|gpu| (gpu.model.clone(), gpu.memory)).collect());
+        gpus.0.sort();
         let Hardware { cores, memory, capabilities, .. } = node.hardware;
-        Self { models, cores, memory, labels: node.hardware.labels.clone(), capabilities }
+        Self { gpus, cores, memory, labels: node.hardware.labels.clone(), capabilities }
     }
 
-    pub fn models(&self) -> &[String] {
-        &self.models
+    pub fn gpus(&self) -> impl ExactSizeIterator<Item = GpuType<'_>> {
+        self.gpus.iter()
     }
 
     pub fn gpus_for(&self, shape: &Shape) -> usize {
-        match shape.accepts_any_model() {
-            true => self.models.len(),
-            false => self.models.iter().filter(|model| shape.accepts(model)).count(),
+        match shape.accepts_any_gpu() {
+            true => self.gpus().len(),
+            false => self.gpus().filter(|&gpu| shape.accepts_gpu(gpu)).count(),
         }
     }
 
@@ -73,10 +82,10 @@ pub struct Nodes {
     by_name: BTreeMap<NodeName, NodeId>,
     /// How many registered nodes there are of each type, including silent and drained ones.
     node_types: BTreeMap<NodeType, u64>,
-    /// For each distinct set of GPU models, the room of its nodes at every [`ReclaimLevel`].
-    rooms: BTreeMap<Vec<String>, [BTreeSet<RoomKey>; 5]>,
+    /// For each distinct set of GPU types, the room of its nodes at every [`ReclaimLevel`].
+    rooms: BTreeMap<GpuTypes, [BTreeSet<RoomKey>; 5]>,
     /// Each node's key in `rooms`.
-    families: Vec<Vec<String>>,
+    index_keys: Vec<GpuTypes>,
 }
 
 impl Index<NodeId> for Nodes {
@@ -108,16 +117,16 @@ impl Nodes {
 
     /// The nodes with room for one task, fullest first.
     pub fn fitting<'a>(&'a self, shape: &'a Shape, level: ReclaimLevel) -> impl Iterator<Item = NodeId> + 'a {
-        let suits = |models: &[String]| shape.gpus == 0 || models.iter().any(|model| shape.accepts(model));
+        let suits = |gpus: &GpuTypes| shape.gpus == 0 || gpus.iter().any(|gpu| shape.accepts_gpu(gpu));
         let large_enough = move |rooms: &'a BTreeSet<RoomKey>| {
             let most_gpus = rooms.last().map_or(0, |&(gpus, ..)| gpus);
             let with_cores = move |gpus| rooms.range((gpus, shape.cores.into(), NodeId(0))..(gpus + 1, 0, NodeId(0)));
             (shape.gpus..=most_gpus).flat_map(with_cores).peekable()
         };
-        let families = self.rooms.iter().filter(|(models, _)| suits(models));
-        let mut families: Vec<_> = families.map(|(_, rooms)| large_enough(&rooms[level as usize])).collect();
+        let groups = self.rooms.iter().filter(|(gpus, _)| suits(gpus));
+        let mut groups: Vec<_> = groups.map(|(_, rooms)| large_enough(&rooms[level as usize])).collect();
         let merged = std::iter::from_fn(move || {
-            let heads = families.iter_mut().filter_map(|family| Some((**family.peek()?, family)));
+            let heads = groups.iter_mut().filter_map(|group| Some((**group.peek()?, group)));
             heads.min_by_key(|&(key, _)| key)?.1.next()
         });
         merged.map(|&(.., id)| id).filter(move |&id| self[id].fits(shape, level))
@@ -140,7 +149,7 @@ impl Nodes {
     pub(super) fn register(&mut self, name: &NodeName, hardware: &Hardware) -> NodeId {
         let id = NodeId(self.nodes.len());
         self.nodes.push(Node::new(name.clone(), hardware.clone()));
-        self.families.push(Vec::new());
+        self.index_keys.push(GpuTypes::default());
         self.by_name.insert(name.clone(), id);
         self.account_for(id, Sign::Add);
         id
@@ -160,7 +169,7 @@ impl Nodes {
         let before = self.room_keys(id);
         change(&mut self.nodes[id.0]);
         let after = self.room_keys(id);
-        let rooms = self.rooms.get_mut(&self.families[id.0]).expect("every node is indexed");
+        let rooms = self.rooms.get_mut(&self.index_keys[id.0]).expect("every node is indexed");
         for (level, room) in rooms.iter_mut().enumerate().filter(|&(level, _)| before[level] != after[level]) {
             room.remove(&before[level]);
             room.insert(after[level]);
@@ -171,17 +180,17 @@ impl Nodes {
         let node_type = NodeType::of(&self[id]);
         let registered = (!self[id].removed).into();
         sign.apply_at(&mut self.node_types, &node_type, registered);
-        let mut family = node_type.models;
-        family.dedup();
+        let mut group = node_type.gpus;
+        group.0.dedup();
         let keys = self.room_keys(id);
-        let rooms = self.rooms.entry(family.clone()).or_default();
+        let rooms = self.rooms.entry(group.clone()).or_default();
         for (room, key) in rooms.iter_mut().zip(keys) {
             set_member(room, key, sign == Sign::Add);
         }
         if rooms[0].is_empty() {
-            self.rooms.remove(&family);
+            self.rooms.remove(&group);
         }
-        self.families[id.0] = family;
+        self.index_keys[id.0] = group;
     }
 
     fn room_keys(&self, id: NodeId) -> [RoomKey; 5] {
@@ -192,7 +201,7 @@ impl Nodes {
     pub fn with_indexes(mut nodes: Vec<Node>) -> Self {
         nodes.iter_mut().for_each(Node::recount_gpus);
         let by_name = nodes.iter().enumerate().map(|(id, node)| (node.name.clone(), NodeId(id))).collect();
-        let mut fresh = Self { families: vec![Vec::new(); nodes.len()], nodes, by_name, ..Self::default() };
+        let mut fresh = Self { index_keys: vec![GpuTypes::default(); nodes.len()], nodes, by_name, ..Self::default() };
         (0..fresh.nodes.len()).for_each(|id| fresh.account_for(NodeId(id), Sign::Add));
         fresh
     }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use neap_policy::TaskSize;
 use neap_spec::exit::{Exit, StopReason};
 use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::is_default;
@@ -50,6 +51,14 @@ pub struct Task {
 }
 
 impl Task {
+    pub fn size(&self) -> TaskSize {
+        TaskSize {
+            gpus: self.resources.gpus.count().into(),
+            cores: self.resources.cores,
+            memory: self.resources.memory,
+        }
+    }
+
     pub fn stage(&self) -> Option<Stage> {
         match self.phase {
             TaskPhase::Planned(_) => Some(Stage::Planned),

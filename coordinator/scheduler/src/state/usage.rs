@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
+use neap_policy::Limit;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{Account, State, Total};
+use super::{Account, State, UsageBasis};
 
 pub const DAY_MS: u64 = 86_400_000;
 /// How many days are kept separately. Earlier days are added up by month, so that the state grows slowly.
@@ -82,17 +83,20 @@ impl Account {
     /// The decayed GPU-seconds and core-seconds, including running work. The result does not depend on how often usage
     /// is charged.
     pub fn decayed_usage(&self, now: Time, half_life: Duration) -> (f64, f64) {
-        let (elapsed, running) = (now.since(self.usage.at).as_secs_f64(), &self[Total::Occupied]);
+        let (elapsed, running) = (now.since(self.usage.at).as_secs_f64(), &self[UsageBasis::Occupied]);
         let rate = LN_2 / half_life.as_secs_f64();
         let lost = if half_life.is_zero() { 0.0 } else { -(-rate * elapsed).exp_m1() };
         let seconds = if half_life.is_zero() { elapsed } else { lost / rate };
         let advanced = |before: f64, held: u64| before * (1.0 - lost) + held as f64 * seconds;
-        (advanced(self.usage.gpu_seconds, running.gpus), advanced(self.usage.core_seconds, running.cores))
+        (
+            advanced(self.usage.gpu_seconds, running.used(Limit::Gpus)),
+            advanced(self.usage.core_seconds, running.used(Limit::Cores)),
+        )
     }
 
     /// What running work has used since it was last charged, by day.
     pub fn uncharged_days(&self, now: Time) -> impl Iterator<Item = (u64, DailyUsage)> + use<> {
-        let (from, cores, gpus) = (self.usage.at.0, self[Total::Occupied].cores, self.gpus_by_tier);
+        let (from, cores, gpus) = (self.usage.at.0, self[UsageBasis::Occupied].used(Limit::Cores), self.gpus_by_tier);
         let to = if cores == 0 { from } else { now.0 };
         (from / DAY_MS..to.div_ceil(DAY_MS)).filter(move |_| from < to).map(move |day| {
             let time = to.min((day + 1) * DAY_MS) - from.max(day * DAY_MS);

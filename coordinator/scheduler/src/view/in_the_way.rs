@@ -9,14 +9,14 @@ use neap_spec::text::listed;
 use super::standing::soonest_nodes;
 use crate::limits;
 use crate::plan::{self, Request};
-use crate::state::{Job, State, Total};
+use crate::state::{Job, State, UsageBasis};
 
 const MAX_NAMED: usize = 5;
 
 /// Names the jobs that use the limits and quotas which hold this one.
 pub fn name_limit_users(state: &State, job: &Job) -> Option<String> {
     let (association, demand) = (job.association(), job.demand());
-    let mut checks = limits::checks(state, association, &demand, Total::holding(demand.tier));
+    let mut checks = limits::checks(state, association, &demand, UsageBasis::holding(demand.tier));
     let excesses = limits::excesses_among(state, &demand, &checks);
     checks.retain(|check| excesses.contains(&check.as_excess()));
     let counts = |other: &&Job| checks.iter().any(|check| limits::usage_by(state, check, association, other) > 0);

@@ -6,7 +6,7 @@ use neap_protocol::api::{Hold, JobDetail, JobView, RequestView, SizeView, TaskSt
 use neap_spec::array::Indices;
 use neap_spec::exit::LostOutput;
 use neap_spec::ids::{JobId, TaskId};
-use neap_spec::job::{ReplicaRange, Work};
+use neap_spec::job::ReplicaRange;
 use neap_spec::states::JobState;
 use neap_spec::units::{Time, format_duration};
 
@@ -46,7 +46,7 @@ pub fn job_view(state: &State, id: JobId) -> JobView {
         exit_code,
         endpoint: endpoint(state, job),
         message,
-        request: request_view(job, state.array_or_self(job)),
+        request: RequestView::new(&job.spec, &state.array_or_self(job).spec),
         submitted_at: job.submitted_at.wall.rfc3339(),
         started_at: job.started_at.map(|moment| moment.wall.rfc3339()),
         finished_at: job.finished_at.map(|moment| moment.wall.rfc3339()),
@@ -144,32 +144,5 @@ fn describe_outcome(job: &Job, outcome: &Outcome) -> (Option<i32>, Option<String
         ),
         Outcome::Cancelled => (None, None),
         Outcome::Unmet { message } => (None, Some(message.clone())),
-    }
-}
-
-fn request_view(job: &Job, array_or_job: &Job) -> RequestView {
-    let (nodes, preemptible, time_limit) = match job.spec.work {
-        Work::Training { nodes, preemptible, time_limit } => (Some(nodes), preemptible, time_limit),
-        Work::Inference(_) => (None, false, None),
-    };
-    let shape = &job.spec.shape;
-    RequestView {
-        gpus: shape.gpus,
-        cores: shape.cores,
-        memory_bytes: shape.memory,
-        gpu_model: shape.gpu_model.as_deref().map(str::to_owned),
-        grace: format_duration(job.spec.grace),
-        nodes,
-        time: time_limit.map(format_duration),
-        preemptible,
-        requeue: job.spec.lease.is_some(),
-        min_replicas: job.replica_range().map(|range| range.min),
-        max_replicas: job.replica_range().map(|range| range.max),
-        queue: job.spec.queue.as_deref().map(str::to_owned),
-        constraint: shape.constraint.clone(),
-        nice: job.spec.nice,
-        retries: job.spec.retries,
-        after: job.spec.after.clone(),
-        signal: array_or_job.spec.program.warning.as_ref().map(ToString::to_string),
     }
 }

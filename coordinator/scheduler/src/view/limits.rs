@@ -11,7 +11,7 @@ use neap_spec::text::counted;
 
 use crate::limits::{self, Scope};
 use crate::refusal::Refusal;
-use crate::state::{Account, State, Total};
+use crate::state::{Account, State, UsageBasis};
 
 /// The limits of every association that is in the policy or has an unfinished job, and of the default one of `user`.
 pub fn limits_view(state: &State, user: &str) -> LimitsView {
@@ -44,7 +44,7 @@ pub fn association_view(state: &State, association: &Association) -> Association
         let used = |total| limits::limit_usage(state, association, scope, total).used(limit);
         let used = match limit {
             Limit::ActiveJobs => state.accounts().get(association).map_or(0, |account| account.active_jobs),
-            _ => used(Total::Promised).max(used(Total::Occupied)),
+            _ => used(UsageBasis::Promised).max(used(UsageBasis::Occupied)),
         };
         Usage { used, limit: limits::allowed(state, association, scope, limit) }
     };
@@ -104,7 +104,7 @@ fn model_warnings(state: &State, policy: &Policy) -> Vec<String> {
     let own = policy.users.values().flatten().map(|membership| &membership.max_gpus_by_model);
     let tables = own.chain(policy.banks.values().map(|bank| &bank.gpu_quota_by_model));
     let texts: BTreeSet<&String> = tables.chain([&policy.default_gpus_by_model]).flat_map(|each| each.keys()).collect();
-    let models = || state.nodes().node_types().keys().flat_map(|node_type| node_type.models());
+    let models = || state.nodes().node_types().keys().flat_map(|node_type| node_type.gpus()).map(|gpu| gpu.model);
     let unknown =
         texts.into_iter().filter(|text| models().next().is_some() && !models().any(|each| is_model(each, text)));
     unknown.map(|text| format!("no GPU's model has the words {text:?}, so its limits bind nothing")).collect()

@@ -8,7 +8,7 @@ use neap_spec::units::Time;
 
 use crate::plan::{self, Request};
 use crate::priority::{self, FairShares};
-use crate::state::{Job, NodeId, QueuePosition, RunTime, State, Total};
+use crate::state::{Job, NodeId, QueuePosition, RunTime, State, UsageBasis};
 use crate::{limits, round};
 
 pub fn standing(state: &State, fair_shares: &FairShares, job: &Job) -> Standing {
@@ -69,7 +69,7 @@ pub fn soonest_nodes(state: &State, request: &Request) -> Option<(BTreeMap<NodeI
 /// When the limits that hold a job should have room for it.
 pub fn known_release(state: &State, job: &Job) -> Option<Time> {
     let demand = job.demand();
-    let checks = limits::checks(state, job.association(), &demand, Total::holding(demand.tier));
+    let checks = limits::checks(state, job.association(), &demand, UsageBasis::holding(demand.tier));
     unless_guessed(state, round::estimate_release(state, job)?.release, limits::jobs_counted(state, job, &checks))
 }
 

@@ -14,7 +14,7 @@ use super::standing::{expected_start, standing};
 use super::why_waiting::{over_limit, why_avoided, why_held, why_queued};
 use crate::plan::{Ledger, Request};
 use crate::round::{self, Context, Obstacle, QueueHeads};
-use crate::state::{AfterStop, Job, Phase, State, Task, TaskPhase, Total};
+use crate::state::{AfterStop, Job, Phase, State, Task, TaskPhase, UsageBasis};
 
 pub fn explain_finished(job: &JobView) -> Explanation {
     let message = match job.state {
@@ -108,7 +108,7 @@ fn why_this_size(state: &State, heads: &QueueHeads, job: &Job) -> Vec<Reason> {
     }
     if job.is_below_minimum() {
         let request = Request::replica(state, job, Tier::Minimum);
-        let excesses = Ledger::of_request(state, &request, Total::HoldingGuaranteed).excesses(&request);
+        let excesses = Ledger::of_request(state, &request, UsageBasis::HoldingGuaranteed).excesses(&request);
         reasons.extend(excesses.is_empty().then(|| why_queued(state, &request)).into_iter().flatten());
         reasons.extend(excesses.into_iter().map(|excess| over_limit(excess, "a replica")));
     } else if job.is_below_maximum() {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use neap_policy::Limit;
 use neap_spec::hardware::Hardware;
 use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::job::Association;
@@ -9,7 +10,7 @@ use neap_spec::states::Tier;
 
 use super::State;
 use crate::state::{
-    AfterStop, Job, Node, NodeId, Phase, ReclaimLevel, Reservation, Sign, Stage, Task, Total, set_member,
+    AfterStop, Job, Node, NodeId, Phase, ReclaimLevel, Reservation, Sign, Stage, Task, UsageBasis, set_member,
 };
 
 impl State {
@@ -200,7 +201,7 @@ impl State {
         }
         account.totals_counting(task.tier, stage).for_each(|usage| usage.count_task(task, sign));
         sign.apply(&mut account.stopping_tasks, (stage == Stage::Stopping).into());
-        if Total::HoldingGuaranteed.counts(task.tier, stage) {
+        if UsageBasis::HoldingGuaranteed.counts(task.tier, stage) {
             self.charge_quota(&association.bank, task.resources.gpus.count().into(), sign);
         }
         self.touched.accounts.insert(association);
@@ -210,7 +211,10 @@ impl State {
     /// Adds up the quotas again, after the tree of banks may have changed.
     pub(super) fn recount_quotas(&mut self) {
         self.quota_used.clear();
-        let running = self.accounts.iter().map(|(owner, account)| (owner, account[Total::HoldingGuaranteed].gpus));
+        let running = self
+            .accounts
+            .iter()
+            .map(|(owner, account)| (owner, account[UsageBasis::HoldingGuaranteed].used(Limit::Gpus)));
         let missing = self
             .index
             .below_minimum

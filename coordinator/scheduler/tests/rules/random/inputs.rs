@@ -96,7 +96,7 @@ pub fn set_policy(world: &mut World, random: &mut Rng) {
         if one_in(random, 8) {
             writeln!(text, "max_gpus_by_model.h100 = {}", random.u32(..6)).unwrap();
         }
-        for (limit, most) in Limit::ALL.into_iter().zip([20, 5, 5, 24, 12]) {
+        for (limit, most) in Limit::ALL.into_iter().zip([20, 5, 5, 24, 12].into_iter().chain(std::iter::repeat(20))) {
             if one_in(random, 3) {
                 writeln!(text, "{} = {}", limit.key(), random.u32(..=most)).unwrap();
             }

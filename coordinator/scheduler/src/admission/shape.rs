@@ -1,0 +1,49 @@
+//! The options that make a task's [`Shape`]: resolving them, giving them back, and updating them.
+
+use neap_spec::ids::check_label;
+use neap_spec::job::{Defaults, JobKind, Shape};
+use neap_spec::labels::parse_constraint;
+use neap_spec::request::JobRequest;
+
+use crate::state::State;
+
+pub fn resolve_shape(state: &State, request: &JobRequest) -> Result<Shape, String> {
+    let gpus = request.gpus.unwrap_or((request.kind == JobKind::Inference).into());
+    let cores = request.cores.unwrap_or(state.default_cores(gpus));
+    if cores == 0 {
+        return Err("a task needs at least 1 core; raise --cores, or leave it out".to_owned());
+    }
+    if let Some(model) = &request.gpu_model {
+        check_label("--gpu-model", model)?;
+        if gpus == 0 {
+            return Err("--gpu-model is given, but no GPU is asked for; add --gpus".to_owned());
+        }
+    }
+    let gpu_model = request.gpu_model.as_ref().map(|model| model.to_lowercase().into());
+    let constraint = request.constraint.as_deref().map(parse_constraint).transpose()?.unwrap_or_default();
+    Ok(Shape { gpus, cores, memory: request.memory_bytes.unwrap_or(0), gpu_model, constraint, ..Shape::default() })
+}
+
+/// The inverse of [`resolve_shape`]. It leaves out what came from the policy and the queue.
+pub fn shape_request(shape: &Shape, defaults: &Defaults) -> JobRequest {
+    let own_labels = shape.constraint.iter().filter(|label| !defaults.labels.contains(label));
+    JobRequest {
+        gpus: Some(shape.gpus),
+        cores: (!defaults.cores).then_some(shape.cores),
+        memory_bytes: Some(shape.memory).filter(|&bytes| bytes > 0),
+        gpu_model: shape.gpu_model.as_deref().map(str::to_owned),
+        constraint: own_labels.cloned().reduce(|labels, label| format!("{labels},{label}")),
+        ..JobRequest::default()
+    }
+}
+
+/// A job's shape after an update. Its labels stay as they are.
+pub fn updated_shape(state: &State, old: &Shape, defaults: &Defaults, asked: &JobRequest) -> Result<Shape, String> {
+    let (gpus, mut current) = (asked.gpus.unwrap_or(old.gpus), shape_request(old, defaults));
+    // Default cores are worked out again for a new number of GPUs, but not for a new policy.
+    current.cores = current.cores.or((gpus == old.gpus).then_some(old.cores));
+    // The options that choose GPUs go with the last GPU.
+    current.gpu_model.take_if(|_| gpus == 0);
+    current.constraint = None;
+    Ok(Shape { constraint: old.constraint.clone(), ..resolve_shape(state, &asked.clone().merge(current))? })
+}
