@@ -2,6 +2,7 @@
 
 mod dates;
 mod formulas;
+mod free_text;
 mod header;
 mod numbers;
 mod records;
@@ -26,8 +27,6 @@ pub(crate) struct Sheet {
     headings: StringRecord,
     /// The columns that are read.
     columns: Vec<Column>,
-    /// The column that a row's extra cells belong to. Without one, such a row is refused.
-    overflow_column: Option<usize>,
     /// The lines above the header.
     titles: Vec<Record>,
     /// The header, if there is one, and all that follows it.
@@ -59,20 +58,6 @@ impl Sheet {
             Some(Column { name, index, ..Column::default() })
         };
         self.columns = self.headings.iter().enumerate().filter_map(column).collect();
-        self
-    }
-
-    /// Allows an unquoted `|` in the cells of these columns, which must not be among those that are read.
-    ///
-    /// It has no effect if a column that is read lies between two of them, since its cell could then not be found.
-    pub fn with_free_text(mut self, names: &[&str]) -> Self {
-        let is_free = |&index: &usize| names.iter().any(|name| same_heading(name, &self.headings[index]));
-        let free: Vec<usize> = (0..self.headings.len()).filter(is_free).collect();
-        if let (PIPE, Some(&first), Some(&last)) = (self.delimiter, free.first(), free.last())
-            && !self.columns.iter().any(|column| (first..last).contains(&column.index))
-        {
-            self.overflow_column = Some(first);
-        }
         self
     }
 
@@ -123,17 +108,10 @@ impl Sheet {
         self.headings.len() - self.headings.iter().rev().take_while(|heading| heading.is_empty()).count()
     }
 
-    /// The cell of a column. Extra cells shift all the columns after the overflow column.
-    fn cell<'a>(&self, record: &'a Record, column: &Column) -> &'a str {
-        let is_shifted = self.overflow_column.is_some_and(|overflow| column.index > overflow);
-        let shift = if is_shifted { record.cells.len().saturating_sub(self.headings.len()) } else { 0 };
-        record.cells.get(column.index + shift).unwrap_or_default()
-    }
-
     fn check_header(&self) -> Result<(), Problem> {
         for column in &self.columns {
             if let Some(first) = self.column(column.name).filter(|first| first.index != column.index)
-                && self.data_records().any(|record| self.cell(record, first) != self.cell(record, column))
+                && self.data_records().any(|record| record.cell(first.index) != record.cell(column.index))
             {
                 let message =
                     format!("two columns are headed `{}`, and they differ; remove or rename one", column.name);
@@ -148,8 +126,7 @@ impl Sheet {
 
     fn check_cells(&self, record: &Record, is_padded: bool) -> Result<(), String> {
         let (length, width, delimiter) = (record.cells.len(), self.width(), char::from(self.delimiter));
-        let allows_extra =
-            self.overflow_column.is_some() || is_padded && record.cells.iter().skip(width).all(str::is_empty);
+        let allows_extra = is_padded && record.cells.iter().skip(width).all(str::is_empty);
         let cause = if record.has_stray_quote {
             "has a quote that does not enclose a whole cell; close or remove it, and put no space before it".to_owned()
         } else if length >= width && (length <= self.headings.len() || allows_extra) {
@@ -169,7 +146,7 @@ impl Sheet {
 
     /// The value that `evidence` gives for a column's cells, if it gives one for some and never a different one.
     fn consensus<T: PartialEq>(&self, column: &Column, evidence: fn(&str) -> Option<T>) -> Option<T> {
-        let mut values = self.records.iter().filter_map(|record| evidence(self.cell(record, column)));
+        let mut values = self.records.iter().filter_map(|record| evidence(record.cell(column.index)));
         values.next().filter(|first| values.all(|other| other == *first))
     }
 }

@@ -16,6 +16,11 @@ pub struct Record {
 }
 
 impl Record {
+    /// The cell is empty if the row is too short.
+    pub fn cell(&self, index: usize) -> &str {
+        self.cells.get(index).unwrap_or_default()
+    }
+
     pub fn filled_cells(&self) -> impl Iterator<Item = &str> {
         self.cells.iter().filter(|cell| !cell.is_empty())
     }

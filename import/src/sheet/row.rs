@@ -24,7 +24,7 @@ impl Row<'_> {
     }
 
     pub fn text(&self, column: &str) -> &str {
-        self.sheet.column(column).map_or("", |column| self.sheet.cell(self.record, column))
+        self.sheet.column(column).map_or("", |column| self.record.cell(column.index))
     }
 
     /// Whether the cell is one of `words`, in any letter case.

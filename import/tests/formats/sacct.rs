@@ -30,7 +30,7 @@ fn jobs_are_read_and_steps_are_not() {
 }
 
 #[test]
-fn a_job_name_may_hold_pipes_and_quotes() {
+fn a_job_name_may_hold_anything() {
     let odd = SAMPLE.replace("train", "\"a|b").replace("sweep", "c\"").replace("wait", "x||y");
     for text in [odd.replace('\n', "|\n"), odd, SAMPLE.replace("7.batch", "7")] {
         assert_eq!(trace::parse(&text), trace::parse(SAMPLE), "{text}");
@@ -78,18 +78,18 @@ fn each_run_is_a_job_and_the_rest_is_accounted_for() {
 
 #[test]
 fn too_few_columns_get_the_command_to_run() {
-    let default_columns = "JobID|JobName|Partition|Account|AllocCPUS|State|ExitCode\n1|a|gpu|ml|1|COMPLETED|0:0";
-    assert_refused(default_columns, 1, "lacks Submit, ElapsedRaw, AllocTRES; run: TZ=UTC sacct --allusers");
-    assert_refused(&default_columns.replace('|', "   "), 1, "--parsable2");
+    let usual = "JobID|JobName|Partition|Account|AllocCPUS|State|ExitCode\n1|a|gpu|ml|1|COMPLETED|0:0";
+    assert_refused(usual, 1, "lacks Submit, ElapsedRaw, AllocTRES; run: TZ=UTC sacct --allusers");
+    assert_refused(&usual.replace('|', "   "), 1, "--parsable2");
 }
 
 #[test]
-fn a_command_with_pipes_or_line_breaks_is_never_misread() {
-    let columns = ["JobID", "User", "JobName", "Submit", "End", "Elapsed", "State", "AllocTRES"];
+fn a_command_may_have_pipes_and_line_breaks_wherever_its_column_is() {
+    let columns = ["JobID", "User", "JobName", "Submit", "End", "Elapsed", "State", "AllocTRES", "End"];
     let history = |at: usize, command: &str| {
         let row = |id: u32, command: &str| {
             let end = format!("2026-03-0{id}T10:00:00");
-            let cells = format!("{id}|al|fit|2026-03-0{id}T09:00:00|{end}|01:00:00|COMPLETED|gres/gpu={id}");
+            let cells = format!("{id}|al|fit|2026-03-0{id}T09:00:00|{end}|01:00:00|COMPLETED|gres/gpu={id}|{end}");
             let mut cells: Vec<&str> = cells.split('|').collect();
             cells.insert(at, command);
             cells.join("|")
@@ -102,23 +102,16 @@ fn a_command_with_pipes_or_line_breaks_is_never_misread() {
         expected.iter().map(|job| (job.gpus, job.duration)).collect::<Vec<_>>(),
         [(1, 3600), (2, 3600), (3, 3600)]
     );
-    // Only next to JobName is it clear which cells the extra ones shift.
-    for at in [2, 3] {
-        assert_eq!(jobs(&history(at, "a 2>&1 | tee b")), expected);
-    }
-    for at in 4..=columns.len() {
-        assert_refused(&history(at, "a 2>&1 | tee b"), 2, "SubmitLine");
-    }
-    for command in ["sh -c cd x\n\npython a.py\n", "a || b\nc | d", "a \\\n2>&1 | b"] {
+    for command in ["sh -c cd x\n\npython a.py\n", "a 2>&1 | tee b", "a || b\nc | d", "a \\\n2>&1 | b"] {
         for at in 2..=columns.len() {
-            let problems = trace::parse(&history(at, command)).unwrap_err();
-            assert!(problems.iter().any(|problem| problem.message.contains("a line break")), "{problems:?}");
+            let read = trace::parse(&history(at, command)).map(|trace| trace.jobs);
+            assert_eq!(read.as_ref(), Ok(&expected), "{}", history(at, command));
         }
     }
 }
 
 #[test]
-fn a_truncated_row_is_refused_at_its_line() {
+fn a_row_that_was_cut_short_takes_no_other_with_it() {
     let header = "JobID|Submit|Elapsed|State|SubmitLine|AllocTRES";
     assert_refused(&format!("{header}\n1|0|5|FAILED|sbatch\n2|0|5|FAILED|sbatch|gres/gpu=2"), 2, "5 cells for 6");
     assert_refused(&format!("{header}\n1|0|5|FAILED|sbatch\n2|0"), 2, "5 cells for 6");
