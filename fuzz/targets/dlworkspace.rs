@@ -8,7 +8,7 @@ use params::Params;
 
 libfuzzer_sys::fuzz_target!(|body: &[u8]| {
     let params = serde_json::from_slice(body).map_or_else(|_| Params::from_forms(None, body), Params);
-    if let Err(refusal) = params.submission() {
+    if let Err(refusal) = params.request() {
         assert!(!refusal.contains(char::is_control), "{refusal:?}");
     }
 });
