@@ -10,6 +10,9 @@ export class ApiError extends Error {
   }
 }
 
+/** The connection failed or timed out, as it does during a restart. */
+export class NoAnswer extends Error {}
+
 /** Moves a token from the address bar to local storage. Unlike a cookie, it is sent only where this page sends it. */
 export function takeToken() {
   const token = new URLSearchParams(location.hash.slice(1)).get("token");
@@ -23,10 +26,18 @@ export function forgetToken() {
   localStorage.removeItem(TOKEN);
 }
 
+/** @param {unknown} cause @returns {never} */
+function noAnswer(cause) {
+  throw new NoAnswer("the coordinator does not answer", { cause });
+}
+
 /** @param {string} path @param {RequestInit} [options] @returns {Promise<Response>} */
 export async function callApi(path, options = {}) {
   const headers = { authorization: `Bearer ${localStorage.getItem(TOKEN) ?? ""}` };
-  const reply = await fetch(`v1/${path}`, { headers, signal: AbortSignal.timeout(25_000), ...options });
+  const signal = AbortSignal.timeout(25_000);
+  const reply = await fetch(`v1/${path}`, { headers, signal, ...options }).catch(noAnswer);
+  // The connection can also fail in the body, so wait for all of it here.
+  await reply.clone().arrayBuffer().catch(noAnswer);
   if (!reply.ok) {
     const body = await reply.json().catch(() => ({}));
     throw new ApiError(reply.status, body.error ?? `the server answered ${reply.status}`);
@@ -44,7 +55,12 @@ export function post(path, body) {
   return callApi(path, { method: "POST", body: JSON.stringify(body) });
 }
 
+/** Any other error is a fault of this page. @param {unknown} error @returns {error is ApiError | NoAnswer} */
+export function isExpected(error) {
+  return error instanceof ApiError || error instanceof NoAnswer;
+}
+
 /** @param {unknown} error @returns {string} */
 export function describe(error) {
-  return error instanceof ApiError ? error.message : "the coordinator does not answer";
+  return isExpected(error) ? error.message : "it met a script error, which the browser's console shows";
 }

@@ -1,7 +1,7 @@
 // Chooses the page by the address, and refreshes it every second.
 
 /** @import { View } from "./types.js" */
-import { ApiError, callApi, describe, forgetToken, get, takeToken } from "./api.js";
+import { ApiError, callApi, describe, forgetToken, get, isExpected, takeToken } from "./api.js";
 import { h, section } from "./dom.js";
 import { jobPage } from "./job.js";
 import { jobsPage, waitingJobs } from "./jobs.js";
@@ -71,7 +71,7 @@ async function open() {
       const text = isUnknown ? describe(error) : `This page is not up to date: ${describe(error)}. Still trying.`;
       if (find("#trouble").textContent !== text) find("#trouble").textContent = text;
       find("#trouble").hidden = false;
-      if (!(error instanceof ApiError)) console.error(error);
+      if (!isExpected(error)) console.error(error);
     }
     await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
   }

@@ -145,6 +145,18 @@ def test_a_visitor_without_a_live_token_sees_nothing(cluster, visit):
         expect_gpus(page, free=0)
 
 
+def test_a_stopped_coordinator_is_reported_and_is_no_script_error(cluster, visit):
+    cluster.neap("submit -g 1 -- sh -c", "echo last words; exec sleep 600")
+    overview, job = visit(cluster.neap("dashboard")), visit(cluster.neap("dashboard"))
+    expect_gpus(overview, guaranteed=1)
+    job.locator(".map .gpu.guaranteed").click()
+    expect(job.get_by_role("region", name="Output")).to_contain_text("last words")
+    cluster.up.terminate()
+    cluster.up.wait()
+    for page in overview, job:
+        expect(page.get_by_text("This page is not up to date: the coordinator does not answer")).to_be_visible()
+
+
 def test_hostile_names_and_output_stay_text(cluster, visit):
     name = "<script>alert(1)</script><img src=x>"
     output = r"\033[31mred\033[0m \033]0;title\007 \377\376 <b>bold</b>\n10%%\r99%%\n"
