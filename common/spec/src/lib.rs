@@ -25,3 +25,8 @@ pub mod warning;
 pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
+
+/// `None` for zero, false or empty.
+pub fn nonzero<T: Default + PartialEq>(value: T) -> Option<T> {
+    Some(value).filter(|value| !is_default(value))
+}

@@ -25,7 +25,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::environment::{self, Choices, Setting, Variables};
 use crate::ids::JobId;
-use crate::job::JobKind;
+use crate::job::{JobKind, ReplicaRange};
 use crate::program::Window;
 use crate::text::OsText;
 
@@ -180,6 +180,25 @@ options! {
     }
 }
 
+impl RangeRequest {
+    /// Each end comes whole from `self` if it is given there, in either unit, and otherwise from `base`.
+    pub fn merge(self, mut base: Self) -> Self {
+        if self.min_gpu.or(self.min_replicas).is_some() {
+            (base.min_gpu, base.min_replicas) = (None, None);
+        }
+        if self.max_gpu.or(self.max_replicas).is_some() {
+            (base.max_gpu, base.max_replicas) = (None, None);
+        }
+        self.or(base)
+    }
+}
+
+impl From<ReplicaRange> for RangeRequest {
+    fn from(range: ReplicaRange) -> Self {
+        Self { min_replicas: Some(range.min), max_replicas: Some(range.max), ..Self::default() }
+    }
+}
+
 options! {
     /// How an inference job is served. In an update, an empty `ready` or a `target_concurrency` of 0 turns it off.
     #[serde(deny_unknown_fields)]
@@ -278,13 +297,7 @@ impl JobRequest {
         if !(self.after.is_empty() && self.after_any.is_empty() && self.after_failure.is_empty()) {
             (base.after, base.after_any, base.after_failure) = Default::default();
         }
-        if self.range.min_gpu.or(self.range.min_replicas).is_some() {
-            (base.range.min_gpu, base.range.min_replicas) = (None, None);
-        }
-        if self.range.max_gpu.or(self.range.max_replicas).is_some() {
-            (base.range.max_gpu, base.range.max_replicas) = (None, None);
-        }
-        self.range = self.range.or(base.range);
+        self.range = self.range.merge(base.range);
         self.serving = self.serving.or(base.serving.clone());
         self.or(base)
     }

@@ -1,15 +1,15 @@
-//! A job's own request, as `neap rerun` and `neap update` start from it and the archive stores it.
+//! A job's own request, as `neap rerun` starts from it and the archive stores it.
 
 use neap_protocol::api::{JobDetail, Rerun};
 use neap_spec::array::Array;
 use neap_spec::environment::{self, Choices};
 use neap_spec::ids::JobId;
-use neap_spec::is_default;
 use neap_spec::job::{JobKind, Work};
 use neap_spec::program::Program;
 use neap_spec::request::{JobRequest, Purpose, RangeRequest, ServingRequest};
 use neap_spec::states::JobState;
 use neap_spec::units::format_duration;
+use neap_spec::{is_default, nonzero};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::program::check_choices;
@@ -104,16 +104,9 @@ pub fn request_of(state: &State, id: JobId) -> JobRequest {
                 target_concurrency: serving.target_concurrency,
                 cooldown: serving.target_concurrency.map(|_| format_duration(serving.cooldown)),
             };
-            let (min_replicas, max_replicas) = (Some(range.min), Some(range.max));
-            let range = RangeRequest { min_replicas, max_replicas, ..RangeRequest::default() };
-            JobRequest { kind: JobKind::Inference, range, serving, ..common }
+            JobRequest { kind: JobKind::Inference, range: range.into(), serving, ..common }
         }
     }
-}
-
-/// `None` for zero, false or empty.
-fn nonzero<T: Default + PartialEq>(value: T) -> Option<T> {
-    Some(value).filter(|value| !is_default(value))
 }
 
 /// For a request from release 3afa9a4, takes cores that equal today's default to be a default.

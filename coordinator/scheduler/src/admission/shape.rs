@@ -3,6 +3,7 @@
 use neap_spec::ids::check_label;
 use neap_spec::job::{Defaults, JobKind, Shape};
 use neap_spec::labels::parse_constraint;
+use neap_spec::nonzero;
 use neap_spec::request::JobRequest;
 
 use crate::state::State;
@@ -30,7 +31,7 @@ pub fn shape_request(shape: &Shape, defaults: &Defaults) -> JobRequest {
     JobRequest {
         gpus: Some(shape.gpus),
         cores: (!defaults.cores).then_some(shape.cores),
-        memory_bytes: Some(shape.memory).filter(|&bytes| bytes > 0),
+        memory_bytes: nonzero(shape.memory),
         gpu_model: shape.gpu_model.as_deref().map(str::to_owned),
         constraint: own_labels.cloned().reduce(|labels, label| format!("{labels},{label}")),
         ..JobRequest::default()

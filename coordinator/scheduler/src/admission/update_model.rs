@@ -7,22 +7,21 @@ use neap_protocol::api::{Forecast, Update};
 use neap_spec::capability::Capabilities;
 use neap_spec::environment::{self, Choices};
 use neap_spec::ids::JobId;
-use neap_spec::job::{JobSpec, Work};
+use neap_spec::job::{JobSpec, ReplicaRange, Shape, Work};
 use neap_spec::program::Program;
-use neap_spec::request::{JobRequest, Purpose, RangeRequest};
+use neap_spec::request::{Purpose, RangeRequest};
 use neap_spec::serving::Serving;
 use neap_spec::states::Tier;
 
 use super::changes::{check_is_live_model, check_resize};
 use super::program::{check_choices, check_program};
-use super::rerun::request_of;
 use super::resolve::{resolve_range, within_max_grace};
 use super::serving::resolve_serving;
 use super::shape::updated_shape;
 use crate::decider::Decider;
 use crate::refusal::Refusal;
 use crate::round::{self, QueueHeads, ReplacingJobs};
-use crate::state::{Event, ModelVersion, Phase, ServingEvent, State};
+use crate::state::{Event, Job, ModelVersion, Phase, ServingEvent, State};
 
 pub fn update(decider: &mut Decider, replacing: &mut ReplacingJobs, job: JobId, asked: &Update) -> Result<(), Refusal> {
     let (spec, candidate) = updated(decider.state(), job, asked)?;
@@ -83,9 +82,8 @@ fn updated(state: &State, id: JobId, update: &Update) -> Result<(JobSpec, Option
     defaults.grace &= asked.grace.is_none();
     defaults.drain &= asked.serving.drain.is_none();
 
-    let merged = asked.clone().merge(request_of(state, id));
     let mut shape = updated_shape(state, &job.spec.shape, &defaults, asked).map_err(Refusal::Invalid)?;
-    let work = Work::Inference(resolve_range(merged.range, &shape).map_err(Refusal::Invalid)?);
+    let work = Work::Inference(updated_range(job, asked.range, &shape)?);
     let grace = within_max_grace(state, "--grace", asked.grace.as_deref(), job.spec.grace)?;
 
     // An update during a rollout builds on that rollout's version.
@@ -99,7 +97,7 @@ fn updated(state: &State, id: JobId, update: &Update) -> Result<(JobSpec, Option
     check_program(&next.program).map_err(Refusal::Invalid)?;
     // Either version may be started during the rollout.
     shape.capabilities = Capabilities::required_by(&job.spec.program) | Capabilities::required_by(&next.program);
-    let nice = merged.nice.unwrap_or(0);
+    let nice = asked.nice.unwrap_or(job.spec.nice);
     let (serving, defaults) = (serving.into(), Some(defaults));
     let spec = JobSpec { shape, work, grace, serving, nice, defaults, ..job.spec.clone() };
     check_resize(state, id, &spec)?;
@@ -108,6 +106,11 @@ fn updated(state: &State, id: JobId, update: &Update) -> Result<(JobSpec, Option
     let is_restart = asked.command.is_some() || asked.given().next().is_none() && update.caller.is_none();
     let is_new = is_restart || (&next.program, &next.probe) != (program, probe);
     Ok((spec, is_new.then_some(next)))
+}
+
+fn updated_range(job: &Job, asked: RangeRequest, shape: &Shape) -> Result<ReplicaRange, Refusal> {
+    let current = job.replica_range().map(RangeRequest::from).unwrap_or_default();
+    resolve_range(asked.merge(current), shape).map_err(Refusal::Invalid)
 }
 
 /// The variables and directory that the job chose are kept. The inherited ones are renewed only with a new command.
@@ -155,8 +158,7 @@ pub fn scale(
 ) -> Result<(), Refusal> {
     let job = &decider.state().jobs()[&id];
     check_is_live_model(decider.state(), id, "scale")?;
-    let merged = JobRequest { range: asked, ..JobRequest::default() }.merge(request_of(decider.state(), id));
-    let range = resolve_range(merged.range, &job.spec.shape).map_err(Refusal::Invalid)?;
+    let range = updated_range(job, asked, &job.spec.shape)?;
     check_resize(decider.state(), id, &JobSpec { work: Work::Inference(range), ..job.spec.clone() })?;
     if Some(range) != job.replica_range() {
         decider.emit(Event::Rescaled { job: id, range });
