@@ -1,5 +1,6 @@
 //! A job as the scheduler accepted it.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,13 +12,14 @@ use crate::array::{Array, Element};
 use crate::capability::Capabilities;
 use crate::gpu_model::is_model;
 use crate::hardware::GpuType;
-use crate::ids::JobId;
+use crate::ids::{JobId, NodeName};
 use crate::is_default;
 use crate::lazy_box::LazyBox;
 use crate::program::Program;
+use crate::request::Totals;
 use crate::serving::Serving;
 use crate::text::counted;
-use crate::units::format_size;
+use crate::units::{Time, format_size};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -48,17 +50,71 @@ pub struct Shape {
     /// The capabilities that the node's agent must have.
     #[serde(default, skip_serializing_if = "is_default")]
     pub capabilities: Capabilities,
+    /// Whether each task takes its whole node. The amounts are then the least that the node must have.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub exclusive: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node_lists: Option<Arc<NodeLists>>,
+    /// The largest whole node that the job's limits have room for. It is set only during placement.
+    #[serde(skip)]
+    pub largest_node: Option<Box<NodeSize>>,
     /// The GPU models to avoid because their limits are used up. It is set only during placement.
     #[serde(skip)]
     pub barred_models: Vec<String>,
 }
 
-// Two of these methods name every field, so that the compiler asks about a new one.
+/// The nodes that a job asks for by name.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct NodeLists {
+    /// The nodes that must all be among the job's.
+    pub required: BTreeSet<NodeName>,
+    pub excluded: BTreeSet<NodeName>,
+    /// Whether the job needs no other nodes than the required ones.
+    pub is_complete: bool,
+}
+
+/// The amounts of a whole node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct NodeSize {
+    pub gpus: u64,
+    pub cores: u64,
+    pub memory: u64,
+}
+
+impl NodeSize {
+    /// The larger of each amount.
+    pub fn covering(self, other: Self) -> Self {
+        Self {
+            gpus: self.gpus.max(other.gpus),
+            cores: self.cores.max(other.cores),
+            memory: self.memory.max(other.memory),
+        }
+    }
+}
+
 impl Shape {
+    pub fn required_nodes(&self) -> impl Iterator<Item = &NodeName> {
+        self.node_lists.iter().flat_map(|lists| &lists.required)
+    }
+
+    pub fn excluded_nodes(&self) -> impl Iterator<Item = &NodeName> {
+        self.node_lists.iter().flat_map(|lists| &lists.excluded)
+    }
+
+    pub fn requires_node(&self, node: &NodeName) -> bool {
+        self.node_lists.as_ref().is_some_and(|lists| lists.required.contains(node))
+    }
+
+    pub fn accepts_node(&self, node: &NodeName) -> bool {
+        self.node_lists.as_ref().is_none_or(|lists| match lists.is_complete {
+            true => lists.required.contains(node),
+            false => !lists.excluded.contains(node),
+        })
+    }
+
     /// Whether [`Self::accepts_gpu`] is true of every GPU.
     pub fn accepts_any_gpu(&self) -> bool {
-        let Self { gpu_model, barred_models, gpus: _, cores: _, memory: _, constraint: _, capabilities: _ } = self;
-        gpu_model.is_none() && barred_models.is_empty()
+        self.gpu_model.is_none() && self.barred_models.is_empty()
     }
 
     pub fn accepts_gpu(&self, gpu: GpuType) -> bool {
@@ -68,8 +124,21 @@ impl Shape {
 
     /// The kind of hardware that the shape needs, whatever the amounts. Jobs that differ in it wait for different nodes.
     pub fn hardware_kind(&self) -> impl PartialEq + use<'_> {
-        let Self { gpus, gpu_model, constraint, cores: _, memory: _, capabilities: _, barred_models: _ } = self;
-        (*gpus > 0, gpu_model, constraint)
+        // Every field is named, so that the compiler asks about a new one.
+        let Self {
+            gpus,
+            gpu_model,
+            constraint,
+            node_lists,
+            cores: _,
+            memory: _,
+            exclusive: _,
+            capabilities: _,
+            largest_node: _,
+            barred_models: _,
+        } = self;
+        let only_nodes = node_lists.as_ref().filter(|lists| lists.is_complete).map(|lists| &lists.required);
+        (*gpus > 0, gpu_model, constraint, only_nodes)
     }
 }
 
@@ -132,6 +201,11 @@ pub struct JobSpec {
     pub retries: u32,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub after: Vec<Dependency>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub timing: LazyBox<Timing>,
+    /// Set if admission worked out the job's nodes and shape from totals.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sizing: Option<Arc<Sizing>>,
     /// Set for an array, which is a job that never runs itself. It holds the program, and its elements' are empty.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub array: Option<Arc<Array>>,
@@ -142,6 +216,33 @@ pub struct JobSpec {
     pub defaults: Option<Defaults>,
 }
 
+/// The options that say when a training job runs, other than its dependencies.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Timing {
+    /// The earliest start, by the wall clock.
+    pub begin: Option<Time>,
+    /// Whether the job waits for its user's earlier jobs with the same name.
+    pub singleton: bool,
+    pub requeue_at_limit: bool,
+}
+
+crate::shared_default!(Timing);
+
+/// The size of a job that gave totals, as it was asked for. A rerun or an update resolves it again.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Sizing {
+    pub nodes: Option<u32>,
+    pub max_nodes: Option<u32>,
+    pub gpus: Option<u32>,
+    pub cores: Option<u32>,
+    pub memory: Option<u64>,
+    pub totals: Totals,
+    /// The number of processes in all, if the totals give or imply one.
+    pub processes: Option<u32>,
+}
+
 /// Which of a job's values were left to the policy. A rerun or an update works those out again.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -150,6 +251,8 @@ pub struct Defaults {
     pub bank: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub queue: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub nodes: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub cores: bool,
     #[serde(skip_serializing_if = "is_default")]
@@ -171,7 +274,7 @@ pub struct Dependency {
     pub on: DependencyKind,
 }
 
-/// How a job must end to satisfy a dependency on it.
+/// What a job must do to satisfy a dependency on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 #[schemars(rename = "Ending")]
@@ -180,6 +283,10 @@ pub enum DependencyKind {
     /// It fails or is cancelled.
     Failure,
     Any,
+    /// It starts, or ends without having started. For an array, every element does.
+    Start,
+    /// Each element of the array succeeds. An element waits only for the one with its own index.
+    Each,
 }
 
 /// `job 7 to succeed`.
@@ -189,6 +296,8 @@ impl fmt::Display for Dependency {
             DependencyKind::Success => "succeed",
             DependencyKind::Failure => "fail",
             DependencyKind::Any => "end",
+            DependencyKind::Start => "start",
+            DependencyKind::Each => "succeed, element by element",
         };
         write!(formatter, "job {} to {verb}", self.job)
     }

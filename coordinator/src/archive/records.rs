@@ -4,12 +4,13 @@
 
 use neap_protocol::api::{
     ArrayView, HistoryEntry, JobDetail, JobView, ReplicaView, RequestView, RolloutView, ServingView, SizeView,
-    TaskState, TaskView,
+    TaskState, TaskView, WholeNode,
 };
 use neap_spec::array::Element;
 use neap_spec::exit::Exit;
 use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::job::{Dependency, JobKind};
+use neap_spec::request::Totals;
 use neap_spec::states::{JobState, Milestone, RolloutState, Tier};
 use neap_spec::text::OsText;
 use serde::{Deserialize, Serialize};
@@ -81,6 +82,10 @@ records! {
             nodes: Option<u32>, min_replicas: Option<u32>, max_replicas: Option<u32>,
             queue: Option<String>, nice: u32, preemptible: bool, after: Vec<Dependency>,
             time: Option<String>, grace: String, signal: Option<String>, requeue: bool, retries: u32,
+            #[serde(default)] exclusive: bool, #[serde(default)] singleton: bool,
+            #[serde(default)] on_nodes: Vec<NodeName>, #[serde(default)] exclude_nodes: Vec<NodeName>,
+            begin: Option<String>, #[serde(default)] requeue_at_limit: bool,
+            processes: Option<u32>, cores_per_process: Option<u32>, #[serde(default)] totals: Totals,
         }
     }
     ArrayRecord for ArrayView {
@@ -104,6 +109,7 @@ records! {
         copied {
             id: TaskId, index: u32, attempt: u32, tier: Tier, exit: Option<Exit>,
             node: NodeName, simulated: bool, address: String, port: Option<u16>, gpus: Vec<u32>,
+            whole_node: Option<WholeNode>,
         }
         nested { replica: Option<ReplicaRecord> }
         implied { state: TaskState::Ended }

@@ -4,9 +4,10 @@ use neap_spec::array::Element;
 use neap_spec::exit::Exit;
 use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::job::{Dependency, JobKind, JobSpec, Shape, Work};
+use neap_spec::request::Totals;
 use neap_spec::states::{JobState, Tier};
 use neap_spec::text::OsText;
-use neap_spec::units::format_duration;
+use neap_spec::units::{Time, format_duration};
 use neap_spec::words;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,8 @@ words!(Hold {
     BehindHeldJob = "behind-held-job",
     Dependency = "dependency",
     ArrayLimit = "array-limit",
+    BeginTime = "begin-time",
+    Singleton = "singleton",
 });
 
 words!(TaskState { Planned = "planned", Starting = "starting", Running = "running", Stopping = "stopping", Ended = "ended" });
@@ -89,6 +92,19 @@ pub struct RequestView {
     pub retries: u32,
     pub after: Vec<Dependency>,
     pub signal: Option<String>,
+    /// Whether the job takes whole nodes. Its amounts are then minimums, and each task says what it was given.
+    pub exclusive: bool,
+    pub on_nodes: Vec<NodeName>,
+    pub exclude_nodes: Vec<NodeName>,
+    /// The earliest start, in RFC 3339.
+    pub begin: Option<String>,
+    pub singleton: bool,
+    pub requeue_at_limit: bool,
+    /// The number of processes in all, if the job's totals give or imply one.
+    pub processes: Option<u32>,
+    pub cores_per_process: Option<u32>,
+    /// The totals, as they were asked for.
+    pub totals: Totals,
 }
 
 impl RequestView {
@@ -98,7 +114,8 @@ impl RequestView {
             Work::Training { nodes, preemptible, time_limit } => (Some(nodes), preemptible, time_limit, None),
             Work::Inference(range) => (None, false, None, Some(range)),
         };
-        let Shape { gpus, cores, memory, gpu_model, constraint, capabilities: _, barred_models: _ } = &spec.shape;
+        let Shape { gpus, cores, memory, gpu_model, constraint, exclusive, .. } = &spec.shape;
+        let totals = spec.sizing.as_ref().map(|sizing| sizing.totals).unwrap_or_default();
         Self {
             gpus: *gpus,
             cores: *cores,
@@ -117,6 +134,15 @@ impl RequestView {
             retries: spec.retries,
             after: spec.after.clone(),
             signal: origin.program.warning.as_ref().map(ToString::to_string),
+            exclusive: *exclusive,
+            on_nodes: spec.shape.required_nodes().cloned().collect(),
+            exclude_nodes: spec.shape.excluded_nodes().cloned().collect(),
+            begin: spec.timing.begin.map(Time::rfc3339),
+            singleton: spec.timing.singleton,
+            requeue_at_limit: spec.timing.requeue_at_limit,
+            processes: spec.sizing.as_ref().and_then(|sizing| sizing.processes),
+            cores_per_process: totals.cores_per_process,
+            totals,
         }
     }
 
@@ -127,6 +153,7 @@ impl RequestView {
             memory: self.memory_bytes,
             gpu_model: self.gpu_model.as_deref().map(Into::into),
             constraint: self.constraint.clone(),
+            exclusive: self.exclusive,
             ..Shape::default()
         }
     }
@@ -175,10 +202,19 @@ pub struct TaskView {
     pub port: Option<u16>,
     /// The GPUs' indices on the node.
     pub gpus: Vec<u32>,
+    /// The cores and memory that the task was given, if it took its whole node. Otherwise it has the request's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub whole_node: Option<WholeNode>,
     pub exit: Option<Exit>,
     /// Only for inference.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replica: Option<ReplicaView>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct WholeNode {
+    pub cores: u64,
+    pub memory_bytes: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -31,7 +31,7 @@ pub fn add_to(mut command: Command, purpose: Purpose) -> Command {
     command.group(offered)
 }
 
-/// The flags of `range` and `serving` are in groups of those names.
+/// The flags of `totals`, `range` and `serving` are in groups of those names.
 fn field_of<'a>(all: &'a Command, flag: &'a Arg) -> &'a str {
     let group = all.get_groups().find(|group| group.get_args().any(|id| id == flag.get_id()));
     group.map_or(flag.get_id(), ArgGroup::get_id).as_str()

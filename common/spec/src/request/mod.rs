@@ -25,7 +25,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::environment::{self, Choices, Setting, Variables};
 use crate::ids::JobId;
-use crate::job::{JobKind, ReplicaRange};
+use crate::job::{DependencyKind, JobKind, ReplicaRange};
 use crate::program::Window;
 use crate::text::OsText;
 
@@ -36,7 +36,7 @@ job_request! {
         { "kind": "inference", "name": "llama", "command": ["serve"], "range": { "min_gpu": 1, "max_gpu": 2 } }
     ]))]
     pub struct JobRequest {
-        /// GPUs for each task [default: 0; for serve, 1]
+        /// GPUs for each task. Without --nodes, more than a node has are split over several [default: 0; for serve, 1]
         #[arg(short, long, value_name = "N")]
         pub gpus: Option<u32>,
         /// Cores for each task [default: the policy's cores_per_gpu for each GPU, at least 1]
@@ -49,9 +49,21 @@ job_request! {
         /// Only GPUs whose model has these whole words, in any letter case: a100, a100-80gb
         #[arg(long, value_name = "TEXT")]
         pub gpu_model: Option<String>,
-        /// Tasks, each on a node of its own [default: 1]
+        /// Tasks, each on a node of its own [default: the fewest that hold the job]
         #[arg(short = 'N', long, value_name = "N")]
         pub nodes: Option<u32>,
+        /// Let the job's totals raise --nodes, up to this many
+        #[arg(long, value_name = "N")]
+        pub max_nodes: Option<u32>,
+        /// Take whole nodes, with all their GPUs, cores and memory. The amounts asked for are then minimums
+        #[arg(long)]
+        pub exclusive: Option<bool>,
+        /// These nodes must all be among the job's
+        #[arg(long, value_name = "NODE,...", value_delimiter = ',')]
+        pub on_nodes: Vec<String>,
+        /// Never run on these nodes
+        #[arg(long, value_name = "NODE,...", value_delimiter = ',')]
+        pub exclude_nodes: Vec<String>,
         /// Only nodes with these labels: `ib,rack-1|rack-2` asks for ib and one of the two racks
         #[arg(short = 'C', long, value_name = "LABELS", value_parser = flags::checked(crate::labels::parse_constraint))]
         pub constraint: Option<String>,
@@ -84,6 +96,9 @@ job_request! {
         /// Run it again from the start if its node is lost or reboots. Two attempts never overlap
         #[arg(long)]
         pub requeue: Option<bool>,
+        /// At the time limit, stop it and queue it again, until it exits with 0
+        #[arg(long)]
+        pub requeue_at_limit: Option<bool>,
         /// Run it again, up to N times, if it fails [default: 0]
         #[arg(long, value_name = "N")]
         pub retries: Option<u32>,
@@ -93,6 +108,18 @@ job_request! {
         /// A job for each index, in NEAP_ARRAY_INDEX: 1-100, 1,4,9 or 0-90:10. End with %8 to run 8 at a time
         #[arg(short, long, value_name = "INDICES", value_parser = flags::checked(str::parse::<crate::array::Array>))]
         pub array: Option<String>,
+        /// Run at most N of the array's elements at a time, or with 0 any number
+        #[arg(long, value_name = "N")]
+        pub array_limit: Option<u32>,
+        /// Start no sooner than this: an RFC 3339 time, or +1h for an hour from now
+        #[arg(long, value_name = "TIME")]
+        pub begin: Option<String>,
+        /// Start once your earlier jobs with the same name have ended
+        #[arg(long)]
+        pub singleton: Option<bool>,
+        /// Submit it paused, to wait for `neap resume`
+        #[arg(long)]
+        pub paused: Option<bool>,
         /// Start once these jobs have succeeded, and be cancelled if one does not
         #[arg(long, value_name = "JOB,...", value_delimiter = ',', value_parser = flags::job_name)]
         pub after: Vec<JobName>,
@@ -102,7 +129,15 @@ job_request! {
         /// Start once these jobs have failed or been cancelled, and be cancelled if one succeeds
         #[arg(long, value_name = "JOB,...", value_delimiter = ',', value_parser = flags::job_name)]
         pub after_failure: Vec<JobName>,
+        /// Start once these jobs have started, or been cancelled
+        #[arg(long, value_name = "JOB,...", value_delimiter = ',', value_parser = flags::job_name)]
+        pub after_start: Vec<JobName>,
+        /// Start each element of this array once the element with its index has succeeded, in each of these arrays
+        #[arg(long, value_name = "JOB,...", value_delimiter = ',', value_parser = flags::job_name)]
+        pub after_each: Vec<JobName>,
 
+        #[command(flatten)]
+        pub totals: Totals,
         #[command(flatten)]
         pub range: RangeRequest,
         #[command(flatten)]
@@ -156,6 +191,45 @@ job_request! {
         /// Append standard error to this file [default: with --output]
         #[arg(long, value_name = "PATTERN", value_parser = flags::file_pattern())]
         pub error: Option<OsText>,
+    }
+}
+
+options! {
+    /// A training job's size in processes and totals. Admission turns it into a number of nodes and one shape for all.
+    #[derive(Copy)]
+    #[serde(deny_unknown_fields)]
+    #[cfg_attr(feature = "flags", group(id = "totals"))]
+    pub struct Totals {
+        /// Make room for this many processes in all, each with a core. The command or its steps start them
+        #[arg(long, value_name = "N")]
+        pub processes: Option<u32>,
+        /// Make room for this many processes on each node. With --processes, it is the most on a node
+        #[arg(long, value_name = "N")]
+        pub processes_per_node: Option<u32>,
+        /// Make room for this many processes for each GPU
+        #[arg(long, value_name = "N")]
+        pub processes_per_gpu: Option<u32>,
+        /// Cores for each process
+        #[arg(long, value_name = "N")]
+        pub cores_per_process: Option<u32>,
+        /// GPUs for each process
+        #[arg(long, value_name = "N")]
+        pub gpus_per_process: Option<u32>,
+        /// GPUs for the whole job, split over its nodes
+        #[arg(long, value_name = "N")]
+        pub total_gpus: Option<u32>,
+        /// Cores for each GPU
+        #[arg(long, value_name = "N")]
+        pub cores_per_gpu: Option<u32>,
+        /// Memory to reserve for each core
+        #[arg(long, value_name = "SIZE", value_parser = crate::units::parse_size)]
+        pub memory_per_core: Option<u64>,
+        /// Memory to reserve for each GPU
+        #[arg(long, value_name = "SIZE", value_parser = crate::units::parse_size)]
+        pub memory_per_gpu: Option<u64>,
+        /// Reserve all the memory of the smallest node that suits the job
+        #[arg(long)]
+        pub all_memory: Option<bool>,
     }
 }
 
@@ -253,6 +327,9 @@ impl Purpose {
             "range" | "serving" => matches!(self, Self::Submit(JobKind::Inference) | Self::Update),
             "nodes" | "preemptible" | "requeue" | "retries" | "signal" | "array" | "after" | "after_any"
             | "after_failure" => self == Self::Submit(JobKind::Training),
+            "max_nodes" | "exclusive" | "on_nodes" | "exclude_nodes" | "totals" | "requeue_at_limit" | "begin"
+            | "singleton" | "paused" | "after_start" | "after_each" => self == Self::Submit(JobKind::Training),
+            "array_limit" => self == Self::Update,
             _ => matches!(self, Self::Submit(_)),
         }
     }
@@ -294,12 +371,38 @@ impl JobRequest {
         if self.command.is_some() {
             base.script = None;
         }
-        if !(self.after.is_empty() && self.after_any.is_empty() && self.after_failure.is_empty()) {
-            (base.after, base.after_any, base.after_failure) = Default::default();
+        if self.dependencies().next().is_some() {
+            (base.after, base.after_any, base.after_failure, base.after_start, base.after_each) = Default::default();
         }
+        // Memory has one measure: a size for each task, core or GPU, or all of it.
+        if self.asks_for_memory() {
+            let Totals { memory_per_core, memory_per_gpu, all_memory, .. } = &mut base.totals;
+            (base.memory_bytes, *memory_per_core, *memory_per_gpu, *all_memory) = Default::default();
+        }
+        if self.nodes.is_some() {
+            base.max_nodes = None;
+        }
+        self.totals = self.totals.or(base.totals);
         self.range = self.range.merge(base.range);
         self.serving = self.serving.or(base.serving.clone());
         self.or(base)
+    }
+
+    /// The jobs that this one waits for, each with the kind of its dependency.
+    pub fn dependencies(&self) -> impl Iterator<Item = (&JobName, DependencyKind)> {
+        let lists = [
+            (&self.after, DependencyKind::Success),
+            (&self.after_any, DependencyKind::Any),
+            (&self.after_failure, DependencyKind::Failure),
+            (&self.after_start, DependencyKind::Start),
+            (&self.after_each, DependencyKind::Each),
+        ];
+        lists.into_iter().flat_map(|(names, kind)| names.iter().map(move |name| (name, kind)))
+    }
+
+    fn asks_for_memory(&self) -> bool {
+        let Totals { memory_per_core, memory_per_gpu, all_memory, .. } = self.totals;
+        self.memory_bytes.or(memory_per_core).or(memory_per_gpu).is_some() || all_memory.is_some()
     }
 
     /// Applies `env` and `clean_env` to `environment`, and records them in `chosen`.

@@ -42,6 +42,7 @@ pub fn resolve(state: &State, user: &str, request: JobRequest) -> Result<JobSpec
     let defaults = Defaults {
         bank: request.bank.is_none(),
         queue: request.queue.is_none(),
+        nodes: request.nodes.is_none(),
         cores: request.cores.is_none(),
         time: request.time.is_none(),
         grace: request.grace.is_none(),
@@ -80,6 +81,8 @@ pub fn resolve(state: &State, user: &str, request: JobRequest) -> Result<JobSpec
         nice,
         retries,
         after,
+        timing: Default::default(),
+        sizing: None,
         array,
         element: None,
         defaults: Some(defaults),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use neap_protocol::api::{Hold, JobDetail, JobView, RequestView, SizeView, TaskState, TaskView};
+use neap_protocol::api::{Hold, JobDetail, JobView, RequestView, SizeView, TaskState, TaskView, WholeNode};
 use neap_spec::array::Indices;
 use neap_spec::exit::LostOutput;
 use neap_spec::ids::{JobId, TaskId};
@@ -128,6 +128,11 @@ fn task_view(state: &State, task: &Task) -> TaskView {
         address: node.hardware.address.clone(),
         port: task.listener.map(|(_, port)| port),
         gpus: task.resources.gpus.slots().map(|slot| node.slots[slot].gpu.index).collect(),
+        whole_node: state
+            .spec(task.job)
+            .shape
+            .exclusive
+            .then_some(WholeNode { cores: task.resources.cores, memory_bytes: task.resources.memory }),
         exit,
         replica: state.jobs()[&task.job].replica_range().map(|_| replica_view(state, task)),
     }
