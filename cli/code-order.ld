@@ -16,5 +16,6 @@ SECTIONS {
         *(.text.*neap_coordinator* .text.*axum*)
         *(.text.*neap_gateway*)
         *(.text.*neap_import*)
+        *(.text.*neap_slurm*)
     }
 } INSERT BEFORE .text;

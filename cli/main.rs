@@ -28,6 +28,9 @@ use neap_spec::ids::TaskId;
 const EXIT_UNREACHABLE: u8 = 3;
 
 fn main() -> ExitCode {
+    if let Some(code) = neap_slurm::run_as_named() {
+        return code;
+    }
     match run_shim().or_else(run_prober).unwrap_or_else(|| run(Args::read())) {
         Ok(code) => code,
         Err(error) if print::is_closed_pipe(&error) => ExitCode::SUCCESS,

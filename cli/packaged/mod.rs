@@ -1,4 +1,4 @@
-//! The commands that produce the rest of an installation: nats-server, completions and man pages.
+//! The commands that produce the rest of an installation: nats-server, completions, man pages and Slurm's commands.
 
 mod man_pages;
 
@@ -34,6 +34,19 @@ pub enum Command {
         /// The folder to write to, which is created if it is missing
         folder: PathBuf,
     },
+    /// Offer Slurm's commands
+    #[command(subcommand, after_help = "Example:\n  neap slurm link ~/.local/bin")]
+    Slurm(SlurmCommand),
+}
+
+#[derive(Subcommand)]
+pub enum SlurmCommand {
+    /// Put sbatch, srun, salloc, squeue, sacct, scancel, scontrol and sinfo in a folder, as links to this binary
+    #[command(after_help = "Example:\n  neap slurm link ~/.local/bin\n  sbatch train.sh")]
+    Link {
+        /// The folder, which is created if it is missing. Only links to neap are replaced
+        folder: PathBuf,
+    },
 }
 
 pub fn run(command: Command) -> Result<()> {
@@ -45,5 +58,6 @@ pub fn run(command: Command) -> Result<()> {
             print::bytes_to(io::stdout(), &script)
         }
         Command::ManPages { folder } => man_pages::write(Args::definition(), &folder),
+        Command::Slurm(SlurmCommand::Link { folder }) => neap_slurm::link::link(&std::env::current_exe()?, &folder),
     }
 }

@@ -1,0 +1,45 @@
+//! Slurm's commands and variables, over neap's HTTP client. No other crate uses Slurm's words.
+//!
+//! The binary acts as one of the commands when it is started through a link with that command's name.
+
+mod cluster;
+pub mod getopt;
+pub mod hostlist;
+pub mod link;
+pub mod print;
+pub mod units;
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+/// A command's entry point, which takes the arguments after the command's name.
+type Main = fn(Vec<OsString>) -> Result<ExitCode>;
+
+const COMMANDS: [(&str, Main); 8] = [
+    ("sacct", missing),
+    ("scancel", missing),
+    ("scontrol", missing),
+    ("sinfo", missing),
+    ("squeue", missing),
+    ("salloc", missing),
+    ("sbatch", missing),
+    ("srun", missing),
+];
+
+fn missing(_: Vec<OsString>) -> Result<ExitCode> {
+    cluster::block_on(async { cluster::client().map(drop) })?;
+    anyhow::bail!("this command is not written yet")
+}
+
+/// Runs the command that the process is named after. Returns `None` if the name is not one of Slurm's.
+pub fn run_as_named() -> Option<ExitCode> {
+    let mut words = std::env::args_os();
+    let program = words.next()?;
+    let called = Path::new(&program).file_name()?;
+    let &(name, main) = COMMANDS.iter().find(|(name, _)| called == *name)?;
+    print::set_command(name);
+    Some(main(words.collect()).unwrap_or_else(|error| print::failure(&error)))
+}
