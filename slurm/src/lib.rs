@@ -3,9 +3,12 @@
 //! The binary acts as one of the commands when it is started through a link with that command's name.
 
 mod cluster;
+pub mod export;
 pub mod getopt;
 pub mod hostlist;
 pub mod link;
+pub mod options;
+pub mod pattern;
 pub mod print;
 pub mod units;
 
