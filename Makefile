@@ -23,7 +23,7 @@ build: nats-server
 # Needs dpkg-dev.
 deb:
 	$(call compile,neap)
-	rm -f target/deb/neap_*.deb
+	rm -f target/deb/neap_*.deb target/deb/neap-slurm_*.deb
 	scripts/make-deb "$(NEAP_BUILT)/neap" target/deb
 
 demo: build

@@ -133,4 +133,4 @@ def later_package(binary):
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"DPKG_DEB_COMPRESSOR_TYPE": "none"}
         made = subprocess.check_output([SOURCE / "scripts/make-deb", binary, folder, "2"], env=environment, text=True)
-        yield made.strip()
+        yield made.splitlines()[0]
