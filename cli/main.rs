@@ -5,6 +5,7 @@ mod commands;
 mod files;
 mod job_request;
 mod logging;
+mod login_node;
 mod nats_server;
 mod packaged;
 mod print;
@@ -81,6 +82,9 @@ fn run(Args { json, command }: Args) -> Result<ExitCode> {
         Command::Gateway { config, log } => {
             return log
                 .around(|| single_thread()?.block_on(supervised(neap_gateway::run(text_file::read_toml(&config)?))));
+        }
+        Command::LoginNode { config, log } => {
+            return log.around(|| single_thread()?.block_on(login_node::run(text_file::read_toml(&config)?)));
         }
         Command::Client(command) => {
             let runtime = single_thread()?;

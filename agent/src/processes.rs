@@ -92,6 +92,15 @@ pub fn descendants(roots: &[u32]) -> BTreeSet<u32> {
     found
 }
 
+/// Whether the process descends from this one.
+pub fn is_descendant(pid: u32) -> bool {
+    ancestors(pid).any(|ancestor| ancestor == std::process::id())
+}
+
+fn ancestors(pid: u32) -> impl Iterator<Item = u32> {
+    std::iter::successors(parent(pid), |&pid| parent(pid)).take(4096)
+}
+
 /// The user's processes that were started with `NAME=VALUE`, and their descendants.
 pub fn marked_with(variable: &str, user: u32) -> BTreeSet<u32> {
     let is_marked = |&pid: &u32| words(pid, "environ").iter().any(|each| each == variable.as_bytes());
@@ -115,8 +124,7 @@ pub fn signal(pids: &BTreeSet<u32>, signal: Signal) {
 
 /// The task whose shim, with this state folder, is an ancestor of the process.
 pub fn task_of(pid: u32, store: &Store) -> Option<TaskId> {
-    let ancestors = std::iter::successors(parent(pid), |&pid| parent(pid)).take(4096);
-    ancestors.into_iter().find_map(|ancestor| shim_for(ancestor, store))
+    ancestors(pid).find_map(|ancestor| shim_for(ancestor, store))
 }
 
 pub fn of_task(task: TaskId, store: &Store) -> BTreeSet<u32> {

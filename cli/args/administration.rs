@@ -41,6 +41,26 @@ pub enum GatewaysCommand {
     },
 }
 
+#[derive(Subcommand)]
+pub enum LoginNodesCommand {
+    /// Trust a host to say which of its Unix users is calling, and write the file that it installs with `neap join`
+    #[command(after_help = "Example:\n  neap login-nodes add login-1")]
+    Add {
+        #[command(flatten)]
+        options: AddOptions,
+        /// Let administrators have their powers there. Root on that host can then be any of them
+        #[arg(long)]
+        administrators: bool,
+    },
+    /// Stop trusting a host, and revoke the tokens that were made there
+    #[command(after_help = "Example:\n  neap login-nodes remove login-1")]
+    Remove {
+        /// The login node's name
+        #[arg(value_parser = not_empty())]
+        name: String,
+    },
+}
+
 #[derive(clap::Args)]
 pub struct AddOptions {
     /// A name of letters, digits, `-` and `_`

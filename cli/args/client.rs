@@ -9,8 +9,8 @@ use neap_spec::request::RangeRequest;
 
 use super::times::parse_moment;
 use super::{
-    EventsOptions, FilterFlags, GatewaysCommand, LimitsCommand, ListOptions, NodesCommand, PolicyCommand, RerunFlags,
-    ServeFlags, TokenCommand, TrainingFlags, UpdateFlags, UsageOptions, duration, not_empty,
+    EventsOptions, FilterFlags, GatewaysCommand, LimitsCommand, ListOptions, LoginNodesCommand, NodesCommand,
+    PolicyCommand, RerunFlags, ServeFlags, TokenCommand, TrainingFlags, UpdateFlags, UsageOptions, duration, not_empty,
 };
 
 #[derive(Subcommand)]
@@ -117,6 +117,12 @@ pub enum ClientCommand {
     Gateways {
         #[command(subcommand)]
         change: Option<GatewaysCommand>,
+    },
+    /// List the login nodes, whose users need no `neap login`, or add or remove one
+    #[command(after_help = "Example:\n  neap login-nodes")]
+    LoginNodes {
+        #[command(subcommand)]
+        change: Option<LoginNodesCommand>,
     },
     /// List or release the names of ended models, which are reserved for their owners for 30 days
     #[command(after_help = "Example:\n  neap names\n  neap names release llama")]

@@ -15,7 +15,9 @@ use std::any::TypeId;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-pub use administration::{AddOptions, GatewaysCommand, LimitsCommand, NodesCommand, PolicyCommand, RestoreOptions};
+pub use administration::{
+    AddOptions, GatewaysCommand, LimitsCommand, LoginNodesCommand, NodesCommand, PolicyCommand, RestoreOptions,
+};
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 pub use client::{ClientCommand, ExecOptions, LogsOptions, NamesCommand, StreamChoice, SubmitOptions};
@@ -166,6 +168,15 @@ pub enum Command {
     Gateway {
         /// The configuration file
         #[arg(long, value_name = "FILE", default_value = "/etc/neap/gateway.toml")]
+        config: PathBuf,
+        #[command(flatten)]
+        log: Logging,
+    },
+    /// Run a login node's service, which vouches for this host's users
+    #[command(after_help = "Example:\n  neap login-node --config /etc/neap/login-node.toml")]
+    LoginNode {
+        /// The configuration file
+        #[arg(long, value_name = "FILE", default_value = neap_protocol::credential::LOGIN_NODE_CONFIG)]
         config: PathBuf,
         #[command(flatten)]
         log: Logging,

@@ -10,7 +10,8 @@ pub enum SetupCommand {
     #[command(after_help = "Example:\n  sudo neap init --admin alice\n  \
                             sudo neap init --admin alice --servers head-1,head-2,head-3")]
     Init(InitOptions),
-    /// Set up this host from the file that `neap nodes add`, `neap gateways add` or `neap init` wrote for it
+    /// Set up this host from the file that `neap nodes add`, `neap gateways add`, `neap login-nodes add` or `neap init`
+    /// wrote for it
     #[command(after_help = "Example:\n  sudo neap join gpu-08.neap\n  sudo systemctl enable --now neap-agent")]
     Join {
         /// The file; `-` reads standard input

@@ -32,8 +32,8 @@ use neap_protocol::api::{ErrorCode, Member, SYSTEM_SOCKET};
 use serde::Serialize;
 
 use crate::args::{
-    ClientCommand, GatewaysCommand, LimitsCommand, NamesCommand, NodesCommand, PolicyCommand, SubmitOptions,
-    TokenCommand,
+    ClientCommand, GatewaysCommand, LimitsCommand, LoginNodesCommand, NamesCommand, NodesCommand, PolicyCommand,
+    SubmitOptions, TokenCommand,
 };
 use crate::print;
 
@@ -71,6 +71,13 @@ pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
         }
         ClientCommand::Gateways { change: Some(GatewaysCommand::Remove { name }) } => {
             members::remove_gateway(context, &name).await?;
+        }
+        ClientCommand::LoginNodes { change: None } => members::list_login_nodes(context).await?,
+        ClientCommand::LoginNodes { change: Some(LoginNodesCommand::Add { options, administrators }) } => {
+            members::add_login_node(context, options, administrators).await?;
+        }
+        ClientCommand::LoginNodes { change: Some(LoginNodesCommand::Remove { name }) } => {
+            members::remove_login_node(context, &name).await?;
         }
         ClientCommand::Names { change: None } => names::list(context).await?,
         ClientCommand::Names { change: Some(NamesCommand::Release { name }) } => names::release(context, &name).await?,

@@ -3,6 +3,7 @@
 //! ```text
 //! ca.pem, *.toml, nats.conf    for everyone: they hold no secret
 //! coordinator/ gateway/ nats/  each service's keys, for root and that service's group
+//! login-node/                  the same
 //! agent/ operator/             for root
 //! authority/                   on the first server, for root: it signs the certificates
 //! ```
@@ -33,6 +34,7 @@ pub enum Component {
     Coordinator,
     Gateway,
     Agent,
+    LoginNode,
     Operator,
     Authority,
 }
@@ -46,6 +48,7 @@ impl Component {
             Self::Coordinator => "coordinator",
             Self::Gateway => "gateway",
             Self::Agent => "agent",
+            Self::LoginNode => "login-node",
             Self::Operator => "operator",
             Self::Authority => "authority",
         }
@@ -56,6 +59,7 @@ impl Component {
             Self::Nats => Some("neap-nats"),
             Self::Coordinator => Some("neap"),
             Self::Gateway => Some("neap-gateway"),
+            Self::LoginNode => Some("neap-login"),
             Self::Agent | Self::Operator | Self::Authority => None,
         }
     }

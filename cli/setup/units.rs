@@ -13,11 +13,12 @@ const ACCOUNTS: &str = include_str!("../../systemd/neap.sysusers");
 /// Installed even without needrestart, which may be added later.
 pub const NEEDRESTART_FILE: &str = "/etc/needrestart/conf.d/neap.conf";
 const NEEDRESTART: &str = include_str!("../../systemd/needrestart.conf");
-const UNITS: [(Component, &str); 4] = [
+const UNITS: [(Component, &str); 5] = [
     (Component::Nats, include_str!("../../systemd/neap-nats.service")),
     (Component::Coordinator, include_str!("../../systemd/neap-coordinator.service")),
     (Component::Gateway, include_str!("../../systemd/neap-gateway.service")),
     (Component::Agent, include_str!("../../systemd/neap-agent.service")),
+    (Component::LoginNode, include_str!("../../systemd/neap-login-node.service")),
 ];
 
 pub fn unit_name(component: Component) -> String {

@@ -1,8 +1,8 @@
 //! Sending requests: finding the leader among the coordinators, and retrying until one answers.
 
-use std::path::PathBuf;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
 use futures_util::future::select_all;
@@ -13,10 +13,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{sleep, timeout};
 
+use crate::config::TokenSource;
 use crate::error::read_failure;
 use crate::stream::Buffering;
 use crate::transport::{self, Sender, TransportError};
-use crate::{Body, Config, Endpoint, Error, Result};
+use crate::{Body, Config, Endpoint, Error, Result, credential};
 
 /// How long a request is retried. It outlasts a takeover, even one that waits for NATS to elect a leader.
 const FAILOVER_TIMEOUT: Duration = Duration::from_secs(20);
@@ -25,11 +26,15 @@ const NODE_TIMEOUT: Duration = Duration::from_secs(300);
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 /// While one coordinator keeps a request waiting, the others are asked this often whether they have taken over.
 const LEADER_POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// The age at which a login node's token is replaced. The rest of its life allows for a difference between clocks.
+const RENEW_AFTER: Duration = Duration::from_secs(30);
 
 pub struct Client {
     endpoints: Vec<Endpoint>,
-    token: Option<String>,
-    /// Appended to errors about the token, to say which file it came from.
+    /// The token, and when it was got.
+    token: Mutex<(Option<String>, SystemTime)>,
+    token_source: Option<TokenSource>,
+    /// Appended to errors about the token, to say where it came from.
     token_advice: String,
     /// The index of the endpoint to try first.
     leader: AtomicUsize,
@@ -38,12 +43,30 @@ pub struct Client {
 
 impl Client {
     pub fn new(Config { endpoints, token, token_source }: Config) -> Self {
-        let advise = |file: PathBuf| {
-            let remedy = "`neap login` again, with a token from `neap token create --socket` on a server";
-            format!(". The token is from {}; delete that, or {remedy}", file.display())
+        let token_advice = match &token_source {
+            Some(TokenSource::File(file)) => {
+                let remedy = "`neap login` again, with a token from `neap token create --socket` on a server";
+                format!(". The token is from {}; delete that, or {remedy}", file.display())
+            }
+            Some(TokenSource::LoginNode(_)) => {
+                ". The token is from this login node; ask an administrator whether it is still trusted".to_owned()
+            }
+            None => String::new(),
         };
-        let token_advice = token_source.map(advise).unwrap_or_default();
-        Self { endpoints, token, token_advice, leader: AtomicUsize::new(0), on_outage: || {} }
+        let token = Mutex::new((token, SystemTime::now()));
+        Self { endpoints, token, token_source, token_advice, leader: AtomicUsize::new(0), on_outage: || {} }
+    }
+
+    fn token(&self) -> Option<String> {
+        let mut token = self.token.lock().expect("a panic ends the process");
+        if let Some(TokenSource::LoginNode(socket)) = &self.token_source
+            && !token.1.elapsed().is_ok_and(|age| age < RENEW_AFTER)
+            // While the service restarts, the last token still holds.
+            && let Ok(renewed) = credential::of_login_node(socket)
+        {
+            *token = (renewed.token, SystemTime::now());
+        }
+        token.0.clone()
     }
 
     /// Sets a function to call, once for each request, when a request starts to wait out an outage.
@@ -99,7 +122,7 @@ impl Client {
 
     /// Opens a connection that stays open. Other methods open one for each request.
     pub async fn connect(&self) -> Result<Connection<'_>> {
-        let sender = transport::connect(self.endpoint(), self.token.as_deref()).await;
+        let sender = transport::connect(self.endpoint(), self.token().as_deref()).await;
         Ok(Connection { client: self, sender: sender.map_err(|error| self.unreachable(error))? })
     }
 
@@ -178,7 +201,7 @@ impl Client {
         if method != Method::GET {
             request = request.header(IDEMPOTENCY_KEY, uuid::Uuid::new_v4().simple().to_string());
         }
-        if let Some(token) = &self.token {
+        if let Some(token) = self.token() {
             request = request.header(header::AUTHORIZATION, format!("Bearer {}", token.trim()));
         }
         request.method(method).body(Full::from(body)).map_err(Error::BadToken)

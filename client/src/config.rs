@@ -4,17 +4,20 @@ use std::env;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use hyper::Uri;
 use neap_files::text_file;
 use neap_protocol::api::SYSTEM_SOCKET;
+use neap_protocol::credential::{Credential, LOGIN_NODE_CONFIG, LOGIN_NODE_SOCKET};
 use neap_service::token;
 use serde::{Deserialize, Serialize};
+
+use crate::credential;
 
 pub const SOCKET_NAME: &str = "neap.sock";
 pub const SERVER_CONFIG: &str = "/etc/neap/coordinator.toml";
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub enum Endpoint {
     Unix(PathBuf),
     /// Plain HTTP to `HOST:PORT`.
@@ -56,8 +59,14 @@ pub struct Config {
     /// The coordinators, in the order to try them. There must be at least one.
     pub endpoints: Vec<Endpoint>,
     pub token: Option<String>,
-    /// The file that the token came from.
-    pub token_source: Option<PathBuf>,
+    pub token_source: Option<TokenSource>,
+}
+
+#[derive(Clone)]
+pub enum TokenSource {
+    File(PathBuf),
+    /// The socket of a login node's service. Its tokens last minutes, so the client asks again.
+    LoginNode(PathBuf),
 }
 
 impl Config {
@@ -65,29 +74,83 @@ impl Config {
         Self { endpoints: vec![Endpoint::Unix(path.into())], token: None, token_source: None }
     }
 
-    /// Finds the cluster as the CLI does: from `NEAP_URL`, else `client.toml`, else the system socket, else `neap up`'s.
+    /// Finds the cluster as the CLI does: from `NEAP_URL`, else the job that this process is in, else `client.toml`, else
+    /// the system socket, else a login node's service, else `neap up`'s socket.
     pub fn discover() -> Result<Self> {
-        let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
         let given_token = variable(token::VARIABLE);
         if let Some(url) = variable("NEAP_URL") {
             // The token in the file is not used, since it must not be sent to another cluster.
             let endpoints = parse_urls(&url).context("NEAP_URL is not valid")?;
-            return Ok(Self { endpoints, token: given_token, token_source: None });
+            return Self { endpoints, token: given_token, token_source: None }.or_vouched();
+        }
+        let of_job = credential::of_job()?.map(|credential| Self::vouched(credential, None)).transpose()?;
+        if let Some(config) = of_job.clone().filter(|_| given_token.is_none()) {
+            return Ok(config);
         }
         let read = |path| text_file::read_secret_toml(path, "it takes `url` and `token`, or run `neap login`");
         let path = client_file().ok().filter(|path| path.exists());
         let file: ClientFile = path.as_deref().map(read).transpose()?.unwrap_or_default();
-        let endpoints = match file.url {
-            Some(url) => parse_urls(&url).context("the url in client.toml is not valid")?,
-            None => vec![Endpoint::Unix(local_socket()?)],
+        let found = match (file.url, of_job, login_node_socket()) {
+            (Some(url), ..) => {
+                let endpoints = parse_urls(&url).context("the url in client.toml is not valid")?;
+                Self { endpoints, token: None, token_source: None }
+            }
+            (None, Some(config), _) => config,
+            (None, None, Some(socket)) if !is_server() => {
+                Self::vouched(credential::of_login_node(&socket)?, Some(TokenSource::LoginNode(socket)))?
+            }
+            (None, None, _) => Self::socket(local_socket()?),
         };
-        let token_source = path.filter(|_| file.token.is_some() && given_token.is_none());
-        Ok(Self { endpoints, token: given_token.or(file.token), token_source })
+        Ok(match (given_token, file.token) {
+            (Some(token), _) => Self { token: Some(token), token_source: None, ..found },
+            (None, Some(token)) => Self { token: Some(token), token_source: path.map(TokenSource::File), ..found },
+            (None, None) => found,
+        })
+    }
+
+    fn vouched(Credential { urls, token, .. }: Credential, token_source: Option<TokenSource>) -> Result<Self> {
+        let endpoints = urls.iter().map(|url| parse_urls(url)).collect::<Result<Vec<_>>>()?.concat();
+        ensure!(!endpoints.is_empty(), "the coordinator has no address for this host; set `url` in coordinator.toml");
+        Ok(Self { endpoints, token, token_source })
+    }
+
+    /// Uses a job's or a login node's credential if `NEAP_URL` names their cluster, and cannot work as it stands. A job
+    /// inherits the variable from a host where it may have needed no token.
+    fn or_vouched(self) -> Result<Self> {
+        let is_here = |endpoint: &Endpoint| matches!(endpoint, Endpoint::Unix(path) if path.exists());
+        let needs_token = self.endpoints.iter().any(|endpoint| !matches!(endpoint, Endpoint::Unix(_)));
+        if self.endpoints.iter().any(is_here) || needs_token && self.token.is_some() {
+            return Ok(self);
+        }
+        let of_login_node = || {
+            let socket = login_node_socket()?;
+            Some((credential::of_login_node(&socket).ok()?, Some(TokenSource::LoginNode(socket))))
+        };
+        let Some((credential, source)) = credential::of_job()?.map(|own| (own, None)).or_else(of_login_node) else {
+            return Ok(self);
+        };
+        let socket = credential.socket.as_ref().map(|path| Endpoint::Unix(path.into()));
+        let vouched = Self::vouched(credential, source)?;
+        let is_named = vouched.endpoints.iter().chain(&socket).any(|endpoint| self.endpoints.contains(endpoint));
+        Ok(if is_named { vouched } else { self })
     }
 }
 
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn login_node_socket() -> Option<PathBuf> {
+    let usual = || Path::new(LOGIN_NODE_CONFIG).exists().then(|| LOGIN_NODE_SOCKET.to_owned());
+    variable("NEAP_LOGIN_NODE_SOCKET").or_else(usual).map(PathBuf::from)
+}
+
+fn is_server() -> bool {
+    Path::new(SYSTEM_SOCKET).parent().is_some_and(Path::exists)
+}
+
 fn local_socket() -> Result<PathBuf> {
-    if Path::new(SYSTEM_SOCKET).parent().is_some_and(Path::exists) {
+    if is_server() {
         return Ok(SYSTEM_SOCKET.into());
     }
     let own = default_up_folder()?.join(SOCKET_NAME);

@@ -9,6 +9,7 @@
 
 mod client;
 pub mod config;
+mod credential;
 mod error;
 mod routes;
 mod stream;

@@ -5,14 +5,19 @@ use std::num::{NonZeroU8, NonZeroU32};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::{Result, ensure};
+use neap_files::text_file;
 use neap_protocol::api::SYSTEM_SOCKET;
 use neap_service::bus::NatsConfig;
+use neap_service::host::{host_and_port, host_name};
 use neap_service::tls::Tls;
+use neap_service::token::MIN_TOKEN_LENGTH;
 use neap_service::tunnel::Authority;
 use neap_spec::units::{duration_text, optional_duration, optional_size};
 use serde::{Deserialize, Serialize};
 
 use crate::engine::Settings;
+use crate::job_credentials::JobCredentials;
 use crate::keys::Keys;
 use crate::nats::DEFAULT_HISTORY;
 
@@ -28,6 +33,8 @@ pub struct Config {
     pub metrics_listen: Option<SocketAddr>,
     /// The URL at which clients reach this coordinator. Standbys refer their callers to the leader's.
     pub url: Option<String>,
+    /// The other coordinators' URLs, for jobs and login nodes. By default they are taken to run beside the NATS servers.
+    pub other_urls: Option<Vec<String>>,
     /// A file with an extra administrator's token, which never expires.
     pub token_file: Option<PathBuf>,
     /// Allows `listen` without `tls` on an address other than loopback, for use behind a TLS proxy.
@@ -70,6 +77,7 @@ impl Default for Config {
             listen: None,
             metrics_listen: None,
             url: None,
+            other_urls: None,
             token_file: None,
             allow_plain_http: false,
             administrators: Vec::new(),
@@ -95,13 +103,41 @@ impl Config {
         limits.into_iter().filter(|limit| !limit.is_zero()).min().unwrap_or_default()
     }
 
-    pub(crate) fn settings(&self, keys: Option<&Keys>) -> std::io::Result<Settings> {
+    pub(crate) fn file_token(&self) -> Result<Option<String>> {
+        let Some(file) = &self.token_file else { return Ok(None) };
+        let token = text_file::read(file)?.trim().to_owned();
+        ensure!(token.len() >= MIN_TOKEN_LENGTH, "{} must hold at least {MIN_TOKEN_LENGTH} characters", file.display());
+        Ok(Some(token))
+    }
+
+    pub(crate) fn pin(&self) -> Result<Option<String>> {
+        Ok(self.tls.as_ref().map(Tls::pin).transpose()?.flatten())
+    }
+
+    /// The URLs at which other hosts reach the coordinators, this one first.
+    pub(crate) fn urls(&self) -> Result<Vec<String>> {
+        let listen = self.listen.filter(|address| !address.ip().is_loopback() && address.port() != 0);
+        let own = match (&self.url, listen) {
+            (Some(url), _) => url.trim_end_matches('/').to_owned(),
+            (None, Some(address)) => {
+                let host = if address.ip().is_unspecified() { host_name()? } else { address.ip().to_string() };
+                let scheme = if self.tls.is_some() { "https" } else { "http" };
+                format!("{scheme}://{}", host_and_port(&host, address.port()))
+            }
+            (None, None) => return Ok(Vec::new()),
+        };
+        let others = self.other_urls.clone().unwrap_or_else(|| urls_beside_nats(&own, &self.nats.url));
+        Ok([own.clone()].into_iter().chain(others.into_iter().filter(|other| *other != own)).collect())
+    }
+
+    pub(crate) fn settings(&self, keys: Option<&Keys>) -> Result<Settings> {
         let (host, socket) = (nix::unistd::gethostname()?, std::path::absolute(&self.socket)?);
         Ok(Settings {
             address: self.url.clone().unwrap_or_else(|| format!("{}:{}", host.display(), socket.display())),
             silent_after: self.silent_after,
             snapshot_every: self.snapshot_every.unwrap_or(DEFAULT_SNAPSHOT_EVERY),
             idle_after: self.idle_after,
+            credentials: JobCredentials::new(self)?.into(),
             // `keep_variables` only starts to run once a job is archived, so a short one must shorten the wait in
             // memory too.
             archive_after: Some(self.keep_variables / 7)
@@ -112,5 +148,33 @@ impl Config {
                 .map_or_else(Authority::generate, |keys| Authority::from_seed(&keys.derive("gateway passes")))
                 .into(),
         })
+    }
+}
+
+/// Returns `own` with each NATS server's host, if it has one of them, as it does after `neap init`. Only TLS makes it
+/// safe to send a token to a guessed address.
+fn urls_beside_nats(own: &str, nats: &str) -> Vec<String> {
+    let hosts = nats.split(',').filter_map(|url| Some(url.trim().split_once("://")?.1.rsplit_once(':')?.0));
+    match own.strip_prefix("https://").and_then(|address| address.rsplit_once(':')) {
+        Some((host, port)) if hosts.clone().any(|each| each == host) => {
+            hosts.map(|host| format!("https://{host}:{port}")).collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn coordinators_are_looked_for_beside_nats_only_if_this_one_is() {
+        let urls = |url: &str| {
+            let nats = NatsConfig { url: "tls://a:4222,tls://[fd00::1]:4222".to_owned(), ..NatsConfig::default() };
+            Config { url: Some(url.to_owned()), nats, ..Config::default() }.urls().unwrap()
+        };
+        assert_eq!(urls("https://[fd00::1]:7410"), ["https://[fd00::1]:7410", "https://a:7410"]);
+        assert_eq!(urls("https://proxy:443"), ["https://proxy:443"]);
+        assert_eq!(urls("http://a:7410"), ["http://a:7410"]);
     }
 }

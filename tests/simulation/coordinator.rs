@@ -40,6 +40,7 @@ pub fn start(world: &Rc<World>, at: usize) {
     let (coordinator, (inbox, arrivals)) = (&world.coordinators[at], mpsc::channel(64));
     let settings = Settings {
         authority: neap_service::tunnel::Authority::from_seed(&[0; 32]).into(),
+        credentials: Default::default(),
         idle_after: Duration::from_secs(300),
         address: format!("c{at}"),
         silent_after: Duration::from_secs(4),

@@ -118,6 +118,7 @@ impl Machine {
             version: list.version,
             boot: store::boot_id().to_owned(),
             program: environment::prepare(program, &assignment, &self.name, &list.journal, &indices, isolation.run_as),
+            credential: list.credentials.iter().find(|(task, _)| *task == assignment.task).map(|(_, own)| own.clone()),
             output_cap: self.output_cap,
             lease: assignment.lease.map(|length| Lease { heard: list.heard.at, length }),
             stuck_after: self.stuck_after,

@@ -7,6 +7,7 @@
 
 pub(crate) mod agent_socket;
 pub(crate) mod control;
+mod credential;
 pub(crate) mod environment;
 mod exec;
 pub(crate) mod lease;

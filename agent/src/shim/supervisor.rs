@@ -13,6 +13,7 @@ use rustix::buffer::spare_capacity;
 use rustix::io::Errno;
 
 use super::control::{Order, StopOrder};
+use super::credential::CredentialSockets;
 use super::exec::enter::ExecSpec;
 use super::exec::{self, PendingExec, Spawned, StdioMode};
 use super::lease::{Lease, uptime};
@@ -38,6 +39,7 @@ const STOPPED_DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct Supervisor<'a> {
     tree: ProcessTree,
     control: &'a File,
+    credential: CredentialSockets,
     signals: &'a Signals,
     announce_start: &'a dyn Fn(),
     lease: Option<Lease>,
@@ -73,6 +75,7 @@ impl<'a> Supervisor<'a> {
         if lease.is_some_and(|lease| uptime() >= lease.stop_at()) {
             return Err(Exit::without_code(ExitCause::Returned, "not started, because its lease had run out"));
         }
+        let credential = CredentialSockets::open(record.credential.as_ref(), &mut spec).map_err(cannot_start)?;
         let terminal = record.program.terminal;
         let stdio_mode = terminal.map_or(StdioMode::NoInput, |terminal| StdioMode::Terminal(terminal.window));
         let Spawned { pid, mut pipes, input, pending_exec } =
@@ -91,6 +94,7 @@ impl<'a> Supervisor<'a> {
         Ok(Self {
             tree,
             control,
+            credential,
             signals,
             announce_start,
             lease,
@@ -113,6 +117,7 @@ impl<'a> Supervisor<'a> {
             let reader_check = self.log.is_waiting().then(|| Instant::now() + READER_CHECK);
             self.wait(alarms.into_iter().chain([reader_check]).flatten().min())?;
             self.sessions.accept();
+            self.credential.answer_callers();
             let is_terminated = self.signals.take();
             self.copy_output();
             // Reap before handling stops, so that a command which exited by itself is recorded that way.
@@ -193,7 +198,8 @@ impl<'a> Supervisor<'a> {
     fn wait(&self, deadline: Option<Instant>) -> io::Result<()> {
         let pending_exec = self.pending_exec.as_ref().map(|pending_exec| pending_exec.socket.as_fd());
         let pipes = self.pipes.iter().filter(|_| !self.log.is_waiting()).map(|(_, pipe)| pipe.as_fd());
-        let sources = [self.control.as_fd()].into_iter().chain(pending_exec).chain(pipes);
+        let sources =
+            [self.control.as_fd()].into_iter().chain(self.credential.sources()).chain(pending_exec).chain(pipes);
         self.signals.wait(sources.chain(self.sessions.listener.as_ref().map(AsFd::as_fd)), deadline).map(drop)
     }
 

@@ -32,6 +32,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
 use neap_protocol::codec;
+use neap_protocol::credential::Credential;
 use neap_protocol::tunnel::{AuthorityKey, Tunnel};
 use neap_protocol::wire::{AgentId, Assignment, Position};
 use neap_spec::exit::{Exit, ExitCause};
@@ -68,6 +69,8 @@ pub struct TaskRecord {
     pub assignment: Assignment,
     /// The program, with neap's variables added.
     pub program: Program,
+    #[serde(default)]
+    pub credential: Option<Credential>,
     pub output_cap: u64,
     pub lease: Option<Lease>,
     pub stuck_after: Duration,

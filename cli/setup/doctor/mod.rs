@@ -82,6 +82,9 @@ pub async fn run(layout: &Layout, json: bool) -> Result<ExitCode> {
         found.access_to_nats("agent", &config.nats).await;
         found.node(&config).await;
     }
+    if let Some(config) = found.configuration::<crate::login_node::Config>(layout, Component::LoginNode) {
+        found.secret("login-node key", &config.key_file);
+    }
     if found.count(Verdict::Warning) == found.0.len() as u64 {
         found.own_login(layout).await;
     }

@@ -2,6 +2,7 @@
 
 pub mod api;
 pub mod codec;
+pub mod credential;
 pub mod output;
 pub mod routes;
 pub mod session;

@@ -15,6 +15,7 @@ use neap_spec::serving::Probe;
 use neap_spec::text::OsText;
 use serde::{Deserialize, Serialize};
 
+use crate::credential::Credential;
 use crate::tunnel::{AuthorityKey, Tunnel};
 
 /// The format of NATS messages. Services one release apart must work together, so a release may only add a field that
@@ -128,7 +129,12 @@ pub struct Commands {
     pub commands: Vec<Command>,
     /// The programs of tasks that have not started. Those that do not fit come in a later message.
     pub programs: Vec<(JobId, Arc<Program>)>,
-    /// Marks the copy that operators may watch, which has no programs. The full list is sent on [`subject::programs`].
+    /// The credentials of the tasks that `programs` lets start. A 3afa9a4 agent ignores them, and its jobs need a login
+    /// to call the API, as they always have.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub credentials: Vec<(TaskId, Credential)>,
+    /// Marks the copy that operators may watch, which has no programs or credentials. The full list is sent on
+    /// [`subject::programs`].
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub programs_withheld: bool,
     pub position: Position,

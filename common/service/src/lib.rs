@@ -3,6 +3,7 @@
 pub mod bus;
 pub mod host;
 pub mod lock;
+pub mod login_node;
 pub mod metrics;
 pub mod supervision;
 pub mod tls;

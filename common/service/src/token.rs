@@ -38,6 +38,11 @@ pub fn pin_in(token: &str) -> Option<&str> {
     Some(token.trim().strip_prefix(PREFIX)?.split_once('_')?.1)
 }
 
+pub fn without_pin(token: &str) -> &str {
+    let token = token.trim();
+    pin_in(token).map_or(token, |pin| &token[..token.len() - pin.len() - 1])
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

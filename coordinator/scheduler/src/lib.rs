@@ -39,7 +39,7 @@ pub use admission::{Leeway, StoredRequest, check_dependencies, check_program, gu
 pub use refusal::Refusal;
 pub use scheduler::{Changes, Scheduler};
 pub use state::{
-    AfterStop, Allocation, AuditEvent, CheckedJobs, Event, NodeId, Outcome, Receipt, ServingEvent, Snapshot, State,
-    StoredJobs, Token, Tokens, Victim, find_element,
+    AfterStop, Allocation, AuditEvent, CheckedJobs, Event, LoginNode, LoginNodes, NodeId, Outcome, Receipt,
+    ServingEvent, Snapshot, State, StoredJobs, Token, Tokens, Victim, find_element,
 };
 pub use view::{Listing, PendingCommand, Presence, explain_finished};

@@ -19,7 +19,7 @@ use crate::decider::Decider;
 use crate::refusal::Refusal;
 use crate::reports::{self, Cooldowns};
 use crate::round::{self, Context};
-use crate::state::{AuditEvent, Event, NodeId, Snapshot, State, Token};
+use crate::state::{AuditEvent, Event, LoginNode, NodeId, Snapshot, State, Token};
 use crate::{check, requests, view};
 
 /// A smaller drift between the two clocks is not worth an event.
@@ -185,6 +185,14 @@ impl Scheduler {
 
     pub fn revoke_token(&mut self, hash: TokenHash) -> usize {
         requests::revoke_token(&mut self.decider, hash)
+    }
+
+    pub fn add_login_node(&mut self, name: NodeName, node: LoginNode) -> Result<(), Refusal> {
+        requests::add_login_node(&mut self.decider, name, node)
+    }
+
+    pub fn remove_login_node(&mut self, name: NodeName) -> Result<usize, Refusal> {
+        requests::remove_login_node(&mut self.decider, name)
     }
 
     pub fn issue_key(&mut self, key: String) {

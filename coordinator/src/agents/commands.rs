@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use neap_protocol::codec;
-use neap_protocol::wire::{self, Commands, subject};
+use neap_protocol::credential::Credential;
+use neap_protocol::wire::{self, Command, Commands, subject};
 use neap_scheduler::{State, view};
-use neap_spec::ids::NodeName;
+use neap_spec::ids::{NodeName, TaskId};
 use neap_spec::program::Program;
 use tokio::time::Instant;
 
@@ -21,6 +22,17 @@ const MIN_HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 impl Agents {
     pub fn has_commands_due(&self) -> bool {
         !self.behind.is_empty()
+    }
+
+    /// The credentials of the tasks that the list can start.
+    fn credentials_for(&self, list: &Commands) -> Vec<(TaskId, Credential)> {
+        let assignments = list.commands.iter().flat_map(|command| match command {
+            Command::Start(assignment) => std::slice::from_ref(&**assignment),
+            Command::Resize { replicas, .. } => replicas.as_slice(),
+            _ => &[],
+        });
+        let new = assignments.filter(|each| !each.has_run && list.programs.iter().any(|(job, _)| *job == each.job));
+        new.map(|each| (each.task, self.credentials.issue(&list.journal, each))).collect()
     }
 
     /// Sends the lists that are due. A list renews leases, so the caller must have confirmed that the journal ends at
@@ -50,6 +62,7 @@ impl Agents {
                 version,
                 commands: view::commands(state, node),
                 programs: programs.collect(),
+                credentials: Vec::new(),
                 programs_withheld: false,
                 position: head.history.position().unwrap_or_default(),
                 continues: latest.continues.clone(),
@@ -61,8 +74,9 @@ impl Agents {
                 self.truncated.insert(node.clone());
             }
             if !list.programs.is_empty() {
+                list.credentials = self.credentials_for(&list);
                 platform.publish(subject::programs(node), codec::encode(&list).into()).await;
-                (list.programs, list.programs_withheld) = (Vec::new(), true);
+                (list.programs, list.credentials, list.programs_withheld) = (Vec::new(), Vec::new(), true);
             }
             platform.publish(subject::commands(node), codec::encode(&list).into()).await;
         }

@@ -6,6 +6,7 @@ mod reports;
 mod silence;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use neap_protocol::api::{NodeState, NodeView};
@@ -17,11 +18,13 @@ use neap_spec::ids::{JobId, NodeName, TaskId};
 use tokio::time::Instant;
 
 use crate::engine::Settings;
+use crate::job_credentials::JobCredentials;
 use crate::journal::Head;
 
 pub struct Agents {
     /// The value to send as [`wire::Commands::authority`].
     pub authority: Option<AuthorityKey>,
+    credentials: Arc<JobCredentials>,
     silent_after: Duration,
     idle_after: Duration,
     /// Silence is counted only from this time, since earlier reports may have been missed.
@@ -73,6 +76,7 @@ impl Agents {
             silent_after: settings.silent_after.max(2 * wire::HEARTBEAT),
             idle_after: settings.idle_after,
             authority: Some(settings.authority.key()),
+            credentials: settings.credentials.clone(),
             listening_since: Instant::now(),
             mass_silence: None,
             last_reports: BTreeMap::new(),

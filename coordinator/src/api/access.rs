@@ -9,6 +9,7 @@ use axum::middleware::Next;
 use axum::response::Response;
 use neap_policy::Policy;
 use neap_protocol::api::TaskView;
+use neap_scheduler::view::{TaskStanding, task_standing};
 use neap_scheduler::{AuditEvent, Refusal};
 use neap_spec::ids::{JobId, TaskId};
 use neap_spec::job::Association;
@@ -18,6 +19,7 @@ use super::error::ApiError;
 use super::middleware::{IdempotencyKey, WholeBody};
 use super::output::OutputQuery;
 use super::{Api, dlworkspace, tasks};
+use crate::job_credentials::JobClaim;
 
 #[derive(Clone, Debug)]
 pub struct Caller {
@@ -25,7 +27,15 @@ pub struct Caller {
     pub is_administrator: bool,
     /// The id and expiry of the token that the caller used.
     pub token: Option<(String, Time)>,
+    pub voucher: Option<Voucher>,
     pub key: Option<IdempotencyKey>,
+}
+
+/// What speaks for a caller who has not logged in.
+#[derive(Clone, Debug)]
+pub enum Voucher {
+    Job(JobClaim),
+    LoginNode,
 }
 
 #[derive(Clone, Copy)]
@@ -144,16 +154,46 @@ impl Caller {
     }
 
     /// Returns the token that a new token must expire with, so that a stolen token cannot renew itself for ever. The
-    /// token in `token_file` has no expiry, and is never a parent.
+    /// token in `token_file` has no expiry, and is never a parent. A login node is one, so its removal revokes the token.
     pub fn parent_token(&self) -> Option<(String, Time)> {
-        self.token.clone().filter(|&(_, expiry)| expiry < Time(u64::MAX))
+        self.token.clone().filter(|&(_, expiry)| expiry < Time(u64::MAX) || self.voucher.is_some())
+    }
+
+    /// Refuses a token that would outlast the caller's job, or give back the powers that a login node withholds.
+    pub fn require_own_login(&self, is_named_administrator: bool) -> Result<(), Refusal> {
+        let who = match self.voucher {
+            Some(Voucher::Job(_)) => "a job",
+            Some(Voucher::LoginNode) if is_named_administrator && !self.is_administrator => {
+                "an administrator on this login node"
+            }
+            _ => return Ok(()),
+        };
+        Err(Refusal::Forbidden(format!("{who} cannot make a token; run `neap token create` on a server")))
+    }
+
+    /// Keeps a cancelled job from starting anything, or a job that submits itself again could not be stopped. Call it
+    /// with the change itself, since the job may have ended while its request was on the way.
+    pub fn require_live_job(&self, state: &neap_scheduler::State, action: &str) -> Result<(), Refusal> {
+        let Some(Voucher::Job(JobClaim { job, task, user })) = &self.voucher else { return Ok(()) };
+        match task_standing(state, *task, *job, user) {
+            TaskStanding::Live => Ok(()),
+            TaskStanding::Cancelled if matches!(action, "cancel" | "signal") => Ok(()),
+            TaskStanding::Cancelled | TaskStanding::Over => Err(Refusal::Forbidden(format!(
+                "job {job} is cancelled or over, so it may no longer {action}; do that from outside the job"
+            ))),
+        }
     }
 
     pub fn require_administrator(&self, action: &str) -> Result<(), Refusal> {
         if self.is_administrator {
             return Ok(());
         }
-        Err(Refusal::Forbidden(format!("only an administrator may {action}, and {} is not one", self.user)))
+        let why = match self.voucher {
+            Some(Voucher::Job(_)) => "a job's credential never makes one; set NEAP_URL and NEAP_TOKEN".to_owned(),
+            Some(Voucher::LoginNode) => format!("{} is not one on this login node without `neap login`", self.user),
+            None => format!("{} is not one", self.user),
+        };
+        Err(Refusal::Forbidden(format!("only an administrator may {action}, and {why}")))
     }
 
     pub fn require_owner(&self, job: JobId, owner: &str) -> Result<(), Refusal> {

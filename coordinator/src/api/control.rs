@@ -169,7 +169,11 @@ pub async fn change(
     act: impl FnOnce(&mut Scheduler) -> Result<JobId, Refusal> + Send + 'static,
 ) -> Result<Result<JobView, Refusal>, ApiError> {
     let event = caller.audit_event(action, "");
-    let recorded = move |scheduler: &mut Scheduler| act(scheduler).inspect(|&job| record(scheduler, event, job));
+    let asker = caller.clone();
+    let recorded = move |scheduler: &mut Scheduler| {
+        asker.require_live_job(scheduler.state(), &event.action)?;
+        act(scheduler).inspect(|&job| record(scheduler, event, job))
+    };
     let change = api.engine.change(
         move |scheduler, _| match caller.key {
             Some(key) => scheduler.once(&caller.user, &key.text, key.request, recorded),

@@ -1,23 +1,23 @@
-//! Authentication: by the peer's credentials on the Unix socket, and by token over TCP.
+//! Authentication: by the peer's credentials on the Unix socket, and by token over TCP. Jobs and login nodes'
+//! users have tokens that are signed and not stored.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use neap_files::text_file;
 use neap_protocol::token::TokenHash;
-use neap_scheduler::Tokens;
-use neap_service::tls::Tls;
-use neap_service::token::{self, MIN_TOKEN_LENGTH};
+use neap_service::{login_node, token};
 use neap_spec::units::Time;
 use nix::unistd::{Uid, User};
 use subtle::ConstantTimeEq;
 
-use super::access::Caller;
+use super::access::{Caller, Voucher};
 use crate::config::Config;
+use crate::engine::Leadership;
+use crate::job_credentials::{JobClaim, JobCredentials};
 use crate::keys::Keys;
 
 /// How long a pass is valid. It must exceed the difference between the servers' clocks.
@@ -31,40 +31,56 @@ pub struct Identities {
     administrators: Vec<String>,
     file_token: Option<TokenHash>,
     keys: Option<Keys>,
+    jobs: JobCredentials,
     pub pin: Option<String>,
+    /// The URLs at which other hosts reach the coordinators.
+    pub urls: Vec<String>,
 }
 
 pub enum TokenError {
     Wrong,
     Expired(Time),
     ModelsOnly,
+    /// A login node has vouched for somebody, and is not believed. The text says why.
+    NotVouched(String),
 }
 
 impl Identities {
     pub fn new(config: &Config) -> Result<Self> {
-        let read = |file: &std::path::Path| {
-            let token = text_file::read(file)?;
-            let is_long = token.trim().len() >= MIN_TOKEN_LENGTH;
-            ensure!(is_long, "{} must hold at least {MIN_TOKEN_LENGTH} characters", file.display());
-            Ok(token::hash(token.trim().as_bytes()))
-        };
         let own_user = user_name(Uid::effective());
         Ok(Self {
             administrators: [&config.administrators[..], &[own_user.clone(), user_name(Uid::from_raw(0))]].concat(),
             own_user,
-            file_token: config.token_file.as_deref().map(read).transpose()?,
+            file_token: config.file_token()?.map(|token| token::hash(token.as_bytes())),
             keys: config.secret_file.as_deref().map(Keys::read).transpose()?,
-            pin: config.tls.as_ref().map(Tls::pin).transpose()?.flatten(),
+            jobs: JobCredentials::new(config)?,
+            pin: config.pin()?,
+            urls: config.urls()?,
         })
     }
 
     pub fn named(&self, user: String) -> Caller {
-        Caller { is_administrator: self.administrators.contains(&user), user, token: None, key: None }
+        Caller { is_administrator: self.is_administrator(&user), user, token: None, voucher: None, key: None }
     }
 
-    pub fn by_token(&self, given: &str, tokens: &Tokens) -> Result<Caller, TokenError> {
+    pub fn is_administrator(&self, user: &str) -> bool {
+        self.administrators.iter().any(|each| each == user)
+    }
+
+    pub fn is_jobs(&self, token: &str, journal: &str) -> bool {
+        self.jobs.verify(journal, token).is_some()
+    }
+
+    /// A job's token passes here even if its task is over, which only the scheduler knows.
+    pub fn by_token(&self, given: &str, leadership: &Leadership) -> Result<Caller, TokenError> {
+        if let Some(claim) = self.jobs.verify(&leadership.journal, given) {
+            return Ok(self.as_job(claim));
+        }
+        if let Some(pass) = login_node::Pass::read(given) {
+            return self.by_login_node(pass, leadership);
+        }
         let hash = token::hash(given.as_bytes());
-        let (user, expiry) = match tokens.get(&hash) {
+        let (user, expiry) = match leadership.tokens.get(&hash) {
             _ if self.file_token.as_ref() == Some(&hash) => (&self.own_user, Time(u64::MAX)),
             Some(token) if token.expires_at <= Time::now() => return Err(TokenError::Expired(token.expires_at)),
             Some(token) if token.models_only => return Err(TokenError::ModelsOnly),
@@ -72,6 +88,30 @@ impl Identities {
             None => return self.verify_pass(given).map(|user| self.named(user)).ok_or(TokenError::Wrong),
         };
         Ok(Caller { token: Some((hash.id().to_owned(), expiry)), ..self.named(user.clone()) })
+    }
+
+    /// A job never has an administrator's powers, or every script that they ran, and root on its node, would have them.
+    fn as_job(&self, claim: JobClaim) -> Caller {
+        let (token, user) = (Some((format!("job-{}", claim.job), Time(u64::MAX))), claim.user.clone());
+        Caller { is_administrator: false, token, voucher: Some(Voucher::Job(claim)), ..self.named(user) }
+    }
+
+    fn by_login_node(&self, pass: login_node::Pass, leadership: &Leadership) -> Result<Caller, TokenError> {
+        let node = leadership.login_nodes.get(&pass.node).filter(|node| pass.is_signed_by(&node.key));
+        let (node, name, user) = (node.ok_or(TokenError::Wrong)?, &pass.node, pass.user);
+        if pass.expires_at <= Time::now() {
+            let problem = format!("the word of {name} holds only for minutes; if you are there, check its clock");
+            return Err(TokenError::NotVouched(problem));
+        }
+        if user == self.own_user || user == "root" {
+            return Err(TokenError::NotVouched(format!("no login node may vouch for {user}; use `neap login`")));
+        }
+        Ok(Caller {
+            is_administrator: node.administrators && self.is_administrator(&user),
+            token: Some((node.id(name), Time(u64::MAX))),
+            voucher: Some(Voucher::LoginNode),
+            ..self.named(user)
+        })
     }
 
     /// Returns a pass: a signed, short-lived token with which a standby tells the leader who called its socket.

@@ -10,14 +10,16 @@ use axum::middleware::Next;
 use axum::response::Response;
 use bytes::Bytes;
 use neap_protocol::api::{ErrorCode, IDEMPOTENCY_KEY, referral_header};
+use neap_scheduler::view::{TaskStanding, task_standing};
 use neap_spec::units::{format_duration, format_size};
 
-use super::access::Caller;
+use super::access::{Caller, Voucher};
 use super::error::ApiError;
 use super::identity::TokenError;
 use super::listen::Peer;
 use super::{Api, Shared};
 use crate::engine::Failure;
+use crate::job_credentials::JobClaim;
 
 const MAX_BODY_BYTES: u64 = 8 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -41,6 +43,9 @@ pub async fn admit(
     next: Next,
 ) -> Result<Response, ApiError> {
     let (mut head, body) = request.into_parts();
+    // Where jobs run as the agent's account, only its token tells whose job is on the socket.
+    let is_job = |token| api.identities.is_jobs(token, &api.engine.leadership.borrow().journal);
+    let local_user = local_user.filter(|_| !bearer(&head.headers).is_some_and(is_job));
     let caller = match &local_user {
         Some(user) => api.identities.named(user.clone()),
         None => authenticate(&api, &head.headers).await?,
@@ -61,13 +66,25 @@ pub async fn admit(
     Ok(reply)
 }
 
+fn bearer(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
+}
+
+async fn refuse_ended_job(api: &Api, caller: Caller) -> Result<Caller, ApiError> {
+    let Some(Voucher::Job(JobClaim { job, task, user })) = caller.voucher.clone() else { return Ok(caller) };
+    if api.engine.read_state(move |state| Ok(task_standing(state, task, job, &user))).await? == TaskStanding::Over {
+        let message = format!("this is the credential of a task of job {job}, which has ended; `neap login` instead");
+        return Err(ApiError::new(ErrorCode::TokenExpired, message));
+    }
+    Ok(caller)
+}
+
 pub async fn authenticate(api: &Api, headers: &HeaderMap) -> Result<Caller, ApiError> {
-    let credentials = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    let given = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
-    let leadership = api.engine.leadership.borrow().clone();
-    let problem = match given.map_or(Err(TokenError::Wrong), |given| api.identities.by_token(given, &leadership.tokens))
-    {
-        Ok(caller) => return Ok(caller),
+    let (given, leadership) = (bearer(headers), api.engine.leadership.borrow().clone());
+    let problem = match given.map_or(Err(TokenError::Wrong), |given| api.identities.by_token(given, &leadership)) {
+        Ok(caller) => return refuse_ended_job(api, caller).await,
+        Err(TokenError::NotVouched(problem)) => return Err(ApiError::new(ErrorCode::Unauthenticated, problem)),
         Err(TokenError::Expired(at)) => {
             let message = format!("the token expired at {}; get another with `neap token create`", at.rfc3339());
             return Err(ApiError::new(ErrorCode::TokenExpired, message));

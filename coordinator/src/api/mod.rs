@@ -15,6 +15,7 @@ mod identity;
 mod jobs;
 mod listen;
 mod listing;
+mod login_nodes;
 mod members;
 mod metrics;
 mod middleware;
@@ -95,6 +96,9 @@ impl Listeners {
             .with_context(|| format!("another coordinator is serving {socket}; stop it first"))?;
         let advice = |_| anyhow!("`url` is not valid; write it like https://HOST:7410");
         config.url.as_deref().map(check_url).transpose().map_err(advice)?;
+        for url in config.other_urls.iter().flatten() {
+            check_url(url).map_err(|_| anyhow!("`other_urls` has {url:?}; write each like https://HOST:7410"))?;
+        }
         let tls = config.tls.as_ref().map(Tls::acceptor).transpose()?;
         let mut tcp = None;
         if let Some(address) = config.listen {

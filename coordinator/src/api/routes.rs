@@ -13,8 +13,8 @@ use super::access::Permission::{self, Administrator, Authenticated, Control, Own
 use super::access::Target::{JobInForm, JobInPath, TaskInPath};
 use super::openapi::{self, Operation, Signature};
 use super::{
-    Api, access, cluster, control, dashboard, dlworkspace, error, events, jobs, listing, members, metrics, middleware,
-    names, output, overview, policy, sessions, stream, submissions, tokens,
+    Api, access, cluster, control, dashboard, dlworkspace, error, events, jobs, listing, login_nodes, members, metrics,
+    middleware, names, output, overview, policy, sessions, stream, submissions, tokens,
 };
 
 pub(super) fn table() -> Vec<Route> {
@@ -55,6 +55,9 @@ pub(super) fn table() -> Vec<Route> {
         route(&get, "/v1/gateways", Authenticated, cluster::gateways, "list gateways"),
         for_administrators(&put, "/v1/gateways/{name}", members::add_gateway, "add a gateway"),
         for_administrators(&delete, "/v1/gateways/{name}", members::remove_gateway, "remove a gateway"),
+        route(&get, "/v1/login-nodes", Authenticated, login_nodes::list, "list login nodes"),
+        for_administrators(&put, "/v1/login-nodes/{name}", login_nodes::add, "add a login node"),
+        for_administrators(&delete, "/v1/login-nodes/{name}", login_nodes::remove, "remove a login node"),
         route(&get, "/v1/nodes", Authenticated, cluster::nodes, "list nodes, with their GPUs"),
         for_administrators(&put, "/v1/nodes/{target}", members::add_node, "add a node"),
         for_administrators(&delete, "/v1/nodes/{target}", members::remove_node, "remove a node"),

@@ -24,6 +24,7 @@ pub async fn create(
     OptionalJsonBody(TokenRequest { user, name, expires, models_only }): OptionalJsonBody<TokenRequest>,
 ) -> ApiResult<NewToken> {
     let user = caller.on_behalf_of(user.as_deref(), "make a token for another user")?;
+    caller.require_own_login(api.identities.is_administrator(&user))?;
     check_label("a user's name", &user).map_err(ApiError::invalid)?;
     name.iter().try_for_each(|name| check_label("a token's name", name)).map_err(ApiError::invalid)?;
     let life = expires.as_deref().map_or(Ok(DEFAULT_LIFETIME), parse_duration).map_err(ApiError::invalid)?;

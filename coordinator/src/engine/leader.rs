@@ -177,6 +177,7 @@ impl<P: Platform> Engine<P> {
         self.leadership.send_modify(|leadership| {
             leadership.journal.clone_from(&term.journal.head.id);
             leadership.tokens = state.tokens().clone();
+            leadership.login_nodes = state.access().login_nodes.clone();
             leadership.leads_until = Some(now + TAKEOVER_AFTER);
         });
         Ok(())

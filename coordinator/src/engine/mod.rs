@@ -20,6 +20,7 @@ pub use requests::{Committed, Failure, Handle, Leadership};
 use tokio::sync::{mpsc, watch};
 
 use crate::archive;
+use crate::job_credentials::JobCredentials;
 use crate::journal::Fault;
 use crate::platform::{Arrival, Platform};
 
@@ -40,6 +41,7 @@ pub struct Settings {
     pub archive_after: Duration,
     /// Signs gateways' passes.
     pub authority: Arc<Authority>,
+    pub credentials: Arc<JobCredentials>,
 }
 
 pub struct Engine<P> {

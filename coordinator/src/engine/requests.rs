@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use neap_protocol::api::{JobDetail, NodeView};
-use neap_scheduler::{Refusal, Scheduler, State, Tokens, view};
+use neap_scheduler::{LoginNodes, Refusal, Scheduler, State, Tokens, view};
 use neap_spec::ids::JobId;
 use tokio::sync::{broadcast, mpsc, oneshot, watch};
 use tokio::time::Instant;
@@ -108,6 +108,7 @@ pub struct Leadership {
     pub journal: String,
     /// The users' tokens. On a standby they may be slightly out of date.
     pub tokens: Arc<Tokens>,
+    pub login_nodes: Arc<LoginNodes>,
     /// The time before which no standby can take over.
     pub(super) leads_until: Option<Instant>,
 }

@@ -98,6 +98,7 @@ impl<P: Platform> Engine<P> {
             self.leadership.send_modify(|leadership| {
                 leadership.journal.clone_from(&journal.head.id);
                 leadership.tokens = scheduler.state().tokens().clone();
+                leadership.login_nodes = scheduler.state().access().login_nodes.clone();
             });
             let leader = journal.head.history.terms.back().map(|term| term.address.clone()).unwrap_or_default();
             if read_only.is_none() && !leader.is_empty() && announced.as_ref() != Some(&leader) {

@@ -6,7 +6,9 @@ mod bad_input;
 mod doctor;
 mod identities;
 mod inspection;
+mod job_credentials;
 mod keys;
+mod login_nodes;
 mod routes;
 mod setup;
 

@@ -1,4 +1,4 @@
-//! Tokens, invitations, the audit log and reserved names.
+//! Tokens, invitations, login nodes, the audit log and reserved names.
 
 use neap_spec::ids::{JobId, NodeName};
 use neap_spec::words;
@@ -22,7 +22,7 @@ pub struct TokenView {
     pub name: Option<String>,
     /// The token works for its user's models at the gateways, and not for the API.
     pub models_only: bool,
-    /// The id of the token that this one was created with. Revoking that one revokes this one too.
+    /// The id of the token or login node that this one was created with. Revoking that revokes this one too.
     pub made_with: Option<String>,
     pub created_at: String,
     pub expires_at: String,
@@ -43,7 +43,7 @@ pub struct EventView {
     pub cursor: String,
     pub at: String,
     pub user: String,
-    /// The id of the token that was used; `null` for the socket.
+    /// The id of the token or login node that was used, or `job-ID` for a job's credential; `null` for the socket.
     pub token: Option<String>,
     pub action: String,
     pub job: Option<JobId>,
@@ -64,6 +64,31 @@ pub struct Invitation {
     pub authority: String,
     /// The member's key, as a NATS credentials file.
     pub credentials: String,
+}
+
+/// A host that is trusted to say which of its Unix users is calling.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct LoginNodeView {
+    pub name: NodeName,
+    /// Stands for the host and its present key, in events and in the tokens that were made there.
+    pub id: String,
+    /// Whether administrators have their powers there.
+    pub administrators: bool,
+    pub added_at: String,
+}
+
+/// All that a login node needs to join.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct LoginNodeInvitation {
+    pub name: NodeName,
+    /// The coordinators' URLs.
+    pub urls: Vec<String>,
+    /// The certificate of the cluster's authority, in PEM.
+    pub authority: String,
+    /// The fingerprint by which clients know the coordinators, or `null` if the system's authorities do.
+    pub pin: Option<String>,
+    /// The key with which the host signs. It cannot be retrieved again.
+    pub key: String,
 }
 
 /// The name of an ended model, which is reserved for its owner for a time.

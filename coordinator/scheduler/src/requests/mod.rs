@@ -10,7 +10,10 @@ mod nodes;
 mod policy;
 mod restore;
 
-pub use access::{create_token, issue_key, record_audit_event, retire_audit_events, revoke_key, revoke_token};
+pub use access::{
+    add_login_node, create_token, issue_key, record_audit_event, remove_login_node, retire_audit_events, revoke_key,
+    revoke_token,
+};
 pub use archive::retire;
 pub use dry_run::{try_policy, try_submission};
 pub use idempotency::{earlier_result, record_result};

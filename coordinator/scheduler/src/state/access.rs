@@ -1,10 +1,10 @@
-//! Tokens, NATS keys and the audit log. Snapshots store these types.
+//! Tokens, login nodes, NATS keys and the audit log. Snapshots store these types.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use neap_protocol::token::TokenHash;
-use neap_spec::ids::JobId;
+use neap_spec::ids::{JobId, NodeName};
 use neap_spec::job::Association;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
@@ -15,6 +15,8 @@ use super::State;
 pub struct Access {
     /// The API shares this map, so that it can check a token without asking the scheduler.
     pub tokens: Arc<Tokens>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub login_nodes: Arc<LoginNodes>,
     /// The public NATS keys that nodes and gateways have been given, less those that were revoked.
     pub issued_keys: BTreeSet<String>,
     pub revoked_keys: BTreeSet<String>,
@@ -39,10 +41,29 @@ pub struct Token {
     pub name: Option<String>,
     /// Whether the token opens only its user's models at the gateways, and not the API.
     pub models_only: bool,
-    /// The id of the token that created this one. Removing the parent removes this token too.
+    /// The id of the token or login node that created this one. Removing the parent removes this token too.
     pub parent: Option<String>,
     pub created_at: Time,
     pub expires_at: Time,
+}
+
+pub type LoginNodes = BTreeMap<NodeName, LoginNode>;
+
+/// A host that is trusted to say which of its Unix users is calling.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LoginNode {
+    /// The public half of the key that it signs with, in hex.
+    pub key: String,
+    /// Whether administrators have their powers there.
+    pub administrators: bool,
+    pub added_at: Time,
+}
+
+impl LoginNode {
+    /// Stands for the host and this key of its, where a token's id would.
+    pub fn id(&self, name: &NodeName) -> String {
+        format!("{name}/{:.6}", self.key)
+    }
 }
 
 /// A change that a user made.
@@ -71,6 +92,13 @@ pub enum AccessEvent {
     /// A token was revoked, or has expired.
     TokenRemoved {
         hash: TokenHash,
+    },
+    LoginNodeAdded {
+        name: NodeName,
+        node: LoginNode,
+    },
+    LoginNodeRemoved {
+        name: NodeName,
     },
     KeyIssued {
         key: String,

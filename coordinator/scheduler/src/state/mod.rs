@@ -25,7 +25,7 @@ mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub use access::{Access, AccessEvent, AuditEvent, Token, Tokens};
+pub use access::{Access, AccessEvent, AuditEvent, LoginNode, LoginNodes, Token, Tokens};
 pub use account::{Account, LimitUsage, Stage, UsageBasis};
 pub use accrual::Backlog;
 pub use class::{Demand, JobClass, QueuePosition, Subclass};

@@ -1,6 +1,7 @@
 //! The state as others see it: JSON for people, standing commands for nodes, and routes for gateways.
 
 mod commands;
+mod credentials;
 mod in_the_way;
 mod jobs;
 mod limits;
@@ -15,6 +16,7 @@ mod why;
 mod why_waiting;
 
 pub use commands::{PendingCommand, commands, pending_commands, programs_to_start};
+pub use credentials::{TaskStanding, task_standing};
 pub use jobs::{find_task, job_detail, job_view};
 pub use limits::{association_view, bank_views, limits_view, policy_warnings, replaced_policy};
 pub use listing::{

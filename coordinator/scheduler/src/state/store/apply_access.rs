@@ -18,6 +18,10 @@ impl State {
                     self.touch_routes_of(&token.user);
                 }
             }
+            AccessEvent::LoginNodeAdded { name, node } => {
+                Arc::make_mut(&mut access.login_nodes).insert(name.clone(), node.clone());
+            }
+            AccessEvent::LoginNodeRemoved { name } => _ = Arc::make_mut(&mut access.login_nodes).remove(name),
             AccessEvent::KeyIssued { key } => _ = access.issued_keys.insert(key.clone()),
             AccessEvent::KeyRevoked { key } => {
                 access.issued_keys.remove(key);
