@@ -6,7 +6,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::{env, path};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use neap_files::text_file::SizeLimit;
 use neap_import::job::{file, sbatch, script};
 use neap_spec::array::Array;
@@ -19,6 +19,7 @@ use neap_spec::text::OsText;
 use neap_spec::units::format_size;
 use nix::sys::stat::{Mode, umask};
 
+use crate::args::parse_moment;
 use crate::{files, print};
 
 /// neap's flags that a user's program is unlikely to have, so one after the command is probably misplaced.
@@ -34,6 +35,7 @@ const SCRIPT_ENDINGS: [&str; 4] = ["sh", "bash", "sbatch", "slurm"];
 
 pub fn training(flags: JobRequest, job_file: Option<&Path>, follows_dashes: bool) -> Result<JobRequest> {
     let mut request = merge_file(flags, job_file)?;
+    request.begin = request.begin.map(begin_for_api).transpose()?;
     let mut command = request.command.clone().unwrap_or_default();
     let path = PathBuf::from(command[0].as_os_str());
     let is_a_job_file = path.extension().is_some_and(|ending| ending == "toml");
@@ -53,6 +55,12 @@ pub fn training(flags: JobRequest, job_file: Option<&Path>, follows_dashes: bool
         (request.command, request.script) = (Some(command), Some(OsText(script)));
     }
     inherit(request)
+}
+
+/// Turns a local time into UTC. A wait is left to the coordinator's clock.
+pub fn begin_for_api(text: String) -> Result<String> {
+    let moment = parse_moment(&text).map_err(|advice| anyhow!("--begin cannot be {text:?}; {advice}"))?;
+    Ok(if text.starts_with('+') { text } else { moment.to_string() })
 }
 
 fn warn_of_misplaced_words(command: &[OsText], is_set_apart: bool) {

@@ -47,12 +47,12 @@ pub enum ClientCommand {
     #[command(after_help = "Example:\n  neap serve llama --min-gpu 2 --max-gpu 8 --ready /health --wait -- \\\n    \
                       sh -c 'exec vllm serve ./llama --served-model-name llama --port $PORT'")]
     Serve(ServeFlags),
-    /// Change a training job's --time or --nice, or an inference job
+    /// Change a job's options
     ///
-    /// If the change needs it, a model's replicas are replaced one at a time. With no option, they are restarted.
-    /// Options that are left out keep their values; the defaults shown below are those of `serve`. GPUs, cores, memory
-    /// and the minimum can change only while the job is not placed.
-    #[command(after_help = "Example:\n  neap update 7 --time 12h\n  \
+    /// Options that are left out keep their values; the defaults shown below are those of a new job. Placed training
+    /// takes only --time, --nice, --name and --retries. If the change needs it, a model's replicas are replaced one at a
+    /// time. With no option, they are restarted. Its GPUs, cores, memory and minimum can change only while it is not placed.
+    #[command(after_help = "Example:\n  neap update 7 --time +1h\n  neap update 8 --gpus 2 --unset after\n  \
                             neap update llama --wait -- sh -c 'exec vllm serve ./llama-2 --port $PORT'\n  \
                             neap update llama --target-concurrency 16    # restarts nothing")]
     Update(UpdateFlags),
@@ -77,10 +77,25 @@ pub enum ClientCommand {
     },
     /// Stop jobs and release their resources until they are resumed
     #[command(after_help = "Example:\n  neap pause llama")]
-    Pause(Jobs),
+    Pause {
+        #[command(flatten)]
+        each: Jobs,
+        /// Let training that has started go on, and pause it only if it would be queued again
+        #[arg(long)]
+        let_run: bool,
+    },
     /// Put paused jobs at the back of the queue
     #[command(after_help = "Example:\n  neap resume llama")]
     Resume(Jobs),
+    /// Stop training jobs and queue them again, with the same ids. A job that has just ended can be queued again too
+    #[command(after_help = "Example:\n  neap requeue 7")]
+    Requeue {
+        #[command(flatten)]
+        each: Jobs,
+        /// Leave them paused, to wait for `neap resume`
+        #[arg(long)]
+        paused: bool,
+    },
     /// Wait for jobs to end, and exit 0 if all succeeded
     #[command(after_help = "Example:\n  neap wait 7 8 && echo both succeeded")]
     Wait(Jobs),

@@ -29,6 +29,7 @@ pub use limit_flags::LimitFlags;
 pub use neap_spec::request::flags::duration;
 pub use serving_flags::{ServeFlags, UpdateFlags};
 pub use setup::{InitOptions, InstallDir, SetupCommand};
+pub use times::parse_moment;
 
 use crate::logging::Logging;
 use crate::simulation::Simulation;

@@ -58,6 +58,9 @@ pub struct UpdateFlags {
     pub job: String,
     #[command(flatten)]
     options: Options<Self>,
+    /// Training: return these options to their defaults, like after, begin, time, on-nodes or totals
+    #[arg(long, value_name = "OPTION,...", value_delimiter = ',', conflicts_with = "abort")]
+    unset: Vec<String>,
     /// Undo --ready
     #[arg(long, conflicts_with = "ready")]
     no_ready: bool,
@@ -92,8 +95,12 @@ impl TakesOptions for UpdateFlags {
     const PURPOSE: Purpose = Purpose::Update;
 
     fn adjust(command: Command) -> Command {
-        refuse_off_values(command)
-            .mut_arg("time", |flag| flag.help("Training: a new time limit, counted from its start"))
+        let parse =
+            |text: &str| flags::duration(text.strip_prefix(['+', '-']).unwrap_or(text)).map(|_| text.to_owned());
+        refuse_off_values(command).mut_arg("time", |flag| {
+            let help = "Training: a new time limit, counted from its start, or a change like +1h or -30m";
+            flag.help(help).allow_hyphen_values(true).value_parser(parse)
+        })
     }
 }
 
@@ -108,9 +115,11 @@ impl UpdateFlags {
             ..ServingRequest::default()
         });
         request.directory = request.directory.map(job_request::absolute).transpose()?;
+        request.begin = request.begin.map(job_request::begin_for_api).transpose()?;
         job_request::warn_of_overridden(&request.env);
         let keeps_a_variable = request.env.iter().any(|(_, value)| value.is_none());
         let inherits = request.command.is_some() || request.clean_env == Some(false) || keeps_a_variable;
-        Ok(Update { request, caller: inherits.then(job_request::caller_environment), below_minimum: false })
+        let caller = inherits.then(job_request::caller_environment);
+        Ok(Update { request, caller, below_minimum: false, unset: self.unset })
     }
 }

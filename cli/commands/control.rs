@@ -1,4 +1,4 @@
-//! `scale`, `cancel`, `pause`, `resume` and `wait`.
+//! `scale`, `cancel`, `pause`, `resume`, `requeue` and `wait`.
 
 use std::process::ExitCode;
 
@@ -8,6 +8,7 @@ use neap_protocol::api::{JobFilter, JobView};
 use neap_spec::request::RangeRequest;
 use neap_spec::states::JobState;
 use neap_spec::text::counted;
+use serde::Serialize;
 
 use super::progress::ProgressReporter;
 use super::{Context, exit_code, job_path, show};
@@ -20,9 +21,13 @@ pub async fn scale(context: &Context, job: &str, range: RangeRequest) -> Result<
 
 /// Cancels, pauses or resumes each job. If one is refused, the others are still tried.
 pub async fn act(context: &Context, verb: &str, references: &[String]) -> Result<ExitCode> {
+    act_with(context, verb, references, &()).await
+}
+
+pub async fn act_with(context: &Context, verb: &str, references: &[String], body: &impl Serialize) -> Result<ExitCode> {
     let mut done: Vec<JobView> = Vec::new();
     for reference in references {
-        match context.client.send(Method::POST, &format!("{}/{verb}", job_path(reference)), &()).await {
+        match context.client.send(Method::POST, &format!("{}/{verb}", job_path(reference)), body).await {
             Ok(job) => done.push(job),
             Err(error) if error.code().is_some() => print::note(error),
             Err(error) => return Err(error.into()),

@@ -28,7 +28,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use neap_client::{Client, Config, job_path};
-use neap_protocol::api::{ErrorCode, Member, SYSTEM_SOCKET};
+use neap_protocol::api::{ErrorCode, Member, Requeue, SYSTEM_SOCKET};
 use serde::Serialize;
 
 use crate::args::{
@@ -88,7 +88,12 @@ pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
             control::cancel_matching(context, jobs::filter(context, filter).await?).await?;
         }
         ClientCommand::Cancel { jobs, .. } => return control::act(context, "cancel", &jobs).await,
-        ClientCommand::Pause(each) => return control::act(context, "pause", &each.jobs).await,
+        ClientCommand::Pause { each, let_run } => {
+            return control::act(context, if let_run { "pause-later" } else { "pause" }, &each.jobs).await;
+        }
+        ClientCommand::Requeue { each, paused } => {
+            return control::act_with(context, "requeue", &each.jobs, &Requeue { paused }).await;
+        }
         ClientCommand::Resume(each) => return control::act(context, "resume", &each.jobs).await,
         ClientCommand::Wait(each) => return control::wait(context, &each.jobs).await,
         ClientCommand::Jobs(options) => jobs::list(context, options).await?,

@@ -77,10 +77,15 @@ pub async fn update(context: &Context, flags: UpdateFlags) -> Result<()> {
     let job = context.client.job(&name).await?.job;
     if job.kind == JobKind::Training {
         ensure!(!is_dry_run && !waits, "job {name} is a training job; --dry-run and --wait are for inference");
-        let job: JobView = context.client.send(Method::POST, &format!("{path}/update"), &update).await?;
+        let (before, job) = (show::describe_request(&job.request), context.client.update(&name, &update).await?);
+        let size = Some(show::describe_request(&job.request)).filter(|size| *size != before);
         let time = update.request.time.and(job.request.time.as_ref()).map(|time| format!("a time limit of {time}"));
-        let changes = time.into_iter().chain(update.request.nice.map(|nice| format!("nice {nice}")));
-        print::note(format!("job {name} now has {}", print::joined(changes, " and ")));
+        let nice = update.request.nice.map(|nice| format!("nice {nice}"));
+        let changes = print::joined([size, time, nice].into_iter().flatten(), " and ");
+        print::note(match changes.is_empty() {
+            true => format!("job {name} is updated, and is {}", job.state),
+            false => format!("job {name} now has {changes}"),
+        });
         return context.show(&job, |_| Ok(()));
     }
     update.request.command.iter().for_each(|command| warn_of_literal_port(command));

@@ -2,10 +2,10 @@
 
 use std::fmt::Display;
 
-use neap_protocol::api::{Explanation, JobDetail, NodeView, Status};
+use neap_protocol::api::{Explanation, JobDetail, JobView, NodeView, Requeue, Status, Update};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use crate::{Client, Result};
+use crate::{Client, Method, Result};
 
 /// Escapes text for use as one segment of a path.
 pub fn segment(text: &str) -> String {
@@ -38,6 +38,24 @@ impl Client {
 
     pub async fn why(&self, reference: impl Display) -> Result<Explanation> {
         self.get(&format!("{}/why", job_path(reference))).await
+    }
+
+    /// With `let_run`, a job that has started goes on, and is paused only if it would be queued again.
+    pub async fn pause(&self, reference: impl Display, let_run: bool) -> Result<JobView> {
+        let verb = if let_run { "pause-later" } else { "pause" };
+        self.send(Method::POST, &format!("{}/{verb}", job_path(reference)), &()).await
+    }
+
+    pub async fn resume(&self, reference: impl Display) -> Result<JobView> {
+        self.send(Method::POST, &format!("{}/resume", job_path(reference)), &()).await
+    }
+
+    pub async fn requeue(&self, reference: impl Display, paused: bool) -> Result<JobView> {
+        self.send(Method::POST, &format!("{}/requeue", job_path(reference)), &Requeue { paused }).await
+    }
+
+    pub async fn update(&self, reference: impl Display, update: &Update) -> Result<JobView> {
+        self.send(Method::POST, &format!("{}/update", job_path(reference)), update).await
     }
 
     /// Returns the job as soon as it differs from `seen`, or unchanged after some seconds. It waits out any outage.

@@ -67,6 +67,8 @@ pub enum StopReason {
     Cancelled,
     Paused,
     TimeLimit,
+    /// Someone asked for it to be queued again.
+    Requeued,
     /// It was given up while its node was silent.
     WrittenOff,
     /// A GPU of the job has been taken out of service.

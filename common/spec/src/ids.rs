@@ -1,5 +1,6 @@
 //! Identifiers, and the rules for names.
 
+use std::cmp::Ordering;
 use std::fmt;
 
 use schemars::JsonSchema;
@@ -39,6 +40,19 @@ pub struct NodeName(String);
 impl NodeName {
     pub fn as_str(&self) -> &str {
         &self.0
+    }
+
+    /// Compares the numbers in two names by their values, so that `n2` comes before `n10`.
+    pub fn natural_cmp(&self, other: &Self) -> Ordering {
+        self.natural_parts().cmp(other.natural_parts()).then_with(|| self.cmp(other))
+    }
+
+    /// Each run of digits without its leading zeros, after its length, and each run of other characters.
+    fn natural_parts(&self) -> impl Iterator<Item = (usize, &[u8])> {
+        self.0.as_bytes().chunk_by(|one, next| one.is_ascii_digit() == next.is_ascii_digit()).map(|run| {
+            let rest = &run[run.iter().take_while(|&&byte| byte == b'0').count()..];
+            (if run[0].is_ascii_digit() { rest.len() } else { usize::MAX }, rest)
+        })
     }
 }
 
@@ -106,6 +120,15 @@ mod tests {
             assert!(NodeName::try_from(name.to_owned()).is_err(), "{name:?}");
         }
         assert!(NodeName::try_from("gpu-01_a".to_owned()).is_ok());
+    }
+
+    #[test]
+    fn numbers_in_node_names_are_in_order_of_value() {
+        let in_order = ["a", "gpu-9", "gpu-010", "n0", "n2", "n2-9", "n2-10", "n10", "na"];
+        let mut names = in_order.map(|name| NodeName::try_from(name.to_owned()).unwrap());
+        names.reverse();
+        names.sort_by(NodeName::natural_cmp);
+        assert_eq!(names.each_ref().map(NodeName::as_str), in_order);
     }
 
     #[test]

@@ -82,6 +82,10 @@ pub struct NodeSize {
 }
 
 impl NodeSize {
+    pub fn is_within(self, most: Self) -> bool {
+        self.covering(most) == most
+    }
+
     /// The larger of each amount.
     pub fn covering(self, other: Self) -> Self {
         Self {
@@ -99,6 +103,11 @@ impl Shape {
 
     pub fn excluded_nodes(&self) -> impl Iterator<Item = &NodeName> {
         self.node_lists.iter().flat_map(|lists| &lists.excluded)
+    }
+
+    /// The required nodes, if the job takes others too. Otherwise [`Self::accepts_node`] says all.
+    pub fn required_among_others(&self) -> impl Iterator<Item = &NodeName> {
+        self.node_lists.iter().filter(|lists| !lists.is_complete).flat_map(|lists| &lists.required)
     }
 
     pub fn requires_node(&self, node: &NodeName) -> bool {
@@ -120,6 +129,12 @@ impl Shape {
     pub fn accepts_gpu(&self, gpu: GpuType) -> bool {
         self.gpu_model.as_deref().is_none_or(|wanted| is_model(gpu.model, wanted))
             && !self.barred_models.iter().any(|barred| is_model(gpu.model, barred))
+    }
+
+    /// Whether an exclusive task may be given all of a node that has this size and these GPUs.
+    pub fn accepts_whole<'a>(&self, size: NodeSize, mut gpus: impl Iterator<Item = GpuType<'a>>) -> bool {
+        self.largest_node.as_deref().is_none_or(|&most| size.is_within(most))
+            && !gpus.any(|gpu| self.barred_models.iter().any(|barred| is_model(gpu.model, barred)))
     }
 
     /// The kind of hardware that the shape needs, whatever the amounts. Jobs that differ in it wait for different nodes.
@@ -144,6 +159,9 @@ impl Shape {
 
 impl fmt::Display for Shape {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.exclusive {
+            formatter.write_str("no other job and at least ")?;
+        }
         if self.gpus > 0 {
             let model = self.gpu_model.as_ref().map(|model| format!(" matching {model:?}")).unwrap_or_default();
             write!(formatter, "{}{model}, ", counted(self.gpus, "GPU"))?;

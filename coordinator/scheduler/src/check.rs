@@ -5,7 +5,7 @@ use std::fmt::Debug;
 
 use neap_policy::Limit;
 use neap_spec::ids::{JobId, TaskId};
-use neap_spec::job::{Association, Dependency};
+use neap_spec::job::Association;
 use neap_spec::states::Tier;
 
 use crate::round::{self, Context, LimitReservations, QueueHeads};
@@ -67,13 +67,16 @@ fn check_job(state: &State, job: &Job, live: &[&Task]) -> Checked {
     same("whether both replicas of each replacement are promised", &are_paired, &true)?;
     if let Some(elements) = &job.elements {
         let mut live = LiveElements::default();
-        state.elements_of(job).for_each(|each| _ = live.set_for(&each.phase).map(|set| set.insert(each.id)));
+        for each in state.elements_of(job).filter(|each| !each.is_finished()) {
+            live.set_for(&each.phase, !each.gate.is_clear()).map(|set| set.insert(each.id));
+            live.unstarted += u64::from(!each.has_started());
+        }
         same("an array's live elements", &elements.live, &live)?;
         let counted = live.all().count() + elements.succeeded as usize + elements.unsuccessful.len();
         same("an array's size", &Some(counted as u32), &job.spec.array.as_ref().map(|each| each.indices.count()))?;
     }
-    let is_live = |each: &Dependency| state.jobs().get(&each.job).is_some_and(|awaited| !awaited.is_finished());
-    same("whether what it awaits is unfinished", &(job.is_finished() || job.gate.awaits.iter().all(is_live)), &true)?;
+    let is_live = |each: JobId| state.jobs().get(&each).is_some_and(|awaited| !awaited.is_finished());
+    same("whether what it awaits is unfinished", &(job.is_finished() || job.gate.awaited_jobs().all(is_live)), &true)?;
     let suits_phase = match job.stage() {
         None => job.tasks.is_empty(),
         Some(Stage::Stopping) => !job.tasks.is_empty() && own().all(|task| !task.is_promised()),
@@ -109,7 +112,8 @@ fn recount_account(state: &State, association: &Association, live: &[&Task]) -> 
         for task in tasks().filter(|task| counts(task.tier, task.stage())) {
             let shape = &state.jobs()[&task.job].spec.shape;
             *usage.tasks_by_job_and_node.entry((task.job, task.node)).or_default() += 1;
-            usage.sums.iter_mut().zip(Limit::ALL).for_each(|(sum, limit)| *sum += limit.per_task(shape.into()));
+            let size = if shape.exclusive { task.size() } else { shape.into() };
+            usage.sums.iter_mut().zip(Limit::ALL).for_each(|(sum, limit)| *sum += limit.per_task(size));
         }
         usage
     });
@@ -167,8 +171,9 @@ fn recount_index(state: &State) -> Index {
         time_limits: state.jobs().values().filter_map(|job| Some((job.deadline()?, job.id))).collect(),
         draining: state.tasks().values().filter_map(|task| Some((task.replica.drain_until?, task.id))).collect(),
         awaited: (jobs(|job| !job.is_finished()))
-            .flat_map(|job| job.gate.awaits.iter().map(|each| (each.job, job.id)))
+            .flat_map(|job| job.gate.awaited_jobs().map(|awaited| (awaited, job.id)))
             .collect(),
+        begins: jobs(|job| !job.is_finished()).filter_map(|job| Some((job.gate.begin?, job.id))).collect(),
         gates_due: ids(Job::is_gate_due),
         waiting: jobs(|job| job.phase == Phase::Waiting).map(|job| job.association().clone()).collect(),
     }

@@ -118,6 +118,14 @@ impl Scheduler {
         requests::pause(&mut self.decider, job)
     }
 
+    pub fn pause_later(&mut self, job: JobId) -> Result<(), Refusal> {
+        requests::pause_later(&mut self.decider, job)
+    }
+
+    pub fn requeue(&mut self, job: JobId, is_paused: bool) -> Result<(), Refusal> {
+        requests::requeue(&mut self.decider, job, is_paused)
+    }
+
     pub fn resume(&mut self, job: JobId) -> Result<(), Refusal> {
         requests::resume(&mut self.decider, job)
     }
@@ -127,7 +135,17 @@ impl Scheduler {
     }
 
     pub fn amend(&mut self, id: JobId, asked: &Update, leeway: Leeway) -> Result<(), Refusal> {
-        admission::amend(&mut self.decider, &self.context.holds.reserved_limits, id, asked, leeway)
+        self.amend_after(id, asked, leeway, &BTreeMap::new())
+    }
+
+    pub fn amend_after(
+        &mut self,
+        id: JobId,
+        asked: &Update,
+        leeway: Leeway,
+        archived: &BTreeMap<JobId, JobState>,
+    ) -> Result<(), Refusal> {
+        admission::amend(&mut self.decider, &self.context.holds.reserved_limits, id, asked, leeway, archived)
     }
 
     pub fn update(&mut self, job: JobId, asked: &Update) -> Result<(), Refusal> {

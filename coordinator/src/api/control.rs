@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use axum::extract::{FromRequestParts, State};
 use axum::http::request::Parts;
 use axum::{Extension, Json};
-use neap_protocol::api::{ErrorCode, Forecast, JobFilter, JobView, Update};
+use neap_protocol::api::{ErrorCode, Forecast, JobFilter, JobView, Requeue, Update};
 use neap_scheduler::{AuditEvent, Leeway, Listing, Refusal, Scheduler, view};
 use neap_spec::ids::{JobId, NodeName};
 use neap_spec::job::{JobSpec, Work};
@@ -13,9 +13,10 @@ use neap_spec::request::RangeRequest;
 use neap_spec::text::counted;
 
 use super::access::{AuthorisedJob, Caller};
-use super::body::JsonBody;
+use super::body::{JsonBody, OptionalJsonBody};
 use super::error::{ApiError, ApiResult};
 use super::jobs::archived;
+use super::submissions::resolve_dependencies;
 use super::{Api, Shared};
 use crate::engine::{Committed, Failure};
 
@@ -77,6 +78,18 @@ pub async fn pause(State(api): Shared, grant: Grant) -> ApiResult<JobView> {
     control(&api, grant, "pause", Scheduler::pause).await
 }
 
+pub async fn pause_later(State(api): Shared, grant: Grant) -> ApiResult<JobView> {
+    control(&api, grant, "pause", Scheduler::pause_later).await
+}
+
+pub async fn requeue(
+    State(api): Shared,
+    grant: Grant,
+    OptionalJsonBody(Requeue { paused }): OptionalJsonBody<Requeue>,
+) -> ApiResult<JobView> {
+    control(&api, grant, "requeue", move |scheduler, job| scheduler.requeue(job, paused)).await
+}
+
 pub async fn resume(State(api): Shared, grant: Grant) -> ApiResult<JobView> {
     // A restore pauses jobs that may have started since the backup. One that is still running must not start twice.
     let job = grant.job;
@@ -100,13 +113,11 @@ pub async fn scale(State(api): Shared, grant: Grant, JsonBody(range): JsonBody<R
 
 pub async fn update(State(api): Shared, grant: Grant, JsonBody(mut update): JsonBody<Update>) -> ApiResult<JobView> {
     let Caller { user, is_administrator, .. } = grant.caller.clone();
+    let archived = resolve_dependencies(&api, &mut update.request).await?;
     let act = move |scheduler: &mut Scheduler, job| {
         if let Work::Training { .. } = scheduler.state().spec(job).work {
-            return scheduler.amend(
-                job,
-                &update,
-                if is_administrator { Leeway::MayDelayOthers } else { Leeway::KeepPromises },
-            );
+            let leeway = if is_administrator { Leeway::MayDelayOthers } else { Leeway::KeepPromises };
+            return scheduler.amend_after(job, &update, leeway, &archived);
         }
         withhold_from_others(&mut update, scheduler, job, &user);
         scheduler.update(job, &update)

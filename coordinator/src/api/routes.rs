@@ -38,9 +38,12 @@ pub(super) fn table() -> Vec<Route> {
         route(&get, "/v1/jobs/{job}/why", Authenticated, jobs::why, "why a job is where it is"),
         route(&post, "/v1/jobs/{job}/cancel", Control(JobInPath), control::cancel, "cancel a job"),
         route(&post, "/v1/jobs/{job}/pause", Control(JobInPath), control::pause, "pause a job"),
+        route(&post, "/v1/jobs/{job}/pause-later", Control(JobInPath), control::pause_later, "pause, but stop nothing"),
         route(&post, "/v1/jobs/{job}/resume", Control(JobInPath), control::resume, "resume a job"),
         route(&post, "/v1/jobs/{job}/scale", Control(JobInPath), control::scale, "change a model's range"),
         route(&post, "/v1/jobs/{job}/abort-update", Control(JobInPath), control::abort_update, "end a trial"),
+        // Like a rerun, this can run a finished job's program again.
+        route(&post, "/v1/jobs/{job}/requeue", Owner(JobInPath), control::requeue, "queue a started job again"),
         // An update can run any program as the job's owner, or open the model to all.
         route(&post, "/v1/jobs/{job}/update", Owner(JobInPath), control::update, "change a job"),
         route(&post, "/v1/jobs/{job}/forecast", Owner(JobInPath), control::forecast, "what an update would do"),

@@ -19,7 +19,7 @@ use super::error::{ApiError, ApiResult};
 use super::{Api, Shared, jobs};
 use crate::archive;
 
-type FinalStates = BTreeMap<JobId, JobState>;
+pub type FinalStates = BTreeMap<JobId, JobState>;
 
 pub async fn submit(
     State(api): Shared,
@@ -48,11 +48,10 @@ pub async fn accept(api: &Api, caller: Caller, mut request: JobRequest) -> Resul
 }
 
 /// Replaces each dependency's name by its id, and returns the final states of those that are in the archive.
-async fn resolve_dependencies(api: &Api, request: &mut JobRequest) -> Result<FinalStates, ApiError> {
+pub async fn resolve_dependencies(api: &Api, request: &mut JobRequest) -> Result<FinalStates, ApiError> {
     neap_scheduler::check_dependencies(request)?;
-    let JobRequest { after, after_any, after_failure, .. } = request;
     let mut archived = FinalStates::new();
-    for name in after.iter_mut().chain(after_any).chain(after_failure) {
+    for name in request.dependency_lists().into_iter().flatten() {
         let look = jobs::look_up(api, name.to_string(), |_, job| (job, None), |old| (old.job.id, Some(old.job.state)));
         let (job, ending) = look.await?;
         archived.extend(ending.map(|ending| (job, ending)));

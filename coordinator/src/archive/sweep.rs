@@ -35,7 +35,7 @@ async fn sweep_jobs(platform: &impl Platform, engine: &Handle, after: Duration) 
         Ok((submissions.map(|detail| neap_scheduler::stored_request(state, detail.job.id)).collect(), due))
     });
     let (requests, due) = due.await.ok().filter(|(_, due)| !due.is_empty())?;
-    let ids: Vec<JobId> = due.iter().map(|detail| detail.job.id).collect();
+    let copies: Vec<(JobId, u64)> = due.iter().map(|detail| (detail.job.id, detail.job.revision)).collect();
     let store = async {
         for (bucket, page) in write_pages(due) {
             platform.append_page(bucket, page).await?;
@@ -44,9 +44,11 @@ async fn sweep_jobs(platform: &impl Platform, engine: &Handle, after: Duration) 
     };
     let stored = store.await;
     stored.inspect_err(|error| tracing::warn!("cannot archive finished jobs ({error}); they stay in memory")).ok()?;
-    let count = ids.len();
+    let count = copies.len();
     let retire = move |scheduler: &mut neap_scheduler::Scheduler, _: &_| {
-        scheduler.retire(ids);
+        // A job that has been queued again meanwhile is archived once more.
+        let unchanged = copies.into_iter().filter(|&(job, revision)| scheduler.state().revision(job) == Some(revision));
+        scheduler.retire(unchanged.map(|(job, _)| job).collect());
         Ok(())
     };
     engine.change(retire, move |_, ()| Ok(count)).await.ok()

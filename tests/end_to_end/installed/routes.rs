@@ -50,6 +50,8 @@ const TABLE: &[(&str, &str, &str, Who, &str)] = &[
     ("POST /v1/jobs/{job}/update", "", r#"{"serving": {"public": true}}"#, OWN, "id"),
     ("POST /v1/jobs/{job}/abort-update", "", "", CONTROL, "no version on trial"),
     ("POST /v1/jobs/{job}/resume", "", "", CONTROL, "only a paused job"),
+    ("POST /v1/jobs/{job}/requeue", "", "", OWN, "is inference"),
+    ("POST /v1/jobs/{job}/pause-later", "", "", CONTROL, "is inference"),
     ("POST /v1/jobs/{job}/pause", "", "", CONTROL, "id"),
     ("POST /v1/jobs/{job}/cancel", "", "", CONTROL, "id"),
     ("GET /v1/tokens", "", "", OWN, "{id}"),

@@ -24,7 +24,7 @@ pub struct Rerun {
 }
 
 /// A change to a job. An option that is left out stays as it is, and an empty update restarts every replica.
-/// A training job takes only `time` and `nice`.
+/// A placed training job takes only `time`, `nice`, `name` and `retries`. A `time` like `+1h` or `-1h` is relative.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[schemars(transform = only_options_of(Purpose::Update))]
@@ -36,6 +36,17 @@ pub struct Update {
     pub caller: Option<CallerEnvironment>,
     /// If there is no room for one more replica, go below the minimum rather than wait for room.
     pub below_minimum: bool,
+    /// The options of a waiting training job to return to their defaults. `after` stands for all its dependencies.
+    #[serde(skip_serializing_if = "is_default")]
+    pub unset: Vec<String>,
+}
+
+/// A request to stop a job that has started, or take one that has just ended, and queue it again.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Requeue {
+    /// Leave it paused, until it is resumed.
+    pub paused: bool,
 }
 
 impl From<JobRequest> for Update {

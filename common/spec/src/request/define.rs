@@ -30,6 +30,15 @@ macro_rules! options {
                 [$((!crate::is_default(&self.$field)).then_some(stringify!($field))),*].into_iter().flatten()
             }
 
+            /// Makes the named option absent. Returns whether there is such an option.
+            pub fn unset(&mut self, field: &str) -> bool {
+                match field {
+                    $(stringify!($field) => self.$field = Default::default(),)*
+                    _ => return false,
+                }
+                true
+            }
+
             /// Fills in each absent option from `base`.
             pub fn or(self, base: Self) -> Self {
                 Self { $($field: if crate::is_default(&self.$field) { base.$field } else { self.$field }),* }

@@ -52,7 +52,7 @@ job_request! {
         /// Tasks, each on a node of its own [default: the fewest that hold the job]
         #[arg(short = 'N', long, value_name = "N")]
         pub nodes: Option<u32>,
-        /// Let the job's totals raise --nodes, up to this many
+        /// Raise --nodes up to this many, if the job's totals need more, or more are free when it is submitted
         #[arg(long, value_name = "N")]
         pub max_nodes: Option<u32>,
         /// Take whole nodes, with all their GPUs, cores and memory. The amounts asked for are then minimums
@@ -111,8 +111,8 @@ job_request! {
         /// Run at most N of the array's elements at a time, or with 0 any number
         #[arg(long, value_name = "N")]
         pub array_limit: Option<u32>,
-        /// Start no sooner than this: an RFC 3339 time, or +1h for an hour from now
-        #[arg(long, value_name = "TIME")]
+        /// Start no sooner than this: an RFC 3339 time in UTC, or +1h for an hour from now
+        #[arg(long, value_name = "TIME", help = "Start no sooner than this: 18:00, '2026-03-01 08:00' or +2h")]
         pub begin: Option<String>,
         /// Start once your earlier jobs with the same name have ended
         #[arg(long)]
@@ -325,10 +325,13 @@ impl Purpose {
             "time" => self != Self::Submit(JobKind::Inference),
             "nice" | "command" | "directory" | "environment" | "clean_env" | "umask" => self != Self::Rerun,
             "range" | "serving" => matches!(self, Self::Submit(JobKind::Inference) | Self::Update),
-            "nodes" | "preemptible" | "requeue" | "retries" | "signal" | "array" | "after" | "after_any"
-            | "after_failure" => self == Self::Submit(JobKind::Training),
-            "max_nodes" | "exclusive" | "on_nodes" | "exclude_nodes" | "totals" | "requeue_at_limit" | "begin"
-            | "singleton" | "paused" | "after_start" | "after_each" => self == Self::Submit(JobKind::Training),
+            "signal" | "array" | "paused" => self == Self::Submit(JobKind::Training),
+            "nodes" | "max_nodes" | "totals" | "exclusive" | "on_nodes" | "exclude_nodes" | "preemptible"
+            | "requeue" | "requeue_at_limit" | "retries" | "begin" | "singleton" | "after" | "after_any"
+            | "after_failure" | "after_start" | "after_each" => {
+                matches!(self, Self::Submit(JobKind::Training) | Self::Update)
+            }
+            "name" | "bank" | "queue" | "constraint" => self != Self::Rerun,
             "array_limit" => self == Self::Update,
             _ => matches!(self, Self::Submit(_)),
         }
@@ -372,7 +375,7 @@ impl JobRequest {
             base.script = None;
         }
         if self.dependencies().next().is_some() {
-            (base.after, base.after_any, base.after_failure, base.after_start, base.after_each) = Default::default();
+            base.dependency_lists().into_iter().for_each(Vec::clear);
         }
         // Memory has one measure: a size for each task, core or GPU, or all of it.
         if self.asks_for_memory() {
@@ -398,6 +401,20 @@ impl JobRequest {
             (&self.after_each, DependencyKind::Each),
         ];
         lists.into_iter().flat_map(|(names, kind)| names.iter().map(move |name| (name, kind)))
+    }
+
+    pub fn dependency_list(&mut self, kind: DependencyKind) -> &mut Vec<JobName> {
+        match kind {
+            DependencyKind::Success => &mut self.after,
+            DependencyKind::Any => &mut self.after_any,
+            DependencyKind::Failure => &mut self.after_failure,
+            DependencyKind::Start => &mut self.after_start,
+            DependencyKind::Each => &mut self.after_each,
+        }
+    }
+
+    pub fn dependency_lists(&mut self) -> [&mut Vec<JobName>; 5] {
+        [&mut self.after, &mut self.after_any, &mut self.after_failure, &mut self.after_start, &mut self.after_each]
     }
 
     fn asks_for_memory(&self) -> bool {

@@ -1,25 +1,32 @@
 //! Admission: checks a new job or a change to one, and turns it into a spec or a refusal.
 
 mod changes;
+mod dependencies;
 mod program;
+mod requeue;
 mod rerun;
 mod resolve;
 mod serving;
 mod shape;
+mod sizing;
+mod time_limit;
 mod update_model;
 mod update_training;
 
 pub use changes::too_late;
+pub use dependencies::{FinalStates, ended_dependencies};
 use neap_policy::Limit;
 use neap_protocol::api::ReservedName;
-use neap_spec::job::{JobSpec, Work};
+use neap_spec::job::{Association, JobSpec, Work};
 use neap_spec::request::JobRequest;
 use neap_spec::text::counted;
 pub use program::check_program;
+pub use requeue::jobs_to_requeue;
 pub use rerun::{StoredRequest, guess_defaults, stored_request};
 pub use resolve::check_dependencies;
+pub use time_limit::Leeway;
 pub use update_model::{abort_update, forecast_update, scale, update};
-pub use update_training::{Leeway, amend};
+pub use update_training::amend;
 
 use crate::refusal::Refusal;
 use crate::state::{Demand, State};
@@ -31,11 +38,16 @@ pub fn admit(state: &State, user: &str, request: JobRequest) -> Result<JobSpec, 
     if matches!(spec.work, Work::Inference(_)) {
         check_name_is_free(state, &spec.name, user)?;
     }
-    let active = state.accounts().get(&spec.association).map_or(0, |account| account.active_jobs);
-    let added = spec.array.as_ref().map_or(1, |array| u64::from(array.indices.count()));
-    let most = state.policy().limit(&spec.association, Limit::ActiveJobs);
+    check_active_jobs(state, &spec.association, spec.array.as_ref().map_or(1, |array| array.indices.count().into()))?;
+    check_possible(state, &spec)?;
+    Ok(spec)
+}
+
+fn check_active_jobs(state: &State, association: &Association, added: u64) -> Result<(), Refusal> {
+    let active = state.accounts().get(association).map_or(0, |account| account.active_jobs);
+    let most = state.policy().limit(association, Limit::ActiveJobs).filter(|_| added > 0);
     if let Some(most) = most.filter(|&most| active + added > most) {
-        let (user, bank, jobs) = (&spec.association.user, &spec.association.bank, counted(active, "unfinished job"));
+        let (user, bank, jobs) = (&association.user, &association.bank, counted(active, "unfinished job"));
         let remedy = match added {
             1 => "; wait for one to end, or cancel one".to_owned(),
             _ => format!(", and this array would add {added}; submit a smaller one"),
@@ -44,8 +56,7 @@ pub fn admit(state: &State, user: &str, request: JobRequest) -> Result<JobSpec, 
             "max_active_jobs is {most}, and {user} has {jobs} in the bank {bank}{remedy}"
         )));
     }
-    check_possible(state, &spec)?;
-    Ok(spec)
+    Ok(())
 }
 
 /// Refuses a job that is too big by itself, for a limit or for the registered nodes.

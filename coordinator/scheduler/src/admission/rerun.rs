@@ -4,11 +4,11 @@ use neap_protocol::api::{JobDetail, Rerun};
 use neap_spec::array::Array;
 use neap_spec::environment::{self, Choices};
 use neap_spec::ids::JobId;
-use neap_spec::job::{JobKind, Work};
+use neap_spec::job::{JobKind, Sizing, Work};
 use neap_spec::program::Program;
-use neap_spec::request::{JobRequest, Purpose, RangeRequest, ServingRequest};
+use neap_spec::request::{JobRequest, Purpose, RangeRequest, ServingRequest, Totals};
 use neap_spec::states::JobState;
-use neap_spec::units::format_duration;
+use neap_spec::units::{Time, format_duration};
 use neap_spec::{is_default, nonzero};
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -44,11 +44,12 @@ fn ignoring_unknown_options<'de, D: Deserializer<'de>>(deserializer: D) -> Resul
     struct Stored {
         range: Known<RangeRequest>,
         serving: Known<ServingRequest>,
+        totals: Known<Totals>,
         #[serde(flatten)]
         rest: JobRequest,
     }
-    let Stored { range, serving, rest } = Stored::deserialize(deserializer)?;
-    Ok(JobRequest { range: range.options, serving: serving.options, ..rest })
+    let Stored { range, serving, totals, rest } = Stored::deserialize(deserializer)?;
+    Ok(JobRequest { range: range.options, serving: serving.options, totals: totals.options, ..rest })
 }
 
 pub fn stored_request(state: &State, id: JobId) -> StoredRequest {
@@ -64,7 +65,7 @@ pub fn request_of(state: &State, id: JobId) -> JobRequest {
     let job = &state.jobs()[&id];
     let (spec, defaults) = (&job.spec, state.defaults_of(&job.spec));
     let program = Program::clone(&state.array_or_self(job).spec.program);
-    let common = JobRequest {
+    let mut common = JobRequest {
         name: Some(spec.name.clone()),
         user: Some(spec.association.user.to_string()),
         bank: (!defaults.bank).then(|| spec.association.bank.to_string()),
@@ -79,9 +80,15 @@ pub fn request_of(state: &State, id: JobId) -> JobRequest {
         umask: program.umask,
         ..shape_request(&spec.shape, &defaults).or(program.options.into())
     };
+    if let Some(&Sizing { max_nodes, gpus, cores, memory, totals, .. }) = spec.sizing.as_deref() {
+        common = JobRequest { max_nodes, gpus, cores, memory_bytes: memory, totals, ..common };
+    }
     match spec.work {
         Work::Training { nodes, preemptible, time_limit } => JobRequest {
-            nodes: Some(nodes),
+            nodes: spec.sizing.as_ref().map_or((!defaults.nodes).then_some(nodes), |sizing| sizing.nodes),
+            begin: spec.timing.begin.map(Time::rfc3339),
+            singleton: nonzero(spec.timing.singleton),
+            requeue_at_limit: nonzero(spec.timing.requeue_at_limit),
             time: time_limit.filter(|_| !defaults.time).map(format_duration),
             preemptible: nonzero(preemptible),
             requeue: nonzero(spec.lease.is_some()),

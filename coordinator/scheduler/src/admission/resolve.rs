@@ -8,17 +8,21 @@ use neap_policy::Queue;
 use neap_spec::array::Array;
 use neap_spec::capability::Capabilities;
 use neap_spec::ids::{check_label, check_model_name};
-use neap_spec::job::{Defaults, Dependency, DependencyKind, JobKind, JobSpec, ReplicaRange, Shape, Work};
-use neap_spec::request::{JobName, JobRequest, RangeRequest, ServingRequest};
+use neap_spec::job::{Defaults, Dependency, JobKind, JobSpec, ReplicaRange, Shape, Timing, Work};
+use neap_spec::nonzero;
+use neap_spec::request::{JobName, JobRequest, Purpose, RangeRequest, ServingRequest};
 use neap_spec::serving::Serving;
+use neap_spec::states::Tier;
 use neap_spec::text::counted;
-use neap_spec::units::{format_duration, format_size, parse_duration};
+use neap_spec::units::{Time, format_duration, format_size, parse_duration};
 
 use super::program::{name_after, resolve_program};
 use super::serving::resolve_serving;
 use super::shape::resolve_shape;
+use super::sizing::resolve_size;
+use crate::limits;
 use crate::refusal::Refusal;
-use crate::state::State;
+use crate::state::{Demand, State};
 
 const DEFAULT_GRACE: Duration = Duration::from_secs(30);
 /// The most bytes that an array's indices may take as text, since every view of the array lists them.
@@ -26,9 +30,11 @@ const MAX_INDICES_LENGTH: usize = 64 << 10;
 /// In bytes, over all of an array's elements. Each has a copy of the constraint, in memory and in every snapshot.
 const MAX_CONSTRAINTS_SIZE: usize = 16 << 20;
 const MAX_DEPENDENCIES: usize = 1000;
+/// Over all of an array's elements, each of which has a dependency of its own for each array in `--after-each`.
+const MAX_ELEMENT_DEPENDENCIES: usize = 500_000;
 
 /// Checks every option, and fills in the defaults.
-pub fn resolve(state: &State, user: &str, request: JobRequest) -> Result<JobSpec, Refusal> {
+pub fn resolve(state: &State, user: &str, mut request: JobRequest) -> Result<JobSpec, Refusal> {
     check_label("a user's name", user).map_err(Refusal::Invalid)?;
     let association = state.policy().association(user, request.bank.as_deref()).map_err(Refusal::Conflict)?;
     let queue = state.policy().queue_for(&association.bank, request.queue.as_deref()).map_err(Refusal::Conflict)?;
@@ -43,12 +49,23 @@ pub fn resolve(state: &State, user: &str, request: JobRequest) -> Result<JobSpec
         bank: request.bank.is_none(),
         queue: request.queue.is_none(),
         nodes: request.nodes.is_none(),
-        cores: request.cores.is_none(),
+        cores: request.cores.or(request.totals.cores_per_process).or(request.totals.cores_per_gpu).is_none(),
         time: request.time.is_none(),
         grace: request.grace.is_none(),
         drain: request.serving.drain.is_none(),
         labels: labels.into(),
     };
+    let mut sizing = None;
+    if let Work::Training { nodes, preemptible, .. } = &mut work {
+        let tier = if *preemptible { Tier::Preemptible } else { Tier::Guaranteed };
+        let fits_limits = |shape: &Shape, count| {
+            let demand = Demand { tier, shape: shape.clone(), count, queue: queue.map(|(name, _)| name.into()) };
+            limits::excesses(state, &association, &demand).is_empty()
+        };
+        let size = resolve_size(state, &request, shape, fits_limits)?;
+        (*nodes, shape, sizing, request.nodes) = (size.nodes, size.shape, size.sizing, Some(size.nodes));
+    }
+    let timing = resolve_timing(state, &request, work).map_err(Refusal::Invalid)?;
     let grace = within_max_grace(state, "--grace", request.grace.as_deref(), DEFAULT_GRACE)?;
     let serving = match request.kind {
         JobKind::Inference => resolve_serving(state, &request.serving, &Serving::default())?,
@@ -56,8 +73,7 @@ pub fn resolve(state: &State, user: &str, request: JobRequest) -> Result<JobSpec
     };
     let lease = (request.requeue == Some(true)).then_some(state.policy().scheduling.node_lost_after);
     let after = resolve_after(state, &request)?;
-    let array = request.array.as_deref().map(str::parse).transpose().map_err(Refusal::Invalid)?.map(Arc::new);
-    array.iter().try_for_each(|array: &Arc<Array>| check_array(array, &shape)).map_err(Refusal::Invalid)?;
+    let array = resolve_array(&request, &shape).map_err(Refusal::Invalid)?;
     let (kind, name) = (request.kind, request.name.clone());
     let (nice, retries) = (request.nice.unwrap_or(0), request.retries.unwrap_or(0));
     let program = resolve_program(request, work).map_err(Refusal::Invalid)?;
@@ -81,8 +97,8 @@ pub fn resolve(state: &State, user: &str, request: JobRequest) -> Result<JobSpec
         nice,
         retries,
         after,
-        timing: Default::default(),
-        sizing: None,
+        timing: timing.into(),
+        sizing,
         array,
         element: None,
         defaults: Some(defaults),
@@ -90,21 +106,41 @@ pub fn resolve(state: &State, user: &str, request: JobRequest) -> Result<JobSpec
 }
 
 fn resolve_after(state: &State, request: &JobRequest) -> Result<Vec<Dependency>, Refusal> {
-    let JobRequest { after, after_any, after_failure, .. } = request;
     check_dependencies(request)?;
     let mut dependencies = BTreeSet::new();
-    for (names, on) in
-        [(after, DependencyKind::Success), (after_any, DependencyKind::Any), (after_failure, DependencyKind::Failure)]
-    {
-        for name in names {
-            let job = match (name, state.find_job(&name.to_string())) {
-                (JobName::Id(_), Err(Refusal::Retired(job))) => job,
-                (_, found) => found?,
-            };
-            dependencies.insert(Dependency { job, on });
-        }
+    for (name, on) in request.dependencies() {
+        let job = match (name, state.find_job(&name.to_string())) {
+            (JobName::Id(_), Err(Refusal::Retired(job))) => job,
+            (_, found) => found?,
+        };
+        dependencies.insert(Dependency { job, on });
     }
     Ok(dependencies.into_iter().collect())
+}
+
+fn resolve_timing(state: &State, request: &JobRequest, work: Work) -> Result<Timing, String> {
+    let [singleton, requeue_at_limit] = [request.singleton, request.requeue_at_limit].map(|flag| flag == Some(true));
+    if requeue_at_limit && matches!(work, Work::Training { time_limit: None, .. }) {
+        return Err("--requeue-at-limit does nothing without a time limit; add --time".to_owned());
+    }
+    let parse = |text: &str| match text.strip_prefix('+') {
+        Some(wait) => parse_duration(wait).map(|wait| state.wall_time() + wait),
+        None => Time::from_rfc3339(text)
+            .ok_or_else(|| format!("{text:?} is not a time to begin; write it like 2026-03-01T08:00:00Z or +2h")),
+    };
+    Ok(Timing { begin: request.begin.as_deref().map(parse).transpose()?, singleton, requeue_at_limit })
+}
+
+fn resolve_array(request: &JobRequest, shape: &Shape) -> Result<Option<Arc<Array>>, String> {
+    let Some(mut array) = request.array.as_deref().map(str::parse::<Array>).transpose()? else {
+        return request.array_limit.map_or(Ok(None), |_| Err("--array-limit is for an array; leave it out".to_owned()));
+    };
+    array.at_once = request.array_limit.map_or(array.at_once, nonzero);
+    check_array(&array, shape)?;
+    if request.after_each.len() * array.indices.count() as usize > MAX_ELEMENT_DEPENDENCIES {
+        return Err("--after-each names too many arrays for so large an array; name fewer, or use --after".to_owned());
+    }
+    Ok(Some(Arc::new(array)))
 }
 
 /// Parses `--grace` or `--drain`, which the policy caps at `max_grace`.
@@ -138,8 +174,8 @@ fn check_array(array: &Array, shape: &Shape) -> Result<(), String> {
     Ok(())
 }
 
-pub fn check_dependencies(JobRequest { after, after_any, after_failure, .. }: &JobRequest) -> Result<(), Refusal> {
-    if after.len() + after_any.len() + after_failure.len() > MAX_DEPENDENCIES {
+pub fn check_dependencies(request: &JobRequest) -> Result<(), Refusal> {
+    if request.dependencies().count() > MAX_DEPENDENCIES {
         let remedy = "make those jobs an array, and wait for that";
         return Err(Refusal::Invalid(format!("a job may wait for {MAX_DEPENDENCIES} others; {remedy}")));
     }
@@ -181,6 +217,15 @@ fn work(request: &JobRequest, shape: &Shape) -> Result<Work, String> {
         }
         if request.array.is_some() || request.retries > Some(0) {
             return Err("array and retries are for training; leave them out here".to_owned());
+        }
+        let is_for_training = |field: &&str| {
+            Purpose::Update.takes(field) && !Purpose::Submit(JobKind::Inference).takes(field) || *field == "paused"
+        };
+        // These are checked above, or are open to a model through the API.
+        let is_allowed =
+            |field: &&str| ["preemptible", "requeue", "retries", "after", "after_any", "after_failure"].contains(field);
+        if let Some(field) = request.given().filter(is_for_training).find(|field| !is_allowed(field)) {
+            return Err(format!("{field} is for training; leave it out here"));
         }
         return resolve_range(request.range, shape).map(Work::Inference);
     }

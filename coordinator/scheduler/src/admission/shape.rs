@@ -1,10 +1,13 @@
 //! The options that make a task's [`Shape`]: resolving them, giving them back, and updating them.
 
-use neap_spec::ids::check_label;
-use neap_spec::job::{Defaults, JobKind, Shape};
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use neap_spec::ids::{NodeName, check_label};
+use neap_spec::job::{Defaults, JobKind, NodeLists, Shape};
 use neap_spec::labels::parse_constraint;
 use neap_spec::nonzero;
-use neap_spec::request::JobRequest;
+use neap_spec::request::{JobRequest, Totals};
 
 use crate::state::State;
 
@@ -16,13 +19,34 @@ pub fn resolve_shape(state: &State, request: &JobRequest) -> Result<Shape, Strin
     }
     if let Some(model) = &request.gpu_model {
         check_label("--gpu-model", model)?;
-        if gpus == 0 {
+        let Totals { total_gpus, gpus_per_process, processes_per_gpu, .. } = request.totals;
+        if gpus == 0 && total_gpus.max(gpus_per_process).max(processes_per_gpu).unwrap_or(0) == 0 {
             return Err("--gpu-model is given, but no GPU is asked for; add --gpus".to_owned());
         }
     }
     let gpu_model = request.gpu_model.as_ref().map(|model| model.to_lowercase().into());
     let constraint = request.constraint.as_deref().map(parse_constraint).transpose()?.unwrap_or_default();
-    Ok(Shape { gpus, cores, memory: request.memory_bytes.unwrap_or(0), gpu_model, constraint, ..Shape::default() })
+    let (memory, exclusive) = (request.memory_bytes.unwrap_or(0), request.exclusive == Some(true));
+    let node_lists = node_lists(state, request)?;
+    Ok(Shape { gpus, cores, memory, gpu_model, constraint, exclusive, node_lists, ..Shape::default() })
+}
+
+fn node_lists(state: &State, request: &JobRequest) -> Result<Option<Arc<NodeLists>>, String> {
+    // A removed node is still known, so that a job which excludes it can be updated or run again.
+    let known = |text: &String| {
+        let name = NodeName::try_from(text.clone())?;
+        state
+            .nodes()
+            .find(&name)
+            .map(|_| name)
+            .ok_or_else(|| format!("there is no node {text}; `neap nodes` lists them"))
+    };
+    let required: BTreeSet<NodeName> = request.on_nodes.iter().map(known).collect::<Result<_, _>>()?;
+    let excluded: BTreeSet<NodeName> = request.exclude_nodes.iter().map(known).collect::<Result<_, _>>()?;
+    if let Some(name) = required.intersection(&excluded).next() {
+        return Err(format!("{name} is in both --on-nodes and --exclude-nodes; take it out of one"));
+    }
+    Ok(nonzero(NodeLists { required, excluded, is_complete: false }).map(Arc::new))
 }
 
 /// The inverse of [`resolve_shape`]. It leaves out what came from the policy and the queue.
@@ -34,6 +58,9 @@ pub fn shape_request(shape: &Shape, defaults: &Defaults) -> JobRequest {
         memory_bytes: nonzero(shape.memory),
         gpu_model: shape.gpu_model.as_deref().map(str::to_owned),
         constraint: own_labels.cloned().reduce(|labels, label| format!("{labels},{label}")),
+        exclusive: nonzero(shape.exclusive),
+        on_nodes: shape.required_nodes().map(ToString::to_string).collect(),
+        exclude_nodes: shape.excluded_nodes().map(ToString::to_string).collect(),
         ..JobRequest::default()
     }
 }

@@ -7,7 +7,7 @@ use neap_protocol::api::{Forecast, Update};
 use neap_spec::capability::Capabilities;
 use neap_spec::environment::{self, Choices};
 use neap_spec::ids::JobId;
-use neap_spec::job::{JobSpec, ReplicaRange, Shape, Work};
+use neap_spec::job::{JobKind, JobSpec, ReplicaRange, Shape, Work};
 use neap_spec::program::Program;
 use neap_spec::request::{Purpose, RangeRequest};
 use neap_spec::serving::Serving;
@@ -76,6 +76,12 @@ fn updated(state: &State, id: JobId, update: &Update) -> Result<(JobSpec, Option
     check_is_live_model(state, id, "update")?;
     if asked.time.is_some() {
         return Err(Refusal::Invalid(format!("job {id} is inference, which has no time limit; leave out --time")));
+    }
+    let is_for_training = |field: &&str| {
+        !Purpose::Submit(JobKind::Inference).takes(field) || ["name", "bank", "queue", "constraint"].contains(field)
+    };
+    if let Some(field) = asked.given().find(is_for_training).or(update.unset.first().map(|_| "unset")) {
+        return Err(Refusal::Invalid(format!("job {id} is inference, so `{field}` cannot be updated; leave it out")));
     }
     let mut defaults = state.defaults_of(&job.spec);
     defaults.cores &= asked.cores.is_none();

@@ -7,6 +7,7 @@ use neap_spec::job::Association;
 
 use super::hardware::never_fits;
 use super::scopes::{Scope, allowed, associations_under, gpus_of_model, limit_usage, model_quota_used, scopes};
+use super::whole_nodes::task_size;
 use crate::state::{Demand, Job, State, UsageBasis};
 
 /// How much placing a job with this demand would add towards a limit.
@@ -15,7 +16,7 @@ pub fn amount_needed(state: &State, demand: &Demand, limit: Limit) -> u64 {
         Limit::ActiveJobs | Limit::RunningJobs => 1,
         Limit::Nodes if demand.is_training() => demand.count.into(),
         Limit::Nodes => state.nodes().fewest_hosts(&demand.shape, demand.count.into()).unwrap_or(1),
-        _ => limit.per_task((&demand.shape).into()).saturating_mul(demand.count.into()),
+        _ => limit.per_task(task_size(state, demand)).saturating_mul(demand.count.into()),
     }
 }
 
@@ -70,7 +71,7 @@ pub fn checks<'a>(
             bank: Some(bank),
             allowed,
             in_use,
-            needed: demand.gpus(),
+            needed: amount_needed(state, demand, Limit::Gpus),
         };
         let whole = state.policy().quotas(&association.bank);
         checks.extend(whole.map(|(bank, most)| quota(Scope::Whole, bank, most, state.quota_used(bank))));
@@ -86,9 +87,9 @@ pub fn checks<'a>(
 /// Whether the demand could count towards the scope. For a GPU model, some node with that model must suit it.
 pub fn could_count_towards(state: &State, demand: &Demand, scope: Scope) -> bool {
     let Scope::Model(text) = scope else { return true };
-    let node_types = state.nodes().node_types().keys().filter(|node_type| node_type.capacity(&demand.shape) > 0);
-    let mut gpus = node_types.flat_map(|node_type| node_type.gpus());
-    demand.shape.gpus > 0 && gpus.any(|gpu| is_model(gpu.model, text) && demand.shape.accepts_gpu(gpu))
+    let (shape, node_types) = (&demand.shape, state.nodes().node_types_for(&demand.shape));
+    let mut gpus = node_types.keys().filter(|node_type| node_type.capacity(shape) > 0).flat_map(|each| each.gpus());
+    gpus.any(|gpu| is_model(gpu.model, text) && (shape.exclusive || shape.gpus > 0 && shape.accepts_gpu(gpu)))
 }
 
 /// Whether the registered nodes could run the demand without these GPU models.

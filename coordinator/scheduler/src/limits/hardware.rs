@@ -11,7 +11,24 @@ use crate::state::{Demand, NodeType, State};
 
 /// Why the registered nodes could not run the demand even if all were empty and in service. `None` if they could.
 pub fn never_fits(state: &State, demand: &Demand) -> Option<String> {
-    let (shape, all) = (&demand.shape, state.nodes().node_types());
+    let nodes = state.nodes();
+    for name in demand.shape.required_nodes() {
+        let Some(node) = nodes.registered(name) else { return Some(format!("{name} is not in the cluster")) };
+        let alone = BTreeMap::from([(NodeType::of(&nodes[node]), 1)]);
+        if never_fits_on(state, &Demand { count: 1, ..demand.clone() }, &alone).is_some() {
+            return Some(format!("it names {name}, which could not take a task of {}", demand.shape));
+        }
+    }
+    let all = nodes.node_types_for(&demand.shape);
+    match demand.shape.excluded_nodes().next() {
+        None => never_fits_on(state, demand, &all),
+        Some(_) if all.is_empty() => Some("it excludes every node".to_owned()),
+        Some(_) => never_fits_on(state, demand, &all).map(|problem| format!("without its excluded nodes, {problem}")),
+    }
+}
+
+fn never_fits_on(state: &State, demand: &Demand, all: &BTreeMap<NodeType, u64>) -> Option<String> {
+    let shape = &demand.shape;
     let per_node = if demand.is_training() { 1 } else { u64::MAX };
     let keeping_cores = |node_type: &NodeType| {
         tasks_keeping_cores(state, demand, node_type.gpus().len() as u64, node_type.cores.into())
@@ -77,9 +94,13 @@ fn listed(names: BTreeSet<&str>) -> String {
 }
 
 /// Whether `cores_kept_per_gpu` restricts the demand: it takes more cores per GPU than that, and is not surplus.
+/// A task that takes its whole node leaves no GPU to keep cores for.
 pub fn keeps_cores_from(state: &State, demand: &Demand) -> bool {
     let kept = u64::from(state.policy().scheduling.cores_kept_per_gpu);
-    kept > 0 && demand.tier != Tier::Surplus && u64::from(demand.shape.cores) > kept * u64::from(demand.shape.gpus)
+    kept > 0
+        && demand.tier != Tier::Surplus
+        && !demand.shape.exclusive
+        && u64::from(demand.shape.cores) > kept * u64::from(demand.shape.gpus)
 }
 
 /// How many tasks fit in `cores` while leaving `cores_kept_per_gpu` for each of the `gpus` that stays free.

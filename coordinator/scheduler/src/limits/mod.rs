@@ -4,6 +4,7 @@ mod blockers;
 mod checks;
 mod hardware;
 mod scopes;
+mod whole_nodes;
 
 pub use blockers::blockers;
 pub use checks::{
@@ -16,3 +17,4 @@ pub use scopes::{
     Scope, allowed, count_in, gpus_of_model, has_node_limit, limit_usage, limited_models, may_join_minimum,
     model_quota_used, scopes,
 };
+pub use whole_nodes::largest_node;

@@ -61,6 +61,9 @@ pub fn filters(
         if may_backfill(state, request, holder) {
             return None;
         }
+        if theirs.exclusive {
+            return Some((Filter::Reservation(holder), 0));
+        }
         // A reservation counts GPUs without naming them. So on a node with mixed models, it gets any GPU that suits
         // both jobs.
         let (suiting, ours) = (node.usable_by(theirs, takeable()), node.usable_by(&demand.shape, takeable()));
@@ -80,6 +83,7 @@ pub fn has_only_common_filters(state: &State, request: &Request) -> bool {
     state.planned_drains().is_empty()
         && request.avoided.is_empty()
         && request.demand.shape.barred_models.is_empty()
+        && request.demand.shape.largest_node.is_none()
         && state.reservations().keys().all(binds)
 }
 

@@ -35,12 +35,18 @@ impl<'a> Request<'a> {
     }
 
     /// Excludes each GPU model whose limit has no room for the whole job, so that no plan can exceed that limit.
-    pub fn within(self, state: &State, total: UsageBasis) -> Self {
-        if limits::limited_models(state, self.job.association()).next().is_none() {
+    /// Likewise it excludes the whole nodes that are too large for a limit.
+    pub fn within(mut self, state: &State, total: UsageBasis) -> Self {
+        if !self.demand.shape.exclusive && limits::limited_models(state, self.job.association()).next().is_none() {
             return self;
         }
+        self.demand.shape.largest_node = None;
         let checks = limits::checks(state, self.job.association(), &self.demand, total);
-        Self { demand: limits::without_models_of(&self.demand, checks.iter().filter(|check| check.is_over())), ..self }
+        let mut demand = limits::without_models_of(&self.demand, checks.iter().filter(|check| check.is_over()));
+        if demand.shape.exclusive {
+            demand.shape.largest_node = limits::largest_node(state, &demand, &checks).map(Box::new);
+        }
+        Self { demand, ..self }
     }
 
     /// The most room that the request can get by preemption.

@@ -49,7 +49,7 @@ pub fn update_reservation(state: &State, request: &Request, old: &Reservation, s
             let wait = ready.since(tick) * if is_own(node) { 1 } else { 2 };
             (ready != READY, !may_guess && !is_own(node), wait, !is_own(node), node)
         });
-        fill(request, nodes.iter().copied(), hosts)
+        fill(state, request, nodes.iter().copied(), hosts)
     };
     let chosen = choose(is_over);
     let has_moved = is_over && chosen != choose(false);

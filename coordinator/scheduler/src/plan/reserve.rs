@@ -46,10 +46,10 @@ pub fn availability(state: &State, demand: &Demand, node: NodeId) -> Option<Avai
 pub fn choose_from(state: &State, request: &Request, all: &BTreeSet<Availability>) -> Option<NodeChoice> {
     let open = || all.iter().copied().filter(|&(ready, node, _)| is_open(state, request, node, ready));
     let hosts = hosts_left(state, request);
-    let tasks_by_node = fill(request, open(), hosts).or_else(|| {
+    let tasks_by_node = fill(state, request, open(), hosts).or_else(|| {
         let mut roomiest: Vec<Availability> = open().collect();
         roomiest.sort_by_key(|&(.., tasks)| Reverse(tasks));
-        fill(request, roomiest.into_iter(), hosts)
+        fill(state, request, roomiest.into_iter(), hosts)
     })?;
     Some(NodeChoice { start: start_on(state, request, &tasks_by_node)?, tasks_by_node })
 }
@@ -69,8 +69,25 @@ pub fn hosts_left(state: &State, request: &Request) -> u64 {
     Ledger::of_request(state, request, UsageBasis::holding(request.demand.tier)).hosts_left()
 }
 
-/// Assigns the request's tasks to the nodes in order. `None` if they do not fit on `most_hosts` nodes.
+/// Assigns the request's tasks to its required nodes, and then to the others in order. `None` if they do not fit on
+/// `most_hosts` nodes.
 pub fn fill(
+    state: &State,
+    request: &Request,
+    nodes: impl Iterator<Item = Availability>,
+    most_hosts: u64,
+) -> Option<BTreeMap<NodeId, u64>> {
+    let shape = &request.demand.shape;
+    if shape.required_among_others().next().is_none() {
+        return fill_in_order(request, nodes, most_hosts);
+    }
+    let mut nodes: Vec<Availability> = nodes.collect();
+    nodes.sort_by_key(|&(_, node, _)| !shape.requires_node(&state.nodes()[node].name));
+    let chosen = fill_in_order(request, nodes.into_iter(), most_hosts)?;
+    state.nodes().all_required(shape, |node| chosen.contains_key(&node)).then_some(chosen)
+}
+
+fn fill_in_order(
     request: &Request,
     nodes: impl Iterator<Item = Availability>,
     most_hosts: u64,

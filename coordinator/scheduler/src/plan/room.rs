@@ -17,12 +17,15 @@ pub fn has_room(state: &State, demand: &Demand, level: ReclaimLevel) -> bool {
 
 /// Like [`has_room`], but with at most `most(node)` tasks on each node.
 pub fn has_room_within(state: &State, demand: &Demand, level: ReclaimLevel, most: impl Fn(NodeId) -> u64) -> bool {
+    let tasks_on = |node| tasks_fitting(state, demand, node, state.nodes()[node].room(level)).min(most(node));
+    if !state.nodes().all_required(&demand.shape, |node| tasks_on(node) > 0) {
+        return false;
+    }
     let mut missing = u64::from(demand.count);
     let mut nodes = state.nodes().fitting(&demand.shape, level);
     while missing > 0 {
         let Some(node) = nodes.next() else { return false };
-        missing =
-            missing.saturating_sub(tasks_fitting(state, demand, node, state.nodes()[node].room(level)).min(most(node)));
+        missing = missing.saturating_sub(tasks_on(node));
     }
     true
 }

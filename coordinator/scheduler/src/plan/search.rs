@@ -80,5 +80,6 @@ fn candidate_nodes(state: &State, request: &Request, level: ReclaimLevel) -> Vec
     let must_see_all = !demand.is_training() && limits::has_node_limit(state, job);
     let most = if must_see_all { usize::MAX } else { demand.count as usize + NODES_COMPARED };
     let fitting = state.nodes().fitting(&demand.shape, level);
-    fitting.filter(|&node| tasks_allowed(state, request, node) > 0).take(most).collect()
+    let required = demand.shape.required_among_others().filter_map(|name| state.nodes().find(name));
+    fitting.filter(|&node| tasks_allowed(state, request, node) > 0).take(most).chain(required).collect()
 }

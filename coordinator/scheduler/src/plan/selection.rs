@@ -17,7 +17,9 @@ impl PreemptionTrial<'_> {
         nodes.sort_by_cached_key(|&node| {
             let room = self.room(node);
             let fullness = fullness(self.state, node, self.request.demand.tier);
-            (self.tasks_without_waiting(node) == 0, fullness, self.ticks_added(node), room.gpus.count(), room.cores)
+            let is_optional = !self.request.demand.shape.requires_node(&self.state.nodes()[node].name);
+            let must_wait = self.tasks_without_waiting(node) == 0;
+            (is_optional, must_wait, fullness, self.ticks_added(node), room.gpus.count(), room.cores)
         });
         let mut counts = self.fill(&nodes, |node| self.tasks_without_waiting(node));
         if !self.is_complete(&counts) {
@@ -26,6 +28,11 @@ impl PreemptionTrial<'_> {
         if !self.is_complete(&counts) {
             nodes.sort_by_key(|&node| Reverse((self.is_known_host(node), self.capacities[&node])));
             counts = self.fill(&nodes, |node| self.capacities[&node]);
+        }
+        if self.request.demand.is_training() {
+            // This is the order of the ranks.
+            let name = |node: NodeId| &self.state.nodes()[node].name;
+            counts.sort_by(|one, other| name(one.0).natural_cmp(name(other.0)));
         }
         let allocations = counts.into_iter().flat_map(|(node, tasks)| self.choose_gpus(node, tasks)).collect();
         Plan { allocations, victims: self.victims().collect() }
@@ -68,7 +75,9 @@ impl PreemptionTrial<'_> {
     fn is_complete(&self, counts: &[(NodeId, u64)]) -> bool {
         let new_hosts = counts.iter().filter(|&&(node, _)| !self.is_known_host(node)).count() as u64;
         let tasks: u64 = counts.iter().map(|&(_, tasks)| tasks).sum();
-        tasks == u64::from(self.request.demand.count) && new_hosts <= self.ledger.hosts_left()
+        tasks == u64::from(self.request.demand.count)
+            && new_hosts <= self.ledger.hosts_left()
+            && self.state.nodes().all_required(&self.request.demand.shape, |id| counts.iter().any(|each| each.0 == id))
     }
 
     /// Chooses the best connected GPUs among those that need no further wait. Ties go to the victims' GPUs: this job
@@ -76,6 +85,9 @@ impl PreemptionTrial<'_> {
     fn choose_gpus(&self, id: NodeId, tasks: u64) -> Vec<(NodeId, GpuSet)> {
         let (node, count) = (&self.state.nodes()[id], self.request.demand.shape.gpus);
         let mut room = self.room(id).gpus;
+        if self.request.demand.shape.exclusive {
+            return vec![(id, room)];
+        }
         let choose = |_| {
             let from_victims = room.common(self.freed(id).gpus);
             let idle = room - from_victims - node.occupied.gpus;

@@ -51,7 +51,8 @@ fn swaps_at(state: &State, request: &Request, level: ReclaimLevel) -> Option<Vec
         if !search.rooms.contains_key(&node) {
             search = search.with_room_on(node, &replicas).unwrap_or(search);
         }
-        if search.rooms.len() >= demand.count as usize {
+        let has_room = |node| search.rooms.contains_key(&node);
+        if search.rooms.len() >= demand.count as usize && state.nodes().all_required(&demand.shape, has_room) {
             return Some(search.swaps);
         }
     }

@@ -110,7 +110,9 @@ impl<'a> PreemptionTrial<'a> {
     }
 
     pub fn fits(&self) -> bool {
-        self.tasks_within_max_nodes() >= self.request.demand.count.into() && self.fits_limits()
+        self.tasks_within_max_nodes() >= self.request.demand.count.into()
+            && self.state.nodes().all_required(&self.request.demand.shape, |node| self.capacities.contains_key(&node))
+            && self.fits_limits()
     }
 
     fn tasks_within_max_nodes(&self) -> u64 {

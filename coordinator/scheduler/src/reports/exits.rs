@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use neap_spec::exit::{Exit, ExitCause};
+use neap_spec::exit::{Exit, ExitCause, StopReason};
 use neap_spec::ids::TaskId;
 
 use super::broken_nodes::drain_broken_nodes;
@@ -21,6 +21,11 @@ const NODES_TO_BLAME_JOB: usize = 3;
 pub fn task_ended(decider: &mut Decider, id: TaskId, mut exit: Exit) {
     if decider.state().tasks()[&id].running_since.is_none() && exit.cause == ExitCause::Exited {
         decider.emit(Event::Running { task: id });
+    }
+    let job = &decider.state().jobs()[&decider.state().tasks()[&id].job];
+    // A shim may reach the time limit before the round does.
+    if exit.cause == ExitCause::TimeLimit && job.spec.timing.requeue_at_limit && job.phase == Phase::Started {
+        decider.emit(Event::Requeued { job: job.id, reason: StopReason::TimeLimit });
     }
     let is_failed_replacement = abandon_failed_trial(decider, id, &exit);
     let state = decider.state();
@@ -84,6 +89,7 @@ fn training_after_stop(state: &State, job: &Job, task: &Task, exit: &Exit) -> Op
     let wants_requeue = job.spec.lease.is_some() && (is_lost || is_returned) && !may_still_run;
     match &job.phase {
         Phase::Stopping(AfterStop::Finish(Outcome::Cancelled)) => None,
+        Phase::Stopping(AfterStop::Requeue { .. } | AfterStop::Pause) if job.must_run_again && !may_still_run => None,
         // Work that finished before a stop reached it must not run again, or count as failed.
         _ if is_complete => Some(AfterStop::Finish(Outcome::Succeeded)),
         Phase::Stopping(AfterStop::Finish(Outcome::TimedOut { exit_code: None })) if !exit.is_success() => {

@@ -1,13 +1,10 @@
-//! Submitting, cancelling, pausing and resuming jobs.
-
-use std::collections::BTreeMap;
+//! Submitting, cancelling, pausing, resuming and requeueing jobs.
 
 use neap_spec::exit::StopReason;
 use neap_spec::ids::JobId;
 use neap_spec::request::JobRequest;
-use neap_spec::states::JobState;
 
-use crate::admission;
+use crate::admission::{self, FinalStates};
 use crate::decider::Decider;
 use crate::refusal::Refusal;
 use crate::state::{AfterStop, Event, Job, Outcome, Phase};
@@ -20,20 +17,17 @@ pub fn submit_after(
     decider: &mut Decider,
     user: &str,
     request: JobRequest,
-    archived: &BTreeMap<JobId, JobState>,
+    archived: &FinalStates,
 ) -> Result<JobId, Refusal> {
+    let is_paused = request.paused == Some(true);
     let spec = admission::admit(decider.state(), user, request)?;
     let job = JobId(decider.state().last_ids().job + 1);
-    let mut ended = Vec::new();
-    for awaited in spec.after.iter().map(|dependency| dependency.job) {
-        let state = match decider.state().jobs().get(&awaited) {
-            Some(awaited) => decider.state().job_state(awaited),
-            None => *archived.get(&awaited).ok_or(Refusal::Retired(awaited))?,
-        };
-        ended.extend(state.is_finished().then_some(Event::DependencyEnded { job, awaited, state }));
-    }
+    let ended = admission::ended_dependencies(decider.state(), job, &spec.after, archived)?;
     decider.emit(Event::Submitted { job, spec });
     ended.into_iter().for_each(|event| decider.emit(event));
+    if is_paused {
+        pause(decider, job)?;
+    }
     Ok(job)
 }
 
@@ -76,14 +70,51 @@ pub fn pause(decider: &mut Decider, job: JobId) -> Result<(), Refusal> {
     Ok(())
 }
 
+/// Pauses a job without stopping it: now if it is waiting, and otherwise when it would be queued again.
+pub fn pause_later(decider: &mut Decider, id: JobId) -> Result<(), Refusal> {
+    let job = &decider.state().jobs()[&id];
+    match job.phase {
+        Phase::Array => {
+            let elements = decider.state().live_elements(id, |each| !each.is_over());
+            return elements.into_iter().try_for_each(|each| pause_later(decider, each));
+        }
+        _ if job.is_inference() => {
+            return Err(Refusal::Conflict(format!("job {id} is inference, which never ends; leave out --let-run")));
+        }
+        Phase::Started | Phase::Stopping(AfterStop::Requeue { .. }) if job.pauses_later => {}
+        Phase::Started | Phase::Stopping(AfterStop::Requeue { .. }) => {
+            decider.emit(Event::PauseDeferred { job: id, is_wanted: true })
+        }
+        _ => return pause(decider, id),
+    }
+    Ok(())
+}
+
+/// Stops a job that has started, or takes one that has finished, and puts it at the back of the queue.
+pub fn requeue(decider: &mut Decider, id: JobId, is_paused: bool) -> Result<(), Refusal> {
+    for job in admission::jobs_to_requeue(decider.state(), id)? {
+        let is_pausing = decider.state().is_pausing(job);
+        decider.emit(Event::Requeued { job, reason: StopReason::Requeued });
+        // A job that requeues itself when it is signalled must not undo a pause by that.
+        if is_paused || is_pausing {
+            pause(decider, job)?;
+        }
+    }
+    Ok(())
+}
+
 pub fn resume(decider: &mut Decider, job: JobId) -> Result<(), Refusal> {
     let is_paused = |job: &Job| matches!(job.phase, Phase::Paused | Phase::Stopping(AfterStop::Pause));
-    let mut paused = decider.state().live_elements(job, is_paused);
-    paused.extend(is_paused(&decider.state().jobs()[&job]).then_some(job));
+    let is_resumable = |job: &Job| is_paused(job) || job.pauses_later && !job.is_over();
+    let mut paused = decider.state().live_elements(job, is_resumable);
+    paused.extend(is_resumable(&decider.state().jobs()[&job]).then_some(job));
     if paused.is_empty() {
         let state = decider.state().job_state(&decider.state().jobs()[&job]);
         return Err(Refusal::Conflict(format!("job {job} is {state}, and only a paused job can be resumed")));
     }
-    paused.into_iter().for_each(|job| decider.emit(Event::Resumed { job }));
+    for job in paused {
+        let is_paused = is_paused(&decider.state().jobs()[&job]);
+        decider.emit(if is_paused { Event::Resumed { job } } else { Event::PauseDeferred { job, is_wanted: false } });
+    }
     Ok(())
 }

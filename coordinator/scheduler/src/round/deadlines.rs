@@ -1,4 +1,4 @@
-//! What happens when a time comes: time limits, planned drains of nodes, and the ends of replicas' drains.
+//! What happens when a time comes: time limits, times to begin, planned drains of nodes, and the ends of replicas' drains.
 
 use neap_spec::exit::StopReason;
 
@@ -10,8 +10,21 @@ pub fn enforce_time_limits(decider: &mut Decider) {
         if deadline > decider.state().now() {
             return decider.wake_by(deadline);
         }
-        let after_stop = AfterStop::Finish(Outcome::TimedOut { exit_code: None });
-        decider.emit(Event::Stopped { job, reason: StopReason::TimeLimit, after_stop });
+        let (reason, after_stop) = (StopReason::TimeLimit, AfterStop::Finish(Outcome::TimedOut { exit_code: None }));
+        decider.emit(match decider.state().spec(job).timing.requeue_at_limit {
+            true => Event::Requeued { job, reason },
+            false => Event::Stopped { job, reason, after_stop },
+        });
+    }
+}
+
+pub fn reach_begin_times(decider: &mut Decider) {
+    let Moment { steady, wall } = decider.state().moment();
+    while let Some(&(begin, job)) = decider.state().index().begins.first() {
+        if begin > wall {
+            return decider.wake_by(steady + begin.since(wall));
+        }
+        decider.emit(Event::BeginReached { job });
     }
 }
 

@@ -4,7 +4,7 @@ use neap_spec::exit::StopReason;
 use neap_spec::ids::JobId;
 
 use crate::decider::Decider;
-use crate::state::{AfterStop, Elements, Event, Outcome};
+use crate::state::{AfterStop, Elements, Event, Job, Outcome, State};
 
 /// Handles the oldest job first, since ending one may settle later jobs' dependencies.
 pub fn resolve_dependencies(decider: &mut Decider) {
@@ -24,10 +24,29 @@ pub fn resolve_dependencies(decider: &mut Decider) {
                 }
                 end_job(decider, id, outcome);
             }
+            (None, _) if job.gate.needs_singleton_check() => {
+                decider.emit(Event::SingletonChecked { job: id, behind: namesake(decider.state(), job) })
+            }
             (None, Some(_)) => decider.emit(Event::Admitted { jobs: job.admissible().collect() }),
             (None, None) => decider.emit(Event::Admitted { jobs: vec![id] }),
         }
     }
+}
+
+/// A job of the same user and name that a singleton must wait for: the latest earlier one, or else one that is placed.
+///
+/// This may visit every job. An index by name would instead slow down each change to any job.
+fn namesake(state: &State, job: &Job) -> Option<JobId> {
+    let is_namesake = |other: &&Job| {
+        other.spec.name == job.spec.name
+            && other.association().user == job.association().user
+            && !other.is_finished()
+            && other.spec.element.is_none_or(|element| element.array != job.id)
+    };
+    let earlier = state.jobs().range(..job.id).rev().map(|(_, other)| &**other);
+    let accounts = state.accounts().iter().filter(|(owner, _)| owner.user == job.association().user);
+    let placed = accounts.flat_map(|(_, account)| &account.placed).map(|other| &*state.jobs()[other]);
+    earlier.chain(placed).find(is_namesake).map(|other| other.id)
 }
 
 fn end_job(decider: &mut Decider, job: JobId, outcome: Outcome) {

@@ -32,7 +32,7 @@ use std::collections::BTreeSet;
 use neap_spec::states::Tier;
 
 use self::candidates::Candidates;
-use self::deadlines::{begin_planned_drains, end_overdue_drains, enforce_time_limits};
+use self::deadlines::{begin_planned_drains, end_overdue_drains, enforce_time_limits, reach_begin_times};
 use self::dependencies::resolve_dependencies;
 use self::holds::Holds;
 use self::launches::{start_ready_launches, withdraw_outdated_plans};
@@ -63,6 +63,7 @@ pub fn run(decider: &mut Decider, context: &mut Context) {
         return;
     }
     enforce_time_limits(decider);
+    reach_begin_times(decider);
     begin_planned_drains(decider);
     decider.touched_mut().reservations = true;
     context.reserver.begin_round();

@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use neap_spec::ids::JobId;
+use neap_spec::job::Shape;
 use neap_spec::states::Tier;
 use neap_spec::units::Time;
 
@@ -20,7 +21,7 @@ use super::starvation::{LimitReservations, ReleaseEstimates};
 use crate::decider::Decider;
 use crate::plan::{self, AvailabilityCache, Request};
 use crate::priority::{self, Rank};
-use crate::state::{Demand, Event, Job, QueuePosition, Reservation, State, TICK};
+use crate::state::{Demand, Event, Job, NodeType, QueuePosition, Reservation, State, TICK};
 
 /// How often a job may lose its reservation in one round and still take another's. Holds and reservations depend on
 /// each other, and this breaks a cycle among three or more jobs.
@@ -213,11 +214,19 @@ pub fn next_reservation_review(state: &State, heads: &QueueHeads) -> Option<Time
 /// The jobs whose reservations compete with this demand: both or neither are preemptible, and some node suits both.
 pub fn rivals<'a>(state: &'a State, demand: &'a Demand) -> impl Iterator<Item = &'a Job> {
     state.reservations().keys().map(|job| &*state.jobs()[job]).filter(|other| {
-        let mut node_types = state.nodes().node_types().keys();
         demand.is_non_preemptible() != (other.tier() == Tier::Preemptible)
-            && node_types
-                .any(|node_type| node_type.capacity(&demand.shape) > 0 && node_type.capacity(&other.spec.shape) > 0)
+            && may_share_a_node(state, [&demand.shape, &other.spec.shape])
     })
+}
+
+fn may_share_a_node(state: &State, shapes: [&Shape; 2]) -> bool {
+    let suits_both = |node_type: &NodeType| shapes.iter().all(|shape| node_type.capacity(shape) > 0);
+    let Some(lists) = shapes.iter().find_map(|shape| shape.node_lists.as_ref().filter(|lists| lists.is_complete))
+    else {
+        return state.nodes().node_types().keys().any(suits_both);
+    };
+    let names = lists.required.iter().filter(|name| shapes.iter().all(|shape| shape.accepts_node(name)));
+    names.filter_map(|name| state.nodes().registered(name)).any(|id| suits_both(&NodeType::of(&state.nodes()[id])))
 }
 
 /// What a job must exceed to take a reservation over: overdue jobs by age, then the queue's priority.

@@ -89,9 +89,11 @@ impl State {
     fn backlog_depth(&self, job: &Job, most_gpus: u64) -> f64 {
         let allowed = self.accounts()[job.association()].placed.len() as f64;
         let backlog_depth = |(demand, class): (&Demand, &JobClass)| {
-            let node_types = self.nodes().node_types().iter();
-            let capacity: f64 =
-                node_types.map(|(node_type, &nodes)| node_type.capacity(&demand.shape) as f64 * nodes as f64).sum();
+            let node_types = self.nodes().node_types_for(&demand.shape);
+            let capacity: f64 = node_types
+                .iter()
+                .map(|(node_type, &nodes)| node_type.capacity(&demand.shape) as f64 * nodes as f64)
+                .sum();
             let at_once = (capacity / f64::from(demand.count.max(1))).max(MIN_AT_ONCE);
             class.queued.count() as f64 / at_once + class.held.count() as f64 / allowed.clamp(MIN_AT_ONCE, at_once)
         };

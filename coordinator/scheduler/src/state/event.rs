@@ -71,7 +71,7 @@ pub enum Event {
         job: JobId,
         spec: JobSpec,
     },
-    /// `job` depends on `awaited`, which had already ended in `state` when `job` was submitted.
+    /// `job` depends on `awaited`, which had already ended in `state` when `job` was submitted or updated.
     #[serde(rename = "recalled")]
     DependencyEnded {
         job: JobId,
@@ -81,6 +81,15 @@ pub enum Event {
     /// These jobs join the queue, since their dependencies are met and their arrays allow more elements.
     Admitted {
         jobs: Vec<JobId>,
+    },
+    /// The time at which the job may begin has come.
+    BeginReached {
+        job: JobId,
+    },
+    /// A singleton waits for this job with the same name to end, or for none.
+    SingletonChecked {
+        job: JobId,
+        behind: Option<JobId>,
     },
     /// A failed attempt has used up one of the job's retries.
     Retried {
@@ -103,6 +112,19 @@ pub enum Event {
         job: JobId,
         time_limit: Option<Duration>,
         nice: Option<u32>,
+    },
+    /// Training jobs have new options. Each keeps its own program, and its place in its array.
+    Edited {
+        jobs: Vec<JobId>,
+        spec: Box<JobSpec>,
+        /// The options that were changed, for the history.
+        changes: String,
+        /// Whether waiting jobs go to the back of the queue.
+        loses_place: bool,
+    },
+    /// The conditions for the job's start are taken from its spec again, and it or its elements leave the queue.
+    Regated {
+        job: JobId,
     },
     /// An inference job has a new range of replicas.
     Rescaled {
@@ -205,6 +227,17 @@ pub enum Event {
     /// A paused job goes to the back of the queue.
     Resumed {
         job: JobId,
+    },
+    /// A job that goes on running is to be paused if it would be queued again, or no longer is.
+    PauseDeferred {
+        job: JobId,
+        is_wanted: bool,
+    },
+    /// A job that has started, and may have finished, goes to the back of the queue once its tasks are gone.
+    Requeued {
+        job: JobId,
+        /// [`StopReason::Requeued`] or [`StopReason::TimeLimit`].
+        reason: StopReason,
     },
     /// A training job that keeps being queued again starts no sooner than `until`.
     Delayed {

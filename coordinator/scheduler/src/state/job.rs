@@ -120,6 +120,12 @@ pub struct Job {
     /// Whether a launch of the job's next attempt has been withdrawn.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_moved: bool,
+    /// Whether the job is paused, instead of queued, if this attempt is cut short.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pauses_later: bool,
+    /// Whether someone has asked for the job to be queued again, so that this attempt's success does not finish it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub must_run_again: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub gate: LazyBox<SchedulingGate>,
     /// The progress of an array. `None` for any other job.
@@ -139,15 +145,15 @@ pub struct Job {
 
 impl Job {
     pub fn new(id: JobId, spec: JobSpec, position: u64, now: Moment) -> Self {
-        let is_shut = !spec.after.is_empty() || spec.element.is_some();
+        let gate = SchedulingGate::of(&spec);
         Self {
             id,
             phase: match spec.array {
                 Some(_) => Phase::Array,
-                None if is_shut => Phase::Gated,
+                None if gate.is_shut => Phase::Gated,
                 None => Phase::Waiting,
             },
-            gate: SchedulingGate { is_shut, awaits: spec.after.clone(), ..SchedulingGate::default() }.into(),
+            gate: gate.into(),
             elements: spec.array.as_ref().map(|_| Box::default()),
             retries_used: 0,
             timeline: LazyBox::default(),
@@ -179,6 +185,8 @@ impl Job {
             placed_at: Time(0),
             expected: None,
             has_moved: false,
+            pauses_later: false,
+            must_run_again: false,
         }
     }
 

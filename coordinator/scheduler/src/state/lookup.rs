@@ -75,6 +75,10 @@ impl State {
         array.elements.as_ref()?.live.all().next().map(|element| &*self.jobs()[&element])
     }
 
+    pub fn revision(&self, job: JobId) -> Option<u64> {
+        self.jobs().get(&job).map(|job| job.revision)
+    }
+
     pub fn has_job(&self, job: JobId) -> bool {
         self.jobs().contains_key(&job)
     }

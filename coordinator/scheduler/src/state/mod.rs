@@ -31,7 +31,7 @@ pub use accrual::Backlog;
 pub use class::{Demand, JobClass, QueuePosition, Subclass};
 pub use event::{AfterStop, Allocation, Event, Outcome, ServingEvent, Victim};
 pub use failures::{FAILURES_TO_AVOID, FailureStreak, Failures};
-pub use gate::{Elements, LiveElements, SchedulingGate};
+pub use gate::{Elements, LiveElements, SchedulingGate, SingletonWait};
 pub use job::{Job, Moment, Phase};
 pub use lookup::find_element;
 pub use model::{ModelVersion, Replica, RequestsInFlight, ServingState, WORKER_TRIAL};
@@ -76,6 +76,8 @@ pub struct Index {
     pub waiting: BTreeSet<Association>,
     /// Pairs of an awaited job and a job that depends on it.
     pub awaited: BTreeSet<(JobId, JobId)>,
+    /// The jobs that wait for a time on the wall clock.
+    pub begins: BTreeSet<(Time, JobId)>,
     /// See [`Job::is_gate_due`].
     pub gates_due: BTreeSet<JobId>,
 }

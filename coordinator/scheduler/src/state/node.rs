@@ -9,7 +9,7 @@ use std::time::Duration;
 use neap_protocol::wire::AgentId;
 use neap_spec::hardware::{Fault, Gpu, GpuCondition, Hardware, MAX_GPUS_PER_NODE};
 use neap_spec::ids::{NodeName, TaskId};
-use neap_spec::job::Shape;
+use neap_spec::job::{NodeSize, Shape};
 use neap_spec::labels::satisfies;
 use neap_spec::states::Tier;
 use neap_spec::units::Time;
@@ -188,6 +188,19 @@ impl Node {
         self.slots.iter().filter(|slot| slot.present).map(|slot| &slot.gpu)
     }
 
+    /// The GPUs that could be given to tasks if all were in service.
+    pub fn whole_gpus(&self) -> impl Iterator<Item = &Gpu> {
+        self.present_gpus().filter(|gpu| gpu.condition != GpuCondition::Mig)
+    }
+
+    /// What a task of this shape is given beside its GPUs.
+    pub fn resources_for(&self, shape: &Shape, gpus: GpuSet) -> Resources {
+        match shape.exclusive {
+            true => Resources { gpus, cores: self.hardware.cores.into(), memory: self.hardware.memory },
+            false => Resources { gpus, cores: shape.cores.into(), memory: shape.memory },
+        }
+    }
+
     fn gpus_where(&self, is_wanted: impl Fn(&Slot) -> bool) -> GpuSet {
         (0..self.slots.len()).filter(|&at| is_wanted(&self.slots[at])).collect()
     }
@@ -232,17 +245,32 @@ impl Node {
     }
 
     /// The part of `room` that a shape can use: only GPUs of its model, and nothing if the node lacks one of its
-    /// labels.
+    /// labels or its name is ruled out. An exclusive shape gets the whole node or nothing.
     pub fn usable_by(&self, shape: &Shape, room: Resources) -> Resources {
         if !satisfies(&self.hardware.labels, &shape.constraint)
             || !self.hardware.capabilities.contains(shape.capabilities)
+            || !shape.accepts_node(&self.name)
         {
             return Resources::default();
+        }
+        if shape.exclusive {
+            return if self.is_whole_for(shape, room) { room } else { Resources::default() };
         }
         if shape.accepts_any_gpu() {
             return room;
         }
         Resources { gpus: room.gpus.common(self.gpus_where(|slot| shape.accepts_gpu(slot.gpu.gpu_type()))), ..room }
+    }
+
+    fn is_whole_for(&self, shape: &Shape, room: Resources) -> bool {
+        let size = || NodeSize {
+            gpus: self.whole_gpus().count() as u64,
+            cores: self.hardware.cores.into(),
+            memory: self.hardware.memory,
+        };
+        room.covers(self.in_service())
+            && room.gpus.common(self.gpus_where(|slot| shape.accepts_gpu(slot.gpu.gpu_type()))).count() >= shape.gpus
+            && shape.accepts_whole(size(), self.whole_gpus().map(Gpu::gpu_type))
     }
 
     /// How many tasks of a shape fit in `room` on this node.

@@ -1,12 +1,13 @@
 //! All nodes, indexed by GPU model and room, so that finding a node does not visit the others.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
 use neap_spec::capability::Capabilities;
-use neap_spec::hardware::{GpuCondition, GpuType, Hardware};
+use neap_spec::hardware::{GpuType, Hardware};
 use neap_spec::ids::NodeName;
-use neap_spec::job::Shape;
+use neap_spec::job::{NodeSize, Shape};
 use neap_spec::labels::satisfies;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
@@ -42,9 +43,8 @@ pub struct NodeType {
 }
 
 impl NodeType {
-    fn of(node: &Node) -> Self {
-        let whole = node.present_gpus().filter(|gpu| gpu.condition != GpuCondition::Mig);
-        let mut gpus = GpuTypes(whole.map(|gpu| (gpu.model.clone(), gpu.memory)).collect());
+    pub fn of(node: &Node) -> Self {
+        let mut gpus = GpuTypes(node.whole_gpus().map(|gpu| (gpu.model.clone(), gpu.memory)).collect());
         gpus.0.sort();
         let Hardware { cores, memory, capabilities, .. } = node.hardware;
         Self { gpus, cores, memory, labels: node.hardware.labels.clone(), capabilities }
@@ -61,7 +61,14 @@ impl NodeType {
         }
     }
 
+    pub fn size(&self) -> NodeSize {
+        NodeSize { gpus: self.gpus().len() as u64, cores: self.cores.into(), memory: self.memory }
+    }
+
     pub fn capacity(&self, shape: &Shape) -> u64 {
+        if shape.exclusive && !shape.accepts_whole(self.size(), self.gpus()) {
+            return 0;
+        }
         let gpus = (0..self.gpus_for(shape)).collect();
         let room = Resources { gpus, cores: self.cores.into(), memory: self.memory };
         if self.has_labels_for(shape) && self.capabilities.contains(shape.capabilities) {
@@ -113,6 +120,28 @@ impl Nodes {
 
     pub fn node_types(&self) -> &BTreeMap<NodeType, u64> {
         &self.node_types
+    }
+
+    /// [`Self::node_types`], counting only the nodes whose names the shape accepts.
+    pub fn node_types_for(&self, shape: &Shape) -> Cow<'_, BTreeMap<NodeType, u64>> {
+        let Some(lists) = &shape.node_lists else { return Cow::Borrowed(&self.node_types) };
+        let (mut counts, names, sign) = match lists.is_complete {
+            true => (BTreeMap::new(), &lists.required, Sign::Add),
+            false => (self.node_types.clone(), &lists.excluded, Sign::Remove),
+        };
+        for node in names.iter().filter_map(|name| self.registered(name)) {
+            sign.apply_at(&mut counts, &NodeType::of(&self[node]), 1);
+        }
+        Cow::Owned(counts)
+    }
+
+    pub fn registered(&self, name: &NodeName) -> Option<NodeId> {
+        self.find(name).filter(|&id| !self[id].removed)
+    }
+
+    /// Whether the test passes for each of [`Shape::required_among_others`].
+    pub fn all_required(&self, shape: &Shape, mut test: impl FnMut(NodeId) -> bool) -> bool {
+        shape.required_among_others().all(|name| self.find(name).is_some_and(&mut test))
     }
 
     /// The nodes with room for one task, fullest first.

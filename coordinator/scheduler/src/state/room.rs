@@ -59,10 +59,6 @@ pub struct Resources {
 }
 
 impl Resources {
-    pub fn of(shape: &Shape, gpus: GpuSet) -> Self {
-        Self { gpus, cores: shape.cores.into(), memory: shape.memory }
-    }
-
     /// The resources that are in both.
     pub fn common(self, other: Self) -> Self {
         Self {
@@ -80,6 +76,7 @@ impl Resources {
     pub fn capacity(self, shape: &Shape) -> u64 {
         let times = |have: u64, need: u64| have.checked_div(need).unwrap_or(u64::MAX);
         times(self.gpus.count().into(), shape.gpus.into())
+            .min(if shape.exclusive { 1 } else { u64::MAX })
             .min(times(self.cores, shape.cores.into()))
             .min(times(self.memory, shape.memory))
     }

@@ -14,13 +14,14 @@ use super::progress::{array_view, history};
 use super::serving::{endpoint, replica_view, serving_view};
 use crate::limits;
 use crate::refusal::Refusal;
-use crate::state::{AfterStop, Job, Outcome, Phase, State, Task, TaskPhase};
+use crate::state::{AfterStop, Job, Outcome, Phase, SingletonWait, State, Task, TaskPhase};
 
 pub fn job_view(state: &State, id: JobId) -> JobView {
     let job = &state.jobs()[&id];
     let shown = state.job_state(job);
     let placed = job.elements.iter().flat_map(|elements| &elements.live.placed).map(|each| &state.jobs()[each]);
-    let running: u32 = placed.chain([job]).map(|job| state.running_tasks(job)).sum();
+    let running = placed.chain([job]).flat_map(|job| state.tasks_of(job)).filter(|task| task.running_since.is_some());
+    let (running, gpus) = running.fold((0, 0), |(tasks, gpus), task| (tasks + 1, gpus + task.size().gpus));
     let (exit_code, message) = match &job.phase {
         Phase::Finished(outcome) => {
             let (exit_code, message) = describe_outcome(job, outcome);
@@ -40,7 +41,7 @@ pub fn job_view(state: &State, id: JobId) -> JobView {
         bank: job.association().bank.to_string(),
         state: shown,
         holds: if shown == JobState::Held { hold_reasons(state, job) } else { Vec::new() },
-        gpus: u64::from(running) * u64::from(job.spec.shape.gpus),
+        gpus,
         replicas: if job.is_inference() { running } else { 0 },
         attempt: job.attempt,
         exit_code,
@@ -100,7 +101,14 @@ pub fn why_never(state: &State, job: &Job) -> Option<String> {
 fn hold_reasons(state: &State, job: &Job) -> Vec<Hold> {
     let job = state.leading_element(job).unwrap_or(job);
     if job.phase == Phase::Gated {
-        return vec![if state.array_or_self(job).gate.awaits.is_empty() { Hold::ArrayLimit } else { Hold::Dependency }];
+        let gate = &state.array_or_self(job).gate;
+        let conditions = [
+            (Hold::Dependency, !gate.awaits.is_empty() || !job.gate.awaits.is_empty()),
+            (Hold::BeginTime, gate.begin.is_some()),
+            (Hold::Singleton, matches!(gate.singleton, SingletonWait::Behind(_))),
+        ];
+        let holds: Vec<Hold> = conditions.into_iter().filter(|&(_, holds)| holds).map(|(hold, _)| hold).collect();
+        return if holds.is_empty() { vec![Hold::ArrayLimit] } else { holds };
     }
     let own: BTreeSet<Hold> =
         limits::excesses(state, job.association(), &job.demand()).iter().map(limits::hold_for).collect();

@@ -11,7 +11,7 @@ pub fn array_view(job: &Job) -> Option<ArrayView> {
     Some(ArrayView {
         indices: array.to_string(),
         size: array.indices.count(),
-        waiting: (live.gated.len() + live.waiting.len()) as u32,
+        waiting: (live.awaiting.len() + live.gated.len() + live.waiting.len()) as u32,
         running: live.placed.len() as u32,
         paused: live.paused.len() as u32,
         succeeded: elements.succeeded,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use neap_protocol::api::{ArrayView, Explanation, JobView, Reason};
+use neap_protocol::api::{ArrayView, Explanation, Hold, JobView, Reason};
 use neap_spec::ids::JobId;
 use neap_spec::states::{JobState, Tier};
 use neap_spec::text::counted;
@@ -14,7 +14,7 @@ use super::standing::{expected_start, standing};
 use super::why_waiting::{over_limit, why_avoided, why_held, why_queued};
 use crate::plan::{Ledger, Request};
 use crate::round::{self, Context, Obstacle, QueueHeads};
-use crate::state::{AfterStop, Job, Phase, State, Task, TaskPhase, UsageBasis};
+use crate::state::{AfterStop, Job, Phase, SingletonWait, State, Task, TaskPhase, UsageBasis};
 
 pub fn explain_finished(job: &JobView) -> Explanation {
     let message = match job.state {
@@ -42,7 +42,7 @@ pub fn explain(state: &State, context: &Context, id: JobId) -> Explanation {
         (job.phase == Phase::Waiting && never.is_none()).then(|| standing(state, &context.candidates.fair_shares, job));
     let start = standing.as_ref().and_then(|standing| expected_start(state, job, standing));
     let mut reasons = match &job.phase {
-        Phase::Gated | Phase::Array => vec![why_gated(state, job)],
+        Phase::Gated | Phase::Array => why_gated(state, job),
         Phase::Waiting | Phase::Placed if state.is_restoring() => {
             vec![status("nothing starts until the nodes have said what they did since the restored backup")]
         }
@@ -60,6 +60,9 @@ pub fn explain(state: &State, context: &Context, id: JobId) -> Explanation {
         Phase::Finished(_) => return explain_finished(&view),
     };
     let is_history = matches!(job.phase, Phase::Waiting | Phase::Placed | Phase::Started);
+    if job.pauses_later {
+        reasons.push(status(format!("if it is queued again, it is paused instead; `neap resume {id}` undoes that")));
+    }
     reasons.extend(silent_nodes(state, job));
     let message = if is_history { job.message.clone() } else { view.message };
     reasons.extend(message.map(|text| status(if is_history { format!("earlier, {text}") } else { text })));
@@ -75,8 +78,11 @@ pub fn explain(state: &State, context: &Context, id: JobId) -> Explanation {
 /// Explains an array by its next element to start, if any is left.
 fn explain_array(state: &State, context: &Context, job: &Job, array: &ArrayView, shown: JobState) -> Explanation {
     let live = job.elements.iter().map(|elements| &elements.live);
-    let next =
-        live.flat_map(|live| [&live.waiting, &live.gated]).flatten().next().map(|&next| explain(state, context, next));
+    let next = live
+        .flat_map(|live| [&live.waiting, &live.gated, &live.awaiting])
+        .flatten()
+        .next()
+        .map(|&next| explain(state, context, next));
     let mut why = Explanation { id: job.id, state: shown, reasons: Vec::new(), standing: None, expected_start: None };
     match next {
         Some(next) if next.state == shown => why = Explanation { id: job.id, ..next },
@@ -152,20 +158,35 @@ fn why_not_growing(state: &State, heads: &QueueHeads, job: &Job) -> Vec<Reason> 
     vec![Reason { remedy: remedy.map(str::to_owned), ..reason(code, message) }]
 }
 
-fn why_gated(state: &State, job: &Job) -> Reason {
-    let array_or_job = state.array_or_self(job);
-    match (&array_or_job.gate.awaits[..], array_or_job.spec.array.as_ref().and_then(|array| array.at_once)) {
-        ([first, others @ ..], _) => {
-            let shown = state.job_state(&state.jobs()[&first.job]);
-            let more = if others.is_empty() { String::new() } else { format!(", and for {} more", others.len()) };
-            reason("dependency", format!("it waits for {first}, which is {shown}{more}"))
-        }
-        ([], Some(most)) => {
-            let message = format!("its array lets {} be queued or running at once", counted(most, "element"));
-            with_remedy("array-limit", message, "its turn comes as earlier ones end")
-        }
-        ([], None) => status("it is about to join the queue"),
+fn why_gated(state: &State, job: &Job) -> Vec<Reason> {
+    let (whole, mut reasons) = (state.array_or_self(job), Vec::new());
+    let own = job.gate.awaits.iter().filter(|_| job.id != whole.id);
+    if let [first, others @ ..] = &whole.gate.awaits.iter().chain(own).collect::<Vec<_>>()[..] {
+        let shown = state.job_state(&state.jobs()[&first.job]);
+        let more = if others.is_empty() { String::new() } else { format!(", and for {} more", others.len()) };
+        reasons.push(reason(Hold::Dependency.word(), format!("it waits for {first}, which is {shown}{more}")));
     }
+    if let Some(begin) = whole.gate.begin {
+        let wait = wait_until(state, state.now() + begin.since(state.wall_time()));
+        let message = format!("it begins no sooner than {}, in {wait}", begin.rfc3339());
+        let remedy = format!("`neap update {} --unset begin` lets it start sooner", whole.id);
+        reasons.push(with_remedy(Hold::BeginTime.word(), message, remedy));
+    }
+    if let SingletonWait::Behind(other) = whole.gate.singleton {
+        let shown = state.job_state(&state.jobs()[&other]);
+        let message = format!("it is a singleton, and job {other}, which is {shown}, has the same name");
+        reasons.push(with_remedy(Hold::Singleton.word(), message, "it is released once the jobs with its name end"));
+    }
+    if reasons.is_empty() {
+        reasons.push(match whole.spec.array.as_ref().and_then(|array| array.at_once) {
+            Some(most) => {
+                let message = format!("its array lets {} be queued or running at once", counted(most, "element"));
+                with_remedy(Hold::ArrayLimit.word(), message, "its turn comes as earlier ones end")
+            }
+            None => status("it is about to join the queue"),
+        });
+    }
+    reasons
 }
 
 fn why_not_ready(state: &State, job: &Job) -> Option<Reason> {

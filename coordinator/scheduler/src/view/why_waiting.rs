@@ -80,7 +80,13 @@ pub fn why_queued(state: &State, request: &Request) -> Vec<Reason> {
         with_remedy("min-run-time", message, "that gives way once it has had its min_run_time")
     });
     let mut reasons: Vec<Reason> = protected.collect();
-    if have < demand.count.into() || open >= demand.count.into() && reasons.is_empty() {
+    let busy = busy_named_nodes(state, request);
+    let is_named_node_filtered =
+        !state.nodes().all_required(&demand.shape, |id| plan::tasks_allowed(state, request, id) > 0);
+    let is_filtered = open < demand.count.into() || is_named_node_filtered;
+    if !busy.is_empty() {
+        reasons.push(why_named_nodes_are_busy(state, request, &busy));
+    } else if have < demand.count.into() || !is_filtered && reasons.is_empty() {
         let incapable = why_incapable(state, demand);
         // Room is beside the point while too few agents are capable.
         if incapable.is_none() || limits::never_fits(state, demand).is_none() {
@@ -88,10 +94,11 @@ pub fn why_queued(state: &State, request: &Request) -> Vec<Reason> {
         }
         reasons.extend(incapable);
     }
-    if open < demand.count.into() {
+    if is_filtered {
         reasons.extend(filtered.into_iter().map(|(filter, nodes)| why_filtered(state, request, filter, nodes)));
     }
     let unbarred = Demand { shape: job.spec.shape.clone(), ..demand.clone() };
+    reasons.extend(why_not_larger_nodes(state, demand));
     let barred = limits::model_excesses(state, job.association(), &unbarred).into_iter();
     reasons.extend(barred.map(|excess| over_limit(excess, "to use that model, it")));
     for model in plan::models_kept_for_starving(state, job) {
@@ -104,6 +111,34 @@ pub fn why_queued(state: &State, request: &Request) -> Vec<Reason> {
         reasons.push(reason("reservation", message));
     }
     reasons
+}
+
+/// The required nodes that have no room for the job, even by preemption.
+fn busy_named_nodes<'a>(state: &State, request: &'a Request) -> Vec<&'a str> {
+    let shape = &request.demand.shape;
+    let has_room = |name| state.nodes().find(name).is_some_and(|id| state.nodes()[id].fits(shape, request.reach()));
+    shape.required_nodes().filter(|name| !has_room(name)).map(|name| name.as_str()).collect()
+}
+
+fn why_named_nodes_are_busy(state: &State, request: &Request, busy: &[&str]) -> Reason {
+    let more = if busy.len() > 1 { format!(" and {} more", busy.len() - 1) } else { String::new() };
+    let message = format!("it names {}{more}, where there is no room for a task of {}", busy[0], request.demand.shape);
+    let remedy = match name_node_users(state, request) {
+        Some(jobs) => format!("it can start when other training ends; {jobs} in the way"),
+        None => "see `neap nodes`, or let it use others with `neap update --unset on-nodes`".to_owned(),
+    };
+    with_remedy("hardware", message, remedy)
+}
+
+/// Says so if the job could have whole nodes now, were they not too large for its limits.
+fn why_not_larger_nodes(state: &State, demand: &Demand) -> Option<Reason> {
+    let mut unlimited = demand.clone();
+    unlimited.shape.largest_node.take()?;
+    let reach = ReclaimLevel::within_reach_of(demand.tier);
+    (plan::has_room(state, &unlimited, reach) && !plan::has_room(state, demand, reach)).then(|| {
+        let message = "the whole nodes that are free are too large for what is left of its limits".to_owned();
+        with_remedy(Hold::MaxResources.word(), message, "it can start on smaller ones; `neap limits` shows the limits")
+    })
 }
 
 /// Counts the nodes that would suit the demand if their agents were upgraded.
@@ -147,7 +182,7 @@ fn why_no_room(state: &State, request: &Request, have: u64) -> Reason {
             "; even with all other training gone, too much would be {minimums}out of service (see `neap nodes`)"
         );
         remedy = if has_minimums { "bring nodes back, or lower a minimum" } else { "bring nodes back" };
-    } else if shape.gpus > 1 {
+    } else if shape.gpus > 1 && !shape.exclusive {
         let gpus = |node| state.nodes()[node].usable_by(shape, state.nodes()[node].room(reach)).gpus.count();
         let most = state.nodes().ids().map(gpus).max().unwrap_or(0);
         message += &format!("; the roomiest node has {}", counted(most, "GPU"));

@@ -6,17 +6,30 @@ use neap_policy::Policy;
 use neap_protocol::api::{Rerun, Update};
 use neap_protocol::codec;
 use neap_scheduler::{Refusal, StoredRequest, stored_request, view};
-use neap_spec::request::{JobRequest, ServingRequest, TaskOptions};
+use neap_spec::request::{JobRequest, ServingRequest, TaskOptions, Totals};
 use serde_json::{Value, json};
 
 use crate::world::World;
 
-/// The options that a second run must not inherit, or that are folded into `environment`.
-const NOT_KEPT: [&str; 7] = ["after", "after_any", "after_failure", "attached", "hang_up_after", "env", "clean_env"];
+/// The options that a second run must not inherit, or that are folded into `environment` or `array`.
+const NOT_KEPT: &[&str] = &[
+    "after",
+    "after_any",
+    "after_failure",
+    "after_start",
+    "after_each",
+    "paused",
+    "array_limit",
+    "attached",
+    "hang_up_after",
+    "env",
+    "clean_env",
+];
 
 fn cluster() -> World {
     let mut world = World::default();
     let node = world.add_node(&["H100"; 2], 64, 64);
+    world.add_node(&["H100"; 2], 64, 64);
     world.nodes.get_mut(&node).unwrap().hardware.labels = vec!["ib".to_owned()];
     world.scheduler.set_policy(Policy::parse("[[queue]]\nname = 'short'\ndefault_time = '1h'").unwrap());
     world.settle(|_| false);
@@ -39,6 +52,15 @@ fn every_option_comes_back_as_it_was_asked_and_no_default_is_added() {
             "constraint": "ib", "directory": "/data", "script": "true", "umask": 63, "output": "o", "error": "e",
             "environment": [["A", "1"]], "chosen": { "set": ["A"] },
         }),
+        json!({}),
+        json!({ "gpus": 4 }),
+        json!({
+            "nodes": 1, "max_nodes": 2, "exclusive": true, "on_nodes": ["n1"], "exclude_nodes": ["n2"], "time": "1h",
+            "begin": "2030-01-01T00:00:00Z", "singleton": true, "requeue_at_limit": true,
+            "totals": { "processes": 2, "processes_per_node": 2, "cores_per_process": 3, "memory_per_core": 1 },
+        }),
+        json!({ "totals": { "total_gpus": 2, "gpus_per_process": 1, "cores_per_gpu": 2, "memory_per_gpu": 1 } }),
+        json!({ "totals": { "processes_per_gpu": 2, "all_memory": true } }),
         json!({
             "kind": "inference", "range": { "min_replicas": 1, "max_replicas": 2 },
             "serving": {
@@ -53,15 +75,19 @@ fn every_option_comes_back_as_it_was_asked_and_no_default_is_added() {
         let job = scheduler.submit("ada", asked.clone()).unwrap();
         let stored: StoredRequest = codec::decode(&codec::encode(&stored_request(scheduler.state(), job))).unwrap();
         assert_eq!(stored.request, asked);
-        tried.extend(asked.given().chain(asked.serving.given()));
+        tried.extend(asked.given().chain(asked.serving.given()).chain(asked.totals.given()));
     }
-    let untried = JobRequest::FIELDS.iter().chain(ServingRequest::FIELDS).find(|field| !tried.contains(*field));
+    let untried = [JobRequest::FIELDS, ServingRequest::FIELDS, Totals::FIELDS]
+        .concat()
+        .into_iter()
+        .find(|field| !tried.contains(field));
     assert_eq!(untried, None, "add this option to a request above");
 }
 
 #[test]
 fn the_archive_accepts_an_option_that_the_api_refuses() {
-    for options in [json!({ "gpus": 2, "later": 1 }), json!({ "gpus": 2, "serving": { "later": 1 } })] {
+    let within = |group: &str| json!({ "gpus": 2, group: { "later": 1 } });
+    for options in [json!({ "gpus": 2, "later": 1 }), within("serving"), within("totals")] {
         assert!(serde_json::from_value::<JobRequest>(options.clone()).is_err());
         assert!(serde_json::from_value::<Update>(options.clone()).is_err());
         let stored: StoredRequest = codec::decode(&codec::encode(&json!({ "job": 1, "submission": options }))).unwrap();

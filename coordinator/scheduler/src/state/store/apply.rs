@@ -11,7 +11,7 @@ use neap_spec::text::counted;
 use neap_spec::units::format_duration;
 
 use super::State;
-use crate::state::{AfterStop, Event, JobClass, Node, NodeId, Phase, Reservation, TaskPhase};
+use crate::state::{AfterStop, Event, JobClass, Node, NodeId, Phase, Reservation, SingletonWait, TaskPhase};
 
 const IN_DOUBT: &str = "it was paused by a restore, since it may have run after the backup was taken";
 const POLICIES_KEPT: usize = 5;
@@ -71,6 +71,9 @@ impl State {
             Event::Submitted { job, spec } => self.add_submitted(*job, spec),
             Event::DependencyEnded { job, awaited, state } => self.resolve_dependency(*job, *awaited, *state),
             Event::Admitted { jobs } => jobs.iter().for_each(|&job| self.admit_to_queue(job)),
+            Event::BeginReached { job } => self.edit_job(*job, |job| job.gate.begin = None),
+            Event::SingletonChecked { job, behind } => self
+                .edit_job(*job, |job| job.gate.singleton = behind.map_or(SingletonWait::Over, SingletonWait::Behind)),
             Event::Retried { job, node } => {
                 self.job_mut(*job).retries_used += 1;
                 if let Some(node) = node.as_ref().map(|node| self.node_id(node)) {
@@ -80,6 +83,10 @@ impl State {
             Event::MarkedInDoubt { jobs } => self.mark_in_doubt(jobs),
             Event::PausedForDoubt { job } => self.pause_for_doubt(*job),
             Event::Amended { job, time_limit, nice } => self.amend(*job, *time_limit, *nice),
+            Event::Edited { jobs, spec, changes, loses_place } => {
+                jobs.iter().for_each(|&job| self.edit_options(job, spec, changes, *loses_place))
+            }
+            Event::Regated { job } => self.regate(*job),
             Event::Rescaled { job, range } => {
                 self.edit_held_job(*job, |job| job.spec.work = Work::Inference(*range));
                 let detail = format!("{} to {}", range.min, counted(range.max, "replica"));
@@ -155,13 +162,15 @@ impl State {
                 self.last.position += 1;
                 let (position, now) = (self.last.position, self.now);
                 self.edit_job(*job, |job| {
-                    (job.position, job.resumed_at) = (position, Some(now));
+                    (job.position, job.resumed_at, job.pauses_later) = (position, Some(now), false);
                     // The array's limit on running elements may have been reached meanwhile.
                     job.gate.is_shut |= job.spec.element.is_some();
                 });
                 self.note_milestone(*job, Milestone::Resumed, None);
                 self.stop_job(*job, StopReason::Paused, AfterStop::Requeue { message: None });
             }
+            Event::PauseDeferred { job, is_wanted } => self.defer_pause(*job, *is_wanted),
+            Event::Requeued { job, reason } => self.requeue(*job, *reason),
             Event::Delayed { job, setbacks, until } => {
                 let job = self.job_mut(*job);
                 (job.setbacks, job.not_before) = (*setbacks, *until);

@@ -9,8 +9,8 @@ use neap_spec::units::Time;
 
 use super::State;
 use crate::state::{
-    AfterStop, Allocation, DailyUsage, Launch, LaunchId, Outcome, Phase, Replica, Resources, RunTime, Task, TaskPhase,
-    Victim,
+    AfterStop, Allocation, DailyUsage, Launch, LaunchId, Outcome, Phase, Replica, RunTime, SchedulingGate, Task,
+    TaskPhase, Victim,
 };
 
 /// How many ended tasks a job keeps, besides one for each rank or replica. A model may be resized and restarted for
@@ -48,7 +48,7 @@ impl State {
                 job.expected = matches!(run_time, RunTime::History { .. }).then(|| run_time.expected());
                 job.placed_by = launch;
                 job.started_at = None;
-                job.undisturbed = true;
+                (job.undisturbed, job.must_run_again) = (true, false);
             });
         }
         for allocation in allocations {
@@ -57,15 +57,15 @@ impl State {
                 owner.starts.push(0);
                 owner.starts.len() as u32 - 1
             });
-            let resources = Resources::of(&owner.spec.shape, allocation.gpus);
             // A job with no replica to replace tries its candidate version on its first replica.
             let is_only = allocations.len() == 1 && owner.minimum.is_empty() && owner.surplus.is_empty();
             let version = if is_only { owner.model.target() } else { owner.model.version };
+            let node = self.node_id(&allocation.node);
             self.add_task(Task {
                 id: allocation.task,
                 job,
-                node: self.node_id(&allocation.node),
-                resources,
+                node,
+                resources: self.nodes[node].resources_for(&self.jobs[&job].spec.shape, allocation.gpus),
                 tier,
                 phase: TaskPhase::Planned(launch),
                 index,
@@ -93,10 +93,9 @@ impl State {
             Victim::Training(job) if self.jobs[&job].phase == Phase::Started => {
                 let job = &self.jobs[&job];
                 let run = job.started_at.map_or(0, |start| self.wall_time().since(start.wall).as_millis() as u64);
-                (
-                    job,
-                    DailyUsage { preemptions: 1, lost_gpu_ms: job.gpus().saturating_mul(run), ..DailyUsage::default() },
-                )
+                // Whole nodes may have more GPUs than the job asked for.
+                let gpus = job.gpus().max(self.tasks_of(job).map(|task| task.size().gpus).sum());
+                (job, DailyUsage { preemptions: 1, lost_gpu_ms: gpus.saturating_mul(run), ..DailyUsage::default() })
             }
             Victim::Training(_) => return,
         };
@@ -139,7 +138,7 @@ impl State {
             self.note_milestone(launch.job, Milestone::Started, Some(self.describe_start(&launch)));
             let job = &self.jobs[&launch.job];
             if job.attempt == 1 {
-                let wait = match job.spec.after.is_empty() && job.spec.element.is_none() {
+                let wait = match SchedulingGate::of(&job.spec).is_clear() && job.spec.element.is_none() {
                     true => self.wall_time().since(job.submitted_at.wall),
                     false => self.now.since(job.waiting_since()),
                 };
@@ -183,6 +182,7 @@ impl State {
             if let Some(element) = self.jobs[&id].spec.element {
                 self.job_mut(element.array).started_at.get_or_insert(now);
             }
+            self.notify_of_start(id);
         }
     }
 
@@ -260,6 +260,8 @@ impl State {
             }
             self.spend_age(id);
         }
+        let job = &self.jobs[&id];
+        let is_paused_now = job.pauses_later && job.tasks.is_empty() && matches!(after_stop, AfterStop::Requeue { .. });
         let is_change = !matches!(&self.jobs[&id].phase, Phase::Stopping(known) if *known == after_stop);
         match &after_stop {
             AfterStop::Requeue { message: message @ Some(_) } if is_change => {
@@ -268,12 +270,17 @@ impl State {
             AfterStop::Pause if is_change => self.note_milestone(id, Milestone::Paused, None),
             _ => {}
         }
+        if is_paused_now {
+            self.note_milestone(id, Milestone::Paused, None);
+        }
         self.edit_job(id, |job| {
             if let AfterStop::Requeue { message: Some(message) } = &after_stop {
                 job.message = Some(message.clone());
             }
+            job.pauses_later &= !job.tasks.is_empty();
             job.phase = match after_stop {
                 after_stop if !job.tasks.is_empty() => Phase::Stopping(after_stop),
+                AfterStop::Requeue { .. } if is_paused_now => Phase::Paused,
                 AfterStop::Requeue { .. } if job.gate.is_shut => Phase::Gated,
                 AfterStop::Requeue { .. } => Phase::Waiting,
                 AfterStop::Pause => Phase::Paused,

@@ -73,7 +73,8 @@ impl State {
         if !job.is_finished() {
             sign.apply(&mut account.active_jobs, job.elements.is_none().into());
             set_member(&mut self.index.unfinished, id, adds);
-            job.gate.awaits.iter().for_each(|each| set_member(&mut self.index.awaited, (each.job, id), adds));
+            job.gate.awaited_jobs().for_each(|awaited| set_member(&mut self.index.awaited, (awaited, id), adds));
+            job.gate.begin.iter().for_each(|&begin| set_member(&mut self.index.begins, (begin, id), adds));
             if job.is_inference() && adds {
                 self.index.by_name.insert(job.spec.name.clone(), id);
             } else if job.is_inference() {
@@ -107,10 +108,11 @@ impl State {
         }
         set_member(&mut self.index.gates_due, id, adds && job.is_gate_due());
         if let Some(element) = job.spec.element.filter(|_| !job.is_finished()) {
-            let phase = job.phase.clone();
+            let (phase, is_awaiting, has_started) = (job.phase.clone(), !job.gate.is_clear(), job.has_started());
             let array = self.job_mut(element.array);
-            if let Some(set) = array.elements.as_mut().and_then(|elements| elements.live.set_for(&phase)) {
-                set_member(set, id, adds);
+            if let Some(live) = array.elements.as_mut().map(|elements| &mut elements.live) {
+                live.set_for(&phase, is_awaiting).into_iter().for_each(|set| set_member(set, id, adds));
+                sign.apply(&mut live.unstarted, (!has_started).into());
             }
             let is_due = array.is_gate_due();
             set_member(&mut self.index.gates_due, element.array, is_due);

@@ -5,8 +5,10 @@
 
 mod apply;
 mod apply_access;
+mod apply_edits;
 mod apply_failures;
 mod apply_gates;
+mod apply_requeues;
 mod apply_serving;
 mod apply_tasks;
 mod apply_timeline;
@@ -123,6 +125,10 @@ impl State {
 
     pub(crate) fn failures(&self) -> &Failures {
         &self.failures
+    }
+
+    pub(crate) fn is_in_doubt(&self, job: JobId) -> bool {
+        self.in_doubt.contains(&job)
     }
 
     pub(crate) fn backlogs(&self) -> &BTreeMap<Association, Vec<Backlog>> {

@@ -57,7 +57,12 @@ scripts!(
     protections,
     usage,
     arrays,
-    pipelines
+    pipelines,
+    sizes,
+    whole_nodes,
+    conditions,
+    requeues,
+    edits
 );
 
 fn play(file: &str, script: &str) {
@@ -130,15 +135,15 @@ impl Player {
             "submit" | "serve" => self.submit(verb, subject, options)?,
             "cancel" => self.world.scheduler.cancel(job())?,
             "pause" => self.world.scheduler.pause(job())?,
+            "pause-later" => self.world.scheduler.pause_later(job())?,
+            "requeue" => self.world.scheduler.requeue(job(), options.flag("paused").is_some())?,
+            "retire" => self.world.scheduler.retire(vec![job()]),
             "resume" => self.world.scheduler.resume(job())?,
             "scale" => self.world.scheduler.scale(job(), options.range())?,
             "amend" => {
                 let leeway = options.take("admin").map_or(Leeway::KeepPromises, |_| Leeway::MayDelayOthers);
-                let update = Update::from(JobRequest {
-                    time: options.take("time"),
-                    nice: options.number("nice"),
-                    ..JobRequest::default()
-                });
+                let request = self.dependencies(options).merge(options.request());
+                let update = Update { unset: options.list("unset"), ..request.into() };
                 self.world.scheduler.amend(job(), &update, leeway)?
             }
             "drain" | "undrain" => _ = self.world.scheduler.set_drained(subject, verb == "drain")?,
@@ -198,12 +203,15 @@ impl Player {
         self.world.nodes.get_mut(&NodeName::try_from(name.to_owned()).unwrap()).unwrap()
     }
 
+    fn dependencies(&self, options: &mut Options) -> JobRequest {
+        let keys = ["after", "after_any", "after_failure", "after_start", "after_each"];
+        let [after, after_any, after_failure, after_start, after_each] =
+            keys.map(|key| options.list(key).iter().map(|name| JobName::Id(self.jobs[name])).collect());
+        JobRequest { after, after_any, after_failure, after_start, after_each, ..JobRequest::default() }
+    }
+
     fn submit(&mut self, verb: &str, name: &str, options: &mut Options) -> Result<(), Refusal> {
-        let [after, after_any, after_failure] = ["after", "after_any", "after_failure"].map(|key| {
-            let names = options.take(key).unwrap_or_default();
-            names.split_terminator(',').map(|name| JobName::Id(self.jobs[name])).collect()
-        });
-        let submission = JobRequest { after, after_any, after_failure, ..options.submission(verb, name) };
+        let submission = self.dependencies(options).merge(options.submission(verb, name));
         let job = self.world.scheduler.submit(&options.take("user").unwrap_or("ada".to_owned()), submission)?;
         self.jobs.insert(name.to_owned(), job);
         let listing = Listing { after: Some(job), ..Listing::default() };

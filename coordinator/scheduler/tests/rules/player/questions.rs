@@ -1,8 +1,10 @@
 //! The scripts' commands that ask a question, and change nothing.
 
 use neap_protocol::api::{Effect, UsageFigures};
+use neap_protocol::wire::{Assignment, Role};
 use neap_scheduler::view;
-use neap_spec::units::{Time, format_duration};
+use neap_spec::ids::NodeName;
+use neap_spec::units::{Time, format_duration, format_size};
 
 use super::{Options, Player};
 
@@ -19,6 +21,22 @@ impl Player {
                     .chain(job.array.map(|array| array.to_string()))
                     .chain(job.message)
                     .collect()
+            }
+            "size" => {
+                let request = view::job_view(state, self.jobs[subject]).request;
+                let size = format!("{} x {}", request.nodes.unwrap(), request.shape());
+                [size].into_iter().chain(request.processes.map(|all| format!("{all} processes"))).collect()
+            }
+            "given" => {
+                let nodes = self.world.nodes.iter();
+                let tasks =
+                    nodes.flat_map(|(name, node)| node.processes.values().map(move |each| (&each.assignment, name)));
+                let mut own: Vec<_> = tasks.filter(|(task, _)| task.job == self.jobs[subject]).collect();
+                own.sort_by_key(|(task, _)| if let Role::Rank { rank, .. } = task.role { rank } else { 0 });
+                let describe = |(task, node): &(&Assignment, &NodeName)| {
+                    format!("{node} gpus={} cores={} memory={}", task.gpus.len(), task.cores, format_size(task.memory))
+                };
+                own.iter().map(describe).collect()
             }
             "history" => {
                 let entries = view::job_detail(state, self.jobs[subject]).history.into_iter();

@@ -89,7 +89,7 @@ impl Player {
                 let update = Update {
                     request: JobRequest { gpus, range, serving, ..JobRequest::default() },
                     below_minimum: options.take("dip").is_some(),
-                    caller: None,
+                    ..Update::default()
                 };
                 self.world.scheduler.update(self.jobs[subject], &update)?;
             }

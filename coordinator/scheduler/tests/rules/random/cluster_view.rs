@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use neap_policy::{Limit, Policy};
-use neap_protocol::api::{GpuState, Hold, JobView, NodeState, NodeView, TaskState, TaskView};
+use neap_protocol::api::{GpuState, Hold, JobView, NodeState, NodeView, TaskState, TaskView, WholeNode};
 use neap_scheduler::{State, view};
 use neap_spec::ids::JobId;
 use neap_spec::job::{Association, JobKind};
@@ -37,7 +37,7 @@ pub fn is_non_preemptible((_, task): &JobTask) -> bool {
 
 /// Whether the job has yet to join the queue, so that the rules for holding and placing do not apply to it.
 pub fn is_gated(job: &JobView) -> bool {
-    matches!(job.holds[..], [Hold::Dependency | Hold::ArrayLimit])
+    matches!(job.holds[..], [Hold::Dependency | Hold::ArrayLimit | Hold::BeginTime | Hold::Singleton, ..])
 }
 
 pub fn association(job: &JobView) -> Association {
@@ -84,6 +84,11 @@ impl ClusterView {
         !matches!(scope, Scope::Queue(queue) if self.jobs[&job].request.queue.as_deref() != Some(queue))
     }
 
+    fn amounts(&self, (job, task): JobTask) -> WholeNode {
+        let request = &self.jobs[job].request;
+        task.whole_node.unwrap_or(WholeNode { cores: request.cores.into(), memory_bytes: request.memory_bytes })
+    }
+
     fn gpus_in(&self, scope: Scope, task: &TaskView) -> u64 {
         let Scope::Model(model) = scope else { return task.gpus.len() as u64 };
         let gpus = self.nodes.iter().filter(|node| node.name == task.node).flat_map(|node| &node.gpus);
@@ -96,7 +101,7 @@ impl ClusterView {
         match limit {
             Limit::ActiveJobs | Limit::RunningJobs => own.map(|(job, _)| job).collect::<BTreeSet<_>>().len() as u64,
             Limit::Nodes => own.map(|(job, task)| (job, &task.node)).collect::<BTreeSet<_>>().len() as u64,
-            Limit::Cores => own.map(|(job, _)| u64::from(self.jobs[job].request.cores)).sum(),
+            Limit::Cores => own.map(|task| self.amounts(task).cores).sum(),
             Limit::Gpus => own.map(|(_, task)| self.gpus_in(scope, task)).sum(),
         }
     }
@@ -141,22 +146,24 @@ impl ClusterView {
         }
         let here = || others.iter().filter(|(_, task)| task.node == node.name);
         let request = &job.request;
+        let has_all_its_nodes = Some(request.on_nodes.len() as u32) == request.nodes;
+        if request.exclude_nodes.contains(&node.name)
+            || has_all_its_nodes && !request.on_nodes.contains(&node.name)
+            || request.exclusive && here().next().is_some()
+        {
+            return 0;
+        }
         let gpus = (node.gpus.iter())
             .filter(|gpu| matches!(gpu.state, GpuState::Free | GpuState::Busy) && !gpu.drained)
             .filter(|gpu| request.gpu_model.as_ref().is_none_or(|model| gpu.model.to_lowercase().contains(model)))
             .filter(|gpu| !barred.iter().any(|model| gpu.model.to_lowercase().contains(model)))
             .filter(|gpu| here().all(|(_, task)| !task.gpus.contains(&gpu.index)));
-        let cores = node.cores.saturating_sub(here().map(|(job, _)| self.jobs[job].request.cores).sum::<u32>());
-        let memory =
-            node.memory_bytes.saturating_sub(here().map(|(job, _)| self.jobs[job].request.memory_bytes).sum::<u64>());
-        [
-            (gpus.count() as u64, request.gpus.into()),
-            (cores.into(), request.cores.into()),
-            (memory, request.memory_bytes),
-        ]
-        .into_iter()
-        .filter_map(|(have, need): (u64, u64)| have.checked_div(need))
-        .min()
-        .unwrap()
+        let cores = u64::from(node.cores).saturating_sub(here().map(|task| self.amounts(task).cores).sum());
+        let memory = node.memory_bytes.saturating_sub(here().map(|task| self.amounts(task).memory_bytes).sum());
+        [(gpus.count() as u64, request.gpus.into()), (cores, request.cores.into()), (memory, request.memory_bytes)]
+            .into_iter()
+            .filter_map(|(have, need): (u64, u64)| have.checked_div(need))
+            .min()
+            .unwrap()
     }
 }

@@ -23,9 +23,19 @@ pub fn check(state: &State, seen: &mut BTreeMap<&'static str, u64>) {
     };
     for job in jobs.iter().filter(|job| job.state != JobState::Paused) {
         let whole = job.element.map_or(job.id, |element| element.array);
-        let verdicts: Vec<Option<bool>> = state.spec(whole).after.iter().map(is_met).collect();
+        // The scripts have the exact rules for these two kinds.
+        let (unchecked, checked): (Vec<&Dependency>, Vec<_>) = state
+            .spec(whole)
+            .after
+            .iter()
+            .partition(|each| matches!(each.on, DependencyKind::Start | DependencyKind::Each));
+        let verdicts: Vec<Option<bool>> = checked.into_iter().map(is_met).collect();
         assert!(!verdicts.contains(&Some(false)), "job {} waits for what can no longer happen", job.id);
-        assert_eq!(job.holds == [Hold::Dependency], verdicts.contains(&None), "job {}'s dependencies", job.id);
+        let (waits, must_wait) = (job.holds.contains(&Hold::Dependency), verdicts.contains(&None));
+        assert!(waits == must_wait || waits && !unchecked.is_empty(), "job {}'s dependencies", job.id);
+        let is_early = state.spec(whole).timing.begin.is_some_and(|begin| begin > state.wall_time());
+        assert_eq!(job.holds.contains(&Hold::BeginTime), is_early, "job {}'s time to begin", job.id);
+        *seen.entry("singletons waiting").or_default() += u64::from(job.holds == [Hold::Singleton]);
         *seen.entry("jobs waiting for others").or_default() += u64::from(verdicts.contains(&None));
         if let Some(most) = state.spec(whole).array.as_ref().and_then(|array| array.at_once) {
             let siblings = jobs.iter().filter(|each| each.element.is_some_and(|element| element.array == whole));

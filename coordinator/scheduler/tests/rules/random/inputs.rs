@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use neap_policy::{Limit, Policy};
-use neap_protocol::api::Update;
-use neap_scheduler::{Leeway, view};
+use neap_protocol::api::{JobView, Update};
+use neap_scheduler::{Leeway, Refusal, view};
 use neap_spec::exit::ExitCause;
 use neap_spec::hardware::{Fault, GpuCondition};
 use neap_spec::job::JobKind;
-use neap_spec::request::{JobName, JobRequest, RangeRequest, ServingRequest};
+use neap_spec::request::{JobName, JobRequest, RangeRequest, ServingRequest, Totals};
 
 use crate::world::{World, exit};
 
@@ -37,9 +37,9 @@ pub fn make_batch(world: &mut World, random: &mut Rng) {
 }
 
 fn make_one(world: &mut World, random: &mut Rng) {
-    match random.u32(..125) {
+    match random.u32(..130) {
         0..22 => submit(world, random),
-        22..34 => control(world, random),
+        22..34 | 124..129 => control(world, random),
         34..80 => hear_from_node(world, random),
         80..90 => end_task(world, random),
         90..93 => set_policy(world, random),
@@ -169,7 +169,7 @@ fn submit(world: &mut World, random: &mut Rng) {
     } else {
         let time = one_in(random, 3).then(|| pick(random, &["3s", "10s", "1h"]).to_owned());
         let earlier = view::job_views(world.scheduler.state(), true);
-        let [after, after_any, after_failure] = [10, 20, 30].map(|chances| {
+        let [after, after_any, after_failure, after_start, after_each] = [10, 20, 30, 30, 20].map(|chances| {
             let awaited = random.choice(&earlier).filter(|_| one_in(random, chances));
             Vec::from_iter(
                 awaited.map(|job| JobName::Id(job.element.filter(|_| random.bool()).map_or(job.id, |each| each.array))),
@@ -179,6 +179,18 @@ fn submit(world: &mut World, random: &mut Rng) {
             after,
             after_any,
             after_failure,
+            after_start,
+            after_each,
+            name: one_in(random, 5).then(|| "link".to_owned()).or(common.name.clone()),
+            singleton: Some(one_in(random, 8)),
+            begin: one_in(random, 20).then(|| "+4s".to_owned()),
+            paused: Some(one_in(random, 30)),
+            requeue_at_limit: Some(time.is_some() && one_in(random, 4)),
+            exclusive: Some(one_in(random, 8)),
+            on_nodes: some_node(world, random, 8),
+            exclude_nodes: some_node(world, random, 10),
+            max_nodes: one_in(random, 12).then_some(3),
+            totals: Totals { processes: one_in(random, 12).then(|| random.u32(1..20)), ..Totals::default() },
             array: one_in(random, 12).then(|| pick(random, &["1-2", "1-3%1", "1-4%2"]).to_owned()),
             retries: Some(pick(random, &[0, 0, 0, 1])),
             nodes: Some(pick(random, &[1, 1, 1, 2, 3])),
@@ -191,10 +203,52 @@ fn submit(world: &mut World, random: &mut Rng) {
     let _ = world.scheduler.submit(pick(random, &USERS), submission);
 }
 
+fn some_node(world: &World, random: &mut Rng, chances: u32) -> Vec<String> {
+    Vec::from_iter(random.choice(world.nodes.keys()).filter(|_| one_in(random, chances)).map(ToString::to_string))
+}
+
+/// A change of a waiting training job.
+fn edit(world: &World, random: &mut Rng) -> Update {
+    let jobs = view::job_views(world.scheduler.state(), true);
+    let awaited = random.choice(jobs).filter(|_| one_in(random, 4)).map(|job| JobName::Id(job.id));
+    let request = JobRequest {
+        gpus: one_in(random, 3).then(|| random.u32(..5)),
+        nodes: one_in(random, 4).then(|| random.u32(1..=3)),
+        bank: one_in(random, 5).then(|| "right".to_owned()),
+        queue: one_in(random, 5).then(|| "fast".to_owned()),
+        name: one_in(random, 5).then(|| pick(random, &["link", "other"]).to_owned()),
+        preemptible: one_in(random, 6).then(|| random.bool()),
+        exclusive: one_in(random, 6).then(|| random.bool()),
+        on_nodes: some_node(world, random, 8),
+        after: Vec::from_iter(awaited),
+        begin: one_in(random, 10).then(|| "+2s".to_owned()),
+        ..JobRequest::default()
+    };
+    Update { unset: Vec::from_iter(one_in(random, 6).then(|| "after".to_owned())), ..request.into() }
+}
+
+/// Requeues any job in memory, unless another's dependency has been met or broken by its end.
+fn requeue(world: &mut World, random: &mut Rng) -> Result<(), Refusal> {
+    let jobs = view::job_views(world.scheduler.state(), true);
+    let Some(job) = random.choice(&jobs) else { return Ok(()) };
+    let (state, whole) = (world.scheduler.state(), |job: &JobView| job.element.map_or(job.id, |each| each.array));
+    let mut awaited = jobs.iter().flat_map(|each| &state.spec(whole(each)).after).map(|each| each.job);
+    if job.state.is_finished() && awaited.any(|each| each == job.id || each == whole(job)) {
+        return Ok(());
+    }
+    world.scheduler.requeue(job.id, one_in(random, 5))
+}
+
 fn control(world: &mut World, random: &mut Rng) {
     let Some(job) = random.choice(view::job_views(world.scheduler.state(), false)) else { return };
     let job = job.element.filter(|_| one_in(random, 3)).map_or(job.id, |element| element.array);
-    let _ = match random.u32(..13) {
+    let _ = match random.u32(..19) {
+        18 => world.scheduler.pause_later(job),
+        16..18 => requeue(world, random),
+        13..16 => {
+            let update = edit(world, random);
+            world.scheduler.amend(job, &update, Leeway::KeepPromises)
+        }
         12 => {
             let update = Update::from(JobRequest {
                 time: Some(pick(random, &["5s", "1h"]).to_owned()),
@@ -208,7 +262,7 @@ fn control(world: &mut World, random: &mut Rng) {
             let serving = if one_in(random, 3) { serving(random) } else { ServingRequest::default() };
             let gpus = one_in(random, 8).then(|| random.u32(..3));
             let request = JobRequest { gpus, serving, ..JobRequest::default() };
-            world.scheduler.update(job, &Update { request, below_minimum: random.bool(), caller: None })
+            world.scheduler.update(job, &Update { request, below_minimum: random.bool(), ..Update::default() })
         }
         0..3 => world.scheduler.cancel(job),
         3 => world.scheduler.pause(job),

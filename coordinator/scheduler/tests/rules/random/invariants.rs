@@ -91,6 +91,7 @@ impl Checker {
             plan.keeps_to_open_nodes(world.now);
             plan.spares_young_work(world.now);
             self.count("plans on reserved nodes", plan.delays_no_reservation(&self.reservations, world.now));
+            self.count("plans for whole nodes", plan.before.jobs[job].request.exclusive);
             self.count("plans that end a reservation", self.reservations.contains_key(job));
             self.count("plans that move surplus", *tier == Tier::Surplus && !victims.is_empty());
             self.count("plans that preempt", *tier != Tier::Surplus && !victims.is_empty());
@@ -101,6 +102,8 @@ impl Checker {
         }
         self.reservations.retain(|&job, _| self.follower.state().has_reservation(job));
         self.count("holds behind a starving job", matches!(event, Event::HeldBehind { .. }));
+        self.count("updates of training", matches!(event, Event::Edited { .. }));
+        self.count("requeues", matches!(event, Event::Requeued { .. }));
         self.count("replacements", matches!(event, Event::Serving(ServingEvent::Replaced { .. })));
     }
 
@@ -185,6 +188,8 @@ fn no_work_stays_on_a_failed_gpu(cluster: &ClusterView) {
 fn no_hardware_is_given_twice(world: &World) {
     for (name, node) in &world.nodes {
         let tasks = || node.processes.values().map(|process| &process.assignment);
+        let is_exclusive = |job| world.scheduler.state().spec(job).shape.exclusive;
+        assert!(tasks().count() < 2 || !tasks().any(|task| is_exclusive(task.job)), "a whole node is shared: {name}");
         let mut gpus = BTreeSet::new();
         assert!(tasks().flat_map(|task| &task.gpus).all(|gpu| gpus.insert(gpu)), "a GPU is given twice on {name}");
         assert!(tasks().map(|task| task.cores).sum::<u32>() <= node.hardware.cores, "cores are given twice on {name}");
@@ -226,7 +231,11 @@ fn nothing_waits_needlessly(cluster: &ClusterView, reservations: &Reservations, 
             .iter()
             .filter(|node| node.drain_at.is_none() && reserved().all(|(name, _)| *name != node.name));
         let barred = cluster.barred_models(job, (request.gpus * request.nodes.unwrap()).into());
-        let nodes = open.filter(|node| cluster.room(node, &staying, job, &barred) > 0).count();
+        let nodes: Vec<_> = open.filter(|node| cluster.room(node, &staying, job, &barred) > 0).collect();
+        // Whole nodes may be too large for the job's limits.
+        let has_limits = !cluster.limits(job).is_empty() || !cluster.quotas(job).is_empty();
+        let has_named_nodes = request.on_nodes.iter().all(|name| nodes.iter().any(|node| node.name == *name));
+        let nodes = if has_named_nodes && !(request.exclusive && has_limits) { nodes.len() } else { 0 };
         // The scripts have the exact rules for these too.
         let avoids_nodes =
             || scheduler.explain(job.id).reasons.iter().any(|each| each.message.starts_with("it keeps off"));

@@ -82,7 +82,12 @@ impl Plan<'_> {
 
     pub fn keeps_to_open_nodes(&self, now: Time) {
         let request = &self.before.jobs[&self.job].request;
+        assert!(
+            request.on_nodes.iter().all(|name| self.nodes().any(|node| node.name == *name)),
+            "a named node is missing"
+        );
         for node in self.nodes() {
+            assert!(!request.exclude_nodes.contains(&node.name), "an excluded node is used");
             assert!(request.constraint.iter().all(|label| node.labels.contains(label)), "a label is missing");
             if let Some(drain) = node.drain_at.as_ref().filter(|_| self.is_first() && self.tier != Tier::Surplus) {
                 let is_gone = self.latest_end(now).is_some_and(|end| end <= Time::from_rfc3339(drain).unwrap());
@@ -160,6 +165,10 @@ impl Plan<'_> {
             return;
         }
         let job = &self.before.jobs[&self.job];
+        // Room in the limits is made for the largest whole nodes that the job might get.
+        if job.request.exclusive && !self.before.limits(job).is_empty() {
+            return;
+        }
         let barred = self.before.barred_models(job, self.allocations.len() as u64 * u64::from(job.request.gpus));
         for &victim in self.victims {
             let kept = self.tasks_of(victim);
