@@ -8,6 +8,7 @@ mod cluster;
 mod command_line;
 mod discovery;
 mod dlworkspace;
+mod edits;
 mod error_codes;
 mod formats;
 mod full_disks;

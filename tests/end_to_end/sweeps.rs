@@ -83,7 +83,7 @@ fn the_node_itself_keeps_a_changed_time_limit_and_warns_only_those_who_listen() 
     site.neap("update 1 --time 59m --nice 3");
     site.await_text("log", "warned");
     assert_eq!(site.json("show 1")["request"]["nice"], 3);
-    assert_fails(site.attempt("update 1 --gpus 1"), 1, &["only its --time and --nice"]);
+    assert_fails(site.attempt("update 1 --gpus 1"), 1, &["job 1 is placed", "pause it"]);
 
     site.script("submit -t 10s", &idle("longer"));
     site.neap("update 2 --time 1h");

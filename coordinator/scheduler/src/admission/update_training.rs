@@ -212,7 +212,7 @@ impl<'a> Change<'a> {
         // The options that choose GPUs go with the last GPU.
         own.gpu_model.take_if(|_| asked.gpus == Some(0));
         let mut spec = resolve(state, &old.association.user, asked.merge(own))?;
-        if !self.has_any(&CONDITIONS) {
+        if !self.has_any(&CONDITIONS) || old.element.is_some() {
             spec.after.clone_from(&old.after);
         }
         if !self.has_any(&["begin"]) && old.timing.begin.is_some() {

@@ -107,7 +107,8 @@ pub enum Event {
     PausedForDoubt {
         job: JobId,
     },
-    /// A job's time limit or nice value has changed. `None` leaves a value as it is.
+    /// A job's time limit or nice value has changed. `None` leaves a value as it is. Release 3afa9a4 wrote
+    /// this in place of `Edited`.
     Amended {
         job: JobId,
         time_limit: Option<Duration>,

@@ -22,6 +22,8 @@ pub struct World {
     pub starts: Vec<JobId>,
     /// The job of each task that a node has been told to stop.
     pub stops: Vec<JobId>,
+    /// The requests on each replica, as a gateway last reported them.
+    pub loads: BTreeMap<TaskId, u32>,
 }
 
 pub struct Node {

@@ -139,7 +139,8 @@ fn use_gateway(world: &mut World, random: &mut Rng) {
     world.scheduler.end_drains(|task| task.0 % 2 != parity);
     let jobs = world.scheduler.state().models().map(|job| (job, random.u32(..12))).collect();
     let replicas = world.nodes.values().flat_map(|node| node.processes.keys()).map(|&task| (task, random.u32(..3)));
-    world.scheduler.note_load(&jobs, replicas.collect(), true);
+    world.loads = replicas.collect();
+    world.scheduler.note_load(&jobs, world.loads.clone(), true);
 }
 
 /// Submits a random job. Many are refused, which must change nothing.

@@ -50,6 +50,8 @@ impl Checker {
         }
         for (mut scheduler, what) in copies {
             scheduler.advance(world.now);
+            // Loads are not stored, and they decide which replicas a rebalancing tries to take.
+            scheduler.note_load(&BTreeMap::new(), world.loads.clone(), false);
             scheduler.round();
             assert_eq!(scheduler.take_changes().events, [], "a round on the {what} state changed something");
             assert!(scheduler.state() == world.scheduler.state(), "the {what} state differs");
