@@ -12,7 +12,7 @@ use neap_import::job::{file, sbatch, script};
 use neap_spec::array::Array;
 use neap_spec::environment::{CallerEnvironment, Setting};
 use neap_spec::problem::Problem;
-use neap_spec::program::Program;
+use neap_spec::program::{Program, RunOn};
 use neap_spec::request::JobRequest;
 use neap_spec::slurm;
 use neap_spec::text::OsText;
@@ -37,7 +37,10 @@ pub fn training(flags: JobRequest, job_file: Option<&Path>, follows_dashes: bool
     let mut request = merge_file(flags, job_file)?;
     request.begin = request.begin.map(begin_for_api).transpose()?;
     let mut command = request.command.clone().unwrap_or_default();
-    let path = PathBuf::from(command[0].as_os_str());
+    if request.run_on == Some(RunOn::None) {
+        return inherit(request);
+    }
+    let path = PathBuf::from(command.first().context("the job has no command; give one after `--`")?.as_os_str());
     let is_a_job_file = path.extension().is_some_and(|ending| ending == "toml");
     ensure!(!is_a_job_file, "{0} looks like a job file; submit it with `-f {0}`", path.display());
     warn_of_misplaced_words(&command, follows_dashes || job_file.is_some());
@@ -84,13 +87,16 @@ pub fn inference(flags: JobRequest, job_file: Option<&Path>) -> Result<JobReques
     inherit(request)
 }
 
-/// The result has a command, since clap demands one unless there is a file.
 fn merge_file(flags: JobRequest, path: Option<&Path>) -> Result<JobRequest> {
     let Some(path) = path else { return Ok(flags) };
     let file = file::parse(&files::read_text(path, &JOB_FILE)?, flags.kind);
     let request = flags.merge(file.map_err(|problems| refusal(path, &problems))?);
     let has_command = request.command.as_ref().is_some_and(|command| !command.is_empty());
-    ensure!(has_command, "{} has no `command`; add one, or give one after `--`", path.display());
+    ensure!(
+        has_command || request.run_on == Some(RunOn::None),
+        "{} has no `command`; add one, or give one after `--`",
+        path.display()
+    );
     Ok(request)
 }
 

@@ -20,7 +20,7 @@ use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::User;
 use serde::{Deserialize, Serialize};
 
-use crate::signals::StopSignals;
+use neap_client::console::StopSignals;
 
 /// How long a token holds. It must exceed the difference between this host's clock and the servers'.
 const LIFETIME: Duration = Duration::from_secs(300);

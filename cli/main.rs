@@ -11,10 +11,8 @@ mod packaged;
 mod print;
 mod replay;
 mod setup;
-mod signals;
 mod simulation;
 mod table;
-mod terminal;
 mod up;
 
 use std::process::ExitCode;

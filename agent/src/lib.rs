@@ -2,7 +2,8 @@
 //!
 //! `daemon` is the main loop. It passes each list of commands to `node`, which decides what to do and does no I/O.
 //! `tasks` records each task in the `store` and starts it through a `launcher`. A `shim` then runs the task, inside its
-//! `isolation`, and writes its `output`. `discovery` watches the GPUs, and `health` the replicas.
+//! `isolation`, writes its `output`, and starts a daemon for each `step`. `discovery` watches the GPUs, and `health` the
+//! replicas.
 //!
 //! Tasks belong to their shims and to the files in the state folder, so the agent can restart and adopt them again.
 
@@ -17,6 +18,7 @@ mod output;
 mod processes;
 mod scripts;
 pub mod shim;
+mod step;
 mod store;
 mod tasks;
 

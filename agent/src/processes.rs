@@ -59,6 +59,15 @@ pub fn catches(pid: u32, signal: Signal) -> bool {
     caught.is_some_and(|set| set >> (signal as i32 - 1) & 1 == 1)
 }
 
+/// Whether the process runs neap, in this version or in one that has replaced it.
+pub fn is_neap(pid: u32) -> bool {
+    let name = |process: &str| {
+        let path = fs::read_link(format!("/proc/{process}/exe")).ok()?;
+        Some(path.file_name()?.to_string_lossy().trim_end_matches(" (deleted)").to_owned())
+    };
+    name(&pid.to_string()).is_some_and(|its| Some(its) == name("self"))
+}
+
 /// The real user id, which a set-user-id program does not change.
 fn uid(pid: u32) -> Option<u32> {
     status_field(pid, "Uid:")?.parse().ok()

@@ -24,6 +24,9 @@ pub enum ClientCommand {
         /// Run the command on a terminal, connected to yours
         #[arg(long, display_order = 50, conflicts_with_all = ["label", "json"])]
         pty: bool,
+        /// Pass standard input to rank 0 [default: unless it is /dev/null, or with --array or --user]
+        #[arg(long, display_order = 50, conflicts_with = "pty")]
+        stdin: Option<bool>,
         /// With --pty, stop the job once this client has been disconnected for this long [default: 1m]
         #[arg(long, display_order = 50, value_name = "DURATION", requires = "pty", value_parser = duration)]
         hang_up_after: Option<String>,
@@ -43,6 +46,16 @@ pub enum ClientCommand {
     /// Run a command inside a running job, with its user, GPUs, folder and environment
     #[command(after_help = "Example:\n  neap exec 7 -- nvidia-smi\n  neap exec 7 --rank 1    # a shell")]
     Exec(ExecOptions),
+    /// Start processes on a running job's nodes, with a share of its cores and GPUs, and exit as they do
+    ///
+    /// The step waits while other steps have those cores and GPUs. It takes this command's folder, environment and
+    /// standard input, and ends with it.
+    #[command(after_help = "Example:\n  neap step -- hostname    # in a job's script: once on each node\n  \
+                            neap step --job 7 -N 1 -g 1 -- python evaluate.py")]
+    Step(super::StepOptions),
+    /// Send a signal to a running job
+    #[command(after_help = "Example:\n  neap signal 7 USR1\n  neap signal 7 TERM --step 2")]
+    Signal(super::SignalOptions),
     /// Submit an inference job, and print its id
     #[command(after_help = "Example:\n  neap serve llama --min-gpu 2 --max-gpu 8 --ready /health --wait -- \\\n    \
                       sh -c 'exec vllm serve ./llama --served-model-name llama --port $PORT'")]

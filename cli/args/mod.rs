@@ -9,6 +9,7 @@ mod job_flags;
 mod limit_flags;
 mod serving_flags;
 mod setup;
+mod step;
 mod times;
 
 use std::any::TypeId;
@@ -29,6 +30,7 @@ pub use limit_flags::LimitFlags;
 pub use neap_spec::request::flags::duration;
 pub use serving_flags::{ServeFlags, UpdateFlags};
 pub use setup::{InitOptions, InstallDir, SetupCommand};
+pub use step::{SignalOptions, StepOptions};
 pub use times::parse_moment;
 
 use crate::logging::Logging;

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use neap_protocol::api::{ErrorCode, JobDetail, TaskState, TaskView};
-use neap_protocol::session::{MAIN, Step};
+use neap_protocol::session::{Action, MAIN};
 use neap_spec::exit::ExitCause;
 use neap_spec::program::DEFAULT_HANG_UP_AFTER;
 use neap_spec::request::JobRequest;
@@ -15,23 +15,23 @@ use neap_spec::units::parse_duration;
 use nix::sys::signal::Signal;
 
 use super::progress::ProgressReporter;
-use super::session::{Session, StdinReader};
+use super::session::Session;
 use super::submit::{self, as_if_killed_by};
 use super::{Context, error_code};
 use crate::args::ExecOptions;
-use crate::signals::StopSignals;
-use crate::{print, terminal};
+use crate::print;
+use neap_client::console::{InputReader, StopSignals, terminal};
 
 pub async fn exec(context: &Context, ExecOptions { job, rank, pty, command }: ExecOptions) -> Result<ExitCode> {
     let task = running_task(context, context.client.job(&job.job).await?, rank).await?;
     let has_terminal = pty.unwrap_or(io::stdin().is_terminal() && io::stdout().is_terminal());
     let name = uuid::Uuid::new_v4().simple().to_string();
     let session = Session { context, task: task.id, name, has_terminal, hang_up_timeout: DEFAULT_HANG_UP_AFTER };
-    let (mut signals, stdin) = (StopSignals::listen()?, StdinReader::default());
+    let (mut signals, stdin) = (StopSignals::listen()?, InputReader::default());
     let relay = async {
         let command = command.into_iter().map(Into::into).collect();
         let term = std::env::var("TERM").ok().filter(|_| has_terminal);
-        session.send(&Step::Open { command, window: has_terminal.then(terminal::window), term }).await?;
+        session.send(&Action::Open { command, window: has_terminal.then(terminal::window), term }).await?;
         session.relay(&stdin).await
     };
     let ended = tokio::select! {
@@ -82,7 +82,7 @@ pub async fn run(context: &Context, request: JobRequest, hang_up_after: Option<S
     let job =
         submit::send(context, &JobRequest { terminal: Some(terminal::window()), hang_up_after, ..request }).await?;
     let session = |task| Session { context, task, name: MAIN.to_owned(), has_terminal: true, hang_up_timeout };
-    let (attached, stdin) = (Cell::new(None), StdinReader::default());
+    let (attached, stdin) = (Cell::new(None), InputReader::default());
     // A job that is preempted, or retried, comes back with a new terminal.
     let follow = async {
         let (mut detail, mut reporter) = (context.client.job(job.id).await?, ProgressReporter::default());

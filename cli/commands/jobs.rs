@@ -12,7 +12,7 @@ use super::Context;
 use crate::args::{FilterFlags, ListOptions};
 use crate::print;
 use crate::table::Row;
-use crate::terminal;
+use neap_client::console::terminal;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 /// Escape codes around a redraw: go to the top left and turn wrapping off; turn it back on and clear the rest.

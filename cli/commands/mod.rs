@@ -6,6 +6,7 @@ mod dashboard;
 pub mod decode;
 mod events;
 mod follow;
+mod input;
 mod interactive;
 mod jobs;
 mod limits;
@@ -19,6 +20,7 @@ mod serve;
 mod session;
 mod shares;
 mod show;
+mod step;
 mod submit;
 pub mod tokens;
 mod usage;
@@ -52,13 +54,15 @@ pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
     let client = Client::new(config).on_outage(|| print::note("the cluster is not answering; still trying"));
     let context = &Context { client, json };
     match command {
-        ClientCommand::Run { pty: false, label, job, .. } => {
-            return submit::run(context, job.request()?, label).await;
+        ClientCommand::Run { pty: false, label, stdin, job, .. } => {
+            return submit::run(context, job.request()?, label, stdin).await;
         }
         ClientCommand::Run { hang_up_after, job, .. } => {
             return interactive::run(context, job.request()?, hang_up_after).await;
         }
         ClientCommand::Exec(options) => return interactive::exec(context, options).await,
+        ClientCommand::Step(options) => return step::run(context, options).await,
+        ClientCommand::Signal(options) => step::signal(context, options).await?,
         ClientCommand::Rerun(flags) => submit::rerun(context, &flags.job.clone(), flags.into()).await?,
         ClientCommand::Dashboard { expires } => dashboard::link(context, expires).await?,
         ClientCommand::Submit(SubmitOptions { dry_run: false, job }) => submit::submit(context, job.request()?).await?,

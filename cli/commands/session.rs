@@ -1,21 +1,20 @@
 //! Relays a session's input, output and window size between this process and a task.
 
 use std::convert::Infallible;
-use std::io::{self, Read};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use neap_client::Method;
-use neap_protocol::session::{MAX_INPUT_LENGTH, Progress, Step};
+use neap_client::console::InputReader;
+use neap_client::console::terminal::{self, RawMode};
+use neap_protocol::session::{Action, Progress};
 use neap_spec::exit::Exit;
 use neap_spec::ids::TaskId;
 use neap_spec::text::OsText;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{Mutex, mpsc};
 use tokio::time::{sleep, timeout};
 
 use super::{Context, output};
-use crate::terminal::{self, RawMode};
 
 const CTRL_D: u8 = 4;
 /// The pause before resending input that did not fit in the command's buffer.
@@ -33,41 +32,17 @@ pub struct Session<'a> {
     pub hang_up_timeout: Duration,
 }
 
-/// Reads standard input on one thread, which starts with the first session. No input is lost between sessions.
-#[derive(Default)]
-pub struct StdinReader(Mutex<Option<mpsc::Receiver<Vec<u8>>>>);
-
-impl StdinReader {
-    /// Returns `None` at the end of the input.
-    async fn next(&self) -> Option<Vec<u8>> {
-        let mut pieces = self.0.lock().await;
-        let pieces = pieces.get_or_insert_with(|| {
-            let (sender, pieces) = mpsc::channel(1);
-            std::thread::spawn(move || {
-                let mut buffer = vec![0; MAX_INPUT_LENGTH / 2];
-                while let Ok(length @ 1..) = io::stdin().read(&mut buffer)
-                    && sender.blocking_send(buffer[..length].to_vec()).is_ok()
-                {}
-            });
-            pieces
-        });
-        let mut bytes = pieces.recv().await?;
-        bytes.extend(pieces.try_recv().into_iter().flatten());
-        Some(bytes)
-    }
-}
-
 impl Session<'_> {
-    pub async fn send(&self, step: &Step) -> Result<Progress> {
+    pub async fn send(&self, action: &Action) -> Result<Progress> {
         let path = format!("/v1/tasks/{}/sessions/{}", self.task, self.name);
-        let exchange = self.context.client.request_through_outages(Method::POST, &path, serde_json::to_vec(step)?);
+        let exchange = self.context.client.request_through_outages(Method::POST, &path, serde_json::to_vec(action)?);
         let reply = timeout(self.hang_up_timeout + READ_MARGIN, exchange).await;
         let reply = reply.ok().context("the cluster was out of reach for too long, so the session is over")??;
         Ok(neap_client::parse(&reply)?)
     }
 
     /// Relays input and output until the command ends.
-    pub async fn relay(&self, stdin: &StdinReader) -> Result<Exit> {
+    pub async fn relay(&self, stdin: &InputReader) -> Result<Exit> {
         let _raw_mode = self.has_terminal.then(RawMode::enter);
         // The session is over only when its output has been read to the end.
         tokio::select! {
@@ -78,19 +53,19 @@ impl Session<'_> {
 
     /// Closes the session. If this request is lost, the task closes it after a timeout.
     pub async fn close(&self) {
-        let _ = timeout(CLOSE_TIMEOUT, self.send(&Step::Close)).await;
+        let _ = timeout(CLOSE_TIMEOUT, self.send(&Action::Close)).await;
     }
 
     async fn copy_output(&self) -> Result<Exit> {
         let mut offset = 0;
         loop {
-            let Progress { output, exit, .. } = self.send(&Step::Read { offset }).await?;
+            let Progress { output, exit, .. } = self.send(&Action::Read { offset }).await?;
             offset += output.len() as u64;
             let mut writing =
                 std::pin::pin!(output::write(output.into_iter().map(|piece| (piece.stream, piece.bytes.0)).collect()));
             // While a pager blocks the output, send empty writes so that the task does not hang up.
             while timeout(self.hang_up_timeout / 4, &mut writing).await.ok().transpose()?.is_none() {
-                let _ = self.send(&Step::Write { offset: 0, bytes: OsText::default(), is_last: false }).await;
+                let _ = self.send(&Action::Write { offset: 0, bytes: OsText::default(), is_last: false }).await;
             }
             if let Some(exit) = exit {
                 return Ok(exit);
@@ -98,7 +73,7 @@ impl Session<'_> {
         }
     }
 
-    async fn copy_input(&self, stdin: &StdinReader) -> Result<()> {
+    async fn copy_input(&self, stdin: &InputReader) -> Result<()> {
         let (mut offset, mut ends_a_line) = (0, true);
         loop {
             let next = stdin.next().await;
@@ -107,7 +82,8 @@ impl Session<'_> {
             let (is_last, mut bytes) = (next.is_none(), next.unwrap_or(end));
             ends_a_line = bytes.ends_with(b"\n");
             loop {
-                let written = self.send(&Step::Write { offset, bytes: OsText(bytes.clone()), is_last }).await?.written;
+                let written =
+                    self.send(&Action::Write { offset, bytes: OsText(bytes.clone()), is_last }).await?.written;
                 bytes.drain(..bytes.len().min(written.saturating_sub(offset) as usize));
                 offset = written;
                 if bytes.is_empty() {
@@ -124,7 +100,7 @@ impl Session<'_> {
     async fn follow_window(&self) -> Infallible {
         if let Some(mut changes) = signal(SignalKind::window_change()).ok().filter(|_| self.has_terminal) {
             // Send the size at once, since it may have changed while the job was queued.
-            while self.send(&Step::Resize(terminal::window())).await.is_ok() && changes.recv().await.is_some() {}
+            while self.send(&Action::Resize(terminal::window())).await.is_ok() && changes.recv().await.is_some() {}
         }
         std::future::pending().await
     }

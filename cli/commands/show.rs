@@ -1,7 +1,7 @@
 //! `show`.
 
 use anyhow::Result;
-use neap_protocol::api::{GpuUse, HistoryEntry, JobDetail, ReplicaState, RequestView, ServingView, TaskView};
+use neap_protocol::api::{GpuUse, HistoryEntry, JobDetail, ReplicaState, RequestView, ServingView, StepView, TaskView};
 use neap_service::host::host_and_port;
 use neap_spec::job::JobKind;
 use neap_spec::states::{JobState, RolloutState};
@@ -13,6 +13,7 @@ use crate::print::{self, joined, or_dash, roughly};
 
 const ENDED_REPLICAS_SHOWN: usize = 5;
 const HISTORY_SHOWN: usize = 20;
+const ENDED_STEPS_SHOWN: usize = 20;
 
 pub fn describe_request(request: &RequestView) -> String {
     let shape = request.shape();
@@ -34,6 +35,7 @@ fn print_detail(detail: &JobDetail) -> Result<()> {
         |each: &HistoryEntry| vec![each.at.clone(), each.event.to_string(), each.detail.clone().unwrap_or_default()];
     print_section(&["TIME", "EVENT", "DETAIL"], detail.history[hidden..].iter().map(entry))?;
     print_tasks(detail)?;
+    print_steps(&detail.steps)?;
     print_section(&["GPU", "STATE", "UTIL", "MEAN", "MEMORY", "NOTE"], detail.gpu_use.iter().map(gpu_row))
 }
 
@@ -110,6 +112,30 @@ fn print_tasks(JobDetail { job, tasks, .. }: &JobDetail) -> Result<()> {
     print_section(&headings, ended[hidden..].iter().chain(&live).map(|task| replica_row(task)))?;
     if hidden > 0 {
         print::note(format!("--json lists {} too", counted(hidden as u64, "earlier replica")));
+    }
+    Ok(())
+}
+
+fn print_steps(steps: &[StepView]) -> Result<()> {
+    let row = |step: &StepView| {
+        vec![
+            step.id.to_string(),
+            step.name.clone(),
+            if step.finished_at.is_some() { "ended" } else { "running" }.to_owned(),
+            joined(&step.nodes, ","),
+            step.processes.to_string(),
+            step.gpus.to_string(),
+            step.started_at.clone(),
+            or_dash(step.exit_code),
+        ]
+    };
+    let recent = steps.len().saturating_sub(ENDED_STEPS_SHOWN);
+    let shown =
+        Vec::from_iter(steps[..recent].iter().filter(|step| step.finished_at.is_none()).chain(&steps[recent..]));
+    let headings = ["STEP", "NAME", "STATE", "NODES", "PROCESSES", "GPUS", "STARTED", "EXIT"];
+    print_section(&headings, shown.iter().copied().map(row))?;
+    if shown.len() < steps.len() {
+        print::note(format!("--json lists {} too", counted((steps.len() - shown.len()) as u64, "earlier step")));
     }
     Ok(())
 }

@@ -15,9 +15,10 @@ use nix::sys::signal::Signal;
 use super::control::describe_end;
 use super::output::Printer;
 use super::progress::{ProgressReporter, say_why_it_waits};
-use super::{Context, follow, job_path};
-use crate::signals::StopSignals;
+use super::{Context, follow, input, job_path};
 use crate::{job_request, print};
+use neap_client::console::{StopSignals, has_stdin};
+use neap_spec::program::RunOn;
 
 /// How long a cancelled job's last output may take to print.
 const LAST_OUTPUT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -83,10 +84,13 @@ pub async fn cancel(context: &Context, job: &JobView) -> Result<()> {
     sent.map(drop).with_context(|| format!("job {0} may still run; end it with `neap cancel {0}`", job.id))
 }
 
-pub async fn run(context: &Context, request: JobRequest, label: bool) -> Result<ExitCode> {
+pub async fn run(context: &Context, request: JobRequest, label: bool, stdin: Option<bool>) -> Result<ExitCode> {
     // Before submitting, so that no Ctrl-C can leave a job behind.
     let mut signals = StopSignals::listen()?;
-    let job = send(context, &JobRequest { attached: request.array.is_none(), ..request }).await?;
+    // An administrator's input is not for another user's job, and an array has many first ranks.
+    let could_read = request.array.is_none() && request.user.is_none() && request.run_on != Some(RunOn::None);
+    let stdin = stdin.unwrap_or_else(|| could_read && has_stdin());
+    let job = send(context, &JobRequest { attached: request.array.is_none(), stdin, ..request }).await?;
     let printer =
         Printer { separates_streams: true, reader: SUBMITTER.to_owned(), ..Printer::new(context, &job, label) };
     let mut following = std::pin::pin!(async {
@@ -98,6 +102,10 @@ pub async fn run(context: &Context, request: JobRequest, label: bool) -> Result<
     });
     let ended = tokio::select! {
         ended = &mut following => ended,
+        Err(error) = input::pass_on(context, job.id), if stdin => {
+            cancel(context, &job).await?;
+            return Err(error);
+        }
         signal = signals.next() => {
             cancel(context, &job).await?;
             print::note(format!("cancelling job {}; Ctrl-C again stops waiting for it", job.id));

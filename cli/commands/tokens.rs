@@ -16,7 +16,7 @@ use super::Context;
 use crate::args::TokenCommand;
 use crate::files::{self, write_private};
 use crate::print::{self, or_dash};
-use crate::signals::StopSignals;
+use neap_client::console::StopSignals;
 
 const TOKEN: SizeLimit =
     SizeLimit { kind: "a token", bytes: 64 << 10, remedy: "give just what `neap token create` printed" };

@@ -23,7 +23,7 @@ use service::Service;
 use crate::args::UpOptions;
 use crate::commands::{backup, policy};
 use crate::print;
-use crate::signals::StopSignals;
+use neap_client::console::StopSignals;
 
 /// A start includes reading the journal, and a first NVML call that can be slow.
 const START_TIMEOUT: Duration = Duration::from_secs(120);

@@ -7,15 +7,19 @@
 //! # Ok(()) }
 //! ```
 
+mod allocation;
 mod client;
 pub mod config;
+pub mod console;
 mod credential;
 mod error;
 mod routes;
+pub mod step;
 mod stream;
 mod tls;
 mod transport;
 
+pub use allocation::Allocation;
 pub use client::{Client, Connection, parse};
 pub use config::{Config, Endpoint};
 pub use error::{Error, Result};

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use neap_protocol::api::{Explanation, JobDetail, JobView, NodeView, Requeue, Status, Update};
+use neap_protocol::api::{Explanation, JobDetail, JobView, NodeView, Requeue, SignalRequest, Status, Update};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::{Client, Method, Result};
@@ -56,6 +56,10 @@ impl Client {
 
     pub async fn update(&self, reference: impl Display, update: &Update) -> Result<JobView> {
         self.send(Method::POST, &format!("{}/update", job_path(reference)), update).await
+    }
+
+    pub async fn signal(&self, reference: impl Display, request: &SignalRequest) -> Result<JobView> {
+        self.send(Method::POST, &format!("{}/signal", job_path(reference)), request).await
     }
 
     /// Returns the job as soon as it differs from `seen`, or unchanged after some seconds. It waits out any outage.

@@ -78,7 +78,7 @@ fn a_vanished_client_frees_its_gpus() {
         signal(terminal.child.0.id(), how);
         cluster.expect(job, json!({"state": state}));
     }
-    assert!(cluster.neap("why 1").contains("its terminal's client had gone"));
+    assert!(cluster.neap("why 1").contains("its client had gone"));
     let terminal = Terminal::open(&cluster.command(&format!("run --pty --grace 5m -g 1 {SHELL}")));
     terminal.see("ready>");
     cluster.neap("cancel 3");

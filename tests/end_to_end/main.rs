@@ -36,6 +36,7 @@ mod seeing;
 mod sharing;
 mod site;
 mod standby;
+mod steps;
 mod sweeps;
 mod tasks;
 mod terminal;

@@ -1,13 +1,12 @@
-//! Answers the requests that the coordinator forwards from users: for a task's output, or a step of a session.
+//! Answers the requests that the coordinator forwards from users: for a task's output, or for its shim.
 
 use std::io;
 use std::time::Duration;
 
 use async_nats::{Client, Message};
 use neap_protocol::codec;
-use neap_protocol::session::{Reply, Request};
 use neap_protocol::wire::{self, OUTPUT_WAIT, subject};
-use neap_spec::ids::NodeName;
+use neap_spec::ids::{NodeName, TaskId};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
@@ -26,7 +25,7 @@ pub fn answer(nats: &Client, node: &NodeName, store: &Store, message: Message) {
         let reply = match is_for_output {
             true => codec::encode(&output::answer(&store, &message.payload).await),
             false => match relay(&store, &message.payload).await {
-                Some(reply) => codec::encode(&reply),
+                Some(reply) => reply,
                 None => return,
             },
         };
@@ -35,12 +34,17 @@ pub fn answer(nats: &Client, node: &NodeName, store: &Store, message: Message) {
     });
 }
 
-/// Passes a session's step to the shim. Returns `None` on a transient failure, so that the client retries; an error
-/// would end its session.
-async fn relay(store: &Store, payload: &[u8]) -> Option<Reply> {
-    let task = match codec::decode_format::<Request>(payload, wire::FORMAT) {
+/// Passes a request to its task's shim, and returns the reply. Returns `None` on a transient failure, so that the client
+/// retries; an error would end its session.
+async fn relay(store: &Store, payload: &[u8]) -> Option<Vec<u8>> {
+    #[derive(serde::Deserialize)]
+    struct Addressed {
+        task: TaskId,
+    }
+    let failure = |problem: String| codec::encode(&Err::<(), _>(problem));
+    let task = match codec::decode_format::<Addressed>(payload, wire::FORMAT) {
         Ok(request) => request.task,
-        Err(error) => return Some(Err(format!("cannot read the request: {error}"))),
+        Err(error) => return Some(failure(format!("cannot read the request: {error}"))),
     };
     let exchange = async {
         let (_folder, path) = store.socket(task)?;
@@ -48,7 +52,7 @@ async fn relay(store: &Store, payload: &[u8]) -> Option<Reply> {
         shim.write_all(payload).await?;
         shim.shutdown().await?;
         shim.read_to_end(&mut reply).await?;
-        codec::decode::<Reply>(&reply).map_err(io::Error::other)
+        codec::decode::<serde::de::IgnoredAny>(&reply).map(|_| reply).map_err(io::Error::other)
     };
     match tokio::time::timeout(SHIM_TIMEOUT, exchange).await.ok()? {
         Ok(reply) => Some(reply),
@@ -56,7 +60,7 @@ async fn relay(store: &Store, payload: &[u8]) -> Option<Reply> {
         Err(error) => {
             use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound};
             let is_gone = matches!(error.kind(), NotFound | ConnectionRefused | ConnectionReset | BrokenPipe);
-            (is_gone || !store.is_live(task)).then(|| Err("the task is not running".to_owned()))
+            (is_gone || !store.is_live(task)).then(|| failure("the task is not running".to_owned()))
         }
     }
 }

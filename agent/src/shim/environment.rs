@@ -27,6 +27,12 @@ pub fn marker(journal: &str, task: TaskId) -> String {
     format!("{MARKER}={journal}/{task}")
 }
 
+/// Of the variables that [`prepare`] has added, those that describe this node's task to any process in it.
+pub fn own_variables(prepared: &Program) -> Vec<(OsText, OsText)> {
+    let added = prepared.variables().skip_while(|(name, _)| name.0 != MARKER.as_bytes());
+    added.filter(|(name, _)| name.0.starts_with(b"NEAP_") || name.0.starts_with(b"CUDA_")).cloned().collect()
+}
+
 /// Returns the program with neap's variables added. `gpu_indices` is in the order of `assignment.gpus`.
 pub fn prepare(
     program: &Program,

@@ -1,7 +1,7 @@
 //! The shim: one small process for each task, which outlives the agent.
 //!
-//! It starts the command, stores its output, runs the timers for grace, time limit and lease, serves sessions, and
-//! adopts every orphan below it. It writes the exit record only when no descendant is left. It keeps the agent's
+//! It starts the command, stores its output, runs the timers for grace, time limit and lease, serves sessions and
+//! steps, and adopts every orphan below it. It writes the exit record only when no descendant is left. It keeps the agent's
 //! account, so a job that runs as its own user can neither signal nor trace it. Only a replica's tunnel uses an async
 //! runtime.
 
@@ -9,11 +9,13 @@ pub(crate) mod agent_socket;
 pub(crate) mod control;
 mod credential;
 pub(crate) mod environment;
-mod exec;
+pub(crate) mod exec;
+mod idle;
 pub(crate) mod lease;
 mod process_tree;
 mod sessions;
 mod signals;
+mod steps;
 mod supervisor;
 mod task;
 mod time_limit;
@@ -34,6 +36,8 @@ use exec::{enter, fork};
 use neap_service::supervision;
 use neap_spec::capability::Capabilities;
 use neap_spec::ids::TaskId;
+use neap_spec::program::Program;
+use neap_spec::text::OsText;
 pub(crate) use process_tree::OUTLIVED_SIGKILL;
 use signals::Signals;
 use task::ShimTask;
@@ -53,6 +57,20 @@ impl Stage {
     pub const VARIABLE: &str = "NEAP_SHIM_STAGE";
     pub const ENTER: &str = "enter";
     pub const SELF_TEST: &str = "trial";
+    pub const IDLE: &str = "idle";
+    pub const STEP: &str = "step";
+
+    /// The program that runs a stage as the job's user, with these variables.
+    fn program(stage: &str, mut variables: Vec<(OsText, OsText)>) -> Program {
+        variables.push((Self::VARIABLE.into(), stage.into()));
+        Program {
+            // The last word, in place of the state folder, only tells the stages apart in `ps`.
+            command: vec!["/proc/self/exe".into(), "shim".into(), stage.into()],
+            directory: Some("/".into()),
+            environment: Some(variables.into()),
+            ..Program::default()
+        }
+    }
 }
 
 /// Runs `neap shim`: for the one `task`, or else for each task that the agent sends to standard input.
@@ -61,6 +79,8 @@ pub fn run(state_dir: PathBuf, task: Option<TaskId>) -> Result<()> {
     match (std::env::var(Stage::VARIABLE).as_deref(), task) {
         (Ok(Stage::ENTER), _) => enter::run(None),
         (Ok(Stage::SELF_TEST), _) => Ok(self_test::run(&store)?),
+        (Ok(Stage::IDLE), _) => idle::run(),
+        (Ok(Stage::STEP), _) => crate::step::run(),
         (_, Some(task)) => run_one_task(&store, task),
         (_, None) => serve_tasks(&store),
     }

@@ -38,7 +38,7 @@ impl Stop {
             Self::TimeLimit => (ExitCause::TimeLimit, None),
             Self::ShuttingDown => (ExitCause::Returned, Some("stopped, because the node was shutting down")),
             Self::LeaseOver => (ExitCause::Returned, Some("stopped, because the node had lost the coordinator")),
-            Self::HungUp => (ExitCause::Stopped, Some("stopped, because its terminal's client had gone")),
+            Self::HungUp => (ExitCause::Stopped, Some("stopped, because its client had gone")),
         };
         Exit { cause, code, message: reason.map(str::to_owned).or(death), lost_output: Default::default() }
     }
@@ -54,12 +54,14 @@ pub struct ProcessTree {
     terminate_at: Option<Instant>,
     kill_at: Option<Instant>,
     first_kill: Option<Instant>,
+    /// Each of these passes SIGTERM on to its descendants, which also get it from their step's client.
+    pub step_daemons: Vec<u32>,
 }
 
 impl ProcessTree {
     pub fn new(command: u32) -> Self {
-        let (exit, terminate_at, kill_at, first_kill) = Default::default();
-        Self { command, stop: Stop::Leftovers, exit, has_ended: false, terminate_at, kill_at, first_kill }
+        let (exit, terminate_at, kill_at, first_kill, step_daemons) = Default::default();
+        Self { command, stop: Stop::Leftovers, exit, has_ended: false, terminate_at, kill_at, first_kill, step_daemons }
     }
 
     /// The task's exit as far as it is known, if its processes have survived SIGKILL for `after`.
@@ -118,11 +120,18 @@ impl ProcessTree {
         self.terminate_if_due();
     }
 
+    /// Sends a delayed SIGTERM now.
+    pub fn end_notice(&mut self) {
+        self.terminate_at = self.terminate_at.map(|_| Instant::now());
+    }
+
     fn terminate_if_due(&mut self) {
         if self.terminate_at.take_if(|at| self.has_ended || Instant::now() >= *at).is_some() {
             // Signal every process, since a wrapper script rarely forwards SIGTERM to the one that saves checkpoints.
             let everyone = processes::descendants(&[std::process::id()]);
-            processes::signal(&everyone, Signal::SIGTERM);
+            let in_steps =
+                if self.step_daemons.is_empty() { [].into() } else { processes::descendants(&self.step_daemons) };
+            processes::signal(&(&everyone - &in_steps), Signal::SIGTERM);
             processes::signal(&everyone, Signal::SIGCONT);
         }
     }

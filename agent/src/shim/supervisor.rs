@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use neap_protocol::output::{MAX_PAYLOAD_LENGTH, Stream};
 use neap_protocol::session::MAIN;
+use neap_protocol::wire::Role;
 use neap_spec::exit::{Exit, ExitCause};
 use rustix::buffer::spare_capacity;
 use rustix::io::Errno;
@@ -24,7 +25,9 @@ use super::signals::Signals;
 use super::task::{ShimTask, cannot_start};
 use super::time_limit::TimeLimit;
 use super::warning::SignalSender;
+use super::{Stage, environment};
 use crate::output::Writer;
+use crate::processes;
 use crate::store::{Store, TaskRecord};
 
 /// The longest sleep under a lease, since sleeps do not count time that the machine is suspended.
@@ -52,6 +55,8 @@ pub struct Supervisor<'a> {
     signal_sender: Option<(SignalSender, Duration)>,
     is_to_be_warned: bool,
     sessions: Sessions,
+    /// The command does not run on this node, which is kept for steps.
+    is_idle: bool,
 }
 
 impl<'a> Supervisor<'a> {
@@ -76,14 +81,22 @@ impl<'a> Supervisor<'a> {
             return Err(Exit::without_code(ExitCause::Returned, "not started, because its lease had run out"));
         }
         let credential = CredentialSockets::open(record.credential.as_ref(), &mut spec).map_err(cannot_start)?;
-        let terminal = record.program.terminal;
-        let stdio_mode = terminal.map_or(StdioMode::NoInput, |terminal| StdioMode::Terminal(terminal.window));
+        let (Role::Rank { rank, .. } | Role::Replica { replica: rank, .. }) = record.assignment.role;
+        let (terminal, is_idle) = (record.program.terminal, !record.program.runs_on_rank(rank));
+        let (stdio_mode, hang_up_after) = match (terminal, record.program.stdin) {
+            (Some(terminal), _) if rank == 0 => (StdioMode::Terminal(terminal.window), Some(terminal.hang_up_after)),
+            (_, Some(stdin)) if rank == 0 => (StdioMode::Pipes, stdin.hang_up_after.or(Some(Duration::MAX))),
+            _ => (StdioMode::NoInput, None),
+        };
+        let idle_program = || Stage::program(Stage::IDLE, environment::own_variables(&spec.program));
+        let mut idle = is_idle.then(|| ExecSpec { program: idle_program(), ..spec.clone() });
         let Spawned { pid, mut pipes, input, pending_exec } =
-            exec::spawn(&mut spec, stdio_mode).map_err(cannot_start)?;
-        let sessions = Sessions::listen(store, record, spec, pid);
+            exec::spawn(idle.as_mut().unwrap_or(&mut spec), stdio_mode).map_err(cannot_start)?;
+        let sessions = Sessions::listen(store, record, spec, pid, is_idle);
         let mut tree = ProcessTree::new(pid);
-        if let Some(terminal) = terminal {
-            match Session::start(std::mem::take(&mut pipes), input, terminal.hang_up_after) {
+        if let Some(hang_up_after) = hang_up_after {
+            let output = if terminal.is_some() { std::mem::take(&mut pipes) } else { Vec::new() };
+            match Session::start(output, input, hang_up_after) {
                 Ok(session) => sessions.table().add(MAIN.to_owned(), pid, session),
                 Err(_) => tree.stop(Stop::HungUp, Duration::ZERO),
             }
@@ -106,6 +119,7 @@ impl<'a> Supervisor<'a> {
             signal_sender: SignalSender::of(&record.program).zip(notice),
             is_to_be_warned: false,
             sessions,
+            is_idle,
         })
     }
 
@@ -137,7 +151,7 @@ impl<'a> Supervisor<'a> {
                 self.warn_and_stop(Stop::ShuttingDown, grace);
             }
             if self.clock.is_time_to_warn() {
-                self.signal_sender.inspect(|(signal_sender, _)| _ = signal_sender.send());
+                self.signal_sender.inspect(|(signal_sender, _)| _ = signal_sender.send(&self.sessions.table(), None));
             }
             if self.clock.has_run_out() {
                 self.tree.stop(Stop::TimeLimit, grace);
@@ -145,6 +159,9 @@ impl<'a> Supervisor<'a> {
             if let Some(lease) = self.lease.take_if(|lease| uptime() >= lease.stop_at()) {
                 let left = Duration::from_millis(lease.kill_at().0.saturating_sub(uptime().0));
                 self.warn_and_stop(Stop::LeaseOver, grace.min(left));
+            }
+            if self.is_idle && self.sessions.table().steps.is_empty() {
+                self.tree.end_notice();
             }
             self.tree.signal_if_due();
             if let Some(exit) = stuck_after.and_then(|after| self.tree.exit_if_stuck(after))
@@ -158,6 +175,7 @@ impl<'a> Supervisor<'a> {
     fn reap(&mut self, grace: Duration) -> Option<Exit> {
         let mut sessions = self.sessions.table();
         let exit = self.tree.reap(grace, |pid, exit| sessions.note_exit(pid, exit));
+        self.tree.step_daemons = sessions.steps.daemons();
         if sessions.hang_up_abandoned(self.tree.is_ending()) && !self.tree.is_ending() {
             self.tree.stop(Stop::HungUp, grace);
         }
@@ -189,10 +207,17 @@ impl<'a> Supervisor<'a> {
     }
 
     /// Sends `--signal`, then stops the task. If a process got the signal, SIGTERM is delayed: it would end a trainer's
-    /// data loaders before the checkpoint is saved.
+    /// data loaders before the checkpoint is saved. So it is while a step runs, since the process may be on another node.
     fn warn_and_stop(&mut self, stop: Stop, grace: Duration) {
-        let heard = self.signal_sender.filter(|(signal_sender, _)| !self.tree.is_ending() && signal_sender.send());
+        let is_heard = |sender: &SignalSender| sender.send(&self.sessions.table(), None) || self.has_part_in_a_step();
+        let heard = self.signal_sender.filter(|(sender, _)| !self.tree.is_ending() && is_heard(sender));
         self.tree.stop_after(stop, grace, heard.map_or(Duration::ZERO, |(_, notice)| notice));
+    }
+
+    /// Whether the task has a step's daemon, or a process that may be a step's client.
+    fn has_part_in_a_step(&self) -> bool {
+        let has_client = || processes::descendants(&[std::process::id()]).into_iter().any(processes::is_neap);
+        !self.sessions.table().steps.is_empty() || !self.is_idle && has_client()
     }
 
     fn wait(&self, deadline: Option<Instant>) -> io::Result<()> {

@@ -113,6 +113,7 @@ impl ShimTask<'_> {
             has_reserved_memory: memory > 0,
             input: Input::None,
             namespaces,
+            limits: Vec::new(),
         };
         let oom_counter = self.has_own_cgroup().then(OomCounter::find).flatten();
         let mut exit = match Supervisor::start(self, spec) {

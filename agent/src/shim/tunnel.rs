@@ -62,7 +62,7 @@ pub fn open(store: &Store, plan: &TunnelPlan, port: u16) -> io::Result<Tunnel> {
     Ok(tunnel)
 }
 
-fn listen(address: SocketAddr) -> io::Result<Socket> {
+pub(crate) fn listen(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;

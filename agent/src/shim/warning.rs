@@ -1,11 +1,14 @@
-//! Sends `--signal` to the processes that handle it. It would kill any others, such as the shell around a trainer.
+//! Sends `--signal`, and the signals that users ask for. By default only the processes that handle one get it, since it
+//! would kill any others, such as the shell around a trainer.
 
 use std::collections::BTreeSet;
 
-use neap_spec::program::Program;
+use neap_protocol::step::stream::Order;
+use neap_spec::program::{Program, SignalTarget};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
+use super::sessions::Table;
 use crate::processes;
 
 const SHELLS: [&str; 7] = ["sh", "bash", "dash", "zsh", "ksh", "ash", "busybox"];
@@ -13,6 +16,7 @@ const SHELLS: [&str; 7] = ["sh", "bash", "dash", "zsh", "ksh", "ash", "busybox"]
 #[derive(Clone, Copy)]
 pub struct SignalSender {
     signal: Signal,
+    to: SignalTarget,
     /// The job's script or command line sets a trap for the signal.
     is_trapped: bool,
 }
@@ -20,21 +24,35 @@ pub struct SignalSender {
 impl SignalSender {
     pub fn of(program: &Program) -> Option<Self> {
         let signal: Signal = program.warning.as_ref()?.signal.parse().ok()?;
+        Some(Self::new(program, signal, program.options.signal_to.unwrap_or(SignalTarget::Handlers)))
+    }
+
+    pub fn new(program: &Program, signal: Signal, to: SignalTarget) -> Self {
         let is_trapped = program.script.iter().chain(&program.command).any(|text| sets_trap(&text.lossy(), signal));
-        Some(Self { signal, is_trapped })
+        Self { signal, to, is_trapped }
     }
 
     /// Sends the signal, and returns whether any process got it. It goes to each process, not to groups, which include
     /// others.
-    pub fn send(self) -> bool {
-        let mut handlers: BTreeSet<u32> = processes::descendants(&[std::process::id()]);
+    pub fn send(self, table: &Table, step: Option<u32>) -> bool {
+        let recipients = match self.to {
+            SignalTarget::Steps => return table.steps.order(step, &Order::Signal(self.signal.to_string())),
+            SignalTarget::Command => table.command.into_iter().collect(),
+            SignalTarget::All => users_processes(),
+            SignalTarget::Handlers => self.handlers(),
+        };
+        // It may have exited since it was found.
+        recipients.iter().for_each(|&pid| _ = kill(Pid::from_raw(pid as i32), self.signal));
+        !recipients.is_empty()
+    }
+
+    fn handlers(self) -> BTreeSet<u32> {
+        let mut handlers = users_processes();
         handlers.retain(|&pid| processes::catches(pid, self.signal));
         if !self.is_trapped && handlers.iter().any(|&pid| !self.is_shell_that_would_exit(pid)) {
             handlers.retain(|&pid| !self.is_shell_that_would_exit(pid));
         }
-        // It may have exited since it was found.
-        handlers.iter().for_each(|&pid| _ = kill(Pid::from_raw(pid as i32), self.signal));
-        !handlers.is_empty()
+        handlers
     }
 
     /// Whether the process is a shell whose handler may only exit. A shell always catches SIGINT, and bash with a trap
@@ -44,6 +62,11 @@ impl SignalSender {
         SHELLS.iter().any(|shell| program.ends_with(shell))
             && (self.signal == Signal::SIGINT || processes::catches(pid, Signal::SIGVTALRM))
     }
+}
+
+/// The task's processes, without neap's own: a step's client would pass the signal on, and so send it twice.
+fn users_processes() -> BTreeSet<u32> {
+    processes::descendants(&[std::process::id()]).into_iter().filter(|&pid| !processes::is_neap(pid)).collect()
 }
 
 fn sets_trap(text: &str, signal: Signal) -> bool {

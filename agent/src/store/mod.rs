@@ -10,7 +10,7 @@
 //! authority                the public key that checks gateways' passes
 //! tasks/ID.task            written before its shim hears of it. Not synced, so a power cut may leave only a part
 //! tasks/ID.control         a FIFO that the shim holds open until the task has ended
-//! tasks/ID.socket          where the shim takes the steps of sessions
+//! tasks/ID.socket          where the shim takes the actions of sessions, and calls about steps and signals
 //! tasks/ID.uid             the user that it runs as, once the shim has looked that up
 //! tasks/ID.tunnel          the port and the key of a replica's tunnel, once the shim has opened it
 //! tasks/ID.partial         space set aside for the exit record, in case the disk fills up

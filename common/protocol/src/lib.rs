@@ -6,6 +6,7 @@ pub mod credential;
 pub mod output;
 pub mod routes;
 pub mod session;
+pub mod step;
 pub mod token;
 pub mod tunnel;
 pub mod wire;

@@ -1,7 +1,7 @@
 //! A session: a command inside a running task, whose input and output a client relays.
 //!
-//! Each step passes through the coordinator and the agent to the shim, which holds all of the session's state. Steps
-//! are safe to repeat, so the coordinator or the agent may restart during a session.
+//! Each action passes through the coordinator and the agent to the shim, which holds all of the session's state.
+//! Actions are safe to repeat, so the coordinator or the agent may restart during a session.
 
 use neap_spec::exit::Exit;
 use neap_spec::ids::TaskId;
@@ -12,13 +12,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::output::Stream;
 
-/// The session of a job that was submitted with a terminal.
+/// The session of a job that was submitted with a terminal, or with standard input.
 pub const MAIN: &str = "main";
 pub const MAX_INPUT_LENGTH: usize = 64 << 10;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
-pub enum Step {
+#[schemars(rename = "Step")]
+pub enum Action {
     /// Starts a command. With a `window` it gets a terminal, and `term` as its `TERM`.
     Open {
         command: Vec<OsText>,
@@ -55,14 +56,15 @@ pub struct Piece {
     pub bytes: OsText,
 }
 
-/// A step, as the coordinator sends it to an agent and the agent to the shim.
+/// An action, as the coordinator sends it to an agent and the agent to the shim.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Request {
     pub format: u32,
     pub journal: String,
     pub task: TaskId,
     pub session: String,
-    pub step: Step,
+    #[serde(rename = "step")]
+    pub action: Action,
 }
 
 pub type Reply = Result<Progress, String>;

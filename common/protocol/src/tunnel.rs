@@ -10,7 +10,7 @@ pub struct Tunnel {
 }
 
 /// The SHA-256 of a public key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(transparent)]
 pub struct Fingerprint(pub [u8; 32]);
 

@@ -1,10 +1,13 @@
 //! What the daemons share: the NATS connection, TLS, tokens, metrics and supervision by systemd.
 
 pub mod bus;
+pub mod frames;
 pub mod host;
 pub mod lock;
 pub mod login_node;
 pub mod metrics;
+pub mod signal;
+pub mod soft_limits;
 pub mod supervision;
 pub mod tls;
 pub mod token;

@@ -11,7 +11,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::program::Program;
+use crate::program::{Program, RunOn};
 
 bitflags::bitflags! {
     /// A set of capabilities, each named after the option that needs it.
@@ -22,6 +22,9 @@ bitflags::bitflags! {
     pub struct Capabilities: u32 {
         /// Release 3afa9a4 sends no signal before a preemption or a pause, so the job would lose its checkpoint.
         const SIGNAL = 1 << 0;
+        const RUN_ON = 1 << 8;
+        const SIGNAL_TO = 1 << 9;
+        const STDIN = 1 << 10;
     }
 }
 
@@ -30,6 +33,9 @@ impl Capabilities {
     pub fn required_by(program: &Program) -> Self {
         let mut required = Self::empty();
         required.set(Self::SIGNAL, program.warning.is_some());
+        required.set(Self::RUN_ON, program.run_on() != RunOn::Each);
+        required.set(Self::SIGNAL_TO, program.options.signal_to.is_some());
+        required.set(Self::STDIN, program.stdin.is_some());
         required
     }
 }

@@ -44,7 +44,21 @@ pub struct Program {
     /// needs no capability: a 3afa9a4 agent drops only output over its cap, and `neap run` reports the gap.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_attached: bool,
+    /// Set if the submitter writes rank 0's standard input, through the session `main`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stdin: Option<AttachedInput>,
 }
+
+crate::words!(
+    /// The nodes of a job on which its command runs. The others are kept for its steps.
+    RunOn { Each = "each", First = "first", None = "none" }
+);
+
+crate::words!(
+    /// The processes of a job that get a signal: those that handle it, the job's own command, the commands of its
+    /// steps, or all of them.
+    SignalTarget { Handlers = "handlers", Command = "command", Steps = "steps", All = "all" }
+);
 
 impl Program {
     /// In bytes. It leaves room for a whole program in one NATS message.
@@ -57,6 +71,15 @@ impl Program {
         self.script
             .as_ref()
             .is_some_and(|script| ["#SBATCH", "SLURM_"].iter().any(|mark| script.lossy().contains(mark)))
+    }
+
+    pub fn run_on(&self) -> RunOn {
+        self.options.run_on.unwrap_or(RunOn::Each)
+    }
+
+    /// Whether the task with this rank runs the command. Otherwise it only keeps its node for steps.
+    pub fn runs_on_rank(&self, rank: u32) -> bool {
+        self.run_on() == RunOn::Each || self.run_on() == RunOn::First && rank == 0
     }
 
     pub fn without_inherited(&self) -> Self {
@@ -96,4 +119,12 @@ pub struct Terminal {
     pub window: Window,
     /// The job is stopped once its client has been silent for this long.
     pub hang_up_after: Duration,
+}
+
+/// The standard input of a job whose submitter writes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AttachedInput {
+    /// The job is stopped once its client has been silent for this long. Without it, the input stays open for ever,
+    /// since a command would take a closed input for the whole.
+    pub hang_up_after: Option<Duration>,
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use neap_policy::Policy;
-use neap_protocol::api::{DryRun, Effect, Explanation, Forecast, ReservedName, Update};
+use neap_protocol::api::{DryRun, Effect, Explanation, Forecast, ReservedName, StepEnd, StepRequest, Update};
 use neap_protocol::routes::GatewayName;
 use neap_protocol::token::TokenHash;
 use neap_protocol::wire::{AgentId, TaskReport};
@@ -154,6 +154,20 @@ impl Scheduler {
 
     pub fn abort_update(&mut self, job: JobId) -> Result<(), Refusal> {
         admission::abort_update(&mut self.decider, job)
+    }
+
+    pub fn start_step(
+        &mut self,
+        job: JobId,
+        attempt: u32,
+        request: &StepRequest,
+        nodes: Vec<NodeName>,
+    ) -> Result<u32, Refusal> {
+        requests::start_step(&mut self.decider, job, attempt, request, nodes)
+    }
+
+    pub fn end_step(&mut self, job: JobId, step: u32, end: StepEnd) {
+        requests::end_step(&mut self.decider, job, step, end);
     }
 
     /// Runs `action`, unless the caller's idempotency key has run it before. `request` is a checksum of the request.

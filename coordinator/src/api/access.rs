@@ -74,6 +74,11 @@ struct InPath {
     task: TaskId,
 }
 
+#[derive(serde::Deserialize)]
+struct JobPath {
+    job: String,
+}
+
 pub async fn authorise(
     State((api, permission)): State<(Arc<Api>, Permission)>,
     Extension(caller): Extension<Caller>,
@@ -96,7 +101,7 @@ pub async fn authorise(
         Permission::Control(target) | Permission::Owner(target) => {
             let reference: String = match target {
                 Target::JobInForm => dlworkspace::job_id(request.uri().query(), &body)?,
-                _ => request.extract_parts::<Path<_>>().await.map_err(|problem| invalid(&problem))?.0,
+                _ => request.extract_parts::<Path<JobPath>>().await.map_err(|problem| invalid(&problem))?.0.job,
             };
             let find = api.engine.read_state(move |state| caller.find_job(state, &reference, permission));
             request.extensions_mut().insert(find.await?);

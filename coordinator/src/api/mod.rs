@@ -27,6 +27,8 @@ mod paging;
 mod policy;
 mod routes;
 mod sessions;
+mod signals;
+mod steps;
 mod stream;
 mod submissions;
 mod tasks;
@@ -68,6 +70,7 @@ struct Api {
     /// Allows one dry run at a time, since copying the scheduler blocks the engine.
     dry_runs: Mutex<()>,
     overview: overview::Latest,
+    step_queues: steps::Queues,
 }
 
 impl Api {
@@ -134,6 +137,7 @@ impl Listeners {
             long_readers: Arc::new(Semaphore::new(2)),
             dry_runs: Mutex::new(()),
             overview: Default::default(),
+            step_queues: Default::default(),
         });
         let measured = api.clone();
         neap_service::metrics::listen(config.metrics_listen, move || metrics::page(measured.clone())).await?;

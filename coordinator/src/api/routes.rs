@@ -14,7 +14,7 @@ use super::access::Target::{JobInForm, JobInPath, TaskInPath};
 use super::openapi::{self, Operation, Signature};
 use super::{
     Api, access, cluster, control, dashboard, dlworkspace, error, events, jobs, listing, login_nodes, members, metrics,
-    middleware, names, output, overview, policy, sessions, stream, submissions, tokens,
+    middleware, names, output, overview, policy, sessions, signals, steps, stream, submissions, tokens,
 };
 
 pub(super) fn table() -> Vec<Route> {
@@ -47,6 +47,9 @@ pub(super) fn table() -> Vec<Route> {
         // An update can run any program as the job's owner, or open the model to all.
         route(&post, "/v1/jobs/{job}/update", Owner(JobInPath), control::update, "change a job"),
         route(&post, "/v1/jobs/{job}/forecast", Owner(JobInPath), control::forecast, "what an update would do"),
+        route(&post, "/v1/jobs/{job}/signal", Control(JobInPath), signals::send, "send a signal to a running job"),
+        route(&post, "/v1/jobs/{job}/steps", Owner(JobInPath), steps::start, "take room for a step in a running job"),
+        route(&post, "/v1/jobs/{job}/steps/{step}/end", Owner(JobInPath), steps::end, "record how a step ended"),
         route(&get, "/v1/tasks/{task}/output", Owner(TaskInPath), output::read, "a task's output, as frames"),
         route(&post, "/v1/tasks/{task}/sessions/{session}", Owner(TaskInPath), sessions::step, "enter a task"),
         route(&get, "/v1/events", Authenticated, events::list, "who did what"),

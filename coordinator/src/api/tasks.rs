@@ -5,7 +5,8 @@ use std::time::Duration;
 use async_nats::{Request, RequestError};
 use neap_protocol::api::{ErrorCode, TaskView};
 use neap_protocol::codec;
-use neap_protocol::wire::{OUTPUT_WAIT, subject};
+use neap_protocol::step::{self, Call};
+use neap_protocol::wire::{self, OUTPUT_WAIT, subject};
 use neap_scheduler::{Refusal, view};
 use neap_spec::ids::{JobId, NodeName, TaskId};
 use serde::Serialize;
@@ -28,6 +29,16 @@ pub async fn ask_node<T: DeserializeOwned>(
         .timeout(Some(OUTPUT_WAIT + Duration::from_secs(3)));
     let reply = api.nats.client.send_request(subject, request).await?;
     Ok(codec::decode(&reply.payload).unwrap_or_else(|error| Err(error.to_string())))
+}
+
+/// Makes a call to a task's shim.
+pub async fn call_shim<T: DeserializeOwned>(api: &Api, task: &TaskView, call: Call) -> Result<T, ApiError> {
+    let (journal, node) = (api.engine.leadership.borrow().journal.clone(), &task.node);
+    let request = step::Request { format: wire::FORMAT, journal, task: task.id, call };
+    match ask_node(api, subject::programs(node), node, &request).await {
+        Ok(reply) => reply.map_err(|problem| ApiError::new(ErrorCode::NodeFailed, format!("on {node}, {problem}"))),
+        Err(_) => Err(ApiError::new(ErrorCode::NodeUnreachable, format!("the agent of {node} does not answer"))),
+    }
 }
 
 /// Returns a task's job, the job's owner, and the task. An archived task is found only if `job` is given.

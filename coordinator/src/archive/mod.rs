@@ -27,6 +27,7 @@ const FORMAT: u32 = 2;
 const JOBS_PER_BUCKET: u64 = 256;
 /// A job with more tasks is split, so that it fits in a message beside the longest command.
 const TASKS_PER_RECORD: usize = 128;
+const STEPS_PER_RECORD: usize = 200;
 const MAX_PAGE_BYTES: usize = 256 << 10;
 /// Far above any bucket of jobs.
 pub const FIRST_EVENT_BUCKET: u64 = 1 << 56;
@@ -81,6 +82,7 @@ pub fn read_pages(pages: &[Bytes]) -> BTreeMap<JobId, JobDetail> {
         match jobs.get_mut(&record.job.id).filter(|_| record.command.is_none()) {
             Some(begun) => {
                 begun.tasks.extend(record.tasks);
+                begun.steps.extend(record.steps);
                 begun.unsuccessful = record.unsuccessful.or(begun.unsuccessful.take());
             }
             None => drop(jobs.insert(record.job.id, record)),
@@ -115,11 +117,24 @@ fn split_job(detail: JobDetail) -> Vec<JobRecord> {
     }
     let (rest, job) = (first.tasks.split_off(first.tasks.len().min(TASKS_PER_RECORD)), first.job.clone());
     let continuation = |tasks: &[_], unsuccessful| {
-        let (command, directory, output, history, sizes) = Default::default();
-        JobRecord { job: job.clone(), tasks: tasks.to_vec(), unsuccessful, command, directory, output, history, sizes }
+        let (command, directory, output, history, sizes, steps) = Default::default();
+        JobRecord {
+            job: job.clone(),
+            tasks: tasks.to_vec(),
+            unsuccessful,
+            command,
+            directory,
+            output,
+            history,
+            sizes,
+            steps,
+        }
     };
     // This list alone can fill most of a message.
     let unsuccessful = first.unsuccessful.take().map(|indices| continuation(&[], Some(indices)));
     let more_tasks = rest.chunks(TASKS_PER_RECORD).map(|tasks| continuation(tasks, None));
-    std::iter::once(first).chain(more_tasks).chain(unsuccessful).collect()
+    let steps = std::mem::take(&mut first.steps);
+    let steps =
+        steps.chunks(STEPS_PER_RECORD).map(|steps| JobRecord { steps: steps.to_vec(), ..continuation(&[], None) });
+    std::iter::once(first).chain(more_tasks).chain(steps).chain(unsuccessful).collect()
 }

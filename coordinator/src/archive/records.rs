@@ -4,7 +4,7 @@
 
 use neap_protocol::api::{
     ArrayView, HistoryEntry, JobDetail, JobView, ReplicaView, RequestView, RolloutView, ServingView, SizeView,
-    TaskState, TaskView, WholeNode,
+    StepView, TaskState, TaskView, WholeNode,
 };
 use neap_spec::array::Element;
 use neap_spec::exit::Exit;
@@ -62,6 +62,7 @@ records! {
         nested {
             #[serde(flatten)] job: SummaryRecord,
             tasks: Vec<TaskRecord>,
+            #[serde(default)] steps: Vec<StepRecord>,
             history: Vec<HistoryRecord>,
             #[serde(default)] sizes: Vec<SizeRecord>,
         }
@@ -113,6 +114,12 @@ records! {
         }
         nested { replica: Option<ReplicaRecord> }
         implied { state: TaskState::Ended }
+    }
+    StepRecord for StepView {
+        copied {
+            id: u32, name: String, attempt: u32, nodes: Vec<NodeName>, processes: u32, cores: u32, gpus: u32,
+            started_at: String, finished_at: Option<String>, exit_code: Option<i32>, signal: Option<i32>,
+        }
     }
     ReplicaRecord for ReplicaView {
         copied { version: u32, last_error: Option<String> }

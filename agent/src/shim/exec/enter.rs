@@ -16,6 +16,7 @@ use std::process::Command;
 
 use anyhow::Result;
 use neap_protocol::codec;
+use neap_protocol::step::stream::ResourceLimit;
 use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::program::Program;
 use nix::errno::Errno;
@@ -39,6 +40,8 @@ pub struct ExecSpec {
     pub input: Input,
     /// The task's namespaces, to join.
     pub namespaces: Vec<PathBuf>,
+    /// The soft limits to raise.
+    pub limits: Vec<(ResourceLimit, u64)>,
 }
 
 /// Executes the command. Standard input is a socket to the shim: the [`ExecSpec`] is read from it unless it is `known`,
@@ -89,6 +92,7 @@ fn enter(spec: &ExecSpec) -> Result<Infallible, Exit> {
         // If the home is missing, the command runs in `/`.
         let _ = std::env::set_current_dir(home.as_os_str());
     }
+    neap_service::soft_limits::raise(&spec.limits);
     if let Some(mask) = program.umask {
         umask(Mode::from_bits_truncate(mask & 0o777));
     }

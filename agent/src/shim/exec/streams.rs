@@ -18,6 +18,8 @@ pub enum Input {
     Terminal,
     /// A pipe in the shim, by its path under `/proc`, since standard input is the socket to the shim.
     Pipe(PathBuf),
+    /// A file. Only a step daemon asks for one, since it is the job's user already.
+    File(PathBuf),
 }
 
 impl Input {
@@ -27,6 +29,7 @@ impl Input {
             Self::None => Ok(Stdio::null()),
             // Without the change of owner, the command could not open `/dev/stdin`.
             Self::Pipe(path) => File::open(path).and_then(|pipe| fchown(&pipe, owner, None).map(|()| pipe.into())),
+            Self::File(path) => File::open(path).map(Into::into),
             Self::Terminal => {
                 rustix::process::setsid()?;
                 rustix::process::ioctl_tiocsctty(io::stdout())?;

@@ -1,7 +1,8 @@
-//! A task's sessions: `neap exec`, and the terminal of `neap run --pty`.
+//! The shim's socket, and the sessions that it serves: `neap exec`, and the terminal or input of `neap run`. Calls about
+//! steps and signals arrive here too.
 //!
 //! Their commands are the shim's children, so they share the task's cgroup, devices and user, and end with it. The
-//! agent passes each step on a new connection, which gets a thread. A task with no session has no extra thread.
+//! agent passes each request on a new connection, which gets a thread. A task with no session has no extra thread.
 
 pub mod session;
 
@@ -13,7 +14,9 @@ use std::time::{Duration, Instant};
 
 use neap_protocol::codec;
 use neap_protocol::output::Stream;
-use neap_protocol::session::{MAIN, Reply, Request, Step};
+use neap_protocol::session::{Action, MAIN, Reply, Request};
+use neap_protocol::step::Call;
+use neap_protocol::step::stream::Order;
 use neap_spec::exit::Exit;
 use neap_spec::program::{DEFAULT_HANG_UP_AFTER, Program, Window};
 use neap_spec::text::OsText;
@@ -23,6 +26,8 @@ use session::Session;
 use super::exec::enter::ExecSpec;
 use super::exec::streams::Input;
 use super::exec::{self, Spawned, StdioMode};
+use super::steps::Steps;
+use super::warning::SignalSender;
 use crate::isolation::Cpus;
 use crate::processes;
 use crate::store::{Store, TaskRecord};
@@ -37,22 +42,24 @@ pub struct Sessions {
     /// `None` if the socket could not be created. The task still runs, without sessions.
     pub listener: Option<UnixListener>,
     shared: Arc<Shared>,
-    steps: Vec<std::thread::JoinHandle<()>>,
+    requests: Vec<std::thread::JoinHandle<()>>,
 }
 
 struct Shared {
     journal: String,
     spec: ExecSpec,
-    /// The process id of the job's own command.
+    /// The process id of the job's command, or of the idle process in its place.
     command: u32,
     table: Mutex<Table>,
 }
 
-/// The open sessions. Spawning and reaping both lock this, so no command is reaped before it is listed, or started
+/// The open sessions and steps. Spawning and reaping both lock this, so no command is reaped before it is listed, or started
 /// after the task's end.
-#[derive(Default)]
 pub struct Table {
     members: BTreeMap<String, Member>,
+    pub steps: Steps,
+    /// The process id of the job's command, if it runs here and has not been reaped.
+    pub command: Option<u32>,
     is_ending: bool,
 }
 
@@ -64,13 +71,15 @@ struct Member {
 }
 
 impl Sessions {
-    pub fn listen(store: &Store, record: &TaskRecord, spec: ExecSpec, command: u32) -> Self {
+    pub fn listen(store: &Store, record: &TaskRecord, spec: ExecSpec, command: u32, is_idle: bool) -> Self {
         let bind = || {
             let (_folder, path) = store.socket(record.assignment.task)?;
             UnixListener::bind(path).and_then(|listener| listener.set_nonblocking(true).map(|()| listener))
         };
-        let shared = Shared { journal: record.journal.clone(), spec, command, table: Mutex::default() };
-        Self { listener: bind().ok(), shared: Arc::new(shared), steps: Vec::new() }
+        let (members, steps) = (BTreeMap::new(), Steps::new(record));
+        let table = Table { members, steps, command: (!is_idle).then_some(command), is_ending: false };
+        let shared = Shared { journal: record.journal.clone(), spec, command, table: Mutex::new(table) };
+        Self { listener: bind().ok(), shared: Arc::new(shared), requests: Vec::new() }
     }
 
     pub fn table(&self) -> MutexGuard<'_, Table> {
@@ -78,17 +87,17 @@ impl Sessions {
     }
 
     pub fn accept(&mut self) {
-        self.steps.retain(|step| !step.is_finished());
+        self.requests.retain(|request| !request.is_finished());
         while let Some(Ok((connection, _))) = self.listener.as_ref().map(UnixListener::accept) {
             let shared = self.shared.clone();
             // If no thread can be started, the client gets no reply and retries.
-            self.steps.extend(std::thread::Builder::new().spawn(move || drop(shared.answer(connection))));
+            self.requests.extend(std::thread::Builder::new().spawn(move || drop(shared.answer(connection))));
         }
     }
 
-    /// When to check the sessions next. A step in progress counts too, since it may open one.
+    /// When to check the sessions next. A request in progress counts too, since it may open one.
     pub fn next_check(&self) -> Option<Instant> {
-        (!self.table().members.is_empty() || !self.steps.is_empty()).then(|| Instant::now() + CHECK_INTERVAL)
+        (!self.table().members.is_empty() || !self.requests.is_empty()).then(|| Instant::now() + CHECK_INTERVAL)
     }
 
     /// Gives the clients some time to read their commands' last output.
@@ -96,8 +105,8 @@ impl Sessions {
         self.table().members.get(MAIN).into_iter().for_each(|main| main.session.end(exit.clone()));
         let began = Instant::now();
         let is_awaited = |sessions: &Self| {
-            sessions.table().members.values().any(|member| !member.session.is_closed())
-                || sessions.steps.iter().any(|step| !step.is_finished())
+            sessions.table().members.values().any(|member| member.session.has_output && !member.session.is_closed())
+                || sessions.requests.iter().any(|request| !request.is_finished())
         };
         while is_awaited(&self) && began.elapsed() < timeout {
             self.accept();
@@ -114,30 +123,69 @@ impl Shared {
     fn answer(&self, mut connection: UnixStream) -> io::Result<()> {
         let mut bytes = Vec::new();
         connection.read_to_end(&mut bytes)?;
-        let reply = codec::decode(&bytes).map_err(|error| error.to_string()).and_then(|request| self.handle(request));
-        connection.write_all(&codec::encode(&reply))
+        connection.write_all(&self.reply_to(&bytes).unwrap_or_else(|problem| codec::encode(&Err::<(), _>(problem))))
     }
 
-    fn handle(&self, Request { journal, session: name, step, .. }: Request) -> Reply {
+    fn reply_to(&self, bytes: &[u8]) -> Result<Vec<u8>, String> {
+        #[derive(serde::Deserialize)]
+        struct Envelope {
+            journal: String,
+            call: Option<Call>,
+        }
+        let Envelope { journal, call } = codec::decode(bytes).map_err(|error| error.to_string())?;
         // The coordinator authorised the caller for the task with this id in its own journal.
         if journal != self.journal {
             return Err("the task belongs to another journal".to_owned());
         }
+        match call {
+            Some(call) => self.take_call(call),
+            None => self.handle(codec::decode(bytes).map_err(|error| error.to_string())?).map(success),
+        }
+    }
+
+    fn take_call(&self, call: Call) -> Result<Vec<u8>, String> {
         let mut table = self.table();
-        let session = match (table.members.get(&name), &step) {
+        match call {
+            Call::Room => Ok(success(table.steps.room())),
+            Call::Start(_) if table.is_ending => Err("the job is stopping".to_owned()),
+            Call::Start(start) => {
+                let announcement = table.steps.start(start, &self.current_spec())?;
+                drop(table);
+                announcement.wait().map(success)
+            }
+            Call::Abort { step } => {
+                table.steps.order(Some(step), &Order::Stop);
+                Ok(success(()))
+            }
+            Call::Signal(request) => {
+                let signal = neap_service::signal::parse(&request.signal)?;
+                Ok(success(SignalSender::new(&self.spec.program, signal, request.to).send(&table, request.step)))
+            }
+        }
+    }
+
+    fn current_spec(&self) -> ExecSpec {
+        // The borrowed CPUs may have changed since the task started.
+        let cpus = if self.spec.cpus.is_empty() { Vec::new() } else { Cpus::of(self.command).0 };
+        ExecSpec { cpus, input: Input::None, ..self.spec.clone() }
+    }
+
+    fn handle(&self, Request { session: name, action, .. }: Request) -> Reply {
+        let mut table = self.table();
+        let session = match (table.members.get(&name), &action) {
             (Some(member), _) => member.session.clone(),
-            (None, Step::Open { .. }) if table.is_ending => return Err("the task is stopping".to_owned()),
-            (None, Step::Open { .. }) if table.members.len() >= MAX_SESSIONS => {
+            (None, Action::Open { .. }) if table.is_ending => return Err("the task is stopping".to_owned()),
+            (None, Action::Open { .. }) if table.members.len() >= MAX_SESSIONS => {
                 return Err(format!("a task may have {MAX_SESSIONS} sessions; end one"));
             }
-            (None, Step::Open { command, window, term }) if name != MAIN => {
+            (None, Action::Open { command, window, term }) if name != MAIN => {
                 let opened = self.open(&mut table, name, command, *window, term.as_deref());
                 opened.map_err(|error| format!("cannot start the command: {error}"))?
             }
             (None, _) => return Err("there is no such session; it may have ended".to_owned()),
         };
         drop(table);
-        session.handle(step)
+        session.handle(action)
     }
 
     fn open(
@@ -151,17 +199,17 @@ impl Shared {
         let Program { directory, mut environment, umask, .. } = self.spec.program.clone();
         Arc::make_mut(environment.get_or_insert_default()).extend(term.map(|term| ("TERM".into(), term.into())));
         let program = Program { command: command.to_vec(), directory, environment, umask, ..Program::default() };
-        let spec = &mut ExecSpec { program, input: Input::None, ..self.spec.clone() };
-        if !spec.cpus.is_empty() {
-            // The borrowed CPUs may have changed since the task started.
-            spec.cpus = Cpus::of(self.command).0;
-        }
+        let spec = &mut ExecSpec { program, ..self.current_spec() };
         let Spawned { pid, pipes, input, pending_exec } =
             exec::spawn(spec, window.map_or(StdioMode::Pipes, StdioMode::Terminal))?;
         let session = Session::start(pipes, input, DEFAULT_HANG_UP_AFTER)?;
         table.add(name, pid, session.clone());
         session.follow(pending_exec).map(|()| session)
     }
+}
+
+fn success(value: impl serde::Serialize) -> Vec<u8> {
+    codec::encode(&Ok::<_, String>(value))
 }
 
 impl Table {
@@ -171,6 +219,8 @@ impl Table {
 
     /// Records a command's exit. The main session stays open until the whole task ends.
     pub fn note_exit(&mut self, pid: u32, exit: Exit) {
+        self.command.take_if(|command| *command == pid);
+        self.steps.note_exit(pid);
         if let Some((name, member)) = self.members.iter_mut().find(|(_, member)| member.pid == Some(pid)) {
             member.pid = None;
             if name != MAIN {
@@ -187,6 +237,10 @@ impl Table {
                 .add_output(Stream::Stderr, b"\r\nneap: this job is being stopped, and is killed after its grace\r\n");
         }
         self.is_ending |= is_ending;
+        // A step ends with its client, so it shows that an allocation is in use, even while the coordinator is down.
+        if let Some(main) = self.members.get(MAIN).filter(|main| !main.session.has_output && !self.steps.is_empty()) {
+            main.session.note_client();
+        }
         for (name, member) in &mut self.members {
             let is_over = member.session.is_closed() || is_ending && name != MAIN;
             let Some(pid) = member.pid.filter(|_| is_over) else { continue };

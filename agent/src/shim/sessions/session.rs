@@ -8,11 +8,11 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use neap_protocol::output::{MAX_PAYLOAD_LENGTH, Stream};
-use neap_protocol::session::{Piece, Progress, Step};
+use neap_protocol::session::{Action, Piece, Progress};
 use neap_protocol::wire::OUTPUT_WAIT;
 use neap_spec::exit::Exit;
 use neap_spec::text::OsText;
-use nix::poll::{PollFd, PollFlags, poll};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::shim::exec::{self, PendingExec};
 
@@ -24,6 +24,8 @@ const POLL_MS: u8 = 100;
 
 pub struct Session {
     pub hang_up_after: Duration,
+    /// Otherwise the session is only the input of a command whose output is stored.
+    pub has_output: bool,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -59,7 +61,12 @@ impl Session {
             heard_at: Instant::now(),
             is_closed: false,
         };
-        let session = Arc::new(Self { hang_up_after, state: Mutex::new(state), changed: Condvar::new() });
+        let session = Arc::new(Self {
+            hang_up_after,
+            has_output: !pipes.is_empty(),
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+        });
         for (stream, pipe) in pipes {
             session.in_the_background(move |session| session.collect(stream, pipe))?;
         }
@@ -121,18 +128,36 @@ impl Session {
         });
     }
 
-    pub fn handle(&self, step: Step) -> Result<Progress, String> {
+    pub fn note_client(&self) {
+        self.state().heard_at = Instant::now();
+    }
+
+    /// Waits a few seconds for the command to read, or the client would keep sending what a full pipe refuses.
+    fn wait_for_room(&self) {
+        let input = self.state().input.as_ref().and_then(|input| input.try_clone().ok());
+        let wait = PollTimeout::try_from(self.longest_wait()).unwrap_or(PollTimeout::ZERO);
+        input.inspect(|input| _ = poll(&mut [PollFd::new(input.as_fd(), PollFlags::POLLOUT)], wait));
+    }
+
+    fn longest_wait(&self) -> Duration {
+        OUTPUT_WAIT.min(self.hang_up_after / 3)
+    }
+
+    pub fn handle(&self, action: Action) -> Result<Progress, String> {
+        if !self.has_output && matches!(&action, Action::Write { bytes, .. } if !bytes.0.is_empty()) {
+            self.wait_for_room();
+        }
         let mut state = self.state();
-        if state.is_closed && step != Step::Close {
+        if state.is_closed && action != Action::Close {
             return Err("the session has been closed, or its client was silent for too long".to_owned());
         }
         state.heard_at = Instant::now();
-        match step {
-            Step::Open { .. } => {}
-            Step::Write { offset, bytes, is_last } => state.write(offset, &bytes.0, is_last)?,
-            Step::Resize(window) => state.input.iter().for_each(|terminal| drop(exec::resize(terminal, window))),
-            Step::Read { offset } => return Ok(self.read(state, offset)),
-            Step::Close => {
+        match action {
+            Action::Open { .. } => {}
+            Action::Write { offset, bytes, is_last } => state.write(offset, &bytes.0, is_last)?,
+            Action::Resize(window) => state.input.iter().for_each(|terminal| drop(exec::resize(terminal, window))),
+            Action::Read { offset } => return Ok(self.read(state, offset)),
+            Action::Close => {
                 drop(state);
                 self.close();
                 return Ok(Progress::default());
@@ -150,7 +175,7 @@ impl Session {
         }
         self.changed.notify_all();
         let has_no_news = |state: &mut State| state.output.is_empty() && state.ending().is_none() && !state.is_closed;
-        let wait = OUTPUT_WAIT.min(self.hang_up_after / 3);
+        let wait = self.longest_wait();
         let (state, _) = self.changed.wait_timeout_while(state, wait, has_no_news).expect("a panic ends the process");
         Progress { written: state.written, output: state.output.iter().cloned().collect(), exit: state.ending() }
     }

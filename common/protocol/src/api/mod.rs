@@ -11,6 +11,7 @@ mod overview;
 mod progress_views;
 mod requests;
 mod serving_views;
+mod steps;
 mod views;
 
 pub use access::*;
@@ -24,6 +25,7 @@ pub use overview::*;
 pub use progress_views::*;
 pub use requests::*;
 pub use serving_views::*;
+pub use steps::*;
 pub use views::*;
 
 /// The coordinator's default socket.

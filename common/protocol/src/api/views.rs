@@ -171,6 +171,9 @@ pub struct JobDetail {
     pub trial_command: Option<Vec<OsText>>,
     /// Every task so far, oldest first.
     pub tasks: Vec<TaskView>,
+    /// The job's latest steps, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<super::StepView>,
     /// The pattern of `--output`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output: Option<OsText>,

@@ -6,6 +6,7 @@
 //! After the handshake, the gateway sends one byte of length and then its pass, and the shim answers with one byte.
 
 mod pass;
+pub mod pinned;
 mod tls;
 
 use std::io;

@@ -25,7 +25,7 @@ pub fn fingerprint_of(key: &[u8]) -> Fingerprint {
     Fingerprint(digest(&SHA256, key).as_ref().try_into().expect("SHA-256 has 32 bytes"))
 }
 
-/// A gateway's or shim's private key, which never leaves its process.
+/// A private key, which never leaves its process.
 pub struct Identity(Arc<CertifiedKey>);
 
 impl Identity {
@@ -119,7 +119,7 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<ServerCertVerified, Error> {
         match self.server == Some(fingerprint_of(key)) {
             true => Ok(ServerCertVerified::assertion()),
-            false => Err(Error::General("another program has the replica's port".to_owned())),
+            false => Err(Error::General("another program has that port".to_owned())),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::os::unix::ffi::OsStrExt;
 
-use clap::builder::{OsStringValueParser, PathBufValueParser, TypedValueParser};
+use clap::builder::{OsStringValueParser, PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Arg, ArgGroup, Args, Command};
 
 use super::{JobName, JobRequest, Purpose};
@@ -42,6 +42,15 @@ pub fn checked<T>(
     parse: impl Fn(&str) -> Result<T, String> + Clone,
 ) -> impl Fn(&str) -> Result<String, String> + Clone {
     move |text| parse(text).map(|_| text.to_owned())
+}
+
+/// A parser for one of the values of `words!`.
+pub fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
+    all: [T; N],
+    word: fn(T) -> &'static str,
+) -> impl TypedValueParser<Value = T> {
+    let find = move |text: String| all.into_iter().find(|&each| word(each) == text).ok_or("it is not a choice");
+    PossibleValuesParser::new(all.map(word)).try_map(find)
 }
 
 pub fn duration(text: &str) -> Result<String, String> {

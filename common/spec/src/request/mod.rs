@@ -26,7 +26,7 @@ use serde::{Deserialize, Serialize};
 use crate::environment::{self, Choices, Setting, Variables};
 use crate::ids::JobId;
 use crate::job::{DependencyKind, JobKind, ReplicaRange};
-use crate::program::Window;
+use crate::program::{RunOn, SignalTarget, Window};
 use crate::text::OsText;
 
 job_request! {
@@ -175,16 +175,25 @@ job_request! {
         /// Run the command on a terminal of this size, as the session `main`
         #[arg(skip)]
         pub terminal: Option<Window>,
-        /// With `terminal`, stop the job once its client has been silent for this long [default: 1m]
+        /// Stop the job once its client has been silent for this long [default: with `terminal`, 1m]
         #[arg(skip)]
         pub hang_up_after: Option<String>,
         /// The submitter will follow the output as the reader `run`, so each task waits for that reader
         #[arg(skip)]
         pub attached: bool,
+        /// The submitter will write rank 0's standard input, through the session `main`
+        #[arg(skip)]
+        pub stdin: bool,
     }
 
     /// The options that reach the agent as they were given. They are fields of [`JobRequest`] too.
     pub struct TaskOptions {
+        /// Run the command on each node, on the first only, or on none. Steps can use the others [default: each]
+        #[arg(long, value_name = "NODES", value_parser = flags::one_of(RunOn::ALL, RunOn::word))]
+        pub run_on: Option<RunOn>,
+        /// The processes that get --signal [default: handlers]
+        #[arg(long, value_name = "PROCESSES", value_parser = flags::one_of(SignalTarget::ALL, SignalTarget::word))]
+        pub signal_to: Option<SignalTarget>,
         /// Append the output to this file: %j is the job, %A its array, %a its index, %x its name, %r the rank
         #[arg(short, long, value_name = "PATTERN", value_parser = flags::file_pattern())]
         pub output: Option<OsText>,
@@ -325,7 +334,7 @@ impl Purpose {
             "time" => self != Self::Submit(JobKind::Inference),
             "nice" | "command" | "directory" | "environment" | "clean_env" | "umask" => self != Self::Rerun,
             "range" | "serving" => matches!(self, Self::Submit(JobKind::Inference) | Self::Update),
-            "signal" | "array" | "paused" => self == Self::Submit(JobKind::Training),
+            "signal" | "signal_to" | "run_on" | "stdin" | "array" | "paused" => self == Self::Submit(JobKind::Training),
             "nodes" | "max_nodes" | "totals" | "exclusive" | "on_nodes" | "exclude_nodes" | "preemptible"
             | "requeue" | "requeue_at_limit" | "retries" | "begin" | "singleton" | "after" | "after_any"
             | "after_failure" | "after_start" | "after_each" => {

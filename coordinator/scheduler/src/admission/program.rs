@@ -7,18 +7,22 @@ use std::time::Duration;
 use neap_spec::ids::MAX_NAME_LENGTH;
 use neap_spec::job::{JobKind, Work};
 use neap_spec::output_file;
-use neap_spec::program::{DEFAULT_HANG_UP_AFTER, Program, Terminal};
+use neap_spec::program::{AttachedInput, DEFAULT_HANG_UP_AFTER, Program, RunOn, Terminal};
 use neap_spec::request::JobRequest;
 use neap_spec::text::printable;
 use neap_spec::units::{format_duration, format_size, parse_duration};
 use neap_spec::warning::Warning;
 
 const HANG_UP_AFTER: RangeInclusive<Duration> = Duration::from_secs(2)..=Duration::from_secs(3600);
+/// What a job that runs nothing shows as its command, and so as its name.
+const ALLOCATION: &str = "allocation";
 
 pub fn resolve_program(mut request: JobRequest, work: Work) -> Result<Program, String> {
     check_choices(request.env.len() + request.chosen.set.len() + request.chosen.kept.len())?;
     request.apply_env()?;
+    check_placement_of_command(&mut request)?;
     let program = Program {
+        stdin: attached_input(&request)?,
         terminal: terminal(&request)?,
         warning: warning(&request, work)?,
         options: request.task_options(),
@@ -87,12 +91,43 @@ fn terminal(request: &JobRequest) -> Result<Option<Terminal>, String> {
     if output.is_some() || error.is_some() {
         return Err("with --pty, the output goes to the terminal; leave out --output and --error".to_owned());
     }
-    let hang_up_after = hang_up_after.as_deref().map_or(Ok(DEFAULT_HANG_UP_AFTER), parse_duration)?;
+    let hang_up_after = hang_up_after.as_deref().map_or(Ok(DEFAULT_HANG_UP_AFTER), parse_hang_up_after)?;
+    Ok(Some(Terminal { window, hang_up_after }))
+}
+
+fn attached_input(request: &JobRequest) -> Result<Option<AttachedInput>, String> {
+    if !request.stdin || request.terminal.is_some() {
+        return Ok(None);
+    }
+    if request.kind == JobKind::Inference || request.array.is_some() {
+        return Err("standard input is for one training job; give the others a file".to_owned());
+    }
+    Ok(Some(AttachedInput { hang_up_after: request.hang_up_after.as_deref().map(parse_hang_up_after).transpose()? }))
+}
+
+fn check_placement_of_command(request: &mut JobRequest) -> Result<(), String> {
+    if request.kind == JobKind::Inference && (request.run_on.is_some() || request.signal_to.is_some()) {
+        return Err("run_on and signal_to are for training; leave them out here".to_owned());
+    }
+    if request.signal_to.is_some() && request.signal.is_none() {
+        return Err("--signal-to says who gets --signal; give that too".to_owned());
+    }
+    if request.run_on == Some(RunOn::None) {
+        let command = request.command.get_or_insert_with(|| vec![ALLOCATION.into()]);
+        if *command != [ALLOCATION.into()] || request.terminal.is_some() {
+            return Err("with --run-on none, nothing runs; leave out the command, and start it with `neap step`".into());
+        }
+    }
+    Ok(())
+}
+
+fn parse_hang_up_after(text: &str) -> Result<Duration, String> {
+    let hang_up_after = parse_duration(text)?;
     if !HANG_UP_AFTER.contains(&hang_up_after) {
         let [least, most] = [*HANG_UP_AFTER.start(), *HANG_UP_AFTER.end()].map(format_duration);
         return Err(format!("--hang-up-after must be from {least} to {most}"));
     }
-    Ok(Some(Terminal { window, hang_up_after }))
+    Ok(hang_up_after)
 }
 
 fn warning(request: &JobRequest, work: Work) -> Result<Option<Warning>, String> {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use neap_spec::exit::{Exit, ExitCause, StopReason};
 use neap_spec::ids::TaskId;
+use neap_spec::program::RunOn;
 
 use super::broken_nodes::drain_broken_nodes;
 use crate::decider::Decider;
@@ -80,7 +81,13 @@ fn abandon_failed_trial(decider: &mut Decider, id: TaskId, exit: &Exit) -> bool 
 
 /// What should happen to a training job once its tasks are gone. `None` if this exit does not change that.
 fn training_after_stop(state: &State, job: &Job, task: &Task, exit: &Exit) -> Option<AfterStop> {
-    let is_complete = job.undisturbed && exit.is_success() && job.tasks.len() == 1;
+    let has_idle_ranks = state.array_or_self(job).spec.program.run_on() != RunOn::Each;
+    // Once a stop has been sent, a script may succeed only because it ignored the end of its steps on other nodes.
+    let is_last = job.tasks.len() == 1 || has_idle_ranks && task.index == 0 && job.phase == Phase::Started;
+    let is_complete = job.undisturbed && exit.is_success() && is_last;
+    // For the same reason, its success does not stand if another of its nodes had given up meanwhile.
+    let was_cut_short = task.running_since.is_some() && !matches!(exit.cause, ExitCause::Stopped | ExitCause::Exited);
+    let is_success_undone = job.phase == Phase::Stopping(AfterStop::Finish(Outcome::Succeeded)) && was_cut_short;
     let timed_out = AfterStop::Finish(Outcome::TimedOut { exit_code: exit.code });
     let is_returned = matches!(exit.cause, ExitCause::Returned | ExitCause::NodeFault);
     // Without a lease that its node enforces, a task that was written off may still run.
@@ -104,7 +111,7 @@ fn training_after_stop(state: &State, job: &Job, task: &Task, exit: &Exit) -> Op
         Phase::Stopping(AfterStop::Requeue { .. } | AfterStop::Pause) if may_still_run => {
             Some(failed(state, task, exit))
         }
-        Phase::Stopping(_) => None,
+        Phase::Stopping(_) if !is_success_undone => None,
         _ if exit.is_success() => None,
         _ if exit.cause == ExitCause::TimeLimit => Some(timed_out),
         _ if is_returned || wants_requeue => Some(requeued(state, task, exit)),

@@ -9,6 +9,7 @@ mod model_names;
 mod nodes;
 mod policy;
 mod restore;
+mod steps;
 
 pub use access::{
     add_login_node, create_token, issue_key, record_audit_event, remove_login_node, retire_audit_events, revoke_key,
@@ -22,3 +23,4 @@ pub use model_names::release_name;
 pub use nodes::{plan_drain, remove_node, set_drained};
 pub use policy::{replace_policy, set_policy};
 pub use restore::{begin_restore, settle_restore};
+pub use steps::{end_step, start_step};

@@ -5,6 +5,7 @@
 use std::time::Duration;
 
 use neap_policy::Policy;
+use neap_protocol::api::StepEnd;
 use neap_protocol::routes::GatewayName;
 use neap_protocol::wire::{AgentId, Health};
 use neap_spec::exit::{Exit, StopReason};
@@ -15,7 +16,7 @@ use neap_spec::states::{JobState, Tier};
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{AccessEvent, GpuSet, LaunchId, ModelVersion, QueuePosition, Receipt, ReservationTerm, Restoration};
+use super::{AccessEvent, GpuSet, LaunchId, ModelVersion, QueuePosition, Receipt, ReservationTerm, Restoration, Step};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -189,6 +190,17 @@ pub enum Event {
         exit: Exit,
         #[serde(rename = "fate")]
         after_stop: Option<AfterStop>,
+    },
+    /// A job has been given room for a step on its own nodes.
+    StepStarted {
+        job: JobId,
+        step: Step,
+    },
+    /// A step has ended. Its exit code may follow in another of these.
+    StepEnded {
+        job: JobId,
+        step: u32,
+        end: StepEnd,
     },
     /// A replica has exited, and its room goes to a successor that starts at `at`.
     Crashed {

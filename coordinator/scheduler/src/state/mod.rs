@@ -50,7 +50,7 @@ pub use sharing::RecentPrograms;
 pub use store::{Snapshot, State};
 pub use stored_jobs::{CheckedJobs, StoredJobs};
 pub use task::{Launch, LaunchId, Task, TaskPhase};
-pub use timeline::Timeline;
+pub use timeline::{Step, Timeline};
 pub use usage::{DAY_MS, DAYS_KEPT_APART, DailyUsage, Usage, first_of_month};
 
 /// The sets of jobs that let a round look at only what it may change.

@@ -12,6 +12,7 @@ use neap_spec::units::{Time, format_duration};
 
 use super::progress::{array_view, history};
 use super::serving::{endpoint, replica_view, serving_view};
+use super::steps::step_views;
 use crate::limits;
 use crate::refusal::Refusal;
 use crate::state::{AfterStop, Job, Outcome, Phase, SingletonWait, State, Task, TaskPhase};
@@ -76,6 +77,7 @@ pub fn job_detail(state: &State, id: JobId) -> JobDetail {
         directory: program.directory.clone(),
         output: program.options.output.clone(),
         sizes: job.timeline.sizes.iter().map(size).collect(),
+        steps: step_views(job),
         gpu_use: Vec::new(),
         may_control: false,
         unsuccessful: unsuccessful.map(|indices| Indices::from(indices).to_string()),
@@ -115,7 +117,7 @@ fn hold_reasons(state: &State, job: &Job) -> Vec<Hold> {
     if own.is_empty() { vec![Hold::BehindHeldJob] } else { own.into_iter().collect() }
 }
 
-fn task_view(state: &State, task: &Task) -> TaskView {
+pub(super) fn task_view(state: &State, task: &Task) -> TaskView {
     let node = &state.nodes()[task.node];
     let (shown, exit) = match &task.phase {
         TaskPhase::Planned(_) => (TaskState::Planned, None),

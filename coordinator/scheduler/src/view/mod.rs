@@ -11,6 +11,7 @@ mod progress;
 mod reasons;
 mod serving;
 mod standing;
+mod steps;
 mod usage;
 mod why;
 mod why_waiting;
@@ -27,6 +28,8 @@ pub use nodes::{
 };
 pub(crate) use serving::reserved_name;
 pub use serving::{reserved_names, route};
+pub(crate) use steps::client_of;
+pub use steps::{StepSite, step_site, tasks_to_signal};
 pub use usage::{shares_view, usage_records};
 pub(crate) use why::explain;
 pub use why::explain_finished;

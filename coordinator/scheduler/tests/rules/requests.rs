@@ -21,6 +21,7 @@ const NOT_KEPT: &[&str] = &[
     "paused",
     "array_limit",
     "attached",
+    "stdin",
     "hang_up_after",
     "env",
     "clean_env",

@@ -126,6 +126,7 @@ fn describe(route: &Route, schemas: &mut SchemaGenerator) -> Value {
                 json!({ "type": "string", "description": "An id, an element like 7_3, or a model's name.", "examples": ["1"] })
             }
             "task" => json!({ "type": "integer", "minimum": 1, "examples": [1] }),
+            "step" => json!({ "type": "integer", "minimum": 0, "examples": [0] }),
             _ => json!({ "type": "string" }),
         };
         operation.parameter(name, "path", true, schema);

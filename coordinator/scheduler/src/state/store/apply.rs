@@ -139,6 +139,8 @@ impl State {
                     _ => self.note_if_running(job),
                 }
             }
+            Event::StepStarted { job, step } => self.note_step(*job, step),
+            Event::StepEnded { job, step, end } => self.note_step_end(*job, *step, *end),
             Event::Crashed { task, exit, successor, launch, crashes, at } => {
                 self.restart_replica(*task, exit, (*successor, *launch), *crashes, *at)
             }

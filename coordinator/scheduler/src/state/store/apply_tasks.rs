@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use neap_spec::exit::{Exit, ExitCause, StopReason};
 use neap_spec::ids::{JobId, TaskId};
+use neap_spec::program::RunOn;
 use neap_spec::states::{Milestone, Tier};
 use neap_spec::units::Time;
 
@@ -176,7 +177,11 @@ impl State {
 
     pub(super) fn note_if_running(&mut self, id: JobId) {
         let (job, now) = (&self.jobs[&id], self.moment());
-        let is_awaited = |task: &Task| task.phase == TaskPhase::Starting && task.tier != Tier::Surplus;
+        // A short script can end before the job's other nodes have reported.
+        let awaits_all = self.array_or_self(job).spec.program.run_on() != RunOn::First;
+        let is_awaited = |task: &Task| {
+            task.phase == TaskPhase::Starting && task.tier != Tier::Surplus && (awaits_all || task.index == 0)
+        };
         if job.phase == Phase::Started && job.started_at.is_none() && !self.tasks_of(job).any(is_awaited) {
             self.edit_job(id, |job| (job.started_at, job.faulty_nodes) = (Some(now), Default::default()));
             if let Some(element) = self.jobs[&id].spec.element {
@@ -225,6 +230,7 @@ impl State {
             self.tasks.remove(&oldest);
         }
         self.note_size(id);
+        self.close_steps(id);
         id
     }
 

@@ -1,14 +1,18 @@
 //! Adds to a job's history as events are applied.
 
+use neap_protocol::api::StepEnd;
 use neap_spec::ids::JobId;
 use neap_spec::states::Milestone;
 
 use super::State;
-use crate::state::Timeline;
+use crate::state::{Step, Timeline};
 
 const FIRST_KEPT: usize = 10;
 const MAX_MILESTONES: usize = 100;
 const MAX_SIZES: usize = 500;
+/// A job keeps this many ended steps, or fewer if they name many nodes.
+const MAX_STEPS: usize = 1000;
+const MAX_STEP_NODES: usize = 5000;
 
 impl State {
     /// The timeline only describes other changes, so changing it does not raise the job's revision.
@@ -25,6 +29,32 @@ impl State {
         }
         if milestones.len() > MAX_MILESTONES {
             milestones.remove(FIRST_KEPT);
+        }
+    }
+
+    pub(super) fn note_step(&mut self, job: JobId, step: &Step) {
+        let steps = &mut self.timeline(job).steps;
+        let mut nodes: usize = steps.iter().map(|step| step.nodes.len()).sum();
+        while (steps.len() >= MAX_STEPS || nodes > MAX_STEP_NODES)
+            && let Some(oldest) = steps.iter().position(|step| step.end.is_some()).and_then(|at| steps.remove(at))
+        {
+            nodes -= oldest.nodes.len();
+        }
+        steps.push_back(step.clone());
+    }
+
+    pub(super) fn note_step_end(&mut self, job: JobId, id: u32, end: StepEnd) {
+        let now = self.wall_time();
+        if let Some(step) = self.timeline(job).steps.iter_mut().rfind(|step| step.id == id) {
+            step.end = Some((step.end.map_or(now, |(at, _)| at), end));
+        }
+    }
+
+    /// Ends the steps of a job that has no task left.
+    pub(super) fn close_steps(&mut self, id: JobId) {
+        let (job, now) = (&self.jobs[&id], self.wall_time());
+        if job.tasks.is_empty() && !job.timeline.steps.is_empty() {
+            self.timeline(id).steps.iter_mut().for_each(|step| _ = step.end.get_or_insert((now, StepEnd::default())));
         }
     }
 

@@ -10,9 +10,15 @@ pub struct StopSignals(Vec<(Signal, unix::Signal)>);
 
 impl StopSignals {
     pub fn listen() -> io::Result<Self> {
+        Self::listen_with(&[])
+    }
+
+    /// Listens for the `others` too.
+    pub fn listen_with(others: &[Signal]) -> io::Result<Self> {
         let hangup = Some(Signal::SIGHUP).filter(|_| !is_under_nohup());
         let listen = |signal: Signal| Ok((signal, unix::signal(SignalKind::from_raw(signal as i32))?));
-        [Signal::SIGINT, Signal::SIGTERM].into_iter().chain(hangup).map(listen).collect::<io::Result<_>>().map(Self)
+        let all = [Signal::SIGINT, Signal::SIGTERM].into_iter().chain(hangup).chain(others.iter().copied());
+        all.map(listen).collect::<io::Result<_>>().map(Self)
     }
 
     pub async fn next(&mut self) -> Signal {
