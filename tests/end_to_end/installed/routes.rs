@@ -38,6 +38,9 @@ const TABLE: &[(&str, &str, &str, Who, &str)] = &[
     ("GET /v1/jobs/{job}/why", "", "", ALL, "reasons"),
     ("GET /v1/tasks/{task}/output", "?wait=true", "", OWN, "the-output"),
     ("POST /v1/tasks/{task}/sessions/{session}", "", r#"{"open": {"command": ["true"]}}"#, OWN, "written"),
+    ("POST /v1/jobs/{job}/steps", "", "{}", OWN, "is a model"),
+    ("POST /v1/jobs/{job}/steps/{step}/end", "", "{}", OWN, "running"),
+    ("POST /v1/jobs/{job}/signal", "", r#"{"signal": "CONT", "to": "all"}"#, CONTROL, "running"),
     ("POST /v1/jobs/{job}/rerun", "", "", OWN, "would run twice"),
     ("POST /v1/cancel", "", r#"{"user": ["owner"], "name": ["m"]}"#, CONTROL, "id"),
     ("GET /v1/events", "?job={job}", "", CONTROL, "submit"),
@@ -132,6 +135,7 @@ fn every_route_lets_in_only_those_it_should() {
                 let text =
                     text.replace("{job}", &job["id"].to_string()).replace("{task}", &job["tasks"][0]["id"].to_string());
                 text.replace("{session}", "s1")
+                    .replace("{step}", "0")
                     .replace("{id}", id.as_str().unwrap_or_default())
                     .replace("{target}", "n2")
                     .replace("{name}", if route.contains("names") { "ended" } else { "g1" })
