@@ -3,21 +3,20 @@
 use std::borrow::Cow;
 use std::fs::File;
 use std::io::Read;
-use std::path::{Path, PathBuf};
-use std::{env, path};
+use std::path::{self, Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
+use neap_client::caller;
+use neap_files::script;
 use neap_files::text_file::SizeLimit;
-use neap_import::job::{file, sbatch, script};
-use neap_spec::array::Array;
+use neap_import::job::file;
+use neap_slurm::script::has_directives;
 use neap_spec::environment::{CallerEnvironment, Setting};
 use neap_spec::problem::Problem;
 use neap_spec::program::{Program, RunOn};
 use neap_spec::request::JobRequest;
-use neap_spec::slurm;
 use neap_spec::text::OsText;
 use neap_spec::units::format_size;
-use nix::sys::stat::{Mode, umask};
 
 use crate::args::parse_moment;
 use crate::{files, print};
@@ -27,7 +26,6 @@ const OWN_FLAGS: [&str; 9] =
     ["--dry-run", "-g", "--gpus", "-N", "--array", "--after", "--preemptible", "--retries", "--pty"];
 const SET_ON_THE_NODE: [&str; 6] =
     ["NODE_RANK", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "MASTER_ADDR", "MASTER_PORT", "PET_"];
-const DIRECTORY_GONE: &str = "the working directory is gone; `cd` to one that exists";
 /// Twice the size of the largest program, to leave room for comments and line ends.
 const JOB_FILE: SizeLimit =
     SizeLimit { kind: "a job file", bytes: 2 * Program::MAX_SIZE as u64, remedy: "move its data into another file" };
@@ -47,13 +45,9 @@ pub fn training(flags: JobRequest, job_file: Option<&Path>, follows_dashes: bool
     if let Some(script) = read_script(&path, follows_dashes)? {
         let text = String::from_utf8_lossy(&script);
         ensure!(!text.trim().is_empty(), "{} is empty, so nothing was submitted; has it been saved?", path.display());
-        let directives = sbatch::parse(&text, &request).map_err(|problems| refusal(&path, &problems))?;
-        directives.remarks.iter().for_each(|remark| print::note(format!("{}: {remark}", path.display())));
-        request = request.merge(directives.request);
-        if let Some(Ok(array)) = request.array.as_deref().filter(|_| text.contains("SLURM_")).map(str::parse::<Array>) {
-            let variables = slurm::array_variables(&array.indices);
-            request.env.extend(variables.map(|(name, value)| (name.into(), Some(value.as_str().into()))));
-        }
+        let asked = neap_slurm::script::for_submit(&text, &request).map_err(|problems| refusal(&path, &problems))?;
+        asked.remarks.iter().for_each(|remark| print::note(format!("{}: {remark}", path.display())));
+        request = request.merge(asked.request);
         command[0] = path::absolute(&path)?.into_os_string().into();
         (request.command, request.script) = (Some(command), Some(OsText(script)));
     }
@@ -75,7 +69,7 @@ fn warn_of_misplaced_words(command: &[OsText], is_set_apart: bool) {
     if let [shell, file, ..] = &words[..]
         && ["sh", "bash"].contains(&&**shell)
         && let Ok(Some(script)) = read_script(Path::new(&**file), true)
-        && sbatch::has_directives(&String::from_utf8_lossy(&script))
+        && has_directives(&String::from_utf8_lossy(&script))
     {
         print::note(format!("the #SBATCH lines of {file} are ignored; to honour them, leave out `{shell}`"));
     }
@@ -134,7 +128,7 @@ fn read_script(path: &Path, follows_dashes: bool) -> Result<Option<Vec<u8>>> {
     let text = String::from_utf8_lossy(&script);
     // A bare `make` means the program, whatever file has that name here.
     let is_shell_script = has_ending || is_a_path && script::names_a_shell(&text);
-    let is_wanted = sbatch::has_directives(&text) || is_shell_script && !(follows_dashes && is_a_path);
+    let is_wanted = has_directives(&text) || is_shell_script && !(follows_dashes && is_a_path);
     ensure!(
         !(is_wanted && is_cut),
         "{} is too large: a script may take {}; move its data into another file",
@@ -144,35 +138,16 @@ fn read_script(path: &Path, follows_dashes: bool) -> Result<Option<Vec<u8>>> {
     Ok(is_wanted.then_some(script))
 }
 
-/// Adds the caller's directory, environment and umask, where the request does not choose its own.
-fn inherit(mut request: JobRequest) -> Result<JobRequest> {
-    [&mut request.output, &mut request.error].into_iter().flatten().for_each(expand_home);
-    let (caller, chdir) = (caller_environment(), request.directory.take().map(absolute).transpose()?);
-    request.chosen.directory = chdir.is_some();
-    request.directory = Some(chdir.or(caller.directory).context(DIRECTORY_GONE)?);
-    (request.environment, request.umask) = (Some(caller.environment), caller.umask);
+fn inherit(request: JobRequest) -> Result<JobRequest> {
     warn_of_overridden(&request.env);
-    request.apply_env().map_err(anyhow::Error::msg)?;
-    request.environment.iter_mut().for_each(|variables| request.chosen.point_at(request.directory.as_ref(), variables));
-    Ok(request)
+    caller::pass_on(caller_environment(), request)
 }
 
 /// What a job inherits from this process.
 pub fn caller_environment() -> CallerEnvironment {
-    let mut environment: Vec<(OsText, OsText)> =
-        env::vars_os().map(|(name, value)| (name.into(), value.into())).collect();
-    // Inside a job, the SLURM_ variables describe that job and not the new one.
-    if env::var_os("NEAP_JOB_ID").is_some() {
-        let inherited = slurm::all_names();
-        environment.retain(|(name, _)| inherited.iter().all(|each| each.as_bytes() != name.0));
-    }
-    let directory = env::current_dir().ok().map(|path| path.into_os_string().into());
-    CallerEnvironment { environment, directory, umask: Some(own_umask()) }
-}
-
-pub fn absolute(mut directory: OsText) -> Result<OsText> {
-    expand_home(&mut directory);
-    Ok(path::absolute(directory.as_os_str()).context(DIRECTORY_GONE)?.into_os_string().into())
+    let mut caller = caller::environment();
+    neap_slurm::job::leave(&mut caller.environment);
+    caller
 }
 
 pub fn warn_of_overridden(settings: &[Setting]) {
@@ -181,18 +156,4 @@ pub fn warn_of_overridden(settings: &[Setting]) {
             print::note(format!("neap sets {} itself; to override it, start the command with `env`", name.lossy()));
         }
     }
-}
-
-/// Expands `~`, which no shell has done in a job file or in `--output=~/log`.
-fn expand_home(path: &mut OsText) {
-    if let Some(home) = env::home_dir().filter(|_| path.0 == b"~" || path.0.starts_with(b"~/")) {
-        path.0.splice(..1, OsText::from(home.into_os_string()).0);
-    }
-}
-
-fn own_umask() -> u32 {
-    // The only call that reads it also sets it.
-    let mask = umask(Mode::empty());
-    umask(mask);
-    mask.bits()
 }

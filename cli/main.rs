@@ -74,8 +74,9 @@ fn run(Args { json, command }: Args) -> Result<ExitCode> {
             return log.around(|| runtime.block_on(supervised(neap_coordinator::run(text_file::read_toml(&config)?))));
         }
         Command::Agent { config, log } => {
-            return log
-                .around(|| single_thread()?.block_on(supervised(neap_agent::run(text_file::read_toml(&config)?))));
+            let dialect = neap_agent::Dialect { install: neap_slurm::job::install, adapt: neap_slurm::job::adapt };
+            let run = |config| supervised(neap_agent::run(config, dialect));
+            return log.around(|| single_thread()?.block_on(run(text_file::read_toml(&config)?)));
         }
         Command::Gateway { config, log } => {
             return log

@@ -9,6 +9,7 @@
 
 mod config;
 mod daemon;
+mod dialect;
 mod discovery;
 mod health;
 mod isolation;
@@ -24,6 +25,7 @@ mod tasks;
 
 pub use config::{Config, RunAs, Simulated, default_name};
 pub use daemon::{run, stop_all_tasks};
+pub use dialect::Dialect;
 pub use discovery::{PROBER_VERB, count_gpus, run_prober};
 pub use node::reconcile::KnownTask;
 pub use node::throttle::ReportThrottle;

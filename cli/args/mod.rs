@@ -78,15 +78,24 @@ fn read_alone<Options: clap::Args>(name: &'static str) -> Option<Options> {
 }
 
 /// Slurm's flags, and what to use instead.
-const FROM_SLURM: [(&[&str], &str); 10] = [
-    (&["--gres", "--gpus-per-node", "-G"], "--gpus, for each node"),
-    (&["--cpus-per-task"], "--cores"),
+const FROM_SLURM: [(&[&str], &str); 19] = [
+    (&["--gres", "--gpus-per-node"], "--gpus, for each node"),
+    (&["-G"], "--total-gpus"),
+    (&["--gpus-per-task"], "--gpus-per-process"),
+    (&["--cpus-per-task"], "--cores, for each node, or --cores-per-process"),
+    (&["--cpus-per-gpu"], "--cores-per-gpu"),
+    (&["--mem", "--mem-per-cpu", "--mem-per-gpu"], "--memory, --memory-per-core or --memory-per-gpu"),
     (&["--job-name", "-J"], "--name"),
     (&["--partition", "-p"], "--queue"),
     (&["--account", "-A"], "--bank"),
-    (&["--dependency", "-d"], "--after, --after-any or --after-failure"),
+    (&["--dependency", "-d"], "--after, --after-any, --after-failure, --after-start, --after-each or --singleton"),
     (&["--export"], "--env or --clean-env"),
-    (&["--ntasks", "--ntasks-per-node", "-n"], "--nodes; the command runs once on each"),
+    (&["--ntasks", "-n"], "--processes, which makes room for them, or --nodes"),
+    (&["--ntasks-per-node", "--tasks-per-node"], "--processes-per-node, which makes room for them"),
+    (&["--nodelist", "-w"], "--on-nodes"),
+    (&["--exclude", "-x"], "--exclude-nodes"),
+    (&["--hold", "-H"], "--paused"),
+    (&["--open-mode"], "--truncate, or nothing to append"),
     (&["--wrap"], "-- sh -c 'LINE'"),
     (&["--parsable"], "nothing: the id is all that `submit` prints"),
 ];
@@ -110,7 +119,8 @@ fn tip_for(error: &clap::Error) -> Option<String> {
         return Some("put `--` before the command".to_owned());
     }
     let (_, own) = FROM_SLURM.iter().find(|(flags, _)| flags.contains(&&*word))?;
-    matches!(usage.split(' ').nth(2), Some("submit" | "run")).then(|| format!("that is Slurm's; use {own}"))
+    matches!(usage.split(' ').nth(2), Some("submit" | "run"))
+        .then(|| format!("that is Slurm's; use {own}. `neap slurm link` offers sbatch itself"))
 }
 
 /// Adjusts every argument: `-g -1` is refused as a bad number, not as an unknown flag, and choices ignore letter case.

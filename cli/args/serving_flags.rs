@@ -114,7 +114,7 @@ impl UpdateFlags {
             target_concurrency: self.no_target_concurrency.then_some(0),
             ..ServingRequest::default()
         });
-        request.directory = request.directory.map(job_request::absolute).transpose()?;
+        request.directory = request.directory.map(neap_client::caller::absolute).transpose()?;
         request.begin = request.begin.map(job_request::begin_for_api).transpose()?;
         job_request::warn_of_overridden(&request.env);
         let keeps_a_variable = request.env.iter().any(|(_, value)| value.is_none());

@@ -8,6 +8,7 @@
 //! ```
 
 mod allocation;
+pub mod caller;
 mod client;
 pub mod config;
 pub mod console;

@@ -1,4 +1,4 @@
-//! Reads files that people bring: job files and scripts for `neap submit`, job histories for `neap replay`, and
+//! Reads files that people bring: job files for `neap submit`, job histories for `neap replay`, and
 //! accounts for `neap policy import`.
 
 pub mod accounts;

@@ -6,17 +6,24 @@ mod cluster;
 pub mod export;
 pub mod getopt;
 pub mod hostlist;
+pub mod job;
 pub mod link;
 pub mod options;
 pub mod pattern;
 pub mod print;
+mod sbatch;
+pub mod script;
 pub mod units;
+pub mod variables;
 
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
+
+/// The partition of a job that is in no queue.
+pub const NO_QUEUE: &str = "default";
 
 /// A command's entry point, which takes the arguments after the command's name.
 type Main = fn(Vec<OsString>) -> Result<ExitCode>;
@@ -28,7 +35,7 @@ const COMMANDS: [(&str, Main); 8] = [
     ("sinfo", missing),
     ("squeue", missing),
     ("salloc", missing),
-    ("sbatch", missing),
+    ("sbatch", sbatch::main),
     ("srun", missing),
 ];
 

@@ -16,6 +16,7 @@ use neap_spec::program::Program;
 use tokio::sync::watch;
 
 use super::cores::Allotments;
+use crate::dialect::InstalledDialect;
 use crate::discovery::{Discovery, SeenGpu};
 use crate::isolation::{Isolation, Protection};
 use crate::launcher::{Launcher, Launchers};
@@ -43,6 +44,7 @@ pub struct Machine {
     pub tasks: Tasks,
     pub discovery: Discovery,
     pub isolation: Isolation,
+    pub dialect: InstalledDialect,
     pub launchers: Launchers,
     pub allotments: watch::Sender<Allotments>,
     /// Exits that wait for a GPU probe, so that one report has the exit, any fault that caused it, and the freed GPUs.
@@ -112,12 +114,13 @@ impl Machine {
                 .gpus
                 .sort_by_key(|uuid| gpus.iter().find(|seen| seen.gpu.uuid == *uuid).map(|seen| seen.gpu.index));
         }
+        let program = environment::prepare(program, &assignment, &self.name, &list.journal, &indices, isolation.run_as);
         let record = TaskRecord {
             format: store::FORMAT,
             journal: list.journal.clone(),
             version: list.version,
             boot: store::boot_id().to_owned(),
-            program: environment::prepare(program, &assignment, &self.name, &list.journal, &indices, isolation.run_as),
+            program: self.dialect.adapt(program, &assignment),
             credential: list.credentials.iter().find(|(task, _)| *task == assignment.task).map(|(_, own)| own.clone()),
             output_cap: self.output_cap,
             lease: assignment.lease.map(|length| Lease { heard: list.heard.at, length }),

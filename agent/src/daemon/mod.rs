@@ -20,6 +20,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::config::{Config, default_name};
+use crate::dialect::{Dialect, InstalledDialect};
 use crate::discovery::Discovery;
 use crate::isolation::{Isolation, Protection};
 use crate::launcher::{Launchers, NodeInfo};
@@ -40,7 +41,7 @@ const FIRST_PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 /// The interval between GPU probes while an exit waits for one.
 const HANDOVER_INTERVAL: Duration = Duration::from_millis(50);
 
-pub async fn run(config: Config) -> Result<()> {
+pub async fn run(config: Config, dialect: Dialect) -> Result<()> {
     config.check()?;
     let name = config.name.clone().map_or_else(default_name, Ok)?;
     let folder = config.state_dir.display();
@@ -53,6 +54,7 @@ pub async fn run(config: Config) -> Result<()> {
     let (mut tasks, version) = Tasks::adopt(store.clone(), config.address()?, events)?;
     let mut discovery = Discovery::start(&config, &name, &store)?;
     let isolation = Isolation::new(&config, &store, &id.folder)?;
+    let dialect = InstalledDialect::new(dialect, &store, &isolation)?;
     let info = NodeInfo { config: &config, store: &store, isolation: &isolation, memory: discovery.hardware.memory };
     let launchers = Launchers::probe(info).await?;
     if launchers.preferred().enforces(Protection::Tmp) {
@@ -98,6 +100,7 @@ pub async fn run(config: Config) -> Result<()> {
         tasks,
         discovery,
         isolation,
+        dialect,
         launchers,
         allotments,
         handovers,

@@ -119,6 +119,7 @@ mod tests {
             user: "ada".into(),
             name: None,
             element: None,
+            outline: None,
         }
     }
 

@@ -7,8 +7,7 @@ use neap_spec::array::Element;
 use neap_spec::environment::SYSTEM_PATH;
 use neap_spec::ids::{NodeName, TaskId};
 use neap_spec::output_file::{Names, expand};
-use neap_spec::program::Program;
-use neap_spec::slurm::{CORES_PER_TASK, NOT_FOR_MPI, slurm_variables};
+use neap_spec::program::{Program, RunOn};
 use neap_spec::text::OsText;
 
 use crate::config::RunAs;
@@ -73,6 +72,10 @@ pub fn prepare(
             own.extend(defaults.filter(|(name, _)| is_set(MARKER) || !is_set(name)));
         }
     }
+    // The command's steps inherit its variables, and would all take themselves for the first node.
+    let is_for_launchers = |name: &[u8]| name == b"NODE_RANK" || name.starts_with(b"PET_");
+    let runs_once = program.run_on() != RunOn::Each;
+    own.retain(|(name, _)| !(runs_once && is_for_launchers(name.as_bytes())));
     if let Some(Element { array, index }) = assignment.element {
         own.extend([("NEAP_ARRAY_ID", array.to_string()), ("NEAP_ARRAY_INDEX", index.to_string())]);
     }
@@ -87,14 +90,6 @@ pub fn prepare(
             Role::Rank { rank, .. } | Role::Replica { replica: rank, .. } => rank,
         },
     };
-    if let Role::Rank { nodes, .. } = assignment.role
-        && program.is_for_slurm()
-    {
-        let directory = program.directory.as_ref().map(OsText::lossy).unwrap_or_default();
-        let variables = slurm_variables(&names, nodes, assignment.cores, &directory).into_iter();
-        own.extend(variables.filter(|&(name, _)| name != CORES_PER_TASK || !is_set(name)));
-        own.extend(NOT_FOR_MPI.into_iter().filter(|(name, _)| !is_set(name)).map(|(name, value)| (name, value.into())));
-    }
     let basics = || match run_as {
         RunAs::Agent => {
             BASIC_VARIABLES.iter().filter_map(|&name| Some((name.into(), std::env::var_os(name)?.into()))).collect()
@@ -105,11 +100,21 @@ pub fn prepare(
     let mut variables: Vec<(OsText, OsText)> = program.environment.as_deref().cloned().unwrap_or_else(basics);
     let replaced = own.iter().map(|&(name, _)| name).chain(KIND_SPECIFIC).collect::<Vec<_>>();
     variables.retain(|(name, _)| !replaced.iter().any(|each| each.as_bytes() == name.0));
+    if runs_once && is_set(MARKER) {
+        variables.retain(|(name, _)| !is_for_launchers(&name.0) || program.chosen.set.contains(name));
+    }
     variables.extend(own.iter().map(|(name, value)| (OsText::from(*name), OsText::from(value.as_str()))));
     // The coordinator has checked the patterns.
     let file = |pattern: &Option<OsText>| pattern.as_ref().and_then(|pattern| expand(pattern, &names).ok());
     let mut options = program.options.clone();
     (options.output, options.error) = (file(&options.output), file(&options.error));
+    options.input = file(&options.input);
+    // Otherwise each rank would erase what the earlier ones wrote.
+    let on_another_rank = Names { rank: names.rank + 1, node: "", ..names };
+    let is_shared = |pattern: &OsText| expand(pattern, &names) == expand(pattern, &on_another_rank);
+    if names.rank > 0 && program.options.output.iter().chain(&program.options.error).any(is_shared) {
+        options.truncate = None;
+    }
     Program {
         options,
         environment: Some(variables.into()),

@@ -192,6 +192,26 @@ pub struct Assignment {
     pub name: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub element: Option<Element>,
+    /// It is sent for a script, until the task runs. A 3afa9a4 agent gives the script fewer variables instead.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outline: Option<Box<Outline>>,
+}
+
+/// What a task may be told about its whole job.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Outline {
+    pub bank: String,
+    pub queue: Option<String>,
+    /// In the order of their ranks.
+    pub nodes: Vec<OutlineNode>,
+    /// The number of processes in all, if the job's totals give or imply one.
+    pub processes: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OutlineNode {
+    pub name: NodeName,
+    pub cores: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

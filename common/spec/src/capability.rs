@@ -22,6 +22,8 @@ bitflags::bitflags! {
     pub struct Capabilities: u32 {
         /// Release 3afa9a4 sends no signal before a preemption or a pause, so the job would lose its checkpoint.
         const SIGNAL = 1 << 0;
+        const TRUNCATE = 1 << 1;
+        const INPUT = 1 << 2;
         const RUN_ON = 1 << 8;
         const SIGNAL_TO = 1 << 9;
         const STDIN = 1 << 10;
@@ -33,6 +35,8 @@ impl Capabilities {
     pub fn required_by(program: &Program) -> Self {
         let mut required = Self::empty();
         required.set(Self::SIGNAL, program.warning.is_some());
+        required.set(Self::TRUNCATE, program.options.truncate == Some(true));
+        required.set(Self::INPUT, program.options.input.is_some());
         required.set(Self::RUN_ON, program.run_on() != RunOn::Each);
         required.set(Self::SIGNAL_TO, program.options.signal_to.is_some());
         required.set(Self::STDIN, program.stdin.is_some());

@@ -15,7 +15,6 @@ pub mod problem;
 pub mod program;
 pub mod request;
 pub mod serving;
-pub mod slurm;
 pub mod states;
 pub mod text;
 pub mod units;

@@ -1,4 +1,4 @@
-//! The patterns of `--output` and `--error`. The letters are Slurm's.
+//! The patterns of `--output`, `--error` and `--input`.
 
 use crate::array::Element;
 use crate::ids::JobId;
@@ -41,7 +41,7 @@ pub fn expand(pattern: &OsText, names: &Names) -> Result<OsText, String> {
             Some(b'A') => padded(names.element.map_or(names.job, |element| element.array).0),
             Some(b'a') => padded(names.element.map_or(0, |element| element.index).into()),
             Some(b'r' | b'n' | b't') => padded(names.rank.into()),
-            // Slurm's step.
+            // The step, which a job's own command is not.
             Some(b's') => padded(0),
             Some(b'x') => as_file_name(names.name),
             Some(b'u') => as_file_name(names.user),

@@ -66,13 +66,6 @@ impl Program {
     /// The most variables in `--env`. Applying them takes quadratic time.
     pub const MAX_CHOSEN: usize = 1000;
 
-    /// Whether the script was written for Slurm, and so gets Slurm's variables too.
-    pub fn is_for_slurm(&self) -> bool {
-        self.script
-            .as_ref()
-            .is_some_and(|script| ["#SBATCH", "SLURM_"].iter().any(|mark| script.lossy().contains(mark)))
-    }
-
     pub fn run_on(&self) -> RunOn {
         self.options.run_on.unwrap_or(RunOn::Each)
     }
@@ -97,7 +90,8 @@ impl Program {
 
     pub fn texts(&self) -> impl Iterator<Item = &OsText> {
         let variables = self.variables().flat_map(|(name, value)| [name, value]);
-        let others = [&self.directory, &self.script, &self.options.output, &self.options.error].into_iter().flatten();
+        let TaskOptions { output, error, input, .. } = &self.options;
+        let others = [&self.directory, &self.script, output, error, input].into_iter().flatten();
         self.command.iter().chain(others).chain(variables).chain(&self.chosen.set).chain(&self.chosen.kept)
     }
 

@@ -3,7 +3,6 @@
 mod flux;
 mod job_files;
 mod sacct;
-mod sbatch;
 mod sheets;
 mod slurm;
 mod traces;

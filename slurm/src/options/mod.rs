@@ -163,6 +163,10 @@ impl Options {
         self.given.iter().find(|(_, given)| given.name == name)
     }
 
+    pub fn culprit(&self, name: &str) -> Option<Culprit> {
+        self.find(name).map(|(source, given)| Culprit { name: given.name, source: source.clone() })
+    }
+
     pub fn has(&self, name: &str) -> bool {
         self.find(name).is_some()
     }

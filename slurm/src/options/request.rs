@@ -1,6 +1,7 @@
 //! Turns options into a job's request.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use anyhow::{Error, Result, bail, ensure};
 use neap_spec::array::Array;
@@ -19,12 +20,13 @@ impl Options {
     /// The job's name, size and conditions. What it runs, and its streams and environment, are left to the command.
     pub fn request(&self) -> Result<JobRequest> {
         let text = |name| self.text(name).filter(|text| !text.is_empty());
+        let time = self.parsed("time", parse_time_limit)?.flatten();
         let mut request = JobRequest {
             name: text("job-name"),
             bank: text("account"),
             queue: text("partition").and_then(|list| list.split(',').next().map(str::to_owned)),
             user: self.parsed("uid", user_name)?,
-            time: self.parsed("time", parse_time_limit)?.flatten().map(format_duration),
+            time: time.map(format_duration),
             nice: self.parsed("nice", nice)?,
             constraint: self.parsed("constraint", constraint)?.flatten(),
             exclusive: self.parsed("exclusive", exclusive)?,
@@ -32,7 +34,7 @@ impl Options {
             begin: self.parsed("begin", |text| parse_date(text, Tense::Future))?.map(|time| time.rfc3339()),
             paused: self.has("hold").then_some(true),
             requeue: (self.has("requeue") || self.has("no-requeue")).then(|| self.has("requeue")),
-            signal: self.parsed("signal", warning)?,
+            signal: self.parsed("signal", |text| warning(text, time))?,
             ..JobRequest::default()
         };
         self.parsed("dependency", |text| add_dependencies(text, &mut request))?;
@@ -164,10 +166,13 @@ fn array(text: &str) -> Result<Array> {
 }
 
 /// Reads `[B:]USR1[@SECONDS]`. The `R:` that is about reservations means nothing here.
-fn warning(text: &str) -> Result<String> {
+fn warning(text: &str, limit: Option<Duration>) -> Result<String> {
     let text = text.rsplit(':').next().unwrap_or_default();
     let (signal, seconds) = text.split_once('@').unwrap_or((text, "60"));
-    let warning = format!("{}@{}s", parse_signal(signal)?, parse_count(seconds)?);
+    let notice = u64::from(parse_count(seconds)?);
+    // Slurm takes a notice that is longer than the limit. At the very start, the job would have no handler yet.
+    let notice = limit.map(|limit| limit.as_secs()).filter(|&limit| limit <= notice).map_or(notice, |limit| limit / 2);
+    let warning = format!("{}@{notice}s", parse_signal(signal)?);
     warning.parse::<Warning>().map(|warning| warning.to_string()).map_err(Error::msg)
 }
 

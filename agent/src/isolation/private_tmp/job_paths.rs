@@ -23,7 +23,7 @@ pub struct JobPaths {
     umask: u32,
     directories: Vec<PathBuf>,
     outputs: Vec<PathBuf>,
-    /// The program, and `$TMPDIR`.
+    /// The program, its input, and `$TMPDIR`.
     needed: Vec<PathBuf>,
     /// Paths in the job's arguments and variables. They count only if the user owns them, or another user could plant
     /// one.
@@ -48,7 +48,12 @@ impl JobPaths {
             umask: program.umask.unwrap_or(0o022),
             directories: vec![directory.to_owned()],
             outputs: program.options.output.iter().chain(&program.options.error).map(from_there).collect(),
-            needed: executable.into_iter().chain(program.variable("TMPDIR")).map(from_there).collect(),
+            needed: executable
+                .into_iter()
+                .chain(&program.options.input)
+                .chain(program.variable("TMPDIR"))
+                .map(from_there)
+                .collect(),
             mentioned: pieces
                 .map(|piece| Path::new(OsStr::from_bytes(piece)))
                 .filter(is_temporary)

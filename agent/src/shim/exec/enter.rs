@@ -102,6 +102,12 @@ fn enter(spec: &ExecSpec) -> Result<Infallible, Exit> {
         let advice = "give --output a place that you may write to, on every node";
         failure(spec, &error, 126, format!("cannot write to {}: {error}; {advice}", file.lossy()))
     })?;
+    let input = match &program.options.input {
+        Some(file) => fs::File::open(file.as_os_str()).map(Into::into).map_err(|error| {
+            failure(spec, &error, 126, format!("cannot read {}: {error}; check --input", file.lossy()))
+        })?,
+        None => input,
+    };
     let error = command.args(arguments).env_clear().envs(variables).stdin(input).exec();
     // The codes that a shell would give.
     let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };

@@ -3,12 +3,13 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::fchown;
+use std::os::unix::fs::{OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use neap_spec::program::Program;
 use neap_spec::text::{OsText, printable};
+use nix::libc::O_TRUNC;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -41,7 +42,8 @@ impl Input {
 
 /// Applies `--output` and `--error`. Call this as the job's user, in its folder. An error includes the file's name.
 pub fn redirect<'a>(program: &'a Program, command: &mut Command) -> Result<(), (&'a OsText, io::Error)> {
-    let open = |file: &'a OsText| append_to(Path::new(file.as_os_str())).map_err(|error| (file, error));
+    let truncates = program.options.truncate == Some(true);
+    let open = |file: &'a OsText| append_to(Path::new(file.as_os_str()), truncates).map_err(|error| (file, error));
     if let Some(file) = &program.options.output {
         command.stdout(open(file)?);
         // This line shows in `neap logs`.
@@ -54,7 +56,8 @@ pub fn redirect<'a>(program: &'a Program, command: &mut Command) -> Result<(), (
 }
 
 /// Opens a file for appending, since ranks and attempts may share it.
-fn append_to(path: &Path) -> io::Result<File> {
+fn append_to(path: &Path, truncates: bool) -> io::Result<File> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    File::options().create(true).append(true).open(path)
+    // `truncate` refuses to go with `append`.
+    File::options().create(true).append(true).custom_flags(if truncates { O_TRUNC } else { 0 }).open(path)
 }

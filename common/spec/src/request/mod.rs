@@ -200,6 +200,12 @@ job_request! {
         /// Append standard error to this file [default: with --output]
         #[arg(long, value_name = "PATTERN", value_parser = flags::file_pattern())]
         pub error: Option<OsText>,
+        /// Empty the files of --output and --error at each start. A file that ranks share is emptied by rank 0
+        #[arg(long)]
+        pub truncate: Option<bool>,
+        /// Read standard input from this file on the node, which is named as for --output
+        #[arg(long, value_name = "PATTERN", value_parser = flags::file_pattern())]
+        pub input: Option<OsText>,
     }
 }
 
@@ -341,6 +347,7 @@ impl Purpose {
                 matches!(self, Self::Submit(JobKind::Training) | Self::Update)
             }
             "name" | "bank" | "queue" | "constraint" => self != Self::Rerun,
+            "truncate" | "input" => self == Self::Submit(JobKind::Training),
             "array_limit" => self == Self::Update,
             _ => matches!(self, Self::Submit(_)),
         }

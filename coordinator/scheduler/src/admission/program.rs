@@ -58,7 +58,8 @@ pub fn check_program(program: &Program) -> Result<(), String> {
     if program.directory.as_ref().is_some_and(|directory| !directory.0.starts_with(b"/")) {
         return Err("the working directory must be an absolute path".to_owned());
     }
-    program.options.output.iter().chain(&program.options.error).try_for_each(output_file::check)?;
+    let files = [&program.options.output, &program.options.error, &program.options.input];
+    files.into_iter().flatten().try_for_each(output_file::check)?;
     check_choices(program.chosen.set.len() + program.chosen.kept.len())?;
     if program.size() > Program::MAX_SIZE {
         let (size, most) = (format_size(program.size() as u64), format_size(Program::MAX_SIZE as u64));

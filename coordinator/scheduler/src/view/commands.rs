@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use neap_protocol::wire::{Assignment, Command, Role};
+use neap_protocol::wire::{Assignment, Command, Outline, OutlineNode, Role};
 use neap_spec::exit::StopReason;
 use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::job::Work;
 use neap_spec::program::Program;
 
 use crate::round;
-use crate::state::{State, Task, TaskPhase};
+use crate::state::{Job, State, Task, TaskPhase};
 
 pub fn commands(state: &State, node: &NodeName) -> Vec<Command> {
     let mut commands = Vec::new();
@@ -57,6 +57,7 @@ fn assignment(state: &State, task: &Task) -> Assignment {
             (Role::Replica { replica: task.index, port, spare_ports: Some(round::spare_ports(port)) }, None)
         }
     };
+    let has_script = state.array_or_self(job).spec.program.script.is_some();
     Assignment {
         task: task.id,
         job: task.job,
@@ -74,6 +75,24 @@ fn assignment(state: &State, task: &Task) -> Assignment {
         user: spec.association.user.clone(),
         name: task.running_since.is_none().then(|| spec.name.clone()),
         element: spec.element,
+        outline: (task.running_since.is_none() && job.is_training() && has_script).then(|| outline(state, job).into()),
+    }
+}
+
+fn outline(state: &State, job: &Job) -> Outline {
+    // One rank may have ended before another starts.
+    let ids: BTreeSet<&TaskId> = job.ended_tasks.iter().chain(&job.tasks).collect();
+    let tasks = ids.into_iter().map(|id| &state.tasks()[id]).filter(|task| task.attempt == job.attempt);
+    let ranks: BTreeMap<u32, &Task> = tasks.map(|task| (task.index, task)).collect();
+    let node = |task: &Task| OutlineNode {
+        name: state.nodes()[task.node].name.clone(),
+        cores: task.resources.cores.try_into().unwrap_or(u32::MAX),
+    };
+    Outline {
+        bank: job.spec.association.bank.to_string(),
+        queue: job.spec.queue.as_deref().map(str::to_owned),
+        nodes: ranks.into_values().map(node).collect(),
+        processes: job.spec.sizing.as_ref().and_then(|sizing| sizing.processes),
     }
 }
 
