@@ -110,7 +110,7 @@ lint:
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	shellcheck scripts/* packaging/postinst packaging/prerm packaging/postrm .ci/run tests/llama/run \
-		tests/end_to_end/isolation/run-booted tests/outside/run bench/gateway bench/units examples/*.sbatch examples/*/*.sh
+		tests/end_to_end/isolation/run-booted tests/outside/run bench/gateway bench/units slurm/src/job/start.bash examples/*.sbatch examples/*/*.sh
 	ruff check bench tests examples
 	ruff format --check bench tests examples
 	mypy --strict --ignore-missing-imports --cache-dir target/mypy bench/peers

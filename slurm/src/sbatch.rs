@@ -21,8 +21,9 @@ use neap_spec::states::JobState;
 use neap_spec::text::OsText;
 use neap_spec::units::Time;
 
-use crate::options::{Command, Options};
+use crate::options::{Command, Options, is_about_usage, refused_usage};
 use crate::script::{self, Directives};
+use crate::variables::CLUSTER_NAME;
 use crate::{cluster, hostlist, job, pattern, print, units};
 
 /// Twice the size of the largest program, to leave room for line ends and wide encodings.
@@ -41,18 +42,28 @@ struct Script {
 
 pub fn main(words: Vec<OsString>) -> Result<ExitCode> {
     let flags = Command::Sbatch.flags();
-    let parsed = Command::Sbatch.syntax(&flags).read(words)?;
+    let parsed = match Command::Sbatch.syntax(&flags).read(words) {
+        Ok(parsed) => parsed,
+        Err(error) => return Ok(refused_usage(&error)),
+    };
     ensure!(parsed.operands.first().is_none_or(|word| word != ":"), crate::options::HETEROGENEOUS);
     let wrapped = parsed.last("wrap").and_then(|given| given.value.as_deref());
     let script = read_script(wrapped, parsed.operands.first())?;
     // A wrapped line is never searched for options.
     let text = if wrapped.is_some() { "".into() } else { String::from_utf8_lossy(&script.text) };
-    let Directives { options, remarks } = script::read(&text)
-        .map_err(|problems| anyhow!(Vec::from_iter(problems.iter().map(ToString::to_string)).join("\n")))?;
+    let Directives { options, remarks } = match script::read(&text) {
+        Ok(directives) => directives,
+        Err(problems) => {
+            return Ok(refused_usage(&anyhow!(Vec::from_iter(problems.iter().map(ToString::to_string)).join("\n"))));
+        }
+    };
     let options = options.with_invocation(parsed)?;
     remarks.iter().for_each(print::note);
     check_other_schedulers(&text, &options)?;
-    let request = request(&options, script)?;
+    let request = match request(&options, script) {
+        Err(error) if is_about_usage(&error) => return Ok(refused_usage(&error)),
+        request => request?,
+    };
     let client = cluster::client()?;
     cluster::block_on(async {
         if options.has("test-only") {
@@ -60,10 +71,13 @@ pub fn main(words: Vec<OsString>) -> Result<ExitCode> {
         }
         let job: JobView =
             client.send(Method::POST, "/v1/jobs", &request).await.context("Batch job submission failed")?;
-        match (options.has("parsable"), options.has("quiet")) {
-            (_, true) => {}
-            (true, _) => print::line(job.id)?,
-            _ => print::line(format_args!("Submitted batch job {}", job.id))?,
+        if !options.has("quiet") {
+            print::line(match (options.has("parsable"), options.has("clusters")) {
+                (true, false) => job.id.to_string(),
+                (true, true) => format!("{};{CLUSTER_NAME}", job.id),
+                (false, false) => format!("Submitted batch job {}", job.id),
+                (false, true) => format!("Submitted batch job {} on cluster {CLUSTER_NAME}", job.id),
+            })?;
         }
         if options.has("wait") { wait(&client, &job).await } else { Ok(ExitCode::SUCCESS) }
     })

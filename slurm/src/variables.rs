@@ -74,13 +74,14 @@ pub fn of_options(options: &Options) -> Result<Vec<(&'static str, OsString)>> {
         add(name, options.count(option)?.map(|count| count.to_string()));
     }
     for (option, name) in SIZES {
-        add(name, options.parsed(option, parse_size)?.map(|size| megabytes(size).to_string()));
+        add(name, options.parsed(option, parse_size)?.filter(|&size| size > 0).map(|size| megabytes(size).to_string()));
     }
     if options.has("overcommit") {
         add("SLURM_OVERCOMMIT", Some("1".to_owned()));
         add("SLURM_NTASKS", options.count("ntasks")?.map(|count| count.to_string()));
     }
     if options.command == Command::Sbatch {
+        add("SLURM_OPEN_MODE", options.text("open-mode").map(|mode| format!("{:.1}", mode.to_lowercase())));
         // The steps of a script choose their variables as the script did.
         add(
             "SLURM_EXPORT_ENV",

@@ -66,7 +66,7 @@ fn a_slurm_script_runs_as_it_was_when_submitted() {
     fs::write(cluster.path("train.sh"), as_windows_saves(script)).unwrap();
     cluster.neap("drain sim-1");
     let submitted = cluster.attempt("submit --name new train.sh word");
-    assert!(text(&submitted.stderr).contains("train.sh: line 7: --mail-user: it is ignored"), "{submitted:?}");
+    assert!(text(&submitted.stderr).contains("train.sh: line 7: --mail-user changes nothing"), "{submitted:?}");
     fs::write(cluster.path("train.sh"), "echo changed").unwrap();
     cluster.neap("undrain sim-1");
     cluster.neap("wait 1");

@@ -35,6 +35,7 @@ mod scripts;
 mod seeing;
 mod sharing;
 mod site;
+mod slurm;
 mod standby;
 mod steps;
 mod sweeps;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use neap_spec::array::Element;
 use neap_spec::exit::{Exit, StopReason};
 use neap_spec::hardware::{GpuActivity, Hardware};
-use neap_spec::ids::{JobId, TaskId};
+use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::program::Program;
 use neap_spec::serving::Probe;
 use neap_spec::text::OsText;

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::ids::JobId;
 
 /// Every element is a job in the coordinator's memory, and in each snapshot.
-const MAX_ELEMENTS: usize = 100_000;
+pub const MAX_ELEMENTS: usize = 100_000;
 
 /// The array that a job belongs to, and its index there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -16,7 +16,7 @@
     fi
 } 2>/dev/null
 
-if [[ -r ${NEAP_SLURM_BASH_ENV:-} ]]; then
+if { [[ -r ${NEAP_SLURM_BASH_ENV:-} ]]; } 2>/dev/null; then
     . "$NEAP_SLURM_BASH_ENV"
 fi
 

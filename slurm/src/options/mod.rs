@@ -6,6 +6,7 @@ mod table;
 mod values;
 
 use std::ffi::{OsStr, OsString};
+use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use table::{Effect, HARMLESS, RIVALS};
@@ -198,6 +199,18 @@ impl Options {
     pub fn forget(&mut self, name: &str) {
         self.given.retain(|(_, given)| given.name != name);
     }
+}
+
+/// Reports options that could not be read. Slurm's exit code for them is not that of other errors.
+pub fn refused_usage(error: &anyhow::Error) -> ExitCode {
+    print::error(format_args!("{error:#}"));
+    ExitCode::from(255)
+}
+
+/// Whether the error is about a value that Slurm reads along with the options, rather than afterwards.
+pub fn is_about_usage(error: &anyhow::Error) -> bool {
+    let early = ["time", "begin", "mem", "mem-per-cpu", "mem-per-gpu", "open-mode", "signal", "exclusive", "nice"];
+    error.downcast_ref::<Culprit>().is_some_and(|culprit| early.contains(&culprit.name))
 }
 
 #[cfg(test)]

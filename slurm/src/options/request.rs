@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Error, Result, bail, ensure};
-use neap_spec::array::Array;
+use neap_spec::array::{Array, MAX_ELEMENTS};
 use neap_spec::labels::parse_constraint;
 use neap_spec::request::{JobName, JobRequest};
 use neap_spec::units::format_duration;
@@ -160,9 +160,16 @@ fn exclusive(text: &str) -> Result<bool> {
     Ok(true)
 }
 
-/// Slurm also takes brackets around the indices, and `%0` for no limit.
+/// Slurm also takes brackets around the indices, ranges that overlap, and `%0` for no limit.
 fn array(text: &str) -> Result<Array> {
-    text.strip_suffix("%0").unwrap_or(text).replace(['[', ']'], "").parse().map_err(Error::msg)
+    let text = text.replace(['[', ']'], "");
+    let (list, at_once) = text.split_once('%').unwrap_or((&text, "0"));
+    let mut indices = BTreeSet::new();
+    for part in list.split(',') {
+        indices.extend(part.parse::<Array>().map_err(Error::msg)?.indices.iter());
+        ensure!(indices.len() <= MAX_ELEMENTS, "an array may have {MAX_ELEMENTS} elements; split it into several");
+    }
+    Ok(Array { indices: (&indices).into(), at_once: Some(parse_count(at_once)?).filter(|&most| most > 0) })
 }
 
 /// Reads `[B:]USR1[@SECONDS]`. The `R:` that is about reservations means nothing here.
@@ -225,7 +232,7 @@ mod tests {
         let long = "--job-name=a --account ml --partition=gpu --nodes=2 --gres=gpu:A100:4 --cpus-per-task=8 --mem=16GB \
                     --time=1-12 --array=0-9%2 --dependency=afterok:1:2_3,afterany:4 --ntasks-per-node=2";
         let short = "-Ja -Aml --part gpu -N2 --gpus-per-node a100:4 --tres-per-task cpu=8 --mem 16384 -t 36:00:00 \
-                     -a [0-9]%2 -d AfterOK:1:2_3,4 --tasks-per-node 2";
+                     -a [0-5,3-9]%2 -d AfterOK:1:2_3,4 --tasks-per-node 2";
         let job = request(long).unwrap();
         assert_eq!(job, request(short).unwrap());
         assert_eq!((job.nodes, job.max_nodes, job.gpus, job.memory_bytes), (Some(2), None, Some(4), Some(16 << 30)));
