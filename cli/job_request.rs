@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{self, Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use neap_client::caller;
 use neap_files::script;
 use neap_files::text_file::SizeLimit;

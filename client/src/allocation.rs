@@ -28,7 +28,12 @@ impl<'a> Allocation<'a> {
     /// Submits the request, which must have no command. The caller must end with `release` or `cancel`.
     pub async fn submit(client: &'a Client, request: JobRequest) -> Result<Self> {
         let hang_up_after = Some(format_duration(HANG_UP_AFTER));
-        let request = JobRequest { run_on: Some(RunOn::None), stdin: true, hang_up_after, ..request };
+        Self::submit_detached(client, JobRequest { stdin: true, hang_up_after, ..request }).await
+    }
+
+    /// Submits an allocation that outlasts its client, until it is cancelled or reaches its time limit.
+    pub async fn submit_detached(client: &'a Client, request: JobRequest) -> Result<Self> {
+        let request = JobRequest { run_on: Some(RunOn::None), ..request };
         let job: JobView = client.send(Method::POST, "/v1/jobs", &request).await?;
         Ok(Self { client, detail: client.get_through_outages(&job_path(job.id)).await? })
     }

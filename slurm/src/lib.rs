@@ -2,6 +2,7 @@
 //!
 //! The binary acts as one of the commands when it is started through a link with that command's name.
 
+mod allocation;
 mod cluster;
 pub mod export;
 pub mod getopt;
@@ -11,6 +12,7 @@ pub mod link;
 pub mod options;
 pub mod pattern;
 pub mod print;
+mod salloc;
 mod sbatch;
 pub mod script;
 pub mod units;
@@ -34,7 +36,7 @@ const COMMANDS: [(&str, Main); 8] = [
     ("scontrol", missing),
     ("sinfo", missing),
     ("squeue", missing),
-    ("salloc", missing),
+    ("salloc", salloc::main),
     ("sbatch", sbatch::main),
     ("srun", missing),
 ];

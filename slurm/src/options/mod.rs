@@ -144,9 +144,6 @@ impl Options {
                 }
                 (Some(Effect::Noted(reason)), _) => format!("changes nothing: {reason}"),
                 (_, "partition") if value.contains(',') => "names several, and the job gets the first".to_owned(),
-                (_, "nodes") if value.split_once('-').is_some_and(|(least, most)| least != most) => {
-                    "is a range, and the job gets the fewest nodes that hold it".to_owned()
-                }
                 (_, "kill-on-invalid-dep") if value == "no" => {
                     "changes nothing: a job whose dependency can never be met is cancelled".to_owned()
                 }

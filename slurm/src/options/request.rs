@@ -42,6 +42,7 @@ impl Options {
         self.add_gpus(&mut request)?;
         self.add_cores(&mut request)?;
         self.add_memory(&mut request)?;
+        request.max_nodes.take_if(|_| !self.has("nodes") && request.totals == Default::default());
         Ok(request)
     }
 
@@ -59,7 +60,7 @@ impl Options {
             self.refuse("nodes", &format!("--nodelist names {named} nodes, and the job gets them all; name fewer"))?;
         }
         // Slurm leaves no node without a task.
-        if let Some(tasks) = self.count("ntasks")? {
+        if let Some(tasks) = self.count("ntasks")?.filter(|_| self.has("nodes")) {
             (least, most) = (least.min(tasks), most.min(tasks));
         }
         // Without a number of nodes, neap would split `--gres` over several.
@@ -243,7 +244,9 @@ mod tests {
 
     #[test]
     fn nodes_follow_the_list_and_the_tasks() {
-        for (line, nodes) in [("-n 48", (1, Some(48))), ("-N 3 -n 2", (2, None)), ("-w n[1-2] -N 1-3", (2, Some(3)))] {
+        for (line, nodes) in
+            [("-n 48", (1, Some(u32::MAX))), ("-N 3 -n 2", (2, None)), ("-w n[1-2] -N 1-3", (2, Some(3)))]
+        {
             let job = request(line).unwrap();
             assert_eq!((job.nodes.unwrap(), job.max_nodes), nodes, "{line}");
         }

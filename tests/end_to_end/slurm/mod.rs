@@ -1,5 +1,6 @@
 //! Slurm's commands, as scripts call them.
 
+mod allocations;
 mod batch;
 
 use std::process::{Command, Stdio};
