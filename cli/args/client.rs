@@ -2,10 +2,12 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Subcommand, ValueEnum};
 use jiff::Timestamp;
 use neap_spec::request::RangeRequest;
+use neap_spec::units::parse_duration;
 
 use super::times::parse_moment;
 use super::{
@@ -87,6 +89,9 @@ pub enum ClientCommand {
         jobs: Vec<String>,
         #[command(flatten)]
         filter: FilterFlags,
+        /// Cancel nothing, and list the jobs that would be cancelled
+        #[arg(long)]
+        dry_run: bool,
     },
     /// Stop jobs and release their resources until they are resumed
     #[command(after_help = "Example:\n  neap pause llama")]
@@ -111,7 +116,13 @@ pub enum ClientCommand {
     },
     /// Wait for jobs to end, and exit 0 if all succeeded
     #[command(after_help = "Example:\n  neap wait 7 8 && echo both succeeded")]
-    Wait(Jobs),
+    Wait {
+        #[command(flatten)]
+        each: Jobs,
+        /// Give up after this long, and exit 124. The jobs go on
+        #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+        timeout: Option<Duration>,
+    },
     /// List unfinished jobs
     #[command(after_help = "Example:\n  neap jobs --me --watch\n  neap jobs --state failed --name 'sweep-*' --each")]
     Jobs(ListOptions),
@@ -140,6 +151,9 @@ pub enum ClientCommand {
         #[command(subcommand)]
         change: Option<NodesCommand>,
     },
+    /// List the queues, with their times and their numbers of nodes and jobs
+    #[command(after_help = "Example:\n  neap queues")]
+    Queues,
     /// List the gateways, or add or remove one
     #[command(after_help = "Example:\n  neap gateways")]
     Gateways {
@@ -264,6 +278,9 @@ pub struct LogsOptions {
     /// Keep printing until the job ends
     #[arg(short, long)]
     pub follow: bool,
+    /// Only the last N lines that each task has written so far
+    #[arg(short = 'n', long, value_name = "N")]
+    pub tail: Option<usize>,
     /// Only this rank, or this replica
     #[arg(long, visible_alias = "replica", value_name = "N")]
     pub rank: Option<u32>,

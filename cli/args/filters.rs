@@ -38,7 +38,7 @@ fn state() -> impl TypedValueParser<Value = JobState> {
 
 impl From<FilterFlags> for JobFilter {
     fn from(FilterFlags { user, bank, state, name, array, .. }: FilterFlags) -> Self {
-        Self { user, bank, state, name, kind: None, array: array.map(JobId) }
+        Self { user, bank, state, name, array: array.map(JobId), ..Self::default() }
     }
 }
 

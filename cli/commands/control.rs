@@ -1,18 +1,26 @@
 //! `scale`, `cancel`, `pause`, `resume`, `requeue` and `wait`.
 
+use std::collections::BTreeSet;
+use std::io;
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::Result;
-use neap_client::Method;
+use anyhow::{Result, ensure};
+use neap_client::{Method, query};
 use neap_protocol::api::{JobFilter, JobView};
 use neap_spec::request::RangeRequest;
 use neap_spec::states::JobState;
 use neap_spec::text::counted;
+use neap_spec::units::format_duration;
 use serde::Serialize;
+use tokio::time::{Instant, timeout_at};
 
 use super::progress::ProgressReporter;
-use super::{Context, exit_code, job_path, show};
+use super::{Context, exit_code, job_path, jobs, show};
 use crate::print;
+
+/// The exit code of `timeout`, which scripts already test for.
+const TIMED_OUT: u8 = 124;
 
 pub async fn scale(context: &Context, job: &str, range: RangeRequest) -> Result<()> {
     let job: JobView = context.client.send(Method::POST, &format!("{}/scale", job_path(job)), &range).await?;
@@ -50,7 +58,45 @@ pub async fn cancel_matching(context: &Context, filter: JobFilter) -> Result<()>
     context.show(&jobs, |_| Ok(()))
 }
 
-pub async fn wait(context: &Context, references: &[String]) -> Result<ExitCode> {
+/// Lists what `cancel` would cancel. It only reads, so no coordinator can take it for the real thing.
+pub async fn rehearse_cancel(context: &Context, references: &[String], mut filter: JobFilter) -> Result<ExitCode> {
+    let (mut jobs, mut is_allowed) = (Vec::new(), true);
+    if references.is_empty() {
+        if filter.user.is_empty() {
+            filter.user.push(context.client.status().await?.user);
+        }
+        let path = format!("/v1/jobs?recent=true&{}", query(jobs::filter_parameters(filter)));
+        jobs = context.client.get::<Vec<JobView>>(&path).await?;
+        jobs.retain(|job| !job.state.is_finished());
+        let mut associations = BTreeSet::new();
+        for job in jobs.iter().filter(|job| associations.insert((&job.user, &job.bank))) {
+            let detail = context.client.job(job.id).await?;
+            let is_allowed = detail.may_control || detail.job.state.is_finished();
+            ensure!(is_allowed, "you may not cancel {}'s job {}, so none would be cancelled", job.user, job.label());
+        }
+    }
+    for reference in references {
+        let problem = match context.client.job(reference).await {
+            Ok(detail) if detail.may_control => {
+                jobs.push(detail.job);
+                continue;
+            }
+            Ok(detail) if detail.job.state == JobState::Cancelled => continue,
+            Ok(detail) if detail.job.state.is_finished() => format!("job {reference} has already {}", detail.job.state),
+            Ok(detail) => format!("you may not cancel {}'s job {reference}", detail.job.user),
+            Err(error) if error.code().is_some() => error.to_string(),
+            Err(error) => return Err(error.into()),
+        };
+        print::note(problem);
+        is_allowed = false;
+    }
+    context.show(&jobs, |jobs| if jobs.is_empty() { Ok(()) } else { jobs::write_table(io::stdout(), jobs) })?;
+    print::note(format!("would cancel {}", counted(jobs.len() as u64, "job")));
+    Ok(exit_code(is_allowed))
+}
+
+pub async fn wait(context: &Context, references: &[String], timeout: Option<Duration>) -> Result<ExitCode> {
+    let began = Instant::now();
     // Look all jobs up first: a mistake shows at once, and a name no longer resolves once its job has ended.
     let mut details = Vec::new();
     for reference in references {
@@ -58,7 +104,18 @@ pub async fn wait(context: &Context, references: &[String]) -> Result<ExitCode> 
     }
     let mut ended = Vec::new();
     for detail in details {
-        let job = ProgressReporter::default().until_finished(context, detail).await?;
+        let (label, is_finished) = (detail.job.label(), detail.job.state.is_finished());
+        let finished = ProgressReporter::default().until_finished(context, detail);
+        let job = match timeout.filter(|_| !is_finished) {
+            None => finished.await?,
+            Some(timeout) => {
+                let Ok(job) = timeout_at(began + timeout, finished).await else {
+                    print::note(format!("job {label} has not ended after {}", format_duration(timeout)));
+                    return Ok(TIMED_OUT.into());
+                };
+                job?
+            }
+        };
         if job.state != JobState::Succeeded || job.message.is_some() {
             print::note(describe_end(&job));
         }

@@ -39,6 +39,8 @@ async fn print_job(context: &Context, detail: &JobDetail, options: &LogsOptions)
         StreamChoice::Stderr => Stream::Stderr,
     });
     printer.has_several &= options.rank.is_none();
+    let begun = detail.tasks.iter().filter(|task| task.state != TaskState::Planned);
+    printer.tail = options.tail.map(|lines| (begun.map(|task| task.id).collect(), lines));
     let is_wanted = |task: &TaskView| {
         options.rank.is_none_or(|rank| rank == task.index)
             && options.attempt.is_none_or(|attempt| attempt == task.attempt)

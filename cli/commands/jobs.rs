@@ -26,20 +26,26 @@ pub async fn filter(context: &Context, flags: FilterFlags) -> Result<JobFilter> 
     Ok(filter)
 }
 
-pub async fn list(context: &Context, ListOptions { all, filter: flags, each, last, watch }: ListOptions) -> Result<()> {
-    let JobFilter { user, bank, state, name, array, .. } = filter(context, flags).await?;
+pub fn filter_parameters(
+    JobFilter { user, bank, state, name, array, .. }: JobFilter,
+) -> [(&'static str, Option<String>); 5] {
     let list = |values: Vec<String>| (!values.is_empty()).then(|| values.join(","));
-    let query = query([
-        ("all", Some(all.to_string())),
-        ("fold", Some((!each && !context.json).to_string())),
+    [
         ("user", list(user)),
         ("bank", list(bank)),
         ("state", list(state.iter().map(ToString::to_string).collect())),
         ("name", list(name)),
         ("array", array.map(|array| array.to_string())),
+    ]
+}
+
+pub async fn list(context: &Context, ListOptions { all, filter: flags, each, last, watch }: ListOptions) -> Result<()> {
+    let query = query(filter_parameters(filter(context, flags).await?).into_iter().chain([
+        ("all", Some(all.to_string())),
+        ("fold", Some((!each && !context.json).to_string())),
         ("newest_first", Some(last.is_some().to_string())),
         ("limit", last.map(|last| last.to_string())),
-    ]);
+    ]));
     let path = format!("/v1/jobs?{query}");
     if watch {
         return tokio::select! {
@@ -82,7 +88,7 @@ fn oldest_first(mut jobs: Vec<JobView>) -> Vec<JobView> {
     jobs
 }
 
-fn write_table(out: impl Write, jobs: &[JobView]) -> Result<()> {
+pub fn write_table(out: impl Write, jobs: &[JobView]) -> Result<()> {
     let now = Time::now();
     print::table_to(out, &JOB_HEADINGS, jobs.iter().map(|job| Row::of(job.table_line(now).split('\t'))))
 }

@@ -16,12 +16,14 @@ mod nodes;
 mod output;
 pub mod policy;
 mod progress;
+mod queues;
 mod serve;
 mod session;
 mod shares;
 mod show;
 mod step;
 mod submit;
+mod tail;
 pub mod tokens;
 mod usage;
 mod why;
@@ -88,7 +90,10 @@ pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
         ClientCommand::Token(command) => tokens::run(context, command).await?,
         ClientCommand::Events(options) => events::list(context, options).await?,
         ClientCommand::Scale { job, range } => control::scale(context, &job, range).await?,
-        ClientCommand::Cancel { jobs, filter } if jobs.is_empty() => {
+        ClientCommand::Cancel { jobs, filter, dry_run: true } => {
+            return control::rehearse_cancel(context, &jobs, jobs::filter(context, filter).await?).await;
+        }
+        ClientCommand::Cancel { jobs, filter, .. } if jobs.is_empty() => {
             control::cancel_matching(context, jobs::filter(context, filter).await?).await?;
         }
         ClientCommand::Cancel { jobs, .. } => return control::act(context, "cancel", &jobs).await,
@@ -99,7 +104,8 @@ pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
             return control::act_with(context, "requeue", &each.jobs, &Requeue { paused }).await;
         }
         ClientCommand::Resume(each) => return control::act(context, "resume", &each.jobs).await,
-        ClientCommand::Wait(each) => return control::wait(context, &each.jobs).await,
+        ClientCommand::Wait { each, timeout } => return control::wait(context, &each.jobs, timeout).await,
+        ClientCommand::Queues => queues::list(context).await?,
         ClientCommand::Jobs(options) => jobs::list(context, options).await?,
         ClientCommand::Show(one) => show::show(context, &one.job).await?,
         ClientCommand::Why(one) => why::why(context, &one.job).await?,

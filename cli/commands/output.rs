@@ -1,6 +1,7 @@
 //! Copies one task's output to the terminal.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::io::{self, IsTerminal};
 use std::time::Duration;
@@ -9,12 +10,13 @@ use anyhow::{Context as _, Result};
 use neap_client::Method;
 use neap_protocol::api::{ErrorCode, JobView, TaskView, output_header};
 use neap_protocol::output::{MAX_PAYLOAD_LENGTH, Stream, frames};
-use neap_spec::ids::JobId;
+use neap_spec::ids::{JobId, TaskId};
 use neap_spec::job::JobKind;
 use neap_spec::text::{OsText, printable_json};
 use neap_spec::units::format_size;
 use serde_json::json;
 
+use super::tail::{self, Place};
 use super::{Context, show};
 use crate::print;
 
@@ -31,6 +33,8 @@ pub struct Printer<'a> {
     pub always_labels: bool,
     pub separates_streams: bool,
     pub only: Option<Stream>,
+    /// Of these tasks, print only this many last lines. A task that starts later is printed whole.
+    pub tail: Option<(BTreeSet<TaskId>, usize)>,
     /// This follower's name. Tasks wait for a named reader instead of dropping output.
     pub reader: String,
     pub has_missed_some: Cell<bool>,
@@ -47,6 +51,7 @@ impl<'a> Printer<'a> {
             always_labels,
             separates_streams: false,
             only: None,
+            tail: None,
             reader: uuid::Uuid::new_v4().simple().to_string(),
             has_missed_some: Cell::new(false),
         }
@@ -60,7 +65,7 @@ impl<'a> Printer<'a> {
     pub async fn copy(&self, task: &TaskView, follows: bool) -> Result<()> {
         let by_lines = self.has_several || self.always_labels || self.context.json;
         let mut unfinished = [(Stream::Stdout, Vec::new()), (Stream::Stderr, Vec::new())];
-        let mut offset = 0;
+        let Place { mut offset, mut skip } = self.start(task, follows).await?;
         loop {
             let path = self.path(task, offset, follows);
             let reply = match follows {
@@ -89,7 +94,7 @@ impl<'a> Printer<'a> {
                 frames(reply.body()).filter(|(stream, _)| self.only.is_none_or(|only| only == *stream))
             {
                 let held = &mut unfinished[usize::from(stream == Stream::Stderr)].1;
-                held.extend(payload);
+                held.extend(payload.get(std::mem::take(&mut skip)..).unwrap_or_default());
                 let whole = if by_lines { whole_lines(held) } else { held.len() };
                 pieces.push(self.render(task, stream, held.drain(..whole).as_slice()));
             }
@@ -107,6 +112,18 @@ impl<'a> Printer<'a> {
             write(vec![self.render(task, stream, &rest)]).await?;
         }
         Ok(())
+    }
+
+    async fn start(&self, task: &TaskView, follows: bool) -> Result<Place> {
+        let Some((_, lines)) = self.tail.as_ref().filter(|(tasks, _)| tasks.contains(&task.id)) else {
+            return Ok(Place::default());
+        };
+        let route = format!("/v1/tasks/{}/output?job={}", task.id, self.job);
+        match tail::find(&self.context.client, &route, *lines, self.only).await {
+            // Reading from the start reports this, and goes on to the next attempt.
+            Err(error) if follows && super::error_code(&error) == Some(ErrorCode::OutputGone) => Ok(Place::default()),
+            place => place,
+        }
     }
 
     fn path(&self, task: &TaskView, offset: u64, follows: bool) -> String {

@@ -65,6 +65,7 @@ fn print_fields(detail: &JobDetail) -> Result<()> {
     let quoted = |words: &Vec<OsText>| joined(words.iter().map(|word| print::shell_word(&word.lossy())), " ");
     let fields = [
         ("job", Some(format!("{} ({})", job.id, job.name))),
+        ("comment", job.request.comment.clone()),
         ("element", job.element.map(|element| element.to_string())),
         ("kind", Some(job.kind_word().to_owned())),
         ("state", Some(job.state.to_string())),
@@ -73,6 +74,7 @@ fn print_fields(detail: &JobDetail) -> Result<()> {
         ("unsuccessful", detail.unsuccessful.clone()),
         ("waits for", (!job.request.after.is_empty()).then(|| joined(&job.request.after, ", "))),
         ("exit code", job.exit_code.map(|code| code.to_string())),
+        ("cancelled by", job.cancelled_by.clone()),
         ("message", job.message.clone()),
         ("endpoint", job.endpoint.clone()),
         ("user", Some(format!("{} in the bank {}", job.user, job.bank))),
@@ -86,6 +88,7 @@ fn print_fields(detail: &JobDetail) -> Result<()> {
         ("singleton", job.request.singleton.then(|| "after its user's other jobs with this name".to_owned())),
         ("time limit", job.request.time.clone()),
         ("at the limit", job.request.requeue_at_limit.then(|| "it is queued again".to_owned())),
+        ("deadline", job.deadline.clone()),
         ("signal", job.request.signal.clone()),
         ("retries", (job.request.retries > 0).then(|| job.request.retries.to_string())),
         ("requeue", job.request.requeue.then(|| "if its node is lost".to_owned())),

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::error::Error as _;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -48,6 +48,7 @@ pub struct Nats {
     variables: Stream<()>,
     /// The last append got no reply from a single server that answers everything else.
     was_ignored: Arc<AtomicBool>,
+    pages_read: Arc<AtomicU64>,
 }
 
 impl Nats {
@@ -97,7 +98,8 @@ impl Nats {
         let (journal, archive) =
             (context.get_stream_no_info(JOURNAL).await?, context.get_stream_no_info(ARCHIVE).await?);
         let variables = context.get_stream_no_info(VARIABLES).await?;
-        Ok((Self { client, context, journal, archive, variables, was_ignored: Arc::default() }, received))
+        let (was_ignored, pages_read) = Default::default();
+        Ok((Self { client, context, journal, archive, variables, was_ignored, pages_read }, received))
     }
 
     /// Applies the configuration to the streams. Only a leader may do this, since a shorter `keep_history` deletes at
@@ -123,13 +125,40 @@ impl Nats {
 
     /// Returns a bucket's pages, oldest first.
     pub async fn pages_in(&self, bucket: u64) -> Result<Vec<Bytes>, StorageError> {
-        let (mut pages, mut next) = (Vec::new(), 1);
+        self.pages_from(bucket, 1).await
+    }
+
+    /// Returns a bucket's pages from the sequence `next` on.
+    pub async fn pages_from(&self, bucket: u64, mut next: u64) -> Result<Vec<Bytes>, StorageError> {
+        let mut pages = Vec::new();
         loop {
             let request = self.archive.raw_message_builder().next_by_subject(format!("{ARCHIVE_SUBJECT}.{bucket}"));
             let Some(message) = self.message(request.sequence(next).send().await).await? else { return Ok(pages) };
             next = message.sequence + 1;
+            self.pages_read.fetch_add(1, Ordering::Relaxed);
             pages.push(message.payload);
         }
+    }
+
+    pub fn pages_read(&self) -> u64 {
+        self.pages_read.load(Ordering::Relaxed)
+    }
+
+    /// Returns the sequence of the first page that was written at `time` or later, by NATS's clock.
+    pub async fn first_page_since(&self, time: Time) -> Result<u64, StorageError> {
+        let Span { first: mut low, last } = self.span_of(ARCHIVE).await?;
+        let mut high = last + 1;
+        while low < high {
+            let middle = low.midpoint(high);
+            let page = self.message(self.archive.get_raw_message(middle).await).await?;
+            self.pages_read.fetch_add(1, Ordering::Relaxed);
+            // A missing page counts as a late one, so that too much is read rather than too little.
+            match page.is_some_and(|page| page.time.unix_timestamp_nanos() / 1_000_000 < i128::from(time.0)) {
+                true => low = middle + 1,
+                false => high = middle,
+            }
+        }
+        Ok(low)
     }
 
     /// Returns the number of pages and a stream of them, oldest first. A page that expires before it is read is `None`.

@@ -12,6 +12,7 @@ pub mod link;
 pub mod options;
 pub mod pattern;
 pub mod print;
+mod queries;
 mod salloc;
 mod sbatch;
 pub mod script;
@@ -31,11 +32,11 @@ pub const NO_QUEUE: &str = "default";
 type Main = fn(Vec<OsString>) -> Result<ExitCode>;
 
 const COMMANDS: [(&str, Main); 8] = [
-    ("sacct", missing),
-    ("scancel", missing),
-    ("scontrol", missing),
-    ("sinfo", missing),
-    ("squeue", missing),
+    ("sacct", queries::sacct::main),
+    ("scancel", queries::scancel::main),
+    ("scontrol", queries::scontrol::main),
+    ("sinfo", queries::sinfo::main),
+    ("squeue", queries::squeue::main),
     ("salloc", salloc::main),
     ("sbatch", sbatch::main),
     ("srun", missing),

@@ -126,7 +126,7 @@ impl Machine {
         };
         world.note(what, format_args!("task {task} of job {job} on {}", self.name));
         world.history.borrow_mut().ends.insert(task, cause);
-        self.disk.borrow_mut().exits.insert(task, Exit { cause, code, message: None, lost_output: Default::default() });
+        self.disk.borrow_mut().exits.insert(task, Exit::new(cause, code));
     }
 }
 

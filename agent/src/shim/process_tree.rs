@@ -40,7 +40,7 @@ impl Stop {
             Self::LeaseOver => (ExitCause::Returned, Some("stopped, because the node had lost the coordinator")),
             Self::HungUp => (ExitCause::Stopped, Some("stopped, because its client had gone")),
         };
-        Exit { cause, code, message: reason.map(str::to_owned).or(death), lost_output: Default::default() }
+        Exit { message: reason.map(str::to_owned).or(death), ..Exit::new(cause, code) }
     }
 }
 
@@ -87,7 +87,7 @@ impl ProcessTree {
                 Ok(Some((pid, status))) => {
                     let (pid, signal) = (pid.as_raw_nonzero().get() as u32, status.terminating_signal());
                     let code = status.exit_status().or(signal.map(|signal| 128 + signal));
-                    let exit = self.stop.exit(code, signal.map(describe_death));
+                    let exit = Exit { signal, ..self.stop.exit(code, signal.map(describe_death)) };
                     if pid == self.command {
                         (self.exit, self.has_ended) = (Some(exit.clone()), true);
                     }

@@ -121,6 +121,7 @@ impl ShimTask<'_> {
             Err(exit) => return Ok(exit),
         };
         if exit.is_own_failure() && oom_counter.is_some_and(|counter| counter.has_killed()) {
+            exit.out_of_memory = true;
             exit.message = Some(match memory {
                 0 => "it ran out of memory, and had reserved none; ask for what it needs with --memory".to_owned(),
                 _ => {

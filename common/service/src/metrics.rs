@@ -14,7 +14,7 @@ use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode, header};
 use hyper_util::rt::TokioIo;
 use prometheus::core::Collector;
-use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
+use prometheus::{CounterVec, GaugeVec, IntCounter, Opts, Registry, TextEncoder};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
@@ -31,6 +31,12 @@ impl Page {
         let own = [([service, env!("CARGO_PKG_VERSION")], 1.0)];
         page.gauges("neap_build_info", "The service and its version.", ["service", "version"], own);
         page
+    }
+
+    pub fn counter(&self, name: &str, help: &str, count: u64) {
+        let counter = IntCounter::new(name, help).expect("neap's own names are valid");
+        counter.inc_by(count);
+        self.add(counter);
     }
 
     pub fn gauge(&self, name: &str, help: &str, value: f64) {

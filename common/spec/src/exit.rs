@@ -17,15 +17,25 @@ pub struct Exit {
     pub message: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub lost_output: LostOutput,
+    /// The signal that killed the command.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub signal: Option<i32>,
+    /// The command failed, and the kernel had killed one of the task's processes for lack of memory.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub out_of_memory: bool,
 }
 
 impl Exit {
+    pub fn new(cause: ExitCause, code: Option<i32>) -> Self {
+        Self { cause, code, message: None, lost_output: LostOutput::default(), signal: None, out_of_memory: false }
+    }
+
     pub fn with_code(cause: ExitCause, code: i32) -> Self {
-        Self { cause, code: Some(code), message: None, lost_output: LostOutput::default() }
+        Self::new(cause, Some(code))
     }
 
     pub fn without_code(cause: ExitCause, message: impl Into<String>) -> Self {
-        Self { cause, code: None, message: Some(message.into()), lost_output: LostOutput::default() }
+        Self { message: Some(message.into()), ..Self::new(cause, None) }
     }
 
     pub fn is_success(&self) -> bool {

@@ -200,6 +200,9 @@ impl Work {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JobSpec {
     pub name: String,
+    /// An array has it for its elements.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub comment: Option<Arc<str>>,
     pub association: Association,
     pub shape: Shape,
     pub work: Work,

@@ -63,6 +63,19 @@ words!(
     Tier { Guaranteed = "guaranteed", Minimum = "minimum", Preemptible = "preemptible", Surplus = "surplus" }
 );
 
+words!(
+    /// Why a job ended. `dependency` means that a job which it waited for ended in the wrong way.
+    EndReason {
+        Exited = "exited",
+        TimeLimit = "time-limit",
+        OutOfMemory = "out-of-memory",
+        NodeLost = "node-lost",
+        LaunchFailed = "launch-failed",
+        Cancelled = "cancelled",
+        Dependency = "dependency",
+    }
+);
+
 words!(RolloutState { Rolling = "rolling", Done = "done", Stopped = "stopped" });
 
 words!(Milestone {

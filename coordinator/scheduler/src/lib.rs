@@ -42,4 +42,4 @@ pub use state::{
     AfterStop, Allocation, AuditEvent, CheckedJobs, Event, LoginNode, LoginNodes, NodeId, Outcome, Receipt,
     ServingEvent, Snapshot, State, StoredJobs, Token, Tokens, Victim, find_element,
 };
-pub use view::{Listing, PendingCommand, Presence, explain_finished};
+pub use view::{IdRanges, Listing, PendingCommand, Presence, explain_finished};

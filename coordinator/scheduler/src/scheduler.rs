@@ -1,10 +1,13 @@
 //! The facade. Each method hands its input to the function of a stage, where it is documented.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use neap_policy::Policy;
-use neap_protocol::api::{DryRun, Effect, Explanation, Forecast, ReservedName, StepEnd, StepRequest, Update};
+use neap_protocol::api::{
+    DryRun, Effect, Explanation, Forecast, JobRow, ReservedName, SharedRequest, StepEnd, StepRequest, Update,
+};
 use neap_protocol::routes::GatewayName;
 use neap_protocol::token::TokenHash;
 use neap_protocol::wire::{AgentId, TaskReport};
@@ -112,6 +115,10 @@ impl Scheduler {
 
     pub fn cancel(&mut self, job: JobId) -> Result<(), Refusal> {
         requests::cancel(&mut self.decider, job)
+    }
+
+    pub fn cancel_as(&mut self, job: JobId, user: &str) -> Result<(), Refusal> {
+        requests::cancel_as(&mut self.decider, job, user)
     }
 
     pub fn pause(&mut self, job: JobId) -> Result<(), Refusal> {
@@ -313,6 +320,10 @@ impl Scheduler {
 impl Scheduler {
     pub fn explain(&self, id: JobId) -> Explanation {
         view::explain(self.state(), &self.context, id)
+    }
+
+    pub fn job_rows(&self, listing: &view::Listing, most: usize) -> Vec<(Arc<SharedRequest>, JobRow)> {
+        view::job_rows(self.state(), &self.context.candidates.fair_shares, listing, most)
     }
 
     pub fn forecast(&self, id: JobId, asked: &Update) -> Result<Forecast, Refusal> {

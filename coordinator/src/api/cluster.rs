@@ -1,4 +1,4 @@
-//! `/v1/status`, `/v1/nodes`, `/v1/limits`, `/v1/shares`, `/v1/usage` and `/v1/backup`.
+//! `/v1/status`, `/v1/nodes`, `/v1/queues`, `/v1/limits`, `/v1/shares`, `/v1/usage` and `/v1/backup`.
 
 use std::num::NonZeroUsize;
 
@@ -7,7 +7,7 @@ use axum::http::{StatusCode, Uri};
 use axum::{Extension, Json};
 use futures_util::TryStreamExt;
 use neap_protocol::api::{
-    AssociationView, GatewayView, LimitsChange, LimitsView, NodeView, ShareView, Status, UsageRecord,
+    AssociationView, GatewayView, LimitsChange, LimitsView, NodeView, QueueView, ShareView, Status, UsageRecord,
 };
 use neap_scheduler::{AuditEvent, NodeId, Refusal, Scheduler, view};
 use neap_spec::units::Time;
@@ -80,7 +80,7 @@ pub async fn drain(
     }
 }
 
-fn parse_time(key: &str, text: Option<String>) -> Result<Option<Time>, ApiError> {
+pub fn parse_time(key: &str, text: Option<String>) -> Result<Option<Time>, ApiError> {
     let invalid =
         || ApiError::invalid(format!("`{key}` is not a time; write it like 2026-03-01 or 2026-03-01T08:00:00Z"));
     let read = |text: String| Time::from_rfc3339(&text).or_else(|| Time::from_rfc3339(&format!("{text}T00:00:00Z")));
@@ -145,6 +145,10 @@ pub async fn set_limits(
         },
     );
     Ok(change.await?)
+}
+
+pub async fn queues(State(api): Shared) -> ApiResult<Vec<QueueView>> {
+    Ok(Json(api.engine.read_state(|state| Ok(view::queue_views(state))).await?))
 }
 
 pub async fn shares(State(api): Shared) -> ApiResult<Vec<ShareView>> {

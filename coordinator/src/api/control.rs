@@ -37,7 +37,8 @@ impl<S: Sync> FromRequestParts<S> for Grant {
 }
 
 pub async fn cancel(State(api): Shared, grant: Grant) -> ApiResult<JobView> {
-    control(&api, grant, "cancel", Scheduler::cancel).await
+    let user = grant.caller.user.clone();
+    control(&api, grant, "cancel", move |scheduler, job| scheduler.cancel_as(job, &user)).await
 }
 
 /// Cancels all matching jobs, or none if any is refused. A filter without users matches only the caller's jobs.
@@ -59,7 +60,7 @@ pub async fn cancel_matching(
         let (state, listing) = (scheduler.state(), Listing { filter, ..Listing::default() });
         let jobs: Vec<JobView> = view::list_jobs(state, &listing).collect();
         jobs.iter().try_for_each(|job| caller.require_control(state, job.id))?;
-        jobs.iter().try_for_each(|job| scheduler.cancel(job.id))?;
+        jobs.iter().try_for_each(|job| scheduler.cancel_as(job.id, &caller.user))?;
         let submitted: BTreeSet<JobId> = jobs.iter().map(|job| job.element.map_or(job.id, |each| each.array)).collect();
         submitted.into_iter().for_each(|job| record(scheduler, caller.audit_event("cancel", ""), job));
         Ok(jobs)

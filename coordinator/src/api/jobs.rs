@@ -79,11 +79,12 @@ pub async fn show(
         detail = look_up(&api, detail.job.id.to_string(), seen_by(caller.clone()), |detail| (None, detail)).await?.1;
     }
     if !caller.may_act_as(&detail.job.user) {
-        (detail.command, detail.directory, detail.trial_command, detail.output) = Default::default();
+        (detail.command, detail.directory, detail.trial_command, detail.output, detail.error) = Default::default();
     } else if let Some(element) = detail.job.element.filter(|_| detail.command.as_ref().is_some_and(Vec::is_empty))
         && let Ok(array) = self::detail(&api, element.array.to_string()).await
     {
-        (detail.command, detail.directory, detail.output) = (array.command, array.directory, array.output);
+        (detail.command, detail.directory) = (array.command, array.directory);
+        (detail.output, detail.error) = (array.output, array.error);
     }
     Ok(Json(detail))
 }

@@ -20,6 +20,8 @@ pub async fn page(api: Arc<Api>) -> Page {
     let (page, is_leading) = (Page::new("coordinator"), api.engine.leadership.borrow().is_leading());
     page.gauge("neap_leading", "Whether this coordinator leads, and can write its journal.", is_leading.into());
     api.engine.metrics.add_to(&page);
+    let pages = api.nats.pages_read();
+    page.counter("neap_archive_pages_read_total", "Pages of the archive that were read to answer requests.", pages);
     if !is_leading {
         return page;
     }

@@ -29,6 +29,7 @@ pub(super) fn table() -> Vec<Route> {
         route(&get, "/v1/stream", Authenticated, stream::follow, "follow changes to jobs and nodes"),
         route(&get, "/v1/jobs", Authenticated, listing::list, "list jobs"),
         route(&get, "/v1/job-table", Authenticated, listing::table, "the same list, as the lines of `neap jobs`"),
+        route(&get, "/v1/job-rows", Authenticated, listing::rows, "the same list, in its shortest form"),
         route(&post, "/v1/jobs", Authenticated, submissions::submit, "submit a job or an array"),
         route(&post, "/v1/dry-run", Authenticated, submissions::dry_run, "what a submission would do"),
         // These two handlers find their own jobs, and check each one with `Caller`.
@@ -69,6 +70,7 @@ pub(super) fn table() -> Vec<Route> {
         for_administrators(&delete, "/v1/nodes/{target}", members::remove_node, "remove a node"),
         for_administrators(&post, "/v1/nodes/{target}/drain", cluster::drain, "drain a node"),
         for_administrators(&post, "/v1/nodes/{target}/undrain", cluster::undrain, "undrain a node"),
+        route(&get, "/v1/queues", Authenticated, cluster::queues, "list queues"),
         route(&get, "/v1/limits", Authenticated, cluster::limits, "usage beside each limit"),
         for_administrators(&patch, "/v1/limits", cluster::set_limits, "change limits"),
         route(&get, "/v1/shares", Authenticated, cluster::shares, "the fair-share tree"),

@@ -88,6 +88,9 @@ pub fn read_pages(pages: &[Bytes]) -> BTreeMap<JobId, JobDetail> {
             None => drop(jobs.insert(record.job.id, record)),
         }
     }
+    for detail in jobs.values_mut() {
+        detail.job.nodes = detail.last_ranks().iter().map(|task| task.node.clone()).collect();
+    }
     jobs
 }
 
@@ -113,11 +116,11 @@ fn split_job(detail: JobDetail) -> Vec<JobRecord> {
     let mut first = JobRecord::from_view(detail);
     // An element's command and paths are stored once, with its array.
     if first.job.element.is_some() {
-        (first.command, first.directory, first.output) = (Some(Vec::new()), None, None);
+        (first.command, first.directory, first.output, first.error) = (Some(Vec::new()), None, None, None);
     }
     let (rest, job) = (first.tasks.split_off(first.tasks.len().min(TASKS_PER_RECORD)), first.job.clone());
     let continuation = |tasks: &[_], unsuccessful| {
-        let (command, directory, output, history, sizes, steps) = Default::default();
+        let (command, directory, output, error, history, sizes, steps) = Default::default();
         JobRecord {
             job: job.clone(),
             tasks: tasks.to_vec(),
@@ -125,6 +128,7 @@ fn split_job(detail: JobDetail) -> Vec<JobRecord> {
             command,
             directory,
             output,
+            error,
             history,
             sizes,
             steps,

@@ -10,8 +10,9 @@ use neap_spec::array::Element;
 use neap_spec::exit::Exit;
 use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::job::{Dependency, JobKind};
+use neap_spec::program::RunOn;
 use neap_spec::request::Totals;
-use neap_spec::states::{JobState, Milestone, RolloutState, Tier};
+use neap_spec::states::{EndReason, JobState, Milestone, RolloutState, Tier};
 use neap_spec::text::OsText;
 use serde::{Deserialize, Serialize};
 
@@ -57,7 +58,7 @@ records! {
     JobRecord for JobDetail {
         copied {
             command: Option<Vec<OsText>>, directory: Option<OsText>, output: Option<OsText>,
-            unsuccessful: Option<String>,
+            error: Option<OsText>, unsuccessful: Option<String>,
         }
         nested {
             #[serde(flatten)] job: SummaryRecord,
@@ -73,9 +74,11 @@ records! {
             id: JobId, name: String, kind: JobKind, user: String, bank: String, element: Option<Element>,
             state: JobState, attempt: u32, exit_code: Option<i32>, message: Option<String>, revision: u64,
             submitted_at: String, started_at: Option<String>, finished_at: Option<String>,
+            exit_signal: Option<i32>, end_reason: Option<EndReason>, cancelled_by: Option<String>,
         }
         nested { request: RequestRecord, serving: Option<Box<ServingRecord>>, array: Option<Box<ArrayRecord>> }
-        implied { holds: Vec::new(), gpus: 0, replicas: 0, endpoint: None }
+        // The nodes are filled in from the tasks.
+        implied { holds: Vec::new(), gpus: 0, replicas: 0, endpoint: None, deadline: None, nodes: Vec::new() }
     }
     RequestRecord for RequestView {
         copied {
@@ -87,6 +90,7 @@ records! {
             #[serde(default)] on_nodes: Vec<NodeName>, #[serde(default)] exclude_nodes: Vec<NodeName>,
             begin: Option<String>, #[serde(default)] requeue_at_limit: bool,
             processes: Option<u32>, cores_per_process: Option<u32>, #[serde(default)] totals: Totals,
+            comment: Option<String>, run_on: Option<RunOn>,
         }
     }
     ArrayRecord for ArrayView {

@@ -9,8 +9,10 @@ use std::ffi::{OsStr, OsString};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
+pub(crate) use request::{add_dependencies, constraint};
 use table::{Effect, HARMLESS, RIVALS};
 pub use values::Gpus;
+pub(crate) use values::generic_resources;
 
 use crate::getopt::{Flag, Given, Parsed, Syntax};
 use crate::print;

@@ -138,7 +138,7 @@ fn nice(text: &str) -> Result<u32> {
 }
 
 /// Parentheses around a choice change nothing, since neap binds `|` first anyway.
-fn constraint(text: &str) -> Result<Option<String>> {
+pub fn constraint(text: &str) -> Result<Option<String>> {
     if text.is_empty() {
         return Ok(None);
     }
@@ -184,7 +184,7 @@ fn warning(text: &str, limit: Option<Duration>) -> Result<String> {
     warning.parse::<Warning>().map(|warning| warning.to_string()).map_err(Error::msg)
 }
 
-fn add_dependencies(text: &str, request: &mut JobRequest) -> Result<()> {
+pub fn add_dependencies(text: &str, request: &mut JobRequest) -> Result<()> {
     ensure!(!text.contains('?'), "a job waits for all of its dependencies, so neap has no ?; use a comma");
     ensure!(!text.contains('+'), "neap has no delay after a job's start; remove the +MINUTES, or use --begin");
     for item in text.to_lowercase().split(',').filter(|item| !["", "0"].contains(item)) {

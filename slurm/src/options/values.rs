@@ -68,7 +68,7 @@ fn gpus(text: &str) -> Result<Gpus> {
     Ok(Gpus { model: model.filter(|model| !model.is_empty() && count > 0).map(str::to_lowercase), count })
 }
 
-fn generic_resources(text: &str) -> Result<Gpus> {
+pub fn generic_resources(text: &str) -> Result<Gpus> {
     let mut found = None;
     for item in text.split(',').filter(|item| !["", "none"].contains(item)) {
         let item = item.strip_prefix("gres/").or(item.strip_prefix("gres:")).unwrap_or(item);

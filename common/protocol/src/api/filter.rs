@@ -1,5 +1,7 @@
 //! Filters that select jobs to list or cancel.
 
+use std::collections::BTreeSet;
+
 use neap_spec::ids::{JobId, MAX_NAME_LENGTH};
 use neap_spec::job::JobKind;
 use neap_spec::states::JobState;
@@ -9,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::JobView;
 
 const MAX_VALUES: usize = 32;
+pub const MAX_FILTER_IDS: usize = 10_000;
 
 /// A job matches if it meets every field that is given. Within a field, any one value is enough.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -24,6 +27,9 @@ pub struct JobFilter {
     pub kind: Option<JobKind>,
     /// Only this array's elements.
     pub array: Option<JobId>,
+    /// Only these jobs or elements. An array's own id matches nothing: see `array`.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub id: BTreeSet<JobId>,
 }
 
 impl JobFilter {
@@ -36,6 +42,9 @@ impl JobFilter {
             return Err(format!(
                 "a filter may list {MAX_VALUES} values, each of a name's length; give fewer, or use *"
             ));
+        }
+        if self.id.len() > MAX_FILTER_IDS {
+            return Err(format!("a filter may list {MAX_FILTER_IDS} ids; give fewer"));
         }
         Ok(())
     }
@@ -50,6 +59,7 @@ impl JobFilter {
     pub fn matches(&self, job: &JobView) -> bool {
         self.admits(&job.user, &job.bank, &job.name)
             && any(&self.state, |&state| state == job.state || job.array.as_ref().is_some_and(|array| array.has(state)))
+            && (self.id.is_empty() || self.id.contains(&job.id))
             && self.kind.is_none_or(|kind| kind == job.kind)
             && self.array.is_none_or(|array| job.element.is_some_and(|element| element.array == array))
     }

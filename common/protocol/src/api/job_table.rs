@@ -10,15 +10,19 @@ use neap_spec::units::{Time, format_seconds};
 
 use super::JobView;
 
-pub const JOB_HEADINGS: [&str; 9] = ["ID", "NAME", "USER", "BANK", "KIND", "STATE", "GPUS", "TIME", "NOTE"];
+pub const JOB_HEADINGS: [&str; 11] =
+    ["ID", "NAME", "USER", "BANK", "KIND", "STATE", "GPUS", "TIME", "LEFT", "NODES", "NOTE"];
 
 impl JobView {
     /// Returns a cell for each of [`JOB_HEADINGS`], separated by tabs, with control characters escaped.
     pub fn table_line(&self, now: Time) -> String {
-        let run_time = self.run_time(now).map_or(Cow::from("-"), |time| format_seconds(time).into());
-        let (label, gpus, note) = (self.label(), self.gpus_cell(), self.note());
-        let cells: [&str; 9] =
-            [&label, &self.name, &self.user, &self.bank, self.kind_word(), self.state.word(), &gpus, &run_time, &note];
+        let left = self.deadline.as_deref().and_then(Time::from_rfc3339).map(|deadline| deadline.since(now));
+        let [time, left] =
+            [self.run_time(now), left].map(|time| time.map_or(Cow::from("-"), |time| format_seconds(time).into()));
+        let (label, gpus, nodes, note) = (self.label(), self.gpus_cell(), self.nodes_cell(), self.note());
+        let (kind, state) = (self.kind_word(), self.state.word());
+        let cells: [&str; 11] =
+            [&label, &self.name, &self.user, &self.bank, kind, state, &gpus, &time, &left, &nodes, &note];
         let is_plain = |cell: &str| cell.bytes().all(|byte| matches!(byte, b' '..=b'~'));
         if cells.into_iter().all(is_plain) { cells.join("\t") } else { cells.map(printable).join("\t") }
     }
@@ -41,6 +45,14 @@ impl JobView {
             JobKind::Inference => {
                 format!("{} ({}-{})", self.gpus, gpus(request.min_replicas), gpus(request.max_replicas))
             }
+        }
+    }
+
+    fn nodes_cell(&self) -> Cow<'_, str> {
+        match &self.nodes[..] {
+            [] => "-".into(),
+            [only] => only.as_str().into(),
+            [first, others @ ..] => format!("{first}+{}", others.len()).into(),
         }
     }
 

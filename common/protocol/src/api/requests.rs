@@ -24,7 +24,8 @@ pub struct Rerun {
 }
 
 /// A change to a job. An option that is left out stays as it is, and an empty update restarts every replica.
-/// A placed training job takes only `time`, `nice`, `name` and `retries`. A `time` like `+1h` or `-1h` is relative.
+/// A placed training job takes only `time`, `nice`, `name`, `comment` and `retries`.
+/// A `time` like `+1h` or `-1h` is relative.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[schemars(transform = only_options_of(Purpose::Update))]

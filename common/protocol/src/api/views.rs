@@ -4,8 +4,9 @@ use neap_spec::array::Element;
 use neap_spec::exit::Exit;
 use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::job::{Dependency, JobKind, JobSpec, Shape, Work};
+use neap_spec::program::RunOn;
 use neap_spec::request::Totals;
-use neap_spec::states::{JobState, Tier};
+use neap_spec::states::{EndReason, JobState, Tier};
 use neap_spec::text::OsText;
 use neap_spec::units::{Time, format_duration};
 use neap_spec::words;
@@ -42,7 +43,15 @@ pub struct JobView {
     pub replicas: u32,
     /// 0 until the job first starts.
     pub attempt: u32,
+    /// The nodes that the job runs on, or that a finished training job last ran on, in order of rank.
+    #[serde(default)]
+    pub nodes: Vec<NodeName>,
     pub exit_code: Option<i32>,
+    /// The signal that killed the command of a finished job.
+    pub exit_signal: Option<i32>,
+    /// Why a finished job ended. It is `null` for one that an earlier release archived.
+    pub end_reason: Option<EndReason>,
+    pub cancelled_by: Option<String>,
     /// Where a gateway serves an unfinished inference job; `null` if there is no gateway.
     pub endpoint: Option<String>,
     /// Why the job failed, or why it or a replica was last stopped. It also says if output was lost.
@@ -51,6 +60,8 @@ pub struct JobView {
     pub submitted_at: String,
     pub started_at: Option<String>,
     pub finished_at: Option<String>,
+    /// When a running job reaches its time limit.
+    pub deadline: Option<String>,
     /// A counter that rises when the job or one of its tasks changes. Being held or released does not count.
     pub revision: u64,
     /// Only for inference.
@@ -105,6 +116,9 @@ pub struct RequestView {
     pub cores_per_process: Option<u32>,
     /// The totals, as they were asked for.
     pub totals: Totals,
+    pub comment: Option<String>,
+    /// `null` means on each node.
+    pub run_on: Option<RunOn>,
 }
 
 impl RequestView {
@@ -143,6 +157,8 @@ impl RequestView {
             processes: spec.sizing.as_ref().and_then(|sizing| sizing.processes),
             cores_per_process: totals.cores_per_process,
             totals,
+            run_on: origin.program.options.run_on,
+            comment: origin.comment.as_deref().map(str::to_owned),
         }
     }
 
@@ -163,7 +179,7 @@ impl RequestView {
 pub struct JobDetail {
     #[serde(flatten)]
     pub job: JobView,
-    /// Shown only to the job's owner and to administrators, as are `directory`, `trial_command` and `output`.
+    /// Shown only to the job's owner and to administrators, as are `directory`, `trial_command`, `output` and `error`.
     pub command: Option<Vec<OsText>>,
     pub directory: Option<OsText>,
     /// The command of a new version that has not yet been ready.
@@ -177,6 +193,9 @@ pub struct JobDetail {
     /// The pattern of `--output`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output: Option<OsText>,
+    /// The pattern of `--error`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<OsText>,
     /// The job's history, oldest first. The middle of a long history is left out.
     pub history: Vec<HistoryEntry>,
     /// An inference job's latest changes of size, oldest first.
@@ -189,6 +208,16 @@ pub struct JobDetail {
     pub unsuccessful: Option<String>,
     /// The job is unfinished, and the caller may cancel, pause, resume and scale it.
     pub may_control: bool,
+}
+
+impl JobDetail {
+    /// The tasks of a training job's latest attempt, in order of rank.
+    pub fn last_ranks(&self) -> Vec<&TaskView> {
+        let is_latest = |task: &&TaskView| self.job.kind == JobKind::Training && task.attempt == self.job.attempt;
+        let mut tasks: Vec<_> = self.tasks.iter().filter(is_latest).collect();
+        tasks.sort_by_key(|task| task.index);
+        tasks
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

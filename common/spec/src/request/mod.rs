@@ -77,6 +77,9 @@ job_request! {
         /// A name to show [default: the program's]
         #[arg(long)]
         pub name: Option<String>,
+        /// A note to keep with the job, which everyone can read
+        #[arg(long, value_name = "TEXT")]
+        pub comment: Option<String>,
         /// The bank to charge [default: the user's first]
         #[arg(long)]
         pub bank: Option<String>,
@@ -346,7 +349,7 @@ impl Purpose {
             | "after_failure" | "after_start" | "after_each" => {
                 matches!(self, Self::Submit(JobKind::Training) | Self::Update)
             }
-            "name" | "bank" | "queue" | "constraint" => self != Self::Rerun,
+            "name" | "comment" | "bank" | "queue" | "constraint" => self != Self::Rerun,
             "truncate" | "input" => self == Self::Submit(JobKind::Training),
             "array_limit" => self == Self::Update,
             _ => matches!(self, Self::Submit(_)),

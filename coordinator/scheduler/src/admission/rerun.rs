@@ -67,6 +67,7 @@ pub fn request_of(state: &State, id: JobId) -> JobRequest {
     let program = Program::clone(&state.array_or_self(job).spec.program);
     let mut common = JobRequest {
         name: Some(spec.name.clone()),
+        comment: state.array_or_self(job).spec.comment.as_deref().map(str::to_owned),
         user: Some(spec.association.user.to_string()),
         bank: (!defaults.bank).then(|| spec.association.bank.to_string()),
         queue: spec.queue.as_deref().filter(|_| !defaults.queue).map(str::to_owned),

@@ -29,6 +29,7 @@ const DEFAULT_GRACE: Duration = Duration::from_secs(30);
 const MAX_INDICES_LENGTH: usize = 64 << 10;
 /// In bytes, over all of an array's elements. Each has a copy of the constraint, in memory and in every snapshot.
 const MAX_CONSTRAINTS_SIZE: usize = 16 << 20;
+const MAX_COMMENT_LENGTH: usize = 1024;
 const MAX_DEPENDENCIES: usize = 1000;
 /// Over all of an array's elements, each of which has a dependency of its own for each array in `--after-each`.
 const MAX_ELEMENT_DEPENDENCIES: usize = 500_000;
@@ -74,6 +75,7 @@ pub fn resolve(state: &State, user: &str, mut request: JobRequest) -> Result<Job
     let lease = (request.requeue == Some(true)).then_some(state.policy().scheduling.node_lost_after);
     let after = resolve_after(state, &request)?;
     let array = resolve_array(&request, &shape).map_err(Refusal::Invalid)?;
+    let comment = resolve_comment(&request)?;
     let (kind, name) = (request.kind, request.name.clone());
     let (nice, retries) = (request.nice.unwrap_or(0), request.retries.unwrap_or(0));
     let program = resolve_program(request, work).map_err(Refusal::Invalid)?;
@@ -86,6 +88,7 @@ pub fn resolve(state: &State, user: &str, mut request: JobRequest) -> Result<Job
     .map_err(Refusal::Invalid)?;
     Ok(JobSpec {
         name,
+        comment,
         association,
         shape,
         work,
@@ -103,6 +106,15 @@ pub fn resolve(state: &State, user: &str, mut request: JobRequest) -> Result<Job
         element: None,
         defaults: Some(defaults),
     })
+}
+
+pub fn resolve_comment(request: &JobRequest) -> Result<Option<Arc<str>>, Refusal> {
+    match request.comment.as_deref().filter(|comment| !comment.is_empty()) {
+        Some(comment) if comment.len() > MAX_COMMENT_LENGTH => {
+            Err(Refusal::Invalid(format!("a comment may have {MAX_COMMENT_LENGTH} bytes; shorten it")))
+        }
+        comment => Ok(comment.map(Arc::from)),
+    }
 }
 
 fn resolve_after(state: &State, request: &JobRequest) -> Result<Vec<Dependency>, Refusal> {

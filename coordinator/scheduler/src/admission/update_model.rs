@@ -78,7 +78,8 @@ fn updated(state: &State, id: JobId, update: &Update) -> Result<(JobSpec, Option
         return Err(Refusal::Invalid(format!("job {id} is inference, which has no time limit; leave out --time")));
     }
     let is_for_training = |field: &&str| {
-        !Purpose::Submit(JobKind::Inference).takes(field) || ["name", "bank", "queue", "constraint"].contains(field)
+        !Purpose::Submit(JobKind::Inference).takes(field)
+            || ["name", "comment", "bank", "queue", "constraint"].contains(field)
     };
     if let Some(field) = asked.given().find(is_for_training).or(update.unset.first().map(|_| "unset")) {
         return Err(Refusal::Invalid(format!("job {id} is inference, so `{field}` cannot be updated; leave it out")));

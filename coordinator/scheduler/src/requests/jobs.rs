@@ -31,6 +31,19 @@ pub fn submit_after(
     Ok(job)
 }
 
+/// Cancels a job, and records who did, for the job and for each element that was not cancelled already.
+pub fn cancel_as(decider: &mut Decider, job: JobId, user: &str) -> Result<(), Refusal> {
+    let is_unclaimed =
+        |job: &Job| !job.is_finished() && job.after_stop() != Some(&AfterStop::Finish(Outcome::Cancelled));
+    let mut jobs = decider.state().live_elements(job, is_unclaimed);
+    jobs.extend(is_unclaimed(&decider.state().jobs()[&job]).then_some(job));
+    cancel(decider, job)?;
+    if !jobs.is_empty() {
+        decider.emit(Event::CancelledBy { jobs, user: user.to_owned() });
+    }
+    Ok(())
+}
+
 pub fn cancel(decider: &mut Decider, job: JobId) -> Result<(), Refusal> {
     let state = decider.state();
     // A failing job with `--requeue` is queued again if one of its nodes turns out to be lost.

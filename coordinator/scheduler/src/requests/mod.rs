@@ -18,7 +18,7 @@ pub use access::{
 pub use archive::retire;
 pub use dry_run::{try_policy, try_submission};
 pub use idempotency::{earlier_result, record_result};
-pub use jobs::{cancel, pause, pause_later, requeue, resume, submit_after};
+pub use jobs::{cancel, cancel_as, pause, pause_later, requeue, resume, submit_after};
 pub use model_names::release_name;
 pub use nodes::{plan_drain, remove_node, set_drained};
 pub use policy::{replace_policy, set_policy};

@@ -219,6 +219,11 @@ pub enum Event {
         #[serde(rename = "fate")]
         after_stop: AfterStop,
     },
+    /// This user has just cancelled these jobs.
+    CancelledBy {
+        jobs: Vec<JobId>,
+        user: String,
+    },
     /// A surplus replica stops, because of a lower maximum, load or limit, or because it has been replaced.
     Shrunk {
         task: TaskId,

@@ -1,6 +1,7 @@
 //! What has happened to a job, for people to read. No decision depends on it. Snapshots store these types.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use neap_protocol::api::{Share, StepEnd};
 use neap_spec::ids::NodeName;
@@ -22,6 +23,8 @@ pub struct Timeline {
     /// The latest steps, by id.
     #[serde(skip_serializing_if = "VecDeque::is_empty")]
     pub steps: VecDeque<Step>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cancelled_by: Option<Arc<str>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

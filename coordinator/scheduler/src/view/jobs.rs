@@ -10,6 +10,7 @@ use neap_spec::job::ReplicaRange;
 use neap_spec::states::JobState;
 use neap_spec::units::{Time, format_duration};
 
+use super::ending::{Ending, ending, latest_tasks, nodes_of};
 use super::progress::{array_view, history};
 use super::serving::{endpoint, replica_view, serving_view};
 use super::steps::step_views;
@@ -23,16 +24,18 @@ pub fn job_view(state: &State, id: JobId) -> JobView {
     let placed = job.elements.iter().flat_map(|elements| &elements.live.placed).map(|each| &state.jobs()[each]);
     let running = placed.chain([job]).flat_map(|job| state.tasks_of(job)).filter(|task| task.running_since.is_some());
     let (running, gpus) = running.fold((0, 0), |(tasks, gpus), task| (tasks + 1, gpus + task.size().gpus));
-    let (exit_code, message) = match &job.phase {
+    let tasks = latest_tasks(state, job);
+    let Ending { reason, exit_code, exit_signal, cancelled_by } = ending(job, &tasks);
+    let message = match &job.phase {
         Phase::Finished(outcome) => {
-            let (exit_code, message) = describe_outcome(job, outcome);
+            let message = describe_outcome(job, outcome);
             let lost = Some(*job.lost_output).filter(|lost| *lost != LostOutput::default());
             let parts = message.into_iter().chain(lost.map(|lost| lost.to_string()));
-            (exit_code, parts.reduce(|first, second| format!("{first}; {second}")))
+            parts.reduce(|first, second| format!("{first}; {second}"))
         }
-        Phase::Stopping(AfterStop::Finish(outcome)) => (None, describe_outcome(job, outcome).1),
-        Phase::Waiting => (None, why_never(state, job).or_else(|| job.message.clone())),
-        _ => (None, job.message.clone()),
+        Phase::Stopping(AfterStop::Finish(outcome)) => describe_outcome(job, outcome),
+        Phase::Waiting => why_never(state, job).or_else(|| job.message.clone()),
+        _ => job.message.clone(),
     };
     JobView {
         id,
@@ -45,13 +48,18 @@ pub fn job_view(state: &State, id: JobId) -> JobView {
         gpus,
         replicas: if job.is_inference() { running } else { 0 },
         attempt: job.attempt,
+        nodes: nodes_of(state, &tasks),
         exit_code,
+        exit_signal,
+        end_reason: reason,
+        cancelled_by,
         endpoint: endpoint(state, job),
         message,
         request: RequestView::new(&job.spec, &state.array_or_self(job).spec),
         submitted_at: job.submitted_at.wall.rfc3339(),
         started_at: job.started_at.map(|moment| moment.wall.rfc3339()),
         finished_at: job.finished_at.map(|moment| moment.wall.rfc3339()),
+        deadline: job.deadline().map(|deadline| state.to_wall_clock(deadline).rfc3339()),
         revision: job.revision,
         serving: job.replica_range().map(|_| serving_view(state, job).into()),
         array: array_view(job).map(Box::new),
@@ -76,6 +84,7 @@ pub fn job_detail(state: &State, id: JobId) -> JobDetail {
         command: Some(program.command.clone()),
         directory: program.directory.clone(),
         output: program.options.output.clone(),
+        error: program.options.error.clone(),
         sizes: job.timeline.sizes.iter().map(size).collect(),
         steps: step_views(job),
         gpu_use: Vec::new(),
@@ -100,7 +109,7 @@ pub fn why_never(state: &State, job: &Job) -> Option<String> {
         .map(|problem| format!("it cannot run until nodes are added: {problem}"))
 }
 
-fn hold_reasons(state: &State, job: &Job) -> Vec<Hold> {
+pub fn hold_reasons(state: &State, job: &Job) -> Vec<Hold> {
     let job = state.leading_element(job).unwrap_or(job);
     if job.phase == Phase::Gated {
         let gate = &state.array_or_self(job).gate;
@@ -148,16 +157,12 @@ pub(super) fn task_view(state: &State, task: &Task) -> TaskView {
     }
 }
 
-/// The exit code and the message to show for an outcome.
-fn describe_outcome(job: &Job, outcome: &Outcome) -> (Option<i32>, Option<String>) {
+fn describe_outcome(job: &Job, outcome: &Outcome) -> Option<String> {
     match outcome {
-        Outcome::Succeeded => (Some(0), None),
-        Outcome::Failed { exit_code, message } => (*exit_code, Some(message.clone())),
-        Outcome::TimedOut { exit_code } => (
-            *exit_code,
-            job.time_limit().map(|limit| format!("it reached its time limit of {}", format_duration(limit))),
-        ),
-        Outcome::Cancelled => (None, None),
-        Outcome::Unmet { message } => (None, Some(message.clone())),
+        Outcome::Succeeded | Outcome::Cancelled => None,
+        Outcome::Failed { message, .. } | Outcome::Unmet { message } => Some(message.clone()),
+        Outcome::TimedOut { .. } => {
+            job.time_limit().map(|limit| format!("it reached its time limit of {}", format_duration(limit)))
+        }
     }
 }

@@ -2,11 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
+use std::ops::{Bound, RangeBounds, RangeInclusive};
+use std::sync::Arc;
 use std::time::Duration;
 
 use neap_protocol::api::{JobDetail, JobFilter, JobView};
 use neap_spec::ids::JobId;
 use neap_spec::states::JobState;
+use neap_spec::units::Time;
 
 use super::jobs::{job_detail, job_view};
 use crate::state::{Event, Job, Phase, State};
@@ -24,6 +27,31 @@ pub struct Listing {
     pub is_newest_first: bool,
     /// The last job of the page before.
     pub after: Option<JobId>,
+    pub ids: Option<IdRanges>,
+    /// Leave out the jobs that finished before this time.
+    pub since: Option<Time>,
+}
+
+/// Ranges of ids that are in order and do not overlap.
+#[derive(Clone, Debug)]
+pub struct IdRanges(Arc<[RangeInclusive<JobId>]>);
+
+impl IdRanges {
+    pub fn new(mut ranges: Vec<RangeInclusive<JobId>>) -> Self {
+        ranges.sort_by_key(|range| *range.start());
+        ranges.dedup_by(|next, kept| {
+            let overlaps = next.start() <= kept.end();
+            if overlaps {
+                *kept = *kept.start()..=*kept.end().max(next.end());
+            }
+            overlaps
+        });
+        Self(ranges.into())
+    }
+
+    fn contains(&self, id: JobId) -> bool {
+        self.0.get(self.0.partition_point(|range| *range.end() < id)).is_some_and(|range| range.contains(&id))
+    }
 }
 
 impl Listing {
@@ -31,25 +59,49 @@ impl Listing {
         if self.is_folded { !is_element } else { !is_array }
     }
 
+    /// The ids that come after the page before.
+    fn rest(&self) -> (Bound<JobId>, Bound<JobId>) {
+        let after = self.after.map_or(Unbounded, Excluded);
+        if self.is_newest_first { (Unbounded, after) } else { (after, Unbounded) }
+    }
+
     /// Whether a job from the archive belongs in the list.
     pub fn includes(&self, job: &JobView) -> bool {
-        let is_later = |after| if self.is_newest_first { job.id < after } else { job.id > after };
+        let finished = || job.finished_at.as_deref().and_then(Time::from_rfc3339);
         self.shows_form(job.array.is_some(), job.element.is_some())
-            && self.after.is_none_or(is_later)
+            && self.rest().contains(&job.id)
+            && self.ids.as_ref().is_none_or(|ids| ids.contains(job.id))
+            && self.since.is_none_or(|since| finished() >= Some(since))
             && self.filter.matches(job)
     }
 }
 
 pub fn list_jobs<'a>(state: &'a State, listing: &'a Listing) -> impl Iterator<Item = JobView> {
-    let after = listing.after.map_or(Unbounded, Excluded);
-    let range = if listing.is_newest_first { (Unbounded, after) } else { (after, Unbounded) };
-    let mut jobs: Box<dyn DoubleEndedIterator<Item = &Job>> = match listing.with_finished {
-        true => Box::new(state.jobs().range(range).map(|(_, job)| &**job)),
-        false => Box::new(state.index().unfinished.range(range).map(|id| &*state.jobs()[id])),
+    candidates(state, listing).map(|job| job_view(state, job.id)).filter(|job| listing.filter.matches(job))
+}
+
+/// The jobs that a listing names by id and that are not in memory, or `None` if it names none.
+pub fn absent_jobs<'a>(state: &'a State, listing: &'a Listing) -> Option<impl Iterator<Item = JobId>> {
+    let ids = listing.ids.as_ref()?.0.iter().flat_map(|range| range.start().0..=range.end().0).map(JobId);
+    Some(ids.filter(|&id| listing.rest().contains(&id) && !state.has_job(id)))
+}
+
+/// The jobs of a listing. An array's state is not checked, since that takes its view.
+pub(super) fn candidates<'a>(state: &'a State, listing: &'a Listing) -> impl Iterator<Item = &'a Job> {
+    let range = listing.rest();
+    let mut jobs: Box<dyn DoubleEndedIterator<Item = &Job>> = match (&listing.ids, listing.with_finished) {
+        (Some(ids), with_finished) => {
+            let named = ids.0.iter().flat_map(|ids| state.jobs().range(ids.clone())).map(|(_, job)| &**job);
+            Box::new(named.filter(move |job| range.contains(&job.id) && (with_finished || !job.is_finished())))
+        }
+        (None, true) => Box::new(state.jobs().range(range).map(|(_, job)| &**job)),
+        (None, false) => Box::new(state.index().unfinished.range(range).map(|id| &*state.jobs()[id])),
     };
     let is_wanted = move |job: &&Job| {
         listing.shows_form(job.elements.is_some(), job.spec.element.is_some())
             && listing.filter.array.is_none_or(|array| job.spec.element.is_some_and(|own| own.array == array))
+            && listing.since.zip(job.finished_at).is_none_or(|(since, finished)| finished.wall >= since)
+            && (listing.filter.id.is_empty() || listing.filter.id.contains(&job.id))
             && listing.filter.kind.is_none_or(|kind| kind == job.spec.work.kind())
             && listing.filter.admits(&job.association().user, &job.association().bank, &job.spec.name)
             && (listing.filter.state.is_empty()
@@ -57,7 +109,7 @@ pub fn list_jobs<'a>(state: &'a State, listing: &'a Listing) -> impl Iterator<It
                 || listing.filter.state.contains(&state.job_state(job)))
     };
     let in_order = std::iter::from_fn(move || if listing.is_newest_first { jobs.next_back() } else { jobs.next() });
-    in_order.filter(is_wanted).map(|job| job_view(state, job.id)).filter(|job| listing.filter.matches(job))
+    in_order.filter(is_wanted)
 }
 
 /// All jobs, with arrays' elements in place of the arrays.

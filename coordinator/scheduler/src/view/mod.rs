@@ -2,13 +2,16 @@
 
 mod commands;
 mod credentials;
+mod ending;
 mod in_the_way;
 mod jobs;
 mod limits;
 mod listing;
 mod nodes;
 mod progress;
+mod queues;
 mod reasons;
+mod rows;
 mod serving;
 mod standing;
 mod steps;
@@ -21,11 +24,14 @@ pub use credentials::{TaskStanding, task_standing};
 pub use jobs::{find_task, job_detail, job_view};
 pub use limits::{association_view, bank_views, limits_view, policy_warnings, replaced_policy};
 pub use listing::{
-    Listing, count_jobs, job_views, jobs_held_or_released_by, jobs_to_retire, list_jobs, longest_wait, representative,
+    IdRanges, Listing, absent_jobs, count_jobs, job_views, jobs_held_or_released_by, jobs_to_retire, list_jobs,
+    longest_wait, representative,
 };
 pub use nodes::{
     Presence, gpus_at_work, gpus_out_of_service, node_view, node_view_of, node_views, presence, presences,
 };
+pub use queues::queue_views;
+pub(crate) use rows::job_rows;
 pub(crate) use serving::reserved_name;
 pub use serving::{reserved_names, route};
 pub(crate) use steps::client_of;

@@ -49,7 +49,7 @@ fn every_option_comes_back_as_it_was_asked_and_no_default_is_added() {
         json!({ "nodes": 1, "terminal": { "rows": 24, "columns": 80 } }),
         json!({
             "nodes": 1, "cores": 3, "memory_bytes": 5, "gpu_model": "h100", "time": "2h", "grace": "9s", "bank": "default",
-            "nice": 7, "preemptible": true, "requeue": true, "retries": 2, "signal": "USR1@1m", "array": "1-4%2",
+            "comment": "why", "nice": 7, "preemptible": true, "requeue": true, "retries": 2, "signal": "USR1@1m", "array": "1-4%2",
             "constraint": "ib", "directory": "/data", "script": "true", "umask": 63, "output": "o", "error": "e",
             "environment": [["A", "1"]], "chosen": { "set": ["A"] },
         }),

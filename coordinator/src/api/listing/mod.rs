@@ -1,16 +1,20 @@
 //! Lists of jobs: from memory, and for finished jobs from the archive too.
 
+mod forms;
+mod ids;
 mod scan;
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
+use axum::Extension;
 use axum::extract::{Query, State};
 use axum::http::Uri;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt, stream};
-use neap_protocol::api::{JOB_HEADINGS, JobFilter, JobView};
+use forms::{Form, Rows, Views};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use neap_protocol::api::{JOB_HEADINGS, JobBatch, JobFilter, JobView};
 use neap_scheduler::Listing;
 use neap_spec::ids::JobId;
 use neap_spec::job::JobKind;
@@ -18,9 +22,11 @@ use neap_spec::states::JobState;
 use neap_spec::units::Time;
 use scan::Scan;
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
+use super::access::Caller;
 use super::body::{Json, Streamed, Text};
+use super::cluster::parse_time;
 use super::error::ApiError;
 use super::openapi::{Operation, Output};
 use super::paging::{Paged, to_read};
@@ -33,6 +39,10 @@ pub struct ListQuery {
     all: bool,
     /// Include finished jobs, but only those that are not yet archived.
     recent: bool,
+    /// Only these jobs, like `4,7,9_3`. An array stands for its elements too.
+    id: Option<String>,
+    /// Include finished jobs, but only those that finished at this RFC 3339 time or later.
+    since: Option<String>,
     /// Users, separated by commas. `bank`, `state` and `name` take lists in the same way.
     user: Option<String>,
     bank: Option<String>,
@@ -48,6 +58,8 @@ pub struct ListQuery {
     limit: Option<NonZeroUsize>,
     /// The last id on the previous page.
     after: Option<JobId>,
+    /// For rows only: add each job's command, paths and steps.
+    particulars: bool,
 }
 
 pub enum Jobs {
@@ -72,12 +84,46 @@ impl Output for Jobs {
 
 pub async fn list(State(api): Shared, Query(query): Query<ListQuery>, uri: Uri) -> Result<Jobs, ApiError> {
     let limit = query.limit;
-    let scan = scan(api, query, to_read(limit), |job| job)?;
+    let scan = scan(api, query, to_read(limit), Views(|job: JobView| job)).await?;
     if limit.is_some() {
         return Ok(Jobs::Page(Paged::new(scan.whole().await?, limit, &uri, |job| job.id.to_string())));
     }
+    Ok(Jobs::All(json_array(scan.pieces()).await?))
+}
+
+pub struct Batches(Streamed<Json>);
+
+impl IntoResponse for Batches {
+    fn into_response(self) -> Response {
+        self.0.into_response()
+    }
+}
+
+impl Output for Batches {
+    fn describe(operation: &mut Operation) {
+        operation.gives_json::<Vec<JobBatch>>("200");
+    }
+}
+
+pub async fn rows(
+    State(api): Shared,
+    Extension(caller): Extension<Caller>,
+    Query(query): Query<ListQuery>,
+) -> Result<Batches, ApiError> {
+    if query.fold {
+        return Err(ApiError::invalid("an array has no row, only its elements do; leave out `fold`"));
+    }
+    let most = query.limit.map_or(usize::MAX, NonZeroUsize::get);
+    let form = Rows { particulars_for: query.particulars.then_some(caller) };
+    let pieces = scan(api, query, most, form).await?.pieces();
+    Ok(Batches(json_array(pieces.map_ok(|rows| (!rows.is_empty()).then(|| JobBatch::from_iter(rows)))).await?))
+}
+
+async fn json_array<Items: IntoIterator<Item: Serialize>>(
+    pieces: impl Stream<Item = Result<Items, ApiError>> + Send + 'static,
+) -> Result<Streamed<Json>, ApiError> {
     let mut separator = "";
-    let items = scan.pieces().map_ok(move |jobs| {
+    let items = pieces.map_ok(move |jobs| {
         let mut json = Vec::new();
         for job in jobs {
             json.extend(std::mem::replace(&mut separator, ",").bytes());
@@ -86,30 +132,37 @@ pub async fn list(State(api): Shared, Query(query): Query<ListQuery>, uri: Uri) 
         Bytes::from(json)
     });
     let [open, close] = ["[", "]"].map(|bracket| stream::iter([Ok(bracket.into())]));
-    Ok(Jobs::All(Streamed::new(open.chain(items).chain(close)).await?))
+    Streamed::new(open.chain(items).chain(close)).await
 }
 
 pub async fn table(State(api): Shared, Query(query): Query<ListQuery>) -> Result<Streamed<Text>, ApiError> {
     let (most, now) = (query.limit.map_or(usize::MAX, NonZeroUsize::get), Time::now());
-    let lines = scan(api, query, most, move |job| job.table_line(now) + "\n")?.pieces();
+    let lines = scan(api, query, most, Views(move |job: JobView| job.table_line(now) + "\n")).await?.pieces();
     let headings = stream::iter([Ok(JOB_HEADINGS.join("\t") + "\n")]);
     Streamed::new(headings.chain(lines.map_ok(|lines| lines.concat())).map_ok(Bytes::from)).await
 }
 
-/// Starts a scan of at most `most` matching jobs, each converted by `show`.
-fn scan<T, F: Fn(JobView) -> T>(api: Arc<Api>, query: ListQuery, most: usize, show: F) -> Result<Scan<T, F>, ApiError> {
+/// Starts a scan of at most `most` matching jobs.
+async fn scan<F: Form>(api: Arc<Api>, query: ListQuery, most: usize, form: F) -> Result<Scan<F>, ApiError> {
     let split = |list: Option<String>| list.iter().flat_map(|list| list.split(',')).map(str::to_owned).collect();
     let [user, bank, state, name]: [Vec<String>; 4] = [query.user, query.bank, query.state, query.name].map(split);
     let state: Vec<JobState> =
         state.iter().map(|word| word.parse()).collect::<Result<_, _>>().map_err(ApiError::invalid)?;
-    let listing = Listing {
-        with_finished: query.all || query.recent || state.iter().any(|state| state.is_finished()),
-        filter: JobFilter { user, bank, state, name, kind: query.kind, array: query.array },
+    // The archive keeps whole seconds.
+    let since = parse_time("since", query.since)?.map(|since| Time(since.0 / 1000 * 1000));
+    let mut listing = Listing {
+        with_finished: query.all || query.recent || since.is_some() || state.iter().any(|state| state.is_finished()),
+        filter: JobFilter { user, bank, state, name, kind: query.kind, array: query.array, ..JobFilter::default() },
         is_folded: query.fold && query.array.is_none(),
         is_newest_first: query.newest_first,
         after: query.after,
+        ids: None,
+        since,
     };
     listing.filter.check().map_err(ApiError::invalid)?;
     let reads_archive = listing.with_finished && !query.recent;
-    Ok(Scan::new(api, listing, reads_archive, most, show))
+    if let Some(list) = &query.id {
+        listing.ids = Some(ids::resolve(&api, list, reads_archive).await?);
+    }
+    Ok(Scan::new(api, listing, reads_archive, most, form))
 }

@@ -3,16 +3,17 @@
 //! Each range of ids is read from memory first and from the archive second, so that a job that is archived in between
 //! is seen twice rather than missed.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 use futures_util::{Stream, stream};
-use neap_protocol::api::JobView;
 use neap_scheduler::{Listing, view};
 use neap_spec::ids::JobId;
+use neap_spec::units::Time;
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::forms::Form;
 use crate::api::Api;
 use crate::api::error::ApiError;
 use crate::archive::{self, FIRST_EVENT_BUCKET, bucket_of};
@@ -20,16 +21,20 @@ use crate::archive::{self, FIRST_EVENT_BUCKET, bucket_of};
 const FIRST_RANGE_JOBS: usize = 256;
 const LATER_RANGE_JOBS: usize = 4096;
 const MAX_BUCKETS_AT_ONCE: usize = 8;
+/// How far NATS's clock may be behind the coordinator's, without a listing by time missing a job.
+const MAX_CLOCK_SKEW_MS: u64 = 3_600_000;
 
-pub struct Scan<T, F> {
+pub struct Scan<F: Form> {
     api: Arc<Api>,
     /// The query. Its `after` is where the current range starts.
     listing: Listing,
     reads_archive: bool,
     /// How many more jobs are wanted.
     left: usize,
-    show: F,
-    range: Option<IdRange<T>>,
+    form: F,
+    range: Option<IdRange<F::Item>>,
+    /// The sequence of the first page that can have a wanted job, once it is known.
+    first_page: Option<u64>,
     /// How many buckets to read at once. It starts at one, since a short page may need no more, and then doubles.
     buckets_at_once: usize,
     /// Limits concurrent long listings, since reading a range blocks the engine and buckets take memory.
@@ -44,13 +49,12 @@ struct IdRange<T> {
     end: Option<JobId>,
 }
 
-impl<T, F> Scan<T, F> {
-    pub fn new(api: Arc<Api>, listing: Listing, reads_archive: bool, most: usize, show: F) -> Self {
-        Self { api, listing, reads_archive, left: most, show, range: None, buckets_at_once: 1, permit: None }
+impl<T: Send + 'static, F: Form<Item = T>> Scan<F> {
+    pub fn new(api: Arc<Api>, listing: Listing, reads_archive: bool, most: usize, form: F) -> Self {
+        let (range, first_page, permit) = Default::default();
+        Self { api, listing, reads_archive, left: most, form, range, first_page, buckets_at_once: 1, permit }
     }
-}
 
-impl<T: Send + 'static, F: Fn(JobView) -> T + Copy + Send + 'static> Scan<T, F> {
     pub async fn whole(mut self) -> Result<Vec<T>, ApiError> {
         let mut jobs = Vec::new();
         while let Some(piece) = self.next_piece().await? {
@@ -85,11 +89,13 @@ impl<T: Send + 'static, F: Fn(JobView) -> T + Copy + Send + 'static> Scan<T, F> 
         let is_newest_first = self.listing.is_newest_first;
         let is_due = |id| range.buckets.front().is_none_or(|&next| precedes(bucket_of(id), next, is_newest_first));
         let due = range.in_memory.partition_point(|&(id, _)| is_due(id));
-        jobs.extend(range.in_memory.drain(..due));
-        let mut jobs: Vec<T> = jobs.into_values().collect();
-        if is_newest_first {
-            jobs.reverse();
-        }
+        let in_memory = range.in_memory.drain(..due);
+        let mut jobs: Vec<T> = if jobs.is_empty() {
+            in_memory.map(|(_, job)| job).collect()
+        } else {
+            jobs.extend(in_memory);
+            if is_newest_first { jobs.into_values().rev().collect() } else { jobs.into_values().collect() }
+        };
         jobs.truncate(self.left);
         (self.left, self.range) = (self.left - jobs.len(), Some(range));
         Ok(Some(jobs))
@@ -102,19 +108,27 @@ impl<T: Send + 'static, F: Fn(JobView) -> T + Copy + Send + 'static> Scan<T, F> 
     }
 
     async fn read_range(&mut self, size: usize) -> Result<IdRange<T>, ApiError> {
-        let (listing, show, size) = (self.listing.clone(), self.show, size.min(self.left));
-        let read = self.api.engine.read_state(move |state| {
-            Ok(view::list_jobs(state, &listing).take(size).map(|job| (job.id, show(job))).collect())
+        let (listing, form, size) = (self.listing.clone(), self.form.clone(), size.min(self.left));
+        let reads_archive = self.reads_archive;
+        let read = self.api.engine.read(move |committed| {
+            let absent = view::absent_jobs(committed.scheduler.state(), &listing).filter(|_| reads_archive);
+            Ok((form.of_memory(committed, &listing, size), absent.map(|ids| ids.map(bucket_of).collect())))
         });
-        let in_memory: VecDeque<(JobId, T)> = read.await?;
+        let (in_memory, named_buckets): (_, Option<BTreeSet<u64>>) = read.await?;
         let end = in_memory.back().filter(|_| in_memory.len() == size).map(|&(id, _)| id);
         let mut buckets = VecDeque::new();
         if self.reads_archive {
-            self.acquire_permit().await;
             let Listing { after, is_newest_first, .. } = self.listing;
             let (lowest, highest) = if is_newest_first { (end, after) } else { (after, end) };
             let within = lowest.map_or(0, bucket_of)..=highest.map_or(FIRST_EVENT_BUCKET - 1, bucket_of);
-            let filled = self.api.nats.buckets().await?.into_iter().filter(|bucket| within.contains(bucket));
+            let filled = match named_buckets {
+                Some(named) => named,
+                None => {
+                    self.acquire_permit().await;
+                    self.api.nats.buckets().await?
+                }
+            };
+            let filled = filled.into_iter().filter(|bucket| within.contains(bucket));
             buckets = if is_newest_first { filled.rev().collect() } else { filled.collect() };
         }
         Ok(IdRange { in_memory, buckets, end })
@@ -126,12 +140,18 @@ impl<T: Send + 'static, F: Fn(JobView) -> T + Copy + Send + 'static> Scan<T, F> 
         if !buckets.is_empty() {
             self.acquire_permit().await;
             self.buckets_at_once = MAX_BUCKETS_AT_ONCE.min(2 * self.buckets_at_once);
+            // A job is archived after it has finished, so earlier pages have none that is wanted.
+            if let (Some(since), None, None) = (self.listing.since, &self.listing.ids, self.first_page) {
+                let earliest = Time(since.0.saturating_sub(MAX_CLOCK_SKEW_MS));
+                self.first_page = Some(self.api.nats.first_page_since(earliest).await?);
+            }
         }
-        let pages = try_join_all(buckets.into_iter().map(|bucket| self.api.nats.pages_in(bucket))).await?;
+        let (nats, first_page) = (&self.api.nats, self.first_page.unwrap_or(1));
+        let pages = try_join_all(buckets.into_iter().map(|bucket| nats.pages_from(bucket, first_page))).await?;
         let is_past_end = |id| range.end.is_some_and(|end| precedes(end, id, self.listing.is_newest_first));
-        let jobs = pages.iter().flat_map(|pages| archive::read_pages(pages).into_values()).map(|detail| detail.job);
-        let wanted = jobs.filter(|job| self.listing.includes(job) && !is_past_end(job.id));
-        Ok(wanted.map(|job| (job.id, (self.show)(job))).collect())
+        let jobs = pages.iter().flat_map(|pages| archive::read_pages(pages).into_values());
+        let wanted = jobs.filter(|detail| self.listing.includes(&detail.job) && !is_past_end(detail.job.id));
+        Ok(wanted.map(|detail| (detail.job.id, self.form.of_archive(detail))).collect())
     }
 }
 

@@ -145,6 +145,7 @@ impl State {
                 self.restart_replica(*task, exit, (*successor, *launch), *crashes, *at)
             }
             Event::Stopped { job, reason, after_stop } => self.stop_job(*job, *reason, after_stop.clone()),
+            Event::CancelledBy { jobs, user } => self.note_canceller(jobs, user),
             Event::Shrunk { task } => self.stop_task(*task, StopReason::Shrunk),
             Event::Evacuated { task, message } => {
                 self.job_mut(self.tasks[task].job).message = Some(message.clone());

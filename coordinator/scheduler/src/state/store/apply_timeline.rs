@@ -1,5 +1,7 @@
 //! Adds to a job's history as events are applied.
 
+use std::sync::Arc;
+
 use neap_protocol::api::StepEnd;
 use neap_spec::ids::JobId;
 use neap_spec::states::Milestone;
@@ -30,6 +32,11 @@ impl State {
         if milestones.len() > MAX_MILESTONES {
             milestones.remove(FIRST_KEPT);
         }
+    }
+
+    pub(super) fn note_canceller(&mut self, jobs: &[JobId], user: &str) {
+        let user: Arc<str> = user.into();
+        jobs.iter().for_each(|&job| self.timeline(job).cancelled_by = Some(user.clone()));
     }
 
     pub(super) fn note_step(&mut self, job: JobId, step: &Step) {
