@@ -16,7 +16,8 @@ from one_run import SCHEDULERS
 
 @dataclass
 class Target:
-    peer: str
+    # Without a peer, `ratio` is the figure itself.
+    peer: str | None
     ratio: float
     is_minimum: bool = False
 
@@ -28,6 +29,10 @@ ROWS = {
     "array": ("jobs a second, one array", Target("HyperQueue", 1, is_minimum=True)),
     "preemption": ("preempt 8 tasks and start, ms", Target("Slurm", 0.05)),
     "list": ("list 10,000 pending jobs, ms", Target("HyperQueue", 0.5)),
+    "sbatch": ("sbatch to start, median, ms", Target("Slurm", 0.1)),
+    "step": ("srun of a step in a job, median, ms", Target("Slurm", 1)),
+    "squeue": ("squeue of 10,000 pending jobs, ms", Target("Slurm", 0.5)),
+    "stream": ("a step's output between hosts, MB/s", Target(None, 100, is_minimum=True)),
     "coordinator": ("coordinator's memory with them, MiB", Target("HyperQueue", 1)),
     "nats-server": ("nats-server's memory with them, MiB", None),
     "agent": ("idle agent's memory, MiB", Target("HyperQueue", 1)),
@@ -56,12 +61,15 @@ def run_isolated(name: str, measure: str) -> tuple[str, Figures]:
 
 
 def compare(row: str, target: Target | None, figures: dict[str, Figures]) -> str:
-    own, theirs = (figures.get(name, {}).get(row) for name in ("neap", target.peer if target else ""))
-    if target is None or own is None or theirs is None:
+    if target is None:
+        return ""
+    own = figures.get("neap", {}).get(row)
+    theirs = figures.get(target.peer, {}).get(row) if target.peer else 1
+    if own is None or theirs is None:
         return ""
     is_met = own / theirs >= target.ratio if target.is_minimum else own / theirs <= target.ratio
-    aim = f"at {'least' if target.is_minimum else 'most'} {target.ratio}"
-    return f"{own / theirs:.3f} of {target.peer}'s; {aim}: {'met' if is_met else 'MISSED'}"
+    share = f"{own / theirs:.3f} of {target.peer}'s; " if target.peer else ""
+    return f"{share}at {'least' if target.is_minimum else 'most'} {target.ratio}: {'met' if is_met else 'MISSED'}"
 
 
 def main() -> None:

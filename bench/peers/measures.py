@@ -1,16 +1,23 @@
 """The measures, which are the same for every scheduler. Each gets a freshly started scheduler."""
 
+import base64
 import random
+import subprocess
 import time
 import uuid
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
-from scheduler import GPUS, Command, Preempting, Scheduler, output, wait_until
+from scheduler import GPUS, Command, Preempting, Scheduler, SpeaksSlurm, output, wait_until
 
 PENDING = 10_000
+# A step prints a file of about 50 MB this many times.
+COPIES = 20
 Figures = dict[str, float]
 
 
@@ -93,6 +100,17 @@ def preemption(scheduler: Scheduler) -> Figures:
     return {"preemption": median(times)}
 
 
+def time_to_list(words: Command) -> float:
+    times = []
+    for _ in range(7):
+        began = time.monotonic()
+        listed = output(*words)
+        times.append((time.monotonic() - began) * 1000)
+        if listed.count("\n") < PENDING:
+            raise RuntimeError(f"{words} left out some jobs")
+    return median(times)
+
+
 def queue(scheduler: Scheduler) -> Figures:
     time.sleep(5)
     figures = {"agent": mebibytes(scheduler.services["agent"])}
@@ -106,14 +124,59 @@ def queue(scheduler: Scheduler) -> Figures:
     if shims:
         figures["shim"] = median(mebibytes(pid) for pid in shims)
         figures["shim's own"] = median(mebibytes(pid, "Private_Dirty") for pid in shims)
-    times = []
-    for _ in range(7):
-        began = time.monotonic()
-        listed = output(*scheduler.list_jobs)
-        times.append((time.monotonic() - began) * 1000)
-    if listed.count("\n") < PENDING or scheduler.count_unfinished() != PENDING + GPUS:
+    if scheduler.count_unfinished() != PENDING + GPUS:
         raise RuntimeError("some jobs are missing")
-    return figures | {"list": median(times)}
+    figures["list"] = time_to_list(scheduler.list_jobs)
+    if isinstance(scheduler, SpeaksSlurm):
+        figures["squeue"] = time_to_list(["squeue"])
+    return figures
 
 
-MEASURES = {each.__name__: each for each in (latency, singles, array, preemption, queue)}
+def batch_job(script: Path) -> Command:
+    return ["sbatch", "--output=/dev/null", "--gres=gpu:1", str(script)]
+
+
+def sbatch(scheduler: Scheduler) -> Figures:
+    if not isinstance(scheduler, SpeaksSlurm):
+        return {}
+    times = []
+    for _ in range(30):
+        times.append(time_to_start(batch_job))
+        scheduler.wait_for_all()
+    return {"sbatch": median(times)}
+
+
+def step(scheduler: Scheduler) -> Figures:
+    """A job's script reads the clock between one `srun true` and the next."""
+    if not isinstance(scheduler, SpeaksSlurm):
+        return {}
+    script, read = new_script("for _ in $(seq 51); do srun true || exit; date +%s%N >> $OUT; done")
+    output(*batch_job(script))
+    wait_until(read)
+    scheduler.wait_for_all()
+    if len(clocks := [int(clock) for clock in read()]) != 51:
+        raise RuntimeError("a step failed")
+    return {"step": median(after - before for before, after in pairwise(clocks)) / 1e6}
+
+
+def stream(scheduler: Scheduler) -> Figures:
+    """From starting `srun` on one host until it has passed on all the lines that its task printed on another."""
+    if not isinstance(scheduler, SpeaksSlurm):
+        return {}
+    lines = base64.encodebytes(random.randbytes(37_000_000))
+    Path("lines").write_bytes(lines)
+    expected = reduce(lambda checksum, _: zlib.crc32(lines, checksum), range(COPIES), 0)
+    rates = []
+    for _ in range(3):
+        began, size, checksum = time.monotonic(), 0, 0
+        words = ["srun", "--quiet", "cat", *["lines"] * COPIES]
+        with subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, bufsize=0) as srun:
+            while srun.stdout and (chunk := srun.stdout.read(1 << 16)):
+                size, checksum = size + len(chunk), zlib.crc32(chunk, checksum)
+        rates.append(size / 1e6 / (time.monotonic() - began))
+        if (srun.returncode, size, checksum) != (0, COPIES * len(lines), expected):
+            raise RuntimeError(f"srun exited with code {srun.returncode}, and its {size} bytes are not the task's")
+    return {"stream": median(rates)}
+
+
+MEASURES = {each.__name__: each for each in (latency, singles, array, preemption, queue, sbatch, step, stream)}

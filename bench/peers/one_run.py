@@ -9,7 +9,7 @@ from hyperqueue import HyperQueue
 from measures import MEASURES
 from neap import Neap
 from nomad import Nomad
-from scheduler import Scheduler, output
+from scheduler import Scheduler, SpeaksSlurm, add_host, output
 from slurm import Slurm
 
 SCHEDULERS: dict[str, type[Scheduler]] = {"neap": Neap, "HyperQueue": HyperQueue, "Slurm": Slurm, "Nomad": Nomad}
@@ -27,7 +27,11 @@ def main(name: str, measure: str) -> None:
     output("ip", "link", "set", "lo", "up")
     scheduler = SCHEDULERS[name]()
     try:
-        print(json.dumps({"version": scheduler.start(), "figures": MEASURES[measure](scheduler)}))
+        if measure == "stream" and isinstance(scheduler, SpeaksSlurm):
+            version = scheduler.start_apart(add_host())
+        else:
+            version = scheduler.start()
+        print(json.dumps({"version": version, "figures": MEASURES[measure](scheduler)}))
     except Exception:
         for log in Path().glob("*.log"):
             print(f"The end of {log}:\n{log.read_text()[-1500:]}", file=sys.stderr)

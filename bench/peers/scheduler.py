@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 GPUS = 8
+# The two ends of the link to a second host.
+NEAR, FAR = "10.0.0.1", "10.0.0.2"
 Command = list[str]
 
 
@@ -29,6 +31,19 @@ def daemon(name: str, *words: str | Path) -> int:
     """Starts a service and returns its process id. It ends with the run's process namespace."""
     with Path(f"{name}.log").open("w") as log:
         return subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=log, stderr=log).pid
+
+
+def add_host() -> Command:
+    """Makes a network namespace at the address `FAR`, and returns the words that run a command in it."""
+    holder = daemon("host", "unshare", "--net", "sleep", "infinity")
+    wait_until(lambda: Path(f"/proc/{holder}/comm").read_text() == "sleep\n")
+    enter = ["nsenter", "--net", f"--target={holder}"]
+    output("ip", "link", "add", "cable", "type", "veth", "peer", "name", "cable", "netns", str(holder))
+    for place, address in (([], NEAR), (enter, FAR)):
+        output(*place, "ip", "address", "add", f"{address}/24", "dev", "cable")
+        for link in ("cable", "lo"):
+            output(*place, "ip", "link", "set", link, "up")
+    return enter
 
 
 class Scheduler(ABC):
@@ -75,3 +90,11 @@ class Preempting(Scheduler):
 
     @abstractmethod
     def cancel_victims(self) -> None: ...
+
+
+class SpeaksSlurm(Scheduler):
+    """Once it has started, `sbatch`, `srun` and `squeue` on PATH are its own."""
+
+    @abstractmethod
+    def start_apart(self, enter: Command) -> str:
+        """Like `start`, with the node on the host that `add_host` made."""

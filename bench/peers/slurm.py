@@ -5,15 +5,15 @@ import socket
 import stat
 from pathlib import Path
 
-from scheduler import GPUS, Command, Preempting, daemon, output, wait_until
+from scheduler import FAR, GPUS, NEAR, Command, Preempting, SpeaksSlurm, daemon, output, wait_until
 
 ONE_GPU = "--gres=gpu:1"
 
 
-def settings(here: Path) -> dict[str, object]:
+def settings(here: Path, controller: str, node: str) -> dict[str, object]:
     return {
         "ClusterName": "bench",
-        "SlurmctldHost": f"{socket.gethostname().partition('.')[0]}(127.0.0.1)",
+        "SlurmctldHost": f"{socket.gethostname().partition('.')[0]}({controller})",
         "AuthInfo": f"socket={here}/munge",
         "StateSaveLocation": here / "saved",
         "SlurmdSpoolDir": here / "spool",
@@ -30,23 +30,29 @@ def settings(here: Path) -> dict[str, object]:
         "MinJobAge": 3600,
         "PreemptType": "preempt/partition_prio",
         "PreemptMode": "REQUEUE",
-        "NodeName": f"node NodeAddr=127.0.0.1 Sockets=1 CoresPerSocket=64 ThreadsPerCore=1 Gres=gpu:{GPUS}",
+        "NodeName": f"node NodeAddr={node} Sockets=1 CoresPerSocket=64 ThreadsPerCore=1 Gres=gpu:{GPUS}",
     }
 
 
-class Slurm(Preempting):
+class Slurm(Preempting, SpeaksSlurm):
     programs = ("slurmctld", "slurmd", "sbatch", "munged")
     needs_root = True
     jobs_for_throughput = 200
 
     def start(self) -> str:
+        return self.start_at("127.0.0.1", "127.0.0.1", [])
+
+    def start_apart(self, enter: Command) -> str:
+        return self.start_at(NEAR, FAR, enter)
+
+    def start_at(self, controller_address: str, node_address: str, enter: Command) -> str:
         here = Path.cwd()
         # With only 127.0.0.1, Slurm's lookups take the machine for one without IPv4.
         output("ip", "address", "add", "127.0.0.2/8", "dev", "lo")
         for gpu in range(GPUS):
             os.mknod(f"gpu-{gpu}", stat.S_IFCHR | 0o600, Path(os.devnull).stat().st_rdev)
         Path("gres.conf").write_text(f"Name=gpu File={here}/gpu-[0-{GPUS - 1}]\n")
-        lines = [f"{key}={value}" for key, value in settings(here).items()]
+        lines = [f"{key}={value}" for key, value in settings(here, controller_address, node_address).items()]
         lines.append("PartitionName=usual Nodes=node PriorityTier=1 GraceTime=0 Default=YES")
         lines.append("PartitionName=urgent Nodes=node PriorityTier=2 PreemptMode=OFF")
         Path("slurm.conf").write_text("\n".join(lines) + "\n")
@@ -59,7 +65,7 @@ class Slurm(Preempting):
         wait_until(Path("munge").exists)
         controller = daemon("slurmctld", "slurmctld", "-D")
         wait_until(lambda: " UP" in output("scontrol", "ping", must_succeed=False))
-        self.services = {"coordinator": controller, "agent": daemon("slurmd", "slurmd", "-D", "-N", "node")}
+        self.services = {"coordinator": controller, "agent": daemon("slurmd", *enter, "slurmd", "-D", "-N", "node")}
         wait_until(lambda: output("sinfo", "--noheader", "--format=%t").strip() == "idle", 0.2)
         self.list_jobs = ["squeue"]
         return output("sinfo", "--version").strip()
