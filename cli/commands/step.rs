@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::{Context as _, Result, bail};
 use neap_client::console::terminal;
 use neap_client::job_path;
-use neap_client::step::{RunOptions, Step, StopCause, inherited_launch};
+use neap_client::step::{FOR_TORCHRUN, RunOptions, Step, StopCause, inherited_launch};
 use neap_protocol::api::{JobDetail, Share, SignalRequest, StepNode, StepRequest, TaskView};
 use neap_protocol::step::stream::{Input, Launch, Process, ProcessExit};
 use neap_spec::ids::{MAX_NAME_LENGTH, NodeName};
@@ -20,10 +20,6 @@ use super::progress::ProgressReporter;
 use super::submit::as_if_killed_by;
 use crate::args::{SignalOptions, StepOptions};
 use crate::print;
-
-/// What a job's command gets for `torchrun`. Each node of a step gets its own, or none.
-const FOR_TORCHRUN: [&str; 6] =
-    ["NODE_RANK", "PET_NNODES", "PET_NODE_RANK", "PET_NPROC_PER_NODE", "PET_MASTER_ADDR", "PET_MASTER_PORT"];
 
 pub async fn signal(context: &Context, SignalOptions { job, signal, to, step }: SignalOptions) -> Result<()> {
     let to = to.unwrap_or(if step.is_some() { SignalTarget::Steps } else { SignalTarget::Handlers });
@@ -61,6 +57,7 @@ pub async fn run(context: &Context, options: StepOptions) -> Result<ExitCode> {
         }
         Some(StopCause::Output(error)) => bail!("cannot write the step's output: {error}"),
         Some(StopCause::NodeLost(problem)) => bail!(problem),
+        Some(StopCause::Mpi(failure)) => bail!(failure),
         Some(StopCause::TimeLimit) => {
             print::note("the step reached its time limit");
             Ok(code.max(1).into())

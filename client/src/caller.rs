@@ -3,7 +3,7 @@
 use std::{env, path};
 
 use anyhow::{Context, Result};
-use neap_spec::environment::CallerEnvironment;
+use neap_spec::environment::{CallerEnvironment, leads_to_mpi_launcher};
 use neap_spec::request::JobRequest;
 use neap_spec::text::OsText;
 use nix::sys::stat::{Mode, umask};
@@ -12,7 +12,8 @@ const DIRECTORY_GONE: &str = "the working directory is gone; `cd` to one that ex
 
 /// This process's variables, directory and umask.
 pub fn environment() -> CallerEnvironment {
-    let environment = env::vars_os().map(|(name, value)| (name.into(), value.into())).collect();
+    let variables = env::vars_os().filter(|(name, _)| !leads_to_mpi_launcher(&name.to_string_lossy()));
+    let environment = variables.map(|(name, value)| (name.into(), value.into())).collect();
     let directory = env::current_dir().ok().map(|path| path.into_os_string().into());
     CallerEnvironment { environment, directory, umask: Some(own_umask()) }
 }

@@ -19,6 +19,16 @@ const FAILURE: &str = "Unable to allocate resources";
 /// Every job is queued for a moment, which is not worth a message.
 const PATIENCE: Duration = Duration::from_millis(500);
 
+/// Why `--immediate` gave up.
+#[derive(Debug)]
+pub struct Busy;
+
+impl std::fmt::Display for Busy {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("Requested nodes are busy")
+    }
+}
+
 /// The request for an allocation, which is called `name` unless the options name it.
 pub fn request(options: &Options, name: &str) -> Result<JobRequest> {
     let mut request = options.request()?;
@@ -63,7 +73,7 @@ pub async fn acquire<'a>(
     };
     let outcome = tokio::select! {
         runs = allocation.wait(|_| {}) => runs.map_err(anyhow::Error::from),
-        () = watch => Err(anyhow!("Requested nodes are busy")),
+        () = watch => Err(anyhow!(Busy)),
         signal = signals.next() => Err(anyhow!("the wait was ended by {signal}")),
     };
     match outcome {

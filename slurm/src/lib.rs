@@ -16,6 +16,7 @@ mod queries;
 mod salloc;
 mod sbatch;
 pub mod script;
+mod srun;
 pub mod units;
 pub mod variables;
 
@@ -39,13 +40,8 @@ const COMMANDS: [(&str, Main); 8] = [
     ("squeue", queries::squeue::main),
     ("salloc", salloc::main),
     ("sbatch", sbatch::main),
-    ("srun", missing),
+    ("srun", srun::main),
 ];
-
-fn missing(_: Vec<OsString>) -> Result<ExitCode> {
-    cluster::block_on(async { cluster::client().map(drop) })?;
-    anyhow::bail!("this command is not written yet")
-}
 
 /// Runs the command that the process is named after. Returns `None` if the name is not one of Slurm's.
 pub fn run_as_named() -> Option<ExitCode> {

@@ -51,9 +51,7 @@ const OF_A_JOB: [&str; 33] = [
 pub fn describes_a_job(name: &str) -> bool {
     match name.strip_prefix("SLURM_") {
         Some(rest) => OF_A_JOB.iter().any(|start| rest.starts_with(start)),
-        None => {
-            ["SLURMD_NODENAME", "SRUN_CPUS_PER_TASK", "PMI_FD", "PMI_RANK", "PMI_SIZE", "PMI_JOBID"].contains(&name)
-        }
+        None => ["SLURMD_NODENAME", "SRUN_CPUS_PER_TASK"].contains(&name),
     }
 }
 

@@ -1,4 +1,5 @@
 //! Finds who listens on a port, so that a gateway never sends one user's requests to another's program.
+//! It also finds who made a connection on loopback.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -7,24 +8,43 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use nix::libc::{AF_INET, AF_INET6, IPPROTO_TCP, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE};
 use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
 
+const TCP_ESTABLISHED: u32 = 1;
 const TCP_LISTEN: u32 = 10;
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 
+#[derive(Debug, PartialEq)]
+struct Socket {
+    inode: u64,
+    uid: u32,
+    remote_port: u16,
+}
+
 /// The inodes of the sockets that listen on the port, at any address.
 pub fn on_port(port: u16) -> BTreeSet<u64> {
+    sockets(TCP_LISTEN, port).iter().map(|socket| socket.inode).collect()
+}
+
+/// Whether this process's user made the connection between two ports of this host.
+pub fn is_own_connection(from: u16, to: u16) -> bool {
+    let sockets = sockets(TCP_ESTABLISHED, from).into_iter().filter(|socket| socket.remote_port == to);
+    BTreeSet::from_iter(sockets.map(|socket| socket.uid)) == [nix::unistd::geteuid().as_raw()].into()
+}
+
+/// The sockets that are in this state, and have this local port.
+fn sockets(state: u32, port: u16) -> Vec<Socket> {
     // Some kernels and sandboxes lack sock_diag. `/proc` costs milliseconds, since it walks every connection's bucket.
-    by_sock_diag(port).unwrap_or_else(|_| by_proc(port))
+    by_sock_diag(state, port).unwrap_or_else(|_| by_proc(state, port))
 }
 
 /// Asks the kernel over netlink. The message layouts are in sock_diag(7).
-fn by_sock_diag(port: u16) -> io::Result<BTreeSet<u64>> {
+fn by_sock_diag(state: u32, port: u16) -> io::Result<Vec<Socket>> {
     let protocol = SockProtocol::NetlinkSockDiag;
     let netlink = File::from(socket(AddressFamily::Netlink, SockType::Datagram, SockFlag::SOCK_CLOEXEC, protocol)?);
-    let (mut inodes, mut replies) = (BTreeSet::new(), BufReader::with_capacity(32 << 10, &netlink));
+    let (mut found, mut replies) = (Vec::new(), BufReader::with_capacity(32 << 10, &netlink));
     for family in [AF_INET, AF_INET6] {
         let flags = (NLM_F_REQUEST | NLM_F_DUMP) as u16;
         let header = [&72u32.to_ne_bytes()[..], &SOCK_DIAG_BY_FAMILY.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8]];
-        let states = 1u32 << TCP_LISTEN;
+        let states = 1u32 << state;
         let query =
             [&[family as u8, IPPROTO_TCP as u8, 0, 0][..], &states.to_ne_bytes(), &port.to_be_bytes(), &[0; 46]];
         (&netlink).write_all(&[header.concat(), query.concat()].concat())?;
@@ -34,29 +54,34 @@ fn by_sock_diag(port: u16) -> io::Result<BTreeSet<u64>> {
             let mut body = vec![0; (word(&header, 0)? as usize).next_multiple_of(4).saturating_sub(header.len())];
             replies.read_exact(&mut body)?;
             match u16::from_ne_bytes([header[4], header[5]]) {
-                SOCK_DIAG_BY_FAMILY => _ = inodes.insert(word(&body, 68)?.into()),
+                SOCK_DIAG_BY_FAMILY => found.push(Socket {
+                    inode: word(&body, 68)?.into(),
+                    uid: word(&body, 64)?,
+                    remote_port: u16::from_be_bytes([body[6], body[7]]),
+                }),
                 kind if i32::from(kind) == NLMSG_DONE && word(&body, 0)? == 0 => break,
                 _ => return Err(io::ErrorKind::Unsupported.into()),
             }
         }
     }
-    Ok(inodes)
+    Ok(found)
 }
 
 fn word(bytes: &[u8], at: usize) -> io::Result<u32> {
     Ok(u32::from_ne_bytes(*bytes.get(at..).and_then(<[u8]>::first_chunk).ok_or(io::ErrorKind::InvalidData)?))
 }
 
-fn by_proc(port: u16) -> BTreeSet<u64> {
-    let (suffix, listening) = (format!(":{port:04X}"), format!("{TCP_LISTEN:02X}"));
+fn by_proc(state: u32, port: u16) -> Vec<Socket> {
+    let (suffix, wanted) = (format!(":{port:04X}"), format!("{state:02X}"));
     let tables = ["/proc/self/net/tcp", "/proc/self/net/tcp6"].into_iter().flat_map(File::open);
-    let inode = |line: String| match line.split_whitespace().collect::<Vec<_>>()[..] {
-        [_, local, _, state, _, _, _, _, _, inode, ..] if state == listening && local.ends_with(&suffix) => {
-            inode.parse().ok()
+    let socket = |line: String| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [_, local, remote, state, _, _, _, uid, _, inode, ..] if state == wanted && local.ends_with(&suffix) => {
+            let remote_port = u16::from_str_radix(remote.rsplit(':').next()?, 16).ok()?;
+            Some(Socket { inode: inode.parse().ok()?, uid: uid.parse().ok()?, remote_port })
         }
         _ => None,
     };
-    tables.flat_map(|table| BufReader::new(table).lines().map_while(Result::ok)).filter_map(inode).collect()
+    tables.flat_map(|table| BufReader::new(table).lines().map_while(Result::ok)).filter_map(socket).collect()
 }
 
 pub fn sockets_of(pids: &BTreeSet<u32>) -> BTreeSet<u64> {
@@ -79,9 +104,19 @@ mod tests {
         for listener in ["[::]:0", "127.0.0.1:0"].into_iter().flat_map(TcpListener::bind) {
             let port = listener.local_addr().unwrap().port();
             let _connection = (TcpStream::connect(("127.0.0.1", port)).unwrap(), listener.accept().unwrap());
-            let found = by_sock_diag(port).expect("this kernel has no sock_diag for TCP");
-            assert_eq!((found.len(), &found), (1, &by_proc(port)));
-            assert!(found.is_subset(&sockets_of(&[std::process::id()].into())));
+            let found = by_sock_diag(TCP_LISTEN, port).expect("this kernel has no sock_diag for TCP");
+            assert_eq!((found.len(), &found), (1, &by_proc(TCP_LISTEN, port)));
+            assert!(on_port(port).is_subset(&sockets_of(&[std::process::id()].into())));
         }
+    }
+
+    #[test]
+    fn netlink_and_proc_both_find_who_made_a_connection() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let connection = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let [from, to] = [connection.local_addr(), connection.peer_addr()].map(|address| address.unwrap().port());
+        let own = by_sock_diag(TCP_ESTABLISHED, from).unwrap().into_iter().find(|socket| socket.remote_port == to);
+        assert!(by_proc(TCP_ESTABLISHED, from).contains(&own.unwrap()));
+        assert!(is_own_connection(from, to) && !is_own_connection(from, 1));
     }
 }

@@ -1,6 +1,6 @@
 //! Health checks for a replica: whether it is ready, and when to give up on it.
 
-mod listeners;
+pub(crate) mod listeners;
 
 use std::collections::BTreeSet;
 use std::io;

@@ -107,6 +107,7 @@ impl ShimTask<'_> {
         };
         let namespaces = sandbox.namespaces();
         let spec = ExecSpec {
+            pid_variable: None,
             program,
             account,
             cpus: record.all_cpus(),

@@ -5,6 +5,7 @@
 //! [`Plan`], and then the shim's orders.
 
 mod connection;
+mod mpi;
 mod processes;
 mod streams;
 
@@ -71,7 +72,7 @@ async fn serve() -> Result<()> {
     let client_gone = tokio::spawn(pass_orders(from_client, sender));
     let (events, unsent) = mpsc::channel(16);
     let sending = tokio::spawn(connection::send_events(to_client, unsent));
-    let mut processes = Processes::start(launch, grace, events);
+    let mut processes = Processes::start(launch, grace, events)?;
     while !processes.reap() {
         tokio::select! {
             Some(order) = orders.recv() => processes.obey(order),

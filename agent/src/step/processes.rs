@@ -21,6 +21,7 @@ use tokio::net::unix::pipe;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 
+use super::mpi::Relay;
 use super::{keep_gpus, streams};
 use crate::processes;
 use crate::shim::Stage;
@@ -42,6 +43,7 @@ pub struct Processes {
     running: BTreeMap<u32, oneshot::Sender<WaitStatus>>,
     terminals: Vec<File>,
     input: Option<mpsc::UnboundedSender<Vec<u8>>>,
+    mpi: Option<Relay>,
     grace: Duration,
     /// Set once SIGTERM has been sent.
     kill_at: Option<Instant>,
@@ -50,9 +52,10 @@ pub struct Processes {
 }
 
 impl Processes {
-    pub fn start(launch: Launch, grace: Duration, events: mpsc::Sender<Event>) -> Self {
+    pub fn start(launch: Launch, grace: Duration, events: mpsc::Sender<Event>) -> io::Result<Self> {
         // Each process takes several descriptors here.
         soft_limits::raise(&[(ResourceLimit::OpenFiles, 8 * launch.processes.len() as u64 + 64)]);
+        let mpi = launch.relays_mpi.then(|| Relay::start(events.clone())).transpose()?;
         let (all_gone, watcher) = watch::channel(());
         let (mut running, mut terminals, mut inputs) = (BTreeMap::new(), Vec::new(), Vec::new());
         if launch.truncates {
@@ -64,7 +67,7 @@ impl Processes {
         }
         for process in &launch.processes {
             let (rank, events) = (process.rank, events.clone());
-            let Spawned { pid, mut pipes, input, pending_exec } = match spawn(&launch, process) {
+            let Spawned { pid, mut pipes, input, pending_exec } = match spawn(&launch, process, mpi.as_ref()) {
                 Ok(spawned) => spawned,
                 Err(error) => {
                     let problem = Some(format!("cannot start the command: {error}"));
@@ -87,7 +90,7 @@ impl Processes {
         }
         let (input, pieces) = mpsc::unbounded_channel();
         tokio::spawn(streams::share_input(inputs, pieces, events, watcher));
-        Self { running, terminals, input: Some(input), grace, kill_at: None, _all_gone: all_gone }
+        Ok(Self { running, terminals, input: Some(input), mpi, grace, kill_at: None, _all_gone: all_gone })
     }
 
     pub fn obey(&mut self, order: Order) {
@@ -96,6 +99,7 @@ impl Processes {
             Order::Input(bytes) => self.input.iter().for_each(|input| drop(input.send(bytes.0.clone()))),
             Order::EndOfInput => self.input = None,
             Order::Resize(window) => self.terminals.iter().for_each(|terminal| drop(exec::resize(terminal, window))),
+            Order::Mpi { connection, bytes } => _ = self.mpi.as_ref().map(|mpi| mpi.reply(connection, bytes.0)),
             Order::Stop => self.stop(self.grace),
             Order::Signal(name) => match name.parse() {
                 Ok(Signal::SIGKILL) => self.kill_at = Some(Instant::now()),
@@ -158,10 +162,11 @@ fn path_of(launch: &Launch, file: &OsText) -> PathBuf {
     Path::new(launch.directory.as_ref().map(OsText::as_os_str).unwrap_or_default()).join(file.as_os_str())
 }
 
-fn spawn(launch: &Launch, process: &Process) -> io::Result<Spawned> {
+fn spawn(launch: &Launch, process: &Process, mpi: Option<&Relay>) -> io::Result<Spawned> {
     let own = std::env::vars_os().filter(|(name, _)| name != Stage::VARIABLE);
     let mut own: Vec<(OsText, OsText)> = own.map(|(name, value)| (name.into(), value.into())).collect();
     process.gpus.iter().for_each(|positions| keep_gpus(&mut own, positions));
+    own.extend(mpi.into_iter().flat_map(|mpi| mpi.variables(process.rank)));
     let program = Program {
         command: process.command.clone(),
         directory: launch.directory.clone(),
@@ -171,15 +176,29 @@ fn spawn(launch: &Launch, process: &Process) -> io::Result<Spawned> {
         options: TaskOptions { output: process.output.clone(), error: process.error.clone(), ..TaskOptions::default() },
         ..Program::default()
     };
+    let piped = |has_input| match (process.is_unbuffered, has_input) {
+        (true, _) => StdioMode::Unbuffered { has_input },
+        (false, true) => StdioMode::Pipes,
+        (false, false) => StdioMode::NoInput,
+    };
     let (stdio_mode, input) = match (process.terminal, &process.input) {
         (Some(window), _) => (StdioMode::Terminal(window), InputSource::None),
-        (None, Input::Client) => (StdioMode::Pipes, InputSource::None),
-        (None, Input::None) => (StdioMode::NoInput, InputSource::None),
-        (None, Input::File(file)) => (StdioMode::NoInput, InputSource::File(path_of(launch, file))),
+        (None, Input::Client) => (piped(true), InputSource::None),
+        (None, Input::None) => (piped(false), InputSource::None),
+        (None, Input::File(file)) => (piped(false), InputSource::File(path_of(launch, file))),
     };
     // The account, the CPUs and the namespaces are inherited from the daemon.
     let (cpus, namespaces, limits) = (Vec::new(), Vec::new(), launch.limits.clone());
-    let spec = &mut ExecSpec { program, account: None, cpus, has_reserved_memory: false, input, namespaces, limits };
+    let spec = &mut ExecSpec {
+        program,
+        account: None,
+        cpus,
+        has_reserved_memory: false,
+        input,
+        namespaces,
+        limits,
+        pid_variable: launch.pid_variable.clone(),
+    };
     exec::spawn(spec, stdio_mode)
 }
 

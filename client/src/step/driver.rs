@@ -1,6 +1,6 @@
 //! A running step, as its client sees it: events come from the nodes, and input and signals go to them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::time::Duration;
 
@@ -17,7 +17,8 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
 use super::output::{Piece, Writer};
-use super::{Outcome, RunOptions, StopCause};
+use super::pmi::{Caller, World};
+use super::{Mpi, Outcome, RunOptions, StopCause};
 use crate::console::StopSignals;
 use crate::console::terminal::{self, RawMode};
 
@@ -29,6 +30,7 @@ const LAST_WAIT: Duration = Duration::from_secs(5);
 enum News {
     Exited(ProcessExit),
     InputTaken,
+    Mpi { connection: u32, bytes: Vec<u8> },
     Done,
     Lost(io::Error),
 }
@@ -39,6 +41,7 @@ struct Driver {
     /// The nodes that take input, and those of them that have not confirmed the last piece.
     readers: BTreeSet<usize>,
     behind: BTreeSet<usize>,
+    world: World,
     outcome: Outcome,
     stop_at: Option<(Instant, StopCause)>,
     leave_at: Option<Instant>,
@@ -52,18 +55,20 @@ pub async fn drive(
     options: RunOptions<'_>,
     grace: Duration,
 ) -> Result<Outcome> {
-    let RunOptions { stdout, stderr, input, label, mut describe_exit, .. } = options;
+    let RunOptions { stdout, stderr, files, input, label, mut describe_exit, .. } = options;
     let mut signals = StopSignals::listen_with(&PASSED_ON)?;
     let processes = || launches.iter().flat_map(|launch| &launch.processes);
     let has_terminal = processes().any(|process| process.terminal.is_some());
     let keeps_lines_whole = options.keeps_lines_whole && !has_terminal && processes().count() > 1;
-    let (pieces, mut written) = Writer::new([stdout, stderr], label, keeps_lines_whole).start();
+    let (pieces, mut written) = Writer::new([stdout, stderr], files, label, keeps_lines_whole).start();
+    let relays_mpi = options.mpi == Mpi::Always || processes().count() > 1;
     let _raw_mode = has_terminal.then(RawMode::enter);
     let takes_input = |process: &Process| process.input == Input::Client || process.terminal.is_some();
     let mut driver = Driver {
         orders: Vec::new(),
         readers: (0..launches.len()).filter(|&at| launches[at].processes.iter().any(takes_input)).collect(),
         behind: BTreeSet::new(),
+        world: World::new(&node_of_each_rank(&launches), options.mpi == Mpi::Unwanted),
         outcome: Outcome::default(),
         stop_at: options.time_limit.map(|limit| (Instant::now() + limit, StopCause::TimeLimit)),
         leave_at: None,
@@ -74,7 +79,7 @@ pub async fn drive(
     let (tell, mut news) = mpsc::unbounded_channel();
     for (at, (connection, launch)) in connections.into_iter().zip(launches).enumerate() {
         let ((reader, writer), (orders, unsent)) = (tokio::io::split(connection), mpsc::unbounded_channel());
-        let _ = orders.send(Order::Start(Box::new(launch)));
+        let _ = orders.send(Order::Start(Box::new(Launch { relays_mpi, ..launch })));
         driver.orders.push(orders);
         tasks.spawn(send_orders(writer, unsent));
         tasks.spawn(read_events(at, reader, pieces.clone(), tell.clone()));
@@ -87,11 +92,15 @@ pub async fn drive(
         tokio::select! {
             Some((at, news)) = news.recv() => match news {
                 News::InputTaken => _ = driver.behind.remove(&at),
+                News::Mpi { connection, bytes } => driver.serve_mpi((at, connection), &bytes),
                 News::Exited(exit) => {
                     let end = Piece::End { rank: exit.rank, note: describe_exit(&exit, &nodes[at]) };
                     let _ = notes.as_ref().map(|notes| notes.send(end));
                     if exit.code != 0 && options.stops_on_failure {
                         driver.stop(StopCause::Failure);
+                    }
+                    if let Err(failure) = driver.world.end(exit.rank, exit.code != 0) {
+                        driver.stop(StopCause::Mpi(failure));
                     }
                     let deadline = options.wait_after_first_exit.map(|wait| Instant::now() + wait);
                     if let Some(at) = deadline.filter(|&at| driver.stop_at.as_ref().is_none_or(|(set, _)| at < *set)) {
@@ -135,6 +144,15 @@ impl Driver {
         self.order(&Order::Stop);
         if self.outcome.stopped.is_none() || matches!(cause, StopCause::NodeLost(_) | StopCause::Output(_)) {
             self.outcome.stopped = Some(cause);
+        }
+    }
+
+    fn serve_mpi(&mut self, caller: Caller, bytes: &[u8]) {
+        match self.world.receive(caller, bytes) {
+            Ok(replies) => replies.into_iter().for_each(|((node, connection), bytes)| {
+                let _ = self.orders[node].send(Order::Mpi { connection, bytes: OsText(bytes) });
+            }),
+            Err(failure) => self.stop(StopCause::Mpi(failure)),
         }
     }
 
@@ -185,6 +203,14 @@ impl Driver {
     }
 }
 
+fn node_of_each_rank(launches: &[Launch]) -> Vec<usize> {
+    let ranks = launches
+        .iter()
+        .enumerate()
+        .flat_map(|(at, launch)| launch.processes.iter().map(move |process| (process.rank, at)));
+    BTreeMap::from_iter(ranks).into_values().collect()
+}
+
 async fn at(deadline: Option<Instant>) {
     match deadline {
         Some(deadline) => sleep_until(deadline).await,
@@ -213,6 +239,7 @@ async fn read_events(
             }
             Ok(Event::Exited(exit)) => drop(tell.send((at, News::Exited(exit)))),
             Ok(Event::InputTaken) => drop(tell.send((at, News::InputTaken))),
+            Ok(Event::Mpi { connection, bytes }) => drop(tell.send((at, News::Mpi { connection, bytes: bytes.0 }))),
             Ok(Event::Done) => break News::Done,
             Err(error) => break News::Lost(error),
         }

@@ -2,6 +2,7 @@
 
 mod driver;
 mod output;
+mod pmi;
 
 use std::io::{self, Write};
 use std::time::Duration;
@@ -14,13 +15,18 @@ use neap_service::host::host_and_port;
 use neap_service::soft_limits;
 use neap_service::tunnel::Identity;
 use neap_service::tunnel::pinned::{self, ClientStream};
+use neap_spec::environment::CallerEnvironment;
 use neap_spec::ids::JobId;
-use nix::sys::stat::{Mode, umask};
+pub use output::Files;
+pub use pmi::MpiFailure;
 use tokio::time::timeout;
 
 use crate::console::InputReader;
 use crate::{Client, Method, job_path, parse};
 
+/// What a job's command gets for `torchrun`. Each node of a step gets its own, or none.
+pub const FOR_TORCHRUN: [&str; 6] =
+    ["NODE_RANK", "PET_NNODES", "PET_NODE_RANK", "PET_NPROC_PER_NODE", "PET_MASTER_ADDR", "PET_MASTER_PORT"];
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a step's exit code waits for the coordinator. The script that started the step goes on without it.
 const REPORT_TIMEOUT: Duration = Duration::from_secs(20);
@@ -39,6 +45,7 @@ pub struct Step<'a> {
 pub struct RunOptions<'a> {
     pub stdout: Box<dyn Write + Send>,
     pub stderr: Box<dyn Write + Send>,
+    pub files: Files,
     /// It is read only if a process takes the client's input.
     pub input: InputReader,
     /// Returns the start of each of a process's lines.
@@ -50,8 +57,20 @@ pub struct RunOptions<'a> {
     /// Stop the other processes this long after the first has exited.
     pub wait_after_first_exit: Option<Duration>,
     pub time_limit: Option<Duration>,
+    pub mpi: Mpi,
     /// Returns what to write to `stderr` about a process's end. It follows that process's output.
     pub describe_exit: DescribeExit<'a>,
+}
+
+/// Whether the processes of an MPI program become one world.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Mpi {
+    /// A single process is left to be a world of its own.
+    #[default]
+    AmongSeveral,
+    Always,
+    /// One of several processes that starts MPI fails the step.
+    Unwanted,
 }
 
 pub type DescribeExit<'a> = Box<dyn FnMut(&ProcessExit, &StepNode) -> Option<String> + 'a>;
@@ -61,12 +80,14 @@ impl Default for RunOptions<'_> {
         Self {
             stdout: Box::new(io::stdout()),
             stderr: Box::new(io::stderr()),
+            files: Files::new(),
             input: InputReader::default(),
             label: None,
             keeps_lines_whole: true,
             stops_on_failure: false,
             wait_after_first_exit: None,
             time_limit: None,
+            mpi: Mpi::default(),
             describe_exit: Box::new(|_, _| None),
         }
     }
@@ -89,13 +110,15 @@ pub enum StopCause {
     Output(io::Error),
     /// The connection to a node ended early.
     NodeLost(String),
+    Mpi(MpiFailure),
 }
 
 impl Outcome {
     /// The highest exit code. A step that lost a node or some output has failed, whatever its processes did.
     pub fn end(&self) -> StepEnd {
         let worst = self.exits.iter().max_by_key(|exit| exit.code);
-        let has_failed = matches!(self.stopped, Some(StopCause::NodeLost(_) | StopCause::Output(_)));
+        let has_failed =
+            matches!(self.stopped, Some(StopCause::NodeLost(_) | StopCause::Output(_) | StopCause::Mpi(_)));
         let code = worst.map_or(1, |exit| exit.code).max(has_failed.into());
         StepEnd { exit_code: Some(code), signal: worst.and_then(|exit| exit.signal) }
     }
@@ -107,17 +130,9 @@ impl Outcome {
 
 /// A launch with no process, and with this process's folder, environment, umask and limits.
 pub fn inherited_launch() -> Result<Launch> {
-    let directory = std::env::current_dir().context("the working directory is gone; `cd` to one that exists")?;
-    // The only call that reads it also sets it.
-    let mask = umask(Mode::empty());
-    umask(mask);
-    Ok(Launch {
-        directory: Some(directory.into_os_string().into()),
-        umask: Some(mask.bits()),
-        environment: std::env::vars_os().map(|(name, value)| (name.into(), value.into())).collect(),
-        limits: soft_limits::own(),
-        ..Launch::default()
-    })
+    let CallerEnvironment { environment, directory, umask } = crate::caller::environment();
+    ensure!(directory.is_some(), "the working directory is gone; `cd` to one that exists");
+    Ok(Launch { directory, umask, environment, limits: soft_limits::own(), ..Launch::default() })
 }
 
 impl<'a> Step<'a> {
@@ -151,11 +166,21 @@ impl<'a> Step<'a> {
             Ok(connections) => driver::drive(&self.nodes, connections, launches, options, self.grace).await,
             Err(error) => Err(error),
         };
-        let end = outcome.as_ref().map(Outcome::end).unwrap_or_default();
+        self.report(outcome.as_ref().map(Outcome::end).unwrap_or_default()).await?;
+        outcome
+    }
+
+    /// Frees the room of a step that will not run. A daemon exits when its client hangs up.
+    pub async fn give_up(self) {
+        drop(try_join_all(self.nodes.iter().map(|node| self.connect(node))).await);
+        let _ = self.report(StepEnd { exit_code: Some(1), signal: None }).await;
+    }
+
+    async fn report(&self, end: StepEnd) -> Result<()> {
         let (path, body) = (format!("{}/steps/{}/end", job_path(self.job), self.id), serde_json::to_vec(&end)?);
         // The step's record is closed anyway, by the job's next step or by its end.
         let _ = timeout(REPORT_TIMEOUT, self.client.request_through_outages(Method::POST, &path, body)).await;
-        outcome
+        Ok(())
     }
 
     async fn connect(&self, StepNode { node, address, port, key, .. }: &StepNode) -> Result<ClientStream> {

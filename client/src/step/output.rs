@@ -1,13 +1,18 @@
 //! Writes the output of a step's processes, on a thread of its own, so that signals are handled while it is blocked.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::{self, Write};
+use std::sync::Arc;
 
 use neap_protocol::output::Stream;
 use tokio::sync::{mpsc, oneshot};
 
 /// A line is written unfinished once it is this long.
 const MAX_LINE_LENGTH: usize = 1 << 20;
+
+/// By rank, the files that take a process's output and its errors, in place of the client's own.
+pub type Files = BTreeMap<u32, [Option<Arc<File>>; 2]>;
 
 pub enum Piece {
     Output {
@@ -24,6 +29,7 @@ pub enum Piece {
 
 pub struct Writer {
     sinks: [Box<dyn Write + Send>; 2],
+    files: Files,
     label: Option<Box<dyn Fn(u32) -> String + Send>>,
     is_by_lines: bool,
     /// The unfinished line of each process and sink.
@@ -33,10 +39,11 @@ pub struct Writer {
 impl Writer {
     pub fn new(
         sinks: [Box<dyn Write + Send>; 2],
+        files: Files,
         label: Option<Box<dyn Fn(u32) -> String + Send>>,
         keeps_lines_whole: bool,
     ) -> Self {
-        Self { sinks, is_by_lines: keeps_lines_whole || label.is_some(), label, held: BTreeMap::new() }
+        Self { sinks, files, is_by_lines: keeps_lines_whole || label.is_some(), label, held: BTreeMap::new() }
     }
 
     /// The result comes once every sender is gone, or at the first error.
@@ -85,7 +92,10 @@ impl Writer {
     }
 
     fn write(&mut self, rank: u32, sink: usize, bytes: &[u8]) -> io::Result<()> {
-        let sink = &mut self.sinks[sink];
+        let sink: &mut dyn Write = match self.files.get_mut(&rank).and_then(|files| files[sink].as_mut()) {
+            Some(file) => file,
+            None => &mut self.sinks[sink],
+        };
         match self.label.as_ref().map(|label| label(rank)) {
             None => sink.write_all(bytes)?,
             Some(label) => {

@@ -63,6 +63,12 @@ pub fn with_named(mut variables: Variables, callers: &[(OsText, OsText)], settin
     variables
 }
 
+/// Whether an MPI library takes a variable as the way to its launcher, which holds only for the process that was given it.
+pub fn leads_to_mpi_launcher(name: &str) -> bool {
+    let names = ["PMI_FD", "PMI_PORT", "PMI_ID", "PMI_RANK", "PMI_SIZE", "PMI_JOBID", "PMIX_NAMESPACE", "PMIX_RANK"];
+    names.contains(&name) || name.starts_with("PMIX_SERVER_URI")
+}
+
 /// What `--clean-env` leaves.
 pub fn cleaned(variables: &[(OsText, OsText)]) -> Variables {
     let is_kept = |(name, _): &&(OsText, OsText)| KEPT_WHEN_CLEAN.iter().any(|kept| kept.as_bytes() == name.0);

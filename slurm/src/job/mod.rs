@@ -20,7 +20,7 @@ use crate::variables::{self, Allocation, SUBMIT_DIRECTORY};
 /// bash reads the file in `BASH_ENV` before a script, and after a login's profiles.
 const BASH_START: &str = "start.bash";
 /// Where that file finds the commands, and the file that `BASH_ENV` named before.
-const COMMANDS_VARIABLE: &str = "NEAP_SLURM_COMMANDS";
+pub const COMMANDS_VARIABLE: &str = "NEAP_SLURM_COMMANDS";
 const EARLIER_BASH_START: &str = "NEAP_SLURM_BASH_ENV";
 /// Makes that file load the variables of a login.
 const LOGIN_VARIABLE: &str = "NEAP_SLURM_LOGIN";

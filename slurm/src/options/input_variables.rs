@@ -37,7 +37,7 @@ const SALLOC: &[(&str, &str)] = &[
 /// Of two variables for one option, the later wins.
 #[rustfmt::skip]
 const SRUN: &[(&str, &str)] = &[
-    ("SLURM_BCAST", "bcast"), ("SLURM_CPU_BIND", "cpu-bind"), ("SLURM_CPUS_PER_TASK", "cpus-per-task"),
+    ("SLURM_BCAST", "bcast"), ("SLURM_CPU_BIND", "cpu-bind"),
     ("SRUN_CPUS_PER_TASK", "cpus-per-task"), ("SLURM_DEPENDENCY", "dependency"),
     ("SLURM_DISABLE_STATUS", "disable-status"), ("SLURM_DISTRIBUTION", "distribution"), ("SLURM_EPILOG", "epilog"),
     ("SLURM_EXACT", "exact"), ("SLURM_EXPORT_ENV", "export"), ("SRUN_EXPORT_ENV", "export"),

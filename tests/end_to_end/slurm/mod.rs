@@ -2,6 +2,8 @@
 
 mod allocations;
 mod batch;
+mod mpi;
+mod steps;
 
 use std::process::{Command, Stdio};
 

@@ -19,6 +19,7 @@ use neap_protocol::codec;
 use neap_protocol::step::stream::ResourceLimit;
 use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::program::Program;
+use neap_spec::text::OsText;
 use nix::errno::Errno;
 use nix::sys::stat::{Mode, umask};
 use serde::{Deserialize, Serialize};
@@ -42,6 +43,8 @@ pub struct ExecSpec {
     pub namespaces: Vec<PathBuf>,
     /// The soft limits to raise.
     pub limits: Vec<(ResourceLimit, u64)>,
+    /// The name of a variable to set to the command's process id.
+    pub pid_variable: Option<OsText>,
 }
 
 /// Executes the command. Standard input is a socket to the shim: the [`ExecSpec`] is read from it unless it is `known`,
@@ -108,7 +111,8 @@ fn enter(spec: &ExecSpec) -> Result<Infallible, Exit> {
         })?,
         None => input,
     };
-    let error = command.args(arguments).env_clear().envs(variables).stdin(input).exec();
+    let pid = spec.pid_variable.iter().map(|name| (name.as_os_str(), std::process::id().to_string()));
+    let error = command.args(arguments).env_clear().envs(variables).envs(pid).stdin(input).exec();
     // The codes that a shell would give.
     let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
     let advice = match code {

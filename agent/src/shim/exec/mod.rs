@@ -19,7 +19,7 @@ use neap_spec::exit::Exit;
 use neap_spec::program::Window;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use rustix::pty::{self, OpenptFlags};
-use rustix::termios::{Winsize, tcsetwinsize};
+use rustix::termios::{OptionalActions, Winsize, tcgetattr, tcsetattr, tcsetwinsize};
 use streams::Input;
 
 use super::Stage;
@@ -38,6 +38,10 @@ pub enum StdioMode {
     NoInput,
     Pipes,
     Terminal(Window),
+    /// Pipes, except that standard output is a terminal that changes no byte.
+    Unbuffered {
+        has_input: bool,
+    },
 }
 
 /// A command that has been spawned, and may not have reached `exec` yet.
@@ -55,11 +59,18 @@ pub fn spawn(spec: &mut ExecSpec, stdio_mode: StdioMode) -> io::Result<Spawned> 
         let (terminal, its_side) = open_terminal(window)?;
         (spec.input, input) = (Input::Terminal, Some(terminal.try_clone()?));
         (vec![(Stream::Stdout, terminal)], its_side.try_clone()?, its_side)
+    } else if let StdioMode::Unbuffered { .. } = stdio_mode {
+        let ((terminal, its_side), (stderr, stderr_writer)) =
+            (open_terminal(Window { rows: 24, columns: 80 })?, output_pipe()?);
+        let mut modes = tcgetattr(&its_side)?;
+        modes.make_raw();
+        tcsetattr(&its_side, OptionalActions::Now, &modes)?;
+        (vec![(Stream::Stdout, terminal), (Stream::Stderr, stderr)], its_side, stderr_writer.into())
     } else {
         let ((stdout, stdout_writer), (stderr, stderr_writer)) = (output_pipe()?, output_pipe()?);
         (vec![(Stream::Stdout, stdout), (Stream::Stderr, stderr)], stdout_writer.into(), stderr_writer.into())
     };
-    if let StdioMode::Pipes = stdio_mode {
+    if let StdioMode::Pipes | StdioMode::Unbuffered { has_input: true } = stdio_mode {
         let (reader, writer) = io::pipe()?;
         fcntl(&writer, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         spec.input = Input::Pipe(format!("/proc/{}/fd/{}", std::process::id(), reader.as_raw_fd()).into());

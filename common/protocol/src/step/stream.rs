@@ -19,6 +19,11 @@ pub enum Order {
     /// SIGTERM, and SIGKILL after the job's grace. However often it is ordered, SIGTERM is sent only once.
     Stop,
     Resize(Window),
+    /// The answer to an [`Event::Mpi`].
+    Mpi {
+        connection: u32,
+        bytes: OsText,
+    },
 }
 
 /// From the daemon to the client.
@@ -32,6 +37,11 @@ pub enum Event {
     },
     Exited(ProcessExit),
     InputTaken,
+    /// What a process's MPI library sent on one of its connections. No bytes mean that it has closed.
+    Mpi {
+        connection: u32,
+        bytes: OsText,
+    },
     /// Every process is gone, and all of the output has been sent.
     Done,
 }
@@ -49,6 +59,10 @@ pub struct Launch {
     pub limits: Vec<(ResourceLimit, u64)>,
     /// Whether the processes' files are emptied first. They are always opened for appending, as several may share one.
     pub truncates: bool,
+    /// Whether the processes' MPI libraries are led to the client.
+    pub relays_mpi: bool,
+    /// The name of a variable in which each process finds its own id.
+    pub pid_variable: Option<OsText>,
     pub processes: Vec<Process>,
 }
 
@@ -68,6 +82,8 @@ pub struct Process {
     pub error: Option<OsText>,
     /// Gives it a terminal of this size, whose input is the client's.
     pub terminal: Option<Window>,
+    /// Makes only its standard output a terminal, so that it does not hold its lines back.
+    pub is_unbuffered: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
