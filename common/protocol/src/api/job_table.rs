@@ -41,7 +41,8 @@ impl JobView {
         let gpus = |tasks: Option<u32>| u64::from(tasks.unwrap_or(0)) * u64::from(request.gpus);
         match self.kind {
             JobKind::Training if self.array.is_some() => format!("{} ({} each)", self.gpus, gpus(request.nodes)),
-            JobKind::Training => gpus(request.nodes).to_string(),
+            // Whole nodes may have more GPUs than were asked for.
+            JobKind::Training => gpus(request.nodes).max(self.gpus).to_string(),
             JobKind::Inference => {
                 format!("{} ({}-{})", self.gpus, gpus(request.min_replicas), gpus(request.max_replicas))
             }

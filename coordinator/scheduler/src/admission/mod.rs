@@ -72,7 +72,10 @@ pub fn check_possible(state: &State, spec: &JobSpec) -> Result<(), Refusal> {
     if problems.is_empty() {
         return Ok(());
     }
-    let advice = "`neap limits` and `neap nodes` show what you can ask for";
+    let mut advice = "`neap limits` and `neap nodes` show what you can ask for".to_owned();
+    if sizing::is_unsplit(state, spec) {
+        advice += ". --gpus is split only evenly, over the fewest nodes; give --nodes, or --total-gpus to round up";
+    }
     Err(Refusal::Conflict(format!("this job could never run: {}; {advice}", problems.join("; "))))
 }
 

@@ -1,6 +1,7 @@
 //! Decides which jobs may be queued again on demand.
 
 use neap_spec::ids::JobId;
+use neap_spec::program::RunOn;
 
 use super::{check_active_jobs, check_possible};
 use crate::refusal::Refusal;
@@ -38,11 +39,13 @@ pub fn jobs_to_requeue(state: &State, id: JobId) -> Result<Vec<JobId>, Refusal> 
 fn obstacle(state: &State, job: &Job) -> Option<&'static str> {
     let whole = state.array_or_self(job);
     let program = &whole.spec.program;
+    let had_a_client = program.is_attached || program.stdin.is_some();
     let is_written_off = |task| state.nodes()[state.tasks()[task].node].written_off.contains_key(task);
     let has_met = |job: &Job| job.gate.is_clear() && job.gate.unmet.is_none();
     Some(match &job.phase {
         _ if job.is_inference() => "is inference; `neap update` with no option restarts its replicas",
         _ if program.terminal.is_some() => "has a terminal; start another with `neap run --pty`",
+        _ if program.run_on() == RunOn::None => "is an allocation, which has no command to run again; ask for another",
         Phase::Gated | Phase::Waiting | Phase::Placed | Phase::Array => "is waiting to start already",
         Phase::Paused => "is paused; `neap resume` queues it",
         // Otherwise a job could undo its own cancellation from a handler of SIGTERM.
@@ -54,7 +57,7 @@ fn obstacle(state: &State, job: &Job) -> Option<&'static str> {
         Phase::Finished(_) if job.attempt == 0 || !has_met(job) || !has_met(whole) => {
             "ended while it was waiting; submit it again, with `neap rerun`"
         }
-        Phase::Finished(_) if program.is_attached || program.has_forgotten || state.is_in_doubt(whole.id) => {
+        Phase::Finished(_) if had_a_client || program.has_forgotten || state.is_in_doubt(whole.id) => {
             "cannot be run again as it was; `neap rerun` submits a new job like it"
         }
         Phase::Finished(_) => return None,

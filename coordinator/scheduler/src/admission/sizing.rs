@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use neap_spec::job::{NodeLists, Shape, Sizing};
+use neap_spec::job::{JobKind, JobSpec, NodeLists, Shape, Sizing};
 use neap_spec::request::{JobRequest, Totals};
 use neap_spec::states::Tier;
 use neap_spec::text::counted;
@@ -81,16 +81,14 @@ pub fn resolve_size(
     )))
 }
 
-/// Whether the job gave a range of nodes and could start now, so that it may have more than the fewest.
+/// Whether the job gave a range of nodes and could start now, so that it may have more than the fewest. The largest
+/// number is no range: it only lets the totals raise `--nodes`.
 fn may_spread(state: &State, request: &JobRequest) -> bool {
     let waits = request.dependencies().next().is_some()
         || request.begin.is_some()
         || request.array.is_some()
         || [request.paused, request.singleton].contains(&Some(true));
-    request.nodes.is_some()
-        && request.max_nodes.is_some_and(|most| most < u32::MAX)
-        && !waits
-        && state.reservations().is_empty()
+    request.max_nodes.is_some_and(|most| most < u32::MAX) && !waits && state.reservations().is_empty()
 }
 
 /// How many nodes, up to `most`, are free for a task of `shape`. `base` has the lists of nodes as they were asked for.
@@ -109,6 +107,16 @@ fn split_gpus(state: &State, sizing: &Sizing, shape: &Shape, least: u32) -> Opti
     let cores = sizing.cores.unwrap_or(state.default_cores(gpus));
     let split = on_nodes(Shape { gpus, cores, ..shape.clone() }, nodes);
     (shape.gpus.is_multiple_of(nodes) && could_run(state, &split, nodes)).then_some((nodes, split))
+}
+
+/// Whether the job left its nodes to admission, and still asks one node for GPUs that only several have together.
+pub fn is_unsplit(state: &State, spec: &JobSpec) -> bool {
+    let gpus = || state.nodes().node_types().iter().map(|(each, &nodes)| (each.gpus_for(&spec.shape) as u64, nodes));
+    let (asked, all) = (u64::from(spec.shape.gpus), gpus().map(|(each, nodes)| each * nodes).sum());
+    spec.work.kind() == JobKind::Training
+        && state.defaults_of(spec).nodes
+        && asked <= all
+        && gpus().all(|(each, _)| each < asked)
 }
 
 /// Records whether the required nodes are all that a job of this many needs.

@@ -219,6 +219,8 @@ impl<'a> Change<'a> {
         // The options that choose GPUs go with the last GPU.
         own.gpu_model.take_if(|_| asked.gpus == Some(0));
         let mut spec = resolve(state, &old.association.user, asked.merge(own))?;
+        // The job keeps its program, some of which its request does not repeat.
+        spec.shape.capabilities = old.shape.capabilities;
         if !self.has_any(&CONDITIONS) || old.element.is_some() {
             spec.after.clone_from(&old.after);
         }
