@@ -41,7 +41,7 @@ pub enum Command {
 
 #[derive(Subcommand)]
 pub enum SlurmCommand {
-    /// Put sbatch, srun, salloc, squeue, sacct, scancel, scontrol and sinfo in a folder, as links to this binary
+    /// Put sbatch, srun, salloc, squeue, sacct, sacctmgr, scancel, scontrol and sinfo in a folder, as links to this binary
     #[command(after_help = "Example:\n  neap slurm link ~/.local/bin\n  sbatch train.sh")]
     Link {
         /// The folder, which is created if it is missing. Only links to neap are replaced

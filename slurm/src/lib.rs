@@ -32,8 +32,9 @@ pub const NO_QUEUE: &str = "default";
 /// A command's entry point, which takes the arguments after the command's name.
 type Main = fn(Vec<OsString>) -> Result<ExitCode>;
 
-const COMMANDS: [(&str, Main); 8] = [
+const COMMANDS: [(&str, Main); 9] = [
     ("sacct", queries::sacct::main),
+    ("sacctmgr", queries::sacctmgr::main),
     ("scancel", queries::scancel::main),
     ("scontrol", queries::scontrol::main),
     ("sinfo", queries::sinfo::main),

@@ -8,6 +8,7 @@ mod jobs;
 mod nodes;
 mod references;
 pub mod sacct;
+pub mod sacctmgr;
 pub mod scancel;
 pub mod scontrol;
 pub mod sinfo;

@@ -1,5 +1,6 @@
 //! Slurm's commands, as scripts call them.
 
+mod accounts;
 mod allocations;
 mod batch;
 mod mpi;

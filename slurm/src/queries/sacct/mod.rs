@@ -2,7 +2,7 @@
 
 mod fields;
 mod filter;
-mod table;
+pub(super) mod table;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -113,7 +113,8 @@ pub fn main(words: Vec<OsString>) -> Result<ExitCode> {
 }
 
 async fn list(parsed: &Parsed) -> Result<()> {
-    let (table, unit, client) = (Table::new(&format(parsed), style(parsed))?, unit(parsed)?, cluster::client()?);
+    let (table, unit, client) =
+        (Table::<fields::Field>::new(&format(parsed), Style::of(parsed))?, unit(parsed)?, cluster::client()?);
     let (filter, with_steps) = (Filter::new(&client, parsed).await?, !parsed.has("allocations"));
     let selection = Selection {
         references: Some(&filter.references),
@@ -155,14 +156,6 @@ fn format(parsed: &Parsed) -> String {
         _ if !fields.is_empty() => fields.join(","),
         Ok(fields) if !fields.is_empty() => fields,
         _ => FORMAT.to_owned(),
-    }
-}
-
-fn style(parsed: &Parsed) -> Style {
-    let delimiter = parsed.text("delimiter").unwrap_or_else(|| "|".to_owned());
-    match parsed.options.iter().rfind(|given| given.name.starts_with("parsable")) {
-        Some(given) => Style::Parsable { delimiter, ends_with_delimiter: given.name == "parsable" },
-        None => Style::Aligned,
     }
 }
 
