@@ -20,6 +20,8 @@ use crate::shim::tunnel;
 
 /// Each release of PMIx reads the newest of these that it knows.
 const PMIX_SERVERS: [&str; 3] = ["PMIX_SERVER_URI2", "PMIX_SERVER_URI3", "PMIX_SERVER_URI4"];
+/// MPICH 5 refuses to choose between PMI and PMIx. A process's own value of this overrides it.
+pub const PREFER_PMI: (&str, &str) = ("MPIR_CVAR_PMI_VERSION", "1");
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Dropping it closes the port and the connections.

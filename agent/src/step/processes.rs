@@ -21,7 +21,7 @@ use tokio::net::unix::pipe;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::mpi::Relay;
+use super::mpi::{PREFER_PMI, Relay};
 use super::{keep_gpus, streams};
 use crate::processes;
 use crate::shim::Stage;
@@ -167,11 +167,12 @@ fn spawn(launch: &Launch, process: &Process, mpi: Option<&Relay>) -> io::Result<
     let mut own: Vec<(OsText, OsText)> = own.map(|(name, value)| (name.into(), value.into())).collect();
     process.gpus.iter().for_each(|positions| keep_gpus(&mut own, positions));
     own.extend(mpi.into_iter().flat_map(|mpi| mpi.variables(process.rank)));
+    let defaults = Vec::from_iter(mpi.map(|_| (PREFER_PMI.0.into(), PREFER_PMI.1.into())));
     let program = Program {
         command: process.command.clone(),
         directory: launch.directory.clone(),
         // Of two variables with one name, the later one counts.
-        environment: Some([&launch.environment[..], &own, &process.variables].concat().into()),
+        environment: Some([&defaults[..], &launch.environment, &own, &process.variables].concat().into()),
         umask: launch.umask,
         options: TaskOptions { output: process.output.clone(), error: process.error.clone(), ..TaskOptions::default() },
         ..Program::default()

@@ -44,7 +44,9 @@ impl Layout {
     /// `usual_tasks` is the number of tasks if no option gives one.
     pub fn new(options: &Options, site: &Site, usual_tasks: Option<u32>) -> Result<Self> {
         let distribution = options.parsed("distribution", Distribution::parse)?.unwrap_or_default();
-        let named = options.hosts("nodelist")?;
+        let mut named = options.hosts("nodelist")?;
+        // A job with fewer tasks than names has only some of those nodes.
+        named.retain(|name| !site.is_own || site.nodes.iter().any(|node| node.name == *name));
         let candidates = candidates(options, site, &named)?;
         let mut required: Vec<&Node> = candidates.iter().copied().filter(|node| named.contains(&node.name)).collect();
         let asked = options.count("ntasks")?.or(usual_tasks);

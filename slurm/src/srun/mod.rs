@@ -8,6 +8,7 @@ mod launch;
 mod layout;
 mod mpi;
 mod multi_prog;
+mod own_job;
 mod site;
 mod streams;
 
@@ -17,21 +18,17 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use binding::Binding;
-use distribution::Distribution;
 use launch::Plan;
-use neap_client::console::StopSignals;
 use neap_client::step::Step;
 use neap_client::{Client, job_path};
 use neap_protocol::api::{JobDetail, StepRequest};
-use neap_spec::program::RunOn;
 use nix::sys::signal::Signal;
 
 use crate::allocation::Busy;
 use crate::getopt::{Given, Parsed};
 use crate::options::{Command, Options, Source, is_about_usage, refused_usage};
 use crate::units::parse_count;
-use crate::{allocation, cluster, print, sbatch};
+use crate::{cluster, print};
 
 /// The options that a job's variables repeat, and that say nothing about any other job.
 #[rustfmt::skip]
@@ -74,7 +71,7 @@ fn run(parsed: Parsed) -> Result<u8> {
     options.refuse("uid", "only a job's own user may start its steps; use sudo -u")?;
     add_host_file(&mut options)?;
     let client = cluster::client()?;
-    let Some(job) = options.text("jobid") else { return cluster::block_on(in_own_job(&client, &options)) };
+    let Some(job) = options.text("jobid") else { return cluster::block_on(own_job::run(&client, &options)) };
     options.refuse("test-only", "it checks a new job, and this step has one; unset SLURM_JOB_ID")?;
     cluster::block_on(async {
         let detail: JobDetail = client.get_through_outages(&job_path(&job)).await.with_context(|| {
@@ -101,44 +98,6 @@ fn add_host_file(options: &mut Options) -> Result<()> {
         }
     }
     Ok(())
-}
-
-async fn in_own_job(client: &Client, options: &Options) -> Result<u8> {
-    // A mistake should not cost a wait in the queue.
-    launch::run_options(options, Origin::Own)?;
-    Binding::of(options)?;
-    options.parsed("distribution", Distribution::parse)?;
-    options.refuse("relative", "it is for a step in a job; remove it")?;
-    let mut request = allocation::request(options, &launch::name(options, Origin::Own))?;
-    let listed = options.text("distribution").is_some_and(|method| method == "arbitrary");
-    let listed = if listed { Some(options.hosts("nodelist")?.len() as u32).filter(|&tasks| tasks > 0) } else { None };
-    let usual_tasks = launch::programs(options)?.and_then(|programs| programs.tasks()).or(listed);
-    request.totals.processes = request.totals.processes.or(usual_tasks.filter(|_| !options.has("overcommit")));
-    if options.has("test-only") {
-        request.run_on = Some(RunOn::None);
-        return sbatch::test(client, &request).await.map(|()| 0);
-    }
-    // Before submitting, so that no Ctrl-C can leave a job behind.
-    let mut signals = StopSignals::listen()?;
-    let allocation = allocation::acquire(client, options, request, &mut signals).await?;
-    let id = allocation.detail.job.id;
-    // A job that is stopped stops its steps, which may still have output.
-    let keep = async {
-        match allocation.keep().await.map(|job| job.message) {
-            Ok(Some(reason)) => print::error(format_args!("job {id} is ending: {reason}")),
-            Ok(None) => print::note(format_args!("Force Terminated job {id}")),
-            Err(error) => print::error(format_args!("cannot keep job {id}, which will end: {error}")),
-        }
-        pending().await
-    };
-    let outcome = tokio::select! {
-        outcome = in_job(client, options, &allocation.detail, Origin::Own, signals.next()) => outcome,
-        never = keep => never,
-    };
-    if let Err(error) = allocation.release(*outcome.as_ref().unwrap_or(&1)).await {
-        print::error(format_args!("job {id} may still have its nodes: {error}; end it with `scancel {id}`"));
-    }
-    outcome
 }
 
 /// `interrupted` ends the wait for room.

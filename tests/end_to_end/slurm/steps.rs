@@ -92,6 +92,11 @@ fn outside_a_job_it_makes_one_that_ends_as_the_step_does() {
     assert_eq!(sh(&cluster, &script), "143");
     cluster.expect("3", json!({"state": "failed"}));
 
+    assert_fails(shell(&cluster, "srun -t 0:01 sleep 600").output().unwrap(), 143, &["job 4", "time limit"]);
+    let listed = "srun -m arbitrary -w sim-2,sim-2,sim-2,sim-1 -l printenv SLURMD_NODENAME | sort";
+    assert_eq!(sh(&cluster, listed), "0: sim-2\n1: sim-2\n2: sim-2\n3: sim-1");
+    assert_eq!(sh(&cluster, "srun -n1 -w sim-2,sim-1 printenv SLURM_JOB_NODELIST"), "sim-1");
+
     let mut terminal = Terminal::open(&shell(&cluster, "srun --pty sh -c 'tty; read line; echo got $line'"));
     terminal.see("/dev/pts/");
     terminal.press("this\r");
