@@ -33,22 +33,18 @@ fn files_are_named_opened_and_read_as_in_slurm() {
 #[test]
 fn the_commands_stay_first_on_path_whatever_a_script_does_to_it() {
     let cluster = lab("nodes=1,gpus=0");
-    let setup = "mkdir real; printf '#!/bin/sh\\necho real' >real/sinfo; chmod +x real/sinfo
+    let setup = "mkdir real; printf '#!/bin/sh\\necho real' >real/sbatch; chmod +x real/sbatch
         echo \"export PATH=$PWD/real:/usr/bin:/bin FROM=profile\" >.bash_profile; echo 'MINE=read' >mine";
     sh(&cluster, setup);
     for (flags, script, expected) in [
-        ("--export=NIL", "#!/bin/sh\necho ${SECRET-hidden}; sinfo -V", "hidden"),
-        ("--export=NONE", "#!/bin/bash -eu\necho ${SECRET-hidden} $FROM; sinfo -V", "hidden profile"),
-        ("--export=SECRET,ABSENT,FROM=flag", "#!/bin/bash\necho $SECRET $FROM; sinfo -V", "1 flag"),
-        ("", "#!/bin/bash -l\necho $FROM $MINE; sinfo -V", "profile read"),
-        ("", "#!/bin/bash\n. ~/.bash_profile; echo $FROM; sinfo -V", "profile"),
-        ("", "#!/bin/bash\nPATH=/absent; nothing 2>&-; echo $?; sinfo -V", "127"),
+        ("--export=NIL", "#!/bin/sh\necho ${SECRET-hidden}; sbatch -V", "hidden"),
+        ("--export=NONE", "#!/bin/bash -eu\necho ${SECRET-hidden} $FROM; sbatch -V", "hidden profile"),
+        ("--export=SECRET,ABSENT,FROM=flag", "#!/bin/bash\necho $SECRET $FROM; sbatch -V", "1 flag"),
+        ("", "#!/bin/bash -l\necho $FROM $MINE; sbatch -V", "profile read"),
+        ("", "#!/bin/bash\n. ~/.bash_profile; echo $FROM; sbatch -V", "profile"),
+        ("", "#!/bin/bash\nPATH=/absent; nothing 2>&-; echo $?; sbatch -V", "127"),
     ] {
-        fs::write(
-            cluster.path("job.sh"),
-            script.replace("sinfo -V", "sbatch -V; sinfo -V | { ! read -r name || [ \"$name\" != real ]; }"),
-        )
-        .unwrap();
+        fs::write(cluster.path("job.sh"), script).unwrap();
         let printed = sh(&cluster, &format!("SECRET=1 BASH_ENV=$PWD/mine sbatch -QW -o out {flags} job.sh && cat out"));
         assert_eq!(printed, format!("{expected}\nslurm 22.05.8"), "{script}");
     }
