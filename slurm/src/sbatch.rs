@@ -204,21 +204,24 @@ async fn wait(client: &Client, job: &JobView) -> Result<ExitCode> {
         }
         detail = client.next_change(&detail).await?;
     }
-    let mut code = exit_code(&detail.job);
+    let mut code = exit_code(&detail);
     let unsuccessful = detail.unsuccessful.and_then(|indices| indices.parse::<Array>().ok());
     for index in unsuccessful.iter().flat_map(|array| array.indices.iter()) {
         // An element that has been forgotten has still failed.
         let element = client.job(format!("{}_{index}", job.id)).await;
-        code = code.max(element.map_or(1, |element| exit_code(&element.job)));
+        code = code.max(element.map_or(1, |element| exit_code(&element)));
     }
     Ok(code.into())
 }
 
-/// A job that was stopped, or never ran, exits with 1.
-fn exit_code(job: &JobView) -> u8 {
+/// A job that was stopped, was killed by a signal or never ran exits with 1.
+fn exit_code(JobDetail { job, tasks, .. }: &JobDetail) -> u8 {
+    let script = tasks.iter().rfind(|task| task.index == 0).and_then(|task| task.exit.as_ref());
     match job.state {
         JobState::Succeeded => 0,
-        JobState::Failed => job.exit_code.and_then(|code| code.try_into().ok()).filter(|&code| code != 0).unwrap_or(1),
+        JobState::Failed if script.is_some_and(|exit| exit.signal.is_none()) => {
+            job.exit_code.and_then(|code| code.try_into().ok()).filter(|&code| code != 0).unwrap_or(1)
+        }
         _ => 1,
     }
 }

@@ -32,9 +32,14 @@ pub const NOT_SLURM: &str = "^slurm";
 /// Fills the folder that jobs have on their `PATH`.
 pub fn install(binary: &Path, folder: &Path) -> Result<()> {
     crate::link::link(binary, folder)?;
+    let start = include_str!("start.bash");
+    // The agent must be able to restart on a full disk.
+    if fs::read(folder.join(BASH_START)).is_ok_and(|found| found == start.as_bytes()) {
+        return Ok(());
+    }
     // A job may be reading the file.
     let draft = folder.join(format!(".{BASH_START}"));
-    fs::write(&draft, include_str!("start.bash"))?;
+    fs::write(&draft, start)?;
     fs::set_permissions(&draft, fs::Permissions::from_mode(0o644))?;
     Ok(fs::rename(draft, folder.join(BASH_START))?)
 }

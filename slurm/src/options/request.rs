@@ -28,7 +28,6 @@ impl Options {
             user: self.parsed("uid", user_name)?,
             time: time.map(format_duration),
             nice: self.parsed("nice", nice)?,
-            constraint: self.parsed("constraint", constraint)?.flatten(),
             exclusive: self.parsed("exclusive", exclusive)?,
             array: self.parsed("array", array)?.map(|array| array.to_string()),
             begin: self.parsed("begin", |text| parse_date(text, Tense::Future))?.map(|time| time.rfc3339()),
@@ -42,7 +41,11 @@ impl Options {
         self.add_gpus(&mut request)?;
         self.add_cores(&mut request)?;
         self.add_memory(&mut request)?;
-        request.max_nodes.take_if(|_| !self.has("nodes") && request.totals == Default::default());
+        // Only an amount for the whole job can need another node.
+        let largest_total = request.totals.processes.max(request.totals.total_gpus);
+        request.max_nodes.take_if(|_| !self.has("nodes") && largest_total <= Some(1));
+        let is_for_one_node = request.max_nodes.or(request.nodes) == Some(1);
+        request.constraint = self.parsed("constraint", |text| constraint(text, is_for_one_node))?.flatten();
         Ok(request)
     }
 
@@ -137,17 +140,27 @@ fn nice(text: &str) -> Result<u32> {
     if text.is_empty() { Ok(DEFAULT_NICE) } else { parse_count(text) }
 }
 
-/// Parentheses around a choice change nothing, since neap binds `|` first anyway.
-pub fn constraint(text: &str) -> Result<Option<String>> {
+/// neap takes choices of labels that must all hold, like `ib&(a|b)`. For one node, `[a|b]` is such a choice too.
+pub fn constraint(text: &str, is_for_one_node: bool) -> Result<Option<String>> {
     if text.is_empty() {
         return Ok(None);
     }
+    let text = if is_for_one_node { text.replace('[', "(").replace(']', ")") } else { text.to_owned() };
     ensure!(
         !text.contains(['*', '[']),
-        "every node needs the same labels, so neap has no counts and no [..]; write it like ib&(a|b)"
+        "neap checks each node alone, so it has no counts and no [..]; write it like ib&(a|b)"
     );
-    let bare = |need: &str| need.strip_prefix('(').and_then(|need| need.strip_suffix(')')).unwrap_or(need).to_owned();
-    let plain = Vec::from_iter(text.split(['&', ',']).map(bare)).join(",");
+    let mut needs = Vec::new();
+    for need in text.split(['&', ',']) {
+        let inner = need.strip_prefix('(').and_then(|need| need.strip_suffix(')'));
+        // Slurm reads from left to right, so it takes `a&b|c` for `(a&b)|c`.
+        ensure!(
+            inner.is_some() || needs.is_empty() || !need.contains('|'),
+            "put ( ) around each choice, like ib&(a|b)"
+        );
+        needs.push(inner.unwrap_or(need));
+    }
+    let plain = needs.join(",");
     parse_constraint(&plain).map_err(Error::msg)?;
     Ok(Some(plain))
 }
@@ -254,7 +267,7 @@ mod tests {
 
     #[test]
     fn special_values_mean_what_they_do_to_slurm() {
-        let job = request("--mem 0 -t 0 --signal B:10@90 --nice -C ib&(a|b) --gres none -d singleton").unwrap();
+        let job = request("--mem 0 -t 0 --signal B:10@90 --nice -C ib&[a|b] --gres none -d singleton").unwrap();
         assert_eq!((job.totals.all_memory, job.time, job.nice, job.gpus), (Some(true), None, Some(100), None));
         assert_eq!([job.signal, job.constraint].map(Option::unwrap), ["USR1@1m30s", "ib,a|b"]);
         assert_eq!(job.singleton, Some(true));
@@ -270,6 +283,8 @@ mod tests {
             ("--gpus v100:1 --gres gpu:a100:1", "another model"),
             ("--nodes 1 -w a,b", "names 2 nodes"),
             ("--ntasks 0", "at least 1"),
+            ("--constraint a&b|c", "around each choice"),
+            ("--constraint [a|b] -N 2", "each node alone"),
             ("--constraint [a*2&b*1]", "no counts"),
         ] {
             let (error, name) = (format!("{:#}", request(line).unwrap_err()), line.split([' ', '=']).next().unwrap());

@@ -28,6 +28,7 @@ fn files_are_named_opened_and_read_as_in_slurm() {
     assert_eq!(sh(&cluster, script), "fed\nold\nnew");
     let array = "sbatch -QW -a 1-5:2 --wrap 'echo $SLURM_ARRAY_TASK_STEP; exit $((SLURM_ARRAY_TASK_ID % 5))'; echo $?; cat slurm-3_5.out";
     assert_eq!(sh(&cluster, array), "3\n2");
+    assert_eq!(sh(&cluster, "sbatch -QW --wrap 'kill -9 $$'; echo $?"), "1");
 }
 
 #[test]

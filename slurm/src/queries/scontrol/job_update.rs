@@ -81,7 +81,7 @@ fn set(Update { request, unset, .. }: &mut Update, key: &str, value: &str) -> Re
             (request.gpus, request.gpu_model) = (Some(count), model);
         }
         "features" if value.is_empty() => clear("constraint"),
-        "features" => request.constraint = constraint(value)?,
+        "features" => request.constraint = constraint(value, false)?,
         "reqnodelist" if value.is_empty() => clear("on_nodes"),
         "reqnodelist" => request.on_nodes = hostlist::expand(value)?,
         "excnodelist" if value.is_empty() => clear("exclude_nodes"),
