@@ -195,7 +195,7 @@ const GROUPS: &[Group] = &[
 pub const HARMLESS: [(&str, &[&str]); 9] = [
     ("mail-type", &["none"]),
     ("mail-user", &[""]),
-    ("cpu-bind", &["none", "no"]),
+    ("cpu-bind", &["none", "no", "q", "quiet"]),
     ("mem-bind", &["none", "no"]),
     ("propagate", &["none"]),
     ("no-kill", &["off", "no"]),

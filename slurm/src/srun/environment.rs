@@ -8,6 +8,7 @@ use neap_protocol::api::{JobDetail, StepNode};
 use neap_protocol::step::stream::Launch;
 use neap_spec::environment::{self, SYSTEM_PATH, Variables};
 use neap_spec::text::OsText;
+use nix::unistd::{getgid, getuid};
 
 use super::Origin;
 use super::layout::Layout;
@@ -36,6 +37,8 @@ pub fn set_all(variables: &mut Variables, named: impl IntoIterator<Item = (&'sta
 pub fn inherited(mut callers: Variables, options: &Options, detail: &JobDetail, origin: Origin) -> Result<Variables> {
     if origin != Origin::Inside {
         job::leave(&mut callers);
+        // Outside a job, these are options.
+        callers.retain(|(name, _)| !variables::describes_a_job(&name.lossy()));
     }
     callers.retain(|(name, _)| !NOT_INHERITED.iter().chain(&FOR_TORCHRUN).any(|own| name.0 == own.as_bytes()));
     let mut export = Export::parse(options.value("export").unwrap_or_default());
@@ -47,17 +50,17 @@ pub fn inherited(mut callers: Variables, options: &Options, detail: &JobDetail, 
     let path =
         commands.map_or(SYSTEM_PATH.into(), |folder| OsText([&folder.0, &b":"[..], SYSTEM_PATH.as_bytes()].concat()));
     let mut passed = export.apply(callers);
-    for (name, value) in [("PATH", path), ("TMPDIR", "/tmp".into())] {
+    let mut defaults = vec![("PATH", path), ("TMPDIR", "/tmp".into())];
+    if origin == Origin::Own {
+        defaults.extend(variables::of_options(options)?.into_iter().map(|(name, value)| (name, value.into())));
+    }
+    // Tools such as Snakemake remove most of a job's variables before they call srun, and count on getting them back.
+    let ids = [("SLURM_JOB_UID", getuid().to_string()), ("SLURM_JOB_GID", getgid().to_string())];
+    let of_job = variables::of_job(detail).into_iter().chain(ids).chain([("SLURM_JOB_QOS", "normal".to_owned())]);
+    for (name, value) in defaults.into_iter().chain(of_job.map(|(name, value)| (name, OsText(value.into())))) {
         if environment::value_of(&passed, &name.into()).is_none() {
             passed.push((name.into(), value));
         }
-    }
-    if origin == Origin::Own {
-        let of_options = variables::of_options(options)?;
-        of_options.into_iter().for_each(|(name, value)| environment::set(&mut passed, name.into(), value.into()));
-    }
-    if origin != Origin::Inside {
-        set_all(&mut passed, variables::of_job(detail));
     }
     Ok(passed)
 }

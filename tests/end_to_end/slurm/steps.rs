@@ -111,6 +111,7 @@ fn a_step_joins_a_running_job_and_is_refused_what_that_job_lacks() {
     cluster.expect("1", json!({"state": "running"}));
     let from_another_job = "SLURM_JOB_ID=9 SLURM_NTASKS=9 srun --jobid 1 printenv SLURM_JOB_NAME";
     assert_eq!(sh(&cluster, from_another_job), "host\nhost");
+    assert_eq!(sh(&cluster, "SLURM_JOB_ID=1 srun -n1 printenv SLURM_JOB_NODELIST"), "sim-[1-2]");
     for (flags, phrase) in [
         ("-N3", "Only allocated 2 nodes"),
         ("--gres=gpu:2", "the job has 1 on a node"),
