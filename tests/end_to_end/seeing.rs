@@ -1,8 +1,10 @@
 //! Finding jobs, following them, and what `show` says of them.
 
+use std::fs::File;
+
 use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, assert_fails, eventually, idle, until_exists};
+use crate::cluster::{Cluster, Spawned, assert_fails, eventually, idle, until_exists};
 use crate::discovery::{join_with_driver, set_gpus};
 use crate::site::Site;
 use crate::terminal::Terminal;
@@ -27,6 +29,8 @@ fn jobs_and_cancel_take_the_same_filters() {
     ] {
         assert_eq!(ids(&cluster.json(&format!("jobs {filter}"))), wanted, "{filter}");
     }
+    assert_eq!(ids(&cluster.json("cancel --name lr-* --state queued --dry-run")), [2, 6, 7]);
+    assert_fails(cluster.attempt("cancel --dry-run 1 99"), 1, &["there is no job", "would cancel 1 job"]);
     assert_eq!(ids(&cluster.json("cancel --name lr-* --state queued")), [2, 6, 7]);
     assert_eq!(ids(&cluster.json("jobs --state cancelled")), [2, 6, 7]);
     let bob = cluster.neap("token create --user bob");
@@ -39,6 +43,47 @@ fn jobs_and_cancel_take_the_same_filters() {
     assert_fails(cluster.attempt("jobs --state runing"), 2, &["a similar value exists: 'running'"]);
     assert_fails(cluster.attempt("cancel"), 2, &["required"]);
     assert_fails(cluster.attempt("cancel 1 --state queued"), 2, &["cannot be used with"]);
+}
+
+#[test]
+fn a_job_shows_its_nodes_its_time_left_and_why_it_ended() {
+    let cluster = Cluster::simulated("nodes=2,gpus=1");
+    cluster.neap("submit -N 2 --time 2h --comment baseline --user bob -- sleep 600");
+    cluster.neap("submit --after 1 -- true");
+    let job = cluster.expect("1", json!({"state": "running", "nodes": ["sim-1", "sim-2"], "end_reason": null}));
+    assert_eq!(job["request"]["comment"], "baseline");
+    let table = cluster.neap("jobs");
+    assert!(table.contains(" 1h59m") && table.contains(" sim-1+1"), "{table}");
+    assert_fails(cluster.attempt("wait 1 --timeout 50ms"), 124, &["job 1 has not ended after 50ms"]);
+    cluster.neap("cancel 1");
+    let canceller = cluster.json("show 2")["user"].clone();
+    cluster.expect("1", json!({"end_reason": "cancelled", "cancelled_by": canceller, "deadline": null}));
+    cluster.expect("2", json!({"end_reason": "dependency", "cancelled_by": null, "nodes": []}));
+    cluster.script("submit", "kill -USR1 $$");
+    cluster.script("submit", "exit 138");
+    cluster.neap("submit -- /no/such/program");
+    cluster.expect("3", json!({"end_reason": "exited", "exit_code": 138, "exit_signal": 10}));
+    cluster.expect("4", json!({"end_reason": "exited", "exit_code": 138, "exit_signal": null}));
+    cluster.expect("5", json!({"end_reason": "launch-failed"}));
+    assert_fails(cluster.attempt("wait 4 --timeout 0s"), 1, &["job 4 failed"]);
+}
+
+#[test]
+fn logs_can_start_at_the_last_lines() {
+    let cluster = Cluster::simulated("nodes=1,gpus=1");
+    let script = format!("echo early >&2; seq 100000; {}; printf end", until_exists("go"));
+    cluster.script("submit", &script);
+    eventually(|| Some(cluster.neap("logs 1 -n 1 --stream stdout")).filter(|last| last != "100000").map_or(Ok(()), Err));
+    assert_eq!(cluster.neap("logs 1 --tail 5 --stream stderr"), "early");
+    let mut follower = cluster.command("logs 1 -f --tail 2 --stream stdout");
+    let _follower = Spawned(follower.stdout(File::create(cluster.path("followed")).unwrap()).spawn().unwrap());
+    cluster.await_text("followed", "100000");
+    cluster.touch("go");
+    cluster.await_text("followed", "end");
+    assert_eq!(cluster.read("followed"), "99999\n100000\nend");
+    let many = cluster.neap("logs 1 --tail 50000 --stream stdout");
+    assert_eq!((many.lines().next(), many.lines().count()), (Some("50002"), 50_000));
+    assert_eq!(cluster.neap("logs 1 --tail 0"), "");
 }
 
 #[test]

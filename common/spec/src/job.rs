@@ -21,6 +21,9 @@ use crate::serving::Serving;
 use crate::text::counted;
 use crate::units::{Time, format_size};
 
+/// In bytes.
+pub const MAX_COMMENT_LENGTH: usize = 1024;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum JobKind {

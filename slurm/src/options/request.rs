@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Error, Result, bail, ensure};
 use neap_spec::array::{Array, MAX_ELEMENTS};
+use neap_spec::job::MAX_COMMENT_LENGTH;
 use neap_spec::labels::parse_constraint;
 use neap_spec::request::{JobName, JobRequest};
 use neap_spec::units::format_duration;
@@ -23,6 +24,7 @@ impl Options {
         let time = self.parsed("time", parse_time_limit)?.flatten();
         let mut request = JobRequest {
             name: text("job-name"),
+            comment: text("comment").map(shorten_comment),
             bank: text("account"),
             queue: text("partition").and_then(|list| list.split(',').next().map(str::to_owned)),
             user: self.parsed("uid", user_name)?,
@@ -127,6 +129,15 @@ impl Options {
         }
         Ok(())
     }
+}
+
+/// A workflow tool may put all of a job's parameters in its comment, and a job must not be refused for that.
+fn shorten_comment(mut comment: String) -> String {
+    if comment.len() > MAX_COMMENT_LENGTH {
+        crate::print::note(format_args!("only the first {MAX_COMMENT_LENGTH} bytes of --comment are kept"));
+        comment.truncate((0..=MAX_COMMENT_LENGTH).rfind(|&end| comment.is_char_boundary(end)).unwrap_or(0));
+    }
+    comment
 }
 
 fn user_name(text: &str) -> Result<String> {

@@ -47,6 +47,7 @@ const fn optional(name: &'static str) -> Flag {
 const GROUPS: &[Group] = &[
     Group(ALL, Honoured, &[
         value("job-name").short('J').help("The job's name"),
+        value("comment").help("A note to keep with the job"),
         value("account").short('A').help("The bank to charge"),
         value("partition").short('p').help("The queue"),
         value("time").short('t').help("The time limit: minutes, H:M:S or D-H:M:S"),
@@ -132,7 +133,7 @@ const GROUPS: &[Group] = &[
     ]),
 
     Group(ALL, Noted("neap sends no mail"), &[value("mail-type"), value("mail-user")]),
-    Group(ALL, Noted("neap does not store it"), &[value("comment"), value("wckey"), value("extra"), value("mcs-label")]),
+    Group(ALL, Noted("neap does not store it"), &[value("wckey"), value("extra"), value("mcs-label")]),
     Group(ALL, Noted("the bank and the queue set a job's priority and limits"), &[value("qos").short('q'), value("priority")]),
     Group(ALL, Noted("neap counts cores, and not sockets or threads"), &[
         value("hint"), value("threads-per-core"), value("cores-per-socket"), value("sockets-per-node"),

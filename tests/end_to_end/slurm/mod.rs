@@ -5,6 +5,8 @@ mod allocations;
 mod batch;
 mod mpi;
 mod steps;
+mod control;
+mod queries;
 
 use std::process::{Command, Stdio};
 

@@ -8,7 +8,7 @@ use neap_policy::Queue;
 use neap_spec::array::Array;
 use neap_spec::capability::Capabilities;
 use neap_spec::ids::{check_label, check_model_name};
-use neap_spec::job::{Defaults, Dependency, JobKind, JobSpec, ReplicaRange, Shape, Timing, Work};
+use neap_spec::job::{Defaults, Dependency, JobKind, JobSpec, MAX_COMMENT_LENGTH, ReplicaRange, Shape, Timing, Work};
 use neap_spec::nonzero;
 use neap_spec::request::{JobName, JobRequest, Purpose, RangeRequest, ServingRequest};
 use neap_spec::serving::Serving;
@@ -29,7 +29,6 @@ const DEFAULT_GRACE: Duration = Duration::from_secs(30);
 const MAX_INDICES_LENGTH: usize = 64 << 10;
 /// In bytes, over all of an array's elements. Each has a copy of the constraint, in memory and in every snapshot.
 const MAX_CONSTRAINTS_SIZE: usize = 16 << 20;
-const MAX_COMMENT_LENGTH: usize = 1024;
 const MAX_DEPENDENCIES: usize = 1000;
 /// Over all of an array's elements, each of which has a dependency of its own for each array in `--after-each`.
 const MAX_ELEMENT_DEPENDENCIES: usize = 500_000;

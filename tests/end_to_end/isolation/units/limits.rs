@@ -18,6 +18,7 @@ fn running_out_of_memory_is_reported_as_such() {
         |size| site.with_script("run -m 64M --user nobody", format!("head -c {size} /dev/zero | tail > /dev/null"));
     succeed(take("32M"));
     assert_fails(take("200M").output().unwrap(), 137, &["it ran out of memory, with a limit of 64M"]);
+    assert_eq!(site.json("jobs --state failed --last 1")[0]["end_reason"], "out-of-memory");
     let killed = site.with_script("run -m 64M --user nobody", "kill -KILL $$").output().unwrap();
     assert_fails(killed, 137, &["killed by SIGKILL"]);
     expect_no_unit(&site);
