@@ -46,9 +46,10 @@ pub fn request(options: &Options, name: &str) -> Result<JobRequest> {
 pub async fn acquire<'a>(
     client: &'a Client,
     options: &Options,
-    request: JobRequest,
+    mut request: JobRequest,
     signals: &mut StopSignals,
 ) -> Result<Allocation<'a>> {
+    crate::cluster::drop_unreal_queue(client, &mut request.queue).await?;
     let limit = options.parsed("immediate", |text| if text.is_empty() { Ok(1) } else { parse_count(text) })?;
     let submitted = match options.has("no-shell") {
         true => Allocation::submit_detached(client, request).await,

@@ -60,12 +60,13 @@ pub fn main(words: Vec<OsString>) -> Result<ExitCode> {
     let options = options.with_invocation(parsed)?;
     remarks.iter().for_each(print::note);
     check_other_schedulers(&text, &options)?;
-    let request = match request(&options, script) {
+    let mut request = match request(&options, script) {
         Err(error) if is_about_usage(&error) => return Ok(refused_usage(&error)),
         request => request?,
     };
     let client = cluster::client()?;
     cluster::block_on(async {
+        cluster::drop_unreal_queue(&client, &mut request.queue).await?;
         if options.has("test-only") {
             return test(&client, &request).await.map(|()| ExitCode::SUCCESS);
         }

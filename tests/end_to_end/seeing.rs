@@ -73,7 +73,9 @@ fn logs_can_start_at_the_last_lines() {
     let cluster = Cluster::simulated("nodes=1,gpus=1");
     let script = format!("echo early >&2; seq 100000; {}; printf end", until_exists("go"));
     cluster.script("submit", &script);
-    eventually(|| Some(cluster.neap("logs 1 -n 1 --stream stdout")).filter(|last| last != "100000").map_or(Ok(()), Err));
+    eventually(|| {
+        Some(cluster.neap("logs 1 -n 1 --stream stdout")).filter(|last| last != "100000").map_or(Ok(()), Err)
+    });
     assert_eq!(cluster.neap("logs 1 --tail 5 --stream stderr"), "early");
     let mut follower = cluster.command("logs 1 -f --tail 2 --stream stdout");
     let _follower = Spawned(follower.stdout(File::create(cluster.path("followed")).unwrap()).spawn().unwrap());

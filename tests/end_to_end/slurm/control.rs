@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{lab, sh, shell};
-use crate::cluster::{assert_fails, until_exists};
+use crate::cluster::{NEAP, assert_fails, until_exists};
 
 #[test]
 fn scancel_takes_only_what_is_named_and_matches_every_filter() {
@@ -37,7 +37,7 @@ fn scancel_signals_the_steps_or_the_script() {
     let cluster = lab("nodes=1,gpus=1");
     let body = |who| format!("trap 'echo {who} >>got' USR1; echo {who} >>ready; {}", until_exists("stop"));
     std::fs::write(cluster.path("step.sh"), body("step")).unwrap();
-    let script = format!("#!/bin/sh\n{} step -- sh step.sh &\n{}\n", crate::cluster::NEAP, body("script"));
+    let script = format!("#!/bin/sh\n{} step -- sh step.sh &\n{}\n", NEAP, body("script"));
     std::fs::write(cluster.path("job.sh"), script).unwrap();
     sh(&cluster, "sbatch job.sh");
     cluster.lines("ready", 2);
@@ -54,14 +54,21 @@ fn scancel_signals_the_steps_or_the_script() {
 #[test]
 fn scontrol_changes_a_job_and_shows_the_result() {
     let cluster = lab("nodes=2,gpus=2");
-    let shown = |keys: &str| sh(&cluster, &format!("scontrol show job=1 | tr ' ' '\\n' | grep -E '^({keys})=' | xargs"));
+    let shown =
+        |keys: &str| sh(&cluster, &format!("scontrol show job=1 | tr ' ' '\\n' | grep -E '^({keys})=' | xargs"));
     sh(&cluster, "sbatch --begin now+1day -t 10 --requeue --wrap 'echo run >>runs; sleep 600'; scontrol hold 1");
     assert_eq!(shown("Priority|Reason"), "Priority=0 Reason=JobHeldUser");
-    sh(&cluster, "scontrol update job 1 NumNodes=2 Gres=gpu:1 Name=renamed StartTime=now; scontrol release name=renamed");
+    sh(
+        &cluster,
+        "scontrol update job 1 NumNodes=2 Gres=gpu:1 Name=renamed StartTime=now; scontrol release name=renamed",
+    );
     cluster.lines("runs", 1);
     cluster.expect("1", json!({"state": "running"}));
     sh(&cluster, "scontrol update JobId=1 TimeLimit-=4 Comment=shorter; scontrol release 1");
-    assert_eq!(shown("TimeLimit|NodeList|Comment|TresPerNode"), "TimeLimit=00:06:00 NodeList=sim-[1-2] Comment=shorter TresPerNode=gres:gpu:1");
+    assert_eq!(
+        shown("TimeLimit|NodeList|Comment|TresPerNode"),
+        "TimeLimit=00:06:00 NodeList=sim-[1-2] Comment=shorter TresPerNode=gres:gpu:1"
+    );
     sh(&cluster, "scontrol requeuehold 1");
     cluster.expect("1", json!({"state": "paused"}));
     assert_eq!(shown("JobState|Restarts|NodeList"), "JobState=PENDING Restarts=1 NodeList=");
@@ -72,6 +79,7 @@ fn scontrol_changes_a_job_and_shows_the_result() {
     ] {
         assert_fails(shell(&cluster, line).output().unwrap(), 1, &[complaint]);
     }
-    let lists = "unset NEAP_URL; SLURM_JOB_NODELIST='n[09-10]' scontrol show hostname; scontrol show hostlistsorted b2,b1";
+    let lists =
+        "unset NEAP_URL; SLURM_JOB_NODELIST='n[09-10]' scontrol show hostname; scontrol show hostlistsorted b2,b1";
     assert_eq!(sh(&cluster, lists), "n09\nn10\nb[1-2]");
 }

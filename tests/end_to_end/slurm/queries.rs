@@ -1,9 +1,13 @@
 //! `squeue`, `sacct` and `sinfo`.
 
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+
 use serde_json::json;
 
 use super::{lab, sh, shell};
-use crate::cluster::{Cluster, assert_fails, eventually};
+use crate::cluster::{Cluster, NEAP, assert_fails, eventually};
+use crate::site::Site;
 
 #[test]
 fn squeue_prints_sorts_filters_and_folds() {
@@ -38,27 +42,31 @@ fn squeue_prints_sorts_filters_and_folds() {
     }
 }
 
-/// A cluster that archives each job as soon as it has ended.
-fn forgetful_lab() -> Cluster {
-    let mut cluster = Cluster::unstarted();
-    cluster.configure("coordinator", "archive_after = '0s'");
-    cluster.start(cluster.up_command("--simulate nodes=2,gpus=1,cores=4 --coordinator-config coordinator.toml"));
-    cluster.neap("slurm link bin");
-    cluster
+/// A site that archives each job as soon as it has ended.
+fn forgetful_lab(nodes: u32) -> Site {
+    let site = Site::running(nodes, "archive_after = '0s'");
+    site.neap("slurm link bin");
+    site
 }
 
 fn await_archived(cluster: &Cluster) {
-    eventually(|| {
-        let (_, recent) = cluster.http("GET /v1/jobs?recent=true&fold=true", "");
-        let is_finished = |job: &serde_json::Value| !job["finished_at"].is_null();
-        if recent.as_array().unwrap().iter().any(is_finished) { Err(recent.to_string()) } else { Ok(()) }
-    });
+    eventually(|| Some(sh(cluster, "squeue -h -t cd,ca,f,to")).filter(|left| !left.is_empty()).map_or(Ok(()), Err));
+}
+
+fn pages_read(site: &Site) -> u64 {
+    let (mut socket, mut reply) = (UnixStream::connect(site.path("c1.sock")).unwrap(), String::new());
+    socket.write_all(b"GET /metrics HTTP/1.1\r\nHost: neap\r\nConnection: close\r\n\r\n").unwrap();
+    socket.read_to_string(&mut reply).unwrap();
+    reply.lines().find_map(|line| line.strip_prefix("neap_archive_pages_read_total ")).unwrap().parse().unwrap()
 }
 
 #[test]
 fn sacct_says_how_each_job_and_step_ended_after_it_is_archived() {
-    let cluster = forgetful_lab();
-    cluster.script("submit --name steps -N 2 --run-on first", &format!("{0} step -- true; {0} step -N 1 -- false; exit 3", crate::cluster::NEAP));
+    let cluster = forgetful_lab(2);
+    cluster.script(
+        "submit --name steps -N 2 --run-on first",
+        &format!("{0} step -- true; {0} step -N 1 -- false; exit 3", NEAP),
+    );
     cluster.script("submit --name late --time 1s --grace 1s", "exec sleep 600");
     sh(&cluster, "sbatch -J shot --wrap 'kill -9 $$'; sbatch -J unwanted -H -a 1-4 --wrap true; scancel 4");
     assert_fails(cluster.attempt("wait 1 2 3 4"), 1, &["time limit"]);
@@ -79,28 +87,23 @@ fn sacct_says_how_each_job_and_step_ended_after_it_is_archived() {
     assert_eq!(sh(&cluster, "sacct -nXp --delimiter=, -s to -S now-1hour -E now -o jobname"), "late,");
     assert_eq!(sh(&cluster, "sacct -nX -S now-2hours -E now-1hour"), "");
     assert_eq!(sh(&cluster, "sacct -nXP -j 4_2 -o workdir"), cluster.folder.path().display().to_string());
-    cluster.expect("1", json!({"nodes": ["sim-1", "sim-2"], "end_reason": "exited"}));
+    cluster.expect("1", json!({"nodes": ["n1", "n2"], "end_reason": "exited"}));
 }
 
 #[test]
 fn polling_for_a_job_reads_only_its_own_part_of_the_archive() {
-    let cluster = forgetful_lab();
-    sh(&cluster, "sbatch -H -a 1-3000 --wrap true; scancel 1; sbatch -W --wrap true; sbatch -H --wrap true");
+    let cluster = forgetful_lab(1);
+    sh(&cluster, "sbatch -H -a 1-5000 --wrap true; scancel 1; sbatch -W --wrap true; sbatch -H --wrap true");
     await_archived(&cluster);
     let pages_read_by = |line: &str, printed: &str| {
-        let count = || {
-            let metrics = cluster.http_text("GET /metrics");
-            let count = metrics.lines().find_map(|line| line.strip_prefix("neap_archive_pages_read_total "));
-            count.unwrap().parse::<u64>().unwrap()
-        };
-        let before = count();
+        let before = pages_read(&cluster);
         assert_eq!(sh(&cluster, line), printed);
-        count() - before
+        pages_read(&cluster) - before
     };
-    let whole = pages_read_by("sacct -nX --array -S 2020-01-01 | wc -l", "3001");
-    assert_eq!(pages_read_by("sacct -nP -j 3003 -o state", "PENDING"), 0);
-    let one = pages_read_by("sacct -nXP -j 3002 -o state", "COMPLETED");
-    // The archive has twelve buckets, of which one is read twice.
+    let whole = pages_read_by("sacct -nX --array -S 2020-01-01 -o jobid | wc -l", "5001");
+    assert_eq!(pages_read_by("sacct -nP -j 5003 -o state", "PENDING"), 0);
+    let one = pages_read_by("sacct -nXP -j 5002 -o state", "COMPLETED");
+    // The archive has twenty buckets, of which one is read twice.
     assert!(one > 0 && one * 2 < whole, "{one} of {whole} pages");
     let later = pages_read_by("sacct -nX -S now+2hours", "");
     assert!(later * 2 < whole, "{later} of {whole} pages");
@@ -109,12 +112,18 @@ fn polling_for_a_job_reads_only_its_own_part_of_the_archive() {
 #[test]
 fn sinfo_groups_nodes_by_what_it_prints() {
     let cluster = lab("nodes=3,gpus=2,cores=4,memory=8G");
-    sh(&cluster, "sbatch -w sim-1 --gres gpu:1 -c 1 --wrap 'sleep 600'; scontrol update NodeName=sim-3 State=DRAIN");
+    sh(
+        &cluster,
+        "sbatch -p default -w sim-1 --gres gpu:1 -c 1 --wrap 'sleep 600'; scontrol update NodeName=sim-3 State=DRAIN",
+    );
     cluster.expect("1", json!({"state": "running"}));
     for (options, lines) in [
         ("-o '%P %t %N'", "default* drain sim-3\ndefault* mix sim-1\ndefault* idle sim-2"),
         ("-o '%D %m %C %F'", "3 8192 1/7/4/12 1/1/1/3"),
-        ("-N -t mix,idle -O 'nodehost: ,gresused:'", "sim-1 gpu:h100:1(IDX:0)\nsim-2 gpu:h100:0(IDX:N/A)\nsim-3 gpu:h100:0(IDX:N/A)"),
+        (
+            "-N -t mix,idle -O 'nodehost: ,gresused:'",
+            "sim-1 gpu:h100:1(IDX:0)\nsim-2 gpu:h100:0(IDX:N/A)\nsim-3 gpu:h100:0(IDX:N/A)",
+        ),
         ("-R -o '%N %E'", "sim-3 Drained"),
     ] {
         assert_eq!(sh(&cluster, &format!("sinfo -h {options}")), lines, "{options}");

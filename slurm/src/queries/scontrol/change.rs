@@ -6,10 +6,10 @@ use neap_protocol::api::{ErrorCode, NodeView};
 use neap_spec::states::JobState;
 
 use super::job_update;
-use crate::print;
 use crate::queries::jobs::{self, Selection};
 use crate::queries::references::{Reference, References};
 use crate::queries::{nodes, states, users};
+use crate::{cluster, print};
 
 /// Does `command` to each of the jobs. If one is refused, the others are still tried.
 pub async fn act(client: &Client, command: &str, words: &[String]) -> Result<bool> {
@@ -119,7 +119,10 @@ pub async fn update(client: &Client, words: &[String]) -> Result<bool> {
             by_name(client, name, user).await?
         }
     };
-    let (update, mut is_success) = (job_update::read(&pairs)?, true);
+    let (mut update, mut is_success) = (job_update::read(&pairs)?, true);
+    if cluster::drop_unreal_queue(client, &mut update.request.queue).await? {
+        update.unset.push("queue".to_owned());
+    }
     for job in jobs {
         is_success &= report(&job, client.update(&job, &update).await.map(drop))?;
     }

@@ -8,7 +8,6 @@ use neap_spec::units::format_duration;
 
 use crate::hostlist;
 use crate::options::{Gpus, add_dependencies, constraint, generic_resources};
-use crate::queries::NO_QUEUE;
 use crate::units::{Tense, parse_count, parse_date, parse_size, parse_time_limit};
 
 /// Each key, after the number of letters that it may be shortened to.
@@ -46,7 +45,6 @@ fn set(Update { request, unset, .. }: &mut Update, key: &str, value: &str) -> Re
         "nice" => request.nice = count()?,
         "name" | "jobname" => request.name = text,
         "comment" => request.comment = text,
-        "partition" if value == NO_QUEUE => clear("queue"),
         "partition" => request.queue = text,
         "account" => request.bank = text,
         "dependency" => {
