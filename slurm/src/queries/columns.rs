@@ -18,7 +18,7 @@ pub const MAX_WIDTH: usize = 10_000;
 pub struct Cell<'a> {
     number: u64,
     pub text: Cow<'a, str>,
-    /// It is printed whole even if its column is too narrow.
+    /// It is printed whole in a right-aligned column that is too narrow.
     overflows: bool,
 }
 
@@ -203,7 +203,7 @@ impl<T> Format<T> {
             lines.push_str(&self.prefix);
             for (column, &width) in self.columns.iter().zip(&widths) {
                 let cell = item.map_or(text(column.field.heading), |item| (column.field.get)(item));
-                let is_whole = width == 0 || cell.overflows;
+                let is_whole = width == 0 || cell.overflows && column.is_right_aligned;
                 pad(
                     &mut lines,
                     if is_whole { &cell.text } else { cut(&cell.text, width) },

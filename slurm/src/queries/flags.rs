@@ -5,13 +5,17 @@ use std::ffi::OsString;
 use anyhow::{Result, bail, ensure};
 
 use super::CLUSTER_NAME;
-use crate::getopt::{Given, Parsed, Syntax};
+use crate::getopt::{Given, Parsed, Syntax, Takes};
 
 /// Parses a command line. Each of `variables` gives the option beside it, unless the command line does.
 pub fn read(syntax: &Syntax, words: Vec<OsString>, variables: &[(&str, &'static str)]) -> Result<Parsed> {
     let mut parsed = syntax.read(words)?;
     for &(variable, name) in variables {
-        if let Some(value) = std::env::var_os(variable).filter(|value| !value.is_empty() && !parsed.has(name)) {
+        let is_switch = syntax.flags.iter().any(|flag| flag.name == name && flag.takes == Takes::Nothing);
+        let is_off =
+            |value: &OsString| is_switch && ["false", "f", "no", "0"].iter().any(|off| value.eq_ignore_ascii_case(off));
+        let value = std::env::var_os(variable).filter(|value| !value.is_empty() && !is_off(value));
+        if let Some(value) = value.filter(|_| !parsed.has(name)) {
             parsed.options.insert(0, Given { name, value: Some(value) });
         }
     }

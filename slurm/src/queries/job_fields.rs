@@ -123,9 +123,9 @@ impl Job {
         self.row.end.as_ref().map(|end| Time(end.finished_ms))
     }
 
-    /// When the job started, or the earliest that a job with `--begin` will.
+    /// When the job started, or should start, or with `--begin` may start.
     pub fn expected_start(&self) -> Option<Time> {
-        self.started().or_else(|| self.begin().filter(|_| self.row.holds.contains(&Hold::BeginTime)))
+        self.started().or(self.estimate).or_else(|| self.begin().filter(|_| self.row.holds.contains(&Hold::BeginTime)))
     }
 
     /// When the job finished, or else when it reaches its time limit.

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::fmt::Write;
+use std::fmt::{self, Write};
+use std::io::Write as _;
+use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -24,6 +26,31 @@ pub struct Job {
     pub shared: Arc<SharedRequest>,
     /// The indices of all the elements that this one stands for, if it stands for several.
     pub folded: Vec<u32>,
+    /// When a waiting job should start. See [`estimate_starts`].
+    pub estimate: Option<Time>,
+}
+
+/// The error that tools take to mean that a job is long over. Some compare the whole line.
+#[derive(Debug)]
+pub struct UnknownJob;
+
+impl fmt::Display for UnknownJob {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("slurm_load_jobs error: Invalid job id specified")
+    }
+}
+
+impl UnknownJob {
+    /// Prints this error without the command's name, and passes any other on.
+    pub fn report(outcome: Result<ExitCode>) -> Result<ExitCode> {
+        match outcome {
+            Err(error) if error.is::<Self>() => {
+                let _ = std::io::stderr().write_all(format!("{error}\n").as_bytes());
+                Ok(ExitCode::FAILURE)
+            }
+            outcome => outcome,
+        }
+    }
 }
 
 /// Which finished jobs to fetch.
@@ -73,7 +100,7 @@ pub async fn fetch(client: &Client, selection: Selection<'_>) -> Result<Vec<Job>
         for JobBatch { requests, jobs: rows } in batches {
             for row in rows.into_iter().filter(|row| references.is_none_or(|named| named.to(row).next().is_some())) {
                 let shared = requests.get(row.request).context("the coordinator's list has a job with no request")?;
-                jobs.push(Job { row, shared: shared.clone(), folded: Vec::new() });
+                jobs.push(Job { row, shared: shared.clone(), folded: Vec::new(), estimate: None });
             }
         }
     }
@@ -82,6 +109,14 @@ pub async fn fetch(client: &Client, selection: Selection<'_>) -> Result<Vec<Job>
         jobs.dedup_by_key(|job| job.row.id);
     }
     Ok(jobs)
+}
+
+/// Asks when the jobs at the front of the queue should start. neap has no estimate for the others.
+pub async fn estimate_starts(client: &Client, jobs: &mut [Job]) -> Result<()> {
+    for job in jobs.iter_mut().filter(|job| job.row.is_next) {
+        job.estimate = client.why(job.row.id).await?.expected_start.as_deref().and_then(Time::from_rfc3339);
+    }
+    Ok(())
 }
 
 /// Gives archived elements their array's command and paths.

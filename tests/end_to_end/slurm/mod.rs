@@ -3,10 +3,10 @@
 mod accounts;
 mod allocations;
 mod batch;
-mod mpi;
-mod steps;
 mod control;
+mod mpi;
 mod queries;
+mod steps;
 
 use std::process::{Command, Stdio};
 

@@ -19,8 +19,9 @@ fn squeue_prints_sorts_filters_and_folds() {
         ("-o '%i %t %D %R'", "2_[1-3,7%2] PD 1 (Resources)\n7 PD 1 (Dependency)\n1 R 2 sim-[1-2]"),
         ("-r -S -K -n grid -o %i=%A", "2_7=6\n2_3=5\n2_2=4\n2_1=3"),
         ("-j 2_7,7 -o '%i|%r|%E'", "2_7|JobArrayTaskLimit|(null)\n7|Dependency|afterany:1(unfulfilled)"),
-        ("--me --states=r -w sim-2 -O 'name:.6|,timelimit:3|,gres:|,comment:'", "  wide|2-00:00:00|gres:gpu:2|a note"),
+        ("--me --states=r -w sim-2 -O 'name:.6|,timelimit:.3|,gres:|,comment:'", "  wide|2-00:00:00|gres:gpu:2|a note"),
         ("-u somebody-else", ""),
+        ("-j ''", ""),
     ] {
         assert_eq!(sh(&cluster, &format!("squeue -h {options}")), lines, "{options}");
     }
@@ -28,6 +29,9 @@ fn squeue_prints_sorts_filters_and_folds() {
     assert_eq!(sh(&cluster, "squeue -hj1 -O stdout:"), cluster.path("slurm-1.out").display().to_string());
     let span = sh(&cluster, "export SLURM_TIME_FORMAT=%s; echo $(( $(squeue -hj1 -o %e-%S) ))");
     assert_eq!(span, "172800");
+
+    let start = sh(&cluster, "export SLURM_TIME_FORMAT=%s; echo $(( $(squeue -hj 2_1 -o %S) - $(squeue -hj1 -o %e) ))");
+    assert!(start.parse::<i64>().unwrap().abs() < 120, "it is expected {start} s after the job in its way");
 
     sh(&cluster, "scancel 7");
     assert_eq!([sh(&cluster, "squeue -hj 7"), sh(&cluster, "squeue -hj 7 -t all -o %T")], ["", "CANCELLED"]);
@@ -124,6 +128,7 @@ fn sinfo_groups_nodes_by_what_it_prints() {
             "-N -t mix,idle -O 'nodehost: ,gresused:'",
             "sim-1 gpu:h100:1(IDX:0)\nsim-2 gpu:h100:0(IDX:N/A)\nsim-3 gpu:h100:0(IDX:N/A)",
         ),
+        ("-t down", "default*     up   infinite      0    n/a"),
         ("-R -o '%N %E'", "sim-3 Drained"),
     ] {
         assert_eq!(sh(&cluster, &format!("sinfo -h {options}")), lines, "{options}");

@@ -80,9 +80,15 @@ pub fn list_jobs<'a>(state: &'a State, listing: &'a Listing) -> impl Iterator<It
     candidates(state, listing).map(|job| job_view(state, job.id)).filter(|job| listing.filter.matches(job))
 }
 
-/// The jobs that a listing names by id and that are not in memory, or `None` if it names none.
-pub fn absent_jobs<'a>(state: &'a State, listing: &'a Listing) -> Option<impl Iterator<Item = JobId>> {
+/// The jobs that a listing names by id and that are not in memory, or `None` if it names none. In a listing
+/// that goes upwards, it looks no further than `last`.
+pub fn absent_jobs<'a>(
+    state: &'a State,
+    listing: &'a Listing,
+    last: Option<JobId>,
+) -> Option<impl Iterator<Item = JobId>> {
     let ids = listing.ids.as_ref()?.0.iter().flat_map(|range| range.start().0..=range.end().0).map(JobId);
+    let ids = ids.take_while(move |&id| listing.is_newest_first || last.is_none_or(|last| id <= last));
     Some(ids.filter(|&id| listing.rest().contains(&id) && !state.has_job(id)))
 }
 

@@ -111,11 +111,12 @@ impl<T: Send + 'static, F: Form<Item = T>> Scan<F> {
         let (listing, form, size) = (self.listing.clone(), self.form.clone(), size.min(self.left));
         let reads_archive = self.reads_archive;
         let read = self.api.engine.read(move |committed| {
-            let absent = view::absent_jobs(committed.scheduler.state(), &listing).filter(|_| reads_archive);
-            Ok((form.of_memory(committed, &listing, size), absent.map(|ids| ids.map(bucket_of).collect())))
+            let in_memory = form.of_memory(committed, &listing, size);
+            let end = in_memory.back().filter(|_| in_memory.len() == size).map(|&(id, _)| id);
+            let absent = view::absent_jobs(committed.scheduler.state(), &listing, end).filter(|_| reads_archive);
+            Ok((in_memory, end, absent.map(|ids| ids.map(bucket_of).collect::<BTreeSet<u64>>())))
         });
-        let (in_memory, named_buckets): (_, Option<BTreeSet<u64>>) = read.await?;
-        let end = in_memory.back().filter(|_| in_memory.len() == size).map(|&(id, _)| id);
+        let (in_memory, end, named_buckets) = read.await?;
         let mut buckets = VecDeque::new();
         if self.reads_archive {
             let Listing { after, is_newest_first, .. } = self.listing;

@@ -154,8 +154,8 @@ impl Record<'_> {
         let Some((unit, power)) = self.unit.and_then(|unit| Some((unit, "KMGTP".find(unit)? + 1))) else {
             return format_size(bytes);
         };
-        let count = format!("{:.2}", bytes as f64 / (1u64 << (10 * power)) as f64);
-        format!("{}{unit}", count.trim_end_matches(".00"))
+        let one = 1u64 << (10 * power);
+        format!("{:.*}{unit}", if bytes.is_multiple_of(one) { 0 } else { 2 }, bytes as f64 / one as f64)
     }
 }
 
@@ -179,9 +179,11 @@ fn node_list(record: &Record) -> String {
     }
 }
 
-/// A job that was cancelled while it waited starts and ends at the same moment.
 fn start(Record { job, step, .. }: &Record) -> String {
-    format_or(step.map(|step| step.started).or(job.started()).or(job.finished()), "Unknown")
+    format_or(
+        step.map(|step| step.started).or(job.started()),
+        if job.finished().is_some() { "None" } else { "Unknown" },
+    )
 }
 
 fn state(Record { job, step, .. }: &Record) -> String {

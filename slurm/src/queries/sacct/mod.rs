@@ -147,11 +147,11 @@ async fn list(parsed: &Parsed) -> Result<()> {
     print::text(&lines)
 }
 
-/// The fields of `--brief`, `--long` and each `--format` add up.
+/// The fields of each `--format`, `--brief` and `--long` add up.
 fn format(parsed: &Parsed) -> String {
     let presets = [("brief", BRIEF_FORMAT), ("long", LONG_FORMAT)].into_iter().filter(|(name, _)| parsed.has(name));
     let fields: Vec<_> =
-        presets.map(|(_, fields)| fields.to_owned()).chain(flags::joined_lists(parsed, "format")).collect();
+        flags::joined_lists(parsed, "format").into_iter().chain(presets.map(|(_, fields)| fields.to_owned())).collect();
     match std::env::var("SACCT_FORMAT") {
         _ if !fields.is_empty() => fields.join(","),
         Ok(fields) if !fields.is_empty() => fields,

@@ -101,7 +101,10 @@ async fn run(parsed: &Parsed, references: &References, signal: Option<Signal>) -
     for job in &jobs {
         let mut steps: BTreeSet<Option<&str>> = references.to(&job.row).map(|each| each.step.as_deref()).collect();
         steps.extend(references.is_empty().then_some(None));
-        if is_cancel && (steps.contains(&None) || steps.contains(&Some("batch"))) {
+        // `--batch` kills the script of a running job, which then fails.
+        let is_for_script =
+            parsed.has("batch") && !parsed.has("full") && job.is_batch() && job.state() == states::RUNNING;
+        if is_cancel && steps.contains(&None) && !is_for_script {
             to_cancel.push(job);
             continue;
         }

@@ -12,6 +12,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::flags;
+use super::jobs::UnknownJob;
 use crate::getopt::{Flag, Parsed, Syntax};
 use crate::{cluster, print};
 
@@ -95,7 +96,7 @@ pub fn main(words: Vec<OsString>) -> Result<ExitCode> {
     let is_success = match find(&COMMANDS, word).with_context(unknown)? {
         "help" => syntax.read(vec!["--help".into()]).map(|_| true)?,
         "version" => print::version().map(|()| true)?,
-        "show" => show(&parsed, rest).map(|()| true)?,
+        "show" => return UnknownJob::report(show(&parsed, rest).map(|()| ExitCode::SUCCESS)),
         command => cluster::block_on(async {
             let client = cluster::client()?;
             match command {

@@ -10,7 +10,7 @@ use crate::print;
 use crate::queries::QOS;
 use crate::queries::dates::{self, format_or};
 use crate::queries::job_fields::list_nodes;
-use crate::queries::jobs::{self, Finished, Job, Selection, format_indices};
+use crate::queries::jobs::{self, Finished, Job, Selection, UnknownJob, format_indices};
 use crate::queries::references::References;
 use crate::queries::states::{self, reason};
 use crate::queries::steps::{Step, derived_exit, steps_of};
@@ -21,8 +21,9 @@ async fn fetch(client: &Client, references: &References, finished: Finished) -> 
     let selection =
         Selection { references: Some(references), finished, with_particulars: true, ..Selection::default() };
     let mut jobs = jobs::fetch(client, selection).await?;
-    ensure!(references.is_empty() || !jobs.is_empty(), "slurm_load_jobs error: Invalid job id specified");
+    ensure!(references.is_empty() || !jobs.is_empty(), UnknownJob);
     jobs::fold(&mut jobs, references);
+    jobs::estimate_starts(client, &mut jobs).await?;
     Ok(jobs.into_iter().map(Rc::new).collect())
 }
 

@@ -8,7 +8,7 @@ use crate::queries::columns::{Cell, Field, Fields, duration, field, number, or_n
 use crate::queries::nodes::{Node, Partition};
 use crate::units::MEGABYTE;
 
-/// The nodes that share one line. There is at least one.
+/// The nodes that share one line. A partition has a line even if it has no node to show.
 pub struct Group {
     pub partition: Rc<Partition>,
     pub nodes: Vec<Rc<Node>>,
@@ -33,26 +33,26 @@ const ALL: &[Field<Group>] = &[
 
     field('N', "nodelist", "NODELIST", node_list),
     field('n', "nodehost", "HOSTNAMES", node_list),
-    field('o', "nodeaddr", "NODE_ADDR", |it| text(&it.first().view.address)),
+    field('o', "nodeaddr", "NODE_ADDR", |it| it.of_first(|node| text(&node.view.address))),
     field('D', "nodes", "NODES", |it| number(it.nodes.len() as u64)),
     field('A', "nodeai", "NODES(A/I)", |it| text(slashed(&it.node_counts()[..2]))),
     field('F', "nodeaiot", "NODES(A/I/O/T)", |it| text(slashed(&it.node_counts()))),
     field('C', "cpusstate", "CPUS(A/I/O/T)", |it| text(slashed(&it.core_counts()))),
-    field('t', "statecompact", "STATE", |it| it.state(0)),
-    field('T', "statelong", "STATE", |it| it.state(1)),
-    field(' ', "statecomplete", "STATECOMPLETE", |it| text(it.first().complete_state().to_lowercase())),
-    field('E', "reason", "REASON", |it| it.first().reason().map_or(text("none"), text)),
+    field('t', "statecompact", "STATE", |it| it.of_first(|node| state(node, 0))),
+    field('T', "statelong", "STATE", |it| it.of_first(|node| state(node, 1))),
+    field(' ', "statecomplete", "STATECOMPLETE", |it| it.of_first(|node| text(node.complete_state().to_lowercase()))),
+    field('E', "reason", "REASON", |it| it.of_first(|node| node.reason().map_or(text("none"), text))),
 
     field('c', "cpus", "CPUS", |it| it.least("", |node| node.total().cores, "")),
     field('Y', "cores", "CORES", |it| it.least("", |node| node.total().cores, "")),
     field('z', "socketcorethread", "S:C:T", |it| it.least("1:", |node| node.total().cores, ":1")),
     field('m', "memory", "MEMORY", |it| it.least("", |node| node.total().memory / MEGABYTE, "")),
     field('e', "freemem", "FREE_MEM", unreserved_memory),
-    field(' ', "allocmem", "ALLOCMEM", |it| number(it.first().used().memory / MEGABYTE)),
-    field('G', "gres", "GRES", |it| or_null(it.first().gres())),
-    field(' ', "gresused", "GRES_USED", |it| or_null(it.first().gres_used())),
-    field('f', "features", "AVAIL_FEATURES", |it| or_null(it.first().features())),
-    field('b', "features_act", "ACTIVE_FEATURES", |it| or_null(it.first().features())),
+    field(' ', "allocmem", "ALLOCMEM", |it| it.of_first(|node| number(node.used().memory / MEGABYTE))),
+    field('G', "gres", "GRES", |it| it.of_first(|node| or_null(node.gres()))),
+    field(' ', "gresused", "GRES_USED", |it| it.of_first(|node| or_null(node.gres_used()))),
+    field('f', "features", "AVAIL_FEATURES", |it| it.of_first(|node| or_null(node.features()))),
+    field('b', "features_act", "ACTIVE_FEATURES", |it| it.of_first(|node| or_null(node.features()))),
 
     // neap has no such setting or measurement, so these read as Slurm prints them when they are not set.
     field('B', "maxcpuspernode", "MAX_CPUS_PER_NODE", |_| text("UNLIMITED")),
@@ -78,20 +78,14 @@ const ALL: &[Field<Group>] = &[
 ];
 
 impl Group {
-    fn first(&self) -> &Node {
-        &self.nodes[0]
-    }
-
-    /// Nodes that are out of service sort last, and idle ones first.
-    fn state(&self, form: usize) -> Cell<'static> {
-        let node = self.first();
-        let rank = if node.is_out_of_service() { 2 } else { node.is_busy().into() };
-        ranked(rank, node.state()[form].clone())
+    /// A value that all the nodes have in common.
+    fn of_first(&self, get: fn(&Node) -> Cell<'_>) -> Cell<'_> {
+        self.nodes.first().map_or(text("n/a"), |node| get(node))
     }
 
     fn range(&self, amount: impl Fn(&Node) -> u64) -> (u64, u64) {
         let amounts = self.nodes.iter().map(|node| amount(node));
-        amounts.fold((u64::MAX, 0), |(least, most), amount| (least.min(amount), most.max(amount)))
+        (amounts.clone().min().unwrap_or(0), amounts.max().unwrap_or(0))
     }
 
     /// The smallest of the nodes' amounts, with a plus if some have more.
@@ -120,6 +114,12 @@ impl Group {
     }
 }
 
+/// Nodes that are out of service sort last, and idle ones first.
+fn state(node: &Node, form: usize) -> Cell<'static> {
+    let rank = if node.is_out_of_service() { 2 } else { node.is_busy().into() };
+    ranked(rank, node.state()[form].clone())
+}
+
 fn partition(group: &Group) -> Cell<'_> {
     let queue = &group.partition.queue;
     text([queue.name.as_str(), if queue.default { "*" } else { "" }].concat())
@@ -127,7 +127,7 @@ fn partition(group: &Group) -> Cell<'_> {
 
 fn node_list(group: &Group) -> Cell<'_> {
     let list = hostlist::compress(group.nodes.iter().map(|node| node.name()));
-    ranked(group.first().position as u64, list)
+    ranked(group.nodes.first().map_or(0, |node| node.position as u64), list)
 }
 
 /// neap does not measure a node's free memory, so this is what no job has reserved.

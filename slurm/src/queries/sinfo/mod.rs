@@ -100,9 +100,15 @@ async fn groups(client: &Client, parsed: &Parsed, format: &Format<Group>) -> Res
         !TOTALS.contains(field.letter) && (parsed.has("exact") || !RANGES.contains(field.letter))
     };
     let (queues, by_node) = (list(parsed, "partition"), parsed.has("Node"));
+    let is_by_queue = format.fields().any(|field| "PR".contains(field.letter));
+    let shows_empty = is_by_queue && !by_node && !parsed.has("list-reasons");
     let (mut groups, mut places, mut members) = (Vec::<Group>::new(), BTreeMap::new(), BTreeSet::new());
     for partition in partitions.into_iter().filter(|each| allows(&queues, &each.queue.name)).map(Rc::new) {
-        for node in nodes.iter().filter(|node| partition.nodes.contains(node.name())) {
+        let mut own = nodes.iter().filter(|node| partition.nodes.contains(node.name())).peekable();
+        if own.peek().is_none() && shows_empty {
+            groups.push(Group { partition: partition.clone(), nodes: Vec::new() });
+        }
+        for node in own {
             let alone = Group { partition: partition.clone(), nodes: vec![node.clone()] };
             let mut key: Vec<_> = format.fields().filter(splits).map(|it| (it.get)(&alone).text.into_owned()).collect();
             key.extend(by_node.then(|| format!("{} {}", node.name(), partition.queue.name)));

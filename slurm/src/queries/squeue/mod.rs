@@ -13,7 +13,7 @@ use neap_client::Client;
 
 use super::columns::{self, Field, Fields, Format};
 use super::flags::{self, allows, allows_any_case, list};
-use super::jobs::{self, Finished, Job, Selection};
+use super::jobs::{self, Finished, Job, Selection, UnknownJob};
 use super::references::References;
 use super::states::{self, State};
 use super::steps::{Step, steps_of};
@@ -35,7 +35,7 @@ const FLAGS: &[Flag] = &[
     Flag::value("Format").short('O').help("The columns, like jobid:10,name,state"),
     Flag::value("sort").short('S').help("The letters of the columns to sort by, like P,-t"),
     Flag::switch("long").short('l').help("Show whole states and time limits"),
-    Flag::switch("start").help("Show waiting jobs, with the start that --begin gives them"),
+    Flag::switch("start").help("Show waiting jobs, with their expected start if it is known"),
     Flag::switch("array").short('r').help("Give each element of an array its own line"),
     Flag::switch("noheader").short('h').help("Leave out the headings"),
     Flag::value("iterate").short('i').help("Repeat every so many seconds"),
@@ -79,7 +79,7 @@ pub fn main(words: Vec<OsString>) -> Result<ExitCode> {
     let syntax = Syntax { usage: "[OPTIONS]", flags: FLAGS, stops_at_operand: false };
     let mut parsed = flags::read(&syntax, words, VARIABLES)?;
     let references = take_references(&mut parsed)?;
-    cluster::block_on(async {
+    let listed = cluster::block_on(async {
         let client = cluster::client()?;
         let query = Query::new(&client, &parsed, references).await?;
         flags::repeat(&parsed, async || {
@@ -88,31 +88,35 @@ pub fn main(words: Vec<OsString>) -> Result<ExitCode> {
             print::text(&if is_dated { dates::banner() + &lines } else { lines })
         })
         .await
-    })?;
-    Ok(ExitCode::SUCCESS)
+    });
+    UnknownJob::report(listed.map(|()| ExitCode::SUCCESS))
 }
 
 /// The list of `--jobs` or `--steps` may be attached to it, or be the next word.
-fn take_references(parsed: &mut Parsed) -> Result<References> {
-    let mut lists: Vec<String> = ["jobs", "steps"].iter().filter_map(|name| parsed.text(name)).collect();
-    if lists.iter().any(String::is_empty) && !parsed.operands.is_empty() {
-        lists.push(parsed.operands.remove(0).to_string_lossy().into_owned());
+fn take_references(parsed: &mut Parsed) -> Result<Option<References>> {
+    let mut lists: Vec<_> =
+        ["jobs", "steps"].iter().filter_map(|name| Some(parsed.last(name)?.value.clone())).collect();
+    if lists.contains(&None) && !parsed.operands.is_empty() {
+        lists.push(Some(parsed.operands.remove(0)));
     }
     flags::refuse_operands(parsed)?;
-    References::parse(lists)
+    let lists: Vec<_> = lists.iter().flatten().map(|list| list.to_string_lossy()).collect();
+    (!lists.is_empty()).then(|| References::parse(lists)).transpose()
 }
 
 struct Query<'a> {
     client: &'a Client,
     parsed: &'a Parsed,
     references: References,
+    /// The list of jobs is there but empty, as when a script's variable is not set.
+    names_nothing: bool,
     users: Vec<String>,
     states: Vec<State>,
     nodes: BTreeSet<String>,
 }
 
 impl<'a> Query<'a> {
-    async fn new(client: &'a Client, parsed: &'a Parsed, references: References) -> Result<Self> {
+    async fn new(client: &'a Client, parsed: &'a Parsed, references: Option<References>) -> Result<Self> {
         let mut states = states::parse(&list(parsed, "states"))?;
         if states.is_empty() && parsed.has("start") {
             states.push(states::PENDING);
@@ -120,7 +124,8 @@ impl<'a> Query<'a> {
         let users =
             if parsed.has("me") { vec![client.status().await?.user] } else { users::names(list(parsed, "user")) };
         let nodes = nodes::named(client, parsed.text("nodelist")).await?;
-        Ok(Self { client, parsed, references, users, states, nodes })
+        let names_nothing = references.as_ref().is_some_and(References::is_empty);
+        Ok(Self { client, parsed, references: references.unwrap_or_default(), names_nothing, users, states, nodes })
     }
 
     async fn fetch(&self, with_particulars: bool) -> Result<Vec<Job>> {
@@ -134,11 +139,12 @@ impl<'a> Query<'a> {
             Selection { users: &self.users, names: &names, finished, ..Selection::default() }
         };
         let mut jobs = jobs::fetch(self.client, Selection { with_particulars, ..selection }).await?;
-        // Tools take this error, which Slurm gives only for a single id, to mean that the job is long over.
+        // Slurm gives this error only for a single id.
         if jobs.is_empty() && self.references.iter().count() == 1 {
-            bail!("slurm_load_jobs error: Invalid job id specified");
+            bail!(UnknownJob);
         }
-        let can_match = allows(&qos, QOS) && !self.parsed.has("reservation") && !self.parsed.has("licenses");
+        let can_match =
+            !self.names_nothing && allows(&qos, QOS) && !self.parsed.has("reservation") && !self.parsed.has("licenses");
         jobs.retain(|job| {
             can_match
                 && if self.states.is_empty() {
@@ -166,6 +172,9 @@ impl<'a> Query<'a> {
         let mut jobs = self.fetch(used.any(is_particular)).await?;
         if !parsed.has("array") {
             jobs::fold(&mut jobs, &self.references);
+        }
+        if format.fields().any(|field| "Se".contains(field.letter)) {
+            jobs::estimate_starts(self.client, &mut jobs).await?;
         }
         let mut jobs: Vec<&Job> = jobs.iter().collect();
         match keys {
