@@ -32,7 +32,11 @@ pub fn ranked<'a>(number: u64, text: impl Into<Cow<'a, str>>) -> Cell<'a> {
 
 pub fn number(number: impl Into<u64>) -> Cell<'static> {
     let number = number.into();
-    ranked(number, number.to_string())
+    // Most cells of a long queue are a digit or no time, and these need no memory of their own.
+    match usize::try_from(number).ok().filter(|&digit| digit < 10) {
+        Some(digit) => ranked(number, &"0123456789"[digit..=digit]),
+        None => ranked(number, number.to_string()),
+    }
 }
 
 /// Slurm prints `(null)` for text that is not set.
@@ -41,7 +45,11 @@ pub fn or_null(value: Option<String>) -> Cell<'static> {
 }
 
 pub fn duration(duration: Option<Duration>, otherwise: &'static str) -> Cell<'static> {
-    let cell = duration.map_or(ranked(u64::MAX, otherwise), |time| ranked(time.as_secs(), format_short_duration(time)));
+    let cell = match duration {
+        None => ranked(u64::MAX, otherwise),
+        Some(Duration::ZERO) => text("0:00"),
+        Some(time) => ranked(time.as_secs(), format_short_duration(time)),
+    };
     Cell { overflows: true, ..cell }
 }
 
@@ -198,7 +206,7 @@ impl<T> Format<T> {
             Width::Fitted => items.iter().map(|item| (column.field.get)(item).text.len()).fold(9, usize::max),
         };
         let widths: Vec<usize> = self.columns.iter().map(width).collect();
-        let mut lines = String::new();
+        let mut lines = String::with_capacity(128 * items.len());
         for item in has_heading.then_some(None).into_iter().chain(items.iter().map(Some)) {
             lines.push_str(&self.prefix);
             for (column, &width) in self.columns.iter().zip(&widths) {

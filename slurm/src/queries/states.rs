@@ -5,7 +5,7 @@ use neap_protocol::api::{Hold, JobRow};
 use neap_spec::states::{EndReason, JobState};
 
 /// A state's short and long names.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct State {
     pub code: &'static str,
     pub name: &'static str,

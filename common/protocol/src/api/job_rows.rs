@@ -26,6 +26,14 @@ pub struct JobBatch {
     pub jobs: Vec<JobRow>,
 }
 
+impl JobBatch {
+    /// It is here, and not generic, because a release build optimises this crate for speed and the coordinator for size.
+    pub fn write_json(&self, json: &mut Vec<u8>) {
+        json.reserve(128 * self.jobs.len());
+        serde_json::to_writer(json, self).expect("a batch is JSON");
+    }
+}
+
 impl FromIterator<(Arc<SharedRequest>, JobRow)> for JobBatch {
     fn from_iter<Rows: IntoIterator<Item = (Arc<SharedRequest>, JobRow)>>(rows: Rows) -> Self {
         let mut requests: Vec<Arc<SharedRequest>> = Vec::new();

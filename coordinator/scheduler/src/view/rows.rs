@@ -33,7 +33,7 @@ pub fn job_rows(
 ) -> Vec<(Arc<SharedRequest>, JobRow)> {
     let (shares, first) = (fair_shares.current(state), OnceCell::new());
     let mut kinds: Vec<Kind> = Vec::new();
-    let mut rows = Vec::new();
+    let mut rows = Vec::with_capacity(if listing.ids.is_some() { 0 } else { most.min(state.jobs().len()) });
     for job in candidates(state, listing).take(most) {
         let at = kinds.iter().rev().take(REQUESTS_COMPARED).position(|kind| is_alike(state, kind.job, job));
         if at.is_none() {

@@ -22,7 +22,7 @@ use neap_spec::states::JobState;
 use neap_spec::units::Time;
 use scan::Scan;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use super::access::Caller;
 use super::body::{Json, Streamed, Text};
@@ -88,7 +88,8 @@ pub async fn list(State(api): Shared, Query(query): Query<ListQuery>, uri: Uri) 
     if limit.is_some() {
         return Ok(Jobs::Page(Paged::new(scan.whole().await?, limit, &uri, |job| job.id.to_string())));
     }
-    Ok(Jobs::All(json_array(scan.pieces()).await?))
+    let write = |job: &JobView, json: &mut Vec<u8>| serde_json::to_writer(json, job).expect("a job is JSON");
+    Ok(Jobs::All(json_array(scan.pieces(), write).await?))
 }
 
 pub struct Batches(Streamed<Json>);
@@ -116,18 +117,20 @@ pub async fn rows(
     let most = query.limit.map_or(usize::MAX, NonZeroUsize::get);
     let form = Rows { particulars_for: query.particulars.then_some(caller) };
     let pieces = scan(api, query, most, form).await?.pieces();
-    Ok(Batches(json_array(pieces.map_ok(|rows| (!rows.is_empty()).then(|| JobBatch::from_iter(rows)))).await?))
+    let batches = pieces.map_ok(|rows| (!rows.is_empty()).then(|| JobBatch::from_iter(rows)));
+    Ok(Batches(json_array(batches, JobBatch::write_json).await?))
 }
 
-async fn json_array<Items: IntoIterator<Item: Serialize>>(
+async fn json_array<T: 'static, Items: IntoIterator<Item = T>>(
     pieces: impl Stream<Item = Result<Items, ApiError>> + Send + 'static,
+    write: fn(&T, &mut Vec<u8>),
 ) -> Result<Streamed<Json>, ApiError> {
     let mut separator = "";
     let items = pieces.map_ok(move |jobs| {
         let mut json = Vec::new();
         for job in jobs {
             json.extend(std::mem::replace(&mut separator, ",").bytes());
-            serde_json::to_writer(&mut json, &job).expect("a job is JSON");
+            write(&job, &mut json);
         }
         Bytes::from(json)
     });

@@ -179,7 +179,7 @@ impl<'a> Query<'a> {
         let mut jobs: Vec<&Job> = jobs.iter().collect();
         match keys {
             Some(keys) => columns::sort(&mut jobs, &keys),
-            None => jobs.sort_by_cached_key(|&job| (job.partition(), job.state(), Reverse(job.priority()))),
+            None => jobs.sort_by_cached_key(|&job| (job.partition(), job.state().code, Reverse(job.priority()))),
         }
         Ok(format.render(&jobs, !parsed.has("noheader")))
     }
