@@ -43,7 +43,9 @@ pub fn job_rows(
         let kind = &kinds[kinds.len() - 1 - at.unwrap_or(0)];
         let mut row = plain_row(state, job);
         if matches!(job.phase, Phase::Waiting | Phase::Gated) {
-            row.priority = priority::priority_terms(state, state.now(), job, &shares).total() as i64;
+            // A job gains no age at its gate.
+            let time = if job.phase == Phase::Gated { job.waiting_since() } else { state.now() };
+            row.priority = priority::priority_terms(state, time, job, &shares).total() as i64;
         }
         if job.phase == Phase::Waiting {
             row.lacks_nodes = *kind.lacks_nodes.get_or_init(|| why_never(state, job).is_some());
