@@ -96,9 +96,10 @@ pub async fn fetch(client: &Client, selection: Selection<'_>) -> Result<Vec<Job>
             ("particulars", with_particulars.then(|| true.to_string())),
         ]);
         let batches: Vec<JobBatch> = client.get(&format!("/v1/job-rows?{query}")).await?;
-        jobs.reserve(batches.iter().map(|batch| batch.jobs.len()).sum());
+        jobs.reserve(batches.iter().flat_map(|batch| &batch.jobs).map(|row| 1 + row.alike.len()).sum());
         for JobBatch { requests, jobs: rows } in batches {
-            for row in rows.into_iter().filter(|row| references.is_none_or(|named| named.to(row).next().is_some())) {
+            let rows = rows.into_iter().flat_map(JobRow::unfold);
+            for row in rows.filter(|row| references.is_none_or(|named| named.to(row).next().is_some())) {
                 let shared = requests.get(row.request).context("the coordinator's list has a job with no request")?;
                 jobs.push(Job { row, shared: shared.clone(), folded: Vec::new(), estimate: None });
             }

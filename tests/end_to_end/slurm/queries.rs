@@ -114,6 +114,22 @@ fn polling_for_a_job_reads_only_its_own_part_of_the_archive() {
 }
 
 #[test]
+fn a_run_of_like_jobs_takes_one_row_and_loses_nothing() {
+    let cluster = lab("nodes=1,gpus=1");
+    sh(
+        &cluster,
+        "for options in -Ja -Ja -Ja '-Ja -t5' -Jb '-Jb -a3,9' '-Jb -a4'; do sbatch -H $options --wrap true; done",
+    );
+    let (_, batches) = cluster.http("GET /v1/job-rows", "");
+    let rows = batches[0]["jobs"].as_array().unwrap();
+    assert_eq!(Vec::from_iter(rows.iter().map(|row| row["id"].clone())), [1, 4, 5, 7, 10]);
+    assert_eq!(
+        sh(&cluster, "squeue -hr -o %i,%j,%l | sed s/,UNLIMITED// | xargs"),
+        "1,a 2,a 3,a 4,a,5:00 5,b 6_3,b 6_9,b 9_4,b"
+    );
+}
+
+#[test]
 fn sinfo_groups_nodes_by_what_it_prints() {
     let cluster = lab("nodes=3,gpus=2,cores=4,memory=8G");
     sh(

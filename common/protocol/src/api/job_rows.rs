@@ -1,6 +1,7 @@
 //! Jobs in their shortest form, for programs that list thousands at a time.
 //!
-//! Jobs that asked for the same share one copy of the request, times are numbers, and empty fields are left out.
+//! Jobs that asked for the same share one copy of the request, and a run of jobs that wait alike shares one row. Times
+//! are numbers, and empty fields are left out.
 
 use std::sync::Arc;
 
@@ -29,24 +30,24 @@ pub struct JobBatch {
 impl JobBatch {
     /// It is here, and not generic, because a release build optimises this crate for speed and the coordinator for size.
     pub fn write_json(&self, json: &mut Vec<u8>) {
-        json.reserve(128 * self.jobs.len());
         serde_json::to_writer(json, self).expect("a batch is JSON");
     }
 }
 
 impl FromIterator<(Arc<SharedRequest>, JobRow)> for JobBatch {
     fn from_iter<Rows: IntoIterator<Item = (Arc<SharedRequest>, JobRow)>>(rows: Rows) -> Self {
-        let mut requests: Vec<Arc<SharedRequest>> = Vec::new();
-        let number = |(request, row)| {
+        let Self { mut requests, mut jobs } = Self::default();
+        for (request, mut row) in rows {
             let mut latest = requests.iter().enumerate().rev().take(REQUESTS_COMPARED);
             let known = latest.find(|(_, known)| Arc::ptr_eq(known, &request) || **known == request);
-            let request = known.map(|(at, _)| at).unwrap_or_else(|| {
+            row.request = known.map(|(at, _)| at).unwrap_or_else(|| {
                 requests.push(request);
                 requests.len() - 1
             });
-            JobRow { request, ..row }
-        };
-        let jobs = rows.into_iter().map(number).collect();
+            if !jobs.last_mut().is_some_and(|last| last.absorb(&mut row)) {
+                jobs.push(row);
+            }
+        }
         Self { requests, jobs }
     }
 }
@@ -97,7 +98,14 @@ pub struct JobRow {
     /// Only with `particulars=true`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub particulars: Option<Box<Particulars>>,
+    /// The next jobs of the list, as far as their rows would differ from this one only in these three values.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub alike: Vec<Alike>,
 }
+
+/// A job's id, its `submitted_ms`, and its index if it is an element.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Alike(pub JobId, pub u64, pub Option<u32>);
 
 /// A job's latest attempt.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -195,6 +203,39 @@ impl JobRow {
             run: None,
             end: None,
             particulars: None,
+            alike: Vec::new(),
+        }
+    }
+
+    /// Returns this job's row, and then one for each job in `alike`.
+    pub fn unfold(mut self) -> impl Iterator<Item = Self> {
+        let (own, others) = (self.identity(), std::mem::take(&mut self.alike));
+        [own].into_iter().chain(others).map(move |identity| {
+            let mut row = self.clone();
+            row.assume(identity);
+            row
+        })
+    }
+
+    /// Adds `next` to `alike`, if nothing but its identity differs. Returns whether it did.
+    fn absorb(&mut self, next: &mut Self) -> bool {
+        let (identity, others) = (next.identity(), std::mem::take(&mut self.alike));
+        next.assume(self.identity());
+        let is_alike = self == next;
+        next.assume(identity);
+        self.alike = others;
+        self.alike.extend(is_alike.then_some(identity));
+        is_alike
+    }
+
+    fn identity(&self) -> Alike {
+        Alike(self.id, self.submitted_ms, self.element.map(|element| element.index))
+    }
+
+    fn assume(&mut self, Alike(id, submitted_ms, index): Alike) {
+        (self.id, self.submitted_ms) = (id, submitted_ms);
+        if let (Some(element), Some(index)) = (&mut self.element, index) {
+            element.index = index;
         }
     }
 }

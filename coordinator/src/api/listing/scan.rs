@@ -20,6 +20,8 @@ use crate::archive::{self, FIRST_EVENT_BUCKET, bucket_of};
 
 const FIRST_RANGE_JOBS: usize = 256;
 const LATER_RANGE_JOBS: usize = 4096;
+/// Few enough for the allocator to reuse a range's memory. With the archive, each range costs a list of its buckets.
+const MEMORY_RANGE_JOBS: usize = 1024;
 const MAX_BUCKETS_AT_ONCE: usize = 8;
 /// How far NATS's clock may be behind the coordinator's, without a listing by time missing a job.
 const MAX_CLOCK_SKEW_MS: u64 = 3_600_000;
@@ -82,7 +84,7 @@ impl<T: Send + 'static, F: Form<Item = T>> Scan<F> {
             Some(IdRange { end, .. }) => {
                 self.listing.after = end;
                 self.acquire_permit().await;
-                self.read_range(LATER_RANGE_JOBS).await?
+                self.read_range(if self.reads_archive { LATER_RANGE_JOBS } else { MEMORY_RANGE_JOBS }).await?
             }
         };
         let mut jobs = self.read_buckets(&mut range).await?;
