@@ -27,7 +27,7 @@ fn a_silent_node_loses_its_replica_then_its_training_and_is_reconciled() {
     site.expect_node("n1", "silent", "");
     assert_eq!(site.script("run -g 1", "echo $NEAP_NODE"), "n2");
     site.pids("replicas", 2);
-    let failed = site.expect(&training, json!({"state": "failed"}));
+    let failed = site.expect(&training, json!({"state": "failed", "end_reason": "node-lost"}));
     assert!(failed["message"].as_str().unwrap().contains("node-lost"), "{failed}");
     assert_eq!(site.lines("attempts", 2), ["n1", "n2"]);
     assert!(is_alive(task) && is_alive(replica));

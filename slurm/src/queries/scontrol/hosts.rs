@@ -1,6 +1,9 @@
 //! `scontrol show hostnames`, `hostlist` and `hostlistsorted`, which need no cluster.
 
+use std::path::Path;
+
 use anyhow::{Context, Result};
+use neap_files::text_file;
 
 use crate::{hostlist, print};
 
@@ -13,7 +16,7 @@ pub fn show(entity: &str, list: Option<&str>) -> Result<()> {
     }
     let list = list.context("give the hosts, or the absolute path of a file that lists them")?;
     let mut hosts = match list.starts_with('/') {
-        true => hostlist::expand(&std::fs::read_to_string(list).with_context(|| format!("cannot read {list}"))?)?,
+        true => hostlist::expand(&text_file::read(Path::new(list))?)?,
         false => hostlist::expand(list)?,
     };
     if entity == "hostlistsorted" {
