@@ -5,7 +5,8 @@ use neap_protocol::routes::check_url;
 use neap_protocol::token::TokenHash;
 use neap_protocol::wire::subject;
 use neap_service::bus::check_server_version;
-use neap_service::token::pin_in;
+use neap_service::login_node::Pass;
+use neap_service::token::{pin_in, without_pin};
 use neap_spec::ids::{NodeName, check_label, check_model_name};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
@@ -25,6 +26,8 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     }
     let _ = (subject::reporter(text), check_server_version(text));
     assert!(pin_in(text).is_none_or(|pin| text.trim().ends_with(pin)));
+    assert!(text.trim().starts_with(without_pin(text)));
+    assert!(Pass::read(text).is_none_or(|pass| check_label("a name", &pass.user).is_ok()));
     // A stored hash may be any text.
     assert!(text.starts_with(serde_json::from_value::<TokenHash>(text.into()).unwrap().id()));
 });
