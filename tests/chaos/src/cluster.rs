@@ -31,6 +31,10 @@ pub fn address(host: &str) -> String {
     format!("10.0.0.{}", 11 + HOSTS.iter().position(|each| *each == host).expect("a known host"))
 }
 
+fn coordinator_urls() -> [String; 2] {
+    ["c1", "c2"].map(|host| format!("http://{}:7410", address(host)))
+}
+
 /// Runs a command. `line` is split at spaces.
 pub fn run(line: &str) -> Result<()> {
     let mut words = line.split(' ');
@@ -103,7 +107,7 @@ impl Cluster {
 
     /// A client that knows both coordinators. `line` is split at spaces.
     pub fn neap(&self, line: &str) -> Command {
-        let urls = ["c1", "c2"].map(|host| format!("http://{}:7410", address(host))).join(",");
+        let urls = coordinator_urls().join(",");
         let mut command = Command::new(self.programs.join("neap"));
         command.args(line.split_whitespace()).current_dir(&self.folder).stdin(Stdio::null()).stderr(Stdio::null());
         command.env_clear().env("NEAP_URL", urls).env("NEAP_TOKEN", TOKEN);
@@ -152,8 +156,9 @@ fn configuration(host: &str) -> String {
         // These settings make snapshots and archiving frequent.
         _ if host.starts_with('c') => format!(
             "socket = '/run/{host}.sock'\nlisten = '{own}:7410'\ntoken_file = 'token'\nsilent_after = '6s'\n\
-             allow_plain_http = true\n\
-             snapshot_every = '512K'\narchive_after = '20s'\nnats.url = '{nats}'\n"
+             allow_plain_http = true\nother_urls = {:?}\n\
+             snapshot_every = '512K'\narchive_after = '20s'\nnats.url = '{nats}'\n",
+            coordinator_urls()
         ),
         _ => format!(
             "name = '{host}'\naddress = '{own}'\nstate_dir = '{host}'\ncores = 16\nsimulate.gpus = 4\n\

@@ -27,8 +27,15 @@ enum Fault {
 pub struct Outage {
     pub host: &'static str,
     pub length: Duration,
+    pub at: Time,
     fault: Fault,
     ends_at: Instant,
+}
+
+impl Outage {
+    pub fn is_kill(&self) -> bool {
+        matches!(self.fault, Fault::Kill)
+    }
 }
 
 impl Fault {
@@ -78,7 +85,7 @@ pub fn inject(cluster: &Cluster, mut random: Rng, end: Instant) -> Result<Vec<Ou
                 Duration::from_millis(random.u64(..9_000)) + if is_long { NODE_LOST_AFTER } else { Duration::ZERO };
             writeln!(log, "{} {host}: {fault:?} for {length:?}", Time::now().rfc3339())?;
             fault.begin(cluster, host)?;
-            current.push(Outage { host, length, fault, ends_at: now + length });
+            current.push(Outage { host, length, at: Time::now(), fault, ends_at: now + length });
             next = now + Duration::from_millis(random.u64(..6_000));
         }
         sleep(Duration::from_millis(20));

@@ -7,7 +7,10 @@ use std::io::Write;
 use std::time::Duration;
 
 use anyhow::Result;
+use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
+
+use crate::steps;
 
 pub const MAX_RUNNING_JOBS: usize = 4;
 pub const MAX_GPUS: usize = 6;
@@ -20,6 +23,7 @@ pub struct Record {
     pub name: String,
     pub node: String,
     pub attempt: u32,
+    pub at: Time,
     pub event: Event,
 }
 
@@ -27,19 +31,31 @@ pub struct Record {
 pub enum Event {
     Started,
     Finished,
+    StepStarted(u32),
+    StepFinished(u32),
+    StepFailed(String),
     Violation(String),
 }
 
-pub fn run(name: &str, user: &str, length: Duration) -> Result<()> {
+/// Who uses the job's GPUs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Worker {
+    Command,
+    Steps,
+}
+
+pub fn record(name: &str, event: Event) -> Result<()> {
     let (node, attempt) = (env::var("NEAP_NODE")?, env::var("NEAP_ATTEMPT")?.parse()?);
-    let record = |event| {
-        let line = serde_json::to_string(&Record { name: name.into(), node: node.clone(), attempt, event })? + "\n";
-        anyhow::Ok(File::options().create(true).append(true).open(RECORDS)?.write_all(line.as_bytes())?)
-    };
+    let line = serde_json::to_string(&Record { name: name.into(), node, attempt, at: Time::now(), event })? + "\n";
+    Ok(File::options().create(true).append(true).open(RECORDS)?.write_all(line.as_bytes())?)
+}
+
+pub fn run(name: &str, user: &str, length: Duration, worker: Worker) -> Result<()> {
+    let (node, record) = (env::var("NEAP_NODE")?, |event| record(name, event));
     record(Event::Started)?;
     let mut needs: Vec<(&str, String, usize)> = Vec::new();
     for gpu in env::var("CUDA_VISIBLE_DEVICES")?.split(',') {
-        needs.push(("a GPU is shared", format!("{node}-gpu-{gpu}"), 1));
+        needs.extend((worker == Worker::Command).then(|| ("a GPU is shared", format!("{node}-gpu-{gpu}"), 1)));
         needs.extend((name != MODEL).then(|| ("max_gpus is exceeded", format!("{user}-gpus"), MAX_GPUS)));
     }
     if name != MODEL {
@@ -59,7 +75,10 @@ pub fn run(name: &str, user: &str, length: Duration) -> Result<()> {
     }
     drop(mutex);
     println!("{name} begins");
-    std::thread::sleep(length);
+    match worker {
+        Worker::Command => std::thread::sleep(length),
+        Worker::Steps => steps::run_all(name, length)?,
+    }
     println!("{name} ends");
     record(Event::Finished)
 }

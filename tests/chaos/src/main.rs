@@ -5,6 +5,7 @@
 mod cluster;
 mod faults;
 mod job;
+mod steps;
 mod users;
 mod verify;
 
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use cluster::Cluster;
 use fastrand::Rng;
+use job::Worker;
 
 /// A run needs a fault at least this often on average: 100 in ten minutes.
 const SECONDS_PER_FAULT: u64 = 6;
@@ -22,8 +24,11 @@ const SECONDS_PER_FAULT: u64 = 6;
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let number = |text: &str| text.parse::<u64>().with_context(|| format!("{text:?} is not a whole number"));
+    let length = |milliseconds| number(milliseconds).map(Duration::from_millis);
     let (seconds, seed) = match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["job", name, user, milliseconds] => return job::run(name, user, Duration::from_millis(number(milliseconds)?)),
+        ["job", name, user, milliseconds] => return job::run(name, user, length(milliseconds)?, Worker::Command),
+        ["steps", name, user, milliseconds] => return job::run(name, user, length(milliseconds)?, Worker::Steps),
+        ["step", name, milliseconds] => return steps::run_process(name, length(milliseconds)?),
         [seconds] => (number(seconds)?, fastrand::u64(..1_000_000)),
         [seconds, seed] => (number(seconds)?, number(seed)?),
         _ => bail!("usage: chaos SECONDS [SEED]"),

@@ -9,6 +9,10 @@ use fastrand::Rng;
 
 use crate::cluster::Cluster;
 use crate::job::MODEL;
+use crate::steps::GPUS_PER_NODE;
+
+/// One job in this many works in steps.
+const STEPS_EVERY: usize = 8;
 
 pub struct Submit {
     pub name: String,
@@ -18,12 +22,13 @@ pub struct Submit {
 
 pub fn submit_jobs(cluster: &Cluster, mut random: Rng, end: Instant) -> Result<Vec<Submit>> {
     let program = std::env::current_exe()?;
-    let command = |flags: String, name: &str, user: &str, milliseconds: u64| {
+    let command = |flags: String, verb: &str, name: &str, user: &str, milliseconds: u64| {
         let mut command = cluster.neap(&format!("{flags} --user {user} --grace 2s --"));
-        command.arg(&program).args(["job", name, user, &milliseconds.to_string()]);
+        command.arg(&program).args([verb, name, user, &milliseconds.to_string()]);
         command
     };
-    let served = command(format!("serve {MODEL} --min-gpu 2 --max-gpu 12"), MODEL, MODEL, u32::MAX.into()).output()?;
+    let served =
+        command(format!("serve {MODEL} --min-gpu 2 --max-gpu 12"), "job", MODEL, MODEL, u32::MAX.into()).output()?;
     ensure!(served.status.success(), "cannot start the model");
     scope(|scope| {
         let mut clients = Vec::new();
@@ -37,9 +42,14 @@ pub fn submit_jobs(cluster: &Cluster, mut random: Rng, end: Instant) -> Result<V
                 _ => ("", 3_000),
             };
             let is_followed = random.u8(..6) == 0;
-            let flags =
-                format!("{} --name {name} -g {} {kind}", if is_followed { "run" } else { "submit" }, random.u8(1..=2));
-            let mut command = command(flags, &name, user, random.u64(..max_milliseconds));
+            let start = format!("{} --name {name}", if is_followed { "run" } else { "submit" });
+            let mut command = if clients.len() % STEPS_EVERY == 0 {
+                let flags = format!("{start} -g {GPUS_PER_NODE} --nodes {} --run-on first --requeue", random.u8(1..=2));
+                command(flags, "steps", &name, user, random.u64(..4_000))
+            } else {
+                let flags = format!("{start} -g {} {kind}", random.u8(1..=2));
+                command(flags, "job", &name, user, random.u64(..max_milliseconds))
+            };
             clients.push(scope.spawn(move || Ok(Submit { name, is_followed, output: command.output()? })));
             sleep(Duration::from_millis(random.u64(..1_200)));
         }

@@ -11,6 +11,7 @@ use neap_spec::states::JobState;
 use crate::cluster::{Cluster, NODE_LOST_AFTER};
 use crate::faults::Outage;
 use crate::job::{Event, MODEL, RECORDS, Record};
+use crate::steps;
 use crate::users::Submit;
 
 const EXIT_UNREACHABLE: i32 = 3;
@@ -37,6 +38,7 @@ pub fn verify(cluster: &Cluster, submits: &[Submit], outages: &[Outage]) -> Resu
             [job] => {
                 let detail = cluster.await_json(&format!("show {}", job.id), |_| true)?;
                 check_client(submit, &detail)?;
+                steps::check_job(&detail, &own)?;
                 check_job(&detail, &own, outages)?
             }
             several => anyhow::bail!("{name} is doubled: {several:?}"),
@@ -46,7 +48,7 @@ pub fn verify(cluster: &Cluster, submits: &[Submit], outages: &[Outage]) -> Resu
     println!("of {} jobs:", submits.len());
     counts.iter().for_each(|(outcome, count)| println!("{count:6} {outcome}"));
     ensure!(counts.get(RAN_ONCE).is_some_and(|count| 2 * count > submits.len()), "too few jobs ran to prove anything");
-    Ok(())
+    steps::check_all(&records, outages)
 }
 
 const RAN_ONCE: &str = "started once and finished once";
@@ -91,6 +93,6 @@ fn check_job(
     let node = tasks.last().map(|task| task.node.as_str());
     let was_down = outages.iter().any(|outage| Some(outage.host) == node && outage.length >= NODE_LOST_AFTER / 2);
     let is_node_lost = was_down && !job.request.requeue && cause(job.attempt) == Some(ExitCause::NodeLost);
-    ensure!(is_node_lost, "{} is lost: {job:?}", job.name);
+    ensure!(is_node_lost, "{} is lost: {job:?}, {records:?}", job.name);
     Ok("failed as node-lost, on a node that was away for longer than node_lost_after")
 }
