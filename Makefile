@@ -64,7 +64,7 @@ test-recipes: build
 on_machines = python3 -B tests/systemd/main.py "$(NEAP_BUILT)/neap" target/deb/neap_*.deb "$(NATS_SERVER)-current" \
 	"$(NEAP_BUILT)/libnvml_stand_in.so"
 
-# Needs root on Debian, mmdebstrap, iproute2 and Python 3.10 or later.
+# Needs root on Debian, mmdebstrap, iproute2, libopenmpi-dev, libmpich-dev and Python 3.10 or later.
 test-systemd: deb nats-server nats-server-current
 	$(call compile,nvml-stand-in)
 	$(on_machines)
