@@ -64,8 +64,12 @@ async fn try_start(
     request: &Arc<StepRequest>,
     rooms: &mut Rooms,
 ) -> Result<Option<StepGrant>, ApiError> {
-    let client = request.client;
-    let site = api.engine.read_state(move |state| view::step_site(state, job, client)).await?;
+    let (client, asker) = (request.client, caller.clone());
+    let site = api.engine.read_state(move |state| {
+        view::step_site(state, job, client)
+            .and_then(|site| asker.require_live_job(state, "start a step").map(|()| site))
+    });
+    let site = site.await?;
     // A step carries its client's environment into the job, where the owner could read an administrator's secrets.
     if site.owner != caller.user {
         let message = format!("only {} may start a step in job {job}; enter the job with `neap exec`", site.owner);
