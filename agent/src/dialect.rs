@@ -29,11 +29,14 @@ pub struct InstalledDialect {
 
 impl InstalledDialect {
     pub fn new(dialect: Dialect, store: &Store, isolation: &Isolation) -> Result<Self> {
+        let binary = std::env::current_exe()?;
+        // A step takes `PATH` from one node to the others, so the name must not depend on the node.
+        let name = format!("{:08x}", crc32fast::hash(binary.as_os_str().as_encoded_bytes()));
         let folder = match isolation.switches_user {
-            true => open_folder(Path::new(PUBLIC_FOLDER))?.join(&isolation.agent_tag),
+            true => open_folder(Path::new(PUBLIC_FOLDER))?.join(name),
             false => std::path::absolute(store.root())?.join("commands"),
         };
-        (dialect.install)(&std::env::current_exe()?, &open_folder(&folder)?)?;
+        (dialect.install)(&binary, &open_folder(&folder)?)?;
         Ok(Self { dialect, folder })
     }
 

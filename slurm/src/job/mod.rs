@@ -38,7 +38,7 @@ pub fn install(binary: &Path, folder: &Path) -> Result<()> {
         return Ok(());
     }
     // A job may be reading the file.
-    let draft = folder.join(format!(".{BASH_START}"));
+    let draft = folder.join(format!(".{BASH_START}.{}", std::process::id()));
     fs::write(&draft, start)?;
     fs::set_permissions(&draft, fs::Permissions::from_mode(0o644))?;
     Ok(fs::rename(draft, folder.join(BASH_START))?)
