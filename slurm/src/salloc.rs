@@ -9,6 +9,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use neap_client::console::StopSignals;
 use neap_client::{Allocation, caller};
+use neap_spec::environment::value_of;
 use neap_spec::text::OsText;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -64,21 +65,28 @@ fn command(options: &Options) -> Result<tokio::process::Command> {
         .env_clear()
         .envs(inherited.iter().map(|(name, value)| (name.as_os_str(), value.as_os_str())));
     command.envs(variables::of_options(options)?).envs(path_with_commands(&inherited).map(|path| ("PATH", path)));
+    if let Some(folder) = own_folder() {
+        command.envs(job::open_mpi::variables(&folder, |name| value_of(&inherited, &name.into()).is_some()));
+    }
     if let Some(directory) = options.value("chdir") {
         command.current_dir(directory);
     }
     Ok(command)
 }
 
+/// The folder of the link by which `salloc` was called.
+fn own_folder() -> Option<PathBuf> {
+    let called = PathBuf::from(std::env::args_os().next()?);
+    match called.components().count() {
+        1 => std::env::split_paths(&std::env::var_os("PATH")?).find(|folder| folder.join(&called).exists()),
+        _ => path::absolute(called.parent()?).ok(),
+    }
+}
+
 /// If the folder of `salloc` is not on `PATH`, the command would miss `srun`, or find Slurm's own.
 fn path_with_commands(inherited: &[(OsText, OsText)]) -> Option<OsString> {
-    let folders = |path: &std::ffi::OsStr| Vec::from_iter(std::env::split_paths(path));
-    let called = PathBuf::from(std::env::args_os().next()?);
-    let own = match called.components().count() {
-        1 => folders(&std::env::var_os("PATH")?).into_iter().find(|folder| folder.join(&called).exists())?,
-        _ => path::absolute(called.parent()?).ok()?,
-    };
-    let path = folders(neap_spec::environment::value_of(inherited, &"PATH".into())?.as_os_str());
+    let own = own_folder()?;
+    let path = Vec::from_iter(std::env::split_paths(value_of(inherited, &"PATH".into())?.as_os_str()));
     (!path.contains(&own)).then(|| std::env::join_paths([own].into_iter().chain(path)).ok())?
 }
 

@@ -2,6 +2,8 @@
 //!
 //! The binary hands [`install`] and [`adapt`] to the agent, which knows nothing of Slurm.
 
+pub mod open_mpi;
+
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -84,6 +86,8 @@ pub fn adapt(program: &mut Program, assignment: &Assignment, folder: &Path) {
     } else {
         own.push(("ENVIRONMENT", "BATCH".to_owned()));
         defaults.push(("TMPDIR", "/tmp".into()));
+        let for_mpi = open_mpi::variables(folder, |name| program.variable(name).is_some());
+        defaults.extend(for_mpi.into_iter().map(|(name, value)| (name, value.into())));
     }
     let wants_login = chosen("SLURM_GET_USER_ENV").is_some();
     defaults.retain(|(name, _)| program.variable(name).is_none());
@@ -160,7 +164,8 @@ pub fn leave(variables: &mut Variables) {
         withdraw_commands(variables);
         variables.retain(|(name, value)| {
             let name = name.lossy();
-            !(variables::describes_a_job(&name) || NOT_FOR_MPI.contains(&&*name) && value.0 == NOT_SLURM.as_bytes())
+            let is_for_mpi = NOT_FOR_MPI.contains(&&*name) && value.0 == NOT_SLURM.as_bytes();
+            !(variables::describes_a_job(&name) || is_for_mpi || open_mpi::is_remote_shell(&name, &value.0))
         });
     }
 }

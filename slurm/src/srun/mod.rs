@@ -26,6 +26,7 @@ use nix::sys::signal::Signal;
 
 use crate::allocation::Busy;
 use crate::getopt::{Given, Parsed};
+use crate::job::open_mpi;
 use crate::options::{Command, Options, Source, is_about_usage, refused_usage};
 use crate::units::parse_count;
 use crate::{cluster, print};
@@ -51,7 +52,7 @@ enum Origin {
 pub fn main(words: Vec<OsString>) -> Result<ExitCode> {
     let chosen_code = |name| std::env::var(name).ok()?.parse::<u8>().ok();
     let flags = Command::Srun.flags();
-    let parsed = match Command::Srun.syntax(&flags).read(words) {
+    let parsed = match Command::Srun.syntax(&flags).read(open_mpi::translate(words)) {
         Ok(parsed) => parsed,
         Err(error) => return Ok(refused_usage(&error)),
     };

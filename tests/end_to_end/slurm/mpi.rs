@@ -43,7 +43,16 @@ fn mpich_makes_one_world_under_mpirun_and_under_srun() {
 #[test]
 fn open_mpi_makes_one_world_under_mpirun_and_is_refused_under_srun() {
     let Some(cluster) = with_program(SUM, "mpicc.openmpi a.c", "openmpi-bin and libopenmpi-dev") else { return };
-    assert_eq!(in_job(&cluster, "mpirun.openmpi --bind-to none ./a.out"), FOUR_RANKS);
+    // By its whole path, it would find Slurm's own srun if that is installed. The last two try both launchers on any host.
+    for launcher in [
+        "/usr/bin/mpirun.openmpi",
+        "env -u OMPI_MCA_plm mpirun.openmpi",
+        "mpirun.openmpi --mca plm rsh --mca plm_rsh_agent \"$PWD/bin/srun --as-remote-shell\"",
+    ] {
+        assert_eq!(in_job(&cluster, &format!("{launcher} --bind-to none ./a.out")), FOUR_RANKS, "{launcher}");
+    }
+    let allocated = format!("{ON_ONE_HOST}; salloc -N2 -n4 /usr/bin/mpirun.openmpi --bind-to none ./a.out | sort");
+    assert_eq!(sh(&cluster, &allocated), FOUR_RANKS);
     for flags in ["", "--mpi=pmix"] {
         let output = shell(&cluster, &format!("{ON_ONE_HOST}; srun -N2 {flags} sh -c ./a.out")).output().unwrap();
         assert_eq!(output.stdout, b"");
