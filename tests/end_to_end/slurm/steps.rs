@@ -70,7 +70,7 @@ fn a_step_exits_as_its_worst_task_and_can_end_the_others() {
     let script = r#"first='[ $SLURM_PROCID = 0 ] && exit 3; exec sleep 600'
         for flags in -K -W1 -t0:01; do srun $flags sh -c "$first"; echo $?; done
         srun sh -c 'exit $((5 - SLURM_PROCID))'; echo $?; srun absent; echo $?
-        srun -o /dev/null/x true; echo $?; srun -I echo the room is free"#;
+        srun -o /dev/null/x true; echo $?; srun -I20 echo the room is free"#;
     assert_eq!(in_job(&cluster, "-N2", script), "143\n143\n143\n5\n2\n1\nthe room is free\nthe room is free");
     let said = cluster.read("err");
     for phrase in ["srun: error: sim-1: task 0: Exited with exit code 3", "TIME LIMIT", "cannot write to /dev/null/x"] {
@@ -92,7 +92,7 @@ fn outside_a_job_it_makes_one_that_ends_as_the_step_does() {
     assert_eq!(sh(&cluster, &script), "143");
     cluster.expect("3", json!({"state": "failed"}));
 
-    assert_fails(shell(&cluster, "srun -t 0:01 sleep 600").output().unwrap(), 143, &["job 4", "time limit"]);
+    assert_fails(shell(&cluster, "srun -t 0:04 sleep 600").output().unwrap(), 143, &["job 4", "time limit"]);
     let listed = "srun -m arbitrary -w sim-2,sim-2,sim-2,sim-1 -l printenv SLURMD_NODENAME | sort";
     assert_eq!(sh(&cluster, listed), "0: sim-2\n1: sim-2\n2: sim-2\n3: sim-1");
     assert_eq!(sh(&cluster, "srun -n1 -w sim-2,sim-1 printenv SLURM_JOB_NODELIST"), "sim-1");
