@@ -11,6 +11,8 @@ pub struct Export {
     /// Whether every variable is passed on. Otherwise only Slurm's and the named ones are.
     pub is_all: bool,
     pub settings: Vec<Setting>,
+    /// How many of the settings come before `ALL`, which overrides them.
+    pub before_all: usize,
 }
 
 impl Export {
@@ -29,12 +31,12 @@ impl Export {
             }
             items.last_mut().into_iter().for_each(|item| item.push(byte));
         }
-        let mut export = Self { is_all: text.is_empty(), settings: Vec::new() };
+        let mut export = Self { is_all: text.is_empty(), settings: Vec::new(), before_all: 0 };
         for item in items {
             let mut parts = item.splitn(2, |&byte| byte == b'=');
             let (name, value) = (parts.next().unwrap_or_default().trim_ascii(), parts.next());
             match (&name.to_ascii_uppercase()[..], value) {
-                (b"ALL", None) => export.is_all = true,
+                (b"ALL", None) => (export.is_all, export.before_all) = (true, export.settings.len()),
                 (b"NONE" | b"NIL", None) | (b"", _) => {}
                 _ => export.settings.push((OsText(name.into()), value.map(|value| OsText(value.into())))),
             }

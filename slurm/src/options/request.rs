@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Error, Result, bail, ensure};
 use neap_spec::array::{Array, MAX_ELEMENTS};
+use neap_spec::ids::MAX_NAME_LENGTH;
 use neap_spec::job::MAX_COMMENT_LENGTH;
 use neap_spec::labels::parse_constraint;
 use neap_spec::request::{JobName, JobRequest};
@@ -23,8 +24,8 @@ impl Options {
         let text = |name| self.text(name).filter(|text| !text.is_empty());
         let time = self.parsed("time", parse_time_limit)?.flatten();
         let mut request = JobRequest {
-            name: text("job-name"),
-            comment: text("comment").map(shorten_comment),
+            name: text("job-name").map(|name| shorten("job-name", name, MAX_NAME_LENGTH)),
+            comment: text("comment").map(|comment| shorten("comment", comment, MAX_COMMENT_LENGTH)),
             bank: text("account"),
             queue: text("partition").and_then(|list| list.split(',').next().map(str::to_owned)),
             user: self.parsed("uid", user_name)?,
@@ -99,6 +100,11 @@ impl Options {
         totals.processes_per_gpu = self.count("ntasks-per-gpu")?;
         totals.cores_per_gpu = self.count("cpus-per-gpu")?.filter(|_| has_gpus);
         totals.cores_per_process = per_task;
+        // If nothing else counts the tasks, `--gpus-per-task` makes Slurm count one for each node.
+        let counts = [totals.processes, totals.processes_per_gpu, totals.total_gpus, request.gpus];
+        if totals.gpus_per_process.is_some() && self.has("nodes") && counts.iter().all(Option::is_none) {
+            totals.processes_per_node.get_or_insert(1);
+        }
         if self.has("overcommit") {
             // The node's tasks all share the cores of one.
             let nodes = request.nodes.unwrap_or(1);
@@ -131,13 +137,13 @@ impl Options {
     }
 }
 
-/// A workflow tool may put all of a job's parameters in its comment, and a job must not be refused for that.
-fn shorten_comment(mut comment: String) -> String {
-    if comment.len() > MAX_COMMENT_LENGTH {
-        crate::print::note(format_args!("only the first {MAX_COMMENT_LENGTH} bytes of --comment are kept"));
-        comment.truncate((0..=MAX_COMMENT_LENGTH).rfind(|&end| comment.is_char_boundary(end)).unwrap_or(0));
+/// A workflow tool may put all of a job's parameters in its name or comment, and a job must not be refused for that.
+fn shorten(option: &str, mut text: String, bytes: usize) -> String {
+    if text.len() > bytes {
+        crate::print::note(format_args!("only the first {bytes} bytes of --{option} are kept"));
+        text.truncate((0..=bytes).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0));
     }
-    comment
+    text
 }
 
 fn user_name(text: &str) -> Result<String> {

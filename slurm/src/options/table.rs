@@ -156,7 +156,7 @@ const GROUPS: &[Group] = &[
     Group(ALL, Noted("it tunes a part of Slurm that neap does not have"), &[
         switch("stepmgr"), optional("oom-kill-step"), value("mem-update"),
     ]),
-    Group(NOT_SALLOC, Noted("a job has its node's resource limits"), &[optional("propagate")]),
+    Group(NOT_SALLOC, Noted("a job has its node's resource limits, and a step also those that its script raised"), &[optional("propagate")]),
     Group(SRUN, Noted("it tunes a part of Slurm that neap does not have"), &[
         value("msg-timeout"), value("slurmd-debug"), value("threads").short('T'), value("treewidth"), optional("compress"),
     ]),

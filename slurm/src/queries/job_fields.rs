@@ -96,6 +96,20 @@ impl Job {
         self.request().processes.map_or(self.requested().nodes, u64::from)
     }
 
+    /// The fewest cores that a node must have. A number of tasks in all asks only for room for one of them.
+    pub fn least_cores(&self) -> u32 {
+        let request = self.request();
+        match (request.totals.processes, request.totals.processes_per_node) {
+            (Some(_), None) => request.cores_per_process.unwrap_or(1),
+            _ => request.cores,
+        }
+    }
+
+    /// The memory that was asked for on each node, where 0 is all of it.
+    pub fn least_memory(&self) -> u64 {
+        if self.request().totals.all_memory == Some(true) { 0 } else { self.request().memory_bytes }
+    }
+
     pub fn time_limit(&self) -> Option<Duration> {
         parse_duration(self.request().time.as_ref()?).ok()
     }
@@ -219,6 +233,11 @@ impl Job {
 
     pub fn command(&self) -> Option<String> {
         let words = self.row.particulars.as_ref()?.command.as_ref()?;
+        // sbatch gives a script's file by its whole path, and these words for a script that has no file.
+        let has_no_file = matches!(&words[..], [word] if word.0 == b"wrap" || word.0 == b"sbatch");
+        if has_no_file && self.request().run_on == Some(RunOn::First) {
+            return None;
+        }
         words.iter().map(|word| printable(&word.lossy())).reduce(|line, word| format!("{line} {word}"))
     }
 

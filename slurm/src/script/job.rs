@@ -42,7 +42,10 @@ pub fn add_streams(
 pub fn add_variables(options: &Options, array: Option<&str>, request: &mut JobRequest) -> Result<()> {
     let mut wants_login = options.has("get-user-env");
     if let Some(list) = options.value("export") {
-        let Export { is_all, settings } = Export::parse(list);
+        let Export { is_all, mut settings, before_all } = Export::parse(list);
+        let later = settings.split_off(before_all);
+        settings.retain(|(name, _)| std::env::var_os(name.as_os_str()).is_none());
+        settings.extend(later);
         // A name that the caller has not set is skipped.
         let is_set = |(name, value): &Setting| value.is_some() || std::env::var_os(name.as_os_str()).is_some();
         request.env.extend(settings.into_iter().filter(is_set));

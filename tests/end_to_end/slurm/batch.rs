@@ -52,6 +52,22 @@ fn the_commands_stay_first_on_path_whatever_a_script_does_to_it() {
 }
 
 #[test]
+fn a_long_name_an_export_before_all_and_gpus_for_each_task_mean_what_they_do_to_slurm() {
+    let cluster = lab("nodes=2,gpus=2");
+    let script = "A=caller C=caller sbatch -QW -o out -J $(printf %0200d 0) --export=A=1,B=2,ALL,C=3 -N 2 --gpus-per-task 2 \
+        --wrap 'echo ${#SLURM_JOB_NAME} $A $B $C $SLURM_NTASKS $SLURM_GPUS_ON_NODE'; cat out";
+    assert_eq!(sh(&cluster, script), "128 caller 2 3 2 2");
+}
+
+#[test]
+fn a_job_is_listed_with_what_it_asked_for() {
+    let cluster = lab("nodes=2,gpus=0,cores=8");
+    let script = "sbatch -QH -N 2 -n 4 -c 2 --mem 0 --wrap true
+        sbatch -QH -N 2 --ntasks-per-node 2 -c 2 --mem 1G <<<'#!/bin/sh'; squeue -h -S i -o '%c %m %o'";
+    assert_eq!(sh(&cluster, script), "2 0 (null)\n4 1G (null)");
+}
+
+#[test]
 fn a_job_that_a_job_submits_inherits_nothing_of_its_size() {
     let cluster = lab("nodes=2,gpus=1,cores=8");
     let inner = "#!/bin/sh\necho $SLURM_JOB_ID $SLURM_NNODES ${SLURM_NTASKS-no} ${SLURM_CPUS_PER_TASK-no} ${SLURM_GPUS_ON_NODE-no}";

@@ -74,12 +74,13 @@ const ENTITIES: [(usize, &str); 13] = [
     (9, "hostlistsorted"),
 ];
 
-const REFUSED: [(&[&str], &str); 6] = [
+const REFUSED: [(&[&str], &str); 7] = [
     (&["suspend", "resume"], "neap freezes no job; `neap pause` stops one until `neap resume`"),
     (&["create", "delete", "reconfigure"], "queues and limits are in the policy; see `neap policy`"),
     (&["top"], "raise the Nice of your other jobs instead"),
     (&["write"], "`neap rerun` runs a job's script again"),
     (&["reboot", "cancel_reboot"], "drain the node, and reboot it yourself"),
+    (&["listpids", "pidinfo"], "run ps in the job with `neap exec`"),
     (&["token"], "use `neap token create`"),
 ];
 

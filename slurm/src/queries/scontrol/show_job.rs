@@ -82,7 +82,7 @@ fn resources(job: &Job, each_node: Record) -> Record {
         (request.cores_per_process.unwrap_or(1), request.totals.processes_per_node.unwrap_or(0));
     let memory = match request.totals.memory_per_core {
         Some(bytes) => format!("MinMemoryCPU={}", format_size(bytes)),
-        None => format!("MinMemoryNode={}", format_size(request.memory_bytes)),
+        None => format!("MinMemoryNode={}", format_size(job.least_memory())),
     };
     let mut lines = vec![
         format!("Partition={}", job.partition()),
@@ -97,7 +97,7 @@ fn resources(job: &Job, each_node: Record) -> Record {
     ]);
     lines.extend(each_node);
     lines.extend([
-        format!("MinCPUsNode={} {memory} MinTmpDiskNode=0", request.cores),
+        format!("MinCPUsNode={} {memory} MinTmpDiskNode=0", job.least_cores()),
         format!("Features={} DelayBoot=00:00:00", or_null(job.features())),
         format!("OverSubscribe={} Contiguous=0 Licenses=(null) Network=(null)", job.over_subscribe()),
     ]);

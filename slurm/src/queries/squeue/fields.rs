@@ -65,7 +65,7 @@ const JOB_FIELDS: &[Field<Job>] = &[
     field(' ', "maxnodes", "MAX_NODES", |job| number(job.amounts().nodes)),
     field('C', "numcpus", "CPUS", |job| number(job.amounts().cores)),
     field(' ', "maxcpus", "MAX_CPUS", |job| number(job.amounts().cores)),
-    field('c', "mincpus", "MIN_CPUS", |job| number(job.request().cores)),
+    field('c', "mincpus", "MIN_CPUS", |job| number(job.least_cores())),
     field('m', "minmemory", "MIN_MEMORY", memory),
     field(' ', "numtasks", "TASKS", |job| number(job.processes())),
     field(' ', "cpus-per-task", "CPUS_PER_TASK", |job| number(job.request().cores_per_process.unwrap_or(1))),
@@ -161,7 +161,7 @@ fn priority_as_fraction(job: &Job) -> Cell<'_> {
 }
 
 fn memory(job: &Job) -> Cell<'_> {
-    let bytes = job.request().totals.memory_per_core.unwrap_or(job.request().memory_bytes);
+    let bytes = job.request().totals.memory_per_core.unwrap_or(job.least_memory());
     ranked(bytes, format_size(bytes))
 }
 
