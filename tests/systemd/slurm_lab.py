@@ -127,7 +127,16 @@ class SlurmLab(Scenario):
         ]:
             job = self.sbatch(user, flags, f"{launcher} sh -c 'where; exec sum.{library}'")
             places = [f"{node} {user} neap-job-{job} {GPUS // 2}" for node in NODES]
-            expect_equal(sorted(self.result(job, user)), sorted([*places * 2, *(f"{rank}/4=6" for rank in range(4))]))
+            sums = [f"{rank}/4=6" for rank in range(4)]
+            if library == "mpich":
+                # Over TCP, MPICH 4.0 can hang in MPI_Finalize, under its own launcher too.
+                for line in sums:
+                    self.await_line(job, user, line)
+                lines = self.printed(job, user)
+                self.head.attempt(f"neap cancel {job}", user)
+            else:
+                lines = self.result(job, user)
+            expect_equal(sorted(lines), sorted([*places * 2, *sums]))
         refused = self.login.attempt("srun -N 2 sum.openmpi", "alice")
         expect(refused.returncode and "mpirun" in refused.stderr and "/1=" not in refused.stdout, refused)
 

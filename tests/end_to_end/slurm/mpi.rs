@@ -7,9 +7,10 @@ use crate::cluster::{Cluster, assert_fails, not_run};
 
 const SUM: &str = include_str!("sum.c");
 const FOUR_RANKS: &str = "0/4=6\n1/4=6\n2/4=6\n3/4=6";
-/// The nodes are one host, so their ranks must not share memory, and talk over loopback.
+/// The nodes are one host, so Open MPI's ranks must not share memory, and talk over loopback. MPICH's do share it, since
+/// over TCP its version 4.0 can hang in `MPI_Finalize`.
 const ON_ONE_HOST: &str = "export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_btl=tcp,self \
-    OMPI_MCA_btl_tcp_if_include=lo OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_rtc=^hwloc PMIX_MCA_gds=hash UCX_NET_DEVICES=lo";
+    OMPI_MCA_btl_tcp_if_include=lo OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_rtc=^hwloc PMIX_MCA_gds=hash UCX_TLS=self,sm";
 
 /// A cluster with the program `./a.out`, or `None` if Debian's `package` is missing.
 fn with_program(source: &str, compile: &str, package: &str) -> Option<Cluster> {

@@ -13,5 +13,6 @@ int main(int count, char **words) {
     }
     MPI_Allreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
     printf("%d/%d=%d\n", rank, size, sum);
+    fflush(stdout);
     return MPI_Finalize();
 }
