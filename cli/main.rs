@@ -48,7 +48,7 @@ fn run_shim() -> Option<Result<ExitCode>> {
     let mut words = std::env::args_os().skip(1);
     let state_dir = words.next().filter(|verb| verb == "shim").and_then(|_| words.next())?;
     let task = words.next().map(|task| task.to_string_lossy().parse().map(TaskId)).transpose().ok()?;
-    Some(neap_agent::shim::run(state_dir.into(), task).map(|()| ExitCode::SUCCESS))
+    Some(neap_agent::shim::run(state_dir.into(), task, neap_slurm::job::stop_message).map(|()| ExitCode::SUCCESS))
 }
 
 /// Runs the GPU prober, a child process that only the agent starts.

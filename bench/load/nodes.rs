@@ -13,7 +13,7 @@ use neap_agent::{Host, HostStatus, JournalState, KnownTask, Node, ReportThrottle
 use neap_protocol::codec;
 use neap_protocol::wire::{AgentId, Assignment, Commands, TaskStatus, Uptime, subject};
 use neap_service::bus::{self, NatsConfig};
-use neap_spec::exit::{Exit, ExitCause};
+use neap_spec::exit::{Exit, ExitCause, StopReason};
 use neap_spec::hardware::{GpuActivity, Hardware};
 use neap_spec::ids::{NodeName, TaskId};
 use neap_spec::program::Program;
@@ -125,7 +125,7 @@ impl Host for SimulatedHost {
         self.tasks.insert(assignment.task, known);
     }
 
-    fn stop(&mut self, task: TaskId, _: Option<Duration>, _: bool) {
+    fn stop(&mut self, task: TaskId, _: Option<Duration>, _: Option<StopReason>) {
         self.record_exit("", task, Exit::without_code(ExitCause::Stopped, "stopped"));
     }
 

@@ -10,7 +10,7 @@ use neap_agent::{Host, HostStatus, JournalState, KnownTask, Lease, Node, ReportT
 use neap_coordinator::platform::Arrival;
 use neap_protocol::codec;
 use neap_protocol::wire::{AgentId, Assignment, Commands, Role, TaskStatus, Uptime, subject};
-use neap_spec::exit::{Exit, ExitCause};
+use neap_spec::exit::{Exit, ExitCause, StopReason};
 use neap_spec::ids::TaskId;
 use neap_spec::program::Program;
 use tokio::sync::mpsc;
@@ -142,7 +142,7 @@ impl Host for SimulatedHost {
         machine.processes(world).insert(assignment.task, process);
     }
 
-    fn stop(&mut self, task: TaskId, grace: Option<Duration>, _: bool) {
+    fn stop(&mut self, task: TaskId, grace: Option<Duration>, _: Option<StopReason>) {
         if let Some(process) = self.machine().processes(&self.world).get_mut(&task) {
             process.stop(Instant::now(), grace.unwrap_or(process.assignment.grace), ExitCause::Stopped);
         }

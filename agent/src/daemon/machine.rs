@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use neap_protocol::tunnel::AuthorityKey;
 use neap_protocol::wire::{Assignment, Commands, Health, Role, Uptime};
 use neap_spec::capability::Capabilities;
-use neap_spec::exit::{Exit, ExitCause};
+use neap_spec::exit::{Exit, ExitCause, StopReason};
 use neap_spec::hardware::GpuCondition;
 use neap_spec::ids::{NodeName, TaskId};
 use neap_spec::program::Program;
@@ -184,9 +184,9 @@ impl Host for Machine {
         }
     }
 
-    fn stop(&mut self, task: TaskId, grace: Option<Duration>, warns: bool) {
-        if warns {
-            self.tasks.warn(task);
+    fn stop(&mut self, task: TaskId, grace: Option<Duration>, reason: Option<StopReason>) {
+        if let Some(reason) = reason {
+            self.tasks.explain_stop(task, reason);
         }
         self.tasks.stop(task, grace);
     }

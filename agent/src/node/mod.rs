@@ -34,8 +34,7 @@ pub trait Host {
     /// Whether the GPU is in service and held by no task.
     fn is_free(&self, gpu: &str) -> bool;
     fn start(&mut self, list: &Commands, assignment: &Assignment, program: &Program);
-    /// Stops a task. With `warns`, the job's `--signal` is sent first.
-    fn stop(&mut self, task: TaskId, grace: Option<Duration>, warns: bool);
+    fn stop(&mut self, task: TaskId, grace: Option<Duration>, reason: Option<StopReason>);
     fn renew_lease(&mut self, task: TaskId, heard: Uptime);
     fn set_time_limit(&mut self, task: TaskId, limit: Duration);
     fn record_exit(&mut self, journal: &str, task: TaskId, exit: Exit);
@@ -178,7 +177,7 @@ impl<H: Host> Node<H> {
                 },
                 Action::Stop(task, order) => {
                     let (grace, reason) = order.unzip();
-                    self.host.stop(task, grace, reason.is_some_and(StopReason::leaves_time_to_save));
+                    self.host.stop(task, grace, reason);
                 }
                 Action::Renew(task, heard) => self.host.renew_lease(task, heard),
                 Action::Limit(task, limit) => self.host.set_time_limit(task, limit),

@@ -10,6 +10,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use neap_protocol::wire::Uptime;
+use neap_spec::exit::StopReason;
 use nix::fcntl::OFlag;
 use nix::sys::stat::Mode;
 use tokio::io::Interest;
@@ -31,9 +32,21 @@ pub enum Order {
     Limit(Duration),
     /// The job will run again after the next stop, so its `--signal` is sent first.
     Warn,
+    /// The coordinator's reason for the next stop.
+    Reason(StopReason),
 }
 
-/// An order is one byte for its kind and eight for a number of milliseconds. A shim outlives upgrades of the agent, so
+/// A reason is sent as its place in this list, so new ones go at the end.
+const REASONS: [StopReason; 6] = [
+    StopReason::Cancelled,
+    StopReason::TimeLimit,
+    StopReason::Preempted,
+    StopReason::Paused,
+    StopReason::Requeued,
+    StopReason::GpuFailed,
+];
+
+/// An order is one byte for its kind and eight for a number, such as of milliseconds. A shim outlives upgrades of the agent, so
 /// this encoding must not change.
 impl Order {
     fn to_bytes(self) -> Vec<u8> {
@@ -42,6 +55,7 @@ impl Order {
             Self::Renew(heard) => (2, heard.0),
             Self::Limit(limit) => (3, (Uptime(0) + limit).0),
             Self::Warn => (4, 0),
+            Self::Reason(reason) => (5, REASONS.iter().position(|&each| each == reason).unwrap_or(usize::MAX) as u64),
         };
         [&[kind][..], &number.to_le_bytes()].concat()
     }
@@ -60,6 +74,7 @@ impl Order {
                 2 => return Some(Self::Renew(Uptime(number))),
                 3 => return Some(Self::Limit(Duration::from_millis(number))),
                 4 => return Some(Self::Warn),
+                5 if number < REASONS.len() as u64 => return Some(Self::Reason(REASONS[number as usize])),
                 _ => {}
             }
         }

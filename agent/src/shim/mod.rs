@@ -16,6 +16,7 @@ mod process_tree;
 mod sessions;
 mod signals;
 mod steps;
+mod stop_message;
 mod supervisor;
 mod task;
 mod time_limit;
@@ -40,6 +41,7 @@ use neap_spec::program::Program;
 use neap_spec::text::OsText;
 pub(crate) use process_tree::OUTLIVED_SIGKILL;
 use signals::Signals;
+pub use stop_message::StopMessage;
 use task::ShimTask;
 
 use crate::isolation::self_test;
@@ -74,36 +76,36 @@ impl Stage {
 }
 
 /// Runs `neap shim`: for the one `task`, or else for each task that the agent sends to standard input.
-pub fn run(state_dir: PathBuf, task: Option<TaskId>) -> Result<()> {
+pub fn run(state_dir: PathBuf, task: Option<TaskId>, stop_message: StopMessage) -> Result<()> {
     let store = Store::at(state_dir);
     match (std::env::var(Stage::VARIABLE).as_deref(), task) {
         (Ok(Stage::ENTER), _) => enter::run(None),
         (Ok(Stage::SELF_TEST), _) => Ok(self_test::run(&store)?),
         (Ok(Stage::IDLE), _) => idle::run(),
         (Ok(Stage::STEP), _) => crate::step::run(),
-        (_, Some(task)) => run_one_task(&store, task),
-        (_, None) => serve_tasks(&store),
+        (_, Some(task)) => run_one_task(&store, task, stop_message),
+        (_, None) => serve_tasks(&store, stop_message),
     }
 }
 
-fn run_one_task(store: &Store, task: TaskId) -> Result<()> {
+fn run_one_task(store: &Store, task: TaskId, stop_message: StopMessage) -> Result<()> {
     let record = &store.read_task(task)?;
     // An agent that gives up on the task removes the FIFO first, so a shim that starts too late fails here.
     let control = &control::open(&store.control(task))?;
-    ShimTask { store, record, control, signals: &become_a_shim()?, announce_start: &supervision::ready }
+    ShimTask { store, record, control, signals: &become_a_shim()?, announce_start: &supervision::ready, stop_message }
         .run_to_exit()?;
     Ok(store.sync_exit(task)?)
 }
 
 /// Runs tasks one after another, as the agent sends them.
-fn serve_tasks(store: &Store) -> Result<()> {
+fn serve_tasks(store: &Store, stop_message: StopMessage) -> Result<()> {
     nix::unistd::setsid()?;
     let (socket, signals) = (UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?), &become_a_shim()?);
     let mut next = agent_socket::receive_task(&socket);
     while let Some((task, control)) = next.take() {
         let record = &store.read_task(task)?;
-        ShimTask { store, record, control: &control, signals, announce_start: &|| ShimMessage::Started.send(&socket) }
-            .run_to_exit()?;
+        let announce_start = &|| ShimMessage::Started.send(&socket);
+        ShimTask { store, record, control: &control, signals, announce_start, stop_message }.run_to_exit()?;
         // A shim that has switched user is never reused, so nothing can leak from one user to the next.
         if record.user.is_some() || !fork::is_only_thread() || process_tree::has_children() {
             return Ok(store.sync_exit(task)?);

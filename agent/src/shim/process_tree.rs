@@ -15,6 +15,8 @@ const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
 /// SIGKILL is repeated, since a process may fork between being found and being killed.
 const KILL_INTERVAL: Duration = Duration::from_millis(50);
 const MAX_KILL_INTERVAL: Duration = Duration::from_secs(2);
+/// The longest that SIGTERM waits for the stop message to be written.
+const MESSAGE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub const OUTLIVED_SIGKILL: &str = "one of its processes has outlived SIGKILL";
 
@@ -54,14 +56,17 @@ pub struct ProcessTree {
     terminate_at: Option<Instant>,
     kill_at: Option<Instant>,
     first_kill: Option<Instant>,
+    /// The process that writes the stop message, and the time until which SIGTERM waits for it.
+    messenger: Option<(u32, Instant)>,
     /// Each of these passes SIGTERM on to its descendants, which also get it from their step's client.
     pub step_daemons: Vec<u32>,
 }
 
 impl ProcessTree {
     pub fn new(command: u32) -> Self {
-        let (exit, terminate_at, kill_at, first_kill, step_daemons) = Default::default();
-        Self { command, stop: Stop::Leftovers, exit, has_ended: false, terminate_at, kill_at, first_kill, step_daemons }
+        let (exit, has_ended, terminate_at, kill_at, first_kill, messenger, step_daemons) = Default::default();
+        let stop = Stop::Leftovers;
+        Self { command, stop, exit, has_ended, terminate_at, kill_at, first_kill, messenger, step_daemons }
     }
 
     /// The task's exit as far as it is known, if its processes have survived SIGKILL for `after`.
@@ -72,7 +77,8 @@ impl ProcessTree {
     }
 
     pub fn next_signal(&self) -> Option<Instant> {
-        self.terminate_at.or(self.kill_at)
+        let next = self.messenger.map(|(_, until)| until).or(self.terminate_at);
+        next.into_iter().chain(self.kill_at).min()
     }
 
     /// Whether the task has been told to stop, or its command has ended.
@@ -91,6 +97,7 @@ impl ProcessTree {
                     if pid == self.command {
                         (self.exit, self.has_ended) = (Some(exit.clone()), true);
                     }
+                    self.messenger.take_if(|(messenger, _)| *messenger == pid);
                     reaped(pid, exit);
                 }
                 Err(Errno::INTR) => {}
@@ -102,6 +109,11 @@ impl ProcessTree {
             self.stop(Stop::Leftovers, grace.min(LEFTOVER_GRACE));
         }
         None
+    }
+
+    /// Lets the stop message go before whatever the job writes when it gets SIGTERM.
+    pub fn wait_for_messenger(&mut self, pid: u32, grace: Duration) {
+        self.messenger = Some((pid, Instant::now() + MESSAGE_TIMEOUT.min(grace / 4)));
     }
 
     pub fn stop(&mut self, stop: Stop, grace: Duration) {
@@ -126,7 +138,9 @@ impl ProcessTree {
     }
 
     fn terminate_if_due(&mut self) {
-        if self.terminate_at.take_if(|at| self.has_ended || Instant::now() >= *at).is_some() {
+        let now = Instant::now();
+        self.messenger.take_if(|(_, until)| now >= *until);
+        if self.messenger.is_none() && self.terminate_at.take_if(|at| self.has_ended || now >= *at).is_some() {
             // Signal every process, since a wrapper script rarely forwards SIGTERM to the one that saves checkpoints.
             let everyone = processes::descendants(&[std::process::id()]);
             let in_steps =

@@ -9,7 +9,7 @@ use anyhow::Result;
 use neap_protocol::output::{MAX_PAYLOAD_LENGTH, Stream};
 use neap_protocol::session::MAIN;
 use neap_protocol::wire::Role;
-use neap_spec::exit::{Exit, ExitCause};
+use neap_spec::exit::{Exit, ExitCause, StopReason};
 use rustix::buffer::spare_capacity;
 use rustix::io::Errno;
 
@@ -22,6 +22,7 @@ use super::process_tree::{ProcessTree, Stop};
 use super::sessions::Sessions;
 use super::sessions::session::Session;
 use super::signals::Signals;
+use super::stop_message::{self, StopMessage};
 use super::task::{ShimTask, cannot_start};
 use super::time_limit::TimeLimit;
 use super::warning::SignalSender;
@@ -54,6 +55,9 @@ pub struct Supervisor<'a> {
     /// The sender of `--signal`, and the notice that the job asked for.
     signal_sender: Option<(SignalSender, Duration)>,
     is_to_be_warned: bool,
+    stop_message: StopMessage,
+    /// The coordinator's reason for stopping the task, if it has given one.
+    stop_reason: Option<StopReason>,
     sessions: Sessions,
     /// The command does not run on this node, which is kept for steps.
     is_idle: bool,
@@ -62,7 +66,7 @@ pub struct Supervisor<'a> {
 impl<'a> Supervisor<'a> {
     /// Starts the command, unless a stop arrived or the lease ran out during the prolog.
     pub fn start(task: ShimTask<'a>, mut spec: ExecSpec) -> Result<Self, Exit> {
-        let ShimTask { store, record, control, signals, announce_start } = task;
+        let ShimTask { store, record, control, signals, announce_start, stop_message } = task;
         let (mut lease, mut is_returned) = (record.lease, signals.take());
         let mut time_limit = record.assignment.time_limit;
         while let Some(order) = Order::read(control) {
@@ -71,7 +75,7 @@ impl<'a> Supervisor<'a> {
                 Order::Stop(_) => return Err(Exit::without_code(ExitCause::Stopped, "stopped before it started")),
                 Order::Renew(heard) => lease.iter_mut().for_each(|lease| lease.renew(heard)),
                 Order::Limit(limit) => time_limit = Some(limit),
-                Order::Warn => {}
+                Order::Warn | Order::Reason(_) => {}
             }
         }
         if is_returned {
@@ -118,6 +122,8 @@ impl<'a> Supervisor<'a> {
             clock: TimeLimit::start(time_limit, notice),
             signal_sender: SignalSender::of(&record.program).zip(notice),
             is_to_be_warned: false,
+            stop_message,
+            stop_reason: None,
             sessions,
             is_idle,
         })
@@ -154,7 +160,7 @@ impl<'a> Supervisor<'a> {
                 self.signal_sender.inspect(|(signal_sender, _)| _ = signal_sender.send(&self.sessions.table(), None));
             }
             if self.clock.has_run_out() {
-                self.tree.stop(Stop::TimeLimit, grace);
+                self.stop(Stop::TimeLimit, grace, Duration::ZERO);
             }
             if let Some(lease) = self.lease.take_if(|lease| uptime() >= lease.stop_at()) {
                 let left = Duration::from_millis(lease.kill_at().0.saturating_sub(uptime().0));
@@ -199,7 +205,8 @@ impl<'a> Supervisor<'a> {
                     self.warn_and_stop(Stop::Commanded, grace)
                 }
                 Order::Warn => self.is_to_be_warned = true,
-                Order::Stop(StopOrder { grace, .. }) => self.tree.stop(Stop::Commanded, grace),
+                Order::Stop(StopOrder { grace, .. }) => self.stop(Stop::Commanded, grace, Duration::ZERO),
+                Order::Reason(reason) => self.stop_reason = Some(reason),
                 Order::Renew(heard) => self.lease.iter_mut().for_each(|lease| lease.renew(heard)),
                 Order::Limit(limit) => self.clock.set_limit(limit),
             }
@@ -211,7 +218,21 @@ impl<'a> Supervisor<'a> {
     fn warn_and_stop(&mut self, stop: Stop, grace: Duration) {
         let is_heard = |sender: &SignalSender| sender.send(&self.sessions.table(), None) || self.has_part_in_a_step();
         let heard = self.signal_sender.filter(|(sender, _)| !self.tree.is_ending() && is_heard(sender));
-        self.tree.stop_after(stop, grace, heard.map_or(Duration::ZERO, |(_, notice)| notice));
+        self.stop(stop, grace, heard.map_or(Duration::ZERO, |(_, notice)| notice));
+    }
+
+    /// Writes the stop message, and stops the task, with SIGTERM after `notice`.
+    fn stop(&mut self, stop: Stop, grace: Duration, notice: Duration) {
+        let reason = if matches!(stop, Stop::TimeLimit) { Some(StopReason::TimeLimit) } else { self.stop_reason };
+        if !self.tree.is_ending() && !self.is_idle {
+            let spec = self.sessions.spec();
+            if let Some(line) = (self.stop_message)(&spec.program, reason)
+                && let Ok(Some(pid)) = stop_message::start_writing(spec, &line)
+            {
+                self.tree.wait_for_messenger(pid, grace);
+            }
+        }
+        self.tree.stop_after(stop, grace, notice);
     }
 
     /// Whether the task has a step's daemon, or a process that may be a step's client.

@@ -14,6 +14,7 @@ use super::environment;
 use super::exec::enter::ExecSpec;
 use super::exec::streams::Input;
 use super::signals::Signals;
+use super::stop_message::StopMessage;
 use super::supervisor::Supervisor;
 use crate::isolation::{Account, LiftedLimit, OomCounter, Sandbox};
 use crate::launcher;
@@ -29,6 +30,7 @@ pub struct ShimTask<'a> {
     pub signals: &'a Signals,
     /// Tells the launcher that the command has started.
     pub announce_start: &'a dyn Fn(),
+    pub stop_message: StopMessage,
 }
 
 impl ShimTask<'_> {

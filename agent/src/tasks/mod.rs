@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use neap_protocol::wire::{Role, TaskStatus, Uptime};
-use neap_spec::exit::{Exit, ExitCause};
+use neap_spec::exit::{Exit, ExitCause, StopReason};
 use neap_spec::hardware::Fault;
 use neap_spec::ids::TaskId;
 use tokio::sync::mpsc::UnboundedSender;
@@ -263,9 +263,14 @@ impl Tasks {
         self.note(task, TaskEvent::Ended(exit));
     }
 
-    pub fn warn(&self, task: TaskId) {
+    /// Tells the shim why it is about to be stopped, and whether to send the job's `--signal` first.
+    pub fn explain_stop(&self, task: TaskId, reason: StopReason) {
         let live = self.live.get(&task).filter(|live| live.last_stop.is_none());
-        live.and_then(|live| live.control.as_ref()).inspect(|control| _ = control.send(Order::Warn));
+        let Some(control) = live.and_then(|live| live.control.as_ref()) else { return };
+        control.send(Order::Reason(reason));
+        if reason.leaves_time_to_save() {
+            control.send(Order::Warn);
+        }
     }
 
     pub fn stop(&mut self, task: TaskId, grace: Option<Duration>) {

@@ -1,6 +1,6 @@
 //! What a job that came from Slurm's commands, or from a script for Slurm, finds on its node.
 //!
-//! The binary hands [`install`] and [`adapt`] to the agent, which knows nothing of Slurm.
+//! The binary hands [`install`], [`adapt`] and [`stop_message`] to the agent, which knows nothing of Slurm.
 
 pub mod open_mpi;
 
@@ -13,6 +13,7 @@ use std::time::Duration;
 use anyhow::Result;
 use neap_protocol::wire::{Assignment, Role};
 use neap_spec::environment::{self, SYSTEM_PATH, Variables};
+use neap_spec::exit::StopReason;
 use neap_spec::program::{Program, RunOn};
 use neap_spec::text::OsText;
 use neap_spec::units::Time;
@@ -98,6 +99,21 @@ pub fn adapt(program: &mut Program, assignment: &Assignment, folder: &Path) {
         offer_commands(variables, folder);
         variables.extend(wants_login.then(|| (LOGIN_VARIABLE.into(), "1".into())));
     }
+}
+
+/// The line that Slurm leaves in the error file of a batch job that it stops. People and tools search for it.
+pub fn stop_message(program: &Program, reason: Option<StopReason>) -> Option<String> {
+    program.variable(COMMANDS_VARIABLE).filter(|_| program.run_on() == RunOn::First)?;
+    let (job, node) = (program.variable("SLURM_JOB_ID")?.lossy(), program.variable("SLURMD_NODENAME")?.lossy());
+    let cause = match reason {
+        Some(StopReason::TimeLimit) => " DUE TO TIME LIMIT",
+        Some(StopReason::Preempted) => " DUE TO PREEMPTION",
+        Some(StopReason::Requeued | StopReason::Paused) => " DUE TO JOB REQUEUE",
+        Some(StopReason::GpuFailed) => " DUE TO NODE FAILURE",
+        _ => "",
+    };
+    let now = crate::units::format_date(Time::now());
+    Some(format!("slurmstepd: error: *** JOB {job} ON {node} CANCELLED AT {now}{cause} ***"))
 }
 
 /// The variables that only a script on a node has.

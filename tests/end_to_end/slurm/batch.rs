@@ -130,3 +130,26 @@ fn each_rank_empties_a_file_of_its_own() {
     cluster.script("run -N 2 --truncate --output own-%r", "echo new");
     assert_eq!(sh(&cluster, "cat own-*"), "new\nnew");
 }
+
+#[test]
+fn a_stopped_job_is_told_why_in_its_error_file_before_it_gets_sigterm() {
+    let cluster = lab("nodes=2,gpus=0");
+    let script = "#!/bin/bash\n#SBATCH -N 2 -o out -e err --open-mode append\n\
+                  trap 'echo caught >&2; exit' TERM; echo >>ready; sleep 600 & wait\n";
+    fs::write(cluster.path("job.sh"), script).unwrap();
+    sh(&cluster, "sbatch job.sh; sbatch -H job.sh");
+    for (runs, command) in [(1, "scontrol requeue 1"), (2, "scancel 1; scontrol release 2")] {
+        cluster.lines("ready", runs);
+        cluster.expect("1", json!({"state": "running"}));
+        sh(&cluster, command);
+    }
+    cluster.expect("1", json!({"state": "cancelled"}));
+    cluster.lines("ready", 3);
+    cluster.neap("update 2 --time 1s");
+    cluster.expect("2", json!({"state": "failed"}));
+    let lines = sh(&cluster, "sed -E 's/AT [0-9-]{10}T[0-9:]{8}/AT -/; s/^slurmstepd: error: //' out err | sort");
+    let expected = "*** JOB 1 ON sim-1 CANCELLED AT - ***\n*** JOB 1 ON sim-1 CANCELLED AT - DUE TO JOB REQUEUE ***\n\
+                    *** JOB 2 ON sim-1 CANCELLED AT - DUE TO TIME LIMIT ***\ncaught\ncaught\ncaught";
+    assert_eq!(lines, expected);
+    assert_eq!(sh(&cluster, "head -2 err | cut -c1-6"), "slurms\ncaught");
+}

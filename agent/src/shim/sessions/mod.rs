@@ -86,6 +86,11 @@ impl Sessions {
         self.shared.table()
     }
 
+    /// How to run a further command in the task.
+    pub fn spec(&self) -> ExecSpec {
+        self.shared.current_spec()
+    }
+
     pub fn accept(&mut self) {
         self.requests.retain(|request| !request.is_finished());
         while let Some(Ok((connection, _))) = self.listener.as_ref().map(UnixListener::accept) {
