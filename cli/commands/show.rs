@@ -91,6 +91,7 @@ fn print_fields(detail: &JobDetail) -> Result<()> {
         ("deadline", job.deadline.clone()),
         ("signal", job.request.signal.clone()),
         ("retries", (job.request.retries > 0).then(|| job.request.retries.to_string())),
+        ("run once", job.request.run_once.then(|| "it fails rather than run again".to_owned())),
         ("requeue", job.request.requeue.then(|| "if its node is lost".to_owned())),
         ("grace", Some(job.request.grace.clone())),
         ("command", command.as_ref().map(quoted)),

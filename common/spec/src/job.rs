@@ -249,6 +249,8 @@ pub struct Timing {
     /// Whether the job waits for its user's earlier jobs with the same name.
     pub singleton: bool,
     pub requeue_at_limit: bool,
+    /// Whether the job fails, where another would run again.
+    pub run_once: bool,
 }
 
 crate::shared_default!(Timing);

@@ -88,7 +88,7 @@ records! {
             time: Option<String>, grace: String, signal: Option<String>, requeue: bool, retries: u32,
             #[serde(default)] exclusive: bool, #[serde(default)] singleton: bool,
             #[serde(default)] on_nodes: Vec<NodeName>, #[serde(default)] exclude_nodes: Vec<NodeName>,
-            begin: Option<String>, #[serde(default)] requeue_at_limit: bool,
+            begin: Option<String>, #[serde(default)] requeue_at_limit: bool, #[serde(default)] run_once: bool,
             processes: Option<u32>, cores_per_process: Option<u32>, #[serde(default)] totals: Totals,
             comment: Option<String>, run_on: Option<RunOn>,
         }

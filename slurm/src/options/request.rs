@@ -35,7 +35,8 @@ impl Options {
             array: self.parsed("array", array)?.map(|array| array.to_string()),
             begin: self.parsed("begin", |text| parse_date(text, Tense::Future))?.map(|time| time.rfc3339()),
             paused: self.has("hold").then_some(true),
-            requeue: (self.has("requeue") || self.has("no-requeue")).then(|| self.has("requeue")),
+            requeue: self.has("requeue").then_some(true),
+            run_once: self.has("no-requeue").then_some(true),
             signal: self.parsed("signal", |text| warning(text, time))?,
             ..JobRequest::default()
         };

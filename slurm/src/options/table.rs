@@ -101,7 +101,7 @@ const GROUPS: &[Group] = &[
         switch("parsable").help("Print only the job's id"),
         switch("wait").short('W').help("Wait for the job to end, and exit as it did"),
         optional("requeue").help("Run it again if its node is lost"),
-        switch("no-requeue"),
+        switch("no-requeue").help("Never run it again, even after a preemption or a fault"),
         value("export-file").help("Take the variables from this file"),
         optional("get-user-env").help("Add the variables of a login on the node"),
         value("kill-on-invalid-dep"),

@@ -153,3 +153,14 @@ fn a_stopped_job_is_told_why_in_its_error_file_before_it_gets_sigterm() {
     assert_eq!(lines, expected);
     assert_eq!(sh(&cluster, "head -2 err | cut -c1-6"), "slurms\ncaught");
 }
+
+#[test]
+fn no_requeue_keeps_a_script_from_running_twice() {
+    let cluster = lab("nodes=1,gpus=1");
+    sh(&cluster, "printf '#!/bin/sh\\n#SBATCH --no-requeue -G 1\\necho >>runs; exec sleep 600' >job.sh; sbatch job.sh");
+    cluster.lines("runs", 1);
+    assert_fails(shell(&cluster, "scontrol requeue 1").output().unwrap(), 1, &["may run only once"]);
+    cluster.neap("submit --retries 1 job.sh");
+    let request = &cluster.expect("2", json!({}))["request"];
+    assert_eq!((&request["run_once"], &request["retries"]), (&json!(false), &json!(1)));
+}

@@ -111,6 +111,7 @@ pub struct RequestView {
     pub begin: Option<String>,
     pub singleton: bool,
     pub requeue_at_limit: bool,
+    pub run_once: bool,
     /// The number of processes in all, if the job's totals give or imply one.
     pub processes: Option<u32>,
     pub cores_per_process: Option<u32>,
@@ -154,6 +155,7 @@ impl RequestView {
             begin: spec.timing.begin.map(Time::rfc3339),
             singleton: spec.timing.singleton,
             requeue_at_limit: spec.timing.requeue_at_limit,
+            run_once: spec.timing.run_once,
             processes: spec.sizing.as_ref().and_then(|sizing| sizing.processes),
             cores_per_process: totals.cores_per_process,
             totals,

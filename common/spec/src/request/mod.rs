@@ -102,6 +102,9 @@ job_request! {
         /// At the time limit, stop it and queue it again, until it exits with 0
         #[arg(long)]
         pub requeue_at_limit: Option<bool>,
+        /// Never start its command twice: fail, rather than run again after a preemption or a fault
+        #[arg(long)]
+        pub run_once: Option<bool>,
         /// Run it again, up to N times, if it fails [default: 0]
         #[arg(long, value_name = "N")]
         pub retries: Option<u32>,
@@ -345,8 +348,8 @@ impl Purpose {
             "range" | "serving" => matches!(self, Self::Submit(JobKind::Inference) | Self::Update),
             "signal" | "signal_to" | "run_on" | "stdin" | "array" | "paused" => self == Self::Submit(JobKind::Training),
             "nodes" | "max_nodes" | "totals" | "exclusive" | "on_nodes" | "exclude_nodes" | "preemptible"
-            | "requeue" | "requeue_at_limit" | "retries" | "begin" | "singleton" | "after" | "after_any"
-            | "after_failure" | "after_start" | "after_each" => {
+            | "requeue" | "requeue_at_limit" | "run_once" | "retries" | "begin" | "singleton" | "after"
+            | "after_any" | "after_failure" | "after_start" | "after_each" => {
                 matches!(self, Self::Submit(JobKind::Training) | Self::Update)
             }
             "name" | "comment" | "bank" | "queue" | "constraint" => self != Self::Rerun,
@@ -404,10 +407,19 @@ impl JobRequest {
         if self.nodes.is_some() {
             base.max_nodes = None;
         }
+        if self.run_once == Some(true) {
+            (base.requeue, base.requeue_at_limit, base.retries) = Default::default();
+        } else if self.asks_to_run_again() {
+            base.run_once = None;
+        }
         self.totals = self.totals.or(base.totals);
         self.range = self.range.merge(base.range);
         self.serving = self.serving.or(base.serving.clone());
         self.or(base)
+    }
+
+    pub fn asks_to_run_again(&self) -> bool {
+        self.requeue == Some(true) || self.requeue_at_limit == Some(true) || self.retries > Some(0)
     }
 
     /// The jobs that this one waits for, each with the kind of its dependency.

@@ -50,6 +50,7 @@ fn obstacle(state: &State, job: &Job) -> Option<&'static str> {
         Phase::Paused => "is paused; `neap resume` queues it",
         // Otherwise a job could undo its own cancellation from a handler of SIGTERM.
         Phase::Stopping(AfterStop::Finish(Outcome::Cancelled)) => "is being cancelled; try again once it has stopped",
+        _ if job.spec.timing.run_once => "may run only once; `neap rerun` submits a new job like it, once it has ended",
         _ if job.is_over() && (state.is_in_doubt(job.id) || job.ended_tasks.iter().any(is_written_off)) => {
             "may still be running on a lost node, or have succeeded there; if you are sure, use `neap rerun`"
         }

@@ -90,6 +90,7 @@ pub fn request_of(state: &State, id: JobId) -> JobRequest {
             begin: spec.timing.begin.map(Time::rfc3339),
             singleton: nonzero(spec.timing.singleton),
             requeue_at_limit: nonzero(spec.timing.requeue_at_limit),
+            run_once: nonzero(spec.timing.run_once),
             time: time_limit.filter(|_| !defaults.time).map(format_duration),
             preemptible: nonzero(preemptible),
             requeue: nonzero(spec.lease.is_some()),

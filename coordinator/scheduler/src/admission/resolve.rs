@@ -130,7 +130,11 @@ fn resolve_after(state: &State, request: &JobRequest) -> Result<Vec<Dependency>,
 }
 
 fn resolve_timing(state: &State, request: &JobRequest, work: Work) -> Result<Timing, String> {
-    let [singleton, requeue_at_limit] = [request.singleton, request.requeue_at_limit].map(|flag| flag == Some(true));
+    let [singleton, requeue_at_limit, run_once] =
+        [request.singleton, request.requeue_at_limit, request.run_once].map(|flag| flag == Some(true));
+    if run_once && request.asks_to_run_again() {
+        return Err("--run-once rules out --requeue, --requeue-at-limit and --retries; leave one out".to_owned());
+    }
     if requeue_at_limit && matches!(work, Work::Training { time_limit: None, .. }) {
         return Err("--requeue-at-limit does nothing without a time limit; add --time".to_owned());
     }
@@ -139,7 +143,7 @@ fn resolve_timing(state: &State, request: &JobRequest, work: Work) -> Result<Tim
         None => Time::from_rfc3339(text)
             .ok_or_else(|| format!("{text:?} is not a time to begin; write it like 2026-03-01T08:00:00Z or +2h")),
     };
-    Ok(Timing { begin: request.begin.as_deref().map(parse).transpose()?, singleton, requeue_at_limit })
+    Ok(Timing { begin: request.begin.as_deref().map(parse).transpose()?, singleton, requeue_at_limit, run_once })
 }
 
 fn resolve_array(request: &JobRequest, shape: &Shape) -> Result<Option<Arc<Array>>, String> {

@@ -182,6 +182,9 @@ impl<'a> Change<'a> {
             }
             spec.name = name.clone().unwrap_or(spec.name);
             (spec.nice, spec.retries) = (nice.unwrap_or(spec.nice), retries.unwrap_or(spec.retries));
+            if spec.timing.run_once && self.request.asks_to_run_again() {
+                spec.timing.run_once = false;
+            }
             if let Work::Training { time_limit, .. } = &mut spec.work {
                 *time_limit = time.or(*time_limit);
             }

@@ -45,6 +45,7 @@ pub fn task_ended(decider: &mut Decider, id: TaskId, mut exit: Exit) {
         let retried =
             retry.is_some().then(|| Event::Retried { job: job.id, node: Some(state.nodes()[node].name.clone()) });
         after_stop = retry.or(after_stop);
+        after_stop = failure_if_run_once(state, task, &exit, after_stop.as_ref()).or(after_stop);
         let would_run_again = matches!(after_stop.as_ref().or(job.after_stop()), Some(AfterStop::Requeue { .. }));
         if would_run_again && task.unconfirmed {
             after_stop = Some(AfterStop::Pause);
@@ -119,6 +120,32 @@ fn training_after_stop(state: &State, job: &Job, task: &Task, exit: &Exit) -> Op
     }
 }
 
+/// Turns another attempt of a `--run-once` job into a failure, unless its command is known not to have started.
+fn failure_if_run_once(state: &State, task: &Task, exit: &Exit, after_stop: Option<&AfterStop>) -> Option<AfterStop> {
+    let job = Some(&state.jobs()[&task.job]).filter(|job| job.spec.timing.run_once)?;
+    let cause = match after_stop.or(job.after_stop())? {
+        AfterStop::Finish(_) => return None,
+        AfterStop::Requeue { message: Some(message) } => message.clone(),
+        AfterStop::Requeue { message: None } | AfterStop::Pause => state.describe_exit(task, exit),
+    };
+    let may_have_run = |(task, exit): (&Task, &Exit)| {
+        let is_unknown = task.unconfirmed || matches!(exit.cause, ExitCause::Lost | ExitCause::NodeLost);
+        state.array_or_self(job).spec.program.runs_on_rank(task.index)
+            && (is_unknown || task.running_since.is_some() || exit.code.is_some())
+    };
+    let message = format!("{cause}; it may run only once, so it was not queued again");
+    let failure = AfterStop::Finish(Outcome::Failed { exit_code: exit.code.filter(|&code| code != 0), message });
+    attempt_exits(state, job).chain([(task, exit)]).any(may_have_run).then_some(failure)
+}
+
+/// The exits so far of the job's current attempt.
+fn attempt_exits<'a>(state: &'a State, job: &'a Job) -> impl Iterator<Item = (&'a Task, &'a Exit)> + Clone {
+    let ended = job.ended_tasks.iter().rev().take((job.demand().count as usize).saturating_sub(job.tasks.len()));
+    ended
+        .map(|each| &state.tasks()[each])
+        .filter_map(|each| if let TaskPhase::Ended(exit) = &each.phase { Some((each, exit)) } else { None })
+}
+
 /// Whether the job's result is in doubt: this is its last exit, it will not run again, some task's exit code was never
 /// reported, and no task is known to have failed.
 fn may_have_succeeded(state: &State, job: &Job, task: &Task, exit: &Exit, after_stop: Option<&AfterStop>) -> bool {
@@ -131,10 +158,7 @@ fn may_have_succeeded(state: &State, job: &Job, task: &Task, exit: &Exit, after_
         after_stop.or(job.after_stop()),
         Some(AfterStop::Pause | AfterStop::Finish(Outcome::Failed { .. } | Outcome::TimedOut { .. }))
     );
-    let earlier = job.ended_tasks.iter().rev().take(job.demand().count as usize - 1).map(|each| &state.tasks()[each]);
-    let earlier =
-        earlier.filter_map(|each| if let TaskPhase::Ended(exit) = &each.phase { Some((each, exit)) } else { None });
-    let mut exits = earlier.chain([(task, exit)]);
+    let mut exits = attempt_exits(state, job).chain([(task, exit)]);
     is_unsuccessful
         && job.tasks.len() == 1
         && exits.clone().any(|(task, exit)| is_unreported(task, exit))

@@ -71,7 +71,9 @@ fn may_requeue(state: &State, job: &Job) -> bool {
     match job.phase {
         Phase::Started => true,
         // A rank on another node may notice the fault, and fail, before this node reports it.
-        Phase::Stopping(AfterStop::Finish(Outcome::Failed { .. })) => !job.ended_tasks.iter().any(may_still_run),
+        Phase::Stopping(AfterStop::Finish(Outcome::Failed { .. })) => {
+            !job.spec.timing.run_once && !job.ended_tasks.iter().any(may_still_run)
+        }
         _ => false,
     }
 }

@@ -67,6 +67,13 @@ pub fn cancel(decider: &mut Decider, job: JobId) -> Result<(), Refusal> {
 
 pub fn pause(decider: &mut Decider, job: JobId) -> Result<(), Refusal> {
     let state = decider.state();
+    let would_fail = |job: &Job| {
+        job.spec.timing.run_once && matches!(job.phase, Phase::Started | Phase::Stopping(AfterStop::Requeue { .. }))
+    };
+    if would_fail(&state.jobs()[&job]) || !state.live_elements(job, would_fail).is_empty() {
+        let remedy = "cancel it, or pause only what waits with --let-run";
+        return Err(Refusal::Conflict(format!("job {job} may run only once, so it could not be resumed; {remedy}")));
+    }
     match &state.jobs()[&job].phase {
         Phase::Array => {
             return state

@@ -225,6 +225,7 @@ fn why_not_started(state: &State, job: &Job) -> Reason {
 
 fn why_stopping(state: &State, job: &Job, after_stop: &AfterStop) -> Reason {
     let next = match after_stop {
+        AfterStop::Requeue { .. } | AfterStop::Pause if job.spec.timing.run_once => "fails, if its command has started",
         AfterStop::Requeue { .. } => "is queued again",
         AfterStop::Pause => "is paused",
         AfterStop::Finish(_) => "is over",

@@ -54,7 +54,7 @@ fn every_option_comes_back_as_it_was_asked_and_no_default_is_added() {
             "environment": [["A", "1"]], "chosen": { "set": ["A"] },
         }),
         json!({}),
-        json!({ "gpus": 4 }),
+        json!({ "gpus": 4, "run_once": true }),
         json!({
             "nodes": 1, "max_nodes": 2, "exclusive": true, "on_nodes": ["n1"], "exclude_nodes": ["n2"], "time": "1h",
             "begin": "2030-01-01T00:00:00Z", "singleton": true, "requeue_at_limit": true,

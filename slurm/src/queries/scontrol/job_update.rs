@@ -57,7 +57,8 @@ fn set(Update { request, unset, .. }: &mut Update, key: &str, value: &str) -> Re
         }
         "starttime" | "eligibletime" => request.begin = Some(parse_date(value, Tense::Future)?.rfc3339()),
         "arraytaskthrottle" => request.array_limit = count()?,
-        "requeue" => request.requeue = Some(parse_count(value)? > 0),
+        "requeue" if parse_count(value)? == 0 => request.run_once = Some(true),
+        "requeue" => request.requeue = Some(true),
         "numnodes" | "reqnodes" => {
             let (least, most) = value.split_once('-').unwrap_or((value, value));
             (request.nodes, request.max_nodes) = (Some(parse_count(least)?), Some(parse_count(most)?));

@@ -268,9 +268,10 @@ impl State {
         }
         let job = &self.jobs[&id];
         let is_paused_now = job.pauses_later && job.tasks.is_empty() && matches!(after_stop, AfterStop::Requeue { .. });
+        let may_fail_instead = job.spec.timing.run_once;
         let is_change = !matches!(&self.jobs[&id].phase, Phase::Stopping(known) if *known == after_stop);
         match &after_stop {
-            AfterStop::Requeue { message: message @ Some(_) } if is_change => {
+            AfterStop::Requeue { message: message @ Some(_) } if is_change && !may_fail_instead => {
                 self.note_milestone(id, Milestone::Requeued, message.clone())
             }
             AfterStop::Pause if is_change => self.note_milestone(id, Milestone::Paused, None),

@@ -65,6 +65,7 @@ impl Options<'_> {
             singleton: self.flag("singleton"),
             paused: self.flag("paused"),
             requeue_at_limit: self.flag("requeue_at_limit"),
+            run_once: self.flag("run_once"),
             array_limit: self.number("array_limit"),
             totals: Totals {
                 processes: self.number("processes"),

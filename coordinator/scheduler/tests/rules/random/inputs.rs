@@ -176,7 +176,7 @@ fn submit(world: &mut World, random: &mut Rng) {
                 awaited.map(|job| JobName::Id(job.element.filter(|_| random.bool()).map_or(job.id, |each| each.array))),
             )
         });
-        JobRequest {
+        let request = JobRequest {
             after,
             after_any,
             after_failure,
@@ -199,7 +199,8 @@ fn submit(world: &mut World, random: &mut Rng) {
             requeue: Some(random.bool()),
             time,
             ..common
-        }
+        };
+        JobRequest { run_once: one_in(random, 6).then_some(true), ..JobRequest::default() }.merge(request)
     };
     let _ = world.scheduler.submit(pick(random, &USERS), submission);
 }

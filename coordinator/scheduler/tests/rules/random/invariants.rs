@@ -92,6 +92,9 @@ impl Checker {
             plan.has_no_needless_victim();
             plan.keeps_to_open_nodes(world.now);
             plan.spares_young_work(world.now);
+            let runs_once = plan.before.jobs[job].request.run_once;
+            assert!(!runs_once || !world.starts.contains(job), "job {job} runs again, though it may run only once");
+            self.count("plans for jobs that run once", runs_once);
             self.count("plans on reserved nodes", plan.delays_no_reservation(&self.reservations, world.now));
             self.count("plans for whole nodes", plan.before.jobs[job].request.exclusive);
             self.count("plans that end a reservation", self.reservations.contains_key(job));
