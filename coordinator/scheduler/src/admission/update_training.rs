@@ -148,6 +148,7 @@ impl<'a> Change<'a> {
         let has_placed_elements = job.elements.as_ref().is_some_and(|elements| !elements.live.placed.is_empty());
         let problem = match job.spec.element {
             _ if job.is_over() => return Err(too_late(state, id, "update")),
+            _ if job.is_inference() => format!("job {id} is inference; update it as a model"),
             _ if job.stage().is_some() && !self.is_light() => format!(
                 "job {id} is placed, so it can only be given another --time, --nice, --name, --comment or --retries; for more, \
                  pause it, update it once it has stopped, then resume it"

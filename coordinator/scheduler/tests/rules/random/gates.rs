@@ -1,15 +1,17 @@
 //! What must be true of dependencies and arrays after every step.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use neap_protocol::api::Hold;
 use neap_scheduler::{State, view};
+use neap_spec::ids::JobId;
 use neap_spec::job::{Dependency, DependencyKind};
 use neap_spec::states::JobState;
 
 use super::cluster_view::is_gated;
 
-pub fn check(state: &State, seen: &mut BTreeMap<&'static str, u64>) {
+/// `doubted` has the jobs that were paused for a dependency of unknown outcome, which resuming them overrides.
+pub fn check(state: &State, doubted: &BTreeSet<JobId>, seen: &mut BTreeMap<&'static str, u64>) {
     let jobs = view::job_views(state, false);
     let is_met = |dependency: &Dependency| {
         // A job that has left memory was checked while it was there.
@@ -30,7 +32,8 @@ pub fn check(state: &State, seen: &mut BTreeMap<&'static str, u64>) {
             .iter()
             .partition(|each| matches!(each.on, DependencyKind::Start | DependencyKind::Each));
         let verdicts: Vec<Option<bool>> = checked.into_iter().map(is_met).collect();
-        assert!(!verdicts.contains(&Some(false)), "job {} waits for what can no longer happen", job.id);
+        let is_hopeless = verdicts.contains(&Some(false)) && !doubted.contains(&whole);
+        assert!(!is_hopeless, "job {} waits for what can no longer happen", job.id);
         let (waits, must_wait) = (job.holds.contains(&Hold::Dependency), verdicts.contains(&None));
         assert!(waits == must_wait || waits && !unchecked.is_empty(), "job {}'s dependencies", job.id);
         let is_early = state.spec(whole).timing.begin.is_some_and(|begin| begin > state.wall_time());

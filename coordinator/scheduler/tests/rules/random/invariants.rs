@@ -23,6 +23,7 @@ pub struct Checker {
     may_go_below_minimum: BTreeMap<JobId, bool>,
     /// The replicas that have been a replacement, or have had one.
     paired: BTreeSet<TaskId>,
+    doubted: BTreeSet<JobId>,
     reservations: Reservations,
     steps: u64,
     /// How often each situation that the checks are about has come up.
@@ -40,7 +41,7 @@ impl Checker {
         no_hardware_is_given_twice(world);
         nothing_waits_needlessly(&cluster, &self.reservations, &world.scheduler);
         no_model_is_too_large(&cluster);
-        super::gates::check(world.scheduler.state(), &mut self.seen);
+        super::gates::check(world.scheduler.state(), &self.doubted, &mut self.seen);
         no_work_stays_on_a_failed_gpu(&cluster);
         let mut copies = vec![(world.scheduler.clone(), "settled"), (self.follower.clone(), "replayed")];
         self.steps += 1;
@@ -100,6 +101,9 @@ impl Checker {
             self.count("plans that end a reservation", self.reservations.contains_key(job));
             self.count("plans that move surplus", *tier == Tier::Surplus && !victims.is_empty());
             self.count("plans that preempt", *tier != Tier::Surplus && !victims.is_empty());
+        }
+        if let Event::PausedForDoubt { job } = event {
+            self.doubted.insert(*job);
         }
         if let Event::Reserved { job, tasks_by_node, start, term } = event {
             self.reservations
