@@ -17,9 +17,12 @@
 mod define;
 #[cfg(feature = "flags")]
 pub mod flags;
+mod merge;
+mod purpose;
 
 use std::fmt;
 
+pub use purpose::Purpose;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -275,19 +278,6 @@ options! {
     }
 }
 
-impl RangeRequest {
-    /// Each end comes whole from `self` if it is given there, in either unit, and otherwise from `base`.
-    pub fn merge(self, mut base: Self) -> Self {
-        if self.min_gpu.or(self.min_replicas).is_some() {
-            (base.min_gpu, base.min_replicas) = (None, None);
-        }
-        if self.max_gpu.or(self.max_replicas).is_some() {
-            (base.max_gpu, base.max_replicas) = (None, None);
-        }
-        self.or(base)
-    }
-}
-
 impl From<ReplicaRange> for RangeRequest {
     fn from(range: ReplicaRange) -> Self {
         Self { min_replicas: Some(range.min), max_replicas: Some(range.max), ..Self::default() }
@@ -330,44 +320,6 @@ options! {
     }
 }
 
-/// What a request is for. Each purpose takes only some of the options.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Purpose {
-    Submit(JobKind),
-    Update,
-    Rerun,
-}
-
-impl Purpose {
-    /// Whether it takes this field of [`JobRequest`].
-    pub fn takes(self, field: &str) -> bool {
-        match field {
-            "gpus" | "cores" | "memory_bytes" | "gpu_model" | "grace" | "env" => true,
-            "time" => self != Self::Submit(JobKind::Inference),
-            "nice" | "command" | "directory" | "environment" | "clean_env" | "umask" => self != Self::Rerun,
-            "range" | "serving" => matches!(self, Self::Submit(JobKind::Inference) | Self::Update),
-            "signal" | "signal_to" | "run_on" | "stdin" | "array" | "paused" => self == Self::Submit(JobKind::Training),
-            "nodes" | "max_nodes" | "totals" | "exclusive" | "on_nodes" | "exclude_nodes" | "preemptible"
-            | "requeue" | "requeue_at_limit" | "run_once" | "retries" | "begin" | "singleton" | "after"
-            | "after_any" | "after_failure" | "after_start" | "after_each" => {
-                matches!(self, Self::Submit(JobKind::Training) | Self::Update)
-            }
-            "name" | "comment" | "bank" | "queue" | "constraint" => self != Self::Rerun,
-            "truncate" | "input" => self == Self::Submit(JobKind::Training),
-            "array_limit" => self == Self::Update,
-            _ => matches!(self, Self::Submit(_)),
-        }
-    }
-
-    /// Refuses an update or a rerun that gives an option which it cannot change.
-    pub fn check(self, request: &JobRequest) -> Result<(), String> {
-        match request.given().find(|field| !self.takes(field)) {
-            Some(field) => Err(format!("`{field}` cannot be changed; leave it out, or submit a new job")),
-            None => Ok(()),
-        }
-    }
-}
-
 /// An id, an element of an array like `7_3`, or an unfinished inference job's name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "a job's id or name")]
@@ -386,38 +338,6 @@ impl fmt::Display for JobName {
 }
 
 impl JobRequest {
-    /// Merges two requests: each option comes from `self` if it is given there, and otherwise from `base`.
-    ///
-    /// Flags go over a job file, and that over `#SBATCH` lines. An update or a rerun goes over the job's own request.
-    pub fn merge(mut self, mut base: Self) -> Self {
-        // Variables add up, and the last for a name wins.
-        self.env.splice(..0, base.env.drain(..));
-        // The following options only make sense together, so each group comes from one side.
-        if self.command.is_some() {
-            base.script = None;
-        }
-        if self.dependencies().next().is_some() {
-            base.dependency_lists().into_iter().for_each(Vec::clear);
-        }
-        // Memory has one measure: a size for each task, core or GPU, or all of it.
-        if self.asks_for_memory() {
-            let Totals { memory_per_core, memory_per_gpu, all_memory, .. } = &mut base.totals;
-            (base.memory_bytes, *memory_per_core, *memory_per_gpu, *all_memory) = Default::default();
-        }
-        if self.nodes.is_some() {
-            base.max_nodes = None;
-        }
-        if self.run_once == Some(true) {
-            (base.requeue, base.requeue_at_limit, base.retries) = Default::default();
-        } else if self.asks_to_run_again() {
-            base.run_once = None;
-        }
-        self.totals = self.totals.or(base.totals);
-        self.range = self.range.merge(base.range);
-        self.serving = self.serving.or(base.serving.clone());
-        self.or(base)
-    }
-
     pub fn asks_to_run_again(&self) -> bool {
         self.requeue == Some(true) || self.requeue_at_limit == Some(true) || self.retries > Some(0)
     }
@@ -446,11 +366,6 @@ impl JobRequest {
 
     pub fn dependency_lists(&mut self) -> [&mut Vec<JobName>; 5] {
         [&mut self.after, &mut self.after_any, &mut self.after_failure, &mut self.after_start, &mut self.after_each]
-    }
-
-    fn asks_for_memory(&self) -> bool {
-        let Totals { memory_per_core, memory_per_gpu, all_memory, .. } = self.totals;
-        self.memory_bytes.or(memory_per_core).or(memory_per_gpu).is_some() || all_memory.is_some()
     }
 
     /// Applies `env` and `clean_env` to `environment`, and records them in `chosen`.
