@@ -30,9 +30,7 @@ pub enum Order {
     Renew(Uptime),
     /// Sets the time limit, counted from the command's start.
     Limit(Duration),
-    /// The job will run again after the next stop, so its `--signal` is sent first.
-    Warn,
-    /// The coordinator's reason for the next stop.
+    /// The coordinator's reason for the next stop, which decides the stop message and whether `--signal` goes first.
     Reason(StopReason),
 }
 
@@ -46,16 +44,15 @@ const REASONS: [StopReason; 6] = [
     StopReason::GpuFailed,
 ];
 
-/// An order is one byte for its kind and eight for a number, such as of milliseconds. A shim outlives upgrades of the agent, so
-/// this encoding must not change.
+/// An order is one byte for its kind and eight for a number, such as of milliseconds. A shim outlives upgrades of the
+/// agent, so this encoding must not change.
 impl Order {
     fn to_bytes(self) -> Vec<u8> {
         let (kind, number) = match self {
             Self::Stop(StopOrder { grace, is_return }) => (is_return.into(), (Uptime(0) + grace).0),
             Self::Renew(heard) => (2, heard.0),
             Self::Limit(limit) => (3, (Uptime(0) + limit).0),
-            Self::Warn => (4, 0),
-            Self::Reason(reason) => (5, REASONS.iter().position(|&each| each == reason).unwrap_or(usize::MAX) as u64),
+            Self::Reason(reason) => (4, REASONS.iter().position(|&each| each == reason).unwrap_or(usize::MAX) as u64),
         };
         [&[kind][..], &number.to_le_bytes()].concat()
     }
@@ -73,8 +70,7 @@ impl Order {
                 }
                 2 => return Some(Self::Renew(Uptime(number))),
                 3 => return Some(Self::Limit(Duration::from_millis(number))),
-                4 => return Some(Self::Warn),
-                5 if number < REASONS.len() as u64 => return Some(Self::Reason(REASONS[number as usize])),
+                4 if number < REASONS.len() as u64 => return Some(Self::Reason(REASONS[number as usize])),
                 _ => {}
             }
         }

@@ -17,10 +17,10 @@ const APPEND: &str = r#"[ -e "$1" ] && printf '%s\n' "$2" >>"$1""#;
 /// Starts a process that appends the line, and returns its id. The shim must not open the file itself: it may be root,
 /// and the filesystem may hang.
 pub fn start_writing(job: ExecSpec, line: &str) -> io::Result<Option<u32>> {
-    let Program { options, directory, environment, .. } = &job.program;
+    let Program { options, directory, .. } = &job.program;
     let Some(file) = options.error.as_ref().or(options.output.as_ref()) else { return Ok(None) };
     // Without a directory, a relative name starts from the home folder.
-    let home = environment.iter().flat_map(|all| all.iter()).filter(|(name, _)| name.0 == b"HOME");
+    let home = job.program.variables().filter(|(name, _)| name.0 == b"HOME");
     let program = Program {
         command: vec!["/bin/sh".into(), "-c".into(), APPEND.into(), "sh".into(), file.clone(), line.into()],
         directory: directory.clone(),

@@ -54,7 +54,6 @@ pub struct Supervisor<'a> {
     clock: TimeLimit,
     /// The sender of `--signal`, and the notice that the job asked for.
     signal_sender: Option<(SignalSender, Duration)>,
-    is_to_be_warned: bool,
     stop_message: StopMessage,
     /// The coordinator's reason for stopping the task, if it has given one.
     stop_reason: Option<StopReason>,
@@ -75,7 +74,7 @@ impl<'a> Supervisor<'a> {
                 Order::Stop(_) => return Err(Exit::without_code(ExitCause::Stopped, "stopped before it started")),
                 Order::Renew(heard) => lease.iter_mut().for_each(|lease| lease.renew(heard)),
                 Order::Limit(limit) => time_limit = Some(limit),
-                Order::Warn | Order::Reason(_) => {}
+                Order::Reason(_) => {}
             }
         }
         if is_returned {
@@ -121,7 +120,6 @@ impl<'a> Supervisor<'a> {
             log,
             clock: TimeLimit::start(time_limit, notice),
             signal_sender: SignalSender::of(&record.program).zip(notice),
-            is_to_be_warned: false,
             stop_message,
             stop_reason: None,
             sessions,
@@ -201,10 +199,11 @@ impl<'a> Supervisor<'a> {
         while let Some(order) = Order::read(self.control) {
             match order {
                 Order::Stop(StopOrder { grace, is_return: true }) => self.warn_and_stop(Stop::ShuttingDown, grace),
-                Order::Stop(StopOrder { grace, .. }) if self.is_to_be_warned => {
+                Order::Stop(StopOrder { grace, .. })
+                    if self.stop_reason.is_some_and(StopReason::leaves_time_to_save) =>
+                {
                     self.warn_and_stop(Stop::Commanded, grace)
                 }
-                Order::Warn => self.is_to_be_warned = true,
                 Order::Stop(StopOrder { grace, .. }) => self.stop(Stop::Commanded, grace, Duration::ZERO),
                 Order::Reason(reason) => self.stop_reason = Some(reason),
                 Order::Renew(heard) => self.lease.iter_mut().for_each(|lease| lease.renew(heard)),
@@ -224,13 +223,12 @@ impl<'a> Supervisor<'a> {
     /// Writes the stop message, and stops the task, with SIGTERM after `notice`.
     fn stop(&mut self, stop: Stop, grace: Duration, notice: Duration) {
         let reason = if matches!(stop, Stop::TimeLimit) { Some(StopReason::TimeLimit) } else { self.stop_reason };
-        if !self.tree.is_ending() && !self.is_idle {
-            let spec = self.sessions.spec();
-            if let Some(line) = (self.stop_message)(&spec.program, reason)
-                && let Ok(Some(pid)) = stop_message::start_writing(spec, &line)
-            {
-                self.tree.wait_for_messenger(pid, grace);
-            }
+        if !self.tree.is_ending()
+            && !self.is_idle
+            && let Some(line) = (self.stop_message)(self.sessions.program(), reason)
+            && let Ok(Some(pid)) = stop_message::start_writing(self.sessions.spec(), &line)
+        {
+            self.tree.wait_for_messenger(pid, grace);
         }
         self.tree.stop_after(stop, grace, notice);
     }

@@ -263,14 +263,10 @@ impl Tasks {
         self.note(task, TaskEvent::Ended(exit));
     }
 
-    /// Tells the shim why it is about to be stopped, and whether to send the job's `--signal` first.
+    /// Tells the shim why it is about to be stopped.
     pub fn explain_stop(&self, task: TaskId, reason: StopReason) {
         let live = self.live.get(&task).filter(|live| live.last_stop.is_none());
-        let Some(control) = live.and_then(|live| live.control.as_ref()) else { return };
-        control.send(Order::Reason(reason));
-        if reason.leaves_time_to_save() {
-            control.send(Order::Warn);
-        }
+        live.and_then(|live| live.control.as_ref()).inspect(|control| _ = control.send(Order::Reason(reason)));
     }
 
     pub fn stop(&mut self, task: TaskId, grace: Option<Duration>) {

@@ -86,6 +86,10 @@ impl Sessions {
         self.shared.table()
     }
 
+    pub fn program(&self) -> &Program {
+        &self.shared.spec.program
+    }
+
     /// How to run a further command in the task.
     pub fn spec(&self) -> ExecSpec {
         self.shared.current_spec()
