@@ -135,15 +135,21 @@ fn failure_if_run_once(state: &State, task: &Task, exit: &Exit, after_stop: Opti
     };
     let message = format!("{cause}; it may run only once, so it was not queued again");
     let failure = AfterStop::Finish(Outcome::Failed { exit_code: exit.code.filter(|&code| code != 0), message });
-    attempt_exits(state, job).chain([(task, exit)]).any(may_have_run).then_some(failure)
+    attempt_exits(state, task, exit).any(may_have_run).then_some(failure)
 }
 
-/// The exits so far of the job's current attempt.
-fn attempt_exits<'a>(state: &'a State, job: &'a Job) -> impl Iterator<Item = (&'a Task, &'a Exit)> + Clone {
+/// The exits so far of the task's attempt, its own last.
+fn attempt_exits<'a>(
+    state: &'a State,
+    task: &'a Task,
+    exit: &'a Exit,
+) -> impl Iterator<Item = (&'a Task, &'a Exit)> + Clone {
+    let job = &state.jobs()[&task.job];
     let ended = job.ended_tasks.iter().rev().take((job.demand().count as usize).saturating_sub(job.tasks.len()));
     ended
         .map(|each| &state.tasks()[each])
         .filter_map(|each| if let TaskPhase::Ended(exit) = &each.phase { Some((each, exit)) } else { None })
+        .chain([(task, exit)])
 }
 
 /// Whether the job's result is in doubt: this is its last exit, it will not run again, some task's exit code was never
@@ -158,7 +164,7 @@ fn may_have_succeeded(state: &State, job: &Job, task: &Task, exit: &Exit, after_
         after_stop.or(job.after_stop()),
         Some(AfterStop::Pause | AfterStop::Finish(Outcome::Failed { .. } | Outcome::TimedOut { .. }))
     );
-    let mut exits = attempt_exits(state, job).chain([(task, exit)]);
+    let mut exits = attempt_exits(state, task, exit);
     is_unsuccessful
         && job.tasks.len() == 1
         && exits.clone().any(|(task, exit)| is_unreported(task, exit))
