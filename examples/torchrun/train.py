@@ -12,6 +12,9 @@ from pathlib import Path
 from types import FrameType
 
 import torch
+
+# If PyTorch imports this later, it keeps the process group alive, and Gloo's threads can then abort the exit.
+import torch.distributed.nn
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -88,6 +91,7 @@ def main() -> int:
         signals = signals_of_any_rank(device)
         if signals or step == STEPS:
             save(step, model, optimiser)
+    del shared  # It holds the process group too.
     distributed.destroy_process_group()
     # Exiting with 0 would say that the work is done.
     return 0 if step >= STEPS else 128 + signal.SIGTERM

@@ -1,10 +1,11 @@
 """The manual's two-node torchrun job, on the CPU: warned, preempted, and resumed."""
 
+import os
 import re
 import shutil
 import subprocess
 
-from cluster import until
+from cluster import SOURCE, program, until
 from recipes import CHECKPOINTS, follow, two_nodes
 
 STEPS = 1000
@@ -13,6 +14,20 @@ import sys, torch
 one, other = (torch.load(path)["model"] for path in sys.argv[1:])
 sys.exit(any(not one[name].equal(other[name]) for name in one))
 """
+LIST_THREADS = """
+import pathlib, runpy, sys
+runpy.run_path(sys.argv[1])["main"]()
+print("threads:", *(path.read_text().strip() for path in pathlib.Path("/proc/self/task").glob("*/comm")))
+"""
+
+
+def test_the_example_leaves_no_thread_of_gloo_to_abort_its_exit(tmp_path):
+    python = program("torchrun").removesuffix("torchrun") + "python3"
+    alone = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    environment = {**os.environ, **alone, "STEPS": "3", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPYCACHEPREFIX": ""}
+    command = [python, "-c", LIST_THREADS, SOURCE / "examples/torchrun/train.py"]
+    output = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True, timeout=600)
+    assert "saved step 3" in output and "gloo" not in output.split("threads:")[1]
 
 
 def test_training_that_is_preempted_ends_as_if_it_had_not_been():
