@@ -35,13 +35,14 @@ pub enum Order {
 }
 
 /// A reason is sent as its place in this list, so new ones go at the end.
-const REASONS: [StopReason; 6] = [
+const REASONS: [StopReason; 7] = [
     StopReason::Cancelled,
     StopReason::TimeLimit,
     StopReason::Preempted,
     StopReason::Paused,
     StopReason::Requeued,
     StopReason::GpuFailed,
+    StopReason::NodeFailed,
 ];
 
 /// An order is one byte for its kind and eight for a number, such as of milliseconds. A shim outlives upgrades of the

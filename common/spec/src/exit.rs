@@ -83,7 +83,9 @@ pub enum StopReason {
     WrittenOff,
     /// A GPU of the job has been taken out of service.
     GpuFailed,
-    /// Another task of the job failed or was returned.
+    /// Another task of the job was lost with its node.
+    NodeFailed,
+    /// Another task of the job ended, or could not be placed.
     #[serde(other)]
     Sibling,
 }

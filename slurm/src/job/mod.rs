@@ -109,7 +109,7 @@ pub fn stop_message(program: &Program, reason: Option<StopReason>) -> Option<Str
         Some(StopReason::TimeLimit) => " DUE TO TIME LIMIT",
         Some(StopReason::Preempted) => " DUE TO PREEMPTION",
         Some(StopReason::Requeued | StopReason::Paused) => " DUE TO JOB REQUEUE",
-        Some(StopReason::GpuFailed) => " DUE TO NODE FAILURE",
+        Some(StopReason::GpuFailed | StopReason::NodeFailed) => " DUE TO NODE FAILURE",
         _ => "",
     };
     let now = crate::units::format_date(Time::now());

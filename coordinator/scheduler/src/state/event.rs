@@ -8,7 +8,7 @@ use neap_policy::Policy;
 use neap_protocol::api::StepEnd;
 use neap_protocol::routes::GatewayName;
 use neap_protocol::wire::{AgentId, Health};
-use neap_spec::exit::{Exit, StopReason};
+use neap_spec::exit::{Exit, ExitCause, StopReason};
 use neap_spec::hardware::Hardware;
 use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::job::{JobSpec, ReplicaRange};
@@ -377,6 +377,18 @@ pub enum AfterStop {
     Requeue { message: Option<String> },
     Pause,
     Finish(Outcome),
+}
+
+impl AfterStop {
+    /// Why a job's other tasks are stopped, once one has ended with `exit`. Any rank may be first to meet the cause.
+    pub fn reason_after(&self, exit: &Exit) -> StopReason {
+        match (exit.cause, self) {
+            (ExitCause::TimeLimit, _) => StopReason::TimeLimit,
+            (ExitCause::Lost | ExitCause::NodeLost | ExitCause::NodeFault, _) => StopReason::NodeFailed,
+            (_, Self::Requeue { .. }) => StopReason::Requeued,
+            _ => StopReason::Sibling,
+        }
+    }
 }
 
 /// How a job finished.

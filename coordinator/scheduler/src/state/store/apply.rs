@@ -134,7 +134,7 @@ impl State {
                 match (after_stop, &self.jobs[&job].phase) {
                     (Some(AfterStop::Pause), _) => self.pause_in_doubt(job),
                     (Some(after_stop), _) | (None, Phase::Stopping(after_stop)) => {
-                        self.stop_job(job, StopReason::Sibling, after_stop.clone())
+                        self.stop_job(job, after_stop.reason_after(exit), after_stop.clone())
                     }
                     _ => self.note_if_running(job),
                 }

@@ -1,7 +1,7 @@
 //! The scripts' commands that ask a question, and change nothing.
 
 use neap_protocol::api::{Effect, UsageFigures};
-use neap_protocol::wire::{Assignment, Role};
+use neap_protocol::wire::{Assignment, Command, Role};
 use neap_scheduler::view;
 use neap_spec::ids::NodeName;
 use neap_spec::units::{Time, format_duration, format_size};
@@ -37,6 +37,14 @@ impl Player {
                     format!("{node} gpus={} cores={} memory={}", task.gpus.len(), task.cores, format_size(task.memory))
                 };
                 own.iter().map(describe).collect()
+            }
+            "told" => {
+                let commands = view::commands(state, &NodeName::try_from(subject.to_owned()).unwrap()).into_iter();
+                let reason = |command| match command {
+                    Command::Preempt { reason, .. } => Some(format!("{reason:?}")),
+                    _ => None,
+                };
+                commands.filter_map(reason).collect()
             }
             "history" => {
                 let entries = view::job_detail(state, self.jobs[subject]).history.into_iter();
