@@ -24,13 +24,16 @@ struct Job<'a> {
 
 impl<'a> Job<'a> {
     fn start(cluster: &Cluster, folder: &'a std::path::Path, flags: &str) -> Self {
+        // SIGTERM goes to every process of the job, so the lines run where it is ignored.
         let script = format!(
-            "neap() {{ '{NEAP}' \"$@\"; }}; trap : TERM; own=$NEAP_JOB_ID; until [ -e $own.end ]; do
+            "neap() {{ '{NEAP}' \"$@\"; }}; own=$NEAP_JOB_ID; trap ': > $own.told' TERM
+            (trap '' TERM; until [ -e $own.end ]; do
                 if [ -e $own.do ]; then
                     mv $own.do $own.doing; (. ./$own.doing) > $own.said 2>&1; mv $own.said $own.done
                 fi
                 sleep 0.02
-            done"
+            done) &
+            wait; wait"
         );
         Self { folder, id: cluster.script(&format!("submit --clean-env --grace 5m {flags}"), &script) }
     }
@@ -46,6 +49,12 @@ impl<'a> Job<'a> {
         let said = eventually(|| fs::read_to_string(self.file("done")).map_err(|error| format!("{line}: {error}")));
         fs::remove_file(self.file("done")).unwrap();
         said.trim_end().to_owned()
+    }
+
+    /// Ends the job once it has been told to stop. Any sooner, it would count as having finished by itself.
+    fn obey(&self) {
+        eventually(|| fs::remove_file(self.file("told")).map_err(|error| format!("no SIGTERM yet: {error}")));
+        fs::write(self.file("end"), "").unwrap();
     }
 
     #[track_caller]
@@ -106,7 +115,7 @@ fn a_job_acts_as_its_user_through_restarts_until_it_is_over() {
     job.says("neap submit -- true", "job 1 is cancelled");
     job.run(&format!("neap cancel {other}"));
     site.expect(&other, json!({"state": "cancelled"}));
-    site.touch("1.end");
+    job.obey();
     site.expect("1", json!({"state": "cancelled"}));
     let (status, reply) = site.api(&token, "GET /v1/jobs", "");
     assert_eq!((status, &reply["code"]), (401, &json!("token-expired")));
@@ -137,7 +146,7 @@ fn only_its_own_processes_get_a_jobs_credential_and_it_is_no_administrators() {
     cluster.crash("coordinator");
     assert_eq!(cluster.http_with_token(&first, "GET /v1/status", "").1["user"], "bob");
     other.run("neap pause 2");
-    cluster.touch("2.end");
+    other.obey();
     cluster.expect("2", json!({"state": "paused"}));
     fs::remove_file(cluster.path("2.end")).unwrap();
     cluster.neap("resume 2");
