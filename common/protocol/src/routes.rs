@@ -1,9 +1,11 @@
 //! The messages between the coordinator and the gateways. Their format number is [`crate::wire::FORMAT`].
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use neap_spec::ids::{JobId, NodeName, TaskId};
+use neap_spec::is_default;
+use neap_spec::serving::CallerLimits;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +32,9 @@ pub struct Routes {
     /// The users' tokens, unless the gateway already has this version.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tokens: Option<KnownTokens>,
+    /// The number of the last [`UsageBatch`] that is stored, for each instance of the gateway, by run id.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub stored_usage: BTreeMap<String, u64>,
 }
 
 /// Every user's tokens, including those of users who own no model.
@@ -39,6 +44,9 @@ pub struct KnownTokens {
     pub version: (u64, u64),
     /// Each token's expiry, by [`TokenHash::prefix`].
     pub expiries: BTreeMap<u64, Time>,
+    /// The prefixes of each user's tokens. They name a caller, and open nothing.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub users: BTreeMap<String, Vec<u64>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -62,6 +70,26 @@ pub struct Route {
     pub ready: Vec<Target>,
     /// Replicas that get no new request. Each is sent SIGTERM once every gateway has released it.
     pub draining: Vec<TaskId>,
+    /// The version of the model that new replicas get. Without one, no replica is to come, so replies stay and drain.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next_version: Option<u32>,
+    /// How many replicas have started and are not ready yet.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub loading: u32,
+    /// The replica of a new version. The rollout goes on once every gateway reports that it [`Load::passed`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trial: Option<TaskId>,
+    /// How long a replica may make no progress.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stall_limit: Option<Duration>,
+    /// The names that the model's servers list, and whether another user had each of them first.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub listed: BTreeMap<String, bool>,
+    /// The tokens of the users with whom the model is shared, and when each expires.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub guests: BTreeMap<TokenHash, Time>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub caller_limits: CallerLimits,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -74,6 +102,9 @@ pub struct Target {
     /// If this is set, `port` is closed to gateways and they must use the tunnel.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tunnel: Option<Tunnel>,
+    /// The version of the model. A reply is continued only by the version that began it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub version: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -94,9 +125,45 @@ pub struct GatewayReport {
     /// The version of [`KnownTokens`] that the gateway has.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tokens_version: Option<(u64, u64)>,
+    /// Sent in every report until [`Routes::stored_usage`] has its number.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub usage: Option<UsageBatch>,
 }
 
+/// The requests that have ended since the batch before. An instance numbers its batches from 1.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct UsageBatch {
+    pub number: u64,
+    pub calls: Vec<Calls>,
+}
+
+/// One caller's use of one model.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Calls {
+    pub job: JobId,
+    pub model: String,
+    pub owner: String,
+    pub caller: String,
+    pub counts: CallCounts,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CallCounts {
+    pub requests: u64,
+    pub prompt_tokens: u64,
+    pub completion_tokens: u64,
+}
+
+impl std::ops::AddAssign for CallCounts {
+    /// Saturates, since the counts of tokens are whatever a server says.
+    fn add_assign(&mut self, more: Self) {
+        self.requests = self.requests.saturating_add(more.requests);
+        self.prompt_tokens = self.prompt_tokens.saturating_add(more.prompt_tokens);
+        self.completion_tokens = self.completion_tokens.saturating_add(more.completion_tokens);
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Load {
     pub job: JobId,
     /// The version of the route that the gateway has.
@@ -107,6 +174,18 @@ pub struct Load {
     pub busy: Vec<(TaskId, u32)>,
     /// Draining replicas that have no request in flight.
     pub released: Vec<TaskId>,
+    /// Replicas that fail good requests, and how. One gateway's word restarts them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub failing: Vec<(TaskId, String)>,
+    /// Replicas that have sent nothing for [`Route::stall_limit`]. They may be busy with another gateway's requests.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stalled: Vec<TaskId>,
+    /// [`Route::trial`], once it has answered requests well.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub passed: Option<TaskId>,
+    /// The names that the replicas list, if they are not those of [`Route::listed`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub listed: Option<BTreeSet<String>>,
 }
 
 /// Gateways are named by the same rule as nodes.

@@ -1,5 +1,6 @@
 //! How an inference job is served: when a replica is ready, and how requests wait for it and leave it.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -49,5 +50,19 @@ pub struct Probe {
 impl Default for Probe {
     fn default() -> Self {
         Self { path: None, startup_limit: Duration::from_secs(20 * 60), unready_limit: Duration::from_secs(60) }
+    }
+}
+
+/// How many requests each caller may have in flight or waiting.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CallerLimits {
+    pub default: Option<u32>,
+    pub by_user: BTreeMap<String, u32>,
+}
+
+impl CallerLimits {
+    pub fn of(&self, caller: &str) -> Option<u32> {
+        self.by_user.get(caller).copied().or(self.default)
     }
 }

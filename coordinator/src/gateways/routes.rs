@@ -70,6 +70,7 @@ impl Gateways {
                 changed: routes.cloned().collect(),
                 passes: reports().filter_map(|report| Some(self.authority.issue(report.key?, at))).collect(),
                 tokens: lacks_tokens.then(|| self.tokens.message()),
+                stored_usage: Default::default(),
             };
             platform.publish(subject::routes(name), codec::encode(&message).into()).await;
         }

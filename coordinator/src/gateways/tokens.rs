@@ -6,7 +6,7 @@ use neap_protocol::routes::KnownTokens;
 use neap_scheduler::{State, Tokens};
 
 /// The most tokens that fit in one message, beside the routes.
-const MAX_TOKENS: usize = 25_000;
+const MAX_TOKENS: usize = 12_000;
 
 #[derive(Default)]
 pub struct TokenList {
@@ -26,7 +26,11 @@ impl TokenList {
     }
 
     pub fn message(&self) -> KnownTokens {
-        let all = self.tokens.iter().map(|(hash, token)| (hash.prefix(), token.expires_at));
-        KnownTokens { version: self.version, expiries: all.take(MAX_TOKENS).collect() }
+        let mut message = KnownTokens { version: self.version, ..KnownTokens::default() };
+        for (hash, token) in self.tokens.iter().take(MAX_TOKENS) {
+            message.expiries.insert(hash.prefix(), token.expires_at);
+            message.users.entry(token.user.clone()).or_default().push(hash.prefix());
+        }
+        message
     }
 }

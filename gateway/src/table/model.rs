@@ -224,6 +224,7 @@ impl Model {
             requests: requests.max(std::mem::take(&mut state.had_request).into()),
             released: state.route.draining.iter().copied().filter(is_idle).collect(),
             busy,
+            ..Load::default()
         }
     }
 

@@ -7,7 +7,7 @@ use neap_spec::serving::Serving;
 use neap_spec::states::RolloutState;
 use neap_spec::units::format_duration;
 
-use crate::state::{Job, Phase, State, Task, TaskPhase};
+use crate::state::{AfterStop, Job, Phase, State, Task, TaskPhase};
 
 /// The route to an unfinished inference job. The caller sets its version.
 pub fn route(state: &State, id: JobId, is_reporting: impl Fn(&NodeName) -> bool) -> Option<Route> {
@@ -21,11 +21,15 @@ pub fn route(state: &State, id: JobId, is_reporting: impl Fn(&NodeName) -> bool)
             port,
             is_silent,
             tunnel: task.replica.tunnel,
+            version: task.replica.version,
         })
     };
     // The port of a replica from a backup may be another job's by now.
     let is_routed = |task: &&Task| task.phase == TaskPhase::Running && task.replica.is_ready && !task.unconfirmed;
     let ready = state.tasks_of(job).filter(is_routed);
+    let is_loading = |task: &&Task| task.is_occupying() && !task.replica.was_ready && task.crashes == 0;
+    let is_staying =
+        job.phase != Phase::Paused && !matches!(job.after_stop(), Some(AfterStop::Pause | AfterStop::Finish(_)));
     Some(Route {
         job: id,
         name: job.spec.name.clone(),
@@ -38,6 +42,9 @@ pub fn route(state: &State, id: JobId, is_reporting: impl Fn(&NodeName) -> bool)
         max_wait: job.spec.serving.max_wait,
         ready: ready.filter_map(target).collect(),
         draining: state.tasks_of(job).filter_map(|task| task.replica.drain_until.and(Some(task.id))).collect(),
+        next_version: is_staying.then_some(job.model.version),
+        loading: state.replicas_of(job).filter(is_loading).count() as u32,
+        stall_limit: Some(job.spec.serving.probe.unready_limit),
         ..Route::default()
     })
 }
