@@ -1,16 +1,20 @@
 //! The gateway: one stable address for each inference job, in front of replicas that come and go.
 //!
 //! `link` keeps the routing `table` as the coordinator wants it, and reports back. `server` takes connections, and
-//! `proxy` serves their requests from the table alone, so routing goes on without the coordinator or NATS.
+//! `proxy` serves their requests from the table alone, so routing goes on without the coordinator or NATS. `checks`
+//! find out what each replica can do and whether it is well, and `openai` joins a reply that several have worked on.
 
+mod checks;
 mod config;
 mod credentials;
 mod link;
 mod metrics;
+mod openai;
 mod proxy;
 mod secrets;
 mod server;
 mod table;
+mod usage;
 
 use std::sync::{Arc, RwLock};
 
@@ -21,7 +25,7 @@ use metrics::ReplyCounts;
 use secrets::Secrets;
 use table::Table;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 
 struct Gateway {
     config: Config,
@@ -30,8 +34,8 @@ struct Gateway {
     table: Table,
     /// Counts the requests that were refused before they had a model.
     refusals: ReplyCounts,
-    /// The bytes that all requests together may buffer while their bodies are searched for `model`.
-    lookahead: Arc<Semaphore>,
+    budgets: proxy::Budgets,
+    usage: usage::Usage,
     is_stopping: watch::Sender<bool>,
 }
 
@@ -41,17 +45,18 @@ pub async fn run(config: Config) -> Result<()> {
     let mut hangup = signal(SignalKind::hangup())?;
     let secrets = RwLock::new(Secrets::read(&config)?);
     let listener = server::listen(config.listen)
+        .await
         .with_context(|| format!("cannot listen on {}; stop what has that port, or change `listen`", config.listen))?;
     let (name, url) = config.identity(listener.local_addr()?)?;
     let threads = config.threads.map_or_else(std::thread::available_parallelism, Ok)?.get();
-    let (table, lookahead) = (Table::new(threads), Arc::new(Semaphore::new(proxy::MAX_TOTAL_LOOKAHEAD)));
     let gateway = Arc::new(Gateway {
         config,
         secrets,
         credentials: Credentials::generate(),
-        table,
+        table: Table::new(threads),
         refusals: ReplyCounts::default(),
-        lookahead,
+        budgets: proxy::Budgets::default(),
+        usage: usage::Usage::default(),
         is_stopping: watch::Sender::new(false),
     });
     let server = server::Server::start(&gateway, threads)?;
@@ -92,6 +97,10 @@ impl Gateway {
             }
             Err(error) => tracing::error!("{error:#}. The earlier tokens and certificate stay in force"),
         }
+    }
+
+    fn is_stopping(&self) -> bool {
+        *self.is_stopping.borrow()
     }
 
     async fn stopping(&self) {

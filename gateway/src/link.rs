@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -12,9 +13,10 @@ use neap_protocol::routes::{GATEWAY_HEARTBEAT, GatewayName, GatewayReport, Route
 use neap_protocol::wire::{self, Report, subject};
 use neap_service::bus;
 use tokio::sync::Notify;
+use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 
-use crate::Gateway;
+use crate::{Gateway, checks};
 
 /// How often a change of load is reported. A drain's end, and a request that has to wait, are reported at once.
 const LOAD_INTERVAL: Duration = Duration::from_millis(250);
@@ -22,19 +24,30 @@ const LOAD_INTERVAL: Duration = Duration::from_millis(250);
 const COORDINATOR_TIMEOUT: Duration = Duration::from_secs(3);
 /// Routes from an earlier journal position are ignored as stale, unless no others have come for this long.
 const STALE_ROUTES_WINDOW: Duration = Duration::from_secs(10);
+const USAGE_INTERVAL: Duration = Duration::from_secs(2);
+/// How long a gateway that is stopping waits for its last counts of requests to be stored.
+const LAST_USAGE_TIMEOUT: Duration = Duration::from_secs(1);
 
 struct Link<'a> {
-    gateway: &'a Gateway,
+    gateway: &'a Arc<Gateway>,
     nats: Client,
     name: GatewayName,
     report: GatewayReport,
     /// The journal position of the latest routes.
     position: (u64, u64),
     routes_received_at: Instant,
+    usage_taken_at: Instant,
+    /// One for each routed replica.
+    checks: JoinSet<()>,
 }
 
 /// Runs until `serving` ends. Requests are served even while NATS cannot be reached.
-pub async fn run(gateway: &Gateway, name: GatewayName, url: String, serving: impl Future<Output = ()>) -> Result<()> {
+pub async fn run(
+    gateway: &Arc<Gateway>,
+    name: GatewayName,
+    url: String,
+    serving: impl Future<Output = ()>,
+) -> Result<()> {
     let (mut serving, client_name) = (pin!(serving), format!("neap gateway {name}"));
     let (nats, connected) = tokio::select! {
         connection = bus::connect(&gateway.config.nats, &client_name) => connection?,
@@ -43,10 +56,17 @@ pub async fn run(gateway: &Gateway, name: GatewayName, url: String, serving: imp
     let run = uuid::Uuid::new_v4().simple().to_string();
     let (key, tokens_version) = (Some(gateway.credentials.identity.fingerprint()), Some((0, 0)));
     let report = GatewayReport { format: wire::FORMAT, run, url, key, tokens_version, ..GatewayReport::default() };
-    let mut link = Link { gateway, nats, name, report, position: (0, 0), routes_received_at: Instant::now() };
+    let (position, routes_received_at, checks) = ((0, 0), Instant::now(), JoinSet::new());
+    let mut link =
+        Link { gateway, nats, name, report, position, routes_received_at, usage_taken_at: routes_received_at, checks };
+    let finishing = async {
+        serving.await;
+        gateway.table.shared.report_due.notify_one();
+        let _ = timeout(LAST_USAGE_TIMEOUT, gateway.usage.stored()).await;
+    };
     tokio::select! {
         failed = link.exchange_messages(&connected) => match failed? {},
-        () = serving => {}
+        () = finishing => {}
     }
     link.report.has_left = true;
     link.publish().await;
@@ -79,7 +99,7 @@ impl Link<'_> {
                 Some(_) = roll_calls.next() => heartbeat = Instant::now(),
                 () = connected.notified() => heartbeat = Instant::now(),
                 // The pause batches a burst of changes into one report.
-                () = table.report_due.notified() => sleep(Duration::from_millis(1)).await,
+                () = table.shared.report_due.notified() => sleep(Duration::from_millis(1)).await,
                 _ = ticks.tick() => table.expire_stale(),
             }
             if self.routes_received_at.elapsed() < COORDINATOR_TIMEOUT {
@@ -89,11 +109,23 @@ impl Link<'_> {
                 node_reports = Some(self.nats.subscribe(subject::ALL_REPORTS).await?);
             }
             let loads = table.loads();
-            if loads != self.report.loads || Instant::now() + LOAD_INTERVAL / 2 >= heartbeat {
+            let is_heartbeat = Instant::now() + LOAD_INTERVAL / 2 >= heartbeat;
+            let has_usage = self.take_usage(is_heartbeat);
+            if loads != self.report.loads || is_heartbeat || has_usage {
                 (self.report.loads, heartbeat) = (loads, Instant::now() + GATEWAY_HEARTBEAT);
                 self.publish().await;
             }
         }
+    }
+
+    /// Puts the next batch in the report, if the last is stored and one is due. Each batch is a write to the journal.
+    fn take_usage(&mut self, is_heartbeat: bool) -> bool {
+        let is_due = self.usage_taken_at.elapsed() >= USAGE_INTERVAL && is_heartbeat || self.gateway.is_stopping();
+        if self.report.usage.is_some() || !is_due {
+            return false;
+        }
+        self.report.usage = self.gateway.usage.next_batch().inspect(|_| self.usage_taken_at = Instant::now());
+        self.report.usage.is_some()
     }
 
     /// Returns whether the table has changed.
@@ -119,7 +151,14 @@ impl Link<'_> {
             self.report.tokens_version = Some(tokens.version);
             self.gateway.table.set_tokens(tokens);
         }
-        self.gateway.table.update(&routes.jobs, routes.changed);
+        let stored = routes.stored_usage.get(&self.report.run);
+        if self.report.usage.take_if(|batch| Some(&batch.number) <= stored).is_some() {
+            self.gateway.usage.note_stored();
+        }
+        while self.checks.try_join_next().is_some() {}
+        for routed in self.gateway.table.update(&routes.jobs, routes.changed) {
+            self.checks.spawn(checks::run(self.gateway.clone(), routed));
+        }
         has_changed
     }
 

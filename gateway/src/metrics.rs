@@ -8,13 +8,26 @@ use prometheus::{CounterVec, Opts};
 
 use crate::Gateway;
 
+#[derive(Default)]
+pub struct Count(AtomicU64);
+
+impl Count {
+    pub fn inc(&self) {
+        self.0.fetch_add(1, Ordering::Relaxed);
+    }
+
+    fn get(&self) -> f64 {
+        self.0.load(Ordering::Relaxed) as f64
+    }
+}
+
 /// Counts of replies, by the first digit of their status.
 #[derive(Default)]
-pub struct ReplyCounts([AtomicU64; 5]);
+pub struct ReplyCounts([Count; 5]);
 
 impl ReplyCounts {
     pub fn count(&self, status: StatusCode) {
-        self.0[usize::from(status.as_u16() / 100).clamp(1, 5) - 1].fetch_add(1, Ordering::Relaxed);
+        self.0[usize::from(status.as_u16() / 100).clamp(1, 5) - 1].inc();
     }
 }
 
@@ -28,10 +41,23 @@ impl Gateway {
         let replies = replies.expect("neap's own names are valid");
         for (model, counts) in models.iter().map(|model| (&*model.name, &model.replies)).chain([("", &self.refusals)]) {
             for (digit, count) in (1..).zip(&counts.0) {
-                replies.with_label_values(&[model, &format!("{digit}xx")]).inc_by(count.load(Ordering::Relaxed) as f64);
+                replies.with_label_values(&[model, &format!("{digit}xx")]).inc_by(count.get());
             }
         }
         page.add(replies);
+        let counters = [
+            ("neap_gateway_hand_overs_total", "Requests that left a replica because it had to stop."),
+            ("neap_gateway_retries_total", "Requests that a replica failed, and that could go to another."),
+            ("neap_gateway_cut_replies_total", "Streams that ended with an error."),
+        ];
+        for (at, (name, help)) in counters.into_iter().enumerate() {
+            let counter = CounterVec::new(Opts::new(name, help), &["model"]).expect("neap's own names are valid");
+            for model in &models {
+                let count = [&model.hand_overs, &model.retries, &model.cut_replies][at];
+                counter.with_label_values(&[&model.name]).inc_by(count.get());
+            }
+            page.add(counter);
+        }
         let values: Vec<_> = models.iter().map(|model| (&*model.name, model.gauges())).collect();
         let gauges = [
             ("neap_gateway_ready_replicas", "Replicas that get requests."),

@@ -1,5 +1,6 @@
 //! The tokens and the certificate, which SIGHUP reads again.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -9,6 +10,7 @@ use neap_files::text_file;
 use neap_protocol::token::TokenHash;
 use neap_service::tls::Tls;
 use neap_service::token::MIN_TOKEN_LENGTH;
+use neap_spec::units::Time;
 use subtle::ConstantTimeEq;
 use tokio_rustls::TlsAcceptor;
 
@@ -33,16 +35,24 @@ pub enum Token {
 }
 
 impl Token {
+    pub fn hashes(&self) -> &[TokenHash] {
+        if let Self::Other(hashes) = self { hashes } else { &[] }
+    }
+
+    fn is_among(&self, tokens: &BTreeMap<TokenHash, Time>) -> bool {
+        self.hashes().iter().any(|hash| tokens.get(hash).is_some_and(|&expiry| Time::now() < expiry))
+    }
+
+    pub fn is_owners(&self, model: &Model) -> bool {
+        model.route(|route| self.is_among(&route.tokens))
+    }
+
     pub fn has_full_access(&self, model: &Model) -> bool {
-        match self {
-            Self::Missing => false,
-            Self::Global => true,
-            Self::Other(hashes) => hashes.iter().any(|hash| model.accepts_token(hash)),
-        }
+        matches!(self, Self::Global) || self.is_owners(model)
     }
 
     pub fn may_use(&self, model: &Model) -> bool {
-        model.is_public() || self.has_full_access(model)
+        model.is_public() || self.has_full_access(model) || model.route(|route| self.is_among(&route.guests))
     }
 }
 

@@ -1,11 +1,12 @@
-//! A stand-in model server for the gateway's tests: `replica VERSION`. Like vLLM, it dies at once on SIGTERM.
+//! A stand-in server for the gateway's tests: `replica VERSION`. Like vLLM, it dies at once on SIGTERM. With a further
+//! argument it also has the routes of `openai.rs`.
 //!
 //! Tests steer it through files in its working directory. It appends each request's path to `requests`, except for the
 //! agent's and the gateway's probes: `/health`, and `/v1/models` unless `listing.VERSION` exists.
 //!
 //! | Path | Reply |
 //! |---|---|
-//! | `/health` | 503 while `loading.VERSION` or `unready.REPLICA` exists |
+//! | `/health` | 503 while `loading.VERSION` or `unready.REPLICA` exists; none, once, if `slow.REPLICA` does |
 //! | `/v1/models` | a list, with the status that is in the file `listing.VERSION`, if that exists |
 //! | `/stream` | ten chunks, 20 ms apart |
 //! | `/endless` | two chunks a second |
@@ -16,6 +17,8 @@
 //! | `/socket` | a WebSocket that echoes |
 //! | `/moved`, `/die` | a redirect; no reply, since the server exits |
 //! | any other | the request's head, and its body's length and checksum |
+
+mod openai;
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -56,6 +59,13 @@ fn serve(mut stream: TcpStream) -> io::Result<()> {
             }
         }
         let path = head.split(' ').nth(1).unwrap_or_default();
+        if let Some(model) = openai::model().filter(|_| path.starts_with("/v1/")) {
+            let mut body =
+                vec![0; header(&head, "content-length").map_or(Ok(0), str::parse).map_err(io::Error::other)?];
+            reader.read_exact(&mut body)?;
+            openai::serve(&model, path, &body, &mut stream)?;
+            continue;
+        }
         if path != "/health" && (path != "/v1/models" || Path::new(&listing).exists()) {
             File::options().create(true).append(true).open("requests")?.write_all(format!("{path}\n").as_bytes())?;
         }
@@ -65,6 +75,9 @@ fn serve(mut stream: TcpStream) -> io::Result<()> {
         };
         match path[1..].split_once('/').unwrap_or((&path[1..], "")) {
             ("health", _) => {
+                if fs::remove_file(format!("slow.{replica}")).is_ok() {
+                    return reader.fill_buf().map(drop).and(fs::write(format!("left.slow.{replica}"), "left"));
+                }
                 let is_unready = [format!("loading.{version}"), format!("unready.{replica}")]
                     .iter()
                     .any(|file| Path::new(file).exists());

@@ -22,6 +22,8 @@ use crate::store::Store;
 const MIN_INTERVAL: Duration = Duration::from_millis(20);
 const INTERVAL: Duration = Duration::from_secs(1);
 const TIMEOUT: Duration = Duration::from_secs(5);
+/// A busy server can be slow over a check, so a ready replica stays ready until this many in a row are.
+const MAX_SLOW_CHECKS: u32 = 3;
 const MAX_RESPONSE_SIZE: u64 = 64 << 10;
 
 pub struct HealthCheck {
@@ -35,6 +37,7 @@ pub struct HealthCheck {
 
 enum Failure {
     NotListening,
+    Slow,
     Other(String),
 }
 
@@ -43,12 +46,18 @@ impl HealthCheck {
     pub async fn run(self, notify: impl Fn(Health)) -> String {
         let (began, mut ready_at) = (Instant::now(), None);
         let (mut own_sockets, mut reported) = (BTreeSet::new(), None::<Health>);
+        let mut slow_checks = 0;
         loop {
             let is_ready = reported.as_ref().is_some_and(|reported| reported.ready);
             let found = self.check(&mut own_sockets, is_ready).await;
+            slow_checks = if matches!(found, Err(Failure::Slow)) { slow_checks + 1 } else { 0 };
+            if is_ready && (1..MAX_SLOW_CHECKS).contains(&slow_checks) {
+                continue;
+            }
             let is_still_starting = ready_at.is_none() && matches!(found, Err(Failure::NotListening));
             let problem = found.err().map(|failure| match failure {
                 Failure::NotListening => format!("it does not listen on $PORT ({})", self.port),
+                Failure::Slow => format!("it did not answer within {}", format_duration(TIMEOUT)),
                 Failure::Other(problem) => problem,
             });
             ready_at = if problem.is_none() { Some(Instant::now()) } else { ready_at };
@@ -89,8 +98,7 @@ impl HealthCheck {
             // Some servers log each connection that sends nothing as an error.
             return Ok(());
         }
-        let late = |_| Err(format!("it did not answer within {}", format_duration(TIMEOUT)));
-        timeout(TIMEOUT, self.request()).await.unwrap_or_else(late).map_err(Failure::Other)
+        timeout(TIMEOUT, self.request()).await.map_err(|_| Failure::Slow)?.map_err(Failure::Other)
     }
 
     async fn request(&self) -> Result<(), String> {

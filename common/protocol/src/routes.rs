@@ -14,6 +14,9 @@ use crate::tunnel::{Fingerprint, Pass, Tunnel};
 
 /// The longest that a gateway goes without reporting.
 pub const GATEWAY_HEARTBEAT: Duration = Duration::from_secs(1);
+/// The most names of one model that are routed, and the longest.
+pub const MAX_LISTED_NAMES: usize = 500;
+pub const MAX_LISTED_NAME_BYTES: usize = 256;
 
 /// The routing table, sent to each gateway on every change and every second.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -70,6 +73,9 @@ pub struct Route {
     pub ready: Vec<Target>,
     /// Replicas that get no new request. Each is sent SIGTERM once every gateway has released it.
     pub draining: Vec<TaskId>,
+    /// Whether the owner has turned hand-over off, so that requests pass unchanged and are sent once.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_verbatim: bool,
     /// The version of the model that new replicas get. Without one, no replica is to come, so replies stay and drain.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub next_version: Option<u32>,
@@ -79,6 +85,9 @@ pub struct Route {
     /// The replica of a new version. The rollout goes on once every gateway reports that it [`Load::passed`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub trial: Option<TaskId>,
+    /// A version that has replaced another, and has not yet answered a client.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub probation: Option<u32>,
     /// How long a replica may make no progress.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stall_limit: Option<Duration>,
@@ -183,6 +192,9 @@ pub struct Load {
     /// [`Route::trial`], once it has answered requests well.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub passed: Option<TaskId>,
+    /// [`Route::probation`], and whether it works, once clients' requests have shown that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub probation: Option<(u32, bool)>,
     /// The names that the replicas list, if they are not those of [`Route::listed`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub listed: Option<BTreeSet<String>>,

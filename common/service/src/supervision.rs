@@ -1,6 +1,7 @@
-//! Readiness and watchdog notifications for systemd. Outside systemd they do nothing.
+//! Notifications for systemd: readiness, the watchdog, and a socket to keep. Outside systemd they do nothing.
 
 use std::convert::Infallible;
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use sd_notify::NotifyState;
@@ -9,9 +10,21 @@ use tokio::time::sleep;
 /// When to report readiness without NATS. Waiting for it must not hold up the boot, or the installation of other
 /// servers.
 const READY_ANYWAY_AFTER: Duration = Duration::from_secs(15);
+const SOCKET_NAME: NotifyState = NotifyState::FdName("listener");
 
 pub fn ready() {
     notify(&[NotifyState::Ready, NotifyState::Status("running")]);
+}
+
+/// Has systemd keep a socket open through a restart or a crash, and pass it to the next process.
+pub fn keep_socket(socket: BorrowedFd) {
+    if let Err(error) = sd_notify::notify_with_fds(false, &[NotifyState::FdStore, SOCKET_NAME], &[socket]) {
+        tracing::warn!("cannot give systemd the socket, so a restart will refuse connections: {error}");
+    }
+}
+
+pub fn release_socket() {
+    notify(&[NotifyState::FdStoreRemove, SOCKET_NAME]);
 }
 
 /// Runs a service under systemd's watchdog. The notifications share the service's task, so they stop if it blocks.

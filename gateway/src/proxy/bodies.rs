@@ -2,8 +2,10 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
+use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{Either, Full};
 use hyper::Response;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
@@ -11,14 +13,16 @@ use hyper::header::{self, HeaderValue};
 
 use super::refusal::Refusal;
 use crate::config::Config;
+use crate::openai::TokenMeter;
 use crate::server::StallTimer;
 use crate::table::{Connection, InFlight};
+use crate::usage::Call;
 
 /// A request's body, subject to `max_body` and `client_timeout`.
 pub struct Upload {
     /// The bytes that were read to find the model. They are sent first.
     pub start: Bytes,
-    rest: Incoming,
+    rest: Option<Incoming>,
     received: u64,
     max_bytes: u64,
     stall: StallTimer,
@@ -30,7 +34,13 @@ impl Upload {
         if rest.size_hint().lower() > max_bytes {
             return Err(Refusal::TooLarge(max_bytes));
         }
-        Ok(Self { start: Bytes::new(), rest, received: 0, max_bytes, stall: StallTimer::new(config.client_timeout) })
+        let stall = StallTimer::new(config.client_timeout);
+        Ok(Self { start: Bytes::new(), rest: Some(rest), received: 0, max_bytes, stall })
+    }
+
+    /// A body that the gateway has all of.
+    pub fn whole(start: Bytes) -> Box<Self> {
+        Box::new(Self { start, rest: None, received: 0, max_bytes: 0, stall: StallTimer::new(Duration::ZERO) })
     }
 }
 
@@ -43,6 +53,7 @@ impl Body for Upload {
         if !start.is_empty() {
             return Poll::Ready(Some(Ok(Frame::data(std::mem::take(start)))));
         }
+        let Some(rest) = rest else { return Poll::Ready(None) };
         let polled = Pin::new(rest).poll_frame(context);
         Poll::Ready(match ready!(stall.watch(context, polled)) {
             None => Some(Err(Refusal::Stalled(stall.timeout))),
@@ -56,20 +67,17 @@ impl Body for Upload {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.start.is_empty() && self.rest.is_end_stream()
+        self.start.is_empty() && self.rest.as_ref().is_none_or(Body::is_end_stream)
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.rest
-            .size_hint()
-            .exact()
-            .map(|rest| SizeHint::with_exact(rest + self.start.len() as u64))
-            .unwrap_or_default()
+        let rest = self.rest.as_ref().map_or(Some(0), |rest| rest.size_hint().exact());
+        rest.map(|rest| SizeHint::with_exact(rest + self.start.len() as u64)).unwrap_or_default()
     }
 }
 
-/// A reply's body: the gateway's own, or a replica's.
-pub type Reply = Either<Full<Bytes>, Relayed>;
+/// A reply's body: one that the gateway has all of, one replica's, or a stream that may be several replicas'.
+pub type Reply = Either<Full<Bytes>, Either<Relayed, UnsyncBoxBody<Bytes, Refusal>>>;
 
 pub fn json_reply(value: &serde_json::Value) -> Response<Reply> {
     let mut response = Response::new(Either::Left(format!("{value}\n").into()));
@@ -84,6 +92,9 @@ pub struct Relayed {
     is_reusable: bool,
     connection: Option<Connection>,
     request: InFlight,
+    call: Call,
+    /// Set for inference, whose reply has counts of tokens and shows that the model works.
+    meter: Option<Box<TokenMeter>>,
 }
 
 impl Drop for Relayed {
@@ -91,14 +102,25 @@ impl Drop for Relayed {
         if let Some(connection) =
             self.connection.take_if(|_| self.is_reusable && (self.is_complete || self.body.is_end_stream()))
         {
-            self.request.keep(connection);
+            self.request.keep(connection, self.call.client.thread);
         }
+        self.call.tokens = self.meter.as_ref().map(|meter| meter.most).unwrap_or_default();
     }
 }
 
 impl Relayed {
-    pub fn new(body: Incoming, connection: Connection, is_reusable: bool, request: InFlight) -> Self {
-        Self { body, is_complete: false, is_reusable, connection: Some(connection), request }
+    pub fn reply(
+        response: Response<Incoming>,
+        connection: Connection,
+        request: InFlight,
+        call: Call,
+        is_inference: bool,
+    ) -> Response<Reply> {
+        // llama-server closes a connection after a stream of events, without saying that it will.
+        let is_reusable = !super::headers::is_event_stream(response.headers());
+        let (connection, meter) = (Some(connection), is_inference.then(Box::default));
+        let relay = |body| Self { body, is_complete: false, is_reusable, connection, request, call, meter };
+        response.map(|body| Either::Right(Either::Left(relay(body))))
     }
 }
 
@@ -109,6 +131,11 @@ impl Body for Relayed {
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
         self.is_complete = frame.is_none();
+        if let Some((meter, data)) = self.meter.as_mut().zip(frame.iter().flatten().find_map(Frame::data_ref)) {
+            meter.read(data);
+            self.request.vitals.note_progress();
+            self.request.note_prompt_read();
+        }
         Poll::Ready(frame)
     }
 

@@ -1,66 +1,81 @@
-//! Finds a request's model, and decides whether the caller may use it.
+//! Serves a request: finds its model, decides whether the caller may use it, and sends it on.
+//!
+//! Inference goes through an `exchange`, which can turn to another replica. Anything else is `forward`ed once.
 
 mod bodies;
+mod cors;
+mod exchange;
 mod exposure;
 mod forward;
 mod headers;
-mod openai;
+mod lookahead;
+mod models;
 mod refusal;
+mod responses;
+mod search;
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
 pub use bodies::Upload;
 use bodies::{Reply, json_reply};
-pub use exposure::is_exposed;
+use exchange::Exchange;
+pub use headers::is_event_stream;
 use hyper::body::Incoming;
-use hyper::{Method, Request, Response, Uri};
-pub use openai::MAX_TOTAL_LOOKAHEAD;
+use hyper::header::{self, HeaderValue};
+use hyper::http::request::Parts;
+use hyper::{Method, Request, Response, StatusCode, Uri, Version};
+pub use lookahead::Budgets;
 use percent_encoding::percent_decode_str;
 use refusal::Refusal;
 use serde_json::json;
-use tokio::time::{Instant, sleep};
 
-use crate::Gateway;
 use crate::secrets::Token;
 use crate::server::Client;
-use crate::table::{Missing, Model};
-
-/// How long a request waits for the routes of a gateway that has just started.
-const ROUTES_TIMEOUT: Duration = Duration::from_secs(5);
+use crate::table::Model;
+use crate::usage::{Call, Caller};
 
 pub async fn handle(client: Arc<Client>, request: Request<Incoming>) -> Result<Response<Reply>, Infallible> {
-    let refuse = |refusal: Refusal| {
+    let gateway = &client.gateway;
+    let token = gateway.secrets().authenticate(request.headers());
+    let is_from_page = request.headers().contains_key(header::ORIGIN);
+    if is_from_page && let Some(answer) = cors::answer_preflight(gateway, &request) {
+        return Ok(answer);
+    }
+    let mut reply = dispatch(&client, &token, request).await.unwrap_or_else(|refusal| {
         let reply = refusal.into_response();
-        client.gateway.refusals.count(reply.status());
+        gateway.refusals.count(reply.status());
         reply
-    };
-    Ok(dispatch(&client, request).await.unwrap_or_else(refuse))
+    });
+    if is_from_page {
+        cors::let_page_read(gateway, &token, &mut reply);
+    }
+    if gateway.is_stopping() {
+        reply.headers_mut().entry(header::CONNECTION).or_insert(HeaderValue::from_static("close"));
+    }
+    Ok(reply)
 }
 
-async fn dispatch(client: &Arc<Client>, request: Request<Incoming>) -> Result<Response<Reply>, Refusal> {
+async fn dispatch(client: &Arc<Client>, token: &Token, request: Request<Incoming>) -> Result<Response<Reply>, Refusal> {
     let (gateway, (mut head, body)) = (&*client.gateway, request.into_parts());
     let path = head.uri.path().strip_prefix('/').filter(|_| head.method != Method::CONNECT).ok_or(Refusal::Method)?;
     if has_parent_segment(path) {
         return Err(Refusal::ParentSegment);
     }
     let (first, rest) = path.split_at(path.find('/').unwrap_or(path.len()));
-    let token = gateway.secrets().authenticate(&head.headers);
-    let (token, is_read) = (&token, matches!(head.method, Method::GET | Method::HEAD));
+    let is_read = matches!(head.method, Method::GET | Method::HEAD);
     let mut upload = Box::new(Upload::new(body, &gateway.config)?);
     let (model, is_by_name) = match (first, rest) {
         ("health", "") if is_read => {
             return gateway.table.all().map(|_| json_reply(&json!({"status": "ok"}))).ok_or(Refusal::NoRoutes);
         }
-        ("v1", "/models" | "/models/") if is_read => return Box::pin(openai::list(gateway, token)).await,
+        ("v1", "/models" | "/models/") if is_read => return Box::pin(models::list(gateway, token)).await,
         ("v1", _) if is_read && rest.starts_with("/models/") => {
-            let model = gateway.authorize(&rest["/models/".len()..], token).await?;
-            return Ok(json_reply(&openai::describe(&model)));
+            return Box::pin(models::describe(gateway, token, &rest["/models/".len()..])).await;
         }
-        ("v1", _) => (Box::pin(openai::find_model(gateway, token, &head, &mut upload)).await?, false),
+        ("v1", _) => (Box::pin(models::of_request(gateway, token, &head, &mut upload)).await?, false),
         _ => {
-            let model = gateway.authorize(first, token).await?;
+            let model = models::authorize(first, token, || gateway.table.by_job_name(first)).await?;
             head.uri = origin_form(rest, head.uri.query());
             (model, true)
         }
@@ -68,40 +83,57 @@ async fn dispatch(client: &Arc<Client>, request: Request<Incoming>) -> Result<Re
     if !is_by_name {
         head.uri = origin_form(head.uri.path(), head.uri.query());
     }
-    let is_restricted = !token.has_full_access(&model) && !model.exposes(head.uri.path());
-    let is_inference = is_restricted && exposure::is_inference(&head.method, head.uri.path());
-    if is_inference {
-        exposure::remove_overrides(&mut head.headers);
-    }
-    let routing = forward::Routing { is_by_name, is_forbidden_on_model_servers: is_restricted && !is_inference };
-    let reply = forward::forward(client, &model, routing, Request::from_parts(head, upload)).await;
-    let reply = reply.unwrap_or_else(Refusal::into_response);
+    let reply = serve(client, token, &model, is_by_name, head, upload).await.unwrap_or_else(Refusal::into_response);
     model.replies.count(reply.status());
     Ok(reply)
 }
 
-impl Gateway {
-    async fn authorize(&self, name: &str, token: &Token) -> Result<Arc<Model>, Refusal> {
-        let found = self.wait_for_routes(|| match self.table.find(name) {
-            Err(Missing::NoRoutesYet) => None,
-            found => Some(found),
-        });
-        let model = found.await?.map_err(|_| Refusal::unknown_model(name))?;
-        if token.may_use(&model) { Ok(model) } else { Err(Refusal::BadToken) }
+/// `is_by_name` if the path began with the model's name, which `head` no longer has.
+async fn serve(
+    client: &Arc<Client>,
+    token: &Token,
+    model: &Arc<Model>,
+    is_by_name: bool,
+    mut head: Parts,
+    mut upload: Box<Upload>,
+) -> Result<Response<Reply>, Refusal> {
+    let (gateway, caller) = (&*client.gateway, Caller::of(client, token));
+    let has_token = !matches!(caller, Caller::Anonymous(_));
+    let call = Call::begin(client, model, caller).map_err(|limit| Refusal::CallerLimit(model.name.clone(), limit))?;
+    let home = responses::untag_path(&mut head.uri);
+    let (path, is_post) = (head.uri.path(), head.method == Method::POST);
+    let is_restricted =
+        !token.has_full_access(model) && !model.route(|route| exposure::is_exposed(&route.exposed, path));
+    let is_inference = (is_restricted || is_post || home.is_some()) && exposure::is_inference(&head.method, path);
+    if is_restricted && is_inference {
+        exposure::remove_overrides(&mut head.headers);
     }
+    let is_generation = is_inference && is_post;
+    // An application's own /generate or /score may not be safe to repeat.
+    let is_repeatable = (is_generation || is_inference && home.is_some())
+        && model.route(|route| !route.is_verbatim && (path.starts_with("/v1/") || !route.listed.is_empty()));
+    let routing =
+        forward::Routing { home, is_generation, is_forbidden_on_model_servers: is_restricted && !is_inference };
 
-    async fn wait_for_routes<T>(&self, lookup: impl Fn() -> Option<T>) -> Result<T, Refusal> {
-        let mut since = None;
-        loop {
-            match lookup() {
-                Some(found) => return Ok(found),
-                None if since.get_or_insert_with(Instant::now).elapsed() > ROUTES_TIMEOUT => {
-                    return Err(Refusal::NoRoutes);
-                }
-                None => Box::pin(sleep(Duration::from_millis(20))).await,
-            }
-        }
+    let prefix = model.prefix.as_ref().filter(|_| is_by_name);
+    headers::prepare_request(&mut head.headers, client, prefix);
+    head.version = Version::HTTP_11;
+    // A copy, since a clone would keep the whole buffer that the head was read into.
+    let host = HeaderValue::from_bytes(head.headers[header::HOST].as_bytes()).expect("it was a header's value");
+    let body = match is_repeatable {
+        true => Box::pin(lookahead::read_whole(gateway, has_token, &mut upload)).await?,
+        false => None,
+    };
+    let mut reply = match body {
+        Some(body) => Box::pin(Exchange::new(call, head, body, home).run()).await?,
+        None => forward::forward(call, routing, Request::from_parts(head, upload)).await?,
+    };
+    *reply.version_mut() = Version::HTTP_11;
+    headers::prepare_reply(reply.headers_mut(), &host, prefix);
+    if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
+        headers::ask_for_websocket(reply.headers_mut());
     }
+    Ok(reply)
 }
 
 /// A replica may decode the path, take `\` for `/`, or drop what follows `;` in a segment, before it resolves `..`.

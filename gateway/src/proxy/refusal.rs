@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use hyper::header::{self, HeaderValue};
+use hyper::header::{self, HeaderName, HeaderValue};
 use hyper::{Response, StatusCode};
 use neap_spec::units::{format_duration, format_size};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::bodies::{Reply, json_reply};
+use super::exchange::MAX_FAILURES;
 
 const RETRY_AFTER: HeaderValue = HeaderValue::from_static("5");
 
@@ -57,10 +58,18 @@ pub enum Refusal {
     LookaheadFull,
     #[error("the gateway has not yet heard from a coordinator; try again later")]
     NoRoutes,
-    #[error("the gateway is stopping; try again")]
-    Stopping,
     #[error("a replica of {0} took the request and did not answer ({1}); see `neap logs {0}`")]
     Unanswered(String, String),
+    #[error(
+        "replicas of {0} failed on this request {MAX_FAILURES} times ({1}), so it may be the cause; see `neap logs {0}`"
+    )]
+    KeepsFailing(String, String),
+    #[error("this reply is incomplete, so send the request again: {0}")]
+    Cut(String),
+    #[error("{0:?} could mean the model {jobs}; send the request to /MODEL/v1/... to choose", jobs = .1.join(" or "))]
+    AmbiguousModel(String, Vec<String>),
+    #[error("you have {1} requests to {0} under way, which is its owner's limit (--caller-limit); wait for one to end")]
+    CallerLimit(String, u32),
 }
 
 impl Refusal {
@@ -68,7 +77,7 @@ impl Refusal {
         Self::UnknownModel(name.chars().take(200).collect())
     }
 
-    pub fn into_response(self) -> Response<Reply> {
+    pub fn status_and_error(&self) -> (StatusCode, Value) {
         let (status, code) = match self {
             Self::UnknownModel(_) => (StatusCode::NOT_FOUND, "model_not_found"),
             Self::BadToken => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
@@ -82,18 +91,28 @@ impl Refusal {
             Self::Stalled(_) | Self::ModelTooSlow(_) => (StatusCode::REQUEST_TIMEOUT, "body_timeout"),
             Self::NoReplica(..) | Self::Paused(_) => (StatusCode::SERVICE_UNAVAILABLE, "no_replica"),
             Self::QueueFull(..) => (StatusCode::SERVICE_UNAVAILABLE, "queue_full"),
-            Self::LookaheadFull | Self::NoRoutes | Self::Stopping => {
-                (StatusCode::SERVICE_UNAVAILABLE, "gateway_unavailable")
-            }
-            Self::Unanswered(..) => (StatusCode::BAD_GATEWAY, "replica_failed"),
+            Self::LookaheadFull | Self::NoRoutes => (StatusCode::SERVICE_UNAVAILABLE, "gateway_unavailable"),
+            Self::Unanswered(..) | Self::KeepsFailing(..) => (StatusCode::BAD_GATEWAY, "replica_failed"),
+            Self::Cut(_) => (StatusCode::BAD_GATEWAY, "reply_cut"),
+            Self::AmbiguousModel(..) => (StatusCode::BAD_REQUEST, "ambiguous_model"),
+            Self::CallerLimit(..) => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded"),
         };
         let kind = if status.is_server_error() { "server_error" } else { "invalid_request_error" };
-        let error = json!({"message": self.to_string(), "type": kind, "param": null, "code": code});
+        (status, json!({"message": self.to_string(), "type": kind, "param": null, "code": code}))
+    }
+
+    pub fn into_response(self) -> Response<Reply> {
+        let (status, error) = self.status_and_error();
         let mut response = json_reply(&json!({"error": error}));
         *response.status_mut() = status;
         response.headers_mut().extend(match status {
             StatusCode::SERVICE_UNAVAILABLE => Some((header::RETRY_AFTER, RETRY_AFTER)),
             StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
+            StatusCode::TOO_MANY_REQUESTS => Some((header::RETRY_AFTER, HeaderValue::from_static("1"))),
+            // OpenAI's and Anthropic's clients would send it twice more, to six more replicas.
+            _ if matches!(self, Self::KeepsFailing(..)) => {
+                Some((HeaderName::from_static("x-should-retry"), HeaderValue::from_static("false")))
+            }
             _ => None,
         });
         response

@@ -1,10 +1,11 @@
 //! Accepts connections. Each thread has a runtime of its own, so a request never crosses threads.
 
+mod socket;
 mod stall;
 
 use std::convert::Infallible;
 use std::io;
-use std::net::SocketAddr;
+use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,11 +15,12 @@ use hyper::server::conn::http1::Builder;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+pub use socket::listen;
 use socket2::{SockRef, TcpKeepalive};
 use stall::ClientStream;
 pub use stall::StallTimer;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{self, Handle};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
@@ -28,7 +30,8 @@ use crate::{Gateway, proxy};
 /// This also limits how much of a body is buffered, in each direction.
 pub const MAX_HEAD_BYTES: usize = 64 << 10;
 pub const DEAD_PEER_TIMEOUT: Duration = Duration::from_secs(60);
-const BACKLOG: u32 = 4096;
+/// When the gateway stops, a connection stays open this long for a request that may be on its way.
+const LINGER: Duration = Duration::from_millis(500);
 /// File descriptors kept for everything other than requests.
 const SPARE_FILES: u64 = 256;
 
@@ -43,15 +46,9 @@ pub struct Server {
 pub struct Client {
     pub gateway: Arc<Gateway>,
     pub thread: usize,
+    pub ip: IpAddr,
     pub address: HeaderValue,
     _permit: OwnedSemaphorePermit,
-}
-
-pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    socket.listen(BACKLOG)
 }
 
 /// Turns on TCP keepalive. Replies have no timeout, so only this ends a request whose peer has lost power.
@@ -93,8 +90,9 @@ impl Server {
             let permit = self.permits.clone().acquire_owned().await.expect("it is never closed");
             match listener.accept().await.and_then(|(stream, peer)| Ok((stream.into_std()?, peer))) {
                 Ok((stream, peer)) => {
-                    let address = peer.ip().to_canonical().to_string().try_into().expect("an address is plain text");
-                    let client = Client { gateway: self.gateway.clone(), thread, address, _permit: permit };
+                    let ip = peer.ip().to_canonical();
+                    let address = ip.to_string().try_into().expect("an address is plain text");
+                    let client = Client { gateway: self.gateway.clone(), thread, ip, address, _permit: permit };
                     self.threads[thread].spawn(handle_connection(Arc::new(client), stream));
                 }
                 Err(error) => {
@@ -139,9 +137,12 @@ async fn serve(client: Arc<Client>, stream: impl AsyncRead + AsyncWrite + Unpin 
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
     // A connection's errors concern only its client, so they are not logged.
     tokio::select! {
-        biased;
-        _ = &mut connection => return,
-        () = gateway.stopping() => connection.as_mut().graceful_shutdown(),
-    }
+           biased;
+           _ = &mut connection => return,
+           () = async {
+    gateway.stopping().await;
+    Box::pin(sleep(LINGER)).await;
+    } => connection.as_mut().graceful_shutdown(),
+       }
     let _ = connection.await;
 }

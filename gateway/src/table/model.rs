@@ -1,42 +1,49 @@
-//! One model: choosing a replica for a request, and the queue of requests that have none.
+//! One model: its replicas, and the queue of requests that have none.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use hyper::header::HeaderValue;
-use neap_protocol::routes::{Load, Route};
-use neap_protocol::token::TokenHash;
-use neap_spec::ids::TaskId;
-use neap_spec::units::Time;
-use tokio::sync::Notify;
+use neap_protocol::routes::{Load, MAX_LISTED_NAMES, Route, Target};
+use neap_spec::ids::{JobId, TaskId};
+use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 
-use super::replica::{InFlight, Replica};
-use crate::metrics::ReplyCounts;
-use crate::proxy::is_exposed;
+use super::choice::{self, Needs, TRIAL_REQUESTS};
+use super::prefixes::{Holders, Matches};
+use super::replica::{InFlight, Leave, Replica};
+use super::slot::Slot;
+use super::vitals::Verdict;
+use super::{Routed, Shared};
+use crate::checks::Version;
+use crate::metrics::{Count, ReplyCounts};
 
-/// How long a replica that could not be reached is only a last resort.
-const UNREACHABLE_BACKOFF: Duration = Duration::from_secs(5);
-/// An agent reports within this time that a replica has closed its port.
-const MAX_AGENT_REPORT_DELAY: Duration = Duration::from_secs(2);
+/// How long after the first replica is ready the requests that waited may go on waiting for those that are loading.
+const SHARING_OUT: Duration = Duration::from_secs(10);
+/// A trial does not wait for real requests if none has come for this long.
+const QUIET: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Model {
+    pub job: JobId,
     pub name: String,
     /// `/NAME`.
     pub prefix: Option<HeaderValue>,
     pub owner: String,
     pub created: u64,
     pub replies: ReplyCounts,
+    pub hand_overs: Count,
+    pub retries: Count,
+    pub cut_replies: Count,
     is_public: AtomicBool,
     waiting: AtomicU32,
     state: Mutex<State>,
     /// Notified when a replica may have become available, or the job has ended.
     pub changed: Notify,
-    report_due: Arc<Notify>,
+    shared: Arc<Shared>,
 }
 
 #[derive(Default)]
@@ -46,25 +53,17 @@ struct State {
     routed: Vec<Slot>,
     /// Replicas that are no longer routed to, but still have requests.
     unrouted: Vec<Arc<Replica>>,
+    versions: BTreeMap<u32, Arc<Version>>,
     /// Where the search for a replica starts, so that equally busy ones take turns.
     next_slot: usize,
+    /// Bits go round, so that a new replica does not inherit the prompts of one that has just gone.
+    next_bit: u32,
+    sharing_out_until: Option<Instant>,
     had_request: bool,
+    last_request: Option<Instant>,
+    /// When the route's names last changed. An older listing must not undo what another gateway has seen.
+    names_changed: Option<Instant>,
     is_closed: bool,
-}
-
-struct Slot {
-    replica: Arc<Replica>,
-    is_silent: bool,
-    unreachable_at: Option<Instant>,
-    /// Another process may have the replica's port by now, so it gets no requests until it is confirmed ready.
-    blocked_at: Option<Instant>,
-}
-
-impl Slot {
-    /// Returns whether the replica was unblocked. A confirmation that may be older than the block does not count.
-    fn unblock(&mut self) -> bool {
-        self.blocked_at.take_if(|at| at.elapsed() >= MAX_AGENT_REPORT_DELAY).is_some()
-    }
 }
 
 /// Counts a request as waiting until it is dropped.
@@ -77,13 +76,14 @@ impl Drop for QueueGuard<'_> {
 }
 
 impl Model {
-    pub(super) fn new(route: &Route, report_due: Arc<Notify>) -> Self {
+    pub(super) fn new(route: &Route, shared: Arc<Shared>) -> Self {
         Self {
+            job: route.job,
             name: route.name.clone(),
             prefix: format!("/{}", route.name).try_into().ok(),
             owner: route.owner.clone(),
             created: route.created,
-            report_due,
+            shared,
             ..Self::default()
         }
     }
@@ -96,85 +96,89 @@ impl Model {
         self.is_public.load(Ordering::Relaxed)
     }
 
-    pub fn accepts_token(&self, token: &TokenHash) -> bool {
-        self.state().route.tokens.get(token).is_some_and(|&expiry| Time::now() < expiry)
+    /// Reads the latest route, whose `ready` is empty.
+    pub fn route<T>(&self, read: impl FnOnce(&Route) -> T) -> T {
+        read(&self.state().route)
     }
 
-    pub fn exposes(&self, path: &str) -> bool {
-        is_exposed(&self.state().route.exposed, path)
+    pub fn listed(&self) -> BTreeMap<String, bool> {
+        self.route(|route| route.listed.clone())
     }
 
     pub fn is_closed(&self) -> bool {
         self.state().is_closed
     }
 
-    pub fn is_paused(&self) -> bool {
-        self.state().route.is_paused
+    pub fn is_sharing_out(&self) -> bool {
+        self.state().sharing_out_until.is_some()
     }
 
-    pub fn max_wait(&self) -> Duration {
-        self.state().route.max_wait
+    pub fn replicas(&self) -> Vec<Arc<Replica>> {
+        self.state().routed.iter().map(|slot| slot.replica.clone()).collect()
     }
 
     /// The request is counted under the lock that unrouting takes, so a drain cannot miss it.
-    pub fn choose(&self) -> Option<InFlight> {
+    pub fn choose(&self, needs: &Needs) -> Option<InFlight> {
         let state = &mut *self.state();
         state.had_request = true;
-        let (before, after) = state.routed.split_at(state.next_slot.min(state.routed.len()));
-        let rotated =
-            (before.len()..).zip(after).chain((0..).zip(before)).filter(|(_, slot)| slot.blocked_at.is_none());
-        // Reachable replicas come first. Among the rest, the one that was tried longest ago does.
-        let (at, slot) =
-            rotated.min_by_key(|(_, slot)| (slot.unreachable_at, slot.is_silent, slot.replica.requests()))?;
+        let share = state.share(self.waiting.load(Ordering::Relaxed)).filter(|_| !needs.is_urgent);
+        let mut prefixes = needs.prompt.map(|prompt| (self.shared.prefixes(), prompt));
+        let matches =
+            prefixes.as_ref().map_or_else(Matches::default, |(index, prompt)| index.find(prompt, state.bits()));
+        let at = choice::choose(&state.routed, state.next_slot, needs, &matches, share, state.route.trial)?;
+        let slot = &state.routed[at];
+        prefixes.iter_mut().for_each(|(index, prompt)| index.record(prompt, slot.bit));
         state.next_slot = at + 1;
-        Some(slot.replica.begin_request())
+        Some(slot.replica.begin_request(needs.prompt.map_or(0, |prompt| prompt.bytes - matches.cached_on(slot.bit))))
     }
 
     pub fn queue(&self, max_length: u32) -> Option<QueueGuard<'_>> {
         let (ahead, guard) = (self.waiting.fetch_add(1, Ordering::Relaxed), QueueGuard(self));
         if ahead == 0 {
-            self.report_due.notify_one();
+            self.shared.report_due.notify_one();
         }
         (ahead < max_length).then_some(guard)
     }
 
     /// Returns whether the replica was not yet marked in this way.
     pub fn note_unreachable(&self, task: TaskId, error: &io::Error) -> bool {
-        let mut state = self.state();
-        let Some(slot) = state.routed.iter_mut().find(|slot| slot.replica.task == task) else { return false };
-        let mark = if error.kind() == io::ErrorKind::ConnectionRefused {
-            &mut slot.blocked_at
-        } else {
-            &mut slot.unreachable_at
-        };
-        mark.replace(Instant::now()).is_none()
+        self.state().slot(task).is_some_and(|slot| slot.note_unreachable(error))
     }
 
-    pub(super) fn update(&self, mut route: Route, threads: usize) {
-        let state = &mut *self.state();
-        let mut earlier: BTreeMap<TaskId, Slot> =
-            state.routed.drain(..).map(|slot| (slot.replica.task, slot)).collect();
-        for target in std::mem::take(&mut route.ready) {
-            let is_unmoved = earlier.get(&target.task).is_some_and(|slot| slot.replica.has_address_of(&target));
-            let slot = is_unmoved.then(|| earlier.remove(&target.task)).flatten().unwrap_or_else(|| {
-                let known = state
-                    .unrouted
-                    .iter()
-                    .position(|replica| replica.task == target.task && replica.has_address_of(&target));
-                let new = || Arc::new(Replica::new(&target, threads, self.report_due.clone()));
-                let replica = known.map_or_else(new, |at| state.unrouted.swap_remove(at));
-                replica.set_routed(true);
-                Slot { replica, is_silent: false, unreachable_at: None, blocked_at: None }
-            });
-            state.routed.push(Slot { is_silent: target.is_silent, ..slot });
+    /// Returns the replicas that are newly routed to.
+    pub(super) fn update(self: &Arc<Self>, mut route: Route) -> Vec<Routed> {
+        let (state, mut added) = (&mut *self.state(), Vec::new());
+        if state.routed.iter().all(|slot| !slot.is_usable()) && self.waiting.load(Ordering::Relaxed) > 1 {
+            state.sharing_out_until = Some(Instant::now() + SHARING_OUT);
         }
-        for Slot { replica, .. } in earlier.into_values() {
-            replica.set_routed(false);
-            state.unrouted.push(replica);
+        let mut ready: BTreeMap<TaskId, Target> = route.ready.drain(..).map(|target| (target.task, target)).collect();
+        let is_gone = |slot: &mut Slot| !ready.get(&slot.replica.task()).is_some_and(|target| slot.replica.is(target));
+        for slot in state.routed.extract_if(.., is_gone) {
+            slot.replica.set_routed(false);
+            state.unrouted.push(slot.replica);
+        }
+        for slot in &mut state.routed {
+            slot.is_silent = ready.remove(&slot.replica.task()).is_some_and(|target| target.is_silent);
+        }
+        for target in ready.into_values() {
+            let (replica, (checked, unrouted)) = (state.replica_for(&target, &self.shared), oneshot::channel());
+            replica.set_routed(true);
+            let mut slot = Slot::new(replica.clone(), state.free_bit(), checked);
+            slot.is_silent = target.is_silent;
+            state.routed.push(slot);
+            added.push(Routed { model: self.clone(), replica, unrouted });
+        }
+        if !route.listed.keys().eq(state.route.listed.keys()) {
+            state.names_changed = Some(Instant::now());
         }
         self.is_public.store(route.public, Ordering::Relaxed);
         state.route = route;
+        state
+            .versions
+            .retain(|&number, version| Arc::strong_count(version) > 1 || state.route.next_version == Some(number));
+        state.unrouted.iter().for_each(|replica| replica.set_leave(state.leave(replica)));
         self.changed.notify_waiters();
+        added
     }
 
     /// Records that the coordinator still considers the routed replicas ready.
@@ -187,12 +191,12 @@ impl Model {
     }
 
     pub(super) fn set_ready(&self, task: TaskId, is_ready: bool) {
-        for slot in self.state().routed.iter_mut().filter(|slot| slot.replica.task == task) {
-            if !is_ready {
-                slot.blocked_at.get_or_insert_with(Instant::now);
-            } else if slot.unblock() {
-                self.changed.notify_waiters();
-            }
+        let mut state = self.state();
+        let Some(slot) = state.slot(task) else { return };
+        if !is_ready {
+            slot.block();
+        } else if slot.unblock() {
+            self.changed.notify_waiters();
         }
     }
 
@@ -206,32 +210,107 @@ impl Model {
     /// The numbers of ready replicas, requests in flight and waiting requests.
     pub fn gauges(&self) -> [u32; 3] {
         let state = self.state();
-        let ready = state.routed.iter().filter(|slot| slot.blocked_at.is_none()).count() as u32;
-        let replicas = state.routed.iter().map(|slot| &slot.replica).chain(&state.unrouted);
-        [ready, replicas.map(|replica| replica.requests()).sum(), self.waiting.load(Ordering::Relaxed)]
+        let ready = state.routed.iter().filter(|slot| slot.is_usable()).count() as u32;
+        [ready, state.replicas().map(|replica| replica.requests()).sum(), self.waiting.load(Ordering::Relaxed)]
     }
 
     pub(super) fn load(&self) -> Load {
         let state = &mut *self.state();
         state.unrouted.retain(|replica| replica.requests() > 0);
-        let replicas = state.routed.iter().map(|slot| &slot.replica).chain(&state.unrouted);
-        let busy: Vec<_> = replicas.map(|each| (each.task, each.requests())).filter(|&(_, count)| count > 0).collect();
+        let busy = state.replicas().map(|each| (each.task(), each.requests())).filter(|&(_, count)| count > 0);
+        let busy: Vec<_> = busy.collect();
         let requests = self.waiting.load(Ordering::Relaxed) + busy.iter().map(|&(_, count)| count).sum::<u32>();
+        let had_request = std::mem::take(&mut state.had_request);
+        state.last_request = had_request.then(Instant::now).or(state.last_request);
         let is_idle = |task: &TaskId| busy.iter().all(|(each, _)| each != task);
-        Load {
-            job: state.route.job,
+        let mut load = Load {
+            job: self.job,
             version: state.route.version,
-            requests: requests.max(std::mem::take(&mut state.had_request).into()),
+            requests: requests.max(had_request.into()),
             released: state.route.draining.iter().copied().filter(is_idle).collect(),
             busy,
+            passed: state.passed_trial(),
+            probation: state.route.probation.and_then(|number| Some((number, state.versions.get(&number)?.works()?))),
+            listed: state.new_names(),
             ..Load::default()
+        };
+        for Slot { replica, .. } in state.routed.iter().filter(|slot| slot.replica.vitals.is_sick()) {
+            match &*replica.vitals.verdict() {
+                Verdict::Well => {}
+                Verdict::Failing(problem) => load.failing.push((replica.task(), problem.clone())),
+                Verdict::Stalled => load.stalled.push(replica.task()),
+            }
         }
+        load
     }
 
     pub(super) fn expire_stale(&self) {
-        for slot in &mut self.state().routed {
-            slot.unreachable_at.take_if(|at| at.elapsed() >= UNREACHABLE_BACKOFF);
-            slot.replica.close_stale_connections();
+        self.state().routed.iter_mut().for_each(Slot::expire_stale);
+    }
+}
+
+impl State {
+    fn slot(&mut self, task: TaskId) -> Option<&mut Slot> {
+        self.routed.iter_mut().find(|slot| slot.replica.task() == task)
+    }
+
+    fn replicas(&self) -> impl Iterator<Item = &Arc<Replica>> {
+        self.routed.iter().map(|slot| &slot.replica).chain(&self.unrouted)
+    }
+
+    fn bits(&self) -> Holders {
+        self.routed.iter().fold(0, |bits, slot| bits | slot.bit)
+    }
+
+    fn free_bit(&mut self) -> Holders {
+        let (taken, bit) = (self.bits(), |at| Holders::rotate_left(1, at));
+        let free = (self.next_bit..self.next_bit + Holders::BITS).find(|&at| taken & bit(at) == 0);
+        let at = free.unwrap_or(self.next_bit);
+        self.next_bit = (at + 1) % Holders::BITS;
+        bit(at)
+    }
+
+    fn replica_for(&mut self, target: &Target, shared: &Arc<Shared>) -> Arc<Replica> {
+        if let Some(at) = self.unrouted.iter().position(|replica| replica.is(target)) {
+            return self.unrouted.swap_remove(at);
         }
+        let version = self.versions.entry(target.version).or_insert_with(|| Arc::new(Version::new(target.version)));
+        Arc::new(Replica::new(target.clone(), version.clone(), shared.clone()))
+    }
+
+    /// The most requests that a replica may have while others are about to be ready.
+    fn share(&mut self, waiting: u32) -> Option<u32> {
+        self.sharing_out_until.take_if(|until| self.route.loading == 0 || *until <= Instant::now());
+        self.sharing_out_until?;
+        let requests = waiting + self.routed.iter().map(|slot| slot.replica.requests()).sum::<u32>();
+        Some(requests.div_ceil(self.routed.len() as u32 + self.route.loading).max(1))
+    }
+
+    /// Which requests should leave a replica that is no longer routed to. None should if it has nowhere to go.
+    fn leave(&self, replica: &Replica) -> Leave {
+        let (route, version) = (&self.route, replica.version.number);
+        let may_wait = route.draining.contains(&replica.task()) && !route.max_wait.is_zero();
+        let ready = self.routed.iter().filter(|slot| slot.is_usable()).map(|slot| slot.replica.version.number);
+        let versions = ready.chain(route.next_version.filter(|_| may_wait));
+        versions.map(|each| if each == version { Leave::All } else { Leave::Unbegun }).max().unwrap_or(Leave::None)
+    }
+
+    fn passed_trial(&self) -> Option<TaskId> {
+        let replica = self.replicas().find(|replica| Some(replica.task()) == self.route.trial)?;
+        let is_quiet = self.last_request.is_none_or(|at| at.elapsed() >= QUIET) && replica.requests() == 0;
+        let has_answered = replica.vitals.answered() >= TRIAL_REQUESTS || is_quiet && replica.vitals.errors() == 0;
+        (replica.has_been_checked() && !replica.vitals.is_sick() && has_answered).then(|| replica.task())
+    }
+
+    /// The names that the replicas list, if the route has others.
+    fn new_names(&self) -> Option<BTreeSet<String>> {
+        let answers = self.routed.iter().filter_map(|slot| slot.replica.listing.names());
+        let fresh: Vec<_> = answers.filter(|(_, at)| self.names_changed.is_none_or(|changed| changed <= *at)).collect();
+        // A name goes only once every replica has been asked. A sleeping model keeps its names, so that they wake it.
+        let is_complete = !fresh.is_empty() && fresh.len() == self.routed.len();
+        let kept = self.route.listed.keys().filter(|_| !is_complete);
+        let names: BTreeSet<&String> = fresh.iter().flat_map(|(names, _)| names.iter()).chain(kept).collect();
+        let names = || names.iter().copied().take(MAX_LISTED_NAMES);
+        (!names().eq(self.route.listed.keys())).then(|| names().cloned().collect())
     }
 }

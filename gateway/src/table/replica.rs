@@ -1,25 +1,26 @@
 //! One replica: its count of requests, and its idle connections.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::ops::Deref;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use hyper::body::Body;
 use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
 use neap_protocol::routes::Target;
-use neap_protocol::tunnel::Tunnel;
 use neap_service::host::host_and_port;
 use neap_service::tunnel;
 use neap_spec::ids::TaskId;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
-use tokio::sync::Notify;
+use tokio::sync::watch;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, timeout};
 
-use super::listing::{LastListing, Listing};
+use super::Shared;
+use super::vitals::Vitals;
+use crate::checks::{LastListing, Version};
 use crate::credentials::Credentials;
 use crate::proxy::Upload;
 use crate::server::{DEAD_PEER_TIMEOUT, MAX_HEAD_BYTES, detect_dead_peer};
@@ -33,128 +34,196 @@ const CONNECT_TIMEOUT: Duration = Duration::from_millis(2500);
 const TUNNEL_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Replica {
-    pub task: TaskId,
-    address: String,
-    port: u16,
-    tunnel: Option<Tunnel>,
-    listing: LastListing,
+    target: Target,
+    pub version: Arc<Version>,
+    pub listing: LastListing,
+    pub vitals: Vitals,
     requests: AtomicU32,
+    /// The uncached bytes of the prompts that have no first token yet.
+    queued_bytes: AtomicU64,
     is_routed: AtomicBool,
+    has_been_checked: AtomicBool,
+    leave: watch::Sender<Leave>,
     /// A pool for each thread, since a connection belongs to the runtime that made it. The newest is last.
     idle: Vec<Mutex<Vec<(Instant, Connection)>>>,
-    report_due: Arc<Notify>,
+    shared: Arc<Shared>,
+}
+
+/// Which of a replica's requests should go to another, if they can.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Leave {
+    None,
+    /// Only another version could take them, so only those whose client has no text yet.
+    Unbegun,
+    All,
 }
 
 /// A connection to a replica. Dropping it closes it, which tells the replica that its request is cancelled.
-pub struct Connection<B = Box<Upload>> {
+pub struct Connection {
     /// Bodies are boxed, since each connection sets aside room for 32 requests.
-    pub sender: SendRequest<B>,
+    pub sender: SendRequest<Box<Upload>>,
     driver: AbortHandle,
-    thread: usize,
 }
 
-impl<B: Body<Data: Send, Error: std::error::Error + Send + Sync> + Send + 'static> Connection<B> {
-    async fn over(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, thread: usize) -> io::Result<Self> {
+impl Connection {
+    async fn over(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> io::Result<Self> {
         let handshake = Builder::new().max_buf_size(MAX_HEAD_BYTES).handshake(TokioIo::new(stream));
         let (sender, driver) = handshake.await.map_err(io::Error::other)?;
-        Ok(Self { sender, driver: tokio::spawn(driver.with_upgrades()).abort_handle(), thread })
+        Ok(Self { sender, driver: tokio::spawn(driver.with_upgrades()).abort_handle() })
     }
 }
 
-impl<B> Drop for Connection<B> {
+impl Drop for Connection {
     fn drop(&mut self) {
         self.driver.abort();
     }
 }
 
-/// A request that counts against a replica until this is dropped.
-pub struct InFlight(Arc<Replica>);
-
-impl Drop for InFlight {
-    fn drop(&mut self) {
-        if self.0.requests.fetch_sub(1, Ordering::SeqCst) == 1 && !self.0.is_routed.load(Ordering::SeqCst) {
-            self.0.report_due.notify_one();
-        }
-    }
-}
-
 impl Replica {
-    pub fn new(target: &Target, threads: usize, report_due: Arc<Notify>) -> Self {
-        let (requests, is_routed, listing) = Default::default();
-        let idle = std::iter::repeat_with(Mutex::default).take(threads).collect();
-        let Target { task, address, port, tunnel, .. } = target.clone();
-        Self { task, address, port, tunnel, listing, requests, is_routed, idle, report_due }
+    pub fn new(target: Target, version: Arc<Version>, shared: Arc<Shared>) -> Self {
+        let (listing, vitals, requests, queued_bytes, is_routed, has_been_checked) = Default::default();
+        let idle = std::iter::repeat_with(Mutex::default).take(shared.threads).collect();
+        let leave = watch::Sender::new(Leave::None);
+        Self {
+            target,
+            version,
+            listing,
+            vitals,
+            requests,
+            queued_bytes,
+            is_routed,
+            has_been_checked,
+            leave,
+            idle,
+            shared,
+        }
     }
 
     fn idle(&self, thread: usize) -> MutexGuard<'_, Vec<(Instant, Connection)>> {
         self.idle[thread].lock().expect("a panic ends the process")
     }
 
-    pub fn has_address_of(&self, target: &Target) -> bool {
-        (&self.address, self.port, self.tunnel) == (&target.address, target.port, target.tunnel)
+    pub fn task(&self) -> TaskId {
+        self.target.task
+    }
+
+    pub fn address(&self) -> String {
+        host_and_port(&self.target.address, self.target.port)
+    }
+
+    pub fn is(&self, target: &Target) -> bool {
+        self.target == Target { is_silent: self.target.is_silent, ..target.clone() }
     }
 
     pub fn requests(&self) -> u32 {
         self.requests.load(Ordering::SeqCst)
     }
 
-    pub fn begin_request(self: &Arc<Self>) -> InFlight {
-        self.requests.fetch_add(1, Ordering::SeqCst);
-        InFlight(self.clone())
+    pub fn queued_bytes(&self) -> u64 {
+        self.queued_bytes.load(Ordering::Relaxed)
     }
 
-    pub fn set_routed(&self, is_routed: bool) {
+    pub fn has_been_checked(&self) -> bool {
+        self.has_been_checked.load(Ordering::Relaxed)
+    }
+
+    /// Records that the replica has been through the checks that a new one gets.
+    pub fn note_checked(&self) {
+        if !self.has_been_checked.swap(true, Ordering::Relaxed) {
+            self.shared.report_due.notify_one();
+        }
+    }
+
+    pub(super) fn begin_request(self: &Arc<Self>, uncached_bytes: u32) -> InFlight {
+        self.requests.fetch_add(1, Ordering::SeqCst);
+        self.queued_bytes.fetch_add(uncached_bytes.into(), Ordering::Relaxed);
+        InFlight { replica: self.clone(), queued_bytes: uncached_bytes, is_stream: false }
+    }
+
+    pub(super) fn set_routed(&self, is_routed: bool) {
         self.is_routed.store(is_routed, Ordering::SeqCst);
+        self.set_leave(Leave::None);
         (0..self.idle.len()).for_each(|thread| self.idle(thread).clear());
     }
 
-    pub fn close_stale_connections(&self) {
+    pub(super) fn set_leave(&self, leave: Leave) {
+        self.leave.send_if_modified(|earlier| std::mem::replace(earlier, leave) != leave);
+    }
+
+    pub fn leave(&self) -> watch::Receiver<Leave> {
+        self.leave.subscribe()
+    }
+
+    pub(super) fn close_stale_connections(&self) {
         (0..self.idle.len()).for_each(|thread| self.idle(thread).retain(|(since, _)| since.elapsed() < IDLE_TIMEOUT));
-    }
-}
-
-impl InFlight {
-    pub fn task(&self) -> TaskId {
-        self.0.task
-    }
-
-    pub fn address(&self) -> String {
-        host_and_port(&self.0.address, self.0.port)
     }
 
     pub fn idle_connection(&self, thread: usize) -> Option<Connection> {
-        let mut idle = self.0.idle(thread);
+        let mut idle = self.idle(thread);
         let at = idle.iter().rposition(|(_, connection)| connection.sender.is_ready())?;
         let (since, connection) = idle.remove(at);
         (since.elapsed() < IDLE_TIMEOUT).then_some(connection)
     }
 
-    pub async fn connect<B>(&self, credentials: &Credentials, thread: usize) -> io::Result<Connection<B>>
-    where
-        B: Body<Data: Send, Error: std::error::Error + Send + Sync> + Send + 'static,
-    {
-        let Replica { address, port, tunnel, .. } = &*self.0;
+    pub async fn connect(&self, credentials: &Credentials) -> io::Result<Connection> {
+        let Target { address, port, tunnel, .. } = &self.target;
         let port = tunnel.map_or(*port, |tunnel| tunnel.port);
         let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect((address.as_str(), port))).await??;
         stream.set_nodelay(true)?;
         detect_dead_peer(&stream, DEAD_PEER_TIMEOUT)?;
-        let Some(tunnel) = tunnel else { return Connection::over(stream, thread).await };
+        let Some(tunnel) = tunnel else { return Connection::over(stream).await };
         let pass =
             credentials.pass().ok_or_else(|| io::Error::other("no coordinator has given this gateway a pass"))?;
         let tls = credentials.identity.connector(tunnel.key);
         let entering = Box::pin(tunnel::connect(&tls, stream, &pass));
-        Connection::over(timeout(TUNNEL_TIMEOUT, entering).await??, thread).await
+        Connection::over(timeout(TUNNEL_TIMEOUT, entering).await??).await
     }
 
-    /// Returns an error if the replica cannot be reached.
-    pub async fn listing(&self, credentials: &Credentials, thread: usize) -> io::Result<Listing> {
-        self.0.listing.get(&self.address(), self.connect(credentials, thread)).await
+    /// Returns a connection to the pool of the thread that made it. Its reply must have been read to the end.
+    pub fn keep(&self, connection: Connection, thread: usize) {
+        if self.is_routed.load(Ordering::Relaxed) && !connection.sender.is_closed() {
+            self.idle(thread).push((Instant::now(), connection));
+        }
+    }
+}
+
+/// A request that counts against a replica until this is dropped.
+pub struct InFlight {
+    pub replica: Arc<Replica>,
+    queued_bytes: u32,
+    is_stream: bool,
+}
+
+impl InFlight {
+    /// Records that the gateway will see each token of the reply.
+    pub fn note_stream(&mut self) {
+        self.vitals.streams.fetch_add((!self.is_stream).into(), Ordering::Relaxed);
+        self.is_stream = true;
     }
 
-    /// Returns a connection to the pool. Its reply must have been read to the end.
-    pub fn keep(&self, connection: Connection) {
-        if self.0.is_routed.load(Ordering::Relaxed) && !connection.sender.is_closed() {
-            self.0.idle(connection.thread).push((Instant::now(), connection));
+    pub fn note_prompt_read(&mut self) {
+        if self.queued_bytes > 0 {
+            self.replica.queued_bytes.fetch_sub(std::mem::take(&mut self.queued_bytes).into(), Ordering::Relaxed);
+        }
+    }
+}
+
+impl Deref for InFlight {
+    type Target = Replica;
+
+    fn deref(&self) -> &Replica {
+        &self.replica
+    }
+}
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        self.note_prompt_read();
+        if self.is_stream {
+            self.vitals.streams.fetch_sub(1, Ordering::Relaxed);
+        }
+        if self.requests.fetch_sub(1, Ordering::SeqCst) == 1 && !self.is_routed.load(Ordering::SeqCst) {
+            self.shared.report_due.notify_one();
         }
     }
 }

@@ -66,21 +66,20 @@ impl GatewayClient {
     }
 
     pub fn post(&self, path: &str, body: &str) -> Reply {
+        self.begin_post(path, body).finish()
+    }
+
+    pub fn begin_post(&self, path: &str, body: &str) -> Pending {
         let mut pending = self.send_head(&format!("POST {path}"), &format!("Content-Length: {}\r\n", body.len()));
         let _ = pending.stream.write_all(body.as_bytes());
-        pending.finish()
+        pending
     }
 
     /// Requests `/hold/FILE` and waits for the first chunk. Returns the open request and the replica's number.
     #[track_caller]
     pub fn hold(&self, model: &str, file: &str) -> (Pending, String) {
         let mut pending = self.begin(&format!("/{model}/hold/{file}"));
-        while !text(&pending.received).contains(" of ") || !pending.received.ends_with(b"\r\n") {
-            let mut buffer = [0; 1024];
-            let length = pending.stream.read(&mut buffer).unwrap();
-            assert!(length > 0, "{}", text(&pending.received));
-            pending.received.extend(&buffer[..length]);
-        }
+        pending.read_until(|received| received.contains(" of ") && received.ends_with("\r\n"));
         let replica = text(&pending.received).split("replica ").nth(1).unwrap().split(' ').next().unwrap().to_owned();
         (pending, replica)
     }
@@ -106,6 +105,16 @@ impl GatewayClient {
 }
 
 impl Pending {
+    #[track_caller]
+    pub fn read_until(&mut self, is_enough: impl Fn(&str) -> bool) {
+        while !is_enough(&text(&self.received)) {
+            let mut buffer = [0; 1024];
+            let length = self.stream.read(&mut buffer).unwrap();
+            assert!(length > 0, "{}", text(&self.received));
+            self.received.extend(&buffer[..length]);
+        }
+    }
+
     pub fn finish(mut self) -> Reply {
         // Errors are ignored: the bytes received before a connection reset are still the reply.
         let _ = self.stream.read_to_end(&mut self.received);
@@ -121,6 +130,14 @@ impl Reply {
         self.status == 200 && self.body.ends_with("\r\n0\r\n\r\n")
     }
 
+    /// The body, without the sizes of its chunks.
+    pub fn content(&self) -> String {
+        match self.head.contains("transfer-encoding: chunked") {
+            true => self.body.split("\r\n").skip(1).step_by(2).collect(),
+            false => self.body.clone(),
+        }
+    }
+
     pub fn json(&self) -> Value {
         serde_json::from_str(&self.body).unwrap_or_else(|_| panic!("not JSON: {self:?}"))
     }
@@ -130,7 +147,7 @@ impl Reply {
     pub fn assert_refused(&self, status: u16, code: &str) {
         let error = &self.json()["error"];
         assert!(self.status == status && error["code"] == code && error["message"].is_string(), "{self:?}");
-        assert_eq!(self.head.contains("retry-after: "), status == 503);
+        assert_eq!(self.head.contains("retry-after: "), matches!(status, 429 | 503));
     }
 }
 

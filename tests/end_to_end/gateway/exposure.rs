@@ -5,6 +5,7 @@ use std::fs;
 use serde_json::json;
 
 use super::client::GatewayClient;
+use super::token_of;
 use crate::cluster::{Cluster, assert_fails, eventually};
 
 const BODY: &str = r#"{"model": "m"}"#;
@@ -17,10 +18,6 @@ fn public_model(flags: &str, listing: &str) -> (Cluster, GatewayClient) {
     let stranger = cluster.gateway_client().with_token("");
     stranger.await_status("/m/health", 200);
     (cluster, stranger)
-}
-
-fn token_of(cluster: &Cluster, flags: &str) -> String {
-    cluster.neap(&format!("token create --models-only {flags}")).split_whitespace().last().unwrap().to_owned()
 }
 
 #[test]
@@ -49,7 +46,8 @@ fn a_stranger_reaches_only_inference_routes_however_the_path_is_spelt() {
         client.get("/m/sleep").assert_refused(403, "path_not_exposed");
         client.send_head("DELETE /m/v1/models", "").finish().assert_refused(403, "path_not_exposed");
     }
-    assert_eq!(cluster.read("requests"), "/v1/models\n", "only the gateway's own question, once");
+    let own = ["/v1/models", "/v1/chat/completions", "/v1/completions"];
+    assert!(cluster.read("requests").lines().all(|path| own.contains(&path)), "only the gateway's own questions");
 
     for path in ["/v1/chat/completions", "/m/v1/embeddings", "/m/generate"] {
         assert_eq!(stranger.post(path, BODY).status, 200, "{path}");

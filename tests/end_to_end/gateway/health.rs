@@ -66,6 +66,20 @@ fn a_replica_that_stops_answering_or_never_starts_to_is_restarted_and_a_worker_i
 }
 
 #[test]
+fn one_slow_health_check_leaves_a_replica_ready() {
+    let cluster = Cluster::simulated("nodes=1,gpus=1");
+    // With these limits, a replica that was unready for a moment would be restarted.
+    cluster.serve("m", "--ready /health --unready-limit 1s", 1);
+    for _ in 0..2 {
+        cluster.touch("slow.0");
+        cluster.await_text("left.slow.0", "left");
+        cluster.remove("left.slow.0");
+    }
+    cluster.expect_replicas("m", "/replica/last_error", &["null"]);
+    cluster.expect_replicas("m", "/attempt", &["1"]);
+}
+
+#[test]
 fn a_port_that_a_stranger_holds_is_never_routed_to() {
     let cluster = Cluster::simulated("nodes=1,gpus=1");
     cluster.script("serve m --max-wait 0s", "echo $PORT > port; exec sleep 600");

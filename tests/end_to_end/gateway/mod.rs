@@ -5,9 +5,14 @@ mod client;
 mod demand;
 mod drains;
 mod exposure;
+mod hand_over;
 mod health;
+mod model_servers;
+mod names;
 mod outages;
 mod routing;
+mod sharing;
+mod sick_replicas;
 mod updates;
 
 use std::fs;
@@ -91,4 +96,8 @@ impl Site {
 
 fn live(job: &Value) -> impl Iterator<Item = &Value> {
     job["tasks"].as_array().unwrap().iter().filter(|task| task["state"] != "ended")
+}
+
+fn token_of(cluster: &Cluster, flags: &str) -> String {
+    cluster.neap(&format!("token create --models-only {flags}")).split_whitespace().last().unwrap().to_owned()
 }

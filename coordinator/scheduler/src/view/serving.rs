@@ -42,7 +42,7 @@ pub fn route(state: &State, id: JobId, is_reporting: impl Fn(&NodeName) -> bool)
         max_wait: job.spec.serving.max_wait,
         ready: ready.filter_map(target).collect(),
         draining: state.tasks_of(job).filter_map(|task| task.replica.drain_until.and(Some(task.id))).collect(),
-        next_version: is_staying.then_some(job.model.version),
+        next_version: is_staying.then_some(job.model.target()),
         loading: state.replicas_of(job).filter(is_loading).count() as u32,
         stall_limit: Some(job.spec.serving.probe.unready_limit),
         ..Route::default()

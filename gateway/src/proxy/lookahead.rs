@@ -1,4 +1,4 @@
-//! `/v1/`: every model under one base URL, as OpenAI's clients expect.
+//! Reads a request's body ahead: as far as its `model`, or all of it, so that it can be sent again.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -6,73 +6,49 @@ use std::sync::Arc;
 use bytes::Bytes;
 use encoding_rs::Encoding;
 use http_body_util::BodyExt;
-use hyper::http::request::Parts;
-use hyper::{Response, header};
+use hyper::body::Body;
+use hyper::{HeaderMap, header};
 use memchr::memmem;
 use serde::Deserializer;
 use serde::de::{self, IgnoredAny, MapAccess, Visitor};
-use serde_json::{Value, json};
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout_at};
 
-use super::bodies::{Reply, Upload, json_reply};
+use super::bodies::Upload;
 use super::refusal::Refusal;
 use crate::Gateway;
-use crate::secrets::Token;
-use crate::table::Model;
 
 /// The `openai` client puts `model` after the messages, images and all, so this much of a body may be buffered.
 const MAX_LOOKAHEAD: usize = 32 << 20;
-pub const MAX_TOTAL_LOOKAHEAD: usize = 256 << 20;
-/// Buffers up to this size do not count towards the total, so that large requests never crowd out small ones.
+/// Buffers up to this size do not count towards a total, so that large requests never crowd out small ones.
 const UNCOUNTED_LOOKAHEAD: usize = 64 << 10;
 
-pub fn describe(model: &Model) -> Value {
-    json!({"id": model.name, "object": "model", "created": model.created, "owned_by": model.owner})
+/// The bytes that all requests together may buffer. Long replies must not keep new requests from finding their model.
+pub struct Budgets {
+    searched: Budget,
+    kept: Budget,
 }
 
-/// Lists the models that the token may use. A wrong token passes if every model is public, as clients must send one.
-pub async fn list(gateway: &Gateway, token: &Token) -> Result<Response<Reply>, Refusal> {
-    let all = gateway.wait_for_routes(|| gateway.table.all()).await?;
-    let shown: Vec<Value> = all.iter().filter(|each| token.may_use(each)).map(|each| describe(each)).collect();
-    let may_be_wrong_token = shown.is_empty() || matches!(token, Token::Other(_)) && shown.len() < all.len();
-    if may_be_wrong_token && !is_known(gateway, token, &all) {
-        return Err(Refusal::BadToken);
-    }
-    Ok(json_reply(&json!({"object": "list", "data": shown})))
+struct Budget {
+    total: usize,
+    left: Arc<Semaphore>,
 }
 
-fn is_known(gateway: &Gateway, token: &Token, models: &[Arc<Model>]) -> bool {
-    match token {
-        Token::Missing => false,
-        Token::Global => true,
-        Token::Other(hashes) => {
-            hashes.iter().any(|hash| gateway.table.is_known_token(hash))
-                || models.iter().any(|each| token.has_full_access(each))
-        }
+impl Default for Budgets {
+    fn default() -> Self {
+        let budget = |total| Budget { total, left: Arc::new(Semaphore::new(total)) };
+        Self { searched: budget(256 << 20), kept: budget(512 << 20) }
     }
 }
 
 /// Reads the body as far as its `model`, and leaves what it has read at the start of `upload`.
 pub async fn find_model(
     gateway: &Gateway,
-    token: &Token,
-    head: &Parts,
+    has_token: bool,
+    headers: &HeaderMap,
     upload: &mut Upload,
-) -> Result<Arc<Model>, Refusal> {
-    let mut query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
-    if let Some((_, name)) = query.find(|(key, _)| key == "model") {
-        return gateway.authorize(&name, token).await;
-    }
-    let all = match token {
-        Token::Global => Vec::new(),
-        _ => gateway.wait_for_routes(|| gateway.table.all()).await?,
-    };
-    let has_token = is_known(gateway, token, &all);
-    if !has_token && !all.iter().any(|each| each.is_public()) {
-        return Err(Refusal::BadToken);
-    }
-    let kind = head.headers.get(header::CONTENT_TYPE).and_then(|value| value.as_bytes().get(.."multipart/".len()));
+) -> Result<String, Refusal> {
+    let kind = headers.get(header::CONTENT_TYPE).and_then(|value| value.as_bytes().get(.."multipart/".len()));
     let search =
         if kind.is_some_and(|kind| kind.eq_ignore_ascii_case(b"multipart/")) { model_in_form } else { model_in_json };
     let (mut lookahead, mut searched, timeout) = (Lookahead::default(), 0, gateway.config.client_timeout);
@@ -82,14 +58,17 @@ pub async fn find_model(
         let frame =
             timeout_at(deadline, upload.frame()).await.map_err(|_| Refusal::ModelTooSlow(timeout))?.transpose()?;
         let is_last = frame.is_none();
-        lookahead.extend(gateway, has_token, &frame.and_then(|frame| frame.into_data().ok()).unwrap_or_default())?;
+        let data = frame.and_then(|frame| frame.into_data().ok()).unwrap_or_default();
+        if !lookahead.extend(&gateway.budgets.searched, has_token, &data) {
+            return Err(Refusal::LookaheadFull);
+        }
         let length = lookahead.bytes.len();
         // Each search starts from the beginning, so searching only when the length has doubled keeps the total linear.
         if is_last || length >= 2 * searched || length > MAX_LOOKAHEAD {
             searched = length;
             if let Some(name) = search(&lookahead.bytes, is_last)? {
                 upload.start = Bytes::from_owner(lookahead);
-                return gateway.authorize(&name, token).await;
+                return Ok(name);
             }
         }
         if is_last || length > MAX_LOOKAHEAD {
@@ -98,7 +77,29 @@ pub async fn find_model(
     }
 }
 
-/// The start of a body, which keeps its share of [`MAX_TOTAL_LOOKAHEAD`] until it has been sent on.
+/// Reads the whole body. If it is too large or too slow, returns `None` and leaves `upload` to be sent as it comes.
+pub async fn read_whole(gateway: &Gateway, has_token: bool, upload: &mut Upload) -> Result<Option<Bytes>, Refusal> {
+    let (mut lookahead, deadline) = (Lookahead::default(), Instant::now() + gateway.config.client_timeout);
+    let expected = upload.size_hint().lower();
+    if expected > MAX_LOOKAHEAD as u64 {
+        return Ok(None);
+    }
+    lookahead.bytes.reserve_exact(UNCOUNTED_LOOKAHEAD.min(expected as usize));
+    while let Ok(frame) = timeout_at(deadline, upload.frame()).await {
+        let Some(frame) = frame.transpose()? else {
+            lookahead.bytes.shrink_to_fit();
+            return Ok(Some(Bytes::from_owner(lookahead)));
+        };
+        let data = frame.into_data().unwrap_or_default();
+        if !lookahead.extend(&gateway.budgets.kept, has_token, &data) || lookahead.bytes.len() > MAX_LOOKAHEAD {
+            break;
+        }
+    }
+    upload.start = Bytes::from_owner(lookahead);
+    Ok(None)
+}
+
+/// The start of a body, which keeps its share of a budget until it is dropped.
 #[derive(Default)]
 struct Lookahead {
     bytes: Vec<u8>,
@@ -112,24 +113,21 @@ impl AsRef<[u8]> for Lookahead {
 }
 
 impl Lookahead {
-    fn extend(&mut self, gateway: &Gateway, has_token: bool, more: &[u8]) -> Result<(), Refusal> {
-        if self.bytes.len() + more.len() > UNCOUNTED_LOOKAHEAD {
-            // Half is reserved for callers with a token.
-            if !has_token && gateway.lookahead.available_permits() < MAX_TOTAL_LOOKAHEAD / 2 {
-                return Err(Refusal::LookaheadFull);
-            }
-            let share = gateway
-                .lookahead
-                .clone()
-                .try_acquire_many_owned(more.len() as u32)
-                .map_err(|_| Refusal::LookaheadFull)?;
-            match &mut self.share {
-                Some(earlier) => earlier.merge(share),
-                none => *none = Some(share),
-            }
-        }
+    /// Returns whether the budget covers the bytes, which are added in any case.
+    fn extend(&mut self, budget: &Budget, has_token: bool, more: &[u8]) -> bool {
         self.bytes.extend_from_slice(more);
-        Ok(())
+        if self.bytes.len() <= UNCOUNTED_LOOKAHEAD {
+            return true;
+        }
+        // Half is reserved for callers with a token.
+        let may_take = has_token || budget.left.available_permits() >= budget.total / 2;
+        let share = may_take.then(|| budget.left.clone().try_acquire_many_owned(more.len() as u32).ok()).flatten();
+        let Some(share) = share else { return false };
+        match &mut self.share {
+            Some(earlier) => earlier.merge(share),
+            none => *none = Some(share),
+        }
+        true
     }
 }
 
