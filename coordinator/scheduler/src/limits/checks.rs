@@ -1,9 +1,12 @@
 //! Checks a demand against limits and quotas. Admission, holds, planning and `why` all use these checks.
 
+use std::collections::BTreeSet;
+
 use neap_policy::Limit;
 use neap_protocol::api::{Excess, Hold};
 use neap_spec::gpu_model::is_model;
 use neap_spec::job::Association;
+use neap_spec::states::Tier;
 
 use super::hardware::never_fits;
 use super::scopes::{Scope, allowed, associations_under, gpus_of_model, limit_usage, model_quota_used, scopes};
@@ -195,12 +198,14 @@ pub fn jobs_counted<'a>(state: &'a State, job: &'a Job, checks: &[LimitCheck<'a>
 
 /// How much of a check's usage is this job's. `association` is the one that was checked.
 pub fn usage_by(state: &State, check: &LimitCheck, association: &Association, job: &Job) -> u64 {
+    // Surplus holds no waiting job, so its end frees nothing.
+    let tasks = || state.tasks_of(job).filter(|task| task.tier != Tier::Surplus);
     match (check.scope, check.limit) {
         _ if !check.covers(state, association, job.association()) => 0,
-        (Scope::Model(model), _) => state.tasks_of(job).map(|task| gpus_of_model(state, task, model)).sum(),
+        (Scope::Model(model), _) => tasks().map(|task| gpus_of_model(state, task, model)).sum(),
         (scope, _) if !scope.counts(job) => 0,
         (_, Limit::ActiveJobs | Limit::RunningJobs) => 1,
-        (_, Limit::Nodes) => job.tasks.len() as u64,
-        (_, limit) => state.tasks_of(job).map(|task| limit.per_task(task.size())).sum(),
+        (_, Limit::Nodes) => tasks().map(|task| task.node).collect::<BTreeSet<_>>().len() as u64,
+        (_, limit) => tasks().map(|task| limit.per_task(task.size())).sum(),
     }
 }

@@ -6,10 +6,10 @@ use neap_spec::ids::{JobId, TaskId};
 use neap_spec::units::Time;
 
 use super::request::Request;
-use super::share::{Share, preemption_order};
+use super::share::{Share, order_by_cost};
 use super::trial::{Baseline, PreemptionTrial};
 use super::{NODES_COMPARED, Plan};
-use crate::state::{NodeId, ReclaimLevel, State, UsageBasis, Victim};
+use crate::state::{NodeId, ReclaimLevel, State, Task, UsageBasis, Victim};
 
 pub fn on_spare_room(state: &State, request: &Request, node: NodeId) -> Option<Plan> {
     let trial = trial_on(state, request, node);
@@ -56,16 +56,32 @@ pub fn by_rebalancing(
     Err(retry_at.into_iter().min())
 }
 
+/// A report of load causes no round. So the load may choose between plans, but must not decide whether there is one.
 fn move_to(state: &State, request: &Request, receiver: Share, node: NodeId) -> Option<Plan> {
+    let plan = |cost: &dyn Fn(&Task) -> u64| move_by_cost(state, request, receiver, node, cost);
+    let without_load = plan(&|task| state.is_ready(task).into())?;
+    plan(&|task| state.preemption_cost(task)).or(Some(without_load))
+}
+
+fn move_by_cost(
+    state: &State,
+    request: &Request,
+    receiver: Share,
+    node: NodeId,
+    cost: &dyn Fn(&Task) -> u64,
+) -> Option<Plan> {
     let job_of = |task: TaskId| &state.jobs()[&state.tasks()[&task].job];
     let is_own = |task: TaskId| job_of(task).association() == request.job.association();
     let mut trial = trial_on(state, request, node);
     let limits_bind = !trial.fits_limits() || trial.ledger.host_excess(request.job.id, node).is_some();
-    let mut pool = preemption_order(state, state.surplus_on(node));
+    let mut pool = order_by_cost(state, state.surplus_on(node), cost);
+    // A donor gives only so many replicas, so those on GPUs that the receiver cannot use come last.
+    let suits = |task: &Task| state.nodes()[node].usable_by(&request.demand.shape, task.resources) == task.resources;
+    pool.sort_by_key(|task| !suits(&state.tasks()[task]));
     if limits_bind {
         pool.sort_by_key(|&task| !is_own(task));
         let elsewhere = state.surplus_of(request.job.association()).filter(|task| state.tasks()[task].node != node);
-        pool.extend(preemption_order(state, elsewhere));
+        pool.extend(order_by_cost(state, elsewhere, cost));
     }
     pool.retain(|task| !state.is_replacement(&state.tasks()[task]));
     let mut given: BTreeMap<JobId, u64> = BTreeMap::new();

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use neap_policy::SurplusShare;
 use neap_spec::ids::{JobId, TaskId};
 
-use crate::state::{Job, State};
+use crate::state::{Job, State, Task};
 
 /// A job's share. The job with the smallest gets the next replica, and the job with the largest loses one first.
 #[derive(Clone, Copy, Debug)]
@@ -82,8 +82,13 @@ impl Eq for Share {}
 /// Sorts surplus replicas in the order to preempt them. Each comes from the job whose share is then the largest; within
 /// a job, unready, idle and new replicas go first.
 pub fn preemption_order(state: &State, tasks: impl Iterator<Item = TaskId>) -> Vec<TaskId> {
+    order_by_cost(state, tasks, &|task| state.preemption_cost(task))
+}
+
+/// Like [`preemption_order`], with another measure of what it costs to stop a replica.
+pub fn order_by_cost(state: &State, tasks: impl Iterator<Item = TaskId>, cost: &dyn Fn(&Task) -> u64) -> Vec<TaskId> {
     let mut tasks: Vec<TaskId> = tasks.collect();
-    tasks.sort_by_cached_key(|&task| (state.preemption_cost(&state.tasks()[&task]), Reverse(task)));
+    tasks.sort_by_cached_key(|&task| (cost(&state.tasks()[&task]), Reverse(task)));
     let mut taken: BTreeMap<JobId, u64> = BTreeMap::new();
     let mut ranked: Vec<_> = (tasks.into_iter())
         .map(|task| {

@@ -1,6 +1,7 @@
 //! Plays random clusters, policies and jobs, and checks the invariants after every step.
 //!
-//! `NEAP_SEEDS=0..20000` plays other seeds. `scripts/break-rules` shows that these checks can fail.
+//! `NEAP_SEEDS=0..20000` plays other seeds, and a single seed prints its events. `scripts/break-rules` shows that these
+//! checks can fail.
 
 mod cluster_view;
 mod gates;
@@ -56,6 +57,9 @@ fn play(seed: u64, checker: &mut Checker) {
     for _ in 0..STEPS {
         inputs::make_batch(&mut world, &mut random);
         let events = world.commit();
+        if seeds().count() == 1 {
+            events.iter().for_each(|event| println!("{} {event:?}", world.now.0));
+        }
         checker.after_step(&world, &events);
     }
 }

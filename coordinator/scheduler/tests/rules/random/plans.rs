@@ -159,6 +159,19 @@ impl Plan<'_> {
         }
     }
 
+    /// The limited GPU models that the plan keeps off, as it must if a waiting job is starving for them.
+    fn models_left_to_earlier_jobs(&self) -> Vec<&str> {
+        let job = &self.before.jobs[&self.job];
+        let waits = |other: &JobView| {
+            other.id != job.id && !other.request.preemptible && matches!(other.state, JobState::Held | JobState::Queued)
+        };
+        let may_leave = self.is_first() && self.tier != Tier::Preemptible && self.before.jobs.values().any(waits);
+        let new: Vec<JobTask> = self.after.tasks.iter().filter(|task| self.is_new_task(task)).collect();
+        let is_unused = |model: &&str| self.after.usage(&new, &association(job), Scope::Model(model), Limit::Gpus) == 0;
+        let limited = self.before.barred_models(job, u32::MAX.into());
+        limited.into_iter().filter(|_| may_leave).filter(is_unused).collect()
+    }
+
     pub fn has_no_needless_victim(&self) {
         // Surplus may not use all free room, only what has been spare for long enough.
         if self.tier == Tier::Surplus && !self.after.policy.scheduling.grow_delay.is_zero() {
@@ -169,7 +182,8 @@ impl Plan<'_> {
         if job.request.exclusive && !self.before.limits(job).is_empty() {
             return;
         }
-        let barred = self.before.barred_models(job, self.allocations.len() as u64 * u64::from(job.request.gpus));
+        let mut barred = self.before.barred_models(job, self.allocations.len() as u64 * u64::from(job.request.gpus));
+        barred.extend(self.models_left_to_earlier_jobs());
         for &victim in self.victims {
             let kept = self.tasks_of(victim);
             let staying = self.after.tasks.iter().filter(|task| !self.is_new_task(task)).filter(|task| {
