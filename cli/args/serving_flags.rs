@@ -34,6 +34,10 @@ impl TakesOptions for ServeFlags {
 
     fn adjust(command: Command) -> Command {
         let help = "A name for the job, which stands in for its id, and is its path and its `model` at the gateway";
+        let nodes = "The nodes that each replica spans, with --gpus on each. The first gets the requests [default: 1]";
+        let command = command.mut_arg("nodes", |flag| flag.help(nodes));
+        let command =
+            command.mut_arg("gpus", |flag| flag.help("GPUs for a replica, on each of its nodes [default: 1]"));
         refuse_off_values(command).mut_arg("name", |flag| flag.long(None).required_unless_present("file").help(help))
     }
 }
@@ -73,6 +77,9 @@ pub struct UpdateFlags {
     /// Undo --target-concurrency
     #[arg(long, conflicts_with = "target_concurrency")]
     no_target_concurrency: bool,
+    /// Undo --spread
+    #[arg(long, conflicts_with_all = ["spread", "abort"])]
+    no_spread: bool,
     /// If there is no room for one more replica, wait for some, and never go below the minimum
     #[arg(long)]
     pub wait_for_room: bool,
@@ -112,6 +119,7 @@ impl UpdateFlags {
             public: self.private.then_some(false),
             expose: self.no_expose.then(Vec::new),
             target_concurrency: self.no_target_concurrency.then_some(0),
+            spread: self.no_spread.then_some(false),
             ..ServingRequest::default()
         });
         request.directory = request.directory.map(neap_client::caller::absolute).transpose()?;

@@ -12,7 +12,7 @@ use neap_spec::ids::JobId;
 
 use super::output::Printer;
 use super::progress::ProgressReporter;
-use super::{Context, error_code, exit_code};
+use super::{Context, error_code, exit_code, show};
 use crate::args::{LogsOptions, StreamChoice};
 use crate::print;
 
@@ -38,7 +38,7 @@ async fn print_job(context: &Context, detail: &JobDetail, options: &LogsOptions)
         StreamChoice::Stdout => Stream::Stdout,
         StreamChoice::Stderr => Stream::Stderr,
     });
-    printer.has_several &= options.rank.is_none();
+    printer.has_several &= options.rank.is_none() || detail.tasks.iter().any(|task| !show::is_first_rank(task));
     let begun = detail.tasks.iter().filter(|task| task.state != TaskState::Planned);
     printer.tail = options.tail.map(|lines| (begun.map(|task| task.id).collect(), lines));
     let is_wanted = |task: &TaskView| {
@@ -92,13 +92,14 @@ pub async fn until_finished(
     loop {
         reporter.report(context, &detail.job).await;
         for task in detail.tasks.iter().filter(|task| task.state != TaskState::Planned && is_wanted(task)) {
-            if !begun.contains(&task.id) && busy.insert(task.index) {
+            let place = (task.index, show::replica_rank(task));
+            if !begun.contains(&task.id) && busy.insert(place) {
                 begun.insert(task.id);
                 if task.attempt > 1 {
                     printer.announce(task);
                 }
                 let task = task.clone();
-                readers.push(async move { printer.copy(&task, true).await.map(|()| task.index) });
+                readers.push(async move { printer.copy(&task, true).await.map(|()| place) });
             }
         }
         let is_finished = detail.job.state.is_finished();
@@ -106,8 +107,8 @@ pub async fn until_finished(
             return Ok(detail.job);
         }
         tokio::select! {
-            Some(index) = readers.next() => {
-                busy.remove(&index?);
+            Some(place) = readers.next() => {
+                busy.remove(&place?);
             }
             changed = context.client.next_change(&detail), if !is_finished => detail = changed?,
         }

@@ -58,7 +58,8 @@ impl<'a> Printer<'a> {
     }
 
     pub fn announce(&self, task: &TaskView) {
-        print::note(format!("{} {}, attempt {}, on {}:", self.role, task.index, task.attempt, show::node_name(task)));
+        let (number, node) = (show::task_number(task), show::node_name(task));
+        print::note(format!("{} {number}, attempt {}, on {node}:", self.role, task.attempt));
     }
 
     /// Prints a task's output: to its end if `follows`, and otherwise what has been written so far.
@@ -85,7 +86,7 @@ impl<'a> Printer<'a> {
             let number = |name| header(name).parse::<u64>().context("the coordinator's answer has no offset");
             let dropped = number(output_header::DROPPED)?;
             if dropped > 0 {
-                let (role, index, size) = (self.role, task.index, format_size(dropped));
+                let (role, index, size) = (self.role, show::task_number(task), format_size(dropped));
                 print::note(format!("about {size} of {role} {index}'s output was not kept here"));
                 self.has_missed_some.set(true);
             }
@@ -149,7 +150,7 @@ impl<'a> Printer<'a> {
             };
             lines.flat_map(|line| (printable_json(&record(line).to_string()) + "\n").into_bytes()).collect()
         } else if self.always_labels || self.has_several && io::stdout().is_terminal() {
-            let label = format!("[{} {}] ", self.role, task.index);
+            let label = format!("[{} {}] ", self.role, show::task_number(task));
             lines.flat_map(|line| [label.as_bytes(), line]).flatten().copied().collect()
         } else {
             bytes.to_vec()

@@ -54,8 +54,8 @@ fn warn_of_literal_port(command: &[OsText]) {
 
 fn is_ready(JobDetail { job, tasks, .. }: &JobDetail) -> Result<bool> {
     let ready = serving(job)?.ready_replicas;
-    let failed =
-        |index| tasks.iter().filter(|task| task.index == index && task.state == TaskState::Ended).count() as u32;
+    let ended = || tasks.iter().filter(|task| task.state == TaskState::Ended && show::is_first_rank(task));
+    let failed = |index| ended().filter(|task| task.index == index).count() as u32;
     let is_looping =
         tasks.iter().any(|task| task.state == TaskState::Planned && failed(task.index) >= MAX_FAILED_STARTS);
     if ready == 0 && is_looping {
@@ -176,9 +176,13 @@ async fn follow(context: &Context, id: JobId, is_done: impl Fn(&JobDetail) -> Re
 
 fn describe_replica(task: &TaskView) -> String {
     let (version, state) = task.replica.as_ref().map_or((1, None), |replica| (replica.version, replica.state));
-    let is_starting = matches!(state, Some(ReplicaState::Running | ReplicaState::Loading));
+    let is_starting = matches!(state, Some(ReplicaState::Running | ReplicaState::Loading)) && show::is_first_rank(task);
     let unheard = task.port.filter(|_| is_starting).map(|port| format!("not yet listening on $PORT, {port}"));
     let detail = show::last_error(task).or(unheard).map(|detail| format!(" ({detail})")).unwrap_or_default();
     let (node, verb) = (show::node_name(task), if task.state == TaskState::Ended { "has" } else { "is" });
-    format!("replica {} of version {version} on {node} {verb} {}{detail}", task.index, show::replica_state(task))
+    format!(
+        "replica {} of version {version} on {node} {verb} {}{detail}",
+        show::task_number(task),
+        show::replica_state(task)
+    )
 }

@@ -17,9 +17,10 @@ const ENDED_STEPS_SHOWN: usize = 20;
 
 pub fn describe_request(request: &RequestView) -> String {
     let shape = request.shape();
+    let replica = request.nodes.map_or(shape.to_string(), |nodes| format!("{nodes} nodes with {shape}"));
     match (request.min_replicas, request.max_replicas) {
-        (Some(min), Some(max)) if min == max => format!("{} of {shape}", counted(max, "replica")),
-        (Some(min), Some(max)) => format!("{min} to {} of {shape}", counted(max, "replica")),
+        (Some(min), Some(max)) if min == max => format!("{} of {replica}", counted(max, "replica")),
+        (Some(min), Some(max)) => format!("{min} to {} of {replica}", counted(max, "replica")),
         _ => format!("{} with {shape}", counted(request.nodes.unwrap_or(1), "node")),
     }
 }
@@ -144,7 +145,7 @@ fn print_steps(steps: &[StepView]) -> Result<()> {
     Ok(())
 }
 
-fn serving_fields(serving: &ServingView, tasks: &[TaskView]) -> [(&'static str, Option<String>); 7] {
+fn serving_fields(serving: &ServingView, tasks: &[TaskView]) -> [(&'static str, Option<String>); 8] {
     let ServingView { startup_limit, unready_limit, max_wait, cooldown, wanted_replicas, version, .. } = serving;
     let ready = serving.ready.as_ref().map(|path| {
         format!("while {path} answers 200; restarted after {startup_limit} loading, or {unready_limit} unready")
@@ -171,6 +172,7 @@ fn serving_fields(serving: &ServingView, tasks: &[TaskView]) -> [(&'static str, 
         ("drain", Some(serving.drain.clone())),
         ("max wait", Some(max_wait.clone())),
         ("demand", demand),
+        ("spread", serving.spread.then(|| "its minimum, over as many nodes as have room".to_owned())),
         ("version", Some(format!("{version}{}", rollout.unwrap_or_default()))),
         ("replicas", Some(format!("{} ready{not_listening}", serving.ready_replicas))),
     ]
@@ -192,18 +194,34 @@ fn rank_row(task: &TaskView) -> Vec<String> {
 }
 
 fn replica_row(task: &TaskView) -> Vec<String> {
+    let is_first = is_first_rank(task);
     vec![
-        task.index.to_string(),
+        task_number(task),
         task.attempt.to_string(),
         or_dash(task.replica.as_ref().map(|replica| replica.version)),
         task.tier.to_string(),
         replica_state(task),
         node_name(task),
         or_dash(Some(joined(&task.gpus, ","))),
-        or_dash(task.port.map(|port| host_and_port(&task.address, port))),
-        or_dash(task.replica.as_ref().filter(|replica| replica.state.is_some()).map(|replica| replica.requests)),
+        or_dash(task.port.filter(|_| is_first).map(|port| host_and_port(&task.address, port))),
+        or_dash(task.replica.as_ref().filter(|each| is_first && each.state.is_some()).map(|each| each.requests)),
         or_dash(last_error(task)),
     ]
+}
+
+/// The task's rank in its replica, if that spans nodes.
+pub fn replica_rank(task: &TaskView) -> Option<u32> {
+    task.replica.as_ref()?.rank
+}
+
+/// Whether the task stands for its replica.
+pub fn is_first_rank(task: &TaskView) -> bool {
+    replica_rank(task).is_none_or(|rank| rank == 0)
+}
+
+/// The task's rank or its replica's number. `2.1` is rank 1 of replica 2.
+pub fn task_number(task: &TaskView) -> String {
+    replica_rank(task).map_or(task.index.to_string(), |rank| format!("{}.{rank}", task.index))
 }
 
 pub fn replica_state(task: &TaskView) -> String {

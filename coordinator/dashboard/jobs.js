@@ -43,10 +43,9 @@ export function runTime({ state, started_at, finished_at }) {
 /** @param {Job} job @param {string | undefined} reason */
 function drawRow(job, reason) {
   const { gpus, nodes, min_replicas, max_replicas } = job.request;
-  const size =
-    job.kind === "inference"
-      ? `${job.gpus} (${gpus * (min_replicas ?? 0)}–${gpus * (max_replicas ?? 0)})`
-      : gpus * (nodes ?? 1);
+  const each = gpus * (nodes ?? 1);
+  const range = `${each * (min_replicas ?? 0)}–${each * (max_replicas ?? 0)}`;
+  const size = job.kind === "inference" ? `${job.gpus} (${range})` : each;
   const progress = job.array
     ? describeArray(job.array)
     : job.serving && job.state === "running"

@@ -93,9 +93,13 @@ impl Machine {
         let gpus: Option<Vec<&SeenGpu>> =
             assignment.gpus.iter().map(|gpu| self.discovery.usable(gpu, &self.tasks)).collect();
         let gpus = gpus.ok_or_else(|| returned("the driver has stopped answering"))?;
-        if let Role::Replica { port, .. } | Role::Rank { rank: 0, master_port: port, .. } = assignment.role
-            && is_taken(port)
-        {
+        let ports = match &assignment.role {
+            Role::Replica { port, part, .. } => {
+                [Some(*port), part.as_ref().filter(|part| part.rank == 0).map(|part| part.master_port)]
+            }
+            Role::Rank { rank, master_port, .. } => [(*rank == 0).then_some(*master_port), None],
+        };
+        if let Some(port) = ports.into_iter().flatten().find(|&port| is_taken(port)) {
             return Err(returned(&format!("another program has port {port}")));
         }
         let (isolation, minors) = (&self.isolation, gpus.iter().filter_map(|seen| seen.minor).collect::<Vec<u32>>());

@@ -73,7 +73,7 @@ impl Rules {
         let (closed, peers) = (rule(self.closed_port, "", reject), rule(self.peers_port, local, reject));
         // Otherwise another user who bound the replica's port while it was free would receive its requests.
         let squatted = format!("socket cgroupv2 level {level} != \"{path}\" {reject}");
-        let squatted = rule(self.closed_port.filter(|_| !self.admits_other_hosts), "", &squatted);
+        let squatted = rule(self.closed_port.filter(|_| self.open_port.is_some()), "", &squatted);
         let origin = if self.admits_other_hosts { local } else { "" };
         format!(
             "table inet {unit} {{

@@ -80,6 +80,10 @@ fn guard_ports(store: &Store, record: &TaskRecord, uid: u32) -> Result<Firewall>
             (rules.open_port, rules.closed_port, rules.admits_other_hosts) = (Some(tunnel.port), Some(port), false);
         }
     }
+    // The ranks of a replica reach each other on ports of their own choosing, as training's do.
+    if let Role::Replica { part: Some(part), .. } = &record.assignment.role {
+        (rules.admits_other_hosts, rules.peers_port) = (true, (part.rank == 0).then_some(part.master_port));
+    }
     // Otherwise a job could drain the node, by asking for too little memory to run `nft`.
     let lifted = LiftedLimit::lift();
     let firewall = rules.install()?;

@@ -106,7 +106,7 @@ mod tests {
             task: TaskId(task),
             job: JobId(1),
             attempt: 1,
-            role: Role::Replica { replica: 0, port: 1, spare_ports: None },
+            role: Role::Replica { replica: 0, port: 1, spare_ports: None, part: None },
             gpus: Vec::new(),
             cores: 1,
             borrows_cores: false,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use neap_protocol::wire::{Assignment, Role};
+use neap_protocol::wire::{Assignment, ReplicaPart, Role};
 use neap_spec::array::Element;
 use neap_spec::environment::SYSTEM_PATH;
 use neap_spec::ids::{NodeName, TaskId};
@@ -52,8 +52,8 @@ pub fn prepare(
         ("NEAP_NODE", node.to_string()),
         ("NEAP_GPU_UUIDS", assignment.gpus.join(",")),
     ];
-    match &assignment.role {
-        Role::Rank { rank, nodes, master_address, master_port } => own.extend([
+    let rank_variables = |rank: &u32, nodes: &u32, master_address: &String, master_port: &u16| {
+        [
             ("NEAP_RANK", rank.to_string()),
             ("NEAP_NODES", nodes.to_string()),
             ("NODE_RANK", rank.to_string()),
@@ -64,12 +64,22 @@ pub fn prepare(
             ("PET_NPROC_PER_NODE", indices.len().max(1).to_string()),
             ("PET_MASTER_ADDR", master_address.clone()),
             ("PET_MASTER_PORT", master_port.to_string()),
-        ]),
-        Role::Replica { replica, port, spare_ports } => {
+        ]
+    };
+    match &assignment.role {
+        Role::Rank { rank, nodes, master_address, master_port } => {
+            own.extend(rank_variables(rank, nodes, master_address, master_port))
+        }
+        Role::Replica { replica, port, spare_ports, part } => {
             own.extend([("NEAP_REPLICA", replica.to_string()), ("PORT", port.to_string())]);
+            if let Some(ReplicaPart { rank, nodes, master_address, master_port }) = part.as_deref() {
+                own.extend(rank_variables(rank, nodes, master_address, master_port));
+            }
             // The job's own values win, unless it inherited them from the task that submitted it.
             let defaults = spare_ports.iter().flat_map(|&spare| collision_avoiding_variables(*port, spare));
-            own.extend(defaults.filter(|(name, _)| is_set(MARKER) || !is_set(name)));
+            let is_open = |name: &str| own.iter().all(|each| each.0 != name) && (is_set(MARKER) || !is_set(name));
+            let defaults: Vec<_> = defaults.filter(|(name, _)| is_open(name)).collect();
+            own.extend(defaults);
         }
     }
     // The command's steps inherit its variables, and would all take themselves for the first node.

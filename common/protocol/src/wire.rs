@@ -230,7 +230,19 @@ pub enum Role {
         /// ignores them: the replica then uses its server's default ports, as it did before the upgrade.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         spare_ports: Option<[u16; 3]>,
+        /// It is set if the replica spans nodes, and is sent only to an agent that has that capability.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        part: Option<Box<ReplicaPart>>,
     },
+}
+
+/// A task's place in a replica that spans nodes. Rank 0 is on the first node, and gets the requests.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ReplicaPart {
+    pub rank: u32,
+    pub nodes: u32,
+    pub master_address: String,
+    pub master_port: u16,
 }
 
 /// An agent's whole state.

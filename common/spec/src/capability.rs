@@ -12,6 +12,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::program::{Program, RunOn};
+use crate::serving::Serving;
 
 bitflags::bitflags! {
     /// A set of capabilities, each named after the option that needs it.
@@ -27,6 +28,8 @@ bitflags::bitflags! {
         const RUN_ON = 1 << 8;
         const SIGNAL_TO = 1 << 9;
         const STDIN = 1 << 10;
+        /// A replica that spans nodes. It follows from the job's size, and not from its program.
+        const NODES = 1 << 11;
     }
 }
 
@@ -41,6 +44,11 @@ impl Capabilities {
         required.set(Self::SIGNAL_TO, program.options.signal_to.is_some());
         required.set(Self::STDIN, program.stdin.is_some());
         required
+    }
+
+    /// The capabilities that an agent needs to run its part of a replica.
+    pub fn required_to_serve(serving: &Serving) -> Self {
+        if serving.nodes > 1 { Self::NODES } else { Self::empty() }
     }
 }
 

@@ -20,6 +20,10 @@ pub struct Serving {
     pub target_concurrency: Option<u32>,
     /// How long the load must stay low before replicas are given back.
     pub cooldown: Duration,
+    /// How many nodes each replica spans, with a task of the job's shape on each.
+    pub nodes: u32,
+    /// Whether the minimum's replicas are kept on different nodes where they can be.
+    pub spread: bool,
 }
 
 crate::shared_default!(Serving);
@@ -34,6 +38,8 @@ impl Default for Serving {
             expose: Vec::new(),
             target_concurrency: None,
             cooldown: Duration::from_secs(120),
+            nodes: 1,
+            spread: false,
         }
     }
 }

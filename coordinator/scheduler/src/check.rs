@@ -55,13 +55,16 @@ fn check_nodes(state: &State, live: &[&Task]) -> Checked {
 
 fn check_job(state: &State, job: &Job, live: &[&Task]) -> Checked {
     let own = || live.iter().filter(|task| task.job == job.id);
-    let promised = |tier| own().filter(move |task| task.is_promised() && task.tier == tier).map(|task| task.id);
+    let promised = |tier| own().filter(move |task| task.is_promised() && task.tier == tier).map(|task| task.first());
     same("a job's tasks", &job.tasks, &own().map(|task| task.id).collect())?;
     same("a job's surplus", &job.surplus, &promised(Tier::Surplus).collect())?;
     same("a job's minimum", &job.minimum, &promised(Tier::Minimum).collect())?;
     let vacant = (0..job.starts.len() as u32).filter(|&index| own().all(|task| task.index != index));
     same("a job's vacant indices", &job.vacant, &vacant.collect())?;
-    same("a job's indices", &(job.vacant.len() + job.tasks.len()), &job.starts.len())?;
+    let firsts = own().filter(|task| task.is_first() && (task.is_promised() || job.span() == 1));
+    let indices: Vec<u32> = firsts.map(|task| task.index).collect();
+    same("a job's indices", &indices.len(), &BTreeSet::from_iter(&indices).len())?;
+    own().filter(|_| job.span() > 1).try_for_each(|task| check_parts(state, job, task))?;
     let is_promised = |task| job.minimum.contains(task) || job.surplus.contains(task);
     let are_paired = job.model.replacing.iter().all(|(new, old)| is_promised(new) && is_promised(old));
     same("whether both replicas of each replacement are promised", &are_paired, &true)?;
@@ -84,6 +87,15 @@ fn check_job(state: &State, job: &Job, live: &[&Task]) -> Checked {
         Some(Stage::Started) => job.is_inference() || !job.tasks.is_empty(),
     };
     same(&format!("whether job {}'s tasks suit its phase", job.id), &suits_phase, &true)
+}
+
+/// Checks that the tasks of a replica that spans nodes are on different ones, and keep in step.
+fn check_parts(state: &State, job: &Job, task: &Task) -> Checked {
+    let shared = |task: &Task| (task.index, task.tier, task.stage(), task.replica.version, task.replica.drain_until);
+    state.parts(task).try_for_each(|part| same("a replica's tasks", &shared(part), &shared(task)))?;
+    let nodes: BTreeSet<_> = state.nodes_of_replica(task).collect();
+    let is_whole = !task.is_promised() && task.replica.drain_until.is_none() || nodes.len() == job.span() as usize;
+    same("whether a replica has all its nodes", &is_whole, &true)
 }
 
 fn check_accounts(state: &State, live: &[&Task]) -> Checked {
@@ -169,7 +181,7 @@ fn recount_index(state: &State) -> Index {
         below_maximum: ids(Job::is_below_maximum),
         with_surplus: ids(|job| !job.surplus.is_empty()),
         time_limits: state.jobs().values().filter_map(|job| Some((job.deadline()?, job.id))).collect(),
-        draining: state.tasks().values().filter_map(|task| Some((task.replica.drain_until?, task.id))).collect(),
+        draining: state.tasks().values().filter_map(|task| Some((task.replica.drain_until?, task.first()))).collect(),
         awaited: (jobs(|job| !job.is_finished()))
             .flat_map(|job| job.gate.awaited_jobs().map(|awaited| (awaited, job.id)))
             .collect(),

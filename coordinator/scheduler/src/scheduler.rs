@@ -20,7 +20,7 @@ use neap_spec::units::Time;
 use crate::admission::{self, Leeway};
 use crate::decider::Decider;
 use crate::refusal::Refusal;
-use crate::reports::{self, Cooldowns};
+use crate::reports::{self, Cooldowns, QuietModels};
 use crate::round::{self, Context};
 use crate::state::{AuditEvent, Event, LoginNode, NodeId, Snapshot, State, Token};
 use crate::{check, requests, view};
@@ -33,6 +33,7 @@ pub struct Scheduler {
     decider: Decider,
     context: Context,
     cooldowns: Cooldowns,
+    quiet_models: QuietModels,
 }
 
 /// Everything that has happened since the last [`Scheduler::take_changes`].
@@ -313,6 +314,7 @@ impl Scheduler {
             replicas,
             is_complete,
         );
+        reports::note_demand(&mut self.decider, &mut self.quiet_models, jobs, is_complete);
     }
 }
 

@@ -101,7 +101,7 @@ records! {
         copied {
             version: u32, wanted_replicas: u32, target_concurrency: Option<u32>, cooldown: String,
             ready: Option<String>, startup_limit: String, unready_limit: String, drain: String, max_wait: String,
-            public: bool, #[serde(default)] expose: Vec<String>,
+            public: bool, #[serde(default)] expose: Vec<String>, #[serde(default)] spread: bool,
         }
         nested { rollout: Option<RolloutRecord> }
         implied { ready_replicas: 0 }
@@ -126,7 +126,7 @@ records! {
         }
     }
     ReplicaRecord for ReplicaView {
-        copied { version: u32, last_error: Option<String> }
+        copied { version: u32, last_error: Option<String>, #[serde(default)] rank: Option<u32> }
         implied { state: None, requests: 0 }
     }
     HistoryRecord for HistoryEntry {

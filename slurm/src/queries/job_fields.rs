@@ -77,7 +77,7 @@ impl Job {
 
     pub fn requested(&self) -> Tres {
         let request = self.request();
-        let nodes = u64::from(request.nodes.or(request.min_replicas).unwrap_or(1));
+        let nodes = u64::from(request.nodes.unwrap_or(1).saturating_mul(request.min_replicas.unwrap_or(1)));
         let [cores, gpus] = [request.cores, request.gpus].map(|each| nodes * u64::from(each));
         Tres { nodes, cores, gpus, memory: nodes.saturating_mul(request.memory_bytes) }
     }

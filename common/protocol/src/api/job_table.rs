@@ -44,6 +44,7 @@ impl JobView {
             // Whole nodes may have more GPUs than were asked for.
             JobKind::Training => gpus(request.nodes).max(self.gpus).to_string(),
             JobKind::Inference => {
+                let gpus = |replicas| gpus(replicas).saturating_mul(request.nodes.unwrap_or(1).into());
                 format!("{} ({}-{})", self.gpus, gpus(request.min_replicas), gpus(request.max_replicas))
             }
         }

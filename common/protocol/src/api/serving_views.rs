@@ -20,6 +20,9 @@ pub struct ReplicaView {
     /// Requests in flight, as the gateways last reported.
     pub requests: u32,
     pub last_error: Option<String>,
+    /// The task's rank, if its replica spans nodes. Rank 0 gets the requests, and the others show its state.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rank: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -42,6 +45,9 @@ pub struct ServingView {
     pub expose: Vec<String>,
     pub target_concurrency: Option<u32>,
     pub cooldown: String,
+    /// Whether the minimum's replicas are kept on different nodes where they can be.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub spread: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -90,6 +90,7 @@ pub struct RequestView {
     pub memory_bytes: u64,
     pub gpu_model: Option<String>,
     pub grace: String,
+    /// The nodes of a training job, or of each replica if a model's span several.
     pub nodes: Option<u32>,
     pub time: Option<String>,
     pub preemptible: bool,
@@ -127,7 +128,7 @@ impl RequestView {
     pub fn new(spec: &JobSpec, origin: &JobSpec) -> Self {
         let (nodes, preemptible, time_limit, range) = match spec.work {
             Work::Training { nodes, preemptible, time_limit } => (Some(nodes), preemptible, time_limit, None),
-            Work::Inference(range) => (None, false, None, Some(range)),
+            Work::Inference(range) => (Some(spec.serving.nodes).filter(|&nodes| nodes > 1), false, None, Some(range)),
         };
         let Shape { gpus, cores, memory, gpu_model, constraint, exclusive, .. } = &spec.shape;
         let totals = spec.sizing.as_ref().map(|sizing| sizing.totals).unwrap_or_default();

@@ -317,6 +317,9 @@ options! {
         /// Under --target-concurrency, give replicas back once the load has been lower for this long [default: 2m]
         #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
         pub cooldown: Option<String>,
+        /// Keep the minimum's replicas on different nodes where there is room, so that one node's loss costs least
+        #[arg(long)]
+        pub spread: Option<bool>,
     }
 }
 

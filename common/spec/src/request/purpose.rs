@@ -17,12 +17,12 @@ impl Purpose {
         match field {
             "gpus" | "cores" | "memory_bytes" | "gpu_model" | "grace" | "env" => true,
             "time" => self != Self::Submit(JobKind::Inference),
-            "nice" | "command" | "directory" | "environment" | "clean_env" | "umask" => self != Self::Rerun,
+            "nodes" | "nice" | "command" | "directory" | "environment" | "clean_env" | "umask" => self != Self::Rerun,
             "range" | "serving" => matches!(self, Self::Submit(JobKind::Inference) | Self::Update),
             "signal" | "signal_to" | "run_on" | "stdin" | "array" | "paused" => self == Self::Submit(JobKind::Training),
-            "nodes" | "max_nodes" | "totals" | "exclusive" | "on_nodes" | "exclude_nodes" | "preemptible"
-            | "requeue" | "requeue_at_limit" | "run_once" | "retries" | "begin" | "singleton" | "after"
-            | "after_any" | "after_failure" | "after_start" | "after_each" => {
+            "max_nodes" | "totals" | "exclusive" | "on_nodes" | "exclude_nodes" | "preemptible" | "requeue"
+            | "requeue_at_limit" | "run_once" | "retries" | "begin" | "singleton" | "after" | "after_any"
+            | "after_failure" | "after_start" | "after_each" => {
                 matches!(self, Self::Submit(JobKind::Training) | Self::Update)
             }
             "name" | "comment" | "bank" | "queue" | "constraint" => self != Self::Rerun,

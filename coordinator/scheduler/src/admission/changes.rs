@@ -22,9 +22,10 @@ pub fn check_is_live_model(state: &State, id: JobId, verb: &str) -> Result<(), R
 /// A job's shape and minimum can change only while it holds no resources.
 pub fn check_resize(state: &State, id: JobId, new: &JobSpec) -> Result<(), Refusal> {
     let job = &state.jobs()[&id];
-    if new.shape != job.spec.shape && job.stage().is_some() {
+    let fixed = if new.serving.nodes != job.span() { "nodes" } else { "GPUs, cores and memory" };
+    if (&new.shape, new.serving.nodes) != (&job.spec.shape, job.span()) && job.stage().is_some() {
         return Err(Refusal::Conflict(format!(
-            "job {id}'s GPUs, cores and memory cannot change while it is placed; pause it, update it once it has \
+            "job {id}'s {fixed} cannot change while it is placed; pause it, update it once it has \
              stopped, then resume it"
         )));
     }

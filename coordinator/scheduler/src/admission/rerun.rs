@@ -112,8 +112,10 @@ pub fn request_of(state: &State, id: JobId) -> JobRequest {
                 expose: nonzero(serving.expose.clone()),
                 target_concurrency: serving.target_concurrency,
                 cooldown: serving.target_concurrency.map(|_| format_duration(serving.cooldown)),
+                spread: nonzero(serving.spread),
             };
-            JobRequest { kind: JobKind::Inference, range: range.into(), serving, ..common }
+            let nodes = Some(job.span()).filter(|&nodes| nodes > 1);
+            JobRequest { kind: JobKind::Inference, nodes, range: range.into(), serving, ..common }
         }
     }
 }

@@ -17,7 +17,7 @@ use neap_spec::text::counted;
 use neap_spec::units::{Time, format_duration, format_size, parse_duration};
 
 use super::program::{name_after, resolve_program};
-use super::serving::resolve_serving;
+use super::serving::{resolve_serving, resolve_span};
 use super::shape::resolve_shape;
 use super::sizing::resolve_size;
 use crate::limits;
@@ -59,7 +59,8 @@ pub fn resolve(state: &State, user: &str, mut request: JobRequest) -> Result<Job
     if let Work::Training { nodes, preemptible, .. } = &mut work {
         let tier = if *preemptible { Tier::Preemptible } else { Tier::Guaranteed };
         let fits_limits = |shape: &Shape, count| {
-            let demand = Demand { tier, shape: shape.clone(), count, queue: queue.map(|(name, _)| name.into()) };
+            let demand =
+                Demand { tier, shape: shape.clone(), count, span: 1, queue: queue.map(|(name, _)| name.into()) };
             limits::excesses(state, &association, &demand).is_empty()
         };
         let size = resolve_size(state, &request, shape, fits_limits)?;
@@ -68,7 +69,7 @@ pub fn resolve(state: &State, user: &str, mut request: JobRequest) -> Result<Job
     let timing = resolve_timing(state, &request, work).map_err(Refusal::Invalid)?;
     let grace = within_max_grace(state, "--grace", request.grace.as_deref(), DEFAULT_GRACE)?;
     let serving = match request.kind {
-        JobKind::Inference => resolve_serving(state, &request.serving, &Serving::default())?,
+        JobKind::Inference => resolve_serving(state, &request, &Serving::default())?,
         JobKind::Training => Serving::default(),
     };
     let lease = (request.requeue == Some(true)).then_some(state.policy().scheduling.node_lost_after);
@@ -78,7 +79,7 @@ pub fn resolve(state: &State, user: &str, mut request: JobRequest) -> Result<Job
     let (kind, name) = (request.kind, request.name.clone());
     let (nice, retries) = (request.nice.unwrap_or(0), request.retries.unwrap_or(0));
     let program = resolve_program(request, work).map_err(Refusal::Invalid)?;
-    shape.capabilities = Capabilities::required_by(&program);
+    shape.capabilities = Capabilities::required_by(&program) | Capabilities::required_to_serve(&serving);
     let name = name.unwrap_or_else(|| name_after(&program));
     match kind {
         JobKind::Training => check_label("a job's name", &name),
@@ -227,8 +228,8 @@ pub fn join_queue(name: &str, queue: &Queue, shape: &mut Shape, work: &mut Work)
 fn work(request: &JobRequest, shape: &Shape) -> Result<Work, String> {
     let [preemptible, requeue] = [request.preemptible, request.requeue].map(|flag| flag == Some(true));
     if request.kind == JobKind::Inference {
-        if request.nodes.is_some() || request.time.is_some() || preemptible || requeue {
-            return Err("nodes, time, preemptible and requeue are for training; leave them out here".to_owned());
+        if request.time.is_some() || preemptible || requeue {
+            return Err("time, preemptible and requeue are for training; leave them out here".to_owned());
         }
         if request.array.is_some() || request.retries > Some(0) {
             return Err("array and retries are for training; leave them out here".to_owned());
@@ -242,7 +243,7 @@ fn work(request: &JobRequest, shape: &Shape) -> Result<Work, String> {
         if let Some(field) = request.given().filter(is_for_training).find(|field| !is_allowed(field)) {
             return Err(format!("{field} is for training; leave it out here"));
         }
-        return resolve_range(request.range, shape).map(Work::Inference);
+        return resolve_range(request.range, shape, resolve_span(request, 1)?).map(Work::Inference);
     }
     if request.range != RangeRequest::default() {
         return Err("a range is for inference; leave it out of a training job".to_owned());
@@ -264,8 +265,9 @@ pub fn parse_time_limit(text: &str) -> Result<Duration, String> {
 }
 
 /// The minimum defaults to one replica, and the maximum to the minimum.
-pub fn resolve_range(asked: RangeRequest, shape: &Shape) -> Result<ReplicaRange, String> {
-    let replicas = |end: &str, gpus: Option<u32>, replicas: Option<u32>| match (gpus, shape.gpus) {
+pub fn resolve_range(asked: RangeRequest, shape: &Shape, span: u32) -> Result<ReplicaRange, String> {
+    let each = shape.gpus.saturating_mul(span);
+    let replicas = |end: &str, gpus: Option<u32>, replicas: Option<u32>| match (gpus, each) {
         (None, _) => Ok(replicas),
         _ if replicas.is_some() => Err(format!("give --{end}-gpu or --{end}-replicas, not both")),
         (Some(_), 0) => Err(format!("this job's replicas have no GPU; use --{end}-replicas in place of --{end}-gpu")),
@@ -276,7 +278,7 @@ pub fn resolve_range(asked: RangeRequest, shape: &Shape) -> Result<ReplicaRange,
     let max = replicas("max", asked.max_gpu, asked.max_replicas)?.unwrap_or(min);
     let in_gpus = asked.min_gpu.or(asked.max_gpu).is_some();
     let shown = |replicas: u32| match in_gpus {
-        true => counted(u64::from(replicas) * u64::from(shape.gpus), "GPU"),
+        true => counted(u64::from(replicas) * u64::from(each), "GPU"),
         false => counted(replicas, "replica"),
     };
     if max < min {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use neap_spec::request::ServingRequest;
+use neap_spec::request::JobRequest;
 use neap_spec::serving::{Probe, Serving};
 use neap_spec::units::parse_duration;
 
@@ -14,7 +14,8 @@ const MAX_PATH_LENGTH: usize = 1024;
 const MAX_EXPOSED: usize = 32;
 
 /// Applies the requested settings. The others keep their values from `current`.
-pub fn resolve_serving(state: &State, asked: &ServingRequest, current: &Serving) -> Result<Serving, Refusal> {
+pub fn resolve_serving(state: &State, request: &JobRequest, current: &Serving) -> Result<Serving, Refusal> {
+    let asked = &request.serving;
     let duration = |asked: &Option<String>, current: Duration| {
         asked.as_deref().map_or(Ok(current), parse_duration).map_err(Refusal::Invalid)
     };
@@ -38,7 +39,17 @@ pub fn resolve_serving(state: &State, asked: &ServingRequest, current: &Serving)
         expose: asked.expose.as_deref().map_or(Ok(current.expose.clone()), exposed_paths)?,
         target_concurrency,
         cooldown: duration(&asked.cooldown, current.cooldown)?,
+        nodes: resolve_span(request, current.nodes).map_err(Refusal::Invalid)?,
+        spread: asked.spread.unwrap_or(current.spread),
     })
+}
+
+/// How many nodes each replica is to span.
+pub fn resolve_span(request: &JobRequest, current: u32) -> Result<u32, String> {
+    match request.nodes.unwrap_or(current) {
+        0 => Err("a replica needs at least 1 node; raise --nodes".to_owned()),
+        nodes => Ok(nodes),
+    }
 }
 
 /// Checks the paths of `--expose`, which the gateway compares with requests' paths byte for byte.

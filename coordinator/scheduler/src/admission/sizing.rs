@@ -129,7 +129,7 @@ fn on_nodes(mut shape: Shape, nodes: u32) -> Shape {
 }
 
 fn demand(shape: &Shape, count: u32) -> Demand {
-    Demand { tier: Tier::Guaranteed, shape: shape.clone(), count, queue: None }
+    Demand { tier: Tier::Guaranteed, shape: shape.clone(), count, span: 1, queue: None }
 }
 
 fn could_run(state: &State, shape: &Shape, nodes: u32) -> bool {

@@ -11,12 +11,11 @@ use neap_spec::job::{JobKind, JobSpec, ReplicaRange, Shape, Work};
 use neap_spec::program::Program;
 use neap_spec::request::{Purpose, RangeRequest};
 use neap_spec::serving::Serving;
-use neap_spec::states::Tier;
 
 use super::changes::{check_is_live_model, check_resize};
 use super::program::{check_choices, check_program};
 use super::resolve::{resolve_range, within_max_grace};
-use super::serving::resolve_serving;
+use super::serving::{resolve_serving, resolve_span};
 use super::shape::updated_shape;
 use crate::decider::Decider;
 use crate::refusal::Refusal;
@@ -59,13 +58,12 @@ pub fn forecast_update(state: &State, heads: &QueueHeads, id: JobId, asked: &Upd
     let replaces_replicas = candidate.is_some() && job.phase == Phase::Started;
     let keeps_surplus = matches!(spec.work, Work::Inference(range) if range.max > range.min.max(1));
     // One surplus replica is room enough: once its successor is ready, another can be spared.
-    let can_go = |task| keeps_surplus && round::can_spare(state, task) && state.is_in_service(task);
-    let tier = if job.minimum.is_empty() { Tier::Surplus } else { Tier::Minimum };
+    let can_go = |task| keeps_surplus && round::can_spare(state, task) && state.is_all_in_service(task);
     let lacks_room = replaces_replicas
         && job.model.replacing.is_empty()
         && state.replicas_of(job).any(|task| state.is_up(task))
         && !state.replicas_of(job).any(can_go)
-        && round::room_beside(state, heads, job, tier, &[]).is_none();
+        && state.replicas_of(job).next().is_some_and(|old| round::room_beside(state, heads, old, &[]).is_none());
     Ok(Forecast { replaces_replicas, lacks_room })
 }
 
@@ -90,20 +88,23 @@ fn updated(state: &State, id: JobId, update: &Update) -> Result<(JobSpec, Option
     defaults.drain &= asked.serving.drain.is_none();
 
     let mut shape = updated_shape(state, &job.spec.shape, &defaults, asked).map_err(Refusal::Invalid)?;
-    let work = Work::Inference(updated_range(job, asked.range, &shape)?);
+    let span = resolve_span(asked, job.span()).map_err(Refusal::Invalid)?;
+    let work = Work::Inference(updated_range(job, asked.range, &shape, span)?);
     let grace = within_max_grace(state, "--grace", asked.grace.as_deref(), job.spec.grace)?;
 
     // An update during a rollout builds on that rollout's version.
     let (program, probe) = job.version(job.model.target());
     let mut serving =
-        resolve_serving(state, &asked.serving, &Serving { probe: probe.clone(), ..Serving::clone(&job.spec.serving) })?;
+        resolve_serving(state, asked, &Serving { probe: probe.clone(), ..Serving::clone(&job.spec.serving) })?;
     let next = ModelVersion {
         program: Arc::new(updated_program(program, update).map_err(Refusal::Invalid)?),
         probe: std::mem::replace(&mut serving.probe, job.spec.serving.probe.clone()),
     };
     check_program(&next.program).map_err(Refusal::Invalid)?;
     // Either version may be started during the rollout.
-    shape.capabilities = Capabilities::required_by(&job.spec.program) | Capabilities::required_by(&next.program);
+    shape.capabilities = Capabilities::required_by(&job.spec.program)
+        | Capabilities::required_by(&next.program)
+        | Capabilities::required_to_serve(&serving);
     let nice = asked.nice.unwrap_or(job.spec.nice);
     let (serving, defaults) = (serving.into(), Some(defaults));
     let spec = JobSpec { shape, work, grace, serving, nice, defaults, ..job.spec.clone() };
@@ -115,9 +116,9 @@ fn updated(state: &State, id: JobId, update: &Update) -> Result<(JobSpec, Option
     Ok((spec, is_new.then_some(next)))
 }
 
-fn updated_range(job: &Job, asked: RangeRequest, shape: &Shape) -> Result<ReplicaRange, Refusal> {
+fn updated_range(job: &Job, asked: RangeRequest, shape: &Shape, span: u32) -> Result<ReplicaRange, Refusal> {
     let current = job.replica_range().map(RangeRequest::from).unwrap_or_default();
-    resolve_range(asked.merge(current), shape).map_err(Refusal::Invalid)
+    resolve_range(asked.merge(current), shape, span).map_err(Refusal::Invalid)
 }
 
 /// The variables and directory that the job chose are kept. The inherited ones are renewed only with a new command.
@@ -165,7 +166,7 @@ pub fn scale(
 ) -> Result<(), Refusal> {
     let job = &decider.state().jobs()[&id];
     check_is_live_model(decider.state(), id, "scale")?;
-    let range = updated_range(job, asked, &job.spec.shape)?;
+    let range = updated_range(job, asked, &job.spec.shape, job.span())?;
     check_resize(decider.state(), id, &JobSpec { work: Work::Inference(range), ..job.spec.clone() })?;
     if Some(range) != job.replica_range() {
         decider.emit(Event::Rescaled { job: id, range });

@@ -18,7 +18,7 @@ pub fn amount_needed(state: &State, demand: &Demand, limit: Limit) -> u64 {
     match limit {
         Limit::ActiveJobs | Limit::RunningJobs => 1,
         Limit::Nodes if demand.is_training() => demand.count.into(),
-        Limit::Nodes => state.nodes().fewest_hosts(&demand.shape, demand.count.into()).unwrap_or(1),
+        Limit::Nodes => state.nodes().fewest_hosts(demand).unwrap_or(demand.span.into()),
         _ => limit.per_task(task_size(state, demand)).saturating_mul(demand.count.into()),
     }
 }

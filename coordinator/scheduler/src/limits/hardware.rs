@@ -29,13 +29,14 @@ pub fn never_fits(state: &State, demand: &Demand) -> Option<String> {
 
 fn never_fits_on(state: &State, demand: &Demand, all: &BTreeMap<NodeType, u64>) -> Option<String> {
     let shape = &demand.shape;
-    let per_node = if demand.is_training() { 1 } else { u64::MAX };
+    // A model with no minimum must still have room for one replica.
+    let (per_node, least) = (demand.most_per_node().max(1), u64::from(demand.count.max(demand.span)));
     let keeping_cores = |node_type: &NodeType| {
         tasks_keeping_cores(state, demand, node_type.gpus().len() as u64, node_type.cores.into())
     };
     let capacity = |node_type: &NodeType| node_type.capacity(shape).min(per_node).min(keeping_cores(node_type));
     let room: u64 = all.iter().map(|(node_type, &nodes)| capacity(node_type) * nodes).sum();
-    if room >= demand.count.max(1).into() {
+    if room >= least {
         return None;
     }
     let node_types: BTreeMap<&NodeType, &u64> =
@@ -76,10 +77,15 @@ fn never_fits_on(state: &State, demand: &Demand, all: &BTreeMap<NodeType, u64>) 
         true => format!(", as cores_kept_per_gpu is {}", state.policy().scheduling.cores_kept_per_gpu),
         false => String::new(),
     };
-    (room < demand.count.into()).then(|| match demand.is_training() {
+    (room < least).then(|| match demand.is_training() {
         true => {
             format!("it needs {} with {shape}, and the cluster has {room}{kept}", counted(demand.count, "node"))
         }
+        false if demand.span > 1 => format!(
+            "it needs {} of {}, and the nodes could hold {room} of those {least} tasks{kept}",
+            counted(per_node, "replica"),
+            demand.describe_replica(),
+        ),
         false => format!(
             "its minimum is {} of {shape} ({} in all), and the nodes could hold {room} ({}){kept}",
             counted(demand.count, "replica"),

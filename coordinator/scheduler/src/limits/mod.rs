@@ -15,6 +15,6 @@ pub use checks::{
 pub use hardware::{keeps_cores_from, never_fits, tasks_keeping_cores};
 pub use scopes::{
     Scope, allowed, count_in, gpus_of_model, has_node_limit, limit_usage, limited_models, may_join_minimum,
-    model_quota_used, scopes,
+    model_quota_used, replica_gpus_of_model, scopes,
 };
 pub use whole_nodes::largest_node;

@@ -87,6 +87,11 @@ pub fn gpus_of_model(state: &State, task: &Task, model: &str) -> u64 {
     task.resources.gpus.slots().filter(|&at| is_model(&slots[at].gpu.model, model)).count() as u64
 }
 
+/// Like [`gpus_of_model`], over all of a replica's nodes.
+pub fn replica_gpus_of_model(state: &State, replica: &Task, model: &str) -> u64 {
+    state.parts(replica).map(|part| gpus_of_model(state, part, model)).sum()
+}
+
 /// The associations of the bank, and of the banks below it.
 pub fn associations_under<'a>(state: &'a State, bank: &'a str) -> impl Iterator<Item = &'a Association> {
     state.accounts().keys().filter(move |each| state.policy().is_under(&each.bank, bank))
@@ -100,8 +105,8 @@ pub fn model_quota_used(state: &State, bank: &str, model: &str) -> u64 {
 /// Whether the quotas on GPU models let a surplus replica become part of the minimum.
 pub fn may_join_minimum(state: &State, surplus: &Task, in_place_of: Option<&Task>) -> bool {
     state.policy().model_quotas(&state.jobs()[&surplus.job].association().bank).all(|(bank, model, quota)| {
-        let freed = in_place_of.map_or(0, |task| gpus_of_model(state, task, model));
-        let added = gpus_of_model(state, surplus, model).saturating_sub(freed);
+        let freed = in_place_of.map_or(0, |task| replica_gpus_of_model(state, task, model));
+        let added = replica_gpus_of_model(state, surplus, model).saturating_sub(freed);
         added == 0 || model_quota_used(state, bank, model) + added <= quota
     })
 }

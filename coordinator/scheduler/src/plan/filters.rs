@@ -33,7 +33,7 @@ pub fn tasks_allowed(state: &State, request: &Request, node: NodeId) -> u64 {
 }
 
 pub fn tasks_allowed_in(state: &State, request: &Request, node: NodeId, reach: impl Fn() -> Resources) -> u64 {
-    filters(state, request, node, reach).map(|(_, capacity)| capacity).min().unwrap_or(u64::MAX)
+    filters(state, request, node, reach).map(|(_, capacity)| capacity).fold(request.cap(node), u64::min)
 }
 
 /// Each filter that applies on the node, with the most tasks that it allows. `reach` gives the room after preemption.

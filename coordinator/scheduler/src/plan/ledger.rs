@@ -118,7 +118,11 @@ impl<'a> Ledger<'a> {
     }
 
     pub fn host_excess(&self, job: JobId, node: NodeId) -> Option<Excess> {
-        let needed = (!self.has_host(job, node)).into();
+        self.hosts_excess((!self.has_host(job, node)).into())
+    }
+
+    /// The `max_nodes` that this many more nodes would exceed.
+    pub fn hosts_excess(&self, needed: u64) -> Option<Excess> {
         self.node_checks()
             .map(|check| LimitCheck { needed, ..check })
             .find(LimitCheck::is_over)

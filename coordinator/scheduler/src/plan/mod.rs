@@ -14,6 +14,7 @@ mod room;
 mod search;
 mod selection;
 mod share;
+mod spread;
 mod swaps;
 mod topology;
 mod trial;
@@ -26,13 +27,14 @@ pub use filters::{
 };
 pub use ledger::Ledger;
 pub use protected_models::models_kept_for_starving;
-pub use rebalance::{by_rebalancing, on_spare_room};
+pub use rebalance::{across_nodes, by_rebalancing, on_spare_room};
 pub use request::Request;
 pub use reservation_update::{needs_update, new_reservation, update_reservation};
 pub use reserve::{choose_nodes, jobs_in_the_way, may_reserve_nodes};
 pub use room::{has_room, has_room_within, tasks_fitting};
-pub use search::{find, for_replacement};
+pub use search::{find, for_first_replica, for_replacement};
 pub use share::{Share, reprieve_order};
+pub use spread::{at_most_per_node, crowding, minimum_by_node, spread_out};
 pub use swaps::{find_swaps, may_swap};
 pub use victims::excesses_from_protected_jobs;
 
@@ -43,6 +45,7 @@ const NODES_COMPARED: usize = 32;
 
 /// Where each task goes, and the work that must stop to make room.
 pub struct Plan {
+    /// The tasks of a replica that spans nodes follow one another.
     pub allocations: Vec<(NodeId, GpuSet)>,
     pub victims: Vec<Victim>,
 }

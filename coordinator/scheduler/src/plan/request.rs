@@ -1,5 +1,7 @@
 //! What a job asks of the nodes now.
 
+use std::collections::BTreeMap;
+
 use neap_spec::states::Tier;
 
 use super::failing_nodes::avoided_nodes;
@@ -15,6 +17,14 @@ pub struct Request<'a> {
     pub run_time: RunTime,
     /// The nodes on which its user's jobs keep failing.
     pub avoided: Vec<NodeId>,
+    pub caps: Option<NodeCaps>,
+}
+
+/// The most tasks that one search may put on each node. Unlike a filter, it is a preference of that search.
+#[derive(Clone)]
+pub struct NodeCaps {
+    pub by_node: BTreeMap<NodeId, u64>,
+    pub elsewhere: u64,
 }
 
 impl<'a> Request<'a> {
@@ -28,9 +38,30 @@ impl<'a> Request<'a> {
         Self::new(state, job, Demand::one_replica(job, tier), RunTime::Endless)
     }
 
+    /// A surplus replica that may take its share of a GPU model's limit from its association's other surplus.
+    pub fn replica_before_other_surplus(state: &State, job: &'a Job) -> Self {
+        let demand = Demand::one_replica(job, Tier::Surplus);
+        Self::beside(state, job, demand, RunTime::Endless, UsageBasis::PromisedWithoutSurplus)
+    }
+
+    /// The same request, kept off these nodes too.
+    pub fn without_nodes(&self, nodes: impl Iterator<Item = NodeId>) -> Self {
+        let mut caps = self.caps.clone().unwrap_or(NodeCaps { by_node: BTreeMap::new(), elsewhere: u64::MAX });
+        caps.by_node.extend(nodes.map(|node| (node, 0)));
+        Self { caps: Some(caps), ..self.clone() }
+    }
+
+    pub fn cap(&self, node: NodeId) -> u64 {
+        self.caps.as_ref().map_or(u64::MAX, |caps| caps.by_node.get(&node).copied().unwrap_or(caps.elsewhere))
+    }
+
     fn new(state: &State, job: &'a Job, demand: Demand, run_time: RunTime) -> Self {
         let total = UsageBasis::holding(demand.tier);
-        let request = Self { job, demand, run_time, avoided: Vec::new() }.within(state, total);
+        Self::beside(state, job, demand, run_time, total)
+    }
+
+    fn beside(state: &State, job: &'a Job, demand: Demand, run_time: RunTime, total: UsageBasis) -> Self {
+        let request = Self { job, demand, run_time, avoided: Vec::new(), caps: None }.within(state, total);
         Self { avoided: avoided_nodes(state, job, &request.demand), ..request }
     }
 

@@ -32,5 +32,5 @@ pub fn has_room_within(state: &State, demand: &Demand, level: ReclaimLevel, most
 
 /// How many of the demand's tasks fit in this room on a node.
 pub fn tasks_fitting(state: &State, demand: &Demand, node: NodeId, room: Resources) -> u64 {
-    state.nodes()[node].capacity(&demand.shape, room).min(if demand.is_training() { 1 } else { demand.count.into() })
+    state.nodes()[node].capacity(&demand.shape, room).min(demand.most_per_node())
 }

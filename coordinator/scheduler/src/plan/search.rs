@@ -1,20 +1,35 @@
 //! The search for a plan: free room first, then room that victims would free.
 
-use neap_spec::states::Tier;
+use std::collections::BTreeSet;
+
+use neap_spec::ids::TaskId;
 
 use super::failing_nodes::suspect_nodes;
 use super::filters::{has_room_for, tasks_allowed};
 use super::request::Request;
+use super::spread::spread_out;
 use super::trial::{Baseline, PreemptionTrial};
 use super::victims::{choose_training_victims, take_surplus};
 use super::{NODES_COMPARED, Plan};
 use crate::limits;
-use crate::state::{Job, NodeId, ReclaimLevel, State, Task, UsageBasis};
+use crate::state::{NodeId, ReclaimLevel, State, Task, UsageBasis, Victim};
 
 /// Finds a plan for the request, avoiding suspect nodes if it can.
 ///
 /// It uses free room first, then preempts surplus replicas, then preemptible training. No victim is needless.
 pub fn find(state: &State, request: &Request) -> Option<Plan> {
+    let packed = find_anywhere(state, request)?;
+    if !request.job.spec.serving.spread {
+        return Some(packed);
+    }
+    // Spreading a minimum may cost surplus, but no more training than packing it would.
+    let training = |plan: &Plan| plan.victims.iter().filter(|victim| matches!(victim, Victim::Training(_))).count();
+    let most = training(&packed);
+    let search = |capped: &Request| find_anywhere(state, capped).filter(|plan| training(plan) <= most);
+    Some(spread_out(state, request, None, packed, search))
+}
+
+fn find_anywhere(state: &State, request: &Request) -> Option<Plan> {
     let suspect = suspect_nodes(state, request.job);
     let elsewhere = (!suspect.is_empty())
         .then(|| Request { avoided: [&request.avoided[..], &suspect].concat(), ..request.clone() });
@@ -36,10 +51,7 @@ fn find_on_allowed_models(state: &State, request: &Request) -> Option<Plan> {
     if !has_room_for(state, request, reach) {
         return None;
     }
-    let mut trial =
-        PreemptionTrial::new(state, request, Baseline::Level(ReclaimLevel::Unpromised), UsageBasis::Promised);
-    trial.consider(candidate_nodes(state, request, ReclaimLevel::Idle));
-    trial.consider(candidate_nodes(state, request, ReclaimLevel::Unpromised));
+    let mut trial = on_free_room(state, request);
     if !trial.fits() {
         let roomier = candidate_nodes(state, request, ReclaimLevel::WithoutSurplus);
         if reach == ReclaimLevel::WithoutPreemptible {
@@ -51,27 +63,33 @@ fn find_on_allowed_models(state: &State, request: &Request) -> Option<Plan> {
 }
 
 /// Finds room for a replacement replica, beyond the job's maximum. With `may_take`, it may preempt other jobs' surplus.
-pub fn for_replacement(
-    state: &State,
-    job: &Job,
-    may_take: bool,
-    barred: &[String],
-    is_open: &dyn Fn(NodeId) -> bool,
-) -> Option<Plan> {
-    let mut request = Request::replica(state, job, Tier::Surplus);
-    request.demand.shape.barred_models.extend(barred.iter().cloned());
-    let mut trial =
-        PreemptionTrial::new(state, &request, Baseline::Level(ReclaimLevel::Unpromised), UsageBasis::Promised);
-    for level in [ReclaimLevel::Idle, ReclaimLevel::Unpromised] {
-        trial.consider(candidate_nodes(state, &request, level).into_iter().filter(|&node| is_open(node)));
-    }
+pub fn for_replacement(state: &State, request: &Request, may_take: bool) -> Option<Plan> {
+    let mut trial = on_free_room(state, request);
     if !trial.fits() && may_take {
         // Replacements are never victims here, or two would preempt each other for ever.
-        let may_preempt = |task: &Task| task.job != job.id && !state.is_replacement(task);
-        let nodes = candidate_nodes(state, &request, ReclaimLevel::WithoutSurplus);
-        take_surplus(state, &request, &mut trial, nodes, may_preempt)?;
+        let may_preempt = |task: &Task| task.job != request.job.id && !state.is_replacement(task);
+        let nodes = candidate_nodes(state, request, ReclaimLevel::WithoutSurplus);
+        take_surplus(state, request, &mut trial, nodes, may_preempt)?;
     }
     trial.fits().then(|| trial.into_plan())
+}
+
+/// Finds room for a sleeping model's first replica: free room, however new, or that of some of the surplus `victims`.
+pub fn for_first_replica(state: &State, request: &Request, victims: &BTreeSet<TaskId>) -> Option<Plan> {
+    let mut trial = on_free_room(state, request);
+    if !trial.fits() {
+        let nodes = victims.iter().flat_map(|victim| state.nodes_of_replica(&state.tasks()[victim])).collect();
+        take_surplus(state, request, &mut trial, nodes, |task| victims.contains(&task.id))?;
+    }
+    Some(trial.into_plan())
+}
+
+fn on_free_room<'a>(state: &'a State, request: &'a Request) -> PreemptionTrial<'a> {
+    let mut trial =
+        PreemptionTrial::new(state, request, Baseline::Level(ReclaimLevel::Unpromised), UsageBasis::Promised);
+    trial.consider(candidate_nodes(state, request, ReclaimLevel::Idle));
+    trial.consider(candidate_nodes(state, request, ReclaimLevel::Unpromised));
+    trial
 }
 
 fn candidate_nodes(state: &State, request: &Request, level: ReclaimLevel) -> Vec<NodeId> {

@@ -6,6 +6,7 @@ use neap_spec::states::Tier;
 
 use super::Plan;
 use super::room::{fullness, tasks_fitting};
+use super::spread::minimum_by_node;
 use super::topology::best_connected;
 use super::trial::PreemptionTrial;
 use crate::state::{GpuSet, NodeId, ReclaimLevel, TICK};
@@ -21,7 +22,10 @@ impl PreemptionTrial<'_> {
             let must_wait = self.tasks_without_waiting(node) == 0;
             (is_optional, must_wait, fullness, self.ticks_added(node), room.gpus.count(), room.cores)
         });
-        let mut counts = self.fill(&nodes, |node| self.tasks_without_waiting(node));
+        let mut counts = if self.request.job.spec.serving.spread { self.spread_over(&nodes) } else { Vec::new() };
+        if !self.is_complete(&counts) {
+            counts = self.fill(&nodes, |node| self.tasks_without_waiting(node));
+        }
         if !self.is_complete(&counts) {
             counts = self.fill(&nodes, |node| self.capacities[&node]);
         }
@@ -29,13 +33,36 @@ impl PreemptionTrial<'_> {
             nodes.sort_by_key(|&node| Reverse((self.is_known_host(node), self.capacities[&node])));
             counts = self.fill(&nodes, |node| self.capacities[&node]);
         }
-        if self.request.demand.is_training() {
+        if self.request.demand.is_training() || self.request.demand.span > 1 {
             // This is the order of the ranks.
             let name = |node: NodeId| &self.state.nodes()[node].name;
             counts.sort_by(|one, other| name(one.0).natural_cmp(name(other.0)));
         }
         let allocations = counts.into_iter().flat_map(|(node, tasks)| self.choose_gpus(node, tasks)).collect();
-        Plan { allocations, victims: self.victims().collect() }
+        Plan { allocations: self.by_replica(allocations), victims: self.victims().collect() }
+    }
+
+    /// Deals tasks, which are listed by node, to the replicas in turn. No node has more tasks than there are replicas,
+    /// so each replica's are on different nodes.
+    fn by_replica(&self, tasks: Vec<(NodeId, GpuSet)>) -> Vec<(NodeId, GpuSet)> {
+        let replicas = self.request.demand.replicas() as usize;
+        (0..replicas).flat_map(|replica| tasks.iter().skip(replica).step_by(replicas).copied()).collect()
+    }
+
+    /// Like [`Self::fill`], but each task of a minimum goes to the node that then has the least of it.
+    fn spread_over(&self, nodes: &[NodeId]) -> Vec<(NodeId, u64)> {
+        if self.request.demand.tier != Tier::Minimum {
+            return Vec::new();
+        }
+        let held = minimum_by_node(self.state, self.request.job, None);
+        let mut counts: Vec<(NodeId, u64)> = nodes.iter().map(|&node| (node, 0)).collect();
+        for _ in 0..self.request.demand.count {
+            let open = counts.iter_mut().filter(|(node, tasks)| *tasks < self.capacities[node]);
+            let Some((_, tasks)) = open.min_by_key(|(node, tasks)| held.get(node).unwrap_or(&0) + tasks) else { break };
+            *tasks += 1;
+        }
+        counts.retain(|&(_, tasks)| tasks > 0);
+        counts
     }
 
     /// How many ticks this job would add until the node is free of guaranteed training. Jobs that end together free a

@@ -23,7 +23,7 @@ impl Share {
         let shape = &job.spec.shape;
         let is_cpu = shape.gpus == 0;
         let step = match state.policy().scheduling.surplus_share {
-            SurplusShare::Even => (if is_cpu { shape.cores } else { shape.gpus }.into(), 1),
+            SurplusShare::Even => (u64::from(if is_cpu { shape.cores } else { shape.gpus }) * u64::from(job.span()), 1),
             SurplusShare::Proportional => (1, job.max_surplus().max(1)),
         };
         Self { is_cpu, replicas: job.surplus_size(), step }

@@ -10,6 +10,7 @@ use neap_spec::ids::TaskId;
 use super::filters::{has_room_for, tasks_allowed_in};
 use super::request::Request;
 use super::room::tasks_fitting;
+use super::spread::minimum_by_node;
 use super::victims::excesses_from_protected_jobs;
 use crate::limits;
 use crate::state::{Demand, NodeId, ReclaimLevel, Resources, Stage, State, Task};
@@ -39,6 +40,8 @@ fn swaps_at(state: &State, request: &Request, level: ReclaimLevel) -> Option<Vec
     let counts_hosts = limits::has_node_limit(state, job);
     let models = state.index().with_surplus.iter().map(|model| &state.jobs()[model]);
     let mut movable: BTreeMap<NodeId, Vec<&Task>> = BTreeMap::new();
+    // This search moves room one node at a time, so a replica that spans nodes keeps its tier.
+    let models = models.filter(|model| model.span() == 1);
     for model in models.filter(|model| !counts_hosts || model.association() != job.association()) {
         for task in model.minimum.iter().map(|task| &state.tasks()[task]) {
             movable.entry(task.node).or_default().push(task);
@@ -93,6 +96,21 @@ impl Search<'_> {
         self.fits(node, room_without(gone)).then_some(next)
     }
 
+    /// Whether the swap leaves a minimum that is to be spread no more crowded than it is.
+    fn keeps_spread(&self, minimum: &Task, surplus: &Task) -> bool {
+        let (state, job) = (self.state, &self.state.jobs()[&minimum.job]);
+        if !job.spec.serving.spread {
+            return true;
+        }
+        let mut counts = minimum_by_node(state, job, None);
+        let swaps = self.swaps.iter().map(|(out, into)| (&state.tasks()[out], &state.tasks()[into]));
+        for (out, into) in swaps.filter(|(out, _)| out.job == job.id) {
+            counts.entry(out.node).and_modify(|tasks| *tasks = tasks.saturating_sub(1));
+            *counts.entry(into.node).or_default() += 1;
+        }
+        counts.get(&surplus.node).unwrap_or(&0) < counts.get(&minimum.node).unwrap_or(&0)
+    }
+
     fn swap_out(&mut self, replica: &Task) -> bool {
         let state = self.state;
         let taken: BTreeSet<TaskId> = self.swaps.iter().map(|&(_, task)| task).collect();
@@ -109,6 +127,7 @@ impl Search<'_> {
                 && is_alike
                 && leaves_room
                 && task.node != replica.node
+                && self.keeps_spread(replica, task)
                 && !taken.contains(&task.id)
         });
         // A minimum replica that has not started shares its launch with others, so it cannot be preempted alone.

@@ -14,6 +14,8 @@ pub enum Baseline {
     Level(ReclaimLevel),
     /// Only the room on this node that has been idle for `grow_delay`.
     SpareOn(NodeId),
+    /// The room on every node that has been idle for `grow_delay`.
+    Spare,
 }
 
 pub struct PreemptionTrial<'a> {
@@ -58,11 +60,11 @@ impl<'a> PreemptionTrial<'a> {
         let (node, freed) = (&self.state.nodes()[id], self.freed(id));
         let room = match self.baseline {
             Baseline::Level(level) => node.room_after(level, freed),
-            Baseline::SpareOn(only) if only == id => {
+            Baseline::SpareOn(only) if only != id => Resources::default(),
+            Baseline::SpareOn(_) | Baseline::Spare => {
                 let spare = node.spare(self.state.now(), self.state.policy().scheduling.grow_delay);
                 node.room_after(ReclaimLevel::Unpromised, freed).common(spare + freed)
             }
-            Baseline::SpareOn(_) => Resources::default(),
         };
         node.usable_by(&self.request.demand.shape, room)
     }

@@ -90,7 +90,7 @@ pub fn take_surplus(
     let mut order = reprieve_order(state, taken.into_iter(), lacks_hosts);
     order.sort_by_key(|task| {
         let task = &state.tasks()[task];
-        (state.nodes()[task.node].online, limits_bind && state.jobs()[&task.job].association() == association)
+        (state.is_all_online(task), limits_bind && state.jobs()[&task.job].association() == association)
     });
     trial.reprieve(order.into_iter().map(Victim::Surplus));
     Some(())

@@ -195,7 +195,7 @@ fn is_crash(state: &State, task: &Task, exit: &Exit) -> bool {
 }
 
 fn inference_after_stop(state: &State, job: &Job, task: &Task, exit: &Exit) -> Option<AfterStop> {
-    let is_last = job.tasks.len() == 1;
+    let is_last = job.tasks.len() == state.parts(task).count();
     match exit.cause {
         _ if !task.is_promised() => None,
         ExitCause::NodeLost => None,

@@ -4,9 +4,11 @@ mod broken_nodes;
 mod exits;
 mod gateways;
 mod gpu_failures;
+mod idle_models;
 mod nodes;
 mod silent_nodes;
 
 pub use gateways::{Cooldowns, end_drains, gateway_gone, gateway_seen, load_reported};
+pub use idle_models::{QuietModels, note_demand};
 pub use nodes::{node_reported, set_absent, set_online, tasks_reported};
 pub use silent_nodes::{write_off, write_off_silent};

@@ -83,7 +83,8 @@ pub fn set_absent(decider: &mut Decider, name: &NodeName, absent: bool) {
 }
 
 fn is_new_health(state: &State, task: TaskId, health: &Health) -> bool {
-    let is_serving = |task: &&Task| task.phase == TaskPhase::Running && state.jobs()[&task.job].is_inference();
+    let is_serving =
+        |task: &&Task| task.phase == TaskPhase::Running && task.is_first() && state.jobs()[&task.job].is_inference();
     state.tasks().get(&task).filter(is_serving).is_some_and(|Task { replica, .. }| {
         replica.is_ready != health.ready
             || health.ready && replica.tunnel != health.tunnel

@@ -49,9 +49,16 @@ pub fn write_off(
 /// Whether a replica on a silent node can be replaced now. If not, it is left alone, since it may still be serving.
 fn is_replaceable(state: &State, task: &Task) -> bool {
     let job = &state.jobs()[&task.job];
-    let has_room =
-        || plan::has_room(state, &Demand::one_replica(job, task.tier), ReclaimLevel::within_reach_of(task.tier));
-    let is_spare = task.tier == Tier::Minimum
-        && job.surplus.iter().any(|surplus| state.nodes()[state.tasks()[surplus].node].online);
+    let has_room = || {
+        // A replica that spans nodes can have its room on the others again.
+        let kept: Vec<NodeId> =
+            state.nodes_of_replica(task).filter(|&node| state.nodes()[node].takes_tasks()).collect();
+        let lost = job.span().saturating_sub(kept.len() as u32).max(1);
+        let demand = Demand { count: lost, span: lost, ..Demand::one_replica(job, task.tier) };
+        let level = ReclaimLevel::within_reach_of(task.tier);
+        plan::has_room_within(state, &demand, level, |node| u64::from(!kept.contains(&node)))
+    };
+    let is_spare =
+        task.tier == Tier::Minimum && job.surplus.iter().any(|surplus| state.is_all_online(&state.tasks()[surplus]));
     job.is_inference() && (!task.is_promised() || is_spare || has_room())
 }

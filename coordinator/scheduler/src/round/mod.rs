@@ -14,18 +14,21 @@ mod rank_cache;
 mod replacements;
 mod reservations;
 mod shrink;
+mod spreading;
 mod starvation;
 mod surplus;
+mod turns;
 
 pub use holds::review_association;
 pub use minimums::ReplacingJobs;
-pub use ports::spare_ports;
+pub use ports::{master_port, spare_ports};
 pub use queue_heads::QueueHeads;
 pub use replacements::{abandon_version, can_spare, room_beside};
 pub use reservations::rivals;
 pub use shrink::shrink_to_maximum;
 pub use starvation::{LimitReservations, ReleaseEstimates, estimate_release};
 pub use surplus::{Obstacle, next_replica, waiting_shapes};
+pub use turns::{Wait, why_waiting_for_turn};
 
 use std::collections::BTreeSet;
 
@@ -41,6 +44,7 @@ use self::placement::try_to_place;
 use self::replacements::{begin_replacements, finish_replacements};
 use self::reservations::{Reserver, next_reservation_review};
 use self::surplus::share_surplus;
+use self::turns::wake_awaited_models;
 use crate::decider::Decider;
 
 /// Far more repeats than any round needs. A test that would hang fails instead, and prints its seed.
@@ -95,6 +99,8 @@ fn four_passes(decider: &mut Decider, context: &mut Context) {
     pass(decider, context, Tier::Preemptible);
     // Replacing a minimum replica may preempt other jobs' surplus.
     begin_replacements(decider, &context.candidates.heads, &context.replacing);
+    // A model with requests waiting, and no replica for them, comes before all other surplus.
+    wake_awaited_models(decider, &context.candidates.heads);
     // This preempts other jobs' surplus only to rebalance it.
     share_surplus(decider, &context.candidates.heads);
 }

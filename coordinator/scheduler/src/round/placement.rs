@@ -37,6 +37,9 @@ pub fn assign_task_ids(state: &State, planned: Vec<(NodeId, GpuSet)>) -> Vec<All
 pub fn swap_for_less_busy(decider: &mut Decider, victim: TaskId) -> TaskId {
     let state = decider.state();
     let busy = &state.tasks()[&victim];
+    if state.jobs()[&busy.job].span() > 1 {
+        return victim;
+    }
     let node: &Node = &state.nodes()[busy.node];
     let models = |task: &Task| task.resources.gpus.slots().map(|slot| &node.slots[slot].gpu.model).collect::<Vec<_>>();
     let is_equivalent = |task: &&Task| {

@@ -15,13 +15,19 @@ const PORTS: Range<u16> = 20_000..30_000;
 const STRIDE: u64 = 1031;
 /// Offsets from `$PORT` to keep free for a replica: all that it may take, those that it takes without checking, and
 /// those that it must have. A crowded node falls back from each set to the next.
-const RESERVED_OFFSETS: [&[RangeInclusive<u16>]; 3] = [&[0..=1000], &[0..=13, 233..=255], &[0..=3]];
+const RESERVED_OFFSETS: [&[RangeInclusive<u16>]; 3] = [&[0..=1000], &[0..=13, 233..=255], &[0..=4]];
 /// How many ports are tried with each set but the last. It bounds the search on a crowded node.
 const TRIES: usize = 64;
 
 /// The ports that a replica is given beside its `$PORT`.
 pub fn spare_ports(port: u16) -> [u16; 3] {
     [port + 1, port + 2, port + 3]
+}
+
+/// Where the ranks of a replica that spans nodes meet. It is the last of the first rank's ports, since SGLang counts up
+/// from it.
+pub fn master_port(port: u16) -> u16 {
+    port + 4
 }
 
 #[derive(Clone, Copy)]
@@ -97,6 +103,6 @@ mod tests {
         for gap in [1, 7, 97, 10_000] {
             assert_none_shared(&fill_a_node((1..=64).map(|nth| (nth * gap, nth % 4 != 0))), &of_sglang);
         }
-        assert_none_shared(&fill_a_node((1..=400).map(|task| (task, true))), &[0, 1, 2, 3]);
+        assert_none_shared(&fill_a_node((1..=400).map(|task| (task, true))), &[0, 1, 2, 3, 4]);
     }
 }

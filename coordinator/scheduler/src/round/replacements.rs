@@ -13,10 +13,11 @@ use super::minimums::ReplacingJobs;
 use super::placement::assign_task_ids;
 use super::queue_heads::QueueHeads;
 use super::shrink::shrink_to_maximum;
-use super::surplus::{is_frozen, waiting_shapes};
+use super::spreading::{crowded_replicas, room_apart, spreads};
+use super::surplus::{frozen_nodes, waiting_shapes};
 use crate::decider::Decider;
 use crate::limits;
-use crate::plan::{self, Plan};
+use crate::plan::{self, Plan, Request};
 use crate::state::{Event, Job, Phase, ServingEvent, State, Task, Victim, WORKER_TRIAL};
 
 /// Completes the replacements under way. It runs before the passes, so that each job's minimum is ready replicas by the
@@ -35,7 +36,11 @@ pub fn finish_replacements(decider: &mut Decider, replacing: &mut ReplacingJobs)
         shrink_to_maximum(decider, replacing, id);
         let state = decider.state();
         let job = &state.jobs()[&id];
-        if job.model.candidate().is_some() || state.replicas_of(job).any(|task| state.needs_replacing(task)) {
+        let is_moving = !job.model.replacing.is_empty() || !crowded_replicas(state, job).is_empty();
+        if is_moving
+            || job.model.candidate().is_some()
+            || state.replicas_of(job).any(|task| state.needs_replacing(task))
+        {
             replacing.insert(id);
             let workers = state.replicas_of(job).filter(|task| state.is_worker(task));
             let trials = workers.filter_map(|task| Some(task.running_since? + WORKER_TRIAL));
@@ -77,7 +82,8 @@ fn hand_over(decider: &mut Decider, new: TaskId, old: TaskId) {
     let (successor, predecessor) = (&state.tasks()[&new], &state.tasks()[&old]);
     let is_over_quota =
         predecessor.tier == Tier::Minimum && !limits::may_join_minimum(state, successor, Some(predecessor));
-    if state.needs_replacing(successor) || !state.needs_replacing(predecessor) || is_over_quota {
+    let has_cause = state.needs_replacing(predecessor) || spreads(state, successor, predecessor);
+    if state.needs_replacing(successor) || !has_cause || is_over_quota {
         decider.emit(Event::Shrunk { task: new });
     } else if state.is_up(successor) {
         if (predecessor.tier, successor.tier) == (Tier::Minimum, Tier::Surplus) {
@@ -94,8 +100,9 @@ pub fn begin_replacements(decider: &mut Decider, heads: &QueueHeads, replacing: 
             next_replacement(decider.state(), heads, &decider.state().jobs()[&id])
         {
             let launch = decider.state().next_launch_id();
-            let allocation = assign_task_ids(decider.state(), allocations).remove(0);
-            decider.emit(ServingEvent::Replaced { old, launch, allocation, victims });
+            let mut others = assign_task_ids(decider.state(), allocations);
+            let allocation = others.remove(0);
+            decider.emit(ServingEvent::Replaced { old, launch, allocation, others, victims });
         }
     }
 }
@@ -121,7 +128,7 @@ fn next_replacement(state: &State, heads: &QueueHeads, job: &Job) -> Option<(Tas
     let without_loss = leaving.iter().find_map(|old| {
         let mut beside = || {
             let plan = beside.entry((old.tier, models_over_quota(state, old)));
-            plan.or_insert_with_key(|(tier, barred)| room_beside(state, heads, job, *tier, barred)).take()
+            plan.or_insert_with_key(|(_, barred)| room_beside(state, heads, old, barred)).take()
         };
         let plan = match in_place_of(state, old) {
             Some(in_place) if !state.is_up(old) => Some(in_place),
@@ -130,22 +137,55 @@ fn next_replacement(state: &State, heads: &QueueHeads, job: &Job) -> Option<(Tas
         Some((old.id, plan?))
     });
     let with_loss = || leaving.iter().find_map(|old| Some((old.id, in_place_of(state, old)?)));
-    without_loss.or_else(|| job.model.may_go_below_minimum.then(with_loss)?)
+    without_loss.or_else(|| job.model.may_go_below_minimum.then(with_loss)?).or_else(|| next_move(state, heads, job))
+}
+
+/// The next replica to replace only so that the minimum is spread. That waits until every replica is up.
+fn next_move(state: &State, heads: &QueueHeads, job: &Job) -> Option<(TaskId, Plan)> {
+    let crowded = crowded_replicas(state, job);
+    let is_well = |task: &Task| !state.needs_replacing(task) && state.is_up(task);
+    if crowded.is_empty()
+        || job.is_below_minimum()
+        || !job.model.replacing.is_empty()
+        || !state.replicas_of(job).all(is_well)
+    {
+        return None;
+    }
+    let frozen = frozen_nodes(state, &waiting_shapes(state, heads));
+    crowded.into_iter().find_map(|old| {
+        let request = replacement_request(state, job, &models_over_quota(state, old));
+        Some((old.id, room_apart(state, &request, old, &frozen)?))
+    })
 }
 
 /// Finds room for a replacement beside the old replica. For a minimum it may preempt other jobs' surplus. For surplus
 /// it avoids the nodes that waiting training could use.
-pub fn room_beside(state: &State, heads: &QueueHeads, job: &Job, tier: Tier, barred: &[String]) -> Option<Plan> {
-    let is_minimum = tier == Tier::Minimum;
-    let waiting = if is_minimum { Vec::new() } else { waiting_shapes(state, heads) };
-    plan::for_replacement(state, job, is_minimum, barred, &|node| is_minimum || !is_frozen(state, node, &waiting))
+pub fn room_beside(state: &State, heads: &QueueHeads, old: &Task, barred: &[String]) -> Option<Plan> {
+    let request = replacement_request(state, &state.jobs()[&old.job], barred);
+    if old.tier != Tier::Minimum {
+        let frozen = frozen_nodes(state, &waiting_shapes(state, heads));
+        return plan::for_replacement(state, &request.without_nodes(frozen.into_iter()), false);
+    }
+    let search = |request: &Request| plan::for_replacement(state, request, true);
+    let packed = search(&request)?;
+    Some(if request.job.spec.serving.spread {
+        plan::spread_out(state, &request, Some(old.id), packed, search)
+    } else {
+        packed
+    })
+}
+
+fn replacement_request<'a>(state: &State, job: &'a Job, barred: &[String]) -> Request<'a> {
+    let mut request = Request::replica(state, job, Tier::Surplus);
+    request.demand.shape.barred_models.extend(barred.iter().cloned());
+    request
 }
 
 /// The GPU models whose quotas would not let a new replica take this one's place in the minimum.
 fn models_over_quota(state: &State, old: &Task) -> Vec<String> {
-    let spec = &state.jobs()[&old.job].spec;
-    let quotas = state.policy().model_quotas(&spec.association.bank).filter(|&(bank, model, quota)| {
-        let added = u64::from(spec.shape.gpus) - limits::gpus_of_model(state, old, model);
+    let job = &state.jobs()[&old.job];
+    let quotas = state.policy().model_quotas(&job.association().bank).filter(|&(bank, model, quota)| {
+        let added = job.replica_gpus() - limits::replica_gpus_of_model(state, old, model);
         old.tier == Tier::Minimum && added > 0 && limits::model_quota_used(state, bank, model) + added > quota
     });
     quotas.map(|(_, model, _)| model.to_owned()).collect()
@@ -159,6 +199,6 @@ pub fn can_spare(state: &State, task: &Task) -> bool {
 }
 
 fn in_place_of(state: &State, old: &Task) -> Option<Plan> {
-    let plan = || Plan { allocations: vec![(old.node, old.resources.gpus)], victims: vec![Victim::Surplus(old.id)] };
-    state.is_in_service(old).then(plan)
+    let allocations = state.parts(old).map(|part| (part.node, part.resources.gpus)).collect();
+    state.is_all_in_service(old).then(|| Plan { allocations, victims: vec![Victim::Surplus(old.id)] })
 }

@@ -8,6 +8,7 @@ use neap_spec::job::Association;
 
 use super::minimums::{ReplacingJobs, make_healthiest_the_minimum};
 use super::placement::swap_for_less_busy;
+use super::spreading::spread_by_swapping;
 use crate::decider::Decider;
 use crate::limits::{self, LimitCheck};
 use crate::plan::{self, Ledger};
@@ -17,6 +18,7 @@ use crate::state::{Event, Job, ReclaimLevel, Sign, UsageBasis, Victim};
 /// whole nodes come free.
 pub fn shrink_to_maximum(decider: &mut Decider, replacing: &mut ReplacingJobs, id: JobId) {
     make_healthiest_the_minimum(decider, replacing, id);
+    spread_by_swapping(decider, replacing, id);
     let is_too_large =
         |job: &Job| job.minimum.len() + job.surplus.len() > job.wanted_replicas() as usize + job.model.replacing.len();
     let state = decider.state();
@@ -28,7 +30,7 @@ pub fn shrink_to_maximum(decider: &mut Decider, replacing: &mut ReplacingJobs, i
     replicas.sort_by_cached_key(|id| {
         let task = &state.tasks()[id];
         let room = |level| state.nodes()[task.node].room(level).gpus.count();
-        let is_out_of_service = !state.nodes()[task.node].takes_tasks();
+        let is_out_of_service = state.nodes_of_replica(task).any(|node| !state.nodes()[node].takes_tasks());
         let is_unready = !state.is_ready(task);
         let node_cost: u64 = state.tasks_on(task.node).map(|each| state.preemption_cost(each)).sum();
         let node = (room(ReclaimLevel::WithoutSurplus), room(ReclaimLevel::Unpromised), Reverse(node_cost), task.node);

@@ -84,6 +84,9 @@ pub fn waiting_shapes(state: &State, heads: &QueueHeads) -> Vec<Shape> {
 
 pub fn next_replica(state: &State, job: &Job, waiting: &[Shape]) -> Result<Plan, Obstacle> {
     let request = Request::replica(state, job, Tier::Surplus);
+    if job.span() > 1 {
+        return next_spanning_replica(state, &request, waiting);
+    }
     let (shape, is_open) = (&request.demand.shape, |node: NodeId| !is_frozen(state, node, waiting));
     let ledger = Ledger::of_request(state, &request, UsageBasis::Promised);
     let mut excesses = ledger.excesses(&request);
@@ -126,8 +129,43 @@ pub fn next_replica(state: &State, job: &Job, waiting: &[Shape]) -> Result<Plan,
     })
 }
 
+fn next_spanning_replica(state: &State, anywhere: &Request, waiting: &[Shape]) -> Result<Plan, Obstacle> {
+    let (job, shape) = (anywhere.job, &anywhere.demand.shape);
+    let request = anywhere.without_nodes(frozen_nodes(state, waiting).into_iter());
+    let has_free_room = |request| plan::for_replacement(state, request, false).is_some();
+    // Preempt nothing for a replica that will fit in the room which is being freed.
+    let is_coming = has_free_room(&request);
+    if let Some(plan) = plan::across_nodes(state, &request, (!is_coming).then(|| Share::of(state, job))) {
+        return Ok(plan);
+    }
+    let ledger = Ledger::of_request(state, &request, UsageBasis::Promised);
+    let mut excesses = ledger.excesses(&request);
+    let has_room = |request: &Request| plan::has_room_for(state, request, ReclaimLevel::Unpromised);
+    if excesses.is_empty() && !is_coming && has_room(&request) {
+        excesses.extend(ledger.hosts_excess(job.span().into()));
+    }
+    if !shape.barred_models.is_empty() && !is_coming {
+        excesses.extend(limits::model_excesses(state, job.association(), &Demand::one_replica(job, Tier::Surplus)));
+    }
+    let open = state.nodes().fitting(shape, ReclaimLevel::WithoutSurplus).filter(|&node| request.cap(node) > 0);
+    let delay = state.policy().scheduling.grow_delay;
+    Err(match open.filter_map(|node| state.nodes()[node].next_spare(state.now(), delay)).min() {
+        time if time.is_some() || is_coming => Obstacle::GrowDelay(time),
+        _ if !excesses.is_empty() => Obstacle::Limits(excesses),
+        _ if has_room(anywhere) => Obstacle::Frozen,
+        _ => Obstacle::NoRoom,
+    })
+}
+
+pub fn frozen_nodes(state: &State, waiting: &[Shape]) -> Vec<NodeId> {
+    if waiting.is_empty() && state.reservations().is_empty() {
+        return Vec::new();
+    }
+    state.nodes().ids().filter(|&node| is_frozen(state, node, waiting)).collect()
+}
+
 /// Whether surplus must leave a node free for waiting training. `waiting` comes from [`waiting_shapes`].
-pub fn is_frozen(state: &State, node: NodeId, waiting: &[Shape]) -> bool {
+fn is_frozen(state: &State, node: NodeId, waiting: &[Shape]) -> bool {
     let is_reserved = || state.reserved_for(node).is_some();
     waiting.iter().any(|shape| state.nodes()[node].fits(shape, ReclaimLevel::WithoutTraining))
         || state.policy().scheduling.surplus_while_waiting == SurplusWhileWaiting::Freeze && is_reserved()

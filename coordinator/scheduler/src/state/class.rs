@@ -22,6 +22,8 @@ pub struct Demand {
     pub tier: Tier,
     pub shape: Shape,
     pub count: u32,
+    /// How many of the tasks make up one replica, each on another node. It is 1 for training.
+    pub span: u32,
     pub queue: Option<Arc<str>>,
 }
 
@@ -35,6 +37,20 @@ impl Demand {
     /// Whether the demand is for training, which needs a node for each task. Replicas may share a node.
     pub fn is_training(&self) -> bool {
         matches!(self.tier, Tier::Guaranteed | Tier::Preemptible)
+    }
+
+    pub fn replicas(&self) -> u32 {
+        self.count / self.span
+    }
+
+    /// The most tasks that one node can take: one of a training job, or one of each replica.
+    pub fn most_per_node(&self) -> u64 {
+        if self.is_training() { 1 } else { self.replicas().into() }
+    }
+
+    /// What one replica needs, in words.
+    pub fn describe_replica(&self) -> String {
+        if self.span > 1 { format!("{} nodes with {}", self.span, self.shape) } else { self.shape.to_string() }
     }
 
     /// Whether the work is safe from preemption, and so counts towards quotas.

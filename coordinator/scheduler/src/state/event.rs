@@ -202,7 +202,8 @@ pub enum Event {
         step: u32,
         end: StepEnd,
     },
-    /// A replica has exited, and its room goes to a successor that starts at `at`.
+    /// A replica has exited, and its room goes to a successor that starts at `at`. If it spans nodes, its other tasks
+    /// stop, and the successor's tasks have the ids from `successor` on.
     Crashed {
         task: TaskId,
         exit: Exit,
@@ -344,8 +345,15 @@ pub enum ServingEvent {
         launch: LaunchId,
         #[serde(rename = "seat")]
         allocation: Allocation,
+        /// The other tasks of a replica that spans nodes.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        others: Vec<Allocation>,
         victims: Vec<Victim>,
     },
+    /// Requests have begun to wait for a model that has no minimum and no ready replica, or they have all left.
+    Awaited { job: JobId, is_awaited: bool },
+    /// A model with no minimum has had no requests for a while, or has some again.
+    Idled { job: JobId, is_idle: bool },
 }
 
 impl From<ServingEvent> for Event {

@@ -64,10 +64,10 @@ pub struct Job {
     /// The most recent tasks that are gone, oldest first.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ended_tasks: VecDeque<TaskId>,
-    /// The minimum replicas that are placed and not stopping.
+    /// The minimum replicas that are placed and not stopping, each by its first task.
     #[serde(skip)]
     pub minimum: BTreeSet<TaskId>,
-    /// The surplus replicas that are placed and not stopping.
+    /// The surplus replicas that are placed and not stopping, each by its first task.
     #[serde(skip)]
     pub surplus: BTreeSet<TaskId>,
     /// [`Self::missing_gpus`], as last charged to the quota.
@@ -297,7 +297,16 @@ impl Job {
     /// back.
     pub fn missing_gpus(&self) -> u64 {
         let min = self.replica_range().filter(|_| self.is_placed()).map_or(0, |range| range.min);
-        u64::from(min).saturating_sub(self.minimum.len() as u64) * u64::from(self.spec.shape.gpus)
+        u64::from(min).saturating_sub(self.minimum.len() as u64).saturating_mul(self.replica_gpus())
+    }
+
+    /// How many nodes each replica spans. It is 1 for training.
+    pub fn span(&self) -> u32 {
+        self.spec.serving.nodes
+    }
+
+    pub fn replica_gpus(&self) -> u64 {
+        u64::from(self.span()) * u64::from(self.spec.shape.gpus)
     }
 
     pub fn is_below_maximum(&self) -> bool {
@@ -309,7 +318,7 @@ fn tier_and_count(spec: &JobSpec) -> (Tier, u32) {
     match spec.work {
         Work::Training { nodes, preemptible: false, .. } => (Tier::Guaranteed, nodes),
         Work::Training { nodes, preemptible: true, .. } => (Tier::Preemptible, nodes),
-        Work::Inference(range) => (Tier::Minimum, range.min),
+        Work::Inference(range) => (Tier::Minimum, range.min.saturating_mul(spec.serving.nodes)),
     }
 }
 
@@ -317,11 +326,11 @@ impl Demand {
     /// The demand of a job that has yet to be placed.
     pub fn of(spec: &JobSpec) -> Self {
         let (tier, count) = tier_and_count(spec);
-        Self { tier, shape: spec.shape.clone(), count, queue: spec.queue.clone() }
+        Self { tier, shape: spec.shape.clone(), count, span: spec.serving.nodes, queue: spec.queue.clone() }
     }
 
     pub fn one_replica(job: &Job, tier: Tier) -> Self {
-        Self { tier, count: 1, ..job.demand() }
+        Self { tier, count: job.span(), ..job.demand() }
     }
 }
 

@@ -17,10 +17,12 @@ mod reservation;
 mod room;
 mod run_times;
 mod sharing;
+mod spanning;
 mod store;
 mod stored_jobs;
 mod task;
 mod timeline;
+mod turn;
 mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -51,6 +53,7 @@ pub use store::{Snapshot, State};
 pub use stored_jobs::{CheckedJobs, StoredJobs};
 pub use task::{Launch, LaunchId, Task, TaskPhase};
 pub use timeline::{Step, Timeline};
+pub use turn::Turn;
 pub use usage::{DAY_MS, DAYS_KEPT_APART, DailyUsage, Usage, first_of_month};
 
 /// The sets of jobs that let a round look at only what it may change.
@@ -131,8 +134,8 @@ impl State {
         job.tasks.iter().map(|task| &self.tasks()[task])
     }
 
-    pub(crate) fn running_tasks(&self, job: &Job) -> u32 {
-        self.tasks_of(job).filter(|task| task.running_since.is_some()).count() as u32
+    pub(crate) fn running_replicas(&self, job: &Job) -> u32 {
+        self.tasks_of(job).filter(|task| task.is_first() && task.running_since.is_some()).count() as u32
     }
 
     pub(crate) fn tasks_on(&self, node: NodeId) -> impl Iterator<Item = &Task> {

@@ -13,7 +13,7 @@ use neap_spec::states::Tier;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{Job, NodeId, State, Task, TaskPhase};
+use super::{Job, NodeId, State, Task, TaskPhase, Turn};
 
 /// A replica of a job that never listens is taken to work once it has run for this long.
 pub const WORKER_TRIAL: Duration = Duration::from_secs(5);
@@ -49,6 +49,7 @@ pub struct ServingState {
     /// The latest version that is known to work from a replica that has since ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub has_served: Option<u32>,
+    pub turn: Turn,
 }
 
 neap_spec::shared_default!(ServingState);
@@ -82,6 +83,9 @@ pub struct Replica {
     pub drain_until: Option<Time>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tunnel: Option<Tunnel>,
+    /// All the replica's tasks in order of rank, if it spans nodes.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ranks: Vec<TaskId>,
 }
 
 /// The requests in flight on each replica. They only break ties, so they are neither stored nor compared.
@@ -123,7 +127,7 @@ impl State {
     }
 
     pub(crate) fn is_ready(&self, task: &Task) -> bool {
-        task.phase == TaskPhase::Running && task.replica.is_ready && self.nodes()[task.node].online
+        task.phase == TaskPhase::Running && task.replica.is_ready && self.is_all_online(task)
     }
 
     pub(crate) fn is_outdated(&self, task: &Task) -> bool {
@@ -131,8 +135,10 @@ impl State {
     }
 
     pub(crate) fn is_on_drained(&self, task: &Task) -> bool {
-        let node = &self.nodes()[task.node];
-        node.drained || task.resources.gpus.slots().any(|slot| node.slots[slot].drained)
+        self.parts(task).any(|part| {
+            let node = &self.nodes()[part.node];
+            node.drained || part.resources.gpus.slots().any(|slot| node.slots[slot].drained)
+        })
     }
 
     /// Whether a replica is of an old version, or on drained hardware.
@@ -155,15 +161,16 @@ impl State {
     }
 
     pub(crate) fn is_replacement(&self, task: &Task) -> bool {
-        self.jobs()[&task.job].model.replacing.contains_key(&task.id)
+        self.jobs()[&task.job].model.replacing.contains_key(&task.first())
     }
 
     pub(crate) fn surplus_of(&self, association: &Association) -> impl Iterator<Item = TaskId> {
         self.accounts()[association].with_surplus.iter().flat_map(|job| self.jobs()[job].surplus.iter().copied())
     }
 
+    /// The surplus replicas that have a task on the node.
     pub(crate) fn surplus_on(&self, node: NodeId) -> impl Iterator<Item = TaskId> {
-        self.tasks_on(node).filter(|task| task.tier == Tier::Surplus && task.is_promised()).map(|task| task.id)
+        self.tasks_on(node).filter(|task| task.tier == Tier::Surplus && task.is_promised()).map(Task::first)
     }
 
     pub(crate) fn has_movable_minimums(&self) -> bool {

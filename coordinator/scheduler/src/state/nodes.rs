@@ -12,7 +12,7 @@ use neap_spec::labels::satisfies;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{Node, ReclaimLevel, Resources, Sign, set_member};
+use super::{Demand, Node, ReclaimLevel, Resources, Sign, set_member};
 
 /// A node's index, in order of registration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -161,12 +161,13 @@ impl Nodes {
         merged.map(|&(.., id)| id).filter(move |&id| self[id].fits(shape, level))
     }
 
-    /// The fewest registered nodes that could take `count` tasks if they were empty.
-    pub fn fewest_hosts(&self, shape: &Shape, count: u64) -> Option<u64> {
+    /// The fewest registered nodes that could take the demand if they were empty.
+    pub fn fewest_hosts(&self, demand: &Demand) -> Option<u64> {
+        let capacity = |node_type: &NodeType| node_type.capacity(&demand.shape).min(demand.most_per_node());
         let mut node_types: Vec<_> =
-            self.node_types.iter().map(|(node_type, &nodes)| (node_type.capacity(shape), nodes)).collect();
+            self.node_types.iter().map(|(node_type, &nodes)| (capacity(node_type), nodes)).collect();
         node_types.sort();
-        let (mut hosts, mut left) = (0, count);
+        let (mut hosts, mut left) = (0, u64::from(demand.count));
         for &(capacity, nodes) in node_types.iter().rev().filter(|(capacity, _)| *capacity > 0) {
             let used = left.div_ceil(capacity).min(nodes);
             hosts += used;

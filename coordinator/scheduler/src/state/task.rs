@@ -24,7 +24,7 @@ pub enum TaskPhase {
     Ended(Exit),
 }
 
-/// One rank of a training job, or one replica, on one node.
+/// What runs on one node: a rank of a training job, a replica, or a part of a replica that spans nodes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Task {
     pub id: TaskId,
@@ -134,7 +134,7 @@ impl State {
 
     pub(crate) fn tasks_of_victim(&self, victim: Victim) -> Vec<TaskId> {
         match victim {
-            Victim::Surplus(task) => vec![task],
+            Victim::Surplus(task) => self.part_ids(task),
             Victim::Training(job) => self.jobs()[&job].tasks.iter().copied().collect(),
         }
     }

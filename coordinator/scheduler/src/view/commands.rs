@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use neap_protocol::wire::{Assignment, Command, Outline, OutlineNode, Role};
+use neap_protocol::wire::{Assignment, Command, Outline, OutlineNode, ReplicaPart, Role};
 use neap_spec::exit::StopReason;
 use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::job::Work;
@@ -54,7 +54,8 @@ fn assignment(state: &State, task: &Task) -> Assignment {
             (Role::Rank { rank: task.index, nodes, master_address, master_port: port }, time_limit)
         }
         Work::Inference(_) => {
-            (Role::Replica { replica: task.index, port, spare_ports: Some(round::spare_ports(port)) }, None)
+            let (spare_ports, part) = (Some(round::spare_ports(port)), replica_part(state, task).map(Box::new));
+            (Role::Replica { replica: task.index, port, spare_ports, part }, None)
         }
     };
     let has_script = state.array_or_self(job).spec.program.script.is_some();
@@ -71,12 +72,23 @@ fn assignment(state: &State, task: &Task) -> Assignment {
         time_limit,
         has_run: task.running_since.is_some(),
         lease: spec.lease,
-        probe: job.replica_range().map(|_| job.version(task.replica.version).1.clone()),
+        // Without a probe, an agent restarts no task for not listening.
+        probe: job.replica_range().filter(|_| task.is_first()).map(|_| job.version(task.replica.version).1.clone()),
         user: spec.association.user.clone(),
         name: task.running_since.is_none().then(|| spec.name.clone()),
         element: spec.element,
         outline: (task.running_since.is_none() && job.is_training() && has_script).then(|| outline(state, job).into()),
     }
+}
+
+fn replica_part(state: &State, task: &Task) -> Option<ReplicaPart> {
+    let (rank, (host, port)) = (task.rank_in_replica()?, state.tasks().get(&task.first())?.listener?);
+    Some(ReplicaPart {
+        rank,
+        nodes: task.replica.ranks.len() as u32,
+        master_address: state.nodes()[host].hardware.address.clone(),
+        master_port: round::master_port(port),
+    })
 }
 
 fn outline(state: &State, job: &Job) -> Outline {

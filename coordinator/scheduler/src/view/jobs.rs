@@ -23,7 +23,7 @@ pub fn job_view(state: &State, id: JobId) -> JobView {
     let shown = state.job_state(job);
     let placed = job.elements.iter().flat_map(|elements| &elements.live.placed).map(|each| &state.jobs()[each]);
     let running = placed.chain([job]).flat_map(|job| state.tasks_of(job)).filter(|task| task.running_since.is_some());
-    let (running, gpus) = running.fold((0, 0), |(tasks, gpus), task| (tasks + 1, gpus + task.size().gpus));
+    let gpus = running.map(|task| task.size().gpus).sum();
     let tasks = latest_tasks(state, job);
     let Ending { reason, exit_code, exit_signal, cancelled_by } = ending(job, &tasks);
     let message = match &job.phase {
@@ -46,7 +46,7 @@ pub fn job_view(state: &State, id: JobId) -> JobView {
         state: shown,
         holds: if shown == JobState::Held { hold_reasons(state, job) } else { Vec::new() },
         gpus,
-        replicas: if job.is_inference() { running } else { 0 },
+        replicas: if job.is_inference() { state.running_replicas(job) } else { 0 },
         attempt: job.attempt,
         nodes: nodes_of(state, &tasks),
         exit_code,

@@ -41,7 +41,11 @@ pub fn route(state: &State, id: JobId, is_reporting: impl Fn(&NodeName) -> bool)
         is_paused: job.phase == Phase::Paused,
         max_wait: job.spec.serving.max_wait,
         ready: ready.filter_map(target).collect(),
-        draining: state.tasks_of(job).filter_map(|task| task.replica.drain_until.and(Some(task.id))).collect(),
+        draining: state
+            .tasks_of(job)
+            .filter(|task| task.is_first())
+            .filter_map(|task| task.replica.drain_until.and(Some(task.id)))
+            .collect(),
         next_version: is_staying.then_some(job.model.version),
         loading: state.replicas_of(job).filter(is_loading).count() as u32,
         stall_limit: Some(job.spec.serving.probe.unready_limit),
@@ -55,7 +59,8 @@ pub fn endpoint(state: &State, job: &Job) -> Option<String> {
 }
 
 pub fn serving_view(state: &State, job: &Job) -> ServingView {
-    let Serving { probe, drain, max_wait, public, expose, target_concurrency, cooldown } = &*job.spec.serving;
+    let Serving { probe, drain, max_wait, public, expose, target_concurrency, cooldown, spread, nodes: _ } =
+        &*job.spec.serving;
     ServingView {
         ready_replicas: state.replicas_of(job).filter(|task| state.is_ready(task)).count() as u32,
         wanted_replicas: job.wanted_replicas(),
@@ -70,6 +75,7 @@ pub fn serving_view(state: &State, job: &Job) -> ServingView {
         expose: expose.clone(),
         target_concurrency: *target_concurrency,
         cooldown: format_duration(*cooldown),
+        spread: *spread,
     }
 }
 
@@ -85,11 +91,11 @@ fn rollout_view(state: &State, job: &Job) -> RolloutView {
 }
 
 pub fn replica_view(state: &State, task: &Task) -> ReplicaView {
-    let replica = &task.replica;
+    let (replica, first) = (&task.replica, state.tasks().get(&task.first()).unwrap_or(task));
     let shown = match task.phase {
         _ if replica.drain_until.is_some() => Some(ReplicaState::Draining),
-        TaskPhase::Running if state.is_ready(task) => Some(ReplicaState::Ready),
-        TaskPhase::Running if replica.was_ready => Some(ReplicaState::Unready),
+        TaskPhase::Running if state.is_ready(first) => Some(ReplicaState::Ready),
+        TaskPhase::Running if first.replica.was_ready => Some(ReplicaState::Unready),
         TaskPhase::Running if state.is_worker(task) => Some(ReplicaState::Running),
         TaskPhase::Running => Some(ReplicaState::Loading),
         _ => None,
@@ -100,6 +106,7 @@ pub fn replica_view(state: &State, task: &Task) -> ReplicaView {
         version: replica.version + 1,
         requests: if task.is_occupying() { state.requests_on(task.id) } else { 0 },
         last_error: is_away.then(|| "its node is out of service".to_owned()).or_else(|| replica.problem.clone()),
+        rank: task.rank_in_replica(),
     }
 }
 

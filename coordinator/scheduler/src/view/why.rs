@@ -12,8 +12,8 @@ use super::jobs::{job_view, why_never};
 use super::reasons::{reason, status, wait_until, with_remedy};
 use super::standing::{expected_start, standing};
 use super::why_waiting::{over_limit, why_avoided, why_held, why_queued};
-use crate::plan::{Ledger, Request};
-use crate::round::{self, Context, Obstacle, QueueHeads};
+use crate::plan::{self, Ledger, Request};
+use crate::round::{self, Context, Obstacle, QueueHeads, Wait};
 use crate::state::{AfterStop, Job, Phase, SingletonWait, State, Task, TaskPhase, UsageBasis};
 
 pub fn explain_finished(job: &JobView) -> Explanation {
@@ -105,7 +105,7 @@ fn why_this_size(state: &State, heads: &QueueHeads, job: &Job) -> Vec<Reason> {
     let replicas = counted((job.minimum.len() + job.surplus.len() - job.model.replacing.len()) as u64, "replica");
     let (min, max) = job.replica_range().map_or((0, 0), |range| (range.min, range.max));
     let mut reasons = vec![status(format!("it has room for {replicas}, in a range of {min} to {max}"))];
-    for task in state.tasks_of(job).filter(|task| task.crashes > 0) {
+    for task in state.tasks_of(job).filter(|task| task.is_first() && task.crashes > 0) {
         if let TaskPhase::Planned(launch) = task.phase {
             let wait = wait_until(state, state.launches()[&launch].not_before);
             let (replica, exits) = (state.describe_task(task), counted(task.crashes, "time"));
@@ -118,7 +118,10 @@ fn why_this_size(state: &State, heads: &QueueHeads, job: &Job) -> Vec<Reason> {
         reasons.extend(excesses.is_empty().then(|| why_queued(state, &request)).into_iter().flatten());
         reasons.extend(excesses.into_iter().map(|excess| over_limit(excess, "a replica")));
     } else if job.is_below_maximum() {
-        reasons.extend(why_not_growing(state, heads, job));
+        match round::why_waiting_for_turn(state, heads, job.id) {
+            Some(wait) => reasons.push(why_not_its_turn(state, wait)),
+            None => reasons.extend(why_not_growing(state, heads, job)),
+        }
         let avoided = Request::replica(state, job, Tier::Surplus).avoided;
         reasons.extend(avoided.into_iter().map(|node| why_avoided(state, job, node)));
     }
@@ -128,11 +131,44 @@ fn why_this_size(state: &State, heads: &QueueHeads, job: &Job) -> Vec<Reason> {
     }
     reasons.extend(why_not_ready(state, job));
     reasons.extend(why_not_replaced(state, job));
+    reasons.extend(why_not_spread(state, job));
     reasons
+}
+
+fn why_not_its_turn(state: &State, wait: Wait) -> Reason {
+    let (message, remedy) = match wait {
+        Wait::Turn { holder, until, is_loading: true } => (
+            format!("job {holder} is loading in the room that it needs"),
+            format!("that model has its turn once it is ready, or gives way in {}", wait_until(state, until)),
+        ),
+        Wait::Turn { holder, until, .. } => (
+            format!("job {holder} has its turn in the room that it needs"),
+            format!("that model gives way once it is idle, or in {}", wait_until(state, until)),
+        ),
+        Wait::Behind(other) => {
+            (format!("job {other} has waited longer for the same room"), "its turn comes after that model's".to_owned())
+        }
+    };
+    with_remedy("turn", format!("it has requests waiting, and {message}"), remedy)
+}
+
+fn why_not_spread(state: &State, job: &Job) -> Option<Reason> {
+    if !job.spec.serving.spread {
+        return None;
+    }
+    if let Some((_, old)) = job.model.replacing.iter().find(|(_, old)| !state.needs_replacing(&state.tasks()[old])) {
+        let old = state.describe_task(&state.tasks()[old]);
+        return Some(reason("spread", format!("{old} stops once its successor, on an emptier node, is ready")));
+    }
+    let counts = plan::minimum_by_node(state, job, None).into_iter();
+    let (node, count) = counts.max_by_key(|&(_, count)| count).filter(|&(_, count)| count > 1)?;
+    let message = format!("{} has {count} replicas of its minimum", state.nodes()[node].name);
+    Some(with_remedy("spread", message, "one moves if they are all ready and an emptier node has room to spare"))
 }
 
 fn why_not_growing(state: &State, heads: &QueueHeads, job: &Job) -> Vec<Reason> {
     let delay = format_duration(state.policy().scheduling.grow_delay);
+    let is_asleep = job.takes_turns() && job.surplus.is_empty() && state.waits_for_turn_since(job).is_none();
     let (code, message, remedy) = match round::next_replica(state, job, &round::waiting_shapes(state, heads)) {
         Ok(_) => return Vec::new(),
         Err(Obstacle::Limits(excesses)) => {
@@ -151,11 +187,20 @@ fn why_not_growing(state: &State, heads: &QueueHeads, job: &Job) -> Vec<Reason> 
         }
         Err(Obstacle::NoRoom) => (
             "hardware",
-            format!("no node has {} to spare for another", job.spec.shape),
+            match job.span() {
+                1 => format!("no node has {} to spare for another", job.spec.shape),
+                span => format!("fewer than {span} nodes have {} to spare for another", job.spec.shape),
+            },
             Some("it grows when other work ends"),
         ),
     };
-    vec![Reason { remedy: remedy.map(str::to_owned), ..reason(code, message) }]
+    let waking = "a request wakes it at once, on any idle room or on other models' surplus";
+    let remedy = remedy
+        .into_iter()
+        .chain(is_asleep.then_some(waking))
+        .map(str::to_owned)
+        .reduce(|first, then| format!("{first}; {then}"));
+    vec![Reason { remedy, ..reason(code, message) }]
 }
 
 fn why_gated(state: &State, job: &Job) -> Vec<Reason> {

@@ -166,11 +166,12 @@ fn drains_of_busy_nodes(state: &State, request: &Request) -> Vec<Time> {
 fn why_no_room(state: &State, request: &Request, have: u64) -> Reason {
     let demand = &request.demand;
     let (reach, shape) = (request.reach(), &demand.shape);
+    let enough = if demand.span > 1 { format!("{have} of those {} tasks", demand.count) } else { have.to_string() };
     let needs = match demand.is_training() {
         true => format!("{} with {shape}", counted(demand.count, "node")),
-        false => format!("{} of {shape}", counted(demand.count, "replica")),
+        false => format!("{} of {}", counted(demand.replicas(), "replica"), demand.describe_replica()),
     };
-    let mut message = format!("it needs {needs}; what is free or can be preempted is enough for {have}");
+    let mut message = format!("it needs {needs}; what is free or can be preempted is enough for {enough}");
     let mut remedy = "it can start when other training ends";
     if have >= demand.count.into() {
         message += ", but only on more nodes than max_nodes allows";

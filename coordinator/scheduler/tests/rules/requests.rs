@@ -63,10 +63,10 @@ fn every_option_comes_back_as_it_was_asked_and_no_default_is_added() {
         json!({ "totals": { "total_gpus": 2, "gpus_per_process": 1, "cores_per_gpu": 2, "memory_per_gpu": 1 } }),
         json!({ "totals": { "processes_per_gpu": 2, "all_memory": true } }),
         json!({
-            "kind": "inference", "range": { "min_replicas": 1, "max_replicas": 2 },
+            "kind": "inference", "nodes": 2, "range": { "min_replicas": 1, "max_replicas": 2 },
             "serving": {
                 "ready": "/health", "startup_limit": "1m", "unready_limit": "2m", "drain": "3m", "max_wait": "4m",
-                "public": true, "expose": ["/metrics"], "target_concurrency": 5, "cooldown": "6m",
+                "public": true, "expose": ["/metrics"], "target_concurrency": 5, "cooldown": "6m", "spread": true,
             },
         }),
     ];

@@ -154,11 +154,11 @@ impl State {
             Event::Promoted { task } => {
                 // A replacement that joins the minimum no longer replaces another replica.
                 self.jobs.entry(self.tasks[task].job).and_modify(|job| _ = job.model.replacing.remove(task));
-                self.edit_task(*task, |task| task.tier = Tier::Minimum);
+                self.edit_replica(*task, |task| task.tier = Tier::Minimum);
             }
             Event::Swapped { minimum, surplus } => {
-                self.edit_task(*minimum, |task| task.tier = Tier::Surplus);
-                self.edit_task(*surplus, |task| task.tier = Tier::Minimum);
+                self.edit_replica(*minimum, |task| task.tier = Tier::Surplus);
+                self.edit_replica(*surplus, |task| task.tier = Tier::Minimum);
             }
             Event::Resumed { job } => {
                 self.in_doubt.remove(job);

@@ -7,7 +7,7 @@ use neap_spec::ids::{JobId, TaskId};
 use neap_spec::states::{Milestone, Tier};
 
 use super::State;
-use crate::state::{Allocation, LaunchId, ModelVersion, NodeId, Replica, ServingEvent, TaskPhase, Victim};
+use crate::state::{Allocation, LaunchId, ModelVersion, NodeId, Replica, ServingEvent, TaskPhase, Turn, Victim};
 
 impl State {
     pub(super) fn apply_serving(&mut self, event: &ServingEvent) {
@@ -15,7 +15,7 @@ impl State {
             ServingEvent::GatewaySeen { gateway, url } => _ = self.gateways.insert(gateway.clone(), url.clone()),
             ServingEvent::GatewayGone { gateway } => _ = self.gateways.remove(gateway),
             ServingEvent::Probed { task, health } => self.note_health(*task, health),
-            ServingEvent::DrainEnded { task } => self.edit_task(*task, |task| task.replica.drain_until = None),
+            ServingEvent::DrainEnded { task } => self.edit_replica(*task, |task| task.replica.drain_until = None),
             ServingEvent::DrainOverdue { task } => self.cut_drain_short(*task),
             ServingEvent::Wanted { job, replicas } => self.edit_job(*job, |job| job.model.wanted = Some(*replicas)),
             ServingEvent::Updated { job, spec, candidate, below_minimum } => {
@@ -32,9 +32,15 @@ impl State {
                 self.edit_job(*job, |job| job.model.failure = Some(reason.clone()));
                 self.job_mut(*job).message = Some(reason.clone());
             }
-            ServingEvent::Replaced { old, launch, allocation, victims } => {
-                self.replace(*old, *launch, allocation, victims)
+            ServingEvent::Replaced { old, launch, allocation, others, victims } => {
+                self.replace(*old, *launch, &[std::slice::from_ref(allocation), others].concat(), victims)
             }
+            ServingEvent::Awaited { job, is_awaited } => {
+                let (now, turn) = (self.now, &mut self.job_mut(*job).model.turn);
+                turn.awaited_since = is_awaited.then_some(now);
+                turn.is_asked_for |= is_awaited;
+            }
+            ServingEvent::Idled { job, is_idle } => self.job_mut(*job).model.turn.is_idle = *is_idle,
         }
     }
 
@@ -49,12 +55,27 @@ impl State {
             replica.was_ready |= health.ready;
             replica.tunnel = health.tunnel;
         });
-        self.job_mut(self.tasks[&id].job).model.has_listened |= health.ready;
+        let (now, model) = (self.now, &mut self.job_mut(self.tasks[&id].job).model);
+        if health.ready {
+            (model.has_listened, model.turn.awaited_since) = (true, None);
+            if model.turn.ready_at.is_none() {
+                model.turn.ready_at = Some(now);
+                model.turn.loading_time = model.turn.began.map(|began| now.since(began));
+            }
+        }
+    }
+
+    /// Call this when a model that has no replica is given one.
+    pub(super) fn begin_turn(&mut self, job: JobId) {
+        let (began, model) = (Some(self.now), &mut *self.job_mut(job).model);
+        let is_asked_for = model.turn.awaited_since.is_some() || !model.has_listened;
+        model.turn = Turn { began, ready_at: None, is_asked_for, is_idle: false, ..model.turn };
     }
 
     fn cut_drain_short(&mut self, id: TaskId) {
         let problem = "its --drain ran out before every gateway had released it, so requests may have been cut off";
-        self.edit_task(id, |task| (task.replica.drain_until, task.replica.problem) = (None, Some(problem.to_owned())));
+        self.edit_replica(id, |task| task.replica.drain_until = None);
+        self.edit_task(id, |task| task.replica.problem = Some(problem.to_owned()));
         let task = &self.tasks[&id];
         let (job, message) = (task.job, format!("{}: {problem}", self.describe_task(task)));
         self.job_mut(job).message = Some(message);
@@ -84,25 +105,26 @@ impl State {
             if let TaskPhase::Planned(launch) = self.tasks[&task].phase {
                 // The old version's crashes are not held against the new.
                 self.edit_task(task, |task| {
-                    (task.replica, task.crashes) = (Replica { version, ..Replica::default() }, 0)
+                    let ranks = mem::take(&mut task.replica.ranks);
+                    (task.replica, task.crashes) = (Replica { version, ranks, ..Replica::default() }, 0)
                 });
                 self.launches.entry(launch).and_modify(|launch| launch.not_before = self.now);
             }
         }
     }
 
-    fn replace(&mut self, old: TaskId, launch: LaunchId, allocation: &Allocation, victims: &[Victim]) {
+    fn replace(&mut self, old: TaskId, launch: LaunchId, allocations: &[Allocation], victims: &[Victim]) {
         let (job, is_in_place) = (self.tasks[&old].job, victims.contains(&Victim::Surplus(old)));
         let tier = if is_in_place { self.tasks[&old].tier } else { Tier::Surplus };
         if is_in_place {
             // The successor takes over the old replica's share of the quota.
-            self.edit_task(old, |task| task.tier = Tier::Surplus);
+            self.edit_replica(old, |task| task.tier = Tier::Surplus);
         }
-        self.place(launch, job, tier, std::slice::from_ref(allocation), victims);
-        let version = self.jobs[&job].model.target();
-        self.edit_task(allocation.task, |task| task.replica.version = version);
+        self.place(launch, job, tier, allocations, victims);
+        let (new, version) = (allocations[0].task, self.jobs[&job].model.target());
+        self.edit_replica(new, |task| task.replica.version = version);
         if !is_in_place {
-            self.edit_job(job, |job| _ = job.model.replacing.insert(allocation.task, old));
+            self.edit_job(job, |job| _ = job.model.replacing.insert(new, old));
         }
     }
 

@@ -29,7 +29,7 @@ impl State {
     ) {
         let mut after: Vec<TaskId> = victims.iter().flat_map(|&victim| self.tasks_of_victim(victim)).collect();
         for &victim in victims {
-            if tier != Tier::Surplus {
+            if tier != Tier::Surplus || self.jobs[&job].model.turn.awaited_since.is_some() {
                 self.note_preemption(victim, job);
             }
             match victim {
@@ -52,31 +52,39 @@ impl State {
                 (job.undisturbed, job.must_run_again) = (true, false);
             });
         }
-        for allocation in allocations {
+        let owner = &self.jobs[&job];
+        let (span, has_none) = (owner.span() as usize, owner.minimum.is_empty() && owner.surplus.is_empty());
+        if owner.is_inference() && has_none && !allocations.is_empty() {
+            self.begin_turn(job);
+        }
+        for parts in allocations.chunks(span) {
             let owner = self.job_mut(job);
             let index = owner.vacant.first().copied().unwrap_or_else(|| {
                 owner.starts.push(0);
                 owner.starts.len() as u32 - 1
             });
             // A job with no replica to replace tries its candidate version on its first replica.
-            let is_only = allocations.len() == 1 && owner.minimum.is_empty() && owner.surplus.is_empty();
-            let version = if is_only { owner.model.target() } else { owner.model.version };
-            let node = self.node_id(&allocation.node);
-            self.add_task(Task {
-                id: allocation.task,
-                job,
-                node,
-                resources: self.nodes[node].resources_for(&self.jobs[&job].spec.shape, allocation.gpus),
-                tier,
-                phase: TaskPhase::Planned(launch),
-                index,
-                attempt: 0,
-                listener: None,
-                running_since: None,
-                crashes: 0,
-                unconfirmed: false,
-                replica: Replica { version, ..Replica::default() },
-            });
+            let version =
+                if has_none && allocations.len() == span { owner.model.target() } else { owner.model.version };
+            let ranks: Vec<TaskId> = parts.iter().filter(|_| span > 1).map(|part| part.task).collect();
+            for allocation in parts {
+                let node = self.node_id(&allocation.node);
+                self.add_task(Task {
+                    id: allocation.task,
+                    job,
+                    node,
+                    resources: self.nodes[node].resources_for(&self.jobs[&job].spec.shape, allocation.gpus),
+                    tier,
+                    phase: TaskPhase::Planned(launch),
+                    index,
+                    attempt: 0,
+                    listener: None,
+                    running_since: None,
+                    crashes: 0,
+                    unconfirmed: false,
+                    replica: Replica { version, ranks: ranks.clone(), ..Replica::default() },
+                });
+            }
         }
         let tasks = allocations.iter().map(|allocation| allocation.task).collect();
         let not_before = self.now.max(self.jobs[&job].not_before);
@@ -152,9 +160,9 @@ impl State {
         let is_training = self.jobs[&launch.job].is_training();
         for (&task, &port) in launch.tasks.iter().zip(ports) {
             let host = self.tasks[if is_training { &launch.tasks[0] } else { &task }].node;
-            let index = self.tasks[&task].index as usize;
+            let (index, is_first) = (self.tasks[&task].index as usize, self.tasks[&task].is_first());
             let starts = &mut self.job_mut(launch.job).starts[index];
-            *starts += 1;
+            *starts += u32::from(is_first);
             let attempt = *starts;
             self.edit_task(task, |task| {
                 task.phase = TaskPhase::Starting;
@@ -199,6 +207,7 @@ impl State {
             self.job_mut(id).model.has_served = Some(version);
         }
         let is_unexpected = is_replica && self.tasks[&task].is_promised();
+        self.stop_other_parts(task, exit);
         self.edit_task(task, |task| {
             (task.phase, task.replica.drain_until) = (TaskPhase::Ended(exit.clone()), None);
             if is_unexpected {
@@ -224,7 +233,7 @@ impl State {
         let job = self.job_mut(id);
         job.ended_tasks.push_back(task);
         job.undisturbed &= exit.is_success();
-        if job.ended_tasks.len() > job.starts.len() + EARLIER_TASKS_KEPT
+        if job.ended_tasks.len() > job.starts.len() * job.span() as usize + EARLIER_TASKS_KEPT
             && let Some(oldest) = job.ended_tasks.pop_front()
         {
             self.tasks.remove(&oldest);
@@ -234,14 +243,30 @@ impl State {
         id
     }
 
+    /// A replica cannot answer without one of its tasks, so the others stop with no drain.
+    fn stop_other_parts(&mut self, ending: TaskId, exit: &Exit) {
+        let is_lost = matches!(exit.cause, ExitCause::Lost | ExitCause::NodeLost | ExitCause::NodeFault);
+        let reason = if is_lost { StopReason::NodeFailed } else { StopReason::Sibling };
+        for part in self.part_ids(ending).into_iter().filter(|&part| part != ending) {
+            self.edit_task(part, |part| {
+                part.replica.drain_until = None;
+                if part.is_promised() {
+                    (part.phase, part.replica.problem) = (TaskPhase::Stopping(reason), None);
+                }
+            });
+        }
+    }
+
+    /// Stops a task, and the rest of its replica.
     pub(super) fn stop_task(&mut self, id: TaskId, reason: StopReason) {
         match self.tasks.get(&id).map(|task| &task.phase) {
             Some(&TaskPhase::Planned(launch)) => self.drop_launch(launch),
             Some(TaskPhase::Starting | TaskPhase::Running) => {
                 let drain = self.jobs[&self.tasks[&id].job].spec.serving.drain;
-                let may_have_requests = self.tasks[&id].replica.was_ready && !self.gateways.is_empty();
+                let may_have_requests =
+                    self.tasks[&self.tasks[&id].first()].replica.was_ready && !self.gateways.is_empty();
                 let until = (may_have_requests && !drain.is_zero()).then_some(self.now + drain);
-                self.edit_task(id, |task| {
+                self.edit_replica(id, |task| {
                     (task.phase, task.replica.drain_until, task.replica.problem) =
                         (TaskPhase::Stopping(reason), until, None)
                 })
@@ -315,7 +340,8 @@ impl State {
         crashes: u32,
         at: Time,
     ) {
-        let renamed = |each: TaskId| if each == task { id } else { each };
+        let (first, parts) = (self.tasks[&task].first(), self.part_ids(task));
+        let renamed = |each: TaskId| if each == first { id } else { each };
         let pairs = &self.jobs[&self.tasks[&task].job].model.replacing;
         let pairs: BTreeMap<_, _> = pairs.iter().map(|(&new, &old)| (renamed(new), renamed(old))).collect();
         let job = self.end_task(task, exit);
@@ -325,17 +351,23 @@ impl State {
         let message = failed_trial.unwrap_or_else(|| self.describe_exit(&predecessor, exit));
         let problem = predecessor.replica.problem.as_ref().map(|problem| format!("at its last start: {problem}"));
         let version = model.candidate().filter(|&each| each == predecessor.replica.version).unwrap_or(model.version);
-        self.add_task(Task {
-            id,
-            phase: TaskPhase::Planned(launch),
-            crashes,
-            listener: None,
-            running_since: None,
-            unconfirmed: false,
-            replica: Replica { version, problem, ..Replica::default() },
-            ..predecessor
-        });
-        self.add_launch(launch, Launch { job, tasks: vec![id], after: Vec::new(), not_before: at });
+        let tasks: Vec<TaskId> = (id.0..).map(TaskId).take(parts.len()).collect();
+        let ranks = if parts.len() > 1 { tasks.clone() } else { Vec::new() };
+        for (&id, part) in tasks.iter().zip(&parts) {
+            let problem = problem.clone().filter(|_| *part == task);
+            self.add_task(Task {
+                id,
+                phase: TaskPhase::Planned(launch),
+                crashes,
+                listener: None,
+                running_since: None,
+                unconfirmed: false,
+                replica: Replica { version, problem, ranks: ranks.clone(), ..Replica::default() },
+                ..self.tasks[part].clone()
+            });
+        }
+        let after = parts.into_iter().filter(|&part| part != task).collect();
+        self.add_launch(launch, Launch { job, tasks, after, not_before: at });
         if !pairs.is_empty() {
             self.edit_job(job, |job| job.model.replacing = pairs);
         }

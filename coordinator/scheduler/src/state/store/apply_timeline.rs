@@ -68,7 +68,7 @@ impl State {
     pub(super) fn note_size(&mut self, id: JobId) {
         let (job, now) = (&self.jobs[&id], self.wall_time());
         let Some(range) = job.replica_range() else { return };
-        let replicas = self.running_tasks(job);
+        let replicas = self.running_replicas(job);
         if job.timeline.sizes.back().is_none_or(|last| (last.1, last.2) != (range, replicas)) {
             let sizes = &mut self.timeline(id).sizes;
             if sizes.back().is_some_and(|last| last.0 == now) {

@@ -154,6 +154,11 @@ impl State {
         self.replace_task(id, Some(task));
     }
 
+    /// Changes each task of a replica.
+    pub(super) fn edit_replica(&mut self, id: TaskId, change: impl Fn(&mut Task)) {
+        self.part_ids(id).into_iter().for_each(|part| self.edit_task(part, &change));
+    }
+
     /// Removes a task that was never started.
     pub(super) fn remove_task(&mut self, id: TaskId) {
         self.replace_task(id, None);
@@ -183,13 +188,17 @@ impl State {
 
     fn count_task(&mut self, task: &Task, stage: Stage, sign: Sign) {
         let adds = sign == Sign::Add;
-        if let Some(until) = task.replica.drain_until {
+        if let Some(until) = task.replica.drain_until.filter(|_| task.is_first()) {
             set_member(&mut self.index.draining, (until, task.id), adds);
         }
+        // The tasks of a replica that spans nodes share its number, also with a successor that waits for them to go.
+        let shares_index = |other: &TaskId| self.tasks.get(other).is_some_and(|other| other.index == task.index);
+        let is_taken = adds || !task.replica.ranks.is_empty() && self.jobs[&task.job].tasks.iter().any(shares_index);
         let job = self.job_mut(task.job);
         set_member(&mut job.tasks, task.id, adds);
-        set_member(&mut job.vacant, task.index, !adds);
+        set_member(&mut job.vacant, task.index, !is_taken);
         match task.tier {
+            _ if !task.is_first() => {}
             Tier::Minimum if task.is_promised() => set_member(&mut job.minimum, task.id, adds),
             Tier::Surplus if task.is_promised() => set_member(&mut job.surplus, task.id, adds),
             _ => {}

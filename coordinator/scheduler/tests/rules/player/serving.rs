@@ -1,6 +1,7 @@
 //! The scripts' commands for readiness, gateways and updates. Replicas go by their numbers.
 //!
-//! `replicas JOB` gives each live one as number, version, tier and state: `0 v1 minimum ready`.
+//! `replicas JOB` gives each live one as number, version, tier and state: `0 v1 minimum ready`. `layout JOB` gives their
+//! nodes in order of rank: `0 minimum n1,n2`. `requests A,B` reports that those models have requests, and no other has.
 
 use std::collections::BTreeMap;
 
@@ -19,6 +20,8 @@ impl Options<'_> {
             drain: self.take("drain"),
             target_concurrency: self.number("target"),
             cooldown: self.take("cooldown"),
+            max_wait: self.take("max_wait"),
+            spread: self.flag("spread"),
             ..ServingRequest::default()
         }
     }
@@ -28,6 +31,14 @@ impl Player {
     fn replicas(&self, job: &str) -> impl Iterator<Item = TaskView> + use<> {
         let tasks = view::job_detail(self.world.scheduler.state(), self.jobs[job]).tasks;
         tasks.into_iter().filter(|task| task.state != TaskState::Ended)
+    }
+
+    fn layout(&self, job: &str) -> String {
+        let mut replicas: BTreeMap<String, Vec<String>> = BTreeMap::new();
+        for task in self.replicas(job).filter(|task| task.state != TaskState::Stopping) {
+            replicas.entry(format!("{} {}", task.index, task.tier)).or_default().push(task.node.to_string());
+        }
+        replicas.iter().map(|(replica, nodes)| format!("{replica} {}", nodes.join(","))).collect::<Vec<_>>().join(" | ")
     }
 
     /// The replicas listed in `only`, or all.
@@ -47,6 +58,7 @@ impl Player {
         };
         match verb {
             "replicas" => Some(self.replicas(job).map(describe).collect::<Vec<_>>().join(" | ")),
+            "layout" => Some(self.layout(job)),
             "routed" => {
                 Some(view::route(self.world.scheduler.state(), self.jobs[job], |_| false)?.ready.len().to_string())
             }
@@ -84,10 +96,21 @@ impl Player {
                 let busy = self.chosen(subject, options).into_iter().map(|task| (task, requests)).collect();
                 self.world.scheduler.note_load(&BTreeMap::from([(self.jobs[subject], requests)]), busy, is_whole);
             }
+            "requests" => {
+                let jobs = subject.split(',').filter(|&name| name != "none").map(|name| (self.jobs[name], 1)).collect();
+                self.world.scheduler.note_load(&jobs, BTreeMap::new(), options.take("partial").is_none());
+            }
+            "gateway-gone" => self.world.scheduler.gateway_gone(&name()),
             "update" => {
                 let (gpus, range, serving) = (options.number("gpus"), options.range(), options.serving());
                 let update = Update {
-                    request: JobRequest { gpus, range, serving, ..JobRequest::default() },
+                    request: JobRequest {
+                        gpus,
+                        nodes: options.number("nodes"),
+                        range,
+                        serving,
+                        ..JobRequest::default()
+                    },
                     below_minimum: options.take("dip").is_some(),
                     ..Update::default()
                 };

@@ -58,6 +58,15 @@ impl ClusterView {
         self.tasks.iter().filter(is_promised).collect()
     }
 
+    /// The tasks of each of a model's replicas that is placed and not stopping.
+    pub fn replicas(&self, job: JobId) -> Vec<Vec<JobTask<'_>>> {
+        let mut replicas: BTreeMap<u32, Vec<JobTask>> = BTreeMap::new();
+        for task in self.tasks.iter().filter(is_promised).filter(|(id, _)| *id == job) {
+            replicas.entry(task.1.index).or_default().push(task);
+        }
+        replicas.into_values().collect()
+    }
+
     pub fn limits<'a>(&'a self, job: &'a JobView) -> Vec<(Scope<'a>, Limit, u64)> {
         let (owner, queue) = (association(job), job.request.queue.as_deref());
         let whole = Limit::HOLDING.map(|limit| Some((Scope::Whole, limit, self.policy.limit(&owner, limit)?)));

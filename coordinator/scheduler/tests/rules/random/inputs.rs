@@ -106,7 +106,7 @@ pub fn set_policy(world: &mut World, random: &mut Rng) {
 }
 
 fn range(random: &mut Rng) -> RangeRequest {
-    let min = random.u32(..3);
+    let min = pick(random, &[0, 0, 1, 2, 3]);
     RangeRequest { min_replicas: Some(min), max_replicas: Some(min + random.u32(..10)), ..RangeRequest::default() }
 }
 
@@ -118,6 +118,8 @@ fn serving(random: &mut Rng) -> ServingRequest {
         drain: Some(pick(random, &["0s", "2s", "30s"]).to_owned()),
         target_concurrency,
         cooldown: target_concurrency.map(|_| "1s".to_owned()),
+        max_wait: one_in(random, 3).then(|| "8s".to_owned()),
+        spread: Some(one_in(random, 3)),
         ..ServingRequest::default()
     }
 }
@@ -137,7 +139,7 @@ fn use_gateway(world: &mut World, random: &mut Rng) {
     }
     let parity = random.u64(..3);
     world.scheduler.end_drains(|task| task.0 % 2 != parity);
-    let jobs = world.scheduler.state().models().map(|job| (job, random.u32(..12))).collect();
+    let jobs = world.scheduler.state().models().map(|job| (job, random.u32(..18).saturating_sub(6))).collect();
     let replicas = world.nodes.values().flat_map(|node| node.processes.keys()).map(|&task| (task, random.u32(..3)));
     world.loads = replicas.collect();
     world.scheduler.note_load(&jobs, world.loads.clone(), true);
@@ -163,6 +165,7 @@ fn submit(world: &mut World, random: &mut Rng) {
         JobRequest {
             kind: JobKind::Inference,
             gpus: Some(gpus.min(2)),
+            nodes: one_in(random, 4).then(|| pick(random, &[2, 2, 3])),
             range: range(random),
             serving: serving(random),
             ..common
@@ -263,7 +266,12 @@ fn control(world: &mut World, random: &mut Rng) {
         8..11 => {
             let serving = if one_in(random, 3) { serving(random) } else { ServingRequest::default() };
             let gpus = one_in(random, 8).then(|| random.u32(..3));
-            let request = JobRequest { gpus, serving, ..JobRequest::default() };
+            let request = JobRequest {
+                gpus,
+                nodes: one_in(random, 12).then(|| random.u32(1..3)),
+                serving,
+                ..JobRequest::default()
+            };
             world.scheduler.update(job, &Update { request, below_minimum: random.bool(), ..Update::default() })
         }
         0..3 => world.scheduler.cancel(job),

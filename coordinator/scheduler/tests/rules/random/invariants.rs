@@ -11,6 +11,7 @@ use neap_spec::job::{Association, JobKind};
 use neap_spec::states::{JobState, Tier};
 
 use super::cluster_view::{ClusterView, JobTask, Scope, association, is_non_preemptible};
+use super::models::{self, Turns};
 use super::plans::{Plan, Reservation, Reservations};
 use crate::world::World;
 
@@ -25,6 +26,7 @@ pub struct Checker {
     paired: BTreeSet<TaskId>,
     doubted: BTreeSet<JobId>,
     reservations: Reservations,
+    turns: Turns,
     steps: u64,
     /// How often each situation that the checks are about has come up.
     pub seen: BTreeMap<&'static str, u64>,
@@ -41,6 +43,9 @@ impl Checker {
         no_hardware_is_given_twice(world);
         nothing_waits_needlessly(&cluster, &self.reservations, &world.scheduler);
         no_model_is_too_large(&cluster);
+        self.count("replicas that span nodes", models::replicas_are_whole(world, &cluster));
+        self.count("spread minimums beside surplus", models::no_swap_would_spread(&cluster, &self.reservations));
+        self.count("models that wait for a turn", self.turns.no_model_waits_beside_free_room(world, &cluster));
         super::gates::check(world.scheduler.state(), &self.doubted, &mut self.seen);
         no_work_stays_on_a_failed_gpu(&cluster);
         let mut copies = vec![(world.scheduler.clone(), "settled"), (self.follower.clone(), "replayed")];
@@ -93,6 +98,13 @@ impl Checker {
             plan.has_no_needless_victim();
             plan.keeps_to_open_nodes(world.now);
             plan.spares_young_work(world.now);
+            self.count("plans that spread a minimum", models::spreads_over_free_nodes(&plan, &self.reservations));
+            self.count(
+                "plans that wake on reserved nodes",
+                self.turns.only_waking_ignores_a_freeze(&plan, &self.reservations),
+            );
+            let ends_a_turn = self.turns.takes_no_turn_early(&plan, world.now);
+            self.count("plans that end a turn", ends_a_turn);
             let runs_once = plan.before.jobs[job].request.run_once;
             assert!(!runs_once || !world.starts.contains(job), "job {job} runs again, though it may run only once");
             self.count("plans for jobs that run once", runs_once);
@@ -102,6 +114,7 @@ impl Checker {
             self.count("plans that move surplus", *tier == Tier::Surplus && !victims.is_empty());
             self.count("plans that preempt", *tier != Tier::Surplus && !victims.is_empty());
         }
+        self.turns.follow(self.follower.state(), event);
         if let Event::PausedForDoubt { job } = event {
             self.doubted.insert(*job);
         }
@@ -168,17 +181,18 @@ fn ready_minimums_stay(before: &ClusterView, after: &State) {
     }
 }
 
-/// Only a replica that is outdated, or on drained hardware, may have another beside it.
+/// Only a replica that is outdated, on drained hardware or moving to spread a minimum may have another beside it.
 fn no_model_is_too_large(cluster: &ClusterView) {
     for (job, serving) in cluster.jobs.values().filter_map(|job| Some((job, job.serving.as_ref()?))) {
-        let replicas: Vec<JobTask> = cluster.promised().into_iter().filter(|(id, _)| *id == job.id).collect();
-        let is_on_drained = |(_, task): &&JobTask| {
+        let replicas = cluster.replicas(job.id);
+        let is_on_drained = |(_, task): &JobTask| {
             let node = cluster.nodes.iter().find(|node| node.name == task.node);
             node.is_none_or(|node| {
                 node.drained || node.gpus.iter().any(|gpu| gpu.drained && task.gpus.contains(&gpu.index))
             })
         };
-        let leaving = replicas.iter().filter(is_on_drained).count() as u32
+        let leaving = replicas.iter().filter(|tasks| tasks.iter().any(is_on_drained)).count() as u32
+            + u32::from(serving.spread)
             + serving.rollout.as_ref().map_or(0, |each| each.outdated);
         assert!(replicas.len() as u32 <= serving.wanted_replicas + leaving, "job {} has too many replicas", job.id);
     }

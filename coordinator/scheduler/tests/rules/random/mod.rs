@@ -7,6 +7,7 @@ mod cluster_view;
 mod gates;
 mod inputs;
 mod invariants;
+mod models;
 mod plans;
 mod starvation;
 

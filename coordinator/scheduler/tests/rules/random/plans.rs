@@ -30,7 +30,7 @@ pub struct Plan<'a> {
 }
 
 impl Plan<'_> {
-    fn is_first(&self) -> bool {
+    pub fn is_first(&self) -> bool {
         matches!(self.before.jobs[&self.job].state, JobState::Held | JobState::Queued)
     }
 
@@ -38,9 +38,12 @@ impl Plan<'_> {
         self.allocations.iter().any(|allocation| allocation.task == task.id)
     }
 
-    fn tasks_of(&self, victim: Victim) -> Vec<JobTask<'_>> {
-        let is_its = |(job, task): &JobTask| victim == Victim::Training(*job) || victim == Victim::Surplus(task.id);
-        self.before.promised().into_iter().filter(is_its).collect()
+    pub fn tasks_of(&self, victim: Victim) -> Vec<JobTask<'_>> {
+        let all = self.before.promised();
+        let first =
+            all.iter().find(|(_, task)| victim == Victim::Surplus(task.id)).map(|(job, task)| (*job, task.index));
+        let is_its = |(job, task): &JobTask| victim == Victim::Training(*job) || first == Some((*job, task.index));
+        all.into_iter().filter(is_its).collect()
     }
 
     /// The first limit that the plan adds to, and that would then be exceeded with `kept` beside it.
@@ -71,7 +74,7 @@ impl Plan<'_> {
         }
     }
 
-    fn nodes(&self) -> impl Iterator<Item = &NodeView> {
+    pub fn nodes(&self) -> impl Iterator<Item = &NodeView> {
         self.before.nodes.iter().filter(|node| self.allocations.iter().any(|allocation| allocation.node == node.name))
     }
 
@@ -145,7 +148,7 @@ impl Plan<'_> {
 
     pub fn takes_only_what_it_may(&self) {
         for (job, task) in self.victims.iter().flat_map(|&victim| self.tasks_of(victim)) {
-            let count = |cluster: &ClusterView| cluster.promised().iter().filter(|(id, _)| id == job).count() as u32;
+            let count = |cluster: &ClusterView| cluster.replicas(*job).len() as u32;
             let minimum = self.before.jobs[job].request.min_replicas.unwrap_or(0);
             let has_model_quota = self.before.has_model_quota(*job);
             let keeps_minimum = count(&self.after) >= minimum.min(count(&self.before));
