@@ -26,6 +26,7 @@ mod names;
 mod node_faults;
 mod output;
 mod packaged;
+mod placing_models;
 mod policy_mistakes;
 mod programs;
 mod replay;
