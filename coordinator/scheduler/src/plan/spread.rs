@@ -21,10 +21,9 @@ pub fn minimum_by_node(state: &State, job: &Job, except: Option<TaskId>) -> BTre
     counts
 }
 
-/// The most other replicas of the minimum that `replica` would share a node with, if it stood in for `old`.
-pub fn crowding(state: &State, replica: &Task, old: &Task) -> u64 {
-    let others = minimum_by_node(state, &state.jobs()[&old.job], Some(old.id));
-    state.nodes_of_replica(replica).filter_map(|node| others.get(&node).copied()).max().unwrap_or(0)
+/// The most tasks that `counts` has on any of the replica's nodes.
+pub fn crowding(state: &State, counts: &BTreeMap<NodeId, u64>, replica: &Task) -> u64 {
+    state.nodes_of_replica(replica).filter_map(|node| counts.get(&node).copied()).max().unwrap_or(0)
 }
 
 /// The request, capped so that no node which it uses has more than `most` tasks of the minimum.

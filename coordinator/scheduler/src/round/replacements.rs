@@ -1,9 +1,10 @@
 //! Replaces outdated replicas one at a time, and replicas on drained hardware all at once.
 //!
 //! The new replica starts beside the old one, as surplus, and the old one stops when the new one is up. If there is no
-//! room for both, the outdated replica stops first and the new one takes its room.
+//! room for both, the outdated replica stops first and the new one takes its room. A crowded minimum under `--spread`
+//! moves in the same way, but only where there is room for both.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use neap_spec::ids::{JobId, TaskId};
 use neap_spec::states::Tier;
@@ -13,7 +14,7 @@ use super::minimums::ReplacingJobs;
 use super::placement::assign_task_ids;
 use super::queue_heads::QueueHeads;
 use super::shrink::shrink_to_maximum;
-use super::spreading::{crowded_replicas, room_apart, spreads};
+use super::spreading::{crowded_replicas, room_apart, spreads_in_place_of};
 use super::surplus::{frozen_nodes, waiting_shapes};
 use crate::decider::Decider;
 use crate::limits;
@@ -82,7 +83,7 @@ fn hand_over(decider: &mut Decider, new: TaskId, old: TaskId) {
     let (successor, predecessor) = (&state.tasks()[&new], &state.tasks()[&old]);
     let is_over_quota =
         predecessor.tier == Tier::Minimum && !limits::may_join_minimum(state, successor, Some(predecessor));
-    let has_cause = state.needs_replacing(predecessor) || spreads(state, successor, predecessor);
+    let has_cause = state.needs_replacing(predecessor) || spreads_in_place_of(state, predecessor)(successor);
     if state.needs_replacing(successor) || !has_cause || is_over_quota {
         decider.emit(Event::Shrunk { task: new });
     } else if state.is_up(successor) {
@@ -152,8 +153,12 @@ fn next_move(state: &State, heads: &QueueHeads, job: &Job) -> Option<(TaskId, Pl
         return None;
     }
     let frozen = frozen_nodes(state, &waiting_shapes(state, heads));
+    // Replicas on the same nodes have the same room to move to.
+    let mut tried = BTreeSet::new();
     crowded.into_iter().find_map(|old| {
-        let request = replacement_request(state, job, &models_over_quota(state, old));
+        let barred = models_over_quota(state, old);
+        let request = replacement_request(state, job, &barred);
+        tried.insert((Vec::from_iter(state.nodes_of_replica(old)), barred)).then_some(())?;
         Some((old.id, room_apart(state, &request, old, &frozen)?))
     })
 }

@@ -147,7 +147,9 @@ fn next_spanning_replica(state: &State, anywhere: &Request, waiting: &[Shape]) -
     if !shape.barred_models.is_empty() && !is_coming {
         excesses.extend(limits::model_excesses(state, job.association(), &Demand::one_replica(job, Tier::Surplus)));
     }
-    let open = state.nodes().fitting(shape, ReclaimLevel::WithoutSurplus).filter(|&node| request.cap(node) > 0);
+    let could_fit = plan::has_room_for(state, &request, ReclaimLevel::WithoutSurplus);
+    let open =
+        state.nodes().fitting(shape, ReclaimLevel::WithoutSurplus).filter(|&node| could_fit && request.cap(node) > 0);
     let delay = state.policy().scheduling.grow_delay;
     Err(match open.filter_map(|node| state.nodes()[node].next_spare(state.now(), delay)).min() {
         time if time.is_some() || is_coming => Obstacle::GrowDelay(time),

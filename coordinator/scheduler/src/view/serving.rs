@@ -14,7 +14,8 @@ pub fn route(state: &State, id: JobId, is_reporting: impl Fn(&NodeName) -> bool)
     let job = state.jobs().get(&id).filter(|job| job.is_inference() && !job.is_finished())?;
     let target = |task: &Task| {
         let (node, (_, port)) = (&state.nodes()[task.node], task.listener?);
-        let is_silent = !node.online && !is_reporting(&node.name);
+        let mut nodes = state.nodes_of_replica(task).map(|node| &state.nodes()[node]);
+        let is_silent = nodes.any(|node| !node.online && !is_reporting(&node.name));
         Some(Target {
             task: task.id,
             address: node.hardware.address.clone(),
