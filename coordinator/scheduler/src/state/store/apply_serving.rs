@@ -67,7 +67,8 @@ impl State {
 
     /// Call this when a model that has no replica is given one.
     pub(super) fn begin_turn(&mut self, job: JobId) {
-        let (began, model) = (Some(self.now), &mut *self.job_mut(job).model);
+        // The job's revision stays, so that an earlier release's journal gives the revisions that it gave then.
+        let (began, model) = (Some(self.now), &mut *self.jobs.get_mut(&job).expect("events name known jobs").model);
         let is_asked_for = model.turn.awaited_since.is_some() || !model.has_listened;
         model.turn = Turn { began, ready_at: None, is_asked_for, is_idle: false, ..model.turn };
     }

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use neap_policy::SurplusWhileWaiting;
+use neap_policy::{Limit, SurplusWhileWaiting};
 use neap_protocol::api::{JobView, NodeView, ReplicaState, TaskState};
 use neap_protocol::wire::Role;
 use neap_scheduler::{Event, ServingEvent, State, view};
@@ -13,7 +13,7 @@ use neap_spec::ids::{JobId, NodeName};
 use neap_spec::states::{JobState, Tier};
 use neap_spec::units::Time;
 
-use super::cluster_view::{ClusterView, JobTask};
+use super::cluster_view::{ClusterView, JobTask, Scope};
 use super::plans::{Plan, Reservations};
 use crate::world::World;
 
@@ -93,7 +93,11 @@ pub fn no_swap_would_spread(cluster: &ClusterView, reservations: &Reservations) 
 /// A minimum that is to be spread shares no node if there are enough with free room.
 pub fn spreads_over_free_nodes(plan: &Plan, reservations: &Reservations) -> bool {
     let (cluster, job) = (&plan.before, &plan.before.jobs[&plan.job]);
-    let is_plain = is_unlimited(cluster, job) && cluster.policy.scheduling.cores_kept_per_gpu == 0;
+    let narrows_nodes =
+        |&(scope, limit, _): &(Scope, Limit, u64)| limit == Limit::Nodes || matches!(scope, Scope::Model(_));
+    let is_plain = !cluster.limits(job).iter().any(narrows_nodes)
+        && !cluster.has_model_quota(job.id)
+        && cluster.policy.scheduling.cores_kept_per_gpu == 0;
     if !plan.is_first() || !is_plain || !job.serving.as_ref().is_some_and(|serving| serving.spread) {
         return false;
     }
