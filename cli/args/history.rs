@@ -35,6 +35,9 @@ pub struct UsageOptions {
     /// Print the finished training jobs instead, as a trace for `neap replay`
     #[arg(long, conflicts_with_all = ["json", "by", "period"])]
     pub trace: bool,
+    /// Print the requests and tokens of each model and caller instead. --user is then the caller or the owner
+    #[arg(long, conflicts_with_all = ["trace", "by", "bank"])]
+    pub models: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

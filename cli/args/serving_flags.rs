@@ -34,6 +34,10 @@ impl TakesOptions for ServeFlags {
 
     fn adjust(command: Command) -> Command {
         let help = "A name for the job, which stands in for its id, and is its path and its `model` at the gateway";
+        let nodes = "The nodes that each replica spans, with --gpus on each. The first gets the requests [default: 1]";
+        let command = command.mut_arg("nodes", |flag| flag.help(nodes));
+        let command =
+            command.mut_arg("gpus", |flag| flag.help("GPUs for a replica, on each of its nodes [default: 1]"));
         refuse_off_values(command).mut_arg("name", |flag| flag.long(None).required_unless_present("file").help(help))
     }
 }
@@ -73,10 +77,22 @@ pub struct UpdateFlags {
     /// Undo --target-concurrency
     #[arg(long, conflicts_with = "target_concurrency")]
     no_target_concurrency: bool,
+    /// Undo --spread
+    #[arg(long, conflicts_with_all = ["spread", "abort"])]
+    no_spread: bool,
+    /// Undo --share
+    #[arg(long, conflicts_with_all = ["share", "abort"])]
+    no_share: bool,
+    /// Undo --caller-limit
+    #[arg(long, conflicts_with_all = ["caller_limit", "abort"])]
+    no_caller_limit: bool,
+    /// Undo --no-hand-over
+    #[arg(long, conflicts_with_all = ["no_hand_over", "abort"])]
+    hand_over: bool,
     /// If there is no room for one more replica, wait for some, and never go below the minimum
     #[arg(long)]
     pub wait_for_room: bool,
-    /// Call off a new version that is yet to be ready, and change nothing else
+    /// Call off a new version that is still on trial, and change nothing else
     #[arg(long, conflicts_with_all = [flags::GROUP, "no_ready", "private", "no_expose", "no_target_concurrency"])]
     #[arg(conflicts_with_all = ["wait_for_room", "dry_run", "wait", "command"])]
     pub abort: bool,
@@ -112,6 +128,10 @@ impl UpdateFlags {
             public: self.private.then_some(false),
             expose: self.no_expose.then(Vec::new),
             target_concurrency: self.no_target_concurrency.then_some(0),
+            spread: self.no_spread.then_some(false),
+            share: self.no_share.then(Vec::new),
+            caller_limit: self.no_caller_limit.then(Vec::new),
+            no_hand_over: self.hand_over.then_some(false),
             ..ServingRequest::default()
         });
         request.directory = request.directory.map(neap_client::caller::absolute).transpose()?;

@@ -11,6 +11,7 @@ mod interactive;
 mod jobs;
 mod limits;
 mod members;
+mod model_usage;
 mod names;
 mod nodes;
 mod output;

@@ -53,6 +53,11 @@ pub async fn report(context: &Context, options: &UsageOptions) -> Result<()> {
     if let Some((since, until)) = options.since.zip(options.until) {
         ensure!(since <= until, "--until {until} is before --since {since}; swap them");
     }
+    let [since, until] = [options.since, options.until].map(|day| day.map(|day| day.to_string()));
+    let query = query([("since", since), ("until", until)]);
+    if options.models {
+        return super::model_usage::report(context, options, &query).await;
+    }
     let banks = banks_below(context, options.bank.as_deref()).await?;
     let is_wanted = |user: &String, bank: &String| {
         options.user.as_ref().is_none_or(|wanted| wanted == user) && banks.as_ref().is_none_or(|all| all.contains(bank))
@@ -61,8 +66,6 @@ pub async fn report(context: &Context, options: &UsageOptions) -> Result<()> {
         let jobs = Items::new(context.client.stream("/v1/jobs?all=true").await?);
         return print_trace(jobs, |job| is_wanted(&job.user, &job.bank) && is_within(&job.submitted_at, options)).await;
     }
-    let [since, until] = [options.since, options.until].map(|day| day.map(|day| day.to_string()));
-    let query = query([("since", since), ("until", until)]);
     let mut records: Vec<UsageRecord> = context.client.get(&format!("/v1/usage?{query}")).await?;
     records.retain(|record| is_wanted(&record.user, &record.bank));
     if records.is_empty() {
@@ -88,7 +91,7 @@ fn add_up(records: &[UsageRecord], options: &UsageOptions) -> Result<Vec<Row>> {
     let mut sums: BTreeMap<Key, UsageFigures> = BTreeMap::new();
     for record in records {
         let key = Key {
-            period: options.period.map(|period| name_period(period, record)).transpose()?,
+            period: options.period.map(|period| name_period(period, &record.date, record.whole_month)).transpose()?,
             user: options.by.contains(&Grouping::User).then(|| record.user.clone()),
             bank: options.by.contains(&Grouping::Bank).then(|| record.bank.clone()),
         };
@@ -101,13 +104,13 @@ fn add_up(records: &[UsageRecord], options: &UsageOptions) -> Result<Vec<Row>> {
     Ok(sums.into_iter().map(row).collect())
 }
 
-/// Names the record's period. A week is named by its Monday.
-fn name_period(period: Period, record: &UsageRecord) -> Result<String> {
-    let day: Date = record.date.parse()?;
+/// Names a record's period. A week is named by its Monday.
+pub fn name_period(period: Period, date: &str, is_whole_month: bool) -> Result<String> {
+    let day: Date = date.parse()?;
     Ok(match period {
         Period::Year => day.year().to_string(),
         Period::Month => day.strftime("%Y-%m").to_string(),
-        _ if record.whole_month => bail!(
+        _ if is_whole_month => bail!(
             "{} is so long ago that only the whole month is on record; use --period month, or a later --since",
             day.strftime("%Y-%m")
         ),

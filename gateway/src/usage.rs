@@ -34,7 +34,6 @@ impl Caller {
         }
     }
 
-    /// No user's name has brackets.
     fn name(&self) -> &str {
         match self {
             Self::User(name) => name,
@@ -121,8 +120,7 @@ impl Drop for Call {
         if let Caller::Anonymous(address) = &mut key.1 {
             *address = None;
         }
-        let calls = accounts.unsent.entry(key).or_insert_with_key(|(job, caller)| Calls {
-            job: *job,
+        let calls = accounts.unsent.entry(key).or_insert_with_key(|(_, caller)| Calls {
             model: model.name.clone(),
             owner: model.owner.clone(),
             caller: caller.name().to_owned(),

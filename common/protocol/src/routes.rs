@@ -7,6 +7,7 @@ use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::is_default;
 use neap_spec::serving::CallerLimits;
 use neap_spec::units::Time;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::token::TokenHash;
@@ -149,14 +150,13 @@ pub struct UsageBatch {
 /// One caller's use of one model.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Calls {
-    pub job: JobId,
     pub model: String,
     pub owner: String,
     pub caller: String,
     pub counts: CallCounts,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct CallCounts {
     pub requests: u64,
     pub prompt_tokens: u64,

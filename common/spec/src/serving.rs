@@ -20,6 +20,17 @@ pub struct Serving {
     pub target_concurrency: Option<u32>,
     /// How long the load must stay low before replicas are given back.
     pub cooldown: Duration,
+    /// How many nodes each replica spans, with a task of the job's shape on each.
+    pub nodes: u32,
+    /// Whether the minimum's replicas are kept on different nodes where they can be.
+    pub spread: bool,
+    /// The users, and the banks after `@`, who may call the model.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub share: Vec<String>,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub caller_limits: CallerLimits,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub no_hand_over: bool,
 }
 
 crate::shared_default!(Serving);
@@ -34,6 +45,11 @@ impl Default for Serving {
             expose: Vec::new(),
             target_concurrency: None,
             cooldown: Duration::from_secs(120),
+            nodes: 1,
+            spread: false,
+            share: Vec::new(),
+            caller_limits: CallerLimits::default(),
+            no_hand_over: false,
         }
     }
 }
@@ -62,6 +78,12 @@ pub struct CallerLimits {
 }
 
 impl CallerLimits {
+    /// The limits as `--caller-limit` takes them.
+    pub fn words(&self) -> Vec<String> {
+        let by_user = self.by_user.iter().map(|(user, limit)| format!("{user}={limit}"));
+        self.default.iter().map(u32::to_string).chain(by_user).collect()
+    }
+
     pub fn of(&self, caller: &str) -> Option<u32> {
         self.by_user.get(caller).copied().or(self.default)
     }

@@ -8,7 +8,7 @@ use neap_policy::Policy;
 use neap_protocol::api::{
     DryRun, Effect, Explanation, Forecast, JobRow, ReservedName, SharedRequest, StepEnd, StepRequest, Update,
 };
-use neap_protocol::routes::GatewayName;
+use neap_protocol::routes::{GatewayName, UsageBatch};
 use neap_protocol::token::TokenHash;
 use neap_protocol::wire::{AgentId, TaskReport};
 use neap_spec::hardware::Hardware;
@@ -20,7 +20,7 @@ use neap_spec::units::Time;
 use crate::admission::{self, Leeway};
 use crate::decider::Decider;
 use crate::refusal::Refusal;
-use crate::reports::{self, Cooldowns};
+use crate::reports::{self, Cooldowns, QuietModels};
 use crate::round::{self, Context};
 use crate::state::{AuditEvent, Event, LoginNode, NodeId, Snapshot, State, Token};
 use crate::{check, requests, view};
@@ -33,6 +33,7 @@ pub struct Scheduler {
     decider: Decider,
     context: Context,
     cooldowns: Cooldowns,
+    quiet_models: QuietModels,
 }
 
 /// Everything that has happened since the last [`Scheduler::take_changes`].
@@ -300,6 +301,26 @@ impl Scheduler {
         reports::gateway_gone(&mut self.decider, gateway);
     }
 
+    pub fn replica_failing(&mut self, task: TaskId, problem: &str) {
+        reports::replica_failing(&mut self.decider, task, problem);
+    }
+
+    pub fn pass_trials(&mut self, has_passed: impl Fn(TaskId) -> bool) {
+        reports::pass_trials(&mut self.decider, has_passed);
+    }
+
+    pub fn end_probation(&mut self, job: JobId, version: u32, works: bool) {
+        reports::end_probation(&mut self.decider, job, version, works);
+    }
+
+    pub fn names_listed(&mut self, job: JobId, names: &BTreeSet<String>) {
+        reports::names_listed(&mut self.decider, job, names);
+    }
+
+    pub fn calls_counted(&mut self, run: &str, batch: &UsageBatch) {
+        reports::calls_counted(&mut self.decider, run, batch);
+    }
+
     pub fn end_drains(&mut self, is_released: impl Fn(TaskId) -> bool) {
         reports::end_drains(&mut self.decider, is_released);
     }
@@ -313,6 +334,7 @@ impl Scheduler {
             replicas,
             is_complete,
         );
+        reports::note_demand(&mut self.decider, &mut self.quiet_models, jobs, is_complete);
     }
 }
 

@@ -7,7 +7,8 @@ use axum::http::{StatusCode, Uri};
 use axum::{Extension, Json};
 use futures_util::TryStreamExt;
 use neap_protocol::api::{
-    AssociationView, GatewayView, LimitsChange, LimitsView, NodeView, QueueView, ShareView, Status, UsageRecord,
+    AssociationView, CallRecord, GatewayView, LimitsChange, LimitsView, NodeView, QueueView, ShareView, Status,
+    UsageRecord,
 };
 use neap_scheduler::{AuditEvent, NodeId, Refusal, Scheduler, view};
 use neap_spec::units::Time;
@@ -165,6 +166,11 @@ pub struct UsageQuery {
 pub async fn usage(State(api): Shared, Query(query): Query<UsageQuery>) -> ApiResult<Vec<UsageRecord>> {
     let (since, until) = (parse_time("since", query.since)?, parse_time("until", query.until)?);
     Ok(Json(api.engine.read_state(move |state| view::usage_records(state, since, until)).await?))
+}
+
+pub async fn calls(State(api): Shared, Query(query): Query<UsageQuery>) -> ApiResult<Vec<CallRecord>> {
+    let (since, until) = (parse_time("since", query.since)?, parse_time("until", query.until)?);
+    Ok(Json(api.engine.read_state(move |state| view::call_records(state, since, until)).await?))
 }
 
 pub async fn backup(State(api): Shared, Extension(caller): Extension<Caller>) -> Result<Streamed<Binary>, ApiError> {

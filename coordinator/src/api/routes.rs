@@ -75,6 +75,7 @@ pub(super) fn table() -> Vec<Route> {
         for_administrators(&patch, "/v1/limits", cluster::set_limits, "change limits"),
         route(&get, "/v1/shares", Authenticated, cluster::shares, "the fair-share tree"),
         route(&get, "/v1/usage", Authenticated, cluster::usage, "usage by association and day"),
+        route(&get, "/v1/usage/models", Authenticated, cluster::calls, "requests and tokens by model, caller and day"),
         route(&get, "/v1/policy", Authenticated, policy::show, "the policy"),
         for_administrators(&put, "/v1/policy", policy::apply, "change the policy"),
         for_administrators(&get, "/v1/backup", cluster::backup, "take a backup"),

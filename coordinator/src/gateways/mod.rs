@@ -3,6 +3,7 @@
 
 mod routes;
 mod tokens;
+mod verdicts;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -40,6 +41,8 @@ pub struct Gateways {
     sent_at: Option<Instant>,
     authority: Arc<Authority>,
     tokens: TokenList,
+    /// When each replica on trial was first routed to.
+    trials: BTreeMap<TaskId, Instant>,
 }
 
 struct Instance {
@@ -62,6 +65,7 @@ impl Gateways {
             sent_at: None,
             authority: settings.authority.clone(),
             tokens: TokenList::default(),
+            trials: BTreeMap::new(),
         }
     }
 
@@ -85,6 +89,10 @@ impl Gateways {
         };
         self.has_changed = true;
         self.busy_when_lost.remove(&name);
+        if let Some(batch) = report.usage.take() {
+            scheduler.calls_counted(&report.run, &batch);
+            self.due.entry(name.clone()).or_default();
+        }
         let runs = self.instances.entry(name.clone()).or_default();
         if report.has_left {
             runs.remove(&report.run);
@@ -100,6 +108,11 @@ impl Gateways {
         let known: BTreeMap<JobId, _> = report.loads.iter().map(|load| (load.job, load.version)).collect();
         for route in self.routes.values().filter(|route| known.get(&route.job) != Some(&route.version)) {
             self.due.entry(name.clone()).or_default().insert(route.job);
+        }
+        for load in &mut report.loads {
+            // A gateway with an older route may not have heard of another's newer list.
+            let is_current = self.routes.get(&load.job).is_some_and(|route| route.version == load.version);
+            load.listed.take().filter(|_| is_current).inspect(|names| scheduler.names_listed(load.job, names));
         }
         if report.tokens_version.is_some_and(|version| version != self.tokens.version) {
             self.due.entry(name.clone()).or_default();
@@ -148,7 +161,7 @@ impl Gateways {
         scheduler.gateway_gone(name);
     }
 
-    /// Gives the scheduler the total load, and the drains that every gateway has finished.
+    /// Gives the scheduler the total load, the drains that every gateway has finished, and their verdicts.
     pub fn report_load(&mut self, scheduler: &mut Scheduler) {
         if !std::mem::take(&mut self.has_changed) {
             return;
@@ -168,6 +181,7 @@ impl Gateways {
         }
         let is_fresh = runs().map(|run| run.at).min().is_some_and(|oldest| oldest.elapsed() < SUPERSEDED_AFTER);
         scheduler.note_load(&jobs, replicas, have_all_reported && is_fresh);
+        self.judge(scheduler, have_all_reported);
     }
 
     pub fn views(&self, state: &State) -> Vec<GatewayView> {

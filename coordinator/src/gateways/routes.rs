@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use neap_protocol::codec;
-use neap_protocol::routes::{Route, Routes};
+use neap_protocol::routes::{GatewayReport, Route, Routes};
 use neap_protocol::wire::{self, subject};
 use neap_scheduler::{State, view};
 use neap_spec::ids::JobId;
@@ -57,11 +57,14 @@ impl Gateways {
             let routes = jobs.iter().filter_map(|job| self.routes.get(job)).take_while(|route| {
                 let has_room = size < MAX_ROUTE_BYTES;
                 size += 512
-                    + 80 * route.tokens.len()
+                    + 80 * (route.tokens.len() + route.guests.len())
+                    + route.listed.keys().map(|name| name.len() + 4).sum::<usize>()
                     + route.exposed.iter().map(String::len).sum::<usize>()
                     + route.ready.iter().map(|target| 144 + target.address.len()).sum::<usize>();
                 has_room
             });
+            let stored_usage =
+                |report: &GatewayReport| Some((report.run.clone(), state.calls().last_batch(&report.run)?));
             let message = Routes {
                 format: wire::FORMAT,
                 journal: journal.head.id.clone(),
@@ -70,7 +73,7 @@ impl Gateways {
                 changed: routes.cloned().collect(),
                 passes: reports().filter_map(|report| Some(self.authority.issue(report.key?, at))).collect(),
                 tokens: lacks_tokens.then(|| self.tokens.message()),
-                stored_usage: Default::default(),
+                stored_usage: reports().filter_map(stored_usage).collect(),
             };
             platform.publish(subject::routes(name), codec::encode(&message).into()).await;
         }

@@ -6,7 +6,7 @@ use neap_protocol::routes::KnownTokens;
 use neap_scheduler::{State, Tokens};
 
 /// The most tokens that fit in one message, beside the routes.
-const MAX_TOKENS: usize = 12_000;
+const MAX_TOKENS: usize = 8000;
 
 #[derive(Default)]
 pub struct TokenList {

@@ -24,7 +24,7 @@ fn a_model_is_open_to_the_users_and_banks_that_it_is_shared_with_for_inference_o
         fs::write(cluster.path("policy.toml"), format!("[[bank]]\nname = 'vision'\n{members}")).unwrap();
         cluster.neap("policy apply policy.toml");
     };
-    set_members("[[user]]\nname = 'carol'\nbank = 'vision'");
+    set_members("[[association]]\nuser = 'carol'\nbank = 'vision'");
     let [bob, carol] = ["bob", "carol"].map(|user| client_of(&cluster, user));
     cluster.serve_model("--share bob --share @vision", "vllm", 1);
     let dan = client_of(&cluster, "dan");
@@ -33,11 +33,11 @@ fn a_model_is_open_to_the_users_and_banks_that_it_is_shared_with_for_inference_o
     bob.post("/m/sleep", "").assert_refused(403, "path_not_exposed");
     assert!(cluster.neap("show m").contains("shared with bob, @vision"));
 
-    set_members("[[user]]\nname = 'dan'\nbank = 'vision'");
+    set_members("[[association]]\nuser = 'dan'\nbank = 'vision'");
     dan.await_status("/v1/models/m", 200);
     carol.await_status("/v1/models/m", 401);
     client_of(&cluster, "bob").await_status("/v1/models/m", 200);
-    assert_fails(cluster.attempt("update m --share @visoin"), 1, &["visoin", "vision"]);
+    assert_fails(cluster.attempt("update m --share @visoin"), 1, &["visoin", "neap limits"]);
     cluster.neap("update m --no-share");
     bob.await_status("/v1/models/m", 401);
 }

@@ -80,6 +80,7 @@ const TABLE: &[(&str, &str, &str, Who, &str)] = &[
     ("GET /v1/limits", "", "", ALL, "associations"),
     ("GET /v1/shares", "", "", ALL, "owner"),
     ("GET /v1/usage", "", "", ALL, "owner"),
+    ("GET /v1/usage/models", "", "", ALL, "[]"),
     ("PATCH /v1/limits", "", r#"{"user": "owner", "limits": {"max_gpus": 9}}"#, ADMIN, "max_gpus"),
     ("GET /v1/policy", "", "", ALL, "managers"),
     ("GET /v1/policy", "?previous=1", "", ADMIN, "scheduling"),

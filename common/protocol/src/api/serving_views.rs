@@ -20,6 +20,9 @@ pub struct ReplicaView {
     /// Requests in flight, as the gateways last reported.
     pub requests: u32,
     pub last_error: Option<String>,
+    /// The task's rank, if its replica spans nodes. Rank 0 gets the requests, and the others show its state.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rank: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -27,7 +30,7 @@ pub struct ServingView {
     pub ready_replicas: u32,
     /// The job's maximum, or with `target_concurrency`, the number that its load needs.
     pub wanted_replicas: u32,
-    /// The current version, from 1. A new version becomes current once one of its replicas has been ready.
+    /// The current version, from 1. A new version becomes current once one of its replicas has passed its trial.
     pub version: u32,
     /// The last update that replaced replicas.
     pub rollout: Option<RolloutView>,
@@ -42,6 +45,31 @@ pub struct ServingView {
     pub expose: Vec<String>,
     pub target_concurrency: Option<u32>,
     pub cooldown: String,
+    /// Whether the minimum's replicas are kept on different nodes where they can be.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub spread: bool,
+    /// The users, and the banks after `@`, who may call the model.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub share: Vec<String>,
+    /// Each is `N` or `USER=N`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub caller_limit: Vec<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub no_hand_over: bool,
+}
+
+/// One caller's requests to one model, on one day.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct CallRecord {
+    /// The day in UTC, or with `whole_month`, the first of the month.
+    pub date: String,
+    pub whole_month: bool,
+    pub model: String,
+    pub owner: String,
+    /// A user, `(anonymous)` or `(token file)`.
+    pub caller: String,
+    #[serde(flatten)]
+    pub counts: crate::routes::CallCounts,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -295,10 +295,10 @@ options! {
         /// Under --ready, restart a replica that has not been ready by then. It also ends a rollout [default: 20m]
         #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
         pub startup_limit: Option<String>,
-        /// Under --ready, restart a replica that was ready, and has not been for this long [default: 1m]
+        /// Restart a replica that has failed --ready, or made no progress, for this long [default: 1m]
         #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
         pub unready_limit: Option<String>,
-        /// The longest that SIGTERM waits for a replica's requests in flight [default: 30s]
+        /// The longest that SIGTERM waits for replies that cannot be handed over [default: 30s]
         #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
         pub drain: Option<String>,
         /// The longest that a request waits for a ready replica, before it gets 503 [default: 1m]
@@ -317,6 +317,19 @@ options! {
         /// Under --target-concurrency, give replicas back once the load has been lower for this long [default: 2m]
         #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
         pub cooldown: Option<String>,
+        /// Keep the minimum's replicas on different nodes where there is room, so that one node's loss costs least
+        #[arg(long)]
+        pub spread: Option<bool>,
+        /// Let this user call it with their own token, or after @, the members of this bank. Repeat it for more
+        #[arg(long, value_name = "USER|@BANK", value_delimiter = ',')]
+        pub share: Option<Vec<String>>,
+        /// The most requests that each caller, or this user, may have under way at a gateway. Repeat it for more
+        /// [default: no limit]
+        #[arg(long, value_name = "[USER=]N", value_delimiter = ',')]
+        pub caller_limit: Option<Vec<String>>,
+        /// Send each request unchanged and once, and no probes. Replies then drain, and a crash cuts them
+        #[arg(long)]
+        pub no_hand_over: Option<bool>,
     }
 }
 

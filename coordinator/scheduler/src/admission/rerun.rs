@@ -105,15 +105,20 @@ pub fn request_of(state: &State, id: JobId) -> JobRequest {
             let serving = ServingRequest {
                 ready: probe.path.clone(),
                 startup_limit: Some(format_duration(probe.startup_limit)),
-                unready_limit: probe.path.as_ref().map(|_| format_duration(probe.unready_limit)),
+                unready_limit: Some(format_duration(probe.unready_limit)),
                 drain: (!defaults.drain).then(|| format_duration(serving.drain)),
                 max_wait: Some(format_duration(serving.max_wait)),
                 public: nonzero(serving.public),
                 expose: nonzero(serving.expose.clone()),
                 target_concurrency: serving.target_concurrency,
                 cooldown: serving.target_concurrency.map(|_| format_duration(serving.cooldown)),
+                spread: nonzero(serving.spread),
+                share: nonzero(serving.share.clone()),
+                caller_limit: nonzero(serving.caller_limits.words()),
+                no_hand_over: nonzero(serving.no_hand_over),
             };
-            JobRequest { kind: JobKind::Inference, range: range.into(), serving, ..common }
+            let nodes = Some(job.span()).filter(|&nodes| nodes > 1);
+            JobRequest { kind: JobKind::Inference, nodes, range: range.into(), serving, ..common }
         }
     }
 }

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use neap_spec::request::ServingRequest;
-use neap_spec::serving::{Probe, Serving};
+use neap_spec::ids::check_label;
+use neap_spec::request::JobRequest;
+use neap_spec::serving::{CallerLimits, Probe, Serving};
 use neap_spec::units::parse_duration;
 
 use super::resolve::within_max_grace;
@@ -12,9 +13,11 @@ use crate::state::State;
 
 const MAX_PATH_LENGTH: usize = 1024;
 const MAX_EXPOSED: usize = 32;
+const MAX_CALLERS: usize = 200;
 
 /// Applies the requested settings. The others keep their values from `current`.
-pub fn resolve_serving(state: &State, asked: &ServingRequest, current: &Serving) -> Result<Serving, Refusal> {
+pub fn resolve_serving(state: &State, request: &JobRequest, current: &Serving) -> Result<Serving, Refusal> {
+    let asked = &request.serving;
     let duration = |asked: &Option<String>, current: Duration| {
         asked.as_deref().map_or(Ok(current), parse_duration).map_err(Refusal::Invalid)
     };
@@ -38,7 +41,64 @@ pub fn resolve_serving(state: &State, asked: &ServingRequest, current: &Serving)
         expose: asked.expose.as_deref().map_or(Ok(current.expose.clone()), exposed_paths)?,
         target_concurrency,
         cooldown: duration(&asked.cooldown, current.cooldown)?,
+        nodes: resolve_span(request, current.nodes).map_err(Refusal::Invalid)?,
+        spread: asked.spread.unwrap_or(current.spread),
+        share: asked
+            .share
+            .as_deref()
+            .map_or(Ok(current.share.clone()), |share| guests(state, share))
+            .map_err(Refusal::Invalid)?,
+        caller_limits: asked
+            .caller_limit
+            .as_deref()
+            .map_or(Ok(current.caller_limits.clone()), caller_limits)
+            .map_err(Refusal::Invalid)?,
+        no_hand_over: asked.no_hand_over.unwrap_or(current.no_hand_over),
     })
+}
+
+fn guests(state: &State, share: &[String]) -> Result<Vec<String>, String> {
+    if share.len() > MAX_CALLERS {
+        return Err(format!("--share takes up to {MAX_CALLERS} names; share with a @BANK"));
+    }
+    for with in share {
+        let Some(bank) = with.strip_prefix('@') else {
+            check_label("a user of --share", with)?;
+            continue;
+        };
+        if !state.policy().has_bank(bank) && bank != neap_policy::ROOT_BANK {
+            return Err(format!(
+                "--share names the bank {bank:?}, which the policy lacks; `neap limits` lists the banks"
+            ));
+        }
+    }
+    Ok(share.to_vec())
+}
+
+fn caller_limits(words: &[String]) -> Result<CallerLimits, String> {
+    if words.len() > MAX_CALLERS {
+        return Err(format!("--caller-limit takes up to {MAX_CALLERS} limits; give one N for the other callers"));
+    }
+    let mut limits = CallerLimits::default();
+    for word in words {
+        let (user, number) = word.split_once('=').map_or((None, &**word), |(user, number)| (Some(user), number));
+        let limit = number.parse().ok().filter(|&limit| limit > 0);
+        let limit = limit.ok_or_else(|| format!("--caller-limit takes N or USER=N, with N from 1, not {word:?}"))?;
+        match user {
+            Some(user) => check_label("a user of --caller-limit", user)
+                .map(|()| _ = limits.by_user.insert(user.to_owned(), limit))?,
+            None => limits.default = Some(limit),
+        }
+    }
+    Ok(limits)
+}
+
+/// How many nodes each replica is to span.
+pub fn resolve_span(request: &JobRequest, current: u32) -> Result<u32, String> {
+    match request.nodes.unwrap_or(current) {
+        0 => Err("a replica needs at least 1 node; raise --nodes".to_owned()),
+        nodes => Ok(nodes),
+    }
 }
 
 /// Checks the paths of `--expose`, which the gateway compares with requests' paths byte for byte.

@@ -17,7 +17,9 @@ pub fn release_name(
         return Err(Refusal::Conflict(format!("job {job} is still called {name}; cancel it, and let it end first")));
     }
     let unknown = || Refusal::Unknown(format!("nobody has the name {name:?}; `neap names` lists those that are kept"));
-    let reserved = view::reserved_name(decider.state(), name).ok_or_else(unknown)?;
+    let reserved = view::reserved_name(decider.state(), name)
+        .or_else(|| view::reserved_listed_name(decider.state(), name))
+        .ok_or_else(unknown)?;
     if !may_release(&reserved.user) {
         return Err(Refusal::Forbidden(format!("{name} is {}'s; ask them, or an administrator", reserved.user)));
     }

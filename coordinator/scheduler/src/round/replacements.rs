@@ -1,9 +1,10 @@
 //! Replaces outdated replicas one at a time, and replicas on drained hardware all at once.
 //!
 //! The new replica starts beside the old one, as surplus, and the old one stops when the new one is up. If there is no
-//! room for both, the outdated replica stops first and the new one takes its room.
+//! room for both, the outdated replica stops first and the new one takes its room. A crowded minimum under `--spread`
+//! moves in the same way, but only where there is room for both.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use neap_spec::ids::{JobId, TaskId};
 use neap_spec::states::Tier;
@@ -13,10 +14,11 @@ use super::minimums::ReplacingJobs;
 use super::placement::assign_task_ids;
 use super::queue_heads::QueueHeads;
 use super::shrink::shrink_to_maximum;
-use super::surplus::{is_frozen, waiting_shapes};
+use super::spreading::{crowded_replicas, room_apart, spreads_in_place_of};
+use super::surplus::{frozen_nodes, waiting_shapes};
 use crate::decider::Decider;
 use crate::limits;
-use crate::plan::{self, Plan};
+use crate::plan::{self, Plan, Request};
 use crate::state::{Event, Job, Phase, ServingEvent, State, Task, Victim, WORKER_TRIAL};
 
 /// Completes the replacements under way. It runs before the passes, so that each job's minimum is ready replicas by the
@@ -35,7 +37,11 @@ pub fn finish_replacements(decider: &mut Decider, replacing: &mut ReplacingJobs)
         shrink_to_maximum(decider, replacing, id);
         let state = decider.state();
         let job = &state.jobs()[&id];
-        if job.model.candidate().is_some() || state.replicas_of(job).any(|task| state.needs_replacing(task)) {
+        let is_moving = !job.model.replacing.is_empty() || !crowded_replicas(state, job).is_empty();
+        if is_moving
+            || job.model.candidate().is_some()
+            || state.replicas_of(job).any(|task| state.needs_replacing(task))
+        {
             replacing.insert(id);
             let workers = state.replicas_of(job).filter(|task| state.is_worker(task));
             let trials = workers.filter_map(|task| Some(task.running_since? + WORKER_TRIAL));
@@ -44,7 +50,7 @@ pub fn finish_replacements(decider: &mut Decider, replacing: &mut ReplacingJobs)
     }
 }
 
-/// Adopts the version on trial once its replica is up, or abandons it at the startup limit.
+/// Abandons the version on trial at the startup limit. Once its replica is up, the gateways judge it, if they can.
 fn review_new_version(decider: &mut Decider, id: JobId) {
     let state = decider.state();
     let job = &state.jobs()[&id];
@@ -52,6 +58,7 @@ fn review_new_version(decider: &mut Decider, id: JobId) {
     let Some(task) = state.replicas_of(job).find(is_on_trial) else { return };
     let limit = job.version(task.replica.version).1.startup_limit;
     match task.running_since.map(|since| since + limit) {
+        _ if state.is_ready(task) && !state.gateways().is_empty() => {}
         _ if state.is_up(task) => decider.emit(ServingEvent::Adopted { job: id }),
         Some(deadline) if deadline <= state.now() => {
             let problem = task.replica.problem.as_deref().unwrap_or("it does not listen on $PORT");
@@ -67,7 +74,12 @@ fn review_new_version(decider: &mut Decider, id: JobId) {
 pub fn abandon_version(decider: &mut Decider, job: JobId, problem: &str) {
     let model = &decider.state().jobs()[&job].model;
     let (new, old) = (model.latest + 1, model.version + 1);
-    let reason = format!("version {new} never got ready, so version {old} stays; {problem}");
+    let was_ready = decider
+        .state()
+        .tasks_of(&decider.state().jobs()[&job])
+        .any(|task| task.replica.version == model.latest && task.replica.was_ready);
+    let outcome = if was_ready { "failed its trial" } else { "never got ready" };
+    let reason = format!("version {new} {outcome}, so version {old} stays; {problem}");
     decider.emit(ServingEvent::Abandoned { job, reason });
 }
 
@@ -77,9 +89,10 @@ fn hand_over(decider: &mut Decider, new: TaskId, old: TaskId) {
     let (successor, predecessor) = (&state.tasks()[&new], &state.tasks()[&old]);
     let is_over_quota =
         predecessor.tier == Tier::Minimum && !limits::may_join_minimum(state, successor, Some(predecessor));
-    if state.needs_replacing(successor) || !state.needs_replacing(predecessor) || is_over_quota {
+    let has_cause = state.needs_replacing(predecessor) || spreads_in_place_of(state, predecessor)(successor);
+    if state.needs_replacing(successor) || !has_cause || is_over_quota {
         decider.emit(Event::Shrunk { task: new });
-    } else if state.is_up(successor) {
+    } else if state.is_up(successor) && state.jobs()[&successor.job].model.candidate().is_none() {
         if (predecessor.tier, successor.tier) == (Tier::Minimum, Tier::Surplus) {
             decider.emit(Event::Swapped { minimum: old, surplus: new });
         }
@@ -94,8 +107,9 @@ pub fn begin_replacements(decider: &mut Decider, heads: &QueueHeads, replacing: 
             next_replacement(decider.state(), heads, &decider.state().jobs()[&id])
         {
             let launch = decider.state().next_launch_id();
-            let allocation = assign_task_ids(decider.state(), allocations).remove(0);
-            decider.emit(ServingEvent::Replaced { old, launch, allocation, victims });
+            let mut others = assign_task_ids(decider.state(), allocations);
+            let allocation = others.remove(0);
+            decider.emit(ServingEvent::Replaced { old, launch, allocation, others, victims });
         }
     }
 }
@@ -104,9 +118,10 @@ fn next_replacement(state: &State, heads: &QueueHeads, job: &Job) -> Option<(Tas
     if job.phase != Phase::Started {
         return None;
     }
-    let is_unproven = |task: &Task| !state.is_outdated(task) && !state.is_up(task);
-    let is_rolling = job.model.candidate().is_some()
-        || state.replicas_of(job).any(|task| state.is_outdated(task) && state.is_up(task));
+    let is_on_trial = job.model.candidate().is_some();
+    let is_unproven =
+        |task: &Task| !state.is_outdated(task) && (is_on_trial || !state.is_up(task) && !task.replica.is_sick);
+    let is_rolling = is_on_trial || state.replicas_of(job).any(|task| state.is_outdated(task) && state.is_up(task));
     if is_rolling && state.replicas_of(job).any(is_unproven) {
         return None;
     }
@@ -121,7 +136,7 @@ fn next_replacement(state: &State, heads: &QueueHeads, job: &Job) -> Option<(Tas
     let without_loss = leaving.iter().find_map(|old| {
         let mut beside = || {
             let plan = beside.entry((old.tier, models_over_quota(state, old)));
-            plan.or_insert_with_key(|(tier, barred)| room_beside(state, heads, job, *tier, barred)).take()
+            plan.or_insert_with_key(|(_, barred)| room_beside(state, heads, old, barred)).take()
         };
         let plan = match in_place_of(state, old) {
             Some(in_place) if !state.is_up(old) => Some(in_place),
@@ -130,22 +145,59 @@ fn next_replacement(state: &State, heads: &QueueHeads, job: &Job) -> Option<(Tas
         Some((old.id, plan?))
     });
     let with_loss = || leaving.iter().find_map(|old| Some((old.id, in_place_of(state, old)?)));
-    without_loss.or_else(|| job.model.may_go_below_minimum.then(with_loss)?)
+    without_loss.or_else(|| job.model.may_go_below_minimum.then(with_loss)?).or_else(|| next_move(state, heads, job))
+}
+
+/// The next replica to replace only so that the minimum is spread. That waits until every replica is up.
+fn next_move(state: &State, heads: &QueueHeads, job: &Job) -> Option<(TaskId, Plan)> {
+    let crowded = crowded_replicas(state, job);
+    let is_well = |task: &Task| !state.needs_replacing(task) && state.is_up(task);
+    if crowded.is_empty()
+        || job.is_below_minimum()
+        || !job.model.replacing.is_empty()
+        || !state.replicas_of(job).all(is_well)
+    {
+        return None;
+    }
+    let frozen = frozen_nodes(state, &waiting_shapes(state, heads));
+    // Replicas on the same nodes have the same room to move to.
+    let mut tried = BTreeSet::new();
+    crowded.into_iter().find_map(|old| {
+        let barred = models_over_quota(state, old);
+        let request = replacement_request(state, job, &barred);
+        tried.insert((Vec::from_iter(state.nodes_of_replica(old)), barred)).then_some(())?;
+        Some((old.id, room_apart(state, &request, old, &frozen)?))
+    })
 }
 
 /// Finds room for a replacement beside the old replica. For a minimum it may preempt other jobs' surplus. For surplus
 /// it avoids the nodes that waiting training could use.
-pub fn room_beside(state: &State, heads: &QueueHeads, job: &Job, tier: Tier, barred: &[String]) -> Option<Plan> {
-    let is_minimum = tier == Tier::Minimum;
-    let waiting = if is_minimum { Vec::new() } else { waiting_shapes(state, heads) };
-    plan::for_replacement(state, job, is_minimum, barred, &|node| is_minimum || !is_frozen(state, node, &waiting))
+pub fn room_beside(state: &State, heads: &QueueHeads, old: &Task, barred: &[String]) -> Option<Plan> {
+    let request = replacement_request(state, &state.jobs()[&old.job], barred);
+    if old.tier != Tier::Minimum {
+        let frozen = frozen_nodes(state, &waiting_shapes(state, heads));
+        return plan::for_replacement(state, &request.without_nodes(frozen.into_iter()), false);
+    }
+    let search = |request: &Request| plan::for_replacement(state, request, true);
+    let packed = search(&request)?;
+    Some(if request.job.spec.serving.spread {
+        plan::spread_out(state, &request, Some(old.id), packed, search)
+    } else {
+        packed
+    })
+}
+
+fn replacement_request<'a>(state: &State, job: &'a Job, barred: &[String]) -> Request<'a> {
+    let mut request = Request::replica(state, job, Tier::Surplus);
+    request.demand.shape.barred_models.extend(barred.iter().cloned());
+    request
 }
 
 /// The GPU models whose quotas would not let a new replica take this one's place in the minimum.
 fn models_over_quota(state: &State, old: &Task) -> Vec<String> {
-    let spec = &state.jobs()[&old.job].spec;
-    let quotas = state.policy().model_quotas(&spec.association.bank).filter(|&(bank, model, quota)| {
-        let added = u64::from(spec.shape.gpus) - limits::gpus_of_model(state, old, model);
+    let job = &state.jobs()[&old.job];
+    let quotas = state.policy().model_quotas(&job.association().bank).filter(|&(bank, model, quota)| {
+        let added = job.replica_gpus() - limits::replica_gpus_of_model(state, old, model);
         old.tier == Tier::Minimum && added > 0 && limits::model_quota_used(state, bank, model) + added > quota
     });
     quotas.map(|(_, model, _)| model.to_owned()).collect()
@@ -159,6 +211,6 @@ pub fn can_spare(state: &State, task: &Task) -> bool {
 }
 
 fn in_place_of(state: &State, old: &Task) -> Option<Plan> {
-    let plan = || Plan { allocations: vec![(old.node, old.resources.gpus)], victims: vec![Victim::Surplus(old.id)] };
-    state.is_in_service(old).then(plan)
+    let allocations = state.parts(old).map(|part| (part.node, part.resources.gpus)).collect();
+    state.is_all_in_service(old).then(|| Plan { allocations, victims: vec![Victim::Surplus(old.id)] })
 }

@@ -2,11 +2,12 @@
 //!
 //! These types are the journal's format. Add variants, and fields with defaults, but change no stored name.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use neap_policy::Policy;
 use neap_protocol::api::StepEnd;
-use neap_protocol::routes::GatewayName;
+use neap_protocol::routes::{GatewayName, UsageBatch};
 use neap_protocol::wire::{AgentId, Health};
 use neap_spec::exit::{Exit, ExitCause, StopReason};
 use neap_spec::hardware::Hardware;
@@ -202,7 +203,8 @@ pub enum Event {
         step: u32,
         end: StepEnd,
     },
-    /// A replica has exited, and its room goes to a successor that starts at `at`.
+    /// A replica has exited, and its room goes to a successor that starts at `at`. If it spans nodes, its other tasks
+    /// stop, and the successor's tasks have the ids from `successor` on.
     Crashed {
         task: TaskId,
         exit: Exit,
@@ -344,8 +346,25 @@ pub enum ServingEvent {
         launch: LaunchId,
         #[serde(rename = "seat")]
         allocation: Allocation,
+        /// The other tasks of a replica that spans nodes.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        others: Vec<Allocation>,
         victims: Vec<Victim>,
     },
+    /// Requests have begun to wait for a model that has no minimum and no ready replica, or they have all left.
+    Awaited { job: JobId, is_awaited: bool },
+    /// A model with no minimum has had no requests for a while, or has some again.
+    Idled { job: JobId, is_idle: bool },
+    /// Gateways have found that a ready replica does not work, so it is to be replaced.
+    Sickened { task: TaskId, problem: String },
+    /// The job's version has answered a client, so the one before is no longer needed.
+    Proven { job: JobId },
+    /// Requests kill the job's version, so it goes back to the one before.
+    Reverted { job: JobId, reason: String },
+    /// The names that the job's servers list have changed.
+    Listed { job: JobId, names: BTreeSet<String> },
+    /// An instance of a gateway has counted these requests.
+    Called { run: String, batch: UsageBatch },
 }
 
 impl From<ServingEvent> for Event {

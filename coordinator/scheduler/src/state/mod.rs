@@ -3,6 +3,7 @@
 mod access;
 mod account;
 mod accrual;
+mod calls;
 mod class;
 mod event;
 mod failures;
@@ -17,10 +18,12 @@ mod reservation;
 mod room;
 mod run_times;
 mod sharing;
+mod spanning;
 mod store;
 mod stored_jobs;
 mod task;
 mod timeline;
+mod turn;
 mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -28,6 +31,7 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use access::{Access, AccessEvent, AuditEvent, LoginNode, LoginNodes, Token, Tokens};
 pub use account::{Account, LimitUsage, Stage, UsageBasis};
 pub use accrual::Backlog;
+pub use calls::CallLog;
 pub use class::{Demand, JobClass, QueuePosition, Subclass};
 pub use event::{AfterStop, Allocation, Event, Outcome, ServingEvent, Victim};
 pub use failures::{FAILURES_TO_AVOID, FailureStreak, Failures};
@@ -51,7 +55,8 @@ pub use store::{Snapshot, State};
 pub use stored_jobs::{CheckedJobs, StoredJobs};
 pub use task::{Launch, LaunchId, Task, TaskPhase};
 pub use timeline::{Step, Timeline};
-pub use usage::{DAY_MS, DAYS_KEPT_APART, DailyUsage, Usage, first_of_month};
+pub use turn::Turn;
+pub use usage::{DAY_MS, DailyUsage, Usage, first_day_apart, first_of_month};
 
 /// The sets of jobs that let a round look at only what it may change.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -131,8 +136,8 @@ impl State {
         job.tasks.iter().map(|task| &self.tasks()[task])
     }
 
-    pub(crate) fn running_tasks(&self, job: &Job) -> u32 {
-        self.tasks_of(job).filter(|task| task.running_since.is_some()).count() as u32
+    pub(crate) fn running_replicas(&self, job: &Job) -> u32 {
+        self.tasks_of(job).filter(|task| task.is_first() && task.running_since.is_some()).count() as u32
     }
 
     pub(crate) fn tasks_on(&self, node: NodeId) -> impl Iterator<Item = &Task> {

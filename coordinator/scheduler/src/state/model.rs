@@ -1,6 +1,6 @@
 //! The state that only inference jobs and their replicas have. Snapshots store these types.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use neap_spec::states::Tier;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{Job, NodeId, State, Task, TaskPhase};
+use super::{Job, NodeId, State, Task, TaskPhase, Turn};
 
 /// A replica of a job that never listens is taken to work once it has run for this long.
 pub const WORKER_TRIAL: Duration = Duration::from_secs(5);
@@ -49,12 +49,19 @@ pub struct ServingState {
     /// The latest version that is known to work from a replica that has since ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub has_served: Option<u32>,
+    pub turn: Turn,
+    /// The version to go back to, until the present one has answered a client.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fallback: Option<u32>,
+    /// The names that the job's servers last listed.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub listed: BTreeSet<String>,
 }
 
 neap_spec::shared_default!(ServingState);
 
 impl ServingState {
-    /// A new version that only one replica runs, until that one is up.
+    /// A new version that only one replica runs, until that one has passed its trial.
     pub fn candidate(&self) -> Option<u32> {
         (self.latest != self.version && self.failure.is_none()).then_some(self.latest)
     }
@@ -76,12 +83,18 @@ pub struct Replica {
     pub version: u32,
     pub is_ready: bool,
     pub was_ready: bool,
+    /// Whether gateways have found it broken. It is never ready again, whatever its health check says.
+    #[serde(skip_serializing_if = "neap_spec::is_default")]
+    pub is_sick: bool,
     /// Why the replica is not ready, or why it ended.
     pub problem: Option<String>,
     /// The deadline of the drain, while SIGTERM waits for the replica's requests to finish.
     pub drain_until: Option<Time>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tunnel: Option<Tunnel>,
+    /// All the replica's tasks in order of rank, if it spans nodes.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ranks: Vec<TaskId>,
 }
 
 /// The requests in flight on each replica. They only break ties, so they are neither stored nor compared.
@@ -123,7 +136,13 @@ impl State {
     }
 
     pub(crate) fn is_ready(&self, task: &Task) -> bool {
-        task.phase == TaskPhase::Running && task.replica.is_ready && self.nodes()[task.node].online
+        task.phase == TaskPhase::Running && task.replica.is_ready && self.is_all_online(task)
+    }
+
+    /// The replica of the candidate version, once it is ready for the gateways to try.
+    pub(crate) fn trial_of<'a>(&'a self, job: &'a Job) -> Option<&'a Task> {
+        let candidate = job.model.candidate()?;
+        self.replicas_of(job).find(|task| task.replica.version == candidate && self.is_ready(task))
     }
 
     pub(crate) fn is_outdated(&self, task: &Task) -> bool {
@@ -131,13 +150,15 @@ impl State {
     }
 
     pub(crate) fn is_on_drained(&self, task: &Task) -> bool {
-        let node = &self.nodes()[task.node];
-        node.drained || task.resources.gpus.slots().any(|slot| node.slots[slot].drained)
+        self.parts(task).any(|part| {
+            let node = &self.nodes()[part.node];
+            node.drained || part.resources.gpus.slots().any(|slot| node.slots[slot].drained)
+        })
     }
 
-    /// Whether a replica is of an old version, or on drained hardware.
+    /// Whether a replica is of an old version, sick, or on drained hardware.
     pub(crate) fn needs_replacing(&self, task: &Task) -> bool {
-        self.is_outdated(task) || self.is_on_drained(task)
+        self.is_outdated(task) || task.replica.is_sick || self.is_on_drained(task)
     }
 
     /// A key that orders replicas from least to most healthy. The healthiest make up a job's minimum.
@@ -155,15 +176,16 @@ impl State {
     }
 
     pub(crate) fn is_replacement(&self, task: &Task) -> bool {
-        self.jobs()[&task.job].model.replacing.contains_key(&task.id)
+        self.jobs()[&task.job].model.replacing.contains_key(&task.first())
     }
 
     pub(crate) fn surplus_of(&self, association: &Association) -> impl Iterator<Item = TaskId> {
         self.accounts()[association].with_surplus.iter().flat_map(|job| self.jobs()[job].surplus.iter().copied())
     }
 
+    /// The surplus replicas that have a task on the node.
     pub(crate) fn surplus_on(&self, node: NodeId) -> impl Iterator<Item = TaskId> {
-        self.tasks_on(node).filter(|task| task.tier == Tier::Surplus && task.is_promised()).map(|task| task.id)
+        self.tasks_on(node).filter(|task| task.tier == Tier::Surplus && task.is_promised()).map(Task::first)
     }
 
     pub(crate) fn has_movable_minimums(&self) -> bool {

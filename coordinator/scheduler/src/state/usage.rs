@@ -16,7 +16,7 @@ use super::{Account, State, UsageBasis};
 
 pub const DAY_MS: u64 = 86_400_000;
 /// How many days are kept separately. Earlier days are added up by month, so that the state grows slowly.
-pub const DAYS_KEPT_APART: u64 = 100;
+const DAYS_KEPT_APART: u64 = 100;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
@@ -67,10 +67,15 @@ pub fn first_of_month(day: u64) -> u64 {
     time.map_or(day, |time| day + 1 - u64::from(time.to_zoned(TimeZone::UTC).day().unsigned_abs()))
 }
 
+/// The days before this one are added up by month.
+pub fn first_day_apart(today: u64) -> u64 {
+    first_of_month(today.saturating_sub(DAYS_KEPT_APART))
+}
+
 impl Usage {
     pub(super) fn add(&mut self, day: u64, figures: &DailyUsage) {
         if !self.days.contains_key(&day) {
-            let recent = self.days.split_off(&first_of_month(day.saturating_sub(DAYS_KEPT_APART)));
+            let recent = self.days.split_off(&first_day_apart(day));
             for (old, figures) in std::mem::replace(&mut self.days, recent) {
                 self.days.entry(first_of_month(old)).or_default().add(&figures);
             }

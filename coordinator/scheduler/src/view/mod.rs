@@ -32,11 +32,11 @@ pub use nodes::{
 };
 pub use queues::queue_views;
 pub(crate) use rows::job_rows;
-pub(crate) use serving::reserved_name;
+pub(crate) use serving::{reserved_listed_name, reserved_name};
 pub use serving::{reserved_names, route};
 pub(crate) use steps::client_of;
 pub use steps::{StepSite, step_site, tasks_to_signal};
-pub use usage::{shares_view, usage_records};
+pub use usage::{call_records, shares_view, usage_records};
 pub(crate) use why::explain;
 pub use why::explain_finished;
 pub(crate) use why_waiting::why_held;

@@ -1,14 +1,15 @@
 //! The tree of shares, and usage by day.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use neap_policy::ROOT_BANK;
-use neap_protocol::api::{ShareView, UsageFigures, UsageRecord};
+use neap_protocol::api::{CallRecord, ShareView, UsageFigures, UsageRecord};
 use neap_spec::units::Time;
 
 use crate::priority::{self, FairTree, Member};
 use crate::refusal::Refusal;
-use crate::state::{DAY_MS, DAYS_KEPT_APART, DailyUsage, State, first_of_month};
+use crate::state::{DAY_MS, DailyUsage, State, first_day_apart, first_of_month};
 
 const HOUR_MS: f64 = 3_600_000.0;
 
@@ -42,12 +43,8 @@ pub fn shares_view(state: &State) -> Vec<ShareView> {
 
 /// The days from that of `since` to that of `until`, both included.
 pub fn usage_records(state: &State, since: Option<Time>, until: Option<Time>) -> Result<Vec<UsageRecord>, Refusal> {
-    let now = state.wall_time();
-    let first_apart = first_of_month((now.0 / DAY_MS).saturating_sub(DAYS_KEPT_APART));
-    let days = since.map_or(0, |time| time.0 / DAY_MS)..until.map_or(u64::MAX, |time| time.0 / DAY_MS + 1);
-    if days.is_empty() {
-        return Err(Refusal::Invalid("--until is before --since; swap them".to_owned()));
-    }
+    let (now, days) = (state.wall_time(), days_between(since, until)?);
+    let first_apart = first_day_apart(now.0 / DAY_MS);
     let mut records = Vec::new();
     for (association, account) in state.accounts() {
         let mut kept: BTreeMap<u64, DailyUsage> = BTreeMap::new();
@@ -55,13 +52,7 @@ pub fn usage_records(state: &State, since: Option<Time>, until: Option<Time>) ->
         for (day, figures) in charged.chain(account.uncharged_days(now)) {
             kept.entry(if day < first_apart { first_of_month(day) } else { day }).or_default().add(&figures);
         }
-        let splits = |&day: &u64| day < first_apart && day != first_of_month(day);
-        if [days.start, days.end].iter().any(|day| splits(day) && kept.contains_key(&first_of_month(*day))) {
-            return Err(Refusal::Invalid(format!(
-                "usage from before {} is kept by month; start on a month's first day, and end on its last",
-                date(first_apart)
-            )));
-        }
+        check_splits_no_month(&days, first_apart, &kept)?;
         records.extend(kept.range(days.clone()).map(|(&day, figures)| UsageRecord {
             date: date(day),
             whole_month: day < first_apart,
@@ -71,6 +62,41 @@ pub fn usage_records(state: &State, since: Option<Time>, until: Option<Time>) ->
         }));
     }
     Ok(records)
+}
+
+/// The requests to models, for the same days.
+pub fn call_records(state: &State, since: Option<Time>, until: Option<Time>) -> Result<Vec<CallRecord>, Refusal> {
+    let (days, calls) = (days_between(since, until)?, state.calls());
+    check_splits_no_month(&days, calls.first_apart, &calls.days)?;
+    let records = calls.days.range(days).flat_map(|(&day, rows)| {
+        rows.iter().map(move |((model, owner, caller), counts)| CallRecord {
+            date: date(day),
+            whole_month: day < calls.first_apart,
+            model: model.clone(),
+            owner: owner.clone(),
+            caller: caller.clone(),
+            counts: *counts,
+        })
+    });
+    Ok(records.collect())
+}
+
+fn days_between(since: Option<Time>, until: Option<Time>) -> Result<Range<u64>, Refusal> {
+    let days = since.map_or(0, |time| time.0 / DAY_MS)..until.map_or(u64::MAX, |time| time.0 / DAY_MS + 1);
+    Some(days)
+        .filter(|days| !days.is_empty())
+        .ok_or(Refusal::Invalid("--until is before --since; swap them".to_owned()))
+}
+
+fn check_splits_no_month<T>(days: &Range<u64>, first_apart: u64, kept: &BTreeMap<u64, T>) -> Result<(), Refusal> {
+    let splits = |&day: &u64| day < first_apart && day != first_of_month(day);
+    if [days.start, days.end].iter().any(|day| splits(day) && kept.contains_key(&first_of_month(*day))) {
+        return Err(Refusal::Invalid(format!(
+            "usage from before {} is kept by month; start on a month's first day, and end on its last",
+            date(first_apart)
+        )));
+    }
+    Ok(())
 }
 
 fn date(day: u64) -> String {

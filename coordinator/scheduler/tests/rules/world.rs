@@ -24,6 +24,8 @@ pub struct World {
     pub stops: Vec<JobId>,
     /// The requests on each replica, as a gateway last reported them.
     pub loads: BTreeMap<TaskId, u32>,
+    /// Whether gateways are still trying new versions. Otherwise each passes as soon as it is ready.
+    pub are_trials_open: bool,
 }
 
 pub struct Node {
@@ -155,6 +157,7 @@ impl World {
             }))
             .collect();
         self.scheduler.node_reported(name, &node.agent, &node.hardware, true, &tasks);
+        self.scheduler.pass_trials(|_| !self.are_trials_open);
     }
 
     /// Runs until nothing more happens. Tasks obey a stop at once, unless their job `lingers`.

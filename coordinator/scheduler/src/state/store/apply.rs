@@ -154,11 +154,11 @@ impl State {
             Event::Promoted { task } => {
                 // A replacement that joins the minimum no longer replaces another replica.
                 self.jobs.entry(self.tasks[task].job).and_modify(|job| _ = job.model.replacing.remove(task));
-                self.edit_task(*task, |task| task.tier = Tier::Minimum);
+                self.edit_replica(*task, |task| task.tier = Tier::Minimum);
             }
             Event::Swapped { minimum, surplus } => {
-                self.edit_task(*minimum, |task| task.tier = Tier::Surplus);
-                self.edit_task(*surplus, |task| task.tier = Tier::Minimum);
+                self.edit_replica(*minimum, |task| task.tier = Tier::Surplus);
+                self.edit_replica(*surplus, |task| task.tier = Tier::Minimum);
             }
             Event::Resumed { job } => {
                 self.in_doubt.remove(job);
@@ -209,13 +209,14 @@ impl State {
                 self.replaced_policies.push_back(self.policy.clone());
                 self.replaced_policies.drain(..self.replaced_policies.len().saturating_sub(POLICIES_KEPT));
             }
-            Event::NameReleased { name } => _ = self.names.remove(name),
+            Event::NameReleased { name } => self.release_name(name),
             Event::Serving(event) => self.apply_serving(event),
             Event::Access(event) => self.apply_access(event),
         }
     }
 
     fn set_policy(&mut self, policy: &Policy) {
+        self.touch_routes();
         // Most changes are to a few users' limits.
         if let Some(users) = self.policy.users_changed_in(policy) {
             for user in users {

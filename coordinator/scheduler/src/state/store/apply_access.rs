@@ -39,5 +39,6 @@ impl State {
     fn touch_routes_of(&mut self, user: &str) {
         let models = self.index.by_name.values().filter(|job| *self.jobs[job].association().user == *user);
         self.touched.jobs.extend(models);
+        self.touch_routes();
     }
 }

@@ -29,7 +29,7 @@ use neap_spec::units::Time;
 pub use snapshot::Snapshot;
 
 use crate::state::{
-    Access, Account, Backlog, Counters, Failures, Index, Job, Launch, LaunchId, NodeId, Nodes, Receipts,
+    Access, Account, Backlog, CallLog, Counters, Failures, Index, Job, Launch, LaunchId, NodeId, Nodes, Receipts,
     RequestsInFlight, Reservation, Restoration, RunTimes, Task, Touched,
 };
 
@@ -43,6 +43,9 @@ pub struct State {
     /// The latest policies that were replaced, oldest first.
     replaced_policies: VecDeque<Policy>,
     names: Names,
+    /// Who first had each name that a server lists. Unlike `names`, these keep nobody from naming a job.
+    listed_names: Names,
+    calls: CallLog,
     nodes: Nodes,
     /// Jobs are boxed, because the nodes of a tree that grows at one end stay half empty.
     jobs: BTreeMap<JobId, Box<Job>>,
@@ -89,6 +92,14 @@ impl State {
 
     pub(crate) fn replaced_policies(&self) -> &VecDeque<Policy> {
         &self.replaced_policies
+    }
+
+    pub(crate) fn listed_names(&self) -> &Names {
+        &self.listed_names
+    }
+
+    pub fn calls(&self) -> &CallLog {
+        &self.calls
     }
 
     pub(crate) fn names(&self) -> &Names {

@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use super::State;
 use super::names::Names;
 use crate::state::{
-    Access, Backlog, Counters, Failures, Launch, LaunchId, Node, NodeId, Nodes, Receipt, Reservation, Restoration,
-    RunTimes, StoredJobs, Task, Usage,
+    Access, Backlog, CallLog, Counters, Failures, Launch, LaunchId, Node, NodeId, Nodes, Receipt, Reservation,
+    Restoration, RunTimes, StoredJobs, Task, Usage,
 };
 
 /// The stored form of [`State`], whose fields define these. Add fields with defaults, and change no stored name.
@@ -45,6 +45,10 @@ pub struct Snapshot<'a, Jobs = StoredJobs<'a>> {
     /// `None` in format 6, where the names are worked out from the finished jobs.
     #[serde(default)]
     names: Option<Cow<'a, Names>>,
+    #[serde(default)]
+    listed_names: Cow<'a, Names>,
+    #[serde(default)]
+    calls: Cow<'a, CallLog>,
     #[serde(default)]
     backlogs: Vec<(Association, Vec<Backlog>)>,
     #[serde(default)]
@@ -76,6 +80,8 @@ impl State {
             planned_drains: self.planned_drains.clone(),
             replaced_policies: Cow::Borrowed(&self.replaced_policies),
             names: Some(Cow::Borrowed(&self.names)),
+            listed_names: Cow::Borrowed(&self.listed_names),
+            calls: Cow::Borrowed(&self.calls),
             backlogs: self.backlogs.clone().into_iter().collect(),
             failures: Cow::Borrowed(&self.failures),
             in_doubt: Cow::Borrowed(&self.in_doubt),
@@ -108,6 +114,8 @@ impl State {
             reservations: snapshot.reservations,
             planned_drains: snapshot.planned_drains,
             replaced_policies: snapshot.replaced_policies.into_owned(),
+            listed_names: snapshot.listed_names.into_owned(),
+            calls: snapshot.calls.into_owned(),
             backlogs: snapshot.backlogs.into_iter().collect(),
             failures: snapshot.failures.into_owned().indexed(),
             in_doubt: snapshot.in_doubt.into_owned(),

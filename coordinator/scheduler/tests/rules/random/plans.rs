@@ -30,7 +30,7 @@ pub struct Plan<'a> {
 }
 
 impl Plan<'_> {
-    fn is_first(&self) -> bool {
+    pub fn is_first(&self) -> bool {
         matches!(self.before.jobs[&self.job].state, JobState::Held | JobState::Queued)
     }
 
@@ -38,9 +38,12 @@ impl Plan<'_> {
         self.allocations.iter().any(|allocation| allocation.task == task.id)
     }
 
-    fn tasks_of(&self, victim: Victim) -> Vec<JobTask<'_>> {
-        let is_its = |(job, task): &JobTask| victim == Victim::Training(*job) || victim == Victim::Surplus(task.id);
-        self.before.promised().into_iter().filter(is_its).collect()
+    pub fn tasks_of(&self, victim: Victim) -> Vec<JobTask<'_>> {
+        let all = self.before.promised();
+        let first =
+            all.iter().find(|(_, task)| victim == Victim::Surplus(task.id)).map(|(job, task)| (*job, task.index));
+        let is_its = |(job, task): &JobTask| victim == Victim::Training(*job) || first == Some((*job, task.index));
+        all.into_iter().filter(is_its).collect()
     }
 
     /// The first limit that the plan adds to, and that would then be exceeded with `kept` beside it.
@@ -71,7 +74,7 @@ impl Plan<'_> {
         }
     }
 
-    fn nodes(&self) -> impl Iterator<Item = &NodeView> {
+    pub fn nodes(&self) -> impl Iterator<Item = &NodeView> {
         self.before.nodes.iter().filter(|node| self.allocations.iter().any(|allocation| allocation.node == node.name))
     }
 
@@ -145,7 +148,7 @@ impl Plan<'_> {
 
     pub fn takes_only_what_it_may(&self) {
         for (job, task) in self.victims.iter().flat_map(|&victim| self.tasks_of(victim)) {
-            let count = |cluster: &ClusterView| cluster.promised().iter().filter(|(id, _)| id == job).count() as u32;
+            let count = |cluster: &ClusterView| cluster.replicas(*job).len() as u32;
             let minimum = self.before.jobs[job].request.min_replicas.unwrap_or(0);
             let has_model_quota = self.before.has_model_quota(*job);
             let keeps_minimum = count(&self.after) >= minimum.min(count(&self.before));
@@ -159,6 +162,19 @@ impl Plan<'_> {
         }
     }
 
+    /// The limited GPU models that the plan keeps off, as it must if a waiting job is starving for them.
+    fn models_left_to_earlier_jobs(&self) -> Vec<&str> {
+        let job = &self.before.jobs[&self.job];
+        let waits = |other: &JobView| {
+            other.id != job.id && !other.request.preemptible && matches!(other.state, JobState::Held | JobState::Queued)
+        };
+        let may_leave = self.is_first() && self.tier != Tier::Preemptible && self.before.jobs.values().any(waits);
+        let new: Vec<JobTask> = self.after.tasks.iter().filter(|task| self.is_new_task(task)).collect();
+        let is_unused = |model: &&str| self.after.usage(&new, &association(job), Scope::Model(model), Limit::Gpus) == 0;
+        let limited = self.before.barred_models(job, u32::MAX.into());
+        limited.into_iter().filter(|_| may_leave).filter(is_unused).collect()
+    }
+
     pub fn has_no_needless_victim(&self) {
         // Surplus may not use all free room, only what has been spare for long enough.
         if self.tier == Tier::Surplus && !self.after.policy.scheduling.grow_delay.is_zero() {
@@ -169,7 +185,8 @@ impl Plan<'_> {
         if job.request.exclusive && !self.before.limits(job).is_empty() {
             return;
         }
-        let barred = self.before.barred_models(job, self.allocations.len() as u64 * u64::from(job.request.gpus));
+        let mut barred = self.before.barred_models(job, self.allocations.len() as u64 * u64::from(job.request.gpus));
+        barred.extend(self.models_left_to_earlier_jobs());
         for &victim in self.victims {
             let kept = self.tasks_of(victim);
             let staying = self.after.tasks.iter().filter(|task| !self.is_new_task(task)).filter(|task| {
