@@ -38,7 +38,7 @@ test-skips:
 
 # Needs Python 3.10 or later, llama-server or micromamba, and the Hugging Face hub.
 test-llama: build
-	tests/llama/run
+	tests/llama/run $(REPLIES)
 
 # Needs Python 3.11 or later, and Chromium.
 test-dashboard: build

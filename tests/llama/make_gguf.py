@@ -1,4 +1,4 @@
-"""make_gguf.py FILE: downloads SmolLM2-135M-Instruct, and writes it as llama.cpp reads it."""
+"""make_gguf.py FILE: downloads SmolLM2-135M-Instruct, and writes it with 32-bit weights, as llama.cpp reads it."""
 
 import json
 import sys
@@ -58,7 +58,7 @@ def main(target):
         if count := heads.get(name.split(".")[-2]):
             # llama.cpp rotates neighbouring dimensions, where transformers pairs a head's two halves.
             values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
-        out.add_tensor(names.get_name(name, (".weight",)), values.astype("<f2" if values.ndim > 1 else "<f4"))
+        out.add_tensor(names.get_name(name, (".weight",)), np.ascontiguousarray(values))
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()

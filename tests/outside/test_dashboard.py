@@ -235,3 +235,19 @@ def test_a_thousand_nodes_and_ten_thousand_jobs_fit_the_page(cluster, visit):
         page.get_by_label("Name").fill("one-998")
         expect(page.locator("tbody tr")).to_have_count(1)
         expect(page.locator("tbody")).to_contain_text("max_gpus is 24")
+
+
+def test_a_page_on_another_origin_streams_a_chat_only_with_a_token(browser, cluster):
+    cluster.neap("serve m --public --wait -- python3", str(SOURCE / "examples/stand-in/model.py"), "m")
+    page = browser.new_page()
+    # Unlike the dashboard's own, this page may connect anywhere.
+    page.goto(f"{cluster.read('gateway.url').replace('127.0.0.1', 'localhost')}/health")
+    script = """([url, headers]) => fetch(url, {
+        method: "POST",
+        headers: {"Content-Type": "application/json", ...headers},
+        body: JSON.stringify({model: "m", messages: [{role: "user", content: ""}], max_tokens: 2, stream: true}),
+    }).then(reply => reply.text(), () => "blocked")"""
+    url, token = f"{cluster.read('gateway.url')}/v1/chat/completions", cluster.read("gateway.token")
+    assert page.evaluate(script, [url, {"Authorization": f"Bearer {token}"}]).endswith("data: [DONE]\n\n")
+    assert page.evaluate(script, [url, {}]) == "blocked"
+    page.close()

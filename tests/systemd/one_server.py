@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from concurrent.futures import ThreadPoolExecutor
 
 import guide
 from cluster import GATEWAY, SERVER_UNITS, Scenario
@@ -39,6 +40,7 @@ class OneServer(Scenario):
             self.a_token_opens_only_the_models_of_its_user,
             self.jobs_live_through_a_new_key_for_their_node,
             self.jobs_live_through_a_restart_of_each_unit,
+            self.a_gateway_that_restarts_refuses_no_request,
             self.jobs_live_through_an_upgrade_of_the_package,
             self.the_watchdog_restarts_each_frozen_service,
             self.no_user_can_read_a_key,
@@ -156,6 +158,21 @@ class OneServer(Scenario):
         for machine, unit in self.units():
             machine.run(f"systemctl restart {unit}")
             self.expect_undisturbed(before)
+
+    def a_gateway_that_restarts_refuses_no_request(self):
+        answer, unit = self.ask_model("alice"), "neap-gateway"
+        for command in ("restart", "kill --signal KILL"):
+            pid = self.head.unit(unit, "MainPID")
+            with ThreadPoolExecutor() as pool:
+                restart = pool.submit(self.head.run, f"systemctl {command} {unit}")
+                if command != "restart":
+                    # A request that the old process has accepted dies with it.
+                    restart.result()
+                    eventually(lambda pid=pid: self.head.run(f"! kill -0 {pid}"))
+                while not restart.done():
+                    expect_equal(self.ask_model("alice"), answer)
+            expect_equal(self.ask_model("alice"), answer)
+            expect(self.head.unit(unit, "MainPID") != pid, "the gateway did not restart")
 
     def jobs_live_through_an_upgrade_of_the_package(self):
         before, pids = self.work(), [machine.unit(unit, "MainPID") for machine, unit in self.units()]

@@ -16,7 +16,7 @@ CLIENTS = 2
 STEPS = 200
 SLOW = 600
 SERVER = (
-    "exec /opt/llama/conda/bin/llama-server --model /opt/llama/model.gguf --alias smol --host 0.0.0.0 --port $PORT "
+    "exec /opt/llama/conda/bin/llama-server --model /opt/llama/model-f32.gguf --alias smol --host 0.0.0.0 --port $PORT "
     "--threads 1 --ctx-size 1024 --parallel 2"
 )
 # Run torchrun through Python, since the folder is not at the path that its scripts expect.

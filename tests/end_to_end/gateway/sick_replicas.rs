@@ -30,7 +30,7 @@ fn a_replica_that_answers_with_errors_fails_no_request_and_is_restarted() {
     {
         cluster.set_fault(pid, fault);
         ask_until(&front, || !is_alive(pid));
-        cluster.expect_that("m", |job| job["tasks"].to_string().contains(reason));
+        cluster.expect_that("m", |job| job["message"].to_string().contains(reason));
     }
     assert!(cluster.await_serving(&front, 3).contains(&pids[2]));
 }
@@ -67,7 +67,7 @@ fn a_replica_that_hangs_is_restarted_and_one_with_a_slow_reply_is_not() {
     cluster.set_fault(hung, "hang");
     front.ask(&chat("a")).finish().assert_whole(&chat("a"), "one", Server::Vllm);
     assert_eq!(cluster.generations("a")[0].pid, hung);
-    cluster.expect_that("m", |job| job["tasks"].to_string().contains("no progress"));
+    cluster.expect_that("m", |job| job["message"].to_string().contains("no progress"));
     assert!(cluster.await_serving(&front, 2).contains(&well));
     cluster.touch("go.slow");
     slow.finish().assert_whole(&chat("slow"), "one", Server::Vllm);

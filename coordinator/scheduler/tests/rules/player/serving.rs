@@ -92,7 +92,7 @@ impl Player {
                     .for_each(|task| self.world.scheduler.replica_failing(task, "it errs"));
             }
             "proven" | "disproven" => {
-                let version = options.number::<u32>("version").unwrap() - 1;
+                let version = options.number("version").unwrap() - 1;
                 self.world.scheduler.end_probation(self.jobs[subject], version, verb == "proven");
             }
             "abort" => self.world.scheduler.abort_update(self.jobs[subject])?,
