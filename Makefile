@@ -13,7 +13,7 @@ endif
 
 .PHONY: build deb demo test test-dashboard test-api test-torch test-recipes test-llama test-systemd test-squeeze test-skips
 .PHONY: lint break-rules chaos fuzz gpu-check nats-server nats-server-current optimised
-.PHONY: bench bench-scale bench-soak bench-gateway
+.PHONY: bench bench-scale bench-soak bench-gateway bench-routing
 
 # neap looks for nats-server beside itself.
 build: nats-server
@@ -104,6 +104,12 @@ bench-gateway: optimised
 	cargo build --release --locked --example replica
 	bench/gateway
 
+# Needs Python 3.11 or later, and TRACE: see docs/internals/performance.md.
+bench-routing: build
+	python3 -m venv target/routing
+	target/routing/bin/pip install -q --disable-pip-version-check -r bench/routing/requirements.txt
+	PATH="$(NEAP_BUILT):$$PATH" target/routing/bin/python -B bench/routing/main.py "$(TRACE)"
+
 # Needs shellcheck, ruff, mypy, npm and systemd-analyze.
 lint:
 	cargo fmt --all --check
@@ -114,6 +120,7 @@ lint:
 	ruff check bench tests examples
 	ruff format --check bench tests examples
 	mypy --strict --ignore-missing-imports --cache-dir target/mypy bench/peers
+	mypy --strict --ignore-missing-imports --cache-dir target/mypy bench/routing
 	@# One at a time, since their names are the same. The frameworks are not installed, so their classes are Any.
 	for file in examples/*/*.py; do \
 		mypy --strict --ignore-missing-imports --allow-subclassing-any --cache-dir target/mypy "$$file" || exit; \

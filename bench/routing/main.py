@@ -53,7 +53,12 @@ def running(*command: str) -> Iterator[subprocess.Popen[str]]:
 
 
 async def ask(session: aiohttp.ClientSession, url: str, request: Request) -> Outcome:
-    body = {"model": "m", "prompt": text_of(request["hash_ids"]), "max_tokens": request["output_length"], "stream": True}
+    body = {
+        "model": "m",
+        "prompt": text_of(request["hash_ids"]),
+        "max_tokens": request["output_length"],
+        "stream": True,
+    }
     began = time.monotonic()
     async with session.post(f"{url}/v1/completions", json=body, raise_for_status=True) as reply:
         first = json.loads((await reply.content.readline()).removeprefix(b"data: "))

@@ -148,7 +148,9 @@ fn print_steps(steps: &[StepView]) -> Result<()> {
 fn serving_fields(serving: &ServingView, tasks: &[TaskView]) -> [(&'static str, Option<String>); 10] {
     let ServingView { startup_limit, unready_limit, max_wait, cooldown, wanted_replicas, version, .. } = serving;
     let ready = serving.ready.as_ref().map(|path| {
-        format!("while {path} answers 200; restarted after {startup_limit} loading, or {unready_limit} failing or stalled")
+        format!(
+            "while {path} answers 200; restarted after {startup_limit} loading, or {unready_limit} failing or stalled"
+        )
     });
     let demand = serving.target_concurrency.map(|target| {
         format!("{target} requests a replica, so it wants {wanted_replicas}; given back after {cooldown}")

@@ -13,12 +13,14 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
 
+warnings.filterwarnings("ignore", category=DeprecationWarning)  # The client's completions
 AT_ONCE = 16
 TOKENS = 28
 SERVER = (
@@ -26,7 +28,12 @@ SERVER = (
     f"--ctx-size {256 * (AT_ONCE + 4)} --parallel {AT_ONCE + 4} --cache-type-k f32 --cache-type-v f32 --flash-attn off"
 )
 TOPICS = ["the sea", "a robot", "Paris", "bread", "the moon", "chess", "a violin", "winter"]
-FORMS = ["Tell a long story about {}.", "List ten facts about {}.", "Write a long poem about {}.", "A history of {}\n\nIn"]
+FORMS = [
+    "Tell a long story about {}.",
+    "List ten facts about {}.",
+    "Write a long poem about {}.",
+    "A history of {}\n\nIn",
+]
 
 
 def neap(*words):
@@ -124,7 +131,9 @@ def measure(client, folder, wanted):
             if met >= wanted and turn > 0:
                 break
     print(f"{met} replies met a squeeze or SIGKILL: {len(cut)} were cut, and {len(changed)} changed")
-    print(f"from submit to start in {len(waits)} squeezes: median {statistics.median(waits):.2f} s, most {max(waits):.2f} s")
+    print(
+        f"from submit to start in {len(waits)} squeezes: median {statistics.median(waits):.2f} s, most {max(waits):.2f} s"
+    )
     print(*cut[:3], *changed[:3], sep="\n")
     # Rounding depends on what else is in a batch, so now and then a close choice between two tokens goes the other way.
     return met >= wanted and not cut and len(changed) <= max(2, met // 100)

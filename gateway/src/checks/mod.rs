@@ -54,7 +54,6 @@ impl Checks {
         loop {
             let listing = replica.listing(credentials).await.ok().filter(|found| !matches!(found, Listing::Unknown(_)));
             if listing.is_some() {
-                self.gateway.table.shared.report_due.notify_one();
                 self.learn_version().await;
             }
             let age = self.began.elapsed();

@@ -176,7 +176,10 @@ impl Model {
         state
             .versions
             .retain(|&number, version| Arc::strong_count(version) > 1 || state.route.next_version == Some(number));
-        state.unrouted.iter().for_each(|replica| replica.set_leave(state.leave(replica)));
+        for replica in &state.unrouted {
+            replica.is_draining.store(state.route.draining.contains(&replica.task()), Ordering::SeqCst);
+            replica.set_leave(state.leave(replica));
+        }
         self.changed.notify_waiters();
         added
     }

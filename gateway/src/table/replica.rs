@@ -42,6 +42,7 @@ pub struct Replica {
     /// The uncached bytes of the prompts that have no first token yet.
     queued_bytes: AtomicU64,
     is_routed: AtomicBool,
+    pub(super) is_draining: AtomicBool,
     has_been_checked: AtomicBool,
     leave: watch::Sender<Leave>,
     /// A pool for each thread, since a connection belongs to the runtime that made it. The newest is last.
@@ -81,7 +82,7 @@ impl Drop for Connection {
 
 impl Replica {
     pub fn new(target: Target, version: Arc<Version>, shared: Arc<Shared>) -> Self {
-        let (listing, vitals, requests, queued_bytes, is_routed, has_been_checked) = Default::default();
+        let (listing, vitals, requests, queued_bytes, is_routed, is_draining, has_been_checked) = Default::default();
         let idle = std::iter::repeat_with(Mutex::default).take(shared.threads).collect();
         let leave = watch::Sender::new(Leave::None);
         Self {
@@ -92,6 +93,7 @@ impl Replica {
             requests,
             queued_bytes,
             is_routed,
+            is_draining,
             has_been_checked,
             leave,
             idle,
@@ -121,6 +123,11 @@ impl Replica {
 
     pub fn queued_bytes(&self) -> u64 {
         self.queued_bytes.load(Ordering::Relaxed)
+    }
+
+    /// Whether it is well, and is being stopped only to make room or to be replaced.
+    pub fn is_giving_way(&self) -> bool {
+        self.is_draining.load(Ordering::SeqCst) && !self.vitals.is_sick()
     }
 
     pub fn has_been_checked(&self) -> bool {

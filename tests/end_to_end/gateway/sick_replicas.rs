@@ -68,9 +68,9 @@ fn a_replica_that_hangs_is_restarted_and_one_with_a_slow_reply_is_not() {
     front.ask(&chat("a")).finish().assert_whole(&chat("a"), "one", Server::Vllm);
     assert_eq!(cluster.generations("a")[0].pid, hung);
     cluster.expect_that("m", |job| job["message"].to_string().contains("no progress"));
-    assert!(cluster.await_serving(&front, 2).contains(&well));
     cluster.touch("go.slow");
     slow.finish().assert_whole(&chat("slow"), "one", Server::Vllm);
+    assert!(cluster.await_serving(&front, 2).contains(&well));
 }
 
 #[test]

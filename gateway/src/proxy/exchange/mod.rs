@@ -20,7 +20,7 @@ use super::refusal::Refusal;
 use super::responses;
 use super::search::Search;
 use crate::openai::{Ask, Object, Transcript};
-use crate::table::{InFlight, Needs, Prompt, Replica, Verdict};
+use crate::table::{InFlight, Needs, Prompt, Replica};
 use crate::usage::Call;
 
 /// A request may be what kills its replicas.
@@ -137,9 +137,9 @@ impl Exchange {
     fn note_setback(&mut self, replica: Arc<Replica>, setback: Setback) -> Result<(), Refusal> {
         let task = replica.task();
         let (problem, is_blamed) = match setback {
-            // A request may also be what hangs its replicas.
-            Setback::Moved if *replica.vitals.verdict() == Verdict::Stalled => {
-                ("it made no progress".to_owned(), false)
+            // News of a death may come before the connection breaks, and a request may also be what hangs a replica.
+            Setback::Moved if !replica.is_giving_way() => {
+                return self.note_setback(replica, Setback::Broke("it died, or stopped working".to_owned()));
             }
             Setback::Moved | Setback::Unreached => {
                 self.call.model.hand_overs.inc();

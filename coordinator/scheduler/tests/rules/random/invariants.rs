@@ -191,9 +191,13 @@ fn no_model_is_too_large(cluster: &ClusterView) {
                 node.drained || node.gpus.iter().any(|gpu| gpu.drained && task.gpus.contains(&gpu.index))
             })
         };
-        let leaving = replicas.iter().filter(|tasks| tasks.iter().any(is_on_drained)).count() as u32
-            + u32::from(serving.spread)
-            + serving.rollout.as_ref().map_or(0, |each| each.outdated);
+        let is_sick =
+            |(_, task): &JobTask| task.replica.as_ref().and_then(|each| each.last_error.as_deref()) == Some("it errs");
+        let leaving =
+            replicas.iter().filter(|tasks| tasks.iter().any(|task| is_on_drained(task) || is_sick(task))).count()
+                as u32
+                + u32::from(serving.spread)
+                + serving.rollout.as_ref().map_or(0, |each| each.outdated);
         assert!(replicas.len() as u32 <= serving.wanted_replicas + leaving, "job {} has too many replicas", job.id);
     }
 }
