@@ -5,10 +5,10 @@ use std::{env, fs};
 
 const ITEMS: [(&str, &str); 5] = [
     ("mod.rs", "fn has_parent_segment("),
-    ("openai.rs", "fn model_in_json("),
-    ("openai.rs", "fn model_in_form("),
-    ("openai.rs", "struct ModelVisitor<"),
-    ("openai.rs", "impl<'de> Visitor<'de> for ModelVisitor<"),
+    ("lookahead.rs", "fn model_in_json("),
+    ("lookahead.rs", "fn model_in_form("),
+    ("lookahead.rs", "struct ModelVisitor<"),
+    ("lookahead.rs", "impl<'de> Visitor<'de> for ModelVisitor<"),
 ];
 
 fn main() {
