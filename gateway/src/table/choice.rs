@@ -6,7 +6,7 @@ use super::prefixes::{Matches, Prompt};
 use super::slot::Slot;
 
 /// Costs are in bytes of prompt. One that is not cached delays this request and those behind it, and evicts another.
-const UNCACHED_WEIGHT: u64 = 4;
+const UNCACHED_WEIGHT: u64 = 8;
 /// What a request in flight costs once its prompt has been read.
 const REQUEST_COST: u64 = 2000;
 /// No cache is worth going where there are more requests than this many over one and a half times the mean.
