@@ -6,31 +6,36 @@
 
 mod checks;
 mod config;
-mod credentials;
+mod dialer;
 mod link;
 mod metrics;
+mod nats;
 mod openai;
+pub mod platform;
 mod proxy;
 mod secrets;
 mod server;
 mod table;
 mod usage;
 
+use std::pin::pin;
 use std::sync::{Arc, RwLock};
 
 use anyhow::{Context, Result, ensure};
 pub use config::Config;
-use credentials::Credentials;
+use dialer::{Dialer, Tcp};
 use metrics::ReplyCounts;
+use nats::Nats;
+use platform::Network;
 use secrets::Secrets;
 use table::Table;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-struct Gateway {
+pub struct Gateway {
     config: Config,
     secrets: RwLock<Secrets>,
-    credentials: Credentials,
+    dialer: Dialer,
     table: Table,
     /// Counts the requests that were refused before they had a model.
     refusals: ReplyCounts,
@@ -43,22 +48,13 @@ pub async fn run(config: Config) -> Result<()> {
     ensure!(!config.client_timeout.is_zero(), "with a client_timeout of 0, no request could arrive; raise it");
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut hangup = signal(SignalKind::hangup())?;
-    let secrets = RwLock::new(Secrets::read(&config)?);
-    let listener = server::listen(config.listen)
-        .await
-        .with_context(|| format!("cannot listen on {}; stop what has that port, or change `listen`", config.listen))?;
-    let (name, url) = config.identity(listener.local_addr()?)?;
     let threads = config.threads.map_or_else(std::thread::available_parallelism, Ok)?.get();
-    let gateway = Arc::new(Gateway {
-        config,
-        secrets,
-        credentials: Credentials::generate(),
-        table: Table::new(threads),
-        refusals: ReplyCounts::default(),
-        budgets: proxy::Budgets::default(),
-        usage: usage::Usage::default(),
-        is_stopping: watch::Sender::new(false),
-    });
+    let gateway = Gateway::new(config, threads, Box::new(Tcp))?;
+    let address = gateway.config.listen;
+    let listener = server::listen(address)
+        .await
+        .with_context(|| format!("cannot listen on {address}; stop what has that port, or change `listen`"))?;
+    let (name, url) = gateway.config.identity(listener.local_addr()?)?;
     let server = server::Server::start(&gateway, threads)?;
     let for_metrics = gateway.clone();
     neap_service::metrics::listen(gateway.config.metrics_listen, move || std::future::ready(for_metrics.metrics()))
@@ -75,16 +71,36 @@ pub async fn run(config: Config) -> Result<()> {
             }
         }
     };
-    let serving = async {
+    let mut serving = pin!(async {
         tokio::select! {
             never = server.accept(listener) => match never {},
             () = until_stop_signal => server.finish().await,
         }
+    });
+    // Connections are served even while NATS cannot be reached.
+    let mut nats = tokio::select! {
+        connection = Nats::connect(&gateway.config.nats, name) => connection?,
+        () = &mut serving => return Ok(()),
     };
-    link::run(&gateway, name, url, serving).await
+    gateway.link(&mut nats, uuid::Uuid::new_v4().simple().to_string(), url, serving).await?;
+    nats.close().await;
+    Ok(())
 }
 
 impl Gateway {
+    pub fn new(config: Config, threads: usize, network: Box<dyn Network>) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            secrets: RwLock::new(Secrets::read(&config)?),
+            config,
+            dialer: Dialer::new(network),
+            table: Table::new(threads),
+            refusals: ReplyCounts::default(),
+            budgets: proxy::Budgets::default(),
+            usage: usage::Usage::default(),
+            is_stopping: watch::Sender::new(false),
+        }))
+    }
+
     fn secrets(&self) -> std::sync::RwLockReadGuard<'_, Secrets> {
         self.secrets.read().expect("a panic ends the process")
     }

@@ -1,21 +1,17 @@
-//! Receives routes from the coordinator over NATS, and reports load to it.
+//! Receives routes from the coordinator, and reports load to it.
 
 use std::convert::Infallible;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use async_nats::{Client, Subscriber};
-use futures_util::StreamExt;
 use neap_protocol::codec;
-use neap_protocol::routes::{GATEWAY_HEARTBEAT, GatewayName, GatewayReport, Routes};
-use neap_protocol::wire::{self, Report, subject};
-use neap_service::bus;
-use tokio::sync::Notify;
+use neap_protocol::routes::{GATEWAY_HEARTBEAT, GatewayReport, Routes};
+use neap_protocol::wire::{self, Report};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 
+use crate::platform::{Arrival, Bus};
 use crate::{Gateway, checks};
 
 /// How often a change of load is reported. A drain's end, and a request that has to wait, are reported at once.
@@ -28,10 +24,9 @@ const USAGE_INTERVAL: Duration = Duration::from_secs(2);
 /// How long a gateway that is stopping waits for its last counts of requests to be stored.
 const LAST_USAGE_TIMEOUT: Duration = Duration::from_secs(1);
 
-struct Link<'a> {
+struct Link<'a, B> {
     gateway: &'a Arc<Gateway>,
-    nats: Client,
-    name: GatewayName,
+    bus: &'a mut B,
     report: GatewayReport,
     /// The journal position of the latest routes.
     position: (u64, u64),
@@ -41,79 +36,69 @@ struct Link<'a> {
     checks: JoinSet<()>,
 }
 
-/// Runs until `serving` ends. Requests are served even while NATS cannot be reached.
-pub async fn run(
-    gateway: &Arc<Gateway>,
-    name: GatewayName,
-    url: String,
-    serving: impl Future<Output = ()>,
-) -> Result<()> {
-    let (mut serving, client_name) = (pin!(serving), format!("neap gateway {name}"));
-    let (nats, connected) = tokio::select! {
-        connection = bus::connect(&gateway.config.nats, &client_name) => connection?,
-        () = &mut serving => return Ok(()),
-    };
-    let run = uuid::Uuid::new_v4().simple().to_string();
-    let (key, tokens_version) = (Some(gateway.credentials.identity.fingerprint()), Some((0, 0)));
-    let report = GatewayReport { format: wire::FORMAT, run, url, key, tokens_version, ..GatewayReport::default() };
-    let (position, routes_received_at, checks) = ((0, 0), Instant::now(), JoinSet::new());
-    let mut link =
-        Link { gateway, nats, name, report, position, routes_received_at, usage_taken_at: routes_received_at, checks };
-    let finishing = async {
-        serving.await;
-        gateway.table.shared.report_due.notify_one();
-        let _ = timeout(LAST_USAGE_TIMEOUT, gateway.usage.stored()).await;
-    };
-    tokio::select! {
-        failed = link.exchange_messages(&connected) => match failed? {},
-        () = finishing => {}
+impl Gateway {
+    /// Exchanges messages until `serving` ends. `run` tells this start of the gateway from others.
+    pub async fn link(
+        self: &Arc<Self>,
+        bus: &mut impl Bus,
+        run: String,
+        url: String,
+        serving: impl Future<Output = ()>,
+    ) -> Result<()> {
+        let (key, token_pages) = (Some(self.dialer.identity.fingerprint()), Some(self.table.token_digests()));
+        let report = GatewayReport { format: wire::FORMAT, run, url, key, token_pages, ..GatewayReport::default() };
+        let (position, now, checks) = ((0, 0), Instant::now(), JoinSet::new());
+        let mut link =
+            Link { gateway: self, bus, report, position, routes_received_at: now, usage_taken_at: now, checks };
+        let finishing = async {
+            serving.await;
+            self.table.shared.report_due.notify_one();
+            let _ = timeout(LAST_USAGE_TIMEOUT, self.usage.stored()).await;
+        };
+        tokio::select! {
+            biased;
+            () = finishing => {}
+            failed = link.exchange_messages() => match failed? {},
+        }
+        link.report.has_left = true;
+        link.bus.publish(&link.report).await;
+        Ok(())
     }
-    link.report.has_left = true;
-    link.publish().await;
-    let _ = timeout(Duration::from_millis(500), link.nats.flush()).await;
-    Ok(())
 }
 
-impl Link<'_> {
-    async fn exchange_messages(&mut self, connected: &Notify) -> Result<Infallible> {
+impl<B: Bus> Link<'_, B> {
+    async fn exchange_messages(&mut self) -> Result<Infallible> {
         let table = &self.gateway.table;
-        let mut routes = self.nats.subscribe(subject::routes(&self.name)).await?;
-        let mut roll_calls = self.nats.subscribe(subject::ROLL_CALL).await?;
-        tokio::spawn(bus::reconnect_without_heartbeat(
-            self.nats.clone(),
-            self.nats.subscribe(subject::LEADER_HEARTBEAT).await?,
-        ));
-        let mut node_reports: Option<Subscriber> = None;
-        let (mut ticks, mut heartbeat) = (interval(LOAD_INTERVAL), Instant::now());
+        let (mut ticks, mut heartbeat, mut follows_nodes) = (interval(LOAD_INTERVAL), Instant::now(), false);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
-                Some(message) = routes.next() => match self.receive(&message.payload) {
-                    true => heartbeat = Instant::now(),
-                    false => continue,
+                biased;
+                _ = ticks.tick() => table.expire_stale(),
+                arrival = self.bus.next() => match arrival {
+                    Arrival::Routes(body) if !self.receive(&body) => continue,
+                    Arrival::Routes(_) | Arrival::RollCall => heartbeat = Instant::now(),
+                    Arrival::NodeReport(body) => {
+                        self.receive_node_report(&body);
+                        continue;
+                    }
                 },
-                Some(message) = async { node_reports.as_mut()?.next().await } => {
-                    self.receive_node_report(&message.payload);
-                    continue;
-                }
-                Some(_) = roll_calls.next() => heartbeat = Instant::now(),
-                () = connected.notified() => heartbeat = Instant::now(),
                 // The pause batches a burst of changes into one report.
                 () = table.shared.report_due.notified() => sleep(Duration::from_millis(1)).await,
-                _ = ticks.tick() => table.expire_stale(),
             }
-            if self.routes_received_at.elapsed() < COORDINATOR_TIMEOUT {
-                node_reports = None;
-            } else if node_reports.is_none() && self.report.journal.is_some() {
-                tracing::warn!("no coordinator is heard; routing goes on to the replicas that are known");
-                node_reports = Some(self.nats.subscribe(subject::ALL_REPORTS).await?);
+            let is_alone = self.routes_received_at.elapsed() >= COORDINATOR_TIMEOUT && self.report.journal.is_some();
+            if std::mem::replace(&mut follows_nodes, is_alone) != is_alone {
+                if is_alone {
+                    tracing::warn!("no coordinator is heard; routing goes on to the replicas that are known");
+                }
+                self.bus.follow_nodes(is_alone).await?;
             }
             let loads = table.loads();
             let is_heartbeat = Instant::now() + LOAD_INTERVAL / 2 >= heartbeat;
             let has_usage = self.take_usage(is_heartbeat);
             if loads != self.report.loads || is_heartbeat || has_usage {
                 (self.report.loads, heartbeat) = (loads, Instant::now() + GATEWAY_HEARTBEAT);
-                self.publish().await;
+                self.bus.publish(&self.report).await;
             }
         }
     }
@@ -140,24 +125,22 @@ impl Link<'_> {
         }
         if !is_same_journal {
             self.gateway.table.clear();
-            self.report.tokens_version = Some((0, 0));
         }
         (self.report.journal, self.position, self.routes_received_at) =
-            (Some(routes.journal), routes.at, Instant::now());
-        let has_changed = !is_same_journal || !routes.changed.is_empty() || routes.tokens.is_some();
+            (Some(routes.journal.clone()), routes.at, Instant::now());
+        let has_changed = !is_same_journal || !routes.changed.is_empty() || !routes.token_pages.is_empty();
         // The pass is updated before the routes, since a new replica refuses an older one.
-        self.gateway.credentials.keep_own_pass(routes.passes);
-        if let Some(tokens) = routes.tokens {
-            self.report.tokens_version = Some(tokens.version);
-            self.gateway.table.set_tokens(tokens);
-        }
+        self.gateway.dialer.keep_own_pass(&routes.passes);
         let stored = routes.stored_usage.get(&self.report.run);
         if self.report.usage.take_if(|batch| Some(&batch.number) <= stored).is_some() {
             self.gateway.usage.note_stored();
         }
         while self.checks.try_join_next().is_some() {}
-        for routed in self.gateway.table.update(&routes.jobs, routes.changed) {
+        for routed in self.gateway.table.update(routes) {
             self.checks.spawn(checks::run(self.gateway.clone(), routed));
+        }
+        if has_changed {
+            self.report.token_pages = Some(self.gateway.table.token_digests());
         }
         has_changed
     }
@@ -167,9 +150,5 @@ impl Link<'_> {
         if let Some(report) = report.filter(|report| report.journal == self.report.journal) {
             self.gateway.table.apply_task_reports(&report.tasks);
         }
-    }
-
-    async fn publish(&self) {
-        bus::publish_report(&self.nats, subject::gateway(&self.name), &self.report).await;
     }
 }

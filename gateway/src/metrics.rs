@@ -34,8 +34,7 @@ impl ReplyCounts {
 impl Gateway {
     pub(crate) fn metrics(&self) -> Page {
         let (page, models) = (Page::new("gateway"), self.table.all());
-        page.gauge("neap_gateway_has_routes", "Whether it has had every route.", models.is_some().into());
-        let models = models.unwrap_or_default();
+        page.gauge("neap_gateway_has_routes", "Whether it has had every route.", self.table.is_complete().into());
         let help = "Replies begun, by status. Without a model, they are the gateway's own refusals.";
         let replies = CounterVec::new(Opts::new("neap_gateway_replies_total", help), &["model", "status"]);
         let replies = replies.expect("neap's own names are valid");

@@ -1,7 +1,7 @@
 //! The tokens and the certificate, which SIGHUP reads again.
 
-use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use hyper::HeaderMap;
@@ -15,7 +15,7 @@ use subtle::ConstantTimeEq;
 use tokio_rustls::TlsAcceptor;
 
 use crate::config::Config;
-use crate::table::Model;
+use crate::table::{Model, Table, User};
 
 /// Where Anthropic's and Azure's clients put a token.
 pub static KEY_HEADERS: [HeaderName; 2] = [HeaderName::from_static("x-api-key"), HeaderName::from_static("api-key")];
@@ -30,21 +30,28 @@ pub enum Token {
     Missing,
     /// A token from `token_files`, which gives access to every model.
     Global,
-    /// The hashes of the tokens that were sent, any of which may be a user's.
-    Other(Vec<TokenHash>),
+    /// The hashes of the tokens that were sent, and the user of the first that is valid.
+    Other(Vec<TokenHash>, Option<Arc<User>>),
 }
 
 impl Token {
-    pub fn hashes(&self) -> &[TokenHash] {
-        if let Self::Other(hashes) = self { hashes } else { &[] }
+    pub fn user(&self) -> Option<&User> {
+        if let Self::Other(_, user) = self { user.as_deref() } else { None }
     }
 
-    fn is_among(&self, tokens: &BTreeMap<TokenHash, Time>) -> bool {
-        self.hashes().iter().any(|hash| tokens.get(hash).is_some_and(|&expiry| Time::now() < expiry))
+    /// Whether it is valid, even if it opens no model.
+    pub fn is_valid(&self, table: &Table) -> bool {
+        match self {
+            Self::Missing => false,
+            Self::Global | Self::Other(_, Some(_)) => true,
+            // A coordinator of release 3afa9a4 sends only the owners' tokens.
+            Self::Other(_, None) => table.any(|model| self.is_owners(model)),
+        }
     }
 
     pub fn is_owners(&self, model: &Model) -> bool {
-        model.route(|route| self.is_among(&route.tokens))
+        let Self::Other(hashes, _) = self else { return false };
+        model.route(|route| hashes.iter().filter_map(|hash| route.tokens.get(hash)).any(|&expiry| Time::now() < expiry))
     }
 
     pub fn has_full_access(&self, model: &Model) -> bool {
@@ -52,7 +59,8 @@ impl Token {
     }
 
     pub fn may_use(&self, model: &Model) -> bool {
-        model.is_public() || self.has_full_access(model) || model.route(|route| self.is_among(&route.guests))
+        let is_guest = |user: &User| model.route(|route| user.is_among(&route.share));
+        model.is_public() || self.has_full_access(model) || self.user().is_some_and(is_guest)
     }
 }
 
@@ -62,7 +70,7 @@ impl Secrets {
         Ok(Self { tokens, tls: config.tls.as_ref().map(Tls::acceptor).transpose()? })
     }
 
-    pub fn authenticate(&self, headers: &HeaderMap) -> Token {
+    pub fn authenticate(&self, headers: &HeaderMap, table: &Table) -> Token {
         let bearer = headers.get(AUTHORIZATION).map(|value| match value.as_bytes().split_at_checked("bearer ".len()) {
             Some((scheme, token)) if scheme.eq_ignore_ascii_case(b"bearer ") => token.trim_ascii(),
             _ => &[],
@@ -75,7 +83,8 @@ impl Secrets {
             }
             hashes.push(neap_service::token::hash(given));
         }
-        if hashes.is_empty() { Token::Missing } else { Token::Other(hashes) }
+        let user = hashes.iter().find_map(|hash| table.user_of(hash));
+        if hashes.is_empty() { Token::Missing } else { Token::Other(hashes, user) }
     }
 }
 

@@ -27,10 +27,9 @@ pub enum Caller {
 
 impl Caller {
     pub fn of(client: &Client, token: &Token) -> Self {
-        let user = token.hashes().iter().find_map(|hash| client.gateway.table.user_of(hash));
         match token {
             Token::Global => Self::TokenFile,
-            _ => user.map_or(Self::Anonymous(Some(client.ip)), Self::User),
+            _ => token.user().map_or(Self::Anonymous(Some(client.ip)), |user| Self::User(user.name.clone())),
         }
     }
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use neap_agent::{Host, HostStatus, JournalState, KnownTask, Lease, Node, ReportThrottle};
 use neap_coordinator::platform::Arrival;
+use neap_gateway::platform::Arrival as ToGateway;
 use neap_protocol::codec;
 use neap_protocol::wire::{AgentId, Assignment, Commands, Role, TaskStatus, Uptime, subject};
 use neap_spec::exit::{Exit, ExitCause, StopReason};
@@ -16,9 +17,10 @@ use neap_spec::program::Program;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::invariants;
 use crate::machine::{Machine, Process};
+use crate::replica::Replica;
 use crate::world::World;
+use crate::{coordinator, gateway, invariants};
 
 #[derive(Clone)]
 pub enum Message {
@@ -35,7 +37,7 @@ struct SimulatedHost {
 pub fn start(world: &Rc<World>, at: usize) {
     let (machine, (inbox, messages)) = (&world.machines[at], mpsc::channel(64));
     machine.inbox.replace(Some(inbox));
-    machine.agent.start(world, run(world.clone(), at, messages));
+    machine.agent.start(run(world.clone(), at, messages));
 }
 
 async fn run(world: Rc<World>, at: usize, mut messages: mpsc::Receiver<Message>) {
@@ -64,12 +66,13 @@ async fn run(world: Rc<World>, at: usize, mut messages: mpsc::Receiver<Message>)
 }
 
 fn publish(world: &Rc<World>, machine: &Machine, body: Bytes) {
-    for (at, coordinator) in world.coordinators.iter().enumerate().filter(|_| !world.store.borrow().down.holds()) {
-        let (subject, body) = (subject::reports(&machine.name), body.clone());
-        world.send(&[&machine.agent, &coordinator.service], move |world| {
-            let report = Arrival::Report { subject: subject.clone(), body: body.clone() };
-            world.coordinators[at].inbox.borrow().as_ref().map(|inbox| inbox.try_send(report));
-        });
+    let (subject, copy) = (subject::reports(&machine.name), body.clone());
+    let arrival = move || Arrival::Report { subject: subject.clone(), body: copy.clone() };
+    coordinator::send_to_all(world, &machine.agent, arrival);
+    for (at, each) in world.gateways.iter().enumerate() {
+        if each.follows_nodes.get() && !world.store.borrow().down.holds() {
+            gateway::send(world, &machine.agent, at, ToGateway::NodeReport(body.clone()));
+        }
     }
 }
 
@@ -81,8 +84,10 @@ impl SimulatedHost {
     fn look_at_tasks(&mut self) {
         let machine = &self.world.machines[self.at];
         let processes = machine.processes(&self.world);
-        let running =
-            processes.iter().map(|(&task, each)| (task, KnownTask::live(TaskStatus::Running, &each.assignment)));
+        let running = processes.iter().map(|(&task, each)| {
+            let health = each.replica.as_ref().map(|replica| replica.health());
+            (task, KnownTask { health, ..KnownTask::live(TaskStatus::Running, &each.assignment) })
+        });
         let ended = |(&task, exit): (_, &Exit)| (task, KnownTask::ended(exit.clone()));
         self.known = running.chain(machine.disk.borrow().exits.iter().map(ended)).collect();
     }
@@ -118,7 +123,7 @@ impl Host for SimulatedHost {
         true
     }
 
-    fn start(&mut self, list: &Commands, assignment: &Assignment, _: &Program) {
+    fn start(&mut self, list: &Commands, assignment: &Assignment, program: &Program) {
         let (world, machine) = (&self.world, self.machine());
         if machine.fails_launches.holds() {
             world.note("launch failed", &machine.name);
@@ -130,10 +135,12 @@ impl Host for SimulatedHost {
         }
         let is_training = matches!(assignment.role, Role::Rank { .. });
         let length = world.milliseconds(0..=if world.chance(0.4) { 60_000 } else { 4_000 });
+        let replica = Replica::start(world, self.at, assignment, program);
         let process = Process {
             assignment: assignment.clone(),
             finishes_at: is_training.then(|| Instant::now() + length),
-            ignores_sigterm: world.chance(0.5),
+            ignores_sigterm: world.chance(0.5) && replica.is_none(),
+            replica,
             lease: assignment.lease.map(|length| Lease { heard: list.heard.at, length }),
             stopping: None,
         };

@@ -7,12 +7,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use neap_coordinator::platform::{AppendError, Arrival, Platform, Span, StorageError};
 use neap_coordinator::{Engine, Handle, Settings};
+use neap_gateway::platform::Arrival as ToGateway;
 use neap_protocol::wire::subject;
 use neap_spec::units::Time;
 use tokio::sync::mpsc;
 use tokio::time::{sleep_until, timeout};
 
 use crate::agent::Message;
+use crate::gateway;
 use crate::world::{Service, Until, World};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -50,7 +52,16 @@ pub fn start(world: &Rc<World>, at: usize) {
     let (engine, handle) = Engine::new(Link { world: world.clone(), at }, arrivals, settings);
     coordinator.inbox.replace(Some(inbox));
     coordinator.handle.replace(Some(handle));
-    coordinator.service.start(world, async { panic!("a coordinator stopped for no cause: {}", engine.run().await) });
+    coordinator.service.start(async { panic!("a coordinator stopped for no cause: {}", engine.run().await) });
+}
+
+pub fn send_to_all(world: &Rc<World>, from: &Service, arrival: impl Fn() -> Arrival + Clone + 'static) {
+    for (at, coordinator) in world.coordinators.iter().enumerate().filter(|_| !world.store.borrow().down.holds()) {
+        let arrival = arrival.clone();
+        world.send(&[from, &coordinator.service], move |world| {
+            world.coordinators[at].inbox.borrow().as_ref().map(|inbox| inbox.try_send(arrival()));
+        });
+    }
 }
 
 #[derive(Clone)]
@@ -164,6 +175,14 @@ impl Platform for Link {
             world.send(&[&world.coordinators[self.at].service, &machine.agent], move |world| {
                 world.machines[at].inbox.borrow().iter().for_each(|inbox| drop(inbox.try_send(message.clone())));
             });
+        }
+        for (at, gateway) in world.gateways.iter().enumerate().filter(|_| !world.store.borrow().down.holds()) {
+            let message = match &*subject {
+                subject::ROLL_CALL => ToGateway::RollCall,
+                _ if subject == subject::routes(&gateway.name) => ToGateway::Routes(body.clone()),
+                _ => continue,
+            };
+            gateway::send(world, &world.coordinators[self.at].service, at, message);
         }
     }
 

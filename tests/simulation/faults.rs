@@ -3,10 +3,12 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep};
 
+use crate::replica::{self, Flaw};
 use crate::world::World;
-use crate::{agent, coordinator};
+use crate::{agent, coordinator, gateway};
 
 /// Longer than `node_lost_after`, so that some outages are written off and some are not.
 const MAX_FAULT: Duration = Duration::from_secs(30);
@@ -17,14 +19,54 @@ pub async fn inject(world: &Rc<World>, length: Duration) {
         sleep(world.milliseconds(0..=longest_pause)).await;
         // A short extra delay often puts the fault in the middle of an exchange.
         sleep(world.milliseconds(0..=20)).await;
-        inject_one(world);
+        let length = world.milliseconds(0..=if world.chance(0.4) { MAX_FAULT.as_millis() as u64 } else { 5_000 });
+        match if world.gateways.is_empty() { 0 } else { world.number(0..=5) } {
+            0..=2 => hit_cluster(world, length),
+            3 => hit_gateway(world, length),
+            _ => hit_replica(world),
+        }
     }
-    world.fault_rate.set(0.0);
+    set_fault_rate(world, 0.0);
     sleep(MAX_FAULT + Duration::from_secs(1)).await;
 }
 
-fn inject_one(world: &Rc<World>) {
-    let length = world.milliseconds(0..=if world.chance(0.4) { MAX_FAULT.as_millis() as u64 } else { 5_000 });
+fn hit_replica(world: &World) {
+    let replicas = replica::all(world);
+    let Some(replica) = replicas.get(world.index(replicas.len().max(1))) else { return };
+    let flaw = [None, None, Some(Flaw::Errs), Some(Flaw::Hangs)][world.index(4)];
+    world.note(
+        if flaw.is_some() { "replica sick" } else { "replica killed" },
+        format_args!("{} {flaw:?}", replica.task),
+    );
+    match flaw {
+        Some(_) => replica.flaw.set(flaw),
+        None => replica.crash(world),
+    }
+}
+
+fn hit_gateway(world: &Rc<World>, length: Duration) {
+    let at = world.index(world.gateways.len());
+    let (service, note) = (&world.gateways[at].service, |what| world.note(what, format_args!("g{at} for {length:?}")));
+    world.note_trouble(length);
+    match world.number(0..=2) {
+        0 if service.is_running() => {
+            note("gateway killed");
+            service.kill();
+            later(world, length / 4, move |world| gateway::start(world, at));
+        }
+        1 => {
+            note("gateway frozen");
+            service.frozen.set(length);
+        }
+        _ => {
+            note("gateway cut off from NATS");
+            service.cut_off.set(length);
+        }
+    }
+}
+
+fn hit_cluster(world: &Rc<World>, length: Duration) {
+    world.note_trouble(length);
     let (c, n) = (world.index(world.coordinators.len()), world.index(world.machines.len()));
     let (coordinator, machine) = (&world.coordinators[c], &world.machines[n]);
     let note = |what, whom: String| world.note(what, format_args!("{whom} for {length:?}"));
@@ -79,15 +121,21 @@ fn inject_one(world: &Rc<World>) {
             world.store.borrow().full.set(length);
         }
         _ => {
-            world.fault_rate.set([0.0, 0.002, 0.01, 0.03, 0.1][world.index(5)]);
+            set_fault_rate(world, [0.0, 0.002, 0.01, 0.03, 0.1][world.index(5)]);
             world.note("network fault rate", world.fault_rate.get());
         }
     }
 }
 
+fn set_fault_rate(world: &World, rate: f64) {
+    if world.fault_rate.replace(rate) > 0.0 {
+        world.note_trouble(Duration::ZERO);
+    }
+}
+
 fn later(world: &Rc<World>, delay: Duration, act: impl FnOnce(&Rc<World>) + 'static) {
     let shared = world.clone();
-    world.spawn(async move {
+    spawn_local(async move {
         sleep(delay).await;
         act(&shared);
     });

@@ -114,6 +114,7 @@ async fn converge(world: &World) {
         jobs.filter(|job| job.kind == JobKind::Inference).try_for_each(|job| scheduler.cancel(job.id))
     };
     change(world, cancel_models).await.unwrap();
+    world.gateways.iter().for_each(|gateway| gateway.service.kill());
     until(world, |state| view::job_views(state, false).is_empty()).await;
     check_no_starvation(world).await;
     until(world, |state| view::job_views(state, false).is_empty()).await;

@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 use std::time::Duration;
 
 use neap_agent::{JournalState, Lease};
@@ -14,6 +15,7 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use crate::agent::Message;
+use crate::replica::Replica;
 use crate::world::{Service, Until, World};
 
 pub struct Machine {
@@ -39,7 +41,8 @@ pub struct Disk {
 #[derive(Clone)]
 pub struct Process {
     pub assignment: Assignment,
-    /// A replica never finishes.
+    pub replica: Option<Rc<Replica>>,
+    /// A replica finishes only if it crashes.
     pub finishes_at: Option<Instant>,
     pub ignores_sigterm: bool,
     pub lease: Option<Lease>,
@@ -98,7 +101,8 @@ impl Machine {
 
     pub fn next_timer(&self) -> Option<Instant> {
         let timers = |process: &Process| {
-            [process.end().map(|(at, _)| at), process.lease.map(|lease| self.instant(lease.stop_at()))]
+            let ready_at = process.replica.as_ref().map(|replica| replica.ready_at).filter(|&at| Instant::now() < at);
+            [process.end().map(|(at, _)| at), process.lease.map(|lease| self.instant(lease.stop_at())), ready_at]
         };
         self.processes.borrow().values().flat_map(timers).flatten().min()
     }

@@ -1,27 +1,32 @@
-//! The real engine, journal protocol, scheduler and agent logic, in virtual time, under seeded faults. The network, the
-//! journal's store, the disks and the jobs' processes are simulated.
+//! The real engine, journal protocol, scheduler, agent logic and gateway, in virtual time, under seeded faults. The
+//! network, the journal's store, the disks and the jobs' processes are simulated.
 //!
 //! `NEAP_SEEDS=0..100000` plays other seeds, and a single seed prints everything that happens. `scripts/break-rules`
 //! shows that these checks can fail.
 
 mod agent;
+mod callers;
 mod coordinator;
 mod faults;
+mod gateway;
 mod invariants;
 mod machine;
+mod replica;
+mod replies;
 mod users;
 mod world;
 
 use std::collections::BTreeMap;
-use std::panic::catch_unwind;
-use std::sync::Mutex;
+use std::panic::{self, catch_unwind};
+use std::sync::{Arc, Mutex, Once};
 use std::time::Duration;
 
-use world::World;
+use tokio::sync::Notify;
+use world::{Scenario, World};
 
-const FAULT_PERIOD: Duration = Duration::from_secs(90);
+const PERIOD: Duration = Duration::from_secs(90);
 /// What must happen in any few hundred seeds, or the checks have had nothing to check.
-const REQUIRED_EVENTS: [&str; 13] = [
+const JOB_EVENTS: [&str; 13] = [
     "takeover",
     "append stored, reply lost",
     "append refused, overtaken",
@@ -37,9 +42,33 @@ const REQUIRED_EVENTS: [&str; 13] = [
     "large job started",
 ];
 
+const SERVING_EVENTS: [&str; 6] = [
+    "reply handed over",
+    "reply outlived its replica",
+    "reply lost with its gateway",
+    "model updated",
+    "replica sick",
+    "takeover",
+];
+
+thread_local! {
+    /// Tokio swallows a task's panic, so a hook reports it. Each seed is played on one thread.
+    static PANICKED: Arc<Notify> = Arc::default();
+}
+
 #[test]
 fn promises_hold_under_every_fault() {
-    let seeds = std::env::var("NEAP_SEEDS").unwrap_or("0..300".to_owned());
+    play_seeds(Scenario::Jobs, "0..300", &JOB_EVENTS);
+}
+
+#[test]
+fn no_reply_is_cut_or_changed() {
+    play_seeds(Scenario::Serving, "0..60", &SERVING_EVENTS);
+}
+
+fn play_seeds(scenario: Scenario, default_seeds: &str, required_events: &[&str]) {
+    let seeds = std::env::var("NEAP_SEEDS").unwrap_or(default_seeds.to_owned());
+    let seeds_are_default = seeds == default_seeds;
     let (first, end) = seeds.split_once("..").expect("NEAP_SEEDS is like 0..300");
     let seeds = first.parse::<u64>().unwrap()..end.parse().unwrap();
     let count = seeds.end - seeds.start;
@@ -49,7 +78,7 @@ fn promises_hold_under_every_fault() {
         for _ in 0..std::thread::available_parallelism().unwrap().get() {
             scope.spawn(|| {
                 while let Some(seed) = next() {
-                    let Ok(counts) = catch_unwind(|| play(seed, count == 1)) else {
+                    let Ok(counts) = catch_unwind(|| play(scenario, seed, count == 1)) else {
                         failed.lock().unwrap().get_or_insert(seed);
                         return;
                     };
@@ -64,33 +93,51 @@ fn promises_hold_under_every_fault() {
     }
     let totals = totals.into_inner().unwrap();
     println!("{count} seeds: {totals:#?}");
-    for what in REQUIRED_EVENTS.iter().filter(|_| count >= 100) {
+    for what in required_events.iter().filter(|_| count >= 100 || seeds_are_default) {
         assert!(totals.contains_key(what), "these seeds never had this: {what}");
     }
 }
 
 #[test]
 fn a_seed_plays_the_same_each_time() {
-    assert_eq!(play(1, false), play(1, false));
-    assert_ne!(play(1, false), play(2, false));
+    for scenario in [Scenario::Jobs, Scenario::Serving] {
+        let first = play(scenario, 1, false);
+        assert_eq!(first, play(scenario, 1, false));
+        assert_ne!(first, play(scenario, 2, false));
+    }
 }
 
 /// Returns how often each thing happened.
-fn play(seed: u64, is_verbose: bool) -> BTreeMap<&'static str, u64> {
+fn play(scenario: Scenario, seed: u64, is_verbose: bool) -> BTreeMap<&'static str, u64> {
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let print = panic::take_hook();
+        panic::set_hook(Box::new(move |panic| {
+            print(panic);
+            PANICKED.with(|panicked| panicked.notify_one());
+        }));
+    });
+    let panicked = PANICKED.with(Arc::clone);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     tokio::task::LocalSet::new().block_on(&runtime, async {
-        let world = World::new(seed, is_verbose);
+        let world = World::new(scenario, seed, is_verbose);
         (0..world.coordinators.len()).for_each(|at| coordinator::start(&world, at));
         (0..world.machines.len()).for_each(|at| agent::start(&world, at));
-        users::set_policy(&world).await;
-        let scenario = async {
-            tokio::join!(biased; users::work(&world, FAULT_PERIOD), faults::inject(&world, FAULT_PERIOD));
+        (0..world.gateways.len()).for_each(|at| gateway::start(&world, at));
+        // Without faults, squeezes and updates alone must cut nothing.
+        let fault_period =
+            if scenario == Scenario::Serving && seed.is_multiple_of(3) { Duration::ZERO } else { PERIOD };
+        let story = async {
+            users::set_policy(&world).await;
+            let models = callers::serve_models(&world).await;
+            let (jobs, calls) = (users::work(&world, PERIOD), callers::work(&world, &models, PERIOD));
+            tokio::join!(biased; jobs, calls, faults::inject(&world, fault_period));
             invariants::check_convergence(&world).await;
         };
         tokio::select! {
             biased;
-            () = world.watch_for_panics() => {}
-            () = scenario => {}
+            () = panicked.notified() => panic!("a simulated service has panicked"),
+            () = story => {}
         }
         world.counts.take()
     })

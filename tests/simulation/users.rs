@@ -9,8 +9,10 @@ use neap_scheduler::{Refusal, Scheduler};
 use neap_spec::ids::JobId;
 use neap_spec::job::JobKind;
 use neap_spec::request::{JobRequest, RangeRequest};
+use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::callers::{MODELS, OWNER};
 use crate::world::World;
 
 pub const USERS: [&str; 2] = ["ada", "bo"];
@@ -21,7 +23,8 @@ pub async fn set_policy(world: &World) {
     let text = format!(
         "[scheduling]\ngrow_delay = '1s'\nnode_lost_after = '12s'\nreserve_after = '3s'\n\
          [priority]\noverdue_after = '30s'\n[[queue]]\nname = 'urgent'\npriority = 2\n\
-         [defaults]\nmax_running_jobs = {MAX_RUNNING_JOBS}\nmax_gpus = {MAX_GPUS}\n"
+         [defaults]\nmax_running_jobs = {MAX_RUNNING_JOBS}\nmax_gpus = {MAX_GPUS}\n\
+         [[association]]\nuser = '{OWNER}'\nmax_gpus = 'unlimited'\n"
     );
     let policy = Policy::parse(&text).unwrap();
     let apply = move |scheduler: &mut Scheduler| {
@@ -40,7 +43,7 @@ pub async fn work(world: &Rc<World>, length: Duration) {
         }
         let shared = world.clone();
         world.history.borrow_mut().requests_open += 1;
-        world.spawn(async move {
+        spawn_local(async move {
             act(&shared, format!("request-{number}")).await;
             shared.history.borrow_mut().requests_open -= 1;
         });
@@ -48,7 +51,8 @@ pub async fn work(world: &Rc<World>, length: Duration) {
 }
 
 async fn act(world: &World, key: String) {
-    let accepted: Vec<JobId> = world.history.borrow().accepted.values().copied().collect();
+    let is_own = |(name, job): (&String, &JobId)| (!MODELS.contains(&&**name)).then_some(*job);
+    let accepted: Vec<JobId> = world.history.borrow().accepted.iter().filter_map(is_own).collect();
     if accepted.is_empty() || world.chance(0.85) {
         return submit(world, key).await;
     }
@@ -81,7 +85,8 @@ async fn submit(world: &World, name: String) {
         command: Some(vec!["work".into()]),
         ..JobRequest::default()
     };
-    let submission = if world.chance(0.15) {
+    // Further minimums could leave no GPU for the models that are called.
+    let submission = if world.chance(0.15) && world.gateways.is_empty() {
         let (min_replicas, max_replicas) = (Some(world.number(0..=1) as u32), Some(world.number(1..=4) as u32));
         JobRequest {
             kind: JobKind::Inference,
@@ -111,7 +116,12 @@ pub async fn submit_plain(world: &World, user: &'static str, name: String, cores
     submit_as(world, user, name, submission).await.unwrap()
 }
 
-async fn submit_as(world: &World, user: &'static str, name: String, submission: JobRequest) -> Result<JobId, Refusal> {
+pub async fn submit_as(
+    world: &World,
+    user: &'static str,
+    name: String,
+    submission: JobRequest,
+) -> Result<JobId, Refusal> {
     let key = name.clone();
     let submit = move |scheduler: &mut Scheduler| {
         scheduler.once(user, &key, 0, |scheduler| scheduler.submit(user, submission.clone()))

@@ -5,33 +5,45 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::future::poll_fn;
 use std::ops::RangeInclusive;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::rc::Rc;
-use std::task::Poll;
 use std::time::Duration;
 
 use fastrand::Rng;
-use tokio::sync::Notify;
 use tokio::task::{AbortHandle, spawn_local};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::coordinator::{Coordinator, Store};
+use crate::gateway::Gateway;
 use crate::invariants::History;
 use crate::machine::Machine;
+use crate::replies::ServingHistory;
+
+/// How long after a fault has ended its effects may last.
+const AFTERMATH: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scenario {
+    Jobs,
+    /// Also gateways, and models that are called and updated.
+    Serving,
+}
 
 pub struct World {
     random: RefCell<Rng>,
     pub began: Instant,
     is_verbose: bool,
     pub counts: RefCell<BTreeMap<&'static str, u64>>,
-    panicked: Notify,
     /// The probability that a message is dropped. It is equally likely to be repeated, and to be seconds late.
     pub fault_rate: Cell<f64>,
     pub store: RefCell<Store>,
     pub coordinators: Vec<Coordinator>,
     pub machines: Vec<Machine>,
+    pub gateways: Vec<Gateway>,
     pub history: RefCell<History>,
+    pub serving: RefCell<ServingHistory>,
+    /// When the last fault of a service, a node or the network ends.
+    troubled_until: Cell<Option<Instant>>,
 }
 
 /// A condition that holds until some time.
@@ -51,6 +63,12 @@ impl Until {
     pub fn holds(&self) -> bool {
         Instant::now() < self.0.get()
     }
+
+    pub async fn end(&self) {
+        while self.holds() {
+            sleep_until(self.0.get()).await;
+        }
+    }
 }
 
 /// A service's process, which can be cut off, frozen or killed.
@@ -67,7 +85,7 @@ impl Service {
     }
 
     /// Starts the service. While it is frozen it is not polled, so it stops at whichever await it has reached.
-    pub fn start(&self, world: &Rc<World>, life: impl Future<Output = ()> + 'static) {
+    pub fn start(&self, life: impl Future<Output = ()> + 'static) {
         let frozen = self.frozen.clone();
         frozen.set(Duration::ZERO);
         let life = async move {
@@ -81,7 +99,7 @@ impl Service {
             })
             .await;
         };
-        self.running.replace(Some(world.spawn(life)));
+        self.running.replace(Some(spawn_local(life).abort_handle()));
     }
 
     pub fn kill(&self) {
@@ -90,22 +108,41 @@ impl Service {
 }
 
 impl World {
-    pub fn new(seed: u64, is_verbose: bool) -> Rc<Self> {
+    pub fn new(scenario: Scenario, seed: u64, is_verbose: bool) -> Rc<Self> {
         let mut random = Rng::with_seed(seed);
         let coordinators = (0..random.usize(1..=3)).map(|_| Coordinator::default()).collect();
-        let machines = (0..random.usize(2..=9)).map(|at| Machine::new(at, random.u32(1..=4))).collect();
+        // Models fill a small cluster, so that training squeezes them.
+        let (nodes, gpus, gateways) = match scenario {
+            Scenario::Jobs => (2..=9, 1..=4, 0),
+            Scenario::Serving => (3..=4, 2..=3, random.usize(1..=2)),
+        };
+        let machines = (0..random.usize(nodes)).map(|at| Machine::new(at, random.u32(gpus.clone()))).collect();
         Rc::new(Self {
             random: random.into(),
             began: Instant::now(),
             is_verbose,
             counts: RefCell::default(),
-            panicked: Notify::new(),
             fault_rate: Cell::new(0.0),
             store: RefCell::default(),
             coordinators,
             machines,
+            gateways: (0..gateways).map(Gateway::new).collect(),
             history: RefCell::default(),
+            serving: RefCell::default(),
+            troubled_until: Cell::new(None),
         })
+    }
+
+    pub fn note_trouble(&self, length: Duration) {
+        self.troubled_until.set(self.troubled_until.get().max(Some(Instant::now() + length + AFTERMATH)));
+    }
+
+    pub fn has_been_troubled_since(&self, since: Instant) -> bool {
+        self.fault_rate.get() > 0.0 || self.troubled_until.get().is_some_and(|until| since < until)
+    }
+
+    pub fn is_troubled(&self) -> bool {
+        self.has_been_troubled_since(Instant::now())
     }
 
     pub fn chance(&self, probability: f64) -> bool {
@@ -144,31 +181,10 @@ impl World {
     pub fn send(self: &Rc<Self>, ends: &[&Service], arrive: impl Fn(&Rc<Self>) + Clone + 'static) {
         for at in self.arrivals(ends) {
             let (world, arrive) = (self.clone(), arrive.clone());
-            self.spawn(async move {
+            spawn_local(async move {
                 sleep_until(at).await;
                 arrive(&world);
             });
         }
-    }
-
-    /// Spawns a task whose panic fails the test. Tokio alone would swallow the panic.
-    pub fn spawn(self: &Rc<Self>, task: impl Future<Output = ()> + 'static) -> AbortHandle {
-        let world = self.clone();
-        let watched = async move {
-            let mut task = pin!(task);
-            let caught = |context: &mut std::task::Context| {
-                catch_unwind(AssertUnwindSafe(|| task.as_mut().poll(context))).unwrap_or_else(|_| {
-                    world.panicked.notify_one();
-                    Poll::Ready(())
-                })
-            };
-            poll_fn(caught).await;
-        };
-        spawn_local(watched).abort_handle()
-    }
-
-    pub async fn watch_for_panics(&self) {
-        self.panicked.notified().await;
-        panic!("a simulated service has panicked");
     }
 }

@@ -6,7 +6,7 @@ mod priority;
 mod queue;
 mod render;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -168,6 +168,16 @@ impl Policy {
             let parent = self.banks.get(bank).and_then(|bank| bank.parent.as_deref());
             (bank != ROOT_BANK).then(|| parent.unwrap_or(ROOT_BANK))
         })
+    }
+
+    /// The banks that the user is in, and all that are above those.
+    pub fn banks_above(&self, user: &str) -> BTreeSet<String> {
+        let own: Vec<&str> = match (self.users.get(user), self.scheduling.unlisted_users) {
+            (Some(memberships), _) => memberships.iter().map(|each| each.bank.as_str()).collect(),
+            (None, UnlistedUsers::Allow) => vec![DEFAULT_BANK],
+            (None, UnlistedUsers::Refuse) => Vec::new(),
+        };
+        own.into_iter().flat_map(|bank| self.lineage(bank)).map(str::to_owned).collect()
     }
 
     /// Whether `bank` is `ancestor`, or is below it.

@@ -33,24 +33,32 @@ pub struct Routes {
     /// A tunnel pass for each instance of the gateway that has reported a key.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub passes: Vec<Pass>,
-    /// The users' tokens, unless the gateway already has this version.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub tokens: Option<KnownTokens>,
+    /// The pages of users' tokens that the gateway may lack. Those that do not fit come in a later message.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub token_pages: BTreeMap<u8, TokenPage>,
+    /// The digests of all pages, combined with XOR. It tells a gateway when it has them all.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub tokens_digest: u64,
     /// The number of the last [`UsageBatch`] that is stored, for each instance of the gateway, by run id.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub stored_usage: BTreeMap<String, u64>,
 }
 
-/// Every user's tokens, including those of users who own no model.
+/// The tokens of some users, whether or not they own a model.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct KnownTokens {
-    /// The [`Routes::at`] of the last change to the tokens.
-    pub version: (u64, u64),
-    /// Each token's expiry, by [`TokenHash::prefix`].
-    pub expiries: BTreeMap<u64, Time>,
-    /// The prefixes of each user's tokens. They name a caller, and open nothing.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub users: BTreeMap<String, Vec<u64>>,
+pub struct TokenPage {
+    /// It is 0 for an empty page.
+    pub digest: u64,
+    pub users: Vec<TokenHolder>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TokenHolder {
+    pub user: String,
+    /// The banks that the user is in, and all that are above those.
+    pub banks: BTreeSet<String>,
+    /// When each token expires.
+    pub tokens: BTreeMap<TokenHash, Time>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -80,6 +88,9 @@ pub struct Route {
     /// The version of the model that new replicas get. Without one, no replica is to come, so replies stay and drain.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub next_version: Option<u32>,
+    /// The versions that have a replica, or may get one. A reply that another version began is lost.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub versions: BTreeSet<u32>,
     /// How many replicas have started and are not ready yet.
     #[serde(default, skip_serializing_if = "is_default")]
     pub loading: u32,
@@ -95,9 +106,9 @@ pub struct Route {
     /// The names that the model's servers list, and whether another user had each of them first.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub listed: BTreeMap<String, bool>,
-    /// The tokens of the users with whom the model is shared, and when each expires.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub guests: BTreeMap<TokenHash, Time>,
+    /// The users, and the banks after `@`, with whom the model is shared.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub share: Vec<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub caller_limits: CallerLimits,
 }
@@ -132,9 +143,9 @@ pub struct GatewayReport {
     /// The fingerprint of the gateway's tunnel key. A gateway without one cannot use tunnels.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key: Option<Fingerprint>,
-    /// The version of [`KnownTokens`] that the gateway has.
+    /// The digest of each [`TokenPage`] that the gateway has, unless the page is empty.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub tokens_version: Option<(u64, u64)>,
+    pub token_pages: Option<BTreeMap<u8, u64>>,
     /// Sent in every report until [`Routes::stored_usage`] has its number.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub usage: Option<UsageBatch>,

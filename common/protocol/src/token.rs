@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 pub struct TokenHash(pub String);
 
 impl TokenHash {
-    /// The first 64 bits: enough to recognise a valid token, but never used to grant access.
+    /// The first 64 bits.
     pub fn prefix(&self) -> u64 {
         self.0.get(..16).and_then(|hex| u64::from_str_radix(hex, 16).ok()).unwrap_or_default()
     }

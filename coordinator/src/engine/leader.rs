@@ -167,7 +167,7 @@ impl<P: Platform> Engine<P> {
         term.agents.send_commands(&self.platform, std::mem::take(&mut changes.nodes), state, &term.journal.head).await;
         self.handle.metrics.count(&changes, state);
         term.feed.publish(&changes, state, &term.agents);
-        term.gateways.mark_dirty(&changes.jobs);
+        term.gateways.mark_dirty(&changes);
         // Until the nodes have confirmed the journal, it may be wrongly empty, and would remove every route.
         if !term.is_awaiting_reports {
             term.gateways.send_routes(&self.platform, state, &term.agents, &term.journal).await;

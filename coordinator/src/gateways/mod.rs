@@ -17,7 +17,7 @@ use neap_protocol::wire::{self, subject};
 use neap_scheduler::{Scheduler, State};
 use neap_service::tunnel::Authority;
 use neap_spec::ids::{JobId, TaskId};
-use tokens::TokenList;
+use tokens::TokenPages;
 use tokio::time::Instant;
 
 use crate::engine::Settings;
@@ -40,7 +40,7 @@ pub struct Gateways {
     due: BTreeMap<GatewayName, BTreeSet<JobId>>,
     sent_at: Option<Instant>,
     authority: Arc<Authority>,
-    tokens: TokenList,
+    tokens: TokenPages,
     /// When each replica on trial was first routed to.
     trials: BTreeMap<TaskId, Instant>,
 }
@@ -64,7 +64,7 @@ impl Gateways {
             due: BTreeMap::new(),
             sent_at: None,
             authority: settings.authority.clone(),
-            tokens: TokenList::default(),
+            tokens: TokenPages::default(),
             trials: BTreeMap::new(),
         }
     }
@@ -114,7 +114,7 @@ impl Gateways {
             let is_current = self.routes.get(&load.job).is_some_and(|route| route.version == load.version);
             load.listed.take().filter(|_| is_current).inspect(|names| scheduler.names_listed(load.job, names));
         }
-        if report.tokens_version.is_some_and(|version| version != self.tokens.version) {
+        if report.token_pages.as_ref().is_some_and(|its| *its != self.tokens.digests) {
             self.due.entry(name.clone()).or_default();
         }
         if report.key.is_none() && !runs.contains_key(&report.run) {

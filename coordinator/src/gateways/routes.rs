@@ -6,8 +6,7 @@ use std::time::Duration;
 use neap_protocol::codec;
 use neap_protocol::routes::{GatewayReport, Route, Routes};
 use neap_protocol::wire::{self, subject};
-use neap_scheduler::{State, view};
-use neap_spec::ids::JobId;
+use neap_scheduler::{Changes, Event, State, view};
 use tokio::time::Instant;
 
 use super::Gateways;
@@ -20,8 +19,9 @@ const MAX_ROUTE_BYTES: usize = 256 << 10;
 const MIN_HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 
 impl Gateways {
-    pub fn mark_dirty(&mut self, jobs: &BTreeSet<JobId>) {
-        self.dirty.extend(jobs);
+    pub fn mark_dirty(&mut self, changes: &Changes) {
+        self.dirty.extend(&changes.jobs);
+        self.tokens.has_new_policy |= changes.events.iter().any(|event| matches!(event, Event::PolicySet { .. }));
     }
 
     pub fn has_routes_due(&self) -> bool {
@@ -43,7 +43,7 @@ impl Gateways {
         }
         let is_heartbeat = self.sent_at.is_none_or(|at| at.elapsed() >= MIN_HEARTBEAT_INTERVAL);
         self.sent_at = if is_heartbeat { Some(Instant::now()) } else { self.sent_at };
-        let has_new_tokens = self.tokens.refresh(state, at);
+        let has_new_tokens = self.tokens.refresh(state);
         let mut due = std::mem::take(&mut self.due);
         for name in state.gateways().keys() {
             let asked = due.remove(name);
@@ -51,15 +51,13 @@ impl Gateways {
                 continue;
             }
             let reports = || self.instances.get(name).into_iter().flat_map(|runs| runs.values()).map(|run| &run.report);
-            let lacks_tokens =
-                reports().filter_map(|report| report.tokens_version).any(|its| its != self.tokens.version);
             let (jobs, mut size) = (&asked.unwrap_or_default() | &changed, 0);
             let routes = jobs.iter().filter_map(|job| self.routes.get(job)).take_while(|route| {
                 let has_room = size < MAX_ROUTE_BYTES;
                 size += 512
-                    + 80 * (route.tokens.len() + route.guests.len())
+                    + 80 * route.tokens.len()
                     + route.listed.keys().map(|name| name.len() + 4).sum::<usize>()
-                    + route.exposed.iter().map(String::len).sum::<usize>()
+                    + route.exposed.iter().chain(&route.share).map(String::len).sum::<usize>()
                     + route.ready.iter().map(|target| 144 + target.address.len()).sum::<usize>();
                 has_room
             });
@@ -72,7 +70,8 @@ impl Gateways {
                 jobs: self.routes.keys().copied().collect(),
                 changed: routes.cloned().collect(),
                 passes: reports().filter_map(|report| Some(self.authority.issue(report.key?, at))).collect(),
-                tokens: lacks_tokens.then(|| self.tokens.message()),
+                token_pages: self.tokens.lacked_by(reports().filter_map(|report| report.token_pages.as_ref())),
+                tokens_digest: self.tokens.digest(),
                 stored_usage: reports().filter_map(stored_usage).collect(),
             };
             platform.publish(subject::routes(name), codec::encode(&message).into()).await;

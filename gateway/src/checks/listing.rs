@@ -15,7 +15,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
 use super::own_request;
-use crate::credentials::Credentials;
+use crate::dialer::Dialer;
 use crate::table::{Connection, Replica};
 
 /// How long an answer other than a list is cached. A server may add its routes after it has begun to listen.
@@ -60,19 +60,19 @@ impl LastListing {
 
 impl Replica {
     /// Whether it is a model server. Returns an error only if it cannot be reached.
-    pub async fn listing(&self, credentials: &Credentials) -> io::Result<Listing> {
+    pub async fn listing(&self, dialer: &Dialer) -> io::Result<Listing> {
         let mut last = self.listing.answer.lock().await;
         if let Some((listing, at)) = &*last
             && (*listing == Listing::Models || at.elapsed() < RECHECK_AFTER)
         {
             return Ok(listing.clone());
         }
-        Ok(last.insert((self.list_names(credentials).await?, Instant::now())).0.clone())
+        Ok(last.insert((self.list_names(dialer).await?, Instant::now())).0.clone())
     }
 
     /// Asks it, and keeps the names.
-    pub(super) async fn list_names(&self, credentials: &Credentials) -> io::Result<Listing> {
-        let (asked_at, asking) = (Instant::now(), ask(self, self.connect(credentials).await?));
+    pub(super) async fn list_names(&self, dialer: &Dialer) -> io::Result<Listing> {
+        let (asked_at, asking) = (Instant::now(), ask(self, self.connect(dialer).await?));
         Ok(match timeout(TIMEOUT, asking).await.unwrap_or(Err("it did not answer".to_owned())) {
             Ok(names) => {
                 let listing = if names.is_some() { Listing::Models } else { Listing::NoModels };

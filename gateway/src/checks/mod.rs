@@ -50,9 +50,9 @@ pub async fn run(gateway: Arc<Gateway>, Routed { model, replica, unrouted }: Rou
 
 impl Checks {
     async fn discover(&self) -> Infallible {
-        let (replica, credentials) = (&self.replica, &self.gateway.credentials);
+        let (replica, dialer) = (&self.replica, &self.gateway.dialer);
         loop {
-            let listing = replica.listing(credentials).await.ok().filter(|found| !matches!(found, Listing::Unknown(_)));
+            let listing = replica.listing(dialer).await.ok().filter(|found| !matches!(found, Listing::Unknown(_)));
             if listing.is_some() {
                 self.learn_version().await;
             }
@@ -63,7 +63,7 @@ impl Checks {
                     let pause = if is_settled { NAMES_INTERVAL } else { (age / 4).min(NAMES_INTERVAL) };
                     sleep(MIN_INTERVAL).await;
                     _ = timeout(pause, replica.listing.is_due.notified()).await;
-                    _ = replica.list_names(credentials).await;
+                    _ = replica.list_names(dialer).await;
                 }
                 // An application is asked ever more rarely.
                 Some(_) => sleep(age + 4 * MIN_INTERVAL).await,

@@ -196,7 +196,7 @@ impl Checks {
     }
 
     async fn post(&self, path: &'static str, body: Bytes) -> Result<(Response<Incoming>, Connection), Fault> {
-        let mut connection = self.replica.connect(&self.gateway.credentials).await.map_err(broke)?;
+        let mut connection = self.replica.connect(&self.gateway.dialer).await.map_err(broke)?;
         let reply = connection
             .sender
             .send_request(own_request(&self.replica, Method::POST, path, body))

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use neap_spec::ids::TaskId;
-use tokio::sync::watch;
+use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
 use super::probe::Findings;
@@ -22,7 +22,9 @@ const MAX_EARLY_DEATHS: usize = 3;
 
 pub struct Version {
     pub number: u32,
-    state: watch::Sender<State>,
+    state: Mutex<State>,
+    /// Notified when requests may have no more to wait for.
+    probed: Notify,
     has_answered: AtomicBool,
     early_deaths: Mutex<BTreeSet<TaskId>>,
 }
@@ -40,7 +42,12 @@ impl Version {
     pub fn new(number: u32) -> Self {
         let now = Instant::now();
         let state = State { findings: None, awaited_until: Some(now + PATIENCE), probes: 0, next_probe: Some(now) };
-        Self { number, state: watch::Sender::new(state), has_answered: false.into(), early_deaths: Mutex::default() }
+        let (probed, has_answered, early_deaths) = Default::default();
+        Self { number, state: state.into(), probed, has_answered, early_deaths }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("a panic ends the process")
     }
 
     pub fn note_answer(&self) {
@@ -63,49 +70,49 @@ impl Version {
     }
 
     pub(super) fn findings(&self) -> Option<Arc<Findings>> {
-        self.state.borrow().findings.clone()
+        self.state().findings.clone()
     }
 
     pub async fn await_findings(&self) -> Option<Arc<Findings>> {
-        let mut state = self.state.subscribe();
         loop {
-            let until = state.borrow_and_update().awaited_until.filter(|&until| Instant::now() < until);
+            let probed = self.probed.notified();
+            let until = self.state().awaited_until.filter(|&until| Instant::now() < until);
             let Some(until) = until else { return self.findings() };
-            _ = timeout_at(until, state.changed()).await;
+            _ = timeout_at(until, probed).await;
         }
     }
 
     /// Returns whether the caller should probe its replica now.
     pub(super) fn claim_probe(&self) -> bool {
-        self.state.send_if_modified(|state| {
-            let now = Instant::now();
-            if state.next_probe.is_none_or(|at| now < at) {
-                return false;
-            }
-            if state.probes == 0 {
-                state.awaited_until = Some(now + PATIENCE);
-            }
-            state.next_probe = Some(now + FIRST_RETRY * 2u32.pow(state.probes.min(MAX_DOUBLINGS)));
-            state.probes += 1;
-            true
-        })
+        let (mut state, now) = (self.state(), Instant::now());
+        if state.next_probe.is_none_or(|at| now < at) {
+            return false;
+        }
+        if state.probes == 0 {
+            state.awaited_until = Some(now + PATIENCE);
+        }
+        state.next_probe = Some(now + FIRST_RETRY * 2u32.pow(state.probes.min(MAX_DOUBLINGS)));
+        state.probes += 1;
+        true
     }
 
     pub(super) fn note_probed(&self, findings: Findings) -> Arc<Findings> {
-        let findings = Arc::new(findings);
-        self.state.send_modify(|state| {
-            if state.next_probe.is_some() {
-                state.next_probe.take_if(|_| findings.problem.is_none());
-                state.findings = Some(findings.clone());
-                // A replica that died in the probe says nothing of the others, so the next probe is worth the wait.
-                state.awaited_until.take_if(|_| !findings.was_cut_short() || state.probes > 1);
-            }
-        });
+        let (state, findings) = (&mut *self.state(), Arc::new(findings));
+        if state.next_probe.is_some() {
+            state.next_probe.take_if(|_| findings.problem.is_none());
+            state.findings = Some(findings.clone());
+            // A replica that died in the probe says nothing of the others, so the next probe is worth the wait.
+            state.awaited_until.take_if(|_| !findings.was_cut_short() || state.probes > 1);
+            self.probed.notify_waiters();
+        }
         findings
     }
 
     /// Records that a replica lists no model to probe.
     pub(super) fn note_unprobed(&self) {
-        self.state.send_if_modified(|state| state.awaited_until.take_if(|_| state.probes == 0).is_some());
+        let state = &mut *self.state();
+        if state.awaited_until.take_if(|_| state.probes == 0).is_some() {
+            self.probed.notify_waiters();
+        }
     }
 }

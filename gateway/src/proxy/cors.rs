@@ -7,7 +7,7 @@ use hyper::header::{self, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
 
 use super::bodies::Reply;
-use super::{exposure, models};
+use super::exposure;
 use crate::Gateway;
 use crate::secrets::{KEY_HEADERS, Token};
 
@@ -43,7 +43,7 @@ pub fn answer_preflight<B>(gateway: &Gateway, request: &Request<B>) -> Option<Re
 
 /// A page may also read that its token is wrong. What a server allows by itself stands.
 pub fn let_page_read(gateway: &Gateway, token: &Token, reply: &mut Response<Reply>) {
-    if reply.status() == StatusCode::UNAUTHORIZED || models::is_known(gateway, token) {
+    if reply.status() == StatusCode::UNAUTHORIZED || token.is_valid(&gateway.table) {
         reply.headers_mut().entry(header::ACCESS_CONTROL_ALLOW_ORIGIN).or_insert(ANY);
         reply.headers_mut().entry(header::ACCESS_CONTROL_EXPOSE_HEADERS).or_insert(ANY);
     }

@@ -66,7 +66,7 @@ async fn deliver(
         let in_flight = search.next(call, Needs { home: routing.home, ..Needs::default() }).await?;
         // The replica that would get the request is the one asked, since replicas differ during a rollout.
         if routing.is_forbidden_on_model_servers {
-            match Box::pin(in_flight.listing(&call.client.gateway.credentials)).await {
+            match Box::pin(in_flight.listing(&call.client.gateway.dialer)).await {
                 Ok(Listing::Models) => return Err(Refusal::NotExposed(model.name.clone())),
                 Ok(Listing::Unknown(why)) => return Err(Refusal::ListingUnknown(model.name.clone(), why)),
                 Ok(Listing::NoModels) => {}

@@ -16,6 +16,7 @@ mod search;
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use bodies::Upload;
 use bodies::{Reply, json_reply};
@@ -29,15 +30,22 @@ pub use lookahead::Budgets;
 use percent_encoding::percent_decode_str;
 use refusal::Refusal;
 use serde_json::json;
+use tokio::time::{Instant, sleep};
 
 use crate::secrets::Token;
 use crate::server::Client;
-use crate::table::Model;
+use crate::table::{Model, Table};
 use crate::usage::{Call, Caller};
+
+/// How long a request waits for the routes of a gateway that has just started.
+const ROUTES_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub async fn handle(client: Arc<Client>, request: Request<Incoming>) -> Result<Response<Reply>, Infallible> {
     let gateway = &client.gateway;
-    let token = gateway.secrets().authenticate(request.headers());
+    if !gateway.table.is_complete() && request.uri().path() != "/health" {
+        Box::pin(wait_for_routes(&gateway.table)).await;
+    }
+    let token = gateway.secrets().authenticate(request.headers(), &gateway.table);
     let is_from_page = request.headers().contains_key(header::ORIGIN);
     if is_from_page && let Some(answer) = cors::answer_preflight(gateway, &request) {
         return Ok(answer);
@@ -56,6 +64,13 @@ pub async fn handle(client: Arc<Client>, request: Request<Incoming>) -> Result<R
     Ok(reply)
 }
 
+async fn wait_for_routes(table: &Table) {
+    let deadline = Instant::now() + ROUTES_TIMEOUT;
+    while !table.is_complete() && Instant::now() < deadline {
+        sleep(Duration::from_millis(20)).await;
+    }
+}
+
 async fn dispatch(client: &Arc<Client>, token: &Token, request: Request<Incoming>) -> Result<Response<Reply>, Refusal> {
     let (gateway, (mut head, body)) = (&*client.gateway, request.into_parts());
     let path = head.uri.path().strip_prefix('/').filter(|_| head.method != Method::CONNECT).ok_or(Refusal::Method)?;
@@ -66,16 +81,15 @@ async fn dispatch(client: &Arc<Client>, token: &Token, request: Request<Incoming
     let is_read = matches!(head.method, Method::GET | Method::HEAD);
     let mut upload = Box::new(Upload::new(body, &gateway.config)?);
     let (model, is_by_name) = match (first, rest) {
-        ("health", "") if is_read => {
-            return gateway.table.all().map(|_| json_reply(&json!({"status": "ok"}))).ok_or(Refusal::NoRoutes);
-        }
-        ("v1", "/models" | "/models/") if is_read => return Box::pin(models::list(gateway, token)).await,
+        _ if !gateway.table.is_complete() => return Err(Refusal::NoRoutes),
+        ("health", "") if is_read => return Ok(json_reply(&json!({"status": "ok"}))),
+        ("v1", "/models" | "/models/") if is_read => return models::list(gateway, token),
         ("v1", _) if is_read && rest.starts_with("/models/") => {
-            return Box::pin(models::describe(gateway, token, &rest["/models/".len()..])).await;
+            return models::describe(gateway, token, &rest["/models/".len()..]);
         }
         ("v1", _) => (Box::pin(models::of_request(gateway, token, &head, &mut upload)).await?, false),
         _ => {
-            let model = models::authorize(first, token, || gateway.table.by_job_name(first)).await?;
+            let model = models::authorize(first, token, gateway.table.by_job_name(first))?;
             head.uri = origin_form(rest, head.uri.query());
             (model, true)
         }

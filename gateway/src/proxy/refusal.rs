@@ -50,6 +50,8 @@ pub enum Refusal {
     BrokenBody,
     #[error("no replica of {0} was ready within {wait} (--max-wait); try again, or see `neap show {0}`", wait = format_duration(*.1))]
     NoReplica(String, Duration),
+    #[error("{0} has been updated, and no replica is left of the version that began the reply")]
+    VersionGone(String),
     #[error("{0} is paused; its owner can `neap resume {0}`")]
     Paused(String),
     #[error("no replica of {0} is ready, and {1} requests are waiting already (queue_length); try again later")]
@@ -93,7 +95,7 @@ impl Refusal {
             Self::QueueFull(..) => (StatusCode::SERVICE_UNAVAILABLE, "queue_full"),
             Self::LookaheadFull | Self::NoRoutes => (StatusCode::SERVICE_UNAVAILABLE, "gateway_unavailable"),
             Self::Unanswered(..) | Self::KeepsFailing(..) => (StatusCode::BAD_GATEWAY, "replica_failed"),
-            Self::Cut(_) => (StatusCode::BAD_GATEWAY, "reply_cut"),
+            Self::Cut(_) | Self::VersionGone(_) => (StatusCode::BAD_GATEWAY, "reply_cut"),
             Self::AmbiguousModel(..) => (StatusCode::BAD_REQUEST, "ambiguous_model"),
             Self::CallerLimit(..) => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded"),
         };

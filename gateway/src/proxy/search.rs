@@ -54,6 +54,9 @@ async fn wait(call: &Call, needs: Needs<'_>, deadline: Instant, is_retry: bool) 
             match model.choose(&needs) {
                 Some(in_flight) => return Ok(in_flight),
                 None if model.is_closed() => return Err(Refusal::unknown_model(&model.name)),
+                None if needs.version.is_some_and(|version| model.has_retired(version)) => {
+                    return Err(Refusal::VersionGone(name()));
+                }
                 // Nothing announces that a replica has room again, or that the time for sharing out is over.
                 None if model.is_sharing_out() => _ = timeout_at(Instant::now() + RETRY_PAUSE, changed).await,
                 None => changed.await,
@@ -73,7 +76,7 @@ pub async fn connect(call: &Call, in_flight: &InFlight) -> Option<Connection> {
     if let Some(idle) = in_flight.idle_connection(call.client.thread) {
         return Some(idle);
     }
-    let connecting = Box::pin(in_flight.connect(&call.client.gateway.credentials));
+    let connecting = Box::pin(in_flight.connect(&call.client.gateway.dialer));
     connecting.await.inspect_err(|error| note_unreachable(call, in_flight, error)).ok()
 }
 

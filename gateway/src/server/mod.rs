@@ -10,6 +10,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use hyper::header::HeaderValue;
 use hyper::server::conn::http1::Builder;
 use hyper::service::service_fn;
@@ -19,12 +20,12 @@ pub use socket::listen;
 use socket2::{SockRef, TcpKeepalive};
 use stall::ClientStream;
 pub use stall::StallTimer;
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{self, Handle};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 
+use crate::platform::Stream;
 use crate::{Gateway, proxy};
 
 /// This also limits how much of a body is buffered, in each direction.
@@ -48,7 +49,21 @@ pub struct Client {
     pub thread: usize,
     pub ip: IpAddr,
     pub address: HeaderValue,
-    _permit: OwnedSemaphorePermit,
+    _permit: Option<OwnedSemaphorePermit>,
+}
+
+impl Client {
+    fn new(gateway: Arc<Gateway>, thread: usize, ip: IpAddr, permit: Option<OwnedSemaphorePermit>) -> Arc<Self> {
+        let address = ip.to_string().try_into().expect("an address is plain text");
+        Arc::new(Self { gateway, thread, ip, address, _permit: permit })
+    }
+}
+
+impl Gateway {
+    /// Serves a connection that came from no socket, on the caller's thread.
+    pub async fn serve(self: Arc<Self>, ip: IpAddr, stream: impl Stream + 'static) {
+        serve(Client::new(self, 0, ip, None), stream).await;
+    }
 }
 
 /// Turns on TCP keepalive. Replies have no timeout, so only this ends a request whose peer has lost power.
@@ -90,10 +105,8 @@ impl Server {
             let permit = self.permits.clone().acquire_owned().await.expect("it is never closed");
             match listener.accept().await.and_then(|(stream, peer)| Ok((stream.into_std()?, peer))) {
                 Ok((stream, peer)) => {
-                    let ip = peer.ip().to_canonical();
-                    let address = ip.to_string().try_into().expect("an address is plain text");
-                    let client = Client { gateway: self.gateway.clone(), thread, ip, address, _permit: permit };
-                    self.threads[thread].spawn(handle_connection(Arc::new(client), stream));
+                    let client = Client::new(self.gateway.clone(), thread, peer.ip().to_canonical(), Some(permit));
+                    self.threads[thread].spawn(handle_connection(client, stream));
                 }
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
@@ -127,7 +140,7 @@ async fn handle_connection(client: Arc<Client>, stream: std::net::TcpStream) -> 
     Ok(())
 }
 
-async fn serve(client: Arc<Client>, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
+async fn serve(client: Arc<Client>, stream: impl Stream + 'static) {
     let gateway = client.gateway.clone();
     let service = service_fn(move |request| proxy::handle(client.clone(), request));
     let mut builder = Builder::new();
@@ -137,12 +150,9 @@ async fn serve(client: Arc<Client>, stream: impl AsyncRead + AsyncWrite + Unpin 
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
     // A connection's errors concern only its client, so they are not logged.
     tokio::select! {
-           biased;
-           _ = &mut connection => return,
-           () = async {
-    gateway.stopping().await;
-    Box::pin(sleep(LINGER)).await;
-    } => connection.as_mut().graceful_shutdown(),
-       }
+        biased;
+        _ = &mut connection => return,
+        () = gateway.stopping().then(|()| Box::pin(sleep(LINGER))) => connection.as_mut().graceful_shutdown(),
+    }
     let _ = connection.await;
 }

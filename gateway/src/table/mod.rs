@@ -6,30 +6,34 @@ mod names;
 mod prefixes;
 mod replica;
 mod slot;
+mod users;
 mod vitals;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::RandomState;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 pub use choice::Needs;
 pub use model::Model;
 pub use names::Missing;
 use names::Names;
-use neap_protocol::routes::{KnownTokens, Load, Route};
+use neap_protocol::routes::{Load, Routes};
 use neap_protocol::token::TokenHash;
 use neap_protocol::wire::TaskReport;
 use neap_spec::ids::JobId;
-use neap_spec::units::Time;
 pub use prefixes::Prompt;
 pub use replica::{Connection, InFlight, Leave, Replica};
 use tokio::sync::{Notify, oneshot};
+pub use users::User;
+use users::Users;
 pub use vitals::Verdict;
 
 use crate::secrets::Token;
 
 pub struct Table {
     models: RwLock<Models>,
+    is_complete: AtomicBool,
     pub shared: Arc<Shared>,
 }
 
@@ -53,10 +57,7 @@ impl Shared {
 struct Models {
     names: Names,
     by_job: BTreeMap<JobId, Arc<Model>>,
-    /// Whether every route has arrived. Until then, an unknown name may still be a model's.
-    is_complete: bool,
-    /// The expiry and the user of each token, by its prefix.
-    tokens: BTreeMap<u64, (Time, Option<Arc<str>>)>,
+    users: Users,
 }
 
 /// A replica that has begun to get requests.
@@ -69,7 +70,8 @@ pub struct Routed {
 
 impl Table {
     pub fn new(threads: usize) -> Self {
-        Self { models: RwLock::default(), shared: Arc::new(Shared { threads, ..Shared::default() }) }
+        let shared = Arc::new(Shared { threads, ..Shared::default() });
+        Self { models: RwLock::default(), is_complete: false.into(), shared }
     }
 
     fn read(&self) -> RwLockReadGuard<'_, Models> {
@@ -80,62 +82,53 @@ impl Table {
         self.models.write().expect("a panic ends the process")
     }
 
-    fn find(&self, lookup: impl FnOnce(&Models) -> Result<&Arc<Model>, Missing>) -> Result<Arc<Model>, Missing> {
-        let models = self.read();
-        lookup(&models).cloned().map_err(|missing| if models.is_complete { missing } else { Missing::NoRoutesYet })
+    /// Whether every route and token has arrived. Until then, no name or token can be called wrong.
+    pub fn is_complete(&self) -> bool {
+        self.is_complete.load(Ordering::Acquire)
     }
 
     pub fn by_job(&self, job: JobId) -> Result<Arc<Model>, Missing> {
-        self.find(|models| models.by_job.get(&job).ok_or(Missing::Unknown))
+        self.read().by_job.get(&job).cloned().ok_or(Missing::Unknown)
     }
 
     pub fn by_job_name(&self, name: &str) -> Result<Arc<Model>, Missing> {
-        self.find(|models| models.names.jobs.get(name).ok_or(Missing::Unknown))
+        self.read().names.jobs.get(name).cloned().ok_or(Missing::Unknown)
     }
 
-    /// Who else has a name cannot be told from some of the routes, so this needs them all.
     pub fn by_any_name(&self, name: &str, token: &Token) -> Result<Arc<Model>, Missing> {
-        self.find(|models| if models.is_complete { models.names.resolve(name, token) } else { Err(Missing::Unknown) })
+        self.read().names.resolve(name, token).cloned()
     }
 
-    /// Returns `None` until the coordinator has sent every route.
-    pub fn all(&self) -> Option<Vec<Arc<Model>>> {
-        let models = self.read();
-        models.is_complete.then(|| models.names.jobs.values().cloned().collect())
+    pub fn all(&self) -> Vec<Arc<Model>> {
+        self.read().names.jobs.values().cloned().collect()
+    }
+
+    pub fn any(&self, is_wanted: impl Fn(&Model) -> bool) -> bool {
+        self.read().by_job.values().any(|model| is_wanted(model))
     }
 
     pub fn open_to(&self, token: &Token) -> BTreeMap<String, Arc<Model>> {
         self.read().names.open_to(token)
     }
 
-    /// Whether the token belongs to a user, even one with no model.
-    pub fn is_known_token(&self, token: &TokenHash) -> bool {
-        self.read().tokens.get(&token.prefix()).is_some_and(|&(expiry, _)| Time::now() < expiry)
+    pub fn user_of(&self, token: &TokenHash) -> Option<Arc<User>> {
+        self.read().users.with_token(token)
     }
 
-    pub fn user_of(&self, token: &TokenHash) -> Option<Arc<str>> {
-        self.read().tokens.get(&token.prefix()).filter(|&&(expiry, _)| Time::now() < expiry)?.1.clone()
-    }
-
-    pub fn set_tokens(&self, known: KnownTokens) {
-        let mut tokens: BTreeMap<_, _> = known.expiries.into_iter().map(|(prefix, at)| (prefix, (at, None))).collect();
-        for (user, prefixes) in known.users {
-            let user = Arc::<str>::from(user);
-            prefixes
-                .into_iter()
-                .for_each(|each| _ = tokens.entry(each).and_modify(|token| token.1 = Some(user.clone())));
-        }
-        self.write().tokens = tokens;
+    pub fn token_digests(&self) -> BTreeMap<u8, u64> {
+        self.read().users.digests.clone()
     }
 
     pub fn clear(&self) {
+        self.is_complete.store(false, Ordering::Release);
         std::mem::take(&mut *self.write()).by_job.values().for_each(|model| model.close());
     }
 
     /// Returns the replicas that are newly routed to.
-    pub fn update(&self, jobs: &[JobId], changed: Vec<Route>) -> Vec<Routed> {
+    pub fn update(&self, Routes { jobs, changed, token_pages, tokens_digest, .. }: Routes) -> Vec<Routed> {
         let (jobs, mut models, mut routed) = (BTreeSet::from_iter(jobs), self.write(), Vec::new());
-        let Models { names, by_job, is_complete, .. } = &mut *models;
+        let Models { names, by_job, users } = &mut *models;
+        token_pages.into_iter().for_each(|(number, page)| users.set_page(number, page));
         let before = by_job.len();
         by_job.retain(|job, model| {
             if !jobs.contains(job) {
@@ -157,7 +150,7 @@ impl Table {
         if has_new_names {
             *names = Names::of(by_job.values());
         }
-        *is_complete |= by_job.len() == jobs.len();
+        self.is_complete.fetch_or(by_job.len() == jobs.len() && users.digest() == tokens_digest, Ordering::Release);
         by_job.values().for_each(|model| model.confirm_ready());
         routed
     }

@@ -109,6 +109,11 @@ impl Model {
         self.state().is_closed
     }
 
+    /// Whether the version will never have a replica again.
+    pub fn has_retired(&self, version: u32) -> bool {
+        self.route(|route| !route.versions.is_empty() && !route.versions.contains(&version))
+    }
+
     pub fn is_sharing_out(&self) -> bool {
         self.state().sharing_out_until.is_some()
     }

@@ -22,7 +22,6 @@ pub enum Missing {
     Unknown,
     /// The names of the jobs that it could mean.
     Ambiguous(Vec<String>),
-    NoRoutesYet,
 }
 
 impl Names {

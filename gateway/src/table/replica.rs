@@ -2,7 +2,7 @@
 
 use std::io;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -10,28 +10,21 @@ use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
 use neap_protocol::routes::Target;
 use neap_service::host::host_and_port;
-use neap_service::tunnel;
 use neap_spec::ids::TaskId;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
-use tokio::sync::watch;
+use tokio::sync::Notify;
 use tokio::task::AbortHandle;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
 use super::Shared;
 use super::vitals::Vitals;
 use crate::checks::{LastListing, Version};
-use crate::credentials::Credentials;
+use crate::dialer::Dialer;
 use crate::proxy::Upload;
-use crate::server::{DEAD_PEER_TIMEOUT, MAX_HEAD_BYTES, detect_dead_peer};
+use crate::server::MAX_HEAD_BYTES;
 
 /// Servers close idle connections after 2 s (gunicorn) or 5 s (uvicorn, llama.cpp). A request sent at that very
 /// moment would be lost, and could not be repeated.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
-/// Long enough for a SYN that a full backlog dropped to be sent again.
-const CONNECT_TIMEOUT: Duration = Duration::from_millis(2500);
-/// This is long because the shim shares cores with a busy replica, and connects to it before it answers.
-const TUNNEL_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Replica {
     target: Target,
@@ -44,7 +37,9 @@ pub struct Replica {
     is_routed: AtomicBool,
     pub(super) is_draining: AtomicBool,
     has_been_checked: AtomicBool,
-    leave: watch::Sender<Leave>,
+    /// A [`Leave`]. A `watch` would wake requests in a random order, which the simulation could not repeat.
+    leave: AtomicU8,
+    leave_changed: Notify,
     /// A pool for each thread, since a connection belongs to the runtime that made it. The newest is last.
     idle: Vec<Mutex<Vec<(Instant, Connection)>>>,
     shared: Arc<Shared>,
@@ -66,14 +61,6 @@ pub struct Connection {
     driver: AbortHandle,
 }
 
-impl Connection {
-    async fn over(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> io::Result<Self> {
-        let handshake = Builder::new().max_buf_size(MAX_HEAD_BYTES).handshake(TokioIo::new(stream));
-        let (sender, driver) = handshake.await.map_err(io::Error::other)?;
-        Ok(Self { sender, driver: tokio::spawn(driver.with_upgrades()).abort_handle() })
-    }
-}
-
 impl Drop for Connection {
     fn drop(&mut self) {
         self.driver.abort();
@@ -84,7 +71,6 @@ impl Replica {
     pub fn new(target: Target, version: Arc<Version>, shared: Arc<Shared>) -> Self {
         let (listing, vitals, requests, queued_bytes, is_routed, is_draining, has_been_checked) = Default::default();
         let idle = std::iter::repeat_with(Mutex::default).take(shared.threads).collect();
-        let leave = watch::Sender::new(Leave::None);
         Self {
             target,
             version,
@@ -95,7 +81,8 @@ impl Replica {
             is_routed,
             is_draining,
             has_been_checked,
-            leave,
+            leave: AtomicU8::new(Leave::None as u8),
+            leave_changed: Notify::new(),
             idle,
             shared,
         }
@@ -154,11 +141,20 @@ impl Replica {
     }
 
     pub(super) fn set_leave(&self, leave: Leave) {
-        self.leave.send_if_modified(|earlier| std::mem::replace(earlier, leave) != leave);
+        if self.leave.swap(leave as u8, Ordering::SeqCst) < leave as u8 {
+            self.leave_changed.notify_waiters();
+        }
     }
 
-    pub fn leave(&self) -> watch::Receiver<Leave> {
-        self.leave.subscribe()
+    /// Waits until a request that leaves at `threshold` should. Without one, it stays.
+    pub async fn until_told(&self, threshold: Option<Leave>) {
+        loop {
+            let changed = self.leave_changed.notified();
+            if threshold.is_some_and(|threshold| self.leave.load(Ordering::SeqCst) >= threshold as u8) {
+                return;
+            }
+            changed.await;
+        }
     }
 
     pub(super) fn close_stale_connections(&self) {
@@ -172,18 +168,11 @@ impl Replica {
         (since.elapsed() < IDLE_TIMEOUT).then_some(connection)
     }
 
-    pub async fn connect(&self, credentials: &Credentials) -> io::Result<Connection> {
-        let Target { address, port, tunnel, .. } = &self.target;
-        let port = tunnel.map_or(*port, |tunnel| tunnel.port);
-        let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect((address.as_str(), port))).await??;
-        stream.set_nodelay(true)?;
-        detect_dead_peer(&stream, DEAD_PEER_TIMEOUT)?;
-        let Some(tunnel) = tunnel else { return Connection::over(stream).await };
-        let pass =
-            credentials.pass().ok_or_else(|| io::Error::other("no coordinator has given this gateway a pass"))?;
-        let tls = credentials.identity.connector(tunnel.key);
-        let entering = Box::pin(tunnel::connect(&tls, stream, &pass));
-        Connection::over(timeout(TUNNEL_TIMEOUT, entering).await??).await
+    pub async fn connect(&self, dialer: &Dialer) -> io::Result<Connection> {
+        let stream = TokioIo::new(dialer.dial(&self.target).await?);
+        let handshake = Builder::new().max_buf_size(MAX_HEAD_BYTES).handshake(stream);
+        let (sender, driver) = handshake.await.map_err(io::Error::other)?;
+        Ok(Connection { sender, driver: tokio::spawn(driver.with_upgrades()).abort_handle() })
     }
 
     /// Returns a connection to the pool of the thread that made it. Its reply must have been read to the end.

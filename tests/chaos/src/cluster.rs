@@ -17,7 +17,8 @@ use serde::de::DeserializeOwned;
 
 use crate::job::{MAX_GPUS, MAX_RUNNING_JOBS, MODEL};
 
-pub const HOSTS: [&str; 10] = ["nats1", "nats2", "nats3", "c1", "c2", "n1", "n2", "n3", "n4", "n5"];
+pub const HOSTS: [&str; 12] = ["nats1", "nats2", "nats3", "c1", "c2", "n1", "n2", "n3", "n4", "n5", "g1", "g2"];
+pub const GATEWAYS: [&str; 2] = ["g1", "g2"];
 pub const NODE_LOST_AFTER: Duration = Duration::from_secs(30);
 const TOKEN: &str = "only-inside-these-namespaces";
 
@@ -80,6 +81,7 @@ impl Cluster {
         let program = match host {
             _ if host.starts_with("nats") => ["nats-server-current"].as_slice(),
             _ if host.starts_with('c') => &["neap", "coordinator"],
+            _ if GATEWAYS.contains(&host) => &["neap", "gateway"],
             _ => &["neap", "agent"],
         };
         let log = File::options().create(true).append(true).open(self.folder.join(format!("{host}.log")))?;
@@ -160,6 +162,7 @@ fn configuration(host: &str) -> String {
              snapshot_every = '512K'\narchive_after = '20s'\nnats.url = '{nats}'\n",
             coordinator_urls()
         ),
+        _ if GATEWAYS.contains(&host) => format!("name = '{host}'\nlisten = '{own}:7411'\nnats.url = '{nats}'\n"),
         _ => format!(
             "name = '{host}'\naddress = '{own}'\nstate_dir = '{host}'\ncores = 16\nsimulate.gpus = 4\n\
              run_as = 'agent'\nnats.url = '{nats}'\n"

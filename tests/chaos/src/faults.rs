@@ -78,7 +78,7 @@ pub fn inject(cluster: &Cluster, mut random: Rng, end: Instant) -> Result<Vec<Ou
             let fault =
                 [Fault::Kill, Fault::Kill, Fault::Freeze, Fault::CutOff, Fault::CutFrom(other)][random.usize(..5)];
             // Now and then a node is down for longer than `node_lost_after`.
-            let is_long = HOSTS[5..].contains(&host)
+            let is_long = HOSTS[5..10].contains(&host)
                 && random.u8(..8) == 0
                 && current.iter().all(|each| each.length < NODE_LOST_AFTER);
             let length =

@@ -10,7 +10,7 @@ use anyhow::Result;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
-use crate::steps;
+use crate::{replica, steps};
 
 pub const MAX_RUNNING_JOBS: usize = 4;
 pub const MAX_GPUS: usize = 6;
@@ -34,6 +34,9 @@ pub enum Event {
     StepStarted(u32),
     StepFinished(u32),
     StepFailed(String),
+    /// A replica of this version has got the request.
+    Visited(u32),
+    Killed,
     Violation(String),
 }
 
@@ -42,6 +45,8 @@ pub enum Event {
 pub enum Worker {
     Command,
     Steps,
+    /// A model server of this version.
+    Server(u32),
 }
 
 pub fn record(name: &str, event: Event) -> Result<()> {
@@ -55,7 +60,7 @@ pub fn run(name: &str, user: &str, length: Duration, worker: Worker) -> Result<(
     record(Event::Started)?;
     let mut needs: Vec<(&str, String, usize)> = Vec::new();
     for gpu in env::var("CUDA_VISIBLE_DEVICES")?.split(',') {
-        needs.extend((worker == Worker::Command).then(|| ("a GPU is shared", format!("{node}-gpu-{gpu}"), 1)));
+        needs.extend((worker != Worker::Steps).then(|| ("a GPU is shared", format!("{node}-gpu-{gpu}"), 1)));
         needs.extend((name != MODEL).then(|| ("max_gpus is exceeded", format!("{user}-gpus"), MAX_GPUS)));
     }
     if name != MODEL {
@@ -78,6 +83,7 @@ pub fn run(name: &str, user: &str, length: Duration, worker: Worker) -> Result<(
     match worker {
         Worker::Command => std::thread::sleep(length),
         Worker::Steps => steps::run_all(name, length)?,
+        Worker::Server(version) => replica::serve(version)?,
     }
     println!("{name} ends");
     record(Event::Finished)

@@ -1,10 +1,13 @@
-//! Three NATS servers, two coordinators and five agents, each in a network namespace, under jobs and faults.
+//! Three NATS servers, two coordinators, five agents and two gateways, each in a network namespace, under jobs, calls to
+//! a model, and faults.
 //!
 //! `chaos SECONDS [SEED]` uses the `neap` and `nats-server-current` beside it. The GPUs are simulated.
 
+mod callers;
 mod cluster;
 mod faults;
 mod job;
+mod replica;
 mod steps;
 mod users;
 mod verify;
@@ -16,7 +19,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use cluster::Cluster;
 use fastrand::Rng;
-use job::Worker;
+use job::{MODEL, Worker};
 
 /// A run needs a fault at least this often on average: 100 in ten minutes.
 const SECONDS_PER_FAULT: u64 = 6;
@@ -28,6 +31,7 @@ fn main() -> Result<()> {
     let (seconds, seed) = match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["job", name, user, milliseconds] => return job::run(name, user, length(milliseconds)?, Worker::Command),
         ["steps", name, user, milliseconds] => return job::run(name, user, length(milliseconds)?, Worker::Steps),
+        ["replica", version] => return job::run(MODEL, MODEL, Duration::ZERO, Worker::Server(version.parse()?)),
         ["step", name, milliseconds] => return steps::run_process(name, length(milliseconds)?),
         [seconds] => (number(seconds)?, fastrand::u64(..1_000_000)),
         [seconds, seed] => (number(seconds)?, number(seed)?),
@@ -44,16 +48,19 @@ fn main() -> Result<()> {
     let cluster = Cluster::start()?;
     println!("seed {seed}; the logs and records are in {}", cluster.folder.display());
     faults::time_takeovers(&cluster, 1 + seconds / 150)?;
+    callers::serve_model(&cluster)?;
 
     let end = Instant::now() + Duration::from_secs(seconds);
-    let (outages, submits) = std::thread::scope(|scope| {
+    let (outages, submits, calls) = std::thread::scope(|scope| {
         let users = scope.spawn(|| users::submit_jobs(&cluster, Rng::with_seed(seed), end));
-        (faults::inject(&cluster, Rng::with_seed(!seed), end), users.join().expect("the users do not panic"))
+        let callers = scope.spawn(|| callers::call_model(&cluster, Rng::with_seed(seed + 1), end));
+        let outages = faults::inject(&cluster, Rng::with_seed(!seed), end);
+        (outages, users.join().expect("the users do not panic"), callers.join().expect("the callers do not panic"))
     });
     let outages = outages?;
     println!("{} faults in {seconds} s", outages.len());
     ensure!(outages.len() as u64 >= seconds / SECONDS_PER_FAULT, "too few faults to prove anything");
-    verify::verify(&cluster, &submits?, &outages)?;
-    println!("nothing was lost or doubled");
+    verify::verify(&cluster, &submits?, &calls?, &outages)?;
+    println!("no job was lost or doubled, and no reply was changed, or cut without cause");
     Ok(())
 }

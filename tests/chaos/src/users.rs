@@ -4,11 +4,10 @@ use std::process::Output;
 use std::thread::{scope, sleep};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use fastrand::Rng;
 
 use crate::cluster::Cluster;
-use crate::job::MODEL;
 use crate::steps::GPUS_PER_NODE;
 
 /// One job in this many works in steps.
@@ -27,9 +26,6 @@ pub fn submit_jobs(cluster: &Cluster, mut random: Rng, end: Instant) -> Result<V
         command.arg(&program).args([verb, name, user, &milliseconds.to_string()]);
         command
     };
-    let served =
-        command(format!("serve {MODEL} --min-gpu 2 --max-gpu 12"), "job", MODEL, MODEL, u32::MAX.into()).output()?;
-    ensure!(served.status.success(), "cannot start the model");
     scope(|scope| {
         let mut clients = Vec::new();
         while Instant::now() < end {

@@ -8,6 +8,7 @@ use neap_protocol::api::{JobDetail, JobView};
 use neap_spec::exit::ExitCause;
 use neap_spec::states::JobState;
 
+use crate::callers::{self, Call};
 use crate::cluster::{Cluster, NODE_LOST_AFTER};
 use crate::faults::Outage;
 use crate::job::{Event, MODEL, RECORDS, Record};
@@ -16,7 +17,7 @@ use crate::users::Submit;
 
 const EXIT_UNREACHABLE: i32 = 3;
 
-pub fn verify(cluster: &Cluster, submits: &[Submit], outages: &[Outage]) -> Result<()> {
+pub fn verify(cluster: &Cluster, submits: &[Submit], calls: &[Call], outages: &[Outage]) -> Result<()> {
     cluster.await_nodes()?;
     let has_regrown = |job: &JobView| job.name == MODEL && job.replicas == 12;
     cluster.await_json("jobs", |jobs: &Vec<JobView>| jobs.len() == 1 && has_regrown(&jobs[0]))?;
@@ -48,7 +49,8 @@ pub fn verify(cluster: &Cluster, submits: &[Submit], outages: &[Outage]) -> Resu
     println!("of {} jobs:", submits.len());
     counts.iter().for_each(|(outcome, count)| println!("{count:6} {outcome}"));
     ensure!(counts.get(RAN_ONCE).is_some_and(|count| 2 * count > submits.len()), "too few jobs ran to prove anything");
-    steps::check_all(&records, outages)
+    steps::check_all(&records, outages)?;
+    callers::check_all(calls, &records, outages)
 }
 
 const RAN_ONCE: &str = "started once and finished once";

@@ -15,7 +15,7 @@ use neap_protocol::codec;
 use neap_protocol::tunnel::Pass;
 pub use pass::{Authority, is_valid};
 pub use tls::Identity;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
@@ -30,8 +30,13 @@ pub enum Answer {
 
 /// Opens a tunnel, on the gateway's side. `ConnectionRefused` means that the replica is not listening, as it would
 /// without a tunnel.
-pub async fn connect(tls: &TlsConnector, stream: TcpStream, pass: &Pass) -> io::Result<client::TlsStream<TcpStream>> {
-    let mut stream = tls.connect(ServerName::from(stream.peer_addr()?.ip()), stream).await?;
+pub async fn connect<S: AsyncRead + AsyncWrite + Unpin>(
+    tls: &TlsConnector,
+    stream: S,
+    pass: &Pass,
+) -> io::Result<client::TlsStream<S>> {
+    // The server is known by its key, so its name plays no part.
+    let mut stream = tls.connect(ServerName::from(std::net::Ipv4Addr::UNSPECIFIED), stream).await?;
     let pass = codec::encode(pass);
     stream.write_all(&[&[u8::try_from(pass.len()).map_err(io::Error::other)?], &pass[..]].concat()).await?;
     stream.flush().await?;

@@ -83,16 +83,15 @@ pub fn set_absent(decider: &mut Decider, name: &NodeName, absent: bool) {
 }
 
 fn is_new_health(state: &State, task: TaskId, health: &Health) -> bool {
-    if state.tasks().get(&task).is_some_and(|task| task.replica.is_sick) {
-        return false;
-    }
     let is_serving =
         |task: &&Task| task.phase == TaskPhase::Running && task.is_first() && state.jobs()[&task.job].is_inference();
-    state.tasks().get(&task).filter(is_serving).is_some_and(|Task { replica, .. }| {
-        replica.is_ready != health.ready
-            || health.ready && replica.tunnel != health.tunnel
-            || health.problem.is_some() && replica.problem != health.problem
-    })
+    state.tasks().get(&task).filter(is_serving).filter(|task| !task.replica.is_sick).is_some_and(
+        |Task { replica, .. }| {
+            replica.is_ready != health.ready
+                || health.ready && replica.tunnel != health.tunnel
+                || health.problem.is_some() && replica.problem != health.problem
+        },
+    )
 }
 
 fn task_occupying(state: &State, node: NodeId, task: TaskId) -> Option<&Task> {

@@ -121,12 +121,17 @@ pub fn next_replica(state: &State, job: &Job, waiting: &[Shape]) -> Result<Plan,
     {
         excesses.extend(limits::model_excesses(state, job.association(), &Demand::one_replica(job, Tier::Surplus)));
     }
-    Err(match spare_at.into_iter().min() {
-        time if time.is_some() || coming > 0 => Obstacle::GrowDelay(time),
+    Err(obstacle(spare_at.into_iter().min(), coming > 0, excesses, || is_frozen))
+}
+
+/// Of the reasons for which a replica cannot start, the one that will pass soonest.
+fn obstacle(spare_at: Option<Time>, is_coming: bool, excesses: Vec<Excess>, is_frozen: impl Fn() -> bool) -> Obstacle {
+    match spare_at {
+        time if time.is_some() || is_coming => Obstacle::GrowDelay(time),
         _ if !excesses.is_empty() => Obstacle::Limits(excesses),
-        _ if is_frozen => Obstacle::Frozen,
+        _ if is_frozen() => Obstacle::Frozen,
         _ => Obstacle::NoRoom,
-    })
+    }
 }
 
 fn next_spanning_replica(state: &State, anywhere: &Request, waiting: &[Shape]) -> Result<Plan, Obstacle> {
@@ -151,12 +156,8 @@ fn next_spanning_replica(state: &State, anywhere: &Request, waiting: &[Shape]) -
     let open =
         state.nodes().fitting(shape, ReclaimLevel::WithoutSurplus).filter(|&node| could_fit && request.cap(node) > 0);
     let delay = state.policy().scheduling.grow_delay;
-    Err(match open.filter_map(|node| state.nodes()[node].next_spare(state.now(), delay)).min() {
-        time if time.is_some() || is_coming => Obstacle::GrowDelay(time),
-        _ if !excesses.is_empty() => Obstacle::Limits(excesses),
-        _ if has_room(anywhere) => Obstacle::Frozen,
-        _ => Obstacle::NoRoom,
-    })
+    let spare_at = open.filter_map(|node| state.nodes()[node].next_spare(state.now(), delay)).min();
+    Err(obstacle(spare_at, is_coming, excesses, || has_room(anywhere)))
 }
 
 pub fn frozen_nodes(state: &State, waiting: &[Shape]) -> Vec<NodeId> {

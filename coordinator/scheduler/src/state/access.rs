@@ -47,9 +47,6 @@ pub struct Token {
     pub expires_at: Time,
 }
 
-/// The most that fit in one model's route.
-const MAX_GUEST_TOKENS: usize = 3000;
-
 pub type LoginNodes = BTreeMap<NodeName, LoginNode>;
 
 /// A host that is trusted to say which of its Unix users is calling.
@@ -124,20 +121,6 @@ impl State {
     }
 
     /// When each of the user's tokens expires.
-    /// The tokens of the users, and the members of the `@bank`s, that a model is shared with.
-    pub(crate) fn guest_tokens(&self, share: &[String]) -> BTreeMap<TokenHash, Time> {
-        let (policy, tokens) = (self.policy(), self.access().tokens.iter().take_while(|_| !share.is_empty()));
-        let is_member = |user: &str, bank: &str| match policy.users.get(user) {
-            Some(memberships) => memberships.iter().any(|each| policy.is_under(&each.bank, bank)),
-            None => policy.association(user, None).is_ok_and(|only| policy.is_under(&only.bank, bank)),
-        };
-        let is_guest = |user: &str| {
-            share.iter().any(|with| with.strip_prefix('@').map_or(with == user, |bank| is_member(user, bank)))
-        };
-        let guests = tokens.filter(|(_, token)| is_guest(&token.user)).take(MAX_GUEST_TOKENS);
-        guests.map(|(hash, token)| (hash.clone(), token.expires_at)).collect()
-    }
-
     pub(crate) fn token_expiries(&self, user: &str) -> BTreeMap<TokenHash, Time> {
         let own = self.access().tokens.iter().filter(|(_, token)| token.user == user);
         own.map(|(hash, token)| (hash.clone(), token.expires_at)).collect()

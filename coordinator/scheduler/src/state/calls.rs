@@ -6,7 +6,8 @@ use neap_protocol::routes::{CallCounts, UsageBatch};
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{DAY_MS, first_day_apart, first_of_month};
+use super::usage::fold_into_months;
+use super::{DAY_MS, first_day_apart};
 
 /// A gateway that has been cut off for this many days, and then repeats a batch, has it counted twice.
 const RUN_KEPT_DAYS: u64 = 30;
@@ -30,11 +31,9 @@ impl CallLog {
         if !self.days.contains_key(&today) {
             self.runs.retain(|_, (_, day)| today < *day + RUN_KEPT_DAYS);
             self.first_apart = self.first_apart.max(first_day_apart(today));
-            let recent = self.days.split_off(&self.first_apart);
-            for (day, rows) in std::mem::replace(&mut self.days, recent) {
-                let month = self.days.entry(first_of_month(day)).or_default();
+            fold_into_months(&mut self.days, self.first_apart, |month, rows| {
                 rows.into_iter().for_each(|(key, counts)| *month.entry(key).or_default() += counts);
-            }
+            });
         }
         self.runs.insert(run.to_owned(), (batch.number, today));
         let rows = self.days.entry(today).or_default();

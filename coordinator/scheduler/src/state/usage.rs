@@ -72,13 +72,18 @@ pub fn first_day_apart(today: u64) -> u64 {
     first_of_month(today.saturating_sub(DAYS_KEPT_APART))
 }
 
+/// Adds each day before `first_apart` to the first of its month.
+pub fn fold_into_months<T: Default>(days: &mut BTreeMap<u64, T>, first_apart: u64, add: impl Fn(&mut T, T)) {
+    let recent = days.split_off(&first_apart);
+    for (day, figures) in std::mem::replace(days, recent) {
+        add(days.entry(first_of_month(day)).or_default(), figures);
+    }
+}
+
 impl Usage {
     pub(super) fn add(&mut self, day: u64, figures: &DailyUsage) {
         if !self.days.contains_key(&day) {
-            let recent = self.days.split_off(&first_day_apart(day));
-            for (old, figures) in std::mem::replace(&mut self.days, recent) {
-                self.days.entry(first_of_month(old)).or_default().add(&figures);
-            }
+            fold_into_months(&mut self.days, first_day_apart(day), |month, figures| month.add(&figures));
         }
         self.days.entry(day).or_default().add(figures);
     }

@@ -51,13 +51,17 @@ pub fn route(state: &State, id: JobId, is_reporting: impl Fn(&NodeName) -> bool)
             .filter_map(|task| task.replica.drain_until.and(Some(task.id)))
             .collect(),
         next_version: is_staying.then_some(job.model.target()),
+        versions: (state.tasks_of(job).map(|task| task.replica.version))
+            .chain([job.model.version, job.model.target()])
+            .chain(job.model.fallback)
+            .collect(),
         loading: state.replicas_of(job).filter(is_loading).count() as u32,
         stall_limit: Some(job.spec.serving.probe.unready_limit),
         is_verbatim: job.spec.serving.no_hand_over,
         trial: state.trial_of(job).map(|task| task.id),
         probation: job.model.fallback.map(|_| job.model.version),
         listed: job.model.listed.iter().map(|name| (name.clone(), is_contested(name))).collect(),
-        guests: state.guest_tokens(&job.spec.serving.share),
+        share: job.spec.serving.share.clone(),
         caller_limits: job.spec.serving.caller_limits.clone(),
         ..Route::default()
     })

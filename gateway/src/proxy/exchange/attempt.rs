@@ -5,7 +5,6 @@ use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::{Body, Incoming};
 use hyper::http::response::Parts;
 use hyper::{Request, Response, StatusCode};
-use tokio::sync::watch;
 
 use super::Exchange;
 use super::stream::Source;
@@ -35,10 +34,10 @@ pub enum Setback {
 
 impl Exchange {
     pub(super) async fn attempt(&mut self, in_flight: InFlight) -> Result<Answer, Setback> {
-        let (mut leave, threshold) = (in_flight.leave(), self.leaves_at());
+        let (replica, threshold) = (in_flight.replica.clone(), self.leaves_at());
         tokio::select! {
             biased;
-            () = until_told(&mut leave, threshold) => Err(Setback::Moved),
+            () = replica.until_told(threshold) => Err(Setback::Moved),
             answer = self.send(in_flight) => answer,
         }
     }
@@ -121,13 +120,6 @@ impl Exchange {
         self.home != Some(in_flight.task())
             && (status.is_server_error() && status != StatusCode::NOT_IMPLEMENTED
                 || status.is_client_error() && is_on_trial())
-    }
-}
-
-pub async fn until_told(leave: &mut watch::Receiver<Leave>, threshold: Option<Leave>) {
-    match threshold {
-        Some(threshold) if leave.wait_for(|&leave| leave >= threshold).await.is_ok() => {}
-        _ => std::future::pending().await,
     }
 }
 

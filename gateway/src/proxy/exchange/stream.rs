@@ -10,15 +10,14 @@ use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::http::response::Parts;
 use hyper::{Response, StatusCode};
 use serde_json::{Value, json};
-use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::Exchange;
-use super::attempt::{Answer, Setback, describe, until_told};
+use super::attempt::{Answer, Setback, describe};
 use crate::openai::{Break, Events};
 use crate::proxy::bodies::Reply;
 use crate::proxy::refusal::Refusal;
-use crate::table::{Connection, InFlight, Leave};
+use crate::table::{Connection, InFlight};
 
 /// How long the last bytes of a stream are waited for, so that its server does not log a client that left.
 const LAST_BYTES_TIMEOUT: Duration = Duration::from_secs(1);
@@ -30,14 +29,13 @@ const JSON: HeaderValue = HeaderValue::from_static("application/json");
 pub struct Source {
     body: Incoming,
     events: Events,
-    leave: watch::Receiver<Leave>,
     connection: Connection,
     in_flight: InFlight,
 }
 
 impl Source {
     pub fn new(body: Incoming, connection: Connection, in_flight: InFlight) -> Self {
-        Self { body, events: Events::default(), leave: in_flight.leave(), connection, in_flight }
+        Self { body, events: Events::default(), connection, in_flight }
     }
 
     fn close(self) {
@@ -63,7 +61,7 @@ impl Exchange {
     async fn read(&mut self, source: &mut Source) -> Result<(), Setback> {
         let frame = tokio::select! {
             biased;
-            () = until_told(&mut source.leave, self.leaves_at()) => Err(Setback::Moved),
+            () = source.in_flight.until_told(self.leaves_at()) => Err(Setback::Moved),
             frame = source.body.frame() => frame.transpose().map_err(|_| Setback::Broke("its connection broke".to_owned())),
         };
         let is_clean_end = matches!(frame, Ok(None));

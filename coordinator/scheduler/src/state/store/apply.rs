@@ -216,7 +216,6 @@ impl State {
     }
 
     fn set_policy(&mut self, policy: &Policy) {
-        self.touch_routes();
         // Most changes are to a few users' limits.
         if let Some(users) = self.policy.users_changed_in(policy) {
             for user in users {

@@ -39,6 +39,5 @@ impl State {
     fn touch_routes_of(&mut self, user: &str) {
         let models = self.index.by_name.values().filter(|job| *self.jobs[job].association().user == *user);
         self.touched.jobs.extend(models);
-        self.touch_routes();
     }
 }

@@ -38,7 +38,7 @@ impl State {
         for name in expired.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
             self.listed_names.remove(&name);
         }
-        self.touch_routes();
+        self.touch_listing_models();
     }
 
     fn claim_listed_names(&mut self, id: JobId) {
@@ -54,7 +54,7 @@ impl State {
         if released.is_none_or(|(owner, _)| self.listed_names.get(name).is_some_and(|(user, _)| *user == owner)) {
             self.listed_names.remove(name);
         }
-        self.touch_routes();
+        self.touch_listing_models();
     }
 
     pub(crate) fn is_listed_by(&self, user: &str, name: &str) -> bool {
@@ -72,10 +72,8 @@ impl State {
         claim.map(|(user, _)| user).or_else(of_job).or_else(kept)
     }
 
-    /// Marks the models whose routes depend on other users: on their names, tokens or banks.
-    pub(super) fn touch_routes(&mut self) {
-        let depends =
-            |job: &&JobId| !self.jobs[job].model.listed.is_empty() || !self.jobs[job].spec.serving.share.is_empty();
-        self.touched.jobs.extend(self.index.by_name.values().filter(depends));
+    /// Marks the models whose routes say who had a name first.
+    fn touch_listing_models(&mut self) {
+        self.touched.jobs.extend(self.index.by_name.values().filter(|job| !self.jobs[job].model.listed.is_empty()));
     }
 }
