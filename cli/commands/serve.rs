@@ -100,14 +100,22 @@ pub async fn update(context: &Context, flags: UpdateFlags) -> Result<()> {
         )),
         (false, _) => {}
     }
+    let spreads = update.request.serving.spread == Some(true);
     if is_dry_run {
-        let effect = if forecast.replaces_replicas { "replace the replicas one by one" } else { "restart nothing" };
+        let effect = if forecast.replaces_replicas {
+            "replace the replicas one by one"
+        } else if spreads {
+            "move replicas only to spread them"
+        } else {
+            "restart nothing"
+        };
         return context.show(&forecast, |_| print::line(format!("the update would {effect}")));
     }
     let update = Update { below_minimum: forecast.lacks_room && !waits_for_room, ..update };
     let mut job: JobView = context.client.send(Method::POST, &format!("{path}/update"), &update).await?;
     let version = serving(&job)?.rollout.as_ref().map(|rollout| rollout.version).filter(|_| forecast.replaces_replicas);
     print::note(match version {
+        None if spreads => format!("{} is updated, and replicas move only to spread its minimum", job.name),
         None => format!("{} is updated, and no replica is restarted", job.name),
         Some(version) if waits => {
             job = follow(context, job.id, |detail| is_rolled_out(detail, version)).await?;

@@ -169,11 +169,16 @@ fn serving_fields(serving: &ServingView, tasks: &[TaskView]) -> [(&'static str, 
         (true, exposed) if exposed.is_empty() => "public".to_owned(),
         (true, exposed) => format!("public, exposing {exposed}"),
     };
+    let hand_over = match serving.can_continue {
+        Some(true) => Some("replies are continued on another replica"),
+        Some(false) => Some("its server cannot continue a reply, so those under way drain"),
+        None => serving.no_hand_over.then_some("off"),
+    };
     [
         ("access", Some(access)),
         ("ready", ready.or(Some("while it listens on $PORT".to_owned()))),
         ("drain", Some(serving.drain.clone())),
-        ("hand-over", serving.no_hand_over.then(|| "off".to_owned())),
+        ("hand-over", hand_over.map(str::to_owned)),
         ("caller limit", Some(serving.caller_limit.join(", ")).filter(|limits| !limits.is_empty())),
         ("max wait", Some(max_wait.clone())),
         ("demand", demand),

@@ -28,13 +28,15 @@ pub const OWNER: &str = "cy";
 pub const MODELS: [&str; 2] = ["steady", "waking"];
 /// Longer than any outage and all the training, so that no reply is excused for having waited too long.
 const MAX_WAIT: Duration = Duration::from_secs(3000);
-/// Enough for a version that dies to be found out and taken back.
-const MAX_LAST_CALLS: usize = 10;
+/// Enough for two broken versions in turn to be taken back, if two gateways share the calls.
+const MAX_LAST_CALLS: usize = 40;
 
 /// Starts the models, and waits until each has answered.
 pub async fn serve_models(world: &Rc<World>) -> Vec<JobId> {
     let mut jobs = Vec::new();
     for name in MODELS.into_iter().filter(|_| !world.gateways.is_empty()) {
+        // The nodes need a moment to join.
+        sleep(Duration::from_secs(5)).await;
         let is_steady = name == MODELS[0];
         let serving = ServingRequest {
             public: Some(true),
@@ -98,7 +100,7 @@ pub async fn work(world: &Rc<World>, jobs: &[JobId], length: Duration) {
 }
 
 async fn update(world: &World, job: JobId, name: &str) {
-    let flaw = world.chance(0.4).then(|| if world.chance(0.6) { Flaw::Dies } else { Flaw::Errs });
+    let flaw = world.chance(0.4).then(|| [Flaw::Dies, Flaw::FailsClients, Flaw::Errs, Flaw::Hangs][world.index(4)]);
     let (request, number) = (new_version(world, name, flaw), world.serving.borrow().versions.len() - 1);
     let (update, key) = (Update { below_minimum: true, ..request.into() }, format!("update-{number}"));
     world.note("model updated", format_args!("{name} to version {number}, {flaw:?}"));

@@ -169,7 +169,9 @@ impl History {
         if recorded(ExitCause::NodeLost) {
             world.note("task written off", format_args!("job {id}"));
         }
-        let Some(nodes) = request.nodes else { return assert_eq!(job.state, JobState::Cancelled, "job {id}") };
+        let Some(nodes) = request.nodes.filter(|_| job.kind != JobKind::Inference) else {
+            return assert_eq!(job.state, JobState::Cancelled, "job {id}");
+        };
         let runs: Vec<&Assignment> = self.starts.values().filter(|start| start.job == id).collect();
         let ended = |cause| runs.iter().filter(move |run| self.ends[&run.task] == cause);
         if runs.len() > nodes as usize {

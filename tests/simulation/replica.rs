@@ -36,6 +36,8 @@ type Reply = Response<StreamBody<LocalBoxStream<'static, Result<Frame<Bytes>, In
 pub enum Flaw {
     /// It passes the gateway's probe too, and exits at a client's request.
     Dies,
+    /// It passes the probe too, and answers clients with errors.
+    FailsClients,
     Errs,
     Hangs,
 }
@@ -141,6 +143,7 @@ impl Replica {
             _ if is_listing => (200, vec![json!({"data": [{"id": self.version.name}]}).to_string()]),
             _ if asked["model"] != *self.version.name => error(404, "no such model"),
             Some(Flaw::Errs) => error(500, "the engine is dead"),
+            Some(Flaw::FailsClients) if call.is_some() => error(500, "the engine is dead"),
             _ => match self.version.model().reply(&asked, &format!("reply-{}", world.number(0..=u64::MAX))) {
                 Ok(pieces) => (200, pieces),
                 Err(problem) => error(400, problem),

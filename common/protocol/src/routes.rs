@@ -206,6 +206,9 @@ pub struct Load {
     /// [`Route::probation`], and whether it works, once clients' requests have shown that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub probation: Option<(u32, bool)>,
+    /// [`Route::next_version`], and whether its server can continue a reply, once a probe has shown that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub can_continue: Option<(u32, bool)>,
     /// The names that the replicas list, if they are not those of [`Route::listed`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub listed: Option<BTreeSet<String>>,

@@ -309,6 +309,10 @@ impl Scheduler {
         reports::pass_trials(&mut self.decider, has_passed);
     }
 
+    pub fn ability_found(&mut self, job: JobId, version: u32, can_continue: bool) {
+        reports::ability_found(&mut self.decider, job, version, can_continue);
+    }
+
     pub fn end_probation(&mut self, job: JobId, version: u32, works: bool) {
         reports::end_probation(&mut self.decider, job, version, works);
     }

@@ -106,7 +106,7 @@ records! {
             #[serde(default)] no_hand_over: bool,
         }
         nested { rollout: Option<RolloutRecord> }
-        implied { ready_replicas: 0 }
+        implied { ready_replicas: 0, can_continue: None }
     }
     RolloutRecord for RolloutView {
         copied { version: u32, state: RolloutState, message: Option<String> }

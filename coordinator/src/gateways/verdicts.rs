@@ -10,8 +10,9 @@ use tokio::time::Instant;
 
 use super::Gateways;
 
-/// A new version that has not failed in this time is adopted, even if too few requests have come to pass it.
-const MAX_TRIAL: Duration = Duration::from_secs(60);
+/// After this long, a trial no longer waits for a gateway that has no request on the replica, as it may be unable to
+/// reach it. This is longer than the gateways' own time for a trial.
+const PATIENCE: Duration = Duration::from_secs(75);
 
 impl Gateways {
     pub(super) fn judge(&mut self, scheduler: &mut Scheduler, have_all_reported: bool) {
@@ -35,13 +36,23 @@ impl Gateways {
                 }
             }
         }
+        let mut abilities = BTreeMap::new();
+        for (job, found) in loads().filter_map(|load| Some((load.job, load.can_continue?))) {
+            abilities.entry(job).and_modify(|best| *best = found.max(*best)).or_insert(found);
+        }
+        abilities.into_iter().for_each(|(job, (version, can))| scheduler.ability_found(job, version, can));
         let trials = self.routes.values().filter_map(|route| route.trial);
         self.trials = trials.map(|task| (task, self.trials.get(&task).copied().unwrap_or_else(Instant::now))).collect();
         let all_pass = |task: TaskId| runs().all(|report| report.loads.iter().any(|load| load.passed == Some(task)));
+        let some_pass = |task: TaskId| {
+            let is_waiting = |load: &Load| load.passed != Some(task) && load.busy.iter().any(|&(each, _)| each == task);
+            // A gateway of release 3afa9a4 has no key, and judges nothing.
+            runs().all(|report| report.key.is_none())
+                || loads().any(|load| load.passed == Some(task)) && !loads().any(is_waiting)
+        };
         scheduler.pass_trials(|task| {
-            self.trials
-                .get(&task)
-                .is_some_and(|began| have_all_reported && all_pass(task) || began.elapsed() >= MAX_TRIAL)
+            let is_overdue = |began: &Instant| began.elapsed() >= PATIENCE && some_pass(task);
+            self.trials.get(&task).is_some_and(|began| have_all_reported && all_pass(task) || is_overdue(began))
         });
     }
 }

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep};
 use super::Checks;
 use super::probe::{Fault, Test};
 use crate::openai::Kind;
-use crate::table::Verdict;
+use crate::table::{TRIAL_TIME, Verdict};
 
 const TICK: Duration = Duration::from_millis(500);
 /// However many errors there are, tests are this far apart.
@@ -34,6 +34,8 @@ struct Doubts {
     asked_and_progress: (u64, u64),
     /// Since when it has been asked something and has sent nothing.
     silent_since: Option<Instant>,
+    /// Since when it has had requests, and has never sent anything for one.
+    mute_since: Option<Instant>,
     /// Since when no test has succeeded.
     tested_since: Option<Instant>,
     failed_tests: u32,
@@ -61,6 +63,8 @@ impl Checks {
             } else if asked != earlier.0 || asked > 0 && self.replica.requests() > 0 {
                 doubts.silent_since.get_or_insert_with(Instant::now);
             }
+            let is_mute = asked > 0 && progress == 0 && self.replica.requests() > 0;
+            doubts.mute_since = is_mute.then(|| doubts.mute_since.unwrap_or_else(Instant::now));
             let verdict = self.verdict(&doubts);
             if vitals.judge(verdict.clone()) {
                 tracing::warn!("the replica of {} at {} is {verdict}", self.model.name, self.replica.address());
@@ -112,6 +116,10 @@ impl Checks {
             Verdict::Failing(format!("it failed {MAX_STRIKES} requests in a row that other replicas answered"))
         } else if has_only_failed() {
             Verdict::Failing(format!("it failed its first {MAX_STRIKES} requests, while the old version answers"))
+        } else if is_on_trial && vitals.answered() == 0 && vitals.strikes() > 0 && self.began.elapsed() >= TRIAL_TIME {
+            Verdict::Failing("it answered no request, and failed some that the old version answered".to_owned())
+        } else if is_on_trial && doubts.mute_since.is_some_and(|since| since.elapsed() >= self.allowed_silence()) {
+            Verdict::Failing("it sent nothing for its first requests (--unready-limit)".to_owned())
         } else if self.is_stalled(doubts) {
             Verdict::Stalled
         } else {
@@ -119,16 +127,18 @@ impl Checks {
         }
     }
 
-    fn is_stalled(&self, doubts: &Doubts) -> bool {
-        let Some((silent, tested)) = doubts.silent_since.zip(doubts.tested_since) else { return false };
-        let (replica, limit) = (&self.replica, self.stall_limit());
+    fn allowed_silence(&self) -> Duration {
+        let replica = &self.replica;
         let has_unseen_work = replica.vitals.streams() < replica.requests() || self.known_test().is_none();
         let reading = Duration::from_secs(replica.queued_bytes() / PROMPT_BYTES_PER_SECOND).min(MAX_PROMPT_TIME);
-        let allowed =
-            limit.saturating_mul(if has_unseen_work { UNSEEN_WORK_FACTOR } else { 1 }).saturating_add(reading);
+        self.stall_limit().saturating_mul(if has_unseen_work { UNSEEN_WORK_FACTOR } else { 1 }).saturating_add(reading)
+    }
+
+    fn is_stalled(&self, doubts: &Doubts) -> bool {
+        let Some((silent, tested)) = doubts.silent_since.zip(doubts.tested_since) else { return false };
         // A new request does not undo the verdict by adding to the time allowed.
-        let is_overdue = silent.elapsed() >= allowed || replica.vitals.is_sick();
-        is_overdue && tested.elapsed() >= limit / 2
+        let is_overdue = silent.elapsed() >= self.allowed_silence() || self.replica.vitals.is_sick();
+        is_overdue && tested.elapsed() >= self.stall_limit() / 2
     }
 }
 
@@ -138,7 +148,7 @@ impl Doubts {
             Ok(()) | Err(Fault::Refused) => (self.silent_since, self.tested_since, self.failed_tests) = (None, None, 0),
             Err(Fault::Erred(problem)) => (self.failed_tests, self.problem) = (self.failed_tests + 1, problem),
             // Its agent sees to one that has died, and one that stays busy without a reply is stalled.
-            Err(Fault::Broke(_) | Fault::Busy) => {}
+            Err(Fault::Broke(_) | Fault::Busy | Fault::Silent(_)) => {}
         }
     }
 }

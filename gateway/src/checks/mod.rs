@@ -14,7 +14,6 @@ use bytes::Bytes;
 use hyper::header::{CONTENT_TYPE, HOST, HeaderValue, USER_AGENT};
 use hyper::{Method, Request, Uri};
 pub use listing::{LastListing, Listing};
-use probe::Findings;
 use tokio::time::{Instant, sleep, timeout};
 pub use version::Version;
 
@@ -79,7 +78,9 @@ impl Checks {
             Some(name) if version.claim_probe() => {
                 let findings = version.note_probed(self.probe(&name).await);
                 if let Some(problem) = &findings.problem {
-                    if let Some(failure) = problem.failure().filter(|_| self.is_on_trial() && self.has_sound_rival()) {
+                    if let Some(failure) =
+                        problem.failure().filter(|_| self.is_on_trial() && self.model.had_sound_version())
+                    {
                         _ = self.failed_trial.set(format!("{failure}, to a test request that the old version answers"));
                     }
                     sleep(FAILED_PROBE_PAUSE).await;
@@ -107,11 +108,6 @@ impl Checks {
     /// The replicas of other versions.
     fn rivals(&self) -> impl Iterator<Item = Arc<Replica>> {
         self.model.replicas().into_iter().filter(|other| other.version.number != self.replica.version.number)
-    }
-
-    fn has_sound_rival(&self) -> bool {
-        let is_sound = |findings: Arc<Findings>| findings.test.is_some() && findings.problem.is_none();
-        self.rivals().any(|rival| rival.version.findings().is_some_and(is_sound))
     }
 }
 

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::{Method, Response, StatusCode};
+use neap_spec::units::format_duration;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
@@ -15,6 +16,7 @@ use crate::openai::{Ability, Ask, Counting, Events, Kind, Object, Tokens, Transc
 use crate::proxy::is_event_stream;
 use crate::table::Connection;
 
+/// Unless `--unready-limit` is longer.
 const TIMEOUT: Duration = Duration::from_secs(120);
 const SAMPLE_TOKENS: u64 = 8;
 /// OpenAI's completions stop after 16 tokens by default.
@@ -34,6 +36,11 @@ pub struct Findings {
 impl Findings {
     pub fn ability(&self, kind: Kind) -> Option<Ability> {
         if kind == Kind::Chat { self.chat } else { self.completion }
+    }
+
+    pub(super) fn can_continue(&self) -> Option<bool> {
+        let can_continue = [self.chat, self.completion].iter().flatten().any(|ability| ability.can_continue);
+        matches!(self.test, Some(Test::Generation(_))).then_some(can_continue)
     }
 
     pub(super) fn was_cut_short(&self) -> bool {
@@ -56,11 +63,15 @@ pub enum Fault {
     Busy,
     Erred(String),
     Broke(String),
+    Silent(String),
 }
 
 impl Fault {
     pub fn failure(&self) -> Option<&str> {
-        if let Self::Erred(problem) | Self::Broke(problem) = self { Some(problem) } else { None }
+        match self {
+            Self::Erred(problem) | Self::Broke(problem) | Self::Silent(problem) => Some(problem),
+            Self::Refused | Self::Busy => None,
+        }
     }
 }
 
@@ -92,14 +103,16 @@ fn streamed(kind: Kind, name: &str, limit: Option<u64>) -> Ask {
 
 impl Checks {
     pub(super) async fn probe(&self, name: &str) -> Findings {
-        let of_kind = async |kind| timeout(TIMEOUT, self.ability(kind, name)).await.unwrap_or(Err(Fault::Busy));
+        let limit = self.model.route(|route| route.stall_limit).unwrap_or_default().max(TIMEOUT);
+        let silence = || Fault::Silent(format!("it gave no answer within {}", format_duration(limit)));
+        let of_kind = async |kind| timeout(limit, self.ability(kind, name)).await.unwrap_or(Err(silence()));
         let (chat, completion) = tokio::join!(biased; of_kind(Kind::Chat), of_kind(Kind::Completion));
         let answered =
             [(Kind::Chat, &chat), (Kind::Completion, &completion)].into_iter().find(|(_, found)| found.is_ok());
         let mut test = answered.map(|(kind, _)| Test::Generation(kind));
         let mut faults: Vec<Fault> = [&chat, &completion].into_iter().filter_map(|found| found.clone().err()).collect();
         if test.is_none() && faults.iter().all(|fault| matches!(fault, Fault::Refused | Fault::Erred(_))) {
-            match timeout(TIMEOUT, self.test(Test::Embedding, name)).await.unwrap_or(Err(Fault::Busy)) {
+            match timeout(limit, self.test(Test::Embedding, name)).await.unwrap_or(Err(silence())) {
                 Ok(()) => test = Some(Test::Embedding),
                 Err(fault) => faults.push(fault),
             }

@@ -17,7 +17,9 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// may be what kills the replicas.
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const MAX_DOUBLINGS: u32 = 10;
-/// A version that loses this many replicas under clients' requests, before it has answered one, does not work.
+/// A version that has answered no client does not work once it has failed this many requests, or lost this many
+/// replicas to more than one. A single request may be able to kill any version.
+const MAX_EARLY_FAILURES: u32 = 8;
 const MAX_EARLY_DEATHS: usize = 3;
 
 pub struct Version {
@@ -26,10 +28,11 @@ pub struct Version {
     /// Notified when requests may have no more to wait for.
     probed: Notify,
     has_answered: AtomicBool,
-    early_deaths: Mutex<BTreeSet<TaskId>>,
 }
 
 struct State {
+    early_failures: u32,
+    early_deaths: BTreeSet<TaskId>,
     findings: Option<Arc<Findings>>,
     /// Requests wait for findings until then.
     awaited_until: Option<Instant>,
@@ -41,9 +44,15 @@ struct State {
 impl Version {
     pub fn new(number: u32) -> Self {
         let now = Instant::now();
-        let state = State { findings: None, awaited_until: Some(now + PATIENCE), probes: 0, next_probe: Some(now) };
-        let (probed, has_answered, early_deaths) = Default::default();
-        Self { number, state: state.into(), probed, has_answered, early_deaths }
+        let state = State {
+            early_failures: 0,
+            early_deaths: BTreeSet::new(),
+            findings: None,
+            awaited_until: Some(now + PATIENCE),
+            probes: 0,
+            next_probe: Some(now),
+        };
+        Self { number, state: state.into(), probed: Notify::new(), has_answered: false.into() }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -56,17 +65,33 @@ impl Version {
         }
     }
 
-    pub fn note_death(&self, replica: TaskId) {
+    /// `is_first` if no replica has failed this request before.
+    pub fn note_failure(&self, is_first: bool, dead: Option<TaskId>) {
         if self.works().is_none() {
-            self.early_deaths.lock().expect("a panic ends the process").insert(replica);
+            let mut state = self.state();
+            state.early_failures += u32::from(is_first);
+            state.early_deaths.extend(dead);
         }
     }
 
     /// Returns `None` until clients' requests have shown it.
     pub fn works(&self) -> Option<bool> {
-        let has_answered = self.has_answered.load(Ordering::Relaxed);
-        let deaths = self.early_deaths.lock().expect("a panic ends the process").len();
-        (has_answered || deaths >= MAX_EARLY_DEATHS).then_some(has_answered)
+        if self.has_answered.load(Ordering::Relaxed) {
+            return Some(true);
+        }
+        let State { early_failures, early_deaths, .. } = &*self.state();
+        let has_died = *early_failures > 1 && early_deaths.len() >= MAX_EARLY_DEATHS;
+        (has_died || *early_failures >= MAX_EARLY_FAILURES).then_some(false)
+    }
+
+    /// Whether it has passed a probe.
+    pub fn is_sound(&self) -> bool {
+        self.findings().is_some_and(|found| found.test.is_some() && found.problem.is_none())
+    }
+
+    /// Returns `None` until a probe has shown it, and for a server that generates no text.
+    pub fn can_continue(&self) -> Option<bool> {
+        self.findings().filter(|found| found.problem.is_none())?.can_continue()
     }
 
     pub(super) fn findings(&self) -> Option<Arc<Findings>> {

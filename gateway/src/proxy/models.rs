@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use hyper::Response;
+use hyper::body::Body;
 use hyper::http::request::Parts;
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
@@ -50,6 +51,9 @@ pub async fn of_request(
     let mut query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
     let name = match query.find(|(key, _)| key == "model") {
         Some((_, name)) => name.into_owned(),
+        None if upload.is_end_stream() && responses::is_about_one(head.uri.path()) => {
+            return Err(Refusal::UnknownResponse);
+        }
         None => {
             let is_valid = token.is_valid(table);
             if !is_valid && !table.any(Model::is_public) {

@@ -18,10 +18,12 @@ pub enum Refusal {
         "there is no model {0:?}; GET /v1/models lists them. Paths start with /MODEL, or for OpenAI's clients with /v1"
     )]
     UnknownModel(String),
+    #[error("there is no such response; send the id that the gateway gave it")]
+    UnknownResponse,
     #[error("the token is missing or wrong, or not for this model; send `Authorization: Bearer TOKEN`")]
     BadToken,
     #[error(
-        "only the inference routes of {0} are public; send its owner's token, or ask them to open this path with \
+        "only the inference routes of {0} are open to others; send its owner's token, or ask them to open this path with \
          `neap update {0} --expose PATH`"
     )]
     NotExposed(String),
@@ -70,7 +72,7 @@ pub enum Refusal {
     Cut(String),
     #[error("{0:?} could mean the model {jobs}; send the request to /MODEL/v1/... to choose", jobs = .1.join(" or "))]
     AmbiguousModel(String, Vec<String>),
-    #[error("you have {1} requests to {0} under way, which is its owner's limit (--caller-limit); wait for one to end")]
+    #[error("the owner of {0} limits your requests under way to {1} (--caller-limit); wait for one to end")]
     CallerLimit(String, u32),
 }
 
@@ -82,6 +84,7 @@ impl Refusal {
     pub fn status_and_error(&self) -> (StatusCode, Value) {
         let (status, code) = match self {
             Self::UnknownModel(_) => (StatusCode::NOT_FOUND, "model_not_found"),
+            Self::UnknownResponse => (StatusCode::NOT_FOUND, "response_not_found"),
             Self::BadToken => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
             Self::NotExposed(_) => (StatusCode::FORBIDDEN, "path_not_exposed"),
             Self::ListingUnknown(..) => (StatusCode::SERVICE_UNAVAILABLE, "path_not_exposed"),

@@ -23,6 +23,10 @@ fn in_path(path: &str) -> Option<(JobId, TaskId, String)> {
     untag(path.strip_prefix(PATH)?.strip_prefix('/')?)
 }
 
+pub fn is_about_one(path: &str) -> bool {
+    path.strip_prefix(PATH).is_some_and(|rest| rest.len() > 1 && rest.starts_with('/'))
+}
+
 pub fn job_in_path(path: &str) -> Option<JobId> {
     Some(in_path(path)?.0)
 }

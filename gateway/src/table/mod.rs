@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 pub use choice::Needs;
-pub use model::Model;
+pub use model::{Model, TRIAL_TIME};
 pub use names::Missing;
 use names::Names;
 use neap_protocol::routes::{Load, Routes};

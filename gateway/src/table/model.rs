@@ -25,6 +25,8 @@ use crate::metrics::{Count, ReplyCounts};
 const SHARING_OUT: Duration = Duration::from_secs(10);
 /// A trial does not wait for real requests if none has come for this long.
 const QUIET: Duration = Duration::from_secs(5);
+/// After this long, a trial is judged by the few requests that it has had.
+pub const TRIAL_TIME: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Model {
@@ -54,6 +56,10 @@ struct State {
     /// Replicas that are no longer routed to, but still have requests.
     unrouted: Vec<Arc<Replica>>,
     versions: BTreeMap<u32, Arc<Version>>,
+    /// Whether any version has passed a probe, so that a new one should.
+    had_sound_version: bool,
+    /// When the route's trial began.
+    trial_began: Option<Instant>,
     /// Where the search for a replica starts, so that equally busy ones take turns.
     next_slot: usize,
     /// Bits go round, so that a new replica does not inherit the prompts of one that has just gone.
@@ -112,6 +118,11 @@ impl Model {
     /// Whether the version will never have a replica again.
     pub fn has_retired(&self, version: u32) -> bool {
         self.route(|route| !route.versions.is_empty() && !route.versions.contains(&version))
+    }
+
+    pub fn had_sound_version(&self) -> bool {
+        let state = self.state();
+        state.had_sound_version || state.versions.values().any(|version| version.is_sound())
     }
 
     pub fn is_sharing_out(&self) -> bool {
@@ -177,7 +188,11 @@ impl Model {
             state.names_changed = Some(Instant::now());
         }
         self.is_public.store(route.public, Ordering::Relaxed);
+        if route.trial != state.route.trial {
+            state.trial_began = Some(Instant::now());
+        }
         state.route = route;
+        state.had_sound_version |= state.versions.values().any(|version| version.is_sound());
         state
             .versions
             .retain(|&number, version| Arc::strong_count(version) > 1 || state.route.next_version == Some(number));
@@ -239,6 +254,7 @@ impl Model {
             busy,
             passed: state.passed_trial(),
             probation: state.route.probation.and_then(|number| Some((number, state.versions.get(&number)?.works()?))),
+            can_continue: state.can_continue(),
             listed: state.new_names(),
             ..Load::default()
         };
@@ -300,14 +316,25 @@ impl State {
         let may_wait = route.draining.contains(&replica.task()) && !route.max_wait.is_zero();
         let ready = self.routed.iter().filter(|slot| slot.is_usable()).map(|slot| slot.replica.version.number);
         let versions = ready.chain(route.next_version.filter(|_| may_wait));
-        versions.map(|each| if each == version { Leave::All } else { Leave::Unbegun }).max().unwrap_or(Leave::None)
+        // Another version would start a reply again, which is worse than letting a sound replica finish it.
+        let to_another = if replica.is_giving_way() { Leave::None } else { Leave::Unbegun };
+        versions.map(|each| if each == version { Leave::All } else { to_another }).max().unwrap_or(Leave::None)
     }
 
     fn passed_trial(&self) -> Option<TaskId> {
         let replica = self.replicas().find(|replica| Some(replica.task()) == self.route.trial)?;
         let is_quiet = self.last_request.is_none_or(|at| at.elapsed() >= QUIET) && replica.requests() == 0;
-        let has_answered = replica.vitals.answered() >= TRIAL_REQUESTS || is_quiet && replica.vitals.errors() == 0;
-        (replica.has_been_checked() && !replica.vitals.is_sick() && has_answered).then(|| replica.task())
+        let (vitals, is_due) = (&replica.vitals, self.trial_began.is_some_and(|at| at.elapsed() >= TRIAL_TIME));
+        let is_at_work = vitals.asked_and_progress().1 > 0 || replica.requests() == 0;
+        let has_passed = vitals.answered() >= TRIAL_REQUESTS
+            || is_quiet && vitals.errors() == 0
+            || is_due && (vitals.answered() > 0 || is_at_work && vitals.strikes() == 0);
+        (replica.has_been_checked() && !vitals.is_sick() && has_passed).then(|| replica.task())
+    }
+
+    fn can_continue(&self) -> Option<(u32, bool)> {
+        let number = self.route.next_version?;
+        Some((number, self.versions.get(&number)?.can_continue()?))
     }
 
     /// The names that the replicas list, if the route has others.

@@ -49,7 +49,7 @@ pub struct Replica {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Leave {
     None,
-    /// Only another version could take them, so only those whose client has no text yet.
+    /// The replica is unfit, and only another version could take them: those whose client has no text yet.
     Unbegun,
     All,
 }

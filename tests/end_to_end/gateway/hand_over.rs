@@ -59,6 +59,7 @@ fn a_reply_that_cannot_be_continued_drains_and_if_it_is_cut_it_says_so() {
         signal(pid, Signal::SIGKILL);
         crashed.finish().assert_cut("no other can continue this kind of reply");
 
+        cluster.expect_that("m", |job| job["serving"]["can_continue"] == (name == "vllm"));
         let request = with(chat("b"), more);
         let (drained, _) = cluster.hold_reply(&front, &request);
         let training = cluster.script("submit -g 2", &idle("training"));
@@ -73,15 +74,16 @@ fn a_reply_that_cannot_be_continued_drains_and_if_it_is_cut_it_says_so() {
 #[test]
 fn a_reply_never_joins_two_versions() {
     let cluster = Cluster::simulated("nodes=1,gpus=2");
-    let front = cluster.serve_model("--drain 5m --max-wait 2s", "vllm", 1);
+    let front = cluster.serve_model("--drain 5m --max-wait 1h", "vllm", 1);
     let requests = [chat("drained"), chat("crashed"), unstreamed(chat("unsent"))];
     let [(drained, pid), (crashed, _), (unsent, _)] = requests.each_ref().map(|each| cluster.hold_reply(&front, each));
     succeed(cluster.with_model("update m", "two vllm m"));
-    unsent.finish().assert_whole(&requests[2], "two", Server::Vllm);
+    cluster.expect_replicas("m", "/replica/state", &["draining", "ready"]);
     cluster.touch("go.drained");
     drained.finish().assert_whole(&requests[0], "one", Server::Vllm);
     signal(pid, Signal::SIGKILL);
-    crashed.finish().assert_cut("--max-wait");
+    unsent.finish().assert_whole(&requests[2], "two", Server::Vllm);
+    crashed.finish().assert_cut("has been updated");
     assert!(cluster.generations("crashed").iter().all(|each| each.version == "one"));
 }
 

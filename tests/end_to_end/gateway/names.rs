@@ -131,4 +131,5 @@ fn a_response_is_found_on_its_replica_even_by_a_new_gateway() {
         assert_eq!(&create(id)["previous_response_id"], id);
         front.with_token("").get(&path).assert_refused(401, "invalid_api_key");
     }
+    front.get("/v1/responses/resp_other").assert_refused(404, "response_not_found");
 }

@@ -56,6 +56,8 @@ fn a_caller_at_their_limit_is_refused_and_others_are_not() {
     assert_eq!(bob.ask(&chat("a")).finish().status, 200);
 
     assert_fails(cluster.attempt("update m --caller-limit bob=many"), 1, &["--caller-limit takes"]);
+    assert_fails(cluster.attempt("update m --caller-limit @vision=1"), 1, &["@vision is a bank"]);
+    assert_fails(cluster.attempt("update m --caller-limit bob=1 --caller-limit bob=2"), 1, &["two limits for bob"]);
     cluster.neap("update m --no-caller-limit");
     carol.await_status("/m/health", 200);
 }

@@ -30,7 +30,8 @@ fn a_replica_that_answers_with_errors_fails_no_request_and_is_restarted() {
     {
         cluster.set_fault(pid, fault);
         ask_until(&front, || !is_alive(pid));
-        cluster.expect_that("m", |job| job["message"].to_string().contains(reason));
+        cluster
+            .expect_that("m", |job| [&job["message"], &job["tasks"]].iter().all(|at| at.to_string().contains(reason)));
     }
     assert!(cluster.await_serving(&front, 3).contains(&pids[2]));
 }
@@ -101,11 +102,13 @@ fn a_version_that_fails_requests_is_called_off_and_no_client_notices() {
 }
 
 #[test]
-fn a_version_that_came_while_nobody_called_is_taken_back_if_requests_kill_it() {
+fn versions_that_came_while_nobody_called_are_taken_back_if_they_fail_requests() {
     let cluster = Cluster::simulated("nodes=1,gpus=3");
     succeed(cluster.with_model("serve m --min-gpu 2 --ready /health --wait", "one vllm m"));
-    cluster.set_fault("two", "real-die");
-    succeed(cluster.with_model("update m --wait", "two vllm m"));
+    for (version, fault) in [("two", "real-error"), ("three", "real-die")] {
+        cluster.set_fault(version, fault);
+        succeed(cluster.with_model("update m --wait", &format!("{version} vllm m")));
+    }
     let front = cluster.gateway_client();
     eventually(|| {
         Some(front.ask(&chat("a")).finish()).filter(|reply| reply.status == 200).ok_or("it fails".to_owned())
@@ -114,4 +117,29 @@ fn a_version_that_came_while_nobody_called_is_taken_back_if_requests_kill_it() {
     assert_eq!(job["command"][1], "one");
     assert!(job["serving"]["rollout"]["message"].as_str().unwrap().contains("so version 1 is back"));
     ask_until(&front, || true);
+}
+
+#[test]
+fn one_request_that_kills_replicas_takes_no_version_back() {
+    let cluster = Cluster::simulated("nodes=1,gpus=4");
+    succeed(cluster.with_model("serve m --min-gpu 3 --ready /health --wait", "two vllm m"));
+    succeed(cluster.with_model("update m --wait", "one vllm m"));
+    let front = cluster.gateway_client();
+    front.ask(&chat("poison")).finish().assert_refused(502, "replica_failed");
+    cluster.expect_replicas("m", "/replica/state", &["ready"; 3]);
+    ask_until(&front, || true);
+    assert_eq!(cluster.json("show m")["serving"]["version"], 2);
+}
+
+#[test]
+fn a_version_that_answers_no_request_fails_its_trial() {
+    let cluster = Cluster::simulated("nodes=1,gpus=2");
+    let front = cluster.serve_model("--ready /health --unready-limit 5s", "vllm", 1);
+    cluster.set_fault("two", "real-hang");
+    ask_until(&front, || true);
+    std::thread::scope(|scope| {
+        scope.spawn(|| ask_until(&front, || cluster.json("show m")["serving"]["rollout"]["state"] == "stopped"));
+        succeed(cluster.with_model("update m", "two vllm m"));
+    });
+    assert!(cluster.neap("show m").contains("sent nothing for its first requests"));
 }

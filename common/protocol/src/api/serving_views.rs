@@ -56,6 +56,9 @@ pub struct ServingView {
     pub caller_limit: Vec<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub no_hand_over: bool,
+    /// Whether the current version's server can continue another replica's reply, once a gateway has probed it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub can_continue: Option<bool>,
 }
 
 /// One caller's requests to one model, on one day.

@@ -84,10 +84,17 @@ fn caller_limits(words: &[String]) -> Result<CallerLimits, String> {
         let (user, number) = word.split_once('=').map_or((None, &**word), |(user, number)| (Some(user), number));
         let limit = number.parse().ok().filter(|&limit| limit > 0);
         let limit = limit.ok_or_else(|| format!("--caller-limit takes N or USER=N, with N from 1, not {word:?}"))?;
-        match user {
-            Some(user) => check_label("a user of --caller-limit", user)
-                .map(|()| _ = limits.by_user.insert(user.to_owned(), limit))?,
-            None => limits.default = Some(limit),
+        let earlier = match user {
+            Some(bank) if bank.starts_with('@') => {
+                return Err(format!("--caller-limit takes users, and {bank} is a bank; give N for all, or USER=N"));
+            }
+            Some(user) => {
+                check_label("a user of --caller-limit", user).map(|()| limits.by_user.insert(user.to_owned(), limit))?
+            }
+            None => limits.default.replace(limit),
+        };
+        if earlier.is_some_and(|earlier| earlier != limit) {
+            return Err(format!("--caller-limit has two limits for {}; give one", user.unwrap_or("every caller")));
         }
     }
     Ok(limits)

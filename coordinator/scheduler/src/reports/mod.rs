@@ -13,4 +13,4 @@ pub use gateways::{Cooldowns, end_drains, gateway_gone, gateway_seen, load_repor
 pub use idle_models::{QuietModels, note_demand};
 pub use nodes::{node_reported, set_absent, set_online, tasks_reported};
 pub use silent_nodes::{write_off, write_off_silent};
-pub use verdicts::{calls_counted, end_probation, names_listed, pass_trials, replica_failing};
+pub use verdicts::{ability_found, calls_counted, end_probation, names_listed, pass_trials, replica_failing};

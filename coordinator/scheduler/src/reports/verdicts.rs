@@ -37,13 +37,21 @@ pub fn pass_trials(decider: &mut Decider, has_passed: impl Fn(TaskId) -> bool) {
     }
 }
 
-/// Keeps a version that has answered its first client, and takes back one that has not survived them.
+/// Keeps a version that has answered its first client, and takes back one that has failed them.
 pub fn end_probation(decider: &mut Decider, id: JobId, version: u32, works: bool) {
-    let model = live_model(decider.state(), id).map(|job| &job.model).filter(|model| model.version == version);
-    let Some(fallback) = model.and_then(|model| model.fallback) else { return };
+    let model =
+        live_model(decider.state(), id).map(|job| &job.model).filter(|model| model.probation() == Some(version));
+    let Some(&fallback) = model.and_then(|model| model.fallbacks.last()) else { return };
     let (new, old) = (version + 1, fallback + 1);
-    let reason = format!("version {new} lost its replicas to its first requests, so version {old} is back");
+    let reason = format!("version {new} failed its first requests, so version {old} is back");
     decider.emit(if works { ServingEvent::Proven { job: id } } else { ServingEvent::Reverted { job: id, reason } });
+}
+
+pub fn ability_found(decider: &mut Decider, id: JobId, version: u32, can_continue: bool) {
+    let is_new = |job: &Job| job.model.version == version && job.model.can_continue != Some(can_continue);
+    if live_model(decider.state(), id).is_some_and(is_new) {
+        decider.emit(ServingEvent::AbilityFound { job: id, can_continue });
+    }
 }
 
 pub fn names_listed(decider: &mut Decider, id: JobId, names: &BTreeSet<String>) {

@@ -5,6 +5,7 @@
 //! moves in the same way, but only where there is room for both.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use neap_spec::ids::{JobId, TaskId};
 use neap_spec::states::Tier;
@@ -20,6 +21,9 @@ use crate::decider::Decider;
 use crate::limits;
 use crate::plan::{self, Plan, Request};
 use crate::state::{Event, Job, Phase, ServingEvent, State, Task, Victim, WORKER_TRIAL};
+
+/// How long after the startup limit the gateways may still be trying a new version.
+const MAX_TRIAL: Duration = Duration::from_secs(15 * 60);
 
 /// Completes the replacements under way. It runs before the passes, so that each job's minimum is ready replicas by the
 /// time anything is preempted.
@@ -58,7 +62,13 @@ fn review_new_version(decider: &mut Decider, id: JobId) {
     let Some(task) = state.replicas_of(job).find(is_on_trial) else { return };
     let limit = job.version(task.replica.version).1.startup_limit;
     match task.running_since.map(|since| since + limit) {
-        _ if state.is_ready(task) && !state.gateways().is_empty() => {}
+        Some(deadline) if state.is_ready(task) && !state.gateways().is_empty() => match deadline + MAX_TRIAL {
+            end if state.now() < end => decider.wake_by(end),
+            _ => {
+                let problem = format!("no gateway had an answer from {} in time", state.describe_task(task));
+                abandon_version(decider, id, &problem);
+            }
+        },
         _ if state.is_up(task) => decider.emit(ServingEvent::Adopted { job: id }),
         Some(deadline) if deadline <= state.now() => {
             let problem = task.replica.problem.as_deref().unwrap_or("it does not listen on $PORT");

@@ -359,8 +359,10 @@ pub enum ServingEvent {
     Sickened { task: TaskId, problem: String },
     /// The job's version has answered a client, so the one before is no longer needed.
     Proven { job: JobId },
-    /// Requests kill the job's version, so it goes back to the one before.
+    /// The job's version has failed its first requests, so it goes back to the one before.
     Reverted { job: JobId, reason: String },
+    /// A gateway's probe has shown whether the job's version can continue a reply.
+    AbilityFound { job: JobId, can_continue: bool },
     /// The names that the job's servers list have changed.
     Listed { job: JobId, names: BTreeSet<String> },
     /// An instance of a gateway has counted these requests.

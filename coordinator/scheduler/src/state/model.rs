@@ -50,9 +50,13 @@ pub struct ServingState {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub has_served: Option<u32>,
     pub turn: Turn,
-    /// The version to go back to, until the present one has answered a client.
+    /// The versions to go back to, last first, until the present one has answered a client. They are the last that is
+    /// known to work, and the one before the present.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub fallbacks: Vec<u32>,
+    /// Whether the present version's server can continue a reply, once a gateway has probed it.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub fallback: Option<u32>,
+    pub can_continue: Option<bool>,
     /// The names that the job's servers last listed.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub listed: BTreeSet<String>,
@@ -64,6 +68,11 @@ impl ServingState {
     /// A new version that only one replica runs, until that one has passed its trial.
     pub fn candidate(&self) -> Option<u32> {
         (self.latest != self.version && self.failure.is_none()).then_some(self.latest)
+    }
+
+    /// The present version, if it would be taken back for failing its first requests.
+    pub fn probation(&self) -> Option<u32> {
+        (!self.fallbacks.is_empty() && self.candidate().is_none()).then_some(self.version)
     }
 
     /// The version that every replica should come to have.

@@ -53,13 +53,13 @@ pub fn route(state: &State, id: JobId, is_reporting: impl Fn(&NodeName) -> bool)
         next_version: is_staying.then_some(job.model.target()),
         versions: (state.tasks_of(job).map(|task| task.replica.version))
             .chain([job.model.version, job.model.target()])
-            .chain(job.model.fallback)
+            .chain(job.model.fallbacks.iter().copied())
             .collect(),
         loading: state.replicas_of(job).filter(is_loading).count() as u32,
         stall_limit: Some(job.spec.serving.probe.unready_limit),
         is_verbatim: job.spec.serving.no_hand_over,
         trial: state.trial_of(job).map(|task| task.id),
-        probation: job.model.fallback.map(|_| job.model.version),
+        probation: job.model.probation(),
         listed: job.model.listed.iter().map(|name| (name.clone(), is_contested(name))).collect(),
         share: job.spec.serving.share.clone(),
         caller_limits: job.spec.serving.caller_limits.clone(),
@@ -105,6 +105,7 @@ pub fn serving_view(state: &State, job: &Job) -> ServingView {
         share: share.clone(),
         caller_limit: caller_limits.words(),
         no_hand_over: *no_hand_over,
+        can_continue: job.model.can_continue.filter(|_| !job.is_finished() && !no_hand_over),
     }
 }
 

@@ -245,13 +245,18 @@ fn why_not_replaced(state: &State, job: &Job) -> Option<Reason> {
     let leaving = || state.replicas_of(job).filter(|task| state.needs_replacing(task));
     let first = leaving().next()?;
     let count = counted(leaving().count() as u64, "replica");
-    let cause = if state.is_outdated(first) { "of another version" } else { "on drained hardware" };
+    let cause = match first {
+        _ if state.is_outdated(first) => "of another version",
+        Task { replica, .. } if replica.is_sick => "that failed requests",
+        _ => "on drained hardware",
+    };
     let is_awaited = |task: &&Task| {
         !state.needs_replacing(task) && !state.is_up(task) && (state.is_outdated(first) || state.is_replacement(task))
     };
-    let awaited = match state.replicas_of(job).find(is_awaited) {
-        Some(task) => format!("{} to be ready", state.describe_task(task)),
-        None => "room for one more, within its limits".to_owned(),
+    let awaited = match (state.replicas_of(job).find(is_awaited), state.trial_of(job)) {
+        (Some(task), _) => format!("{} to be ready", state.describe_task(task)),
+        (None, Some(task)) => format!("{} to pass its trial on real requests", state.describe_task(task)),
+        (None, None) => "room for one more, within its limits".to_owned(),
     };
     Some(reason("replacement", format!("it has {count} {cause} to replace, and waits for {awaited}")))
 }

@@ -13,6 +13,8 @@ use super::{Ability, Ask, Counting, Kind, TokenMeter, Tokens};
 const MAX_TEXT_BYTES: usize = 16 << 20;
 /// A longer run of white space is sent, so that the client does not wait for it.
 const MAX_HELD_CHUNKS: usize = 64;
+/// More words in a row that end in white space show a server that puts its spaces last. Its words go one behind.
+const MAX_HELD_WORDS: usize = 4;
 
 /// How a replica gave up on a stream that it had begun.
 #[derive(Debug, PartialEq)]
@@ -173,7 +175,9 @@ impl Transcript {
             self.send(Piece { made: None, ..piece });
         } else {
             let has_word = |piece: &Piece| !piece.text.trim().is_empty();
-            if self.held.len() == MAX_HELD_CHUNKS || has_word(&piece) && self.held.iter().any(has_word) {
+            let most = if self.text.ends_with(char::is_whitespace) { 1 } else { MAX_HELD_WORDS };
+            let is_full = self.held.iter().filter(|piece| has_word(piece)).count() >= most;
+            if self.held.len() == MAX_HELD_CHUNKS || has_word(&piece) && is_full {
                 self.release();
             }
             self.held.push(piece);

@@ -100,11 +100,19 @@ fn after(request: Value, deltas: &[Value]) -> (Ask, Transcript) {
 
 #[test]
 fn words_that_end_in_a_space_are_not_held_for_ever_and_the_text_to_continue_has_none() {
-    let (ask, mut transcript) = after(json!({}), &["a ", "b ", "c ", "\n"].map(|text| json!({"content": text})));
-    assert_eq!(transcript.text(), "a b ");
+    let words = ["a ", "b ", "c ", "d ", "e ", "f ", "\n"].map(|text| json!({"content": text}));
+    let (ask, mut transcript) = after(json!({}), &words);
+    assert_eq!(transcript.text(), "a b c d e ");
     transcript.end_of_stream(&ask, false);
-    assert_eq!((transcript.text(), transcript.made), ("a b c", 3));
-    assert_eq!(Reading::of(str::from_utf8(&transcript.take_unsent()).unwrap()).text, "a b c");
+    assert_eq!((transcript.text(), transcript.made), ("a b c d e f", 6));
+    assert_eq!(Reading::of(str::from_utf8(&transcript.take_unsent()).unwrap()).text, "a b c d e f");
+}
+
+#[test]
+fn short_lines_in_a_row_are_made_again_so_that_no_line_break_is_counted_and_lost() {
+    let (ask, mut transcript) = after(json!({}), &[" a", ".\n", " b\n", " c\n"].map(|text| json!({"content": text})));
+    transcript.end_of_stream(&ask, false);
+    assert_eq!((transcript.text(), transcript.made), (" a", 1));
 }
 
 #[test]

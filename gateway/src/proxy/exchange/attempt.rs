@@ -35,11 +35,13 @@ pub enum Setback {
 impl Exchange {
     pub(super) async fn attempt(&mut self, in_flight: InFlight) -> Result<Answer, Setback> {
         let (replica, threshold) = (in_flight.replica.clone(), self.leaves_at());
-        tokio::select! {
+        let mut is_sent = false;
+        let answer = tokio::select! {
             biased;
-            () = replica.until_told(threshold) => Err(Setback::Moved),
-            answer = self.send(in_flight) => answer,
-        }
+            () = replica.until_told(threshold) => None,
+            answer = self.send(in_flight, &mut is_sent) => Some(answer),
+        };
+        answer.unwrap_or(Err(if is_sent { Setback::Moved } else { Setback::Unreached }))
     }
 
     /// What makes this request leave its replica, if anything does.
@@ -51,7 +53,7 @@ impl Exchange {
         }
     }
 
-    async fn send(&mut self, mut in_flight: InFlight) -> Result<Answer, Setback> {
+    async fn send(&mut self, mut in_flight: InFlight, is_sent: &mut bool) -> Result<Answer, Setback> {
         let version = in_flight.version.clone();
         let ability = match self.ask.kind {
             Some(kind) => version.await_findings().await.and_then(|findings| findings.ability(kind)),
@@ -69,6 +71,7 @@ impl Exchange {
         if is_generation {
             in_flight.vitals.note_asked();
         }
+        *is_sent = true;
         let reply =
             connection.sender.try_send_request(request).await.map_err(|mut error| match error.take_message() {
                 Some(_) => Setback::Unreached,

@@ -141,17 +141,19 @@ impl Exchange {
             Setback::Moved if !replica.is_giving_way() => {
                 return self.note_setback(replica, Setback::Broke("it died, or stopped working".to_owned()));
             }
-            Setback::Moved | Setback::Unreached => {
+            Setback::Unreached => return Ok(()),
+            Setback::Moved => {
                 self.call.model.hand_overs.inc();
                 return Ok(());
             }
             Setback::Broke(problem) => {
-                replica.version.note_death(task);
+                replica.version.note_failure(self.failed.is_empty(), Some(task));
                 (problem, true)
             }
             Setback::Erred(reply) => {
                 // A server that says it is overloaded is not broken.
                 let found = (attempt::describe(&reply), reply.status() != hyper::StatusCode::SERVICE_UNAVAILABLE);
+                replica.version.note_failure(self.failed.is_empty() && found.1, None);
                 self.error = Some(reply).filter(|_| self.transcript.is_unbegun());
                 found
             }

@@ -29,14 +29,21 @@ impl State {
             }
             ServingEvent::Adopted { job } => {
                 let model = &self.jobs[job].model;
-                let (latest, fallback) = (model.latest, model.has_listened.then_some(model.version));
-                self.switch_version(*job, latest, fallback);
+                let fallbacks =
+                    model.fallbacks.first().copied().into_iter().chain(model.has_listened.then_some(model.version));
+                self.switch_version(*job, model.latest, fallbacks.collect());
             }
-            ServingEvent::Proven { job } => self.job_mut(*job).model.fallback = None,
+            ServingEvent::Proven { job } => self.job_mut(*job).model.fallbacks.clear(),
             ServingEvent::Reverted { job, reason } => {
                 self.edit_held_job(*job, |job| job.model.failure = Some(reason.clone()));
-                self.switch_version(*job, self.jobs[job].model.fallback.expect("it is on probation"), None);
+                let mut fallbacks = self.jobs[job].model.fallbacks.clone();
+                let version = fallbacks.pop().expect("it is on probation");
+                self.switch_version(*job, version, fallbacks);
                 self.job_mut(*job).message = Some(reason.clone());
+                self.note_milestone(*job, Milestone::Changed, Some(reason.clone()));
+            }
+            ServingEvent::AbilityFound { job, can_continue } => {
+                self.job_mut(*job).model.can_continue = Some(*can_continue)
             }
             ServingEvent::Sickened { task, problem } => {
                 self.edit_task(*task, |task| {
@@ -107,21 +114,21 @@ impl State {
         let in_use: Vec<u32> = self.tasks_of(&self.jobs[&id]).map(|task| task.replica.version).collect();
         self.edit_held_job(id, |job| {
             let model = &mut *job.model;
-            model.others.retain(|version, _| in_use.contains(version));
-            model.fallback = None;
+            model.others.retain(|version, _| in_use.contains(version) || model.fallbacks.contains(version));
+            job.message.take_if(|message| Some(&*message) == model.failure.as_ref());
             (model.latest, model.failure, model.may_go_below_minimum) = (model.latest + 1, None, below_minimum);
             model.others.insert(model.latest, candidate.clone());
         });
     }
 
-    fn switch_version(&mut self, id: JobId, version: u32, fallback: Option<u32>) {
+    fn switch_version(&mut self, id: JobId, version: u32, fallbacks: Vec<u32>) {
         self.edit_held_job(id, |job| {
             let model = &mut *job.model;
             let ModelVersion { program, probe } = model.others.remove(&version).expect("it has been kept");
             let program = mem::replace(&mut job.spec.program, program);
             let probe = mem::replace(&mut job.spec.serving.probe, probe);
             model.others.insert(model.version, ModelVersion { program, probe });
-            (model.version, model.fallback, job.message) = (version, fallback, None);
+            (model.version, model.fallbacks, model.can_continue, job.message) = (version, fallbacks, None, None);
         });
         for task in self.jobs[&id].tasks.clone() {
             if let TaskPhase::Planned(launch) = self.tasks[&task].phase {

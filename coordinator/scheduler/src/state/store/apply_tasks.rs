@@ -267,8 +267,8 @@ impl State {
                     self.tasks[&self.tasks[&id].first()].replica.was_ready && !self.gateways.is_empty();
                 let until = (may_have_requests && !drain.is_zero()).then_some(self.now + drain);
                 self.edit_replica(id, |task| {
-                    (task.phase, task.replica.drain_until, task.replica.problem) =
-                        (TaskPhase::Stopping(reason), until, None)
+                    (task.phase, task.replica.drain_until) = (TaskPhase::Stopping(reason), until);
+                    task.replica.problem.take_if(|_| !task.replica.is_sick);
                 })
             }
             Some(TaskPhase::Stopping(_) | TaskPhase::Ended(_)) | None => {}
@@ -354,7 +354,7 @@ impl State {
         let tasks: Vec<TaskId> = (id.0..).map(TaskId).take(parts.len()).collect();
         let ranks = if parts.len() > 1 { tasks.clone() } else { Vec::new() };
         for (&id, part) in tasks.iter().zip(&parts) {
-            let problem = problem.clone().filter(|_| *part == task);
+            let problem = problem.clone().filter(|_| *part == task && version == predecessor.replica.version);
             self.add_task(Task {
                 id,
                 phase: TaskPhase::Planned(launch),
