@@ -171,7 +171,7 @@ fn serving_fields(serving: &ServingView, tasks: &[TaskView]) -> [(&'static str, 
     };
     let hand_over = match serving.can_continue {
         Some(true) => Some("replies are continued on another replica"),
-        Some(false) => Some("its server cannot continue a reply, so those under way drain"),
+        Some(false) => Some("its server cannot continue every reply, so some drain"),
         None => serving.no_hand_over.then_some("off"),
     };
     [

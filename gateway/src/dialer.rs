@@ -1,13 +1,16 @@
 //! Connects to replicas, through their tunnels if they have them.
 
-use std::io;
+use std::io::{self, IoSlice};
+use std::pin::Pin;
 use std::sync::{Mutex, MutexGuard};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use neap_protocol::routes::Target;
 use neap_protocol::tunnel::Pass;
 use neap_service::tunnel::{self, Identity};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
@@ -62,7 +65,45 @@ impl Network for Tcp {
             let stream = TcpStream::connect((address, port)).await?;
             stream.set_nodelay(true)?;
             detect_dead_peer(&stream, DEAD_PEER_TIMEOUT)?;
-            Ok(Box::new(stream) as Box<dyn Stream>)
+            Ok(Box::new(ReplicaStream(stream)) as Box<dyn Stream>)
         })
+    }
+}
+
+/// Writes a single slice with `send`, which costs less than `writev`.
+struct ReplicaStream(TcpStream);
+
+impl AsyncRead for ReplicaStream {
+    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for ReplicaStream {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(context, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        slices: &[IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        match slices {
+            [only] => self.poll_write(context, only),
+            _ => Pin::new(&mut self.0).poll_write_vectored(context, slices),
+        }
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_shutdown(context)
     }
 }

@@ -30,7 +30,6 @@ use platform::Network;
 use secrets::Secrets;
 use table::Table;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
 
 pub struct Gateway {
     config: Config,
@@ -41,7 +40,7 @@ pub struct Gateway {
     refusals: ReplyCounts,
     budgets: proxy::Budgets,
     usage: usage::Usage,
-    is_stopping: watch::Sender<bool>,
+    stop: server::Stop,
 }
 
 pub async fn run(config: Config) -> Result<()> {
@@ -97,7 +96,7 @@ impl Gateway {
             refusals: ReplyCounts::default(),
             budgets: proxy::Budgets::default(),
             usage: usage::Usage::default(),
-            is_stopping: watch::Sender::new(false),
+            stop: server::Stop::default(),
         }))
     }
 
@@ -113,13 +112,5 @@ impl Gateway {
             }
             Err(error) => tracing::error!("{error:#}. The earlier tokens and certificate stay in force"),
         }
-    }
-
-    fn is_stopping(&self) -> bool {
-        *self.is_stopping.borrow()
-    }
-
-    async fn stopping(&self) {
-        let _ = self.is_stopping.subscribe().wait_for(|&is_stopping| is_stopping).await;
     }
 }

@@ -105,7 +105,7 @@ impl<B: Bus> Link<'_, B> {
 
     /// Puts the next batch in the report, if the last is stored and one is due. Each batch is a write to the journal.
     fn take_usage(&mut self, is_heartbeat: bool) -> bool {
-        let is_due = self.usage_taken_at.elapsed() >= USAGE_INTERVAL && is_heartbeat || self.gateway.is_stopping();
+        let is_due = self.usage_taken_at.elapsed() >= USAGE_INTERVAL && is_heartbeat || self.gateway.stop.has_begun();
         if self.report.usage.is_some() || !is_due {
             return false;
         }

@@ -96,7 +96,7 @@ pub struct Call {
 impl Call {
     /// Fails with the caller's limit, if they have reached it.
     pub fn begin(client: &Arc<Client>, model: &Arc<Model>, caller: Caller) -> Result<Self, u32> {
-        let limit = model.route(|route| route.caller_limits.of(caller.name()));
+        let limit = model.limit_of(caller.name());
         if let Some(limit) = limit {
             let (key, mut accounts) = ((model.job, caller.clone()), client.gateway.usage.accounts());
             let under_way = Some(accounts.under_way.get(&key).map_or(1, |others| others + 1));

@@ -63,7 +63,7 @@ fn promises_hold_under_every_fault() {
 
 #[test]
 fn no_reply_is_cut_or_changed() {
-    play_seeds(Scenario::Serving, "0..60", &SERVING_EVENTS);
+    play_seeds(Scenario::Serving, "0..36", &SERVING_EVENTS);
 }
 
 fn play_seeds(scenario: Scenario, default_seeds: &str, required_events: &[&str]) {

@@ -39,7 +39,8 @@ impl Findings {
     }
 
     pub(super) fn can_continue(&self) -> Option<bool> {
-        let can_continue = [self.chat, self.completion].iter().flatten().any(|ability| ability.can_continue);
+        let mut abilities = self.chat.iter().chain(&self.completion).peekable();
+        let can_continue = abilities.peek().is_some() && abilities.all(|ability| ability.can_continue);
         matches!(self.test, Some(Test::Generation(_))).then_some(can_continue)
     }
 

@@ -59,8 +59,12 @@ impl Version {
         self.state.lock().expect("a panic ends the process")
     }
 
+    pub fn has_answered(&self) -> bool {
+        self.has_answered.load(Ordering::Relaxed)
+    }
+
     pub fn note_answer(&self) {
-        if !self.has_answered.load(Ordering::Relaxed) {
+        if !self.has_answered() {
             self.has_answered.store(true, Ordering::Relaxed);
         }
     }
@@ -76,7 +80,7 @@ impl Version {
 
     /// Returns `None` until clients' requests have shown it.
     pub fn works(&self) -> Option<bool> {
-        if self.has_answered.load(Ordering::Relaxed) {
+        if self.has_answered() {
             return Some(true);
         }
         let State { early_failures, early_deaths, .. } = &*self.state();

@@ -40,7 +40,8 @@ pub async fn forward(
         in_flight.vitals.note_answer();
     }
     // A model server answers its other routes without the model.
-    if response.status().is_success() && (routing.is_generation || call.model.route(|route| route.listed.is_empty())) {
+    let is_proof = || routing.is_generation || call.model.route(|route| route.listed.is_empty());
+    if response.status().is_success() && !in_flight.version.has_answered() && is_proof() {
         in_flight.version.note_answer();
     }
     if may_load_adapter {

@@ -58,7 +58,7 @@ pub async fn handle(client: Arc<Client>, request: Request<Incoming>) -> Result<R
     if is_from_page {
         cors::let_page_read(gateway, &token, &mut reply);
     }
-    if gateway.is_stopping() {
+    if gateway.stop.has_begun() {
         reply.headers_mut().entry(header::CONNECTION).or_insert(HeaderValue::from_static("close"));
     }
     Ok(reply)

@@ -2,6 +2,7 @@
 
 mod socket;
 mod stall;
+mod stop;
 
 use std::convert::Infallible;
 use std::io;
@@ -20,6 +21,7 @@ pub use socket::listen;
 use socket2::{SockRef, TcpKeepalive};
 use stall::ClientStream;
 pub use stall::StallTimer;
+pub use stop::Stop;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{self, Handle};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -119,7 +121,7 @@ impl Server {
 
     /// Closes idle connections, and gives the others `stop_timeout`.
     pub async fn finish(&self) {
-        self.gateway.is_stopping.send_replace(true);
+        self.gateway.stop.begin();
         if timeout(self.gateway.config.stop_timeout, self.permits.acquire_many(self.max_connections)).await.is_err() {
             let open = self.max_connections as usize - self.permits.available_permits();
             tracing::warn!("stop_timeout has passed, with {open} connections still open");
@@ -152,7 +154,7 @@ async fn serve(client: Arc<Client>, stream: impl Stream + 'static) {
     tokio::select! {
         biased;
         _ = &mut connection => return,
-        () = gateway.stopping().then(|()| Box::pin(sleep(LINGER))) => connection.as_mut().graceful_shutdown(),
+        () = gateway.stop.wait().then(|()| Box::pin(sleep(LINGER))) => connection.as_mut().graceful_shutdown(),
     }
     let _ = connection.await;
 }

@@ -40,7 +40,9 @@ pub struct Model {
     pub hand_overs: Count,
     pub retries: Count,
     pub cut_replies: Count,
+    /// Copies from the route, which save every request a lock.
     is_public: AtomicBool,
+    limits_callers: AtomicBool,
     waiting: AtomicU32,
     state: Mutex<State>,
     /// Notified when a replica may have become available, or the job has ended.
@@ -100,6 +102,10 @@ impl Model {
 
     pub fn is_public(&self) -> bool {
         self.is_public.load(Ordering::Relaxed)
+    }
+
+    pub fn limit_of(&self, caller: &str) -> Option<u32> {
+        self.limits_callers.load(Ordering::Relaxed).then(|| self.route(|route| route.caller_limits.of(caller)))?
     }
 
     /// Reads the latest route, whose `ready` is empty.
@@ -188,6 +194,7 @@ impl Model {
             state.names_changed = Some(Instant::now());
         }
         self.is_public.store(route.public, Ordering::Relaxed);
+        self.limits_callers.store(!neap_spec::is_default(&route.caller_limits), Ordering::Relaxed);
         if route.trial != state.route.trial {
             state.trial_began = Some(Instant::now());
         }

@@ -84,8 +84,8 @@ pub fn inject(cluster: &Cluster, mut random: Rng, end: Instant) -> Result<Vec<Ou
             let length =
                 Duration::from_millis(random.u64(..9_000)) + if is_long { NODE_LOST_AFTER } else { Duration::ZERO };
             writeln!(log, "{} {host}: {fault:?} for {length:?}", Time::now().rfc3339())?;
-            fault.begin(cluster, host)?;
             current.push(Outage { host, length, at: Time::now(), fault, ends_at: now + length });
+            fault.begin(cluster, host)?;
             next = now + Duration::from_millis(random.u64(..6_000));
         }
         sleep(Duration::from_millis(20));

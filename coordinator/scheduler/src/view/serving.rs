@@ -53,7 +53,6 @@ pub fn route(state: &State, id: JobId, is_reporting: impl Fn(&NodeName) -> bool)
         next_version: is_staying.then_some(job.model.target()),
         versions: (state.tasks_of(job).map(|task| task.replica.version))
             .chain([job.model.version, job.model.target()])
-            .chain(job.model.fallbacks.iter().copied())
             .collect(),
         loading: state.replicas_of(job).filter(is_loading).count() as u32,
         stall_limit: Some(job.spec.serving.probe.unready_limit),
