@@ -8,6 +8,7 @@ from machines import ADMIN, eventually, expect, expect_equal
 
 NODES = ["gpu-01", "gpu-02"]
 OTHER_PORT = 18080
+JOIN = "curl -sS --retry 50 --retry-delay 1 --retry-connrefused $MASTER_ADDR:$MASTER_PORT; exec sleep infinity"
 # An HTTP server on each given port. /wait answers once the file `go` exists, or prints "left" if its client leaves.
 SERVER = r"""
 use IO::Select;
@@ -47,6 +48,7 @@ class Strangers(Scenario):
             self.the_guard_holds_without_the_agent_and_through_a_flush,
             self.a_stranger_who_takes_a_replicas_port_gets_no_request,
             self.a_master_port_is_open_only_to_its_job,
+            self.the_ranks_of_a_replica_meet_and_only_gateways_reach_its_port,
             self.a_task_has_temporary_files_of_its_own_which_exec_sees,
             self.what_a_job_names_under_tmp_is_the_hosts,
             self.needrestart_spares_tasks_and_the_filter_admits_imex_channels,
@@ -77,8 +79,8 @@ class Strangers(Scenario):
     def ask(self, path):
         return f"{GATEWAY}/{path} -H 'Authorization: Bearer {self.token}'"
 
-    def serve(self, name, script):
-        return self.head.run(f"neap serve {name} -g 0 --wait -- sh -c {shlex.quote(script)}", "alice")
+    def serve(self, name, script, nodes=1):
+        return self.head.run(f"neap serve {name} -g 0 -N {nodes} --wait -- sh -c {shlex.quote(script)}", "alice")
 
     def end(self, *jobs):
         for job in jobs:
@@ -151,11 +153,21 @@ class Strangers(Scenario):
         self.end(job)
 
         self.head.run("neap undrain gpu-02", ADMIN)
-        join = "curl -sS --retry 50 --retry-delay 1 --retry-connrefused $MASTER_ADDR:$MASTER_PORT; exec sleep infinity"
-        job = self.submit("alice", "-N 2", f"if [ $NEAP_RANK = 0 ]; then {server('$MASTER_PORT')}; else {join}; fi")
+        job = self.submit("alice", "-N 2", f"if [ $NEAP_RANK = 0 ]; then {server('$MASTER_PORT')}; else {JOIN}; fi")
         self.await_output(f"{job} --rank 1", "alice", "answered")
         (first,) = (task["node"] for task in self.head.json(f"show {job}")["tasks"] if task["index"] == 0)
         expect(f"bob@{first}" not in self.who_reaches(self.port_of(job), first), "bob reaches it on its own host")
+        self.end(job)
+        self.head.run("neap drain gpu-02", ADMIN)
+
+    def the_ranks_of_a_replica_meet_and_only_gateways_reach_its_port(self):
+        self.head.run("neap undrain gpu-02", ADMIN)
+        script = f"if [ $NEAP_RANK = 0 ]; then {server('$PORT', '$MASTER_PORT')}; else {JOIN}; fi"
+        job = self.serve("wide", script, nodes=2)
+        self.await_output(f"{job} --rank 1", "alice", "answered")
+        eventually(lambda: expect_equal(self.head.run(self.ask("wide/")), "answered"))
+        (first,) = (task for task in self.head.json(f"show {job}")["tasks"] if task["replica"]["rank"] == 0)
+        expect_equal(self.who_reaches(first["port"], first["node"]), [f"alice@{first['node']}"])
         self.end(job)
         self.head.run("neap drain gpu-02", ADMIN)
 
