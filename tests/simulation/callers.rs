@@ -134,6 +134,8 @@ async fn call(world: &Rc<World>, name: &str) -> bool {
     let status = timeout(2 * MAX_WAIT, post(near, path, request.to_string(), &mut body)).await;
     let status = status.unwrap_or_else(|_| panic!("a reply never ends: {id}"));
     let has_lost_gateway = gateway.starts.get() != starts || !gateway.service.is_running();
+    // The last replica needs a moment to see that the request has left.
+    sleep(Duration::from_millis(1)).await;
     let reading = Reading::of(&String::from_utf8_lossy(&body));
     replies::check(world, &Call { id, request, began, status, reading, has_lost_gateway })
 }

@@ -50,33 +50,37 @@ pub async fn run(gateway: Arc<Gateway>, Routed { model, replica, unrouted }: Rou
 impl Checks {
     async fn discover(&self) -> Infallible {
         let (replica, dialer) = (&self.replica, &self.gateway.dialer);
+        let mut is_unprobed = true;
         loop {
-            let listing = replica.listing(dialer).await.ok().filter(|found| !matches!(found, Listing::Unknown(_)));
-            if listing.is_some() {
-                self.learn_version().await;
+            let listing = replica.listing(dialer).await.ok();
+            match listing {
+                Some(Listing::Unknown(_)) => replica.version.stop_awaiting(replica.task()),
+                Some(_) => self.learn_version(&mut is_unprobed).await,
+                None => {}
             }
             let age = self.began.elapsed();
             match listing {
                 Some(Listing::Models) => {
-                    let is_settled = replica.version.findings().is_some_and(|found| found.problem.is_none());
-                    let pause = if is_settled { NAMES_INTERVAL } else { (age / 4).min(NAMES_INTERVAL) };
+                    let pause =
+                        if replica.version.is_settled() { NAMES_INTERVAL } else { (age / 4).min(NAMES_INTERVAL) };
                     sleep(MIN_INTERVAL).await;
                     _ = timeout(pause, replica.listing.is_due.notified()).await;
                     _ = replica.list_names(dialer).await;
                 }
                 // An application is asked ever more rarely.
-                Some(_) => sleep(age + 4 * MIN_INTERVAL).await,
-                None => sleep((age / 4).clamp(MIN_INTERVAL, NAMES_INTERVAL)).await,
+                Some(Listing::NoModels) => sleep(age + 4 * MIN_INTERVAL).await,
+                _ => sleep((age / 4).clamp(MIN_INTERVAL, NAMES_INTERVAL)).await,
             }
         }
     }
 
-    async fn learn_version(&self) {
-        let version = &self.replica.version;
+    async fn learn_version(&self, is_unprobed: &mut bool) {
+        let (version, task) = (&self.replica.version, self.replica.task());
         match self.name() {
-            None => version.note_unprobed(),
-            Some(name) if version.claim_probe() => {
-                let findings = version.note_probed(self.probe(&name).await);
+            None => version.stop_awaiting(task),
+            Some(name) if version.claim_probe(task, *is_unprobed) => {
+                *is_unprobed = false;
+                let findings = version.note_probed(task, self.probe(&name).await);
                 if let Some(problem) = &findings.problem {
                     if let Some(failure) =
                         problem.failure().filter(|_| self.is_on_trial() && self.model.had_sound_version())

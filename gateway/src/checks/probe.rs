@@ -43,10 +43,6 @@ impl Findings {
         let can_continue = abilities.peek().is_some() && abilities.all(|ability| ability.can_continue);
         matches!(self.test, Some(Test::Generation(_))).then_some(can_continue)
     }
-
-    pub(super) fn was_cut_short(&self) -> bool {
-        matches!(self.problem, Some(Fault::Broke(_)))
-    }
 }
 
 /// A request for one token, or one embedding, that the version has answered.

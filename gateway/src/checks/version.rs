@@ -1,6 +1,6 @@
 //! What is known of one version of a model. Its replicas run the same server, so one probe speaks for all.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
@@ -11,10 +11,12 @@ use tokio::time::{Instant, timeout_at};
 
 use super::probe::Findings;
 
-/// How long requests wait for the first probe. Without its findings, their replies cannot be continued.
+/// How long requests wait for a replica's first probe. Without findings, their replies cannot be continued.
 const PATIENCE: Duration = Duration::from_secs(10);
-/// After this long, another replica is probed too, since the first may hang. The time doubles with each probe, which
-/// may be what kills the replicas.
+/// A probe may fail through its replica's fault, so this many are tried in turn while requests wait.
+const MAX_AWAITED_PROBES: u32 = 5;
+/// After this long, another replica is probed too, since the first may hang. For the probes that nothing waits for, the
+/// time doubles with each, since a probe may be what kills the replicas.
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const MAX_DOUBLINGS: u32 = 10;
 /// A version that has answered no client does not work once it has failed this many requests, or lost this many
@@ -30,29 +32,33 @@ pub struct Version {
     has_answered: AtomicBool,
 }
 
+#[derive(Default)]
 struct State {
     early_failures: u32,
     early_deaths: BTreeSet<TaskId>,
     findings: Option<Arc<Findings>>,
-    /// Requests wait for findings until then.
-    awaited_until: Option<Instant>,
+    /// The replicas for whose first probes requests wait, and until when.
+    awaited: BTreeMap<TaskId, Instant>,
+    awaited_probes: u32,
     probes: u32,
-    /// `None` once a probe has had no problem.
-    next_probe: Option<Instant>,
+    last_probe: Option<Instant>,
+    /// Whether the last probe to begin has no outcome yet.
+    is_probing: bool,
+}
+
+impl State {
+    fn is_settled(&self) -> bool {
+        self.findings.as_ref().is_some_and(|found| found.problem.is_none())
+    }
+
+    fn may_await(&self) -> bool {
+        !self.is_settled() && self.awaited_probes < MAX_AWAITED_PROBES
+    }
 }
 
 impl Version {
     pub fn new(number: u32) -> Self {
-        let now = Instant::now();
-        let state = State {
-            early_failures: 0,
-            early_deaths: BTreeSet::new(),
-            findings: None,
-            awaited_until: Some(now + PATIENCE),
-            probes: 0,
-            next_probe: Some(now),
-        };
-        Self { number, state: state.into(), probed: Notify::new(), has_answered: false.into() }
+        Self { number, state: Mutex::default(), probed: Notify::new(), has_answered: false.into() }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -88,6 +94,11 @@ impl Version {
         (has_died || *early_failures >= MAX_EARLY_FAILURES).then_some(false)
     }
 
+    /// Whether a probe has had no problem, so that none is needed again.
+    pub(super) fn is_settled(&self) -> bool {
+        self.state().is_settled()
+    }
+
     /// Whether it has passed a probe.
     pub fn is_sound(&self) -> bool {
         self.findings().is_some_and(|found| found.test.is_some() && found.problem.is_none())
@@ -105,43 +116,54 @@ impl Version {
     pub async fn await_findings(&self) -> Option<Arc<Findings>> {
         loop {
             let probed = self.probed.notified();
-            let until = self.state().awaited_until.filter(|&until| Instant::now() < until);
+            let until = self.state().awaited.values().copied().max().filter(|&until| Instant::now() < until);
             let Some(until) = until else { return self.findings() };
             _ = timeout_at(until, probed).await;
         }
     }
 
-    /// Returns whether the caller should probe its replica now.
-    pub(super) fn claim_probe(&self) -> bool {
+    /// Makes requests wait for a new replica's probe, if they need one.
+    pub fn await_probe_of(&self, replica: TaskId) {
+        let mut state = self.state();
+        if state.may_await() {
+            state.awaited.insert(replica, Instant::now() + PATIENCE);
+        }
+    }
+
+    /// Records that a replica has been probed, or will not be.
+    pub fn stop_awaiting(&self, replica: TaskId) {
+        if self.state().awaited.remove(&replica).is_some() {
+            self.probed.notify_waiters();
+        }
+    }
+
+    /// Returns whether the replica should be probed now. `is_first` if it never has been.
+    pub(super) fn claim_probe(&self, replica: TaskId, is_first: bool) -> bool {
         let (mut state, now) = (self.state(), Instant::now());
-        if state.next_probe.is_none_or(|at| now < at) {
+        let is_awaited = is_first && state.may_await();
+        let pause = match is_awaited {
+            true => FIRST_RETRY * state.is_probing.into(),
+            false => FIRST_RETRY * 2u32.pow(state.probes.saturating_sub(1).min(MAX_DOUBLINGS)),
+        };
+        if state.is_settled() || state.last_probe.is_some_and(|last| now < last + pause) {
             return false;
         }
-        if state.probes == 0 {
-            state.awaited_until = Some(now + PATIENCE);
+        if is_awaited {
+            state.awaited.insert(replica, now + PATIENCE);
+            state.awaited_probes += 1;
         }
-        state.next_probe = Some(now + FIRST_RETRY * 2u32.pow(state.probes.min(MAX_DOUBLINGS)));
-        state.probes += 1;
+        (state.probes, state.last_probe, state.is_probing) = (state.probes + 1, Some(now), true);
         true
     }
 
-    pub(super) fn note_probed(&self, findings: Findings) -> Arc<Findings> {
-        let (state, findings) = (&mut *self.state(), Arc::new(findings));
-        if state.next_probe.is_some() {
-            state.next_probe.take_if(|_| findings.problem.is_none());
-            state.findings = Some(findings.clone());
-            // A replica that died in the probe says nothing of the others, so the next probe is worth the wait.
-            state.awaited_until.take_if(|_| !findings.was_cut_short() || state.probes > 1);
-            self.probed.notify_waiters();
+    pub(super) fn note_probed(&self, replica: TaskId, findings: Findings) -> Arc<Findings> {
+        let (mut state, findings) = (self.state(), Arc::new(findings));
+        if !state.is_settled() {
+            (state.findings, state.is_probing) = (Some(findings.clone()), false);
         }
+        let may_await = state.may_await();
+        state.awaited.retain(|&other, _| other != replica && may_await);
+        self.probed.notify_waiters();
         findings
-    }
-
-    /// Records that a replica lists no model to probe.
-    pub(super) fn note_unprobed(&self) {
-        let state = &mut *self.state();
-        if state.awaited_until.take_if(|_| state.probes == 0).is_some() {
-            self.probed.notify_waiters();
-        }
     }
 }

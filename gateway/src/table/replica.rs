@@ -112,6 +112,10 @@ impl Replica {
         self.queued_bytes.load(Ordering::Relaxed)
     }
 
+    pub fn is_routed(&self) -> bool {
+        self.is_routed.load(Ordering::SeqCst)
+    }
+
     /// Whether it is well, and is being stopped only to make room or to be replaced.
     pub fn is_giving_way(&self) -> bool {
         self.is_draining.load(Ordering::SeqCst) && !self.vitals.is_sick()
@@ -136,6 +140,10 @@ impl Replica {
 
     pub(super) fn set_routed(&self, is_routed: bool) {
         self.is_routed.store(is_routed, Ordering::SeqCst);
+        match is_routed {
+            true => self.version.await_probe_of(self.task()),
+            false => self.version.stop_awaiting(self.task()),
+        }
         self.set_leave(Leave::None);
         (0..self.idle.len()).for_each(|thread| self.idle(thread).clear());
     }
@@ -177,7 +185,7 @@ impl Replica {
 
     /// Returns a connection to the pool of the thread that made it. Its reply must have been read to the end.
     pub fn keep(&self, connection: Connection, thread: usize) {
-        if self.is_routed.load(Ordering::Relaxed) && !connection.sender.is_closed() {
+        if self.is_routed() && !connection.sender.is_closed() {
             self.idle(thread).push((Instant::now(), connection));
         }
     }
@@ -218,7 +226,7 @@ impl Drop for InFlight {
         if self.is_stream {
             self.vitals.streams.fetch_sub(1, Ordering::Relaxed);
         }
-        if self.requests.fetch_sub(1, Ordering::SeqCst) == 1 && !self.is_routed.load(Ordering::SeqCst) {
+        if self.requests.fetch_sub(1, Ordering::SeqCst) == 1 && !self.is_routed() {
             self.shared.report_due.notify_one();
         }
     }

@@ -59,6 +59,10 @@ impl Exchange {
             Some(kind) => version.await_findings().await.and_then(|findings| findings.ability(kind)),
             None => None,
         };
+        // The replica has left before its probe ended, so a reply that it began could not be continued.
+        if ability.is_none() && !in_flight.is_routed() {
+            return Err(Setback::Unreached);
+        }
         let mut connection = search::connect(&self.call, &in_flight).await.ok_or(Setback::Unreached)?;
         let is_same_version = self.version.replace(version.number) == Some(version.number);
         let mut request = Request::new(Upload::whole(self.transcript.begin(&self.ask, ability, is_same_version)));
