@@ -31,7 +31,7 @@ pub async fn inject(world: &Rc<World>, length: Duration) {
 }
 
 fn hit_replica(world: &World) {
-    let replicas = replica::all(world);
+    let replicas: Vec<_> = replica::all(world).into_iter().filter(|replica| replica.flaw.get().is_none()).collect();
     let Some(replica) = replicas.get(world.index(replicas.len().max(1))) else { return };
     let flaw = [None, None, Some(Flaw::Errs), Some(Flaw::Hangs)][world.index(4)];
     world.note(

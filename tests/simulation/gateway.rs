@@ -51,6 +51,13 @@ pub fn start(world: &Rc<World>, at: usize) {
     host.listener.replace(Some(listener));
     let (run, url) = (format!("g{at}-{}", host.starts.get()), format!("http://g{at}"));
     let gateway = neap_gateway::Gateway::new(Default::default(), 1, Box::new(Dialer(dialer))).unwrap();
+    // A frozen process's connections are still made.
+    let network = world.clone();
+    spawn_local(async move {
+        while let Some(dial) = dials.recv().await {
+            spawn_local(replica::accept(network.clone(), dial));
+        }
+    });
     host.service.start(async move {
         let mut connections = FuturesUnordered::new();
         let serving = async {
@@ -59,7 +66,6 @@ pub fn start(world: &Rc<World>, at: usize) {
                     biased;
                     Some(()) = connections.next() => {}
                     Some(client) = clients.recv() => connections.push(gateway.clone().serve([10, 0, 0, 1].into(), client)),
-                    Some(dial) = dials.recv() => drop(spawn_local(replica::accept(world.clone(), dial))),
                 }
             }
         };

@@ -148,7 +148,7 @@ impl Doubts {
             Ok(()) | Err(Fault::Refused) => (self.silent_since, self.tested_since, self.failed_tests) = (None, None, 0),
             Err(Fault::Erred(problem)) => (self.failed_tests, self.problem) = (self.failed_tests + 1, problem),
             // Its agent sees to one that has died, and one that stays busy without a reply is stalled.
-            Err(Fault::Broke(_) | Fault::Busy | Fault::Silent(_)) => {}
+            Err(Fault::Broke(_) | Fault::Busy | Fault::Silent(_) | Fault::Unreached) => {}
         }
     }
 }

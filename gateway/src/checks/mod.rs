@@ -79,8 +79,8 @@ impl Checks {
         match self.name() {
             None => version.stop_awaiting(task),
             Some(name) if version.claim_probe(task, *is_unprobed) => {
-                *is_unprobed = false;
                 let findings = version.note_probed(task, self.probe(&name).await);
+                *is_unprobed &= findings.was_unreached();
                 if let Some(problem) = &findings.problem {
                     if let Some(failure) =
                         problem.failure().filter(|_| self.is_on_trial() && self.model.had_sound_version())

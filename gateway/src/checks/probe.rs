@@ -38,6 +38,10 @@ impl Findings {
         if kind == Kind::Chat { self.chat } else { self.completion }
     }
 
+    pub(super) fn was_unreached(&self) -> bool {
+        matches!(self.problem, Some(Fault::Unreached))
+    }
+
     pub(super) fn can_continue(&self) -> Option<bool> {
         let mut abilities = self.chat.iter().chain(&self.completion).peekable();
         let can_continue = abilities.peek().is_some() && abilities.all(|ability| ability.can_continue);
@@ -58,6 +62,8 @@ pub enum Fault {
     Refused,
     /// It is loading or overloaded.
     Busy,
+    /// The network may be at fault.
+    Unreached,
     Erred(String),
     Broke(String),
     Silent(String),
@@ -67,7 +73,7 @@ impl Fault {
     pub fn failure(&self) -> Option<&str> {
         match self {
             Self::Erred(problem) | Self::Broke(problem) | Self::Silent(problem) => Some(problem),
-            Self::Refused | Self::Busy => None,
+            Self::Refused | Self::Busy | Self::Unreached => None,
         }
     }
 }
@@ -206,7 +212,7 @@ impl Checks {
     }
 
     async fn post(&self, path: &'static str, body: Bytes) -> Result<(Response<Incoming>, Connection), Fault> {
-        let mut connection = self.replica.connect(&self.gateway.dialer).await.map_err(broke)?;
+        let mut connection = self.replica.connect(&self.gateway.dialer).await.or(Err(Fault::Unreached))?;
         let reply = connection
             .sender
             .send_request(own_request(&self.replica, Method::POST, path, body))

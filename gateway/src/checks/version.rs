@@ -1,6 +1,6 @@
 //! What is known of one version of a model. Its replicas run the same server, so one probe speaks for all.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
@@ -10,6 +10,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
 use super::probe::Findings;
+use crate::openai::{Ability, Kind};
 
 /// How long requests wait for a replica's first probe. Without findings, their replies cannot be continued.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -37,8 +38,10 @@ struct State {
     early_failures: u32,
     early_deaths: BTreeSet<TaskId>,
     findings: Option<Arc<Findings>>,
-    /// The replicas for whose first probes requests wait, and until when.
-    awaited: BTreeMap<TaskId, Instant>,
+    /// The replicas for whose first probes requests wait.
+    awaited: BTreeSet<TaskId>,
+    /// Set by the first request to wait, so that an outage before it uses up none of the time.
+    awaited_until: Option<Instant>,
     awaited_probes: u32,
     probes: u32,
     last_probe: Option<Instant>,
@@ -49,6 +52,15 @@ struct State {
 impl State {
     fn is_settled(&self) -> bool {
         self.findings.as_ref().is_some_and(|found| found.problem.is_none())
+    }
+
+    fn await_probe_of(&mut self, replica: TaskId) {
+        self.awaited.insert(replica);
+        self.awaited_until = None;
+    }
+
+    fn is_awaited(&self) -> bool {
+        !self.awaited.is_empty() && self.awaited_until.is_none_or(|until| Instant::now() < until)
     }
 
     fn may_await(&self) -> bool {
@@ -113,11 +125,22 @@ impl Version {
         self.state().findings.clone()
     }
 
-    pub async fn await_findings(&self) -> Option<Arc<Findings>> {
+    pub fn ability(&self, kind: Kind) -> Option<Ability> {
+        self.state().findings.as_ref()?.ability(kind)
+    }
+
+    /// Whether requests should wait for a probe.
+    pub fn is_awaited(&self) -> bool {
+        self.state().is_awaited()
+    }
+
+    pub async fn await_probe(&self) {
         loop {
             let probed = self.probed.notified();
-            let until = self.state().awaited.values().copied().max().filter(|&until| Instant::now() < until);
-            let Some(until) = until else { return self.findings() };
+            let until = match &mut *self.state() {
+                state if state.is_awaited() => *state.awaited_until.get_or_insert_with(|| Instant::now() + PATIENCE),
+                _ => return,
+            };
             _ = timeout_at(until, probed).await;
         }
     }
@@ -126,13 +149,13 @@ impl Version {
     pub fn await_probe_of(&self, replica: TaskId) {
         let mut state = self.state();
         if state.may_await() {
-            state.awaited.insert(replica, Instant::now() + PATIENCE);
+            state.await_probe_of(replica);
         }
     }
 
     /// Records that a replica has been probed, or will not be.
     pub fn stop_awaiting(&self, replica: TaskId) {
-        if self.state().awaited.remove(&replica).is_some() {
+        if self.state().awaited.remove(&replica) {
             self.probed.notify_waiters();
         }
     }
@@ -149,7 +172,7 @@ impl Version {
             return false;
         }
         if is_awaited {
-            state.awaited.insert(replica, now + PATIENCE);
+            state.await_probe_of(replica);
             state.awaited_probes += 1;
         }
         (state.probes, state.last_probe, state.is_probing) = (state.probes + 1, Some(now), true);
@@ -162,7 +185,7 @@ impl Version {
             (state.findings, state.is_probing) = (Some(findings.clone()), false);
         }
         let may_await = state.may_await();
-        state.awaited.retain(|&other, _| other != replica && may_await);
+        state.awaited.retain(|&other| may_await && (other != replica || findings.was_unreached()));
         self.probed.notify_waiters();
         findings
     }

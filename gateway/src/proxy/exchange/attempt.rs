@@ -55,15 +55,18 @@ impl Exchange {
 
     async fn send(&mut self, mut in_flight: InFlight, is_sent: &mut bool) -> Result<Answer, Setback> {
         let version = in_flight.version.clone();
-        let ability = match self.ask.kind {
-            Some(kind) => version.await_findings().await.and_then(|findings| findings.ability(kind)),
-            None => None,
-        };
-        // The replica has left before its probe ended, so a reply that it began could not be continued.
-        if ability.is_none() && !in_flight.is_routed() {
-            return Err(Setback::Unreached);
-        }
         let mut connection = search::connect(&self.call, &in_flight).await.ok_or(Setback::Unreached)?;
+        if self.ask.kind.is_some() && version.is_awaited() {
+            // The connection has shown that a probe can get through. The server may close one that stays unused.
+            drop(connection);
+            Box::pin(version.await_probe()).await;
+            // A replica that has left meanwhile may never have been probed.
+            if !in_flight.is_routed() {
+                return Err(Setback::Unreached);
+            }
+            connection = search::connect(&self.call, &in_flight).await.ok_or(Setback::Unreached)?;
+        }
+        let ability = self.ask.kind.and_then(|kind| version.ability(kind));
         let is_same_version = self.version.replace(version.number) == Some(version.number);
         let mut request = Request::new(Upload::whole(self.transcript.begin(&self.ask, ability, is_same_version)));
         (*request.method_mut(), *request.uri_mut()) = (self.head.method.clone(), self.head.uri.clone());
