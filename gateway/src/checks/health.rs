@@ -75,9 +75,12 @@ impl Checks {
                     std::mem::replace(&mut doubts.errors, vitals.errors()) != doubts.errors && doubts.errors > 0;
                 let is_silent = doubts.silent_since.is_some_and(|since| since.elapsed() >= self.stall_limit() / 2);
                 if let Some(name) = self.name().filter(|_| has_new_errors || is_silent || doubts.failed_tests > 0) {
-                    doubts.tested_since.get_or_insert_with(Instant::now);
                     testing = Some(self.run_test(name).boxed());
                 }
+            }
+            // The replica may have made some progress since the test began, and then hung with it.
+            if testing.is_some() {
+                doubts.tested_since.get_or_insert_with(Instant::now);
             }
         }
     }
