@@ -115,7 +115,6 @@ impl State {
         self.edit_held_job(id, |job| {
             let model = &mut *job.model;
             model.others.retain(|version, _| in_use.contains(version) || model.fallbacks.contains(version));
-            job.message.take_if(|message| Some(&*message) == model.failure.as_ref());
             (model.latest, model.failure, model.may_go_below_minimum) = (model.latest + 1, None, below_minimum);
             model.others.insert(model.latest, candidate.clone());
         });
