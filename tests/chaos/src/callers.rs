@@ -98,11 +98,12 @@ fn call(name: String, request: Value, first: usize) -> Result<Call> {
     Ok(Call { name, request, gateway, began, ended: Time::now(), reading })
 }
 
-pub fn check_all(calls: &[Call], records: &[Record], outages: &[Outage]) -> Result<()> {
-    let mut counts = BTreeMap::<&str, usize>::new();
+pub fn check_all(cluster: &Cluster, calls: &[Call], records: &[Record], outages: &[Outage]) -> Result<()> {
+    let (mut counts, mut log) = (BTreeMap::<&str, usize>::new(), fs::File::create(cluster.folder.join("replies.log"))?);
     for call in calls {
-        let own: Vec<&Record> = records.iter().filter(|record| record.name == call.name).collect();
-        *counts.entry(check(call, &own, outages)?).or_default() += 1;
+        let outcome = check(call, records, outages)?;
+        writeln!(log, "{} at {}, until {}: {outcome}", call.name, call.gateway, call.ended.rfc3339())?;
+        *counts.entry(outcome).or_default() += 1;
     }
     println!("of {} replies:", calls.len());
     counts.iter().for_each(|(outcome, count)| println!("{count:6} {outcome}"));
@@ -113,11 +114,12 @@ pub fn check_all(calls: &[Call], records: &[Record], outages: &[Outage]) -> Resu
 const MOVED: &str = "were whole, after a hand-over";
 const SURVIVED: &str = "were whole, after their replica was killed";
 
-fn check(call: &Call, records: &[&Record], outages: &[Outage]) -> Result<&'static str> {
+fn check(call: &Call, all: &[Record], outages: &[Outage]) -> Result<&'static str> {
     let Call { name, request, gateway, began, ended, reading } = call;
+    let records: Vec<&Record> = all.iter().filter(|record| record.name == *name).collect();
     let visited = |record: &&Record| if let Event::Visited(version) = record.event { Some(version) } else { None };
     let versions: Vec<u32> = records.iter().filter_map(visited).collect();
-    let was_killed = records.iter().any(|record| record.event == Event::Killed);
+    let was_killed = records.iter().any(|record| matches!(record.event, Event::Killed(_)));
     let id = reading.ids.first().map_or("", String::as_str);
     let mut undisturbed = versions.iter().map(|&version| model(version).reading(request, id));
     if reading.is_done {
@@ -133,12 +135,17 @@ fn check(call: &Call, records: &[&Record], outages: &[Outage]) -> Result<&'stati
     let near =
         || outages.iter().filter(|outage| outage.at <= *ended && *began <= outage.at + outage.length + AFTERMATH);
     let lost_gateway = || near().any(|outage| outage.is_kill() && outage.host == *gateway);
+    let is_of_version = |record: &&Record| versions.last().is_some_and(|&last| record.event == Event::Killed(last));
+    let lost_version = all.iter().filter(is_of_version).any(|record| (began..=ended).contains(&&record.at));
     let says = |words| reading.errors.iter().any(|error| error.contains(words));
     Ok(match () {
         () if reading.errors.is_empty() && lost_gateway() => "were cut when their gateway was killed",
         () if says("not yet heard") && lost_gateway() => "were refused by a new gateway that had heard no coordinator",
-        () if says("has been updated") && (was_killed || near().count() > 0) => {
-            "were cut with an error, as a fault took the last replica of their version"
+        () if says("has been updated") && lost_version => {
+            "were cut with an error, as the last replica of their version was killed"
+        }
+        () if says("has been updated") && near().count() > 0 => {
+            "were cut with an error, as their version was replaced around an outage"
         }
         () if says("failed on this request") && versions.len() >= 3 => {
             "were cut with an error, having lost three replicas"

@@ -36,7 +36,7 @@ pub enum Event {
     StepFailed(String),
     /// A replica of this version has got the request.
     Visited(u32),
-    Killed,
+    Killed(u32),
     Violation(String),
 }
 

@@ -50,7 +50,7 @@ fn answer(mut stream: TcpStream, version: u32, id: &str) -> Result<()> {
         if let Some(call) = call {
             thread::sleep(EVENT_PAUSE);
             if sent == pieces.len() / 2 && fs::remove_file(KILL_FILE).is_ok() {
-                record(call, Event::Killed)?;
+                record(call, Event::Killed(version))?;
                 return Err(anyhow!("{:?}", raise(Signal::SIGKILL)));
             }
         }

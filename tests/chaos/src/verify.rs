@@ -50,7 +50,7 @@ pub fn verify(cluster: &Cluster, submits: &[Submit], calls: &[Call], outages: &[
     counts.iter().for_each(|(outcome, count)| println!("{count:6} {outcome}"));
     ensure!(counts.get(RAN_ONCE).is_some_and(|count| 2 * count > submits.len()), "too few jobs ran to prove anything");
     steps::check_all(&records, outages)?;
-    callers::check_all(calls, &records, outages)
+    callers::check_all(cluster, calls, &records, outages)
 }
 
 const RAN_ONCE: &str = "started once and finished once";
