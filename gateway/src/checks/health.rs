@@ -123,6 +123,8 @@ impl Checks {
             Verdict::Failing("it answered no request, and failed some that the old version answered".to_owned())
         } else if is_on_trial && doubts.mute_since.is_some_and(|since| since.elapsed() >= self.allowed_silence()) {
             Verdict::Failing("it sent nothing for its first requests (--unready-limit)".to_owned())
+        } else if is_on_trial && self.replica.version.works() == Some(false) && self.rivals().next().is_none() {
+            Verdict::Failing("it failed its first requests".to_owned())
         } else if self.is_stalled(doubts) {
             Verdict::Stalled
         } else {

@@ -14,6 +14,7 @@ use bytes::Bytes;
 use hyper::header::{CONTENT_TYPE, HOST, HeaderValue, USER_AGENT};
 use hyper::{Method, Request, Uri};
 pub use listing::{LastListing, Listing};
+use probe::Findings;
 use tokio::time::{Instant, sleep, timeout};
 pub use version::Version;
 
@@ -88,15 +89,16 @@ impl Checks {
                         _ = self.failed_trial.set(format!("{failure}, to a test request that the old version answers"));
                     }
                     sleep(FAILED_PROBE_PAUSE).await;
-                    if problem.failure().is_none() {
-                        return;
-                    }
                 }
             }
-            Some(_) if version.findings().is_none() => return,
             Some(_) => {}
         }
-        self.replica.note_checked();
+        // A probe that found the server busy, or could not reach it, has shown nothing.
+        let is_known =
+            |findings: Arc<Findings>| findings.problem.as_ref().is_none_or(|fault| fault.failure().is_some());
+        if self.name().is_none() || version.findings().is_some_and(is_known) {
+            self.replica.note_checked();
+        }
     }
 
     /// The name by which test requests ask for the model, unless none may be sent.
