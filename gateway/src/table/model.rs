@@ -336,7 +336,9 @@ impl State {
         let has_passed = vitals.answered() >= TRIAL_REQUESTS
             || is_quiet && vitals.errors() == 0
             || is_due && (vitals.answered() > 0 || is_at_work && vitals.strikes() == 0);
-        (replica.has_been_checked() && !vitals.is_sick() && has_passed).then(|| replica.task())
+        // Some servers never take a probe.
+        let is_checked = replica.has_been_checked() || is_due && (vitals.answered() > 0 || !self.had_sound_version);
+        (is_checked && !vitals.is_sick() && has_passed).then(|| replica.task())
     }
 
     fn can_continue(&self) -> Option<(u32, bool)> {
