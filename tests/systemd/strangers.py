@@ -162,11 +162,11 @@ class Strangers(Scenario):
 
     def the_ranks_of_a_replica_meet_and_only_gateways_reach_its_port(self):
         self.head.run("neap undrain gpu-02", ADMIN)
-        script = f"if [ $NEAP_RANK = 0 ]; then {server('$PORT', '$MASTER_PORT')}; else {JOIN}; fi"
+        script = f"if [ $NEAP_RANK = 0 ]; then {server('$PORT', '$MASTER_PORT')}; else exec >joined; {JOIN}; fi"
         job = self.serve("wide", script, nodes=2)
-        self.await_output(f"{job} --rank 1", "alice", "answered")
+        first, second = sorted(self.head.json(f"show {job}")["tasks"], key=lambda task: task["replica"]["rank"])
+        eventually(lambda: expect_equal(self.machines[second["node"]].run("cat joined", "alice"), "answered"))
         eventually(lambda: expect_equal(self.head.run(self.ask("wide/")), "answered"))
-        (first,) = (task for task in self.head.json(f"show {job}")["tasks"] if task["replica"]["rank"] == 0)
         expect_equal(self.who_reaches(first["port"], first["node"]), [f"alice@{first['node']}"])
         self.end(job)
         self.head.run("neap drain gpu-02", ADMIN)
