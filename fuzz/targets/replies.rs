@@ -3,11 +3,7 @@
 //! The input is a request and then each replica's stream, with a zero byte between them.
 #![no_main]
 
-#[allow(dead_code, unused_imports)]
-#[path = "../../gateway/src/openai/mod.rs"]
-mod openai;
-
-use openai::{Ability, Ask, Counting, Events, Kind, Object, Transcript};
+use neap_fuzz::openai::{Ability, Ask, Counting, Events, Kind, Object, Transcript};
 
 fn is_json(bytes: &[u8]) -> bool {
     serde_json::from_slice::<serde::de::IgnoredAny>(bytes).is_ok()
