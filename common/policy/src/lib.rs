@@ -170,14 +170,18 @@ impl Policy {
         })
     }
 
+    /// The banks that the user is in, the default first. `None` if the policy refuses the user.
+    fn own_banks(&self, user: &str) -> Option<Vec<&str>> {
+        match (self.users.get(user), self.scheduling.unlisted_users) {
+            (Some(memberships), _) => Some(memberships.iter().map(|each| each.bank.as_str()).collect()),
+            (None, UnlistedUsers::Allow) => Some(vec![DEFAULT_BANK]),
+            (None, UnlistedUsers::Refuse) => None,
+        }
+    }
+
     /// The banks that the user is in, and all that are above those.
     pub fn banks_above(&self, user: &str) -> BTreeSet<String> {
-        let own: Vec<&str> = match (self.users.get(user), self.scheduling.unlisted_users) {
-            (Some(memberships), _) => memberships.iter().map(|each| each.bank.as_str()).collect(),
-            (None, UnlistedUsers::Allow) => vec![DEFAULT_BANK],
-            (None, UnlistedUsers::Refuse) => Vec::new(),
-        };
-        own.into_iter().flat_map(|bank| self.lineage(bank)).map(str::to_owned).collect()
+        self.own_banks(user).into_iter().flatten().flat_map(|bank| self.lineage(bank)).map(str::to_owned).collect()
     }
 
     /// Whether `bank` is `ancestor`, or is below it.
@@ -223,15 +227,11 @@ impl Policy {
 
     /// The association that a user's job goes into.
     pub fn association(&self, user: &str, bank: Option<&str>) -> Result<Association, String> {
-        let allowed: Vec<&str> = match (self.users.get(user), self.scheduling.unlisted_users) {
-            (Some(memberships), _) => memberships.iter().map(|each| each.bank.as_str()).collect(),
-            (None, UnlistedUsers::Allow) => vec![DEFAULT_BANK],
-            (None, UnlistedUsers::Refuse) => {
-                return Err(format!(
-                    "the policy does not list {user}, and unlisted_users is \"refuse\"; \
-                     ask an administrator for an [[association]]"
-                ));
-            }
+        let Some(allowed) = self.own_banks(user) else {
+            return Err(format!(
+                "the policy does not list {user}, and unlisted_users is \"refuse\"; \
+                 ask an administrator for an [[association]]"
+            ));
         };
         match allowed.iter().find(|&&each| bank.is_none_or(|bank| bank == each)) {
             Some(&bank) => Ok(Association { user: user.into(), bank: bank.into() }),
