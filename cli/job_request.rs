@@ -32,10 +32,10 @@ const JOB_FILE: SizeLimit =
 const SCRIPT_ENDINGS: [&str; 4] = ["sh", "bash", "sbatch", "slurm"];
 
 pub fn training(flags: JobRequest, job_file: Option<&Path>, follows_dashes: bool) -> Result<JobRequest> {
-    let mut request = merge_file(flags, job_file)?;
+    let mut request = with_command(flags, job_file)?;
     request.begin = request.begin.map(begin_for_api).transpose()?;
     let mut command = request.command.clone().unwrap_or_default();
-    if request.run_on == Some(RunOn::None) {
+    if request.run_on == Some(RunOn::None) || request.image.is_some() && command.is_empty() {
         return inherit(request);
     }
     let path = PathBuf::from(command.first().context("the job has no command; give one after `--`")?.as_os_str());
@@ -76,18 +76,23 @@ fn warn_of_misplaced_words(command: &[OsText], is_set_apart: bool) {
 }
 
 pub fn inference(flags: JobRequest, job_file: Option<&Path>) -> Result<JobRequest> {
-    let request = merge_file(flags, job_file)?;
+    let request = with_command(flags, job_file)?;
     ensure!(request.name.is_some(), "the model has no name; give one after `serve`, or as `name` in the file");
     inherit(request)
 }
 
-fn merge_file(flags: JobRequest, path: Option<&Path>) -> Result<JobRequest> {
+pub fn merge_file(flags: JobRequest, path: Option<&Path>) -> Result<JobRequest> {
     let Some(path) = path else { return Ok(flags) };
     let file = file::parse(&files::read_text(path, &JOB_FILE)?, flags.kind);
-    let request = flags.merge(file.map_err(|problems| refusal(path, &problems))?);
+    Ok(flags.merge(file.map_err(|problems| refusal(path, &problems))?))
+}
+
+fn with_command(flags: JobRequest, path: Option<&Path>) -> Result<JobRequest> {
+    let request = merge_file(flags, path)?;
+    let Some(path) = path else { return Ok(request) };
     let has_command = request.command.as_ref().is_some_and(|command| !command.is_empty());
     ensure!(
-        has_command || request.run_on == Some(RunOn::None),
+        has_command || request.image.is_some() || request.run_on == Some(RunOn::None),
         "{} has no `command`; add one, or give one after `--`",
         path.display()
     );

@@ -42,12 +42,13 @@ impl FromStr for Simulation {
                 "gpus" => spec.gpus.gpus = number(0, MAX_GPUS_PER_NODE as u32)? as u8,
                 "cores" => spec.cores = number(1, 1 << 20)?,
                 "memory" => spec.memory = parse_size(value)?,
+                "gpu-memory" => spec.gpus.memory = Some(parse_size(value)?),
                 "model" => spec.gpus.model = check_label("model", value).map(|()| value.to_owned())?,
                 "label" => spec.labels = parse_labels(spec.labels.iter().map(String::as_str).chain([value]))?,
                 _ => {
                     return Err(format!(
                         "unknown key `{key}`; {}",
-                        suggest(key, &["nodes", "gpus", "cores", "memory", "model", "label"])
+                        suggest(key, &["nodes", "gpus", "cores", "memory", "model", "gpu-memory", "label"])
                     ));
                 }
             }
@@ -82,8 +83,14 @@ pub fn agent_configs(simulations: &[Simulation]) -> Result<Vec<(NodeName, Config
 
 pub fn hardware(simulations: &[Simulation]) -> Result<Vec<Hardware>> {
     let node = |(number, spec): (u32, &Simulation)| {
-        let model = &spec.gpus.model;
-        let gpu = |index| Gpu { uuid: format!("sim-{number}-{index}"), index, model: model.clone(), ..Gpu::default() };
+        let Simulated { model, memory, .. } = &spec.gpus;
+        let gpu = |index| Gpu {
+            uuid: format!("sim-{number}-{index}"),
+            index,
+            model: model.clone(),
+            memory: *memory,
+            ..Gpu::default()
+        };
         Hardware {
             cores: spec.cores,
             memory: spec.memory,

@@ -46,6 +46,12 @@ pub struct Config {
     pub confine: bool,
     /// More devices that every task may open, as systemd's `DeviceAllow` names them.
     pub devices: Vec<String>,
+    /// `None` is `/var/cache/neap-images` where jobs run as their users, and otherwise a folder in `state_dir`.
+    pub image_cache: Option<PathBuf>,
+    #[serde(with = "optional_size")]
+    pub image_cache_size: Option<u64>,
+    /// Where the CDI specification of the GPUs may be. A later folder wins.
+    pub cdi_folders: Vec<PathBuf>,
     pub prolog: Option<PathBuf>,
     pub epilog: Option<PathBuf>,
     pub health: Option<PathBuf>,
@@ -79,6 +85,9 @@ impl Default for Config {
             allow_root: false,
             confine: true,
             devices: Vec::new(),
+            image_cache: None,
+            image_cache_size: None,
+            cdi_folders: vec!["/etc/cdi".into(), "/var/run/cdi".into()],
             prolog: None,
             epilog: None,
             health: None,
@@ -108,7 +117,7 @@ impl Config {
 
     pub fn check(&self) -> Result<()> {
         self.labels()?;
-        for (key, path) in self.scripts() {
+        for (key, path) in self.scripts().chain(self.image_cache.as_deref().map(|path| ("image_cache", path))) {
             ensure!(path.is_absolute(), "`{key}` must be a full path, from /");
         }
         ensure!(!self.script_limit.is_zero(), "no script ends in no time; raise `script_limit`");
@@ -139,11 +148,14 @@ pub enum RunAs {
 pub struct Simulated {
     pub gpus: u8,
     pub model: String,
+    /// Of each GPU.
+    #[serde(with = "optional_size")]
+    pub memory: Option<u64>,
 }
 
 impl Default for Simulated {
     fn default() -> Self {
-        Self { gpus: 8, model: "H100".to_owned() }
+        Self { gpus: 8, model: "H100".to_owned(), memory: Some(80 << 30) }
     }
 }
 

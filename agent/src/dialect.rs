@@ -24,7 +24,7 @@ pub struct Dialect {
 
 pub struct InstalledDialect {
     dialect: Dialect,
-    folder: PathBuf,
+    pub folder: PathBuf,
 }
 
 impl InstalledDialect {

@@ -107,7 +107,7 @@ impl Host for SimulatedHost {
         false
     }
 
-    fn is_free(&self, _: &str) -> bool {
+    fn is_free(&self, _: &str, _: Option<u64>) -> bool {
         true
     }
 

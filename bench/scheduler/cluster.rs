@@ -144,7 +144,8 @@ impl Cluster {
     }
 
     fn report(&mut self, node: &NodeName, task: TaskId, status: TaskStatus) {
-        self.scheduler.tasks_reported(node, &[TaskReport { task, status, job: None, health: None }]);
+        self.scheduler
+            .tasks_reported(node, &[TaskReport { task, status, job: None, health: None, found_digest: None }]);
     }
 
     pub fn is_preempting(&self) -> bool {

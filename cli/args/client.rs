@@ -48,6 +48,19 @@ pub enum ClientCommand {
     /// Run a command inside a running job, with its user, GPUs, folder and environment
     #[command(after_help = "Example:\n  neap exec 7 -- nvidia-smi\n  neap exec 7 --rank 1    # a shell")]
     Exec(ExecOptions),
+    /// Carry connections from ports of this machine to your job's, until it ends
+    #[command(after_help = "Example:\n  neap forward 7 6006\n  neap forward 7 9000:8888 --rank 1")]
+    Forward(super::ForwardOptions),
+    /// Start Jupyter in a job, forward it, and print its link. Run again, it reconnects
+    #[command(after_help = "Example:\n  neap notebook --gpu-memory 10G -t 8h\n  \
+                            neap notebook --name ngc -g 1 --image nvcr.io/nvidia/pytorch:25.01-py3")]
+    Notebook(super::NotebookFlags),
+    /// Print the settings with which ssh, scp, rsync and editors reach your jobs, as JOB.neap
+    #[command(after_help = "Example:\n  neap ssh-config >> ~/.ssh/config\n  ssh 7.neap\n  ssh rank1.7.neap")]
+    SshConfig,
+    /// Carry one SSH connection, as a ProxyCommand
+    #[command(hide = true, after_help = "Example:\n  neap ssh-proxy 7.neap alice")]
+    SshProxy { host: String, user: String },
     /// Start processes on a running job's nodes, with a share of its cores and GPUs, and exit as they do
     ///
     /// The step waits while other steps have those cores and GPUs. It takes this command's folder, environment and

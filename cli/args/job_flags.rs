@@ -56,7 +56,7 @@ pub struct TrainingFlags {
     #[command(flatten)]
     options: Options<Self>,
     /// The program and its arguments, which no shell reads. Or a shell script, which runs as it is now
-    #[arg(required_unless_present_any = ["file", "run_on"], trailing_var_arg = true, value_name = "CMD")]
+    #[arg(required_unless_present_any = ["file", "run_on", "image"], trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
 

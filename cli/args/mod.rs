@@ -2,6 +2,7 @@
 
 mod administration;
 mod client;
+mod entering;
 mod filters;
 mod history;
 mod identity;
@@ -22,10 +23,11 @@ pub use administration::{
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 pub use client::{ClientCommand, ExecOptions, LogsOptions, NamesCommand, StreamChoice, SubmitOptions};
+pub use entering::{ForwardOptions, NotebookFlags, Ports};
 pub use filters::{FilterFlags, ListOptions};
 pub use history::{Grouping, Period, ReplayOptions, UsageOptions};
 pub use identity::{EventsOptions, TokenCommand};
-pub use job_flags::{RerunFlags, TrainingFlags};
+pub use job_flags::{RerunFlags, TrainingFlags, given_command};
 pub use limit_flags::LimitFlags;
 pub use neap_spec::request::flags::duration;
 pub use serving_flags::{ServeFlags, UpdateFlags};
@@ -78,7 +80,7 @@ fn read_alone<Options: clap::Args>(name: &'static str) -> Option<Options> {
 }
 
 /// Slurm's flags, and what to use instead.
-const FROM_SLURM: [(&[&str], &str); 19] = [
+const FROM_SLURM: [(&[&str], &str); 20] = [
     (&["--gres", "--gpus-per-node"], "--gpus, for each node"),
     (&["-G"], "--total-gpus"),
     (&["--gpus-per-task"], "--gpus-per-process"),
@@ -96,6 +98,7 @@ const FROM_SLURM: [(&[&str], &str); 19] = [
     (&["--exclude", "-x"], "--exclude-nodes"),
     (&["--hold", "-H"], "--paused"),
     (&["--open-mode"], "--truncate, or nothing to append"),
+    (&["--container-image", "--container-mounts", "--container-workdir"], "--image, --mount or --image-workdir"),
     (&["--wrap"], "-- sh -c 'LINE'"),
     (&["--parsable"], "nothing: the id is all that `submit` prints"),
 ];
@@ -218,8 +221,8 @@ pub struct UpOptions {
     /// Continue from what is left of the folder's damaged, empty or rolled-back journal
     #[arg(long, conflicts_with = "restore")]
     pub restore_as_is: bool,
-    /// Simulated hardware: nodes=2,gpus=8[,cores=64][,memory=512G][,model=H100][,label=ib]. Repeat it for a mixed
-    /// cluster
+    /// Simulated hardware: nodes=2,gpus=8[,cores=64][,memory=512G][,model=H100][,gpu-memory=80G][,label=ib]. Repeat
+    /// it for a mixed cluster
     #[arg(long, value_name = "SPEC")]
     pub simulate: Vec<Simulation>,
     /// Where the gateway listens [default: a free port on loopback, the same as last time if it can]

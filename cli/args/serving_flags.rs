@@ -25,7 +25,7 @@ pub struct ServeFlags {
     pub wait: bool,
     /// The program and its arguments, which no shell reads
     // Only after `--`, so that a forgotten name is not taken from the command.
-    #[arg(required_unless_present = "file", last = true, value_name = "CMD")]
+    #[arg(required_unless_present_any = ["file", "image"], last = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
 

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 
 use clap::{Args, value_parser};
 use neap_protocol::api::MAX_PROCESSES_PER_NODE;
+use neap_spec::image::{Mount, Reference};
 use neap_spec::program::SignalTarget;
 use neap_spec::request::flags;
 
@@ -49,6 +50,12 @@ pub struct StepOptions {
     /// Run process 0 on a terminal, connected to yours
     #[arg(long, conflicts_with = "label")]
     pub pty: bool,
+    /// Run in this image [default: the job's, if it has one]
+    #[arg(long, value_name = "REF", value_parser = flags::checked(str::parse::<Reference>))]
+    pub image: Option<String>,
+    /// Show this folder of the node in that image too. May be repeated
+    #[arg(long, value_name = "PATH[:TARGET][:ro]", requires = "image", value_parser = flags::checked(str::parse::<Mount>))]
+    pub mount: Vec<String>,
     /// The program and its arguments. They are not passed through a shell
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     pub command: Vec<OsString>,

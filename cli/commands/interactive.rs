@@ -25,8 +25,7 @@ use neap_client::console::{InputReader, StopSignals, terminal};
 pub async fn exec(context: &Context, ExecOptions { job, rank, pty, command }: ExecOptions) -> Result<ExitCode> {
     let task = running_task(context, context.client.job(&job.job).await?, rank).await?;
     let has_terminal = pty.unwrap_or(io::stdin().is_terminal() && io::stdout().is_terminal());
-    let name = uuid::Uuid::new_v4().simple().to_string();
-    let session = Session { context, task: task.id, name, has_terminal, hang_up_timeout: DEFAULT_HANG_UP_AFTER };
+    let session = Session { has_terminal, ..Session::new(context, task.id) };
     let (mut signals, stdin) = (StopSignals::listen()?, InputReader::default());
     let relay = async {
         let command = command.into_iter().map(Into::into).collect();
@@ -53,21 +52,27 @@ pub async fn exec(context: &Context, ExecOptions { job, rank, pty, command }: Ex
     }
 }
 
-async fn running_task(context: &Context, mut detail: JobDetail, rank: Option<u32>) -> Result<TaskView> {
+fn live_tasks(detail: &JobDetail, rank: Option<u32>) -> impl Iterator<Item = &TaskView> {
+    detail.tasks.iter().filter(move |task| rank.is_none_or(|rank| rank == task.index) && task.exit.is_none())
+}
+
+pub fn lowest_running(detail: &JobDetail, rank: Option<u32>) -> Option<&TaskView> {
+    live_tasks(detail, rank).filter(|task| task.state == TaskState::Running).min_by_key(|task| task.index)
+}
+
+pub async fn running_task(context: &Context, mut detail: JobDetail, rank: Option<u32>) -> Result<TaskView> {
     let mut reporter = ProgressReporter::default();
     loop {
         let (job, label) = (&detail.job, detail.job.label());
         if job.array.is_some() {
             bail!("job {label} is an array; name one of its elements, like {label}_INDEX");
         }
-        let own =
-            || detail.tasks.iter().filter(|task| rank.is_none_or(|rank| rank == task.index) && task.exit.is_none());
-        if let Some(task) = own().filter(|task| task.state == TaskState::Running).min_by_key(|task| task.index) {
+        if let Some(task) = lowest_running(&detail, rank) {
             return Ok(task.clone());
         }
         match job.state {
             JobState::Held | JobState::Queued | JobState::Starting => reporter.report(context, job).await,
-            JobState::Running if own().next().is_some() => {}
+            JobState::Running if live_tasks(&detail, rank).next().is_some() => {}
             JobState::Running => bail!("job {label} has no such task running; `neap show {label}` lists its tasks"),
             state => bail!("job {label} is {state}, and only a running job can be entered"),
         }

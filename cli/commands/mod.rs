@@ -6,6 +6,7 @@ mod dashboard;
 pub mod decode;
 mod events;
 mod follow;
+mod forward;
 mod input;
 mod interactive;
 mod jobs;
@@ -14,6 +15,7 @@ mod members;
 mod model_usage;
 mod names;
 mod nodes;
+mod notebook;
 mod output;
 pub mod policy;
 mod progress;
@@ -22,6 +24,7 @@ mod serve;
 mod session;
 mod shares;
 mod show;
+mod ssh;
 mod step;
 mod submit;
 mod tail;
@@ -64,6 +67,10 @@ pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
             return interactive::run(context, job.request()?, hang_up_after).await;
         }
         ClientCommand::Exec(options) => return interactive::exec(context, options).await,
+        ClientCommand::Forward(options) => return forward::run(context, options).await,
+        ClientCommand::Notebook(flags) => return notebook::run(context, flags).await,
+        ClientCommand::SshConfig => ssh::print_config(context).await?,
+        ClientCommand::SshProxy { host, user } => ssh::proxy(context, &host, user).await?,
         ClientCommand::Step(options) => return step::run(context, options).await,
         ClientCommand::Signal(options) => step::signal(context, options).await?,
         ClientCommand::Rerun(flags) => submit::rerun(context, &flags.job.clone(), flags.into()).await?,

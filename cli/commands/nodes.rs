@@ -48,24 +48,31 @@ fn node_row(node: &NodeView) -> Vec<String> {
         node.name.to_string(),
         node.state.to_string(),
         format!("{}/{}", node.gpus.iter().filter(|gpu| gpu.job.is_some()).count(), node.gpus.len()),
-        or_dash(Some(joined(node.gpus.iter().map(|gpu| &gpu.model).collect::<BTreeSet<_>>(), ", "))),
+        or_dash(Some(joined(node.gpus.iter().map(model).collect::<BTreeSet<_>>(), ", "))),
         format!("{}/{}", node.cores_used, node.cores),
         format!("{}/{}", format_size(node.memory_used_bytes), format_size(node.memory_bytes)),
         notes.join("; "),
     ]
 }
 
+fn model(gpu: &GpuView) -> String {
+    gpu.mig.as_ref().map_or(gpu.model.clone(), |profile| format!("{} MIG {profile}", gpu.model))
+}
+
 fn gpu_row(node: &NodeView, gpu: &GpuView) -> Vec<String> {
     let memory = gpu.activity.memory_used.zip(gpu.memory);
+    let whole = gpu.job.zip(gpu.tier).map(|(job, tier)| format!("{job} ({tier})"));
+    let shares =
+        gpu.shares.iter().map(|share| format!("{} ({}, {})", share.job, format_size(share.memory_bytes), share.tier));
     vec![
         format!("{}:{}", node.name, gpu.index),
-        format!("{}{}", gpu.model, if node.simulated { " (simulated)" } else { "" }),
+        format!("{}{}", model(gpu), if node.simulated { " (simulated)" } else { "" }),
         match (&gpu.reason, gpu.idle_seconds) {
             (Some(reason), _) => format!("{} ({reason})", gpu.state),
             (None, Some(_)) => "idle".to_owned(),
             (None, None) => gpu.state.to_string(),
         },
-        or_dash(gpu.job.zip(gpu.tier).map(|(job, tier)| format!("{job} ({tier})"))),
+        or_dash(Some(joined(shares, ", ")).filter(|all| !all.is_empty()).or(whole)),
         or_dash(memory.map(|(used, total)| format!("{}/{}", format_size(used), format_size(total)))),
         or_dash(gpu.activity.utilisation.map(|percent| format!("{percent}%"))),
         gpu.uuid.clone(),

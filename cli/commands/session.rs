@@ -4,12 +4,14 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-use neap_client::Method;
 use neap_client::console::InputReader;
 use neap_client::console::terminal::{self, RawMode};
+use neap_client::{Method, RelayInput, RelayOutput};
+use neap_protocol::output::Stream;
 use neap_protocol::session::{Action, Progress};
 use neap_spec::exit::Exit;
 use neap_spec::ids::TaskId;
+use neap_spec::program::DEFAULT_HANG_UP_AFTER;
 use neap_spec::text::OsText;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{sleep, timeout};
@@ -32,9 +34,42 @@ pub struct Session<'a> {
     pub hang_up_timeout: Duration,
 }
 
-impl Session<'_> {
+impl<'a> Session<'a> {
+    /// A session that is not open yet, and has no terminal.
+    pub fn new(context: &'a Context, task: TaskId) -> Self {
+        let name = uuid::Uuid::new_v4().simple().to_string();
+        Self { context, task, name, has_terminal: false, hang_up_timeout: DEFAULT_HANG_UP_AFTER }
+    }
+
+    fn path(&self) -> String {
+        format!("/v1/tasks/{}/sessions/{}", self.task, self.name)
+    }
+
+    /// Carries the open session on a connection of its own, whose end closes it.
+    pub async fn stream(&self) -> Result<(RelayInput, RelayOutput)> {
+        Ok(self.context.client.relay(&self.path()).await?)
+    }
+
+    /// Runs a command, and returns its standard output and how it ended.
+    pub async fn output_of(&self, command: &[&str]) -> Result<(Vec<u8>, Exit)> {
+        let command = command.iter().map(|&word| word.into()).collect();
+        self.send(&Action::Open { command, window: None, term: None }).await?;
+        let (mut offset, mut text) = (0, Vec::new());
+        loop {
+            let Progress { output, exit, .. } = self.send(&Action::Read { offset }).await?;
+            offset += output.len() as u64;
+            text.extend(
+                output.into_iter().filter(|piece| piece.stream == Stream::Stdout).flat_map(|piece| piece.bytes.0),
+            );
+            if let Some(exit) = exit {
+                self.close().await;
+                return Ok((text, exit));
+            }
+        }
+    }
+
     pub async fn send(&self, action: &Action) -> Result<Progress> {
-        let path = format!("/v1/tasks/{}/sessions/{}", self.task, self.name);
+        let path = self.path();
         let exchange = self.context.client.request_through_outages(Method::POST, &path, serde_json::to_vec(action)?);
         let reply = timeout(self.hang_up_timeout + READ_MARGIN, exchange).await;
         let reply = reply.ok().context("the cluster was out of reach for too long, so the session is over")??;

@@ -60,7 +60,7 @@ fn gpu_row(gpu: &GpuUse) -> Vec<String> {
 fn print_fields(detail: &JobDetail) -> Result<()> {
     let JobDetail { job, command, directory, trial_command, tasks, .. } = detail;
     let is_unmeasured =
-        job.state == JobState::Running && job.gpus > 0 && job.array.is_none() && detail.gpu_use.is_empty();
+        job.state == JobState::Running && job.gpus.0 > 0 && job.array.is_none() && detail.gpu_use.is_empty();
     let cause =
         if tasks.iter().any(|task| task.simulated) { "its GPUs are simulated" } else { "none has been reported" };
     let quoted = |words: &Vec<OsText>| joined(words.iter().map(|word| print::shell_word(&word.lossy())), " ");
@@ -95,7 +95,14 @@ fn print_fields(detail: &JobDetail) -> Result<()> {
         ("run once", job.request.run_once.then(|| "it fails rather than run again".to_owned())),
         ("requeue", job.request.requeue.then(|| "if its node is lost".to_owned())),
         ("grace", Some(job.request.grace.clone())),
-        ("command", command.as_ref().map(quoted)),
+        ("image", detail.image.clone()),
+        ("digest", detail.image_digest.clone()),
+        (
+            "command",
+            command.as_ref().map(|words| {
+                if words.is_empty() && detail.image.is_some() { "the image's own".to_owned() } else { quoted(words) }
+            }),
+        ),
         ("on trial", trial_command.as_ref().map(quoted)),
         ("directory", directory.as_ref().map(|directory| directory.lossy().into_owned())),
         ("output", detail.output.as_ref().map(|pattern| pattern.lossy().into_owned())),

@@ -9,6 +9,7 @@ use neap_client::step::{FOR_TORCHRUN, RunOptions, Step, StopCause, inherited_lau
 use neap_protocol::api::{JobDetail, Share, SignalRequest, StepNode, StepRequest, TaskView};
 use neap_protocol::step::stream::{Input, Launch, Process, ProcessExit};
 use neap_spec::ids::{MAX_NAME_LENGTH, NodeName};
+use neap_spec::image::ImageOptions;
 use neap_spec::program::SignalTarget;
 use neap_spec::states::JobState;
 use neap_spec::text::{OsText, printable};
@@ -109,6 +110,11 @@ fn request(options: &StepOptions, tasks: &[&TaskView]) -> Result<StepRequest> {
         shares: vec![share; count.min(has)],
         required,
         overlap: options.overlap,
+        image: options.image.clone().map(|reference| ImageOptions {
+            reference,
+            mounts: options.mount.clone(),
+            workdir: None,
+        }),
         ..StepRequest::default()
     })
 }

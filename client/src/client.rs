@@ -9,6 +9,7 @@ use futures_util::future::select_all;
 use http_body_util::Full;
 use hyper::{Method, Request, Response, StatusCode, header};
 use neap_protocol::api::{ErrorCode, IDEMPOTENCY_KEY, Status};
+use neap_protocol::session::STREAM_PROTOCOL;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{sleep, timeout};
@@ -17,7 +18,7 @@ use crate::config::TokenSource;
 use crate::error::read_failure;
 use crate::stream::Buffering;
 use crate::transport::{self, Sender, TransportError};
-use crate::{Body, Config, Endpoint, Error, Result, credential};
+use crate::{Body, Config, Endpoint, Error, RelayInput, RelayOutput, Result, credential, relay};
 
 /// How long a request is retried. It outlasts a takeover, even one that waits for NATS to elect a leader.
 const FAILOVER_TIMEOUT: Duration = Duration::from_secs(20);
@@ -98,6 +99,20 @@ impl Client {
         Ok(self.with_failover(self.build(Method::GET, path, Vec::new())?, Buffering::Start).await?.into_body())
     }
 
+    /// Opens the stream of the session at this path.
+    pub async fn relay(&self, session: &str) -> Result<(RelayInput, RelayOutput)> {
+        let mut request = self.build(Method::GET, &format!("{session}/stream"), Vec::new())?;
+        for (name, value) in [(header::CONNECTION, "upgrade"), (header::UPGRADE, STREAM_PROTOCOL)] {
+            request.headers_mut().insert(name, header::HeaderValue::from_static(value));
+        }
+        loop {
+            match self.with_failover(request.clone(), Buffering::Whole).await {
+                Err(Error::Api { code: ErrorCode::RateLimited, .. }) => sleep(2 * RETRY_INTERVAL).await,
+                reply => return hyper::upgrade::on(reply?).await.map(relay::split).map_err(Error::bad_reply),
+            }
+        }
+    }
+
     pub async fn get_through_outages<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
         parse(&self.request_through_outages(Method::GET, path, Vec::new()).await?)
     }
@@ -151,7 +166,9 @@ impl Client {
                 }
             };
             match answer {
-                Ok(response) if response.status().is_success() => {
+                Ok(response)
+                    if response.status().is_success() || response.status() == StatusCode::SWITCHING_PROTOCOLS =>
+                {
                     self.leader.store(at, Ordering::Relaxed);
                     return Ok(response);
                 }

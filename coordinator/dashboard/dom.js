@@ -98,6 +98,11 @@ export function counted(count, noun) {
   return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 }
 
+/** Shortens a number of GPUs that has fractions in it. @param {number} amount */
+export function rounded(amount) {
+  return Number(amount.toFixed(3));
+}
+
 /** Formats a duration in its two largest units. @param {number} seconds */
 export function roughly(seconds) {
   const whole = Math.max(0, Math.floor(seconds));

@@ -21,8 +21,8 @@ const quote = (word) =>
 
 /** @param {JobDetail} job @param {Explanation | null} why */
 function drawFacts(job, why) {
-  const { gpus, cores, nodes, time } = job.request;
-  const each = `${counted(gpus, "GPU")} and ${counted(cores, "core")}`;
+  const { gpus, gpu_fraction, cores, nodes, time } = job.request;
+  const each = `${counted(gpus * (gpu_fraction ?? 1), "GPU")} and ${counted(cores, "core")}`;
   const reasons = why?.reasons.filter((reason) => reason.code !== "status") ?? [];
   const facts = {
     [isWaiting(job) ? "Why it waits" : job.serving ? "Why this size" : "Why"]:

@@ -2,7 +2,7 @@
 
 /** @import { Explanation, Job, View } from "./types.js" */
 import { get } from "./api.js";
-import { badge, counted, h, roughly, section, show, table } from "./dom.js";
+import { badge, counted, h, roughly, rounded, section, show, table } from "./dom.js";
 import { pager, inBackground } from "./paging.js";
 
 const REASON_CACHE_MS = 10_000;
@@ -42,10 +42,10 @@ export function runTime({ state, started_at, finished_at }) {
 
 /** @param {Job} job @param {string | undefined} reason */
 function drawRow(job, reason) {
-  const { gpus, nodes, min_replicas, max_replicas } = job.request;
-  const each = gpus * (nodes ?? 1);
-  const range = `${each * (min_replicas ?? 0)}–${each * (max_replicas ?? 0)}`;
-  const size = job.kind === "inference" ? `${job.gpus} (${range})` : each;
+  const { gpus, gpu_fraction, nodes, min_replicas, max_replicas } = job.request;
+  const each = gpus * (gpu_fraction ?? 1) * (nodes ?? 1);
+  const range = `${rounded(each * (min_replicas ?? 0))}–${rounded(each * (max_replicas ?? 0))}`;
+  const size = job.kind === "inference" ? `${rounded(job.gpus)} (${range})` : rounded(each);
   const progress = job.array
     ? describeArray(job.array)
     : job.serving && job.state === "running"

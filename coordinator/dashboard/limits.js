@@ -2,7 +2,7 @@
 
 /** @import { Limits, Usage, View } from "./types.js" */
 import { get } from "./api.js";
-import { h, section, show, table } from "./dom.js";
+import { h, rounded, section, show, table } from "./dom.js";
 
 // The limits that get a gauge. Any other that is set is listed under "Other limits".
 const COLUMNS = {
@@ -16,13 +16,13 @@ const MAX_ROWS = 100;
 
 /** @param {Usage} usage */
 function gauge({ used, limit }) {
-  if (limit === null) return h("span", {}, used, h("span", { class: "quiet" }, " (no limit)"));
+  if (limit === null) return h("span", {}, rounded(used), h("span", { class: "quiet" }, " (no limit)"));
   const fill = h("span", { class: "fill" });
   fill.style.width = `${limit === 0 ? 100 : Math.min(100, (100 * used) / limit)}%`;
   return h(
     "span",
     { class: used >= limit ? "gauge full" : "gauge" },
-    `${used} of ${limit}`,
+    `${rounded(used)} of ${limit}`,
     h("span", { class: "track" }, fill),
   );
 }
@@ -30,7 +30,7 @@ function gauge({ used, limit }) {
 /** @param {Record<string, Usage>} limits @param {string} where @returns {string[]} */
 function others(limits, where) {
   const set = Object.entries(limits).filter(([, { limit }]) => limit !== null);
-  return set.map(([key, { used, limit }]) => `${key}${where}: ${used} of ${limit}`);
+  return set.map(([key, { used, limit }]) => `${key}${where}: ${rounded(used)} of ${limit}`);
 }
 
 /** @returns {View} */

@@ -24,6 +24,7 @@ export interface Job {
     nodes: number | null;
     time: string | null;
     preemptible: boolean;
+    gpu_fraction?: number;
     min_replicas: number | null;
     max_replicas: number | null;
   };

@@ -118,7 +118,7 @@ impl<'a> Cluster<'a> {
     }
 
     fn report(&mut self, node: &NodeName, tasks: impl IntoIterator<Item = (TaskId, TaskStatus)>) {
-        let report = |(task, status)| TaskReport { task, status, job: None, health: None };
+        let report = |(task, status)| TaskReport { task, status, job: None, health: None, found_digest: None };
         let reports: Vec<TaskReport> = tasks.into_iter().map(report).collect();
         self.scheduler.tasks_reported(node, &reports);
     }

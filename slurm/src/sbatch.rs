@@ -141,6 +141,7 @@ fn request(options: &Options, script: Script) -> Result<JobRequest> {
     request.truncate = Some(request.truncate.unwrap_or(true)).filter(|&truncates| truncates);
     script::add_variables(options, array.as_deref(), &mut request)?;
     script::aim_warning(options, &mut request);
+    options.add_image(&mut request)?;
     request.name.get_or_insert_with(|| script.name.to_string_lossy().into_owned());
     let arguments = options.operands.iter().skip(1).cloned();
     request.command = Some([script.path].into_iter().chain(arguments).map(Into::into).collect());

@@ -119,7 +119,7 @@ impl Host for SimulatedHost {
 
     /// The real agent refuses a GPU that is in use. That guard is off here, so that the checks see whether it is ever
     /// needed.
-    fn is_free(&self, _: &str) -> bool {
+    fn is_free(&self, _: &str, _: Option<u64>) -> bool {
         true
     }
 

@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use neap_protocol::credential::Credential;
 use neap_protocol::tunnel::AuthorityKey;
 use neap_protocol::wire::{Assignment, Commands, Health, Role, Uptime};
 use neap_spec::capability::Capabilities;
@@ -18,6 +20,7 @@ use tokio::sync::watch;
 use super::cores::Allotments;
 use crate::dialect::InstalledDialect;
 use crate::discovery::{Discovery, SeenGpu};
+use crate::image;
 use crate::isolation::{Isolation, Protection};
 use crate::launcher::{Launcher, Launchers};
 use crate::node::reconcile::KnownTask;
@@ -46,6 +49,9 @@ pub struct Machine {
     pub isolation: Isolation,
     pub dialect: InstalledDialect,
     pub launchers: Launchers,
+    pub images: image::Settings,
+    /// Whether the node has the tools for images, which may be installed at any time.
+    pub runs_images: Arc<AtomicBool>,
     pub allotments: watch::Sender<Allotments>,
     /// Exits that wait for a GPU probe, so that one report has the exit, any fault that caused it, and the freed GPUs.
     pub handovers: BTreeMap<TaskId, (Exit, Instant)>,
@@ -77,6 +83,15 @@ impl Machine {
         self.launchers.preferred().enforces(Protection::Ports)
     }
 
+    fn image_settings(&self, assignment: &Assignment, credential: Option<&Credential>) -> image::Settings {
+        let sockets = credential.iter().flat_map(|each| &each.urls).filter_map(|url| url.strip_prefix("unix:"));
+        let mut settings = image::Settings { sockets: sockets.map(Into::into).collect(), ..self.images.clone() };
+        if assignment.gpus.is_empty() || self.discovery.hardware.simulated {
+            settings.cdi_folders.clear();
+        }
+        settings
+    }
+
     /// Returns a new task's record and its launcher, or the exit to report if it cannot start.
     fn prepare(
         &self,
@@ -102,37 +117,45 @@ impl Machine {
         if let Some(port) = ports.into_iter().flatten().find(|&port| is_taken(port)) {
             return Err(returned(&format!("another program has port {port}")));
         }
-        let (isolation, minors) = (&self.isolation, gpus.iter().filter_map(|seen| seen.minor).collect::<Vec<u32>>());
+        let (isolation, devices) = (&self.isolation, Vec::from_iter(gpus.iter().filter_map(|seen| seen.devices())));
         let is_filtered = launcher.enforces(Protection::Gpus) && !self.discovery.hardware.simulated;
-        if is_filtered && minors.len() < gpus.len() {
+        if is_filtered && devices.len() < gpus.len() {
             let problem = "the driver does not tell its GPUs' device numbers; set `confine = false` in agent.toml";
             return Err(Exit::without_code(ExitCause::NodeFault, problem));
         }
-        let indices: Vec<u32> =
-            (0..).zip(&gpus).map(|(at, seen)| if is_filtered { at } else { seen.gpu.index }).collect();
+        let name = |(at, seen): (u32, &&SeenGpu)| match seen.gpu.instance {
+            Some(_) => seen.gpu.uuid.clone(),
+            None => if is_filtered { at } else { seen.gpu.index }.to_string(),
+        };
+        let names: Vec<String> = (0..).zip(&gpus).map(name).collect();
         let (cpus, borrowed_cpus) = self.choose_cpus(assignment);
         // Under a device filter CUDA numbers the GPUs in PCI order, and `NEAP_GPU_UUIDS` must match.
         let mut assignment = assignment.clone();
-        if is_filtered {
+        if is_filtered && gpus.iter().all(|seen| seen.gpu.instance.is_none()) {
             assignment
                 .gpus
                 .sort_by_key(|uuid| gpus.iter().find(|seen| seen.gpu.uuid == *uuid).map(|seen| seen.gpu.index));
         }
-        let program = environment::prepare(program, &assignment, &self.name, &list.journal, &indices, isolation.run_as);
+        let program = environment::prepare(program, &assignment, &self.name, &list.journal, &names, isolation.run_as);
+        let credential = list.credentials.iter().find(|(task, _)| *task == assignment.task).map(|(_, own)| own.clone());
         let record = TaskRecord {
+            images: Some(self.image_settings(&assignment, credential.as_ref())),
+            driver_limits_memory: assignment.gpu_memory.is_some()
+                && launcher.enforces(Protection::Memory)
+                && gpus.iter().any(|seen| seen.can_limit_memory),
             format: store::FORMAT,
             journal: list.journal.clone(),
             version: list.version,
             boot: store::boot_id().to_owned(),
             program: self.dialect.adapt(program, &assignment),
-            credential: list.credentials.iter().find(|(task, _)| *task == assignment.task).map(|(_, own)| own.clone()),
+            credential,
             output_cap: self.output_cap,
             lease: assignment.lease.map(|length| Lease { heard: list.heard.at, length }),
             stuck_after: self.stuck_after,
             user: isolation.user(&assignment),
             cpus,
             borrowed_cpus,
-            launcher_state: launcher.prepare(&assignment, &minors),
+            launcher_state: launcher.prepare(&assignment, &devices.concat()),
             scripts: self.scripts.clone(),
             sandbox: isolation.plan_sandbox(list, &assignment, |protection| launcher.enforces(protection)),
             assignment,
@@ -150,12 +173,13 @@ impl Host for Machine {
         let (mut hardware, activity, note) = self.discovery.snapshot(&self.tasks);
         (hardware.alarm, hardware.unenforced) = (self.tasks.alarm.clone(), self.launchers.unenforced.clone());
         hardware.capabilities = self.launchers.capabilities();
+        hardware.capabilities.set(Capabilities::IMAGE, self.runs_images.load(Ordering::Relaxed));
         if self.guards_ports() && self.tasks.has_open_replica() {
             hardware.unenforced.push(Protection::Ports.name().to_owned());
         }
         let stuck: Vec<TaskId> = self.tasks.stuck().collect();
-        for gpu in hardware.gpus.iter_mut().flatten() {
-            if self.tasks.holder(&gpu.uuid).is_some_and(|task| stuck.contains(&task)) {
+        for gpu in hardware.gpus.iter_mut().flatten().chain(&mut hardware.instances) {
+            if self.tasks.holders(&gpu.uuid).any(|(task, _)| stuck.contains(&task)) {
                 gpu.condition = GpuCondition::Stuck;
             }
         }
@@ -177,8 +201,10 @@ impl Host for Machine {
         self.store.output(journal, task).exists()
     }
 
-    fn is_free(&self, gpu: &str) -> bool {
-        self.discovery.usable(gpu, &self.tasks).is_some() && self.tasks.holder(gpu).is_none()
+    fn is_free(&self, gpu: &str, share: Option<u64>) -> bool {
+        let all_shares: Option<u64> = self.tasks.holders(gpu).map(|(_, share)| share).chain([share]).sum();
+        let has_room = |seen: &SeenGpu| all_shares.map_or(!self.tasks.is_held(gpu), |all| Some(all) <= seen.gpu.memory);
+        self.discovery.usable(gpu, &self.tasks).is_some_and(has_room)
     }
 
     fn start(&mut self, list: &Commands, assignment: &Assignment, program: &Program) {
@@ -201,6 +227,10 @@ impl Host for Machine {
 
     fn set_time_limit(&mut self, task: TaskId, limit: Duration) {
         self.tasks.set_time_limit(task, limit);
+    }
+
+    fn pin_image(&mut self, task: TaskId, digest: &str) {
+        self.tasks.pin_image(task, digest);
     }
 
     fn record_exit(&mut self, journal: &str, task: TaskId, exit: Exit) {

@@ -22,6 +22,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use crate::config::{Config, default_name};
 use crate::dialect::{Dialect, InstalledDialect};
 use crate::discovery::Discovery;
+use crate::image;
 use crate::isolation::{Isolation, Protection};
 use crate::launcher::{Launchers, NodeInfo};
 use crate::node::Node;
@@ -91,7 +92,11 @@ pub async fn run(config: Config, dialect: Dialect) -> Result<()> {
     let (scripts, handovers) = (TaskScripts::new(&config, &name), BTreeMap::new());
     let (allotments, wanted) = watch::channel(Default::default());
     tokio::spawn(cores::apply_allotments(store.clone(), wanted));
+    let images = image::Settings::new(&config, &store, isolation.switches_user, &dialect.folder);
+    let runs_images = image::start_upkeep(&images);
     let machine = Machine {
+        images,
+        runs_images,
         name,
         output_cap,
         stuck_after,

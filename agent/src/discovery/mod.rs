@@ -4,11 +4,14 @@
 
 mod host;
 mod inventory;
+pub mod memory_limit;
+mod mig;
 mod nvml;
 mod poller;
 mod prober;
 mod probing;
 mod readiness;
+mod shares;
 mod topology;
 mod xids;
 
@@ -20,7 +23,7 @@ use inventory::Inventory;
 use neap_spec::hardware::{
     Fault, Gpu, GpuActivity, GpuCondition, GpuProcess, Hardware, MAX_GPUS_PER_NODE, ProcessOwner,
 };
-use neap_spec::ids::NodeName;
+use neap_spec::ids::{NodeName, TaskId};
 use neap_spec::text::counted;
 use neap_spec::units::{Time, format_size};
 pub use nvml::SeenGpu;
@@ -50,6 +53,7 @@ const BLOCKED_RESETS: &str =
 pub struct Discovery {
     /// The hardware other than GPUs.
     pub hardware: Hardware,
+    /// The GPUs, and after them their MIG instances.
     gpus: Option<Vec<SeenGpu>>,
     /// When the last probe began.
     probed: Option<Instant>,
@@ -115,7 +119,7 @@ impl Discovery {
     pub fn snapshot(&self, tasks: &Tasks) -> (Hardware, BTreeMap<String, GpuActivity>, Option<String>) {
         let gpu = |seen: &SeenGpu| Gpu {
             condition: self.condition(seen, tasks),
-            fault: self.inventory.fault(&seen.gpu.uuid),
+            fault: self.inventory.fault(seen.card()),
             ..seen.gpu.clone()
         };
         let activity = self.gpus().into_iter().flatten().map(|seen| {
@@ -123,9 +127,14 @@ impl Discovery {
         });
         let is_hung = self.poller.as_ref().is_some_and(Poller::is_hung);
         let hung = is_hung.then(|| "the NVIDIA driver is not answering, so its GPUs take no new task".to_owned());
-        let gpus =
-            self.gpus().map(|gpus| gpus.iter().map(gpu).collect()).or_else(|| self.inventory.last_known_if_faulty());
-        (Hardware { gpus, ..self.hardware.clone() }, activity.collect(), hung.or_else(|| self.note.clone()))
+        let (gpus, instances): (_, Option<Vec<Gpu>>) =
+            self.gpus().map(|all| all.iter().map(gpu).partition(|gpu| gpu.instance.is_none())).unzip();
+        let gpus = gpus.or_else(|| self.inventory.last_known_if_faulty());
+        (
+            Hardware { gpus, instances: instances.unwrap_or_default(), ..self.hardware.clone() },
+            activity.collect(),
+            hung.or_else(|| self.note.clone()),
+        )
     }
 
     pub fn usable(&self, uuid: &str, tasks: &Tasks) -> Option<&SeenGpu> {
@@ -134,7 +143,7 @@ impl Discovery {
 
     fn condition(&self, seen: &SeenGpu, tasks: &Tasks) -> GpuCondition {
         let uuid = &seen.gpu.uuid;
-        let released = self.released.get(uuid).filter(|_| tasks.holder(uuid).is_none());
+        let released = self.released.get(uuid).filter(|_| !tasks.is_held(uuid));
         let is_foreign = |process: &GpuProcess| process.owner == ProcessOwner::Foreign;
         match released {
             _ if seen.gpu.condition != GpuCondition::Usable => seen.gpu.condition,
@@ -146,13 +155,13 @@ impl Discovery {
     }
 
     fn processes(&self, seen: &SeenGpu, tasks: &Tasks) -> Vec<GpuProcess> {
-        let holder = tasks.holder(&seen.gpu.uuid);
+        let holders: Vec<TaskId> = tasks.holders(&seen.gpu.uuid).map(|(task, _)| task).collect();
         let classify = |process: &SeenProcess| {
             let owner = match process.origin {
                 _ if self.is_ignored(process) => ProcessOwner::Ignored,
                 // A task that has ended since the probe took its processes with it.
-                Origin::Task(task) if holder == Some(task) || !tasks.is_live(task) => ProcessOwner::Task,
-                Origin::Unknown if holder.is_some() => ProcessOwner::Task,
+                Origin::Task(task) if holders.contains(&task) || !tasks.is_live(task) => ProcessOwner::Task,
+                Origin::Unknown if !holders.is_empty() => ProcessOwner::Task,
                 Origin::Task(_) | Origin::Foreign | Origin::Unknown => ProcessOwner::Foreign,
             };
             GpuProcess { pid: process.pid, program: process.program.clone(), memory_used: process.memory_used, owner }
@@ -190,7 +199,9 @@ impl Discovery {
     fn should_close(&self, seen: &SeenGpu, tasks: &Tasks) -> bool {
         let uuid = &seen.gpu.uuid;
         let is_out = self.out_of_service.contains(uuid) || seen.recovery.is_some_and(Recovery::needs_reset);
-        tasks.holder(uuid).is_none()
+        let mut within = self.gpus.iter().flatten().filter(|each| each.card() == uuid);
+        seen.gpu.instance.is_none()
+            && !within.any(|each| tasks.is_held(&each.gpu.uuid))
             && match self.released.get(uuid) {
                 None => is_out,
                 Some(&at) if self.probed < Some(at) => false,
@@ -207,7 +218,7 @@ impl Discovery {
             |seen: &&SeenGpu| self.released.get(&seen.gpu.uuid).is_some_and(|at| at.elapsed() <= DIRTY_TIMEOUT);
         ProbeNeeds {
             to_close: to_close.iter().map(|seen| seen.gpu.index).collect(),
-            is_busy: watched.iter().any(|seen| tasks.holder(&seen.gpu.uuid).is_some()),
+            is_busy: watched.iter().any(|seen| tasks.is_held(&seen.gpu.uuid)),
             is_urgent: watched.iter().any(is_handed_over),
         }
     }
@@ -219,10 +230,11 @@ impl Discovery {
         let Probe { began, gpus, xids, blocks_resets } = poller.next().await;
         let before = self.inventory.clone();
         // The agent may have been restarted with other GPUs, as in a container.
-        let missed = |uuid: &str| self.probed.is_some() || tasks.holder(uuid).is_some();
+        let missed = |uuid: &str| self.probed.is_some() || tasks.is_held(uuid);
         let (gpus, note) = match gpus {
             Ok(answers) => {
                 let gpus = self.inventory.update(answers, missed);
+                let gpus = self.with_instances(gpus);
                 let note =
                     gpus.iter().find(|seen| seen.processes.is_none() && seen.gpu.condition == GpuCondition::Usable);
                 let note = note.map(|seen| {
@@ -242,6 +254,7 @@ impl Discovery {
             tracing::warn!("{note}");
         }
         gpus.iter().flatten().for_each(|seen| self.note_if_clean(seen, began, tasks));
+        gpus.iter().flatten().for_each(|seen| shares::stop_greedy_shares(seen, self.is_clean(&seen.gpu.uuid), tasks));
         (self.gpus, self.note, self.probed) = (gpus, note, Some(began));
         xids.into_iter().for_each(|(uuid, xid)| self.note_xid(&uuid, xid, tasks));
         self.note_recoveries();
@@ -252,10 +265,30 @@ impl Discovery {
         }
     }
 
+    /// Numbers the MIG instances after the GPUs. A GPU that did not answer keeps those that it had, in its own condition.
+    fn with_instances(&self, mut gpus: Vec<SeenGpu>) -> Vec<SeenGpu> {
+        let mut instances = Vec::new();
+        for seen in &mut gpus {
+            let (uuid, condition) = (&seen.gpu.uuid, seen.gpu.condition);
+            let is_silent = matches!(condition, GpuCondition::Lost | GpuCondition::Unknown);
+            let earlier = self.gpus.iter().flatten().filter(|each| each.gpu.instance.is_some() && each.card() == uuid);
+            let silent = |each: &SeenGpu| SeenGpu { gpu: Gpu { condition, ..each.gpu.clone() }, ..SeenGpu::default() };
+            instances.extend(earlier.filter(|_| is_silent).map(silent).chain(seen.instances.drain(..)));
+        }
+        for (index, mut instance) in (gpus.len()..MAX_GPUS_PER_NODE).zip(instances) {
+            instance.gpu.index = index as u32;
+            gpus.push(instance);
+        }
+        gpus
+    }
+
     fn note_if_clean(&mut self, seen: &SeenGpu, probed: Instant, tasks: &Tasks) {
         let (uuid, used) = (&seen.gpu.uuid, seen.unowned_memory);
         let listed = seen.processes.as_deref().unwrap_or_default();
-        if seen.gpu.condition != GpuCondition::Usable || !listed.iter().all(|process| self.is_ignored(process)) {
+        // A process that is still below a shim is a neighbour's, since an ended task has none.
+        let is_no_leftover =
+            |process: &SeenProcess| self.is_ignored(process) || matches!(process.origin, Origin::Task(_));
+        if seen.gpu.condition != GpuCondition::Usable || !listed.iter().all(is_no_leftover) {
             return;
         }
         let most = self.idle_memory.get(uuid).unwrap_or(&0).saturating_add(MEMORY_SLACK);
@@ -263,7 +296,7 @@ impl Discovery {
         if is_back && self.released.get(uuid).is_some_and(|&ended| probed >= ended) {
             self.released.remove(uuid);
         }
-        if self.is_clean(uuid) && tasks.holder(uuid).is_none() {
+        if self.is_clean(uuid) && !tasks.is_held(uuid) {
             self.idle_memory.extend(used.map(|used| (uuid.clone(), used)));
         }
     }
@@ -304,6 +337,7 @@ fn simulated_gpus(node: &NodeName, simulated: &Simulated) -> Result<Vec<SeenGpu>
         uuid: format!("SIMULATED-{node}-{index}"),
         index: index.into(),
         model: simulated.model.clone(),
+        memory: simulated.memory,
         ..Gpu::default()
     };
     Ok((0..simulated.gpus).map(|index| SeenGpu { gpu: gpu(index), ..SeenGpu::default() }).collect())

@@ -19,12 +19,13 @@ use serde::{Deserialize, Serialize};
 
 use super::prober::Query;
 use super::readiness::{self, Recovery};
-use super::topology;
+use super::{memory_limit, mig, topology};
 use crate::processes;
 use crate::store::Store;
 
 /// The most events read at once, since a faulty GPU can raise them without end.
 const MAX_EVENTS: usize = 256;
+const NVIDIA_MAJOR: u32 = 195;
 
 /// The GPUs by index. One that did not answer, or was skipped, has only a condition.
 pub type Answers = Vec<Result<SeenGpu, GpuCondition>>;
@@ -96,11 +97,35 @@ pub struct SeenGpu {
     pub reports_fabric_state: bool,
     /// The N of `/dev/nvidiaN`, which need not be the index.
     pub minor: Option<u32>,
+    /// For a MIG instance, the N of its two `/dev/nvidia-caps/nvidia-capN`.
+    pub capabilities: Option<[u32; 2]>,
     pub near_cpus: Vec<usize>,
+    /// Whether the driver can limit a cgroup's memory.
+    pub can_limit_memory: bool,
+    pub instances: Vec<Self>,
 }
 
 impl SeenGpu {
+    /// The UUID of this GPU, or of this instance's parent.
+    pub fn card(&self) -> &str {
+        self.gpu.instance.as_ref().map_or(&self.gpu.uuid, |instance| &instance.parent)
+    }
+
+    /// The files that a task needs for it. `None` if the driver does not tell them all.
+    pub fn devices(&self) -> Option<Vec<String>> {
+        let capabilities = if self.gpu.instance.is_some() { Some(self.capabilities?) } else { None };
+        let capabilities =
+            capabilities.into_iter().flatten().map(|minor| format!("/dev/nvidia-caps/nvidia-cap{minor}"));
+        Some([format!("/dev/char/{NVIDIA_MAJOR}:{}", self.minor?)].into_iter().chain(capabilities).collect())
+    }
+
+    pub fn identify_processes(&mut self, store: &Store) {
+        self.processes.iter_mut().flatten().for_each(|process| process.identify(store));
+        self.instances.iter_mut().for_each(|instance| instance.identify_processes(store));
+    }
+
     pub fn note_obstacle(&mut self, obstacle: Option<String>) {
+        self.instances.iter_mut().for_each(|instance| instance.note_obstacle(obstacle.clone()));
         if self.gpu.condition == GpuCondition::Usable && obstacle.is_some() {
             (self.gpu.condition, self.gpu.obstacle) = (GpuCondition::Unready, obstacle);
         }
@@ -118,9 +143,15 @@ pub struct SeenProcess {
     pub is_trusted: bool,
 }
 
+impl From<&ProcessInfo> for SeenProcess {
+    fn from(process: &ProcessInfo) -> Self {
+        Self { pid: process.pid, memory_used: memory_of(process), ..Self::default() }
+    }
+}
+
 impl SeenProcess {
     /// Finds the process's task and program. This reads `/proc`, which can block.
-    pub fn identify(&mut self, store: &Store) {
+    fn identify(&mut self, store: &Store) {
         let pid = self.pid;
         self.origin = match processes::task_of(pid, store) {
             Some(task) => Origin::Task(task),
@@ -221,8 +252,6 @@ impl<'a> Session<'a> {
         let owned: Option<BTreeMap<u32, u64>> =
             processes.iter().flatten().chain(&graphics).map(|each| Some((each.pid, memory_of(each)?))).collect();
         let owned = owned.filter(|_| device.numa_node_id().is_err());
-        let process =
-            |each: &ProcessInfo| SeenProcess { pid: each.pid, memory_used: memory_of(each), ..Default::default() };
         let (recovery, registration) = (Recovery::of(&device), readiness::registration(&device));
         let mut seen = SeenGpu {
             gpu,
@@ -233,11 +262,16 @@ impl<'a> Session<'a> {
                 .zip(owned)
                 .map(|(all, owned)| all.used.saturating_sub(owned.values().sum())),
             activity: GpuActivity { memory_used: memory.map(|memory| memory.used), utilisation, processes: Vec::new() },
-            processes: processes.map(|listed| listed.iter().map(process).collect()),
+            processes: processes.map(|listed| listed.iter().map(SeenProcess::from).collect()),
             uncorrectable_errors: device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile).ok(),
             minor: optional(device.minor_number())?,
             near_cpus: topology::near_cpus(&device),
+            can_limit_memory: memory_limit::is_supported(),
+            ..SeenGpu::default()
         };
+        if is_split {
+            seen.instances = mig::instances(&device, &seen)?;
+        }
         seen.note_obstacle(recovery.and_then(Recovery::demand).or(registration.and_then(Result::err)));
         Ok(seen)
     }
@@ -279,7 +313,7 @@ fn memory_of(process: &ProcessInfo) -> Option<u64> {
 }
 
 /// Turns "not supported" into `None`, since a GPU whose driver lacks a call still works.
-fn optional<T>(result: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
+pub fn optional<T>(result: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
     match result {
         Err(
             NvmlError::NotSupported

@@ -31,8 +31,7 @@ impl Poller {
             loop {
                 let needs = current_needs.borrow().clone();
                 let mut probe = probing.probe(&needs);
-                let listed = probe.gpus.iter_mut().flatten().flatten().flat_map(|seen| &mut seen.processes);
-                listed.flatten().for_each(|process| process.identify(&store));
+                probe.gpus.iter_mut().flatten().flatten().for_each(|seen| seen.identify_processes(&store));
                 // Retry these two failures slowly: each try costs a process, and they last until an administrator acts.
                 let is_lasting = matches!(probe.gpus, Err(Failure::NoDriver | Failure::VersionMismatch));
                 let pause = if is_lasting { SPOT_CHECK_INTERVAL } else { PROBE_INTERVAL };

@@ -3,15 +3,14 @@
 //! Only a new process loads an upgraded library, and only a process's exit is sure to close its GPUs.
 
 use std::collections::BTreeSet;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Stdio};
 use std::time::Duration;
 
-use neap_protocol::codec;
+use neap_service::frames::{self, read_blocking as receive};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::nvml::{self, Answer, Failure, Session};
@@ -86,13 +85,5 @@ pub fn run_prober() -> io::Result<()> {
 }
 
 fn send(socket: &mut UnixStream, message: &impl Serialize) -> io::Result<()> {
-    let bytes = codec::encode(message);
-    socket.write_all(&[&(bytes.len() as u32).to_le_bytes()[..], &bytes].concat())
-}
-
-fn receive<T: DeserializeOwned>(socket: &mut UnixStream) -> io::Result<T> {
-    let (mut length, mut bytes) = ([0; 4], Vec::new());
-    socket.read_exact(&mut length)?;
-    socket.take(u32::from_le_bytes(length).into()).read_to_end(&mut bytes)?;
-    codec::decode(&bytes).map_err(io::Error::other)
+    socket.write_all(&frames::encode(message))
 }

@@ -1,13 +1,12 @@
 //! Health checks for a replica: whether it is ready, and when to give up on it.
 
-pub(crate) mod listeners;
-
 use std::collections::BTreeSet;
 use std::io;
 use std::time::Duration;
 
 use neap_protocol::wire::Health;
 use neap_service::host::host_and_port;
+use neap_service::listeners;
 use neap_spec::ids::TaskId;
 use neap_spec::serving::Probe;
 use neap_spec::units::format_duration;

@@ -1,5 +1,6 @@
 //! The account that a task runs as, from this node's user database.
 
+use std::collections::BTreeSet;
 use std::ffi::CString;
 use std::time::Duration;
 
@@ -77,6 +78,12 @@ fn look_up(name: &str) -> nix::Result<Option<Account>> {
 }
 
 impl Account {
+    /// The account's groups, each once, and its own first.
+    pub fn all_groups(&self) -> Vec<u32> {
+        let others = BTreeSet::from_iter(self.groups.iter().copied().filter(|&gid| gid != self.gid));
+        [self.gid].into_iter().chain(others).collect()
+    }
+
     /// Switches to this account permanently: as root, `setuid` also sets the saved id and clears every capability.
     pub fn assume(&self) -> nix::Result<()> {
         if geteuid().is_root() {

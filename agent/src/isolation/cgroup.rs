@@ -14,6 +14,13 @@ pub fn task_cgroup_name(path: &str) -> Option<&str> {
     (name.starts_with("neap-job-") || name.starts_with("neap-trial-")).then_some(name)
 }
 
+/// The folder of this process's cgroup, in version 2.
+pub fn own_folder() -> Option<PathBuf> {
+    let membership = fs::read_to_string("/proc/self/cgroup").ok()?;
+    let (_, path) = entries(&membership).find(|(controllers, _)| controllers.is_empty())?;
+    ["", "/unified"].map(|top| PathBuf::from(format!("/sys/fs/cgroup{top}{path}"))).into_iter().find(|it| it.is_dir())
+}
+
 /// A file of the task's memory cgroup, given its names in v1 and v2. `None` if the task has no memory cgroup.
 fn memory_file(in_v1: &str, in_v2: &str) -> Option<PathBuf> {
     let membership = fs::read_to_string("/proc/self/cgroup").ok()?;

@@ -35,8 +35,8 @@ pub trait Launcher: Send + Sync {
 
     fn enforces(&self, protection: Protection) -> bool;
 
-    /// Returns the state to store in a new task's record. `gpu_minors` are the N of its GPUs' `/dev/nvidiaN`.
-    fn prepare(&self, assignment: &Assignment, gpu_minors: &[u32]) -> LauncherState;
+    /// Returns the state to store in a new task's record. `devices` are the files of its GPUs.
+    fn prepare(&self, assignment: &Assignment, devices: &[String]) -> LauncherState;
 
     /// Starts a shim for a task whose record is in the store.
     ///

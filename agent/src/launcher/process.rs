@@ -50,7 +50,7 @@ impl Launcher for ProcessLauncher {
         false
     }
 
-    fn prepare(&self, _: &Assignment, _: &[u32]) -> LauncherState {
+    fn prepare(&self, _: &Assignment, _: &[String]) -> LauncherState {
         LauncherState::Null
     }
 

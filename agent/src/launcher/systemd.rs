@@ -35,7 +35,6 @@ pub const REGISTRATION: Registration = Registration {
 };
 
 const SLICE: &str = "neap.slice";
-const NVIDIA_MAJOR: u32 = 195;
 /// The devices that every task may open: `nvidiactl`, `nvidia-modeset`, then some by name. None gives access to a GPU.
 const SHARED_DEVICES: [&str; 8] = [
     "/dev/char/195:255",
@@ -124,12 +123,15 @@ impl Launcher for SystemdLauncher {
         !self.unenforced.contains(&protection)
     }
 
-    fn prepare(&self, assignment: &Assignment, gpu_minors: &[u32]) -> LauncherState {
-        let gpus = gpu_minors.iter().map(|minor| format!("/dev/char/{NVIDIA_MAJOR}:{minor}"));
+    fn prepare(&self, assignment: &Assignment, devices: &[String]) -> LauncherState {
         serde_json::json!(Unit {
             name: format!("neap-job-{}-task-{}-{}.service", assignment.job, assignment.task, self.agent_tag),
             binary: self.binary.clone(),
-            devices: gpus.chain(self.shared_devices.iter().filter(|device| may_exist(device)).cloned()).collect(),
+            devices: devices
+                .iter()
+                .chain(self.shared_devices.iter().filter(|device| may_exist(device)))
+                .cloned()
+                .collect(),
             memory: if assignment.memory > 0 { assignment.memory } else { self.node_memory },
         })
     }

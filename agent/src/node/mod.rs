@@ -31,12 +31,13 @@ pub trait Host {
     fn tasks(&self) -> &BTreeMap<TaskId, KnownTask>;
     /// Whether the task has ever been on this node, even if it has been forgotten since.
     fn has_seen(&self, journal: &str, task: TaskId) -> bool;
-    /// Whether the GPU is in service and held by no task.
-    fn is_free(&self, gpu: &str) -> bool;
+    /// Whether the GPU is in service, and has room for a share of this size, or else is held by no task.
+    fn is_free(&self, gpu: &str, share: Option<u64>) -> bool;
     fn start(&mut self, list: &Commands, assignment: &Assignment, program: &Program);
     fn stop(&mut self, task: TaskId, grace: Option<Duration>, reason: Option<StopReason>);
     fn renew_lease(&mut self, task: TaskId, heard: Uptime);
     fn set_time_limit(&mut self, task: TaskId, limit: Duration);
+    fn pin_image(&mut self, _task: TaskId, _digest: &str) {}
     fn record_exit(&mut self, journal: &str, task: TaskId, exit: Exit);
     fn forget(&mut self, task: TaskId);
     /// Stores the journal's id durably.
@@ -91,6 +92,7 @@ impl<H: Host> Node<H> {
             status: known.status.clone(),
             job: known.job,
             health: known.health.clone(),
+            found_digest: known.found_digest.clone(),
         });
         Report {
             format: wire::FORMAT,
@@ -164,7 +166,7 @@ impl<H: Host> Node<H> {
         list.authority.iter().for_each(|authority| self.host.set_authority_key(authority));
         let mut should_save = self.journal_state.position.as_ref().is_none_or(|own| own.era != list.position.era);
         for action in reconcile::actions(list, self.host.tasks()) {
-            should_save |= !matches!(action, Action::Renew(..) | Action::Limit(..));
+            should_save |= !matches!(action, Action::Renew(..) | Action::Limit(..) | Action::PinImage(..));
             match action {
                 Action::Start(assignment, program) => match self.refusal(list, assignment) {
                     Some(exit) => self.host.record_exit(&list.journal, assignment.task, exit),
@@ -181,6 +183,7 @@ impl<H: Host> Node<H> {
                 }
                 Action::Renew(task, heard) => self.host.renew_lease(task, heard),
                 Action::Limit(task, limit) => self.host.set_time_limit(task, limit),
+                Action::PinImage(task, digest) => self.host.pin_image(task, digest),
                 Action::RecordExit(task, exit) => self.host.record_exit(&list.journal, task, exit),
                 Action::Forget(task) => self.host.forget(task),
             }
@@ -197,7 +200,7 @@ impl<H: Host> Node<H> {
             let message = "it has been on this node before, and is not started twice";
             return Some(Exit::without_code(ExitCause::Lost, message));
         }
-        let taken = assignment.gpus.iter().find(|gpu| !self.host.is_free(gpu));
+        let taken = assignment.gpus.iter().find(|gpu| !self.host.is_free(gpu, assignment.gpu_memory));
         let reason = match taken {
             _ if self.is_leaving => "the node is shutting down".to_owned(),
             Some(gpu) => format!("{gpu} is in use or out of service"),

@@ -16,6 +16,7 @@ pub struct KnownTask {
     pub job: Option<JobId>,
     pub is_replica: bool,
     pub health: Option<Health>,
+    pub found_digest: Option<String>,
 }
 
 impl KnownTask {
@@ -25,11 +26,12 @@ impl KnownTask {
             job: Some(assignment.job),
             is_replica: matches!(assignment.role, Role::Replica { .. }),
             health: None,
+            found_digest: None,
         }
     }
 
     pub fn ended(exit: Exit) -> Self {
-        Self { status: TaskStatus::Ended(exit), job: None, is_replica: false, health: None }
+        Self { status: TaskStatus::Ended(exit), job: None, is_replica: false, health: None, found_digest: None }
     }
 }
 
@@ -42,6 +44,8 @@ pub enum Action<'a> {
     Renew(TaskId, Uptime),
     /// Sets a task's time limit, which may have changed.
     Limit(TaskId, Duration),
+    /// Gives a task the digest that it waits for.
+    PinImage(TaskId, &'a str),
     /// Records an exit for a task that this node does not have.
     RecordExit(TaskId, Exit),
     /// Deletes the records of a task whose exit the coordinator has stored.
@@ -70,7 +74,9 @@ pub fn actions<'a>(list: &'a Commands, known: &BTreeMap<TaskId, KnownTask>) -> V
             }
         };
         for assignment in assignments.iter().filter(|each| listed.insert(each.task)) {
-            if known.contains_key(&assignment.task) {
+            if let Some(task) = known.get(&assignment.task) {
+                let digest = assignment.image_digest.as_deref().filter(|_| task.found_digest.is_some());
+                actions.extend(digest.map(|digest| Action::PinImage(assignment.task, digest)));
                 actions.extend(assignment.lease.and(renewal(assignment.task)));
                 let limit = assignment.time_limit.filter(|_| is_live(assignment.task));
                 actions.extend(limit.map(|limit| Action::Limit(assignment.task, limit)));
@@ -108,6 +114,7 @@ mod tests {
             attempt: 1,
             role: Role::Replica { replica: 0, port: 1, spare_ports: None, part: None },
             gpus: Vec::new(),
+            gpu_memory: None,
             cores: 1,
             borrows_cores: false,
             memory: 0,
@@ -120,6 +127,7 @@ mod tests {
             name: None,
             element: None,
             outline: None,
+            image_digest: None,
         }
     }
 
@@ -128,7 +136,7 @@ mod tests {
     }
 
     fn running(is_replica: bool) -> KnownTask {
-        KnownTask { status: TaskStatus::Running, job: None, is_replica, health: None }
+        KnownTask { status: TaskStatus::Running, job: None, is_replica, health: None, found_digest: None }
     }
 
     fn ended() -> KnownTask {

@@ -41,7 +41,9 @@ impl ReportThrottle {
 
 /// How long the changes since the last report may wait. GPU activity always changes, so it waits for the heartbeat.
 fn allowed_delay(new: &Report, last: &Report) -> Duration {
-    let is_urgent = |task: &TaskReport| (!task.status.is_live() || task.health.is_some()) && !last.tasks.contains(task);
+    let is_urgent = |task: &TaskReport| {
+        (!task.status.is_live() || task.health.is_some() || task.found_digest.is_some()) && !last.tasks.contains(task)
+    };
     if (&new.hardware, &new.note, &new.unfit, new.leaving) != (&last.hardware, &last.note, &last.unfit, last.leaving) {
         Duration::ZERO
     } else if new.tasks == last.tasks {
@@ -64,7 +66,7 @@ mod tests {
     #[test]
     fn exits_and_node_changes_are_sent_at_once_and_progress_waits_briefly() {
         let with = |status| Report {
-            tasks: vec![TaskReport { task: TaskId(1), status, job: None, health: None }],
+            tasks: vec![TaskReport { task: TaskId(1), status, job: None, health: None, found_digest: None }],
             ..Report::default()
         };
         let (idle, running) = (Report::default(), with(TaskStatus::Running));

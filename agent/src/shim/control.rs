@@ -32,6 +32,8 @@ pub enum Order {
     Limit(Duration),
     /// The coordinator's reason for the next stop, which decides the stop message and whether `--signal` goes first.
     Reason(StopReason),
+    /// Wakes a shim that waits for its image's digest, which is in the store now.
+    ImagePinned,
 }
 
 /// A reason is sent as its place in this list, so new ones go at the end.
@@ -54,6 +56,7 @@ impl Order {
             Self::Renew(heard) => (2, heard.0),
             Self::Limit(limit) => (3, (Uptime(0) + limit).0),
             Self::Reason(reason) => (4, REASONS.iter().position(|&each| each == reason).unwrap_or(usize::MAX) as u64),
+            Self::ImagePinned => (5, 0),
         };
         [&[kind][..], &number.to_le_bytes()].concat()
     }
@@ -72,6 +75,7 @@ impl Order {
                 2 => return Some(Self::Renew(Uptime(number))),
                 3 => return Some(Self::Limit(Duration::from_millis(number))),
                 4 if number < REASONS.len() as u64 => return Some(Self::Reason(REASONS[number as usize])),
+                5 => return Some(Self::ImagePinned),
                 _ => {}
             }
         }

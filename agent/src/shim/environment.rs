@@ -14,12 +14,26 @@ use crate::config::RunAs;
 use crate::isolation::Account;
 
 const MARKER: &str = "NEAP_TASK";
+const CUDA_VARIABLES: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"];
 /// The variables that a job with no environment takes from the agent, if it runs as the agent's account.
 const BASIC_VARIABLES: [&str; 6] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "TMPDIR"];
 /// Variables that only some kinds of job get. They are cleared, or a job submitted from inside another would inherit
 /// them.
-const KIND_SPECIFIC: [&str; 7] =
-    ["NODE_RANK", "NEAP_RANK", "NEAP_NODES", "NEAP_REPLICA", "NEAP_ARRAY_ID", "NEAP_ARRAY_INDEX", "NEAP_SCRIPT"];
+const KIND_SPECIFIC: [&str; 9] = [
+    "NEAP_GPU_MEMORY",
+    "NEAP_IMAGE",
+    "NODE_RANK",
+    "NEAP_RANK",
+    "NEAP_NODES",
+    "NEAP_REPLICA",
+    "NEAP_ARRAY_ID",
+    "NEAP_ARRAY_INDEX",
+    "NEAP_SCRIPT",
+];
+
+/// JAX and TensorFlow would take most of the GPU's memory at once, whatever the share.
+const FOR_SHARES: [(&str, &str); 2] =
+    [("XLA_PYTHON_CLIENT_PREALLOCATE", "false"), ("TF_FORCE_GPU_ALLOW_GROWTH", "true")];
 
 /// The `NAME=VALUE` that identifies a task's processes if their shim is killed.
 pub fn marker(journal: &str, task: TaskId) -> String {
@@ -28,30 +42,45 @@ pub fn marker(journal: &str, task: TaskId) -> String {
 
 /// Of the variables that [`prepare`] has added, those that describe this node's task to any process in it.
 pub fn own_variables(prepared: &Program) -> Vec<(OsText, OsText)> {
-    let added = prepared.variables().skip_while(|(name, _)| name.0 != MARKER.as_bytes());
-    added.filter(|(name, _)| name.0.starts_with(b"NEAP_") || name.0.starts_with(b"CUDA_")).cloned().collect()
+    let describes_task =
+        |name: &[u8]| name.starts_with(b"NEAP_") || CUDA_VARIABLES.iter().any(|each| each.as_bytes() == name);
+    added(prepared).filter(|(name, _)| describes_task(&name.0) && name.0 != b"NEAP_IMAGE").cloned().collect()
 }
 
-/// Returns the program with neap's variables added. `gpu_indices` is in the order of `assignment.gpus`.
+/// Whether the node has set this variable, so that no image may. A dialect only adds to `PATH`.
+pub fn is_own(prepared: &Program, name: &OsText) -> bool {
+    !["PATH", "SHELL"].contains(&&*name.lossy()) && added(prepared).any(|(each, _)| each == name)
+}
+
+fn added(prepared: &Program) -> impl Iterator<Item = &(OsText, OsText)> {
+    prepared.variables().skip_while(|(name, _)| name.0 != MARKER.as_bytes())
+}
+
+/// Returns the program with neap's variables added. `gpus` are CUDA's names for `assignment.gpus`.
 pub fn prepare(
     program: &Program,
     assignment: &Assignment,
     node: &NodeName,
     journal: &str,
-    gpu_indices: &[u32],
+    gpus: &[String],
     run_as: RunAs,
 ) -> Program {
-    let indices: Vec<String> = gpu_indices.iter().map(u32::to_string).collect();
     let is_set = |name: &str| program.variable(name).is_some();
     let mut own = vec![
         (MARKER, format!("{journal}/{}", assignment.task)),
-        ("CUDA_VISIBLE_DEVICES", indices.join(",")),
+        ("CUDA_VISIBLE_DEVICES", gpus.join(",")),
         ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".to_owned()),
         ("NEAP_JOB_ID", assignment.job.to_string()),
         ("NEAP_ATTEMPT", assignment.attempt.to_string()),
         ("NEAP_NODE", node.to_string()),
         ("NEAP_GPU_UUIDS", assignment.gpus.join(",")),
     ];
+    if let Some(bytes) = assignment.gpu_memory {
+        let defaults = FOR_SHARES.into_iter().filter(|(name, _)| !is_set(name));
+        own.extend(
+            defaults.map(|(name, value)| (name, value.to_owned())).chain([("NEAP_GPU_MEMORY", bytes.to_string())]),
+        );
+    }
     let rank_variables = |rank: &u32, nodes: &u32, master_address: &String, master_port: &u16| {
         [
             ("NEAP_RANK", rank.to_string()),
@@ -61,7 +90,7 @@ pub fn prepare(
             ("MASTER_PORT", master_port.to_string()),
             ("PET_NNODES", nodes.to_string()),
             ("PET_NODE_RANK", rank.to_string()),
-            ("PET_NPROC_PER_NODE", indices.len().max(1).to_string()),
+            ("PET_NPROC_PER_NODE", gpus.len().max(1).to_string()),
             ("PET_MASTER_ADDR", master_address.clone()),
             ("PET_MASTER_PORT", master_port.to_string()),
         ]

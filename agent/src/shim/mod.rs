@@ -10,11 +10,14 @@ pub(crate) mod control;
 mod credential;
 pub(crate) mod environment;
 pub(crate) mod exec;
+mod gpu_limit;
 mod idle;
+mod image;
 pub(crate) mod lease;
 mod process_tree;
 mod sessions;
 mod signals;
+mod start_orders;
 mod steps;
 mod stop_message;
 mod supervisor;
@@ -61,9 +64,13 @@ impl Stage {
     pub const SELF_TEST: &str = "trial";
     pub const IDLE: &str = "idle";
     pub const STEP: &str = "step";
+    pub const IMAGE: &str = "image";
+    pub const GPU_LIMIT: &str = "gpu-limit";
+    pub const SSH: &str = "ssh";
+    pub const SSH_IN_IMAGE: &str = "ssh-in-image";
 
     /// The program that runs a stage as the job's user, with these variables.
-    fn program(stage: &str, mut variables: Vec<(OsText, OsText)>) -> Program {
+    pub fn program(stage: &str, mut variables: Vec<(OsText, OsText)>) -> Program {
         variables.push((Self::VARIABLE.into(), stage.into()));
         Program {
             // The last word, in place of the state folder, only tells the stages apart in `ps`.
@@ -83,6 +90,9 @@ pub fn run(state_dir: PathBuf, task: Option<TaskId>, stop_message: StopMessage) 
         (Ok(Stage::SELF_TEST), _) => Ok(self_test::run(&store)?),
         (Ok(Stage::IDLE), _) => idle::run(),
         (Ok(Stage::STEP), _) => crate::step::run(),
+        (Ok(Stage::IMAGE), _) => crate::image::builder::run(),
+        (Ok(Stage::GPU_LIMIT), _) => gpu_limit::run(),
+        (Ok(stage @ (Stage::SSH | Stage::SSH_IN_IMAGE)), _) => crate::sshd::run(stage == Stage::SSH_IN_IMAGE),
         (_, Some(task)) => run_one_task(&store, task, stop_message),
         (_, None) => serve_tasks(&store, stop_message),
     }

@@ -16,7 +16,9 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use super::exec::enter::ExecSpec;
 use super::exec::{self, PendingExec, Spawned, StdioMode};
 use super::{Stage, environment};
-use crate::step::{self, Plan};
+use crate::image::namespaces::ImageUse;
+use crate::image::{self, Image};
+use crate::step::{self, ImagePlan, Plan};
 use crate::store::TaskRecord;
 
 /// Each step costs the shim a descriptor, of which it may have only 1,024.
@@ -26,6 +28,9 @@ pub struct Steps {
     cores: u32,
     gpus: u32,
     grace: Duration,
+    user: Arc<str>,
+    image: Option<Image>,
+    image_settings: Option<image::Settings>,
     running: BTreeMap<u32, Step>,
 }
 
@@ -51,9 +56,10 @@ struct Startup {
 }
 
 impl Steps {
-    pub fn new(TaskRecord { assignment, .. }: &TaskRecord) -> Self {
+    pub fn new(TaskRecord { assignment, images, .. }: &TaskRecord, image: Option<Image>) -> Self {
         let (cores, gpus) = (assignment.cores, assignment.gpus.len() as u32);
-        Self { cores, gpus, grace: assignment.grace, running: BTreeMap::new() }
+        let (user, image_settings) = (assignment.user.clone(), images.clone());
+        Self { cores, gpus, grace: assignment.grace, user, image, image_settings, running: BTreeMap::new() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -71,6 +77,7 @@ impl Steps {
             free_cores: self.cores - self.running.values().map(|step| step.cores).sum::<u32>(),
             free_gpus: (0..self.gpus).filter(|&gpu| !self.is_taken(gpu)).count() as u32,
             is_full: self.running.len() >= MAX_STEPS,
+            runs_images: self.image_settings.is_some(),
             steps: self.running.keys().copied().collect(),
         }
     }
@@ -81,7 +88,7 @@ impl Steps {
 
     /// Starts the step's daemon, unless it has one. `task` is the job's own command, whose user and sandbox it gets.
     pub fn start(&mut self, start: Start, task: &ExecSpec) -> Result<Arc<Announcement>, String> {
-        let Start { step: id, share, overlap, client, address } = start;
+        let Start { step: id, share, overlap, client, address, image } = start;
         if let Some(step) = self.running.get(&id) {
             return Ok(step.announcement.clone());
         }
@@ -94,11 +101,19 @@ impl Steps {
         gpus.sort_unstable();
         let mut variables = environment::own_variables(&task.program);
         step::keep_gpus(&mut variables, &gpus);
-        let spec = &mut ExecSpec { program: Stage::program(Stage::STEP, variables), ..task.clone() };
         let cannot_start = |error: io::Error| format!("the step cannot start: {error}");
+        let settings = image.as_ref().and(self.image_settings.as_ref());
+        let settings = settings.map(|all| all.for_user(&self.user, task.account.as_ref())).transpose();
+        let images = ImagePlan { of_job: self.image.clone(), own: image.zip(settings.map_err(cannot_start)?) };
+        let image = match &task.image {
+            Some(ImageUse::Enter { namespaces, .. }) => Some(ImageUse::Inherit(namespaces.clone())),
+            _ => images.own.as_ref().map(|_| ImageUse::InheritNew),
+        };
+        let spec = &mut ExecSpec { program: Stage::program(Stage::STEP, variables), image, ..task.clone() };
         let Spawned { pid, pipes, input, pending_exec } = exec::spawn(spec, StdioMode::Pipes).map_err(cannot_start)?;
         let mut orders = input.expect("it was given pipes");
-        orders.write_all(&frames::encode(&Plan { client, address, grace: self.grace })).map_err(cannot_start)?;
+        exec::write_at_once(&mut orders, &frames::encode(&Plan { client, address, grace: self.grace, images }))
+            .map_err(cannot_start)?;
         let announcement =
             Arc::new(Announcement { unread: Mutex::new(Some(Startup { pipes, pending_exec })), read: OnceLock::new() });
         let (cores, gpus) = if overlap { (0, Vec::new()) } else { (share.cores, gpus) };

@@ -27,5 +27,5 @@ pub fn start_writing(job: ExecSpec, line: &str) -> io::Result<Option<u32>> {
         environment: Some(Vec::from_iter(home.cloned()).into()),
         ..Program::default()
     };
-    Ok(Some(exec::spawn(&mut ExecSpec { program, ..job }, StdioMode::NoInput)?.pid))
+    Ok(Some(exec::spawn(&mut ExecSpec { program, image: None, ..job }, StdioMode::NoInput)?.pid))
 }

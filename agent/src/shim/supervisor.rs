@@ -20,13 +20,15 @@ use super::exec::{self, PendingExec, Spawned, StdioMode};
 use super::lease::{Lease, uptime};
 use super::process_tree::{ProcessTree, Stop};
 use super::sessions::Sessions;
-use super::sessions::session::Session;
+use super::sessions::session::{Kind, Session};
 use super::signals::Signals;
+use super::start_orders::StartOrders;
 use super::stop_message::{self, StopMessage};
 use super::task::{ShimTask, cannot_start};
 use super::time_limit::TimeLimit;
 use super::warning::SignalSender;
 use super::{Stage, environment};
+use crate::image::Image;
 use crate::output::Writer;
 use crate::processes;
 use crate::store::{Store, TaskRecord};
@@ -64,25 +66,16 @@ pub struct Supervisor<'a> {
 
 impl<'a> Supervisor<'a> {
     /// Starts the command, unless a stop arrived or the lease ran out during the prolog.
-    pub fn start(task: ShimTask<'a>, mut spec: ExecSpec) -> Result<Self, Exit> {
+    pub fn start(
+        task: ShimTask<'a>,
+        mut spec: ExecSpec,
+        image: Option<Image>,
+        mut orders: StartOrders,
+        log: Writer,
+    ) -> Result<Self, Exit> {
         let ShimTask { store, record, control, signals, announce_start, stop_message } = task;
-        let (mut lease, mut is_returned) = (record.lease, signals.take());
-        let mut time_limit = record.assignment.time_limit;
-        while let Some(order) = Order::read(control) {
-            match order {
-                Order::Stop(StopOrder { is_return: true, .. }) => is_returned = true,
-                Order::Stop(_) => return Err(Exit::without_code(ExitCause::Stopped, "stopped before it started")),
-                Order::Renew(heard) => lease.iter_mut().for_each(|lease| lease.renew(heard)),
-                Order::Limit(limit) => time_limit = Some(limit),
-                Order::Reason(_) => {}
-            }
-        }
-        if is_returned {
-            return Err(Exit::without_code(ExitCause::Returned, "not started, because the node was shutting down"));
-        }
-        if lease.is_some_and(|lease| uptime() >= lease.stop_at()) {
-            return Err(Exit::without_code(ExitCause::Returned, "not started, because its lease had run out"));
-        }
+        orders.take(task)?;
+        let StartOrders { lease, time_limit } = orders;
         let credential = CredentialSockets::open(record.credential.as_ref(), &mut spec).map_err(cannot_start)?;
         let (Role::Rank { rank, .. } | Role::Replica { replica: rank, .. }) = record.assignment.role;
         let (terminal, is_idle) = (record.program.terminal, !record.program.runs_on_rank(rank));
@@ -92,20 +85,18 @@ impl<'a> Supervisor<'a> {
             _ => (StdioMode::NoInput, None),
         };
         let idle_program = || Stage::program(Stage::IDLE, environment::own_variables(&spec.program));
-        let mut idle = is_idle.then(|| ExecSpec { program: idle_program(), ..spec.clone() });
+        let mut idle = is_idle.then(|| ExecSpec { program: idle_program(), image: None, ..spec.clone() });
         let Spawned { pid, mut pipes, input, pending_exec } =
             exec::spawn(idle.as_mut().unwrap_or(&mut spec), stdio_mode).map_err(cannot_start)?;
-        let sessions = Sessions::listen(store, record, spec, pid, is_idle);
+        let sessions = Sessions::listen(store, record, spec, image, pid, is_idle);
         let mut tree = ProcessTree::new(pid);
         if let Some(hang_up_after) = hang_up_after {
             let output = if terminal.is_some() { std::mem::take(&mut pipes) } else { Vec::new() };
-            match Session::start(output, input, hang_up_after) {
-                Ok(session) => sessions.table().add(MAIN.to_owned(), pid, session),
+            match Session::start(output, input, hang_up_after, Kind::Command) {
+                Ok(session) => sessions.table().add(MAIN.to_owned(), Some(pid), session),
                 Err(_) => tree.stop(Stop::HungUp, Duration::ZERO),
             }
         }
-        let folder = store.output(&record.journal, record.assignment.task);
-        let log = Writer::new(folder, store.reserve(), record.output_cap, record.program.is_attached);
         let notice = record.program.warning.as_ref().map(|warning| warning.before);
         Ok(Self {
             tree,
@@ -208,6 +199,7 @@ impl<'a> Supervisor<'a> {
                 Order::Reason(reason) => self.stop_reason = Some(reason),
                 Order::Renew(heard) => self.lease.iter_mut().for_each(|lease| lease.renew(heard)),
                 Order::Limit(limit) => self.clock.set_limit(limit),
+                Order::ImagePinned => {}
             }
         }
     }

@@ -1,4 +1,4 @@
-//! The stages of one task in the shim: user lookup, prolog, command, epilog and exit record.
+//! The stages of one task in the shim: user lookup, prolog, image, command, epilog and exit record.
 
 use std::fs::File;
 use std::io;
@@ -10,14 +10,15 @@ use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::hardware::Fault;
 use neap_spec::units::format_size;
 
-use super::environment;
 use super::exec::enter::ExecSpec;
-use super::exec::streams::Input;
 use super::signals::Signals;
+use super::start_orders::StartOrders;
 use super::stop_message::StopMessage;
 use super::supervisor::Supervisor;
+use super::{environment, gpu_limit, image};
 use crate::isolation::{Account, LiftedLimit, OomCounter, Sandbox};
 use crate::launcher;
+use crate::output::Writer;
 use crate::scripts;
 use crate::store::{Store, TaskRecord, create_private_folder, exit_cause_of, is_disk_full};
 
@@ -84,6 +85,12 @@ impl ShimTask<'_> {
         // Otherwise a job could drain the node, by asking for too little memory for a script, or by leaving it full.
         let lift_limit =
             |script: &Option<PathBuf>| (script.is_some() && self.has_own_cgroup()).then(LiftedLimit::lift).flatten();
+        if record.driver_limits_memory {
+            // NVML needs memory too.
+            let lifted = LiftedLimit::lift();
+            gpu_limit::apply(record);
+            lifted.map_or(Ok(()), LiftedLimit::restore)?;
+        }
         let lifted = lift_limit(&scripts.prolog);
         let prolog_failure = run_script("prolog", &scripts.prolog, &variables);
         let exit = match &prolog_failure {
@@ -108,18 +115,17 @@ impl ShimTask<'_> {
             None => Sandbox::default(),
         };
         let namespaces = sandbox.namespaces();
-        let spec = ExecSpec {
-            pid_variable: None,
-            program,
-            account,
-            cpus: record.all_cpus(),
-            has_reserved_memory: memory > 0,
-            input: Input::None,
-            namespaces,
-            limits: Vec::new(),
+        let (cpus, has_reserved_memory) = (record.all_cpus(), memory > 0);
+        let mut spec = ExecSpec { account, cpus, has_reserved_memory, namespaces, ..ExecSpec::of(program) };
+        let (folder, mut orders) = (store.output(&record.journal, record.assignment.task), StartOrders::new(self));
+        let mut log = Writer::new(folder, store.reserve(), record.output_cap, record.program.is_attached);
+        let build = |options| image::build(self, options, &mut spec, &mut orders, &mut log);
+        let (_container, image) = match record.program.options.image_options().map(build).transpose() {
+            Ok(built) => built.unzip(),
+            Err(exit) => return Ok(Exit { lost_output: log.finish(), ..exit }),
         };
         let oom_counter = self.has_own_cgroup().then(OomCounter::find).flatten();
-        let mut exit = match Supervisor::start(self, spec) {
+        let mut exit = match Supervisor::start(self, spec, image, orders, log) {
             Ok(supervisor) => supervisor.supervise(store, record)?,
             Err(exit) => return Ok(exit),
         };

@@ -5,6 +5,7 @@
 //! [`Plan`], and then the shim's orders.
 
 mod connection;
+mod image;
 mod mpi;
 mod processes;
 mod streams;
@@ -14,6 +15,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+pub use image::ImagePlan;
 use neap_protocol::codec;
 use neap_protocol::step::Daemon;
 use neap_protocol::step::stream::Order;
@@ -28,6 +30,8 @@ use tokio::net::unix::pipe;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
+use crate::shim::Stage;
+
 const DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 /// The variables that list a task's GPUs, in the same order.
 const GPU_LISTS: [&str; 2] = [DEVICES, "NEAP_GPU_UUIDS"];
@@ -39,6 +43,7 @@ pub struct Plan {
     pub client: Fingerprint,
     pub address: String,
     pub grace: Duration,
+    pub images: ImagePlan,
 }
 
 /// Narrows the variables that list GPUs to the ones at these positions.
@@ -47,6 +52,12 @@ pub fn keep_gpus(variables: &mut [(OsText, OsText)], positions: &[u32]) {
         let all: Vec<&[u8]> = list.0.split(|&byte| byte == b',').filter(|gpu| !gpu.is_empty()).collect();
         *list = OsText(Vec::from_iter(positions.iter().filter_map(|&at| all.get(at as usize).copied())).join(&b','));
     }
+}
+
+/// The variables that the shim has given this daemon, which describe the task.
+fn own_variables() -> Vec<(OsText, OsText)> {
+    let own = std::env::vars_os().filter(|(name, _)| name != Stage::VARIABLE);
+    own.map(|(name, value)| (name.into(), value.into())).collect()
 }
 
 pub fn run() -> Result<()> {
@@ -59,7 +70,7 @@ pub fn run() -> Result<()> {
 async fn serve() -> Result<()> {
     let (mut terminated, mut child_exited) = (signal(SignalKind::terminate())?, signal(SignalKind::child())?);
     let mut shim = pipe::Receiver::from_owned_fd(io::stdin().as_fd().try_clone_to_owned()?)?;
-    let Plan { client, address, grace } = frames::read(&mut shim).await?;
+    let Plan { client, address, grace, images } = frames::read(&mut shim).await?;
     let (sender, mut orders) = mpsc::channel(16);
     tokio::spawn(pass_orders(shim, sender.clone()));
     let (identity, listener) = (Identity::generate(), connection::listen(&address)?);
@@ -72,7 +83,13 @@ async fn serve() -> Result<()> {
     let client_gone = tokio::spawn(pass_orders(from_client, sender));
     let (events, unsent) = mpsc::channel(16);
     let sending = tokio::spawn(connection::send_events(to_client, unsent));
-    let mut processes = Processes::start(launch, grace, events)?;
+    let mut early_orders = Vec::new();
+    let image = tokio::select! {
+        image = images.prepare(&launch, &mut orders, &mut early_orders, &events) => image,
+        _ = terminated.recv() => Err("the job is stopping".to_owned()),
+    };
+    let mut processes = Processes::start(launch, &image, grace, events)?;
+    early_orders.into_iter().for_each(|order| processes.obey(order));
     while !processes.reap() {
         tokio::select! {
             Some(order) = orders.recv() => processes.obey(order),
@@ -81,7 +98,7 @@ async fn serve() -> Result<()> {
             () = processes.kill_when_due() => {}
         }
     }
-    drop((processes, orders));
+    drop((processes, orders, image));
     sending.await?;
     // Closing first could reset the connection, and lose the last output.
     Ok(client_gone.await?)
@@ -89,7 +106,8 @@ async fn serve() -> Result<()> {
 
 /// Tells the shim where this daemon listens, and closes standard output to show that it has finished.
 fn announce(port: u16, key: Fingerprint) -> io::Result<()> {
-    let gpus = std::env::var(DEVICES).unwrap_or_default().split(',').filter_map(|gpu| gpu.parse().ok()).collect();
+    let names = std::env::var(DEVICES).unwrap_or_default();
+    let gpus = (0..).zip(names.split_terminator(',')).map(|(at, name)| name.parse().unwrap_or(at)).collect();
     io::stdout().write_all(&codec::encode(&Daemon { port, key, gpus }))?;
     io::stdout().flush()?;
     Ok(nix::unistd::dup2_stdout(io::stderr())?)

@@ -9,13 +9,13 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use neap_protocol::step::stream::Event;
+use neap_service::listeners;
 use neap_spec::text::OsText;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use crate::health::listeners;
 use crate::shim::tunnel;
 
 /// Each release of PMIx reads the newest of these that it knows.
@@ -64,7 +64,7 @@ async fn serve(
         tokio::select! {
             accepted = listener.accept() => match accepted {
                 // Every user of the node can reach the port.
-                Ok((stream, peer)) if listeners::is_own_connection(peer.port(), port) => {
+                Ok((stream, peer)) if listeners::connection_owner(peer.port(), port) == Some(nix::unistd::geteuid().as_raw()) => {
                     let (sender, unsent) = mpsc::unbounded_channel();
                     last_id = last_id.wrapping_add(1);
                     open.insert(last_id, sender);

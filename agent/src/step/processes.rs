@@ -21,10 +21,10 @@ use tokio::net::unix::pipe;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 
+use super::image::StepImage;
 use super::mpi::{PREFER_PMI, Relay};
 use super::{keep_gpus, streams};
 use crate::processes;
-use crate::shim::Stage;
 use crate::shim::exec::enter::ExecSpec;
 use crate::shim::exec::streams::Input as InputSource;
 use crate::shim::exec::{self, PendingExec, Spawned, StdioMode};
@@ -52,7 +52,13 @@ pub struct Processes {
 }
 
 impl Processes {
-    pub fn start(launch: Launch, grace: Duration, events: mpsc::Sender<Event>) -> io::Result<Self> {
+    /// If the step's `image` has failed, each process is reported as unable to start.
+    pub fn start(
+        launch: Launch,
+        image: &Result<Option<StepImage>, String>,
+        grace: Duration,
+        events: mpsc::Sender<Event>,
+    ) -> io::Result<Self> {
         // Each process takes several descriptors here.
         soft_limits::raise(&[(ResourceLimit::OpenFiles, 8 * launch.processes.len() as u64 + 64)]);
         let mpi = launch.relays_mpi.then(|| Relay::start(events.clone())).transpose()?;
@@ -67,15 +73,19 @@ impl Processes {
         }
         for process in &launch.processes {
             let (rank, events) = (process.rank, events.clone());
-            let Spawned { pid, mut pipes, input, pending_exec } = match spawn(&launch, process, mpi.as_ref()) {
-                Ok(spawned) => spawned,
-                Err(error) => {
-                    let problem = Some(format!("cannot start the command: {error}"));
-                    let exit = ProcessExit { rank, code: CANNOT_START, signal: None, problem };
-                    tokio::spawn(async move { drop(events.send(Event::Exited(exit)).await) });
-                    continue;
-                }
+            let start = |image: &Option<StepImage>| {
+                spawn(&launch, process, image.as_ref(), mpi.as_ref())
+                    .map_err(|error| format!("cannot start the command: {error}"))
             };
+            let Spawned { pid, mut pipes, input, pending_exec } =
+                match image.as_ref().map_err(String::clone).and_then(start) {
+                    Ok(spawned) => spawned,
+                    Err(problem) => {
+                        let exit = ProcessExit { rank, code: CANNOT_START, signal: None, problem: Some(problem) };
+                        tokio::spawn(async move { drop(events.send(Event::Exited(exit)).await) });
+                        continue;
+                    }
+                };
             if process.output.is_some() {
                 // They carry only a note that names the file.
                 pipes.clear();
@@ -95,7 +105,7 @@ impl Processes {
 
     pub fn obey(&mut self, order: Order) {
         match order {
-            Order::Start(_) => {}
+            Order::Start(_) | Order::PinImage(_) => {}
             Order::Input(bytes) => self.input.iter().for_each(|input| drop(input.send(bytes.0.clone()))),
             Order::EndOfInput => self.input = None,
             Order::Resize(window) => self.terminals.iter().for_each(|terminal| drop(exec::resize(terminal, window))),
@@ -162,9 +172,8 @@ fn path_of(launch: &Launch, file: &OsText) -> PathBuf {
     Path::new(launch.directory.as_ref().map(OsText::as_os_str).unwrap_or_default()).join(file.as_os_str())
 }
 
-fn spawn(launch: &Launch, process: &Process, mpi: Option<&Relay>) -> io::Result<Spawned> {
-    let own = std::env::vars_os().filter(|(name, _)| name != Stage::VARIABLE);
-    let mut own: Vec<(OsText, OsText)> = own.map(|(name, value)| (name.into(), value.into())).collect();
+fn spawn(launch: &Launch, process: &Process, image: Option<&StepImage>, mpi: Option<&Relay>) -> io::Result<Spawned> {
+    let mut own = super::own_variables();
     process.gpus.iter().for_each(|positions| keep_gpus(&mut own, positions));
     own.extend(mpi.into_iter().flat_map(|mpi| mpi.variables(process.rank)));
     let defaults = Vec::from_iter(mpi.map(|_| (PREFER_PMI.0.into(), PREFER_PMI.1.into())));
@@ -189,17 +198,9 @@ fn spawn(launch: &Launch, process: &Process, mpi: Option<&Relay>) -> io::Result<
         (None, Input::File(file)) => (piped(false), InputSource::File(path_of(launch, file))),
     };
     // The account, the CPUs and the namespaces are inherited from the daemon.
-    let (cpus, namespaces, limits) = (Vec::new(), Vec::new(), launch.limits.clone());
-    let spec = &mut ExecSpec {
-        program,
-        account: None,
-        cpus,
-        has_reserved_memory: false,
-        input,
-        namespaces,
-        limits,
-        pid_variable: launch.pid_variable.clone(),
-    };
+    let (limits, pid_variable) = (launch.limits.clone(), launch.pid_variable.clone());
+    let spec = &mut ExecSpec { input, limits, pid_variable, ..ExecSpec::of(program) };
+    image.map_or(Ok(()), |image| image.enter(launch, process, spec))?;
     exec::spawn(spec, stdio_mode)
 }
 

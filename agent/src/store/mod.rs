@@ -13,10 +13,13 @@
 //! tasks/ID.socket          where the shim takes the actions of sessions, and calls about steps and signals
 //! tasks/ID.uid             the user that it runs as, once the shim has looked that up
 //! tasks/ID.tunnel          the port and the key of a replica's tunnel, once the shim has opened it
+//! tasks/ID.found           the digest that its shim has found for its image
+//! tasks/ID.pinned          the digest that the coordinator has chosen
 //! tasks/ID.partial         space set aside for the exit record, in case the disk fills up
 //! tasks/ID.stuck           the exit, as far as it is known, of a task that has outlived SIGKILL
 //! tasks/ID.exit            written once every process is gone; kept until the coordinator has stored it
 //! output/JOURNAL/ID/       outlives the other files, and so also proves that the task has been started
+//! images/                  the cache of images, where jobs run as the agent's account
 //! reserve/                 preallocated files, which become output when the disk is full
 //! ```
 
@@ -38,12 +41,14 @@ use neap_protocol::wire::{AgentId, Assignment, Position};
 use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::hardware::Fault;
 use neap_spec::ids::TaskId;
+use neap_spec::image::is_digest;
 use neap_spec::program::Program;
 use neap_spec::units::format_size;
 use nix::sys::statvfs::{FsFlags, statvfs};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::image;
 use crate::isolation::{SandboxPlan, WantedUser};
 use crate::node::JournalState;
 use crate::scripts::TaskScripts;
@@ -86,6 +91,12 @@ pub struct TaskRecord {
     pub scripts: TaskScripts,
     #[serde(default, rename = "privacy")]
     pub sandbox: SandboxPlan,
+    /// `None` in a record of release 3afa9a4.
+    #[serde(default)]
+    pub images: Option<image::Settings>,
+    /// Whether the shim is to have the driver limit a share's memory.
+    #[serde(default)]
+    pub driver_limits_memory: bool,
 }
 
 impl TaskRecord {
@@ -263,6 +274,22 @@ impl Store {
         codec::decode(&fs::read(self.file(task, "tunnel")).ok()?).ok()
     }
 
+    pub fn write_found_digest(&self, task: TaskId, digest: &str) -> io::Result<()> {
+        fs::write(self.file(task, "found"), digest)
+    }
+
+    pub fn read_found_digest(&self, task: TaskId) -> Option<String> {
+        fs::read_to_string(self.file(task, "found")).ok().filter(|digest| is_digest(digest))
+    }
+
+    pub fn write_pinned_digest(&self, task: TaskId, digest: &str) -> io::Result<()> {
+        fs::write(self.file(task, "pinned"), digest)
+    }
+
+    pub fn read_pinned_digest(&self, task: TaskId) -> Option<String> {
+        fs::read_to_string(self.file(task, "pinned")).ok().filter(|digest| is_digest(digest))
+    }
+
     pub fn reserve_exit(&self, task: TaskId) -> io::Result<()> {
         fs::write(self.file(task, "partial"), [0; EXIT_RECORD_SPACE])
     }
@@ -303,7 +330,7 @@ impl Store {
     }
 
     pub fn forget(&self, task: TaskId) {
-        for extension in ["task", "control", "socket", "uid", "tunnel", "partial", "stuck", "exit"] {
+        for extension in ["task", "control", "socket", "uid", "tunnel", "found", "pinned", "partial", "stuck", "exit"] {
             // Not every task has every file, and a removal that fails is tried again later.
             let _ = fs::remove_file(self.file(task, extension));
         }

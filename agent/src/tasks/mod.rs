@@ -23,6 +23,8 @@ use crate::store::start_log::StartLog;
 use crate::store::{Store, TaskRecord, exit_cause_of};
 use crate::tasks::watcher::{RESTARTED, TaskEvent, Watcher, store_exit};
 
+const SHORT_GRACE: Duration = Duration::from_secs(1);
+
 /// The CPUs of a live task.
 pub struct TaskCpus {
     pub own: Vec<usize>,
@@ -32,6 +34,7 @@ pub struct TaskCpus {
 
 struct LiveTask {
     gpus: Vec<String>,
+    gpu_memory: Option<u64>,
     cpus: TaskCpus,
     handle: Arc<dyn TaskHandle>,
     grace: Duration,
@@ -127,9 +130,14 @@ impl Tasks {
         self.live.iter().filter(|(_, live)| live.is_stuck).map(|(&task, _)| task)
     }
 
-    /// The live task that was given this GPU.
-    pub fn holder(&self, uuid: &str) -> Option<TaskId> {
-        self.live.iter().find(|(_, live)| live.gpus.iter().any(|gpu| gpu == uuid)).map(|(&task, _)| task)
+    /// The live tasks that were given this GPU, each with the memory of its share if it has only that.
+    pub fn holders(&self, uuid: &str) -> impl Iterator<Item = (TaskId, Option<u64>)> {
+        let holders = self.live.iter().filter(move |(_, live)| live.gpus.iter().any(|gpu| gpu == uuid));
+        holders.map(|(&task, live)| (task, live.gpu_memory))
+    }
+
+    pub fn is_held(&self, uuid: &str) -> bool {
+        self.holders(uuid).next().is_some()
     }
 
     pub fn handle(&self, task: TaskId) -> Option<Arc<dyn TaskHandle>> {
@@ -152,11 +160,12 @@ impl Tasks {
     }
 
     pub fn note_xid(&mut self, uuid: &str, xid: String) {
-        let holder = self.holder(uuid);
-        tracing::info!("{uuid} reported {xid}{}", holder.map(|task| format!(" under task {task}")).unwrap_or_default());
-        if let Some(live) = holder.and_then(|task| self.live.get_mut(&task)) {
-            live.xid.get_or_insert(xid);
+        let mut under = String::new();
+        for (task, live) in self.live.iter_mut().filter(|(_, live)| live.gpus.iter().any(|gpu| gpu == uuid)) {
+            live.xid.get_or_insert(xid.clone());
+            under += &format!(" under task {task}");
         }
+        tracing::info!("{uuid} reported {xid}{under}");
     }
 
     /// Records a new task. It holds its GPUs and takes orders from now on, and runs after [`Self::launch`].
@@ -199,6 +208,7 @@ impl Tasks {
         let borrowed = (assignment.borrows_cores && !cpus.is_empty()).then(|| borrowed_cpus.clone());
         let live = LiveTask {
             gpus: assignment.gpus.clone(),
+            gpu_memory: assignment.gpu_memory,
             cpus: TaskCpus { own: cpus.clone(), borrowed },
             handle: launcher::recover(&self.store, record)?,
             grace: assignment.grace,
@@ -217,7 +227,8 @@ impl Tasks {
     }
 
     fn watch(&self, record: TaskRecord, launching: Option<Launching>) {
-        let TaskRecord { journal, boot, assignment, stuck_after, .. } = record;
+        let TaskRecord { journal, boot, assignment, stuck_after, program, .. } = record;
+        let finds_digest = program.options.image.is_some() && assignment.image_digest.is_none();
         let task = assignment.task;
         let health_check = match assignment.role {
             Role::Replica { port, .. } => {
@@ -227,7 +238,7 @@ impl Tasks {
             Role::Rank { .. } => None,
         };
         let (store, events, handle) = (self.store.clone(), self.events.clone(), self.live[&task].handle.clone());
-        let watcher = Watcher { store, events, task, journal, boot, handle, stuck_after };
+        let watcher = Watcher { store, events, task, journal, boot, handle, stuck_after, finds_digest };
         tokio::spawn(watcher.run(self.live[&task].control.clone(), launching, health_check));
     }
 
@@ -235,12 +246,10 @@ impl Tasks {
         match event {
             TaskEvent::Running => _ = self.known.entry(task).and_modify(|known| known.status = TaskStatus::Running),
             TaskEvent::Health(health) => _ = self.known.entry(task).and_modify(|known| known.health = Some(health)),
-            TaskEvent::Unhealthy(reason) => {
-                if let Some(live) = self.live.get_mut(&task).filter(|live| live.last_stop.is_none()) {
-                    live.stop_reason = Some(reason);
-                    self.stop(task, None);
-                }
+            TaskEvent::DigestFound(digest) => {
+                _ = self.known.entry(task).and_modify(|known| known.found_digest = Some(digest))
             }
+            TaskEvent::Unhealthy(reason) => self.stop_because(task, reason, None),
             TaskEvent::Stuck(exit) => {
                 self.live.entry(task).and_modify(|live| live.is_stuck = true);
                 self.known.insert(task, KnownTask::ended(exit));
@@ -250,6 +259,30 @@ impl Tasks {
                 let message = self.live.remove(&task).and_then(|live| live.explain(&exit)).or(exit.message);
                 self.known.insert(task, KnownTask::ended(Exit { message, ..exit }));
             }
+        }
+    }
+
+    fn stop_because(&mut self, task: TaskId, reason: String, grace: Option<Duration>) {
+        if let Some(live) = self.live.get_mut(&task).filter(|live| live.last_stop.is_none()) {
+            live.stop_reason = Some(reason);
+            self.stop(task, grace);
+        }
+    }
+
+    /// Stops a task that harms others for as long as it runs.
+    pub fn stop_at_once(&mut self, task: TaskId, reason: String) {
+        let grace = self.live.get(&task).map(|live| live.grace.min(SHORT_GRACE));
+        self.stop_because(task, reason, grace);
+    }
+
+    /// Tells a shim that waits for it which digest to use. If that fails, the next list of commands tries again.
+    pub fn pin_image(&mut self, task: TaskId, digest: &str) {
+        if self.store.write_pinned_digest(task, digest).is_ok() {
+            self.live
+                .get(&task)
+                .and_then(|live| live.control.as_ref())
+                .inspect(|control| _ = control.send(Order::ImagePinned));
+            self.known.entry(task).and_modify(|known| known.found_digest = None);
         }
     }
 

@@ -27,6 +27,8 @@ pub const RESTARTED: &str = "the node restarted";
 pub enum TaskEvent {
     Running,
     Health(Health),
+    /// The shim has found this digest for its image, and waits to be told which to use.
+    DigestFound(String),
     /// The replica has failed its health checks for this reason, and is to be restarted.
     Unhealthy(String),
     /// The task has survived SIGKILL. Its job counts it as ended, but it still holds its GPUs.
@@ -44,6 +46,7 @@ pub struct Watcher {
     pub boot: String,
     pub handle: Arc<dyn TaskHandle>,
     pub stuck_after: Duration,
+    pub finds_digest: bool,
 }
 
 impl Watcher {
@@ -56,6 +59,7 @@ impl Watcher {
         tokio::select! {
             exit = self.wait_for_exit(control, launching) => self.notify(TaskEvent::Ended(exit)),
             never = self.watch_for_stuck() => match never {},
+            never = self.watch_for_digest() => match never {},
             never = self.watch_health(health_check) => match never {},
         }
     }
@@ -63,6 +67,19 @@ impl Watcher {
     async fn watch_health(&self, health_check: Option<HealthCheck>) -> Infallible {
         if let Some(health_check) = health_check {
             self.notify(TaskEvent::Unhealthy(health_check.run(|health| self.notify(TaskEvent::Health(health))).await));
+        }
+        std::future::pending().await
+    }
+
+    async fn watch_for_digest(&self) -> Infallible {
+        let began = Instant::now();
+        while self.finds_digest && self.store.read_pinned_digest(self.task).is_none() {
+            if let Some(digest) = self.store.read_found_digest(self.task) {
+                self.notify(TaskEvent::DigestFound(digest));
+                break;
+            }
+            // A folder answers within milliseconds, and a registry may take seconds.
+            sleep((began.elapsed() / 50).clamp(Duration::from_millis(1), Duration::from_millis(100))).await;
         }
         std::future::pending().await
     }

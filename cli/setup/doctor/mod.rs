@@ -1,5 +1,6 @@
 //! `neap doctor`: checks whatever this host is configured to run. It changes nothing.
 
+mod images;
 mod network;
 mod node;
 

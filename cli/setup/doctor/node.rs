@@ -25,6 +25,10 @@ impl Findings {
             None => check_driver().await,
         };
         self.add(verdict, "driver", message);
+        self.images(config, verdict == Verdict::Ok);
+        if !neap_agent::has_sshd() {
+            self.add(Verdict::Warning, "ssh", "ssh cannot enter jobs here; install openssh-server, which need not run");
+        }
         let controllers = fs::read_to_string("/sys/fs/cgroup/cgroup.controllers").unwrap_or_default();
         let has = |wanted| controllers.split_whitespace().any(|each| each == wanted);
         let (verdict, message) = if !is_booted() {

@@ -30,6 +30,7 @@ const LAST_WAIT: Duration = Duration::from_secs(5);
 enum News {
     Exited(ProcessExit),
     InputTaken,
+    ImageFound(String),
     Mpi { connection: u32, bytes: Vec<u8> },
     Done,
     Lost(io::Error),
@@ -88,10 +89,13 @@ pub async fn drive(
     let (notes, unwritten) = mpsc::unbounded_channel();
     tasks.spawn(forward(unwritten, pieces));
     let (mut notes, mut live, mut is_written) = (Some(notes), nodes.len(), false);
+    let mut digest = None;
     while live > 0 || !is_written {
         tokio::select! {
             Some((at, news)) = news.recv() => match news {
                 News::InputTaken => _ = driver.behind.remove(&at),
+                // Every node runs the digest that the first one finds.
+                News::ImageFound(found) => drop(driver.orders[at].send(Order::PinImage(digest.get_or_insert(found).clone()))),
                 News::Mpi { connection, bytes } => driver.serve_mpi((at, connection), &bytes),
                 News::Exited(exit) => {
                     let end = Piece::End { rank: exit.rank, note: describe_exit(&exit, &nodes[at]) };
@@ -239,6 +243,7 @@ async fn read_events(
             }
             Ok(Event::Exited(exit)) => drop(tell.send((at, News::Exited(exit)))),
             Ok(Event::InputTaken) => drop(tell.send((at, News::InputTaken))),
+            Ok(Event::ImageFound(digest)) => drop(tell.send((at, News::ImageFound(digest)))),
             Ok(Event::Mpi { connection, bytes }) => drop(tell.send((at, News::Mpi { connection, bytes: bytes.0 }))),
             Ok(Event::Done) => break News::Done,
             Err(error) => break News::Lost(error),

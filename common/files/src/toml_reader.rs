@@ -152,8 +152,8 @@ impl<'a> Fields<'a> {
         })
     }
 
-    pub fn choice<T>(&mut self, key: &str, choices: [(&str, T); 2]) -> Option<T> {
-        self.value(key, &format!("{:?} or {:?}", choices[0].0, choices[1].0), |value| {
+    pub fn choice<T, const N: usize>(&mut self, key: &str, choices: [(&str, T); N]) -> Option<T> {
+        self.value(key, &choices.each_ref().map(|(word, _)| format!("{word:?}")).join(" or "), |value| {
             choices.into_iter().find(|(word, _)| is_word(value, word)).map(|(_, choice)| choice)
         })
     }

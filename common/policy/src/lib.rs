@@ -55,6 +55,7 @@ pub struct Scheduling {
     pub cores_per_gpu: u32,
     pub cores_kept_per_gpu: u32,
     pub unlisted_users: UnlistedUsers,
+    pub gpu_sharing: GpuSharing,
 }
 
 impl Default for Scheduling {
@@ -71,6 +72,7 @@ impl Default for Scheduling {
             cores_per_gpu: 1,
             cores_kept_per_gpu: 0,
             unlisted_users: UnlistedUsers::Allow,
+            gpu_sharing: GpuSharing::default(),
         }
     }
 }
@@ -101,6 +103,26 @@ pub enum SurplusWhileWaiting {
 pub enum UnlistedUsers {
     Allow,
     Refuse,
+}
+
+/// Whose shares may be on one GPU. A fault in one can end the others.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum GpuSharing {
+    #[default]
+    SameUser,
+    SameBank,
+    Anyone,
+}
+
+impl GpuSharing {
+    pub fn allows(self, one: &Association, other: &Association) -> bool {
+        match self {
+            Self::SameUser => one.user == other.user,
+            Self::SameBank => one.user == other.user || one.bank == other.bank,
+            Self::Anyone => true,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use neap_spec::amount::Amount;
 use neap_spec::job::Shape;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
@@ -59,7 +60,7 @@ define_limits! {
 /// The resources of one task.
 #[derive(Clone, Copy)]
 pub struct TaskSize {
-    pub gpus: u64,
+    pub gpus: Amount,
     pub cores: u64,
     /// In bytes.
     pub memory: u64,
@@ -72,14 +73,24 @@ impl Limit {
             // The scheduler counts jobs and nodes itself.
             Self::ActiveJobs | Self::RunningJobs | Self::Nodes => 0,
             Self::Cores => task.cores,
-            Self::Gpus => task.gpus,
+            Self::Gpus => task.gpus.0,
         }
+    }
+
+    /// An amount in the units that usage is added up in. Those of GPUs are fractions, and the others are whole.
+    pub fn units(self, amount: Amount) -> u64 {
+        if self == Self::Gpus { amount.0 } else { amount.rounded_up() }
+    }
+
+    /// The inverse of [`Self::units`].
+    pub fn amount(self, units: u64) -> Amount {
+        if self == Self::Gpus { Amount(units) } else { Amount::whole(units) }
     }
 }
 
 impl From<&Shape> for TaskSize {
     fn from(shape: &Shape) -> Self {
-        Self { gpus: shape.gpus.into(), cores: shape.cores.into(), memory: shape.memory }
+        Self { gpus: shape.gpu_charge(), cores: shape.cores.into(), memory: shape.memory }
     }
 }
 

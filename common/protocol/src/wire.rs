@@ -171,6 +171,9 @@ pub struct Assignment {
     pub role: Role,
     /// The GPUs' UUIDs.
     pub gpus: Vec<String>,
+    /// Set if the task has only a share of its GPU, with this much memory.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpu_memory: Option<u64>,
     pub cores: u32,
     /// The job gave no `--cores`, so it may also use its GPUs' share of the unreserved cores. On a 3afa9a4 agent it
     /// gets only the cores that it is charged for, which is all that it was promised.
@@ -195,6 +198,9 @@ pub struct Assignment {
     /// It is sent for a script, until the task runs. A 3afa9a4 agent gives the script fewer variables instead.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub outline: Option<Box<Outline>>,
+    /// The digest that the job's image is pinned to. Until there is one, a task reports the one it finds, and waits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image_digest: Option<String>,
 }
 
 /// What a task may be told about its whole job.
@@ -282,6 +288,9 @@ pub struct TaskReport {
     /// A replica's health, once this run of the agent has probed it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub health: Option<Health>,
+    /// The digest that the task has found for its image, while it waits to be told which to use.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub found_digest: Option<String>,
 }
 
 /// The result of a replica's latest probe.

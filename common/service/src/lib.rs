@@ -3,6 +3,7 @@
 pub mod bus;
 pub mod frames;
 pub mod host;
+pub mod listeners;
 pub mod lock;
 pub mod login_node;
 pub mod metrics;

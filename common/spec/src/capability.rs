@@ -11,6 +11,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::job::Shape;
 use crate::program::{Program, RunOn};
 use crate::serving::Serving;
 
@@ -30,6 +31,10 @@ bitflags::bitflags! {
         const STDIN = 1 << 10;
         /// A replica that spans nodes. It follows from the job's size, and not from its program.
         const NODES = 1 << 11;
+        /// The node must have skopeo and umoci too.
+        const IMAGE = 1 << 12;
+        /// A share of a GPU. It follows from the job's shape.
+        const GPU_MEMORY = 1 << 13;
     }
 }
 
@@ -43,7 +48,13 @@ impl Capabilities {
         required.set(Self::RUN_ON, program.run_on() != RunOn::Each);
         required.set(Self::SIGNAL_TO, program.options.signal_to.is_some());
         required.set(Self::STDIN, program.stdin.is_some());
+        required.set(Self::IMAGE, program.options.image.is_some());
         required
+    }
+
+    /// The capabilities that an agent needs to give a task its GPUs. Only one that supports MIG reports instances.
+    pub fn required_for(shape: &Shape) -> Self {
+        if shape.gpu_memory().is_some() { Self::GPU_MEMORY } else { Self::empty() }
     }
 
     /// The capabilities that an agent needs to run its part of a replica.

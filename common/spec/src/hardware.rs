@@ -3,10 +3,11 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::amount::Amount;
 use crate::capability::Capabilities;
 use crate::units::Time;
 
-/// The scheduler keeps a node's GPUs in one 64-bit set.
+/// The scheduler keeps a node's GPUs and MIG instances in one 64-bit set.
 pub const MAX_GPUS_PER_NODE: usize = 64;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,6 +18,9 @@ pub struct Hardware {
     pub memory: u64,
     /// `None` while the driver does not answer: the GPUs are then unknown, not gone.
     pub gpus: Option<Vec<Gpu>>,
+    /// The MIG instances. They are listed apart, or a coordinator of release 3afa9a4 would take them for whole GPUs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub instances: Vec<Gpu>,
     pub simulated: bool,
     /// The latest failure of a prolog, epilog or health script. Each new one drains the node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -34,7 +38,7 @@ pub struct Hardware {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gpu {
     pub uuid: String,
-    /// The position in PCI order, which may change between boots.
+    /// The position in PCI order, which may change between boots. MIG instances are numbered after the GPUs.
     pub index: u32,
     pub model: String,
     pub memory: Option<u64>,
@@ -48,6 +52,19 @@ pub struct Gpu {
     /// The distance to each GPU of the node, by index: 0 over NVLink, then more for each step up the PCIe tree.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub distances: Vec<u8>,
+    /// Set if this is a MIG instance. Its model is then its parent's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub instance: Option<Instance>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Instance {
+    /// Such as `1g.10gb`.
+    pub profile: String,
+    /// The UUID of the GPU that it is a part of.
+    pub parent: String,
+    /// Its part of that GPU's memory.
+    pub size: Amount,
 }
 
 /// What a job may choose a GPU by.
@@ -55,6 +72,8 @@ pub struct Gpu {
 pub struct GpuType<'a> {
     pub model: &'a str,
     pub memory: Option<u64>,
+    /// A MIG instance's profile and size.
+    pub instance: Option<(&'a str, Amount)>,
 }
 
 impl Gpu {
@@ -62,7 +81,8 @@ impl Gpu {
     pub const FARTHEST: u8 = 6;
 
     pub fn gpu_type(&self) -> GpuType<'_> {
-        GpuType { model: &self.model, memory: self.memory }
+        let instance = self.instance.as_ref().map(|instance| (&*instance.profile, instance.size));
+        GpuType { model: &self.model, memory: self.memory, instance }
     }
 
     pub fn distance_to(&self, other: &Self) -> u8 {
@@ -98,7 +118,7 @@ pub enum GpuCondition {
     Stuck,
     /// Its last task is gone, but that task's memory has not been freed.
     Dirty,
-    /// Split into MIG instances, which neap does not hand out.
+    /// Split into MIG instances, which are handed out in its place.
     Mig,
     /// The driver says that a new task would fail on it. Only the driver clears this; an undrain does not.
     Unready,

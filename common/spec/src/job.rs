@@ -8,8 +8,10 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::amount::Amount;
 use crate::array::{Array, Element};
 use crate::capability::Capabilities;
+use crate::fraction::{Fraction, FractionKind};
 use crate::gpu_model::is_model;
 use crate::hardware::GpuType;
 use crate::ids::{JobId, NodeName};
@@ -47,6 +49,9 @@ pub struct Shape {
     pub memory: u64,
     /// Words that the GPUs' model must have, in lower case.
     pub gpu_model: Option<Arc<str>>,
+    /// Set if each of the `gpus` is less than a whole one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fraction: Option<Arc<Fraction>>,
     /// The labels that the node must have, from `--constraint` and from the queue.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub constraint: Vec<String>,
@@ -124,13 +129,43 @@ impl Shape {
         })
     }
 
-    /// Whether [`Self::accepts_gpu`] is true of every GPU.
+    /// The memory and the owner of a share.
+    pub fn share(&self) -> Option<(u64, &Association)> {
+        match &self.fraction.as_ref()?.kind {
+            FractionKind::Share { memory, owner } => Some((*memory, owner)),
+            FractionKind::Instance { .. } => None,
+        }
+    }
+
+    pub fn gpu_memory(&self) -> Option<u64> {
+        self.share().map(|(memory, _)| memory)
+    }
+
+    pub fn mig(&self) -> Option<&str> {
+        match &self.fraction.as_ref()?.kind {
+            FractionKind::Instance { profile } => Some(profile),
+            FractionKind::Share { .. } => None,
+        }
+    }
+
+    /// What a task's GPUs count for in limits and quotas.
+    pub fn gpu_charge(&self) -> Amount {
+        self.fraction.as_ref().map_or(Amount::ONE, |fraction| fraction.charge).times(self.gpus.into())
+    }
+
+    /// How much of a GPU that it accepts a task takes. A MIG instance is taken whole.
+    pub fn units_on(&self, gpu: GpuType) -> u64 {
+        self.gpu_memory().zip(gpu.memory).map_or(Amount::ONE, |(share, all)| Amount::ratio(share, all)).0
+    }
+
+    /// Whether [`Self::accepts_gpu`] is true of every whole GPU.
     pub fn accepts_any_gpu(&self) -> bool {
-        self.gpu_model.is_none() && self.barred_models.is_empty()
+        self.gpu_model.is_none() && self.barred_models.is_empty() && self.fraction.is_none()
     }
 
     pub fn accepts_gpu(&self, gpu: GpuType) -> bool {
-        self.gpu_model.as_deref().is_none_or(|wanted| is_model(gpu.model, wanted))
+        self.fraction.as_ref().map_or(gpu.instance.is_none(), |fraction| fraction.size_on(gpu).is_some())
+            && self.gpu_model.as_deref().is_none_or(|wanted| is_model(gpu.model, wanted))
             && !self.barred_models.iter().any(|barred| is_model(gpu.model, barred))
     }
 
@@ -146,6 +181,7 @@ impl Shape {
         let Self {
             gpus,
             gpu_model,
+            fraction: _,
             constraint,
             node_lists,
             cores: _,
@@ -156,7 +192,7 @@ impl Shape {
             barred_models: _,
         } = self;
         let only_nodes = node_lists.as_ref().filter(|lists| lists.is_complete).map(|lists| &lists.required);
-        (*gpus > 0, gpu_model, constraint, only_nodes)
+        (*gpus > 0, gpu_model, self.mig(), constraint, only_nodes)
     }
 }
 
@@ -167,7 +203,12 @@ impl fmt::Display for Shape {
         }
         if self.gpus > 0 {
             let model = self.gpu_model.as_ref().map(|model| format!(" matching {model:?}")).unwrap_or_default();
-            write!(formatter, "{}{model}, ", counted(self.gpus, "GPU"))?;
+            let gpus = match &self.fraction {
+                None => counted(self.gpus, "GPU"),
+                Some(fraction) if self.gpus == 1 => fraction.kind.to_string(),
+                Some(fraction) => format!("{} of {}", counted(self.gpus, "instance"), fraction.kind),
+            };
+            write!(formatter, "{gpus}{model}, ")?;
         }
         write!(formatter, "{}", counted(self.cores, "core"))?;
         if self.memory > 0 {

@@ -1,12 +1,15 @@
 //! What a job is: ids, units, hardware, and the options of a job. It does no I/O.
 
+pub mod amount;
 pub mod array;
 pub mod capability;
 pub mod environment;
 pub mod exit;
+pub mod fraction;
 pub mod gpu_model;
 pub mod hardware;
 pub mod ids;
+pub mod image;
 pub mod job;
 pub mod labels;
 pub mod lazy_box;

@@ -19,6 +19,7 @@ pub type Environment = Arc<Vec<(OsText, OsText)>>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Program {
+    /// It is empty if the image's own is to run.
     pub command: Vec<OsText>,
     /// `None` leaves the choice to the agent.
     pub directory: Option<OsText>,
@@ -97,7 +98,9 @@ impl Program {
 
     /// An upper bound on the encoded size.
     pub fn size(&self) -> usize {
-        256 + self.texts().map(|text| text.0.len() + 6).sum::<usize>()
+        let TaskOptions { image, mount, image_workdir, .. } = &self.options;
+        let of_image = image.iter().chain(mount).chain(image_workdir).map(String::len);
+        256 + self.texts().map(|text| text.0.len()).chain(of_image).map(|length| length + 6).sum::<usize>()
     }
 }
 

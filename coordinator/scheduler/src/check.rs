@@ -10,8 +10,8 @@ use neap_spec::states::Tier;
 
 use crate::round::{self, Context, LimitReservations, QueueHeads};
 use crate::state::{
-    Account, AfterStop, Index, Job, LimitUsage, LiveElements, Nodes, Phase, Resources, Stage, State, Task, TaskPhase,
-    UsageBasis,
+    Account, AfterStop, Index, Job, LimitUsage, LiveElements, Nodes, Phase, Resources, Sharer, Sharers, Stage, State,
+    Task, TaskPhase, UsageBasis,
 };
 
 type Checked = Result<(), String>;
@@ -45,6 +45,13 @@ fn check_nodes(state: &State, live: &[&Task]) -> Checked {
         same("a node's tasks", &node.tasks, &here().map(|task| task.id).collect())?;
         same("a node's occupied room", &node.occupied, &sum(here().filter(|task| task.is_occupying()))?)?;
         sum(here().filter(|task| task.is_promised()))?;
+        let sharer = |task: &Task| {
+            let (gpu, owner) = (task.resources.slots(), state.spec(task.job).shape.share()?.1.clone());
+            Some((task.id, Sharer { gpu, owner, is_promised: task.is_promised(), is_occupying: task.is_occupying() }))
+        };
+        let sharers =
+            Sharers { rule: state.policy().scheduling.gpu_sharing, by_task: here().filter_map(sharer).collect() };
+        same("a node's shares", &node.sharers, &sharers)?;
         for tier in Tier::ALL {
             let promised = sum(here().filter(|task| task.is_promised() && task.tier == tier))?;
             same("a node's promised room", &node.promised[tier as usize], &promised)?;
@@ -135,7 +142,7 @@ fn recount_account(state: &State, association: &Association, live: &[&Task]) -> 
         stopping_tasks: tasks().filter(|task| !task.is_promised()).count() as u64,
         gpus_by_tier: Tier::ALL.map(|tier| {
             let own = tasks().filter(|task| task.is_occupying() && task.tier == tier);
-            own.map(|task| u64::from(task.resources.gpus.count())).sum()
+            own.map(|task| task.gpus_held().0).sum()
         }),
         usage: state.accounts()[association].usage.clone(),
         placed: jobs().filter(|job| job.stage().is_some()).map(|job| job.id).collect(),
@@ -192,9 +199,9 @@ fn recount_index(state: &State) -> Index {
 }
 
 fn sum<'a>(mut tasks: impl Iterator<Item = &'a Task>) -> Result<Resources, String> {
-    tasks.try_fold(Resources::default(), |sum, task| match sum.gpus.overlaps(task.resources.gpus) {
-        true => Err(format!("task {} has a GPU that another has too", task.id)),
-        false => Ok(sum + task.resources),
+    tasks.try_fold(Resources::default(), |sum, task| match sum.leaves_gpus_for(&task.resources) {
+        false => Err(format!("task {} has a GPU, or a part of one, that another has too", task.id)),
+        true => Ok(sum + task.resources),
     })
 }
 

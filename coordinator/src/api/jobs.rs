@@ -80,11 +80,13 @@ pub async fn show(
     }
     if !caller.may_act_as(&detail.job.user) {
         (detail.command, detail.directory, detail.trial_command, detail.output, detail.error) = Default::default();
+        (detail.image, detail.image_digest) = (None, None);
     } else if let Some(element) = detail.job.element.filter(|_| detail.command.as_ref().is_some_and(Vec::is_empty))
         && let Ok(array) = self::detail(&api, element.array.to_string()).await
     {
         (detail.command, detail.directory) = (array.command, array.directory);
         (detail.output, detail.error) = (array.output, array.error);
+        (detail.image, detail.image_digest) = (array.image, array.image_digest);
     }
     Ok(Json(detail))
 }

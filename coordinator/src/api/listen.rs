@@ -32,6 +32,12 @@ const MAX_HEADER_BYTES: usize = 64 << 10;
 #[derive(Clone)]
 pub struct Peer(pub Option<String>);
 
+/// A connection counts against its limit for as long as a copy of this exists, so that one that is upgraded still does.
+#[derive(Clone)]
+pub struct KeepsSlot {
+    _slot: Arc<dyn Send + Sync>,
+}
+
 pub async fn on_socket(listener: UnixListener, router: Router) -> Infallible {
     let (counts, names) = (Arc::new(ConnectionCounts::default()), Arc::new(UserNames::default()));
     loop {
@@ -45,9 +51,8 @@ pub async fn on_socket(listener: UnixListener, router: Router) -> Infallible {
         let (router, names) = (router.clone(), names.clone());
         tokio::spawn(async move {
             if let Some(user) = names.of(uid).await {
-                serve(stream, Peer(Some(user)), router).await;
+                serve(stream, Peer(Some(user)), slot, router).await;
             }
-            drop(slot);
         });
     }
 }
@@ -60,14 +65,13 @@ pub async fn on_tcp(listener: TcpListener, tls: Option<TlsAcceptor>, router: Rou
         let (tls, router, _) = (tls.clone(), router.clone(), stream.set_nodelay(true));
         tokio::spawn(async move {
             match tls {
-                None => serve(stream, Peer(None), router).await,
+                None => serve(stream, Peer(None), slot, router).await,
                 Some(tls) => {
                     if let Ok(Ok(stream)) = timeout(IDLE_TIMEOUT, tls.accept(stream)).await {
-                        serve(stream, Peer(None), router).await;
+                        serve(stream, Peer(None), slot, router).await;
                     }
                 }
             }
-            drop(slot);
         });
     }
 }
@@ -82,16 +86,22 @@ async fn accepted<T, F: Future<Output = io::Result<T>>>(accept: impl Fn() -> F) 
     }
 }
 
-async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, router: Router) {
-    let router = TowerToHyperService::new(router);
+async fn serve(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    peer: Peer,
+    slot: impl Send + Sync + 'static,
+    router: Router,
+) {
+    let (router, slot) = (TowerToHyperService::new(router), KeepsSlot { _slot: Arc::new(slot) });
     let service = service_fn(move |mut request| {
         request.extensions_mut().insert(peer.clone());
+        request.extensions_mut().insert(slot.clone());
         router.call(request)
     });
     let mut builder = Builder::new();
     builder.max_buf_size(MAX_HEADER_BYTES).timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
     // An error on one connection concerns only its client.
-    let _ = builder.serve_connection(TokioIo::new(stream), service).await;
+    let _ = builder.serve_connection(TokioIo::new(stream), service).with_upgrades().await;
 }
 
 fn refusal() -> String {

@@ -31,7 +31,7 @@ pub async fn page(api: Arc<Api>) -> Page {
         describe(&page, &overview);
         page.gauge("neap_longest_wait_seconds", "How long the oldest queued job has waited.", wait.as_secs_f64());
         page.gauge("neap_gateways", "Gateways that are reporting.", gateways as f64);
-        let used = banks.iter().map(|bank| ([&bank.name], bank.gpu_quota.used as f64));
+        let used = banks.iter().map(|bank| ([&bank.name], bank.gpu_quota.used.as_f64()));
         page.gauges("neap_bank_guaranteed_gpus", "GPUs that count towards the bank's quota.", ["bank"], used);
         let quotas = banks.iter().filter_map(|bank| Some(([&bank.name], bank.gpu_quota.limit? as f64)));
         page.gauges("neap_bank_quota_gpus", "The bank's gpu_quota.", ["bank"], quotas);

@@ -25,6 +25,7 @@ mod output;
 mod overview;
 mod paging;
 mod policy;
+mod relay;
 mod routes;
 mod sessions;
 mod signals;

@@ -14,7 +14,7 @@ use super::access::Target::{JobInForm, JobInPath, TaskInPath};
 use super::openapi::{self, Operation, Signature};
 use super::{
     Api, access, cluster, control, dashboard, dlworkspace, error, events, jobs, listing, login_nodes, members, metrics,
-    middleware, names, output, overview, policy, sessions, signals, steps, stream, submissions, tokens,
+    middleware, names, output, overview, policy, relay, sessions, signals, steps, stream, submissions, tokens,
 };
 
 pub(super) fn table() -> Vec<Route> {
@@ -53,6 +53,7 @@ pub(super) fn table() -> Vec<Route> {
         route(&post, "/v1/jobs/{job}/steps/{step}/end", Owner(JobInPath), steps::end, "record how a step ended"),
         route(&get, "/v1/tasks/{task}/output", Owner(TaskInPath), output::read, "a task's output, as frames"),
         route(&post, "/v1/tasks/{task}/sessions/{session}", Owner(TaskInPath), sessions::step, "enter a task"),
+        route(&get, "/v1/tasks/{task}/sessions/{session}/stream", Owner(TaskInPath), relay::open, "carry a session"),
         route(&get, "/v1/events", Authenticated, events::list, "who did what"),
         route(&get, "/v1/tokens", Authenticated, tokens::list, "list tokens"),
         route(&post, "/v1/tokens", Authenticated, tokens::create, "make a token"),

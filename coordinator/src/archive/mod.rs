@@ -127,6 +127,8 @@ fn split_job(detail: JobDetail) -> Vec<JobRecord> {
             unsuccessful,
             command,
             directory,
+            image: None,
+            image_digest: None,
             output,
             error,
             history,

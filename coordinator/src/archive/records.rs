@@ -6,6 +6,7 @@ use neap_protocol::api::{
     ArrayView, HistoryEntry, JobDetail, JobView, ReplicaView, RequestView, RolloutView, ServingView, SizeView,
     StepView, TaskState, TaskView, WholeNode,
 };
+use neap_spec::amount::Amount;
 use neap_spec::array::Element;
 use neap_spec::exit::Exit;
 use neap_spec::ids::{JobId, NodeName, TaskId};
@@ -58,7 +59,7 @@ records! {
     JobRecord for JobDetail {
         copied {
             command: Option<Vec<OsText>>, directory: Option<OsText>, output: Option<OsText>,
-            error: Option<OsText>, unsuccessful: Option<String>,
+            error: Option<OsText>, unsuccessful: Option<String>, image: Option<String>, image_digest: Option<String>,
         }
         nested {
             #[serde(flatten)] job: SummaryRecord,
@@ -78,7 +79,7 @@ records! {
         }
         nested { request: RequestRecord, serving: Option<Box<ServingRecord>>, array: Option<Box<ArrayRecord>> }
         // The nodes are filled in from the tasks.
-        implied { holds: Vec::new(), gpus: 0, replicas: 0, endpoint: None, deadline: None, nodes: Vec::new() }
+        implied { holds: Vec::new(), gpus: Amount(0), replicas: 0, endpoint: None, deadline: None, nodes: Vec::new() }
     }
     RequestRecord for RequestView {
         copied {
@@ -91,6 +92,7 @@ records! {
             begin: Option<String>, #[serde(default)] requeue_at_limit: bool, #[serde(default)] run_once: bool,
             processes: Option<u32>, cores_per_process: Option<u32>, #[serde(default)] totals: Totals,
             comment: Option<String>, run_on: Option<RunOn>,
+            gpu_memory_bytes: Option<u64>, mig: Option<String>, gpu_fraction: Option<Amount>,
         }
     }
     ArrayRecord for ArrayView {

@@ -158,7 +158,7 @@ impl Table {
     /// Applies an agent's report directly, while no coordinator is sending routes.
     pub fn apply_task_reports(&self, tasks: &[TaskReport]) {
         let models = self.read();
-        for TaskReport { task, status, job, health } in tasks {
+        for TaskReport { task, status, job, health, .. } in tasks {
             if !status.is_live() {
                 models.by_job.values().for_each(|model| model.set_ready(*task, false));
             } else if let Some((model, health)) = job.and_then(|job| models.by_job.get(&job)).zip(health.as_ref()) {

@@ -1,5 +1,6 @@
 //! The options of `sbatch`, `salloc` and `srun`. Flags override variables, which override a script's lines.
 
+mod image;
 mod input_variables;
 mod request;
 mod table;

@@ -92,6 +92,14 @@ const GROUPS: &[Group] = &[
         value("open-mode").help("append or truncate"),
         value("export").help("The variables to pass on: ALL, NONE, NAME, NAME=VALUE"),
         switch("test-only").help("Check the request, and submit nothing"),
+        value("container-image").help("Run in this image: nvcr.io#nvidia/pytorch:25.01-py3"),
+        value("container-mounts").help("Folders to show in the image: SRC:DST[:ro],..."),
+        value("container-workdir").help("The folder of the image to start in"),
+        value("container-env").help("Variables of yours that win over the image's"),
+        switch("container-mount-home"),
+        switch("container-writable"),
+        switch("no-container-remap-root"),
+        switch("no-container-entrypoint"),
     ]),
     Group(NOT_SBATCH, Honoured, &[optional("immediate").short('I').help("Give up unless it starts in so many seconds")]),
     Group(NOT_SRUN, Honoured, &[value("wait-all-nodes")]),
@@ -132,6 +140,8 @@ const GROUPS: &[Group] = &[
         switch("external-launcher"),
     ]),
 
+    Group(NOT_SALLOC, Noted("a job sees its home in an image; set PYTHONNOUSERSITE=1 to keep its packages out"), &[switch("no-container-mount-home")]),
+    Group(NOT_SALLOC, Noted("what a job writes in an image is thrown away"), &[switch("container-readonly")]),
     Group(ALL, Noted("neap sends no mail"), &[value("mail-type"), value("mail-user")]),
     Group(ALL, Noted("neap does not store it"), &[value("wckey"), value("extra"), value("mcs-label")]),
     Group(ALL, Noted("the bank and the queue set a job's priority and limits"), &[value("qos").short('q'), value("priority")]),
@@ -161,9 +171,18 @@ const GROUPS: &[Group] = &[
         value("msg-timeout"), value("slurmd-debug"), value("threads").short('T'), value("treewidth"), optional("compress"),
     ]),
 
-    Group(ALL, Refused("neap runs no containers itself; start apptainer or podman in the job"), &[
-        value("container"), value("container-id"), value("runtime"), value("container-image"), value("container-mounts"),
-        value("container-name"), value("container-workdir"),
+    Group(ALL, Refused("neap runs images, and not bundles; use --container-image"), &[
+        value("container"), value("container-id"), value("runtime"),
+    ]),
+    Group(SALLOC, Refused("give it to each srun"), &[value("container-image"), value("container-mounts"), value("container-workdir")]),
+    Group(ALL, Refused("nothing that is written in an image is kept; give --container-image each time, and write to a mount"), &[
+        value("container-name"), value("container-save"),
+    ]),
+    Group(NOT_SALLOC, Refused("a job is its own user in an image; remove it, and install what needs root when the image is built"), &[
+        switch("container-remap-root"),
+    ]),
+    Group(NOT_SALLOC, Refused("a command runs in place of the entry point; put the entry point before the command"), &[
+        switch("container-entrypoint"),
     ]),
     Group(ALL, Refused("neap has no reservations; name a queue with --partition, or nodes with --nodelist"), &[value("reservation")]),
     Group(ALL, Refused("neap counts only GPUs, cores and memory; remove it"), &[

@@ -59,6 +59,7 @@ fn request(options: &Options, overrides: &JobRequest, run_on: RunOn, remarks: &m
     request.directory = options.value("chdir").map(|path| path.to_owned().into());
     let array = overrides.array.clone().or(request.array.clone());
     add_variables(options, array.as_deref(), &mut request)?;
+    options.add_image(&mut request)?;
     if run_on == RunOn::Each {
         // Each further node would run the script again, so only the script's own counts may add one.
         if let (false, Some(all), Some(each)) =

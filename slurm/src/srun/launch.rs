@@ -21,6 +21,7 @@ use super::layout::Layout;
 use super::multi_prog::Programs;
 use super::streams::Streams;
 use super::{Origin, ending, mpi, site};
+use crate::export::Export;
 use crate::options::Options;
 use crate::pattern::Names;
 use crate::units::{parse_count, parse_time_limit};
@@ -73,6 +74,8 @@ impl<'a> Plan<'a> {
 
         let mut common = inherited_launch()?;
         common.environment = environment::inherited(common.environment, options, detail, origin)?;
+        let exported = Export::parse(options.value("export").unwrap_or_default()).settings.into_iter();
+        common.chosen = exported.map(|(name, _)| name).chain(options.variables_over_image()).collect();
         let directory = path::absolute(options.value("chdir").unwrap_or(".".as_ref())).context("--chdir")?;
         if options.has("chdir") {
             common.directory = Some(directory.clone().into_os_string().into());
@@ -81,13 +84,16 @@ impl<'a> Plan<'a> {
         let streams = Streams::new(options, tasks, directory.clone())?;
         (common.truncates, common.pid_variable) = (streams.truncates, Some(environment::TASK_PID.into()));
 
+        // An image has programs that this host does not.
+        let is_in_another_image = options.has("container-image");
+        let resolved = |command| if is_in_another_image { command } else { resolved(command, &common, &directory) };
         let starts: Vec<Vec<OsText>> = match programs {
             Some(programs) => {
                 let commands = programs.commands(tasks).context("--multi-prog")?.into_iter();
                 let command = |words: Vec<String>| Vec::from_iter(words.iter().map(|word| word.as_str().into()));
-                commands.map(|words| resolved(command(words), &common, &directory)).collect()
+                commands.map(|words| resolved(command(words))).collect()
             }
-            None => vec![resolved(vec![options.operands[0].clone().into()], &common, &directory); tasks as usize],
+            None => vec![resolved(vec![options.operands[0].clone().into()]); tasks as usize],
         };
         let (binding, mut started) = (Binding::of(options)?, vec![0; layout.shares.len()]);
         for ((rank, mut command), &node) in (0..).zip(starts).zip(&layout.tasks) {
@@ -113,6 +119,7 @@ impl<'a> Plan<'a> {
             nodes: nodes(&self.layout.candidates)?,
             required: nodes(&self.layout.required)?,
             overlap: self.options.has("overlap") || self.options.has("external-launcher"),
+            image: self.options.image()?,
             ..StepRequest::default()
         })
     }

@@ -21,6 +21,7 @@ pub async fn run(client: &Client, options: &Options) -> Result<u8> {
     // A mistake should not cost a wait in the queue.
     launch::run_options(options, Origin::Own)?;
     Binding::of(options)?;
+    options.image()?;
     options.refuse("relative", "it is for a step in a job; remove it")?;
     let request = request(options)?;
     if options.has("test-only") {

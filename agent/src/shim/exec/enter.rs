@@ -26,6 +26,7 @@ use serde::{Deserialize, Serialize};
 
 use super::streams::{self, Input};
 use super::{fork, job_script};
+use crate::image::namespaces::{self, ImageUse};
 use crate::isolation::{Account, Cpus, join_namespaces};
 
 /// When the node runs out of memory, the kernel should first kill tasks that reserved none.
@@ -45,6 +46,25 @@ pub struct ExecSpec {
     pub limits: Vec<(ResourceLimit, u64)>,
     /// The name of a variable to set to the command's process id.
     pub pid_variable: Option<OsText>,
+    pub image: Option<ImageUse>,
+}
+
+impl ExecSpec {
+    /// Runs the program with this process's account, CPUs and namespaces.
+    pub fn of(program: Program) -> Self {
+        let (account, cpus, has_reserved_memory, namespaces, limits, pid_variable, image) = Default::default();
+        Self {
+            program,
+            account,
+            cpus,
+            has_reserved_memory,
+            input: Input::None,
+            namespaces,
+            limits,
+            pid_variable,
+            image,
+        }
+    }
 }
 
 /// Executes the command. Standard input is a socket to the shim: the [`ExecSpec`] is read from it unless it is `known`,
@@ -70,18 +90,17 @@ fn enter(spec: &ExecSpec) -> Result<Infallible, Exit> {
         .input
         .open(account.as_ref().map(|account| account.uid))
         .map_err(|error| failure(spec, &error, 126, format!("cannot open its input: {error}")))?;
+    let image = spec.image.as_ref().map_or(Ok(Vec::new()), |image| image.open(account.as_ref()));
+    let image = image.map_err(|error| Exit::without_code(ExitCause::LaunchFailed, namespaces::explain(&error)))?;
     if let Some(account) = account {
         let failed = |error| format!("cannot become the user {}: {error}", account.name);
         drop_privileges(spec, account).map_err(|error| Exit::without_code(ExitCause::NodeFault, failed(error)))?;
     }
-    let mut words: Vec<OsString> = program.command.iter().map(|word| word.as_os_str().to_owned()).collect();
-    if let Some(script) = &program.script {
-        let failed = |error| failure(spec, &error, 126, format!("cannot copy the script: {error}"));
-        words.splice(..words.len().min(1), job_script::command_for(&script.0).map_err(failed)?);
+    let enter_image =
+        || namespaces::join(&image).map_err(|error| failure(spec, &error, 126, namespaces::explain(&error)));
+    if let Some(ImageUse::Enter { directory: None, .. }) = spec.image {
+        enter_image()?;
     }
-    let Some((name, arguments)) = words.split_first() else {
-        return Err(Exit::without_code(ExitCause::LaunchFailed, "the command is empty"));
-    };
     if let Some(directory) = &program.directory {
         std::env::set_current_dir(Path::new(directory.as_os_str())).map_err(|error| {
             let advice = match (error.kind(), account) {
@@ -100,8 +119,7 @@ fn enter(spec: &ExecSpec) -> Result<Infallible, Exit> {
         umask(Mode::from_bits_truncate(mask & 0o777));
     }
     let variables = program.variables().map(|(name, value)| (name.as_os_str(), value.as_os_str()));
-    let mut command = Command::new(name);
-    streams::redirect(program, &mut command).map_err(|(file, error)| {
+    let [output, errors] = streams::open_outputs(program).map_err(|(file, error)| {
         let advice = "give --output a place that you may write to, on every node";
         failure(spec, &error, 126, format!("cannot write to {}: {error}; {advice}", file.lossy()))
     })?;
@@ -111,13 +129,31 @@ fn enter(spec: &ExecSpec) -> Result<Infallible, Exit> {
         })?,
         None => input,
     };
+    if let Some(ImageUse::Enter { directory: Some(directory), .. }) = &spec.image {
+        enter_image()?;
+        std::env::set_current_dir(directory.as_os_str()).map_err(|error| {
+            let problem = format!("cannot enter {} in the image: {error}; check --image-workdir", directory.lossy());
+            failure(spec, &error, 126, problem)
+        })?;
+    }
+    let mut words: Vec<OsString> = program.command.iter().map(|word| word.as_os_str().to_owned()).collect();
+    if let Some(script) = &program.script {
+        let failed = |error| failure(spec, &error, 126, format!("cannot copy the script: {error}"));
+        words.splice(..words.len().min(1), job_script::command_for(&script.0).map_err(failed)?);
+    }
+    let Some((name, arguments)) = words.split_first() else {
+        return Err(Exit::without_code(ExitCause::LaunchFailed, "the command is empty"));
+    };
     let pid = spec.pid_variable.iter().map(|name| (name.as_os_str(), std::process::id().to_string()));
-    let error = command.args(arguments).env_clear().envs(variables).envs(pid).stdin(input).exec();
+    let mut command = Command::new(name);
+    let error =
+        command.args(arguments).env_clear().envs(variables).envs(pid).stdin(input).stdout(output).stderr(errors).exec();
     // The codes that a shell would give.
     let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
     let advice = match code {
         127 if program.script.is_some() => "; check the script's #! line",
         127 if Path::new(name).is_file() => "; the file exists, so check its #! line, and for Windows line ends",
+        127 if spec.image.is_some() => "; check that the image has it",
         _ => "",
     };
     Err(failure(spec, &error, code, format!("cannot start {}: {error}{advice}", name.display())))
@@ -140,8 +176,12 @@ fn failure(spec: &ExecSpec, error: &io::Error, code: i32, message: String) -> Ex
     // The node is short of something, or one of its filesystems is broken.
     let faults = [Errno::EAGAIN, Errno::ENOMEM, Errno::EMFILE, Errno::ENFILE, Errno::EIO, Errno::ESTALE];
     let is_node_error = error.raw_os_error().is_some_and(|number| faults.contains(&Errno::from_raw(number)));
-    // A user can cause these errors with a FUSE mount, and must not be able to drain a node that way.
-    let cause = if is_node_error && spec.account.is_none() { ExitCause::NodeFault } else { ExitCause::LaunchFailed };
+    // A user can cause these errors with a FUSE mount or an image, and must not be able to drain a node that way.
+    let cause = if is_node_error && spec.account.is_none() && spec.image.is_none() {
+        ExitCause::NodeFault
+    } else {
+        ExitCause::LaunchFailed
+    };
     // A report carries this, and must stay far smaller than a NATS message.
     Exit { message: Some(message.chars().take(1000).collect()), ..Exit::with_code(cause, code) }
 }

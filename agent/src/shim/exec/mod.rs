@@ -25,6 +25,8 @@ use streams::Input;
 use super::Stage;
 use crate::processes;
 
+const USUAL_PIPE_SIZE: i32 = 64 << 10;
+
 pub struct Spawned {
     pub pid: u32,
     /// The command's output. A terminal has only standard output.
@@ -126,6 +128,14 @@ impl PendingExec {
             _ => Some(codec::decode(&self.answer).map_or(Ok(()), Err)),
         }
     }
+}
+
+/// Writes a command's first input, after making room for all of it, since the shim must not wait for the command.
+pub fn write_at_once(input: &mut File, bytes: &[u8]) -> io::Result<()> {
+    if let Some(size) = i32::try_from(bytes.len()).ok().filter(|&size| size > USUAL_PIPE_SIZE / 2) {
+        fcntl(&input, FcntlArg::F_SETPIPE_SZ(size.saturating_add(4096)))?;
+    }
+    input.write_all(bytes)
 }
 
 /// A pipe whose read end is non-blocking.

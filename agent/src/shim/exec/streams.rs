@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use neap_spec::program::Program;
 use neap_spec::text::{OsText, printable};
@@ -40,19 +40,21 @@ impl Input {
     }
 }
 
-/// Applies `--output` and `--error`. Call this as the job's user, in its folder. An error includes the file's name.
-pub fn redirect<'a>(program: &'a Program, command: &mut Command) -> Result<(), (&'a OsText, io::Error)> {
+/// Opens `--output` and `--error`. Call this as the job's user, in its folder. An error includes the file's name.
+pub fn open_outputs(program: &Program) -> Result<[Stdio; 2], (&OsText, io::Error)> {
     let truncates = program.options.truncate == Some(true);
-    let open = |file: &'a OsText| append_to(Path::new(file.as_os_str()), truncates).map_err(|error| (file, error));
+    let open = |file| match file {
+        Some(file) => {
+            append_to(Path::new(OsText::as_os_str(file)), truncates).map(Stdio::from).map_err(|error| (file, error))
+        }
+        None => Ok(Stdio::inherit()),
+    };
+    let output = open(program.options.output.as_ref())?;
     if let Some(file) = &program.options.output {
-        command.stdout(open(file)?);
         // This line shows in `neap logs`.
         let _ = writeln!(io::stderr(), "neap: the output goes to {}", printable(&file.lossy()));
     }
-    if let Some(file) = program.options.error.as_ref().or(program.options.output.as_ref()) {
-        command.stderr(open(file)?);
-    }
-    Ok(())
+    Ok([output, open(program.options.error.as_ref().or(program.options.output.as_ref()))?])
 }
 
 /// Opens a file for appending, since ranks and attempts may share it.

@@ -1,38 +1,45 @@
-//! The shim's socket, and the sessions that it serves: `neap exec`, and the terminal or input of `neap run`. Calls about
+//! The shim's socket, and the sessions that it serves: `neap exec`, forwarded ports, SSH, and the terminal or input of `neap run`. Calls about
 //! steps and signals arrive here too.
 //!
 //! Their commands are the shim's children, so they share the task's cgroup, devices and user, and end with it. The
 //! agent passes each request on a new connection, which gets a thread. A task with no session has no extra thread.
 
+mod port;
 pub mod session;
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::{self, Read, Write};
+use std::net::TcpStream;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use neap_protocol::codec;
 use neap_protocol::output::Stream;
-use neap_protocol::session::{Action, MAIN, Reply, Request};
+use neap_protocol::session::{Action, MAIN, Reply, Request, SshLogin};
 use neap_protocol::step::Call;
 use neap_protocol::step::stream::Order;
 use neap_spec::exit::Exit;
 use neap_spec::program::{DEFAULT_HANG_UP_AFTER, Program, Window};
 use neap_spec::text::OsText;
 use nix::sys::signal::Signal;
-use session::Session;
+use session::{Kind, Session};
 
+use super::Stage;
 use super::exec::enter::ExecSpec;
 use super::exec::streams::Input;
 use super::exec::{self, Spawned, StdioMode};
 use super::steps::Steps;
 use super::warning::SignalSender;
+use crate::image::{Image, own_tools};
 use crate::isolation::Cpus;
-use crate::processes;
 use crate::store::{Store, TaskRecord};
+use crate::{processes, sshd};
 
-const MAX_SESSIONS: usize = 32;
+/// Each forwarded connection is one too.
+const MAX_SESSIONS: usize = 128;
 /// The time from SIGHUP to SIGKILL.
 const HANG_UP_GRACE: Duration = Duration::from_secs(2);
 /// How often sessions are checked for clients that have gone.
@@ -71,12 +78,19 @@ struct Member {
 }
 
 impl Sessions {
-    pub fn listen(store: &Store, record: &TaskRecord, spec: ExecSpec, command: u32, is_idle: bool) -> Self {
+    pub fn listen(
+        store: &Store,
+        record: &TaskRecord,
+        spec: ExecSpec,
+        image: Option<Image>,
+        command: u32,
+        is_idle: bool,
+    ) -> Self {
         let bind = || {
             let (_folder, path) = store.socket(record.assignment.task)?;
             UnixListener::bind(path).and_then(|listener| listener.set_nonblocking(true).map(|()| listener))
         };
-        let (members, steps) = (BTreeMap::new(), Steps::new(record));
+        let (members, steps) = (BTreeMap::new(), Steps::new(record, image));
         let table = Table { members, steps, command: (!is_idle).then_some(command), is_ending: false };
         let shared = Shared { journal: record.journal.clone(), spec, command, table: Mutex::new(table) };
         Self { listener: bind().ok(), shared: Arc::new(shared), requests: Vec::new() }
@@ -180,39 +194,66 @@ impl Shared {
     }
 
     fn handle(&self, Request { session: name, action, .. }: Request) -> Reply {
-        let mut table = self.table();
-        let session = match (table.members.get(&name), &action) {
-            (Some(member), _) => member.session.clone(),
-            (None, Action::Open { .. }) if table.is_ending => return Err("the task is stopping".to_owned()),
-            (None, Action::Open { .. }) if table.members.len() >= MAX_SESSIONS => {
-                return Err(format!("a task may have {MAX_SESSIONS} sessions; end one"));
+        // Connecting may take a while, and the shim's loop needs the table meanwhile.
+        let is_new = !self.table().members.contains_key(&name);
+        let socket =
+            if let (true, &Action::Connect { port }) = (is_new, &action) { Some(port::connect(port)?) } else { None };
+        let opens = name != MAIN && matches!(action, Action::Open { .. } | Action::Connect { .. } | Action::Ssh(_));
+        let (mut table, cannot_start) = (self.table(), |error| format!("cannot start the command: {error}"));
+        let session = match (table.members.get(&name), &action, socket) {
+            (Some(member), ..) => member.session.clone(),
+            _ if opens && table.is_ending => return Err("the task is stopping".to_owned()),
+            _ if opens && table.members.len() >= MAX_SESSIONS => {
+                return Err(format!("a task may have {MAX_SESSIONS} sessions and forwarded connections; end one"));
             }
-            (None, Action::Open { command, window, term }) if name != MAIN => {
-                let opened = self.open(&mut table, name, command, *window, term.as_deref());
-                opened.map_err(|error| format!("cannot start the command: {error}"))?
+            (_, Action::Open { command, window, term }, _) if opens => {
+                let program =
+                    self.program_for(command.clone(), term.iter().map(|term| ("TERM".into(), term.as_str().into())));
+                self.open(&mut table, name, program, *window, Kind::Command).map_err(cannot_start)?
             }
-            (None, _) => return Err("there is no such session; it may have ended".to_owned()),
+            (_, Action::Ssh(login), _) if opens => {
+                self.open(&mut table, name, self.program_for_ssh(login), None, Kind::Stream).map_err(cannot_start)?
+            }
+            (.., Some(socket)) if opens => table.add_socket(name, socket).map_err(|error| error.to_string())?,
+            _ => return Err("there is no such session; it may have ended".to_owned()),
         };
         drop(table);
         session.handle(action)
+    }
+
+    /// A command with the job's own folder and variables, and some more.
+    fn program_for(&self, command: Vec<OsText>, variables: impl Iterator<Item = (OsText, OsText)>) -> Program {
+        let Program { directory, mut environment, umask, .. } = self.spec.program.clone();
+        Arc::make_mut(environment.get_or_insert_default()).extend(variables);
+        Program { command, directory, environment, umask, ..Program::default() }
+    }
+
+    fn program_for_ssh(&self, login: &SshLogin) -> Program {
+        let is_in_image = self.spec.image.is_some();
+        let stage = Stage::program(
+            if is_in_image { Stage::SSH_IN_IMAGE } else { Stage::SSH },
+            sshd::variables(login).collect(),
+        );
+        let mut command = stage.command.clone();
+        if is_in_image {
+            command.splice(..1, own_tools::command_for("neap").map(|word| word.as_str().into()));
+        }
+        self.program_for(command, stage.variables().cloned())
     }
 
     fn open(
         &self,
         table: &mut Table,
         name: String,
-        command: &[OsText],
+        program: Program,
         window: Option<Window>,
-        term: Option<&str>,
+        kind: Kind,
     ) -> io::Result<Arc<Session>> {
-        let Program { directory, mut environment, umask, .. } = self.spec.program.clone();
-        Arc::make_mut(environment.get_or_insert_default()).extend(term.map(|term| ("TERM".into(), term.into())));
-        let program = Program { command: command.to_vec(), directory, environment, umask, ..Program::default() };
         let spec = &mut ExecSpec { program, ..self.current_spec() };
         let Spawned { pid, pipes, input, pending_exec } =
             exec::spawn(spec, window.map_or(StdioMode::Pipes, StdioMode::Terminal))?;
-        let session = Session::start(pipes, input, DEFAULT_HANG_UP_AFTER)?;
-        table.add(name, pid, session.clone());
+        let session = Session::start(pipes, input, DEFAULT_HANG_UP_AFTER, kind)?;
+        table.add(name, Some(pid), session.clone());
         session.follow(pending_exec).map(|()| session)
     }
 }
@@ -222,8 +263,17 @@ fn success(value: impl serde::Serialize) -> Vec<u8> {
 }
 
 impl Table {
-    pub fn add(&mut self, name: String, pid: u32, session: Arc<Session>) {
-        self.members.insert(name, Member { session, pid: Some(pid), hung_up_at: None });
+    pub fn add(&mut self, name: String, pid: Option<u32>, session: Arc<Session>) {
+        self.members.insert(name, Member { session, pid, hung_up_at: None });
+    }
+
+    fn add_socket(&mut self, name: String, socket: TcpStream) -> io::Result<Arc<Session>> {
+        socket.set_nodelay(true).and_then(|()| socket.set_nonblocking(true))?;
+        let socket = File::from(OwnedFd::from(socket));
+        let output = vec![(Stream::Stdout, socket.try_clone()?)];
+        let session = Session::start(output, Some(socket), DEFAULT_HANG_UP_AFTER, Kind::Socket)?;
+        self.add(name, None, session.clone());
+        Ok(session)
     }
 
     /// Records a command's exit. The main session stays open until the whole task ends.

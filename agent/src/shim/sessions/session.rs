@@ -8,9 +8,9 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use neap_protocol::output::{MAX_PAYLOAD_LENGTH, Stream};
-use neap_protocol::session::{Action, Piece, Progress};
+use neap_protocol::session::{Action, MAX_STREAM_PIECE, Piece, Progress};
 use neap_protocol::wire::OUTPUT_WAIT;
-use neap_spec::exit::Exit;
+use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::text::OsText;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
@@ -18,6 +18,8 @@ use crate::shim::exec::{self, PendingExec};
 
 /// The command blocks once this much output is unread. One reply can hold all of it.
 const MAX_UNREAD: usize = 256 << 10;
+/// The same for a stream, whose next reply should be ready by the time that the last is acknowledged.
+const MAX_UNREAD_OF_STREAM: usize = 2 * MAX_STREAM_PIECE;
 /// The encoding overhead of a piece of output.
 const PIECE_OVERHEAD: usize = 32;
 const POLL_MS: u8 = 100;
@@ -26,8 +28,18 @@ pub struct Session {
     pub hang_up_after: Duration,
     /// Otherwise the session is only the input of a command whose output is stored.
     pub has_output: bool,
+    kind: Kind,
     state: Mutex<State>,
     changed: Condvar,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Command,
+    /// A command whose input and output are a connection's bytes.
+    Stream,
+    /// A connection to a port, which has no command.
+    Socket,
 }
 
 struct State {
@@ -47,10 +59,15 @@ struct State {
 }
 
 impl Session {
-    pub fn start(pipes: Vec<(Stream, File)>, input: Option<File>, hang_up_after: Duration) -> io::Result<Arc<Self>> {
+    pub fn start(
+        pipes: Vec<(Stream, File)>,
+        input: Option<File>,
+        hang_up_after: Duration,
+        kind: Kind,
+    ) -> io::Result<Arc<Self>> {
         let state = State {
             input,
-            is_terminal: pipes.len() == 1,
+            is_terminal: pipes.len() == 1 && kind == Kind::Command,
             written: 0,
             output: VecDeque::new(),
             read: 0,
@@ -64,11 +81,17 @@ impl Session {
         let session = Arc::new(Self {
             hang_up_after,
             has_output: !pipes.is_empty(),
+            kind,
             state: Mutex::new(state),
             changed: Condvar::new(),
         });
         for (stream, pipe) in pipes {
-            session.in_the_background(move |session| session.collect(stream, pipe))?;
+            session.in_the_background(move |session| {
+                session.collect(stream, pipe);
+                if kind == Kind::Socket {
+                    session.end(Exit::with_code(ExitCause::Exited, 0));
+                }
+            })?;
         }
         Ok(session)
     }
@@ -102,8 +125,9 @@ impl Session {
 
     fn collect(&self, stream: Stream, mut pipe: File) {
         let mut buffer = vec![0; MAX_PAYLOAD_LENGTH];
+        let most = if self.kind == Kind::Command { MAX_UNREAD } else { MAX_UNREAD_OF_STREAM };
         loop {
-            let is_full = |state: &mut State| state.unread_bytes > MAX_UNREAD && !state.is_closed;
+            let is_full = |state: &mut State| state.unread_bytes > most && !state.is_closed;
             let state = self.changed.wait_while(self.state(), is_full).expect("a panic ends the process");
             let (is_closed, has_exited) = (state.is_closed, state.exit.is_some());
             drop(state);
@@ -133,10 +157,24 @@ impl Session {
     }
 
     /// Waits a few seconds for the command to read, or the client would keep sending what a full pipe refuses.
-    fn wait_for_room(&self) {
+    fn wait_for_room(&self, longest: Duration) {
         let input = self.state().input.as_ref().and_then(|input| input.try_clone().ok());
-        let wait = PollTimeout::try_from(self.longest_wait()).unwrap_or(PollTimeout::ZERO);
+        let wait = PollTimeout::try_from(longest).unwrap_or(PollTimeout::ZERO);
         input.inspect(|input| _ = poll(&mut [PollFd::new(input.as_fd(), PollFlags::POLLOUT)], wait));
+    }
+
+    /// Writes all of a piece if that takes no more than a few seconds, since each remainder costs a round trip.
+    fn write_patiently(&self, offset: u64, bytes: &[u8]) -> Result<(), String> {
+        let deadline = Instant::now() + self.longest_wait();
+        loop {
+            let mut state = self.state();
+            state.write(offset, bytes, false)?;
+            if state.written >= offset + bytes.len() as u64 || Instant::now() >= deadline {
+                return Ok(());
+            }
+            drop(state);
+            self.wait_for_room(deadline.saturating_duration_since(Instant::now()));
+        }
     }
 
     fn longest_wait(&self) -> Duration {
@@ -144,8 +182,14 @@ impl Session {
     }
 
     pub fn handle(&self, action: Action) -> Result<Progress, String> {
-        if !self.has_output && matches!(&action, Action::Write { bytes, .. } if !bytes.0.is_empty()) {
-            self.wait_for_room();
+        match &action {
+            Action::Write { offset, bytes, .. } if self.kind != Kind::Command => {
+                self.write_patiently(*offset, &bytes.0)?
+            }
+            Action::Write { bytes, .. } if !self.has_output && !bytes.0.is_empty() => {
+                self.wait_for_room(self.longest_wait())
+            }
+            _ => {}
         }
         let mut state = self.state();
         if state.is_closed && action != Action::Close {
@@ -153,7 +197,7 @@ impl Session {
         }
         state.heard_at = Instant::now();
         match action {
-            Action::Open { .. } => {}
+            Action::Open { .. } | Action::Connect { .. } | Action::Ssh(_) => {}
             Action::Write { offset, bytes, is_last } => state.write(offset, &bytes.0, is_last)?,
             Action::Resize(window) => state.input.iter().for_each(|terminal| drop(exec::resize(terminal, window))),
             Action::Read { offset } => return Ok(self.read(state, offset)),
@@ -177,7 +221,13 @@ impl Session {
         let has_no_news = |state: &mut State| state.output.is_empty() && state.ending().is_none() && !state.is_closed;
         let wait = self.longest_wait();
         let (state, _) = self.changed.wait_timeout_while(state, wait, has_no_news).expect("a panic ends the process");
-        Progress { written: state.written, output: state.output.iter().cloned().collect(), exit: state.ending() }
+        let mut size = 0;
+        let fits = |piece: &&Piece| {
+            size += piece.bytes.0.len() + PIECE_OVERHEAD;
+            size <= MAX_STREAM_PIECE
+        };
+        let output: Vec<Piece> = state.output.iter().take_while(fits).cloned().collect();
+        Progress { written: state.written, exit: state.ending().filter(|_| output.len() == state.output.len()), output }
     }
 
     pub fn end(&self, exit: Exit) {
@@ -218,7 +268,8 @@ impl State {
         self.written += taken as u64;
         // A terminal's input ends with Ctrl-D, and closing it would hang up.
         if is_last && taken == new.len() && !self.is_terminal {
-            self.input = None;
+            // A socket stays open for its output. For a pipe this fails, and closing it is enough.
+            self.input.take().inspect(|input| _ = rustix::net::shutdown(input, rustix::net::Shutdown::Write));
         }
         Ok(())
     }

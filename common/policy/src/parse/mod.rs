@@ -13,7 +13,7 @@ use neap_spec::units::{format_duration, format_size};
 use queue::read_queue;
 
 use super::{
-    Bank, Bound, DEFAULT_BANK, Limit, Limits, Membership, Policy, Priority, ROOT_BANK, Release, Scheduling,
+    Bank, Bound, DEFAULT_BANK, GpuSharing, Limit, Limits, Membership, Policy, Priority, ROOT_BANK, Release, Scheduling,
     SurplusShare, SurplusWhileWaiting, UnlistedUsers,
 };
 use crate::MIN_NODE_LOST_AFTER;
@@ -55,6 +55,8 @@ fn read_scheduling(table: &mut Fields) -> Scheduling {
     let share = [("even", SurplusShare::Even), ("proportional", SurplusShare::Proportional)];
     let waiting = [("freeze", SurplusWhileWaiting::Freeze), ("lend", SurplusWhileWaiting::Lend)];
     let unlisted = [("allow", UnlistedUsers::Allow), ("refuse", UnlistedUsers::Refuse)];
+    let sharing =
+        [("same-user", GpuSharing::SameUser), ("same-bank", GpuSharing::SameBank), ("anyone", GpuSharing::Anyone)];
     let node_lost_after = table.duration("node_lost_after").unwrap_or(defaults.node_lost_after);
     if node_lost_after < MIN_NODE_LOST_AFTER {
         let minimum = format_duration(MIN_NODE_LOST_AFTER);
@@ -75,6 +77,7 @@ fn read_scheduling(table: &mut Fields) -> Scheduling {
         cores_kept_per_gpu: table.number("cores_kept_per_gpu").unwrap_or(defaults.cores_kept_per_gpu),
         cores_per_gpu: table.number("cores_per_gpu").unwrap_or(defaults.cores_per_gpu),
         unlisted_users: table.choice("unlisted_users", unlisted).unwrap_or(defaults.unlisted_users),
+        gpu_sharing: table.choice("gpu_sharing", sharing).unwrap_or(defaults.gpu_sharing),
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use neap_policy::Limit;
+use neap_spec::amount::Amount;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -32,7 +33,7 @@ pub struct BankView {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Usage {
-    pub used: u64,
+    pub used: Amount,
     /// `null` is unlimited.
     pub limit: Option<u64>,
 }

@@ -1,5 +1,6 @@
 //! Why a job is where it is, and what a request would do.
 
+use neap_spec::amount::Amount;
 use neap_spec::ids::{JobId, NodeName};
 use neap_spec::states::JobState;
 use schemars::JsonSchema;
@@ -42,9 +43,9 @@ pub struct Excess {
     pub queue: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gpu_model: Option<String>,
-    pub allowed: u64,
-    pub in_use: u64,
-    pub needed: u64,
+    pub allowed: Amount,
+    pub in_use: Amount,
+    pub needed: Amount,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
+use neap_spec::amount::Amount;
 use neap_spec::job::JobKind;
 use neap_spec::states::{JobState, RolloutState};
 use neap_spec::text::{counted, printable};
@@ -37,14 +38,14 @@ impl JobView {
     }
 
     fn gpus_cell(&self) -> String {
-        let request = &self.request;
-        let gpus = |tasks: Option<u32>| u64::from(tasks.unwrap_or(0)) * u64::from(request.gpus);
+        let (request, each) = (&self.request, self.request.gpu_fraction.unwrap_or(Amount::ONE));
+        let gpus = |tasks: Option<u32>| each.times(u64::from(tasks.unwrap_or(0)) * u64::from(request.gpus));
         match self.kind {
             JobKind::Training if self.array.is_some() => format!("{} ({} each)", self.gpus, gpus(request.nodes)),
             // Whole nodes may have more GPUs than were asked for.
             JobKind::Training => gpus(request.nodes).max(self.gpus).to_string(),
             JobKind::Inference => {
-                let gpus = |replicas| gpus(replicas).saturating_mul(request.nodes.unwrap_or(1).into());
+                let gpus = |replicas| gpus(replicas).times(request.nodes.unwrap_or(1).into());
                 format!("{} ({}-{})", self.gpus, gpus(request.min_replicas), gpus(request.max_replicas))
             }
         }

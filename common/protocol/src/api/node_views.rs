@@ -64,9 +64,22 @@ pub struct GpuView {
     pub drained: bool,
     pub job: Option<JobId>,
     pub tier: Option<Tier>,
+    /// Set if this is a MIG instance, to its profile.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mig: Option<String>,
+    /// The tasks that each have a share of it. `job` and `tier` are then one of theirs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shares: Vec<GpuShareView>,
     /// How long the GPU has been allocated but unused, once that exceeds the coordinator's `idle_after`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub idle_seconds: Option<u64>,
     #[serde(flatten)]
     pub activity: GpuActivity,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct GpuShareView {
+    pub job: JobId,
+    pub tier: Tier,
+    pub memory_bytes: u64,
 }

@@ -1,6 +1,7 @@
 //! Steps, which are processes that a job starts on its own nodes, and signals to a job.
 
 use neap_spec::ids::NodeName;
+use neap_spec::image::ImageOptions;
 use neap_spec::program::SignalTarget;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -25,6 +26,9 @@ pub struct StepRequest {
     pub overlap: bool,
     /// Answer at once if there is no room. Otherwise the reply waits a few seconds for some.
     pub immediate: bool,
+    /// An image to run the processes in [default: the job's, if it has one].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<ImageOptions>,
     /// The caller's key, which alone may connect. A request with the key of a running step returns that step.
     pub client: Fingerprint,
 }
@@ -63,7 +67,7 @@ pub struct StepNode {
     pub address: String,
     pub port: u16,
     pub key: Fingerprint,
-    /// The step's GPUs, as `CUDA_VISIBLE_DEVICES` names them.
+    /// The step's GPUs, as `CUDA_VISIBLE_DEVICES` names them. MIG instances count from 0.
     pub gpus: Vec<u32>,
 }
 

@@ -1,9 +1,13 @@
 //! The API's views of jobs and tasks, and the coordinator's status.
 
+use std::sync::Arc;
+
+use neap_spec::amount::Amount;
 use neap_spec::array::Element;
 use neap_spec::exit::Exit;
+use neap_spec::fraction::{Fraction, FractionKind};
 use neap_spec::ids::{JobId, NodeName, TaskId};
-use neap_spec::job::{Dependency, JobKind, JobSpec, Shape, Work};
+use neap_spec::job::{Association, Dependency, JobKind, JobSpec, Shape, Work};
 use neap_spec::program::RunOn;
 use neap_spec::request::Totals;
 use neap_spec::states::{EndReason, JobState, Tier};
@@ -37,8 +41,8 @@ pub struct JobView {
     pub bank: String,
     pub state: JobState,
     pub holds: Vec<Hold>,
-    /// The number of GPUs in use now.
-    pub gpus: u64,
+    /// The GPUs in use now.
+    pub gpus: Amount,
     /// The number of replicas running now. 0 for training.
     pub replicas: u32,
     /// 0 until the job first starts.
@@ -89,6 +93,15 @@ pub struct RequestView {
     pub cores: u32,
     pub memory_bytes: u64,
     pub gpu_model: Option<String>,
+    /// Set if each task has a share of one GPU.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpu_memory_bytes: Option<u64>,
+    /// Set if the GPUs are MIG instances, to their profile.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mig: Option<String>,
+    /// What each share or MIG instance counts for in limits and quotas.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpu_fraction: Option<Amount>,
     pub grace: String,
     /// The nodes of a training job, or of each replica if a model's span several.
     pub nodes: Option<u32>,
@@ -137,6 +150,9 @@ impl RequestView {
             cores: *cores,
             memory_bytes: *memory,
             gpu_model: gpu_model.as_deref().map(str::to_owned),
+            gpu_memory_bytes: spec.shape.gpu_memory(),
+            mig: spec.shape.mig().map(str::to_owned),
+            gpu_fraction: spec.shape.fraction.as_ref().map(|fraction| fraction.charge),
             constraint: constraint.clone(),
             grace: format_duration(spec.grace),
             nodes,
@@ -165,8 +181,13 @@ impl RequestView {
         }
     }
 
+    /// The shape, for describing it.
     pub fn shape(&self) -> Shape {
+        let owner = Association { user: Arc::default(), bank: Arc::default() };
+        let share = self.gpu_memory_bytes.map(|memory| FractionKind::Share { memory, owner });
+        let kind = share.or(self.mig.clone().map(|profile| FractionKind::Instance { profile }));
         Shape {
+            fraction: kind.zip(self.gpu_fraction).map(|(kind, charge)| Arc::new(Fraction { kind, charge })),
             gpus: self.gpus,
             cores: self.cores,
             memory: self.memory_bytes,
@@ -182,9 +203,15 @@ impl RequestView {
 pub struct JobDetail {
     #[serde(flatten)]
     pub job: JobView,
-    /// Shown only to the job's owner and to administrators, as are `directory`, `trial_command`, `output` and `error`.
+    /// Shown only to the job's owner and to administrators, as are `directory`, `image`, `trial_command`, `output` and
+    /// `error`. It is empty if the image's own runs.
     pub command: Option<Vec<OsText>>,
     pub directory: Option<OsText>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+    /// What the image was found to be, when the job first started.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image_digest: Option<String>,
     /// The command of a new version that has not yet been ready.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub trial_command: Option<Vec<OsText>>,

@@ -7,6 +7,7 @@
 pub mod stream;
 
 use neap_spec::ids::TaskId;
+use neap_spec::image::ImageOptions;
 use serde::{Deserialize, Serialize};
 
 use crate::api::{Share, SignalRequest};
@@ -42,6 +43,9 @@ pub struct Start {
     pub client: Fingerprint,
     /// The address at which the client will call.
     pub address: String,
+    /// It is sent only to a shim whose room says that it runs images.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<ImageOptions>,
 }
 
 /// What a task has, and what its steps leave of that.
@@ -53,6 +57,8 @@ pub struct Room {
     pub free_gpus: u32,
     /// Whether the task has the most steps that it may.
     pub is_full: bool,
+    #[serde(default)]
+    pub runs_images: bool,
     pub steps: Vec<u32>,
 }
 

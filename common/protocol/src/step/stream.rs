@@ -19,6 +19,8 @@ pub enum Order {
     /// SIGTERM, and SIGKILL after the job's grace. However often it is ordered, SIGTERM is sent only once.
     Stop,
     Resize(Window),
+    /// The answer to [`Event::ImageFound`]: the digest that every node is to use.
+    PinImage(String),
     /// The answer to an [`Event::Mpi`].
     Mpi {
         connection: u32,
@@ -37,6 +39,8 @@ pub enum Event {
     },
     Exited(ProcessExit),
     InputTaken,
+    /// The digest that this node has found for the step's own image.
+    ImageFound(String),
     /// What a process's MPI library sent on one of its connections. No bytes mean that it has closed.
     Mpi {
         connection: u32,
@@ -55,6 +59,8 @@ pub struct Launch {
     pub umask: Option<u32>,
     /// The variables of every process. The node then sets its own `NEAP_` variables, and those that choose the GPUs.
     pub environment: Vec<(OsText, OsText)>,
+    /// The names of those variables that win over an image's.
+    pub chosen: Vec<OsText>,
     /// The client's soft limits, to which the processes' are raised if the node allows it.
     pub limits: Vec<(ResourceLimit, u64)>,
     /// Whether the processes' files are emptied first. They are always opened for appending, as several may share one.

@@ -28,6 +28,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::environment::{self, Choices, Setting, Variables};
 use crate::ids::JobId;
+use crate::image::ImageOptions;
 use crate::job::{DependencyKind, JobKind, ReplicaRange};
 use crate::program::{RunOn, SignalTarget, Window};
 use crate::text::OsText;
@@ -52,6 +53,13 @@ job_request! {
         /// Only GPUs whose model has these whole words, in any letter case: a100, a100-80gb
         #[arg(long, value_name = "TEXT")]
         pub gpu_model: Option<String>,
+        /// A share of one GPU, with this much of its memory. In an update, 0 goes back to whole GPUs
+        #[arg(long = "gpu-memory", value_name = "SIZE", value_parser = crate::units::parse_size,
+            help = "A share of one GPU, with this much of its memory: 10G")]
+        pub gpu_memory_bytes: Option<u64>,
+        /// A MIG instance with this profile in place of each GPU: 1g.10gb
+        #[arg(long, value_name = "PROFILE")]
+        pub mig: Option<String>,
         /// Tasks, each on a node of its own [default: the fewest that hold the job]
         #[arg(short = 'N', long, value_name = "N")]
         pub nodes: Option<u32>,
@@ -215,6 +223,15 @@ job_request! {
         /// Read standard input from this file on the node, which is named as for --output
         #[arg(long, value_name = "PATTERN", value_parser = flags::file_pattern())]
         pub input: Option<OsText>,
+        /// Run in this image: a registry's, oci:DIR:TAG, or a file from `docker save`. With no command, its own runs
+        #[arg(long, value_name = "REF", value_parser = flags::checked(str::parse::<crate::image::Reference>))]
+        pub image: Option<String>,
+        /// Show this folder of the node in the image too, perhaps elsewhere or read-only. May be repeated
+        #[arg(long, value_name = "PATH[:TARGET][:ro]", value_parser = flags::checked(str::parse::<crate::image::Mount>))]
+        pub mount: Vec<String>,
+        /// Start in this folder of the image [default: the working directory; with no command, the image's]
+        #[arg(long, value_name = "DIR")]
+        pub image_workdir: Option<String>,
     }
 }
 
@@ -347,6 +364,16 @@ impl fmt::Display for JobName {
             Self::Id(id) => id.fmt(formatter),
             Self::Text(text) => text.fmt(formatter),
         }
+    }
+}
+
+impl TaskOptions {
+    pub fn image_options(&self) -> Option<ImageOptions> {
+        Some(ImageOptions {
+            reference: self.image.clone()?,
+            mounts: self.mount.clone(),
+            workdir: self.image_workdir.clone(),
+        })
     }
 }
 

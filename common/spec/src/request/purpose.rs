@@ -15,7 +15,8 @@ impl Purpose {
     /// Whether it takes this field of [`JobRequest`].
     pub fn takes(self, field: &str) -> bool {
         match field {
-            "gpus" | "cores" | "memory_bytes" | "gpu_model" | "grace" | "env" => true,
+            "gpus" | "cores" | "memory_bytes" | "gpu_model" | "gpu_memory_bytes" | "mig" | "grace" | "env" => true,
+            "image" | "mount" | "image_workdir" => true,
             "time" => self != Self::Submit(JobKind::Inference),
             "nodes" | "nice" | "command" | "directory" | "environment" | "clean_env" | "umask" => self != Self::Rerun,
             "range" | "serving" => matches!(self, Self::Submit(JobKind::Inference) | Self::Update),

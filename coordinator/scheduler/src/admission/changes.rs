@@ -23,6 +23,8 @@ pub fn check_is_live_model(state: &State, id: JobId, verb: &str) -> Result<(), R
 pub fn check_resize(state: &State, id: JobId, new: &JobSpec) -> Result<(), Refusal> {
     let job = &state.jobs()[&id];
     let fixed = if new.serving.nodes != job.span() { "nodes" } else { "GPUs, cores and memory" };
+    let needs_more = !job.spec.shape.capabilities.contains(new.shape.capabilities);
+    let fixed = if needs_more && new.shape.fraction == job.spec.shape.fraction { "use of an image" } else { fixed };
     if (&new.shape, new.serving.nodes) != (&job.spec.shape, job.span()) && job.stage().is_some() {
         return Err(Refusal::Conflict(format!(
             "job {id}'s {fixed} cannot change while it is placed; pause it, update it once it has \

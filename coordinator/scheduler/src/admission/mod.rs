@@ -2,6 +2,7 @@
 
 mod changes;
 mod dependencies;
+mod fraction;
 mod program;
 mod requeue;
 mod rerun;

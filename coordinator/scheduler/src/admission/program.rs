@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use neap_spec::ids::MAX_NAME_LENGTH;
+use neap_spec::image::Reference;
 use neap_spec::job::{JobKind, Work};
 use neap_spec::output_file;
 use neap_spec::program::{AttachedInput, DEFAULT_HANG_UP_AFTER, Program, RunOn, Terminal};
 use neap_spec::request::JobRequest;
-use neap_spec::text::printable;
+use neap_spec::text::{OsText, printable};
 use neap_spec::units::{format_duration, format_size, parse_duration};
 use neap_spec::warning::Warning;
 
@@ -39,11 +40,18 @@ pub fn resolve_program(mut request: JobRequest, work: Work) -> Result<Program, S
 }
 
 pub fn check_program(program: &Program) -> Result<(), String> {
-    if program.command.first().is_none_or(|word| word.0.is_empty()) {
+    let options = &program.options;
+    let needs_command = options.image.is_none() || program.script.is_some();
+    if program.command.first().map_or(needs_command, |word| word.0.is_empty()) {
         return Err("the job has no command; give one".to_owned());
     }
+    match options.image_options() {
+        Some(image) => image.check()?,
+        None if options.mount.is_empty() && options.image_workdir.is_none() => {}
+        None => return Err("--mount and --image-workdir are for an image; add --image, or leave them out".to_owned()),
+    }
     // `NAME=VALUE program` could only fail, and would show the value, often a secret, in the job's name and message.
-    if let Some((name, _)) = program.command[0].lossy().split_once('=')
+    if let Some((name, _)) = program.command.first().map(OsText::lossy).unwrap_or_default().split_once('=')
         && program.script.is_none()
         && name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_')
     {
@@ -78,7 +86,11 @@ pub fn check_choices(count: usize) -> Result<(), String> {
 }
 
 pub fn name_after(program: &Program) -> String {
-    let path = program.command[0].lossy();
+    let image = program.options.image.as_ref().and_then(|image| image.parse::<Reference>().ok());
+    let path = match program.command.first().filter(|word| image.is_none() || !word.0.starts_with(b"-")) {
+        Some(word) => word.lossy(),
+        None => image.as_ref().map(Reference::short_name).unwrap_or_default().into(),
+    };
     let name: String = printable(path.rsplit('/').next().unwrap_or_default()).chars().take(MAX_NAME_LENGTH).collect();
     if name.trim().is_empty() { "job".to_owned() } else { name.trim().to_owned() }
 }

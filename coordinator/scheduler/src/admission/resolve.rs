@@ -16,6 +16,7 @@ use neap_spec::states::Tier;
 use neap_spec::text::counted;
 use neap_spec::units::{Time, format_duration, format_size, parse_duration};
 
+use super::fraction::{add_fraction, asks_for_fraction};
 use super::program::{name_after, resolve_program};
 use super::serving::{resolve_serving, resolve_span};
 use super::shape::resolve_shape;
@@ -43,6 +44,10 @@ pub fn resolve(state: &State, user: &str, mut request: JobRequest) -> Result<Job
     let own_labels = shape.constraint.clone();
     if let Some((name, queue)) = queue {
         join_queue(name, queue, &mut shape, &mut work).map_err(Refusal::Conflict)?;
+    }
+    add_fraction(state, &request, &association, &mut shape).map_err(Refusal::Invalid)?;
+    if shape.fraction.is_some() {
+        request.gpus = Some(shape.gpus);
     }
     let labels: Vec<String> = shape.constraint.iter().filter(|each| !own_labels.contains(each)).cloned().collect();
     let defaults = Defaults {
@@ -79,7 +84,9 @@ pub fn resolve(state: &State, user: &str, mut request: JobRequest) -> Result<Job
     let (kind, name) = (request.kind, request.name.clone());
     let (nice, retries) = (request.nice.unwrap_or(0), request.retries.unwrap_or(0));
     let program = resolve_program(request, work).map_err(Refusal::Invalid)?;
-    shape.capabilities = Capabilities::required_by(&program) | Capabilities::required_to_serve(&serving);
+    shape.capabilities = Capabilities::required_by(&program)
+        | Capabilities::required_for(&shape)
+        | Capabilities::required_to_serve(&serving);
     let name = name.unwrap_or_else(|| name_after(&program));
     match kind {
         JobKind::Training => check_label("a job's name", &name),
@@ -243,6 +250,9 @@ fn work(request: &JobRequest, shape: &Shape) -> Result<Work, String> {
         if let Some(field) = request.given().filter(is_for_training).find(|field| !is_allowed(field)) {
             return Err(format!("{field} is for training; leave it out here"));
         }
+        if asks_for_fraction(request) {
+            check_range_of_fractions(request.range)?;
+        }
         return resolve_range(request.range, shape, resolve_span(request, 1)?).map(Work::Inference);
     }
     if request.range != RangeRequest::default() {
@@ -264,8 +274,18 @@ pub fn parse_time_limit(text: &str) -> Result<Duration, String> {
     limit.ok_or_else(|| "a time limit of 0 would stop the job at once; leave out --time for no limit".to_owned())
 }
 
+fn check_range_of_fractions(asked: RangeRequest) -> Result<(), String> {
+    match asked.min_gpu.or(asked.max_gpu) {
+        Some(_) => Err("this job's replicas have parts of GPUs; use --min-replicas and --max-replicas".to_owned()),
+        None => Ok(()),
+    }
+}
+
 /// The minimum defaults to one replica, and the maximum to the minimum.
 pub fn resolve_range(asked: RangeRequest, shape: &Shape, span: u32) -> Result<ReplicaRange, String> {
+    if shape.fraction.is_some() {
+        check_range_of_fractions(asked)?;
+    }
     let each = shape.gpus.saturating_mul(span);
     let replicas = |end: &str, gpus: Option<u32>, replicas: Option<u32>| match (gpus, each) {
         (None, _) => Ok(replicas),

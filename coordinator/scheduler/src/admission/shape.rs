@@ -4,15 +4,16 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use neap_spec::ids::{NodeName, check_label};
-use neap_spec::job::{Defaults, JobKind, NodeLists, Shape};
+use neap_spec::job::{Defaults, JobKind, JobSpec, NodeLists, Shape};
 use neap_spec::labels::parse_constraint;
 use neap_spec::nonzero;
 use neap_spec::request::{JobRequest, Totals};
 
+use super::fraction::{add_fraction, asks_for_fraction};
 use crate::state::State;
 
 pub fn resolve_shape(state: &State, request: &JobRequest) -> Result<Shape, String> {
-    let gpus = request.gpus.unwrap_or((request.kind == JobKind::Inference).into());
+    let gpus = request.gpus.unwrap_or((request.kind == JobKind::Inference || asks_for_fraction(request)).into());
     let cores = request.cores.unwrap_or(state.default_cores(gpus));
     if cores == 0 {
         return Err("a task needs at least 1 core; raise --cores, or leave it out".to_owned());
@@ -57,6 +58,8 @@ pub fn shape_request(shape: &Shape, defaults: &Defaults) -> JobRequest {
         cores: (!defaults.cores).then_some(shape.cores),
         memory_bytes: nonzero(shape.memory),
         gpu_model: shape.gpu_model.as_deref().map(str::to_owned),
+        gpu_memory_bytes: shape.gpu_memory(),
+        mig: shape.mig().map(str::to_owned),
         constraint: own_labels.cloned().reduce(|labels, label| format!("{labels},{label}")),
         exclusive: nonzero(shape.exclusive),
         on_nodes: shape.required_nodes().map(ToString::to_string).collect(),
@@ -66,12 +69,22 @@ pub fn shape_request(shape: &Shape, defaults: &Defaults) -> JobRequest {
 }
 
 /// A job's shape after an update. Its labels stay as they are.
-pub fn updated_shape(state: &State, old: &Shape, defaults: &Defaults, asked: &JobRequest) -> Result<Shape, String> {
+pub fn updated_shape(state: &State, spec: &JobSpec, defaults: &Defaults, asked: &JobRequest) -> Result<Shape, String> {
+    let old = &spec.shape;
     let (gpus, mut current) = (asked.gpus.unwrap_or(old.gpus), shape_request(old, defaults));
     // Default cores are worked out again for a new number of GPUs, but not for a new policy.
-    current.cores = current.cores.or((gpus == old.gpus).then_some(old.cores));
+    let has_same_fraction = asked.gpu_memory_bytes.is_none_or(|memory| nonzero(memory) == old.gpu_memory())
+        && asked.mig.as_deref().is_none_or(|profile| nonzero(profile) == old.mig());
+    current.cores = current.cores.or((gpus == old.gpus && has_same_fraction).then_some(old.cores));
     // The options that choose GPUs go with the last GPU.
     current.gpu_model.take_if(|_| gpus == 0);
     current.constraint = None;
-    Ok(Shape { constraint: old.constraint.clone(), ..resolve_shape(state, &asked.clone().merge(current))? })
+    let request = asked.clone().merge(current);
+    let mut shape = Shape { constraint: old.constraint.clone(), ..resolve_shape(state, &request)? };
+    add_fraction(state, &request, &spec.association, &mut shape)?;
+    // Likewise a fraction's charge is not worked out again for new hardware.
+    if has_same_fraction && shape.fraction.is_some() && shape.gpu_model == old.gpu_model {
+        shape.fraction.clone_from(&old.fraction);
+    }
+    Ok(shape)
 }

@@ -100,7 +100,7 @@ fn free_nodes(state: &State, base: &Shape, shape: &Shape, most: u32) -> u32 {
 
 /// Splits more GPUs than any suitable node has over the fewest nodes, if they divide evenly.
 fn split_gpus(state: &State, sizing: &Sizing, shape: &Shape, least: u32) -> Option<(u32, Shape)> {
-    let node_types = (shape.gpus > 1).then(|| state.nodes().node_types_for(shape))?;
+    let node_types = (shape.gpus > 1 && shape.fraction.is_none()).then(|| state.nodes().node_types_for(shape))?;
     let most = node_types.keys().filter(|each| each.has_labels_for(shape)).map(|each| each.gpus_for(shape)).max()?;
     let nodes = (1..shape.gpus).contains(&(most as u32)).then(|| shape.gpus.div_ceil(most as u32).max(least))?;
     let gpus = shape.gpus / nodes;
@@ -209,8 +209,8 @@ impl Asked {
         let by_processes = processes.saturating_mul(totals.cores_per_process.unwrap_or(1));
         let cores_needed = by_processes.max(gpus.saturating_mul(totals.cores_per_gpu.unwrap_or(0)));
         let has_chosen = totals.cores_per_process.or(totals.cores_per_gpu).is_some();
-        let cores =
-            self.cores_per_node.unwrap_or(cores_needed.max(if has_chosen { 0 } else { state.default_cores(gpus) }));
+        let usual = if base.fraction.is_some() { base.cores } else { state.default_cores(gpus) };
+        let cores = self.cores_per_node.unwrap_or(cores_needed.max(if has_chosen { 0 } else { usual }));
         let by_cores = totals.memory_per_core.map(|each| each.saturating_mul(cores.into()));
         let by_gpus = totals.memory_per_gpu.map(|each| each.saturating_mul(gpus.into()));
         let memory = self.memory_per_node.or(by_cores).or(by_gpus).unwrap_or(0);

@@ -87,7 +87,7 @@ fn updated(state: &State, id: JobId, update: &Update) -> Result<(JobSpec, Option
     defaults.grace &= asked.grace.is_none();
     defaults.drain &= asked.serving.drain.is_none();
 
-    let mut shape = updated_shape(state, &job.spec.shape, &defaults, asked).map_err(Refusal::Invalid)?;
+    let mut shape = updated_shape(state, &job.spec, &defaults, asked).map_err(Refusal::Invalid)?;
     let span = resolve_span(asked, job.span()).map_err(Refusal::Invalid)?;
     let work = Work::Inference(updated_range(job, asked.range, &shape, span)?);
     let grace = within_max_grace(state, "--grace", asked.grace.as_deref(), job.spec.grace)?;
@@ -104,14 +104,16 @@ fn updated(state: &State, id: JobId, update: &Update) -> Result<(JobSpec, Option
     // Either version may be started during the rollout.
     shape.capabilities = Capabilities::required_by(&job.spec.program)
         | Capabilities::required_by(&next.program)
+        | Capabilities::required_for(&shape)
         | Capabilities::required_to_serve(&serving);
     let nice = asked.nice.unwrap_or(job.spec.nice);
     let (serving, defaults) = (serving.into(), Some(defaults));
     let spec = JobSpec { shape, work, grace, serving, nice, defaults, ..job.spec.clone() };
     check_resize(state, id, &spec)?;
 
-    // The same command again is a restart too: the files that it reads may have changed.
-    let is_restart = asked.command.is_some() || asked.given().next().is_none() && update.caller.is_none();
+    // The same command again is a restart too: the files that it reads may have changed. So may what a tag names.
+    let is_restart =
+        asked.command.is_some() || asked.image.is_some() || asked.given().next().is_none() && update.caller.is_none();
     let is_new = is_restart || (&next.program, &next.probe) != (program, probe);
     Ok((spec, is_new.then_some(next)))
 }

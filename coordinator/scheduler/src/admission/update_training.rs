@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use neap_protocol::api::Update;
 use neap_spec::array::Array;
+use neap_spec::capability::Capabilities;
 use neap_spec::ids::{JobId, check_label};
 use neap_spec::job::{Dependency, DependencyKind, JobKind, JobSpec, Work};
 use neap_spec::nonzero;
@@ -27,7 +28,8 @@ const WHILE_PLACED: [&str; 6] = ["time", "nice", "name", "comment", "retries", "
 const CONDITIONS: [&str; 7] =
     ["after", "after_any", "after_failure", "after_start", "after_each", "begin", "singleton"];
 /// The options that are part of the program, which stays as it is.
-const OF_THE_PROGRAM: [&str; 6] = ["command", "directory", "environment", "env", "clean_env", "umask"];
+const OF_THE_PROGRAM: [&str; 9] =
+    ["command", "directory", "environment", "env", "clean_env", "umask", "image", "mount", "image_workdir"];
 
 /// Changes a job, or an array and its unfinished elements, or nothing.
 ///
@@ -90,7 +92,7 @@ fn asks_for_more(old: &JobSpec, new: &JobSpec) -> bool {
     let (from, to) = (Demand::of(old), Demand::of(new));
     (&old.association, &from.queue, from.tier) != (&new.association, &to.queue, to.tier)
         || to.count > from.count
-        || to.shape.gpus > from.shape.gpus
+        || to.shape.gpu_charge() > from.shape.gpu_charge()
         || to.shape.cores > from.shape.cores
         || to.shape.memory > from.shape.memory
         || to.shape.exclusive && !from.shape.exclusive
@@ -113,7 +115,7 @@ impl<'a> Change<'a> {
                 && !OF_THE_PROGRAM.contains(&field)
         };
         let field_of = |name: &String| {
-            let field = if name == "memory" { "memory_bytes".to_owned() } else { name.replace('-', "_") };
+            let field = name.replace('-', "_") + if name.ends_with("memory") { "_bytes" } else { "" };
             let found = JobRequest::FIELDS.iter().copied().find(|&each| each == field && is_for_training(each));
             found.filter(|field| !["name", "array_limit"].contains(field)).ok_or_else(|| {
                 Refusal::Invalid(format!("{name:?} cannot be unset; name an option like after, begin, time or totals"))
@@ -224,7 +226,8 @@ impl<'a> Change<'a> {
         own.gpu_model.take_if(|_| asked.gpus == Some(0));
         let mut spec = resolve(state, &old.association.user, asked.merge(own))?;
         // The job keeps its program, some of which its request does not repeat.
-        spec.shape.capabilities = old.shape.capabilities;
+        spec.shape.capabilities = old.shape.capabilities.difference(Capabilities::required_for(&old.shape))
+            | Capabilities::required_for(&spec.shape);
         if !self.has_any(&CONDITIONS) || old.element.is_some() {
             spec.after.clone_from(&old.after);
         }
@@ -246,8 +249,7 @@ impl<'a> Change<'a> {
                 format!("time limit {}", format_duration(limit))
             }
             ("nice", _) => format!("nice {}", spec.nice),
-            ("memory_bytes", _) => "memory".to_owned(),
-            _ => field.replace('_', "-"),
+            _ => field.trim_end_matches("_bytes").replace('_', "-"),
         };
         self.fields.iter().map(describe).collect::<Vec<_>>().join(", ")
     }

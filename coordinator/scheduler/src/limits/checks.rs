@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use neap_policy::Limit;
 use neap_protocol::api::{Excess, Hold};
+use neap_spec::amount::Amount;
 use neap_spec::gpu_model::is_model;
 use neap_spec::job::Association;
 use neap_spec::states::Tier;
@@ -72,7 +73,7 @@ pub fn checks<'a>(
             scope,
             limit: Limit::Gpus,
             bank: Some(bank),
-            allowed,
+            allowed: Amount::whole(allowed).0,
             in_use,
             needed: amount_needed(state, demand, Limit::Gpus),
         };
@@ -107,7 +108,7 @@ pub fn could_ever_run(state: &State, association: &Association, demand: &Demand)
     !excesses(state, association, demand).iter().any(is_too_big_alone) && never_fits(state, demand).is_none()
 }
 
-/// One limit or quota, with how much is in use and how much a demand would add.
+/// One limit or quota, with how much is in use and how much a demand would add, in the limit's units.
 #[derive(Clone, Copy)]
 pub struct LimitCheck<'a> {
     pub scope: Scope<'a>,
@@ -140,7 +141,7 @@ impl<'a> LimitCheck<'a> {
     }
 
     pub fn as_excess(&self) -> Excess {
-        let Self { allowed, in_use, needed, .. } = *self;
+        let [allowed, in_use, needed] = [self.allowed, self.in_use, self.needed].map(|units| self.limit.amount(units));
         let key = if self.bank.is_some() { "gpu_quota" } else { self.limit.key() };
         Excess {
             limit: format!("{key}{}", if self.model().is_some() { "_by_model" } else { "" }),

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use neap_spec::gpu_model::is_model;
+use neap_spec::hardware::GpuType;
 use neap_spec::states::Tier;
 use neap_spec::text::counted;
 use neap_spec::units::format_size;
@@ -50,6 +51,16 @@ fn never_fits_on(state: &State, demand: &Demand, all: &BTreeMap<NodeType, u64>) 
             }
         });
     };
+    if let Some(fraction) = shape.fraction.as_ref().filter(|_| most_gpus == 0) {
+        let describe = |gpu: GpuType| match (gpu.instance, gpu.memory) {
+            (Some((profile, _)), _) => format!("{} MIG {profile}", gpu.model),
+            (None, Some(memory)) => format!("{} with {}", gpu.model, format_size(memory)),
+            (None, None) => format!("{} with unknown memory", gpu.model),
+        };
+        let all: BTreeSet<String> = node_types.keys().flat_map(|each| each.gpus()).map(describe).collect();
+        let all = listed(all.iter().map(String::as_str).collect());
+        return Some(format!("no GPU that it may use can give {}, and the cluster has {all}", fraction.kind));
+    }
     if most_gpus == 0 && !shape.accepts_any_gpu() {
         let models: BTreeSet<&str> = node_types.keys().flat_map(|each| each.gpus()).map(|gpu| gpu.model).collect();
         let is_absent = |wanted: &&str| !models.iter().any(|model| is_model(model, wanted));
@@ -86,6 +97,12 @@ fn never_fits_on(state: &State, demand: &Demand, all: &BTreeMap<NodeType, u64>) 
             counted(per_node, "replica"),
             demand.describe_replica(),
         ),
+        false if shape.fraction.is_some() => {
+            format!(
+                "its minimum is {} of {shape}, and the nodes could hold {room}{kept}",
+                counted(demand.count, "replica")
+            )
+        }
         false => format!(
             "its minimum is {} of {shape} ({} in all), and the nodes could hold {room} ({}){kept}",
             counted(demand.count, "replica"),

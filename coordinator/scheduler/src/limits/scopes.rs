@@ -5,6 +5,7 @@
 use std::borrow::Cow;
 
 use neap_policy::Limit;
+use neap_spec::amount::Amount;
 use neap_spec::gpu_model::is_model;
 use neap_spec::job::Association;
 
@@ -38,14 +39,15 @@ pub fn scopes<'a>(
     [Scope::Whole].into_iter().chain(queues.into_iter().map(Scope::Queue)).chain(models)
 }
 
-/// The value of a limit in a scope. `None` is unlimited.
+/// The value of a limit in a scope. It is in the limit's units, and `None` is unlimited.
 pub fn allowed(state: &State, association: &Association, scope: Scope, limit: Limit) -> Option<u64> {
-    match scope {
+    let most = match scope {
         Scope::Whole => state.policy().limit(association, limit),
         Scope::Queue(queue) => state.policy().queue_limit(queue, limit),
         Scope::Model(_) if limit != Limit::Gpus => None,
         Scope::Model(model) => state.policy().model_limits(association).find(|each| each.0 == model).map(|each| each.1),
-    }
+    };
+    most.map(|most| limit.units(Amount::whole(most)))
 }
 
 pub fn has_node_limit(state: &State, job: &Job) -> bool {
@@ -84,7 +86,7 @@ pub fn count_in(state: &State, scope: Scope, usage: &mut LimitUsage, task: &Task
 
 pub fn gpus_of_model(state: &State, task: &Task, model: &str) -> u64 {
     let slots = &state.nodes()[task.node].slots;
-    task.resources.gpus.slots().filter(|&at| is_model(&slots[at].gpu.model, model)).count() as u64
+    task.charge_for(task.resources.slots().slots().filter(|&at| is_model(&slots[at].gpu.model, model)).count() as u64).0
 }
 
 /// Like [`gpus_of_model`], over all of a replica's nodes.
@@ -107,7 +109,7 @@ pub fn may_join_minimum(state: &State, surplus: &Task, in_place_of: Option<&Task
     state.policy().model_quotas(&state.jobs()[&surplus.job].association().bank).all(|(bank, model, quota)| {
         let freed = in_place_of.map_or(0, |task| replica_gpus_of_model(state, task, model));
         let added = replica_gpus_of_model(state, surplus, model).saturating_sub(freed);
-        added == 0 || model_quota_used(state, bank, model) + added <= quota
+        added == 0 || model_quota_used(state, bank, model) + added <= Amount::whole(quota).0
     })
 }
 

@@ -4,6 +4,7 @@
 //! which they have room, and is charged for those that it gets.
 
 use neap_policy::{Limit, TaskSize};
+use neap_spec::amount::Amount;
 use neap_spec::job::NodeSize;
 
 use super::checks::LimitCheck;
@@ -16,7 +17,7 @@ pub fn task_size(state: &State, demand: &Demand) -> TaskSize {
 }
 
 fn as_task(NodeSize { gpus, cores, memory }: NodeSize) -> TaskSize {
-    TaskSize { gpus, cores, memory }
+    TaskSize { gpus: Amount::whole(gpus), cores, memory }
 }
 
 /// A size that covers the required nodes, and enough of the smallest others. `None` if too few nodes suit the demand.

@@ -8,7 +8,7 @@ use super::backfill::may_backfill;
 use super::request::Request;
 use super::room::has_room_within;
 use crate::limits;
-use crate::state::{Job, NodeId, Phase, ReclaimLevel, Resources, State};
+use crate::state::{GpuParts, Job, NodeId, Phase, ReclaimLevel, Resources, State};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Filter {
@@ -67,10 +67,15 @@ pub fn filters(
         // A reservation counts GPUs without naming them. So on a node with mixed models, it gets any GPU that suits
         // both jobs.
         let (suiting, ours) = (node.usable_by(theirs, takeable()), node.usable_by(&demand.shape, takeable()));
-        let contested = if suiting.gpus.common(ours.gpus).count() > 0 { suiting } else { takeable() };
-        let gpus = suiting.gpus.slots().take(tasks as usize * theirs.gpus as usize);
+        let contested =
+            if suiting.gpus.overlaps(ours.gpus) { Resources { parts: ours.parts, ..suiting } } else { takeable() };
+        let wanted = tasks as usize * theirs.gpus as usize;
         let (cores, memory) = (tasks * u64::from(theirs.cores), tasks * theirs.memory);
-        let beside = contested - Resources { gpus: gpus.collect(), cores, memory };
+        let mut beside = contested - Resources::new(suiting.gpus.slots().take(wanted).collect(), cores, memory);
+        // While it lacks free GPUs, new shares would keep the shared ones from ever coming free.
+        if (suiting.gpus.count() as usize) < wanted {
+            beside.parts = GpuParts::default();
+        }
         Some((Filter::Reservation(holder), node.capacity(&demand.shape, beside)))
     });
     let failures = request.avoided.contains(&id).then_some((Filter::Failures(id), 0));

@@ -5,6 +5,7 @@ mod backfill;
 mod failing_nodes;
 mod filters;
 mod ledger;
+mod packing;
 mod protected_models;
 mod rebalance;
 mod request;

@@ -9,7 +9,7 @@ use super::request::Request;
 use super::share::{Share, order_by_cost};
 use super::trial::{Baseline, PreemptionTrial};
 use super::{NODES_COMPARED, Plan};
-use crate::state::{Job, NodeId, ReclaimLevel, State, Task, UsageBasis, Victim};
+use crate::state::{Job, NodeId, ReclaimLevel, Resources, State, Task, UsageBasis, Victim};
 
 pub fn on_spare_room(state: &State, request: &Request, node: NodeId) -> Option<Plan> {
     let trial = trial_on(state, request, node);
@@ -116,7 +116,10 @@ fn move_to(
     let limits_bind = !trial.fits_limits() || trial.ledger.host_excess(request.job.id, node).is_some();
     let mut pool = order_by_cost(state, state.surplus_on(node), cost);
     // A donor gives only so many replicas, so those on GPUs that the receiver cannot use come last.
-    let suits = |task: &Task| state.nodes()[node].usable_by(&request.demand.shape, task.resources) == task.resources;
+    let suits = |task: &Task| {
+        let whole = Resources::new(task.resources.slots(), task.resources.cores, task.resources.memory);
+        state.nodes()[node].usable_by(&request.demand.shape, whole) == whole
+    };
     pool.sort_by_key(|task| !state.parts(&state.tasks()[task]).any(|part| part.node == node && suits(part)));
     if limits_bind {
         pool.sort_by_key(|task| state.jobs()[&state.tasks()[task].job].association() != association);

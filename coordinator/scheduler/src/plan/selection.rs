@@ -20,9 +20,13 @@ impl PreemptionTrial<'_> {
             let fullness = fullness(self.state, node, self.request.demand.tier);
             let is_optional = !self.request.demand.shape.requires_node(&self.state.nodes()[node].name);
             let must_wait = self.tasks_without_waiting(node) == 0;
-            (is_optional, must_wait, fullness, self.ticks_added(node), room.gpus.count(), room.cores)
+            let takes_a_gpu = self.tasks_beside_shares(node) == 0;
+            (is_optional, must_wait, takes_a_gpu, fullness, self.ticks_added(node), room.gpus.count(), room.cores)
         });
         let mut counts = if self.request.job.spec.serving.spread { self.spread_over(&nodes) } else { Vec::new() };
+        if !self.is_complete(&counts) && self.request.demand.shape.gpu_memory().is_some() {
+            counts = self.pack(&nodes, |node| self.tasks_without_waiting(node));
+        }
         if !self.is_complete(&counts) {
             counts = self.fill(&nodes, |node| self.tasks_without_waiting(node));
         }
@@ -113,11 +117,14 @@ impl PreemptionTrial<'_> {
         let (node, count) = (&self.state.nodes()[id], self.request.demand.shape.gpus);
         let mut room = self.room(id).gpus;
         if self.request.demand.shape.exclusive {
-            return vec![(id, room)];
+            return vec![(id, room - node.instances())];
+        }
+        if self.request.demand.shape.gpu_memory().is_some() {
+            return self.choose_shares(id, tasks);
         }
         let choose = |_| {
-            let from_victims = room.common(self.freed(id).gpus);
-            let idle = room - from_victims - node.occupied.gpus;
+            let from_victims = room.common(self.freed(id).slots());
+            let idle = room - from_victims - node.occupied.slots();
             let mut slots: Vec<usize> = from_victims.slots().chain(idle.slots()).collect();
             if slots.len() < count as usize {
                 slots.extend((room - from_victims - idle).slots());

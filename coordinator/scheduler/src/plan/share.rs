@@ -23,7 +23,10 @@ impl Share {
         let shape = &job.spec.shape;
         let is_cpu = shape.gpus == 0;
         let step = match state.policy().scheduling.surplus_share {
-            SurplusShare::Even => (u64::from(if is_cpu { shape.cores } else { shape.gpus }) * u64::from(job.span()), 1),
+            SurplusShare::Even => {
+                let each = if is_cpu { shape.cores.into() } else { shape.gpu_charge().0 };
+                (each.saturating_mul(job.span().into()), 1)
+            }
             SurplusShare::Proportional => (1, job.max_surplus().max(1)),
         };
         Self { is_cpu, replicas: job.surplus_size(), step }

@@ -60,7 +60,7 @@ fn pause_if_to_blame(decider: &mut Decider, own: JobId, origin: JobId, fault: &s
 }
 
 fn failure_under(state: &State, task: &Task) -> Option<String> {
-    task.resources.gpus.slots().map(|at| &state.nodes()[task.node].slots[at]).find_map(|slot| {
+    task.resources.slots().slots().map(|at| &state.nodes()[task.node].slots[at]).find_map(|slot| {
         let reason = slot.failure()?;
         Some(format!("{}: GPU {} failed: {reason}", state.describe_task(task), slot.gpu.index))
     })

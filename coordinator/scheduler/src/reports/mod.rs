@@ -5,6 +5,7 @@ mod exits;
 mod gateways;
 mod gpu_failures;
 mod idle_models;
+mod images;
 mod nodes;
 mod silent_nodes;
 mod verdicts;

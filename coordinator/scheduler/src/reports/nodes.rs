@@ -6,6 +6,7 @@ use neap_spec::ids::{NodeName, TaskId};
 
 use super::exits::task_ended;
 use super::gpu_failures::evacuate;
+use super::images::image_resolved;
 use crate::decider::Decider;
 use crate::state::{Event, NodeId, ServingEvent, State, Task, TaskPhase};
 
@@ -63,6 +64,7 @@ pub fn tasks_reported(decider: &mut Decider, name: &NodeName, tasks: &[TaskRepor
             TaskStatus::Ended(exit) => task_ended(decider, task, exit.clone()),
             TaskStatus::Launching | TaskStatus::Running => {}
         }
+        report.found_digest.iter().for_each(|digest| image_resolved(decider, task, digest));
         if let Some(health) = report.health.as_ref().filter(|health| is_new_health(decider.state(), task, health)) {
             decider.emit(ServingEvent::Probed { task, health: health.clone() });
         }

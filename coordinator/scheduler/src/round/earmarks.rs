@@ -1,6 +1,6 @@
 //! Decides whether a launch can have its cores, memory and share of the limits now.
 //!
-//! A plan names its GPUs, so no other launch can start on them. The rest are only amounts. Whatever a preemptor's
+//! A plan names its whole GPUs, so no other launch can start on them. The rest are only amounts. Whatever a preemptor's
 //! victims have freed so far is earmarked for it, or another launch would take it.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,6 +16,8 @@ use crate::state::{LaunchId, LimitUsage, NodeId, Sign, State, Task, UsageBasis};
 enum Pool {
     Cores(NodeId),
     Memory(NodeId),
+    /// The parts of the GPU in this slot.
+    Shares(NodeId, usize),
     Limit(Association, OwnedScope, Limit),
 }
 
@@ -104,12 +106,15 @@ fn amounts(
     jobs: BTreeSet<JobId>,
     counts_host: impl Fn(&(JobId, NodeId)) -> bool,
 ) -> Amounts {
-    let mut amounts = Amounts::new();
+    let (mut amounts, has_shares) = (Amounts::new(), |node| !state.nodes()[node].sharers.by_task.is_empty());
     let mut add = |pool, amount| Sign::Add.apply_at(&mut amounts, &pool, amount);
     let mut by_job: BTreeMap<JobId, Vec<&Task>> = jobs.iter().map(|&job| (job, Vec::new())).collect();
     for &task in tasks {
         add(Pool::Cores(task.node), task.resources.cores);
         add(Pool::Memory(task.node), task.resources.memory);
+        for slot in task.resources.slots().slots().filter(|_| has_shares(task.node)) {
+            add(Pool::Shares(task.node, slot), task.resources.units(slot));
+        }
         by_job.entry(task.job).or_default().push(task);
     }
     for (job, tasks) in by_job.iter().map(|(job, tasks)| (&state.jobs()[job], tasks)) {
@@ -132,6 +137,7 @@ fn unoccupied(state: &State, pool: &Pool) -> u64 {
     match pool {
         Pool::Cores(node) => state.nodes()[*node].unoccupied().cores,
         Pool::Memory(node) => state.nodes()[*node].unoccupied().memory,
+        Pool::Shares(node, slot) => state.nodes()[*node].unoccupied().units(*slot),
         Pool::Limit(association, scope, limit) => {
             let used = |total| limits::limit_usage(state, association, scope.scope(), total).used(*limit);
             match limits::allowed(state, association, scope.scope(), *limit) {

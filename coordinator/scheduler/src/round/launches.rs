@@ -4,7 +4,7 @@ use super::earmarks::Earmarks;
 use super::ports::choose_ports;
 use crate::decider::Decider;
 use crate::plan::{self, Request};
-use crate::state::{Event, Launch, LaunchId, Phase, ReclaimLevel, State, Task, TaskPhase};
+use crate::state::{Event, Launch, LaunchId, Phase, ReclaimLevel, Sharer, State, Task, TaskPhase};
 
 /// A job whose first launch is withdrawn returns to its position in the queue, and the passes plan it again.
 pub fn withdraw_outdated_plans(decider: &mut Decider) {
@@ -38,7 +38,12 @@ fn pending_launches(state: &State) -> Vec<LaunchId> {
 }
 
 fn has_lost_its_room(state: &State, launch: &Launch) -> bool {
-    state.tasks_in(launch).any(|task| !state.is_in_service(task))
+    // The policy may have changed since, and a crashed replica's successor is planned where that one was.
+    let is_beside_a_stranger = |task: &Task| {
+        let strangers = |(_, owner)| state.nodes()[task.node].sharers.strangers(owner, |each| each.is_promised);
+        state.spec(task.job).shape.share().map(strangers).is_some_and(|gpus| gpus.overlaps(task.resources.slots()))
+    };
+    state.tasks_in(launch).any(|task| !state.is_in_service(task) || is_beside_a_stranger(task))
 }
 
 /// Whether another version of the job is starting on the node. A list of commands carries only one program per job.
@@ -65,5 +70,14 @@ fn is_unobstructed(state: &State, id: LaunchId, launch: &Launch) -> bool {
     (job.placed_by == id || job.phase == Phase::Started)
         && state.victims_left(launch).next().is_none()
         && (job.model.latest == 0 || !state.tasks_in(launch).any(|task| starts_beside_another_version(state, task)))
-        && !state.tasks_in(launch).any(|task| state.nodes()[task.node].occupied.gpus.overlaps(task.resources.gpus))
+        && !state.tasks_in(launch).any(|task| waits_for_gpus(state, task))
+}
+
+/// Whether a stopping task still has one of the task's GPUs, or is on it and may not be beside it.
+fn waits_for_gpus(state: &State, task: &Task) -> bool {
+    let node = &state.nodes()[task.node];
+    let is_stopping = |each: &Sharer| each.is_occupying && !each.is_promised;
+    let strangers = state.spec(task.job).shape.share().map(|(_, owner)| node.sharers.strangers(owner, is_stopping));
+    !node.occupied.leaves_gpus_for(&task.resources)
+        || strangers.is_some_and(|gpus| gpus.overlaps(task.resources.slots()))
 }

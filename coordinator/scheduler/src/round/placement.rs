@@ -37,7 +37,8 @@ pub fn assign_task_ids(state: &State, planned: Vec<(NodeId, GpuSet)>) -> Vec<All
 pub fn swap_for_less_busy(decider: &mut Decider, victim: TaskId) -> TaskId {
     let state = decider.state();
     let busy = &state.tasks()[&victim];
-    if state.jobs()[&busy.job].span() > 1 {
+    // Another replica's share would free its part of another GPU.
+    if state.jobs()[&busy.job].span() > 1 || state.spec(busy.job).shape.gpu_memory().is_some() {
         return victim;
     }
     let node: &Node = &state.nodes()[busy.node];

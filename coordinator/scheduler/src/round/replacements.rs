@@ -7,6 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use neap_spec::amount::Amount;
 use neap_spec::ids::{JobId, TaskId};
 use neap_spec::states::Tier;
 use neap_spec::units::format_duration;
@@ -208,7 +209,9 @@ fn models_over_quota(state: &State, old: &Task) -> Vec<String> {
     let job = &state.jobs()[&old.job];
     let quotas = state.policy().model_quotas(&job.association().bank).filter(|&(bank, model, quota)| {
         let added = job.replica_gpus() - limits::replica_gpus_of_model(state, old, model);
-        old.tier == Tier::Minimum && added > 0 && limits::model_quota_used(state, bank, model) + added > quota
+        old.tier == Tier::Minimum
+            && added > 0
+            && limits::model_quota_used(state, bank, model) + added > Amount::whole(quota).0
     });
     quotas.map(|(_, model, _)| model.to_owned()).collect()
 }
@@ -221,6 +224,6 @@ pub fn can_spare(state: &State, task: &Task) -> bool {
 }
 
 fn in_place_of(state: &State, old: &Task) -> Option<Plan> {
-    let allocations = state.parts(old).map(|part| (part.node, part.resources.gpus)).collect();
+    let allocations = state.parts(old).map(|part| (part.node, part.resources.slots())).collect();
     state.is_all_in_service(old).then(|| Plan { allocations, victims: vec![Victim::Surplus(old.id)] })
 }

@@ -8,6 +8,7 @@
 use std::collections::BTreeMap;
 
 use neap_protocol::api::Excess;
+use neap_spec::amount::Amount;
 use neap_spec::ids::JobId;
 use neap_spec::job::Association;
 use neap_spec::units::Time;
@@ -35,7 +36,7 @@ impl LimitKey {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LimitReservations {
     /// For each limit, how much each starving job needs.
-    by_limit: BTreeMap<LimitKey, BTreeMap<QueuePosition, u64>>,
+    by_limit: BTreeMap<LimitKey, BTreeMap<QueuePosition, Amount>>,
     by_association: BTreeMap<Association, Vec<(LimitKey, QueuePosition)>>,
 }
 
@@ -107,7 +108,7 @@ impl LimitReservations {
         let conflict = |check: LimitCheck| {
             let (&holder, &needed) =
                 self.by_limit.get(&LimitKey::of(association, check.as_excess()))?.first_key_value()?;
-            if !(LimitCheck { in_use: check.in_use.saturating_add(needed), ..check }).is_over() {
+            if !(LimitCheck { in_use: check.in_use.saturating_add(check.limit.units(needed)), ..check }).is_over() {
                 return None;
             }
             let waiting = &state.jobs()[&holder.job];
@@ -121,7 +122,11 @@ impl LimitReservations {
                     gap.and_then(|gap| by.0.checked_sub(gap.as_millis() as u64).map(Time))
                 }
             };
-            Some(LimitConflict { holder, excess: LimitCheck { needed, ..check }.as_excess(), last_start })
+            Some(LimitConflict {
+                holder,
+                excess: LimitCheck { needed: check.limit.units(needed), ..check }.as_excess(),
+                last_start,
+            })
         };
         checks.into_iter().filter_map(conflict).collect()
     }

@@ -95,7 +95,7 @@ pub struct Account {
     /// The usage under each [`UsageBasis`].
     pub totals: [LimitUsage; 5],
     pub stopping_tasks: u64,
-    /// The GPUs of [`UsageBasis::Occupied`], by tier.
+    /// The GPUs of [`UsageBasis::Occupied`], by tier. Like all sums of GPUs, they are in the units of `Amount`.
     pub gpus_by_tier: [u64; 4],
     pub usage: Usage,
     /// The jobs that have a [`Stage`].

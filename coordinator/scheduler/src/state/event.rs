@@ -181,6 +181,12 @@ pub enum Event {
         launch: LaunchId,
         ports: Vec<u16>,
     },
+    /// Every task of this job or array, or of this version of a model, is to use this digest of its image.
+    ImagePinned {
+        job: JobId,
+        version: u32,
+        digest: String,
+    },
     /// A node has reported a task running.
     Running {
         task: TaskId,

@@ -2,7 +2,7 @@
 //!
 //! Snapshots store these types. Skipped fields are derived.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use neap_spec::exit::LostOutput;
@@ -141,6 +141,9 @@ pub struct Job {
     /// The recent times at which a GPU failed under the job, or under one of its elements.
     #[serde(default, skip_serializing_if = "is_default")]
     pub gpu_faults: LazyBox<Vec<Time>>,
+    /// The digest of the job's image, by the version of a model, and otherwise under 0. An array has its elements'.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub image_digests: LazyBox<BTreeMap<u32, String>>,
 }
 
 impl Job {
@@ -159,6 +162,7 @@ impl Job {
             timeline: LazyBox::default(),
             lost_output: LazyBox::default(),
             gpu_faults: LazyBox::default(),
+            image_digests: LazyBox::default(),
             spec,
             position,
             attempt: 0,
@@ -305,8 +309,9 @@ impl Job {
         self.spec.serving.nodes
     }
 
+    /// What a replica counts for in limits and quotas, in their units.
     pub fn replica_gpus(&self) -> u64 {
-        u64::from(self.span()) * u64::from(self.spec.shape.gpus)
+        self.spec.shape.gpu_charge().times(self.span().into()).0
     }
 
     pub fn is_below_maximum(&self) -> bool {

@@ -161,7 +161,7 @@ impl State {
     pub(crate) fn is_on_drained(&self, task: &Task) -> bool {
         self.parts(task).any(|part| {
             let node = &self.nodes()[part.node];
-            node.drained || part.resources.gpus.slots().any(|slot| node.slots[slot].drained)
+            node.drained || part.resources.slots().slots().any(|slot| node.slots[slot].drained)
         })
     }
 

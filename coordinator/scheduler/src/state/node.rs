@@ -15,7 +15,7 @@ use neap_spec::states::Tier;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{GpuSet, Resources};
+use super::{GpuSet, Resources, Sharers};
 
 /// How much of a node's work to count as reclaimed when measuring its room. Each level has at least the room of the one
 /// before it.
@@ -77,6 +77,11 @@ impl Slot {
         fault.map(|fault| fault.reason.as_str()).or((self.gpu.condition == GpuCondition::Lost).then_some(Fault::LOST))
     }
 
+    /// Whether this is that GPU, or one of its MIG instances.
+    pub fn is_within(&self, uuid: &str) -> bool {
+        self.gpu.uuid == uuid || self.gpu.instance.as_ref().is_some_and(|instance| instance.parent == uuid)
+    }
+
     pub fn set_drained(&mut self, drained: bool) {
         self.drained = drained;
         if !drained {
@@ -117,6 +122,11 @@ pub struct Node {
     /// The slots that are in service.
     #[serde(skip)]
     usable: GpuSet,
+    /// The slots that are MIG instances.
+    #[serde(skip)]
+    instances: GpuSet,
+    #[serde(skip)]
+    pub sharers: Sharers,
     #[serde(skip)]
     pub tasks: BTreeSet<TaskId>,
     /// The resources of placed tasks that are not stopping, by [`Tier`]. A task is placed only beside these.
@@ -146,6 +156,8 @@ impl Node {
             faulted_users: BTreeSet::new(),
             written_off: BTreeMap::new(),
             usable: GpuSet::default(),
+            instances: GpuSet::default(),
+            sharers: Sharers::default(),
             tasks: BTreeSet::new(),
             promised: Default::default(),
             occupied: Resources::default(),
@@ -159,10 +171,11 @@ impl Node {
         let Some(gpus) = &hardware.gpus else {
             return self.slots.iter_mut().for_each(|slot| slot.gpu.condition = GpuCondition::Unknown);
         };
+        let gpus = gpus.iter().chain(&hardware.instances);
         for slot in &mut self.slots {
-            slot.present = gpus.iter().any(|gpu| gpu.uuid == slot.gpu.uuid);
+            slot.present = gpus.clone().any(|gpu| gpu.uuid == slot.gpu.uuid);
         }
-        let in_use = (self.load(ReclaimLevel::Unpromised) + self.occupied).gpus;
+        let in_use = (self.load(ReclaimLevel::Unpromised) + self.occupied).slots();
         for gpu in gpus {
             let new = Slot { gpu: gpu.clone(), present: true, drained: false, cleared: None };
             let is_vacant = |&at: &usize| !self.slots[at].present && !in_use.slots().any(|slot| slot == at);
@@ -188,17 +201,29 @@ impl Node {
         self.slots.iter().filter(|slot| slot.present).map(|slot| &slot.gpu)
     }
 
-    /// The GPUs that could be given to tasks if all were in service.
-    pub fn whole_gpus(&self) -> impl Iterator<Item = &Gpu> {
+    /// The GPUs and MIG instances that could be given to tasks if all were in service.
+    pub fn offered_gpus(&self) -> impl Iterator<Item = &Gpu> {
         self.present_gpus().filter(|gpu| gpu.condition != GpuCondition::Mig)
     }
 
-    /// What a task of this shape is given beside its GPUs.
+    fn whole_gpus(&self) -> impl Iterator<Item = &Gpu> {
+        self.offered_gpus().filter(|gpu| gpu.instance.is_none())
+    }
+
+    pub fn instances(&self) -> GpuSet {
+        self.instances
+    }
+
+    /// What a task of this shape is given on these GPUs.
     pub fn resources_for(&self, shape: &Shape, gpus: GpuSet) -> Resources {
-        match shape.exclusive {
-            true => Resources { gpus, cores: self.hardware.cores.into(), memory: self.hardware.memory },
-            false => Resources { gpus, cores: shape.cores.into(), memory: shape.memory },
+        let mut resources = match shape.exclusive {
+            true => Resources::new(gpus, self.hardware.cores.into(), self.hardware.memory),
+            false => Resources::new(gpus, shape.cores.into(), shape.memory),
+        };
+        for slot in gpus.slots().filter(|_| shape.fraction.is_some()) {
+            resources.set_units(slot, shape.units_on(self.slots[slot].gpu.gpu_type()));
         }
+        resources
     }
 
     fn gpus_where(&self, is_wanted: impl Fn(&Slot) -> bool) -> GpuSet {
@@ -213,6 +238,7 @@ impl Node {
     /// Works out which GPUs are in service. Call this after each change.
     pub(super) fn recount_gpus(&mut self) {
         self.usable = self.gpus_where(Slot::is_in_service);
+        self.instances = self.gpus_where(|slot| slot.gpu.instance.is_some());
     }
 
     /// The hardware that new tasks may be given.
@@ -220,7 +246,7 @@ impl Node {
         if !self.takes_tasks() {
             return Resources::default();
         }
-        Resources { gpus: self.usable, cores: self.hardware.cores.into(), memory: self.hardware.memory }
+        Resources::new(self.usable, self.hardware.cores.into(), self.hardware.memory)
     }
 
     /// The room that no task occupies, whether or not it is promised.
@@ -245,7 +271,8 @@ impl Node {
     }
 
     /// The part of `room` that a shape can use: only GPUs of its model, and nothing if the node lacks one of its
-    /// labels or its name is ruled out. An exclusive shape gets the whole node or nothing.
+    /// labels or its name is ruled out. An exclusive shape gets the whole node or nothing. A share gets a part of a GPU
+    /// only beside those whom the policy allows.
     pub fn usable_by(&self, shape: &Shape, room: Resources) -> Resources {
         if !satisfies(&self.hardware.labels, &shape.constraint)
             || !self.hardware.capabilities.contains(shape.capabilities)
@@ -257,9 +284,11 @@ impl Node {
             return if self.is_whole_for(shape, room) { room } else { Resources::default() };
         }
         if shape.accepts_any_gpu() {
-            return room;
+            return room.without_gpus(self.instances, room.parts.slots());
         }
-        Resources { gpus: room.gpus.common(self.gpus_where(|slot| shape.accepts_gpu(slot.gpu.gpu_type()))), ..room }
+        let unsuited = self.gpus_where(|slot| !shape.accepts_gpu(slot.gpu.gpu_type()));
+        let strangers = shape.share().map(|(_, owner)| self.sharers.strangers(owner, |each| each.is_promised));
+        room.without_gpus(unsuited, unsuited + strangers.unwrap_or(room.parts.slots()))
     }
 
     fn is_whole_for(&self, shape: &Shape, room: Resources) -> bool {
@@ -275,7 +304,11 @@ impl Node {
 
     /// How many tasks of a shape fit in `room` on this node.
     pub fn capacity(&self, shape: &Shape, room: Resources) -> u64 {
-        self.usable_by(shape, room).capacity(shape)
+        let room = self.usable_by(shape, room);
+        let shares = |slot| room.units(slot) / shape.units_on(self.slots[slot].gpu.gpu_type());
+        let gpus =
+            if shape.fraction.is_some() { room.slots().slots().map(shares).sum() } else { room.gpus.count().into() };
+        room.capacity(shape, gpus)
     }
 
     pub fn fits(&self, shape: &Shape, level: ReclaimLevel) -> bool {

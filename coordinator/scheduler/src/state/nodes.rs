@@ -4,15 +4,17 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
+use neap_policy::GpuSharing;
+use neap_spec::amount::Amount;
 use neap_spec::capability::Capabilities;
-use neap_spec::hardware::{GpuType, Hardware};
+use neap_spec::hardware::{Gpu, GpuType, Hardware};
 use neap_spec::ids::NodeName;
 use neap_spec::job::{NodeSize, Shape};
 use neap_spec::labels::satisfies;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{Demand, Node, ReclaimLevel, Resources, Sign, set_member};
+use super::{Demand, GpuSet, Node, ReclaimLevel, Resources, Sign, set_member};
 
 /// A node's index, in order of registration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -22,13 +24,20 @@ pub struct NodeId(usize);
 /// A node's free GPUs and cores, and its id.
 type RoomKey = (u32, u64, NodeId);
 
-/// The models and memory sizes of some GPUs, sorted.
+/// An owned [`GpuType`].
+type OwnedGpuType = (String, Option<u64>, Option<(String, Amount)>);
+
+/// The types of some GPUs, sorted.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct GpuTypes(Vec<(String, Option<u64>)>);
+struct GpuTypes(Vec<OwnedGpuType>);
 
 impl GpuTypes {
     fn iter(&self) -> impl ExactSizeIterator<Item = GpuType<'_>> {
-        self.0.iter().map(|(model, memory)| GpuType { model, memory: *memory })
+        self.0.iter().map(|(model, memory, instance)| GpuType {
+            model,
+            memory: *memory,
+            instance: instance.as_ref().map(|(profile, size)| (&**profile, *size)),
+        })
     }
 }
 
@@ -44,7 +53,10 @@ pub struct NodeType {
 
 impl NodeType {
     pub fn of(node: &Node) -> Self {
-        let mut gpus = GpuTypes(node.whole_gpus().map(|gpu| (gpu.model.clone(), gpu.memory)).collect());
+        let owned = |gpu: &Gpu| {
+            (gpu.model.clone(), gpu.memory, gpu.instance.clone().map(|instance| (instance.profile, instance.size)))
+        };
+        let mut gpus = GpuTypes(node.offered_gpus().map(owned).collect());
         gpus.0.sort();
         let Hardware { cores, memory, capabilities, .. } = node.hardware;
         Self { gpus, cores, memory, labels: node.hardware.labels.clone(), capabilities }
@@ -54,25 +66,27 @@ impl NodeType {
         self.gpus.iter()
     }
 
+    pub fn whole_gpus(&self) -> impl Iterator<Item = GpuType<'_>> {
+        self.gpus().filter(|gpu| gpu.instance.is_none())
+    }
+
+    /// How many GPUs, instances or shares the node has for this shape.
     pub fn gpus_for(&self, shape: &Shape) -> usize {
-        match shape.accepts_any_gpu() {
-            true => self.gpus().len(),
-            false => self.gpus().filter(|&gpu| shape.accepts_gpu(gpu)).count(),
-        }
+        let suiting = self.gpus().filter(|&gpu| shape.accepts_gpu(gpu));
+        suiting.map(|gpu| (Amount::WHOLE / shape.units_on(gpu)) as usize).sum()
     }
 
     pub fn size(&self) -> NodeSize {
-        NodeSize { gpus: self.gpus().len() as u64, cores: self.cores.into(), memory: self.memory }
+        NodeSize { gpus: self.whole_gpus().count() as u64, cores: self.cores.into(), memory: self.memory }
     }
 
     pub fn capacity(&self, shape: &Shape) -> u64 {
-        if shape.exclusive && !shape.accepts_whole(self.size(), self.gpus()) {
+        if shape.exclusive && !shape.accepts_whole(self.size(), self.whole_gpus()) {
             return 0;
         }
-        let gpus = (0..self.gpus_for(shape)).collect();
-        let room = Resources { gpus, cores: self.cores.into(), memory: self.memory };
+        let room = Resources::new(GpuSet::default(), self.cores.into(), self.memory);
         if self.has_labels_for(shape) && self.capabilities.contains(shape.capabilities) {
-            room.capacity(shape)
+            room.capacity(shape, self.gpus_for(shape) as u64)
         } else {
             0
         }
@@ -93,6 +107,8 @@ pub struct Nodes {
     rooms: BTreeMap<GpuTypes, [BTreeSet<RoomKey>; 5]>,
     /// Each node's key in `rooms`.
     index_keys: Vec<GpuTypes>,
+    /// The nodes on which some task has a share. `rooms` counts only whole GPUs.
+    with_shares: BTreeSet<NodeId>,
 }
 
 impl Index<NodeId> for Nodes {
@@ -144,7 +160,7 @@ impl Nodes {
         shape.required_among_others().all(|name| self.find(name).is_some_and(&mut test))
     }
 
-    /// The nodes with room for one task, fullest first.
+    /// The nodes with room for one task, fullest first. For a share, those with room beside other shares come before all.
     pub fn fitting<'a>(&'a self, shape: &'a Shape, level: ReclaimLevel) -> impl Iterator<Item = NodeId> + 'a {
         let suits = |gpus: &GpuTypes| shape.gpus == 0 || gpus.iter().any(|gpu| shape.accepts_gpu(gpu));
         let large_enough = move |rooms: &'a BTreeSet<RoomKey>| {
@@ -158,7 +174,13 @@ impl Nodes {
             let heads = groups.iter_mut().filter_map(|group| Some((**group.peek()?, group)));
             heads.min_by_key(|&(key, _)| key)?.1.next()
         });
-        merged.map(|&(.., id)| id).filter(move |&id| self[id].fits(shape, level))
+        let shared = Some(&self.with_shares).filter(|_| shape.gpu_memory().is_some());
+        let fits_beside = move |id: &NodeId| {
+            let beside = || Resources { gpus: GpuSet::default(), ..self[*id].room(level) };
+            shared.is_some_and(|nodes| nodes.contains(id)) && self[*id].capacity(shape, beside()) > 0
+        };
+        let others = merged.map(|&(.., id)| id).filter(move |id| self[*id].fits(shape, level) && !fits_beside(id));
+        shared.into_iter().flatten().copied().filter(fits_beside).chain(others)
     }
 
     /// The fewest registered nodes that could take the demand if they were empty.
@@ -176,9 +198,14 @@ impl Nodes {
         (left == 0).then_some(hosts)
     }
 
-    pub(super) fn register(&mut self, name: &NodeName, hardware: &Hardware) -> NodeId {
+    pub(super) fn set_sharing(&mut self, rule: GpuSharing) {
+        self.nodes.iter_mut().for_each(|node| node.sharers.rule = rule);
+    }
+
+    pub(super) fn register(&mut self, name: &NodeName, hardware: &Hardware, rule: GpuSharing) -> NodeId {
         let id = NodeId(self.nodes.len());
         self.nodes.push(Node::new(name.clone(), hardware.clone()));
+        self.nodes[id.0].sharers.rule = rule;
         self.index_keys.push(GpuTypes::default());
         self.by_name.insert(name.clone(), id);
         self.account_for(id, Sign::Add);
@@ -199,6 +226,7 @@ impl Nodes {
         let before = self.room_keys(id);
         change(&mut self.nodes[id.0]);
         let after = self.room_keys(id);
+        set_member(&mut self.with_shares, id, !self.nodes[id.0].sharers.by_task.is_empty());
         let rooms = self.rooms.get_mut(&self.index_keys[id.0]).expect("every node is indexed");
         for (level, room) in rooms.iter_mut().enumerate().filter(|&(level, _)| before[level] != after[level]) {
             room.remove(&before[level]);
@@ -208,6 +236,7 @@ impl Nodes {
 
     fn account_for(&mut self, id: NodeId, sign: Sign) {
         let node_type = NodeType::of(&self[id]);
+        set_member(&mut self.with_shares, id, !self.nodes[id.0].sharers.by_task.is_empty());
         let registered = (!self[id].removed).into();
         sign.apply_at(&mut self.node_types, &node_type, registered);
         let mut group = node_type.gpus;

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use neap_policy::TaskSize;
+use neap_spec::amount::Amount;
 use neap_spec::exit::{Exit, StopReason};
 use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::is_default;
@@ -31,6 +32,9 @@ pub struct Task {
     pub job: JobId,
     pub node: NodeId,
     pub resources: Resources,
+    /// What each of its GPUs counts for in limits and quotas, if that is a fraction.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fraction: Option<Amount>,
     pub tier: Tier,
     pub phase: TaskPhase,
     /// The rank, or the replica's number.
@@ -53,10 +57,21 @@ pub struct Task {
 impl Task {
     pub fn size(&self) -> TaskSize {
         TaskSize {
-            gpus: self.resources.gpus.count().into(),
+            gpus: self.charge_for(self.resources.slots().count().into()),
             cores: self.resources.cores,
             memory: self.resources.memory,
         }
+    }
+
+    /// What this many of the task's GPUs count for.
+    pub fn charge_for(&self, gpus: u64) -> Amount {
+        self.fraction.unwrap_or(Amount::ONE).times(gpus)
+    }
+
+    /// The GPUs that the task really has, which is less than its charge for a share of a larger GPU.
+    pub fn gpus_held(&self) -> Amount {
+        let part = self.resources.parts.slots().slots().next().map(|slot| Amount(self.resources.units(slot)));
+        part.unwrap_or(self.size().gpus)
     }
 
     pub fn stage(&self) -> Option<Stage> {
@@ -97,6 +112,11 @@ pub struct Launch {
 impl State {
     pub(crate) fn next_launch_id(&self) -> LaunchId {
         LaunchId(self.last_ids().launch + 1)
+    }
+
+    /// The digest that the task's image is pinned to.
+    pub(crate) fn image_digest(&self, task: &Task) -> Option<&String> {
+        self.array_or_self(&self.jobs()[&task.job]).image_digests.get(&task.replica.version)
     }
 
     pub(crate) fn lease_of(&self, task: &Task) -> Option<Duration> {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use neap_policy::Limit;
+use neap_spec::amount::Amount;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
@@ -97,10 +98,10 @@ impl Account {
         let rate = LN_2 / half_life.as_secs_f64();
         let lost = if half_life.is_zero() { 0.0 } else { -(-rate * elapsed).exp_m1() };
         let seconds = if half_life.is_zero() { elapsed } else { lost / rate };
-        let advanced = |before: f64, held: u64| before * (1.0 - lost) + held as f64 * seconds;
+        let advanced = |before: f64, held: f64| before * (1.0 - lost) + held * seconds;
         (
-            advanced(self.usage.gpu_seconds, running.used(Limit::Gpus)),
-            advanced(self.usage.core_seconds, running.used(Limit::Cores)),
+            advanced(self.usage.gpu_seconds, Amount(self.gpus_by_tier.iter().sum()).as_f64()),
+            advanced(self.usage.core_seconds, running.used(Limit::Cores) as f64),
         )
     }
 
@@ -113,7 +114,7 @@ impl Account {
             (
                 day,
                 DailyUsage {
-                    gpu_ms: gpus.map(|gpus| gpus * time),
+                    gpu_ms: gpus.map(|gpus| Amount(gpus).times(time).rounded_up()),
                     core_ms: cores.saturating_mul(time),
                     ..DailyUsage::default()
                 },
@@ -132,12 +133,12 @@ impl Account {
 }
 
 impl State {
-    /// The GPUs that tasks hold now, by tier.
+    /// The GPUs that tasks hold now, by tier, rounded up.
     pub fn gpus_in_use(&self) -> [u64; 4] {
         let mut totals = [0; 4];
         for account in self.accounts().values() {
             totals.iter_mut().zip(account.gpus_by_tier).for_each(|(total, gpus)| *total += gpus);
         }
-        totals
+        totals.map(|units| Amount(units).rounded_up())
     }
 }

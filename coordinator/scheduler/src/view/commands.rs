@@ -64,7 +64,8 @@ fn assignment(state: &State, task: &Task) -> Assignment {
         job: task.job,
         attempt: task.attempt,
         role,
-        gpus: task.resources.gpus.slots().map(|slot| node.slots[slot].gpu.uuid.clone()).collect(),
+        gpus: task.resources.slots().slots().map(|slot| node.slots[slot].gpu.uuid.clone()).collect(),
+        gpu_memory: spec.shape.gpu_memory(),
         cores: task.resources.cores as u32,
         borrows_cores: spec.shape.gpus > 0 && state.defaults_of(spec).cores,
         memory: task.resources.memory,
@@ -78,6 +79,7 @@ fn assignment(state: &State, task: &Task) -> Assignment {
         name: task.running_since.is_none().then(|| spec.name.clone()),
         element: spec.element,
         outline: (task.running_since.is_none() && job.is_training() && has_script).then(|| outline(state, job).into()),
+        image_digest: state.image_digest(task).cloned(),
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use neap_protocol::api::{Hold, JobDetail, JobView, RequestView, SizeView, TaskState, TaskView, WholeNode};
+use neap_spec::amount::Amount;
 use neap_spec::array::Indices;
 use neap_spec::exit::LostOutput;
 use neap_spec::ids::{JobId, TaskId};
@@ -23,7 +24,7 @@ pub fn job_view(state: &State, id: JobId) -> JobView {
     let shown = state.job_state(job);
     let placed = job.elements.iter().flat_map(|elements| &elements.live.placed).map(|each| &state.jobs()[each]);
     let running = placed.chain([job]).flat_map(|job| state.tasks_of(job)).filter(|task| task.running_since.is_some());
-    let gpus = running.map(|task| task.size().gpus).sum();
+    let gpus = Amount(running.map(|task| task.gpus_held().0).sum());
     let tasks = latest_tasks(state, job);
     let Ending { reason, exit_code, exit_signal, cancelled_by } = ending(job, &tasks);
     let message = match &job.phase {
@@ -83,6 +84,8 @@ pub fn job_detail(state: &State, id: JobId) -> JobDetail {
         job: view,
         command: Some(program.command.clone()),
         directory: program.directory.clone(),
+        image: program.options.image.clone(),
+        image_digest: state.array_or_self(job).image_digests.get(&job.model.version).cloned(),
         output: program.options.output.clone(),
         error: program.options.error.clone(),
         sizes: job.timeline.sizes.iter().map(size).collect(),
@@ -146,7 +149,7 @@ pub(super) fn task_view(state: &State, task: &Task) -> TaskView {
         simulated: node.hardware.simulated,
         address: node.hardware.address.clone(),
         port: task.listener.map(|(_, port)| port),
-        gpus: task.resources.gpus.slots().map(|slot| node.slots[slot].gpu.index).collect(),
+        gpus: task.resources.slots().slots().map(|slot| node.slots[slot].gpu.index).collect(),
         whole_node: state
             .spec(task.job)
             .shape

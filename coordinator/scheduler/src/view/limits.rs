@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use neap_policy::{Limit, Policy};
 use neap_protocol::api::{AssociationView, BankView, LimitsView, Usage};
+use neap_spec::amount::Amount;
 use neap_spec::gpu_model::is_model;
 use neap_spec::job::Association;
 use neap_spec::labels::satisfies;
@@ -28,10 +29,13 @@ pub fn bank_views(state: &State) -> Vec<BankView> {
     let banks = state.policy().banks.iter().map(|(name, bank)| BankView {
         name: name.clone(),
         parent: state.policy().lineage(name).nth(1).map(str::to_owned),
-        gpu_quota: Usage { used: state.quota_used(name), limit: bank.gpu_quota.map(u64::from) },
+        gpu_quota: Usage { used: Amount(state.quota_used(name)), limit: bank.gpu_quota.map(u64::from) },
         gpu_quota_by_model: (bank.gpu_quota_by_model.iter())
             .map(|(model, most)| {
-                (model.clone(), Usage { used: limits::model_quota_used(state, name, model), limit: most.maximum() })
+                (
+                    model.clone(),
+                    Usage { used: Amount(limits::model_quota_used(state, name, model)), limit: most.maximum() },
+                )
             })
             .collect(),
     });
@@ -46,7 +50,8 @@ pub fn association_view(state: &State, association: &Association) -> Association
             Limit::ActiveJobs => state.accounts().get(association).map_or(0, |account| account.active_jobs),
             _ => used(UsageBasis::Promised).max(used(UsageBasis::Occupied)),
         };
-        Usage { used, limit: limits::allowed(state, association, scope, limit) }
+        let most = limits::allowed(state, association, scope, limit).map(|units| limit.amount(units).rounded_up());
+        Usage { used: limit.amount(used), limit: most }
     };
     let queues = state.policy().queues.iter().filter(|(name, queue)| {
         !queue.limits.is_empty() && state.policy().queue_for(&association.bank, Some(name)).is_ok()

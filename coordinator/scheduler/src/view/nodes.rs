@@ -1,11 +1,11 @@
 //! Nodes and their GPUs.
 
-use neap_protocol::api::{GpuState, GpuView, NodeState, NodeView};
+use neap_protocol::api::{GpuShareView, GpuState, GpuView, NodeState, NodeView};
 use neap_protocol::wire::AgentId;
 use neap_spec::hardware::{Gpu, GpuActivity, GpuCondition};
 use neap_spec::ids::{NodeName, TaskId};
 
-use crate::state::{Node, NodeId, Slot, State};
+use crate::state::{Node, NodeId, Slot, State, Task};
 
 /// The registered nodes. What only reports carry (activity, the note and the report's age) is left empty.
 pub fn node_views(state: &State) -> Vec<NodeView> {
@@ -50,8 +50,9 @@ pub fn node_view_of(state: &State, name: &NodeName) -> Option<NodeView> {
 /// The node's GPUs that a running task holds, with that task.
 pub fn gpus_at_work<'a>(state: &'a State, node: &NodeName) -> impl Iterator<Item = (&'a Gpu, TaskId)> {
     let running = state.occupying(node).filter(|task| task.running_since.is_some());
-    running
-        .flat_map(|task| task.resources.gpus.slots().map(|slot| (&state.nodes()[task.node].slots[slot].gpu, task.id)))
+    running.flat_map(|task| {
+        task.resources.slots().slots().map(|slot| (&state.nodes()[task.node].slots[slot].gpu, task.id))
+    })
 }
 
 /// The UUIDs of the node's GPUs that are drained or faulty, and so wait for an administrator.
@@ -61,11 +62,14 @@ pub fn gpus_out_of_service(state: &State, node: &NodeName) -> Vec<String> {
 }
 
 fn gpu_view(state: &State, node: NodeId, at: usize, slot: &Slot) -> GpuView {
-    let holders = state.tasks_on(node).filter(|task| task.resources.gpus.slots().any(|each| each == at));
-    let holder = holders.max_by_key(|task| task.is_occupying());
+    let holders = || state.tasks_on(node).filter(|task| task.resources.units(at) > 0);
+    let holder = holders().max_by_key(|task| task.is_occupying());
+    let share = |task: &Task| {
+        Some(GpuShareView { job: task.job, tier: task.tier, memory_bytes: state.spec(task.job).shape.gpu_memory()? })
+    };
     let reason = slot.failure().or(match slot.gpu.condition {
         GpuCondition::Dirty => Some("memory is still in use after its last task; reset it with `nvidia-smi -r`"),
-        GpuCondition::Mig => Some("MIG is enabled, and neap gives out only whole GPUs"),
+        GpuCondition::Mig => Some("MIG is enabled, so only its instances are given out"),
         _ => None,
     });
     let obstacle = slot.gpu.obstacle.as_deref().filter(|_| slot.gpu.condition == GpuCondition::Unready);
@@ -92,6 +96,8 @@ fn gpu_view(state: &State, node: NodeId, at: usize, slot: &Slot) -> GpuView {
         drained: slot.drained,
         job: holder.map(|task| task.job),
         tier: holder.map(|task| task.tier),
+        mig: slot.gpu.instance.as_ref().map(|instance| instance.profile.clone()),
+        shares: holders().filter(|task| task.is_occupying()).filter_map(share).collect(),
         idle_seconds: None,
         activity: GpuActivity::default(),
     }

@@ -76,7 +76,7 @@ fn plain_row(state: &State, job: &Job) -> JobRow {
         row.run = Some(Box::new(RunView {
             started_ms: job.started_at.map(|moment| moment.wall.0),
             nodes: nodes_of(state, &tasks),
-            gpus: tasks.iter().map(|task| task.size().gpus).sum(),
+            gpus: tasks.iter().map(|task| u64::from(task.resources.slots().count())).sum(),
             cores: tasks.iter().map(|task| task.size().cores).sum(),
             memory_bytes: tasks.iter().map(|task| task.size().memory).sum(),
         }));

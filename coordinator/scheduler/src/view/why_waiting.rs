@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use neap_policy::GpuSharing;
 use neap_protocol::api::{Excess, Hold, Reason};
+use neap_spec::amount::Amount;
+use neap_spec::capability::Capabilities;
 use neap_spec::text::counted;
 use neap_spec::units::{Time, format_duration, format_seconds};
 
@@ -149,7 +152,9 @@ fn why_incapable(state: &State, demand: &Demand) -> Option<Reason> {
         node_types.filter(|(node_type, _)| node_type.capacity(&demand.shape) < node_type.capacity(&upgraded.shape));
     let nodes = Some(outdated.map(|(_, &nodes)| nodes).sum::<u64>()).filter(|&nodes| nodes > 0)?;
     let message = format!("it cannot use {} whose agent lacks {}", counted(nodes, "node"), demand.shape.capabilities);
-    Some(with_remedy("hardware", message, "upgrade neap there, or submit the job without that option"))
+    let tools =
+        if demand.shape.capabilities.contains(Capabilities::IMAGE) { "install skopeo and umoci, or " } else { "" };
+    Some(with_remedy("hardware", message, format!("{tools}upgrade neap there, or submit the job without that option")))
 }
 
 /// The times of the planned drains that will keep the job waiting even after other training has ended.
@@ -183,6 +188,8 @@ fn why_no_room(state: &State, request: &Request, have: u64) -> Reason {
             "; even with all other training gone, too much would be {minimums}out of service (see `neap nodes`)"
         );
         remedy = if has_minimums { "bring nodes back, or lower a minimum" } else { "bring nodes back" };
+    } else if shape.gpu_memory().is_some() && state.policy().scheduling.gpu_sharing != GpuSharing::Anyone {
+        message += "; the policy's gpu_sharing keeps it off GPUs that strangers share";
     } else if shape.gpus > 1 && !shape.exclusive {
         let gpus = |node| state.nodes()[node].usable_by(shape, state.nodes()[node].room(reach)).gpus.count();
         let most = state.nodes().ids().map(gpus).max().unwrap_or(0);
@@ -274,19 +281,19 @@ fn backfill_hint(job: &Job, gap: Duration) -> String {
 }
 
 pub fn over_limit(excess: Excess, subject: &str) -> Reason {
-    let verb = if excess.in_use == 1 { "is" } else { "are" };
+    let verb = if excess.in_use == Amount::ONE { "is" } else { "are" };
     let mut message = format!(
         "{}, {} {verb} in use, {subject} needs {}",
         limits::describe_limit(&excess),
         excess.in_use,
         excess.needed
     );
-    let total = excess.in_use.saturating_add(excess.needed);
+    let total = Amount(excess.in_use.0.saturating_add(excess.needed.0));
     let remedy = if limits::is_too_big_alone(&excess) {
         message += "; only raising the limit will help";
-        format!("an administrator can raise it to {} or more", excess.needed)
+        format!("an administrator can raise it to {} or more", excess.needed.rounded_up())
     } else {
-        format!("{} must be freed, or the limit raised to {total}", total - excess.allowed)
+        format!("{} must be freed, or the limit raised to {}", Amount(total.0 - excess.allowed.0), total.rounded_up())
     };
     Reason { code: limits::hold_for(&excess).to_string(), message, remedy: Some(remedy), excess: Some(excess) }
 }

@@ -145,7 +145,7 @@ impl World {
         }
         let running = node.processes.iter().map(|(&task, process)| {
             let health = Some(Health { ready: process.is_ready, ..Health::default() });
-            TaskReport { task, status: TaskStatus::Running, job: None, health }
+            TaskReport { task, status: TaskStatus::Running, job: None, health, found_digest: None }
         });
         let ended = std::mem::take(&mut node.ended).into_iter();
         let tasks: Vec<_> = running
@@ -154,6 +154,7 @@ impl World {
                 status: TaskStatus::Ended(exit),
                 job: None,
                 health: None,
+                found_digest: None,
             }))
             .collect();
         self.scheduler.node_reported(name, &node.agent, &node.hardware, true, &tasks);

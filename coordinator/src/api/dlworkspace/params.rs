@@ -42,14 +42,12 @@ impl Params {
     }
 
     pub fn request(&self) -> Result<JobRequest, String> {
-        if self.text("image")?.is_some() {
-            return Err("neap runs no containers; leave out image, and have cmd start what the job needs".to_owned());
-        }
         let line = self.text("cmd")?.ok_or("give cmd, the shell line to run")?;
         let (min_gpu, max_gpu) = (self.number("mingpu")?, self.number("maxgpu")?);
         let older_gpus = self.number("resourcegpu")?.max(self.number("gpulimit")?).max(self.number("gpu_limit")?);
         let common = JobRequest {
             name: self.text("jobName")?,
+            image: self.text("image")?,
             user: self.text("userName")?,
             bank: self.text("vcName")?,
             cores: self.cores("cpurequest")?,

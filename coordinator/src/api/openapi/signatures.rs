@@ -1,6 +1,6 @@
 //! How each type in a handler's signature describes its route. A handler that uses any other type does not compile.
 
-use axum::extract::{Path, Query, State};
+use axum::extract::{Path, Query, Request, State};
 use axum::http::{HeaderMap, Uri};
 use axum::response::NoContent;
 use axum::{Extension, Json};
@@ -13,7 +13,7 @@ use crate::api::body::{JsonBody, Kind, OptionalJsonBody, Raw, Streamed};
 use crate::api::control::Grant;
 use crate::api::error::ApiError;
 use crate::api::paging::Paged;
-use crate::api::{dashboard, stream};
+use crate::api::{dashboard, relay, stream};
 
 pub trait Input {
     fn describe(_: &mut Operation) {}
@@ -47,6 +47,7 @@ impl<T> Input for Path<T> {}
 impl Input for Grant {}
 impl Input for Uri {}
 impl Input for HeaderMap {}
+impl Input for Request {}
 
 impl<T: JsonSchema> Input for Query<T> {
     fn describe(operation: &mut Operation) {
@@ -117,6 +118,14 @@ impl<T: Output> Output for ([(&'static str, String); 3], T) {
 impl Output for NoContent {
     fn describe(operation: &mut Operation) {
         operation.fields["responses"]["204"] = json!({ "description": "Done." });
+    }
+}
+
+impl Output for relay::SwitchingProtocols {
+    fn describe(operation: &mut Operation) {
+        let description =
+            "After `Upgrade: neap-stream`, the connection carries the session. Only the job's owner may ask.";
+        operation.fields["responses"]["101"] = json!({ "description": description });
     }
 }
 

@@ -16,6 +16,7 @@ use neap_protocol::step::{Call, Daemon, Room, Start};
 use neap_scheduler::view::{self, StepSite};
 use neap_scheduler::{Refusal, Scheduler};
 use neap_spec::ids::{JobId, NodeName};
+use neap_spec::image::ImageOptions;
 pub use queue::Queues;
 use queue::Rooms;
 
@@ -31,6 +32,7 @@ const WAIT: Duration = Duration::from_secs(3);
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 
 pub async fn start(State(api): Shared, grant: Grant, JsonBody(request): JsonBody<StepRequest>) -> ApiResult<StepReply> {
+    request.image.iter().try_for_each(ImageOptions::check).map_err(ApiError::invalid)?;
     let (queue, request) = (api.step_queues.of(grant.job), Arc::new(request));
     let (deadline, mut pause) = (Instant::now() + WAIT, FIRST_PAUSE);
     loop {
@@ -117,6 +119,12 @@ async fn find_room<'a>(
     }
     let known: Vec<Option<Room>> = candidates.iter().map(|task| rooms.get(task.id)).collect();
     record_ends(api, job, vanished(site, candidates, &known), StepEnd::default()).await?;
+    let lacks_images = |room: &Option<Room>| room.as_ref().is_some_and(|room| !room.runs_images);
+    if request.image.is_some() && known.iter().any(lacks_images) {
+        return Err(
+            Refusal::Conflict(format!("job {job} was started by a neap that runs no images; submit it again")).into()
+        );
+    }
     let could_fit = |at: usize, share| known[at].as_ref().is_none_or(|room| room.could_hold(share));
     if choice::choose(candidates, request, could_fit).is_none() {
         return Err(Refusal::Conflict(choice::too_large(job, request, &known)).into());
@@ -150,11 +158,8 @@ async fn start_daemons(
 ) -> Result<Vec<StepNode>, ApiError> {
     let &StepRequest { overlap, client, .. } = request;
     let starts = tasks.iter().zip(&request.shares).map(|(task, &share)| {
-        call_shim::<Daemon>(
-            api,
-            task,
-            Call::Start(Start { step, share, overlap, client, address: task.address.clone() }),
-        )
+        let (address, image) = (task.address.clone(), request.image.clone());
+        call_shim::<Daemon>(api, task, Call::Start(Start { step, share, overlap, client, address, image }))
     });
     let daemons = join_all(starts.collect::<Vec<_>>()).await;
     let nodes = tasks.iter().zip(daemons).map(|(task, daemon)| {

@@ -56,7 +56,7 @@ impl State {
                     Some(uuid) => node
                         .slots
                         .iter_mut()
-                        .filter(|slot| slot.gpu.uuid == *uuid)
+                        .filter(|slot| slot.is_within(uuid))
                         .for_each(|slot| slot.set_drained(*drained)),
                 });
                 if gpu.is_none() && !drained {
@@ -113,6 +113,7 @@ impl State {
             }
             Event::Withdrawn { launch } => self.withdraw(*launch),
             Event::Started { launch, ports } => self.start(*launch, ports),
+            Event::ImagePinned { job, version, digest } => self.pin_image(*job, *version, digest),
             Event::Running { task } => {
                 let now = self.now;
                 self.edit_task(*task, |task| {
@@ -231,6 +232,7 @@ impl State {
         }
         self.charge_everyone();
         self.policy = policy.clone();
+        self.nodes.set_sharing(policy.scheduling.gpu_sharing);
         self.recount_quotas();
         self.touched.accounts.extend(self.accounts.keys().cloned());
         self.touched.rooms.extend(self.nodes.ids());

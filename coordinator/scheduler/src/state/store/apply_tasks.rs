@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use neap_spec::amount::Amount;
 use neap_spec::exit::{Exit, ExitCause, StopReason};
 use neap_spec::ids::{JobId, TaskId};
 use neap_spec::program::RunOn;
@@ -10,7 +11,7 @@ use neap_spec::units::Time;
 
 use super::State;
 use crate::state::{
-    AfterStop, Allocation, DailyUsage, Launch, LaunchId, Outcome, Phase, Replica, RunTime, SchedulingGate, Task,
+    AfterStop, Allocation, DailyUsage, Job, Launch, LaunchId, Outcome, Phase, Replica, RunTime, SchedulingGate, Task,
     TaskPhase, Victim,
 };
 
@@ -74,6 +75,7 @@ impl State {
                     job,
                     node,
                     resources: self.nodes[node].resources_for(&self.jobs[&job].spec.shape, allocation.gpus),
+                    fraction: self.jobs[&job].spec.shape.fraction.as_ref().map(|fraction| fraction.charge),
                     tier,
                     phase: TaskPhase::Planned(launch),
                     index,
@@ -102,9 +104,10 @@ impl State {
             Victim::Training(job) if self.jobs[&job].phase == Phase::Started => {
                 let job = &self.jobs[&job];
                 let run = job.started_at.map_or(0, |start| self.wall_time().since(start.wall).as_millis() as u64);
-                // Whole nodes may have more GPUs than the job asked for.
-                let gpus = job.gpus().max(self.tasks_of(job).map(|task| task.size().gpus).sum());
-                (job, DailyUsage { preemptions: 1, lost_gpu_ms: gpus.saturating_mul(run), ..DailyUsage::default() })
+                // Whole nodes may have more GPUs than the job asked for, and a rank may have ended.
+                let asked = if job.spec.shape.fraction.is_none() { job.gpus() } else { 0 };
+                let gpus = Amount::whole(asked).max(Amount(self.tasks_of(job).map(|task| task.gpus_held().0).sum()));
+                (job, DailyUsage { preemptions: 1, lost_gpu_ms: gpus.times(run).rounded_up(), ..DailyUsage::default() })
             }
             Victim::Training(_) => return,
         };
@@ -171,6 +174,17 @@ impl State {
             });
         }
         self.note_if_running(launch.job);
+    }
+
+    pub(super) fn pin_image(&mut self, id: JobId, version: u32, digest: &str) {
+        let Job { image_digests, model, .. } = self.job_mut(id);
+        image_digests.retain(|each, _| *each == model.version || model.others.contains_key(each));
+        image_digests.insert(version, digest.to_owned());
+        // The tasks that wait for the digest get it with their nodes' next commands.
+        let job = &self.jobs[&id];
+        let jobs = job.elements.iter().flat_map(|elements| &elements.live.placed).chain([&id]);
+        let nodes: Vec<_> = jobs.flat_map(|each| self.tasks_of(&self.jobs[each])).map(|task| task.node).collect();
+        self.touched.nodes.extend(nodes);
     }
 
     fn describe_start(&self, launch: &Launch) -> String {

@@ -10,7 +10,7 @@ use neap_spec::states::Tier;
 
 use super::State;
 use crate::state::{
-    AfterStop, Job, Node, NodeId, Phase, ReclaimLevel, Reservation, Sign, Stage, Task, UsageBasis, set_member,
+    AfterStop, Job, Node, NodeId, Phase, ReclaimLevel, Reservation, Sharer, Sign, Stage, Task, UsageBasis, set_member,
 };
 
 impl State {
@@ -174,9 +174,12 @@ impl State {
         }
         let versions = [(Sign::Remove, &old), (Sign::Add, &new)];
         let live = || versions.iter().filter_map(|&(sign, task)| Some((sign, task.as_ref()?, task.as_ref()?.stage()?)));
-        let Some(node) = live().next().map(|(_, task, _)| task.node) else { return };
+        let Some((node, job)) = live().next().map(|(_, task, _)| (task.node, task.job)) else { return };
+        let sharer = self.jobs[&job].spec.shape.share().map(|(_, owner)| owner.clone());
         // One edit removes the old task and adds the new, so that its resources never look idle in between.
-        self.edit_node(node, |node| live().for_each(|(sign, task, _)| count_on_node(node, task, sign)));
+        self.edit_node(node, |node| {
+            live().for_each(|(sign, task, _)| count_on_node(node, task, sharer.as_ref(), sign))
+        });
         for (sign, task, stage) in live() {
             self.count_task(task, stage, sign);
             if stage != Stage::Planned {
@@ -208,12 +211,12 @@ impl State {
         let account = self.accounts.get_mut(&association).expect("every job has an account");
         if task.is_occupying() {
             account.charge(now, self.policy.priority.half_life);
-            sign.apply(&mut account.gpus_by_tier[task.tier as usize], task.resources.gpus.count().into());
+            sign.apply(&mut account.gpus_by_tier[task.tier as usize], task.gpus_held().0);
         }
         account.totals_counting(task.tier, stage).for_each(|usage| usage.count_task(task, sign));
         sign.apply(&mut account.stopping_tasks, (stage == Stage::Stopping).into());
         if UsageBasis::HoldingGuaranteed.counts(task.tier, stage) {
-            self.charge_quota(&association.bank, task.resources.gpus.count().into(), sign);
+            self.charge_quota(&association.bank, task.size().gpus.0, sign);
         }
         self.touched.accounts.insert(association);
         self.index_replicas(task.job);
@@ -245,7 +248,7 @@ impl State {
 
     pub(super) fn add_node(&mut self, name: &NodeName, hardware: &Hardware) -> NodeId {
         self.touched.accounts.extend(self.index.waiting.iter().cloned());
-        self.nodes.register(name, hardware)
+        self.nodes.register(name, hardware, self.policy.scheduling.gpu_sharing)
     }
 
     /// Changes a node's hardware, or whether it is registered.
@@ -277,7 +280,13 @@ impl State {
     }
 }
 
-fn count_on_node(node: &mut Node, task: &Task, sign: Sign) {
+/// `sharer` is the owner of a task that has a share.
+fn count_on_node(node: &mut Node, task: &Task, sharer: Option<&Association>, sign: Sign) {
+    node.sharers.by_task.remove(&task.id);
+    if let Some(owner) = sharer.filter(|_| sign == Sign::Add).cloned() {
+        let (is_promised, is_occupying) = (task.is_promised(), task.is_occupying());
+        node.sharers.by_task.insert(task.id, Sharer { gpu: task.resources.slots(), owner, is_promised, is_occupying });
+    }
     let counted = |total| if sign == Sign::Add { total + task.resources } else { total - task.resources };
     set_member(&mut node.tasks, task.id, sign == Sign::Add);
     if task.is_promised() {

@@ -122,6 +122,7 @@ impl State {
             last: snapshot.last,
             ..Self::default()
         };
+        state.nodes.set_sharing(state.policy.scheduling.gpu_sharing);
         for mut job in jobs.into_values() {
             job.vacant = (0..job.starts.len() as u32).collect();
             state.add_job(job);

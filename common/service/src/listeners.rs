@@ -4,11 +4,14 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::IpAddr;
 
 use nix::libc::{AF_INET, AF_INET6, IPPROTO_TCP, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE};
 use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
 
 const TCP_ESTABLISHED: u32 = 1;
+const TCP_FIN_WAIT1: u32 = 4;
+const TCP_FIN_WAIT2: u32 = 5;
 const TCP_LISTEN: u32 = 10;
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 
@@ -16,6 +19,7 @@ const SOCK_DIAG_BY_FAMILY: u16 = 20;
 struct Socket {
     inode: u64,
     uid: u32,
+    address: IpAddr,
     remote_port: u16,
 }
 
@@ -24,10 +28,19 @@ pub fn on_port(port: u16) -> BTreeSet<u64> {
     sockets(TCP_LISTEN, port).iter().map(|socket| socket.inode).collect()
 }
 
-/// Whether this process's user made the connection between two ports of this host.
-pub fn is_own_connection(from: u16, to: u16) -> bool {
-    let sockets = sockets(TCP_ESTABLISHED, from).into_iter().filter(|socket| socket.remote_port == to);
-    BTreeSet::from_iter(sockets.map(|socket| socket.uid)) == [nix::unistd::geteuid().as_raw()].into()
+pub fn addresses_on_port(port: u16) -> Vec<IpAddr> {
+    sockets(TCP_LISTEN, port).iter().map(|socket| socket.address).collect()
+}
+
+/// The user who made the connection between two ports of this host, if that can be told.
+pub fn connection_owner(from: u16, to: u16) -> Option<u32> {
+    // The caller may have finished sending. A socket that it has closed has no inode, and shows root as its owner.
+    let open = [TCP_ESTABLISHED, TCP_FIN_WAIT1, TCP_FIN_WAIT2].into_iter().flat_map(|state| sockets(state, from));
+    let owners = open.filter(|socket| socket.remote_port == to).map(|socket| (socket.inode != 0).then_some(socket.uid));
+    match Vec::from_iter(BTreeSet::from_iter(owners))[..] {
+        [only] => only,
+        _ => None,
+    }
 }
 
 /// The sockets that are in this state, and have this local port.
@@ -57,6 +70,8 @@ fn by_sock_diag(state: u32, port: u16) -> io::Result<Vec<Socket>> {
                 SOCK_DIAG_BY_FAMILY => found.push(Socket {
                     inode: word(&body, 68)?.into(),
                     uid: word(&body, 64)?,
+                    address: address_of(&body[8..if family == AF_INET { 12 } else { 24 }])
+                        .ok_or(io::ErrorKind::InvalidData)?,
                     remote_port: u16::from_be_bytes([body[6], body[7]]),
                 }),
                 kind if i32::from(kind) == NLMSG_DONE && word(&body, 0)? == 0 => break,
@@ -65,6 +80,10 @@ fn by_sock_diag(state: u32, port: u16) -> io::Result<Vec<Socket>> {
         }
     }
     Ok(found)
+}
+
+fn address_of(bytes: &[u8]) -> Option<IpAddr> {
+    <[u8; 4]>::try_from(bytes).map(IpAddr::from).or(<[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()
 }
 
 fn word(bytes: &[u8], at: usize) -> io::Result<u32> {
@@ -77,7 +96,12 @@ fn by_proc(state: u32, port: u16) -> Vec<Socket> {
     let socket = |line: String| match line.split_whitespace().collect::<Vec<_>>()[..] {
         [_, local, remote, state, _, _, _, uid, _, inode, ..] if state == wanted && local.ends_with(&suffix) => {
             let remote_port = u16::from_str_radix(remote.rsplit(':').next()?, 16).ok()?;
-            Some(Socket { inode: inode.parse().ok()?, uid: uid.parse().ok()?, remote_port })
+            // The address is written as 32-bit words, each in the machine's order.
+            let words = local.strip_suffix(&suffix)?.as_bytes().chunks(8);
+            let words =
+                words.map(|word| u32::from_str_radix(str::from_utf8(word).ok()?, 16).ok().map(u32::to_ne_bytes));
+            let address = address_of(&words.collect::<Option<Vec<_>>>()?.concat())?;
+            Some(Socket { inode: inode.parse().ok()?, uid: uid.parse().ok()?, address, remote_port })
         }
         _ => None,
     };
@@ -117,6 +141,6 @@ mod tests {
         let [from, to] = [connection.local_addr(), connection.peer_addr()].map(|address| address.unwrap().port());
         let own = by_sock_diag(TCP_ESTABLISHED, from).unwrap().into_iter().find(|socket| socket.remote_port == to);
         assert!(by_proc(TCP_ESTABLISHED, from).contains(&own.unwrap()));
-        assert!(is_own_connection(from, to) && !is_own_connection(from, 1));
+        assert_eq!([to, 1].map(|to| connection_owner(from, to)), [Some(nix::unistd::geteuid().as_raw()), None]);
     }
 }
