@@ -12,8 +12,9 @@ compile = cargo build --release --locked $(addprefix --package=,$(1))
 endif
 
 .PHONY: build deb demo test test-dashboard test-api test-torch test-recipes test-llama test-systemd test-squeeze test-skips
+.PHONY: test-python
 .PHONY: lint break-rules chaos fuzz gpu-check nats-server nats-server-current optimised
-.PHONY: bench bench-scale bench-soak bench-gateway bench-routing
+.PHONY: bench bench-scale bench-soak bench-gateway bench-routing bench-images
 
 # neap looks for nats-server beside itself.
 build: nats-server
@@ -35,6 +36,10 @@ test: nats-server nats-server-current
 # Needs Python 3.11 or later.
 test-skips:
 	tests/outside/run tests/outside/test_skips.py
+
+# Needs Python 3.10 or later, with venv. PYTHON names another interpreter.
+test-python: build
+	python/tests/run
 
 # Needs Python 3.10 or later, llama-server or micromamba, and the Hugging Face hub.
 test-llama: build
@@ -104,6 +109,10 @@ bench-gateway: optimised
 	cargo build --release --locked --example replica
 	bench/gateway
 
+# Needs skopeo, umoci, busybox, docker-registry, podman and socat.
+bench-images: optimised
+	bench/images
+
 # Needs Python 3.11 or later, and TRACE: see docs/internals/performance.md.
 bench-routing: build
 	python3 -m venv target/routing
@@ -116,11 +125,13 @@ lint:
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	shellcheck scripts/* packaging/postinst packaging/prerm packaging/postrm .ci/run tests/llama/run \
-		tests/end_to_end/isolation/run-booted tests/outside/run bench/gateway bench/units slurm/src/job/start.bash examples/*.sbatch examples/*/*.sh
-	ruff check bench tests examples
-	ruff format --check bench tests examples
+		tests/end_to_end/isolation/run-booted tests/outside/run python/tests/run \
+		bench/gateway bench/images bench/units slurm/src/job/start.bash examples/*.sbatch examples/*/*.sh
+	ruff check bench tests examples python
+	ruff format --check bench tests examples python
 	mypy --strict --ignore-missing-imports --cache-dir target/mypy bench/peers
 	mypy --strict --ignore-missing-imports --cache-dir target/mypy bench/routing
+	mypy --strict --ignore-missing-imports --cache-dir target/mypy python/src
 	@# One at a time, since their names are the same. The frameworks are not installed, so their classes are Any.
 	for file in examples/*/*.py; do \
 		mypy --strict --ignore-missing-imports --allow-subclassing-any --cache-dir target/mypy "$$file" || exit; \

@@ -234,6 +234,15 @@ impl Cluster {
         });
     }
 
+    /// Restarts a running node's agent with a further line of configuration.
+    pub fn reconfigure(&self, node: &str, line: &str) {
+        let (file, key) = (format!("state/{node}.toml"), line.split(' ').next().unwrap());
+        let old = self.read(&file);
+        let kept = Vec::from_iter(old.lines().filter(|line| !line.starts_with(&format!("{key} ="))));
+        fs::write(self.path(&file), format!("{line}\n{}\n", kept.join("\n"))).unwrap();
+        self.crash(node);
+    }
+
     pub fn tcp_address(&self) -> String {
         self.read("state/api.url").trim().trim_start_matches("http://").to_owned()
     }

@@ -98,7 +98,7 @@ fn the_gpu_fields_give_the_range() {
         (json!({"mingpu": 1, "resourcegpu": "-2"}), "resourcegpu must be"),
         (json!({"mingpu": 3, "maxgpu": 2}), "below the minimum"),
         (json!({}), "maximum of 0"),
-        (json!({"mingpu": 1, "image": "ubuntu"}), "no containers"),
+        (json!({"mingpu": 1, "image": "no such name"}), "names no image"),
         (json!({"mingpu": 1, "vcName": "nowhere"}), "nowhere"),
     ] {
         let reply = post(&cluster, inference("bad", fields));

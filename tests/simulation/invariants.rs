@@ -15,7 +15,7 @@ use neap_spec::states::JobState;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::coordinator::Link;
-use crate::machine::Machine;
+use crate::machine::{GPU_MEMORY, Machine};
 use crate::users::{MAX_GPUS, MAX_RUNNING_JOBS, USERS, ask_leader, change, submit_plain};
 use crate::world::World;
 
@@ -42,14 +42,16 @@ pub struct History {
 pub fn before_start(world: &World, machine: &Machine, new: &Assignment) {
     let Assignment { task, job, attempt, .. } = *new;
     world.note("task started", format_args!("task {task} of job {job}, attempt {attempt}, on {}", machine.name));
-    let mut alive = vec![task];
+    let (mut alive, mut memory) = (vec![task], gpu_memory(new));
     for machine in &world.machines {
         for old in machine.processes(world).values().map(|process| &process.assignment) {
-            assert!(
-                !old.gpus.iter().any(|gpu| new.gpus.contains(gpu)),
-                "a GPU is shared: tasks {} and {task}",
-                old.task
-            );
+            if old.gpus.iter().any(|gpu| new.gpus.contains(gpu)) {
+                memory += gpu_memory(old);
+                let are_shares = old.gpu_memory.and(new.gpu_memory).is_some();
+                assert!(are_shares && memory <= GPU_MEMORY, "a GPU is shared: tasks {} and {task}", old.task);
+                assert!(old.user == new.user, "strangers share a GPU: tasks {} and {task}", old.task);
+                world.note("share started beside another", task);
+            }
             let is_overlap = old.job == job && old.attempt != attempt && rank(new).is_some();
             assert!(!is_overlap, "two attempts overlap: tasks {} and {task} of job {job}", old.task);
             alive.push(old.task);
@@ -62,6 +64,11 @@ pub fn before_start(world: &World, machine: &Machine, new: &Assignment) {
     assert!(!history.starts.values().any(is_same), "a job is started twice: job {job}, attempt {attempt}");
     history.starts.insert(task, new.clone());
     history.alive_at_starts.push(alive);
+}
+
+/// The memory of all that a task has of its GPUs.
+fn gpu_memory(assignment: &Assignment) -> u64 {
+    assignment.gpu_memory.unwrap_or(GPU_MEMORY * assignment.gpus.len() as u64)
 }
 
 fn rank(assignment: &Assignment) -> Option<u32> {
@@ -207,10 +214,10 @@ impl History {
             let own = alive.iter().map(|task| &self.starts[task]).filter(|start| jobs[&start.job].job.user == user);
             let own: Vec<&Assignment> = own.filter(counts).collect();
             let running = own.iter().map(|start| start.job).collect::<BTreeSet<_>>().len();
-            let gpus: usize = own.iter().map(|start| start.gpus.len()).sum();
+            let gpus = own.iter().map(|start| gpu_memory(start)).sum::<u64>() as f64 / GPU_MEMORY as f64;
             let task = alive[0];
             assert!(
-                running <= MAX_RUNNING_JOBS && gpus <= MAX_GPUS,
+                running <= MAX_RUNNING_JOBS && gpus <= MAX_GPUS as f64,
                 "a limit is exceeded: {user} has {running} jobs on {gpus} GPUs once task {task} starts"
             );
         }

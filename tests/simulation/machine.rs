@@ -18,6 +18,8 @@ use crate::agent::Message;
 use crate::replica::Replica;
 use crate::world::{Service, Until, World};
 
+pub const GPU_MEMORY: u64 = 80 << 30;
+
 pub struct Machine {
     pub name: NodeName,
     pub hardware: Hardware,
@@ -51,8 +53,8 @@ pub struct Process {
 
 impl Machine {
     pub fn new(at: usize, gpus: u32) -> Self {
-        let gpu =
-            |index| Gpu { uuid: format!("n{at}-{index}"), index, model: "simulated".to_owned(), ..Gpu::default() };
+        let model = Gpu { model: "simulated".to_owned(), memory: Some(GPU_MEMORY), ..Gpu::default() };
+        let gpu = |index| Gpu { uuid: format!("n{at}-{index}"), index, ..model.clone() };
         let gpus = Some((0..gpus).map(gpu).collect());
         Self {
             name: format!("n{at}").try_into().unwrap(),

@@ -26,7 +26,7 @@ use world::{Scenario, World};
 
 const PERIOD: Duration = Duration::from_secs(90);
 /// What must happen in any few hundred seeds, or the checks have had nothing to check.
-const JOB_EVENTS: [&str; 13] = [
+const JOB_EVENTS: [&str; 14] = [
     "takeover",
     "append stored, reply lost",
     "append refused, overtaken",
@@ -40,6 +40,7 @@ const JOB_EVENTS: [&str; 13] = [
     "job run again",
     "job archived",
     "large job started",
+    "share started beside another",
 ];
 
 const SERVING_EVENTS: [&str; 6] = [

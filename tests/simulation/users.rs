@@ -13,6 +13,7 @@ use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::callers::{MODELS, OWNER};
+use crate::machine::GPU_MEMORY;
 use crate::world::World;
 
 pub const USERS: [&str; 2] = ["ada", "bo"];
@@ -78,9 +79,11 @@ async fn act(world: &World, key: String) {
 async fn submit(world: &World, name: String) {
     let (user, gpus) = (USERS[world.index(USERS.len())], Some(world.number(1..=2) as u32));
     let grace = Some(format!("{}s", world.number(1..=8)));
+    let gpu_memory_bytes = (gpus == Some(1) && world.chance(0.6)).then(|| GPU_MEMORY / 8 * world.number(1..=5));
     let common = JobRequest {
         name: Some(name.clone()),
         gpus,
+        gpu_memory_bytes,
         grace,
         command: Some(vec!["work".into()]),
         ..JobRequest::default()

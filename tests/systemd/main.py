@@ -10,6 +10,7 @@ from pathlib import Path
 import guide
 import one_server
 import other_ways
+import researcher
 import slurm_lab
 import squeeze
 import strangers
@@ -19,6 +20,7 @@ NOT_ALLOWED = 77
 SCENARIOS = {
     "one-server": one_server.OneServer,
     "strangers": strangers.Strangers,
+    "researcher": researcher.Researcher,
     "slurm-lab": slurm_lab.SlurmLab,
     "three-servers": other_ways.ThreeServers,
     "no-package": other_ways.NoPackage,

@@ -22,6 +22,7 @@ type Who = [bool; 4];
 const ALL: Who = [true, true, true, true];
 const CONTROL: Who = [true, false, true, true];
 const OWN: Who = [true, false, false, true];
+const OWNER_ALONE: Who = [true, false, false, false];
 const ADMIN: Who = [false, false, false, true];
 
 /// The route, the query, the body, who is allowed, and text that the reply to an allowed call must contain.
@@ -41,6 +42,8 @@ const TABLE: &[(&str, &str, &str, Who, &str)] = &[
     ("GET /v1/jobs/{job}/why", "", "", ALL, "reasons"),
     ("GET /v1/tasks/{task}/output", "?wait=true", "", OWN, "the-output"),
     ("POST /v1/tasks/{task}/sessions/{session}", "", r#"{"open": {"command": ["true"]}}"#, OWN, "written"),
+    ("POST /v1/tasks/{task}/sessions/{session}", "", r#"{"connect": {"port": 1}}"#, OWNER_ALONE, "written"),
+    ("GET /v1/tasks/{task}/sessions/{session}/stream", "", "", OWNER_ALONE, "Upgrade"),
     ("POST /v1/jobs/{job}/steps", "", "{}", OWN, "is a model"),
     ("POST /v1/jobs/{job}/steps/{step}/end", "", "{}", OWN, "running"),
     ("POST /v1/jobs/{job}/signal", "", r#"{"signal": "CONT", "to": "all"}"#, CONTROL, "running"),

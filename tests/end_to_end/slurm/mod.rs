@@ -20,7 +20,7 @@ fn lab(spec: &str) -> Cluster {
 }
 
 /// Builds the command `bash -c SCRIPT`, with Slurm's commands first on `PATH`.
-fn shell(cluster: &Cluster, script: &str) -> Command {
+pub fn shell(cluster: &Cluster, script: &str) -> Command {
     let path = format!("{}:{}", cluster.path("bin").display(), std::env::var("PATH").unwrap());
     let mut command = Command::new("bash");
     command.args(["-c", script]).current_dir(cluster.folder.path()).stdin(Stdio::null());

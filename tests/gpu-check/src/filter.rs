@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use crate::{Cluster, Service, eventually, output, word};
+use crate::{Cluster, Service, eventually, is_idle, output, word};
 
 const NODE: &str = "confined";
 
@@ -29,7 +29,7 @@ pub fn check() -> Result<bool> {
         return Ok(false);
     }
     let gpus = node["gpus"].as_array().context("the node has no list of GPUs")?;
-    let idle: Vec<&str> = gpus.iter().filter(|gpu| gpu["state"] == "free").map(|gpu| word(&gpu["uuid"])).collect();
+    let idle: Vec<&str> = gpus.iter().filter(|gpu| is_idle(gpu)).map(|gpu| word(&gpu["uuid"])).collect();
     ensure!(!idle.is_empty(), "NOT CHECKED: no GPU is idle");
     // Try no GPU, each GPU alone, and the first and last together.
     let mut choices: Vec<Vec<&str>> = std::iter::once(Vec::new()).chain(idle.iter().map(|&uuid| vec![uuid])).collect();

@@ -4,6 +4,8 @@
 
 mod cuda;
 mod filter;
+mod image;
+mod shares;
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -20,13 +22,14 @@ fn main() -> Result<()> {
         Some("hold") => return cuda::hold(),
         Some("list") => return cuda::list(),
         Some("filter") => filter::check()?,
-        _ => check_unconfined().and_then(|()| filter::check())?,
+        _ => check_unconfined()? & filter::check()?,
     };
     println!("\ngpu-check passed{}", if is_complete { "" } else { ", but for what was NOT CHECKED" });
     Ok(())
 }
 
-fn check_unconfined() -> Result<()> {
+/// Returns whether all of it could be checked.
+fn check_unconfined() -> Result<bool> {
     let listed = smi(&["--query-gpu=index,uuid,name,memory.total"]).context("NOT CHECKED: this needs an NVIDIA GPU")?;
     let cluster = Cluster::start()?;
     println!("{}\n", cluster.neap(&["nodes", "--gpus"])?);
@@ -38,7 +41,7 @@ fn check_unconfined() -> Result<()> {
     }
 
     // Use the last idle GPU, since a mistake in numbering would not show on GPU 0.
-    let chosen = gpus.iter().rfind(|gpu| gpu["state"] == "free").context("NOT CHECKED: no GPU is idle")?;
+    let chosen = gpus.iter().rfind(|gpu| is_idle(gpu)).context("NOT CHECKED: no GPU is idle")?;
     for other in gpus.iter().filter(|gpu| *gpu != chosen) {
         cluster.neap(&["drain", &format!("{}:{}", word(&node["name"]), other["index"])])?;
     }
@@ -48,7 +51,10 @@ fn check_unconfined() -> Result<()> {
     // On these models the kernel keeps GPU memory that no process owns, so check the processes and not the memory.
     let is_numa = ["GH200", "GB200", "GB300"].iter().any(|model| word(&chosen["model"]).contains(model));
     preempt(&cluster, uuid, (!is_numa).then_some(idle), &holder)?;
-    let_go(&cluster, word(&node["name"]), uuid)
+    cluster.neap(&["cancel", "--me"])?;
+    shares::check(&cluster, uuid)?;
+    let has_images = image::check(&cluster, uuid)?;
+    let_go(&cluster, word(&node["name"]), uuid).map(|()| has_images)
 }
 
 /// Checks that the agent closes a drained GPU, so that it would not block a reset. No GPU is reset.
@@ -68,7 +74,6 @@ fn let_go(cluster: &Cluster, node: &str, uuid: &str) -> Result<()> {
         })
     };
     await_open(true)?;
-    cluster.neap(&["cancel", "--me"])?;
     let gpus = cluster.json(&["nodes"])?[0]["gpus"].take();
     for gpu in gpus.as_array().into_iter().flatten().filter(|gpu| gpu["drained"] == true) {
         cluster.neap(&["undrain", &format!("{node}:{}", gpu["index"])])?;
@@ -87,7 +92,14 @@ fn is_open_in_a_prober(device: &Path) -> bool {
     files.any(|file| fs::read_link(file).is_ok_and(|target| target == device))
 }
 
-fn compare_discovery(gpus: &[Value], listed: &str) -> Result<()> {
+fn compare_discovery(all: &[Value], listed: &str) -> Result<()> {
+    let (instances, gpus): (Vec<_>, Vec<_>) = all.iter().partition(|gpu| gpu["mig"].is_string());
+    let tree = output(Command::new("nvidia-smi").arg("-L"))?;
+    let is_listed = |each: &&Value| {
+        tree.lines().any(|line| line.contains(word(&each["uuid"])) && line.contains(word(&each["mig"])))
+    };
+    let agrees = instances.len() == tree.matches("UUID: MIG-").count() && instances.iter().all(is_listed);
+    ensure!(agrees, "neap found the MIG instances {instances:?}, and nvidia-smi lists:\n{tree}");
     ensure!(gpus.len() == listed.lines().count(), "neap found {} GPUs, and nvidia-smi lists:\n{listed}", gpus.len());
     for (gpu, line) in gpus.iter().zip(listed.lines()) {
         let (identity, memory) = line.rsplit_once(", ").context("cannot read nvidia-smi's list")?;
@@ -188,6 +200,10 @@ fn eventually<T>(probe: impl Fn() -> Result<T>) -> Result<T> {
             outcome => return outcome,
         }
     }
+}
+
+fn is_idle(gpu: &Value) -> bool {
+    gpu["state"] == "free" && gpu["mig"].is_null()
 }
 
 fn word(value: &Value) -> &str {

@@ -13,6 +13,8 @@
 //! | `ecc=N` | its count of uncorrectable errors |
 //! | `leaked=N` | GiB of memory in use by no process |
 //! | `mig` | MIG is enabled |
+//! | `instance=1g.10gb` | it has a MIG instance with this profile |
+//! | `limits=PATH` | the limits that are set on cgroups' memory are appended to this file |
 //! | `minor=N` | it is `/dev/nvidiaN`; the default is its index |
 //! | `nvlink=N`, `switch=N` | it has NVLink to, or shares a PCIe switch with, the others of that number |
 //! | `cpu=N` | a CPU below 64 that it is near |
@@ -29,11 +31,14 @@
 // nvml.h documents the safety requirements.
 #![allow(non_snake_case, clippy::missing_safety_doc)]
 
+mod fractions;
 mod health;
 mod init;
 mod topology;
 
 use std::ffi::{c_char, c_uint};
+
+use fractions::INSTANCE_STEP;
 
 const SUCCESS: c_uint = 0;
 const NOT_SUPPORTED: c_uint = 3;
@@ -75,7 +80,11 @@ impl Gpu {
     }
 
     fn numbers(&self, kind: &str) -> Vec<c_uint> {
-        self.0.split_whitespace().filter_map(|word| word.strip_prefix(kind)?.strip_prefix('=')?.parse().ok()).collect()
+        self.values(kind).filter_map(|value| value.parse().ok()).collect()
+    }
+
+    fn values(&self, kind: &str) -> impl Iterator<Item = &str> {
+        self.0.split_whitespace().filter_map(move |word| word.strip_prefix(kind)?.strip_prefix('='))
     }
 }
 
@@ -92,10 +101,11 @@ fn gpus() -> Option<Vec<Gpu>> {
 
 /// A handle is the GPU's index plus one.
 fn with_gpu(handle: usize, answer: impl FnOnce(&Gpu) -> c_uint) -> c_uint {
-    match gpus().unwrap_or_default().get(handle - 1) {
+    match gpus().unwrap_or_default().get(handle % INSTANCE_STEP - 1) {
         None => UNKNOWN,
         Some(gpu) if gpu.has("lost") => GPU_IS_LOST,
-        Some(gpu) => answer(gpu),
+        Some(gpu) if handle < INSTANCE_STEP => answer(gpu),
+        Some(gpu) => gpu.instance(handle / INSTANCE_STEP - 1).map_or(UNKNOWN, |instance| answer(&instance)),
     }
 }
 
@@ -142,14 +152,14 @@ pub unsafe extern "C" fn nvmlDeviceGetUUID(handle: usize, uuid: *mut c_char, cap
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nvmlDeviceGetName(handle: usize, name: *mut c_char, capacity: c_uint) -> c_uint {
-    with_gpu(handle, |_| unsafe { write_text(name, capacity, "Stand-in GPU") })
+    with_gpu(handle, |gpu| unsafe { write_text(name, capacity, &gpu.name()) })
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nvmlDeviceGetMemoryInfo_v2(handle: usize, memory: *mut Memory) -> c_uint {
     with_gpu(handle, |gpu| {
         let processes = (gpu.numbers("compute").len() + gpu.numbers("graphics").len()) as u64;
-        let (total, used) = (80 * GIB, (processes + u64::from(gpu.number("leaked").unwrap_or(0))) * GIB);
+        let (total, used) = (gpu.memory(), (processes + u64::from(gpu.number("leaked").unwrap_or(0))) * GIB);
         let answer = Memory { version: 0, total, reserved: 0, free: total - used, used };
         if gpu.has("unsupported") { NOT_SUPPORTED } else { unsafe { write_out(memory, answer) } }
     })

@@ -31,6 +31,9 @@ fn cluster() -> World {
     let mut world = World::default();
     let node = world.add_node(&["H100"; 2], 64, 64);
     world.add_node(&["H100"; 2], 64, 64);
+    let partitioned = world.add_node(&["H100"; 2], 64, 64);
+    world.nodes.get_mut(&partitioned).unwrap().give_memory(&[80]);
+    world.nodes.get_mut(&partitioned).unwrap().split(0, &["1g.10gb"]);
     world.nodes.get_mut(&node).unwrap().hardware.labels = vec!["ib".to_owned()];
     world.scheduler.set_policy(Policy::parse("[[queue]]\nname = 'short'\ndefault_time = '1h'").unwrap());
     world.settle(|_| false);
@@ -54,6 +57,8 @@ fn every_option_comes_back_as_it_was_asked_and_no_default_is_added() {
             "environment": [["A", "1"]], "chosen": { "set": ["A"] },
         }),
         json!({}),
+        json!({ "nodes": 1, "gpu_memory_bytes": 5, "image": "ubuntu", "mount": ["/data"], "image_workdir": "/app" }),
+        json!({ "nodes": 1, "mig": "1g.10gb" }),
         json!({ "gpus": 4, "run_once": true }),
         json!({
             "nodes": 1, "max_nodes": 2, "exclusive": true, "on_nodes": ["n1"], "exclude_nodes": ["n2"], "time": "1h",

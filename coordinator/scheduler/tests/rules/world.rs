@@ -6,9 +6,10 @@ use std::time::Duration;
 use neap_protocol::codec;
 use neap_protocol::wire::{AgentId, Assignment, Command, Health, TaskReport, TaskStatus, Uptime};
 use neap_scheduler::{Event, Scheduler, view};
+use neap_spec::amount::Amount;
 use neap_spec::capability::Capabilities;
 use neap_spec::exit::{Exit, ExitCause};
-use neap_spec::hardware::{Gpu, Hardware};
+use neap_spec::hardware::{Gpu, GpuCondition, Hardware, Instance};
 use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::units::Time;
 
@@ -49,6 +50,29 @@ pub fn exit(cause: ExitCause, code: i32) -> Exit {
 }
 
 impl Node {
+    /// Gives the GPUs these sizes in turn, in GiB.
+    pub fn give_memory(&mut self, sizes: &[u64]) {
+        let gpus = self.hardware.gpus.iter_mut().flatten();
+        gpus.zip(sizes.iter().cycle()).for_each(|(gpu, size)| gpu.memory = Some(size << 30));
+    }
+
+    /// Splits a GPU into MIG instances, whose profiles are like `1g.10gb`.
+    pub fn split(&mut self, index: usize, profiles: &[&str]) {
+        let Hardware { gpus: Some(gpus), instances, .. } = &mut self.hardware else { panic!("the node has no GPUs") };
+        for profile in profiles {
+            let (parent, memory) = (&gpus[index], profile[3..profile.len() - 2].parse::<u64>().unwrap() << 30);
+            let size = Amount::ratio(memory, parent.memory.unwrap());
+            instances.push(Gpu {
+                uuid: format!("MIG-{}-{}", parent.uuid, instances.len()),
+                index: (gpus.len() + instances.len()) as u32,
+                memory: Some(memory),
+                instance: Some(Instance { profile: profile.to_string(), parent: parent.uuid.clone(), size }),
+                ..parent.clone()
+            });
+        }
+        gpus[index].condition = GpuCondition::Mig;
+    }
+
     pub fn end(&mut self, task: TaskId, exit: Exit) {
         self.processes.remove(&task);
         self.ended.insert(task, exit);

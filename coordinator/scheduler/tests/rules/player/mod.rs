@@ -49,6 +49,7 @@ scripts!(
     faults,
     failures,
     gpus,
+    fractions,
     serving,
     updates,
     turns,
@@ -183,9 +184,11 @@ impl Player {
                 let (cores, memory) =
                     (options.number("cores").unwrap_or(64), options.take("memory").unwrap_or("512G".into()));
                 let labels: Vec<String> = options.take("label").into_iter().collect();
+                let sizes: Vec<u64> = options.list("gpu_memory").iter().map(|size| size.parse().unwrap()).collect();
                 for _ in 0..subject.parse().unwrap() {
                     let name = self.world.add_node(&models, cores, parse_size(&memory).unwrap());
                     self.node(name.as_str()).hardware.labels = labels.clone();
+                    self.node(name.as_str()).give_memory(&sizes);
                 }
             }
             "silence" | "hear" => self.node(subject).is_silent = verb == "silence",
@@ -195,6 +198,10 @@ impl Player {
                 let gpu = options.number("gpu").unwrap() as usize;
                 let condition = if verb == "seize" { GpuCondition::Foreign } else { GpuCondition::Usable };
                 self.node(subject).hardware.gpus.as_mut().unwrap()[gpu].condition = condition;
+            }
+            "split" => {
+                let (gpu, profiles) = (options.number("gpu").unwrap() as usize, options.list("into"));
+                self.node(subject).split(gpu, &Vec::from_iter(profiles.iter().map(String::as_str)));
             }
             "break" | "reboot" | "link" | "alarm" => self.act_on_hardware(verb, subject, options),
             _ => self.act_on_serving(verb, subject, options)?,

@@ -14,13 +14,13 @@ use neap_spec::request::{JobName, JobRequest, RangeRequest, ServingRequest, Tota
 
 use crate::world::{World, exit};
 
-const USERS: [&str; 3] = ["ada", "bo", "cy"];
+pub const USERS: [&str; 3] = ["ada", "bo", "cy"];
 
-fn pick<T: Clone>(random: &mut Rng, items: &[T]) -> T {
+pub fn pick<T: Clone>(random: &mut Rng, items: &[T]) -> T {
     items[random.usize(..items.len())].clone()
 }
 
-fn one_in(random: &mut Rng, chances: u32) -> bool {
+pub fn one_in(random: &mut Rng, chances: u32) -> bool {
     random.u32(..chances) == 0
 }
 
@@ -63,7 +63,8 @@ pub fn add_node(world: &mut World, random: &mut Rng) {
 }
 
 pub fn set_policy(world: &mut World, random: &mut Rng) {
-    let mut text = "[scheduling]\n".to_owned();
+    let sharing = serde_json::json!(world.scheduler.state().policy().scheduling.gpu_sharing);
+    let mut text = format!("[scheduling]\ngpu_sharing = {sharing}\n");
     for (key, choices) in [
         ("release", ["in-order", "any"]),
         ("surplus_share", ["even", "proportional"]),
@@ -105,12 +106,12 @@ pub fn set_policy(world: &mut World, random: &mut Rng) {
     world.scheduler.set_policy(Policy::parse(&text).unwrap());
 }
 
-fn range(random: &mut Rng) -> RangeRequest {
+pub fn range(random: &mut Rng) -> RangeRequest {
     let min = pick(random, &[0, 0, 1, 2, 3]);
     RangeRequest { min_replicas: Some(min), max_replicas: Some(min + random.u32(..10)), ..RangeRequest::default() }
 }
 
-fn serving(random: &mut Rng) -> ServingRequest {
+pub fn serving(random: &mut Rng) -> ServingRequest {
     let target_concurrency = one_in(random, 4).then_some(2);
     ServingRequest {
         ready: random.bool().then(|| "/health".to_owned()),

@@ -4,6 +4,7 @@
 //! checks can fail.
 
 mod cluster_view;
+mod fractions;
 mod gates;
 mod inputs;
 mod invariants;
@@ -32,6 +33,17 @@ fn invariants_hold_after_every_step() {
     }
     println!("checked {seen:?}");
     assert!(seen.values().all(|&count| count > 0), "these seeds left some checks nothing to check");
+}
+
+#[test]
+fn shares_and_instances_are_never_given_twice() {
+    let mut seen = fractions::Seen::new();
+    for seed in seeds().take(if std::env::var_os("NEAP_SEEDS").is_some() { usize::MAX } else { 60 }) {
+        let played = catch_unwind(AssertUnwindSafe(|| fractions::play(seed, &mut seen)));
+        assert!(played.is_ok(), "play it again with NEAP_SEEDS={seed}..{}", seed + 1);
+    }
+    println!("checked {seen:?}");
+    assert!(seen.len() == 5 && seen.values().all(|&count| count > 0), "these seeds left some checks nothing to check");
 }
 
 #[test]
