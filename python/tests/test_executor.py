@@ -121,6 +121,13 @@ def test_a_payload_is_private_and_a_node_that_lacks_it_says_so(cluster, folder):
         future.result(30)
 
 
+def test_habits_from_other_executors_get_advice(folder):
+    with pytest.raises(TypeError, match="your limits decide"):
+        neap.Executor(max_workers=4)
+    with pytest.raises(TypeError, match="holds your token"):
+        neap.Executor(folder=folder).submit(print, neap.Client())
+
+
 def test_an_open_folder_is_refused_and_stale_payloads_are_removed(folder):
     for name in ["neap-call-old", "neap-call-new", "unrelated"]:
         (folder / name).mkdir(parents=True)

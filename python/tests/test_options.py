@@ -79,7 +79,7 @@ def test_sizes_are_powers_of_1024(size, count):
         (["true"], {"gpu": 1}, TypeError, "did you mean 'gpus'"),
         (["true"], {"max_wait": "1s"}, TypeError, "neap.SubmitOptions lists them"),
         (["true"], {"gpus": 0.5}, TypeError, "gpus cannot be 0.5; give a whole number"),
-        (["true"], {"cores": -1}, ValueError, "give 0 or more"),
+        (["true"], {"nice": -1}, ValueError, "give 0 or more"),
         (["true"], {"memory": 16}, ValueError, "with a unit"),
         (["true"], {"memory": "16 gigs"}, ValueError, "with a unit"),
         (["true"], {"time": 60}, TypeError, "with a unit"),

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from http.client import HTTPMessage, HTTPResponse
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from . import _credential
 from ._discovery import SYSTEM_SOCKET, Config
@@ -68,6 +68,9 @@ class Api:
         self._leader = 0
         self._token, self._token_time = config.token, time.time()
         self._renewal = threading.Lock()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a job or a client holds your token, so it cannot be pickled; pass `job.id` to `neap.job`")
 
     def get(self, path: str) -> Reply:
         return self._with_failover(Request("GET", path), _read, _never)

@@ -98,7 +98,8 @@ def _read_client_file(path: Path) -> dict[str, str]:
     remedy = "it takes `url` and `token`, or run `neap login`"
     try:
         data = path.read_bytes()
-        saved = tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        saved: dict[str, str] = tomllib.loads(text)
     except OSError as error:
         raise ConfigError(f"cannot read {path} ({error.strerror}); {remedy}") from None
     except ValueError:

@@ -47,6 +47,8 @@ class Executor(concurrent.futures.Executor):
         python: Word | None = None,
         **options: Unpack[CallOptions],
     ) -> None:
+        if "max_workers" in options:
+            raise TypeError("leave out max_workers; the cluster's room and your limits decide how many calls run")
         _submission.fields(options, CallOptions)
         if options.get("run_on") == "none":
             raise ValueError("with run_on='none', no node would run the call; choose 'each' or 'first'")

@@ -62,7 +62,7 @@ def _count(name: str, value: object) -> int:
     # NumPy's integers are no `int`, but can be an index.
     if isinstance(value, bool) or not isinstance(value, SupportsIndex):
         raise _wrong(name, value, "a whole number")
-    if (count := value.__index__()) < 0 and name != "nice":
+    if (count := value.__index__()) < 0:
         raise ValueError(f"{name} cannot be {value}; give 0 or more")
     return count
 
