@@ -14,10 +14,11 @@ use anyhow::{Context, Result, ensure};
 use neap_protocol::session::{SSH_READY, SshLogin};
 use neap_spec::text::OsText;
 use nix::sched::{CloneFlags, unshare};
-use nix::unistd::{User, geteuid};
+use nix::unistd::{Uid, User, getegid, geteuid};
 use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
-use crate::image::{accounts, namespaces, own_tools};
+use crate::image::{accounts, own_tools};
 use crate::shim::Stage;
 
 const LOGIN: [&str; 3] = ["NEAP_SSH_USER", "NEAP_SSH_PRIVATE_KEY", "NEAP_SSH_PUBLIC_KEY"];
@@ -28,6 +29,7 @@ const HELPERS: [(&str, &str); 2] = [("sshd-session", "SshdSessionPath"), ("sshd-
 const OF_THE_CONNECTION: [&str; 5] = ["TERM", "PWD", "SHELL", "DISPLAY", "SHLVL"];
 /// sshd refuses a thousand.
 const MAX_VARIABLES: usize = 900;
+const IN_PLACE_OF_ROOT: Uid = Uid::from_raw(65_533);
 const SETTINGS: &str = "UsePAM no\nStrictModes no\nAuthenticationMethods publickey\nPermitRootLogin yes\nPidFile none\n\
                         PrintMotd no\nPrintLastLog no\nUseDNS no\nLogLevel ERROR\nMaxSessions 64\nAcceptEnv LANG LC_*\n\
                         Subsystem sftp internal-sftp\n";
@@ -62,8 +64,15 @@ fn prepare(is_in_image: bool) -> Result<(Command, Vec<File>)> {
     let [name, private_key, public_key] = LOGIN.map(|name| std::env::var(name).unwrap_or_default());
     let user = User::from_uid(geteuid())?.context("the node has no name for the job's account")?;
     ensure!(user.name == name, "the job runs as {0}, not as {name}; put `{0}@` before the host", user.name);
-    if !accounts::allows_login(&user) {
-        give_a_shell(&user).context("your account has no shell on the node; use `neap exec`")?;
+    // As root, sshd wants an empty folder, and a second user id, which an image does not have.
+    if user.uid.is_root() && is_in_image {
+        disguise(&user, &User { uid: IN_PLACE_OF_ROOT, ..user.clone() })
+            .context("root has no SSH in this image; use `neap exec`")?;
+    } else if user.uid.is_root() {
+        fs::create_dir_all("/run/sshd").context("cannot make /run/sshd")?;
+    } else if !accounts::allows_login(&user) {
+        // sshd runs every command through the account's shell, and some sites give accounts none on their nodes.
+        disguise(&user, &user).context("your account has no shell on the node; use `neap exec`")?;
     }
     let program = |name: &str| match is_in_image {
         true => Some(Path::new(own_tools::SCRIPTS).join(name)).filter(|script| script.exists()),
@@ -107,16 +116,24 @@ fn settings_of_environment() -> Vec<String> {
     settings.filter(|setting| !setting.contains(['\n', '\r'])).map(quoted).take(MAX_VARIABLES).collect()
 }
 
-/// sshd runs every command through the account's shell, and some sites give accounts none on their nodes. This shows it
-/// another `/etc/passwd`, in namespaces of its own.
-fn give_a_shell(user: &User) -> Result<()> {
-    let shell = Path::new(if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" });
-    let text = format!("{}\n{}", accounts::passwd_line(user, shell), fs::read_to_string("/etc/passwd")?);
-    namespaces::join(&[namespaces::new_user_namespace(None)?])?;
-    unshare(CloneFlags::CLONE_NEWNS)?;
-    let copy = Path::new("/tmp").join(format!("neap-passwd-{}", uuid::Uuid::new_v4().simple()));
-    File::create_new(&copy)?.write_all(text.as_bytes())?;
-    let mounted = rustix::mount::mount_bind(&copy, "/etc/passwd");
-    fs::remove_file(copy)?;
-    Ok(mounted?)
+/// Shows sshd another entry for the account, in namespaces of its own.
+fn disguise(user: &User, shown: &User) -> Result<()> {
+    let usual = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
+    let line = accounts::passwd_line(shown, if accounts::allows_login(user) { &user.shell } else { Path::new(usual) });
+    let passwd = [line.as_bytes(), b"\n", &fs::read("/etc/passwd")?].concat();
+    let (groups, gid) = (accounts::without_tty(&fs::read("/etc/group")?), getegid());
+    unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS)?;
+    fs::write("/proc/self/setgroups", "deny")?;
+    fs::write("/proc/self/uid_map", format!("{} {} 1", shown.uid, user.uid))?;
+    fs::write("/proc/self/gid_map", format!("{gid} {gid} 1"))?;
+    for (path, text) in [("/etc/passwd", passwd), ("/etc/group", groups)] {
+        let copy = Path::new("/tmp").join(format!("neap-accounts-{}", uuid::Uuid::new_v4().simple()));
+        File::create_new(&copy)?.write_all(&text)?;
+        let mounted = rustix::mount::mount_bind(&copy, path);
+        fs::remove_file(copy)?;
+        mounted?;
+    }
+    // sshd can open the files only of a process that has no more capabilities than it.
+    let none = CapabilitySet::empty();
+    Ok(set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?)
 }

@@ -14,9 +14,10 @@ fn a_share_that_takes_too_much_is_stopped_with_the_numbers_and_its_neighbour_is_
         let job = cluster.script("submit --gpu-memory 10G", &format!("{WHERE}; {}", idle("pids")));
         (job, cluster.pids("pids", count)[count - 1])
     };
-    let ((modest, kept), (greedy, stopped)) = (submit(1), submit(2));
+    let (modest, kept) = submit(1);
     assert_eq!(cluster.script("run -g 1", "echo $NEAP_GPU_UUIDS"), "GPU-b");
-    assert!(cluster.neap("nodes --gpus").contains("1 (10G, guaranteed), 2 (10G, guaranteed)"));
+    let (greedy, stopped) = submit(2);
+    assert!(cluster.neap("nodes --gpus").contains("1 (10G, guaranteed), 3 (10G, guaranteed)"));
     cluster.crash(cluster.json("nodes")[0]["name"].as_str().unwrap());
     set_gpus(&cluster, &format!("GPU-a compute={kept} {}\nGPU-b", vec![format!("compute={stopped}"); 11].join(" ")));
     await_death(stopped);

@@ -143,7 +143,9 @@ class Researcher(Scenario):
         node.refuses(f"curl -sS localhost:{port}/api", "bob", "connect", 7)
         for user in ("bob", ADMIN):
             self.head.refuses(f"neap forward {self.notebook} 0:{port}", user, "is alice's")
-        own = self.submit("bob", f"--gpu-memory 10G --on-nodes {node.name}", "echo $NEAP_GPU_UUIDS; exec sleep infinity")
+        own = self.submit(
+            "bob", f"--gpu-memory 10G --on-nodes {node.name}", "echo $NEAP_GPU_UUIDS; exec sleep infinity"
+        )
         expect(self.gpu_of("tool") != self.await_output(own, "bob", "GPU-"), "bob is on alice's GPU")
         forward = f"setsid -f neap forward {own} 9999:{port} >/dev/null 2>notes </dev/null"
         self.head.run(forward, "bob")

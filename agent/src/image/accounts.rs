@@ -62,5 +62,11 @@ fn put_first(path: &str, lines: &[String]) -> io::Result<()> {
     if path.is_file() {
         File::open(path)?.take(MAX_FILE_SIZE).read_to_end(&mut text)?;
     }
-    replace_file(path)?.write_all(&text)
+    replace_file(path)?.write_all(&without_tty(&text))
+}
+
+/// sshd gives each terminal to the group `tty` if there is one, which a user namespace cannot do.
+pub fn without_tty(accounts: &[u8]) -> Vec<u8> {
+    let lines = accounts.split_inclusive(|&byte| byte == b'\n');
+    Vec::from_iter(lines.filter(|line| !line.starts_with(b"tty:"))).concat()
 }

@@ -20,6 +20,8 @@ use super::cache::{self, Cache, Folder, SIZE};
 
 const TOOLS: [&str; 2] = ["skopeo", "umoci"];
 const CONFIG: &str = "config.json";
+const UNZIPPED: &str = "unzipped";
+const NO_ROOM: &str = "the node's disk has too little room for it; use a smaller one, or tell an administrator";
 const MAX_JSON_SIZE: u64 = 4 << 20;
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const FIRST_MEASURE: Duration = Duration::from_millis(250);
@@ -62,21 +64,27 @@ impl<'a> Source<'a> {
         let digest = match &self.reference {
             Reference::Registry { digest: Some(digest), .. } => digest.clone(),
             Reference::Layout { folder, tag } => in_layout(Path::new(folder), tag.as_deref())?,
-            Reference::Archive(_) if let Ok(known) = fs::read_link(self.memo()?) => {
-                format!("sha256:{}", known.display())
-            }
-            _ => {
-                let mut inspect = self.tool("skopeo")?;
-                inspect
-                    .args(["inspect", "--raw", "--retry-times=2"])
-                    .args(self.is_on_loopback().then_some("--tls-verify=false"));
-                let ended = inspect.arg(self.address(None)).stdout(Stdio::piped()).output()?;
-                ensure!(ended.status.success(), self.complaint("skopeo"));
-                format!("sha256:{}", sha256(&ended.stdout))
+            Reference::Registry { .. } => format!("sha256:{}", self.inspect()?),
+            Reference::Archive(_) => {
+                let memo = self.memo()?;
+                let hex = fs::read_link(&memo).map(|known| known.display().to_string()).or_else(|_| self.inspect())?;
+                let _ = symlink(&hex, memo);
+                format!("sha256:{hex}")
             }
         };
         ensure!(is_digest(&digest), "its index has no valid digest; make the image again");
         Ok(digest)
+    }
+
+    /// The checksum of the image's manifest.
+    fn inspect(&self) -> Result<String> {
+        let (address, mut skopeo) = (self.address(None)?, self.tool("skopeo")?);
+        skopeo
+            .args(["inspect", "--raw", "--retry-times=2"])
+            .args(self.is_on_loopback().then_some("--tls-verify=false"));
+        let ended = skopeo.arg(address).stdout(Stdio::piped()).output()?;
+        ensure!(ended.status.success(), self.complaint("skopeo"));
+        Ok(sha256(&ended.stdout))
     }
 
     /// Returns the image's folder in the cache, after pulling it if need be.
@@ -94,6 +102,7 @@ impl<'a> Source<'a> {
                     .run(digest)?;
             }
         }
+        let _ = fs::remove_dir_all(self.scratch.join(UNZIPPED));
         Ok((entry, read_json(&config)?))
     }
 
@@ -105,16 +114,39 @@ impl<'a> Source<'a> {
         Ok(format!("archive-{}", sha256(format!("{identity:?}").as_bytes())).into())
     }
 
-    fn address(&self, digest: Option<&str>) -> String {
-        match (&self.reference, digest) {
+    /// Debian 12's skopeo cannot read a compressed archive.
+    fn unzip(&self, file: &str) -> Result<PathBuf> {
+        let plain = self.scratch.join(UNZIPPED).join(self.memo()?);
+        if plain.exists() {
+            return Ok(plain);
+        }
+        eprintln!("neap: decompressing {}", self.name);
+        fs::create_dir_all(self.scratch.join(UNZIPPED))?;
+        let mut gzip = self.tool("gzip")?.arg("-dcf").stdin(File::open(file)?).stdout(File::create(&plain)?).spawn()?;
+        while gzip.try_wait()?.is_none() {
+            if cache::is_disk_low(&plain, 1) {
+                gzip.kill().and_then(|()| gzip.wait()).and_then(|_| fs::remove_file(&plain))?;
+                bail!(NO_ROOM);
+            }
+            std::thread::sleep(POLL_INTERVAL);
+        }
+        ensure!(gzip.wait()?.success(), self.complaint("gzip"));
+        Ok(plain)
+    }
+
+    fn address(&self, digest: Option<&str>) -> Result<String> {
+        Ok(match (&self.reference, digest) {
             (Reference::Registry { repository, .. }, Some(digest)) => format!("docker://{repository}@{digest}"),
             (Reference::Registry { repository, tag, .. }, None) => {
                 format!("docker://{repository}:{}", tag.as_deref().unwrap_or("latest"))
             }
             (Reference::Layout { folder, tag: Some(tag) }, _) => format!("oci:{folder}:{tag}"),
             (Reference::Layout { folder, tag: None }, _) => format!("oci:{folder}"),
+            (Reference::Archive(file), _) if self.name.ends_with("gz") => {
+                format!("docker-archive:{}", self.unzip(file)?.display())
+            }
             (Reference::Archive(file), _) => format!("docker-archive:{file}"),
-        }
+        })
     }
 
     /// Docker too asks for no certificate from a registry on loopback.
@@ -175,16 +207,12 @@ impl Pull<'_> {
         for file in fs::read_dir(&layout).into_iter().flatten().flatten().filter(|file| file.file_name() != "blobs") {
             fs::remove_file(file.path())?;
         }
-        let mut skopeo = source.tool("skopeo")?;
-        skopeo.args([
-            "copy",
-            "--quiet",
-            "--retry-times=3",
-            "--remove-signatures",
-            "--dest-oci-accept-uncompressed-layers",
-        ]);
+        let (address, mut skopeo) = (source.address(Some(digest))?, source.tool("skopeo")?);
+        skopeo.args(["copy", "--quiet", "--retry-times=3", "--remove-signatures"]);
+        // umoci reads only gzip. This leaves a layer that is gzip as it is.
+        skopeo.args(["--dest-compress-format=gzip", "--dest-compress-level=1"]);
         skopeo.args(source.is_on_loopback().then_some("--src-tls-verify=false"));
-        self.watch("skopeo", skopeo.arg(source.address(Some(digest))).arg(format!("oci:{copy}")), "copied")?;
+        self.watch("skopeo", skopeo.arg(address).arg(format!("oci:{copy}")), "copied")?;
         // Only a registry can be asked for a digest.
         if !matches!(source.reference, Reference::Registry { .. }) && source.resolve()? != digest {
             self.discard()?;
@@ -209,9 +237,6 @@ impl Pull<'_> {
         // Otherwise a power cut could leave an image that looks whole, and has empty files.
         rustix::fs::syncfs(&self.turn)?;
         fs::rename(draft, self.entry.join(CONFIG))?;
-        if let Reference::Archive(_) = source.reference {
-            let _ = symlink(self.entry, source.memo()?);
-        }
         eprintln!("neap: pulled {}: {} in {:.1} s", source.name, format_size(size), began.elapsed().as_secs_f64());
         Ok(())
     }
@@ -223,9 +248,7 @@ impl Pull<'_> {
         let outcome = loop {
             let status = tool.try_wait()?;
             if cache::is_disk_low(self.entry, 1) {
-                break Err(anyhow!(
-                    "the node's disk has too little room for it; use a smaller one, or tell an administrator"
-                ));
+                break Err(anyhow!(NO_ROOM));
             }
             if status.is_some() || Instant::now() >= measure_at {
                 let began = Instant::now();

@@ -70,7 +70,7 @@ pub fn join(namespaces: &[File]) -> io::Result<()> {
 
 /// Makes a user namespace that the account owns. Only its own user and groups are mapped, each to itself, so that no
 /// capability in there gives it another's. It takes root to map more than one group.
-pub fn new_user_namespace(account: Option<&Account>) -> io::Result<File> {
+fn new_user_namespace(account: Option<&Account>) -> io::Result<File> {
     let (mut socket, mut its_socket) = UnixStream::pair()?;
     // SAFETY: this is the only thread. The child makes system calls, and exits without running any destructor.
     let ForkResult::Parent { child } = (unsafe { fork() })? else {

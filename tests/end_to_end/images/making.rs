@@ -10,7 +10,7 @@ use crate::cluster::{Cluster, Spawned, eventually, not_run, succeed};
 const MAKE: &str = r#"
 mkdir -p root/bin root/etc root/app root/opt/bin && cp "$(command -v busybox)" root/bin/busybox
 for name in $(busybox --list); do [ -e root/bin/$name ] || ln -s busybox root/bin/$name; done
-echo one >root/version
+echo one >root/version; echo tty:x:5: >root/etc/group
 tar -C root -cf layer.tar .
 umoci init --layout oci && umoci new --image oci:one && umoci raw add-layer --image oci:one layer.tar
 umoci config --image oci:one --config.env PATH=/opt/bin:/bin --config.env FROM_IMAGE=image --config.workingdir /app \

@@ -42,7 +42,8 @@ fn a_job_sees_the_image_its_folder_its_home_and_its_mounts_and_leaves_nothing_el
         .unwrap();
     assert_eq!(cluster.neap(&format!("run -f job.toml -- cat {data}/file")), "data");
     shell(&cluster, "skopeo copy -q oci:oci:one docker-archive:saved.tar:lab/tool:one && gzip -k saved.tar");
-    for archive in ["saved.tar", "./saved.tar.gz"] {
+    shell(&cluster, "skopeo copy -q --dest-compress-format zstd docker-archive:saved.tar oci:zstd:one");
+    for archive in ["saved.tar", "./saved.tar.gz", "oci:zstd"] {
         assert_eq!(cluster.neap(&format!("run --image {archive} -- cat /version")), "one");
     }
 }

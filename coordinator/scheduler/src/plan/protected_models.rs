@@ -16,12 +16,13 @@ pub fn models_kept_for_starving<'a>(state: &'a State, job: &'a Job) -> Vec<&'a s
     for (check, model) in checks.iter().filter_map(|check| Some((check, check.model()?))) {
         let needs_model = |theirs: &Demand, first: QueuePosition| {
             let (starving, room) = (&state.jobs()[&first.job], check.allowed.saturating_sub(check.in_use));
-            let is_short = theirs.gpus() > room;
-            let is_reserving = state.has_reservation(starving.id) && theirs.gpus() + check.needed > room;
+            let charge = theirs.shape.gpu_charge().times(theirs.count.into()).0;
+            let is_short = charge > room;
+            let is_reserving = state.has_reservation(starving.id) && charge + check.needed > room;
             let limited: Vec<&str> = limits::limited_models(state, starving.association()).collect();
             (is_short || is_reserving)
                 && priority::starving_at(state, starving) <= state.now()
-                && theirs.gpus() <= check.allowed
+                && charge <= check.allowed
                 && limits::could_count_towards(state, theirs, check.scope)
                 && !limits::fits_without_models(state, theirs, &limited)
         };

@@ -7,7 +7,7 @@ use neap_policy::{GpuSharing, Limit, Policy};
 use neap_protocol::api::GpuState;
 use neap_protocol::codec;
 use neap_protocol::wire::Assignment;
-use neap_scheduler::{Event, Scheduler, view};
+use neap_scheduler::{Event, Scheduler, Victim, view};
 use neap_spec::amount::Amount;
 use neap_spec::hardware::Gpu;
 use neap_spec::job::{Association, JobKind};
@@ -28,6 +28,7 @@ pub fn play(seed: u64, seen: &mut Seen) {
         add_node(&mut world, &mut random);
     }
     inputs::set_policy(&mut world, &mut random);
+    follower.replay(world.now, &world.commit());
     for step in 0..super::STEPS {
         inputs::make_batch(&mut world, &mut random);
         if one_in(&mut random, 3) {
@@ -100,7 +101,10 @@ fn check_plan(scheduler: &Scheduler, event: &Event, seen: &mut Seen) {
     let Event::Placed { job, tier, victims, .. } = event else { return };
     let (cluster, state) = (ClusterView::of(scheduler.state()), scheduler.state());
     let is_fraction = |job| state.spec(job).shape.fraction.is_some();
-    let takes_a_share = victims.iter().any(|each| is_fraction(view::find_task(state, each.task).unwrap().0));
+    let takes_a_share = victims.iter().any(|victim| match *victim {
+        Victim::Surplus(task) => is_fraction(view::find_task(state, task).unwrap().0),
+        Victim::Training(job) => is_fraction(job),
+    });
     count(seen, "shares that give way to a whole GPU", takes_a_share && !is_fraction(*job));
     count(seen, "shares that give way to a share", takes_a_share && is_fraction(*job));
     let view = &cluster.jobs[job];
