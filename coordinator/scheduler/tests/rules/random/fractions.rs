@@ -38,8 +38,9 @@ pub fn play(seed: u64, seen: &mut Seen) {
             if super::seeds().count() == 1 {
                 println!("{} {event:?}", world.now.0);
             }
+            count_victims(&follower, &event, seen);
             follower.replay(world.now, std::slice::from_ref(&event));
-            check_plan(&follower, &event, seen);
+            check_plan(&follower, &event);
         }
         world.scheduler.check().expect("the totals differ from a recount");
         check_gpus(&world, seen);
@@ -96,10 +97,9 @@ fn count(seen: &mut Seen, what: &'static str, has_happened: bool) {
     *seen.entry(what).or_default() += u64::from(has_happened);
 }
 
-/// A plan for guaranteed training keeps within the limit and the quotas, counted in parts of GPUs.
-fn check_plan(scheduler: &Scheduler, event: &Event, seen: &mut Seen) {
-    let Event::Placed { job, tier, victims, .. } = event else { return };
-    let (cluster, state) = (ClusterView::of(scheduler.state()), scheduler.state());
+fn count_victims(before: &Scheduler, event: &Event, seen: &mut Seen) {
+    let Event::Placed { job, victims, .. } = event else { return };
+    let state = before.state();
     let is_fraction = |job| state.spec(job).shape.fraction.is_some();
     let takes_a_share = victims.iter().any(|victim| match *victim {
         Victim::Surplus(task) => is_fraction(view::find_task(state, task).unwrap().0),
@@ -107,6 +107,12 @@ fn check_plan(scheduler: &Scheduler, event: &Event, seen: &mut Seen) {
     });
     count(seen, "shares that give way to a whole GPU", takes_a_share && !is_fraction(*job));
     count(seen, "shares that give way to a share", takes_a_share && is_fraction(*job));
+}
+
+/// A plan for guaranteed training keeps within the limit and the quotas, counted in parts of GPUs.
+fn check_plan(scheduler: &Scheduler, event: &Event) {
+    let Event::Placed { job, tier, .. } = event else { return };
+    let cluster = ClusterView::of(scheduler.state());
     let view = &cluster.jobs[job];
     if view.request.gpus == 0 || *tier != Tier::Guaranteed {
         return;

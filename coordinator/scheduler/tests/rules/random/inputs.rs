@@ -337,7 +337,8 @@ fn disturb_node(world: &mut World, random: &mut Rng) {
         1 => _ = world.scheduler.set_drained(name.as_str(), is_trouble),
         2 => _ = world.scheduler.set_drained(&format!("{name}:{}", random.u32(..2)), is_trouble),
         _ => {
-            if let Some(gpu) = random.choice(node.hardware.gpus.as_mut().unwrap()) {
+            let gpu = random.choice(node.hardware.gpus.as_mut().unwrap());
+            if let Some(gpu) = gpu.filter(|gpu| gpu.condition != GpuCondition::Mig) {
                 gpu.condition = if is_trouble { GpuCondition::Foreign } else { GpuCondition::Usable };
             }
         }
