@@ -82,7 +82,8 @@ class Researcher(Scenario):
         guide.follow("One server", self.machines)
         guide.follow("Add the nodes", self.machines)
         self.await_nodes(NODES)
-        expect("skopeo and umoci are installed" in self.machines["gpu-01"].run("neap doctor"), "no word of images")
+        said = self.machines["gpu-01"].attempt("neap doctor").stdout
+        expect("skopeo and umoci are installed, and user namespaces are allowed" in said, said)
 
     def an_image_runs_on_two_nodes_as_its_user_and_behind_the_device_filter(self):
         for node in NODES:

@@ -16,6 +16,8 @@ pub struct KnownTask {
     pub job: Option<JobId>,
     pub is_replica: bool,
     pub health: Option<Health>,
+    /// It was started with no digest, and has been given none since.
+    pub lacks_digest: bool,
     pub found_digest: Option<String>,
 }
 
@@ -26,12 +28,14 @@ impl KnownTask {
             job: Some(assignment.job),
             is_replica: matches!(assignment.role, Role::Replica { .. }),
             health: None,
+            lacks_digest: assignment.image_digest.is_none(),
             found_digest: None,
         }
     }
 
     pub fn ended(exit: Exit) -> Self {
-        Self { status: TaskStatus::Ended(exit), job: None, is_replica: false, health: None, found_digest: None }
+        let status = TaskStatus::Ended(exit);
+        Self { status, job: None, is_replica: false, health: None, lacks_digest: false, found_digest: None }
     }
 }
 
@@ -75,7 +79,8 @@ pub fn actions<'a>(list: &'a Commands, known: &BTreeMap<TaskId, KnownTask>) -> V
         };
         for assignment in assignments.iter().filter(|each| listed.insert(each.task)) {
             if let Some(task) = known.get(&assignment.task) {
-                let digest = assignment.image_digest.as_deref().filter(|_| task.found_digest.is_some());
+                // This does not wait for the task's own lookup to end, since no other list may follow.
+                let digest = assignment.image_digest.as_deref().filter(|_| task.lacks_digest);
                 actions.extend(digest.map(|digest| Action::PinImage(assignment.task, digest)));
                 actions.extend(assignment.lease.and(renewal(assignment.task)));
                 let limit = assignment.time_limit.filter(|_| is_live(assignment.task));
@@ -136,7 +141,7 @@ mod tests {
     }
 
     fn running(is_replica: bool) -> KnownTask {
-        KnownTask { status: TaskStatus::Running, job: None, is_replica, health: None, found_digest: None }
+        KnownTask { is_replica, ..KnownTask::live(TaskStatus::Running, &replica(0, true)) }
     }
 
     fn ended() -> KnownTask {
@@ -153,6 +158,16 @@ mod tests {
             panic!("{:?}", actions(&list, &known));
         };
         assert_eq!((started.task, exit.cause), (TaskId(3), ExitCause::Lost));
+    }
+
+    #[test]
+    fn a_digest_that_another_node_found_first_is_passed_on_once() {
+        let pinned = Assignment { image_digest: Some("sha256:1".into()), ..replica(1, false) };
+        let known =
+            |started_as: &Assignment| BTreeMap::from([(TaskId(1), KnownTask::live(TaskStatus::Launching, started_as))]);
+        let list = list(vec![Command::Resize { job: JobId(1), replicas: vec![pinned.clone()] }]);
+        assert_eq!(actions(&list, &known(&replica(1, false))), [Action::PinImage(TaskId(1), "sha256:1")]);
+        assert_eq!(actions(&list, &known(&pinned)), []);
     }
 
     #[test]

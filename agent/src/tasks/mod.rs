@@ -247,7 +247,7 @@ impl Tasks {
             TaskEvent::Running => _ = self.known.entry(task).and_modify(|known| known.status = TaskStatus::Running),
             TaskEvent::Health(health) => _ = self.known.entry(task).and_modify(|known| known.health = Some(health)),
             TaskEvent::DigestFound(digest) => {
-                _ = self.known.entry(task).and_modify(|known| known.found_digest = Some(digest))
+                _ = self.known.entry(task).and_modify(|known| known.found_digest = known.lacks_digest.then_some(digest))
             }
             TaskEvent::Unhealthy(reason) => self.stop_because(task, reason, None),
             TaskEvent::Stuck(exit) => {
@@ -282,7 +282,7 @@ impl Tasks {
                 .get(&task)
                 .and_then(|live| live.control.as_ref())
                 .inspect(|control| _ = control.send(Order::ImagePinned));
-            self.known.entry(task).and_modify(|known| known.found_digest = None);
+            self.known.entry(task).and_modify(|known| (known.lacks_digest, known.found_digest) = (false, None));
         }
     }
 

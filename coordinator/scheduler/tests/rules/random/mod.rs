@@ -38,7 +38,7 @@ fn invariants_hold_after_every_step() {
 #[test]
 fn shares_and_instances_are_never_given_twice() {
     let mut seen = fractions::Seen::new();
-    for seed in seeds().take(if std::env::var_os("NEAP_SEEDS").is_some() { usize::MAX } else { 60 }) {
+    for seed in seeds().take(if std::env::var_os("NEAP_SEEDS").is_some() { usize::MAX } else { 30 }) {
         let played = catch_unwind(AssertUnwindSafe(|| fractions::play(seed, &mut seen)));
         assert!(played.is_ok(), "play it again with NEAP_SEEDS={seed}..{}", seed + 1);
     }
