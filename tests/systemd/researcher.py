@@ -56,8 +56,8 @@ class Researcher(Scenario):
             self.an_image_is_served_as_a_model,
             self.another_user_gets_neither_the_image_nor_its_cache,
             self.jupyter_runs_a_cell_through_the_forward_on_a_share,
-            self.another_user_reaches_no_notebook_and_shares_no_gpu,
             self.ssh_and_rsync_enter_the_jobs_confinement_with_no_login_on_the_node,
+            self.another_user_reaches_no_notebook_and_shares_no_gpu,
             self.another_user_cannot_ssh_and_a_session_ends_with_its_job,
             self.the_agent_evicts_images_and_what_jobs_wrote,
         ]
@@ -107,7 +107,7 @@ class Researcher(Scenario):
         self.node_of(self.model).run("systemctl restart neap-agent")
         expect_equal(self.head.run("neap exec tool -- cat /www/index.html", "alice"), "of-the-image")
         gpu, cgroup, *limits = self.node_of(self.model).run("cat /run/limits").split()
-        expect(gpu.startswith("GPU-") and "/neap-job-" in cgroup and limits == [str(10 << 30)] * 2, (cgroup, limits))
+        expect(gpu.startswith("GPU-") and "/neap-job-" in cgroup and limits == ["0", str(10 << 30)], (cgroup, limits))
 
     def another_user_gets_neither_the_image_nor_its_cache(self):
         digest = self.head.json("show tool", "alice")["image_digest"]
@@ -118,7 +118,7 @@ class Researcher(Scenario):
         self.await_nodes(NODES)
 
     def start_notebook(self):
-        command = "neap notebook --gpu-memory 10G -- jupyter server"
+        command = "neap notebook --gpu-memory 10G -- jupyter-server"
         self.head.run(f": >link; setsid -f {command} >link 2>>notes </dev/null", "alice")
         return eventually(lambda: self.head.run("grep token link || cat notes - >&2 <<<'' && grep -q . link", "alice"))
 
@@ -144,10 +144,12 @@ class Researcher(Scenario):
         node.refuses(f"curl -sS localhost:{port}/api", "bob", "connect", 7)
         for user in ("bob", ADMIN):
             self.head.refuses(f"neap forward {self.notebook} 0:{port}", user, "is alice's")
+        # The node may have only two cores.
+        self.head.run("neap cancel tool", "alice")
         own = self.submit(
             "bob", f"--gpu-memory 10G --on-nodes {node.name}", "echo $NEAP_GPU_UUIDS; exec sleep infinity"
         )
-        expect(self.gpu_of("tool") != self.await_output(own, "bob", "GPU-"), "bob is on alice's GPU")
+        expect(self.gpu_of(self.notebook) != self.await_output(own, "bob", "GPU-"), "bob is on alice's GPU")
         forward = f"setsid -f neap forward {own} 9999:{port} >/dev/null 2>notes </dev/null"
         self.head.run(forward, "bob")
         eventually(lambda: self.head.run("! curl localhost:9999/api; grep 'does not listen on port' notes", "bob"))

@@ -141,7 +141,7 @@ impl Machine {
         let record = TaskRecord {
             images: Some(self.image_settings(&assignment, credential.as_ref())),
             driver_limits_memory: assignment.gpu_memory.is_some()
-                && launcher.enforces(Protection::Memory)
+                && launcher.enforces(Protection::Gpus)
                 && gpus.iter().any(|seen| seen.can_limit_memory),
             format: store::FORMAT,
             journal: list.journal.clone(),

@@ -37,8 +37,9 @@ pub fn is_supported() -> bool {
 pub fn set(uuid: &str, cgroup: &Path, bytes: u64) -> Result<()> {
     let nvml = super::nvml::start(true)?;
     let (device, cgroup) = (nvml.device_by_uuid(uuid)?, CString::new(cgroup.as_os_str().as_bytes())?);
-    let (set, mut limits) =
-        (find().context("the driver has no such limit")?, Limits { cgroup: cgroup.as_ptr(), soft: bytes, hard: bytes });
+    let set = find().context("the driver has no such limit")?;
+    // The driver adds a soft limit to the cgroup's ancestors, and leaves it there when the cgroup is removed.
+    let mut limits = Limits { cgroup: cgroup.as_ptr(), soft: 0, hard: bytes };
     // SAFETY: the handle and the path are live, and NVML stays loaded.
     Ok(nvml_try(unsafe { set(device.handle().cast(), &raw mut limits) })?)
 }
