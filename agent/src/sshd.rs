@@ -13,8 +13,10 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use neap_protocol::session::{SSH_READY, SshLogin};
 use neap_spec::text::OsText;
+use nix::pty::openpty;
 use nix::sched::{CloneFlags, unshare};
-use nix::unistd::{Uid, User, getegid, geteuid};
+use nix::sys::stat::fstat;
+use nix::unistd::{Group, Uid, User, getegid, geteuid};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
@@ -73,6 +75,9 @@ fn prepare(is_in_image: bool) -> Result<(Command, Vec<File>)> {
     } else if !accounts::allows_login(&user) {
         // sshd runs every command through the account's shell, and some sites give accounts none on their nodes.
         disguise(&user, &user).context("your account has no shell on the node; use `neap exec`")?;
+    } else if !can_keep_terminals() {
+        // If this fails, sessions without a terminal still work.
+        let _ = disguise(&user, &user);
     }
     let program = |name: &str| match is_in_image {
         true => Some(Path::new(own_tools::SCRIPTS).join(name)).filter(|script| script.exists()),
@@ -102,6 +107,13 @@ fn prepare(is_in_image: bool) -> Result<(Command, Vec<File>)> {
     Ok((command(), files))
 }
 
+/// sshd gives each terminal to the group `tty`, which only root can do where the kernel has not done it already.
+fn can_keep_terminals() -> bool {
+    let Ok(Some(tty)) = Group::from_name("tty") else { return true };
+    let given = openpty(None, None).and_then(|terminal| fstat(terminal.slave));
+    given.is_ok_and(|terminal| terminal.st_gid == tty.gid.as_raw())
+}
+
 /// The job's variables, as the arguments of `SetEnv`, which has no way to write a line break.
 fn settings_of_environment() -> Vec<String> {
     let all = std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
@@ -111,7 +123,9 @@ fn settings_of_environment() -> Vec<String> {
             || name == Stage::VARIABLE
             || name.starts_with("SSH_"))
     };
-    let settings = all.filter(|(name, _)| is_kept(name)).map(|(name, value)| format!("{name}={value}"));
+    let path = std::env::var("PATH").ok().map(|path| (accounts::SAVED_PATH.to_owned(), path));
+    let settings = path.into_iter().chain(all).filter(|(name, _)| is_kept(name));
+    let settings = settings.map(|(name, value)| format!("{name}={value}"));
     let quoted = |setting: String| format!("\"{}\"", setting.replace('\\', "\\\\").replace('"', "\\\""));
     settings.filter(|setting| !setting.contains(['\n', '\r'])).map(quoted).take(MAX_VARIABLES).collect()
 }

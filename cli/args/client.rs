@@ -271,8 +271,9 @@ pub struct Target {
 
 #[derive(clap::Args)]
 pub struct ExecOptions {
-    #[command(flatten)]
-    pub job: OneJob,
+    /// An id, an element like 7_3, or the name of a model or of one of your unfinished jobs
+    #[arg(value_parser = not_empty())]
+    pub job: String,
     /// The rank or replica to run the command in [default: the lowest that is running]
     #[arg(long, visible_alias = "replica", value_name = "N")]
     pub rank: Option<u32>,

@@ -8,13 +8,14 @@ use clap::{Args, Command};
 use neap_spec::job::JobKind;
 use neap_spec::request::Purpose;
 
-use super::client::OneJob;
 use super::job_flags::{Options, TakesOptions};
+use super::not_empty;
 
 #[derive(Args)]
 pub struct ForwardOptions {
-    #[command(flatten)]
-    pub job: OneJob,
+    /// An id, an element like 7_3, or the name of a model or of one of your unfinished jobs
+    #[arg(value_parser = not_empty())]
+    pub job: String,
     /// A port of this machine, or 0 for any that is free, and the job's port. One number is both
     #[arg(required = true, value_name = "[LOCAL:]REMOTE", value_parser = ports)]
     pub ports: Vec<Ports>,

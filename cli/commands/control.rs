@@ -129,6 +129,7 @@ pub fn describe_end(job: &JobView) -> String {
     match &job.message {
         Some(message) if job.state == JobState::Cancelled => format!("job {} was cancelled: {message}", job.label()),
         Some(message) => format!("job {} {}: {message}", job.label(), job.state),
+        None if job.state == JobState::Succeeded => format!("job {} succeeded", job.label()),
         None => format!("job {} was {}", job.label(), job.state),
     }
 }

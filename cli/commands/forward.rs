@@ -20,7 +20,7 @@ use tokio::time::sleep;
 
 use super::Context;
 use super::control::describe_end;
-use super::interactive::{lowest_running, running_task};
+use super::interactive::{job_to_enter, lowest_running, running_task};
 use super::progress::ProgressReporter;
 use super::session::Session;
 use super::submit::as_if_killed_by;
@@ -36,7 +36,7 @@ const ACCEPT_RETRY_INTERVAL: Duration = Duration::from_millis(100);
 type Target = (TaskId, Vec<u16>);
 
 pub async fn run(context: &Context, ForwardOptions { job, ports, rank }: ForwardOptions) -> Result<ExitCode> {
-    let detail = context.client.job(&job.job).await?;
+    let detail = job_to_enter(context, &job).await?;
     let (label, owner) = (detail.job.label(), &detail.job.user);
     ensure!(
         context.client.status().await?.user == *owner,

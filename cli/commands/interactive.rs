@@ -8,6 +8,7 @@ use anyhow::{Result, bail};
 use neap_protocol::api::{ErrorCode, JobDetail, TaskState, TaskView};
 use neap_protocol::session::{Action, MAIN};
 use neap_spec::exit::ExitCause;
+use neap_spec::job::JobKind;
 use neap_spec::program::DEFAULT_HANG_UP_AFTER;
 use neap_spec::request::JobRequest;
 use neap_spec::states::JobState;
@@ -17,13 +18,13 @@ use nix::sys::signal::Signal;
 use super::progress::ProgressReporter;
 use super::session::Session;
 use super::submit::{self, as_if_killed_by};
-use super::{Context, error_code};
+use super::{Context, error_code, jobs};
 use crate::args::ExecOptions;
 use crate::print;
 use neap_client::console::{InputReader, StopSignals, terminal};
 
 pub async fn exec(context: &Context, ExecOptions { job, rank, pty, command }: ExecOptions) -> Result<ExitCode> {
-    let task = running_task(context, context.client.job(&job.job).await?, rank).await?;
+    let task = running_task(context, job_to_enter(context, &job).await?, rank).await?;
     let has_terminal = pty.unwrap_or(io::stdin().is_terminal() && io::stdout().is_terminal());
     let session = Session { has_terminal, ..Session::new(context, task.id) };
     let (mut signals, stdin) = (StopSignals::listen()?, InputReader::default());
@@ -42,7 +43,7 @@ pub async fn exec(context: &Context, ExecOptions { job, rank, pty, command }: Ex
         Ok(Ok(exit)) => {
             match exit.cause {
                 ExitCause::Exited | ExitCause::LaunchFailed => exit.message.iter().for_each(print::note),
-                _ => print::note(format!("job {} is being stopped, and this command with it", job.job)),
+                _ => print::note(format!("job {job} is being stopped, and this command with it")),
             }
             Ok(exit.code.and_then(|code| u8::try_from(code).ok()).unwrap_or(1).into())
         }
@@ -50,6 +51,20 @@ pub async fn exec(context: &Context, ExecOptions { job, rank, pty, command }: Ex
         Err(error) if print::is_closed_pipe(&error) => Ok(as_if_killed_by(Signal::SIGPIPE)),
         Err(error) => Err(error),
     }
+}
+
+/// Finds a job by its id, a model by its name, or one of the caller's own unfinished jobs by its name.
+pub async fn job_to_enter(context: &Context, job: &str) -> Result<JobDetail> {
+    let is_id = job.split('_').all(|part| part.parse::<u64>().is_ok());
+    let own = if is_id { Vec::new() } else { jobs::own_named(context, job).await? };
+    let job = match &own[..] {
+        [only] => only.id.to_string(),
+        [first, second, ..] if own.iter().all(|each| each.kind == JobKind::Training) => {
+            bail!("{} of your jobs are named {job}, such as {} and {}; give an id", own.len(), first.id, second.id)
+        }
+        _ => job.to_owned(),
+    };
+    Ok(context.client.job(job).await?)
 }
 
 fn live_tasks(detail: &JobDetail, rank: Option<u32>) -> impl Iterator<Item = &TaskView> {
@@ -74,6 +89,7 @@ pub async fn running_task(context: &Context, mut detail: JobDetail, rank: Option
             JobState::Held | JobState::Queued | JobState::Starting => reporter.report(context, job).await,
             JobState::Running if live_tasks(&detail, rank).next().is_some() => {}
             JobState::Running => bail!("job {label} has no such task running; `neap show {label}` lists its tasks"),
+            JobState::Succeeded => bail!("job {label} has succeeded, and only a running job can be entered"),
             state => bail!("job {label} is {state}, and only a running job can be entered"),
         }
         detail = context.client.next_change(&detail).await?;

@@ -39,12 +39,12 @@ pub fn filter_parameters(
     ]
 }
 
-/// The caller's newest unfinished job with exactly this name.
-pub async fn own_named(context: &Context, name: &str) -> Result<Option<JobView>> {
+/// The caller's unfinished jobs with exactly this name.
+pub async fn own_named(context: &Context, name: &str) -> Result<Vec<JobView>> {
     // A filter would read a comma as the start of another name.
     let pairs = [("user", Some(context.client.status().await?.user)), ("name", Some(name.replace(',', "*")))];
     let jobs: Vec<JobView> = context.client.get(&format!("/v1/jobs?{}", query(pairs))).await?;
-    Ok(jobs.into_iter().filter(|job| job.name == name && job.element.is_none()).max_by_key(|job| job.id))
+    Ok(jobs.into_iter().filter(|job| job.name == name && job.element.is_none()).collect())
 }
 
 pub async fn list(context: &Context, ListOptions { all, filter: flags, each, last, watch }: ListOptions) -> Result<()> {

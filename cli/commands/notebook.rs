@@ -93,7 +93,7 @@ async fn find_or_submit(context: &Context, mut request: JobRequest) -> Result<Jo
         bail!("a notebook is one server, for yourself; leave out --array, --user and --run-on");
     }
     let name = request.name.get_or_insert_with(|| "notebook".to_owned()).clone();
-    if let Some(job) = jobs::own_named(context, &name).await? {
+    if let Some(job) = jobs::own_named(context, &name).await?.into_iter().max_by_key(|job| job.id) {
         print::note(format!("reconnecting to job {}, with the options that it has; --name starts another", job.id));
         return Ok(job);
     }

@@ -12,9 +12,9 @@ use neap_protocol::session::{Action, SSH_READY, SshLogin};
 use neap_spec::text::printable;
 use tokio::io::AsyncWriteExt;
 
-use super::interactive::running_task;
+use super::Context;
+use super::interactive::{job_to_enter, running_task};
 use super::session::Session;
-use super::{Context, jobs};
 use crate::{files, print};
 
 const DOMAIN: &str = ".neap";
@@ -72,9 +72,7 @@ pub async fn proxy(context: &Context, host: &str, user: String) -> Result<()> {
     let host = host.strip_suffix(DOMAIN).unwrap_or(host);
     let ranked = || host.strip_prefix("rank")?.split_once('.').and_then(|(rank, job)| Some((rank.parse().ok()?, job)));
     let (rank, job) = ranked().map_or((None, host), |(rank, job)| (Some(rank), job));
-    let is_id = job.split('_').all(|part| part.parse::<u64>().is_ok());
-    let named = if is_id { None } else { jobs::own_named(context, job).await? };
-    let detail = context.client.job(named.map_or(job.to_owned(), |job| job.id.to_string())).await?;
+    let detail = job_to_enter(context, job).await?;
     let (session, key) = (Session::new(context, running_task(context, detail, rank).await?.id), key_file()?);
     let login = SshLogin { user, private_key: read_key(&key)?, public_key: read_key(&key.with_extension("pub"))? };
     session.send(&Action::Ssh(login)).await?;

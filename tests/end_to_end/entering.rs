@@ -8,7 +8,7 @@ use std::process::Command;
 use serde_json::json;
 
 use crate::cluster::{Cluster, Spawned, assert_fails, eventually, idle, succeed};
-use crate::images::making::{add_layout, has_programs};
+use crate::images::making::{add_layout, derive, has_programs};
 use crate::programs::write_script;
 
 /// Sends each connection's bytes back, and then `end` once they have ended. It appends its port to `ports`.
@@ -179,7 +179,15 @@ fn ssh_scp_and_rsync_enter_a_job_with_or_without_an_image_and_end_with_it() {
     assert_fails(sh(&format!("{ssh} 99.neap true")).output().unwrap(), 255, &["99"]);
     assert!(cluster.neap(&format!("events --job {job}")).contains("ssh"));
 
-    let boxed = cluster.script("submit --image oci:oci:one", &idle("pids"));
+    assert_eq!(cluster.neap("exec work -- printenv NEAP_JOB_ID"), job);
+    assert!(succeed(sh(&format!("{ssh} -tt work.neap tty"))).starts_with("/dev/pts/"));
+
+    // As Debian's does, this profile resets PATH.
+    let profile = "echo 'PATH=/bin; for file in /etc/profile.d/*.sh; do . $file; done' >etc/profile";
+    derive(&cluster, "login", &format!("mkdir -p etc/profile.d; {profile}; tar -cf layer.tar etc"));
+    let boxed = cluster.script("submit --name work --image oci:oci:login", &idle("pids"));
+    assert_fails(cluster.attempt("forward work 0:80"), 1, &["2 of your jobs are named work"]);
+    assert!(succeed(sh(&format!("echo 'echo $PATH' | {ssh} -T {boxed}.neap"))).ends_with("/.neap/bin"));
     assert_eq!(
         succeed(sh(&format!(
             "scp -F ssh_config {boxed}.neap:/version v; cat v; {ssh} -tt {boxed}.neap 'echo $FROM_IMAGE'"

@@ -10,6 +10,8 @@ use super::root::replace_file;
 
 const COPIED: [&str; 2] = ["/etc/resolv.conf", "/etc/hosts"];
 const SHELLS: [&str; 2] = ["/bin/bash", "/bin/sh"];
+/// Debian's `/etc/profile` resets `PATH`, so an SSH login has a copy in this variable.
+pub const SAVED_PATH: &str = "NEAP_SSH_PATH";
 const MAX_FILE_SIZE: u64 = 1 << 20;
 
 /// What is read on the node, to be written in the image.
@@ -34,6 +36,9 @@ impl Accounts {
     /// Writes the files in the new root, and returns the user's shell there.
     pub fn write(self) -> io::Result<PathBuf> {
         self.copies.iter().try_for_each(|(path, bytes)| replace_file(Path::new(path))?.write_all(bytes))?;
+        if Path::new("/etc/profile.d").is_dir() {
+            writeln!(replace_file(Path::new("/etc/profile.d/00-neap.sh"))?, "PATH=${{{SAVED_PATH}:-$PATH}}")?;
+        }
         let own = self.user.as_ref().filter(|user| allows_login(user)).map(|user| user.shell.clone());
         let shell =
             own.into_iter().chain(SHELLS.map(Into::into)).find(|shell| shell.is_file()).unwrap_or(SHELLS[1].into());

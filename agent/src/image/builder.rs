@@ -47,9 +47,11 @@ fn build(Order { settings, options, digest, directory, variables }: Order) -> Re
     binds.extend(settings.sockets.iter().filter_map(|socket| socket.parent()).filter(|it| it.exists()).map(Bind::same));
     for mount in &options.mounts {
         let Mount { source, target, is_read_only } = mount.parse().map_err(anyhow::Error::msg)?;
-        let source = directory.join(source);
+        // No shell has expanded it in a job file.
+        let in_home = home.as_ref().zip(source.strip_prefix("~").ok());
+        let source = in_home.map_or_else(|| directory.join(&source), |(home, rest)| home.join(rest));
         let missing = || format!("cannot mount {}; give --mount a path that every node has", source.display());
-        let target = target.unwrap_or(if source.is_absolute() && mount.starts_with('/') {
+        let target = target.unwrap_or(if mount.starts_with(['/', '~']) {
             source.clone()
         } else {
             source.canonicalize().with_context(missing)?

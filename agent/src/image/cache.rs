@@ -86,11 +86,16 @@ pub fn measure(folder: &Path) -> Result<u64> {
     Ok(text.split_whitespace().next().and_then(|number| number.parse::<u64>().ok()).context("du gave no size")? << 10)
 }
 
-/// Removes a folder and all in it, without following links. Images have folders that their owner may not write.
+/// Lets the owner read and remove all that is in a folder. Links in it are not followed.
+pub fn open_up(folder: &Path) -> io::Result<()> {
+    tool("chmod").args(["-R", "u+rwX", "--"]).arg(folder).status().map(drop)
+}
+
+/// Removes a folder and all in it, without following links.
 pub fn remove(folder: &Path) -> io::Result<()> {
     let remove = || tool("rm").args(["-rf", "--one-file-system", "--"]).arg(folder).stderr(Stdio::null()).status();
     if !remove()?.success() && !nix::unistd::geteuid().is_root() {
-        tool("chmod").args(["-R", "u+rwX", "--"]).arg(folder).status()?;
+        open_up(folder)?;
         remove()?;
     }
     Ok(())

@@ -30,7 +30,7 @@ pub fn evict(root: &Path, limit: u64) {
             let _ = remove_if_unused(&path);
         } else if let Ok(folder) = open_folder(&path) {
             let used_at = folder.metadata().and_then(|found| found.modified()).unwrap_or(SystemTime::UNIX_EPOCH);
-            images.push((used_at, size_of(&folder).unwrap_or(0).min(limit), path));
+            images.push((used_at, size_of(&folder).unwrap_or(0).min(limit.saturating_add(1)), path));
         }
     }
     images.sort();
@@ -90,5 +90,8 @@ mod tests {
         (0..2).for_each(|_| evict(root.path(), 30));
         assert_eq!(names.map(|name| root.path().join(name).exists()), [true, false, true, true, true, false]);
         assert!(outside.path().join("kept").exists() && root.path().join("bob/archive-1").symlink_metadata().is_err());
+        drop(folders);
+        evict(root.path(), 9);
+        assert!(!root.path().join("bob/newest").exists());
     }
 }

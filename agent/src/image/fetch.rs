@@ -51,9 +51,13 @@ impl<'a> Source<'a> {
         variables: &'a Variables,
         scratch: &Folder,
     ) -> Result<Self> {
+        let is_archive = matches!(reference, Reference::Archive(_));
         if let Reference::Layout { folder: path, .. } | Reference::Archive(path) = &mut reference {
-            let link = scratch.path.join("source");
-            symlink(directory.join(&path), &link)?;
+            let (source, link) = (directory.join(&path), scratch.path.join("source"));
+            let missing = || format!("cannot read {}; put it where every node can", source.display());
+            let is_folder = source.metadata().with_context(missing)?.is_dir();
+            ensure!(!(is_archive && is_folder), "it is a folder; if it has OCI's layout, write oci:{path}:TAG");
+            symlink(source, &link)?;
             *path = link.display().to_string();
         }
         Ok(Self { name, reference, variables, scratch: scratch.path.clone() })
@@ -82,6 +86,8 @@ impl<'a> Source<'a> {
         skopeo
             .args(["inspect", "--raw", "--retry-times=2"])
             .args(self.is_on_loopback().then_some("--tls-verify=false"));
+        // Most of a lookup is Go's start-up, which these shorten by a seventh.
+        skopeo.envs([("GOGC", "400"), ("GOMAXPROCS", "1")]);
         let ended = skopeo.arg(address).stdout(Stdio::piped()).output()?;
         ensure!(ended.status.success(), self.complaint("skopeo"));
         Ok(sha256(&ended.stdout))
@@ -108,8 +114,7 @@ impl<'a> Source<'a> {
 
     /// The link that remembers an archive's digest, for as long as the file is unchanged.
     fn memo(&self) -> Result<PathBuf> {
-        let found =
-            self.scratch.join("source").metadata().context("cannot read the file; put it where every node can")?;
+        let found = self.scratch.join("source").metadata()?;
         let identity = (found.dev(), found.ino(), found.size(), found.ctime(), found.ctime_nsec());
         Ok(format!("archive-{}", sha256(format!("{identity:?}").as_bytes())).into())
     }
@@ -178,9 +183,16 @@ impl<'a> Source<'a> {
         };
         let said = line.split_once("msg=\"").map_or(line, |(_, message)| message.trim_end_matches('"'));
         let said = said.replace("\\\"", "\"").replace(&*self.scratch.join("source").to_string_lossy(), "FILE");
+        // skopeo calls whatever keeps it from opening an image a fault of the name.
+        let cause = said.strip_prefix("Error parsing image name \"").and_then(|rest| rest.split_once("\": "));
+        let said = cause.map_or(&*said, |(_, cause)| cause);
         let remedy = match self.reference {
+            Reference::Registry { .. } if said.contains("pinging container registry") => {
+                "check the registry's name, and that the node can reach it"
+            }
             Reference::Registry { .. } if tool == "skopeo" => {
-                "check its name and tag, and for a private one, run `skopeo login --authfile ~/.config/containers/auth.json`"
+                "check its name and tag, and for a private one, run \
+                 `skopeo login --authfile ~/.config/containers/auth.json REGISTRY`"
             }
             _ => "make the image again",
         };
@@ -230,7 +242,7 @@ impl Pull<'_> {
             blob(manifest["config"]["digest"].as_str().filter(|it| is_digest(it)).context("it has no configuration")?)?;
         let config: Option<ImageConfig> =
             serde_json::from_value(config["config"].clone()).context("its configuration is not valid")?;
-        cache::remove(&layout)?;
+        cache::remove(&layout).and_then(|()| cache::open_up(&rootfs))?;
         let size = self.note_size()?;
         let draft = self.entry.join("draft");
         fs::write(&draft, serde_json::to_vec(&config.unwrap_or_default())?)?;
@@ -295,7 +307,7 @@ fn in_layout(folder: &Path, tag: Option<&str>) -> Result<String> {
     let tag_of = |each: &Value| each["annotations"]["org.opencontainers.image.ref.name"].as_str().map(str::to_owned);
     let found = all.iter().find(|each| if tag.is_some() { tag_of(each).as_deref() == tag } else { all.len() == 1 });
     let tags = || printable(&Vec::from_iter(all.iter().filter_map(tag_of)).join(", ")).to_string();
-    let found = found.with_context(|| format!("name one of the tags that the folder has: {}", tags()))?;
+    let found = found.with_context(|| format!("the folder has no such tag; name one of its tags: {}", tags()))?;
     Ok(found["digest"].as_str().unwrap_or_default().to_owned())
 }
 

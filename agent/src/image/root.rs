@@ -5,9 +5,10 @@
 #![allow(unsafe_code)]
 
 use std::ffi::CString;
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
@@ -87,10 +88,13 @@ impl Root {
 fn overlay(image: &Path, scratch: &Path) -> io::Result<PathBuf> {
     let [upper, work, top] = ["upper", "work", "top"].map(|name| scratch.join(name));
     [&upper, &work, &top].into_iter().try_for_each(fs::create_dir)?;
+    let closed = ["work", "work/incompat", "work/incompat/volatile"].map(|name| work.join(name));
     let (lower, upper, work) = (image.display(), upper.display(), work.display());
     // Without `volatile`, the task's end would wait for the whole disk to be synced.
     let options = CString::new(format!("lowerdir={lower}/rootfs,upperdir={upper},workdir={work},userxattr,volatile"))?;
     mount("overlay", &top, "overlay", MountFlags::NOSUID | MountFlags::NODEV, &*options)?;
+    // The kernel makes these with no permissions, and then the user's own `rm -r` of the cache fails.
+    closed.iter().for_each(|folder| _ = fs::set_permissions(folder, Permissions::from_mode(0o700)));
     Ok(top)
 }
 

@@ -96,6 +96,10 @@ impl Builder {
             let waited = task.signals.wait(pipes.chain([task.control.as_fd()]), Some(Instant::now() + CHECK_INTERVAL));
             waited.map_err(cannot_start)?;
             orders.take(task)?;
+            if orders.time_limit.is_some_and(|limit| orders.began.elapsed() >= limit) {
+                log.write(Stream::Stderr, b"neap: the time limit passed before the image was ready; raise --time\n");
+                return Err(Exit::without_code(ExitCause::TimeLimit, "its image was not ready within its time limit"));
+            }
             let (mut progress, room) = (Vec::new(), MAX_REPORT_LENGTH.saturating_sub(unread.len() as u64));
             let has_ended = (&self.pipes[0].1).take(room).read_to_end(&mut unread).is_ok();
             let _ = (&self.pipes[1].1).take(4096).read_to_end(&mut progress);

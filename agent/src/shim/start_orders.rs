@@ -1,6 +1,6 @@
 //! The orders that reach a shim before its task's command has started.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use neap_spec::exit::{Exit, ExitCause};
 
@@ -11,11 +11,13 @@ use super::task::ShimTask;
 pub struct StartOrders {
     pub lease: Option<Lease>,
     pub time_limit: Option<Duration>,
+    /// The time limit counts from here, so it covers the pull of an image.
+    pub began: Instant,
 }
 
 impl StartOrders {
     pub fn new(task: ShimTask) -> Self {
-        Self { lease: task.record.lease, time_limit: task.record.assignment.time_limit }
+        Self { lease: task.record.lease, time_limit: task.record.assignment.time_limit, began: Instant::now() }
     }
 
     /// Takes the orders that are waiting. The error is the exit of a task that is not to start after all.

@@ -75,7 +75,7 @@ impl<'a> Supervisor<'a> {
     ) -> Result<Self, Exit> {
         let ShimTask { store, record, control, signals, announce_start, stop_message } = task;
         orders.take(task)?;
-        let StartOrders { lease, time_limit } = orders;
+        let StartOrders { lease, time_limit, began } = orders;
         let credential = CredentialSockets::open(record.credential.as_ref(), &mut spec).map_err(cannot_start)?;
         let (Role::Rank { rank, .. } | Role::Replica { replica: rank, .. }) = record.assignment.role;
         let (terminal, is_idle) = (record.program.terminal, !record.program.runs_on_rank(rank));
@@ -109,7 +109,7 @@ impl<'a> Supervisor<'a> {
             launch_failure: None,
             pipes,
             log,
-            clock: TimeLimit::start(time_limit, notice),
+            clock: TimeLimit::start(began, time_limit, notice),
             signal_sender: SignalSender::of(&record.program).zip(notice),
             stop_message,
             stop_reason: None,

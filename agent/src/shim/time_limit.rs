@@ -11,8 +11,8 @@ pub struct TimeLimit {
 }
 
 impl TimeLimit {
-    pub fn start(limit: Option<Duration>, notice: Option<Duration>) -> Self {
-        Self { began: Instant::now(), limit, notice, has_warned: false }
+    pub fn start(began: Instant, limit: Option<Duration>, notice: Option<Duration>) -> Self {
+        Self { began, limit, notice, has_warned: false }
     }
 
     /// Changes the limit. If it is extended, the job is warned again.

@@ -1,6 +1,6 @@
 //! Pyxis's options, which run a job or a step in an image.
 
-use anyhow::{Error, Result};
+use anyhow::{Error, Result, bail};
 use neap_spec::image::{ImageOptions, Mount, Reference};
 use neap_spec::request::JobRequest;
 use neap_spec::text::OsText;
@@ -46,7 +46,13 @@ fn reference(text: &str) -> Result<String> {
         Some((registry, image)) => format!("{}/{image}", registry.rsplit(['@', '/']).next().unwrap_or_default()),
         None => text.to_owned(),
     };
-    text.parse::<Reference>().map_err(Error::msg).map(|_| text)
+    // Otherwise this would be looked for at Docker Hub, whose own images have no such names.
+    if let Reference::Registry { repository, .. } = text.parse().map_err(Error::msg)?
+        && (repository == "localhost" || repository.contains('.') && !repository.contains('/'))
+    {
+        bail!("{text} names only a registry; in a #SBATCH line, # starts a comment, so write {text}/IMAGE");
+    }
+    Ok(text)
 }
 
 /// Of Pyxis's flags, such as `ro+rprivate`, only `ro` makes a difference here.
@@ -83,6 +89,8 @@ mod tests {
         }
         for (line, words) in [
             ("--container-image ./a.sqsh", "--container-image: ./a.sqsh is a squashed"),
+            ("--container-image nvcr.io", "--container-image: nvcr.io names only a registry"),
+            ("--container-image localhost:5000", "--container-image: localhost:5000 names only a registry"),
             ("--container-mounts /a", "--container-mounts: it needs an image"),
             ("--container-image a --container-mounts /a:/b:x", "--container-mounts: a mount takes"),
             ("--container-image a --container-workdir b", "--container-workdir"),

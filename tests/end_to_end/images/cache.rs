@@ -41,8 +41,10 @@ fn a_tag_is_resolved_once_for_every_retry_element_and_replica() {
     assert_fails(
         cluster.attempt(&format!("run --image {image}:absent")),
         1,
-        &["manifest unknown", "check its name and tag"],
+        &["skopeo says: reading manifest", "check its name and tag"],
     );
+    drop(registry);
+    assert_fails(cluster.attempt(&format!("run --image {image}")), 1, &["that the node can reach it"]);
 }
 
 #[test]
@@ -76,6 +78,9 @@ fn tasks_share_a_pull_and_one_that_is_killed_is_finished_by_the_next() {
     await_log(&cluster, &first, "neap: pulling");
     let others = [submit(), submit()];
     others.iter().for_each(|job| await_log(&cluster, job, "waiting for another task's pull"));
+    assert!(cluster.neap(&format!("why {first}")).contains("getting its image ready"));
+    let hurried = cluster.neap(&format!("submit --time 1s --image {image} -- true"));
+    cluster.expect(&hurried, json!({"end_reason": "time-limit"}));
     cluster.neap(&format!("cancel {first}"));
     cluster.expect(&first, json!({"state": "cancelled"}));
     cluster.crash("sim-1");

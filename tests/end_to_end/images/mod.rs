@@ -156,14 +156,20 @@ fn a_missing_or_hostile_image_fails_its_job_and_writes_nothing_outside() {
         cluster.attempt(&format!("wait {job}"));
     }
     assert_eq!(shell(&cluster, &format!("cd {outside}; ls; cat passwd")), "passwd\nkept");
+    cluster.script("submit --image oci:oci:setuid", &idle("pids"));
+    cluster.pids("pids", 1);
+    // Its owner can remove the cache.
+    assert_eq!(shell(&cluster, "find state/nodes/sim-1/images -type d ! -perm -700 2>/dev/null || true"), "");
 
     derive(&cluster, "broken", "head -c 9999 /dev/urandom >layer.tar");
     shell(&cluster, "echo text >text.tar; umoci new --image oci:empty");
     for (flags, cause) in [
-        ("oci:nowhere:one -- true", "no OCI layout"),
-        ("oci:oci:absent -- true", "name one of the tags"),
+        ("oci:nowhere:one -- true", "/nowhere; put it where"),
+        ("oci:state:one -- true", "no OCI layout"),
+        ("./oci -- true", "write oci:./oci:TAG"),
+        ("oci:oci:absent -- true", "no such tag; name one of its tags"),
         ("oci:oci:broken -- true", "says:"),
-        ("absent.tar -- true", "cannot read the file"),
+        ("absent.tar -- true", "absent.tar; put it where"),
         ("text.tar -- true", "skopeo says:"),
         ("oci:oci:empty", "no command of its own"),
         ("oci:oci:one --mount /absent -- true", "cannot mount /absent"),

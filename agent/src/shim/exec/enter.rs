@@ -151,6 +151,9 @@ fn enter(spec: &ExecSpec) -> Result<Infallible, Exit> {
     // The codes that a shell would give.
     let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
     let advice = match code {
+        127 if spec.image.is_some() && (program.script.is_some() || Path::new(name).is_file()) => {
+            "; check that the image has the program which its #! line names"
+        }
         127 if program.script.is_some() => "; check the script's #! line",
         127 if Path::new(name).is_file() => "; the file exists, so check its #! line, and for Windows line ends",
         127 if spec.image.is_some() => "; check that the image has it",

@@ -13,7 +13,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// The shim may be root, whom no firewall stops. So it connects only if the task has every listener on that port, both
 /// before and after.
 pub fn connect(port: u16) -> Result<TcpStream, String> {
-    let (before, refusal) = (listeners::on_port(port), || format!("the job does not listen on port {port}"));
+    let (before, refusal) =
+        (listeners::on_port(port), || format!("the job does not listen on port {port} on this node"));
     let own: BTreeSet<u64> = listeners::sockets_of(&processes::descendants(&[std::process::id()]));
     if before.is_empty() || !before.is_subset(&own) {
         return Err(refusal());

@@ -41,7 +41,7 @@ job_request! {
     ]))]
     pub struct JobRequest {
         /// GPUs for each task. Without --nodes, more than a node has are split over several [default: 0; for serve, 1]
-        #[arg(short, long, value_name = "N")]
+        #[arg(short, long, value_name = "N", value_parser = flags::gpu_count)]
         pub gpus: Option<u32>,
         /// Cores for each task [default: the policy's cores_per_gpu for each GPU, at least 1]
         #[arg(short, long, value_name = "N")]

@@ -59,7 +59,11 @@ fn never_fits_on(state: &State, demand: &Demand, all: &BTreeMap<NodeType, u64>) 
         };
         let all: BTreeSet<String> = node_types.keys().flat_map(|each| each.gpus()).map(describe).collect();
         let all = listed(all.iter().map(String::as_str).collect());
-        return Some(format!("no GPU that it may use can give {}, and the cluster has {all}", fraction.kind));
+        let is_split = node_types.keys().flat_map(|each| each.gpus()).any(|gpu| gpu.instance.is_some());
+        return Some(match shape.mig() {
+            Some(_) if !is_split => format!("no GPU that it may use is split by MIG, and the cluster has {all}"),
+            _ => format!("no GPU that it may use can give {}, and the cluster has {all}", fraction.kind),
+        });
     }
     if most_gpus == 0 && !shape.accepts_any_gpu() {
         let models: BTreeSet<&str> = node_types.keys().flat_map(|each| each.gpus()).map(|gpu| gpu.model).collect();

@@ -41,6 +41,7 @@ pub fn explain(state: &State, context: &Context, id: JobId) -> Explanation {
     let standing =
         (job.phase == Phase::Waiting && never.is_none()).then(|| standing(state, &context.candidates.fair_shares, job));
     let start = standing.as_ref().and_then(|standing| expected_start(state, job, standing));
+    let has_image = state.array_or_self(job).spec.program.options.image.is_some();
     let mut reasons = match &job.phase {
         Phase::Gated | Phase::Array => why_gated(state, job),
         Phase::Waiting | Phase::Placed if state.is_restoring() => {
@@ -52,6 +53,9 @@ pub fn explain(state: &State, context: &Context, id: JobId) -> Explanation {
         Phase::Waiting if view.state == JobState::Held => why_held(state, &context.holds.reserved_limits, job),
         Phase::Waiting => why_queued(state, &Request::job(state, job)),
         Phase::Placed => vec![why_not_started(state, job)],
+        Phase::Started if view.state == JobState::Starting && has_image => {
+            vec![status(format!("its nodes are getting its image ready, and `neap logs {id}` shows any pull"))]
+        }
         Phase::Started if view.state == JobState::Starting => vec![status("its nodes have been told to start it")],
         Phase::Started if job.is_inference() => why_this_size(state, &context.candidates.heads, job),
         Phase::Started => vec![status(format!("attempt {} has all that it asked for", job.attempt))],
