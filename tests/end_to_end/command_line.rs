@@ -75,7 +75,8 @@ fn mistakes_get_a_message_and_the_right_exit_code() {
     assert_fails(cluster.attempt("submit --name \x1b[2J -- true"), 1, &["\\u{1b}[2J", "control character"]);
     assert_fails(cluster.attempt("submit -m 16 -- true"), 2, &["with a unit"]);
     assert_fails(cluster.attempt("submit -t 90 -- true"), 2, &["like 90s"]);
-    assert_fails(cluster.attempt("submit -g -1 -- true"), 2, &["-1 is not in 0.."]);
+    assert_fails(cluster.attempt("submit -g -1 -- true"), 2, &["a whole number from 0"]);
+    assert_fails(cluster.attempt("submit -g 0.5 -- true"), 2, &["--gpu-memory 10G"]);
     assert_fails(cluster.attempt("serve -- sleep 1"), 2, &["<NAME>"]);
     for verb in ["serve", "update"] {
         assert_fails(cluster.attempt(&format!("{verb} m vllm serve")), 2, &["'vllm'", "put `--` before the command"]);

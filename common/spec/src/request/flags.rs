@@ -44,11 +44,8 @@ pub fn checked<T>(
     move |text| parse(text).map(|_| text.to_owned())
 }
 
-pub fn gpu_count(text: &str) -> Result<u32, String> {
-    text.parse().map_err(|error: std::num::ParseIntError| match text.contains('.') {
-        true => "give a whole number, or for a part of a GPU, a size like --gpu-memory 10G".to_owned(),
-        false => error.to_string(),
-    })
+pub fn gpu_count(text: &str) -> Result<u32, &'static str> {
+    text.parse().map_err(|_| "give a whole number from 0, or for a part of a GPU, a size like --gpu-memory 10G")
 }
 
 /// A parser for one of the values of `words!`.
