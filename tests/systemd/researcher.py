@@ -137,7 +137,9 @@ class Researcher(Scenario):
 
     def another_user_reaches_no_notebook_and_shares_no_gpu(self):
         done = self.head.attempt(f"curl -sS '{self.link}'", "bob")
-        expect(done.returncode != 0 and "reset" in done.stderr, f"with alice's link, bob got {done}")
+        # curl's code depends on whether the reset finds it connecting, sending or receiving.
+        expect(done.returncode in (7, 55, 56), f"with alice's link, bob got {done}")
+        self.head.run(f"curl -sS '{self.link}'", "alice")
         node = self.node_of(self.notebook)
         port = node.run("pgrep -u alice -af jupyter-server | grep -Po -m 1 '(?<=--port=)[0-9]+'")
         node.run(f"curl -sS localhost:{port}/api", "alice")
