@@ -251,16 +251,25 @@ impl Node {
 
     /// The room that no task occupies, whether or not it is promised.
     pub fn unoccupied(&self) -> Resources {
-        self.in_service() - self.occupied
+        let mut room = self.in_service();
+        room -= &self.occupied;
+        room
     }
 
     /// The resources of the promised tasks that stay at this level.
     pub fn load(&self, level: ReclaimLevel) -> Resources {
-        level.tiers().iter().map(|&tier| self.promised[tier as usize]).sum()
+        let mut load = Resources::default();
+        level.tiers().iter().for_each(|&tier| load += &self.promised[tier as usize]);
+        load
     }
 
     pub fn room(&self, level: ReclaimLevel) -> Resources {
-        self.room_after(level, Resources::default())
+        let mut room = self.in_service();
+        level.tiers().iter().for_each(|&tier| room -= &self.promised[tier as usize]);
+        if level == ReclaimLevel::Idle {
+            room.keep_common(&self.unoccupied());
+        }
+        room
     }
 
     /// The room if `freed`, which is part of the level's load, were gone.
@@ -273,22 +282,29 @@ impl Node {
     /// The part of `room` that a shape can use: only GPUs of its model, and nothing if the node lacks one of its
     /// labels or its name is ruled out. An exclusive shape gets the whole node or nothing. A share gets a part of a GPU
     /// only beside those whom the policy allows.
-    pub fn usable_by(&self, shape: &Shape, room: Resources) -> Resources {
+    pub fn usable_by(&self, shape: &Shape, mut room: Resources) -> Resources {
+        self.keep_usable(shape, &mut room);
+        room
+    }
+
+    fn keep_usable(&self, shape: &Shape, room: &mut Resources) {
         if !satisfies(&self.hardware.labels, &shape.constraint)
             || !self.hardware.capabilities.contains(shape.capabilities)
             || !shape.accepts_node(&self.name)
+            || shape.exclusive && !self.is_whole_for(shape, *room)
         {
-            return Resources::default();
+            *room = Resources::default();
+            return;
         }
         if shape.exclusive {
-            return if self.is_whole_for(shape, room) { room } else { Resources::default() };
+            return;
         }
         if shape.accepts_any_gpu() {
-            return room.without_gpus(self.instances, room.parts.slots());
+            return room.remove_gpus(self.instances, room.parts.slots());
         }
         let unsuited = self.gpus_where(|slot| !shape.accepts_gpu(slot.gpu.gpu_type()));
         let strangers = shape.share().map(|(_, owner)| self.sharers.strangers(owner, |each| each.is_promised));
-        room.without_gpus(unsuited, unsuited + strangers.unwrap_or(room.parts.slots()))
+        room.remove_gpus(unsuited, unsuited + strangers.unwrap_or(room.parts.slots()));
     }
 
     fn is_whole_for(&self, shape: &Shape, room: Resources) -> bool {
@@ -303,8 +319,8 @@ impl Node {
     }
 
     /// How many tasks of a shape fit in `room` on this node.
-    pub fn capacity(&self, shape: &Shape, room: Resources) -> u64 {
-        let room = self.usable_by(shape, room);
+    pub fn capacity(&self, shape: &Shape, mut room: Resources) -> u64 {
+        self.keep_usable(shape, &mut room);
         let shares = |slot| room.units(slot) / shape.units_on(self.slots[slot].gpu.gpu_type());
         let gpus =
             if shape.fraction.is_some() { room.slots().slots().map(shares).sum() } else { room.gpus.count().into() };

@@ -1,7 +1,7 @@
 //! Amounts of one node's hardware.
 
 use std::iter::Sum;
-use std::ops::{Add, Sub};
+use std::ops::{Add, AddAssign, Sub, SubAssign};
 
 use neap_spec::amount::Amount;
 use neap_spec::job::Shape;
@@ -62,6 +62,7 @@ impl Sub for GpuSet {
     }
 }
 
+/// Its parts make it large, so code that runs for every node changes it in place.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Resources {
     /// The GPUs that are in this whole.
@@ -96,24 +97,28 @@ impl Resources {
         Self { cores: 0, memory: 0, ..self }
     }
 
-    pub fn without_gpus(mut self, whole: GpuSet, parts: GpuSet) -> Self {
+    pub fn remove_gpus(&mut self, whole: GpuSet, parts: GpuSet) {
         self.gpus = self.gpus - whole;
         self.parts.slots().common(parts).slots().for_each(|slot| self.parts.set(slot, 0));
-        self
     }
 
     /// Combines each amount with the other's. `whole` is the result for the GPUs that neither has a part of.
-    fn combine(mut self, other: &Self, whole: GpuSet, combine: impl Fn(u64, u64) -> u64) -> Self {
+    #[inline]
+    fn combine(&mut self, other: &Self, whole: GpuSet, combine: impl Fn(u64, u64) -> u64) {
         let split = self.parts.slots() + other.parts.slots();
         split.slots().for_each(|slot| self.set_units(slot, combine(self.units(slot), other.units(slot))));
         self.gpus = self.gpus.common(split) + (whole - split);
         (self.cores, self.memory) = (combine(self.cores, other.cores), combine(self.memory, other.memory));
-        self
+    }
+
+    pub fn keep_common(&mut self, other: &Self) {
+        self.combine(other, self.gpus.common(other.gpus), u64::min);
     }
 
     /// The resources that are in both.
-    pub fn common(self, other: Self) -> Self {
-        self.combine(&other, self.gpus.common(other.gpus), u64::min)
+    pub fn common(mut self, other: Self) -> Self {
+        self.keep_common(&other);
+        self
     }
 
     /// Whether the GPUs have room for `other` beside this load.
@@ -135,11 +140,18 @@ impl Resources {
     }
 }
 
+impl AddAssign<&Self> for Resources {
+    fn add_assign(&mut self, other: &Self) {
+        self.combine(other, self.gpus + other.gpus, u64::saturating_add);
+    }
+}
+
 impl Add for Resources {
     type Output = Self;
 
-    fn add(self, other: Self) -> Self {
-        self.combine(&other, self.gpus + other.gpus, u64::saturating_add)
+    fn add(mut self, other: Self) -> Self {
+        self += &other;
+        self
     }
 }
 
@@ -150,10 +162,17 @@ impl Sum for Resources {
 }
 
 /// Subtraction stops at zero, because a node may come back with less hardware than is placed on it.
+impl SubAssign<&Self> for Resources {
+    fn sub_assign(&mut self, other: &Self) {
+        self.combine(other, self.gpus - other.gpus, u64::saturating_sub);
+    }
+}
+
 impl Sub for Resources {
     type Output = Self;
 
-    fn sub(self, other: Self) -> Self {
-        self.combine(&other, self.gpus - other.gpus, u64::saturating_sub)
+    fn sub(mut self, other: Self) -> Self {
+        self -= &other;
+        self
     }
 }
