@@ -51,13 +51,9 @@ impl<'a> Source<'a> {
         variables: &'a Variables,
         scratch: &Folder,
     ) -> Result<Self> {
-        let is_archive = matches!(reference, Reference::Archive(_));
         if let Reference::Layout { folder: path, .. } | Reference::Archive(path) = &mut reference {
-            let (source, link) = (directory.join(&path), scratch.path.join("source"));
-            let missing = || format!("cannot read {}; put it where every node can", source.display());
-            let is_folder = source.metadata().with_context(missing)?.is_dir();
-            ensure!(!(is_archive && is_folder), "it is a folder; if it has OCI's layout, write oci:{path}:TAG");
-            symlink(source, &link)?;
+            let link = scratch.path.join("source");
+            symlink(directory.join(&path), &link)?;
             *path = link.display().to_string();
         }
         Ok(Self { name, reference, variables, scratch: scratch.path.clone() })
@@ -67,7 +63,9 @@ impl<'a> Source<'a> {
     pub fn resolve(&self) -> Result<String> {
         let digest = match &self.reference {
             Reference::Registry { digest: Some(digest), .. } => digest.clone(),
-            Reference::Layout { folder, tag } => in_layout(Path::new(folder), tag.as_deref())?,
+            Reference::Layout { folder, tag } => {
+                self.metadata().and_then(|_| in_layout(Path::new(folder), tag.as_deref()))?
+            }
             Reference::Registry { .. } => format!("sha256:{}", self.inspect()?),
             Reference::Archive(_) => {
                 let memo = self.memo()?;
@@ -112,9 +110,17 @@ impl<'a> Source<'a> {
         Ok((entry, read_json(&config)?))
     }
 
+    /// Of the folder or file. A task whose digest is cached does not ask, so it starts even if that is gone.
+    fn metadata(&self) -> Result<fs::Metadata> {
+        let source = fs::read_link(self.scratch.join("source"))?;
+        source.metadata().with_context(|| format!("cannot read {}; put it where every node can", source.display()))
+    }
+
     /// The link that remembers an archive's digest, for as long as the file is unchanged.
     fn memo(&self) -> Result<PathBuf> {
-        let found = self.scratch.join("source").metadata()?;
+        let found = self.metadata()?;
+        let path = self.name.trim_start_matches("docker-archive:");
+        ensure!(!found.is_dir(), "it is a folder; if it has OCI's layout, write oci:{path}:TAG");
         let identity = (found.dev(), found.ino(), found.size(), found.ctime(), found.ctime_nsec());
         Ok(format!("archive-{}", sha256(format!("{identity:?}").as_bytes())).into())
     }

@@ -41,10 +41,19 @@ fn a_tag_is_resolved_once_for_every_retry_element_and_replica() {
     assert_fails(
         cluster.attempt(&format!("run --image {image}:absent")),
         1,
-        &["skopeo says: reading manifest", "check its name and tag"],
+        &["skopeo says: reading manifest", "manifest unknown", "check its name and tag"],
     );
     drop(registry);
     assert_fails(cluster.attempt(&format!("run --image {image}")), 1, &["that the node can reach it"]);
+}
+
+#[test]
+fn a_retry_runs_the_cached_image_after_its_folder_is_gone() {
+    let Some(cluster) = with_images("nodes=1,gpus=1") else { return };
+    let script = "cat /version >> runs; rm -rf oci; [ $NEAP_ATTEMPT = 2 ]";
+    let job = cluster.script("submit --retries 1 --image oci:oci:one", script);
+    cluster.neap(&format!("wait {job}"));
+    assert_eq!(cluster.lines("runs", 2), ["one", "one"]);
 }
 
 #[test]
