@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 use neap_protocol::api::{ErrorCode, JobDetail, TaskState, TaskView};
 use neap_protocol::session::{Action, MAIN};
+use neap_spec::array::Element;
 use neap_spec::exit::ExitCause;
 use neap_spec::job::JobKind;
 use neap_spec::program::DEFAULT_HANG_UP_AFTER;
@@ -55,7 +56,7 @@ pub async fn exec(context: &Context, ExecOptions { job, rank, pty, command }: Ex
 
 /// Finds a job by its id, a model by its name, or one of the caller's own unfinished jobs by its name.
 pub async fn job_to_enter(context: &Context, job: &str) -> Result<JobDetail> {
-    let is_id = job.split('_').all(|part| part.parse::<u64>().is_ok());
+    let is_id = job.parse::<u64>().is_ok() || Element::parse(job).is_some();
     let own = if is_id { Vec::new() } else { jobs::own_named(context, job).await? };
     let job = match &own[..] {
         [only] => only.id.to_string(),

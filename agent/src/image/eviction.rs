@@ -30,6 +30,7 @@ pub fn evict(root: &Path, limit: u64) {
             let _ = remove_if_unused(&path);
         } else if let Ok(folder) = open_folder(&path) {
             let used_at = folder.metadata().and_then(|found| found.modified()).unwrap_or(SystemTime::UNIX_EPOCH);
+            // One byte over the limit is enough to evict an image that outgrows the cache alone.
             images.push((used_at, size_of(&folder).unwrap_or(0).min(limit.saturating_add(1)), path));
         }
     }

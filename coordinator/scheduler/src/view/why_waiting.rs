@@ -6,7 +6,6 @@ use std::time::Duration;
 use neap_protocol::api::{Excess, Hold, Reason};
 use neap_spec::amount::Amount;
 use neap_spec::capability::Capabilities;
-use neap_spec::fraction::FractionKind;
 use neap_spec::text::counted;
 use neap_spec::units::{Time, format_duration, format_seconds};
 
@@ -188,7 +187,7 @@ fn why_no_room(state: &State, request: &Request, have: u64) -> Reason {
             "; even with all other training gone, too much would be {minimums}out of service (see `neap nodes`)"
         );
         remedy = if has_minimums { "bring nodes back, or lower a minimum" } else { "bring nodes back" };
-    } else if let Some(FractionKind::Share { owner, .. }) = shape.fraction.as_ref().map(|fraction| &fraction.kind)
+    } else if let Some((_, owner)) = shape.share()
         && state.nodes().ids().any(|node| !state.nodes()[node].sharers.strangers(owner, |_| true).is_empty())
     {
         message += "; the policy's gpu_sharing keeps it off GPUs that strangers share";
