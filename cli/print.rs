@@ -91,6 +91,12 @@ pub fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> 
     table_to(io::stdout(), headings, rows.into_iter().map(Row::of))
 }
 
+/// Prints a table after an empty line, unless it has no rows.
+pub fn section(headings: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Result<()> {
+    let rows: Vec<_> = rows.collect();
+    if rows.is_empty() { Ok(()) } else { line("").and_then(|()| table(headings, rows)) }
+}
+
 pub fn table_to<'a>(out: impl Write, headings: &[&str], rows: impl Iterator<Item = Row<'a>>) -> Result<()> {
     Table::new(headings).write(out, rows)
 }

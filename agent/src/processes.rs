@@ -1,4 +1,4 @@
-//! Finds and signals processes through `/proc`.
+//! Finds, measures and signals processes through `/proc`.
 //!
 //! A process chooses its own name, arguments and environment, so those alone prove nothing, and need not be UTF-8.
 
@@ -10,9 +10,12 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
+use neap_spec::hardware::HostUse;
 use neap_spec::ids::TaskId;
+use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::{Pid, getuid};
+use nix::sys::time::TimeValLike;
+use nix::unistd::{Pid, SysconfVar, getuid, sysconf};
 
 use crate::store::Store;
 
@@ -46,11 +49,47 @@ fn group(pid: u32) -> Option<u32> {
     stat_field(pid, 2)
 }
 
-/// A field of `/proc/PID/stat`, counted from after the process's name, which may contain spaces and brackets.
 fn stat_field(pid: u32, index: usize) -> Option<u32> {
+    stat(pid)?.split_whitespace().nth(index)?.parse().ok()
+}
+
+/// The fields of `/proc/PID/stat` after the process's name, which may contain spaces and brackets.
+fn stat(pid: u32) -> Option<String> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let fields = std::str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-    fields.split_whitespace().nth(index)?.parse().ok()
+    String::from_utf8(stat.rsplit(|&byte| byte == b')').next()?.to_vec()).ok()
+}
+
+/// Each task, with its shim and the sum over the shim's descendants. A process's time includes its reaped children's.
+pub fn use_by_task(store: &Store) -> Vec<(TaskId, u32, HostUse)> {
+    let [ticks, page] =
+        [SysconfVar::CLK_TCK, SysconfVar::PAGE_SIZE].map(|name| sysconf(name).ok().flatten().unwrap_or(1) as u64);
+    let mut children: BTreeMap<u32, Vec<(u32, HostUse)>> = BTreeMap::new();
+    for (pid, stat) in all().filter_map(|pid| Some((pid, stat(pid)?))) {
+        let fields: Vec<u64> = stat.split_whitespace().map(|field| field.parse().unwrap_or(0)).collect();
+        let (Some(times), Some(resident)) = (fields.get(11..15), fields.get(21)) else { continue };
+        let used = HostUse { core_ms: times.iter().sum::<u64>() * 1000 / ticks, memory: resident * page };
+        children.entry(fields[1] as u32).or_default().push((pid, used));
+    }
+    let shims = Vec::from_iter(children.keys().filter_map(|&pid| Some((shim_for(pid, store)?, pid))));
+    let add_up = |(task, shim): (TaskId, u32)| {
+        let (mut sum, mut to_visit) = (HostUse::default(), vec![shim]);
+        while let Some(parent) = to_visit.pop() {
+            for (pid, used) in children.remove(&parent).unwrap_or_default() {
+                sum = HostUse { core_ms: sum.core_ms + used.core_ms, memory: sum.memory + used.memory };
+                to_visit.push(pid);
+            }
+        }
+        (task, shim, sum)
+    };
+    // A child that has forked and not yet executed looks like its shim, and has been counted with it.
+    shims.into_iter().map(add_up).filter(|(.., sum)| *sum != HostUse::default()).collect()
+}
+
+/// What the children that this process has reaped have used, with the most memory that any one had.
+pub fn use_of_reaped() -> HostUse {
+    let Ok(usage) = getrusage(UsageWho::RUSAGE_CHILDREN) else { return HostUse::default() };
+    let core_ms = (usage.user_time() + usage.system_time()).num_milliseconds().unsigned_abs();
+    HostUse { core_ms, memory: usage.max_rss().unsigned_abs() * 1024 }
 }
 
 /// Whether the process has a handler for the signal.

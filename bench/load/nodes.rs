@@ -93,6 +93,7 @@ impl Host for SimulatedHost {
         HostStatus {
             hardware: self.hardware.clone(),
             activity: activity.collect(),
+            host_use: Default::default(),
             note: None,
             unfit: None,
             awaiting_driver: false,

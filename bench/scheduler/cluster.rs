@@ -44,7 +44,7 @@ impl Cluster {
             Self { scheduler, variant, nodes, random: fastrand::Rng::with_seed(1), pending_commands, running, ends };
         cluster.scheduler.set_policy(cluster.policy(64));
         for name in (0..nodes).map(node_name) {
-            cluster.scheduler.node_reported(&name, &AgentId::default(), &hardware(&name, MODEL), true, &[]);
+            cluster.scheduler.node_reported(&name, &AgentId::default(), &hardware(&name, MODEL), None, &[]);
         }
         // About three run on each node.
         for number in 1..=(PENDING_PER_NODE + 3) * nodes {

@@ -12,7 +12,8 @@ use neap_spec::units::parse_duration;
 use super::times::parse_moment;
 use super::{
     EventsOptions, FilterFlags, GatewaysCommand, LimitsCommand, ListOptions, LoginNodesCommand, NodesCommand,
-    PolicyCommand, RerunFlags, ServeFlags, TokenCommand, TrainingFlags, UpdateFlags, UsageOptions, duration, not_empty,
+    PolicyCommand, RerunFlags, ReservationsCommand, ServeFlags, TokenCommand, TrainingFlags, UpdateFlags, UsageOptions,
+    duration, not_empty,
 };
 
 #[derive(Subcommand)]
@@ -118,6 +119,15 @@ pub enum ClientCommand {
     /// Put paused jobs at the back of the queue
     #[command(after_help = "Example:\n  neap resume llama")]
     Resume(Jobs),
+    /// Put one waiting job ahead of all others, until it starts. For administrators
+    #[command(after_help = "Example:\n  neap expedite 7")]
+    Expedite {
+        #[command(flatten)]
+        one: OneJob,
+        /// Put it back in its place
+        #[arg(long)]
+        undo: bool,
+    },
     /// Stop training jobs and queue them again, with the same ids. A job that has just ended can be queued again too
     #[command(after_help = "Example:\n  neap requeue 7")]
     Requeue {
@@ -192,7 +202,8 @@ pub enum ClientCommand {
     #[command(after_help = "Example:\n  neap events --job 7\n  neap events --user alice --since 1y -n 1000")]
     Events(EventsOptions),
     /// Take a node or GPU out of service: its training finishes, its replicas move away, and it gets no new task
-    #[command(after_help = "Example:\n  neap drain gpu-01:3\n  neap drain gpu-01 --at '2026-03-01 08:00'")]
+    #[command(after_help = "Example:\n  neap drain gpu-01:3\n  neap drain 'gpu-[01-04]' --reason 'new cables'\n  \
+                            neap drain gpu-01 --at '2026-03-01 08:00'")]
     Drain {
         #[command(flatten)]
         what: Target,
@@ -200,11 +211,22 @@ pub enum ClientCommand {
         /// starts there
         #[arg(long, value_name = "TIME", value_parser = parse_moment)]
         at: Option<Timestamp>,
+        /// A line for `neap nodes`, which everyone can read
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
     },
     /// Put a drained node or GPU back in service, or cancel a planned drain
     #[command(after_help = "Example:\n  neap undrain gpu-01")]
     Undrain(Target),
-    /// Show usage beside each limit, or change one
+    /// List the nodes that are set aside for some users or for maintenance, or change that
+    #[command(
+        after_help = "Example:\n  neap reservations\n  neap reservations set course --nodes gpu-01 --bank cs101 --until +3h"
+    )]
+    Reservations {
+        #[command(subcommand)]
+        change: Option<ReservationsCommand>,
+    },
+    /// Show usage beside each limit and budget, or change one
     #[command(after_help = "Example:\n  neap limits\n  neap limits set alice --max-gpus 8")]
     Limits {
         #[command(subcommand)]
@@ -213,7 +235,7 @@ pub enum ClientCommand {
     /// Draw the tree of banks and users, with shares, usage and fair share
     #[command(after_help = "Example:\n  neap shares")]
     Shares,
-    /// Report GPU-hours, waits and preemptions, or export the job history
+    /// Report GPU-hours held, busy and idle, waits and preemptions, or export the job history
     #[command(after_help = "Example:\n  neap usage --since 30d\n  neap usage --by bank --period month --csv")]
     Usage(UsageOptions),
     /// Show or replace the policy, or import one from another scheduler's accounts
@@ -264,9 +286,9 @@ pub struct OneJob {
 
 #[derive(clap::Args)]
 pub struct Target {
-    /// A node, or one of its GPUs by index or UUID
-    #[arg(value_name = "NODE[:GPU]", value_parser = not_empty())]
-    pub target: String,
+    /// A node, or one of its GPUs by index or UUID. A range like 'gpu-[01-04]' names several
+    #[arg(value_name = "NODE[:GPU]", required = true, value_parser = not_empty())]
+    pub targets: Vec<String>,
 }
 
 #[derive(clap::Args)]

@@ -55,6 +55,9 @@ pub struct ListOptions {
     /// Only the newest N jobs
     #[arg(long, value_name = "N")]
     pub last: Option<NonZeroUsize>,
+    /// List the jobs whose GPUs have done nothing for a while, and for how long
+    #[arg(long, conflicts_with_all = ["all", "last", "watch"])]
+    pub idle: bool,
     /// Keep the list up to date, until Ctrl-C
     #[arg(short, long)]
     pub watch: bool,

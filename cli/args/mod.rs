@@ -8,6 +8,7 @@ mod history;
 mod identity;
 mod job_flags;
 mod limit_flags;
+mod reservations;
 mod serving_flags;
 mod setup;
 mod step;
@@ -30,6 +31,7 @@ pub use identity::{EventsOptions, TokenCommand};
 pub use job_flags::{RerunFlags, TrainingFlags, given_command};
 pub use limit_flags::LimitFlags;
 pub use neap_spec::request::flags::duration;
+pub use reservations::{ReservationOptions, ReservationsCommand};
 pub use serving_flags::{ServeFlags, UpdateFlags};
 pub use setup::{InitOptions, InstallDir, SetupCommand};
 pub use step::{SignalOptions, StepOptions};
@@ -80,7 +82,7 @@ fn read_alone<Options: clap::Args>(name: &'static str) -> Option<Options> {
 }
 
 /// Slurm's flags, and what to use instead.
-const FROM_SLURM: [(&[&str], &str); 20] = [
+const FROM_SLURM: [(&[&str], &str); 21] = [
     (&["--gres", "--gpus-per-node"], "--gpus, for each node"),
     (&["-G"], "--total-gpus"),
     (&["--gpus-per-task"], "--gpus-per-process"),
@@ -99,6 +101,7 @@ const FROM_SLURM: [(&[&str], &str); 20] = [
     (&["--hold", "-H"], "--paused"),
     (&["--open-mode"], "--truncate, or nothing to append"),
     (&["--container-image", "--container-mounts", "--container-workdir"], "--image, --mount or --image-workdir"),
+    (&["--mail-type", "--mail-user"], "--notify or --notify-to"),
     (&["--wrap"], "-- sh -c 'LINE'"),
     (&["--parsable"], "nothing: the id is all that `submit` prints"),
 ];

@@ -27,6 +27,22 @@ pub async fn scale(context: &Context, job: &str, range: RangeRequest) -> Result<
     context.confirm(&job, &format!("job {} now asks for {}", job.id, show::describe_request(&job.request)))
 }
 
+pub async fn expedite(context: &Context, job: &str, undo: bool) -> Result<()> {
+    let method = if undo { Method::DELETE } else { Method::PUT };
+    let job: JobView = context.client.send(method, &format!("{}/expedite", job_path(job)), &()).await?;
+    let (label, state) = (job.label(), job.state);
+    context.confirm(
+        &job,
+        &match state {
+            _ if undo => format!("job {label} is back in its place"),
+            JobState::Held | JobState::Paused => {
+                format!("job {label} goes first once it is no longer {state}; see `neap why {label}`")
+            }
+            _ => format!("job {label} goes first, and is {state}"),
+        },
+    )
+}
+
 /// Cancels, pauses or resumes each job. If one is refused, the others are still tried.
 pub async fn act(context: &Context, verb: &str, references: &[String]) -> Result<ExitCode> {
     act_with(context, verb, references, &()).await

@@ -47,8 +47,13 @@ pub async fn own_named(context: &Context, name: &str) -> Result<Vec<JobView>> {
     Ok(jobs.into_iter().filter(|job| job.name == name && job.element.is_none()).collect())
 }
 
-pub async fn list(context: &Context, ListOptions { all, filter: flags, each, last, watch }: ListOptions) -> Result<()> {
-    let query = query(filter_parameters(filter(context, flags).await?).into_iter().chain([
+pub async fn list(context: &Context, options: ListOptions) -> Result<()> {
+    let ListOptions { all, filter: flags, each, last, idle, watch } = options;
+    let filter = filter(context, flags).await?;
+    if idle {
+        return super::waste::list_idle(context, filter).await;
+    }
+    let query = query(filter_parameters(filter).into_iter().chain([
         ("all", Some(all.to_string())),
         ("fold", Some((!each && !context.json).to_string())),
         ("newest_first", Some(last.is_some().to_string())),

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use neap_client::{Method, StatusCode};
 use neap_policy::Limit;
-use neap_protocol::api::{AssociationView, LimitsChange, LimitsView, Usage};
+use neap_protocol::api::{AssociationView, BudgetView, LimitsChange, LimitsView, Usage};
 
 use super::Context;
 use crate::args::LimitFlags;
@@ -15,10 +15,6 @@ pub async fn list(context: &Context) -> Result<()> {
     let view: LimitsView = context.client.get("/v1/limits").await?;
     context.show(&view, |view| {
         print_associations(&view.associations)?;
-        if view.banks.is_empty() {
-            return Ok(());
-        }
-        print::line("")?;
         let rows = view.banks.iter().map(|bank| {
             vec![
                 bank.name.clone(),
@@ -26,8 +22,19 @@ pub async fn list(context: &Context) -> Result<()> {
                 cell(&bank.gpu_quota) + &by_model(&bank.gpu_quota_by_model),
             ]
         });
-        print::table(&["BANK", "PARENT", "GPU QUOTA"], rows)
+        print::section(&["BANK", "PARENT", "GPU QUOTA"], rows)?;
+        print::section(&["BUDGET OF", "BANK", "GPU-HOURS", "PERIOD", "STATE"], view.budgets.iter().map(budget_row))
     })
+}
+
+fn budget_row(budget: &BudgetView) -> Vec<String> {
+    vec![
+        budget.user.clone().unwrap_or_else(|| "the bank".to_owned()),
+        budget.bank.clone(),
+        format!("{:.1}/{}", budget.used_gpu_hours, budget.gpu_hours),
+        budget.renews_at.as_ref().map_or("in all".to_owned(), |at| format!("until {at}")),
+        if budget.spent { "spent" } else { "" }.to_owned(),
+    ]
 }
 
 pub async fn set(context: &Context, user: String, bank: Option<String>, LimitFlags(limits): LimitFlags) -> Result<()> {

@@ -4,6 +4,7 @@ pub mod backup;
 mod control;
 mod dashboard;
 pub mod decode;
+mod drain;
 mod events;
 mod follow;
 mod forward;
@@ -20,6 +21,7 @@ mod output;
 pub mod policy;
 mod progress;
 mod queues;
+mod reservations;
 mod serve;
 mod session;
 mod shares;
@@ -30,6 +32,7 @@ mod submit;
 mod tail;
 pub mod tokens;
 mod usage;
+mod waste;
 mod why;
 
 use std::process::ExitCode;
@@ -41,7 +44,7 @@ use serde::Serialize;
 
 use crate::args::{
     ClientCommand, GatewaysCommand, LimitsCommand, LoginNodesCommand, NamesCommand, NodesCommand, PolicyCommand,
-    SubmitOptions, TokenCommand,
+    ReservationsCommand, SubmitOptions, TokenCommand,
 };
 use crate::print;
 
@@ -126,9 +129,16 @@ pub async fn run(command: ClientCommand, json: bool) -> Result<ExitCode> {
             members::remove_node(context, &node, force).await?;
         }
         ClientCommand::Backup { file } => backup::save(context, &file).await?,
-        ClientCommand::Drain { what, at: None } => nodes::set_drained(context, &what.target, true).await?,
-        ClientCommand::Drain { what, at: Some(at) } => nodes::plan_drain(context, &what.target, at).await?,
-        ClientCommand::Undrain(one) => nodes::set_drained(context, &one.target, false).await?,
+        ClientCommand::Drain { what, at, reason } => return drain::drain(context, &what.targets, at, reason).await,
+        ClientCommand::Undrain(what) => return drain::undrain(context, &what.targets).await,
+        ClientCommand::Expedite { one, undo } => control::expedite(context, &one.job, undo).await?,
+        ClientCommand::Reservations { change: None } => reservations::list(context).await?,
+        ClientCommand::Reservations { change: Some(ReservationsCommand::Set(options)) } => {
+            reservations::set(context, options).await?;
+        }
+        ClientCommand::Reservations { change: Some(ReservationsCommand::Remove { name }) } => {
+            reservations::remove(context, &name).await?;
+        }
         ClientCommand::Limits { change: None } => limits::list(context).await?,
         ClientCommand::Limits { change: Some(LimitsCommand::Set { user, bank, limits }) } => {
             limits::set(context, user, bank, limits).await?;

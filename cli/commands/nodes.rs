@@ -1,11 +1,9 @@
-//! `nodes`, `drain` and `undrain`.
+//! `nodes`.
 
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use jiff::Timestamp;
-use neap_client::{Method, segment};
-use neap_protocol::api::{GpuState, GpuView, NodeView};
+use neap_protocol::api::{GpuState, GpuView, NodeState, NodeView};
 use neap_spec::hardware::{GpuProcess, ProcessOwner};
 use neap_spec::units::format_size;
 
@@ -29,10 +27,17 @@ fn node_row(node: &NodeView) -> Vec<String> {
     let mut notes: Vec<String> = node.simulated.then(|| "simulated".to_owned()).into_iter().collect();
     notes.extend((!node.labels.is_empty()).then(|| format!("labelled {}", node.labels.join(","))));
     notes.extend(node.reserved_for.map(|job| format!("reserved for job {job}")));
+    let reservation = node.reservation.as_ref().filter(|_| node.state != NodeState::Drained);
+    notes.extend(reservation.map(|name| format!("in the reservation {name}")));
     notes.extend(node.drain_at.as_ref().map(|at| format!("to be drained at {at}")));
-    let drained = node.gpus.iter().filter(|gpu| gpu.drained).map(|gpu| format!("GPU {} is drained", gpu.index));
+    let drained = node.gpus.iter().filter(|gpu| gpu.drained && gpu.reason.is_none());
+    let drained = drained.map(|gpu| format!("GPU {} is drained", gpu.index));
     notes.extend(drained.chain(node.gpus.iter().filter_map(|gpu| {
-        let state = if gpu.state == GpuState::Mig { "left out".to_owned() } else { gpu.state.to_string() };
+        let state = match gpu.state {
+            GpuState::Mig => "left out",
+            GpuState::Busy if gpu.drained => "drained",
+            state => state.word(),
+        };
         Some(format!("GPU {} is {state}: {}", gpu.index, gpu.reason.as_ref()?))
     })));
     notes.extend(in_state(GpuState::Foreign).map(|gpu| {
@@ -87,33 +92,4 @@ fn describe_process(process: &GpuProcess) -> String {
         ProcessOwner::Ignored => ", ignored",
     };
     format!("{} (pid {}{owner})", process.program.as_deref().unwrap_or("a process"), process.pid)
-}
-
-pub async fn set_drained(context: &Context, target: &str, drained: bool) -> Result<()> {
-    let verb = if drained { "drain" } else { "undrain" };
-    let node: NodeView =
-        context.client.send(Method::POST, &format!("/v1/nodes/{}/{verb}", segment(target)), &()).await?;
-    context.show(&node, |node| {
-        print::note(match (drained, node.drained) {
-            (true, _) => format!("{target} is drained: it finishes its jobs, and takes no new task"),
-            (false, true) => format!("{target} is undrained, but the whole of {} is still drained", node.name),
-            (false, false) => format!("{target} is undrained"),
-        });
-        for gpu in node.gpus.iter().filter(|gpu| !drained && gpu.state == GpuState::Faulty) {
-            let (gpu, reason) = (format!("{}:{}", node.name, gpu.index), or_dash(gpu.reason.as_ref()));
-            print::note(format!("{gpu} is still faulty: {reason}. Once it is repaired, `neap undrain {gpu}`"));
-        }
-        Ok(())
-    })
-}
-
-pub async fn plan_drain(context: &Context, target: &str, at: Timestamp) -> Result<()> {
-    let path = format!("/v1/nodes/{}/drain?at={at:.0}", segment(target));
-    let node: NodeView = context.client.send(Method::POST, &path, &()).await?;
-    let message = format!(
-        "{0} will be drained at {at:.0}, and until then takes only training whose time limit ends before; \
-             `neap undrain {0}` calls it off",
-        node.name
-    );
-    context.confirm(&node, &message)
 }

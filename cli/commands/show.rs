@@ -8,7 +8,7 @@ use neap_spec::states::{JobState, RolloutState};
 use neap_spec::text::{OsText, counted};
 use neap_spec::units::format_size;
 
-use super::Context;
+use super::{Context, waste};
 use crate::print::{self, joined, or_dash, roughly};
 
 const ENDED_REPLICAS_SHOWN: usize = 5;
@@ -34,15 +34,12 @@ fn print_detail(detail: &JobDetail) -> Result<()> {
     let hidden = detail.history.len().saturating_sub(HISTORY_SHOWN);
     let entry =
         |each: &HistoryEntry| vec![each.at.clone(), each.event.to_string(), each.detail.clone().unwrap_or_default()];
-    print_section(&["TIME", "EVENT", "DETAIL"], detail.history[hidden..].iter().map(entry))?;
+    print::section(&["TIME", "EVENT", "DETAIL"], detail.history[hidden..].iter().map(entry))?;
     print_tasks(detail)?;
     print_steps(&detail.steps)?;
-    print_section(&["GPU", "STATE", "UTIL", "MEAN", "MEMORY", "NOTE"], detail.gpu_use.iter().map(gpu_row))
-}
-
-fn print_section(headings: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Result<()> {
-    let rows: Vec<_> = rows.collect();
-    if rows.is_empty() { Ok(()) } else { print::line("").and_then(|()| print::table(headings, rows)) }
+    print::section(&["GPU", "STATE", "UTIL", "MEAN", "MEMORY", "NOTE"], detail.gpu_use.iter().map(gpu_row))?;
+    print::section(&["USED", "", "OVER TIME"], detail.efficiency.iter().flat_map(waste::efficiency_rows))?;
+    print::section(&["ADVICE"], detail.efficiency.iter().flat_map(|used| &used.advice).map(|each| vec![each.clone()]))
 }
 
 fn gpu_row(gpu: &GpuUse) -> Vec<String> {
@@ -71,6 +68,7 @@ fn print_fields(detail: &JobDetail) -> Result<()> {
         ("kind", Some(job.kind_word().to_owned())),
         ("state", Some(job.state.to_string())),
         ("holds", (!job.holds.is_empty()).then(|| joined(&job.holds, ", "))),
+        ("idle", job.idle.as_deref().map(waste::describe_idle)),
         ("array", job.array.as_ref().map(|array| format!("{}: {array}", array.indices))),
         ("unsuccessful", detail.unsuccessful.clone()),
         ("waits for", (!job.request.after.is_empty()).then(|| joined(&job.request.after, ", "))),
@@ -94,6 +92,7 @@ fn print_fields(detail: &JobDetail) -> Result<()> {
         ("retries", (job.request.retries > 0).then(|| job.request.retries.to_string())),
         ("run once", job.request.run_once.then(|| "it fails rather than run again".to_owned())),
         ("requeue", job.request.requeue.then(|| "if its node is lost".to_owned())),
+        ("notify", (!job.request.notify.is_empty()).then(|| joined(&job.request.notify, ", "))),
         ("grace", Some(job.request.grace.clone())),
         ("image", detail.image.clone()),
         ("digest", detail.image_digest.clone()),
@@ -115,13 +114,13 @@ fn print_fields(detail: &JobDetail) -> Result<()> {
 fn print_tasks(JobDetail { job, tasks, .. }: &JobDetail) -> Result<()> {
     if job.kind == JobKind::Training {
         let headings = ["RANK", "ATTEMPT", "TIER", "STATE", "NODE", "GPUS", "MASTER PORT", "EXIT"];
-        return print_section(&headings, tasks.iter().map(rank_row));
+        return print::section(&headings, tasks.iter().map(rank_row));
     }
     let (ended, live): (Vec<_>, Vec<_>) = tasks.iter().partition(|task| task.exit.is_some());
     let hidden = ended.len().saturating_sub(ENDED_REPLICAS_SHOWN);
     let headings =
         ["REPLICA", "ATTEMPT", "VERSION", "TIER", "STATE", "NODE", "GPUS", "ADDRESS", "REQUESTS", "LAST ERROR"];
-    print_section(&headings, ended[hidden..].iter().chain(&live).map(|task| replica_row(task)))?;
+    print::section(&headings, ended[hidden..].iter().chain(&live).map(|task| replica_row(task)))?;
     if hidden > 0 {
         print::note(format!("--json lists {} too", counted(hidden as u64, "earlier replica")));
     }
@@ -145,7 +144,7 @@ fn print_steps(steps: &[StepView]) -> Result<()> {
     let shown =
         Vec::from_iter(steps[..recent].iter().filter(|step| step.finished_at.is_none()).chain(&steps[recent..]));
     let headings = ["STEP", "NAME", "STATE", "NODES", "PROCESSES", "GPUS", "STARTED", "EXIT"];
-    print_section(&headings, shown.iter().copied().map(row))?;
+    print::section(&headings, shown.iter().copied().map(row))?;
     if shown.len() < steps.len() {
         print::note(format!("--json lists {} too", counted((steps.len() - shown.len()) as u64, "earlier step")));
     }

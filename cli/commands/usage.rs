@@ -33,10 +33,11 @@ struct Row {
     #[serde(flatten)]
     figures: UsageFigures,
     mean_wait_seconds: Option<f64>,
+    held_gpu_hours: f64,
 }
 
 /// Each figure's heading in the table, and in CSV.
-const FIGURES: [(&str, &str); 10] = [
+const FIGURES: [(&str, &str); 14] = [
     ("GUARANTEED", "guaranteed_gpu_hours"),
     ("PREEMPTIBLE", "preemptible_gpu_hours"),
     ("SURPLUS", "surplus_gpu_hours"),
@@ -47,6 +48,10 @@ const FIGURES: [(&str, &str); 10] = [
     ("PREEMPTIONS", "preemptions"),
     ("LOST", "lost_gpu_hours"),
     ("SQUEEZED", "replicas_preempted"),
+    ("HELD", "held_gpu_hours"),
+    ("BUSY", "busy_gpu_hours"),
+    ("IDLE", "idle_gpu_hours"),
+    ("WON BACK", "busy_surplus_gpu_hours"),
 ];
 
 pub async fn report(context: &Context, options: &UsageOptions) -> Result<()> {
@@ -99,7 +104,7 @@ fn add_up(records: &[UsageRecord], options: &UsageOptions) -> Result<Vec<Row>> {
     }
     let row = |(key, figures): (Key, UsageFigures)| {
         let mean = (figures.jobs_started > 0).then(|| figures.total_wait_seconds / figures.jobs_started as f64);
-        Row { key, figures, mean_wait_seconds: mean }
+        Row { key, figures, mean_wait_seconds: mean, held_gpu_hours: figures.held_gpu_hours() }
     };
     Ok(sums.into_iter().map(row).collect())
 }
@@ -127,16 +132,29 @@ fn print_rows(rows: &[Row], options: &UsageOptions) -> Result<()> {
     ];
     let headings = keys.into_iter().filter_map(|(heading, is_shown)| is_shown.then_some(heading)).chain(FIGURES);
     let (for_people, for_csv): (Vec<&str>, Vec<&str>) = headings.unzip();
+    let mut total = UsageFigures::default();
+    rows.iter().for_each(|row| total.add(&row.figures));
     let rows = rows.iter().map(|row| cells(row, options.csv));
     if options.csv {
         return print::bytes_to(io::stdout(), sheet::write(&for_csv, rows).as_bytes());
     }
     print::table(&for_people, rows)?;
-    print::note("GUARANTEED, PREEMPTIBLE, SURPLUS and LOST are GPU-hours; CORES is core-hours; SQUEEZED is replicas");
+    print::note("CORES is core-hours, SQUEEZED is replicas, and the other decimals are GPU-hours");
+    let (held, busy, idle) = (total.held_gpu_hours(), total.busy_gpu_hours, total.idle_gpu_hours);
+    let unmeasured = (held - busy - idle).max(0.0);
+    print::note(format!(
+        "of {held:.2} GPU-hours held, {busy:.2} were busy, {idle:.2} idle and {unmeasured:.2} not measured"
+    ));
+    if total.surplus_gpu_hours > 0.0 {
+        let (lent, busy) = (total.surplus_gpu_hours, total.busy_surplus_gpu_hours);
+        print::note(format!(
+            "models were lent {lent:.2} GPU-hours that nobody held (SURPLUS), and were busy for {busy:.2} (WON BACK)"
+        ));
+    }
     Ok(())
 }
 
-fn cells(Row { key, figures, mean_wait_seconds }: &Row, is_csv: bool) -> Vec<String> {
+fn cells(Row { key, figures, mean_wait_seconds, held_gpu_hours }: &Row, is_csv: bool) -> Vec<String> {
     let hours = |hours: f64| format!("{hours:.*}", if is_csv { 6 } else { 2 });
     let wait = |seconds: Option<f64>| match is_csv {
         true => seconds.map(|seconds| format!("{seconds:.3}")).unwrap_or_default(),
@@ -153,6 +171,10 @@ fn cells(Row { key, figures, mean_wait_seconds }: &Row, is_csv: bool) -> Vec<Str
         figures.preemptions.to_string(),
         hours(figures.lost_gpu_hours),
         figures.replicas_preempted.to_string(),
+        hours(*held_gpu_hours),
+        hours(figures.busy_gpu_hours),
+        hours(figures.idle_gpu_hours),
+        hours(figures.busy_surplus_gpu_hours),
     ];
     [&key.period, &key.user, &key.bank].into_iter().flatten().cloned().chain(figures).collect()
 }

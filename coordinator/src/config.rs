@@ -13,6 +13,7 @@ use neap_service::host::{host_and_port, host_name};
 use neap_service::tls::Tls;
 use neap_service::token::MIN_TOKEN_LENGTH;
 use neap_service::tunnel::Authority;
+use neap_spec::notify::Recipient;
 use neap_spec::units::{duration_text, optional_duration, optional_size};
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +21,7 @@ use crate::engine::Settings;
 use crate::job_credentials::JobCredentials;
 use crate::keys::Keys;
 use crate::nats::DEFAULT_HISTORY;
+use crate::notifications::Mailer;
 
 const DEFAULT_SNAPSHOT_EVERY: u64 = 4 << 20;
 
@@ -48,7 +50,7 @@ pub struct Config {
     /// A node that has not reported for this long gets no new task.
     #[serde(with = "duration_text")]
     pub silent_after: Duration,
-    /// An allocated GPU that has been unused for this long is shown as idle.
+    /// An allocated GPU that has been unused for this long is shown as idle, and so is a job with only such GPUs.
     #[serde(with = "duration_text")]
     pub idle_after: Duration,
     /// A finished job leaves memory for the archive after this long.
@@ -66,6 +68,9 @@ pub struct Config {
     pub snapshot_every: Option<u64>,
     /// How many NATS servers store the journal. The default is 3 in a cluster of servers.
     pub journal_replicas: Option<NonZeroU8>,
+    pub sendmail: PathBuf,
+    /// The sender of mail. The default is neap at this host.
+    pub mail_from: Option<String>,
     pub tls: Option<Tls>,
     pub nats: NatsConfig,
 }
@@ -90,6 +95,8 @@ impl Default for Config {
             keep_variables: Duration::from_secs(7 * 86_400),
             snapshot_every: None,
             journal_replicas: None,
+            sendmail: "/usr/sbin/sendmail".into(),
+            mail_from: None,
             tls: None,
             nats: NatsConfig::default(),
         }
@@ -108,6 +115,13 @@ impl Config {
         let token = text_file::read(file)?.trim().to_owned();
         ensure!(token.len() >= MIN_TOKEN_LENGTH, "{} must hold at least {MIN_TOKEN_LENGTH} characters", file.display());
         Ok(Some(token))
+    }
+
+    pub(crate) fn mailer(&self) -> Result<Mailer> {
+        let is_address = |text: &String| matches!(text.parse(), Ok(Recipient::Mail(address)) if address == *text);
+        ensure!(self.mail_from.iter().all(is_address), "`mail_from` is not valid; write it like neap@lab.example");
+        let from = self.mail_from.clone().map_or_else(|| host_name().map(|host| format!("neap@{host}")), Ok)?;
+        Ok(Mailer { sendmail: self.sendmail.clone(), from })
     }
 
     pub(crate) fn pin(&self) -> Result<Option<String>> {

@@ -14,7 +14,9 @@ mod job_credentials;
 mod journal;
 pub mod keys;
 mod nats;
+mod notifications;
 pub mod platform;
+mod unix_groups;
 
 use std::sync::Arc;
 
@@ -61,6 +63,8 @@ async fn serve(config: Config) -> Result<()> {
         let handle = handle.clone();
         tokio::spawn(async move { registry.sync_revocations(handle).await });
     }
+    tokio::spawn(notifications::deliver_forever(handle.clone(), config.mailer()?));
+    tokio::spawn(unix_groups::refresh_forever(handle.clone()));
     let (bus, inspected) = (config.nats.clone(), handle.clone());
     tokio::spawn(async move {
         let Err(error) = inspection::run(&bus, keys.as_ref(), inspected).await;

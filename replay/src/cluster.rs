@@ -20,10 +20,15 @@ pub fn replay<'a>(jobs: &'a [TraceJob], setup: &Setup, mut progress: impl FnMut(
     let (first, node_size) = (jobs.first().map_or(0, |job| job.submit), NodeSize::largest(setup.nodes));
     let origin = cluster.origin;
     let mut arrivals = jobs.iter().map(|job| (origin + Duration::from_secs(job.submit - first), job)).peekable();
-    // The scheduler's timers do not keep the loop going, since they start nothing once no training is left to end.
-    while let Some(next) =
-        [arrivals.peek().map(|each| each.0), cluster.ends.first().map(|each| each.0)].into_iter().flatten().min()
-    {
+    // Once no training is left to end, the only timer that can start more is a budget's new month.
+    let mut renewal: Option<(Time, usize)> = None;
+    loop {
+        let (state, left) = (cluster.scheduler.state(), cluster.unfinished.len());
+        let next =
+            [arrivals.peek().map(|each| each.0), cluster.ends.first().map(|each| each.0)].into_iter().flatten().min();
+        let was_in_vain = renewal.is_some_and(|(at, before)| at <= state.now() && before == left);
+        renewal = state.next_renewal().filter(|_| next.is_none() && left > 0 && !was_in_vain).map(|at| (at, left));
+        let Some(next) = next.or(renewal.map(|(at, _)| at)) else { break };
         let now = cluster.scheduler.next_wake().map_or(next, |wake| wake.min(next));
         cluster.scheduler.advance(now);
         cluster.end_finished_jobs();
@@ -67,9 +72,11 @@ impl<'a> Cluster<'a> {
         cluster.scheduler.set_policy(policy);
         for (number, hardware) in (1..).zip(setup.nodes) {
             let name = NodeName::try_from(format!("sim-{number}"))?;
-            cluster.scheduler.node_reported(&name, &AgentId::default(), hardware, true, &[]);
+            cluster.scheduler.node_reported(&name, &AgentId::default(), hardware, None, &[]);
         }
         cluster.scheduler.advance(cluster.origin);
+        // Budgets go by the calendar.
+        cluster.scheduler.read_wall_clock(Time(0) + Duration::from_secs(jobs.first().map_or(0, |job| job.submit)));
         if let Some(serving) = serving {
             cluster
                 .scheduler

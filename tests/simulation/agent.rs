@@ -103,6 +103,7 @@ impl Host for SimulatedHost {
         HostStatus {
             hardware: self.machine().hardware.clone(),
             activity: BTreeMap::new(),
+            host_use: BTreeMap::new(),
             note: None,
             unfit,
             awaiting_driver: false,

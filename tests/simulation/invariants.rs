@@ -158,7 +158,7 @@ async fn check_no_starvation(world: &World) {
 /// Undraining also lets users back onto a node that could not launch their jobs.
 async fn set_drained(world: &World, machine: &Machine, drained: bool) {
     let name = machine.name.clone();
-    let _ = change(world, move |scheduler| scheduler.set_drained(name.as_str(), drained).map(drop)).await;
+    let _ = change(world, move |scheduler| scheduler.set_drained(name.as_str(), drained, None).map(drop)).await;
 }
 
 async fn until(world: &World, is_so: fn(&State) -> bool) {

@@ -18,6 +18,7 @@ use neap_spec::program::Program;
 use tokio::sync::watch;
 
 use super::cores::Allotments;
+use super::host_use::Sampler;
 use crate::dialect::InstalledDialect;
 use crate::discovery::{Discovery, SeenGpu};
 use crate::image;
@@ -52,6 +53,7 @@ pub struct Machine {
     pub images: image::Settings,
     /// Whether the node has the tools for images, which may be installed at any time.
     pub runs_images: Arc<AtomicBool>,
+    pub host_use: Sampler,
     pub allotments: watch::Sender<Allotments>,
     /// Exits that wait for a GPU probe, so that one report has the exit, any fault that caused it, and the freed GPUs.
     pub handovers: BTreeMap<TaskId, (Exit, Instant)>,
@@ -187,6 +189,7 @@ impl Host for Machine {
         HostStatus {
             hardware,
             activity,
+            host_use: self.host_use.latest(self.tasks.has_live()),
             note: stuck.first().map(outlived).or(note),
             unfit: self.store.disk_problem(),
             awaiting_driver: self.discovery.is_awaiting_driver(),

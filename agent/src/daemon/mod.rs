@@ -1,6 +1,7 @@
 //! The agent's main loop, which connects a [`Node`] to NATS and to the real [`Machine`].
 
 mod cores;
+mod host_use;
 mod machine;
 mod metrics;
 mod requests;
@@ -95,6 +96,7 @@ pub async fn run(config: Config, dialect: Dialect) -> Result<()> {
     let images = image::Settings::new(&config, &store, isolation.switches_user, &dialect.folder);
     let runs_images = image::start_upkeep(&images);
     let machine = Machine {
+        host_use: host_use::Sampler::start(store.clone()),
         images,
         runs_images,
         name,

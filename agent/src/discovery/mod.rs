@@ -164,7 +164,14 @@ impl Discovery {
                 Origin::Unknown if !holders.is_empty() => ProcessOwner::Task,
                 Origin::Task(_) | Origin::Foreign | Origin::Unknown => ProcessOwner::Foreign,
             };
-            GpuProcess { pid: process.pid, program: process.program.clone(), memory_used: process.memory_used, owner }
+            let task = if let Origin::Task(task) = process.origin { Some(task) } else { None };
+            GpuProcess {
+                pid: process.pid,
+                program: process.program.clone(),
+                memory_used: process.memory_used,
+                owner,
+                task,
+            }
         };
         seen.processes.iter().flatten().map(classify).collect()
     }

@@ -32,6 +32,22 @@ fn memory_file(in_v1: &str, in_v2: &str) -> Option<PathBuf> {
     groups.map(PathBuf::from).find(|file| file.exists())
 }
 
+/// The memory that a process's task could not give back, which leaves out the files that it has read. `None` if the task
+/// has no memory cgroup.
+pub fn memory_in_use(pid: u32) -> Option<u64> {
+    let membership = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
+    entries(&membership).filter(|(_, path)| task_cgroup_name(path).is_some()).find_map(|(controllers, path)| {
+        let (top, keys) = match controllers {
+            "memory" => ("/memory", ["total_rss", "total_shmem"]),
+            "" => ("", ["anon", "shmem"]),
+            _ => return None,
+        };
+        let stat = fs::read_to_string(format!("/sys/fs/cgroup{top}{path}/memory.stat")).ok()?;
+        let fields = stat.lines().filter_map(|line| line.split_once(' ')).filter(|(key, _)| keys.contains(key));
+        fields.map(|(_, bytes)| bytes.parse::<u64>().ok()).sum()
+    })
+}
+
 fn limit_file() -> Option<PathBuf> {
     memory_file("memory.limit_in_bytes", "memory.max")
 }

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 pub use account::{Account, WantedUser};
 use anyhow::{Result, ensure};
-pub use cgroup::{LiftedLimit, OomCounter};
+pub use cgroup::{LiftedLimit, OomCounter, memory_in_use};
 pub use cpus::Cpus;
 use neap_protocol::wire::{Assignment, Commands, Role};
 use neap_spec::units::format_duration;

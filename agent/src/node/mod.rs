@@ -13,7 +13,7 @@ use neap_protocol::codec;
 use neap_protocol::tunnel::AuthorityKey;
 use neap_protocol::wire::{self, AgentId, Assignment, Commands, Position, Report, Role, Stamp, TaskReport, Uptime};
 use neap_spec::exit::{Exit, ExitCause, StopReason};
-use neap_spec::hardware::{GpuActivity, Hardware};
+use neap_spec::hardware::{GpuActivity, Hardware, HostUse};
 use neap_spec::ids::TaskId;
 use neap_spec::program::Program;
 use reconcile::{Action, KnownTask};
@@ -54,6 +54,7 @@ pub trait Host {
 pub struct HostStatus {
     pub hardware: Hardware,
     pub activity: BTreeMap<String, GpuActivity>,
+    pub host_use: BTreeMap<TaskId, HostUse>,
     pub note: Option<String>,
     pub unfit: Option<String>,
     pub awaiting_driver: bool,
@@ -85,7 +86,7 @@ impl<H: Host> Node<H> {
     }
 
     pub fn report(&self) -> Report {
-        let HostStatus { hardware, activity, note, unfit, awaiting_driver } = self.host.status();
+        let HostStatus { hardware, activity, host_use, note, unfit, awaiting_driver } = self.host.status();
         let JournalState { journal, version, position, last_start } = self.journal_state.clone();
         let tasks = self.host.tasks().iter().map(|(&task, known)| TaskReport {
             task,
@@ -100,6 +101,7 @@ impl<H: Host> Node<H> {
             version,
             hardware,
             activity,
+            host_use,
             note: self.rejection.clone().or(note),
             tasks: tasks.collect(),
             leaving: self.is_leaving,

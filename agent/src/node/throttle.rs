@@ -39,7 +39,7 @@ impl ReportThrottle {
     }
 }
 
-/// How long the changes since the last report may wait. GPU activity always changes, so it waits for the heartbeat.
+/// How long the changes since the last report may wait. Use always changes, so it waits for the heartbeat.
 fn allowed_delay(new: &Report, last: &Report) -> Duration {
     let is_urgent = |task: &TaskReport| {
         (!task.status.is_live() || task.health.is_some() || task.found_digest.is_some()) && !last.tasks.contains(task)

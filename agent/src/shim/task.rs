@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use neap_spec::exit::{Exit, ExitCause};
-use neap_spec::hardware::Fault;
+use neap_spec::hardware::{Fault, HostUse};
 use neap_spec::units::format_size;
 
 use super::exec::enter::ExecSpec;
@@ -19,8 +19,8 @@ use super::{environment, gpu_limit, image};
 use crate::isolation::{Account, LiftedLimit, OomCounter, Sandbox};
 use crate::launcher;
 use crate::output::Writer;
-use crate::scripts;
 use crate::store::{Store, TaskRecord, create_private_folder, exit_cause_of, is_disk_full};
+use crate::{processes, scripts};
 
 /// A task, with what the shim needs to run it.
 #[derive(Clone, Copy)]
@@ -125,10 +125,15 @@ impl ShimTask<'_> {
             Err(exit) => return Ok(Exit { lost_output: log.finish(), ..exit }),
         };
         let oom_counter = self.has_own_cgroup().then(OomCounter::find).flatten();
+        let before = processes::use_of_reaped();
         let mut exit = match Supervisor::start(self, spec, image, orders, log) {
             Ok(supervisor) => supervisor.supervise(store, record)?,
             Err(exit) => return Ok(exit),
         };
+        // The peak may be that of an earlier child, such as the last task's.
+        let after = processes::use_of_reaped();
+        let peak = if after.memory > before.memory { after.memory } else { 0 };
+        exit.used = Some(HostUse { core_ms: after.core_ms.saturating_sub(before.core_ms), memory: peak });
         if exit.is_own_failure() && oom_counter.is_some_and(|counter| counter.has_killed()) {
             exit.out_of_memory = true;
             exit.message = Some(match memory {

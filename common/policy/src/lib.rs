@@ -1,6 +1,8 @@
 //! The policy: scheduling settings, banks, queues, and each association's limits.
 
+mod budget;
 mod limits;
+mod notifications;
 mod parse;
 mod priority;
 mod queue;
@@ -10,9 +12,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use budget::{BudgetId, Budgets};
 pub use limits::{Bound, Limit, Limits, ModelLimits, TaskSize};
+use neap_spec::is_default;
 use neap_spec::job::Association;
 use neap_spec::units::duration_text;
+pub use notifications::{Notifications, parse_webhook};
 pub use priority::Priority;
 pub use queue::Queue;
 use serde::{Deserialize, Serialize};
@@ -33,6 +38,11 @@ pub struct Policy {
     pub banks: BTreeMap<String, Bank>,
     /// Each listed user's associations. The first is their default.
     pub users: BTreeMap<String, Vec<Membership>>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub notifications: Notifications,
+    /// The users of each Unix group that a bank names. The coordinator looks them up; the file does not have them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub groups: BTreeMap<String, BTreeSet<String>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -52,6 +62,12 @@ pub struct Scheduling {
     /// How long preemptible training runs before it can be a victim.
     #[serde(with = "duration_text")]
     pub min_run_time: Duration,
+    /// How long preemptible training waits before it takes from users who borrow more. Zero turns this off.
+    #[serde(with = "duration_text")]
+    pub rebalance_after: Duration,
+    /// How long guaranteed training may leave its GPUs idle before it can be preempted. Zero turns this off.
+    #[serde(with = "duration_text")]
+    pub demote_idle_after: Duration,
     pub cores_per_gpu: u32,
     pub cores_kept_per_gpu: u32,
     pub unlisted_users: UnlistedUsers,
@@ -69,6 +85,8 @@ impl Default for Scheduling {
             max_grace: Duration::from_secs(300),
             node_lost_after: Duration::from_secs(600),
             min_run_time: Duration::ZERO,
+            rebalance_after: Duration::ZERO,
+            demote_idle_after: Duration::ZERO,
             cores_per_gpu: 1,
             cores_kept_per_gpu: 0,
             unlisted_users: UnlistedUsers::Allow,
@@ -136,6 +154,13 @@ pub struct Bank {
     /// Users who may control the jobs of this bank, and of those below it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub managers: Vec<String>,
+    /// Users who are in the bank without an `[[association]]`, as are those of the Unix group.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub members: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<String>,
+    #[serde(flatten)]
+    pub budgets: Budgets,
 }
 
 /// One `[[association]]` of a user.
@@ -146,6 +171,8 @@ pub struct Membership {
     pub limits: Limits,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub max_gpus_by_model: ModelLimits,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub budgets: Budgets,
 }
 
 impl Policy {
@@ -169,10 +196,11 @@ impl Policy {
 
     /// The users whose associations differ in `other`, or `None` if anything else differs too.
     pub fn users_changed_in(&self, other: &Self) -> Option<Vec<String>> {
-        let Self { scheduling, priority, defaults, default_gpus_by_model, queues, banks, users } = other;
+        let Self { scheduling, priority, defaults, default_gpus_by_model, queues, banks, users, notifications, groups } =
+            other;
         let own = (&self.scheduling, &self.priority, &self.defaults, &self.default_gpus_by_model);
         let is_rest_equal = own == (scheduling, priority, defaults, default_gpus_by_model)
-            && (&self.queues, &self.banks) == (queues, banks);
+            && (&self.queues, &self.banks, &self.notifications, &self.groups) == (queues, banks, notifications, groups);
         // Both maps are sorted, so one pass also finds the users that are in only one of them.
         let (mut own, mut changed) = (self.users.iter().peekable(), Vec::new());
         for (user, memberships) in users {
@@ -194,11 +222,21 @@ impl Policy {
 
     /// The banks that the user is in, the default first. `None` if the policy refuses the user.
     fn own_banks(&self, user: &str) -> Option<Vec<&str>> {
-        match (self.users.get(user), self.scheduling.unlisted_users) {
-            (Some(memberships), _) => Some(memberships.iter().map(|each| each.bank.as_str()).collect()),
-            (None, UnlistedUsers::Allow) => Some(vec![DEFAULT_BANK]),
-            (None, UnlistedUsers::Refuse) => None,
+        let mut banks: Vec<&str> = self.users.get(user).into_iter().flatten().map(|each| each.bank.as_str()).collect();
+        for (name, bank) in &self.banks {
+            if self.member_lists(bank).any(|members| members.contains(user)) && !banks.contains(&name.as_str()) {
+                banks.push(name);
+            }
         }
+        match self.scheduling.unlisted_users {
+            _ if !banks.is_empty() => Some(banks),
+            UnlistedUsers::Allow => Some(vec![DEFAULT_BANK]),
+            UnlistedUsers::Refuse => None,
+        }
+    }
+
+    fn member_lists<'a>(&'a self, bank: &'a Bank) -> impl Iterator<Item = &'a BTreeSet<String>> {
+        [&bank.members].into_iter().chain(bank.group.as_ref().and_then(|group| self.groups.get(group)))
     }
 
     /// The banks that the user is in, and all that are above those.
@@ -252,7 +290,7 @@ impl Policy {
         let Some(allowed) = self.own_banks(user) else {
             return Err(format!(
                 "the policy does not list {user}, and unlisted_users is \"refuse\"; \
-                 ask an administrator for an [[association]]"
+                 ask an administrator for an [[association]], or to be a bank's member"
             ));
         };
         match allowed.iter().find(|&&each| bank.is_none_or(|bank| bank == each)) {
@@ -266,14 +304,21 @@ impl Policy {
     }
 
     pub fn associations(&self) -> impl Iterator<Item = Association> {
-        self.users.iter().flat_map(|(user, memberships)| {
-            memberships.iter().map(|each| Association { user: Arc::from(&**user), bank: Arc::from(&*each.bank) })
-        })
+        let pair = |user: &str, bank: &str| Association { user: user.into(), bank: bank.into() };
+        let listed = self.users.iter().flat_map(move |(user, all)| all.iter().map(move |each| pair(user, &each.bank)));
+        let members = self.banks.iter().flat_map(move |(name, bank)| {
+            BTreeSet::from_iter(self.member_lists(bank).flatten()).into_iter().map(move |user| pair(user, name))
+        });
+        listed.chain(members.filter(|each| self.membership(each).is_none()))
     }
 
     /// The user's association with `bank`, or without a bank, their default one. It is added if it is missing.
     pub fn find_or_add_membership(&mut self, user: &str, bank: Option<&str>) -> &mut Membership {
-        let memberships = self.users.entry(user.to_owned()).or_default();
+        // The first association becomes the default, which a member has had from a bank until now.
+        let is_member = |bank: &&Bank| self.member_lists(bank).any(|members| members.contains(user));
+        let default = self.banks.iter().find(|(_, bank)| is_member(bank)).map(|(name, _)| name.clone());
+        let first = || Vec::from_iter(default.map(|bank| Membership { bank, ..Membership::default() }));
+        let memberships = self.users.entry(user.to_owned()).or_insert_with(first);
         let found = memberships.iter().position(|each| bank.is_none_or(|bank| bank == each.bank));
         let index = found.unwrap_or_else(|| {
             let bank = bank.unwrap_or(DEFAULT_BANK).to_owned();

@@ -2,12 +2,14 @@
 
 use serde::Serialize;
 
-use super::{Bank, Limits, ModelLimits, Policy, Priority, Queue, Scheduling};
+use super::{Bank, Budgets, Limits, ModelLimits, Notifications, Policy, Priority, Queue, Scheduling};
 
 #[derive(Serialize)]
 struct File<'a> {
     scheduling: &'a Scheduling,
     priority: &'a Priority,
+    #[serde(skip_serializing_if = "is_unset")]
+    notifications: &'a Notifications,
     defaults: LimitKeys<'a>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     bank: Vec<Named<'a, Bank>>,
@@ -15,6 +17,10 @@ struct File<'a> {
     queue: Vec<Named<'a, Queue>>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     association: Vec<AssociationTable<'a>>,
+}
+
+fn is_unset(notifications: &&Notifications) -> bool {
+    neap_spec::is_default(*notifications)
 }
 
 #[derive(Serialize)]
@@ -39,6 +45,8 @@ struct AssociationTable<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     shares: Option<u32>,
     #[serde(flatten)]
+    budgets: Budgets,
+    #[serde(flatten)]
     limits: LimitKeys<'a>,
 }
 
@@ -50,12 +58,14 @@ impl Policy {
                 user,
                 bank: &each.bank,
                 shares: each.shares,
+                budgets: each.budgets,
                 limits: LimitKeys { limits: &each.limits, max_gpus_by_model: &each.max_gpus_by_model },
             })
         });
         File {
             scheduling: &self.scheduling,
             priority: &self.priority,
+            notifications: &self.notifications,
             defaults: LimitKeys { limits: &self.defaults, max_gpus_by_model: &self.default_gpus_by_model },
             bank: self.banks.iter().map(|(name, table)| Named { name, table }).collect(),
             queue: self.queues.iter().map(|(name, table)| Named { name, table }).collect(),

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use neap_spec::array::Element;
 use neap_spec::exit::{Exit, StopReason};
-use neap_spec::hardware::{GpuActivity, Hardware};
+use neap_spec::hardware::{GpuActivity, Hardware, HostUse};
 use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::program::Program;
 use neap_spec::serving::Probe;
@@ -262,6 +262,9 @@ pub struct Report {
     pub hardware: Hardware,
     /// Each GPU's activity, by UUID.
     pub activity: BTreeMap<String, GpuActivity>,
+    /// What each running task uses of the host. A 3afa9a4 agent sends none, and that use is then unknown.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub host_use: BTreeMap<TaskId, HostUse>,
     /// Something that an administrator should know, such as that there is no driver.
     pub note: Option<String>,
     pub tasks: Vec<TaskReport>,

@@ -39,6 +39,12 @@ impl Page {
         self.add(counter);
     }
 
+    pub fn counters<'a>(&self, name: &str, help: &str, label: &str, series: impl Iterator<Item = (&'a str, f64)>) {
+        let counters = counters(name, help, label, &[]);
+        series.for_each(|(value, count)| counters.with_label_values(&[value]).inc_by(count));
+        self.add(counters);
+    }
+
     pub fn gauge(&self, name: &str, help: &str, value: f64) {
         self.gauges::<&str, 0>(name, help, [], [([], value)]);
     }

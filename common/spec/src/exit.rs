@@ -5,6 +5,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::hardware::HostUse;
 use crate::is_default;
 use crate::units::format_size;
 
@@ -23,11 +24,14 @@ pub struct Exit {
     /// The command failed, and the kernel had killed one of the task's processes for lack of memory.
     #[serde(default, skip_serializing_if = "is_default")]
     pub out_of_memory: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub used: Option<HostUse>,
 }
 
 impl Exit {
     pub fn new(cause: ExitCause, code: Option<i32>) -> Self {
-        Self { cause, code, message: None, lost_output: LostOutput::default(), signal: None, out_of_memory: false }
+        let lost_output = LostOutput::default();
+        Self { cause, code, message: None, lost_output, signal: None, out_of_memory: false, used: None }
     }
 
     pub fn with_code(cause: ExitCause, code: i32) -> Self {

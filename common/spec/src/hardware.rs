@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::amount::Amount;
 use crate::capability::Capabilities;
+use crate::ids::TaskId;
 use crate::units::Time;
 
 /// The scheduler keeps a node's GPUs and MIG instances in one 64-bit set.
@@ -127,7 +128,7 @@ pub enum GpuCondition {
     Unknown,
 }
 
-/// What changes on a GPU from moment to moment. It is shown, but never stored or scheduled on.
+/// What changes on a GPU from moment to moment. Only sums of it are stored.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct GpuActivity {
     pub memory_used: Option<u64>,
@@ -136,12 +137,25 @@ pub struct GpuActivity {
     pub processes: Vec<GpuProcess>,
 }
 
+/// What a task's processes use of their host.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct HostUse {
+    /// The processor time so far, in milliseconds.
+    pub core_ms: u64,
+    /// In bytes, or 0 if it is not known. In an exit, it is the most that any one process had.
+    pub memory: u64,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct GpuProcess {
     pub pid: u32,
     pub program: Option<String>,
     pub memory_used: Option<u64>,
     pub owner: ProcessOwner,
+    /// The task that it belongs to, if that is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub task: Option<TaskId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

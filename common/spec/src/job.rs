@@ -17,6 +17,7 @@ use crate::hardware::GpuType;
 use crate::ids::{JobId, NodeName};
 use crate::is_default;
 use crate::lazy_box::LazyBox;
+use crate::notify::Notify;
 use crate::program::Program;
 use crate::request::Totals;
 use crate::serving::Serving;
@@ -247,6 +248,9 @@ pub struct JobSpec {
     /// An array has it for its elements.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub comment: Option<Arc<str>>,
+    /// An array has it for its elements.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub notify: Option<Arc<Notify>>,
     pub association: Association,
     pub shape: Shape,
     pub work: Work,

@@ -13,6 +13,7 @@ pub mod image;
 pub mod job;
 pub mod labels;
 pub mod lazy_box;
+pub mod notify;
 pub mod output_file;
 pub mod problem;
 pub mod program;

@@ -63,6 +63,13 @@ words!(
     Tier { Guaranteed = "guaranteed", Minimum = "minimum", Preemptible = "preemptible", Surplus = "surplus" }
 );
 
+impl Tier {
+    /// Whether nothing may preempt it.
+    pub fn is_guaranteed(self) -> bool {
+        matches!(self, Self::Guaranteed | Self::Minimum)
+    }
+}
+
 words!(
     /// Why a job ended. `dependency` means that a job which it waited for ended in the wrong way.
     EndReason {
@@ -76,6 +83,11 @@ words!(
     }
 );
 
+words!(
+    /// How far a job has gone whose GPUs do nothing. A `demoted` job can be preempted, though it is guaranteed.
+    IdleStage { Idle = "idle", Warned = "warned", Demoted = "demoted" }
+);
+
 words!(RolloutState { Rolling = "rolling", Done = "done", Stopped = "stopped" });
 
 words!(Milestone {
@@ -85,6 +97,10 @@ words!(Milestone {
     Requeued = "requeued",
     Squeezed = "squeezed",
     Changed = "changed",
+    Idle = "idle",
+    Warned = "warned",
+    Demoted = "demoted",
+    Working = "working",
     Paused = "paused",
     Resumed = "resumed",
     Succeeded = "succeeded",

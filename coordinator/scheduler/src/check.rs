@@ -53,7 +53,7 @@ fn check_nodes(state: &State, live: &[&Task]) -> Checked {
             Sharers { rule: state.policy().scheduling.gpu_sharing, by_task: here().filter_map(sharer).collect() };
         same("a node's shares", &node.sharers, &sharers)?;
         for tier in Tier::ALL {
-            let promised = sum(here().filter(|task| task.is_promised() && task.tier == tier))?;
+            let promised = sum(here().filter(|task| task.is_promised() && task.effective_tier() == tier))?;
             same("a node's promised room", &node.promised[tier as usize], &promised)?;
         }
     }
@@ -66,6 +66,8 @@ fn check_job(state: &State, job: &Job, live: &[&Task]) -> Checked {
     same("a job's tasks", &job.tasks, &own().map(|task| task.id).collect())?;
     same("a job's surplus", &job.surplus, &promised(Tier::Surplus).collect())?;
     same("a job's minimum", &job.minimum, &promised(Tier::Minimum).collect())?;
+    let are_demoted_alike = own().all(|task| !task.is_promised() || task.is_demoted == job.is_demoted());
+    same("whether a job and its tasks are demoted alike", &are_demoted_alike, &true)?;
     let vacant = (0..job.starts.len() as u32).filter(|&index| own().all(|task| task.index != index));
     same("a job's vacant indices", &job.vacant, &vacant.collect())?;
     let firsts = own().filter(|task| task.is_first() && (task.is_promised() || job.span() == 1));
@@ -180,9 +182,7 @@ fn recount_index(state: &State) -> Index {
         by_name: (jobs(|job| !job.is_finished() && job.is_inference()))
             .map(|job| (job.spec.name.clone(), job.id))
             .collect(),
-        preemptible: (jobs(|job| job.is_placed() && job.demand().tier == Tier::Preemptible))
-            .map(|job| (job.placed_by, job.id))
-            .collect(),
+        preemptible: (jobs(|job| job.is_placed() && job.is_preemptible())).map(|job| (job.placed_by, job.id)).collect(),
         requeueing: ids(|job| job.is_training() && matches!(job.phase, Phase::Stopping(AfterStop::Requeue { .. }))),
         below_minimum: ids(Job::is_below_minimum),
         below_maximum: ids(Job::is_below_maximum),
@@ -193,6 +193,8 @@ fn recount_index(state: &State) -> Index {
             .flat_map(|job| job.gate.awaited_jobs().map(|awaited| (awaited, job.id)))
             .collect(),
         begins: jobs(|job| !job.is_finished()).filter_map(|job| Some((job.gate.begin?, job.id))).collect(),
+        idle: ids(|job| job.idle.is_some()),
+        expedited: ids(|job| job.is_expedited),
         gates_due: ids(Job::is_gate_due),
         waiting: jobs(|job| job.phase == Phase::Waiting).map(|job| job.association().clone()).collect(),
     }

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use neap_spec::ids::TaskId;
+use neap_spec::ids::{JobId, NodeName, TaskId};
+use neap_spec::job::Association;
 use neap_spec::units::Time;
 
-use crate::state::{Event, State, Touched};
+use crate::state::{AccessEvent, AuditEvent, Event, Message, State, Touched};
 
 /// The state, and the events that have been applied to it but not yet taken for the journal.
 ///
@@ -33,12 +34,33 @@ impl Decider {
         let may_make_room = match event {
             // A start frees nothing, but a replica that has started can swap tiers with another.
             Event::Started { .. } | Event::Running { .. } => self.state.has_movable_minimums(),
-            Event::Retired { .. } => false,
+            Event::Retired { .. } | Event::Measured { .. } | Event::NoticesSettled { .. } => false,
             _ => true,
         };
         self.generation += u64::from(may_make_room);
         self.state.apply(&event);
         self.events.push(event);
+    }
+
+    /// Adds an audit event, giving it its number and time.
+    pub fn record(&mut self, event: AuditEvent) {
+        let event =
+            AuditEvent { number: self.state.access().last_audit_number + 1, at: self.state.wall_time(), ..event };
+        self.emit(Event::Access(AccessEvent::Audited(event)));
+    }
+
+    /// Adds an audit event for something that nobody asked for.
+    pub fn record_automatic(&mut self, action: &str, detail: String, job: Option<(JobId, Association)>) {
+        self.record(AuditEvent { job, ..AuditEvent::automatic(action, detail) });
+    }
+
+    /// Adds such an event, and tells the administrators.
+    pub fn announce(&mut self, action: &str, node: Option<NodeName>, summary: String) {
+        self.record_automatic(action, summary.clone(), None);
+        if !self.state.policy().notifications.administrators.is_empty() {
+            let message = Message { event: action.to_owned(), job: None, node, summary, detail: String::new() };
+            self.emit(Event::Announced { message });
+        }
     }
 
     /// Applies decisions that the journal has already.

@@ -37,9 +37,10 @@ pub mod view;
 
 pub use admission::{Leeway, StoredRequest, check_dependencies, check_program, guess_defaults, stored_request};
 pub use refusal::Refusal;
+pub use reports::Readings;
 pub use scheduler::{Changes, Scheduler};
 pub use state::{
-    AfterStop, Allocation, AuditEvent, CheckedJobs, Event, LoginNode, LoginNodes, NodeId, Outcome, Receipt,
-    ServingEvent, Snapshot, State, StoredJobs, Token, Tokens, Victim, find_element,
+    AfterStop, Allocation, AuditEvent, CheckedJobs, Event, LoginNode, LoginNodes, Message, NodeId, Notice, Outcome,
+    Receipt, ServingEvent, Snapshot, State, StoredJobs, Token, Tokens, Victim, find_element,
 };
 pub use view::{IdRanges, Listing, PendingCommand, Presence, explain_finished};

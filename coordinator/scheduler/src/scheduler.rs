@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use neap_policy::Policy;
 use neap_protocol::api::{
-    DryRun, Effect, Explanation, Forecast, JobRow, ReservedName, SharedRequest, StepEnd, StepRequest, Update,
+    DryRun, Effect, Explanation, Forecast, JobRow, ReservationRequest, ReservedName, SharedRequest, StepEnd,
+    StepRequest, Update,
 };
 use neap_protocol::routes::{GatewayName, UsageBatch};
 use neap_protocol::token::TokenHash;
@@ -20,7 +21,7 @@ use neap_spec::units::Time;
 use crate::admission::{self, Leeway};
 use crate::decider::Decider;
 use crate::refusal::Refusal;
-use crate::reports::{self, Cooldowns, QuietModels};
+use crate::reports::{self, Cooldowns, Meters, QuietModels, Readings};
 use crate::round::{self, Context};
 use crate::state::{AuditEvent, Event, LoginNode, NodeId, Snapshot, State, Token};
 use crate::{check, requests, view};
@@ -34,6 +35,7 @@ pub struct Scheduler {
     context: Context,
     cooldowns: Cooldowns,
     quiet_models: QuietModels,
+    meters: Meters,
 }
 
 /// Everything that has happened since the last [`Scheduler::take_changes`].
@@ -138,6 +140,10 @@ impl Scheduler {
         requests::resume(&mut self.decider, job)
     }
 
+    pub fn expedite(&mut self, job: JobId, is_wanted: bool) -> Result<(), Refusal> {
+        requests::expedite(&mut self.decider, job, is_wanted)
+    }
+
     pub fn scale(&mut self, id: JobId, asked: RangeRequest) -> Result<(), Refusal> {
         admission::scale(&mut self.decider, &mut self.context.replacing, id, asked)
     }
@@ -195,12 +201,24 @@ impl Scheduler {
 
 /// Requests about the cluster.
 impl Scheduler {
-    pub fn set_drained(&mut self, target: &str, drained: bool) -> Result<NodeId, Refusal> {
-        requests::set_drained(&mut self.decider, target, drained)
+    pub fn set_drained(&mut self, target: &str, drained: bool, reason: Option<String>) -> Result<NodeId, Refusal> {
+        requests::set_drained(&mut self.decider, target, drained, reason)
     }
 
-    pub fn plan_drain(&mut self, name: &str, at: Time) -> Result<NodeId, Refusal> {
-        requests::plan_drain(&mut self.decider, name, at)
+    pub fn plan_drain(&mut self, name: &str, at: Time, reason: Option<String>) -> Result<NodeId, Refusal> {
+        requests::plan_drain(&mut self.decider, name, at, reason)
+    }
+
+    pub fn reserve(&mut self, name: &str, asked: ReservationRequest) -> Result<(), Refusal> {
+        requests::reserve(&mut self.decider, name, asked)
+    }
+
+    pub fn remove_reservation(&mut self, name: &str) -> Result<(), Refusal> {
+        requests::remove_reservation(&mut self.decider, name)
+    }
+
+    pub fn settle_notices(&mut self, numbers: Vec<u64>, failure: Option<&str>) {
+        requests::settle_notices(&mut self.decider, numbers, failure);
     }
 
     pub fn remove_node(&mut self, name: &str, is_silent: bool, force: bool) -> Result<(), Refusal> {
@@ -244,7 +262,7 @@ impl Scheduler {
     }
 
     pub fn record(&mut self, event: AuditEvent) {
-        requests::record_audit_event(&mut self.decider, event);
+        self.decider.record(event);
     }
 
     pub fn retire(&mut self, jobs: Vec<JobId>) {
@@ -271,18 +289,26 @@ impl Scheduler {
         name: &NodeName,
         agent: &AgentId,
         hardware: &Hardware,
-        is_fit: bool,
+        unfit: Option<&str>,
         tasks: &[TaskReport],
     ) -> Vec<TaskId> {
-        reports::node_reported(&mut self.decider, name, agent, hardware, is_fit, tasks)
+        reports::node_reported(&mut self.decider, name, agent, hardware, unfit, tasks)
     }
 
     pub fn tasks_reported(&mut self, name: &NodeName, tasks: &[TaskReport]) {
         reports::tasks_reported(&mut self.decider, name, tasks);
     }
 
-    pub fn set_online(&mut self, name: &NodeName, online: bool) {
-        reports::set_online(&mut self.decider, name, online);
+    pub fn node_measured(&mut self, name: &NodeName, readings: &Readings, idle_after: Duration) {
+        reports::node_measured(&mut self.decider, &mut self.meters, name, readings, idle_after);
+    }
+
+    pub fn record_measurements(&mut self) {
+        reports::record_measurements(&mut self.decider, &mut self.meters);
+    }
+
+    pub fn set_silent(&mut self, name: &NodeName) {
+        reports::set_silent(&mut self.decider, name);
     }
 
     pub fn set_absent(&mut self, name: &NodeName, absent: bool) {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use neap_protocol::codec;
 use neap_protocol::wire::{self, Position, Report, Stamp, TaskReport, TaskStatus, subject};
-use neap_scheduler::{Scheduler, State, view};
+use neap_scheduler::{Readings, Scheduler, State, view};
 use neap_spec::hardware::MAX_GPUS_PER_NODE;
 use neap_spec::ids::NodeName;
 use tokio::time::Instant;
@@ -31,7 +31,12 @@ impl Agents {
         let tasks = if is_ours { &report.tasks[..] } else { &[] };
         let has_foreign_tasks = !is_ours && report.tasks.iter().any(|task| task.status.is_live());
         let unfit = report.unfit.or(has_foreign_tasks.then(|| "it runs another journal's tasks".to_owned()));
-        let strays = scheduler.node_reported(&node, agent, &report.hardware, !report.leaving && unfit.is_none(), tasks);
+        if let Some(latest) = self.last_reports.get(&node) {
+            let readings = Readings { tasks, gpus: &latest.activity, host: &report.host_use };
+            scheduler.node_measured(&node, &readings, self.idle_after);
+        }
+        let problem = unfit.as_deref().or(report.leaving.then_some("its agent is shutting down"));
+        let strays = scheduler.node_reported(&node, agent, &report.hardware, problem, tasks);
         scheduler.set_absent(&node, report.leaving);
         let strays: Vec<&TaskReport> = tasks.iter().filter(|each| strays.contains(&each.task)).collect();
         let describe = |stray: &&TaskReport| {

@@ -50,7 +50,7 @@ impl Agents {
         for (node, was_online, is_removed) in silent {
             if was_online {
                 tracing::warn!("{node} has fallen silent, and takes no new task until it reports");
-                scheduler.set_online(&node, false);
+                scheduler.set_silent(&node);
             }
             let trusted_for = self.mass_silence.filter(|_| !is_removed).map_or(Duration::MAX, |at| at.elapsed());
             let silence = self.silence(&node).min(trusted_for);

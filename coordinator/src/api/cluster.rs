@@ -1,4 +1,4 @@
-//! `/v1/status`, `/v1/nodes`, `/v1/queues`, `/v1/limits`, `/v1/shares`, `/v1/usage` and `/v1/backup`.
+//! `/v1/status`, `/v1/nodes`, `/v1/idle-jobs`, `/v1/queues`, `/v1/limits`, `/v1/shares`, `/v1/usage` and `/v1/backup`.
 
 use std::num::NonZeroUsize;
 
@@ -7,8 +7,8 @@ use axum::http::{StatusCode, Uri};
 use axum::{Extension, Json};
 use futures_util::TryStreamExt;
 use neap_protocol::api::{
-    AssociationView, CallRecord, GatewayView, LimitsChange, LimitsView, NodeView, QueueView, ShareView, Status,
-    UsageRecord,
+    AssociationView, CallRecord, GatewayView, JobView, LimitsChange, LimitsView, NodeView, QueueView, ShareView,
+    Status, UsageRecord,
 };
 use neap_scheduler::{AuditEvent, NodeId, Refusal, Scheduler, view};
 use neap_spec::units::Time;
@@ -64,21 +64,24 @@ pub async fn nodes(State(api): Shared, Query(query): Query<NodesQuery>, uri: Uri
 #[serde(deny_unknown_fields)]
 pub struct DrainQuery {
     at: Option<String>,
+    /// One line, which everyone can read.
+    reason: Option<String>,
 }
 
 pub async fn drain(
     State(api): Shared,
     Extension(caller): Extension<Caller>,
     Path(target): Path<String>,
-    Query(query): Query<DrainQuery>,
+    Query(DrainQuery { at, reason }): Query<DrainQuery>,
 ) -> ApiResult<NodeView> {
-    match parse_time("at", query.at)? {
-        None => set_drained(&api, &caller, target, true).await,
-        Some(at) => {
-            let event = caller.audit_event("drain", format!("{target} at {}", at.rfc3339()));
-            change_node(&api, event, move |scheduler| scheduler.plan_drain(&target, at)).await
-        }
-    }
+    let at = parse_time("at", at)?;
+    let more = [at.map(|at| format!(" at {}", at.rfc3339())), reason.as_ref().map(|reason| format!(": {reason}"))];
+    let event = caller.audit_event("drain", target.clone() + &String::from_iter(more.into_iter().flatten()));
+    let drain = move |scheduler: &mut Scheduler| match at {
+        None => scheduler.set_drained(&target, true, reason),
+        Some(at) => scheduler.plan_drain(&target, at, reason),
+    };
+    change_node(&api, event, drain).await
 }
 
 pub fn parse_time(key: &str, text: Option<String>) -> Result<Option<Time>, ApiError> {
@@ -93,12 +96,8 @@ pub async fn undrain(
     Extension(caller): Extension<Caller>,
     Path(target): Path<String>,
 ) -> ApiResult<NodeView> {
-    set_drained(&api, &caller, target, false).await
-}
-
-async fn set_drained(api: &Api, caller: &Caller, target: String, drained: bool) -> ApiResult<NodeView> {
-    let event = caller.audit_event(if drained { "drain" } else { "undrain" }, &target);
-    change_node(api, event, move |scheduler| scheduler.set_drained(&target, drained)).await
+    let event = caller.audit_event("undrain", &target);
+    change_node(&api, event, move |scheduler| scheduler.set_drained(&target, false, None)).await
 }
 
 async fn change_node(
@@ -135,7 +134,7 @@ pub async fn set_limits(
         move |scheduler, _| {
             let mut policy = scheduler.state().policy().clone();
             let association = policy.set_limits(&user, bank.as_deref(), &limits).map_err(Refusal::Invalid)?;
-            let was_listed = scheduler.state().policy().associations().any(|listed| listed == association);
+            let was_listed = scheduler.state().policy().membership(&association).is_some();
             scheduler.set_policy(policy);
             let detail = format!("{user} in {}: {}", association.bank, serde_json::json!(limits));
             scheduler.record(caller.audit_event("limits-set", detail));
@@ -146,6 +145,10 @@ pub async fn set_limits(
         },
     );
     Ok(change.await?)
+}
+
+pub async fn idle_jobs(State(api): Shared) -> ApiResult<Vec<JobView>> {
+    Ok(Json(api.engine.read_state(|state| Ok(view::idle_jobs(state))).await?))
 }
 
 pub async fn queues(State(api): Shared) -> ApiResult<Vec<QueueView>> {

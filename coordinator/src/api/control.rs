@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use axum::extract::{FromRequestParts, State};
+use axum::extract::{FromRequestParts, Path, State};
 use axum::http::request::Parts;
 use axum::{Extension, Json};
 use neap_protocol::api::{ErrorCode, Forecast, JobFilter, JobView, Requeue, Update};
@@ -106,6 +106,30 @@ pub async fn resume(State(api): Shared, grant: Grant) -> ApiResult<JobView> {
         return Err(Refusal::Conflict(advice).into());
     }
     control(&api, grant, "resume", Scheduler::resume).await
+}
+
+pub async fn expedite(
+    State(api): Shared,
+    Extension(caller): Extension<Caller>,
+    Path(job): Path<String>,
+) -> ApiResult<JobView> {
+    set_expedited(&api, caller, job, true).await
+}
+
+pub async fn undo_expedite(
+    State(api): Shared,
+    Extension(caller): Extension<Caller>,
+    Path(job): Path<String>,
+) -> ApiResult<JobView> {
+    set_expedited(&api, caller, job, false).await
+}
+
+async fn set_expedited(api: &Api, caller: Caller, reference: String, is_wanted: bool) -> ApiResult<JobView> {
+    let act = move |scheduler: &mut Scheduler| {
+        let job = scheduler.state().find_job(&reference)?;
+        scheduler.expedite(job, is_wanted).map(|()| job)
+    };
+    Ok(Json(change(api, caller, if is_wanted { "expedite" } else { "undo-expedite" }, act).await??))
 }
 
 pub async fn scale(State(api): Shared, grant: Grant, JsonBody(range): JsonBody<RangeRequest>) -> ApiResult<JobView> {

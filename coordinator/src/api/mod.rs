@@ -26,6 +26,7 @@ mod overview;
 mod paging;
 mod policy;
 mod relay;
+mod reservations;
 mod routes;
 mod sessions;
 mod signals;

@@ -17,6 +17,7 @@ use super::body::{Raw, Text};
 use super::error::{ApiError, ApiResult};
 use super::openapi::{Operation, Output};
 use crate::agents::Agents;
+use crate::unix_groups;
 
 const BLANK: &str = "this policy is empty, and would remove every limit, so the one in force stays; check whatever wrote \
                      the file, or to remove them all, apply one that has just the line [defaults]";
@@ -46,7 +47,10 @@ pub async fn show(
     let policy = api.engine.read_state(move |state| {
         query.previous.map_or(Ok(state.policy()), |back| view::replaced_policy(state, back)).cloned()
     });
-    let policy = policy.await?;
+    let mut policy = policy.await?;
+    if !caller.is_administrator {
+        policy.notifications.administrators.clear();
+    }
     Ok(PolicyReply(policy, query.format))
 }
 
@@ -83,11 +87,20 @@ pub async fn apply(
     body: Raw<Text>,
 ) -> ApiResult<PolicyOutcome> {
     let text = text_file::decode(&body.0).map_err(ApiError::invalid)?;
-    let policy = Policy::parse(&text).map_err(|problems| {
+    let mut policy = Policy::parse(&text).map_err(|problems| {
         let found = counted(problems.len() as u64, "problem");
         let message = format!("the policy has {found}, so the one in force stays");
         ApiError { problems, ..ApiError::new(ErrorCode::InvalidPolicy, message) }
     })?;
+    let known = api.engine.read_state(|state| Ok(state.policy().groups.clone())).await?;
+    let groups = unix_groups::named_in(&policy);
+    unix_groups::fill_in(&mut policy, &unix_groups::look_up(&groups).await, &known);
+    if let Some(group) = groups.iter().find(|&group| !policy.groups.contains_key(group)) {
+        return Err(Refusal::Conflict(format!(
+            "the coordinator's host has no Unix group {group:?}, so the policy in force stays; try `getent group` there"
+        ))
+        .into());
+    }
     let is_blank = Policy::is_blank(&text);
     let check = move |scheduler: &Scheduler| match is_blank && scheduler.state().policy().has_limits() {
         true => Err(Refusal::Conflict(BLANK.to_owned())),

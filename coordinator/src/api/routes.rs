@@ -14,7 +14,8 @@ use super::access::Target::{JobInForm, JobInPath, TaskInPath};
 use super::openapi::{self, Operation, Signature};
 use super::{
     Api, access, cluster, control, dashboard, dlworkspace, error, events, jobs, listing, login_nodes, members, metrics,
-    middleware, names, output, overview, policy, relay, sessions, signals, steps, stream, submissions, tokens,
+    middleware, names, output, overview, policy, relay, reservations, sessions, signals, steps, stream, submissions,
+    tokens,
 };
 
 pub(super) fn table() -> Vec<Route> {
@@ -30,6 +31,7 @@ pub(super) fn table() -> Vec<Route> {
         route(&get, "/v1/jobs", Authenticated, listing::list, "list jobs"),
         route(&get, "/v1/job-table", Authenticated, listing::table, "the same list, as the lines of `neap jobs`"),
         route(&get, "/v1/job-rows", Authenticated, listing::rows, "the same list, in its shortest form"),
+        route(&get, "/v1/idle-jobs", Authenticated, cluster::idle_jobs, "list the jobs whose GPUs do nothing"),
         route(&post, "/v1/jobs", Authenticated, submissions::submit, "submit a job or an array"),
         route(&post, "/v1/dry-run", Authenticated, submissions::dry_run, "what a submission would do"),
         // These two handlers find their own jobs, and check each one with `Caller`.
@@ -43,6 +45,8 @@ pub(super) fn table() -> Vec<Route> {
         route(&post, "/v1/jobs/{job}/resume", Control(JobInPath), control::resume, "resume a job"),
         route(&post, "/v1/jobs/{job}/scale", Control(JobInPath), control::scale, "change a model's range"),
         route(&post, "/v1/jobs/{job}/abort-update", Control(JobInPath), control::abort_update, "end a trial"),
+        for_administrators(&put, "/v1/jobs/{job}/expedite", control::expedite, "put a job first"),
+        for_administrators(&delete, "/v1/jobs/{job}/expedite", control::undo_expedite, "put a job back in its place"),
         // Like a rerun, this can run a finished job's program again.
         route(&post, "/v1/jobs/{job}/requeue", Owner(JobInPath), control::requeue, "queue a started job again"),
         // An update can run any program as the job's owner, or open the model to all.
@@ -71,8 +75,11 @@ pub(super) fn table() -> Vec<Route> {
         for_administrators(&delete, "/v1/nodes/{target}", members::remove_node, "remove a node"),
         for_administrators(&post, "/v1/nodes/{target}/drain", cluster::drain, "drain a node"),
         for_administrators(&post, "/v1/nodes/{target}/undrain", cluster::undrain, "undrain a node"),
+        route(&get, "/v1/reservations", Authenticated, reservations::list, "list advance reservations"),
+        for_administrators(&put, "/v1/reservations/{name}", reservations::set, "reserve nodes"),
+        for_administrators(&delete, "/v1/reservations/{name}", reservations::remove, "remove a reservation"),
         route(&get, "/v1/queues", Authenticated, cluster::queues, "list queues"),
-        route(&get, "/v1/limits", Authenticated, cluster::limits, "usage beside each limit"),
+        route(&get, "/v1/limits", Authenticated, cluster::limits, "usage beside each limit and budget"),
         for_administrators(&patch, "/v1/limits", cluster::set_limits, "change limits"),
         route(&get, "/v1/shares", Authenticated, cluster::shares, "the fair-share tree"),
         route(&get, "/v1/usage", Authenticated, cluster::usage, "usage by association and day"),

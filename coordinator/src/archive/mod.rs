@@ -129,6 +129,7 @@ fn split_job(detail: JobDetail) -> Vec<JobRecord> {
             directory,
             image: None,
             image_digest: None,
+            efficiency: None,
             output,
             error,
             history,

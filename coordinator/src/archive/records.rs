@@ -3,14 +3,15 @@
 //! A field may be added if it has a default. To rename one in a view, keep its stored name with `#[serde(rename)]`.
 
 use neap_protocol::api::{
-    ArrayView, HistoryEntry, JobDetail, JobView, ReplicaView, RequestView, RolloutView, ServingView, SizeView,
-    StepView, TaskState, TaskView, WholeNode,
+    ArrayView, CurvePoint, Efficiency, HistoryEntry, JobDetail, JobView, ReplicaView, RequestView, RolloutView,
+    ServingView, SizeView, StepView, TaskState, TaskView, WholeNode,
 };
 use neap_spec::amount::Amount;
 use neap_spec::array::Element;
 use neap_spec::exit::Exit;
 use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::job::{Dependency, JobKind};
+use neap_spec::notify::Occasion;
 use neap_spec::program::RunOn;
 use neap_spec::request::Totals;
 use neap_spec::states::{EndReason, JobState, Milestone, RolloutState, Tier};
@@ -67,6 +68,7 @@ records! {
             #[serde(default)] steps: Vec<StepRecord>,
             history: Vec<HistoryRecord>,
             #[serde(default)] sizes: Vec<SizeRecord>,
+            efficiency: Option<EfficiencyRecord>,
         }
         implied { trial_command: None, gpu_use: Vec::new(), may_control: false }
     }
@@ -79,7 +81,10 @@ records! {
         }
         nested { request: RequestRecord, serving: Option<Box<ServingRecord>>, array: Option<Box<ArrayRecord>> }
         // The nodes are filled in from the tasks.
-        implied { holds: Vec::new(), gpus: Amount(0), replicas: 0, endpoint: None, deadline: None, nodes: Vec::new() }
+        implied {
+            holds: Vec::new(), gpus: Amount(0), replicas: 0, endpoint: None, deadline: None, idle: None,
+            nodes: Vec::new(),
+        }
     }
     RequestRecord for RequestView {
         copied {
@@ -91,7 +96,7 @@ records! {
             #[serde(default)] on_nodes: Vec<NodeName>, #[serde(default)] exclude_nodes: Vec<NodeName>,
             begin: Option<String>, #[serde(default)] requeue_at_limit: bool, #[serde(default)] run_once: bool,
             processes: Option<u32>, cores_per_process: Option<u32>, #[serde(default)] totals: Totals,
-            comment: Option<String>, run_on: Option<RunOn>,
+            comment: Option<String>, run_on: Option<RunOn>, #[serde(default)] notify: Vec<Occasion>,
             gpu_memory_bytes: Option<u64>, mig: Option<String>, gpu_fraction: Option<Amount>,
         }
     }
@@ -135,6 +140,20 @@ records! {
     }
     HistoryRecord for HistoryEntry {
         copied { at: String, event: Milestone, detail: Option<String> }
+    }
+    EfficiencyRecord for Efficiency {
+        copied {
+            gpu_utilisation: Option<f64>, busy_gpu_seconds: f64, idle_gpu_seconds: f64,
+            peak_gpu_memory_bytes: Option<u64>, peak_memory_bytes: Option<u64>,
+            core_seconds: Option<f64>, held_core_seconds: Option<f64>, advice: Vec<String>,
+        }
+        nested { curve: Vec<PointRecord> }
+    }
+    PointRecord for CurvePoint {
+        copied {
+            at_ms: u64, seconds: u64, gpu_utilisation: Option<f64>, gpu_memory_bytes: Option<u64>,
+            memory_bytes: Option<u64>, core_utilisation: Option<f64>,
+        }
     }
     SizeRecord for SizeView {
         copied { at_ms: u64, min: u32, max: u32, replicas: u32 }

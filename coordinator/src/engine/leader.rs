@@ -129,6 +129,7 @@ impl<P: Platform> Engine<P> {
         }
         if now >= term.next_tick {
             term.next_tick = now + HEARTBEAT_INTERVAL;
+            term.scheduler.record_measurements();
             if arrivals.len() < MAX_BATCH {
                 term.agents.check_silence(&mut term.scheduler);
                 term.gateways.check_silence(&mut term.scheduler);
@@ -178,6 +179,7 @@ impl<P: Platform> Engine<P> {
             leadership.journal.clone_from(&term.journal.head.id);
             leadership.tokens = state.tokens().clone();
             leadership.login_nodes = state.access().login_nodes.clone();
+            leadership.last_notice = state.outbox().last_number;
             leadership.leads_until = Some(now + TAKEOVER_AFTER);
         });
         Ok(())

@@ -3,7 +3,7 @@
 use neap_scheduler::{Changes, Event, State, Victim};
 use neap_service::metrics::{Page, counters};
 use neap_spec::states::JobState;
-use prometheus::{CounterVec, Histogram, HistogramOpts};
+use prometheus::{Counter, CounterVec, Histogram, HistogramOpts};
 
 const SECONDS: [f64; 10] = [0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0];
 
@@ -13,6 +13,7 @@ pub struct Metrics {
     pub(super) appends: Histogram,
     finished: CounterVec,
     preempted: CounterVec,
+    pub failed_deliveries: Counter,
 }
 
 impl Default for Metrics {
@@ -31,6 +32,11 @@ impl Default for Metrics {
                 "victim",
                 &["training", "surplus"],
             ),
+            failed_deliveries: Counter::new(
+                "neap_notification_failures_total",
+                "Attempts to deliver a notification that failed.",
+            )
+            .expect("its name is valid"),
         }
     }
 }
@@ -41,6 +47,9 @@ impl Metrics {
             self.finished.with_label_values(&[ending.word()]).inc();
         }
         for event in &changes.events {
+            if matches!(event, Event::Evicted { .. }) {
+                self.preempted.with_label_values(&["training"]).inc();
+            }
             let Event::Placed { victims, .. } = event else { continue };
             for victim in victims {
                 let kind = if matches!(victim, Victim::Training(_)) { "training" } else { "surplus" };
@@ -52,5 +61,6 @@ impl Metrics {
     pub fn add_to(&self, page: &Page) {
         [&self.rounds, &self.appends].into_iter().for_each(|timer| page.add(timer.clone()));
         [&self.finished, &self.preempted].into_iter().for_each(|counters| page.add(counters.clone()));
+        page.add(self.failed_deliveries.clone());
     }
 }

@@ -109,6 +109,8 @@ pub struct Leadership {
     /// The users' tokens. On a standby they may be slightly out of date.
     pub tokens: Arc<Tokens>,
     pub login_nodes: Arc<LoginNodes>,
+    /// The number of the latest notice that is in the journal.
+    pub last_notice: u64,
     /// The time before which no standby can take over.
     pub(super) leads_until: Option<Instant>,
 }

@@ -2,6 +2,7 @@
 
 mod image;
 mod input_variables;
+mod mail;
 mod request;
 mod table;
 mod values;
@@ -248,7 +249,7 @@ pub(crate) mod tests {
         let options = given(Command::Sbatch, "--mail-type NONE --qos high -N 2 --no-kill=off").unwrap();
         assert_eq!(Vec::from_iter(options.check().unwrap().iter().map(|(culprit, _)| culprit.name)), ["qos"]);
         for (line, start) in
-            [("--reserv=a", "--reservation: not supported"), ("--mem 1 --mem-per-cpu 1", "--mem-per-cpu: it and --mem")]
+            [("--licens=a", "--licenses: not supported"), ("--mem 1 --mem-per-cpu 1", "--mem-per-cpu: it and --mem")]
         {
             assert!(format!("{:#}", given(Command::Sbatch, line).unwrap_err()).starts_with(start), "{line}");
         }

@@ -41,6 +41,7 @@ impl Options {
             ..JobRequest::default()
         };
         self.parsed("dependency", |text| add_dependencies(text, &mut request))?;
+        self.add_mail(&mut request);
         self.add_nodes(&mut request)?;
         self.add_gpus(&mut request)?;
         self.add_cores(&mut request)?;

@@ -48,6 +48,8 @@ const GROUPS: &[Group] = &[
     Group(ALL, Honoured, &[
         value("job-name").short('J').help("The job's name"),
         value("comment").help("A note to keep with the job"),
+        value("mail-type").help("Send mail at BEGIN, END, FAIL, REQUEUE or ALL"),
+        value("mail-user").help("Send it to this address"),
         value("account").short('A').help("The bank to charge"),
         value("partition").short('p').help("The queue"),
         value("time").short('t').help("The time limit: minutes, H:M:S or D-H:M:S"),
@@ -142,7 +144,7 @@ const GROUPS: &[Group] = &[
 
     Group(NOT_SALLOC, Noted("a job sees its home in an image; set PYTHONNOUSERSITE=1 to keep its packages out"), &[switch("no-container-mount-home")]),
     Group(NOT_SALLOC, Noted("what a job writes in an image is thrown away"), &[switch("container-readonly")]),
-    Group(ALL, Noted("neap sends no mail"), &[value("mail-type"), value("mail-user")]),
+    Group(ALL, Noted("a reservation's users get its nodes without asking"), &[value("reservation")]),
     Group(ALL, Noted("neap does not store it"), &[value("wckey"), value("extra"), value("mcs-label")]),
     Group(ALL, Noted("the bank and the queue set a job's priority and limits"), &[value("qos").short('q'), value("priority")]),
     Group(ALL, Noted("neap counts cores, and not sockets or threads"), &[
@@ -184,7 +186,6 @@ const GROUPS: &[Group] = &[
     Group(NOT_SALLOC, Refused("a command runs in place of the entry point; put the entry point before the command"), &[
         switch("container-entrypoint"),
     ]),
-    Group(ALL, Refused("neap has no reservations; name a queue with --partition, or nodes with --nodelist"), &[value("reservation")]),
     Group(ALL, Refused("neap counts only GPUs, cores and memory; remove it"), &[
         value("licenses").short('L'), value("resources"), optional("resv-ports"),
     ]),
@@ -212,9 +213,7 @@ const GROUPS: &[Group] = &[
 ];
 
 /// Values with which an option that is noted or refused asks for what neap does anyway.
-pub const HARMLESS: [(&str, &[&str]); 9] = [
-    ("mail-type", &["none"]),
-    ("mail-user", &[""]),
+pub const HARMLESS: [(&str, &[&str]); 7] = [
     ("cpu-bind", &["none", "no", "q", "quiet"]),
     ("mem-bind", &["none", "no"]),
     ("propagate", &["none"]),

@@ -7,6 +7,7 @@ mod job_fields;
 mod jobs;
 mod nodes;
 mod references;
+mod reservations;
 pub mod sacct;
 pub mod sacctmgr;
 pub mod scancel;

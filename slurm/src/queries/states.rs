@@ -86,6 +86,7 @@ pub fn reason(job: &JobRow) -> &'static str {
             Some(Hold::MaxRunningJobs) => "AssocMaxJobsLimit",
             Some(Hold::MaxResources) => "AssociationResourceLimit",
             Some(Hold::BankQuota) => "AssocGrpGRES",
+            Some(Hold::Budget) => "AssocGrpGRESMinutes",
             Some(Hold::BehindHeldJob) | None => "Priority",
         },
         JobState::Queued if !job.is_next => "Priority",

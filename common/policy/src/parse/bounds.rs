@@ -1,10 +1,10 @@
-//! Reads the values of limits and quotas.
+//! Reads the values of limits, quotas and budgets.
 
 use neap_files::toml_reader::{Fields, is_word, whole_number};
 use neap_spec::ids::check_label;
 use toml::de::DeValue;
 
-use crate::{Bound, ModelLimits};
+use crate::{Bound, Budgets, ModelLimits};
 
 pub fn read_bound(table: &mut Fields, key: &'static str) -> Option<Bound> {
     let wanted = format!("\"unlimited\" or a whole number from 0 to {}, without quotes", u32::MAX);
@@ -25,6 +25,18 @@ pub fn read_model_limits(table: &mut Fields, key: &'static str) -> ModelLimits {
         }
     }
     limits
+}
+
+pub fn read_budgets(table: &mut Fields) -> Budgets {
+    let hours = |value: &DeValue| {
+        let number = whole_number(value).map(f64::from).or_else(|| value.as_float()?.as_str().parse().ok());
+        let number = number.filter(|number| (0.0..=u32::MAX.into()).contains(number));
+        number.map(Some).or(is_word(value, "unlimited").then_some(None))
+    };
+    let wanted = format!("\"unlimited\" or GPU-hours from 0 to {}, without quotes", u32::MAX);
+    let [monthly_gpu_hours, total_gpu_hours] =
+        ["monthly_gpu_hours", "total_gpu_hours"].map(|key| table.value(key, &wanted, hours).flatten());
+    Budgets { monthly_gpu_hours, total_gpu_hours }
 }
 
 fn bound(value: &DeValue) -> Option<Bound> {

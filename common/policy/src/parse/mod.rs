@@ -1,15 +1,17 @@
 //! Reads a policy file, and reports every problem in it with its line.
 
 mod bounds;
+mod notifications;
 mod queue;
 
 use std::collections::BTreeMap;
 
-use bounds::{read_bound, read_model_limits};
+use bounds::{read_bound, read_budgets, read_model_limits};
 use neap_files::text_file::SizeLimit;
 use neap_files::toml_reader::{Fields, Reader};
 use neap_spec::problem::Problem;
 use neap_spec::units::{format_duration, format_size};
+use notifications::read_notifications;
 use queue::read_queue;
 
 use super::{
@@ -35,6 +37,7 @@ impl Policy {
         reader.read_document(|file| {
             file.table("scheduling", |table| policy.scheduling = read_scheduling(table));
             file.table("priority", |table| policy.priority = read_priority(table));
+            file.table("notifications", |table| policy.notifications = read_notifications(table));
             file.table("defaults", |table| {
                 policy.defaults = read_limits(table, &Limit::ALL);
                 policy.default_gpus_by_model = read_model_limits(table, "max_gpus_by_model");
@@ -74,6 +77,8 @@ fn read_scheduling(table: &mut Fields) -> Scheduling {
         reserve_after: table.duration("reserve_after").unwrap_or(defaults.reserve_after),
         max_grace: table.duration("max_grace").unwrap_or(defaults.max_grace),
         min_run_time: table.duration("min_run_time").unwrap_or(defaults.min_run_time),
+        rebalance_after: table.duration("rebalance_after").unwrap_or(defaults.rebalance_after),
+        demote_idle_after: table.duration("demote_idle_after").unwrap_or(defaults.demote_idle_after),
         cores_kept_per_gpu: table.number("cores_kept_per_gpu").unwrap_or(defaults.cores_kept_per_gpu),
         cores_per_gpu: table.number("cores_per_gpu").unwrap_or(defaults.cores_per_gpu),
         unlisted_users: table.choice("unlisted_users", unlisted).unwrap_or(defaults.unlisted_users),
@@ -112,6 +117,9 @@ fn read_bank(table: &mut Fields, policy: &mut Policy, parent_offsets: &mut BTree
         gpu_quota,
         gpu_quota_by_model: read_model_limits(table, "gpu_quota_by_model"),
         managers: table.names("managers"),
+        members: table.names("members").into_iter().collect(),
+        group: table.name("group"),
+        budgets: read_budgets(table),
     };
     let Some(name) = name else { return };
     if name == ROOT_BANK && bank.parent.take().is_some() {
@@ -149,6 +157,7 @@ fn read_association(table: &mut Fields, policy: &mut Policy) {
         shares: table.number("shares"),
         limits: read_limits(table, &Limit::ALL),
         max_gpus_by_model: read_model_limits(table, "max_gpus_by_model"),
+        budgets: read_budgets(table),
     };
     let Some(user) = user else { return };
     let memberships = policy.users.entry(user.clone()).or_default();
@@ -195,6 +204,22 @@ mod tests {
     }
 
     #[test]
+    fn a_member_is_in_the_bank_and_keeps_their_default_when_a_limit_is_set() {
+        let text = "[[bank]]\nname = 'a'\nmembers = ['al']\n[[bank]]\nname = 'b'\ngroup = 'lab'";
+        let mut policy = Policy::parse(text).unwrap();
+        policy.groups.insert("lab".into(), ["al".into(), "bo".into()].into());
+        let bank_of =
+            |policy: &Policy, user, bank| policy.association(user, bank).ok().map(|each| each.bank.to_string());
+        let banks = [("al", None), ("al", Some("b")), ("bo", None), ("bo", Some("a")), ("cy", None)];
+        let wanted = [Some("a"), Some("b"), Some("b"), None, Some("default")].map(|bank| bank.map(str::to_owned));
+        assert_eq!(banks.map(|(user, bank)| bank_of(&policy, user, bank)), wanted);
+        policy.set_limits("al", Some("b"), &[(Limit::Gpus, Some(Bound::AtMost(1)))].into()).unwrap();
+        policy.set_limits("bo", None, &[(Limit::Gpus, Some(Bound::AtMost(1)))].into()).unwrap();
+        assert_eq!(banks.map(|(user, bank)| bank_of(&policy, user, bank)), wanted);
+        assert_eq!(policy.associations().count(), 3);
+    }
+
+    #[test]
     fn every_problem_is_reported_with_its_line() {
         let lines = [
             ("[scheduling]", ""),
@@ -234,6 +259,11 @@ mod tests {
             ("[[bank]]", ""),
             ("name = \"c\"", ""),
             ("gpu_quota_by_model = { H100 = 1, h100 = 2 }", "twice"),
+            ("monthly_gpu_hours = -1", "GPU-hours"),
+            ("[notifications]", ""),
+            ("administrators = [\"ops lab\"]", "no recipient"),
+            ("allowed_webhooks = [\"chat.example\"]", "not valid"),
+            ("mail_domain = \"@lab.example\"", "what follows the @"),
         ];
         let problems = Policy::parse(&lines.map(|(line, _)| line).join("\n")).unwrap_err();
         let expected: Vec<_> = (1..).zip(lines).filter(|(_, (_, words))| !words.is_empty()).collect();

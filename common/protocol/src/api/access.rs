@@ -44,6 +44,7 @@ pub struct EventView {
     pub at: String,
     pub user: String,
     /// The id of the token or login node that was used, or `job-ID` for a job's credential; `null` for the socket.
+    /// It is `automatic` for what neap did or saw by itself.
     pub token: Option<String>,
     pub action: String,
     pub job: Option<JobId>,

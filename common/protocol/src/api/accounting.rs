@@ -1,4 +1,4 @@
-//! Limits, shares and usage.
+//! Limits, budgets, shares and usage.
 
 use std::collections::BTreeMap;
 
@@ -11,6 +11,22 @@ use serde::{Deserialize, Serialize};
 pub struct LimitsView {
     pub associations: Vec<AssociationView>,
     pub banks: Vec<BankView>,
+    #[serde(default)]
+    pub budgets: Vec<BudgetView>,
+}
+
+/// A budget of guaranteed GPU-hours.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct BudgetView {
+    pub bank: String,
+    /// `null` for the bank's own, which the banks below it share.
+    pub user: Option<String>,
+    pub gpu_hours: f64,
+    pub used_gpu_hours: f64,
+    /// New guaranteed work is held.
+    pub spent: bool,
+    /// When a monthly budget starts afresh. `null` for a total one.
+    pub renews_at: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -82,9 +98,21 @@ pub struct UsageFigures {
     pub preemptions: u64,
     pub lost_gpu_hours: f64,
     pub replicas_preempted: u64,
+    /// The GPU-hours in which a held GPU had work, and had none. For the rest, its utilisation could not be read.
+    #[serde(default)]
+    pub busy_gpu_hours: f64,
+    #[serde(default)]
+    pub idle_gpu_hours: f64,
+    /// The part of `busy_gpu_hours` on GPUs that were lent to models.
+    #[serde(default)]
+    pub busy_surplus_gpu_hours: f64,
 }
 
 impl UsageFigures {
+    pub fn held_gpu_hours(&self) -> f64 {
+        self.guaranteed_gpu_hours + self.preemptible_gpu_hours + self.surplus_gpu_hours
+    }
+
     pub fn add(&mut self, other: &Self) {
         self.guaranteed_gpu_hours += other.guaranteed_gpu_hours;
         self.preemptible_gpu_hours += other.preemptible_gpu_hours;
@@ -96,5 +124,8 @@ impl UsageFigures {
         self.preemptions += other.preemptions;
         self.lost_gpu_hours += other.lost_gpu_hours;
         self.replicas_preempted += other.replicas_preempted;
+        self.busy_gpu_hours += other.busy_gpu_hours;
+        self.idle_gpu_hours += other.idle_gpu_hours;
+        self.busy_surplus_gpu_hours += other.busy_surplus_gpu_hours;
     }
 }

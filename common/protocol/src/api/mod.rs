@@ -2,6 +2,7 @@
 
 mod access;
 mod accounting;
+mod efficiency;
 mod error;
 mod explanations;
 mod filter;
@@ -12,12 +13,14 @@ mod overview;
 mod progress_views;
 mod queue_views;
 mod requests;
+mod reservations;
 mod serving_views;
 mod steps;
 mod views;
 
 pub use access::*;
 pub use accounting::*;
+pub use efficiency::*;
 pub use error::*;
 pub use explanations::*;
 pub use filter::*;
@@ -28,6 +31,7 @@ pub use overview::*;
 pub use progress_views::*;
 pub use queue_views::*;
 pub use requests::*;
+pub use reservations::*;
 pub use serving_views::*;
 pub use steps::*;
 pub use views::*;

@@ -27,12 +27,15 @@ pub struct NodeView {
     pub name: NodeName,
     pub state: NodeState,
     pub drained: bool,
-    /// Why the node was drained, if neap did so automatically.
+    /// Why the node is drained or is to be, in the words of neap or of an administrator.
     pub drain_reason: Option<String>,
     /// The time of a planned drain.
     pub drain_at: Option<String>,
     /// The waiting job that the node is reserved for.
     pub reserved_for: Option<JobId>,
+    /// The advance reservation that has the node now.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reservation: Option<String>,
     pub labels: Vec<String>,
     pub simulated: bool,
     pub address: String,
@@ -59,7 +62,7 @@ pub struct GpuView {
     pub model: String,
     pub memory: Option<u64>,
     pub state: GpuState,
-    /// Why the GPU is `faulty`, `lost`, `dirty` or `mig`.
+    /// Why the GPU is `faulty`, `lost`, `dirty` or `mig`, or why it was drained.
     pub reason: Option<String>,
     pub drained: bool,
     pub job: Option<JobId>,

@@ -24,7 +24,7 @@ pub struct Rerun {
 }
 
 /// A change to a job. An option that is left out stays as it is, and an empty update restarts every replica.
-/// A placed training job takes only `time`, `nice`, `name`, `comment` and `retries`.
+/// A placed training job takes only `time`, `nice`, `name`, `comment`, `retries`, `notify` and `notify_to`.
 /// A `time` like `+1h` or `-1h` is relative.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]

@@ -8,6 +8,7 @@ use neap_spec::exit::Exit;
 use neap_spec::fraction::{Fraction, FractionKind};
 use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::job::{Association, Dependency, JobKind, JobSpec, Shape, Work};
+use neap_spec::notify::Occasion;
 use neap_spec::program::RunOn;
 use neap_spec::request::Totals;
 use neap_spec::states::{EndReason, JobState, Tier};
@@ -17,12 +18,13 @@ use neap_spec::words;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ArrayView, GpuUse, HistoryEntry, ReplicaView, ServingView, SizeView};
+use super::{ArrayView, Efficiency, GpuUse, HistoryEntry, IdleView, ReplicaView, ServingView, SizeView};
 
 words!(Hold {
     MaxRunningJobs = "max-running-jobs",
     MaxResources = "max-resources",
     BankQuota = "bank-quota",
+    Budget = "budget",
     BehindHeldJob = "behind-held-job",
     Dependency = "dependency",
     ArrayLimit = "array-limit",
@@ -68,6 +70,9 @@ pub struct JobView {
     pub deadline: Option<String>,
     /// A counter that rises when the job or one of its tasks changes. Being held or released does not count.
     pub revision: u64,
+    /// Set while the job's GPUs do nothing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub idle: Option<Box<IdleView>>,
     /// Only for inference.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub serving: Option<Box<ServingView>>,
@@ -132,6 +137,9 @@ pub struct RequestView {
     /// The totals, as they were asked for.
     pub totals: Totals,
     pub comment: Option<String>,
+    /// What its owner is told of. Where is not shown.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notify: Vec<Occasion>,
     /// `null` means on each node.
     pub run_on: Option<RunOn>,
 }
@@ -177,6 +185,7 @@ impl RequestView {
             cores_per_process: totals.cores_per_process,
             totals,
             run_on: origin.program.options.run_on,
+            notify: origin.notify.iter().flat_map(|notify| notify.on.iter().copied()).collect(),
             comment: origin.comment.as_deref().map(str::to_owned),
         }
     }
@@ -233,6 +242,9 @@ pub struct JobDetail {
     pub sizes: Vec<SizeView>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gpu_use: Vec<GpuUse>,
+    /// What the job has used, over all its attempts or elements, once anything has been measured.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub efficiency: Option<Efficiency>,
     /// The indices of an array's elements that failed or were cancelled, like `3,7-9`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unsuccessful: Option<String>,

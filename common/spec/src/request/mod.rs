@@ -91,6 +91,13 @@ job_request! {
         /// A note to keep with the job, which everyone can read
         #[arg(long, value_name = "TEXT")]
         pub comment: Option<String>,
+        /// Be told when it does these: start, end, fail, preempt, idle, all or none [default: with --notify-to, end]
+        #[arg(long, value_name = "WHEN,...", value_delimiter = ',',
+            value_parser = flags::checked(crate::notify::parse_occasions))]
+        pub notify: Vec<String>,
+        /// Be told at this mail address, webhook's URL or slack:URL. May be repeated [default: mail to the user]
+        #[arg(long, value_name = "WHERE", value_parser = flags::checked(str::parse::<crate::notify::Recipient>))]
+        pub notify_to: Vec<String>,
         /// The bank to charge [default: the user's first]
         #[arg(long)]
         pub bank: Option<String>,

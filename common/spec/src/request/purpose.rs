@@ -27,6 +27,7 @@ impl Purpose {
                 matches!(self, Self::Submit(JobKind::Training) | Self::Update)
             }
             "name" | "comment" | "bank" | "queue" | "constraint" => self != Self::Rerun,
+            "notify" | "notify_to" => true,
             "truncate" | "input" => self == Self::Submit(JobKind::Training),
             "array_limit" => self == Self::Update,
             _ => matches!(self, Self::Submit(_)),

@@ -65,7 +65,11 @@ pub fn request_of(state: &State, id: JobId) -> JobRequest {
     let job = &state.jobs()[&id];
     let (spec, defaults) = (&job.spec, state.defaults_of(&job.spec));
     let program = Program::clone(&state.array_or_self(job).spec.program);
+    let (notify, notify_to) =
+        state.array_or_self(job).spec.notify.as_ref().map(|each| each.words()).unwrap_or_default();
     let mut common = JobRequest {
+        notify,
+        notify_to,
         name: Some(spec.name.clone()),
         comment: state.array_or_self(job).spec.comment.as_deref().map(str::to_owned),
         user: Some(spec.association.user.to_string()),

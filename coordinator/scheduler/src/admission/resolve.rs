@@ -10,6 +10,7 @@ use neap_spec::capability::Capabilities;
 use neap_spec::ids::{check_label, check_model_name};
 use neap_spec::job::{Defaults, Dependency, JobKind, JobSpec, MAX_COMMENT_LENGTH, ReplicaRange, Shape, Timing, Work};
 use neap_spec::nonzero;
+use neap_spec::notify::{Notify, Recipient};
 use neap_spec::request::{JobName, JobRequest, Purpose, RangeRequest, ServingRequest};
 use neap_spec::serving::Serving;
 use neap_spec::states::Tier;
@@ -81,6 +82,7 @@ pub fn resolve(state: &State, user: &str, mut request: JobRequest) -> Result<Job
     let after = resolve_after(state, &request)?;
     let array = resolve_array(&request, &shape).map_err(Refusal::Invalid)?;
     let comment = resolve_comment(&request)?;
+    let notify = resolve_notify(state, &request, None)?;
     let (kind, name) = (request.kind, request.name.clone());
     let (nice, retries) = (request.nice.unwrap_or(0), request.retries.unwrap_or(0));
     let program = resolve_program(request, work).map_err(Refusal::Invalid)?;
@@ -96,6 +98,7 @@ pub fn resolve(state: &State, user: &str, mut request: JobRequest) -> Result<Job
     Ok(JobSpec {
         name,
         comment,
+        notify,
         association,
         shape,
         work,
@@ -122,6 +125,25 @@ pub fn resolve_comment(request: &JobRequest) -> Result<Option<Arc<str>>, Refusal
         }
         comment => Ok(comment.map(Arc::from)),
     }
+}
+
+/// Each of the two options that is left out stays as it is in `old`.
+pub fn resolve_notify(
+    state: &State,
+    request: &JobRequest,
+    old: Option<&Arc<Notify>>,
+) -> Result<Option<Arc<Notify>>, Refusal> {
+    if request.notify.is_empty() && request.notify_to.is_empty() {
+        return Ok(old.cloned());
+    }
+    let (on, to) = old.map(|old| old.words()).unwrap_or_default();
+    let [on, to] = [(&request.notify, on), (&request.notify_to, to)]
+        .map(|(new, old)| if new.is_empty() { old } else { new.clone() });
+    let notify = Notify::parse(&on, &to).map_err(Refusal::Invalid)?;
+    for url in notify.to.iter().filter_map(Recipient::url) {
+        state.policy().notifications.allow_webhook(url).map_err(Refusal::Conflict)?;
+    }
+    Ok(Some(Arc::new(notify)))
 }
 
 fn resolve_after(state: &State, request: &JobRequest) -> Result<Vec<Dependency>, Refusal> {

@@ -8,7 +8,7 @@ use neap_spec::units::{format_duration, format_seconds, parse_duration};
 
 use super::resolve::{join_queue, parse_time_limit};
 use crate::round::{LimitReservations, ReleaseEstimates};
-use crate::state::{Job, State};
+use crate::state::{AdvanceReservation, Job, State};
 
 /// Whether a longer time limit may delay other jobs, whose reservations rest on the old one.
 #[derive(Clone, Copy, PartialEq)]
@@ -64,6 +64,15 @@ pub fn check_time_limit(
         let drain = state.planned_drains().get(&task.node);
         if let Some(at) = drain.filter(|&&at| state.to_wall_clock(end) + job.spec.grace > at) {
             return refusal(format!("run past the drain of {node} at {}", at.rfc3339()));
+        }
+        let runs_into = |each: &AdvanceReservation| {
+            job.tier().is_guaranteed()
+                && each.nodes.contains(node)
+                && state.to_wall_clock(end) + job.spec.grace > each.from
+                && !each.is_for(state, job.association())
+        };
+        if let Some((name, each)) = state.advance_reservations().iter().find(|(_, each)| runs_into(each)) {
+            return refusal(format!("run into the reservation {name}, which has {node} from {}", each.from.rfc3339()));
         }
         let is_binding =
             |holder: &JobId| state.jobs()[holder].demand().is_non_preemptible() == job.demand().is_non_preemptible();

@@ -14,7 +14,7 @@ use neap_spec::units::format_duration;
 use super::changes::too_late;
 use super::dependencies::{FinalStates, check_for_circle, ended_dependencies};
 use super::rerun::request_of;
-use super::resolve::{resolve, resolve_comment};
+use super::resolve::{resolve, resolve_comment, resolve_notify};
 use super::time_limit::{Leeway, check_time_limit, new_time_limit};
 use super::{check_active_jobs, check_possible};
 use crate::decider::Decider;
@@ -23,7 +23,7 @@ use crate::round::{LimitReservations, ReleaseEstimates};
 use crate::state::{Demand, Event, Job, State};
 
 /// The options that can change while a job is placed. They need no new admission.
-const WHILE_PLACED: [&str; 6] = ["time", "nice", "name", "comment", "retries", "array_limit"];
+const WHILE_PLACED: [&str; 8] = ["time", "nice", "name", "comment", "retries", "array_limit", "notify", "notify_to"];
 /// The options that shut a job's gate. An array has them for all its elements.
 const CONDITIONS: [&str; 7] =
     ["after", "after_any", "after_failure", "after_start", "after_each", "begin", "singleton"];
@@ -152,14 +152,17 @@ impl<'a> Change<'a> {
             _ if job.is_over() => return Err(too_late(state, id, "update")),
             _ if job.is_inference() => format!("job {id} is inference; update it as a model"),
             _ if job.stage().is_some() && !self.is_light() => format!(
-                "job {id} is placed, so it can only be given another --time, --nice, --name, --comment or --retries; for more, \
-                 pause it, update it once it has stopped, then resume it"
+                "job {id} is placed, so it can only be given another --time, --nice, --name, --comment, --retries or \
+                 --notify; for more, pause it, update it once it has stopped, then resume it"
             ),
             Some(element) if self.has_any(&CONDITIONS) || self.has_any(&["bank", "array_limit"]) => {
                 format!("job {element} has its bank and its conditions from its array; update job {}", element.array)
             }
             Some(element) if self.has_any(&["comment"]) => {
                 format!("job {element} has its comment from its array; update job {}", element.array)
+            }
+            Some(element) if self.has_any(&["notify", "notify_to"]) => {
+                format!("job {element} is told of with its array; update job {}", element.array)
             }
             _ if self.has_any(&["array_limit"]) && job.elements.is_none() => {
                 format!("job {id} is not an array; leave out --array-limit")
@@ -183,6 +186,7 @@ impl<'a> Change<'a> {
             if self.has_any(&["comment"]) {
                 spec.comment = resolve_comment(self.request)?;
             }
+            spec.notify = resolve_notify(state, self.request, spec.notify.as_ref())?;
             spec.name = name.clone().unwrap_or(spec.name);
             (spec.nice, spec.retries) = (nice.unwrap_or(spec.nice), retries.unwrap_or(spec.retries));
             if spec.timing.run_once && self.request.asks_to_run_again() {
@@ -196,7 +200,9 @@ impl<'a> Change<'a> {
             let asked = JobRequest { time: time.map(format_duration), array_limit: None, ..self.request.clone() };
             spec = self.readmit(state, job, asked)?;
         }
-        spec.comment.take_if(|_| job.spec.element.is_some());
+        if job.spec.element.is_some() {
+            (spec.comment, spec.notify) = (None, None);
+        }
         if let Some((array, most)) = spec.array.as_mut().zip(self.request.array_limit) {
             *array = Arc::new(Array { at_once: nonzero(most), ..Array::clone(array) });
         }

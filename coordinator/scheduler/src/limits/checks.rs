@@ -103,9 +103,16 @@ pub fn fits_without_models(state: &State, demand: &Demand, models: &[impl AsRef<
     never_fits(state, &demand).is_none()
 }
 
-/// Whether the demand would fit its limits and the hardware if all other work were gone.
+/// Whether a limit, a quota or a budget holds a job with this demand.
+pub fn must_be_held(state: &State, association: &Association, demand: &Demand) -> bool {
+    !state.budgets_holding(association, demand).is_empty() || !excesses(state, association, demand).is_empty()
+}
+
+/// Whether the demand would fit its limits, its budgets and the hardware if all other work were gone.
 pub fn could_ever_run(state: &State, association: &Association, demand: &Demand) -> bool {
-    !excesses(state, association, demand).iter().any(is_too_big_alone) && never_fits(state, demand).is_none()
+    state.budgets_holding(association, demand).is_empty()
+        && !excesses(state, association, demand).iter().any(is_too_big_alone)
+        && never_fits(state, demand).is_none()
 }
 
 /// One limit or quota, with how much is in use and how much a demand would add, in the limit's units.

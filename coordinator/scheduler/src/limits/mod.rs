@@ -9,7 +9,7 @@ mod whole_nodes;
 pub use blockers::blockers;
 pub use checks::{
     LimitCheck, amount_needed, checks, could_count_towards, could_ever_run, describe_limit, excesses, excesses_among,
-    fits_without_models, hold_for, is_too_big_alone, jobs_counted, model_excesses, name_limit, usage_by,
+    fits_without_models, hold_for, is_too_big_alone, jobs_counted, model_excesses, must_be_held, name_limit, usage_by,
     without_models_of,
 };
 pub use hardware::{keeps_cores_from, never_fits, tasks_keeping_cores};

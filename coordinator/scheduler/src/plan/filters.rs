@@ -1,14 +1,13 @@
 //! Placement filters: the rules that deny a job room that it would otherwise fit.
 
 use neap_spec::ids::JobId;
-use neap_spec::states::Tier;
 use neap_spec::units::Time;
 
 use super::backfill::may_backfill;
 use super::request::Request;
 use super::room::has_room_within;
 use crate::limits;
-use crate::state::{GpuParts, Job, NodeId, Phase, ReclaimLevel, Resources, State};
+use crate::state::{AdvanceReservation, GpuParts, Job, NodeId, Phase, ReclaimLevel, Resources, State};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Filter {
@@ -19,6 +18,8 @@ pub enum Filter {
     /// The user's jobs keep failing on the node.
     Failures(NodeId),
     PlannedDrain(Time),
+    /// The index of one of [`State::advance_reservations`].
+    AdvanceReservation(usize),
     Reservation(JobId),
 }
 
@@ -53,9 +54,10 @@ pub fn filters(
     // Drains and reservations do not bind a placed job's replicas. A lost minimum comes before every waiting job, and
     // surplus can be preempted at any time.
     let is_new = demand.is_training() || !job.is_placed();
-    let drain =
-        drain_in_the_way(state, job, id, state.now()).filter(|_| is_new).map(|at| (Filter::PlannedDrain(at), 0));
-    let others = state.reservations().iter().filter(move |&(&holder, _)| is_new && holder != job.id);
+    let closure = closure_in_the_way(state, job, id, state.now()).filter(|_| is_new).map(|filter| (filter, 0));
+    let is_bound = is_new && !state.is_reserved_for(id, job);
+    let binds = move |holder: &JobId| is_bound && *holder != job.id && !request.ignored_reservations.contains(holder);
+    let others = state.reservations().iter().filter(move |(holder, _)| binds(holder));
     let reserved = others.filter_map(move |(&holder, reservation)| {
         let (tasks, theirs) = (*reservation.tasks_by_node.get(&id)?, &state.jobs()[&holder].spec.shape);
         if may_backfill(state, request, holder) {
@@ -79,29 +81,38 @@ pub fn filters(
         Some((Filter::Reservation(holder), node.capacity(&demand.shape, beside)))
     });
     let failures = request.avoided.contains(&id).then_some((Filter::Failures(id), 0));
-    [protected, kept, drain, failures].into_iter().flatten().chain(reserved)
+    [protected, kept, closure, failures].into_iter().flatten().chain(reserved)
 }
 
 /// Whether no filter depends on this particular job, so that all such jobs with the same demand have the same room.
 pub fn has_only_common_filters(state: &State, request: &Request) -> bool {
     let binds = |&holder: &JobId| holder != request.job.id && !may_backfill(state, request, holder);
-    state.planned_drains().is_empty()
+    !state.has_closures()
         && request.avoided.is_empty()
         && request.demand.shape.barred_models.is_empty()
         && request.demand.shape.largest_node.is_none()
         && state.reservations().keys().all(binds)
 }
 
-/// The time of the node's planned drain, unless the job's time limit and grace would be over by then.
-pub fn drain_in_the_way(state: &State, job: &Job, node: NodeId, start: Time) -> Option<Time> {
-    let at = *state.planned_drains().get(&node)?;
-    job.time_limit().is_none_or(|limit| state.to_wall_clock(start) + limit + job.spec.grace > at).then_some(at)
+/// The node's planned drain or advance reservation for others, unless the job's time limit and grace would be over by
+/// then. A reservation does not keep out preemptible training, which gives way when the node is wanted.
+pub fn closure_in_the_way(state: &State, job: &Job, node: NodeId, start: Time) -> Option<Filter> {
+    let start = state.to_wall_clock(start);
+    let may_reach = |&&at: &&Time| job.time_limit().is_none_or(|limit| start + limit + job.spec.grace > at);
+    let drain = state.planned_drains().get(&node).filter(may_reach).map(|&at| Filter::PlannedDrain(at));
+    let keeps_out = |each: &AdvanceReservation| {
+        job.tier().is_guaranteed()
+            && each.nodes.contains(&state.nodes()[node].name)
+            && each.overlaps(job, start)
+            && !each.is_for(state, job.association())
+    };
+    drain.or_else(|| state.advance_reservations().values().position(keeps_out).map(Filter::AdvanceReservation))
 }
 
 /// When a preemptible job's `min_run_time` ends, if that is after `time`.
 pub fn protected_until(state: &State, job: &Job, time: Time) -> Option<Time> {
     let protection = state.policy().scheduling.min_run_time;
-    let is_protected = !protection.is_zero() && job.tier() == Tier::Preemptible && job.phase == Phase::Started;
+    let is_protected = !protection.is_zero() && job.is_preemptible() && job.phase == Phase::Started;
     Some(job.began() + protection).filter(|&until| is_protected && until > time)
 }
 

@@ -2,6 +2,7 @@
 
 mod availability_cache;
 mod backfill;
+mod borrowing;
 mod failing_nodes;
 mod filters;
 mod ledger;
@@ -23,8 +24,9 @@ mod victims;
 
 pub use availability_cache::AvailabilityCache;
 pub use backfill::{ends_in_time, gap_needed, occupancy};
+pub use borrowing::Borrowers;
 pub use filters::{
-    Filter, drain_in_the_way, filters, has_only_common_filters, has_room_for, protected_until, tasks_allowed,
+    Filter, closure_in_the_way, filters, has_only_common_filters, has_room_for, protected_until, tasks_allowed,
 };
 pub use ledger::Ledger;
 pub use protected_models::models_kept_for_starving;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use neap_spec::ids::JobId;
 use neap_spec::states::Tier;
 
 use super::failing_nodes::avoided_nodes;
@@ -18,6 +19,10 @@ pub struct Request<'a> {
     /// The nodes on which its user's jobs keep failing.
     pub avoided: Vec<NodeId>,
     pub caps: Option<NodeCaps>,
+    /// Whether preemptible training may have the room of other preemptible training.
+    pub takes_borrowed: bool,
+    /// The jobs whose reservations do not bind it.
+    pub ignored_reservations: Vec<JobId>,
 }
 
 /// The most tasks that one search may put on each node. Unlike a filter, it is a preference of that search.
@@ -61,7 +66,9 @@ impl<'a> Request<'a> {
     }
 
     fn beside(state: &State, job: &'a Job, demand: Demand, run_time: RunTime, total: UsageBasis) -> Self {
-        let request = Self { job, demand, run_time, avoided: Vec::new(), caps: None }.within(state, total);
+        let (avoided, caps, takes_borrowed, ignored_reservations) = Default::default();
+        let request =
+            Self { job, demand, run_time, avoided, caps, takes_borrowed, ignored_reservations }.within(state, total);
         Self { avoided: avoided_nodes(state, job, &request.demand), ..request }
     }
 
@@ -82,6 +89,10 @@ impl<'a> Request<'a> {
 
     /// The most room that the request can get by preemption.
     pub fn reach(&self) -> ReclaimLevel {
-        ReclaimLevel::within_reach_of(self.demand.tier)
+        if self.takes_borrowed {
+            ReclaimLevel::WithoutPreemptible
+        } else {
+            ReclaimLevel::within_reach_of(self.demand.tier)
+        }
     }
 }

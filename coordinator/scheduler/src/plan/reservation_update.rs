@@ -13,7 +13,7 @@ use crate::state::{NodeId, Reservation, ReservationTerm, State};
 pub fn new_reservation(state: &State, request: &Request, choice: NodeChoice, ahead_of: Option<JobId>) -> Reservation {
     let term = ReservationTerm {
         began: state.now(),
-        yields: state.is_in_a_backlog(request.job),
+        yields: state.is_in_a_backlog(request.job) && !request.job.is_expedited,
         ahead_of,
         ..ReservationTerm::default()
     };

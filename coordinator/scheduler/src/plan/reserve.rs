@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use neap_spec::states::Tier;
 use neap_spec::units::Time;
 
-use super::filters::{drain_in_the_way, protected_until};
+use super::filters::{closure_in_the_way, protected_until};
 use super::ledger::Ledger;
 use super::request::Request;
 use super::room::{has_room, tasks_fitting};
@@ -114,7 +114,7 @@ pub fn ready_at(state: &State, request: &Request, node: NodeId, tasks: u64) -> O
 
 fn is_open(state: &State, request: &Request, node: NodeId, ready: Time) -> bool {
     !request.avoided.contains(&node)
-        && drain_in_the_way(state, request.job, node, ready.max(state.tick() + TICK)).is_none()
+        && closure_in_the_way(state, request.job, node, ready.max(state.tick() + TICK)).is_none()
 }
 
 fn most_tasks(state: &State, demand: &Demand, node: NodeId, room: Resources) -> u64 {
@@ -134,7 +134,7 @@ pub fn jobs_in_the_way<'a>(
     id: NodeId,
     tasks: u64,
 ) -> impl Iterator<Item = (Time, &'a Job)> {
-    let end = |task: &Task| match (task.tier, demand.is_non_preemptible()) {
+    let end = |task: &Task| match (task.effective_tier(), demand.is_non_preemptible()) {
         (Tier::Guaranteed, true) | (Tier::Preemptible, false) => state.expected_end(&state.jobs()[&task.job]),
         (Tier::Preemptible, true) => protected_until(state, &state.jobs()[&task.job], state.tick()),
         _ => None,

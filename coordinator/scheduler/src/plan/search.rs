@@ -84,7 +84,7 @@ pub fn for_first_replica(state: &State, request: &Request, victims: &BTreeSet<Ta
     Some(trial.into_plan())
 }
 
-fn on_free_room<'a>(state: &'a State, request: &'a Request) -> PreemptionTrial<'a> {
+pub fn on_free_room<'a>(state: &'a State, request: &'a Request) -> PreemptionTrial<'a> {
     let mut trial =
         PreemptionTrial::new(state, request, Baseline::Level(ReclaimLevel::Unpromised), UsageBasis::Promised);
     trial.consider(candidate_nodes(state, request, ReclaimLevel::Idle));
@@ -92,12 +92,13 @@ fn on_free_room<'a>(state: &'a State, request: &'a Request) -> PreemptionTrial<'
     trial
 }
 
-fn candidate_nodes(state: &State, request: &Request, level: ReclaimLevel) -> Vec<NodeId> {
+pub fn candidate_nodes(state: &State, request: &Request, level: ReclaimLevel) -> Vec<NodeId> {
     let Request { job, demand, .. } = request;
     // Under `max_nodes`, replicas may fit only on the nodes with the most room, which come last.
     let must_see_all = !demand.is_training() && limits::has_node_limit(state, job);
     let most = if must_see_all { usize::MAX } else { demand.count as usize + NODES_COMPARED };
     let fitting = state.nodes().fitting(&demand.shape, level);
     let required = demand.shape.required_among_others().filter_map(|name| state.nodes().find(name));
-    fitting.filter(|&node| tasks_allowed(state, request, node) > 0).take(most).chain(required).collect()
+    let own = state.reserved_nodes(job, true).filter(|&node| state.nodes()[node].fits(&demand.shape, level));
+    fitting.filter(|&node| tasks_allowed(state, request, node) > 0).take(most).chain(required).chain(own).collect()
 }

@@ -14,14 +14,25 @@ use crate::state::{GpuSet, NodeId, ReclaimLevel, TICK};
 impl PreemptionTrial<'_> {
     pub fn into_plan(self) -> Plan {
         let mut nodes: Vec<NodeId> = self.capacities.keys().copied().collect();
-        // Prefer nodes where the job can start without waiting, then the fullest, so that whole nodes stay free.
+        // Prefer nodes where the job can start without waiting, then those reserved for it, then the fullest, so that
+        // whole nodes stay free.
         nodes.sort_by_cached_key(|&node| {
             let room = self.room(node);
             let fullness = fullness(self.state, node, self.request.demand.tier);
             let is_optional = !self.request.demand.shape.requires_node(&self.state.nodes()[node].name);
             let must_wait = self.tasks_without_waiting(node) == 0;
             let takes_a_gpu = self.tasks_beside_shares(node) == 0;
-            (is_optional, must_wait, takes_a_gpu, fullness, self.ticks_added(node), room.gpus.count(), room.cores)
+            let is_common = !self.state.is_reserved_for(node, self.request.job);
+            (
+                is_optional,
+                must_wait,
+                is_common,
+                takes_a_gpu,
+                fullness,
+                self.ticks_added(node),
+                room.gpus.count(),
+                room.cores,
+            )
         });
         let mut counts = if self.request.job.spec.serving.spread { self.spread_over(&nodes) } else { Vec::new() };
         if !self.is_complete(&counts) && self.request.demand.shape.gpu_memory().is_some() {
@@ -76,7 +87,7 @@ impl PreemptionTrial<'_> {
         if self.request.demand.tier != Tier::Guaranteed {
             return 0;
         }
-        let training = state.tasks_on(node).filter(|task| task.tier == Tier::Guaranteed);
+        let training = state.tasks_on(node).filter(|task| task.effective_tier() == Tier::Guaranteed);
         let free_at =
             training.filter_map(|task| state.expected_end(&state.jobs()[&task.job])).fold(state.now(), Ord::max);
         (state.now() + self.request.run_time.expected()).since(free_at).as_secs() / TICK.as_secs()

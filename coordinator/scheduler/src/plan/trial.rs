@@ -85,6 +85,11 @@ impl<'a> PreemptionTrial<'a> {
         self.count(victim, Sign::Add);
     }
 
+    pub fn put_back(&mut self, victim: Victim) {
+        self.victims.remove(&victim);
+        self.count(victim, Sign::Remove);
+    }
+
     /// Removes each of these victims, in order, if the request still fits without it.
     pub fn reprieve(&mut self, victims: impl Iterator<Item = Victim>) {
         for victim in victims {

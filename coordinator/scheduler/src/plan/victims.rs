@@ -15,7 +15,7 @@ use super::trial::{Baseline, PreemptionTrial};
 use crate::limits;
 use crate::state::{NodeId, ReclaimLevel, Sign, State, Task, UsageBasis, Victim};
 
-/// Chooses the preemptible jobs that must stop even if all surplus does. The most recently placed are taken first.
+/// Chooses the preemptible jobs that must stop even if all surplus does, in the order of [`possible_victims`].
 pub fn choose_training_victims(state: &State, request: &Request, nodes: &[NodeId]) -> Option<Vec<Victim>> {
     let mut trial = PreemptionTrial::new(
         state,
@@ -106,8 +106,16 @@ pub fn excesses_from_protected_jobs(state: &State, request: &Request) -> Vec<Exc
     ledger.excesses(request)
 }
 
-/// The preemptible jobs that have had their `min_run_time`, the most recently placed first.
+/// The preemptible jobs that have had their `min_run_time`: demoted ones, then the most recently placed.
 fn possible_victims(state: &State) -> impl Iterator<Item = JobId> {
-    let newest_first = state.index().preemptible.iter().rev().map(|&(_, job)| job);
-    newest_first.filter(|job| protected_until(state, &state.jobs()[job], state.now()).is_none())
+    let is_demoted = |job: &JobId| state.jobs()[job].is_demoted();
+    let newest_first = state.index().preemptible.iter().rev().map(|&(_, job)| job).filter(move |job| !is_demoted(job));
+    state
+        .index()
+        .idle
+        .iter()
+        .copied()
+        .filter(is_demoted)
+        .chain(newest_first)
+        .filter(|job| protected_until(state, &state.jobs()[job], state.now()).is_none())
 }

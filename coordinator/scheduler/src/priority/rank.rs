@@ -15,6 +15,7 @@ const SHORTEST_RUN: Duration = Duration::from_secs(10);
 /// A job's priority in a form that can be compared. The greatest goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
+    pub is_expedited: bool,
     pub is_overdue: bool,
     /// Jobs with GPUs go first, or jobs without would take the cores and leave the GPUs idle. False if overdue.
     pub has_gpus: bool,
@@ -48,6 +49,7 @@ pub fn rank_at(state: &State, time: Time, job: &Job, shares: &FairShares) -> Ran
     let is_overdue = overdue_at(state, job).is_some_and(|overdue| overdue <= time);
     let points = if is_overdue { 0 } else { (priority_terms(state, time, job, shares).total() * 1000.0) as i64 };
     Rank {
+        is_expedited: job.is_expedited,
         is_overdue,
         has_gpus: !is_overdue && job.spec.shape.gpus > 0,
         points,
@@ -66,11 +68,11 @@ pub fn is_overdue(state: &State, job: &Job) -> bool {
 
 /// When a waiting job counts as starving, after which it reserves its limits against later jobs.
 pub fn starving_at(state: &State, job: &Job) -> Time {
-    state.aging_since(job) + state.policy().scheduling.reserve_after
+    if job.is_expedited { Time(0) } else { state.aging_since(job) + state.policy().scheduling.reserve_after }
 }
 
 /// When a waiting job may reserve nodes. A job of several GPUs may do so even in a backlog, or none would ever start.
 pub fn may_reserve_at(state: &State, job: &Job) -> Time {
     let since = if job.gpus() > 1 { job.waiting_since() } else { state.aging_since(job) };
-    since + state.policy().scheduling.reserve_after
+    if job.is_expedited { Time(0) } else { since + state.policy().scheduling.reserve_after }
 }

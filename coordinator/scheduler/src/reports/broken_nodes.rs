@@ -2,7 +2,7 @@
 //!
 //! One user's failures only keep that user's jobs off a node; see `plan::failing_nodes`. A drain takes several users.
 
-use neap_spec::ids::JobId;
+use neap_spec::ids::{JobId, NodeName};
 use neap_spec::text::listed;
 
 use crate::decider::Decider;
@@ -23,10 +23,16 @@ pub fn drain_broken_nodes(decider: &mut Decider, job: JobId, node: NodeId) {
     let suspects = state.failures().of(&state.jobs()[&job].association().user, state.now()).map(|(node, _)| node);
     for node in suspects.filter(|&other| other != node).chain([node]).collect::<Vec<_>>() {
         let state = decider.state();
-        if let reason @ Some(_) = why_broken(state, node).filter(|_| !state.nodes()[node].drained) {
-            decider.emit(Event::Drained { node: state.nodes()[node].name.clone(), gpu: None, drained: true, reason });
+        if let Some(reason) = why_broken(state, node).filter(|_| !state.nodes()[node].drained) {
+            drain_automatically(decider, state.nodes()[node].name.clone(), reason);
         }
     }
+}
+
+pub fn drain_automatically(decider: &mut Decider, node: NodeName, reason: String) {
+    let summary = format!("{node} was drained: {reason}");
+    decider.emit(Event::Drained { node: node.clone(), gpu: None, drained: true, reason: Some(reason) });
+    decider.announce("drain", Some(node), summary);
 }
 
 fn why_broken(state: &State, id: NodeId) -> Option<String> {

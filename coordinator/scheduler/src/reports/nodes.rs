@@ -1,23 +1,25 @@
 //! Turns agents' reports into events. A report that says nothing new emits none.
 
 use neap_protocol::wire::{AgentId, Health, TaskReport, TaskStatus};
-use neap_spec::hardware::Hardware;
+use neap_spec::hardware::{GpuCondition, Hardware};
 use neap_spec::ids::{NodeName, TaskId};
 
+use super::broken_nodes::drain_automatically;
 use super::exits::task_ended;
 use super::gpu_failures::evacuate;
+use super::idle_jobs::forget_idleness_on;
 use super::images::image_resolved;
 use crate::decider::Decider;
-use crate::state::{Event, NodeId, ServingEvent, State, Task, TaskPhase};
+use crate::state::{Event, Node, NodeId, ServingEvent, Slot, State, Task, TaskPhase};
 
 /// Takes in a node's report, and returns its stray tasks: live ones that were written off, or that a restored journal
-/// never knew. The node takes new tasks only if it `is_fit` and has no strays.
+/// never knew. The node takes new tasks only if it has no reason to be `unfit`, and has no strays.
 pub fn node_reported(
     decider: &mut Decider,
     name: &NodeName,
     agent: &AgentId,
     hardware: &Hardware,
-    is_fit: bool,
+    unfit: Option<&str>,
     tasks: &[TaskReport],
 ) -> Vec<TaskId> {
     let known = decider.state().nodes().find(name).map(|id| &decider.state().nodes()[id]);
@@ -25,11 +27,16 @@ pub fn node_reported(
     let stays_removed = is_same_run && known.is_some_and(|node| node.removed);
     let is_unchanged = is_same_run && known.is_some_and(|node| !node.removed && node.hardware == *hardware);
     let is_new_alarm = known.is_none_or(|node| node.hardware.alarm != hardware.alarm);
+    let is_new = known.is_none_or(|node| node.removed);
     if !stays_removed && !is_unchanged {
+        let known_faults = known.map(gpu_faults).unwrap_or_default();
         decider.emit(Event::NodeSeen { node: name.clone(), hardware: hardware.clone(), agent: agent.clone() });
         if let Some(alarm) = hardware.alarm.as_ref().filter(|_| is_new_alarm) {
-            let reason = Some(alarm.reason.clone());
-            decider.emit(Event::Drained { node: name.clone(), gpu: None, drained: true, reason });
+            drain_automatically(decider, name.clone(), alarm.reason.clone());
+        }
+        let node = decider.state().nodes().find(name).map(|id| &decider.state().nodes()[id]);
+        for fault in node.map(gpu_faults).unwrap_or_default().into_iter().filter(|each| !known_faults.contains(each)) {
+            decider.announce("gpu-fault", Some(name.clone()), fault);
         }
     }
     let node = decider.state().nodes().find(name).expect("it is registered now");
@@ -41,7 +48,17 @@ pub fn node_reported(
     let live = tasks.iter().filter(|report| report.status.is_live()).map(|report| report.task);
     let strays: Vec<TaskId> = live.filter(|&task| task_occupying(decider.state(), node, task).is_none()).collect();
     let is_clear = strays.is_empty() && decider.state().nodes()[node].written_off.is_empty();
-    set_online(decider, name, is_fit && is_clear && !stays_removed);
+    let problem = unfit.or((!is_clear).then_some("it may run tasks that were given up"));
+    match problem.or(stays_removed.then_some("it was removed")) {
+        Some(problem) => set_offline(decider, node, problem),
+        None if !decider.state().nodes()[node].online => {
+            decider.emit(Event::NodeOnline { node: name.clone(), online: true });
+            if !is_new {
+                decider.announce("node-up", Some(name.clone()), format!("{name} is back"));
+            }
+        }
+        None => {}
+    }
     evacuate(decider, node);
     tasks_reported(decider, name, tasks);
     strays
@@ -71,10 +88,29 @@ pub fn tasks_reported(decider: &mut Decider, name: &NodeName, tasks: &[TaskRepor
     }
 }
 
+/// Describes each GPU that needs an administrator.
+fn gpu_faults(node: &Node) -> Vec<String> {
+    let describe = |slot: &Slot| {
+        let obstacle = slot.gpu.obstacle.as_deref().filter(|_| slot.gpu.condition == GpuCondition::Unready);
+        let stuck = (slot.gpu.condition == GpuCondition::Stuck).then_some("a process on it has outlived SIGKILL");
+        Some(format!("{}:{} is out of service: {}", node.name, slot.gpu.index, slot.failure().or(obstacle).or(stuck)?))
+    };
+    node.slots.iter().filter(|slot| slot.present).filter_map(describe).collect()
+}
+
+pub fn set_silent(decider: &mut Decider, name: &NodeName) {
+    if let Some(node) = decider.state().nodes().find(name) {
+        set_offline(decider, node, "it has stopped reporting");
+    }
+}
+
 /// An offline node takes no new tasks, but keeps those that it has.
-pub fn set_online(decider: &mut Decider, name: &NodeName, online: bool) {
-    if decider.state().nodes().find(name).is_some_and(|id| decider.state().nodes()[id].online != online) {
-        decider.emit(Event::NodeOnline { node: name.clone(), online });
+fn set_offline(decider: &mut Decider, id: NodeId, problem: &str) {
+    if decider.state().nodes()[id].online {
+        let node = decider.state().nodes()[id].name.clone();
+        decider.emit(Event::NodeOnline { node: node.clone(), online: false });
+        forget_idleness_on(decider, id);
+        decider.announce("node-down", Some(node.clone()), format!("{node} takes no new task: {problem}"));
     }
 }
 

@@ -8,7 +8,7 @@ use neap_spec::states::Tier;
 use neap_spec::units::format_seconds;
 
 use super::exits::task_ended;
-use super::nodes::{set_absent, set_online};
+use super::nodes::{set_absent, set_silent};
 use crate::decider::Decider;
 use crate::plan;
 use crate::round::{self, Context};
@@ -17,7 +17,7 @@ use crate::state::{Demand, NodeId, ReclaimLevel, State, Task};
 /// Writes off the tasks that are due, on a node that has neither reported nor had a lease renewed for `silence`.
 pub fn write_off_silent(decider: &mut Decider, context: &mut Context, name: &NodeName, silence: Duration) {
     let Some(node) = decider.state().nodes().find(name) else { return };
-    set_online(decider, name, false);
+    set_silent(decider, name);
     let is_long = silence >= decider.state().policy().scheduling.node_lost_after;
     let reason = format!("no report for {}", format_seconds(silence));
     write_off(decider, context, node, &reason, |state, task| match state.lease_of(task) {

@@ -7,7 +7,7 @@ use neap_spec::ids::NodeName;
 
 use crate::decider::Decider;
 use crate::refusal::Refusal;
-use crate::state::{AccessEvent, AuditEvent, Event, LoginNode, Token};
+use crate::state::{AccessEvent, Event, LoginNode, Token};
 
 const MAX_TOKENS: usize = 100;
 
@@ -77,13 +77,6 @@ pub fn revoke_key(decider: &mut Decider, key: String) {
     if !decider.state().access().revoked_keys.contains(&key) {
         decider.emit(Event::Access(AccessEvent::KeyRevoked { key }));
     }
-}
-
-/// Adds an audit event, giving it its number and time.
-pub fn record_audit_event(decider: &mut Decider, event: AuditEvent) {
-    let event =
-        AuditEvent { number: decider.state().access().last_audit_number + 1, at: decider.state().wall_time(), ..event };
-    decider.emit(Event::Access(AccessEvent::Audited(event)));
 }
 
 /// Drops the audit events up to number `through` from memory. Call it once the archive holds them.

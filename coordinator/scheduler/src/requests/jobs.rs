@@ -1,4 +1,4 @@
-//! Submitting, cancelling, pausing, resuming and requeueing jobs.
+//! Submitting, cancelling, pausing, resuming, requeueing and expediting jobs.
 
 use neap_spec::exit::StopReason;
 use neap_spec::ids::JobId;
@@ -120,6 +120,32 @@ pub fn requeue(decider: &mut Decider, id: JobId, is_paused: bool) -> Result<(), 
             pause(decider, job)?;
         }
     }
+    Ok(())
+}
+
+/// Puts a job, or an array's elements, ahead of all others until it starts, in place of any that was before.
+pub fn expedite(decider: &mut Decider, id: JobId, is_wanted: bool) -> Result<(), Refusal> {
+    let state = decider.state();
+    let is_concerned = |job: &Job| match is_wanted {
+        true => matches!(job.phase, Phase::Waiting | Phase::Gated | Phase::Paused),
+        false => job.is_expedited,
+    };
+    let mut jobs = state.live_elements(id, is_concerned);
+    jobs.extend(is_concerned(&state.jobs()[&id]).then_some(id));
+    if jobs.is_empty() {
+        return Err(Refusal::Conflict(match is_wanted {
+            true => format!(
+                "job {id} is {}, and only a job that waits can be put first",
+                state.job_state(&state.jobs()[&id])
+            ),
+            false => format!("job {id} has not been put first, so there is nothing to undo"),
+        }));
+    }
+    let earlier = if is_wanted { state.index().expedited.iter().copied().collect() } else { Vec::new() };
+    if !earlier.is_empty() {
+        decider.emit(Event::Expedited { jobs: earlier, is_first: false });
+    }
+    decider.emit(Event::Expedited { jobs, is_first: is_wanted });
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! Draining and removing nodes.
 
+use neap_spec::job::MAX_COMMENT_LENGTH;
 use neap_spec::units::Time;
 
 use crate::decider::Decider;
@@ -8,8 +9,14 @@ use crate::reports;
 use crate::round::Context;
 use crate::state::{Event, NodeId, State};
 
-/// Drains or undrains `target`, which is `NODE`, or `NODE:GPU` with the GPU's index or UUID.
-pub fn set_drained(decider: &mut Decider, target: &str, drained: bool) -> Result<NodeId, Refusal> {
+/// Drains or undrains `target`, which is `NODE`, or `NODE:GPU` with the GPU's index or UUID. Without a
+/// `reason`, a drain keeps the one that it had.
+pub fn set_drained(
+    decider: &mut Decider,
+    target: &str,
+    drained: bool,
+    reason: Option<String>,
+) -> Result<NodeId, Refusal> {
     let (name, gpu) = target.split_once(':').map_or((target, None), |(name, gpu)| (name, Some(gpu)));
     let id = find_node(decider.state(), name)?;
     let node = &decider.state().nodes()[id];
@@ -18,17 +25,15 @@ pub fn set_drained(decider: &mut Decider, target: &str, drained: bool) -> Result
         let unknown = || Refusal::Unknown(format!("{name} has no GPU {gpu:?}; `neap nodes --gpus` lists them"));
         found.map(|gpu| gpu.uuid.clone()).ok_or_else(unknown)
     };
-    decider.emit(Event::Drained {
-        node: node.name.clone(),
-        gpu: gpu.map(find_gpu).transpose()?,
-        drained,
-        reason: None,
-    });
+    let gpu = gpu.map(find_gpu).transpose()?;
+    let slot = gpu.as_ref().and_then(|uuid| node.slots.iter().find(|slot| slot.gpu.uuid == *uuid));
+    let reason = check_reason(reason)?.or(slot.map_or(&node.drain_reason, |slot| &slot.drain_reason).clone());
+    decider.emit(Event::Drained { node: node.name.clone(), gpu, drained, reason: reason.filter(|_| drained) });
     Ok(id)
 }
 
 /// Plans a drain by the wall clock. Until then, the node takes only training whose time limit ends before the drain.
-pub fn plan_drain(decider: &mut Decider, name: &str, at: Time) -> Result<NodeId, Refusal> {
+pub fn plan_drain(decider: &mut Decider, name: &str, at: Time, reason: Option<String>) -> Result<NodeId, Refusal> {
     if name.contains(':') {
         return Err(Refusal::Invalid("--at is for a whole node; leave out the GPU, or drain it now".to_owned()));
     }
@@ -41,7 +46,7 @@ pub fn plan_drain(decider: &mut Decider, name: &str, at: Time) -> Result<NodeId,
         let (at, now) = (at.rfc3339(), now.rfc3339());
         return Err(Refusal::Invalid(format!("{at} is past, as it is now {now}; leave out --at to drain at once")));
     }
-    decider.emit(Event::DrainPlanned { node: node.name.clone(), at });
+    decider.emit(Event::DrainPlanned { node: node.name.clone(), at, reason: check_reason(reason)? });
     Ok(id)
 }
 
@@ -71,7 +76,16 @@ pub fn remove_node(
     Ok(())
 }
 
-fn find_node(state: &State, name: &str) -> Result<NodeId, Refusal> {
+pub fn check_reason(reason: Option<String>) -> Result<Option<String>, Refusal> {
+    match reason.map(|reason| reason.trim().to_owned()).filter(|reason| !reason.is_empty()) {
+        Some(reason) if reason.len() > MAX_COMMENT_LENGTH || reason.contains(char::is_control) => {
+            Err(Refusal::Invalid(format!("a reason is one line of at most {MAX_COMMENT_LENGTH} bytes; shorten it")))
+        }
+        reason => Ok(reason),
+    }
+}
+
+pub fn find_node(state: &State, name: &str) -> Result<NodeId, Refusal> {
     let id = name.to_owned().try_into().ok().and_then(|name| state.nodes().find(&name));
     id.filter(|&id| !state.nodes()[id].removed)
         .ok_or_else(|| Refusal::Unknown(format!("there is no node {name:?}; `neap nodes` lists them")))

@@ -3,7 +3,7 @@
 use neap_spec::exit::StopReason;
 
 use crate::decider::Decider;
-use crate::state::{AfterStop, Event, Moment, Outcome, ServingEvent};
+use crate::state::{AfterStop, Event, Moment, Node, Outcome, ServingEvent};
 
 pub fn enforce_time_limits(decider: &mut Decider) {
     while let Some(&(deadline, job)) = decider.state().index().time_limits.first() {
@@ -34,8 +34,10 @@ pub fn begin_planned_drains(decider: &mut Decider) {
         if at > wall {
             decider.wake_by(steady + at.since(wall));
         } else {
-            let node = decider.state().nodes()[node].name.clone();
-            decider.emit(Event::Drained { node, gpu: None, drained: true, reason: None });
+            let Node { name, drain_reason, .. } = &decider.state().nodes()[node];
+            let (node, reason) = (name.clone(), drain_reason.clone());
+            decider.record_automatic("drain", format!("{node} was drained, as planned"), None);
+            decider.emit(Event::Drained { node, gpu: None, drained: true, reason });
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Holds the jobs that would exceed a limit or quota, and releases them when they fit.
+//! Holds the jobs that would exceed a limit or quota or whose budget is spent, and releases them when they fit.
 //!
 //! A held job that fits again competes in the passes at once, but is recorded as released only after them. So each
 //! placement counts against the jobs behind it, and release stops at the first job that no longer fits.
@@ -78,7 +78,7 @@ impl Holds {
 fn hold_jobs_over_limits(decider: &mut Decider, association: &Association) {
     let state = decider.state();
     let over_limits: Vec<Event> = (state.accounts()[association].classes.iter())
-        .filter(|(demand, class)| !class.queued.is_empty() && !limits::excesses(state, association, demand).is_empty())
+        .filter(|(demand, class)| !class.queued.is_empty() && limits::must_be_held(state, association, demand))
         .filter_map(|(_, class)| Some(Event::Held { like: class.queued.first()?.job }))
         .collect();
     over_limits.into_iter().for_each(|event| decider.emit(event));
@@ -113,7 +113,7 @@ pub fn review_association(
         let holders = class.queued.heads().filter(|(_, first)| state.has_reservation(first.job));
         let starving_at = holders.map(|(_, first)| priority::starving_at(state, &state.jobs()[&first.job]));
         review.due.extend(starving_at.filter(|&time| time > state.now()));
-        if !class.held.is_empty() && !limits::excesses(state, association, demand).is_empty() {
+        if !class.held.is_empty() && limits::must_be_held(state, association, demand) {
             continue;
         }
         // The position from which jobs like this one are held behind a starving job.

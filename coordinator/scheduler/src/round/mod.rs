@@ -1,5 +1,8 @@
 //! A round: everything that the scheduler decides without being asked.
 
+mod advance_reservations;
+mod borrowing;
+mod budgets;
 mod candidates;
 mod deadlines;
 mod dependencies;
@@ -19,6 +22,7 @@ mod starvation;
 mod surplus;
 mod turns;
 
+pub use borrowing::may_rebalance_at;
 pub use holds::review_association;
 pub use minimums::ReplacingJobs;
 pub use ports::{master_port, spare_ports};
@@ -34,6 +38,9 @@ use std::collections::BTreeSet;
 
 use neap_spec::states::Tier;
 
+use self::advance_reservations::follow_advance_reservations;
+use self::borrowing::rebalance_borrowing;
+use self::budgets::BudgetReview;
 use self::candidates::Candidates;
 use self::deadlines::{begin_planned_drains, end_overdue_drains, enforce_time_limits, reach_begin_times};
 use self::dependencies::resolve_dependencies;
@@ -56,6 +63,7 @@ pub struct Context {
     pub candidates: Candidates,
     pub holds: Holds,
     reserver: Reserver,
+    budgets: BudgetReview,
     pub replacing: ReplacingJobs,
     pub port_offset: u16,
 }
@@ -69,6 +77,8 @@ pub fn run(decider: &mut Decider, context: &mut Context) {
     enforce_time_limits(decider);
     reach_begin_times(decider);
     begin_planned_drains(decider);
+    follow_advance_reservations(decider);
+    context.budgets.run(decider);
     decider.touched_mut().reservations = true;
     context.reserver.begin_round();
     context.candidates.ranks.drop_expired(decider.state().now());
@@ -83,7 +93,12 @@ pub fn run(decider: &mut Decider, context: &mut Context) {
     });
     let state = decider.state();
     let reservations_due = next_reservation_review(state, &context.candidates.heads);
-    let wakes = [context.holds.next_review(), reservations_due, state.failures().next_expiry(state.now())];
+    let wakes = [
+        context.holds.next_review(),
+        context.budgets.next_review(decider),
+        reservations_due,
+        state.failures().next_expiry(state.now()),
+    ];
     wakes.into_iter().flatten().for_each(|time| decider.wake_by(time));
 }
 
@@ -97,6 +112,10 @@ fn four_passes(decider: &mut Decider, context: &mut Context) {
     pass(decider, context, Tier::Minimum);
     // This may preempt surplus replicas.
     pass(decider, context, Tier::Preemptible);
+    // This preempts other preemptible training. The passes must see what is left, before any surplus has it.
+    if rebalance_borrowing(decider, &context.candidates.heads) {
+        return;
+    }
     // Replacing a minimum replica may preempt other jobs' surplus.
     begin_replacements(decider, &context.candidates.heads, &context.replacing);
     // A model with requests waiting, and no replica for them, comes before all other surplus.

@@ -128,8 +128,8 @@ impl Ranking {
         let apart = self.uncached.iter().copied().chain(holders.filter(|position| self.entries.contains_key(position)));
         let mut found: Vec<QueuePosition> = apart.filter(&mut has_room).collect();
         // The other heads differ only in whether they would end before a reservation starts. So if a head has no room,
-        // neither has one that runs longer. That does not hold while a drain is planned, since grace counts too.
-        let only_length_matters = state.planned_drains().is_empty();
+        // neither has one that runs longer. That does not hold while a node is to be closed, since grace counts too.
+        let only_length_matters = !state.has_closures();
         let mut too_long = self.by_length.each_ref().map(|lengths| {
             let shortest = lengths.iter().find(|(_, position)| !state.has_reservation(position.job));
             shortest.is_none_or(|(_, position)| only_length_matters && !has_room(position)).then_some(Duration::ZERO)

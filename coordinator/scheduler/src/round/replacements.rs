@@ -189,6 +189,8 @@ pub fn room_beside(state: &State, heads: &QueueHeads, old: &Task, barred: &[Stri
         let frozen = frozen_nodes(state, &waiting_shapes(state, heads));
         return plan::for_replacement(state, &request.without_nodes(frozen.into_iter()), false);
     }
+    let mut reserved = state.reserved_nodes(request.job, false).peekable();
+    let request = if reserved.peek().is_some() { request.without_nodes(reserved) } else { request };
     let search = |request: &Request| plan::for_replacement(state, request, true);
     let packed = search(&request)?;
     Some(if request.job.spec.serving.spread {
@@ -225,5 +227,6 @@ pub fn can_spare(state: &State, task: &Task) -> bool {
 
 fn in_place_of(state: &State, old: &Task) -> Option<Plan> {
     let allocations = state.parts(old).map(|part| (part.node, part.resources.slots())).collect();
-    state.is_all_in_service(old).then(|| Plan { allocations, victims: vec![Victim::Surplus(old.id)] })
+    let may_stay = state.is_all_in_service(old) && !(old.tier == Tier::Minimum && state.is_on_reserved(old));
+    may_stay.then(|| Plan { allocations, victims: vec![Victim::Surplus(old.id)] })
 }

@@ -152,7 +152,10 @@ impl Reserver {
     fn may_displace_rivals(&self, state: &State, reserved_limits: &LimitReservations, job: &Job) -> bool {
         let (demand, conflicts) = (job.demand(), reserved_limits.conflicts(state, job, &mut ReleaseEstimates::new()));
         let is_cycling = self.losses.get(&job.id) >= Some(&MAX_LOSSES);
-        rivals(state, &demand).all(|rival| !is_cycling && conflicts.iter().all(|each| each.holder.job != rival.id))
+        // No reserved limit binds an expedited job, which is before every holder.
+        let is_let_through =
+            |rival: &Job| !job.is_expedited && conflicts.iter().any(|each| each.holder.job == rival.id);
+        rivals(state, &demand).all(|rival| !is_cycling && !is_let_through(rival))
     }
 }
 
@@ -229,11 +232,12 @@ fn may_share_a_node(state: &State, shapes: [&Shape; 2]) -> bool {
     names.filter_map(|name| state.nodes().registered(name)).any(|id| suits_both(&NodeType::of(&state.nodes()[id])))
 }
 
-/// What a job must exceed to take a reservation over: overdue jobs by age, then the queue's priority.
+/// What a job must exceed to take a reservation over: an expedited job, overdue jobs by age, then the queue's priority.
 ///
 /// Priority points would not do, as they change by the second.
-fn precedence(state: &State, job: &Job) -> (Option<Reverse<(Time, QueuePosition)>>, u64) {
+fn precedence(state: &State, job: &Job) -> (bool, Option<Reverse<(Time, QueuePosition)>>, u64) {
     (
+        job.is_expedited,
         priority::is_overdue(state, job).then(|| Reverse((state.aging_since(job), job.queue_position()))),
         priority::queue_points(state, job),
     )

@@ -66,16 +66,16 @@ pub fn waiting_shapes(state: &State, heads: &QueueHeads) -> Vec<Shape> {
     };
     let victims = state.index().requeueing.iter().map(|job| &*state.jobs()[job]);
     let requeueing = victims.filter(|job| !will_be_held(job)).map(Job::demand);
-    let is_open = |job: &Job, node| u64::from(plan::drain_in_the_way(state, job, node, state.tick()).is_none());
-    let ends_before_drains = |demand: &Demand, position: &QueuePosition| {
-        state.planned_drains().is_empty()
+    let is_open = |job: &Job, node| u64::from(plan::closure_in_the_way(state, job, node, state.tick()).is_none());
+    let avoids_closures = |demand: &Demand, position: &QueuePosition| {
+        !state.has_closures()
             || plan::has_room_within(state, demand, ReclaimLevel::WithoutTraining, |node| {
                 is_open(&state.jobs()[&position.job], node)
             })
     };
     let queued = heads.by_demand();
     let queued =
-        queued.filter(|(demand, positions)| positions.iter().any(|position| ends_before_drains(demand, position)));
+        queued.filter(|(demand, positions)| positions.iter().any(|position| avoids_closures(demand, position)));
     let demands: BTreeSet<Demand> = queued.map(|(demand, _)| demand.clone()).chain(requeueing).collect();
     let is_waiting =
         |demand: &Demand| demand.is_training() && plan::has_room(state, demand, ReclaimLevel::WithoutTraining);

@@ -66,7 +66,7 @@ impl LoginNode {
     }
 }
 
-/// A change that a user made.
+/// A change that a user made, or that neap made or saw by itself.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct AuditEvent {
     /// Counts up from 1.
@@ -80,6 +80,18 @@ pub struct AuditEvent {
     pub detail: String,
     /// The job that was changed, and its owner.
     pub job: Option<(JobId, Association)>,
+}
+
+impl AuditEvent {
+    pub fn automatic(action: &str, detail: String) -> Self {
+        Self {
+            user: "neap".to_owned(),
+            token: Some("automatic".to_owned()),
+            action: action.to_owned(),
+            detail,
+            ..Self::default()
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

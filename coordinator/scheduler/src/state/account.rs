@@ -51,7 +51,7 @@ impl UsageBasis {
 
     pub fn counts(self, tier: Tier, stage: Stage) -> bool {
         match self {
-            Self::HoldingGuaranteed => matches!(tier, Tier::Guaranteed | Tier::Minimum),
+            Self::HoldingGuaranteed => tier.is_guaranteed(),
             Self::HoldingPreemptible => tier != Tier::Surplus,
             Self::Promised => stage != Stage::Stopping,
             Self::PromisedWithoutSurplus => stage != Stage::Stopping && tier != Tier::Surplus,

@@ -55,7 +55,7 @@ impl Demand {
 
     /// Whether the work is safe from preemption, and so counts towards quotas.
     pub fn is_non_preemptible(&self) -> bool {
-        matches!(self.tier, Tier::Guaranteed | Tier::Minimum)
+        self.tier.is_guaranteed()
     }
 
     pub fn gpus(&self) -> u64 {

@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use neap_policy::Policy;
+use neap_policy::{BudgetId, Policy};
 use neap_protocol::api::StepEnd;
 use neap_protocol::routes::{GatewayName, UsageBatch};
 use neap_protocol::wire::{AgentId, Health};
@@ -17,7 +17,10 @@ use neap_spec::states::{JobState, Tier};
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{AccessEvent, GpuSet, LaunchId, ModelVersion, QueuePosition, Receipt, ReservationTerm, Restoration, Step};
+use super::{
+    AccessEvent, AdvanceReservation, GpuSet, Idleness, LaunchId, Measurement, Message, ModelVersion, QueuePosition,
+    Receipt, ReservationTerm, Restoration, Step,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -60,13 +63,52 @@ pub enum Event {
         /// The GPU's UUID, or `None` for the whole node.
         gpu: Option<String>,
         drained: bool,
-        /// Why neap drained the node, if no administrator did.
         reason: Option<String>,
     },
     /// The node is to be drained when the wall clock reaches `at`.
     DrainPlanned {
         node: NodeName,
         at: Time,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        reason: Option<String>,
+    },
+    /// An advance reservation has been made, has begun, or is gone.
+    AdvanceReserved {
+        name: String,
+        reservation: Option<AdvanceReservation>,
+    },
+    /// Preemptible training stops, because its node's maintenance has begun.
+    Evicted {
+        job: JobId,
+        message: String,
+    },
+    /// A budget is spent, or no longer is.
+    BudgetSpent {
+        budget: BudgetId,
+        is_spent: bool,
+    },
+    /// These jobs go before all others until they start, or no longer do.
+    Expedited {
+        jobs: Vec<JobId>,
+        is_first: bool,
+    },
+    /// Tasks have used this much since their last measurements.
+    Measured {
+        measurements: Vec<Measurement>,
+    },
+    /// A job's GPUs have been idle for long enough to take it to another stage, or no longer are.
+    Idled {
+        job: JobId,
+        idleness: Option<Idleness>,
+        detail: String,
+    },
+    /// The policy's administrators are to be told this.
+    Announced {
+        message: Message,
+    },
+    /// These notices have been delivered, or given up.
+    NoticesSettled {
+        numbers: Vec<u64>,
     },
     /// A job has been accepted. An array's elements get the ids that follow its own.
     Submitted {

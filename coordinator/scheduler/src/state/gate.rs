@@ -89,6 +89,9 @@ pub struct Elements {
     pub unsuccessful: BTreeSet<u32>,
     /// The index and the exit code of the first element that failed.
     pub first_failure: Option<(u32, Option<i32>)>,
+    /// The events of which the owner has been told for some element.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub notified: BTreeSet<String>,
     #[serde(skip)]
     pub live: LiveElements,
 }

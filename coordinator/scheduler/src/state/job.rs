@@ -15,8 +15,8 @@ use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AfterStop, Demand, Elements, LaunchId, NodeId, Outcome, QueuePosition, SchedulingGate, ServingState, Stage, State,
-    Subclass, Timeline,
+    AfterStop, Demand, Elements, Idleness, LaunchId, NodeId, Outcome, Profile, QueuePosition, SchedulingGate,
+    ServingState, Stage, State, Subclass, Timeline,
 };
 
 /// Where a job is in its life.
@@ -144,6 +144,20 @@ pub struct Job {
     /// The digest of the job's image, by the version of a model, and otherwise under 0. An array has its elements'.
     #[serde(default, skip_serializing_if = "is_default")]
     pub image_digests: LazyBox<BTreeMap<u32, String>>,
+    /// What the job has used. An array has the sums of its elements.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub profile: LazyBox<Profile>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub idle: Option<Box<Idleness>>,
+    /// Whether this attempt has been reported idle before.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_idled: bool,
+    /// Whether an administrator has put the job first.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_expedited: bool,
+    /// When the job last went back to the queue from its nodes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stopped_at: Time,
 }
 
 impl Job {
@@ -163,6 +177,11 @@ impl Job {
             lost_output: LazyBox::default(),
             gpu_faults: LazyBox::default(),
             image_digests: LazyBox::default(),
+            profile: LazyBox::default(),
+            idle: None,
+            has_idled: false,
+            is_expedited: false,
+            stopped_at: Time(0),
             spec,
             position,
             attempt: 0,
@@ -199,7 +218,8 @@ impl Job {
     }
 
     pub fn queue_position(&self) -> QueuePosition {
-        QueuePosition { position: self.position, job: self.id }
+        // Positions start at 1.
+        QueuePosition { position: if self.is_expedited { 0 } else { self.position }, job: self.id }
     }
 
     pub fn demand(&self) -> Demand {

@@ -3,8 +3,11 @@
 mod access;
 mod account;
 mod accrual;
+mod advance_reservation;
+mod budgets;
 mod calls;
 mod class;
+mod consumption;
 mod event;
 mod failures;
 mod gate;
@@ -13,6 +16,7 @@ mod lookup;
 mod model;
 mod node;
 mod nodes;
+mod outbox;
 mod receipts;
 mod reservation;
 mod room;
@@ -32,8 +36,11 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use access::{Access, AccessEvent, AuditEvent, LoginNode, LoginNodes, Token, Tokens};
 pub use account::{Account, LimitUsage, Stage, UsageBasis};
 pub use accrual::Backlog;
+pub use advance_reservation::AdvanceReservation;
+pub use budgets::{BudgetUse, HOUR_MS};
 pub use calls::CallLog;
 pub use class::{Demand, JobClass, QueuePosition, Subclass};
+pub use consumption::{Consumption, Idleness, Measurement, Profile};
 pub use event::{AfterStop, Allocation, Event, Outcome, ServingEvent, Victim};
 pub use failures::{FAILURES_TO_AVOID, FailureStreak, Failures};
 pub use gate::{Elements, LiveElements, SchedulingGate, SingletonWait};
@@ -46,6 +53,7 @@ use neap_spec::job::Association;
 use neap_spec::units::Time;
 pub use node::{Node, ReclaimLevel, Slot};
 pub use nodes::{NodeId, NodeType, Nodes};
+pub use outbox::{Message, Notice, Outbox};
 pub use receipts::{Receipt, Receipts};
 pub use reservation::{Reservation, ReservationTerm};
 pub use room::{GpuSet, Resources};
@@ -68,7 +76,7 @@ pub struct Index {
     pub finished: BTreeSet<(Time, JobId)>,
     /// The unfinished inference jobs.
     pub by_name: BTreeMap<String, JobId>,
-    /// Placed preemptible training, in the order it was placed.
+    /// Placed training that is preemptible or demoted, in the order it was placed.
     pub preemptible: BTreeSet<(LaunchId, JobId)>,
     /// Training that is stopping and will be queued again.
     pub requeueing: BTreeSet<JobId>,
@@ -87,6 +95,8 @@ pub struct Index {
     pub begins: BTreeSet<(Time, JobId)>,
     /// See [`Job::is_gate_due`].
     pub gates_due: BTreeSet<JobId>,
+    pub idle: BTreeSet<JobId>,
+    pub expedited: BTreeSet<JobId>,
 }
 
 /// The point in the journal at which a restored backup was taken. Nothing is placed until the nodes have reported what
@@ -123,6 +133,8 @@ pub struct Touched {
     pub banks: BTreeSet<String>,
     /// Whether anything has changed since the reservations were reviewed.
     pub reservations: bool,
+    /// Whether the budgets or the calendar have changed since the budgets were reviewed.
+    pub budgets: bool,
 }
 
 impl State {

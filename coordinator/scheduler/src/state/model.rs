@@ -161,18 +161,22 @@ impl State {
     pub(crate) fn is_on_drained(&self, task: &Task) -> bool {
         self.parts(task).any(|part| {
             let node = &self.nodes()[part.node];
-            node.drained || part.resources.slots().slots().any(|slot| node.slots[slot].drained)
+            node.is_closed() || part.resources.slots().slots().any(|slot| node.slots[slot].drained)
         })
     }
 
-    /// Whether a replica is of an old version, sick, or on drained hardware.
+    /// Whether a replica is of an old version, sick, on drained hardware, or a minimum one on reserved nodes.
     pub(crate) fn needs_replacing(&self, task: &Task) -> bool {
-        self.is_outdated(task) || task.replica.is_sick || self.is_on_drained(task)
+        self.is_outdated(task)
+            || task.replica.is_sick
+            || self.is_on_drained(task)
+            || task.tier == Tier::Minimum && self.is_on_reserved(task)
     }
 
     /// A key that orders replicas from least to most healthy. The healthiest make up a job's minimum.
     pub(crate) fn health_rank(&self, task: &Task) -> (bool, bool) {
-        (self.is_ready(task), !self.needs_replacing(task))
+        // It must not depend on the tier, or two replicas would swap tiers for ever.
+        (self.is_ready(task), !self.needs_replacing(task) && !self.is_on_reserved(task))
     }
 
     pub(crate) fn requests_on(&self, task: TaskId) -> u32 {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use neap_protocol::wire::AgentId;
 use neap_spec::hardware::{Fault, Gpu, GpuCondition, Hardware, MAX_GPUS_PER_NODE};
 use neap_spec::ids::{NodeName, TaskId};
+use neap_spec::is_default;
 use neap_spec::job::{NodeSize, Shape};
 use neap_spec::labels::satisfies;
 use neap_spec::states::Tier;
@@ -65,6 +66,8 @@ pub struct Slot {
     /// False once the card has been taken out.
     pub present: bool,
     pub drained: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub drain_reason: Option<String>,
     /// The fault that the GPU had when it was last undrained, which is ignored from then on.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cleared: Option<Fault>,
@@ -82,8 +85,8 @@ impl Slot {
         self.gpu.uuid == uuid || self.gpu.instance.as_ref().is_some_and(|instance| instance.parent == uuid)
     }
 
-    pub fn set_drained(&mut self, drained: bool) {
-        self.drained = drained;
+    pub fn set_drained(&mut self, drained: bool, reason: Option<String>) {
+        (self.drained, self.drain_reason) = (drained, reason);
         if !drained {
             self.cleared.clone_from(&self.gpu.fault);
         }
@@ -109,8 +112,11 @@ pub struct Node {
     /// Whether the node has been removed. It is then kept only for the history of its tasks.
     pub removed: bool,
     pub drained: bool,
-    /// Why neap drained the node, if no administrator did.
+    /// Why the node is drained, or is to be.
     pub drain_reason: Option<String>,
+    /// Whether an advance reservation for maintenance has the node now.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub in_maintenance: bool,
     /// How many launches in a row have failed through the node's fault.
     pub faults: u32,
     /// The users whose launches those were.
@@ -152,6 +158,7 @@ impl Node {
             removed: false,
             drained: false,
             drain_reason: None,
+            in_maintenance: false,
             faults: 0,
             faulted_users: BTreeSet::new(),
             written_off: BTreeMap::new(),
@@ -177,7 +184,7 @@ impl Node {
         }
         let in_use = (self.load(ReclaimLevel::Unpromised) + self.occupied).slots();
         for gpu in gpus {
-            let new = Slot { gpu: gpu.clone(), present: true, drained: false, cleared: None };
+            let new = Slot { gpu: gpu.clone(), present: true, drained: false, drain_reason: None, cleared: None };
             let is_vacant = |&at: &usize| !self.slots[at].present && !in_use.slots().any(|slot| slot == at);
             if let Some(known) = self.slots.iter().position(|slot| slot.gpu.uuid == gpu.uuid) {
                 self.slots[known].gpu = new.gpu;
@@ -193,8 +200,13 @@ impl Node {
         (self.faults, self.faulted_users) = Default::default();
     }
 
+    /// Whether the node is drained, or is in maintenance.
+    pub fn is_closed(&self) -> bool {
+        self.drained || self.in_maintenance
+    }
+
     pub fn takes_tasks(&self) -> bool {
-        self.online && !self.drained
+        self.online && !self.is_closed()
     }
 
     pub fn present_gpus(&self) -> impl Iterator<Item = &Gpu> {
@@ -232,7 +244,7 @@ impl Node {
 
     /// The GPUs that are drained or faulty.
     pub fn slots_out_of_service(&self) -> GpuSet {
-        self.gpus_where(|slot| slot.present && (self.drained || slot.drained || slot.failure().is_some()))
+        self.gpus_where(|slot| slot.present && (self.is_closed() || slot.drained || slot.failure().is_some()))
     }
 
     /// Works out which GPUs are in service. Call this after each change.

@@ -52,6 +52,12 @@ pub struct Task {
     pub unconfirmed: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub replica: Replica,
+    /// See [`Self::effective_tier`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_demoted: bool,
+    /// When its processor time was last measured, by the wall clock, and what that was in milliseconds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cores_measured: Option<(Time, u64)>,
 }
 
 impl Task {

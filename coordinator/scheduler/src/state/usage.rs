@@ -47,6 +47,10 @@ pub struct DailyUsage {
     /// The GPU time that the preempted attempts had used.
     pub lost_gpu_ms: u64,
     pub replicas_preempted: u64,
+    /// The GPU time that was measured to have work, and to have none.
+    pub busy_gpu_ms: u64,
+    pub idle_gpu_ms: u64,
+    pub busy_surplus_gpu_ms: u64,
 }
 
 impl DailyUsage {
@@ -59,6 +63,9 @@ impl DailyUsage {
         add(&mut self.preemptions, other.preemptions);
         add(&mut self.lost_gpu_ms, other.lost_gpu_ms);
         add(&mut self.replicas_preempted, other.replicas_preempted);
+        add(&mut self.busy_gpu_ms, other.busy_gpu_ms);
+        add(&mut self.idle_gpu_ms, other.idle_gpu_ms);
+        add(&mut self.busy_surplus_gpu_ms, other.busy_surplus_gpu_ms);
         self.longest_wait_ms = self.longest_wait_ms.max(other.longest_wait_ms);
     }
 }

@@ -11,6 +11,7 @@ use neap_spec::job::ReplicaRange;
 use neap_spec::states::JobState;
 use neap_spec::units::{Time, format_duration};
 
+use super::efficiency::{efficiency, idle_view};
 use super::ending::{Ending, ending, latest_tasks, nodes_of};
 use super::progress::{array_view, history};
 use super::serving::{endpoint, replica_view, serving_view};
@@ -62,6 +63,7 @@ pub fn job_view(state: &State, id: JobId) -> JobView {
         finished_at: job.finished_at.map(|moment| moment.wall.rfc3339()),
         deadline: job.deadline().map(|deadline| state.to_wall_clock(deadline).rfc3339()),
         revision: job.revision,
+        idle: idle_view(state, job).map(Box::new),
         serving: job.replica_range().map(|_| serving_view(state, job).into()),
         array: array_view(job).map(Box::new),
         element: job.spec.element,
@@ -91,6 +93,7 @@ pub fn job_detail(state: &State, id: JobId) -> JobDetail {
         sizes: job.timeline.sizes.iter().map(size).collect(),
         steps: step_views(job),
         gpu_use: Vec::new(),
+        efficiency: efficiency(state, job),
         may_control: false,
         unsuccessful: unsuccessful.map(|indices| Indices::from(indices).to_string()),
         trial_command: job
@@ -124,8 +127,9 @@ pub fn hold_reasons(state: &State, job: &Job) -> Vec<Hold> {
         let holds: Vec<Hold> = conditions.into_iter().filter(|&(_, holds)| holds).map(|(hold, _)| hold).collect();
         return if holds.is_empty() { vec![Hold::ArrayLimit] } else { holds };
     }
-    let own: BTreeSet<Hold> =
+    let mut own: BTreeSet<Hold> =
         limits::excesses(state, job.association(), &job.demand()).iter().map(limits::hold_for).collect();
+    own.extend(state.budgets_holding(job.association(), &job.demand()).first().map(|_| Hold::Budget));
     if own.is_empty() { vec![Hold::BehindHeldJob] } else { own.into_iter().collect() }
 }
 
@@ -143,7 +147,7 @@ pub(super) fn task_view(state: &State, task: &Task) -> TaskView {
         id: task.id,
         index: task.index,
         attempt: if is_planned { state.jobs()[&task.job].starts[task.index as usize] + 1 } else { task.attempt },
-        tier: task.tier,
+        tier: task.effective_tier(),
         state: shown,
         node: node.name.clone(),
         simulated: node.hardware.simulated,

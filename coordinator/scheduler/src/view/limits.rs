@@ -1,9 +1,9 @@
-//! Usage beside each limit and quota.
+//! Usage beside each limit, quota and budget.
 
 use std::collections::BTreeSet;
 
-use neap_policy::{Limit, Policy};
-use neap_protocol::api::{AssociationView, BankView, LimitsView, Usage};
+use neap_policy::{BudgetId, Limit, Policy};
+use neap_protocol::api::{AssociationView, BankView, BudgetView, LimitsView, Usage};
 use neap_spec::amount::Amount;
 use neap_spec::gpu_model::is_model;
 use neap_spec::job::Association;
@@ -12,7 +12,7 @@ use neap_spec::text::counted;
 
 use crate::limits::{self, Scope};
 use crate::refusal::Refusal;
-use crate::state::{Account, State, UsageBasis};
+use crate::state::{Account, BudgetUse, HOUR_MS, State, UsageBasis};
 
 /// The limits of every association that is in the policy or has an unfinished job, and of the default one of `user`.
 pub fn limits_view(state: &State, user: &str) -> LimitsView {
@@ -22,7 +22,20 @@ pub fn limits_view(state: &State, user: &str) -> LimitsView {
     LimitsView {
         associations: associations.iter().map(|association| association_view(state, association)).collect(),
         banks: bank_views(state),
+        budgets: budget_views(state),
     }
+}
+
+pub fn budget_views(state: &State) -> Vec<BudgetView> {
+    let view = |(id, used): (BudgetId, BudgetUse)| BudgetView {
+        gpu_hours: used.allowed_ms as f64 / HOUR_MS,
+        used_gpu_hours: used.used_ms as f64 / HOUR_MS,
+        spent: state.spent_budgets().contains(&id),
+        renews_at: id.is_monthly.then(|| state.next_month().rfc3339()),
+        bank: id.bank,
+        user: id.user,
+    };
+    state.budget_use().into_iter().map(view).collect()
 }
 
 pub fn bank_views(state: &State) -> Vec<BankView> {

@@ -17,17 +17,23 @@ pub fn node_view(state: &State, id: NodeId) -> NodeView {
     let present = node.slots.iter().enumerate().filter(|(_, slot)| slot.present);
     let mut gpus: Vec<GpuView> = present.map(|(at, slot)| gpu_view(state, id, at, slot)).collect();
     gpus.sort_by_key(|gpu| gpu.index);
+    let reservation = state.active_reservation(id);
+    let maintenance = reservation.filter(|_| node.in_maintenance).map(|(name, each)| {
+        let reason = each.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+        format!("in the maintenance {name} until {}{reason}", each.until.rfc3339())
+    });
     NodeView {
         name: node.name.clone(),
-        state: match (node.online, node.drained) {
+        state: match (node.online, node.is_closed()) {
             (false, _) => NodeState::Silent,
             (true, true) => NodeState::Drained,
             (true, false) => NodeState::Ready,
         },
         drained: node.drained,
-        drain_reason: node.drain_reason.clone(),
+        drain_reason: node.drain_reason.clone().into_iter().chain(maintenance).reduce(|own, more| own + "; " + &more),
         drain_at: state.planned_drains().get(&id).map(|at| at.rfc3339()),
         reserved_for: state.reserved_for(id),
+        reservation: reservation.map(|(name, _)| name.clone()),
         labels: node.hardware.labels.clone(),
         simulated: node.hardware.simulated,
         address: node.hardware.address.clone(),
@@ -65,7 +71,11 @@ fn gpu_view(state: &State, node: NodeId, at: usize, slot: &Slot) -> GpuView {
     let holders = || state.tasks_on(node).filter(|task| task.resources.units(at) > 0);
     let holder = holders().max_by_key(|task| task.is_occupying());
     let share = |task: &Task| {
-        Some(GpuShareView { job: task.job, tier: task.tier, memory_bytes: state.spec(task.job).shape.gpu_memory()? })
+        Some(GpuShareView {
+            job: task.job,
+            tier: task.effective_tier(),
+            memory_bytes: state.spec(task.job).shape.gpu_memory()?,
+        })
     };
     let reason = slot.failure().or(match slot.gpu.condition {
         GpuCondition::Dirty => Some("memory is still in use after its last task; reset it with `nvidia-smi -r`"),
@@ -89,13 +99,18 @@ fn gpu_view(state: &State, node: NodeId, at: usize, slot: &Slot) -> GpuView {
             GpuCondition::Unknown => GpuState::Unknown,
             GpuCondition::Usable if holder.is_some() => GpuState::Busy,
             GpuCondition::Usable if !state.nodes()[node].online => GpuState::Unknown,
-            GpuCondition::Usable if slot.drained || state.nodes()[node].drained => GpuState::Drained,
+            GpuCondition::Usable if slot.drained || state.nodes()[node].is_closed() => GpuState::Drained,
             GpuCondition::Usable => GpuState::Free,
         },
-        reason: reason.into_iter().chain(obstacle).map(str::to_owned).reduce(|cause, more| cause + ", and " + &more),
+        reason: reason
+            .into_iter()
+            .chain(obstacle)
+            .chain(slot.drain_reason.as_deref())
+            .map(str::to_owned)
+            .reduce(|cause, more| cause + ", and " + &more),
         drained: slot.drained,
         job: holder.map(|task| task.job),
-        tier: holder.map(|task| task.tier),
+        tier: holder.map(Task::effective_tier),
         mig: slot.gpu.instance.as_ref().map(|instance| instance.profile.clone()),
         shares: holders().filter(|task| task.is_occupying()).filter_map(share).collect(),
         idle_seconds: None,
@@ -116,9 +131,9 @@ pub struct Presence<'a> {
 
 impl<'a> Presence<'a> {
     fn of(node: &'a Node) -> Self {
-        let Node { name, online, absent, removed, drained, .. } = node;
+        let Node { name, online, absent, removed, .. } = node;
         let (agent, has_tasks) = (&node.agent, node.occupied.cores > 0);
-        Self { name, agent, online: *online, absent: *absent, removed: *removed, drained: *drained, has_tasks }
+        Self { name, agent, online: *online, absent: *absent, removed: *removed, drained: node.is_closed(), has_tasks }
     }
 }
 

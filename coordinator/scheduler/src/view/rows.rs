@@ -116,6 +116,7 @@ fn is_alike(state: &State, one: &Job, other: &Job) -> bool {
         element,
         name: _,
         comment: _,
+        notify: _,
         program: _,
         serving: _,
         after: _,
@@ -125,8 +126,8 @@ fn is_alike(state: &State, one: &Job, other: &Job) -> bool {
     let spec = &other.spec;
     let has_like_origin = || {
         let [one, other] = [one, other].map(|job| &state.array_or_self(job).spec);
-        (&one.comment, &one.program.warning, one.program.options.run_on)
-            == (&other.comment, &other.program.warning, other.program.options.run_on)
+        (&one.comment, &one.notify, &one.program.warning, one.program.options.run_on)
+            == (&other.comment, &other.notify, &other.program.warning, other.program.options.run_on)
     };
     (association, work, shape, queue) == (&spec.association, &spec.work, &spec.shape, &spec.queue)
         && (grace, lease, nice, retries) == (&spec.grace, &spec.lease, &spec.nice, &spec.retries)

@@ -53,8 +53,10 @@ pub fn expected_start(state: &State, job: &Job, standing: &Standing) -> Option<T
         return None;
     }
     let (tasks_by_node, start) = soonest_nodes(state, &Request::job(state, job))?;
-    let in_the_way =
-        tasks_by_node.keys().flat_map(|&node| state.tasks_on(node)).filter(|task| task.tier == Tier::Guaranteed);
+    let in_the_way = tasks_by_node
+        .keys()
+        .flat_map(|&node| state.tasks_on(node))
+        .filter(|task| task.effective_tier() == Tier::Guaranteed);
     unless_guessed(state, start, in_the_way.map(|task| &*state.jobs()[&task.job]))
 }
 

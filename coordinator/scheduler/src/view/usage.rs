@@ -9,9 +9,7 @@ use neap_spec::units::Time;
 
 use crate::priority::{self, FairTree, Member};
 use crate::refusal::Refusal;
-use crate::state::{DAY_MS, DailyUsage, State, first_day_apart, first_of_month};
-
-const HOUR_MS: f64 = 3_600_000.0;
+use crate::state::{DAY_MS, DailyUsage, HOUR_MS, State, first_day_apart, first_of_month};
 
 pub fn shares_view(state: &State) -> Vec<ShareView> {
     let usage = priority::weighted_usage(state);
@@ -62,6 +60,17 @@ pub fn usage_records(state: &State, since: Option<Time>, until: Option<Time>) ->
         }));
     }
     Ok(records)
+}
+
+/// Each bank's usage since the records began, without that of the banks below it.
+pub fn gpu_time_by_bank(state: &State) -> BTreeMap<String, UsageFigures> {
+    let mut banks: BTreeMap<&str, DailyUsage> = BTreeMap::new();
+    for (association, account) in state.accounts() {
+        let sum = banks.entry(&association.bank).or_default();
+        account.usage.days.values().for_each(|figures| sum.add(figures));
+        account.uncharged_days(state.wall_time()).for_each(|(_, figures)| sum.add(&figures));
+    }
+    banks.iter().map(|(&bank, sum)| (bank.to_owned(), sum.into())).collect()
 }
 
 /// The requests to models, for the same days.
@@ -117,6 +126,9 @@ impl From<&DailyUsage> for UsageFigures {
             preemptions: day.preemptions,
             lost_gpu_hours: day.lost_gpu_ms as f64 / HOUR_MS,
             replicas_preempted: day.replicas_preempted,
+            busy_gpu_hours: day.busy_gpu_ms as f64 / HOUR_MS,
+            idle_gpu_hours: day.idle_gpu_ms as f64 / HOUR_MS,
+            busy_surplus_gpu_hours: day.busy_surplus_gpu_ms as f64 / HOUR_MS,
         }
     }
 }

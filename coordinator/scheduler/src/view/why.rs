@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use neap_protocol::api::{ArrayView, Explanation, Hold, JobView, Reason};
 use neap_spec::ids::JobId;
-use neap_spec::states::{JobState, Tier};
+use neap_spec::states::{IdleStage, JobState, Tier};
 use neap_spec::text::counted;
-use neap_spec::units::format_duration;
+use neap_spec::units::{format_duration, format_seconds};
 
 use super::jobs::{job_view, why_never};
 use super::reasons::{reason, status, wait_until, with_remedy};
@@ -67,6 +67,10 @@ pub fn explain(state: &State, context: &Context, id: JobId) -> Explanation {
     if job.pauses_later {
         reasons.push(status(format!("if it is queued again, it is paused instead; `neap resume {id}` undoes that")));
     }
+    if job.is_expedited {
+        reasons.push(status("an administrator has put it first"));
+    }
+    reasons.extend(why_idle(state, job));
     reasons.extend(silent_nodes(state, job));
     let message = if is_history { job.message.clone() } else { view.message };
     reasons.extend(message.map(|text| status(if is_history { format!("earlier, {text}") } else { text })));
@@ -252,7 +256,8 @@ fn why_not_replaced(state: &State, job: &Job) -> Option<Reason> {
     let cause = match first {
         _ if state.is_outdated(first) => "of another version",
         Task { replica, .. } if replica.is_sick => "that failed requests",
-        _ => "on drained hardware",
+        _ if state.is_on_drained(first) => "on drained hardware",
+        _ => "on nodes that are reserved for others",
     };
     let is_awaited = |task: &&Task| {
         !state.needs_replacing(task) && !state.is_up(task) && (state.is_outdated(first) || state.is_replacement(task))
@@ -289,6 +294,17 @@ fn why_stopping(state: &State, job: &Job, after_stop: &AfterStop) -> Reason {
     let drain = format!("a drain of {} and ", format_duration(job.spec.serving.drain));
     let drain = if is_draining { &drain } else { "" };
     status(format!("{tasks} must end, within {drain}a grace of {grace}; then it {next}"))
+}
+
+fn why_idle(state: &State, job: &Job) -> Option<Reason> {
+    let idle = job.idle.as_ref()?;
+    let message = format!("its GPUs have done nothing for {}", format_seconds(state.now().since(idle.since.steady)));
+    let message = match (idle.stage, job.demotion_at(state.policy().scheduling.demote_idle_after)) {
+        (IdleStage::Demoted, _) => format!("{message}, so it can be preempted"),
+        (_, Some(at)) => format!("{message}; in {} it can be preempted", wait_until(state, at)),
+        (_, None) => message,
+    };
+    Some(with_remedy("idle", message, "use them, or cancel it"))
 }
 
 fn silent_nodes(state: &State, job: &Job) -> Vec<Reason> {

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use neap_policy::BudgetId;
 use neap_protocol::api::{Excess, Hold, Reason};
 use neap_spec::amount::Amount;
 use neap_spec::capability::Capabilities;
+use neap_spec::states::Tier;
 use neap_spec::text::counted;
-use neap_spec::units::{Time, format_duration, format_seconds};
+use neap_spec::units::{format_duration, format_seconds};
 
 use super::in_the_way::{name_limit_users, name_node_users};
 use super::reasons::{reason, wait_until, with_remedy};
@@ -15,10 +17,17 @@ use super::standing::known_release;
 use crate::limits;
 use crate::plan::{self, Filter, Request};
 use crate::round::{self, LimitReservations};
-use crate::state::{Demand, FAILURES_TO_AVOID, Job, NodeId, ReclaimLevel, RunTime, State};
+use crate::state::{Demand, FAILURES_TO_AVOID, HOUR_MS, Job, NodeId, ReclaimLevel, RunTime, State};
 
 pub fn why_held(state: &State, reserved_limits: &LimitReservations, job: &Job) -> Vec<Reason> {
-    let excesses = limits::excesses(state, job.association(), &job.demand());
+    let (excesses, spent) = (
+        limits::excesses(state, job.association(), &job.demand()),
+        state.budgets_holding(job.association(), &job.demand()),
+    );
+    if !spent.is_empty() {
+        let limits = excesses.into_iter().map(|excess| over_limit(excess, "this job"));
+        return spent.iter().map(|budget| over_budget(state, job, budget)).chain(limits).collect();
+    }
     if !excesses.is_empty() {
         let users = name_limit_users(state, job).map(|jobs| format!("; {jobs} in the way"));
         let release = known_release(state, job).map(|time| match time > state.now() {
@@ -61,6 +70,29 @@ pub fn why_held(state: &State, reserved_limits: &LimitReservations, job: &Job) -
     reasons
 }
 
+fn over_budget(state: &State, job: &Job, budget: &BudgetId) -> Reason {
+    let used = state.budget_use().get(budget).copied().unwrap_or_default();
+    let [allowed, used] = [used.allowed_ms, used.used_ms].map(|time| time as f64 / HOUR_MS);
+    let message =
+        format!("the budget of {} is spent: {} is {allowed}, and {used:.1} are used", budget.owner(), budget.key());
+    let renewal =
+        (budget.is_monthly && allowed > 0.0).then(|| format!("it starts afresh at {}; ", state.next_month().rfc3339()));
+    let borrow = job.is_training().then(|| format!("; `neap update {} --preemptible` needs no budget", job.id));
+    let remedy = format!("{}an administrator can raise it{}", renewal.unwrap_or_default(), borrow.unwrap_or_default());
+    with_remedy(Hold::Budget.word(), message, remedy)
+}
+
+/// Says when preemptible training may take from other borrowers, if any borrows more than its user would.
+fn why_not_rebalanced(state: &State, job: &Job) -> Option<Reason> {
+    let at = round::may_rebalance_at(state, job).filter(|&at| at > state.now() && job.tier() == Tier::Preemptible)?;
+    plan::Borrowers::of(state).plan_for(job, true)?;
+    let after = format_duration(state.policy().scheduling.rebalance_after);
+    let message = format!(
+        "other users borrow more GPUs, and it takes from them once it has waited for {after} (rebalance_after)"
+    );
+    Some(with_remedy("rebalance", message, format!("that is in {}", wait_until(state, at))))
+}
+
 pub fn why_queued(state: &State, request: &Request) -> Vec<Reason> {
     let (Request { job, demand, .. }, reach) = (request, request.reach());
     let mut filtered: BTreeMap<Filter, u64> = BTreeMap::new();
@@ -73,8 +105,8 @@ pub fn why_queued(state: &State, request: &Request) -> Vec<Reason> {
             *filtered.entry(filter).or_default() += 1;
         }
     }
-    for at in drains_of_busy_nodes(state, request) {
-        *filtered.entry(Filter::PlannedDrain(at)).or_default() += 1;
+    for closure in closures_of_busy_nodes(state, request) {
+        *filtered.entry(closure).or_default() += 1;
     }
     let protected = plan::excesses_from_protected_jobs(state, request).into_iter().map(|excess| {
         let message =
@@ -107,6 +139,7 @@ pub fn why_queued(state: &State, request: &Request) -> Vec<Reason> {
         let message = format!("it keeps off {model} GPUs, whose limit a job that has waited long needs");
         reasons.push(with_remedy("reserved", message, "it can start on other GPUs, or once that job has started"));
     }
+    reasons.extend(why_not_rebalanced(state, job));
     if let Some(reservation) = state.reservations().get(&job.id) {
         let nodes = counted(reservation.tasks_by_node.len() as u64, "node");
         let message = format!("it is gathering {nodes}, where only work that will not delay it may start");
@@ -156,15 +189,16 @@ fn why_incapable(state: &State, demand: &Demand) -> Option<Reason> {
     Some(with_remedy("hardware", message, format!("{tools}upgrade neap there, or submit the job without that option")))
 }
 
-/// The times of the planned drains that will keep the job waiting even after other training has ended.
-fn drains_of_busy_nodes(state: &State, request: &Request) -> Vec<Time> {
-    let (demand, drain) = (&request.demand, |node| plan::drain_in_the_way(state, request.job, node, state.now()));
-    if plan::has_room_within(state, demand, ReclaimLevel::WithoutTraining, |node| drain(node).map_or(u64::MAX, |_| 0)) {
+/// The planned drains and advance reservations that will keep the job waiting even after other training has ended.
+fn closures_of_busy_nodes(state: &State, request: &Request) -> Vec<Filter> {
+    let (demand, closure) = (&request.demand, |node| plan::closure_in_the_way(state, request.job, node, state.now()));
+    if plan::has_room_within(state, demand, ReclaimLevel::WithoutTraining, |node| closure(node).map_or(u64::MAX, |_| 0))
+    {
         return Vec::new();
     }
     let is_busy =
         |&node: &NodeId| plan::tasks_fitting(state, demand, node, state.nodes()[node].room(request.reach())) == 0;
-    state.nodes().fitting(&demand.shape, ReclaimLevel::WithoutTraining).filter(is_busy).filter_map(drain).collect()
+    state.nodes().fitting(&demand.shape, ReclaimLevel::WithoutTraining).filter(is_busy).filter_map(closure).collect()
 }
 
 fn why_no_room(state: &State, request: &Request, have: u64) -> Reason {
@@ -216,6 +250,10 @@ pub fn why_avoided(state: &State, job: &Job, node: NodeId) -> Reason {
 fn why_filtered(state: &State, request: &Request, filter: Filter, nodes: u64) -> Reason {
     let (job, settings) = (request.job, &state.policy().scheduling);
     let room = format!("the room on {}", counted(nodes, "node"));
+    let runs = match job.time_limit() {
+        Some(limit) => format!("this job's time limit and grace are {}", format_duration(limit + job.spec.grace)),
+        None => "it has no time limit".to_owned(),
+    };
     match filter {
         Filter::MinRunTime => {
             let jobs = state.index().preemptible.iter().map(|(_, job)| &state.jobs()[job]);
@@ -232,12 +270,6 @@ fn why_filtered(state: &State, request: &Request, filter: Filter, nodes: u64) ->
             with_remedy("kept-cores", message, "it can start when other work ends, or with fewer --cores")
         }
         Filter::PlannedDrain(at) => {
-            let runs = match job.time_limit() {
-                Some(limit) => {
-                    format!("this job's time limit and grace are {}", format_duration(limit + job.spec.grace))
-                }
-                None => "it has no time limit".to_owned(),
-            };
             let gap = at.since(state.wall_time()).saturating_sub(job.spec.grace);
             let message = format!("{room} is to be drained at {}, and {runs}", at.rfc3339());
             with_remedy(
@@ -245,6 +277,17 @@ fn why_filtered(state: &State, request: &Request, filter: Filter, nodes: u64) ->
                 message,
                 format!("it can start there after `neap undrain`{}", backfill_hint(job, gap)),
             )
+        }
+        Filter::AdvanceReservation(index) => {
+            let (name, reservation) = state.advance_reservations().iter().nth(index).expect("the filter has its index");
+            let (from, until) = (reservation.from.rfc3339(), reservation.until.rfc3339());
+            let message = match reservation.has_begun {
+                true => format!("{room} is in the reservation {name} until {until}"),
+                false => format!("{room} is in the reservation {name} from {from} until {until}, and {runs}"),
+            };
+            let hint = backfill_hint(job, reservation.from.since(state.wall_time()).saturating_sub(job.spec.grace));
+            let borrow = if job.is_training() { ", or sooner with --preemptible" } else { "" };
+            with_remedy("advance-reservation", message, format!("it can start there afterwards{borrow}{hint}"))
         }
         Filter::Reservation(holder) => {
             let stay = plan::occupancy(state, request, &state.jobs()[&holder]).certain.map(format_seconds);

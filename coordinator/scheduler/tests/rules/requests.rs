@@ -57,6 +57,7 @@ fn every_option_comes_back_as_it_was_asked_and_no_default_is_added() {
             "environment": [["A", "1"]], "chosen": { "set": ["A"] },
         }),
         json!({}),
+        json!({ "notify": ["start", "fail"], "notify_to": ["ada@lab.example"] }),
         json!({ "nodes": 1, "gpus": 1, "gpu_memory_bytes": 5, "image": "ubuntu", "mount": ["/data"], "image_workdir": "/app" }),
         json!({ "nodes": 1, "mig": "1g.10gb" }),
         json!({ "gpus": 4, "run_once": true }),

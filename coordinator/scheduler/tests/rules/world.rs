@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use neap_protocol::codec;
 use neap_protocol::wire::{AgentId, Assignment, Command, Health, TaskReport, TaskStatus, Uptime};
-use neap_scheduler::{Event, Scheduler, view};
+use neap_scheduler::{Event, Readings, Scheduler, view};
 use neap_spec::amount::Amount;
 use neap_spec::capability::Capabilities;
 use neap_spec::exit::{Exit, ExitCause};
-use neap_spec::hardware::{Gpu, GpuCondition, Hardware, Instance};
+use neap_spec::hardware::{Gpu, GpuActivity, GpuCondition, Hardware, HostUse, Instance};
 use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::units::Time;
+
+const IDLE_AFTER: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
 pub struct World {
@@ -27,6 +29,19 @@ pub struct World {
     pub loads: BTreeMap<TaskId, u32>,
     /// Whether gateways are still trying new versions. Otherwise each passes as soon as it is ready.
     pub are_trials_open: bool,
+    /// What the nodes read of each job's tasks. Of any other job they read nothing.
+    pub work: BTreeMap<JobId, Load>,
+}
+
+#[derive(Default)]
+pub struct Load {
+    /// In per cent, on the first `gpus` of each task's GPUs, or on all.
+    pub utilisation: Option<u32>,
+    pub gpus: Option<u32>,
+    pub gpu_memory: Option<u64>,
+    /// How many cores each task has kept busy since it started.
+    pub cores: Option<u32>,
+    pub memory: u64,
 }
 
 pub struct Node {
@@ -43,6 +58,7 @@ pub struct Process {
     pub assignment: Assignment,
     pub is_told_to_stop: bool,
     pub is_ready: bool,
+    started_at: Time,
 }
 
 pub fn exit(cause: ExitCause, code: i32) -> Exit {
@@ -155,8 +171,8 @@ impl World {
                     node.end(assignment.task, Exit::without_code(ExitCause::NodeFault, "Input/output error"));
                 } else if !node.ended.contains_key(&assignment.task) && !node.processes.contains_key(&assignment.task) {
                     self.starts.push(assignment.job);
-                    node.processes
-                        .insert(assignment.task, Process { assignment, is_told_to_stop: false, is_ready: false });
+                    let process = Process { assignment, is_told_to_stop: false, is_ready: false, started_at: self.now };
+                    node.processes.insert(process.assignment.task, process);
                 }
             }
         }
@@ -165,7 +181,7 @@ impl World {
     pub fn report(&mut self, name: &NodeName) {
         let node = self.nodes.get_mut(name).unwrap();
         if node.is_silent {
-            return self.scheduler.set_online(name, false);
+            return self.scheduler.set_silent(name);
         }
         let running = node.processes.iter().map(|(&task, process)| {
             let health = Some(Health { ready: process.is_ready, ..Health::default() });
@@ -181,7 +197,22 @@ impl World {
                 found_digest: None,
             }))
             .collect();
-        self.scheduler.node_reported(name, &node.agent, &node.hardware, true, &tasks);
+        let (mut gpus, mut host) = (BTreeMap::new(), BTreeMap::new());
+        for (&task, Process { assignment, started_at, .. }) in &node.processes {
+            let Some(load) = self.work.get(&assignment.job) else { continue };
+            for (at, uuid) in (0..).zip(&assignment.gpus) {
+                let utilisation =
+                    load.utilisation.map(|percent| if load.gpus.is_none_or(|used| at < used) { percent } else { 0 });
+                let gpu: &mut GpuActivity = gpus.entry(uuid.clone()).or_default();
+                (gpu.utilisation, gpu.memory_used) = (gpu.utilisation.max(utilisation), load.gpu_memory);
+            }
+            let core_ms = load.cores.map(|cores| self.now.since(*started_at).as_millis() as u64 * u64::from(cores));
+            host.extend(core_ms.map(|core_ms| (task, HostUse { core_ms, memory: load.memory })));
+        }
+        if !self.work.is_empty() {
+            self.scheduler.node_measured(name, &Readings { tasks: &tasks, gpus: &gpus, host: &host }, IDLE_AFTER);
+        }
+        self.scheduler.node_reported(name, &node.agent, &node.hardware, None, &tasks);
         self.scheduler.pass_trials(|_| !self.are_trials_open);
     }
 

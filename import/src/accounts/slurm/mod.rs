@@ -100,7 +100,7 @@ impl<'a> Dump<'a> {
         self.inherited_limits.insert(name.to_owned(), options.max_limits);
         let gpu_quota = options.group_limits.get(&Limit::Gpus).and_then(|bound| bound.maximum()?.try_into().ok());
         let (shares, gpu_quota_by_model) = (options.shares, options.group_gpus_by_model);
-        draft.add_bank(location, name, Bank { parent, shares, gpu_quota, gpu_quota_by_model, managers: Vec::new() })
+        draft.add_bank(location, name, Bank { parent, shares, gpu_quota, gpu_quota_by_model, ..Bank::default() })
     }
 
     fn add_user(&self, user: &User, draft: &mut Draft) -> Result<(), Refusal> {
@@ -124,6 +124,7 @@ impl<'a> Dump<'a> {
             bank: account.clone(),
             shares: options.shares,
             limits: self.limits(user, &draft.policy),
+            budgets: Default::default(),
             max_gpus_by_model: options.group_gpus_by_model.clone(),
         };
         draft.add_association(*location, name, membership)

@@ -145,11 +145,9 @@ async fn update_nodes(client: &Client, list: &str, mut pairs: Vec<(String, &str)
         "resume" | "undrain" | "idle" => "undrain",
         other => bail!("State={other:.40} is not supported; use DRAIN or RESUME, and scancel -w to end a node's jobs"),
     };
+    let reason = neap_client::query([("reason", reason.filter(|_| verb == "drain").map(str::to_owned))]);
     for node in nodes::named(client, Some(list.to_owned())).await? {
-        client.send::<NodeView>(Method::POST, &format!("/v1/nodes/{}/{verb}", segment(&node)), &()).await?;
-    }
-    if reason.is_some() {
-        print::note("Reason= is not kept; `neap events` says who drained a node, and when");
+        client.send::<NodeView>(Method::POST, &format!("/v1/nodes/{}/{verb}?{reason}", segment(&node)), &()).await?;
     }
     Ok(())
 }

@@ -19,7 +19,7 @@ use crate::{cluster, print};
 const USAGE: &str = "[OPTIONS] COMMAND
 
 Commands:
-  show job|step|node|partition [NAME]     show config
+  show job|step|node|partition|res [NAME] show config
   show hostnames|hostlist|hostlistsorted [LIST]
   hold|release|requeue|requeuehold JOB,...
   update JobId=JOB KEY=VALUE...           update NodeName=LIST State=DRAIN|RESUME
@@ -76,8 +76,11 @@ const ENTITIES: [(usize, &str); 13] = [
 
 const REFUSED: [(&[&str], &str); 7] = [
     (&["suspend", "resume"], "neap freezes no job; `neap pause` stops one until `neap resume`"),
-    (&["create", "delete", "reconfigure"], "queues and limits are in the policy; see `neap policy`"),
-    (&["top"], "raise the Nice of your other jobs instead"),
+    (
+        &["create", "delete", "reconfigure"],
+        "queues and limits are in the policy; see `neap policy`, and `neap reservations`",
+    ),
+    (&["top"], "raise the Nice of your other jobs instead, or as an administrator use `neap expedite`"),
     (&["write"], "`neap rerun` runs a job's script again"),
     (&["reboot", "cancel_reboot"], "drain the node, and reboot it yourself"),
     (&["listpids", "pidinfo"], "run ps in the job with `neap exec`"),
@@ -134,6 +137,7 @@ fn show(parsed: &Parsed, words: &[String]) -> Result<()> {
             "steps" => show_job::steps(&client, name).await,
             "nodes" | "nodename" => show_cluster::nodes(&client, name, parsed.has("details")).await,
             "partitions" | "partitionname" => show_cluster::partitions(&client, name).await,
+            "reservations" => super::reservations::records(&client, name).await,
             "config" => show_cluster::config(&client).await.map(|()| Vec::new()),
             _ => print::line(format_args!("No {entity} in the system")).map(|()| Vec::new()),
         }

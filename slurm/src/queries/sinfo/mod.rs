@@ -56,7 +56,7 @@ pub fn main(words: Vec<OsString>) -> Result<ExitCode> {
     let parsed = flags::read(&Syntax { usage: "[OPTIONS]", flags: FLAGS, stops_at_operand: false }, words, VARIABLES)?;
     flags::refuse_operands(&parsed)?;
     if parsed.has("reservation") {
-        print::line("No reservations in the system")?;
+        cluster::block_on(async { super::reservations::print_table(&cluster::client()?).await })?;
         return Ok(ExitCode::SUCCESS);
     }
     let format = Format::chosen(&parsed, &FIELDS, preset(&parsed), ["SINFO_FORMAT", ""], FORMAT)?;

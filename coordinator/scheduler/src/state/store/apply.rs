@@ -11,7 +11,9 @@ use neap_spec::text::counted;
 use neap_spec::units::format_duration;
 
 use super::State;
-use crate::state::{AfterStop, Event, JobClass, Node, NodeId, Phase, Reservation, SingletonWait, TaskPhase};
+use crate::state::{
+    AfterStop, Event, JobClass, Node, NodeId, Phase, Reservation, SingletonWait, TaskPhase, Victim, set_member,
+};
 
 const IN_DOUBT: &str = "it was paused by a restore, since it may have run after the backup was taken";
 const POLICIES_KEPT: usize = 5;
@@ -47,27 +49,31 @@ impl State {
                 self.edit_node(self.node_id(node), |node| _ = node.written_off.remove(task));
                 self.touched.nodes.insert(self.node_id(node));
             }
-            Event::Drained { node, gpu, drained, reason } => {
-                self.edit_node(self.node_id(node), |node| match gpu {
-                    None => {
-                        (node.drained, node.drain_reason) = (*drained, reason.clone());
-                        node.clear_faults();
-                    }
-                    Some(uuid) => node
-                        .slots
-                        .iter_mut()
-                        .filter(|slot| slot.is_within(uuid))
-                        .for_each(|slot| slot.set_drained(*drained)),
-                });
-                if gpu.is_none() && !drained {
-                    self.forget_failures_on(self.node_id(node));
-                }
-                if gpu.is_none() {
-                    self.planned_drains.remove(&self.node_id(node));
-                }
-                self.touch_models_on(self.node_id(node));
+            Event::Drained { node, gpu, drained, reason } => self.set_drained(node, gpu.as_deref(), *drained, reason),
+            Event::DrainPlanned { node, at, reason } => {
+                self.planned_drains.insert(self.node_id(node), *at);
+                self.edit_node(self.node_id(node), |node| node.drain_reason.clone_from(reason));
             }
-            Event::DrainPlanned { node, at } => _ = self.planned_drains.insert(self.node_id(node), *at),
+            Event::AdvanceReserved { name, reservation } => self.set_advance_reservation(name, reservation.clone()),
+            Event::Evicted { job, message } => {
+                self.note_preemption(Victim::Training(*job), *job);
+                self.preempt(*job, message.clone());
+            }
+            Event::BudgetSpent { budget, is_spent } => {
+                set_member(&mut self.spent_budgets, budget.clone(), *is_spent);
+                self.touched.accounts.extend(self.index.waiting.iter().cloned());
+            }
+            Event::Expedited { jobs, is_first } => {
+                for &job in jobs {
+                    self.edit_held_job(job, |job| job.is_expedited = *is_first);
+                    let detail = if *is_first { "put first" } else { "no longer first" };
+                    self.note_milestone(job, Milestone::Changed, Some(detail.to_owned()));
+                }
+            }
+            Event::Measured { measurements } => measurements.iter().for_each(|each| self.note_measurement(each)),
+            Event::Idled { job, idleness, detail } => self.set_idleness(*job, *idleness, detail),
+            Event::Announced { message } => self.add_notices(self.policy.notifications.administrators.clone(), message),
+            Event::NoticesSettled { numbers } => numbers.iter().for_each(|&number| self.outbox.remove(number)),
             Event::Submitted { job, spec } => self.add_submitted(*job, spec),
             Event::DependencyEnded { job, awaited, state } => self.resolve_dependency(*job, *awaited, *state),
             Event::Admitted { jobs } => jobs.iter().for_each(|&job| self.admit_to_queue(job)),
@@ -217,6 +223,7 @@ impl State {
     }
 
     fn set_policy(&mut self, policy: &Policy) {
+        self.touched.budgets = true;
         // Most changes are to a few users' limits.
         if let Some(users) = self.policy.users_changed_in(policy) {
             for user in users {
@@ -236,6 +243,10 @@ impl State {
         self.recount_quotas();
         self.touched.accounts.extend(self.accounts.keys().cloned());
         self.touched.rooms.extend(self.nodes.ids());
+        // A bank may have moved into a reservation, or out of one.
+        if !self.advance_reservations.is_empty() {
+            self.touched.models.extend(self.index.by_name.values());
+        }
     }
 
     fn amend(&mut self, id: JobId, limit: Option<Duration>, nice: Option<u32>) {

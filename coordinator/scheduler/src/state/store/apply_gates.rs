@@ -21,8 +21,14 @@ impl State {
         self.add_new(id, spec.clone());
         self.note_size(id);
         if let Some(array) = &spec.array {
-            let each =
-                JobSpec { program: Arc::default(), after: Vec::new(), array: None, comment: None, ..spec.clone() };
+            let each = JobSpec {
+                program: Arc::default(),
+                after: Vec::new(),
+                array: None,
+                comment: None,
+                notify: None,
+                ..spec.clone()
+            };
             for (element, index) in (id.0 + 1..).zip(array.indices.iter()) {
                 self.add_new(JobId(element), JobSpec { element: Some(Element { array: id, index }), ..each.clone() });
             }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use neap_spec::amount::Amount;
 use neap_spec::exit::{Exit, ExitCause, StopReason};
 use neap_spec::ids::{JobId, TaskId};
+use neap_spec::notify::Occasion;
 use neap_spec::program::RunOn;
 use neap_spec::states::{Milestone, Tier};
 use neap_spec::units::Time;
@@ -35,10 +36,7 @@ impl State {
             }
             match victim {
                 Victim::Surplus(task) => self.stop_task(task, StopReason::Preempted),
-                Victim::Training(victim) => {
-                    let message = Some(format!("preempted by job {job}"));
-                    self.stop_job(victim, StopReason::Preempted, AfterStop::Requeue { message });
-                }
+                Victim::Training(victim) => self.preempt(victim, format!("preempted by job {job}")),
             }
         }
         after.retain(|task| self.tasks.contains_key(task));
@@ -85,6 +83,8 @@ impl State {
                     crashes: 0,
                     unconfirmed: false,
                     replica: Replica { version, ranks: ranks.clone(), ..Replica::default() },
+                    is_demoted: false,
+                    cores_measured: None,
                 });
             }
         }
@@ -93,7 +93,7 @@ impl State {
         self.add_launch(launch, Launch { job, tasks, after, not_before });
     }
 
-    fn note_preemption(&mut self, victim: Victim, by: JobId) {
+    pub(super) fn note_preemption(&mut self, victim: Victim, by: JobId) {
         let (job, figures) = match victim {
             Victim::Surplus(task) => {
                 let Some(task) = self.tasks.get(&task).filter(|task| task.is_occupying() && task.job != by) else {
@@ -146,6 +146,7 @@ impl State {
             self.edit_job(launch.job, |job| {
                 job.phase = Phase::Started;
                 (job.attempt, job.has_moved) = (job.attempt + 1, false);
+                (job.is_expedited, job.has_idled) = (false, false);
             });
             self.note_milestone(launch.job, Milestone::Started, Some(self.describe_start(&launch)));
             let job = &self.jobs[&launch.job];
@@ -209,12 +210,14 @@ impl State {
             if let Some(element) = self.jobs[&id].spec.element {
                 self.job_mut(element.array).started_at.get_or_insert(now);
             }
+            self.notify_of_running(id);
             self.notify_of_start(id);
         }
     }
 
     pub(super) fn end_task(&mut self, task: TaskId, exit: &Exit) -> JobId {
         self.note_exit(task, exit);
+        self.note_final_use(task, exit);
         let Task { job: id, node, replica: Replica { version, .. }, .. } = self.tasks[&task];
         let is_replica = self.jobs[&id].is_inference();
         if is_replica && self.has_worked(&self.tasks[&task]) && version == self.jobs[&id].model.version {
@@ -251,6 +254,9 @@ impl State {
             && let Some(oldest) = job.ended_tasks.pop_front()
         {
             self.tasks.remove(&oldest);
+        }
+        if self.jobs[&id].idle.is_some() && self.jobs[&id].tasks.is_empty() {
+            self.edit_job(id, |job| job.idle = None);
         }
         self.note_size(id);
         self.close_steps(id);
@@ -307,11 +313,16 @@ impl State {
         }
         let job = &self.jobs[&id];
         let is_paused_now = job.pauses_later && job.tasks.is_empty() && matches!(after_stop, AfterStop::Requeue { .. });
-        let may_fail_instead = job.spec.timing.run_once;
+        let (may_fail_instead, has_run) = (job.spec.timing.run_once, job.phase == Phase::Started);
         let is_change = !matches!(&self.jobs[&id].phase, Phase::Stopping(known) if *known == after_stop);
         match &after_stop {
-            AfterStop::Requeue { message: message @ Some(_) } if is_change && !may_fail_instead => {
-                self.note_milestone(id, Milestone::Requeued, message.clone())
+            AfterStop::Requeue { message: Some(message) } if is_change && !may_fail_instead => {
+                self.note_milestone(id, Milestone::Requeued, Some(message.clone()));
+                if has_run {
+                    let summary = if reason == StopReason::Preempted { "was preempted" } else { "was stopped" };
+                    let summary = format!("{summary}, and is queued again");
+                    self.notify_if_asked(id, &[Occasion::Preempt], Occasion::Preempt.word(), &summary, message);
+                }
             }
             AfterStop::Pause if is_change => self.note_milestone(id, Milestone::Paused, None),
             _ => {}
@@ -324,6 +335,10 @@ impl State {
                 job.message = Some(message.clone());
             }
             job.pauses_later &= !job.tasks.is_empty();
+            job.idle = None;
+            if job.stage().is_some() && job.is_preemptible() && matches!(after_stop, AfterStop::Requeue { .. }) {
+                job.stopped_at = now.steady;
+            }
             job.phase = match after_stop {
                 after_stop if !job.tasks.is_empty() => Phase::Stopping(after_stop),
                 AfterStop::Requeue { .. } if is_paused_now => Phase::Paused,
@@ -331,7 +346,7 @@ impl State {
                 AfterStop::Requeue { .. } => Phase::Waiting,
                 AfterStop::Pause => Phase::Paused,
                 AfterStop::Finish(outcome) => {
-                    job.finished_at = Some(now);
+                    (job.finished_at, job.is_expedited) = (Some(now), false);
                     Phase::Finished(outcome)
                 }
             };
@@ -341,6 +356,7 @@ impl State {
             if outcome == Outcome::Succeeded && self.jobs[&id].elements.is_none() {
                 self.note_success(id);
             }
+            self.notify_of_end(id, &outcome);
             self.notify_dependents(id, &outcome);
         }
     }
@@ -376,6 +392,7 @@ impl State {
                 listener: None,
                 running_since: None,
                 unconfirmed: false,
+                cores_measured: None,
                 replica: Replica { version, problem, ranks: ranks.clone(), ..Replica::default() },
                 ..self.tasks[part].clone()
             });

@@ -34,6 +34,12 @@ impl State {
         }
     }
 
+    pub(super) fn explain_last_milestone(&mut self, job: JobId, detail: &str) {
+        if let Some(last) = self.timeline(job).milestones.last_mut() {
+            last.2 = Some(detail.to_owned());
+        }
+    }
+
     pub(super) fn note_canceller(&mut self, jobs: &[JobId], user: &str) {
         let user: Arc<str> = user.into();
         jobs.iter().for_each(|&job| self.timeline(job).cancelled_by = Some(user.clone()));

@@ -39,7 +39,7 @@ impl State {
     pub(super) fn set_clock(&mut self, offset: i64) {
         self.charge_everyone();
         let before = self.wall_time();
-        self.clock_offset = offset;
+        (self.clock_offset, self.touched.budgets) = (offset, true);
         let after = self.wall_time();
         if after < before || after.since(before) > MAX_JUMP {
             self.accounts.values_mut().for_each(|account| account.usage.at = after);

@@ -88,7 +88,13 @@ impl State {
             set_member(&mut account.placed, id, adds);
             account.totals_counting(demand.tier, stage).for_each(|usage| sign.apply(&mut usage.jobs, 1));
         }
-        if job.is_placed() && demand.tier == Tier::Preemptible {
+        if job.idle.is_some() {
+            set_member(&mut self.index.idle, id, adds);
+        }
+        if job.is_expedited {
+            set_member(&mut self.index.expedited, id, adds);
+        }
+        if job.is_placed() && job.is_preemptible() {
             set_member(&mut self.index.preemptible, (job.placed_by, id), adds);
         }
         if demand.is_training() && matches!(job.phase, Phase::Stopping(AfterStop::Requeue { .. })) {
@@ -290,7 +296,8 @@ fn count_on_node(node: &mut Node, task: &Task, sharer: Option<&Association>, sig
     let counted = |total| if sign == Sign::Add { total + task.resources } else { total - task.resources };
     set_member(&mut node.tasks, task.id, sign == Sign::Add);
     if task.is_promised() {
-        node.promised[task.tier as usize] = counted(node.promised[task.tier as usize]);
+        let tier = task.effective_tier() as usize;
+        node.promised[tier] = counted(node.promised[tier]);
     }
     if task.is_occupying() {
         node.occupied = counted(node.occupied);

@@ -5,9 +5,12 @@
 
 mod apply;
 mod apply_access;
+mod apply_closures;
 mod apply_edits;
 mod apply_failures;
 mod apply_gates;
+mod apply_measurements;
+mod apply_notices;
 mod apply_requeues;
 mod apply_serving;
 mod apply_tasks;
@@ -21,7 +24,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use names::Names;
-use neap_policy::Policy;
+use neap_policy::{BudgetId, Policy};
 use neap_protocol::routes::GatewayName;
 use neap_spec::ids::{JobId, TaskId};
 use neap_spec::job::Association;
@@ -29,8 +32,8 @@ use neap_spec::units::Time;
 pub use snapshot::Snapshot;
 
 use crate::state::{
-    Access, Account, Backlog, CallLog, Counters, Failures, Index, Job, Launch, LaunchId, NodeId, Nodes, Receipts,
-    RequestsInFlight, Reservation, Restoration, RunTimes, Task, Touched,
+    Access, Account, AdvanceReservation, Backlog, CallLog, Counters, Failures, Index, Job, Launch, LaunchId, NodeId,
+    Nodes, Outbox, Receipts, RequestsInFlight, Reservation, Restoration, RunTimes, Task, Touched,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -65,6 +68,9 @@ pub struct State {
     reservations: BTreeMap<JobId, Reservation>,
     /// The nodes that are to be drained, and when by the wall clock.
     planned_drains: BTreeMap<NodeId, Time>,
+    advance_reservations: BTreeMap<String, AdvanceReservation>,
+    spent_budgets: BTreeSet<BudgetId>,
+    outbox: Outbox,
     receipts: Receipts,
     access: Access,
     /// The backup that is being restored, until the nodes have reported.
@@ -152,6 +158,18 @@ impl State {
 
     pub(crate) fn planned_drains(&self) -> &BTreeMap<NodeId, Time> {
         &self.planned_drains
+    }
+
+    pub(crate) fn advance_reservations(&self) -> &BTreeMap<String, AdvanceReservation> {
+        &self.advance_reservations
+    }
+
+    pub(crate) fn spent_budgets(&self) -> &BTreeSet<BudgetId> {
+        &self.spent_budgets
+    }
+
+    pub fn outbox(&self) -> &Outbox {
+        &self.outbox
     }
 
     pub(crate) fn receipts(&self) -> &Receipts {

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use neap_policy::Policy;
+use neap_policy::{BudgetId, Policy};
 use neap_protocol::routes::GatewayName;
 use neap_spec::ids::{JobId, TaskId};
 use neap_spec::job::Association;
@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use super::State;
 use super::names::Names;
 use crate::state::{
-    Access, Backlog, CallLog, Counters, Failures, Launch, LaunchId, Node, NodeId, Nodes, Receipt, Reservation,
-    Restoration, RunTimes, StoredJobs, Task, Usage,
+    Access, AdvanceReservation, Backlog, CallLog, Counters, Failures, Launch, LaunchId, Node, NodeId, Nodes, Outbox,
+    Receipt, Reservation, Restoration, RunTimes, StoredJobs, Task, Usage,
 };
 
 /// The stored form of [`State`], whose fields define these. Add fields with defaults, and change no stored name.
@@ -55,6 +55,12 @@ pub struct Snapshot<'a, Jobs = StoredJobs<'a>> {
     failures: Cow<'a, Failures>,
     #[serde(default)]
     in_doubt: Cow<'a, BTreeSet<JobId>>,
+    #[serde(default)]
+    advance_reservations: Cow<'a, BTreeMap<String, AdvanceReservation>>,
+    #[serde(default)]
+    spent_budgets: Cow<'a, BTreeSet<BudgetId>>,
+    #[serde(default)]
+    outbox: Cow<'a, Outbox>,
     last: Counters,
 }
 
@@ -85,6 +91,9 @@ impl State {
             backlogs: self.backlogs.clone().into_iter().collect(),
             failures: Cow::Borrowed(&self.failures),
             in_doubt: Cow::Borrowed(&self.in_doubt),
+            advance_reservations: Cow::Borrowed(&self.advance_reservations),
+            spent_budgets: Cow::Borrowed(&self.spent_budgets),
+            outbox: Cow::Borrowed(&self.outbox),
             last: self.last.clone(),
         }
     }
@@ -119,6 +128,9 @@ impl State {
             backlogs: snapshot.backlogs.into_iter().collect(),
             failures: snapshot.failures.into_owned().indexed(),
             in_doubt: snapshot.in_doubt.into_owned(),
+            advance_reservations: snapshot.advance_reservations.into_owned(),
+            spent_budgets: snapshot.spent_budgets.into_owned(),
+            outbox: snapshot.outbox.into_owned(),
             last: snapshot.last,
             ..Self::default()
         };

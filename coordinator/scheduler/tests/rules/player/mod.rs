@@ -12,6 +12,7 @@ mod options;
 mod policy;
 mod questions;
 mod serving;
+mod waste;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -66,7 +67,14 @@ scripts!(
     whole_nodes,
     conditions,
     requeues,
-    edits
+    edits,
+    efficiency,
+    idle,
+    borrowing,
+    budgets,
+    advance_reservations,
+    expedite,
+    notifications
 );
 
 fn play(file: &str, script: &str) {
@@ -107,14 +115,14 @@ impl Player {
     fn step(&mut self, command: &str) -> String {
         let words: Vec<&str> = command.split_whitespace().collect();
         let (verb, subject) = (words[0], words[1]);
-        let pairs = words[if ["set", "weights"].contains(&verb) { 1 } else { 2 }..]
+        let pairs = words[if ["set", "weights", "notifications"].contains(&verb) { 1 } else { 2 }..]
             .iter()
             .map(|word| word.split_once('=').unwrap_or((word, "true")));
         let mut options = Options(pairs.collect());
         if let Some(answer) = self.ask(verb, subject, &mut options) {
             return answer;
         }
-        if let Some(answer) = self.ask_of_serving(verb, subject) {
+        if let Some(answer) = self.ask_of_serving(verb, subject).or_else(|| self.ask_of_waste(verb, subject)) {
             return answer;
         }
         if verb == "gpus" {
@@ -134,6 +142,9 @@ impl Player {
     }
 
     fn act(&mut self, verb: &str, subject: &str, options: &mut Options) -> Result<(), Refusal> {
+        if let Some(outcome) = self.act_on_waste(verb, subject, options) {
+            return outcome;
+        }
         let job = || self.jobs[subject];
         match verb {
             "submit" | "serve" => self.submit(verb, subject, options)?,
@@ -150,10 +161,12 @@ impl Player {
                 let update = Update { unset: options.list("unset"), ..request.into() };
                 self.world.scheduler.amend(job(), &update, leeway)?
             }
-            "drain" | "undrain" => _ = self.world.scheduler.set_drained(subject, verb == "drain")?,
+            "drain" | "undrain" => {
+                _ = self.world.scheduler.set_drained(subject, verb == "drain", options.take("reason"))?
+            }
             "drain-in" => {
                 let at = self.world.now + parse_duration(&options.take("time").unwrap()).unwrap();
-                self.world.scheduler.plan_drain(subject, at)?;
+                self.world.scheduler.plan_drain(subject, at, options.take("reason"))?;
             }
             "remove" => {
                 let is_silent = self.node(subject).is_silent;
@@ -173,7 +186,7 @@ impl Player {
             "wait" => self.world.pass_time(parse_duration(subject).unwrap()),
             "exit" => self.end_tasks(job(), options),
             "gone" => _ = self.lingering.remove(&job()),
-            "set" | "weights" | "defaults" | "bank" | "queue" | "limits" => {
+            "set" | "weights" | "notifications" | "defaults" | "bank" | "queue" | "limits" => {
                 self.world.scheduler.set_policy(self.tables.edit(verb, subject, options))
             }
             "restart-coordinator" => self.world.restart(subject == "snapshot"),

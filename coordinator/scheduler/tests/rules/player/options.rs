@@ -26,7 +26,7 @@ impl Options<'_> {
         self.take(key).map(|text| text.parse().unwrap())
     }
 
-    fn size(&mut self, key: &str) -> Option<u64> {
+    pub fn size(&mut self, key: &str) -> Option<u64> {
         self.take(key).map(|size| parse_size(&size).unwrap())
     }
 
@@ -69,6 +69,8 @@ impl Options<'_> {
             paused: self.flag("paused"),
             requeue_at_limit: self.flag("requeue_at_limit"),
             run_once: self.flag("run_once"),
+            notify: self.list("notify"),
+            notify_to: self.list("notify_to"),
             array_limit: self.number("array_limit"),
             totals: Totals {
                 processes: self.number("processes"),

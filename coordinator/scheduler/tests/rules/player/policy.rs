@@ -16,6 +16,7 @@ impl Tables {
         let head = match verb {
             "set" => "[scheduling]".to_owned(),
             "weights" => "[priority]".to_owned(),
+            "notifications" => "[notifications]".to_owned(),
             "defaults" => "[defaults]".to_owned(),
             "bank" | "queue" => format!("[[{verb}]]\nname = {subject:?}"),
             _ => format!("[[association]]\nuser = {user:?}\nbank = {bank:?}"),

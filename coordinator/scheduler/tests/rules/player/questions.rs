@@ -122,6 +122,9 @@ fn describe_usage(used: &UsageFigures) -> String {
         ("waited", used.total_wait_seconds),
         ("preempted", used.preemptions as f64),
         ("lost", used.lost_gpu_hours),
+        ("busy", used.busy_gpu_hours),
+        ("idle", used.idle_gpu_hours),
+        ("won", used.busy_surplus_gpu_hours),
         ("squeezed", used.replicas_preempted as f64),
     ];
     let shown = figures.iter().filter(|(_, figure)| *figure > 0.0);

@@ -317,7 +317,9 @@ fn disturb_node(world: &mut World, random: &mut Rng) {
     let (name, node) = random.choice(&mut world.nodes).unwrap();
     let (name, is_trouble) = (name.clone(), one_in(random, 2));
     match random.u32(..10) {
-        9 => _ = world.scheduler.plan_drain(name.as_str(), world.now + Duration::from_secs(pick(random, &[5, 45]))),
+        9 => {
+            _ = world.scheduler.plan_drain(name.as_str(), world.now + Duration::from_secs(pick(random, &[5, 45])), None)
+        }
         0 => node.is_silent = is_trouble,
         3 => _ = world.scheduler.remove_node(name.as_str(), false, false),
         8 => {
@@ -334,8 +336,8 @@ fn disturb_node(world: &mut World, random: &mut Rng) {
             let due = view::jobs_to_retire(world.scheduler.state(), Duration::from_secs(1));
             world.scheduler.retire(due.map(|detail| detail.job.id).collect());
         }
-        1 => _ = world.scheduler.set_drained(name.as_str(), is_trouble),
-        2 => _ = world.scheduler.set_drained(&format!("{name}:{}", random.u32(..2)), is_trouble),
+        1 => _ = world.scheduler.set_drained(name.as_str(), is_trouble, None),
+        2 => _ = world.scheduler.set_drained(&format!("{name}:{}", random.u32(..2)), is_trouble, None),
         _ => {
             let gpu = random.choice(node.hardware.gpus.as_mut().unwrap());
             if let Some(gpu) = gpu.filter(|gpu| gpu.condition != GpuCondition::Mig) {

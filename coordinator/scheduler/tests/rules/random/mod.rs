@@ -10,6 +10,7 @@ mod inputs;
 mod invariants;
 mod models;
 mod plans;
+mod sharing;
 mod starvation;
 
 use std::collections::BTreeMap;
@@ -44,6 +45,18 @@ fn shares_and_instances_are_never_given_twice() {
     }
     println!("checked {seen:?}");
     assert!(seen.len() == 5 && seen.values().all(|&count| count > 0), "these seeds left some checks nothing to check");
+}
+
+#[test]
+fn guarantees_hold_beside_idle_jobs_borrowers_budgets_and_reservations() {
+    let mut seen = fractions::Seen::new();
+    for seed in seeds().take(if std::env::var_os("NEAP_SEEDS").is_some() { usize::MAX } else { 40 }) {
+        let played = catch_unwind(AssertUnwindSafe(|| sharing::play(seed, &mut seen)));
+        assert!(played.is_ok(), "play it again with NEAP_SEEDS={seed}..{}", seed + 1);
+    }
+    println!("checked {seen:?}");
+    let checked = seen.values().filter(|&&count| count > 0).count();
+    assert_eq!(checked, sharing::SITUATIONS, "these seeds left some checks nothing to check");
 }
 
 #[test]

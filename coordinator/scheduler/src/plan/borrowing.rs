@@ -1,0 +1,153 @@
+//! Plans preemptible training in the room of other preemptible training.
+//!
+//! A job that is demoted, or is on nodes reserved for the waiting job, gives way at once. Any other does so only if its
+//! user then still borrows at least as much as the receiver. Each such move raises the smaller amount, so they end.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use neap_policy::Limit;
+use neap_spec::amount::Amount;
+use neap_spec::states::Tier;
+
+use super::Plan;
+use super::filters::{has_room_for, protected_until, tasks_allowed};
+use super::request::Request;
+use super::search::{candidate_nodes, on_free_room};
+use super::trial::{Baseline, PreemptionTrial};
+use super::victims::take_surplus;
+use crate::limits;
+use crate::state::{Job, NodeId, ReclaimLevel, State, UsageBasis, Victim};
+
+/// The GPUs of each user's placed preemptible training, in all banks, in the units of [`Amount`].
+pub struct Borrowers<'a> {
+    state: &'a State,
+    by_user: BTreeMap<&'a str, u64>,
+}
+
+/// A job that could give way.
+#[derive(Clone, Copy)]
+struct Giver<'a> {
+    job: &'a Job,
+    /// What it takes from its user's borrowing. `None` if it gives way whatever that is.
+    gpus: Option<u64>,
+}
+
+fn user_of(job: &Job) -> &str {
+    &job.association().user
+}
+
+fn gpus_borrowed(state: &State, job: &Job) -> u64 {
+    state.tasks_of(job).filter(|task| task.tier == Tier::Preemptible).map(|task| task.size().gpus.0).sum()
+}
+
+impl<'a> Borrowers<'a> {
+    pub fn of(state: &'a State) -> Self {
+        let mut by_user = BTreeMap::new();
+        for job in state.index().preemptible.iter().map(|(_, job)| &state.jobs()[job]) {
+            *by_user.entry(user_of(job)).or_default() += gpus_borrowed(state, job);
+        }
+        Self { state, by_user }
+    }
+
+    /// What the job's user borrows.
+    pub fn gpus_of(&self, job: &Job) -> u64 {
+        self.by_user.get(user_of(job)).copied().unwrap_or(0)
+    }
+
+    pub fn plan_for(&self, job: &'a Job, may_rebalance: bool) -> Option<Plan> {
+        let (state, mut request) = (self.state, Request::job(self.state, job));
+        let floor = self.gpus_of(job) + limits::amount_needed(state, &request.demand, Limit::Gpus);
+        let givers = self.givers(job, may_rebalance.then_some(floor));
+        // Whoever borrows more could otherwise keep the nodes by reserving them for their next job.
+        let gives_way = |holder: &&Job| holder.tier() == Tier::Preemptible && self.gpus_of(holder) >= floor;
+        let holders = state.reservations().keys().map(|holder| &*state.jobs()[holder]).filter(gives_way);
+        (request.ignored_reservations, request.takes_borrowed) = (holders.map(|holder| holder.id).collect(), true);
+        if givers.is_empty() || !has_room_for(state, &request, request.reach()) {
+            return None;
+        }
+        let roomier = candidate_nodes(state, &request, ReclaimLevel::WithoutSurplus);
+        let taken = self.choose_givers(&request, &roomier, &givers, floor)?;
+        let mut trial = on_free_room(state, &request);
+        taken.iter().for_each(|giver| trial.take(Victim::Training(giver.job.id)));
+        take_surplus(state, &request, &mut trial, roomier, |_| true)?;
+        let plan = trial.into_plan();
+        // Whole nodes may have more GPUs than the job needs.
+        let given = Amount::whole(plan.allocations.iter().map(|(_, gpus)| u64::from(gpus.count())).sum());
+        let floor = if job.spec.shape.exclusive { self.gpus_of(job) + given.0 } else { floor };
+        taken.iter().all(|giver| giver.gpus.is_none() || self.left_to(giver.job, &taken) >= floor).then_some(plan)
+    }
+
+    /// `floor` is what the receiver would borrow, if it may rebalance.
+    fn givers(&self, receiver: &Job, floor: Option<u64>) -> Vec<Giver<'a>> {
+        let state = self.state;
+        let is_more_at_home = |one: &Job, other: &Job, job: &Job| {
+            state
+                .tasks_of(job)
+                .any(|task| state.is_reserved_for(task.node, one) && !state.is_reserved_for(task.node, other))
+        };
+        let giver = |job: &'a Job| {
+            if protected_until(state, job, state.now()).is_some() || is_more_at_home(job, receiver, job) {
+                return None;
+            }
+            if job.is_demoted() || is_more_at_home(receiver, job, job) {
+                return Some(Giver { job, gpus: None });
+            }
+            let gpus = floor.filter(|&floor| self.gpus_of(job) >= floor).map(|_| gpus_borrowed(state, job))?;
+            (Some(self.gpus_of(job) - gpus) >= floor).then_some(Giver { job, gpus: Some(gpus) })
+        };
+        state.index().preemptible.iter().filter_map(|(_, job)| giver(&state.jobs()[job])).collect()
+    }
+
+    /// What the job's user would borrow without `taken`.
+    fn left_to(&self, job: &Job, taken: &[Giver]) -> u64 {
+        let own = taken.iter().filter(|giver| user_of(giver.job) == user_of(job));
+        self.gpus_of(job) - own.map(|giver| gpus_borrowed(self.state, giver.job)).sum::<u64>()
+    }
+
+    /// Clears one node at a time, so that no user's allowance is spent on room that is too scattered to use.
+    fn choose_givers(
+        &self,
+        request: &Request,
+        roomier: &[NodeId],
+        givers: &[Giver<'a>],
+        floor: u64,
+    ) -> Option<Vec<Giver<'a>>> {
+        let (state, baseline) = (self.state, Baseline::Level(ReclaimLevel::WithoutSurplus));
+        let mut trial = PreemptionTrial::new(state, request, baseline, UsageBasis::PromisedWithoutSurplus);
+        trial.consider(roomier.iter().copied());
+        let order = |giver: &Giver, taken: &[Giver]| {
+            (giver.gpus.is_some(), Reverse(self.left_to(giver.job, taken)), Reverse(giver.job.placed_by))
+        };
+        let mut by_node: BTreeMap<NodeId, Vec<Giver>> = BTreeMap::new();
+        for (giver, task) in givers.iter().flat_map(|giver| state.tasks_of(giver.job).map(move |task| (giver, task))) {
+            by_node.entry(task.node).or_default().push(*giver);
+        }
+        by_node.retain(|&node, _| {
+            state.nodes()[node].fits(&request.demand.shape, request.reach()) && tasks_allowed(state, request, node) > 0
+        });
+        let mut nodes = Vec::from_iter(by_node);
+        nodes.sort_by_cached_key(|(_, here)| here.iter().map(|giver| order(giver, &[])).min());
+        let mut taken: Vec<Giver> = Vec::new();
+        for (node, here) in nodes {
+            let before = taken.len();
+            while !trial.fits() && !trial.capacities.contains_key(&node) {
+                let may_give = |giver: &&Giver| {
+                    taken.iter().all(|other| other.job.id != giver.job.id)
+                        && giver.gpus.is_none_or(|gpus| self.left_to(giver.job, &taken) - gpus >= floor)
+                };
+                let Some(&next) = here.iter().filter(may_give).min_by_key(|giver| order(giver, &taken)) else {
+                    taken.drain(before..).for_each(|giver| trial.put_back(Victim::Training(giver.job.id)));
+                    break;
+                };
+                trial.take(Victim::Training(next.job.id));
+                taken.push(next);
+            }
+        }
+        trial.fits().then_some(())?;
+        trial.reprieve(taken.iter().rev().map(|giver| Victim::Training(giver.job.id)));
+        let victims: BTreeSet<Victim> = trial.victims().collect();
+        taken.retain(|giver| victims.contains(&Victim::Training(giver.job.id)));
+        Some(taken)
+    }
+}

@@ -1,0 +1,48 @@
+//! `/v1/reservations`.
+
+use axum::extract::{Path, State};
+use axum::response::NoContent;
+use axum::{Extension, Json};
+use neap_protocol::api::{ReservationRequest, ReservationView};
+use neap_scheduler::{Refusal, Scheduler, view};
+use neap_spec::text::counted;
+
+use super::Shared;
+use super::access::Caller;
+use super::body::JsonBody;
+use super::error::{ApiError, ApiResult};
+use crate::engine::Committed;
+
+pub async fn list(State(api): Shared) -> ApiResult<Vec<ReservationView>> {
+    Ok(Json(api.engine.read_state(|state| Ok(view::reservation_views(state))).await?))
+}
+
+pub async fn set(
+    State(api): Shared,
+    Extension(caller): Extension<Caller>,
+    Path(name): Path<String>,
+    JsonBody(asked): JsonBody<ReservationRequest>,
+) -> ApiResult<ReservationView> {
+    let detail = format!("{name}, on {} until {}", counted(asked.nodes.len() as u64, "node"), asked.until);
+    let reserve = move |scheduler: &mut Scheduler, _: &_| {
+        scheduler.reserve(&name, asked)?;
+        scheduler.record(caller.audit_event("reservation-set", detail));
+        Ok(name)
+    };
+    let show = |committed: &mut Committed, name: String| {
+        let found = view::reservation_views(committed.scheduler.state()).into_iter().find(|each| each.name == name);
+        found.ok_or_else(|| Refusal::Conflict(format!("the reservation {name} was removed at once; set it again")))
+    };
+    Ok(Json(api.engine.change(reserve, show).await?))
+}
+
+pub async fn remove(
+    State(api): Shared,
+    Extension(caller): Extension<Caller>,
+    Path(name): Path<String>,
+) -> Result<NoContent, ApiError> {
+    let remove = move |scheduler: &mut Scheduler, _: &_| {
+        scheduler.remove_reservation(&name).map(|()| scheduler.record(caller.audit_event("reservation-remove", name)))
+    };
+    Ok(api.engine.change(remove, |_, ()| Ok(NoContent)).await?)
+}
