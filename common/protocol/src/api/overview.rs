@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use neap_spec::ids::{JobId, NodeName};
 use neap_spec::states::{JobState, Tier};
-use neap_spec::words;
+use neap_spec::{is_default, words};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -37,6 +37,16 @@ pub struct NodeTile {
     pub state: NodeState,
     pub simulated: bool,
     pub gpus: Vec<GpuTile>,
+    /// It is drained, whatever its `state`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub drained: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub drain_reason: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub note: Option<String>,
+    /// The age of a silent node's last report, if this leader has had one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub silent_seconds: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -46,12 +56,35 @@ pub struct GpuTile {
     pub job: Option<JobId>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub idle: bool,
+    /// Left out if it is `free` or `busy`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub state: Option<GpuState>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reason: Option<String>,
+    /// It is drained by itself, and not only with its node.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub drained: bool,
 }
 
 impl From<NodeView> for NodeTile {
-    fn from(NodeView { name, state, simulated, gpus, .. }: NodeView) -> Self {
-        let tile = |gpu: &GpuView| GpuTile { is: occupant(gpu), job: gpu.job, idle: gpu.idle_seconds.is_some() };
-        Self { name, state, simulated, gpus: gpus.iter().map(tile).collect() }
+    fn from(node: NodeView) -> Self {
+        let NodeView { name, state, simulated, gpus, drained, drain_reason, note, reported_seconds_ago, .. } = node;
+        let gpus = gpus.into_iter().map(GpuTile::from).collect();
+        let silent_seconds = reported_seconds_ago.filter(|_| state == NodeState::Silent);
+        Self { name, state, simulated, gpus, drained, drain_reason, note, silent_seconds }
+    }
+}
+
+impl From<GpuView> for GpuTile {
+    fn from(gpu: GpuView) -> Self {
+        Self {
+            is: occupant(&gpu),
+            job: gpu.job,
+            idle: gpu.idle_seconds.is_some(),
+            state: Some(gpu.state).filter(|state| !matches!(state, GpuState::Free | GpuState::Busy)),
+            reason: gpu.reason,
+            drained: gpu.drained,
+        }
     }
 }
 
