@@ -30,6 +30,8 @@ pub struct Listing {
     pub ids: Option<IdRanges>,
     /// Leave out the jobs that finished before this time.
     pub since: Option<Time>,
+    /// Words in lower case. Each must be in the job's name, user or bank.
+    pub search: Vec<String>,
 }
 
 /// Ranges of ids that are in order and do not overlap.
@@ -59,6 +61,13 @@ impl Listing {
         if self.is_folded { !is_element } else { !is_array }
     }
 
+    fn finds(&self, user: &str, bank: &str, name: &str) -> bool {
+        self.search.is_empty() || {
+            let text = [user, bank, name].join(" ").to_lowercase();
+            self.search.iter().all(|word| text.contains(word))
+        }
+    }
+
     /// The ids that come after the page before.
     fn rest(&self) -> (Bound<JobId>, Bound<JobId>) {
         let after = self.after.map_or(Unbounded, Excluded);
@@ -73,6 +82,7 @@ impl Listing {
             && self.ids.as_ref().is_none_or(|ids| ids.contains(job.id))
             && self.since.is_none_or(|since| finished() >= Some(since))
             && self.filter.matches(job)
+            && self.finds(&job.user, &job.bank, &job.name)
     }
 }
 
@@ -113,6 +123,7 @@ pub(super) fn candidates<'a>(state: &'a State, listing: &'a Listing) -> impl Ite
             && (listing.filter.state.is_empty()
                 || job.elements.is_some()
                 || listing.filter.state.contains(&state.job_state(job)))
+            && listing.finds(&job.association().user, &job.association().bank, &job.spec.name)
     };
     let in_order = std::iter::from_fn(move || if listing.is_newest_first { jobs.next_back() } else { jobs.next() });
     in_order.filter(is_wanted)

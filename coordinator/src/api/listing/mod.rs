@@ -32,6 +32,9 @@ use super::openapi::{Operation, Output};
 use super::paging::{Paged, to_read};
 use super::{Api, Shared};
 
+/// Every word is compared with every job.
+const MAX_SEARCH_WORDS: usize = 16;
+
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ListQuery {
@@ -49,6 +52,8 @@ pub struct ListQuery {
     state: Option<String>,
     /// Job names, where `*` matches any text.
     name: Option<String>,
+    /// Up to 16 words, separated by spaces. Each must be in the job's name, user or bank, in any letter case.
+    search: Option<String>,
     kind: Option<JobKind>,
     /// Only this array's elements.
     array: Option<JobId>,
@@ -153,6 +158,10 @@ async fn scan<F: Form>(api: Arc<Api>, query: ListQuery, most: usize, form: F) ->
         state.iter().map(|word| word.parse()).collect::<Result<_, _>>().map_err(ApiError::invalid)?;
     // The archive keeps whole seconds.
     let since = parse_time("since", query.since)?.map(|since| Time(since.0 / 1000 * 1000));
+    let search: Vec<_> = query.search.iter().flat_map(|text| text.split_whitespace()).map(str::to_lowercase).collect();
+    if search.len() > MAX_SEARCH_WORDS {
+        return Err(ApiError::invalid(format!("a search may have {MAX_SEARCH_WORDS} words; give fewer")));
+    }
     let mut listing = Listing {
         with_finished: query.all || query.recent || since.is_some() || state.iter().any(|state| state.is_finished()),
         filter: JobFilter { user, bank, state, name, kind: query.kind, array: query.array, ..JobFilter::default() },
@@ -161,6 +170,7 @@ async fn scan<F: Form>(api: Arc<Api>, query: ListQuery, most: usize, form: F) ->
         after: query.after,
         ids: None,
         since,
+        search,
     };
     listing.filter.check().map_err(ApiError::invalid)?;
     let reads_archive = listing.with_finished && !query.recent;
