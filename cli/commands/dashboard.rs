@@ -14,14 +14,16 @@ pub async fn link(context: &Context, expires: String) -> Result<()> {
     let status: Status = context.client.status().await?;
     let unreachable =
         "a browser cannot reach this coordinator, which serves only its socket; set `listen` in coordinator.toml";
-    let url = match context.client.endpoint() {
-        Endpoint::Unix(_) => status.url.context(unreachable)?,
-        endpoint => endpoint.to_string(),
+    let url = || match context.client.endpoint() {
+        Endpoint::Unix(_) => status.url.clone().context(unreachable),
+        endpoint => Ok(endpoint.to_string()),
     };
+    url()?;
     let request =
         TokenRequest { name: Some("dashboard".to_owned()), expires: Some(expires), ..TokenRequest::default() };
     let NewToken { token, view } = context.client.send(Method::POST, "/v1/tokens", &request).await?;
-    let link = format!("{}/#token={}", url.trim_end_matches('/'), segment(&token).replace("%5F", "_"));
+    // A standby gives its status too, so only now is the endpoint the leader's.
+    let link = format!("{}/#token={}", url()?.trim_end_matches('/'), segment(&token).replace("%5F", "_"));
     print::note(format!(
         "whoever has this link is {} until {}, or until `neap token revoke {}`",
         view.user, view.expires_at, view.id

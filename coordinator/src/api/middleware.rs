@@ -61,7 +61,7 @@ pub async fn admit(
     head.extensions.insert(Caller { key, ..caller });
     head.extensions.insert(WholeBody(body.clone()));
     let mut reply = next.run(Request::from_parts(head, Body::from(body))).await;
-    let referral = local_user.and_then(|user| refer(&api, &user, &reply));
+    let referral = refer(&api, local_user.as_deref(), &reply);
     reply.headers_mut().extend(referral.unwrap_or_default());
     Ok(reply)
 }
@@ -123,11 +123,13 @@ fn key_text(headers: &HeaderMap) -> Result<Option<String>, ApiError> {
     headers.get(IDEMPOTENCY_KEY).map(text).transpose()
 }
 
-/// Refers a caller on a standby's socket to the leader, with a pass, so that they need no token.
-fn refer(api: &Api, user: &str, reply: &Response) -> Option<HeaderMap> {
+/// Refers a standby's caller to the leader. One on the socket gets a pass too, so that they need no token.
+fn refer(api: &Api, local_user: Option<&str>, reply: &Response) -> Option<HeaderMap> {
     let leader = reply.extensions().get::<ApiError>()?.leader.as_ref().filter(|url| url.starts_with("https://"))?;
     let mut headers = HeaderMap::new();
     headers.insert(referral_header::LEADER, leader.parse().ok()?);
-    headers.insert(referral_header::PASS, api.identities.pass_for(user)?.parse().ok()?);
+    if let Some(user) = local_user {
+        headers.insert(referral_header::PASS, api.identities.pass_for(user)?.parse().ok()?);
+    }
     Some(headers)
 }
