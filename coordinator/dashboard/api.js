@@ -1,46 +1,39 @@
 // Calls to the API, with the token from the link that `neap dashboard` printed.
 
-const TOKEN = "neap-token";
+import { setClockBy } from "./clock.js";
+import { ownToken } from "./tokens.js";
+
+const TIMEOUT_MS = 25_000;
 
 export class ApiError extends Error {
-  /** @param {number} status @param {string} message */
-  constructor(status, message) {
+  /** @param {Response} reply @param {string} message */
+  constructor(reply, message) {
     super(message);
-    this.status = status;
+    this.status = reply.status;
+    /** The leader's URL, if a standby has answered. */
+    this.leader = reply.headers.get("neap-leader")?.match(/^https:.*/)?.[0];
   }
 }
 
 /** The connection failed or timed out, as it does during a restart. */
 export class NoAnswer extends Error {}
 
-/** Moves a token from the address bar to local storage. Unlike a cookie, it is sent only where this page sends it. */
-export function takeToken() {
-  const token = new URLSearchParams(location.hash.slice(1)).get("token");
-  if (token) {
-    localStorage.setItem(TOKEN, token);
-    history.replaceState(null, "", "#/");
-  }
-}
-
-export function forgetToken() {
-  localStorage.removeItem(TOKEN);
-}
-
 /** @param {unknown} cause @returns {never} */
 function noAnswer(cause) {
   throw new NoAnswer("the coordinator does not answer", { cause });
 }
 
-/** @param {string} path @param {RequestInit} [options] @returns {Promise<Response>} */
-export async function callApi(path, options = {}) {
-  const headers = { authorization: `Bearer ${localStorage.getItem(TOKEN) ?? ""}` };
-  const signal = AbortSignal.timeout(25_000);
-  const reply = await fetch(`v1/${path}`, { headers, signal, ...options }).catch(noAnswer);
+/** @param {string} path @param {RequestInit & {token?: string}} [options] @returns {Promise<Response>} */
+export async function callApi(path, { token = ownToken(), ...options } = {}) {
+  const headers = { authorization: `Bearer ${token}` };
+  const signal = AbortSignal.any([AbortSignal.timeout(TIMEOUT_MS), ...(options.signal ? [options.signal] : [])]);
+  const reply = await fetch(`v1/${path}`, { ...options, headers, signal }).catch(noAnswer);
+  setClockBy(reply);
   // The connection can also fail in the body, so wait for all of it here.
   await reply.clone().arrayBuffer().catch(noAnswer);
   if (!reply.ok) {
     const body = await reply.json().catch(() => ({}));
-    throw new ApiError(reply.status, body.error ?? `the server answered ${reply.status}`);
+    throw new ApiError(reply, body.error ?? `the server answered ${reply.status}`);
   }
   return reply;
 }
@@ -60,7 +53,13 @@ export function isExpected(error) {
   return error instanceof ApiError || error instanceof NoAnswer;
 }
 
+/** @param {unknown} error */
+export function isLoggedOut(error) {
+  return error instanceof ApiError && error.status === 401;
+}
+
 /** @param {unknown} error @returns {string} */
 export function describe(error) {
+  if (error instanceof ApiError && error.leader) return `this coordinator is a standby for ${error.leader}`;
   return isExpected(error) ? error.message : "it met a script error, which the browser's console shows";
 }

@@ -1,19 +1,23 @@
 // A model's range as a band, and its replicas as a line, over time.
 
 /** @import { JobDetail, Size } from "./types.js" */
+import { now } from "./clock.js";
 import { h, roughly, svg } from "./dom.js";
 
 const MIN_SPAN_MS = 5000;
+const MAX_SPAN_MS = 86_400_000;
 
 /** Draws the chart. Shapes are in per cent and stretch with the page; text keeps its size. @param {JobDetail} job */
-export function chart({ sizes = [], finished_at }) {
-  const latest = sizes.at(-1);
+export function chart({ sizes: all = [], finished_at }) {
+  const latest = all.at(-1);
   if (!latest) return null;
-  const end = Math.max(finished_at ? Date.parse(finished_at) : Date.now(), latest.at_ms);
-  const span = Math.max(end - sizes[0].at_ms, MIN_SPAN_MS);
-  const top = Math.max(1, ...sizes.flatMap((size) => [size.max, size.replicas]));
-  const x = (/** @type {number} */ at) => (100 - (100 * (end - at)) / span).toFixed(2);
-  const y = (/** @type {number} */ count) => (100 - (100 * count) / top).toFixed(2);
+  const end = Math.max(finished_at ? Date.parse(finished_at) : now(), latest.at_ms);
+  const span = Math.min(Math.max(end - all[0].at_ms, MIN_SPAN_MS), MAX_SPAN_MS);
+  const sizes = all.filter((_, at) => (all[at + 1]?.at_ms ?? end) > end - span);
+  // An earlier range that was never filled is cut off at the top, so that it does not flatten the line.
+  const top = Math.max(1, latest.max, ...sizes.map((size) => size.replicas));
+  const x = (/** @type {number} */ at) => (100 - (100 * Math.min(end - at, span)) / span).toFixed(2);
+  const y = (/** @type {number} */ count) => (100 - (100 * Math.min(count, top)) / top).toFixed(2);
   const steps = (/** @type {keyof Size} */ key) =>
     sizes.flatMap((size, at) => [size.at_ms, sizes[at + 1]?.at_ms ?? end].map((time) => `${x(time)},${y(size[key])}`));
   const levels = [...new Set([0, Math.round(top / 2), top])].flatMap((count) => [

@@ -5,11 +5,15 @@ import { describe, post } from "./api.js";
 import { h } from "./dom.js";
 import { labelOf } from "./jobs.js";
 
-/** @param {() => void} onChange */
+const MAX_REPLICAS = 999_999;
+
+/** @param {() => Promise<unknown>} onChange */
 export function controls(onChange) {
   const [pause, resume] = ["Pause", "Resume"].map((word) => h("button", { type: "button" }, word));
   const cancel = h("button", { type: "button", class: "danger" }, "Cancel job");
-  const [min, max] = [0, 1].map((least) => h("input", { type: "number", min: least, required: true }));
+  const [min, max] = [0, 1].map((least) =>
+    h("input", { type: "number", min: least, max: MAX_REPLICAS, required: true }),
+  );
   const scale = h(
     "form",
     { class: "row" },
@@ -22,16 +26,29 @@ export function controls(onChange) {
   const element = h("div", { class: "stack", hidden: true }, buttons, whose, refusal);
   /** @type {JobDetail} */
   let job;
+  let isActing = false;
 
   /** @param {string} verb @param {object} body */
   async function act(verb, body = {}) {
-    refusal.hidden = true;
+    if (isActing) return;
+    [isActing, refusal.hidden] = [true, true];
     await post(`jobs/${job.id}/${verb}`, body).then(onChange, (error) => {
       refusal.textContent = `Could not ${verb} it: ${describe(error)}.`;
       refusal.hidden = false;
     });
+    isActing = false;
   }
 
+  // By a double click's second half, Pause may have taken the place of Resume.
+  buttons.addEventListener(
+    "click",
+    (event) => {
+      if (event.detail < 2 || !(event.target instanceof HTMLButtonElement)) return;
+      event.preventDefault();
+      event.stopPropagation();
+    },
+    { capture: true },
+  );
   pause.addEventListener(
     "click",
     () =>
@@ -51,6 +68,7 @@ export function controls(onChange) {
     element,
     /** @param {JobDetail} latest */
     refresh(latest) {
+      if (job && job.state !== latest.state) refusal.hidden = true;
       job = latest;
       element.hidden = job.finished_at !== null;
       [buttons.hidden, whose.hidden] = [!job.may_control, job.may_control];

@@ -4,6 +4,9 @@
 /** @typedef {Leaf | Leaf[]} Child */
 /** @typedef {Record<string, string | number | boolean | null | undefined>} Attributes */
 
+/** A cell with more characters may be cut short, so it shows them all when it is pointed at. */
+const LONG_CELL = 24;
+
 /** @template {Element} T @param {T} element @param {Attributes} attributes @param {Child[]} children @returns {T} */
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -24,6 +27,9 @@ function fill(element, attributes, children) {
 export function h(tag, attributes = {}, ...children) {
   return fill(document.createElement(tag), attributes, children);
 }
+
+/** Finds an element of index.html. @param {string} selector */
+export const find = (selector) => /** @type {HTMLElement} */ (document.querySelector(selector));
 
 /** @param {string} tag @param {Attributes} attributes @param {...Child} children @returns {SVGElement} */
 export function svg(tag, attributes, ...children) {
@@ -77,7 +83,7 @@ export function table(headings, rows, ifEmpty) {
     h(
       "tr",
       { "data-key": key },
-      cells.map((cell) => h("td", {}, cell)),
+      cells.map((cell) => h("td", { title: typeof cell === "string" && cell.length > LONG_CELL && cell }, cell)),
     ),
   );
   return h("div", { class: "scroll" }, h("table", {}, h("thead", {}, head), h("tbody", {}, body)));

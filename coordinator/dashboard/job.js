@@ -1,17 +1,20 @@
 // One job: what it is, why it waits, what has happened to it, and what it has written.
 
-/** @import { Explanation, JobDetail, Text, View } from "./types.js" */
-import { get } from "./api.js";
+/** @import { Explanation, JobDetail, Task, Text, View } from "./types.js" */
+import { ApiError, get } from "./api.js";
 import { chart } from "./chart.js";
 import { controls } from "./controls.js";
 import { badge, counted, h, roughly, section, show, table } from "./dom.js";
-import { describeArray, isWaiting, jobList, kindOf, labelOf, runTime } from "./jobs.js";
+import { describeArray, hasOldMessage, isWaiting, kindOf, labelOf, runTime } from "./jobs.js";
 import { describeSize } from "./models.js";
-import { output } from "./output.js";
+import { culprit, output } from "./output.js";
 import { inBackground } from "./paging.js";
+import { elementsPart } from "./search.js";
 
 const MAX_ROWS = 50;
 const YEAR_FIRST = "sv";
+/** The statuses for a reference that names no job, or several. */
+const UNKNOWN_JOB = [400, 404, 409];
 
 /** @param {Text} text */
 const decode = (text) => (typeof text === "string" ? text : new TextDecoder().decode(new Uint8Array(text)));
@@ -30,13 +33,14 @@ function drawFacts(job, why) {
       reasons.map(({ message, remedy }) =>
         h("div", {}, message, remedy && h("div", { class: "quiet" }, `To clear it: ${remedy}`)),
       ),
-    Message: job.message,
+    [hasOldMessage(job) ? "Earlier" : "Message"]: job.message,
     "Exit code": job.exit_code?.toString(),
     User: `${job.user}, in the bank ${job.bank}`,
     "Asks for": nodes ? `${counted(nodes, "node")} with ${each}` : `${each} for each replica`,
     "Run time": runTime(job),
     "Time limit": time,
     Indices: job.array && `${job.array.indices}: ${describeArray(job.array)}`,
+    Unsuccessful: job.unsuccessful && `the elements numbered ${job.unsuccessful}`,
     Array: job.element && h("a", { href: `#/jobs/${job.element.array}` }, `job ${job.element.array}`),
     Endpoint: job.endpoint,
     Command: job.command && h("code", {}, job.command.map(quote).join(" ")),
@@ -51,9 +55,9 @@ function drawParts(job) {
     key,
     cells: [new Date(at).toLocaleString(YEAR_FIRST), event, detail],
   }));
-  const tasks = job.tasks.toSorted(
-    (one, other) => Number(one.exit !== null) - Number(other.exit !== null) || other.attempt - one.attempt,
-  );
+  const failed = culprit(job);
+  const place = (/** @type {Task} */ task) => (task === failed ? 0 : task.exit ? 2 : 1);
+  const tasks = job.tasks.toSorted((one, other) => place(one) - place(other) || other.attempt - one.attempt);
   const taskRows = tasks.slice(0, MAX_ROWS).map(({ id, index, attempt, tier, state, node, simulated, gpus, exit }) => {
     const ending = [exit?.code, exit?.message].filter((part) => part !== null && part !== undefined).join(": ");
     return {
@@ -77,7 +81,10 @@ function drawParts(job) {
   const more = tasks.length > MAX_ROWS && h("p", { class: "quiet" }, `And ${tasks.length - MAX_ROWS} more.`);
   return [
     job.kind === "inference" && section("Replicas", h("p", {}, describeSize(job)), chart(job)),
-    section("History", table(["Time", "Event", "Detail"], history.reverse(), "Nothing is recorded.")),
+    section(
+      "History",
+      h("div", { class: "noted" }, table(["Time", "Event", "Detail"], history.reverse(), "Nothing is recorded.")),
+    ),
     tasks.length > 0 && section("Tasks", table(taskHeadings, taskRows, ""), more),
     gpuRows.length > 0 && section("GPU utilisation", table(["GPU", "Now", "Mean", "Note"], gpuRows, "")),
   ];
@@ -87,24 +94,31 @@ function drawParts(job) {
 export function jobPage(reference) {
   const [title, facts, parts] = [h("div", { class: "row" }), h("dl"), h("div", { class: "stack" })];
   const [buttons, written] = [controls(inBackground(refreshJob)), output()];
-  const elements = jobList(MAX_ROWS, () => ({ array: reference, recent: "true" }), "Its elements have been archived.");
-  const elementsPart = section("Elements", elements.element);
-  const element = h(
+  const elements = elementsPart(() => reference);
+  const found = h(
     "div",
     { class: "stack", hidden: true },
     h("section", { "aria-label": "Job" }, title, facts, buttons.element),
-    elementsPart,
+    elements.element,
     written.element,
     parts,
   );
+  const missing = h("div", { hidden: true });
+  /** @type {View} */
+  const view = { title: `Job ${reference}`, element: h("div", {}, found, missing), refresh };
   written.element.hidden = true;
+  let asked = 0;
 
   async function refreshJob() {
+    const turn = ++asked;
     /** @type {JobDetail} */
-    const job = await get(`jobs/${reference}`);
+    const job = await get(`jobs/${encodeURIComponent(reference)}`);
     /** @type {Explanation | null} */
     const why = job.finished_at ? null : await get(`jobs/${job.id}/why`);
+    // A reply from before a button was pressed must not bring the button back.
+    if (turn !== asked) return job;
     reference = `${job.id}`;
+    view.title = `${job.name} (job ${labelOf(job)}, ${job.state})`;
     show(
       title,
       h("h1", {}, job.name),
@@ -114,14 +128,19 @@ export function jobPage(reference) {
     show(facts, drawFacts(job, why));
     show(parts, drawParts(job));
     buttons.refresh(job);
-    [element.hidden, elementsPart.hidden] = [false, !job.array];
+    [found.hidden, missing.hidden, elements.element.hidden] = [false, true, !job.array];
     return job;
   }
-  return {
-    element,
-    async refresh() {
+
+  async function refresh() {
+    try {
       const job = await refreshJob();
       await (job.array ? elements.refresh() : written.refresh(job));
-    },
-  };
+    } catch (error) {
+      if (!(error instanceof ApiError && UNKNOWN_JOB.includes(error.status))) throw error;
+      show(missing, section("No such job", h("p", {}, `Could not open it: ${error.message}.`)));
+      [found.hidden, missing.hidden] = [true, false];
+    }
+  }
+  return view;
 }

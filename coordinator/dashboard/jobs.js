@@ -1,19 +1,16 @@
 // Lists of jobs, with the reason why each waits.
 
 /** @import { Explanation, Job, View } from "./types.js" */
-import { get } from "./api.js";
+import { ApiError, get } from "./api.js";
+import { now } from "./clock.js";
 import { badge, counted, h, roughly, rounded, section, show, table } from "./dom.js";
 import { pager, inBackground } from "./paging.js";
 
 const REASON_CACHE_MS = 10_000;
-const STATES = {
-  unfinished: {},
-  waiting: { state: "held,queued" },
-  running: { state: "starting,running,stopping" },
-  paused: { state: "paused" },
-  finished: { state: "succeeded,failed,cancelled", newest_first: "true", recent: "true" },
-  failed: { state: "failed", newest_first: "true", recent: "true" },
-};
+/** A list that may read the whole archive is read for only one part in this many of the time. */
+const REST_FACTOR = 10;
+const MAX_REST_MS = 60_000;
+export const WAITING = { state: "held,queued" };
 
 /** @param {Job} job */
 export const labelOf = (job) => (job.element ? `${job.element.array}_${job.element.index}` : `${job.id}`);
@@ -36,9 +33,13 @@ export function describeArray(array) {
 
 /** @param {Job} job */
 export function runTime({ state, started_at, finished_at }) {
-  const end = finished_at ? Date.parse(finished_at) : ["running", "stopping"].includes(state) && Date.now();
+  const end = finished_at ? Date.parse(finished_at) : ["running", "stopping"].includes(state) && now();
   return started_at && end ? roughly((end - Date.parse(started_at)) / 1000) : "";
 }
+
+/** A job keeps the message of a stop until it has another. @param {Job} job */
+export const hasOldMessage = (job) =>
+  ["starting", "running", "paused"].includes(job.state) || (isWaiting(job) && job.attempt > 0);
 
 /** @param {Job} job @param {string | undefined} reason */
 function drawRow(job, reason) {
@@ -50,7 +51,7 @@ function drawRow(job, reason) {
     ? describeArray(job.array)
     : job.serving && job.state === "running"
       ? counted(job.replicas, "replica")
-      : job.message;
+      : job.message && `${hasOldMessage(job) ? "earlier: " : ""}${job.message}`;
   const notes = isWaiting(job) ? [job.array && progress, reason ?? job.holds.join(", ")] : [progress];
   const link = h("a", { href: `#/jobs/${job.id}` }, labelOf(job));
   const cells = [
@@ -66,15 +67,23 @@ function drawRow(job, reason) {
   return { key: job.id, cells: [...cells, notes.filter(Boolean).join("; ")] };
 }
 
-/** @param {number} size @param {() => Record<string, string>} query @param {string} ifEmpty */
-export function jobList(size, query, ifEmpty) {
+/** @param {Record<string, string>} query */
+const readsArchive = ({ id, all, state = "" }) => !id && (Boolean(all) || /succeeded|failed|cancelled/.test(state));
+
+/**
+ * @param {string} setting The name of its page in the address.
+ * @param {number} size @param {() => Record<string, string>} query @param {string} ifEmpty
+ */
+export function jobList(setting, size, query, ifEmpty) {
   const rows = h("div", { class: "jobs" });
-  const pages = pager(size, inBackground(refresh));
+  const pages = pager(setting, size, reload);
   /** A cache of reasons, since explaining costs the coordinator more than listing. @type {Map<string, {text: string, at: number}>} */
   const reasons = new Map();
   const keyOf = (/** @type {Job} */ job) => `${job.id} ${job.state} ${job.holds}`;
   /** @type {Job[]} */
   let shown = [];
+  /** When to read the list again. */
+  let due = 0;
 
   function draw() {
     const headings = ["ID", "Name", "User", "Bank", "Kind", "State", "GPUs", "Time", "Note"];
@@ -88,55 +97,57 @@ export function jobList(size, query, ifEmpty) {
     );
   }
 
+  /** Returns whether it has drawn any job. */
+  async function read() {
+    const [start, asked] = [performance.now(), query()];
+    due = Infinity;
+    try {
+      const jobs = await pages.read({ fold: "true", ...asked });
+      if (!jobs) return false;
+      shown = jobs;
+      due = readsArchive(asked) ? start + Math.min(REST_FACTOR * (performance.now() - start), MAX_REST_MS) : 0;
+      draw();
+    } catch (error) {
+      due = 0;
+      if (!(error instanceof ApiError && error.status === 400)) throw error;
+      shown = [];
+      show(rows, h("p", { class: "refusal" }, `Could not list them: ${error.message}.`));
+    }
+    rows.ariaBusy = null;
+    return shown.length > 0;
+  }
+
+  function reload() {
+    [due, rows.ariaBusy] = [0, "true"];
+    void inBackground(refresh)();
+  }
+
   async function refresh() {
-    shown = (await pages.read({ fold: "true", ...query() })) ?? shown;
-    draw();
+    if (performance.now() < due || !(await read())) return;
     const waiting = new Map(shown.filter(isWaiting).map((job) => [keyOf(job), job.id]));
     for (const key of reasons.keys()) if (!waiting.has(key)) reasons.delete(key);
-    const stale = [...waiting].filter(([key]) => (reasons.get(key)?.at ?? 0) < Date.now() - REASON_CACHE_MS);
+    const stale = [...waiting].filter(
+      ([key]) => (reasons.get(key)?.at ?? -Infinity) < performance.now() - REASON_CACHE_MS,
+    );
     await Promise.all(
       stale.map(async ([key, id]) => {
         /** @type {Explanation} */
         const why = await get(`jobs/${id}/why`);
         const causes = why.reasons.filter((reason) => reason.code !== "status");
-        reasons.set(key, { text: causes.map((reason) => reason.message).join("; "), at: Date.now() });
+        reasons.set(key, { text: causes.map((reason) => reason.message).join("; "), at: performance.now() });
       }),
     );
-    draw();
+    if (stale.length > 0) draw();
   }
-  return { element: h("div", { class: "stack" }, rows, pages.element), refresh, rewind: pages.rewind };
+  return {
+    element: h("div", { class: "stack" }, rows, pages.element),
+    refresh,
+    restart: () => (pages.rewind(), reload()),
+  };
 }
 
 /** @returns {View} */
 export function waitingJobs() {
-  const { element, refresh } = jobList(10, () => STATES.waiting, "Nothing is waiting.");
+  const { element, refresh } = jobList("waiting", 10, () => WAITING, "Nothing is waiting.");
   return { element: section("Waiting", element), refresh };
-}
-
-/** @returns {View} */
-export function jobsPage() {
-  const state = h(
-    "select",
-    {},
-    Object.keys(STATES).map((name) => h("option", {}, name)),
-  );
-  const [user, bank, name] = [0, 1, 2].map(() => h("input", { type: "search", size: 12 }));
-  const query = () => {
-    const typed = {
-      user: user.value.trim(),
-      bank: bank.value.trim(),
-      name: name.value.trim() && `*${name.value.trim()}*`,
-    };
-    const chosen = STATES[/** @type {keyof typeof STATES} */ (state.value)];
-    return { ...chosen, ...Object.fromEntries(Object.entries(typed).filter(([, text]) => text)) };
-  };
-  const list = jobList(50, query, "No job matches. Finished jobs are listed here until they are archived.");
-  const labelled = Object.entries({ Show: state, User: user, Bank: bank, Name: name });
-  const filters = h(
-    "div",
-    { class: "row" },
-    labelled.map(([word, field]) => h("label", {}, word, field)),
-  );
-  filters.addEventListener("input", () => (list.rewind(), inBackground(list.refresh)()));
-  return { element: section("Jobs", filters, list.element), refresh: list.refresh };
 }

@@ -1,6 +1,7 @@
 // Usage beside each limit.
 
 /** @import { Limits, Usage, View } from "./types.js" */
+import { keepInAddress } from "./address.js";
 import { get } from "./api.js";
 import { h, rounded, section, show, table } from "./dom.js";
 
@@ -88,7 +89,7 @@ export function limitsPage() {
     );
   }
 
-  search.addEventListener("input", draw);
+  keepInAddress({ search }, draw);
   return {
     element: h("div", { class: "stack" }, h("div", { class: "row" }, search), tables),
     async refresh() {

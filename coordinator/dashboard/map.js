@@ -1,8 +1,10 @@
 // The map of all GPUs, coloured by their use. It is one tab stop, and the arrow keys move within it.
 
 /** @import { NodeTile, Overview, View } from "./types.js" */
+import { keepInAddress } from "./address.js";
 import { get } from "./api.js";
 import { badge, counted, h, show } from "./dom.js";
+import { gpuProblem, isInTrouble, kindOfGpu, NODE_FILTERS, nodeProblems, troubleTable } from "./nodes.js";
 
 const KINDS = {
   guaranteed: "training that is never preempted",
@@ -19,9 +21,14 @@ const MAX_NAMED_NODES = 64;
 const byName = new Intl.Collator("en", { numeric: true });
 
 /** @param {NodeTile} node */
-function drawNode({ name, state, gpus }) {
-  const cells = gpus.map(({ is, job, idle }, index) => {
-    const label = `${name} GPU ${index}: ${is}${job ? `, job ${job}` : ""}${idle ? ", held but idle" : ""}`;
+function drawNode(node) {
+  const { name, state, gpus } = node;
+  const cells = gpus.map((gpu, index) => {
+    const [{ job, idle }, is] = [gpu, kindOfGpu(node, gpu)];
+    const use = `${name} GPU ${index}: ${is}${job ? `, job ${job}` : ""}${idle ? ", held but idle" : ""}`;
+    const label = [use, gpuProblem(node, gpu), ...(state === "ready" ? [] : nodeProblems(node))]
+      .filter(Boolean)
+      .join("; ");
     const link = job ? { href: `#/jobs/${job}` } : { role: "img" };
     return h("a", {
       class: `gpu ${is}${idle ? " idle" : ""}`,
@@ -32,12 +39,13 @@ function drawNode({ name, state, gpus }) {
     });
   });
   const note = state !== "ready" ? ` (${state})` : gpus.length === 0 ? " (no GPU)" : "";
-  return [h("span", { class: "name" }, name + note), h("div", { class: "gpus" }, cells)];
+  const title = [name, ...nodeProblems(node)].join("; ");
+  return [h("span", { class: "name", title }, h("span", {}, name), note), h("div", { class: "gpus" }, cells)];
 }
 
 /** @param {Overview} overview */
 function drawSummary({ nodes, jobs }) {
-  const gpus = nodes.flatMap((node) => node.gpus);
+  const gpus = nodes.flatMap((node) => node.gpus.map((gpu) => ({ is: kindOfGpu(node, gpu), idle: gpu.idle })));
   const states = Object.entries(jobs).filter(([, count]) => count > 0);
   const idle = gpus.filter((gpu) => gpu.idle).length;
   const entry = (/** @type {string} */ kind, /** @type {string} */ word, /** @type {number} */ count, title = "") =>
@@ -80,10 +88,22 @@ function neighbour(from, key) {
   return key in rows ? first(rows[/** @type {keyof typeof rows} */ (key)]) : undefined;
 }
 
+/** @param {NodeTile[]} nodes */
+function drawChoices(nodes) {
+  return Object.entries(NODE_FILTERS).map(([value, { words, admits }]) =>
+    h("option", { value }, `${words} (${nodes.filter(admits).length.toLocaleString("en")})`),
+  );
+}
+
 /** @returns {View} */
 export function gpuMap() {
   const [title, legend] = [h("div", { class: "row" }), h("ul", { class: "legend" })];
-  const search = h("input", { type: "search", class: "end", placeholder: "Find a node", "aria-label": "Find a node" });
+  const search = h("input", { type: "search", placeholder: "Find a node", "aria-label": "Find a node" });
+  const filter = h("select", {}, drawChoices([]));
+  const [troubles, none] = [
+    h("div", { class: "stack noted" }),
+    h("p", { class: "quiet", hidden: true }, "No node matches."),
+  ];
   const map = h("div", {
     class: "map",
     role: "group",
@@ -102,13 +122,18 @@ export function gpuMap() {
   let stop = null;
 
   function draw() {
-    const shown = nodes.filter((node) => node.name.toLowerCase().includes(search.value.trim().toLowerCase()));
+    const named = nodes.filter((node) => node.name.toLowerCase().includes(search.value.trim().toLowerCase()));
+    const shown = named.filter(NODE_FILTERS[filter.value].admits);
+    show(filter, drawChoices(named));
+    show(troubles, troubleTable(shown));
+    [troubles.hidden, none.hidden] = [!troubles.hasChildNodes(), shown.length > 0 || nodes.length === 0];
     const elements = shown.map((node) => {
       const [tile, wanted] = [
         tiles.get(node.name) ?? { element: h("div", { class: "node" }), drawn: "" },
         JSON.stringify(node),
       ];
       if (tile.drawn !== wanted) show(tile.element, drawNode(node));
+      tile.element.classList.toggle("troubled", isInTrouble(node));
       tiles.set(node.name, { element: tile.element, drawn: wanted });
       return tile.element;
     });
@@ -125,7 +150,7 @@ export function gpuMap() {
     (stop = cell)?.setAttribute("tabindex", "0");
   }
 
-  search.addEventListener("input", draw);
+  keepInAddress({ nodes: filter, search }, draw);
   for (const kind of ["focusin", "mouseover"]) {
     map.addEventListener(kind, ({ target }) => {
       if (!(target instanceof HTMLElement && target.matches(".gpu"))) return;
@@ -141,8 +166,9 @@ export function gpuMap() {
       next.focus();
     }
   });
+  const head = h("div", { class: "row" }, title, h("label", { class: "end" }, "Nodes", filter), search);
   return {
-    element: h("section", { "aria-label": "GPUs" }, h("div", { class: "row" }, title, search), legend, map, pointed),
+    element: h("section", { "aria-label": "GPUs" }, head, legend, map, none, pointed, troubles),
     async refresh() {
       /** @type {Overview} */
       const overview = await get("overview");

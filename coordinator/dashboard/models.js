@@ -29,7 +29,7 @@ function drawCard(job) {
 /** @param {number} size @param {boolean} isWholePage @returns {View} */
 export function models(size, isWholePage) {
   const cards = h("div", { class: "cards" });
-  const pages = pager(size, inBackground(refresh));
+  const pages = pager("models", size, inBackground(refresh));
   const element = h("div", { class: "stack" }, cards, pages.element);
 
   async function refresh() {

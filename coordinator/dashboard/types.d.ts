@@ -42,7 +42,7 @@ export interface Task {
   node: string;
   simulated: boolean;
   gpus: number[];
-  exit: { code: number | null; message: string | null } | null;
+  exit: { cause: string; code: number | null; message: string | null; out_of_memory?: boolean } | null;
 }
 
 export interface Size {
@@ -59,6 +59,7 @@ export interface JobDetail extends Job {
   tasks: Task[];
   history: { at: string; event: string; detail: string | null }[];
   sizes?: Size[];
+  unsuccessful?: string;
   gpu_use?: {
     node: string;
     index: number;
@@ -72,11 +73,31 @@ export interface Explanation {
   reasons: { code: string; message: string; remedy: string | null }[];
 }
 
+export interface Status {
+  user: string;
+  administrator: boolean;
+  token: string | null;
+  leading: boolean;
+}
+
+export interface GpuTile {
+  is: string;
+  job?: number;
+  idle?: boolean;
+  state?: string;
+  reason?: string;
+  drained?: boolean;
+}
+
 export interface NodeTile {
   name: string;
   state: string;
   simulated: boolean;
-  gpus: { is: string; job?: number; idle?: boolean }[];
+  gpus: GpuTile[];
+  drained?: boolean;
+  drain_reason?: string;
+  note?: string;
+  silent_seconds?: number;
 }
 
 export interface Overview {
@@ -102,6 +123,8 @@ export interface Limits {
 
 /** A page, or a part of one. It is refreshed every second while it is shown. */
 export interface View {
+  /** Only for a whole page. */
+  title?: string;
   element: HTMLElement;
   refresh(): Promise<void>;
 }

@@ -1,7 +1,8 @@
 //! The dashboard's files, built into the binary. They hold no data: the page asks the API, with its user's token.
 
-use axum::extract::Path;
-use axum::http::header;
+use axum::extract::{Path, Request};
+use axum::http::{StatusCode, header};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use neap_protocol::api::ErrorCode;
 
@@ -32,7 +33,15 @@ const FILES: &[(&str, &str)] = &files!(
     "limits.js",
     "models.js",
     "controls.js",
-    "paging.js"
+    "paging.js",
+    "address.js",
+    "banner.js",
+    "clock.js",
+    "login.js",
+    "nodes.js",
+    "search.js",
+    "terminal.js",
+    "tokens.js"
 );
 
 pub struct File {
@@ -54,6 +63,19 @@ pub async fn index() -> Result<File, ApiError> {
 pub async fn file(Path(asked): Path<String>) -> Result<File, ApiError> {
     let found = FILES.iter().find(|(name, _)| *name == asked).map(|&(name, text)| File { name, text });
     found.ok_or_else(|| ApiError::new(ErrorCode::NoSuchRoute, "the dashboard has no such file; it starts at /"))
+}
+
+/// Gives a person who has typed a wrong address a page, instead of the API's JSON.
+pub async fn guide_the_lost(request: Request, next: Next) -> Response {
+    let is_person = request.headers().get("sec-fetch-dest").is_some_and(|kind| kind == "document");
+    let reply = next.run(request).await;
+    // An unknown path needs a token too, which an address bar never sends.
+    let is_lost = |error: &ApiError| matches!(error.code, ErrorCode::NoSuchRoute | ErrorCode::Unauthenticated);
+    if is_person && reply.extensions().get().is_some_and(is_lost) {
+        let page = File { name: "lost.html", text: include_str!("../../dashboard/lost.html") };
+        return (StatusCode::NOT_FOUND, page).into_response();
+    }
+    reply
 }
 
 impl IntoResponse for File {

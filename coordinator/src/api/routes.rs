@@ -6,7 +6,7 @@ use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::handler::Handler;
 use axum::http::Method;
-use axum::middleware::{from_fn_with_state, map_response};
+use axum::middleware::{from_fn, from_fn_with_state, map_response};
 use axum::routing::{MethodRouter, on};
 
 use super::access::Permission::{self, Administrator, Authenticated, Control, Owner, Public};
@@ -158,5 +158,5 @@ pub(super) fn router(api: &Arc<Api>) -> Router {
     let guarded = guarded.into_iter().fold(Router::new(), add).layer(DefaultBodyLimit::disable());
     let router = guarded.layer(from_fn_with_state(api.clone(), middleware::admit));
     let router = open.into_iter().fold(router, |router, route| router.route(route.path, route.handler));
-    router.layer(map_response(error::as_json)).with_state(api.clone())
+    router.layer(map_response(error::as_json)).layer(from_fn(dashboard::guide_the_lost)).with_state(api.clone())
 }
