@@ -47,7 +47,8 @@ test-llama: build
 
 # Needs Python 3.11 or later, and Chromium.
 test-dashboard: build
-	tests/outside/run tests/outside/test_dashboard.py
+	$(call compile,nvml-stand-in)
+	tests/outside/run tests/outside/dashboard
 
 # Needs Python 3.11 or later, and promtool.
 test-api: build

@@ -7,6 +7,8 @@ import signal
 import subprocess
 import tempfile
 import time
+import tomllib
+from contextlib import contextmanager
 from pathlib import Path
 
 import requests
@@ -33,18 +35,21 @@ class Cluster:
     def __init__(self, *flags, policy="", environment=None):
         self.folder = Path(tempfile.mkdtemp(prefix="neap-"))
         self.state = self.folder / "state"
-        self.environment = {
-            **{name: value for name, value in os.environ.items() if name != "NEAP_TOKEN"},
-            "PATH": f"{BUILT}:{os.environ['PATH']}",
-            "NEAP_URL": f"unix:{self.state}/neap.sock",
-            "NEAP_NATS_SERVER": str(SOURCE / "target/tools/nats-server"),
-            **(environment or {}),
-        }
+        self.environment = {**self.environment_for(f"unix:{self.state}/neap.sock"), **(environment or {})}
         (self.folder / "policy.toml").write_text(f'[scheduling]\ngrow_delay = "0s"\n{policy}')
         command = ["neap", "up", "--dir", "state", "--policy", "policy.toml", *flags]
         self.up = subprocess.Popen(command, cwd=self.folder, env=self.environment, stdout=subprocess.PIPE, text=True)
         assert self.up.stdout.readline().startswith("ready")
         self.url, self.token = self.read("api.url"), self.read("api.token")
+
+    @staticmethod
+    def environment_for(url):
+        return {
+            **{name: value for name, value in os.environ.items() if name != "NEAP_TOKEN"},
+            "PATH": f"{BUILT}:{os.environ['PATH']}",
+            "NEAP_URL": url,
+            "NEAP_NATS_SERVER": str(SOURCE / "target/tools/nats-server"),
+        }
 
     def __enter__(self):
         return self
@@ -57,11 +62,15 @@ class Cluster:
     def read(self, name):
         return (self.state / name).read_text().strip()
 
-    def neap(self, line, *words, token=None):
-        """Runs neap with `line` split at spaces, and returns its output. With a token, it acts as that token's user."""
+    def attempt(self, line, *words, token=None):
+        """Runs neap with `line` split at spaces. With a token, it acts as that token's user."""
         environment = {**self.environment, **({"NEAP_URL": self.url, "NEAP_TOKEN": token} if token else {})}
         command = ["neap", *line.split(), *words]
-        done = subprocess.run(command, cwd=self.folder, env=environment, capture_output=True, text=True, check=False)
+        return subprocess.run(command, cwd=self.folder, env=environment, capture_output=True, text=True, check=False)
+
+    def neap(self, line, *words, token=None):
+        """Like `attempt`, but it must succeed. Returns its output."""
+        done = self.attempt(line, *words, token=token)
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
 
@@ -77,8 +86,20 @@ class Cluster:
         session.headers["Authorization"] = f"Bearer {self.token}"
         return session
 
-    def restart_with(self, service, line):
-        """Adds a line to a service's configuration and kills the service, which `neap up` then starts again."""
+    @contextmanager
+    def frozen(self, service):
+        """While this lasts, a service keeps its connections but does nothing."""
+        pid = int(self.read(f"{service}.pid"))
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(pid, signal.SIGCONT)
+
+    def restart_with(self, service, lines):
+        """Sets keys in a service's configuration and kills the service, which `neap up` then starts again."""
         config = self.state / f"{service}.toml"
-        config.write_text(f"{line}\n{config.read_text()}")
+        keys = tuple(f"{key} =" for key in tomllib.loads(lines))
+        kept = [line for line in config.read_text().splitlines() if not line.startswith(keys)]
+        config.write_text("\n".join([lines, *kept]))
         os.kill(int(self.read(f"{service}.pid")), signal.SIGKILL)

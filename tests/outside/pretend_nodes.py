@@ -8,13 +8,13 @@ import msgpack
 
 
 class PretendNodes:
-    def __init__(self, cluster, count, conditions):
+    def __init__(self, cluster, count, conditions, every=10):
         """`conditions` maps a node's number to the condition of its first GPU."""
         port = tomllib.loads(cluster.read("coordinator.toml"))["nats"]["url"].rsplit(":", 1)[1]
         self.nats = socket.create_connection(("127.0.0.1", int(port)))
         self.nats.sendall(b'CONNECT {"verbose": false, "auth_token": "%s"}\r\n' % cluster.read("nats.token").encode())
         self.reports = [report(f"node-{number}", conditions.get(number, "usable")) for number in range(count)]
-        self.is_over = threading.Event()
+        self.every, self.is_over = every, threading.Event()
         self.thread = threading.Thread(target=self.keep_reporting)
 
     def __enter__(self):
@@ -29,7 +29,7 @@ class PretendNodes:
     def keep_reporting(self):
         while not self.is_over.is_set():
             self.nats.sendall(b"".join(self.reports) + b"PONG\r\n")
-            self.is_over.wait(10)
+            self.is_over.wait(self.every)
 
 
 def report(name, condition):
