@@ -26,17 +26,20 @@ export function controls(onChange) {
   const element = h("div", { class: "stack", hidden: true }, buttons, whose, refusal);
   /** @type {JobDetail} */
   let job;
-  let isActing = false;
+  /** The changes that the page does not show yet. @type {Set<string>} */
+  const underWay = new Set();
 
   /** @param {string} verb @param {object} body */
   async function act(verb, body = {}) {
-    if (isActing) return;
-    [isActing, refusal.hidden] = [true, true];
+    const change = verb + JSON.stringify(body);
+    if (underWay.has(change)) return;
+    underWay.add(change);
+    refusal.hidden = true;
     await post(`jobs/${job.id}/${verb}`, body).then(onChange, (error) => {
       refusal.textContent = `Could not ${verb} it: ${describe(error)}.`;
       refusal.hidden = false;
     });
-    isActing = false;
+    underWay.delete(change);
   }
 
   // By a double click's second half, Pause may have taken the place of Resume.
