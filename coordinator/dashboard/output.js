@@ -9,8 +9,9 @@ import { terminal } from "./terminal.js";
 const MAX_TEXT_LENGTH = 200_000;
 /** How far back to start, in turn. A progress bar makes little text of many bytes. */
 const TAILS = [250_000, 2_000_000, 16_000_000];
-/** A shorter reply has reached the end of what is written so far. */
+/** A shorter reply has reached the end of one of the node's files. Two in a row have reached the end of the last. */
 const FULL_REPLY_BYTES = 250_000;
+const MAX_BACKLOG_BYTES = 2_000_000;
 const FRAME_HEADER_BYTES = 5;
 
 /** @param {number} job @param {number} task */
@@ -35,10 +36,10 @@ function reader(job, task) {
 
   /** Returns whether it has reached the end. @param {number} most */
   async function readOn(most) {
-    for (let left = most; left > 0 && !isComplete;) {
+    for (let [left, wasShort] = [most, false]; left > 0 && !isComplete;) {
       const size = await readOnce();
-      if (size < FULL_REPLY_BYTES) return true;
-      left -= size;
+      if (size === 0 || (wasShort && size < FULL_REPLY_BYTES)) return true;
+      [left, wasShort] = [left - size, size < FULL_REPLY_BYTES];
     }
     return isComplete;
   }
@@ -55,7 +56,7 @@ function reader(job, task) {
     task,
     async read() {
       // The task may write faster than this page reads.
-      if (!position.startsWith("offset") || !(await readOn(TAILS[1]))) await skipToEnd();
+      if (!position.startsWith("offset") || !(await readOn(MAX_BACKLOG_BYTES))) await skipToEnd();
       const shown = screen.read();
       return { text: shown.text, isCut: isCut || shown.isCut };
     },

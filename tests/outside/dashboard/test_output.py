@@ -26,7 +26,7 @@ def test_progress_bars_keep_their_lines_and_live_text_can_be_selected(cluster, v
     script = r"""
 import itertools, os, sys, time
 print("the settings")
-for step in range(6000):
+for step in range(50000):
     sys.stdout.write(f"\router {step} {'#' * 60}\n\rinner {step}\x1b[A")
 print("\x1b[", end="", flush=True)
 while not os.path.exists("go"):
@@ -37,11 +37,11 @@ for tick in itertools.count():
     time.sleep(0.1)
 """
     cluster.neap("submit -- python3 -S -c", script)
-    until(lambda: "inner 5999" in cluster.neap("logs 1"), "the bars")
+    until(lambda: "inner 49999" in cluster.neap("logs 1"), "the bars")
     page = visit(cluster.neap("dashboard"))
     go(page, "#/jobs/1")
-    text, bars = page.locator("pre"), f"the settings\nouter 5999 {'#' * 60}\ninner 5999"
-    expect(text).to_contain_text("inner 5999")
+    text, bars = page.locator("pre"), f"the settings\nouter 49999 {'#' * 60}\ninner 49999"
+    expect(text).to_contain_text("inner 49999")
     assert text.text_content() == bars
     text.dblclick(position={"x": 60, "y": 20})
     (cluster.folder / "go").touch()
