@@ -13,12 +13,14 @@ const ACCOUNTS: &str = include_str!("../../systemd/neap.sysusers");
 /// Installed even without needrestart, which may be added later.
 pub const NEEDRESTART_FILE: &str = "/etc/needrestart/conf.d/neap.conf";
 const NEEDRESTART: &str = include_str!("../../systemd/needrestart.conf");
-const UNITS: [(Component, &str); 5] = [
-    (Component::Nats, include_str!("../../systemd/neap-nats.service")),
-    (Component::Coordinator, include_str!("../../systemd/neap-coordinator.service")),
-    (Component::Gateway, include_str!("../../systemd/neap-gateway.service")),
-    (Component::Agent, include_str!("../../systemd/neap-agent.service")),
-    (Component::LoginNode, include_str!("../../systemd/neap-login-node.service")),
+const UNITS: [(Component, &str, &str); 7] = [
+    (Component::Nats, "neap-nats.service", include_str!("../../systemd/neap-nats.service")),
+    (Component::Coordinator, "neap-coordinator.service", include_str!("../../systemd/neap-coordinator.service")),
+    (Component::Coordinator, "neap-mail.socket", include_str!("../../systemd/neap-mail.socket")),
+    (Component::Coordinator, "neap-mail@.service", include_str!("../../systemd/neap-mail@.service")),
+    (Component::Gateway, "neap-gateway.service", include_str!("../../systemd/neap-gateway.service")),
+    (Component::Agent, "neap-agent.service", include_str!("../../systemd/neap-agent.service")),
+    (Component::LoginNode, "neap-login-node.service", include_str!("../../systemd/neap-login-node.service")),
 ];
 
 pub fn unit_name(component: Component) -> String {
@@ -46,16 +48,18 @@ pub fn install(layout: &Layout, components: &[Component]) -> Result<()> {
         return Ok(());
     }
     ensure!(Path::new("/etc/systemd/system").is_dir(), "this host has no systemd; install it, or give --dir");
-    for (component, text) in UNITS.into_iter().filter(|(component, _)| components.contains(component)) {
-        let file = format!("{}.service", unit_name(component));
+    for (component, file, text) in UNITS.into_iter().filter(|(component, ..)| components.contains(component)) {
         let is_packaged =
-            ["/lib", "/usr/lib"].iter().any(|top| Path::new(top).join("systemd/system").join(&file).exists());
+            ["/lib", "/usr/lib"].iter().any(|top| Path::new(top).join("systemd/system").join(file).exists());
         let (usual, found) = match component {
             _ if is_packaged => continue,
             Component::Nats => ("/usr/sbin/nats-server", nats_server::find()?),
             _ => ("/usr/bin/neap", std::env::current_exe()?),
         };
-        let text = text.replace(usual, &copy_for_service(found, usual)?.to_string_lossy());
+        let text = match text.contains(usual) {
+            true => text.replace(usual, &copy_for_service(found, usual)?.to_string_lossy()),
+            false => text.to_owned(),
+        };
         files::write(&Path::new("/etc/systemd/system").join(file), text.as_bytes(), 0o644, None)?;
     }
     let exemption = Path::new(NEEDRESTART_FILE);

@@ -109,6 +109,9 @@ export function rounded(amount) {
   return Number(amount.toFixed(3));
 }
 
+/** A time in the browser's zone. Swedish puts the year first. @param {string} time */
+export const localTime = (time) => new Date(time).toLocaleString("sv");
+
 /** Formats a duration in its two largest units. @param {number} seconds */
 export function roughly(seconds) {
   const whole = Math.max(0, Math.floor(seconds));

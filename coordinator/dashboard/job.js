@@ -4,7 +4,8 @@
 import { ApiError, get } from "./api.js";
 import { chart } from "./chart.js";
 import { controls } from "./controls.js";
-import { badge, counted, h, roughly, section, show, table } from "./dom.js";
+import { badge, counted, h, localTime, roughly, section, show, table } from "./dom.js";
+import { describeIdle, drawEfficiency, idleTime } from "./efficiency.js";
 import { describeArray, hasOldMessage, isWaiting, kindOf, labelOf, runTime } from "./jobs.js";
 import { describeSize } from "./models.js";
 import { culprit, output } from "./output.js";
@@ -12,7 +13,6 @@ import { inBackground } from "./paging.js";
 import { elementsPart } from "./search.js";
 
 const MAX_ROWS = 50;
-const YEAR_FIRST = "sv";
 /** The statuses for a reference that names no job, or several. */
 const UNKNOWN_JOB = [400, 404, 409];
 
@@ -34,6 +34,7 @@ function drawFacts(job, why) {
         h("div", {}, message, remedy && h("div", { class: "quiet" }, `To clear it: ${remedy}`)),
       ),
     [hasOldMessage(job) ? "Earlier" : "Message"]: job.message,
+    Idle: job.idle && [`for ${idleTime(job.idle)}`, describeIdle(job.idle)].filter(Boolean).join("; "),
     "Exit code": job.exit_code?.toString(),
     User: `${job.user}, in the bank ${job.bank}`,
     "Asks for": nodes ? `${counted(nodes, "node")} with ${each}` : `${each} for each replica`,
@@ -53,7 +54,7 @@ function drawFacts(job, why) {
 function drawParts(job) {
   const history = job.history.map(({ at, event, detail }, key) => ({
     key,
-    cells: [new Date(at).toLocaleString(YEAR_FIRST), event, detail],
+    cells: [localTime(at), event, detail],
   }));
   const failed = culprit(job);
   const place = (/** @type {Task} */ task) => (task === failed ? 0 : task.exit ? 2 : 1);
@@ -81,6 +82,7 @@ function drawParts(job) {
   const more = tasks.length > MAX_ROWS && h("p", { class: "quiet" }, `And ${tasks.length - MAX_ROWS} more.`);
   return [
     job.kind === "inference" && section("Replicas", h("p", {}, describeSize(job)), chart(job)),
+    job.efficiency && drawEfficiency(job.efficiency),
     section(
       "History",
       h("div", { class: "noted" }, table(["Time", "Event", "Detail"], history.reverse(), "Nothing is recorded.")),

@@ -1,9 +1,9 @@
-// Usage beside each limit.
+// Usage beside each limit and budget.
 
 /** @import { Limits, Usage, View } from "./types.js" */
 import { keepInAddress } from "./address.js";
 import { get } from "./api.js";
-import { h, rounded, section, show, table } from "./dom.js";
+import { badge, h, localTime, rounded, section, show, table } from "./dom.js";
 
 // The limits that get a gauge. Any other that is set is listed under "Other limits".
 const COLUMNS = {
@@ -16,13 +16,13 @@ const COLUMNS = {
 const MAX_ROWS = 100;
 
 /** @param {Usage} usage */
-function gauge({ used, limit }) {
+function gauge({ used, limit }, isFull = limit !== null && used >= limit) {
   if (limit === null) return h("span", {}, rounded(used), h("span", { class: "quiet" }, " (no limit)"));
   const fill = h("span", { class: "fill" });
   fill.style.width = `${limit === 0 ? 100 : Math.min(100, (100 * used) / limit)}%`;
   return h(
     "span",
-    { class: used >= limit ? "gauge full" : "gauge" },
+    { class: isFull ? "gauge full" : "gauge" },
     `${rounded(used)} of ${limit}`,
     h("span", { class: "track" }, fill),
   );
@@ -43,7 +43,7 @@ export function limitsPage() {
   });
   const tables = h("div", { class: "stack" });
   /** @type {Limits} */
-  let all = { associations: [], banks: [] };
+  let all = { associations: [], banks: [], budgets: [] };
 
   function draw() {
     const isWanted = (/** @type {string[]} */ ...names) =>
@@ -68,6 +68,22 @@ export function limitsPage() {
         key: name,
         cells: [name, parent, gauge(gpu_quota), others(gpu_quota_by_model, " GPUs").join("; ")],
       }));
+    const budgets = all.budgets
+      .filter(({ user, bank }) => isWanted(user ?? "", bank))
+      .map(({ user, bank, gpu_hours, used_gpu_hours, spent, renews_at }) => ({
+        key: JSON.stringify([user, bank, renews_at]),
+        cells: [
+          user ? `${user} in ${bank}` : `the bank ${bank}`,
+          gauge({ used: Number(used_gpu_hours.toFixed(1)), limit: gpu_hours }, spent),
+          renews_at ? `until ${localTime(renews_at).slice(0, -3)}` : "in all",
+          spent && [badge("spent"), " new guaranteed work is held"],
+        ],
+      }));
+    const budgetTable = table(
+      ["Budget of", "GPU-hours", "Period", "Note"],
+      budgets.slice(0, MAX_ROWS),
+      "None matches.",
+    );
     const rest = (/** @type {unknown[]} */ rows) =>
       rows.length > MAX_ROWS && h("p", { class: "quiet" }, `And ${rows.length - MAX_ROWS} more. Search to find one.`);
     show(
@@ -86,6 +102,7 @@ export function limitsPage() {
         ),
         rest(banks),
       ),
+      all.budgets.length > 0 && section("Budgets", h("div", { class: "noted" }, budgetTable), rest(budgets)),
     );
   }
 

@@ -11,8 +11,10 @@ import { limitsPage } from "./limits.js";
 import { hasLink, linkTo, loginPage, logOut, revokeLinks, takeLink, tryLink } from "./login.js";
 import { gpuMap } from "./map.js";
 import { models } from "./models.js";
+import { reservations } from "./reservations.js";
 import { jobsPage } from "./search.js";
 import { forgetToken, ownToken, shareLogins } from "./tokens.js";
+import { wastePage } from "./waste.js";
 
 const REFRESH_MS = 1000;
 /** A page's own requests may rightly take long, but the coordinator gives its status at once. */
@@ -21,10 +23,11 @@ const THEME = "neap-theme";
 
 /** Each page, by the first part of its address. @type {Record<string, (item: string) => View>} */
 const PAGES = {
-  "": () => stack("Cluster", gpuMap(), models(2, false), waitingJobs()),
+  "": () => stack("Cluster", gpuMap(), reservations(), models(2, false), waitingJobs()),
   jobs: (job) => (job ? jobPage(job) : stack("Jobs", jobsPage())),
   models: () => stack("Models", models(12, true)),
   limits: () => stack("Limits", limitsPage()),
+  waste: () => stack("Waste", wastePage()),
 };
 
 /** Counts the pages that have been opened, so that an earlier one knows to stop. */

@@ -38,8 +38,11 @@ function drawNode(node) {
       ...link,
     });
   });
-  const note = state !== "ready" ? ` (${state})` : gpus.length === 0 ? " (no GPU)" : "";
-  const title = [name, ...nodeProblems(node)].join("; ");
+  const word = state !== "ready" ? state : node.reservation ? "reserved" : gpus.length === 0 && "no GPU";
+  const note = word ? ` (${word})` : "";
+  const title = [name, ...nodeProblems(node), ...(node.reservation ? [`reserved: ${node.reservation}`] : [])].join(
+    "; ",
+  );
   return [h("span", { class: "name", title }, h("span", {}, name), note), h("div", { class: "gpus" }, cells)];
 }
 

@@ -23,6 +23,7 @@ export const NODE_FILTERS = {
   drained: { words: "drained", admits: (node) => Boolean(node.drained) || node.gpus.some((gpu) => gpu.drained) },
   unhealthy: { words: "with an unhealthy GPU", admits: (node) => has(node, "unhealthy") },
   foreign: { words: "with a foreign process", admits: (node) => has(node, "foreign") },
+  reserved: { words: "reserved", admits: (node) => Boolean(node.reservation) },
   well: { words: "well", admits: (node) => !isInTrouble(node) },
 };
 

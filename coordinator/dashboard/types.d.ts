@@ -31,6 +31,33 @@ export interface Job {
   serving?: { ready_replicas: number };
   array?: { indices: string } & Record<"running" | "waiting" | "paused" | "succeeded" | "failed" | "cancelled", number>;
   element?: { array: number; index: number };
+  idle?: Idle;
+}
+
+export interface Idle {
+  since: string;
+  stage: "idle" | "warned" | "demoted";
+  demote_at: string | null;
+}
+
+export interface CurvePoint {
+  seconds: number;
+  gpu_utilisation: number | null;
+  gpu_memory_bytes: number | null;
+  memory_bytes: number | null;
+  core_utilisation: number | null;
+}
+
+export interface Efficiency {
+  gpu_utilisation: number | null;
+  busy_gpu_seconds: number;
+  idle_gpu_seconds: number;
+  peak_gpu_memory_bytes: number | null;
+  peak_memory_bytes: number | null;
+  core_seconds: number | null;
+  held_core_seconds: number | null;
+  curve: CurvePoint[];
+  advice: string[];
 }
 
 export interface Task {
@@ -60,6 +87,7 @@ export interface JobDetail extends Job {
   history: { at: string; event: string; detail: string | null }[];
   sizes?: Size[];
   unsuccessful?: string;
+  efficiency?: Efficiency;
   gpu_use?: {
     node: string;
     index: number;
@@ -98,6 +126,7 @@ export interface NodeTile {
   drain_reason?: string;
   note?: string;
   silent_seconds?: number;
+  reservation?: string;
 }
 
 export interface Overview {
@@ -119,6 +148,39 @@ export interface Limits {
     max_gpus_by_model: Record<string, Usage>;
   }[];
   banks: { name: string; parent: string | null; gpu_quota: Usage; gpu_quota_by_model: Record<string, Usage> }[];
+  budgets: {
+    bank: string;
+    user: string | null;
+    gpu_hours: number;
+    used_gpu_hours: number;
+    spent: boolean;
+    renews_at: string | null;
+  }[];
+}
+
+export interface UsageRecord {
+  date: string;
+  user: string;
+  bank: string;
+  guaranteed_gpu_hours: number;
+  preemptible_gpu_hours: number;
+  surplus_gpu_hours: number;
+  busy_gpu_hours: number;
+  idle_gpu_hours: number;
+  busy_surplus_gpu_hours: number;
+}
+
+export interface Reservation {
+  name: string;
+  nodes: string[];
+  from: string;
+  until: string;
+  users: string[];
+  banks: string[];
+  maintenance: boolean;
+  reason: string | null;
+  active: boolean;
+  in_the_way: number[];
 }
 
 /** A page, or a part of one. It is refreshed every second while it is shown. */

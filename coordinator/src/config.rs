@@ -21,7 +21,7 @@ use crate::engine::Settings;
 use crate::job_credentials::JobCredentials;
 use crate::keys::Keys;
 use crate::nats::DEFAULT_HISTORY;
-use crate::notifications::Mailer;
+use crate::notifications::{HOST_SENDMAIL, Mailer, Sendmail};
 
 const DEFAULT_SNAPSHOT_EVERY: u64 = 4 << 20;
 
@@ -68,7 +68,8 @@ pub struct Config {
     pub snapshot_every: Option<u64>,
     /// How many NATS servers store the journal. The default is 3 in a cluster of servers.
     pub journal_replicas: Option<NonZeroU8>,
-    pub sendmail: PathBuf,
+    /// A program that takes mail in place of the host's.
+    pub sendmail: Option<PathBuf>,
     /// The sender of mail. The default is neap at this host.
     pub mail_from: Option<String>,
     pub tls: Option<Tls>,
@@ -95,7 +96,7 @@ impl Default for Config {
             keep_variables: Duration::from_secs(7 * 86_400),
             snapshot_every: None,
             journal_replicas: None,
-            sendmail: "/usr/sbin/sendmail".into(),
+            sendmail: None,
             mail_from: None,
             tls: None,
             nats: NatsConfig::default(),
@@ -121,7 +122,12 @@ impl Config {
         let is_address = |text: &String| matches!(text.parse(), Ok(Recipient::Mail(address)) if address == *text);
         ensure!(self.mail_from.iter().all(is_address), "`mail_from` is not valid; write it like neap@lab.example");
         let from = self.mail_from.clone().map_or_else(|| host_name().map(|host| format!("neap@{host}")), Ok)?;
-        Ok(Mailer { sendmail: self.sendmail.clone(), from })
+        let sendmail = match (&self.sendmail, std::env::var_os("NEAP_MAIL_SOCKET")) {
+            (Some(program), _) => Sendmail::Program(program.clone()),
+            (None, Some(socket)) => Sendmail::Service(socket.into()),
+            (None, None) => Sendmail::Program(HOST_SENDMAIL.into()),
+        };
+        Ok(Mailer { sendmail, from })
     }
 
     pub(crate) fn pin(&self) -> Result<Option<String>> {

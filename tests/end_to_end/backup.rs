@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::cluster::{Cluster, assert_fails, await_death, eventually, idle, is_alive, text, until_exists};
 use crate::site::Site;
 
-fn restore_into_an_empty_nats(site: &mut Site) {
+pub fn restore_into_an_empty_nats(site: &mut Site) {
     ["c1", "nats1"].into_iter().for_each(|service| site.kill(service));
     fs::remove_dir_all(site.path("nats1")).unwrap();
     site.start("nats1");

@@ -29,6 +29,24 @@ fn a_replay_writes_its_jobs_and_compares_policies() {
 }
 
 #[test]
+fn a_replay_honours_budgets_and_rebalancing() {
+    let starts = |trace: &str, policy: &str| {
+        let folder = with_trace(trace);
+        fs::write(folder.path("mine.toml"), policy).unwrap();
+        folder.neap(&format!("{REPLAY} --policy mine.toml --jobs-out jobs.csv"));
+        let start = |line: &str| line.split(',').nth(2).unwrap().parse::<u64>().unwrap();
+        Vec::from_iter(folder.read("jobs.csv").lines().skip(1).map(start))
+    };
+    let budget = "[[bank]]\nname = 'ml'\nmembers = ['ada']\nmonthly_gpu_hours = 1";
+    let trace = "user,bank,submit,duration,gpus\nada,ml,0,7200,1\nada,ml,3000,60,1\nada,ml,4000,60,1\n";
+    assert_eq!(starts(trace, budget), [0, 3000, 31 * 86_400]);
+
+    let trace = "user,submit,duration,gpus,preemptible\nada,0,9000,8,true\nada,0,9000,8,true\nbo,100,60,8,true\n";
+    let rebalanced = |after: &str| starts(trace, &format!("scheduling.rebalance_after = '{after}'"))[2];
+    assert_eq!([rebalanced("0s"), rebalanced("10m")], [9000, 700]);
+}
+
+#[test]
 fn a_replay_that_is_refused_touches_no_file() {
     let trace = "submit,duration,gpus\n0,60,1\n9,soon,1\n";
     let folder = with_trace(trace);

@@ -1,5 +1,6 @@
-"""Each service's /metrics and the sample alerts, judged by promtool."""
+"""Each service's /metrics, the sample alerts and the Grafana dashboard, judged by promtool."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import requests
 from cluster import BUILT, SOURCE, Cluster, program, until
 
 RULES = SOURCE / "examples/prometheus/alerts.yml"
+GRAFANA = SOURCE / "examples/grafana/neap.json"
 
 
 def promtool(*words, text=""):
@@ -24,11 +26,11 @@ def scrape(cluster, service, wanted):
     return until(page, f"{wanted} from {service}")
 
 
-def test_every_service_has_sound_metrics_and_the_alerts_use_only_those(tmp_path):
+def test_every_service_has_sound_metrics_and_the_samples_use_only_those(tmp_path):
     shutil.copy(BUILT / "libnvml_stand_in.so", tmp_path / "libnvidia-ml.so.1")
     (tmp_path / "gpus").write_text("GPU-a\nGPU-b lost")
     driver = {"LD_LIBRARY_PATH": str(tmp_path), "NVML_STAND_IN": str(tmp_path / "gpus")}
-    policy = "[[bank]]\nname = 'a \"b\"'\ngpu_quota = 3"
+    policy = "[[bank]]\nname = 'a \"b\"'\ngpu_quota = 3\ntotal_gpu_hours = 2"
     with Cluster(policy=policy, environment=driver) as cluster:
         node = cluster.neap("nodes").splitlines()[1].split()[0]
         for service in "coordinator", "gateway", node:
@@ -55,9 +57,17 @@ def test_every_service_has_sound_metrics_and_the_alerts_use_only_those(tmp_path)
         promtool("check", "metrics", text=page)
         assert not re.search("a-secret-name|someone|made-up", page)
     served = set(re.findall(r"^neap_\w+", "\n".join(pages), flags=re.MULTILINE))
-    assert set(re.findall(r"neap_\w+", RULES.read_text())) <= served
+    assert set(re.findall(r"neap_\w+", RULES.read_text() + GRAFANA.read_text())) <= served
     documented = set(re.findall(r"`(neap_\w+)", (SOURCE / "docs/admin/monitoring.md").read_text()))
     assert {re.sub("_(bucket|sum|count)$", "", name) for name in served} == documented
+
+
+def test_the_grafana_dashboard_has_sound_queries():
+    panels = json.loads(GRAFANA.read_text().replace("$__rate_interval", "5m"))["panels"]
+    queries = [target["expr"] for panel in panels for target in panel.get("targets", [])]
+    rules = [{"record": f"query_{at}", "expr": query} for at, query in enumerate(queries)]
+    assert len(rules) > 20
+    promtool("check", "rules", "/dev/stdin", text=json.dumps({"groups": [{"name": "all", "rules": rules}]}))
 
 
 def test_the_sample_alerts_fire_when_they_should():

@@ -34,6 +34,7 @@ class OneServer(Scenario):
             self.the_package_has_man_pages_completions_and_samples,
             self.only_the_agent_is_root,
             self.a_job_has_the_uid_and_groups_of_its_user,
+            self.mail_reaches_a_user_through_exim,
             self.a_daemonised_child_is_gone_with_its_job,
             self.a_job_cannot_open_the_gpu_of_another,
             self.another_user_cannot_cancel_read_or_impersonate,
@@ -93,6 +94,10 @@ class OneServer(Scenario):
     def a_job_has_the_uid_and_groups_of_its_user(self):
         for user in ("alice", "bob"):
             expect_equal(self.head.run("neap run -- id", user), self.node.run("id", user))
+
+    def mail_reaches_a_user_through_exim(self):
+        self.head.run("neap run --name mailed --notify end -- true", "alice")
+        eventually(lambda: self.head.run("grep 'Subject: .neap. Job .* (mailed) has succeeded' /var/mail/alice"))
 
     def a_daemonised_child_is_gone_with_its_job(self):
         # So that this job and the next two are on one node.

@@ -41,7 +41,10 @@ const FILES: &[(&str, &str)] = &files!(
     "nodes.js",
     "search.js",
     "terminal.js",
-    "tokens.js"
+    "tokens.js",
+    "efficiency.js",
+    "reservations.js",
+    "waste.js"
 );
 
 pub struct File {

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use mail::Mailer;
+pub use mail::{HOST_SENDMAIL, Mailer, Sendmail};
 use neap_policy::parse_webhook;
 use neap_scheduler::Notice;
 use neap_spec::notify::Recipient;

@@ -16,6 +16,7 @@ use nix::unistd::Pid;
 use serde::de::DeserializeOwned;
 
 use crate::job::{MAX_GPUS, MAX_RUNNING_JOBS, MODEL};
+use crate::sharing::{SPENDER, install_sendmail};
 
 pub const HOSTS: [&str; 12] = ["nats1", "nats2", "nats3", "c1", "c2", "n1", "n2", "n3", "n4", "n5", "g1", "g2"];
 pub const GATEWAYS: [&str; 2] = ["g1", "g2"];
@@ -66,11 +67,13 @@ impl Cluster {
         let policy = format!(
             "scheduling = {{ grow_delay = '1s', node_lost_after = '{}s' }}\n\
              defaults = {{ max_running_jobs = {MAX_RUNNING_JOBS}, max_gpus = {MAX_GPUS} }}\n\
-             association = [{{ user = '{MODEL}', max_gpus = 'unlimited' }}]\n",
+             association = [{{ user = '{MODEL}', max_gpus = 'unlimited' }},\n\
+             {{ user = '{SPENDER}', total_gpu_hours = 0.0005 }}]\n",
             NODE_LOST_AFTER.as_secs()
         );
         fs::write(cluster.folder.join("policy.toml"), policy)?;
         fs::write(cluster.folder.join("token"), TOKEN)?;
+        install_sendmail(&cluster.folder)?;
         HOSTS.into_iter().try_for_each(|host| cluster.start_service(host))?;
         cluster.await_nodes()?;
         ensure!(cluster.neap("policy apply policy.toml").status()?.success(), "cannot apply the policy");
@@ -158,7 +161,7 @@ fn configuration(host: &str) -> String {
         // These settings make snapshots and archiving frequent.
         _ if host.starts_with('c') => format!(
             "socket = '/run/{host}.sock'\nlisten = '{own}:7410'\ntoken_file = 'token'\nsilent_after = '6s'\n\
-             allow_plain_http = true\nother_urls = {:?}\n\
+             allow_plain_http = true\nsendmail = './sendmail'\nother_urls = {:?}\n\
              snapshot_every = '512K'\narchive_after = '20s'\nnats.url = '{nats}'\n",
             coordinator_urls()
         ),

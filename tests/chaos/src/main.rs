@@ -8,6 +8,7 @@ mod cluster;
 mod faults;
 mod job;
 mod replica;
+mod sharing;
 mod steps;
 mod users;
 mod verify;
@@ -48,6 +49,7 @@ fn main() -> Result<()> {
     let cluster = Cluster::start()?;
     println!("seed {seed}; the logs and records are in {}", cluster.folder.display());
     faults::time_takeovers(&cluster, 1 + seconds / 150)?;
+    sharing::set_up(&cluster)?;
     callers::serve_model(&cluster)?;
 
     let end = Instant::now() + Duration::from_secs(seconds);

@@ -22,7 +22,7 @@ pub struct Submit {
 pub fn submit_jobs(cluster: &Cluster, mut random: Rng, end: Instant) -> Result<Vec<Submit>> {
     let program = std::env::current_exe()?;
     let command = |flags: String, verb: &str, name: &str, user: &str, milliseconds: u64| {
-        let mut command = cluster.neap(&format!("{flags} --user {user} --grace 2s --"));
+        let mut command = cluster.neap(&format!("{flags} --user {user} --grace 2s --notify end --"));
         command.arg(&program).args([verb, name, user, &milliseconds.to_string()]);
         command
     };

@@ -12,13 +12,14 @@ use crate::callers::{self, Call};
 use crate::cluster::{Cluster, NODE_LOST_AFTER};
 use crate::faults::Outage;
 use crate::job::{Event, MODEL, RECORDS, Record};
-use crate::steps;
 use crate::users::Submit;
+use crate::{sharing, steps};
 
 const EXIT_UNREACHABLE: i32 = 3;
 
 pub fn verify(cluster: &Cluster, submits: &[Submit], calls: &[Call], outages: &[Outage]) -> Result<()> {
     cluster.await_nodes()?;
+    sharing::check_kept(cluster)?;
     let has_regrown = |job: &JobView| job.name == MODEL && job.replicas == 12;
     cluster.await_json("jobs", |jobs: &Vec<JobView>| jobs.len() == 1 && has_regrown(&jobs[0]))?;
     let jobs: Vec<JobView> = cluster.await_json("jobs --all", |_| true)?;
@@ -39,6 +40,7 @@ pub fn verify(cluster: &Cluster, submits: &[Submit], calls: &[Call], outages: &[
             [job] => {
                 let detail = cluster.await_json(&format!("show {}", job.id), |_| true)?;
                 check_client(submit, &detail)?;
+                sharing::check_use(&detail)?;
                 steps::check_job(&detail, &own)?;
                 check_job(&detail, &own, outages)?
             }
@@ -49,6 +51,7 @@ pub fn verify(cluster: &Cluster, submits: &[Submit], calls: &[Call], outages: &[
     println!("of {} jobs:", submits.len());
     counts.iter().for_each(|(outcome, count)| println!("{count:6} {outcome}"));
     ensure!(counts.get(RAN_ONCE).is_some_and(|count| 2 * count > submits.len()), "too few jobs ran to prove anything");
+    sharing::check_mail(cluster, &jobs)?;
     steps::check_all(&records, outages)?;
     callers::check_all(cluster, calls, &records, outages)
 }

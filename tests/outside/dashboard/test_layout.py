@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 
 def test_each_page_has_a_title_and_fits_long_names_on_a_phone(cluster, visit):
     name, user = "m" * 63, "u" * 63
-    cluster.neap(f"serve {name} --user {user}", *SERVER)
+    cluster.neap(f"serve {name} -g 1 --user {user}", *SERVER)
     cluster.neap(f"submit --name {'W' * 63} --user {user} --begin +1h {SLEEP}")
     page = visit(link_of(cluster, user))
     job = f"{'W' * 63} (job 2, held)"
@@ -16,6 +16,7 @@ def test_each_page_has_a_title_and_fits_long_names_on_a_phone(cluster, visit):
         ("jobs/2", job),
         ("models", "Models"),
         ("limits", "Limits"),
+        ("waste", "Waste"),
     ):
         go(page, f"#/{address}")
         expect(page).to_have_title(f"{title} · neap")

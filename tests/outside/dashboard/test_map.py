@@ -122,7 +122,9 @@ def test_among_a_hundred_nodes_those_in_trouble_are_found_by_state(hasty, visit)
         hasty.neap("drain node-21:3")
         nodes = page.get_by_role("combobox", name="Nodes")
         counts = ["all (100)", "in trouble (5)", "silent (1)", "unfit (0)", "drained (2)", "with an unhealthy GPU (1)"]
-        expect(nodes.locator("option")).to_have_text([*counts, "with a foreign process (1)", "well (95)"])
+        expect(nodes.locator("option")).to_have_text(
+            [*counts, "with a foreign process (1)", "reserved (0)", "well (95)"]
+        )
         expect(page.get_by_role("row", name="node-7")).to_contain_text("GPU 0 is foreign: a process outside neap")
         expect(page.get_by_role("row", name="node-21")).to_contain_text("GPU 3 is drained")
         photograph(page, "trouble")

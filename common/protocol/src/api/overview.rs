@@ -47,6 +47,9 @@ pub struct NodeTile {
     /// The age of a silent node's last report, if this leader has had one.
     #[serde(default, skip_serializing_if = "is_default")]
     pub silent_seconds: Option<u64>,
+    /// The advance reservation that has the node now.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reservation: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -71,7 +74,17 @@ impl From<NodeView> for NodeTile {
         let NodeView { name, state, simulated, gpus, drained, drain_reason, note, reported_seconds_ago, .. } = node;
         let gpus = gpus.into_iter().map(GpuTile::from).collect();
         let silent_seconds = reported_seconds_ago.filter(|_| state == NodeState::Silent);
-        Self { name, state, simulated, gpus, drained, drain_reason, note, silent_seconds }
+        Self {
+            name,
+            state,
+            simulated,
+            gpus,
+            drained,
+            drain_reason,
+            note,
+            silent_seconds,
+            reservation: node.reservation,
+        }
     }
 }
 

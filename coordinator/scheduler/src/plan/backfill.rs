@@ -54,6 +54,8 @@ pub fn occupancy(state: &State, request: &Request, waiting: &Job) -> Occupancy {
 pub fn gap_needed(state: &State, run_time: RunTime, waiting: &Job) -> Option<Duration> {
     let margin = match run_time {
         RunTime::Limit(_) => 100,
+        // An estimate may be wrong, and an administrator wants this job first.
+        _ if waiting.is_expedited => return None,
         _ if priority::is_overdue(state, waiting) => OVERDUE_MARGIN_PERCENT,
         _ => MARGIN_PERCENT,
     };

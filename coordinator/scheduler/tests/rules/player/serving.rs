@@ -119,6 +119,7 @@ impl Player {
                         nodes: options.number("nodes"),
                         range,
                         serving,
+                        notify: options.list("notify"),
                         ..JobRequest::default()
                     },
                     below_minimum: options.take("dip").is_some(),
