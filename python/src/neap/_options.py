@@ -32,6 +32,8 @@ class CommonOptions(TypedDict, total=False):
     constraint: str
     grace: Duration
     comment: str
+    notify: Sequence[Literal["start", "end", "fail", "preempt", "idle", "all", "none"]]
+    notify_to: Sequence[str]
     bank: str
     queue: str
     nice: int
