@@ -79,8 +79,9 @@ pub enum ClientCommand {
     /// Change a job's options
     ///
     /// Options that are left out keep their values; the defaults shown below are those of a new job. Placed training
-    /// takes only --time, --nice, --name and --retries. If the change needs it, a model's replicas are replaced one at a
-    /// time. With no option, they are restarted. Its GPUs, cores, memory and minimum can change only while it is not placed.
+    /// takes only --time, --nice, --name, --comment, --retries and --notify. If the change needs it, a model's replicas are
+    /// replaced one at a time. With no option, they are restarted. Its GPUs, cores, memory and minimum can change only while
+    /// it is not placed.
     #[command(after_help = "Example:\n  neap update 7 --time +1h\n  neap update 8 --gpus 2 --unset after\n  \
                             neap update llama --wait -- sh -c 'exec vllm serve ./llama-2 --port $PORT'\n  \
                             neap update llama --target-concurrency 16    # restarts nothing")]

@@ -4,7 +4,7 @@ use clap::Subcommand;
 use jiff::Timestamp;
 
 use super::not_empty;
-use super::times::parse_moment;
+use super::times::{parse_end, parse_moment};
 
 #[derive(Subcommand)]
 pub enum ReservationsCommand {
@@ -34,9 +34,9 @@ pub struct ReservationOptions {
     /// The start: 18:00, a date and time, or +2h from now [default: now]
     #[arg(long, value_name = "TIME", value_parser = parse_moment)]
     pub from: Option<Timestamp>,
-    /// The end: 20:00, a date and time, or +1d from now
-    #[arg(long, value_name = "TIME", value_parser = parse_moment)]
-    pub until: Timestamp,
+    /// The end: the next 20:00 after the start, +1d from the start, or a date and time. A date alone is its first second
+    #[arg(long, value_name = "TIME", value_parser = |text: &str| parse_moment(text).map(|_| text.to_owned()))]
+    until: String,
     /// For these users
     #[arg(long, value_name = "USER,...", value_delimiter = ',', value_parser = not_empty())]
     pub user: Vec<String>,
@@ -49,4 +49,10 @@ pub struct ReservationOptions {
     /// A line that everyone can read
     #[arg(long, value_name = "TEXT")]
     pub reason: Option<String>,
+}
+
+impl ReservationOptions {
+    pub fn until(&self) -> Result<Timestamp, String> {
+        parse_end(&self.until, self.from.unwrap_or_else(Timestamp::now))
+    }
 }

@@ -17,6 +17,11 @@ pub fn parse_moment(text: &str) -> Result<Timestamp, String> {
     moment(text.trim(), &Zoned::now())
 }
 
+/// Parses the end of a period. A time of day or a wait counts from its start.
+pub fn parse_end(text: &str, start: Timestamp) -> Result<Timestamp, String> {
+    moment(text.trim(), &start.to_zoned(TimeZone::system()))
+}
+
 fn moment(text: &str, now: &Zoned) -> Result<Timestamp, String> {
     let invalid =
         || "write a time like 18:00, '2026-03-01 08:00' or 2026-03-01T08:00:00Z, or a wait like +2h".to_owned();

@@ -38,7 +38,7 @@ pub async fn expedite(context: &Context, job: &str, undo: bool) -> Result<()> {
             JobState::Held | JobState::Paused => {
                 format!("job {label} goes first once it is no longer {state}; see `neap why {label}`")
             }
-            _ => format!("job {label} goes first, and is {state}"),
+            _ => format!("job {label} goes first, in place of any that did, and is {state}"),
         },
     )
 }

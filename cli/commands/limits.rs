@@ -31,7 +31,7 @@ fn budget_row(budget: &BudgetView) -> Vec<String> {
     vec![
         budget.user.clone().unwrap_or_else(|| "the bank".to_owned()),
         budget.bank.clone(),
-        format!("{:.1}/{}", budget.used_gpu_hours, budget.gpu_hours),
+        format!("{:.2}/{}", budget.used_gpu_hours, budget.gpu_hours),
         budget.renews_at.as_ref().map_or("in all".to_owned(), |at| format!("until {at}")),
         if budget.spent { "spent" } else { "" }.to_owned(),
     ]

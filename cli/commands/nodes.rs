@@ -29,7 +29,9 @@ fn node_row(node: &NodeView) -> Vec<String> {
     notes.extend(node.reserved_for.map(|job| format!("reserved for job {job}")));
     let reservation = node.reservation.as_ref().filter(|_| node.state != NodeState::Drained);
     notes.extend(reservation.map(|name| format!("in the reservation {name}")));
-    notes.extend(node.drain_at.as_ref().map(|at| format!("to be drained at {at}")));
+    notes.extend(node.next_reservation.as_ref().map(|name| format!("later in the reservation {name}")));
+    let planned = node.drain_at.as_ref().map(|at| format!("to be drained at {at}"));
+    notes.extend(planned.into_iter().chain(node.drain_reason.clone()).reduce(|plan, reason| plan + ": " + &reason));
     let drained = node.gpus.iter().filter(|gpu| gpu.drained && gpu.reason.is_none());
     let drained = drained.map(|gpu| format!("GPU {} is drained", gpu.index));
     notes.extend(drained.chain(node.gpus.iter().filter_map(|gpu| {
@@ -45,7 +47,7 @@ fn node_row(node: &NodeView) -> Vec<String> {
         format!("GPU {} is held by {}", gpu.index, joined(foreign.map(describe_process), ", "))
     }));
     notes.extend(in_state(GpuState::Stuck).map(|gpu| format!("GPU {} is stuck", gpu.index)));
-    notes.extend(node.drain_reason.iter().chain(&node.note).cloned());
+    notes.extend(node.note.clone());
     if !node.simulated && !node.unenforced.is_empty() {
         notes.push(format!("not enforced: {}", node.unenforced.join(", ")));
     }

@@ -4,6 +4,7 @@ use anyhow::Result;
 use neap_client::{Method, segment};
 use neap_protocol::api::{ReservationRequest, ReservationView};
 use neap_slurm::hostlist;
+use nix::unistd::User;
 use serde_json::json;
 
 use super::Context;
@@ -16,11 +17,19 @@ pub async fn list(context: &Context) -> Result<()> {
 }
 
 pub async fn set(context: &Context, options: ReservationOptions) -> Result<()> {
-    let ReservationOptions { name, nodes, from, until, user, bank, maintenance, reason } = options;
+    let until = options.until().map_err(anyhow::Error::msg)?;
+    let ReservationOptions { name, nodes, from, user, bank, maintenance, reason, .. } = options;
     let (from, until) = (from.map(|time| format!("{time:.0}")), format!("{until:.0}"));
     let nodes = hostlist::expand(&nodes.join(","))?;
     let request = ReservationRequest { nodes, from, until, users: user, banks: bank, maintenance, reason };
+    let before: Vec<ReservationView> = context.client.get("/v1/reservations").await?;
     let made: ReservationView = context.client.send(Method::PUT, &path(&name), &request).await?;
+    if let Some(old) = before.iter().find(|each| each.name == name) {
+        print::note(format!("this replaces the reservation {name}, which was {}", old.summary()));
+    }
+    for user in made.users.iter().filter(|user| matches!(User::from_name(user), Ok(None))) {
+        print::note(format!("warning: this host has no account {user}; check the spelling"));
+    }
     context.show(&made, |made| print_table(std::slice::from_ref(made)))
 }
 
@@ -35,14 +44,13 @@ fn path(name: &str) -> String {
 
 fn print_table(all: &[ReservationView]) -> Result<()> {
     let row = |each: &ReservationView| {
-        let holders = each.users.iter().cloned().chain(each.banks.iter().map(|bank| format!("the bank {bank}")));
         vec![
             each.name.clone(),
             if each.active { "active" } else { "planned" }.to_owned(),
             each.from.clone(),
             each.until.clone(),
             hostlist::compress(each.nodes.iter().map(|node| node.as_str())),
-            if each.maintenance { "maintenance".to_owned() } else { joined(holders, ", ") },
+            each.holders(),
             or_dash(Some(joined(&each.in_the_way, ","))),
             each.reason.clone().unwrap_or_default(),
         ]

@@ -36,7 +36,9 @@ fn a_bank_takes_its_members_from_a_unix_group() {
     let cluster = Cluster::simulated("nodes=1");
     let me = User::from_uid(getuid()).unwrap().unwrap();
     let apply = |group: &str| {
-        let policy = format!("scheduling.unlisted_users = 'refuse'\n[[bank]]\nname = 'ml'\ngroup = '{group}'\nmembers = ['ada']");
+        let policy = format!(
+            "scheduling.unlisted_users = 'refuse'\n[[bank]]\nname = 'ml'\ngroup = '{group}'\nmembers = ['ada']"
+        );
         fs::write(cluster.path("policy.toml"), policy).unwrap();
         cluster.attempt("policy apply policy.toml")
     };

@@ -61,12 +61,12 @@ fn a_job_has_the_environment_folder_and_files_that_it_asks_for() {
 fn a_slurm_script_runs_as_it_was_when_submitted() {
     let cluster = Cluster::simulated("nodes=1,gpus=4");
     let script = "#!/bin/bash -e\n#SBATCH --job-name=old\n#SBATCH --gres=GPU:2 --mem=16GB\n#SBATCH --time=90\n\
-                  #SBATCH --array=5\n#SBATCH --output=%x_%A_%a.out\n#SBATCH --mail-user=me\n\
+                  #SBATCH --array=5\n#SBATCH --output=%x_%A_%a.out\n#SBATCH --qos=normal2\n\
                   [[ $0 == \"$BASH_SOURCE\" ]]\necho $1 $SLURM_ARRAY_TASK_ID $CUDA_VISIBLE_DEVICES ${NEAP_SCRIPT##*/}\n";
     fs::write(cluster.path("train.sh"), as_windows_saves(script)).unwrap();
     cluster.neap("drain sim-1");
     let submitted = cluster.attempt("submit --name new train.sh word");
-    assert!(text(&submitted.stderr).contains("train.sh: line 7: --mail-user changes nothing"), "{submitted:?}");
+    assert!(text(&submitted.stderr).contains("train.sh: line 7: --qos changes nothing"), "{submitted:?}");
     fs::write(cluster.path("train.sh"), "echo changed").unwrap();
     cluster.neap("undrain sim-1");
     cluster.neap("wait 1");

@@ -19,6 +19,7 @@ fn reserved_nodes_are_lent_until_their_owner_wants_them() {
     assert_eq!(site.json("nodes")[0]["reservation"], "paper");
     site.neap("slurm link bin");
     assert!(succeed(shell(&site, "scontrol show res")).contains("ReservationName=paper"));
+    assert_eq!(succeed(shell(&site, "sinfo -h -t resv -o %N")), "n1");
 
     let owners = site.script("submit -g 1 --user ada", "true");
     site.expect(&owners, json!({"state": "succeeded"}));
@@ -49,6 +50,20 @@ fn a_reservation_a_first_job_and_an_undelivered_notice_are_in_a_backup() {
     site.expect(&waiting[0], json!({"state": "queued"}));
     site.touch("go");
     assert_eq!(site.lines("order", 2), ["new", "old"]);
+}
+
+#[test]
+fn a_reservations_end_counts_from_its_start_and_a_replacement_is_told() {
+    let cluster = Cluster::simulated("nodes=1");
+    let set = |until: &str| {
+        let line =
+            format!("reservations set night --nodes sim-1 --user alcie --from 2100-01-01T22:00Z --until {until}");
+        cluster.command(&line).env("TZ", "UTC").output().unwrap()
+    };
+    assert_fails(set("02:00"), 0, &["no account alcie"]);
+    assert_fails(set("+1h"), 0, &["replaces the reservation night", "until 2100-01-02T02:00:00Z"]);
+    assert_eq!(cluster.json("reservations")[0]["until"], "2100-01-01T23:00:00Z");
+    assert!(cluster.neap("nodes").contains("later in the reservation night"));
 }
 
 #[test]

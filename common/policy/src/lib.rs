@@ -85,7 +85,7 @@ impl Default for Scheduling {
             max_grace: Duration::from_secs(300),
             node_lost_after: Duration::from_secs(600),
             min_run_time: Duration::ZERO,
-            rebalance_after: Duration::ZERO,
+            rebalance_after: Duration::from_secs(3600),
             demote_idle_after: Duration::ZERO,
             cores_per_gpu: 1,
             cores_kept_per_gpu: 0,

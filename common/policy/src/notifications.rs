@@ -43,13 +43,14 @@ impl Notifications {
 /// Resolves `..` and the like, so that the URL which is checked is the one which is called. No error repeats the text,
 /// which is a secret.
 pub fn parse_webhook(text: &str) -> Result<Url, String> {
-    let url = Url::parse(text).map_err(|error| format!("a webhook's URL is not valid ({error}); copy it again"))?;
+    let url = Url::parse(text)
+        .map_err(|error| format!("a webhook's URL is not valid ({error}); write it like https://HOST/PATH"))?;
     if !["http", "https"].contains(&url.scheme()) || !url.username().is_empty() || url.password().is_some() {
         return Err("a webhook's URL must start with https://HOST or http://HOST; correct it".to_owned());
     }
     // Some servers read these as `/` or `..`, which would lead out of an allowed path.
     let path = url.path().to_lowercase();
-    match ["%2f", "%5c", "%25", "..;"].into_iter().find(|each| path.contains(each)) {
+    match ["%2f", "%5c", "%25", "%2e", "..;"].into_iter().find(|each| path.contains(each)) {
         Some(found) => Err(format!("a webhook's path may not have {found:?}; use another")),
         None => Ok(url),
     }
@@ -80,6 +81,7 @@ mod tests {
             "https://chat.example/hooks/%2e%2e/admin",
             "https://chat.example/hooks/..%2Fadmin",
             "https://chat.example/hooks/..;/admin",
+            "https://chat.example/hooks/%2e%2e;/admin",
             "file:///hooks",
         ] {
             assert!(allowed.allow_webhook(url).is_err(), "{url}");

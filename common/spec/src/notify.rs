@@ -37,6 +37,9 @@ impl Notify {
         for word in on {
             notify.on.extend(parse_occasions(word)?);
         }
+        if !notify.on.is_empty() && on.iter().any(|word| word.trim().eq_ignore_ascii_case("none")) {
+            return Err("--notify none goes with no other word; leave it out".to_owned());
+        }
         notify.on.extend((on.is_empty() && !to.is_empty()).then_some(Occasion::End));
         notify.to.sort();
         notify.to.dedup();
@@ -55,6 +58,9 @@ impl Notify {
 pub fn parse_occasions(word: &str) -> Result<Vec<Occasion>, String> {
     let word = word.trim().to_lowercase();
     let found: Vec<Occasion> = Occasion::ALL.into_iter().filter(|each| word == "all" || each.word() == word).collect();
+    if word.contains(['@', '/']) {
+        return Err("--notify says when; give a recipient with --notify-to".to_owned());
+    }
     if found.is_empty() && word != "none" {
         let known = [&Occasion::ALL.map(Occasion::word)[..], &["all", "none"]].concat();
         return Err(format!("{word:?} is nothing to be notified of; {}", suggest(&word, &known)));
@@ -104,7 +110,9 @@ impl FromStr for Recipient {
         };
         match text.len() <= MAX_ADDRESS_LENGTH && text.splitn(2, '@').all(is_word) {
             true => Ok(Self::Mail(text.to_owned())),
-            false => Err(format!("{text:.80?} is no recipient; write NAME@DOMAIN, a webhook's URL, or slack:URL")),
+            false => {
+                Err(format!("{text:.80?} is no recipient; write one NAME@DOMAIN, webhook's URL or slack:URL at a time"))
+            }
         }
     }
 }

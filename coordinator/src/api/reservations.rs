@@ -5,7 +5,6 @@ use axum::response::NoContent;
 use axum::{Extension, Json};
 use neap_protocol::api::{ReservationRequest, ReservationView};
 use neap_scheduler::{Refusal, Scheduler, view};
-use neap_spec::text::counted;
 
 use super::Shared;
 use super::access::Caller;
@@ -23,14 +22,14 @@ pub async fn set(
     Path(name): Path<String>,
     JsonBody(asked): JsonBody<ReservationRequest>,
 ) -> ApiResult<ReservationView> {
-    let detail = format!("{name}, on {} until {}", counted(asked.nodes.len() as u64, "node"), asked.until);
     let reserve = move |scheduler: &mut Scheduler, _: &_| {
         scheduler.reserve(&name, asked)?;
-        scheduler.record(caller.audit_event("reservation-set", detail));
+        let summary = view::find_reservation(scheduler.state(), &name).map(|made| made.summary()).unwrap_or_default();
+        scheduler.record(caller.audit_event("reservation-set", format!("{name}, {summary}")));
         Ok(name)
     };
     let show = |committed: &mut Committed, name: String| {
-        let found = view::reservation_views(committed.scheduler.state()).into_iter().find(|each| each.name == name);
+        let found = view::find_reservation(committed.scheduler.state(), &name);
         found.ok_or_else(|| Refusal::Conflict(format!("the reservation {name} was removed at once; set it again")))
     };
     Ok(Json(api.engine.change(reserve, show).await?))

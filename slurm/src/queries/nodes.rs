@@ -85,7 +85,15 @@ impl Node {
     }
 
     pub fn is_out_of_service(&self) -> bool {
-        self.view.drained || self.load() == Load::Down
+        self.view.drained || self.is_in_maintenance() || self.load() == Load::Down
+    }
+
+    pub fn is_reserved(&self) -> bool {
+        self.view.reservation.is_some()
+    }
+
+    pub fn is_in_maintenance(&self) -> bool {
+        self.view.state == NodeState::Drained && !self.view.drained
     }
 
     pub fn load(&self) -> Load {
@@ -102,6 +110,8 @@ impl Node {
         let names = match self.load() {
             _ if self.view.drained && self.is_busy() => ["drng", "draining"],
             _ if self.view.drained => ["drain", "drained"],
+            Load::Idle if self.is_in_maintenance() => ["maint", "maint"],
+            Load::Idle if self.is_reserved() => ["resv", "reserved"],
             Load::Idle => ["idle", "idle"],
             Load::Mixed => ["mix", "mixed"],
             Load::Allocated => ["alloc", "allocated"],
@@ -118,14 +128,19 @@ impl Node {
             Load::Allocated => "ALLOCATED",
             Load::Down => "DOWN",
         };
-        [load, if self.view.drained { "+DRAIN" } else { "" }, if self.is_silent() { "+NOT_RESPONDING" } else { "" }]
-            .concat()
+        let flags = [
+            (self.view.drained, "+DRAIN"),
+            (self.is_in_maintenance(), "+MAINTENANCE"),
+            (self.is_reserved(), "+RESERVED"),
+            (self.is_silent(), "+NOT_RESPONDING"),
+        ];
+        [load].into_iter().chain(flags.into_iter().filter_map(|(is_set, flag)| is_set.then_some(flag))).collect()
     }
 
     /// Why the node is out of service.
     pub fn reason(&self) -> Option<String> {
         let general = match self.view.state {
-            _ if self.view.drained => "Drained",
+            _ if self.view.drained || self.is_in_maintenance() => "Drained",
             NodeState::Silent => "Not responding",
             NodeState::Unfit => "Unfit",
             _ => return None,

@@ -15,6 +15,7 @@ const POLICY: &str = "
 [[association]]\nuser = 'owner'\nbank = 'ml'
 [[association]]\nuser = 'other'\nbank = 'ml'
 ";
+const RESERVATION: &str = r#"{"nodes": ["n2"], "maintenance": true, "until": "2100-01-01T00:00:00Z"}"#;
 const USERS: [&str; 4] = ["owner", "other", "manager", "ada"];
 
 /// Which users are allowed, in the order of [`USERS`]. A caller with no token is never allowed.
@@ -36,6 +37,7 @@ const TABLE: &[(&str, &str, &str, Who, &str)] = &[
     ("GET /v1/job-table", "", "", ALL, "owner"),
     ("GET /v1/job-rows", "", "", ALL, "owner"),
     ("GET /v1/job-rows", "?particulars=true", "", OWN, "the-command"),
+    ("GET /v1/idle-jobs", "", "", ALL, "[]"),
     ("GET /v1/queues", "", "", ALL, "["),
     ("GET /v1/jobs/{job}", "", "", ALL, "running"),
     ("GET /v1/jobs/{job}", "", "", OWN, "the-command"),
@@ -60,6 +62,8 @@ const TABLE: &[(&str, &str, &str, Who, &str)] = &[
     ("POST /v1/jobs/{job}/abort-update", "", "", CONTROL, "no version on trial"),
     ("POST /v1/jobs/{job}/resume", "", "", CONTROL, "only a paused job"),
     ("POST /v1/jobs/{job}/requeue", "", "", OWN, "is inference"),
+    ("PUT /v1/jobs/{job}/expedite", "", "", ADMIN, "only a job that waits"),
+    ("DELETE /v1/jobs/{job}/expedite", "", "", ADMIN, "nothing to undo"),
     ("POST /v1/jobs/{job}/pause-later", "", "", CONTROL, "is inference"),
     ("POST /v1/jobs/{job}/pause", "", "", CONTROL, "id"),
     ("POST /v1/jobs/{job}/cancel", "", "", CONTROL, "id"),
@@ -79,6 +83,9 @@ const TABLE: &[(&str, &str, &str, Who, &str)] = &[
     ("PUT /v1/nodes/{target}", "", "", ADMIN, "credentials"),
     ("POST /v1/nodes/{target}/drain", "", "", ADMIN, "n2"),
     ("POST /v1/nodes/{target}/undrain", "", "", ADMIN, "n2"),
+    ("PUT /v1/reservations/{name}", "", RESERVATION, ADMIN, "in_the_way"),
+    ("GET /v1/reservations", "", "", ALL, "in_the_way"),
+    ("DELETE /v1/reservations/{name}", "", "", ADMIN, ""),
     ("DELETE /v1/nodes/{target}", "", "", ADMIN, ""),
     ("GET /v1/limits", "", "", ALL, "associations"),
     ("GET /v1/shares", "", "", ALL, "owner"),

@@ -81,7 +81,7 @@ fn an_option_is_honoured_noted_or_refused_and_a_refusal_submits_nothing() {
     let cluster = lab("nodes=2,gpus=2");
     for (words, code, phrase) in [
         ("--gres gpu:3 --wrap true", 1, "Batch job submission failed"),
-        ("--reservation a --wrap true", 1, "--reservation: not supported"),
+        ("--licenses a --wrap true", 1, "--licenses: not supported"),
         ("-N 1 : -N 1 --wrap true", 1, "heterogeneous"),
         ("--time soon --wrap true", 255, "--time"),
         ("--nodez 1 --wrap true", 255, "unrecognized option"),
@@ -91,12 +91,12 @@ fn an_option_is_honoured_noted_or_refused_and_a_refusal_submits_nothing() {
     ] {
         assert_fails(shell(&cluster, &format!("sbatch {words}")).output().unwrap(), code, &[phrase]);
     }
-    let held = shell(&cluster, "sbatch --parsable -H --mail-type END --exclusive -x sim-1 -d singleton --wrap true")
+    let held = shell(&cluster, "sbatch --parsable -H --reservation a --exclusive -x sim-1 -d singleton --wrap true")
         .output()
         .unwrap();
     assert_eq!(
         (text(&held.stdout).trim(), text(&held.stderr).trim()),
-        ("1", "sbatch: --mail-type changes nothing: neap sends no mail")
+        ("1", "sbatch: --reservation changes nothing: a reservation's users get its nodes without asking")
     );
     let request = &cluster.expect("1", json!({ "state": "paused" }))["request"];
     assert_eq!(

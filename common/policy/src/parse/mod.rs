@@ -121,6 +121,10 @@ fn read_bank(table: &mut Fields, policy: &mut Policy, parent_offsets: &mut BTree
         group: table.name("group"),
         budgets: read_budgets(table),
     };
+    if let Some(odd) = bank.members.iter().find(|member| member.contains(',') || member.starts_with(['@', '%'])) {
+        let remedy = "put each name in quotes of its own, or name a Unix group with `group`";
+        table.problem("members", format!("{odd:?} is not one user's name; {remedy}"));
+    }
     let Some(name) = name else { return };
     if name == ROOT_BANK && bank.parent.take().is_some() {
         table.problem("parent", "the bank \"root\" is the top of the tree; remove its `parent`".to_owned());
@@ -241,6 +245,7 @@ mod tests {
             ("user = \"alice\"", ""),
             ("bank = \"ml\"", "no bank \"ml\""),
             ("max_gpus = unlimited", "quoted"),
+            ("[[bank]]\nname = 'a'\nmembers = ['al, bo']", "is not one user's name"),
             ("[[queues]]", "unknown key `queues`"),
             ("[[queue]]", ""),
             ("name = \"short\"", ""),

@@ -36,6 +36,9 @@ pub struct NodeView {
     /// The advance reservation that has the node now.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reservation: Option<String>,
+    /// The one that will have it next.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next_reservation: Option<String>,
     pub labels: Vec<String>,
     pub simulated: bool,
     pub address: String,

@@ -39,3 +39,19 @@ pub struct ReservationView {
     /// Others' guaranteed work on its nodes that may not be over by its start. No such job is stopped.
     pub in_the_way: Vec<JobId>,
 }
+
+impl ReservationView {
+    /// Whom or what it is for.
+    pub fn holders(&self) -> String {
+        let banks = self.banks.iter().map(|bank| format!("the bank {bank}"));
+        let all = self.users.iter().cloned().chain(banks).chain(self.maintenance.then(|| "maintenance".to_owned()));
+        Vec::from_iter(all).join(", ")
+    }
+
+    pub fn summary(&self) -> String {
+        let (first, others) = (self.nodes.first().map_or("", |node| node.as_str()), self.nodes.len().saturating_sub(1));
+        let more = if others > 0 { format!(" and {others} more") } else { String::new() };
+        let reason = self.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+        format!("for {:.200}, on {first}{more}, from {} until {}{reason}", self.holders(), self.from, self.until)
+    }
+}

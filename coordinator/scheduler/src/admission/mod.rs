@@ -35,6 +35,7 @@ use crate::{limits, view};
 
 /// Resolves a request, and refuses the job if its name is taken, its user has too many, or it could never run.
 pub fn admit(state: &State, user: &str, request: JobRequest) -> Result<JobSpec, Refusal> {
+    resolve::check_webhooks(state, &request)?;
     let spec = resolve::resolve(state, user, request)?;
     if matches!(spec.work, Work::Inference(_)) {
         check_name_is_free(state, &spec.name, user)?;

@@ -82,7 +82,7 @@ pub fn resolve(state: &State, user: &str, mut request: JobRequest) -> Result<Job
     let after = resolve_after(state, &request)?;
     let array = resolve_array(&request, &shape).map_err(Refusal::Invalid)?;
     let comment = resolve_comment(&request)?;
-    let notify = resolve_notify(state, &request, None)?;
+    let notify = resolve_notify(&request, None)?;
     let (kind, name) = (request.kind, request.name.clone());
     let (nice, retries) = (request.nice.unwrap_or(0), request.retries.unwrap_or(0));
     let program = resolve_program(request, work).map_err(Refusal::Invalid)?;
@@ -128,22 +128,21 @@ pub fn resolve_comment(request: &JobRequest) -> Result<Option<Arc<str>>, Refusal
 }
 
 /// Each of the two options that is left out stays as it is in `old`.
-pub fn resolve_notify(
-    state: &State,
-    request: &JobRequest,
-    old: Option<&Arc<Notify>>,
-) -> Result<Option<Arc<Notify>>, Refusal> {
+pub fn resolve_notify(request: &JobRequest, old: Option<&Arc<Notify>>) -> Result<Option<Arc<Notify>>, Refusal> {
     if request.notify.is_empty() && request.notify_to.is_empty() {
         return Ok(old.cloned());
     }
     let (on, to) = old.map(|old| old.words()).unwrap_or_default();
     let [on, to] = [(&request.notify, on), (&request.notify_to, to)]
         .map(|(new, old)| if new.is_empty() { old } else { new.clone() });
-    let notify = Notify::parse(&on, &to).map_err(Refusal::Invalid)?;
-    for url in notify.to.iter().filter_map(Recipient::url) {
-        state.policy().notifications.allow_webhook(url).map_err(Refusal::Conflict)?;
-    }
-    Ok(Some(Arc::new(notify)))
+    Ok(Some(Arc::new(Notify::parse(&on, &to).map_err(Refusal::Invalid)?)))
+}
+
+/// Checks only what a caller gives, so that a webhook which is no longer allowed stops no other change to its job.
+pub fn check_webhooks(state: &State, request: &JobRequest) -> Result<(), Refusal> {
+    let given = Notify::parse(&[], &request.notify_to).map_err(Refusal::Invalid)?;
+    let mut urls = given.to.iter().filter_map(Recipient::url);
+    urls.try_for_each(|url| state.policy().notifications.allow_webhook(url).map(drop)).map_err(Refusal::Conflict)
 }
 
 fn resolve_after(state: &State, request: &JobRequest) -> Result<Vec<Dependency>, Refusal> {

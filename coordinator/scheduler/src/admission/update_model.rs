@@ -14,7 +14,7 @@ use neap_spec::serving::Serving;
 
 use super::changes::{check_is_live_model, check_resize};
 use super::program::{check_choices, check_program};
-use super::resolve::{resolve_notify, resolve_range, within_max_grace};
+use super::resolve::{check_webhooks, resolve_notify, resolve_range, within_max_grace};
 use super::serving::{resolve_serving, resolve_span};
 use super::shape::updated_shape;
 use crate::decider::Decider;
@@ -108,7 +108,8 @@ fn updated(state: &State, id: JobId, update: &Update) -> Result<(JobSpec, Option
         | Capabilities::required_to_serve(&serving);
     let nice = asked.nice.unwrap_or(job.spec.nice);
     let (serving, defaults) = (serving.into(), Some(defaults));
-    let notify = resolve_notify(state, asked, job.spec.notify.as_ref())?;
+    check_webhooks(state, asked)?;
+    let notify = resolve_notify(asked, job.spec.notify.as_ref())?;
     let spec = JobSpec { shape, work, grace, serving, nice, notify, defaults, ..job.spec.clone() };
     check_resize(state, id, &spec)?;
 

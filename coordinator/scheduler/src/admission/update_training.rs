@@ -14,7 +14,7 @@ use neap_spec::units::format_duration;
 use super::changes::too_late;
 use super::dependencies::{FinalStates, check_for_circle, ended_dependencies};
 use super::rerun::request_of;
-use super::resolve::{resolve, resolve_comment, resolve_notify};
+use super::resolve::{check_webhooks, resolve, resolve_comment, resolve_notify};
 use super::time_limit::{Leeway, check_time_limit, new_time_limit};
 use super::{check_active_jobs, check_possible};
 use crate::decider::Decider;
@@ -45,6 +45,7 @@ pub fn amend(
     let state = decider.state();
     let (whole, change) = (&*state.jobs()[&id], Change::new(id, asked)?);
     change.check_job(state, whole)?;
+    check_webhooks(state, &asked.request)?;
     let elements = state.live_elements(id, |each| !each.is_over() && (change.is_light() || each.stage().is_none()));
     let (mut edits, estimates) = (Vec::<(&Job, Vec<JobId>, JobSpec)>::new(), &mut ReleaseEstimates::new());
     for job in elements.iter().map(|each| &*state.jobs()[each]).chain([whole]) {
@@ -186,7 +187,7 @@ impl<'a> Change<'a> {
             if self.has_any(&["comment"]) {
                 spec.comment = resolve_comment(self.request)?;
             }
-            spec.notify = resolve_notify(state, self.request, spec.notify.as_ref())?;
+            spec.notify = resolve_notify(self.request, spec.notify.as_ref())?;
             spec.name = name.clone().unwrap_or(spec.name);
             (spec.nice, spec.retries) = (nice.unwrap_or(spec.nice), retries.unwrap_or(spec.retries));
             if spec.timing.run_once && self.request.asks_to_run_again() {

@@ -75,7 +75,9 @@ impl<'a> Borrowers<'a> {
         // Whole nodes may have more GPUs than the job needs.
         let given = Amount::whole(plan.allocations.iter().map(|(_, gpus)| u64::from(gpus.count())).sum());
         let floor = if job.spec.shape.exclusive { self.gpus_of(job) + given.0 } else { floor };
-        taken.iter().all(|giver| giver.gpus.is_none() || self.left_to(giver.job, &taken) >= floor).then_some(plan)
+        // A job without GPUs evens nothing out, so two of them would take turns for ever.
+        let is_even = |giver: &Giver| floor > self.gpus_of(job) && self.left_to(giver.job, &taken) >= floor;
+        taken.iter().all(|giver| giver.gpus.is_none() || is_even(giver)).then_some(plan)
     }
 
     /// `floor` is what the receiver would borrow, if it may rebalance.

@@ -7,12 +7,14 @@ use super::backfill::may_backfill;
 use super::request::Request;
 use super::room::has_room_within;
 use crate::limits;
-use crate::state::{AdvanceReservation, GpuParts, Job, NodeId, Phase, ReclaimLevel, Resources, State};
+use crate::state::{AdvanceReservation, Demand, GpuParts, Job, NodeId, Phase, ReclaimLevel, Resources, State, Task};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Filter {
     /// The room belongs to preemptible training that has not had its `min_run_time`.
     MinRunTime,
+    /// The room belongs to demoted training, and the job needs no GPU.
+    Demoted,
     /// The cores are kept for free GPUs by `cores_kept_per_gpu`.
     KeptCores,
     /// The user's jobs keep failing on the node.
@@ -49,14 +51,26 @@ pub fn filters(
     let kept = limits::keeps_cores_from(state, demand).then(|| {
         (Filter::KeptCores, limits::tasks_keeping_cores(state, demand, reach().gpus.count().into(), reach().cores))
     });
-    let takeable = move || if has_min_run_time { reach() - protected_resources(state, id) } else { reach() };
-    let protected = has_min_run_time.then(|| (Filter::MinRunTime, node.capacity(&demand.shape, takeable())));
+    let spares =
+        spares_demoted(demand) && !state.index().idle.is_empty() && state.tasks_on(id).any(|task| task.is_demoted);
+    let takeable = move || match has_min_run_time || spares {
+        true => reach() - protected_resources(state, id, spares),
+        false => reach(),
+    };
+    let protection = if spares { Some(Filter::Demoted) } else { has_min_run_time.then_some(Filter::MinRunTime) };
+    let protected = protection.map(|filter| (filter, node.capacity(&demand.shape, takeable())));
     // Drains and reservations do not bind a placed job's replicas. A lost minimum comes before every waiting job, and
     // surplus can be preempted at any time.
     let is_new = demand.is_training() || !job.is_placed();
     let closure = closure_in_the_way(state, job, id, state.now()).filter(|_| is_new).map(|filter| (filter, 0));
-    let is_bound = is_new && !state.is_reserved_for(id, job);
-    let binds = move |holder: &JobId| is_bound && *holder != job.id && !request.ignored_reservations.contains(holder);
+    // A job that gathers the node for later does not keep out those for whom it is reserved now.
+    let is_at_home = is_new && state.is_reserved_for(id, job);
+    let binds = move |holder: &JobId| {
+        is_new
+            && *holder != job.id
+            && !request.ignored_reservations.contains(holder)
+            && (!is_at_home || state.is_reserved_for(id, &state.jobs()[holder]))
+    };
     let others = state.reservations().iter().filter(move |(holder, _)| binds(holder));
     let reserved = others.filter_map(move |(&holder, reservation)| {
         let (tasks, theirs) = (*reservation.tasks_by_node.get(&id)?, &state.jobs()[&holder].spec.shape);
@@ -116,8 +130,15 @@ pub fn protected_until(state: &State, job: &Job, time: Time) -> Option<Time> {
     Some(job.began() + protection).filter(|&until| is_protected && until > time)
 }
 
-fn protected_resources(state: &State, node: NodeId) -> Resources {
-    let protected =
-        state.tasks_on(node).filter(|task| protected_until(state, &state.jobs()[&task.job], state.now()).is_some());
-    protected.map(|task| task.resources).sum()
+/// Whether guaranteed work must leave demoted training alone, which gives way only for its GPUs.
+pub fn spares_demoted(demand: &Demand) -> bool {
+    demand.is_non_preemptible() && demand.gpus() == 0 && !demand.shape.exclusive
+}
+
+fn protected_resources(state: &State, node: NodeId, with_demoted: bool) -> Resources {
+    let is_protected = |task: &&Task| {
+        with_demoted && task.is_demoted && task.is_promised()
+            || protected_until(state, &state.jobs()[&task.job], state.now()).is_some()
+    };
+    state.tasks_on(node).filter(is_protected).map(|task| task.resources).sum()
 }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use neap_spec::states::Tier;
 use neap_spec::units::Time;
 
-use super::filters::{closure_in_the_way, protected_until};
+use super::filters::{closure_in_the_way, protected_until, spares_demoted};
 use super::ledger::Ledger;
 use super::request::Request;
 use super::room::{has_room, tasks_fitting};
@@ -134,7 +134,8 @@ pub fn jobs_in_the_way<'a>(
     id: NodeId,
     tasks: u64,
 ) -> impl Iterator<Item = (Time, &'a Job)> {
-    let end = |task: &Task| match (task.effective_tier(), demand.is_non_preemptible()) {
+    let tier = |task: &Task| if spares_demoted(demand) { task.tier } else { task.effective_tier() };
+    let end = |task: &Task| match (tier(task), demand.is_non_preemptible()) {
         (Tier::Guaranteed, true) | (Tier::Preemptible, false) => state.expected_end(&state.jobs()[&task.job]),
         (Tier::Preemptible, true) => protected_until(state, &state.jobs()[&task.job], state.tick()),
         _ => None,

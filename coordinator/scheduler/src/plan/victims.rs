@@ -6,7 +6,7 @@ use neap_policy::Limit;
 use neap_protocol::api::Excess;
 use neap_spec::ids::{JobId, TaskId};
 
-use super::filters::protected_until;
+use super::filters::{protected_until, spares_demoted};
 use super::ledger::Ledger;
 use super::request::Request;
 use super::room::fullness;
@@ -26,7 +26,7 @@ pub fn choose_training_victims(state: &State, request: &Request, nodes: &[NodeId
     trial.consider(nodes.iter().copied());
     // A job on a silent node may take any time to go, so it is the last resort.
     let by_silence = |is_silent| {
-        possible_victims(state).filter(move |job| {
+        possible_victims(state, request).filter(move |job| {
             state.tasks_of(&state.jobs()[job]).any(|task| !state.nodes()[task.node].online) == is_silent
         })
     };
@@ -102,12 +102,13 @@ pub fn excesses_from_protected_jobs(state: &State, request: &Request) -> Vec<Exc
         return Vec::new();
     }
     let mut ledger = Ledger::of_request(state, request, UsageBasis::PromisedWithoutSurplus);
-    possible_victims(state).for_each(|job| ledger.count(Victim::Training(job), Sign::Add));
+    possible_victims(state, request).for_each(|job| ledger.count(Victim::Training(job), Sign::Add));
     ledger.excesses(request)
 }
 
 /// The preemptible jobs that have had their `min_run_time`: demoted ones, then the most recently placed.
-fn possible_victims(state: &State) -> impl Iterator<Item = JobId> {
+fn possible_victims(state: &State, request: &Request) -> impl Iterator<Item = JobId> {
+    let spares_demoted = spares_demoted(&request.demand);
     let is_demoted = |job: &JobId| state.jobs()[job].is_demoted();
     let newest_first = state.index().preemptible.iter().rev().map(|&(_, job)| job).filter(move |job| !is_demoted(job));
     state
@@ -115,7 +116,7 @@ fn possible_victims(state: &State) -> impl Iterator<Item = JobId> {
         .idle
         .iter()
         .copied()
-        .filter(is_demoted)
+        .filter(move |job| !spares_demoted && is_demoted(job))
         .chain(newest_first)
         .filter(|job| protected_until(state, &state.jobs()[job], state.now()).is_none())
 }

@@ -26,6 +26,10 @@ pub enum Activity {
 pub fn review(decider: &mut Decider, id: JobId, activity: Activity, idle_after: Duration) {
     while let Some((idleness, detail)) = next_step(decider.state(), &decider.state().jobs()[&id], activity, idle_after)
     {
+        if idleness.is_some_and(|idle| idle.stage == IdleStage::Demoted) {
+            let owner = decider.state().jobs()[&id].association().clone();
+            decider.record_automatic("idle-demoted", detail.clone(), Some((id, owner)));
+        }
         decider.emit(Event::Idled { job: id, idleness, detail });
     }
 }

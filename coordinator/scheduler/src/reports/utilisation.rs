@@ -72,7 +72,8 @@ pub fn node_measured(
         decider.emit(Event::Measured { measurements: ended });
     }
     for (job, has_stayed_quiet) in jobs {
-        let activity = if has_stayed_quiet { meters.activity_of(decider.state(), job) } else { Activity::NotIdle };
+        let activity =
+            if has_stayed_quiet { meters.activity_of(decider.state(), job, name) } else { Activity::NotIdle };
         idle_jobs::review(decider, job, activity, idle_after);
     }
 }
@@ -95,9 +96,13 @@ pub fn record_measurements(decider: &mut Decider, meters: &mut Meters) {
 
 impl Meters {
     /// Call this only if the node that has just reported found the job quiet.
-    fn activity_of(&self, state: &State, job: JobId) -> Activity {
-        let mut since = Time(0);
-        for task in state.tasks_of(&state.jobs()[&job]).filter(|task| task.is_promised()) {
+    fn activity_of(&self, state: &State, job: JobId, reporter: &NodeName) -> Activity {
+        let (mut since, tasks) = (Time(0), || state.tasks_of(&state.jobs()[&job]).filter(|task| task.is_promised()));
+        // One node speaks for the job, or a job on n nodes would cost n² for each round of reports.
+        if tasks().next().is_none_or(|first| state.nodes()[first.node].name != *reporter) {
+            return Activity::Unsettled;
+        }
+        for task in tasks() {
             let meter = self.0.get(&task.id).filter(|meter| state.now().since(meter.read_at) <= MAX_GAP);
             let Some(quiet_since) = meter.and_then(|meter| meter.quiet_since) else { return Activity::Unsettled };
             since = since.max(quiet_since);

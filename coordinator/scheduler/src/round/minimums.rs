@@ -37,7 +37,10 @@ fn next_to_promote(state: &State, job: JobId) -> Option<TaskId> {
 
 fn plan_missing_replica(state: &State, job: JobId) -> Option<Plan> {
     let job = Some(&state.jobs()[&job]).filter(|job| job.is_below_minimum())?;
-    plan::find(state, &Request::replica(state, job, Tier::Minimum))
+    let (request, mut reserved) =
+        (Request::replica(state, job, Tier::Minimum), state.reserved_nodes(job, false).peekable());
+    let elsewhere = reserved.peek().is_some().then(|| request.clone().without_nodes(reserved));
+    elsewhere.and_then(|elsewhere| plan::find(state, &elsewhere)).or_else(|| plan::find(state, &request))
 }
 
 /// The job's surplus replicas, healthiest first and replacements last.

@@ -9,7 +9,7 @@ use neap_spec::notify::Recipient;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
-/// The most that may wait for one user's jobs, or for the administrators. A dead receiver must not fill the state.
+/// The most that may wait for one user's jobs, or for one administrator. A dead receiver must not fill the state.
 const MAX_WAITING: u64 = 10_000;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -34,9 +34,9 @@ pub struct Notice {
 }
 
 impl Notice {
-    /// The job's user, or nothing for the administrators.
+    /// The job's user, or for an administrator's notice, its recipient. Each has bounds of its own.
     pub fn sender(&self) -> Arc<str> {
-        self.message.job.as_ref().map(|(_, owner)| owner.user.clone()).unwrap_or_default()
+        self.message.job.as_ref().map_or_else(|| format!("to {}", self.to).into(), |(_, owner)| owner.user.clone())
     }
 }
 

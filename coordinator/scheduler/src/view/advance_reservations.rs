@@ -13,6 +13,10 @@ pub fn reservation_views(state: &State) -> Vec<ReservationView> {
     all.into_iter().map(|(name, each)| reservation_view(state, name, each)).collect()
 }
 
+pub fn find_reservation(state: &State, name: &str) -> Option<ReservationView> {
+    Some(reservation_view(state, name, state.advance_reservations().get(name)?))
+}
+
 fn reservation_view(state: &State, name: &str, reservation: &AdvanceReservation) -> ReservationView {
     let nodes = reservation.nodes.iter().filter_map(|node| state.nodes().find(node));
     let tasks = nodes.flat_map(|node| state.tasks_on(node)).filter(|task| task.is_promised());

@@ -22,6 +22,8 @@ pub fn node_view(state: &State, id: NodeId) -> NodeView {
         let reason = each.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
         format!("in the maintenance {name} until {}{reason}", each.until.rfc3339())
     });
+    let planned =
+        state.advance_reservations().iter().filter(|(_, each)| !each.has_begun && each.nodes.contains(&node.name));
     NodeView {
         name: node.name.clone(),
         state: match (node.online, node.is_closed()) {
@@ -34,6 +36,7 @@ pub fn node_view(state: &State, id: NodeId) -> NodeView {
         drain_at: state.planned_drains().get(&id).map(|at| at.rfc3339()),
         reserved_for: state.reserved_for(id),
         reservation: reservation.map(|(name, _)| name.clone()),
+        next_reservation: planned.min_by_key(|(_, each)| each.from).map(|(name, _)| name.clone()),
         labels: node.hardware.labels.clone(),
         simulated: node.hardware.simulated,
         address: node.hardware.address.clone(),

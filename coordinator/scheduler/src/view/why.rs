@@ -68,7 +68,7 @@ pub fn explain(state: &State, context: &Context, id: JobId) -> Explanation {
         reasons.push(status(format!("if it is queued again, it is paused instead; `neap resume {id}` undoes that")));
     }
     if job.is_expedited {
-        reasons.push(status("an administrator has put it first"));
+        reasons.push(status("once it can start it goes first, as an administrator asked"));
     }
     reasons.extend(why_idle(state, job));
     reasons.extend(silent_nodes(state, job));

@@ -74,11 +74,17 @@ fn over_budget(state: &State, job: &Job, budget: &BudgetId) -> Reason {
     let used = state.budget_use().get(budget).copied().unwrap_or_default();
     let [allowed, used] = [used.allowed_ms, used.used_ms].map(|time| time as f64 / HOUR_MS);
     let message =
-        format!("the budget of {} is spent: {} is {allowed}, and {used:.1} are used", budget.owner(), budget.key());
+        format!("the budget of {} is spent: {} is {allowed}, and {used:.2} are used", budget.owner(), budget.key());
     let renewal =
         (budget.is_monthly && allowed > 0.0).then(|| format!("it starts afresh at {}; ", state.next_month().rfc3339()));
-    let borrow = job.is_training().then(|| format!("; `neap update {} --preemptible` needs no budget", job.id));
-    let remedy = format!("{}an administrator can raise it{}", renewal.unwrap_or_default(), borrow.unwrap_or_default());
+    let borrow = job
+        .is_training()
+        .then(|| format!("; `neap update {} --preemptible` needs no budget", state.array_or_self(job).id));
+    let remedy = format!(
+        "{}an administrator can raise it in the policy{}",
+        renewal.unwrap_or_default(),
+        borrow.unwrap_or_default()
+    );
     with_remedy(Hold::Budget.word(), message, remedy)
 }
 
@@ -252,6 +258,7 @@ fn why_filtered(state: &State, request: &Request, filter: Filter, nodes: u64) ->
     let room = format!("the room on {}", counted(nodes, "node"));
     let runs = match job.time_limit() {
         Some(limit) => format!("this job's time limit and grace are {}", format_duration(limit + job.spec.grace)),
+        None if job.is_inference() => "a model's minimum would not leave".to_owned(),
         None => "it has no time limit".to_owned(),
     };
     match filter {
@@ -264,6 +271,10 @@ fn why_filtered(state: &State, request: &Request, filter: Filter, nodes: u64) ->
             with_remedy("min-run-time", message, format!("the first can give way in {}", wait_until(state, first)))
         }
         Filter::Failures(node) => why_avoided(state, job, node),
+        Filter::Demoted => {
+            let message = format!("{room} is held by idle jobs, which give way only to a job that needs GPUs");
+            with_remedy("demoted", message, "it can start when other work ends")
+        }
         Filter::KeptCores => {
             let kept = counted(settings.cores_kept_per_gpu, "core");
             let message = format!("{room} includes {kept} for each free GPU, which cores_kept_per_gpu keeps back");

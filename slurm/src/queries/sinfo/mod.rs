@@ -149,9 +149,11 @@ fn state_test(word: &str) -> Result<fn(&Node) -> bool> {
         "drained" => |node| node.view.drained && !node.is_busy(),
         "drng" | "draining" => |node| node.view.drained && node.is_busy(),
         "no_respond" => Node::is_silent,
-        "cloud" | "comp" | "completing" | "fail" | "futr" | "future" | "maint" | "npc" | "perfctrs" | "planned"
+        "maint" => Node::is_in_maintenance,
+        "resv" | "reserved" => Node::is_reserved,
+        "cloud" | "comp" | "completing" | "fail" | "futr" | "future" | "npc" | "perfctrs" | "planned"
         | "power_down" | "powering_down" | "powered_down" | "powering_up" | "reboot_issued" | "reboot_requested"
-        | "resv" | "reserved" | "unk" | "unknown" => |_| false,
+        | "unk" | "unknown" => |_| false,
         _ => bail!("Invalid node state specified: {word:.40}; use idle, mixed, allocated, down, drain or no_respond"),
     })
 }

@@ -23,7 +23,7 @@ impl State {
                 job.gate.singleton = SingletonWait::Unchecked;
             }
             if loses_place {
-                (job.position, job.resumed_at) = (position, Some(now));
+                (job.position, job.resumed_at, job.is_expedited) = (position, Some(now), false);
             }
         };
         if loses_place {

@@ -83,12 +83,13 @@ impl State {
         let idle = neap_spec::units::format_seconds(now.since(idle.since.steady).max(Duration::from_secs(1)));
         let mut message = format!("{cause}, since its GPUs had been idle for {idle}");
         if job.spec.lease.is_some() || job.spec.timing.run_once {
-            if !self.is_asked(id, Occasion::Preempt) {
+            if job.spec.timing.run_once || !self.is_asked(id, Occasion::Preempt) {
                 self.notify_unasked(id, Occasion::Preempt.word(), "was preempted", &message);
             }
             return self.stop_job(id, StopReason::Preempted, AfterStop::Requeue { message: Some(message) });
         }
-        message += &format!("; `neap resume {id}` runs it again");
+        let label = job.spec.element.map_or(id.to_string(), |element| element.to_string());
+        message += &format!("; `neap resume {label}` runs it again");
         self.stop_job(id, StopReason::Preempted, AfterStop::Pause);
         self.explain_last_milestone(id, &message);
         self.notify_unasked(id, Occasion::Preempt.word(), "was preempted, and is paused", &message);

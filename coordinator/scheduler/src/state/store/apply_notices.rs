@@ -65,7 +65,7 @@ impl State {
             return;
         }
         let (label, more) = match element {
-            Some(element) => (element.to_string(), "; no other element will be told of for this"),
+            Some(element) => (element.to_string(), "; other elements may follow, with no further message"),
             None => (id.to_string(), ""),
         };
         let message = Message {
