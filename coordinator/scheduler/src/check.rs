@@ -141,6 +141,10 @@ fn recount_account(state: &State, association: &Association, live: &[&Task]) -> 
     let mut account = Account {
         active_jobs: jobs().filter(|job| !job.is_finished() && job.elements.is_none()).count() as u64,
         totals,
+        borrowed_gpus: tasks()
+            .filter(|task| task.is_promised() && task.tier == Tier::Preemptible)
+            .map(|task| task.size().gpus.0)
+            .sum(),
         stopping_tasks: tasks().filter(|task| !task.is_promised()).count() as u64,
         gpus_by_tier: Tier::ALL.map(|tier| {
             let own = tasks().filter(|task| task.is_occupying() && task.tier == tier);

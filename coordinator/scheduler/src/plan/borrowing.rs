@@ -38,14 +38,18 @@ fn user_of(job: &Job) -> &str {
 }
 
 fn gpus_borrowed(state: &State, job: &Job) -> u64 {
-    state.tasks_of(job).filter(|task| task.tier == Tier::Preemptible).map(|task| task.size().gpus.0).sum()
+    state
+        .tasks_of(job)
+        .filter(|task| task.tier == Tier::Preemptible && task.is_promised())
+        .map(|task| task.size().gpus.0)
+        .sum()
 }
 
 impl<'a> Borrowers<'a> {
     pub fn of(state: &'a State) -> Self {
         let mut by_user = BTreeMap::new();
-        for job in state.index().preemptible.iter().map(|(_, job)| &state.jobs()[job]) {
-            *by_user.entry(user_of(job)).or_default() += gpus_borrowed(state, job);
+        for (association, account) in state.accounts().iter().filter(|(_, account)| account.borrowed_gpus > 0) {
+            *by_user.entry(&*association.user).or_default() += account.borrowed_gpus;
         }
         Self { state, by_user }
     }
@@ -58,11 +62,11 @@ impl<'a> Borrowers<'a> {
     pub fn plan_for(&self, job: &'a Job, may_rebalance: bool) -> Option<Plan> {
         let (state, mut request) = (self.state, Request::job(self.state, job));
         let floor = self.gpus_of(job) + limits::amount_needed(state, &request.demand, Limit::Gpus);
-        let givers = self.givers(job, may_rebalance.then_some(floor));
         // Whoever borrows more could otherwise keep the nodes by reserving them for their next job.
         let gives_way = |holder: &&Job| holder.tier() == Tier::Preemptible && self.gpus_of(holder) >= floor;
         let holders = state.reservations().keys().map(|holder| &*state.jobs()[holder]).filter(gives_way);
         (request.ignored_reservations, request.takes_borrowed) = (holders.map(|holder| holder.id).collect(), true);
+        let givers = self.givers(job, may_rebalance.then_some(floor));
         if givers.is_empty() || !has_room_for(state, &request, request.reach()) {
             return None;
         }
@@ -98,7 +102,14 @@ impl<'a> Borrowers<'a> {
             let gpus = floor.filter(|&floor| self.gpus_of(job) >= floor).map(|_| gpus_borrowed(state, job))?;
             (Some(self.gpus_of(job) - gpus) >= floor).then_some(Giver { job, gpus: Some(gpus) })
         };
-        state.index().preemptible.iter().filter_map(|(_, job)| giver(&state.jobs()[job])).collect()
+        // Once borrowing is even, no user has more than the floor, and no job is visited.
+        let has_more = |user: &str| floor.zip(self.by_user.get(user)).is_some_and(|(floor, &gpus)| gpus > floor);
+        let accounts = state.accounts().iter().filter(|(owner, each)| each.borrowed_gpus > 0 && has_more(&owner.user));
+        let at_home = state.reserved_nodes(receiver, true).flat_map(|node| state.tasks_on(node)).map(|task| &task.job);
+        let jobs =
+            BTreeSet::from_iter(accounts.flat_map(|(_, each)| &each.placed).chain(&state.index().idle).chain(at_home));
+        let jobs = jobs.into_iter().map(|job| &*state.jobs()[job]);
+        jobs.filter(|job| job.is_placed() && job.is_preemptible()).filter_map(giver).collect()
     }
 
     /// What the job's user would borrow without `taken`.

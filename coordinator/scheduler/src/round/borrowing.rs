@@ -28,7 +28,9 @@ pub fn rebalance_borrowing(decider: &mut Decider, heads: &QueueHeads) -> bool {
     if waiting.is_empty() {
         return false;
     }
-    let protected = state.index().preemptible.iter().map(|(_, job)| &state.jobs()[job]);
+    let has_min_run_time = !state.policy().scheduling.min_run_time.is_zero();
+    let protected =
+        state.index().preemptible.iter().take_while(|_| has_min_run_time).map(|(_, job)| &state.jobs()[job]);
     let protected = protected.filter_map(|job| plan::protected_until(state, job, state.now()));
     let ripening = waiting.iter().filter_map(|job| may_rebalance_at(state, job)).filter(|&time| time > state.now());
     let (wake, found) = (protected.chain(ripening).min(), first_to_take(state, waiting, has_other_grounds));

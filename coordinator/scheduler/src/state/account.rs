@@ -97,6 +97,8 @@ pub struct Account {
     pub stopping_tasks: u64,
     /// The GPUs of [`UsageBasis::Occupied`], by tier. Like all sums of GPUs, they are in the units of `Amount`.
     pub gpus_by_tier: [u64; 4],
+    /// The GPUs that are promised to preemptible training.
+    pub borrowed_gpus: u64,
     pub usage: Usage,
     /// The jobs that have a [`Stage`].
     pub placed: BTreeSet<JobId>,

@@ -221,6 +221,9 @@ impl State {
         }
         account.totals_counting(task.tier, stage).for_each(|usage| usage.count_task(task, sign));
         sign.apply(&mut account.stopping_tasks, (stage == Stage::Stopping).into());
+        if task.tier == Tier::Preemptible && stage != Stage::Stopping {
+            sign.apply(&mut account.borrowed_gpus, task.size().gpus.0);
+        }
         if UsageBasis::HoldingGuaranteed.counts(task.tier, stage) {
             self.charge_quota(&association.bank, task.size().gpus.0, sign);
         }
