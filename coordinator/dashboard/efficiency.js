@@ -40,7 +40,7 @@ export function drawEfficiency(used) {
   const time = (/** @type {number} */ seconds) => (seconds < 10 ? `${seconds.toFixed(1)}s` : roughly(seconds));
   /** @param {string} name @param {string} words @param {(point: CurvePoint) => number | null} percentOf */
   const figure = (name, words, percentOf) =>
-    h("figure", {}, h("figcaption", {}, h("b", {}, name), h("div", {}, words)), bars(curve, percentOf));
+    h("figure", {}, h("figcaption", {}, h("strong", {}, name), h("div", {}, words)), bars(curve, percentOf));
   /** @param {string} name @param {number | null} peak @param {"gpu_memory_bytes" | "memory_bytes"} key */
   const memory = (name, peak, key) =>
     peak !== null &&

@@ -19,7 +19,7 @@ const MAX_ROWS = 100;
 function gauge({ used, limit }, isFull = limit !== null && used >= limit) {
   if (limit === null) return h("span", {}, rounded(used), h("span", { class: "quiet" }, " (no limit)"));
   const fill = h("span", { class: "fill" });
-  fill.style.width = `${limit === 0 ? 100 : Math.min(100, (100 * used) / limit)}%`;
+  fill.style.width = `${isFull ? 100 : Math.min(100, (100 * used) / limit)}%`;
   return h(
     "span",
     { class: isFull ? "gauge full" : "gauge" },
@@ -74,7 +74,7 @@ export function limitsPage() {
         key: JSON.stringify([user, bank, renews_at]),
         cells: [
           user ? `${user} in ${bank}` : `the bank ${bank}`,
-          gauge({ used: Number(used_gpu_hours.toFixed(1)), limit: gpu_hours }, spent),
+          gauge({ used: Number(used_gpu_hours.toFixed(2)), limit: gpu_hours }, spent),
           renews_at ? `until ${localTime(renews_at).slice(0, -3)}` : "in all",
           spent && [badge("spent"), " new guaranteed work is held"],
         ],

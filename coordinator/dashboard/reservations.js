@@ -38,7 +38,7 @@ export function reservations() {
     async refresh() {
       /** @type {Reservation[]} */
       const all = await get("reservations");
-      const rows = table(["Name", "State", "Time", "Nodes", "For", "Note"], all.map(drawRow), "");
+      const rows = table(["Name", "State", "Time", "Nodes", "Purpose", "Note"], all.map(drawRow), "");
       show(element, section("Reservations", h("div", { class: "noted" }, rows)));
       element.hidden = all.length === 0;
     },

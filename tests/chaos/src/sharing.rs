@@ -50,7 +50,7 @@ pub fn check_kept(cluster: &Cluster) -> Result<()> {
 }
 
 pub fn check_use(JobDetail { job, efficiency, .. }: &JobDetail) -> Result<()> {
-    let is_measured = efficiency.as_ref().is_some_and(|used| used.peak_memory_bytes > Some(0));
+    let is_measured = efficiency.as_ref().is_some_and(|used| used.held_core_seconds > Some(0.0));
     ensure!(is_measured || job.state != JobState::Succeeded, "{}'s use is lost: {efficiency:?}", job.name);
     Ok(())
 }

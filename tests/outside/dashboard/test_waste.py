@@ -8,7 +8,7 @@ from pages import SLEEP, expect_to_fit_a_phone, go, photograph, region
 from playwright.sync_api import expect
 
 POLICY = """
-scheduling.demote_idle_after = "4s"
+demote_idle_after = "4s"
 [[bank]]
 name = "vision"
 members = ["alice", "bob"]
