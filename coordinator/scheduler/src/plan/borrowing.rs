@@ -88,9 +88,10 @@ impl<'a> Borrowers<'a> {
     fn givers(&self, receiver: &Job, floor: Option<u64>) -> Vec<Giver<'a>> {
         let state = self.state;
         let is_more_at_home = |one: &Job, other: &Job, job: &Job| {
-            state
-                .tasks_of(job)
-                .any(|task| state.is_reserved_for(task.node, one) && !state.is_reserved_for(task.node, other))
+            !state.advance_reservations().is_empty()
+                && state
+                    .tasks_of(job)
+                    .any(|task| state.is_reserved_for(task.node, one) && !state.is_reserved_for(task.node, other))
         };
         let giver = |job: &'a Job| {
             if protected_until(state, job, state.now()).is_some() || is_more_at_home(job, receiver, job) {
