@@ -108,7 +108,7 @@ pub struct Job {
     /// What only an inference job has.
     #[serde(default, skip_serializing_if = "is_default")]
     pub model: LazyBox<ServingState>,
-    /// When the job last passed its gate or was resumed. Its wait counts from here.
+    /// When the job last passed its gate, was resumed, or gave way to another borrower. Its wait counts from here.
     #[serde(default, skip_serializing_if = "is_default")]
     pub resumed_at: Option<Time>,
     /// When the job was last placed.

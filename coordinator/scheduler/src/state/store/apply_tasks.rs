@@ -36,7 +36,14 @@ impl State {
             }
             match victim {
                 Victim::Surplus(task) => self.stop_task(task, StopReason::Preempted),
-                Victim::Training(victim) => self.preempt(victim, format!("preempted by job {job}")),
+                Victim::Training(victim) => {
+                    // With its age, it would gather nodes before others, only to lose them in the same way again.
+                    if tier == Tier::Preemptible && !self.jobs[&victim].is_demoted() {
+                        let now = self.now;
+                        self.edit_job(victim, |victim| victim.resumed_at = Some(now));
+                    }
+                    self.preempt(victim, format!("preempted by job {job}"));
+                }
             }
         }
         after.retain(|task| self.tasks.contains_key(task));
