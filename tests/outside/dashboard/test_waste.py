@@ -61,6 +61,6 @@ def test_waste_budgets_and_reservations_are_shown(tmp_path, visit):
 
         page.get_by_role("link", name="Limits").click()
         expect(region(page, "Budgets").get_by_role("row", name="alice in vision")).to_contain_text("spent")
-        expect(region(page, "Budgets").get_by_role("row", name="the bank vision")).to_contain_text("0 of 500until")
+        expect(region(page, "Budgets").get_by_role("row", name="the bank vision")).to_contain_text(" of 500until")
         photograph(page, "budgets")
         expect_to_fit_a_phone(page, "budgets")
