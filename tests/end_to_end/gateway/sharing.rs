@@ -11,6 +11,7 @@ use super::model_servers::{chat, unstreamed, with};
 use super::token_of;
 use crate::cluster::{Cluster, assert_fails, eventually, signal};
 
+/// Call this while no model is public, or a token that the gateway has yet to learn would pass as anonymous.
 fn client_of(cluster: &Cluster, user: &str) -> GatewayClient {
     let client = cluster.gateway_client().with_token(&token_of(cluster, &format!("--user {user}")));
     client.await_status("/v1/models", 200);
@@ -45,10 +46,10 @@ fn a_model_is_open_to_the_users_and_banks_that_it_is_shared_with_for_inference_o
 #[test]
 fn a_caller_at_their_limit_is_refused_and_others_are_not() {
     let cluster = Cluster::simulated("nodes=1,gpus=1");
-    let [bob, carol] = ["bob", "carol"].map(|user| client_of(&cluster, user));
+    let [bob, bob_again, carol] = ["bob", "bob", "carol"].map(|user| client_of(&cluster, user));
     cluster.serve_model("--public --caller-limit 1 --caller-limit carol=2", "vllm", 1);
     let (first, _) = cluster.hold_reply(&bob, &chat("b1"));
-    client_of(&cluster, "bob").ask(&chat("a")).finish().assert_refused(429, "rate_limit_exceeded");
+    bob_again.ask(&chat("a")).finish().assert_refused(429, "rate_limit_exceeded");
     let _held = ["c1", "c2"].map(|user| cluster.hold_reply(&carol, &chat(user)));
     carol.ask(&chat("a")).finish().assert_refused(429, "rate_limit_exceeded");
     cluster.touch("go.b1");
