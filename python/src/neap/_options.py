@@ -32,7 +32,8 @@ class CommonOptions(TypedDict, total=False):
     constraint: str
     grace: Duration
     comment: str
-    notify: Sequence[Literal["start", "end", "fail", "preempt", "idle", "all", "none"]]
+    #: Any of "start", "end", "fail", "preempt" and "idle", or "all" or "none".
+    notify: Sequence[str]
     notify_to: Sequence[str]
     bank: str
     queue: str
