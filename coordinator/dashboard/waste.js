@@ -4,7 +4,7 @@
 import { keepInAddress } from "./address.js";
 import { get } from "./api.js";
 import { now } from "./clock.js";
-import { badge, h, rounded, section, show, table } from "./dom.js";
+import { badge, counted, h, section, show, table } from "./dom.js";
 import { describeIdle, idleTime } from "./efficiency.js";
 import { labelOf } from "./jobs.js";
 
@@ -29,7 +29,7 @@ function drawIdle(jobs) {
       h("a", { href: `#/jobs/${job.id}` }, labelOf(job)),
       job.name,
       job.user,
-      `${rounded(job.gpus)} ${job.gpus === 1 ? "GPU" : "GPUs"}`,
+      counted(job.gpus, "GPU"),
       job.idle && idleTime(job.idle),
       job.idle && [badge(job.idle.stage), " ", describeIdle(job.idle)],
     ],

@@ -47,8 +47,7 @@ pub async fn page(api: Arc<Api>) -> Page {
 fn read_waste(state: &neap_scheduler::State) -> impl FnOnce(&Page) + use<> {
     let (idle, banks, budgets) = (view::idle_jobs(state), view::gpu_time_by_bank(state), view::budget_views(state));
     let (waiting, dropped) = (state.outbox().notices.len(), state.outbox().dropped);
-    let reserved: usize =
-        view::reservation_views(state).iter().filter(|each| each.active).map(|each| each.nodes.len()).sum();
+    let reserved = view::reserved_node_count(state);
     move |page| {
         let at_stage =
             |stage: IdleStage| idle.iter().flat_map(|job| &job.idle).filter(|each| each.stage == stage).count();

@@ -112,15 +112,16 @@ pub fn has_only_common_filters(state: &State, request: &Request) -> bool {
 /// then. A reservation does not keep out preemptible training, which gives way when the node is wanted.
 pub fn closure_in_the_way(state: &State, job: &Job, node: NodeId, start: Time) -> Option<Filter> {
     let start = state.to_wall_clock(start);
-    let may_reach = |&&at: &&Time| job.time_limit().is_none_or(|limit| start + limit + job.spec.grace > at);
-    let drain = state.planned_drains().get(&node).filter(may_reach).map(|&at| Filter::PlannedDrain(at));
+    let drain = state.planned_drains().get(&node).copied().filter(|&at| job.may_run_past(start, at));
     let keeps_out = |each: &AdvanceReservation| {
         job.tier().is_guaranteed()
             && each.nodes.contains(&state.nodes()[node].name)
             && each.overlaps(job, start)
             && !each.is_for(state, job.association())
     };
-    drain.or_else(|| state.advance_reservations().values().position(keeps_out).map(Filter::AdvanceReservation))
+    drain
+        .map(Filter::PlannedDrain)
+        .or_else(|| state.advance_reservations().values().position(keeps_out).map(Filter::AdvanceReservation))
 }
 
 /// When a preemptible job's `min_run_time` ends, if that is after `time`.

@@ -34,8 +34,7 @@ impl AdvanceReservation {
 
     /// Whether a job that started at this time on the wall clock may run while the reservation lasts.
     pub fn overlaps(&self, job: &Job, start: Time) -> bool {
-        let may_reach = job.time_limit().is_none_or(|limit| start + limit + job.spec.grace > self.from);
-        start < self.until && (self.has_begun || may_reach)
+        start < self.until && (self.has_begun || job.may_run_past(start, self.from))
     }
 }
 

@@ -256,6 +256,11 @@ impl Job {
         self.started_at.map_or(self.placed_at, |moment| moment.steady)
     }
 
+    /// Whether the job, if it started at `start`, could still hold its nodes after `time`.
+    pub fn may_run_past(&self, start: Time, time: Time) -> bool {
+        self.time_limit().is_none_or(|limit| start + limit + self.spec.grace > time)
+    }
+
     pub fn is_inference(&self) -> bool {
         matches!(self.spec.work, Work::Inference(_))
     }

@@ -13,6 +13,11 @@ pub fn reservation_views(state: &State) -> Vec<ReservationView> {
     all.into_iter().map(|(name, each)| reservation_view(state, name, each)).collect()
 }
 
+/// How many nodes are in reservations that have begun.
+pub fn reserved_node_count(state: &State) -> usize {
+    state.advance_reservations().values().filter(|each| each.has_begun).map(|each| each.nodes.len()).sum()
+}
+
 pub fn find_reservation(state: &State, name: &str) -> Option<ReservationView> {
     Some(reservation_view(state, name, state.advance_reservations().get(name)?))
 }

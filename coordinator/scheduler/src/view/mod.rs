@@ -21,7 +21,7 @@ mod usage;
 mod why;
 mod why_waiting;
 
-pub use advance_reservations::{find_reservation, reservation_views};
+pub use advance_reservations::{find_reservation, reservation_views, reserved_node_count};
 pub use commands::{PendingCommand, commands, pending_commands, programs_to_start};
 pub use credentials::{TaskStanding, task_standing};
 pub use efficiency::idle_jobs;

@@ -45,16 +45,24 @@ pub fn play(seed: u64, seen: &mut Seen) {
         world.scheduler.check().expect("the totals differ from a recount");
         check_gpus(&world, seen);
         no_share_waits_beside_room(&world, seen);
-        let snapshot = || codec::decode(&codec::encode(&world.scheduler.state().snapshot())).unwrap();
-        let loaded = (step % 10 == 0).then(|| Scheduler::from_snapshot(snapshot()));
-        for mut copy in loaded.into_iter().chain([follower.clone()]) {
-            copy.advance(world.now);
-            copy.note_load(&BTreeMap::new(), world.loads.clone(), false);
-            copy.round();
+        for mut copy in stored_copies_after_a_round(&world, &follower, step % 10 == 0) {
             assert_eq!(copy.take_changes().events, [], "a round on a stored state changed something");
             assert!(copy.state() == world.scheduler.state(), "a stored state differs");
         }
     }
+}
+
+/// The follower's state and, if asked, a snapshot's, each after a round of its own.
+pub fn stored_copies_after_a_round(world: &World, follower: &Scheduler, with_snapshot: bool) -> Vec<Scheduler> {
+    let snapshot = || codec::decode(&codec::encode(&world.scheduler.state().snapshot())).unwrap();
+    let loaded = with_snapshot.then(|| Scheduler::from_snapshot(snapshot()));
+    let mut copies = Vec::from_iter(loaded.into_iter().chain([follower.clone()]));
+    for copy in &mut copies {
+        copy.advance(world.now);
+        copy.note_load(&BTreeMap::new(), world.loads.clone(), false);
+        copy.round();
+    }
+    copies
 }
 
 fn add_node(world: &mut World, random: &mut Rng) {

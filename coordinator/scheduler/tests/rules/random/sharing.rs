@@ -1,6 +1,5 @@
 //! Random clusters with idle jobs, even borrowing, budgets, advance reservations and expedited jobs.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -13,7 +12,7 @@ use neap_spec::request::JobRequest;
 use neap_spec::states::{IdleStage, JobState, Tier};
 use neap_spec::units::Time;
 
-use super::fractions::Seen;
+use super::fractions::{Seen, stored_copies_after_a_round};
 use super::inputs::{self, USERS, one_in, pick};
 use crate::world::{Load, World};
 
@@ -47,12 +46,7 @@ pub fn play(seed: u64, seen: &mut Seen) {
             assert!(!budget.spent || budget.used_gpu_hours >= budget.gpu_hours, "{budget:?} is spent");
             count(seen, "spent budgets", budget.spent);
         }
-        let snapshot = || codec::decode(&codec::encode(&world.scheduler.state().snapshot())).unwrap();
-        let loaded = (step % 10 == 0).then(|| Scheduler::from_snapshot(snapshot()));
-        for mut copy in loaded.into_iter().chain([follower.clone()]) {
-            copy.advance(world.now);
-            copy.note_load(&BTreeMap::new(), world.loads.clone(), false);
-            copy.round();
+        for mut copy in stored_copies_after_a_round(&world, &follower, step % 10 == 0) {
             let events = copy.take_changes().events;
             let is_early = events.iter().any(|event| matches!(event, Event::BudgetSpent { is_spent: true, .. }));
             assert!(is_early || events.is_empty(), "a round on a stored state made {events:?}");
