@@ -120,7 +120,9 @@ impl ArrayParser {
         while let [b'[' | b',', after @ ..] = rest.trim_ascii_start()
             && !after.trim_ascii_start().starts_with(b"]")
         {
-            let mut values = serde_json::Deserializer::from_slice(after).into_iter();
+            // A skipped number that is cut off after one of these characters would be a syntax error.
+            let cut = after.iter().rev().take(2).take_while(|byte| b"-+.eE".contains(byte)).count();
+            let mut values = serde_json::Deserializer::from_slice(&after[..after.len() - cut]).into_iter();
             match values.next() {
                 Some(Ok(item)) => items.push(item),
                 Some(Err(error)) if !error.is_eof() => return Err(Error::bad_reply(error)),
@@ -133,7 +135,8 @@ impl ArrayParser {
     }
 
     fn has_ended(&self) -> bool {
-        matches!(self.unread.trim_ascii(), b"]" | b"[]")
+        let rest = self.unread.trim_ascii();
+        rest.strip_prefix(b"[").unwrap_or(rest).trim_ascii_start() == b"]"
     }
 }
 
@@ -157,5 +160,22 @@ mod tests {
                 assert_eq!(Value::from(items), whole);
             }
         }
+    }
+
+    #[test]
+    fn an_empty_list_may_have_white_space_in_it() {
+        for (text, has_ended) in [("[]", true), (" [\r\n ]\n", true), ("[ ", false)] {
+            let mut array = ArrayParser::default();
+            assert!(array.feed::<serde_json::Value>(text.as_bytes()).unwrap().is_empty());
+            assert_eq!(array.has_ended(), has_ended, "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_cut_may_fall_in_a_number_that_is_skipped() {
+        let (mut array, text) = (ArrayParser::default(), br#"[{"new":-1.5e-3},{"new":1E+2}]"#);
+        let counts = text.chunks(1).map(|byte| array.feed::<serde::de::IgnoredAny>(byte).unwrap().len());
+        assert_eq!(counts.sum::<usize>(), 2);
+        assert!(array.has_ended());
     }
 }

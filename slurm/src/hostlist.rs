@@ -37,8 +37,9 @@ fn expand_item(mut item: &str, room: usize) -> Result<Vec<String>> {
             None => (vec![String::new()], rest),
         };
         ensure!(names.len().saturating_mul(endings.len()) <= room, "a list may have {MAX_HOSTS} hosts at most");
-        let length = names[0].len() + text.len() + endings[0].len();
-        ensure!(length <= MAX_NAME_LENGTH, "a name may have {MAX_NAME_LENGTH} bytes at most");
+        let longest = |texts: &[String]| texts.iter().map(String::len).max().unwrap_or(0);
+        let length = longest(&names) + text.len() + longest(&endings);
+        ensure!(length <= MAX_NAME_LENGTH, "a name may have {MAX_NAME_LENGTH} bytes at most; shorten it");
         names = names.iter().flat_map(|name| endings.iter().map(move |end| format!("{name}{text}{end}"))).collect();
         item = rest;
     }
@@ -123,6 +124,16 @@ mod tests {
     fn a_malformed_or_huge_list_is_refused() {
         for list in ["n[1", "n1]", "n[]", "n[2-1]", "n[a]", "n[0-99999999999]", "a[1-999]b[1-999]", "n[1-65536],m"] {
             assert!(expand(list).is_err(), "{list}");
+        }
+    }
+
+    #[test]
+    fn every_name_is_checked_for_its_length() {
+        let prefix = "a".repeat(250);
+        assert_eq!(expand(&format!("{prefix}[1,10000]")).unwrap()[1].len(), 255);
+        for ending in ["[1,100000]", "[1,10000]b"] {
+            let error = expand(&format!("{prefix}{ending}")).unwrap_err();
+            assert!(format!("{error:#}").contains("255 bytes at most"), "{ending}");
         }
     }
 }

@@ -58,7 +58,9 @@ impl TokenMeter {
         for at in memmem::find_iter(bytes, KEY) {
             let value = bytes[at + KEY.len()..].trim_ascii_start();
             let value = value.strip_prefix(b":").unwrap_or(value);
-            match Tokens::deserialize(&mut serde_json::Deserializer::from_slice(value)) {
+            // A skipped number that is cut off after one of these characters would be a syntax error.
+            let cut = value.iter().rev().take(2).take_while(|byte| b"-+.eE".contains(byte)).count();
+            match Tokens::deserialize(&mut serde_json::Deserializer::from_slice(&value[..value.len() - cut])) {
                 Ok(Tokens { prompt, completion }) => {
                     self.most = Tokens {
                         prompt: self.most.prompt.max(prompt),
@@ -86,6 +88,7 @@ mod tests {
             r#"{"text": "\"usage\": {\"prompt_tokens\": 99}", "usage" : {"prompt_tokens": 12, "completion_tokens": 34}}"#,
             r#"data: {"usage":null} data: {"response":{"usage":{"input_tokens":12,"more":{"a":1},"output_tokens":34}}}"#,
             r#"{"message":{"usage":{"input_tokens":12,"output_tokens":1}}} {"usage":{"output_tokens":34}}"#,
+            r#"{"usage":{"prompt_tokens":12,"cost":1.5e-05,"credit":-1E+2,"completion_tokens":34}}"#,
         ] {
             for size in 1..=reply.len() {
                 let mut meter = TokenMeter::default();

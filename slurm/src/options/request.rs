@@ -197,10 +197,14 @@ fn exclusive(text: &str) -> Result<bool> {
 fn array(text: &str) -> Result<Array> {
     let text = text.replace(['[', ']'], "");
     let (list, at_once) = text.split_once('%').unwrap_or((&text, "0"));
-    let mut indices = BTreeSet::new();
+    let (mut indices, mut named) = (BTreeSet::new(), 0);
     for part in list.split(',') {
-        indices.extend(part.parse::<Array>().map_err(Error::msg)?.indices.iter());
+        let range = part.parse::<Array>().map_err(Error::msg)?.indices;
+        indices.extend(range.iter());
+        named += range.count() as usize;
         ensure!(indices.len() <= MAX_ELEMENTS, "an array may have {MAX_ELEMENTS} elements; split it into several");
+        // A repeat adds no element, but takes as long to read.
+        ensure!(named - indices.len() <= MAX_ELEMENTS, "its ranges repeat over {MAX_ELEMENTS} indices; name each once");
     }
     Ok(Array { indices: (&indices).into(), at_once: Some(parse_count(at_once)?).filter(|&most| most > 0) })
 }
@@ -309,5 +313,12 @@ mod tests {
             let (error, name) = (format!("{:#}", request(line).unwrap_err()), line.split([' ', '=']).next().unwrap());
             assert!(error.starts_with(name) && error.contains(words), "{line}: {error}");
         }
+    }
+
+    #[test]
+    fn an_arrays_ranges_cannot_overlap_without_end() {
+        assert_eq!(array("0-99999,0-99999").unwrap().to_string(), "0-99999");
+        let error = array(&["0-99999"; 2000].join(",")).unwrap_err();
+        assert_eq!(error.to_string(), "its ranges repeat over 100000 indices; name each once");
     }
 }

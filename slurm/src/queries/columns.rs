@@ -12,6 +12,7 @@ use crate::units::format_short_duration;
 
 const LONG_FORMAT_WIDTH: usize = 20;
 pub const MAX_WIDTH: usize = 10_000;
+const MAX_LINE_WIDTH: usize = 1_000_000;
 
 /// One value. Cells sort by their number, and then by their text.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -174,7 +175,7 @@ impl<T> Format<T> {
             let field = field.with_context(|| format!("Invalid {} format specification: %{part:.20}", fields.noun))?;
             Ok(Column { field, width, is_right_aligned, suffix: rest.collect() })
         };
-        Ok(Self { prefix, columns: parts.filter(|part| !part.is_empty()).map(column).collect::<Result<_>>()? })
+        Self::new(prefix, parts.filter(|part| !part.is_empty()).map(column).collect::<Result<_>>()?)
     }
 
     /// Reads `NAME[:[.][WIDTH][SUFFIX]],...`.
@@ -193,7 +194,13 @@ impl<T> Format<T> {
         };
         let columns: Vec<_> = text.split(',').filter(|part| !part.is_empty()).map(column).collect::<Result<_>>()?;
         ensure!(!columns.is_empty(), "the format is empty; write it like jobid,name");
-        Ok(Self { prefix: String::new(), columns })
+        Self::new(String::new(), columns)
+    }
+
+    fn new(prefix: String, columns: Vec<Column<T>>) -> Result<Self> {
+        let width = |column: &Column<T>| if let Width::Fixed(width) = column.width { width } else { 0 };
+        columns.iter().map(width).try_fold(0, widen)?;
+        Ok(Self { prefix, columns })
     }
 
     pub fn fields(&self) -> impl Iterator<Item = &'static Field<T>> {
@@ -224,6 +231,16 @@ impl<T> Format<T> {
         }
         lines
     }
+}
+
+/// Adds a column's width to its line's, which every job repeats. Even a column with no width takes room.
+pub fn widen(line: usize, column: usize) -> Result<usize> {
+    let line = line + column.max(LONG_FORMAT_WIDTH);
+    ensure!(
+        line <= MAX_LINE_WIDTH,
+        "a line may be {MAX_LINE_WIDTH} characters wide at most; use fewer or narrower columns"
+    );
+    Ok(line)
 }
 
 /// Splits `.10rest` into whether it is right-aligned, its width, and the rest.
@@ -299,5 +316,15 @@ mod tests {
             pairs.map(|pair| pair.1)
         };
         assert_eq!(["M", "-M,j", "-j"].map(sorted), [[120, 36_000], [36_000, 120], [36_000, 120]]);
+    }
+
+    #[test]
+    fn the_columns_together_have_a_greatest_width() {
+        assert_eq!(Format::short(&"%10000j".repeat(100), &FIELDS).unwrap().render(&[], true).len(), 1_000_001);
+        for format in
+            [Format::short(&"%10000j".repeat(101), &FIELDS), Format::long(&"name:10000,".repeat(101), &FIELDS)]
+        {
+            assert!(format.err().unwrap().to_string().ends_with("use fewer or narrower columns"));
+        }
     }
 }

@@ -2,13 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use neap_protocol::api::JobRow;
-use neap_spec::array::Array;
+use neap_spec::array::{Array, MAX_ELEMENTS};
 use neap_spec::ids::JobId;
 
 /// With more indices than this, the whole array is fetched.
 const MAX_INDICES_ASKED: usize = 100;
+/// In all of a command's lists together, since a few bytes can name a whole array's.
+const MAX_INDICES: usize = 10 * MAX_ELEMENTS;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Reference {
@@ -59,7 +61,7 @@ pub struct References(BTreeMap<JobId, Vec<Reference>>);
 impl References {
     /// Reads lists whose items are separated by commas or spaces.
     pub fn parse<Text: AsRef<str>>(lists: impl IntoIterator<Item = Text>) -> Result<Self> {
-        let mut references = Self::default();
+        let (mut references, mut indices) = (Self::default(), 0);
         for list in lists {
             let mut is_in_brackets = false;
             let is_separator = |letter: char| {
@@ -68,6 +70,11 @@ impl References {
             };
             for item in list.as_ref().split(is_separator).filter(|item| !item.is_empty()) {
                 let reference = Reference::parse(item).with_context(|| format!("Invalid job id: {item:.40}"))?;
+                indices += reference.indices.as_ref().map_or(0, BTreeSet::len);
+                ensure!(
+                    indices <= MAX_INDICES,
+                    "the ids name over {MAX_INDICES} elements; name a whole array by its id"
+                );
                 references.0.entry(reference.job).or_default().push(reference);
             }
         }
@@ -115,5 +122,11 @@ mod tests {
         for text in ["x", "0", "7.x", "7_", "7_[1", "7+1", "-1"] {
             assert!(References::parse([text]).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn the_elements_of_all_the_lists_count_together() {
+        let error = References::parse(["1_[0-99999]"; 11]).err().unwrap();
+        assert_eq!(error.to_string(), "the ids name over 1000000 elements; name a whole array by its id");
     }
 }

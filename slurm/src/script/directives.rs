@@ -78,13 +78,15 @@ fn add_line(options: &mut Options, number: usize, line: &str) -> Result<()> {
 
 /// Rewrites three slips whose meaning is plain: `-p=gpu`, `--mem=16 GB` and `--nice 5`.
 fn as_meant(words: Vec<String>) -> Vec<OsString> {
-    let mut meant: Vec<String> = Vec::new();
+    let (mut meant, mut is_memory) = (Vec::<String>::new(), false);
     for mut word in words {
         if matches!(word.as_bytes(), [b'-', letter, b'=', _, ..] if letter.is_ascii_alphabetic()) {
             word.remove(2);
         }
         let is_unit = word.len() <= 3 && word.starts_with(['K', 'M', 'G', 'T', 'k', 'm', 'g', 't']);
-        let is_memory = meant.iter().rfind(|word| word.starts_with('-')).is_some_and(|word| word.starts_with("--mem"));
+        if word.starts_with('-') {
+            is_memory = word.starts_with("--mem");
+        }
         match meant.last_mut() {
             Some(size) if is_memory && is_unit && size.ends_with(|last: char| last.is_ascii_digit()) => *size += &word,
             Some(nice) if nice == "--nice" && word.parse::<u32>().is_ok() => *nice += &format!("={word}"),
@@ -155,5 +157,11 @@ mod tests {
         for (problem, (line, (_, words))) in problems.iter().zip((1..).zip(cases)) {
             assert!(problem.line == line && problem.message.contains(words), "{problem}");
         }
+    }
+
+    #[test]
+    fn a_line_of_very_many_words_is_refused_at_once() {
+        let problems = read(&format!("#SBATCH {}", "k ".repeat(500_000))).err().unwrap();
+        assert!(problems[0].message.starts_with("\"k\" is not an option"), "{problems:?}");
     }
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::fields::{FIELDS, Field, Record};
 use crate::getopt::Parsed;
-use crate::queries::columns::{MAX_WIDTH, cut, pad};
+use crate::queries::columns::{MAX_WIDTH, cut, pad, widen};
 
 pub enum Style {
     Aligned,
@@ -57,7 +57,7 @@ impl Table<Field> {
 impl<C: Column> Table<C> {
     /// Reads names like `jobid`, `JobName%30` or `state%-12`, separated by commas.
     pub fn new(format: &str, style: Style) -> Result<Self> {
-        let mut columns = Vec::new();
+        let (mut columns, mut line) = (Vec::new(), 0);
         for item in format.split([',', ' ']).filter(|item| !item.is_empty()) {
             let (name, width) = item.split_once('%').map_or((item, None), |(name, width)| (name, Some(width)));
             let invalid = || format!("Invalid field requested: \"{item:.40}\"; {}", C::REMEDY);
@@ -70,7 +70,11 @@ impl<C: Column> Table<C> {
                 true => C::ALL,
                 false => std::slice::from_ref(find(name).with_context(invalid)?),
             };
-            columns.extend(fields.iter().map(|field| (field, width.unwrap_or(field.width()))));
+            for field in fields {
+                let width = width.unwrap_or(field.width());
+                line = widen(line, width.unsigned_abs() as usize)?;
+                columns.push((field, width));
+            }
         }
         ensure!(!columns.is_empty(), "the format is empty; write it like JobID,State");
         Ok(Self { columns, style })
@@ -142,5 +146,14 @@ mod tests {
     #[test]
     fn every_field_is_found_by_its_whole_name() {
         assert!(FIELDS.iter().all(|field| find::<Field>(field.name).unwrap().name == field.name));
+    }
+
+    #[test]
+    fn the_columns_together_have_a_greatest_width() {
+        assert_eq!(Table::<Field>::new("all%1000", Style::Aligned).unwrap().columns.len(), FIELDS.len());
+        for item in ["all%-9999,", "all%0,"] {
+            let error = Table::<Field>::new(&item.repeat(2000), Style::Aligned).err().unwrap();
+            assert!(error.to_string().ends_with("use fewer or narrower columns"), "{item}");
+        }
     }
 }
