@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use neap_spec::states::Tier;
+use neap_spec::units::Time;
 
 use super::Plan;
 use super::room::{fullness, tasks_fitting};
@@ -14,8 +15,8 @@ use crate::state::{GpuSet, NodeId, ReclaimLevel, TICK};
 impl PreemptionTrial<'_> {
     pub fn into_plan(self) -> Plan {
         let mut nodes: Vec<NodeId> = self.capacities.keys().copied().collect();
-        // Prefer nodes where the job can start without waiting, then those reserved for it, then the fullest, so that
-        // whole nodes stay free.
+        // Prefer nodes where the job can start without waiting, then those reserved for it, then the longest busy and
+        // the fullest, so that whole nodes come free and stay so.
         nodes.sort_by_cached_key(|&node| {
             let room = self.room(node);
             let fullness = fullness(self.state, node, self.request.demand.tier);
@@ -28,8 +29,8 @@ impl PreemptionTrial<'_> {
                 must_wait,
                 is_common,
                 takes_a_gpu,
+                Reverse(self.busy_for(node)),
                 fullness,
-                self.ticks_added(node),
                 room.gpus.count(),
                 room.cores,
             )
@@ -80,17 +81,15 @@ impl PreemptionTrial<'_> {
         counts
     }
 
-    /// How many ticks this job would add until the node is free of guaranteed training. Jobs that end together free a
-    /// whole node.
-    fn ticks_added(&self, node: NodeId) -> u64 {
+    /// For guaranteed training, how long the node is busy anyway, as a power of two. A job that joins the longest work
+    /// delays no node's coming free, whatever its own length turns out to be.
+    fn busy_for(&self, node: NodeId) -> Option<u32> {
         let state = self.state;
-        if self.request.demand.tier != Tier::Guaranteed {
-            return 0;
-        }
-        let training = state.tasks_on(node).filter(|task| task.effective_tier() == Tier::Guaranteed);
-        let free_at =
-            training.filter_map(|task| state.expected_end(&state.jobs()[&task.job])).fold(state.now(), Ord::max);
-        (state.now() + self.request.run_time.expected()).since(free_at).as_secs() / TICK.as_secs()
+        (self.request.demand.tier == Tier::Guaranteed).then_some(())?;
+        let staying = state.tasks_on(node).filter(|task| task.is_promised() && task.effective_tier().is_guaranteed());
+        let last_end =
+            staying.map(|task| state.expected_end(&state.jobs()[&task.job]).unwrap_or(Time(u64::MAX))).max()?;
+        Some((last_end.since(state.now()) + TICK).as_secs().ilog2())
     }
 
     /// How many tasks could start on the node as soon as this plan's own victims are gone.
