@@ -27,7 +27,7 @@ pub use backup::{Backup, restore_as_is};
 pub use config::Config;
 pub use engine::{Engine, Failure, Handle, Settings};
 pub use job_credentials::JobCredentials;
-pub use journal::Journal;
+pub use journal::{Journal, StoredSnapshot};
 use keys::{Keys, Registry};
 use tokio::signal::unix::{SignalKind, signal};
 

@@ -349,6 +349,11 @@ impl Platform for Nats {
         }
     }
 
+    fn in_background(&self, work: impl FnOnce() + Send + 'static) {
+        // Not one of Tokio's threads, for which an exit would wait.
+        std::thread::spawn(work);
+    }
+
     fn wall_clock(&self) -> Time {
         Time::now()
     }

@@ -19,6 +19,8 @@ pub trait Platform {
     fn store_variables(&self, key: &str, page: Bytes) -> impl Future<Output = Result<(), StorageError>>;
     /// Publishes a message, which may be lost.
     fn publish(&self, subject: String, body: Bytes) -> impl Future<Output = ()>;
+    /// Starts work that only computes, and would hold the loop up.
+    fn in_background(&self, work: impl FnOnce() + Send + 'static);
     fn wall_clock(&self) -> Time;
     fn random_id(&self) -> String;
 }

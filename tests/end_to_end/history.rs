@@ -40,7 +40,8 @@ fn a_snapshot_larger_than_a_message_is_loaded() {
     let mut site = Site::running(1, "snapshot_every = '64K'");
     site.neap("drain n1");
     // Each job gets its own values, since a snapshot stores equal environments only once.
-    let environment = || (0..4).map(|number| (format!("LARGE_{number}"), Uuid::new_v4().to_string().repeat(2500)));
+    let incompressible = || String::from_iter((0..2500).map(|_| Uuid::new_v4().to_string()));
+    let environment = || (0..4).map(|number| (format!("LARGE_{number}"), incompressible()));
     let submit = || site.with_script("submit", "test ${#LARGE_3} = 90000").envs(environment()).output().unwrap();
     // The journal is purged up to a snapshot only once a later snapshot is complete, so keep submitting.
     eventually(|| {

@@ -184,6 +184,13 @@ impl Drop for Site {
     }
 }
 
+/// Whether the bytes have the text, even inside a compressed snapshot.
 pub fn holds(bytes: &[u8], text: &str) -> bool {
-    bytes.windows(text.len()).any(|window| window == text.as_bytes())
+    const LZ4_FRAME: [u8; 4] = [0x04, 0x22, 0x4d, 0x18];
+    let mut plain = bytes.to_vec();
+    if let Some(start) = bytes.windows(4).position(|window| window == LZ4_FRAME) {
+        // The frame is followed by other bytes, or is cut short.
+        let _ = std::io::copy(&mut lz4_flex::frame::FrameDecoder::new(&bytes[start..]), &mut plain);
+    }
+    plain.windows(text.len()).any(|window| window == text.as_bytes())
 }

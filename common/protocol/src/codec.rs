@@ -2,13 +2,22 @@
 //!
 //! Fields and variants are encoded by name, so a field with a default can be added, and renaming either changes the format.
 
+use std::io::{Read, Write};
 use std::ops::RangeInclusive;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+/// Far above what neap writes, and far below what would overflow the stack.
+const MAX_DEPTH: usize = 64;
+
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
     rmp_serde::to_vec_named(value).expect("neap's own types always encode")
+}
+
+/// Like [`encode`], for a writer that cannot fail.
+pub fn encode_to(mut writer: impl Write, value: &impl Serialize) {
+    rmp_serde::encode::write_named(&mut writer, value).expect("neap's own types always encode");
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -26,8 +35,13 @@ pub enum DecodeError {
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
     let mut deserializer = rmp_serde::Deserializer::from_read_ref(bytes);
-    // Far above what neap writes, and far below what would overflow the stack.
-    deserializer.set_max_depth(64);
+    deserializer.set_max_depth(MAX_DEPTH);
+    Ok(T::deserialize(&mut deserializer)?)
+}
+
+pub fn decode_from<T: DeserializeOwned>(reader: impl Read) -> Result<T, DecodeError> {
+    let mut deserializer = rmp_serde::Deserializer::new(reader);
+    deserializer.set_max_depth(MAX_DEPTH);
     Ok(T::deserialize(&mut deserializer)?)
 }
 

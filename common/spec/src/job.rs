@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -244,19 +245,49 @@ impl Work {
 /// A job as it was accepted, with every default filled in.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JobSpec {
-    pub name: String,
+    pub name: Arc<str>,
+    pub association: Association,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub program: Arc<Program>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub element: Option<Element>,
+    #[serde(flatten)]
+    pub terms: Arc<Terms>,
+}
+
+/// The terms read as the spec's own fields. Writing to one gives the job its own copy of them.
+impl Deref for JobSpec {
+    type Target = Terms;
+
+    fn deref(&self) -> &Terms {
+        &self.terms
+    }
+}
+
+impl DerefMut for JobSpec {
+    fn deref_mut(&mut self) -> &mut Terms {
+        Arc::make_mut(&mut self.terms)
+    }
+}
+
+impl JobSpec {
+    pub fn with_terms(&self, terms: Terms) -> Self {
+        Self { terms: terms.into(), ..self.clone() }
+    }
+}
+
+/// The part of a [`JobSpec`] that many jobs have in common, and so keep one copy of.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Terms {
     /// An array has it for its elements.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub comment: Option<Arc<str>>,
     /// An array has it for its elements.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub notify: Option<Arc<Notify>>,
-    pub association: Association,
     pub shape: Shape,
     pub work: Work,
     pub grace: Duration,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub program: Arc<Program>,
     /// Set by `--requeue`: a shim stops its task after losing the coordinator for this long, so that it can run elsewhere.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lease: Option<Duration>,
@@ -278,8 +309,6 @@ pub struct JobSpec {
     /// Set for an array, which is a job that never runs itself. It holds the program, and its elements' are empty.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub array: Option<Arc<Array>>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub element: Option<Element>,
     /// `None` for a job from release 3afa9a4, which did not record its defaults.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub defaults: Option<Defaults>,

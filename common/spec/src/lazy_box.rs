@@ -26,6 +26,12 @@ macro_rules! shared_default {
 #[derive(Clone, Debug, Default)]
 pub struct LazyBox<T>(Option<Box<T>>);
 
+impl<T: Default> LazyBox<T> {
+    pub fn into_inner(self) -> T {
+        self.0.map(|boxed| *boxed).unwrap_or_default()
+    }
+}
+
 impl<T: SharedDefault + PartialEq> From<T> for LazyBox<T> {
     fn from(value: T) -> Self {
         Self((value != *T::shared_default()).then(|| value.into()))

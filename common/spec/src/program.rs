@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::environment::Choices;
 use crate::is_default;
+use crate::lazy_box::LazyBox;
 use crate::request::TaskOptions;
 use crate::text::OsText;
 use crate::warning::Warning;
@@ -17,6 +18,7 @@ pub const DEFAULT_HANG_UP_AFTER: Duration = Duration::from_secs(60);
 /// A job's variables. They are most of a job's size, so jobs with equal ones share a copy.
 pub type Environment = Arc<Vec<(OsText, OsText)>>;
 
+/// What few jobs have is boxed, since a million may wait, each with a command of its own.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Program {
     /// It is empty if the image's own is to run.
@@ -31,13 +33,13 @@ pub struct Program {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub script: Option<OsText>,
     #[serde(flatten)]
-    pub options: TaskOptions,
+    pub options: LazyBox<TaskOptions>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub terminal: Option<Terminal>,
+    pub terminal: Option<Box<Terminal>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub warning: Option<Warning>,
+    pub warning: Option<Box<Warning>>,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub chosen: Choices,
+    pub chosen: LazyBox<Choices>,
     /// The job has finished, and its inherited variables have been deleted.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_forgotten: bool,
@@ -47,8 +49,11 @@ pub struct Program {
     pub is_attached: bool,
     /// Set if the submitter writes rank 0's standard input, through the session `main`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub stdin: Option<AttachedInput>,
+    pub stdin: Option<Box<AttachedInput>>,
 }
+
+crate::shared_default!(TaskOptions);
+crate::shared_default!(Choices);
 
 crate::words!(
     /// The nodes of a job on which its command runs. The others are kept for its steps.
@@ -91,14 +96,14 @@ impl Program {
 
     pub fn texts(&self) -> impl Iterator<Item = &OsText> {
         let variables = self.variables().flat_map(|(name, value)| [name, value]);
-        let TaskOptions { output, error, input, .. } = &self.options;
+        let TaskOptions { output, error, input, .. } = &*self.options;
         let others = [&self.directory, &self.script, output, error, input].into_iter().flatten();
         self.command.iter().chain(others).chain(variables).chain(&self.chosen.set).chain(&self.chosen.kept)
     }
 
     /// An upper bound on the encoded size.
     pub fn size(&self) -> usize {
-        let TaskOptions { image, mount, image_workdir, .. } = &self.options;
+        let TaskOptions { image, mount, image_workdir, .. } = &*self.options;
         let of_image = image.iter().chain(mount).chain(image_workdir).map(String::len);
         256 + self.texts().map(|text| text.0.len()).chain(of_image).map(|length| length + 6).sum::<usize>()
     }

@@ -155,13 +155,10 @@ fn recount_account(state: &State, association: &Association, live: &[&Task]) -> 
         with_surplus: jobs().filter(|job| !job.surplus.is_empty()).map(|job| job.id).collect(),
         ..Account::default()
     };
-    for job in jobs().filter(|job| job.phase == Phase::Waiting) {
-        let class = account.classes.entry(job.demand()).or_default();
-        if state.is_held(job) { &mut class.held } else { &mut class.queued }.set(
-            job.subclass(),
-            job.queue_position(),
-            true,
-        );
+    let waiting = || jobs().filter(|job| job.phase == Phase::Waiting);
+    waiting().for_each(|job| account.set_waiting(&job.demand(), job.subclass(), job.queue_position(), true));
+    for job in waiting().filter(|job| state.is_held(job)) {
+        account.classes.entry(job.demand()).and_modify(|class| class.hold_one(job.subclass(), job.queue_position()));
     }
     account
 }
@@ -184,7 +181,7 @@ fn recount_index(state: &State) -> Index {
         unfinished: ids(|job| !job.is_finished()),
         finished: state.jobs().values().filter_map(|job| job.finish_order()).collect(),
         by_name: (jobs(|job| !job.is_finished() && job.is_inference()))
-            .map(|job| (job.spec.name.clone(), job.id))
+            .map(|job| (job.spec.name.to_string(), job.id))
             .collect(),
         preemptible: (jobs(|job| job.is_placed() && job.is_preemptible())).map(|job| (job.placed_by, job.id)).collect(),
         requeueing: ids(|job| job.is_training() && matches!(job.phase, Phase::Stopping(AfterStop::Requeue { .. }))),

@@ -177,17 +177,17 @@ pub async fn calls(State(api): Shared, Query(query): Query<UsageQuery>) -> ApiRe
 }
 
 pub async fn backup(State(api): Shared, Extension(caller): Extension<Caller>) -> Result<Streamed<Binary>, ApiError> {
-    let encode = |committed: &mut Committed| {
-        Ok(committed.journal.encode_snapshot(committed.scheduler.state().snapshot_for_backup()))
-    };
+    let take =
+        |committed: &mut Committed| Ok(committed.journal.stamp(committed.scheduler.state().snapshot_for_backup()));
     let record = move |scheduler: &mut Scheduler, _: &Agents| {
         scheduler.record(caller.audit_event("backup", ""));
         Ok(())
     };
-    let snapshot = match api.engine.change(record, move |committed, ()| encode(committed)).await {
+    let snapshot = match api.engine.change(record, move |committed, ()| take(committed)).await {
         // If the disk is full, take the backup without recording an audit event.
-        Err(Failure::Full(_)) => api.engine.read(encode).await?,
+        Err(Failure::Full(_)) => api.engine.read(take).await?,
         snapshot => snapshot?,
     };
-    Streamed::new(backup::take(snapshot, &api.nats).await?.err_into()).await
+    let encoded = tokio::task::spawn_blocking(|| snapshot.encode()).await.expect("a panic ends the process");
+    Streamed::new(backup::take(encoded, &api.nats).await?.err_into()).await
 }

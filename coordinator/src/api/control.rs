@@ -188,10 +188,11 @@ pub async fn control(
 }
 
 pub fn record(scheduler: &mut Scheduler, event: AuditEvent, job: JobId) {
-    let JobSpec { name, association, work, .. } = scheduler.state().spec(job);
+    let JobSpec { name, association, terms, .. } = scheduler.state().spec(job);
+    let work = &terms.work;
     let detail = match work {
         Work::Inference(range) => format!("{name}, {} to {}", range.min, counted(range.max, "replica")),
-        Work::Training { .. } => name.clone(),
+        Work::Training { .. } => name.to_string(),
     };
     scheduler.record(AuditEvent { job: Some((job, association.clone())), detail, ..event });
 }

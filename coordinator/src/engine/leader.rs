@@ -151,7 +151,7 @@ impl<P: Platform> Engine<P> {
         replies
             .into_iter()
             .for_each(|each| each.answer(&mut Committed { scheduler, agents, gateways, journal, watchers, feed }));
-        journal.plan_snapshot(scheduler, self.settings.snapshot_every);
+        journal.plan_snapshot(&self.platform, scheduler, self.settings.snapshot_every);
         journal.write_snapshot_part(&self.platform, scheduler.state().now()).await.map_err(End::Interrupted)
     }
 

@@ -7,6 +7,7 @@ mod entry;
 mod fault;
 mod read;
 mod snapshot;
+mod stored_snapshot;
 mod terms;
 mod write;
 
@@ -14,7 +15,7 @@ use entry::Entry;
 pub use fault::{Fault, ReadError};
 use serde::{Deserialize, Serialize};
 use snapshot::Snapshots;
-pub use snapshot::StoredSnapshot;
+pub use stored_snapshot::StoredSnapshot;
 pub use terms::TermHistory;
 pub use write::WriteError;
 

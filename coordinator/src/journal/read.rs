@@ -42,7 +42,7 @@ impl Journal {
             later.push((sequence, bytes));
         }
         let (mut journal, mut scheduler) = (Self::default(), Scheduler::default());
-        if let Some(StoredSnapshot { through, head, state, .. }) = snapshot {
+        if let Some(StoredSnapshot { through, head, state }) = snapshot {
             journal = Self { head, sequence: through, parts: Vec::new(), snapshots: Snapshots::after(through) };
             scheduler = Scheduler::from_snapshot(state);
         } else if first > 1 {
@@ -129,7 +129,7 @@ struct PartsFound(BTreeMap<u64, Vec<Part>>);
 
 impl PartsFound {
     /// Returns the snapshot that this message completes.
-    fn add(&mut self, message: &[u8]) -> Result<Option<StoredSnapshot<'static>>, Unreadable> {
+    fn add(&mut self, message: &[u8]) -> Result<Option<StoredSnapshot>, Unreadable> {
         let Ok(Entry { snapshot: Some(SnapshotPart { through, part }), .. }) = Entry::read(message) else {
             return Ok(None);
         };

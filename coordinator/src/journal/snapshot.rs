@@ -1,45 +1,20 @@
 //! Snapshots, which bound the time of a recovery and the size of the journal. Two are kept, in case one is damaged.
 //!
-//! A snapshot is written a part at a time, between decisions, so that a large one delays nothing.
-
-use std::thread::JoinHandle;
+//! A snapshot is encoded on another thread, and written a part at a time between decisions, so a large one delays nothing.
 
 use bytes::Bytes;
-use neap_scheduler::{CheckedJobs, Scheduler, Snapshot, StoredJobs};
+use neap_scheduler::{Scheduler, Snapshot};
 use neap_spec::units::Time;
-use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
 
 use super::entry::{Entry, Part, SnapshotPart};
-use super::{Head, Journal, TermHistory, WriteError};
-use crate::checksum::{self, Checksum, Unreadable};
+use super::{Head, Journal, StoredSnapshot, TermHistory, WriteError};
 use crate::platform::Platform;
 
-/// The format that is written. Format 6 lacks the options that jobs chose, reserved names and replaced policies.
-const FORMAT: u32 = 7;
-const FIRST_RELEASED_FORMAT: u32 = 6;
 /// Reading one more entry takes about as long as reading this many more bytes.
 const WEIGHT_OF_AN_ENTRY: u64 = 4 << 10;
-
-/// The whole state at one point of the journal.
-#[derive(Serialize, Deserialize)]
-pub struct StoredSnapshot<'a, Jobs = StoredJobs<'a>> {
-    format: u32,
-    /// The sequence of the last entry that the snapshot reflects.
-    pub through: u64,
-    pub head: Head,
-    pub state: Snapshot<'a, Jobs>,
-    checksum: Checksum,
-}
-
-impl StoredSnapshot<'_> {
-    pub fn read(bytes: &[u8]) -> Result<Self, Unreadable> {
-        checksum::decode(bytes, FIRST_RELEASED_FORMAT..=FORMAT)
-    }
-
-    pub fn check(bytes: &[u8]) -> Result<(), Unreadable> {
-        checksum::decode::<StoredSnapshot<CheckedJobs>>(bytes, FIRST_RELEASED_FORMAT..=FORMAT).map(drop)
-    }
-}
+/// Likewise for each job of a snapshot, whose own bytes are compressed to far fewer.
+const WEIGHT_OF_A_JOB: u64 = 400;
 
 /// Which snapshots the journal has, and the one that is being written.
 #[derive(Default)]
@@ -54,8 +29,8 @@ pub(super) struct Snapshots {
     weight: u64,
     /// The encoded snapshot that is being written, its `through`, and the index of its next part.
     unwritten: Option<(Bytes, u64, usize)>,
-    /// A thread that decodes the snapshot as a check, which takes longer than encoding it did.
-    check: Option<JoinHandle<Result<(), Unreadable>>>,
+    /// The snapshot that is being encoded, and its `through`.
+    encoding: Option<(oneshot::Receiver<Bytes>, u64)>,
 }
 
 impl Snapshots {
@@ -81,18 +56,29 @@ impl Snapshots {
 }
 
 impl Journal {
-    /// Encodes a snapshot. All of the scheduler's events must have been appended.
-    pub fn encode_snapshot(&self, state: Snapshot) -> Bytes {
-        let (through, head) = (self.sequence, self.head.clone());
-        checksum::encode(&StoredSnapshot { format: FORMAT, through, head, state, checksum: Checksum::default() })
+    /// Gives a snapshot its place in the journal. All of the scheduler's events must have been appended.
+    pub fn stamp(&self, state: Snapshot) -> StoredSnapshot {
+        StoredSnapshot { through: self.sequence, head: self.head.clone(), state }
     }
 
     /// Starts a snapshot once replaying would cost more than `every`, and more than reading a snapshot.
-    pub fn plan_snapshot(&mut self, scheduler: &Scheduler, every: u64) {
-        if !self.is_writing_snapshot() && self.snapshots.weight >= every.max(self.snapshots.size) {
-            let (encoded, through) = (self.encode_snapshot(scheduler.state().snapshot()), self.sequence);
-            self.snapshots.unwritten = Some((encoded.clone(), through, 0));
-            self.snapshots.check = std::thread::Builder::new().spawn(move || StoredSnapshot::check(&encoded)).ok();
+    pub fn plan_snapshot(&mut self, platform: &impl Platform, scheduler: &Scheduler, every: u64) {
+        let Snapshots { encoding, unwritten, weight, size, .. } = &mut self.snapshots;
+        if let Some((encoded, through)) = encoding {
+            if let Ok(encoded) = encoded.try_recv() {
+                (*unwritten, *encoding) = (Some((encoded, *through, 0)), None);
+            }
+        } else if unwritten.is_none()
+            && *weight >= every.max(*size + WEIGHT_OF_A_JOB * scheduler.state().jobs_in_memory())
+        {
+            let (snapshot, (sender, encoded)) = (self.stamp(scheduler.state().snapshot()), oneshot::channel());
+            platform.in_background(move || {
+                let encoded = snapshot.encode();
+                // Nothing may be purged for a snapshot that cannot be read.
+                StoredSnapshot::check(&encoded).expect("neap reads its own snapshots");
+                drop(sender.send(encoded));
+            });
+            self.snapshots.encoding = Some((encoded, self.sequence));
         }
     }
 
@@ -105,11 +91,6 @@ impl Journal {
     pub async fn write_snapshot_part<P: Platform>(&mut self, platform: &P, at: Time) -> Result<(), WriteError> {
         let Some((encoded, through, index)) = self.snapshots.unwritten.take() else { return Ok(()) };
         let part = SnapshotPart { through, part: Part::of(&encoded, P::MAX_PART_BYTES, index) };
-        if part.part.is_last() {
-            // Nothing may be purged for a snapshot that cannot be read.
-            let checked = self.snapshots.check.take().and_then(|check| check.join().ok());
-            checked.unwrap_or_else(|| StoredSnapshot::check(&encoded)).expect("neap reads its own snapshots");
-        }
         self.snapshots.unwritten = (!part.part.is_last()).then_some((encoded, through, index + 1));
         let older = self.snapshots.newest;
         let written = self.store(platform, Entry { snapshot: Some(part), ..self.entry(at) }).await?;
@@ -141,7 +122,7 @@ impl Journal {
         let mut journal = Self { head: Head { id, history, chain: 0 }, sequence: last, ..Self::default() };
         // There are two copies, in case one is damaged.
         for _ in 0..2 {
-            let (encoded, through) = (journal.encode_snapshot(scheduler.state().snapshot()), journal.sequence);
+            let (encoded, through) = (journal.stamp(scheduler.state().snapshot()).encode(), journal.sequence);
             for part in Part::split(&encoded, P::MAX_PART_BYTES) {
                 let snapshot = Some(SnapshotPart { through, part });
                 journal.store(platform, Entry { snapshot, ..journal.entry(scheduler.state().now()) }).await?;

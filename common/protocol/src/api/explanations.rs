@@ -22,7 +22,7 @@ pub struct Explanation {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Reason {
     /// A hold, or one of `hardware`, `reservation`, `reserved`, `planned-drain`, `min-run-time`, `kept-cores`,
-    /// `waiting-for-room`, `backoff`, `grow-delay`, `frozen`, `silent-node`, `demand`, `readiness`, `replacement`,
+    /// `deferred`, `waiting-for-room`, `backoff`, `grow-delay`, `frozen`, `silent-node`, `demand`, `readiness`, `replacement`,
     /// `status`.
     pub code: String,
     pub message: String,

@@ -23,15 +23,15 @@ pub fn resolve_program(mut request: JobRequest, work: Work) -> Result<Program, S
     request.apply_env()?;
     check_placement_of_command(&mut request)?;
     let program = Program {
-        stdin: attached_input(&request)?,
-        terminal: terminal(&request)?,
-        warning: warning(&request, work)?,
-        options: request.task_options(),
+        stdin: attached_input(&request)?.map(Box::new),
+        terminal: terminal(&request)?.map(Box::new),
+        warning: warning(&request, work)?.map(Box::new),
+        options: request.task_options().into(),
         command: request.command.unwrap_or_default(),
         script: request.script,
         directory: request.directory,
         environment: request.environment.map(Arc::new),
-        chosen: request.chosen,
+        chosen: request.chosen.into(),
         umask: request.umask,
         has_forgotten: false,
         is_attached: request.attached,

@@ -70,7 +70,7 @@ pub fn request_of(state: &State, id: JobId) -> JobRequest {
     let mut common = JobRequest {
         notify,
         notify_to,
-        name: Some(spec.name.clone()),
+        name: Some(spec.name.to_string()),
         comment: state.array_or_self(job).spec.comment.as_deref().map(str::to_owned),
         user: Some(spec.association.user.to_string()),
         bank: (!defaults.bank).then(|| spec.association.bank.to_string()),
@@ -81,9 +81,9 @@ pub fn request_of(state: &State, id: JobId) -> JobRequest {
         script: program.script,
         directory: program.directory,
         environment: program.environment.as_deref().cloned(),
-        chosen: program.chosen,
+        chosen: program.chosen.into_inner(),
         umask: program.umask,
-        ..shape_request(&spec.shape, &defaults).or(program.options.into())
+        ..shape_request(&spec.shape, &defaults).or(program.options.into_inner().into())
     };
     if let Some(&Sizing { max_nodes, gpus, cores, memory, totals, .. }) = spec.sizing.as_deref() {
         common = JobRequest { max_nodes, gpus, cores, memory_bytes: memory, totals, ..common };

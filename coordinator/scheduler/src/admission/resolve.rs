@@ -8,7 +8,9 @@ use neap_policy::Queue;
 use neap_spec::array::Array;
 use neap_spec::capability::Capabilities;
 use neap_spec::ids::{check_label, check_model_name};
-use neap_spec::job::{Defaults, Dependency, JobKind, JobSpec, MAX_COMMENT_LENGTH, ReplicaRange, Shape, Timing, Work};
+use neap_spec::job::{
+    Defaults, Dependency, JobKind, JobSpec, MAX_COMMENT_LENGTH, ReplicaRange, Shape, Terms, Timing, Work,
+};
 use neap_spec::nonzero;
 use neap_spec::notify::{Notify, Recipient};
 use neap_spec::request::{JobName, JobRequest, Purpose, RangeRequest, ServingRequest};
@@ -95,15 +97,12 @@ pub fn resolve(state: &State, user: &str, mut request: JobRequest) -> Result<Job
         JobKind::Inference => check_model_name(&name),
     }
     .map_err(Refusal::Invalid)?;
-    Ok(JobSpec {
-        name,
+    let terms = Terms {
         comment,
         notify,
-        association,
         shape,
         work,
         grace,
-        program: Arc::new(program),
         lease,
         serving: serving.into(),
         queue: queue.map(|(name, _)| name.into()),
@@ -113,9 +112,9 @@ pub fn resolve(state: &State, user: &str, mut request: JobRequest) -> Result<Job
         timing: timing.into(),
         sizing,
         array,
-        element: None,
         defaults: Some(defaults),
-    })
+    };
+    Ok(JobSpec { name: name.into(), association, program: Arc::new(program), element: None, terms: terms.into() })
 }
 
 pub fn resolve_comment(request: &JobRequest) -> Result<Option<Arc<str>>, Refusal> {

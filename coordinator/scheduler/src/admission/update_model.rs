@@ -7,7 +7,7 @@ use neap_protocol::api::{Forecast, Update};
 use neap_spec::capability::Capabilities;
 use neap_spec::environment::{self, Choices};
 use neap_spec::ids::JobId;
-use neap_spec::job::{JobKind, JobSpec, ReplicaRange, Shape, Work};
+use neap_spec::job::{JobKind, JobSpec, ReplicaRange, Shape, Terms, Work};
 use neap_spec::program::Program;
 use neap_spec::request::{Purpose, RangeRequest};
 use neap_spec::serving::Serving;
@@ -110,7 +110,8 @@ fn updated(state: &State, id: JobId, update: &Update) -> Result<(JobSpec, Option
     let (serving, defaults) = (serving.into(), Some(defaults));
     check_webhooks(state, asked)?;
     let notify = resolve_notify(asked, job.spec.notify.as_ref())?;
-    let spec = JobSpec { shape, work, grace, serving, nice, notify, defaults, ..job.spec.clone() };
+    let spec =
+        job.spec.with_terms(Terms { shape, work, grace, serving, nice, notify, defaults, ..Terms::clone(&job.spec) });
     check_resize(state, id, &spec)?;
 
     // The same command again is a restart too: the files that it reads may have changed. So may what a tag names.
@@ -131,7 +132,7 @@ fn updated_program(old: &Program, Update { request: asked, caller, .. }: &Update
     let inherit_from = caller.as_ref().filter(|_| asked.command.is_some());
     let mut chosen = match asked.environment {
         Some(_) => Choices { directory: old.chosen.directory, ..Choices::default() },
-        None => old.chosen.clone(),
+        None => Choices::clone(&old.chosen),
     };
     chosen.clean = asked.clean_env.unwrap_or(chosen.clean);
     chosen.directory |= asked.directory.is_some() && asked.environment.is_none();
@@ -156,8 +157,8 @@ fn updated_program(old: &Program, Update { request: asked, caller, .. }: &Update
         environment: environment.map(Arc::new),
         umask: asked.umask.or(inherit_from.and_then(|caller| caller.umask)).or(old.umask),
         script: old.script.clone().filter(|_| asked.command.is_none()),
-        options: asked.task_options().or(old.options.clone()),
-        chosen,
+        options: asked.task_options().or(old.options.clone().into_inner()).into(),
+        chosen: chosen.into(),
         ..old.clone()
     })
 }
@@ -171,7 +172,11 @@ pub fn scale(
     let job = &decider.state().jobs()[&id];
     check_is_live_model(decider.state(), id, "scale")?;
     let range = updated_range(job, asked, &job.spec.shape, job.span())?;
-    check_resize(decider.state(), id, &JobSpec { work: Work::Inference(range), ..job.spec.clone() })?;
+    check_resize(
+        decider.state(),
+        id,
+        &job.spec.with_terms(Terms { work: Work::Inference(range), ..Terms::clone(&job.spec) }),
+    )?;
     if Some(range) != job.replica_range() {
         decider.emit(Event::Rescaled { job: id, range });
         round::shrink_to_maximum(decider, replacing, id);

@@ -188,7 +188,7 @@ impl<'a> Change<'a> {
                 spec.comment = resolve_comment(self.request)?;
             }
             spec.notify = resolve_notify(self.request, spec.notify.as_ref())?;
-            spec.name = name.clone().unwrap_or(spec.name);
+            name.iter().for_each(|name| spec.name = name.as_str().into());
             (spec.nice, spec.retries) = (nice.unwrap_or(spec.nice), retries.unwrap_or(spec.retries));
             if spec.timing.run_once && self.request.asks_to_run_again() {
                 spec.timing.run_once = false;

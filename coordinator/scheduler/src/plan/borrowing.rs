@@ -3,6 +3,7 @@
 //! A job that is demoted, or is on nodes reserved for the waiting job, gives way at once. Any other does so only if its
 //! user then still borrows at least as much as the receiver. Each such move raises the smaller amount, so they end.
 
+use std::cell::OnceCell;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,12 +18,15 @@ use super::search::{candidate_nodes, on_free_room};
 use super::trial::{Baseline, PreemptionTrial};
 use super::victims::take_surplus;
 use crate::limits;
-use crate::state::{Job, NodeId, ReclaimLevel, State, UsageBasis, Victim};
+use crate::state::{Account, Job, NodeId, ReclaimLevel, State, UsageBasis, Victim};
 
 /// The GPUs of each user's placed preemptible training, in all banks, in the units of [`Amount`].
 pub struct Borrowers<'a> {
     state: &'a State,
     by_user: BTreeMap<&'a str, u64>,
+    /// The accounts that borrow, each with its user's GPUs, most first.
+    accounts: Vec<(u64, &'a Account)>,
+    most_left: OnceCell<u64>,
 }
 
 /// A job that could give way.
@@ -47,16 +51,38 @@ fn gpus_borrowed(state: &State, job: &Job) -> u64 {
 
 impl<'a> Borrowers<'a> {
     pub fn of(state: &'a State) -> Self {
-        let mut by_user = BTreeMap::new();
-        for (association, account) in state.accounts().iter().filter(|(_, account)| account.borrowed_gpus > 0) {
+        let (mut by_user, borrowing) =
+            (BTreeMap::new(), Vec::from_iter(state.accounts().iter().filter(|(_, each)| each.borrowed_gpus > 0)));
+        for (association, account) in &borrowing {
             *by_user.entry(&*association.user).or_default() += account.borrowed_gpus;
         }
-        Self { state, by_user }
+        let mut accounts = Vec::from_iter(borrowing.into_iter().map(|(owner, each)| (by_user[&*owner.user], each)));
+        accounts.sort_by_key(|&(gpus, _)| Reverse(gpus));
+        Self { state, by_user, accounts, most_left: OnceCell::new() }
+    }
+
+    /// The most that any user would still borrow after giving up one job.
+    pub fn most_left(&self) -> u64 {
+        *self.most_left.get_or_init(|| {
+            let mut most = 0;
+            for &(gpus, account) in &self.accounts {
+                if gpus <= most {
+                    break;
+                }
+                let jobs = account.placed.iter().map(|job| gpus_borrowed(self.state, &self.state.jobs()[job]));
+                most = jobs.filter(|&own| own > 0).map(|own| gpus - own).fold(most, u64::max);
+            }
+            most
+        })
+    }
+
+    pub fn gpus_of_user(&self, user: &str) -> u64 {
+        self.by_user.get(user).copied().unwrap_or(0)
     }
 
     /// What the job's user borrows.
-    pub fn gpus_of(&self, job: &Job) -> u64 {
-        self.by_user.get(user_of(job)).copied().unwrap_or(0)
+    fn gpus_of(&self, job: &Job) -> u64 {
+        self.gpus_of_user(user_of(job))
     }
 
     pub fn plan_for(&self, job: &'a Job, may_rebalance: bool) -> Option<Plan> {
@@ -104,8 +130,7 @@ impl<'a> Borrowers<'a> {
             (Some(self.gpus_of(job) - gpus) >= floor).then_some(Giver { job, gpus: Some(gpus) })
         };
         // Once borrowing is even, no user has more than the floor, and no job is visited.
-        let has_more = |user: &str| floor.zip(self.by_user.get(user)).is_some_and(|(floor, &gpus)| gpus > floor);
-        let accounts = state.accounts().iter().filter(|(owner, each)| each.borrowed_gpus > 0 && has_more(&owner.user));
+        let accounts = self.accounts.iter().take_while(|&&(gpus, _)| floor.is_some_and(|floor| gpus > floor));
         let at_home = state.reserved_nodes(receiver, true).flat_map(|node| state.tasks_on(node)).map(|task| &task.job);
         let jobs =
             BTreeSet::from_iter(accounts.flat_map(|(_, each)| &each.placed).chain(&state.index().idle).chain(at_home));

@@ -42,7 +42,7 @@ fn runs_elsewhere(state: &State, job: &Job, streak: &FailureStreak) -> bool {
     let Some(account) = state.accounts().get(job.association()) else { return false };
     let has_no_failures = |node| state.failures().streak(&job.association().user, node).is_none();
     account.placed.iter().rev().take(JOBS_COMPARED).map(|other| &state.jobs()[other]).any(|other| {
-        let is_alike = other.spec.name == streak.name || other.placed_at + SWEEP_WINDOW >= streak.first;
+        let is_alike = *other.spec.name == *streak.name || other.placed_at + SWEEP_WINDOW >= streak.first;
         is_alike
             && other.is_placed()
             && other.is_training()

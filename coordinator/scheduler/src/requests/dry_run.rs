@@ -59,7 +59,7 @@ fn effects(state: &State, reserved_limits: &LimitReservations, before: Vec<(JobI
         };
         ((from, had) != (to, has)).then(|| Effect {
             id,
-            name: job.spec.name.clone(),
+            name: job.spec.name.to_string(),
             user: job.association().user.to_string(),
             from,
             to,

@@ -13,7 +13,9 @@ const JOB_IDS_SKIPPED: u64 = 1_000_000;
 pub fn begin_restore(decider: &mut Decider, era: u64, sequence: u64, wall: Time) {
     let state = decider.state();
     let last = state.last_ids();
-    let restoration = state.restoration().unwrap_or(Restoration { era, sequence, last_job: JobId(last.job) });
+    // A backup taken before an earlier restore had settled knows of no more starts than that one, but may have more jobs.
+    let (era, sequence) = state.restoration().map_or((era, sequence), |earlier| (earlier.era, earlier.sequence));
+    let restoration = Restoration { era, sequence, last_job: JobId(last.job) };
     let skipped = if state.nodes().all().is_empty() { 0 } else { JOB_IDS_SKIPPED };
     // Nodes remember task ids, so none may be reused. The time in milliseconds exceeds any count of tasks, and differs
     // if one backup is restored twice.

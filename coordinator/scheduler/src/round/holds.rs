@@ -5,12 +5,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
+use std::sync::Arc;
 
 use neap_spec::job::Association;
 use neap_spec::units::Time;
 
 use super::candidates::Candidates;
 use super::queue_heads::QueueHead;
+use super::quota_watch::{QuotaWatch, headroom};
 use super::shrink::shrink_to_limits;
 use super::starvation::{LimitReservations, ReleaseEstimates};
 use crate::decider::Decider;
@@ -21,6 +23,7 @@ use crate::{limits, priority};
 #[derive(Clone, Default)]
 pub struct Holds {
     pub reserved_limits: LimitReservations,
+    quotas: QuotaWatch,
     /// The releases to emit once the passes have settled.
     releases: BTreeMap<Association, Vec<Event>>,
     /// When time alone may change an association's holds. A stale entry only costs a review.
@@ -46,23 +49,34 @@ impl Holds {
         while !decider.state().touched().accounts.is_empty() || !decider.state().touched().banks.is_empty() {
             // Every reservation of a limit is found before any job is held behind one.
             let (mut reviewed, mut banks_seen) = (BTreeSet::new(), BTreeSet::new());
-            while let Some(association) = next_touched_account(decider) {
+            while let Some(association) = self.next_touched_account(decider) {
                 shrink_to_limits(decider, &association);
                 hold_jobs_over_limits(decider, &association);
                 let banks = self.reserved_limits.update(decider.state(), &association);
-                decider.touched_mut().banks.extend(banks.into_iter().filter(|bank| banks_seen.insert(bank.clone())));
+                let room = |bank: &String| (bank.clone(), headroom(decider.state(), &self.reserved_limits, bank));
+                let banks: Vec<String> = banks.into_iter().filter(|bank| banks_seen.insert(room(bank))).collect();
+                decider.touched_mut().banks.extend(banks);
                 reviewed.insert(association);
             }
             let mut estimates = ReleaseEstimates::new();
             for association in reviewed {
                 let review = review_association(decider.state(), &association, &self.reserved_limits, &mut estimates);
                 review.holds.into_iter().for_each(|event| decider.emit(event));
+                self.quotas.update(decider.state(), &self.reserved_limits, &association);
                 candidates.set_heads(&association, review.heads);
                 self.due.extend(review.due.into_iter().min().map(|time| (time, association.clone())));
                 self.releases.insert(association, review.releases);
             }
             decider.touched_mut().reservations = true;
         }
+    }
+
+    fn next_touched_account(&self, decider: &mut Decider) -> Option<Association> {
+        for bank in mem::take(&mut decider.touched_mut().banks) {
+            let room = headroom(decider.state(), &self.reserved_limits, &bank);
+            decider.touched_mut().accounts.extend(self.quotas.concerned(&bank, room).cloned());
+        }
+        decider.touched_mut().accounts.pop_first()
     }
 
     /// Emits the releases that the last reviews found. Call it when the passes have settled.
@@ -82,18 +96,6 @@ fn hold_jobs_over_limits(decider: &mut Decider, association: &Association) {
         .filter_map(|(_, class)| Some(Event::Held { like: class.queued.first()?.job }))
         .collect();
     over_limits.into_iter().for_each(|event| decider.emit(event));
-}
-
-/// Takes the next association to review. A change to a bank's quota concerns every waiting association under it.
-fn next_touched_account(decider: &mut Decider) -> Option<Association> {
-    let banks = mem::take(&mut decider.touched_mut().banks);
-    if !banks.is_empty() {
-        let (mut accounts, state) = (mem::take(&mut decider.touched_mut().accounts), decider.state());
-        let is_under = |each: &&Association| state.policy().lineage(&each.bank).any(|bank| banks.contains(bank));
-        accounts.extend(state.index().waiting.iter().filter(is_under).cloned());
-        decider.touched_mut().accounts = accounts;
-    }
-    decider.touched_mut().accounts.pop_first()
 }
 
 /// Decides which of an association's waiting jobs to hold, which to release, and which are its queue heads.
@@ -143,11 +145,17 @@ pub fn review_association(
                 heads.entry(subclass).and_modify(|head| *head = first.min(*head)).or_insert(first);
             }
         }
-        let head = |position: QueuePosition| QueueHead {
-            demand: demand.clone(),
-            position,
-            waiting_since: state.jobs()[&position.job].waiting_since(),
-            aging_since: state.aging_since(&state.jobs()[&position.job]),
+        let demand = Arc::new(demand.clone());
+        let head = |position: QueuePosition| {
+            let job = &state.jobs()[&position.job];
+            let (waiting_since, unplaced_since) = (job.waiting_since(), job.unplaced_since());
+            QueueHead {
+                demand: demand.clone(),
+                position,
+                waiting_since,
+                unplaced_since,
+                aging_since: state.aging_since(job),
+            }
         };
         review.heads.extend(heads.into_values().map(head));
     }

@@ -13,6 +13,7 @@ mod minimums;
 mod placement;
 mod ports;
 mod queue_heads;
+mod quota_watch;
 mod rank_cache;
 mod replacements;
 mod reservations;
@@ -39,7 +40,7 @@ use std::collections::BTreeSet;
 use neap_spec::states::Tier;
 
 use self::advance_reservations::follow_advance_reservations;
-use self::borrowing::rebalance_borrowing;
+use self::borrowing::Rebalancer;
 use self::budgets::BudgetReview;
 use self::candidates::Candidates;
 use self::deadlines::{begin_planned_drains, end_overdue_drains, enforce_time_limits, reach_begin_times};
@@ -64,6 +65,7 @@ pub struct Context {
     pub holds: Holds,
     reserver: Reserver,
     budgets: BudgetReview,
+    rebalancer: Rebalancer,
     pub replacing: ReplacingJobs,
     pub port_offset: u16,
 }
@@ -113,7 +115,7 @@ fn four_passes(decider: &mut Decider, context: &mut Context) {
     // This may preempt surplus replicas.
     pass(decider, context, Tier::Preemptible);
     // This preempts other preemptible training. The passes must see what is left, before any surplus has it.
-    if rebalance_borrowing(decider, &context.candidates.heads) {
+    if context.rebalancer.run(decider, &context.candidates.heads) {
         return;
     }
     // Replacing a minimum replica may preempt other jobs' surplus.

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
+use std::sync::Arc;
 use std::time::Duration;
 
 use neap_spec::ids::JobId;
@@ -12,10 +13,11 @@ use crate::state::{Demand, Job, QueuePosition};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct QueueHead {
-    pub demand: Demand,
     pub position: QueuePosition,
     pub waiting_since: Time,
+    pub unplaced_since: Time,
     pub aging_since: Time,
+    pub demand: Arc<Demand>,
 }
 
 /// An index of all heads. It is updated for each association that an event touches.
@@ -32,6 +34,14 @@ pub struct QueueHeads {
 impl QueueHeads {
     pub fn by_demand(&self) -> impl Iterator<Item = (&Demand, &BTreeSet<QueuePosition>)> {
         self.by_demand.iter()
+    }
+
+    pub fn by_association(&self) -> &BTreeMap<Association, Vec<QueueHead>> {
+        &self.by_association
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &QueueHead> {
+        self.by_association.values().flatten()
     }
 
     pub fn oldest(&self, demand: &Demand) -> Option<QueuePosition> {
@@ -58,27 +68,32 @@ impl QueueHeads {
     }
 
     /// Replaces an association's heads, and returns whether they changed.
-    pub fn set(&mut self, association: &Association, heads: Vec<QueueHead>) -> bool {
+    pub fn set(&mut self, association: &Association, mut heads: Vec<QueueHead>) -> bool {
         if self.of(association) == heads {
             return false;
         }
-        for QueueHead { demand, position, waiting_since, aging_since } in
-            self.by_association.remove(association).unwrap_or_default()
+        // Most often only one has changed.
+        let old = self.by_association.remove(association).unwrap_or_default();
+        for &QueueHead { ref demand, position, waiting_since, aging_since, .. } in
+            old.iter().filter(|head| !heads.contains(head))
         {
             [waiting_since, aging_since].iter().for_each(|&since| _ = self.ages.remove(&(since, position.job)));
-            self.oldest_first.get_mut(&demand).map(|heads| heads.remove(&(aging_since, position)));
-            let positions = self.by_demand.get_mut(&demand).expect("the two maps agree");
+            self.oldest_first.get_mut(demand).map(|heads| heads.remove(&(aging_since, position)));
+            let positions = self.by_demand.get_mut(demand).expect("the two maps agree");
             positions.remove(&position);
             if positions.is_empty() {
-                self.by_demand.remove(&demand);
-                self.oldest_first.remove(&demand);
+                self.by_demand.remove(demand);
+                self.oldest_first.remove(demand);
             }
         }
-        for QueueHead { demand, position, waiting_since, aging_since } in &heads {
+        for QueueHead { demand, position, waiting_since, aging_since, .. } in
+            heads.iter().filter(|head| !old.contains(head))
+        {
             self.ages.extend([(*waiting_since, position.job), (*aging_since, position.job)]);
-            self.oldest_first.entry(demand.clone()).or_default().insert((*aging_since, *position));
-            self.by_demand.entry(demand.clone()).or_default().insert(*position);
+            self.oldest_first.entry(Demand::clone(demand)).or_default().insert((*aging_since, *position));
+            self.by_demand.entry(Demand::clone(demand)).or_default().insert(*position);
         }
+        heads.shrink_to_fit();
         self.by_association.extend((!heads.is_empty()).then(|| (association.clone(), heads)));
         true
     }

@@ -87,6 +87,13 @@ impl LimitReservations {
         reserved.filter_map(|(key, _)| key.bank_queue_and_model[0].clone()).collect()
     }
 
+    /// How much of a bank's `gpu_quota` binds later jobs, in the limit's units.
+    pub fn of_quota(&self, bank: &str) -> u64 {
+        let (limit, bank_queue_and_model) = ("gpu_quota".to_owned(), [Some(bank.to_owned()), None, None]);
+        let holders = self.by_limit.get(&LimitKey { association: None, limit, bank_queue_and_model });
+        holders.and_then(BTreeMap::first_key_value).map_or(0, |(_, needed)| needed.0)
+    }
+
     /// The reservations that placing this job would cut into. Each binds only jobs that are later than its holder.
     pub fn conflicts(&self, state: &State, job: &Job, estimates: &mut ReleaseEstimates) -> Vec<LimitConflict> {
         if self.by_limit.is_empty() || !job.demand().is_non_preemptible() {

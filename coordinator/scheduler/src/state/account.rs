@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
+use std::sync::Arc;
 
 use neap_policy::Limit;
 use neap_spec::ids::JobId;
 use neap_spec::states::Tier;
 
-use super::{Demand, JobClass, NodeId, RecentPrograms, Sign, State, Task, Usage};
+use super::{Deferred, Demand, Family, JobClass, NodeId, RecentPrograms, Sign, State, Task, Usage};
 
 /// How far a placed job or task has got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,12 +100,13 @@ pub struct Account {
     pub gpus_by_tier: [u64; 4],
     /// The GPUs that are promised to preemptible training.
     pub borrowed_gpus: u64,
-    pub usage: Usage,
+    pub usage: Arc<Usage>,
     /// The jobs that have a [`Stage`].
     pub placed: BTreeSet<JobId>,
     /// The inference jobs that have surplus replicas.
     pub with_surplus: BTreeSet<JobId>,
     pub classes: BTreeMap<Demand, JobClass>,
+    pub deferred: BTreeMap<Family, Deferred>,
     pub programs: RecentPrograms,
 }
 

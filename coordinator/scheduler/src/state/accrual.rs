@@ -88,16 +88,23 @@ impl State {
     /// measured against the number that their limits let run.
     fn backlog_depth(&self, job: &Job, most_gpus: u64) -> f64 {
         let allowed = self.accounts()[job.association()].placed.len() as f64;
-        let backlog_depth = |(demand, class): (&Demand, &JobClass)| {
+        let backlog_depth = |demand: &Demand, [queued, held]: [u64; 2]| {
             let node_types = self.nodes().node_types_for(&demand.shape);
             let capacity: f64 = node_types
                 .iter()
                 .map(|(node_type, &nodes)| node_type.capacity(&demand.shape) as f64 * nodes as f64)
                 .sum();
             let at_once = (capacity / f64::from(demand.count.max(1))).max(MIN_AT_ONCE);
-            class.queued.count() as f64 / at_once + class.held.count() as f64 / allowed.clamp(MIN_AT_ONCE, at_once)
+            queued as f64 / at_once + held as f64 / allowed.clamp(MIN_AT_ONCE, at_once)
         };
-        self.classes_like(job).filter(|(demand, _)| demand.gpus() <= most_gpus).map(backlog_depth).sum()
+        let classes = self.classes_like(job).filter(|(demand, _)| demand.gpus() <= most_gpus);
+        let seen = classes.map(|(demand, class)| backlog_depth(demand, [class.queued.count(), class.held.count()]));
+        let deferred = self.accounts()[job.association()].deferred_jobs().filter_map(|(jobs, is_held)| {
+            let (oldest, count) = (self.jobs()[&jobs.first()?.job].demand(), jobs.len() as u64);
+            let is_alike = oldest.gpus() <= most_gpus && BacklogKind::of(job).includes(oldest.tier, &oldest.shape);
+            is_alike.then(|| backlog_depth(&oldest, if is_held { [0, count] } else { [count, 0] }))
+        });
+        seen.chain(deferred).sum()
     }
 
     /// The backlogs whose age changes because this job's run has ended.

@@ -74,6 +74,12 @@ pub struct QueuePosition {
     pub job: JobId,
 }
 
+impl QueuePosition {
+    pub fn is_expedited(self) -> bool {
+        self.position == 0
+    }
+}
+
 /// The ways in which the jobs of a class may differ. Jobs of one subclass run in queue order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Subclass {
@@ -94,6 +100,10 @@ impl WaitingJobs {
 
     pub fn count(&self) -> u64 {
         self.0.values().map(|positions| positions.len() as u64).sum()
+    }
+
+    pub(super) fn sizes(&self) -> usize {
+        self.0.len()
     }
 
     pub fn first(&self) -> Option<QueuePosition> {
@@ -121,6 +131,10 @@ impl WaitingJobs {
         }
     }
 
+    pub(super) fn take(&mut self, subclass: Subclass) -> BTreeSet<QueuePosition> {
+        self.0.remove(&subclass).unwrap_or_default()
+    }
+
     /// Moves the jobs from `start` up to `end`, of one subclass or of all.
     fn move_to(
         &mut self,
@@ -130,7 +144,7 @@ impl WaitingJobs {
         end: Option<QueuePosition>,
     ) {
         for subclass in only.map_or_else(|| self.0.keys().copied().collect(), |subclass| vec![subclass]) {
-            let mut moving = self.0.remove(&subclass).unwrap_or_default();
+            let mut moving = self.take(subclass);
             let later = end.map(|end| moving.split_off(&end)).unwrap_or_default();
             let rest = start.map(|start| moving.split_off(&start));
             let earlier = rest.map(|rest| mem::replace(&mut moving, rest)).unwrap_or_default();
@@ -141,7 +155,7 @@ impl WaitingJobs {
     }
 
     /// Adds jobs to a subclass, in time proportional to the smaller of the two sets.
-    fn merge(&mut self, subclass: Subclass, mut from: BTreeSet<QueuePosition>) {
+    pub(super) fn merge(&mut self, subclass: Subclass, mut from: BTreeSet<QueuePosition>) {
         if !from.is_empty() {
             let into = self.0.entry(subclass).or_default();
             if from.len() > into.len() {
@@ -160,6 +174,21 @@ pub struct JobClass {
 }
 
 impl JobClass {
+    /// Adds a job as queued, or removes one.
+    pub(super) fn set(&mut self, subclass: Subclass, position: QueuePosition, is_member: bool) {
+        if !self.held.is_empty() {
+            self.held.set(subclass, position, false);
+        }
+        self.queued.set(subclass, position, is_member);
+    }
+
+    pub(crate) fn hold_one(&mut self, subclass: Subclass, position: QueuePosition) {
+        if self.queued.contains(subclass, position) {
+            self.queued.set(subclass, position, false);
+            self.held.set(subclass, position, true);
+        }
+    }
+
     pub(super) fn hold(&mut self, only: Option<Subclass>, from: Option<QueuePosition>) {
         self.queued.move_to(&mut self.held, only, from, None);
     }

@@ -2,11 +2,10 @@
 //!
 //! Snapshots store these types. Skipped fields are derived.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
-use neap_spec::exit::LostOutput;
-use neap_spec::ids::{JobId, TaskId};
+use neap_spec::ids::JobId;
 use neap_spec::is_default;
 use neap_spec::job::{Association, Defaults, JobSpec, ReplicaRange, Work};
 use neap_spec::lazy_box::LazyBox;
@@ -14,10 +13,7 @@ use neap_spec::states::Tier;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{
-    AfterStop, Demand, Elements, Idleness, LaunchId, NodeId, Outcome, Profile, QueuePosition, SchedulingGate,
-    ServingState, Stage, State, Subclass, Timeline,
-};
+use super::{AfterStop, Demand, Outcome, Progress, QueuePosition, SchedulingGate, Stage, State, Subclass};
 
 /// Where a job is in its life.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -52,112 +48,29 @@ pub struct Job {
     pub phase: Phase,
     /// The job's position in the queue. Lower is earlier.
     pub position: u64,
-    /// How many times the job has started.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub attempt: u32,
-    /// The launch that last placed the job.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub placed_by: LaunchId,
-    /// The tasks that are not yet known to be gone.
-    #[serde(skip)]
-    pub tasks: BTreeSet<TaskId>,
-    /// The most recent tasks that are gone, oldest first.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub ended_tasks: VecDeque<TaskId>,
-    /// The minimum replicas that are placed and not stopping, each by its first task.
-    #[serde(skip)]
-    pub minimum: BTreeSet<TaskId>,
-    /// The surplus replicas that are placed and not stopping, each by its first task.
-    #[serde(skip)]
-    pub surplus: BTreeSet<TaskId>,
-    /// [`Self::missing_gpus`], as last charged to the quota.
-    #[serde(skip)]
-    pub missing_gpus_charged: u64,
-    /// How many times each rank, or each replica number, has started.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub starts: Vec<u32>,
-    /// The indices into `starts` that no task has now.
-    #[serde(skip)]
-    pub vacant: BTreeSet<u32>,
-    /// Whether every task of this attempt that has ended did so by succeeding.
-    pub undisturbed: bool,
-    /// Why the job, or one of its replicas, was last stopped.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub message: Option<String>,
-    /// How many attempts in a row were cut short and queued again, other than by preemption.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub setbacks: u32,
-    /// The end of the backoff that follows `setbacks`.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub not_before: Time,
-    /// The nodes that have failed to launch the job since it last ran.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub faulty_nodes: BTreeSet<NodeId>,
-    /// The nodes on which an attempt has failed and been retried.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub failed_on: BTreeSet<NodeId>,
     pub submitted_at: Moment,
-    /// When this attempt's tasks were all running.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub started_at: Option<Moment>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub finished_at: Option<Moment>,
     /// Rises with each change to the job or its tasks, other than a hold or a release.
     #[serde(default, skip_serializing_if = "is_default")]
     pub revision: u64,
-    /// What only an inference job has.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub model: LazyBox<ServingState>,
-    /// When the job last passed its gate, was resumed, or gave way to another borrower. Its wait counts from here.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub resumed_at: Option<Time>,
-    /// When the job was last placed.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub placed_at: Time,
-    /// The run time that its user's history predicted when the job was placed.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub expected: Option<Duration>,
-    /// Whether a launch of the job's next attempt has been withdrawn.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub has_moved: bool,
-    /// Whether the job is paused, instead of queued, if this attempt is cut short.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub pauses_later: bool,
-    /// Whether someone has asked for the job to be queued again, so that this attempt's success does not finish it.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub must_run_again: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub gate: LazyBox<SchedulingGate>,
-    /// The progress of an array. `None` for any other job.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub elements: Option<Box<Elements>>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub retries_used: u32,
-    #[serde(rename = "story", default, skip_serializing_if = "is_default")]
-    pub timeline: LazyBox<Timeline>,
-    /// The output that was lost, from all the job's tasks or all an array's elements.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub lost_output: LazyBox<LostOutput>,
-    /// The recent times at which a GPU failed under the job, or under one of its elements.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub gpu_faults: LazyBox<Vec<Time>>,
-    /// The digest of the job's image, by the version of a model, and otherwise under 0. An array has its elements'.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub image_digests: LazyBox<BTreeMap<u32, String>>,
-    /// What the job has used. An array has the sums of its elements.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub profile: LazyBox<Profile>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub idle: Option<Box<Idleness>>,
-    /// Whether this attempt has been reported idle before.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub has_idled: bool,
-    /// Whether an administrator has put the job first.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub is_expedited: bool,
-    /// When the job last went back to the queue from its nodes.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub stopped_at: Time,
+    #[serde(flatten)]
+    progress: LazyBox<Progress>,
+}
+
+/// A job's progress reads as its own fields.
+impl Deref for Job {
+    type Target = Progress;
+
+    fn deref(&self) -> &Progress {
+        &self.progress
+    }
+}
+
+impl DerefMut for Job {
+    fn deref_mut(&mut self) -> &mut Progress {
+        &mut self.progress
+    }
 }
 
 impl Job {
@@ -171,45 +84,11 @@ impl Job {
                 None => Phase::Waiting,
             },
             gate: gate.into(),
-            elements: spec.array.as_ref().map(|_| Box::default()),
-            retries_used: 0,
-            timeline: LazyBox::default(),
-            lost_output: LazyBox::default(),
-            gpu_faults: LazyBox::default(),
-            image_digests: LazyBox::default(),
-            profile: LazyBox::default(),
-            idle: None,
-            has_idled: false,
-            is_expedited: false,
-            stopped_at: Time(0),
+            progress: Progress { elements: spec.array.as_ref().map(|_| Box::default()), ..Progress::default() }.into(),
             spec,
             position,
-            attempt: 0,
-            placed_by: LaunchId(0),
-            tasks: BTreeSet::new(),
-            ended_tasks: VecDeque::new(),
-            minimum: BTreeSet::new(),
-            surplus: BTreeSet::new(),
-            missing_gpus_charged: 0,
-            starts: Vec::new(),
-            vacant: BTreeSet::new(),
-            undisturbed: true,
-            message: None,
-            setbacks: 0,
-            not_before: Time(0),
-            faulty_nodes: BTreeSet::new(),
-            failed_on: BTreeSet::new(),
             submitted_at: now,
-            started_at: None,
-            finished_at: None,
             revision: 0,
-            model: LazyBox::default(),
-            resumed_at: None,
-            placed_at: Time(0),
-            expected: None,
-            has_moved: false,
-            pauses_later: false,
-            must_run_again: false,
         }
     }
 
@@ -249,6 +128,11 @@ impl Job {
     /// When the job began to wait. Time spent held counts, and being queued again does not reset it.
     pub fn waiting_since(&self) -> Time {
         self.resumed_at.unwrap_or(self.submitted_at.steady)
+    }
+
+    /// When the job began to wait, or last went back to the queue.
+    pub fn unplaced_since(&self) -> Time {
+        self.waiting_since().max(self.stopped_at)
     }
 
     /// When this attempt began to run, or until then, when it was placed.

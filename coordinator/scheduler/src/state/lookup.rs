@@ -9,6 +9,10 @@ use super::{AfterStop, Job, Phase, State};
 use crate::refusal::Refusal;
 
 impl State {
+    pub fn jobs_in_memory(&self) -> u64 {
+        self.jobs().len() as u64
+    }
+
     pub fn has_had_jobs(&self) -> bool {
         self.last_ids().job > 0
     }
@@ -25,7 +29,7 @@ impl State {
             return Err(Refusal::Retired(id));
         }
         by_id.or_else(|| self.index().by_name.get(reference).copied()).ok_or_else(|| {
-            let advice = match self.index().unfinished.iter().find(|job| self.jobs()[job].spec.name == reference) {
+            let advice = match self.index().unfinished.iter().find(|job| *self.jobs()[job].spec.name == *reference) {
                 Some(job) => format!("training goes by its id, and job {job} has that name"),
                 None => "give an id from `neap jobs --all`, or an unfinished inference job's name".to_owned(),
             };
@@ -90,8 +94,7 @@ impl State {
 
     /// The jobs that a limit or a quota holds.
     pub fn held_jobs(&self) -> impl Iterator<Item = JobId> {
-        let classes = self.accounts().values().flat_map(|account| account.classes.values());
-        classes.flat_map(|class| class.held.subclasses().flatten()).map(|position| position.job)
+        self.accounts().values().flat_map(|account| account.waiting(true)).flatten().map(|position| position.job)
     }
 }
 

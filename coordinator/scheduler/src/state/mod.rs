@@ -8,6 +8,7 @@ mod budgets;
 mod calls;
 mod class;
 mod consumption;
+mod deferred;
 mod event;
 mod failures;
 mod gate;
@@ -17,6 +18,7 @@ mod model;
 mod node;
 mod nodes;
 mod outbox;
+mod progress;
 mod receipts;
 mod reservation;
 mod room;
@@ -41,6 +43,7 @@ pub use budgets::{BudgetUse, HOUR_MS};
 pub use calls::CallLog;
 pub use class::{Demand, JobClass, QueuePosition, Subclass};
 pub use consumption::{Consumption, Idleness, Measurement, Profile};
+pub use deferred::{Deferred, Family, SIZES_SEEN};
 pub use event::{AfterStop, Allocation, Event, Outcome, ServingEvent, Victim};
 pub use failures::{FAILURES_TO_AVOID, FailureStreak, Failures};
 pub use gate::{Elements, LiveElements, SchedulingGate, SingletonWait};
@@ -54,15 +57,16 @@ use neap_spec::units::Time;
 pub use node::{Node, ReclaimLevel, Slot};
 pub use nodes::{NodeId, NodeType, Nodes};
 pub use outbox::{Message, Notice, Outbox};
+pub use progress::Progress;
 pub use receipts::{Receipt, Receipts};
 pub use reservation::{Reservation, ReservationTerm};
 pub use room::{GpuSet, Resources};
 pub use run_times::{RunTime, RunTimes, TICK};
 use serde::{Deserialize, Serialize};
 pub use shares::{GpuParts, Sharer, Sharers};
-pub use sharing::RecentPrograms;
+pub use sharing::{RecentPrograms, RecentTerms};
 pub use store::{Snapshot, State};
-pub use stored_jobs::{CheckedJobs, StoredJobs};
+pub use stored_jobs::{CheckedJobs, Jobs, StoredJobs};
 pub use task::{Launch, LaunchId, Task, TaskPhase};
 pub use timeline::{Step, Timeline};
 pub use turn::Turn;
@@ -176,8 +180,14 @@ impl State {
     }
 
     pub(crate) fn is_held(&self, job: &Job) -> bool {
-        let class = self.accounts()[job.association()].classes.get(&job.demand());
-        class.is_some_and(|class| class.held.contains(job.subclass(), job.queue_position()))
+        let (account, demand) = (&self.accounts()[job.association()], job.demand());
+        account.classes.get(&demand).is_some_and(|class| class.held.contains(job.subclass(), job.queue_position()))
+            || account.deferral(&demand, job.subclass(), job.queue_position()) == Some(true)
+    }
+
+    /// Whether a waiting job is out of the sight of rounds, behind many like it.
+    pub(crate) fn is_deferred(&self, job: &Job) -> bool {
+        self.accounts()[job.association()].deferral(&job.demand(), job.subclass(), job.queue_position()).is_some()
     }
 
     pub fn wall_time(&self) -> Time {

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
+use std::sync::Arc;
 
 use neap_policy::GpuSharing;
 use neap_spec::amount::Amount;
@@ -99,7 +100,7 @@ impl NodeType {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Nodes {
-    nodes: Vec<Node>,
+    nodes: Vec<Arc<Node>>,
     by_name: BTreeMap<NodeName, NodeId>,
     /// How many registered nodes there are of each type, including silent and drained ones.
     node_types: BTreeMap<NodeType, u64>,
@@ -130,7 +131,7 @@ impl Nodes {
     }
 
     /// Every node in order of id, including removed ones.
-    pub fn all(&self) -> &[Node] {
+    pub fn all(&self) -> &[Arc<Node>] {
         &self.nodes
     }
 
@@ -199,13 +200,14 @@ impl Nodes {
     }
 
     pub(super) fn set_sharing(&mut self, rule: GpuSharing) {
-        self.nodes.iter_mut().for_each(|node| node.sharers.rule = rule);
+        self.nodes.iter_mut().for_each(|node| Arc::make_mut(node).sharers.rule = rule);
     }
 
     pub(super) fn register(&mut self, name: &NodeName, hardware: &Hardware, rule: GpuSharing) -> NodeId {
         let id = NodeId(self.nodes.len());
-        self.nodes.push(Node::new(name.clone(), hardware.clone()));
-        self.nodes[id.0].sharers.rule = rule;
+        let mut node = Node::new(name.clone(), hardware.clone());
+        node.sharers.rule = rule;
+        self.nodes.push(node.into());
         self.index_keys.push(GpuTypes::default());
         self.by_name.insert(name.clone(), id);
         self.account_for(id, Sign::Add);
@@ -216,7 +218,7 @@ impl Nodes {
     pub(super) fn rebuild(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) -> bool {
         let before = (NodeType::of(&self[id]), self[id].removed);
         self.account_for(id, Sign::Remove);
-        change(&mut self.nodes[id.0]);
+        change(Arc::make_mut(&mut self.nodes[id.0]));
         self.account_for(id, Sign::Add);
         before != (NodeType::of(&self[id]), self[id].removed)
     }
@@ -224,7 +226,7 @@ impl Nodes {
     /// Makes a change that alters only how much of a node is available.
     pub(super) fn edit(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
         let before = self.room_keys(id);
-        change(&mut self.nodes[id.0]);
+        change(Arc::make_mut(&mut self.nodes[id.0]));
         let after = self.room_keys(id);
         set_member(&mut self.with_shares, id, !self.nodes[id.0].sharers.by_task.is_empty());
         let rooms = self.rooms.get_mut(&self.index_keys[id.0]).expect("every node is indexed");
@@ -257,8 +259,8 @@ impl Nodes {
     }
 
     /// Builds the indexes from nothing.
-    pub fn with_indexes(mut nodes: Vec<Node>) -> Self {
-        nodes.iter_mut().for_each(Node::recount_gpus);
+    pub fn with_indexes(mut nodes: Vec<Arc<Node>>) -> Self {
+        nodes.iter_mut().map(Arc::make_mut).for_each(Node::recount_gpus);
         let by_name = nodes.iter().enumerate().map(|(id, node)| (node.name.clone(), NodeId(id))).collect();
         let mut fresh = Self { index_keys: vec![GpuTypes::default(); nodes.len()], nodes, by_name, ..Self::default() };
         (0..fresh.nodes.len()).for_each(|id| fresh.account_for(NodeId(id), Sign::Add));
@@ -266,6 +268,6 @@ impl Nodes {
     }
 
     pub(super) fn set_histories(&mut self, histories: Vec<Vec<(Time, Resources)>>) {
-        self.nodes.iter_mut().zip(histories).for_each(|(node, history)| node.history = history);
+        self.nodes.iter_mut().zip(histories).for_each(|(node, history)| Arc::make_mut(node).history = history);
     }
 }

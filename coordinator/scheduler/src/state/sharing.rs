@@ -1,15 +1,38 @@
-//! Sharing one copy of the program or the environment that an association's jobs have in common.
+//! Sharing one copy of the terms, the program or the environment that jobs have in common.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
+use neap_spec::job::Terms;
 use neap_spec::program::Program;
 
 const REMEMBERED: usize = 4;
+const TERMS_REMEMBERED: usize = 64;
 
-/// An association's latest programs. They only save memory, so they are neither stored nor compared.
+/// The cluster's latest terms. They only save memory, so they are neither stored nor compared.
 #[derive(Clone, Debug, Default)]
-pub struct RecentPrograms(VecDeque<Weak<Program>>);
+pub struct RecentTerms(VecDeque<Arc<Terms>>);
+
+impl PartialEq for RecentTerms {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl RecentTerms {
+    /// Replaces the terms with equal ones that are already in memory.
+    pub fn share(&mut self, terms: &mut Arc<Terms>) {
+        if let Some(known) = self.0.iter().position(|known| known == terms).and_then(|at| self.0.remove(at)) {
+            *terms = known;
+        }
+        self.0.push_front(terms.clone());
+        self.0.truncate(TERMS_REMEMBERED);
+    }
+}
+
+/// An association's latest programs, and its latest name. They only save memory, so they are neither stored nor compared.
+#[derive(Clone, Debug, Default)]
+pub struct RecentPrograms(VecDeque<Weak<Program>>, Arc<str>);
 
 impl PartialEq for RecentPrograms {
     fn eq(&self, _: &Self) -> bool {
@@ -18,6 +41,10 @@ impl PartialEq for RecentPrograms {
 }
 
 impl RecentPrograms {
+    pub fn share_name(&mut self, name: &mut Arc<str>) {
+        if self.1 == *name { name.clone_from(&self.1) } else { self.1.clone_from(name) }
+    }
+
     /// Replaces the program, or else its environment, with an equal one that is already in memory.
     pub fn share(&mut self, program: &mut Arc<Program>) {
         let mut recent = self.0.iter().map(Weak::upgrade).enumerate();

@@ -1,23 +1,23 @@
 //! How a snapshot stores jobs. Each environment is written once, with the first job that has it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
+use imbl::OrdMap;
 use neap_spec::ids::JobId;
 use neap_spec::program::{Environment, Program};
 use serde::de::{Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::Job;
+use super::{Job, RecentTerms};
 
-pub enum StoredJobs<'a> {
-    /// The jobs of the running state, to be written.
-    Live(&'a BTreeMap<JobId, Box<Job>>),
-    /// The same, to be written without the variables that finished jobs inherited.
-    ForBackup(&'a BTreeMap<JobId, Box<Job>>),
-    /// The jobs that were read from a snapshot.
-    Read(BTreeMap<JobId, Box<Job>>),
+pub type Jobs = OrdMap<JobId, Arc<Job>>;
+
+pub struct StoredJobs {
+    pub(super) jobs: Jobs,
+    /// Whether to leave out the variables that finished jobs inherited.
+    pub(super) is_for_backup: bool,
 }
 
 /// Reads [`StoredJobs`] and keeps none, so that checking a snapshot does not double the memory.
@@ -31,26 +31,13 @@ enum EnvironmentRef {
     Again(usize),
 }
 
-impl StoredJobs<'_> {
-    pub(super) fn into_map(self) -> BTreeMap<JobId, Box<Job>> {
-        match self {
-            Self::Live(jobs) | Self::ForBackup(jobs) => jobs.clone(),
-            Self::Read(jobs) => jobs,
-        }
-    }
-}
-
-impl Serialize for StoredJobs<'_> {
+impl Serialize for StoredJobs {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let jobs = match self {
-            Self::Live(jobs) | Self::ForBackup(jobs) => *jobs,
-            Self::Read(jobs) => jobs,
-        };
         // The map's order is never used. It keeps each environment alive, so that no address is reused.
         let mut numbers = HashMap::new();
-        serializer.collect_seq(jobs.values().map(|job| {
+        serializer.collect_seq(self.jobs.values().map(|job| {
             let mut job = Job::clone(job);
-            if matches!(self, Self::ForBackup(_)) && job.is_finished() {
+            if self.is_for_backup && job.is_finished() {
                 job.spec.program = Arc::new(job.spec.program.without_inherited());
                 for version in job.model.others.values_mut() {
                     version.program = Arc::new(version.program.without_inherited());
@@ -69,11 +56,14 @@ impl Serialize for StoredJobs<'_> {
     }
 }
 
-impl<'de> Deserialize<'de> for StoredJobs<'_> {
+impl<'de> Deserialize<'de> for StoredJobs {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let mut jobs = Vec::new();
-        deserializer.deserialize_seq(EachJob(|job| jobs.push((job.id, Box::new(job)))))?;
-        Ok(Self::Read(jobs.into_iter().collect()))
+        let (mut jobs, mut terms) = (Jobs::new(), RecentTerms::default());
+        deserializer.deserialize_seq(EachJob(|mut job: Job| {
+            terms.share(&mut job.spec.terms);
+            jobs.insert(job.id, job.into());
+        }))?;
+        Ok(Self { jobs, is_for_backup: false })
     }
 }
 

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::f64::consts::LN_2;
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -132,9 +133,10 @@ impl Account {
     /// Adds running work to the stored usage. Call this before the occupied resources or the half-life change.
     pub(super) fn charge(&mut self, now: Time, half_life: Duration) {
         if now != self.usage.at {
-            (self.usage.gpu_seconds, self.usage.core_seconds) = self.decayed_usage(now, half_life);
-            self.uncharged_days(now).for_each(|(day, figures)| self.usage.add(day, &figures));
-            self.usage.at = now;
+            let (decayed, days) = (self.decayed_usage(now, half_life), self.uncharged_days(now));
+            let usage = Arc::make_mut(&mut self.usage);
+            ((usage.gpu_seconds, usage.core_seconds), usage.at) = (decayed, now);
+            days.for_each(|(day, figures)| usage.add(day, &figures));
         }
     }
 }

@@ -76,7 +76,7 @@ fn assignment(state: &State, task: &Task) -> Assignment {
         // Without a probe, an agent restarts no task for not listening.
         probe: job.replica_range().filter(|_| task.is_first()).map(|_| job.version(task.replica.version).1.clone()),
         user: spec.association.user.clone(),
-        name: task.running_since.is_none().then(|| spec.name.clone()),
+        name: task.running_since.is_none().then(|| spec.name.to_string()),
         element: spec.element,
         outline: (task.running_since.is_none() && job.is_training() && has_script).then(|| outline(state, job).into()),
         image_digest: state.image_digest(task).cloned(),

@@ -41,7 +41,7 @@ pub fn job_view(state: &State, id: JobId) -> JobView {
     };
     JobView {
         id,
-        name: job.spec.name.clone(),
+        name: job.spec.name.to_string(),
         kind: job.spec.work.kind(),
         user: job.association().user.to_string(),
         bank: job.association().bank.to_string(),

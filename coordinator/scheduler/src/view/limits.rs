@@ -135,7 +135,7 @@ fn active_accounts(state: &State) -> impl Iterator<Item = (&Association, &Accoun
 /// An earlier policy. `back` is 1 for the policy that was replaced last.
 pub fn replaced_policy(state: &State, back: usize) -> Result<&Policy, Refusal> {
     let kept = state.replaced_policies();
-    kept.iter().rev().nth(back.wrapping_sub(1)).ok_or_else(|| {
+    kept.iter().rev().nth(back.wrapping_sub(1)).map(|policy| &**policy).ok_or_else(|| {
         Refusal::Unknown(match kept.len() as u64 {
             0 => "no policy has been replaced yet; leave out --previous for the one in force".to_owned(),
             count => {

@@ -142,10 +142,9 @@ pub fn count_jobs(state: &State) -> BTreeMap<JobState, u64> {
     for job in jobs.filter(|job| !matches!(job.phase, Phase::Array | Phase::Waiting)) {
         *counts.entry(state.job_state(job)).or_default() += 1;
     }
-    for class in state.index().waiting.iter().flat_map(|each| state.accounts()[each].classes.values()) {
-        for (state, positions) in [(JobState::Held, &class.held), (JobState::Queued, &class.queued)] {
-            *counts.entry(state).or_default() += positions.count();
-        }
+    for (shown, is_held) in [(JobState::Held, true), (JobState::Queued, false)] {
+        let sets = state.index().waiting.iter().flat_map(|each| state.accounts()[each].waiting(is_held));
+        *counts.entry(shown).or_default() += sets.map(|jobs| jobs.len() as u64).sum::<u64>();
     }
     counts
 }
@@ -167,11 +166,13 @@ pub fn jobs_held_or_released_by(state: &State, events: &[Event]) -> impl Iterato
         _ => None,
     });
     let keys: BTreeSet<_> = jobs.map(|job| (job.association(), job.demand())).collect();
+    let owners: BTreeSet<_> = keys.iter().map(|&(association, _)| association).collect();
+    let deferred = owners.into_iter().flat_map(|association| state.accounts()[association].deferred_jobs());
     let classes =
         keys.into_iter().filter_map(|(association, demand)| state.accounts()[association].classes.get(&demand));
     let halves = classes.flat_map(|class| [(&class.held, true), (&class.queued, false)]);
-    halves
-        .flat_map(|(positions, is_held)| positions.subclasses().flatten().map(move |position| (position.job, is_held)))
+    let sets = halves.flat_map(|(jobs, is_held)| jobs.subclasses().map(move |positions| (positions, is_held)));
+    sets.chain(deferred).flat_map(|(positions, is_held)| positions.iter().map(move |each| (each.job, is_held)))
 }
 
 /// The job to report a change under: the array for an element that has yet to start, and otherwise the job itself.

@@ -141,7 +141,7 @@ impl<'a> Presence<'a> {
 }
 
 pub fn presences(state: &State) -> impl Iterator<Item = Presence<'_>> {
-    state.nodes().all().iter().map(Presence::of)
+    state.nodes().all().iter().map(|node| Presence::of(node))
 }
 
 pub fn presence<'a>(state: &'a State, name: &NodeName) -> Option<Presence<'a>> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use neap_protocol::api::{EndView, Hold, JobRow, REQUESTS_COMPARED, RequestView, RunView, SharedRequest};
 use neap_spec::ids::JobId;
-use neap_spec::job::JobSpec;
+use neap_spec::job::{JobSpec, Terms};
 use neap_spec::states::JobState;
 
 use super::ending::{Ending, ending, latest_tasks, nodes_of};
@@ -65,7 +65,7 @@ pub fn job_rows(
 }
 
 fn plain_row(state: &State, job: &Job) -> JobRow {
-    let mut row = JobRow::new(job.id, job.spec.name.clone(), state.job_state(job), job.submitted_at.wall);
+    let mut row = JobRow::new(job.id, job.spec.name.to_string(), state.job_state(job), job.submitted_at.wall);
     (row.element, row.attempt) = (job.spec.element, job.attempt);
     if !job.is_finished() {
         let of_array = job.spec.element.iter().flat_map(|element| &state.jobs()[&element.array].gate.awaits);
@@ -102,8 +102,8 @@ fn shared_request(state: &State, job: &Job) -> SharedRequest {
 /// Whether [`shared_request`] is the same for two jobs.
 fn is_alike(state: &State, one: &Job, other: &Job) -> bool {
     // Every field is named, so that the compiler asks about a new one.
-    let JobSpec {
-        association,
+    let JobSpec { association, element, terms, name: _, program: _ } = &one.spec;
+    let Terms {
         shape,
         work,
         grace,
@@ -113,16 +113,13 @@ fn is_alike(state: &State, one: &Job, other: &Job) -> bool {
         retries,
         timing,
         sizing,
-        element,
-        name: _,
         comment: _,
         notify: _,
-        program: _,
         serving: _,
         after: _,
         array: _,
         defaults: _,
-    } = &one.spec;
+    } = &**terms;
     let spec = &other.spec;
     let has_like_origin = || {
         let [one, other] = [one, other].map(|job| &state.array_or_self(job).spec);

@@ -36,7 +36,7 @@ pub fn route(state: &State, id: JobId, is_reporting: impl Fn(&NodeName) -> bool)
     let is_contested = |name| state.holder_of(name).is_some_and(|user| *user != job.association().user);
     Some(Route {
         job: id,
-        name: job.spec.name.clone(),
+        name: job.spec.name.to_string(),
         owner: job.association().user.to_string(),
         created: job.submitted_at.wall.0 / 1000,
         public: job.spec.serving.public,

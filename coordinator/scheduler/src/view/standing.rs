@@ -29,8 +29,7 @@ pub fn standing(state: &State, fair_shares: &FairShares, job: &Job) -> Standing 
         _ => positions.iter().take_while(|position| is_ahead(position)).count(),
     };
     let owners = state.index().waiting.iter().filter(|&owner| !is_held || owner == job.association());
-    let classes = owners.flat_map(|owner| state.accounts()[owner].classes.values());
-    let sets = classes.flat_map(|class| if is_held { &class.held } else { &class.queued }.subclasses());
+    let sets = owners.flat_map(|owner| state.accounts()[owner].waiting(is_held));
     let (place, of) = sets.fold((1, 0), |(place, of), positions| (place + ahead(positions), of + positions.len()));
     let (terms, run_time) = (priority::priority_terms(state, state.now(), job, &shares), state.run_time(job));
     Standing {

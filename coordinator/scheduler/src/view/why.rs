@@ -11,7 +11,7 @@ use neap_spec::units::{format_duration, format_seconds};
 use super::jobs::{job_view, why_never};
 use super::reasons::{reason, status, wait_until, with_remedy};
 use super::standing::{expected_start, standing};
-use super::why_waiting::{over_limit, why_avoided, why_held, why_queued};
+use super::why_waiting::{over_limit, why_avoided, why_deferred, why_held, why_queued};
 use crate::plan::{self, Ledger, Request};
 use crate::round::{self, Context, Obstacle, QueueHeads, Wait};
 use crate::state::{AfterStop, Job, Phase, SingletonWait, State, Task, TaskPhase, UsageBasis};
@@ -70,6 +70,7 @@ pub fn explain(state: &State, context: &Context, id: JobId) -> Explanation {
     if job.is_expedited {
         reasons.push(status("once it can start it goes first, as an administrator asked"));
     }
+    reasons.extend(why_deferred(state, job));
     reasons.extend(why_idle(state, job));
     reasons.extend(silent_nodes(state, job));
     let message = if is_history { job.message.clone() } else { view.message };

@@ -17,7 +17,7 @@ use super::standing::known_release;
 use crate::limits;
 use crate::plan::{self, Filter, Request};
 use crate::round::{self, LimitReservations};
-use crate::state::{Demand, FAILURES_TO_AVOID, HOUR_MS, Job, NodeId, ReclaimLevel, RunTime, State};
+use crate::state::{Demand, FAILURES_TO_AVOID, HOUR_MS, Job, NodeId, ReclaimLevel, RunTime, SIZES_SEEN, State};
 
 pub fn why_held(state: &State, reserved_limits: &LimitReservations, job: &Job) -> Vec<Reason> {
     let (excesses, spent) = (
@@ -68,6 +68,13 @@ pub fn why_held(state: &State, reserved_limits: &LimitReservations, job: &Job) -
         reasons.push(with_remedy(&code, message, remedy));
     }
     reasons
+}
+
+pub fn why_deferred(state: &State, job: &Job) -> Option<Reason> {
+    let message = format!(
+        "its user's earlier jobs like it ask for over {SIZES_SEEN} different memories or time limits, and those are tried first"
+    );
+    state.is_deferred(job).then(|| with_remedy("deferred", message, "its turn comes as they start"))
 }
 
 fn over_budget(state: &State, job: &Job, budget: &BudgetId) -> Reason {

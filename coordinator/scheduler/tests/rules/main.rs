@@ -1,5 +1,6 @@
 //! The scheduling rules, tested on the real scheduler with simulated nodes.
 
+mod deferred;
 mod layers;
 mod player;
 mod random;

@@ -113,3 +113,16 @@ fn an_option_that_an_update_or_a_rerun_cannot_change_is_refused_by_name() {
     let (state, rerun) = (world.scheduler.state(), Rerun { request: change, ..Rerun::default() });
     assert_eq!(stored_request(state, job).rerun(&view::job_detail(state, job), rerun), Err(refusal));
 }
+
+#[test]
+fn a_backup_taken_during_a_restore_has_its_new_jobs_in_doubt_too() {
+    let mut world = crate::world::World::default();
+    world.add_node(&["H100"], 8, 0);
+    world.settle(|_| false);
+    world.scheduler.begin_restore(0, 1, world.now);
+    let job = JobRequest { command: Some(vec!["true".into()]), ..JobRequest::default() };
+    let job = world.scheduler.submit("ada", job).unwrap();
+    world.scheduler.begin_restore(1, 9, world.now);
+    world.scheduler.settle_restore(false);
+    assert_eq!(neap_scheduler::view::job_view(world.scheduler.state(), job).state, neap_spec::states::JobState::Paused);
+}

@@ -1,5 +1,6 @@
 //! How each event changes the state. Nothing here makes a decision, so a later policy cannot rewrite history.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use neap_policy::Policy;
@@ -10,9 +11,9 @@ use neap_spec::states::{Milestone, Tier};
 use neap_spec::text::counted;
 use neap_spec::units::format_duration;
 
-use super::State;
+use super::{State, edit_shared};
 use crate::state::{
-    AfterStop, Event, JobClass, Node, NodeId, Phase, Reservation, SingletonWait, TaskPhase, Victim, set_member,
+    AfterStop, Event, JobClass, Node, NodeId, Phase, Reservation, SingletonWait, Task, TaskPhase, Victim, set_member,
 };
 
 const IN_DOUBT: &str = "it was paused by a restore, since it may have run after the backup was taken";
@@ -99,14 +100,14 @@ impl State {
                 self.note_milestone(*job, Milestone::Changed, Some(detail));
                 self.note_size(*job);
             }
-            Event::Held { like } => self.class_of(*like).hold(None, None),
+            Event::Held { like } => self.edit_class_of(*like, |class| class.hold(None, None)),
             Event::HeldBehind { from } => {
                 let (subclass, position) = (self.jobs[from].subclass(), self.jobs[from].queue_position());
-                self.class_of(*from).hold(Some(subclass), Some(position));
+                self.edit_class_of(*from, |class| class.hold(Some(subclass), Some(position)));
             }
             Event::Released { like, before, only_subclass } => {
                 let subclass = only_subclass.then(|| self.jobs[like].subclass());
-                self.class_of(*like).release(subclass, *before);
+                self.edit_class_of(*like, |class| class.release(subclass, *before));
             }
             Event::Reserved { job, tasks_by_node, start, term } => {
                 let tasks_by_node = tasks_by_node.iter().map(|(node, tasks)| (self.node_id(node), *tasks)).collect();
@@ -132,8 +133,8 @@ impl State {
                 self.note_launch(self.tasks[task].job, self.tasks[task].node);
                 self.note_if_running(self.tasks[task].job);
                 self.note_size(self.tasks[task].job);
-                if let Some(model) = self.jobs.get_mut(&self.tasks[task].job).filter(|job| job.is_inference()) {
-                    model.faulty_nodes.clear();
+                if self.jobs[&self.tasks[task].job].is_inference() {
+                    edit_shared(&mut self.jobs, self.tasks[task].job).faulty_nodes.clear();
                 }
             }
             Event::Ended { task, exit, after_stop } => {
@@ -160,7 +161,7 @@ impl State {
             }
             Event::Promoted { task } => {
                 // A replacement that joins the minimum no longer replaces another replica.
-                self.jobs.entry(self.tasks[task].job).and_modify(|job| _ = job.model.replacing.remove(task));
+                edit_shared(&mut self.jobs, self.tasks[task].job).model.replacing.remove(task);
                 self.edit_replica(*task, |task| task.tier = Tier::Minimum);
             }
             Event::Swapped { minimum, surplus } => {
@@ -189,10 +190,11 @@ impl State {
             Event::Retired { jobs } => jobs.iter().for_each(|&job| self.remove_finished_job(job)),
             Event::Restored { restoration, last_job, last_task } => {
                 (self.restoration, self.last.job, self.last.task) = (Some(*restoration), last_job.0, last_task.0);
-                self.tasks.values_mut().for_each(|task| task.unconfirmed = task.is_occupying());
+                let marked = |task: &Task| (task.id, Task { unconfirmed: task.is_occupying(), ..task.clone() });
+                self.tasks = self.tasks.values().map(marked).collect();
             }
             Event::Confirmed { task } => {
-                self.tasks.entry(*task).and_modify(|task| task.unconfirmed = false);
+                self.tasks.get_mut(task).into_iter().for_each(|task| task.unconfirmed = false);
                 self.touched.jobs.insert(self.tasks[task].job);
             }
             Event::RestoreSettled { in_doubt } => {
@@ -231,14 +233,14 @@ impl State {
                 let accounts = self.accounts.range(&first..).map(|(each, _)| each);
                 self.touched.accounts.extend(accounts.take_while(|each| each.user == first.user).cloned());
                 match policy.users.get(&user) {
-                    Some(memberships) => self.policy.users.insert(user, memberships.clone()),
-                    None => self.policy.users.remove(&user),
+                    Some(memberships) => Arc::make_mut(&mut self.policy).users.insert(user, memberships.clone()),
+                    None => Arc::make_mut(&mut self.policy).users.remove(&user),
                 };
             }
             return;
         }
         self.charge_everyone();
-        self.policy = policy.clone();
+        self.policy = policy.clone().into();
         self.nodes.set_sharing(policy.scheduling.gpu_sharing);
         self.recount_quotas();
         self.touched.accounts.extend(self.accounts.keys().cloned());
@@ -274,17 +276,18 @@ impl State {
         self.nodes.find(name).expect("events name known nodes")
     }
 
-    fn class_of(&mut self, job: JobId) -> &mut JobClass {
+    /// A deferred job may have no class.
+    fn edit_class_of(&mut self, job: JobId, change: impl FnOnce(&mut JobClass)) {
         let job = &self.jobs[&job];
         self.touched.accounts.insert(job.association().clone());
         let class = self.accounts.get_mut(job.association()).and_then(|account| account.classes.get_mut(&job.demand()));
-        class.expect("a waiting job is in a class")
+        if let Some(class) = class {
+            change(class);
+        }
     }
 
     pub(super) fn hold_one(&mut self, job: JobId) {
         let (subclass, position) = (self.jobs[&job].subclass(), self.jobs[&job].queue_position());
-        let class = self.class_of(job);
-        class.queued.set(subclass, position, false);
-        class.held.set(subclass, position, true);
+        self.edit_class_of(job, |class| class.hold_one(subclass, position));
     }
 }

@@ -23,7 +23,8 @@ impl State {
                     .entry(node)
                     .or_insert_with(|| FailureStreak { first: job.placed_at, ..FailureStreak::default() });
                 *if is_fault { &mut streak.faults } else { &mut streak.failures } += 1;
-                (streak.last, streak.name, streak.problem) = (now, job.spec.name.clone(), problem.unwrap_or_default());
+                (streak.last, streak.name, streak.problem) =
+                    (now, job.spec.name.to_string(), problem.unwrap_or_default());
             });
             *self.failures.by_node.entry(node).or_default().entry(user.clone()).or_default() += u32::from(!is_fault);
             self.touch_accounts_of(&user);

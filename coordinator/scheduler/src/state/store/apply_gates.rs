@@ -6,7 +6,7 @@ use std::sync::Arc;
 use neap_spec::array::Element;
 use neap_spec::exit::StopReason;
 use neap_spec::ids::JobId;
-use neap_spec::job::{Dependency, DependencyKind, JobSpec};
+use neap_spec::job::{Dependency, DependencyKind, JobSpec, Terms};
 use neap_spec::states::{JobState, Milestone};
 
 use super::State;
@@ -21,14 +21,8 @@ impl State {
         self.add_new(id, spec.clone());
         self.note_size(id);
         if let Some(array) = &spec.array {
-            let each = JobSpec {
-                program: Arc::default(),
-                after: Vec::new(),
-                array: None,
-                comment: None,
-                notify: None,
-                ..spec.clone()
-            };
+            let terms = Terms { after: Vec::new(), array: None, comment: None, notify: None, ..Terms::clone(spec) };
+            let each = JobSpec { program: Arc::default(), ..spec.with_terms(terms) };
             for (element, index) in (id.0 + 1..).zip(array.indices.iter()) {
                 self.add_new(JobId(element), JobSpec { element: Some(Element { array: id, index }), ..each.clone() });
             }

@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use neap_spec::exit::{Exit, StopReason};
+use std::sync::Arc;
+
 use neap_spec::ids::{JobId, TaskId};
 use neap_spec::notify::Occasion;
 use neap_spec::states::{IdleStage, Milestone, Tier};
 use neap_spec::units::Time;
 
-use super::State;
+use super::{State, edit_shared};
 use crate::state::{AfterStop, Consumption, DailyUsage, Idleness, Measurement};
 
 impl State {
@@ -24,13 +26,13 @@ impl State {
             task.cores_measured = Some((now, core_ms.max(before)));
         }
         let busy_surplus_gpu_ms = if task.tier == Tier::Surplus { used.busy_ms } else { 0 };
-        let job = self.jobs.get_mut(&task.job).expect("every task has a job");
+        let job = edit_shared(&mut self.jobs, task.job);
         job.profile.total.add(&used);
         if *length_ms > 0 {
             job.profile.add_to_curve(Time(now.0.saturating_sub(*length_ms)), now, &used);
         }
         let (association, element) = (job.association().clone(), job.spec.element);
-        if let Some(array) = element.and_then(|element| self.jobs.get_mut(&element.array)) {
+        if let Some(array) = element.and_then(|element| self.jobs.get_mut(&element.array)).map(Arc::make_mut) {
             array.profile.total.add(&used);
         }
         if used.busy_ms > 0 || used.idle_ms > 0 {

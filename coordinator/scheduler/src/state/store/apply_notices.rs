@@ -4,7 +4,7 @@ use neap_spec::ids::JobId;
 use neap_spec::notify::{Occasion, Recipient};
 use neap_spec::units::format_seconds;
 
-use super::State;
+use super::{State, edit_shared};
 use crate::state::{Message, Notice, Outcome};
 
 impl State {
@@ -60,7 +60,7 @@ impl State {
     /// Of an array's elements, only the first to meet each event is told of.
     fn notify_owner(&mut self, id: JobId, event: &str, summary: &str, detail: &str) {
         let element = self.jobs[&id].spec.element;
-        let whole = self.jobs.get_mut(&element.map_or(id, |element| element.array)).expect("events name known jobs");
+        let whole = edit_shared(&mut self.jobs, element.map_or(id, |element| element.array));
         if element.is_some() && !whole.elements.get_or_insert_default().notified.insert(event.to_owned()) {
             return;
         }

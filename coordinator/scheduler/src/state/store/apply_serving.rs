@@ -6,7 +6,7 @@ use neap_protocol::wire::Health;
 use neap_spec::ids::{JobId, TaskId};
 use neap_spec::states::{Milestone, Tier};
 
-use super::State;
+use super::{State, edit_shared};
 use crate::state::{Allocation, LaunchId, ModelVersion, NodeId, Replica, ServingEvent, TaskPhase, Turn, Victim};
 
 impl State {
@@ -96,7 +96,7 @@ impl State {
     /// Call this when a model that has no replica is given one.
     pub(super) fn begin_turn(&mut self, job: JobId) {
         // The job's revision stays, so that an earlier release's journal gives the revisions that it gave then.
-        let (began, model) = (Some(self.now), &mut *self.jobs.get_mut(&job).expect("events name known jobs").model);
+        let (began, model) = (Some(self.now), &mut *edit_shared(&mut self.jobs, job).model);
         let is_asked_for = model.turn.awaited_since.is_some() || !model.has_listened;
         model.turn = Turn { began, ready_at: None, is_asked_for, is_idle: false, ..model.turn };
     }
@@ -122,12 +122,13 @@ impl State {
 
     fn switch_version(&mut self, id: JobId, version: u32, fallbacks: Vec<u32>) {
         self.edit_held_job(id, |job| {
-            let model = &mut *job.model;
-            let ModelVersion { program, probe } = model.others.remove(&version).expect("it has been kept");
+            let ModelVersion { program, probe } = job.model.others.remove(&version).expect("it has been kept");
             let program = mem::replace(&mut job.spec.program, program);
             let probe = mem::replace(&mut job.spec.serving.probe, probe);
+            let model = &mut *job.model;
             model.others.insert(model.version, ModelVersion { program, probe });
-            (model.version, model.fallbacks, model.can_continue, job.message) = (version, fallbacks, None, None);
+            (model.version, model.fallbacks, model.can_continue) = (version, fallbacks, None);
+            job.message = None;
         });
         for task in self.jobs[&id].tasks.clone() {
             if let TaskPhase::Planned(launch) = self.tasks[&task].phase {

@@ -12,7 +12,7 @@ use neap_spec::units::Time;
 
 use super::State;
 use crate::state::{
-    AfterStop, Allocation, DailyUsage, Job, Launch, LaunchId, Outcome, Phase, Replica, RunTime, SchedulingGate, Task,
+    AfterStop, Allocation, DailyUsage, Launch, LaunchId, Outcome, Phase, Replica, RunTime, SchedulingGate, Task,
     TaskPhase, Victim,
 };
 
@@ -185,9 +185,10 @@ impl State {
     }
 
     pub(super) fn pin_image(&mut self, id: JobId, version: u32, digest: &str) {
-        let Job { image_digests, model, .. } = self.job_mut(id);
-        image_digests.retain(|each, _| *each == model.version || model.others.contains_key(each));
-        image_digests.insert(version, digest.to_owned());
+        let job = self.job_mut(id);
+        let versions = Vec::from_iter(job.model.others.keys().copied().chain([job.model.version]));
+        job.image_digests.retain(|each, _| versions.contains(each));
+        job.image_digests.insert(version, digest.to_owned());
         // The tasks that wait for the digest get it with their nodes' next commands.
         let job = &self.jobs[&id];
         let jobs = job.elements.iter().flat_map(|elements| &elements.live.placed).chain([&id]);

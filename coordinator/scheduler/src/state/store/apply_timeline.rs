@@ -6,7 +6,7 @@ use neap_protocol::api::StepEnd;
 use neap_spec::ids::JobId;
 use neap_spec::states::Milestone;
 
-use super::State;
+use super::{State, edit_shared};
 use crate::state::{Step, Timeline};
 
 const FIRST_KEPT: usize = 10;
@@ -19,7 +19,7 @@ const MAX_STEP_NODES: usize = 5000;
 impl State {
     /// The timeline only describes other changes, so changing it does not raise the job's revision.
     fn timeline(&mut self, job: JobId) -> &mut Timeline {
-        &mut self.jobs.get_mut(&job).expect("events name known jobs").timeline
+        &mut edit_shared(&mut self.jobs, job).timeline
     }
 
     pub(super) fn note_milestone(&mut self, job: JobId, milestone: Milestone, detail: Option<String>) {

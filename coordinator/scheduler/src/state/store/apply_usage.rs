@@ -1,5 +1,6 @@
 //! Updates usage, run times and the age of backlogs as events are applied.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use neap_spec::ids::JobId;
@@ -42,12 +43,13 @@ impl State {
         (self.clock_offset, self.touched.budgets) = (offset, true);
         let after = self.wall_time();
         if after < before || after.since(before) > MAX_JUMP {
-            self.accounts.values_mut().for_each(|account| account.usage.at = after);
+            self.accounts.values_mut().for_each(|account| Arc::make_mut(&mut account.usage).at = after);
         }
     }
 
     pub(super) fn note_today(&mut self, association: &Association, figures: &DailyUsage) {
         let today = self.wall_time().0 / DAY_MS;
-        self.accounts.get_mut(association).expect("every job has an account").usage.add(today, figures);
+        let account = self.accounts.get_mut(association).expect("every job has an account");
+        Arc::make_mut(&mut account.usage).add(today, figures);
     }
 }

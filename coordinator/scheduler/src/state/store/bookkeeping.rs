@@ -8,27 +8,31 @@ use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::job::Association;
 use neap_spec::states::Tier;
 
-use super::State;
+use super::{State, edit_shared};
 use crate::state::{
     AfterStop, Job, Node, NodeId, Phase, ReclaimLevel, Reservation, Sharer, Sign, Stage, Task, UsageBasis, set_member,
 };
 
 impl State {
-    pub(super) fn add_job(&mut self, mut job: Box<Job>) {
+    pub(super) fn add_job(&mut self, mut shared: Arc<Job>) {
+        let job = Arc::make_mut(&mut shared);
         let id = job.id;
+        self.terms.share(&mut job.spec.terms);
         if let Some((known, _)) = self.accounts.get_key_value(job.association()) {
             job.spec.association = known.clone();
         }
-        self.accounts.entry(job.association().clone()).or_default().programs.share(&mut job.spec.program);
-        self.jobs.insert(id, job);
+        let recent = &mut self.accounts.entry(job.association().clone()).or_default().programs;
+        recent.share(&mut job.spec.program);
+        recent.share_name(&mut job.spec.name);
+        self.jobs.insert(id, shared);
         self.touched.jobs.insert(id);
         self.count_job(id, Sign::Add);
     }
 
     pub(super) fn remove_finished_job(&mut self, id: JobId) {
         self.count_job(id, Sign::Remove);
-        for task in self.jobs.remove(&id).into_iter().flat_map(|job| job.ended_tasks) {
-            self.tasks.remove(&task);
+        for task in self.jobs.remove(&id).iter().flat_map(|job| &job.ended_tasks) {
+            self.tasks.remove(task);
         }
     }
 
@@ -60,7 +64,7 @@ impl State {
     /// A job, for changing only the fields that no total or index depends on.
     pub(super) fn job_mut(&mut self, id: JobId) -> &mut Job {
         self.touched.jobs.insert(id);
-        let job = self.jobs.get_mut(&id).expect("events name known jobs");
+        let job = edit_shared(&mut self.jobs, id);
         job.revision += 1;
         job
     }
@@ -76,9 +80,9 @@ impl State {
             job.gate.awaited_jobs().for_each(|awaited| set_member(&mut self.index.awaited, (awaited, id), adds));
             job.gate.begin.iter().for_each(|&begin| set_member(&mut self.index.begins, (begin, id), adds));
             if job.is_inference() && adds {
-                self.index.by_name.insert(job.spec.name.clone(), id);
+                self.index.by_name.insert(job.spec.name.to_string(), id);
             } else if job.is_inference() {
-                self.index.by_name.remove(&job.spec.name);
+                self.index.by_name.remove(&*job.spec.name);
             }
         }
         if let Some(order) = job.finish_order() {
@@ -104,12 +108,7 @@ impl State {
             set_member(&mut self.index.time_limits, (deadline, id), adds);
         }
         if job.phase == Phase::Waiting {
-            let class = account.classes.entry(demand.clone()).or_default();
-            class.held.set(job.subclass(), job.queue_position(), false);
-            class.queued.set(job.subclass(), job.queue_position(), adds);
-            if class.held.is_empty() && class.queued.is_empty() {
-                account.classes.remove(&demand);
-            }
+            account.set_waiting(&demand, job.subclass(), job.queue_position(), adds);
             set_member(&mut self.index.waiting, association.clone(), !account.classes.is_empty());
         }
         set_member(&mut self.index.gates_due, id, adds && job.is_gate_due());
@@ -172,11 +171,11 @@ impl State {
 
     fn replace_task(&mut self, id: TaskId, new: Option<Task>) {
         let old = self.tasks.remove(&id);
-        if let Some(job) = old.as_ref().and_then(|old| self.jobs.get_mut(&old.job))
-            && !job.model.replacing.is_empty()
+        if let Some(job) = old.as_ref().map(|old| old.job)
+            && self.jobs.get(&job).is_some_and(|job| !job.model.replacing.is_empty())
             && !new.as_ref().is_some_and(Task::is_promised)
         {
-            job.model.replacing.retain(|&new, &mut old| id != new && id != old);
+            edit_shared(&mut self.jobs, job).model.replacing.retain(|&new, &mut old| id != new && id != old);
         }
         let versions = [(Sign::Remove, &old), (Sign::Add, &new)];
         let live = || versions.iter().filter_map(|&(sign, task)| Some((sign, task.as_ref()?, task.as_ref()?.stage()?)));

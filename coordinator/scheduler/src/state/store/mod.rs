@@ -23,6 +23,7 @@ mod snapshot;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
+use imbl::OrdMap;
 use names::Names;
 use neap_policy::{BudgetId, Policy};
 use neap_protocol::routes::GatewayName;
@@ -32,39 +33,40 @@ use neap_spec::units::Time;
 pub use snapshot::Snapshot;
 
 use crate::state::{
-    Access, Account, AdvanceReservation, Backlog, CallLog, Counters, Failures, Index, Job, Launch, LaunchId, NodeId,
-    Nodes, Outbox, Receipts, RequestsInFlight, Reservation, Restoration, RunTimes, Task, Touched,
+    Access, Account, AdvanceReservation, Backlog, CallLog, Counters, Failures, Index, Job, Jobs, Launch, LaunchId,
+    NodeId, Nodes, Outbox, Receipts, RecentTerms, RequestsInFlight, Reservation, Restoration, RunTimes, Task, Touched,
 };
 
+/// What grows with the cluster is in an `Arc` or an `OrdMap`, so that a [`Snapshot`] shares it instead of copying it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct State {
     /// The time on the steady clock.
     now: Time,
     /// How many milliseconds the wall clock is ahead of `now`.
     clock_offset: i64,
-    policy: Policy,
+    policy: Arc<Policy>,
     /// The latest policies that were replaced, oldest first.
-    replaced_policies: VecDeque<Policy>,
+    replaced_policies: VecDeque<Arc<Policy>>,
     names: Names,
     /// Who first had each name that a server lists. Unlike `names`, these keep nobody from naming a job.
     listed_names: Names,
     calls: CallLog,
     nodes: Nodes,
-    /// Jobs are boxed, because the nodes of a tree that grows at one end stay half empty.
-    jobs: BTreeMap<JobId, Box<Job>>,
+    jobs: Jobs,
+    terms: RecentTerms,
     /// Live tasks, and each job's latest ended tasks.
-    tasks: BTreeMap<TaskId, Task>,
+    tasks: OrdMap<TaskId, Task>,
     /// The launches whose tasks have not been told to start.
     launches: BTreeMap<LaunchId, Launch>,
     accounts: BTreeMap<Association, Account>,
     /// The GPUs of guaranteed training and minimums, in each bank together with the banks below it.
     quota_used: BTreeMap<String, u64>,
     /// Each user's recent run times.
-    run_times: BTreeMap<Arc<str>, RunTimes>,
+    run_times: OrdMap<Arc<str>, RunTimes>,
     failures: Failures,
     /// The jobs whose outcome is unknown. They stay in this set after they leave memory.
     in_doubt: BTreeSet<JobId>,
-    backlogs: BTreeMap<Association, Vec<Backlog>>,
+    backlogs: OrdMap<Association, Vec<Backlog>>,
     reservations: BTreeMap<JobId, Reservation>,
     /// The nodes that are to be drained, and when by the wall clock.
     planned_drains: BTreeMap<NodeId, Time>,
@@ -83,6 +85,11 @@ pub struct State {
     touched: Touched,
 }
 
+/// A job to write to. It is copied first if a snapshot has it too.
+fn edit_shared(jobs: &mut Jobs, id: JobId) -> &mut Job {
+    Arc::make_mut(jobs.get_mut(&id).expect("events name known jobs"))
+}
+
 impl State {
     pub fn now(&self) -> Time {
         self.now
@@ -96,7 +103,7 @@ impl State {
         &self.policy
     }
 
-    pub(crate) fn replaced_policies(&self) -> &VecDeque<Policy> {
+    pub(crate) fn replaced_policies(&self) -> &VecDeque<Arc<Policy>> {
         &self.replaced_policies
     }
 
@@ -116,11 +123,11 @@ impl State {
         &self.nodes
     }
 
-    pub(crate) fn jobs(&self) -> &BTreeMap<JobId, Box<Job>> {
+    pub(crate) fn jobs(&self) -> &Jobs {
         &self.jobs
     }
 
-    pub(crate) fn tasks(&self) -> &BTreeMap<TaskId, Task> {
+    pub(crate) fn tasks(&self) -> &OrdMap<TaskId, Task> {
         &self.tasks
     }
 
@@ -136,7 +143,7 @@ impl State {
         &self.quota_used
     }
 
-    pub(crate) fn run_times(&self) -> &BTreeMap<Arc<str>, RunTimes> {
+    pub(crate) fn run_times(&self) -> &OrdMap<Arc<str>, RunTimes> {
         &self.run_times
     }
 
@@ -148,7 +155,7 @@ impl State {
         self.in_doubt.contains(&job)
     }
 
-    pub(crate) fn backlogs(&self) -> &BTreeMap<Association, Vec<Backlog>> {
+    pub(crate) fn backlogs(&self) -> &OrdMap<Association, Vec<Backlog>> {
         &self.backlogs
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use neap_spec::ids::JobId;
 use neap_spec::units::Time;
 
-use super::State;
+use super::{State, edit_shared};
 
 const KEPT_FOR: Duration = Duration::from_secs(30 * 86_400);
 
@@ -19,13 +19,13 @@ impl State {
     pub(super) fn keep_name(&mut self, id: JobId) {
         let job = &self.jobs[&id];
         let Some(end) = job.finished_at.filter(|_| job.is_inference()) else { return };
-        self.names.insert(job.spec.name.clone(), (job.association().user.clone(), end.steady + KEPT_FOR));
+        self.names.insert(job.spec.name.to_string(), (job.association().user.clone(), end.steady + KEPT_FOR));
         // Sweeping only at each doubling keeps the cost for each name constant.
         if self.names.len().is_power_of_two() {
             self.names.retain(|_, (_, until)| self.now < *until);
         }
         self.claim_listed_names(id);
-        self.jobs.entry(id).and_modify(|job| job.model.listed.clear());
+        edit_shared(&mut self.jobs, id).model.listed.clear();
     }
 
     pub(super) fn set_listed_names(&mut self, id: JobId, names: &BTreeSet<String>) {
