@@ -11,7 +11,7 @@ use neap_gateway::platform::Arrival as ToGateway;
 use neap_protocol::wire::subject;
 use neap_spec::units::Time;
 use tokio::sync::mpsc;
-use tokio::time::{sleep_until, timeout};
+use tokio::time::{sleep, sleep_until, timeout};
 
 use crate::agent::Message;
 use crate::gateway;
@@ -28,6 +28,10 @@ pub struct Store {
     pub down: Until,
     pub full: Until,
     last_writer: Option<usize>,
+    /// How often NATS has been restarted, which drops the requests that are on their way.
+    restarts: u32,
+    /// The administrator keeps the coordinators stopped.
+    pub is_restoring: bool,
 }
 
 #[derive(Default)]
@@ -39,6 +43,10 @@ pub struct Coordinator {
 }
 
 pub fn start(world: &Rc<World>, at: usize) {
+    if world.store.borrow().is_restoring {
+        return;
+    }
+    world.coordinators[at].service.kill();
     let (coordinator, (inbox, arrivals)) = (&world.coordinators[at], mpsc::channel(64));
     let settings = Settings {
         authority: neap_service::tunnel::Authority::from_seed(&[0; 32]).into(),
@@ -49,7 +57,7 @@ pub fn start(world: &Rc<World>, at: usize) {
         snapshot_every: world.number(100_000..=600_000),
         archive_after: world.milliseconds(2_000..=60_000),
     };
-    let (engine, handle) = Engine::new(Link { world: world.clone(), at }, arrivals, settings);
+    let (engine, handle) = Engine::new(Link::new(world, at), arrivals, settings);
     coordinator.inbox.replace(Some(inbox));
     coordinator.handle.replace(Some(handle));
     coordinator.service.start(async { panic!("a coordinator stopped for no cause: {}", engine.run().await) });
@@ -66,16 +74,21 @@ pub fn send_to_all(world: &Rc<World>, from: &Service, arrival: impl Fn() -> Arri
 
 #[derive(Clone)]
 pub struct Link {
-    pub world: Rc<World>,
-    pub at: usize,
+    world: Rc<World>,
+    at: usize,
 }
 
 impl Link {
+    pub fn new(world: &Rc<World>, at: usize) -> Self {
+        Self { world: world.clone(), at }
+    }
+
     /// Sends a request to the store. It may arrive twice, or after the timeout, and its reply may be lost.
     async fn call<R: 'static>(&self, serve: impl Fn(&World, &mut Store) -> R + Clone + 'static) -> Option<R> {
         let (at, (reply, mut replies)) = (self.at, mpsc::unbounded_channel());
+        let restarts = self.world.store.borrow().restarts;
         self.world.send(&[&self.world.coordinators[at].service], move |world| {
-            if !world.store.borrow().down.holds() {
+            if !world.store.borrow().down.holds() && world.store.borrow().restarts == restarts {
                 let answer = serve(world, &mut world.store.borrow_mut());
                 let _ = reply.send((world.arrivals(&[&world.coordinators[at].service]).pop(), answer));
             }
@@ -101,10 +114,22 @@ impl Link {
 }
 
 impl Store {
+    pub fn last(&self) -> u64 {
+        self.entries.len() as u64
+    }
+
+    /// Restarts NATS for a restore. Unless it `keeps_streams`, it has only the backup's `archive`.
+    pub fn restart(&mut self, keeps_streams: bool, archive: Vec<Bytes>) {
+        self.restarts += 1;
+        if !keeps_streams {
+            (self.entries, self.purged, self.archive) = (Vec::new(), 0, archive);
+        }
+    }
+
     /// The last sequence, as a server that lags a little may see it.
     fn last_seen(&self, world: &World) -> u64 {
         let lag = if world.chance(world.fault_rate.get()) { world.number(1..=3) } else { 0 };
-        (self.entries.len() as u64).saturating_sub(lag)
+        self.last().saturating_sub(lag)
     }
 }
 
@@ -115,7 +140,7 @@ impl Platform for Link {
         let (at, is_stored) = (self.at, Rc::new(Cell::new(false)));
         let stored = is_stored.clone();
         let append = move |world: &World, store: &mut Store| {
-            if store.entries.len() as u64 != after {
+            if store.last() != after {
                 world.note("append refused, overtaken", format_args!("c{at} after {after}"));
                 return Err(AppendError::Overtaken);
             }
@@ -184,6 +209,14 @@ impl Platform for Link {
             };
             gateway::send(world, &world.coordinators[self.at].service, at, message);
         }
+    }
+
+    fn in_background(&self, work: impl FnOnce() + Send + 'static) {
+        let delay = self.world.milliseconds(0..=3_000);
+        tokio::task::spawn_local(async move {
+            sleep(delay).await;
+            work();
+        });
     }
 
     fn wall_clock(&self) -> Time {

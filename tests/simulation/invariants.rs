@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
-use neap_coordinator::{Journal, read_archive};
+use neap_coordinator::{Handle, Journal, read_archive};
 use neap_protocol::api::{JobDetail, NodeState};
 use neap_protocol::wire::{Assignment, Role};
 use neap_scheduler::{Scheduler, State, view};
@@ -37,12 +37,17 @@ pub struct History {
     pub ends: BTreeMap<TaskId, ExitCause>,
     /// The tasks that were alive after each start.
     alive_at_starts: Vec<Vec<TaskId>>,
+    /// The jobs that were accepted after a backup was asked for, and before it was restored. It may lack them.
+    forgettable: BTreeMap<JobId, String>,
+    /// The jobs that were accepted before a restore.
+    restored: BTreeSet<JobId>,
 }
 
 pub fn before_start(world: &World, machine: &Machine, new: &Assignment) {
     let Assignment { task, job, attempt, .. } = *new;
     world.note("task started", format_args!("task {task} of job {job}, attempt {attempt}, on {}", machine.name));
     let (mut alive, mut memory) = (vec![task], gpu_memory(new));
+    let must_run_once = rank(new).is_some() && !world.history.borrow().is_resumed_in_doubt(job);
     for machine in &world.machines {
         for old in machine.processes(world).values().map(|process| &process.assignment) {
             if old.gpus.iter().any(|gpu| new.gpus.contains(gpu)) {
@@ -52,14 +57,14 @@ pub fn before_start(world: &World, machine: &Machine, new: &Assignment) {
                 assert!(old.user == new.user, "strangers share a GPU: tasks {} and {task}", old.task);
                 world.note("share started beside another", task);
             }
-            let is_overlap = old.job == job && old.attempt != attempt && rank(new).is_some();
+            let is_overlap = old.job == job && old.attempt != attempt && must_run_once;
             assert!(!is_overlap, "two attempts overlap: tasks {} and {task} of job {job}", old.task);
             alive.push(old.task);
         }
     }
     let mut history = world.history.borrow_mut();
     let is_same = |old: &Assignment| {
-        old.task == task || rank(new).is_some() && (old.job, old.attempt, rank(old)) == (job, attempt, rank(new))
+        old.task == task || must_run_once && (old.job, old.attempt, rank(old)) == (job, attempt, rank(new))
     };
     assert!(!history.starts.values().any(is_same), "a job is started twice: job {job}, attempt {attempt}");
     history.starts.insert(task, new.clone());
@@ -82,7 +87,7 @@ pub async fn check_convergence(world: &Rc<World>) {
     timeout(CONVERGENCE, converge(world)).await.expect("the healed cluster does not converge");
     // The state is loaded from the journal, so that what a leader holds only in memory does not count.
     let (_, mut scheduler) = loop {
-        match Journal::load(&Link { world: world.clone(), at: 0 }).await {
+        match Journal::load(&Link::new(world, 0)).await {
             Ok(loaded) => break loaded,
             Err(error) => world.note("load repeated", error),
         }
@@ -96,12 +101,18 @@ pub async fn check_convergence(world: &Rc<World>) {
     jobs.extend(view::job_views(state, true).iter().map(|job| (job.id, view::job_detail(state, job.id))));
 
     let history = world.history.borrow();
-    for (name, job) in &history.accepted {
+    for job in history.forgettable.keys().filter(|job| !jobs.contains_key(job)) {
+        world.note("job forgotten", job);
+    }
+    for (name, job) in history.accepted.iter().filter(|(_, job)| !history.forgettable.contains_key(job)) {
         assert!(jobs.get(job).is_some_and(|found| found.job.name == *name), "a job is lost: {name}, job {job}");
     }
     for detail in jobs.values() {
         let id = detail.job.id;
-        assert_eq!(history.accepted.get(&detail.job.name), Some(&id), "a submit is doubled: job {id}");
+        let is_the_accepted = history.accepted.get(&detail.job.name) == Some(&id);
+        assert!(is_the_accepted || history.is_forgotten(detail), "a submit is doubled: job {id}");
+        let name = history.forgettable.get(&id).unwrap_or(&detail.job.name);
+        assert_eq!(*name, detail.job.name, "an id is used again: job {id}");
         history.check_job(world, detail);
     }
     history.check_limits(&jobs);
@@ -122,12 +133,27 @@ async fn converge(world: &World) {
     };
     change(world, cancel_models).await.unwrap();
     world.gateways.iter().for_each(|gateway| gateway.service.kill());
-    until(world, |state| view::job_views(state, false).is_empty()).await;
+    while !cancel_jobs_in_doubt(world).await {
+        sleep(Duration::from_secs(2)).await;
+    }
     check_no_starvation(world).await;
     until(world, |state| view::job_views(state, false).is_empty()).await;
     while world.machines.iter().any(|each| !each.processes(world).is_empty() || !each.disk.borrow().exits.is_empty()) {
         sleep(Duration::from_secs(1)).await;
     }
+}
+
+/// Cancels the jobs that a restore has paused, as their owners might. Returns whether all jobs have finished.
+async fn cancel_jobs_in_doubt(world: &World) -> bool {
+    let look = async |handle: Handle| handle.read(|stored| Ok(view::job_views(stored.scheduler.state(), false))).await;
+    let unfinished = ask_leader(world, look).await.unwrap();
+    let has_restored = world.counts.borrow().contains_key("restore");
+    for job in unfinished.iter().filter(|job| has_restored && job.state == JobState::Paused).map(|job| job.id) {
+        world.note("job in doubt", job);
+        world.history.borrow_mut().cancelled.insert(job);
+        change(world, move |scheduler| scheduler.cancel(job)).await.unwrap();
+    }
+    unfinished.is_empty()
 }
 
 /// Checks that a large job is not starved. It needs all of the only undrained node, which another user keeps busy with
@@ -162,14 +188,30 @@ async fn set_drained(world: &World, machine: &Machine, drained: bool) {
 }
 
 async fn until(world: &World, is_so: fn(&State) -> bool) {
-    let look =
-        async |handle: neap_coordinator::Handle| handle.read(move |stored| Ok(is_so(stored.scheduler.state()))).await;
+    let look = async |handle: Handle| handle.read(move |stored| Ok(is_so(stored.scheduler.state()))).await;
     while !ask_leader(world, look).await.unwrap() {
         sleep(Duration::from_secs(2)).await;
     }
 }
 
 impl History {
+    /// `known` has the jobs that had been accepted when the backup was asked for.
+    pub fn note_restore(&mut self, known: BTreeMap<String, JobId>) {
+        let later = self.accepted.iter().filter(|(name, _)| !known.contains_key(*name));
+        self.forgettable.extend(later.map(|(name, &job)| (job, name.clone())));
+        self.restored.extend(self.accepted.values().copied().chain(self.starts.values().map(|start| start.job)));
+    }
+
+    /// Whether its user may have resumed the job after a restore had paused it, and so have asked for it to run again.
+    fn is_resumed_in_doubt(&self, job: JobId) -> bool {
+        self.restored.contains(&job) && self.paused.contains(&job)
+    }
+
+    /// Whether the job is only in the archive of a journal that was replaced. Its submit may then have been repeated.
+    fn is_forgotten(&self, JobDetail { job, .. }: &JobDetail) -> bool {
+        self.restored.contains(&job.id) && self.accepted.get(&job.name).is_some_and(|repeat| *repeat > job.id)
+    }
+
     fn check_job(&self, world: &World, JobDetail { job, tasks, .. }: &JobDetail) {
         let (id, request) = (job.id, &job.request);
         let recorded = |cause| tasks.iter().any(|task| task.exit.as_ref().is_some_and(|exit| exit.cause == cause));
@@ -179,6 +221,9 @@ impl History {
         let Some(nodes) = request.nodes.filter(|_| job.kind != JobKind::Inference) else {
             return assert_eq!(job.state, JobState::Cancelled, "job {id}");
         };
+        if self.is_resumed_in_doubt(id) {
+            return;
+        }
         let runs: Vec<&Assignment> = self.starts.values().filter(|start| start.job == id).collect();
         let ended = |cause| runs.iter().filter(move |run| self.ends[&run.task] == cause);
         if runs.len() > nodes as usize {
@@ -197,21 +242,29 @@ impl History {
                 ended(ExitCause::Exited).filter(|run| run.attempt == job.attempt).count() == nodes as usize
             }
             JobState::Failed => {
-                !request.requeue && (ended(ExitCause::Lost).count() > 0 || recorded(ExitCause::NodeLost))
+                // A restore forgets an end that was recorded after the backup, and the reason for a later stop.
+                self.restored.contains(&id) && (recorded(ExitCause::Lost) || recorded(ExitCause::Stopped))
+                    || !request.requeue && (ended(ExitCause::Lost).count() > 0 || recorded(ExitCause::NodeLost))
             }
             _ => self.cancelled.contains(&id),
         };
+        if self.restored.contains(&id) && job.state == JobState::Succeeded {
+            world.note("job kept", id);
+        }
         assert!(is_right, "a job is lost: job {id} is {} for no cause ({:?})", job.state, job.message);
     }
 
-    /// A task without a lease that was given up with its silent node no longer counts, though it may still run.
+    /// A task without a lease that was given up with its silent node no longer counts, though it may still run. Nor
+    /// does one that a restore has forgotten.
     fn check_limits(&self, jobs: &BTreeMap<JobId, JobDetail>) {
         let counts = |start: &&Assignment| {
-            let task = jobs[&start.job].tasks.iter().find(|task| task.id == start.task).expect("a task is unknown");
+            let task = jobs.get(&start.job).and_then(|job| job.tasks.iter().find(|task| task.id == start.task));
+            assert!(task.is_some() || self.restored.contains(&start.job), "task {} is unknown", start.task);
+            let Some(task) = task else { return false };
             start.lease.is_some() || task.exit.as_ref().is_none_or(|exit| exit.cause != ExitCause::NodeLost)
         };
         for (alive, user) in self.alive_at_starts.iter().flat_map(|alive| USERS.map(|user| (alive, user))) {
-            let own = alive.iter().map(|task| &self.starts[task]).filter(|start| jobs[&start.job].job.user == user);
+            let own = alive.iter().map(|task| &self.starts[task]).filter(|start| *start.user == *user);
             let own: Vec<&Assignment> = own.filter(counts).collect();
             let running = own.iter().map(|start| start.job).collect::<BTreeSet<_>>().len();
             let gpus = own.iter().map(|start| gpu_memory(start)).sum::<u64>() as f64 / GPU_MEMORY as f64;

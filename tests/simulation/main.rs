@@ -13,6 +13,7 @@ mod invariants;
 mod machine;
 mod replica;
 mod replies;
+mod restores;
 mod users;
 mod world;
 
@@ -52,6 +53,8 @@ const SERVING_EVENTS: [&str; 6] = [
     "takeover",
 ];
 
+const RESTORE_EVENTS: [&str; 5] = ["restore", "job forgotten", "job in doubt", "job kept", "reboot"];
+
 thread_local! {
     /// Tokio swallows a task's panic, so a hook reports it. Each seed is played on one thread.
     static PANICKED: Arc<Notify> = Arc::default();
@@ -65,6 +68,11 @@ fn promises_hold_under_every_fault() {
 #[test]
 fn no_reply_is_cut_or_changed() {
     play_seeds(Scenario::Serving, "0..36", &SERVING_EVENTS);
+}
+
+#[test]
+fn a_restore_runs_nothing_twice() {
+    play_seeds(Scenario::Restores, "0..60", &RESTORE_EVENTS);
 }
 
 fn play_seeds(scenario: Scenario, default_seeds: &str, required_events: &[&str]) {
@@ -101,7 +109,7 @@ fn play_seeds(scenario: Scenario, default_seeds: &str, required_events: &[&str])
 
 #[test]
 fn a_seed_plays_the_same_each_time() {
-    for scenario in [Scenario::Jobs, Scenario::Serving] {
+    for scenario in [Scenario::Jobs, Scenario::Serving, Scenario::Restores] {
         let first = play(scenario, 1, false);
         assert_eq!(first, play(scenario, 1, false));
         assert_ne!(first, play(scenario, 2, false));
@@ -132,7 +140,12 @@ fn play(scenario: Scenario, seed: u64, is_verbose: bool) -> BTreeMap<&'static st
             users::set_policy(&world).await;
             let models = callers::serve_models(&world).await;
             let (jobs, calls) = (users::work(&world, PERIOD), callers::work(&world, &models, PERIOD));
-            tokio::join!(biased; jobs, calls, faults::inject(&world, fault_period));
+            let restores = async {
+                if scenario == Scenario::Restores {
+                    restores::back_up_and_restore(&world, PERIOD).await;
+                }
+            };
+            tokio::join!(biased; jobs, calls, restores, faults::inject(&world, fault_period));
             invariants::check_convergence(&world).await;
         };
         tokio::select! {

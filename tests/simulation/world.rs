@@ -27,6 +27,8 @@ pub enum Scenario {
     Jobs,
     /// Also gateways, and models that are called and updated.
     Serving,
+    /// Jobs, and restores from backups.
+    Restores,
 }
 
 pub struct World {
@@ -113,7 +115,7 @@ impl World {
         let coordinators = (0..random.usize(1..=3)).map(|_| Coordinator::default()).collect();
         // Models fill a small cluster, so that training squeezes them.
         let (nodes, gpus, gateways) = match scenario {
-            Scenario::Jobs => (2..=9, 1..=4, 0),
+            Scenario::Jobs | Scenario::Restores => (2..=9, 1..=4, 0),
             Scenario::Serving => (3..=4, 2..=3, random.usize(1..=2)),
         };
         let machines = (0..random.usize(nodes)).map(|at| Machine::new(at, random.u32(gpus.clone()))).collect();
