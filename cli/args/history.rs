@@ -69,6 +69,10 @@ pub struct ReplayOptions {
     /// Add an inference job with this range of one-GPU replicas
     #[arg(long, value_name = "MIN:MAX", value_parser = parse_range)]
     pub serve: Option<ReplicaRange>,
+    /// Average over this many copies of the trace, and show their range. In all but the first, which --jobs-out and
+    /// --plot show, each submission is delayed by up to a minute
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..=1000))]
+    pub copies: u64,
     /// Write id,submit,start,end,gpus for each job that ran. Needs a single policy
     #[arg(long, value_name = "FILE")]
     pub jobs_out: Option<PathBuf>,

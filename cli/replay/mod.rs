@@ -7,12 +7,12 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use neap_import::sheet;
 use neap_import::trace::{self, Trace};
 use neap_policy::{Bound, Limit, Policy};
 use neap_replay::{Replay, ReplayedJob, Report, Setup};
-use neap_spec::text::printable;
+use rayon::iter::{IntoParallelIterator, ParallelIterator};
 
 use crate::args::ReplayOptions;
 use crate::{files, print, simulation};
@@ -39,12 +39,11 @@ pub fn run(options: &ReplayOptions, json: bool) -> Result<()> {
 
     let setups: Vec<Setup> =
         policies.iter().map(|policy| Setup { nodes: &nodes, policy, serve: options.serve }).collect();
-    let replays = play(&trace, &names, &setups)?;
+    let (replays, reports) = play(&trace, &names, &setups, options.copies)?;
     let named: Vec<(&str, &Replay)> = names.iter().map(String::as_str).zip(&replays).collect();
     jobs_out.map(|output| output.write(&jobs_sheet(&trace, &replays[0]))).transpose()?;
     plot.map(|output| output.write(&neap_replay::plot(&named))).transpose()?;
 
-    let reports: Vec<Report> = named.iter().map(|(name, replay)| replay.report(name, &trace.left_out)).collect();
     match (json, &reports[..]) {
         (true, [report]) => print::json(report),
         (true, _) => print::json(&reports),
@@ -64,25 +63,35 @@ fn read_policy(path: &Path) -> Result<Policy> {
     Ok(policy)
 }
 
-/// Replays each policy on its own thread, with a progress bar if there is a terminal.
-fn play<'a>(trace: &'a Trace, names: &[String], setups: &[Setup]) -> Result<Vec<Replay<'a>>> {
-    let bars = MultiProgress::new();
-    let style = ProgressStyle::with_template("{prefix} {wide_bar} {human_pos}/{human_len} jobs, {eta} left")?;
-    std::thread::scope(|scope| {
-        let mut threads = Vec::new();
-        for (name, setup) in names.iter().zip(setups) {
-            let bar = bars.add(ProgressBar::new(trace.jobs.len() as u64).with_finish(ProgressFinish::AndClear));
-            let bar = bar.with_style(style.clone()).with_prefix(printable(name).to_string());
-            threads.push(scope.spawn(move || {
-                neap_replay::replay(&trace.jobs, setup, |done| bar.set_position(done))
-                    .map_err(|problem| anyhow!("under the policy {name}, {problem}"))
-            }));
+/// Replays each copy of the trace under each policy, on every core, with a progress bar if there is a terminal. Returns
+/// each policy's replay of the trace itself, and its report.
+fn play<'a>(
+    trace: &'a Trace,
+    names: &[String],
+    setups: &[Setup],
+    copies: u64,
+) -> Result<(Vec<Replay<'a>>, Vec<Report>)> {
+    let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} jobs, {eta} left")?;
+    let bar = ProgressBar::new(trace.jobs.len() as u64 * setups.len() as u64 * copies);
+    let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
+    let play_one = |(policy, copy): (usize, u64)| {
+        let (name, setup, mut shown) = (&names[policy], &setups[policy], 0);
+        let progress = |done: u64| bar.inc(done - std::mem::replace(&mut shown, done));
+        let refused = |problem| anyhow!("under the policy {name}, {problem}");
+        if copy == 0 {
+            let replay = neap_replay::replay(&trace.jobs, setup, progress).map_err(refused)?;
+            return Ok((replay.report(name, &trace.left_out), Some(replay)));
         }
-        threads
-            .into_iter()
-            .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
-    })
+        let jobs = neap_replay::jittered(&trace.jobs, copy);
+        Ok((neap_replay::replay(&jobs, setup, progress).map_err(refused)?.report(name, &trace.left_out), None))
+    };
+    let runs: Vec<(usize, u64)> =
+        (0..setups.len()).flat_map(|policy| (0..copies).map(move |copy| (policy, copy))).collect();
+    let played: Vec<(Report, Option<Replay>)> = runs.into_par_iter().map(play_one).collect::<Result<_>>()?;
+    let (reports, replays): (Vec<_>, Vec<_>) = played.into_iter().unzip();
+    let mut reports = reports.into_iter();
+    let average = || Some(reports.next()?.averaged_with(&Vec::from_iter(reports.by_ref().take(copies as usize - 1))));
+    Ok((replays.into_iter().flatten().collect(), std::iter::from_fn(average).collect()))
 }
 
 /// Returns the CSV for `--jobs-out`. Times are the trace's own seconds, or count from its first submission if it has

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use neap_replay::{Group, Replay, Report};
+use neap_replay::{Group, Replay, Report, Spread};
 use neap_spec::text::{counted, printable};
 
 use crate::print::{self, joined, or_dash, roughly};
@@ -18,6 +18,11 @@ pub fn print(nodes: u64, replay: &Replay, reports: &[Report]) -> Result<()> {
         counted(nodes, "simulated node"),
         counted(replay.gpus, "GPU"),
     ))?;
+    if let Some(Spread { copies, .. }) = reports.first().and_then(|report| report.spread.as_ref()) {
+        print::line(format!(
+            "Each figure is the mean of {copies} copies, with the least and the greatest in brackets.\n"
+        ))?;
+    }
     print_totals(reports)?;
     print_groups("SIZE", reports, |report| &report.by_size)?;
     print_groups("BANK", reports, |report| &report.by_bank)?;
@@ -29,15 +34,20 @@ fn print_totals(reports: &[Report]) -> Result<()> {
         [name.to_owned()].into_iter().chain(reports.iter().map(cell)).collect()
     };
     let percent = |part: Option<f64>| or_dash(part.map(|part| format!("{:.1}%", part * 100.0)));
+    let wait = |name: &str, mean: fn(&Report) -> Option<u64>, range: fn(&Spread) -> Option<[u64; 2]>| {
+        let brackets = |[least, most]: [u64; 2]| format!(" ({} to {})", roughly(least), roughly(most));
+        let range = |report: &Report| report.spread.as_ref().and_then(range).map(brackets).unwrap_or_default();
+        row(name, &|report| or_dash(mean(report).map(roughly)) + &range(report))
+    };
     let rows = [
         row("policy", &|report| report.policy.clone()),
         row("jobs run", &|report| report.waits.jobs.to_string()),
         row("not run", &|report| report.not_run.len().to_string()),
         row("timed out", &|report| report.timed_out.to_string()),
-        row("mean wait", &|report| roughly(report.waits.mean_wait)),
-        row("p95 wait", &|report| roughly(report.waits.p95_wait)),
-        row("longest wait", &|report| roughly(report.waits.max_wait)),
-        row("multi-node mean wait", &|report| or_dash(report.multi_node_mean_wait.map(roughly))),
+        wait("mean wait", |report| Some(report.waits.mean_wait), |spread| Some(spread.mean_wait)),
+        wait("p95 wait", |report| Some(report.waits.p95_wait), |spread| Some(spread.p95_wait)),
+        wait("longest wait", |report| Some(report.waits.max_wait), |spread| Some(spread.max_wait)),
+        wait("multi-node mean wait", |report| report.multi_node_mean_wait, |spread| spread.multi_node_mean_wait),
         row("allocation", &|report| percent(report.allocation)),
         row("training's allocation", &|report| percent(report.training_allocation)),
         row("preemptions", &|report| report.preemptions.to_string()),

@@ -1,13 +1,16 @@
 //! Runs a job history through the real scheduler, with simulated nodes and a virtual clock.
 //!
 //! `submissions` turns the trace into requests, `cluster` runs them, and `report` and `plot` show the result.
+//! `copies` makes variants of the trace, and averages their reports.
 
 mod cluster;
+mod copies;
 mod plot;
 mod report;
 mod submissions;
 
 pub use cluster::replay;
+pub use copies::{Spread, jittered};
 use neap_import::trace::TraceJob;
 use neap_policy::Policy;
 use neap_protocol::api::UsageFigures;

@@ -7,7 +7,7 @@ use neap_spec::states::Tier;
 use neap_spec::text::counted;
 use serde::Serialize;
 
-use crate::{Replay, ReplayedJob};
+use crate::{Replay, ReplayedJob, Spread};
 
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Report {
@@ -29,6 +29,9 @@ pub struct Report {
     pub by_size: Vec<Group>,
     pub by_bank: Vec<Group>,
     pub not_run: Vec<JobNotRun>,
+    /// Set if the figures are means over copies of the trace.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spread: Option<Spread>,
 }
 
 /// Waits in seconds, from a job's submission to the start of its last attempt.
@@ -94,6 +97,7 @@ impl Replay<'_> {
             by_size: self.grouped(|job| if job.gpus == 0 { 0 } else { job.gpus.next_power_of_two() }, size_label),
             by_bank: self.grouped(|job| job.bank.clone(), |bank| bank),
             not_run: not_run.map(|(id, reason)| JobNotRun { id: id.clone(), reason: reason.clone() }).collect(),
+            spread: None,
         }
     }
 
@@ -108,6 +112,6 @@ fn size_label(max: u64) -> String {
     if max <= 2 { counted(max, "GPU") } else { format!("{}-{max} GPUs", max / 2 + 1) }
 }
 
-fn rounded(number: f64, places: i32) -> f64 {
+pub fn rounded(number: f64, places: i32) -> f64 {
     (number * 10f64.powi(places)).round() / 10f64.powi(places)
 }

@@ -29,6 +29,22 @@ fn a_replay_writes_its_jobs_and_compares_policies() {
 }
 
 #[test]
+fn copies_of_a_trace_give_the_mean_and_the_range_of_each_wait() {
+    // The second job waits for 1,000 s, less the time between the two submissions.
+    let folder = with_trace("user,submit,duration,gpus\nada,0,1000,16\nbo,100,50,16\n");
+    let (one, ten) = (folder.json(REPLAY), folder.json(&format!("{REPLAY} --copies 10 --jobs-out jobs.csv")));
+    assert_eq!((&one["max_wait"], one.get("spread"), &ten["spread"]["copies"]), (&json!(900), None, &json!(10)));
+    let [least, mean, most] = [&ten["spread"]["max_wait"][0], &ten["max_wait"], &ten["spread"]["max_wait"][1]];
+    assert!(
+        [840, least.as_u64().unwrap(), mean.as_u64().unwrap(), most.as_u64().unwrap(), 960].is_sorted_by(|a, b| a < b)
+    );
+    assert!(folder.read("jobs.csv").contains(",100,1000,1050,16"), "it does not show the trace itself");
+    assert_eq!(folder.json(&format!("{REPLAY} --copies 10 --policy default --policy default")), json!([ten, ten]));
+    assert!(folder.neap(&format!("{REPLAY} --copies 10")).contains("the mean of 10 copies"));
+    assert_fails(folder.attempt(&format!("{REPLAY} --copies 0")), 2, &["--copies", "1..=1000"]);
+}
+
+#[test]
 fn a_replay_honours_budgets_and_rebalancing() {
     let starts = |trace: &str, policy: &str| {
         let folder = with_trace(trace);
