@@ -10,6 +10,9 @@ use neap_spec::request::JobRequest;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let text = String::from_utf8_lossy(&script::normalise(bytes).unwrap_or_default()).into_owned();
+    if neap_slurm::script::read(&text).is_ok_and(|read| neap_fuzz::names_something_on_the_host(&read.options)) {
+        return;
+    }
     let remarks = for_submit(&text, &JobRequest::default()).map_or_else(|problems| problems, |read| read.remarks);
     let files = [JobKind::Training, JobKind::Inference].map(|kind| file::parse(&text, kind).err().unwrap_or_default());
     for problem in files.into_iter().flatten().chain(remarks) {

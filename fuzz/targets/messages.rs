@@ -1,10 +1,12 @@
-//! What is decoded from NATS or from the API can be encoded, and decodes again to the same.
+//! What is decoded from NATS, a stream or the API can be encoded, and decodes again to the same.
 #![no_main]
 
-use neap_protocol::api::{LimitsChange, Update};
+use neap_protocol::api::{LimitsChange, Requeue, Rerun, ReservationRequest, SignalRequest, StepRequest, Update};
 use neap_protocol::codec::{decode, encode};
 use neap_protocol::routes::{GatewayReport, Routes};
+use neap_protocol::step::stream::{Event, Order};
 use neap_protocol::wire::{Commands, OutputChunk, OutputRequest, Report};
+use neap_protocol::{credential, session, step};
 use neap_spec::request::JobRequest;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -30,7 +32,20 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     on_nats::<OutputChunk>(bytes);
     on_nats::<Routes>(bytes);
     on_nats::<GatewayReport>(bytes);
+    on_nats::<step::Request>(bytes);
+    on_nats::<Order>(bytes);
+    on_nats::<Event>(bytes);
+    on_nats::<session::Request>(bytes);
+    on_nats::<session::Reply>(bytes);
+    on_nats::<session::Segment>(bytes);
     on_the_api::<JobRequest>(bytes);
     on_the_api::<Update>(bytes);
     on_the_api::<LimitsChange>(bytes);
+    on_the_api::<Rerun>(bytes);
+    on_the_api::<Requeue>(bytes);
+    on_the_api::<ReservationRequest>(bytes);
+    on_the_api::<StepRequest>(bytes);
+    on_the_api::<SignalRequest>(bytes);
+    on_the_api::<session::Action>(bytes);
+    on_the_api::<credential::Answer>(bytes);
 });
