@@ -1,42 +1,52 @@
-//! Thousands of simulated nodes, and a long queue.
+//! Thousands of simulated nodes, each with its own key and TLS connection, and a long queue.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bench::{MODEL, environment, mebibytes, mixed_job, node_name};
-use neap_protocol::api::{NodeState, NodeView};
+use neap_coordinator::keys::{Keys, Role};
+use neap_protocol::api::{Member, NodeState, NodeView};
 use neap_service::bus::NatsConfig;
 use neap_spec::request::JobRequest;
 use neap_spec::states::JobState;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, interval, sleep, timeout};
 
 use crate::api;
-use crate::cluster::{Cluster, wait_until};
+use crate::cluster::{Cluster, beside_this_program, wait_until};
 use crate::nodes::{self, Counts};
 use crate::summarise;
 
 /// The queue keeps every other node full, so the jobs that are timed ask for the GPUs of one that it cannot use.
 const SPARE_MODEL: &str = "spare";
+const ENDS_A_SECOND: u32 = 200;
 const SAMPLES: usize = 200;
 const QUIET_TIME: Duration = Duration::from_secs(20);
 
 pub async fn run(node_count: usize, pending: usize) -> Result<()> {
-    let cluster = &Cluster::start("nodes=1,gpus=1,model=unused").await?;
+    let cluster = &Cluster::start_shared().await?;
     let config: toml::Table = cluster.read("coordinator.toml")?.parse()?;
-    let nats: &NatsConfig = &config["nats"].clone().try_into()?;
+    let (nats, keys): (NatsConfig, _) =
+        (config["nats"].clone().try_into()?, Keys::read(&cluster.path("coordinator/cluster.secret"))?);
     let (counts, (probe, mut commanded)) = (Arc::new(Counts::default()), unbounded_channel());
-    let mut clients = vec![nodes::start(nats, (node_name(0), SPARE_MODEL), counts.clone(), Some(probe)).await?];
-    wait_until("the first node", async || Ok(count_ready(cluster).await? == 2)).await?;
-    let empty = summarise("submit to command, empty", time_to_command(cluster, &mut commanded, SAMPLES).await?);
+    let start_node = async |number, model, probe| {
+        let (name, file) = (node_name(number), cluster.path(&format!("{number}.creds")));
+        std::fs::write(&file, keys.credentials(&Role::Member(Member::Node, name.clone()), &BTreeSet::new()))?;
+        nodes::start(&NatsConfig { credentials_file: Some(file), ..nats.clone() }, (name, model), counts.clone(), probe)
+            .await
+    };
+    let mut clients = vec![start_node(0, SPARE_MODEL, Some(probe)).await?];
+    wait_until("the first node", async || Ok(count_ready(cluster).await? == 1)).await?;
+    summarise("submit to command, empty", time_to_command(cluster, &mut commanded, SAMPLES).await?);
 
     for number in 1..node_count {
-        clients.push(nodes::start(nats, (node_name(number), MODEL), counts.clone(), None).await?);
+        clients.push(start_node(number, MODEL, None).await?);
     }
-    wait_until("the nodes", async || Ok(count_ready(cluster).await? == node_count + 1)).await?;
+    wait_until("the nodes", async || Ok(count_ready(cluster).await? == node_count)).await?;
     let (random, began) = (RefCell::new(fastrand::Rng::with_seed(1)), Instant::now());
     let job = || mixed_job(&format!("user-{}", fastrand::usize(..node_count.div_ceil(2))), &mut random.borrow_mut());
     let submits = pending + 4 * node_count;
@@ -51,9 +61,35 @@ pub async fn run(node_count: usize, pending: usize) -> Result<()> {
         jobs[&JobState::Queued]
     );
 
-    let loaded = summarise("submit to command, loaded", time_to_command(cluster, &mut commanded, SAMPLES).await?);
-    println!("  {:.2} times the empty cluster's", loaded / empty);
-    measure_heartbeats(cluster).await?;
+    summarise("submit to command, no job ending", time_to_command(cluster, &mut commanded, SAMPLES).await?);
+    measure_use(cluster, "heartbeats alone", sleep(QUIET_TIME)).await?;
+    let backing_up = tokio::process::Command::new(beside_this_program("neap")?)
+        .arg("backup")
+        .arg(cluster.path("backup"))
+        .env("NEAP_URL", cluster.socket())
+        .output();
+    let (backup, times) = tokio::join!(backing_up, time_to_command(cluster, &mut commanded, SAMPLES));
+    ensure!(backup?.status.success(), "the backup failed");
+    summarise("submit to command, during a backup's snapshot", times?);
+    let ending = async {
+        let mut ticks = interval(Duration::from_secs(1) / ENDS_A_SECOND);
+        loop {
+            ticks.tick().await;
+            counts.end_a_job();
+        }
+    };
+    let (starts, began) = (counts.starts.load(Relaxed), Instant::now());
+    let times = tokio::select! {
+        times = measure_use(cluster, "with jobs ending", time_to_command(cluster, &mut commanded, 2 * SAMPLES)) => times??,
+        never = ending => never,
+    };
+    summarise(&format!("submit to command, {ENDS_A_SECOND} jobs ending a second"), times);
+    println!(
+        "  {:.0} tasks started a second",
+        (counts.starts.load(Relaxed) - starts) as f64 / began.elapsed().as_secs_f64()
+    );
+    sleep(QUIET_TIME).await;
+    let jobs = cluster.count_jobs().await?;
 
     for kills_nats in [false, true] {
         let work = || [&counts.starts, &counts.stops].map(|count| count.load(Relaxed));
@@ -71,7 +107,7 @@ pub async fn run(node_count: usize, pending: usize) -> Result<()> {
         println!("{cause}: all are back, and a job starts, in {:.1?}", began.elapsed());
         // Longer than `silent_after`.
         sleep(QUIET_TIME).await;
-        ensure!(silences()? == before.1 && count_ready(cluster).await? == node_count + 1, "a node was taken for dead");
+        ensure!(silences()? == before.1 && count_ready(cluster).await? == node_count, "a node was taken for dead");
         ensure!(work() == before.0 && cluster.count_jobs().await? == jobs, "a task or a job was disturbed");
         println!("  no node was taken for dead, and no task or job was disturbed");
     }
@@ -112,15 +148,16 @@ async fn time_to_command(
     Ok(times)
 }
 
-async fn measure_heartbeats(cluster: &Cluster) -> Result<()> {
-    let services = ["coordinator", "nats"];
+/// Prints what the services use during some work.
+async fn measure_use<T>(cluster: &Cluster, what: &str, work: impl Future<Output = T>) -> Result<T> {
+    let (services, began) = (["coordinator", "nats"], Instant::now());
     let before = services.map(|service| cluster.cpu_seconds(service));
-    sleep(QUIET_TIME).await;
+    let done = work.await;
     for (service, before) in services.into_iter().zip(before) {
-        let cores = (cluster.cpu_seconds(service)? - before?) / QUIET_TIME.as_secs_f64();
+        let cores = (cluster.cpu_seconds(service)? - before?) / began.elapsed().as_secs_f64();
         let pid = cluster.pid(service)?;
         let [now, max] = ["VmRSS", "VmHWM"].map(|key| mebibytes(pid, key));
-        println!("heartbeats alone, {service}: {cores:.3} of a core; {now:.0} MiB, and at most {max:.0}");
+        println!("{what}, {service}: {cores:.3} of a core; {now:.0} MiB, and at most {max:.0}");
     }
-    Ok(())
+    Ok(done)
 }

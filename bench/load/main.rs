@@ -2,6 +2,7 @@
 
 mod api;
 mod cluster;
+mod companions;
 mod flood;
 mod live;
 mod nodes;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -15,10 +15,13 @@ use neap_protocol::wire::{AgentId, Assignment, Commands, TaskStatus, Uptime, sub
 use neap_service::bus::{self, NatsConfig};
 use neap_spec::exit::{Exit, ExitCause, StopReason};
 use neap_spec::hardware::{GpuActivity, Hardware};
-use neap_spec::ids::{NodeName, TaskId};
+use neap_spec::ids::{JobId, NodeName, TaskId};
 use neap_spec::program::Program;
-use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::time::{Instant, sleep_until};
+
+/// Some tasks, each with the way to tell its node to end it.
+type Endings = Vec<(UnboundedSender<TaskId>, TaskId)>;
 
 /// Totals over all the nodes.
 #[derive(Default)]
@@ -26,6 +29,19 @@ pub struct Counts {
     pub connections: AtomicUsize,
     pub starts: AtomicUsize,
     pub stops: AtomicUsize,
+    running: Mutex<BTreeMap<JobId, Endings>>,
+}
+
+impl Counts {
+    fn running(&self) -> MutexGuard<'_, BTreeMap<JobId, Endings>> {
+        self.running.lock().expect("a panic ends the process")
+    }
+
+    /// Makes the tasks of the oldest running job succeed.
+    pub fn end_a_job(&self) {
+        let tasks = self.running().pop_first().map(|(_, tasks)| tasks);
+        tasks.into_iter().flatten().for_each(|(node, task)| _ = node.send(task));
+    }
 }
 
 struct SimulatedHost {
@@ -33,8 +49,9 @@ struct SimulatedHost {
     booted: Instant,
     tasks: BTreeMap<TaskId, KnownTask>,
     counts: Arc<Counts>,
-    /// If set, each task ends at once, and the time of its command is sent here. Otherwise tasks run for ever.
+    /// If set, each task ends at once, and the time of its command is sent here. Otherwise tasks run until told.
     probe: Option<UnboundedSender<Instant>>,
+    endings: UnboundedSender<TaskId>,
 }
 
 pub async fn start(
@@ -54,7 +71,8 @@ pub async fn start(
     let subscriptions = futures_util::future::try_join_all(subjects.map(|each| client.subscribe(each))).await?;
     let (mut messages, nats) = (futures_util::stream::select_all(subscriptions), client.clone());
     let id = AgentId { folder: name.to_string(), boot: String::new(), started: Uptime(0) };
-    let host = SimulatedHost { hardware, booted: Instant::now(), tasks: BTreeMap::new(), counts, probe };
+    let (endings, mut to_end) = unbounded_channel();
+    let host = SimulatedHost { hardware, booted: Instant::now(), tasks: BTreeMap::new(), counts, probe, endings };
     let mut node = Node::new(host, id, JournalState::default());
     tokio::spawn(async move {
         let mut throttle = ReportThrottle::default();
@@ -70,6 +88,10 @@ pub async fn start(
                         subject::ROLL_CALL => throttle = ReportThrottle::default(),
                         _ => node.receive(&message.payload),
                     },
+                    Some(task) = to_end.recv() => {
+                        let running = node.host.tasks.get_mut(&task).filter(|known| known.status == TaskStatus::Running);
+                        running.into_iter().for_each(|known| *known = KnownTask::ended(Exit::with_code(ExitCause::Exited, 0)));
+                    }
                     () = connected.notified() => {
                         node.host.counts.connections.fetch_add(1, Ordering::Relaxed);
                         throttle = ReportThrottle::default();
@@ -120,6 +142,7 @@ impl Host for SimulatedHost {
             }
             None => {
                 self.counts.starts.fetch_add(1, Ordering::Relaxed);
+                self.counts.running().entry(assignment.job).or_default().push((self.endings.clone(), assignment.task));
                 KnownTask::live(TaskStatus::Running, assignment)
             }
         };

@@ -1,18 +1,20 @@
-//! A steady stream of short jobs, with real processes. Whatever leaks shows as a column that keeps growing.
+//! A steady stream of short jobs, with real processes, and their [`companions`]. Whatever leaks shows as a column that keeps growing.
 
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bench::mebibytes;
 use neap_protocol::api::JobView;
+use neap_spec::job::JobKind;
 use neap_spec::request::JobRequest;
 use neap_spec::states::JobState;
 use tokio::time::{Instant, sleep_until};
 
-use crate::api;
 use crate::cluster::{Cluster, wait_until};
+use crate::{api, companions};
 
 const AGENT: &str = "sim-1";
 /// A soak would never reach the default of a week.
@@ -22,13 +24,15 @@ const PERIODS: u32 = 10;
 /// The last three periods may exceed the three before them by this much.
 const TOLERANCE: f64 = 1.15;
 /// The archive comes last. It grows until `keep_history`, so its growth is not checked.
-const COLUMNS: [&str; 10] = [
+const COLUMNS: [&str; 12] = [
     "coordinator MiB",
     "agent MiB",
     "nats MiB",
+    "gateway MiB",
     "coordinator files",
     "agent files",
     "nats files",
+    "gateway files",
     "journal MiB",
     "task files",
     "output folders",
@@ -36,7 +40,8 @@ const COLUMNS: [&str; 10] = [
 ];
 
 pub async fn run(minutes: u64, jobs: u32) -> Result<()> {
-    let cluster = &Cluster::start("nodes=1,gpus=8").await?;
+    let shared = Arc::new(Cluster::start("nodes=1,gpus=12").await?);
+    let cluster = &*shared.clone();
     let mut config: toml::Table = cluster.read(&format!("{AGENT}.toml"))?.parse()?;
     config.insert("keep_output".into(), KEEP_OUTPUT.into());
     fs::write(cluster.path(&format!("{AGENT}.toml")), config.to_string())?;
@@ -71,12 +76,17 @@ pub async fn run(minutes: u64, jobs: u32) -> Result<()> {
         }
         Ok(periods)
     };
-    let ((), periods) = tokio::try_join!(submitting, sampling)?;
+    let beside =
+        async { tokio::task::spawn_blocking(move || companions::run(&shared, (began + length).into())).await? };
+    let ((), periods, more) = tokio::try_join!(submitting, sampling, beside)?;
+    let jobs = jobs as usize + more;
 
     wait_until("the last jobs", async || Ok(cluster.count_jobs().await?.values().all(|&count| count == 0))).await?;
     let all: Vec<JobView> = api::get(&cluster.administrator()?, "/v1/jobs?all=true").await?;
-    let (good, others): (Vec<_>, Vec<_>) =
-        all.iter().partition(|job| job.state == JobState::Succeeded && job.attempt == 1);
+    let (good, others): (Vec<_>, Vec<_>) = all
+        .iter()
+        .filter(|job| job.kind == JobKind::Training)
+        .partition(|job| job.state == JobState::Succeeded && job.attempt == 1);
     println!("{} of {jobs} jobs succeeded at their first start, in {:.0?}", good.len(), began.elapsed());
     for job in others.iter().take(5) {
         println!("{}\n", cluster.neap(&["show", &job.id.to_string(), "--json"])?);
@@ -87,17 +97,12 @@ pub async fn run(minutes: u64, jobs: u32) -> Result<()> {
         let verdict = if later <= earlier * TOLERANCE { "level" } else { "HIGHER" };
         println!("{name}: {verdict}, from {earlier:.0} to {later:.0}");
     }
-    ensure!(
-        good.len() == jobs as usize,
-        "{} jobs were listed, and {} did not succeed at once",
-        all.len(),
-        others.len()
-    );
+    ensure!(good.len() == jobs, "{} jobs were listed, and {} did not succeed at once", all.len(), others.len());
     Ok(())
 }
 
 fn sample(cluster: &Cluster) -> Result<Vec<f64>> {
-    let pids = [cluster.pid("coordinator")?, cluster.pid(AGENT)?, cluster.pid("nats")?];
+    let pids = [cluster.pid("coordinator")?, cluster.pid(AGENT)?, cluster.pid("nats")?, cluster.pid("gateway")?];
     let count = |folder: &Path| entries(folder).count() as f64;
     let stream = |name| size(&cluster.path(&format!("jetstream/$G/streams/{name}"))) as f64 / f64::from(1 << 20);
     let agent = cluster.path(&format!("nodes/{AGENT}"));

@@ -16,6 +16,7 @@ from statistics import median
 from scheduler import GPUS, Command, Preempting, Scheduler, SpeaksSlurm, output, wait_until
 
 PENDING = 10_000
+STARTS = 21
 # A step prints a file of about 50 MB this many times.
 COPIES = 20
 Figures = dict[str, float]
@@ -31,12 +32,12 @@ def new_script(line: str) -> tuple[Path, Callable[[], Command]]:
     return script, lambda: written.read_text().split()
 
 
-def time_to_start(submit: Callable[[Path], Command]) -> float:
+def time_to_start(scheduler: Scheduler, submit: Callable[[Path], Command]) -> float:
     """From just before the submitting command is spawned to the job's own reading of the clock, in milliseconds."""
     script, read = new_script("date +%s%N >> $OUT")
     words = submit(script)
     # A random delay keeps the samples from lining up with the ticks of a scheduler that polls.
-    time.sleep(random.uniform(0.1, 1.1))
+    time.sleep(random.uniform(0.1, scheduler.longest_pause))
     began = time.time_ns()
     output(*words)
     wait_until(read)
@@ -55,10 +56,14 @@ def mebibytes(pid: int, key: str = "Rss") -> float:
     return sum(int(line.split()[1]) for line in lines if line.startswith(f"{key}:")) / 1024
 
 
+def shims() -> list[int]:
+    return [int(name.parent.name) for name in Path("/proc").glob("[0-9]*/comm") if name.read_text() == "neap-shim\n"]
+
+
 def latency(scheduler: Scheduler) -> Figures:
     times = []
-    for _ in range(30):
-        times.append(time_to_start(scheduler.submit_for_latency))
+    for _ in range(STARTS):
+        times.append(time_to_start(scheduler, scheduler.submit_for_latency))
         scheduler.wait_for_all()
     return {"start": median(times), "slowest start": max(times)}
 
@@ -67,8 +72,8 @@ def jobs_a_second(scheduler: Scheduler, is_array: bool) -> float:
     count, (script, _) = scheduler.jobs_for_throughput, new_script("true")
     rates: list[float] = []
     began = time.monotonic()
-    # The median of five, or of as many as begin within half a minute.
-    while len(rates) < 5 and time.monotonic() - began < 30:
+    # The median of three, or of as many as begin within eight seconds.
+    while len(rates) < 3 and time.monotonic() - began < 8:
         submits = [scheduler.submit(script, count)] if is_array else [scheduler.submit(script) for _ in range(count)]
         round_began = time.monotonic()
         for words in submits:
@@ -92,9 +97,9 @@ def preemption(scheduler: Scheduler) -> Figures:
     if not isinstance(scheduler, Preempting):
         return {}
     times = []
-    for _ in range(10):
+    for _ in range(5):
         fill_gpus(scheduler.submit_victim)
-        times.append(time_to_start(scheduler.submit_urgent))
+        times.append(time_to_start(scheduler, scheduler.submit_urgent))
         scheduler.cancel_victims()
         scheduler.wait_for_all()
     return {"preemption": median(times)}
@@ -114,16 +119,16 @@ def time_to_list(words: Command) -> float:
 def queue(scheduler: Scheduler) -> Figures:
     time.sleep(5)
     figures = {"agent": mebibytes(scheduler.services["agent"])}
+    if spares := shims():
+        figures["spare shims"] = sum(mebibytes(pid, "Private_Dirty") for pid in spares)
     fill_gpus(scheduler.submit)
     script, _ = new_script("true")
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(scheduler.enqueue, [script] * PENDING))
     time.sleep(5)
     figures |= {service: mebibytes(pid) for service, pid in scheduler.services.items() if service != "agent"}
-    shims = [int(name.parent.name) for name in Path("/proc").glob("[0-9]*/comm") if name.read_text() == "neap-shim\n"]
-    if shims:
-        figures["shim"] = median(mebibytes(pid) for pid in shims)
-        figures["shim's own"] = median(mebibytes(pid, "Private_Dirty") for pid in shims)
+    if shims():
+        figures["shim"] = median(mebibytes(pid, "Private_Dirty") for pid in shims())
     if scheduler.count_unfinished() != PENDING + GPUS:
         raise RuntimeError("some jobs are missing")
     figures["list"] = time_to_list(scheduler.list_jobs)
@@ -140,8 +145,8 @@ def sbatch(scheduler: Scheduler) -> Figures:
     if not isinstance(scheduler, SpeaksSlurm):
         return {}
     times = []
-    for _ in range(30):
-        times.append(time_to_start(batch_job))
+    for _ in range(STARTS):
+        times.append(time_to_start(scheduler, batch_job))
         scheduler.wait_for_all()
     return {"sbatch": median(times)}
 

@@ -52,6 +52,7 @@ def job_for(script: Path, count: int) -> object:
 class Nomad(Scheduler):
     programs = ("nomad",)
     needs_root = True
+    longest_pause = 1.1
     jobs_for_throughput = 100
 
     def start(self) -> str:

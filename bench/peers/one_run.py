@@ -7,12 +7,18 @@ from pathlib import Path
 
 from hyperqueue import HyperQueue
 from measures import MEASURES
-from neap import Neap
+from neap import Neap, Unconfined
 from nomad import Nomad
 from scheduler import Scheduler, SpeaksSlurm, add_host, output
 from slurm import Slurm
 
-SCHEDULERS: dict[str, type[Scheduler]] = {"neap": Neap, "HyperQueue": HyperQueue, "Slurm": Slurm, "Nomad": Nomad}
+SCHEDULERS: dict[str, type[Scheduler]] = {
+    "neap": Neap,
+    "unconfined": Unconfined,
+    "HyperQueue": HyperQueue,
+    "Slurm": Slurm,
+    "Nomad": Nomad,
+}
 
 
 def main(name: str, measure: str) -> None:
@@ -36,6 +42,8 @@ def main(name: str, measure: str) -> None:
         for log in Path().glob("*.log"):
             print(f"The end of {log}:\n{log.read_text()[-1500:]}", file=sys.stderr)
         raise
+    finally:
+        scheduler.stop()
 
 
 if __name__ == "__main__":

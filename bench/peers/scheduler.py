@@ -53,6 +53,8 @@ class Scheduler(ABC):
     needs_root = False
     # A slow scheduler gets fewer, so that a run takes minutes.
     jobs_for_throughput = 1000
+    # The longest pause before a timed start. It covers the tick of a scheduler that polls.
+    longest_pause = 0.2
     list_jobs: Command
     # The process ids of the `coordinator`, the `agent`, and whatever else it needs.
     services: dict[str, int]
@@ -72,6 +74,9 @@ class Scheduler(ABC):
 
     @abstractmethod
     def count_unfinished(self) -> int: ...
+
+    def stop(self) -> None:
+        """Removes whatever does not end with the run's namespaces."""
 
     def submit_for_latency(self, script: Path) -> Command:
         return self.submit(script)

@@ -38,6 +38,7 @@ class Slurm(Preempting, SpeaksSlurm):
     programs = ("slurmctld", "slurmd", "sbatch", "munged")
     needs_root = True
     jobs_for_throughput = 200
+    longest_pause = 1.1
 
     def start(self) -> str:
         return self.start_at("127.0.0.1", "127.0.0.1", [])

@@ -23,6 +23,8 @@ pub enum Variant {
     Default,
     /// Every bank has a quota too, of twice its part of the cluster.
     Quotas,
+    /// The quotas are half of that part, so they hold most jobs.
+    FullQuotas,
     AllPreemptible,
 }
 
@@ -38,7 +40,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub fn new(nodes: usize, variant: Variant) -> Self {
+    pub fn empty(nodes: usize, variant: Variant) -> Self {
         let (scheduler, pending_commands, running, ends) = Default::default();
         let mut cluster =
             Self { scheduler, variant, nodes, random: fastrand::Rng::with_seed(1), pending_commands, running, ends };
@@ -46,11 +48,18 @@ impl Cluster {
         for name in (0..nodes).map(node_name) {
             cluster.scheduler.node_reported(&name, &AgentId::default(), &hardware(&name, MODEL), None, &[]);
         }
+        cluster
+    }
+
+    pub fn new(nodes: usize, variant: Variant) -> Self {
+        let mut cluster = Self::empty(nodes, variant);
         // About three run on each node.
         for number in 1..=(PENDING_PER_NODE + 3) * nodes {
             let job = cluster.new_job();
             cluster.accept(job);
-            if number % 1000 == 0 {
+            // The event has a copy of the job's variables.
+            cluster.scheduler.take_changes();
+            if number % (10 * nodes) == 0 {
                 cluster.run_until_idle();
             }
         }
@@ -64,8 +73,11 @@ impl Cluster {
 
     /// A user for every two nodes, each with a limit of 64 GPUs except the first.
     pub fn policy(&self, first_users_gpus: u32) -> Policy {
-        let quota = format!("gpu_quota = {}\n", 16 * self.nodes / BANKS);
-        let quota = if self.variant == Variant::Quotas { &quota } else { "" };
+        let quota = match self.variant {
+            Variant::Quotas => format!("gpu_quota = {}\n", 16 * self.nodes / BANKS),
+            Variant::FullQuotas => format!("gpu_quota = {}\n", 4 * self.nodes / BANKS),
+            Variant::Default | Variant::AllPreemptible => String::new(),
+        };
         let mut text: String = (0..BANKS).map(|bank| format!("[[bank]]\nname = 'bank-{bank}'\n{quota}")).collect();
         for user in 0..self.nodes / 2 {
             let (bank, gpus) = (user % BANKS, if user == 0 { first_users_gpus } else { 64 });

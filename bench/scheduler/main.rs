@@ -7,7 +7,8 @@ use std::time::Instant;
 
 use cluster::{Cluster, Variant};
 use divan::Bencher;
-use neap_protocol::codec;
+use neap_coordinator::{Journal, StoredSnapshot};
+use neap_policy::Policy;
 use neap_scheduler::{Scheduler, view};
 use neap_spec::request::JobRequest;
 use neap_spec::states::JobState;
@@ -20,7 +21,7 @@ thread_local! {
 }
 
 fn main() {
-    if std::env::args().len() == 1 {
+    if std::env::args().nth(1).is_none_or(|filter| filter == "restart") {
         measure_restart();
     }
     divan::Divan::from_args().run_benches();
@@ -66,13 +67,45 @@ fn a_finish(bencher: Bencher, nodes: usize) {
     measure(bencher, (nodes, Variant::Default), Cluster::refill, |cluster, ()| cluster.finish_next());
 }
 
-/// Each finish reviews every association that waits, so the largest cluster takes too long to warm up.
-#[divan::bench(args = &NODES[..2], sample_count = 300, sample_size = 1)]
+#[divan::bench(args = NODES, sample_count = 3000, sample_size = 1)]
 fn with_quotas_a_finish(bencher: Bencher, nodes: usize) {
     measure(bencher, (nodes, Variant::Quotas), Cluster::refill, |cluster, ()| cluster.finish_next());
 }
 
-fn change_policy(bencher: Bencher, nodes: usize, change: fn(&Cluster, u32) -> neap_policy::Policy) {
+/// Each finish reviews every association that waits in its bank, so the largest cluster takes too long to warm up.
+#[divan::bench(args = &NODES[..2], sample_count = 300, sample_size = 1)]
+fn with_full_quotas_a_finish(bencher: Bencher, nodes: usize) {
+    measure(bencher, (nodes, Variant::FullQuotas), Cluster::refill, |cluster, ()| cluster.finish_next());
+}
+
+/// All of a workflow: its jobs are submitted one by one to a full node, and then run.
+#[divan::bench(args = [1000, 10_000, 100_000], sample_count = 1, sample_size = 1)]
+fn jobs_that_all_differ(count: usize) {
+    let (mut cluster, mut random) = (Cluster::empty(1, Variant::Default), fastrand::Rng::with_seed(1));
+    cluster.scheduler.set_policy(Policy::parse("[defaults]\nmax_active_jobs = 'unlimited'").expect("it is valid"));
+    for _ in 0..count {
+        let (memory, time) = (random.u64(1000..200_000) << 20, format!("{}s", random.u32(15_000..100_000)));
+        let job = bench::mixed_job("workflow", &mut random);
+        let (nodes, gpus, preemptible) = (Some(1), Some(1), None);
+        let id = cluster.accept(JobRequest {
+            nodes,
+            gpus,
+            preemptible,
+            memory_bytes: Some(memory),
+            time: Some(time),
+            ..job
+        });
+        cluster.run_until_idle();
+        // The answer to a submit says why the job waits.
+        divan::black_box(cluster.scheduler.explain(id));
+    }
+    for _ in 0..count {
+        cluster.finish_next();
+        cluster.run_until_idle();
+    }
+}
+
+fn change_policy(bencher: Bencher, nodes: usize, change: fn(&Cluster, u32) -> Policy) {
     let mut changes = 0;
     let prepare = |cluster: &mut Cluster| {
         cluster.run_until_idle();
@@ -129,10 +162,13 @@ fn measure_restart() {
         counts[&JobState::Running]
     );
     let began = Instant::now();
-    let snapshot = codec::encode(&cluster.scheduler.state().snapshot());
-    println!("making a snapshot of {} MiB: {:.1?}", snapshot.len() >> 20, began.elapsed());
+    let snapshot = Journal::default().stamp(cluster.scheduler.state().snapshot());
+    println!("taking a snapshot, which stops the loop: {:.1?}", began.elapsed());
+    let encoded = snapshot.encode();
+    let most = bench::mebibytes(std::process::id(), "VmHWM");
+    println!("encoding it, in {} MiB: {:.1?}; at most {most:.0} MiB in all", encoded.len() >> 20, began.elapsed());
     let began = Instant::now();
-    let mut restarted = Scheduler::from_snapshot(codec::decode(&snapshot).expect("it was just written"));
+    let mut restarted = Scheduler::from_snapshot(StoredSnapshot::read(&encoded).expect("it was just written").state);
     println!("reading it: {:.1?}", began.elapsed());
     restarted.round();
     println!("with the first round: {:.1?}", began.elapsed());

@@ -1,0 +1,76 @@
+//! What runs beside the soak's short jobs: steps, images, and replies that are handed over as their model is updated.
+
+use std::fs;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use model_stand_in::{Model, Reading, Server};
+use serde_json::json;
+
+use crate::cluster::{Cluster, beside_this_program};
+
+const MODEL: &str = "companion";
+const REPLIES_AT_ONCE: usize = 4;
+
+/// Does each thing in turn until `end`, and fails if one goes wrong. Returns how many jobs that took.
+pub fn run(cluster: &Cluster, end: Instant) -> Result<usize> {
+    let (image, neap) = (make_image(cluster)?, beside_this_program("neap")?.display().to_string());
+    let (replica, folder) = (beside_this_program("examples/replica")?.display().to_string(), cluster.path("model"));
+    fs::create_dir(&folder)?;
+    let flags = ["--min-replicas", "2", "--max-replicas", "2", "--drain", "0s", "--chdir", &folder.to_string_lossy()];
+    cluster.neap(&[&["serve", MODEL, "--wait"], &flags[..], &["--", &replica, "1", "vllm"]].concat())?;
+    let mut rounds = 0;
+    while Instant::now() < end {
+        let stepped = cluster.neap(&["run", "-c", "2", "--", &neap, "step", "-p", "2", "--", "echo", "step"])?;
+        ensure!(stepped == "step\nstep", "a step printed {stepped:?}");
+        let imaged = cluster.neap(&["run", "--image", &image, "--", "/bin/busybox", "echo", "image"])?;
+        ensure!(imaged == "image", "a job in an image printed {imaged:?}");
+        rounds += 1;
+        // The same version of the model under a new variable, so that replies may move between the two.
+        let update = || cluster.neap(&["update", MODEL, "--env", &format!("ROUND={rounds}"), "--wait"]);
+        std::thread::scope(|scope| {
+            let replies = [(); REPLIES_AT_ONCE].map(|()| scope.spawn(|| ask(cluster)));
+            std::thread::sleep(Duration::from_millis(200));
+            update()?;
+            replies.into_iter().try_for_each(|reply| reply.join().ok().context("a caller has panicked")?)
+        })?;
+        std::thread::sleep(Duration::from_secs(1));
+    }
+    let metrics = curl(cluster, "metrics", &[])?;
+    let counts = metrics.lines().filter(|line| line.starts_with("neap_gateway_hand_overs_total"));
+    let hand_overs: u64 = counts.filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok()).sum();
+    println!(
+        "{rounds} steps, jobs in an image and updates; {} whole replies, with {hand_overs} hand-overs",
+        rounds * REPLIES_AT_ONCE
+    );
+    ensure!(hand_overs > 0, "no reply was handed over");
+    cluster.neap(&["cancel", MODEL])?;
+    Ok(2 * rounds)
+}
+
+fn make_image(cluster: &Cluster) -> Result<String> {
+    let script = "mkdir -p root/bin && cp \"$(command -v busybox)\" root/bin && tar -C root -cf layer.tar . && \
+                  umoci init --layout oci && umoci new --image oci:1 && umoci raw add-layer --image oci:1 layer.tar";
+    let made = Command::new("sh").args(["-c", script]).current_dir(cluster.path("")).status()?;
+    ensure!(made.success(), "cannot make an image; install umoci and a static busybox");
+    Ok(format!("oci:{}:1", cluster.path("oci").display()))
+}
+
+/// Checks that a reply equals an undisturbed one.
+fn ask(cluster: &Cluster) -> Result<()> {
+    let request = json!({"model": MODEL, "prompt": "a soak", "stream": true, "max_tokens": 100, "user": "slow"});
+    let read = Reading::of(&curl(cluster, "v1/completions", &["--json", &request.to_string()])?);
+    let wanted = Model { version: "1".to_owned(), server: Server::Vllm }.reading(&request, "");
+    ensure!(read.is_done && read.errors.is_empty() && read.text == wanted.text, "a reply was changed: {read:?}");
+    Ok(())
+}
+
+fn curl(cluster: &Cluster, path: &str, options: &[&str]) -> Result<String> {
+    let (url, token) =
+        (cluster.read("gateway.url")?, format!("Authorization: Bearer {}", cluster.read("gateway.token")?));
+    let mut command = Command::new("curl");
+    let ended = command.args(["-sS", "-m", "60", "-H", &token, &format!("{url}/{path}")]).args(options).output()?;
+    ensure!(ended.status.success(), "curl: {}", String::from_utf8_lossy(&ended.stderr));
+    Ok(String::from_utf8(ended.stdout)?)
+}
