@@ -89,10 +89,9 @@ test-squeeze: deb nats-server nats-server-current
 optimised:
 	$(MAKE) build UNOPTIMISED=
 
-# Needs Python 3.10 or later, iproute2, and root or user namespaces. It names the peers that it cannot run.
+# Needs Python 3.10 or later, iproute2, and root or user namespaces. It names what it cannot run, and why.
 bench: optimised
 	PATH="$(CURDIR)/target/release:$$PATH" python3 -B bench/peers/main.py
-	bench/units
 
 BENCH_NODES ?= 2000
 bench-scale: optimised
@@ -101,8 +100,10 @@ bench-scale: optimised
 	ulimit -n "$$(ulimit -Hn)" && target/release/bench-load live $(BENCH_NODES) $$((50 * $(BENCH_NODES)))
 	target/release/bench-load flood 100000
 
+# Needs skopeo, umoci, a static busybox and curl.
 bench-soak: optimised
 	cargo build --release --locked --package=bench
+	cargo build --release --locked --example replica
 	target/release/bench-load soak 30 200000
 
 # Needs wrk and nginx.
@@ -127,7 +128,7 @@ lint:
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	shellcheck scripts/* packaging/postinst packaging/prerm packaging/postrm .ci/run tests/llama/run \
 		tests/end_to_end/isolation/run-booted tests/outside/run python/tests/run \
-		bench/gateway bench/images bench/units slurm/src/job/start.bash examples/*.sbatch examples/*/*.sh
+		bench/gateway bench/images slurm/src/job/start.bash examples/*.sbatch examples/*/*.sh
 	ruff check bench tests examples python
 	ruff format --check bench tests examples python
 	mypy --strict --ignore-missing-imports --cache-dir target/mypy bench/peers

@@ -12,9 +12,7 @@ use std::process::Command;
 
 use neap_spec::hardware::HostUse;
 use neap_spec::ids::TaskId;
-use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{Signal, kill};
-use nix::sys::time::TimeValLike;
 use nix::unistd::{Pid, SysconfVar, getuid, sysconf};
 
 use crate::store::Store;
@@ -59,7 +57,7 @@ fn stat(pid: u32) -> Option<String> {
     String::from_utf8(stat.rsplit(|&byte| byte == b')').next()?.to_vec()).ok()
 }
 
-/// Each task, with its shim and the sum over the shim's descendants. A process's time includes its reaped children's.
+/// Each task, with one of its processes and the sum over the shim's descendants. A process's time includes its reaped children's.
 pub fn use_by_task(store: &Store) -> Vec<(TaskId, u32, HostUse)> {
     let [ticks, page] =
         [SysconfVar::CLK_TCK, SysconfVar::PAGE_SIZE].map(|name| sysconf(name).ok().flatten().unwrap_or(1) as u64);
@@ -73,23 +71,17 @@ pub fn use_by_task(store: &Store) -> Vec<(TaskId, u32, HostUse)> {
     let shims = Vec::from_iter(children.keys().filter_map(|&pid| Some((shim_for(pid, store)?, pid))));
     let add_up = |(task, shim): (TaskId, u32)| {
         let (mut sum, mut to_visit) = (HostUse::default(), vec![shim]);
+        let member = children.get(&shim).and_then(|own| own.first()).map_or(shim, |&(pid, _)| pid);
         while let Some(parent) = to_visit.pop() {
             for (pid, used) in children.remove(&parent).unwrap_or_default() {
                 sum = HostUse { core_ms: sum.core_ms + used.core_ms, memory: sum.memory + used.memory };
                 to_visit.push(pid);
             }
         }
-        (task, shim, sum)
+        (task, member, sum)
     };
     // A child that has forked and not yet executed looks like its shim, and has been counted with it.
     shims.into_iter().map(add_up).filter(|(.., sum)| *sum != HostUse::default()).collect()
-}
-
-/// What the children that this process has reaped have used, with the most memory that any one had.
-pub fn use_of_reaped() -> HostUse {
-    let Ok(usage) = getrusage(UsageWho::RUSAGE_CHILDREN) else { return HostUse::default() };
-    let core_ms = (usage.user_time() + usage.system_time()).num_milliseconds().unsigned_abs();
-    HostUse { core_ms, memory: usage.max_rss().unsigned_abs() * 1024 }
 }
 
 /// Whether the process has a handler for the signal.

@@ -89,11 +89,11 @@ class Researcher(Scenario):
         for node in NODES:
             self.machines[node].run("install -d -g lab -m 70 /data && install -g lab -m 40 /etc/hostname /data")
         look = (
-            "echo $(cat /www/index.html /data/hostname) $(id -un) $(id -Gn) $(grep -o neap-job /proc/self/cgroup) "
+            "echo $(cat /www/index.html /data/hostname) $(id -un) $(id -Gn) $(grep -o task /proc/self/cgroup) "
             f"$({OPEN_GPUS} | wc -l) $(ls /usr/lib) $(grep CapEff /proc/self/status)"
         )
         run = f"neap run -N 2 -g 1 --image {IMAGE} --mount /data:ro -- sh -c {shlex.quote(look)}"
-        wanted = "of-the-image {} alice alice lab neap-job 1 libnvidia-ml.so.1 CapEff: 0000000000000000"
+        wanted = "of-the-image {} alice alice lab task 1 libnvidia-ml.so.1 CapEff: 0000000000000000"
         expect_equal(sorted(self.head.run(run, "alice").splitlines()), [wanted.format(node) for node in NODES])
         step = f"neap run -N 2 --run-on first -- neap step --image {IMAGE} -- cat /www/index.html"
         expect_equal(self.head.run(step, "alice").split(), ["of-the-image"] * 2)
@@ -107,7 +107,7 @@ class Researcher(Scenario):
         self.node_of(self.model).run("systemctl restart neap-agent")
         expect_equal(self.head.run("neap exec tool -- cat /www/index.html", "alice"), "of-the-image")
         gpu, cgroup, *limits = self.node_of(self.model).run("cat /run/limits").split()
-        expect(gpu.startswith("GPU-") and "/neap-job-" in cgroup and limits == ["0", str(10 << 30)], (cgroup, limits))
+        expect(gpu.startswith("GPU-") and "-task-" in cgroup and limits == ["0", str(10 << 30)], (cgroup, limits))
 
     def another_user_gets_neither_the_image_nor_its_cache(self):
         digest = self.head.json("show tool", "alice")["image_digest"]
@@ -161,9 +161,9 @@ class Researcher(Scenario):
         for node in NODES:
             self.machines[node].run("systemctl stop ssh; rm -r ~alice/.ssh; usermod -s /usr/sbin/nologin alice")
         self.head.run("neap ssh-config >> ~/.ssh/config", "alice")
-        look = shlex.quote(f"echo $NEAP_JOB_ID $(id -un) $(grep -o neap-job /proc/self/cgroup) $({OPEN_GPUS} | wc -l)")
+        look = shlex.quote(f"echo $NEAP_JOB_ID $(id -un) $(grep -o task /proc/self/cgroup) $({OPEN_GPUS} | wc -l)")
         for host, job in (("notebook", self.notebook), ("tool", self.model)):
-            expect_equal(self.head.run(f"ssh {host}.neap {look}", "alice"), f"{job} alice neap-job 1")
+            expect_equal(self.head.run(f"ssh {host}.neap {look}", "alice"), f"{job} alice task 1")
         expect("/dev/pts/" in self.head.run("ssh -tt notebook.neap tty", "alice"), "there is no terminal")
         self.head.run(
             "mkdir code; head -c 3M /dev/urandom >code/data; rsync -a code notebook.neap:/tmp/; "

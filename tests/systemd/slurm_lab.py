@@ -13,7 +13,7 @@ NODES = ["gpu-01", "gpu-02"]
 # Prints the node, the user, the job whose unit this is, and how many GPUs open. A stand-in GPU that opens gives ENXIO.
 WHERE = r"""#!/bin/sh
 opened=$(cat /dev/nvidia[0-9]* 2>&1 | grep -c 'No such device')
-echo "$(hostname) $(id -un) $(grep -o 'neap-job-[0-9]*' /proc/self/cgroup | sort -u) $opened"
+echo "$(hostname) $(id -un) $(grep -o 'neap-job-[0-9][0-9]*' /proc/self/cgroup | sort -u) $opened"
 """
 ASK = r"""perl -MIO::Socket::UNIX -e '$s = IO::Socket::UNIX->new("\0$ARGV[0]") or die $!; print <$s>'"""
 OTHERS = "administrator"

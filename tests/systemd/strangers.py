@@ -51,7 +51,7 @@ class Strangers(Scenario):
             self.the_ranks_of_a_replica_meet_and_only_gateways_reach_its_port,
             self.a_task_has_temporary_files_of_its_own_which_exec_sees,
             self.what_a_job_names_under_tmp_is_the_hosts,
-            self.needrestart_spares_tasks_and_the_filter_admits_imex_channels,
+            self.needrestart_spares_tasks,
             self.nothing_is_left_after_a_killed_shim_or_a_power_cut,
             self.a_node_without_nftables_says_so_and_still_serves,
         ]
@@ -102,7 +102,7 @@ class Strangers(Scenario):
         for port in (self.port_of(self.model), OTHER_PORT):
             expect_equal(self.who_reaches(port), ["alice@gpu-01"])
         self.head.refuses(f"neap run -- curl -sS http://localhost:{self.port_of(self.model)}/", "bob", "connect", 7)
-        (tunnel,) = self.node.run("nft list ruleset | grep -Po 'dport \\K[0-9]+(?= accept)'").split()
+        (tunnel,) = self.node.run("nft list ruleset | grep -A 2 'set open' | grep -Po 'elements = . \\K[0-9]+'").split()
         for scheme in ("http", "https"):
             done = self.head.attempt(f"curl -sSk -m 30 {scheme}://gpu-01:{tunnel}/", "bob")
             expect(done.returncode not in (0, 7) and not done.stdout, f"the tunnel gave bob {done}")
@@ -187,7 +187,9 @@ class Strangers(Scenario):
         self.expect_nothing_left()
 
     def expect_nothing_left(self):
-        eventually(lambda: expect_equal(self.node.run("find /tmp -name 'neap-*'; nft list tables"), ""))
+        eventually(
+            lambda: expect_equal(self.node.run("find /tmp -name 'neap-*'; nft list ruleset | sed -n /elements/p"), "")
+        )
 
     def what_a_job_names_under_tmp_is_the_hosts(self):
         files = (
@@ -210,7 +212,7 @@ class Strangers(Scenario):
         expect_equal(self.node.run(f"cd /tmp && cat {written}").split(), ["ran"] * 5)
         expect_equal(self.node.run("stat -c %U:%a /tmp/by-output /tmp/new").split(), ["alice:644", "alice:755"])
 
-    def needrestart_spares_tasks_and_the_filter_admits_imex_channels(self):
+    def needrestart_spares_tasks(self):
         self.node.run("cp /usr/bin/sleep /usr/bin/nap && systemd-run --unit bystander nap infinity")
         self.job = self.submit("alice", "", "mkdir -m 0 /tmp/closed; echo made; exec nap infinity")
         self.await_output(self.job, "alice", "made")
@@ -220,11 +222,9 @@ class Strangers(Scenario):
         said = self.node.run("needrestart -l -r a 2>&1")
         expect("neap-job-" in said and self.node.unit("bystander", "MainPID") != pids[0], f"it saw no need: {said}")
         expect_equal(self.node.run("pgrep -x nap -u alice"), pids[1])
-        devices = self.node.unit("'neap-job-*'", "DeviceAllow")
-        expect("char-nvidia-caps-imex-channels rwm" in devices, devices)
 
     def nothing_is_left_after_a_killed_shim_or_a_power_cut(self):
-        folder, shim = self.node.run("ls -d /tmp/neap-*"), self.node.unit("'neap-job-*'", "MainPID")
+        folder, shim = self.node.run("ls -d /tmp/neap-*"), self.node.run("ps -o ppid= -p $(pgrep -x nap -u alice)")
         self.node.run(f"systemctl stop neap-agent && kill -KILL {shim}")
         self.expect_nothing_left()
         self.node.run("systemctl start neap-agent")

@@ -43,7 +43,8 @@ impl Machine {
             if let Some(borrowed) = task_cpus.borrowed.as_ref().filter(|_| is_running) {
                 let handle =
                     self.launchers.preferred().enforces(Protection::Cores).then(|| self.tasks.handle(task)).flatten();
-                allotments.insert(task, ([&task_cpus.own[..], borrowed].concat(), handle));
+                let (cpus, at_start) = ([&task_cpus.own[..], borrowed].concat(), task_cpus.at_start.clone());
+                allotments.insert(task, Allotment { cpus, at_start, handle });
             }
         }
         self.allotments.send_replace(allotments);
@@ -70,23 +71,32 @@ impl Machine {
     }
 }
 
-/// The CPUs of each running task that borrows, with its handle if the launcher enforces them.
-pub type Allotments = BTreeMap<TaskId, (Vec<usize>, Option<Arc<dyn TaskHandle>>)>;
+/// The CPUs of each running task that borrows.
+pub type Allotments = BTreeMap<TaskId, Allotment>;
 
-/// Moves tasks to their CPUs whenever those change. A launcher may be slow, so this is outside the agent's loop.
+#[derive(Clone)]
+pub struct Allotment {
+    cpus: Vec<usize>,
+    at_start: Vec<usize>,
+    /// Set if the launcher enforces the CPUs.
+    handle: Option<Arc<dyn TaskHandle>>,
+}
+
+/// Moves tasks to their CPUs whenever those change. Finding their threads is slow, so this is outside the agent's loop.
 pub async fn apply_allotments(store: Store, mut wanted: watch::Receiver<Allotments>) {
     let mut done = Allotments::new();
     while wanted.changed().await.is_ok() {
         let next = wanted.borrow_and_update().clone();
-        for (&task, (cpus, handle)) in &next {
-            if done.get(&task).is_some_and(|(had, _)| had == cpus) {
+        for (&task, Allotment { cpus, at_start, handle }) in &next {
+            if done.get(&task).map_or(at_start, |had| &had.cpus) == cpus {
                 continue;
             }
-            if let Some(handle) = handle {
-                handle.set_cpus(cpus).await;
-            }
-            let (store, cpus) = (store.clone(), Cpus(cpus.clone()));
-            let _ = tokio::task::spawn_blocking(move || pin(task, &store, &cpus)).await;
+            let (store, cpus, handle) = (store.clone(), Cpus(cpus.clone()), handle.clone());
+            let apply = move || {
+                handle.inspect(|handle| handle.set_cpus(&cpus.0));
+                pin(task, &store, &cpus);
+            };
+            let _ = tokio::task::spawn_blocking(apply).await;
         }
         done = next;
     }

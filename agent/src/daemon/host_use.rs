@@ -40,9 +40,9 @@ impl Sampler {
 }
 
 fn sample(store: &Store) -> BTreeMap<TaskId, HostUse> {
-    let measure = |(task, shim, summed): (TaskId, u32, HostUse)| {
+    let measure = |(task, member, summed): (TaskId, u32, HostUse)| {
         // A sum over processes counts each page as often as it is shared, and a data loader's workers share most.
-        (task, HostUse { memory: memory_in_use(shim).unwrap_or(summed.memory), ..summed })
+        (task, HostUse { memory: memory_in_use(member).unwrap_or(summed.memory), ..summed })
     };
     processes::use_by_task(store).into_iter().map(measure).collect()
 }

@@ -1,12 +1,16 @@
 //! The account that a task runs as, from this node's user database.
 
+use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::ffi::CString;
-use std::time::Duration;
+use std::io;
+use std::time::{Duration, Instant};
 
 use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::text::OsText;
 use nix::errno::Errno;
+use nix::sys::prctl::set_dumpable;
+use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::unistd::{Gid, Uid, User, geteuid, getgrouplist, setgid, setgroups, setuid};
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +18,8 @@ use super::run_with_timeout;
 
 /// A directory service such as LDAP can hang.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(30);
+/// Within this time, a burst of one user's short tasks asks it only once.
+const RECALLED_FOR: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct WantedUser {
@@ -34,13 +40,10 @@ pub struct Account {
 impl WantedUser {
     /// Looks the user up. This blocks, so the shim calls it, not the agent.
     pub fn account(&self) -> Result<Account, Exit> {
-        let (name, wanted) = (&self.name, self.name.clone());
+        let name = &self.name;
         let nodes_fault = |problem| Exit::without_code(ExitCause::NodeFault, problem);
         let jobs_fault = |problem| Exit::without_code(ExitCause::LaunchFailed, problem);
-        let found = run_with_timeout(LOOKUP_TIMEOUT, move || look_up(&wanted))
-            .map_err(|error| error.to_string())
-            .and_then(|found| found.map_err(|error| error.to_string()));
-        match found {
+        match look_up_or_recall(name) {
             Err(error) => Err(nodes_fault(format!("cannot look up the user {name}: {error}; check `id {name}` there"))),
             Ok(None) => Err(jobs_fault(format!("this node has no user {name}; an administrator must add the account"))),
             Ok(Some(account)) if !geteuid().is_root() && account.uid != geteuid().as_raw() => {
@@ -57,6 +60,18 @@ impl WantedUser {
             Ok(Some(account)) => Ok(account),
         }
     }
+}
+
+fn look_up_or_recall(name: &str) -> io::Result<Option<Account>> {
+    thread_local!(static LAST: RefCell<Option<(Instant, Account)>> = const { RefCell::new(None) });
+    let last = LAST.take().filter(|(at, account)| at.elapsed() < RECALLED_FOR && account.name == name);
+    let (wanted, now) = (name.to_owned(), Instant::now());
+    let found = match last {
+        Some(last) => Some(last),
+        None => run_with_timeout(LOOKUP_TIMEOUT, move || look_up(&wanted))??.map(|account| (now, account)),
+    };
+    LAST.set(found.clone());
+    Ok(found.map(|(_, account)| account))
 }
 
 fn look_up(name: &str) -> nix::Result<Option<Account>> {
@@ -90,6 +105,10 @@ impl Account {
             setgroups(&self.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
             setgid(Gid::from_raw(self.gid))?;
         }
-        setuid(Uid::from_raw(self.uid))
+        // The user could otherwise ask for a core dump, of memory that came from the shim.
+        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        setuid(Uid::from_raw(self.uid))?;
+        set_dumpable(false)?;
+        mask.thread_set_mask()
     }
 }

@@ -21,6 +21,11 @@ impl Cpus {
         Self(cpus)
     }
 
+    /// As a cpuset takes them.
+    pub fn list(cpus: &[usize]) -> String {
+        Vec::from_iter(cpus.iter().map(usize::to_string)).join(",")
+    }
+
     pub fn pin_this_process(&self) -> nix::Result<()> {
         self.pin(0)
     }

@@ -1,29 +1,36 @@
-//! The parts of isolation that launchers share: the task's user, CPUs, memory cgroup, firewall and private `/tmp`.
+//! The parts of isolation that launchers share: the task's user, CPUs, cgroup, firewall and private `/tmp`.
 
 mod account;
 pub mod cgroup;
 pub mod core_sharing;
 mod cpus;
+pub mod device_filter;
 mod firewall;
+pub mod inherited;
 pub mod private_tmp;
 mod sandbox;
 pub mod self_test;
+pub mod task_cgroup;
+mod unit;
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::mpsc;
 use std::time::Duration;
 
 pub use account::{Account, WantedUser};
 use anyhow::{Result, ensure};
-pub use cgroup::{LiftedLimit, OomCounter, memory_in_use};
+pub use cgroup::memory_in_use;
 pub use cpus::Cpus;
 use neap_protocol::wire::{Assignment, Commands, Role};
 use neap_spec::units::format_duration;
-use nix::unistd::geteuid;
+use nix::unistd::{geteuid, gettid};
 use private_tmp::TmpFolders;
 pub use private_tmp::join as join_namespaces;
 pub use sandbox::{Sandbox, SandboxPlan};
+pub use task_cgroup::{CgroupPlan, TaskCgroup};
+pub use unit::Unit;
 
 use crate::config::{Config, RunAs};
 use crate::shim::tunnel::TunnelPlan;
@@ -38,7 +45,7 @@ pub enum Protection {
     Memory,
     /// Other users cannot connect to a task's ports.
     Ports,
-    /// A task has a private `/tmp`, which the launcher removes at its end.
+    /// A task has a private `/tmp`, which is removed at its end.
     Tmp,
 }
 
@@ -140,6 +147,13 @@ fn check_only_root_writes(store: &Store) -> Result<()> {
 /// Runs blocking work on a new thread, which is abandoned if it takes too long.
 fn run_with_timeout<T: Send + 'static>(timeout: Duration, work: impl FnOnce() -> T + Send + 'static) -> io::Result<T> {
     let (sender, result) = mpsc::channel();
-    std::thread::Builder::new().spawn(move || drop(sender.send(work())))?;
-    result.recv_timeout(timeout).map_err(|_| io::Error::other(format!("no answer in {}", format_duration(timeout))))
+    let thread = std::thread::Builder::new().spawn(move || drop(sender.send((work(), gettid()))))?;
+    let late = |_| io::Error::other(format!("no answer in {}", format_duration(timeout)));
+    let (done, id) = result.recv_timeout(timeout).map_err(late)?;
+    // A shim forks quickly only while it has no other thread, and the kernel lists one for a moment after its end.
+    let _ = thread.join();
+    while Path::new(&format!("/proc/self/task/{id}")).exists() {
+        std::thread::yield_now();
+    }
+    Ok(done)
 }

@@ -1,8 +1,4 @@
-//! The self-test, which finds out what a launcher really enforces on this host.
-//!
-//! systemd, for one, accepts a limit whose cgroup controller the kernel lacks, and ignores it. So the launcher runs
-//! `neap shim` with one CPU, [`MEMORY_LIMIT`] and no access to `/dev/zero`, and that process checks each from the
-//! inside.
+//! The self-test, which finds out what a shim in a unit really enforces on this host. It tries each limit from the inside.
 
 use std::fs::{self, File};
 use std::io;
@@ -14,10 +10,9 @@ use nix::sched::CpuSet;
 
 use super::firewall::Rules;
 use super::private_tmp::{ActingAs, JobPaths, Namespaces};
-use super::{Cpus, Protection, cgroup, run_with_timeout};
+use super::{CgroupPlan, Cpus, Protection, Unit, run_with_timeout};
 use crate::store::Store;
 
-pub const MEMORY_LIMIT: u64 = 256 << 20;
 pub const TIMEOUT: Duration = Duration::from_secs(60);
 const NO_CONTROLLER: &str = "systemd lacks the cgroup controllers for it here; boot with cgroup v2 alone";
 /// Any two user ids but root's will do.
@@ -32,31 +27,47 @@ pub fn read_failures(store: &Store) -> io::Result<Vec<(Protection, String)>> {
     Ok(fs::read_to_string(store.self_test_result())?.lines().filter_map(failure).collect())
 }
 
-/// The prefix of the test's private `/tmp`. It differs between agents, since two may share a host.
-pub fn tmp_prefix(store: &Store) -> String {
-    format!("neap-trial-{:08x}-", crc32fast::hash(store.root().as_os_str().as_encoded_bytes()))
-}
-
-/// Runs the checks from inside the confinement, and writes a line for each that fails.
-pub fn run(store: &Store) -> io::Result<()> {
-    let is_filtered = File::open("/dev/zero").is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied);
-    Cpus((0..CpuSet::count()).collect()).pin_this_process()?;
-    let found = [
-        (Protection::Gpus, is_filtered),
-        (Protection::Cores, Cpus::of_this_process().0.len() == 1),
-        (Protection::Memory, cgroup::memory_limit() == Some(MEMORY_LIMIT)),
+/// Runs the checks, and writes a line for each that fails.
+pub fn run(store: &Store) -> Result<()> {
+    let unit = &Unit::enter()?;
+    let tried = [
+        (Protection::Gpus, try_device_filter(unit)),
+        (Protection::Cores, try_cpus(unit).ok().context(NO_CONTROLLER)),
+        (Protection::Memory, try_memory_limit(unit).ok().context(NO_CONTROLLER)),
+        (Protection::Ports, try_firewall(unit)),
+        (Protection::Tmp, try_namespaces(Unit::tmp_prefix(&unit.cgroups.unit, "neap-trial-"))),
     ];
-    let limits =
-        found.into_iter().filter(|&(_, holds)| !holds).map(|(what, _)| format!("{} {NO_CONTROLLER}\n", what.name()));
-    let tried = [(Protection::Ports, try_firewall()), (Protection::Tmp, try_namespaces(tmp_prefix(store)))];
     let failures =
         tried.into_iter().filter_map(|(what, outcome)| Some(format!("{} {:#}\n", what.name(), outcome.err()?)));
-    fs::write(store.self_test_result(), limits.chain(failures).collect::<String>())
+    Ok(fs::write(store.self_test_result(), failures.collect::<String>())?)
 }
 
-fn try_firewall() -> Result<()> {
+fn named(name: &str) -> CgroupPlan {
+    CgroupPlan { name: name.to_owned(), ..CgroupPlan::default() }
+}
+
+fn try_device_filter(unit: &Unit) -> Result<()> {
+    let cgroup = unit.cgroups.create(&CgroupPlan { devices: Some(vec!["/dev/null".into()]), ..named("gpus") }, &[])?;
+    let opens = cgroup.visit(|| ["/dev/null", "/dev/zero"].map(|device| File::open(device).is_ok()))?;
+    ensure!(opens == [true, false], "a device filter has no effect here");
+    Ok(())
+}
+
+fn try_cpus(unit: &Unit) -> Result<()> {
+    let first = Cpus::of_this_process().0.first().copied();
+    let cgroup = unit.cgroups.create(&CgroupPlan { confines_cpus: true, ..named("cores") }, first.as_slice())?;
+    let widest = || Cpus((0..CpuSet::count()).collect()).pin_this_process().map(|()| Cpus::of_this_process().0.len());
+    ensure!(cgroup.visit(widest)?? == 1);
+    Ok(())
+}
+
+fn try_memory_limit(unit: &Unit) -> io::Result<()> {
+    unit.cgroups.create(&CgroupPlan { memory: Some(256 << 20), ..named("memory") }, &[])?.limit_memory()
+}
+
+fn try_firewall(unit: &Unit) -> Result<()> {
     let rules = Rules { uid: UIDS[0], closed_port: None, peers_port: None, open_port: None, admits_other_hosts: false };
-    let (_firewall, listener) = (rules.install()?, TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?);
+    let (_guard, listener) = (unit.firewall()?.guard(&rules)?, TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?);
     let address = listener.local_addr()?;
     let can_connect = |uid| {
         let _user = ActingAs::user(uid, uid);

@@ -3,10 +3,10 @@
 //! To add one, write a module with a [`Launcher`], a [`TaskHandle`] and a [`Registration`], and list it in
 //! [`LAUNCHERS`]. Code outside this folder never asks which launcher is in use, only what it can do.
 //!
-//! `neap shim` has two modes. `process` starts it with a socket, over which it is sent one task after another, and it
-//! calls `setsid` itself. `systemd` starts it for one task, and it announces that task's start only to systemd. In
-//! both, the job's command is finally executed in `shim/exec/enter.rs`.
+//! Both launchers keep a [`pool`] of shims, and send each one task after another over a socket. The job's command is
+//! finally executed in `shim/exec/enter.rs`.
 
+mod pool;
 mod process;
 mod systemd;
 
@@ -42,10 +42,10 @@ pub trait Launcher: Send + Sync {
     ///
     /// `fifo` is the shim's end of the control FIFO. Keep it open until the shim has one, or the task counts as ended.
     /// Call `on_start` once the job's command has started.
-    fn launch(&self, record: &TaskRecord, fifo: File, on_start: OnStart) -> io::Result<Launching>;
+    fn launch(&self, record: &TaskRecord, fifo: File, on_start: OnStart) -> Launching;
 
     /// Tells the launcher that the journal has a task's exit.
-    fn forget(&self, _task: TaskId) {}
+    fn forget(&self, task: TaskId);
 }
 
 pub type OnStart = Box<dyn Fn() + Send>;
@@ -58,12 +58,8 @@ pub trait TaskHandle: Send + Sync {
     /// Finds the task's processes after its shim has died. This may block.
     fn processes(&self) -> BTreeSet<u32>;
 
-    /// Whether the shim and the task share a cgroup of their own, whose memory limit the shim may lift. Its name must
-    /// start with `neap-job-`, by which the shim and the firewall recognise it.
-    fn has_own_cgroup(&self) -> bool;
-
     /// Changes the CPUs that the task is confined to. The caller sets its threads' affinity afterwards.
-    fn set_cpus(&self, cpus: &[usize]) -> BoxFuture<'static, ()>;
+    fn set_cpus(&self, cpus: &[usize]);
 }
 
 /// A launcher's two constructors.
@@ -168,10 +164,9 @@ mod tests {
     }
 
     #[test]
-    fn a_stored_task_is_recovered_by_the_launcher_that_prepared_it() {
+    fn a_stored_task_is_recovered_unless_its_launcher_is_unknown() {
         let unit = json!({"name": "neap-job-1-task-1-a.service", "binary": "/bin/neap", "devices": [], "memory": 1});
-        assert!(recover_from(unit).unwrap().has_own_cgroup());
-        assert!(!recover_from(Value::Null).unwrap().has_own_cgroup());
+        assert!(recover_from(unit).is_ok() && recover_from(Value::Null).is_ok());
         assert!(recover_from(json!({"from_a_later_release": 1})).is_err());
     }
 }

@@ -1,5 +1,5 @@
-//! The socket over which the agent gives tasks to a shim that it has spawned. Both run the same binary, so the messages
-//! may change between releases.
+//! The socket over which the agent gives tasks to a shim. During an upgrade the shim may be of a later release, so the
+//! messages must not change.
 //!
 //! Each task is sent with the shim's end of its FIFO, which therefore has a reader from the moment it is created.
 

@@ -85,11 +85,7 @@ impl Order {
 /// Creates the FIFO, and returns the shim's end.
 pub fn create(path: &Path) -> io::Result<File> {
     nix::unistd::mkfifo(path, Mode::S_IRUSR | Mode::S_IWUSR)?;
-    open(path)
-}
-
-/// Opens the shim's end. It is open for writing too, so that the shim sees no end of file while the agent is down.
-pub fn open(path: &Path) -> io::Result<File> {
+    // It is open for writing too, so that the shim sees no end of file while the agent is down.
     File::options().read(true).write(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path)
 }
 

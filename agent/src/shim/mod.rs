@@ -1,4 +1,4 @@
-//! The shim: one small process for each task, which outlives the agent.
+//! The shim: a small process that runs one task at a time, and outlives the agent.
 //!
 //! It starts the command, stores its output, runs the timers for grace, time limit and lease, serves sessions and
 //! steps, and adopts every orphan below it. It writes the exit record only when no descendant is left. It keeps the agent's
@@ -14,7 +14,9 @@ mod gpu_limit;
 mod idle;
 mod image;
 pub(crate) mod lease;
+mod named_unit;
 mod process_tree;
+mod reaping;
 mod sessions;
 mod signals;
 mod start_orders;
@@ -47,13 +49,19 @@ use signals::Signals;
 pub use stop_message::StopMessage;
 use task::ShimTask;
 
-use crate::isolation::self_test;
+use crate::isolation::{Cpus, Unit, self_test};
 use crate::store::Store;
 
 /// The job options that the shim carries out, whichever launcher starts it. Subtract any that depends on the launcher.
 pub(crate) const CAPABILITIES: Capabilities = Capabilities::all();
 /// The delay before an exit record is synced. By then the journal nearly always has the exit, and the record is gone.
 const SYNC_EXIT_AFTER: Duration = Duration::from_millis(50);
+/// How long systemd waits, beyond the grace and the scripts, before it kills a shim that it has asked to stop.
+const STOP_MARGIN: Duration = Duration::from_secs(15);
+
+pub(crate) fn time_to_stop(grace: Duration, script_limit: Duration) -> Duration {
+    grace.saturating_add(script_limit.saturating_mul(2)).saturating_add(STOP_MARGIN)
+}
 
 /// The environment variable that makes `neap shim` run a helper stage instead, and its values.
 pub(crate) struct Stage;
@@ -62,6 +70,8 @@ impl Stage {
     pub const VARIABLE: &str = "NEAP_SHIM_STAGE";
     pub const ENTER: &str = "enter";
     pub const SELF_TEST: &str = "trial";
+    pub const UNIT: &str = "unit";
+    pub const UNIT_WITH_FIREWALL: &str = "unit-with-firewall";
     pub const IDLE: &str = "idle";
     pub const STEP: &str = "step";
     pub const IMAGE: &str = "image";
@@ -82,47 +92,62 @@ impl Stage {
     }
 }
 
-/// Runs `neap shim`: for the one `task`, or else for each task that the agent sends to standard input.
+/// Runs `neap shim`: a stage, the unit that has the name of `task`, or else each task that the agent sends to standard input.
 pub fn run(state_dir: PathBuf, task: Option<TaskId>, stop_message: StopMessage) -> Result<()> {
     let store = Store::at(state_dir);
     match (std::env::var(Stage::VARIABLE).as_deref(), task) {
         (Ok(Stage::ENTER), _) => enter::run(None),
-        (Ok(Stage::SELF_TEST), _) => Ok(self_test::run(&store)?),
+        (Ok(Stage::SELF_TEST), _) => self_test::run(&store),
+        (Ok(stage @ (Stage::UNIT | Stage::UNIT_WITH_FIREWALL)), _) => serve_in_unit(&store, stage, stop_message),
         (Ok(Stage::IDLE), _) => idle::run(),
         (Ok(Stage::STEP), _) => crate::step::run(),
         (Ok(Stage::IMAGE), _) => crate::image::builder::run(),
         (Ok(Stage::GPU_LIMIT), _) => gpu_limit::run(),
         (Ok(stage @ (Stage::SSH | Stage::SSH_IN_IMAGE)), _) => crate::sshd::run(stage == Stage::SSH_IN_IMAGE),
-        (_, Some(task)) => run_one_task(&store, task, stop_message),
-        (_, None) => serve_tasks(&store, stop_message),
+        (_, Some(task)) => named_unit::run(&store, task),
+        (_, None) => {
+            nix::unistd::setsid()?;
+            let socket = io::stdin().as_fd().try_clone_to_owned()?.into();
+            serve_tasks(&store, &socket, &become_a_shim()?, None, stop_message)
+        }
     }
 }
 
-fn run_one_task(store: &Store, task: TaskId, stop_message: StopMessage) -> Result<()> {
-    let record = &store.read_task(task)?;
-    // An agent that gives up on the task removes the FIFO first, so a shim that starts too late fails here.
-    let control = &control::open(&store.control(task))?;
-    ShimTask { store, record, control, signals: &become_a_shim()?, announce_start: &supervision::ready, stop_message }
-        .run_to_exit()?;
-    Ok(store.sync_exit(task)?)
+fn serve_in_unit(store: &Store, stage: &str, stop_message: StopMessage) -> Result<()> {
+    let (signals, unit) = (become_a_shim()?, Unit::enter()?);
+    if stage == Stage::UNIT_WITH_FIREWALL {
+        // A failure recurs when a task needs the firewall, and is reported then.
+        let _ = unit.firewall();
+    }
+    let socket = store.shims_socket().and_then(|(_folder, path)| UnixStream::connect(path))?;
+    supervision::ready();
+    serve_tasks(store, &socket, &signals, Some(&unit), stop_message)
 }
 
-/// Runs tasks one after another, as the agent sends them.
-fn serve_tasks(store: &Store, stop_message: StopMessage) -> Result<()> {
-    nix::unistd::setsid()?;
-    let (socket, signals) = (UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?), &become_a_shim()?);
-    let mut next = agent_socket::receive_task(&socket);
+/// Runs tasks one after another, as the agent sends them, for as long as each leaves nothing behind.
+fn serve_tasks(
+    store: &Store,
+    socket: &UnixStream,
+    signals: &Signals,
+    unit: Option<&Unit>,
+    stop_message: StopMessage,
+) -> Result<()> {
+    let all_cpus = Cpus::of_this_process();
+    let mut next = wait_for_task(socket, signals, || Ok(()))?;
     while let Some((task, control)) = next.take() {
         let record = &store.read_task(task)?;
-        let announce_start = &|| ShimMessage::Started.send(&socket);
-        ShimTask { store, record, control: &control, signals, announce_start, stop_message }.run_to_exit()?;
-        // A shim that has switched user is never reused, so nothing can leak from one user to the next.
-        if record.user.is_some() || !fork::is_only_thread() || process_tree::has_children() {
+        let announce_start = &|| ShimMessage::Started.send(socket);
+        let remains =
+            ShimTask { store, record, control: &control, signals, unit, announce_start, stop_message }.run_to_exit()?;
+        // The agent now reports the exit, and so the GPUs need not wait for the rest.
+        drop(control);
+        let is_clean =
+            fork::is_only_thread() && !process_tree::has_children() && remains.remove(|| drop(store.sync_exit(task)));
+        if !is_clean || signals.must_exit() || all_cpus.pin_this_process().is_err() {
             return Ok(store.sync_exit(task)?);
         }
-        drop(control);
-        ShimMessage::Idle.send(&socket);
-        next = wait_for_task(&socket, signals, || store.sync_exit(task))?;
+        ShimMessage::Idle.send(socket);
+        next = wait_for_task(socket, signals, || store.sync_exit(task))?;
     }
     Ok(())
 }

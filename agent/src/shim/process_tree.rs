@@ -1,13 +1,14 @@
 //! The task's process tree, which is all of the shim's descendants: reaping it and stopping it.
 
+use std::os::unix::process::ExitStatusExt;
 use std::time::{Duration, Instant};
 
 use neap_spec::exit::{Exit, ExitCause};
+use neap_spec::hardware::HostUse;
+use nix::errno::Errno;
 use nix::sys::signal::Signal;
-use rustix::io::Errno;
-// nix's `waitpid` loses the status of a death by a real-time signal.
-use rustix::process::{WaitOptions, wait};
 
+use super::reaping::reap_one;
 use crate::processes;
 
 /// The grace for processes that the command leaves behind, such as a `tee`.
@@ -52,6 +53,8 @@ pub struct ProcessTree {
     /// How the command itself ended.
     exit: Option<Exit>,
     has_ended: bool,
+    /// What the processes that have been reaped used.
+    used: HostUse,
     /// When to send SIGTERM, if it is delayed.
     terminate_at: Option<Instant>,
     kill_at: Option<Instant>,
@@ -66,7 +69,8 @@ impl ProcessTree {
     pub fn new(command: u32) -> Self {
         let (exit, has_ended, terminate_at, kill_at, first_kill, messenger, step_daemons) = Default::default();
         let stop = Stop::Leftovers;
-        Self { command, stop, exit, has_ended, terminate_at, kill_at, first_kill, messenger, step_daemons }
+        let used = HostUse::default();
+        Self { command, stop, exit, has_ended, used, terminate_at, kill_at, first_kill, messenger, step_daemons }
     }
 
     /// The task's exit as far as it is known, if its processes have survived SIGKILL for `after`.
@@ -89,10 +93,14 @@ impl ProcessTree {
     /// Reaps exited children, calling `reaped` for each. Returns the command's exit once all are gone.
     pub fn reap(&mut self, grace: Duration, mut reaped: impl FnMut(u32, Exit)) -> Option<Exit> {
         loop {
-            match wait(WaitOptions::NOHANG) {
-                Ok(Some((pid, status))) => {
-                    let (pid, signal) = (pid.as_raw_nonzero().get() as u32, status.terminating_signal());
-                    let code = status.exit_status().or(signal.map(|signal| 128 + signal));
+            match reap_one() {
+                Ok(Some((pid, status, used))) => {
+                    self.used = HostUse {
+                        core_ms: self.used.core_ms + used.core_ms,
+                        memory: self.used.memory.max(used.memory),
+                    };
+                    let signal = status.signal();
+                    let code = status.code().or(signal.map(|signal| 128 + signal));
                     let exit = Exit { signal, ..self.stop.exit(code, signal.map(describe_death)) };
                     if pid == self.command {
                         (self.exit, self.has_ended) = (Some(exit.clone()), true);
@@ -100,9 +108,9 @@ impl ProcessTree {
                     self.messenger.take_if(|(messenger, _)| *messenger == pid);
                     reaped(pid, exit);
                 }
-                Err(Errno::INTR) => {}
+                Err(Errno::EINTR) => {}
                 Ok(None) => break,
-                Err(_) => return self.exit.take(),
+                Err(_) => return self.exit.take().map(|exit| Exit { used: Some(self.used), ..exit }),
             }
         }
         if self.exit.is_some() && self.kill_at.is_none() {
@@ -162,7 +170,7 @@ impl ProcessTree {
 
 /// Whether the shim still has a child, such as a daemon that an epilog has left.
 pub fn has_children() -> bool {
-    wait(WaitOptions::NOHANG).is_ok()
+    reap_one().is_ok()
 }
 
 fn describe_death(signal: i32) -> String {

@@ -2,13 +2,14 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use neap_protocol::output::{MAX_PAYLOAD_LENGTH, Stream};
 use neap_protocol::session::MAIN;
 use neap_protocol::wire::Role;
+use neap_service::supervision;
 use neap_spec::exit::{Exit, ExitCause, StopReason};
 use rustix::buffer::spare_capacity;
 use rustix::io::Errno;
@@ -27,14 +28,17 @@ use super::stop_message::{self, StopMessage};
 use super::task::{ShimTask, cannot_start};
 use super::time_limit::TimeLimit;
 use super::warning::SignalSender;
-use super::{Stage, environment};
+use super::{Stage, environment, time_to_stop};
 use crate::image::Image;
+use crate::isolation::Cpus;
 use crate::output::Writer;
 use crate::processes;
 use crate::store::{Store, TaskRecord};
 
 /// The longest sleep under a lease, since sleeps do not count time that the machine is suspended.
 const LEASE_CHECK: Duration = Duration::from_millis(250);
+/// The shim works for its task, so it keeps off other tasks' CPUs. Moving at once would delay the start.
+const PIN_AFTER: Duration = Duration::from_millis(100);
 /// How often to check whether a slow reader has caught up.
 const READER_CHECK: Duration = Duration::from_millis(25);
 /// How long to spend on the remaining output once the task's processes are gone.
@@ -73,13 +77,13 @@ impl<'a> Supervisor<'a> {
         mut orders: StartOrders,
         log: Writer,
     ) -> Result<Self, Exit> {
-        let ShimTask { store, record, control, signals, announce_start, stop_message } = task;
+        let ShimTask { store, record, control, signals, announce_start, stop_message, .. } = task;
         orders.take(task)?;
         let StartOrders { lease, time_limit, began } = orders;
         let credential = CredentialSockets::open(record.credential.as_ref(), &mut spec).map_err(cannot_start)?;
         let (Role::Rank { rank, .. } | Role::Replica { replica: rank, .. }) = record.assignment.role;
-        let (terminal, is_idle) = (record.program.terminal, !record.program.runs_on_rank(rank));
-        let (stdio_mode, hang_up_after) = match (terminal, record.program.stdin) {
+        let (terminal, is_idle) = (record.program.terminal.as_deref(), !record.program.runs_on_rank(rank));
+        let (stdio_mode, hang_up_after) = match (terminal, record.program.stdin.as_deref()) {
             (Some(terminal), _) if rank == 0 => (StdioMode::Terminal(terminal.window), Some(terminal.hang_up_after)),
             (_, Some(stdin)) if rank == 0 => (StdioMode::Pipes, stdin.hang_up_after.or(Some(Duration::MAX))),
             _ => (StdioMode::NoInput, None),
@@ -120,13 +124,20 @@ impl<'a> Supervisor<'a> {
 
     pub fn supervise(mut self, store: &Store, record: &TaskRecord) -> Result<Exit> {
         let (grace, mut stuck_after) = (record.assignment.grace, Some(record.stuck_after));
+        let mut pin_at = (!record.cpus.is_empty()).then(|| Instant::now() + PIN_AFTER);
         loop {
+            if pin_at.take_if(|at| Instant::now() >= *at).is_some() {
+                let _ = Cpus(record.cpus.clone()).pin_this_process();
+            }
             let lease_check = self.lease.map(|_| Instant::now() + LEASE_CHECK);
             let alarms = [self.clock.next_alarm(), lease_check, self.tree.next_signal(), self.sessions.next_check()];
             let reader_check = self.log.is_waiting().then(|| Instant::now() + READER_CHECK);
             self.wait(alarms.into_iter().chain([reader_check]).flatten().min())?;
-            self.sessions.accept();
-            self.credential.answer_callers();
+            // An `accept` that finds nobody still makes a socket, so it is far slower than asking first.
+            if self.signals.wait(self.listeners(), Some(Instant::now()))? || self.sessions.next_check().is_some() {
+                self.sessions.accept();
+                self.credential.answer_callers();
+            }
             let is_terminated = self.signals.take();
             self.copy_output();
             // Reap before handling stops, so that a command which exited by itself is recorded that way.
@@ -143,6 +154,7 @@ impl<'a> Supervisor<'a> {
             }
             self.take_orders();
             if is_terminated {
+                supervision::extend_timeout(time_to_stop(grace, record.scripts.limit));
                 self.warn_and_stop(Stop::ShuttingDown, grace);
             }
             if self.clock.is_time_to_warn() {
@@ -234,9 +246,12 @@ impl<'a> Supervisor<'a> {
     fn wait(&self, deadline: Option<Instant>) -> io::Result<()> {
         let pending_exec = self.pending_exec.as_ref().map(|pending_exec| pending_exec.socket.as_fd());
         let pipes = self.pipes.iter().filter(|_| !self.log.is_waiting()).map(|(_, pipe)| pipe.as_fd());
-        let sources =
-            [self.control.as_fd()].into_iter().chain(self.credential.sources()).chain(pending_exec).chain(pipes);
-        self.signals.wait(sources.chain(self.sessions.listener.as_ref().map(AsFd::as_fd)), deadline).map(drop)
+        let sources = [self.control.as_fd()].into_iter().chain(self.listeners()).chain(pending_exec).chain(pipes);
+        self.signals.wait(sources, deadline).map(drop)
+    }
+
+    fn listeners(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.credential.sources().chain(self.sessions.listener.as_ref().map(AsFd::as_fd))
     }
 
     /// Drains the pipes, for a limited time: a process outside the task may hold one open.

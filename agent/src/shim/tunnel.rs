@@ -20,7 +20,7 @@ use tokio_rustls::server::TlsStream;
 
 use crate::store::Store;
 
-/// Anyone can connect, and each handshake costs the task memory. Beyond this many, the oldest is dropped.
+/// Anyone can connect, and each handshake costs memory. Beyond this many, the oldest is dropped.
 const MAX_PENDING_HANDSHAKES: usize = 256;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const BACKLOG: i32 = 4096;

@@ -183,7 +183,8 @@ fn spawn(launch: &Launch, process: &Process, image: Option<&StepImage>, mpi: Opt
         // Of two variables with one name, the later one counts.
         environment: Some([&defaults[..], &launch.environment, &own, &process.variables].concat().into()),
         umask: launch.umask,
-        options: TaskOptions { output: process.output.clone(), error: process.error.clone(), ..TaskOptions::default() },
+        options: TaskOptions { output: process.output.clone(), error: process.error.clone(), ..TaskOptions::default() }
+            .into(),
         ..Program::default()
     };
     let piped = |has_input| match (process.is_unbuffered, has_input) {

@@ -8,6 +8,7 @@
 //! gpus                     the GPUs as last seen, and their faults
 //! trial                    the result of the last self-test of isolation
 //! authority                the public key that checks gateways' passes
+//! tasks/shims              the socket to which each shim in a systemd unit connects
 //! tasks/ID.task            written before its shim hears of it. Not synced, so a power cut may leave only a part
 //! tasks/ID.control         a FIFO that the shim holds open until the task has ended
 //! tasks/ID.socket          where the shim takes the actions of sessions, and calls about steps and signals
@@ -231,8 +232,17 @@ impl Store {
     /// The path of a task's session socket. Socket paths must be short, so it goes through the returned folder, which
     /// must stay open while the path is used.
     pub fn socket(&self, task: TaskId) -> io::Result<(File, PathBuf)> {
+        self.short_path(&format!("{task}.socket"))
+    }
+
+    /// Like [`Self::socket`].
+    pub fn shims_socket(&self) -> io::Result<(File, PathBuf)> {
+        self.short_path("shims")
+    }
+
+    fn short_path(&self, name: &str) -> io::Result<(File, PathBuf)> {
         let folder = File::open(self.root.join("tasks"))?;
-        let path = format!("/proc/self/fd/{}/{task}.socket", folder.as_raw_fd());
+        let path = format!("/proc/self/fd/{}/{name}", folder.as_raw_fd());
         Ok((folder, path.into()))
     }
 

@@ -30,6 +30,8 @@ pub struct TaskCpus {
     pub own: Vec<usize>,
     /// The CPUs that the task borrows now, or `None` if it may not borrow.
     pub borrowed: Option<Vec<usize>>,
+    /// The CPUs that this agent started it on. Empty if it was adopted.
+    pub at_start: Vec<usize>,
 }
 
 struct LiveTask {
@@ -192,8 +194,8 @@ impl Tasks {
             let (task, events) = (record.assignment.task, self.events.clone());
             let on_start = Box::new(move || drop(events.send((task, TaskEvent::Running))));
             match logged.as_ref().map(|()| launcher.launch(&record, shim_end, on_start)) {
-                Ok(Ok(launching)) => self.watch(record, Some(launching)),
-                Ok(Err(ref error)) | Err(&ref error) => self.fail_to_start(&record, error),
+                Ok(launching) => self.watch(record, Some(launching)),
+                Err(error) => self.fail_to_start(&record, error),
             }
         }
     }
@@ -206,10 +208,11 @@ impl Tasks {
     fn add_live(&mut self, record: &TaskRecord, control: Option<Control>, status: TaskStatus) -> io::Result<()> {
         let TaskRecord { assignment, lease, cpus, borrowed_cpus, .. } = record;
         let borrowed = (assignment.borrows_cores && !cpus.is_empty()).then(|| borrowed_cpus.clone());
+        let at_start = if status == TaskStatus::Launching { record.all_cpus() } else { Vec::new() };
         let live = LiveTask {
             gpus: assignment.gpus.clone(),
             gpu_memory: assignment.gpu_memory,
-            cpus: TaskCpus { own: cpus.clone(), borrowed },
+            cpus: TaskCpus { own: cpus.clone(), borrowed, at_start },
             handle: launcher::recover(&self.store, record)?,
             grace: assignment.grace,
             has_lease: lease.is_some(),

@@ -16,6 +16,12 @@ pub fn ready() {
     notify(&[NotifyState::Ready, NotifyState::Status("running")]);
 }
 
+/// Asks systemd to wait this much longer for the service to stop.
+pub fn extend_timeout(by: Duration) {
+    // `NotifyState::ExtendTimeoutUsec` holds at most 71 minutes.
+    notify(&[NotifyState::Custom(&format!("EXTEND_TIMEOUT_USEC={}", by.as_micros()))]);
+}
+
 /// Has systemd keep a socket open through a restart or a crash, and pass it to the next process.
 pub fn keep_socket(socket: BorrowedFd) {
     if let Err(error) = sd_notify::notify_with_fds(false, &[NotifyState::FdStore, SOCKET_NAME], &[socket]) {

@@ -141,7 +141,7 @@ mod tests {
                 .map(Into::into)
                 .into(),
             directory: Some("/tmp/work/inner".into()),
-            options: TaskOptions { output: Some("/tmp/out.log".into()), ..TaskOptions::default() },
+            options: TaskOptions { output: Some("/tmp/out.log".into()), ..TaskOptions::default() }.into(),
             environment: Some(variables.map(|(name, value)| (name.into(), value.into())).to_vec().into()),
             ..Program::default()
         };

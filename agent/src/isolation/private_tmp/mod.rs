@@ -26,7 +26,7 @@ use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_bind, mount_
 const TMP: &str = "/tmp";
 const SHM: &str = "/dev/shm";
 
-/// The folders in the host's `/tmp` that back the tasks' private ones. Each is named `neap-AGENT-TASK-RANDOM`.
+/// The folders in the host's `/tmp` that back the tasks' private ones. Each is named `neap-AGENT-TASK-UNIT-RANDOM`.
 pub struct TmpFolders {
     pub agent: String,
 }
@@ -43,10 +43,44 @@ impl TmpFolders {
         let tasks = fs::read_dir(TMP).into_iter().flatten().flatten().filter_map(|entry| task_of(&entry.file_name()));
         let stale: BTreeSet<String> = tasks.filter(|&task| !is_live(task)).map(|task| self.prefix(task)).collect();
         let _ = std::thread::Builder::new().spawn(move || {
-            for [program, arguments @ ..] in stale.iter().map(|prefix| removal_command(prefix)) {
-                let _ = Command::new(program).args(arguments).env("PATH", SYSTEM_PATH).stdin(Stdio::null()).status();
-            }
+            stale.iter().for_each(|prefix| remove_all(prefix));
         });
+    }
+}
+
+fn remove_all(prefix: &str) {
+    let [program, arguments @ ..] = removal_command(prefix);
+    let _ = Command::new(program).args(arguments).env("PATH", SYSTEM_PATH).stdin(Stdio::null()).status();
+}
+
+/// The folder behind one task's `/tmp`.
+pub struct TmpFolder {
+    name: String,
+    /// The lock keeps systemd-tmpfiles from deleting old files in the folder.
+    _lock: File,
+}
+
+impl TmpFolder {
+    /// Creates it on the host's `/tmp` disk, inside a folder that only root may enter.
+    fn create(prefix: &str) -> io::Result<Self> {
+        let name = format!("{prefix}{}", uuid::Uuid::new_v4().simple());
+        let [inner, outer] = Self::paths(&name);
+        DirBuilder::new().mode(0o700).create(&outer)?;
+        fs::create_dir(&inner).and_then(|()| fs::set_permissions(&inner, Permissions::from_mode(0o1777)))?;
+        let lock = File::open(outer)?;
+        lock.lock_shared().map(|()| Self { name, _lock: lock })
+    }
+
+    fn paths(name: &str) -> [PathBuf; 2] {
+        [Path::new(TMP).join(name).join("tmp"), Path::new(TMP).join(name)]
+    }
+
+    pub fn remove(self, before_slow_work: impl FnOnce()) {
+        // `rm` copes with any depth that a job can make, but takes a millisecond to start.
+        if Self::paths(&self.name).iter().try_for_each(fs::remove_dir).is_err() {
+            before_slow_work();
+            remove_all(&self.name);
+        }
     }
 }
 
@@ -75,8 +109,7 @@ pub fn removal_command(prefix: &str) -> [String; 14] {
 /// A task's namespaces. Dropping this frees `/dev/shm`, once the task's processes are gone.
 pub struct Namespaces {
     files: [File; 2],
-    /// The lock keeps systemd-tmpfiles from deleting old files in the folder.
-    _lock: Option<File>,
+    pub folder: Option<TmpFolder>,
 }
 
 impl Namespaces {
@@ -85,13 +118,13 @@ impl Namespaces {
         unshare(CloneFlags::CLONE_FS | CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWIPC)?;
         // Later mounts on the host, such as home folders, still propagate in. Nothing propagates out.
         mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
-        let mut lock = None;
+        let mut folder = None;
         for top in [TMP, SHM].map(Path::new).into_iter().filter(|top| top.is_dir() && !job_paths.works_in(top)) {
             job_paths.create_outputs(top);
             let host = File::open(top)?;
             // If the disk is full, use memory rather than fail the task.
-            match (top == Path::new(TMP)).then(|| create_folder(prefix)) {
-                Some(Ok((folder, locked))) => lock = mount_bind(folder, top).map(|()| Some(locked))?,
+            match (top == Path::new(TMP)).then(|| TmpFolder::create(prefix)) {
+                Some(Ok(new)) => folder = mount_bind(&TmpFolder::paths(&new.name)[0], top).map(|()| Some(new))?,
                 _ => mount_tmpfs(top)?,
             }
             for (name, owner) in job_paths.entries(top) {
@@ -104,7 +137,7 @@ impl Namespaces {
         let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
         let _ = mount("proc", "/proc", "proc", flags, c"hidepid=invisible");
         let open = |kind| File::open(format!("/proc/thread-self/ns/{kind}"));
-        Ok(Self { files: [open("mnt")?, open("ipc")?], _lock: lock })
+        Ok(Self { files: [open("mnt")?, open("ipc")?], folder })
     }
 
     /// The paths that a child of this process passes to [`join`].
@@ -115,16 +148,6 @@ impl Namespaces {
 
 pub fn join(namespaces: &[PathBuf]) -> io::Result<()> {
     namespaces.iter().try_for_each(|path| Ok(setns(File::open(path)?, CloneFlags::empty())?))
-}
-
-/// Creates the task's `/tmp` on the host's `/tmp` disk, inside a folder that only root may enter.
-fn create_folder(prefix: &str) -> io::Result<(PathBuf, File)> {
-    let outer = Path::new(TMP).join(format!("{prefix}{}", uuid::Uuid::new_v4().simple()));
-    let inner = outer.join("tmp");
-    DirBuilder::new().mode(0o700).create(&outer)?;
-    fs::create_dir(&inner).and_then(|()| fs::set_permissions(&inner, Permissions::from_mode(0o1777)))?;
-    let lock = File::open(outer)?;
-    lock.lock_shared().map(|()| (inner, lock))
 }
 
 /// Mounts a tmpfs over `top`, of the same size if that is a tmpfs too. Its contents count towards the task's memory.

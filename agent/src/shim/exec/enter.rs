@@ -1,6 +1,6 @@
 //! The stage between the shim and the job's command: it drops privileges, and only then applies the job's settings.
 //!
-//! It is a separate process with an empty environment. So nothing that the user chose reaches a privileged process, and
+//! It is a separate process, with none of the job's environment. So nothing that the user chose reaches a privileged process, and
 //! a hung working directory delays none of the shim's timers.
 
 use std::convert::Infallible;
@@ -13,6 +13,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
 
 use anyhow::Result;
 use neap_protocol::codec;
@@ -27,7 +28,7 @@ use serde::{Deserialize, Serialize};
 use super::streams::{self, Input};
 use super::{fork, job_script};
 use crate::image::namespaces::{self, ImageUse};
-use crate::isolation::{Account, Cpus, join_namespaces};
+use crate::isolation::{Account, Cpus, TaskCgroup, join_namespaces};
 
 /// When the node runs out of memory, the kernel should first kill tasks that reserved none.
 const UNRESERVED_OOM_SCORE: &str = "500";
@@ -47,6 +48,9 @@ pub struct ExecSpec {
     /// The name of a variable to set to the command's process id.
     pub pid_variable: Option<OsText>,
     pub image: Option<ImageUse>,
+    /// The cgroup to start in. `None` is the shim's.
+    #[serde(skip)]
+    pub cgroup: Option<Arc<TaskCgroup>>,
 }
 
 impl ExecSpec {
@@ -63,6 +67,7 @@ impl ExecSpec {
             limits,
             pid_variable,
             image,
+            cgroup: None,
         }
     }
 }

@@ -10,7 +10,6 @@ use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 
 use enter::ExecSpec;
 use neap_protocol::codec;
@@ -21,9 +20,6 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{OptionalActions, Winsize, tcgetattr, tcsetattr, tcsetwinsize};
 use streams::Input;
-
-use super::Stage;
-use crate::processes;
 
 const USUAL_PIPE_SIZE: i32 = 64 << 10;
 
@@ -88,21 +84,16 @@ pub fn spawn(spec: &mut ExecSpec, stdio_mode: StdioMode) -> io::Result<Spawned> 
 
 /// Starts the `enter` stage. The shim's copies of `streams` are closed here, or it would never see their end.
 fn start(spec: &ExecSpec, mut socket: &UnixStream, streams: [OwnedFd; 3], is_group_leader: bool) -> io::Result<u32> {
-    // A process that will switch user is executed afresh, so that it has none of the shim's memory.
-    if spec.account.is_none()
-        && let Some(pid) = fork::enter(spec, &streams, is_group_leader)?
-    {
-        return Ok(pid);
+    let enters_directly = fork::may_enter_directly(spec);
+    let pid = fork::start(spec, &streams, is_group_leader, enters_directly)?;
+    // The child is queued on this CPU, and the shim's remaining work can wait.
+    std::thread::yield_now();
+    drop(streams);
+    if !enters_directly {
+        socket.write_all(&codec::encode(spec))?;
+        socket.shutdown(Shutdown::Write)?;
     }
-    let (mut command, [input, output, error]) = (processes::own_binary(), streams);
-    command.args(std::env::args_os().skip(1)).env_clear().env(Stage::VARIABLE, Stage::ENTER);
-    if is_group_leader {
-        command.process_group(0);
-    }
-    let pid = command.stdin(input).stdout(output).stderr(error).spawn()?.id();
-    drop(command);
-    socket.write_all(&codec::encode(spec))?;
-    socket.shutdown(Shutdown::Write).map(|()| pid)
+    Ok(pid)
 }
 
 /// Opens a pseudo-terminal. Returns the shim's side, which is non-blocking, and the command's.

@@ -21,7 +21,7 @@ fn running_out_of_memory_is_reported_as_such() {
     assert_eq!(site.json("jobs --state failed --last 1")[0]["end_reason"], "out-of-memory");
     let killed = site.with_script("run -m 64M --user nobody", "kill -KILL $$").output().unwrap();
     assert_fails(killed, 137, &["killed by SIGKILL"]);
-    expect_no_unit(&site);
+    expect_no_unit(&mut site);
 }
 
 #[test]
@@ -80,7 +80,6 @@ fn scripts_have_room_when_a_job_asks_for_little_memory_and_leaves_it_full() {
     let shared = tempfile::tempdir_in("/dev/shm").unwrap();
     std::fs::set_permissions(&shared, Permissions::from_mode(0o777)).unwrap();
     let run = format!("run -m 32M --user nobody --chdir {}", shared.path().display());
-    // With less than 32M, the kernel would kill the shim, which outgrows its own 16M when unoptimised.
     assert_fails(
         site.with_script(&run, "exec head -c 200M /dev/zero > left").output().unwrap(),
         137,
