@@ -51,7 +51,7 @@ class Strangers(Scenario):
             self.the_ranks_of_a_replica_meet_and_only_gateways_reach_its_port,
             self.a_task_has_temporary_files_of_its_own_which_exec_sees,
             self.what_a_job_names_under_tmp_is_the_hosts,
-            self.needrestart_spares_tasks,
+            self.needrestart_spares_tasks_and_the_filter_admits_imex_channels,
             self.nothing_is_left_after_a_killed_shim_or_a_power_cut,
             self.a_node_without_nftables_says_so_and_still_serves,
         ]
@@ -212,7 +212,7 @@ class Strangers(Scenario):
         expect_equal(self.node.run(f"cd /tmp && cat {written}").split(), ["ran"] * 5)
         expect_equal(self.node.run("stat -c %U:%a /tmp/by-output /tmp/new").split(), ["alice:644", "alice:755"])
 
-    def needrestart_spares_tasks(self):
+    def needrestart_spares_tasks_and_the_filter_admits_imex_channels(self):
         self.node.run("cp /usr/bin/sleep /usr/bin/nap && systemd-run --unit bystander nap infinity")
         self.job = self.submit("alice", "", "mkdir -m 0 /tmp/closed; echo made; exec nap infinity")
         self.await_output(self.job, "alice", "made")
@@ -222,6 +222,8 @@ class Strangers(Scenario):
         said = self.node.run("needrestart -l -r a 2>&1")
         expect("neap-job-" in said and self.node.unit("bystander", "MainPID") != pids[0], f"it saw no need: {said}")
         expect_equal(self.node.run("pgrep -x nap -u alice"), pids[1])
+        # No driver here has such channels, so the task's record must do.
+        self.node.run("grep -q char-nvidia-caps-imex-channels /var/lib/neap-agent/tasks/*.task")
 
     def nothing_is_left_after_a_killed_shim_or_a_power_cut(self):
         folder, shim = self.node.run("ls -d /tmp/neap-*"), self.node.run("ps -o ppid= -p $(pgrep -x nap -u alice)")
