@@ -126,3 +126,21 @@ fn a_backup_taken_during_a_restore_has_its_new_jobs_in_doubt_too() {
     world.scheduler.settle_restore(false);
     assert_eq!(neap_scheduler::view::job_view(world.scheduler.state(), job).state, neap_spec::states::JobState::Paused);
 }
+
+#[test]
+fn a_task_that_is_first_heard_of_at_its_end_has_held_its_cores_since_it_was_placed() {
+    use neap_spec::exit::{Exit, ExitCause};
+    let mut world = World::default();
+    let name = world.add_node(&["H100"], 8, 0);
+    world.settle(|_| false);
+    let job = world.scheduler.submit("ada", request(json!({ "cores": 2 }))).unwrap();
+    world.commit();
+    world.deliver(&name);
+    world.pass_time(std::time::Duration::from_secs(3));
+    let node = world.nodes.get_mut(&name).unwrap();
+    let used = Some(serde_json::from_value(json!({ "core_ms": 1000, "memory": 1 })).unwrap());
+    node.end(*node.processes.keys().next().unwrap(), Exit { used, ..Exit::with_code(ExitCause::Exited, 0) });
+    world.settle(|_| false);
+    let efficiency = view::job_detail(world.scheduler.state(), job).efficiency.unwrap();
+    assert_eq!((efficiency.core_seconds, efficiency.held_core_seconds), (Some(1.0), Some(6.0)));
+}

@@ -1,10 +1,9 @@
 //! How measurements add to a job's consumption, and what it means for a job to be idle.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use neap_spec::exit::{Exit, StopReason};
-use std::sync::Arc;
-
 use neap_spec::ids::{JobId, TaskId};
 use neap_spec::notify::Occasion;
 use neap_spec::states::{IdleStage, Milestone, Tier};
@@ -17,7 +16,10 @@ impl State {
     /// Like the timeline, this only describes the job, so it does not raise its revision.
     pub(super) fn note_measurement(&mut self, Measurement { task, length_ms, used, core_ms }: &Measurement) {
         let (now, mut used) = (self.wall_time(), *used);
-        let first = self.tasks[task].running_since.map_or(now, |since| self.to_wall_clock(since));
+        // After an outage, the first report of a task may be that of its end.
+        let placed = Some(&self.jobs[&self.tasks[task].job]).filter(|job| !job.is_inference()).map(|job| job.placed_at);
+        let since = self.tasks[task].running_since.filter(|&since| since < self.now()).or(placed);
+        let first = since.map_or(now, |since| self.to_wall_clock(since));
         let task = self.tasks.get_mut(task).expect("events name known tasks");
         if let Some(core_ms) = *core_ms {
             let (at, before) = task.cores_measured.unwrap_or((first, 0));
