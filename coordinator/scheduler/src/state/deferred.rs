@@ -3,8 +3,8 @@
 //! A *family* is the waiting jobs that differ only in their *size*: their memory and time limit. A round sees only the
 //! family's [`SIZES_SEEN`] oldest sizes, its least memory and its shortest time. So the oldest jobs keep their rights,
 //! and if any job fits the free memory, so does one that is seen. The others are *deferred*, even one that could backfill.
-//! Which those are follows from the waiting jobs
-//! alone, so it is not stored. They count as held while every job of their family that is seen is held.
+//! Which those are follows from the waiting jobs alone, so it is not stored. They count as held while every job of their
+//! family that is seen is held.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
