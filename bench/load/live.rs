@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bench::{MODEL, environment, mebibytes, mixed_job, node_name};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use neap_coordinator::keys::{Keys, Role};
 use neap_protocol::api::{Member, NodeState, NodeView};
 use neap_service::bus::NatsConfig;
@@ -24,6 +25,7 @@ use crate::summarise;
 /// The queue keeps every other node full, so the jobs that are timed ask for the GPUs of one that it cannot use.
 const SPARE_MODEL: &str = "spare";
 const ENDS_A_SECOND: u32 = 200;
+const CONNECTING_AT_ONCE: usize = 32;
 const SAMPLES: usize = 200;
 const QUIET_TIME: Duration = Duration::from_secs(20);
 
@@ -43,9 +45,9 @@ pub async fn run(node_count: usize, pending: usize) -> Result<()> {
     wait_until("the first node", async || Ok(count_ready(cluster).await? == 1)).await?;
     summarise("submit to command, empty", time_to_command(cluster, &mut commanded, SAMPLES).await?);
 
-    for number in 1..node_count {
-        clients.push(start_node(number, MODEL, None).await?);
-    }
+    let (others, began) = (stream::iter(1..node_count).map(|number| start_node(number, MODEL, None)), Instant::now());
+    clients.extend(others.buffer_unordered(CONNECTING_AT_ONCE).try_collect::<Vec<_>>().await?);
+    println!("{node_count} nodes connected in {:.0?}", began.elapsed());
     wait_until("the nodes", async || Ok(count_ready(cluster).await? == node_count)).await?;
     let (random, began) = (RefCell::new(fastrand::Rng::with_seed(1)), Instant::now());
     let job = || mixed_job(&format!("user-{}", fastrand::usize(..node_count.div_ceil(2))), &mut random.borrow_mut());

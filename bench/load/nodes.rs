@@ -10,7 +10,6 @@ use anyhow::Result;
 use async_nats::Client;
 use futures_util::StreamExt;
 use neap_agent::{Host, HostStatus, JournalState, KnownTask, Node, ReportThrottle};
-use neap_protocol::codec;
 use neap_protocol::wire::{AgentId, Assignment, Commands, TaskStatus, Uptime, subject};
 use neap_service::bus::{self, NatsConfig};
 use neap_spec::exit::{Exit, ExitCause, StopReason};
@@ -62,12 +61,8 @@ pub async fn start(
 ) -> Result<Client> {
     let hardware = bench::hardware(&name, model);
     let (client, connected) = bus::connect(nats, name.as_str()).await?;
-    let subjects = [
-        subject::commands(&name),
-        subject::programs(&name),
-        subject::ROLL_CALL.into(),
-        subject::LEADER_HEARTBEAT.into(),
-    ];
+    tokio::spawn(bus::reconnect_without_heartbeat(client.clone()));
+    let subjects = [subject::commands(&name), subject::programs(&name), subject::ROLL_CALL.into()];
     let subscriptions = futures_util::future::try_join_all(subjects.map(|each| client.subscribe(each))).await?;
     let (mut messages, nats) = (futures_util::stream::select_all(subscriptions), client.clone());
     let id = AgentId { folder: name.to_string(), boot: String::new(), started: Uptime(0) };
@@ -79,26 +74,22 @@ pub async fn start(
         loop {
             let report = node.report();
             if throttle.should_send(&report) {
-                let _ = nats.publish(subject::reports(&name), codec::encode(&report).into()).await;
+                bus::publish_report(&nats, subject::reports(&name), &report).await;
             }
-            loop {
-                tokio::select! {
-                    Some(message) = messages.next() => match message.subject.as_str() {
-                        subject::LEADER_HEARTBEAT => continue,
-                        subject::ROLL_CALL => throttle = ReportThrottle::default(),
-                        _ => node.receive(&message.payload),
-                    },
-                    Some(task) = to_end.recv() => {
-                        let running = node.host.tasks.get_mut(&task).filter(|known| known.status == TaskStatus::Running);
-                        running.into_iter().for_each(|known| *known = KnownTask::ended(Exit::with_code(ExitCause::Exited, 0)));
-                    }
-                    () = connected.notified() => {
-                        node.host.counts.connections.fetch_add(1, Ordering::Relaxed);
-                        throttle = ReportThrottle::default();
-                    }
-                    () = sleep_until(throttle.due()) => {}
+            tokio::select! {
+                Some(message) = messages.next() => match message.subject.as_str() {
+                    subject::ROLL_CALL => throttle = ReportThrottle::default(),
+                    _ => node.receive(&message.payload),
+                },
+                Some(task) = to_end.recv() => {
+                    let running = node.host.tasks.get_mut(&task).filter(|known| known.status == TaskStatus::Running);
+                    running.into_iter().for_each(|known| *known = KnownTask::ended(Exit::with_code(ExitCause::Exited, 0)));
                 }
-                break;
+                () = connected.notified() => {
+                    node.host.counts.connections.fetch_add(1, Ordering::Relaxed);
+                    throttle = ReportThrottle::default();
+                }
+                () = sleep_until(throttle.due()) => {}
             }
         }
     });

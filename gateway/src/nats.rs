@@ -29,8 +29,7 @@ impl Nats {
         let (client, connected) = bus::connect(config, &format!("neap gateway {name}")).await?;
         let routes = client.subscribe(subject::routes(&name)).await?;
         let roll_calls = client.subscribe(subject::ROLL_CALL).await?;
-        let heartbeats = client.subscribe(subject::LEADER_HEARTBEAT).await?;
-        tokio::spawn(bus::reconnect_without_heartbeat(client.clone(), heartbeats));
+        tokio::spawn(bus::reconnect_without_heartbeat(client.clone()));
         Ok(Self { client, name, connected, routes, roll_calls, node_reports: None })
     }
 

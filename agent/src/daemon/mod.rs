@@ -79,7 +79,7 @@ pub async fn run(config: Config, dialect: Dialect) -> Result<()> {
         nats.subscribe(subject::output(&name)).await?,
     ]);
     let mut roll_calls = nats.subscribe(subject::ROLL_CALL).await?;
-    tokio::spawn(bus::reconnect_without_heartbeat(nats.clone(), nats.subscribe(subject::LEADER_HEARTBEAT).await?));
+    tokio::spawn(bus::reconnect_without_heartbeat(nats.clone()));
     let (reported, last_report) = watch::channel(None);
     metrics::listen(&config, nats.clone(), last_report).await?;
     tokio::spawn(output::expire_old_output(store.clone(), config.keep_output));

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use neap_protocol::wire::{HEARTBEAT, Report, TaskReport};
+use neap_protocol::wire::{AgentId, HEARTBEAT, Report, TaskReport};
 use tokio::time::Instant;
 
 /// The delay for reporting that a task has appeared, started or been forgotten.
@@ -33,10 +33,16 @@ impl ReportThrottle {
             self.due.min(now + self.last_sent.as_ref().map_or(Duration::ZERO, |last| allowed_delay(report, last)));
         let is_due = now >= self.due;
         if is_due {
-            (self.last_sent, self.due) = (Some(report.clone()), now + HEARTBEAT);
+            let pause = if self.last_sent.is_some() { HEARTBEAT } else { first_pause(&report.stamp.agent) };
+            (self.last_sent, self.due) = (Some(report.clone()), now + pause);
         }
         is_due
     }
+}
+
+/// All nodes answer a roll call at once. Each then waits for its own part of a heartbeat, so that they do not stay in step.
+fn first_pause(agent: &AgentId) -> Duration {
+    HEARTBEAT.mul_f64(f64::from(crc32fast::hash(agent.folder.as_bytes())) / f64::from(u32::MAX))
 }
 
 /// How long the changes since the last report may wait. Use always changes, so it waits for the heartbeat.
@@ -76,5 +82,18 @@ mod tests {
         assert_eq!(allowed_delay(&idle, &ended), PROGRESS_DELAY);
         assert_eq!(allowed_delay(&ended, &running), Duration::ZERO);
         assert_eq!(allowed_delay(&Report { leaving: true, ..running.clone() }, &running), Duration::ZERO);
+    }
+
+    #[test]
+    fn heartbeats_are_spread_out_after_a_roll_call() {
+        let mut tenths = [0; 10];
+        for number in 0..1000 {
+            let (mut throttle, mut report) = (ReportThrottle::default(), Report::default());
+            report.stamp.agent.folder = format!("folder-{number}");
+            assert!(throttle.should_send(&report));
+            let pause = throttle.due() - Instant::now();
+            tenths[(pause.div_duration_f64(HEARTBEAT) * 10.0) as usize] += 1;
+        }
+        assert!(tenths.iter().all(|count| (50..150).contains(count)), "{tenths:?}");
     }
 }

@@ -39,7 +39,7 @@ pub mod subject {
     pub const ALL_GATEWAYS: &str = "neap.gateways.*";
     /// A new leader publishes here to ask every agent and gateway for a report.
     pub const ROLL_CALL: &str = "neap.roll-call";
-    /// The leader publishes here each second. An agent that hears nothing tries another NATS server.
+    /// The leader publishes here each second. In a cluster of NATS servers, a service that hears nothing tries another.
     pub const LEADER_HEARTBEAT: &str = "neap.pulse";
 
     pub fn reports(node: &NodeName) -> String {

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use async_nats::connection::State;
-use async_nats::{Client, ConnectError, ConnectErrorKind, ConnectOptions, Event, ServerAddr, Subscriber};
+use async_nats::{Client, ConnectError, ConnectErrorKind, ConnectOptions, Event, ServerAddr};
 use futures_util::StreamExt;
 use neap_files::text_file;
 use neap_protocol::codec;
+use neap_protocol::wire::subject;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
@@ -131,8 +132,9 @@ impl Dialer {
         let mut options = ConnectOptions::new()
             .name(&self.client_name)
             .custom_inbox_prefix(INBOX)
-            // Short, so that a frozen or cut-off server is left within seconds.
-            .ping_interval(Duration::from_secs(2))
+            // Short, so that a frozen or cut-off server is left within seconds. It varies, or a roll call would
+            // leave all nodes pinging at the same instant.
+            .ping_interval(Duration::from_millis(fastrand::u64(1600..=2000)))
             .connection_timeout(Duration::from_secs(2))
             .reconnect_delay_callback(|attempts| Duration::from_millis(50 * attempts.min(10) as u64))
             .event_callback(move |event| {
@@ -167,7 +169,12 @@ pub async fn try_another_server(client: &Client) {
 }
 
 /// Moves to another server whenever the leader's heartbeat stops arriving.
-pub async fn reconnect_without_heartbeat(client: Client, mut heartbeats: Subscriber) {
+pub async fn reconnect_without_heartbeat(client: Client) {
+    // With a single server there is nowhere to go, and sending each heartbeat to every node would delay commands.
+    while client.server_info().cluster.is_none() {
+        tokio::time::sleep(HEARTBEAT_TIMEOUT).await;
+    }
+    let Ok(mut heartbeats) = client.subscribe(subject::LEADER_HEARTBEAT).await else { return };
     loop {
         match tokio::time::timeout(HEARTBEAT_TIMEOUT, heartbeats.next()).await {
             Ok(Some(_)) => {}
