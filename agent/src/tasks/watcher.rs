@@ -90,9 +90,13 @@ impl Watcher {
     }
 
     async fn wait_for_exit(&self, control: Option<Arc<Control>>, launching: Option<Launching>) -> Exit {
-        let launch_error = match launching {
-            Some(launching) => launching.await.err(),
-            None => None,
+        let if_never_started = match launching {
+            Some(launching) => {
+                let problem = launching.await.err().unwrap_or_else(|| "its shim died before starting it".to_owned());
+                Exit::without_code(ExitCause::NodeFault, problem)
+            }
+            // The last agent may have exited while the task waited for a shim, which is no fault of the node.
+            None => Exit::without_code(ExitCause::Returned, "not started, because the agent was restarted"),
         };
         if let Some(control) = control {
             control.closed().await;
@@ -102,7 +106,7 @@ impl Watcher {
                 alarm.into_iter().for_each(|fault| self.notify(TaskEvent::Alarm(fault)));
                 exit
             }
-            Err(_) => self.clean_up_after_shim(launch_error).await,
+            Err(_) => self.clean_up_after_shim(if_never_started).await,
         }
     }
 
@@ -122,8 +126,8 @@ impl Watcher {
     }
 
     /// Kills what a shim has left behind without an exit record, since those processes may still hold the GPUs.
-    async fn clean_up_after_shim(&self, launch_error: Option<String>) -> Exit {
-        // Without the FIFO, a shim that is still on its way starts nothing.
+    async fn clean_up_after_shim(&self, if_never_started: Exit) -> Exit {
+        // A shim of release 3afa9a4 may still be on its way. It opens the FIFO itself, and without it starts nothing.
         let _ = fs::remove_file(self.store.control(self.task));
         let (mut stuck_at, mut pause) = (Some(Instant::now() + self.stuck_after), Duration::from_millis(50));
         loop {
@@ -143,10 +147,8 @@ impl Watcher {
             Exit::without_code(ExitCause::Lost, RESTARTED)
         } else if self.store.output(&self.journal, self.task).exists() {
             Exit::without_code(ExitCause::Lost, "its shim was killed, so its processes were too")
-        } else if let Some(launch_error) = launch_error {
-            Exit::without_code(ExitCause::NodeFault, launch_error)
         } else {
-            Exit::without_code(ExitCause::NodeFault, "its shim died before starting it")
+            if_never_started
         };
         store_exit(&self.store, &self.journal, self.task, &exit);
         exit
@@ -156,5 +158,42 @@ impl Watcher {
 pub fn store_exit(store: &Store, journal: &str, task: TaskId, exit: &Exit) {
     if let Err(error) = store.write_exit(journal, task, exit.clone(), None).and_then(|()| store.sync_exit(task)) {
         tracing::error!("cannot record the end of task {task} in {}: {error}", store.root().display());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct NoProcesses;
+
+    impl TaskHandle for NoProcesses {
+        fn processes(&self) -> BTreeSet<u32> {
+            BTreeSet::new()
+        }
+
+        fn set_cpus(&self, _: &[usize]) {}
+    }
+
+    async fn cause_without_a_shim(launching: Option<Launching>) -> ExitCause {
+        let folder = tempfile::tempdir().unwrap();
+        let watcher = Watcher {
+            store: Store::create(folder.path()).unwrap(),
+            events: tokio::sync::mpsc::unbounded_channel().0,
+            task: TaskId(1),
+            journal: "j".to_owned(),
+            boot: boot_id().to_owned(),
+            handle: Arc::new(NoProcesses),
+            stuck_after: Duration::ZERO,
+            finds_digest: false,
+        };
+        watcher.wait_for_exit(None, launching).await.cause
+    }
+
+    #[tokio::test]
+    async fn a_task_that_no_shim_began_is_the_nodes_fault_unless_it_was_adopted() {
+        let launched: Launching = Box::pin(std::future::ready(Ok(())));
+        assert_eq!(cause_without_a_shim(Some(launched)).await, ExitCause::NodeFault);
+        assert_eq!(cause_without_a_shim(None).await, ExitCause::Returned);
     }
 }
