@@ -9,8 +9,8 @@ use tokio::sync::watch;
 
 use super::machine::Machine;
 use crate::config::RunAs;
+use crate::isolation::Cpus;
 use crate::isolation::core_sharing::{self, Claim};
-use crate::isolation::{Cpus, Protection};
 use crate::launcher::TaskHandle;
 use crate::processes;
 use crate::store::Store;
@@ -40,9 +40,9 @@ impl Machine {
         for (task, task_cpus) in self.tasks.cpus_by_task() {
             // A task that is still launching may have no cgroup or process to move yet.
             let is_running = self.tasks.known().get(&task).is_some_and(|known| known.status == TaskStatus::Running);
-            if let Some(borrowed) = task_cpus.borrowed.as_ref().filter(|_| is_running) {
-                let handle =
-                    self.launchers.preferred().enforces(Protection::Cores).then(|| self.tasks.handle(task)).flatten();
+            if let Some(borrowed) = task_cpus.borrowed.as_ref().filter(|_| is_running)
+                && let Some(handle) = self.tasks.handle(task)
+            {
                 let (cpus, at_start) = ([&task_cpus.own[..], borrowed].concat(), task_cpus.at_start.clone());
                 allotments.insert(task, Allotment { cpus, at_start, handle });
             }
@@ -78,8 +78,7 @@ pub type Allotments = BTreeMap<TaskId, Allotment>;
 pub struct Allotment {
     cpus: Vec<usize>,
     at_start: Vec<usize>,
-    /// Set if the launcher enforces the CPUs.
-    handle: Option<Arc<dyn TaskHandle>>,
+    handle: Arc<dyn TaskHandle>,
 }
 
 /// Moves tasks to their CPUs whenever those change. Finding their threads is slow, so this is outside the agent's loop.
@@ -93,7 +92,7 @@ pub async fn apply_allotments(store: Store, mut wanted: watch::Receiver<Allotmen
             }
             let (store, cpus, handle) = (store.clone(), Cpus(cpus.clone()), handle.clone());
             let apply = move || {
-                handle.inspect(|handle| handle.set_cpus(&cpus.0));
+                handle.set_cpus(&cpus.0);
                 pin(task, &store, &cpus);
             };
             let _ = tokio::task::spawn_blocking(apply).await;

@@ -58,7 +58,7 @@ pub trait TaskHandle: Send + Sync {
     /// Finds the task's processes after its shim has died. This may block.
     fn processes(&self) -> BTreeSet<u32>;
 
-    /// Changes the CPUs that the task is confined to. The caller sets its threads' affinity afterwards.
+    /// Changes the CPUs that the task is confined to, if it is. The caller sets its threads' affinity afterwards.
     fn set_cpus(&self, cpus: &[usize]);
 }
 

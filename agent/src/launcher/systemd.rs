@@ -251,6 +251,9 @@ impl TaskHandle for CgroupPlan {
     }
 
     fn set_cpus(&self, cpus: &[usize]) {
+        if !self.confines_cpus {
+            return;
+        }
         let units = fs::read_dir(cgroup::folder("", &slice_path())).into_iter().flatten().flatten();
         if let Some(folder) = units.map(|unit| unit.path().join(&self.name)).find(|folder| folder.is_dir()) {
             // This fails if the task has ended meanwhile.
