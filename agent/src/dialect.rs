@@ -34,7 +34,7 @@ impl InstalledDialect {
         let name = format!("{:08x}", crc32fast::hash(binary.as_os_str().as_encoded_bytes()));
         let folder = match isolation.switches_user {
             true => open_folder(Path::new(PUBLIC_FOLDER))?.join(name),
-            false => std::path::absolute(store.root())?.join("commands"),
+            false => store.root().join("commands"),
         };
         (dialect.install)(&binary, &open_folder(&folder)?)?;
         Ok(Self { dialect, folder })

@@ -132,6 +132,10 @@ pub fn descendants(roots: &[u32]) -> BTreeSet<u32> {
     found
 }
 
+pub fn own_descendants() -> BTreeSet<u32> {
+    descendants(&[std::process::id()])
+}
+
 /// Whether the process descends from this one.
 pub fn is_descendant(pid: u32) -> bool {
     ancestors(pid).any(|ancestor| ancestor == std::process::id())

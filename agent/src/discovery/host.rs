@@ -18,7 +18,7 @@ pub fn memory() -> Result<u64> {
         meminfo.lines().find_map(|line| line.strip_prefix("MemTotal:")?.split_whitespace().next()?.parse().ok());
     let kibibytes: u64 = total.context("/proc/meminfo has no MemTotal")?;
     let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    Ok((kibibytes << 10).min(cgroup_memory_limit(Path::new("/sys/fs/cgroup"), &membership).unwrap_or(u64::MAX)))
+    Ok((kibibytes << 10).min(cgroup_memory_limit(Path::new(cgroup::MOUNT), &membership).unwrap_or(u64::MAX)))
 }
 
 /// The lowest limit on the process's cgroup or any above it, in either version of cgroups.

@@ -150,7 +150,7 @@ impl ProcessTree {
         self.messenger.take_if(|(_, until)| now >= *until);
         if self.messenger.is_none() && self.terminate_at.take_if(|at| self.has_ended || now >= *at).is_some() {
             // Signal every process, since a wrapper script rarely forwards SIGTERM to the one that saves checkpoints.
-            let everyone = processes::descendants(&[std::process::id()]);
+            let everyone = processes::own_descendants();
             let in_steps =
                 if self.step_daemons.is_empty() { [].into() } else { processes::descendants(&self.step_daemons) };
             processes::signal(&(&everyone - &in_steps), Signal::SIGTERM);
@@ -161,7 +161,7 @@ impl ProcessTree {
     pub fn signal_if_due(&mut self) {
         self.terminate_if_due();
         if self.kill_at.is_some_and(|deadline| Instant::now() >= deadline) {
-            processes::signal(&processes::descendants(&[std::process::id()]), Signal::SIGKILL);
+            processes::signal(&processes::own_descendants(), Signal::SIGKILL);
             let so_far = self.first_kill.get_or_insert_with(Instant::now).elapsed();
             self.kill_at = Some(Instant::now() + (so_far / 4).clamp(KILL_INTERVAL, MAX_KILL_INTERVAL));
         }

@@ -239,7 +239,7 @@ impl<'a> Supervisor<'a> {
 
     /// Whether the task has a step's daemon, or a process that may be a step's client.
     fn has_part_in_a_step(&self) -> bool {
-        let has_client = || processes::descendants(&[std::process::id()]).into_iter().any(processes::is_neap);
+        let has_client = || processes::own_descendants().into_iter().any(processes::is_neap);
         !self.sessions.table().steps.is_empty() || !self.is_idle && has_client()
     }
 

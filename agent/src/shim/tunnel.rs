@@ -50,9 +50,7 @@ pub fn open(store: &Store, plan: &TunnelPlan, port: u16) -> io::Result<Tunnel> {
     let identity = Identity::generate();
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_io().enable_time().max_blocking_threads(4).build()?;
-    let on =
-        |port| listen((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|_| listen((Ipv4Addr::UNSPECIFIED, port).into()));
-    let socket = on(plan.port).or_else(|_| on(0))?;
+    let socket = listen_everywhere(plan.port).or_else(|_| listen_everywhere(0))?;
     let listener = runtime.block_on(async { TcpListener::from_std(socket.into()) })?;
     let tunnel = Tunnel { port: listener.local_addr()?.port(), key: identity.fingerprint() };
     let server = Arc::new(Server { store: store.clone(), plan: plan.clone(), port, tls: identity.acceptor() });
@@ -60,6 +58,10 @@ pub fn open(store: &Store, plan: &TunnelPlan, port: u16) -> io::Result<Tunnel> {
         .name("neap-tunnel".to_owned())
         .spawn(move || runtime.block_on(server.serve(listener)))?;
     Ok(tunnel)
+}
+
+pub(crate) fn listen_everywhere(port: u16) -> io::Result<Socket> {
+    listen((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|_| listen((Ipv4Addr::UNSPECIFIED, port).into()))
 }
 
 pub(crate) fn listen(address: SocketAddr) -> io::Result<Socket> {

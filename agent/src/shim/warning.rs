@@ -66,7 +66,7 @@ impl SignalSender {
 
 /// The task's processes, without neap's own: a step's client would pass the signal on, and so send it twice.
 fn users_processes() -> BTreeSet<u32> {
-    processes::descendants(&[std::process::id()]).into_iter().filter(|&pid| !processes::is_neap(pid)).collect()
+    processes::own_descendants().into_iter().filter(|&pid| !processes::is_neap(pid)).collect()
 }
 
 fn sets_trap(text: &str, signal: Signal) -> bool {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -24,11 +24,10 @@ const MAX_PENDING_HANDSHAKES: usize = 64;
 /// Listens on every interface, unless the node's address is on loopback. A host's own name often resolves to an address
 /// that others cannot reach.
 pub fn listen(address: &str) -> io::Result<TcpListener> {
-    let on = |address: IpAddr| tunnel::listen((address, 0).into());
-    let own = if address == "localhost" { Ok(Ipv4Addr::LOCALHOST.into()) } else { address.parse::<IpAddr>() };
+    let own = if address == "localhost" { Ok(IpAddr::from(Ipv4Addr::LOCALHOST)) } else { address.parse::<IpAddr>() };
     let socket = match own {
-        Ok(own) if own.is_loopback() => on(own),
-        _ => on(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| on(Ipv4Addr::UNSPECIFIED.into())),
+        Ok(own) if own.is_loopback() => tunnel::listen((own, 0).into()),
+        _ => tunnel::listen_everywhere(0),
     };
     TcpListener::from_std(socket?.into())
 }

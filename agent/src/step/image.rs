@@ -73,7 +73,7 @@ impl ImagePlan {
             () = obey => Err("the step was stopped first".to_owned()),
         };
         // The builder has done its work, and a pull is safe to kill.
-        processes::signal(&processes::descendants(&[std::process::id()]), Signal::SIGKILL);
+        processes::signal(&processes::own_descendants(), Signal::SIGKILL);
         built.map(Some).map_err(|problem| image::failure(&reference, &problem))
     }
 }

@@ -165,7 +165,7 @@ impl Processes {
 }
 
 fn signal_all(signal: Signal) {
-    processes::signal(&processes::descendants(&[std::process::id()]), signal);
+    processes::signal(&processes::own_descendants(), signal);
 }
 
 fn path_of(launch: &Launch, file: &OsText) -> PathBuf {

@@ -281,10 +281,7 @@ impl Tasks {
     /// Tells a shim that waits for it which digest to use. If that fails, the next list of commands tries again.
     pub fn pin_image(&mut self, task: TaskId, digest: &str) {
         if self.store.write_pinned_digest(task, digest).is_ok() {
-            self.live
-                .get(&task)
-                .and_then(|live| live.control.as_ref())
-                .inspect(|control| _ = control.send(Order::ImagePinned));
+            self.live.get(&task).inspect(|live| _ = live.send(Order::ImagePinned));
             self.known.entry(task).and_modify(|known| (known.lacks_digest, known.found_digest) = (false, None));
         }
     }
@@ -302,7 +299,7 @@ impl Tasks {
     /// Tells the shim why it is about to be stopped.
     pub fn explain_stop(&self, task: TaskId, reason: StopReason) {
         let live = self.live.get(&task).filter(|live| live.last_stop.is_none());
-        live.and_then(|live| live.control.as_ref()).inspect(|control| _ = control.send(Order::Reason(reason)));
+        live.inspect(|live| _ = live.send(Order::Reason(reason)));
     }
 
     pub fn stop(&mut self, task: TaskId, grace: Option<Duration>) {
@@ -312,15 +309,14 @@ impl Tasks {
     }
 
     pub fn renew_lease(&self, task: TaskId, heard: Uptime) {
-        if let Some(control) = self.live.get(&task).filter(|live| live.has_lease).and_then(|live| live.control.as_ref())
-        {
-            control.send(Order::Renew(heard));
+        if let Some(live) = self.live.get(&task).filter(|live| live.has_lease) {
+            live.send(Order::Renew(heard));
         }
     }
 
     pub fn set_time_limit(&mut self, task: TaskId, limit: Duration) {
         if let Some(live) = self.live.get_mut(&task).filter(|live| live.last_limit != Some(limit))
-            && live.control.as_ref().is_some_and(|control| control.send(Order::Limit(limit)))
+            && live.send(Order::Limit(limit))
         {
             live.last_limit = Some(limit);
         }
@@ -350,10 +346,13 @@ impl LiveTask {
         self.stop_reason.or(after_xid.filter(|_| has_failed))
     }
 
+    /// Returns whether the order was sent.
+    fn send(&self, order: Order) -> bool {
+        self.control.as_ref().is_some_and(|control| control.send(order))
+    }
+
     fn stop(&mut self, order: StopOrder) {
-        if self.last_stop != Some(order)
-            && self.control.as_ref().is_some_and(|control| control.send(Order::Stop(order)))
-        {
+        if self.last_stop != Some(order) && self.send(Order::Stop(order)) {
             self.last_stop = Some(order);
         }
     }

@@ -15,7 +15,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 pub fn connect(port: u16) -> Result<TcpStream, String> {
     let (before, refusal) =
         (listeners::on_port(port), || format!("the job does not listen on port {port} on this node"));
-    let own: BTreeSet<u64> = listeners::sockets_of(&processes::descendants(&[std::process::id()]));
+    let own: BTreeSet<u64> = listeners::sockets_of(&processes::own_descendants());
     if before.is_empty() || !before.is_subset(&own) {
         return Err(refusal());
     }
