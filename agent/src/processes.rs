@@ -175,8 +175,8 @@ pub fn of_task(task: TaskId, store: &Store) -> BTreeSet<u32> {
     descendants(&all().filter(|&pid| shim_for(pid, store) == Some(task)).collect::<Vec<_>>())
 }
 
-/// The task of which this process is the shim. Anyone can copy a shim's arguments, but only the shim has the task's
-/// FIFO open.
+/// The task of which this process is the shim. Anyone can copy a shim's arguments, but cannot open the task's FIFO.
+/// The process in the task's named unit matches too, which does no harm: it has no children.
 fn shim_for(pid: u32, store: &Store) -> Option<TaskId> {
     uid(pid).filter(|&uid| uid == getuid().as_raw())?;
     let is_shim = |words: &[Vec<u8>]| matches!(words, [_, verb, folder, ..] if verb == b"shim" && folder == store.root().as_os_str().as_bytes());

@@ -16,7 +16,7 @@ pub fn reset() -> io::Result<()> {
     // SAFETY: a null name asks for a new keyring.
     let joined = unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, std::ptr::null::<u8>()) };
     match Errno::result(joined) {
-        // The tasks have no keyrings either.
+        // Where the call is missing or forbidden, a task cannot use a keyring either.
         Ok(_) | Err(Errno::ENOSYS | Errno::EPERM) => Ok(()),
         Err(error) => Err(error.into()),
     }

@@ -1,4 +1,4 @@
-//! The parts of isolation that launchers share: the task's user, CPUs, cgroup, firewall and private `/tmp`.
+//! What keeps tasks apart: each one's user, CPUs, cgroup, firewall rules and private `/tmp`.
 
 mod account;
 pub mod cgroup;

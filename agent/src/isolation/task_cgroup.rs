@@ -83,6 +83,7 @@ impl Subtree {
         let unit =
             delegated().find_map(|(_, path)| unit_of(path)).ok_or_else(|| io::Error::other("it is in no unit"))?;
         let unified = delegated().find(|(each, _)| each.is_empty()).map(|(_, path)| cgroup::folder("", path));
+        // With cgroup v2 beside v1, devices are filtered there, and systemd tracks the processes there.
         let wanted = &["memory", "pids", "devices", "name=systemd"][..if unified.is_some() { 2 } else { 4 }];
         let legacy = delegated().filter(|(controller, _)| wanted.contains(controller));
         let legacy = legacy.map(|(controller, path)| (controller.to_owned(), cgroup::folder(controller, path)));

@@ -1,4 +1,4 @@
-//! The stages of one task in the shim: user lookup, prolog, image, command, epilog and exit record.
+//! The stages of one task in the shim: user lookup, cgroup, prolog, sandbox, image, command, epilog and exit record.
 
 use std::fs::File;
 use std::io;

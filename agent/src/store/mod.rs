@@ -1,6 +1,7 @@
 //! The agent's state folder.
 //!
 //! ```text
+//! agent.lock               held by the agent that uses the folder
 //! folder                   a random id, by which the coordinator tells two agents with one name apart
 //! journal                  the id of the journal that the tasks belong to
 //! positions                how far that journal is known to reach
@@ -12,7 +13,7 @@
 //! tasks/ID.task            written before its shim hears of it. Not synced, so a power cut may leave only a part
 //! tasks/ID.control         a FIFO that the shim holds open until the task has ended
 //! tasks/ID.socket          where the shim takes the actions of sessions, and calls about steps and signals
-//! tasks/ID.uid             the user that it runs as, once the shim has looked that up
+//! tasks/ID.uid             the user of a task that has no cgroup, by which to find its processes if its shim dies
 //! tasks/ID.tunnel          the port and the key of a replica's tunnel, once the shim has opened it
 //! tasks/ID.found           the digest that its shim has found for its image
 //! tasks/ID.pinned          the digest that the coordinator has chosen
@@ -21,6 +22,7 @@
 //! tasks/ID.exit            written once every process is gone; kept until the coordinator has stored it
 //! output/JOURNAL/ID/       outlives the other files, and so also proves that the task has been started
 //! images/                  the cache of images, where jobs run as the agent's account
+//! commands/                the dialect's commands, likewise
 //! reserve/                 preallocated files, which become output when the disk is full
 //! ```
 
