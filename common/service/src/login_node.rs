@@ -5,7 +5,6 @@
 use data_encoding::HEXLOWER;
 use neap_spec::ids::NodeName;
 use neap_spec::units::Time;
-use ring::rand::{self, SystemRandom};
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 
 use crate::token;
@@ -17,8 +16,7 @@ pub struct Key(Ed25519KeyPair);
 impl Key {
     /// Returns a new key, and the text to keep it as.
     pub fn generate() -> (Self, String) {
-        let seed: [u8; 32] = rand::generate(&SystemRandom::new()).expect("Linux has random numbers").expose();
-        let text = HEXLOWER.encode(&seed);
+        let text = HEXLOWER.encode(&token::random_bytes::<32>());
         (Self::parse(&text).expect("any 32 bytes are a seed"), text)
     }
 

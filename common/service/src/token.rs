@@ -19,10 +19,14 @@ pub fn hash(token: &[u8]) -> TokenHash {
     TokenHash(HEXLOWER.encode(digest(&SHA256, token).as_ref()))
 }
 
+pub fn random_bytes<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    SystemRandom::new().fill(&mut bytes).expect("Linux has random numbers");
+    bytes
+}
+
 pub fn generate(pin: Option<&str>) -> String {
-    let mut secret = [0; BYTES];
-    SystemRandom::new().fill(&mut secret).expect("Linux has random numbers");
-    with_pin(format!("{PREFIX}{}", HEXLOWER.encode(&secret)), pin)
+    with_pin(format!("{PREFIX}{}", HEXLOWER.encode(&random_bytes::<BYTES>())), pin)
 }
 
 pub fn with_pin(token: String, pin: Option<&str>) -> String {

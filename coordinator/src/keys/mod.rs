@@ -15,11 +15,11 @@ use anyhow::{Context, Result};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use neap_files::text_file;
+use neap_service::token;
 use neap_spec::units::Time;
 use nkeys::{KeyPair, KeyPairType};
 pub use registry::{Registry, ServerFacts};
 use ring::hmac;
-use ring::rand::{self, SystemRandom};
 pub use role::Role;
 use serde_json::{Map, Value, json};
 
@@ -34,7 +34,7 @@ pub struct Keys {
 
 impl Keys {
     pub fn generate() -> Self {
-        Self { secret: rand::generate(&SystemRandom::new()).expect("Linux has random numbers").expose() }
+        Self { secret: token::random_bytes() }
     }
 
     pub fn read(file: &Path) -> Result<Self> {

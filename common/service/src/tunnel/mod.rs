@@ -53,7 +53,7 @@ pub async fn accept(tls: &TlsAcceptor, stream: TcpStream) -> io::Result<(server:
     let mut bytes = vec![0; stream.read_u8().await?.into()];
     stream.read_exact(&mut bytes).await?;
     let pass: Pass = codec::decode(&bytes).map_err(io::Error::other)?;
-    let caller = stream.get_ref().1.peer_certificates().and_then(<[_]>::first).map(|key| tls::fingerprint_of(key));
+    let caller = tls::client_key(stream.get_ref().1);
     if caller == Some(pass.gateway) { Ok((stream, pass)) } else { Err(io::ErrorKind::PermissionDenied.into()) }
 }
 

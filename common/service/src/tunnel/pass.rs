@@ -1,17 +1,16 @@
 //! Passes: the coordinator's signed statements that a key belongs to a gateway.
 
 use neap_protocol::tunnel::{AuthorityKey, Fingerprint, Pass};
-use ring::rand::{SecureRandom, SystemRandom};
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
+
+use crate::token;
 
 /// The coordinator's key, which signs passes.
 pub struct Authority(Ed25519KeyPair);
 
 impl Authority {
     pub fn generate() -> Self {
-        let mut seed = [0; 32];
-        SystemRandom::new().fill(&mut seed).expect("Linux has random numbers");
-        Self::from_seed(&seed)
+        Self::from_seed(&token::random_bytes())
     }
 
     pub fn from_seed(seed: &[u8; 32]) -> Self {

@@ -9,7 +9,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_rustls::{TlsAcceptor, client, server};
 
-use super::tls::{Identity, fingerprint_of};
+use super::tls::{Identity, client_key};
 
 /// A dead host is noticed after about five minutes, so a shorter outage of the network ends no step.
 const KEEPALIVE: TcpKeepalive =
@@ -25,7 +25,7 @@ pub async fn connect(own: &Identity, address: (&str, u16), server: Fingerprint) 
 
 pub async fn accept(tls: &TlsAcceptor, stream: TcpStream, client: Fingerprint) -> io::Result<ServerStream> {
     let stream = tls.accept(tuned(stream)?).await?;
-    let caller = stream.get_ref().1.peer_certificates().and_then(<[_]>::first).map(|key| fingerprint_of(key));
+    let caller = client_key(stream.get_ref().1);
     if caller == Some(client) { Ok(stream) } else { Err(io::ErrorKind::PermissionDenied.into()) }
 }
 

@@ -15,14 +15,19 @@ use tokio_rustls::rustls::server::danger::{ClientCertVerified, ClientCertVerifie
 use tokio_rustls::rustls::sign::CertifiedKey;
 use tokio_rustls::rustls::version::TLS13;
 use tokio_rustls::rustls::{
-    ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme,
+    ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, ServerConnection, SignatureScheme,
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use crate::tls::provider;
 
-pub fn fingerprint_of(key: &[u8]) -> Fingerprint {
+fn fingerprint_of(key: &[u8]) -> Fingerprint {
     Fingerprint(digest(&SHA256, key).as_ref().try_into().expect("SHA-256 has 32 bytes"))
+}
+
+/// The key that the client proved to hold in the handshake.
+pub fn client_key(connection: &ServerConnection) -> Option<Fingerprint> {
+    connection.peer_certificates()?.first().map(|key| fingerprint_of(key))
 }
 
 /// A private key, which never leaves its process.
