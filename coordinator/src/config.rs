@@ -111,6 +111,10 @@ impl Config {
         limits.into_iter().filter(|limit| !limit.is_zero()).min().unwrap_or_default()
     }
 
+    pub(crate) fn keys(&self) -> Result<Option<Keys>> {
+        self.secret_file.as_deref().map(Keys::read).transpose()
+    }
+
     pub(crate) fn file_token(&self) -> Result<Option<String>> {
         let Some(file) = &self.token_file else { return Ok(None) };
         let token = text_file::read(file)?.trim().to_owned();
@@ -151,9 +155,9 @@ impl Config {
     }
 
     pub(crate) fn settings(&self, keys: Option<&Keys>) -> Result<Settings> {
-        let (host, socket) = (nix::unistd::gethostname()?, std::path::absolute(&self.socket)?);
+        let (host, socket) = (host_name()?, std::path::absolute(&self.socket)?);
         Ok(Settings {
-            address: self.url.clone().unwrap_or_else(|| format!("{}:{}", host.display(), socket.display())),
+            address: self.url.clone().unwrap_or_else(|| format!("{host}:{}", socket.display())),
             silent_after: self.silent_after,
             snapshot_every: self.snapshot_every.unwrap_or(DEFAULT_SNAPSHOT_EVERY),
             idle_after: self.idle_after,

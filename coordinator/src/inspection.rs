@@ -1,6 +1,5 @@
 //! The NATS service that answers operators in JSON. Only the leader runs it.
 
-use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::time::Duration;
 
@@ -10,7 +9,7 @@ use async_nats::service::{Request, ServiceExt, error};
 use futures_util::StreamExt;
 use futures_util::stream::select_all;
 use neap_scheduler::view;
-use neap_service::bus::{Dialer, NatsConfig};
+use neap_service::bus::NatsConfig;
 use neap_spec::text::printable_json;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -38,10 +37,7 @@ const QUERIES: [(&str, Query); 3] = [
 ];
 
 pub async fn run(nats: &NatsConfig, keys: Option<&Keys>, mut engine: Handle) -> Result<Infallible> {
-    let mut dialer = Dialer::new(nats, "neap inspector")?;
-    if let Some(keys) = keys {
-        dialer.credentials = Some(keys.credentials(&Role::Inspector, &BTreeSet::new()));
-    }
+    let dialer = Role::Inspector.dialer(nats, keys)?;
     let client = dialer.connect(|| {}).await?;
     loop {
         engine.leadership.wait_for(|leadership| leadership.is_leading()).await?;

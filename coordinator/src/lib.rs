@@ -28,7 +28,7 @@ pub use config::Config;
 pub use engine::{Engine, Failure, Handle, Settings};
 pub use job_credentials::JobCredentials;
 pub use journal::{Journal, StoredSnapshot};
-use keys::{Keys, Registry};
+use keys::Registry;
 use tokio::signal::unix::{SignalKind, signal};
 
 /// Runs the coordinator until a signal. Stopping is always safe, since nothing is promised before it is stored.
@@ -45,7 +45,7 @@ pub async fn run(config: Config) -> Result<()> {
 async fn serve(config: Config) -> Result<()> {
     // This comes first, so that a second coordinator on this socket is refused before it writes to the journal.
     let listeners = api::Listeners::new(&config).await?;
-    let keys = config.secret_file.as_deref().map(Keys::read).transpose()?;
+    let keys = config.keys()?;
     let (nats, arrivals) = nats::Nats::connect(&config).await?;
     let registry = match keys.clone() {
         Some(keys) => Some(Arc::new(Registry::connect(keys, &config.nats).await?)),

@@ -24,7 +24,7 @@ use serde_json::json;
 use tokio::sync::mpsc;
 
 use crate::config::Config;
-use crate::keys::{Keys, Role};
+use crate::keys::Role;
 use crate::platform::{AppendError, Arrival, Platform, Span, StorageError};
 
 pub const JOURNAL: &str = "NEAP_JOURNAL";
@@ -57,11 +57,7 @@ impl Nats {
         let (arrivals, received) = mpsc::channel(ARRIVAL_BUFFER);
         let connections = arrivals.clone();
         let on_connect = move || drop(connections.try_send(Arrival::Connected));
-        let mut dialer = bus::Dialer::new(&config.nats, "neap coordinator")?;
-        // Derive the same key as in the credentials file, but signed with this release's permissions.
-        if let Some(file) = &config.secret_file {
-            dialer.credentials = Some(Keys::read(file)?.credentials(&Role::Coordinator, &Default::default()));
-        }
+        let dialer = Role::Coordinator.dialer(&config.nats, config.keys()?.as_ref())?;
         let client = dialer.connect(on_connect).await?;
         let mut context = jetstream::new(client.clone());
         let is_clustered = client.server_info().cluster.is_some();
@@ -277,12 +273,13 @@ fn storage_error(refusal: &jetstream::Error) -> StorageError {
 }
 
 fn is_full(refusal: &jetstream::Error) -> bool {
-    let limits = [
+    let codes = [
         ErrorCode::INSUFFICIENT_RESOURCES,
         ErrorCode::ACCOUNT_RESOURCES_EXCEEDED,
         ErrorCode::STORAGE_RESOURCES_EXCEEDED,
+        ErrorCode::STREAM_STORE_FAILED,
     ];
-    limits.contains(&refusal.error_code()) || refusal.error_code() == ErrorCode::STREAM_STORE_FAILED
+    codes.contains(&refusal.error_code())
 }
 
 impl Platform for Nats {

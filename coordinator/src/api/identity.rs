@@ -52,7 +52,7 @@ impl Identities {
             administrators: [&config.administrators[..], &[own_user.clone(), user_name(Uid::from_raw(0))]].concat(),
             own_user,
             file_token: config.file_token()?.map(|token| token::hash(token.as_bytes())),
-            keys: config.secret_file.as_deref().map(Keys::read).transpose()?,
+            keys: config.keys()?,
             jobs: JobCredentials::new(config)?,
             pin: config.pin()?,
             urls: config.urls()?,

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use async_nats::{Client, Request};
 use bytes::Bytes;
 use futures_util::StreamExt;
-use neap_service::bus::{Dialer, NatsConfig};
+use neap_service::bus::NatsConfig;
 use neap_spec::units::Time;
 use serde_json::Value;
 use tokio::sync::Mutex;
@@ -36,8 +36,7 @@ pub struct ServerFacts {
 
 impl Registry {
     pub async fn connect(keys: Keys, nats: &NatsConfig) -> Result<Self> {
-        let mut dialer = Dialer::new(nats, "neap registrar")?;
-        dialer.credentials = Some(keys.credentials(&Role::Registrar, &BTreeSet::new()));
+        let dialer = Role::Registrar.dialer(nats, Some(&keys))?;
         Ok(Self { keys, client: dialer.connect(|| {}).await?, updating: Mutex::default() })
     }
 

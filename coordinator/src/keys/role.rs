@@ -3,11 +3,13 @@
 //! NATS does not check a request's reply subject. So a role that answers requests may publish only where a misdirected
 //! reply would do no harm, and only the coordinator may send requests to JetStream.
 
+use anyhow::Result;
 use neap_protocol::api::Member;
 use neap_protocol::wire::subject::{self, ALL_GATEWAYS, ALL_REPORTS, LEADER_HEARTBEAT, ROLL_CALL};
-use neap_service::bus::INBOX;
+use neap_service::bus::{Dialer, INBOX, NatsConfig};
 use neap_spec::ids::NodeName;
 
+use super::Keys;
 use crate::inspection;
 use crate::nats::{ARCHIVE, ARCHIVE_SUBJECT, JOURNAL, JOURNAL_SUBJECT, VARIABLES, VARIABLES_SUBJECT};
 
@@ -39,6 +41,16 @@ impl Role {
             Self::Inspector => "inspector".to_owned(),
             Self::Registrar => "registrar".to_owned(),
         }
+    }
+
+    /// Prepares one of the coordinator's connections. With `keys` it signs its own credentials, which then have this
+    /// release's permissions, whatever the credentials file has.
+    pub(crate) fn dialer(&self, nats: &NatsConfig, keys: Option<&Keys>) -> Result<Dialer> {
+        let mut dialer = Dialer::new(nats, &format!("neap {}", self.name()))?;
+        if let Some(keys) = keys {
+            dialer.credentials = Some(keys.credentials(self, &Default::default()));
+        }
+        Ok(dialer)
     }
 
     /// Returns the subjects to publish to and to subscribe to. Neither may be empty, since NATS would then allow all.
