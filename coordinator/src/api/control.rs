@@ -187,7 +187,7 @@ pub async fn control(
     Ok(Json(change(api, caller, action, act).await??))
 }
 
-pub fn record(scheduler: &mut Scheduler, event: AuditEvent, job: JobId) {
+fn record(scheduler: &mut Scheduler, event: AuditEvent, job: JobId) {
     let JobSpec { name, association, terms, .. } = scheduler.state().spec(job);
     let work = &terms.work;
     let detail = match work {

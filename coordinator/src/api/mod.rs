@@ -76,6 +76,10 @@ struct Api {
 }
 
 impl Api {
+    fn journal_id(&self) -> String {
+        self.engine.leadership.borrow().journal.clone()
+    }
+
     async fn on_scheduler_copy<R>(&self, rehearse: impl FnOnce(Scheduler) -> R) -> Result<R, Failure> {
         let _permit = self.dry_runs.lock().await;
         let copy = self.engine.read(|committed| Ok(committed.scheduler.clone())).await?;

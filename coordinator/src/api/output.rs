@@ -44,7 +44,7 @@ pub async fn read(
         return Err(ApiError::invalid("`reader` takes up to 32 letters and digits"));
     }
     let (has_ended, node) = (task.state == TaskState::Ended, &task.node);
-    let (journal, wait) = (api.engine.leadership.borrow().journal.clone(), wait && !has_ended);
+    let (journal, wait) = (api.journal_id(), wait && !has_ended);
     let request = OutputRequest { format: wire::FORMAT, journal, task: task.id, offset, wait, tail, reader };
     let gone = |reason| ApiError::new(ErrorCode::OutputGone, format!("the output of task {} {reason}", task.id));
     let chunk = match ask_node::<OutputChunk>(&api, subject::output(node), node, &request).await {

@@ -2,7 +2,7 @@
 
 use axum::extract::{Path, State};
 use axum::{Extension, Json};
-use neap_protocol::api::{ErrorCode, TaskState, TaskView};
+use neap_protocol::api::{TaskState, TaskView};
 use neap_protocol::session::{Action, MAIN, MAX_INPUT_LENGTH, Progress, Request};
 use neap_protocol::wire::{self, subject};
 use neap_scheduler::{Refusal, Scheduler, check_program};
@@ -77,9 +77,8 @@ pub fn require_owner(AuthorisedTask { owner, .. }: &AuthorisedTask, caller: &Cal
 }
 
 pub async fn act(api: &Api, task: &TaskView, session: &str, action: Action) -> Result<Progress, ApiError> {
-    let (journal, node) = (api.engine.leadership.borrow().journal.clone(), &task.node);
+    let (journal, node) = (api.journal_id(), &task.node);
     let request = Request { format: wire::FORMAT, journal, task: task.id, session: session.to_owned(), action };
-    let silent = |_| ApiError::new(ErrorCode::NodeUnreachable, format!("the agent of {node} does not answer"));
-    let reply = ask_node(api, subject::programs(node), node, &request).await.map_err(silent)?;
+    let reply = ask_node(api, subject::programs(node), node, &request).await?;
     Ok(reply.map_err(Refusal::Conflict)?)
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use async_nats::{Request, RequestError};
+use async_nats::Request;
 use neap_protocol::api::{ErrorCode, TaskView};
 use neap_protocol::codec;
 use neap_protocol::step::{self, Call};
@@ -22,23 +22,22 @@ pub async fn ask_node<T: DeserializeOwned>(
     subject: String,
     node: &NodeName,
     request: &(impl Serialize + Sync),
-) -> Result<Result<T, String>, RequestError> {
+) -> Result<Result<T, String>, ApiError> {
     let request = Request::new()
         .inbox(format!("{}{}", subject::replies(node), uuid::Uuid::new_v4().simple()))
         .payload(codec::encode(request).into())
         .timeout(Some(OUTPUT_WAIT + Duration::from_secs(3)));
-    let reply = api.nats.client.send_request(subject, request).await?;
+    let silent = |_| ApiError::new(ErrorCode::NodeUnreachable, format!("the agent of {node} does not answer"));
+    let reply = api.nats.client.send_request(subject, request).await.map_err(silent)?;
     Ok(codec::decode(&reply.payload).unwrap_or_else(|error| Err(error.to_string())))
 }
 
 /// Makes a call to a task's shim.
 pub async fn call_shim<T: DeserializeOwned>(api: &Api, task: &TaskView, call: Call) -> Result<T, ApiError> {
-    let (journal, node) = (api.engine.leadership.borrow().journal.clone(), &task.node);
+    let (journal, node) = (api.journal_id(), &task.node);
     let request = step::Request { format: wire::FORMAT, journal, task: task.id, call };
-    match ask_node(api, subject::programs(node), node, &request).await {
-        Ok(reply) => reply.map_err(|problem| ApiError::new(ErrorCode::NodeFailed, format!("on {node}, {problem}"))),
-        Err(_) => Err(ApiError::new(ErrorCode::NodeUnreachable, format!("the agent of {node} does not answer"))),
-    }
+    let reply = ask_node(api, subject::programs(node), node, &request).await?;
+    reply.map_err(|problem| ApiError::new(ErrorCode::NodeFailed, format!("on {node}, {problem}")))
 }
 
 /// Returns a task's job, the job's owner, and the task. An archived task is found only if `job` is given.
