@@ -1,12 +1,15 @@
 //! Scripts as editors save them.
 
+use encoding_rs::Encoding;
+
 use crate::text_file;
 
 const SHELLS: [&str; 5] = ["sh", "bash", "dash", "ksh", "zsh"];
 
-/// Removes a byte order mark, and gives Unix line ends. Other bytes stay, since a shell needs no encoding.
+/// Gives Unix line ends. Only a script with a byte order mark is converted to UTF-8, since a shell takes any bytes.
 pub fn normalise(bytes: &[u8]) -> Result<Vec<u8>, String> {
-    let bytes = text_file::decode_script(bytes)?;
+    let decoded = Encoding::for_bom(bytes).map(|_| text_file::to_utf8(bytes)).transpose()?;
+    let bytes = decoded.as_deref().map_or(bytes, str::as_bytes);
     // A carriage return within a line is the script's own, as in a progress message.
     let line_end = if bytes.contains(&b'\n') { b'\n' } else { b'\r' };
     let lines = bytes.split(|&byte| byte == line_end).map(|line| line.strip_suffix(b"\r").unwrap_or(line));

@@ -6,7 +6,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use encoding_rs::{Encoding, UTF_8};
+use encoding_rs::UTF_8;
 use neap_spec::units::format_size;
 use serde::de::DeserializeOwned;
 
@@ -80,12 +80,7 @@ pub fn decode(bytes: &[u8]) -> Result<String, String> {
     Ok(to_utf8(bytes)?.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-/// Converts a script with a byte order mark to plain UTF-8. Any other stays as it is, since a shell takes any bytes.
-pub fn decode_script(bytes: &[u8]) -> Result<Vec<u8>, String> {
-    Ok(if Encoding::for_bom(bytes).is_some() { to_utf8(bytes)?.as_bytes().to_vec() } else { bytes.to_vec() })
-}
-
-fn to_utf8(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
+pub(crate) fn to_utf8(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
     let (text, encoding, is_malformed) = UTF_8.decode(bytes);
     if is_malformed {
         let line = 1 + text.lines().take_while(|line| !line.contains(char::REPLACEMENT_CHARACTER)).count();
