@@ -94,6 +94,16 @@ export function section(title, ...children) {
   return h("section", { "aria-label": title, "data-key": title }, h("h2", {}, title), ...children);
 }
 
+/** Says how many rows a table leaves out, if any. @param {unknown[]} rows @param {number} shown */
+export function andMore(rows, shown, advice = "") {
+  return rows.length > shown && h("p", { class: "quiet" }, `And ${rows.length - shown} more. ${advice}`.trim());
+}
+
+/** @param {number[]} jobs */
+export function jobLinks(jobs) {
+  return jobs.flatMap((job, at) => [at > 0 && ", ", h("a", { href: `#/jobs/${job}` }, `job ${job}`)]);
+}
+
 /** @param {string} state */
 export function badge(state) {
   return h("span", { class: `state ${state}` }, state);

@@ -4,7 +4,7 @@
 import { ApiError, get } from "./api.js";
 import { chart } from "./chart.js";
 import { controls } from "./controls.js";
-import { badge, counted, h, localTime, roughly, section, show, table } from "./dom.js";
+import { andMore, badge, counted, h, localTime, roughly, section, show, table } from "./dom.js";
 import { describeIdle, drawEfficiency, idleTime } from "./efficiency.js";
 import { describeArray, hasOldMessage, isWaiting, kindOf, labelOf, runTime } from "./jobs.js";
 import { describeSize } from "./models.js";
@@ -79,7 +79,6 @@ function drawParts(job) {
     "GPUs",
     "Exit",
   ];
-  const more = tasks.length > MAX_ROWS && h("p", { class: "quiet" }, `And ${tasks.length - MAX_ROWS} more.`);
   return [
     job.kind === "inference" && section("Replicas", h("p", {}, describeSize(job)), chart(job)),
     job.efficiency && drawEfficiency(job.efficiency),
@@ -87,7 +86,7 @@ function drawParts(job) {
       "History",
       h("div", { class: "noted" }, table(["Time", "Event", "Detail"], history.reverse(), "Nothing is recorded.")),
     ),
-    tasks.length > 0 && section("Tasks", table(taskHeadings, taskRows, ""), more),
+    tasks.length > 0 && section("Tasks", table(taskHeadings, taskRows, ""), andMore(tasks, MAX_ROWS)),
     gpuRows.length > 0 && section("GPU utilisation", table(["GPU", "Now", "Mean", "Note"], gpuRows, "")),
   ];
 }

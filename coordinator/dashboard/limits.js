@@ -3,7 +3,7 @@
 /** @import { Limits, Usage, View } from "./types.js" */
 import { keepInAddress } from "./address.js";
 import { get } from "./api.js";
-import { badge, h, localTime, rounded, section, show, table } from "./dom.js";
+import { andMore, badge, h, localTime, rounded, section, show, table } from "./dom.js";
 
 // The limits that get a gauge. Any other that is set is listed under "Other limits".
 const COLUMNS = {
@@ -84,8 +84,7 @@ export function limitsPage() {
       budgets.slice(0, MAX_ROWS),
       "None matches.",
     );
-    const rest = (/** @type {unknown[]} */ rows) =>
-      rows.length > MAX_ROWS && h("p", { class: "quiet" }, `And ${rows.length - MAX_ROWS} more. Search to find one.`);
+    const rest = (/** @type {unknown[]} */ rows) => andMore(rows, MAX_ROWS, "Search to find one.");
     show(
       tables,
       section(

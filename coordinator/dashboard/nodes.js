@@ -1,7 +1,7 @@
 // What is wrong with a node or a GPU, in words.
 
 /** @import { GpuTile, NodeTile } from "./types.js" */
-import { badge, h, roughly, table } from "./dom.js";
+import { andMore, badge, h, jobLinks, roughly, table } from "./dom.js";
 
 const MAX_ROWS = 20;
 /** For the states that come without a reason. @type {Record<string, string>} */
@@ -61,18 +61,16 @@ function drawRow(node) {
     gpuProblem(node, gpu) ? `GPU ${index} is ${gpuProblem(node, gpu)}` : [],
   );
   const jobs = [...new Set(node.gpus.flatMap((gpu) => gpu.job ?? []))];
-  const links = jobs.flatMap((job, at) => [at > 0 && ", ", h("a", { href: `#/jobs/${job}` }, `job ${job}`)]);
   const problems = [...nodeProblems(node), ...own].map((problem) => h("div", {}, problem));
-  return { key: node.name, cells: [node.name, badge(node.state), links, problems] };
+  return { key: node.name, cells: [node.name, badge(node.state), jobLinks(jobs), problems] };
 }
 
 /** Lists those of the nodes that are in trouble. @param {NodeTile[]} nodes */
 export function troubleTable(nodes) {
   const troubled = nodes.filter(isInTrouble);
   if (troubled.length === 0) return null;
-  const more = troubled.length - MAX_ROWS;
   return [
     table(["Node in trouble", "State", "Jobs", "Why"], troubled.slice(0, MAX_ROWS).map(drawRow), ""),
-    more > 0 && h("p", { class: "quiet" }, `And ${more} more. Choose a state, or search, to find one.`),
+    andMore(troubled, MAX_ROWS, "Choose a state, or search, to find one."),
   ];
 }

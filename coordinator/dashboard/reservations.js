@@ -2,16 +2,14 @@
 
 /** @import { Reservation, View } from "./types.js" */
 import { get } from "./api.js";
-import { badge, counted, h, localTime, section, show, table } from "./dom.js";
+import { badge, counted, h, jobLinks, localTime, section, show, table } from "./dom.js";
 
 const MAX_NAMED = 4;
 
 /** @param {Reservation} reservation */
 function drawRow({ name, nodes, from, until, users, banks, maintenance, reason, active, in_the_way }) {
   const holders = maintenance ? "maintenance" : [...users, ...banks.map((bank) => `the bank ${bank}`)].join(", ");
-  const links = in_the_way
-    .slice(0, MAX_NAMED)
-    .flatMap((job, at) => [at > 0 && ", ", h("a", { href: `#/jobs/${job}` }, `job ${job}`)]);
+  const links = jobLinks(in_the_way.slice(0, MAX_NAMED));
   const more = in_the_way.length > MAX_NAMED && ` and ${in_the_way.length - MAX_NAMED} more`;
   return {
     key: name,

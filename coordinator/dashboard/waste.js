@@ -4,7 +4,7 @@
 import { keepInAddress } from "./address.js";
 import { get } from "./api.js";
 import { now } from "./clock.js";
-import { badge, counted, h, section, show, table } from "./dom.js";
+import { andMore, badge, counted, h, section, show, table } from "./dom.js";
 import { describeIdle, idleTime } from "./efficiency.js";
 import { labelOf } from "./jobs.js";
 
@@ -18,8 +18,6 @@ const PERIODS = { 7: "the last 7 days", 1: "today", 30: "the last 30 days" };
 
 /** @param {number} hours */
 const figure = (hours) => hours.toLocaleString("en", { maximumFractionDigits: hours < 100 ? 2 : 0 });
-/** @param {unknown[]} rows */
-const rest = (rows) => rows.length > MAX_ROWS && h("p", { class: "quiet" }, `And ${rows.length - MAX_ROWS} more.`);
 
 /** @param {Job[]} jobs */
 function drawIdle(jobs) {
@@ -35,7 +33,8 @@ function drawIdle(jobs) {
     ],
   }));
   const headings = ["Job", "Name", "User", "Holds", "Idle for", "Note"];
-  return section("Idle jobs", h("div", { class: "noted" }, table(headings, rows, "No job is idle.")), rest(jobs));
+  const shown = h("div", { class: "noted" }, table(headings, rows, "No job is idle."));
+  return section("Idle jobs", shown, andMore(jobs, MAX_ROWS));
 }
 
 /** @param {UsageRecord[]} records @returns {Hours} */
@@ -83,7 +82,7 @@ function drawUsage(records, by) {
         `Models were lent ${figure(lent)} that nobody held, and won back ${figure(wonBack)} by working on them.`,
       ),
     table(headings, rows, "No GPU was held in this time."),
-    rest(holders),
+    andMore(holders, MAX_ROWS),
   ];
 }
 
