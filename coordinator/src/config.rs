@@ -35,7 +35,7 @@ pub struct Config {
     pub metrics_listen: Option<SocketAddr>,
     /// The URL at which clients reach this coordinator. Standbys refer their callers to the leader's.
     pub url: Option<String>,
-    /// The other coordinators' URLs, for jobs and login nodes. By default they are taken to run beside the NATS servers.
+    /// The other coordinators' URLs, for jobs and login nodes. By default they are looked for beside the NATS servers.
     pub other_urls: Option<Vec<String>>,
     /// A file with an extra administrator's token, which never expires.
     pub token_file: Option<PathBuf>,
@@ -60,7 +60,7 @@ pub struct Config {
     /// alone.
     #[serde(with = "optional_duration")]
     pub keep_history: Option<Duration>,
-    /// How long after its end a job's inherited variables are kept, for `neap rerun`. Zero keeps them as long as the job.
+    /// How long a finished job's inherited variables are kept, for `neap rerun`. Zero keeps them as long as the job.
     #[serde(with = "duration_text")]
     pub keep_variables: Duration,
     /// The least that the journal grows between two snapshots.

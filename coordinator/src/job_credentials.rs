@@ -27,7 +27,7 @@ pub struct JobClaim {
 
 #[derive(Clone, Default)]
 pub struct JobCredentials {
-    /// `None` if the coordinator has no secret. Only its socket then lets a job in.
+    /// `None` if the coordinator has neither `secret_file` nor `token_file`. Only its socket then lets a job in.
     key: Option<hmac::Key>,
     pin: Option<String>,
     urls: Vec<String>,

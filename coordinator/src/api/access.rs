@@ -159,7 +159,7 @@ impl Caller {
     }
 
     /// Returns the token that a new token must expire with, so that a stolen token cannot renew itself for ever. The
-    /// token in `token_file` has no expiry, and is never a parent. A login node is one, so its removal revokes the token.
+    /// token in `token_file` is never a parent. A login node is, so that removing it revokes the tokens made there.
     pub fn parent_token(&self) -> Option<(String, Time)> {
         self.token.clone().filter(|&(_, expiry)| expiry < Time(u64::MAX) || self.voucher.is_some())
     }
@@ -176,8 +176,8 @@ impl Caller {
         Err(Refusal::Forbidden(format!("{who} cannot make a token; run `neap token create` on a server")))
     }
 
-    /// Keeps a cancelled job from starting anything, or a job that submits itself again could not be stopped. Call it
-    /// with the change itself, since the job may have ended while its request was on the way.
+    /// Keeps a cancelled job from starting anything, so that one that submits itself again can be stopped. Call it with
+    /// the change itself, since the job may have ended while its request was on the way.
     pub fn require_live_job(&self, state: &neap_scheduler::State, action: &str) -> Result<(), Refusal> {
         let Some(Voucher::Job(JobClaim { job, task, user })) = &self.voucher else { return Ok(()) };
         match task_standing(state, *task, *job, user) {

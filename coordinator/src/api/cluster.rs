@@ -1,4 +1,4 @@
-//! `/v1/status`, `/v1/nodes`, `/v1/idle-jobs`, `/v1/queues`, `/v1/limits`, `/v1/shares`, `/v1/usage` and `/v1/backup`.
+//! The cluster as a whole: its status, nodes, gateways, idle jobs, queues, limits, shares, usage and backup.
 
 use std::num::NonZeroUsize;
 

@@ -1,5 +1,5 @@
-//! `/v1/tasks/{task}/sessions/{session}/stream`: a connection that carries one session's input and output, for a forwarded
-//! port or SSH.
+//! `/v1/tasks/{task}/sessions/{session}/stream`: a connection that carries one session's input and output, for a
+//! forwarded port or SSH.
 //!
 //! The node still gets a session's actions, which are safe to repeat, so its agent may restart meanwhile.
 
@@ -71,7 +71,8 @@ pub async fn open(
     Ok(SwitchingProtocols)
 }
 
-/// A pass, from a standby or a login node, lasts only minutes, and its expiry ends nothing.
+/// Returns once the caller's token stops being valid. A pass from a standby or a login node lasts only minutes, so its
+/// expiry does not count.
 async fn until_revoked(api: &Api, caller: &Caller, headers: &HeaderMap) {
     loop {
         sleep(TOKEN_CHECK_INTERVAL).await;

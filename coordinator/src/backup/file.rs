@@ -1,5 +1,5 @@
-//! A backup's bytes: one [checksummed](crate::checksum) map of `format`, `taken_at`, `snapshot`, `archive` and `checksum`, in
-//! that order. The archive may be larger than memory, so it is written and read a page at a time.
+//! A backup's bytes: one [checksummed](crate::checksum) map of `format`, `taken_at`, `snapshot`, `archive` and
+//! `checksum`, in that order. The archive may be larger than memory, so it is written and read a page at a time.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek};

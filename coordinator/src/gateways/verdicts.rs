@@ -28,7 +28,7 @@ impl Gateways {
                 scheduler.replica_failing(task, "it made no progress on its requests (--unready-limit)");
             }
         }
-        // One gateway's answer outweighs another's deaths.
+        // Successes go first, so a version that has answered one gateway is not reverted for another's failures.
         for works in [true, false] {
             for load in loads() {
                 if let Some((version, _)) = load.probation.filter(|&(_, verdict)| verdict == works) {

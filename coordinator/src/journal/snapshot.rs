@@ -1,6 +1,7 @@
 //! Snapshots, which bound the time of a recovery and the size of the journal. Two are kept, in case one is damaged.
 //!
-//! A snapshot is encoded on another thread, and written a part at a time between decisions, so a large one delays nothing.
+//! A snapshot is encoded on another thread, and written a part at a time between decisions, so a large one delays
+//! nothing.
 
 use bytes::Bytes;
 use neap_scheduler::{Scheduler, Snapshot};

@@ -1,4 +1,4 @@
-//! `/v1/jobs/{job}/steps`: finds room for a step among its job's tasks, records it, and has the shims start its daemons.
+//! `/v1/jobs/{job}/steps`: finds room for a step in its job, records it, and has the shims start its daemons.
 
 mod choice;
 mod queue;
