@@ -40,7 +40,7 @@ pub use refusal::Refusal;
 pub use reports::Readings;
 pub use scheduler::{Changes, Scheduler};
 pub use state::{
-    AfterStop, Allocation, AuditEvent, CheckedJobs, Event, LoginNode, LoginNodes, Message, NodeId, Notice, Outcome,
-    Receipt, ServingEvent, Snapshot, State, StoredJobs, Token, Tokens, Victim, find_element,
+    Allocation, AuditEvent, CheckedJobs, Event, LoginNode, LoginNodes, Message, NodeId, Notice, ServingEvent, Snapshot,
+    State, StoredJobs, Token, Tokens, Victim, find_element,
 };
 pub use view::{IdRanges, Listing, PendingCommand, Presence, explain_finished};

@@ -66,7 +66,7 @@ fn guests(state: &State, share: &[String]) -> Result<Vec<String>, String> {
             check_label("a user of --share", with)?;
             continue;
         };
-        if !state.policy().has_bank(bank) && bank != neap_policy::ROOT_BANK {
+        if !state.policy().has_bank(bank) {
             return Err(format!(
                 "--share names the bank {bank:?}, which the policy lacks; `neap limits` lists the banks"
             ));

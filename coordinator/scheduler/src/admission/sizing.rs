@@ -81,8 +81,8 @@ pub fn resolve_size(
     )))
 }
 
-/// Whether the job gave a range of nodes and could start now, so that it may have more than the fewest. The largest
-/// number is no range: it only lets the totals raise `--nodes`.
+/// Whether the job gave a range of nodes and could start now, so that it may have more than the fewest. A `max_nodes`
+/// of `u32::MAX` is no range: it only lets the totals raise `--nodes`.
 fn may_spread(state: &State, request: &JobRequest) -> bool {
     let waits = request.dependencies().next().is_some()
         || request.begin.is_some()

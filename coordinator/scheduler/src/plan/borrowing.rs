@@ -33,7 +33,7 @@ pub struct Borrowers<'a> {
 #[derive(Clone, Copy)]
 struct Giver<'a> {
     job: &'a Job,
-    /// What it takes from its user's borrowing. `None` if it gives way whatever that is.
+    /// The GPUs that it borrows. `None` if it gives way however little its user borrows.
     gpus: Option<u64>,
 }
 

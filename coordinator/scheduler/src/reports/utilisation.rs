@@ -137,7 +137,7 @@ impl Meter {
                 Some(percent) if !is_shared => {
                     self.pending.busy_ms += length;
                     self.pending.load += length * u64::from(percent.min(100));
-                    self.ever_busy = self.ever_busy + [slot].into_iter().collect();
+                    self.ever_busy = self.ever_busy + GpuSet::of(slot);
                 }
                 _ => {}
             }

@@ -19,7 +19,7 @@ pub struct Candidates {
     pub heads: QueueHeads,
     pub ranks: RankCache,
     pub fair_shares: FairShares,
-    /// For each tier, the time and [`Decider::generation`] of the last search. Until one changes, another finds nothing.
+    /// For each tier, the time and `Decider::generation` of the last search. Until one changes, another finds nothing.
     pub(super) searched_at: [Option<(Time, u64)>; 4],
 }
 

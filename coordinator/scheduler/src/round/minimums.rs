@@ -39,7 +39,7 @@ fn plan_missing_replica(state: &State, job: JobId) -> Option<Plan> {
     let job = Some(&state.jobs()[&job]).filter(|job| job.is_below_minimum())?;
     let (request, mut reserved) =
         (Request::replica(state, job, Tier::Minimum), state.reserved_nodes(job, false).peekable());
-    let elsewhere = reserved.peek().is_some().then(|| request.clone().without_nodes(reserved));
+    let elsewhere = reserved.peek().is_some().then(|| request.without_nodes(reserved));
     elsewhere.and_then(|elsewhere| plan::find(state, &elsewhere)).or_else(|| plan::find(state, &request))
 }
 

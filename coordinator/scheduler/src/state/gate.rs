@@ -18,7 +18,8 @@ use super::{Job, Phase, State};
 pub struct SchedulingGate {
     /// Whether the job needs an `Admitted` event to join the queue.
     pub is_shut: bool,
-    /// The dependencies that are still open. An array has them for all its elements, but for [`DependencyKind::Each`].
+    /// The dependencies that are still open. Each element has its own for [`DependencyKind::Each`], and its array
+    /// has the rest.
     pub awaits: Vec<Dependency>,
     /// Why a dependency can no longer be met.
     pub unmet: Option<String>,

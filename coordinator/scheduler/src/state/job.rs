@@ -1,6 +1,4 @@
-//! A job, and what follows from its fields.
-//!
-//! Snapshots store these types. Skipped fields are derived.
+//! A job, and what follows from its fields. Snapshots store these types.
 
 use std::ops::{Deref, DerefMut};
 use std::time::Duration;

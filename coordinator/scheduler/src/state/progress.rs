@@ -1,5 +1,5 @@
-//! The fields of a job that most often keep their defaults until it is placed. They are allocated apart, since a large cluster
-//! may have a million jobs that wait. Snapshots store this type. Skipped fields are derived.
+//! The fields of a job that most often keep their defaults until it is placed. They are allocated apart, since a large
+//! cluster may have a million jobs that wait. Snapshots store this type. Skipped fields are derived.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -34,7 +34,7 @@ pub struct Progress {
     /// The surplus replicas that are placed and not stopping, each by its first task.
     #[serde(skip)]
     pub surplus: BTreeSet<TaskId>,
-    /// [`Self::missing_gpus`], as last charged to the quota.
+    /// [`super::Job::missing_gpus`], as last charged to the quota.
     #[serde(skip)]
     pub missing_gpus_charged: u64,
     /// How many times each rank, or each replica number, has started.

@@ -37,7 +37,7 @@ impl State {
             match victim {
                 Victim::Surplus(task) => self.stop_task(task, StopReason::Preempted),
                 Victim::Training(victim) => {
-                    // With its age, it would gather nodes before others, only to lose them in the same way again.
+                    // The victim loses its age, or it would gather nodes first, only to lose them again.
                     if tier == Tier::Preemptible && !self.jobs[&victim].is_demoted() {
                         let now = self.now;
                         self.edit_job(victim, |victim| victim.resumed_at = Some(now));
