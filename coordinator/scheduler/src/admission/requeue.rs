@@ -40,7 +40,6 @@ fn obstacle(state: &State, job: &Job) -> Option<&'static str> {
     let whole = state.array_or_self(job);
     let program = &whole.spec.program;
     let had_a_client = program.is_attached || program.stdin.is_some();
-    let is_written_off = |task| state.nodes()[state.tasks()[task].node].written_off.contains_key(task);
     let has_met = |job: &Job| job.gate.is_clear() && job.gate.unmet.is_none();
     Some(match &job.phase {
         _ if job.is_inference() => "is inference; `neap update` with no option restarts its replicas",
@@ -51,7 +50,7 @@ fn obstacle(state: &State, job: &Job) -> Option<&'static str> {
         // Otherwise a job could undo its own cancellation from a handler of SIGTERM.
         Phase::Stopping(AfterStop::Finish(Outcome::Cancelled)) => "is being cancelled; try again once it has stopped",
         _ if job.spec.timing.run_once => "may run only once; `neap rerun` submits a new job like it, once it has ended",
-        _ if job.is_over() && (state.is_in_doubt(job.id) || job.ended_tasks.iter().any(is_written_off)) => {
+        _ if job.is_over() && (state.is_in_doubt(job.id) || state.has_written_off_task(job)) => {
             "may still be running on a lost node, or have succeeded there; if you are sure, use `neap rerun`"
         }
         Phase::Started | Phase::Stopping(_) => return None,

@@ -9,7 +9,7 @@ use neap_spec::program::RunOn;
 use super::broken_nodes::drain_broken_nodes;
 use crate::decider::Decider;
 use crate::round;
-use crate::state::{AfterStop, Event, Job, Outcome, Phase, State, Task, TaskPhase};
+use crate::state::{AfterStop, Event, Job, Outcome, Phase, State, Task};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
@@ -146,10 +146,7 @@ fn attempt_exits<'a>(
 ) -> impl Iterator<Item = (&'a Task, &'a Exit)> + Clone {
     let job = &state.jobs()[&task.job];
     let ended = job.ended_tasks.iter().rev().take((job.demand().count as usize).saturating_sub(job.tasks.len()));
-    ended
-        .map(|each| &state.tasks()[each])
-        .filter_map(|each| if let TaskPhase::Ended(exit) = &each.phase { Some((each, exit)) } else { None })
-        .chain([(task, exit)])
+    ended.map(|each| &state.tasks()[each]).filter_map(|each| Some((each, each.exit()?))).chain([(task, exit)])
 }
 
 /// Whether the job's result is in doubt: this is its last exit, it will not run again, some task's exit code was never

@@ -67,12 +67,11 @@ fn failure_under(state: &State, task: &Task) -> Option<String> {
 }
 
 fn may_requeue(state: &State, job: &Job) -> bool {
-    let may_still_run = |task: &TaskId| state.nodes()[state.tasks()[task].node].written_off.contains_key(task);
     match job.phase {
         Phase::Started => true,
         // A rank on another node may notice the fault, and fail, before this node reports it.
         Phase::Stopping(AfterStop::Finish(Outcome::Failed { .. })) => {
-            !job.spec.timing.run_once && !job.ended_tasks.iter().any(may_still_run)
+            !job.spec.timing.run_once && !state.has_written_off_task(job)
         }
         _ => false,
     }

@@ -11,7 +11,7 @@ use neap_spec::states::Tier;
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::{NodeId, ReclaimLevel, Replica, Resources, Stage, State, Victim};
+use super::{Job, NodeId, ReclaimLevel, Replica, Resources, Stage, State, Victim};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -89,6 +89,10 @@ impl Task {
         }
     }
 
+    pub fn exit(&self) -> Option<&Exit> {
+        if let TaskPhase::Ended(exit) = &self.phase { Some(exit) } else { None }
+    }
+
     /// Whether the task is placed and not stopping.
     pub fn is_promised(&self) -> bool {
         matches!(self.stage(), Some(Stage::Planned | Stage::Started))
@@ -123,6 +127,11 @@ impl State {
     /// The digest that the task's image is pinned to.
     pub(crate) fn image_digest(&self, task: &Task) -> Option<&String> {
         self.array_or_self(&self.jobs()[&task.job]).image_digests.get(&task.replica.version)
+    }
+
+    /// Whether one of the job's tasks was written off, and is not yet known to be gone.
+    pub(crate) fn has_written_off_task(&self, job: &Job) -> bool {
+        job.ended_tasks.iter().any(|task| self.nodes()[self.tasks()[task].node].written_off.contains_key(task))
     }
 
     pub(crate) fn lease_of(&self, task: &Task) -> Option<Duration> {

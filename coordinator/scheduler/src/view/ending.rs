@@ -6,7 +6,7 @@ use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::ids::NodeName;
 use neap_spec::states::EndReason;
 
-use crate::state::{Job, Outcome, Phase, State, Task, TaskPhase};
+use crate::state::{Job, Outcome, Phase, State, Task};
 
 /// The tasks of a job's latest attempt, in order of rank. A model has only its present replicas, and a job that is
 /// waiting to start has none.
@@ -38,10 +38,7 @@ pub struct Ending {
 
 pub fn ending(job: &Job, latest_tasks: &[&Task]) -> Ending {
     let Phase::Finished(outcome) = &job.phase else { return Ending::default() };
-    let exits: Vec<&Exit> = latest_tasks
-        .iter()
-        .filter_map(|task| if let TaskPhase::Ended(exit) = &task.phase { Some(exit) } else { None })
-        .collect();
+    let exits: Vec<&Exit> = latest_tasks.iter().filter_map(|task| task.exit()).collect();
     let (reason, exit_code) = match outcome {
         Outcome::Succeeded => (EndReason::Exited, Some(0)),
         Outcome::Failed { exit_code, .. } => (cause_of_failure(&exits), *exit_code),

@@ -129,12 +129,13 @@ impl State {
                         task.phase = TaskPhase::Running;
                     }
                 });
-                self.edit_node(self.tasks[task].node, Node::clear_faults);
-                self.note_launch(self.tasks[task].job, self.tasks[task].node);
-                self.note_if_running(self.tasks[task].job);
-                self.note_size(self.tasks[task].job);
-                if self.jobs[&self.tasks[task].job].is_inference() {
-                    edit_shared(&mut self.jobs, self.tasks[task].job).faulty_nodes.clear();
+                let Task { job, node, .. } = self.tasks[task];
+                self.edit_node(node, Node::clear_faults);
+                self.note_launch(job, node);
+                self.note_if_running(job);
+                self.note_size(job);
+                if self.jobs[&job].is_inference() {
+                    edit_shared(&mut self.jobs, job).faulty_nodes.clear();
                 }
             }
             Event::Ended { task, exit, after_stop } => {
