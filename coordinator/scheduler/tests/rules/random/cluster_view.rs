@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use neap_policy::{Limit, Policy};
 use neap_protocol::api::{GpuState, Hold, JobView, NodeState, NodeView, TaskState, TaskView, WholeNode};
-use neap_scheduler::{State, view};
+use neap_scheduler::{Scheduler, State, view};
 use neap_spec::ids::JobId;
 use neap_spec::job::{Association, JobKind};
 use neap_spec::states::{JobState, Tier};
@@ -38,6 +38,11 @@ pub fn is_non_preemptible((_, task): &JobTask) -> bool {
 /// Whether the job has yet to join the queue, so that the rules for holding and placing do not apply to it.
 pub fn is_gated(job: &JobView) -> bool {
     matches!(job.holds[..], [Hold::Dependency | Hold::ArrayLimit | Hold::BeginTime | Hold::Singleton, ..])
+}
+
+/// Whether `why` says that the job keeps off some node or GPU model.
+pub fn avoids_nodes(scheduler: &Scheduler, job: JobId) -> bool {
+    scheduler.explain(job).reasons.iter().any(|each| each.message.starts_with("it keeps off"))
 }
 
 pub fn association(job: &JobView) -> Association {

@@ -14,11 +14,10 @@ use neap_spec::job::{Association, JobKind};
 use neap_spec::request::JobRequest;
 use neap_spec::states::{JobState, Tier};
 
-use super::cluster_view::{ClusterView, association, is_non_preemptible};
+use super::cluster_view::{ClusterView, association, avoids_nodes, is_non_preemptible};
 use super::inputs::{self, USERS, one_in, pick};
+use super::{Seen, count};
 use crate::world::World;
-
-pub type Seen = BTreeMap<&'static str, u64>;
 
 pub fn play(seed: u64, seen: &mut Seen) {
     let (mut random, mut world, mut follower) = (Rng::with_seed(seed), World::default(), Scheduler::default());
@@ -99,10 +98,6 @@ fn submit(world: &mut World, random: &mut Rng) {
         }
     };
     let _ = world.scheduler.submit(pick(random, &USERS), request);
-}
-
-fn count(seen: &mut Seen, what: &'static str, has_happened: bool) {
-    *seen.entry(what).or_default() += u64::from(has_happened);
 }
 
 fn count_victims(before: &Scheduler, event: &Event, seen: &mut Seen) {
@@ -194,7 +189,7 @@ fn no_share_waits_beside_room(world: &World, seen: &mut Seen) {
             && request.queue.is_none()
             && request.on_nodes.is_empty()
             && cluster.barred_models(job, u64::MAX / 2).is_empty()
-            && !world.scheduler.explain(job.id).reasons.iter().any(|each| each.message.starts_with("it keeps off"))
+            && !avoids_nodes(&world.scheduler, job.id)
     };
     for (job, memory) in
         cluster.jobs.values().filter(is_plain).filter_map(|job| Some((job, job.request.gpu_memory_bytes?)))

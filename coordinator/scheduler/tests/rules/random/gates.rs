@@ -1,6 +1,6 @@
 //! What must be true of dependencies and arrays after every step.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use neap_protocol::api::Hold;
 use neap_scheduler::{State, view};
@@ -9,9 +9,10 @@ use neap_spec::job::{Dependency, DependencyKind};
 use neap_spec::states::JobState;
 
 use super::cluster_view::is_gated;
+use super::{Seen, count};
 
 /// `doubted` has the jobs that were paused for a dependency of unknown outcome, which resuming them overrides.
-pub fn check(state: &State, doubted: &BTreeSet<JobId>, seen: &mut BTreeMap<&'static str, u64>) {
+pub fn check(state: &State, doubted: &BTreeSet<JobId>, seen: &mut Seen) {
     let jobs = view::job_views(state, false);
     let is_met = |dependency: &Dependency| {
         // A job that has left memory was checked while it was there.
@@ -38,14 +39,14 @@ pub fn check(state: &State, doubted: &BTreeSet<JobId>, seen: &mut BTreeMap<&'sta
         assert!(waits == must_wait || waits && !unchecked.is_empty(), "job {}'s dependencies", job.id);
         let is_early = state.spec(whole).timing.begin.is_some_and(|begin| begin > state.wall_time());
         assert_eq!(job.holds.contains(&Hold::BeginTime), is_early, "job {}'s time to begin", job.id);
-        *seen.entry("singletons waiting").or_default() += u64::from(job.holds == [Hold::Singleton]);
-        *seen.entry("jobs waiting for others").or_default() += u64::from(verdicts.contains(&None));
+        count(seen, "singletons waiting", job.holds == [Hold::Singleton]);
+        count(seen, "jobs waiting for others", verdicts.contains(&None));
         if let Some(most) = state.spec(whole).array.as_ref().and_then(|array| array.at_once) {
             let siblings = jobs.iter().filter(|each| each.element.is_some_and(|element| element.array == whole));
             let admitted = siblings.filter(|each| each.state != JobState::Paused && !is_gated(each)).count() as u32;
             assert!(admitted <= most, "the array {whole} has {admitted} elements at once");
             assert!(job.holds != [Hold::ArrayLimit] || admitted == most, "job {} is held needlessly", job.id);
-            *seen.entry("elements waiting their turn").or_default() += u64::from(job.holds == [Hold::ArrayLimit]);
+            count(seen, "elements waiting their turn", job.holds == [Hold::ArrayLimit]);
         }
     }
 }

@@ -10,7 +10,7 @@ use neap_spec::ids::{JobId, TaskId};
 use neap_spec::job::{Association, JobKind};
 use neap_spec::states::{JobState, Tier};
 
-use super::cluster_view::{ClusterView, JobTask, Scope, association, is_non_preemptible};
+use super::cluster_view::{ClusterView, JobTask, Scope, association, avoids_nodes, is_non_preemptible};
 use super::models::{self, Turns};
 use super::plans::{Plan, Reservation, Reservations};
 use crate::world::World;
@@ -28,8 +28,7 @@ pub struct Checker {
     reservations: Reservations,
     turns: Turns,
     steps: u64,
-    /// How often each situation that the checks are about has come up.
-    pub seen: BTreeMap<&'static str, u64>,
+    pub seen: super::Seen,
 }
 
 impl Checker {
@@ -130,7 +129,7 @@ impl Checker {
     }
 
     fn count(&mut self, what: &'static str, has_happened: bool) {
-        *self.seen.entry(what).or_default() += u64::from(has_happened);
+        super::count(&mut self.seen, what, has_happened);
     }
 
     /// Whether an event may stop a ready minimum replica: in an update that was allowed to, or to end a replacement.
@@ -264,9 +263,11 @@ fn nothing_waits_needlessly(cluster: &ClusterView, reservations: &Reservations, 
         let has_named_nodes = request.on_nodes.iter().all(|name| nodes.iter().any(|node| node.name == *name));
         let nodes = if has_named_nodes && !(request.exclusive && has_limits) { nodes.len() } else { 0 };
         // The scripts have the exact rules for these too.
-        let avoids_nodes =
-            || scheduler.explain(job.id).reasons.iter().any(|each| each.message.starts_with("it keeps off"));
-        assert!(Some(nodes as u32) < request.nodes || avoids_nodes(), "job {} is queued, though it fits", job.id);
+        assert!(
+            Some(nodes as u32) < request.nodes || avoids_nodes(scheduler, job.id),
+            "job {} is queued, though it fits",
+            job.id
+        );
     }
     let is_behind = |job: &&JobView| job.holds == [Hold::BehindHeldJob];
     for job in cluster.jobs.values().filter(is_behind) {

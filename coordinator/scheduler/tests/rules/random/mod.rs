@@ -23,47 +23,45 @@ use crate::world::World;
 
 const STEPS: usize = 200;
 
+/// How often each situation that the checks are about has come up.
+type Seen = BTreeMap<&'static str, u64>;
+
 #[test]
 fn invariants_hold_after_every_step() {
-    let mut seen: BTreeMap<&str, u64> = BTreeMap::new();
-    for seed in seeds() {
-        let mut checker = Checker::default();
-        let played = catch_unwind(AssertUnwindSafe(|| play(seed, &mut checker)));
-        assert!(played.is_ok(), "play it again with NEAP_SEEDS={seed}..{}", seed + 1);
-        checker.seen.into_iter().for_each(|(what, count)| *seen.entry(what).or_default() += count);
-    }
-    println!("checked {seen:?}");
+    let seen = play_seeds(usize::MAX, play);
     assert!(seen.values().all(|&count| count > 0), "these seeds left some checks nothing to check");
 }
 
 #[test]
 fn shares_and_instances_are_never_given_twice() {
-    let mut seen = fractions::Seen::new();
-    for seed in seeds().take(if std::env::var_os("NEAP_SEEDS").is_some() { usize::MAX } else { 30 }) {
-        let played = catch_unwind(AssertUnwindSafe(|| fractions::play(seed, &mut seen)));
-        assert!(played.is_ok(), "play it again with NEAP_SEEDS={seed}..{}", seed + 1);
-    }
-    println!("checked {seen:?}");
+    let seen = play_seeds(30, fractions::play);
     assert!(seen.len() == 5 && seen.values().all(|&count| count > 0), "these seeds left some checks nothing to check");
 }
 
 #[test]
 fn guarantees_hold_beside_idle_jobs_borrowers_budgets_and_reservations() {
-    let mut seen = fractions::Seen::new();
-    for seed in seeds().take(if std::env::var_os("NEAP_SEEDS").is_some() { usize::MAX } else { 40 }) {
-        let played = catch_unwind(AssertUnwindSafe(|| sharing::play(seed, &mut seen)));
-        assert!(played.is_ok(), "play it again with NEAP_SEEDS={seed}..{}", seed + 1);
-    }
-    println!("checked {seen:?}");
-    let checked = seen.values().filter(|&&count| count > 0).count();
+    let checked = play_seeds(40, sharing::play).values().filter(|&&count| count > 0).count();
     assert_eq!(checked, sharing::SITUATIONS, "these seeds left some checks nothing to check");
 }
 
 #[test]
 fn nobody_is_starved() {
-    for seed in seeds() {
-        assert!(catch_unwind(|| starvation::play(seed)).is_ok(), "play it again with NEAP_SEEDS={seed}..{}", seed + 1);
+    play_seeds(usize::MAX, |seed, _| starvation::play(seed));
+}
+
+/// Plays the seeds in `NEAP_SEEDS`, or else the first `most` of the usual ones.
+fn play_seeds(most: usize, play: fn(u64, &mut Seen)) -> Seen {
+    let mut seen = Seen::new();
+    for seed in seeds().take(if std::env::var_os("NEAP_SEEDS").is_some() { usize::MAX } else { most }) {
+        let played = catch_unwind(AssertUnwindSafe(|| play(seed, &mut seen)));
+        assert!(played.is_ok(), "play it again with NEAP_SEEDS={seed}..{}", seed + 1);
     }
+    println!("checked {seen:?}");
+    seen
+}
+
+fn count(seen: &mut Seen, what: &'static str, has_happened: bool) {
+    *seen.entry(what).or_default() += u64::from(has_happened);
 }
 
 fn seeds() -> std::ops::Range<u64> {
@@ -72,8 +70,8 @@ fn seeds() -> std::ops::Range<u64> {
     first.parse().unwrap()..end.parse().unwrap()
 }
 
-fn play(seed: u64, checker: &mut Checker) {
-    let (mut random, mut world) = (Rng::with_seed(seed), World::default());
+fn play(seed: u64, seen: &mut Seen) {
+    let (mut random, mut world, mut checker) = (Rng::with_seed(seed), World::default(), Checker::default());
     for _ in 0..random.usize(1..=5) {
         inputs::add_node(&mut world, &mut random);
     }
@@ -88,4 +86,5 @@ fn play(seed: u64, checker: &mut Checker) {
         }
         checker.after_step(&world, &events);
     }
+    checker.seen.into_iter().for_each(|(what, count)| *seen.entry(what).or_default() += count);
 }

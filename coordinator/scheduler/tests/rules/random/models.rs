@@ -13,7 +13,7 @@ use neap_spec::ids::{JobId, NodeName};
 use neap_spec::states::{JobState, Tier};
 use neap_spec::units::Time;
 
-use super::cluster_view::{ClusterView, JobTask, Scope};
+use super::cluster_view::{ClusterView, JobTask, Scope, avoids_nodes};
 use super::plans::{Plan, Reservations};
 use crate::world::World;
 
@@ -182,9 +182,11 @@ impl Turns {
         let mut has_checked = false;
         for job in self.awaited.iter().filter_map(|job| cluster.jobs.get(job)).filter(is_waiting) {
             let free = cluster.nodes.iter().filter(|node| cluster.room(node, &staying, job, &[]) > 0).count();
-            let avoids_nodes =
-                || world.scheduler.explain(job.id).reasons.iter().any(|each| each.message.starts_with("it keeps off"));
-            assert!(free < span(job) || avoids_nodes(), "job {} has requests waiting, though it fits", job.id);
+            assert!(
+                free < span(job) || avoids_nodes(&world.scheduler, job.id),
+                "job {} has requests waiting, though it fits",
+                job.id
+            );
             has_checked = true;
         }
         has_checked

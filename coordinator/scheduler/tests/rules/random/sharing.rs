@@ -12,8 +12,9 @@ use neap_spec::request::JobRequest;
 use neap_spec::states::{IdleStage, JobState, Tier};
 use neap_spec::units::Time;
 
-use super::fractions::{Seen, stored_copies_after_a_round};
+use super::fractions::stored_copies_after_a_round;
 use super::inputs::{self, USERS, one_in, pick};
+use super::{Seen, count};
 use crate::world::{Load, World};
 
 pub const SITUATIONS: usize = 7;
@@ -53,10 +54,6 @@ pub fn play(seed: u64, seen: &mut Seen) {
             assert!(is_early || copy.state() == world.scheduler.state(), "a stored state differs");
         }
     }
-}
-
-fn count(seen: &mut Seen, what: &'static str, has_happened: bool) {
-    *seen.entry(what).or_default() += u64::from(has_happened);
 }
 
 fn extend_policy(world: &mut World, random: &mut Rng) {
