@@ -7,7 +7,7 @@ use neap_spec::ids::JobId;
 use neap_spec::is_default;
 use neap_spec::job::{Association, Defaults, JobSpec, ReplicaRange, Work};
 use neap_spec::lazy_box::LazyBox;
-use neap_spec::states::Tier;
+use neap_spec::states::{JobState, Milestone, Tier};
 use neap_spec::units::Time;
 use serde::{Deserialize, Serialize};
 
@@ -178,6 +178,17 @@ impl Job {
 
     pub fn is_finished(&self) -> bool {
         matches!(self.phase, Phase::Finished(_))
+    }
+
+    /// When the job finished by the wall clock, and how.
+    pub fn final_milestone(&self) -> Option<(Time, Milestone)> {
+        let Phase::Finished(outcome) = &self.phase else { return None };
+        let milestone = match outcome.state() {
+            JobState::Succeeded => Milestone::Succeeded,
+            JobState::Failed => Milestone::Failed,
+            _ => Milestone::Cancelled,
+        };
+        Some((self.finished_at?.wall, milestone))
     }
 
     /// Whether the job has finished, or will once its tasks are gone.

@@ -1,7 +1,7 @@
 //! How far an array has come, and what has happened to a job.
 
 use neap_protocol::api::{ArrayView, HistoryEntry, JobView};
-use neap_spec::states::{JobState, Milestone};
+use neap_spec::states::Milestone;
 
 use crate::state::Job;
 
@@ -22,14 +22,7 @@ pub fn array_view(job: &Job) -> Option<ArrayView> {
 
 pub fn history(job: &Job, view: &JobView) -> Vec<HistoryEntry> {
     let submitted = (job.submitted_at.wall, Milestone::Submitted, None);
-    let ended = job.finished_at.map(|moment| {
-        let milestone = match view.state {
-            JobState::Succeeded => Milestone::Succeeded,
-            JobState::Failed => Milestone::Failed,
-            _ => Milestone::Cancelled,
-        };
-        (moment.wall, milestone, view.message.clone())
-    });
+    let ended = job.final_milestone().map(|(at, milestone)| (at, milestone, view.message.clone()));
     let all = [submitted].into_iter().chain(job.timeline.milestones.iter().cloned()).chain(ended);
     all.map(|(at, event, detail)| HistoryEntry { at: at.rfc3339(), event, detail }).collect()
 }

@@ -1,12 +1,16 @@
-//! A job's request survives being resolved and archived, so that `neap rerun` asks for the same again.
+//! A job's request survives being archived, so that `neap rerun` asks for the same again. Also the cases of restores,
+//! measurements and history that a script cannot express.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use neap_policy::Policy;
 use neap_protocol::api::{Rerun, Update};
 use neap_protocol::codec;
 use neap_scheduler::{Refusal, StoredRequest, stored_request, view};
+use neap_spec::exit::{Exit, ExitCause};
 use neap_spec::request::{JobRequest, ServingRequest, TaskOptions, Totals};
+use neap_spec::states::{JobState, Milestone};
 use serde_json::{Value, json};
 
 use crate::world::World;
@@ -116,7 +120,7 @@ fn an_option_that_an_update_or_a_rerun_cannot_change_is_refused_by_name() {
 
 #[test]
 fn a_backup_taken_during_a_restore_has_its_new_jobs_in_doubt_too() {
-    let mut world = crate::world::World::default();
+    let mut world = World::default();
     world.add_node(&["H100"], 8, 0);
     world.settle(|_| false);
     world.scheduler.begin_restore(0, 1, world.now);
@@ -124,23 +128,36 @@ fn a_backup_taken_during_a_restore_has_its_new_jobs_in_doubt_too() {
     let job = world.scheduler.submit("ada", job).unwrap();
     world.scheduler.begin_restore(1, 9, world.now);
     world.scheduler.settle_restore(false);
-    assert_eq!(neap_scheduler::view::job_view(world.scheduler.state(), job).state, neap_spec::states::JobState::Paused);
+    assert_eq!(view::job_view(world.scheduler.state(), job).state, JobState::Paused);
 }
 
 #[test]
 fn a_task_that_is_first_heard_of_at_its_end_has_held_its_cores_since_it_was_placed() {
-    use neap_spec::exit::{Exit, ExitCause};
     let mut world = World::default();
     let name = world.add_node(&["H100"], 8, 0);
     world.settle(|_| false);
     let job = world.scheduler.submit("ada", request(json!({ "cores": 2 }))).unwrap();
     world.commit();
     world.deliver(&name);
-    world.pass_time(std::time::Duration::from_secs(3));
+    world.pass_time(Duration::from_secs(3));
     let node = world.nodes.get_mut(&name).unwrap();
     let used = Some(serde_json::from_value(json!({ "core_ms": 1000, "memory": 1 })).unwrap());
     node.end(*node.processes.keys().next().unwrap(), Exit { used, ..Exit::with_code(ExitCause::Exited, 0) });
     world.settle(|_| false);
     let efficiency = view::job_detail(world.scheduler.state(), job).efficiency.unwrap();
     assert_eq!((efficiency.core_seconds, efficiency.held_core_seconds), (Some(1.0), Some(6.0)));
+}
+
+#[test]
+fn a_finished_job_that_is_requeued_keeps_the_time_of_its_end_in_its_history() {
+    let mut world = cluster();
+    let job = world.scheduler.submit("ada", request(json!({}))).unwrap();
+    world.settle(|_| false);
+    world.scheduler.cancel(job).unwrap();
+    world.settle(|_| false);
+    let finished_at = view::job_view(world.scheduler.state(), job).finished_at.unwrap();
+    world.pass_time(Duration::from_secs(60));
+    world.scheduler.requeue(job, false).unwrap();
+    let history = view::job_detail(world.scheduler.state(), job).history;
+    assert_eq!(history.iter().find(|each| each.event == Milestone::Cancelled).unwrap().at, finished_at);
 }

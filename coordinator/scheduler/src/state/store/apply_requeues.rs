@@ -33,12 +33,9 @@ impl State {
     fn reopen(&mut self, id: JobId) {
         let job = &self.jobs[&id];
         let (state, element) = (self.job_state(job), job.spec.element);
-        let milestone = match state {
-            JobState::Succeeded => Milestone::Succeeded,
-            JobState::Failed => Milestone::Failed,
-            _ => Milestone::Cancelled,
-        };
-        self.note_milestone(id, milestone, None);
+        if let Some((at, milestone)) = job.final_milestone() {
+            self.note_milestone_at(at, id, milestone, None);
+        }
         if let Some(element) = element {
             self.reopen_array(element, state);
         }

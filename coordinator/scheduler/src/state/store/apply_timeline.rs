@@ -5,6 +5,7 @@ use std::sync::Arc;
 use neap_protocol::api::StepEnd;
 use neap_spec::ids::JobId;
 use neap_spec::states::Milestone;
+use neap_spec::units::Time;
 
 use super::{State, edit_shared};
 use crate::state::{Step, Timeline};
@@ -23,7 +24,11 @@ impl State {
     }
 
     pub(super) fn note_milestone(&mut self, job: JobId, milestone: Milestone, detail: Option<String>) {
-        let entry = (self.wall_time(), milestone, detail);
+        self.note_milestone_at(self.wall_time(), job, milestone, detail);
+    }
+
+    pub(super) fn note_milestone_at(&mut self, at: Time, job: JobId, milestone: Milestone, detail: Option<String>) {
+        let entry = (at, milestone, detail);
         let milestones = &mut self.timeline(job).milestones;
         if milestones.last() != Some(&entry) {
             milestones.reserve_exact(1);
