@@ -184,11 +184,34 @@ pub fn parse_urls(text: &str) -> Result<Vec<Endpoint>> {
             return Ok(Endpoint::Unix(path.into()));
         }
         let uri = url.trim().parse::<Uri>().unwrap_or_default();
-        match (uri.scheme_str(), uri.host()) {
-            (Some("http"), Some(host)) => Ok(Endpoint::Tcp(format!("{host}:{}", uri.port_u16().unwrap_or(80)))),
-            (Some("https"), Some(host)) => Ok(Endpoint::Tls(format!("{host}:{}", uri.port_u16().unwrap_or(443)))),
+        // `Uri` accepts a port that is not valid, and then reports none.
+        let has_only_a_host = uri.authority().is_some_and(|authority| authority.as_str() == authority.host());
+        let usual_port = if uri.scheme_str() == Some("http") { 80 } else { 443 };
+        match (uri.scheme_str(), uri.host(), uri.port_u16().or(has_only_a_host.then_some(usual_port))) {
+            (Some("http"), Some(host), Some(port)) => Ok(Endpoint::Tcp(format!("{host}:{port}"))),
+            (Some("https"), Some(host), Some(port)) => Ok(Endpoint::Tls(format!("{host}:{port}"))),
             _ => bail!("{url:?} is neither unix:PATH nor https://HOST:PORT"),
         }
     };
     text.split(',').map(parse).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::parse_urls;
+
+    #[test]
+    fn only_a_missing_port_is_the_usual_one() {
+        let read = |url: &str| parse_urls(url).ok().map(|endpoints| endpoints[0].to_string());
+        for (url, endpoint) in [
+            ("https://head:7410/", "https://head:7410"),
+            ("https://head", "https://head:443"),
+            ("http://[::1]", "http://[::1]:80"),
+        ] {
+            assert_eq!(read(url).as_deref(), Some(endpoint));
+        }
+        for url in ["https://head:74100", "http://head:741O", "https://head:"] {
+            assert_eq!(read(url), None, "{url}");
+        }
+    }
 }
