@@ -24,8 +24,8 @@ use crate::{files, print};
 /// neap's flags that a user's program is unlikely to have, so one after the command is probably misplaced.
 const OWN_FLAGS: [&str; 9] =
     ["--dry-run", "-g", "--gpus", "-N", "--array", "--after", "--preemptible", "--retries", "--pty"];
-const SET_ON_THE_NODE: [&str; 6] =
-    ["NODE_RANK", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "MASTER_ADDR", "MASTER_PORT", "PET_"];
+const SET_ON_THE_NODE: [&str; 5] =
+    ["NODE_RANK", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "MASTER_ADDR", "MASTER_PORT"];
 /// Twice the size of the largest program, to leave room for comments and line ends.
 const JOB_FILE: SizeLimit =
     SizeLimit { kind: "a job file", bytes: 2 * Program::MAX_SIZE as u64, remedy: "move its data into another file" };
@@ -156,9 +156,20 @@ pub fn caller_environment() -> CallerEnvironment {
 }
 
 pub fn warn_of_overridden(settings: &[Setting]) {
-    for (name, _) in settings {
-        if SET_ON_THE_NODE.iter().any(|start| name.0.starts_with(start.as_bytes())) {
-            print::note(format!("neap sets {} itself; to override it, start the command with `env`", name.lossy()));
-        }
+    for name in settings.iter().map(|(name, _)| name.lossy()).filter(|name| is_set_on_the_node(name)) {
+        print::note(format!("neap sets {name} itself; to override it, start the command with `env`"));
+    }
+}
+
+fn is_set_on_the_node(name: &str) -> bool {
+    SET_ON_THE_NODE.contains(&name) || name.starts_with("PET_")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_longer_name_is_the_users_own() {
+        let names = ["MASTER_ADDR", "PET_NNODES", "MASTER_ADDRESS"];
+        assert_eq!(names.map(super::is_set_on_the_node), [true, true, false]);
     }
 }
