@@ -2,6 +2,7 @@
 
 use clap::Subcommand;
 use jiff::Timestamp;
+use neap_spec::request::flags;
 
 use super::not_empty;
 use super::times::{parse_end, parse_moment};
@@ -35,7 +36,7 @@ pub struct ReservationOptions {
     #[arg(long, value_name = "TIME", value_parser = parse_moment)]
     pub from: Option<Timestamp>,
     /// The end: the next 20:00 after the start, +1d from the start, or a date and time. A date alone is its first second
-    #[arg(long, value_name = "TIME", value_parser = |text: &str| parse_moment(text).map(|_| text.to_owned()))]
+    #[arg(long, value_name = "TIME", value_parser = flags::checked(parse_moment))]
     until: String,
     /// For these users
     #[arg(long, value_name = "USER,...", value_delimiter = ',', value_parser = not_empty())]

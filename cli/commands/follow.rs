@@ -12,7 +12,7 @@ use neap_spec::ids::JobId;
 
 use super::output::Printer;
 use super::progress::ProgressReporter;
-use super::{Context, error_code, exit_code, show};
+use super::{Context, error_code, exit_code, job_path, show};
 use crate::args::{LogsOptions, StreamChoice};
 use crate::print;
 
@@ -39,8 +39,8 @@ async fn print_job(context: &Context, detail: &JobDetail, options: &LogsOptions)
         StreamChoice::Stderr => Stream::Stderr,
     });
     printer.has_several &= options.rank.is_none() || detail.tasks.iter().any(|task| !show::is_first_rank(task));
-    let begun = detail.tasks.iter().filter(|task| task.state != TaskState::Planned);
-    printer.tail = options.tail.map(|lines| (begun.map(|task| task.id).collect(), lines));
+    let started: Vec<&TaskView> = detail.tasks.iter().filter(|task| task.state != TaskState::Planned).collect();
+    printer.tail = options.tail.map(|lines| (started.iter().map(|task| task.id).collect(), lines));
     let is_wanted = |task: &TaskView| {
         options.rank.is_none_or(|rank| rank == task.index)
             && options.attempt.is_none_or(|attempt| attempt == task.attempt)
@@ -52,7 +52,6 @@ async fn print_job(context: &Context, detail: &JobDetail, options: &LogsOptions)
         }
         return Ok(true);
     }
-    let started: Vec<&TaskView> = detail.tasks.iter().filter(|task| task.state != TaskState::Planned).collect();
     if started.is_empty() {
         print::note(format!("job {} is {}, and has started no task", job.id, job.state));
         return Ok(true);
@@ -85,7 +84,7 @@ pub async fn until_finished(
     printer: &Printer<'_>,
     is_wanted: impl Fn(&TaskView) -> bool,
 ) -> Result<JobView> {
-    let mut detail: JobDetail = context.client.get_through_outages(&format!("/v1/jobs/{job}")).await?;
+    let mut detail: JobDetail = context.client.get_through_outages(&job_path(job)).await?;
     let (mut begun, mut busy) = (BTreeSet::new(), BTreeSet::new());
     let mut readers = FuturesUnordered::new();
     let mut reporter = ProgressReporter::default();

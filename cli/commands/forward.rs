@@ -132,9 +132,9 @@ async fn serve(
     let owner = listeners::connection_owner(peer.port(), local.local_addr()?.port());
     let is_allowed = owner.is_some_and(|uid| uid == 0 || uid == nix::unistd::geteuid().as_raw());
     ensure!(is_allowed, "it was closed already, or is from another user of this machine");
-    let (task, port) = target.wait_for(Option::is_some).await?.as_ref().map(|(task, ports)| (*task, ports[at])).unzip();
-    let session = Session::new(context, task.context("the job has no task")?);
-    session.send(&Action::Connect { port: port.unwrap_or_default() }).await?;
+    let (task, ports) = target.wait_for(Option::is_some).await?.clone().context("the job has no task")?;
+    let session = Session::new(context, task);
+    session.send(&Action::Connect { port: ports[at] }).await?;
     let (input, output) = session.stream().await?;
     match carry(input, output, local).await {
         // A browser hangs up whenever it likes.

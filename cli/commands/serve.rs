@@ -1,7 +1,7 @@
 //! `serve` and `update`.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::Instant;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use neap_client::Method;
@@ -10,7 +10,7 @@ use neap_spec::ids::JobId;
 use neap_spec::job::JobKind;
 use neap_spec::states::{JobState, RolloutState};
 use neap_spec::text::OsText;
-use neap_spec::units::format_duration;
+use neap_spec::units::format_seconds;
 
 use super::control::describe_end;
 use super::progress::say_why_it_waits;
@@ -112,7 +112,7 @@ pub async fn update(context: &Context, flags: UpdateFlags) -> Result<()> {
         return context.show(&forecast, |_| print::line(format!("the update would {effect}")));
     }
     let update = Update { below_minimum: forecast.lacks_room && !waits_for_room, ..update };
-    let mut job: JobView = context.client.send(Method::POST, &format!("{path}/update"), &update).await?;
+    let mut job = context.client.update(&name, &update).await?;
     let version = serving(&job)?.rollout.as_ref().map(|rollout| rollout.version).filter(|_| forecast.replaces_replicas);
     print::note(match version {
         None if spreads => format!("{} is updated, and replicas move only to spread its minimum", job.name),
@@ -149,11 +149,11 @@ fn serving(job: &JobView) -> Result<&ServingView> {
 
 /// Says what becomes of each replica, and what the job is waiting for, until it `is_done`.
 async fn follow(context: &Context, id: JobId, is_done: impl Fn(&JobDetail) -> Result<bool>) -> Result<JobView> {
-    let (mut detail, began) = (context.client.job(id).await?, std::time::Instant::now());
+    let (mut detail, began) = (context.client.job(id).await?, Instant::now());
     let ended = detail.tasks.iter().filter(|task| task.state == TaskState::Ended);
     let mut said: BTreeMap<_, _> = ended.map(|task| (Some(task.id), None)).collect();
     loop {
-        let elapsed = format_duration(Duration::from_secs(began.elapsed().as_secs()));
+        let elapsed = format_seconds(began.elapsed());
         let mut say = |about, text: String| {
             if said.get(&about).is_none_or(|last: &Option<String>| last.as_ref().is_some_and(|last| *last != text)) {
                 print::note(format!("[{elapsed}] {text}"));

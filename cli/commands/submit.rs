@@ -80,7 +80,7 @@ async fn announce(context: &Context, job: &JobView) -> Result<()> {
 }
 
 pub async fn cancel(context: &Context, job: &JobView) -> Result<()> {
-    let sent = context.client.send::<JobView>(Method::POST, &format!("/v1/jobs/{}/cancel", job.id), &()).await;
+    let sent = context.client.cancel(job.id).await;
     sent.map(drop).with_context(|| format!("job {0} may still run; end it with `neap cancel {0}`", job.id))
 }
 

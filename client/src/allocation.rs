@@ -84,8 +84,7 @@ impl<'a> Allocation<'a> {
     }
 
     pub async fn cancel(self) -> Result<()> {
-        let path = format!("{}/cancel", job_path(self.detail.job.id));
-        self.client.send::<JobView>(Method::POST, &path, &()).await.map(drop)
+        self.client.cancel(self.detail.job.id).await.map(drop)
     }
 
     /// Writes to the input of rank 0, whose idle process exits with the code that it reads.

@@ -8,7 +8,7 @@ use neap_spec::request::JobRequest;
 use neap_spec::text::OsText;
 use nix::sys::stat::{Mode, umask};
 
-const DIRECTORY_GONE: &str = "the working directory is gone; `cd` to one that exists";
+pub(crate) const DIRECTORY_GONE: &str = "the working directory is gone; `cd` to one that exists";
 
 /// This process's variables, directory and umask.
 pub fn environment() -> CallerEnvironment {

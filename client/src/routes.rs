@@ -40,6 +40,10 @@ impl Client {
         self.get(&format!("{}/why", job_path(reference))).await
     }
 
+    pub async fn cancel(&self, reference: impl Display) -> Result<JobView> {
+        self.send(Method::POST, &format!("{}/cancel", job_path(reference)), &()).await
+    }
+
     /// With `let_run`, a job that has started goes on, and is paused only if it would be queued again.
     pub async fn pause(&self, reference: impl Display, let_run: bool) -> Result<JobView> {
         let verb = if let_run { "pause-later" } else { "pause" };

@@ -22,7 +22,7 @@ pub use pmi::MpiFailure;
 use tokio::time::timeout;
 
 use crate::console::InputReader;
-use crate::{Client, Method, job_path, parse};
+use crate::{Client, Method, caller, job_path, parse};
 
 /// What a job's command gets for `torchrun`. Each node of a step gets its own, or none.
 pub const FOR_TORCHRUN: [&str; 6] =
@@ -130,8 +130,8 @@ impl Outcome {
 
 /// A launch with no process, and with this process's folder, environment, umask and limits.
 pub fn inherited_launch() -> Result<Launch> {
-    let CallerEnvironment { environment, directory, umask } = crate::caller::environment();
-    ensure!(directory.is_some(), "the working directory is gone; `cd` to one that exists");
+    let CallerEnvironment { environment, directory, umask } = caller::environment();
+    ensure!(directory.is_some(), caller::DIRECTORY_GONE);
     Ok(Launch { directory, umask, environment, limits: soft_limits::own(), ..Launch::default() })
 }
 
@@ -166,26 +166,26 @@ impl<'a> Step<'a> {
             Ok(connections) => driver::drive(&self.nodes, connections, launches, options, self.grace).await,
             Err(error) => Err(error),
         };
-        self.report(outcome.as_ref().map(Outcome::end).unwrap_or_default()).await?;
+        self.report(outcome.as_ref().map(Outcome::end).unwrap_or_default()).await;
         outcome
     }
 
     /// Frees the room of a step that will not run. A daemon exits when its client hangs up.
     pub async fn give_up(self) {
         drop(try_join_all(self.nodes.iter().map(|node| self.connect(node))).await);
-        let _ = self.report(StepEnd { exit_code: Some(1), signal: None }).await;
+        self.report(StepEnd { exit_code: Some(1), signal: None }).await;
     }
 
-    async fn report(&self, end: StepEnd) -> Result<()> {
-        let (path, body) = (format!("{}/steps/{}/end", job_path(self.job), self.id), serde_json::to_vec(&end)?);
+    async fn report(&self, end: StepEnd) {
+        let path = format!("{}/steps/{}/end", job_path(self.job), self.id);
+        let body = serde_json::to_vec(&end).expect("the API's types are JSON");
         // The step's record is closed anyway, by the job's next step or by its end.
         let _ = timeout(REPORT_TIMEOUT, self.client.request_through_outages(Method::POST, &path, body)).await;
-        Ok(())
     }
 
     async fn connect(&self, StepNode { node, address, port, key, .. }: &StepNode) -> Result<ClientStream> {
         let connected = timeout(CONNECT_TIMEOUT, pinned::connect(&self.identity, (address, *port), *key)).await;
-        connected.map_err(io::Error::from).and_then(|connected| connected).with_context(|| {
+        connected.map_err(io::Error::from).flatten().with_context(|| {
             let address = host_and_port(address, *port);
             format!("cannot reach {node} at {address}; start the step from a host that can reach any port of the nodes")
         })

@@ -38,9 +38,7 @@ pub struct Queue {
 impl Policy {
     /// The queue that a job of this bank goes into, if any.
     pub fn queue_for(&self, bank: &str, asked: Option<&str>) -> Result<Option<(&str, &Queue)>, String> {
-        let admits = |queue: &Queue| {
-            queue.banks.is_empty() || self.lineage(bank).any(|bank| queue.banks.iter().any(|each| each == bank))
-        };
+        let admits = |queue: &Queue| queue.banks.is_empty() || queue.banks.iter().any(|each| self.is_under(bank, each));
         let open: Vec<&str> = self.queues.iter().filter(|(_, queue)| admits(queue)).map(|(name, _)| &**name).collect();
         let found = self.queues.iter().find(|(name, queue)| asked.map_or(queue.default, |asked| asked == *name));
         match (found, asked) {

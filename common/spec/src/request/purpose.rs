@@ -16,19 +16,19 @@ impl Purpose {
     pub fn takes(self, field: &str) -> bool {
         match field {
             "gpus" | "cores" | "memory_bytes" | "gpu_model" | "gpu_memory_bytes" | "mig" | "grace" | "env" => true,
-            "image" | "mount" | "image_workdir" => true,
+            "image" | "mount" | "image_workdir" | "notify" | "notify_to" => true,
             "time" => self != Self::Submit(JobKind::Inference),
             "nodes" | "nice" | "command" | "directory" | "environment" | "clean_env" | "umask" => self != Self::Rerun,
+            "name" | "comment" | "bank" | "queue" | "constraint" => self != Self::Rerun,
             "range" | "serving" => matches!(self, Self::Submit(JobKind::Inference) | Self::Update),
-            "signal" | "signal_to" | "run_on" | "stdin" | "array" | "paused" => self == Self::Submit(JobKind::Training),
+            "signal" | "signal_to" | "run_on" | "stdin" | "array" | "paused" | "truncate" | "input" => {
+                self == Self::Submit(JobKind::Training)
+            }
             "max_nodes" | "totals" | "exclusive" | "on_nodes" | "exclude_nodes" | "preemptible" | "requeue"
             | "requeue_at_limit" | "run_once" | "retries" | "begin" | "singleton" | "after" | "after_any"
             | "after_failure" | "after_start" | "after_each" => {
                 matches!(self, Self::Submit(JobKind::Training) | Self::Update)
             }
-            "name" | "comment" | "bank" | "queue" | "constraint" => self != Self::Rerun,
-            "notify" | "notify_to" => true,
-            "truncate" | "input" => self == Self::Submit(JobKind::Training),
             "array_limit" => self == Self::Update,
             _ => matches!(self, Self::Submit(_)),
         }
