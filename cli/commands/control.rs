@@ -1,4 +1,4 @@
-//! `scale`, `cancel`, `pause`, `resume`, `requeue` and `wait`.
+//! `scale`, `expedite`, `cancel`, `pause`, `resume`, `requeue` and `wait`.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -43,7 +43,7 @@ pub async fn expedite(context: &Context, job: &str, undo: bool) -> Result<()> {
     )
 }
 
-/// Cancels, pauses or resumes each job. If one is refused, the others are still tried.
+/// Applies the verb to each job. If one is refused, the others are still tried.
 pub async fn act(context: &Context, verb: &str, references: &[String]) -> Result<ExitCode> {
     act_with(context, verb, references, &()).await
 }
@@ -74,7 +74,7 @@ pub async fn cancel_matching(context: &Context, filter: JobFilter) -> Result<()>
     context.show(&jobs, |_| Ok(()))
 }
 
-/// Lists what `cancel` would cancel. It only reads, so no coordinator can take it for the real thing.
+/// Lists what `cancel` would cancel. It only reads, since an older coordinator might ignore a dry run's flag.
 pub async fn rehearse_cancel(context: &Context, references: &[String], mut filter: JobFilter) -> Result<ExitCode> {
     let (mut jobs, mut is_allowed) = (Vec::new(), true);
     if references.is_empty() {

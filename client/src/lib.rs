@@ -1,4 +1,5 @@
-//! The HTTP client of neap's API, for the CLI, the benchmarks and the tests. It prints nothing.
+//! The HTTP client of neap's API, for the CLI, Slurm's commands, the benchmarks and the tests.
+//! It prints nothing but a step's output.
 //!
 //! ```no_run
 //! # async fn example() -> anyhow::Result<()> {

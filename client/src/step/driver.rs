@@ -85,7 +85,7 @@ pub async fn drive(
         tasks.spawn(send_orders(writer, unsent));
         tasks.spawn(read_events(at, reader, pieces.clone(), tell.clone()));
     }
-    // The notes wait their turn behind the output, and the loop does not.
+    // Notes have a queue of their own, so that a blocked output does not block the loop.
     let (notes, unwritten) = mpsc::unbounded_channel();
     tasks.spawn(forward(unwritten, pieces));
     let (mut notes, mut live, mut is_written) = (Some(notes), nodes.len(), false);
@@ -189,7 +189,7 @@ impl Driver {
     fn take_signal(&mut self, signal: Signal, grace: Duration) {
         match signal {
             Signal::SIGWINCH => self.order(&Order::Resize(terminal::window())),
-            // Not twice as hard the second time: a stopping job and its script's trap may both send one.
+            // A second one does not kill, since a stopping job and its script's trap may both send one.
             Signal::SIGTERM | Signal::SIGHUP => {
                 self.stop(StopCause::Signal(signal));
                 self.leave_at.get_or_insert(Instant::now() + grace + LAST_WAIT);

@@ -314,7 +314,7 @@ impl Policy {
 
     /// The user's association with `bank`, or without a bank, their default one. It is added if it is missing.
     pub fn find_or_add_membership(&mut self, user: &str, bank: Option<&str>) -> &mut Membership {
-        // The first association becomes the default, which a member has had from a bank until now.
+        // The first association is the default, so a bank's member gets one for their present default first.
         let is_member = |bank: &&Bank| self.member_lists(bank).any(|members| members.contains(user));
         let default = self.banks.iter().find(|(_, bank)| is_member(bank)).map(|(name, _)| name.clone());
         let first = || Vec::from_iter(default.map(|bank| Membership { bank, ..Membership::default() }));

@@ -50,8 +50,8 @@ pub mod subject {
         format!("neap.commands.{node}")
     }
 
-    /// Carries commands with their programs, and the steps of sessions. Both hold users' secrets, so this subject is
-    /// outside `neap.>`, which operators may watch.
+    /// Carries commands with their programs, sessions' actions and steps' calls. They hold users' secrets, so this
+    /// subject is outside `neap.>`, which operators may watch.
     pub fn programs(node: &NodeName) -> String {
         format!("neap-programs.{node}")
     }

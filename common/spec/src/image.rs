@@ -6,10 +6,11 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+// For the digests that the scheduler pins. Only this crate may implement the trait for a type of `std`.
 crate::shared_default!(std::collections::BTreeMap<u32, String>);
 
 const MAX_REFERENCE_LENGTH: usize = 4096;
-pub const MAX_MOUNTS: usize = 256;
+const MAX_MOUNTS: usize = 256;
 const ARCHIVE_ENDINGS: [&str; 3] = [".tar", ".tar.gz", ".tgz"];
 /// The folders that neap fills itself.
 const RESERVED: [&str; 2] = ["/proc", "/.neap"];

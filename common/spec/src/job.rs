@@ -279,10 +279,9 @@ impl JobSpec {
 /// The part of a [`JobSpec`] that many jobs have in common, and so keep one copy of.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Terms {
-    /// An array has it for its elements.
+    /// An element has none: its array's applies. The same goes for `notify`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub comment: Option<Arc<str>>,
-    /// An array has it for its elements.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub notify: Option<Arc<Notify>>,
     pub shape: Shape,

@@ -10,8 +10,9 @@ use crate::text::suggest;
 use crate::words;
 
 const MAX_RECIPIENTS: usize = 8;
-/// In bytes. An address may not be longer than 254.
+/// In bytes.
 const MAX_URL_LENGTH: usize = 2048;
+/// The longest that SMTP allows.
 const MAX_ADDRESS_LENGTH: usize = 254;
 
 words!(
@@ -68,7 +69,7 @@ pub fn parse_occasions(word: &str) -> Result<Vec<Occasion>, String> {
     Ok(found)
 }
 
-/// Where a notification goes. It is stored as the text that was typed. A webhook's URL is a secret.
+/// Where a notification goes. It is stored as text. A webhook's URL is a secret.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub enum Recipient {

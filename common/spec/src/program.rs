@@ -18,7 +18,7 @@ pub const DEFAULT_HANG_UP_AFTER: Duration = Duration::from_secs(60);
 /// A job's variables. They are most of a job's size, so jobs with equal ones share a copy.
 pub type Environment = Arc<Vec<(OsText, OsText)>>;
 
-/// What few jobs have is boxed, since a million may wait, each with a command of its own.
+/// Rarely used fields are boxed, since a million jobs may wait, each with a program of its own.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Program {
     /// It is empty if the image's own is to run.

@@ -21,7 +21,7 @@ impl JobRequest {
             let Totals { memory_per_core, memory_per_gpu, all_memory, .. } = &mut base.totals;
             (base.memory_bytes, *memory_per_core, *memory_per_gpu, *all_memory) = Default::default();
         }
-        // So has a GPU: whole ones, a share, or MIG instances.
+        // GPUs have one form: whole ones, a share, or MIG instances.
         if self.gpu_memory_bytes.is_some() || self.mig.is_some() || self.gpus == Some(0) {
             (base.gpu_memory_bytes, base.mig) = (None, None);
             base.gpus.take_if(|_| self.gpu_memory_bytes > Some(0));
