@@ -74,7 +74,7 @@ pub async fn cancel_matching(context: &Context, filter: JobFilter) -> Result<()>
     context.show(&jobs, |_| Ok(()))
 }
 
-/// Lists what `cancel` would cancel. It only reads, since an older coordinator might ignore a dry run's flag.
+/// Lists what `cancel` would cancel. It only reads, so a coordinator of any release cancels nothing.
 pub async fn rehearse_cancel(context: &Context, references: &[String], mut filter: JobFilter) -> Result<ExitCode> {
     let (mut jobs, mut is_allowed) = (Vec::new(), true);
     if references.is_empty() {
