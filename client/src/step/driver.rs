@@ -56,12 +56,12 @@ pub async fn drive(
     options: RunOptions<'_>,
     grace: Duration,
 ) -> Result<Outcome> {
-    let RunOptions { stdout, stderr, files, input, label, mut describe_exit, .. } = options;
+    let RunOptions { files, input, label, mut describe_exit, .. } = options;
     let mut signals = StopSignals::listen_with(&PASSED_ON)?;
     let processes = || launches.iter().flat_map(|launch| &launch.processes);
     let has_terminal = processes().any(|process| process.terminal.is_some());
     let keeps_lines_whole = options.keeps_lines_whole && !has_terminal && processes().count() > 1;
-    let (pieces, mut written) = Writer::new([stdout, stderr], files, label, keeps_lines_whole).start();
+    let (pieces, mut written) = Writer::new(files, label, keeps_lines_whole).start();
     let relays_mpi = options.mpi == Mpi::Always || processes().count() > 1;
     let _raw_mode = has_terminal.then(RawMode::enter);
     let takes_input = |process: &Process| process.input == Input::Client || process.terminal.is_some();

@@ -4,7 +4,7 @@ mod driver;
 mod output;
 mod pmi;
 
-use std::io::{self, Write};
+use std::io;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -35,7 +35,7 @@ const REPORT_TIMEOUT: Duration = Duration::from_secs(20);
 pub struct Step<'a> {
     client: &'a Client,
     identity: Identity,
-    pub job: JobId,
+    job: JobId,
     pub id: u32,
     /// One for each share of the request, in the same order.
     pub nodes: Vec<StepNode>,
@@ -43,8 +43,6 @@ pub struct Step<'a> {
 }
 
 pub struct RunOptions<'a> {
-    pub stdout: Box<dyn Write + Send>,
-    pub stderr: Box<dyn Write + Send>,
     pub files: Files,
     /// It is read only if a process takes the client's input.
     pub input: InputReader,
@@ -58,7 +56,7 @@ pub struct RunOptions<'a> {
     pub wait_after_first_exit: Option<Duration>,
     pub time_limit: Option<Duration>,
     pub mpi: Mpi,
-    /// Returns what to write to `stderr` about a process's end. It follows that process's output.
+    /// Returns what to write to standard error about a process's end. It follows that process's output.
     pub describe_exit: DescribeExit<'a>,
 }
 
@@ -78,8 +76,6 @@ pub type DescribeExit<'a> = Box<dyn FnMut(&ProcessExit, &StepNode) -> Option<Str
 impl Default for RunOptions<'_> {
     fn default() -> Self {
         Self {
-            stdout: Box::new(io::stdout()),
-            stderr: Box::new(io::stderr()),
             files: Files::new(),
             input: InputReader::default(),
             label: None,

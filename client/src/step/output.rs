@@ -37,12 +37,8 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn new(
-        sinks: [Box<dyn Write + Send>; 2],
-        files: Files,
-        label: Option<Box<dyn Fn(u32) -> String + Send>>,
-        keeps_lines_whole: bool,
-    ) -> Self {
+    pub fn new(files: Files, label: Option<Box<dyn Fn(u32) -> String + Send>>, keeps_lines_whole: bool) -> Self {
+        let sinks: [Box<dyn Write + Send>; 2] = [Box::new(io::stdout()), Box::new(io::stderr())];
         Self { sinks, files, is_by_lines: keeps_lines_whole || label.is_some(), label, held: BTreeMap::new() }
     }
 
