@@ -15,7 +15,7 @@ use super::binding::Binding;
 use super::distribution::Distribution;
 use super::{Origin, in_job, launch};
 use crate::options::Options;
-use crate::{allocation, hostlist, print, sbatch};
+use crate::{allocation, cluster, hostlist, print, sbatch};
 
 pub async fn run(client: &Client, options: &Options) -> Result<u8> {
     // A mistake should not cost a wait in the queue.
@@ -23,8 +23,9 @@ pub async fn run(client: &Client, options: &Options) -> Result<u8> {
     Binding::of(options)?;
     options.image()?;
     options.refuse("relative", "it is for a step in a job; remove it")?;
-    let request = request(options)?;
+    let mut request = request(options)?;
     if options.has("test-only") {
+        cluster::drop_unreal_queue(client, &mut request.queue).await?;
         return sbatch::test(client, &JobRequest { run_on: Some(RunOn::None), ..request }).await.map(|()| 0);
     }
     // Before submitting, so that no Ctrl-C can leave a job behind.
