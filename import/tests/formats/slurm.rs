@@ -39,6 +39,12 @@ fn a_dump_may_be_written_by_hand() {
 }
 
 #[test]
+fn a_budget_of_minutes_is_left_out_for_its_unit() {
+    let imported = import(&["Parent - root\nAccount - ml:GrpTRESMins=gres/gpu=600"]);
+    assert_noted(&imported, &[("GrpTRESMins is left out", "guaranteed GPU-hours (ml).")]);
+}
+
+#[test]
 fn a_thousand_users_make_one_note() {
     let users: String = (1000..2000).map(|number| format!("User - u{number}:Priority=5\n")).collect();
     let imported = import(&[&format!("Parent - root\n{users}")]);

@@ -126,7 +126,7 @@ fn why_left_out(key: &str) -> &'static str {
         "adminlevel" => "administrators are not named in the policy",
         _ if key.starts_with("maxwall") => "in neap only a queue has a max_time",
         _ if key.contains("qos") => "neap has queues and no QOS",
-        _ if key.contains("mins") || key == "grpwall" => "neap has no budgets of time",
+        _ if key.contains("mins") || key == "grpwall" => "neap's budgets count only guaranteed GPU-hours",
         _ if key.ends_with("perjob") || key.ends_with("pernode") || key == "maxtres" => {
             "it binds one job, and neap's limits are totals"
         }
