@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::COMMANDS;
 
-pub fn command_names() -> impl Iterator<Item = &'static str> {
+fn command_names() -> impl Iterator<Item = &'static str> {
     COMMANDS.iter().map(|&(name, _)| name)
 }
 

@@ -19,8 +19,7 @@ use crate::units::parse_signal;
 use crate::{allocation, cluster, job, print, variables};
 
 pub fn main(words: Vec<OsString>) -> Result<ExitCode> {
-    let flags = Command::Salloc.flags();
-    let parsed = match Command::Salloc.syntax(&flags).read(words) {
+    let parsed = match Command::Salloc.read(words) {
         Ok(parsed) => parsed,
         Err(error) => return Ok(refused_usage(&error)),
     };

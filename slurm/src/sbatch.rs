@@ -41,8 +41,7 @@ struct Script {
 }
 
 pub fn main(words: Vec<OsString>) -> Result<ExitCode> {
-    let flags = Command::Sbatch.flags();
-    let parsed = match Command::Sbatch.syntax(&flags).read(words) {
+    let parsed = match Command::Sbatch.read(words) {
         Ok(parsed) => parsed,
         Err(error) => return Ok(refused_usage(&error)),
     };

@@ -171,7 +171,7 @@ pub fn of_job(JobDetail { job, tasks, .. }: &JobDetail) -> Vec<(&'static str, St
 }
 
 /// Spreads the tasks evenly. Without a number of them, each node has as many as its cores allow.
-pub fn tasks_per_node(cores: &[u32], tasks: Option<u32>, cores_per_task: Option<u32>) -> Vec<u32> {
+fn tasks_per_node(cores: &[u32], tasks: Option<u32>, cores_per_task: Option<u32>) -> Vec<u32> {
     let nodes = cores.len() as u32;
     let on_node = |(place, cores): (u32, &u32)| match tasks {
         Some(tasks) => tasks / nodes + u32::from(place < tasks % nodes),

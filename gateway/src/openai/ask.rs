@@ -48,7 +48,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub fn of_path(path: &str) -> Option<Self> {
+    fn of_path(path: &str) -> Option<Self> {
         [Self::Chat, Self::Completion].into_iter().find(|kind| kind.path() == path)
     }
 

@@ -29,8 +29,8 @@ const EARLIER_BASH_START: &str = "NEAP_SLURM_BASH_ENV";
 const LOGIN_VARIABLE: &str = "NEAP_SLURM_LOGIN";
 
 /// Turns off Open MPI's support for Slurm. Where a script runs on each node, each `mpirun` would take all the nodes.
-pub const NOT_FOR_MPI: [&str; 4] = ["OMPI_MCA_ras", "OMPI_MCA_plm", "PRTE_MCA_ras", "PRTE_MCA_plm"];
-pub const NOT_SLURM: &str = "^slurm";
+const NOT_FOR_MPI: [&str; 4] = ["OMPI_MCA_ras", "OMPI_MCA_plm", "PRTE_MCA_ras", "PRTE_MCA_plm"];
+const NOT_SLURM: &str = "^slurm";
 
 /// Fills the folder that jobs have on their `PATH`.
 pub fn install(binary: &Path, folder: &Path) -> Result<()> {

@@ -41,6 +41,10 @@ impl Command {
         };
         Syntax { usage, flags, stops_at_operand: true }
     }
+
+    pub fn read(self, words: Vec<OsString>) -> Result<Parsed> {
+        self.syntax(&self.flags()).read(words)
+    }
 }
 
 /// Where an option was given.
@@ -83,13 +87,7 @@ impl Options {
         Self { command, operands: Vec::new(), given: Vec::new() }
     }
 
-    /// Reads the variables and the command line, refuses what neap cannot honour, and prints the notes.
-    pub fn read(command: Command, words: Vec<OsString>) -> Result<Self> {
-        let flags = command.flags();
-        Self::new(command).with_invocation(command.syntax(&flags).read(words)?)
-    }
-
-    /// As [`Self::read`], over the options that are already there.
+    /// Adds the variables and the command line, refuses what neap cannot honour, and prints the notes.
     pub fn with_invocation(mut self, parsed: Parsed) -> Result<Self> {
         for (variable, given) in
             input_variables::read(self.command, &self.command.flags(), |name| std::env::var_os(name))

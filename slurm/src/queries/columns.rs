@@ -88,11 +88,11 @@ pub struct Fields<T: 'static> {
 }
 
 impl<T> Fields<T> {
-    pub fn by_letter(&self, letter: char) -> Option<&'static Field<T>> {
+    fn by_letter(&self, letter: char) -> Option<&'static Field<T>> {
         self.all.iter().find(|field| field.letter == letter && letter != ' ')
     }
 
-    pub fn by_name(&self, name: &str) -> Option<&'static Field<T>> {
+    fn by_name(&self, name: &str) -> Option<&'static Field<T>> {
         self.all.iter().find(|field| field.has_name(name))
     }
 

@@ -51,8 +51,7 @@ enum Origin {
 
 pub fn main(words: Vec<OsString>) -> Result<ExitCode> {
     let chosen_code = |name| std::env::var(name).ok()?.parse::<u8>().ok();
-    let flags = Command::Srun.flags();
-    let parsed = match Command::Srun.syntax(&flags).read(open_mpi::translate(words)) {
+    let parsed = match Command::Srun.read(open_mpi::translate(words)) {
         Ok(parsed) => parsed,
         Err(error) => return Ok(refused_usage(&error)),
     };
