@@ -9,14 +9,20 @@ const MAX_HOSTS: usize = 65_536;
 /// The longest name that DNS allows.
 const MAX_NAME_LENGTH: usize = 255;
 
-/// Returns each host of a list, in order. Commas or white space separate its items.
-pub fn expand(list: &str) -> Result<Vec<String>> {
-    let (mut hosts, mut is_in_brackets) = (Vec::new(), false);
-    let is_separator = |letter: char| {
+/// Splits a list of hosts or jobs at the commas and white space that are outside brackets.
+pub fn items(list: &str) -> impl Iterator<Item = &str> {
+    let mut is_in_brackets = false;
+    let is_separator = move |letter: char| {
         is_in_brackets = letter == '[' || is_in_brackets && letter != ']';
         !is_in_brackets && (letter == ',' || letter.is_whitespace())
     };
-    for item in list.split(is_separator).filter(|item| !item.is_empty()) {
+    list.split(is_separator).filter(|item| !item.is_empty())
+}
+
+/// Returns each host of a list, in order.
+pub fn expand(list: &str) -> Result<Vec<String>> {
+    let mut hosts = Vec::new();
+    for item in items(list) {
         let names = expand_item(item, MAX_HOSTS - hosts.len());
         hosts.extend(names.with_context(|| format!("Invalid hostlist {item:.60}"))?);
     }

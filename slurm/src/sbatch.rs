@@ -182,8 +182,7 @@ fn exported_file(name: &str) -> Result<Variables> {
 pub(crate) async fn test(client: &Client, request: &JobRequest) -> Result<()> {
     let DryRun { job, nodes, why, .. } =
         client.send(Method::POST, "/v1/dry-run", request).await.context("allocation failure")?;
-    let expected = why.expected_start.and_then(|text| text.parse::<jiff::Timestamp>().ok());
-    let expected = expected.and_then(|time| time.as_millisecond().try_into().ok()).map(Time);
+    let expected = why.expected_start.as_deref().and_then(Time::from_rfc3339);
     let start = if nodes.is_empty() { expected } else { Some(Time::now()) };
     print::note(format_args!(
         "Job {} to start at {} using {} processors on nodes {} in partition {}",

@@ -14,6 +14,8 @@ use crate::options::{Command, Options};
 use crate::units::{megabytes, parse_size};
 
 pub const CLUSTER_NAME: &str = "neap";
+/// The one quality of service that every job is shown with.
+pub const QOS: &str = "normal";
 pub const SUBMIT_DIRECTORY: &str = "SLURM_SUBMIT_DIR";
 
 /// The options whose values are passed on as they were written.
@@ -66,7 +68,7 @@ pub fn of_options(options: &Options) -> Result<Vec<(&'static str, OsString)>> {
         add("SLURM_JOB_UID", Some(nix::unistd::getuid().to_string()));
         add("SLURM_JOB_GID", Some(nix::unistd::getgid().to_string()));
     }
-    add("SLURM_JOB_QOS", (!options.has("qos")).then(|| "normal".to_owned()));
+    add("SLURM_JOB_QOS", (!options.has("qos")).then(|| QOS.to_owned()));
     COPIED.iter().for_each(|&(option, name)| add(name, options.text(option)));
     for (option, name) in COUNTS {
         add(name, options.count(option)?.map(|count| count.to_string()));

@@ -1,4 +1,4 @@
-//! The values of the options that count things or name nodes.
+//! The values of the options that count things, name nodes or choose how files are opened.
 
 use std::path::Path;
 
@@ -35,6 +35,15 @@ impl Options {
     /// Reads `--gres`, `--gpus`, `--gpus-per-node` or `--gpus-per-task`. `--gres=none` is 0 GPUs.
     pub fn gpus(&self, name: &str) -> Result<Option<Gpus>> {
         self.parsed(name, |text| if name == "gres" { generic_resources(&text.to_lowercase()) } else { gpus(text) })
+    }
+
+    /// Whether `--open-mode` empties a file, rather than appending to it.
+    pub fn truncates(&self) -> Result<Option<bool>> {
+        self.parsed("open-mode", |text| match text.chars().next() {
+            Some('t' | 'T') => Ok(true),
+            Some('a' | 'A') => Ok(false),
+            _ => bail!("\"{text:.40}\" is not a mode; use append or truncate"),
+        })
     }
 
     /// Reads `--nodelist` or `--exclude`. A value with a `/` names a file, as does `--nodefile`.

@@ -1,5 +1,6 @@
 //! What Slurm's commands say about a job, worked out from neap's row.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use neap_protocol::api::{Hold, Particulars, RequestView};
@@ -69,6 +70,11 @@ impl Job {
 
     pub fn nodes(&self) -> &[NodeName] {
         self.row.run.as_ref().map_or(&[], |run| &run.nodes)
+    }
+
+    /// Whether the job is on any of these nodes. An empty filter lets every job through.
+    pub fn is_on_any(&self, filter: &BTreeSet<String>) -> bool {
+        filter.is_empty() || self.nodes().iter().any(|node| filter.contains(node.as_str()))
     }
 
     pub fn node_list(&self) -> String {

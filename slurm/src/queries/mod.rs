@@ -20,7 +20,4 @@ mod tres;
 mod users;
 
 use crate::NO_QUEUE;
-use crate::variables::CLUSTER_NAME;
-
-/// The one quality of service that every job is shown with.
-const QOS: &str = "normal";
+use crate::variables::{CLUSTER_NAME, QOS};

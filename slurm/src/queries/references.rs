@@ -7,6 +7,8 @@ use neap_protocol::api::JobRow;
 use neap_spec::array::{Array, MAX_ELEMENTS};
 use neap_spec::ids::JobId;
 
+use crate::hostlist;
+
 /// With more indices than this, the whole array is fetched.
 const MAX_INDICES_ASKED: usize = 100;
 /// In all of a command's lists together, since a few bytes can name a whole array's.
@@ -63,12 +65,7 @@ impl References {
     pub fn parse<Text: AsRef<str>>(lists: impl IntoIterator<Item = Text>) -> Result<Self> {
         let (mut references, mut indices) = (Self::default(), 0);
         for list in lists {
-            let mut is_in_brackets = false;
-            let is_separator = |letter: char| {
-                is_in_brackets = letter == '[' || is_in_brackets && letter != ']';
-                !is_in_brackets && (letter == ',' || letter.is_whitespace())
-            };
-            for item in list.as_ref().split(is_separator).filter(|item| !item.is_empty()) {
+            for item in hostlist::items(list.as_ref()) {
                 let reference = Reference::parse(item).with_context(|| format!("Invalid job id: {item:.40}"))?;
                 indices += reference.indices.as_ref().map_or(0, BTreeSet::len);
                 ensure!(

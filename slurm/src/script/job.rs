@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use neap_spec::array::Array;
 use neap_spec::environment::Setting;
 use neap_spec::output_file;
@@ -30,11 +30,7 @@ pub fn add_streams(
         })
     };
     (request.output, request.error, request.input) = (file("output")?, file("error")?, file("input")?);
-    request.truncate = options.parsed("open-mode", |text| match text.chars().next() {
-        Some('a' | 'A') => Ok(false),
-        Some('t' | 'T') => Ok(true),
-        _ => bail!("write append or truncate"),
-    })?;
+    request.truncate = options.truncates()?;
     Ok(())
 }
 

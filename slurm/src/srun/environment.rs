@@ -56,7 +56,7 @@ pub fn inherited(mut callers: Variables, options: &Options, detail: &JobDetail, 
     }
     // Tools such as Snakemake remove most of a job's variables before they call srun, and count on getting them back.
     let ids = [("SLURM_JOB_UID", getuid().to_string()), ("SLURM_JOB_GID", getgid().to_string())];
-    let of_job = variables::of_job(detail).into_iter().chain(ids).chain([("SLURM_JOB_QOS", "normal".to_owned())]);
+    let of_job = variables::of_job(detail).into_iter().chain(ids).chain([("SLURM_JOB_QOS", variables::QOS.to_owned())]);
     for (name, value) in defaults.into_iter().chain(of_job.map(|(name, value)| (name, OsText(value.into())))) {
         if environment::value_of(&passed, &name.into()).is_none() {
             passed.push((name.into(), value));

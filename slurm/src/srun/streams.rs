@@ -7,7 +7,7 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use neap_client::console::{InputReader, has_stdin, terminal};
 use neap_protocol::step::stream::{Input, Process};
 use neap_spec::text::OsText;
@@ -78,17 +78,12 @@ impl<'a> Streams<'a> {
         } else if options.has("pty") {
             print::note("--pty changes nothing: standard input is not a terminal");
         }
-        let truncates = options.parsed("open-mode", |text| match text.to_lowercase().chars().next() {
-            Some('t') => Ok(true),
-            Some('a') => Ok(false),
-            _ => bail!("\"{text:.40}\" is not a mode; use append or truncate"),
-        })?;
         Ok(Self {
             input,
             outputs: if has_terminal { [Mode::None; 2] } else { [output, error] },
             has_terminal,
             is_relayed: options.has("label") || options.has("unbuffered"),
-            truncates: truncates.unwrap_or(true),
+            truncates: options.truncates()?.unwrap_or(true),
             directory,
             opened: BTreeMap::new(),
             files: BTreeMap::new(),

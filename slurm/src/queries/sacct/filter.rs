@@ -86,7 +86,7 @@ impl Filter {
             && allows_any_case(&self.reasons, states::reason(&job.row))
             && (self.groups.is_empty() || is_in_group())
             && self.labels.iter().all(|label| job.request().constraint.contains(label))
-            && (self.nodes.is_empty() || job.nodes().iter().any(|node| self.nodes.contains(node.as_str())))
+            && job.is_on_any(&self.nodes)
             && self.node_counts.contains(&job.amounts().nodes)
             && self.core_counts.contains(&job.amounts().cores)
             && self.time_limits.as_ref().is_none_or(|limits| limits.contains(&limit()))

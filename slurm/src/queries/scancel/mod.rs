@@ -147,7 +147,7 @@ async fn select(client: &Client, parsed: &Parsed, references: &References, state
             && allows(&names, &job.row.name)
             && allows_any_case(&banks, &job.shared.bank)
             && allows(&queues, job.partition())
-            && (nodes.is_empty() || job.nodes().iter().any(|node| nodes.contains(node.as_str())))
+            && job.is_on_any(&nodes)
     });
     Ok(jobs)
 }

@@ -156,7 +156,7 @@ impl<'a> Query<'a> {
                 && allows_any_case(&banks, &job.shared.bank)
                 && allows(&queues, job.partition())
                 && allows(&names, &job.row.name)
-                && (self.nodes.is_empty() || job.nodes().iter().any(|node| self.nodes.contains(node.as_str())))
+                && job.is_on_any(&self.nodes)
         });
         Ok(jobs)
     }
