@@ -34,7 +34,7 @@ const FLAGS: &[Flag] = &[
     Flag::value("sort").short('S').help("The letters of the columns to sort by, like P,-t"),
     Flag::switch("noheader").short('h').help("Leave out the headings"),
     Flag::value("iterate").short('i').help("Repeat every so many seconds"),
-    Flag::switch("reservation").short('T'),
+    Flag::switch("reservation").short('T').help("List the reservations"),
     Flag::value("clusters").short('M').aliases(&["cluster"]),
     Flag::switch("json"),
     Flag::switch("yaml"),
