@@ -32,8 +32,13 @@ impl Search {
         let mut deadline =
             || *self.deadline.get_or_insert_with(|| Instant::now() + model.route(|route| route.max_wait));
         match found {
-            Some(in_flight) if is_retry => Ok((deadline(), in_flight).1),
-            Some(in_flight) => Ok(in_flight),
+            Some(in_flight) => {
+                // Retries use up `max_wait` too, so the first one sets the deadline.
+                if is_retry {
+                    deadline();
+                }
+                Ok(in_flight)
+            }
             None => Box::pin(wait(call, needs, deadline(), is_retry)).await,
         }
     }

@@ -199,7 +199,7 @@ pub struct InFlight {
 }
 
 impl InFlight {
-    /// Records that the gateway will see each token of the reply.
+    /// Records that the gateway will see each token of the reply, or soon all of it.
     pub fn note_stream(&mut self) {
         self.vitals.streams.fetch_add((!self.is_stream).into(), Ordering::Relaxed);
         self.is_stream = true;

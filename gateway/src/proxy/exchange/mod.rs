@@ -119,6 +119,7 @@ impl Exchange {
                 continue;
             }
             let replica = in_flight.replica.clone();
+            // A brief reply shows progress about as soon as a stream would.
             if self.ask.is_brief() {
                 in_flight.note_stream();
             }
