@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::cluster::{Cluster, assert_fails, await_death, eventually, idle, is_alive, text, until_exists};
+use crate::cluster::{Cluster, assert_fails, await_death, eventually, idle, is_alive, until_exists};
 use crate::site::Site;
 
 pub fn restore_into_an_empty_nats(site: &mut Site) {
@@ -23,7 +23,7 @@ fn a_current_backup_loses_nothing_and_disturbs_no_job() {
     let mut site = Site::running(1, "archive_after = '0s'");
     site.neap("limits set ada --max-running-jobs 1");
     site.neap("run -- true");
-    eventually(|| text(&site.attempt("cancel 1").stderr).contains("long ago").then_some(()).ok_or("in memory".into()));
+    site.await_archived("1");
     let running = site.script("submit --user ada", &format!("echo >> starts; {}; exit 6", until_exists("go")));
     let held = site.script("submit --user ada", "true");
     site.expect(&running, json!({"state": "running"}));

@@ -5,6 +5,7 @@ use std::process::Command;
 
 use serde_json::json;
 
+use crate::backup::restore_into_an_empty_nats;
 use crate::cluster::{Cluster, assert_fails, eventually, succeed, text};
 use crate::site::{Site, holds};
 
@@ -61,7 +62,7 @@ fn a_rerun_works_out_again_what_was_left_to_the_policy() {
         site.neap("run -g 1 -- true");
         site.neap("run -g 1 -c 2 -t 1h --grace 30s -- true");
         if !settings.is_empty() {
-            await_archived(&site, "2");
+            site.await_archived("2");
         }
         site.set_scheduling(&format!("cores_per_gpu = 3\n{}", queue("default_time = '2h'")));
         for (job, cores, time) in [("1", 6, "2h"), ("2", 2, "1h")] {
@@ -82,11 +83,6 @@ fn an_update_of_gpus_keeps_cores_only_if_they_were_chosen() {
         cluster.neap(&format!("serve {name} {flags} -- true"));
         assert_eq!(cluster.json(&format!("update {name} -g 2"))["request"]["cores"], cores);
     }
-}
-
-fn await_archived(site: &Site, job: &str) {
-    let is_archived = || text(&site.attempt(&format!("cancel {job}")).stderr).contains("long ago");
-    eventually(|| is_archived().then_some(()).ok_or("it is in memory".to_owned()));
 }
 
 const TELL: &str = "echo $RATE,$API_KEY,$TOKEN >> seen";
@@ -110,7 +106,7 @@ fn a_backup_has_no_variable_that_a_finished_job_inherited() {
         let mut site = Site::running(1, settings);
         run_with_keys(&site);
         if !settings.is_empty() {
-            await_archived(&site, "1");
+            site.await_archived("1");
         }
         site.neap("drain n1");
         let waiting = succeed(with(site.with_script("submit", "echo $NEEDED > needed"), &[("NEEDED", "whole")]));
@@ -121,12 +117,7 @@ fn a_backup_has_no_variable_that_a_finished_job_inherited() {
             [true, false, false]
         );
 
-        ["c1", "nats1"].into_iter().for_each(|service| site.kill(service));
-        fs::remove_dir_all(site.path("nats1")).unwrap();
-        site.start("nats1");
-        site.neap("restore saved --config c1.toml");
-        site.start("c1");
-        site.expect_leader();
+        restore_into_an_empty_nats(&mut site);
         site.neap("undrain n1");
         site.neap(&format!("wait {waiting}"));
         assert_eq!(site.read("needed"), "whole\n");
@@ -139,7 +130,7 @@ fn a_backup_has_no_variable_that_a_finished_job_inherited() {
 fn inherited_variables_serve_a_rerun_until_they_are_forgotten() {
     let mut site = Site::running(1, "archive_after = '0s'");
     run_with_keys(&site);
-    await_archived(&site, "1");
+    site.await_archived("1");
     let (seen, said) = rerun(&site, "1");
     assert!(seen == "chosen-rate,inherited-key,named-key" && !said.contains("forgotten"), "{seen}, {said}");
     let stream = |site: &Site| site.with_journal(async |nats, _| nats.get_stream("NEAP_VARIABLES").await.unwrap());

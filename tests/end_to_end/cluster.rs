@@ -48,12 +48,25 @@ pub fn eventually<T>(mut probe: impl FnMut() -> Result<T, String>) -> T {
     }
 }
 
+#[track_caller]
+fn await_phrase(phrase: &str, read: impl Fn() -> String) {
+    eventually(|| {
+        let text = read();
+        if text.contains(phrase) { Ok(()) } else { Err(format!("wanted {phrase:?} in: {text}")) }
+    });
+}
+
 pub fn signal(pid: u32, signal: Signal) {
     kill(Pid::from_raw(pid as i32), signal).unwrap();
 }
 
 pub fn is_alive(pid: u32) -> bool {
     fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+pub fn peak_memory_kib(pid: u32) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
 }
 
 #[track_caller]
@@ -63,6 +76,20 @@ pub fn await_death(pid: u32) {
 
 pub fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
+}
+
+pub fn sorted(text: &str) -> Vec<&str> {
+    let mut lines: Vec<&str> = text.lines().collect();
+    lines.sort_unstable();
+    lines
+}
+
+pub fn ids(jobs: &Value) -> Vec<u64> {
+    jobs.as_array().unwrap().iter().map(|job| job["id"].as_u64().unwrap()).collect()
+}
+
+pub fn noise(length: u32) -> Vec<u8> {
+    (0..length).map(|at| (at.wrapping_mul(2_654_435_761) >> 24) as u8).collect()
 }
 
 /// Checks the exit code, and that standard error has each of the phrases.
@@ -114,6 +141,14 @@ impl Cluster {
     pub fn configure(&self, service: &str, line: &str) {
         let file = format!("{service}.toml");
         fs::write(self.path(&file), format!("{}{line}\n", self.read(&file))).unwrap();
+    }
+
+    /// Replaces text that the file must have.
+    #[track_caller]
+    pub fn edit(&self, file: &str, old: &str, new: &str) {
+        let text = self.read(file);
+        assert!(text.contains(old), "{file} has no {old:?}: {text}");
+        fs::write(self.path(file), text.replace(old, new)).unwrap();
     }
 
     pub fn touch(&self, file: &str) {
@@ -177,6 +212,30 @@ impl Cluster {
         serde_json::from_str(&self.neap(&format!("{line} --json"))).unwrap()
     }
 
+    #[track_caller]
+    pub fn apply_policy(&self, policy: &str) {
+        fs::write(self.path("applied.toml"), policy).unwrap();
+        self.neap("policy apply applied.toml");
+    }
+
+    /// Repeats a command, which must succeed, until it prints the phrase.
+    #[track_caller]
+    pub fn await_output(&self, line: &str, phrase: &str) {
+        await_phrase(phrase, || self.neap(line));
+    }
+
+    /// Repeats a command until its standard error has the phrase.
+    #[track_caller]
+    pub fn await_error(&self, line: &str, phrase: &str) {
+        await_phrase(phrase, || text(&self.attempt(line).stderr));
+    }
+
+    /// Waits until a finished job has left the coordinator's memory.
+    #[track_caller]
+    pub fn await_archived(&self, job: &str) {
+        self.await_error(&format!("cancel {job}"), &format!("job {job} finished long ago"));
+    }
+
     /// Waits until the job has every field of `wanted`, and returns it.
     #[track_caller]
     pub fn expect(&self, job: &str, wanted: Value) -> Value {
@@ -202,7 +261,7 @@ impl Cluster {
 
     #[track_caller]
     pub fn await_text(&self, file: &str, wanted: &str) {
-        eventually(|| Some(self.read(file)).filter(|text| !text.contains(wanted)).map_or(Ok(()), Err));
+        await_phrase(wanted, || self.read(file));
     }
 
     /// Waits until jobs have written `count` lines to a file in the cluster's folder.
@@ -241,6 +300,16 @@ impl Cluster {
         let kept = Vec::from_iter(old.lines().filter(|line| !line.starts_with(&format!("{key} ="))));
         fs::write(self.path(&file), format!("{line}\n{}\n", kept.join("\n"))).unwrap();
         self.crash(node);
+    }
+
+    /// If the test is failing, prints the end of each service's log, without NATS's lines about its peers.
+    pub fn print_logs_on_failure<'a>(&self, services: impl Iterator<Item = &'a String>) {
+        for service in services.filter(|_| std::thread::panicking()) {
+            let log = self.read(&format!("{service}.log"));
+            let lines: Vec<&str> =
+                log.lines().filter(|line| !line.contains("rid:") && !line.contains("to route")).collect();
+            eprintln!("{service}'s log ends:\n{}", lines[lines.len().saturating_sub(15)..].join("\n"));
+        }
     }
 
     pub fn tcp_address(&self) -> String {

@@ -31,6 +31,11 @@ pub fn set_gpus(cluster: &Cluster, gpus: &str) {
     fs::rename(cluster.path("gpus.new"), cluster.path("gpus")).unwrap();
 }
 
+/// The only node's name, which `neap up` takes from this host.
+pub fn node_name(cluster: &Cluster) -> String {
+    cluster.json("nodes")[0]["name"].as_str().unwrap().to_owned()
+}
+
 pub fn stranger(name: &str) -> Spawned {
     Spawned(Command::new("sleep").arg0(name).arg("600").spawn().unwrap())
 }
@@ -88,7 +93,7 @@ fn a_jobs_own_process_is_foreign_only_on_a_gpu_that_it_was_not_given() {
 #[test]
 fn a_gpu_keeps_its_identity_when_it_is_lost_renumbered_or_unanswered_for() {
     let cluster = with_driver("GPU-a\nGPU-b", "");
-    let name = cluster.json("nodes")[0]["name"].as_str().unwrap().to_owned();
+    let name = node_name(&cluster);
     cluster.neap(&format!("drain {name}:GPU-a"));
     set_gpus(&cluster, "GPU-a\nGPU-b lost");
     assert_eq!(await_states(&cluster, &["drained", "lost"])["gpus"][1]["uuid"], "GPU-b");

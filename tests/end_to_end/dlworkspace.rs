@@ -1,7 +1,5 @@
 //! The API routes that are compatible with DLWorkspace.
 
-use std::fs;
-
 use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, eventually};
@@ -42,8 +40,7 @@ fn inference(name: &str, mut fields: Value) -> Value {
 fn training_jobs_go_through_their_statuses() {
     let cluster = Cluster::simulated("nodes=2,gpus=2");
     let policy = "[[bank]]\nname = 'vision'\n[[association]]\nuser = 'ada'\nbank = 'vision'\nmax_running_jobs = 1";
-    fs::write(cluster.path("banks.toml"), policy).unwrap();
-    cluster.neap("policy apply banks.toml");
+    cluster.apply_policy(policy);
     let gang = accepted(
         &cluster,
         json!({"jobName": "my gang", "vcName": "vision", "userName": "ada", "cmd": "sleep 600",

@@ -4,25 +4,20 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::cluster::{Cluster, assert_fails, idle};
+use crate::cluster::{Cluster, assert_fails, idle, sorted};
 
 #[test]
 fn totals_and_whole_nodes_reach_the_tasks_and_survive_a_rerun() {
     let cluster = Cluster::simulated("nodes=3,gpus=4,cores=16");
     let tell = "echo $NEAP_RANK $NEAP_NODE $CUDA_VISIBLE_DEVICES";
-    let sorted = |text: String| {
-        let mut lines: Vec<&str> = text.lines().collect();
-        lines.sort();
-        lines.join(" | ")
-    };
-    assert_eq!(sorted(cluster.script("run -g 8 --exclude-nodes sim-1", tell)), "0 sim-2 0,1,2,3 | 1 sim-3 0,1,2,3");
+    assert_eq!(sorted(&cluster.script("run -g 8 --exclude-nodes sim-1", tell)), ["0 sim-2 0,1,2,3", "1 sim-3 0,1,2,3"]);
     fs::write(cluster.path("job.toml"), "exclusive = true\non_nodes = ['sim-3']\nprocesses = 4\nbegin = '+0s'")
         .unwrap();
     assert_eq!(cluster.script("run -f job.toml", tell), "0 sim-3 0,1,2,3");
     assert_eq!(cluster.json("show 2")["tasks"][0]["whole_node"]["cores"], 16);
     for (job, again) in [("1", "3"), ("2", "4")] {
         assert_eq!(cluster.neap(&format!("rerun {job}")), again);
-        assert_eq!(sorted(cluster.neap(&format!("logs -f {again}"))), sorted(cluster.neap(&format!("logs {job}"))));
+        assert_eq!(sorted(&cluster.neap(&format!("logs -f {again}"))), sorted(&cluster.neap(&format!("logs {job}"))));
     }
     assert_fails(cluster.attempt("submit --processes 49 -- true"), 1, &["over 3 nodes", "17 cores"]);
 }

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::cluster::{assert_fails, await_death, idle, is_alive};
-use crate::discovery::{await_states, set_gpus, with_driver};
+use crate::discovery::{await_states, node_name, set_gpus, with_driver};
 
 const WHERE: &str = "echo $NEAP_GPU_UUIDS $CUDA_VISIBLE_DEVICES >> places";
 
@@ -18,7 +18,7 @@ fn a_share_that_takes_too_much_is_stopped_with_the_numbers_and_its_neighbour_is_
     assert_eq!(cluster.script("run -g 1", "echo $NEAP_GPU_UUIDS"), "GPU-b");
     let (greedy, stopped) = submit(2);
     assert!(cluster.neap("nodes --gpus").contains("1 (10G, guaranteed), 3 (10G, guaranteed)"));
-    cluster.crash(cluster.json("nodes")[0]["name"].as_str().unwrap());
+    cluster.crash(&node_name(&cluster));
     set_gpus(&cluster, &format!("GPU-a compute={kept} {}\nGPU-b", vec![format!("compute={stopped}"); 11].join(" ")));
     await_death(stopped);
     set_gpus(&cluster, &format!("GPU-a compute={kept}\nGPU-b"));

@@ -4,14 +4,10 @@ mod recovery;
 
 use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, assert_fails, await_death, eventually, idle, until_exists};
-use crate::discovery::{await_states, set_gpus, stranger, with_driver};
+use crate::cluster::{assert_fails, await_death, eventually, idle, until_exists};
+use crate::discovery::{await_states, node_name, set_gpus, stranger, with_driver};
 
 const WHERE: &str = "echo $NEAP_GPU_UUIDS >> places";
-
-fn node_name(cluster: &Cluster) -> String {
-    cluster.json("nodes")[0]["name"].as_str().unwrap().to_owned()
-}
 
 /// A piece of script with which a job changes the stand-in's GPUs itself, so that it can end before the next probe.
 fn change_gpus(gpus: &str) -> String {

@@ -7,7 +7,7 @@ use std::fs;
 use serde_json::json;
 use uuid::Uuid;
 
-use crate::cluster::{assert_fails, eventually, text};
+use crate::cluster::{assert_fails, eventually, ids};
 use crate::site::{Site, holds};
 
 #[test]
@@ -16,10 +16,7 @@ fn the_journal_stays_short_and_finished_jobs_stay_readable() {
     assert_eq!(site.script("submit --name first", "echo words; exit 3"), "1");
     let first = site.expect("1", json!({"state": "failed"}));
     (2..=60).for_each(|_| _ = site.neap("run -- true"));
-    eventually(|| {
-        let said = text(&site.attempt("cancel 60").stderr);
-        said.contains("job 60 finished long ago").then_some(()).ok_or(said)
-    });
+    site.await_archived("60");
     let entries = site.entries();
     assert!(entries.len() < 60 && !entries.values().any(|entry| holds(entry, "echo words")), "{:?}", entries.keys());
 
@@ -27,9 +24,7 @@ fn the_journal_stays_short_and_finished_jobs_stay_readable() {
     site.start("c1");
     site.expect_leader();
     assert_eq!(site.json("show 1"), first);
-    let ids: Vec<u64> =
-        site.json("jobs --all").as_array().unwrap().iter().filter_map(|job| job["id"].as_u64()).collect();
-    assert_eq!(ids, (1..=60).collect::<Vec<_>>());
+    assert_eq!(ids(&site.json("jobs --all")), (1..=60).collect::<Vec<_>>());
     assert_eq!((site.neap("logs 1"), site.neap("why 2")), ("words".into(), "succeeded: it exited with code 0".into()));
     assert_fails(site.attempt("wait 2 1"), 1, &["job 1 failed"]);
     assert_fails(site.attempt("show 61"), 1, &["there is no job"]);
@@ -67,13 +62,10 @@ fn old_output_and_old_history_are_removed() {
     site.join("n1");
     let running = site.script("submit", "echo still needed; exec sleep 600");
     site.neap("run -- echo old");
-    let await_refusal = |line: &str, wanted: &str| {
-        eventually(|| Some(text(&site.attempt(line).stderr)).filter(|said| !said.contains(wanted)).map_or(Ok(()), Err));
-    };
-    await_refusal("logs 2", "keep_output");
+    site.await_error("logs 2", "keep_output");
     let journal = fs::read_dir(site.path("n1/output")).unwrap().next().unwrap().unwrap();
     assert_eq!(fs::read_dir(journal.path()).unwrap().count(), 1);
-    await_refusal("show 2", "keep_history");
+    site.await_error("show 2", "keep_history");
     assert_eq!(site.neap(&format!("logs {running}")), "still needed");
 }
 
@@ -108,9 +100,6 @@ fn a_model_and_an_array_are_shown_the_same_from_the_archive_as_from_memory() {
     fs::write(site.path("c1.toml"), format!("archive_after = '0s'\n{}", site.read("c1.toml"))).unwrap();
     site.start("c1");
     site.expect_leader();
-    eventually(|| {
-        let said = text(&site.attempt("cancel 2").stderr);
-        said.contains("job 2 finished long ago").then_some(()).ok_or(said)
-    });
+    site.await_archived("2");
     assert_eq!(ends.map(|(job, _)| site.json(&format!("show {job}"))), in_memory);
 }

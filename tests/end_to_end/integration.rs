@@ -30,9 +30,7 @@ fn pages_lead_through_memory_and_the_archive_with_nothing_missed_or_repeated() {
     site.neap("submit --after 1 -- true");
     assert_eq!(site.json("jobs").as_array().unwrap().len(), 602);
     site.neap("cancel 2");
-    eventually(|| {
-        Some(text(&site.attempt("resume 2").stderr)).filter(|said| !said.contains("long ago")).map_or(Ok(()), Err)
-    });
+    site.await_error("resume 2", "long ago");
 
     let mut all: Vec<Value> = (1..=603).filter(|&id| id != 2).map(Value::from).collect();
     let listed = pages(&site, "/v1/jobs?all=true&limit=250", "id");

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::cluster::{Cluster, Spawned, assert_fails, await_death, idle, signal, text};
+use crate::cluster::{Cluster, Spawned, assert_fails, await_death, idle, noise, signal, text};
 use crate::terminal::Terminal;
 
 const SHELL: &str = "-- env PS1=ready> bash --norc";
@@ -51,7 +51,7 @@ fn a_job_and_a_command_inside_one_each_get_a_whole_terminal() {
 fn exec_carries_any_bytes_both_ways_and_keeps_the_streams_apart() {
     let cluster = Cluster::simulated("nodes=2,gpus=1");
     let job = cluster.script("submit -N 2 --env OWN=its", &idle("pid"));
-    let bytes: Vec<u8> = (0..1_500_000u32).map(|at| (at.wrapping_mul(2_654_435_761) >> 24) as u8).collect();
+    let bytes = noise(1_500_000);
     fs::write(cluster.path("in"), &bytes).unwrap();
     let mut exec = cluster.with_script(&format!("exec {job} --rank 1"), "cat; echo $OWN $NEAP_RANK >&2; exit 3");
     let output = exec.stdin(File::open(cluster.path("in")).unwrap()).output().unwrap();

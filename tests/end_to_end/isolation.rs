@@ -25,7 +25,7 @@ fn shared_site(settings: &str) -> Option<Site> {
     }
     let site = Site::running(0, "");
     fs::set_permissions(site.folder.path(), Permissions::from_mode(0o1777)).unwrap();
-    fs::write(site.path("n1.toml"), site.read("n1.toml").replace("run_as = 'agent'", settings)).unwrap();
+    site.edit("n1.toml", "run_as = 'agent'", settings);
     Some(site)
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::cluster::{assert_fails, eventually, text};
+use crate::cluster::assert_fails;
 use crate::site::Site;
 
 #[test]
@@ -15,7 +15,7 @@ fn a_name_stays_its_owners_until_it_is_released() {
         site.neap("cancel llama");
         site.expect(&job, json!({"state": "cancelled"}));
     }
-    eventually(|| text(&site.attempt("pause 2").stderr).contains("long ago").then_some(()).ok_or("in memory".into()));
+    site.await_error("pause 2", "long ago");
     site.kill("c1");
     site.start("c1");
     site.expect_leader();

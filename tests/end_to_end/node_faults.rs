@@ -69,7 +69,7 @@ fn an_agent_that_takes_a_frozen_ones_name_gets_no_commands() {
     let mut site = Site::running(1, "");
     let job = site.script("submit", &idle("pids"));
     site.pids("pids", 1);
-    fs::write(site.path("n2.toml"), site.read("n2.toml").replace("name = 'n2'", "name = 'n1'")).unwrap();
+    site.edit("n2.toml", "name = 'n2'", "name = 'n1'");
     site.signal("n1", Signal::SIGSTOP);
     eventually(|| {
         site.start("n2");
@@ -112,9 +112,7 @@ fn a_node_that_fails_two_users_launches_is_drained_and_their_jobs_run_elsewhere(
     let mut site = Site::running(1, "");
     fs::write(site.path("n1/output"), "a file, where the agent needs a folder").unwrap();
     let first = site.script("submit -g 1 --user ada", "echo $NEAP_NODE >> runs");
-    eventually(|| {
-        Some(site.neap(&format!("why {first}"))).filter(|why| why.contains("it keeps off n1")).ok_or("not yet".into())
-    });
+    site.await_output(&format!("why {first}"), "it keeps off n1");
     site.expect_node("n1", "ready", "");
     let second = site.script("submit -g 1 --user bo", "echo $NEAP_NODE >> runs");
     let reason = site.expect_node("n1", "drained", "")["drain_reason"].to_string();

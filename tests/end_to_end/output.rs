@@ -70,9 +70,7 @@ fn every_replica_keeps_its_output_after_it_is_gone() {
 
 fn with_a_small_cap() -> Cluster {
     let cluster = Cluster::simulated("nodes=1");
-    let config = format!("output_cap = \"64K\"\n{}", cluster.read("state/sim-1.toml"));
-    fs::write(cluster.path("state/sim-1.toml"), config).unwrap();
-    cluster.crash("sim-1");
+    cluster.reconfigure("sim-1", "output_cap = '64K'");
     cluster
 }
 

@@ -2,8 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::io::{Read, Write};
-use std::net::TcpStream;
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -19,17 +17,12 @@ fn server(version: &str) -> String {
 /// Asks the model through the gateway, and checks that this version of the stand-in server answers.
 #[track_caller]
 fn assert_answers(cluster: &Cluster, model: &str, version: &str) {
-    let (url, token) = (cluster.read("state/gateway.url"), cluster.read("state/gateway.token"));
-    let headers = format!("Host: neap\r\nAuthorization: Bearer {}\r\nConnection: close", token.trim());
     let reply = eventually(|| {
-        let mut stream = TcpStream::connect(url.trim().trim_start_matches("http://")).unwrap();
-        stream.write_all(format!("GET /{model}/who HTTP/1.1\r\n{headers}\r\n\r\n").as_bytes()).unwrap();
-        let mut reply = String::new();
-        stream.read_to_string(&mut reply).unwrap();
+        let reply = cluster.gateway_client().get(&format!("/{model}/who"));
         // The gateway hears of a new model a moment after its owner does.
-        if reply.starts_with("HTTP/1.1 404") { Err(reply) } else { Ok(reply) }
+        if reply.status == 404 { Err(reply.body) } else { Ok(reply) }
     });
-    assert!(reply.starts_with("HTTP/1.1 200") && reply.contains(&format!(" of {version}\n")), "{reply}");
+    assert!(reply.status == 200 && reply.body.contains(&format!(" of {version}\n")), "{reply:?}");
 }
 
 /// Waits until the model has this many tasks left, all ready and on this many nodes. Returns them.
@@ -114,7 +107,7 @@ fn a_replica_that_spans_nodes_is_started_restarted_and_squeezed_whole() {
     let [first, second] = started(&tasks[0]["attempt"]);
     cluster.expect("m", json!({"replicas": 1, "gpus": 4}));
     assert!(cluster.neap("show m").contains("0 to 1 replica of 2 nodes with 2 GPUs"));
-    eventually(|| Some(cluster.neap("logs m")).filter(|logs| !logs.contains("this is rank 1")).map_or(Ok(()), Err));
+    cluster.await_output("logs m", "this is rank 1");
     assert_answers(&cluster, "m", "one");
 
     signal(second, Signal::SIGKILL);

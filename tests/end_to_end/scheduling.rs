@@ -1,7 +1,5 @@
 //! Limits, elastic inference and preemption, judged by the processes as well as by the API.
 
-use std::fs;
-
 use serde_json::json;
 
 use crate::cluster::{Cluster, assert_fails, idle, is_alive, until_exists};
@@ -72,8 +70,7 @@ fn a_victim_has_its_grace_before_the_preemptor_starts_and_then_runs_again() {
 fn growth_comes_by_itself_after_the_delay() {
     let cluster = Cluster::simulated("nodes=1,gpus=2");
     let training = cluster.script("submit -g 1", "exec sleep 600");
-    fs::write(cluster.path("slow.toml"), "scheduling.grow_delay = '1s'").unwrap();
-    cluster.neap("policy apply slow.toml");
+    cluster.apply_policy("scheduling.grow_delay = '1s'");
     cluster.script("serve model --max-gpu 2", "exec sleep 600");
     cluster.neap(&format!("cancel {training}"));
     cluster.expect("model", json!({"replicas": 2}));

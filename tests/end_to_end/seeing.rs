@@ -2,16 +2,12 @@
 
 use std::fs::File;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::cluster::{Cluster, Spawned, assert_fails, eventually, idle, until_exists};
+use crate::cluster::{Cluster, Spawned, assert_fails, eventually, idle, ids, until_exists};
 use crate::discovery::{join_with_driver, set_gpus};
 use crate::site::Site;
 use crate::terminal::Terminal;
-
-fn ids(jobs: &Value) -> Vec<u64> {
-    jobs.as_array().unwrap().iter().filter_map(|job| job["id"].as_u64()).collect()
-}
 
 #[test]
 fn jobs_and_cancel_take_the_same_filters() {

@@ -7,17 +7,12 @@ use serde_json::{Value, json};
 use crate::cluster::{Cluster, assert_fails, idle, text};
 use crate::site::Site;
 
-fn apply(cluster: &Cluster, policy: &str) {
-    fs::write(cluster.path("next.toml"), policy).unwrap();
-    cluster.neap("policy apply next.toml");
-}
-
 #[test]
 fn a_queue_has_its_own_nodes_banks_times_and_limits() {
     let cluster = Cluster::simulated("nodes=1,gpus=2 --simulate nodes=1,gpus=2,label=ib");
     let policy = "bank = [{ name = 'ml' }]\nassociation = [{ user = 'ada', bank = 'ml' }]
         [[queue]]\nname = 'fast'\nbanks = ['ml']\nlabels = ['IB']\ndefault_time = '1h'\nmax_time = '2h'\nmax_gpus = 1";
-    apply(&cluster, policy);
+    cluster.apply_policy(policy);
     let first = cluster.script("submit --user ada -q fast -g 1", &idle("first"));
     let shown = cluster.expect(&first, json!({"state": "running"}));
     assert_eq!((&shown["tasks"][0]["node"], &shown["request"]["time"]), (&json!("sim-2"), &json!("1h")));
@@ -70,8 +65,7 @@ fn dry_runs_say_what_would_happen_and_change_nothing() {
 #[test]
 fn usage_outlasts_a_restart_and_is_exported_as_text() {
     let mut site = Site::running(1, "");
-    apply(
-        &site,
+    site.apply_policy(
         "priority.half_life = '0s'\nbank = [{ name = '=1+1' }]\nassociation = [{ user = 'bo', bank = '=1+1' }]",
     );
     site.neap("run --user ada -g 2 -- sleep 0.3");
@@ -101,7 +95,7 @@ fn the_guides_recipe_gives_every_training_job_a_time_limit() {
     let (_, section) =
         include_str!("../../docs/admin/policy.md").split_once("## Should I demand time limits?").unwrap();
     let cluster = Cluster::simulated("nodes=1,gpus=2");
-    apply(&cluster, section.split("```").nth(1).unwrap().strip_prefix("toml").unwrap());
+    cluster.apply_policy(section.split("```").nth(1).unwrap().strip_prefix("toml").unwrap());
     fs::write(cluster.path("shown.toml"), cluster.neap("policy show")).unwrap();
     assert_fails(cluster.attempt("policy apply shown.toml"), 0, &["in force already"]);
     let job = cluster.neap("submit -- sleep 600");

@@ -86,8 +86,7 @@ impl Site {
     }
 
     pub fn set_scheduling(&self, keys: &str) {
-        fs::write(self.path("policy.toml"), format!("[scheduling]\ngrow_delay = '0s'\n{keys}\n")).unwrap();
-        self.neap("policy apply policy.toml");
+        self.apply_policy(&format!("[scheduling]\ngrow_delay = '0s'\n{keys}\n"));
     }
 
     pub fn start(&mut self, service: &str) {
@@ -116,8 +115,12 @@ impl Site {
         self.services.remove(service).unwrap();
     }
 
+    pub fn pid(&self, service: &str) -> u32 {
+        self.services[service].0.id()
+    }
+
     pub fn signal(&self, service: &str, how: Signal) {
-        signal(self.services[service].0.id(), how);
+        signal(self.pid(service), how);
     }
 
     /// Waits for a service to fail, and checks that its log has each of the phrases.
@@ -171,12 +174,7 @@ impl Site {
 
 impl Drop for Site {
     fn drop(&mut self) {
-        for service in self.services.keys().filter(|_| std::thread::panicking()) {
-            let log = self.read(&format!("{service}.log"));
-            let lines: Vec<&str> =
-                log.lines().filter(|line| !line.contains("rid:") && !line.contains("to route")).collect();
-            eprintln!("{service}'s log ends:\n{}", lines[lines.len().saturating_sub(15)..].join("\n"));
-        }
+        self.print_logs_on_failure(self.services.keys());
         self.services.clear();
         for node in ["n1", "n2", "n3"] {
             let _ = self.runtime.block_on(neap_agent::stop_all_tasks(&self.path(node)));

@@ -4,14 +4,10 @@ use std::fs::{self, File};
 
 use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, NEAP, Spawned, assert_fails, await_death, idle, is_alive, succeed, text, until_exists};
+use crate::cluster::{
+    Cluster, NEAP, Spawned, assert_fails, await_death, idle, is_alive, noise, sorted, succeed, text, until_exists,
+};
 use crate::terminal::Terminal;
-
-fn sorted(text: &str) -> Vec<&str> {
-    let mut lines: Vec<&str> = text.lines().collect();
-    lines.sort_unstable();
-    lines
-}
 
 /// A cluster whose job 1 is an allocation of all its nodes and GPUs.
 fn allocated(nodes: u32, gpus: u32) -> Cluster {
@@ -22,10 +18,6 @@ fn allocated(nodes: u32, gpus: u32) -> Cluster {
 
 fn steps(cluster: &Cluster, field: &str) -> Value {
     cluster.json("show 1")["steps"].as_array().into_iter().flatten().map(|step| step[field].clone()).collect()
-}
-
-fn noise(length: u32) -> Vec<u8> {
-    (0..length).map(|at| (at.wrapping_mul(2_654_435_761) >> 24) as u8).collect()
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::cluster::{Cluster, assert_fails, await_death, eventually, idle, is_alive, text, until_exists};
+use crate::cluster::{Cluster, assert_fails, await_death, idle, is_alive, text, until_exists};
 use crate::site::Site;
 
 #[test]
@@ -59,10 +59,7 @@ fn archived_jobs_are_run_again_as_they_were_and_can_be_waited_for() {
         .unwrap();
     site.neap("submit --array 1-2 -g 2 --env RATE=0.1 job.sh");
     fs::remove_file(site.path("job.sh")).unwrap();
-    eventually(|| {
-        let said = text(&site.attempt("resume 1").stderr);
-        said.contains("job 1 finished long ago").then_some(()).ok_or(said)
-    });
+    site.await_error("resume 1", "job 1 finished long ago");
     for (line, index) in [("rerun 1 --failed", 2), ("rerun 1_1", 1)] {
         assert_eq!(site.neap(&format!("logs -f {}_{index}", site.neap(line))), format!("0.1 {index} 0,1"));
     }

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use serde_json::{Value, json};
 
 use crate::backup::restore_into_an_empty_nats;
-use crate::cluster::{Spawned, await_death, eventually, idle, is_alive, text, until_exists};
+use crate::cluster::{Spawned, await_death, eventually, idle, is_alive, until_exists};
 use crate::discovery::{join_with_driver, set_gpus};
 use crate::notifications::{Webhook, allow};
 use crate::programs::write_script;
@@ -83,7 +83,7 @@ fn a_jobs_use_is_kept_through_the_archive_and_a_restore() {
     set_gpus(&site, "GPU-a");
     site.touch("go");
     site.neap("wait 1");
-    eventually(|| text(&site.attempt("cancel 1").stderr).contains("long ago").then_some(()).ok_or("in memory".into()));
+    site.await_archived("1");
 
     let (used, usage) = (site.json("show 1")["efficiency"].clone(), site.json("usage"));
     let figure = |name: &str| used[name].as_f64().unwrap();

@@ -106,7 +106,7 @@ fn a_start_from_before_a_power_cut_is_not_repeated_and_queued_jobs_keep_their_en
 fn opened_rollout(source: Source) -> Site {
     let mut site = Site::new(1, "");
     // The nodes and the gateway are absent, and must not be given up before the jobs are read.
-    fs::write(site.path("c1.toml"), site.read("c1.toml").replace("'4s'", "'1h'")).unwrap();
+    site.edit("c1.toml", "'4s'", "'1h'");
     lead_from(&mut site, ROLLOUT, source);
     site
 }

@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 
 use serde_json::json;
 
-use crate::cluster::{Cluster, assert_fails};
+use crate::cluster::{Cluster, assert_fails, peak_memory_kib};
 use crate::site::Site;
 
 #[test]
@@ -73,10 +73,7 @@ fn memory_does_not_grow_with_a_body() {
     cluster.serve("m", "", 1);
     let front = cluster.gateway_client();
     front.await_status("/m/who", 200);
-    let peak = || {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", cluster.service("gateway"))).unwrap();
-        status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap() >> 10
-    };
+    let peak = || peak_memory_kib(cluster.service("gateway")) >> 10;
     let before = peak();
 
     let start = r#"{"model": "m", "prompt": ""#;

@@ -120,7 +120,7 @@ fn every_gateway_must_agree_and_a_dead_one_holds_a_gpu_only_for_the_drain() {
 
     // This coordinator would wait an hour for a silent gateway, so only the drain's deadline can free the GPU.
     site.kill("c1");
-    std::fs::write(site.path("c1.toml"), site.read("c1.toml").replace("'4s'", "'1h'")).unwrap();
+    site.edit("c1.toml", "'4s'", "'1h'");
     site.start("c1");
     site.expect_leader();
     site.neap("update m --drain 1s");

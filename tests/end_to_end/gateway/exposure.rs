@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::client::GatewayClient;
 use super::token_of;
-use crate::cluster::{Cluster, assert_fails, eventually};
+use crate::cluster::{Cluster, assert_fails};
 
 const BODY: &str = r#"{"model": "m"}"#;
 
@@ -109,8 +109,7 @@ fn a_good_token_that_opens_no_model_is_told_from_a_bad_one() {
     client.with_token("neap_not-a-token").get("/v1/models").assert_refused(401, "invalid_api_key");
 
     cluster.serve("m", "", 1);
-    cluster.crash("gateway");
-    eventually(|| std::net::TcpStream::connect(&client.address).map_err(|error| error.to_string()));
+    cluster.crash_gateway();
     assert_eq!(client.await_status("/v1/models", 200).json()["data"], json!([]));
     client.post("/v1/completions", BODY).assert_refused(401, "invalid_api_key");
     cluster.neap(&format!("token revoke {token}"));

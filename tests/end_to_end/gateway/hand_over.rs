@@ -77,7 +77,7 @@ fn a_reply_never_joins_two_versions() {
     let front = cluster.serve_model("--drain 5m --max-wait 1h", "vllm", 1);
     let requests = [chat("drained"), chat("crashed"), unstreamed(chat("unsent"))];
     let [(drained, pid), (crashed, _), (unsent, _)] = requests.each_ref().map(|each| cluster.hold_reply(&front, each));
-    succeed(cluster.with_model("update m", "two vllm m"));
+    succeed(cluster.with_replica("update m", "two vllm m"));
     cluster.expect_replicas("m", "/replica/state", &["draining", "ready"]);
     cluster.touch("go.drained");
     drained.finish().assert_whole(&requests[0], "one", Server::Vllm);
@@ -109,7 +109,7 @@ fn a_model_that_is_paused_or_cancelled_finishes_its_replies() {
 fn without_hand_over_a_server_gets_only_its_clients_requests_and_each_once() {
     let cluster = Cluster::simulated("nodes=1,gpus=2");
     cluster.set_fault("one", "die");
-    succeed(cluster.with_model("serve m --min-gpu 2 --no-hand-over", "one vllm m listed"));
+    succeed(cluster.with_replica("serve m --min-gpu 2 --no-hand-over", "one vllm m listed"));
     let front = cluster.gateway_client();
     front.await_status("/v1/models/listed", 200);
     cluster.expect_ready("m", 2);

@@ -96,7 +96,7 @@ fn a_port_that_a_stranger_holds_is_never_routed_to() {
 #[test]
 fn a_server_on_the_wrong_address_is_told_so() {
     let mut site = Site::running(0, "");
-    std::fs::write(site.path("n1.toml"), site.read("n1.toml").replace("'127.0.0.1'", "'127.0.0.2'")).unwrap();
+    site.edit("n1.toml", "'127.0.0.1'", "'127.0.0.2'");
     site.join("n1");
     succeed(site.with_replica("serve m", "one"));
     site.expect_that("m", |job| {

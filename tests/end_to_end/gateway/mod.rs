@@ -16,6 +16,7 @@ mod sick_replicas;
 mod updates;
 
 use std::fs;
+use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -32,9 +33,10 @@ pub fn replica_program() -> PathBuf {
 }
 
 impl Cluster {
-    fn with_replica(&self, line: &str, version: &str) -> Command {
+    /// `arguments` are the stand-in's: its version, and for OpenAI's routes, its kind of server and its names.
+    fn with_replica(&self, line: &str, arguments: &str) -> Command {
         let mut command = self.command(line);
-        command.arg("--").arg(replica_program()).arg(version);
+        command.arg("--").arg(replica_program()).args(arguments.split(' '));
         command
     }
 
@@ -70,12 +72,19 @@ impl Cluster {
         })
     }
 
+    /// Kills the gateway, and waits until the next one takes connections.
+    fn crash_gateway(&self) {
+        let address = self.gateway_client().address;
+        self.crash("gateway");
+        eventually(|| TcpStream::connect(&address).map_err(|error| error.to_string()));
+    }
+
     fn remove(&self, file: &str) {
         fs::remove_file(self.path(file)).unwrap();
     }
 
     /// A client for the gateway that `neap up` started, with that gateway's token.
-    fn gateway_client(&self) -> GatewayClient {
+    pub fn gateway_client(&self) -> GatewayClient {
         GatewayClient::at(self.read("state/gateway.url").trim(), &self.read("state/gateway.token"))
     }
 }

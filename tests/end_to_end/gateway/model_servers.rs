@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::process::Command;
 
 use model_stand_in::{Model, Reading, Server};
 use serde_json::{Value, json};
@@ -37,17 +36,10 @@ pub fn unstreamed(request: Value) -> Value {
 }
 
 impl Cluster {
-    /// `arguments` are the stand-in's: its version, its kind of server, and its names.
-    pub fn with_model(&self, line: &str, arguments: &str) -> Command {
-        let mut command = self.command(line);
-        command.arg("--").arg(super::replica_program()).args(arguments.split(' '));
-        command
-    }
-
     /// Serves version `one` as `m`, and waits until the gateway sends requests to that many replicas.
     #[track_caller]
     pub fn serve_model(&self, flags: &str, server: &str, replicas: usize) -> GatewayClient {
-        succeed(self.with_model(&format!("serve m {flags}"), &format!("one {server} m")));
+        succeed(self.with_replica(&format!("serve m {flags}"), &format!("one {server} m")));
         let front = self.gateway_client();
         self.await_serving(&front, replicas);
         front

@@ -26,7 +26,7 @@ fn await_names(client: &GatewayClient, wanted: &[&str]) {
 #[test]
 fn listed_names_reach_the_replicas_that_have_them_and_outlast_the_replicas() {
     let cluster = Cluster::simulated("nodes=1,gpus=2");
-    succeed(cluster.with_model("serve m --min-gpu 2 --max-wait 0s", "one vllm m Lab/Model:q4"));
+    succeed(cluster.with_replica("serve m --min-gpu 2 --max-wait 0s", "one vllm m Lab/Model:q4"));
     let front = cluster.gateway_client();
     cluster.await_serving(&front, 2);
     fs::write(cluster.path("adapters.1"), "sql").unwrap();
@@ -37,8 +37,7 @@ fn listed_names_reach_the_replicas_that_have_them_and_outlast_the_replicas() {
 
     cluster.neap("pause m");
     cluster.expect("m", json!({"state": "paused"}));
-    cluster.crash("gateway");
-    eventually(|| std::net::TcpStream::connect(&front.address).map_err(|error| error.to_string()));
+    cluster.crash_gateway();
     await_names(&front, &["Lab/Model:q4", "m", "sql"]);
     cluster.remove("adapters.1");
     cluster.neap("resume m");
@@ -54,9 +53,9 @@ fn a_name_of_two_models_is_refused_and_a_stranger_captures_none() {
         assert_eq!(ask_for(client, name, "a").status, 200);
         cluster.generations("a").pop().unwrap().version
     };
-    succeed(cluster.with_model("serve m --user alice --public", "alices vllm m base taken"));
+    succeed(cluster.with_replica("serve m --user alice --public", "alices vllm m base taken"));
     await_names(&nobody, &["base", "m", "taken"]);
-    succeed(cluster.with_model("serve taken --user eve --public", "eves vllm taken base m own"));
+    succeed(cluster.with_replica("serve taken --user eve --public", "eves vllm taken base m own"));
     await_names(&nobody, &["m", "own", "taken"]);
     assert_eq!(["m", "base", "taken"].map(|name| served_by(&alice, name)), ["alices"; 3]);
     assert_eq!([served_by(&nobody, "m"), served_by(&eve, "base")], ["alices", "eves"]);
@@ -97,7 +96,9 @@ fn conversations_stay_with_their_caches_and_a_system_prompt_does_not_gather_them
 fn requests_that_waited_are_shared_with_a_replica_that_is_about_to_be_ready() {
     let cluster = Cluster::simulated("nodes=1,gpus=2");
     ["unready.0", "unready.1"].into_iter().for_each(|file| cluster.touch(file));
-    succeed(cluster.with_model("serve m --min-gpu 0 --max-gpu 2 --target-concurrency 7 --ready /health", "one vllm m"));
+    succeed(
+        cluster.with_replica("serve m --min-gpu 0 --max-gpu 2 --target-concurrency 7 --ready /health", "one vllm m"),
+    );
     let front = cluster.gateway_client();
     front.await_status("/v1/models/m", 200);
     let users: Vec<String> = (0..8).map(|user| format!("u{user}")).collect();
@@ -119,8 +120,7 @@ fn a_response_is_found_on_its_replica_even_by_a_new_gateway() {
         front.post("/v1/responses", &json!({"model": "m", "previous_response_id": previous}).to_string()).json()
     };
     let ids = [(); 3].map(|()| create(&Value::Null)["id"].clone());
-    cluster.crash("gateway");
-    eventually(|| std::net::TcpStream::connect(&front.address).map_err(|error| error.to_string()));
+    cluster.crash_gateway();
     for id in ids.iter().flat_map(|id| [id, id]) {
         let path = format!("/v1/responses/{}", id.as_str().unwrap());
         assert_eq!(

@@ -112,8 +112,7 @@ fn the_address_and_the_token_outlast_neap_up() {
     let mut cluster = Cluster::simulated("nodes=1,gpus=1");
     cluster.serve("m", "", 1);
     let front = cluster.gateway_client();
-    cluster.crash("gateway");
-    eventually(|| TcpStream::connect(&front.address).map_err(|error| error.to_string()));
+    cluster.crash_gateway();
     assert_eq!(front.get("/m/who").status, 200);
 
     let token = cluster.read("state/gateway.token");

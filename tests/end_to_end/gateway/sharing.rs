@@ -1,7 +1,5 @@
 //! Other people's use of a model: who may call it, how much, and the count of it.
 
-use std::fs;
-
 use model_stand_in::Server;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -22,8 +20,7 @@ fn client_of(cluster: &Cluster, user: &str) -> GatewayClient {
 fn a_model_is_open_to_the_users_and_banks_that_it_is_shared_with_for_inference_only() {
     let cluster = Cluster::simulated("nodes=1,gpus=1");
     let set_members = |members: &str| {
-        fs::write(cluster.path("policy.toml"), format!("[[bank]]\nname = 'vision'\n{members}")).unwrap();
-        cluster.neap("policy apply policy.toml");
+        cluster.apply_policy(&format!("[[bank]]\nname = 'vision'\n{members}"));
     };
     set_members("[[association]]\nuser = 'carol'\nbank = 'vision'");
     let [bob, carol] = ["bob", "carol"].map(|user| client_of(&cluster, user));

@@ -82,7 +82,7 @@ fn a_version_that_fails_requests_is_called_off_and_no_client_notices() {
     let is_called_off = || cluster.json("show m")["serving"]["rollout"]["state"] == "stopped";
     for fault in ["die", "error"] {
         cluster.set_fault("two", fault);
-        succeed(cluster.with_model("update m", "two vllm m"));
+        succeed(cluster.with_replica("update m", "two vllm m"));
         eventually(|| is_called_off().then_some(()).ok_or(format!("it goes on, with {fault} and no client")));
         cluster.expect_replicas("m", "/id", &["1", "2"]);
     }
@@ -92,7 +92,7 @@ fn a_version_that_fails_requests_is_called_off_and_no_client_notices() {
         std::thread::scope(|scope| {
             scope.spawn(|| ask_until(&front, || is_begun.load(Ordering::Relaxed)));
             ask_until(&front, || true);
-            succeed(cluster.with_model("update m", &format!("two vllm {names}")));
+            succeed(cluster.with_replica("update m", &format!("two vllm {names}")));
             scope.spawn(|| ask_until(&front, is_called_off));
             is_begun.store(true, Ordering::Relaxed);
         });
@@ -104,10 +104,10 @@ fn a_version_that_fails_requests_is_called_off_and_no_client_notices() {
 #[test]
 fn versions_that_came_while_nobody_called_are_taken_back_if_they_fail_requests() {
     let cluster = Cluster::simulated("nodes=1,gpus=3");
-    succeed(cluster.with_model("serve m --min-gpu 2 --ready /health --wait", "one vllm m"));
+    succeed(cluster.with_replica("serve m --min-gpu 2 --ready /health --wait", "one vllm m"));
     for (version, fault) in [("two", "real-error"), ("three", "real-die")] {
         cluster.set_fault(version, fault);
-        succeed(cluster.with_model("update m --wait", &format!("{version} vllm m")));
+        succeed(cluster.with_replica("update m --wait", &format!("{version} vllm m")));
     }
     let front = cluster.gateway_client();
     eventually(|| {
@@ -122,8 +122,8 @@ fn versions_that_came_while_nobody_called_are_taken_back_if_they_fail_requests()
 #[test]
 fn one_request_that_kills_replicas_takes_no_version_back() {
     let cluster = Cluster::simulated("nodes=1,gpus=4");
-    succeed(cluster.with_model("serve m --min-gpu 3 --ready /health --wait", "two vllm m"));
-    succeed(cluster.with_model("update m --wait", "one vllm m"));
+    succeed(cluster.with_replica("serve m --min-gpu 3 --ready /health --wait", "two vllm m"));
+    succeed(cluster.with_replica("update m --wait", "one vllm m"));
     let front = cluster.gateway_client();
     front.ask(&chat("poison")).finish().assert_refused(502, "replica_failed");
     cluster.expect_replicas("m", "/replica/state", &["ready"; 3]);
@@ -139,7 +139,7 @@ fn a_version_that_answers_no_request_fails_its_trial() {
     ask_until(&front, || true);
     std::thread::scope(|scope| {
         scope.spawn(|| ask_until(&front, || cluster.json("show m")["serving"]["rollout"]["state"] == "stopped"));
-        succeed(cluster.with_model("update m", "two vllm m"));
+        succeed(cluster.with_replica("update m", "two vllm m"));
     });
     assert!(cluster.neap("show m").contains("sent nothing for its first requests"));
 }

@@ -4,9 +4,9 @@ use std::fs::{self, File};
 
 use serde_json::json;
 
-use super::{WHERE, change_gpus, node_name, reasons};
+use super::{WHERE, change_gpus, reasons};
 use crate::cluster::{Cluster, assert_fails, await_death, eventually, idle, is_alive, until_exists};
-use crate::discovery::{await_states, set_gpus, with_driver};
+use crate::discovery::{await_states, node_name, set_gpus, with_driver};
 
 fn is_open(cluster: &Cluster, minor: u32) -> bool {
     File::open(cluster.path(&format!("nvidia{minor}"))).unwrap().try_lock().is_err()

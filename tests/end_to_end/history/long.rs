@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::Value;
 
-use crate::cluster::{NEAP, Spawned, assert_fails, eventually, succeed, text};
+use crate::cluster::{NEAP, Spawned, assert_fails, eventually, ids, peak_memory_kib, succeed, text};
 use crate::site::Site;
 
 const MAX_MEMORY_KIB: u64 = 48 << 10;
@@ -36,10 +36,6 @@ fn idle_site() -> Site {
     site
 }
 
-fn ids(json: &str) -> Vec<u64> {
-    serde_json::from_str::<Vec<Value>>(json).unwrap().iter().map(|job| job["id"].as_u64().unwrap()).collect()
-}
-
 #[test]
 fn a_listing_has_each_job_once_and_in_order_wherever_it_is_kept() {
     let site = idle_site();
@@ -53,12 +49,12 @@ fn a_listing_has_each_job_once_and_in_order_wherever_it_is_kept() {
             await_archived(&site);
         }
     }
-    assert_eq!(ids(&site.neap("jobs --all --json")), all);
+    assert_eq!(ids(&site.json("jobs --all")), all);
     assert_eq!(site.neap("jobs --all --each").lines().count(), 1 + all.len());
     for last in [1, 11, 12, 700, 5500, 9000] {
-        assert_eq!(ids(&site.neap(&format!("jobs --all --json --last {last}"))), all[all.len().saturating_sub(last)..]);
+        assert_eq!(ids(&site.json(&format!("jobs --all --last {last}"))), all[all.len().saturating_sub(last)..]);
     }
-    assert_eq!(ids(&site.neap("jobs --state cancelled --json")).len(), 700 + 2 + 600 + 1);
+    assert_eq!(ids(&site.json("jobs --state cancelled")).len(), 700 + 2 + 600 + 1);
     assert_eq!(site.neap("jobs --all --json --user nobody"), "[]");
 }
 
@@ -69,7 +65,8 @@ fn a_long_listing_needs_little_memory_waits_for_nobody_and_never_ends_short_in_s
     let array = site.neap(&format!("submit --name {name} --array 1-{jobs} -- true"));
     site.neap(&format!("cancel {array}"));
     await_archived(&site);
-    assert_eq!(ids(&succeed(with_little_memory(&site, "exec $0 jobs --all --json"))).len(), jobs);
+    let listed = succeed(with_little_memory(&site, "exec $0 jobs --all --json"));
+    assert_eq!(ids(&serde_json::from_str::<Value>(&listed).unwrap()).len(), jobs);
     let trace = with_little_memory(&site, "exec $0 usage --trace").output().unwrap();
     assert_fails(trace, 0, &["left out 30000 jobs"]);
 
@@ -107,15 +104,9 @@ fn a_backup_and_a_restore_need_little_memory() {
         }
     });
     site.kill("c1");
-    let mut coordinator = Command::new("sh");
-    coordinator.args(["-c", "echo $$ > c1.pid; exec $0 coordinator $@", NEAP]);
-    site.start_as("c1", coordinator);
+    site.start("c1");
     site.expect_leader();
-    let peak = || {
-        let status = fs::read_to_string(format!("/proc/{}/status", site.pids("c1.pid", 1)[0])).unwrap();
-        let line = status.lines().find(|line| line.starts_with("VmHWM:")).unwrap();
-        line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap()
-    };
+    let peak = || peak_memory_kib(site.pid("c1"));
     let at_rest = peak();
     succeed(with_little_memory(&site, "exec $0 backup saved"));
     assert!(peak() - at_rest < MAX_MEMORY_KIB, "from {at_rest} KiB to {}", peak());
@@ -141,7 +132,6 @@ fn a_runaway_loop_is_stopped_under_a_policy_that_sets_no_limit() {
     (0..2).for_each(|_| _ = site.neap("submit --array 1-100000%1 -- true"));
     assert_fails(site.attempt("submit -- true"), 1, &["max_active_jobs is 200000"]);
     site.neap("submit --user other -- true");
-    fs::write(site.path("next.toml"), "defaults.max_active_jobs = 'unlimited'").unwrap();
-    site.neap("policy apply next.toml");
+    site.apply_policy("defaults.max_active_jobs = 'unlimited'");
     site.neap("submit -- true");
 }

@@ -14,10 +14,6 @@ fn with_registry(spec: &str, is_private: bool) -> Option<(Cluster, Registry)> {
     Some((cluster, registry))
 }
 
-fn await_log(cluster: &Cluster, job: &str, wanted: &str) {
-    eventually(|| Some(cluster.neap(&format!("logs {job}"))).filter(|log| !log.contains(wanted)).map_or(Ok(()), Err));
-}
-
 #[test]
 fn a_tag_is_resolved_once_for_every_retry_element_and_replica() {
     let Some((cluster, registry)) = with_registry("nodes=2,gpus=1", false) else { return };
@@ -84,9 +80,9 @@ fn tasks_share_a_pull_and_one_that_is_killed_is_finished_by_the_next() {
     signal(registry.process.0.id(), Signal::SIGSTOP);
     let submit = || cluster.neap(&format!("submit --image {image}@{digest} -- cat /version"));
     let first = submit();
-    await_log(&cluster, &first, "neap: pulling");
+    cluster.await_output(&format!("logs {first}"), "neap: pulling");
     let others = [submit(), submit()];
-    others.iter().for_each(|job| await_log(&cluster, job, "waiting for another task's pull"));
+    others.iter().for_each(|job| cluster.await_output(&format!("logs {job}"), "waiting for another task's pull"));
     assert!(cluster.neap(&format!("why {first}")).contains("getting its image ready"));
     let hurried = cluster.neap(&format!("submit --time 1s --image {image} -- true"));
     cluster.expect(&hurried, json!({"end_reason": "time-limit"}));

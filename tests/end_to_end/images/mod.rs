@@ -9,7 +9,7 @@ use making::{add_layout, derive, shell, with_images};
 use serde_json::json;
 
 use crate::cluster::{assert_fails, await_death, idle, succeed, text};
-use crate::discovery::with_driver;
+use crate::discovery::{node_name, with_driver};
 
 const IMAGE: &str = "--image oci:oci:one";
 
@@ -110,8 +110,7 @@ fn the_nodes_driver_comes_in_by_its_cdi_specification() {
     }
     let driver = tempfile::tempdir().unwrap();
     let folder = driver.path().display();
-    let name = cluster.json("nodes")[0]["name"].as_str().unwrap().to_owned();
-    cluster.reconfigure(&name, &format!("cdi_folders = ['{folder}']"));
+    cluster.reconfigure(&node_name(&cluster), &format!("cdi_folders = ['{folder}']"));
     let look = "echo $CUDA_VISIBLE_DEVICES $OF_DRIVER; cat /usr/lib/libcuda.so.1 ${LD_LIBRARY_PATH##*:}/libcuda.so.1 /usr/lib/libcuda.so";
     let run = |gpus| cluster.with_script(&format!("run -g {gpus} {IMAGE}"), look).output().unwrap();
     assert_fails(run(1), 1, &["no CDI specification", "nvidia-ctk cdi generate"]);

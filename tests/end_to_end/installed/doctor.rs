@@ -57,7 +57,7 @@ fn doctor_names_each_fault_and_its_remedy() {
     site.configure("s1/gateway", "lisen = 1");
     site.expect_finding("s1", "fault", "gateway configuration", "lisen");
 
-    fs::write(site.path("s1/nats.conf"), site.read("s1/nats.conf").replace(", sync_interval: always", "")).unwrap();
+    site.edit("s1/nats.conf", ", sync_interval: always", "");
     site.start("s1/nats");
     site.expect_finding("s1", "fault", "NATS on", "sync_interval: always");
     site.kill("s1/coordinator");

@@ -83,8 +83,7 @@ fn the_service_vouches_for_its_callers_but_not_for_system_accounts() {
     site.await_text("l1/login-node.log", "vouching");
     assert_fails(as_user(&site, daemon, "jobs"), 3, &["a system account's", "neap login"]);
 
-    let lowered = site.read("l1/login-node.toml").replace("min_uid = 1000", "min_uid = 0");
-    fs::write(site.path("l1/login-node.toml"), lowered).unwrap();
+    site.edit("l1/login-node.toml", "min_uid = 1000", "min_uid = 0");
     fs::remove_file(site.path("l1/login-node.log")).unwrap();
     site.start("l1/login-node");
     site.await_text("l1/login-node.log", "vouching");

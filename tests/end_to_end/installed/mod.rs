@@ -179,11 +179,7 @@ impl Installed {
 
 impl Drop for Installed {
     fn drop(&mut self) {
-        for service in self.services.keys().filter(|_| std::thread::panicking()) {
-            let log = self.read(&format!("{service}.log"));
-            let lines: Vec<&str> = log.lines().filter(|line| !line.contains("rid:")).collect();
-            eprintln!("{service}'s log ends:\n{}", lines[lines.len().saturating_sub(12)..].join("\n"));
-        }
+        self.print_logs_on_failure(self.services.keys());
         self.services.clear();
         let folders = ["n1", "n2"].map(|node| self.path(node).join("neap-agent"));
         // This needs its own thread, since an async test is already inside a runtime.

@@ -1,7 +1,6 @@
 //! Access control: every API route, called as each kind of user.
 
 use std::collections::BTreeSet;
-use std::fs;
 
 use serde_json::{Value, json};
 
@@ -122,8 +121,7 @@ fn every_route_lets_in_only_those_it_should() {
     assert_eq!(site.https(7410, "", ENDLESS, "").0, 401);
     site.add_node("n2");
     site.neap("drain n2");
-    fs::write(site.path("policy.toml"), POLICY).unwrap();
-    site.neap("policy apply policy.toml");
+    site.apply_policy(POLICY);
     let tokens = USERS.map(|user| site.token_of(user));
     let as_owner = |request: &str, body: &str| site.api(&tokens[0], request, body).1;
     let serve = || {

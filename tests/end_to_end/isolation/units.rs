@@ -16,6 +16,9 @@ use crate::cluster::{NEAP, assert_fails, eventually, idle, is_alive, not_run, si
 use crate::programs::copy_program;
 use crate::site::Site;
 
+/// Perl that listens on any port, and prints its number.
+const LISTEN: &str = "$s = IO::Socket::INET->new(Listen => 9); $| = 1; print $s->sockport, qq(\\n); sleep";
+
 fn confining_site() -> Option<Site> {
     if !Path::new("/run/systemd/system").exists() {
         not_run("needs systemd; try `make test-systemd`");
@@ -57,8 +60,7 @@ fn expect_no_unit(site: &mut Site) {
     let mut find = Command::new("find");
     find.args(["/sys/fs/cgroup", "-name", &format!("neap-job-*-task-*-{}*", &site.read("n1/folder")[..8])]);
     let none = |found: String| if found.is_empty() { Ok(()) } else { Err(found) };
-    let find = std::cell::RefCell::new(find);
-    eventually(|| none(String::from_utf8_lossy(&find.borrow_mut().output().unwrap().stdout).into()));
+    eventually(|| none(String::from_utf8_lossy(&find.output().unwrap().stdout).into()));
     site.kill("n1");
     eventually(|| none(systemctl(site, "list-units", "*")));
 }
@@ -139,7 +141,6 @@ fn a_unit_that_is_stopped_gives_its_job_back_and_one_whose_shim_is_killed_fails(
 fn a_shim_serves_one_user_after_another_and_keeps_nothing_of_the_last() {
     let Some(mut site) = confining_site() else { return };
     site.join("n1");
-    let listen = "$s = IO::Socket::INET->new(Listen => 9); $| = 1; print $s->sockport, qq(\\n); sleep";
     let mut last_users = std::collections::BTreeMap::new();
     // Until some shim has gone from one user to the other.
     for (turn, [user, other]) in [["nobody", "daemon"], ["daemon", "nobody"]].into_iter().cycle().enumerate() {
@@ -147,7 +148,7 @@ fn a_shim_serves_one_user_after_another_and_keeps_nothing_of_the_last() {
         let look =
             "echo $PPID $(ls -A /tmp /dev/shm | grep -c left) $(grep -c neap-job-$NEAP_JOB_ID-task /proc/self/cgroup)";
         let leave = format!(
-            "touch /tmp/left /dev/shm/left; echo 19 > /proc/self/autogroup; exec perl -MIO::Socket::INET -e '{listen}'"
+            "touch /tmp/left /dev/shm/left; echo 19 > /proc/self/autogroup; exec perl -MIO::Socket::INET -e '{LISTEN}'"
         );
         let keyring =
             format!("perl -e 'print syscall({}, 0, -3, 1), qq(\\n)' >> keyrings-{user}", nix::libc::SYS_keyctl);

@@ -136,8 +136,7 @@ fn administrators_hear_of_a_gpu_fault_and_a_silent_node_which_are_events_too() {
 #[test]
 fn only_administrators_see_who_is_told() {
     let cluster = Cluster::simulated("nodes=1");
-    fs::write(cluster.path("policy.toml"), "notifications.administrators = ['https://chat.example/secret']").unwrap();
-    cluster.neap("policy apply policy.toml");
+    cluster.apply_policy("notifications.administrators = ['https://chat.example/secret']");
     assert!(cluster.neap("policy show").contains("/secret"));
     let token = cluster.json("token create --user ada")["token"].as_str().unwrap().to_owned();
     for line in ["policy show", "policy show --json", "events --json"] {

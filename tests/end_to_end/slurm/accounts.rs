@@ -1,7 +1,5 @@
 //! `sacctmgr`.
 
-use std::fs;
-
 use super::{lab, sh, shell};
 use crate::cluster::assert_fails;
 
@@ -10,8 +8,7 @@ fn it_lists_who_may_charge_which_account_and_changes_nothing() {
     let cluster = lab("nodes=1,gpus=0");
     let policy = "bank = [{name = 'sight'}, {name = 'speech'}]
         association = [{user = 'ann', bank = 'sight'}, {user = 'ann', bank = 'speech'}, {user = 'bo', bank = 'speech'}]";
-    fs::write(cluster.path("banks.toml"), policy).unwrap();
-    cluster.neap("policy apply banks.toml");
+    cluster.apply_policy(policy);
     for (words, expected) in [
         ("-n -s list user ann format=account%7", "  sight \n speech"),
         ("show assoc where account=Speech -P format=user,acc", "User|Account\n|speech\nann|speech\nbo|speech"),

@@ -150,8 +150,7 @@ fn sinfo_groups_nodes_by_what_it_prints() {
         assert_eq!(sh(&cluster, &format!("sinfo -h {options}")), lines, "{options}");
     }
     let policy = "[[queue]]\nname = 'short'\ndefault = true\nmax_time = '2h'\n[[queue]]\nname = 'long'";
-    std::fs::write(cluster.path("queues.toml"), policy).unwrap();
-    cluster.neap("policy apply queues.toml");
+    cluster.apply_policy(policy);
     sh(&cluster, "scontrol update nodename=sim-3 state=resume; sbatch -H --wrap true");
     assert_eq!(sh(&cluster, "sinfo -h -o '%P %l %A'"), "long infinite 1/2\nshort* 2:00:00 1/2");
     assert_eq!(sh(&cluster, "sinfo -h -o %D"), "3");

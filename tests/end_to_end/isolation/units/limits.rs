@@ -3,7 +3,7 @@
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
 
-use super::{confining_site, enforces, expect_no_unit};
+use super::{LISTEN, confining_site, enforces, expect_no_unit};
 use crate::cluster::{assert_fails, eventually, idle, succeed};
 use crate::scripts::set_script;
 
@@ -32,8 +32,7 @@ fn with_cgroup_v2_alone_nothing_is_unenforced_and_another_user_is_kept_from_a_po
         return;
     }
     assert_eq!(site.json("nodes")[0]["unenforced"], serde_json::json!([]), "{}", site.read("n1.log"));
-    let listen = "$s = IO::Socket::INET->new(Listen => 9); $| = 1; print $s->sockport, qq(\\n); sleep";
-    site.script("submit -m 32M --user nobody", &format!("exec perl -MIO::Socket::INET -e '{listen}' > port"));
+    site.script("submit -m 32M --user nobody", &format!("exec perl -MIO::Socket::INET -e '{LISTEN}' > port"));
     let connect = format!("bash -c ': < /dev/tcp/127.0.0.1/{}' && echo in || echo out", site.lines("port", 1)[0]);
     assert_eq!(["nobody", "daemon"].map(|user| site.script(&format!("run --user {user}"), &connect)), ["in", "out"]);
 }
@@ -50,7 +49,7 @@ fn a_task_cannot_widen_its_cores() {
 #[test]
 fn a_borrowed_core_is_taken_back_for_a_task_that_reserves_it() {
     let Some(mut site) = confining_site() else { return };
-    std::fs::write(site.path("n1.toml"), site.read("n1.toml").replace("gpus = 2", "gpus = 1")).unwrap();
+    site.edit("n1.toml", "gpus = 2", "gpus = 1");
     site.join("n1");
     if !enforces(&site, "cores") {
         return;
