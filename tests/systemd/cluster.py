@@ -2,8 +2,10 @@
 
 import shlex
 
+import guide
 from machines import ADMIN, eventually, expect, expect_equal
 
+NODES = ["gpu-01", "gpu-02"]
 SERVER_UNITS = ["neap-nats", "neap-coordinator", "neap-gateway"]
 GATEWAY = "curl -sS --cacert /etc/neap/ca.pem https://head-1:7411"
 
@@ -20,6 +22,15 @@ class Scenario:
     def bring_package(self, *hosts):
         for host in hosts:
             self.machines[host].copy(self.files.package, f"/home/{ADMIN}/{self.files.package.name}")
+
+    def install_a_server_and_two_nodes(self):
+        self.bring_package("head-1")
+        guide.follow("One server", self.machines)
+        guide.follow("Add the nodes", self.machines)
+        self.await_nodes(NODES)
+
+    def first_node(self, job):
+        return self.machines[self.head.json(f"show {job}")["tasks"][0]["node"]]
 
     def await_nodes(self, names):
         ready = dict.fromkeys(names, "ready")

@@ -6,10 +6,9 @@ import shlex
 from concurrent.futures import ThreadPoolExecutor
 
 import guide
-from cluster import GATEWAY, SERVER_UNITS, Scenario
+from cluster import GATEWAY, NODES, SERVER_UNITS, Scenario
 from machines import ADMIN, GPUS, eventually, expect, expect_equal, later_package
 
-NODES = ["gpu-01", "gpu-02"]
 OPEN_EACH_GPU = "for gpu in /dev/nvidia[0-9]*; do cat $gpu 2>&1; done; echo tried; exec sleep infinity"
 MODEL = r"""
 use IO::Socket::INET;

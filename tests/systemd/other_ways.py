@@ -1,11 +1,10 @@
 """The guide's other paths: three servers, and a binary with no package."""
 
 import guide
-from cluster import SERVER_UNITS, Scenario
+from cluster import NODES, SERVER_UNITS, Scenario
 from machines import ADMIN, eventually, expect, expect_equal
 
 SERVERS = ["head-1", "head-2", "head-3"]
-NODES = ["gpu-01", "gpu-02"]
 
 
 class ThreeServers(Scenario):

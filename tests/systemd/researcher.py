@@ -2,11 +2,9 @@
 
 import shlex
 
-import guide
-from cluster import GATEWAY, Scenario
+from cluster import GATEWAY, NODES, Scenario
 from machines import ADMIN, eventually, expect, expect_equal
 
-NODES = ["gpu-01", "gpu-02"]
 IMAGE = "localhost:5000/lab/tool:1"
 CACHE = "/var/cache/neap-images"
 MAKE_IMAGE = """
@@ -62,11 +60,7 @@ class Researcher(Scenario):
             self.the_agent_evicts_images_and_what_jobs_wrote,
         ]
 
-    def node_of(self, job):
-        return self.machines[self.head.json(f"show {job}")["tasks"][0]["node"]]
-
     def each_node_has_a_private_registry_on_loopback(self):
-        self.bring_package("head-1")
         layout = self.head.run(MAKE_IMAGE)
         for node in (self.machines[name] for name in NODES):
             # The machines' own files are an overlay, on which no other can be made.
@@ -79,9 +73,7 @@ class Researcher(Scenario):
             eventually(lambda node=node, login=login: node.run(f"{login} localhost:5000", "alice"))
             push = f"XDG_RUNTIME_DIR=~ skopeo copy --dest-tls-verify=false oci:oci:1 docker://{IMAGE}"
             node.run(f"base64 -d | tar -x && {push}", "alice", feed=layout)
-        guide.follow("One server", self.machines)
-        guide.follow("Add the nodes", self.machines)
-        self.await_nodes(NODES)
+        self.install_a_server_and_two_nodes()
         said = self.machines["gpu-01"].attempt("neap doctor").stdout
         expect("skopeo and umoci are installed, and user namespaces are allowed" in said, said)
 
@@ -104,16 +96,16 @@ class Researcher(Scenario):
         self.head.run("neap update tool --expose /index.html", "alice")
         ask = f"{GATEWAY}/tool/index.html -H 'Authorization: Bearer {token}'"
         eventually(lambda: expect_equal(self.head.run(ask), "of-the-image"))
-        self.node_of(self.model).run("systemctl restart neap-agent")
+        self.first_node(self.model).run("systemctl restart neap-agent")
         expect_equal(self.head.run("neap exec tool -- cat /www/index.html", "alice"), "of-the-image")
-        gpu, cgroup, *limits = self.node_of(self.model).run("cat /run/limits").split()
+        gpu, cgroup, *limits = self.first_node(self.model).run("cat /run/limits").split()
         expect(gpu.startswith("GPU-") and "-task-" in cgroup and limits == ["0", str(10 << 30)], (cgroup, limits))
 
     def another_user_gets_neither_the_image_nor_its_cache(self):
         digest = self.head.json("show tool", "alice")["image_digest"]
         expect("image" not in self.head.json("show tool", "bob"), "bob is told the image")
         self.head.refuses(f"neap run --image {IMAGE}@{digest} -- true", "bob", "authentication required")
-        node = self.node_of(self.model)
+        node = self.first_node(self.model)
         node.refuses(f"ls {node.run(f'echo {CACHE}/alice-*')}", "bob", "Permission denied", 2)
         self.await_nodes(NODES)
 
@@ -140,7 +132,7 @@ class Researcher(Scenario):
         # curl's code depends on whether the reset finds it connecting, sending or receiving.
         expect(done.returncode in (7, 55, 56), f"with alice's link, bob got {done}")
         self.head.run(f"curl -sS '{self.link}'", "alice")
-        node = self.node_of(self.notebook)
+        node = self.first_node(self.notebook)
         port = node.run("pgrep -u alice -af jupyter-server | grep -Po -m 1 '(?<=--port=)[0-9]+'")
         node.run(f"curl -sS localhost:{port}/api", "alice")
         node.refuses(f"curl -sS localhost:{port}/api", "bob", "connect", 7)

@@ -6,10 +6,9 @@ import subprocess
 import tempfile
 
 import guide
-from cluster import Scenario
+from cluster import NODES, Scenario
 from machines import ADMIN, GPUS, SOURCE, eventually, expect, expect_equal
 
-NODES = ["gpu-01", "gpu-02"]
 # Prints the node, the user, the job whose unit this is, and how many GPUs open. A stand-in GPU that opens gives ENXIO.
 WHERE = r"""#!/bin/sh
 opened=$(cat /dev/nvidia[0-9]* 2>&1 | grep -c 'No such device')
@@ -73,13 +72,10 @@ class SlurmLab(Scenario):
         return json.loads(self.login.run(call, "bob", feed=f"Authorization: Bearer {token}"))
 
     def the_guide_adds_a_login_node_and_slurms_commands(self):
-        self.bring_package("head-1")
         (second,) = self.files.package.parent.glob("neap-slurm_*.deb")
         for machine in (self.head, self.login):
             machine.copy(second, f"/home/{ADMIN}/{second.name}")
-        guide.follow("One server", self.machines)
-        guide.follow("Add the nodes", self.machines)
-        self.await_nodes(NODES)
+        self.install_a_server_and_two_nodes()
         expect_equal(guide.follow("Add a login node", self.machines).splitlines()[-1], "bob")
         expect("gpu-[01-02]" in guide.follow("Add Slurm's commands", self.machines), "sinfo does not list the nodes")
         self.login.run("sudo apt-get install -y ./neap-slurm_*.deb && sudo neap doctor", ADMIN)
@@ -176,9 +172,6 @@ class SlurmLab(Scenario):
             expect_equal([list(json.loads(answer)) for answer in answers], [["Err"]] * 3)
             self.login.refuses(f"neap exec {own} -- env NEAP_TASK_SOCKET={name} neap cancel {theirs}", user, OTHERS)
             expect_equal(node.attempt("grep -rls neap_job /var/lib/neap-agent /proc/[0-9]*/environ", user).stdout, "")
-
-    def first_node(self, job):
-        return self.machines[self.head.json(f"show {job}")["tasks"][0]["node"]]
 
     def a_step_lives_through_a_restart_of_each_service(self):
         self.head.run("systemctl restart neap-coordinator")

@@ -7,11 +7,9 @@ import json
 import shlex
 import threading
 
-import guide
-from cluster import GATEWAY, Scenario
+from cluster import GATEWAY, NODES, Scenario
 from machines import ADMIN, SOURCE, Failure, eventually, expect, expect_equal
 
-NODES = ["gpu-01", "gpu-02"]
 CLIENTS = 2
 STEPS = 200
 SLOW = 600
@@ -36,10 +34,7 @@ class Squeeze(Scenario):
         ]
 
     def the_guide_installs_a_server_and_two_nodes(self):
-        self.bring_package("head-1")
-        guide.follow("One server", self.machines)
-        guide.follow("Add the nodes", self.machines)
-        self.await_nodes(NODES)
+        self.install_a_server_and_two_nodes()
         for node in self.head.json("nodes"):
             expect(not {"ports", "tmp"} & set(node["unenforced"]), f"{node['name']} lacks {node['unenforced']}")
 

@@ -2,11 +2,9 @@
 
 import shlex
 
-import guide
-from cluster import GATEWAY, Scenario
+from cluster import GATEWAY, NODES, Scenario
 from machines import ADMIN, eventually, expect, expect_equal
 
-NODES = ["gpu-01", "gpu-02"]
 OTHER_PORT = 18080
 JOIN = "curl -sS --retry 50 --retry-delay 1 --retry-connrefused $MASTER_ADDR:$MASTER_PORT; exec sleep infinity"
 # An HTTP server on each given port. /wait answers once the file `go` exists, or prints "left" if its client leaves.
@@ -88,10 +86,7 @@ class Strangers(Scenario):
             self.await_state(job, "cancelled")
 
     def the_guide_installs_nodes_that_guard_ports_and_temporary_files(self):
-        self.bring_package("head-1")
-        guide.follow("One server", self.machines)
-        guide.follow("Add the nodes", self.machines)
-        self.await_nodes(NODES)
+        self.install_a_server_and_two_nodes()
         expect_equal(self.unenforced(), [])
         self.head.run("neap drain gpu-02", ADMIN)
         self.token = self.head.run("neap token create --models-only", "alice")
