@@ -31,6 +31,18 @@ def until(probe, what, patience=90):
     return found
 
 
+def stand_in_driver(folder, gpus):
+    """Puts the stand-in NVML in a folder, and returns the variables that make an agent use it."""
+    shutil.copy(BUILT / "libnvml_stand_in.so", folder / "libnvidia-ml.so.1")
+    set_gpus(folder, gpus)
+    return {"LD_LIBRARY_PATH": str(folder), "NVML_STAND_IN": str(folder / "gpus")}
+
+
+def set_gpus(folder, gpus):
+    (folder / "next").write_text(gpus)
+    (folder / "next").replace(folder / "gpus")
+
+
 class Cluster:
     def __init__(self, *flags, policy="", environment=None):
         self.folder = Path(tempfile.mkdtemp(prefix="neap-"))

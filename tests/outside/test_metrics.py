@@ -2,11 +2,10 @@
 
 import json
 import re
-import shutil
 import subprocess
 
 import requests
-from cluster import BUILT, SOURCE, Cluster, program, until
+from cluster import SOURCE, Cluster, program, stand_in_driver, until
 
 RULES = SOURCE / "examples/prometheus/alerts.yml"
 GRAFANA = SOURCE / "examples/grafana/neap.json"
@@ -27,9 +26,7 @@ def scrape(cluster, service, wanted):
 
 
 def test_every_service_has_sound_metrics_and_the_samples_use_only_those(tmp_path):
-    shutil.copy(BUILT / "libnvml_stand_in.so", tmp_path / "libnvidia-ml.so.1")
-    (tmp_path / "gpus").write_text("GPU-a\nGPU-b lost")
-    driver = {"LD_LIBRARY_PATH": str(tmp_path), "NVML_STAND_IN": str(tmp_path / "gpus")}
+    driver = stand_in_driver(tmp_path, "GPU-a\nGPU-b lost")
     policy = "[[bank]]\nname = 'a \"b\"'\ngpu_quota = 3\ntotal_gpu_hours = 2"
     with Cluster(policy=policy, environment=driver) as cluster:
         node = cluster.neap("nodes").splitlines()[1].split()[0]

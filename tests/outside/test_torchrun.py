@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 
 from cluster import SOURCE, program, until
@@ -21,11 +20,14 @@ print("threads:", *(path.read_text().strip() for path in pathlib.Path("/proc/sel
 """
 
 
+def python_with_torch():
+    return program("torchrun").removesuffix("torchrun") + "python3"
+
+
 def test_the_example_leaves_no_thread_of_gloo_to_abort_its_exit(tmp_path):
-    python = program("torchrun").removesuffix("torchrun") + "python3"
     alone = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     environment = {**os.environ, **alone, "STEPS": "3", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPYCACHEPREFIX": ""}
-    command = [python, "-c", LIST_THREADS, SOURCE / "examples/torchrun/train.py"]
+    command = [python_with_torch(), "-c", LIST_THREADS, SOURCE / "examples/torchrun/train.py"]
     output = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True, timeout=600)
     assert "saved step 3" in output and "gloo" not in output.split("threads:")[1]
 
@@ -56,6 +58,7 @@ def test_training_that_is_preempted_ends_as_if_it_had_not_been():
         assert "saved step" in output(warned) and "time limit" not in cluster.job(warned)["message"]
 
         paths = [cluster.folder / f"checkpoint-{each}.pt" for each in (job, unbroken)]
-        python = shutil.which("torchrun").removesuffix("torchrun") + "python3"
-        assert subprocess.run([python, "-c", COMPARE, *paths], check=False).returncode == 0, "the weights differ"
+        assert subprocess.run([python_with_torch(), "-c", COMPARE, *paths], check=False).returncode == 0, (
+            "the weights differ"
+        )
         print(f"preempted at step {stopped_at} of {STEPS}; the final weights equal an unbroken run's")

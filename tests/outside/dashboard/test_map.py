@@ -1,10 +1,9 @@
 """The cluster's page: what each GPU is doing, and what is wrong."""
 
 import re
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
-from cluster import BUILT, Cluster, until
+from cluster import Cluster, set_gpus, stand_in_driver, until
 from pages import POLICY, SERVER, SLEEP, expect_gpus, expect_to_fit_a_phone, go, link_of, photograph, region
 from playwright.sync_api import expect
 from pretend_nodes import PretendNodes
@@ -142,16 +141,13 @@ def test_among_a_hundred_nodes_those_in_trouble_are_found_by_state(hasty, visit)
 
 
 def test_a_gpu_fault_and_a_drain_are_explained_and_the_old_attempt_is_marked(tmp_path, visit):
-    shutil.copy(BUILT / "libnvml_stand_in.so", tmp_path / "libnvidia-ml.so.1")
-    gpus, health = tmp_path / "gpus", tmp_path / "health"
-    gpus.write_text("GPU-a\nGPU-b")
-    with Cluster(environment={"LD_LIBRARY_PATH": str(tmp_path), "NVML_STAND_IN": str(gpus)}) as cluster:
+    health = tmp_path / "health"
+    with Cluster(environment=stand_in_driver(tmp_path, "GPU-a\nGPU-b")) as cluster:
         cluster.neap("submit -g 1 --name unlucky -- sh -c", "echo on $NEAP_GPU_UUIDS; exec sleep 600")
         [node] = cluster.expect(1, state="running")["nodes"]
         page = visit(cluster.neap("dashboard"))
         expect_gpus(page, guaranteed=1, free=1)
-        (tmp_path / "next").write_text("GPU-a ecc=2\nGPU-b")
-        (tmp_path / "next").replace(gpus)
+        set_gpus(tmp_path, "GPU-a ecc=2\nGPU-b")
         fault = "faulty: 2 uncorrectable ECC errors"
         expect(page.get_by_role("row", name=node)).to_contain_text(f"GPU 0 is {fault}")
         page.locator(".map .unhealthy").hover()

@@ -1,9 +1,8 @@
 """Idle jobs, what jobs used, budgets and reservations."""
 
 import re
-import shutil
 
-from cluster import BUILT, Cluster, until
+from cluster import Cluster, set_gpus, stand_in_driver, until
 from pages import SLEEP, expect_to_fit_a_phone, go, photograph, region
 from playwright.sync_api import expect
 
@@ -21,20 +20,14 @@ total_gpu_hours = 0.0005
 
 
 def test_waste_budgets_and_reservations_are_shown(tmp_path, visit):
-    shutil.copy(BUILT / "libnvml_stand_in.so", tmp_path / "libnvidia-ml.so.1")
-    gpus, pid = tmp_path / "gpus", tmp_path / "pid"
-    gpus.write_text("GPU-a\nGPU-b")
-    driver = {"LD_LIBRARY_PATH": str(tmp_path), "NVML_STAND_IN": str(gpus)}
+    driver, pid = stand_in_driver(tmp_path, "GPU-a\nGPU-b"), tmp_path / "pid"
     with Cluster(policy=POLICY, environment=driver) as cluster:
         cluster.restart_with("coordinator", "idle_after = '1s'")
         until(lambda: cluster.attempt("jobs").returncode == 0, "the new coordinator")
         cluster.neap(f"submit -g 1 -c 1 --user alice --name notebook {SLEEP}")
         cluster.neap("submit -g 1 -c 1 --user bob --name train -- sh -c", f"echo $$ >{pid}; exec sleep 600")
         [node] = cluster.expect(2, state="running")["nodes"]
-        (tmp_path / "next").write_text(
-            f"GPU-a\nGPU-b compute={until(lambda: pid.exists() and pid.read_text(), 'a pid')}"
-        )
-        (tmp_path / "next").replace(gpus)
+        set_gpus(tmp_path, f"GPU-a\nGPU-b compute={until(lambda: pid.exists() and pid.read_text(), 'a pid')}")
         cluster.neap(f"reservations set paper --nodes {node} --user alice --until +2d --reason", "<b>camera-ready</b>")
 
         page = visit(cluster.neap("dashboard"))
