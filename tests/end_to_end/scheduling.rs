@@ -67,7 +67,7 @@ fn a_victim_has_its_grace_before_the_preemptor_starts_and_then_runs_again() {
 }
 
 #[test]
-fn growth_comes_by_itself_after_the_delay() {
+fn a_timer_starts_delayed_growth() {
     let cluster = Cluster::simulated("nodes=1,gpus=2");
     let training = cluster.script("submit -g 1", "exec sleep 600");
     cluster.apply_policy("scheduling.grow_delay = '1s'");

@@ -36,6 +36,7 @@ pub const REGISTRATION: Registration = Registration {
 };
 
 const SLICE: &str = "neap.slice";
+const TRANSIENT_UNITS: &str = "/run/systemd/transient";
 /// The devices that every task may open. None gives access to a GPU.
 const SHARED_DEVICES: [&str; 16] = [
     "/dev/null",
@@ -106,6 +107,10 @@ async fn probe(NodeInfo { config, store, isolation, memory }: NodeInfo<'_>) -> R
     }
     let unenforced: Vec<Protection> = failures.into_iter().map(|(protection, _)| protection).collect();
     let stage = if unenforced.contains(&Protection::Ports) { Stage::UNIT } else { Stage::UNIT_WITH_FIREWALL };
+    // The last agent may have stopped before it named its latest tasks.
+    for record in store.tasks()?.into_iter().filter_map(|task| store.read_task(task).ok()) {
+        tokio::spawn(units.clone().name_task(record.assignment));
+    }
     let (_folder, path) = store.shims_socket()?;
     let _ = fs::remove_file(&path);
     let (listener, starter) = (Arc::new(UnixListener::bind(path)?), units.clone());
@@ -181,7 +186,6 @@ impl Units {
         let fixed = [
             "Description=neap shim",
             "Delegate=memory pids cpuset devices",
-            "TimeoutStartSec=infinity",
             // Only the shim gets SIGTERM, and gives the job its grace. Whatever outlives the shim is killed.
             "KillMode=mixed",
             "OOMPolicy=continue",
@@ -205,11 +209,11 @@ impl Units {
     /// Starts the unit that stands for a task, in `systemctl list-units` and `systemctl stop`.
     async fn name_task(self: Arc<Self>, assignment: Assignment) {
         tokio::time::sleep(NAMED_AFTER).await;
-        if self.store.is_live(assignment.task) {
+        let name = self.name_of(&assignment);
+        if self.store.is_live(assignment.task) && !Path::new(&format!("{TRANSIENT_UNITS}/{name}.service")).exists() {
             let description = format!("Description=neap job {}, task {}", assignment.job, assignment.task);
             let timeout =
                 format!("TimeoutStopSec={}", shim::time_to_stop(assignment.grace, self.script_limit).as_secs());
-            let name = self.name_of(&assignment);
             if let Err(error) = self.run(&name, [&*description, &*timeout].into_iter(), Some(assignment.task)).await {
                 tracing::warn!("task {} runs, but systemd does not list it as {name}: {error:#}", assignment.task);
             }

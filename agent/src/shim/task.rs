@@ -125,8 +125,10 @@ impl ShimTask<'_> {
             let visited = cgroup.as_ref().map_or_else(|| Ok(run()), |cgroup| cgroup.visit(run));
             visited.unwrap_or_else(|error| Some(Fault::now(format!("{what} could not be started: {error}"))))
         };
-        if let Some(cgroup) = cgroup.as_ref().filter(|_| record.driver_limits_memory) {
-            cgroup.visit(|| gpu_limit::apply(record))?;
+        if let Some(cgroup) = cgroup.as_ref().filter(|_| record.driver_limits_memory)
+            && let Err(error) = cgroup.visit(|| gpu_limit::apply(record))
+        {
+            return Ok((cannot_start(error), None));
         }
         let prolog_failure = run_script("prolog", &scripts.prolog, &variables);
         let exit = match &prolog_failure {

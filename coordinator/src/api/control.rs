@@ -58,6 +58,7 @@ pub async fn cancel_matching(
     }
     let cancel = move |scheduler: &mut Scheduler, _: &_| {
         let (state, listing) = (scheduler.state(), Listing { filter, ..Listing::default() });
+        caller.require_live_job(state, "cancel")?;
         let jobs: Vec<JobView> = view::list_jobs(state, &listing).collect();
         jobs.iter().try_for_each(|job| caller.require_control(state, job.id))?;
         jobs.iter().try_for_each(|job| scheduler.cancel_as(job.id, &caller.user))?;

@@ -19,6 +19,7 @@ pub async fn release(
     Path(name): Path<String>,
 ) -> ApiResult<ReservedName> {
     let release = move |scheduler: &mut Scheduler, _: &_| {
+        caller.require_live_job(scheduler.state(), "release a name")?;
         let released = scheduler.release_name(&name, |owner| caller.may_act_as(owner))?;
         scheduler.record(caller.audit_event("name-release", format!("{name}, of {}", released.user)));
         Ok(released)

@@ -57,6 +57,7 @@ pub async fn revoke(
     Path(id): Path<String>,
 ) -> ApiResult<TokenView> {
     let revoke = move |scheduler: &mut Scheduler, _: &_| {
+        caller.require_live_job(scheduler.state(), "revoke a token")?;
         let mut tokens = scheduler.state().tokens().iter();
         let found = tokens.find(|(hash, token)| hash.id() == id && caller.may_act_as(&token.user));
         let unknown = || Refusal::Unknown("you have no token with this id; `neap token list` gives the ids".to_owned());

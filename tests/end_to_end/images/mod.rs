@@ -158,7 +158,7 @@ fn a_missing_or_hostile_image_fails_its_job_and_writes_nothing_outside() {
     cluster.script("submit --image oci:oci:setuid", &idle("pids"));
     cluster.pids("pids", 1);
     // Its owner can remove the cache.
-    assert_eq!(shell(&cluster, "find state/nodes/sim-1/images -type d ! -perm -700 2>/dev/null || true"), "");
+    assert_eq!(shell(&cluster, "find state/nodes/sim-1/images -type d ! -perm -700"), "");
 
     derive(&cluster, "broken", "head -c 9999 /dev/urandom >layer.tar");
     shell(&cluster, "echo text >text.tar; umoci new --image oci:empty");

@@ -82,7 +82,7 @@ fn a_job_acts_as_its_user_through_restarts_until_it_is_over() {
     let folder = site.folder.path().to_owned();
     let job = Job::start(&site, &folder, "--user alice");
     let token = job.token();
-    job.says("env | grep -c 'neap_job\\|NEAP_TOKEN\\|NEAP_URL'", "0");
+    job.says("echo found $(env | grep -c 'neap_job\\|NEAP_TOKEN\\|NEAP_URL')", "found 0");
     fs::create_dir_all(site.path("home/neap")).unwrap();
     fs::write(site.path("home/neap/client.toml"), "url = 'unix:/another/cluster'").unwrap();
     for neap in [

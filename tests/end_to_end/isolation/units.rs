@@ -107,9 +107,10 @@ fn a_unit_outlives_the_agent_and_its_binary_and_leaves_nothing() {
     let daemon = "(env -i setsid sh -c 'trap \"\" TERM; echo $$ >> daemon; exec sleep 600' &)";
     let job = site.script("submit --user daemon", &format!("{daemon}; id > id; {}; exit 7", until_exists("go")));
     let daemon = site.pids("daemon", 1)[0];
-    await_unit(&site, "1-task-1");
+    // The first agent has hardly had time to name the task.
     site.kill("n1");
     site.join("n1");
+    await_unit(&site, "1-task-1");
     site.touch("go");
     site.expect(&job, json!({"state": "failed", "exit_code": 7, "attempt": 1}));
     assert_eq!((site.read("id").trim(), is_alive(daemon)), (id("daemon").as_str(), false));

@@ -91,6 +91,8 @@ fn an_option_is_honoured_noted_or_refused_and_a_refusal_submits_nothing() {
     ] {
         assert_fails(shell(&cluster, &format!("sbatch {words}")).output().unwrap(), code, &[phrase]);
     }
+    let trial = shell(&cluster, "srun --test-only -p default true").output().unwrap();
+    assert_fails(trial, 0, &["in partition default"]);
     let held = shell(&cluster, "sbatch --parsable -H --reservation a --exclusive -x sim-1 -d singleton --wrap true")
         .output()
         .unwrap();

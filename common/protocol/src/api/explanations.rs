@@ -21,9 +21,9 @@ pub struct Explanation {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Reason {
-    /// A hold, or one of `hardware`, `reservation`, `reserved`, `planned-drain`, `min-run-time`, `kept-cores`,
-    /// `deferred`, `waiting-for-room`, `backoff`, `grow-delay`, `frozen`, `silent-node`, `demand`, `readiness`, `replacement`,
-    /// `status`.
+    /// A hold, or another code such as `hardware`, `reservation`, `reserved`, `planned-drain`, `min-run-time`,
+    /// `kept-cores`, `deferred`, `waiting-for-room`, `backoff`, `grow-delay`, `frozen`, `silent-node`, `demand`,
+    /// `readiness`, `replacement` or `status`.
     pub code: String,
     pub message: String,
     /// What would clear this reason.

@@ -152,7 +152,11 @@ pub fn count_jobs(state: &State) -> BTreeMap<JobState, u64> {
 /// How long the oldest queued job has waited.
 pub fn longest_wait(state: &State) -> Duration {
     let classes = state.index().waiting.iter().flat_map(|each| state.accounts()[each].classes.values());
-    let since = classes.filter_map(|class| class.queued.first()).map(|first| state.jobs()[&first.job].waiting_since());
+    // An expedited job is ahead of older ones.
+    let firsts = classes.flat_map(|class| class.queued.subclasses()).flat_map(|positions| {
+        positions.iter().take(positions.iter().take_while(|each| each.is_expedited()).count() + 1)
+    });
+    let since = firsts.map(|first| state.jobs()[&first.job].waiting_since());
     since.min().map_or(Duration::ZERO, |since| state.now().since(since))
 }
 

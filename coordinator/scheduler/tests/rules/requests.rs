@@ -161,3 +161,20 @@ fn a_finished_job_that_is_requeued_keeps_the_time_of_its_end_in_its_history() {
     let history = view::job_detail(world.scheduler.state(), job).history;
     assert_eq!(history.iter().find(|each| each.event == Milestone::Cancelled).unwrap().at, finished_at);
 }
+
+#[test]
+fn an_expedited_job_does_not_hide_the_longest_wait() {
+    let mut world = World::default();
+    world.add_node(&["H100"], 8, 0);
+    world.settle(|_| false);
+    let submit = |world: &mut World| {
+        let job = world.scheduler.submit("ada", request(json!({ "gpus": 1 }))).unwrap();
+        world.settle(|_| false);
+        job
+    };
+    let (_running, _waiting) = (submit(&mut world), submit(&mut world));
+    world.pass_time(Duration::from_secs(60));
+    let newcomer = submit(&mut world);
+    world.scheduler.expedite(newcomer, true).unwrap();
+    assert_eq!(view::longest_wait(world.scheduler.state()), Duration::from_secs(60));
+}
