@@ -75,6 +75,9 @@ pub struct Progress {
     /// The run time that its user's history predicted when the job was placed.
     #[serde(skip_serializing_if = "is_default")]
     pub expected: Option<Duration>,
+    /// Whether the runs of that history were alike.
+    #[serde(skip_serializing_if = "is_default")]
+    pub has_steady_runs: bool,
     /// Whether a launch of the job's next attempt has been withdrawn.
     #[serde(skip_serializing_if = "is_default")]
     pub has_moved: bool,

@@ -101,15 +101,27 @@ impl State {
         }
     }
 
-    /// When a placed job should be gone. A job without a time limit is expected to run at least as long again as it has
-    /// so far.
+    /// Whether the user's latest runs all lasted about as long as each other.
+    pub(super) fn has_steady_runs(&self, job: &Job) -> bool {
+        let runs = self.run_times().get(&job.association().user).map(|runs| &runs.any);
+        runs.is_some_and(|runs| runs.latest_ms.iter().all(|&run| runs.ninetieth_ms < run.saturating_mul(2)))
+    }
+
+    /// When a placed job should be gone.
+    ///
+    /// A job that is met at a random point of its run ends within twice its age in half of all cases, and within five
+    /// times in four cases of five. A reservation waits for the last of several jobs, so it takes the second figure,
+    /// unless the user's runs are so alike that a long one is unlikely.
     pub(crate) fn expected_end(&self, job: &Job) -> Option<Time> {
         let began = job.began();
         match job.time_limit() {
             _ if matches!(job.phase, Phase::Stopping(_)) => Some(Time(0)),
             _ if job.is_inference() => None,
             Some(limit) => Some(began + limit),
-            None => Some(began + job.expected.unwrap_or(FIRST_GUESS).max(self.tick().since(began) * 2)),
+            None => {
+                let by_age = self.tick().since(began) * if job.has_steady_runs { 2 } else { 5 };
+                Some(began + job.expected.unwrap_or(FIRST_GUESS).max(by_age))
+            }
         }
     }
 

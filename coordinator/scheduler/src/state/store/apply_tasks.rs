@@ -49,10 +49,12 @@ impl State {
         after.retain(|task| self.tasks.contains_key(task));
         if self.jobs[&job].phase == Phase::Waiting {
             let (now, run_time) = (self.now, self.run_time(&self.jobs[&job]));
+            let has_steady_runs = self.has_steady_runs(&self.jobs[&job]);
             self.edit_job(job, |job| {
                 job.phase = Phase::Placed;
                 job.placed_at = now;
                 job.expected = matches!(run_time, RunTime::History { .. }).then(|| run_time.expected());
+                job.has_steady_runs = has_steady_runs;
                 job.placed_by = launch;
                 job.started_at = None;
                 (job.undisturbed, job.must_run_again) = (true, false);

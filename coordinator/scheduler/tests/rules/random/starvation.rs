@@ -16,6 +16,8 @@ const MINUTE: u64 = 60_000;
 const HOUR: u64 = 60 * MINUTE;
 /// An hour until the job may reserve nodes, and then a few run times of 48 to 72 minutes.
 const MAX_WAIT: u64 = 5 * HOUR;
+/// Where run times vary, running jobs are expected to last longer, and so more is backfilled.
+const MAX_WAIT_WITH_CRASHES: u64 = 10 * HOUR;
 /// The period in which the watched job may arrive. It reaches past `overdue_after`.
 const ARRIVALS: u64 = 10 * HOUR;
 
@@ -36,6 +38,8 @@ struct Cluster {
     random: Rng,
     has_limits: bool,
     is_preemptible: bool,
+    /// Whether a fifth of the jobs end within minutes.
+    has_crashes: bool,
     /// A job that outlasts the test.
     endless: Option<JobId>,
     ends: BTreeMap<JobId, Time>,
@@ -48,7 +52,9 @@ pub fn play(seed: u64) {
     let load = [Load::Stream, Load::Array, Load::Mixed, Load::Cores, Load::Stuck][seed as usize % 5];
     let (has_limits, is_preemptible) = (random.bool(), random.u8(..3) == 0);
     let (world, ends, started) = Default::default();
-    let mut cluster = Cluster { world, random, has_limits, is_preemptible, endless: None, ends, started };
+    let has_crashes = seed % 4 == 3;
+    let max_wait = if has_crashes { MAX_WAIT_WITH_CRASHES } else { MAX_WAIT };
+    let mut cluster = Cluster { world, random, has_limits, is_preemptible, has_crashes, endless: None, ends, started };
     for _ in 0..nodes {
         cluster.world.add_node(&vec!["H100"; gpus as usize], gpus, 0);
     }
@@ -64,7 +70,7 @@ pub fn play(seed: u64) {
     let (mut watched, mut next_small) = (None, Time(0));
     while watched.is_none_or(|job| !cluster.started.contains(&job)) {
         let now = cluster.world.now;
-        assert!(now.0 <= arrival.0 + MAX_WAIT, "a job is starved: {size:?} nodes and GPUs, under {load:?}");
+        assert!(now.0 <= arrival.0 + max_wait, "a job is starved: {size:?} nodes and GPUs, under {load:?}");
         if matches!(load, Load::Stream | Load::Stuck) && now >= next_small {
             let user = format!("user-{}", cluster.random.u8(..3));
             cluster.submit(&user, (1, 1), None);
@@ -124,7 +130,8 @@ impl Cluster {
         }
         world.settle(|_| false);
         for job in world.starts.drain(..).filter(|&job| self.started.insert(job) && Some(job) != self.endless) {
-            self.ends.insert(job, Time(now.0 + self.random.u64(48..=72) * MINUTE));
+            let minutes = if self.has_crashes && self.random.u8(..5) == 0 { 4 } else { self.random.u64(48..=72) };
+            self.ends.insert(job, Time(now.0 + minutes * MINUTE));
         }
         world.pass_time(Duration::from_secs(minutes * 60));
     }
