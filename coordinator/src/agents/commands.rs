@@ -17,11 +17,13 @@ use crate::platform::Platform;
 
 /// The most bytes of programs in one list of commands.
 const MAX_PROGRAM_BYTES: usize = Program::MAX_SIZE;
+/// More renewals than this do not wait for the heartbeat, since sending them all at once would delay other commands.
+const MAX_RENEWALS: usize = 64;
 const MIN_HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 
 impl Agents {
     pub fn has_commands_due(&self) -> bool {
-        !self.behind.is_empty()
+        !self.behind.is_empty() || self.renewing.len() >= MAX_RENEWALS
     }
 
     /// The credentials of the tasks that the list can start.
