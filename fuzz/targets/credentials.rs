@@ -1,6 +1,6 @@
 //! A job's token is accepted only as it was signed, and only for its own journal.
 #![no_main]
-#![allow(dead_code)]
+#![expect(dead_code, reason = "the modules are included whole, and only their parsers are called")]
 
 #[path = "../../coordinator/src/job_credentials.rs"]
 mod job_credentials;

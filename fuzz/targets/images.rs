@@ -1,6 +1,6 @@
 //! An image's configuration cannot replace a chosen variable or the user's home, and a CDI file is read or refused.
 #![no_main]
-#![allow(dead_code)]
+#![expect(dead_code, reason = "the modules are included whole, and only their parsers are called")]
 
 #[path = "../../agent/src/image/environment.rs"]
 mod environment;

@@ -3,7 +3,7 @@
 //! Each line is a word. After a form feed comes a file for `--multi-prog`.
 #![no_main]
 
-#[allow(dead_code)]
+#[expect(dead_code, reason = "the modules are included whole, and only their parsers are called")]
 #[path = "../../slurm/src/srun"]
 mod srun {
     pub mod binding;

@@ -1,6 +1,6 @@
 //! The formats, job ids and updates of Slurm's queries are refused, or take a bounded amount of memory.
 #![no_main]
-#![allow(dead_code, unused_imports)]
+#![expect(dead_code, unused_imports, reason = "the modules are included whole, and only their parsers are called")]
 
 #[path = "../../slurm/src/options/mod.rs"]
 mod options;
