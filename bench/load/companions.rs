@@ -2,6 +2,8 @@
 
 use std::fs;
 use std::process::Command;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -11,7 +13,7 @@ use serde_json::json;
 use crate::cluster::{Cluster, beside_this_program};
 
 const MODEL: &str = "companion";
-const REPLIES_AT_ONCE: usize = 4;
+const CALLERS: usize = 4;
 
 /// Does each thing in turn until `end`, and fails if one goes wrong. Returns how many jobs that took.
 pub fn run(cluster: &Cluster, end: Instant) -> Result<usize> {
@@ -19,8 +21,8 @@ pub fn run(cluster: &Cluster, end: Instant) -> Result<usize> {
     let (replica, folder) = (beside_this_program("examples/replica")?.display().to_string(), cluster.path("model"));
     fs::create_dir(&folder)?;
     let flags = ["--min-replicas", "2", "--max-replicas", "2", "--drain", "0s", "--chdir", &folder.to_string_lossy()];
-    cluster.neap(&[&["serve", MODEL, "--wait"], &flags[..], &["--", &replica, "1", "vllm"]].concat())?;
-    let mut rounds = 0;
+    cluster.neap(&[&["serve", MODEL, "--wait"], &flags[..], &["--", &replica, "1", "vllm", MODEL]].concat())?;
+    let (mut rounds, replies) = (0, AtomicUsize::new(0));
     while Instant::now() < end {
         let stepped = cluster.neap(&["run", "-c", "2", "--", &neap, "step", "-p", "2", "--", "echo", "step"])?;
         ensure!(stepped == "step\nstep", "a step printed {stepped:?}");
@@ -28,12 +30,20 @@ pub fn run(cluster: &Cluster, end: Instant) -> Result<usize> {
         ensure!(imaged == "image", "a job in an image printed {imaged:?}");
         rounds += 1;
         // The same version of the model under a new variable, so that replies may move between the two.
-        let update = || cluster.neap(&["update", MODEL, "--env", &format!("ROUND={rounds}"), "--wait"]);
+        let (variable, is_updated) = (format!("ROUND={rounds}"), AtomicBool::new(false));
+        let keep_asking = || {
+            while !is_updated.load(Relaxed) {
+                ask(cluster)?;
+                replies.fetch_add(1, Relaxed);
+            }
+            anyhow::Ok(())
+        };
         std::thread::scope(|scope| {
-            let replies = [(); REPLIES_AT_ONCE].map(|()| scope.spawn(|| ask(cluster)));
-            std::thread::sleep(Duration::from_millis(200));
-            update()?;
-            replies.into_iter().try_for_each(|reply| reply.join().ok().context("a caller has panicked")?)
+            let callers = [(); CALLERS].map(|()| scope.spawn(keep_asking));
+            let updated = cluster.neap(&["update", MODEL, "--env", &variable, "--wait"]);
+            is_updated.store(true, Relaxed);
+            updated?;
+            callers.into_iter().try_for_each(|caller| caller.join().ok().context("a caller has panicked")?)
         })?;
         std::thread::sleep(Duration::from_secs(1));
     }
@@ -42,7 +52,7 @@ pub fn run(cluster: &Cluster, end: Instant) -> Result<usize> {
     let hand_overs: u64 = counts.filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok()).sum();
     println!(
         "{rounds} steps, jobs in an image and updates; {} whole replies, with {hand_overs} hand-overs",
-        rounds * REPLIES_AT_ONCE
+        replies.into_inner()
     );
     ensure!(hand_overs > 0, "no reply was handed over");
     cluster.neap(&["cancel", MODEL])?;

@@ -1,4 +1,5 @@
-//! A steady stream of short jobs, with real processes, and their [`companions`]. Whatever leaks shows as a column that keeps growing.
+//! A steady stream of short jobs, with real processes, and their [`companions`]. Whatever leaks shows as a column
+//! that keeps growing.
 
 use std::fs;
 use std::path::Path;
