@@ -249,6 +249,10 @@ impl Host for Machine {
         self.store.set_journal(journal)
     }
 
+    fn set_cluster_size(&mut self, nodes: u32) {
+        neap_service::reconnect::set_cluster_size(nodes);
+    }
+
     fn set_out_of_service(&mut self, gpus: &[String]) {
         self.discovery.out_of_service = gpus.to_vec();
     }

@@ -44,6 +44,7 @@ pub trait Host {
     fn set_journal(&mut self, journal: &str) -> io::Result<()>;
     /// Sets the full list of drained and faulty GPUs.
     fn set_out_of_service(&mut self, _gpus: &[String]) {}
+    fn set_cluster_size(&mut self, _nodes: u32) {}
     /// Sets the key with which replicas' tunnels check gateways' passes.
     fn set_authority_key(&mut self, _authority: &AuthorityKey) {}
     /// Stores the state without syncing. Losing it only makes a rolled-back journal harder to notice.
@@ -165,6 +166,7 @@ impl<H: Host> Node<H> {
 
     fn apply(&mut self, list: &Commands) {
         self.host.set_out_of_service(&list.out_of_service);
+        self.host.set_cluster_size(list.cluster_size);
         list.authority.iter().for_each(|authority| self.host.set_authority_key(authority));
         let mut should_save = self.journal_state.position.as_ref().is_none_or(|own| own.era != list.position.era);
         for action in reconcile::actions(list, self.host.tasks()) {

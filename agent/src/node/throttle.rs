@@ -40,7 +40,8 @@ impl ReportThrottle {
     }
 }
 
-/// All nodes answer a roll call at once. Each then waits for its own part of a heartbeat, so that they do not stay in step.
+/// All nodes answer a roll call at once. Each then waits for its own part of a heartbeat, so that they do not stay
+/// in step.
 fn first_pause(agent: &AgentId) -> Duration {
     HEARTBEAT.mul_f64(f64::from(crc32fast::hash(agent.folder.as_bytes())) / f64::from(u32::MAX))
 }

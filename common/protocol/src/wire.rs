@@ -150,6 +150,9 @@ pub struct Commands {
     /// 3afa9a4 agent keeps them open, which affects no job.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub out_of_service: Vec<String>,
+    /// How many nodes the cluster has. Agents spread their attempts to reconnect by it.
+    #[serde(default)]
+    pub cluster_size: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -14,7 +14,7 @@ use neap_protocol::wire::subject;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
-use crate::tls;
+use crate::{reconnect, tls};
 
 /// The prefix of the coordinator's reply subjects. It is not the default `_INBOX`, which operators may read.
 pub const INBOX: &str = "neap-inbox";
@@ -135,8 +135,8 @@ impl Dialer {
             // Short, so that a frozen or cut-off server is left within seconds. It varies, or a roll call would
             // leave all nodes pinging at the same instant.
             .ping_interval(Duration::from_millis(fastrand::u64(1600..=2000)))
-            .connection_timeout(Duration::from_secs(2))
-            .reconnect_delay_callback(|attempts| Duration::from_millis(50 * attempts.min(10) as u64))
+            .connection_timeout(reconnect::TIMEOUT)
+            .reconnect_delay_callback(reconnect::delays())
             .event_callback(move |event| {
                 match event {
                     Event::Connected => on_connect(),

@@ -7,6 +7,7 @@ pub mod listeners;
 pub mod lock;
 pub mod login_node;
 pub mod metrics;
+pub mod reconnect;
 pub mod signal;
 pub mod soft_limits;
 pub mod supervision;

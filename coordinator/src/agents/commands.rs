@@ -71,6 +71,7 @@ impl Agents {
                 heard: latest.stamp.clone(),
                 authority: self.authority,
                 out_of_service: view::gpus_out_of_service(state, node),
+                cluster_size: view::presences(state).len() as u32,
             };
             if size > MAX_PROGRAM_BYTES {
                 self.truncated.insert(node.clone());

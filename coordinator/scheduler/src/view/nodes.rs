@@ -140,7 +140,7 @@ impl<'a> Presence<'a> {
     }
 }
 
-pub fn presences(state: &State) -> impl Iterator<Item = Presence<'_>> {
+pub fn presences(state: &State) -> impl ExactSizeIterator<Item = Presence<'_>> {
     state.nodes().all().iter().map(|node| Presence::of(node))
 }
 
