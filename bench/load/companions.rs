@@ -20,7 +20,7 @@ pub fn run(cluster: &Cluster, end: Instant) -> Result<usize> {
     let (image, neap) = (make_image(cluster)?, beside_this_program("neap")?.display().to_string());
     let (replica, folder) = (beside_this_program("examples/replica")?.display().to_string(), cluster.path("model"));
     fs::create_dir(&folder)?;
-    let flags = ["--min-replicas", "2", "--max-replicas", "2", "--drain", "0s", "--chdir", &folder.to_string_lossy()];
+    let flags = ["--min-replicas", "2", "--max-replicas", "2", "--chdir", &folder.to_string_lossy()];
     cluster.neap(&[&["serve", MODEL, "--wait"], &flags[..], &["--", &replica, "1", "vllm", MODEL]].concat())?;
     let (mut rounds, replies) = (0, AtomicUsize::new(0));
     while Instant::now() < end {
@@ -29,7 +29,7 @@ pub fn run(cluster: &Cluster, end: Instant) -> Result<usize> {
         let imaged = cluster.neap(&["run", "--image", &image, "--", "/bin/busybox", "echo", "image"])?;
         ensure!(imaged == "image", "a job in an image printed {imaged:?}");
         rounds += 1;
-        // The same version of the model under a new variable, so that replies may move between the two.
+        // The first replica to be replaced hands its replies over to the second, where they drain.
         let (variable, is_updated) = (format!("ROUND={rounds}"), AtomicBool::new(false));
         let keep_asking = || {
             while !is_updated.load(Relaxed) {
@@ -81,6 +81,7 @@ fn curl(cluster: &Cluster, path: &str, options: &[&str]) -> Result<String> {
         (cluster.read("gateway.url")?, format!("Authorization: Bearer {}", cluster.read("gateway.token")?));
     let mut command = Command::new("curl");
     let ended = command.args(["-sS", "-m", "60", "-H", &token, &format!("{url}/{path}")]).args(options).output()?;
-    ensure!(ended.status.success(), "curl: {}", String::from_utf8_lossy(&ended.stderr));
-    Ok(String::from_utf8(ended.stdout)?)
+    let body = String::from_utf8(ended.stdout)?;
+    ensure!(ended.status.success(), "{}after this: {body}", String::from_utf8_lossy(&ended.stderr));
+    Ok(body)
 }

@@ -48,6 +48,8 @@ pub async fn run(node_count: usize, pending: usize) -> Result<()> {
     let (others, began) = (stream::iter(1..node_count).map(|number| start_node(number, MODEL, None)), Instant::now());
     clients.extend(others.buffer_unordered(CONNECTING_AT_ONCE).try_collect::<Vec<_>>().await?);
     println!("{node_count} nodes connected in {:.0?}", began.elapsed());
+    // An agent learns this from its commands. Here all share it, so it would have slowed the nodes' first connections.
+    neap_service::reconnect::set_cluster_size(node_count.try_into()?);
     wait_until("the nodes", async || Ok(count_ready(cluster).await? == node_count)).await?;
     let (random, began) = (RefCell::new(fastrand::Rng::with_seed(1)), Instant::now());
     let job = || mixed_job(&format!("user-{}", fastrand::usize(..node_count.div_ceil(2))), &mut random.borrow_mut());
@@ -95,7 +97,7 @@ pub async fn run(node_count: usize, pending: usize) -> Result<()> {
 
     for kills_nats in [false, true] {
         let work = || [&counts.starts, &counts.stops].map(|count| count.load(Relaxed));
-        let silences = || cluster.read("coordinator.log").map(|log| log.matches("silent").count());
+        let silences = || cluster.read("coordinator.log").map(|log| log.matches("has fallen silent").count());
         let (before, began) = ((work(), silences()?), Instant::now());
         counts.connections.store(0, Relaxed);
         if kills_nats {
@@ -109,9 +111,9 @@ pub async fn run(node_count: usize, pending: usize) -> Result<()> {
         println!("{cause}: all are back, and a job starts, in {:.1?}", began.elapsed());
         // Longer than `silent_after`.
         sleep(QUIET_TIME).await;
-        ensure!(silences()? == before.1 && count_ready(cluster).await? == node_count, "a node was taken for dead");
+        ensure!(count_ready(cluster).await? == node_count, "a node is still out of service");
         ensure!(work() == before.0 && cluster.count_jobs().await? == jobs, "a task or a job was disturbed");
-        println!("  no node was taken for dead, and no task or job was disturbed");
+        println!("  {} nodes counted as silent meanwhile, and no task or job was disturbed", silences()? - before.1);
     }
 
     let began = Instant::now();

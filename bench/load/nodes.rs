@@ -161,9 +161,5 @@ impl Host for SimulatedHost {
         Ok(())
     }
 
-    fn set_cluster_size(&mut self, nodes: u32) {
-        neap_service::reconnect::set_cluster_size(nodes);
-    }
-
     fn save_journal_state(&mut self, _: &JournalState) {}
 }

@@ -250,7 +250,10 @@ impl Host for Machine {
     }
 
     fn set_cluster_size(&mut self, nodes: u32) {
-        neap_service::reconnect::set_cluster_size(nodes);
+        if neap_service::reconnect::set_cluster_size(nodes) {
+            // Without it, the next agent only connects with less care.
+            let _ = self.store.write_cluster_size(nodes);
+        }
     }
 
     fn set_out_of_service(&mut self, gpus: &[String]) {

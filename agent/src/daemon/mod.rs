@@ -67,6 +67,7 @@ pub async fn run(config: Config, dialect: Dialect) -> Result<()> {
         let _ = timeout(FIRST_PROBE_TIMEOUT, discovery.changed(&mut tasks)).await;
     }
 
+    neap_service::reconnect::set_cluster_size(store.read_cluster_size().unwrap_or(0));
     let (nats, connected) = bus::connect(&config.nats, &format!("neap agent {name}")).await?;
     let journal_state = store.read_journal_state(version);
     // Only a new agent checks its name. Between two that have both used it, the coordinator chooses.

@@ -4,6 +4,7 @@
 //! agent.lock               held by the agent that uses the folder
 //! folder                   a random id, by which the coordinator tells two agents with one name apart
 //! journal                  the id of the journal that the tasks belong to
+//! cluster-size             how many nodes there are, all of which may be connecting at once
 //! positions                how far that journal is known to reach
 //! starts.0, starts.1       the tasks that may have been started
 //! gpus                     the GPUs as last seen, and their faults
@@ -221,6 +222,14 @@ impl Store {
 
     pub fn read_authority(&self) -> Option<AuthorityKey> {
         fs::read(self.root.join("authority")).ok()?.try_into().ok().map(AuthorityKey)
+    }
+
+    pub fn write_cluster_size(&self, nodes: u32) -> io::Result<()> {
+        replace(&self.root.join("cluster-size"), nodes.to_string().as_bytes(), |_| Ok(()))
+    }
+
+    pub fn read_cluster_size(&self) -> Option<u32> {
+        fs::read_to_string(self.root.join("cluster-size")).ok()?.parse().ok()
     }
 
     fn file(&self, task: TaskId, extension: &str) -> PathBuf {

@@ -29,7 +29,7 @@ impl Findings {
         for server in dialer.servers.clone() {
             let check = format!("{service} to {}:{}", server.host(), server.port());
             dialer.servers = vec![server];
-            let connected = dialer.connect_once(|| {}).await.map_err(explain);
+            let connected = dialer.connect_once().await.map_err(explain);
             self.add_result(
                 &check,
                 connected.map(|client| format!("nats-server {} lets it in", client.server_info().version)),

@@ -14,7 +14,8 @@ use neap_protocol::wire::subject;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
-use crate::{reconnect, tls};
+use crate::reconnect::{self, Backoff};
+use crate::tls;
 
 /// The prefix of the coordinator's reply subjects. It is not the default `_INBOX`, which operators may read.
 pub const INBOX: &str = "neap-inbox";
@@ -99,9 +100,9 @@ impl Dialer {
     }
 
     pub async fn connect(&self, on_connect: impl Fn() + Clone + Send + Sync + 'static) -> Result<Client> {
-        let mut has_warned = false;
+        let (backoff, mut has_warned) = (Backoff::default(), false);
         loop {
-            match self.connect_once(on_connect.clone()).await {
+            match self.attempt(backoff.clone(), on_connect.clone()).await {
                 Err(error) if error.is::<ConnectError>() => {
                     if !std::mem::replace(&mut has_warned, true) {
                         tracing::warn!("cannot reach NATS ({error}); `neap doctor` checks why. Still trying");
@@ -109,13 +110,17 @@ impl Dialer {
                 }
                 outcome => return outcome,
             }
-            tokio::time::sleep(Duration::from_millis(250)).await;
         }
     }
 
     /// Tries to connect once. A transient failure is a [`ConnectError`].
-    pub async fn connect_once(&self, on_connect: impl Fn() + Send + Sync + 'static) -> Result<Client> {
-        let client = match self.options(on_connect)?.connect(&self.servers).await {
+    pub async fn connect_once(&self) -> Result<Client> {
+        self.attempt(Backoff::default(), || {}).await
+    }
+
+    /// Tries each server once, each after the backoff's delay.
+    async fn attempt(&self, backoff: Backoff, on_connect: impl Fn() + Send + Sync + 'static) -> Result<Client> {
+        let client = match self.options(backoff, on_connect)?.connect(&self.servers).await {
             Err(error) if error.kind() == ConnectErrorKind::AuthorizationViolation => match self.credentials {
                 Some(_) => bail!(
                     "NATS refused the key in nats.credentials_file, which is revoked or another cluster's; get a new \
@@ -128,7 +133,8 @@ impl Dialer {
         check_server_version(&client.server_info().version).map(|()| client)
     }
 
-    fn options(&self, on_connect: impl Fn() + Send + Sync + 'static) -> Result<ConnectOptions> {
+    fn options(&self, backoff: Backoff, on_connect: impl Fn() + Send + Sync + 'static) -> Result<ConnectOptions> {
+        let delays = backoff.clone();
         let mut options = ConnectOptions::new()
             .name(&self.client_name)
             .custom_inbox_prefix(INBOX)
@@ -136,10 +142,13 @@ impl Dialer {
             // leave all nodes pinging at the same instant.
             .ping_interval(Duration::from_millis(fastrand::u64(1600..=2000)))
             .connection_timeout(reconnect::TIMEOUT)
-            .reconnect_delay_callback(reconnect::delays())
+            .reconnect_delay_callback(move |_| delays.next_delay())
             .event_callback(move |event| {
                 match event {
-                    Event::Connected => on_connect(),
+                    Event::Connected => {
+                        backoff.reset();
+                        on_connect();
+                    }
                     Event::Disconnected => tracing::warn!("lost the connection to NATS; reconnecting"),
                     Event::ServerError(error) => tracing::warn!("NATS: {error}"),
                     _ => {}
