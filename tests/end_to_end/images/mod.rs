@@ -157,8 +157,8 @@ fn a_missing_or_hostile_image_fails_its_job_and_writes_nothing_outside() {
     assert_eq!(shell(&cluster, &format!("cd {outside}; ls; cat passwd")), "passwd\nkept");
     cluster.script("submit --image oci:oci:setuid", &idle("pids"));
     cluster.pids("pids", 1);
-    // Its owner can remove the cache.
-    assert_eq!(shell(&cluster, "find state/nodes/sim-1/images -type d ! -perm -700"), "");
+    // Its owner can remove the cache. Scratch folders may vanish while `find` looks.
+    assert_eq!(shell(&cluster, "cd state/nodes/sim-1/images; find . -type d ! -perm -700 || true"), "");
 
     derive(&cluster, "broken", "head -c 9999 /dev/urandom >layer.tar");
     shell(&cluster, "echo text >text.tar; umoci new --image oci:empty");

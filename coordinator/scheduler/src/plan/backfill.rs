@@ -13,7 +13,7 @@ use crate::state::{Job, RunTime, State};
 /// Margins on an estimated run time, in percent; the second applies once the waiting job is overdue. The reservation's
 /// start is an estimate too, so without a margin each job that ran a little late would let in another like it.
 const MARGIN_PERCENT: u32 = 130;
-const OVERDUE_MARGIN_PERCENT: u32 = 200;
+const OVERDUE_MARGIN_PERCENT: u32 = 500;
 
 /// The longest that a job would keep its room from a waiting job.
 #[derive(Clone, Copy)]
