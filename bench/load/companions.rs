@@ -47,13 +47,10 @@ pub fn run(cluster: &Cluster, end: Instant) -> Result<usize> {
         })?;
         std::thread::sleep(Duration::from_secs(1));
     }
-    let metrics = curl(cluster, "metrics", &[])?;
-    let counts = metrics.lines().filter(|line| line.starts_with("neap_gateway_hand_overs_total"));
-    let hand_overs: u64 = counts.filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok()).sum();
-    println!(
-        "{rounds} steps, jobs in an image and updates; {} whole replies, with {hand_overs} hand-overs",
-        replies.into_inner()
-    );
+    // A replica writes a line for each reply that it begins or continues.
+    let replies = replies.into_inner();
+    let hand_overs = cluster.read("model/generations")?.lines().count() - replies;
+    println!("{rounds} steps, jobs in an image and updates; {replies} whole replies, with {hand_overs} hand-overs");
     ensure!(hand_overs > 0, "no reply was handed over");
     cluster.neap(&["cancel", MODEL])?;
     Ok(2 * rounds)
@@ -70,17 +67,19 @@ fn make_image(cluster: &Cluster) -> Result<String> {
 /// Checks that a reply equals an undisturbed one.
 fn ask(cluster: &Cluster) -> Result<()> {
     let request = json!({"model": MODEL, "prompt": "a soak", "stream": true, "max_tokens": 100, "user": "slow"});
-    let read = Reading::of(&curl(cluster, "v1/completions", &["--json", &request.to_string()])?);
+    let read = Reading::of(&post(cluster, &request.to_string())?);
     let wanted = Model { version: "1".to_owned(), server: Server::Vllm }.reading(&request, "");
     ensure!(read.is_done && read.errors.is_empty() && read.text == wanted.text, "a reply was changed: {read:?}");
     Ok(())
 }
 
-fn curl(cluster: &Cluster, path: &str, options: &[&str]) -> Result<String> {
+fn post(cluster: &Cluster, request: &str) -> Result<String> {
     let (url, token) =
         (cluster.read("gateway.url")?, format!("Authorization: Bearer {}", cluster.read("gateway.token")?));
     let mut command = Command::new("curl");
-    let ended = command.args(["-sS", "-m", "60", "-H", &token, &format!("{url}/{path}")]).args(options).output()?;
+    let ended = command
+        .args(["-sS", "-m", "60", "-H", &token, "--json", request, &format!("{url}/v1/completions")])
+        .output()?;
     let body = String::from_utf8(ended.stdout)?;
     ensure!(ended.status.success(), "{}after this: {body}", String::from_utf8_lossy(&ended.stderr));
     Ok(body)
