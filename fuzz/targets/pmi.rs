@@ -3,7 +3,6 @@
 //! A zero byte passes the turn to the other of two processes.
 #![no_main]
 
-#[expect(dead_code, reason = "the modules are included whole, and only their parsers are called")]
 #[path = "../../client/src/step/pmi.rs"]
 mod pmi;
 
