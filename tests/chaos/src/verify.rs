@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use anyhow::{Result, ensure};
-use neap_protocol::api::{JobDetail, JobView};
+use neap_protocol::api::{JobDetail, JobView, TaskView};
 use neap_spec::exit::ExitCause;
 use neap_spec::states::JobState;
 
@@ -84,9 +84,23 @@ fn check_job(
     let may_repeat = job.request.requeue || job.request.preemptible;
     let is_once_each = starts.iter().collect::<BTreeSet<_>>().len() == starts.len();
     ensure!(is_once_each && (may_repeat || starts.len() <= 1), "{} was started twice: {records:?}", job.name);
-    // An attempt may finish just as it is stopped, or on a node that is cut off.
-    let is_allowed = |&attempt: &u32| attempt == job.attempt || cause(attempt) != Some(ExitCause::Exited);
-    ensure!(finishes.iter().all(is_allowed), "{} was run again after it had finished: {records:?}", job.name);
+    let was_down =
+        |node: &str| outages.iter().any(|outage| outage.host == node && outage.length >= NODE_LOST_AFTER / 2);
+    let is_given_up = |task: &TaskView| {
+        let cause = task.exit.as_ref().map(|exit| exit.cause);
+        matches!(cause, Some(ExitCause::NodeLost | ExitCause::Returned)) && was_down(task.node.as_str())
+    };
+    // An attempt may finish just as it is stopped, or while any of its nodes is cut off.
+    let is_allowed = |&attempt: &u32| {
+        attempt == job.attempt
+            || cause(attempt) != Some(ExitCause::Exited)
+            || tasks.iter().any(|task| task.attempt == attempt && is_given_up(task))
+    };
+    ensure!(
+        finishes.iter().all(is_allowed),
+        "{} was run again after it had finished: {records:?}, {tasks:?}",
+        job.name
+    );
     if job.state == JobState::Succeeded {
         ensure!(finishes.contains(&job.attempt), "{} is said to have succeeded, and did not finish", job.name);
         return Ok(if starts.len() == 1 {
@@ -95,9 +109,9 @@ fn check_job(
             "succeeded in a later attempt, with --requeue or --preemptible"
         });
     }
-    let node = tasks.last().map(|task| task.node.as_str());
-    let was_down = outages.iter().any(|outage| Some(outage.host) == node && outage.length >= NODE_LOST_AFTER / 2);
-    let is_node_lost = was_down && !job.request.requeue && cause(job.attempt) == Some(ExitCause::NodeLost);
+    let is_node_lost = tasks.last().is_some_and(is_given_up)
+        && !job.request.requeue
+        && cause(job.attempt) == Some(ExitCause::NodeLost);
     ensure!(is_node_lost, "{} is lost: {job:?}, {records:?}", job.name);
     Ok("failed as node-lost, on a node that was away for longer than node_lost_after")
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use neap_spec::job::JobKind;
+use neap_spec::program::RunOn;
 use neap_spec::request::{JobRequest, RangeRequest, Totals};
 use neap_spec::units::parse_size;
 
@@ -69,6 +70,7 @@ impl Options<'_> {
             paused: self.flag("paused"),
             requeue_at_limit: self.flag("requeue_at_limit"),
             run_once: self.flag("run_once"),
+            run_on: self.take("run_on_first").map(|_| RunOn::First),
             notify: self.list("notify"),
             notify_to: self.list("notify_to"),
             array_limit: self.number("array_limit"),
