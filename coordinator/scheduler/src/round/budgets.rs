@@ -6,7 +6,7 @@ use neap_spec::amount::Amount;
 use neap_spec::units::Time;
 
 use crate::decider::Decider;
-use crate::state::{BudgetUse, Event, HOUR_MS, TICK};
+use crate::state::{BudgetUse, Event, HOUR_MS, State, TICK};
 
 /// The shortest time between two reviews, and so the longest that a spent budget goes unnoticed.
 const MIN_INTERVAL: Duration = Duration::from_secs(1);
@@ -14,8 +14,9 @@ const MIN_INTERVAL: Duration = Duration::from_secs(1);
 /// When to add up the budgets again. That visits much usage, so most rounds must skip it.
 #[derive(Clone, Default)]
 pub struct BudgetReview {
-    /// No budget can change before this time, whatever starts.
+    /// No budget can change before this time, whatever starts on `gpus` GPUs.
     safe_until: Time,
+    gpus: u64,
     /// When one changes if nothing starts or ends.
     expected: Option<Time>,
     /// The [`Decider::generation`] of the last review, or `None` if the policy has no budget.
@@ -24,14 +25,14 @@ pub struct BudgetReview {
 
 impl BudgetReview {
     pub fn run(&mut self, decider: &mut Decider) {
-        if !std::mem::take(&mut decider.touched_mut().budgets) && decider.state().now() < self.safe_until {
+        let has_grown = self.generation.is_some() && all_gpus(decider.state()) > self.gpus;
+        if !std::mem::take(&mut decider.touched_mut().budgets) && !has_grown && decider.state().now() < self.safe_until
+        {
             return;
         }
         let (state, now) = (decider.state(), decider.state().now());
         let (budgets, spent) = (state.budget_use(), state.spent_budgets().clone());
-        let all_gpus =
-            state.nodes().node_types().iter().map(|(node_type, nodes)| node_type.gpus().len() as u64 * nodes);
-        let all_gpus = Amount::whole(all_gpus.sum());
+        self.gpus = all_gpus(state);
         let renewal = budgets.keys().any(|id| id.is_monthly).then(|| now + state.next_month().since(state.wall_time()));
         let first_change = |rate: &dyn Fn(&BudgetUse) -> Amount| {
             let running = budgets.values().filter(|each| each.used_ms < each.allowed_ms && rate(each).0 > 0);
@@ -39,8 +40,7 @@ impl BudgetReview {
             running.map(|each| now + Duration::from_millis(left(each)).max(MIN_INTERVAL)).chain(renewal).min()
         };
         self.expected = first_change(&|each| each.rate);
-        // Nodes may be added meanwhile, so the bound is trusted only for a tick.
-        self.safe_until = first_change(&|_| all_gpus).into_iter().fold(now + TICK, Time::min);
+        self.safe_until = first_change(&|_| Amount::whole(self.gpus)).into_iter().fold(now + TICK, Time::min);
         for budget in spent.iter().filter(|&id| budgets.get(id).is_none_or(|each| each.used_ms < each.allowed_ms)) {
             decider.emit(Event::BudgetSpent { budget: budget.clone(), is_spent: false });
         }
@@ -58,4 +58,8 @@ impl BudgetReview {
     pub fn next_review(&self, decider: &Decider) -> Option<Time> {
         if self.generation? == decider.generation() { self.expected } else { Some(self.safe_until) }
     }
+}
+
+fn all_gpus(state: &State) -> u64 {
+    state.nodes().node_types().iter().map(|(node_type, nodes)| node_type.gpus().len() as u64 * nodes).sum()
 }
