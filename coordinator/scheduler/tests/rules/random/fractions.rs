@@ -183,6 +183,12 @@ fn no_share_waits_beside_room(world: &World, seen: &mut Seen) {
     if cluster.jobs.keys().any(|&job| state.has_reservation(job)) {
         return;
     }
+    // Its user's own preemptible training may have part of a limit, and keeps that for `min_run_time`.
+    let may_wait_for_own = |job: &neap_protocol::api::JobView| {
+        let mut placed = cluster.tasks.iter().map(|(other, _)| &cluster.jobs[other]);
+        !cluster.policy.scheduling.min_run_time.is_zero()
+            && placed.any(|other| other.request.preemptible && association(other) == association(job))
+    };
     let is_plain = |job: &&neap_protocol::api::JobView| {
         let request = &job.request;
         (job.kind, job.state, request.nodes) == (JobKind::Training, JobState::Queued, Some(1))
@@ -190,6 +196,7 @@ fn no_share_waits_beside_room(world: &World, seen: &mut Seen) {
             && request.on_nodes.is_empty()
             && cluster.barred_models(job, u64::MAX / 2).is_empty()
             && !avoids_nodes(&world.scheduler, job.id)
+            && !may_wait_for_own(job)
     };
     for (job, memory) in
         cluster.jobs.values().filter(is_plain).filter_map(|job| Some((job, job.request.gpu_memory_bytes?)))

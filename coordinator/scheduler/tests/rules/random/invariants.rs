@@ -25,6 +25,7 @@ pub struct Checker {
     /// The replicas that have been a replacement, or have had one.
     paired: BTreeSet<TaskId>,
     doubted: BTreeSet<JobId>,
+    sickened: BTreeSet<TaskId>,
     reservations: Reservations,
     turns: Turns,
     steps: u64,
@@ -34,6 +35,9 @@ pub struct Checker {
 impl Checker {
     pub fn after_step(&mut self, world: &World, events: &[Event]) {
         for event in codec::decode::<Vec<Event>>(&codec::encode(&events)).unwrap() {
+            if let Event::Serving(ServingEvent::Sickened { task, .. }) = event {
+                self.sickened.insert(task);
+            }
             self.follow(world, &event);
         }
         world.scheduler.check().expect("the totals differ from a recount");
@@ -41,7 +45,7 @@ impl Checker {
         self.running_work_is_within_limits(world, &cluster);
         no_hardware_is_given_twice(world);
         nothing_waits_needlessly(&cluster, &self.reservations, &world.scheduler);
-        no_model_is_too_large(&cluster);
+        no_model_is_too_large(&cluster, &self.sickened);
         self.count("replicas that span nodes", models::replicas_are_whole(world, &cluster));
         self.count("spread minimums beside surplus", models::no_swap_would_spread(&cluster, &self.reservations));
         self.count("models that wait for a turn", self.turns.no_model_waits_beside_free_room(world, &cluster));
@@ -180,8 +184,8 @@ fn ready_minimums_stay(before: &ClusterView, after: &State) {
     }
 }
 
-/// Only a replica that is outdated, on drained hardware or moving to spread a minimum may have another beside it.
-fn no_model_is_too_large(cluster: &ClusterView) {
+/// Only a replica that is outdated, sick, on drained hardware or moving to spread a minimum may have another beside it.
+fn no_model_is_too_large(cluster: &ClusterView, sickened: &BTreeSet<TaskId>) {
     for (job, serving) in cluster.jobs.values().filter_map(|job| Some((job, job.serving.as_ref()?))) {
         let replicas = cluster.replicas(job.id);
         let is_on_drained = |(_, task): &JobTask| {
@@ -190,8 +194,11 @@ fn no_model_is_too_large(cluster: &ClusterView) {
                 node.drained || node.gpus.iter().any(|gpu| gpu.drained && task.gpus.contains(&gpu.index))
             })
         };
-        let is_sick =
-            |(_, task): &JobTask| task.replica.as_ref().and_then(|each| each.last_error.as_deref()) == Some("it errs");
+        let is_sick = |(_, task): &JobTask| match task.replica.as_ref().and_then(|each| each.last_error.as_deref()) {
+            // This error is shown in place of the replica's own.
+            Some("its node is out of service") => sickened.contains(&task.id),
+            error => error == Some("it errs"),
+        };
         let leaving =
             replicas.iter().filter(|tasks| tasks.iter().any(|task| is_on_drained(task) || is_sick(task))).count()
                 as u32
