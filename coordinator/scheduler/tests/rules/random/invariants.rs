@@ -35,9 +35,6 @@ pub struct Checker {
 impl Checker {
     pub fn after_step(&mut self, world: &World, events: &[Event]) {
         for event in codec::decode::<Vec<Event>>(&codec::encode(&events)).unwrap() {
-            if let Event::Serving(ServingEvent::Sickened { task, .. }) = event {
-                self.sickened.insert(task);
-            }
             self.follow(world, &event);
         }
         world.scheduler.check().expect("the totals differ from a recount");
@@ -120,6 +117,9 @@ impl Checker {
         self.turns.follow(self.follower.state(), event);
         if let Event::PausedForDoubt { job } = event {
             self.doubted.insert(*job);
+        }
+        if let Event::Serving(ServingEvent::Sickened { task, .. }) = event {
+            self.sickened.insert(*task);
         }
         if let Event::Reserved { job, tasks_by_node, start, term } = event {
             self.reservations
